@@ -1,0 +1,1 @@
+"""Times placeops against its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,123 @@
+"""What is timed, and the speed that each row should reach."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+import placeops
+from placeops.registry import Shape, as_dtype
+
+
+@dataclass(frozen=True)
+class Workload:
+    op: str
+    label: str
+    shapes: tuple[Shape, ...]
+    attrs: dict[str, Any] = field(default_factory=dict)
+    dtype: str = "float32"
+    gradient: bool = False
+
+    def metas(self) -> list[placeops.TensorMeta]:
+        return [placeops.TensorMeta(shape, self.dtype) for shape in self.shapes]
+
+    def outputs(self) -> list[placeops.TensorMeta]:
+        inferred = placeops.infer_shape(self.op, *self.metas(), **self.attrs)
+        return [meta for meta in placeops.get_op(self.op).unpack(inferred).values() if meta]
+
+    def traffic(self) -> int:
+        """The bytes of the inputs and outputs."""
+        inputs, outputs = (
+            sum(meta.size * meta.dtype.itemsize for meta in metas)
+            for metas in (self.metas(), self.outputs())
+        )
+        return inputs * (2 if self.gradient else 1) + outputs
+
+    def arrays(self) -> list[Any]:
+        """The inputs, then a cotangent for the first output. All contenders get the same."""
+        rng = np.random.default_rng(0)
+        shapes = [*self.shapes, self.outputs()[0].shape]
+        arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
+        if self.op == "eigvalsh":
+            arrays[0] = arrays[0] + arrays[0].swapaxes(-1, -2)
+        return [array.astype(as_dtype(self.dtype)) for array in arrays]
+
+
+@dataclass(frozen=True)
+class Row:
+    """Targets are the fastest peer's time over ours, as a geometric mean over the workloads."""
+
+    name: str
+    workloads: tuple[Workload, ...]
+    target: float
+    peers: tuple[str, ...] = ("torch", "paddle", "numpy")
+    memory_bound: bool = True
+
+
+def both_ways(
+    name: str, workloads: list[Workload], forward: float, gradient: float | None, **options: Any
+) -> list[Row]:
+    rows = [Row(name, tuple(workloads), forward, **options)]
+    if gradient is not None:
+        backward = tuple(replace(each, gradient=True) for each in workloads)
+        rows.append(Row(f"{name} gradient", backward, gradient, **options))
+    return rows
+
+
+def _times(shape: Shape) -> str:
+    return "x".join(map(str, shape))
+
+
+def group_norm(nchw: Shape, layout: str, dtype: str = "float32", groups: int = 32) -> Workload:
+    batch, channels, *spatial = nchw
+    shape = nchw if layout == "NCHW" else (batch, *spatial, channels)
+    attrs = {"groups": groups} | ({} if layout == "NCHW" else {"data_layout": layout})
+    label = f"{_times(nchw)} {layout} {dtype}" + (f", {groups} groups" if groups != 32 else "")
+    return Workload("group_norm", label, (shape, (channels,), (channels,)), attrs, dtype)
+
+
+def cos_sim(rows: int, columns: int, y_rows: int | None = None) -> Workload:
+    label = f"{rows}x{columns}" + (" against one row" if y_rows else "")
+    return Workload("cos_sim", label, ((rows, columns), (y_rows or rows, columns)))
+
+
+def spectral_norm(shape: Shape, dim: int = 0) -> Workload:
+    vectors = (shape[dim],), (int(np.prod(shape)) // shape[dim],)
+    return Workload("spectral_norm", f"{_times(shape)} dim={dim}", (shape, *vectors), {"dim": dim})
+
+
+def eigvalsh(count: int, size: int, *, is_test: bool = False) -> Workload:
+    shape = (count, size, size) if count > 1 else (size, size)
+    return Workload("eigvalsh", f"{count} of {size}x{size}", (shape,), {"is_test": is_test})
+
+
+def mul(m: int, k: int, n: int, dtype: str = "float32") -> Workload:
+    return Workload("mul", f"{m}x{k}x{n} {dtype}", ((m, k), (k, n)), dtype=dtype)
+
+
+_IMAGES = [(2, 320, 64, 64), (1, 128, 256, 256), (32, 256, 14, 14)]
+_NEIGHBOURS = [(3, 288, 61, 67), (1, 96, 250, 250), (24, 224, 13, 13), (64, 512, 7, 7)]
+_LAYOUTS = ("NCHW", "NHWC")
+
+CPU_ROWS = [
+    *both_ways("group_norm NCHW", [group_norm(each, "NCHW") for each in _IMAGES], 2, 2),
+    *both_ways("group_norm NHWC", [group_norm(each, "NHWC") for each in _IMAGES], 1.5, 2),
+    *both_ways(
+        "group_norm 16-bit",
+        [
+            group_norm(shape, layout, dtype)
+            for dtype in ("float16", "bfloat16")
+            for layout in _LAYOUTS
+            for shape in _IMAGES
+        ],
+        1.5,
+        1.5,
+    ),
+    Row("tiny call", (group_norm((2, 4, 3, 3), "NCHW", groups=2),), 1, ("torch",), False),
+    *both_ways(
+        "group_norm neighbours",
+        [group_norm(shape, layout) for layout in _LAYOUTS for shape in _NEIGHBOURS],
+        1,
+        1,
+    ),
+]

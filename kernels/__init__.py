@@ -1,0 +1,1 @@
+"""The built-in back ends. The top level wires them in."""

@@ -1,0 +1,87 @@
+"""The host: NumPy arrays, reference kernels in NumPy and tuned kernels in Numba."""
+
+import functools
+import sys
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from placeops.registry import (
+    Backend,
+    FallbackWarning,
+    TensorMeta,
+    get_op,
+    reason_of,
+    register_kernel,
+    require,
+)
+
+from .dlpack import from_dlpack, is_host_producer
+from .threads import get_num_threads
+
+_REFERENCE = ("group_norm", "spectral_norm", "eigvalsh", "cos_sim", "mul")
+_TUNED = ("group_norm",)
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+
+    def owns(self, array: Any) -> bool:
+        return type(array) is np.ndarray
+
+    def from_numpy(self, array: NDArray[Any], index: int) -> NDArray[Any]:
+        return array
+
+    def to_numpy(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array
+
+    def adopt(self, foreign: Any) -> NDArray[Any] | None:
+        masked = sys.modules.get("numpy.ma")
+        require(
+            masked is None or not isinstance(foreign, masked.MaskedArray),
+            "it is a masked array, and no op reads a mask; pass array.filled(value).",
+        )
+        if isinstance(foreign, np.ndarray | np.generic):
+            return np.asarray(foreign)
+        return from_dlpack(foreign) if is_host_producer(foreign) else None
+
+    def probe(self) -> str:
+        return f"NumPy {np.__version__}, {get_num_threads()} threads"
+
+    def register_kernels(self) -> None:
+        for family in _REFERENCE:
+            self._register(family, "reference", name="reference")
+        for family in _TUNED:
+            self._register(family, "tuned", supports=_can_compile)
+
+    def _register(self, family: str, package: str, **options: Any) -> None:
+        """Register an op and its gradient from the module that bears the op's name."""
+        for op in (family, f"{family}_grad"):
+            register = register_kernel(op, device=self.name, dtypes=get_op(op).dtypes, **options)
+            register(f"{__name__}.{package}.{family}:{op}")
+
+
+def _can_compile(first: TensorMeta, /, *others: Any, **attrs: Any) -> bool:
+    """It needs Numba and, for float16, a CPU with float16 conversions."""
+    if numba_problem() is not None:
+        return False
+    from .tuned.jit import has_float16_instructions
+
+    return first.dtype != np.float16 or has_float16_instructions()
+
+
+@functools.cache
+def numba_problem() -> str | None:
+    """Why the tuned kernels cannot run, if so. Warns the first time that it is asked."""
+    try:
+        import numba
+
+        problem = "NUMBA_DISABLE_JIT is set" if numba.config.DISABLE_JIT else None
+    except Exception as error:
+        problem = reason_of(error)
+    if problem is not None:
+        message = f"Numba cannot be used, so cpu runs its slower reference kernels: {problem}"
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+    return problem

@@ -1,0 +1,58 @@
+"""Host memory from other libraries, through DLPack and without a copy."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from placeops.registry import BFLOAT16
+
+_HOST_DEVICES = (1, 3)  # kDLCPU, kDLCUDAHost (pinned)
+_UINT, _BFLOAT = 1, 4
+
+
+class _TensorHeader(ctypes.Structure):
+    """A DLTensor, as far as its dtype."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+    )
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _Bfloat16AsBits:
+    """Exports a producer's bfloat16 memory as uint16, since NumPy refuses bfloat16."""
+
+    def __init__(self, producer: Any) -> None:
+        self.capsule = producer.__dlpack__()
+        header = _TensorHeader.from_address(_capsule_pointer(self.capsule, b"dltensor"))
+        if (header.code, header.bits) != (_BFLOAT, 16):
+            raise BufferError(f"NumPy has no dtype for {producer.dtype}")
+        header.code = _UINT
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return self.capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _HOST_DEVICES[0], 0
+
+
+def is_host_producer(value: Any) -> bool:
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _HOST_DEVICES
+
+
+def from_dlpack(producer: Any) -> NDArray[Any]:
+    if hasattr(producer, "resolve_neg"):  # torch negates lazily, and DLPack would lose the sign
+        producer = producer.resolve_conj().resolve_neg()
+    if "bfloat16" in str(getattr(producer, "dtype", "")):
+        return np.from_dlpack(_Bfloat16AsBits(producer)).view(BFLOAT16)
+    return np.from_dlpack(producer)

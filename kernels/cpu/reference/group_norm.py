@@ -1,0 +1,72 @@
+import math
+
+import numpy as np
+
+from placeops.registry import Array, Context, Shape
+
+from .common import centre, formula, mean_square, row_mean, shifted_mean
+
+
+class _Layout:
+    """Converts between x's own shape, [N, C, spatial] and [N, groups, group size]."""
+
+    def __init__(self, shape: Shape, groups: int, data_layout: str) -> None:
+        self.channels_last = data_layout == "NHWC"
+        batch, channels = shape[0], shape[-1 if self.channels_last else 1]
+        spatial = math.prod(shape[1:-1] if self.channels_last else shape[2:])
+        self.by_channel = (batch, channels, spatial)
+        self.by_group = (batch, groups, channels // groups * spatial)
+
+    def channels(self, tensor: Array) -> Array:
+        moved = np.moveaxis(tensor, -1, 1) if self.channels_last else tensor
+        return np.ascontiguousarray(moved).reshape(self.by_channel)
+
+    def restore(self, tensor: Array) -> Array:
+        by_channel = tensor.reshape(self.by_channel)
+        return by_channel.swapaxes(1, 2) if self.channels_last else by_channel
+
+
+def _channel_sums(terms: Array) -> Array:
+    # NumPy sums pairwise only along contiguous memory.
+    return np.ascontiguousarray(terms.sum(2).T).sum(1)
+
+
+@formula
+def group_norm(
+    ctx: Context, x: Array, scale: Array, bias: Array, *, groups: int, epsilon: float, data_layout: str
+) -> tuple[Array, Array, Array]:
+    layout = _Layout(x.shape, groups, data_layout)
+    rows = layout.channels(x).reshape(layout.by_group)
+    mean = shifted_mean(rows)
+    deviations = centre(rows, mean)
+    variance = mean_square(deviations)
+    y = (deviations / np.sqrt(variance + epsilon)).reshape(layout.by_channel)
+    if scale is not None:
+        y = y * scale[:, None]
+    if bias is not None:
+        y = y + bias[:, None]
+    return layout.restore(y), mean, variance
+
+
+@formula
+def group_norm_grad(
+    ctx: Context,
+    x: Array,
+    scale: Array,
+    bias: Array,
+    mean: Array,
+    variance: Array,
+    y_grad: Array,
+    *,
+    groups: int,
+    epsilon: float,
+    data_layout: str,
+) -> tuple[Array, Array, Array]:
+    layout = _Layout(x.shape, groups, data_layout)
+    std = np.sqrt(variance[..., None] + epsilon)
+    xn = centre(layout.channels(x).reshape(layout.by_group), mean[..., None]) / std
+    y_grad = layout.channels(y_grad)
+    g = (y_grad if scale is None else y_grad * scale[:, None]).reshape(layout.by_group)
+    x_grad = (g - row_mean(g) - xn * row_mean(g * xn)) / std
+    scale_grad = _channel_sums(y_grad * xn.reshape(layout.by_channel))
+    return layout.restore(x_grad), scale_grad, _channel_sums(y_grad)

@@ -1,0 +1,54 @@
+import numpy as np
+
+from placeops.registry import Array, Context
+
+from .common import formula, split_exponent
+
+
+def _normalised_product(matrix: Array, exponent: Array, vector: Array, old: Array, eps: float) -> Array:
+    """p / (‖p‖ + eps) for p = 2**exponent * matrix @ vector, or `old` if p is zero."""
+    vector, vector_exponent = split_exponent(vector)
+    product, product_exponent = split_exponent(matrix @ vector)
+    norm = np.linalg.norm(product)
+    scaled_eps = np.ldexp(eps, -(exponent + vector_exponent + product_exponent))
+    return old if norm == 0 else product / (norm + scaled_eps.astype(norm.dtype))
+
+
+def _iterate(
+    weight: Array, u: Array, v: Array, dim: int, power_iters: int, eps: float
+) -> tuple[Array, Array, Array, Array, Array]:
+    """Returns weight and sigma, both over 2**exponent, then the exponent, u and v."""
+    weight, exponent = split_exponent(weight)
+    matrix = np.moveaxis(weight, dim, 0).reshape(u.size, v.size)
+    u, v = u.flatten(), v.flatten()
+    for _ in range(power_iters):
+        v = _normalised_product(matrix.T, exponent, u, v, eps)
+        u = _normalised_product(matrix, exponent, v, u, eps)
+    return weight, u @ (matrix @ v), exponent, u, v
+
+
+@formula
+def spectral_norm(
+    ctx: Context, weight: Array, u: Array, v: Array, *, dim: int, power_iters: int, eps: float
+) -> tuple[Array, Array, Array]:
+    weight, sigma, _, u, v = _iterate(weight, u, v, dim, power_iters, eps)
+    return np.zeros_like(weight) if sigma == 0 else weight / sigma, u, v
+
+
+@formula
+def spectral_norm_grad(
+    ctx: Context,
+    weight: Array,
+    u: Array,
+    v: Array,
+    out_grad: Array,
+    *,
+    dim: int,
+    power_iters: int,
+    eps: float,
+) -> Array:
+    weight, sigma, exponent, u, v = _iterate(weight, u, v, dim, power_iters, eps)
+    if sigma == 0:
+        return np.zeros_like(weight)
+    outer = np.moveaxis(np.outer(u, v).reshape(np.moveaxis(weight, dim, 0).shape), 0, dim)
+    return np.ldexp((out_grad - np.sum(out_grad * weight / sigma) * outer) / sigma, -exponent)

@@ -1,0 +1,1 @@
+"""Fused, vectorised and threaded kernels. Importing a module here imports Numba."""

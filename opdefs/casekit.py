@@ -1,0 +1,86 @@
+"""The vocabulary in which ops write their cases, one case to a line.
+
+A recipe makes float64 or complex128 values; the checker rounds them to the dtype under test.
+"""
+
+import math
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from placeops.registry import Array, Case, DType, Recipe
+
+
+def ordinary(name: str, /, **arguments: Any) -> Case:
+    """Smooth, well-scaled input in round sizes. Finite differences apply."""
+    return Case(name, "ordinary", arguments)
+
+
+def ragged(name: str, /, **arguments: Any) -> Case:
+    """Ordinary values in sizes that fit no vector, warp or tile. Finite differences apply."""
+    return Case(name, "ragged", arguments)
+
+
+def hard(name: str, /, **arguments: Any) -> Case:
+    """Values that break a careless formula."""
+    return Case(name, "hard", arguments)
+
+
+def empty(name: str, /, **arguments: Any) -> Case:
+    """Some size is 0."""
+    return Case(name, "empty", arguments)
+
+
+def invalid(name: str, error: str, /, **arguments: Any) -> Case:
+    """A call that must be refused with a message that holds the words in `error`."""
+    return Case(name, "invalid", arguments, error=error)
+
+
+def normal(*shape: int, mean: float = 0.0, std: float = 1.0) -> Recipe:
+    def recipe(rng: Any, dtype: DType) -> Array:
+        values = rng.standard_normal(shape)
+        if dtype.kind == "c":
+            values = values + 1j * rng.standard_normal(shape)
+        return mean + std * values
+
+    return recipe
+
+
+def uniform(*shape: int, low: float = -1.0, high: float = 1.0) -> Recipe:
+    return lambda rng, dtype: rng.uniform(low, high, shape)
+
+
+def full(*shape: int, value: float) -> Recipe:
+    return lambda rng, dtype: np.full(shape, value, np.float64)
+
+
+def planted(recipe: Recipe, index: Any, value: float) -> Recipe:
+    """Another recipe's values, with `value` written at `index`."""
+
+    def plant(rng: Any, dtype: DType) -> Array:
+        values = recipe(rng, dtype)
+        values[index] = value
+        return values
+
+    return plant
+
+
+def toward_limit(recipe: Recipe, power: float) -> Recipe:
+    """Another recipe's values times the dtype's largest number to a power between -1 and 1."""
+    return lambda rng, dtype: recipe(rng, dtype) * float(ml_dtypes.finfo(dtype).max) ** power
+
+
+def summation_growth(terms: int) -> float:
+    """How the rounding error of a sum of like signs grows, in the worst sound order: one by one.
+
+    Each partial sum rounds independently, so the errors add like a random walk.
+    """
+    return math.sqrt(terms) / 16
+
+
+def sum_error_scale(terms: Array, axis: Any, *, keepdims: bool = False) -> Array:
+    """The error scale of `terms.sum(axis)`."""
+    total = np.abs(terms.sum(axis, keepdims=keepdims))
+    growth = summation_growth(terms.size // max(total.size, 1))
+    return np.abs(terms).sum(axis, keepdims=keepdims) + growth * total

@@ -1,0 +1,118 @@
+"""Turns an op's cases into concrete, seeded calls."""
+
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from placeops.opdefs.casekit import normal
+from placeops.registry import (
+    Array,
+    Case,
+    DType,
+    Input,
+    OpDef,
+    TensorMeta,
+    as_dtype,
+    check_call,
+    get_op,
+    infer_shape,
+    is_inexact,
+    run_op,
+    to_numpy,
+)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One call of an op, with its inputs on the host. Absent inputs are left out."""
+
+    op: OpDef
+    inputs: Mapping[str, Array]
+    attrs: Mapping[str, Any]
+    origin: "Sample | None" = None
+    """For a grad op, the forward call that its saved inputs came from."""
+
+    @classmethod
+    def of(cls, op: str, /, *inputs: Any, **arguments: Any) -> "Sample":
+        """The call `run_op(op, *inputs, **arguments)`, checked."""
+        definition = get_op(op)
+        call, arrays = check_call(definition, inputs, arguments)
+        pairs = zip(definition.input_names, arrays, strict=True)
+        return cls(definition, {name: to_numpy(x) for name, x in pairs if x is not None}, call.attrs)
+
+    @property
+    def dtype(self) -> DType:
+        return as_dtype(self.inputs[self.op.key].dtype)
+
+    def run(self, **options: Any) -> dict[str, Array]:
+        """The outputs by name, on the host."""
+        result = self.op.unpack(run_op(self.op.name, **self.inputs, **self.attrs, **options))
+        return {name: None if value is None else to_numpy(value) for name, value in result.items()}
+
+    def infer(self) -> dict[str, TensorMeta | None]:
+        return self.op.unpack(infer_shape(self.op.name, **self.inputs, **self.attrs))
+
+    def canonical(self) -> "Sample":
+        """The same call with every attribute, in the form that kernels get."""
+        return replace(Sample.of(self.op.name, **self.inputs, **self.attrs), origin=self.origin)
+
+    def widened(self) -> "Sample":
+        return replace(self, inputs={name: widen(array) for name, array in self.inputs.items()})
+
+    def exact(self) -> dict[str, Array]:
+        """The outputs of cpu's reference kernel in float64."""
+        return self.widened().run(place="cpu", variant="reference")
+
+
+def widen(array: Array) -> Array:
+    if not is_inexact(as_dtype(array.dtype)):
+        return array
+    with np.errstate(invalid="ignore"):
+        return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def round_to(array: Array, dtype: DType) -> Array:
+    with np.errstate(all="ignore"):
+        return np.asarray(array).astype(dtype)
+
+
+def case_id(op: str, dtype: str, case: Case) -> str:
+    return f"{op}/{dtype}/{case.name}"
+
+
+def cases_for(op: OpDef, dtype: str) -> Iterator[Case]:
+    return (case for case in op.cases if case.dtypes is None or dtype in case.dtypes)
+
+
+def build_sample(op: OpDef, case: Case, dtype: str, seed: int = 0) -> Sample:
+    """Make a case's inputs. A grad op's saved inputs are exact, and its cotangents random."""
+    key = as_dtype(dtype)
+
+    def make(slot: Input, value: Any) -> Array:
+        if isinstance(value, np.ndarray):
+            return value.copy()
+        target = slot.dtype.allowed(key)[0]
+        # Seeded per input, so that adding an input or a case changes no other's values.
+        rng = np.random.default_rng([seed, zlib.crc32(f"{case.name}/{slot.name}".encode())])
+        return round_to(value(rng, target) if callable(value) else value, target)
+
+    def call_of(target: OpDef, arguments: Mapping[str, Any]) -> Sample:
+        slots = [slot for slot in target.inputs if arguments.get(slot.name) is not None]
+        return Sample(target, {slot.name: make(slot, arguments[slot.name]) for slot in slots}, attrs)
+
+    input_names = {*op.input_names, *(op.forward.input_names if op.forward else ())}
+    attrs = {name: value for name, value in case.arguments.items() if name not in input_names}
+    if op.forward is None:
+        return call_of(op, case.arguments)
+
+    origin = call_of(op.forward, case.arguments)
+    derived: dict[str, Any] = dict(origin.inputs)
+    for (name, value), meta in zip(origin.exact().items(), origin.infer().values(), strict=True):
+        if meta is not None:
+            derived[name] = round_to(value, meta.dtype)
+            derived[f"{name}_grad"] = normal(*meta.shape)
+    given = {name: value for name, value in case.arguments.items() if name not in origin.inputs}
+    return replace(call_of(op, derived | given), origin=origin)

@@ -1,0 +1,137 @@
+"""Ops, back ends and the table of kernels that joins them.
+
+A back end or op definition, built in or not, needs nothing from placeops but these names.
+"""
+
+from .arrays import place_of, to_numpy, to_place
+from .attrs import REQUIRED, Attr, AxisAttr, BoolAttr, ChoiceAttr, FloatAttr, IntAttr
+from .autodiff import vjp
+from .backends import (
+    Backend,
+    Place,
+    broken_plugins,
+    get_backend,
+    list_devices,
+    open_place,
+    parse_place,
+    register_backend,
+    synchronize,
+)
+from .cases import Accuracy, Case, Recipe
+from .dispatch import run_op
+from .dtypes import (
+    BFLOAT16,
+    COMPLEX_DTYPES,
+    FLOAT_DTYPES,
+    REAL,
+    SAME,
+    SAME_OR_WIDENED,
+    WIDENED,
+    DType,
+    DTypeRule,
+    as_dtype,
+    compute_dtype,
+    fixed_dtype,
+    is_inexact,
+    real_dtype,
+)
+from .errors import (
+    BackendUnavailableError,
+    FallbackWarning,
+    InvalidArgumentError,
+    KernelError,
+    NotFoundError,
+    OutOfMemoryError,
+    PlaceopsError,
+    reason_of,
+    require,
+)
+from .meta import (
+    UNKNOWN,
+    Array,
+    Shape,
+    TensorMeta,
+    product,
+    require_rank,
+    require_shape,
+    shapes_agree,
+    sizes_agree,
+)
+from .ops import get_op, list_ops, register_op
+from .plan import Context
+from .preview import check_call, explain, infer_shape
+from .schema import Gradient, Input, OpDef, Output
+from .table import Kernel, list_kernels, register_kernel
+
+__all__ = [
+    "Accuracy",
+    "Array",
+    "Attr",
+    "AxisAttr",
+    "BFLOAT16",
+    "Backend",
+    "BackendUnavailableError",
+    "BoolAttr",
+    "COMPLEX_DTYPES",
+    "Case",
+    "ChoiceAttr",
+    "Context",
+    "DType",
+    "DTypeRule",
+    "FLOAT_DTYPES",
+    "FallbackWarning",
+    "FloatAttr",
+    "Gradient",
+    "Input",
+    "IntAttr",
+    "InvalidArgumentError",
+    "Kernel",
+    "KernelError",
+    "NotFoundError",
+    "OpDef",
+    "OutOfMemoryError",
+    "Output",
+    "Place",
+    "PlaceopsError",
+    "REAL",
+    "REQUIRED",
+    "Recipe",
+    "SAME",
+    "SAME_OR_WIDENED",
+    "Shape",
+    "TensorMeta",
+    "UNKNOWN",
+    "WIDENED",
+    "as_dtype",
+    "broken_plugins",
+    "check_call",
+    "compute_dtype",
+    "explain",
+    "fixed_dtype",
+    "get_backend",
+    "get_op",
+    "infer_shape",
+    "is_inexact",
+    "list_devices",
+    "list_kernels",
+    "list_ops",
+    "open_place",
+    "parse_place",
+    "place_of",
+    "product",
+    "real_dtype",
+    "reason_of",
+    "register_backend",
+    "register_kernel",
+    "register_op",
+    "require",
+    "require_rank",
+    "require_shape",
+    "run_op",
+    "shapes_agree",
+    "sizes_agree",
+    "synchronize",
+    "to_numpy",
+    "to_place",
+    "vjp",
+]

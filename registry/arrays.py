@@ -1,0 +1,150 @@
+"""Where an array lives, how other objects become arrays, and copies between places."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .backends import HOST, Place, get_backend, known_backends, load_plugins, open_place, parse_place
+from .dtypes import DType, as_dtype, is_inexact
+from .errors import InvalidArgumentError, OutOfMemoryError, brief, reason_of, require
+from .meta import Array
+from .schema import Input, OpDef
+
+_LITERALS = (list, tuple, bool, int, float, complex)
+
+
+def locate(array: Any) -> Place | None:
+    """The place of a back end's own array, or None for any other object."""
+    if type(array) is np.ndarray:
+        return HOST
+    for backend in known_backends():
+        if backend.owns(array):
+            return Place(backend.name, backend.index_of(array))
+    return None
+
+
+def place_of(array: Any) -> Place:
+    """Where an array lives."""
+    place = locate(array) or locate(as_array("the array", array))
+    assert place is not None
+    return place
+
+
+def is_literal(value: Any) -> bool:
+    """Is this a nested list or Python number, which has no dtype or place of its own?"""
+    return isinstance(value, _LITERALS) and not isinstance(value, np.generic)
+
+
+def as_array(name: str, value: Any) -> Array:
+    """The value as some back end's own array. Only a literal is copied."""
+    if is_literal(value):
+        return _from_literal(name, value, None)
+    if locate(value) is not None:
+        return value
+    load_plugins()
+    if locate(value) is not None:
+        return value
+    require(
+        getattr(value, "requires_grad", False) is not True,
+        f"{name} requires grad, and the result would not be tracked.\nPass {name}.detach().",
+    )
+    for backend in known_backends():
+        try:
+            adopted = backend.adopt(value)
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise InvalidArgumentError(f"{name} cannot be read: {reason_of(error)}") from error
+        if adopted is not None:
+            return adopted
+    raise InvalidArgumentError(
+        f"{name} must be an array, a DLPack producer or a nested list of numbers, "
+        f"got {brief(value)} ({type(value).__name__})."
+    )
+
+
+def _from_literal(name: str, value: Any, dtype: DType | None) -> NDArray[Any]:
+    try:
+        numbers = np.array(value)
+    except (TypeError, ValueError):
+        numbers = np.array(None)
+    require(
+        numbers.dtype.kind in "biu" or is_inexact(numbers.dtype),
+        f"{name} must be a nested list of numbers with rows of equal length, got {brief(value)}.",
+    )
+    if dtype is None:
+        dtype = np.dtype(np.complex128 if numbers.dtype.kind == "c" else np.float64)
+    require(
+        numbers.dtype.kind != "c" or dtype.kind == "c",
+        f"{name} holds complex numbers, but must be {dtype}.",
+    )
+    with np.errstate(all="ignore"):
+        array = numbers.astype(dtype)
+        kept = np.isfinite(array) == np.isfinite(numbers) if is_inexact(dtype) else array == numbers
+    require(kept.all(), f"{name} holds a value that {dtype} cannot represent: {brief(value)}.")
+    return array
+
+
+def adopt_inputs(op: OpDef, values: Sequence[Any]) -> tuple[list[Array], list[Place]]:
+    """One array or None per input, and the places of those that were given as arrays."""
+    arrays = [
+        value if value is None or is_literal(value) else as_array(slot.name, value)
+        for slot, value in zip(op.inputs, values, strict=True)
+    ]
+    places = [place_of(each) for each in arrays if each is not None and not is_literal(each)]
+    return fill_literals(op, arrays), places
+
+
+def fill_literals(op: OpDef, values: Sequence[Any]) -> list[Array]:
+    """Turn nested lists into host arrays, in the dtypes that go with the other inputs."""
+    if not any(map(is_literal, values)):
+        return list(values)
+    key = values[op.key_position]
+    typed = [key, *(values[i] for i, slot in enumerate(op.inputs) if _follows_key(slot))]
+    dtypes = (each.dtype for each in typed if each is not None and not is_literal(each))
+    dtype = as_dtype(next(dtypes, None) or _from_literal(op.key, key, None).dtype)
+    return [
+        _from_literal(slot.name, value, slot.dtype.allowed(dtype)[0]) if is_literal(value) else value
+        for slot, value in zip(op.inputs, values, strict=True)
+    ]
+
+
+def _follows_key(slot: Input) -> bool:
+    """Can this input stand in for the key? Indices and masks cannot."""
+    return len({slot.dtype.allowed(np.dtype(name)) for name in ("float32", "float64")}) > 1
+
+
+def is_tidy(array: NDArray[Any], *, strided: bool = False) -> bool:
+    flags = array.flags
+    return flags.aligned and array.dtype.isnative and (strided or flags.c_contiguous)
+
+
+def tidy(array: NDArray[Any]) -> NDArray[Any]:
+    """A host array as aligned, native-order, row-major memory."""
+    return array if is_tidy(array) else np.array(array, as_dtype(array.dtype), order="C")
+
+
+def move(array: Array, source: Place, target: Place) -> Array:
+    """Copy an array to another place, by way of the host."""
+    host = array if source == HOST else get_backend(source.device).to_numpy(array)
+    return get_backend(target.device).from_numpy(tidy(host), target.index)
+
+
+def to_place(array: Any, place: str | Place) -> Array:
+    """The array on `place`: itself if it is there, or else a copy."""
+    target = parse_place(place)
+    open_place(target)
+    own = as_array("the array", array)
+    source = place_of(own)
+    try:
+        return own if source == target else move(own, source, target)
+    except OutOfMemoryError:
+        raise
+    except MemoryError as error:
+        raise OutOfMemoryError(f"cannot copy to {target}: {reason_of(error)}") from error
+
+
+def to_numpy(array: Any) -> NDArray[Any]:
+    """The array on the host: itself if it is there, or else a copy."""
+    host: NDArray[Any] = to_place(array, HOST)
+    return host

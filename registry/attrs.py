@@ -1,0 +1,164 @@
+"""Typed attribute schemas. Each turns what a caller passed into one canonical value."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from .errors import InvalidArgumentError, brief, listed, require
+from .meta import TensorMeta, is_integer
+
+REQUIRED: Any = object()
+_INT64_MAX = 2**63 - 1
+
+
+class Attr(ABC):
+    """One attribute of an op. Without a default it is required."""
+
+    def __init__(
+        self, name: str, doc: str = "", *, default: Any = REQUIRED, aliases: Sequence[str] = ()
+    ) -> None:
+        self.name, self.doc, self.aliases = name, doc, tuple(aliases)
+        self.default = default if default is REQUIRED else self.check(default)
+
+    @property
+    @abstractmethod
+    def allowed(self) -> str:
+        """The values that it takes, as a phrase for errors and docs."""
+
+    @abstractmethod
+    def convert(self, value: Any) -> Any:
+        """The value as plain Python data, or None if it is not allowed."""
+
+    def check(self, value: Any) -> Any:
+        converted = self.convert(value)
+        if converted is None:
+            raise InvalidArgumentError(
+                f"attribute {self.name} must be {self.allowed}, "
+                f"got {brief(value)} ({type(value).__name__})."
+            )
+        return converted
+
+    def resolve(self, value: Any, inputs: Mapping[str, TensorMeta | None]) -> Any:
+        """The canonical form of a checked value, where that depends on the inputs."""
+        return value
+
+
+def _bounds(minimum: float | None, maximum: float | None) -> str:
+    limits = [(">=", minimum), ("<=", maximum)]
+    return " and".join(f" {sign} {limit}" for sign, limit in limits if limit is not None)
+
+
+def _within(value: float, minimum: float | None, maximum: float | None) -> bool:
+    return (minimum is None or value >= minimum) and (maximum is None or value <= maximum)
+
+
+class IntAttr(Attr):
+    def __init__(
+        self,
+        name: str,
+        doc: str = "",
+        *,
+        minimum: int | None = None,
+        maximum: int | None = None,
+        **common: Any,
+    ) -> None:
+        self.minimum, self.maximum = minimum, maximum
+        super().__init__(name, doc, **common)
+
+    @property
+    def allowed(self) -> str:
+        return "an integer" + _bounds(self.minimum, self.maximum)
+
+    def convert(self, value: Any) -> int | None:
+        if not is_integer(value) or not _within(int(value), self.minimum, self.maximum):
+            return None
+        require(abs(int(value)) <= _INT64_MAX, f"attribute {self.name} does not fit in 64 bits.")
+        return int(value)
+
+
+class FloatAttr(Attr):
+    def __init__(
+        self,
+        name: str,
+        doc: str = "",
+        *,
+        minimum: float | None = None,
+        maximum: float | None = None,
+        finite: bool = True,
+        **common: Any,
+    ) -> None:
+        self.minimum, self.maximum, self.finite = minimum, maximum, finite
+        super().__init__(name, doc, **common)
+
+    @property
+    def allowed(self) -> str:
+        kind = "a finite number" if self.finite else "a number"
+        return kind + _bounds(self.minimum, self.maximum)
+
+    def convert(self, value: Any) -> float | None:
+        if not (is_integer(value) or isinstance(value, float | np.floating | ml_dtypes.bfloat16)):
+            return None
+        try:
+            number = float(value)
+        except OverflowError:
+            return None
+        if self.finite and not math.isfinite(number):
+            return None
+        return number if _within(number, self.minimum, self.maximum) else None
+
+
+class BoolAttr(Attr):
+    allowed = "True or False"
+
+    def convert(self, value: Any) -> bool | None:
+        return bool(value) if isinstance(value, bool | np.bool_) else None
+
+
+class ChoiceAttr(Attr):
+    """One of a few words, in any letter case. `synonyms` maps other spellings onto them."""
+
+    def __init__(
+        self,
+        name: str,
+        doc: str = "",
+        *,
+        choices: Sequence[str],
+        synonyms: Mapping[str, str] | None = None,
+        **common: Any,
+    ) -> None:
+        self.spellings = {choice: choice for choice in choices} | dict(synonyms or {})
+        self._by_lowercase = {word.lower(): choice for word, choice in self.spellings.items()}
+        super().__init__(name, doc, **common)
+
+    @property
+    def allowed(self) -> str:
+        return "one of " + listed(map(repr, self.spellings))
+
+    def convert(self, value: Any) -> str | None:
+        return self._by_lowercase.get(value.lower()) if isinstance(value, str) else None
+
+
+class AxisAttr(IntAttr):
+    """An axis of the input `of`. It may count from the end; kernels get it non-negative."""
+
+    def __init__(self, name: str, doc: str = "", *, of: str, **common: Any) -> None:
+        self.of = of
+        super().__init__(name, doc, **common)
+
+    @property
+    def allowed(self) -> str:
+        return f"an integer axis of {self.of}"
+
+    def resolve(self, value: int, inputs: Mapping[str, TensorMeta | None]) -> int:
+        tensor = inputs[self.of]
+        if tensor is None:
+            return value
+        require(
+            -tensor.ndim <= value < tensor.ndim,
+            f"attribute {self.name} names axis {value}, but {self.of} has shape {tensor.shape}.",
+        )
+        return value % tensor.ndim

@@ -1,0 +1,196 @@
+"""The contract that a device fulfils, the table of devices, and places on them."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from .errors import (
+    BackendUnavailableError,
+    InvalidArgumentError,
+    NotFoundError,
+    brief,
+    listed,
+    reason_of,
+    require,
+    unknown_name,
+)
+from .meta import Array
+from .state import lock, plan_cache
+
+ENTRY_POINT_GROUP = "placeops.backends"
+_DEVICE_NAME = r"[a-z][a-z0-9_]*"
+
+
+class Backend(ABC):
+    """One kind of device. Its arrays need only `.shape` and `.dtype` (a NumPy dtype)."""
+
+    name: str
+    aliases: Sequence[str] = ()
+
+    @abstractmethod
+    def owns(self, array: Any) -> bool:
+        """Is this one of my arrays? Imports nothing and opens nothing."""
+
+    @abstractmethod
+    def from_numpy(self, array: NDArray[Any], index: int) -> Array:
+        """Copy a contiguous, native-order array to device number `index`."""
+
+    @abstractmethod
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        """Copy one of my arrays to the host, after the work that writes it."""
+
+    def probe(self) -> str | None:
+        """Open the device and describe it in a line, or raise with the reason that it fails."""
+        return None
+
+    def device_count(self) -> int:
+        return 1
+
+    def index_of(self, array: Array) -> int:
+        return 0
+
+    def adopt(self, foreign: Any) -> Array | None:
+        """Another library's array on my device as one of mine, without a copy; else None."""
+        return None
+
+    def contiguous(self, array: Array) -> Array:
+        """The array in row-major order, copied only if it must be."""
+        return array
+
+    def synchronize(self, index: int) -> None:  # noqa: B027 - optional hook
+        """Wait for the work queued on a device."""
+
+    def register_kernels(self) -> None:  # noqa: B027 - optional hook
+        """Register my kernels. Runs once, before they are looked up; imports nothing heavy."""
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """One device of a back end. It prints as the string that names it."""
+
+    device: str
+    index: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.device}:{self.index}" if self.index else self.device
+
+
+HOST = Place("cpu")
+
+_backends: dict[str, Backend] = {}
+_spellings: dict[str, str] = {}
+_descriptions: dict[str, str] = {}
+_broken_plugins: dict[str, str] = {}
+_plugins_loaded = False
+
+
+def register_backend(backend: Backend) -> None:
+    """Make a device known under its name and aliases. Nothing is opened yet."""
+    require(
+        isinstance(backend, Backend),
+        f"register_backend takes an instance of a Backend subclass, got {brief(backend)}.",
+    )
+    require(not isinstance(backend.aliases, str), "a back end's aliases must be a list of names.")
+    words = [getattr(backend, "name", None), *backend.aliases]
+    with lock:
+        for word in words:
+            require(
+                isinstance(word, str) and re.fullmatch(_DEVICE_NAME, word),
+                f"{type(backend).__name__} needs a name of lower-case letters, digits and "
+                f"underscores, got {brief(word)}.",
+            )
+            require(word not in _spellings, f"a back end named {word!r} is already registered.")
+        _backends[backend.name] = backend
+        _spellings.update({str(word): backend.name for word in words})
+        plan_cache.invalidate()
+
+
+def load_plugins() -> None:
+    """Register the installed entry points, once. One that fails keeps its reason for later."""
+    global _plugins_loaded
+    with lock:
+        if _plugins_loaded:
+            return
+        _plugins_loaded = True
+        from importlib.metadata import entry_points
+
+        for entry in entry_points(group=ENTRY_POINT_GROUP):
+            try:
+                loaded = entry.load()
+                backend = loaded() if isinstance(loaded, type) else loaded
+                # The package may have registered the same back end when it was imported.
+                if type(_backends.get(getattr(backend, "name", ""))) is not type(backend):
+                    register_backend(backend)
+            except (Exception, SystemExit) as error:
+                _broken_plugins[entry.name] = f"{entry.value} failed to load: {reason_of(error)}"
+
+
+def get_backend(device: str) -> Backend:
+    """The back end with this name or alias."""
+    if isinstance(device, str):
+        if device not in _spellings:
+            load_plugins()
+        if device in _spellings:
+            return _backends[_spellings[device]]
+        if device in _broken_plugins:
+            raise BackendUnavailableError(
+                f"place {device!r} is not usable.\nIts plug-in {_broken_plugins[device]}"
+            )
+    raise NotFoundError(unknown_name("place", device, _spellings))
+
+
+def list_devices() -> list[str]:
+    """The names of all registered back ends, usable here or not."""
+    load_plugins()
+    return list(_backends)
+
+
+def broken_plugins() -> dict[str, str]:
+    """Why each entry point that could not be loaded failed, by its name."""
+    load_plugins()
+    return dict(_broken_plugins)
+
+
+def known_backends() -> list[Backend]:
+    """The back ends registered so far; unlike `list_devices`, this loads no plug-in."""
+    return list(_backends.values())
+
+
+def parse_place(place: str | Place) -> Place:
+    """The canonical form of a place such as "name" or "name:1". The device is not opened."""
+    text = str(place) if isinstance(place, Place) else place
+    match = re.fullmatch(r"([^:]+)(?::([0-9]{1,9}))?", text) if isinstance(text, str) else None
+    if match is None:
+        raise InvalidArgumentError(
+            f"a place is a device name with an optional index, as in 'name:1'; got {brief(place)}."
+            f"\nDevices: {listed(list_devices())}."
+        )
+    return Place(get_backend(match[1]).name, int(match[2] or 0))
+
+
+def open_place(place: Place) -> str:
+    """Make sure that a place works, and return its back end's description."""
+    backend = get_backend(place.device)
+    try:
+        if backend.name not in _descriptions:
+            _descriptions[backend.name] = backend.probe() or ""
+        count = backend.device_count()
+    except Exception as error:
+        raise BackendUnavailableError(
+            f"place {str(place)!r} is not usable.\n{reason_of(error)}"
+        ) from error
+    if place.index >= count:
+        usable = listed(f"{place.device}:{index}" for index in range(count))
+        raise NotFoundError(f"there is no place '{place.device}:{place.index}'.\nFound: {usable}.")
+    return _descriptions[backend.name]
+
+
+def synchronize(place: str | Place) -> None:
+    """Wait until a place has finished the work queued on it."""
+    target = parse_place(place)
+    open_place(target)
+    get_backend(target.device).synchronize(target.index)

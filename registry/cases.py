@@ -1,0 +1,48 @@
+"""What an op says about testing itself: its cases, and how its results are judged."""
+
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
+
+from .dtypes import DType
+from .meta import Array
+
+Recipe: TypeAlias = Callable[[Any, DType], Array]
+"""Makes one input from a seeded `numpy.random.Generator` and the dtype that it will be given."""
+
+CASE_KINDS = ("ordinary", "ragged", "hard", "empty", "invalid")
+
+
+class Case(NamedTuple):
+    """A named call. An input is a recipe, a nested list, or an array that keeps its dtype."""
+
+    name: str
+    kind: str
+    arguments: Mapping[str, Any]
+    dtypes: tuple[str, ...] | None = None
+    error: str = ""
+    """For an invalid case: words that the error message must hold."""
+    inherited: bool = True
+    """Whether the grad op gets this case too."""
+
+    def only(self, *dtypes: str) -> "Case":
+        return self._replace(dtypes=dtypes)
+
+    def forward_only(self) -> "Case":
+        return self._replace(inherited=False)
+
+
+class Accuracy(NamedTuple):
+    """How a checker judges an op. Each hook gets the call, with a field for each of its
+    attributes, float64 inputs and exact outputs (for a grad op, the forward outputs too).
+
+    `error_scale(call)` maps output names to the size of the terms that form each element.
+    Rounding error is proportional to that, not to a result in which those terms have cancelled.
+    Without it, the scale of an output is its largest magnitude.
+
+    `unique_form[name](call, value)` turns an output that has many right values into an array
+    that has one, which is compared in its place.
+    """
+
+    error_scale: Callable[[SimpleNamespace], Mapping[str, Array]] | None = None
+    unique_form: Mapping[str, Callable[[SimpleNamespace, Array], Array]] = {}

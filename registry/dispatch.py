@@ -1,0 +1,153 @@
+"""`run_op`: bind, check, infer and select once per signature; then only move and run."""
+
+import sys
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .arrays import adopt_inputs, locate
+from .backends import HOST, Place, open_place
+from .errors import FallbackWarning, require
+from .inference import bind, blame, infer, wanted_outputs
+from .meta import Array, metas_of
+from .ops import get_op
+from .plan import Context, Plan
+from .schema import OpDef
+from .selection import check_options, choose_place, no_kernel, select
+from .state import plan_cache
+
+_PLAIN_TYPES = frozenset({int, float, bool, str})
+_ndarray = np.ndarray
+_plans = plan_cache.plans
+_announced_fallbacks: set[tuple[str, str, str]] = set()
+
+
+def run_op(
+    op: str,
+    /,
+    *inputs: Any,
+    place: str | Place | None = None,
+    outputs: Sequence[str] | None = None,
+    variant: str | None = None,
+    fallback: str | None = None,
+    **arguments: Any,
+) -> Any:
+    """Run an op. Inputs go by position or keyword, and attributes by keyword.
+
+    Args:
+        place: Where to run; inputs are copied there. By default, where the inputs live.
+        outputs: The outputs to compute. The others come back as None.
+        variant: A kernel's name, such as "reference". By default, the best that fits.
+        fallback: "cpu" runs the op there if the place has no kernel, with one warning.
+
+    Returns:
+        The array of an op that has one output, or else a named tuple of them, on the place.
+    """
+    signature = _signature([op, place, variant, fallback], inputs, arguments, outputs)
+    try:
+        plan = _plans.get(signature)
+    except TypeError:  # an unhashable name or option, which `prepare` refuses by name
+        plan = signature = None
+    if plan is None:
+        plan, inputs = prepare(op, inputs, arguments, place, outputs, variant, fallback, signature)
+    return plan.run(inputs)
+
+
+def _signature(
+    parts: list[Any], inputs: Sequence[Any], attrs: Mapping[str, Any], outputs: Any
+) -> Hashable | None:
+    """All that a plan depends on, or None if some argument is not yet in its plain form."""
+    for array in inputs:
+        if type(array) is _ndarray:
+            parts += (array.shape, array.dtype, array.flags.num)
+        elif array is None:
+            parts.append(None)
+        elif (place := locate(array)) is not None:
+            parts += (tuple(array.shape), array.dtype, place.device, place.index)
+        else:
+            return None
+    for name, value in attrs.items():
+        kind = type(value)
+        # 1, 1.0 and True are equal, as are 0.0 and -0.0: type and repr tell them apart.
+        if kind in _PLAIN_TYPES:
+            parts += (name, kind, value or repr(value))
+        elif (kind is tuple or kind is list) and all(type(item) is int for item in value):
+            parts += (name, kind, tuple(value))
+        else:
+            return None
+    if outputs is not None:
+        if type(outputs) not in (list, tuple):
+            return None
+        parts.append(tuple(outputs))
+    return tuple(parts)
+
+
+def prepare(
+    name: str,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    place: str | Place | None,
+    outputs: Sequence[str] | None,
+    variant: str | None,
+    fallback: str | None,
+    as_written: Hashable | None = None,
+) -> tuple[Plan, tuple[Array, ...]]:
+    """The plan for a call in any form, and the arrays to run it on.
+
+    `as_written` is the signature of the call as it came, to store the plan under if it can be.
+    """
+    op = get_op(name)
+    generation = plan_cache.generation
+    with blame(op):
+        values, attrs = bind(op, args, kwargs)
+        arrays, places = adopt_inputs(op, values)
+        check_options(variant, fallback)
+        wanted = sorted(op.output_names if outputs is None else wanted_outputs(outputs, op.outputs))
+        target = choose_place(place, places)
+        if as_written is not None and len(attrs) == len(kwargs):  # no input came by keyword
+            signature, arrays = as_written, arrays[: len(args)]
+        else:
+            signature = _signature([op, target, variant, fallback], arrays, attrs, wanted)
+        plan = _plans.get(signature)
+        if plan is None:
+            plan = _make_plan(op, arrays, attrs, target, wanted, variant, fallback)
+            if signature is not None:
+                plan_cache.store(signature, plan, generation)
+    return plan, tuple(arrays)
+
+
+def _make_plan(
+    op: OpDef,
+    arrays: Sequence[Array],
+    attrs: Mapping[str, Any],
+    place: Place,
+    wanted: Sequence[str],
+    variant: str | None,
+    fallback: str | None,
+) -> Plan:
+    call = infer(op, metas_of(arrays) + (None,) * (len(op.inputs) - len(arrays)), attrs)
+    pairs = zip(op.output_names, call.outputs, strict=True)
+    outputs = tuple(meta if name in wanted else None for name, meta in pairs)
+    for meta in filter(None, outputs):
+        require(
+            meta.size * meta.dtype.itemsize <= sys.maxsize,
+            f"an output of shape {meta.shape} is too large to address.",
+        )
+    open_place(place)
+    kernel, runs_on = select(call, place.device, variant).kernel, place
+    if kernel is None and fallback is not None:
+        kernel, runs_on = select(call, HOST.device, variant).kernel, HOST
+    if kernel is None:
+        raise no_kernel(call, place.device, variant)
+    if runs_on != place:
+        _announce_fallback(op.name, place.device, kernel.dtype)
+    return Plan(call, arrays, outputs, kernel, Context(runs_on, op.pack(outputs), run_op), place)
+
+
+def _announce_fallback(op: str, device: str, dtype: str) -> None:
+    if (op, device, dtype) not in _announced_fallbacks:
+        message = f"{op}: no kernel for {dtype} on {device}, so it runs on {HOST}."
+        warnings.warn(message, FallbackWarning, stacklevel=5)
+        _announced_fallbacks.add((op, device, dtype))

@@ -1,0 +1,62 @@
+"""Element types, and the rules that tie a tensor's dtype to the dtype that keys its op."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from .errors import InvalidArgumentError, brief
+
+DType: TypeAlias = np.dtype[Any]
+
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
+COMPLEX_DTYPES = ("complex64", "complex128")
+
+
+def as_dtype(spec: Any) -> DType:
+    """The native-order NumPy dtype that a name, scalar type or dtype stands for."""
+    try:
+        dtype: DType = np.dtype(spec)
+    except (TypeError, ValueError, SyntaxError):
+        pass
+    else:
+        if spec is not None:  # NumPy would read None as float64
+            return dtype if dtype.isnative else dtype.newbyteorder("=")
+    raise InvalidArgumentError(f"{brief(spec)} is not a dtype; use a name such as 'float32'.")
+
+
+def is_inexact(dtype: DType) -> bool:
+    return dtype.kind in "fc" or dtype == BFLOAT16
+
+
+def compute_dtype(dtype: DType) -> DType:
+    """The dtype in which kernels do arithmetic: float32 for the 16-bit floats."""
+    return FLOAT32 if dtype.itemsize == 2 and is_inexact(dtype) else dtype
+
+
+def real_dtype(dtype: DType) -> DType:
+    return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
+
+
+class DTypeRule(NamedTuple):
+    """The dtypes a tensor may have, given the key dtype. Lists and outputs take the first."""
+
+    doc: str
+    allowed: Callable[[DType], tuple[DType, ...]]
+
+
+SAME = DTypeRule("", lambda key: (key,))
+WIDENED = DTypeRule("float32 for 16-bit input", lambda key: (compute_dtype(key),))
+SAME_OR_WIDENED = DTypeRule(
+    "may be float32 for 16-bit input", lambda key: tuple(dict.fromkeys([key, compute_dtype(key)]))
+)
+REAL = DTypeRule("real for complex input", lambda key: (real_dtype(key),))
+
+
+def fixed_dtype(*names: str) -> DTypeRule:
+    """A rule that ignores the key, as for indices and masks."""
+    dtypes = tuple(map(as_dtype, names))
+    return DTypeRule(" or ".join(names), lambda key: dtypes)

@@ -1,0 +1,72 @@
+"""The errors that placeops raises, and helpers that keep their messages short and useful."""
+
+import reprlib
+from collections.abc import Iterable
+
+
+class PlaceopsError(Exception):
+    """Base of every error that placeops raises."""
+
+
+class InvalidArgumentError(PlaceopsError, ValueError):
+    """The call or registration is wrong on every device."""
+
+
+class NotFoundError(PlaceopsError, LookupError):
+    """An op, place or kernel is not registered."""
+
+
+class BackendUnavailableError(PlaceopsError, RuntimeError):
+    """A known device cannot be used on this machine."""
+
+
+class OutOfMemoryError(PlaceopsError, MemoryError):
+    """A device could not allocate what a call needs."""
+
+
+class KernelError(PlaceopsError):
+    """A kernel broke its contract."""
+
+
+class FallbackWarning(UserWarning):
+    """An op runs on a slower path than the one that was asked for."""
+
+
+def require(condition: object, message: str) -> None:
+    """Refuse the arguments unless `condition` holds. The dispatcher adds the op's name."""
+    if not condition:
+        raise InvalidArgumentError(message)
+
+
+def one_line(text: object, limit: int = 300) -> str:
+    line = " ".join(str(text).split())
+    return line if len(line) <= limit else line[: limit - 3] + "..."
+
+
+def brief(value: object) -> str:
+    """A repr that fits inside one line of a message, however large the value."""
+    return one_line(reprlib.repr(value), 80)
+
+
+def reason_of(error: BaseException) -> str:
+    """Another library's exception as one line; ours need no type in front."""
+    prefix = "" if isinstance(error, PlaceopsError) else f"{type(error).__name__}: "
+    return one_line(f"{prefix}{error}", 500)
+
+
+def listed(names: Iterable[object]) -> str:
+    return ", ".join(map(str, names)) or "none"
+
+
+def suggestion(name: object, known: Iterable[str]) -> str:
+    """A closing line that names the nearest known name, or nothing."""
+    import difflib
+
+    by_lowercase = {candidate.lower(): candidate for candidate in reversed(list(known))}
+    nearest = difflib.get_close_matches(str(name).lower(), by_lowercase, n=1)
+    return f"\nDid you mean {by_lowercase[nearest[0]]!r}?" if nearest else ""
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
+    names = list(known)
+    return f"unknown {kind} {brief(name)}.\nKnown: {listed(names)}.{suggestion(name, names)}"

@@ -1,0 +1,86 @@
+"""A tensor's shape and dtype without its data, and arithmetic on sizes that may be unknown."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .dtypes import DType, as_dtype
+from .errors import InvalidArgumentError, brief, require
+
+Shape: TypeAlias = tuple[int, ...]
+Array: TypeAlias = Any
+"""Any back end's array. All that the registry reads of one is `.shape` and `.dtype`."""
+
+UNKNOWN = -1
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool | np.timedelta64)
+
+
+@dataclass(frozen=True, init=False, repr=False, slots=True)
+class TensorMeta:
+    """What InferShape sees and returns. A size of -1 is unknown."""
+
+    shape: Shape
+    dtype: DType
+
+    def __init__(self, shape: Iterable[int], dtype: Any) -> None:
+        sizes = tuple(shape) if isinstance(shape, Iterable) else None
+        if sizes is None or not all(is_integer(size) and size >= UNKNOWN for size in sizes):
+            raise InvalidArgumentError(
+                f"a shape is a sequence of sizes, with -1 for unknown; got {brief(shape)}."
+            )
+        object.__setattr__(self, "shape", tuple(map(int, sizes)))
+        object.__setattr__(self, "dtype", as_dtype(dtype))
+
+    @classmethod
+    def of(cls, array: Array) -> "TensorMeta":
+        return cls(array.shape, array.dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return product(self.shape)
+
+    def __repr__(self) -> str:
+        return f"TensorMeta({self.shape}, {self.dtype})"
+
+
+def metas_of(arrays: Iterable[Array]) -> tuple[TensorMeta | None, ...]:
+    return tuple(None if array is None else TensorMeta.of(array) for array in arrays)
+
+
+def product(sizes: Sequence[int]) -> int:
+    """The product of sizes: unknown if one is, unless another is 0."""
+    return UNKNOWN if UNKNOWN in sizes and 0 not in sizes else abs(math.prod(sizes))
+
+
+def sizes_agree(a: int, b: int) -> bool:
+    return a == b or UNKNOWN in (a, b)
+
+
+def shapes_agree(a: Shape, b: Shape) -> bool:
+    return len(a) == len(b) and all(map(sizes_agree, a, b))
+
+
+def require_rank(name: str, tensor: TensorMeta, *, at_least: int) -> None:
+    require(
+        tensor.ndim >= at_least,
+        f"{name} must have rank {at_least} or more, got shape {tensor.shape}.",
+    )
+
+
+def require_shape(name: str, tensor: TensorMeta, shape: Shape, why: str) -> Shape:
+    """Check a tensor's shape, and return it with each size that either side knows."""
+    require(
+        shapes_agree(tensor.shape, shape),
+        f"{name} must have shape {shape} ({why}), got {tensor.shape}.",
+    )
+    return tuple(map(max, tensor.shape, shape))

@@ -1,0 +1,109 @@
+"""A call whose checks are done and whose kernel is chosen: what the signature cache holds."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .arrays import is_tidy, locate, move, place_of, tidy
+from .backends import HOST, Place, get_backend
+from .errors import KernelError, OutOfMemoryError, brief, listed, reason_of
+from .inference import Inferred, Metas
+from .meta import Array, TensorMeta
+from .schema import result_type
+from .table import Kernel
+
+
+class Context:
+    """A kernel's first argument.
+
+    `place` is where it runs. `outputs` is what InferShape gave, in the form that the kernel
+    returns, with None for an output that is not wanted. `run_op` runs on the same place.
+    """
+
+    __slots__ = ("outputs", "place", "run_op")
+
+    def __init__(self, place: Place, outputs: Any, run_op: Callable[..., Any]) -> None:
+        self.place, self.outputs = place, outputs
+        self.run_op = functools.partial(run_op, place=str(place))
+
+
+class Plan:
+    """Runs every call that has one signature."""
+
+    def __init__(
+        self,
+        call: Inferred,
+        arrays: Sequence[Array],
+        outputs: Metas,
+        kernel: Kernel,
+        ctx: Context,
+        place: Place,
+    ) -> None:
+        op = call.op
+        self.call, self.outputs, self.kernel, self.ctx = call, outputs, kernel, ctx
+        self.place = place
+        """Where the results go. It differs from `ctx.place` in a fallback."""
+        self._function = kernel.load() if any(outputs) else lambda *_, **__: op.pack(outputs)
+        self._attrs = call.attrs
+        self._absent = (None,) * (len(op.inputs) - len(arrays))
+        steps = [None if array is None else self._preparation(array) for array in arrays]
+        self._steps = steps if any(steps) else None
+        self._result_type = result_type(op.name, op.output_names) if len(outputs) > 1 else None
+        self._needs_finishing = None in outputs or place != ctx.place
+        self._verified = False
+
+    def _preparation(self, array: Array) -> Callable[[Array], Array] | None:
+        """What makes an input fit for the kernel, or None if it is fit as it is."""
+        source, target = place_of(array), self.ctx.place
+        if source != target:
+            return functools.partial(move, source=source, target=target)
+        if source == HOST:
+            return None if is_tidy(array, strided=self.kernel.strided) else tidy
+        return None if self.kernel.strided else get_backend(source.device).contiguous
+
+    def run(self, arrays: Sequence[Array]) -> Any:
+        try:
+            if self._steps is not None:
+                pairs = zip(self._steps, arrays, strict=True)
+                arrays = [step(array) if step else array for step, array in pairs]
+            result = self._function(self.ctx, *arrays, *self._absent, **self._attrs)
+            if not self._verified:
+                self.verify(result)
+            if self._needs_finishing:
+                return self._finish(result)
+        except MemoryError as error:
+            raise OutOfMemoryError(
+                f"{self.call.op.name}: out of memory on {self.ctx.place}.\n{reason_of(error)}"
+            ) from error
+        return result if self._result_type is None else tuple.__new__(self._result_type, result)
+
+    def _finish(self, result: Any) -> Any:
+        """Drop the outputs that were not wanted, and bring back those of a fallback."""
+        values = (result,) if self._result_type is None else result
+        kept = [value if meta else None for value, meta in zip(values, self.outputs, strict=True)]
+        if self.place != self.ctx.place:
+            kept = [None if each is None else move(each, HOST, self.place) for each in kept]
+        return self.call.op.pack(kept)
+
+    def verify(self, result: Any) -> None:
+        """Hold what the kernel returned to InferShape."""
+        op = self.call.op
+        culprit = f"{op.name}: {self.kernel}"
+        values = (result,) if self._result_type is None else result
+        if not isinstance(values, tuple | list) or len(values) != len(self.outputs):
+            raise KernelError(
+                f"{culprit} must return a tuple of {listed(op.output_names)}, got {brief(result)}."
+            )
+        for name, value, meta in zip(op.output_names, values, self.outputs, strict=True):
+            if meta is None:
+                continue
+            if locate(value) != self.ctx.place:
+                raise KernelError(
+                    f"{culprit} must give {name} as an array on {self.ctx.place}, "
+                    f"got {type(value).__name__} {brief(value)}."
+                )
+            if TensorMeta.of(value) != meta:
+                raise KernelError(
+                    f"{culprit} gave {name} as {TensorMeta.of(value)}, but InferShape says {meta}."
+                )
+        self._verified = True

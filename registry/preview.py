@@ -1,0 +1,94 @@
+"""What a call would do, without running it: `infer_shape` and `explain`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .arrays import adopt_inputs, as_array, fill_literals, is_literal, place_of
+from .backends import HOST, Place, open_place
+from .errors import BackendUnavailableError, NotFoundError, listed, one_line
+from .inference import Inferred, bind, blame, infer, wanted_outputs
+from .meta import Array, TensorMeta, metas_of
+from .ops import get_op
+from .schema import OpDef
+from .selection import check_options, choose_place, no_kernel, select
+
+
+def _infer_call(
+    op: OpDef, args: Sequence[Any], kwargs: Mapping[str, Any], outputs: Sequence[str] | None
+) -> tuple[Inferred, list[Place]]:
+    """Infer a call whose inputs may be arrays or TensorMeta, and find where the arrays live."""
+    values, attrs = bind(op, args, kwargs)
+    places = []
+    for position, value in enumerate(values):
+        if not (value is None or isinstance(value, TensorMeta) or is_literal(value)):
+            values[position] = as_array(op.input_names[position], value)
+            places.append(place_of(values[position]))
+    call = infer(op, metas_of(fill_literals(op, values)), attrs)
+    wanted = op.output_names if outputs is None else wanted_outputs(outputs, op.outputs)
+    pairs = zip(op.output_names, call.outputs, strict=True)
+    kept = tuple(meta if name in wanted else None for name, meta in pairs)
+    return call._replace(outputs=kept), places
+
+
+def check_call(
+    op: OpDef, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Inferred, list[Array]]:
+    """Check a call as `run_op` would, and return it with one array or None per input."""
+    with blame(op):
+        values, attrs = bind(op, args, kwargs)
+        arrays, _ = adopt_inputs(op, values)
+        return infer(op, metas_of(arrays), attrs), arrays
+
+
+def infer_shape(
+    op: str, /, *inputs: Any, outputs: Sequence[str] | None = None, **arguments: Any
+) -> Any:
+    """What `run_op` would return, as TensorMeta. Inputs are TensorMeta or arrays."""
+    definition = get_op(op)
+    with blame(definition):
+        return definition.pack(_infer_call(definition, inputs, arguments, outputs)[0].outputs)
+
+
+def explain(
+    op: str,
+    /,
+    *inputs: Any,
+    place: str | Place | None = None,
+    outputs: Sequence[str] | None = None,
+    variant: str | None = None,
+    fallback: str | None = None,
+    **arguments: Any,
+) -> str:
+    """Say which kernel `run_op` would choose, and why not the others."""
+    definition = get_op(op)
+    with blame(definition):
+        call, input_places = _infer_call(definition, inputs, arguments, outputs)
+        check_options(variant, fallback)
+        target = choose_place(place, input_places)
+
+    def tensors(names: Sequence[str], metas: Sequence[TensorMeta | None]) -> str:
+        pairs = zip(names, metas, strict=True)
+        return listed(f"{name} {meta.dtype}{list(meta.shape)}" for name, meta in pairs if meta)
+
+    lines = [
+        f"{definition.name} on {target}",
+        f"  inputs: {tensors(definition.input_names, call.inputs)}",
+        f"  attributes: {listed(f'{name}={value!r}' for name, value in call.attrs.items())}",
+        f"  outputs: {tensors(definition.output_names, call.outputs)}",
+    ]
+    try:
+        open_place(target)
+    except (BackendUnavailableError, NotFoundError) as error:
+        lines.append(f"  cannot run here: {one_line(error, 600)}")
+    if sources := [each for each in dict.fromkeys(input_places) if each != target]:
+        lines.append(f"  copies inputs from: {listed(sources)}")
+    for device in dict.fromkeys([target.device, HOST.device] if fallback else [target.device]):
+        kernel, passed_over = select(call, device, variant)
+        if kernel is None:
+            lines += [f"  {line}" for line in str(no_kernel(call, device, variant)).splitlines()]
+            continue
+        verb = "runs" if device == target.device else "falls back to"
+        lines.append(f"  {verb}: {kernel} (priority {kernel.priority})")
+        lines += [f"  not {other.name!r}: {reason}" for other, reason in passed_over]
+        break
+    return "\n".join(lines)

@@ -1,0 +1,117 @@
+"""What an op is: inputs, attributes, outputs, InferShape and gradient wiring."""
+
+import functools
+from collections import namedtuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from .attrs import Attr
+from .cases import Accuracy, Case
+from .dtypes import SAME, DTypeRule
+from .meta import Array
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: str
+    doc: str = ""
+    _: KW_ONLY
+    optional: bool = False
+    dtype: DTypeRule = SAME
+    aliases: Sequence[str] = ()
+
+
+class Input(Slot):
+    """A tensor that an op reads. An optional one reaches InferShape and kernels as None."""
+
+
+class Output(Slot):
+    """A tensor that an op makes. InferShape may give None for an optional one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gradient:
+    """Declares the op `<op>_grad`, and how `vjp` calls it.
+
+    That op reads the forward inputs and outputs in `reads`, then `<output>_grad` for each output
+    in `of`. It takes the forward attributes, and gives `<input>_grad` for each input in `wrt`.
+    """
+
+    of: Sequence[str]
+    wrt: Sequence[str]
+    reads: Sequence[str]
+    doc: str = ""
+    infer_shape: Callable[..., Any] | None = None
+    """Needed only when `reads` lacks a forward input; else the forward InferShape serves."""
+    substitute: Mapping[str, str] = field(default_factory=dict)
+    """Forward outputs that `vjp` passes in place of forward inputs, by the input's name."""
+    override: Mapping[str, Any] = field(default_factory=dict)
+    """Attributes that `vjp` changes, to go with `substitute`."""
+    project: Mapping[str, Callable[[Array], Array]] = field(default_factory=dict)
+    """Maps a perturbed input back into the op's domain, for finite differences."""
+    cases: Sequence[Case] = ()
+    """Cases beyond the forward op's valid ones, which it inherits."""
+    accuracy: Accuracy = field(default_factory=Accuracy)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class OpDef:
+    """A registered op. `register_op` documents the fields."""
+
+    name: str
+    doc: str
+    inputs: tuple[Input, ...]
+    attrs: tuple[Attr, ...]
+    outputs: tuple[Output, ...]
+    dtypes: tuple[str, ...]
+    key: str
+    infer_shape: Callable[..., Any]
+    aliases: tuple[str, ...] = ()
+    gradient: Gradient | None = None
+    forward: "OpDef | None" = None
+    cases: tuple[Case, ...] = ()
+    accuracy: Accuracy = field(default_factory=Accuracy)
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+    @functools.cached_property
+    def input_names(self) -> tuple[str, ...]:
+        return tuple(slot.name for slot in self.inputs)
+
+    @functools.cached_property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(slot.name for slot in self.outputs)
+
+    @functools.cached_property
+    def key_position(self) -> int:
+        return self.input_names.index(self.key)
+
+    @functools.cached_property
+    def keywords(self) -> dict[str, Input | Attr]:
+        """Every spelling of every input and attribute."""
+        parameters: tuple[Input | Attr, ...] = (*self.inputs, *self.attrs)
+        return {word: each for each in parameters for word in (each.name, *each.aliases)}
+
+    def pack(self, values: Sequence[Any]) -> Any:
+        """One value per declared output, in the form that `run_op` returns."""
+        if len(self.outputs) == 1:
+            return values[0]
+        return result_type(self.name, self.output_names)(*values)
+
+    def unpack(self, result: Any) -> dict[str, Any]:
+        values = (result,) if len(self.outputs) == 1 else result
+        return dict(zip(self.output_names, values, strict=True))
+
+
+@functools.cache
+def result_type(op: str, fields: tuple[str, ...]) -> Any:
+    """The named tuple for an op's results. It pickles, so workers can return one."""
+    cls: Any = namedtuple(op.title().replace("_", "") + "Result", fields)  # type: ignore[misc]
+    cls.__reduce__ = lambda self: (_restore_result, (op, fields, tuple(self)))
+    return cls
+
+
+def _restore_result(op: str, fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+    return result_type(op, fields)(*values)
