@@ -32,7 +32,9 @@ def run_row(row: Row, field: dict[str, Contender], rounds: int, refused: set[str
     ratios = []
     for workload in row.workloads:
         times, refusals = race(workload, [field[name] for name in names], row.peers, rounds)
-        refused |= {f"{peer} {workload.op} {workload.dtype}: {why}" for peer, why in refusals.items()}
+        refused |= {
+            f"{peer} {workload.op} {workload.dtype}: {why}" for peer, why in refusals.items()
+        }
         best = min((name for name in row.peers if name in times), key=times.__getitem__)
         ratios.append(times[best] / times["ours"])
         print_row(
@@ -58,14 +60,14 @@ def print_summary(results: Sequence[tuple[Row, list[float]]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("rows", nargs="*", help="run the rows whose names hold one of these")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--threads", type=int, default=placeops.get_num_threads())
     options = parser.parse_args()
     rows = [row for row in CPU_ROWS if any(word in row.name for word in options.rows or [""])]
     if not rows:
         parser.error(f"no such row; there are: {', '.join(row.name for row in CPU_ROWS)}")
 
-    print(f"{options.threads} threads, median of {options.rounds} rounds")
+    print(f"{options.threads} threads, best of {options.rounds} rounds")
     print_header("row", "shape", "placeops", "fastest peer", "ratio", "over a copy", "scratch")
     names = dict.fromkeys(["ours", "copy", *(peer for row in rows for peer in row.peers)])
     refused: set[str] = set()

@@ -14,7 +14,7 @@ from typing import Any
 
 from .workloads import Workload
 
-_ROUND_SECONDS = 0.08
+_ROUND_SECONDS = 0.04
 _OUT_OF_THE_RACE = 3
 """A peer this many times slower than the fastest peer sits out the later rounds."""
 
@@ -29,7 +29,7 @@ def seconds_per_call(call: Callable[[], Any]) -> float:
         return (time.perf_counter() - start) / calls
 
     first = batch(1)
-    if first > 2 * _ROUND_SECONDS:
+    if first > 4 * _ROUND_SECONDS:
         return first
     calls = max(1, int(5e-4 / batch(1)))
     samples: list[float] = []
@@ -111,7 +111,10 @@ def contenders(names: Sequence[str], threads: int) -> Iterator[dict[str, Contend
 def race(
     workload: Workload, field: Sequence[Contender], peers: Sequence[str], rounds: int
 ) -> tuple[dict[str, float], dict[str, str]]:
-    """Each contender's median seconds per call, and the reason for each peer that cannot run."""
+    """Each contender's seconds per call, and the reason for each peer that cannot run.
+
+    The best round counts, since other load on the machine only ever adds time.
+    """
     times: dict[Contender, list[float]] = {}
     refusals = {}
     for contender in field:
@@ -132,4 +135,4 @@ def race(
             for each in running
             if each.name not in peers or min(times[each]) < _OUT_OF_THE_RACE * best
         ]
-    return {each.name: statistics.median(samples) for each, samples in times.items()}, refusals
+    return {each.name: min(samples) for each, samples in times.items()}, refusals

@@ -58,27 +58,34 @@ from .meta import (
     sizes_agree,
 )
 from .ops import get_op, list_ops, register_op
-from .plan import Context
+from .plan import Context, Staged
 from .preview import check_call, explain, infer_shape
 from .schema import Gradient, Input, OpDef, Output
+from .state import forget_plans
 from .table import Kernel, list_kernels, register_kernel
 
 __all__ = [
+    "BFLOAT16",
+    "COMPLEX_DTYPES",
+    "FLOAT_DTYPES",
+    "REAL",
+    "REQUIRED",
+    "SAME",
+    "SAME_OR_WIDENED",
+    "UNKNOWN",
+    "WIDENED",
     "Accuracy",
     "Array",
     "Attr",
     "AxisAttr",
-    "BFLOAT16",
     "Backend",
     "BackendUnavailableError",
     "BoolAttr",
-    "COMPLEX_DTYPES",
     "Case",
     "ChoiceAttr",
     "Context",
     "DType",
     "DTypeRule",
-    "FLOAT_DTYPES",
     "FallbackWarning",
     "FloatAttr",
     "Gradient",
@@ -93,21 +100,17 @@ __all__ = [
     "Output",
     "Place",
     "PlaceopsError",
-    "REAL",
-    "REQUIRED",
     "Recipe",
-    "SAME",
-    "SAME_OR_WIDENED",
     "Shape",
+    "Staged",
     "TensorMeta",
-    "UNKNOWN",
-    "WIDENED",
     "as_dtype",
     "broken_plugins",
     "check_call",
     "compute_dtype",
     "explain",
     "fixed_dtype",
+    "forget_plans",
     "get_backend",
     "get_op",
     "infer_shape",

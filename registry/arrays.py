@@ -6,7 +6,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .backends import HOST, Place, get_backend, known_backends, load_plugins, open_place, parse_place
+from .backends import (
+    HOST,
+    Place,
+    get_backend,
+    known_backends,
+    load_plugins,
+    open_place,
+    parse_place,
+)
 from .dtypes import DType, as_dtype, is_inexact
 from .errors import InvalidArgumentError, OutOfMemoryError, brief, reason_of, require
 from .meta import Array
@@ -104,7 +112,9 @@ def fill_literals(op: OpDef, values: Sequence[Any]) -> list[Array]:
     dtypes = (each.dtype for each in typed if each is not None and not is_literal(each))
     dtype = as_dtype(next(dtypes, None) or _from_literal(op.key, key, None).dtype)
     return [
-        _from_literal(slot.name, value, slot.dtype.allowed(dtype)[0]) if is_literal(value) else value
+        _from_literal(slot.name, value, slot.dtype.allowed(dtype)[0])
+        if is_literal(value)
+        else value
         for slot, value in zip(op.inputs, values, strict=True)
     ]
 

@@ -37,7 +37,9 @@ def vjp(
     sources = {name: gradient.substitute.get(name, name) for name in gradient.reads}
     needed = [name for name in sources.values() if name in forward.output_names]
     with blame(forward):
-        shown = forward.output_names if outputs is None else wanted_outputs(outputs, forward.outputs)
+        shown = (
+            forward.output_names if outputs is None else wanted_outputs(outputs, forward.outputs)
+        )
         plan, arrays = prepare(op, inputs, arguments, place, [*shown, *needed], variant, fallback)
         inferred = dict(zip(forward.output_names, plan.outputs, strict=True))
         missing = [name for name in needed if inferred[name] is None]

@@ -45,7 +45,7 @@ def run_op(
     Returns:
         The array of an op that has one output, or else a named tuple of them, on the place.
     """
-    signature = _signature([op, place, variant, fallback], inputs, arguments, outputs)
+    signature = _signature((op, place, variant, fallback), inputs, arguments, outputs)
     try:
         plan = _plans.get(signature)
     except TypeError:  # an unhashable name or option, which `prepare` refuses by name
@@ -56,32 +56,35 @@ def run_op(
 
 
 def _signature(
-    parts: list[Any], inputs: Sequence[Any], attrs: Mapping[str, Any], outputs: Any
+    key: tuple[Any, ...], inputs: Sequence[Any], attrs: Mapping[str, Any], outputs: Any
 ) -> Hashable | None:
-    """All that a plan depends on, or None if some argument is not yet in its plain form."""
+    """All that a plan depends on, or None if some argument is not yet in its plain form.
+
+    It is nested because Python builds that faster than a flat tuple.
+    """
     for array in inputs:
         if type(array) is _ndarray:
-            parts += (array.shape, array.dtype, array.flags.num)
+            key = (key, array.shape, array.dtype, array.flags.num)
         elif array is None:
-            parts.append(None)
+            key = (key, None)
         elif (place := locate(array)) is not None:
-            parts += (tuple(array.shape), array.dtype, place.device, place.index)
+            key = (key, tuple(array.shape), array.dtype, place.device, place.index)
         else:
             return None
     for name, value in attrs.items():
         kind = type(value)
         # 1, 1.0 and True are equal, as are 0.0 and -0.0: type and repr tell them apart.
         if kind in _PLAIN_TYPES:
-            parts += (name, kind, value or repr(value))
+            key = (key, name, kind, value or repr(value))
         elif (kind is tuple or kind is list) and all(type(item) is int for item in value):
-            parts += (name, kind, tuple(value))
+            key = (key, name, kind, tuple(value))
         else:
             return None
     if outputs is not None:
         if type(outputs) not in (list, tuple):
             return None
-        parts.append(tuple(outputs))
-    return tuple(parts)
+        key = (key, tuple(outputs))
+    return key
 
 
 def prepare(
@@ -109,7 +112,7 @@ def prepare(
         if as_written is not None and len(attrs) == len(kwargs):  # no input came by keyword
             signature, arrays = as_written, arrays[: len(args)]
         else:
-            signature = _signature([op, target, variant, fallback], arrays, attrs, wanted)
+            signature = _signature((op, target, variant, fallback), arrays, attrs, wanted)
         plan = _plans.get(signature)
         if plan is None:
             plan = _make_plan(op, arrays, attrs, target, wanted, variant, fallback)

@@ -76,7 +76,9 @@ def _check_wiring(forward: OpDef, gradient: Gradient) -> None:
         require(not isinstance(names, str), f"the gradient's `{field}` must be a list of names.")
         for name in names:
             require(name in known, f"the gradient's `{field}` names {name!r}; use {listed(known)}.")
-    require(gradient.of and gradient.wrt, "a gradient needs an output in `of` and an input in `wrt`.")
+    require(
+        gradient.of and gradient.wrt, "a gradient needs an output in `of` and an input in `wrt`."
+    )
     unread = [name for name in inputs if name not in gradient.reads]
     require(
         gradient.infer_shape or not unread,

@@ -8,7 +8,7 @@ from .arrays import is_tidy, locate, move, place_of, tidy
 from .backends import HOST, Place, get_backend
 from .errors import KernelError, OutOfMemoryError, brief, listed, reason_of
 from .inference import Inferred, Metas
-from .meta import Array, TensorMeta
+from .meta import Array, TensorMeta, metas_of
 from .schema import result_type
 from .table import Kernel
 
@@ -27,6 +27,21 @@ class Context:
         self.run_op = functools.partial(run_op, place=str(place))
 
 
+class Staged:
+    """Decorates a kernel that does its planning once per signature.
+
+    `stage(ctx, *inputs, **attrs)` sees each input as a TensorMeta or None, and returns the
+    function of the input arrays that every call with this signature runs.
+    """
+
+    def __init__(self, stage: Callable[..., Callable[..., Any]]) -> None:
+        self.stage = stage
+        functools.update_wrapper(self, stage)
+
+    def __call__(self, ctx: Context, /, *inputs: Array, **attrs: Any) -> Any:
+        return self.stage(ctx, *metas_of(inputs), **attrs)(*inputs)
+
+
 class Plan:
     """Runs every call that has one signature."""
 
@@ -43,14 +58,22 @@ class Plan:
         self.call, self.outputs, self.kernel, self.ctx = call, outputs, kernel, ctx
         self.place = place
         """Where the results go. It differs from `ctx.place` in a fallback."""
-        self._function = kernel.load() if any(outputs) else lambda *_, **__: op.pack(outputs)
-        self._attrs = call.attrs
+        self._function = self._bind_kernel()
         self._absent = (None,) * (len(op.inputs) - len(arrays))
         steps = [None if array is None else self._preparation(array) for array in arrays]
         self._steps = steps if any(steps) else None
         self._result_type = result_type(op.name, op.output_names) if len(outputs) > 1 else None
         self._needs_finishing = None in outputs or place != ctx.place
         self._verified = False
+
+    def _bind_kernel(self) -> Callable[..., Any]:
+        """The kernel as a function of the input arrays alone."""
+        if not any(self.outputs):
+            return lambda *_: self.ctx.outputs
+        function = self.kernel.load()
+        if isinstance(function, Staged):
+            return function.stage(self.ctx, *self.call.inputs, **self.call.attrs)
+        return functools.partial(function, self.ctx, **self.call.attrs)
 
     def _preparation(self, array: Array) -> Callable[[Array], Array] | None:
         """What makes an input fit for the kernel, or None if it is fit as it is."""
@@ -61,12 +84,12 @@ class Plan:
             return None if is_tidy(array, strided=self.kernel.strided) else tidy
         return None if self.kernel.strided else get_backend(source.device).contiguous
 
-    def run(self, arrays: Sequence[Array]) -> Any:
+    def run(self, arrays: tuple[Array, ...]) -> Any:
         try:
             if self._steps is not None:
                 pairs = zip(self._steps, arrays, strict=True)
-                arrays = [step(array) if step else array for step, array in pairs]
-            result = self._function(self.ctx, *arrays, *self._absent, **self._attrs)
+                arrays = tuple([step(array) if step else array for step, array in pairs])
+            result = self._function(*arrays + self._absent)
             if not self._verified:
                 self.verify(result)
             if self._needs_finishing:

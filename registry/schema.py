@@ -108,7 +108,8 @@ class OpDef:
 @functools.cache
 def result_type(op: str, fields: tuple[str, ...]) -> Any:
     """The named tuple for an op's results. It pickles, so workers can return one."""
-    cls: Any = namedtuple(op.title().replace("_", "") + "Result", fields)  # type: ignore[misc]
+    make_class: Any = namedtuple
+    cls = make_class(op.title().replace("_", "") + "Result", fields)
     cls.__reduce__ = lambda self: (_restore_result, (op, fields, tuple(self)))
     return cls
 

@@ -39,3 +39,8 @@ class PlanCache:
 
 
 plan_cache = PlanCache(capacity=4096)
+
+
+def forget_plans() -> None:
+    """Plan every signature afresh. A back end calls this when a setting changes its staging."""
+    plan_cache.invalidate()

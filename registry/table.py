@@ -69,9 +69,11 @@ def register_kernel(
     for dtype in names:
         require(
             dtype in definition.dtypes,
-            f"{op}: a kernel for {dtype} could never run; the op takes {listed(definition.dtypes)}.",
+            f"{op}: a kernel for {dtype} could never run; it takes {listed(definition.dtypes)}.",
         )
-    require(isinstance(name, str) and name, f"{op}: a kernel's name is a string, got {brief(name)}.")
+    require(
+        isinstance(name, str) and name, f"{op}: a kernel's name is a string, got {brief(name)}."
+    )
     require(is_integer(priority), f"{op}: priority must be an integer, got {brief(priority)}.")
     require(supports is None or callable(supports), f"{op}: supports must be a function.")
 

@@ -7,7 +7,9 @@ from placeops import run_op
 from ..workloads import Workload
 
 
-def call_on(workload: Workload, inputs: list[Any], cotangent: Any, **options: Any) -> Callable[[], Any]:
+def call_on(
+    workload: Workload, inputs: list[Any], cotangent: Any, **options: Any
+) -> Callable[[], Any]:
     op, arguments = workload.op, workload.attrs | options
     if not workload.gradient:
         return lambda: run_op(op, *inputs, **arguments)

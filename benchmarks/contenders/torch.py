@@ -42,7 +42,9 @@ def as_tensor(array: Any) -> Any:
     return torch.from_numpy(array).clone()
 
 
-def call_on(workload: Workload, tensors: list[Any], formula: Callable[..., Any]) -> Callable[[], Any]:
+def call_on(
+    workload: Workload, tensors: list[Any], formula: Callable[..., Any]
+) -> Callable[[], Any]:
     *inputs, cotangent = tensors
     attrs = workload.attrs
     if attrs.get("data_layout") == "NHWC":  # the same memory, as torch's channels_last

@@ -48,7 +48,9 @@ class Deviation:
         )
 
 
-def worst_deviation(output: str, actual: Array, expected: Array, limit: Array, dtype: DType) -> Deviation:
+def worst_deviation(
+    output: str, actual: Array, expected: Array, limit: Array, dtype: DType
+) -> Deviation:
     """Compare float64 arrays. What `dtype` cannot hold must come out as NaN or infinity."""
     if expected.size == 0:
         return Deviation(output, (), 0, 0, 0, 0)
@@ -117,7 +119,9 @@ class Expectation:
                 )
             return rounding + arithmetic
 
-    def deviations(self, outputs: Mapping[str, Array], *, analytic_only: bool = False) -> list[Deviation]:
+    def deviations(
+        self, outputs: Mapping[str, Array], *, analytic_only: bool = False
+    ) -> list[Deviation]:
         """The worst element of each output. A wrong shape or dtype is an AssertionError."""
         found = []
         for name, value in outputs.items():
@@ -145,7 +149,9 @@ def require_within_limits(op: str, deviations: list[Deviation]) -> None:
         raise AssertionError(f"{op}: " + "\n".join(beyond))
 
 
-def assert_matches(sample: Sample, outputs: Mapping[str, Array], *, analytic_only: bool = False) -> None:
+def assert_matches(
+    sample: Sample, outputs: Mapping[str, Array], *, analytic_only: bool = False
+) -> None:
     """Assert that outputs, from any place or library, are right for this call."""
     __tracebackhide__ = True
     if not outputs:

@@ -21,14 +21,17 @@ class FiniteDifferences:
     def __init__(self, grad: Expectation, seed: int = 0) -> None:
         origin = grad.sample.origin
         require(origin is not None, "finite differences need the forward call behind the gradient.")
-        assert origin is not None and origin.op.gradient is not None
+        assert origin is not None
+        assert origin.op.gradient is not None
         self.grad, self.gradient = grad, origin.op.gradient
         # What the gradient holds constant must be constant here too.
         results = origin.exact()
         held = {name: results[output] for name, output in self.gradient.substitute.items()}
         attrs = {**origin.canonical().attrs, **self.gradient.override}
         self.forward = Sample(origin.op, {**origin.widened().inputs, **held}, attrs)
-        self.cotangents = {name: widen(grad.sample.inputs[f"{name}_grad"]) for name in self.gradient.of}
+        self.cotangents = {
+            name: widen(grad.sample.inputs[f"{name}_grad"]) for name in self.gradient.of
+        }
         rng = np.random.default_rng(seed)
         self.probes = {
             f"{name}_grad": self._probe(name, rng)
@@ -65,7 +68,9 @@ class FiniteDifferences:
         for output, cotangent in self.cotangents.items():
             difference = ends[0][output] - ends[1][output]
             change += np.vdot(cotangent, difference).real
-            size += np.abs(cotangent[difference != 0]).sum() * np.abs(ends[0][output]).max(initial=0)
+            size += np.abs(cotangent[difference != 0]).sum() * np.abs(ends[0][output]).max(
+                initial=0
+            )
         width = abs(reached[0] - reached[1])
         return change / width, 8 * float(np.finfo(np.float64).eps) * size / width
 
@@ -75,7 +80,9 @@ class FiniteDifferences:
             if (value := gradients.get(name)) is None:
                 continue
             limit = np.broadcast_to(self.grad.limit(name), value.shape).ravel()[positions] + errors
-            worst = worst_deviation(name, widen(value).ravel()[positions], slopes, limit, value.dtype)
+            worst = worst_deviation(
+                name, widen(value).ravel()[positions], slopes, limit, value.dtype
+            )
             index = np.unravel_index(positions[worst.index[0]], value.shape)
             found.append(replace(worst, index=tuple(map(int, index))))
         return found

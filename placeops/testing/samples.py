@@ -41,7 +41,9 @@ class Sample:
         definition = get_op(op)
         call, arrays = check_call(definition, inputs, arguments)
         pairs = zip(definition.input_names, arrays, strict=True)
-        return cls(definition, {name: to_numpy(x) for name, x in pairs if x is not None}, call.attrs)
+        return cls(
+            definition, {name: to_numpy(x) for name, x in pairs if x is not None}, call.attrs
+        )
 
     @property
     def dtype(self) -> DType:
@@ -101,7 +103,9 @@ def build_sample(op: OpDef, case: Case, dtype: str, seed: int = 0) -> Sample:
 
     def call_of(target: OpDef, arguments: Mapping[str, Any]) -> Sample:
         slots = [slot for slot in target.inputs if arguments.get(slot.name) is not None]
-        return Sample(target, {slot.name: make(slot, arguments[slot.name]) for slot in slots}, attrs)
+        return Sample(
+            target, {slot.name: make(slot, arguments[slot.name]) for slot in slots}, attrs
+        )
 
     input_names = {*op.input_names, *(op.forward.input_names if op.forward else ())}
     attrs = {name: value for name, value in case.arguments.items() if name not in input_names}

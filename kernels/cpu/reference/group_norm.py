@@ -33,7 +33,14 @@ def _channel_sums(terms: Array) -> Array:
 
 @formula
 def group_norm(
-    ctx: Context, x: Array, scale: Array, bias: Array, *, groups: int, epsilon: float, data_layout: str
+    ctx: Context,
+    x: Array,
+    scale: Array,
+    bias: Array,
+    *,
+    groups: int,
+    epsilon: float,
+    data_layout: str,
 ) -> tuple[Array, Array, Array]:
     layout = _Layout(x.shape, groups, data_layout)
     rows = layout.channels(x).reshape(layout.by_group)

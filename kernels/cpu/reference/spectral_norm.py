@@ -5,7 +5,9 @@ from placeops.registry import Array, Context
 from .common import formula, split_exponent
 
 
-def _normalised_product(matrix: Array, exponent: Array, vector: Array, old: Array, eps: float) -> Array:
+def _normalised_product(
+    matrix: Array, exponent: Array, vector: Array, old: Array, eps: float
+) -> Array:
     """p / (‖p‖ + eps) for p = 2**exponent * matrix @ vector, or `old` if p is zero."""
     vector, vector_exponent = split_exponent(vector)
     product, product_exponent = split_exponent(matrix @ vector)

@@ -25,7 +25,7 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 @functools.cache
 def _sources() -> bytes:
     files = sorted(Path(__file__).parent.rglob("*.py"))
-    return numba.__version__.encode() + b"".join(file.read_bytes() for file in files)
+    return str(numba.__version__).encode() + b"".join(file.read_bytes() for file in files)
 
 
 def _checksum(payload: bytes) -> bytes:
@@ -69,6 +69,6 @@ class _SharedCache(FunctionCache):  # type: ignore[misc]
             super().save_overload(sig, data)
 
 
-def enable_disk_cache(dispatcher: Any) -> None:
+def enable_disk_cache(dispatcher: Any, source: Any) -> None:
     with contextlib.suppress(RuntimeError):  # no folder is writable: compile in each process
-        dispatcher._cache = _SharedCache(dispatcher.py_func)
+        dispatcher._cache = _SharedCache(source)

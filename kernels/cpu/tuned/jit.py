@@ -13,29 +13,28 @@ import numba
 import numpy as np
 from numba import types
 
-from placeops.registry import BFLOAT16, Array, DType, compute_dtype
+from placeops.registry import BFLOAT16, DType, compute_dtype
 
 from .disk_cache import enable_disk_cache
+from .flat import Flat
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# An entry point's annotations say how each argument is compiled. Arrays are flat and contiguous.
+# A task's annotations say how each argument is compiled. Arrays are contiguous, and arrive flat.
 In: TypeAlias = Any
-"""Read only, in the dtype that the entry point is specialised for."""
+"""Read only, in the dtype that the task is specialised for."""
 Out: TypeAlias = Any
 WideIn: TypeAlias = Any
 """Read only, in the dtype of the arithmetic: float32 for 16-bit elements."""
 WideOut: TypeAlias = Any
 Sums: TypeAlias = Any
 """Writable float64."""
-Progress: TypeAlias = Any
-"""The counters that `threads.run_tasks` passes first."""
 
 _CARRIERS: dict[DType, DType] = {
     np.dtype(np.float16): np.dtype(np.uint16),
     BFLOAT16: np.dtype(np.int16),
 }
-_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 # Held across a fork, or the child could inherit Numba's compiler lock from a thread it lacks.
 _compiling = threading.Lock()
@@ -47,58 +46,44 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def flat(array: Array) -> Array:
-    """A contiguous array as an entry point takes it."""
-    return array.ravel() if array.itemsize != 2 else array.ravel().view(_CARRIERS[array.dtype])
-
-
 def helper(function: Function) -> Function:
     """Compile a function for other compiled code. It cannot allocate, so slices cost nothing."""
-    return cast(Function, numba.njit(_nrt=False, no_cpython_wrapper=True, **_OPTIONS)(function))
+    return cast(Function, numba.njit(_nrt=False, no_cpython_wrapper=True, **OPTIONS)(function))
 
 
 def inlined(function: Function) -> Function:
     """A `helper` for inner loops."""
-    jit = numba.njit(_nrt=False, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
+    jit = numba.njit(_nrt=False, no_cpython_wrapper=True, forceinline=True, **OPTIONS)
     return cast(Function, jit(function))
 
 
-class EntryPoint(dict[DType, Callable[..., Any]]):
-    """Decorates a GIL-free function that Python calls as `function[dtype](...)`.
+def compile_entry(function: Callable[..., Any], signature: tuple[Any, ...], source: Any) -> Any:
+    """Compile a GIL-free function for Python to call, cached on disk under the name of `source`.
 
-    Each dtype is compiled at its first use, for one signature, so that read-only inputs need no
-    second compile. Its module must use `from __future__ import annotations`.
+    Arguments are unboxed as `signature` says, with no dispatch on their types.
     """
+    with _compiling:
+        dispatcher = numba.njit(nogil=True, **OPTIONS)(function)
+        enable_disk_cache(dispatcher, source)
+        return dispatcher.compile(signature)
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
 
-    def __missing__(self, dtype: DType) -> Callable[..., Any]:
-        with _compiling:
-            if dtype not in self:
-                dispatcher = numba.njit(nogil=True, **_OPTIONS)(self.function)
-                enable_disk_cache(dispatcher)
-                dispatcher.compile(self._signature(dtype))
-                dispatcher.disable_compile()
-                self[dtype] = dispatcher
-        return self[dtype]
-
-    def _signature(self, dtype: DType) -> tuple[Any, ...]:
-        element = numba.from_dtype(_CARRIERS.get(dtype, dtype))
-        wide = numba.from_dtype(compute_dtype(dtype))
-        meanings = {
-            "In": types.Array(element, 1, "C", readonly=True),
-            "Out": element[::1],
-            "WideIn": types.Array(wide, 1, "C", readonly=True),
-            "WideOut": wide[::1],
-            "Sums": types.float64[::1],
-            "Progress": types.int64[::1],
-            "int": types.int64,
-            "float": types.float64,
-            "bool": types.boolean,
-        }
-        annotations = self.function.__annotations__
-        return tuple(meanings[kind] for name, kind in annotations.items() if name != "return")
+def signature_of(function: Callable[..., Any], dtype: DType) -> tuple[Any, ...]:
+    """Numba's types for annotations, which `from __future__ import annotations` keeps as text."""
+    element = numba.from_dtype(_CARRIERS.get(dtype, dtype))
+    wide = numba.from_dtype(compute_dtype(dtype))
+    meanings = {
+        "In": Flat(element, readonly=True),
+        "Out": Flat(element),
+        "WideIn": Flat(wide, readonly=True),
+        "WideOut": Flat(wide),
+        "Sums": Flat(types.float64),
+        "int": types.int64,
+        "float": types.float64,
+        "bool": types.boolean,
+    }
+    annotations = function.__annotations__
+    return tuple(meanings[kind] for name, kind in annotations.items() if name != "return")
 
 
 def has_float16_instructions() -> bool:

@@ -13,10 +13,8 @@ from typing import Any
 import numpy as np
 
 from .jit import In, Out, helper, inlined
-from .simd import LANES, largest, load, load_or, maximum, read, rounded, store, total, zeros
-
-BLOCK = 64 * LANES
-"""Elements summed in the working precision before the sum moves to float64."""
+from .loops import AHEAD, BLOCK, over_vectors
+from .simd import keep, load, prefetch, read, rounded, store, total, zeros
 
 _SAMPLES = 8
 # Points of a low-discrepancy sequence in the unit square, so no period in the data aliases them.
@@ -35,18 +33,22 @@ def sample_shift(x: In, rows: int, stride: int, length: int) -> Any:
     return first + offsets * rounded(1 / _SAMPLES, x)
 
 
+@over_vectors
+def _add_shifted(at: int, count: int, sums: Any, x: In, shift: Any, unit: Any) -> Any:
+    prefetch(x, at + AHEAD)
+    d = keep((load(x, at, count) - shift) * unit, count)
+    return sums[0] + d, sums[1] + d * d
+
+
 @inlined
-def shifted_sums(x: In, shift: Any, unit: Any) -> tuple[float, float]:
+def shifted_sums(x: In, start: int, stop: int, shift: Any, unit: Any) -> tuple[float, float]:
     """Σd and Σd², for d = (x - shift) * unit."""
     linear = square = 0.0
-    for start in range(0, x.size, BLOCK):
-        linears = squares = zeros(x)
-        for at in range(start, min(start + BLOCK, x.size), LANES):
-            d = (load_or(x, at, shift) - shift) * unit
-            linears += d
-            squares += d * d
-        linear += total(linears)
-        square += total(squares)
+    while start < stop:
+        sums = _add_shifted(start, min(start + BLOCK, stop), (zeros(x), zeros(x)), x, shift, unit)
+        linear += total(sums[0])
+        square += total(sums[1])
+        start += BLOCK
     return linear, square
 
 
@@ -54,22 +56,20 @@ def shifted_sums(x: In, shift: Any, unit: Any) -> tuple[float, float]:
 def _careful_moments(x: In, rows: int, stride: int, length: int) -> tuple[Any, float, float]:
     """Shift, mean(d) and variance in three passes, scaled so that no square leaves the range."""
     shift = read(x, 0)
-    peaks = poison = zeros(x)
+    peak = np.finfo(shift).tiny
     for row in range(rows):
-        run = x[row * stride : row * stride + length]
-        for at in range(0, length, LANES):
-            d = load_or(run, at, shift) - shift
-            peaks = maximum(peaks, abs(d))
-            poison += d * 0
-    if total(poison) != 0:
-        return shift, math.nan, math.nan
-    unit = rounded(1 / max(largest(peaks), np.finfo(shift).tiny), x)
+        for at in range(row * stride, row * stride + length):
+            distance = abs(read(x, at) - shift)
+            if not distance < math.inf:
+                return shift, math.nan, math.nan
+            peak = max(peak, distance)
+    unit = rounded(1 / peak, x)
     offset = variance = 0.0
     for _ in range(2):
         shift = rounded(shift + offset, x)
         linear = square = 0.0
         for row in range(rows):
-            sums = shifted_sums(x[row * stride : row * stride + length], shift, unit)
+            sums = shifted_sums(x, row * stride, row * stride + length, shift, unit)
             linear += sums[0] / (rows * length)
             square += sums[1] / (rows * length)
         offset, variance = linear / unit, max(square - linear * linear, 0.0) / unit / unit
@@ -78,7 +78,14 @@ def _careful_moments(x: In, rows: int, stride: int, length: int) -> tuple[Any, f
 
 @inlined
 def settle(
-    x: In, rows: int, stride: int, length: int, shift: Any, linear: float, square: float, epsilon: float
+    x: In,
+    rows: int,
+    stride: int,
+    length: int,
+    shift: Any,
+    linear: float,
+    square: float,
+    epsilon: float,
 ) -> tuple[Any, Any, Any, float]:
     """From a group's shifted sums: its rounded mean, rstd, offset and variance.
 
@@ -96,34 +103,46 @@ def settle(
     return mean, rounded(rstd, x), rounded(residual * rstd, x), variance
 
 
-@inlined
-def normalise(x: In, y: Out, mean: Any, rstd: Any, offset: Any, scale: Any, bias: Any) -> None:
-    for at in range(0, x.size, LANES):
-        xn = (load(x, at) - load(mean, at)) * load(rstd, at) + load(offset, at)
-        store(y, at, xn * load(scale, at) + load(bias, at))
+@over_vectors
+def write_normalised(
+    at: int, count: int, _: None, x: In, y: Out, mean: Any, gain: Any, intercept: Any
+) -> None:
+    """gain = rstd * scale, and intercept = offset * scale + bias."""
+    prefetch(y, at + AHEAD)
+    centred = load(x, at, count) - load(mean, at, count)
+    store(y, at, count, centred * load(gain, at, count) + load(intercept, at, count))
+
+
+@over_vectors
+def write_gradient(
+    at: int,
+    count: int,
+    _: None,
+    x: In,
+    y_grad: In,
+    x_grad: Out,
+    mean: Any,
+    rstd: Any,
+    scale: Any,
+    line: Any,
+) -> None:
+    """x_grad = (g - mean(g) - xn * mean(g * xn)) * rstd, whose last terms are a `line` in e."""
+    prefetch(x_grad, at + AHEAD)
+    rstds = load(rstd, at, count)
+    e = (load(x, at, count) - load(mean, at, count)) * rstds
+    projection = load(line[0], at, count) + load(line[1], at, count) * e
+    store(
+        x_grad, at, count, (load(y_grad, at, count) * load(scale, at, count) - projection) * rstds
+    )
 
 
 @inlined
-def gradient_sums(x: In, y_grad: In, mean: Any, rstd: Any, scale: Any) -> tuple[float, float, float]:
-    """Σe, Σg and Σge, for e = (x - mean) * rstd with the saved mean, and g = y_grad * scale."""
-    e_sum = g_sum = ge_sum = 0.0
-    for start in range(0, x.size, BLOCK):
-        es = gs = ges = zeros(x)
-        for at in range(start, min(start + BLOCK, x.size), LANES):
-            e = (load_or(x, at, mean) - mean) * rstd
-            g = load(y_grad, at) * load(scale, at)
-            es += e
-            gs += g
-            ges += g * e
-        e_sum += total(es)
-        g_sum += total(gs)
-        ge_sum += total(ges)
-    return e_sum, g_sum, ge_sum
+def gradient_line(x: In, count: int, e_sum: float, g_sum: float, ge_sum: float) -> tuple[Any, Any]:
+    """The offset that centres e again, so that xn = e + offset, and the line for `write_gradient`.
 
-
-@inlined
-def gradient_means(x: In, count: int, e_sum: float, g_sum: float, ge_sum: float) -> tuple[Any, Any, Any]:
-    """offset, mean(g) and mean(g * xn), where xn = e + offset is centred again."""
+    The sums are over a group, of e = (x - mean) * rstd with the saved mean, and g = y_grad * scale.
+    """
     weight = 1 / count
     offset, g_mean = -e_sum * weight, g_sum * weight
-    return rounded(offset, x), rounded(g_mean, x), rounded(ge_sum * weight + offset * g_mean, x)
+    slope = ge_sum * weight + offset * g_mean
+    return offset, (rounded(g_mean + offset * slope, x), rounded(slope, x))

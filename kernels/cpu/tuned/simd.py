@@ -1,4 +1,4 @@
-"""A vector of LANES floats for compiled code, with arithmetic and bounded loads and stores.
+"""A vector of LANES floats for compiled code, with arithmetic, loads and stores.
 
 Explicit vectors fix the order of every sum, so no fast-math flag is needed: NaN propagates, and
 (x - a) - b stays as written. Only a multiply and an add may fuse. LLVM splits the vector into
@@ -6,15 +6,17 @@ whatever registers the machine has. A scalar operand is rounded to the vector's 
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.imputils import impl_ret_borrowed
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES = 16
+_WIDTHS = (1, 2, 4, 8, 16)
 
 Vector: TypeAlias = Any
 
@@ -88,80 +90,117 @@ def _encode(builder: Any, value: Any, element: Any) -> Any:
     if element == _BFLOAT16_BITS:
         word = _like(value, _I32)
         bits = builder.bitcast(value, word)
-        # To nearest, ties to even. The carry could turn a NaN into a number, so keep those apart.
+        # To nearest, ties to even. A carry could turn a NaN into a number, so a NaN is only cut.
         odd = builder.and_(builder.lshr(bits, word(16)), word(1))
-        rounded = builder.add(builder.add(bits, word(0x7FFF)), odd)
-        kept = builder.select(builder.fcmp_unordered("uno", value, value), word(0x7FC00000), rounded)
-        return builder.trunc(builder.lshr(kept, word(16)), short)
+        is_number = builder.sext(builder.fcmp_ordered("ord", value, value), word)
+        nudged = builder.add(bits, builder.and_(builder.add(odd, word(0x7FFF)), is_number))
+        return builder.trunc(builder.lshr(nudged, word(16)), short)
     return value
-
-
-def _window(context: Any, builder: Any, kind: Any, array: Any, at: Any) -> tuple[Any, Any, Any]:
-    """The address of array[at], whether a whole vector fits there, and which lanes do."""
-    struct = context.make_array(kind)(context, builder, array)
-    left = builder.sub(struct.nitems, at)
-    whole = builder.icmp_signed(">=", left, _I64(LANES))
-    count = builder.select(builder.icmp_signed(">", left, _I64(0)), left, _I64(0))
-    positions = _lanes(_I32)(list(range(LANES)))
-    mask = builder.icmp_signed("<", positions, _splat(builder, builder.trunc(count, _I32)))
-    vector = _lanes(context.get_data_type(kind.dtype))
-    return builder.bitcast(builder.gep(struct.data, [at]), vector.as_pointer()), whole, mask
 
 
 def _is_flat(kind: Any) -> bool:
     return isinstance(kind, types.Array) and kind.ndim == 1 and kind.layout == "C"
 
 
-def _emit_load(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    kind, lane = signature.args[0], signature.return_type.lane
-    if not _is_flat(kind):
-        return _operand(context, builder, arguments[0], kind, lane)
-    address, whole, mask = _window(context, builder, kind, *arguments[:2])
-    stored, alignment = _lanes(context.get_data_type(kind.dtype)), kind.dtype.bitwidth // 8
-    result = cgutils.alloca_once(builder, _lanes(_FLOATS[lane]))
-    with builder.if_else(whole, likely=True) as (inside, at_the_end):
-        with inside:
-            builder.store(_decode(builder, builder.load(address, align=alignment), kind.dtype), result)
-        with at_the_end:
-            name = f"llvm.masked.load.{_suffix(stored)}.p0"
-            part = _call(builder, name, stored, address, _I32(alignment), mask, stored(None))
-            value = _decode(builder, part, kind.dtype)
-            if len(arguments) == 3:
-                fill = _operand(context, builder, arguments[2], signature.args[2], lane)
-                value = builder.select(mask, value, fill)
-            builder.store(value, result)
-    return builder.load(result)
+def _address(context: Any, builder: Any, kind: Any, array: Any, at: Any) -> Any:
+    return builder.gep(context.make_array(kind)(context, builder, array).data, [at])
+
+
+def _shuffle(builder: Any, a: Any, b: Any, lanes: Iterable[int]) -> Any:
+    indices = list(lanes)
+    return builder.shuffle_vector(a, b, ir.VectorType(_I32, len(indices))(indices))
+
+
+def _pieces(
+    builder: Any, address: Any, count: Any, widths: Iterable[int]
+) -> Iterator[tuple[int, Any]]:
+    """Emit a branch for each power of two in `count`, and yield its width and address.
+
+    A partial vector moves in such pieces since masked moves are slow, or absent, before AVX-512.
+    """
+    for width in widths:
+        with builder.if_then(cgutils.is_true(builder, builder.and_(count, _I64(width)))):
+            start = builder.gep(address, [builder.and_(count, _I64(-2 * width))])
+            piece = ir.VectorType(address.type.pointee, width)
+            yield width, builder.bitcast(start, piece.as_pointer())
 
 
 @intrinsic
-def load(_: Any, source: Any, at: Any) -> Any:
-    """source[at : at + LANES], with 0 past its end. A scalar stands for an array full of it."""
+def load(_: Any, source: Any, at: Any, count: Any) -> Any:
+    """source[at : at + count], then zeros; 0 <= count <= LANES. A scalar fills every lane."""
     lane = _wide(source.dtype if _is_flat(source) else source)
-    return _VectorType(lane)(source, types.int64), _emit_load
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if not _is_flat(source):
+            return _operand(context, builder, arguments[0], source, lane)
+        address = _address(context, builder, source, *arguments[:2])
+        slot = cgutils.alloca_once(builder, _lanes(address.type.pointee))
+        builder.store(slot.type.pointee(None), slot)
+        for width, piece in _pieces(builder, address, arguments[2], _WIDTHS):
+            new = builder.load(piece, align=source.dtype.bitwidth // 8)
+            padded = _shuffle(builder, new, new, (k % width for k in range(LANES)))
+            order = [*range(width), *range(LANES, 2 * LANES - width)]
+            builder.store(_shuffle(builder, padded, builder.load(slot), order), slot)
+        return _decode(builder, builder.load(slot), source.dtype)
+
+    return _VectorType(lane)(source, types.int64, types.int64), emit
 
 
 @intrinsic
-def load_or(_: Any, source: Any, at: Any, fill: Any) -> Any:
-    """Like `load`, with `fill` past the end."""
-    return _VectorType(_wide(source.dtype))(source, types.int64, fill), _emit_load
-
-
-@intrinsic
-def store(_: Any, target: Any, at: Any, vector: Any) -> Any:
-    """target[at : at + LANES] = vector, as far as the target reaches."""
+def store(_: Any, target: Any, at: Any, count: Any, vector: Any) -> Any:
+    """target[at : at + count] = the first `count` lanes."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address, whole, mask = _window(context, builder, target, *arguments[:2])
-        stored, alignment = _encode(builder, arguments[2], target.dtype), target.dtype.bitwidth // 8
-        with builder.if_else(whole, likely=True) as (inside, at_the_end):
-            with inside:
-                builder.store(stored, address, align=alignment)
-            with at_the_end:
-                name = f"llvm.masked.store.{_suffix(stored.type)}.p0"
-                _call(builder, name, ir.VoidType(), stored, address, _I32(alignment), mask)
+        address = _address(context, builder, target, *arguments[:2])
+        slot = cgutils.alloca_once_value(builder, _encode(builder, arguments[3], target.dtype))
+        for width, piece in _pieces(builder, address, arguments[2], reversed(_WIDTHS)):
+            left = builder.load(slot)
+            part = _shuffle(builder, left, left, range(width))
+            builder.store(part, piece, align=target.dtype.bitwidth // 8)
+            builder.store(_shuffle(builder, left, left, range(width, width + LANES)), slot)
 
     fits = _is_flat(target) and target.mutable and vector == _VectorType(_wide(target.dtype))
-    return (types.none(target, types.int64, vector), emit) if fits else None
+    return (types.none(target, types.int64, types.int64, vector), emit) if fits else None
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, at: Any) -> Any:
+    """Start to bring array[at] into the cache. It may lie beyond the array."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address = builder.bitcast(_address(context, builder, array, *arguments), cgutils.voidptr_t)
+        for_reading, nearest_cache, as_data = _I32(0), _I32(3), _I32(1)
+        _call(
+            builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, nearest_cache, as_data
+        )
+
+    return types.none(array, types.int64), emit
+
+
+@intrinsic
+def keep(_: Any, vector: Any, count: Any) -> Any:
+    """The first `count` lanes, then zeros."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        limit = _splat(builder, builder.trunc(arguments[1], _I32))
+        inside = builder.icmp_signed("<", _lanes(_I32)(list(range(LANES))), limit)
+        return builder.select(inside, arguments[0], arguments[0].type(None))
+
+    return vector(vector, types.int64), emit
+
+
+@intrinsic
+def skip(_: Any, array: Any, count: Any) -> Any:
+    """array[count:], without the cost of clamping."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        view = context.make_array(array)(context, builder, arguments[0])
+        view.data = builder.gep(view.data, [arguments[1]])
+        view.nitems = builder.sub(view.nitems, arguments[1])
+        view.shape = cgutils.pack_array(builder, [view.nitems])
+        return impl_ret_borrowed(context, builder, array, view._getvalue())
+
+    return array(array, types.int64), emit
 
 
 @intrinsic
@@ -169,8 +208,9 @@ def read(_: Any, source: Any, at: Any) -> Any:
     """source[at] as a float."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = context.make_array(source)(context, builder, arguments[0]).data
-        return _decode(builder, builder.load(builder.gep(data, [arguments[1]])), source.dtype)
+        return _decode(
+            builder, builder.load(_address(context, builder, source, *arguments)), source.dtype
+        )
 
     return _wide(source.dtype)(source, types.int64), emit
 
@@ -180,8 +220,8 @@ def write(_: Any, target: Any, at: Any, value: Any) -> Any:
     """target[at] = value, rounded to the element."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        data = context.make_array(target)(context, builder, arguments[0]).data
-        builder.store(_encode(builder, arguments[2], target.dtype), builder.gep(data, [arguments[1]]))
+        address = _address(context, builder, target, *arguments[:2])
+        builder.store(_encode(builder, arguments[2], target.dtype), address)
 
     return types.none(target, types.int64, _wide(target.dtype)), emit
 
@@ -222,8 +262,10 @@ def _fold(combine: Callable[..., Any]) -> Any:
         value, width = arguments[0], LANES
         while width > 1:
             width //= 2
-            halves = [ir.VectorType(_I32, width)(list(range(at, at + width))) for at in (0, width)]
-            value = combine(builder, *(builder.shuffle_vector(value, value, h) for h in halves))
+            low, high = (
+                _shuffle(builder, value, value, range(at, at + width)) for at in (0, width)
+            )
+            value = combine(builder, low, high)
         scalar = builder.extract_element(value, _I32(0))
         return context.cast(builder, scalar, signature.args[0].lane, types.float64)
 
@@ -248,7 +290,11 @@ def _lanewise(function: Any, arity: int, emit: Callable[..., Any], *, mask: bool
 
     typers = [lambda a: result(a), lambda a, b: result(a, b), lambda a, b, c: result(a, b, c)]
     type_callable(function)(lambda _: typers[arity - 1])
-    for last in [(_VectorType, _VectorType), (_VectorType, types.Number), (types.Number, _VectorType)]:
+    for last in [
+        (_VectorType, _VectorType),
+        (_VectorType, types.Number),
+        (types.Number, _VectorType),
+    ]:
         lower_builtin(function, *(_VectorType, *last)[-arity:])(lower)
         if arity == 1:
             break
@@ -259,7 +305,9 @@ def _arithmetic(instruction: str) -> Callable[..., Any]:
 
 
 def _library(name: str) -> Callable[..., Any]:
-    return lambda builder, a, *rest: _call(builder, f"llvm.{name}.{_suffix(a.type)}", a.type, a, *rest)
+    return lambda builder, a, *rest: _call(
+        builder, f"llvm.{name}.{_suffix(a.type)}", a.type, a, *rest
+    )
 
 
 def _comparison(sign: str) -> Callable[..., Any]:

@@ -1,8 +1,8 @@
 """group_norm with channels last, where the lanes of a vector run across channels.
 
-A unit of work is one sample, scheduled as in `runs`. It is read as rows of `scale.size` elements:
-the channels, repeated by the caller until they fill whole vectors. Each group's scalars are
-spread over such a row, and sums are kept per column, then folded into groups.
+A unit of work is one sample. It is read as rows of `width` elements: the channels, repeated
+until they fill whole vectors. Each group's scalars are spread over such a row, and
+sums are kept per column, then folded into groups.
 """
 
 from __future__ import annotations
@@ -12,60 +12,98 @@ from typing import Any
 
 import numpy as np
 
-from ..jit import EntryPoint, In, Out, Progress, Sums, WideIn, WideOut, helper, inlined
-from ..normalise import gradient_means, normalise, sample_shift, settle
-from ..simd import LANES, Vector, load, load_or, rounded, store, widen, zeros
-from ..tasks import first_task, next_task, share
+from ..jit import In, Out, Sums, WideIn, WideOut, helper, inlined
+from ..loops import accumulate, over_vectors, share
+from ..normalise import gradient_line, sample_shift, settle, write_gradient, write_normalised
+from ..pool import Tasks
+from ..simd import LANES, load, prefetch, read, skip, write, zeros
 from .schedule import assignment, gather
 
-_TILE_ROWS = 8
-"""Rows summed in registers at a time. More would outrun the prefetcher, which follows rows."""
-
-
-@helper
-def _spread(row: WideOut, group: int, size: int, channels: int, value: Any) -> None:
-    for start in range(group * size, row.size, channels):
-        for at in range(start, start + size):
-            row[at] = value
-
-
-@helper
-def _fold(columns: Sums, group: int, size: int, channels: int) -> float:
-    result = 0.0
-    for start in range(group * size, columns.size, channels):
-        for at in range(start, start + size):
-            result += columns[at]
-    return result
+_TILE_ROWS = 16
+"""Rows summed in registers before the sums move to float64."""
 
 
 @inlined
-def _accumulate(columns: Sums, at: int, terms: Vector) -> None:
-    store(columns, at, load(columns, at) + widen(terms))
+def _repeat(row: Any, channels: int) -> None:
+    """Copy the first `channels` values along the row."""
+    for at in range(channels, row.size):
+        write(row, at, read(row, at - channels))
+
+
+@inlined
+def _fold(columns: Sums, channels: int) -> None:
+    """Add the repeats of each channel into its first column."""
+    for at in range(columns.size - 1, channels - 1, -1):
+        write(columns, at - channels, read(columns, at - channels) + read(columns, at))
+
+
+@inlined
+def _tile(start: int, stop: int, width: int) -> tuple[int, int]:
+    """The rows and columns of the next tile. A last, short row is a tile of its own."""
+    if stop - start >= _TILE_ROWS * width:
+        return _TILE_ROWS, width
+    return ((stop - start) // width, width) if stop - start >= width else (1, stop - start)
+
+
+@inlined
+def _next_tile(rows: int, width: int, at: int, row: int) -> int:
+    """Walks the next tile in memory order while this one is walked by columns."""
+    return rows * (width + at) + row * LANES
+
+
+@over_vectors
+def _add_shifted(
+    at: int, count: int, _: None, x: In, rows: int, shifts: WideOut, sums: Any
+) -> None:
+    shift = load(shifts, at, count)
+    linear = square = zeros(x)
+    for row in range(rows):
+        prefetch(x, _next_tile(rows, shifts.size, at, row))
+        d = load(x, row * shifts.size + at, count) - shift
+        linear += d
+        square += d * d
+    accumulate(sums[0], at, count, linear)
+    accumulate(sums[1], at, count, square)
 
 
 @helper
-def _shifted_sums(x: In, shifts: WideOut, linear: Sums, square: Sums) -> None:
-    width = shifts.size
-    linear[:] = square[:] = 0
-    for tile in range(0, x.size, _TILE_ROWS * width):
-        stop = min(tile + _TILE_ROWS * width, x.size)
-        for column in range(0, width, LANES):
-            shift = load(shifts, column)
-            linears = squares = zeros(x)
-            at = tile + column
-            while at < stop:
-                d = load_or(x, at, shift) - shift
-                linears += d
-                squares += d * d
-                at += width
-            _accumulate(linear, column, linears)
-            _accumulate(square, column, squares)
+def _shifted_sums(x: In, start: int, stop: int, channels: int, shifts: WideOut, sums: Any) -> None:
+    for columns in sums:
+        columns[:] = 0
+    while start < stop:
+        rows, width = _tile(start, stop, shifts.size)
+        _add_shifted(0, width, None, skip(x, start), rows, shifts, sums)
+        start += rows * width
+    for columns in sums:
+        _fold(columns, channels)
 
 
-@EntryPoint
+@helper
+def _write(
+    x: In, y: Out, start: int, stop: int, means: WideOut, gains: WideOut, intercepts: WideOut
+) -> None:
+    while start < stop:
+        width = min(means.size, stop - start)
+        write_normalised(0, width, None, skip(x, start), skip(y, start), means, gains, intercepts)
+        start += width
+
+
+@inlined
+def _rows_of_part(length: int, width: int, part: int, parts: int) -> tuple[int, int]:
+    first, last = share(-(-length // width), part, parts)
+    return first * width, min(last * width, length)
+
+
+@Tasks
 def forward(
-    progress: Progress,
+    task: int,
     tasks: int,
+    parts: int,
+    sums: bool,
+    writes: bool,
+    groups: int,
+    width: int,
+    epsilon: float,
     x: In,
     scale: WideIn,
     bias: WideIn,
@@ -73,106 +111,106 @@ def forward(
     means: WideOut,
     variances: WideOut,
     partials: Sums,
-    parts: int,
-    groups: int,
-    channels: int,
-    epsilon: float,
 ) -> None:
-    samples, width, size = means.size // groups, scale.size, channels // groups
-    length = x.size // samples
+    samples, channels = means.size // groups, scale.size
+    length, size = x.size // samples, channels // groups
     positions = length // channels
-    rows = np.empty((3, width), scale.dtype)
-    shifts, rstds, offsets = rows[0], rows[1], rows[2]
-    columns = np.empty((2, width))
-    linears, squares = columns[0], columns[1]
-    task = first_task(progress)
-    while task < tasks:
-        first, last, part, sums, writes = assignment(progress, task, tasks, samples, parts)
-        first_row, last_row = share(-(-length // width), part, parts)
-        start, stop = first_row * width, min(last_row * width, length)
-        for unit in range(first, last):
-            sample = x[unit * length : (unit + 1) * length]
-            for group in range(groups):
-                shift = sample_shift(sample[group * size :], positions, channels, size)
-                _spread(shifts, group, size, channels, shift)
+    shifts, gains = np.empty(width, scale.dtype), np.empty(width, scale.dtype)
+    intercepts, linears, squares = np.empty(width, scale.dtype), np.empty(width), np.empty(width)
+    first, last, part = assignment(task, tasks, samples, parts)
+    start, stop = _rows_of_part(length, width, part, parts)
+    for unit in range(first, last):
+        sample = skip(x, unit * length)
+        for group in range(groups):
+            shift = sample_shift(skip(sample, group * size), positions, channels, size)
+            for at in range(group * size, (group + 1) * size):
+                write(shifts, at, shift)
+        if sums:
+            _repeat(shifts, channels)
+            _shifted_sums(sample, start, stop, channels, shifts, (linears, squares))
+        for group in range(groups):
             if sums:
-                _shifted_sums(sample[start:stop], shifts, linears, squares)
-            for group in range(groups):
-                if sums:
-                    linear = _fold(linears, group, size, channels)
-                    square = _fold(squares, group, size, channels)
-                    if not writes:
-                        at = 2 * (task * groups + group)
-                        partials[at], partials[at + 1] = linear, square
-                        continue
-                else:
-                    linear = gather(partials, unit, parts, 2 * groups, 2 * group)
-                    square = gather(partials, unit, parts, 2 * groups, 2 * group + 1)
-                members, shift = sample[group * size :], shifts[group * size]
-                mean, rstd, offset, variance = settle(
-                    members, positions, channels, size, shift, linear, square, epsilon
-                )
-                if part == 0:
-                    means[unit * groups + group], variances[unit * groups + group] = mean, variance
-                _spread(shifts, group, size, channels, mean)
-                _spread(rstds, group, size, channels, rstd)
-                _spread(offsets, group, size, channels, offset)
-            if writes and y.size:
-                out = y[unit * length + start : unit * length + stop]
-                _write(sample[start:stop], out, shifts, rstds, offsets, scale, bias)
-        task = next_task(progress, task)
+                linear = square = 0.0
+                for at in range(group * size, (group + 1) * size):
+                    linear, square = linear + read(linears, at), square + read(squares, at)
+                if not writes:
+                    slot = 2 * (task * groups + group)
+                    partials[slot], partials[slot + 1] = linear, square
+                    continue
+            else:
+                linear = gather(partials, unit, parts, 2 * groups, 2 * group)
+                square = gather(partials, unit, parts, 2 * groups, 2 * group + 1)
+            members, shift = skip(sample, group * size), shifts[group * size]
+            mean, rstd, offset, variance = settle(
+                members, positions, channels, size, shift, linear, square, epsilon
+            )
+            if part == 0:
+                means[unit * groups + group], variances[unit * groups + group] = mean, variance
+            for at in range(group * size, (group + 1) * size):
+                write(shifts, at, mean)
+                write(gains, at, rstd * read(scale, at))
+                write(intercepts, at, offset * read(scale, at) + read(bias, at))
+        if writes and y.size:
+            for row in (shifts, gains, intercepts):
+                _repeat(row, channels)
+            _write(sample, skip(y, unit * length), start, stop, shifts, gains, intercepts)
 
 
-@helper
-def _write(
-    x: In, y: Out, means: WideOut, rstds: WideOut, offsets: WideOut, scale: WideIn, bias: WideIn
+@over_vectors
+def _add_terms(
+    at: int, count: int, _: None, x: In, y_grad: In, rows: int, saved: Any, sums: Any
 ) -> None:
-    for at in range(0, x.size, scale.size):
-        stop = at + scale.size
-        normalise(x[at:stop], y[at:stop], means, rstds, offsets, scale, bias)
+    mean, rstd, width = load(saved[0], at, count), load(saved[1], at, count), saved[0].size
+    es = dys = dyes = zeros(x)
+    for row in range(rows):
+        prefetch(x, _next_tile(rows, width, at, row))
+        prefetch(y_grad, _next_tile(rows, width, at, row))
+        e = (load(x, row * width + at, count) - mean) * rstd
+        dy = load(y_grad, row * width + at, count)
+        es += e
+        dys += dy
+        dyes += dy * e
+    accumulate(sums[0], at, count, es)
+    accumulate(sums[1], at, count, dys)
+    accumulate(sums[2], at, count, dyes)
 
 
 @helper
-def _gradient_sums(x: In, y_grad: In, rows: Any, columns: Any) -> None:
-    """Σe, Σdy and Σdy·e for each column, with e = (x - mean) * rstd."""
-    means, rstds, width = rows[0], rows[1], rows.shape[1]
-    e_sums, dy_sums, dye_sums = columns[0], columns[1], columns[2]
-    e_sums[:] = dy_sums[:] = dye_sums[:] = 0
-    for tile in range(0, x.size, _TILE_ROWS * width):
-        stop = min(tile + _TILE_ROWS * width, x.size)
-        for column in range(0, width, LANES):
-            mean, rstd = load(means, column), load(rstds, column)
-            es = dys = dyes = zeros(x)
-            at = tile + column
-            while at < stop:
-                e = (load_or(x, at, mean) - mean) * rstd
-                dy = load(y_grad, at)
-                es += e
-                dys += dy
-                dyes += dy * e
-                at += width
-            _accumulate(e_sums, column, es)
-            _accumulate(dy_sums, column, dys)
-            _accumulate(dye_sums, column, dyes)
+def _gradient_sums(
+    x: In, y_grad: In, start: int, stop: int, channels: int, saved: Any, sums: Any
+) -> None:
+    """Σe, Σdy and Σdy·e for each channel."""
+    for columns in sums:
+        columns[:] = 0
+    while start < stop:
+        rows, width = _tile(start, stop, saved[0].size)
+        _add_terms(0, width, None, skip(x, start), skip(y_grad, start), rows, saved, sums)
+        start += rows * width
+    for columns in sums:
+        _fold(columns, channels)
 
 
 @helper
-def _write_gradient(x: In, y_grad: In, x_grad: Out, scale: WideIn, rows: Any) -> None:
-    means, rstds, constants, slopes = rows[0], rows[1], rows[2], rows[3]
-    for start in range(0, x.size, scale.size):
-        stop = start + scale.size
-        run, dy, out = x[start:stop], y_grad[start:stop], x_grad[start:stop]
-        for at in range(0, run.size, LANES):
-            rstd = load(rstds, at)
-            e = (load(run, at) - load(means, at)) * rstd
-            g = load(dy, at) * load(scale, at)
-            store(out, at, (g - load(constants, at) - e * load(slopes, at)) * rstd)
+def _write_gradient(
+    x: In, y_grad: In, x_grad: Out, start: int, stop: int, saved: Any, scales: WideOut, line: Any
+) -> None:
+    while start < stop:
+        width = min(scales.size, stop - start)
+        run, dy, out = skip(x, start), skip(y_grad, start), skip(x_grad, start)
+        write_gradient(0, width, None, run, dy, out, saved[0], saved[1], scales, line)
+        start += width
 
 
-@EntryPoint
+@Tasks
 def backward(
-    progress: Progress,
+    task: int,
     tasks: int,
+    parts: int,
+    sums: bool,
+    writes: bool,
+    groups: int,
+    width: int,
+    epsilon: float,
     x: In,
     y_grad: In,
     scale: WideIn,
@@ -181,52 +219,55 @@ def backward(
     x_grad: Out,
     affine_grads: Sums,
     partials: Sums,
-    parts: int,
-    groups: int,
-    channels: int,
-    epsilon: float,
 ) -> None:
-    """`affine_grads` is zeroed [writing tasks, 2, scale.size], for the caller to add up."""
-    samples, width, size = means.size // groups, scale.size, channels // groups
-    length = x.size // samples
-    rows, columns = np.empty((4, width), scale.dtype), np.empty((3, width))
-    all_columns = columns.ravel()
-    task = first_task(progress)
-    while task < tasks:
-        first, last, part, sums, writes = assignment(progress, task, tasks, samples, parts)
-        first_row, last_row = share(-(-length // width), part, parts)
-        start, stop = first_row * width, min(last_row * width, length)
-        own = affine_grads[2 * width * (task if parts == 1 else first * parts + part) :]
-        for unit in range(first, last):
-            a, b = unit * length + start, unit * length + stop
-            for group in range(groups):
-                rstd = rounded(1 / math.sqrt(variances[unit * groups + group] + epsilon), x)
-                _spread(rows[0], group, size, channels, means[unit * groups + group])
-                _spread(rows[1], group, size, channels, rstd)
-            if sums:
-                _gradient_sums(x[a:b], y_grad[a:b], rows, columns)
-            if not writes:
-                for at in range(3 * width):
-                    partials[3 * width * task + at] = all_columns[at]
-                continue
-            if not sums:
-                for at in range(3 * width):
-                    all_columns[at] = gather(partials, unit, parts, 3 * width, at)
-            for group in range(groups):
-                e = g = ge = 0.0
-                for repeat in range(group * size, width, channels):
-                    for at in range(repeat, repeat + size):
-                        e += columns[0, at]
-                        g += columns[1, at] * scale[at]
-                        ge += columns[2, at] * scale[at]
-                offset, g_mean, gxn_mean = gradient_means(x, length // groups, e, g, ge)
-                _spread(rows[2], group, size, channels, g_mean + offset * gxn_mean)
-                _spread(rows[3], group, size, channels, gxn_mean)
+    """`affine_grads` is zeroed [tasks, 2, channels], for the caller to add up."""
+    samples, channels = means.size // groups, scale.size
+    length, size = x.size // samples, channels // groups
+    rows, columns = np.empty((5, width), scale.dtype), np.empty((3, width))
+    saved, lines, scales = (rows[0], rows[1]), (rows[2], rows[3]), rows[4]
+    es, dys, dyes = columns[0], columns[1], columns[2]
+    for at in range(width):
+        scales[at] = scale[at % channels]
+    first, last, part = assignment(task, tasks, samples, parts)
+    start, stop = _rows_of_part(length, width, part, parts)
+    own = skip(affine_grads, 2 * channels * task)
+    for unit in range(first, last):
+        sample, dy = skip(x, unit * length), skip(y_grad, unit * length)
+        for group in range(groups):
+            rstd = 1 / math.sqrt(variances[unit * groups + group] + epsilon)
+            for at in range(group * size, (group + 1) * size):
+                write(saved[0], at, means[unit * groups + group])
+                write(saved[1], at, rstd)
+        for row in saved:
+            _repeat(row, channels)
+        if sums:
+            _gradient_sums(sample, dy, start, stop, channels, saved, (es, dys, dyes))
+        if parts > 1:
+            for kind in range(3):
+                for at in range(channels):
+                    slot = kind * channels + at
+                    if sums:
+                        partials[3 * channels * task + slot] = columns[kind, at]
+                    else:
+                        columns[kind, at] = gather(partials, unit, parts, 3 * channels, slot)
+        if not writes:
+            continue
+        for group in range(groups):
+            e = g = ge = 0.0
+            for at in range(group * size, (group + 1) * size):
+                e += read(es, at)
+                g += read(dys, at) * read(scale, at)
+                ge += read(dyes, at) * read(scale, at)
+            offset, line = gradient_line(x, length // groups, e, g, ge)
+            for at in range(group * size, (group + 1) * size):
+                write(lines[0], at, line[0])
+                write(lines[1], at, line[1])
                 if part == 0:
-                    for repeat in range(group * size, width, channels):
-                        for at in range(repeat, repeat + size):
-                            own[at] += columns[2, at] + offset * columns[1, at]
-                            own[width + at] += columns[1, at]
-            if x_grad.size:
-                _write_gradient(x[a:b], y_grad[a:b], x_grad[a:b], scale, rows)
-        task = next_task(progress, task)
+                    write(own, at, read(own, at) + read(dyes, at) + offset * read(dys, at))
+                    write(own, channels + at, read(own, channels + at) + read(dys, at))
+        if x_grad.size:
+            for row in lines:
+                _repeat(row, channels)
+            _write_gradient(
+                sample, dy, skip(x_grad, unit * length), start, stop, saved, scales, lines
+            )

@@ -1,10 +1,7 @@
 """group_norm where each group is one contiguous run: channels first, or no spatial axes.
 
-A unit of work is one group of one sample. With `parts` = 1, a task sums and then writes whole
-units while they are in cache. Otherwise each unit is cut into parts: the first half of the tasks
-sum one part each, and the second half write one.
-
-scale and bias hold one value per `span` elements. A span of 1 means that they vary per lane.
+A unit of work is one group of one sample. scale and bias hold one value per `span` elements,
+and a span of 1 means that they vary from lane to lane.
 """
 
 from __future__ import annotations
@@ -12,25 +9,57 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..jit import EntryPoint, In, Out, Progress, Sums, WideIn, WideOut, inlined
+from ..jit import In, Out, Sums, WideIn, WideOut, helper
+from ..loops import AHEAD, BLOCK, accumulate, over_vectors, share
 from ..normalise import (
-    BLOCK,
-    gradient_means,
-    gradient_sums,
-    normalise,
+    gradient_line,
     sample_shift,
     settle,
     shifted_sums,
+    write_gradient,
+    write_normalised,
 )
-from ..simd import LANES, load, load_or, rounded, store, total, widen, zeros
-from ..tasks import first_task, next_task, share
+from ..pool import Tasks
+from ..simd import keep, load, prefetch, read, rounded, skip, store, total, widen, zeros
 from .schedule import assignment, gather
 
 
-@EntryPoint
+@over_vectors
+def _write_lanes(
+    at: int, count: int, _: None, x: In, y: Out, group: Any, scale: WideIn, bias: WideIn
+) -> None:
+    mean, rstd, offset = group
+    xn = (load(x, at, count) - mean) * rstd + offset
+    store(y, at, count, xn * load(scale, at, count) + load(bias, at, count))
+
+
+@helper
+def _write(
+    x: In, y: Out, start: int, stop: int, span: int, group: Any, scale: WideIn, bias: WideIn
+) -> None:
+    if span == 1:
+        _write_lanes(start, stop, None, x, y, group, scale, bias)
+        return
+    mean, rstd, offset = group
+    k = start // span if start else 0
+    while start < stop:
+        end, factor = min((k + 1) * span, stop), read(scale, k)
+        write_normalised(
+            start, end, None, x, y, mean, rstd * factor, offset * factor + read(bias, k)
+        )
+        start, k = end, k + 1
+
+
+@Tasks
 def forward(
-    progress: Progress,
+    task: int,
     tasks: int,
+    parts: int,
+    sums: bool,
+    writes: bool,
+    groups: int,
+    span: int,
+    epsilon: float,
     x: In,
     scale: WideIn,
     bias: WideIn,
@@ -38,82 +67,105 @@ def forward(
     means: WideOut,
     variances: WideOut,
     partials: Sums,
-    parts: int,
-    groups: int,
-    span: int,
-    epsilon: float,
 ) -> None:
     length = x.size // means.size
     spans = length // span
-    task = first_task(progress)
-    while task < tasks:
-        first, last, part, sums, writes = assignment(progress, task, tasks, means.size, parts)
-        start, stop = share(length, part, parts)
-        for unit in range(first, last):
-            run = x[unit * length : (unit + 1) * length]
-            shift = sample_shift(run, 1, 0, length)
-            if sums:
-                linear, square = shifted_sums(run[start:stop], shift, rounded(1, x))
-                if not writes:
-                    partials[2 * task], partials[2 * task + 1] = linear, square
-                    continue
-            else:
-                linear, square = gather(partials, unit, parts, 2, 0), gather(partials, unit, parts, 2, 1)
-            mean, rstd, offset, variance = settle(run, 1, 0, length, shift, linear, square, epsilon)
-            if part == 0:
-                means[unit], variances[unit] = mean, variance
-            if y.size == 0:
+    first, last, part = assignment(task, tasks, means.size, parts)
+    start, stop = share(length, part, parts)
+    for unit in range(first, last):
+        run = skip(x, unit * length)
+        shift = sample_shift(run, 1, 0, length)
+        if sums:
+            linear, square = shifted_sums(run, start, stop, shift, rounded(1, x))
+            if not writes:
+                partials[2 * task], partials[2 * task + 1] = linear, square
                 continue
-            out, base = y[unit * length :], unit % groups * spans
-            if span == 1:
-                scales, biases = scale[base + start :], bias[base + start :]
-                normalise(run[start:stop], out[start:stop], mean, rstd, offset, scales, biases)
-                continue
-            for k in range(start // span, -(-stop // span)):
-                a, b = max(start, k * span), min(stop, (k + 1) * span)
-                normalise(run[a:b], out[a:b], mean, rstd, offset, scale[base + k], bias[base + k])
-        task = next_task(progress, task)
+        else:
+            linear, square = (
+                gather(partials, unit, parts, 2, 0),
+                gather(partials, unit, parts, 2, 1),
+            )
+        mean, rstd, offset, variance = settle(run, 1, 0, length, shift, linear, square, epsilon)
+        if part == 0:
+            means[unit], variances[unit] = mean, variance
+        if y.size:
+            out, base, group = skip(y, unit * length), unit % groups * spans, (mean, rstd, offset)
+            _write(run, out, start, stop, span, group, skip(scale, base), skip(bias, base))
 
 
-@inlined
-def _write_vector(x: In, y_grad: In, x_grad: Out, at: int, scale: Any, group: Any) -> Any:
-    """Store one vector of x_grad, and return its terms of scale_grad and bias_grad."""
-    mean, rstd, offset, g_mean, gxn_mean = group
-    dy = load(y_grad, at)
-    xn = (load_or(x, at, mean) - mean) * rstd + offset
-    if x_grad.size:
-        store(x_grad, at, (dy * load(scale, at) - g_mean - xn * gxn_mean) * rstd)
-    return dy * xn, dy
+@over_vectors
+def _add_terms(
+    at: int, count: int, sums: Any, x: In, y_grad: In, mean: Any, rstd: Any, scale: Any
+) -> Any:
+    prefetch(x, at + AHEAD)
+    prefetch(y_grad, at + AHEAD)
+    e = keep((load(x, at, count) - mean) * rstd, count)
+    g = load(y_grad, at, count) * load(scale, at, count)
+    return sums[0] + e, sums[1] + g, sums[2] + g * e
 
 
-@inlined
-def _write_span(x: In, y_grad: In, x_grad: Out, scale: Any, group: Any) -> tuple[float, float]:
-    scale_grad = bias_grad = 0.0
-    for start in range(0, x.size, BLOCK):
-        scale_terms = bias_terms = zeros(x)
-        for at in range(start, min(start + BLOCK, x.size), LANES):
-            terms = _write_vector(x, y_grad, x_grad, at, scale, group)
-            scale_terms += terms[0]
-            bias_terms += terms[1]
-        scale_grad += total(scale_terms)
-        bias_grad += total(bias_terms)
-    return scale_grad, bias_grad
+@helper
+def _sum_lanes(
+    x: In, y_grad: In, start: int, stop: int, mean: Any, rstd: Any, scale: WideIn
+) -> Any:
+    """Σe, Σg and Σge."""
+    e = g = ge = 0.0
+    while start < stop:
+        none = (zeros(x), zeros(x), zeros(x))
+        sums = _add_terms(start, min(start + BLOCK, stop), none, x, y_grad, mean, rstd, scale)
+        e, g, ge = e + total(sums[0]), g + total(sums[1]), ge + total(sums[2])
+        start += BLOCK
+    return e, g, ge
 
 
-@inlined
-def _write_lanes(
-    x: In, y_grad: In, x_grad: Out, scale: WideIn, group: Any, scale_grad: Sums, bias_grad: Sums
+@helper
+def _sum_spans(
+    x: In,
+    y_grad: In,
+    start: int,
+    stop: int,
+    span: int,
+    mean: Any,
+    rstd: Any,
+    scale: WideIn,
+    per_span: Sums,
+) -> Any:
+    """Σe, Σg and Σge. Leaves Σdy·e and Σdy of each span, in pairs."""
+    es, g, ge = widen(zeros(x)), 0.0, 0.0
+    k = start // span if start else 0
+    while start < stop:
+        end = min((k + 1) * span, stop)
+        dy = dye = 0.0
+        while start < end:
+            none, reach = (zeros(x), zeros(x), zeros(x)), min(start + BLOCK, end)
+            sums = _add_terms(start, reach, none, x, y_grad, mean, rstd, rounded(1, x))
+            es, dy, dye = es + widen(sums[0]), dy + total(sums[1]), dye + total(sums[2])
+            start = reach
+        per_span[2 * k], per_span[2 * k + 1] = dye, dy
+        g, ge, k = g + dy * read(scale, k), ge + dye * read(scale, k), k + 1
+    return total(es), g, ge
+
+
+@over_vectors
+def _add_affine_lanes(
+    at: int, count: int, _: None, x: In, y_grad: In, group: Any, scale_grad: Sums, bias_grad: Sums
 ) -> None:
-    for at in range(0, x.size, LANES):
-        terms = _write_vector(x, y_grad, x_grad, at, scale, group)
-        store(scale_grad, at, load(scale_grad, at) + widen(terms[0]))
-        store(bias_grad, at, load(bias_grad, at) + widen(terms[1]))
+    mean, rstd, offset = group
+    dy = load(y_grad, at, count)
+    accumulate(scale_grad, at, count, dy * ((load(x, at, count) - mean) * rstd + offset))
+    accumulate(bias_grad, at, count, dy)
 
 
-@EntryPoint
+@Tasks
 def backward(
-    progress: Progress,
+    task: int,
     tasks: int,
+    parts: int,
+    sums: bool,
+    writes: bool,
+    groups: int,
+    span: int,
+    epsilon: float,
     x: In,
     y_grad: In,
     scale: WideIn,
@@ -122,48 +174,46 @@ def backward(
     x_grad: Out,
     affine_grads: Sums,
     partials: Sums,
-    parts: int,
-    groups: int,
-    span: int,
-    epsilon: float,
 ) -> None:
-    """`affine_grads` is zeroed [writing tasks, 2, scale.size], for the caller to add up."""
+    """`affine_grads` is zeroed [tasks, 2, scale.size], for the caller to add up."""
     length = x.size // means.size
     spans = length // span
-    task = first_task(progress)
-    while task < tasks:
-        first, last, part, sums, writes = assignment(progress, task, tasks, means.size, parts)
-        start, stop = share(length, part, parts)
-        first_span, last_span = start // span, -(-stop // span)
-        own = affine_grads[2 * scale.size * (task if parts == 1 else first * parts + part) :]
-        for unit in range(first, last):
-            run, dy, base = x[unit * length :], y_grad[unit * length :], unit % groups * spans
-            mean, rstd = means[unit], rounded(1 / math.sqrt(variances[unit] + epsilon), x)
-            if not sums:
-                e = gather(partials, unit, parts, 3, 0)
-                g, ge = gather(partials, unit, parts, 3, 1), gather(partials, unit, parts, 3, 2)
-            elif span == 1:
-                scales = scale[base + start : base + stop]
-                e, g, ge = gradient_sums(run[start:stop], dy[start:stop], mean, rstd, scales)
-            else:
-                e = g = ge = 0.0
-                for k in range(first_span, last_span):
-                    a, b = max(start, k * span), min(stop, (k + 1) * span)
-                    more = gradient_sums(run[a:b], dy[a:b], mean, rstd, scale[base + k])
-                    e, g, ge = e + more[0], g + more[1], ge + more[2]
-            if not writes:
-                partials[3 * task], partials[3 * task + 1], partials[3 * task + 2] = e, g, ge
-                continue
-            group = (mean, rstd, *gradient_means(x, length, e, g, ge))
-            out, scale_grad, bias_grad = x_grad[unit * length :], own[base:], own[scale.size + base :]
-            if span == 1:
-                a, b = start, stop
-                scales = scale[base + a : base + b]
-                _write_lanes(run[a:b], dy[a:b], out[a:b], scales, group, scale_grad[a:b], bias_grad[a:b])
-                continue
-            for k in range(first_span, last_span):
-                a, b = max(start, k * span), min(stop, (k + 1) * span)
-                terms = _write_span(run[a:b], dy[a:b], out[a:b], scale[base + k], group)
-                scale_grad[k] += terms[0]
-                bias_grad[k] += terms[1]
-        task = next_task(progress, task)
+    width = 3 + 2 * spans
+    first, last, part = assignment(task, tasks, means.size, parts)
+    start, stop = share(length, part, parts)
+    own, saved = skip(affine_grads, 2 * scale.size * task), skip(partials, width * task)
+    for unit in range(first, last):
+        run, dy, base = skip(x, unit * length), skip(y_grad, unit * length), unit % groups * spans
+        mean, rstd = means[unit], rounded(1 / math.sqrt(variances[unit] + epsilon), x)
+        scales, per_span = skip(scale, base), skip(saved, 3)
+        if not sums:
+            e = gather(partials, unit, parts, width, 0)
+            g, ge = gather(partials, unit, parts, width, 1), gather(partials, unit, parts, width, 2)
+        elif span == 1:
+            e, g, ge = _sum_lanes(run, dy, start, stop, mean, rstd, scales)
+        else:
+            e, g, ge = _sum_spans(run, dy, start, stop, span, mean, rstd, scales, per_span)
+        if not writes:
+            saved[0], saved[1], saved[2] = e, g, ge
+            continue
+        offset, line = gradient_line(x, length, e, g, ge)
+        out, scale_grad, bias_grad = (
+            skip(x_grad, unit * length),
+            skip(own, base),
+            skip(own, scale.size + base),
+        )
+        if span == 1:
+            _add_affine_lanes(
+                start, stop, None, run, dy, (mean, rstd, rounded(offset, x)), scale_grad, bias_grad
+            )
+            if x_grad.size:
+                write_gradient(start, stop, None, run, dy, out, mean, rstd, scales, line)
+            continue
+        at, k = start, start // span if start else 0
+        while at < stop:
+            end = min((k + 1) * span, stop)
+            scale_grad[k] += per_span[2 * k] + offset * per_span[2 * k + 1]
+            bias_grad[k] += per_span[2 * k + 1]
+            if x_grad.size:
+                write_gradient(at, end, None, run, dy, out, mean, rstd, read(scales, k), line)
+            at, k = end, k + 1

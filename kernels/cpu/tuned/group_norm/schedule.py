@@ -1,8 +1,18 @@
-"""Spreads units of work, each summed and then written, over the threads."""
+"""Spreads units of work, each summed and then written, over the threads.
+
+With `parts` = 1, a task sums and then writes whole units while they are in cache. Otherwise each
+task has one part of one unit, and runs twice: to sum it and, once all have, to write it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from placeops.registry import DType
 
 from ...threads import task_count
-from ..jit import Progress, Sums, inlined
-from ..tasks import await_tasks, share
+from ..jit import Sums, inlined
+from ..loops import share
+from ..pool import Tasks
 
 
 def schedule(units: int, work_bytes: int) -> tuple[int, int]:
@@ -11,29 +21,37 @@ def schedule(units: int, work_bytes: int) -> tuple[int, int]:
     if units >= wanted:
         return wanted, 1
     parts = -(-wanted // units)
-    return 2 * units * parts, parts
+    return units * parts, parts
+
+
+def bind_passes(
+    kernel: Tasks, dtype: DType, tasks: int, parts: int, *settings: Any
+) -> Callable[..., None]:
+    if parts == 1:
+        return kernel.bind(dtype, tasks, parts, True, True, *settings)
+    sum_parts = kernel.bind(dtype, tasks, parts, True, False, *settings)
+    write_parts = kernel.bind(dtype, tasks, parts, False, True, *settings)
+
+    def launch(*arrays: Any) -> None:
+        sum_parts(*arrays)
+        write_parts(*arrays)
+
+    return launch
 
 
 @inlined
-def assignment(
-    progress: Progress, task: int, tasks: int, units: int, parts: int
-) -> tuple[int, int, int, bool, bool]:
-    """A task's range of units, its part of each, whether it sums, and whether it writes."""
+def assignment(task: int, tasks: int, units: int, parts: int) -> tuple[int, int, int]:
+    """A task's range of units, and its part of each."""
     if parts == 1:
         first, last = share(units, task, tasks)
-        return first, last, 0, True, True
-    pieces = tasks // 2
-    writes = task >= pieces
-    if writes:
-        await_tasks(progress, pieces)
-    unit, part = divmod(task % pieces, parts)
-    return unit, unit + 1, part, not writes, writes
+        return first, last, 0
+    return task // parts, task // parts + 1, task % parts
 
 
 @inlined
 def gather(partials: Sums, unit: int, parts: int, width: int, index: int) -> float:
     """Add up one of the `width` sums that each part of a unit left."""
     result = 0.0
-    for piece in range(unit * parts, (unit + 1) * parts):
-        result += partials[piece * width + index]
+    for task in range(unit * parts, (unit + 1) * parts):
+        result += partials[task * width + index]
     return result

@@ -1,0 +1,40 @@
+# Each target installs what it needs into .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
+
+.PHONY: demo test test-peers lint bench
+
+demo: $(VENV)/has-package
+	$(BIN)/placeops demo
+
+test: $(VENV)/has-test
+	$(PYTEST) -m "not peers" $(ARGS)
+
+test-peers: $(VENV)/has-test $(VENV)/has-peers
+	$(PYTEST) -m peers --require torch --require paddle $(ARGS)
+
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+bench: $(VENV)/has-peers
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(VENV)/has-package: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) "pip>=25.1"
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/has-test: $(VENV)/has-package
+	$(INSTALL) --editable ".[test]"
+	touch $@
+
+$(VENV)/has-lint $(VENV)/has-peers: $(VENV)/has-%: $(VENV)/has-package
+	$(INSTALL) --group $*
+	touch $@

@@ -1,0 +1,107 @@
+"""Test options: `--place` picks the places, and `--require` forbids skipping what is missing."""
+
+import copy
+import importlib
+import warnings
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import placeops
+from placeops.registry import backends, dispatch, open_place, ops, parse_place, state, table
+
+PEERS = ("torch", "paddle")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--place", action="append", help="test this place (repeatable; default: all)")
+    parser.addoption(
+        "--require",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="fail, not skip, if this device, peer or tool is missing (repeatable)",
+    )
+
+
+def pytest_configure(config):
+    known = [*placeops.list_devices(), *PEERS]
+    for name in config.getoption("require"):
+        if name not in known:
+            raise pytest.UsageError(f"--require {name}: choose from {', '.join(known)}")
+
+
+def pytest_generate_tests(metafunc):
+    if "place" in metafunc.fixturenames:
+        places = metafunc.config.getoption("place") or placeops.list_devices()
+        metafunc.parametrize("place", places, indirect=True)
+
+
+@pytest.fixture(scope="session")
+def missing(pytestconfig):
+    """`missing(name, reason)` skips the test, or fails it under `--require name`."""
+
+    def report(name, reason):
+        if name in pytestconfig.getoption("require"):
+            pytest.fail(f"{name} is required: {reason}", pytrace=False)
+        pytest.skip(f"no {name}: {reason}")
+
+    return report
+
+
+@pytest.fixture
+def place(request, missing):
+    target = parse_place(request.param)
+    try:
+        open_place(target)
+    except placeops.BackendUnavailableError as error:
+        missing(target.device, str(error).splitlines()[-1])
+    return str(target)
+
+
+@pytest.fixture(scope="session")
+def peer(missing):
+    def load(name):
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return importlib.import_module(name)
+        except ImportError as error:
+            missing(name, error)
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def torch(peer):
+    return peer("torch")
+
+
+@pytest.fixture(scope="session")
+def paddle(peer):
+    return peer("paddle")
+
+
+@pytest.fixture
+def scratch_registry(monkeypatch):
+    """Undo whatever the test registers."""
+    placeops.list_kernels()
+    for module, names in {
+        backends: ["_backends", "_spellings", "_descriptions", "_broken_plugins"],
+        ops: ["_ops"],
+        table: ["_table", "_setup_errors"],
+        dispatch: ["_announced_fallbacks"],
+    }.items():
+        for name in names:
+            monkeypatch.setattr(module, name, copy.copy(getattr(module, name)))
+    yield
+    state.forget_plans()

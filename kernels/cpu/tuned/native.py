@@ -1,0 +1,102 @@
+"""What the thread pool needs below Numba's level: atomics, locks and function pointers."""
+
+import os
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from .flat import Flat
+
+_WORD, _POINTER = ir.IntType(64), ir.IntType(8).as_pointer()
+_TRAMPOLINE = ir.FunctionType(ir.IntType(1), [_POINTER, _WORD])
+
+yield_core = types.ExternalFunction(
+    "SwitchToThread" if os.name == "nt" else "sched_yield", types.int32()
+)
+# CPython's portable locks, which need no GIL and may be released by any thread.
+allocate_lock = types.ExternalFunction("PyThread_allocate_lock", types.intp())
+acquire_lock = types.ExternalFunction("PyThread_acquire_lock", types.int32(types.intp, types.int32))
+release_lock = types.ExternalFunction("PyThread_release_lock", types.void(types.intp))
+
+
+def _word(builder: Any, base: Any, index: Any) -> Any:
+    return builder.gep(builder.inttoptr(base, _WORD.as_pointer()), [index])
+
+
+@intrinsic
+def peek(_: Any, base: Any, index: Any) -> Any:
+    """Atomically read the int64 number `index` from the address `base`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load_atomic(_word(builder, *arguments), "seq_cst", 8, typ=_WORD)
+
+    return types.int64(types.int64, types.int64), emit
+
+
+def _update(operation: str) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.atomic_rmw(
+            operation, _word(builder, *arguments[:2]), arguments[2], "seq_cst"
+        )
+
+    return intrinsic(lambda _, base, index, value: (types.int64(*[types.int64] * 3), emit))
+
+
+exchange, fetch_add = _update("xchg"), _update("add")
+
+
+@intrinsic
+def replace_if(_: Any, base: Any, index: Any, expected: Any, value: Any) -> Any:
+    """Compare and swap. True if it swapped."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        outcome = builder.cmpxchg(_word(builder, *arguments[:2]), *arguments[2:], "seq_cst")
+        return builder.extract_value(outcome, 1)
+
+    return types.boolean(*[types.int64] * 4), emit
+
+
+def closure_maker(dispatcher: Any) -> Any:
+    """An intrinsic that binds `dispatcher(task, *bound)` to a tuple, for `call_closure`.
+
+    It returns two addresses: of a function, and of a copy of the tuple on the caller's stack.
+    """
+
+    @intrinsic
+    def make_closure(_: Any, bound: Any) -> Any:
+        kinds = (types.int64, *(k.ordinary() if isinstance(k, Flat) else k for k in bound))
+        dispatcher.compile(kinds)
+        compiled = dispatcher.overloads[kinds]
+
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            module, saved = builder.module, cgutils.alloca_once_value(builder, arguments[0])
+            trampoline = ir.Function(module, _TRAMPOLINE, module.get_unique_name("trampoline"))
+            trampoline.linkage = "internal"
+            inner = ir.IRBuilder(trampoline.append_basic_block())
+            values = inner.load(inner.bitcast(trampoline.args[0], saved.type))
+            operands = [trampoline.args[1], *cgutils.unpack_tuple(inner, values, len(bound))]
+            status, _ = context.call_internal_no_propagate(
+                inner, compiled.fndesc, compiled.signature, operands
+            )
+            inner.ret(status.is_ok)
+            context.add_linking_libs([compiled.library])
+            addresses = [builder.ptrtoint(each, _WORD) for each in (trampoline, saved)]
+            return context.make_tuple(builder, signature.return_type, addresses)
+
+        return types.UniTuple(types.int64, 2)(bound), emit
+
+    return make_closure
+
+
+@intrinsic
+def call_closure(_: Any, function: Any, bound: Any, task: Any) -> Any:
+    """Run one task. False if it raised."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        callee = builder.inttoptr(arguments[0], _TRAMPOLINE.as_pointer())
+        return builder.call(callee, [builder.inttoptr(arguments[1], _POINTER), arguments[2]])
+
+    return types.boolean(*[types.int64] * 3), emit

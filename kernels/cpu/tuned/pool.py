@@ -1,0 +1,161 @@
+"""Runs a kernel's numbered tasks on several threads.
+
+Numba's own threading layers either kill a forked child or break under concurrent callers, and
+handing work over in Python costs two trips through the GIL. So the workers here stay in compiled
+code, and take tasks from a board in shared memory. The caller takes tasks too, so a call ends
+even with no worker, and a caller that finds the board in use runs all of its own tasks.
+Results depend on how the work is cut into tasks, never on who runs them.
+"""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+
+from placeops.registry import DType
+
+from ..threads import MAX_THREADS, get_num_threads
+from .jit import OPTIONS, compile_entry, helper, signature_of
+from .native import (
+    acquire_lock,
+    allocate_lock,
+    call_closure,
+    closure_maker,
+    exchange,
+    fetch_add,
+    peek,
+    release_lock,
+    replace_if,
+    yield_core,
+)
+
+# The board's words. Each worker then has one, which holds its lock while it sleeps on it.
+_IN_USE, _UNCLAIMED, _UNFINISHED, _FAILED, _TASKS, _FUNCTION, _BOUND, _HELPERS, _SLEEPERS = range(9)
+
+_PATIENCE = 256
+"""Yields before an idle worker sleeps: enough to bridge the Python between two calls."""
+
+
+@helper
+def _run_one(board: int) -> bool:
+    """Claim a task and run it. False if there is none."""
+    unclaimed = peek(board, _UNCLAIMED)
+    while unclaimed > 0:
+        if replace_if(board, _UNCLAIMED, unclaimed, unclaimed - 1):
+            # Read only now: the job cannot end, or give way to another, before this task does.
+            task = peek(board, _TASKS) - unclaimed
+            if not call_closure(peek(board, _FUNCTION), peek(board, _BOUND), task):
+                exchange(board, _FAILED, 1)
+            fetch_add(board, _UNFINISHED, -1)
+            return True
+        unclaimed = peek(board, _UNCLAIMED)
+    return False
+
+
+def _serve(board: int, worker: int) -> None:
+    lock = allocate_lock()
+    while lock:
+        acquire_lock(lock, 1)  # free the first time; later, a caller releases it
+        idle = 0
+        while idle < _PATIENCE:
+            if worker < peek(board, _HELPERS) and _run_one(board):
+                idle = 0
+            else:
+                idle += 1
+                yield_core()
+        exchange(board, _SLEEPERS + worker, lock)
+
+
+@helper
+def _run_all(board: int, helpers: int, tasks: int, function: int, bound: int) -> bool:
+    if helpers == 0 or not replace_if(board, _IN_USE, 0, 1):
+        succeeded = True
+        for task in range(tasks):
+            succeeded &= call_closure(function, bound, task)
+        return succeeded
+    exchange(board, _FUNCTION, function)
+    exchange(board, _BOUND, bound)
+    exchange(board, _HELPERS, helpers)
+    exchange(board, _TASKS, tasks)
+    exchange(board, _UNFINISHED, tasks)
+    exchange(board, _UNCLAIMED, tasks)
+    for worker in range(helpers):
+        lock = exchange(board, _SLEEPERS + worker, 0)
+        if lock:
+            release_lock(lock)
+    while peek(board, _UNFINISHED):
+        if not _run_one(board):
+            yield_core()
+    failed = exchange(board, _FAILED, 0)
+    exchange(board, _IN_USE, 0)
+    return not failed
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.words = np.zeros(_SLEEPERS + MAX_THREADS, np.int64)
+        self.board = self.words.ctypes.data
+        self.workers = 0
+        self.growing = threading.Lock()
+
+    def helpers(self, tasks: int) -> int:
+        """How many workers may join a job. They start at the first job that can use them."""
+        wanted = min(tasks, get_num_threads()) - 1
+        if self.workers < wanted:
+            serve = compile_entry(_serve, (types.int64, types.int64), _serve)
+            # No thread can start at interpreter exit or at a process limit; the caller does more.
+            with self.growing, contextlib.suppress(RuntimeError):
+                while self.workers < wanted:
+                    worker = threading.Thread(
+                        target=lambda number, _kept_alive: serve(self.board, number),
+                        args=(self.workers, self.words),
+                        name="placeops-cpu",
+                        daemon=True,
+                    )
+                    worker.start()
+                    self.workers += 1
+        return wanted
+
+
+_pool = _Pool()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _Pool.__init__(_pool))
+
+
+class Tasks:
+    """Decorates `function(task, tasks, *settings, *arrays)`, to run for each task number.
+
+    Each dtype is compiled at its first use, with the types that the annotations name (see `jit`).
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.function = function
+        self._entries: dict[DType, Callable[..., bool]] = {}
+
+    def bind(self, dtype: DType, tasks: int, *settings: Any) -> Callable[..., None]:
+        """A function of the remaining arguments that runs every task."""
+        entry = self._entries.get(dtype) or self._entries.setdefault(dtype, self._compile(dtype))
+        leading = (tasks, *settings)
+
+        def launch(*arrays: Any) -> None:
+            if not entry(_pool.board, 0 if tasks == 1 else _pool.helpers(tasks), leading + arrays):
+                raise MemoryError("a kernel could not allocate its scratch memory")
+
+        return launch
+
+    def _compile(self, dtype: DType) -> Any:
+        make_closure = closure_maker(numba.njit(no_cpython_wrapper=True, **OPTIONS)(self.function))
+
+        def entry(board: int, helpers: int, bound: Any) -> bool:
+            function, saved = make_closure(bound)
+            return _run_all(board, helpers, bound[0], function, saved)
+
+        entry.__qualname__ = f"{self.function.__module__}.{self.function.__name__}.entry"
+        bound = types.Tuple(signature_of(self.function, dtype)[1:])
+        return compile_entry(entry, (types.int64, types.int64, bound), self.function)

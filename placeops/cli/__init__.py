@@ -1,0 +1,40 @@
+"""The `placeops` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from rich.console import Console
+
+import placeops
+
+from . import demo, info, ops
+
+_COMMANDS = {"info": info, "ops": ops, "demo": demo}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="placeops", description=placeops.__doc__)
+    parser.add_argument("--version", action="version", version=placeops.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        module.add_arguments(
+            commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 on success, 1 if a check failed, and 2 if the command could not run."""
+    options = build_parser().parse_args(argv)
+    # Names and messages come from users and drivers, so none of it is read as markup.
+    console = Console(markup=False, emoji=False, highlight=False)
+    try:
+        status: int = _COMMANDS[options.command].run(options, console)
+    except placeops.PlaceopsError as error:
+        print(f"placeops: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("placeops: interrupted", file=sys.stderr)
+        return 130
+    return status

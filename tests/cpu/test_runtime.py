@@ -1,0 +1,113 @@
+"""Threads, fork, the compile cache, and what happens without Numba."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import placeops
+from placeops import run_op
+from tests.support import checked, randn, run_python
+
+CALL = """
+import numpy as np, placeops
+x = np.random.default_rng(0).standard_normal((2, 8, 150, 150)).astype(np.float32)
+def call(): return placeops.run_op("group_norm", x, groups=2).y
+"""
+COUNT_COMPILES = f"""{CALL}
+from numba.core.event import install_recorder
+with install_recorder("numba:compile") as compiles:
+    assert abs(call().std() - 1) < 1e-4
+print(bool(compiles.buffer))
+"""
+
+
+def test_concurrent_callers_get_the_same_bits(threads):
+    threads(3)
+    inputs = [randn(1, 8, 150, 150, seed=seed) for seed in range(8)]
+    expected = [checked("group_norm", x, groups=2).y for x in inputs]
+
+    def repeat(k):
+        return all(
+            (run_op("group_norm", inputs[k], groups=2).y == expected[k]).all() for _ in range(100)
+        )
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(repeat, range(8)))
+
+
+def test_children_forked_in_the_middle_of_calls_work():
+    code = f"""{CALL}
+import os, signal, threading
+placeops.set_num_threads(3)
+expected = call()
+def keep_busy():
+    while True: call()
+threading.Thread(target=keep_busy, daemon=True).start()
+for _ in range(20):
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        os._exit(0 if (call() == expected).all() and threading.active_count() == 3 else 1)
+    print(os.waitpid(child, 0)[1], end="")
+"""
+    assert run_python(code) == "0" * 20
+
+
+def test_a_call_at_interpreter_exit_works():
+    assert run_python(f"{CALL}\nimport atexit; atexit.register(lambda: print(call().ndim))") == "4"
+
+
+def test_kernels_compile_once_and_survive_a_damaged_cache(tmp_path):
+    def compiles():
+        return run_python(COUNT_COMPILES, NUMBA_CACHE_DIR=tmp_path) == "True"
+
+    assert [compiles(), compiles()] == [True, False]
+    for entry in tmp_path.rglob("*.nbc"):
+        data = entry.read_bytes()
+        entry.write_bytes(data[:500] + bytes(64) + data[564:])
+    assert [compiles(), compiles()] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "sabotage", ["sys.modules['numba'] = None", "os.environ['NUMBA_DISABLE_JIT'] = '1'"]
+)
+def test_without_numba_the_reference_runs_with_one_warning(sabotage):
+    code = f"""import os, sys, warnings; {sabotage}{CALL}
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    assert (call() == placeops.run_op("group_norm", x, groups=2, variant="reference").y).all()
+    placeops.run_op("group_norm", x, groups=4)
+print([each.category.__name__ for each in caught])
+"""
+    assert run_python(code) == "['FallbackWarning']"
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="other CPUs always convert float16")
+def test_a_cpu_without_float16_conversions_uses_the_reference():
+    code = f"{CALL}\nprint(placeops.explain('group_norm', np.float16(x), groups=2))"
+    assert "runs: kernel 'reference'" in run_python(code, NUMBA_CPU_NAME="generic")
+
+
+def test_import_and_listing_load_nothing_heavy():
+    code = """
+        import sys, placeops
+        assert placeops.list_kernels()
+        print(sorted({"numba", "cupy", "pyopencl", "torch", "dask", "rich"} & set(sys.modules)))
+    """
+    assert run_python(code) == "[]"
+
+
+def test_the_default_thread_count_respects_limits():
+    show = "import placeops; print(placeops.get_num_threads())"
+    assert run_python(show, OMP_NUM_THREADS="1,4") == "1"
+    assert run_python(show, OMP_NUM_THREADS="many") == str(len(os.sched_getaffinity(0)))
+    assert (
+        run_python(f"import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); {show}")
+        == "1"
+    )
+
+
+@pytest.mark.parametrize("count", [0, 1.5, True, "2", 10**6])
+def test_bad_thread_counts(count):
+    with pytest.raises(placeops.InvalidArgumentError, match="number of threads"):
+        placeops.set_num_threads(count)
