@@ -6,10 +6,9 @@ A recipe makes float64 or complex128 values; the checker rounds them to the dtyp
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from placeops.registry import Array, Case, DType, Recipe
+from placeops.registry import Array, Case, DType, Recipe, float_info
 
 
 def ordinary(name: str, /, **arguments: Any) -> Case:
@@ -68,7 +67,7 @@ def planted(recipe: Recipe, index: Any, value: float) -> Recipe:
 
 def toward_limit(recipe: Recipe, power: float) -> Recipe:
     """Another recipe's values times the dtype's largest number to a power between -1 and 1."""
-    return lambda rng, dtype: recipe(rng, dtype) * float(ml_dtypes.finfo(dtype).max) ** power
+    return lambda rng, dtype: recipe(rng, dtype) * float(float_info(dtype).max) ** power
 
 
 def summation_growth(terms: int) -> float:

@@ -20,7 +20,6 @@ from .backends import (
 from .cases import Accuracy, Case, Recipe
 from .dispatch import run_op
 from .dtypes import (
-    BFLOAT16,
     COMPLEX_DTYPES,
     FLOAT_DTYPES,
     REAL,
@@ -32,6 +31,8 @@ from .dtypes import (
     as_dtype,
     compute_dtype,
     fixed_dtype,
+    float_info,
+    is_bfloat16,
     is_inexact,
     real_dtype,
 )
@@ -65,7 +66,6 @@ from .state import forget_plans
 from .table import Kernel, list_kernels, register_kernel
 
 __all__ = [
-    "BFLOAT16",
     "COMPLEX_DTYPES",
     "FLOAT_DTYPES",
     "REAL",
@@ -110,10 +110,12 @@ __all__ = [
     "compute_dtype",
     "explain",
     "fixed_dtype",
+    "float_info",
     "forget_plans",
     "get_backend",
     "get_op",
     "infer_shape",
+    "is_bfloat16",
     "is_inexact",
     "list_devices",
     "list_kernels",

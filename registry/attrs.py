@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from .dtypes import is_bfloat16
 from .errors import InvalidArgumentError, brief, listed, require
 from .meta import TensorMeta, is_integer
 
@@ -100,7 +100,10 @@ class FloatAttr(Attr):
         return kind + _bounds(self.minimum, self.maximum)
 
     def convert(self, value: Any) -> float | None:
-        if not (is_integer(value) or isinstance(value, float | np.floating | ml_dtypes.bfloat16)):
+        is_float = isinstance(value, float | np.floating) or (
+            isinstance(value, np.generic) and is_bfloat16(value.dtype)
+        )
+        if not (is_float or is_integer(value)):
             return None
         try:
             number = float(value)

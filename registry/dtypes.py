@@ -3,14 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from .errors import InvalidArgumentError, brief
 
 DType: TypeAlias = np.dtype[Any]
 
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 COMPLEX_DTYPES = ("complex64", "complex128")
@@ -18,6 +16,10 @@ COMPLEX_DTYPES = ("complex64", "complex128")
 
 def as_dtype(spec: Any) -> DType:
     """The native-order NumPy dtype that a name, scalar type or dtype stands for."""
+    if isinstance(spec, str) and spec == "bfloat16":
+        import ml_dtypes  # only now: it can take longer to import than NumPy
+
+        spec = ml_dtypes.bfloat16
     try:
         dtype: DType = np.dtype(spec)
     except (TypeError, ValueError, SyntaxError):
@@ -28,8 +30,21 @@ def as_dtype(spec: Any) -> DType:
     raise InvalidArgumentError(f"{brief(spec)} is not a dtype; use a name such as 'float32'.")
 
 
+def is_bfloat16(dtype: DType) -> bool:
+    return bool(dtype.type.__name__ == "bfloat16")
+
+
 def is_inexact(dtype: DType) -> bool:
-    return dtype.kind in "fc" or dtype == BFLOAT16
+    return dtype.kind in "fc" or is_bfloat16(dtype)
+
+
+def float_info(dtype: DType) -> Any:
+    """`numpy.finfo`, for bfloat16 too."""
+    if not is_bfloat16(dtype):
+        return np.finfo(dtype)
+    import ml_dtypes
+
+    return ml_dtypes.finfo(dtype)
 
 
 def compute_dtype(dtype: DType) -> DType:

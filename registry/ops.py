@@ -8,7 +8,7 @@ from typing import Any
 from .attrs import Attr
 from .backends import load_plugins
 from .cases import CASE_KINDS, Accuracy, Case
-from .dtypes import as_dtype
+from .dtypes import FLOAT_DTYPES, as_dtype
 from .errors import NotFoundError, brief, listed, require, unknown_name
 from .grad_ops import derive_grad_op
 from .inference import blame
@@ -81,7 +81,12 @@ def dtype_names(op: str, dtypes: Sequence[Any]) -> tuple[str, ...]:
         isinstance(dtypes, list | tuple) and dtypes,
         f"{op}: dtypes must be a list such as ['float32'], got {brief(dtypes)}.",
     )
-    return tuple(dict.fromkeys(as_dtype(dtype).name for dtype in dtypes))
+    # Resolving the name "bfloat16" would import ml_dtypes.
+    names = (
+        each if isinstance(each, str) and each in FLOAT_DTYPES else as_dtype(each).name
+        for each in dtypes
+    )
+    return tuple(dict.fromkeys(names))
 
 
 def _require_distinct(what: str, words: Iterable[str]) -> None:

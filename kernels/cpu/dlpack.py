@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from placeops.registry import BFLOAT16
+from placeops.registry import as_dtype
 
 _HOST_DEVICES = (1, 3)  # kDLCPU, kDLCUDAHost (pinned)
 _UINT, _BFLOAT = 1, 4
@@ -54,5 +54,5 @@ def from_dlpack(producer: Any) -> NDArray[Any]:
     if hasattr(producer, "resolve_neg"):  # torch negates lazily, and DLPack would lose the sign
         producer = producer.resolve_conj().resolve_neg()
     if "bfloat16" in str(getattr(producer, "dtype", "")):
-        return np.from_dlpack(_Bfloat16AsBits(producer)).view(BFLOAT16)
+        return np.from_dlpack(_Bfloat16AsBits(producer)).view(as_dtype("bfloat16"))
     return np.from_dlpack(producer)

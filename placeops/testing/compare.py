@@ -12,10 +12,17 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from placeops.registry import Array, DType, TensorMeta, compute_dtype, is_inexact, to_numpy
+from placeops.registry import (
+    Array,
+    DType,
+    TensorMeta,
+    compute_dtype,
+    float_info,
+    is_inexact,
+    to_numpy,
+)
 
 from .samples import Sample, round_to, widen
 
@@ -100,7 +107,7 @@ class Expectation:
         assert meta is not None
         if not is_inexact(meta.dtype):
             return np.zeros(())
-        stored, working = ml_dtypes.finfo(meta.dtype), np.finfo(compute_dtype(meta.dtype))
+        stored, working = float_info(meta.dtype), np.finfo(compute_dtype(meta.dtype))
         with np.errstate(all="ignore"):
             sizes = np.where(np.isfinite(exact), np.abs(exact), 0)
             scale = np.asarray(self._scales.get(name, sizes.max(initial=0)), np.float64)

@@ -92,7 +92,7 @@ def test_import_and_listing_load_nothing_heavy():
     code = """
         import sys, placeops
         assert placeops.list_kernels()
-        print(sorted({"numba", "cupy", "pyopencl", "torch", "dask", "rich"} & set(sys.modules)))
+        print(sorted({"numba", "cupy", "pyopencl", "torch", "dask", "rich", "ml_dtypes"} & set(sys.modules)))
     """
     assert run_python(code) == "[]"
 

@@ -9,8 +9,7 @@ pytestmark = pytest.mark.peers
 
 
 def group_norm(paddle, x, scale=None, bias=None, *, groups, epsilon, data_layout):
-    y, *statistics = paddle._C_ops.group_norm(x, scale, bias, epsilon, groups, data_layout)
-    return y, *(each.reshape([-1, groups]) for each in statistics)
+    return [paddle._C_ops.group_norm(x, scale, bias, epsilon, groups, data_layout)]
 
 
 def spectral_norm(paddle, weight, u, v, *, dim, power_iters, eps):

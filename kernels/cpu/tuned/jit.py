@@ -10,10 +10,9 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
-import numpy as np
 from numba import types
 
-from placeops.registry import BFLOAT16, DType, compute_dtype
+from placeops.registry import DType, compute_dtype
 
 from .disk_cache import enable_disk_cache
 from .flat import Flat
@@ -30,10 +29,7 @@ WideOut: TypeAlias = Any
 Sums: TypeAlias = Any
 """Writable float64."""
 
-_CARRIERS: dict[DType, DType] = {
-    np.dtype(np.float16): np.dtype(np.uint16),
-    BFLOAT16: np.dtype(np.int16),
-}
+_CARRIERS = {"float16": types.uint16, "bfloat16": types.int16}
 OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 # Held across a fork, or the child could inherit Numba's compiler lock from a thread it lacks.
@@ -70,7 +66,7 @@ def compile_entry(function: Callable[..., Any], signature: tuple[Any, ...], sour
 
 def signature_of(function: Callable[..., Any], dtype: DType) -> tuple[Any, ...]:
     """Numba's types for annotations, which `from __future__ import annotations` keeps as text."""
-    element = numba.from_dtype(_CARRIERS.get(dtype, dtype))
+    element = _CARRIERS.get(dtype.name) or numba.from_dtype(dtype)
     wide = numba.from_dtype(compute_dtype(dtype))
     meanings = {
         "In": Flat(element, readonly=True),
