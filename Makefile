@@ -10,7 +10,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
 demo: $(VENV)/has-package
 	$(BIN)/placeops demo
 
-test: $(VENV)/has-test
+test: $(VENV)/has-test $(VENV)/has-nvrtc
 	$(PYTEST) -m "not peers" $(ARGS)
 
 test-peers: $(VENV)/has-test $(VENV)/has-peers
@@ -35,6 +35,6 @@ $(VENV)/has-test: $(VENV)/has-package
 	$(INSTALL) --editable ".[test]"
 	touch $@
 
-$(VENV)/has-lint $(VENV)/has-peers: $(VENV)/has-%: $(VENV)/has-package
+$(VENV)/has-lint $(VENV)/has-nvrtc $(VENV)/has-peers: $(VENV)/has-%: $(VENV)/has-package
 	$(INSTALL) --group $*
 	touch $@

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import shutil
 import warnings
 
 import pytest
@@ -9,8 +10,10 @@ from hypothesis import HealthCheck, settings
 
 import placeops
 from placeops.registry import backends, dispatch, open_place, ops, parse_place, state, table
+from tests.cuda import emulator
 
 PEERS = ("torch", "paddle")
+TOOLS = ("nvrtc", "sanitizers")
 
 settings.register_profile(
     "seeded",
@@ -34,7 +37,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    known = [*placeops.list_devices(), *PEERS]
+    emulator.register()
+    known = [*placeops.list_devices(), *PEERS, *TOOLS]
     for name in config.getoption("require"):
         if name not in known:
             raise pytest.UsageError(f"--require {name}: choose from {', '.join(known)}")
@@ -43,6 +47,8 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "place" in metafunc.fixturenames:
         places = metafunc.config.getoption("place") or placeops.list_devices()
+        if only := metafunc.definition.get_closest_marker("places"):
+            places = [each for each in places if parse_place(each).device in only.args]
         metafunc.parametrize("place", places, indirect=True)
 
 
@@ -61,6 +67,8 @@ def missing(pytestconfig):
 @pytest.fixture
 def place(request, missing):
     target = parse_place(request.param)
+    if target.device == emulator.PLACE and not shutil.which("g++"):
+        missing(emulator.PLACE, "it needs g++")
     try:
         open_place(target)
     except placeops.BackendUnavailableError as error:

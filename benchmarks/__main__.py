@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import placeops
 
 from .timing import Contender, contenders, race
-from .workloads import CPU_ROWS, Row
+from .workloads import TABLES, Row
 
 LOWEST_RATIO = 0.9
 """No single shape may fall below this."""
@@ -27,55 +27,74 @@ def print_header(*names: str) -> None:
     print_row(*["---"] * len(names))
 
 
-def run_row(row: Row, field: dict[str, Contender], rounds: int, refused: set[str]) -> list[float]:
-    names = ["ours", *row.peers, *(["copy"] if row.memory_bound else [])]
-    ratios = []
+def run_row(
+    row: Row, field: dict[str, Contender], rounds: int, refused: set[str]
+) -> tuple[list[float], bool]:
+    """Each workload's ratio, and whether all stayed close enough to a copy."""
+    ratios, near_copy = [], True
     for workload in row.workloads:
-        times, refusals = race(workload, [field[name] for name in names], row.peers, rounds)
+        times, refusals = race(
+            workload, [field[name] for name in row.contenders], row.peers, rounds
+        )
         refused |= {
             f"{peer} {workload.op} {workload.dtype}: {why}" for peer, why in refusals.items()
         }
-        best = min((name for name in row.peers if name in times), key=times.__getitem__)
-        ratios.append(times[best] / times["ours"])
-        print_row(
-            row.name,
-            workload.label,
-            duration(times["ours"]),
+        peers = [name for name in row.peers if name in times]
+        if not peers:
+            print_row(row.name, workload.label, duration(times[row.ours]), "none ran", "", "", "")
+            continue
+        best = min(peers, key=times.__getitem__)
+        ratios.append(times[best] / times[row.ours])
+        cells = [
+            duration(times[row.ours]),
             f"{best} {duration(times[best])}",
             f"{ratios[-1]:.2f}",
-            f"{times['ours'] / times['copy']:.2f}" if row.memory_bound else "",
-            f"{field['ours'].ask('scratch') / workload.traffic():.1%}" if row.memory_bound else "",
-        )
-    return ratios
+            "",
+            "",
+        ]
+        if row.memory_bound:
+            over_copy = times[row.ours] / times[row.copy]
+            cells[3] = f"{over_copy:.2f}"
+            if row.most_over_copy and workload.traffic() > 100e6:
+                near_copy &= over_copy <= row.most_over_copy
+        if row.memory_bound and row.ours == "ours":
+            cells[4] = f"{field[row.ours].ask('scratch') / workload.traffic():.1%}"
+        print_row(row.name, workload.label, *cells)
+    return ratios, near_copy
 
 
-def print_summary(results: Sequence[tuple[Row, list[float]]]) -> None:
+def print_summary(results: Sequence[tuple[Row, list[float], bool]]) -> None:
     print_header("row", "target", "geometric mean", "lowest", "met")
-    for row, ratios in results:
+    for row, ratios, near_copy in results:
+        if len(ratios) < len(row.workloads):
+            print_row(row.name, row.target, "", "", "not measured")
+            continue
         mean = statistics.geometric_mean(ratios)
-        met = mean >= row.target and min(ratios) >= LOWEST_RATIO
+        met = near_copy and mean >= row.target and min(ratios) >= LOWEST_RATIO
         print_row(row.name, row.target, f"{mean:.2f}", f"{min(ratios):.2f}", "yes" if met else "NO")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("rows", nargs="*", help="run the rows whose names hold one of these")
+    parser.add_argument("--table", choices=TABLES, default="cpu")
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--threads", type=int, default=placeops.get_num_threads())
     options = parser.parse_args()
-    rows = [row for row in CPU_ROWS if any(word in row.name for word in options.rows or [""])]
+    table = TABLES[options.table]
+    rows = [row for row in table if any(word in row.name for word in options.rows or [""])]
     if not rows:
-        parser.error(f"no such row; there are: {', '.join(row.name for row in CPU_ROWS)}")
+        parser.error(f"no such row; there are: {', '.join(row.name for row in table)}")
 
     print(f"{options.threads} threads, best of {options.rounds} rounds")
     print_header("row", "shape", "placeops", "fastest peer", "ratio", "over a copy", "scratch")
-    names = dict.fromkeys(["ours", "copy", *(peer for row in rows for peer in row.peers)])
+    names = dict.fromkeys(name for row in rows for name in row.contenders)
     refused: set[str] = set()
     with contenders(list(names), options.threads) as field:
-        results = [(row, run_row(row, field, options.rounds, refused)) for row in rows]
-    print_summary(results)
+        results = [(row, *run_row(row, field, options.rounds, refused)) for row in rows]
     for line in sorted(refused):
         print(f"\nDid not run: {line}")
+    print_summary(results)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """What is timed, and the speed that each row should reach."""
 
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -33,14 +35,14 @@ class Workload:
         )
         return inputs * (2 if self.gradient else 1) + outputs
 
-    def arrays(self) -> list[Any]:
-        """The inputs, then a cotangent for the first output. All contenders get the same."""
-        rng = np.random.default_rng(0)
-        shapes = [*self.shapes, self.outputs()[0].shape]
-        arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
+    def arrays(self, normal: Callable[[Shape], Any] | None = None) -> list[Any]:
+        """The inputs, then a cotangent for the first output. `normal` makes them on a device."""
+        rng, dtype = np.random.default_rng(0), as_dtype(self.dtype)
+        normal = normal or (lambda shape: rng.standard_normal(shape, np.float32).astype(dtype))
+        arrays = [normal(shape) for shape in (*self.shapes, self.outputs()[0].shape)]
         if self.op == "eigvalsh":
             arrays[0] = arrays[0] + arrays[0].swapaxes(-1, -2)
-        return [array.astype(as_dtype(self.dtype)) for array in arrays]
+        return arrays
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,14 @@ class Row:
     target: float
     peers: tuple[str, ...] = ("torch", "paddle", "numpy")
     memory_bound: bool = True
+    ours: str = "ours"
+    copy: str = "copy"
+    most_over_copy: float | None = None
+    """A further target for workloads above 100 MB: our time over that of a copy."""
+
+    @property
+    def contenders(self) -> list[str]:
+        return [self.ours, *self.peers, *([self.copy] if self.memory_bound else [])]
 
 
 def both_ways(
@@ -121,3 +131,53 @@ CPU_ROWS = [
         1,
     ),
 ]
+
+_GPU_IMAGES = [
+    (2, 320, 64, 64),
+    (32, 320, 64, 64),
+    (1, 128, 512, 512),
+    (8, 512, 128, 128),
+    (256, 256, 14, 14),
+]
+
+
+def _gpu_group_norms(*layouts: str) -> list[Workload]:
+    choices = itertools.product(_GPU_IMAGES, layouts, ("float16", "float32"))
+    return [group_norm(*each) for each in choices]
+
+
+def _on_gpu(
+    name: str, workloads: list[Workload], target: float, gradient: bool = True, **options: Any
+) -> list[Row]:
+    defaults = {"ours": "gpu_ours", "copy": "gpu_copy", "peers": ("gpu_torch",)}
+    return both_ways(
+        f"gpu {name}", workloads, target, target if gradient else None, **defaults | options
+    )
+
+
+_LIBRARIES = {"peers": ("gpu_torch", "gpu_cupy"), "memory_bound": False}
+
+GPU_ROWS = [
+    *_on_gpu("group_norm NCHW", _gpu_group_norms("NCHW"), 1.5, most_over_copy=2),
+    *_on_gpu("group_norm NHWC", _gpu_group_norms("NHWC"), 2, most_over_copy=2),
+    *_on_gpu("compiled NCHW", _gpu_group_norms("NCHW"), 1.1, peers=("gpu_compiled",)),
+    *_on_gpu("compiled NHWC", _gpu_group_norms("NHWC"), 1.1, peers=("gpu_compiled",)),
+    *_on_gpu("cos_sim", [cos_sim(10**6, 768), cos_sim(4 * 10**6, 128)], 3, most_over_copy=1.25),
+    *_on_gpu("spectral_norm", [spectral_norm((512, 4608)), spectral_norm((4096, 16384))], 2),
+    *_on_gpu(
+        "eigvalsh",
+        [eigvalsh(10**6, 3), eigvalsh(10**5, 8), eigvalsh(10**4, 32)],
+        3,
+        False,
+        **_LIBRARIES,
+    ),
+    *_on_gpu(
+        "mul",
+        [mul(8192, 8192, 8192, each) for each in ("bfloat16", "float32")],
+        0.95,
+        False,
+        **_LIBRARIES,
+    ),
+]
+
+TABLES = {"cpu": CPU_ROWS, "gpu": GPU_ROWS}

@@ -3,6 +3,7 @@
 from . import opdefs as _opdefs  # noqa: F401 - registers the built-in ops
 from .kernels.cpu import CpuBackend as _CpuBackend
 from .kernels.cpu.threads import get_num_threads, set_num_threads
+from .kernels.cuda import CudaBackend as _CudaBackend
 from .registry import (
     Accuracy,
     AxisAttr,
@@ -90,3 +91,4 @@ __all__ = [
 ]
 
 register_backend(_CpuBackend())
+register_backend(_CudaBackend())

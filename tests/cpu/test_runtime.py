@@ -92,7 +92,8 @@ def test_import_and_listing_load_nothing_heavy():
     code = """
         import sys, placeops
         assert placeops.list_kernels()
-        print(sorted({"numba", "cupy", "pyopencl", "torch", "dask", "rich", "ml_dtypes"} & set(sys.modules)))
+        heavy = {"numba", "cupy", "pyopencl", "torch", "dask", "rich", "ml_dtypes"}
+        print(sorted(heavy & set(sys.modules)))
     """
     assert run_python(code) == "[]"
 

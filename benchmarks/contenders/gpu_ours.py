@@ -1,0 +1,11 @@
+from collections.abc import Callable
+from typing import Any
+
+from ..workloads import Workload
+from . import gpu_cupy, ours
+
+seconds_per_call = gpu_cupy.seconds_per_call
+
+
+def prepare(workload: Workload, threads: int) -> Callable[[], Any]:
+    return gpu_cupy.on_device(workload, ours.call_on)

@@ -1,0 +1,1 @@
+"""Fused CUDA C++ kernels. Each .py file plans the launches of the .cu files named like it."""

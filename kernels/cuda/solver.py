@@ -1,0 +1,38 @@
+"""cuSOLVER's Hermitian eigensolver, with eigvalsh's contract for bad matrices."""
+
+import cupy as cp
+import cupyx
+import numpy as np
+
+from placeops.registry import Array, real_dtype
+
+
+def eigh(x: Array, uplo: str, *, with_vectors: bool) -> tuple[Array, Array]:
+    """Eigenvalues and vectors (or None) of a non-empty batch. The solver waits for the device.
+
+    Matrices go one at a time: given a batch, CuPy switches to a Jacobi solver, whose workspace
+    overflows for large batches, and reports one failure code for all.
+    """
+    n = x.shape[-1]
+    batch = x.reshape(-1, n, n)
+    lower = cp.tril(batch if uplo == "L" else batch.conj().swapaxes(1, 2))
+    lower = cp.where(cp.eye(n, dtype=bool), lower.real, lower)
+    # Scaled, so that the solver's squares stay in range.
+    peak = cp.maximum(cp.abs(lower.real), cp.abs(lower.imag)).max((1, 2), keepdims=True)
+    sound = cp.isfinite(lower).all((1, 2), keepdims=True)
+    peak = cp.where(sound & (peak > 0), peak, cp.ones_like(peak))
+    lower = cp.where(sound, lower / peak, cp.zeros_like(peak))
+    values = cp.full(batch.shape[:2], np.nan, real_dtype(x.dtype))
+    vectors = cp.full(batch.shape, np.nan, x.dtype) if with_vectors else None
+    with cupyx.errstate(linalg="raise"):  # by default CuPy ignores the failure code
+        for k in range(len(batch)):
+            try:
+                if vectors is None:
+                    values[k] = cp.linalg.eigvalsh(lower[k], "L")
+                else:
+                    values[k], vectors[k] = cp.linalg.eigh(lower[k], "L")
+            except np.linalg.LinAlgError:
+                continue
+    spoil = cp.where(sound, cp.ones_like(peak), cp.full_like(peak, np.nan))
+    values = (values * (peak * spoil)[:, 0]).reshape(x.shape[:-1])
+    return values, None if vectors is None else (vectors * spoil).reshape(x.shape)

@@ -1,0 +1,82 @@
+"""Stands in for `cupy.RawModule`: builds CUDA source with g++, and launches it on fibers."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+HERE = Path(__file__).parent
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1"]
+
+settings = SimpleNamespace(reversed=False, sanitize=False, launches=[])
+
+
+def build(source, *extra):
+    """A shared library, kept between runs under the hash of all that went into it."""
+    flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique"]
+    flags += ["-Wl,-Bsymbolic", f"-I{HERE}", *(SANITIZERS if settings.sanitize else [])]
+    digest = hashlib.sha256(
+        repr((source, flags, extra, (HERE / "device.hpp").read_text())).encode()
+    )
+    folder = HERE.parents[2] / "build" / "emulator"
+    library = folder / f"{digest.hexdigest()[:24]}.so"
+    if not library.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as draft:
+            command = ["g++", *flags, "-xc++", "-", "-xnone", *extra, "-o", f"{draft}/out.so"]
+            environment = {k: v for k, v in os.environ.items() if k != "LD_PRELOAD"}
+            subprocess.run(command, input=source.encode(), env=environment, check=True)
+            os.replace(f"{draft}/out.so", library)
+    return str(library)
+
+
+@functools.cache
+def scheduler():
+    path = build((HERE / "scheduler.cpp").read_text())
+    run_grid = ctypes.PyDLL(path).run_grid  # keeps the GIL: the fibers are shared
+    run_grid.argtypes = [
+        ctypes.c_void_p,
+        ctypes.c_void_p,
+        ctypes.c_uint,
+        ctypes.c_uint,
+        ctypes.c_bool,
+    ]
+    run_grid.restype = ctypes.c_bool
+    return path, run_grid
+
+
+class RawModule:
+    def __init__(self, *, code, options=()):
+        names = re.findall(r"^KERNEL\(\d+\)\s+(\w+)", code, re.MULTILINE)
+        entries = [
+            f'extern "C" void run_{name}(void** a) {{ unpack({name}, a); }}' for name in names
+        ]
+        source = "\n".join(['#include "device.hpp"', code, *entries])
+        self.library = ctypes.CDLL(build(source, scheduler()[0]))
+
+    def get_function(self, name):
+        entry = ctypes.cast(self.library[f"run_{name}"], ctypes.c_void_p)
+
+        def launch(grid, block, arguments):
+            (blocks,), (threads,) = grid, block
+            assert 0 < blocks < 2**31
+            assert 0 < threads <= 1024
+            settings.launches.append(name)
+            # As in CuPy: an array is its address, and a NumPy scalar is its bytes.
+            assert all(isinstance(each, np.ndarray | np.generic) for each in arguments)
+            values = [
+                np.array(np.uintp(a.data.ptr) if isinstance(a, np.ndarray) else a)
+                for a in arguments
+            ]
+            addresses = np.uintp([each.ctypes.data for each in values])
+            if not scheduler()[1](entry, addresses.ctypes.data, blocks, threads, settings.reversed):
+                raise AssertionError(f"{name}: threads diverged at a barrier or shuffle")
+
+        return launch

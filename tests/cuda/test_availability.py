@@ -1,0 +1,63 @@
+"""Without CuPy, a driver or a GPU, the error says which, and nothing runs on the CPU instead."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+import placeops
+from placeops.kernels.cuda.availability import describe_gpu
+from placeops.registry import backends
+from tests.support import OPS, randn
+
+
+class CudaError(RuntimeError):
+    def __init__(self, status):
+        super().__init__(f"CUDA error {status}")
+        self.status = status
+
+
+def failing(error):
+    def call():
+        raise error
+
+    return call
+
+
+def pretend_cupy(*, version="14.0.0", status=0, driver=13000):
+    runtime = SimpleNamespace(
+        CUDARuntimeError=CudaError,
+        driverGetVersion=lambda: driver,
+        getDeviceCount=failing(CudaError(status)) if status else lambda: 1,
+    )
+    nvrtc = SimpleNamespace(getVersion=failing(OSError("no libnvrtc")))
+    return SimpleNamespace(__version__=version, cuda=SimpleNamespace(runtime=runtime, nvrtc=nvrtc))
+
+
+@pytest.mark.parametrize(
+    ("cupy", "words"),
+    [
+        (None, r"CuPy is not installed.*\[cuda13\]"),
+        (pretend_cupy(version="13.6.0"), "older than 14"),
+        (pretend_cupy(status=35, driver=0), "No NVIDIA driver"),
+        (pretend_cupy(status=35, driver=12040), "only CUDA 12.4"),
+        (pretend_cupy(status=100), "sees no GPU"),
+        (pretend_cupy(status=999), "CUDA error 999"),
+        (pretend_cupy(), "NVRTC.*no libnvrtc"),
+    ],
+)
+def test_the_missing_piece_is_named(monkeypatch, scratch_registry, cupy, words):
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    backends._descriptions.pop("gpu", None)
+    describe_gpu.cache_clear()
+    placeops.registry.forget_plans()
+    for options in ({"place": "gpu"}, {"place": "cuda:1", "fallback": "cpu"}):
+        with pytest.raises(placeops.BackendUnavailableError, match=words):
+            placeops.run_op("group_norm", randn(2, 4), groups=2, **options)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_every_dtype_has_both_variants(op):
+    registered = {(kernel.dtype, kernel.name) for kernel in placeops.list_kernels(op, "cuda")}
+    dtypes = placeops.get_op(op).dtypes
+    assert registered >= {(dtype, name) for dtype in dtypes for name in ("default", "reference")}
