@@ -154,6 +154,7 @@ _CASES = [
     hard("constant", x=full(1, 4, 33, 33, value=1234.567), **_affine(4), groups=2),
     hard("constant_nhwc", x=full(1, 33, 33, 4, value=1234.567), **_affine(4), groups=2, **_LAST),
     hard("zeros_tiny_epsilon", x=full(2, 4, 5, 5, value=0), **_affine(4), groups=2, epsilon=1e-12),
+    hard("epsilon_below_float32", x=full(1, 2, 3, value=0), **_affine(2), groups=1, epsilon=1e-50),
     hard("small_variance", x=normal(2, 4, 6, 6, std=3e-3), **_affine(4), groups=2),
     hard("zero_epsilon", x=normal(2, 4, 6, 6, std=1e-3), **_affine(4), groups=2, epsilon=0),
     hard("outlier_first", x=planted(normal(1, 2, 48, 48), (0, 0, 0, 0), 3e4), **_affine(2), groups=1),

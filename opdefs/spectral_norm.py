@@ -109,6 +109,7 @@ _CASES = [
     hard("sigma_overflows", weight=toward_limit(uniform(9, 20, low=0.1, high=0.9), 1), **_vectors(9, 20)),
     hard("small", weight=normal(9, 20, std=1e-25), **_vectors(9, 20), eps=0).only(*_WIDE_RANGE),
     hard("large_u", weight=normal(9, 20), u=toward_limit(normal(9), 0.7), v=normal(20)),
+    hard("large_vectors", weight=full(2, 2, value=1e-30), u=[1e20, 0], v=[1e20, 1e19], power_iters=0).only(*_WIDE_RANGE),
     hard("zero_weight", weight=full(3, 4, value=0), **_vectors(3, 4)),
     hard("zero_u", weight=normal(3, 4), u=full(3, value=0), v=normal(4), eps=0),
     hard("nan", weight=planted(normal(3, 4), (1, 2), np.nan), **_vectors(3, 4)),

@@ -62,7 +62,7 @@ from .ops import get_op, list_ops, register_op
 from .plan import Context, Staged
 from .preview import check_call, explain, infer_shape
 from .schema import Gradient, Input, OpDef, Output
-from .state import forget_plans
+from .state import delay_fork, forget_plans
 from .table import Kernel, list_kernels, register_kernel
 
 __all__ = [
@@ -108,6 +108,7 @@ __all__ = [
     "broken_plugins",
     "check_call",
     "compute_dtype",
+    "delay_fork",
     "explain",
     "fixed_dtype",
     "float_info",

@@ -15,10 +15,10 @@ from .backends import (
     open_place,
     parse_place,
 )
-from .dtypes import DType, as_dtype, is_inexact
+from .dtypes import COMPLEX_DTYPES, DType, as_dtype, is_inexact
 from .errors import InvalidArgumentError, OutOfMemoryError, brief, reason_of, require
 from .meta import Array
-from .schema import Input, OpDef
+from .schema import OpDef
 
 _LITERALS = (list, tuple, bool, int, float, complex)
 
@@ -71,25 +71,42 @@ def as_array(name: str, value: Any) -> Array:
     )
 
 
-def _from_literal(name: str, value: Any, dtype: DType | None) -> NDArray[Any]:
+def _numbers_in(name: str, value: Any) -> NDArray[Any]:
     try:
-        numbers = np.array(value)
-    except (TypeError, ValueError):
+        numbers = np.array(None if _hides_a_mask(value) else value)
+        if numbers.dtype == object and all(type(each) in (int, float) for each in numbers.flat):
+            numbers = numbers.astype(np.float64)  # integers beyond 64 bits
+    except (OverflowError, RuntimeError, TypeError, ValueError):
         numbers = np.array(None)
     require(
         numbers.dtype.kind in "biu" or is_inexact(numbers.dtype),
         f"{name} must be a nested list of numbers with rows of equal length, got {brief(value)}.",
     )
-    if dtype is None:
-        dtype = np.dtype(np.complex128 if numbers.dtype.kind == "c" else np.float64)
+    return numbers
+
+
+def _hides_a_mask(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(_hides_a_mask(each) for each in value if not isinstance(each, int | float))
+    return hasattr(value, "mask")
+
+
+def _natural_dtype(numbers: NDArray[Any]) -> DType:
+    return np.dtype(np.complex128 if numbers.dtype.kind == "c" else np.float64)
+
+
+def _from_literal(name: str, value: Any, dtype: DType | None) -> NDArray[Any]:
+    numbers = _numbers_in(name, value)
+    dtype = _natural_dtype(numbers) if dtype is None else dtype
     require(
         numbers.dtype.kind != "c" or dtype.kind == "c",
         f"{name} holds complex numbers, but must be {dtype}.",
     )
     with np.errstate(all="ignore"):
         array = numbers.astype(dtype)
-        kept = np.isfinite(array) == np.isfinite(numbers) if is_inexact(dtype) else array == numbers
-    require(kept.all(), f"{name} holds a value that {dtype} cannot represent: {brief(value)}.")
+        in_range = (np.isfinite(array) == np.isfinite(numbers)) & ((array == 0) == (numbers == 0))
+    kept = in_range if is_inexact(dtype) else array == numbers
+    require(np.all(kept), f"{name} holds a value that {dtype} cannot represent: {brief(value)}.")
     return array
 
 
@@ -107,21 +124,29 @@ def fill_literals(op: OpDef, values: Sequence[Any]) -> list[Array]:
     """Turn nested lists into host arrays, in the dtypes that go with the other inputs."""
     if not any(map(is_literal, values)):
         return list(values)
-    key = values[op.key_position]
-    typed = [key, *(values[i] for i, slot in enumerate(op.inputs) if _follows_key(slot))]
-    dtypes = (each.dtype for each in typed if each is not None and not is_literal(each))
-    dtype = as_dtype(next(dtypes, None) or _from_literal(op.key, key, None).dtype)
+    key = _key_dtype(op, values)
     return [
-        _from_literal(slot.name, value, slot.dtype.allowed(dtype)[0])
+        _from_literal(slot.name, value, None if key is None else slot.dtype.allowed(key)[0])
         if is_literal(value)
         else value
         for slot, value in zip(op.inputs, values, strict=True)
     ]
 
 
-def _follows_key(slot: Input) -> bool:
-    """Can this input stand in for the key? Indices and masks cannot."""
-    return len({slot.dtype.allowed(np.dtype(name)) for name in ("float32", "float64")}) > 1
+def _key_dtype(op: OpDef, values: Sequence[Any]) -> DType | None:
+    """The first dtype that suits the op and every array. If none does, inference says why."""
+    pairs = zip(op.inputs, values, strict=True)
+    given = [(slot, as_dtype(x.dtype)) for slot, x in pairs if not (x is None or is_literal(x))]
+    key = values[op.key_position]
+    if not is_literal(key):
+        return as_dtype(key.dtype) if key.dtype.name in op.dtypes else None
+    natural = _natural_dtype(_numbers_in(op.key, key))
+    for name in (*(dtype.name for _, dtype in given), natural.name, *op.dtypes):
+        if name in op.dtypes and (natural.kind != "c" or name in COMPLEX_DTYPES):
+            candidate = as_dtype(name)
+            if all(dtype in slot.dtype.allowed(candidate) for slot, dtype in given):
+                return candidate
+    return None
 
 
 def is_tidy(array: NDArray[Any], *, strided: bool = False) -> bool:

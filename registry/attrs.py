@@ -21,6 +21,7 @@ class Attr(ABC):
     def __init__(
         self, name: str, doc: str = "", *, default: Any = REQUIRED, aliases: Sequence[str] = ()
     ) -> None:
+        require(not isinstance(aliases, str), f"{name}: aliases must be a list of names.")
         self.name, self.doc, self.aliases = name, doc, tuple(aliases)
         self.default = default if default is REQUIRED else self.check(default)
 

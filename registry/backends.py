@@ -1,6 +1,7 @@
 """The contract that a device fulfils, the table of devices, and places on them."""
 
 import re
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from .errors import (
     unknown_name,
 )
 from .meta import Array
-from .state import lock, plan_cache
+from .state import delay_fork, lock, plan_cache
 
 ENTRY_POINT_GROUP = "placeops.backends"
 _DEVICE_NAME = r"[a-z][a-z0-9_]*"
@@ -85,7 +86,7 @@ _backends: dict[str, Backend] = {}
 _spellings: dict[str, str] = {}
 _descriptions: dict[str, str] = {}
 _broken_plugins: dict[str, str] = {}
-_plugins_loaded = False
+_pending_plugins: list[Any] | None = None
 
 
 def register_backend(backend: Backend) -> None:
@@ -111,22 +112,36 @@ def register_backend(backend: Backend) -> None:
 
 def load_plugins() -> None:
     """Register the installed entry points, once. One that fails keeps its reason for later."""
-    global _plugins_loaded
-    with lock:
-        if _plugins_loaded:
-            return
-        _plugins_loaded = True
+    global _pending_plugins
+    if _pending_plugins == []:
+        return
+    # The lock is not held over an import, since the importing thread may be waiting for it.
+    with delay_fork():
         from importlib.metadata import entry_points
 
-        for entry in entry_points(group=ENTRY_POINT_GROUP):
-            try:
-                loaded = entry.load()
-                backend = loaded() if isinstance(loaded, type) else loaded
-                # The package may have registered the same back end when it was imported.
-                if type(_backends.get(getattr(backend, "name", ""))) is not type(backend):
-                    register_backend(backend)
-            except (Exception, SystemExit) as error:
-                _broken_plugins[entry.name] = f"{entry.value} failed to load: {reason_of(error)}"
+        with lock:
+            if _pending_plugins is None:
+                _pending_plugins = list(entry_points(group=ENTRY_POINT_GROUP))
+        for entry in list(_pending_plugins):
+            if _load_plugin(entry):
+                with lock:
+                    _pending_plugins = [each for each in _pending_plugins if each is not entry]
+
+
+def _load_plugin(entry: Any) -> bool:
+    """False if it must be tried again, because its own import is what led here."""
+    try:
+        loaded = entry.load()
+        backend = loaded() if isinstance(loaded, type) else loaded
+        with lock:  # the package, or another thread, may have registered it already
+            if type(_backends.get(getattr(backend, "name", ""))) is not type(backend):
+                register_backend(backend)
+    except (Exception, SystemExit) as error:
+        spec = getattr(sys.modules.get(entry.module), "__spec__", None)
+        if getattr(spec, "_initializing", False):
+            return False
+        _broken_plugins[entry.name] = f"{entry.value} failed to load: {reason_of(error)}"
+    return True
 
 
 def get_backend(device: str) -> Backend:
@@ -177,7 +192,8 @@ def open_place(place: Place) -> str:
     backend = get_backend(place.device)
     try:
         if backend.name not in _descriptions:
-            _descriptions[backend.name] = backend.probe() or ""
+            with delay_fork():
+                _descriptions[backend.name] = backend.probe() or ""
         count = backend.device_count()
     except Exception as error:
         raise BackendUnavailableError(

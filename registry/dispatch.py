@@ -1,5 +1,6 @@
 """`run_op`: bind, check, infer and select once per signature; then only move and run."""
 
+import math
 import sys
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
@@ -16,9 +17,10 @@ from .ops import get_op
 from .plan import Context, Plan
 from .schema import OpDef
 from .selection import check_options, choose_place, no_kernel, select
-from .state import plan_cache
+from .state import delay_fork, plan_cache
 
 _PLAIN_TYPES = frozenset({int, float, bool, str})
+_MAX_RANK = 64
 _ndarray = np.ndarray
 _plans = plan_cache.plans
 _announced_fallbacks: set[tuple[str, str, str]] = set()
@@ -112,10 +114,11 @@ def prepare(
         if as_written is not None and len(attrs) == len(kwargs):  # no input came by keyword
             signature, arrays = as_written, arrays[: len(args)]
         else:
-            signature = _signature((op, target, variant, fallback), arrays, attrs, wanted)
+            signature = _signature(("bound", op, target, variant, fallback), arrays, attrs, wanted)
         plan = _plans.get(signature)
         if plan is None:
-            plan = _make_plan(op, arrays, attrs, target, wanted, variant, fallback)
+            with delay_fork():
+                plan = _make_plan(op, arrays, attrs, target, wanted, variant, fallback)
             if signature is not None:
                 plan_cache.store(signature, plan, generation)
     return plan, tuple(arrays)
@@ -135,7 +138,8 @@ def _make_plan(
     outputs = tuple(meta if name in wanted else None for name, meta in pairs)
     for meta in filter(None, outputs):
         require(
-            meta.size * meta.dtype.itemsize <= sys.maxsize,
+            meta.ndim <= _MAX_RANK
+            and math.prod(filter(None, meta.shape)) * meta.dtype.itemsize <= sys.maxsize,
             f"an output of shape {meta.shape} is too large to address.",
         )
     open_place(place)

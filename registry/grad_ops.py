@@ -79,6 +79,9 @@ def _check_wiring(forward: OpDef, gradient: Gradient) -> None:
     require(
         gradient.of and gradient.wrt, "a gradient needs an output in `of` and an input in `wrt`."
     )
+    for attr in forward.attrs:
+        if attr.name in gradient.override:
+            attr.check(gradient.override[attr.name])
     unread = [name for name in inputs if name not in gradient.reads]
     require(
         gradient.infer_shape or not unread,

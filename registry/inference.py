@@ -9,6 +9,8 @@ from .errors import InvalidArgumentError, KernelError, brief, listed, require, s
 from .meta import TensorMeta, is_integer
 from .schema import OpDef, Output
 
+_OPTIONS = ("place", "outputs", "variant", "fallback")
+
 Metas = tuple[TensorMeta | None, ...]
 
 
@@ -53,7 +55,7 @@ def bind(
             raise InvalidArgumentError(
                 f"unknown keyword {brief(word)}.\nInputs: {listed(op.input_names)}. "
                 f"Attributes: {listed(attr.name for attr in op.attrs)}."
-                + suggestion(word, [*op.keywords, "place", "outputs", "variant", "fallback"])
+                + suggestion(word, op.keywords if word in _OPTIONS else [*op.keywords, *_OPTIONS])
             )
         if parameter.name in inputs or parameter.name in attrs:
             raise InvalidArgumentError(f"got {parameter.name} twice, the second time as {word!r}.")

@@ -40,7 +40,8 @@ def register_op(
     `key` names the input whose dtype selects the kernel (by default the first), and `dtypes`
     lists what that may be. `infer_shape(*inputs, **attrs)` gets a TensorMeta or None per input,
     with dtypes and attributes already checked. It refuses bad shapes with `require`, and returns
-    a shape, a TensorMeta or None per output.
+    a shape, a TensorMeta or None per output. A shape takes the dtype that its Output declares,
+    and so does the cotangent of that output.
     """
     for field, items, kind in [
         ("inputs", inputs, Input),
@@ -53,6 +54,10 @@ def register_op(
             isinstance(items, list | tuple) and all(isinstance(item, kind) for item in items),
             f"{name}: {field} must be a list of {kind.__name__}, got {brief(items)}.",
         )
+    require(
+        isinstance(gradient, Gradient | None) and isinstance(accuracy, Accuracy | None),
+        f"{name}: gradient must be a Gradient, and accuracy an Accuracy.",
+    )
     require(inputs and outputs, f"{name}: an op needs at least one input and one output.")
     op = OpDef(
         name=name,
@@ -111,6 +116,9 @@ def _check_schema(op: OpDef) -> None:
     _require_distinct("names", names)
     _require_distinct("keywords", (w for each in parameters for w in (each.name, *each.aliases)))
     _require_distinct("case names", (case.name for case in op.cases))
+    for attr in op.attrs:
+        of = getattr(attr, "of", op.key)
+        require(of in op.input_names, f"attribute {attr.name} refers to {of!r}, which is no input.")
     required = [slot.name for slot in op.inputs if not slot.optional]
     require(op.key in required, f"key {op.key!r} must be a required input: {listed(required)}.")
     require(callable(op.infer_shape), "infer_shape must be a function.")

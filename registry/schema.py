@@ -9,6 +9,7 @@ from typing import Any
 from .attrs import Attr
 from .cases import Accuracy, Case
 from .dtypes import SAME, DTypeRule
+from .errors import require
 from .meta import Array
 
 
@@ -20,6 +21,13 @@ class Slot:
     optional: bool = False
     dtype: DTypeRule = SAME
     aliases: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        require(not isinstance(self.aliases, str), f"{self.name}: aliases must be a list of names.")
+        require(
+            isinstance(self.dtype, DTypeRule),
+            f"{self.name}: dtype must be a rule, such as fixed_dtype('float32').",
+        )
 
 
 class Input(Slot):

@@ -1,18 +1,40 @@
-"""The lock that guards the registry's tables, and the cache that a change to them empties."""
+"""The lock that guards the registry's tables, also across a fork, and the cache of plans."""
 
+import contextlib
 import os
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 lock = threading.RLock()
 
-# Held across a fork, so that the child never inherits a half-made registration.
+_busy_threads: list[int] = []
+_one_less_busy = threading.Condition(lock)
+_LONGEST_FORK_DELAY = 120
+
+
+@contextlib.contextmanager
+def delay_fork() -> Iterator[None]:
+    """Make a fork in another thread wait. For imports and compiles, whose locks it would copy."""
+    with lock:
+        _busy_threads.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        with lock:
+            _busy_threads.remove(threading.get_ident())
+            _one_less_busy.notify_all()
+
+
+def _before_fork() -> None:
+    lock.acquire()
+    own = {threading.get_ident()}
+    _one_less_busy.wait_for(lambda: set(_busy_threads) <= own, _LONGEST_FORK_DELAY)
+
+
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=lock.acquire,
-        after_in_parent=lock.release,
-        after_in_child=lock._at_fork_reinit,  # type: ignore[attr-defined]
+        before=_before_fork, after_in_parent=lock.release, after_in_child=lock.release
     )
 
 

@@ -35,7 +35,8 @@ class Kernel:
             return self.function
         try:
             function: Callable[..., Any] = pkgutil.resolve_name(self.function)
-        except (ImportError, AttributeError) as error:
+            require(callable(function), "It is not a function.")
+        except (ImportError, AttributeError, ValueError) as error:
             raise BackendUnavailableError(
                 f"{self.op}: {self} cannot be loaded from {self.function}.\n{reason_of(error)}"
             ) from error

@@ -55,3 +55,13 @@ def test_cases_are_seeded():
     same, again, other = (first_case("mul_grad", seed=seed).inputs for seed in (0, 0, 1))
     np.testing.assert_equal(same, again)
     assert all((same[name] != other[name]).any() for name in same)
+
+
+def test_a_wrong_reference_does_not_excuse_a_wrong_result(scratch_registry):
+    register = placeops.register_kernel(
+        "mul", device="cpu", dtypes=["float32"], name="reference", replace=True
+    )
+    register(lambda ctx, x, y, **attrs: x @ y * np.float32(1.1))
+    sample = first_case("mul")
+    with pytest.raises(AssertionError, match="limit"):
+        assert_matches(sample, sample.run(variant="reference"))

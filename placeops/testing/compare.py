@@ -121,9 +121,10 @@ class Expectation:
                 seen = np.abs(self._unique(name, self._same_precision[name]) - exact) - rounding
                 # Per unit of scale, so that one ill-conditioned element loosens no other.
                 seen = seen / scale
-                arithmetic = np.maximum(
-                    arithmetic, HEADROOM * seen[np.isfinite(seen)].max(initial=0) * scale
-                )
+                allowed = HEADROOM * seen[np.isfinite(seen)].max(initial=0) * scale
+                # Where the op knows its error scale, a reference far beyond it is simply wrong.
+                ceiling = HEADROOM * arithmetic if name in self._scales else np.inf
+                arithmetic = np.clip(allowed, arithmetic, ceiling)
             return rounding + arithmetic
 
     def deviations(

@@ -1,9 +1,11 @@
 """The tuned group_norm on sizes that reach each of its loops and schedules."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
-from placeops import run_op
+from placeops import run_op, vjp
 from placeops.registry import as_dtype
 from tests.support import FLOATS, checked, checked_gradient, randn
 
@@ -65,3 +67,16 @@ def test_16_bit_rounding_is_to_nearest_even(dtype):
     ).y
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(np.float32(y[0]), np.float32(bias.astype(y.dtype)))
+
+
+def test_scratch_memory_does_not_grow_with_the_threads(threads):
+    x, peaks = randn(1, 2**18), []
+    for count in (1, 16):
+        threads(count)
+        pullback = vjp("group_norm", x, groups=1)[1]
+        pullback(x)
+        tracemalloc.start()
+        pullback(x)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.1 * peaks[0]

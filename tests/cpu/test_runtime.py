@@ -53,6 +53,20 @@ for _ in range(20):
     assert run_python(code) == "0" * 20
 
 
+def test_a_fork_during_another_thread_s_first_call_works():
+    code = f"""{CALL}
+import os, signal, sys, threading, time
+threading.Thread(target=call).start()
+while "numba" not in sys.modules:
+    time.sleep(0.001)
+if (child := os.fork()) == 0:
+    signal.alarm(60)
+    os._exit(call().ndim - 4)
+print(os.waitpid(child, 0)[1])
+"""
+    assert run_python(code) == "0"
+
+
 def test_a_call_at_interpreter_exit_works():
     assert run_python(f"{CALL}\nimport atexit; atexit.register(lambda: print(call().ndim))") == "4"
 

@@ -79,6 +79,14 @@ def test_lists_alone_are_double_precision():
     out = run_op("mul", [[1, 2]], [[3], [4]])
     assert (out.dtype, out.tolist()) == (np.float64, [[11]])
     assert run_op("eigvalsh", [[1, 0], [1j, 1]]).eigenvectors.dtype == np.complex128
+    assert run_op("eigvalsh_grad", [[1j, 0], [0, 1]], np.ones(2, np.float32)).dtype == np.complex64
+    assert run_op("mul", [[10**20]], [[1]]) == 1e20
+
+
+@pytest.mark.parametrize("dtype", [np.int32, [("field", np.float32)]])
+def test_a_list_is_not_blamed_for_an_array_s_dtype(dtype):
+    with pytest.raises(InvalidArgumentError, match="x has dtype"):
+        run_op("mul", np.zeros((1, 1), dtype), [[0.5]])
 
 
 @pytest.mark.parametrize(
@@ -91,6 +99,8 @@ def test_lists_alone_are_double_precision():
         ([[None], [1]], "numbers"),
         ([[1j], [1]], "complex"),
         ([[1e9], [1]], "cannot represent"),
+        ([[1e-20], [1]], "cannot represent"),
+        ([np.ma.masked_array([1.0]), [1]], "numbers"),
         ("12", "must be an array"),
         ({1: 2}, "must be an array"),
     ],

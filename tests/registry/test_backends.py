@@ -181,9 +181,17 @@ def test_an_unusable_device_lists_its_kernels_and_says_why(scratch_registry):
     assert backend.setups == 1
 
 
-def test_a_kernel_that_cannot_be_imported_says_so(box):
-    register_kernel("cos_sim", device="box", dtypes=["float32"])("no_such_module:cos_sim")
-    with pytest.raises(BackendUnavailableError, match="No module named 'no_such_module'"):
+@pytest.mark.parametrize(
+    ("path", "words"),
+    [
+        ("no_such:f", "No module named"),
+        ("bad name:f", "invalid format"),
+        ("os:sep", "not a function"),
+    ],
+)
+def test_a_kernel_that_cannot_be_imported_says_so(box, path, words):
+    register_kernel("cos_sim", device="box", dtypes=["float32"])(path)
+    with pytest.raises(BackendUnavailableError, match=words):
         run_op("cos_sim", A, A, place="box")
 
 

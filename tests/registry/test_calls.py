@@ -139,6 +139,20 @@ def test_an_output_too_large_is_a_clear_error():
         run_op("mul", randn(2**40, 0), randn(0, 2**40))
 
 
+def test_outputs_that_numpy_cannot_describe_are_refused():
+    with pytest.raises(InvalidArgumentError, match="too large"):
+        run_op("group_norm", randn(0, 0), groups=2**62)
+    with pytest.raises(InvalidArgumentError, match="too large"):
+        run_op("mul", np.ones((1,) * 40), np.ones((1,) * 40), x_num_col_dims=39)
+
+
+def test_an_op_is_named_by_a_string_whatever_is_cached():
+    a = randn(2, 2)
+    run_op("mul", x=a, y=a)
+    with pytest.raises(NotFoundError):
+        run_op(placeops.get_op("mul"), a, a, place=placeops.Place("cpu"), outputs=["out"])
+
+
 def test_explain_names_the_choice_and_the_rest():
     text = explain("group_norm", placeops.TensorMeta((-1, 4), "float32"), groups=2)
     assert "runs: kernel 'default' for float32 on cpu" in text

@@ -61,6 +61,17 @@ def test_a_user_op_is_tested_on_its_own_cases(axpy):
         ("op", {"attrs": [FloatAttr("alpha", aliases=["place"])]}, "reserved"),
         ("op", {"attrs": [FloatAttr("x")]}, "x is used twice"),
         ("op", {"attrs": [FloatAttr("out_grad")]}, "out_grad is used twice"),
+        ("op", {"attrs": [placeops.AxisAttr("axis", of="typo")]}, "no input"),
+        ("op", {"gradient": "x"}, "must be a Gradient"),
+        (
+            "op",
+            {
+                "gradient": Gradient(
+                    of=["out"], wrt=["x"], reads=["x", "y"], override={"alpha": "no"}
+                )
+            },
+            "alpha must be",
+        ),
         ("op", {"key": "y"}, "required input"),
         ("op", {"inputs": ["x"]}, "list of Input"),
         ("op", {"gradient": Gradient(of=["z"], wrt=["x"], reads=["x", "y"])}, "names 'z'"),
@@ -78,9 +89,18 @@ def test_a_bad_definition_registers_nothing(scratch_registry, name, changes, wor
     assert placeops.list_ops() == before
 
 
-def test_a_default_out_of_range_is_refused():
-    with pytest.raises(InvalidArgumentError, match="alpha must be"):
-        FloatAttr("alpha", default=-1, minimum=0)
+@pytest.mark.parametrize(
+    ("kind", "options", "words"),
+    [
+        (FloatAttr, {"default": -1, "minimum": 0}, "alpha must be"),
+        (FloatAttr, {"aliases": "Alpha"}, "list of names"),
+        (Input, {"aliases": "Alpha"}, "list of names"),
+        (Output, {"dtype": "float32"}, "must be a rule"),
+    ],
+)
+def test_a_bad_schema_entry_is_refused(kind, options, words):
+    with pytest.raises(InvalidArgumentError, match=words):
+        kind("alpha", **options)
 
 
 def test_pullback_has_a_slot_for_each_input(place):

@@ -49,8 +49,14 @@ def centre(rows: Array, rough_mean: Array) -> Array:
 
 
 def mean_square(rows: Array) -> Array:
+    """In float64, which holds the square of any float32."""
     scaled, exponent = split_exponent(rows, -1)
-    return np.ldexp(row_mean(scaled * scaled), 2 * exponent)
+    return np.ldexp(row_mean(scaled * scaled).astype(np.float64), 2 * exponent)
+
+
+def std_of(variance: Array, epsilon: float, like: Array) -> Array:
+    """sqrt(variance + epsilon), where the sum may lie outside the range of `like`."""
+    return np.sqrt(variance.astype(np.float64) + epsilon).astype(like.dtype)
 
 
 def shifted_mean(rows: Array) -> Array:

@@ -4,7 +4,7 @@ import numpy as np
 
 from placeops.registry import Array, Context, Shape
 
-from .common import centre, formula, mean_square, row_mean, shifted_mean
+from .common import centre, formula, mean_square, row_mean, shifted_mean, std_of
 
 
 class _Layout:
@@ -47,7 +47,7 @@ def group_norm(
     mean = shifted_mean(rows)
     deviations = centre(rows, mean)
     variance = mean_square(deviations)
-    y = (deviations / np.sqrt(variance + epsilon)).reshape(layout.by_channel)
+    y = (deviations / std_of(variance, epsilon, x)).reshape(layout.by_channel)
     if scale is not None:
         y = y * scale[:, None]
     if bias is not None:
@@ -70,7 +70,7 @@ def group_norm_grad(
     data_layout: str,
 ) -> tuple[Array, Array, Array]:
     layout = _Layout(x.shape, groups, data_layout)
-    std = np.sqrt(variance[..., None] + epsilon)
+    std = std_of(variance[..., None], epsilon, x)
     xn = centre(layout.channels(x).reshape(layout.by_group), mean[..., None]) / std
     y_grad = layout.channels(y_grad)
     g = (y_grad if scale is None else y_grad * scale[:, None]).reshape(layout.by_group)

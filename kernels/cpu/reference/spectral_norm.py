@@ -18,23 +18,25 @@ def _normalised_product(
 
 def _iterate(
     weight: Array, u: Array, v: Array, dim: int, power_iters: int, eps: float
-) -> tuple[Array, Array, Array, Array, Array]:
-    """Returns weight and sigma, both over 2**exponent, then the exponent, u and v."""
+) -> tuple[Array, Array, Array, Array]:
+    """Returns u, v, and sigma as a number near 1 times 2**exponent."""
     weight, exponent = split_exponent(weight)
     matrix = np.moveaxis(weight, dim, 0).reshape(u.size, v.size)
     u, v = u.flatten(), v.flatten()
     for _ in range(power_iters):
         v = _normalised_product(matrix.T, exponent, u, v, eps)
         u = _normalised_product(matrix, exponent, v, u, eps)
-    return weight, u @ (matrix @ v), exponent, u, v
+    (left, left_exponent), (right, right_exponent) = split_exponent(u), split_exponent(v)
+    sigma, own_exponent = np.frexp(left @ (matrix @ right))
+    return u, v, 2 * sigma, exponent + left_exponent + right_exponent + own_exponent - 1
 
 
 @formula
 def spectral_norm(
     ctx: Context, weight: Array, u: Array, v: Array, *, dim: int, power_iters: int, eps: float
 ) -> tuple[Array, Array, Array]:
-    weight, sigma, _, u, v = _iterate(weight, u, v, dim, power_iters, eps)
-    return np.zeros_like(weight) if sigma == 0 else weight / sigma, u, v
+    u, v, sigma, exponent = _iterate(weight, u, v, dim, power_iters, eps)
+    return np.zeros_like(weight) if sigma == 0 else np.ldexp(weight / sigma, -exponent), u, v
 
 
 @formula
@@ -49,8 +51,11 @@ def spectral_norm_grad(
     power_iters: int,
     eps: float,
 ) -> Array:
-    weight, sigma, exponent, u, v = _iterate(weight, u, v, dim, power_iters, eps)
+    u, v, sigma, exponent = _iterate(weight, u, v, dim, power_iters, eps)
     if sigma == 0:
         return np.zeros_like(weight)
+    # out and u vᵀ can each be out of range where their product is not.
+    (u, u_exponent), (v, v_exponent) = split_exponent(u), split_exponent(v)
+    projection = np.sum(out_grad * np.ldexp(weight / sigma, u_exponent + v_exponent - exponent))
     outer = np.moveaxis(np.outer(u, v).reshape(np.moveaxis(weight, dim, 0).shape), 0, dim)
-    return np.ldexp((out_grad - np.sum(out_grad * weight / sigma) * outer) / sigma, -exponent)
+    return np.ldexp((out_grad - projection * outer) / sigma, -exponent)

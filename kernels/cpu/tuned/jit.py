@@ -4,15 +4,13 @@ Numba has no 16-bit floats, so float16 travels as uint16 and bfloat16 as int16. 
 stores in `simd` know that, which lets one source serve all four dtypes.
 """
 
-import os
-import threading
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
 from numba import types
 
-from placeops.registry import DType, compute_dtype
+from placeops.registry import DType, compute_dtype, delay_fork
 
 from .disk_cache import enable_disk_cache
 from .flat import Flat
@@ -32,15 +30,6 @@ Sums: TypeAlias = Any
 _CARRIERS = {"float16": types.uint16, "bfloat16": types.int16}
 OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
-# Held across a fork, or the child could inherit Numba's compiler lock from a thread it lacks.
-_compiling = threading.Lock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_compiling.acquire,
-        after_in_parent=_compiling.release,
-        after_in_child=_compiling.release,
-    )
-
 
 def helper(function: Function) -> Function:
     """Compile a function for other compiled code. It cannot allocate, so slices cost nothing."""
@@ -58,7 +47,7 @@ def compile_entry(function: Callable[..., Any], signature: tuple[Any, ...], sour
 
     Arguments are unboxed as `signature` says, with no dispatch on their types.
     """
-    with _compiling:
+    with delay_fork():
         dispatcher = numba.njit(nogil=True, **OPTIONS)(function)
         enable_disk_cache(dispatcher, source)
         return dispatcher.compile(signature)

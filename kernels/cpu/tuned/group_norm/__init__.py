@@ -15,6 +15,7 @@ from . import columns, runs
 from .schedule import bind_passes, schedule
 
 _WIDEST_FOLDED_ROW = 1024
+_SCRATCH_SHARE = 12
 
 
 class _Layout(NamedTuple):
@@ -35,7 +36,7 @@ def _layout(x: TensorMeta, groups: int, data_layout: str) -> _Layout:
     if data_layout == "NCHW" or spatial == 1:
         # With few positions, a vector per channel would be mostly empty.
         span, repeats = (1, spatial) if spatial < LANES // 2 else (spatial, 1)
-        spans = channels // groups * repeats
+        spans = 0 if span == 1 else channels // groups
         return _Layout(runs, batch * groups, channels, span, repeats, 3 + 2 * spans)
     fold = LANES // math.gcd(channels, LANES)
     if fold * channels > _WIDEST_FOLDED_ROW or spatial < 2 * fold:
@@ -92,7 +93,10 @@ def group_norm_grad(
     if x.size == 0:
         return _all_zeros(ctx)
     meta, layout = x, _layout(x, groups, data_layout)
-    tasks, parts = schedule(layout.units, 3 * x.size * x.dtype.itemsize)
+    work = 3 * x.size * x.dtype.itemsize
+    # Each task has two float64 sums per channel, which must stay small beside the tensors.
+    affordable = work // (_SCRATCH_SHARE * 16 * layout.channels * layout.repeats)
+    tasks, parts = schedule(layout.units, work, most=max(affordable, 1))
     launch = bind_passes(layout.loops.backward, x.dtype, tasks, parts, groups, layout.step, epsilon)
     new_x_grad = allocator(ctx.outputs.x_grad, x.dtype)
 

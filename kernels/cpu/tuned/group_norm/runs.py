@@ -178,7 +178,7 @@ def backward(
     """`affine_grads` is zeroed [tasks, 2, scale.size], for the caller to add up."""
     length = x.size // means.size
     spans = length // span
-    width = 3 + 2 * spans
+    width = 3 if span == 1 else 3 + 2 * spans
     first, last, part = assignment(task, tasks, means.size, parts)
     start, stop = share(length, part, parts)
     own, saved = skip(affine_grads, 2 * scale.size * task), skip(partials, width * task)

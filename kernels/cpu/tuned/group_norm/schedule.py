@@ -4,6 +4,7 @@ With `parts` = 1, a task sums and then writes whole units while they are in cach
 task has one part of one unit, and runs twice: to sum it and, once all have, to write it.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +16,9 @@ from ..loops import share
 from ..pool import Tasks
 
 
-def schedule(units: int, work_bytes: int) -> tuple[int, int]:
+def schedule(units: int, work_bytes: int, most: int = sys.maxsize) -> tuple[int, int]:
     """The number of tasks, and of parts in each unit. Units are cut only if they are too few."""
-    wanted = task_count(work_bytes)
+    wanted = min(task_count(work_bytes), most)
     if units >= wanted:
         return wanted, 1
     parts = -(-wanted // units)
