@@ -32,7 +32,7 @@ $(VENV)/has-package: pyproject.toml
 	touch $@
 
 $(VENV)/has-test: $(VENV)/has-package
-	$(INSTALL) --editable ".[test]"
+	$(INSTALL) --editable ".[test,opencl]"
 	touch $@
 
 $(VENV)/has-lint $(VENV)/has-nvrtc $(VENV)/has-peers: $(VENV)/has-%: $(VENV)/has-package

@@ -13,7 +13,8 @@ from placeops.registry import backends, dispatch, open_place, ops, parse_place, 
 from tests.cuda import emulator
 
 PEERS = ("torch", "paddle")
-TOOLS = ("nvrtc", "sanitizers")
+TOOLS = ("nvrtc", "sanitizers", "opencl", "oclgrind")
+ENGINES = ("opencl", "numpy")
 
 settings.register_profile(
     "seeded",
@@ -49,7 +50,15 @@ def pytest_generate_tests(metafunc):
         places = metafunc.config.getoption("place") or placeops.list_devices()
         if only := metafunc.definition.get_closest_marker("places"):
             places = [each for each in places if parse_place(each).device in only.args]
-        metafunc.parametrize("place", places, indirect=True)
+        # The NPU is tested on each of its engines.
+        runs = [
+            run
+            for each in places
+            for run in (
+                [f"npu-{name}" for name in ENGINES] if parse_place(each).device == "npu" else [each]
+            )
+        ]
+        metafunc.parametrize("place", runs, indirect=True)
 
 
 @pytest.fixture(scope="session")
@@ -66,13 +75,16 @@ def missing(pytestconfig):
 
 @pytest.fixture
 def place(request, missing):
-    target = parse_place(request.param)
+    name, _, engine = request.param.partition("-")
+    target = parse_place(name)
     if target.device == emulator.PLACE and not shutil.which("g++"):
         missing(emulator.PLACE, "it needs g++")
     try:
+        if engine:
+            placeops.npu.configure(engine=engine)
         open_place(target)
     except placeops.BackendUnavailableError as error:
-        missing(target.device, str(error).splitlines()[-1])
+        missing(engine or target.device, str(error).splitlines()[-1])
     return str(target)
 
 
@@ -106,7 +118,7 @@ def scratch_registry(monkeypatch):
     for module, names in {
         backends: ["_backends", "_spellings", "_descriptions", "_broken_plugins"],
         ops: ["_ops"],
-        table: ["_table", "_setup_errors"],
+        table: ["_table", "_composites", "_setup_errors"],
         dispatch: ["_announced_fallbacks"],
     }.items():
         for name in names:

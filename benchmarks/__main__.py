@@ -9,9 +9,6 @@ import placeops
 from .timing import Contender, contenders, race
 from .workloads import TABLES, Row
 
-LOWEST_RATIO = 0.9
-"""No single shape may fall below this."""
-
 
 def duration(seconds: float) -> str:
     return f"{seconds * 1e6:.3g} µs" if seconds < 999.5e-6 else f"{seconds * 1e3:.3g} ms"
@@ -70,7 +67,7 @@ def print_summary(results: Sequence[tuple[Row, list[float], bool]]) -> None:
             print_row(row.name, row.target, "", "", "not measured")
             continue
         mean = statistics.geometric_mean(ratios)
-        met = near_copy and mean >= row.target and min(ratios) >= LOWEST_RATIO
+        met = near_copy and mean >= row.target and min(ratios) >= row.lowest
         print_row(row.name, row.target, f"{mean:.2f}", f"{min(ratios):.2f}", "yes" if met else "NO")
 
 

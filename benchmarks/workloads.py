@@ -56,6 +56,8 @@ class Row:
     memory_bound: bool = True
     ours: str = "ours"
     copy: str = "copy"
+    lowest: float = 0.9
+    """No single workload may fall below this."""
     most_over_copy: float | None = None
     """A further target for workloads above 100 MB: our time over that of a copy."""
 
@@ -107,6 +109,7 @@ def mul(m: int, k: int, n: int, dtype: str = "float32") -> Workload:
 
 _IMAGES = [(2, 320, 64, 64), (1, 128, 256, 256), (32, 256, 14, 14)]
 _NEIGHBOURS = [(3, 288, 61, 67), (1, 96, 250, 250), (24, 224, 13, 13), (64, 512, 7, 7)]
+_BATCHES = [(100_000, 3), (20_000, 8), (2000, 32)]
 _LAYOUTS = ("NCHW", "NHWC")
 
 CPU_ROWS = [
@@ -123,6 +126,31 @@ CPU_ROWS = [
         1.5,
         1.5,
     ),
+    *both_ways(
+        "cos_sim", [cos_sim(4096, 768), cos_sim(100_000, 128), cos_sim(100_000, 128, 1)], 3, 4
+    ),
+    *both_ways(
+        "spectral_norm",
+        [
+            spectral_norm((512, 4608)),
+            spectral_norm((128, 1152)),
+            spectral_norm((256, 256, 3, 3), 1),
+        ],
+        1.3,
+        2,
+    ),
+    *both_ways(
+        "eigvalsh values",
+        [eigvalsh(*each, is_test=True) for each in _BATCHES],
+        8,
+        None,
+        memory_bound=False,
+    ),
+    *both_ways(
+        "eigvalsh vectors", [eigvalsh(*each) for each in _BATCHES], 3, 1, memory_bound=False
+    ),
+    *both_ways("eigvalsh one matrix", [eigvalsh(1, 512)], 0.95, 0.95, memory_bound=False),
+    *both_ways("mul", [mul(1024, 1024, 1024), mul(128, 768, 3072)], 0.95, 0.95, memory_bound=False),
     Row("tiny call", (group_norm((2, 4, 3, 3), "NCHW", groups=2),), 1, ("torch",), False),
     *both_ways(
         "group_norm neighbours",
@@ -180,4 +208,12 @@ GPU_ROWS = [
     ),
 ]
 
-TABLES = {"cpu": CPU_ROWS, "gpu": GPU_ROWS}
+# The simulated NPU may take up to 5 times as long as the NumPy reference, on any shape.
+NPU_ROWS = [
+    Row(f"npu {row.name}", workloads, 0.2, ("reference",), False, ours="npu", lowest=0.2)
+    for row in CPU_ROWS
+    if "neighbours" not in row.name
+    and (workloads := tuple(each for each in row.workloads if each.dtype != "bfloat16"))
+]
+
+TABLES = {"cpu": CPU_ROWS, "gpu": GPU_ROWS, "npu": NPU_ROWS}

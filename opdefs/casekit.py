@@ -83,3 +83,8 @@ def sum_error_scale(terms: Array, axis: Any, *, keepdims: bool = False) -> Array
     total = np.abs(terms.sum(axis, keepdims=keepdims))
     growth = summation_growth(terms.size // max(total.size, 1))
     return np.abs(terms).sum(axis, keepdims=keepdims) + growth * total
+
+
+def product_error_scale(a: Array, b: Array) -> Array:
+    """The error scale of `a @ b`."""
+    return np.abs(a) @ np.abs(b) + summation_growth(a.shape[-1]) * np.abs(a @ b)

@@ -28,8 +28,8 @@ from .casekit import (
     normal,
     ordinary,
     planted,
+    product_error_scale,
     ragged,
-    summation_growth,
     uniform,
 )
 
@@ -51,10 +51,6 @@ def infer_shape(x: TensorMeta, y: TensorMeta, *, x_num_col_dims: int, y_num_col_
 
 def _matrix(tensor: Array, split: int) -> Array:
     return tensor.reshape(math.prod(tensor.shape[:split]), math.prod(tensor.shape[split:]))
-
-
-def product_error_scale(a: Array, b: Array) -> Array:
-    return np.abs(a) @ np.abs(b) + summation_growth(a.shape[-1]) * np.abs(a @ b)
 
 
 def _error_scale(call: SimpleNamespace) -> dict[str, Array]:

@@ -1,11 +1,16 @@
 """Ops split from kernels: one definition per op, and kernels per device and dtype."""
 
+from . import npu
 from . import opdefs as _opdefs  # noqa: F401 - registers the built-in ops
+from .kernels.composite import register_composites as _register_composites
 from .kernels.cpu import CpuBackend as _CpuBackend
 from .kernels.cpu.threads import get_num_threads, set_num_threads
 from .kernels.cuda import CudaBackend as _CudaBackend
+from .kernels.npu_sim import NpuBackend as _NpuBackend
+from .kernels.npu_sim import NpuOpRunner
 from .registry import (
     Accuracy,
+    AxesAttr,
     AxisAttr,
     Backend,
     BackendUnavailableError,
@@ -13,11 +18,13 @@ from .registry import (
     Case,
     ChoiceAttr,
     Context,
+    DTypeAttr,
     FallbackWarning,
     FloatAttr,
     Gradient,
     Input,
     IntAttr,
+    IntListAttr,
     InvalidArgumentError,
     KernelError,
     NotFoundError,
@@ -35,6 +42,7 @@ from .registry import (
     list_ops,
     place_of,
     register_backend,
+    register_composite,
     register_kernel,
     register_op,
     require,
@@ -44,11 +52,13 @@ from .registry import (
     to_place,
     vjp,
 )
+from .tracing import trace
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Accuracy",
+    "AxesAttr",
     "AxisAttr",
     "Backend",
     "BackendUnavailableError",
@@ -56,14 +66,17 @@ __all__ = [
     "Case",
     "ChoiceAttr",
     "Context",
+    "DTypeAttr",
     "FallbackWarning",
     "FloatAttr",
     "Gradient",
     "Input",
     "IntAttr",
+    "IntListAttr",
     "InvalidArgumentError",
     "KernelError",
     "NotFoundError",
+    "NpuOpRunner",
     "OutOfMemoryError",
     "Output",
     "Place",
@@ -77,8 +90,10 @@ __all__ = [
     "list_devices",
     "list_kernels",
     "list_ops",
+    "npu",
     "place_of",
     "register_backend",
+    "register_composite",
     "register_kernel",
     "register_op",
     "require",
@@ -87,8 +102,11 @@ __all__ = [
     "synchronize",
     "to_numpy",
     "to_place",
+    "trace",
     "vjp",
 ]
 
 register_backend(_CpuBackend())
 register_backend(_CudaBackend())
+register_backend(_NpuBackend())
+_register_composites()

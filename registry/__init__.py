@@ -4,7 +4,18 @@ A back end or op definition, built in or not, needs nothing from placeops but th
 """
 
 from .arrays import place_of, to_numpy, to_place
-from .attrs import REQUIRED, Attr, AxisAttr, BoolAttr, ChoiceAttr, FloatAttr, IntAttr
+from .attrs import (
+    REQUIRED,
+    Attr,
+    AxesAttr,
+    AxisAttr,
+    BoolAttr,
+    ChoiceAttr,
+    DTypeAttr,
+    FloatAttr,
+    IntAttr,
+    IntListAttr,
+)
 from .autodiff import vjp
 from .backends import (
     Backend,
@@ -44,26 +55,30 @@ from .errors import (
     NotFoundError,
     OutOfMemoryError,
     PlaceopsError,
+    listed,
     reason_of,
     require,
+    unknown_name,
 )
 from .meta import (
     UNKNOWN,
     Array,
     Shape,
     TensorMeta,
+    broadcast_shapes,
     product,
     require_rank,
     require_shape,
     shapes_agree,
     sizes_agree,
 )
+from .observers import Observer, observe
 from .ops import get_op, list_ops, register_op
 from .plan import Context, Staged
 from .preview import check_call, explain, infer_shape
 from .schema import Gradient, Input, OpDef, Output
 from .state import delay_fork, forget_plans
-from .table import Kernel, list_kernels, register_kernel
+from .table import Kernel, list_kernels, register_composite, register_kernel
 
 __all__ = [
     "COMPLEX_DTYPES",
@@ -77,6 +92,7 @@ __all__ = [
     "Accuracy",
     "Array",
     "Attr",
+    "AxesAttr",
     "AxisAttr",
     "Backend",
     "BackendUnavailableError",
@@ -85,16 +101,19 @@ __all__ = [
     "ChoiceAttr",
     "Context",
     "DType",
+    "DTypeAttr",
     "DTypeRule",
     "FallbackWarning",
     "FloatAttr",
     "Gradient",
     "Input",
     "IntAttr",
+    "IntListAttr",
     "InvalidArgumentError",
     "Kernel",
     "KernelError",
     "NotFoundError",
+    "Observer",
     "OpDef",
     "OutOfMemoryError",
     "Output",
@@ -105,6 +124,7 @@ __all__ = [
     "Staged",
     "TensorMeta",
     "as_dtype",
+    "broadcast_shapes",
     "broken_plugins",
     "check_call",
     "compute_dtype",
@@ -121,6 +141,8 @@ __all__ = [
     "list_devices",
     "list_kernels",
     "list_ops",
+    "listed",
+    "observe",
     "open_place",
     "parse_place",
     "place_of",
@@ -128,6 +150,7 @@ __all__ = [
     "real_dtype",
     "reason_of",
     "register_backend",
+    "register_composite",
     "register_kernel",
     "register_op",
     "require",
@@ -139,5 +162,6 @@ __all__ = [
     "synchronize",
     "to_numpy",
     "to_place",
+    "unknown_name",
     "vjp",
 ]

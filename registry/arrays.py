@@ -18,6 +18,7 @@ from .backends import (
 from .dtypes import COMPLEX_DTYPES, DType, as_dtype, is_inexact
 from .errors import InvalidArgumentError, OutOfMemoryError, brief, reason_of, require
 from .meta import Array
+from .observers import notify
 from .schema import OpDef
 
 _LITERALS = (list, tuple, bool, int, float, complex)
@@ -161,8 +162,12 @@ def tidy(array: NDArray[Any]) -> NDArray[Any]:
 
 def move(array: Array, source: Place, target: Place) -> Array:
     """Copy an array to another place, by way of the host."""
-    host = array if source == HOST else get_backend(source.device).to_numpy(array)
-    return get_backend(target.device).from_numpy(tidy(host), target.index)
+
+    def copy() -> Array:
+        host = array if source == HOST else get_backend(source.device).to_numpy(array)
+        return get_backend(target.device).from_numpy(tidy(host), target.index)
+
+    return notify("on_copy", copy, array, source, target)
 
 
 def to_place(array: Any, place: str | Place) -> Array:

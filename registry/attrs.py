@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .dtypes import is_bfloat16
+from .dtypes import as_dtype, is_bfloat16
 from .errors import InvalidArgumentError, brief, listed, require
 from .meta import TensorMeta, is_integer
 
@@ -16,14 +16,16 @@ _INT64_MAX = 2**63 - 1
 
 
 class Attr(ABC):
-    """One attribute of an op. Without a default it is required."""
+    """One attribute of an op. It is required without a default, and may be None if that is one."""
 
     def __init__(
         self, name: str, doc: str = "", *, default: Any = REQUIRED, aliases: Sequence[str] = ()
     ) -> None:
         require(not isinstance(aliases, str), f"{name}: aliases must be a list of names.")
         self.name, self.doc, self.aliases = name, doc, tuple(aliases)
-        self.default = default if default is REQUIRED else self.check(default)
+        self.default = default
+        if default is not REQUIRED:
+            self.default = self.check(default)
 
     @property
     @abstractmethod
@@ -35,6 +37,8 @@ class Attr(ABC):
         """The value as plain Python data, or None if it is not allowed."""
 
     def check(self, value: Any) -> Any:
+        if value is None and self.default is None:
+            return None
         converted = self.convert(value)
         if converted is None:
             raise InvalidArgumentError(
@@ -158,11 +162,71 @@ class AxisAttr(IntAttr):
         return f"an integer axis of {self.of}"
 
     def resolve(self, value: int, inputs: Mapping[str, TensorMeta | None]) -> int:
-        tensor = inputs[self.of]
-        if tensor is None:
+        return _resolve_axis(self.name, value, self.of, inputs)
+
+
+def _resolve_axis(name: str, axis: int, of: str, inputs: Mapping[str, TensorMeta | None]) -> int:
+    tensor = inputs[of]
+    if tensor is None or axis is None:
+        return axis
+    require(
+        -tensor.ndim <= axis < tensor.ndim,
+        f"attribute {name} names axis {axis}, but {of} has shape {tensor.shape}.",
+    )
+    return axis % tensor.ndim
+
+
+class IntListAttr(Attr):
+    """A list or tuple of integers, which kernels get as a tuple."""
+
+    def __init__(
+        self, name: str, doc: str = "", *, minimum: int | None = None, **common: Any
+    ) -> None:
+        self._item = IntAttr(name, minimum=minimum)
+        super().__init__(name, doc, **common)
+
+    @property
+    def allowed(self) -> str:
+        return "a list of integers" + _bounds(self._item.minimum, None)
+
+    def convert(self, value: Any) -> tuple[int, ...] | None:
+        if not (
+            isinstance(value, list | tuple | range)
+            or (isinstance(value, np.ndarray) and value.ndim == 1)
+        ):
+            return None
+        items = [item for item in map(self._item.convert, value) if item is not None]
+        return tuple(items) if len(items) == len(value) else None
+
+
+class AxesAttr(IntListAttr):
+    """Distinct axes of the input `of`, in the order given. Kernels get them non-negative."""
+
+    def __init__(self, name: str, doc: str = "", *, of: str, **common: Any) -> None:
+        self.of = of
+        super().__init__(name, doc, **common)
+
+    @property
+    def allowed(self) -> str:
+        return f"a list of axes of {self.of}"
+
+    def resolve(
+        self, value: tuple[int, ...] | None, inputs: Mapping[str, TensorMeta | None]
+    ) -> Any:
+        if value is None:
+            return None
+        axes = tuple(_resolve_axis(self.name, axis, self.of, inputs) for axis in value)
+        require(len(set(axes)) == len(axes), f"attribute {self.name} names an axis twice: {value}.")
+        return axes
+
+
+class DTypeAttr(ChoiceAttr):
+    """A dtype in any of NumPy's spellings. Kernels get its name."""
+
+    def convert(self, value: Any) -> str | None:
+        if isinstance(value, str) and value in self.spellings:
             return value
-        require(
-            -tensor.ndim <= value < tensor.ndim,
-            f"attribute {self.name} names axis {value}, but {self.of} has shape {tensor.shape}.",
-        )
-        return value % tensor.ndim
+        try:
+            return super().convert(as_dtype(value).name)
+        except InvalidArgumentError:
+            return None

@@ -19,7 +19,7 @@ from .schema import OpDef
 from .selection import check_options, choose_place, no_kernel, select
 from .state import delay_fork, plan_cache
 
-_PLAIN_TYPES = frozenset({int, float, bool, str})
+_PLAIN_TYPES = frozenset({int, float, bool, str, type(None)})
 _MAX_RANK = 64
 _ndarray = np.ndarray
 _plans = plan_cache.plans

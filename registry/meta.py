@@ -1,5 +1,6 @@
 """A tensor's shape and dtype without its data, and arithmetic on sizes that may be unknown."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -68,6 +69,16 @@ def sizes_agree(a: int, b: int) -> bool:
 
 def shapes_agree(a: Shape, b: Shape) -> bool:
     return len(a) == len(b) and all(map(sizes_agree, a, b))
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """NumPy's broadcasting. An unknown size beside a known one above 1 must be that size or 1."""
+    result = []
+    for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        known = set(sizes) - {1, UNKNOWN}
+        require(len(known) <= 1, f"the shapes {' and '.join(map(str, shapes))} do not broadcast.")
+        result.append(known.pop() if known else min(sizes))
+    return tuple(reversed(result))
 
 
 def require_rank(name: str, tensor: TensorMeta, *, at_least: int) -> None:

@@ -33,6 +33,7 @@ def register_op(
     cases: Sequence[Case] = (),
     accuracy: Accuracy | None = None,
     aliases: Sequence[str] = (),
+    returns_view: bool = False,
     doc: str = "",
 ) -> OpDef:
     """Define an op and, given a `gradient`, the op `<name>_grad`.
@@ -41,7 +42,8 @@ def register_op(
     lists what that may be. `infer_shape(*inputs, **attrs)` gets a TensorMeta or None per input,
     with dtypes and attributes already checked. It refuses bad shapes with `require`, and returns
     a shape, a TensorMeta or None per output. A shape takes the dtype that its Output declares,
-    and so does the cotangent of that output.
+    and so does the cotangent of that output. No output may share an input's memory, unless the op
+    `returns_view`.
     """
     for field, items, kind in [
         ("inputs", inputs, Input),
@@ -69,6 +71,7 @@ def register_op(
         key=key or inputs[0].name,
         infer_shape=infer_shape,
         aliases=tuple(aliases),
+        returns_view=returns_view,
         gradient=gradient,
         cases=tuple(cases),
         accuracy=accuracy or Accuracy(),

@@ -9,6 +9,7 @@ from .backends import HOST, Place, get_backend
 from .errors import KernelError, OutOfMemoryError, brief, listed, reason_of
 from .inference import Inferred, Metas
 from .meta import Array, TensorMeta, metas_of
+from .observers import notify, watching
 from .schema import result_type
 from .table import Kernel
 
@@ -84,7 +85,11 @@ class Plan:
             return None if is_tidy(array, strided=self.kernel.strided) else tidy
         return None if self.kernel.strided else get_backend(source.device).contiguous
 
-    def run(self, arrays: tuple[Array, ...]) -> Any:
+    def run(self, arrays: tuple[Array, ...], *, observed: bool = False) -> Any:
+        if watching and not observed:
+            return notify(
+                "on_call", functools.partial(self.run, arrays, observed=True), self, arrays
+            )
         try:
             if self._steps is not None:
                 pairs = zip(self._steps, arrays, strict=True)

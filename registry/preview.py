@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .arrays import adopt_inputs, as_array, fill_literals, is_literal, place_of
+from .arrays import as_array, fill_literals, is_literal, place_of
 from .backends import HOST, Place, open_place
 from .errors import BackendUnavailableError, NotFoundError, listed, one_line
 from .inference import Inferred, bind, blame, infer, wanted_outputs
@@ -11,33 +11,38 @@ from .meta import Array, TensorMeta, metas_of
 from .ops import get_op
 from .schema import OpDef
 from .selection import check_options, choose_place, no_kernel, select
-
-
-def _infer_call(
-    op: OpDef, args: Sequence[Any], kwargs: Mapping[str, Any], outputs: Sequence[str] | None
-) -> tuple[Inferred, list[Place]]:
-    """Infer a call whose inputs may be arrays or TensorMeta, and find where the arrays live."""
-    values, attrs = bind(op, args, kwargs)
-    places = []
-    for position, value in enumerate(values):
-        if not (value is None or isinstance(value, TensorMeta) or is_literal(value)):
-            values[position] = as_array(op.input_names[position], value)
-            places.append(place_of(values[position]))
-    call = infer(op, metas_of(fill_literals(op, values)), attrs)
-    wanted = op.output_names if outputs is None else wanted_outputs(outputs, op.outputs)
-    pairs = zip(op.output_names, call.outputs, strict=True)
-    kept = tuple(meta if name in wanted else None for name, meta in pairs)
-    return call._replace(outputs=kept), places
+from .table import missing_primitives
 
 
 def check_call(
     op: OpDef, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Inferred, list[Array]]:
-    """Check a call as `run_op` would, and return it with one array or None per input."""
+    """Check a call as `run_op` would. Returns it with an array, TensorMeta or None per input."""
     with blame(op):
         values, attrs = bind(op, args, kwargs)
-        arrays, _ = adopt_inputs(op, values)
+        for position, value in enumerate(values):
+            if not (value is None or isinstance(value, TensorMeta) or is_literal(value)):
+                values[position] = as_array(op.input_names[position], value)
+        arrays = fill_literals(op, values)
         return infer(op, metas_of(arrays), attrs), arrays
+
+
+def _infer_call(
+    op: OpDef, args: Sequence[Any], kwargs: Mapping[str, Any], outputs: Sequence[str] | None
+) -> tuple[Inferred, list[Place]]:
+    """The call with only the wanted outputs, and the places of the inputs that have one."""
+    call, arrays = check_call(op, args, kwargs)
+    given = zip(bind(op, args, kwargs)[0], arrays, strict=True)
+    places = [
+        place_of(x)
+        for value, x in given
+        if not (value is None or isinstance(value, TensorMeta) or is_literal(value))
+    ]
+    wanted = op.output_names if outputs is None else wanted_outputs(outputs, op.outputs)
+    pairs = zip(op.output_names, call.outputs, strict=True)
+    return call._replace(
+        outputs=tuple(meta if name in wanted else None for name, meta in pairs)
+    ), places
 
 
 def infer_shape(
@@ -90,5 +95,7 @@ def explain(
         verb = "runs" if device == target.device else "falls back to"
         lines.append(f"  {verb}: {kernel} (priority {kernel.priority})")
         lines += [f"  not {other.name!r}: {reason}" for other, reason in passed_over]
+        if lacking := missing_primitives(definition.name, device, call.dtype.name):
+            lines.append(f"  not 'composite': {device} lacks {lacking}")
         break
     return "\n".join(lines)

@@ -76,6 +76,7 @@ class OpDef:
     key: str
     infer_shape: Callable[..., Any]
     aliases: tuple[str, ...] = ()
+    returns_view: bool = False
     gradient: Gradient | None = None
     forward: "OpDef | None" = None
     cases: tuple[Case, ...] = ()

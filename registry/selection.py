@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .backends import HOST, Place, parse_place
 from .errors import NotFoundError, brief, listed, one_line, require, suggestion
 from .inference import Inferred
-from .table import Kernel, list_kernels, variants
+from .table import Kernel, list_kernels, missing_primitives, variants
 
 
 class Selection(NamedTuple):
@@ -68,6 +68,8 @@ def no_kernel(call: Inferred, device: str, variant: str | None) -> NotFoundError
     if names:
         reasons = (f"{each.name!r}: {why}" for each, why in passed_over)
         lines.append(f"Passed over: {'; '.join(reasons)}.")
+    if lacking := missing_primitives(op, device, dtype):
+        lines.append(f"Its composite would serve, but {device} lacks {lacking}.")
     dtypes_by_device: dict[str, dict[str, None]] = {}
     for kernel in list_kernels(op):
         dtypes_by_device.setdefault(kernel.device, {})[kernel.dtype] = None

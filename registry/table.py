@@ -1,5 +1,6 @@
 """The table from (op, device, dtype) to named kernels."""
 
+import dataclasses
 import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ from .ops import dtype_names, get_op, list_ops
 from .state import lock, plan_cache
 
 Function = TypeVar("Function", bound=Callable[..., Any] | str)
+
+_COMPOSITE_PRIORITY = -1000
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Kernel:
 
 
 _table: dict[tuple[str, str, str], tuple[Kernel, ...]] = {}
+_composites: dict[tuple[str, str], tuple[Kernel, tuple[tuple[str, str], ...]]] = {}
 _setup_errors: dict[str, str | None] = {}
 
 
@@ -65,13 +69,7 @@ def register_kernel(
     `supports(*inputs, **attrs)` accepts the call; it sees each input as a TensorMeta or None.
     A `strided` kernel gets inputs with whatever strides they have.
     """
-    definition = get_op(op)
-    op, device, names = definition.name, get_backend(device).name, dtype_names(op, dtypes)
-    for dtype in names:
-        require(
-            dtype in definition.dtypes,
-            f"{op}: a kernel for {dtype} could never run; it takes {listed(definition.dtypes)}.",
-        )
+    op, device, names = get_op(op).name, get_backend(device).name, _kernel_dtypes(op, dtypes)
     require(
         isinstance(name, str) and name, f"{op}: a kernel's name is a string, got {brief(name)}."
     )
@@ -79,10 +77,7 @@ def register_kernel(
     require(supports is None or callable(supports), f"{op}: supports must be a function.")
 
     def register(function: Function) -> Function:
-        require(
-            ":" in function if isinstance(function, str) else callable(function),
-            f"{op}: a kernel is a function or a string 'module:function', got {brief(function)}.",
-        )
+        _require_function(op, function)
         with lock:
             _set_up(device)
             changes = {}
@@ -102,6 +97,52 @@ def register_kernel(
         return function
 
     return register
+
+
+def register_composite(
+    op: str, *, dtypes: Sequence[Any], needs: Sequence[tuple[str, Any]]
+) -> Callable[[Function], Function]:
+    """A decorator that registers a kernel that only calls `ctx.run_op`, for every device.
+
+    A device gets it, as the variant "composite" below all of its own, once it has a kernel of its
+    own for each (op, dtype) in `needs`.
+    """
+    op, names = get_op(op).name, _kernel_dtypes(op, dtypes)
+    require(
+        all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in needs),
+        f"{op}: needs must be a list of (op, dtype) pairs, got {brief(needs)}.",
+    )
+    pairs = tuple((get_op(name).name, _kernel_dtypes(name, [dtype])[0]) for name, dtype in needs)
+
+    def register(function: Function) -> Function:
+        _require_function(op, function)
+        with lock:
+            for dtype in names:
+                require((op, dtype) not in _composites, f"{op}: {dtype} already has a composite.")
+            for dtype in names:
+                kernel = Kernel(op, "", dtype, "composite", _COMPOSITE_PRIORITY, function)
+                _composites[op, dtype] = kernel, pairs
+            plan_cache.invalidate()
+        return function
+
+    return register
+
+
+def _kernel_dtypes(op: str, dtypes: Sequence[Any]) -> tuple[str, ...]:
+    names, allowed = dtype_names(op, dtypes), get_op(op).dtypes
+    for dtype in names:
+        require(
+            dtype in allowed,
+            f"{op}: a kernel for {dtype} could never run; it takes {listed(allowed)}.",
+        )
+    return names
+
+
+def _require_function(op: str, function: object) -> None:
+    require(
+        ":" in function if isinstance(function, str) else callable(function),
+        f"{op}: a kernel is a function or a string 'module:function', got {brief(function)}.",
+    )
 
 
 def _set_up(device: str) -> None:
@@ -128,7 +169,23 @@ def _set_up(device: str) -> None:
 def variants(op: str, device: str, dtype: str) -> tuple[Kernel, ...]:
     """The kernels under one key of canonical names, the preferred one first."""
     _set_up(device)
-    return _table.get((op, device, dtype), ())
+    own = _table.get((op, device, dtype), ())
+    if (
+        (op, dtype) not in _composites
+        or missing_primitives(op, device, dtype)
+        or any(each.name == "composite" for each in own)
+    ):
+        return own
+    return (*own, dataclasses.replace(_composites[op, dtype][0], device=device))
+
+
+def missing_primitives(op: str, device: str, dtype: str) -> str:
+    """All that a device lacks for an op's composite, as a phrase, or an empty string."""
+    missing: dict[str, list[str]] = {}
+    for primitive, needed in _composites.get((op, dtype), (None, ()))[1]:
+        if (primitive, device, needed) not in _table:
+            missing.setdefault(needed, []).append(primitive)
+    return "; ".join(f"{listed(sorted(names))} for {needed}" for needed, names in missing.items())
 
 
 def list_kernels(op: str | None = None, device: str | None = None) -> list[Kernel]:

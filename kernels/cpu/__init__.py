@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from placeops.kernels.composite.array_primitives import ArrayPrimitives
+from placeops.opdefs.primitives import PRIMITIVES
 from placeops.registry import (
     Backend,
+    Context,
     FallbackWarning,
     TensorMeta,
     get_op,
@@ -53,6 +56,11 @@ class CpuBackend(Backend):
     def register_kernels(self) -> None:
         for family in _REFERENCE:
             self._register(family, "reference", name="reference")
+        for name in PRIMITIVES:
+            register = register_kernel(
+                name, device=self.name, dtypes=get_op(name).dtypes, name="reference"
+            )
+            register(functools.partial(_primitive, name))
         for family in _TUNED:
             self._register(family, "tuned", supports=_can_compile)
 
@@ -61,6 +69,10 @@ class CpuBackend(Backend):
         for op in (family, f"{family}_grad"):
             register = register_kernel(op, device=self.name, dtypes=get_op(op).dtypes, **options)
             register(f"{__name__}.{package}.{family}:{op}")
+
+
+def _primitive(name: str, ctx: Context, /, *inputs: NDArray[Any], **attrs: Any) -> Any:
+    return ArrayPrimitives(np)(name, ctx.outputs, *inputs, **attrs)
 
 
 def _can_compile(first: TensorMeta, /, *others: Any, **attrs: Any) -> bool:

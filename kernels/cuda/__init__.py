@@ -6,6 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from placeops.opdefs.primitives import PRIMITIVES
 from placeops.registry import Array, Backend, get_op, register_kernel
 
 from .availability import describe_gpu
@@ -69,3 +70,6 @@ class CudaBackend(Backend):
                 key: dict[str, Any] = {"device": self.name, "dtypes": get_op(op).dtypes}
                 register_kernel(op, **key, name="reference")(f"{__name__}.reference:{op}")
                 register_kernel(op, **key)(f"{__name__}.fused.{family}:{op}")
+        for name in PRIMITIVES:
+            register = register_kernel(name, device=self.name, dtypes=get_op(name).dtypes)
+            register(f"{__name__}.primitives:KERNELS.{name}")

@@ -94,8 +94,9 @@ class Expectation:
 
     def _unique(self, name: str, value: Array) -> Array:
         form = self.sample.op.accuracy.unique_form.get(name)
+        wide = widen(value) if is_inexact(value.dtype) else value.astype(np.float64)
         with np.errstate(all="ignore"):
-            return form(self._call, widen(value)) if form else widen(value)
+            return form(self._call, wide) if form else wide
 
     @functools.cached_property
     def _same_precision(self) -> dict[str, Array]:

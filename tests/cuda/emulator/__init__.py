@@ -7,6 +7,7 @@ nothing of speed, of the memory model, or of how CuPy and the vendor libraries r
 
 import functools
 import importlib.util
+import math
 import pkgutil
 import sys
 from pathlib import Path
@@ -60,7 +61,9 @@ def package():
     folder = Path(cuda.__file__).parent
     spec = importlib.util.spec_from_file_location(PLACE, folder / "__init__.py")
     sys.modules[PLACE] = copy = importlib.util.module_from_spec(spec)
-    stand_ins = {"cupy": cupy, "cupyx": SimpleNamespace(errstate=libraries.errstate)}
+    scipy = SimpleNamespace(special=SimpleNamespace(erf=arrays.lifted(np.vectorize(math.erf, "d"))))
+    stand_ins = {"cupy": cupy, "cupyx": SimpleNamespace(errstate=libraries.errstate, scipy=scipy)}
+    stand_ins["cupyx.scipy.special"] = scipy.special
     real = {name: sys.modules.pop(name) for name in stand_ins if name in sys.modules}
     sys.modules.update(stand_ins)
     try:

@@ -1,0 +1,40 @@
+"""What executes the NPU's primitives."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias
+
+from numpy.typing import NDArray
+
+from placeops.registry import TensorMeta
+
+Buffer: TypeAlias = Any
+Program: TypeAlias = Callable[..., None]
+"""Queues one primitive: `program(allocate_scratch, *input buffers, *output buffers)`."""
+
+
+class Engine(Protocol):
+    name: str
+    description: str
+    memory_bytes: int
+
+    def allocate(self, size: int) -> Buffer:
+        """Raises MemoryError if it cannot."""
+
+    def upload(self, buffer: Buffer, array: NDArray[Any]) -> None: ...
+
+    def download(self, buffer: Buffer, meta: TensorMeta) -> NDArray[Any]: ...
+
+    def prepare(
+        self,
+        op: str,
+        inputs: Sequence[TensorMeta],
+        outputs: Sequence[TensorMeta],
+        attrs: Mapping[str, Any],
+    ) -> Program:
+        """Plan a checked call, named as in `opdefs`, or "add_scalar".
+
+        Only gather may have an empty output.
+        """
+
+    def finish(self) -> None:
+        """Wait for all that is queued."""

@@ -1,0 +1,66 @@
+"""The engine for a machine without OpenCL. It runs each primitive at once."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from placeops.kernels.composite.array_primitives import ArrayPrimitives
+from placeops.registry import TensorMeta
+
+from .engine import Buffer, Program
+
+_PRIMITIVES = ArrayPrimitives(np)
+
+
+def _view(buffer: Buffer, meta: TensorMeta) -> NDArray[Any]:
+    return np.ndarray(meta.shape, meta.dtype, buffer)
+
+
+def _eigh(x: NDArray[Any], *, uplo: str, is_test: bool) -> list[NDArray[Any]]:
+    lower = np.tril(x if uplo == "L" else x.swapaxes(-1, -2))
+    spoil = np.where(np.isfinite(lower).all((-2, -1), keepdims=True), 1, np.nan)
+    values, vectors = np.linalg.eigh(np.where(spoil == 1, lower, 0))
+    return [values * spoil[..., 0], vectors * spoil]
+
+
+class NumpyEngine:
+    name = "numpy"
+    description = "NumPy engine"
+    memory_bytes = sys.maxsize
+
+    def allocate(self, size: int) -> Buffer:
+        return np.empty(size, np.uint8)
+
+    def upload(self, buffer: Buffer, array: NDArray[Any]) -> None:
+        _view(buffer, TensorMeta.of(array))[...] = array
+
+    def download(self, buffer: Buffer, meta: TensorMeta) -> NDArray[Any]:
+        return _view(buffer, meta).copy()
+
+    def prepare(
+        self,
+        op: str,
+        inputs: Sequence[TensorMeta],
+        outputs: Sequence[TensorMeta],
+        attrs: Mapping[str, Any],
+    ) -> Program:
+        def program(allocate_scratch: Any, *buffers: Buffer) -> None:
+            views = list(map(_view, buffers, (*inputs, *outputs)))
+            given, targets = views[: len(inputs)], views[len(inputs) :]
+            with np.errstate(all="ignore"):
+                if op == "eigvalsh":
+                    results = _eigh(*given, **attrs)
+                elif op == "add_scalar":
+                    results = [given[0].astype(np.float32) + np.float32(attrs["value"])]
+                else:
+                    results = [_PRIMITIVES(op, outputs[0], *given, **attrs)]
+                for target, result in zip(targets, results, strict=False):
+                    target[...] = result
+
+        return program
+
+    def finish(self) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""The engine that runs the primitives in OpenCL C, through pyopencl."""

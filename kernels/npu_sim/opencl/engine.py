@@ -1,0 +1,114 @@
+"""Finds an OpenCL device that works, and owns its queue."""
+
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import NDArray
+
+from placeops.registry import BackendUnavailableError, TensorMeta, reason_of
+
+from ..engine import Buffer, Program
+from .programs import plan, source
+
+_GROUP_SIZE = 8
+"""Fixed, because PoCL compiles a kernel again for each new size."""
+
+
+class OpenClEngine:
+    name = "opencl"
+
+    def __init__(self, device: Any) -> None:
+        self.description = f"OpenCL engine on {device.name.strip()}"
+        self.memory_bytes = int(device.global_mem_size)
+        self._context = cl.Context([device])
+        self._queue = cl.CommandQueue(self._context)
+        exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        options = ["-w", *(["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else [])]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", cl.CompilerWarning)
+            program = cl.Program(self._context, source()).build(options)
+        self._kernels = {kernel.function_name: kernel for kernel in program.all_kernels()}
+        # A kernel object holds its arguments, so setting them and launching must be one step.
+        self._launching = threading.Lock()
+        self._arguments_set: dict[str, object] = {}
+
+    def allocate(self, size: int) -> Buffer:
+        try:
+            return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
+        except cl.Error as error:
+            raise MemoryError(reason_of(error)) from error
+
+    def upload(self, buffer: Buffer, array: NDArray[Any]) -> None:
+        if array.size:
+            cl.enqueue_copy(self._queue, buffer, array.reshape(-1))
+
+    def download(self, buffer: Buffer, meta: TensorMeta) -> NDArray[Any]:
+        array = np.empty(meta.size, meta.dtype)
+        if array.size:
+            cl.enqueue_copy(self._queue, array, buffer)
+        return array.reshape(meta.shape)
+
+    def launcher(self, name: str, items: int, *scalars: Any) -> Callable[..., None]:
+        """A kernel's parameters are its buffers, `items`, and `scalars`, which are NumPy values."""
+        kernel, size = self._kernels[name], (-(-items // _GROUP_SIZE) * _GROUP_SIZE,)
+        packed = [value.tobytes() for value in (np.int64(items), *scalars)]
+
+        def launch(*buffers: Buffer) -> None:
+            with self._launching:
+                if self._arguments_set.get(name) is not packed:
+                    for position, value in enumerate(packed, len(buffers)):
+                        kernel.set_arg(position, value)
+                    self._arguments_set[name] = packed
+                for position, buffer in enumerate(buffers):
+                    kernel.set_arg(position, buffer)
+                cl.enqueue_nd_range_kernel(self._queue, kernel, size, (_GROUP_SIZE,))
+
+        return launch if items else lambda *_: None
+
+    def prepare(
+        self,
+        op: str,
+        inputs: Sequence[TensorMeta],
+        outputs: Sequence[TensorMeta],
+        attrs: Mapping[str, Any],
+    ) -> Program:
+        return plan(self, op, inputs, outputs, attrs)
+
+    def finish(self) -> None:
+        self._queue.finish()
+
+    def try_out(self) -> None:
+        """Some installations list a device, and then fail to build or run anything on it."""
+        meta, buffer = TensorMeta((3,), "float32"), self.allocate(12)
+        self.upload(buffer, np.array([1, 4, 9], np.float32))
+        self.prepare("sqrt", [meta], [meta], {})(None, buffer, buffer)
+        if self.download(buffer, meta).round().tolist() != [1, 2, 3]:
+            raise BackendUnavailableError("a test kernel gave wrong values")
+
+
+def open_engine() -> OpenClEngine:
+    failures = []
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        platforms = []
+    for platform in platforms:
+        try:
+            devices = platform.get_devices()
+        except cl.Error as error:
+            devices = []
+            failures.append(f"{platform.name}: {reason_of(error)}")
+        for device in devices:
+            try:
+                engine = OpenClEngine(device)
+                engine.try_out()
+            except (cl.Error, BackendUnavailableError, MemoryError) as error:
+                failures.append(f"{device.name}: {reason_of(error)}")
+            else:
+                return engine
+    found = "; ".join(failures) or "there is none; on Debian, install pocl-opencl-icd"
+    raise BackendUnavailableError(f"no OpenCL device works: {found}")

@@ -1,0 +1,149 @@
+"""`NpuOpRunner`: the NPU's whole instruction set, under the names that Paddle's NPU kernels use."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from placeops.registry import (
+    FloatAttr,
+    InvalidArgumentError,
+    NotFoundError,
+    TensorMeta,
+    check_call,
+    get_op,
+    listed,
+    require,
+    unknown_name,
+)
+
+from .device import Device, Stream, current_stream
+from .engine import Program
+from .tensor import NpuTensor
+
+_ELEMENTWISE = {
+    "AddV2": "add",
+    "Sub": "subtract",
+    "Mul": "multiply",
+    "Div": "divide",
+    "DivNoNan": "div_no_nan",
+    "Maximum": "maximum",
+    "Minimum": "minimum",
+    "Equal": "equal",
+    "Abs": "abs",
+    "Sqrt": "sqrt",
+    "Exp": "exp",
+    "Erf": "erf",
+    "Tanh": "tanh",
+    "SelectV2": "where",
+    "Fills": "full_like",
+    "Cast": "cast",
+}
+INSTRUCTIONS = _ELEMENTWISE | {
+    "ReduceSumD": "reduce_sum",
+    "ReduceMeanD": "reduce_mean",
+    "ReduceMaxD": "reduce_max",
+    "TransposeD": "transpose",
+    "GatherV2D": "gather",
+    "MatMul": "matmul",
+    "SelfAdjointEig": "eigvalsh",
+}
+"""Each takes the inputs and attributes of this op. "Adds" is the one more: x + value."""
+
+_ADDEND = FloatAttr("value", finite=False)
+
+
+class NpuOpRunner:
+    """One instruction on tensors that the caller allocated: checked here, queued by `run`."""
+
+    def __init__(
+        self,
+        name: str,
+        inputs: Sequence[NpuTensor],
+        outputs: Sequence[NpuTensor],
+        attrs: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(name, str) or (name not in INSTRUCTIONS and name != "Adds"):
+            raise NotFoundError(unknown_name("NPU primitive", name, [*INSTRUCTIONS, "Adds"]))
+        for role, tensors in (("inputs", inputs), ("outputs", outputs)):
+            require(
+                isinstance(tensors, list | tuple) and tensors,
+                f"{name}: {role} must be a list of tensors.",
+            )
+            for tensor in tensors:
+                require(
+                    isinstance(tensor, NpuTensor),
+                    f"{name}: {role} must be on the NPU, got {type(tensor).__name__}.",
+                )
+        require(isinstance(attrs, Mapping | None), f"{name}: attrs must be a dict.")
+        _check_aliases(name, inputs, outputs)
+        self.name, self._tensors = name, (*inputs, *outputs)
+        metas = (tuple(tensor.meta for tensor in each) for each in (inputs, outputs))
+        self._run = instruction(name, outputs[0].device, *metas, attrs=attrs or {})
+
+    def run(self, stream: Stream | None = None) -> None:
+        stream = current_stream() if stream is None else stream
+        require(
+            isinstance(stream, Stream), f"{self.name}: run takes placeops.npu.current_stream()."
+        )
+        self._run(stream.device, *self._tensors)
+
+
+def _check_aliases(name: str, inputs: Sequence[NpuTensor], outputs: Sequence[NpuTensor]) -> None:
+    """An output may share memory only with an input that is read element for element."""
+    for position, output in enumerate(outputs):
+        in_place = name in _ELEMENTWISE or name == "Adds"
+        others = [each for each in inputs if not (in_place and each.meta == output.meta)]
+        require(
+            all(each.block is not output.block for each in (*others, *outputs[:position])),
+            f"{name}: output {position} shares memory with a tensor that it must not overwrite.",
+        )
+
+
+def instruction(
+    name: str,
+    device: Device,
+    inputs: Sequence[TensorMeta],
+    outputs: Sequence[TensorMeta],
+    *,
+    attrs: Mapping[str, Any],
+) -> Any:
+    """Check an instruction, and return `run(device, *tensors)` for tensors of these kinds."""
+    device.require_usable()
+    try:
+        program = _plan(name, device, inputs, outputs, attrs)
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{name}: {error}") from None
+
+    def run(on: Device, *tensors: NpuTensor) -> None:
+        on.require_usable()
+        for tensor in tensors:
+            if tensor.device is not on:
+                raise InvalidArgumentError(
+                    f"{name}: {tensor!r} is from before the engine changed; use to_numpy on it."
+                )
+        program(on.pool.allocate, *[tensor.block.buffer for tensor in tensors])
+
+    return run
+
+
+def _plan(
+    name: str,
+    device: Device,
+    inputs: Sequence[TensorMeta],
+    outputs: Sequence[TensorMeta],
+    attrs: Mapping[str, Any],
+) -> Program:
+    if name == "Adds":
+        require(set(attrs) == {"value"}, f"its one attribute is value, got {listed(attrs)}.")
+        call, addend = check_call(get_op("abs"), inputs, {})[0], _ADDEND.check(attrs["value"])
+        op, checked = "add_scalar", {"value": addend}
+    else:
+        call = check_call(get_op(INSTRUCTIONS[name]), inputs, attrs)[0]
+        op, checked = call.op.name, call.attrs
+    require(op != "eigvalsh" or call.dtype == "float32", "it takes only float32.")
+    expected = [meta for meta in call.outputs if meta is not None]
+    require(
+        list(outputs) == expected, f"the outputs must be {listed(expected)}, got {listed(outputs)}."
+    )
+    if outputs[0].size == 0 and op != "gather":  # which still checks its indices
+        return lambda *_: None
+    return device.engine.prepare(op, inputs, outputs, checked)

@@ -1,0 +1,48 @@
+"""Lets tools such as tracing watch the calls and copies that the current thread makes."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from .backends import Place
+from .meta import Array
+
+
+class Observer:
+    """Each method must call `proceed()` once, and return its result."""
+
+    def on_call(self, plan: Any, inputs: tuple[Array, ...], proceed: Callable[[], Any]) -> Any:
+        """`plan` has the checked `call`, the `kernel`, its `ctx`, and the caller's `place`."""
+        return proceed()
+
+    def on_copy(
+        self, array: Array, source: Place, target: Place, proceed: Callable[[], Array]
+    ) -> Array:
+        return proceed()
+
+
+watching: list[Observer] = []
+"""The observers of all threads. While it is empty, a call pays only for looking at it."""
+_own: ContextVar[tuple[Observer, ...]] = ContextVar("observers", default=())
+
+
+@contextlib.contextmanager
+def observe(observer: Observer | None) -> Iterator[None]:
+    """Add an observer for a block. None hides the block from all, as for their own calls."""
+    token = _own.set(() if observer is None else (*_own.get(), observer))
+    if observer is not None:
+        watching.append(observer)
+    try:
+        yield
+    finally:
+        _own.reset(token)
+        if observer is not None:
+            watching.remove(observer)
+
+
+def notify(event: str, proceed: Callable[[], Any], *details: Any) -> Any:
+    for observer in reversed(_own.get()):
+        proceed = functools.partial(getattr(observer, event), *details, proceed)
+    return proceed()

@@ -1,0 +1,73 @@
+import json
+import threading
+
+import pytest
+
+import placeops
+from placeops import run_op, trace
+from placeops.registry import observers
+from tests.support import randn
+
+A = randn(2, 2)
+
+
+def outline(recorded):
+    return [(depth, event.name, event.place, event.kernel) for depth, event in recorded.walk()]
+
+
+def test_primitives_and_copies_nest_under_their_op():
+    with trace() as recorded:
+        placeops.to_numpy(run_op("mul", A, A, place="npu"))
+    run_op("mul", A, A)
+    assert outline(recorded) == [
+        (0, "mul", "npu", "composite"),
+        (1, "copy", "cpu -> npu", None),
+        (1, "copy", "cpu -> npu", None),
+        (1, "matmul", "npu", "default"),
+        (0, "copy", "npu -> cpu", None),
+    ]
+    outer = recorded.events[0]
+    inner = outer.children[-1]
+    assert outer.start <= inner.start < inner.start + inner.seconds <= outer.start + outer.seconds
+    assert str(recorded).splitlines()[4].split()[:3] == ["matmul", "npu", "default"]
+    assert "float32[2,2] float32[2,2]" in str(recorded)
+    assert observers.watching == []
+
+
+def test_a_fallback_shows(box):
+    with trace() as recorded, pytest.warns(placeops.FallbackWarning):
+        run_op("abs", A, place="box", fallback="cpu")
+    assert outline(recorded) == [(0, "abs", "cpu", "reference"), (1, "copy", "cpu -> box", None)]
+    assert "fallback from box" in str(recorded)
+
+
+def test_an_error_is_recorded_and_the_trace_goes_on():
+    with trace() as recorded:
+        with pytest.raises(placeops.InvalidArgumentError):
+            run_op("gather", A, [5])
+        run_op("abs", A)
+    assert [event.error for event in recorded.events] == ["InvalidArgumentError", None]
+
+
+def test_traces_nest_and_keep_to_their_thread():
+    with trace() as outer:
+        run_op("abs", A)
+        with trace() as inner:
+            run_op("exp", A)
+            other = threading.Thread(target=run_op, args=("tanh", A))
+            other.start()
+            other.join()
+    assert [[event.name for event in each.events] for each in (outer, inner)] == [
+        ["abs", "exp"],
+        ["exp"],
+    ]
+
+
+def test_chrome_trace(tmp_path):
+    with trace() as recorded:
+        run_op("mul", A, A, variant="composite")
+    recorded.save(tmp_path / "trace.json")
+    outer, inner = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert (outer["name"], outer["ph"], inner["name"]) == ("mul", "X", "matmul")
+    assert inner["args"]["outputs"] == "float32[2,2]"
+    assert outer["ts"] <= inner["ts"] <= outer["ts"] + outer["dur"]
