@@ -5,16 +5,19 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
 
-.PHONY: demo test test-peers lint bench
+.PHONY: demo test test-peers test-seeds lint bench
 
 demo: $(VENV)/has-package
 	$(BIN)/placeops demo
 
 test: $(VENV)/has-test $(VENV)/has-nvrtc
-	$(PYTEST) -m "not peers" $(ARGS)
+	$(PYTEST) -m "not peers and not seeds" $(ARGS)
 
 test-peers: $(VENV)/has-test $(VENV)/has-peers
 	$(PYTEST) -m peers --require torch --require paddle $(ARGS)
+
+test-seeds: $(VENV)/has-test
+	$(PYTEST) -m seeds $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check

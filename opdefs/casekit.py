@@ -70,12 +70,33 @@ def toward_limit(recipe: Recipe, power: float) -> Recipe:
     return lambda rng, dtype: recipe(rng, dtype) * float(float_info(dtype).max) ** power
 
 
-def summation_growth(terms: int) -> float:
+def random_size(rng: Any, most: int) -> int:
+    """For `fuzz`: small sizes as often as large ones, often beside a power of two, rarely 0."""
+    if rng.random() < 0.02:
+        return 0
+    size = int((most + 1) ** rng.random())
+    return (
+        min(most, max(1, 2 ** size.bit_length() + int(rng.integers(-1, 2))))
+        if rng.random() < 0.3
+        else size
+    )
+
+
+def random_shape(rng: Any, rank: int, most_elements: int) -> tuple[int, ...]:
+    return tuple(random_size(rng, int(most_elements ** (1 / rank))) for _ in range(rank))
+
+
+def one_of(rng: Any, *choices: Any) -> Any:
+    return choices[rng.integers(len(choices))]
+
+
+def summation_growth(terms: int, distinct: int | None = None) -> float:
     """How the rounding error of a sum of like signs grows, in the worst sound order: one by one.
 
-    Each partial sum rounds independently, so the errors add like a random walk.
+    Different terms round independently, so their errors add like a random walk. Equal terms round
+    the same way each time, so with few `distinct` values the growth is nearly linear.
     """
-    return math.sqrt(terms) / 16
+    return terms / math.sqrt(max(min(terms, distinct or terms), 1)) / 16
 
 
 def sum_error_scale(terms: Array, axis: Any, *, keepdims: bool = False) -> Array:

@@ -29,9 +29,12 @@ from .casekit import (
     hard,
     invalid,
     normal,
+    one_of,
     ordinary,
     planted,
     ragged,
+    random_shape,
+    random_size,
     summation_growth,
     toward_limit,
     uniform,
@@ -124,6 +127,13 @@ _GRAD_CASES = [
 ]
 # fmt: on
 
+
+def _fuzz(rng: Any) -> dict[str, Any]:
+    rows, row = random_size(rng, 100), random_shape(rng, rng.integers(1, 4), 1200)
+    x = normal(rows, *row, mean=one_of(rng, 0, 2), std=one_of(rng, 1, 0.01, 100))
+    return {"x": x, "y": normal(one_of(rng, rows, 1), *row, mean=one_of(rng, 0, 2))}
+
+
 register_op(
     "cos_sim",
     doc="out = x·y / (‖x‖ ‖y‖) for each row, where a row is all axes but the first.",
@@ -135,7 +145,8 @@ register_op(
     dtypes=FLOAT_DTYPES,
     infer_shape=infer_shape,
     cases=_CASES,
-    accuracy=Accuracy(_error_scale),
+    fuzz=_fuzz,
+    accuracy=Accuracy(_error_scale, bounds={"out": (-1, 1)}),
     gradient=Gradient(
         doc="x_grad = out_grad * (y / (‖x‖ ‖y‖) - out * x / ‖x‖²), and y_grad likewise.",
         of=["out"],

@@ -26,7 +26,20 @@ from placeops.registry import (
     sizes_agree,
 )
 
-from .casekit import empty, full, hard, invalid, normal, ordinary, planted, ragged, toward_limit
+from .casekit import (
+    empty,
+    full,
+    hard,
+    invalid,
+    normal,
+    one_of,
+    ordinary,
+    planted,
+    ragged,
+    random_shape,
+    random_size,
+    toward_limit,
+)
 
 
 def _square_shape(name: str, matrices: TensorMeta) -> Shape:
@@ -152,6 +165,12 @@ _GRAD_CASES = [
 ]
 # fmt: on
 
+
+def _fuzz(rng: Any) -> dict[str, Any]:
+    batch, size = random_shape(rng, rng.integers(3), 40), random_size(rng, 48)
+    return {"x": normal(*batch, size, size, mean=one_of(rng, 0, 3)), "uplo": one_of(rng, "L", "U")}
+
+
 register_op(
     "eigvalsh",
     doc="The eigenvalues and eigenvectors of Hermitian matrices, given by one triangle.",
@@ -169,6 +188,7 @@ register_op(
     dtypes=("float32", "float64", *COMPLEX_DTYPES),
     infer_shape=infer_shape,
     cases=_CASES,
+    fuzz=_fuzz,
     accuracy=Accuracy(_error_scale, unique_form={"eigenvectors": _residual_and_overlap}),
     gradient=Gradient(
         doc="x_grad = V diag(eigenvalues_grad) Vᴴ, the full Hermitian matrix whatever uplo is.",

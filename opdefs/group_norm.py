@@ -33,9 +33,12 @@ from .casekit import (
     hard,
     invalid,
     normal,
+    one_of,
     ordinary,
     planted,
     ragged,
+    random_shape,
+    random_size,
     sum_error_scale,
     summation_growth,
     toward_limit,
@@ -75,7 +78,7 @@ class _Grouped:
         batch, channels, *spatial = self.channels_first
         self.shape = (batch, call.groups, channels // call.groups, math.prod(spatial))
         self.count = max(self.shape[2] * self.shape[3], 1)
-        self.growth = 1 + summation_growth(self.count)
+        self.growth = 1 + summation_growth(self.count, distinct=np.unique(call.x).size)
         self.rstd = 1 / np.sqrt(call.variance + call.epsilon)[..., None, None]
         # xn is off by eps relative to itself, and by eps absolutely through the mean.
         self.xn = np.abs(self.split(call.x) - call.mean[..., None, None]) * self.rstd + 1
@@ -191,6 +194,26 @@ _GRAD_CASES = [
 ]
 # fmt: on
 
+
+def _fuzz(rng: Any) -> dict[str, Any]:
+    batch, groups, layout = (
+        random_size(rng, 4),
+        1 + random_size(rng, 7),
+        one_of(rng, "NCHW", "NHWC"),
+    )
+    channels, spatial = groups * random_size(rng, 20), random_shape(rng, rng.integers(4), 600)
+    shape = (batch, channels, *spatial) if layout == "NCHW" else (batch, *spatial, channels)
+    affine = {name: recipe for name, recipe in _affine(channels).items() if rng.random() < 0.7}
+    x = normal(*shape, mean=one_of(rng, 0, 1, -100), std=one_of(rng, 1, 0.1, 30))
+    return {
+        "x": x,
+        **affine,
+        "groups": groups,
+        "epsilon": one_of(rng, 1e-5, 1e-3, 1),
+        "data_layout": layout,
+    }
+
+
 register_op(
     "group_norm",
     doc="y = (x - mean) / sqrt(variance + epsilon) * scale + bias, over groups of channels.",
@@ -221,7 +244,8 @@ register_op(
     dtypes=FLOAT_DTYPES,
     infer_shape=infer_shape,
     cases=_CASES,
-    accuracy=Accuracy(_error_scale),
+    fuzz=_fuzz,
+    accuracy=Accuracy(_error_scale, bounds={"variance": (0, math.inf)}),
     gradient=Gradient(
         doc="With xn the normalised x and g = y_grad * scale: "
         "x_grad = (g - mean(g) - xn * mean(g * xn)) / sqrt(variance + epsilon).",

@@ -2,6 +2,7 @@
 
 import math
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,7 @@ from .casekit import (
     planted,
     product_error_scale,
     ragged,
+    random_shape,
     uniform,
 )
 
@@ -95,6 +97,13 @@ _GRAD_CASES = [
 ]
 # fmt: on
 
+
+def _fuzz(rng: Any) -> dict[str, Any]:
+    rows, terms, columns = (random_shape(rng, rng.integers(1, 3), 150) for _ in range(3))
+    splits = {"x_num_col_dims": len(rows), "y_num_col_dims": len(terms)}
+    return {"x": normal(*rows, *terms), "y": normal(*terms, *columns), **splits}
+
+
 register_op(
     "mul",
     aliases=["matmul_with_flatten"],
@@ -111,6 +120,7 @@ register_op(
     dtypes=FLOAT_DTYPES,
     infer_shape=infer_shape,
     cases=_CASES,
+    fuzz=_fuzz,
     accuracy=Accuracy(_error_scale),
     gradient=Gradient(
         doc="x_grad = out_grad yᵀ and y_grad = xᵀ out_grad, on the flattened matrices.",

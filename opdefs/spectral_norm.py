@@ -30,9 +30,11 @@ from .casekit import (
     hard,
     invalid,
     normal,
+    one_of,
     ordinary,
     planted,
     ragged,
+    random_shape,
     toward_limit,
     uniform,
 )
@@ -129,6 +131,15 @@ _GRAD_CASES = [
 ]
 # fmt: on
 
+
+def _fuzz(rng: Any) -> dict[str, Any]:
+    shape = random_shape(rng, rng.integers(2, 5), 40_000)
+    dim = int(rng.integers(len(shape)))
+    vectors = _vectors(shape[dim], product(shape[:dim] + shape[dim + 1 :]))
+    attrs = {"dim": dim, "power_iters": rng.integers(4), "eps": one_of(rng, 1e-12, 0, 0.1)}
+    return {"weight": normal(*shape, std=one_of(rng, 1, 0.02)), **vectors, **attrs}
+
+
 register_op(
     "spectral_norm",
     doc="out = weight / sigma, where sigma = uᵀWv after power iteration from u and v.",
@@ -150,6 +161,7 @@ register_op(
     dtypes=FLOAT_DTYPES,
     infer_shape=infer_shape,
     cases=_CASES,
+    fuzz=_fuzz,
     accuracy=Accuracy(_error_scale),
     gradient=Gradient(
         doc="Iterates, then holds u and v constant: "

@@ -2,7 +2,7 @@
 
 import keyword
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from .attrs import Attr
@@ -31,6 +31,7 @@ def register_op(
     key: str | None = None,
     gradient: Gradient | None = None,
     cases: Sequence[Case] = (),
+    fuzz: Callable[[Any], Mapping[str, Any]] | None = None,
     accuracy: Accuracy | None = None,
     aliases: Sequence[str] = (),
     returns_view: bool = False,
@@ -43,7 +44,8 @@ def register_op(
     with dtypes and attributes already checked. It refuses bad shapes with `require`, and returns
     a shape, a TensorMeta or None per output. A shape takes the dtype that its Output declares,
     and so does the cotangent of that output. No output may share an input's memory, unless the op
-    `returns_view`.
+    `returns_view`. `fuzz(rng)` gives the arguments of a random case; without it, the checker
+    resizes the op's own cases.
     """
     for field, items, kind in [
         ("inputs", inputs, Input),
@@ -72,6 +74,7 @@ def register_op(
         infer_shape=infer_shape,
         aliases=tuple(aliases),
         returns_view=returns_view,
+        fuzz=fuzz,
         gradient=gradient,
         cases=tuple(cases),
         accuracy=accuracy or Accuracy(),

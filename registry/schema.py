@@ -57,7 +57,7 @@ class Gradient:
     override: Mapping[str, Any] = field(default_factory=dict)
     """Attributes that `vjp` changes, to go with `substitute`."""
     project: Mapping[str, Callable[[Array], Array]] = field(default_factory=dict)
-    """Maps a perturbed input back into the op's domain, for finite differences."""
+    """For finite differences: a linear map from a step in an input to one in the op's domain."""
     cases: Sequence[Case] = ()
     """Cases beyond the forward op's valid ones, which it inherits."""
     accuracy: Accuracy = field(default_factory=Accuracy)
@@ -77,6 +77,7 @@ class OpDef:
     infer_shape: Callable[..., Any]
     aliases: tuple[str, ...] = ()
     returns_view: bool = False
+    fuzz: Callable[[Any], Mapping[str, Any]] | None = None
     gradient: Gradient | None = None
     forward: "OpDef | None" = None
     cases: tuple[Case, ...] = ()

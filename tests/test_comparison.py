@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import placeops
-from placeops.testing import Sample, assert_matches, assert_matches_differences, build_sample
+from placeops.testing import Expectation, Sample, assert_matches, build_sample
+from placeops.testing.differences import FiniteDifferences
 from tests.support import OPS, randn
 
 
@@ -46,9 +47,12 @@ def test_shape_and_dtype_must_agree(out):
 @pytest.mark.parametrize("name", [op for op in OPS if op.endswith("_grad")])
 def test_finite_differences_see_a_gradient_that_is_off_by_a_thousandth(name):
     sample = first_case(name)
+    differences = FiniteDifferences(Expectation(sample))
     for output, value in sample.run().items():
-        with pytest.raises(AssertionError, match="limit"):
-            assert_matches_differences(sample, {output: value * np.float32(1.001)})
+        ratios = [
+            differences.deviations({output: value * np.float32(k)})[0].ratio for k in (1, 1.001)
+        ]
+        assert ratios[0] <= 1 < ratios[1]
 
 
 def test_cases_are_seeded():

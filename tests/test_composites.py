@@ -19,10 +19,11 @@ from tests.support import OPS, Boxed, randn
 COMPOSITES = [op for op in OPS if op != "eigvalsh"]
 
 # A device that has these keeps every op, so they may shrink in a later release but never grow.
-ENOUGH = set(
-    "abs add cast conj div_no_nan divide equal full_like matmul maximum minimum multiply reduce_max "
-    "reduce_mean reduce_sum reshape sqrt subtract transpose where".split()
-)
+ENOUGH = {
+    *("abs", "add", "cast", "conj", "div_no_nan", "divide", "equal", "full_like", "matmul"),
+    *("maximum", "minimum", "multiply", "reduce_max", "reduce_mean", "reduce_sum", "reshape"),
+    *("sqrt", "subtract", "transpose", "where"),
+}
 
 
 @pytest.mark.parametrize("name", COMPOSITES)
@@ -51,13 +52,10 @@ def lend(primitive, dtype="float32"):
 
 def test_a_device_gains_ops_as_it_gains_primitives(box):
     a = randn(2, 2)
-    for ask in (
-        explain,
-        lambda *args, **kwargs: str(pytest.raises(NotFoundError, run_op, *args, **kwargs).value),
-    ):
-        assert "lacks full_like, matmul, reshape for float32" in ask(
-            "mul_grad", a, a, a, place="box"
-        )
+    lacking = "lacks full_like, matmul, reshape for float32"
+    assert lacking in explain("mul_grad", a, a, a, place="box")
+    with pytest.raises(NotFoundError, match=lacking):
+        run_op("mul_grad", a, a, a, place="box")
     for primitive in ("full_like", "matmul", "reshape"):
         lend(primitive)
     assert [kernel.name for kernel in list_kernels("mul", "box")] == ["default", "composite"]

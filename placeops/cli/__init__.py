@@ -8,9 +8,9 @@ from rich.console import Console
 
 import placeops
 
-from . import demo, info, ops
+from . import check, demo, info, ops, replay
 
-_COMMANDS = {"info": info, "ops": ops, "demo": demo}
+_COMMANDS = {"info": info, "ops": ops, "demo": demo, "check": check, "replay": replay}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     console = Console(markup=False, emoji=False, highlight=False)
     try:
         status: int = _COMMANDS[options.command].run(options, console)
-    except placeops.PlaceopsError as error:
+    except (placeops.PlaceopsError, OSError) as error:
         print(f"placeops: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -4,6 +4,8 @@ For each element, with eps the machine epsilon of the arithmetic (float32 for 16
 
     limit = half a unit in the output's last place
           + max(8 eps * the op's error scale, 4 * the reference's error in the same precision)
+
+The second term of the maximum may be at most 4 times the first.
 """
 
 import functools
@@ -17,6 +19,7 @@ import numpy as np
 from placeops.registry import (
     Array,
     DType,
+    NotFoundError,
     TensorMeta,
     compute_dtype,
     float_info,
@@ -100,7 +103,10 @@ class Expectation:
 
     @functools.cached_property
     def _same_precision(self) -> dict[str, Array]:
-        return self.sample.run(place="cpu", variant="reference")
+        try:
+            return self.sample.run(place="cpu", variant=self.sample.oracle)
+        except NotFoundError:  # the op has a reference only in float64
+            return self.exact
 
     def limit(self, name: str, *, analytic_only: bool = False) -> Array:
         """Judge the reference itself with `analytic_only`, or it would set its own limit."""
@@ -140,6 +146,11 @@ class Expectation:
             if meta is not None:
                 actual, exact = (self._unique(name, v) for v in (to_numpy(value), self.exact[name]))
                 limit = self.limit(name, analytic_only=analytic_only)
+                if name in self.sample.op.accuracy.bounds:
+                    low, high = self.sample.op.accuracy.bounds[name]
+                    outside = (actual < low) | (actual > high)
+                    exact = np.where(outside, np.clip(actual, low, high), exact)
+                    limit = np.where(outside, 0, limit)
                 found.append(worst_deviation(name, actual, exact, limit, meta.dtype))
         return found
 

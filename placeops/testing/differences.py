@@ -7,7 +7,7 @@ import numpy as np
 
 from placeops.registry import Array, require
 
-from .compare import Deviation, Expectation, require_within_limits, worst_deviation
+from .compare import Deviation, Expectation, worst_deviation
 from .samples import Sample, widen
 
 _ELEMENTS = 8
@@ -56,14 +56,16 @@ class FiniteDifferences:
         return positions, slopes, errors
 
     def _central(self, name: str, position: int, step: complex) -> tuple[float, float]:
-        ends, reached = [], []
-        for sign in (1, -1):
-            moved = self.forward.inputs[name].copy()
-            moved.flat[position] += sign * step
-            reached.append(moved.flat[position])
-            if name in self.gradient.project:
-                moved = self.gradient.project[name](moved)
-            ends.append(replace(self.forward, inputs={**self.forward.inputs, name: moved}).exact())
+        array, unit = self.forward.inputs[name], np.zeros_like(self.forward.inputs[name])
+        unit.flat[position] = step
+        # The step is the one that the floating-point sum really takes.
+        unit = (array + unit) - array
+        width = 2 * abs(unit.flat[position])
+        unit = self.gradient.project[name](unit) if name in self.gradient.project else unit
+        ends = [
+            replace(self.forward, inputs={**self.forward.inputs, name: moved}).exact()
+            for moved in (array + unit, array - unit)
+        ]
         change = size = 0.0
         for output, cotangent in self.cotangents.items():
             difference = ends[0][output] - ends[1][output]
@@ -71,7 +73,6 @@ class FiniteDifferences:
             size += np.abs(cotangent[difference != 0]).sum() * np.abs(ends[0][output]).max(
                 initial=0
             )
-        width = abs(reached[0] - reached[1])
         return change / width, 8 * float(np.finfo(np.float64).eps) * size / width
 
     def deviations(self, gradients: Mapping[str, Array]) -> list[Deviation]:
@@ -86,12 +87,3 @@ class FiniteDifferences:
             index = np.unravel_index(positions[worst.index[0]], value.shape)
             found.append(replace(worst, index=tuple(map(int, index))))
         return found
-
-
-def assert_matches_differences(sample: Sample, gradients: Mapping[str, Array]) -> None:
-    """Assert that a grad op's outputs are the slopes of its forward op."""
-    __tracebackhide__ = True
-    deviations = FiniteDifferences(Expectation(sample)).deviations(gradients)
-    if not deviations:
-        raise AssertionError(f"{sample.op.name}: there is no gradient to compare")
-    require_within_limits(f"{sample.op.name}, against finite differences", deviations)

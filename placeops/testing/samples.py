@@ -1,7 +1,7 @@
 """Turns an op's cases into concrete, seeded calls."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from placeops.registry import (
     Case,
     DType,
     Input,
+    NotFoundError,
     OpDef,
     TensorMeta,
     as_dtype,
@@ -20,6 +21,7 @@ from placeops.registry import (
     get_op,
     infer_shape,
     is_inexact,
+    list_kernels,
     run_op,
     to_numpy,
 )
@@ -66,7 +68,25 @@ class Sample:
 
     def exact(self) -> dict[str, Array]:
         """The outputs of cpu's reference kernel in float64."""
-        return self.widened().run(place="cpu", variant="reference")
+        if self.widened_dtype not in self.op.dtypes:
+            raise NotFoundError(
+                f"{self.op.name}: to be checked, it must also take {self.widened_dtype}."
+            )
+        return self.widened().run(place="cpu", variant=self.oracle)
+
+    @property
+    def widened_dtype(self) -> str:
+        return str(widen(np.empty(0, self.dtype)).dtype.name)
+
+    @property
+    def oracle(self) -> str:
+        """The cpu variant that is taken as right: "reference", or else the one ranked last."""
+        names = [k.name for k in list_kernels(self.op.name, "cpu") if k.dtype == self.widened_dtype]
+        return "reference" if "reference" in names or not names else names[-1]
+
+    def without(self, absent: Collection[str]) -> "Sample":
+        inputs = {name: array for name, array in self.inputs.items() if name not in absent}
+        return replace(self, inputs=inputs, origin=self.origin and self.origin.without(absent))
 
 
 def widen(array: Array) -> Array:
@@ -79,10 +99,6 @@ def widen(array: Array) -> Array:
 def round_to(array: Array, dtype: DType) -> Array:
     with np.errstate(all="ignore"):
         return np.asarray(array).astype(dtype)
-
-
-def case_id(op: str, dtype: str, case: Case) -> str:
-    return f"{op}/{dtype}/{case.name}"
 
 
 def cases_for(op: OpDef, dtype: str) -> Iterator[Case]:
@@ -113,10 +129,22 @@ def build_sample(op: OpDef, case: Case, dtype: str, seed: int = 0) -> Sample:
         return call_of(op, case.arguments)
 
     origin = call_of(op.forward, case.arguments)
-    derived: dict[str, Any] = dict(origin.inputs)
-    for (name, value), meta in zip(origin.exact().items(), origin.infer().values(), strict=True):
-        if meta is not None:
-            derived[name] = round_to(value, meta.dtype)
-            derived[f"{name}_grad"] = normal(*meta.shape)
+    cotangents = {
+        f"{name}_grad": normal(*meta.shape)
+        for name, meta in origin.infer().items()
+        if meta and f"{name}_grad" in op.input_names
+    }
     given = {name: value for name, value in case.arguments.items() if name not in origin.inputs}
-    return replace(call_of(op, derived | given), origin=origin)
+    return gradient_sample(op, origin, call_of(op, cotangents | given).inputs)
+
+
+def gradient_sample(op: OpDef, origin: Sample, given: Mapping[str, Array]) -> Sample:
+    """The call of a grad op that follows a forward call. `given` has at least the cotangents."""
+    metas, known = origin.infer(), dict(origin.inputs)
+    for name, value in origin.exact().items():
+        if (meta := metas[name]) is not None:
+            known[name] = round_to(value, meta.dtype)
+    known |= given
+    return Sample(
+        op, {name: known[name] for name in op.input_names if name in known}, origin.attrs, origin
+    )

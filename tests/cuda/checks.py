@@ -10,7 +10,7 @@ import numpy as np
 import placeops
 from placeops import run_op, to_numpy, to_place
 from placeops.registry import get_backend
-from placeops.testing import Sample, assert_matches, build_sample, cases_for
+from placeops.testing import Sample, assert_matches, build_sample, cases_for, check_backend
 from tests.support import OPS, checked, checked_gradient, randn
 
 
@@ -22,9 +22,15 @@ def each_sample(place, dtypes=None, kinds=("ordinary", "ragged", "hard", "empty"
             yield from (build_sample(op, case, kernel.dtype) for case in cases)
 
 
+def every_kernel_passes_the_check(place):
+    report = check_backend(place, complete=True)
+    assert report.ok, report
+
+
 def fused_kernels_on_their_cases(place, dtypes=None):
+    """Values alone, which is enough under a sanitizer or another schedule."""
     for sample in each_sample(place, dtypes):
-        assert_matches(sample, sample.run(place=place), analytic_only=True)
+        assert_matches(sample, sample.run(place=place))
 
 
 def both_ways(place, op, shapes, dtype, **attrs):
@@ -76,11 +82,6 @@ def strided_device_arrays(place):
     x = randn(6, 4, 5)
     result = run_op("group_norm", to_place(x, place).swapaxes(0, 1)[:, ::-1], groups=2)
     assert_matches(Sample.of("group_norm", x.swapaxes(0, 1)[:, ::-1], groups=2), result._asdict())
-
-
-def results_repeat(place):
-    for sample in each_sample(place, ["float32"], ["ragged"]):
-        np.testing.assert_equal(sample.run(place=place), sample.run(place=place))
 
 
 def above_two_billion_elements(place):
@@ -156,7 +157,6 @@ ANYWHERE = [
     every_launch_geometry,
     views_at_any_address,
     strided_device_arrays,
-    results_repeat,
     every_gpu_keeps_its_own_results,
 ]
 ON_A_GPU = [

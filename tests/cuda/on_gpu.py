@@ -39,7 +39,7 @@ PARTS = {
 
 def run_checks(which, place=PLACE):
     if which == "all":
-        chosen = [checks.fused_kernels_on_their_cases, *checks.ANYWHERE, *checks.ON_A_GPU]
+        chosen = [checks.every_kernel_passes_the_check, *checks.ANYWHERE, *checks.ON_A_GPU]
     else:
         chosen = [checks.every_launch_geometry, checks.views_at_any_address]
     failures = 0

@@ -87,7 +87,7 @@ def test_it_is_strict(place):
         with pytest.raises(InvalidArgumentError, match=f"{name}: .*{words}"):
             NpuOpRunner(name, inputs, outputs, attrs)
     with pytest.raises(NotFoundError, match="Did you mean 'AddV2'"):
-        NpuOpRunner("Add", [row, row], [row])
+        NpuOpRunner("addv2", [row, row], [row])
 
 
 @pytest.mark.parametrize("dtype", ["float64", "complex64", "bfloat16"])

@@ -1,51 +1,28 @@
-"""Every kernel of every place, on the cases that its op carries."""
+"""Every kernel of every place passes the public checker."""
 
 import pytest
 
 import placeops
-from placeops.testing import (
-    assert_matches,
-    assert_matches_differences,
-    build_sample,
-    case_id,
-    cases_for,
-)
-from tests.support import OPS, kernels_on
+from placeops.testing import check_backend
+from tests.support import OPS
+
+PRIMITIVES = [op for op in placeops.list_ops() if op not in OPS]
 
 
-def samples(place, name, kinds):
-    op = placeops.get_op(name)
-    found = [
-        (kernel, case, build_sample(op, case, kernel.dtype))
-        for kernel in kernels_on(place, name)
-        for case in cases_for(op, kernel.dtype)
-        if case.kind in kinds
-    ]
-    assert found
-    return found
+@pytest.mark.parametrize("ops", [*([op] for op in OPS), PRIMITIVES], ids=[*OPS, "primitives"])
+def test_check(place, ops):
+    report = check_backend(place, ops, fuzz=2, complete=not place.startswith("npu"))
+    assert report.ok, report
 
 
-@pytest.mark.parametrize("op", OPS)
-@pytest.mark.parametrize("kind", ["ordinary", "ragged", "hard", "empty"])
-def test_values_match_float64(place, op, kind):
-    for kernel, case, sample in samples(place, op, [kind]):
-        print(case_id(op, kernel.dtype, case), kernel.name)
-        assert_matches(sample, sample.run(place=place, variant=kernel.name), analytic_only=True)
+@pytest.mark.places("npu")
+def test_the_npu_has_each_op_in_its_dtypes(place):
+    expected = {(op, "float32") for op in OPS} | {(op, "float16") for op in OPS if "eig" not in op}
+    assert {(k.op, k.dtype) for k in placeops.list_kernels(device=place) if k.op in OPS} == expected
 
 
-@pytest.mark.parametrize("op", [name for name in OPS if name.endswith("_grad")])
-def test_gradients_match_finite_differences(place, op):
-    for kernel, case, sample in samples(place, op, ["ordinary", "ragged"]):
-        print(case_id(op, kernel.dtype, case), kernel.name)
-        assert_matches_differences(sample, sample.run(place=place, variant=kernel.name))
-
-
-@pytest.mark.parametrize("op", OPS)
-def test_invalid_cases_are_refused(place, op):
-    for _, case, sample in samples(place, op, ["invalid"]):
-        with pytest.raises(placeops.InvalidArgumentError) as caught:
-            sample.run(place=place)
-        message = str(caught.value)
-        assert message.startswith(f"{op}: ")
-        assert case.error in message
-        assert len(message.splitlines()) <= 5
+@pytest.mark.seeds
+@pytest.mark.parametrize("seed", range(1, 21))
+def test_no_false_alarm(place, seed):
+    report = check_backend(place, seed=seed, fuzz=1)
+    assert report.ok, report

@@ -16,7 +16,7 @@ from placeops import (
     vjp,
 )
 from placeops.opdefs.casekit import normal, ordinary
-from placeops.testing import assert_matches_differences, build_sample
+from placeops.testing import check_backend
 from tests.support import Boxed, checked_gradient, randn
 
 AXPY = {
@@ -47,9 +47,9 @@ def test_a_user_op_runs_with_its_gradient(axpy):
 
 
 def test_a_user_op_is_tested_on_its_own_cases(axpy):
-    grad = placeops.get_op("axpy_grad")
-    sample = build_sample(grad, grad.cases[0], "float32")
-    assert_matches_differences(sample, sample.run())
+    report = check_backend("cpu", ["axpy", "axpy_grad"], fuzz=2)
+    assert report.ok, report
+    assert len(report.results) == 2 * 2 * 3
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ class OpenClEngine:
         self._kernels = {kernel.function_name: kernel for kernel in program.all_kernels()}
         # A kernel object holds its arguments, so setting them and launching must be one step.
         self._launching = threading.Lock()
-        self._arguments_set: dict[str, object] = {}
+        self._typed: set[str] = set()
 
     def allocate(self, size: int) -> Buffer:
         try:
@@ -57,15 +57,15 @@ class OpenClEngine:
         kernel, size = self._kernels[name], (-(-items // _GROUP_SIZE) * _GROUP_SIZE,)
         packed = [value.tobytes() for value in (np.int64(items), *scalars)]
 
+        if name not in self._typed:  # or pyopencl tries each possible type in turn, at every launch
+            with self._launching:
+                types = [np.dtype((np.void, len(value))) for value in packed]
+                kernel.set_scalar_arg_dtypes([None] * (kernel.num_args - len(types)) + types)
+                self._typed.add(name)
+
         def launch(*buffers: Buffer) -> None:
             with self._launching:
-                if self._arguments_set.get(name) is not packed:
-                    for position, value in enumerate(packed, len(buffers)):
-                        kernel.set_arg(position, value)
-                    self._arguments_set[name] = packed
-                for position, buffer in enumerate(buffers):
-                    kernel.set_arg(position, buffer)
-                cl.enqueue_nd_range_kernel(self._queue, kernel, size, (_GROUP_SIZE,))
+                kernel(self._queue, size, (_GROUP_SIZE,), *buffers, *packed)
 
         return launch if items else lambda *_: None
 

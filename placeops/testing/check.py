@@ -1,0 +1,129 @@
+"""`check_backend`: every kernel of a place on every case, and the same as pytest parameters."""
+
+import contextlib
+import os
+import unittest
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from placeops.registry import Place, open_place, parse_place, require
+
+from .files import read_known_failures
+from .imports import import_modules
+from .isolation import IsolatedRunner
+from .jobs import Job, Scope, matches
+from .report import Report, Result
+from .runner import Runner, judge
+from .saved import load_case
+from .trial import Oracle, Trial
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+def check_backend(
+    place: str | Place,
+    ops: Sequence[str] | None = None,
+    dtypes: Sequence[Any] | None = None,
+    *,
+    cases: Sequence[str] | None = None,
+    seed: int = 0,
+    fuzz: int = 0,
+    complete: bool = False,
+    known_failures: PathLike | None = None,
+    save_to: PathLike | None = None,
+    imports: Sequence[str] = (),
+    isolate: bool = False,
+    timeout: float = 300,
+    progress: Callable[[list[Job]], Iterable[Job]] = iter,
+) -> Report:
+    """Check every kernel variant of a place.
+
+    Args:
+        cases: Only the cases with these ids, which may hold * and ?.
+        seed: Other values for the same cases.
+        fuzz: How many random cases to add for each op and dtype.
+        complete: Whether a missing kernel is a failure.
+        known_failures: A file of ids that are expected to fail.
+        save_to: A folder for a shrunk input of each failure.
+        imports: Modules or .py files that register back ends or ops.
+        isolate: Run kernels in a child process, which may crash or take `timeout` seconds over a
+            call. It knows only entry points and `imports`, not what this process has registered.
+        progress: Wraps the list of jobs, as a progress bar does.
+    """
+    for name, value in (("seed", seed), ("fuzz", fuzz)):
+        require(
+            isinstance(value, int) and value >= 0, f"{name} must be an integer >= 0, got {value!r}."
+        )
+    require(timeout > 0, f"timeout must be above 0, got {timeout!r}.")
+    import_modules(imports)
+    known, scope, target = (
+        read_known_failures(known_failures),
+        Scope(place, ops, dtypes),
+        parse_place(place),
+    )
+    report = Report(str(target), open_place(target), complete=complete)
+    report.missing = scope.missing() if cases is None else []
+    runner = IsolatedRunner(report.place, imports, timeout) if isolate else Runner(report.place)
+    with contextlib.closing(runner):
+        for job in progress(scope.jobs(cases, seed=seed, fuzz=fuzz)):
+            result = runner.run(job)
+            if result.status == "failed" and any(matches(job, pattern) for pattern in known):
+                result.status = "known"
+            elif result.status == "failed" and save_to is not None:
+                result.saved = runner.save(job, result.check, save_to)
+            report.results.append(result)
+    for pattern in known:
+        statuses = {result.status for result in report.results if matches(result.job, pattern)}
+        if statuses - {"unsupported"} == {"passed"}:
+            report.fixed.append(pattern)
+    return report
+
+
+def replay(path: PathLike, place: str | Place | None = None, variant: str | None = None) -> Result:
+    """Run a saved case again, by default on the place and variant that it failed on."""
+    saved = load_case(path)
+    target, sample = parse_place(place or saved.place), saved.sample
+    open_place(target)
+    job = Job(
+        sample.op.name, sample.dtype.name, variant or saved.variant, saved.id.rpartition("/")[2]
+    )
+    return judge(job, Trial(str(target), job.variant), Oracle(sample, saved.kind))
+
+
+@dataclass(frozen=True)
+class PytestCase:
+    runner: Runner
+    job: Job
+
+    def check(self) -> None:
+        __tracebackhide__ = True
+        result = self.runner.run(self.job)
+        if result.status == "unsupported":
+            raise unittest.SkipTest("the kernel does not support this case")
+        if result.status == "failed":
+            raise AssertionError(str(result))
+
+
+def pytest_cases(
+    place: str | Place,
+    ops: Sequence[str] | None = None,
+    dtypes: Sequence[Any] | None = None,
+    *,
+    known_failures: PathLike | None = None,
+) -> list[Any]:
+    """Parameters for a test that calls `case.check()`. A known failure is an expected one."""
+    import pytest
+
+    runner, known = Runner(str(parse_place(place))), read_known_failures(known_failures)
+    jobs = Scope(place, ops, dtypes).jobs()
+    require(jobs, f"{place} has no kernel to check.")
+
+    def marks(job: Job) -> list[Any]:
+        # Only an exact id promises that this very case fails.
+        listed = (pattern for pattern in known if matches(job, pattern))
+        return [
+            pytest.mark.xfail(reason=f"listed as {each}", strict=each == job.id) for each in listed
+        ]
+
+    return [pytest.param(PytestCase(runner, job), id=job.id, marks=marks(job)) for job in jobs]

@@ -1,0 +1,144 @@
+"""Runs jobs in a child process, so that a kernel that crashes or hangs costs only its own case.
+
+The two speak JSON lines over the child's standard input and output. It is started afresh, not
+forked, since OpenCL and CUDA do not survive a fork.
+"""
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import IO, Any
+
+from placeops.registry import BackendUnavailableError, PlaceopsError, open_place, parse_place
+
+from .imports import import_modules
+from .jobs import Job
+from .report import Result
+from .runner import Runner
+
+_START_SECONDS = 300
+_CHILD = "import json, sys; sys.path[:] = json.loads(input()); from {} import serve; serve()"
+
+
+class _ChildLostError(Exception):
+    pass
+
+
+def _forward(lines: IO[str], messages: "queue.SimpleQueue[Any]") -> None:
+    with lines:
+        for line in lines:
+            with contextlib.suppress(ValueError):  # printed at start-up, or cut short by a crash
+                messages.put(json.loads(line)["placeops"])
+    messages.put(None)
+
+
+class IsolatedRunner:
+    def __init__(self, place: str, imports: Sequence[str], timeout: float) -> None:
+        self.place, self.imports, self.timeout = place, list(imports), timeout
+        self._child: Any = None
+
+    def _start(self) -> None:
+        command = [sys.executable, "-c", _CHILD.format(__name__)]
+        self._child = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+        self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        threading.Thread(
+            target=_forward, args=(self._child.stdout, self._messages), daemon=True
+        ).start()
+        self._child.stdin.write(json.dumps(list(map(str, sys.path))) + "\n")
+        try:
+            problem = self._ask([self.place, self.imports], _START_SECONDS)
+        except _ChildLostError as error:
+            problem = str(error)
+        if problem:
+            self.close()
+            raise BackendUnavailableError(
+                f"a new process cannot use {self.place}; import what registers it.\n{problem}"
+            )
+
+    def _ask(self, request: Any, timeout: float) -> Any:
+        with contextlib.suppress(OSError):  # if it has died, the end of its output says so
+            self._child.stdin.write(json.dumps(request) + "\n")
+            self._child.stdin.flush()
+        step = ""
+        while True:
+            try:
+                message = self._messages.get(timeout=timeout)
+            except queue.Empty:
+                self.close()
+                raise _ChildLostError(f"{step}no answer within {timeout:g} seconds") from None
+            if message is None:
+                status = self._child.wait()
+                self.close()
+                how = (
+                    f"was killed ({signal.strsignal(-status)})"
+                    if status < 0
+                    else f"exited with status {status}"
+                )
+                raise _ChildLostError(f"{step}the process {how}")
+            if "step" not in message:
+                return message["reply"]
+            step = message["step"] and f"{message['step']}: "
+
+    def _call(self, *request: Any) -> Any:
+        if self._child is None:
+            self._start()
+        return self._ask(request, self.timeout)
+
+    def run(self, job: Job) -> Result:
+        try:
+            result = Result(**self._call("run", job))
+        except _ChildLostError as error:
+            return Result(*job, "failed", None, "crash", str(error))
+        return result
+
+    def save(self, job: Job, check: str | None, folder: str | os.PathLike[str]) -> str | None:
+        if check != "crash":
+            with contextlib.suppress(_ChildLostError):
+                saved: str | None = self._call("save", job, check, os.fspath(folder))
+                return saved
+        return Runner(self.place).save(
+            job, None, folder
+        )  # as it is, which runs no kernel of theirs
+
+    def close(self) -> None:
+        child, self._child = self._child, None
+        if child is not None:
+            child.kill()
+            child.wait()
+            with contextlib.suppress(OSError):
+                child.stdin.close()
+
+
+def serve() -> None:
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # what a kernel prints must not reach the parent as a reply
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the run
+
+    def send(**message: Any) -> None:
+        print("\n" + json.dumps({"placeops": message}), file=replies, flush=True)
+
+    place, imports = json.loads(input())
+    try:
+        import_modules(imports)
+        open_place(parse_place(place))
+    except PlaceopsError as error:
+        send(reply=str(error))
+        return
+    send(reply=None)
+    runner = Runner(place, lambda step: send(step=step))
+    for line in sys.stdin:
+        action, fields, *rest = json.loads(line)
+        send(
+            reply=asdict(runner.run(Job(*fields)))
+            if action == "run"
+            else runner.save(Job(*fields), *rest)
+        )

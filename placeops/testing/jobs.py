@@ -1,0 +1,107 @@
+"""What a check runs: one job per kernel variant and case, each with an id that reproduces it."""
+
+import fnmatch
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from placeops.registry import (
+    Case,
+    InvalidArgumentError,
+    NotFoundError,
+    OpDef,
+    as_dtype,
+    get_op,
+    list_kernels,
+    list_ops,
+    parse_place,
+    unknown_name,
+)
+
+from .fuzz import random_case
+from .samples import cases_for
+
+NO_CASES = "no-cases"
+"""Stands in for the cases of an op that has none, and fails."""
+_FUZZ = re.compile(r"fuzz-([0-9]{1,9})")
+_SEEDED = re.compile(r"(.*)@([0-9]{1,18})")
+
+
+class Job(NamedTuple):
+    op: str
+    dtype: str
+    variant: str
+    case: str
+    seed: int = 0
+
+    @property
+    def id(self) -> str:
+        return "/".join(self[:4]) + (f"@{self.seed}" if self.seed else "")
+
+    def find_case(self) -> Case:
+        op = get_op(self.op)
+        if fuzzed := _FUZZ.fullmatch(self.case):
+            return random_case(op, self.dtype, int(fuzzed[1]), self.seed)
+        for case in cases_for(op, self.dtype):
+            if case.name == self.case:
+                return case
+        raise NotFoundError(f"{op.name} declares no case for {self.dtype}, so nothing was checked.")
+
+
+def _as_list(names: Any) -> list[Any]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+class Scope:
+    """The ops and dtypes to check on a place."""
+
+    def __init__(self, place: Any, ops: Sequence[str] | None, dtypes: Sequence[Any] | None) -> None:
+        self.device = parse_place(place).device
+        self.ops = list(dict.fromkeys(map(get_op, list_ops() if ops is None else _as_list(ops))))
+        self.dtypes = None if dtypes is None else {as_dtype(each).name for each in _as_list(dtypes)}
+
+    def keys(self) -> Iterator[tuple[OpDef, str, list[str]]]:
+        """Each op and dtype, with the names of its variants."""
+        for op in self.ops:
+            kernels = list_kernels(op.name, self.device)
+            for dtype in op.dtypes:
+                if self.dtypes is None or dtype in self.dtypes:
+                    yield op, dtype, [kernel.name for kernel in kernels if kernel.dtype == dtype]
+
+    def missing(self) -> list[tuple[str, str]]:
+        return [(op.name, dtype) for op, dtype, variants in self.keys() if not variants]
+
+    def jobs(
+        self, patterns: Sequence[str] | None = None, *, seed: int = 0, fuzz: int = 0
+    ) -> list[Job]:
+        """Every job, or those whose ids match one of the patterns."""
+        if patterns is None:
+            return list(self._all(seed, [f"fuzz-{k}" for k in range(fuzz)]))
+        chosen: dict[Job, None] = {}
+        for pattern in map(str.strip, _as_list(patterns)):
+            seeded = _SEEDED.fullmatch(pattern)
+            text, own_seed = (seeded[1], int(seeded[2])) if seeded else (pattern, seed)
+            extra = {f"fuzz-{k}" for k in range(fuzz)} | {each[0] for each in _FUZZ.finditer(text)}
+            jobs = list(self._all(own_seed, sorted(extra)))
+            matching = [job for job in jobs if matches(job, text)]
+            if not matching:
+                near = unknown_name("case", text, [job._replace(seed=0).id for job in jobs]).split(
+                    "\n"
+                )
+                raise InvalidArgumentError(
+                    "\n".join([near[0], "An id is op/dtype/variant/case.", *near[2:]])
+                )
+            chosen |= dict.fromkeys(matching)
+        return list(chosen)
+
+    def _all(self, seed: int, fuzzed: list[str]) -> Iterator[Job]:
+        for op, dtype, variants in self.keys():
+            names = [case.name for case in cases_for(op, dtype)]
+            for name in [*names, *fuzzed] if names else [NO_CASES]:
+                yield from (Job(op.name, dtype, variant, name, seed) for variant in variants)
+
+
+def matches(job: Job, pattern: str) -> bool:
+    """A pattern is an id, and may hold the wildcards * and ?. Without a seed it covers them all."""
+    ids = job.id, job._replace(seed=0).id
+    return any(fnmatch.fnmatchcase(each, pattern.replace("[", "[[]")) for each in ids)

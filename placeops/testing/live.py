@@ -1,0 +1,135 @@
+"""Checks on the user's own data."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from placeops.opdefs.casekit import normal
+from placeops.registry import (
+    Array,
+    NotFoundError,
+    Observer,
+    Place,
+    PlaceopsError,
+    get_op,
+    observe,
+    place_of,
+    require,
+    to_numpy,
+)
+
+from .compare import Expectation, require_within_limits
+from .differences import FiniteDifferences
+from .samples import Sample, gradient_sample, round_to
+
+
+def assert_parity(
+    op: str, /, *inputs: Any, places: Sequence[str | Place], **arguments: Any
+) -> None:
+    """Assert that each place's result is within the derived limits of the float64 reference."""
+    __tracebackhide__ = True
+    require(places and not isinstance(places, str), "places must be a list of at least one place.")
+    sample = Sample.of(op, *inputs, **arguments)
+    expectation, findings = Expectation(sample), []
+    for place in places:
+        deviations = expectation.deviations(sample.run(place=place))
+        findings += [
+            f"{sample.op.name} on {place}: {each}" for each in deviations if each.ratio > 1
+        ]
+    if findings:
+        raise AssertionError("\n".join(findings))
+
+
+def check_grad(
+    op: str,
+    /,
+    *inputs: Any,
+    place: str | Place | None = None,
+    variant: str | None = None,
+    **arguments: Any,
+) -> None:
+    """Assert that an op's gradient, for a random cotangent, matches float64 and finite differences.
+
+    It takes the forward call's arguments, and runs the grad op on `place`, or where they live.
+    """
+    __tracebackhide__ = True
+    origin = Sample.of(op, *inputs, **arguments)
+    if origin.op.gradient is None:
+        raise NotFoundError(f"{origin.op.name}: this op declares no gradient.")
+    if place is None:
+        given = (each for each in (*inputs, *arguments.values()) if getattr(each, "shape", ()))
+        place = next(map(place_of, given), "cpu")
+    rng, metas = np.random.default_rng(0), origin.infer()
+    cotangents = {
+        f"{name}_grad": round_to(normal(*meta.shape)(rng, meta.dtype), meta.dtype)
+        for name in origin.op.gradient.of
+        if (meta := metas[name]) is not None
+    }
+    sample = gradient_sample(get_op(f"{origin.op.name}_grad"), origin, cotangents)
+    expectation, gradients = Expectation(sample), sample.run(place=place, variant=variant)
+    require_within_limits(f"{sample.op.name} on {place}", expectation.deviations(gradients))
+    slopes = FiniteDifferences(expectation).deviations(gradients)
+    require_within_limits(f"{sample.op.name} on {place}, against finite differences", slopes)
+
+
+class DivergenceError(PlaceopsError, AssertionError):
+    """A live call is beyond its limit. `sample` holds its inputs."""
+
+    sample: Sample
+
+
+class Shadow(Observer):
+    """`checked` counts the calls compared, and `skipped` names ops that have no reference."""
+
+    def __init__(self) -> None:
+        self.checked = 0
+        self.skipped: set[str] = set()
+        self._within: list[str] = []
+
+    def on_call(self, plan: Any, inputs: tuple[Array, ...], proceed: Callable[[], Any]) -> Any:
+        __tracebackhide__ = True
+        op = plan.call.op
+        with observe(None):  # copied first, in case the kernel writes to them
+            given = {
+                name: to_numpy(x).copy()
+                for name, x in zip(op.input_names, inputs, strict=False)
+                if x is not None
+            }
+        self._within.append(op.name)
+        try:
+            result = proceed()
+        finally:
+            self._within.pop()
+        with observe(None):
+            self._compare(Sample(op, given, plan.call.attrs), plan, result)
+        return result
+
+    def _compare(self, sample: Sample, plan: Any, result: Any) -> None:
+        __tracebackhide__ = True
+        try:
+            expectation = Expectation(sample)
+        except NotFoundError:
+            self.skipped.add(sample.op.name)
+            return
+        self.checked += 1
+        outputs = {name: x for name, x in sample.op.unpack(result).items() if x is not None}
+        if beyond := [each for each in expectation.deviations(outputs) if each.ratio > 1]:
+            inside = f", inside {' > '.join(self._within)}" if self._within else ""
+            shapes = ", ".join(f"{name} {array.shape}" for name, array in sample.inputs.items())
+            error = DivergenceError(
+                f"{sample.op.name} diverges at call {self.checked}{inside}.\n"
+                f"It ran {plan.kernel}, with {shapes}.\n{max(beyond, key=lambda each: each.ratio)}"
+            )
+            error.sample = sample
+            raise error
+
+
+@contextlib.contextmanager
+def shadow() -> Iterator[Shadow]:
+    """Compare each call that this thread makes with the reference, and raise at the first that
+    diverges. Each is judged on its own inputs, so errors that were passed on do not count."""
+    watcher = Shadow()
+    with observe(watcher):
+        yield watcher

@@ -1,0 +1,176 @@
+"""The results of a check, and their JSON form."""
+
+import json
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from placeops.registry import InvalidArgumentError, reason_of
+
+from .files import read_text, require_format
+from .jobs import Job
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Result:
+    """One kernel on one case."""
+
+    op: str
+    dtype: str
+    variant: str
+    case: str
+    seed: int
+    status: str
+    """passed, failed, known (a listed failure) or unsupported (by the kernel's predicate)."""
+    ratio: float | None = None
+    """The worst error over its limit; None if nothing finite was compared."""
+    check: str = ""
+    """The check that failed."""
+    message: str = ""
+    saved: str | None = None
+    """The file for `placeops replay`."""
+
+    def __post_init__(self) -> None:
+        if self.ratio is not None and not math.isfinite(self.ratio):
+            self.ratio = None
+
+    @property
+    def job(self) -> Job:
+        return Job(self.op, self.dtype, self.variant, self.case, self.seed)
+
+    @property
+    def id(self) -> str:
+        return self.job.id
+
+    def __str__(self) -> str:
+        return (
+            f"{self.id} [{self.check}] {self.message}" if self.check else f"{self.id} {self.status}"
+        )
+
+
+@dataclass(repr=False)
+class Report:
+    place: str
+    description: str
+    results: list[Result] = field(default_factory=list)
+    missing: list[tuple[str, str]] = field(default_factory=list)
+    """Each (op, dtype) that has no kernel."""
+    fixed: list[str] = field(default_factory=list)
+    """Lines of the known-failure file whose cases all passed."""
+    complete: bool = False
+    """Whether what is missing counts as a failure."""
+
+    @property
+    def failures(self) -> list[Result]:
+        return [result for result in self.results if result.status == "failed"]
+
+    @property
+    def unserved(self) -> list[Result]:
+        """Cases that every variant declined."""
+        served = {(r.op, r.dtype, r.case) for r in self.results if r.status != "unsupported"}
+        return [r for r in self.results if (r.op, r.dtype, r.case) not in served]
+
+    @property
+    def checked_something(self) -> bool:
+        """Refusing an invalid call needs no kernel, so only a comparison counts."""
+        return any(r.status == "passed" and r.ratio is not None for r in self.results)
+
+    @property
+    def ok(self) -> bool:
+        incomplete = self.complete and (self.missing or self.unserved)
+        return self.checked_something and not self.failures and not incomplete
+
+    def summary(self) -> str:
+        counts = Counter(result.status for result in self.results)
+        parts = [f"{counts['passed']} passed", f"{counts['failed']} failed"]
+        extras = [
+            (counts["known"], "known to fail"),
+            (counts["unsupported"], "unsupported"),
+            (len(self.missing), "kernels missing"),
+            (len(self.fixed), "known failures now pass"),
+        ]
+        parts += [f"{count} {label}" for count, label in extras if count]
+        verdict = (
+            "ok"
+            if self.ok
+            else "NOT OK"
+            if self.checked_something or self.failures
+            else "NOT OK, no kernel passed a case"
+        )
+        return f"{self.place}: {verdict}; {', '.join(parts)}"
+
+    def __str__(self) -> str:
+        return "\n".join([*map(str, self.failures), self.summary()])
+
+    __repr__ = __str__  # so that `assert report.ok, report` reads well
+
+    def grid(self) -> tuple[list[str], dict[str, list["Cell | None"]]]:
+        """The dtypes, and for each op a cell per dtype; None where the op does not apply."""
+        cells: dict[tuple[str, str], Cell] = {key: Cell("missing") for key in self.missing}
+        for result in self.results:
+            cells.setdefault((result.op, result.dtype), Cell("unsupported")).add(result)
+        usual = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
+        present = {dtype for _, dtype in cells}
+        dtypes = [each for each in usual if each in present] + sorted(present - set(usual))
+        ops = sorted({op for op, _ in cells})
+        return dtypes, {op: [cells.get((op, dtype)) for dtype in dtypes] for op in ops}
+
+
+@dataclass
+class Cell:
+    """All results for one op and dtype."""
+
+    status: str
+    worst: float = 0.0
+    failed: int = 0
+    known: int = 0
+
+    def add(self, result: Result) -> None:
+        order = ["unsupported", "passed", "known", "failed"]
+        self.status = max(self.status, result.status, key=order.index)
+        self.worst = max(self.worst, result.ratio or 0.0)
+        self.failed += result.status == "failed"
+        self.known += result.status == "known"
+
+    def __str__(self) -> str:
+        labels = {
+            "passed": f"{self.worst:.2f}",
+            "failed": f"{self.failed} failed",
+            "known": f"{self.known} known",
+        }
+        return labels.get(self.status, self.status)
+
+
+def save_json(reports: Iterable[Report], path: str | os.PathLike[str]) -> None:
+    def as_data(report: Report) -> dict[str, Any]:
+        results = [{"id": result.id, **asdict(result)} for result in report.results]
+        return asdict(report) | {"ok": report.ok, "results": results}
+
+    document = {"format": FORMAT_VERSION, "reports": [as_data(report) for report in reports]}
+    Path(path).write_text(json.dumps(document, indent=1, allow_nan=False), encoding="utf-8")
+
+
+def load_json(path: str | os.PathLike[str]) -> list[Report]:
+    def as_report(*, ok: bool, results: list[Any], missing: list[Any], **fields: Any) -> Report:
+        rows = [
+            Result(**{key: value for key, value in each.items() if key != "id"}) for each in results
+        ]
+        return Report(results=rows, missing=[(op, dtype) for op, dtype in missing], **fields)
+
+    text = read_text(path)
+    try:
+        document = json.loads(text)
+        require_format(path, document, FORMAT_VERSION)
+        return [as_report(**each) for each in document["reports"]]
+    except InvalidArgumentError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InvalidArgumentError(
+            f"{path} is not a readable report.\n{reason_of(error)}"
+        ) from error

@@ -1,0 +1,81 @@
+"""Runs jobs in this process."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from placeops.registry import get_op, observe, reason_of
+
+from .jobs import Job
+from .report import Result
+from .samples import Sample, build_sample
+from .saved import SavedCase, save_case
+from .shrink import shrink
+from .trial import Fault, Oracle, Trial
+
+
+def judge(job: Job, trial: Trial, oracle: Oracle) -> Result:
+    try:
+        if not trial.supports(oracle.sample):
+            return Result(*job, "unsupported")
+        return Result(*job, "passed", trial.run(oracle))
+    except Fault as fault:
+        return Result(
+            *job, "failed", fault.worst.ratio if fault.worst else None, fault.check, str(fault)
+        )
+
+
+@dataclass
+class Runner:
+    place: str
+    announce: Callable[[str], None] = lambda step: None
+    _last: tuple[Job, Oracle] | None = field(default=None, init=False)
+
+    def _oracle(self, job: Job) -> Oracle:
+        """Variants of a case come one after another, and share it."""
+        key = job._replace(variant="")
+        if self._last is None or self._last[0] != key:
+            case = job.find_case()
+            self._last = (
+                key,
+                Oracle(build_sample(get_op(job.op), case, job.dtype, job.seed), case.kind),
+            )
+        return self._last[1]
+
+    def run(self, job: Job) -> Result:
+        trial = Trial(self.place, job.variant, self.announce)
+        try:
+            with observe(None):
+                oracle = self._oracle(job)
+                if oracle.kind != "invalid":
+                    return judge(job, trial, oracle)
+                trial.refuses(oracle.sample, job.find_case().error)
+        except Fault as fault:
+            return Result(*job, "failed", None, fault.check, str(fault))
+        except Exception as error:  # in the op's own case, reference or hooks, or in a refusal
+            return Result(*job, "failed", None, "exception", reason_of(error))
+        return Result(*job, "passed")
+
+    def save(self, job: Job, check: str | None, folder: str | os.PathLike[str]) -> str | None:
+        """Save a failed job's input, shrunk while it fails `check`, if it has a valid one."""
+        try:
+            oracle, trial = self._oracle(job), Trial(self.place, job.variant)
+            sample = oracle.sample.canonical()
+        except Exception:  # reported already, as the job's failure
+            return None
+        if oracle.kind == "invalid":
+            return None
+
+        def still_fails(smaller: Sample) -> bool:
+            try:
+                return judge(job, trial, Oracle(smaller, oracle.kind)).check == check
+            except Exception:  # the reference does not take it
+                return False
+
+        sample = sample if check is None else shrink(sample, still_fails)
+        return str(
+            save_case(SavedCase(job.id, self.place, job.variant, oracle.kind, sample), folder)
+        )
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,87 @@
+"""A failing call as an .npz file, with no pickle.
+
+Format 1: "about" is a JSON string. "inputs/NAME" are the op's inputs and, for a grad op,
+"origin/NAME" those of its forward call. bfloat16 is stored as uint16; "about" has every dtype.
+"""
+
+import hashlib
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from placeops.registry import InvalidArgumentError, as_dtype, get_op, is_bfloat16, reason_of
+
+from .files import require_format
+from .samples import Sample
+
+FORMAT_VERSION = 1
+
+
+class SavedCase(NamedTuple):
+    id: str
+    place: str
+    variant: str
+    kind: str
+    sample: Sample
+
+
+def save_case(case: SavedCase, folder: str | os.PathLike[str]) -> Path:
+    sample = case.sample.canonical()
+    groups = {"inputs": sample.inputs, "origin": sample.origin.inputs if sample.origin else {}}
+    arrays = {
+        f"{group}/{name}": x for group, inputs in groups.items() for name, x in inputs.items()
+    }
+    about = {
+        "format": FORMAT_VERSION,
+        **case._asdict(),
+        "op": sample.op.name,
+        "attrs": sample.attrs,
+    }
+    del about["sample"]
+    about["dtypes"] = {key: x.dtype.name for key, x in arrays.items()}
+    stored: dict[str, Any] = {
+        key: x.view(np.uint16) if is_bfloat16(x.dtype) else x for key, x in arrays.items()
+    }
+    # Ids hold users' names, so only safe characters reach the file system; a hash keeps them apart.
+    label = f"{case.place}/{case.id}"
+    stem = re.sub(r"[^A-Za-z0-9_]+", "-", label)[:120]
+    path = Path(folder) / f"{stem}-{hashlib.sha256(label.encode()).hexdigest()[:6]}.npz"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    np.savez_compressed(path, about=json.dumps(about), **stored)
+    return path
+
+
+def load_case(path: str | os.PathLike[str]) -> SavedCase:
+    try:
+        with open(path, "rb") as file:
+            if file.read(2) != b"PK":
+                raise ValueError("it is not an .npz file")
+            file.seek(0)
+            with np.load(file, allow_pickle=False) as stored:
+                about = json.loads(str(stored["about"]))
+                require_format(path, about, FORMAT_VERSION)
+                arrays = {
+                    key: stored[key].view(as_dtype(dtype)) for key, dtype in about["dtypes"].items()
+                }
+        fields = [str(about[key]) for key in ("id", "place", "variant", "kind")]
+        name, attrs = about["op"], dict(about["attrs"])
+    except InvalidArgumentError:
+        raise
+    except Exception as error:  # a damaged archive can fail in zipfile, zlib, NumPy or json
+        raise InvalidArgumentError(
+            f"{path} is not a readable saved case.\n{reason_of(error)}"
+        ) from error
+
+    def inputs(group: str) -> dict[str, Any]:
+        return {key.removeprefix(group): x for key, x in arrays.items() if key.startswith(group)}
+
+    op = get_op(name)
+    origin = (
+        Sample(op.forward, inputs("origin/"), attrs) if op.forward and inputs("origin/") else None
+    )
+    sample = Sample(op, inputs("inputs/"), attrs, origin).canonical()
+    return SavedCase(fields[0], fields[1], fields[2], fields[3], sample)
