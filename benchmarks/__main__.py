@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import placeops
 
+from .chart import save_chart
 from .timing import Contender, contenders, race
 from .workloads import TABLES, Row
 
@@ -75,6 +76,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("rows", nargs="*", help="run the rows whose names hold one of these")
     parser.add_argument("--table", choices=TABLES, default="cpu")
+    parser.add_argument("--chart", metavar="FILE", help="also draw the rows, as SVG")
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--threads", type=int, default=placeops.get_num_threads())
     options = parser.parse_args()
@@ -92,6 +94,8 @@ def main() -> None:
     for line in sorted(refused):
         print(f"\nDid not run: {line}")
     print_summary(results)
+    if options.chart:
+        save_chart([(row, ratios) for row, ratios, _ in results if ratios], options.chart)
 
 
 if __name__ == "__main__":

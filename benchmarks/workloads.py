@@ -108,8 +108,9 @@ def mul(m: int, k: int, n: int, dtype: str = "float32") -> Workload:
 
 
 _IMAGES = [(2, 320, 64, 64), (1, 128, 256, 256), (32, 256, 14, 14)]
-_NEIGHBOURS = [(3, 288, 61, 67), (1, 96, 250, 250), (24, 224, 13, 13), (64, 512, 7, 7)]
+_NEIGHBOURS = [(3, 288, 61, 67), (24, 224, 13, 13), (64, 512, 7, 7), (20, 320, 64, 64)]
 _BATCHES = [(100_000, 3), (20_000, 8), (2000, 32)]
+_PRODUCTS = [(1024, 1024, 1024), (128, 768, 3072)]
 _LAYOUTS = ("NCHW", "NHWC")
 
 CPU_ROWS = [
@@ -150,13 +151,50 @@ CPU_ROWS = [
         "eigvalsh vectors", [eigvalsh(*each) for each in _BATCHES], 3, 1, memory_bound=False
     ),
     *both_ways("eigvalsh one matrix", [eigvalsh(1, 512)], 0.95, 0.95, memory_bound=False),
-    *both_ways("mul", [mul(1024, 1024, 1024), mul(128, 768, 3072)], 0.95, 0.95, memory_bound=False),
+    *both_ways("mul", [mul(*each) for each in _PRODUCTS], 0.95, 0.95, memory_bound=False),
     Row("tiny call", (group_norm((2, 4, 3, 3), "NCHW", groups=2),), 1, ("torch",), False),
+]
+
+_CORNERS = [
+    group_norm((1, 64, 128, 128), "NCHW", groups=1),
+    group_norm((1, 64, 128, 128), "NHWC", groups=1),
+    group_norm((8192, 256), "NCHW"),
+    group_norm((512, 512, 2, 2), "NCHW"),
+    group_norm((512, 512, 2, 2), "NHWC"),
+    group_norm((256, 512, 4, 4), "NCHW"),
+    group_norm((8, 3, 224, 224), "NHWC", groups=1),
+    group_norm((8, 105, 56, 56), "NHWC", groups=7),
+]
+_NEAR_IMAGES = [group_norm(shape, layout) for layout in _LAYOUTS for shape in _NEIGHBOURS]
+_NEAR_ROWS = [cos_sim(4099, 771), cos_sim(500_000, 7), cos_sim(8, 300_000), cos_sim(10**6, 128)]
+_NEAR_WEIGHTS = [
+    ((509, 4611), 0),
+    ((2048, 11520), 0),
+    ((768, 3072), 1),
+    ((64, 128, 4, 4), 1),
+    ((30_000, 64), 0),
+]
+_NEAR_BATCHES = [(10**6, 3), (20_003, 9), (2000, 33), (200, 96), (40, 130), (5, 20)]
+_HALF_MULS = [mul(*sizes, dtype) for dtype in ("float16", "bfloat16") for sizes in _PRODUCTS]
+
+# Sizes around those above, up to ten times larger, and corners: none may be a cliff.
+SWEEP_ROWS = [
+    *both_ways("group_norm", _NEAR_IMAGES, 0.9, 0.9),
+    *both_ways("group_norm corners", _CORNERS, 0.9, 0.9),
+    *both_ways("cos_sim", _NEAR_ROWS, 0.9, 0.9),
+    *both_ways("spectral_norm", [spectral_norm(*each) for each in _NEAR_WEIGHTS], 0.9, 0.9),
     *both_ways(
-        "group_norm neighbours",
-        [group_norm(shape, layout) for layout in _LAYOUTS for shape in _NEIGHBOURS],
-        1,
-        1,
+        "eigvalsh", [eigvalsh(*each) for each in _NEAR_BATCHES], 0.9, 0.9, memory_bound=False
+    ),
+    # Within 1.5 times our own time in float32.
+    *both_ways(
+        "mul 16-bit",
+        _HALF_MULS,
+        0.67,
+        0.67,
+        peers=("ours_float32",),
+        memory_bound=False,
+        lowest=0.67,
     ),
 ]
 
@@ -212,8 +250,7 @@ GPU_ROWS = [
 NPU_ROWS = [
     Row(f"npu {row.name}", workloads, 0.2, ("reference",), False, ours="npu", lowest=0.2)
     for row in CPU_ROWS
-    if "neighbours" not in row.name
-    and (workloads := tuple(each for each in row.workloads if each.dtype != "bfloat16"))
+    if (workloads := tuple(each for each in row.workloads if each.dtype != "bfloat16"))
 ]
 
-TABLES = {"cpu": CPU_ROWS, "gpu": GPU_ROWS, "npu": NPU_ROWS}
+TABLES = {"cpu": CPU_ROWS, "sweep": SWEEP_ROWS, "gpu": GPU_ROWS, "npu": NPU_ROWS}

@@ -24,8 +24,7 @@ from placeops.registry import (
 from .dlpack import from_dlpack, is_host_producer
 from .threads import get_num_threads
 
-_REFERENCE = ("group_norm", "spectral_norm", "eigvalsh", "cos_sim", "mul")
-_TUNED = ("group_norm",)
+_FAMILIES = ("group_norm", "spectral_norm", "eigvalsh", "cos_sim", "mul")
 
 
 class CpuBackend(Backend):
@@ -54,15 +53,14 @@ class CpuBackend(Backend):
         return f"NumPy {np.__version__}, {get_num_threads()} threads"
 
     def register_kernels(self) -> None:
-        for family in _REFERENCE:
+        for family in _FAMILIES:
             self._register(family, "reference", name="reference")
+            self._register(family, "tuned", supports=_can_compile, strided=family == "mul")
         for name in PRIMITIVES:
             register = register_kernel(
                 name, device=self.name, dtypes=get_op(name).dtypes, name="reference"
             )
             register(functools.partial(_primitive, name))
-        for family in _TUNED:
-            self._register(family, "tuned", supports=_can_compile)
 
     def _register(self, family: str, package: str, **options: Any) -> None:
         """Register an op and its gradient from the module that bears the op's name."""

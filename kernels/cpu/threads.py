@@ -47,3 +47,8 @@ def task_count(work_bytes: int) -> int:
     if affordable < _MIN_THREADED_TASKS or _thread_count == 1:
         return 1
     return min(affordable, _thread_count * _TASKS_PER_THREAD)
+
+
+def affordable_tasks(work_bytes: int, scratch_bytes: int) -> int:
+    """How many tasks can have this much scratch each, and together under a tenth of the work."""
+    return max(work_bytes // (12 * scratch_bytes), 1)

@@ -8,9 +8,16 @@ from rich.console import Console
 
 import placeops
 
-from . import check, demo, info, ops, replay
+from . import check, demo, info, ops, replay, warmup
 
-_COMMANDS = {"info": info, "ops": ops, "demo": demo, "check": check, "replay": replay}
+_COMMANDS = {
+    "info": info,
+    "ops": ops,
+    "demo": demo,
+    "check": check,
+    "replay": replay,
+    "warmup": warmup,
+}
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -13,7 +13,7 @@ _HEAD = """<!doctype html>
 <style>
 body { font: 15px/1.4 system-ui, sans-serif; margin: 2em; color: #1c1c1c; background: #fff }
 main { display: flex; flex-wrap: wrap; gap: 1em 4em; align-items: flex-start }
-section { max-width: 46em; min-width: 0; overflow-x: auto }
+section { max-width: 50em; min-width: 0; overflow-x: auto }
 h2 { margin-bottom: 0 }
 p { margin: .3em 0 .8em }
 table { border-collapse: collapse }
@@ -28,7 +28,7 @@ li { margin: .4em 0; overflow-wrap: anywhere }
 </style>
 <h1>placeops check</h1>
 <p>Each cell is the worst error over its limit, from green at 0 to amber at 1.
-Above 1 is a failure.</p>
+Above 1 is a failure. In 16 bits, correct rounding alone comes close to 1.</p>
 <main>"""
 
 

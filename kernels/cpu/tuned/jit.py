@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 import numba
 from numba import types
 
-from placeops.registry import DType, compute_dtype, delay_fork
+from placeops.registry import DType, compute_dtype, delay_fork, real_dtype
 
 from .disk_cache import enable_disk_cache
 from .flat import Flat
@@ -24,6 +24,8 @@ Out: TypeAlias = Any
 WideIn: TypeAlias = Any
 """Read only, in the dtype of the arithmetic: float32 for 16-bit elements."""
 WideOut: TypeAlias = Any
+RealOut: TypeAlias = Any
+"""Writable, in the real dtype that goes with complex elements."""
 Sums: TypeAlias = Any
 """Writable float64."""
 
@@ -62,6 +64,7 @@ def signature_of(function: Callable[..., Any], dtype: DType) -> tuple[Any, ...]:
         "Out": Flat(element),
         "WideIn": Flat(wide, readonly=True),
         "WideOut": Flat(wide),
+        "RealOut": Flat(numba.from_dtype(real_dtype(compute_dtype(dtype)))),
         "Sums": Flat(types.float64),
         "int": types.int64,
         "float": types.float64,

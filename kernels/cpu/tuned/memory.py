@@ -3,16 +3,17 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from placeops.registry import Array, DType, TensorMeta
+from placeops.registry import Array, Context, DType, TensorMeta
 
 _CACHE_LINE = 64
 _WORTH_ALIGNING = 256 * 1024
 _HUGE_PAGE = 2 * 1024 * 1024
-_FRESHLY_MAPPED = 28 * 1024 * 1024
-"""malloc maps a block of about this size or more anew each time, so its every page faults."""
+_FRESHLY_MAPPED = 6 * _HUGE_PAGE
+"""From about this size malloc tends to give freed blocks back, so that every page faults anew."""
 
 
 def _aligned(shape: tuple[int, ...], dtype: DType, alignment: int) -> Array:
@@ -33,3 +34,10 @@ def allocator(meta: TensorMeta | None, dtype: DType) -> Callable[[], Array]:
         return functools.partial(np.empty, meta.shape, meta.dtype)
     alignment = _HUGE_PAGE if size >= _FRESHLY_MAPPED else _CACHE_LINE
     return functools.partial(_aligned, meta.shape, meta.dtype, alignment)
+
+
+def all_zeros(ctx: Context) -> Callable[..., Any]:
+    """The kernel for an empty input, whose every sum is 0."""
+    if isinstance(ctx.outputs, tuple):
+        return lambda *_: tuple(meta and np.zeros(meta.shape, meta.dtype) for meta in ctx.outputs)
+    return lambda *_: np.zeros(ctx.outputs.shape, ctx.outputs.dtype)

@@ -8,16 +8,17 @@ Results depend on how the work is cut into tasks, never on who runs them.
 """
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numba
 import numpy as np
 from numba import types
 
-from placeops.registry import DType
+from placeops.registry import FLOAT_DTYPES, DType
 
 from ..threads import MAX_THREADS, get_num_threads
 from .jit import OPTIONS, compile_entry, helper, signature_of
@@ -96,6 +97,11 @@ def _run_all(board: int, helpers: int, tasks: int, function: int, bound: int) ->
     return not failed
 
 
+@functools.cache
+def compile_worker() -> Any:
+    return compile_entry(_serve, (types.int64, types.int64), _serve)
+
+
 class _Pool:
     def __init__(self) -> None:
         self.words = np.zeros(_SLEEPERS + MAX_THREADS, np.int64)
@@ -107,7 +113,7 @@ class _Pool:
         """How many workers may join a job. They start at the first job that can use them."""
         wanted = min(tasks, get_num_threads()) - 1
         if self.workers < wanted:
-            serve = compile_entry(_serve, (types.int64, types.int64), _serve)
+            serve = compile_worker()
             # No thread can start at interpreter exit or at a process limit; the caller does more.
             with self.growing, contextlib.suppress(RuntimeError):
                 while self.workers < wanted:
@@ -134,9 +140,18 @@ class Tasks:
     Each dtype is compiled at its first use, with the types that the annotations name (see `jit`).
     """
 
-    def __init__(self, function: Callable[..., None]) -> None:
-        self.function = function
+    defined: ClassVar[list["Tasks"]] = []
+
+    def __init__(
+        self, function: Callable[..., None], dtypes: tuple[str, ...] = FLOAT_DTYPES
+    ) -> None:
+        self.function, self.dtypes = function, dtypes
+        self.defined.append(self)
         self._entries: dict[DType, Callable[..., bool]] = {}
+
+    @classmethod
+    def for_dtypes(cls, *dtypes: str) -> Callable[[Callable[..., None]], "Tasks"]:
+        return functools.partial(cls, dtypes=dtypes)
 
     def bind(self, dtype: DType, tasks: int, *settings: Any) -> Callable[..., None]:
         """A function of the remaining arguments that runs every task."""
@@ -150,6 +165,7 @@ class Tasks:
         return launch
 
     def _compile(self, dtype: DType) -> Any:
+        assert dtype.name in self.dtypes  # or warming up would miss it
         make_closure = closure_maker(numba.njit(no_cpython_wrapper=True, **OPTIONS)(self.function))
 
         def entry(board: int, helpers: int, bound: Any) -> bool:

@@ -322,6 +322,18 @@ def maximum(a: Vector, b: Vector) -> Vector:
     """The larger in each lane, and `a` where either is NaN."""
 
 
+def sqrt(a: Vector) -> Vector:
+    """The square root in each lane."""
+
+
+def copysign(a: Vector, b: Vector) -> Vector:
+    """The magnitude of `a` with the sign of `b`."""
+
+
+def where(mask: Vector, a: Vector, b: Vector) -> Vector:
+    """`a` in the lanes where a comparison held, and `b` in the others."""
+
+
 for _plain, _in_place, _instruction in [
     (operator.add, operator.iadd, "fadd"),
     (operator.sub, operator.isub, "fsub"),
@@ -333,6 +345,11 @@ for _plain, _in_place, _instruction in [
 _lanewise(operator.neg, 1, lambda builder, a: builder.fneg(a))
 _lanewise(abs, 1, _library("fabs"))
 _lanewise(maximum, 2, _larger)
+_lanewise(sqrt, 1, _library("sqrt"))
+_lanewise(copysign, 2, _library("copysign"))
+_lanewise(operator.lt, 2, _comparison("<"), mask=True)
+_lanewise(operator.gt, 2, _comparison(">"), mask=True)
+_lanewise(where, 3, lambda builder, mask, a, b: builder.select(mask, a, b))
 
 total = _fold(_arithmetic("fadd"))
 largest = _fold(_larger)

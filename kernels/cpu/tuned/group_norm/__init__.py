@@ -9,13 +9,13 @@ import numpy as np
 
 from placeops.registry import Array, Context, Staged, TensorMeta, compute_dtype
 
-from ..memory import allocator
+from ...threads import affordable_tasks
+from ..memory import all_zeros, allocator
 from ..simd import LANES
 from . import columns, runs
 from .schedule import bind_passes, schedule
 
 _WIDEST_FOLDED_ROW = 1024
-_SCRATCH_SHARE = 12
 
 
 class _Layout(NamedTuple):
@@ -52,10 +52,6 @@ def _expand(vector: Array, absent: float, layout: _Layout, x: TensorMeta) -> Arr
     return vector.astype(wide).repeat(layout.repeats)
 
 
-def _all_zeros(ctx: Context) -> Callable[..., Any]:
-    return lambda *_: tuple(meta and np.zeros(meta.shape, meta.dtype) for meta in ctx.outputs)
-
-
 @Staged
 def group_norm(
     ctx: Context,
@@ -66,7 +62,7 @@ def group_norm(
     data_layout: str,
 ) -> Callable[..., Any]:
     if x.size == 0:
-        return _all_zeros(ctx)
+        return all_zeros(ctx)
     meta, dtype, wide, layout = x, x.dtype, compute_dtype(x.dtype), _layout(x, groups, data_layout)
     tasks, parts = schedule(layout.units, 2 * x.size * dtype.itemsize)
     launch = bind_passes(layout.loops.forward, dtype, tasks, parts, groups, layout.step, epsilon)
@@ -91,12 +87,11 @@ def group_norm_grad(
     ctx: Context, x: TensorMeta, *_: Any, groups: int, epsilon: float, data_layout: str
 ) -> Callable[..., Any]:
     if x.size == 0:
-        return _all_zeros(ctx)
+        return all_zeros(ctx)
     meta, layout = x, _layout(x, groups, data_layout)
     work = 3 * x.size * x.dtype.itemsize
-    # Each task has two float64 sums per channel, which must stay small beside the tensors.
-    affordable = work // (_SCRATCH_SHARE * 16 * layout.channels * layout.repeats)
-    tasks, parts = schedule(layout.units, work, most=max(affordable, 1))
+    sums_bytes = 2 * 8 * layout.channels * layout.repeats
+    tasks, parts = schedule(layout.units, work, most=affordable_tasks(work, sums_bytes))
     launch = bind_passes(layout.loops.backward, x.dtype, tasks, parts, groups, layout.step, epsilon)
     new_x_grad = allocator(ctx.outputs.x_grad, x.dtype)
 

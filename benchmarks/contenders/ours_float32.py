@@ -1,0 +1,10 @@
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ..workloads import Workload
+from . import ours
+
+
+def prepare(workload: Workload, threads: int) -> Callable[[], Any]:
+    return ours.prepare(replace(workload, dtype="float32"), threads)

@@ -1,0 +1,226 @@
+"""The passes over the weight, which is [outer, height, inner] in memory; W has `height` rows.
+
+One pass makes both products of an iteration. For a block of columns it finds t = Wᵀu, and then,
+while the block is in cache, that block's share of p = W t. The norms are divided out afterwards.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..jit import In, Out, Sums, WideIn, WideOut, helper
+from ..loops import AHEAD, BLOCK, accumulate, over_vectors, share
+from ..pool import Tasks
+from ..simd import LANES, load, prefetch, read, rounded, skip, store, total, write, zeros
+
+_TILE_ROWS = 8
+
+
+@over_vectors
+def _add_products(at: int, count: int, sums: Any, a: Any, b: Any) -> Any:
+    return sums + load(a, at, count) * load(b, at, count)
+
+
+@helper
+def _dot(a: Any, b: Any, length: int) -> float:
+    result = 0.0
+    for start in range(0, length, BLOCK):
+        result += total(_add_products(start, min(start + BLOCK, length), zeros(a), a, b))
+    return result
+
+
+@over_vectors
+def _add_tile(
+    at: int,
+    count: int,
+    dots: Any,
+    tile: In,
+    grads: In,
+    rows: int,
+    stride: int,
+    u: WideIn,
+    sums: Sums,
+) -> Any:
+    """sums += tileᵀ u. Also adds up tile * grads, if there are any."""
+    column = zeros(tile)
+    for row in range(rows):
+        prefetch(tile, (row + rows) * stride + at)
+        values = load(tile, row * stride + at, count)
+        column += values * read(u, row)
+        if grads.size > 0:
+            prefetch(grads, (row + rows) * stride + at)
+            dots += values * load(grads, row * stride + at, count)
+    accumulate(sums, at, count, column)
+    return dots
+
+
+@Tasks
+def sweep_blocks(
+    task: int,
+    tasks: int,
+    inner: int,
+    block: int,
+    multiplies: bool,
+    weight: In,
+    out_grad: In,
+    u: WideIn,
+    t: WideOut,
+    partials: Sums,
+) -> None:
+    """`partials` is [tasks, height + 1]: each task's share of p, and of Σ weight * out_grad."""
+    height, per_slab = u.size, -(-inner // block)
+    own, sums = skip(partials, task * (height + 1)), np.empty(max(block, LANES))
+    ts, tile_rows = np.zeros(sums.size, t.dtype), max(_TILE_ROWS, 256 // block)
+    own[: height + 1] = 0
+    first, last = share(t.size // inner * per_slab, task, tasks)
+    for number in range(first, last):
+        slab, column = number // per_slab, number % per_slab * block
+        top, width = slab * height * inner + column, min(block, inner - column)
+        reach, grads = width, out_grad
+        # Short rows are read as whole vectors. The lanes that stray into the next row are dropped.
+        if inner < LANES and top + height * inner + LANES <= weight.size:
+            reach, grads = LANES, out_grad[:0]
+            if out_grad.size:
+                own[height] += _dot(skip(weight, top), skip(out_grad, top), height * inner)
+        sums[:] = 0
+        for row in range(0, height, tile_rows):
+            at, rows = top + row * inner, min(tile_rows, height - row)
+            tile, left = skip(weight, at), skip(u, row)
+            own[height] += total(
+                _add_tile(0, reach, zeros(weight), tile, skip(grads, at), rows, inner, left, sums)
+            )
+        for k in range(width):
+            write(ts, k, read(sums, k))
+            write(t, slab * inner + column + k, read(sums, k))
+        for row in range(height if multiplies else 0):
+            share_of_p = _add_products(0, reach, zeros(weight), skip(weight, top + row * inner), ts)
+            write(own, row, read(own, row) + total(share_of_p))
+
+
+@over_vectors
+def _add_multiple(at: int, count: int, _: None, sums: Sums, row: In, factor: Any) -> None:
+    prefetch(row, at + AHEAD)
+    accumulate(sums, at, count, load(row, at, count) * factor)
+
+
+@Tasks
+def sweep_rows(
+    task: int,
+    tasks: int,
+    multiplies: bool,
+    weight: In,
+    out_grad: In,
+    u: WideIn,
+    t: WideOut,
+    partials: Sums,
+) -> None:
+    """The same for inner = 1, where memory holds Wᵀ and a block is one of its rows."""
+    height = u.size
+    own = skip(partials, task * (height + 1))
+    own[: height + 1] = 0
+    first, last = share(t.size, task, tasks)
+    for k in range(first, last):
+        row = skip(weight, k * height)
+        t[k] = _dot(row, u, height)
+        if multiplies:
+            _add_multiple(0, height, None, own, row, t[k])
+        if out_grad.size:
+            own[height] += _dot(row, skip(out_grad, k * height), height)
+
+
+@Tasks
+def settle(
+    task: int,
+    tasks: int,
+    iterates: bool,
+    eps: float,
+    t: WideIn,
+    partials: Sums,
+    u: WideOut,
+    v: WideOut,
+    results: Sums,
+) -> None:
+    """Update u and v. `results` gets sigma, or NaN if the range was strained, and the dot."""
+    height, bound = u.size, 2.0 ** (np.finfo(rounded(0, u)).maxexp * 0.45)
+    for start in range(height + 1, partials.size, height + 1):
+        for k in range(height + 1):
+            partials[k] += partials[start + k]
+    t_norm = math.sqrt(_dot(t, t, t.size))
+    in_range = 1 / bound < t_norm < bound
+    if iterates:
+        p_norm = math.sqrt(_dot(partials, partials, height))
+        in_range &= 1 / bound < p_norm / t_norm < bound and 1 / bound**2 < p_norm
+        v_factor = 1 / (t_norm + eps)
+        u_factor = v_factor / (p_norm * v_factor + eps)
+        for k in range(v.size):
+            write(v, k, read(t, k) * v_factor)
+        for k in range(height):
+            write(u, k, read(partials, k) * u_factor)
+        sigma = (p_norm * u_factor) * (p_norm * v_factor)
+    else:
+        sigma = _dot(t, v, t.size)
+    results[0] = sigma if in_range and 1 / bound < abs(sigma) < bound else math.nan
+    results[1] = partials[height]
+
+
+@over_vectors
+def _scale(at: int, count: int, _: None, source: In, target: Out, factor: Any) -> None:
+    prefetch(source, at + AHEAD)
+    prefetch(target, at + AHEAD)
+    store(target, at, count, load(source, at, count) * factor)
+
+
+@Tasks
+def write_out(task: int, tasks: int, sigma: float, weight: In, out: Out) -> None:
+    start, stop = share(weight.size, task, tasks)
+    _scale(start, stop, None, weight, out, rounded(1 / sigma, weight))
+
+
+@over_vectors
+def _project(
+    at: int, count: int, _: None, source: In, target: Out, right: WideIn, left: Any, factor: Any
+) -> None:
+    prefetch(source, at + AHEAD)
+    prefetch(target, at + AHEAD)
+    store(target, at, count, (load(source, at, count) - load(right, at, count) * left) * factor)
+
+
+@Tasks
+def write_gradient(
+    task: int,
+    tasks: int,
+    inner: int,
+    sigma: float,
+    projection: float,
+    out_grad: In,
+    left: WideIn,
+    right: WideIn,
+    weight_grad: Out,
+) -> None:
+    """(out_grad - projection * left rightᵀ) / sigma, a run of `inner` elements at a time."""
+    first, last = share(out_grad.size // inner, task, tasks)
+    slab, row, factor = first // left.size, first % left.size, rounded(1 / sigma, out_grad)
+    for run in range(first, last):
+        source, target, rights = (
+            skip(out_grad, run * inner),
+            skip(weight_grad, run * inner),
+            skip(right, slab * inner),
+        )
+        # A short run is written as a whole vector, where the runs after it will put the rest right.
+        spills = inner < LANES <= min((last - run) * inner, rights.size)
+        _project(
+            0,
+            LANES if spills else inner,
+            None,
+            source,
+            target,
+            rights,
+            rounded(projection * read(left, row), left),
+            factor,
+        )
+        row += 1
+        if row == left.size:
+            slab, row = slab + 1, 0
