@@ -12,7 +12,13 @@ from .workloads import TABLES, Row
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds * 1e6:.3g} µs" if seconds < 999.5e-6 else f"{seconds * 1e3:.3g} ms"
+    return (
+        f"{seconds * 1e6:.3g} µs"
+        if seconds < 999.5e-6
+        else f"{seconds * 1e3:.3g} ms"
+        if seconds < 0.9995
+        else f"{seconds:.3g} s"
+    )
 
 
 def print_row(*cells: object) -> None:

@@ -19,14 +19,15 @@ def _x(ratio: float) -> float:
 def save_chart(results: Sequence[tuple[Row, list[float]]], path: str) -> None:
     height = _TOP + _ROW_HEIGHT * len(results) + 10
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {height}" font-family="sans-serif" font-size="12">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {height}" '
+        'font-family="sans-serif" font-size="12">',
         f'<rect width="{_WIDTH}" height="{height}" fill="white"/>',
-        '<text x="10" y="18">The fastest peer\'s time over ours. Bar: geometric mean. Dots: shapes. Red mark: target.</text>',
+        '<text x="10" y="18">The fastest peer\'s time over ours. '
+        "Bar: geometric mean. Dots: shapes. Red mark: target.</text>",
     ]
     for tick in _TICKS:
-        parts.append(
-            f'<path d="M{_x(tick)} {_TOP - 8}V{height - 6}" stroke="{"#555" if tick == 1 else "#ddd"}"/>'
-        )
+        colour = "#555" if tick == 1 else "#ddd"
+        parts.append(f'<path d="M{_x(tick)} {_TOP - 8}V{height - 6}" stroke="{colour}"/>')
         parts.append(f'<text x="{_x(tick)}" y="{_TOP - 14}" text-anchor="middle">{tick}</text>')
     for number, (row, ratios) in enumerate(results):
         y, mean = _TOP + _ROW_HEIGHT * number + 8, statistics.geometric_mean(ratios)

@@ -43,6 +43,14 @@ def checked_gradient(op, inputs, cotangent, *, place="cpu", **attrs):
     return checked(f"{op}_grad", *saved, cotangent, place=place, **attrs)
 
 
+def both_ways(place, op, shapes, dtype, **attrs):
+    """Check an op and its gradient on random inputs of these shapes."""
+    inputs = [randn(*shape, dtype=dtype, seed=k) for k, shape in enumerate(shapes)]
+    result = checked(op, *inputs, place=place, **attrs)
+    first = result[0] if isinstance(result, tuple) else result
+    checked_gradient(op, inputs, randn(*first.shape, dtype=first.dtype), place=place, **attrs)
+
+
 def run_python(code, *, timeout=240, cwd=ROOT, **environment):
     """Run code in a new interpreter, and return what it printed."""
     done = subprocess.run(

@@ -1,13 +1,14 @@
 """Threads, fork, the compile cache, and what happens without Numba."""
 
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import placeops
 from placeops import run_op
-from tests.support import checked, randn, run_python
+from tests.support import ROOT, checked, randn, run_python
 
 CALL = """
 import numpy as np, placeops
@@ -80,6 +81,47 @@ def test_kernels_compile_once_and_survive_a_damaged_cache(tmp_path):
         data = entry.read_bytes()
         entry.write_bytes(data[:500] + bytes(64) + data[564:])
     assert [compiles(), compiles()] == [True, False]
+
+
+def test_processes_fill_a_cold_cache_together_with_only_what_they_need(tmp_path):
+    def call(dtype):
+        code = f"""
+            import numpy as np, placeops
+            x, y = np.array([[[3, 4]], [[4, 3]]], "{dtype}")
+            print(round(placeops.run_op("cos_sim", x, y).item(), 2))
+        """
+        return run_python(code, NUMBA_CACHE_DIR=tmp_path)
+
+    dtypes = ["float16", "float32", "float64"]
+    with ThreadPoolExecutor(3) as pool:
+        for _ in ("cold", "warm"):
+            assert list(pool.map(call, dtypes)) == ["0.96"] * 3
+    assert len(list(tmp_path.rglob("*.nbc"))) == 3
+
+
+def test_an_install_with_nowhere_to_write_works(tmp_path):
+    """A file in the place of each cache folder stops even root."""
+    package = shutil.copytree(
+        ROOT / "placeops", tmp_path / "placeops", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    blocked = package / "kernels" / "cpu" / "tuned" / "__pycache__"
+    blocked.touch()
+    code = "import placeops as p; print(p.run_op('cos_sim', [[1]], [[2]], variant='default'))"
+    places = {"HOME": blocked, "XDG_CACHE_HOME": blocked, "NUMBA_CACHE_DIR": ""}
+    assert run_python(code, cwd=tmp_path, **places) == "[[1.]]"
+    assert list(tmp_path.rglob("*.nbc")) == []
+
+
+def test_warmup_leaves_nothing_to_compile():
+    code = """
+        from placeops.cli import main
+        assert main(["warmup"]) == 0
+        from placeops.kernels.cpu.tuned import pool
+        from placeops.testing import check_backend
+        pool.compile_entry = None
+        print(check_backend("cpu", cases=["*/default/*"]).ok)
+    """
+    assert run_python(code, timeout=600).endswith("True")
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import placeops
 from placeops import run_op, to_numpy, to_place
 from placeops.registry import get_backend
 from placeops.testing import Sample, assert_matches, build_sample, cases_for, check_backend
-from tests.support import OPS, checked, checked_gradient, randn
+from tests.support import OPS, both_ways, randn
 
 
 def each_sample(place, dtypes=None, kinds=("ordinary", "ragged", "hard", "empty")):
@@ -31,13 +31,6 @@ def fused_kernels_on_their_cases(place, dtypes=None):
     """Values alone, which is enough under a sanitizer or another schedule."""
     for sample in each_sample(place, dtypes):
         assert_matches(sample, sample.run(place=place))
-
-
-def both_ways(place, op, shapes, dtype, **attrs):
-    inputs = [randn(*shape, dtype=dtype, seed=k) for k, shape in enumerate(shapes)]
-    result = checked(op, *inputs, place=place, **attrs)
-    first = result[0] if isinstance(result, tuple) else result
-    checked_gradient(op, inputs, randn(*first.shape, dtype=first.dtype), place=place, **attrs)
 
 
 def every_launch_geometry(place, dtypes=("float16", "float32")):

@@ -17,9 +17,9 @@ from .loops import AHEAD, BLOCK, over_vectors
 from .simd import keep, load, prefetch, read, rounded, store, total, zeros
 
 _SAMPLES = 8
-# Points of a low-discrepancy sequence in the unit square, so no period in the data aliases them.
-_SAMPLE_ROWS = (np.arange(_SAMPLES) + 0.5) / _SAMPLES
-_SAMPLE_COLUMNS = (np.arange(_SAMPLES) * 0.6180339887 + 0.31) % 1
+# A low-discrepancy sequence in the unit square, in fixed point. No period in the data aliases it.
+_SAMPLE_ROWS = ((np.arange(_SAMPLES) + 0.5) / _SAMPLES * 2**16).astype(np.int64)
+_SAMPLE_COLUMNS = ((np.arange(_SAMPLES) * 0.6180339887 + 0.31) % 1 * 2**16).astype(np.int64)
 
 
 @inlined
@@ -28,7 +28,7 @@ def sample_shift(x: In, rows: int, stride: int, length: int) -> Any:
     first = read(x, 0)
     offsets = rounded(0, x)
     for k in range(_SAMPLES):
-        at = int(_SAMPLE_ROWS[k] * rows) * stride + int(_SAMPLE_COLUMNS[k] * length)
+        at = (_SAMPLE_ROWS[k] * rows >> 16) * stride + (_SAMPLE_COLUMNS[k] * length >> 16)
         offsets += read(x, at) - first
     return first + offsets * rounded(1 / _SAMPLES, x)
 

@@ -15,7 +15,7 @@ from ..simd import LANES
 from .gradient import compose
 from .lanes import solve
 
-_LARGEST_COMPOSED = 48
+_LARGEST_COMPOSED = 160
 
 
 def _lanes_pay(batch: int, n: int, with_vectors: bool) -> bool:
@@ -69,9 +69,11 @@ def eigvalsh_grad(
     ctx: Context, eigenvectors: TensorMeta, _: TensorMeta, **attrs: Any
 ) -> Callable[..., Any]:
     n, dtype = eigenvectors.shape[-1], eigenvectors.dtype
-    if eigenvectors.size == 0 or dtype.kind == "c" or n > _LARGEST_COMPOSED:
+    batch = eigenvectors.size // max(n * n, 1)
+    # BLAS is faster on one matrix, but spreads a batch of small ones badly over its threads.
+    if batch <= n // 32 or dtype.kind == "c" or n > _LARGEST_COMPOSED:
         return lambda *inputs: plain.eigvalsh_grad(ctx, *inputs, **attrs)
-    tasks = min(task_count(8 * eigenvectors.size * dtype.itemsize), eigenvectors.size // (n * n))
+    tasks = min(task_count(max(4, n // 8) * eigenvectors.size * dtype.itemsize), batch)
     launch, new_x_grad = compose.bind(dtype, tasks, n), allocator(ctx.outputs, dtype)
 
     def run(vectors: Array, values_grad: Array) -> Array:

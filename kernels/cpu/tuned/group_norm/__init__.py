@@ -34,8 +34,9 @@ def _layout(x: TensorMeta, groups: int, data_layout: str) -> _Layout:
     batch, channels = x.shape[0], x.shape[1 if data_layout == "NCHW" else -1]
     spatial = x.size // (batch * channels)
     if data_layout == "NCHW" or spatial == 1:
-        # With few positions, a vector per channel would be mostly empty.
-        span, repeats = (1, spatial) if spatial < LANES // 2 else (spatial, 1)
+        # With few positions, the work per channel outweighs that of repeating scale and bias.
+        few = spatial < LANES // 2 or spatial <= min(LANES, batch // 8)
+        span, repeats = (1, spatial) if few else (spatial, 1)
         spans = 0 if span == 1 else channels // groups
         return _Layout(runs, batch * groups, channels, span, repeats, 3 + 2 * spans)
     fold = LANES // math.gcd(channels, LANES)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..jit import In, Out, Sums, WideIn, WideOut, helper
+from ..jit import In, Out, Sums, WideIn, WideOut, inlined
 from ..loops import AHEAD, BLOCK, accumulate, over_vectors, share
 from ..normalise import (
     gradient_line,
@@ -33,7 +33,7 @@ def _write_lanes(
     store(y, at, count, xn * load(scale, at, count) + load(bias, at, count))
 
 
-@helper
+@inlined
 def _write(
     x: In, y: Out, start: int, stop: int, span: int, group: Any, scale: WideIn, bias: WideIn
 ) -> None:
@@ -72,7 +72,9 @@ def forward(
     spans = length // span
     first, last, part = assignment(task, tasks, means.size, parts)
     start, stop = share(length, part, parts)
+    base = (first % groups - 1) * spans
     for unit in range(first, last):
+        base = base + spans if base + spans < scale.size else 0  # the group's place in scale
         run = skip(x, unit * length)
         shift = sample_shift(run, 1, 0, length)
         if sums:
@@ -89,7 +91,7 @@ def forward(
         if part == 0:
             means[unit], variances[unit] = mean, variance
         if y.size:
-            out, base, group = skip(y, unit * length), unit % groups * spans, (mean, rstd, offset)
+            out, group = skip(y, unit * length), (mean, rstd, offset)
             _write(run, out, start, stop, span, group, skip(scale, base), skip(bias, base))
 
 
@@ -104,7 +106,7 @@ def _add_terms(
     return sums[0] + e, sums[1] + g, sums[2] + g * e
 
 
-@helper
+@inlined
 def _sum_lanes(
     x: In, y_grad: In, start: int, stop: int, mean: Any, rstd: Any, scale: WideIn
 ) -> Any:
@@ -118,7 +120,7 @@ def _sum_lanes(
     return e, g, ge
 
 
-@helper
+@inlined
 def _sum_spans(
     x: In,
     y_grad: In,
@@ -182,8 +184,10 @@ def backward(
     first, last, part = assignment(task, tasks, means.size, parts)
     start, stop = share(length, part, parts)
     own, saved = skip(affine_grads, 2 * scale.size * task), skip(partials, width * task)
+    base = (first % groups - 1) * spans
     for unit in range(first, last):
-        run, dy, base = skip(x, unit * length), skip(y_grad, unit * length), unit % groups * spans
+        base = base + spans if base + spans < scale.size else 0  # the group's place in scale
+        run, dy = skip(x, unit * length), skip(y_grad, unit * length)
         mean, rstd = means[unit], rounded(1 / math.sqrt(variances[unit] + epsilon), x)
         scales, per_span = skip(scale, base), skip(saved, 3)
         if not sums:

@@ -100,12 +100,6 @@ def sweep_blocks(
             write(own, row, read(own, row) + total(share_of_p))
 
 
-@over_vectors
-def _add_multiple(at: int, count: int, _: None, sums: Sums, row: In, factor: Any) -> None:
-    prefetch(row, at + AHEAD)
-    accumulate(sums, at, count, load(row, at, count) * factor)
-
-
 @Tasks
 def sweep_rows(
     task: int,
@@ -117,18 +111,21 @@ def sweep_rows(
     t: WideOut,
     partials: Sums,
 ) -> None:
-    """The same for inner = 1, where memory holds Wᵀ and a block is one of its rows."""
+    """The same for inner = 1, where memory holds Wᵀ and a block is a few of its rows."""
     height = u.size
     own = skip(partials, task * (height + 1))
     own[: height + 1] = 0
     first, last = share(t.size, task, tasks)
-    for k in range(first, last):
-        row = skip(weight, k * height)
-        t[k] = _dot(row, u, height)
+    for start in range(first, last, _TILE_ROWS):
+        rows, tile = min(_TILE_ROWS, last - start), skip(weight, start * height)
+        for row in range(rows):
+            t[start + row] = _dot(skip(tile, row * height), u, height)
         if multiplies:
-            _add_multiple(0, height, None, own, row, t[k])
+            _add_tile(
+                0, height, zeros(weight), tile, out_grad[:0], rows, height, skip(t, start), own
+            )
         if out_grad.size:
-            own[height] += _dot(row, skip(out_grad, k * height), height)
+            own[height] += _dot(tile, skip(out_grad, start * height), rows * height)
 
 
 @Tasks
