@@ -102,10 +102,11 @@ def summation_growth(terms: int, distinct: int | None = None) -> float:
 def sum_error_scale(terms: Array, axis: Any, *, keepdims: bool = False) -> Array:
     """The error scale of `terms.sum(axis)`."""
     total = np.abs(terms.sum(axis, keepdims=keepdims))
-    growth = summation_growth(terms.size // max(total.size, 1))
+    growth = summation_growth(terms.size // max(total.size, 1), np.unique(terms).size)
     return np.abs(terms).sum(axis, keepdims=keepdims) + growth * total
 
 
 def product_error_scale(a: Array, b: Array) -> Array:
     """The error scale of `a @ b`."""
-    return np.abs(a) @ np.abs(b) + summation_growth(a.shape[-1]) * np.abs(a @ b)
+    growth = summation_growth(a.shape[-1], np.unique(a).size * np.unique(b).size)
+    return np.abs(a) @ np.abs(b) + growth * np.abs(a @ b)

@@ -123,6 +123,8 @@ _CASES = [
 ]
 
 _GRAD_CASES = [
+    hard("large_cotangent", x=[[3e-10, 4e-10]], y=[[4e-10, 3e-10]], out_grad=[[1e20]]).only("bfloat16", "float32"),
+    hard("small_cotangent", x=[[3e8, 4e8]], y=[[4e8, 3e8]], out_grad=[[1e-27]]).only("bfloat16", "float32"),
     invalid("out_grad_shape", "out_grad must have shape", x=normal(2, 3), y=normal(2, 3), out_grad=normal(2)),
 ]
 # fmt: on

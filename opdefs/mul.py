@@ -24,6 +24,7 @@ from placeops.registry import (
 
 from .casekit import (
     empty,
+    full,
     hard,
     invalid,
     normal,
@@ -81,6 +82,7 @@ _CASES = [
     ragged("regrouped", x=normal(3, 4), y=normal(2, 2, 3), y_num_col_dims=2),
     hard("long_positive_sum", x=uniform(3, 4099, low=0), y=uniform(4099, 2, low=0)),
     hard("long_positive_dot", x=uniform(1, 4099, low=0), y=uniform(4099, 1, low=0)),
+    hard("equal_terms", x=full(2, 4096, value=0.1), y=full(4096, 2, value=1)),
     hard("terms_overflow_float16", x=[[300, -300, 1]], y=[[300], [300], [1]]),
     hard("nan", x=planted(normal(4, 5), (1, 2), np.nan), y=normal(5, 3)),
     empty("no_rows", x=normal(0, 3), y=normal(3, 2)),

@@ -126,6 +126,8 @@ _CASES = [
 ]
 
 _GRAD_CASES = [
+    hard("projection_underflows", weight=[[2e-16, 0], [0, 1e-16]], **_FIRST_AXIS, out_grad=[[0, 0], [0, 1e-30]], eps=0).only(*_WIDE_RANGE),
+    hard("sigma_underflows", weight=[[2e-36, 0], [0, 1e-36]], u=[1e-3, 0], v=[1, 0], out_grad=[[0, 0], [0, 1e-10]], power_iters=0).only(*_WIDE_RANGE),
     hard("one_hot_cotangent", weight=_diagonal, **_FIRST_AXIS, out_grad=[[0, 0], [0, 1]]),
     invalid("out_grad_shape", "out_grad must have shape", weight=normal(3, 4), **_vectors(3, 4), out_grad=normal(4, 3)),
 ]

@@ -43,9 +43,12 @@ class Accuracy(NamedTuple):
     `unique_form[name](call, value)` turns an output that has many right values into an array
     that has one, which is compared in its place.
 
+    With `exact_specials`, a NaN may not stand for an infinity, nor the other way round.
+
     `bounds[name]` is a closed interval that an output may not leave, even by a rounding error.
     """
 
     error_scale: Callable[[SimpleNamespace], Mapping[str, Array]] | None = None
     unique_form: Mapping[str, Callable[[SimpleNamespace, Array], Array]] = {}
     bounds: Mapping[str, tuple[float, float]] = {}
+    exact_specials: bool = False

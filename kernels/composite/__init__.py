@@ -6,12 +6,12 @@ What a composite needs may shrink in a later release but never grow, or a device
 from placeops.registry import COMPLEX_DTYPES, get_op, register_composite
 
 _SIXTEEN_BIT = ("float16", "bfloat16")
-_CENTRING = "add subtract multiply divide maximum sqrt reduce_mean reduce_sum"
+_CENTRING = "add subtract multiply divide maximum sqrt reduce_mean"
 _RESCALING = "abs div_no_nan multiply reduce_max reduce_sum sqrt"
 _ITERATING = f"{_RESCALING} add divide equal matmul transpose where"
 _NEEDS = {
-    "group_norm": f"{_CENTRING} reduce_max",
-    "group_norm_grad": _CENTRING,
+    "group_norm": f"{_CENTRING} div_no_nan reduce_max",
+    "group_norm_grad": f"{_CENTRING} reduce_sum",
     "spectral_norm": _ITERATING,
     "spectral_norm_grad": f"{_ITERATING} subtract",
     "eigvalsh_grad": "matmul multiply",

@@ -56,9 +56,9 @@ def group_norm(
     # Measured from one of its own elements, a constant group is exactly 0, however large.
     top = x.max(*view.within)
     deviations, mean = view.centred(x, top + (x - view.spread(top)).mean(*view.within))
-    # Weighting before the sum keeps it in range. A power of two does not round.
-    weight = 2.0 ** -view.count.bit_length()
-    variance = (deviations * weight * deviations).sum(*view.within) / (weight * view.count)
+    peak = deviations.max(*view.within)  # beside which their squares neither overflow nor vanish
+    scaled = deviations.over(view.spread(peak))
+    variance = (scaled * scaled).mean(*view.within) * peak * peak
     if ctx.outputs.y is None:
         return None, mean, variance
     y = deviations / view.std(variance, epsilon)

@@ -72,5 +72,6 @@ def spectral_norm_grad(
     found = _Iteration(weight, u, v, dim, power_iters, eps)
     out_grad = out_grad.reshape(*found.weight.shape)
     projection = (out_grad * found.weight).sum(0, 1, 2).over(found.sigma)
-    inverse = u.constant(1).over(found.sigma).over(found.peak).over(found.u_peak).over(found.v_peak)
-    return (out_grad - projection * found.left * found.right) * inverse
+    # 1 / sigma may be out of range where the gradient is not, so the peaks go in by their roots.
+    root = u.constant(1).over(found.peak.sqrt()).over(found.u_peak.sqrt()).over(found.v_peak.sqrt())
+    return (out_grad - projection * found.left * found.right) * root.over(found.sigma) * root

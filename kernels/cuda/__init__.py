@@ -10,6 +10,7 @@ from placeops.opdefs.primitives import PRIMITIVES
 from placeops.registry import Array, Backend, get_op, register_kernel
 
 from .availability import describe_gpu
+from .borrowed import borrow, release_finished
 
 _FAMILIES = ("group_norm", "spectral_norm", "eigvalsh", "cos_sim", "mul")
 _DLPACK_CUDA = (2, 13)  # kDLCUDA, kDLCUDAManaged
@@ -44,6 +45,7 @@ class CudaBackend(Backend):
     def to_numpy(self, array: Array) -> NDArray[Any]:
         with array.device:
             host: NDArray[Any] = array.get()
+        release_finished()
         return host
 
     def adopt(self, foreign: Any) -> Array | None:
@@ -51,8 +53,7 @@ class CudaBackend(Backend):
         if kind not in _DLPACK_CUDA:
             return None
         self.probe()
-        with self.cupy.cuda.Device(index):  # so that the producer orders its work before our stream
-            return self.cupy.from_dlpack(foreign)
+        return borrow(self.cupy, foreign, index)
 
     def contiguous(self, array: Array) -> Array:
         if array.flags.c_contiguous:
@@ -63,6 +64,7 @@ class CudaBackend(Backend):
     def synchronize(self, index: int) -> None:
         with self.cupy.cuda.Device(index):
             self.cupy.cuda.get_current_stream().synchronize()
+        release_finished()
 
     def register_kernels(self) -> None:
         for family in _FAMILIES:

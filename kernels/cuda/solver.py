@@ -21,6 +21,8 @@ def eigh(x: Array, uplo: str, *, with_vectors: bool) -> tuple[Array, Array]:
     peak = cp.maximum(cp.abs(lower.real), cp.abs(lower.imag)).max((1, 2), keepdims=True)
     sound = cp.isfinite(lower).all((1, 2), keepdims=True)
     peak = cp.where(sound & (peak > 0), peak, cp.ones_like(peak))
+    # Complex division goes by way of 1 / peak, which must not be flushed to zero.
+    peak = cp.minimum(peak, 0.25 / float(np.finfo(peak.dtype).tiny))
     lower = cp.where(sound, lower / peak, cp.zeros_like(peak))
     values = cp.full(batch.shape[:2], np.nan, real_dtype(x.dtype))
     vectors = cp.full(batch.shape, np.nan, x.dtype) if with_vectors else None

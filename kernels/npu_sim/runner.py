@@ -137,7 +137,10 @@ def _plan(
         call, addend = check_call(get_op("abs"), inputs, {})[0], _ADDEND.check(attrs["value"])
         op, checked = "add_scalar", {"value": addend}
     else:
-        call = check_call(get_op(INSTRUCTIONS[name]), inputs, attrs)[0]
+        definition = get_op(INSTRUCTIONS[name])
+        names = definition.input_names
+        require(len(inputs) == len(names), f"its inputs are {listed(names)}, got {len(inputs)}.")
+        call = check_call(definition, inputs, attrs)[0]
         op, checked = call.op.name, call.attrs
     require(op != "eigvalsh" or call.dtype == "float32", "it takes only float32.")
     expected = [meta for meta in call.outputs if meta is not None]

@@ -9,25 +9,32 @@ from placeops.registry import (
     COMPLEX_DTYPES,
     FLOAT_DTYPES,
     Accuracy,
+    Array,
     Case,
+    DType,
     Input,
     Output,
     Shape,
     TensorMeta,
     broadcast_shapes,
     fixed_dtype,
+    float_info,
     register_op,
 )
 
 from ..casekit import empty, hard, invalid, normal, ordinary, ragged, toward_limit, uniform
 
 _MASK = fixed_dtype("bool")
-_RELATIVE = Accuracy(lambda call: {"out": np.abs(call.out)})
+_RELATIVE = Accuracy(lambda call: {"out": np.abs(call.out)}, exact_specials=True)
 _SPECIAL = [0, -0.0, 1, -2, math.inf, -math.inf, math.nan]
 
 
 def _broadcast(*inputs: TensorMeta) -> Shape:
     return broadcast_shapes(*(each.shape for each in inputs))
+
+
+def _around_one(rng: Any, dtype: DType) -> Array:
+    return 1 + float(float_info(dtype).eps) * np.array([-1, 0, 1])
 
 
 def _register(name: str, doc: str, inputs: list[Input], cases: list[Case], **changes: Any) -> str:
@@ -64,6 +71,16 @@ def _binary(name: str, doc: str, **changes: Any) -> str:
         ragged("scalar", x=normal(), y=normal(37)),
         ragged("scalars", x=normal(), y=normal()),
         hard("special_values", x=[[value] for value in _SPECIAL], y=_SPECIAL).only(*FLOAT_DTYPES),
+        hard("large", x=toward_limit(uniform(19), 0.45), y=toward_limit(uniform(19), 0.45)),
+        hard("huge", x=toward_limit(uniform(19), 0.9), y=toward_limit(uniform(19), 0.9)).only(
+            *FLOAT_DTYPES
+        ),
+        hard(
+            "tiny",
+            x=toward_limit(uniform(19, low=0.5), -0.9),
+            y=toward_limit(uniform(19, low=0.5), -0.9),
+        ),
+        hard("neighbours", x=[1, 1, 1], y=_around_one),
         empty("no_elements", x=normal(2, 0), y=normal(2, 1)),
         invalid("shapes", "broadcast", x=normal(2, 3), y=normal(2)),
     ]

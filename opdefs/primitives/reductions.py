@@ -26,6 +26,7 @@ from ..casekit import (
     planted,
     ragged,
     sum_error_scale,
+    toward_limit,
     uniform,
 )
 
@@ -54,6 +55,8 @@ _CASES = [
     hard("long_rows", x=uniform(2, 20011, low=0.5), axes=(1,)),
     hard("long_columns", x=uniform(5003, 3, low=0.5), axes=(0,)),
     hard("all_negative", x=uniform(3, 21, low=-9, high=-1), axes=(1,)),
+    hard("hugely_negative", x=toward_limit(uniform(3, 5, high=-0.5), 0.8), axes=(1,)),
+    hard("infinities", x=[[-math.inf, -math.inf], [1, math.inf]], axes=(1,)),
     hard("nan", x=planted(normal(3, 37), (1, 20), math.nan), axes=(1,)),
     hard("nan_in_column", x=planted(normal(5, 19), (1, 3), math.nan), axes=(0,)),
     empty("no_terms", x=normal(2, 0), axes=(1,)),
@@ -75,7 +78,7 @@ def _register(name: str, doc: str, error_scale: Callable[[SimpleNamespace], Arra
         dtypes=FLOAT_DTYPES,
         infer_shape=infer_shape,
         cases=_CASES,
-        accuracy=Accuracy(lambda call: {"out": error_scale(call)}),
+        accuracy=Accuracy(lambda call: {"out": error_scale(call)}, exact_specials=True),
     ).name
 
 

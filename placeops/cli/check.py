@@ -19,8 +19,11 @@ _FAILURES_SHOWN = 20
 _STYLES = {"passed": "green", "failed": "bold red", "known": "magenta"}
 
 
-def add_import_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+def add_process_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--timeout", type=float, default=300, metavar="SECONDS", help="for one call (%(default)s)")
+    add("--in-process", action="store_true", help="use no child process, as for a debugger")
+    add(
         "--import",
         dest="imports",
         action="append",
@@ -48,9 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--json", metavar="FILE", help="write the results as JSON")
     add("--html", metavar="FILE", help="write the results as one HTML page")
-    add("--timeout", type=float, default=300, metavar="SECONDS", help="for one call (%(default)s)")
-    add("--in-process", action="store_true", help="use no child process, as for a debugger")
-    add_import_option(parser)
+    add_process_options(parser)
 
 
 def _print_failure(result: Result, imports: list[str], console: Console) -> None:

@@ -8,14 +8,14 @@ from placeops.testing import replay
 from placeops.testing.imports import import_modules
 from placeops.testing.saved import load_case
 
-from .check import add_import_option
+from .check import add_process_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE")
     parser.add_argument("--place", help="by default, the one that failed")
     parser.add_argument("--variant", help="by default, the one that failed")
-    add_import_option(parser)
+    add_process_options(parser)
 
 
 def run(options: argparse.Namespace, console: Console) -> int:
@@ -24,6 +24,13 @@ def run(options: argparse.Namespace, console: Console) -> int:
     tensors = (f"{name} {array.dtype}{list(array.shape)}" for name, array in sample.inputs.items())
     attrs = (f"{name}={value!r}" for name, value in sample.attrs.items())
     console.print(f"{sample.op.name}({', '.join([*tensors, *attrs])})", soft_wrap=True)
-    result = replay(options.file, options.place, options.variant)
+    result = replay(
+        options.file,
+        options.place,
+        options.variant,
+        imports=options.imports,
+        isolate=not options.in_process,
+        timeout=options.timeout,
+    )
     console.print(str(result), soft_wrap=True)
     return 0 if result.status == "passed" else 1

@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import threading
 import unittest
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from placeops.registry import Place, open_place, parse_place, require
@@ -12,13 +14,29 @@ from placeops.registry import Place, open_place, parse_place, require
 from .files import read_known_failures
 from .imports import import_modules
 from .isolation import IsolatedRunner
-from .jobs import Job, Scope, matches
+from .jobs import Job, Scope, as_list, matches
 from .report import Report, Result
-from .runner import Runner, judge
+from .runner import Runner
 from .saved import load_case
-from .trial import Oracle, Trial
 
 PathLike: TypeAlias = str | os.PathLike[str]
+
+
+def _runner(
+    place: str | Place, imports: Sequence[str], isolate: bool, timeout: float
+) -> Runner | IsolatedRunner:
+    require(
+        isinstance(timeout, int | float) and timeout > 0,
+        f"timeout must be above 0, got {timeout!r}.",
+    )
+    modules = [str(each) for each in as_list(imports)]
+    import_modules(modules)
+    name = str(parse_place(place))
+    return (
+        IsolatedRunner(name, modules, min(timeout, threading.TIMEOUT_MAX))
+        if isolate
+        else Runner(name)
+    )
 
 
 def check_backend(
@@ -55,8 +73,14 @@ def check_backend(
         require(
             isinstance(value, int) and value >= 0, f"{name} must be an integer >= 0, got {value!r}."
         )
-    require(timeout > 0, f"timeout must be above 0, got {timeout!r}.")
-    import_modules(imports)
+    if save_to is not None:
+        nearest = next(
+            each for each in (Path(save_to), *Path(save_to).absolute().parents) if each.exists()
+        )
+        require(
+            nearest.is_dir() and os.access(nearest, os.W_OK), f"cannot write a folder at {save_to}."
+        )
+    runner = _runner(place, imports, isolate, timeout)
     known, scope, target = (
         read_known_failures(known_failures),
         Scope(place, ops, dtypes),
@@ -64,7 +88,6 @@ def check_backend(
     )
     report = Report(str(target), open_place(target), complete=complete)
     report.missing = scope.missing() if cases is None else []
-    runner = IsolatedRunner(report.place, imports, timeout) if isolate else Runner(report.place)
     with contextlib.closing(runner):
         for job in progress(scope.jobs(cases, seed=seed, fuzz=fuzz)):
             result = runner.run(job)
@@ -80,15 +103,25 @@ def check_backend(
     return report
 
 
-def replay(path: PathLike, place: str | Place | None = None, variant: str | None = None) -> Result:
+def replay(
+    path: PathLike,
+    place: str | Place | None = None,
+    variant: str | None = None,
+    *,
+    imports: Sequence[str] = (),
+    isolate: bool = False,
+    timeout: float = 300,
+) -> Result:
     """Run a saved case again, by default on the place and variant that it failed on."""
+    import_modules(map(str, as_list(imports)))
     saved = load_case(path)
-    target, sample = parse_place(place or saved.place), saved.sample
-    open_place(target)
+    runner, sample = _runner(place or saved.place, imports, isolate, timeout), saved.sample
+    open_place(parse_place(runner.place))
     job = Job(
         sample.op.name, sample.dtype.name, variant or saved.variant, saved.id.rpartition("/")[2]
     )
-    return judge(job, Trial(str(target), job.variant), Oracle(sample, saved.kind))
+    with contextlib.closing(runner):
+        return runner.run(job, os.fspath(path))
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,12 @@ class Deviation:
 
 
 def worst_deviation(
-    output: str, actual: Array, expected: Array, limit: Array, dtype: DType
+    output: str,
+    actual: Array,
+    expected: Array,
+    limit: Array,
+    dtype: DType,
+    exact_specials: bool = False,
 ) -> Deviation:
     """Compare float64 arrays. What `dtype` cannot hold must come out as NaN or infinity."""
     if expected.size == 0:
@@ -70,6 +75,8 @@ def worst_deviation(
         may_overflow = ~np.isfinite(round_to(np.abs(expected) + limit, dtype))
         # A NaN may stand for an infinity and the other way round, but a sign may not flip.
         agree = may_overflow & ~np.isfinite(actual) & ~(actual.real * expected.real < 0)
+        if exact_specials and actual.dtype.kind != "c":
+            agree &= np.isnan(actual) == np.isnan(expected)
         error = np.where(agree, 0, np.where(np.isnan(error), np.inf, error))
         ratio = np.where(error == 0, 0, error / limit)
     index = tuple(map(int, np.unravel_index(np.argmax(ratio), ratio.shape)))
@@ -151,7 +158,8 @@ class Expectation:
                     outside = (actual < low) | (actual > high)
                     exact = np.where(outside, np.clip(actual, low, high), exact)
                     limit = np.where(outside, 0, limit)
-                found.append(worst_deviation(name, actual, exact, limit, meta.dtype))
+                strict = self.sample.op.accuracy.exact_specials
+                found.append(worst_deviation(name, actual, exact, limit, meta.dtype, strict))
         return found
 
 

@@ -1,5 +1,6 @@
 """Finite differences of the float64 forward op: a check on gradients that shares no formula."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -12,7 +13,9 @@ from .samples import Sample, widen
 
 _ELEMENTS = 8
 """Elements probed in each input: the first, the last, and random ones."""
-_RELATIVE_STEP = 2.0**-13
+_RELATIVE_STEP, _STEP_SIZES = 2.0**-13, 4
+_AGREEMENT = 1e-5
+_EPS = float(np.finfo(np.float64).eps)
 
 
 class FiniteDifferences:
@@ -32,6 +35,7 @@ class FiniteDifferences:
         self.cotangents = {
             name: widen(grad.sample.inputs[f"{name}_grad"]) for name in self.gradient.of
         }
+        self.middle = self.forward.exact()
         rng = np.random.default_rng(seed)
         self.probes = {
             f"{name}_grad": self._probe(name, rng)
@@ -40,45 +44,62 @@ class FiniteDifferences:
         }
 
     def _probe(self, name: str, rng: np.random.Generator) -> tuple[Array, Array, Array]:
-        """Flat positions, the slopes there, and bounds on the slopes' own error."""
+        """Flat positions where the op is smooth, the slopes there, and bounds on their error."""
         array = self.forward.inputs[name]
         chosen = rng.choice(array.size, min(array.size, _ELEMENTS - 2), replace=False)
-        positions = np.unique([0, array.size - 1, *chosen])
-        step = _RELATIVE_STEP * float(np.std(array) or np.abs(array).max() or 1)
-        slopes, errors = np.zeros(len(positions), array.dtype), np.zeros(len(positions))
-        for k, position in enumerate(positions):
-            for direction in (1, 1j) if array.dtype.kind == "c" else (1,):
-                coarse, _ = self._central(name, position, step * direction)
-                fine, noise = self._central(name, position, step * direction / 2)
-                # Richardson's step cancels the h² term, and the term itself bounds what is left.
-                slopes[k] += direction * (4 * fine - coarse) / 3
-                errors[k] += abs(fine - coarse) + noise
-        return positions, slopes, errors
+        finite, defined = array[np.isfinite(array)], np.isfinite(self.grad.exact[f"{name}_grad"])
+        peak = float(np.abs(finite).max(initial=0))
+        step = _RELATIVE_STEP * (peak * float(np.std(finite / peak) or 1) if peak else 1)
+        directions = (1, 1j) if array.dtype.kind == "c" else (1,)
+        positions, slopes, errors = [], [], []
+        for position in np.unique([0, array.size - 1, *chosen]):
+            found = [self._slope(name, position, step * each) for each in directions]
+            if defined.flat[position] and np.isfinite(found).all():
+                positions.append(position)
+                slopes.append(np.dot(directions, [slope for slope, _ in found]))
+                errors.append(sum(error for _, error in found))
+        return np.array(positions, int), np.array(slopes), np.array(errors)
 
-    def _central(self, name: str, position: int, step: complex) -> tuple[float, float]:
+    def _slope(self, name: str, position: int, step: complex) -> tuple[float, float]:
+        """A slope and a bound on its error, or NaN at a kink or jump. The step shrinks to suit."""
+        for _ in range(_STEP_SIZES):
+            coarse, coarse_bend, _ = self._central(name, position, step)
+            fine, fine_bend, noise = self._central(name, position, step / 2)
+            # On a smooth curve the bend halves with the step; at a kink it stays.
+            unrest = abs(fine - coarse) + abs(2 * fine_bend - coarse_bend)
+            if unrest <= _AGREEMENT * abs(fine) + noise:
+                # Richardson's step cancels the h² term, and the term itself bounds what is left.
+                return (4 * fine - coarse) / 3, unrest + noise
+            step /= 256
+        return math.nan, math.nan
+
+    def _central(self, name: str, position: int, step: complex) -> tuple[float, float, float]:
+        """The mean of the slopes on either side, their difference, and their rounding error."""
         array, unit = self.forward.inputs[name], np.zeros_like(self.forward.inputs[name])
-        unit.flat[position] = step
-        # The step is the one that the floating-point sum really takes.
-        unit = (array + unit) - array
-        width = 2 * abs(unit.flat[position])
-        unit = self.gradient.project[name](unit) if name in self.gradient.project else unit
-        ends = [
-            replace(self.forward, inputs={**self.forward.inputs, name: moved}).exact()
-            for moved in (array + unit, array - unit)
-        ]
-        change = size = 0.0
-        for output, cotangent in self.cotangents.items():
-            difference = ends[0][output] - ends[1][output]
-            change += np.vdot(cotangent, difference).real
-            size += np.abs(cotangent[difference != 0]).sum() * np.abs(ends[0][output]).max(
-                initial=0
-            )
-        return change / width, 8 * float(np.finfo(np.float64).eps) * size / width
+        with np.errstate(all="ignore"):
+            # The step is the one that the floating-point sum really takes.
+            unit.flat[position] = (array.flat[position] + step) - array.flat[position]
+            width = abs(unit.flat[position])
+            unit = self.gradient.project[name](unit) if name in self.gradient.project else unit
+            ends = [
+                replace(self.forward, inputs={**self.forward.inputs, name: moved}).exact()
+                for moved in (array + unit, array - unit)
+            ]
+            rise = fall = size = np.float64(0)
+            for output, cotangent in self.cotangents.items():
+                middle, above, below = (each[output] for each in (self.middle, *ends))
+                changed = np.isfinite(middle) & ((above != middle) | (below != middle))
+                rise += np.vdot(cotangent[changed], (above - middle)[changed]).real
+                fall += np.vdot(cotangent[changed], (middle - below)[changed]).real
+                size += np.abs(cotangent[changed]).sum() * np.abs(middle[np.isfinite(middle)]).max(
+                    initial=0
+                )
+            return (rise + fall) / (2 * width), (rise - fall) / width, 16 * _EPS * size / width
 
     def deviations(self, gradients: Mapping[str, Array]) -> list[Deviation]:
         found = []
         for name, (positions, slopes, errors) in self.probes.items():
-            if (value := gradients.get(name)) is None:
+            if (value := gradients.get(name)) is None or not positions.size:
                 continue
             limit = np.broadcast_to(self.grad.limit(name), value.shape).ravel()[positions] + errors
             worst = worst_deviation(

@@ -93,9 +93,9 @@ class IsolatedRunner:
             self._start()
         return self._ask(request, self.timeout)
 
-    def run(self, job: Job) -> Result:
+    def run(self, job: Job, path: str | None = None) -> Result:
         try:
-            result = Result(**self._call("run", job))
+            result = Result(**self._call("run", job, path))
         except _ChildLostError as error:
             return Result(*job, "failed", None, "crash", str(error))
         return result
@@ -138,7 +138,7 @@ def serve() -> None:
     for line in sys.stdin:
         action, fields, *rest = json.loads(line)
         send(
-            reply=asdict(runner.run(Job(*fields)))
+            reply=asdict(runner.run(Job(*fields), *rest))
             if action == "run"
             else runner.save(Job(*fields), *rest)
         )

@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from placeops.registry import (
@@ -48,8 +48,9 @@ class Job(NamedTuple):
         raise NotFoundError(f"{op.name} declares no case for {self.dtype}, so nothing was checked.")
 
 
-def _as_list(names: Any) -> list[Any]:
-    return [names] if isinstance(names, str) else list(names)
+def as_list(names: Any) -> list[Any]:
+    """An option that takes several values, which may also be given one."""
+    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
 
 
 class Scope:
@@ -57,8 +58,8 @@ class Scope:
 
     def __init__(self, place: Any, ops: Sequence[str] | None, dtypes: Sequence[Any] | None) -> None:
         self.device = parse_place(place).device
-        self.ops = list(dict.fromkeys(map(get_op, list_ops() if ops is None else _as_list(ops))))
-        self.dtypes = None if dtypes is None else {as_dtype(each).name for each in _as_list(dtypes)}
+        self.ops = list(dict.fromkeys(map(get_op, list_ops() if ops is None else as_list(ops))))
+        self.dtypes = None if dtypes is None else {as_dtype(each).name for each in as_list(dtypes)}
 
     def keys(self) -> Iterator[tuple[OpDef, str, list[str]]]:
         """Each op and dtype, with the names of its variants."""
@@ -78,7 +79,7 @@ class Scope:
         if patterns is None:
             return list(self._all(seed, [f"fuzz-{k}" for k in range(fuzz)]))
         chosen: dict[Job, None] = {}
-        for pattern in map(str.strip, _as_list(patterns)):
+        for pattern in map(str.strip, as_list(patterns)):
             seeded = _SEEDED.fullmatch(pattern)
             text, own_seed = (seeded[1], int(seeded[2])) if seeded else (pattern, seed)
             extra = {f"fuzz-{k}" for k in range(fuzz)} | {each[0] for each in _FUZZ.finditer(text)}

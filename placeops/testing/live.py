@@ -22,6 +22,7 @@ from placeops.registry import (
 
 from .compare import Expectation, require_within_limits
 from .differences import FiniteDifferences
+from .jobs import as_list
 from .samples import Sample, gradient_sample, round_to
 
 
@@ -30,7 +31,8 @@ def assert_parity(
 ) -> None:
     """Assert that each place's result is within the derived limits of the float64 reference."""
     __tracebackhide__ = True
-    require(places and not isinstance(places, str), "places must be a list of at least one place.")
+    places = as_list(places)
+    require(places, "places must be a list of at least one place.")
     sample = Sample.of(op, *inputs, **arguments)
     expectation, findings = Expectation(sample), []
     for place in places:

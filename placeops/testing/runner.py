@@ -9,7 +9,7 @@ from placeops.registry import get_op, observe, reason_of
 from .jobs import Job
 from .report import Result
 from .samples import Sample, build_sample
-from .saved import SavedCase, save_case
+from .saved import SavedCase, load_case, save_case
 from .shrink import shrink
 from .trial import Fault, Oracle, Trial
 
@@ -42,11 +42,13 @@ class Runner:
             )
         return self._last[1]
 
-    def run(self, job: Job) -> Result:
+    def run(self, job: Job, path: str | None = None) -> Result:
+        """Run a job on its case, or on the one saved at `path`."""
         trial = Trial(self.place, job.variant, self.announce)
         try:
             with observe(None):
-                oracle = self._oracle(job)
+                saved = None if path is None else load_case(path)
+                oracle = Oracle(saved.sample, saved.kind) if saved else self._oracle(job)
                 if oracle.kind != "invalid":
                     return judge(job, trial, oracle)
                 trial.refuses(oracle.sample, job.find_case().error)

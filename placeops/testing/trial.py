@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from placeops.registry import (
 
 from .compare import Deviation, Expectation
 from .differences import FiniteDifferences
-from .samples import Sample
+from .samples import Sample, gradient_sample
 
 SMOOTH = ("ordinary", "ragged")
 _MOST_COMBINATIONS = 64
@@ -60,6 +60,16 @@ class Oracle:
         return FiniteDifferences(self.expectation) if applies else None
 
     @functools.cached_property
+    def with_other_values(self) -> Expectation:
+        """A call of the same signature, with the elements of each input in reverse order."""
+        sample, origin = self.sample, self.sample.origin
+        if origin is None:
+            return Expectation(_reversed(sample))
+        saved = origin.op.input_names + origin.op.output_names
+        cotangents = {name: x for name, x in sample.inputs.items() if name not in saved}
+        return Expectation(gradient_sample(sample.op, _reversed(origin), cotangents))
+
+    @functools.cached_property
     def with_inputs_absent(self) -> list[Expectation]:
         """The call with each combination of its optional inputs left out, the full call first."""
         slots = self.sample.op.inputs
@@ -70,6 +80,12 @@ class Oracle:
             self.expectation,
             *(Expectation(self.sample.without(names)) for names in _subsets(optional)),
         ]
+
+
+def _reversed(sample: Sample) -> Sample:
+    return replace(
+        sample, inputs={name: np.array(np.flip(x), order="C") for name, x in sample.inputs.items()}
+    )
 
 
 def _subsets(names: list[str]) -> Iterator[tuple[str, ...]]:
@@ -88,6 +104,8 @@ class Trial:
     variant: str
     announce: Callable[[str], None] = lambda step: None
     """Told of each step before it starts, in case the kernel kills the process."""
+    _latest: dict[str, Array] = field(default_factory=dict, init=False)
+    """The last call's outputs, on the device."""
 
     def supports(self, sample: Sample) -> bool:
         kernel = self._kernel(sample)
@@ -122,7 +140,7 @@ class Trial:
     def run(self, oracle: Oracle) -> float:
         """Returns the worst error over its limit, or raises the first Fault."""
         sample, expectation = oracle.sample, oracle.expectation
-        outputs = self._call(sample)
+        outputs, first = self._call(sample), self._latest
         ratio = self._compare("values", expectation, outputs)
         if oracle.differences is not None:
             ratio = max(
@@ -132,6 +150,11 @@ class Trial:
         if differing := [name for name in outputs if not _same_bits(outputs[name], again[name])]:
             raise Fault("repeat", f"the same call gave other bits in {listed(differing)}")
         if oracle.kind in SMOOTH:
+            other, step = oracle.with_other_values, "on other values of the same shapes"
+            self._compare("state", other, self._call(other.sample, step), step)
+            for name, array in first.items():
+                if array is not None and not _same_bits(to_numpy(array), outputs[name]):
+                    raise Fault("state", f"a later call overwrote {name}")
             for reduced in oracle.with_inputs_absent:
                 self._with_outputs_unwanted(reduced, sample)
             if parse_place(self.place).device == "cpu" and self._kernel(sample).strided:
@@ -186,7 +209,7 @@ class Trial:
                     variant=self.variant,
                     **options,
                 )
-            made = sample.op.unpack(result)
+            self._latest = made = sample.op.unpack(result)
             outputs = {name: None if x is None else to_numpy(x).copy() for name, x in made.items()}
         except Fault:
             raise

@@ -34,7 +34,9 @@ def command(tmp_path):
 
 
 def test_a_sound_device_passes_unless_it_must_be_complete(command, tmp_path):
-    assert "box: ok" in command("check", *DEVICE, "--place", "box", "--fuzz", "3", status=0)
+    assert "box: ok" in command(
+        "check", *DEVICE, "--place", "box", "--fuzz", "3", "--timeout", "inf", status=0
+    )
     assert "kernels missing" in command("check", *DEVICE, "--place", "box", "--complete", status=1)
     assert list(tmp_path.iterdir()) == []
 
@@ -73,7 +75,9 @@ def test_a_kernel_that_kills_or_hangs_costs_one_case(command, tmp_path, fault, w
     (failure,) = report.failures
     assert (failure.id, failure.check) == (ODD, "crash")
     assert words in failure.message
-    assert (tmp_path / failure.saved).exists()
+    assert words in command(
+        "replay", *DEVICE, "--timeout", "5", failure.saved, fault=fault, status=1
+    )
     assert report.results[-1].status == "passed"
 
 
@@ -88,6 +92,15 @@ def test_a_kernel_that_kills_or_hangs_costs_one_case(command, tmp_path, fault, w
         (["check", "--place", "cpu", "--html", "no/such/folder.html"], "cannot write"),
         (["check", "--place", "cpu", "--import", "nothing.py"], "cannot import nothing.py"),
         (["check", "--place", "cpu", "--known-failures", "none.txt"], "cannot read none.txt"),
+        (["check", "--place", "cpu", "--import", "nowhere/json.py"], "no such file"),
+        (
+            ["check", "--place", "cpu", "--import", str(ROOT / "benchmarks/contenders/copy.py")],
+            "rename",
+        ),
+        (
+            ["check", "--place", "cpu", "--save-to", str(ROOT / "README.md")],
+            "cannot write a folder",
+        ),
         (["replay", "none.npz"], "not a readable saved case"),
     ],
 )

@@ -30,6 +30,12 @@ def test_parity_names_the_place_that_is_wrong(box):
         ("group_norm", [randn(2, 4, 5) + 1000, randn(4)], {"groups": 2}),
         ("spectral_norm", [A, randn(3), randn(5)], {"power_iters": 2}),
         ("eigvalsh", [randn(2, 4, 4)], {"uplo": "U"}),
+        ("eigvalsh", [np.eye(3, dtype=np.float32)], {}),
+        ("group_norm", [randn(2, 4, 8) + np.float32([0, 1e5])[:, None, None]], {"groups": 2}),
+        *(
+            ("cos_sim", [A * np.float32([[1], [k], [1]]), A[::-1]], {})
+            for k in (0, 1e-5, 1e6, np.nan)
+        ),
         ("cos_sim", [A * 1e20, A[:1]], {}),
     ],
 )

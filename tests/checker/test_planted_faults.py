@@ -70,6 +70,7 @@ FAULTS = {
     "float16 partial sums": ("mul", PRODUCT, f"{OPERANDS}k = len(b) // 2; return (a[:, :k] @ b[:k]).astype(ctx.outputs.dtype) + a[:, k:] @ b[k:]"),
     "skipped tail of terms": ("mul", PRODUCT, f"{OPERANDS}k = len(b) // 4 * 4 or None; return a[:, :k] @ b[:k]"),
     "racy sum order": ("mul", PRODUCT, f"{OPERANDS}order = ORDERS.permutation(len(b)); return a[:, order] @ b[order]"),
+    "first result kept": ("mul", PRODUCT, f"{OPERANDS}return globals().setdefault(repr((a.shape, b.shape, ctx.outputs)), a @ b).copy()"),
     "missing transpose": ("mul_grad", "out_grad @ _matrix(y, y_num_col_dims).T", "out_grad @ _matrix(y, y_num_col_dims).reshape(_matrix(y, y_num_col_dims).T.shape)"),
     "y_grad only with x_grad": ("mul_grad", "if ctx.outputs.y_grad else None", "* bool(ctx.outputs.x_grad)"),
 }
@@ -125,3 +126,44 @@ def test_finite_differences_catch_a_fault_that_the_reference_shares(scratch_regi
     register(lambda ctx, x, y, out_grad, **attrs: (out_grad @ y, x.T @ out_grad))
     report = check_backend("cpu", cases=["mul_grad/float64/reference/square"])
     assert [result.check for result in report.failures] == ["differences"]
+
+
+def test_a_reused_output_buffer_is_caught(scratch_registry):
+    buffers = {}
+
+    @placeops.register_kernel("abs", device="cpu", dtypes=["float32"], name="reusing")
+    def kernel(ctx, x):
+        return np.abs(x, out=buffers.setdefault(x.shape, np.empty_like(x)))
+
+    assert {result.check for result in check_backend("cpu", "abs", np.float32).failures} == {
+        "state"
+    }
+
+
+@pytest.mark.parametrize(
+    ("op", "formula"),
+    [
+        ("exp", lambda x: np.exp(x) + 0 * np.exp(x)),
+        ("sqrt", lambda x: np.where(x < 0, np.inf, np.sqrt(x))),
+        (
+            "multiply",
+            lambda x, y: np.where(np.isfinite(x * y), np.clip(x * y, -65504, 65504), x * y),
+        ),
+        ("equal", np.isclose),
+        (
+            "reduce_max",
+            lambda x, axes, keep_dims: x.max(
+                axes, keepdims=keep_dims, initial=-1e4 if x.size else -np.inf
+            ),
+        ),
+    ],
+)
+def test_a_wrong_primitive_is_caught(scratch_registry, op, formula):
+    @placeops.register_kernel(op, device="cpu", dtypes=["float32"], name="wrong")
+    def kernel(ctx, *inputs, **attrs):
+        with np.errstate(all="ignore"):
+            return np.asarray(formula(*inputs, **attrs), ctx.outputs.dtype)
+
+    assert {result.check for result in check_backend("cpu", [op], ["float32"]).failures} == {
+        "values"
+    }

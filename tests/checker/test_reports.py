@@ -202,4 +202,4 @@ def test_an_outside_package_gets_the_cases_as_pytest_tests(pytester, monkeypatch
     """)
     result = pytester.runpytest_subprocess()
     result.stdout.fnmatch_lines(["FAILED*/square*", "FAILED*/dot*"])
-    assert result.parseoutcomes() == {"passed": 14, "failed": 2, "xfailed": 3}
+    assert result.parseoutcomes() == {"passed": 15, "failed": 2, "xfailed": 3}

@@ -103,14 +103,14 @@ def test_mul_does_not_copy_a_large_transposed_operand():
 
 def before_a_guard_page(shape, dtype):
     """An array that ends where memory does, so that a step past it kills the process."""
-    size = math.prod(np.atleast_1d(shape)) * np.dtype(dtype).itemsize
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     usable = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, usable + mmap.PAGESIZE), np.uint8)
     assert (
         ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + usable), mmap.PAGESIZE, 0)
         == 0
     )
-    return np.ndarray(shape, dtype, memory, int(usable - size))
+    return np.ndarray(shape, dtype, memory, usable - size)
 
 
 @pytest.mark.parametrize("name", OPS)

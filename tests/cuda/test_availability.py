@@ -1,12 +1,15 @@
 """Without CuPy, a driver or a GPU, the error says which, and nothing runs on the CPU instead."""
 
+import contextlib
 import sys
+import weakref
 from types import SimpleNamespace
 
 import pytest
 
 import placeops
 from placeops.kernels.cuda.availability import describe_gpu
+from placeops.kernels.cuda.borrowed import borrow, release_finished
 from placeops.registry import backends
 from tests.support import OPS, randn
 
@@ -61,3 +64,19 @@ def test_every_dtype_has_both_variants(op):
     registered = {(kernel.dtype, kernel.name) for kernel in placeops.list_kernels(op, "cuda")}
     dtypes = placeops.get_op(op).dtypes
     assert registered >= {(dtype, name) for dtype in dtypes for name in ("default", "reference")}
+
+
+def test_a_borrowed_temporary_outlives_the_work_that_reads_it():
+    class Memory:
+        pass
+
+    event = SimpleNamespace(done=False)
+    stream = SimpleNamespace(record=lambda: event)
+    cuda = SimpleNamespace(Device=contextlib.nullcontext, get_current_stream=lambda: stream)
+    cupy, temporary = SimpleNamespace(cuda=cuda, from_dlpack=lambda _: Memory()), Memory()
+    alive = weakref.ref(temporary)
+    borrow(cupy, temporary, 0)
+    del temporary
+    for event.done in (False, True):
+        release_finished()
+        assert (alive() is None) == event.done

@@ -41,6 +41,7 @@ def compile_cubin(missing):
 def test_instance(compile_cubin, instance, architecture):
     log, ptx = compile_cubin(instance.source(), architecture)
     signatures = instance.signatures()
+    assert instance.source().isascii()
     assert "warning" not in log
     assert set(re.findall(r"Compiling entry function '(\w+)'", log)) == set(signatures)
     local = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill", log)

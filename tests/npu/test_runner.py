@@ -77,6 +77,7 @@ def test_it_is_strict(place):
         ("Sqrt", [B], [row], {}, "inputs must be on the NPU"),
         ("Sqrt", [row], [B], {}, "outputs must be on the NPU"),
         ("Sqrt", row, [row], {}, "list of tensors"),
+        ("AddV2", [row], [row], {"y": row}, "inputs are x, y"),
         ("Adds", [row], [row], {}, "one attribute is value"),
         ("AddV2", [row, to_place(np.float16(B), place)], [row], {}, "y has dtype float16"),
         ("ReduceSumD", [square], [row], {"axes": [2]}, "names axis 2"),

@@ -74,8 +74,9 @@ def _forward(task: int, tasks: int, length: int, y_step: int, x: In, y: In, out:
 
 
 @inlined
-def _gradient(own: Any, other: Any, factors: Any) -> Any:
-    return (other * factors[0] - own * factors[1]) * factors[2]
+def _gradient(own: Any, other: Any, cosine: Any, factors: Any) -> Any:
+    """From unit rows. `factors` are the row's unit, its inverse norm, and that times out_grad."""
+    return (other - own * cosine) * factors[2] * factors[0]
 
 
 @over_vectors
@@ -85,21 +86,22 @@ def _write_gradients(
     _: None,
     x: In,
     y: In,
+    cosine: Any,
     of_x: Any,
     of_y: Any,
     x_grad: Out,
     y_grad: Out,
     y_sums: Sums,
 ) -> None:
-    a, b = load(x, at, count) * of_x[2], load(y, at, count) * of_y[2]
+    a, b = load(x, at, count) * of_x[0] * of_x[1], load(y, at, count) * of_y[0] * of_y[1]
     if x_grad.size > 0:
         prefetch(x_grad, at + AHEAD)
-        store(x_grad, at, count, _gradient(a, b, of_x))
+        store(x_grad, at, count, _gradient(a, b, cosine, of_x))
     if y_grad.size > 0:
         prefetch(y_grad, at + AHEAD)
-        store(y_grad, at, count, _gradient(b, a, of_y))
+        store(y_grad, at, count, _gradient(b, a, cosine, of_y))
     if y_sums.size > 0:
-        accumulate(y_sums, at, count, _gradient(b, a, of_y))
+        accumulate(y_sums, at, count, _gradient(b, a, cosine, of_y))
 
 
 @Tasks
@@ -121,12 +123,21 @@ def _backward(
         at, g = row * length, read(out_grad, row)
         xs, ys = skip(x, at), skip(y, row * y_step)
         x_unit, x_inverse, y_unit, y_inverse, cosine = _measure(xs, ys, length)
-        cross = rounded(g * x_inverse * y_inverse, x)
-        of_x = cross, rounded(g * cosine * x_inverse * x_inverse, x), x_unit
-        of_y = cross, rounded(g * cosine * y_inverse * y_inverse, x), y_unit
+        of_x = x_unit, rounded(x_inverse, x), rounded(g * x_inverse, x)
+        of_y = y_unit, rounded(y_inverse, x), rounded(g * y_inverse, x)
         sums = skip(y_sums, task * length)
         _write_gradients(
-            0, length, None, xs, ys, of_x, of_y, skip(x_grad, at), skip(y_grad, at), sums
+            0,
+            length,
+            None,
+            xs,
+            ys,
+            rounded(cosine, x),
+            of_x,
+            of_y,
+            skip(x_grad, at),
+            skip(y_grad, at),
+            sums,
         )
 
 

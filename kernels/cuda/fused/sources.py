@@ -54,7 +54,8 @@ class Instance(NamedTuple):
     def source(self) -> str:
         """Headers are pasted in, so that CuPy's cache of binaries sees a change to one."""
         prelude = f"#define ELEMENT {_ELEMENTS[self.dtype]}\nconstexpr int V = {self.width};\n"
-        return prelude + _expanded(self.file)
+        # CuPy writes it out in the locale's encoding, which may lack the comments' mathematics.
+        return (prelude + _expanded(self.file)).encode("ascii", "replace").decode()
 
     def signatures(self) -> dict[str, Signature]:
         element = as_dtype(self.dtype)

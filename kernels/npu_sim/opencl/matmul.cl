@@ -32,10 +32,17 @@ kernel void multiply(global const float* a, global const float* b, global void* 
   float16 sums[TILE_ROWS];
 #pragma unroll
   for (int r = 0; r < TILE_ROWS; ++r) sums[r] = 0;
-  for (long k = 0; k < terms; ++k) {
-    const float16 line = vload16(k, b);
+  for (long start = 0; start < terms; start += PACKED_TERMS) {  // in blocks, for less rounding error
+    float16 block[TILE_ROWS];
 #pragma unroll
-    for (int r = 0; r < TILE_ROWS; ++r) sums[r] += a[k * TILE_ROWS + r] * line;
+    for (int r = 0; r < TILE_ROWS; ++r) block[r] = 0;
+    for (long k = start; k < min(start + PACKED_TERMS, terms); ++k) {
+      const float16 line = vload16(k, b);
+#pragma unroll
+      for (int r = 0; r < TILE_ROWS; ++r) block[r] += a[k * TILE_ROWS + r] * line;
+    }
+#pragma unroll
+    for (int r = 0; r < TILE_ROWS; ++r) sums[r] += block[r];
   }
 #pragma unroll
   for (int r = 0; r < TILE_ROWS; ++r) {
