@@ -36,7 +36,7 @@ def spectral_norm(
     ctx: Context, weight: Array, u: Array, v: Array, *, dim: int, power_iters: int, eps: float
 ) -> tuple[Array, Array, Array]:
     u, v, sigma, exponent = _iterate(weight, u, v, dim, power_iters, eps)
-    return np.zeros_like(weight) if sigma == 0 else np.ldexp(weight / sigma, -exponent), u, v
+    return np.zeros_like(weight) if sigma == 0 else np.ldexp(weight, -exponent) / sigma, u, v
 
 
 @formula
@@ -56,6 +56,6 @@ def spectral_norm_grad(
         return np.zeros_like(weight)
     # out and u vᵀ can each be out of range where their product is not.
     (u, u_exponent), (v, v_exponent) = split_exponent(u), split_exponent(v)
-    projection = np.sum(out_grad * np.ldexp(weight / sigma, u_exponent + v_exponent - exponent))
+    projection = np.sum(out_grad * np.ldexp(weight, u_exponent + v_exponent - exponent)) / sigma
     outer = np.moveaxis(np.outer(u, v).reshape(np.moveaxis(weight, dim, 0).shape), 0, dim)
     return np.ldexp((out_grad - projection * outer) / sigma, -exponent)
