@@ -85,7 +85,7 @@ class Plan:
             return None if is_tidy(array, strided=self.kernel.strided) else tidy
         return None if self.kernel.strided else get_backend(source.device).contiguous
 
-    def run(self, arrays: tuple[Array, ...], *, observed: bool = False) -> Any:
+    def run(self, arrays: tuple[Array, ...], observed: bool = False) -> Any:
         if watching and not observed:
             return notify(
                 "on_call", functools.partial(self.run, arrays, observed=True), self, arrays

@@ -77,6 +77,11 @@ def test_each_eigensolver_on_every_case(monkeypatch, scratch_registry, in_lanes,
     assert report.ok, report
 
 
+@pytest.mark.parametrize("unit", [np.float32(1), np.complex64(1j)])
+def test_the_gradient_of_large_matrices(unit):
+    checked("eigvalsh_grad", randn(2, 385, 385) + unit * randn(2, 385, 385, seed=1), randn(2, 385))
+
+
 def test_a_matrix_is_not_affected_by_its_neighbours():
     x = randn(40, 7, 7)
     x[3], x[4] = np.nan, x[4] * 1e30

@@ -15,7 +15,7 @@ from ..simd import LANES
 from .gradient import compose
 from .lanes import solve
 
-_LARGEST_COMPOSED = 160
+_LARGEST_COMPOSED, _SMALLEST_HALVED = 160, 384
 
 
 def _lanes_pay(batch: int, n: int, with_vectors: bool) -> bool:
@@ -64,12 +64,25 @@ def eigvalsh(ctx: Context, x: TensorMeta, *, uplo: str, is_test: bool) -> Callab
     return run
 
 
+def _compose_by_halves(vectors: Array, values_grad: Array) -> Array:
+    """The result is Hermitian, so BLAS need compute only three of its quarters."""
+    half, x_grad = vectors.shape[-1] // 2, np.empty_like(vectors)
+    with np.errstate(all="ignore"):
+        weighted, adjoint = vectors * values_grad[..., None, :], vectors.conj().mT
+        np.matmul(weighted[..., half:, :], adjoint, out=x_grad[..., half:, :])
+        np.matmul(weighted[..., :half, :], adjoint[..., :half], out=x_grad[..., :half, :half])
+    x_grad[..., :half, half:] = x_grad[..., half:, :half].conj().mT
+    return x_grad
+
+
 @Staged
 def eigvalsh_grad(
     ctx: Context, eigenvectors: TensorMeta, _: TensorMeta, **attrs: Any
 ) -> Callable[..., Any]:
     n, dtype = eigenvectors.shape[-1], eigenvectors.dtype
     batch = eigenvectors.size // max(n * n, 1)
+    if n >= _SMALLEST_HALVED:
+        return _compose_by_halves
     # BLAS is faster on one matrix, but spreads a batch of small ones badly over its threads.
     if batch <= n // 32 or dtype.kind == "c" or n > _LARGEST_COMPOSED:
         return lambda *inputs: plain.eigvalsh_grad(ctx, *inputs, **attrs)
