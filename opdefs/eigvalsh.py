@@ -150,7 +150,8 @@ _CASES = [
     hard("mixed_scales", x=_mixed_scales),
     hard("huge", x=toward_limit(_hermitian(3, 5), 0.95)),
     hard("huge_size33", x=toward_limit(planted(full(33, 33, value=0), (1, 0), 0.5), 1)).forward_only(),
-    hard("tiny", x=toward_limit(_hermitian(3, 5), -0.9)),
+    # Any element small enough for a device to flush to zero is below eps times the norm.
+    hard("tiny", x=toward_limit(_hermitian(3, 5), -0.75)),
     empty("no_matrices", x=normal(0, 3, 3)),
     empty("size0", x=normal(2, 0, 0)),
     invalid("rank1", "rank 2", x=normal(3)),
