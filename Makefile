@@ -35,7 +35,7 @@ $(VENV)/has-package: pyproject.toml
 	touch $@
 
 $(VENV)/has-test: $(VENV)/has-package
-	$(INSTALL) --editable ".[test,opencl]"
+	$(INSTALL) --editable ".[test,opencl,dask]"
 	touch $@
 
 $(VENV)/has-lint $(VENV)/has-nvrtc $(VENV)/has-peers: $(VENV)/has-%: $(VENV)/has-package

@@ -57,7 +57,13 @@ def as_array(name: str, value: Any) -> Array:
         return value
     require(
         getattr(value, "requires_grad", False) is not True,
-        f"{name} requires grad, and the result would not be tracked.\nPass {name}.detach().",
+        f"{name} requires grad, and the result would not be tracked.\n"
+        f"Use placeops.interop.torch.run_op, or pass {name}.detach().",
+    )
+    require(
+        not hasattr(type(value), "__dask_graph__"),
+        f"{name} is a Dask collection, and would be loaded whole.\n"
+        f"Use placeops.interop.dask.run_op, or pass {name}.compute().",
     )
     for backend in known_backends():
         try:

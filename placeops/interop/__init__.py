@@ -1,0 +1,1 @@
+"""Ops on other libraries' arrays. Each module imports its library, and this package none."""
