@@ -1,5 +1,21 @@
-"""The built-in ops, one to a file. Importing this package registers them."""
+"""The built-in ops. Importing this package registers them.
 
-from . import cos_sim, eigvalsh, group_norm, mul, primitives, spectral_norm
+Each file defines the op that it is named for. The `*kit` files hold what several of them share.
+"""
 
-__all__ = ["cos_sim", "eigvalsh", "group_norm", "mul", "primitives", "spectral_norm"]
+import importlib
+import pkgutil
+
+from .primitives import PRIMITIVES
+
+FAMILIES = tuple(
+    each.name
+    for each in pkgutil.iter_modules(__path__)
+    if not (each.ispkg or each.name.endswith("kit"))
+)
+"""The ops that are not primitives. Each stands for its gradient too."""
+
+__all__ = ["FAMILIES", "PRIMITIVES"]
+
+for _name in FAMILIES:
+    importlib.import_module(f"{__name__}.{_name}")

@@ -97,7 +97,7 @@ class _Grouped:
         return (grouped / self.count).sum((2, 3), keepdims=True)
 
 
-def _error_scale(call: SimpleNamespace) -> dict[str, Array]:
+def error_scale(call: SimpleNamespace) -> dict[str, Array]:
     view = _Grouped(call)
     return {
         "y": view.join(view.growth * view.xn * view.scale + view.per_channel(call.bias, 0.0)),
@@ -106,7 +106,7 @@ def _error_scale(call: SimpleNamespace) -> dict[str, Array]:
     }
 
 
-def _grad_error_scale(call: SimpleNamespace) -> dict[str, Array]:
+def grad_error_scale(call: SimpleNamespace) -> dict[str, Array]:
     view = _Grouped(call)
     y_grad = view.split(call.y_grad)
     g = np.abs(y_grad) * view.scale
@@ -245,7 +245,7 @@ register_op(
     infer_shape=infer_shape,
     cases=_CASES,
     fuzz=_fuzz,
-    accuracy=Accuracy(_error_scale, bounds={"variance": (0, math.inf)}),
+    accuracy=Accuracy(error_scale, bounds={"variance": (0, math.inf)}),
     gradient=Gradient(
         doc="With xn the normalised x and g = y_grad * scale: "
         "x_grad = (g - mean(g) - xn * mean(g * xn)) / sqrt(variance + epsilon).",
@@ -254,6 +254,6 @@ register_op(
         # x rather than y: xn cannot be recovered from y where scale is 0.
         reads=["x", "scale", "bias", "mean", "variance"],
         cases=_GRAD_CASES,
-        accuracy=Accuracy(_grad_error_scale),
+        accuracy=Accuracy(grad_error_scale),
     ),
 )

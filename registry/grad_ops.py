@@ -1,8 +1,10 @@
 """Derives the schema and InferShape of `<op>_grad` from a `Gradient` declaration."""
 
+import copy
 import functools
 from typing import Any
 
+from .attrs import Attr
 from .errors import listed, require
 from .inference import infer_outputs
 from .meta import TensorMeta, require_shape
@@ -50,7 +52,7 @@ def derive_grad_op(forward: OpDef, gradient: Gradient) -> OpDef:
         name=f"{forward.name}_grad",
         doc=gradient.doc or f"The gradient of {forward.name}.",
         inputs=inputs,
-        attrs=forward.attrs,
+        attrs=tuple(_for_gradient(attr, gradient) for attr in forward.attrs),
         outputs=tuple(outputs),
         dtypes=forward.dtypes,
         key=forward.key if forward.key in gradient.reads else inputs[0].name,
@@ -62,12 +64,22 @@ def derive_grad_op(forward: OpDef, gradient: Gradient) -> OpDef:
     )
 
 
+def _for_gradient(attr: Attr, gradient: Gradient) -> Attr:
+    """An axis of an input that is not read becomes an axis of the tensor shaped like it."""
+    if (of := getattr(attr, "of", "")) in gradient.shaped_like:
+        attr = copy.copy(attr)
+        vars(attr)["of"] = gradient.shaped_like[of]
+    return attr
+
+
 def _check_wiring(forward: OpDef, gradient: Gradient) -> None:
     inputs, outputs = forward.input_names, forward.output_names
     for field, names, known in [
         ("of", gradient.of, outputs),
         ("wrt", gradient.wrt, inputs),
         ("reads", gradient.reads, inputs + outputs),
+        ("shaped_like", gradient.shaped_like, inputs),
+        ("shaped_like", gradient.shaped_like.values(), tuple(gradient.reads)),
         ("substitute", gradient.substitute, inputs),
         ("substitute", gradient.substitute.values(), outputs),
         ("override", gradient.override, tuple(attr.name for attr in forward.attrs)),
@@ -82,10 +94,10 @@ def _check_wiring(forward: OpDef, gradient: Gradient) -> None:
     for attr in forward.attrs:
         if attr.name in gradient.override:
             attr.check(gradient.override[attr.name])
-    unread = [name for name in inputs if name not in gradient.reads]
+    unread = [name for name in inputs if name not in (*gradient.reads, *gradient.shaped_like)]
     require(
         gradient.infer_shape or not unread,
-        f"the gradient does not read {listed(unread)}, so it needs an infer_shape of its own.",
+        f"the gradient does not read {listed(unread)}, so it needs shaped_like or an infer_shape.",
     )
 
 
@@ -93,6 +105,7 @@ def _infer_grad(forward: OpDef, gradient: Gradient, /, *metas: Any, **attrs: Any
     """Infer the forward call again, and hold saved outputs and cotangents to its results."""
     names = [*gradient.reads, *(f"{name}_grad" for name in gradient.of)]
     given: dict[str, TensorMeta] = dict(zip(names, metas, strict=True))
+    given |= {name: given[twin] for name, twin in gradient.shaped_like.items()}
     primals = tuple(given[name] for name in forward.input_names)
     results = infer_outputs(forward, given[forward.key].dtype, primals, attrs)
     for output, result in zip(forward.output_names, results, strict=True):

@@ -50,8 +50,10 @@ class Gradient:
     wrt: Sequence[str]
     reads: Sequence[str]
     doc: str = ""
+    shaped_like: Mapping[str, str] = field(default_factory=dict)
+    """For a forward input that is not read: a tensor in `reads` with its shape and dtype."""
     infer_shape: Callable[..., Any] | None = None
-    """Needed only when `reads` lacks a forward input; else the forward InferShape serves."""
+    """Needed only if a forward input's shape is still unknown; else the forward one serves."""
     substitute: Mapping[str, str] = field(default_factory=dict)
     """Forward outputs that `vjp` passes in place of forward inputs, by the input's name."""
     override: Mapping[str, Any] = field(default_factory=dict)

@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 
 import placeops
+from placeops.opdefs import FAMILIES
 from placeops.registry import as_dtype
 from placeops.testing import Sample, assert_matches
 
 ROOT = Path(__file__).parent.parent
-FAMILIES = ("group_norm", "spectral_norm", "eigvalsh", "cos_sim", "mul")
-OPS = tuple(name for family in FAMILIES for name in (family, f"{family}_grad"))
+DIFFERENTIABLE = tuple(name for name in FAMILIES if placeops.get_op(name).gradient)
+OPS = (*FAMILIES, *(f"{name}_grad" for name in DIFFERENTIABLE))
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 

@@ -2,7 +2,9 @@ from typing import Any
 
 from placeops.registry import Context
 
-from .term import Term, composite
+from .term import RESCALING, Term, composite
+
+_NORMS = f"{RESCALING} multiply reduce_sum sqrt"
 
 
 def _rows(x: Term) -> tuple[Term, Term, Term]:
@@ -11,7 +13,7 @@ def _rows(x: Term) -> tuple[Term, Term, Term]:
     return rows, (rows * rows).sum(1).sqrt(), peak
 
 
-@composite
+@composite(f"{_NORMS} maximum minimum")
 def cos_sim(ctx: Context, x: Term, y: Term) -> Term | None:
     if 0 in x.shape:
         return None
@@ -19,7 +21,7 @@ def cos_sim(ctx: Context, x: Term, y: Term) -> Term | None:
     return (x * y).sum(1).over(x_norm * y_norm).at_least(-1).at_most(1)
 
 
-@composite
+@composite(f"{_NORMS} subtract")
 def cos_sim_grad(ctx: Context, x: Term, y: Term, out: Term, out_grad: Term) -> Any:
     if 0 in x.shape:
         return None, None

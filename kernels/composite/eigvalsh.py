@@ -7,7 +7,7 @@ from placeops.registry import Context
 from .term import Term, composite
 
 
-@composite
+@composite("matmul multiply")
 def eigvalsh_grad(ctx: Context, eigenvectors: Term, eigenvalues_grad: Term, **_: Any) -> Term:
     dtype, (*batch, n) = eigenvectors.array.dtype, eigenvalues_grad.shape
     weighted = eigenvectors * eigenvalues_grad.cast(dtype).reshape(*batch, 1, n)

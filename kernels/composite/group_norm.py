@@ -5,6 +5,8 @@ from placeops.registry import Context
 
 from .term import Term, composite
 
+_CENTRING = "add subtract multiply divide maximum sqrt reduce_mean"
+
 
 class _Groups:
     """x as [N, groups, size, spatial] or [N, spatial, groups, size], with no transpose."""
@@ -38,7 +40,7 @@ class _Groups:
         return self.spread((variance + epsilon).sqrt().at_least(math.sqrt(epsilon)))
 
 
-@composite
+@composite(f"{_CENTRING} div_no_nan reduce_max")
 def group_norm(
     ctx: Context,
     x: Term,
@@ -66,7 +68,7 @@ def group_norm(
     return y if bias is None else y + bias.reshape(*view.per_channel), mean, variance
 
 
-@composite
+@composite(f"{_CENTRING} reduce_sum")
 def group_norm_grad(
     ctx: Context,
     x: Term,

@@ -10,12 +10,12 @@ def _matrix(x: Term, split: int) -> Term:
     return x.reshape(math.prod(x.shape[:split]), math.prod(x.shape[split:]))
 
 
-@composite
+@composite("matmul")
 def mul(ctx: Context, x: Term, y: Term, *, x_num_col_dims: int, y_num_col_dims: int) -> Term:
     return _matrix(x, x_num_col_dims).matmul(_matrix(y, y_num_col_dims))
 
 
-@composite
+@composite("matmul")
 def mul_grad(
     ctx: Context, x: Term, y: Term, out_grad: Term, *, x_num_col_dims: int, y_num_col_dims: int
 ) -> Any:

@@ -3,7 +3,9 @@ from typing import Any
 
 from placeops.registry import Context
 
-from .term import Term, composite
+from .term import RESCALING, Term, composite
+
+_ITERATING = f"{RESCALING} add divide equal matmul multiply reduce_sum sqrt transpose where"
 
 
 class _Iteration:
@@ -44,7 +46,7 @@ class _Iteration:
         return norm.equals(0).apply("where", old, new)
 
 
-@composite
+@composite(_ITERATING)
 def spectral_norm(
     ctx: Context, weight: Term, u: Term, v: Term, *, dim: int, power_iters: int, eps: float
 ) -> Any:
@@ -55,7 +57,7 @@ def spectral_norm(
     return ctx.outputs.out and found.weight * factor, found.u, found.v
 
 
-@composite
+@composite(f"{_ITERATING} subtract")
 def spectral_norm_grad(
     ctx: Context,
     weight: Term,

@@ -1,10 +1,12 @@
 """Lets a composite read like its formula: operators on a `Term` run primitives on its place."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
-from placeops.registry import Array, Context, Shape, compute_dtype
+from placeops.registry import COMPLEX_DTYPES, Array, Context, Shape, compute_dtype
+
+RESCALING = "abs div_no_nan reduce_max"
+"""The primitives behind `Term.rescaled`."""
 
 
 def _operator(primitive: str, *, reflected: bool = False) -> Callable[..., "Term"]:
@@ -31,6 +33,7 @@ class Term:
 
     __add__, __sub__ = _operator("add"), _operator("subtract")
     __mul__, __truediv__ = _operator("multiply"), _operator("divide")
+    __rsub__ = _operator("subtract", reflected=True)
     __rtruediv__ = _operator("divide", reflected=True)
     over = _operator("div_no_nan")
     """Division that gives 0 for a divisor of 0."""
@@ -48,6 +51,9 @@ class Term:
 
     def sqrt(self) -> "Term":
         return self.apply("sqrt")
+
+    def exp(self) -> "Term":
+        return self.apply("exp")
 
     def sum(self, *axes: int) -> "Term":
         return self.apply("reduce_sum", axes=axes, keep_dims=True)
@@ -67,14 +73,30 @@ class Term:
         return self.over(peak), peak
 
 
-def composite(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """Give a kernel its inputs as Terms in at least float32, and round each output once.
+def composite(primitives: str) -> Callable[[Callable[..., Any]], "Composite"]:
+    """Decorates a formula on Terms, which may use these primitives, `full_like` and `reshape`."""
+    return lambda formula: Composite(formula, ("full_like", "reshape", *primitives.split()))
 
-    The kernel may return an output in any shape of the right size, and None for all zeros.
+
+class Composite:
+    """A kernel that gives its formula the inputs in at least float32, and rounds each output once.
+
+    The formula may return an output in any shape of the right size, and None for all zeros.
     """
 
-    @functools.wraps(kernel)
-    def run(ctx: Context, /, *inputs: Array, **attrs: Any) -> Any:
+    def __init__(self, formula: Callable[..., Any], primitives: tuple[str, ...]) -> None:
+        self.formula, self.primitives = formula, primitives
+
+    def needs(self, dtype: str) -> list[tuple[str, str]]:
+        wide = "float32" if dtype in ("float16", "bfloat16") else dtype
+        pairs = [(name, wide) for name in self.primitives]
+        if dtype != wide:
+            pairs += [("cast", dtype), ("cast", wide)]
+        if dtype in COMPLEX_DTYPES:
+            pairs += [("conj", dtype), ("cast", "float32" if dtype == "complex64" else "float64")]
+        return pairs
+
+    def __call__(self, ctx: Context, /, *inputs: Array, **attrs: Any) -> Any:
         terms: list[Any] = [
             x if x is None else Term(ctx, x).cast(compute_dtype(x.dtype)) for x in inputs
         ]
@@ -85,9 +107,7 @@ def composite(kernel: Callable[..., Any]) -> Callable[..., Any]:
             term = terms[0].constant(0, meta.shape) if term is None else term
             return term.reshape(*meta.shape).cast(meta.dtype).array
 
-        result = kernel(ctx, *terms, **attrs)
+        result = self.formula(ctx, *terms, **attrs)
         if isinstance(ctx.outputs, tuple):
             return tuple(map(finish, result, ctx.outputs))
         return finish(result, ctx.outputs)
-
-    return run

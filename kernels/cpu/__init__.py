@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placeops.kernels.composite.array_primitives import ArrayPrimitives
-from placeops.opdefs.primitives import PRIMITIVES
+from placeops.kernels.discovery import kernels_in
+from placeops.opdefs import PRIMITIVES
 from placeops.registry import (
     Backend,
     Context,
@@ -24,7 +25,8 @@ from placeops.registry import (
 from .dlpack import from_dlpack, is_host_producer
 from .threads import get_num_threads
 
-_FAMILIES = ("group_norm", "spectral_norm", "eigvalsh", "cos_sim", "mul")
+_STRIDED = ("mul", "mul_grad")
+"""BLAS reads a transposed operand where it lies."""
 
 
 class CpuBackend(Backend):
@@ -53,20 +55,16 @@ class CpuBackend(Backend):
         return f"NumPy {np.__version__}, {get_num_threads()} threads"
 
     def register_kernels(self) -> None:
-        for family in _FAMILIES:
-            self._register(family, "reference", name="reference")
-            self._register(family, "tuned", supports=_can_compile, strided=family == "mul")
+        for op, kernel in kernels_in(f"{__name__}.reference"):
+            register_kernel(op.name, device=self.name, dtypes=op.dtypes, name="reference")(kernel)
+        for op, kernel in kernels_in(f"{__name__}.tuned"):
+            options: dict[str, Any] = {"supports": _can_compile, "strided": op.name in _STRIDED}
+            register_kernel(op.name, device=self.name, dtypes=op.dtypes, **options)(kernel)
         for name in PRIMITIVES:
             register = register_kernel(
                 name, device=self.name, dtypes=get_op(name).dtypes, name="reference"
             )
             register(functools.partial(_primitive, name))
-
-    def _register(self, family: str, package: str, **options: Any) -> None:
-        """Register an op and its gradient from the module that bears the op's name."""
-        for op in (family, f"{family}_grad"):
-            register = register_kernel(op, device=self.name, dtypes=get_op(op).dtypes, **options)
-            register(f"{__name__}.{package}.{family}:{op}")
 
 
 def _primitive(name: str, ctx: Context, /, *inputs: NDArray[Any], **attrs: Any) -> Any:

@@ -6,13 +6,13 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from placeops.opdefs.primitives import PRIMITIVES
+from placeops.kernels.discovery import kernels_in
+from placeops.opdefs import PRIMITIVES
 from placeops.registry import Array, Backend, get_op, register_kernel
 
 from .availability import describe_gpu
 from .borrowed import borrow, release_finished
 
-_FAMILIES = ("group_norm", "spectral_norm", "eigvalsh", "cos_sim", "mul")
 _DLPACK_CUDA = (2, 13)  # kDLCUDA, kDLCUDAManaged
 
 
@@ -67,11 +67,9 @@ class CudaBackend(Backend):
         release_finished()
 
     def register_kernels(self) -> None:
-        for family in _FAMILIES:
-            for op in (family, f"{family}_grad"):
-                key: dict[str, Any] = {"device": self.name, "dtypes": get_op(op).dtypes}
-                register_kernel(op, **key, name="reference")(f"{__name__}.reference:{op}")
-                register_kernel(op, **key)(f"{__name__}.fused.{family}:{op}")
+        for package, name in (("reference", "reference"), ("fused", "default")):
+            for op, kernel in kernels_in(f"{__name__}.{package}"):
+                register_kernel(op.name, device=self.name, dtypes=op.dtypes, name=name)(kernel)
         for name in PRIMITIVES:
             register = register_kernel(name, device=self.name, dtypes=get_op(name).dtypes)
             register(f"{__name__}.primitives:KERNELS.{name}")

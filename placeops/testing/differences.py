@@ -36,6 +36,10 @@ class FiniteDifferences:
             name: widen(grad.sample.inputs[f"{name}_grad"]) for name in self.gradient.of
         }
         self.middle = self.forward.exact()
+        # The grad op reads forward outputs as they were rounded, which moves its right answer.
+        wide = grad.sample.widened()
+        saved = {name: value for name, value in results.items() if name in wide.inputs}
+        self.unrounded = replace(wide, inputs={**wide.inputs, **saved}).exact()
         rng = np.random.default_rng(seed)
         self.probes = {
             f"{name}_grad": self._probe(name, rng)
@@ -102,8 +106,9 @@ class FiniteDifferences:
             if (value := gradients.get(name)) is None or not positions.size:
                 continue
             limit = np.broadcast_to(self.grad.limit(name), value.shape).ravel()[positions] + errors
+            moved = self.grad.exact[name].flat[positions] - self.unrounded[name].flat[positions]
             worst = worst_deviation(
-                name, widen(value).ravel()[positions], slopes, limit, value.dtype
+                name, widen(value).ravel()[positions], slopes + moved, limit, value.dtype
             )
             index = np.unravel_index(positions[worst.index[0]], value.shape)
             found.append(replace(worst, index=tuple(map(int, index))))

@@ -65,7 +65,7 @@ FAULTS = {
     "zero row gives NaN": ("cos_sim", "np.where(norm == 0, 0, 1 / norm)", "1 / norm"),
     "Paddle: rank 3 by shape[1]": ("cos_sim_grad", "    x, x_inverse", "    if x.ndim > 2: out_grad = np.resize(out_grad, len(x) * x.shape[1]).reshape(len(x), -1)[:, :1]\n    x, x_inverse"),
     "16-bit out trusted": ("cos_sim_grad", "(x * y).sum(-1, keepdims=True)", "out"),
-    "broadcast averaged": ("cos_sim_grad", "y_grad.T).sum(1)", "y_grad.T).sum(1) / max(len(x), 1)"),
+    "broadcast averaged": ("cos_sim_grad", "column_sums(y_grad)", "column_sums(y_grad) / max(len(x), 1)"),
     "TF32": ("mul", PRODUCT, f"{OPERANDS}return np.where(np.isfinite(a), (a * 8193) - (a * 8193 - a), a) @ b"),
     "float16 partial sums": ("mul", PRODUCT, f"{OPERANDS}k = len(b) // 2; return (a[:, :k] @ b[:k]).astype(ctx.outputs.dtype) + a[:, k:] @ b[k:]"),
     "skipped tail of terms": ("mul", PRODUCT, f"{OPERANDS}k = len(b) // 4 * 4 or None; return a[:, :k] @ b[:k]"),

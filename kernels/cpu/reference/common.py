@@ -64,3 +64,8 @@ def shifted_mean(rows: Array) -> Array:
     first = rows[..., :1] if rows.shape[-1] else 0
     rough = first + row_mean(rows - first)
     return rough + row_mean(rows - rough)
+
+
+def column_sums(matrix: Array) -> Array:
+    # NumPy sums pairwise only along contiguous memory.
+    return np.ascontiguousarray(matrix.T).sum(1)

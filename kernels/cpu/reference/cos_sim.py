@@ -4,7 +4,7 @@ import numpy as np
 
 from placeops.registry import Array, Context
 
-from .common import formula, split_exponent
+from .common import column_sums, formula, split_exponent
 
 
 def _unit_rows(tensor: Array) -> tuple[Array, Array, Array]:
@@ -29,5 +29,5 @@ def cos_sim_grad(
     cosine = (x * y).sum(-1, keepdims=True)  # a 16-bit `out` is too coarse to use
     x_grad, y_grad = out_grad * (y - cosine * x), out_grad * (x - cosine * y)
     if len(y) != len(x):
-        y_grad = np.ascontiguousarray(y_grad.T).sum(1)  # pairwise needs contiguous memory
+        y_grad = column_sums(y_grad)
     return np.ldexp(x_grad * x_inverse, x_exponent), np.ldexp(y_grad * y_inverse, y_exponent)

@@ -4,7 +4,7 @@ import numpy as np
 
 from placeops.registry import Array, Context, Shape
 
-from .common import centre, formula, mean_square, row_mean, shifted_mean, std_of
+from .common import centre, column_sums, formula, mean_square, row_mean, shifted_mean, std_of
 
 
 class _Layout:
@@ -27,8 +27,7 @@ class _Layout:
 
 
 def _channel_sums(terms: Array) -> Array:
-    # NumPy sums pairwise only along contiguous memory.
-    return np.ascontiguousarray(terms.sum(2).T).sum(1)
+    return column_sums(terms.sum(2))
 
 
 @formula

@@ -1,0 +1,46 @@
+"""Precision and range, handled once so that each kernel is left with its formula."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import cupy as cp
+
+from placeops.registry import Array, Context, compute_dtype
+
+
+def plain(kernel: Callable[..., Any], *, handles_empty: bool = False) -> Callable[..., Any]:
+    """Run on the place's device, widen the inputs, and give each output its shape and dtype.
+
+    An empty first input gives zeros, unless the kernel `handles_empty`.
+    """
+
+    def widen(x: Array) -> Array:
+        return x.astype(compute_dtype(x.dtype)).astype("c16" if x.dtype.kind == "c" else "f8")
+
+    def narrow(value: Array, meta: Any) -> Array:
+        if value is None:
+            return cp.zeros(meta.shape, meta.dtype)
+        single = value.astype(compute_dtype(meta.dtype))
+        return single.astype(meta.dtype, order="C").reshape(meta.shape)
+
+    @functools.wraps(kernel)
+    def run(ctx: Context, /, *inputs: Array, **attrs: Any) -> Any:
+        several = isinstance(ctx.outputs, tuple)
+        metas = ctx.outputs if several else (ctx.outputs,)
+        with cp.cuda.Device(ctx.place.index):
+            values: Any = [None] * len(metas)
+            if inputs[0].size or handles_empty:
+                result = kernel(*(x if x is None else widen(x) for x in inputs), **attrs)
+                values = result if several else (result,)
+            outputs = tuple(m and narrow(v, m) for v, m in zip(values, metas, strict=True))
+        return outputs if several else outputs[0]
+
+    return run
+
+
+def over_peak(values: Array, axis: Any = None) -> tuple[Array, Array]:
+    """values / peak, whose squares stay in range, and the peak; 1 stands in for a peak of 0."""
+    peak = cp.abs(values).max(axis, keepdims=axis is not None)
+    peak = cp.where(peak == 0, 1, peak)
+    return values / peak, peak

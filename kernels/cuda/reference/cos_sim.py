@@ -1,0 +1,30 @@
+from typing import Any
+
+import cupy as cp
+
+from placeops.registry import Array
+
+from .common import over_peak, plain
+
+
+def _directions(x: Array) -> tuple[Array, Array, Array]:
+    """Unit rows, peak / norm, and the peak of each row. A zero row gives zeros."""
+    rows, peak = over_peak(x.reshape(len(x), -1), 1)
+    norm = cp.sqrt((rows * rows).sum(1, keepdims=True))
+    inverse = cp.where(norm == 0, 0, 1 / norm)
+    return rows * inverse, inverse, peak
+
+
+@plain
+def cos_sim(x: Array, y: Array) -> Array:
+    cosine = (_directions(x)[0] * _directions(y)[0]).sum(1)
+    return cp.where(cp.abs(cosine) > 1, cp.sign(cosine), cosine)
+
+
+@plain
+def cos_sim_grad(x: Array, y: Array, out: Array, out_grad: Array) -> Any:
+    (x, x_inverse, x_peak), (y, y_inverse, y_peak) = _directions(x), _directions(y)
+    cosine = (x * y).sum(1, keepdims=True)
+    y_terms = out_grad * (x - cosine * y)
+    y_terms = y_terms if len(y) == len(x) else y_terms.sum(0)
+    return out_grad * (y - cosine * x) * x_inverse / x_peak, y_terms * y_inverse / y_peak

@@ -1,0 +1,23 @@
+import math
+from typing import Any
+
+from placeops.registry import Array
+
+from .common import plain
+
+
+def _flattened(x: Array, split: int) -> Array:
+    return x.reshape(math.prod(x.shape[:split]), math.prod(x.shape[split:]))
+
+
+@plain
+def mul(x: Array, y: Array, *, x_num_col_dims: int, y_num_col_dims: int) -> Array:
+    return _flattened(x, x_num_col_dims) @ _flattened(y, y_num_col_dims)
+
+
+@plain
+def mul_grad(
+    x: Array, y: Array, out_grad: Array, *, x_num_col_dims: int, y_num_col_dims: int
+) -> Any:
+    x, out_grad = _flattened(x, x_num_col_dims), _flattened(out_grad, x_num_col_dims)
+    return out_grad @ _flattened(y, y_num_col_dims).T, x.T @ out_grad

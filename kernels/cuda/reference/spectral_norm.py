@@ -1,0 +1,45 @@
+import functools
+from typing import Any
+
+import cupy as cp
+
+from placeops.registry import Array
+
+from .common import over_peak, plain
+
+
+def _iterate(weight: Array, u: Array, v: Array, dim: int, power_iters: int, eps: float) -> Any:
+    """weight / sigma, then peak / sigma (0 if sigma is), the weight's peak, u and v."""
+    weight, peak = over_peak(weight)
+    matrix, u, v = cp.moveaxis(weight, dim, 0).reshape(u.size, v.size), u.ravel(), v.ravel()
+
+    def normalised(product: Array, old: Array) -> Array:
+        scaled, size = over_peak(product)
+        norm = cp.sqrt((scaled * scaled).sum())
+        return cp.where(norm == 0, old, scaled / (norm + eps / peak / size))
+
+    for _ in range(power_iters):
+        v = normalised(matrix.T @ u, v)
+        u = normalised(matrix @ v, u)
+    sigma = (u * (matrix @ v)).sum()
+    inverse = cp.where(sigma == 0, 0, 1 / sigma)
+    return weight * inverse, inverse, peak, u, v
+
+
+@functools.partial(plain, handles_empty=True)
+def spectral_norm(
+    weight: Array, u: Array, v: Array, *, dim: int, power_iters: int, eps: float
+) -> Any:
+    if weight.size == 0:
+        return weight, u, v
+    out, _, _, u, v = _iterate(weight, u, v, dim, power_iters, eps)
+    return out, u, v
+
+
+@plain
+def spectral_norm_grad(
+    weight: Array, u: Array, v: Array, out_grad: Array, *, dim: int, power_iters: int, eps: float
+) -> Array:
+    out, inverse, peak, u, v = _iterate(weight, u, v, dim, power_iters, eps)
+    outer = cp.moveaxis((u[:, None] * v).reshape(cp.moveaxis(weight, dim, 0).shape), 0, dim)
+    return (out_grad - (out_grad * out).sum() * outer) * inverse / peak

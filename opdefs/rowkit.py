@@ -1,0 +1,59 @@
+"""What layer_norm and rms_norm share: x is read as rows, made of the axes from one onwards."""
+
+from typing import Any
+
+from placeops.registry import (
+    SAME_OR_WIDENED,
+    Array,
+    AxisAttr,
+    FloatAttr,
+    Input,
+    Shape,
+    TensorMeta,
+    product,
+    require,
+    shapes_agree,
+)
+
+from .casekit import normal, one_of, random_shape
+
+ATTRS = (
+    FloatAttr("epsilon", "Added under the root.", default=1e-5, minimum=0),
+    AxisAttr("begin_norm_axis", "The first axis of a row.", of="x", default=1),
+)
+
+
+def per_column(name: str) -> Input:
+    doc = "A row's shape, or flat."
+    return Input(name, doc, optional=True, dtype=SAME_OR_WIDENED, aliases=[name.title()])
+
+
+def require_per_column(x: TensorMeta, begin_norm_axis: int, **vectors: TensorMeta | None) -> None:
+    row = x.shape[begin_norm_axis:]
+    forms = dict.fromkeys([row, (product(row),)])
+    for name, vector in vectors.items():
+        if vector is not None:
+            require(
+                any(shapes_agree(vector.shape, form) for form in forms),
+                f"{name} must have shape {' or '.join(map(str, forms))} for x {x.shape} with "
+                f"begin_norm_axis={begin_norm_axis}, got {vector.shape}.",
+            )
+
+
+def matrix_shape(x: Array, begin_norm_axis: int) -> Shape:
+    """[rows, columns], for an array or a TensorMeta."""
+    return product(x.shape[:begin_norm_axis]), product(x.shape[begin_norm_axis:])
+
+
+def fuzz_rows(rng: Any, *vectors: str) -> dict[str, Any]:
+    leading, row = (
+        random_shape(rng, rng.integers(1, 3), 60),
+        random_shape(rng, rng.integers(1, 3), 1200),
+    )
+    shapes = {name: one_of(rng, row, (product(row),)) for name in vectors if rng.random() < 0.7}
+    return {
+        "x": normal(*leading, *row, mean=one_of(rng, 0, 1, -100), std=one_of(rng, 1, 0.1, 30)),
+        **{name: normal(*shape, mean=1) for name, shape in shapes.items()},
+        "epsilon": one_of(rng, 1e-5, 1e-12, 1),
+        "begin_norm_axis": len(leading),
+    }
