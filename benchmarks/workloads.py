@@ -107,6 +107,35 @@ def mul(m: int, k: int, n: int, dtype: str = "float32") -> Workload:
     return Workload("mul", f"{m}x{k}x{n} {dtype}", ((m, k), (k, n)), dtype=dtype)
 
 
+def row_wise(op: str, shape: Shape, dtype: str = "float32", **attrs: Any) -> Workload:
+    """An op on x and, for a norm, all of its vectors."""
+    vectors = [shape[1:]] * (len(placeops.get_op(op).inputs) - 1)
+    label = " ".join([_times(shape), dtype, *(f"{key}={value}" for key, value in attrs.items())])
+    return Workload(op, label, (shape, *vectors), attrs, dtype)
+
+
+_ROW_WISE: dict[str, tuple[str, dict[str, Any]]] = {
+    **{op: (op, {}) for op in ("layer_norm", "rms_norm", "softmax", "silu", "gelu")},
+    "gelu tanh": ("gelu", {"approximate": True}),
+}
+
+
+def row_wise_rows(
+    rows_of: Callable[..., list[Row]],
+    shapes: list[tuple[Shape, str]],
+    *targets: float,
+    **options: Any,
+) -> list[Row]:
+    return [
+        row
+        for name, (op, attrs) in _ROW_WISE.items()
+        for row in rows_of(
+            name, [row_wise(op, *each, **attrs) for each in shapes], *targets, **options
+        )
+    ]
+
+
+_ACTIVATIONS = [((4096, 768), "float32"), ((512, 4096), "float32")]
 _IMAGES = [(2, 320, 64, 64), (1, 128, 256, 256), (32, 256, 14, 14)]
 _NEIGHBOURS = [(3, 288, 61, 67), (24, 224, 13, 13), (64, 512, 7, 7), (20, 320, 64, 64)]
 _BATCHES = [(100_000, 3), (20_000, 8), (2000, 32)]
@@ -152,6 +181,7 @@ CPU_ROWS = [
     ),
     *both_ways("eigvalsh one matrix", [eigvalsh(1, 512)], 0.95, 0.95, memory_bound=False),
     *both_ways("mul", [mul(*each) for each in _PRODUCTS], 0.95, 0.95, memory_bound=False),
+    *row_wise_rows(both_ways, _ACTIVATIONS, 1, 1, peers=("torch",), lowest=1),
     Row("tiny call", (group_norm((2, 4, 3, 3), "NCHW", groups=2),), 1, ("torch",), False),
 ]
 
@@ -175,6 +205,14 @@ _NEAR_WEIGHTS = [
     ((30_000, 64), 0),
 ]
 _NEAR_BATCHES = [(10**6, 3), (20_003, 9), (2000, 33), (200, 96), (40, 130), (5, 20)]
+_NEAR_ACTIVATIONS = [
+    *(
+        (each, "float32")
+        for each in [(4099, 771), (40_000, 768), (200_000, 10), (8, 200_000), (32, 384)]
+    ),
+    *(((4096, 768), each) for each in ("float16", "bfloat16", "float64")),
+]
+_OTHER_AXES = [((8, 21, 128, 128), 1), ((768, 4096), 0), ((2048, 128, 4), 1)]
 _HALF_MULS = [mul(*sizes, dtype) for dtype in ("float16", "bfloat16") for sizes in _PRODUCTS]
 
 # Sizes around those above, up to ten times larger, and corners: none may be a cliff.
@@ -185,6 +223,14 @@ SWEEP_ROWS = [
     *both_ways("spectral_norm", [spectral_norm(*each) for each in _NEAR_WEIGHTS], 0.9, 0.9),
     *both_ways(
         "eigvalsh", [eigvalsh(*each) for each in _NEAR_BATCHES], 0.9, 0.9, memory_bound=False
+    ),
+    *row_wise_rows(both_ways, _NEAR_ACTIVATIONS, 0.9, 0.9, peers=("torch",)),
+    *both_ways(
+        "softmax inner axis",
+        [row_wise("softmax", shape, axis=axis) for shape, axis in _OTHER_AXES],
+        0.9,
+        0.9,
+        peers=("torch",),
     ),
     # Within 1.5 times our own time in float32.
     *both_ways(
@@ -244,6 +290,7 @@ GPU_ROWS = [
         False,
         **_LIBRARIES,
     ),
+    *row_wise_rows(_on_gpu, [((65536, 768), "float32"), ((16384, 4096), "bfloat16")], 1),
 ]
 
 # The simulated NPU may take up to 5 times as long as the NumPy reference, on any shape.

@@ -44,7 +44,13 @@ def _error_scale(call: SimpleNamespace) -> dict[str, Array]:
 
 def _grad_error_scale(call: SimpleNamespace) -> dict[str, Array]:
     mean = sum_error_scale(call.out * call.out_grad, call.axis, keepdims=True)
-    return {"x_grad": np.abs(call.out) * (np.abs(call.out_grad) + mean)}
+    shares = np.abs(call.out)
+    # A share may be subnormal, and a device that reads it as 0 loses all of it.
+    for precision in map(np.finfo, (np.float32, np.float64)):
+        shares = np.where(
+            np.abs(call.out) < precision.tiny, np.abs(call.out) / precision.eps, shares
+        )
+    return {"x_grad": shares * (np.abs(call.out_grad) + mean)}
 
 
 def _causal(rng: Any, dtype: Any) -> Array:

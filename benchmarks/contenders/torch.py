@@ -33,7 +33,16 @@ def mul(x: Any, y: Any) -> Any:
     return torch.mm(x, y)
 
 
-FORMULAS = {each.__name__: each for each in (group_norm, cos_sim, spectral_norm, eigvalsh, mul)}
+FORMULAS: dict[str, Callable[..., Any]] = {
+    **{each.__name__: each for each in (group_norm, cos_sim, spectral_norm, eigvalsh, mul)},
+    "layer_norm": lambda x, scale, bias: functional.layer_norm(x, scale.shape, scale, bias),
+    "rms_norm": lambda x, scale: functional.rms_norm(x, scale.shape, scale, 1e-5),
+    "softmax": lambda x, axis=-1: torch.softmax(x, axis),
+    "gelu": lambda x, approximate=False: functional.gelu(
+        x, approximate="tanh" if approximate else "none"
+    ),
+    "silu": functional.silu,
+}
 
 
 def as_tensor(array: Any) -> Any:

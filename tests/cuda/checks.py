@@ -56,6 +56,14 @@ def every_launch_geometry(place, dtypes=("float16", "float32")):
         for shape, dim in [((40, 4608), 0), ((600, 24), 1), ((6, 70, 8), 1), ((2100, 12), 0)]:
             vectors = [(shape[dim],), (math.prod(shape) // shape[dim],)]
             both_ways(place, "spectral_norm", [shape, *vectors], dtype, dim=dim, power_iters=2)
+        for rows, length in [(70, 768), (3, 20_000), (3000, 8), (33, 132), (300, 7)]:
+            both_ways(place, "layer_norm", [(rows, length), (length,), (length,)], dtype)
+            both_ways(place, "rms_norm", [(rows, length), (length,)], dtype)
+            both_ways(place, "softmax", [(rows, length)], dtype)
+            both_ways(place, "softmax", [(rows, length)], dtype, axis=0)
+        for size in (8000, 4004, 1001):
+            both_ways(place, "gelu", [(size,)], dtype)
+            both_ways(place, "silu", [(size,)], dtype)
     for n in (4, 5, 8, 9, 16, 31, 32, 33):
         both_ways(place, "eigvalsh", [(11, n, n)], "float32")
 
@@ -69,6 +77,14 @@ def views_at_any_address(place):
                 inputs[name] = to_place(padded, place)[offset:].reshape(array.shape)
             result = run_op(sample.op.name, **inputs, **sample.attrs)
             assert_matches(sample, sample.op.unpack(result), analytic_only=True)
+
+
+def a_float32_scale_at_any_address(place):
+    x, padded = randn(3, 16, dtype="float16"), randn(20)
+    for offset in (1, 2, 4):
+        scale = to_place(padded, place)[offset : offset + 16]
+        result = run_op("rms_norm", to_place(x, place), scale)
+        assert_matches(Sample.of("rms_norm", x, scale), result._asdict())
 
 
 def strided_device_arrays(place):
@@ -149,6 +165,7 @@ def every_gpu_keeps_its_own_results(place):
 ANYWHERE = [
     every_launch_geometry,
     views_at_any_address,
+    a_float32_scale_at_any_address,
     strided_device_arrays,
     every_gpu_keeps_its_own_results,
 ]

@@ -34,6 +34,7 @@ PARTS = {
     "bench-compiled-nchw": [*BENCH, "compiled NCHW"],
     "bench-compiled-nhwc": [*BENCH, "compiled NHWC"],
     "bench-others": [*BENCH, "cos_sim", "spectral_norm", "eigvalsh", "mul"],
+    "bench-row-wise": [*BENCH, "layer_norm", "rms_norm", "softmax", "gelu", "silu"],
 }
 
 

@@ -60,10 +60,11 @@ def test_the_missing_piece_is_named(monkeypatch, scratch_registry, cupy, words):
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_every_dtype_has_both_variants(op):
-    registered = {(kernel.dtype, kernel.name) for kernel in placeops.list_kernels(op, "cuda")}
-    dtypes = placeops.get_op(op).dtypes
-    assert registered >= {(dtype, name) for dtype in dtypes for name in ("default", "reference")}
+def test_every_dtype_has_a_fused_kernel_and_a_plain_one(op):
+    for dtype in placeops.get_op(op).dtypes:
+        names = {each.name for each in placeops.list_kernels(op, "cuda") if each.dtype == dtype}
+        assert names & {"reference", "composite"}
+        assert "default" in names or op == "embedding"  # which is one primitive
 
 
 def test_a_borrowed_temporary_outlives_the_work_that_reads_it():

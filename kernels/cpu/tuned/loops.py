@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from .jit import Sums, inlined
-from .simd import LANES, Vector, load, store, widen
+from .jit import Sums, WideOut, inlined
+from .simd import LANES, Vector, load, store, widen, zeros
 
 BLOCK = 64 * LANES
 """Elements summed in the working precision before the sum moves to float64."""
+BLOCK_ROWS = BLOCK // LANES
+"""The same for sums down columns: as many terms as each lane of a block adds."""
 AHEAD = 24 * LANES
 """How far in front a stream is prefetched: the hardware pauses at each page and each new run."""
 
@@ -35,6 +37,18 @@ def over_vectors(step: Callable[..., Any]) -> Callable[..., Any]:
 @inlined
 def accumulate(sums: Sums, at: int, count: int, terms: Vector) -> None:
     store(sums, at, count, load(sums, at, count) + widen(terms))
+
+
+@over_vectors
+def flush(at: int, count: int, _: None, recent: WideOut, sums: Sums) -> None:
+    """Move sums from the working precision to float64, as is due after BLOCK_ROWS terms."""
+    accumulate(sums, at, count, load(recent, at, count))
+    store(recent, at, count, zeros(recent))
+
+
+@inlined
+def add_to(recent: WideOut, at: int, count: int, terms: Vector) -> None:
+    store(recent, at, count, load(recent, at, count) + terms)
 
 
 @inlined

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,13 @@ def allocator(meta: TensorMeta | None, dtype: DType) -> Callable[[], Array]:
         return functools.partial(np.empty, meta.shape, meta.dtype)
     alignment = _HUGE_PAGE if size >= _FRESHLY_MAPPED else _CACHE_LINE
     return functools.partial(_aligned, meta.shape, meta.dtype, alignment)
+
+
+def add_up(sums: Array, axis: Any, outputs: Sequence[TensorMeta | None]) -> list[Array]:
+    """Add the tasks' float64 sums along `axis`, and round one row of that into each output."""
+    with np.errstate(all="ignore"):
+        pairs = zip(sums.sum(axis), outputs, strict=True)
+        return [meta and total.astype(meta.dtype).reshape(meta.shape) for total, meta in pairs]
 
 
 def all_zeros(ctx: Context) -> Callable[..., Any]:

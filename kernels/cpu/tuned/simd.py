@@ -6,7 +6,7 @@ whatever registers the machine has. A scalar operand is rounded to the vector's 
 """
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -314,8 +314,54 @@ def _comparison(sign: str) -> Callable[..., Any]:
     return lambda builder, a, b: builder.fcmp_ordered(sign, a, b)
 
 
+def polynomial(single: Sequence[float], double: Sequence[float]) -> Any:
+    """A function of a vector, with coefficients for each precision, the constant term first."""
+    add, multiply = _arithmetic("fadd"), _arithmetic("fmul")
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        x = arguments[0]
+        terms = [x.type(c) for c in (double if signature.args[0].lane == types.float64 else single)]
+
+        def horner(terms: list[Any], x: Any) -> Any:
+            *lower, result = terms
+            for term in reversed(lower):
+                result = add(builder, multiply(builder, result, x), term)
+            return result
+
+        # Two chains in x² halve the latency. The last steps, whose rounding counts, stay in one.
+        if len(terms) > 5:
+            square = multiply(builder, x, x)
+            terms[2:] = [horner([horner(terms[k::2], square) for k in (2, 3)], x)]
+        return horner(terms, x)
+
+    return intrinsic(lambda _, vector: (vector(vector), emit))
+
+
+def constant(single: float, double: float) -> Any:
+    """A function of a vector, which gives the value for its precision."""
+    return polynomial([single], [double])
+
+
 def _larger(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", b, a), b, a)
+
+
+def _smaller(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", b, a), b, a)
+
+
+def _as_exponent(builder: Any, a: Any) -> Any:
+    word, fraction_bits = (_I32, 23) if a.type.element == ir.FloatType() else (_I64, 52)
+    bits = builder.bitcast(a, _lanes(word))
+    return builder.bitcast(builder.shl(bits, bits.type(fraction_bits)), a.type)
+
+
+def minimum(a: Vector, b: Vector) -> Vector:
+    """The smaller in each lane, and `a` where either is NaN."""
+
+
+def as_exponent(a: Vector) -> Vector:
+    """The power of two whose biased exponent is the lowest bits of each lane."""
 
 
 def maximum(a: Vector, b: Vector) -> Vector:
@@ -345,6 +391,8 @@ for _plain, _in_place, _instruction in [
 _lanewise(operator.neg, 1, lambda builder, a: builder.fneg(a))
 _lanewise(abs, 1, _library("fabs"))
 _lanewise(maximum, 2, _larger)
+_lanewise(minimum, 2, _smaller)
+_lanewise(as_exponent, 1, _as_exponent)
 _lanewise(sqrt, 1, _library("sqrt"))
 _lanewise(copysign, 2, _library("copysign"))
 _lanewise(operator.lt, 2, _comparison("<"), mask=True)

@@ -1,16 +1,19 @@
 """Everything that the tuned kernels can compile."""
 
 import functools
+import pkgutil
 from collections.abc import Callable
 
+from placeops.kernels.discovery import kernels_in
 from placeops.registry import as_dtype
 
-from . import cos_sim, eigvalsh, group_norm, mul, spectral_norm  # noqa: F401 - they define the Tasks
 from .jit import has_float16_instructions
 from .pool import Tasks, compile_worker
 
 
 def compilations() -> list[Callable[[], object]]:
+    for _, kernel in kernels_in(__package__):
+        pkgutil.resolve_name(kernel)  # which defines its Tasks
     return [
         compile_worker,
         *(

@@ -6,8 +6,8 @@
 #define INLINE __device__ __forceinline__
 
 using i64 = long long;
-constexpr int WARP = 32;
-constexpr unsigned ALL_LANES = 0xffffffffu;
+[[maybe_unused]] constexpr int WARP = 32;
+[[maybe_unused]] constexpr unsigned ALL_LANES = 0xffffffffu;
 
 #ifdef __CUDACC__
 INLINE float half_to_float(unsigned short bits) {
@@ -157,6 +157,8 @@ struct Team {
     return size > WARP ? merge_block(value, how) : merge_lanes(value, 1, size, how);
   }
 };
+
+INLINE Team whole_block() { return {int(blockDim.x)}; }
 
 template <class R, int N>
 struct Several {

@@ -17,9 +17,8 @@ from .launch import (
     zeros,
 )
 from .sources import Instance
+from .walks import FEWEST_LOADS, THREADS
 
-_THREADS = 256
-_LOADS_PER_THREAD = 4
 _ROWS_PER_TEAM = 16
 """With a broadcast y, at least this many, which bounds the memory for the teams' sums."""
 _SUM_COLUMNS = 8
@@ -28,10 +27,10 @@ _SUM_COLUMNS = 8
 def _teams(x: TensorMeta, y: TensorMeta, width: int) -> tuple[int, dict[str, int]]:
     """The blocks that give each row a team, and the kernels' scalars."""
     rows, length = x.shape[0], x.size // x.shape[0]
-    threads = ceil_div(length // width, _LOADS_PER_THREAD)
-    team = _THREADS if threads >= _THREADS else power_of_two(threads, 1, WARP)
+    threads = ceil_div(length // width, FEWEST_LOADS)
+    team = THREADS if threads >= THREADS else power_of_two(threads, 1, WARP)
     scalars = {"rows": rows, "length": length, "broadcast": y.shape[0] != rows, "team_size": team}
-    return ceil_div(rows * team, _THREADS), scalars
+    return ceil_div(rows * team, THREADS), scalars
 
 
 @staged_on_device
@@ -42,14 +41,7 @@ def cos_sim(ctx: Context, x: TensorMeta, y: TensorMeta) -> Callable[..., Any]:
     def plan(width: int) -> Callable[..., Any]:
         blocks, scalars = _teams(x, y, width)
         code = Instance("cos_sim.cu", x.dtype.name, width)
-        forward = Launch(code, "forward", blocks, _THREADS, **scalars)
-
-        def run(x: Array, y: Array) -> Array:
-            out = new(ctx.outputs)
-            forward(x, y, out)
-            return out
-
-        return run
+        return Launch(code, "forward", blocks, THREADS, **scalars).making(ctx)
 
     return vectorised(plan, x, x.size // x.shape[0], streamed=(0, 1))
 
@@ -65,10 +57,10 @@ def cos_sim_grad(ctx: Context, x: TensorMeta, y: TensorMeta, *_: TensorMeta) -> 
         code, sum_teams = Instance("cos_sim.cu", x.dtype.name, width), None
         if scalars["broadcast"] and ctx.outputs.y_grad:
             blocks = min(ceil_div(blocks, _ROWS_PER_TEAM), blocks_to_fill())
-            teams, tiles = blocks * _THREADS // scalars["team_size"], ceil_div(length, _SUM_COLUMNS)
+            teams, tiles = blocks * THREADS // scalars["team_size"], ceil_div(length, _SUM_COLUMNS)
             sizes = {"teams": teams, "length": length, "columns": _SUM_COLUMNS}
-            sum_teams = Launch(code, "sum_teams", tiles, _THREADS, **sizes)
-        backward = Launch(code, "backward", blocks, _THREADS, **scalars)
+            sum_teams = Launch(code, "sum_teams", tiles, THREADS, **sizes)
+        backward = Launch(code, "backward", blocks, THREADS, **scalars)
 
         def run(x: Array, y: Array, out: Array, out_grad: Array) -> Any:
             x_grad, y_grad = map(new, ctx.outputs)

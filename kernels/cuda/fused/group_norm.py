@@ -8,7 +8,6 @@ from placeops.registry import Array, Context, TensorMeta, compute_dtype
 from .launch import (
     WARP,
     Launch,
-    blocks_to_fill,
     ceil_div,
     new,
     power_of_two,
@@ -17,11 +16,8 @@ from .launch import (
     zeros,
 )
 from .sources import Instance
+from .walks import FEWEST_LOADS, MOST_LOADS, THREADS, band_columns, is_wide, parts_for, threads_for
 
-_THREADS = 256
-_FEWEST_LOADS, _MOST_LOADS = 4, 32
-"""Per thread and piece. Fewer would not hide latency; more would let rounding errors build up."""
-_LINE_BYTES = 128
 _SUMMARY, _NORMALISER, _TERMS, _LINE = 4, 3, 3, 5
 """The number of Reals in each struct of that name."""
 
@@ -41,33 +37,18 @@ class _Geometry:
 
     def bands(self, width: int) -> tuple[int, dict[str, int]]:
         """The number of pieces with channels last, and the scalars that define a `Band`."""
-        widest = min(WARP, _LINE_BYTES // (width * self.itemsize))
-        columns = power_of_two(self.channels // width, 1, widest)
+        columns = band_columns(self.channels // width, width * self.itemsize)
         whole = self.samples * ceil_div(self.channels // width, columns)
-        parts = _parts(whole, ceil_div(self.positions, _THREADS // columns))
+        parts = parts_for(whole, ceil_div(self.positions, THREADS // columns))
         sizes = self.scalars("samples", "positions", "channels")
         return whole * parts, sizes | {"parts": parts, "columns": columns}
 
     def stretches(self, width: int) -> tuple[int, int, dict[str, int]]:
         """The number of pieces and of threads with channels first, and the scalars."""
-        threads = _threads_for(ceil_div(self.length // width, _FEWEST_LOADS))
-        parts = _parts(self.units, ceil_div(self.length // width, threads))
+        threads = threads_for(ceil_div(self.length // width, FEWEST_LOADS))
+        parts = parts_for(self.units, ceil_div(self.length // width, threads))
         sizes = self.scalars("units", "groups", "size", "positions")
         return self.units * parts, threads, sizes | {"parts": parts}
-
-
-def _threads_for(items: int) -> int:
-    return power_of_two(items, WARP, _THREADS)
-
-
-def _parts(blocks: int, loads: int) -> int:
-    """Into how many parts to cut the work of `blocks` blocks whose threads make `loads` loads."""
-    to_fill = min(ceil_div(blocks_to_fill(), max(blocks, 1)), loads // _FEWEST_LOADS)
-    return max(to_fill, ceil_div(loads, _MOST_LOADS))
-
-
-def _is_wide(vector: TensorMeta | None, x: TensorMeta) -> bool:
-    return vector is not None and vector.dtype != x.dtype
 
 
 @staged_on_device
@@ -84,18 +65,12 @@ def group_norm(
     if x.size == 0:
         return zeros(ctx)
     shape, real, dtype = _Geometry(x, groups, data_layout), compute_dtype(x.dtype), x.dtype.name
-    affine = {"scale_is_wide": _is_wide(scale, x), "bias_is_wide": _is_wide(bias, x)}
+    affine = {"scale_is_wide": is_wide(scale, x), "bias_is_wide": is_wide(bias, x)}
 
     def one_launch(code: Instance, threads: int) -> Callable[..., Any]:
         sizes = shape.scalars("units", "groups", "size", "positions")
         whole = Launch(code, "whole_runs", shape.units, threads, **affine, **sizes, epsilon=epsilon)
-
-        def run(*inputs: Array) -> Any:
-            outputs = tuple(map(new, ctx.outputs))
-            whole(*inputs, *outputs)
-            return outputs
-
-        return run
+        return whole.making(ctx)
 
     def plan(width: int) -> Callable[..., Any]:
         code = Instance("group_norm.cu", dtype, width)
@@ -103,14 +78,12 @@ def group_norm(
             pieces, walk = shape.bands(width)
             slots = shape.size * walk["parts"]
             summarise = Launch(
-                code, "summarise_bands", pieces, _THREADS, **walk, length=shape.length
+                code, "summarise_bands", pieces, THREADS, **walk, length=shape.length
             )
-            apply = Launch(code, "apply_bands", pieces, _THREADS, **affine, **walk, size=shape.size)
+            apply = Launch(code, "apply_bands", pieces, THREADS, **affine, **walk, size=shape.size)
         else:
-            threads = power_of_two(
-                ceil_div(shape.length // width, _FEWEST_LOADS), WARP, 2 * _THREADS
-            )
-            if shape.length // width <= threads * _MOST_LOADS:
+            threads = power_of_two(ceil_div(shape.length // width, FEWEST_LOADS), WARP, 2 * THREADS)
+            if shape.length // width <= threads * MOST_LOADS:
                 return one_launch(code, threads)
             pieces, threads, walk = shape.stretches(width)
             slots, sizes = walk["parts"], shape.scalars("units", "length")
@@ -121,7 +94,7 @@ def group_norm(
             code,
             "settle_groups",
             units,
-            _threads_for(slots),
+            threads_for(slots),
             units=units,
             slots=slots,
             epsilon=epsilon,
@@ -156,7 +129,7 @@ def group_norm_grad(
     if x.size == 0:
         return zeros(ctx)
     shape, real, dtype = _Geometry(x, groups, data_layout), compute_dtype(x.dtype), x.dtype.name
-    wide, bias_is_wide = {"scale_is_wide": _is_wide(scale, x)}, _is_wide(bias, x)
+    wide, bias_is_wide = {"scale_is_wide": is_wide(scale, x)}, is_wide(bias, x)
     runs = shape.samples * shape.channels
 
     def plan(width: int) -> Callable[..., Any]:
@@ -165,15 +138,15 @@ def group_norm_grad(
         if shape.channels_last:
             pieces, walk = shape.bands(width)
             parts = walk["parts"]
-            add_up = Launch(code, "sum_bands", pieces, _THREADS, **walk, **common)
-            apply = Launch(code, "apply_bands", pieces, _THREADS, **wide, **walk, size=shape.size)
+            add_up = Launch(code, "sum_bands", pieces, THREADS, **walk, **common)
+            apply = Launch(code, "apply_bands", pieces, THREADS, **wide, **walk, size=shape.size)
         else:
             vectors = shape.positions // width
-            team = power_of_two(ceil_div(vectors, _FEWEST_LOADS), 1, WARP)
-            parts = _parts(runs * team // _THREADS, ceil_div(vectors, team))
+            team = power_of_two(ceil_div(vectors, FEWEST_LOADS), 1, WARP)
+            parts = parts_for(runs * team // THREADS, ceil_div(vectors, team))
             sizes = {"runs": runs, "parts": parts, "positions": shape.positions, "team_size": team}
-            blocks = ceil_div(runs * parts * team, _THREADS)
-            add_up = Launch(code, "sum_runs", blocks, _THREADS, **sizes, **common)
+            blocks = ceil_div(runs * parts * team, THREADS)
+            add_up = Launch(code, "sum_runs", blocks, THREADS, **sizes, **common)
             pieces, threads, walk = shape.stretches(width)
             apply = Launch(code, "apply_runs", pieces, threads, **wide, **walk)
         sizes = shape.scalars("units", "groups", "positions") | {"parts": parts}
@@ -181,13 +154,13 @@ def group_norm_grad(
             code,
             "fit_lines",
             shape.units,
-            _threads_for(shape.size * parts),
+            threads_for(shape.size * parts),
             **wide,
             **sizes,
             **common,
         )
         sizes = shape.scalars("samples", "channels", "size") | {"parts": parts}
-        threads = _threads_for(shape.samples * parts)
+        threads = threads_for(shape.samples * parts)
         sum_affine = Launch(
             code, "sum_affine", shape.channels, threads, **wide, bias_is_wide=bias_is_wide, **sizes
         )

@@ -1,21 +1,5 @@
-// group_norm_grad. With e = (x - mean) * rstd for the saved, rounded mean, xn = e + offset, where
-// offset = -mean(e). So all that is needed is Σe, Σdy and Σdy·e for each channel of each sample.
-#include "group_norm.cuh"
-
-using Terms = Several<Real, 3>;  // in memory as [N, channels, parts]
-enum { E, DY, DY_E };
-
-INLINE void add(Terms& terms, Real e, Real dy) {
-  terms[E] += e;
-  terms[DY] += dy;
-  terms[DY_E] += dy * e;
-}
-
-// x_grad = (dy * scale - (constant + slope * e)) * rstd
-struct Line {
-  Real mean, rstd, offset, constant, slope;
-  INLINE Real x_grad(Real x, Real g) const { return (g - (constant + slope * ((x - mean) * rstd))) * rstd; }
-};
+// group_norm_grad, from the Terms of each channel of each sample: [N, channels, parts].
+#include "normalise.cuh"
 
 // Channels first: a team of threads per stretch of one channel.
 KERNEL(256) sum_runs(const T* __restrict__ x, const T* __restrict__ y_grad, const Real* mean,
@@ -23,7 +7,7 @@ KERNEL(256) sum_runs(const T* __restrict__ x, const T* __restrict__ y_grad, cons
                      int team_size, double epsilon) {
   const Team team = {team_size};
   const i64 pieces = runs * parts;
-  FOR_PIECES(round, (pieces + team.per_block() - 1) / team.per_block()) {
+  FOR_ROUNDS(round, pieces, team) {
     const i64 piece = round * team.per_block() + team.number();
     Terms terms = {};
     if (piece < pieces) {
@@ -78,19 +62,10 @@ KERNEL(256) fit_lines(const Real* sums, const void* scale, const Real* mean, con
     }
     total = merge_block(total, EachOf<Sum>());
     if (threadIdx.x == 0) {
-      const double count = double(size * positions);
-      const double offset = -total[E] / count, g_mean = total[DY] / count;
-      const double slope = total[DY_E] / count + offset * g_mean;  // mean(g * xn)
-      reinterpret_cast<Line*>(lines)[unit] = {mean[unit], inverse_std(variance[unit], epsilon),
-                                              Real(offset), Real(g_mean + offset * slope), Real(slope)};
+      const Real rstd = inverse_std(variance[unit], epsilon);
+      reinterpret_cast<Line*>(lines)[unit] = fit_line(total, size * positions, mean[unit], rstd);
     }
   }
-}
-
-INLINE void write(void* target, int is_wide, i64 channel, double value) {
-  if (!target) return;
-  if (is_wide) static_cast<Real*>(target)[channel] = Real(value);
-  else static_cast<T*>(target)[channel] = T(Real(value));
 }
 
 KERNEL(256) sum_affine(const Real* sums, const Real* lines, void* scale_grad, void* bias_grad,

@@ -85,6 +85,17 @@ class Launch:
         pointers = (_NULL if array is None else array for array in arrays)
         self._function(self._grid, self._block, (*pointers, *self._scalars))
 
+    def making(self, ctx: Context) -> Callable[..., Any]:
+        """The whole kernel, if this is its one launch and the outputs follow the inputs."""
+        several = isinstance(ctx.outputs, tuple)
+
+        def run(*inputs: Array) -> Any:
+            outputs = tuple(map(new, ctx.outputs if several else [ctx.outputs]))
+            self(*inputs, *outputs)
+            return outputs if several else outputs[0]
+
+        return run
+
 
 def new(meta: TensorMeta | None) -> Array:
     return None if meta is None else cp.empty(meta.shape, meta.dtype)
@@ -130,14 +141,14 @@ def vectorised(
     """
     planned = functools.cache(plan)
     widths = [width for width in vector_widths(x.dtype) if run_length % width == 0]
-    itemsize = x.dtype.itemsize
 
     def run(*arrays: Array) -> Any:
-        addresses = 0
+        offsets = 0  # in elements, since a float32 scale may go with 16-bit x
         for position in streamed:
-            addresses |= arrays[position].data.ptr
+            if (array := arrays[position]) is not None:
+                offsets |= array.data.ptr // array.itemsize
         for width in widths:
-            if addresses % (width * itemsize) == 0:
+            if offsets % width == 0:
                 break
         return planned(width)(*arrays)
 

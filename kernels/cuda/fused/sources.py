@@ -88,7 +88,8 @@ def vector_widths(dtype: DType) -> tuple[int, ...]:
 
 def all_instances() -> Iterator[Instance]:
     """Everything that the launch code can ask for."""
-    for file in ("group_norm.cu", "group_norm_grad.cu", "cos_sim.cu", "spectral_norm.cu"):
+    names = sorted(each.name for each in resources.files(__package__).iterdir())
+    for file in (name for name in names if name.endswith(".cu") and name != "eigvalsh.cu"):
         for dtype in FLOAT_DTYPES:
             yield from (Instance(file, dtype, width) for width in vector_widths(as_dtype(dtype)))
     for dtype in ("float32", "float64", *COMPLEX_DTYPES):

@@ -13,7 +13,7 @@
 #define __launch_bounds__(threads, blocks)
 #define __shared__ static
 
-using std::copysign, std::fabs, std::fmax, std::fmin, std::frexp, std::ldexp, std::sqrt;
+using std::copysign, std::erfc, std::exp, std::fabs, std::fmax, std::fmin, std::frexp, std::ldexp, std::sqrt;
 using std::max, std::memcpy, std::min;
 
 struct Dim { unsigned x; };

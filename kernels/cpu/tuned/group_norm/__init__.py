@@ -10,7 +10,7 @@ import numpy as np
 from placeops.registry import Array, Context, Staged, TensorMeta, compute_dtype
 
 from ...threads import affordable_tasks
-from ..memory import all_zeros, allocator
+from ..memory import add_up, all_zeros, allocator
 from ..simd import LANES
 from . import columns, runs
 from .schedule import bind_passes, schedule
@@ -68,7 +68,8 @@ def group_norm(
     tasks, parts = schedule(layout.units, 2 * x.size * dtype.itemsize)
     launch = bind_passes(layout.loops.forward, dtype, tasks, parts, groups, layout.step, epsilon)
     ready = layout.repeats == 1 and all(each and each.dtype == wide for each in affine)
-    new_y, statistics = allocator(ctx.outputs.y, dtype), (x.shape[0], groups)
+    new_y, wanted = allocator(ctx.outputs.y, dtype), ctx.outputs.mean or ctx.outputs.variance
+    statistics = wanted.shape if wanted else x.shape[0] * groups
     empty, unused = np.empty, np.empty(0)
 
     def run(x: Array, scale: Array, bias: Array) -> tuple[Array, Array, Array]:
@@ -91,7 +92,8 @@ def group_norm_grad(
         return all_zeros(ctx)
     meta, layout = x, _layout(x, groups, data_layout)
     work = 3 * x.size * x.dtype.itemsize
-    sums_bytes = 2 * 8 * layout.channels * layout.repeats
+    wide, by_lanes = compute_dtype(x.dtype), layout.loops is runs and layout.step == 1
+    sums_bytes = 2 * (8 + by_lanes * wide.itemsize) * layout.channels * layout.repeats
     tasks, parts = schedule(layout.units, work, most=affordable_tasks(work, sums_bytes))
     launch = bind_passes(layout.loops.backward, x.dtype, tasks, parts, groups, layout.step, epsilon)
     new_x_grad = allocator(ctx.outputs.x_grad, x.dtype)
@@ -102,9 +104,8 @@ def group_norm_grad(
         x_grad = new_x_grad()
         sums = np.zeros((tasks, 2, layout.channels, layout.repeats))
         saved = np.empty(tasks * layout.saved_sums)
-        launch(x, y_grad, _expand(scale, 1, layout, meta), mean, variance, x_grad, sums, saved)
-        with np.errstate(all="ignore"):
-            pairs = zip(sums.sum((0, 3)), ctx.outputs[1:], strict=True)
-            return x_grad, *(wanted and total.astype(wanted.dtype) for total, wanted in pairs)
+        recent, scale = np.zeros(by_lanes * sums.size, wide), _expand(scale, 1, layout, meta)
+        launch(x, y_grad, scale, mean, variance, x_grad, sums, recent, saved)
+        return x_grad, *add_up(sums, (0, 3), ctx.outputs[1:])
 
     return run

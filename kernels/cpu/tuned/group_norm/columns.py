@@ -218,6 +218,7 @@ def backward(
     variances: WideIn,
     x_grad: Out,
     affine_grads: Sums,
+    _recent: WideOut,
     partials: Sums,
 ) -> None:
     """`affine_grads` is zeroed [tasks, 2, channels], for the caller to add up."""

@@ -10,7 +10,7 @@ import math
 from typing import Any
 
 from ..jit import In, Out, Sums, WideIn, WideOut, inlined
-from ..loops import AHEAD, BLOCK, accumulate, over_vectors, share
+from ..loops import AHEAD, BLOCK, BLOCK_ROWS, add_to, flush, over_vectors, share
 from ..normalise import (
     gradient_line,
     sample_shift,
@@ -149,13 +149,25 @@ def _sum_spans(
 
 
 @over_vectors
-def _add_affine_lanes(
-    at: int, count: int, _: None, x: In, y_grad: In, group: Any, scale_grad: Sums, bias_grad: Sums
+def _finish_lanes(
+    at: int,
+    count: int,
+    _: None,
+    x: In,
+    y_grad: In,
+    x_grad: Out,
+    scale: WideIn,
+    group: Any,
+    sums: Any,
 ) -> None:
-    mean, rstd, offset = group
-    dy = load(y_grad, at, count)
-    accumulate(scale_grad, at, count, dy * ((load(x, at, count) - mean) * rstd + offset))
-    accumulate(bias_grad, at, count, dy)
+    """Write x_grad as `write_gradient` does, and add to the sums for scale_grad and bias_grad."""
+    mean, rstd, offset, (constant, slope) = group
+    e, dy = (load(x, at, count) - mean) * rstd, load(y_grad, at, count)
+    add_to(sums[0], at, count, dy * (e + offset))
+    add_to(sums[1], at, count, dy)
+    if x_grad.size:
+        prefetch(x_grad, at + AHEAD)
+        store(x_grad, at, count, (dy * load(scale, at, count) - (constant + slope * e)) * rstd)
 
 
 @Tasks
@@ -175,15 +187,20 @@ def backward(
     variances: WideIn,
     x_grad: Out,
     affine_grads: Sums,
+    recent: WideOut,
     partials: Sums,
 ) -> None:
-    """`affine_grads` is zeroed [tasks, 2, scale.size], for the caller to add up."""
+    """`affine_grads` is zeroed [tasks, 2, scale.size], for the caller to add up.
+
+    With a span of 1 so is `recent`, which holds the terms of the last few samples.
+    """
     length = x.size // means.size
     spans = length // span
     width = 3 if span == 1 else 3 + 2 * spans
     first, last, part = assignment(task, tasks, means.size, parts)
     start, stop = share(length, part, parts)
     own, saved = skip(affine_grads, 2 * scale.size * task), skip(partials, width * task)
+    fresh, due = skip(recent, 2 * scale.size * task), first + BLOCK_ROWS * groups
     base = (first % groups - 1) * spans
     for unit in range(first, last):
         base = base + spans if base + spans < scale.size else 0  # the group's place in scale
@@ -201,18 +218,16 @@ def backward(
             saved[0], saved[1], saved[2] = e, g, ge
             continue
         offset, line = gradient_line(x, length, e, g, ge)
-        out, scale_grad, bias_grad = (
-            skip(x_grad, unit * length),
-            skip(own, base),
-            skip(own, scale.size + base),
-        )
+        out = skip(x_grad, unit * length) if x_grad.size else x_grad
         if span == 1:
-            _add_affine_lanes(
-                start, stop, None, run, dy, (mean, rstd, rounded(offset, x)), scale_grad, bias_grad
-            )
-            if x_grad.size:
-                write_gradient(start, stop, None, run, dy, out, mean, rstd, scales, line)
+            group = mean, rstd, rounded(offset, x), line
+            affine = skip(fresh, base), skip(fresh, scale.size + base)
+            _finish_lanes(start, stop, None, run, dy, out, scales, group, affine)
+            if unit == last - 1 or unit == due:
+                flush(0, 2 * scale.size, None, fresh, own)
+                due += BLOCK_ROWS * groups
             continue
+        scale_grad, bias_grad = skip(own, base), skip(own, scale.size + base)
         at, k = start, start // span if start else 0
         while at < stop:
             end = min((k + 1) * span, stop)

@@ -1,16 +1,5 @@
-// How group_norm and its gradient walk a tensor. A block takes one piece of work at a time.
+// How kernels walk a tensor. A block takes one piece of work at a time.
 #include "common.cuh"
-
-// scale or bias: absent, in the element type, or in float32 beside 16-bit elements.
-struct Affine {
-  const void* data;
-  int is_wide;
-  Real absent;
-  INLINE Real operator[](i64 c) const {
-    if (!data) return absent;
-    return is_wide ? static_cast<const Real*>(data)[c] : Real(static_cast<const T*>(data)[c]);
-  }
-};
 
 // Channels first. A piece is one of `parts` stretches of a run of `length` elements, shared by
 // `threads` threads. This is the share of the thread `rank`: vectors at first, first + step, ...
@@ -49,4 +38,16 @@ struct Band {
 #define FOR_PIECES(piece, pieces) for (i64 piece = blockIdx.x; piece < (pieces); piece += gridDim.x)
 #define FOR_VECTORS(at, walk) _Pragma("unroll 4") for (i64 at = walk.first; at < walk.stop; at += walk.step)
 
-INLINE Real inverse_std(Real variance, double epsilon) { return Real(1 / sqrt(variance + epsilon)); }
+// A team takes a whole row. A team beyond the last row has an empty one, and still joins merges.
+struct Row : Stretch {
+  bool inside;
+  INLINE Row(i64 round, i64 rows, i64 length, Team team)
+      : Stretch(0, 1, length, team.rank(), team.size) {
+    run = round * team.per_block() + team.number();
+    inside = run < rows;
+    first += run * length;
+    stop = inside ? (run + 1) * length : first;
+  }
+};
+
+#define FOR_ROUNDS(round, rows, team) FOR_PIECES(round, ((rows) + team.per_block() - 1) / team.per_block())

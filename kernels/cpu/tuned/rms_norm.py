@@ -1,0 +1,147 @@
+"""rms_norm and its gradient: one pass to sum a row, and one to write it while it is in cache."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from placeops.opdefs.rowkit import matrix_shape
+from placeops.registry import Array, Context, Staged, TensorMeta, compute_dtype
+
+from ..threads import affordable_tasks, task_count
+from .jit import In, Out, Sums, WideIn, WideOut, helper
+from .loops import AHEAD, BLOCK, BLOCK_ROWS, add_to, flush, over_vectors, share
+from .memory import add_up, all_zeros, allocator
+from .normalise import shifted_sums
+from .pool import Tasks
+from .simd import load, prefetch, read, rounded, skip, store, total, zeros
+
+
+@helper
+def _careful_inverse(row: In, length: int, epsilon: float) -> float:
+    """inv_rms from the row over its peak, so that no square leaves the range."""
+    zero = rounded(0, row)
+    peak = np.finfo(zero).tiny
+    for at in range(length):
+        size = abs(read(row, at))
+        if not size < math.inf:
+            return math.nan
+        peak = max(peak, size)
+    unit = rounded(max(1 / peak, np.finfo(zero).tiny), row)
+    square = shifted_sums(row, 0, length, zero, unit)[1] / max(length, 1)
+    return 1 / math.hypot(math.sqrt(square) / unit, math.sqrt(epsilon))
+
+
+@over_vectors
+def _write(at: int, count: int, _: None, x: In, y: Out, scale: WideIn, inv_rms: Any) -> None:
+    prefetch(y, at + AHEAD)
+    store(y, at, count, load(x, at, count) * inv_rms * load(scale, at, count))
+
+
+@Tasks
+def _forward(
+    task: int, tasks: int, epsilon: float, x: In, scale: WideIn, y: Out, inv_rms: WideOut
+) -> None:
+    length, zero = scale.size, rounded(0, x)
+    first, last = share(inv_rms.size, task, tasks)
+    for k in range(first, last):
+        row = skip(x, k * length)
+        square = shifted_sums(row, 0, length, zero, rounded(1, x))[1] / length + epsilon
+        in_range = np.finfo(zero).tiny * 2.0**24 < square < math.inf
+        inv_rms[k] = 1 / math.sqrt(square) if in_range else _careful_inverse(row, length, epsilon)
+        if y.size:
+            _write(0, length, None, row, skip(y, k * length), scale, inv_rms[k])
+
+
+@over_vectors
+def _add_terms(
+    at: int, count: int, sums: Any, x: In, y_grad: In, scale: WideIn, inv_rms: Any, recent: WideOut
+) -> Any:
+    prefetch(x, at + AHEAD)
+    prefetch(y_grad, at + AHEAD)
+    terms = load(y_grad, at, count) * (load(x, at, count) * inv_rms)
+    add_to(recent, at, count, terms)
+    return sums + terms * load(scale, at, count)
+
+
+@over_vectors
+def _write_gradient(
+    at: int, count: int, _: None, x: In, y_grad: In, x_grad: Out, scale: WideIn, row: Any
+) -> None:
+    prefetch(x_grad, at + AHEAD)
+    inv_rms, slope = row
+    g = load(y_grad, at, count) * load(scale, at, count)
+    store(x_grad, at, count, (g - load(x, at, count) * inv_rms * slope) * inv_rms)
+
+
+@Tasks
+def _backward(
+    task: int,
+    tasks: int,
+    x: In,
+    y_grad: In,
+    scale: WideIn,
+    inv_rms: WideIn,
+    x_grad: Out,
+    scale_grads: Sums,
+    recent: WideOut,
+) -> None:
+    """`scale_grads` and `recent` are zeroed [tasks, length]. The caller adds up the first."""
+    length = scale.size
+    own, fresh = skip(scale_grads, task * length), skip(recent, task * length)
+    first, last = share(inv_rms.size, task, tasks)
+    for k in range(first, last):
+        row, dy, slope = skip(x, k * length), skip(y_grad, k * length), 0.0
+        for start in range(0, length, BLOCK):
+            stop = min(start + BLOCK, length)
+            slope += total(_add_terms(start, stop, zeros(x), row, dy, scale, inv_rms[k], fresh))
+        if x_grad.size:
+            factors = inv_rms[k], rounded(slope / length, x)
+            _write_gradient(0, length, None, row, dy, skip(x_grad, k * length), scale, factors)
+        if k == last - 1 or (k + 1 - first) % BLOCK_ROWS == 0:
+            flush(0, length, None, fresh, own)
+
+
+def _wide_scale(scale: Array, length: int, x: TensorMeta) -> Array:
+    wide = compute_dtype(x.dtype)
+    return np.ones(length, wide) if scale is None else scale.astype(wide, copy=False)
+
+
+@Staged
+def rms_norm(
+    ctx: Context, x: TensorMeta, _: Any, *, epsilon: float, begin_norm_axis: int
+) -> Callable[..., Any]:
+    meta, (rows, length) = x, matrix_shape(x, begin_norm_axis)
+    tasks = min(task_count(2 * x.size * x.dtype.itemsize), max(rows, 1))
+    launch, new_y = _forward.bind(x.dtype, tasks, epsilon), allocator(ctx.outputs.y, x.dtype)
+    statistics, wide = x.shape[:begin_norm_axis], compute_dtype(x.dtype)
+
+    def run(x: Array, scale: Array) -> tuple[Array, Array]:
+        y, inv_rms = new_y(), np.empty(statistics, wide)
+        launch(x, _wide_scale(scale, length, meta), y, inv_rms)
+        return y, inv_rms
+
+    return run
+
+
+@Staged
+def rms_norm_grad(
+    ctx: Context, x: TensorMeta, *_: Any, epsilon: float, begin_norm_axis: int
+) -> Callable[..., Any]:
+    if x.size == 0:
+        return all_zeros(ctx)
+    meta, (rows, length), wide = x, matrix_shape(x, begin_norm_axis), compute_dtype(x.dtype)
+    work = 3 * x.size * x.dtype.itemsize
+    tasks = min(task_count(work), affordable_tasks(work, (8 + wide.itemsize) * length), rows)
+    launch, new_x_grad = _backward.bind(x.dtype, tasks), allocator(ctx.outputs.x_grad, x.dtype)
+
+    def run(x: Array, scale: Array, inv_rms: Array, y_grad: Array) -> Any:
+        x_grad, sums = new_x_grad(), np.zeros((tasks, 1, length))
+        scale, recent = _wide_scale(scale, length, meta), np.zeros(sums.size, wide)
+        launch(x, y_grad, scale, inv_rms, x_grad, sums, recent)
+        return x_grad, *add_up(sums, 0, ctx.outputs[1:])
+
+    return run

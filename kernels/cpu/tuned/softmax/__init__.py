@@ -1,0 +1,47 @@
+"""softmax and its gradient, on x as [outer, length, inner]: picks the loops, and allocates."""
+
+import math
+from collections.abc import Callable
+
+from placeops.registry import Array, Context, Staged, TensorMeta
+
+from ...threads import task_count
+from ..memory import all_zeros, allocator
+from ..pool import Tasks
+from . import columns, rows
+
+
+def _plan(
+    ctx: Context, axis: int, along_rows: Tasks, down_columns: Tasks, passes: int
+) -> Callable[..., Array]:
+    """An element takes about as long as `passes` passes over memory."""
+    meta = ctx.outputs
+    if meta.size == 0:
+        return all_zeros(ctx)
+    length, inner = meta.shape[axis], math.prod(meta.shape[axis + 1 :])
+    tasks = task_count(passes * meta.size * meta.dtype.itemsize)
+    if inner == 1:
+        launch = along_rows.bind(meta.dtype, min(tasks, meta.size // length), length)
+    else:
+        outer = math.prod(meta.shape[:axis])
+        width = columns.tile_width(outer, inner, tasks)
+        tasks = min(tasks, outer * -(-inner // width))
+        launch = down_columns.bind(meta.dtype, tasks, length, inner, width)
+    new_out = allocator(meta, meta.dtype)
+
+    def run(*inputs: Array) -> Array:
+        out = new_out()
+        launch(*inputs, out)
+        return out
+
+    return run
+
+
+@Staged
+def softmax(ctx: Context, x: TensorMeta, *, axis: int) -> Callable[..., Array]:
+    return _plan(ctx, axis, rows.forward, columns.forward, passes=8)
+
+
+@Staged
+def softmax_grad(ctx: Context, *_: TensorMeta, axis: int) -> Callable[..., Array]:
+    return _plan(ctx, axis, rows.backward, columns.backward, passes=3)

@@ -1,0 +1,55 @@
+"""softmax along the last axis. A row stays in cache for all of its passes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ..jit import In, Out
+from ..loops import AHEAD, BLOCK, over_vectors, share
+from ..pool import Tasks
+from ..simd import keep, largest, load, maximum, prefetch, rounded, skip, total, where, zeros
+from .steps import powers_of, write_gradient, write_shares
+
+
+@over_vectors
+def _raise_peaks(at: int, count: int, peaks: Any, x: In) -> Any:
+    inside = keep(zeros(x) + 1, count) > 0
+    return maximum(peaks, where(inside, load(x, at, count), -math.inf))
+
+
+@over_vectors
+def _add_powers(at: int, count: int, sums: Any, x: In, out: Out, peak: Any, length: int) -> Any:
+    # This pass is all arithmetic, so it hides the reading of the next row.
+    prefetch(x, at + length)
+    prefetch(out, at + AHEAD)
+    return sums + keep(powers_of(x, out, at, count, peak), count)
+
+
+@Tasks
+def forward(task: int, tasks: int, length: int, x: In, out: Out) -> None:
+    first, last = share(x.size // length, task, tasks)
+    for k in range(first, last):
+        row, target, weight = skip(x, k * length), skip(out, k * length), 0.0
+        peak = rounded(largest(_raise_peaks(0, length, zeros(x) - math.inf, row)), x)
+        for start in range(0, length, BLOCK):
+            stop = min(start + BLOCK, length)
+            weight += total(_add_powers(start, stop, zeros(x), row, target, peak, length))
+        write_shares(0, length, None, row, target, peak, rounded(1 / weight, x))
+
+
+@over_vectors
+def _add_products(at: int, count: int, sums: Any, out: In, out_grad: In) -> Any:
+    prefetch(out, at + AHEAD)
+    prefetch(out_grad, at + AHEAD)
+    return sums + load(out, at, count) * load(out_grad, at, count)
+
+
+@Tasks
+def backward(task: int, tasks: int, length: int, out: In, out_grad: In, x_grad: Out) -> None:
+    first, last = share(out.size // length, task, tasks)
+    for k in range(first, last):
+        row, dy, mean = skip(out, k * length), skip(out_grad, k * length), 0.0
+        for start in range(0, length, BLOCK):
+            mean += total(_add_products(start, min(start + BLOCK, length), zeros(out), row, dy))
+        write_gradient(0, length, None, row, dy, skip(x_grad, k * length), rounded(mean, out))

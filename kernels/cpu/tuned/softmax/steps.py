@@ -1,0 +1,37 @@
+"""Steps that both walks of softmax share. A parameter is an array, or one scalar for a run."""
+
+from typing import Any
+
+from ..jit import In, Out, inlined
+from ..loops import AHEAD, over_vectors
+from ..simd import Vector, load, prefetch, store
+from ..special import exp
+
+
+@inlined
+def keeps_powers(out: Out) -> bool:
+    """Whether the exponentials can wait in `out`. In 16 bits they would be rounded twice."""
+    return bool(out.itemsize > 2)
+
+
+@inlined
+def powers_of(x: In, out: Out, at: int, count: int, peak: Any) -> Vector:
+    powers = exp(load(x, at, count) - load(peak, at, count))
+    if keeps_powers(out):
+        store(out, at, count, powers)
+    return powers
+
+
+@over_vectors
+def write_shares(at: int, count: int, _: None, x: In, out: Out, peak: Any, inverse: Any) -> None:
+    powers = load(out, at, count) if keeps_powers(out) else powers_of(x, out, at, count, peak)
+    store(out, at, count, powers * load(inverse, at, count))
+
+
+@over_vectors
+def write_gradient(
+    at: int, count: int, _: None, out: In, out_grad: In, x_grad: Out, mean: Any
+) -> None:
+    prefetch(x_grad, at + AHEAD)
+    centred = load(out_grad, at, count) - load(mean, at, count)
+    store(x_grad, at, count, load(out, at, count) * centred)
