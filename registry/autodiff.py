@@ -1,16 +1,53 @@
 """`vjp`: a forward call, and a function that runs its grad op."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from .arrays import move, place_of
 from .backends import Place
 from .dispatch import prepare, run_op
-from .errors import NotFoundError, listed, require
+from .errors import InvalidArgumentError, NotFoundError, listed, require
 from .grad_ops import grad_aliases
 from .inference import blame, wanted_outputs
 from .ops import get_op
-from .schema import Output, result_type
+from .schema import Gradient, OpDef, Output, result_type
+
+
+class Wiring(NamedTuple):
+    """How a forward call feeds its grad op, with the `Gradient`'s substitutions made."""
+
+    forward: OpDef
+    gradient: Gradient
+    grad_op: OpDef
+    sources: tuple[str, ...]
+    """The forward inputs and outputs that the grad op takes before the cotangents."""
+    saved_outputs: tuple[str, ...]
+
+    def grad_attrs(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
+        return {**attrs, **self.gradient.override}
+
+    def require_saved(
+        self, outputs: Mapping[str, Any], attrs: Mapping[str, Any], caller: str
+    ) -> None:
+        """Refuse attributes that turn off an output which the grad op reads."""
+        if missing := [name for name in self.saved_outputs if outputs[name] is None]:
+            settings = listed(f"{name}={value!r}" for name, value in attrs.items())
+            raise InvalidArgumentError(
+                f"{self.forward.name}: {caller} needs {listed(missing)}, "
+                f"which is not computed with {settings}."
+            )
+
+
+@functools.cache
+def wiring_of(forward: OpDef) -> Wiring:
+    gradient = forward.gradient
+    if gradient is None:
+        raise NotFoundError(f"{forward.name}: this op declares no gradient, so it has no vjp.")
+    sources = tuple(gradient.substitute.get(name, name) for name in gradient.reads)
+    saved_outputs = tuple(name for name in sources if name in forward.output_names)
+    return Wiring(forward, gradient, get_op(f"{forward.name}_grad"), sources, saved_outputs)
 
 
 def vjp(
@@ -29,32 +66,27 @@ def vjp(
     returns a named tuple with `<input>_grad` for each input, None where there is none. It holds
     the forward arrays, not copies, so they must not change before it is called.
     """
-    forward = get_op(op)
-    gradient = forward.gradient
-    if gradient is None:
-        raise NotFoundError(f"{forward.name}: this op declares no gradient, so it has no vjp.")
-    grad_op = get_op(f"{forward.name}_grad")
-    sources = {name: gradient.substitute.get(name, name) for name in gradient.reads}
-    needed = [name for name in sources.values() if name in forward.output_names]
+    wiring = wiring_of(get_op(op))
+    forward, gradient, grad_op = wiring.forward, wiring.gradient, wiring.grad_op
     with blame(forward):
         shown = (
             forward.output_names if outputs is None else wanted_outputs(outputs, forward.outputs)
         )
-        plan, arrays = prepare(op, inputs, arguments, place, [*shown, *needed], variant, fallback)
-        inferred = dict(zip(forward.output_names, plan.outputs, strict=True))
-        missing = [name for name in needed if inferred[name] is None]
-        settings = listed(f"{name}={value!r}" for name, value in plan.call.attrs.items())
-        require(not missing, f"vjp needs {listed(missing)}, which is not computed with {settings}.")
+        computed = [*shown, *wiring.saved_outputs]
+        plan, arrays = prepare(op, inputs, arguments, place, computed, variant, fallback)
+    inferred = dict(zip(forward.output_names, plan.outputs, strict=True))
+    wiring.require_saved(inferred, plan.call.attrs, "vjp")
 
-    # Copy once for both directions. The plan was made for the arrays where they were.
+    # Copy once for both directions.
     moved = [_on(plan.ctx.place, array) for array in arrays]
     options: dict[str, Any] = {"place": plan.place, "variant": variant, "fallback": fallback}
-    results = forward.unpack(
-        run_op(op, *moved, outputs=[*shown, *needed], **options, **plan.call.attrs)
-    )
+    if all(map(operator.is_, moved, arrays)):
+        results = forward.unpack(plan.run(arrays))
+    else:  # the plan was made for the arrays where they were
+        results = forward.unpack(run_op(op, *moved, outputs=computed, **options, **plan.call.attrs))
     known = dict(zip(forward.input_names, moved, strict=True)) | results
-    saved = [known[source] for source in sources.values()]
-    attrs = plan.call.attrs | dict(gradient.override)
+    saved = [known[source] for source in wiring.sources]
+    attrs = wiring.grad_attrs(plan.call.attrs)
     slots = [Output(f"{slot.name}_grad", aliases=grad_aliases(slot)) for slot in forward.inputs]
     gradients_type = result_type(grad_op.name, tuple(slot.name for slot in slots))
 
