@@ -1,0 +1,86 @@
+"""`run_op` for tensors: checks the call, and decides whether autograd must see it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd.forward_ad import unpack_dual
+
+from placeops.registry import InvalidArgumentError, NotFoundError, OpDef, Place, get_op, listed
+from placeops.registry.autodiff import wiring_of
+from placeops.registry.inference import bind, blame, wanted_outputs
+
+from .autograd import Call, run_tracked
+from .exchange import Tensors, device_of, run_on_tensors
+
+
+def run_op(
+    op: str,
+    /,
+    *inputs: torch.Tensor | None,
+    place: str | Place | None = None,
+    outputs: Sequence[str] | None = None,
+    variant: str | None = None,
+    fallback: str | None = None,
+    **arguments: Any,
+) -> Any:
+    """Run an op as `placeops.run_op` does, on torch tensors and with autograd.
+
+    The inputs share one device, cpu or cuda, and the results are tensors on it. With a `place`
+    elsewhere, inputs are copied there and results back. The options hold for the backward pass.
+    """
+    options = {"place": place, "variant": variant, "fallback": fallback}
+    return _run_eagerly(op, inputs, arguments, outputs, options)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _run_eagerly(
+    name: str,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    outputs: Sequence[str] | None,
+    options: dict[str, Any],
+) -> Any:
+    op = get_op(name)
+    with blame(op):
+        inputs, attrs = bind(op, args, kwargs)
+        shown = op.output_names if outputs is None else wanted_outputs(outputs, op.outputs)
+    device = device_of(op, inputs)
+    if torch.jit.is_tracing():
+        raise InvalidArgumentError(
+            f"{op.name}: torch.jit.trace would record the result as a constant.\nUse torch.compile."
+        )
+    if not _needs_tracking(op, inputs) or set(shown).isdisjoint(wiring_of(op).gradient.of):
+        keywords = {**options, **attrs, "outputs": None if outputs is None else sorted(shown)}
+        return op.pack(run_on_tensors(op, inputs, device, keywords))
+
+    wiring = wiring_of(op)
+    computed = sorted({*shown, *wiring.saved_outputs, *wiring.gradient.of})
+    results = run_tracked(Call(wiring, device, options, attrs, computed), inputs)
+    pairs = zip(op.output_names, results, strict=True)
+    return op.pack([result if output in shown else None for output, result in pairs])
+
+
+def _needs_tracking(op: OpDef, inputs: Tensors) -> bool:
+    """Does torch expect a gradient? One that the op cannot give is an error, and never 0."""
+    recording, tracked = torch.is_grad_enabled(), False
+    for name, tensor in zip(op.input_names, inputs, strict=True):
+        if tensor is None:
+            continue
+        if unpack_dual(tensor).tangent is not None:
+            raise NotFoundError(
+                f"{op.name}: {name} has a tangent, but ops have no forward-mode derivative."
+            )
+        if recording and tensor.requires_grad:
+            if op.gradient is None or name not in op.gradient.wrt:
+                has = (
+                    f"a gradient only for {listed(op.gradient.wrt)}"
+                    if op.gradient
+                    else "no gradient"
+                )
+                raise NotFoundError(
+                    f"{op.name}: {name} requires grad, but this op declares {has}.\n"
+                    f"Pass {name}.detach(), or call it under torch.no_grad()."
+                )
+            tracked = True
+    return tracked

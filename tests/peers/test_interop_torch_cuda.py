@@ -1,0 +1,100 @@
+"""The CUDA side of the torch layer, with the real CuPy wherever that needs no driver."""
+
+import contextlib
+import importlib
+import weakref
+from types import SimpleNamespace
+
+import pytest
+
+from placeops.kernels.cpu.dlpack import _capsule_pointer, _TensorHeader
+
+pytestmark = pytest.mark.peers
+
+
+@pytest.fixture
+def cupy(missing):
+    try:
+        return importlib.import_module("cupy")
+    except ImportError as error:
+        missing("nvrtc", error)
+
+
+@pytest.fixture
+def gpu(torch, cupy, monkeypatch):
+    """Stands in for the driver's current device and streams. The host's memory plays GPU 1's."""
+    state = SimpleNamespace(device=0, streams={}, torch_stream=0)
+    wrap = cupy.cuda.Stream.from_external
+
+    @contextlib.contextmanager
+    def device(index):
+        previous, state.device = state.device, index
+        try:
+            yield
+        finally:
+            state.device = previous
+
+    @contextlib.contextmanager
+    def stream(foreign):
+        state.streams[state.device] = wrap(foreign).ptr
+        try:
+            yield
+        finally:
+            del state.streams[state.device]
+
+    def current_stream(device):
+        return SimpleNamespace(cuda_stream={1: state.torch_stream}[device.index])
+
+    monkeypatch.setattr(cupy.cuda, "Device", device)
+    monkeypatch.setattr(cupy.cuda, "Stream", SimpleNamespace(from_external=stream))
+    monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: state.device)
+    monkeypatch.setattr(torch.cuda, "current_stream", current_stream)
+    module = importlib.import_module("placeops.interop.torch.cuda")
+    state.sharing = lambda: module.sharing_with_torch(torch.device("cpu", 1))
+    return state
+
+
+def test_cupy_takes_torchs_device_and_stream_and_gives_them_back(cupy, gpu):
+    allocator = cupy.cuda.get_allocator()
+    for gpu.torch_stream, expected in [(0xBEEF, 0xBEEF), (0, cupy.cuda.runtime.streamLegacy)]:
+        with gpu.sharing():
+            assert (gpu.device, gpu.streams) == (1, {1: expected})
+        assert (gpu.device, gpu.streams, cupy.cuda.get_allocator()) == (0, {}, allocator)
+
+
+def test_cupy_allocates_from_torch_on_that_device_alone(torch, cupy, gpu, monkeypatch):
+    blocks, empty = weakref.WeakValueDictionary(), torch.empty
+
+    def recorded(size, **options):
+        if size > 1000:
+            raise torch.OutOfMemoryError("the pool is full")
+        block = empty(size, **options)
+        return blocks.setdefault(block.data_ptr(), block)
+
+    monkeypatch.setattr(torch, "empty", recorded)
+    with cupy.cuda.using_allocator(lambda size: f"{size} from CuPy"), gpu.sharing():
+        array = cupy.empty((3, 5), "float32")
+        assert (blocks[array.data.ptr].nbytes, array.data.device_id) == (60, 1)
+        assert cupy.empty(0).size == 0
+        del array
+        assert not blocks
+        with pytest.raises(MemoryError, match="the pool is full"):
+            cupy.empty(1000)
+        with cupy.cuda.Device(0):
+            assert cupy.cuda.get_allocator()(8) == "8 from CuPy"
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "complex64", "int64"])
+def test_cupy_reads_torchs_capsule_in_place(torch, cupy, monkeypatch, dtype):
+    exchange = importlib.import_module("placeops.interop.torch.exchange")
+
+    def labelled_cuda(tensor):
+        capsule = torch.utils.dlpack.to_dlpack(tensor)
+        _TensorHeader.from_address(_capsule_pointer(capsule, b"dltensor")).device[0] = 2
+        return capsule
+
+    monkeypatch.setattr(exchange, "to_dlpack", labelled_cuda)
+    x = torch.zeros(4, 6, dtype=getattr(torch, dtype), requires_grad=dtype != "int64")[1:, ::2]
+    array = exchange._to_cupy(cupy, x)
+    assert (array.data.ptr, array.shape, array.dtype.name) == (x.data_ptr(), (3, 3), dtype)
+    assert array.strides == (6 * x.itemsize, 2 * x.itemsize)
