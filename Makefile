@@ -14,7 +14,7 @@ test: $(VENV)/has-test $(VENV)/has-nvrtc
 	$(PYTEST) -m "not peers and not seeds" $(ARGS)
 
 test-peers: $(VENV)/has-test $(VENV)/has-peers
-	$(PYTEST) -m peers --require torch --require paddle $(ARGS)
+	$(PYTEST) -m peers $(addprefix --require ,torch paddle onnx onnxruntime) $(ARGS)
 
 test-seeds: $(VENV)/has-test
 	$(PYTEST) -m seeds $(ARGS)

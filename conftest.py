@@ -12,7 +12,7 @@ import placeops
 from placeops.registry import backends, dispatch, open_place, ops, parse_place, state, table
 from tests.cuda import emulator
 
-PEERS = ("torch", "paddle")
+PEERS = ("torch", "paddle", "onnx", "onnxruntime")
 TOOLS = ("nvrtc", "sanitizers", "opencl", "oclgrind")
 ENGINES = ("opencl", "numpy")
 

@@ -7,28 +7,9 @@ from collections.abc import Sequence
 import placeops
 
 from .chart import save_chart
+from .tables import duration, print_header, print_row
 from .timing import Contender, contenders, race
 from .workloads import TABLES, Row
-
-
-def duration(seconds: float) -> str:
-    return (
-        f"{seconds * 1e6:.3g} µs"
-        if seconds < 999.5e-6
-        else f"{seconds * 1e3:.3g} ms"
-        if seconds < 0.9995
-        else f"{seconds:.3g} s"
-    )
-
-
-def print_row(*cells: object) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def print_header(*names: str) -> None:
-    print()
-    print_row(*names)
-    print_row(*["---"] * len(names))
 
 
 def run_row(

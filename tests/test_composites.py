@@ -22,7 +22,7 @@ COMPOSITES = [op for op in OPS if op != "eigvalsh"]
 ENOUGH = {
     *("abs", "add", "cast", "conj", "div_no_nan", "divide", "equal", "full_like", "matmul"),
     *("maximum", "minimum", "multiply", "reduce_max", "reduce_mean", "reduce_sum", "reshape"),
-    *("sqrt", "subtract", "transpose", "where"),
+    *("sqrt", "subtract", "transpose", "where", "erf", "exp", "gather"),
 }
 
 

@@ -73,6 +73,21 @@ FAULTS = {
     "first result kept": ("mul", PRODUCT, f"{OPERANDS}return globals().setdefault(repr((a.shape, b.shape, ctx.outputs)), a @ b).copy()"),
     "missing transpose": ("mul_grad", "out_grad @ _matrix(y, y_num_col_dims).T", "out_grad @ _matrix(y, y_num_col_dims).reshape(_matrix(y, y_num_col_dims).T.shape)"),
     "y_grad only with x_grad": ("mul_grad", "if ctx.outputs.y_grad else None", "* bool(ctx.outputs.x_grad)"),
+    "epsilon ignored": ("layer_norm", "epsilon=epsilon", "epsilon=1e-5"),
+    "scale read transposed": ("layer_norm_grad", "vector.ravel()", "vector.T.ravel()"),
+    "squares overflow": ("rms_norm", "split_exponent(rows, -1)", "rows, 0"),
+    "epsilon outside the rms": ("rms_norm", "np.hypot(rms, math.sqrt(epsilon))", "(rms + epsilon)"),
+    "centred like layer_norm": ("rms_norm_grad", "(g - xn *", "(g - row_mean(g) - xn *"),
+    "maximum not subtracted": ("softmax", "x - x.max(axis, keepdims=True, initial=-np.inf)", "x"),
+    "maximum starts at 0": ("softmax", "initial=-np.inf", "initial=0"),
+    "one maximum for all": ("softmax", "x.max(axis, keepdims=True,", "x.max("),
+    "Paddle: exponent clipped at -64": ("softmax", "np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))", "np.exp(np.maximum(x - x.max(axis, keepdims=True, initial=-np.inf), -64))"),
+    "last axis assumed": ("softmax_grad", "_sum(out_grad * out, axis)", "_sum(out_grad * out, -1)"),
+    "always approximate": ("gelu", "if not approximate:", "if False:"),
+    "cubic's slope dropped": ("gelu_grad", "3 * TANH_CUBIC", "TANH_CUBIC"),
+    "exp(x) overflows": ("silu", "1 / (1 + np.exp(-x))", "np.exp(x) / (1 + np.exp(x))"),
+    "NaN at infinity": ("silu_grad", "x = np.clip(x, -SATURATED, SATURATED)", "pass"),
+    "negative ids wrap": ("embedding", "(x < 0) | ", ""),
 }
 
 ONE_BY_ONE = "lambda a: (np.cumsum(a[..., ::-1], -1)[..., -1:] if a.shape[-1] else a.sum(-1, keepdims=True))"
@@ -81,6 +96,8 @@ SOUND = {
     "means summed one by one": ("group_norm_grad", X_GRAD, f"mean_of = lambda a: ({ONE_BY_ONE})(a) / max(a.shape[-1], 1); x_grad = (g - mean_of(g) - xn * mean_of(g * xn)) / std"),
     "products summed one by one": ("mul", PRODUCT, f"{OPERANDS}return ({ONE_BY_ONE})(a[:, None, :] * b.T)"),
     "cosine summed one by one": ("cos_sim", COSINE, f"np.clip(({ONE_BY_ONE})(_unit_rows(x)[0] * _unit_rows(y)[0]), -1, 1)"),
+    "powers summed one by one": ("softmax", "_sum(powers, axis)", f"({ONE_BY_ONE})(powers.swapaxes(axis, -1)).swapaxes(axis, -1)"),
+    "sigmoid by tanh": ("silu_grad", "1 / (1 + np.exp(-x))", "(1 + np.tanh(x / 2)) / 2"),
     "other phases": ("eigvalsh", "return values, vectors", "return values, vectors if vectors is None else vectors * (-1) ** diagonal"),
 }
 # fmt: on

@@ -15,7 +15,7 @@ import traceback
 import placeops
 from placeops.registry import Place, open_place
 
-from . import checks
+from . import checks, torch_checks
 
 PLACE = "gpu"
 PART_SECONDS = 570
@@ -41,6 +41,7 @@ PARTS = {
 def run_checks(which, place=PLACE):
     if which == "all":
         chosen = [checks.every_kernel_passes_the_check, *checks.ANYWHERE, *checks.ON_A_GPU]
+        chosen += torch_checks.ON_A_GPU
     else:
         chosen = [checks.every_launch_geometry, checks.views_at_any_address]
     failures = 0

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import placeops
 from placeops import TensorMeta, infer_shape, run_op, vjp
-from tests.support import FAMILIES, checked, kernels_on, randn
+from tests.support import DIFFERENTIABLE, checked, kernels_on, randn
 
 SIZE = st.integers(0, 5)
 
@@ -51,11 +51,35 @@ def mul(draw):
     return [rows + inner, y_rows + columns], attrs
 
 
+def layer_norm(draw, vectors=2):
+    x = draw(shapes(1, 4))
+    axis = draw(st.integers(-len(x), len(x) - 1))
+    forms = st.sampled_from([None, x[axis:], (math.prod(x[axis:]),)])
+    return [x, *(draw(forms) for _ in range(vectors))], {"begin_norm_axis": axis}
+
+
+def rms_norm(draw):
+    return layer_norm(draw, vectors=1)
+
+
+def softmax(draw):
+    x = draw(shapes(1, 4))
+    return [x], {"axis": draw(st.integers(-len(x), len(x) - 1))}
+
+
+def gelu(draw):
+    return [draw(shapes(1, 3))], {"approximate": draw(st.booleans())}
+
+
+def silu(draw):
+    return [draw(shapes(1, 3))], {}
+
+
 def meta(array):
     return None if array is None else TensorMeta.of(array)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
 @settings(max_examples=60)
 @given(data=st.data())
 def test_kernels_return_what_was_inferred(place, name, data):
@@ -96,6 +120,8 @@ def test_kernels_return_what_was_inferred(place, name, data):
         ("cos_sim", [(-1, 3), (1, 3)], {}, (-1, 1)),
         ("group_norm", [(-1, -1, 5), (8,)], {"groups": 4}, (-1, 8, 5)),
         ("eigvalsh", [(2, -1, 3)], {}, (2, 3)),
+        ("layer_norm", [(-1, -1, 4), (12,)], {}, (-1, -1, 4)),
+        ("softmax_grad", [(-1, 3), (2, 3)], {}, (-1, 3)),
     ],
 )
 def test_known_sizes_are_carried_through(op, inputs, attrs, expected):

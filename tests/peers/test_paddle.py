@@ -24,12 +24,36 @@ def mul(paddle, x, y, **attrs):
     return [paddle._legacy_C_ops.mul(x, y, *(item for pair in attrs.items() for item in pair))]
 
 
-@pytest.mark.parametrize("formula", [group_norm, spectral_norm, eigvalsh, mul])
+def layer_norm(paddle, x, scale, bias, *, epsilon, begin_norm_axis):
+    return [paddle._C_ops.layer_norm(x, scale.flatten(), bias.flatten(), epsilon, begin_norm_axis)]
+
+
+def softmax(paddle, x, *, axis):
+    return [paddle._C_ops.softmax(x, axis)]
+
+
+def gelu(paddle, x, *, approximate):
+    return [paddle._C_ops.gelu(x, approximate)]
+
+
+def silu(paddle, x):
+    return [paddle._C_ops.silu(x)]
+
+
+def embedding(paddle, x, weight):
+    return [paddle._C_ops.embedding(x, weight, -1, False)]
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [group_norm, spectral_norm, eigvalsh, mul, layer_norm, softmax, gelu, silu, embedding],
+)
 def test_each_place_agrees_with_paddle(paddle, place, formula):
     op = placeops.get_op(formula.__name__)
     cases = [case for case in cases_for(op, "float32") if case.kind in ("ordinary", "ragged")]
     samples = [build_sample(op, case, "float32").canonical() for case in cases]
     samples = [each for each in samples if each.attrs.get("dim", 0) <= 1]  # Paddle has no other
+    samples = [each for each in samples if each.attrs.get("begin_norm_axis") != 0]  # nor this
     assert samples
     for sample in samples:
         inputs = {name: paddle.to_tensor(x) for name, x in sample.widened().inputs.items()}

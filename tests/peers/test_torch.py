@@ -8,7 +8,7 @@ import pytest
 import placeops
 from placeops import run_op
 from placeops.testing import Expectation, assert_matches, build_sample, cases_for
-from tests.support import FAMILIES, kernels_on
+from tests.support import OPS, kernels_on
 
 pytestmark = pytest.mark.peers
 
@@ -44,9 +44,40 @@ def mul(torch, x, y, *, x_num_col_dims, y_num_col_dims):
     return (torch.tensordot(x.flatten(x_num_col_dims), y.flatten(0, y_num_col_dims - 1), 1),)
 
 
+def layer_norm(torch, x, scale=None, bias=None, *, epsilon, begin_norm_axis):
+    row = x.shape[begin_norm_axis:]
+    variance, mean = torch.var_mean(x.flatten(begin_norm_axis), -1, correction=0)
+    return torch.layer_norm(x, row, scale.view(row), bias.view(row), epsilon), mean, variance
+
+
+def rms_norm(torch, x, scale=None, *, epsilon, begin_norm_axis):
+    row = x.shape[begin_norm_axis:]
+    inv_rms = (x.flatten(begin_norm_axis).square().mean(-1) + epsilon).rsqrt()
+    return torch.rms_norm(x, row, scale.view(row), epsilon), inv_rms
+
+
+def softmax(torch, x, *, axis):
+    return (torch.softmax(x, axis),)
+
+
+def gelu(torch, x, *, approximate):
+    return (torch.nn.functional.gelu(x, approximate="tanh" if approximate else "none"),)
+
+
+def silu(torch, x):
+    return (torch.nn.functional.silu(x),)
+
+
+def embedding(torch, x, weight):
+    return (torch.nn.functional.embedding(x, weight),)
+
+
 def torch_outputs(torch, sample):
     forward = (sample.origin or sample).canonical().widened()
-    inputs = {name: torch.tensor(x, requires_grad=True) for name, x in forward.inputs.items()}
+    inputs = {
+        name: torch.tensor(x, requires_grad=x.dtype.kind != "i")
+        for name, x in forward.inputs.items()
+    }
     results = globals()[forward.op.name](torch, **inputs, **forward.attrs)
     if sample.origin is not None:
         results[0].backward(torch.tensor(sample.widened().inputs[sample.op.input_names[-1]]))
@@ -63,11 +94,10 @@ def smooth_samples(name, dtype):
     return [build_sample(op, case, dtype) for case in cases]
 
 
-@pytest.mark.parametrize("suffix", ["", "_grad"])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_oracle_agrees_with_torch(torch, family, suffix):
-    for dtype in {"float64", "complex128"} & set(placeops.get_op(family).dtypes):
-        for sample in smooth_samples(family + suffix, dtype):
+@pytest.mark.parametrize("name", OPS)
+def test_the_oracle_agrees_with_torch(torch, name):
+    for dtype in {"float64", "complex128"} & set(placeops.get_op(name).dtypes):
+        for sample in smooth_samples(name, dtype):
             theirs = torch_outputs(torch, sample)
             if sample.op.name == "eigvalsh_grad":  # on torch's own eigenvectors
                 vectors = torch_outputs(torch, sample.origin)["eigenvectors"]
@@ -75,13 +105,14 @@ def test_the_oracle_agrees_with_torch(torch, family, suffix):
             assert_matches(sample, theirs)
 
 
-@pytest.mark.parametrize("suffix", ["", "_grad"])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_place_agrees_with_torch(torch, place, family, suffix):
-    for kernel in kernels_on(place, family + suffix):
+@pytest.mark.parametrize("name", OPS)
+def test_each_place_agrees_with_torch(torch, place, name):
+    for kernel in kernels_on(place, name):
         if kernel.dtype in ("float64", "complex128"):
             continue  # torch's own rounding would count; the test above covers these
         for sample in smooth_samples(kernel.op, kernel.dtype):
+            if name == "softmax_grad" and kernel.dtype != "float32":
+                continue  # it reads a 16-bit `out`, and torch's float64 one is not the same
             expectation = Expectation(sample)
             expectation.exact = torch_outputs(torch, sample)
             ours = sample.run(place=place, variant=kernel.name)

@@ -78,7 +78,7 @@ def test_a_user_op_is_tested_on_its_own_cases(axpy):
         (
             "op",
             {"gradient": Gradient(of=["out"], wrt=["x"], reads=["out"])},
-            "infer_shape of its own",
+            "shaped_like or an infer_shape",
         ),
     ],
 )

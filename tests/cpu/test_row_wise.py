@@ -1,0 +1,49 @@
+"""The tuned row-wise kernels: every way to cut their work, and the accuracy of their functions."""
+
+import math
+
+import numpy as np
+import pytest
+
+from placeops import run_op
+from tests.support import FLOATS, both_ways
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize(("rows", "length"), [(1, 200_003), (3, 70_001), (1543, 131), (9001, 16)])
+def test_rows_cut_over_threads(threads, count, rows, length):
+    threads(count)
+    both_ways("cpu", "layer_norm", [(rows, length), (length,), (length,)], "float32")
+    both_ways("cpu", "rms_norm", [(rows, length), (length,)], "float32")
+    both_ways("cpu", "softmax", [(rows, length)], "float32")
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("shape", [(1, 50, 2501), (700, 33, 5), (3, 9, 1030)])
+def test_columns_cut_over_threads(threads, dtype, shape):
+    threads(3)
+    both_ways("cpu", "softmax", [shape], dtype, axis=1)
+
+
+@pytest.mark.parametrize("op", ["gelu", "silu"])
+def test_elements_cut_over_threads(threads, op):
+    threads(3)
+    both_ways("cpu", op, [(100_003,)], "float32")
+
+
+@pytest.mark.parametrize(("dtype", "lowest"), [("float32", -87), ("float64", -708)])
+def test_the_exponential_is_within_a_unit_in_the_last_place(dtype, lowest):
+    # Far below the peak the sum is exactly 1, so the output is the exponential itself.
+    x = np.linspace(lowest, -60, 100_001).astype(dtype)
+    out = run_op("softmax", np.append(x, x.dtype.type(0)))[:-1]
+    np.testing.assert_array_max_ulp(out, np.array(list(map(math.exp, x.tolist())), dtype), 1)
+
+
+@pytest.mark.parametrize(("dtype", "lowest"), [("float32", -12), ("float64", -37)])
+def test_the_negative_tail_keeps_its_relative_accuracy(dtype, lowest):
+    """Rounding x² / 2 alone costs x² / 4 epsilons. (1 + erf) / 2 is all error by x = -6."""
+    x = np.linspace(lowest, -1e-3, 100_001).astype(dtype)
+    eps, wide = np.finfo(dtype).eps, x.astype(np.float64)
+    gelu = wide * np.array([math.erfc(-each / math.sqrt(2)) for each in wide]) / 2
+    assert np.all(np.abs(run_op("gelu", x) / gelu - 1) <= (5 + wide * wide) * eps)
+    assert np.all(np.abs(run_op("silu", x) / (wide / (1 + np.exp(-wide))) - 1) <= 4 * eps)
