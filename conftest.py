@@ -13,7 +13,7 @@ from placeops.registry import backends, dispatch, open_place, ops, parse_place, 
 from tests.cuda import emulator
 
 PEERS = ("torch", "paddle", "onnx", "onnxruntime")
-TOOLS = ("nvrtc", "sanitizers", "opencl", "oclgrind")
+TOOLS = ("nvrtc", "sanitizers", "opencl", "oclgrind", "dask")
 ENGINES = ("opencl", "numpy")
 
 settings.register_profile(

@@ -15,6 +15,7 @@ from placeops.registry import (
     Input,
     Output,
     Shape,
+    Split,
     TensorMeta,
     register_op,
     require,
@@ -51,6 +52,10 @@ def infer_shape(x: TensorMeta, y: TensorMeta) -> Shape:
     rows, y_rows = x.shape[0], y.shape[0]
     require(y_rows == 1 or sizes_agree(rows, y_rows), f"y must have x's rows or 1 row, {shapes}.")
     return (y_rows if rows == UNKNOWN and y_rows != 1 else rows, 1)
+
+
+def split(x: TensorMeta, y: TensorMeta) -> Split:
+    return Split({"x": ["rows"], "y": ["rows"], "out": ["rows"]})
 
 
 def _unit_sizes(tensor: Array) -> tuple[Array, Array]:
@@ -146,6 +151,7 @@ register_op(
     outputs=[Output("out", "[N, 1], within [-1, 1]; 0 for a zero row.", aliases=["Out"])],
     dtypes=FLOAT_DTYPES,
     infer_shape=infer_shape,
+    split=split,
     cases=_CASES,
     fuzz=_fuzz,
     accuracy=Accuracy(_error_scale, bounds={"out": (-1, 1)}),

@@ -18,6 +18,7 @@ from placeops.registry import (
     Output,
     Recipe,
     Shape,
+    Split,
     TensorMeta,
     register_op,
     require,
@@ -58,6 +59,15 @@ def infer_grad_shape(eigenvectors: TensorMeta, eigenvalues_grad: TensorMeta, **_
     values = _square_shape("eigenvectors", eigenvectors)[:-1]
     shape = require_shape("eigenvalues_grad", eigenvalues_grad, values, "one per eigenvector")
     return (*shape, shape[-1])
+
+
+def split(x: TensorMeta, **_: Any) -> Split:
+    return Split(dict.fromkeys(["x", "eigenvalues", "eigenvectors"], range(x.ndim - 2)))
+
+
+def split_grad(eigenvectors: TensorMeta, eigenvalues_grad: TensorMeta, **_: Any) -> Split:
+    batch = range(eigenvectors.ndim - 2)
+    return Split(dict.fromkeys(["eigenvectors", "eigenvalues_grad", "x_grad"], batch))
 
 
 def _adjoint(matrices: Array) -> Array:
@@ -189,6 +199,7 @@ register_op(
     ],
     dtypes=("float32", "float64", *COMPLEX_DTYPES),
     infer_shape=infer_shape,
+    split=split,
     cases=_CASES,
     fuzz=_fuzz,
     accuracy=Accuracy(_error_scale, unique_form={"eigenvectors": _residual_and_overlap}),
@@ -198,6 +209,7 @@ register_op(
         wrt=["x"],
         reads=["eigenvectors"],
         infer_shape=infer_grad_shape,
+        split=split_grad,
         project={"x": _hermitian_part},
         cases=_GRAD_CASES,
         accuracy=Accuracy(_grad_error_scale),

@@ -20,6 +20,7 @@ from placeops.registry import (
     IntAttr,
     Output,
     Shape,
+    Split,
     TensorMeta,
     register_op,
     require,
@@ -67,6 +68,10 @@ def infer_shape(
     )
     statistics = (x.shape[0], groups)
     return (*x.shape[:axis], channels, *x.shape[axis + 1 :]), statistics, statistics
+
+
+def split(*inputs: TensorMeta | None, **attrs: Any) -> Split:
+    return Split({name: ["samples"] for name in ("x", "y", "mean", "variance")})
 
 
 class _Grouped:
@@ -243,6 +248,7 @@ register_op(
     ],
     dtypes=FLOAT_DTYPES,
     infer_shape=infer_shape,
+    split=split,
     cases=_CASES,
     fuzz=_fuzz,
     accuracy=Accuracy(error_scale, bounds={"variance": (0, math.inf)}),

@@ -15,6 +15,7 @@ from placeops.registry import (
     IntAttr,
     Output,
     Shape,
+    Split,
     TensorMeta,
     product,
     register_op,
@@ -50,6 +51,15 @@ def infer_shape(x: TensorMeta, y: TensorMeta, *, x_num_col_dims: int, y_num_col_
         f"but y {y.shape} to {rows} rows (y_num_col_dims={y_num_col_dims}).",
     )
     return x.shape[:x_num_col_dims] + y.shape[y_num_col_dims:]
+
+
+def _split(x: TensorMeta, y: TensorMeta, *, x_num_col_dims: int, y_num_col_dims: int) -> Split:
+    m = [f"m{axis}" for axis in range(x_num_col_dims)]
+    n = [f"n{axis}" for axis in range(y.ndim - y_num_col_dims)]
+    # x and y may factor K differently. Their axes hold the same terms only until the sizes differ.
+    x_terms, y_terms = x.shape[x_num_col_dims:], y.shape[:y_num_col_dims]
+    k = [f"k{a}" if x_terms[: a + 1] == y_terms[: a + 1] else None for a in range(len(y_terms))]
+    return Split({"x": [*m, *k][: x.ndim], "y": [*k, *n], "out": m + n}, sums=["out"])
 
 
 def _matrix(tensor: Array, split: int) -> Array:
@@ -121,6 +131,7 @@ register_op(
     outputs=[Output("out", "The axes of M, then the axes of N.", aliases=["Out"])],
     dtypes=FLOAT_DTYPES,
     infer_shape=infer_shape,
+    split=_split,
     cases=_CASES,
     fuzz=_fuzz,
     accuracy=Accuracy(_error_scale),

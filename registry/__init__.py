@@ -77,6 +77,7 @@ from .ops import get_op, list_ops, register_op
 from .plan import Context, Staged
 from .preview import check_call, explain, infer_shape
 from .schema import Gradient, Input, OpDef, Output
+from .split import Split
 from .state import delay_fork, forget_plans
 from .table import Kernel, list_kernels, register_composite, register_kernel
 
@@ -121,6 +122,7 @@ __all__ = [
     "PlaceopsError",
     "Recipe",
     "Shape",
+    "Split",
     "Staged",
     "TensorMeta",
     "as_dtype",

@@ -9,6 +9,7 @@ from .errors import listed, require
 from .inference import infer_outputs
 from .meta import TensorMeta, require_shape
 from .schema import Gradient, Input, OpDef, Output, Slot
+from .split import derive_grad_split
 
 
 def grad_aliases(slot: Slot) -> tuple[str, ...]:
@@ -57,6 +58,7 @@ def derive_grad_op(forward: OpDef, gradient: Gradient) -> OpDef:
         dtypes=forward.dtypes,
         key=forward.key if forward.key in gradient.reads else inputs[0].name,
         infer_shape=gradient.infer_shape or functools.partial(_infer_grad, forward, gradient),
+        split=gradient.split or derive_grad_split(forward, gradient),
         aliases=tuple(f"{alias}_grad" for alias in forward.aliases),
         forward=forward,
         cases=(*inherited, *gradient.cases),

@@ -13,6 +13,7 @@ from .errors import NotFoundError, brief, listed, require, unknown_name
 from .grad_ops import derive_grad_op
 from .inference import blame
 from .schema import Gradient, Input, OpDef, Output
+from .split import Split
 from .state import lock
 
 RESERVED_WORDS = ("place", "outputs", "variant", "fallback", "stream", "into", "ctx")
@@ -29,6 +30,7 @@ def register_op(
     infer_shape: Callable[..., Any],
     attrs: Sequence[Attr] = (),
     key: str | None = None,
+    split: Callable[..., Split] | None = None,
     gradient: Gradient | None = None,
     cases: Sequence[Case] = (),
     fuzz: Callable[[Any], Mapping[str, Any]] | None = None,
@@ -45,7 +47,8 @@ def register_op(
     a shape, a TensorMeta or None per output. A shape takes the dtype that its Output declares,
     and so does the cotangent of that output. No output may share an input's memory, unless the op
     `returns_view`. `fuzz(rng)` gives the arguments of a random case; without it, the checker
-    resizes the op's own cases.
+    resizes the op's own cases. `split` takes the arguments of `infer_shape`, and returns a `Split`
+    that says along which axes the op can run in pieces; without it, the op cannot.
     """
     for field, items, kind in [
         ("inputs", inputs, Input),
@@ -72,6 +75,7 @@ def register_op(
         dtypes=dtype_names(name, dtypes),
         key=key or inputs[0].name,
         infer_shape=infer_shape,
+        split=split,
         aliases=tuple(aliases),
         returns_view=returns_view,
         fuzz=fuzz,
@@ -128,6 +132,7 @@ def _check_schema(op: OpDef) -> None:
     required = [slot.name for slot in op.inputs if not slot.optional]
     require(op.key in required, f"key {op.key!r} must be a required input: {listed(required)}.")
     require(callable(op.infer_shape), "infer_shape must be a function.")
+    require(op.split is None or callable(op.split), "split must be a function that gives a Split.")
     for case in op.cases:
         require(case.kind in CASE_KINDS, unknown_name("case kind", case.kind, CASE_KINDS))
 

@@ -54,6 +54,8 @@ class Gradient:
     """For a forward input that is not read: a tensor in `reads` with its shape and dtype."""
     infer_shape: Callable[..., Any] | None = None
     """Needed only if a forward input's shape is still unknown; else the forward one serves."""
+    split: Callable[..., Any] | None = None
+    """Likewise; else the forward op's split rule is transposed."""
     substitute: Mapping[str, str] = field(default_factory=dict)
     """Forward outputs that `vjp` passes in place of forward inputs, by the input's name."""
     override: Mapping[str, Any] = field(default_factory=dict)
@@ -77,6 +79,7 @@ class OpDef:
     dtypes: tuple[str, ...]
     key: str
     infer_shape: Callable[..., Any]
+    split: Callable[..., Any] | None = None
     aliases: tuple[str, ...] = ()
     returns_view: bool = False
     fuzz: Callable[[Any], Mapping[str, Any]] | None = None

@@ -1,6 +1,9 @@
 """How many threads the tuned kernels use, and into how many tasks they cut their work."""
 
+import contextlib
 import os
+from collections.abc import Iterator
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -21,11 +24,12 @@ def _default_thread_count() -> int:
 
 
 _thread_count = min(_default_thread_count(), MAX_THREADS)
+_unhelped = ContextVar("unhelped", default=False)
 
 
 def get_num_threads() -> int:
     """The most threads that one tuned CPU kernel uses."""
-    return _thread_count
+    return 1 if _unhelped.get() else _thread_count
 
 
 def set_num_threads(count: int) -> None:
@@ -39,6 +43,16 @@ def set_num_threads(count: int) -> None:
     )
     _thread_count = int(count)
     forget_plans()
+
+
+@contextlib.contextmanager
+def calling_thread_only() -> Iterator[None]:
+    """Have this thread run all of its kernels' tasks. They are cut as before, so plans hold."""
+    token = _unhelped.set(True)
+    try:
+        yield
+    finally:
+        _unhelped.reset(token)
 
 
 def task_count(work_bytes: int) -> int:

@@ -1,5 +1,6 @@
 """Primitives that work element by element, with NumPy's broadcasting. NaN propagates."""
 
+import functools
 import math
 from typing import Any
 
@@ -15,6 +16,7 @@ from placeops.registry import (
     Input,
     Output,
     Shape,
+    Split,
     TensorMeta,
     broadcast_shapes,
     fixed_dtype,
@@ -33,6 +35,12 @@ def _broadcast(*inputs: TensorMeta) -> Shape:
     return broadcast_shapes(*(each.shape for each in inputs))
 
 
+def _split(names: list[str], *inputs: TensorMeta) -> Split:
+    """Axes are numbered from the last, as broadcasting aligns them."""
+    axes = {name: range(-each.ndim, 0) for name, each in zip(names, inputs, strict=True)}
+    return Split(axes | {"out": max(axes.values(), key=len)})
+
+
 def _around_one(rng: Any, dtype: DType) -> Array:
     return 1 + float(float_info(dtype).eps) * np.array([-1, 0, 1])
 
@@ -42,6 +50,7 @@ def _register(name: str, doc: str, inputs: list[Input], cases: list[Case], **cha
         "outputs": [Output("out")],
         "dtypes": FLOAT_DTYPES,
         "accuracy": _RELATIVE,
+        "split": functools.partial(_split, [slot.name for slot in inputs]),
     }
     return register_op(
         name, doc=doc, inputs=inputs, infer_shape=_broadcast, cases=cases, **fields | changes

@@ -12,6 +12,7 @@ from placeops.registry import (
     Input,
     Output,
     Shape,
+    Split,
     TensorMeta,
     broadcast_shapes,
     register_op,
@@ -45,6 +46,15 @@ def infer_shape(x: TensorMeta, y: TensorMeta, *, transpose_x: bool, transpose_y:
     return (*broadcast_shapes(x.shape[:-2], y.shape[:-2]), rows, columns)
 
 
+def split(x: TensorMeta, y: TensorMeta, *, transpose_x: bool, transpose_y: bool) -> Split:
+    axes = {
+        "x": [*range(2 - x.ndim, 0), *("km" if transpose_x else "mk")],
+        "y": [*range(2 - y.ndim, 0), *("nk" if transpose_y else "kn")],
+        "out": [*range(2 - max(x.ndim, y.ndim), 0), *"mn"],
+    }
+    return Split(axes, sums=["out"])
+
+
 def _error_scale(call: SimpleNamespace) -> dict[str, Array]:
     x, y = call.x.mT if call.transpose_x else call.x, call.y.mT if call.transpose_y else call.y
     return {"out": product_error_scale(x, y)}
@@ -62,6 +72,7 @@ NAMES = (
         outputs=[Output("out")],
         dtypes=FLOAT_DTYPES + COMPLEX_DTYPES,
         infer_shape=infer_shape,
+        split=split,
         accuracy=Accuracy(_error_scale),
         cases=[
             ordinary("matrices", x=normal(16, 32), y=normal(32, 16)),

@@ -13,6 +13,7 @@ from placeops.registry import (
     Input,
     Output,
     Shape,
+    Split,
     TensorMeta,
     register_op,
 )
@@ -36,6 +37,16 @@ def infer_shape(x: TensorMeta, *, axes: Shape, keep_dims: bool) -> Shape:
     return tuple(
         1 if axis in axes else size for axis, size in sizes if keep_dims or axis not in axes
     )
+
+
+def _split_others(x: TensorMeta, *, axes: Shape, keep_dims: bool) -> Split:
+    labels = [None if axis in axes else axis for axis in range(x.ndim)]
+    return Split({"x": labels, "out": [each for each in labels if keep_dims or each is not None]})
+
+
+def _split_sum(x: TensorMeta, *, axes: Shape, keep_dims: bool) -> Split:
+    out = _split_others(x, axes=axes, keep_dims=keep_dims).axes["out"]
+    return Split({"x": range(x.ndim), "out": out}, sums=["out"])
 
 
 def _sum_scale(call: SimpleNamespace) -> Array:
@@ -65,7 +76,12 @@ _CASES = [
 ]
 
 
-def _register(name: str, doc: str, error_scale: Callable[[SimpleNamespace], Array]) -> str:
+def _register(
+    name: str,
+    doc: str,
+    error_scale: Callable[[SimpleNamespace], Array],
+    split: Callable[..., Split] = _split_others,
+) -> str:
     return register_op(
         name,
         doc=doc,
@@ -77,13 +93,14 @@ def _register(name: str, doc: str, error_scale: Callable[[SimpleNamespace], Arra
         outputs=[Output("out")],
         dtypes=FLOAT_DTYPES,
         infer_shape=infer_shape,
+        split=split,
         cases=_CASES,
         accuracy=Accuracy(lambda call: {"out": error_scale(call)}, exact_specials=True),
     ).name
 
 
 NAMES = (
-    _register("reduce_sum", "The sum; 0 of nothing.", _sum_scale),
+    _register("reduce_sum", "The sum; 0 of nothing.", _sum_scale, _split_sum),
     _register("reduce_mean", "The mean; 0 of nothing.", _mean_scale),
     _register("reduce_max", "The maximum, or NaN if there is one; -inf of nothing.", lambda _: 0.0),
 )

@@ -1,0 +1,9 @@
+"""`run_op` and `vjp` on Dask arrays, for every op that declares how it splits."""
+
+try:
+    from .calls import run_op, vjp
+except ModuleNotFoundError as error:
+    error.add_note("placeops.interop.dask needs the extra: pip install 'placeops[dask]'")
+    raise
+
+__all__ = ["run_op", "vjp"]

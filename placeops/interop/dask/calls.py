@@ -1,0 +1,166 @@
+"""The lazy twins of `run_op` and `vjp`, and the checks that they make before any task runs."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import dask.array as da
+
+from placeops.registry import (
+    UNKNOWN,
+    Array,
+    BackendUnavailableError,
+    NotFoundError,
+    OpDef,
+    Output,
+    Place,
+    TensorMeta,
+    check_call,
+    get_op,
+    listed,
+    place_of,
+    require,
+)
+from placeops.registry.arrays import as_array, is_literal
+from placeops.registry.grad_ops import grad_aliases
+from placeops.registry.inference import Inferred, bind, blame, wanted_outputs
+from placeops.registry.schema import result_type
+from placeops.registry.selection import check_options, choose_place
+
+from .graph import build_graph
+from .piece import Options
+
+
+def run_op(
+    op: str,
+    /,
+    *inputs: Any,
+    place: str | Place | None = None,
+    outputs: Sequence[str] | None = None,
+    variant: str | None = None,
+    fallback: str | None = None,
+    **arguments: Any,
+) -> Any:
+    """`placeops.run_op` on Dask and plain arrays. Returns lazy Dask arrays of NumPy chunks.
+
+    The arguments are checked now. `place`, `variant` and `fallback` apply to each chunk, on the
+    worker that runs it.
+    """
+    definition = get_op(op)
+    with blame(definition):
+        call, arrays, places = _check(definition, inputs, arguments)
+        wanted = _wanted(outputs, definition.outputs)
+        tensors = build_graph(call, arrays, wanted, _options(place, places, variant, fallback))
+    return definition.pack([tensors.get(name) for name in definition.output_names])
+
+
+def vjp(
+    op: str,
+    /,
+    *inputs: Any,
+    place: str | Place | None = None,
+    outputs: Sequence[str] | None = None,
+    variant: str | None = None,
+    fallback: str | None = None,
+    **arguments: Any,
+) -> tuple[Any, Callable[..., Any]]:
+    """`placeops.vjp` on Dask and plain arrays. The result and the gradients are lazy.
+
+    They share the forward tasks, which run once if all are computed together.
+    """
+    forward = get_op(op)
+    gradient = forward.gradient
+    if gradient is None:
+        raise NotFoundError(f"{forward.name}: this op declares no gradient, so it has no vjp.")
+    grad_op = get_op(f"{forward.name}_grad")
+    sources = [gradient.substitute.get(name, name) for name in gradient.reads]
+    needed = [name for name in sources if name in forward.output_names]
+    with blame(forward):
+        call, arrays, places = _check(forward, inputs, arguments)
+        require(grad_op.split, f"{grad_op.name} cannot be split, so there is no lazy vjp.")
+        shown = _wanted(outputs, forward.outputs)
+        options = _options(place, places, variant, fallback)
+        tensors = build_graph(call, arrays, {*shown, *needed}, options)
+        missing = [name for name in needed if name not in tensors]
+        settings = listed(f"{name}={value!r}" for name, value in call.attrs.items())
+        require(not missing, f"vjp needs {listed(missing)}, which is not computed with {settings}.")
+    saved = [tensors.get(name) for name in sources]
+    attrs = call.attrs | dict(gradient.override)
+    slots = [Output(f"{slot.name}_grad", aliases=grad_aliases(slot)) for slot in forward.inputs]
+    gradients_type = result_type(grad_op.name, tuple(slot.name for slot in slots))
+
+    def pullback(*cotangents: Any, outputs: Sequence[str] | None = None) -> Any:
+        with blame(grad_op):
+            require(
+                len(cotangents) == len(gradient.of),
+                f"the pullback takes one cotangent for each of {listed(gradient.of)}, "
+                f"got {len(cotangents)}.",
+            )
+            call, arrays, _ = _check(grad_op, [*saved, *cotangents], attrs)
+            gradients = build_graph(call, arrays, _wanted(outputs, slots), options)
+        return gradients_type(*(gradients.get(slot.name) for slot in slots))
+
+    visible = [tensors.get(name) if name in shown else None for name in forward.output_names]
+    return forward.pack(visible), pullback
+
+
+def _check(
+    op: OpDef, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Inferred, dict[str, Array], list[Place]]:
+    """The checked call, its inputs by name, and the places of those that have one."""
+    require(
+        op.split,
+        "this op cannot be split: it declares no axes that are independent.\n"
+        "Compute the inputs, and use placeops.run_op.",
+    )
+    values, attrs = bind(op, args, kwargs)
+    described, places = list(values), []
+    for position, (name, value) in enumerate(zip(op.input_names, values, strict=True)):
+        if isinstance(value, da.Array):
+            shape = [UNKNOWN if math.isnan(size) else size for size in value.shape]
+            described[position] = TensorMeta(shape, value.dtype)
+            # Dask's empty example of a chunk shows a mask or a device.
+            places.append(place_of(as_array(f"a chunk of {name}", value._meta)))
+        elif not (value is None or is_literal(value)):
+            require(
+                not hasattr(type(value), "__dask_graph__"),
+                f"{name} must be a Dask array or a plain one, got a {type(value).__name__}.",
+            )
+            described[position] = as_array(name, value)
+            places.append(place_of(described[position]))
+    call, checked = check_call(op, described, attrs)
+    arrays = {
+        name: value if isinstance(value, da.Array) else array
+        for name, value, array in zip(op.input_names, values, checked, strict=True)
+        if value is not None
+    }
+    return call, arrays, places
+
+
+def _wanted(outputs: Sequence[str] | None, slots: Sequence[Output]) -> set[str]:
+    return {slot.name for slot in slots} if outputs is None else wanted_outputs(outputs, slots)
+
+
+def _options(
+    place: str | Place | None, input_places: list[Place], variant: str | None, fallback: str | None
+) -> Options:
+    """The place is named but not opened, and its plug-in need only work on the workers."""
+    check_options(variant, fallback)
+    try:
+        place = choose_place(place, input_places)
+    except BackendUnavailableError:
+        pass
+    except NotFoundError:
+        if not _has_cluster():
+            raise
+    return Options(str(place), variant, None if fallback is None else str(fallback))
+
+
+def _has_cluster() -> bool:
+    from distributed import default_client  # only now: it is slow to import
+
+    try:
+        default_client()
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,118 @@
+"""The task that a worker runs: an op on one chunk of each input."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from placeops.registry import (
+    Array,
+    DType,
+    KernelError,
+    NotFoundError,
+    OpDef,
+    TensorMeta,
+    as_dtype,
+    get_op,
+    open_place,
+    parse_place,
+    require,
+    run_op,
+    shapes_agree,
+    to_numpy,
+)
+from placeops.registry.arrays import as_array
+from placeops.registry.inference import blame
+from placeops.registry.split import Labels
+
+from .threads import one_core
+
+
+class Options(NamedTuple):
+    place: str
+    variant: str | None
+    fallback: str | None
+
+
+class Part(NamedTuple):
+    """A piece's share of an input or output."""
+
+    name: str
+    labels: Labels
+    whole: TensorMeta
+    dtype: DType
+    """In which the kernel takes an input, or the piece returns an output."""
+
+    def shape(self, sizes: Mapping[Hashable, int]) -> tuple[int, ...]:
+        pairs = zip(self.labels, self.whole.shape, strict=True)
+        return tuple(size if label is None else sizes[label] for label, size in pairs)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """It names the op and holds no code, so a worker uses its own registry."""
+
+    op: str
+    attrs: Mapping[str, Any]
+    options: Options
+    inputs: tuple[Part, ...]
+    outputs: tuple[Part, ...]
+
+    def __call__(self, *chunks: Array) -> tuple[Array, ...]:
+        """The outputs as NumPy arrays, which Dask can send, spill and join."""
+        op = self._definition()
+        open_place(parse_place(self.options.place))
+        sizes: dict[Hashable, int] = {}
+        with blame(op):
+            inputs = {
+                part.name: _admit(part, chunk, sizes)
+                for part, chunk in zip(self.inputs, chunks, strict=True)
+            }
+        wanted = [part.name for part in self.outputs]
+        with one_core():
+            result = run_op(
+                self.op, **inputs, **self.attrs, outputs=wanted, **self.options._asdict()
+            )
+        results = op.unpack(result)
+        for part in self.outputs:
+            if not shapes_agree(shape := tuple(results[part.name].shape), part.shape(sizes)):
+                raise KernelError(
+                    f"{self.op}: its split rule promises a piece of {part.name} with shape "
+                    f"{part.shape(sizes)}, but InferShape gives {shape}."
+                )
+        return tuple(converted(to_numpy(results[part.name]), part.dtype) for part in self.outputs)
+
+    def _definition(self) -> OpDef:
+        try:
+            return get_op(self.op)
+        except NotFoundError:
+            raise NotFoundError(
+                f"{self.op}: this op is registered on the client, but not on this worker.\n"
+                "Register it there too: from an entry point, a preload script or a WorkerPlugin."
+            ) from None
+
+
+def _admit(part: Part, chunk: Array, sizes: dict[Hashable, int]) -> Array:
+    """The chunk as the kernel takes it. Adds the sizes of its labelled axes to `sizes`."""
+    array = as_array(f"a chunk of {part.name}", chunk)
+    for label, size in zip(part.labels, array.shape, strict=False):
+        # With unknown sizes this is the first chance to see it, and broadcasting might hide it.
+        require(
+            label is None or sizes.setdefault(label, size) == size,
+            f"a chunk of {part.name} has shape {array.shape}, which does not line up with the "
+            "other inputs' chunks.\nCall compute_chunk_sizes() on those whose shape has a NaN.",
+        )
+    require(
+        as_dtype(array.dtype) == part.whole.dtype
+        and len(array.shape) == part.whole.ndim
+        and shapes_agree(tuple(array.shape), part.shape(sizes)),
+        f"a chunk of {part.name} is {TensorMeta.of(array)}, "
+        f"but its Dask array claims to be {part.whole}.",
+    )
+    return array if part.dtype == part.whole.dtype else converted(to_numpy(array), part.dtype)
+
+
+def converted(array: Array, dtype: DType) -> Array:
+    with np.errstate(all="ignore"):  # what is out of range becomes infinite, as in a kernel
+        return array.astype(dtype, copy=False)
