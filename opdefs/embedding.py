@@ -11,6 +11,7 @@ from placeops.registry import (
     Input,
     Output,
     Shape,
+    Split,
     TensorMeta,
     fixed_dtype,
     register_op,
@@ -23,6 +24,11 @@ from .casekit import empty, hard, invalid, normal, ordinary, ragged, random_shap
 def infer_shape(x: TensorMeta, weight: TensorMeta) -> Shape:
     require(weight.ndim == 2, f"weight must have rank 2, got shape {weight.shape}.")
     return (*x.shape, weight.shape[1])
+
+
+def split(x: TensorMeta, weight: TensorMeta) -> Split:
+    ids = range(x.ndim)
+    return Split({"x": ids, "weight": [None, "width"], "out": [*ids, "width"]})
 
 
 _CASES = [
@@ -59,6 +65,7 @@ register_op(
     outputs=[Output("out", "x's shape, then width.", aliases=["Out"])],
     dtypes=FLOAT_DTYPES,
     infer_shape=infer_shape,
+    split=split,
     cases=_CASES,
     fuzz=_fuzz,
     accuracy=Accuracy(lambda call: {"out": 0.0}, exact_specials=True),

@@ -16,6 +16,7 @@ from placeops.registry import (
     Gradient,
     Input,
     Output,
+    Split,
     register_op,
 )
 
@@ -74,6 +75,7 @@ def register_gate(name: str, doc: str, cases: list[Case], switches: Sequence[Att
         outputs=[Output("out", "Like x; 0 at -inf.", aliases=["Out"])],
         dtypes=FLOAT_DTYPES,
         infer_shape=lambda x, **_: x.shape,
+        split=lambda x, **_: Split({"x": range(x.ndim), "out": range(x.ndim)}),
         cases=[*cases, invalid("integers", "dtype int32", x=np.ones(2, np.int32))],
         fuzz=fuzz,
         accuracy=Accuracy(_error_scale, exact_specials=True),

@@ -22,7 +22,7 @@ from placeops.registry import (
 
 from . import group_norm
 from .casekit import empty, full, hard, invalid, normal, ordinary, planted, ragged, toward_limit
-from .rowkit import ATTRS, fuzz_rows, matrix_shape, per_column, require_per_column
+from .rowkit import ATTRS, fuzz_rows, matrix_shape, per_column, require_per_column, split_rows
 
 
 def infer_shape(
@@ -113,6 +113,7 @@ register_op(
     ],
     dtypes=FLOAT_DTYPES,
     infer_shape=infer_shape,
+    split=split_rows("x", "y", "mean", "variance"),
     cases=_CASES,
     fuzz=lambda rng: fuzz_rows(rng, "scale", "bias"),
     accuracy=Accuracy(_as_one_group(group_norm.error_scale), bounds={"variance": (0, math.inf)}),

@@ -30,7 +30,7 @@ from .casekit import (
     summation_growth,
     toward_limit,
 )
-from .rowkit import ATTRS, fuzz_rows, matrix_shape, per_column, require_per_column
+from .rowkit import ATTRS, fuzz_rows, matrix_shape, per_column, require_per_column, split_rows
 
 
 def infer_shape(
@@ -104,6 +104,7 @@ register_op(
     ],
     dtypes=FLOAT_DTYPES,
     infer_shape=infer_shape,
+    split=split_rows("x", "y", "inv_rms"),
     cases=_CASES,
     fuzz=lambda rng: fuzz_rows(rng, "scale"),
     accuracy=Accuracy(_error_scale),

@@ -1,5 +1,6 @@
 """What layer_norm and rms_norm share: x is read as rows, made of the axes from one onwards."""
 
+from collections.abc import Callable
 from typing import Any
 
 from placeops.registry import (
@@ -9,6 +10,7 @@ from placeops.registry import (
     FloatAttr,
     Input,
     Shape,
+    Split,
     TensorMeta,
     product,
     require,
@@ -38,6 +40,11 @@ def require_per_column(x: TensorMeta, begin_norm_axis: int, **vectors: TensorMet
                 f"{name} must have shape {' or '.join(map(str, forms))} for x {x.shape} with "
                 f"begin_norm_axis={begin_norm_axis}, got {vector.shape}.",
             )
+
+
+def split_rows(*names: str) -> Callable[..., Split]:
+    """The rule that cuts these tensors between rows, and leaves per-column ones whole."""
+    return lambda *_, epsilon, begin_norm_axis: Split(dict.fromkeys(names, range(begin_norm_axis)))
 
 
 def matrix_shape(x: Array, begin_norm_axis: int) -> Shape:

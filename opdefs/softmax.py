@@ -14,6 +14,8 @@ from placeops.registry import (
     Gradient,
     Input,
     Output,
+    Split,
+    TensorMeta,
     register_op,
 )
 
@@ -33,6 +35,11 @@ from .casekit import (
     toward_limit,
     uniform,
 )
+
+
+def split(x: TensorMeta, *, axis: int) -> Split:
+    others = [None if each == axis else each for each in range(x.ndim)]
+    return Split({"x": others, "out": others})
 
 
 def _error_scale(call: SimpleNamespace) -> dict[str, Array]:
@@ -109,6 +116,7 @@ register_op(
     outputs=[Output("out", "Like x, within [0, 1].", aliases=["Out"])],
     dtypes=FLOAT_DTYPES,
     infer_shape=lambda x, axis: x.shape,
+    split=split,
     cases=_CASES,
     fuzz=_fuzz,
     accuracy=Accuracy(_error_scale, bounds={"out": (0, 1)}),

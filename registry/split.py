@@ -82,12 +82,14 @@ def _per_axis(leading: Sequence[Hashable | None], meta: TensorMeta) -> Labels:
 
 
 def derive_grad_split(forward: OpDef, gradient: Gradient) -> Callable[..., Split] | None:
-    """The grad op's rule: the transpose of the forward one, which needs all forward inputs."""
-    if forward.split is None or not set(forward.input_names) <= set(gradient.reads):
+    """The grad op's rule: the transpose of the forward one, given each forward input's shape."""
+    known = {*gradient.reads, *gradient.shaped_like}
+    if forward.split is None or not known.issuperset(forward.input_names):
         return None
 
     def split(*metas: Any, **attrs: Any) -> Split:
         saved = dict(zip(gradient.reads, metas, strict=False))
+        saved |= {name: saved[twin] for name, twin in gradient.shaped_like.items()}
         inputs, dtype = tuple(saved[name] for name in forward.input_names), saved[forward.key].dtype
         outputs = infer_outputs(forward, dtype, inputs, attrs)
         axes = label_axes(Inferred(forward, dtype, inputs, attrs, outputs))

@@ -21,8 +21,23 @@ def cut_anywhere(da, array, rng):
     return da.from_array(array, tuple(tuple(map(int, sizes)) for sizes in chunks))
 
 
+def refusal(lazy, sample, inputs):
+    """What InferShape can see is refused at once, and a bad value when its chunk runs."""
+    try:
+        sample.infer()
+    except InvalidArgumentError:
+        with pytest.raises(InvalidArgumentError) as caught:
+            lazy.run_op(sample.op.name, **inputs, **sample.attrs)
+    else:
+        result = lazy.run_op(sample.op.name, **inputs, **sample.attrs)
+        with pytest.raises(InvalidArgumentError) as caught:
+            result.compute(scheduler="sync")
+    return str(caught.value)
+
+
 def test_which_ops_split():
     families = ("group_norm", "cos_sim", "eigvalsh", "mul")
+    families += ("layer_norm", "rms_norm", "softmax", "gelu", "silu")
     assert {*families, *(f"{name}_grad" for name in families)} <= set(SPLITTING)
 
 
@@ -36,9 +51,7 @@ def test_the_ops_own_cases(dask, da, lazy, name):
             sample = build_sample(op, case, dtype)
             inputs = {key: cut_anywhere(da, x, rng) for key, x in sample.inputs.items()}
             if case.kind == "invalid":
-                with pytest.raises(InvalidArgumentError) as refusal:
-                    lazy.run_op(name, **inputs, **sample.attrs)
-                assert case.error in str(refusal.value)
+                assert case.error in refusal(lazy, sample, inputs)
                 continue
             result = op.unpack(lazy.run_op(name, **inputs, **sample.attrs, variant="reference"))
             declared = {
