@@ -136,8 +136,8 @@ def main() -> None:
         print(
             f"{WORKERS} workers of one thread and {options.memory} MiB; "
             f"float32 chunks of {CHUNK_BYTES // MIB} MiB, read from files.\n\n"
-            "| contender | data | over the memory limit | time | time per byte, over placeops' "
-            "at the first size | spilled | peak worker memory |\n" + "| --- " * 7 + "|"
+            "| contender | data | over the memory limit | time | ratio to placeops "
+            "| time per byte | spilled | peak worker memory |\n" + "| --- " * 8 + "|"
         )
         base = None
         contenders = {"placeops": ours, **PEERS, "only reading the files": only_reading}
@@ -149,9 +149,11 @@ def main() -> None:
                     if formula is not only_reading:
                         np.testing.assert_allclose(run.result, np.tile(base.result, scale), 0, 1e-6)
                     size = 2 * files.pairs * scale * CHUNK_BYTES
+                    relative = f"{run.seconds / scale / base.seconds:.2f}"
+                    ratio, scaling = ("", relative) if formula is ours else (relative, "")
                     print(
                         f"| {name} | {size / 2**30:.1f} GiB | {size / (WORKERS * limit):.0f}x "
-                        f"| {run.seconds:.2f} s | {run.seconds / scale / base.seconds:.2f} "
+                        f"| {run.seconds:.2f} s | {ratio} | {scaling} "
                         f"| {run.spilled / MIB:.0f} MiB | {run.peak / MIB:.0f} MiB |",
                         flush=True,
                     )

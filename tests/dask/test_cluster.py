@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -35,10 +36,11 @@ def client(dask, folder):
     preload = f"import sys; sys.path[:0] = {[str(folder), str(ROOT)]}"
     settings = {
         "distributed.comm.timeouts.connect": f"{PATIENCE}s",
-        # Dask would set these in this process too. Without them, only placeops limits threads.
+        # Without Dask's OMP_NUM_THREADS=1 and the like, only placeops limits threads.
         "distributed.nanny.pre-spawn-environ": {},
     }
     with (
+        mock.patch.dict(os.environ),
         dask.config.set(settings),
         LocalCluster(
             n_workers=2,

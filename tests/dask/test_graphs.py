@@ -117,7 +117,7 @@ def test_arguments_in_every_form(da, lazy):
 
 def test_each_chunk_runs_once_and_not_before_compute(dask, da, lazy, calls):
     x = da.from_array(randn(6, 4, 3), (2, 4, 3))
-    result, pullback = lazy.vjp("group_norm", x, randn(4), randn(4), groups=2)
+    result, pullback = lazy.vjp("group_norm", x, randn(4), randn(4), groups=2, variant="reference")
     gradients = pullback(result.y)
     assert calls == []
     dask.compute(result, gradients, result.mean + result.variance)
@@ -329,3 +329,23 @@ def test_pieces_use_one_core_and_leave_the_settings(da, lazy, scratch_registry):
         placeops.set_num_threads(own)
         with original:
             pass
+
+
+@pytest.mark.parametrize("fuse", [None, False])
+def test_results_combine_with_other_dask_operations(dask, da, lazy, fuse):
+    def steps(run_op, x, weight):
+        cosine = run_op("cos_sim", x, x[:1], variant="reference")
+        hidden = run_op("mul", cosine * x, weight) + (cosine * x).sum(1, keepdims=True)
+        return run_op("softmax", hidden.T, axis=0, variant="reference")[1:, ::2] + cosine[0]
+
+    x, weight = randn(8, 6, dtype="float64"), randn(6, 4, dtype="float64")
+    with dask.config.set({"optimization.fuse.active": fuse}):
+        result = steps(lazy.run_op, da.from_array(x, 2), da.from_array(weight, 2)).compute()
+    np.testing.assert_allclose(result, steps(placeops.run_op, x, weight), rtol=1e-12)
+
+
+def test_a_result_broadcasts_against_many_chunks(da, lazy):
+    x = da.ones((4, 6), chunks=2)
+    total = lazy.run_op("reduce_max", x, axes=[1], keep_dims=True) * da.full((4, 6), 3, chunks=2)
+    for optimize in (True, False):  # fusing may also spoil the layers that it read
+        np.testing.assert_array_equal(total.compute(optimize_graph=optimize), np.full((4, 6), 3))

@@ -26,7 +26,7 @@ def _mul(ctx, x, y, **attrs):
 def _stall_once(ctx, x, y, **attrs):
     """The first worker to reach its third piece says who it is, and waits to be killed."""
     result = _mul(ctx, x, y)
-    if (FOLDER / "calls").read_text().split().count(str(os.getpid())) == 3:
+    if (FOLDER / "calls").read_text().split().count(str(os.getpid())) >= 3:
         try:
             (FOLDER / "stalled").symlink_to(str(os.getpid()))  # atomic, and fails for the second
         except FileExistsError:

@@ -79,22 +79,27 @@ def _precise_enough(call: Inferred, sums: Mapping[str, TensorMeta]) -> dict[str,
     return dtypes
 
 
-def _index(labels: Labels, cuts: Cuts, whole: str) -> list[str]:
+def _index(labels: Labels, cuts: Cuts) -> list[str]:
     """A tensor's index in `blockwise`. Whole axes have one block, so tensors can share theirs."""
     numbers = {label: number for number, label in enumerate(cuts)}
     return [
-        f"{whole}{axis}" if label is None else f"cut{numbers[label]}"
+        f"whole{axis}" if label is None else f"cut{numbers[label]}"
         for axis, label in enumerate(labels)
     ]
 
 
 def _pieces(piece: Piece, inputs: Mapping[str, Any], cuts: Cuts) -> tuple[Any, list[str]]:
     """An array whose every block is the tuple of one piece's results, and its index."""
-    indices = [_index(part.labels, cuts, "whole") for part in piece.inputs]
+    indices = [_index(part.labels, cuts) for part in piece.inputs]
     # Dask fuses the tasks that load a chunk into a layer only if that keeps every input index.
     # It never fuses a layer into one that drops an index, as each output does with "results":
     # otherwise a consumer that reuses a block would run the piece again for each use.
-    index = [*dict.fromkeys(each for own in indices for each in own), "results"]
+    read = list(dict.fromkeys(each for own in indices for each in own))
+    # The outputs' new axes start here too, since Dask loses blocks when it fuses a layer with a
+    # new axis into one that broadcasts it.
+    written = [each for part in piece.outputs for each in _index(part.labels, cuts)]
+    new_axes = {each: 1 for each in (*written, "results") if each not in read}
+    index = [*read, *new_axes]
     # Dask's own token for a dtype does not tell bfloat16 from other two-byte types.
     token = tokenize(repr(piece), [array.name for array in inputs.values()])
     pieces = da.blockwise(
@@ -102,7 +107,7 @@ def _pieces(piece: Piece, inputs: Mapping[str, Any], cuts: Cuts) -> tuple[Any, l
         index,
         *(each for pair in zip(inputs.values(), indices, strict=True) for each in pair),
         name=f"{piece.op}-{token}",
-        new_axes={"results": 1},
+        new_axes=new_axes,
         align_arrays=False,
         meta=np.empty((0,) * len(index), object),
     )
@@ -113,18 +118,16 @@ def _output(
     pieces: Any, index: list[str], position: int, part: Part, summed: list[Hashable], cuts: Cuts
 ) -> Any:
     """One output: the pieces' parts side by side, and added up along the labels in `summed`."""
-    own = _index((*summed, *part.labels), cuts, "new")
+    own = _index(tuple(summed), cuts) + _index(part.labels, cuts)
     chunks = [(1,) * len(cuts[label]) for label in summed]
     chunks += chunks_of(part.whole, part.labels, cuts)
-    sizes = dict(zip(own, chunks, strict=True))
     parts = da.blockwise(
-        functools.partial(_take, position=position, new_axes=len(summed)),
+        functools.partial(_take, position=position, summed=len(summed)),
         own,
         pieces,
         index,
         name=f"{part.name}-{tokenize(pieces.name, position)}",
-        new_axes={each: sizes[each] for each in own if each not in index},
-        adjust_chunks=sizes,
+        adjust_chunks=dict(zip(own, chunks, strict=True)),
         align_arrays=False,
         meta=np.empty((0,) * len(own), part.dtype),
     )
@@ -143,10 +146,10 @@ def _output(
     )
 
 
-def _take(results: Any, *, position: int, new_axes: int) -> Array:
+def _take(results: Any, *, position: int, summed: int) -> Array:
     while isinstance(results, list):  # blockwise wraps a block once for each index that is dropped
         (results,) = results
-    return np.expand_dims(results[position], tuple(range(new_axes)))
+    return np.expand_dims(results[position], tuple(range(summed)))
 
 
 def _add(parts: Array, axis: tuple[int, ...], keepdims: bool) -> Array:
