@@ -22,6 +22,7 @@ from placeops.registry import (
     require,
 )
 from placeops.registry.arrays import as_array, is_literal
+from placeops.registry.autodiff import wiring_of
 from placeops.registry.grad_ops import grad_aliases
 from placeops.registry.inference import Inferred, bind, blame, wanted_outputs
 from placeops.registry.schema import result_type
@@ -68,24 +69,17 @@ def vjp(
 
     They share the forward tasks, which run once if all are computed together.
     """
-    forward = get_op(op)
-    gradient = forward.gradient
-    if gradient is None:
-        raise NotFoundError(f"{forward.name}: this op declares no gradient, so it has no vjp.")
-    grad_op = get_op(f"{forward.name}_grad")
-    sources = [gradient.substitute.get(name, name) for name in gradient.reads]
-    needed = [name for name in sources if name in forward.output_names]
+    wiring = wiring_of(get_op(op))
+    forward, gradient, grad_op = wiring.forward, wiring.gradient, wiring.grad_op
     with blame(forward):
         call, arrays, places = _check(forward, inputs, arguments)
         require(grad_op.split, f"{grad_op.name} cannot be split, so there is no lazy vjp.")
         shown = _wanted(outputs, forward.outputs)
         options = _options(place, places, variant, fallback)
-        tensors = build_graph(call, arrays, {*shown, *needed}, options)
-        missing = [name for name in needed if name not in tensors]
-        settings = listed(f"{name}={value!r}" for name, value in call.attrs.items())
-        require(not missing, f"vjp needs {listed(missing)}, which is not computed with {settings}.")
-    saved = [tensors.get(name) for name in sources]
-    attrs = call.attrs | dict(gradient.override)
+        tensors = build_graph(call, arrays, {*shown, *wiring.saved_outputs}, options)
+    wiring.require_saved({name: tensors.get(name) for name in wiring.sources}, call.attrs, "vjp")
+    saved = [tensors.get(name) for name in wiring.sources]
+    attrs = wiring.grad_attrs(call.attrs)
     slots = [Output(f"{slot.name}_grad", aliases=grad_aliases(slot)) for slot in forward.inputs]
     gradients_type = result_type(grad_op.name, tuple(slot.name for slot in slots))
 
