@@ -26,7 +26,7 @@ WORKERS = 2
 CHUNK = (16384, 1024)
 CHUNK_BYTES = math.prod(CHUNK) * 4
 MIB = 2**20
-SCALES = (1, 2, 5, 10)
+SCALES = (1, 3, 10)
 
 Formula = Callable[[Any, Any], Any]
 
@@ -60,7 +60,10 @@ class Files(NamedTuple):
         for name in "xy":
             for number in range(self.pairs):
                 np.save(self.folder / f"{name}{number}.npy", rng.random(CHUNK, np.float32) - 0.5)
-        os.sync()  # or the first contender would compete with the write-back
+        # Or the first contender alone would pay for the write-back and for the page cache settling.
+        os.sync()
+        for path in 2 * sorted(self.folder.glob("*.npy")):
+            np.load(path)
 
     def arrays(self, chunks: int) -> list[Any]:
         folder, pairs = self
