@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
 
-.PHONY: demo test test-peers test-seeds lint bench
+.PHONY: demo test test-peers test-seeds lint docs bench
 
 demo: $(VENV)/has-package
 	$(BIN)/placeops demo
@@ -24,6 +24,9 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+docs: $(VENV)/has-package
+	$(BIN)/python docs/generate.py
 
 bench: $(VENV)/has-peers
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -22,6 +22,8 @@ from distributed import Client, LocalCluster
 
 from placeops.interop.dask import run_op
 
+from .tables import duration, print_header, print_row
+
 WORKERS = 2
 CHUNK = (16384, 1024)
 CHUNK_BYTES = math.prod(CHUNK) * 4
@@ -138,10 +140,9 @@ def main() -> None:
         files.write()
         print(
             f"{WORKERS} workers of one thread and {options.memory} MiB; "
-            f"float32 chunks of {CHUNK_BYTES // MIB} MiB, read from files.\n\n"
-            "| contender | data | over the memory limit | time | ratio to placeops "
-            "| time per byte | spilled | peak worker memory |\n" + "| --- " * 8 + "|"
+            f"float32 chunks of {CHUNK_BYTES // MIB} MiB, read from files."
         )
+        print_header("contender", "data", "time", "time per byte", "spilled", "peak worker memory")
         base = None
         contenders = {"placeops": ours, **PEERS, "only reading the files": only_reading}
         for name, formula in contenders.items():
@@ -152,13 +153,13 @@ def main() -> None:
                     if formula is not only_reading:
                         np.testing.assert_allclose(run.result, np.tile(base.result, scale), 0, 1e-6)
                     size = 2 * files.pairs * scale * CHUNK_BYTES
-                    relative = f"{run.seconds / scale / base.seconds:.2f}"
-                    ratio, scaling = ("", relative) if formula is ours else (relative, "")
-                    print(
-                        f"| {name} | {size / 2**30:.1f} GiB | {size / (WORKERS * limit):.0f}x "
-                        f"| {run.seconds:.2f} s | {ratio} | {scaling} "
-                        f"| {run.spilled / MIB:.0f} MiB | {run.peak / MIB:.0f} MiB |",
-                        flush=True,
+                    print_row(
+                        name,
+                        f"{size / 2**30:.0f} GiB",
+                        duration(run.seconds),
+                        f"{run.seconds / scale / base.seconds:.2f}",
+                        f"{run.spilled / MIB:.0f} MiB",
+                        f"{run.peak / MIB:.0f} MiB",
                     )
 
 

@@ -10,6 +10,25 @@ import numpy as np
 
 from placeops.registry import Array, Case, DType, Recipe, float_info
 
+__all__ = [
+    "empty",
+    "full",
+    "hard",
+    "invalid",
+    "normal",
+    "one_of",
+    "ordinary",
+    "planted",
+    "product_error_scale",
+    "ragged",
+    "random_shape",
+    "random_size",
+    "sum_error_scale",
+    "summation_growth",
+    "toward_limit",
+    "uniform",
+]
+
 
 def ordinary(name: str, /, **arguments: Any) -> Case:
     """Smooth, well-scaled input in round sizes. Finite differences apply."""

@@ -12,6 +12,8 @@ from typing import Any
 
 from .registry import Array, Observer, Place, TensorMeta, observe, synchronize
 
+__all__ = ["Event", "Trace", "trace"]
+
 FORMAT_VERSION = 1
 
 

@@ -24,6 +24,25 @@ class Wiring(NamedTuple):
     sources: tuple[str, ...]
     """The forward inputs and outputs that the grad op takes before the cotangents."""
     saved_outputs: tuple[str, ...]
+    gradients: tuple[Output, ...]
+    """`<input>_grad` for every forward input, as a pullback returns them."""
+
+    def asked_of_pullback(
+        self, cotangents: Sequence[Any], outputs: Sequence[str] | None
+    ) -> list[str]:
+        """Check a pullback's arguments, and give the outputs of the grad op to compute."""
+        with blame(self.grad_op):
+            require(
+                len(cotangents) == len(self.gradient.of),
+                f"the pullback takes one cotangent for each of {listed(self.gradient.of)}, "
+                f"got {len(cotangents)}.",
+            )
+            asked = wanted_outputs(outputs, self.gradients)
+        return [name for name in self.grad_op.output_names if name in asked]
+
+    def pack_gradients(self, found: Mapping[str, Any]) -> Any:
+        names = tuple(slot.name for slot in self.gradients)
+        return result_type(self.grad_op.name, names)(*map(found.get, names))
 
     def grad_attrs(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
         return {**attrs, **self.gradient.override}
@@ -47,7 +66,9 @@ def wiring_of(forward: OpDef) -> Wiring:
         raise NotFoundError(f"{forward.name}: this op declares no gradient, so it has no vjp.")
     sources = tuple(gradient.substitute.get(name, name) for name in gradient.reads)
     saved_outputs = tuple(name for name in sources if name in forward.output_names)
-    return Wiring(forward, gradient, get_op(f"{forward.name}_grad"), sources, saved_outputs)
+    gradients = tuple(Output(f"{x.name}_grad", aliases=grad_aliases(x)) for x in forward.inputs)
+    grad_op = get_op(f"{forward.name}_grad")
+    return Wiring(forward, gradient, grad_op, sources, saved_outputs, gradients)
 
 
 def vjp(
@@ -67,11 +88,9 @@ def vjp(
     the forward arrays, not copies, so they must not change before it is called.
     """
     wiring = wiring_of(get_op(op))
-    forward, gradient, grad_op = wiring.forward, wiring.gradient, wiring.grad_op
+    forward, grad_op = wiring.forward, wiring.grad_op
     with blame(forward):
-        shown = (
-            forward.output_names if outputs is None else wanted_outputs(outputs, forward.outputs)
-        )
+        shown = wanted_outputs(outputs, forward.outputs)
         computed = [*shown, *wiring.saved_outputs]
         plan, arrays = prepare(op, inputs, arguments, place, computed, variant, fallback)
     inferred = dict(zip(forward.output_names, plan.outputs, strict=True))
@@ -87,21 +106,11 @@ def vjp(
     known = dict(zip(forward.input_names, moved, strict=True)) | results
     saved = [known[source] for source in wiring.sources]
     attrs = wiring.grad_attrs(plan.call.attrs)
-    slots = [Output(f"{slot.name}_grad", aliases=grad_aliases(slot)) for slot in forward.inputs]
-    gradients_type = result_type(grad_op.name, tuple(slot.name for slot in slots))
 
     def pullback(*cotangents: Any, outputs: Sequence[str] | None = None) -> Any:
-        with blame(grad_op):
-            require(
-                len(cotangents) == len(gradient.of),
-                f"the pullback takes one cotangent for each of {listed(gradient.of)}, "
-                f"got {len(cotangents)}.",
-            )
-            asked = grad_op.output_names if outputs is None else wanted_outputs(outputs, slots)
-        wanted = [name for name in grad_op.output_names if name in asked]
+        wanted = wiring.asked_of_pullback(cotangents, outputs)
         result = run_op(grad_op.name, *saved, *cotangents, outputs=wanted, **options, **attrs)
-        gradients = grad_op.unpack(result)
-        return gradients_type(*(gradients.get(slot.name) for slot in slots))
+        return wiring.pack_gradients(grad_op.unpack(result))
 
     visible = [value if name in shown else None for name, value in results.items()]
     return forward.pack(visible), pullback

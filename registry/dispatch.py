@@ -109,7 +109,7 @@ def prepare(
         values, attrs = bind(op, args, kwargs)
         arrays, places = adopt_inputs(op, values)
         check_options(variant, fallback)
-        wanted = sorted(op.output_names if outputs is None else wanted_outputs(outputs, op.outputs))
+        wanted = sorted(wanted_outputs(outputs, op.outputs))
         target = choose_place(place, places)
         if as_written is not None and len(attrs) == len(kwargs):  # no input came by keyword
             signature, arrays = as_written, arrays[: len(args)]

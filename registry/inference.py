@@ -123,8 +123,10 @@ def _key_dtype(op: OpDef, inputs: Metas) -> DType:
     return key.dtype
 
 
-def wanted_outputs(names: Sequence[str], slots: Sequence[Output]) -> set[str]:
-    """The canonical names in a caller's `outputs=` option."""
+def wanted_outputs(names: Sequence[str] | None, slots: Sequence[Output]) -> set[str]:
+    """The canonical names in a caller's `outputs=` option, which by default are all."""
+    if names is None:
+        return {slot.name for slot in slots}
     if isinstance(names, str):
         names = [names]
     require(

@@ -19,30 +19,31 @@ def check_call(
 ) -> tuple[Inferred, list[Array]]:
     """Check a call as `run_op` would. Returns it with an array, TensorMeta or None per input."""
     with blame(op):
-        values, attrs = bind(op, args, kwargs)
-        for position, value in enumerate(values):
-            if not (value is None or isinstance(value, TensorMeta) or is_literal(value)):
-                values[position] = as_array(op.input_names[position], value)
-        arrays = fill_literals(op, values)
-        return infer(op, metas_of(arrays), attrs), arrays
+        return _check(op, args, kwargs)[:2]
+
+
+def _check(
+    op: OpDef, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Inferred, list[Array], list[Place]]:
+    values, attrs = bind(op, args, kwargs)
+    places = []
+    for position, value in enumerate(values):
+        if not (value is None or isinstance(value, TensorMeta) or is_literal(value)):
+            values[position] = as_array(op.input_names[position], value)
+            places.append(place_of(values[position]))
+    arrays = fill_literals(op, values)
+    return infer(op, metas_of(arrays), attrs), arrays, places
 
 
 def _infer_call(
     op: OpDef, args: Sequence[Any], kwargs: Mapping[str, Any], outputs: Sequence[str] | None
 ) -> tuple[Inferred, list[Place]]:
     """The call with only the wanted outputs, and the places of the inputs that have one."""
-    call, arrays = check_call(op, args, kwargs)
-    given = zip(bind(op, args, kwargs)[0], arrays, strict=True)
-    places = [
-        place_of(x)
-        for value, x in given
-        if not (value is None or isinstance(value, TensorMeta) or is_literal(value))
-    ]
-    wanted = op.output_names if outputs is None else wanted_outputs(outputs, op.outputs)
+    call, _, places = _check(op, args, kwargs)
+    wanted = wanted_outputs(outputs, op.outputs)
     pairs = zip(op.output_names, call.outputs, strict=True)
-    return call._replace(
-        outputs=tuple(meta if name in wanted else None for name, meta in pairs)
-    ), places
+    kept = tuple(meta if name in wanted else None for name, meta in pairs)
+    return call._replace(outputs=kept), places
 
 
 def infer_shape(

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from docs import generate
 from tests.support import ROOT, run_python
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -23,5 +24,18 @@ def test_examples_run(name, tmp_path):
 
 @pytest.mark.parametrize("name", PAGES)
 def test_links(name):
-    targets = re.findall(r"\]\(([^)#]+)", TEXTS[name])
-    assert [each for each in targets if not (PAGES[name].parent / each).exists()] == []
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", TEXTS[name]):
+        path = PAGES[name].parent / (target or name)
+        assert path.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", TEXTS[path.name], re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_generated_pages_are_current():
+    stale = [path.name for path, text in generate.pages().items() if TEXTS[path.name] != text]
+    assert stale == [], "run `make docs`"
+
+
+def test_the_readme_lists_every_page():
+    assert [name for name in PAGES if f"(docs/{name})" not in TEXTS["README.md"]] == ["README.md"]

@@ -19,9 +19,9 @@ def short_dtype(name: str) -> str:
     return name
 
 
-def support_rows() -> Iterator[list[str]]:
+def support_rows(devices: Sequence[str]) -> Iterator[list[str]]:
     """A header, then for each op its dtypes on each device."""
-    devices, kernels = placeops.list_devices(), placeops.list_kernels()
+    kernels = placeops.list_kernels()
     yield ["op", *devices]
     for op in placeops.list_ops():
         cells = (
@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace, console: Console) -> int:
     if options.name is None:
-        header, *rows = support_rows()
+        header, *rows = support_rows(placeops.list_devices())
         support = table(*header)
         for row in rows:
             support.add_row(*row)

@@ -1,6 +1,7 @@
 """The tuned row-wise kernels: every way to cut their work, and the accuracy of their functions."""
 
 import math
+from decimal import Decimal
 
 import numpy as np
 import pytest
@@ -39,11 +40,18 @@ def test_the_exponential_is_within_a_unit_in_the_last_place(dtype, lowest):
     np.testing.assert_array_max_ulp(out, np.array(list(map(math.exp, x.tolist())), dtype), 1)
 
 
+def normal_distribution(x):
+    """erfc magnifies the rounding of its argument, so that is made up for to first order."""
+    z = -x / math.sqrt(2)
+    lost = float(Decimal(-x) / Decimal(2).sqrt() - Decimal(z))
+    return math.erfc(z) / 2 - lost * math.exp(-z * z) / math.sqrt(math.pi)
+
+
 @pytest.mark.parametrize(("dtype", "lowest"), [("float32", -12), ("float64", -37)])
 def test_the_negative_tail_keeps_its_relative_accuracy(dtype, lowest):
     """Rounding x² / 2 alone costs x² / 4 epsilons. (1 + erf) / 2 is all error by x = -6."""
     x = np.linspace(lowest, -1e-3, 100_001).astype(dtype)
     eps, wide = np.finfo(dtype).eps, x.astype(np.float64)
-    gelu = wide * np.array([math.erfc(-each / math.sqrt(2)) for each in wide]) / 2
-    assert np.all(np.abs(run_op("gelu", x) / gelu - 1) <= (5 + wide * wide) * eps)
+    gelu = wide * np.array(list(map(normal_distribution, wide.tolist())))
+    assert np.all(np.abs(run_op("gelu", x) / gelu - 1) <= (5 + wide * wide / 4) * eps)
     assert np.all(np.abs(run_op("silu", x) / (wide / (1 + np.exp(-wide))) - 1) <= 4 * eps)

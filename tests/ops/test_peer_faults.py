@@ -169,3 +169,25 @@ def test_cos_sim_gradient_flattens_rank3(place):
 def test_attributes_out_of_range_are_named(place, name, value):
     with pytest.raises(placeops.InvalidArgumentError, match=f"attribute {name}"):
         run_op("group_norm", randn(2, 4), place=place, **{"groups": 2, name: value})
+
+
+def test_layer_norm_of_a_narrow_row_at_an_offset(place):
+    x = randn(4, 768) * np.float32(0.01) + np.float32(1000)
+    deviations = x - np.float64(x).mean(1, keepdims=True)
+    exact = deviations / np.sqrt(deviations.var(1, keepdims=True) + 1e-5)
+    assert_digits(checked("layer_norm", x, place=place).y - exact, 0)
+
+
+def test_rms_norm_range(place):
+    assert_digits(
+        checked("rms_norm", np.float32([[1e20, 2e20]]), place=place).y, [[0.63246, 1.26491]]
+    )
+
+
+def test_softmax_gives_a_masked_element_nothing(place):
+    assert checked("softmax", np.float32([0, -np.inf]), place=place).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("op", ["gelu", "silu"])
+def test_an_activation_has_its_limits_at_infinity(place, op):
+    assert checked(op, np.float32([-np.inf, np.inf]), place=place).tolist() == [0, np.inf]

@@ -12,20 +12,16 @@ from placeops.registry import (
     BackendUnavailableError,
     NotFoundError,
     OpDef,
-    Output,
     Place,
     TensorMeta,
     check_call,
     get_op,
-    listed,
     place_of,
     require,
 )
 from placeops.registry.arrays import as_array, is_literal
 from placeops.registry.autodiff import wiring_of
-from placeops.registry.grad_ops import grad_aliases
 from placeops.registry.inference import Inferred, bind, blame, wanted_outputs
-from placeops.registry.schema import result_type
 from placeops.registry.selection import check_options, choose_place
 
 from .graph import build_graph
@@ -50,7 +46,7 @@ def run_op(
     definition = get_op(op)
     with blame(definition):
         call, arrays, places = _check(definition, inputs, arguments)
-        wanted = _wanted(outputs, definition.outputs)
+        wanted = wanted_outputs(outputs, definition.outputs)
         tensors = build_graph(call, arrays, wanted, _options(place, places, variant, fallback))
     return definition.pack([tensors.get(name) for name in definition.output_names])
 
@@ -70,29 +66,22 @@ def vjp(
     They share the forward tasks, which run once if all are computed together.
     """
     wiring = wiring_of(get_op(op))
-    forward, gradient, grad_op = wiring.forward, wiring.gradient, wiring.grad_op
+    forward, grad_op = wiring.forward, wiring.grad_op
     with blame(forward):
         call, arrays, places = _check(forward, inputs, arguments)
         require(grad_op.split, f"{grad_op.name} cannot be split, so there is no lazy vjp.")
-        shown = _wanted(outputs, forward.outputs)
+        shown = wanted_outputs(outputs, forward.outputs)
         options = _options(place, places, variant, fallback)
         tensors = build_graph(call, arrays, {*shown, *wiring.saved_outputs}, options)
     wiring.require_saved({name: tensors.get(name) for name in wiring.sources}, call.attrs, "vjp")
     saved = [tensors.get(name) for name in wiring.sources]
     attrs = wiring.grad_attrs(call.attrs)
-    slots = [Output(f"{slot.name}_grad", aliases=grad_aliases(slot)) for slot in forward.inputs]
-    gradients_type = result_type(grad_op.name, tuple(slot.name for slot in slots))
 
     def pullback(*cotangents: Any, outputs: Sequence[str] | None = None) -> Any:
+        wanted = wiring.asked_of_pullback(cotangents, outputs)
         with blame(grad_op):
-            require(
-                len(cotangents) == len(gradient.of),
-                f"the pullback takes one cotangent for each of {listed(gradient.of)}, "
-                f"got {len(cotangents)}.",
-            )
             call, arrays, _ = _check(grad_op, [*saved, *cotangents], attrs)
-            gradients = build_graph(call, arrays, _wanted(outputs, slots), options)
-        return gradients_type(*(gradients.get(slot.name) for slot in slots))
+            return wiring.pack_gradients(build_graph(call, arrays, wanted, options))
 
     visible = [tensors.get(name) if name in shown else None for name in forward.output_names]
     return forward.pack(visible), pullback
@@ -129,10 +118,6 @@ def _check(
         if value is not None
     }
     return call, arrays, places
-
-
-def _wanted(outputs: Sequence[str] | None, slots: Sequence[Output]) -> set[str]:
-    return {slot.name for slot in slots} if outputs is None else wanted_outputs(outputs, slots)
 
 
 def _options(

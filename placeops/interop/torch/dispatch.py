@@ -44,7 +44,7 @@ def _run_eagerly(
     op = get_op(name)
     with blame(op):
         inputs, attrs = bind(op, args, kwargs)
-        shown = op.output_names if outputs is None else wanted_outputs(outputs, op.outputs)
+        shown = wanted_outputs(outputs, op.outputs)
     device = device_of(op, inputs)
     if torch.jit.is_tracing():
         raise InvalidArgumentError(

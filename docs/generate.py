@@ -1,0 +1,82 @@
+"""Writes the op reference and the README's support table from the registry: `make docs`."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import placeops
+from placeops.cli.ops import SCHEMA_COLUMNS, schema_rows, support_rows
+from placeops.opdefs import FAMILIES, PRIMITIVES
+
+ROOT = Path(__file__).parent.parent
+DEVICES = ("cpu", "gpu", "npu")
+"""The built-in ones, whatever plug-ins are installed."""
+_SUPPORT = re.compile(r"(?<=<!-- support -->\n).*?(?=<!-- /support -->)", re.DOTALL)
+
+
+def escaped(text: str) -> str:
+    return re.sub(r"([|*<])", r"\\\1", text)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(map(escaped, line))} |\n" for line in lines)
+
+
+def short_support() -> str:
+    """The ops that are not primitives, with those whose support is the same on one line."""
+    header, *rows = support_rows(DEVICES)
+    cells = {op: tuple(rest) for op, *rest in rows}
+    alike: dict[tuple[str, ...], list[str]] = {}
+    for op in FAMILIES:
+        gradient = cells.get(f"{op}_grad")
+        note = "no" if gradient is None else "yes" if gradient == cells[op] else "in part"
+        alike.setdefault((*cells[op], note), []).append(op)
+    return table([*header, "gradient"], ([", ".join(ops), *key] for key, ops in alike.items()))
+
+
+def section(name: str) -> str:
+    op = placeops.get_op(name)
+    text = f"### {name}\n\n{escaped(op.doc)}\n\n"
+    if op.aliases:
+        text += f"Also named {', '.join(op.aliases)}.\n\n"
+    text += table(SCHEMA_COLUMNS, schema_rows(op))
+    if op.gradient is not None:
+        grad = placeops.get_op(f"{name}_grad")
+        inputs = ", ".join(slot.name + "?" * slot.optional for slot in grad.inputs)
+        text += f"\n`{grad.name}({inputs})` gives {', '.join(grad.output_names)}.\n"
+        text += f"{escaped(grad.doc)}\n"
+    return text
+
+
+def reference() -> str:
+    header, *rows = support_rows(DEVICES)
+    built_in = (row for row in rows if row[0].removesuffix("_grad") in FAMILIES + PRIMITIVES)
+    return "\n".join(
+        [
+            "# Op reference\n",
+            "`make docs` writes this page from the registry; `placeops ops` prints the same.",
+            "[Ops](ops.md) has the contracts. A name in brackets is an alias, and `?` is optional.",
+            "A grad op takes the attributes of its forward op.\n",
+            "## Support\n",
+            table(header, built_in),
+            "## Ops\n",
+            *map(section, FAMILIES),
+            "## Primitives\n",
+            *map(section, sorted(PRIMITIVES)),
+        ]
+    )
+
+
+def pages() -> dict[Path, str]:
+    readme, found = _SUPPORT.subn(
+        lambda _: short_support(), (ROOT / "README.md").read_text("utf-8")
+    )
+    if found != 1:
+        raise SystemExit("README.md must have one pair of support markers.")
+    return {ROOT / "docs" / "reference.md": reference(), ROOT / "README.md": readme}
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text, "utf-8")
