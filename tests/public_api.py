@@ -15,6 +15,8 @@ from placeops.registry import REQUIRED
 RECORD = Path(__file__).with_suffix(".txt")
 MODULES = ("", ".registry", ".opdefs.casekit", ".testing", ".tracing", ".npu", ".interop.dask")
 TORCH = ".interop.torch"
+INTERNAL = ("NpuTensor(", "NpuTensor.block", "NpuTensor.device", "NpuTensor.meta", "Stream(")
+"""Only the device makes these objects, and only it looks inside."""
 
 
 class _Text(str):
@@ -103,7 +105,8 @@ def ops():
 
 
 def without_torch():
-    return [*names(MODULES), *flags(build_parser()), *ops()]
+    shown = (line for line in names(MODULES) if not any(f".{x}" in line for x in INTERNAL))
+    return [*shown, *flags(build_parser()), *ops()]
 
 
 def recorded(*, torch):
