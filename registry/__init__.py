@@ -60,6 +60,7 @@ from .errors import (
     require,
     unknown_name,
 )
+from .host_memory import require_host_memory
 from .meta import (
     UNKNOWN,
     Array,
@@ -156,6 +157,7 @@ __all__ = [
     "register_kernel",
     "register_op",
     "require",
+    "require_host_memory",
     "require_rank",
     "require_shape",
     "run_op",

@@ -1,5 +1,6 @@
 """Where an array lives, how other objects become arrays, and copies between places."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from .backends import (
 )
 from .dtypes import COMPLEX_DTYPES, DType, as_dtype, is_inexact
 from .errors import InvalidArgumentError, OutOfMemoryError, brief, reason_of, require
+from .host_memory import require_host_memory
 from .meta import Array
 from .observers import notify
 from .schema import OpDef
@@ -163,13 +165,18 @@ def is_tidy(array: NDArray[Any], *, strided: bool = False) -> bool:
 
 def tidy(array: NDArray[Any]) -> NDArray[Any]:
     """A host array as aligned, native-order, row-major memory."""
-    return array if is_tidy(array) else np.array(array, as_dtype(array.dtype), order="C")
+    if is_tidy(array):
+        return array
+    require_host_memory(array.nbytes)  # a broadcast or mapped array takes none until now
+    return np.array(array, as_dtype(array.dtype), order="C")
 
 
 def move(array: Array, source: Place, target: Place) -> Array:
     """Copy an array to another place, by way of the host."""
 
     def copy() -> Array:
+        if source != HOST:
+            require_host_memory(math.prod(array.shape) * array.dtype.itemsize)
         host = array if source == HOST else get_backend(source.device).to_numpy(array)
         return get_backend(target.device).from_numpy(tidy(host), target.index)
 
@@ -184,8 +191,6 @@ def to_place(array: Any, place: str | Place) -> Array:
     source = place_of(own)
     try:
         return own if source == target else move(own, source, target)
-    except OutOfMemoryError:
-        raise
     except MemoryError as error:
         raise OutOfMemoryError(f"cannot copy to {target}: {reason_of(error)}") from error
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from .arrays import adopt_inputs, locate
 from .backends import HOST, Place, open_place
-from .errors import FallbackWarning, require
+from .errors import FallbackWarning, InvalidArgumentError
 from .inference import bind, blame, infer, wanted_outputs
-from .meta import Array, metas_of
+from .meta import Array, TensorMeta, metas_of
 from .ops import get_op
 from .plan import Context, Plan
 from .schema import OpDef
@@ -20,7 +20,9 @@ from .selection import check_options, choose_place, no_kernel, select
 from .state import delay_fork, plan_cache
 
 _PLAIN_TYPES = frozenset({int, float, bool, str, type(None)})
-_MAX_RANK = 64
+_MAX_RANK = 32
+"""Beyond it parts of NumPy, such as its broadcasting and linear algebra, raise their own errors."""
+_WIDEST_ELEMENT = 16
 _ndarray = np.ndarray
 _plans = plan_cache.plans
 _announced_fallbacks: set[tuple[str, str, str]] = set()
@@ -136,12 +138,9 @@ def _make_plan(
     call = infer(op, metas_of(arrays) + (None,) * (len(op.inputs) - len(arrays)), attrs)
     pairs = zip(op.output_names, call.outputs, strict=True)
     outputs = tuple(meta if name in wanted else None for name, meta in pairs)
-    for meta in filter(None, outputs):
-        require(
-            meta.ndim <= _MAX_RANK
-            and math.prod(filter(None, meta.shape)) * meta.dtype.itemsize <= sys.maxsize,
-            f"an output of shape {meta.shape} is too large to address.",
-        )
+    for name, meta in zip(op.input_names + op.output_names, call.inputs + outputs, strict=True):
+        if meta is not None:
+            _require_addressable(name, meta)
     open_place(place)
     kernel, runs_on = select(call, place.device, variant).kernel, place
     if kernel is None and fallback is not None:
@@ -151,6 +150,16 @@ def _make_plan(
     if runs_on != place:
         _announce_fallback(op.name, place.device, kernel.dtype)
     return Plan(call, arrays, outputs, kernel, Context(runs_on, op.pack(outputs), run_op), place)
+
+
+def _require_addressable(name: str, meta: TensorMeta) -> None:
+    if meta.ndim > _MAX_RANK:
+        raise InvalidArgumentError(
+            f"{name} has rank {meta.ndim}, which is too large; the most is {_MAX_RANK}."
+        )
+    # NumPy counts the bytes even of an empty array, and a kernel may widen its elements.
+    if math.prod(filter(None, meta.shape)) * _WIDEST_ELEMENT > sys.maxsize:
+        raise InvalidArgumentError(f"{name} of shape {meta.shape} is too large to address.")
 
 
 def _announce_fallback(op: str, device: str, dtype: str) -> None:

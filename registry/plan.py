@@ -7,6 +7,7 @@ from typing import Any
 from .arrays import is_tidy, locate, move, place_of, tidy
 from .backends import HOST, Place, get_backend
 from .errors import KernelError, OutOfMemoryError, brief, listed, reason_of
+from .host_memory import CHECKED_FROM, require_host_memory
 from .inference import Inferred, Metas
 from .meta import Array, TensorMeta, metas_of
 from .observers import notify, watching
@@ -59,10 +60,14 @@ class Plan:
         self.call, self.outputs, self.kernel, self.ctx = call, outputs, kernel, ctx
         self.place = place
         """Where the results go. It differs from `ctx.place` in a fallback."""
-        self._function = self._bind_kernel()
+        try:
+            self._function = self._bind_kernel()
+        except MemoryError as error:
+            raise self._out_of_memory(error) from error
         self._absent = (None,) * (len(op.inputs) - len(arrays))
         steps = [None if array is None else self._preparation(array) for array in arrays]
-        self._steps = steps if any(steps) else None
+        self._host_bytes = self._least_host_bytes(steps)
+        self._steps = steps if any(steps) or self._host_bytes >= CHECKED_FROM else None
         self._result_type = result_type(op.name, op.output_names) if len(outputs) > 1 else None
         self._needs_finishing = None in outputs or place != ctx.place
         self._verified = False
@@ -85,6 +90,14 @@ class Plan:
             return None if is_tidy(array, strided=self.kernel.strided) else tidy
         return None if self.kernel.strided else get_backend(source.device).contiguous
 
+    def _least_host_bytes(self, steps: Sequence[object]) -> int:
+        """What a call on the host allocates, whatever its kernel: input copies and outputs."""
+        if self.ctx.place != HOST:
+            return 0
+        copies = [meta for meta, step in zip(self.call.inputs, steps, strict=False) if step]
+        made = copies if self.call.op.returns_view else [*copies, *self.outputs]
+        return sum(meta.size * meta.dtype.itemsize for meta in made if meta)
+
     def run(self, arrays: tuple[Array, ...], observed: bool = False) -> Any:
         if watching and not observed:
             return notify(
@@ -92,6 +105,7 @@ class Plan:
             )
         try:
             if self._steps is not None:
+                require_host_memory(self._host_bytes)
                 pairs = zip(self._steps, arrays, strict=True)
                 arrays = tuple([step(array) if step else array for step, array in pairs])
             result = self._function(*arrays + self._absent)
@@ -100,10 +114,12 @@ class Plan:
             if self._needs_finishing:
                 return self._finish(result)
         except MemoryError as error:
-            raise OutOfMemoryError(
-                f"{self.call.op.name}: out of memory on {self.ctx.place}.\n{reason_of(error)}"
-            ) from error
+            raise self._out_of_memory(error) from error
         return result if self._result_type is None else tuple.__new__(self._result_type, result)
+
+    def _out_of_memory(self, error: MemoryError) -> OutOfMemoryError:
+        name = self.call.op.name
+        return OutOfMemoryError(f"{name}: out of memory on {self.ctx.place}.\n{reason_of(error)}")
 
     def _finish(self, result: Any) -> Any:
         """Drop the outputs that were not wanted, and bring back those of a fallback."""

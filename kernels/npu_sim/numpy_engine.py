@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placeops.kernels.composite.array_primitives import ArrayPrimitives
-from placeops.registry import TensorMeta
+from placeops.registry import TensorMeta, require_host_memory
 
 from .engine import Buffer, Program
 
@@ -32,6 +32,7 @@ class NumpyEngine:
     memory_bytes = sys.maxsize
 
     def allocate(self, size: int) -> Buffer:
+        require_host_memory(size)
         return np.empty(size, np.uint8)
 
     def upload(self, buffer: Buffer, array: NDArray[Any]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from placeops.registry import Array, Context, DType
+from placeops.registry import Array, Context, DType, require_host_memory
 
 from .jit import In, Out, WideIn, WideOut
 from .loops import over_vectors
@@ -39,16 +39,21 @@ def _narrow(task: int, tasks: int, source: WideIn, target: Out) -> None:
 
 def _operand(tensor: Array, split: int) -> Array:
     """A matrix that BLAS can read, by rows or by columns, in at least float32."""
+    if not tensor.flags.forc:
+        require_host_memory(tensor.nbytes)
     matrix = tensor.reshape(math.prod(tensor.shape[:split]), math.prod(tensor.shape[split:]))
     by_columns = matrix.size >= _COPIED_BELOW and matrix.flags.f_contiguous
     stored = matrix.T if by_columns else np.ascontiguousarray(matrix)
     if stored.itemsize == 2:
+        require_host_memory(2 * stored.nbytes)
         narrow, stored = stored, np.empty(stored.shape, np.float32)
         _widen.bind(narrow.dtype, 1)(narrow, stored)
     return stored.T if by_columns else stored
 
 
 def _product(a: Array, b: Array, shape: tuple[int, ...], dtype: DType) -> Array:
+    if dtype != a.dtype:
+        require_host_memory(math.prod(shape) * (a.itemsize + dtype.itemsize))
     with np.errstate(all="ignore"):
         product = np.matmul(a, b, order="C")
     if product.dtype == dtype:

@@ -9,7 +9,7 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from placeops.registry import BackendUnavailableError, TensorMeta, reason_of
+from placeops.registry import BackendUnavailableError, TensorMeta, reason_of, require_host_memory
 
 from ..engine import Buffer, Program
 from .programs import plan, source
@@ -24,6 +24,7 @@ class OpenClEngine:
     def __init__(self, device: Any) -> None:
         self.description = f"OpenCL engine on {device.name.strip()}"
         self.memory_bytes = int(device.global_mem_size)
+        self._in_host_memory = bool(device.type & cl.device_type.CPU)
         self._context = cl.Context([device])
         self._queue = cl.CommandQueue(self._context)
         exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
@@ -37,8 +38,13 @@ class OpenClEngine:
         self._typed: set[str] = set()
 
     def allocate(self, size: int) -> Buffer:
+        flags = cl.mem_flags.READ_WRITE
+        if self._in_host_memory:
+            require_host_memory(size)
+            # Or PoCL would allocate at the first use, and abort the process if it could not.
+            flags |= cl.mem_flags.ALLOC_HOST_PTR
         try:
-            return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
+            return cl.Buffer(self._context, flags, size)
         except cl.Error as error:
             raise MemoryError(reason_of(error)) from error
 

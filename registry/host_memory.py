@@ -1,0 +1,62 @@
+"""Refuses a large allocation that the host could not fill.
+
+Linux lends address space that it does not have, so the allocation itself succeeds, and the process
+is killed later, while it writes. Other systems fail the allocation, or page.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from .errors import OutOfMemoryError
+
+CHECKED_FROM = 64 * 2**20
+"""In bytes. Asking the system costs under a hundredth of what writing this much does."""
+
+_PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
+_CGROUP_FILES = {  # by controller: version 2 names none
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+
+
+def _figures(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}
+
+
+def _room_in_cgroups(below: int) -> Iterator[int]:
+    """What each limit on this process and its ancestors leaves, as in a container."""
+    for line in (_PROC / "self/cgroup").read_text().splitlines():
+        _, controller, group = line.split(":", 2)
+        if controller not in _CGROUP_FILES:
+            continue
+        limit_file, usage_file, prefix = _CGROUP_FILES[controller]
+        own = Path(group.lstrip("/"))
+        for folder in (_CGROUPS / controller / each for each in (own, *own.parents)):
+            with contextlib.suppress(OSError, ValueError, KeyError):  # not mounted, or no limit
+                if (limit := int((folder / limit_file).read_text())) < below:
+                    stat = _figures(folder / "memory.stat")
+                    file_cache = stat[f"{prefix}active_file"] + stat[f"{prefix}inactive_file"]
+                    yield max(limit - int((folder / usage_file).read_text()) + file_cache, 0)
+
+
+def available_bytes() -> int | None:
+    """How much more this process can write before it is killed, or None if nothing says."""
+    try:
+        system = _figures(_PROC / "meminfo")
+        total, room, swap = (
+            1024 * system[f"{x}:"] for x in ("MemTotal", "MemAvailable", "SwapFree")
+        )
+    except (OSError, ValueError, KeyError):
+        return None
+    with contextlib.suppress(OSError, ValueError):
+        room = min([room, *_room_in_cgroups(below=total)])
+    return room + swap
+
+
+def require_host_memory(size: int) -> None:
+    """Call this before allocating `size` bytes on the host that will all be written."""
+    if size >= CHECKED_FROM and (room := available_bytes()) is not None and size > room:
+        raise OutOfMemoryError(
+            f"It needs {size / 2**30:,.2f} GiB of host memory, and {room / 2**30:,.2f} GiB is free."
+        )
