@@ -122,7 +122,6 @@ def _reduce(engine: Any, op: str, x: TensorMeta, axes: Shape) -> Program:
             sizes.append(size)
             reduced.append(axis in axes)
     runs = sorted((k for k, flag in enumerate(reduced) if flag), key=lambda k: -sizes[k])
-    count = math.prod(sizes[k] for k in runs)
     levels = []
     for k in runs or [len(sizes)]:
         outer, size, inner = (
@@ -131,23 +130,26 @@ def _reduce(engine: Any, op: str, x: TensorMeta, axes: Shape) -> Program:
             math.prod(sizes[k + 1 :]),
         )
         chunk = _TERMS_PER_LANE * (_LANES if inner == 1 else 1)
+        count = float(max(size, 1))
         while True:
             parts = max(_ceil_div(size, chunk), 1)
-            levels.append((outer, size, inner, parts, chunk))
+            # A mean divides at each level, so that no partial result outgrows the terms.
+            divisor = 1 if op != "reduce_mean" else chunk if parts > 1 else count
+            count /= divisor
+            levels.append((outer, size, inner, parts, chunk, divisor))
             if (size := parts) == 1:
                 break
         sizes[k : k + 1] = [1]
 
     launches = []
-    for level, (outer, size, inner, parts, chunk) in enumerate(levels):
+    for level, (outer, size, inner, parts, chunk, divisor) in enumerate(levels):
         is_last = level == len(levels) - 1
         kinds = int32(0 if level else _kind(x)), int32(_kind(x) if is_last else 0)
-        divisor = float32(max(count, 1) if is_last and op == "reduce_mean" else 1)
         scalars = (
             int32(op == "reduce_max"),
             *kinds,
             *map(int64, (size, inner, parts, chunk)),
-            divisor,
+            float32(divisor),
         )
         launch = engine.launcher("reduce", outer * parts * _ceil_div(inner, _LANES), *scalars)
         launches.append((launch, 4 * outer * parts * inner))

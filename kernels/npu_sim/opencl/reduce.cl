@@ -3,29 +3,41 @@
 
 #define COMBINE(a, b) (is_max ? LARGER(a, b) : (a) + (b))
 
-kernel void reduce(global const void* x, global void* out, long items, int is_max, int x_kind,
-                   int out_kind, long size, long inner, long parts, long chunk, float divisor) {
-  const long item = get_global_id(0);
-  if (item >= items) return;
-  const long tiles = (inner + LANES - 1) / LANES, column = item % tiles * LANES;
-  const long outer = item / tiles / parts, start = item / tiles % parts * chunk;
-  const long stop = min(start + chunk, size);
+// The terms from `start` to `stop`, each times `scale`: for 16 columns, or for one in every lane.
+INLINE float16 combined(global const void* x, int kind, int is_max, long start, long stop,
+                        long inner, long column, float scale) {
   const float identity = is_max ? -INFINITY : 0;
   float16 lanes = identity;
   if (inner > 1) {
     for (long k = start; k < stop; ++k) {
-      const float16 terms = load(x, x_kind, (outer * size + k) * inner + column, 1, inner - column, 0);
+      const float16 terms = scale * load(x, kind, k * inner + column, 1, inner - column, 0);
       lanes = COMBINE(lanes, terms);
     }
-    store(out, out_kind, item / tiles * inner + column, inner - column, lanes / divisor);
-    return;
+    return lanes;
   }
   for (long k = start; k < stop; k += LANES) {
-    const float16 terms = load(x, x_kind, outer * size + k, 1, stop - k, identity);
+    const float16 terms = scale * load(x, kind, k, 1, stop - k, identity);
     lanes = COMBINE(lanes, terms);
   }
   const float8 eight = COMBINE(lanes.lo, lanes.hi);
   const float4 four = COMBINE(eight.lo, eight.hi);
   const float2 two = COMBINE(four.lo, four.hi);
-  store1(out, out_kind, item, COMBINE(two.x, two.y) / divisor);
+  return COMBINE(two.x, two.y);
+}
+
+kernel void reduce(global const void* x, global void* out, long items, int is_max, int x_kind,
+                   int out_kind, long size, long inner, long parts, long chunk, float divisor) {
+  const long item = get_global_id(0);
+  if (item >= items) return;
+  const long tiles = (inner + LANES - 1) / LANES, column = item % tiles * LANES;
+  const long first = item / tiles / parts * size, start = first + item / tiles % parts * chunk;
+  const long stop = min(start + chunk, first + size);
+  float16 result = combined(x, x_kind, is_max, start, stop, inner, column, 1) / divisor;
+  if (divisor > 1 && !all(isfinite(result))) {  // a sum may overflow where the mean does not
+    const float scale = 1.0f / chunk;
+    const float16 scaled = combined(x, x_kind, is_max, start, stop, inner, column, scale);
+    result = select(scaled / (divisor * scale), result, isfinite(result));
+  }
+  if (inner > 1) store(out, out_kind, item / tiles * inner + column, inner - column, result);
+  else store1(out, out_kind, item, result.s0);
 }
