@@ -28,8 +28,9 @@ def _sources() -> bytes:
     return str(numba.__version__).encode() + b"".join(file.read_bytes() for file in files)
 
 
-def _checksum(payload: bytes) -> bytes:
-    return hashlib.sha256(_sources() + payload).digest()
+def _checksum(path: Path, payload: bytes) -> bytes:
+    """With the name, since another kernel's intact code would be run on the wrong types."""
+    return hashlib.sha256(_sources() + path.name.encode() + payload).digest()
 
 
 class _Entries:
@@ -42,19 +43,20 @@ class _Entries:
         return self.folder / f"{self.stem}.{variant}.nbc"
 
     def load(self, key: Any) -> Any:
+        path = self._path(key)
         try:
-            stored = self._path(key).read_bytes()
+            stored = path.read_bytes()
         except OSError:
             return None
         checksum, payload = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-        return pickle.loads(payload) if checksum == _checksum(payload) else None
+        return pickle.loads(payload) if checksum == _checksum(path, payload) else None
 
     def save(self, key: Any, data: Any) -> None:
-        payload = dumps(data)
+        path, payload = self._path(key), dumps(data)
         draft = self.folder / f"{uuid.uuid4().hex}.tmp"
         try:
-            draft.write_bytes(_checksum(payload) + payload)
-            os.replace(draft, self._path(key))
+            draft.write_bytes(_checksum(path, payload) + payload)
+            os.replace(draft, path)
         finally:
             draft.unlink(missing_ok=True)
 

@@ -16,6 +16,8 @@ _TRAMPOLINE = ir.FunctionType(ir.IntType(1), [_POINTER, _WORD])
 yield_core = types.ExternalFunction(
     "SwitchToThread" if os.name == "nt" else "sched_yield", types.int32()
 )
+get_float_modes = types.ExternalFunction("fegetenv", types.int32(types.intp))
+set_float_modes = types.ExternalFunction("fesetenv", types.int32(types.intp))
 # CPython's portable locks, which need no GIL and may be released by any thread.
 allocate_lock = types.ExternalFunction("PyThread_allocate_lock", types.intp())
 acquire_lock = types.ExternalFunction("PyThread_acquire_lock", types.int32(types.intp, types.int32))

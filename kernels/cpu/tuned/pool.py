@@ -29,14 +29,17 @@ from .native import (
     closure_maker,
     exchange,
     fetch_add,
+    get_float_modes,
     peek,
     release_lock,
     replace_if,
+    set_float_modes,
     yield_core,
 )
 
 # The board's words. Each worker then has one, which holds its lock while it sleeps on it.
-_IN_USE, _UNCLAIMED, _UNFINISHED, _FAILED, _TASKS, _FUNCTION, _BOUND, _HELPERS, _SLEEPERS = range(9)
+_IN_USE, _UNCLAIMED, _UNFINISHED, _FAILED, _TASKS, _FUNCTION, _BOUND, _HELPERS = range(8)
+_FLOAT_MODES, _SLEEPERS = 8, 24  # room for any platform's fenv_t
 
 _PATIENCE = 256
 """Yields before an idle worker sleeps: enough to bridge the Python between two calls."""
@@ -50,6 +53,7 @@ def _run_one(board: int) -> bool:
         if replace_if(board, _UNCLAIMED, unclaimed, unclaimed - 1):
             # Read only now: the job cannot end, or give way to another, before this task does.
             task = peek(board, _TASKS) - unclaimed
+            set_float_modes(board + 8 * _FLOAT_MODES)  # the caller may flush subnormals to zero
             if not call_closure(peek(board, _FUNCTION), peek(board, _BOUND), task):
                 exchange(board, _FAILED, 1)
             fetch_add(board, _UNFINISHED, -1)
@@ -79,6 +83,7 @@ def _run_all(board: int, helpers: int, tasks: int, function: int, bound: int) ->
         for task in range(tasks):
             succeeded &= call_closure(function, bound, task)
         return succeeded
+    get_float_modes(board + 8 * _FLOAT_MODES)
     exchange(board, _FUNCTION, function)
     exchange(board, _BOUND, bound)
     exchange(board, _HELPERS, helpers)
