@@ -1,0 +1,81 @@
+"""The long forms of the stress tests. pytest runs the quick ones."""
+
+import argparse
+import sys
+import time
+
+from . import places
+from .campaign import run_cases
+from .crowd import THREADS, run_crowd
+from .huge import run_huge
+from .soak import distinct_calls, soak
+
+_MIB = 2**20
+_STAGES, _REPEATS = 10, 10
+_ALLOWED_GROWTH = 16 * _MIB
+"""Over a million calls, this is a leak of 20 bytes a call."""
+
+
+def properties(options, names):
+    tally = run_cases(range(options.first, options.first + options.cases), names)
+    outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in tally.outcomes.most_common())
+    print(f"{outcomes}; right answers came from {len(tally.kernels)} (place, op, variant)")
+    return not tally.failures
+
+
+def memory(options, names):
+    """The first two stages fill the caches. The simulated places get a fifth of the calls."""
+    flat = True
+    for name in names:
+        place = places.enter(name)
+        shapes = options.shapes // _STAGES // (1 if place in ("cpu", "gpu") else 5)
+        calls = distinct_calls(place)
+        sizes = [soak(place, calls, shapes, _REPEATS).resident_bytes for _ in range(_STAGES)]
+        print(
+            f"{name}: {shapes * _STAGES * _REPEATS:,} calls over {shapes * _STAGES:,} shapes; "
+            f"resident MiB after each tenth: {' '.join(f'{size / _MIB:.1f}' for size in sizes)}",
+            flush=True,
+        )
+        flat &= max(sizes[2:]) - sizes[1] < _ALLOWED_GROWTH
+    return flat
+
+
+def huge(options, names):
+    run_huge()
+    return True
+
+
+def threads(options, names):
+    for name in names:
+        print(f"{name}: {run_crowd(places.enter(name), 30):,} calls from {THREADS} threads")
+    return True
+
+
+PARTS = {part.__name__: part for part in (properties, memory, huge, threads)}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.stress", description=__doc__)
+    add = parser.add_argument
+    add("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default, all")
+    add("--place", action="append", choices=places.NAMES, help="by default, all that run here")
+    add("--cases", type=int, default=100_000, help="how many property cases (%(default)s)")
+    add("--first", type=int, default=0, help="the number of the first property case")
+    add("--shapes", type=int, default=100_000, help="for memory, with 10 calls each (%(default)s)")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"unknown part {min(unknown)!r}; choose from {', '.join(PARTS)}")
+    if options.cases < 1 or options.first < 0 or options.shapes < 50:
+        parser.error("--cases must be at least 1, --first at least 0, and --shapes at least 50")
+    names, failed = options.place or places.usable(), False
+    for name, part in PARTS.items():  # in this order, since threads leaves its registrations
+        if name in options.parts or not options.parts:
+            start = time.monotonic()
+            passed = part(options, names)
+            print(f"{name}: {'ok' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s")
+            failed |= not passed
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

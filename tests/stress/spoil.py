@@ -1,0 +1,159 @@
+"""Changes one thing in a valid call. The result may still be valid; the op's schema decides."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from placeops.opdefs.casekit import one_of
+from placeops.registry import (
+    COMPLEX_DTYPES,
+    FLOAT_DTYPES,
+    BoolAttr,
+    ChoiceAttr,
+    FloatAttr,
+    IntAttr,
+    IntListAttr,
+    as_dtype,
+)
+
+_DTYPES = (*FLOAT_DTYPES, *COMPLEX_DTYPES, "bool", "int8", "int32", "int64", "uint64")
+_DTYPES += ("longdouble", "U3", "datetime64[s]", "V2")
+_HUGE_INTEGERS = (2**40, 2**62, 2**63 - 1)
+_ODD_INTEGERS = (-(2**31), -(2**63), 2**63, 2**64, 10**400, np.int8(-128), np.uint8(255))
+_ODD_FLOATS = (0, -0.0, -1, 5e-324, 1e-40, 1e-30, math.inf, -math.inf, math.nan, 10**400)
+_HUGE_FLOATS = (1e30, 1e39, 1e308)
+_NEVER_ALLOWED = ("?", b"1", 1j, {}, {1: 2}, [[1]], [1.5], [None], np.ones((2, 2)), ..., len)
+_NO_ANSWER_WHEN_HUGE = ("power_iters", "eps")
+"""spectral_norm's: years of work, and vectors that underflow. Only a maximum can refuse those."""
+
+
+def _with_input(sample, name, value):
+    return replace(sample, inputs={**sample.inputs, name: value})
+
+
+def _pick_input(sample, rng):
+    name = one_of(rng, *sample.inputs)
+    return name, sample.inputs[name]
+
+
+def _resized(array, shape):
+    return np.resize(array, shape) if array.size else np.ones(shape, array.dtype)
+
+
+def wrong_rank(sample, rng):
+    name, array = _pick_input(sample, rng)
+    shape = array.shape
+    shapes = [(), shape[1:], shape[:-1], (array.size,), (1, *shape), (*shape, 1), (2, *shape)]
+    return _with_input(sample, name, _resized(array, one_of(rng, *shapes))), name
+
+
+def many_axes(sample, rng):
+    """Axes of size 1 in every input that has the highest rank, which often leaves a call valid."""
+    highest = max(array.ndim for array in sample.inputs.values())
+    at, ones = rng.integers(highest + 1), (1,) * (one_of(rng, 9, 31, 32, 33, 64) - highest)
+    inputs = {
+        name: x.reshape(x.shape[:at] + ones + x.shape[at:]) if x.ndim == highest else x
+        for name, x in sample.inputs.items()
+    }
+    return replace(sample, inputs=inputs), sample.op.key
+
+
+def wrong_size(sample, rng):
+    name, array = _pick_input(sample, rng)
+    shape = list(array.shape or [1])
+    axis = rng.integers(len(shape))
+    shape[axis] = one_of(rng, 0, 1, shape[axis] + 1, abs(shape[axis] - 1), 2 * shape[axis])
+    return _with_input(sample, name, _resized(array, shape)), name
+
+
+def wrong_dtype(sample, rng):
+    name, array = _pick_input(sample, rng)
+    dtype = as_dtype(one_of(rng, *_DTYPES))
+    if dtype.kind in "UMV":
+        return _with_input(sample, name, np.zeros(array.shape, dtype)), name
+    with np.errstate(all="ignore"):
+        return _with_input(sample, name, np.array(array.real.astype(float), dtype)), name
+
+
+def missing_input(sample, rng):
+    name, _ = _pick_input(sample, rng)
+    return sample.without([name]), name
+
+
+def wild_index(sample, rng):
+    """Integer inputs are indices, and a kernel that trusts one reads wild memory."""
+    for name, array in sample.inputs.items():
+        if array.dtype.kind == "i" and array.size:
+            limits, array = np.iinfo(array.dtype), array.copy()
+            wild = (-1, array.max() + 1, limits.min, limits.max, limits.max // 2 + 1)
+            array.flat[rng.integers(array.size)] = one_of(rng, *wild)
+            return _with_input(sample, name, array), name
+    return wrong_size(sample, rng)
+
+
+def _may_be_huge(attr):
+    return attr.name not in _NO_ANSWER_WHEN_HUGE or attr.maximum is not None
+
+
+def _integer(attr, rng):
+    huge = _HUGE_INTEGERS if _may_be_huge(attr) else ()
+    extreme = rng.random() < 0.4
+    return one_of(rng, *huge, *_ODD_INTEGERS) if extreme else int(rng.integers(-4, 6))
+
+
+def _value_of(attr, rank, rng):
+    if isinstance(attr, IntAttr):
+        return _integer(attr, rng)
+    if isinstance(attr, FloatAttr):
+        return one_of(
+            rng, *_ODD_FLOATS, *(_HUGE_FLOATS if _may_be_huge(attr) else ()), np.float16(2)
+        )
+    if isinstance(attr, BoolAttr):
+        return one_of(rng, True, False, np.True_, 1)
+    if isinstance(attr, ChoiceAttr):
+        return one_of(rng, str, str.lower, str.upper, "{} ".format)(one_of(rng, *attr.spellings))
+    if isinstance(attr, IntListAttr):
+        axes = rng.permutation(rank)[: one_of(rng, rank, rng.integers(rank + 1))].tolist()
+        if rng.random() < 0.3:
+            axes.insert(rng.integers(len(axes) + 1), _integer(attr, rng))
+        return one_of(rng, list, tuple)(axes)
+    raise NotImplementedError(f"no values for {type(attr).__name__}")
+
+
+def other_attribute(sample, rng):
+    if not sample.op.attrs:
+        return wrong_rank(sample, rng)
+    attr = one_of(rng, *sample.op.attrs)
+    value = _value_of(attr, _pick_input(sample, rng)[1].ndim, rng)
+    return replace(sample, attrs={**sample.attrs, attr.name: value}), attr.name
+
+
+def attribute_type(sample, rng):
+    name = one_of(rng, *(attr.name for attr in sample.op.attrs), "no_such_attribute")
+    return replace(sample, attrs={**sample.attrs, name: one_of(rng, *_NEVER_ALLOWED)}), name
+
+
+def masked(sample, rng):
+    name, array = _pick_input(sample, rng)
+    hidden = np.ma.masked_array(array, one_of(rng, np.ma.nomask, rng.random(array.shape) < 0.5))
+    return _with_input(sample, name, one_of(rng, hidden, hidden, [hidden], np.ma.masked)), name
+
+
+def of_objects(sample, rng):
+    name, array = _pick_input(sample, rng)
+    return _with_input(sample, name, array.astype(object)), name
+
+
+def ragged(sample, rng):
+    name, array = _pick_input(sample, rng)
+    rows = [np.ones(2, array.dtype), np.ones(3, array.dtype)]
+    looped = [1.0]
+    looped.append(looped)
+    forms = (rows, np.array(rows, object), [row.tolist() for row in rows], [1, [2]], looped)
+    return _with_input(sample, name, one_of(rng, *forms)), name
+
+
+MAY_STAY_VALID = (wrong_rank, many_axes, wrong_size, wrong_dtype, missing_input, wild_index)
+MAY_STAY_VALID += (other_attribute,) * 4
+MUST_BE_REFUSED = (attribute_type, masked, of_objects, ragged)
