@@ -65,9 +65,12 @@ _forked_after_opencl = False
 
 @functools.cache
 def _opencl_engine() -> Engine:
-    from .opencl.engine import open_engine
+    from .opencl.driver_cache import guarded_caches
 
-    return open_engine()
+    with guarded_caches():
+        from .opencl.engine import open_engine
+
+        return open_engine()
 
 
 def _open(choice: str) -> Device:

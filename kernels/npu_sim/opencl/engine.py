@@ -112,7 +112,7 @@ def open_engine() -> OpenClEngine:
             try:
                 engine = OpenClEngine(device)
                 engine.try_out()
-            except (cl.Error, BackendUnavailableError, MemoryError) as error:
+            except Exception as error:  # a broken driver fails in ways of its own
                 failures.append(f"{device.name}: {reason_of(error)}")
             else:
                 return engine

@@ -1,0 +1,59 @@
+"""Keeps damaged cache files away from PoCL, which would abort the process on reading one.
+
+PoCL gets a folder of ours. Each file that it has compiled there is sealed with a checksum, and one
+that no longer matches is removed, so that PoCL compiles it again.
+"""
+
+import atexit
+import contextlib
+import hashlib
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def _compiled(folder: Path) -> Iterator[tuple[Path, Path]]:
+    """Each file and its seal. Those at the top of the folder are PoCL's drafts."""
+    for pattern in ("*/*/program.bc", "*/*/*/*/*.so"):
+        yield from ((file, file.with_suffix(".sha256")) for file in folder.glob(pattern))
+
+
+def _checksum(file: Path) -> bytes:
+    return hashlib.sha256(file.read_bytes()).digest()
+
+
+def _remove_damaged(folder: Path) -> None:
+    for file, seal in _compiled(folder):
+        with contextlib.suppress(OSError):  # not sealed yet, or removed by another process
+            if seal.read_bytes() != _checksum(file):
+                file.unlink()
+                seal.unlink()
+
+
+def _seal(folder: Path) -> None:
+    for file, seal in _compiled(folder):
+        with contextlib.suppress(OSError):
+            if not seal.exists():
+                draft = file.with_name(f"{uuid.uuid4().hex}.tmp")
+                draft.write_bytes(_checksum(file))
+                draft.replace(seal)
+
+
+@contextlib.contextmanager
+def guarded_caches() -> Iterator[None]:
+    """For loading pyopencl and PoCL, which read these settings once. A user's own settings win."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = Path(home, "placeops", "pocl")
+    # pyopencl's own cache raises when it is damaged, and saves only milliseconds.
+    wanted = {"POCL_CACHE_DIR": str(folder), "PYOPENCL_NO_CACHE": "1"}
+    added = {name: value for name, value in wanted.items() if name not in os.environ}
+    _remove_damaged(folder)
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
+    _seal(folder)
+    atexit.register(_seal, folder)  # a kernel is compiled at its first launch
