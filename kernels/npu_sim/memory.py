@@ -5,6 +5,7 @@ stream runs in order.
 """
 
 import threading
+import weakref
 from collections import defaultdict, deque
 from typing import NamedTuple
 
@@ -24,13 +25,10 @@ class MemoryInfo(NamedTuple):
 
 
 class Block:
-    __slots__ = ("_freed", "buffer", "size")
+    __slots__ = ("__weakref__", "buffer", "size")
 
-    def __init__(self, buffer: Buffer, size: int, freed: deque[tuple[int, Buffer]]) -> None:
-        self.buffer, self.size, self._freed = buffer, size, freed
-
-    def __del__(self) -> None:
-        self._freed.append((self.size, self.buffer))  # no lock: this can run inside `allocate`
+    def __init__(self, buffer: Buffer, size: int) -> None:
+        self.buffer, self.size = buffer, size
 
 
 def _size_class(size: int) -> int:
@@ -49,11 +47,12 @@ class Pool:
         self.lock = threading.Lock()
         self._in_use = self._cached = 0
         self._free: defaultdict[int, list[Buffer]] = defaultdict(list)
-        self._freed: deque[tuple[int, Buffer]] = deque()
+        self._lent: dict[weakref.ref[Block], tuple[int, Buffer]] = {}
+        self._freed: deque[weakref.ref[Block]] = deque()
 
     def _collect(self) -> None:
         while self._freed:
-            size, buffer = self._freed.popleft()
+            size, buffer = self._lent.pop(self._freed.popleft())
             self._free[size].append(buffer)
             self._in_use, self._cached = self._in_use - size, self._cached + size
 
@@ -71,8 +70,11 @@ class Pool:
                 self._cached -= size
             else:
                 buffer = self._from_engine(size)
+            block = Block(buffer, size)
+            # Not __del__: Python drops a KeyboardInterrupt that arrives inside one.
+            self._lent[weakref.ref(block, self._freed.append)] = size, buffer
             self._in_use += size
-        return Block(buffer, size, self._freed)
+        return block
 
     def _from_engine(self, size: int) -> Buffer:
         state = f"cannot allocate {_mebibytes(size)} with {_mebibytes(self._in_use)} in use"
@@ -86,7 +88,10 @@ class Pool:
         try:
             return self.engine.allocate(size)
         except MemoryError as error:
+            had_cached = self._cached > 0
             self._release_cached()
+            if had_cached:
+                return self._from_engine(size)
             raise OutOfMemoryError(f"The NPU's engine {state}: {error}") from error
 
     def info(self) -> MemoryInfo:

@@ -16,6 +16,8 @@ from .programs import plan, source
 
 _GROUP_SIZE = 8
 """Fixed, because PoCL compiles a kernel again for each new size."""
+_LONGEST_QUEUE = 1024
+"""Each waiting launch holds host memory, and a caller can queue faster than the device runs."""
 
 
 class OpenClEngine:
@@ -36,6 +38,7 @@ class OpenClEngine:
         # A kernel object holds its arguments, so setting them and launching must be one step.
         self._launching = threading.Lock()
         self._typed: set[str] = set()
+        self._launches = 0
 
     def allocate(self, size: int) -> Buffer:
         flags = cl.mem_flags.READ_WRITE
@@ -72,6 +75,9 @@ class OpenClEngine:
         def launch(*buffers: Buffer) -> None:
             with self._launching:
                 kernel(self._queue, size, (_GROUP_SIZE,), *buffers, *packed)
+                self._launches += 1
+                if self._launches % _LONGEST_QUEUE == 0:
+                    self._queue.finish()
 
         return launch if items else lambda *_: None
 
