@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 def require_format(path: str | os.PathLike[str], document: Any, newest: int) -> None:
     version = document["format"]
+    require(type(version) is int, f"{path} has format {version!r}, which is not an integer.")
     require(
         version in range(1, newest + 1),
         f"{path} has format {version!r}, but this placeops reads up to {newest}; upgrade it.",
@@ -32,7 +34,9 @@ def read_known_failures(path: str | os.PathLike[str] | None) -> list[str]:
     """Format 1: one id or pattern to a line, and comments from # on."""
     patterns = []
     for number, line in enumerate([] if path is None else read_text(path).splitlines(), 1):
-        if pattern := line.partition("#")[0].strip():
+        # Joining two files leaves the second one's byte-order mark at the start of a line.
+        text = line.removeprefix("\ufeff").partition("#")[0].strip()
+        if pattern := re.sub(r"\s*([/@])\s*", r"\1", text):
             require(
                 pattern.count("/") >= 3 or "*" in pattern,
                 f"{path}, line {number}: {pattern!r} is neither an id, op/dtype/variant/case, "

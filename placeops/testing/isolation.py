@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import IO, Any
@@ -24,7 +25,11 @@ from .report import Result
 from .runner import Runner
 
 _START_SECONDS = 300
-_CHILD = "import json, sys; sys.path[:] = json.loads(input()); from {} import serve; serve()"
+_CHILD = f"""
+import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)  # first: the parent ends the run
+import json, sys; sys.path[:] = json.loads(input())
+from {__name__} import serve; serve()
+"""
 
 
 class _ChildLostError(Exception):
@@ -45,7 +50,7 @@ class IsolatedRunner:
         self._child: Any = None
 
     def _start(self) -> None:
-        command = [sys.executable, "-c", _CHILD.format(__name__)]
+        command = [sys.executable, "-c", _CHILD]
         self._child = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
@@ -118,10 +123,17 @@ class IsolatedRunner:
                 child.stdin.close()
 
 
+def _exit_with(parent: int) -> None:
+    """A parent that is killed cannot end a kernel that hangs."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
 def serve() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what a kernel prints must not reach the parent as a reply
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the run
+    threading.Thread(target=_exit_with, args=(os.getppid(),), daemon=True).start()
 
     def send(**message: Any) -> None:
         print("\n" + json.dumps({"placeops": message}), file=replies, flush=True)

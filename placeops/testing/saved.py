@@ -55,6 +55,15 @@ def save_case(case: SavedCase, folder: str | os.PathLike[str]) -> Path:
     return path
 
 
+def _restored(key: str, array: Any, name: str) -> Any:
+    """Someone may have saved the arrays again, so their bits are not taken on trust."""
+    dtype = as_dtype(name)
+    carrier = np.dtype(np.uint16) if is_bfloat16(dtype) else dtype
+    if as_dtype(array.dtype) != carrier:
+        raise ValueError(f"{key} is stored as {array.dtype.name}, but 'about' says {name}")
+    return array.astype(carrier, copy=False).view(dtype)
+
+
 def load_case(path: str | os.PathLike[str]) -> SavedCase:
     try:
         with open(path, "rb") as file:
@@ -62,10 +71,11 @@ def load_case(path: str | os.PathLike[str]) -> SavedCase:
                 raise ValueError("it is not an .npz file")
             file.seek(0)
             with np.load(file, allow_pickle=False) as stored:
-                about = json.loads(str(stored["about"]))
+                about = json.loads(str(stored["about"]).removeprefix("\ufeff"))
                 require_format(path, about, FORMAT_VERSION)
                 arrays = {
-                    key: stored[key].view(as_dtype(dtype)) for key, dtype in about["dtypes"].items()
+                    key: _restored(key, stored[key], dtype)
+                    for key, dtype in about["dtypes"].items()
                 }
         fields = [str(about[key]) for key in ("id", "place", "variant", "kind")]
         name, attrs = about["op"], dict(about["attrs"])
