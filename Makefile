@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
 
-.PHONY: demo test test-peers test-seeds lint docs bench
+.PHONY: demo test test-peers test-seeds stress lint docs bench
 
 demo: $(VENV)/has-package
 	$(BIN)/placeops demo
@@ -18,6 +18,9 @@ test-peers: $(VENV)/has-test $(VENV)/has-peers
 
 test-seeds: $(VENV)/has-test
 	$(PYTEST) -m seeds $(ARGS)
+
+stress: $(VENV)/has-test
+	$(BIN)/python -m tests.stress $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check

@@ -30,7 +30,7 @@ def memory(options, names):
         place = places.enter(name)
         shapes = options.shapes // _STAGES // (1 if place in ("cpu", "gpu") else 5)
         calls = distinct_calls(place)
-        sizes = [soak(place, calls, shapes, _REPEATS).resident_bytes for _ in range(_STAGES)]
+        sizes = [soak(place, calls, shapes, _REPEATS) for _ in range(_STAGES)]
         print(
             f"{name}: {shapes * _STAGES * _REPEATS:,} calls over {shapes * _STAGES:,} shapes; "
             f"resident MiB after each tenth: {' '.join(f'{size / _MIB:.1f}' for size in sizes)}",

@@ -1,10 +1,7 @@
 """Many calls over many distinct shapes, while watching the memory of the process."""
 
-import gc
 import os
-import sys
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,15 +12,8 @@ from .cases import call_of, forward_call, pick_kernel
 _MOST_ELEMENTS = 6000
 
 
-class Usage(NamedTuple):
-    resident_bytes: int
-    python_blocks: int
-
-
-def usage():
-    gc.collect()
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
-    return Usage(pages * os.sysconf("SC_PAGE_SIZE"), sys.getallocatedblocks())
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def distinct_calls(place, dtypes=None):
@@ -43,7 +33,7 @@ def distinct_calls(place, dtypes=None):
 
 
 def soak(place, calls, shapes, repeats):
-    """Run the next `shapes` calls, each `repeats` times, and return the usage after them."""
+    """Run the next `shapes` calls, each `repeats` times. Returns the resident size then."""
     for _ in range(shapes):
         sample = next(calls)
         on_host = [sample.inputs.get(name) for name in sample.op.input_names]
@@ -52,4 +42,4 @@ def soak(place, calls, shapes, repeats):
         for _ in range(repeats - 1):
             run_op(sample.op.name, *on_place, **sample.attrs)
     synchronize(place)
-    return usage()
+    return resident_bytes()

@@ -1,6 +1,7 @@
 """Changes one thing in a valid call. The result may still be valid; the op's schema decides."""
 
 import math
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -19,13 +20,13 @@ from placeops.registry import (
 
 _DTYPES = (*FLOAT_DTYPES, *COMPLEX_DTYPES, "bool", "int8", "int32", "int64", "uint64")
 _DTYPES += ("longdouble", "U3", "datetime64[s]", "V2")
-_HUGE_INTEGERS = (2**40, 2**62, 2**63 - 1)
-_ODD_INTEGERS = (-(2**31), -(2**63), 2**63, 2**64, 10**400, np.int8(-128), np.uint8(255))
+_ODD_INTEGERS = (2**40, 2**62, 2**63 - 1, 2**63, 2**64, 10**400, -(2**31), -(2**63))
+_ODD_INTEGERS += (np.int8(-128), np.uint8(255))
 _ODD_FLOATS = (0, -0.0, -1, 5e-324, 1e-40, 1e-30, math.inf, -math.inf, math.nan, 10**400)
-_HUGE_FLOATS = (1e30, 1e39, 1e308)
+_ODD_FLOATS += (1e30, 1e39, 1e308, np.float16(0.5))
 _NEVER_ALLOWED = ("?", b"1", 1j, {}, {1: 2}, [[1]], [1.5], [None], np.ones((2, 2)), ..., len)
-_NO_ANSWER_WHEN_HUGE = ("power_iters", "eps")
-"""spectral_norm's: years of work, and vectors that underflow. Only a maximum can refuse those."""
+_END_OF_RANGE = {"epsilon": 1e38, "eps": 1, "power_iters": 5}
+"""Beyond these a call leaves the range that docs/ops.md gives its op, or takes years."""
 
 
 def _with_input(sample, name, value):
@@ -92,23 +93,27 @@ def wild_index(sample, rng):
     return wrong_size(sample, rng)
 
 
-def _may_be_huge(attr):
-    return attr.name not in _NO_ANSWER_WHEN_HUGE or attr.maximum is not None
+def _extreme(attr, values, rng):
+    """One that is in the op's range, or that the schema must refuse."""
+    end = _END_OF_RANGE.get(attr.name, math.inf)
+    most = getattr(attr, "maximum", None) or (
+        2**63 - 1 if isinstance(attr, IntAttr) else sys.float_info.max
+    )
+    while True:
+        value = one_of(rng, *values)
+        if not end < (value.item() if isinstance(value, np.generic) else value) <= most:
+            return value
 
 
 def _integer(attr, rng):
-    huge = _HUGE_INTEGERS if _may_be_huge(attr) else ()
-    extreme = rng.random() < 0.4
-    return one_of(rng, *huge, *_ODD_INTEGERS) if extreme else int(rng.integers(-4, 6))
+    return _extreme(attr, _ODD_INTEGERS, rng) if rng.random() < 0.4 else int(rng.integers(-4, 6))
 
 
 def _value_of(attr, rank, rng):
     if isinstance(attr, IntAttr):
         return _integer(attr, rng)
     if isinstance(attr, FloatAttr):
-        return one_of(
-            rng, *_ODD_FLOATS, *(_HUGE_FLOATS if _may_be_huge(attr) else ()), np.float16(2)
-        )
+        return _extreme(attr, _ODD_FLOATS, rng)
     if isinstance(attr, BoolAttr):
         return one_of(rng, True, False, np.True_, 1)
     if isinstance(attr, ChoiceAttr):

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux over
 MIB = 2**20
 LIMIT = """
 import resource, numpy as np, placeops, pytest
-from tests.stress import places, soak, workload
+from tests.stress import places, workload
 place = places.enter({name!r})
 workload.check_all(place, 0)
 def leave_room(size):

@@ -1,0 +1,104 @@
+"""Ctrl-C in the middle of a check."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import placeops
+from tests.support import ROOT, run_python
+
+STALLING = """
+import os, sys, time, placeops
+from tests.support import BoxBackend
+placeops.register_backend(BoxBackend())
+def stall():
+    print("stalled", file=sys.stderr, flush=True)
+    time.sleep(900)
+placeops.register_kernel("mul", device="box", dtypes=["float32"])(lambda *_, **__: stall())
+if os.environ["MOMENT"] == "starting" and sys.argv[0] == "-c":
+    stall()
+"""
+
+
+@pytest.fixture
+def stalled_check(tmp_path):
+    """Starts a check in a process group of its own, as a shell does, and waits until it stalls."""
+    (tmp_path / "stalling.py").write_text(STALLING)
+    started = []
+
+    def start(moment, *options):
+        command = [sys.executable, "-m", "placeops", "check", "--import", "stalling.py"]
+        check = subprocess.Popen(
+            [*command, "--place", "box", *options],
+            cwd=tmp_path,
+            env=os.environ | {"PYTHONPATH": str(ROOT), "MOMENT": moment},
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+        started.append(check)
+        assert check.stderr.readline() == "stalled\n"
+        return check
+
+    yield start
+    for check in started:
+        if not check.stderr.closed:
+            os.killpg(check.pid, signal.SIGKILL)
+            check.communicate()
+
+
+@pytest.mark.parametrize(
+    ("moment", "options"), [("starting", []), ("running", []), ("running", ["--in-process"])]
+)
+def test_ctrl_c_ends_the_command_and_its_child(stalled_check, moment, options):
+    check = stalled_check(moment, *options)
+    os.killpg(check.pid, signal.SIGINT)
+    # This returns only once no process holds the pipe.
+    assert check.communicate(timeout=120)[1] == "placeops: interrupted\n"
+    assert check.returncode == 130
+
+
+def test_the_child_does_not_outlive_a_killed_command(stalled_check):
+    check = stalled_check("running")
+    check.kill()
+    assert check.communicate(timeout=120)[1] == ""
+
+
+def test_no_interrupt_is_lost_and_the_place_works_afterwards(place_name):
+    code = f"""
+        import gc, random, signal, sys, placeops
+        from placeops.testing import check_backend
+        from tests.stress import places, workload
+        place = places.enter({place_name!r})
+        def check():
+            return check_backend(place, ["group_norm"], ["float32"], cases=["*/nchw"])
+        assert check().ok
+        lost = []
+        sys.unraisablehook = lambda event: lost.append(repr(event.object))
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        random.seed(0)
+        for _ in range(150):
+            count = len(lost)
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-4, 0.01))
+                while len(lost) == count:
+                    check()
+            except KeyboardInterrupt:
+                pass
+        assert check().ok and workload.check_all(place, 0)
+        print(lost)
+    """
+    assert run_python(code, timeout=900) == "[]"
+
+
+@pytest.mark.places("npu")
+def test_freeing_an_npu_tensor_runs_no_code_that_could_swallow_an_interrupt(place):
+    tensor, calls = placeops.npu.empty((3,), "float32"), []
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
+    del tensor
+    sys.setprofile(None)
+    assert calls == []
