@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from . import places
 from .properties import rerun_line, run_case
 
+_REPORT_EVERY = 5000
 _BLOCK = 50
 """Neighbouring cases share a place, since a change of the NPU's engine empties its pool."""
 
@@ -78,4 +79,6 @@ def run_cases(numbers, names, *, timeout=300, prepare=_nothing):
         elif outcome == "failed":
             tally.failures.append(f"{detail}\n  {rerun_line(number, name)}")
             print(f"\n{tally.failures[-1]}", flush=True)
+        if tally.outcomes.total() % _REPORT_EVERY == 0:
+            print(f"{tally.outcomes.total():,} cases, {len(tally.failures)} failed", flush=True)
     return tally

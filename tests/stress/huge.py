@@ -27,7 +27,7 @@ def _by_rows(op, *inputs, **attrs):
         parts = [x[rows] if x is not None and len(x) == ROWS else x for x in inputs]
         found = {name: x[rows] for name, x in outputs.items() if x is not None}
         assert_matches(Sample.of(op, *parts, **attrs), found)
-    print(f"  {op} {attrs or ''} is right", flush=True)
+    print(f"  {op}{attrs or ''} is right", flush=True)
     return {name: x for name, x in outputs.items() if x is not None and x.size < 2**31}
 
 
@@ -58,3 +58,10 @@ def run_huge():
         _by_rows("group_norm_grad", images, None, None, *saved, images, **attrs)
     _as_one_group(x, pattern)
     _by_rows("cos_sim", x, pattern[:1])
+    _by_rows("layer_norm_grad", x, None, None, *_by_rows("layer_norm", x).values(), x)
+    _by_rows("rms_norm_grad", x, None, *_by_rows("rms_norm", x).values(), x)
+    for op, attrs in (("softmax", {}), ("softmax", {"axis": 1}), ("gelu", {}), ("silu", {})):
+        _by_rows(op, images, **attrs)
+        _by_rows(f"{op}_grad", images, images, **attrs)
+    np.testing.assert_array_equal(run_op("embedding", [ROWS - 1], x), x[-1:])
+    print("  embedding is right")
