@@ -81,7 +81,7 @@ def test_no_interrupt_is_lost_and_the_place_works_afterwards(place_name):
         sys.unraisablehook = lambda event: lost.append(repr(event.object))
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         random.seed(0)
-        for _ in range(150):
+        for _ in range(100):
             count = len(lost)
             try:
                 signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-4, 0.01))

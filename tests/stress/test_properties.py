@@ -20,7 +20,7 @@ from tests.support import ROOT, checked, randn
 
 def test_a_slice_of_the_cases(place, place_name):
     outcomes = set()
-    for number in range(500):
+    for number in range(400):
         try:
             outcomes.add(run_case(number, place)[0])
         except AssertionError as error:

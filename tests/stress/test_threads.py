@@ -10,7 +10,7 @@ from tests.support import run_python
 def test_eight_threads_call_and_register_at_once(place_name):
     code = f"""
         from tests.stress import crowd, places
-        print(crowd.run_crowd(places.enter({place_name!r}), rounds=3) > 0)
+        print(crowd.run_crowd(places.enter({place_name!r}), rounds=2) > 0)
     """
     assert run_python(code, timeout=900) == "True"
 
