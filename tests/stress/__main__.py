@@ -4,6 +4,8 @@ import argparse
 import sys
 import time
 
+from placeops.registry.state import plan_cache
+
 from . import places
 from .campaign import run_cases
 from .crowd import THREADS, run_crowd
@@ -24,19 +26,21 @@ def properties(options, names):
 
 
 def memory(options, names):
-    """The first two stages fill the caches. The simulated places get a fifth of the calls."""
+    """The simulated places get a fifth of the calls."""
     flat = True
     for name in names:
         place = places.enter(name)
         shapes = options.shapes // _STAGES // (1 if place in ("cpu", "gpu") else 5)
         calls = distinct_calls(place)
+        filled = soak(place, calls, plan_cache.capacity, repeats=1)
         sizes = [soak(place, calls, shapes, _REPEATS) for _ in range(_STAGES)]
         print(
             f"{name}: {shapes * _STAGES * _REPEATS:,} calls over {shapes * _STAGES:,} shapes; "
-            f"resident MiB after each tenth: {' '.join(f'{size / _MIB:.1f}' for size in sizes)}",
+            f"resident MiB with full caches: {filled / _MIB:.1f}, "
+            f"after each tenth: {' '.join(f'{size / _MIB:.1f}' for size in sizes)}",
             flush=True,
         )
-        flat &= max(sizes[2:]) - sizes[1] < _ALLOWED_GROWTH
+        flat &= max(sizes) - filled < _ALLOWED_GROWTH
     return flat
 
 
