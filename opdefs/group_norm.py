@@ -182,6 +182,7 @@ _CASES = [
     invalid("groups_zero", "groups must be", x=normal(2, 4), groups=0),
     invalid("groups_not_divisor", "must divide", x=normal(2, 4, 3), groups=3),
     invalid("epsilon_negative", "epsilon must be", x=normal(2, 4), groups=2, epsilon=-2),
+    invalid("epsilon_beyond_float32", "epsilon must be", x=normal(2, 4), groups=2, epsilon=1e39),
     invalid("epsilon_nan", "epsilon must be", x=normal(2, 4), groups=2, epsilon=math.nan),
     invalid("layout_unknown", "data_layout must be", x=normal(2, 4), groups=2, data_layout="CHWN"),
     invalid("scale_for_other_layout", "scale must have shape", x=normal(2, 4, 6), scale=normal(4), groups=2, **_LAST),
@@ -229,7 +230,7 @@ register_op(
     ],
     attrs=[
         IntAttr("groups", "Divides C; a group is C/groups neighbouring channels.", minimum=1),
-        FloatAttr("epsilon", "Added to the variance.", default=1e-5, minimum=0),
+        FloatAttr("epsilon", "Added to the variance.", default=1e-5, minimum=0, maximum=1e38),
         ChoiceAttr(
             "data_layout",
             "Whether the channels are axis 1 or the last axis.",

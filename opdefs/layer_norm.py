@@ -88,6 +88,7 @@ _CASES = [
     empty("no_columns", x=normal(2, 3, 0), **_affine(0), epsilon=0),
     invalid("vector", "names axis 1", x=normal(4)),
     invalid("epsilon_negative", "epsilon must be", x=normal(2, 4), epsilon=-1),
+    invalid("epsilon_beyond_float32", "epsilon must be", x=normal(2, 4), epsilon=1e39),
     invalid("scale_for_last_axis", "scale must have shape", x=normal(2, 3, 4), scale=normal(4)),
     invalid("bias_transposed", "bias must have shape", x=normal(2, 3, 4), bias=normal(4, 3)),
 ]

@@ -83,6 +83,7 @@ _CASES = [
     empty("no_rows", x=normal(0, 4), scale=normal(4)),
     empty("no_columns", x=normal(2, 3, 0), scale=normal(0), epsilon=0.25),
     invalid("vector", "names axis 1", x=normal(4)),
+    invalid("epsilon_beyond_float32", "epsilon must be", x=normal(2, 4), epsilon=1e39),
     invalid("scale_for_last_axis", "scale must have shape", x=normal(2, 3, 4), scale=normal(4)),
 ]
 

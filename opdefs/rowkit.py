@@ -20,7 +20,7 @@ from placeops.registry import (
 from .casekit import normal, one_of, random_shape
 
 ATTRS = (
-    FloatAttr("epsilon", "Added under the root.", default=1e-5, minimum=0),
+    FloatAttr("epsilon", "Added under the root.", default=1e-5, minimum=0, maximum=1e38),
     AxisAttr("begin_norm_axis", "The first axis of a row.", of="x", default=1),
 )
 

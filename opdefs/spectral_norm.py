@@ -122,6 +122,8 @@ _CASES = [
     invalid("u_size", "u must have shape", weight=normal(3, 4), **_vectors(4, 4)),
     invalid("v_row", "v must have shape", weight=normal(3, 4), u=normal(3), v=normal(1, 4)),
     invalid("iterations_negative", "power_iters must be", weight=normal(3, 4), **_vectors(3, 4), power_iters=-1),
+    invalid("eps_huge", "eps must be", weight=normal(3, 4), **_vectors(3, 4), eps=1e30),
+    invalid("endless", "power_iters must be", weight=normal(3, 4), **_vectors(3, 4), power_iters=2**62),
     invalid("eps_negative", "eps must be", weight=normal(3, 4), **_vectors(3, 4), eps=-1e-3),
 ]
 
@@ -152,8 +154,14 @@ register_op(
     ],
     attrs=[
         AxisAttr("dim", "The axis that gives W's rows.", of="weight", default=0),
-        IntAttr("power_iters", "Rounds of v = Wᵀu, u = Wv, normalised.", default=1, minimum=0),
-        FloatAttr("eps", "Added to each norm.", default=1e-12, minimum=0),
+        IntAttr(
+            "power_iters",
+            "Rounds of v = Wᵀu, u = Wv, normalised.",
+            default=1,
+            minimum=0,
+            maximum=10_000,
+        ),
+        FloatAttr("eps", "Added to each norm.", default=1e-12, minimum=0, maximum=1),
     ],
     outputs=[
         Output("out", "Like weight.", aliases=["Out"]),

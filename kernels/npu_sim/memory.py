@@ -9,6 +9,7 @@ import weakref
 from collections import defaultdict, deque
 from typing import NamedTuple
 
+from placeops.kernels.common import ceil_div
 from placeops.registry import OutOfMemoryError
 
 from .engine import Buffer, Engine
@@ -34,7 +35,7 @@ class Block:
 def _size_class(size: int) -> int:
     """Rounded up by at most an eighth, so that nearby sizes share blocks."""
     step = max(_SMALLEST_BLOCK, 1 << max(size.bit_length() - 4, 0))
-    return max(step, -(-size // step) * step)
+    return max(step, ceil_div(size, step) * step)
 
 
 def _mebibytes(size: int) -> str:

@@ -11,7 +11,9 @@ from tests.support import FLOATS, both_ways
 
 
 @pytest.mark.parametrize("count", [1, 3])
-@pytest.mark.parametrize(("rows", "length"), [(1, 200_003), (3, 70_001), (1543, 131), (9001, 16)])
+@pytest.mark.parametrize(
+    ("rows", "length"), [(1, 200_003), (3, 70_001), (65, 9001), (1543, 131), (9001, 16)]
+)
 def test_rows_cut_over_threads(threads, count, rows, length):
     threads(count)
     both_ways("cpu", "layer_norm", [(rows, length), (length,), (length,)], "float32")

@@ -25,8 +25,8 @@ _ODD_INTEGERS += (np.int8(-128), np.uint8(255))
 _ODD_FLOATS = (0, -0.0, -1, 5e-324, 1e-40, 1e-30, math.inf, -math.inf, math.nan, 10**400)
 _ODD_FLOATS += (1e30, 1e39, 1e308, np.float16(0.5))
 _NEVER_ALLOWED = ("?", b"1", 1j, {}, {1: 2}, [[1]], [1.5], [None], np.ones((2, 2)), ..., len)
-_END_OF_RANGE = {"epsilon": 1e38, "eps": 1, "power_iters": 5}
-"""Beyond these a call leaves the range that docs/ops.md gives its op, or takes years."""
+_END_OF_RANGE = {"power_iters": 5}
+"""With a large eps, more rounds shrink u and v out of the range that docs/ops.md gives."""
 
 
 def _with_input(sample, name, value):

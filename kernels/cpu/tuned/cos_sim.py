@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from placeops.kernels.common import all_zeros
 from placeops.registry import Array, Context, Staged, TensorMeta
 
 from ..threads import affordable_tasks, task_count
 from .jit import In, Out, Sums, helper, inlined
 from .loops import AHEAD, BLOCK, accumulate, over_vectors, share
-from .memory import all_zeros, allocator
+from .memory import allocator
 from .pool import Tasks
 from .simd import largest, load, maximum, prefetch, read, rounded, skip, store, total, write, zeros
 

@@ -15,11 +15,12 @@ from placeops.registry import Array, TensorMeta
 from ..threads import task_count
 from .jit import In, Out, inlined
 from .loops import AHEAD, over_vectors, share
-from .memory import allocator
+from .memory import filling
 from .pool import Tasks
-from .simd import Vector, load, maximum, minimum, prefetch, store, where
+from .simd import Vector, constant, load, maximum, minimum, prefetch, store, where
 from .special import exp
 
+_FAR = constant(SATURATED, SATURATED)
 _COST = 8
 """An element takes about as long as streaming this many times its bytes."""
 
@@ -33,9 +34,11 @@ def logistic_tail(w: Vector) -> tuple[Vector, Vector]:
 
 
 class Gate:
-    """Decorates `tail(a)`, which gives F(-a) and F'(a)."""
+    """The kernels for one F. `function(a)` gives F(-a) and F'(a), which are 0 at `end(a)`."""
 
-    def __init__(self, function: Callable[[Vector], tuple[Vector, Vector]]) -> None:
+    def __init__(
+        self, function: Callable[[Vector], tuple[Vector, Vector]], end: Any = _FAR
+    ) -> None:
         tail = inlined(function)
 
         def named(part: Any) -> Any:
@@ -49,7 +52,7 @@ class Gate:
             prefetch(x, at + AHEAD)
             prefetch(out, at + AHEAD)
             values = load(x, at, count)
-            a = minimum(abs(values), SATURATED)
+            a = minimum(abs(values), end(values))
             store(out, at, count, maximum(values, 0) - a * tail(a)[0])
 
         @over_vectors
@@ -59,7 +62,7 @@ class Gate:
             prefetch(out_grad, at + AHEAD)
             prefetch(x_grad, at + AHEAD)
             values = load(x, at, count)
-            a = minimum(abs(values), SATURATED)
+            a = minimum(abs(values), end(values))
             lower, density = tail(a)
             slope = lower - a * density
             store(
@@ -80,12 +83,5 @@ class Gate:
 
 
 def elementwise(kernel: Tasks, x: TensorMeta) -> Callable[..., Array]:
-    launch = kernel.bind(x.dtype, task_count(_COST * x.size * x.dtype.itemsize))
-    new_out = allocator(x, x.dtype)
-
-    def run(*inputs: Array) -> Array:
-        out = new_out()
-        launch(*inputs, out)
-        return out
-
-    return run
+    tasks = task_count(_COST * x.size * x.dtype.itemsize)
+    return filling(x, kernel.bind(x.dtype, tasks))

@@ -2,12 +2,12 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from placeops.registry import Array, Context, DType, TensorMeta
+from placeops.registry import Array, DType, TensorMeta
 
 _CACHE_LINE = 64
 _WORTH_ALIGNING = 256 * 1024
@@ -36,15 +36,26 @@ def allocator(meta: TensorMeta | None, dtype: DType) -> Callable[[], Array]:
     return functools.partial(_aligned, meta.shape, meta.dtype, alignment)
 
 
-def add_up(sums: Array, axis: Any, outputs: Sequence[TensorMeta | None]) -> list[Array]:
-    """Add the tasks' float64 sums along `axis`, and round one row of that into each output."""
+def filling(meta: TensorMeta, launch: Callable[..., None]) -> Callable[..., Array]:
+    """The whole kernel, if `launch` takes the inputs and then the one output."""
+    new_out = allocator(meta, meta.dtype)
+
+    def run(*inputs: Array) -> Array:
+        out = new_out()
+        launch(*inputs, out)
+        return out
+
+    return run
+
+
+def as_outputs(totals: Iterable[Array], outputs: Sequence[TensorMeta | None]) -> list[Array]:
+    """Round each flat sum to its output's dtype, in that output's shape."""
     with np.errstate(all="ignore"):
-        pairs = zip(sums.sum(axis), outputs, strict=True)
-        return [meta and total.astype(meta.dtype).reshape(meta.shape) for total, meta in pairs]
+        pairs = zip(totals, outputs, strict=True)
+        return [m and total.astype(m.dtype, copy=False).reshape(m.shape) for total, m in pairs]
 
 
-def all_zeros(ctx: Context) -> Callable[..., Any]:
-    """The kernel for an empty input, whose every sum is 0."""
-    if isinstance(ctx.outputs, tuple):
-        return lambda *_: tuple(meta and np.zeros(meta.shape, meta.dtype) for meta in ctx.outputs)
-    return lambda *_: np.zeros(ctx.outputs.shape, ctx.outputs.dtype)
+def add_up(sums: Array, axis: Any, outputs: Sequence[TensorMeta | None]) -> list[Array]:
+    """Add the tasks' float64 sums along `axis`, which leaves a row for each output."""
+    with np.errstate(all="ignore"):
+        return as_outputs(sums.sum(axis), outputs)

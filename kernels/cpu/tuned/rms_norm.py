@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from placeops.kernels.common import all_zeros
 from placeops.opdefs.rowkit import matrix_shape
 from placeops.registry import Array, Context, Staged, TensorMeta, compute_dtype
 
 from ..threads import affordable_tasks, task_count
 from .jit import In, Out, Sums, WideIn, WideOut, helper
 from .loops import AHEAD, BLOCK, BLOCK_ROWS, add_to, flush, over_vectors, share
-from .memory import add_up, all_zeros, allocator
+from .memory import add_up, allocator
 from .normalise import shifted_sums
 from .pool import Tasks
 from .simd import load, prefetch, read, rounded, skip, store, total, zeros

@@ -329,7 +329,7 @@ def polynomial(single: Sequence[float], double: Sequence[float]) -> Any:
             return result
 
         # Two chains in x² halve the latency. The last steps, whose rounding counts, stay in one.
-        if len(terms) > 5:
+        if len(terms) > 7:
             square = multiply(builder, x, x)
             terms[2:] = [horner([horner(terms[k::2], square) for k in (2, 3)], x)]
         return horner(terms, x)

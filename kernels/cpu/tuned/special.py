@@ -5,7 +5,7 @@ import math
 from .jit import inlined
 from .simd import Vector, as_exponent, constant, maximum, polynomial
 
-_LOG2_E = math.log2(math.e)
+_LOG2_E, _LN4 = math.log2(math.e), math.log(4)
 _LOWEST = constant(-88, -709)
 """Here the biased exponent comes out as 0, and so does the result."""
 _ROUNDER = constant(1.5 * 2**23 + 127, 1.5 * 2**52 + 1023)
@@ -15,7 +15,7 @@ _LN2_HIGH = constant(0.693359375, 0.6931471803691238)
 _LN2_LOW = constant(math.log(2) - 0.693359375, 1.9082149292705877e-10)
 
 # fmt: off
-_EXP = polynomial(  # for |r| <= ln 2 / 2, within 8e-9 and 2e-17
+_EXP_TERMS = (  # for |r| <= ln 2 / 2, within 8e-9 and 2e-17
     [1, 1, 0.4999999955280513, 0.16666577311709246, 0.04166685335446945, 0.008363141750902515,
      0.0013901286665174996],
     [1, 1, 0.5000000000000001, 0.16666666666666644, 0.04166666666662434, 0.008333333333356183,
@@ -36,6 +36,11 @@ _MILLS = polynomial(  # in (K - a) / (K + a): for a <= 14 within 5e-8, and a <= 
      1.0211073972744965e-08, 7.181986844884897e-09, -2.0139456333600803e-09],
 )
 # fmt: on
+_EXP = polynomial(*_EXP_TERMS)
+_EXP_OF_MINUS_HALF = polynomial(*([c / (-2) ** k for k, c in enumerate(x)] for x in _EXP_TERMS))
+
+BELL_END = constant(math.sqrt(2 * 88), math.sqrt(2 * 709))
+"""Where `bell` has come down to 0."""
 
 
 @inlined
@@ -48,7 +53,15 @@ def exp(x: Vector) -> Vector:
 
 
 @inlined
+def bell(a: Vector) -> Vector:
+    """exp(-a² / 2) for |a| <= BELL_END. a² is rounded anyway, so ln 2 needs only one part."""
+    square = a * a
+    shifted = square * (-_LOG2_E / 2) + _ROUNDER(a)
+    return _EXP_OF_MINUS_HALF(square + (shifted - _ROUNDER(a)) * _LN4) * as_exponent(shifted)
+
+
+@inlined
 def scaled_normal_tail(a: Vector) -> Vector:
-    """Φ(-a) exp(a² / 2) for a >= 0, as far as exp(-a² / 2) is not 0."""
+    """Φ(-a) exp(a² / 2) for 0 <= a <= BELL_END."""
     t = 1 / (_KNEE(a) + a)
     return _MILLS((_KNEE(a) - a) * t) * t

@@ -3,19 +3,10 @@ from typing import Any
 
 import cupy as cp
 
+from placeops.kernels.common import all_zeros, ceil_div
 from placeops.registry import Array, Context, TensorMeta, compute_dtype
 
-from .launch import (
-    WARP,
-    Launch,
-    blocks_to_fill,
-    ceil_div,
-    new,
-    power_of_two,
-    staged_on_device,
-    vectorised,
-    zeros,
-)
+from .launch import WARP, Launch, blocks_to_fill, new, power_of_two, staged_on_device, vectorised
 from .sources import Instance
 from .walks import FEWEST_LOADS, THREADS
 
@@ -36,7 +27,7 @@ def _teams(x: TensorMeta, y: TensorMeta, width: int) -> tuple[int, dict[str, int
 @staged_on_device
 def cos_sim(ctx: Context, x: TensorMeta, y: TensorMeta) -> Callable[..., Any]:
     if x.size == 0:
-        return zeros(ctx)
+        return all_zeros(ctx, cp)
 
     def plan(width: int) -> Callable[..., Any]:
         blocks, scalars = _teams(x, y, width)
@@ -49,7 +40,7 @@ def cos_sim(ctx: Context, x: TensorMeta, y: TensorMeta) -> Callable[..., Any]:
 @staged_on_device
 def cos_sim_grad(ctx: Context, x: TensorMeta, y: TensorMeta, *_: TensorMeta) -> Callable[..., Any]:
     if x.size == 0:
-        return zeros(ctx)
+        return all_zeros(ctx, cp)
     length, real = x.size // x.shape[0], compute_dtype(x.dtype)
 
     def plan(width: int) -> Callable[..., Any]:

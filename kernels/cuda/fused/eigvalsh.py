@@ -1,11 +1,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import cupy as cp
+
+from placeops.kernels.common import all_zeros, ceil_div
 from placeops.registry import Array, Context, TensorMeta
 
 from ..blas import gemm
 from ..solver import eigh
-from .launch import WARP, Launch, ceil_div, new, staged_on_device, zeros
+from .launch import WARP, Launch, new, staged_on_device
 from .sources import MATRIX_WIDTHS, Instance
 
 
@@ -22,7 +25,7 @@ def _for_small(name: str, matrices: TensorMeta, **scalars: Any) -> Launch | None
 @staged_on_device
 def eigvalsh(ctx: Context, x: TensorMeta, *, uplo: str, is_test: bool) -> Callable[..., Any]:
     if x.size == 0:
-        return zeros(ctx)
+        return all_zeros(ctx, cp)
     solve = _for_small("solve", x, lower=uplo == "L")
     if solve is None:
         return lambda x: eigh(x, uplo, with_vectors=ctx.outputs.eigenvectors is not None)
@@ -40,7 +43,7 @@ def eigvalsh_grad(
     ctx: Context, eigenvectors: TensorMeta, *_: TensorMeta, **attrs: Any
 ) -> Callable[..., Any]:
     if eigenvectors.size == 0:
-        return zeros(ctx)
+        return all_zeros(ctx, cp)
     gradient = _for_small("gradient", eigenvectors)
     if gradient is None:
         return lambda vectors, grad: gemm(vectors * grad[..., None, :], vectors, adjoint_b=True)

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+import cupy as cp
+
+from placeops.kernels.common import all_zeros, ceil_div
 from placeops.opdefs.gatekit import SATURATED
 from placeops.registry import Context
 
-from .launch import Launch, ceil_div, vectorised, zeros
+from .launch import Launch, vectorised
 from .sources import Instance
 from .walks import THREADS
 
@@ -15,7 +18,7 @@ def plan_gate(ctx: Context, kernel: str, **scalars: float) -> Callable[..., Any]
     """A function of x for the op, or of x and out_grad for its gradient."""
     x = ctx.outputs
     if x.size == 0:
-        return zeros(ctx)
+        return all_zeros(ctx, cp)
 
     def plan(width: int) -> Callable[..., Any]:
         code, blocks = Instance("gate.cu", x.dtype.name, width), ceil_div(x.size // width, THREADS)

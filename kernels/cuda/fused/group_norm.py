@@ -3,18 +3,10 @@ from typing import Any
 
 import cupy as cp
 
+from placeops.kernels.common import all_zeros, ceil_div
 from placeops.registry import Array, Context, TensorMeta, compute_dtype
 
-from .launch import (
-    WARP,
-    Launch,
-    ceil_div,
-    new,
-    power_of_two,
-    staged_on_device,
-    vectorised,
-    zeros,
-)
+from .launch import WARP, Launch, new, power_of_two, staged_on_device, vectorised
 from .sources import Instance
 from .walks import FEWEST_LOADS, MOST_LOADS, THREADS, band_columns, is_wide, parts_for, threads_for
 
@@ -63,7 +55,7 @@ def group_norm(
     data_layout: str,
 ) -> Callable[..., Any]:
     if x.size == 0:
-        return zeros(ctx)
+        return all_zeros(ctx, cp)
     shape, real, dtype = _Geometry(x, groups, data_layout), compute_dtype(x.dtype), x.dtype.name
     affine = {"scale_is_wide": is_wide(scale, x), "bias_is_wide": is_wide(bias, x)}
 
@@ -127,7 +119,7 @@ def group_norm_grad(
     data_layout: str,
 ) -> Callable[..., Any]:
     if x.size == 0:
-        return zeros(ctx)
+        return all_zeros(ctx, cp)
     shape, real, dtype = _Geometry(x, groups, data_layout), compute_dtype(x.dtype), x.dtype.name
     wide, bias_is_wide = {"scale_is_wide": is_wide(scale, x)}, is_wide(bias, x)
     runs = shape.samples * shape.channels

@@ -18,10 +18,6 @@ _MAX_BLOCKS = 2**20
 _NULL = np.uintp(0)
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def power_of_two(at_least: int, low: int, high: int) -> int:
     """The smallest power of two that reaches `at_least`, kept between `low` and `high`."""
     return max(low, min(high, 1 << max(at_least - 1, 0).bit_length()))
@@ -99,13 +95,6 @@ class Launch:
 
 def new(meta: TensorMeta | None) -> Array:
     return None if meta is None else cp.empty(meta.shape, meta.dtype)
-
-
-def zeros(ctx: Context) -> Callable[..., Any]:
-    """The kernel for an empty input, whose every sum is 0."""
-    if isinstance(ctx.outputs, tuple):
-        return lambda *_: tuple(meta and cp.zeros(meta.shape, meta.dtype) for meta in ctx.outputs)
-    return lambda *_: cp.zeros(ctx.outputs.shape, ctx.outputs.dtype)
 
 
 def staged_on_device(stage: Callable[..., Callable[..., Any]]) -> Staged:

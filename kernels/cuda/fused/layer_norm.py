@@ -1,9 +1,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import cupy as cp
+
+from placeops.kernels.common import all_zeros
 from placeops.registry import Context, TensorMeta
 
-from .launch import staged_on_device, zeros
+from .launch import staged_on_device
 from .row_norm import plan_forward, plan_gradient
 from .walks import is_wide
 
@@ -19,7 +22,7 @@ def layer_norm(
     begin_norm_axis: int,
 ) -> Callable[..., Any]:
     if x.size == 0:
-        return zeros(ctx)
+        return all_zeros(ctx, cp)
     affine = {"scale_is_wide": is_wide(scale, x), "bias_is_wide": is_wide(bias, x)}
     return plan_forward(ctx, "layer_norm", x, begin_norm_axis, 3, **affine, epsilon=epsilon)
 

@@ -5,10 +5,11 @@ from typing import Any
 
 import cupy as cp
 
+from placeops.kernels.common import all_zeros, ceil_div
 from placeops.opdefs.rowkit import matrix_shape
 from placeops.registry import Array, Context, TensorMeta, compute_dtype
 
-from .launch import WARP, Launch, ceil_div, new, vectorised, zeros
+from .launch import WARP, Launch, new, vectorised
 from .sources import Instance
 from .walks import THREADS, band_columns, is_wide, over_rows, parts_for
 
@@ -25,7 +26,9 @@ def plan_forward(
         code = Instance("row_norm.cu", x.dtype.name, width)
         return over_rows(code, kernel, rows, length, **scalars).making(ctx)
 
-    return vectorised(plan, x, length, streamed=tuple(range(inputs))) if rows else zeros(ctx)
+    return (
+        vectorised(plan, x, length, streamed=tuple(range(inputs))) if rows else all_zeros(ctx, cp)
+    )
 
 
 def plan_gradient(
@@ -38,7 +41,7 @@ def plan_gradient(
 ) -> Callable[..., Any]:
     """A function of x, y_grad, scale, and either mean and variance or None and inv_rms."""
     if x.size == 0:
-        return zeros(ctx)
+        return all_zeros(ctx, cp)
     (rows, length), real = matrix_shape(x, begin_norm_axis), compute_dtype(x.dtype)
     wide, has_sums = {"scale_is_wide": is_wide(scale, x)}, any(ctx.outputs[1:])
 

@@ -2,9 +2,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import cupy as cp
+
+from placeops.kernels.common import all_zeros, ceil_div
 from placeops.registry import Context, TensorMeta
 
-from .launch import Launch, ceil_div, staged_on_device, vectorised, zeros
+from .launch import Launch, staged_on_device, vectorised
 from .sources import Instance
 from .walks import FEWEST_LOADS, band_columns, over_rows, threads_for
 
@@ -12,7 +15,7 @@ from .walks import FEWEST_LOADS, band_columns, over_rows, threads_for
 def _plan(ctx: Context, direction: str, inputs: int, axis: int) -> Callable[..., Any]:
     x = ctx.outputs
     if x.size == 0:
-        return zeros(ctx)
+        return all_zeros(ctx, cp)
     outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
 
     def plan(width: int) -> Callable[..., Any]:

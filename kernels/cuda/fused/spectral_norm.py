@@ -4,19 +4,10 @@ from typing import Any
 
 import cupy as cp
 
+from placeops.kernels.common import all_zeros, ceil_div
 from placeops.registry import Array, Context, TensorMeta
 
-from .launch import (
-    WARP,
-    Launch,
-    blocks_to_fill,
-    ceil_div,
-    new,
-    power_of_two,
-    staged_on_device,
-    vectorised,
-    zeros,
-)
+from .launch import WARP, Launch, blocks_to_fill, new, power_of_two, staged_on_device, vectorised
 from .sources import Instance
 
 _PRODUCT_THREADS, _WRITE_THREADS = 512, 256
@@ -114,7 +105,7 @@ def spectral_norm_grad(
     ctx: Context, weight: TensorMeta, *_: TensorMeta, dim: int, power_iters: int, eps: float
 ) -> Callable[..., Any]:
     if weight.size == 0:
-        return zeros(ctx)
+        return all_zeros(ctx, cp)
     matrix = _Matrix(weight, dim)
 
     def plan(width: int) -> Callable[..., Any]:

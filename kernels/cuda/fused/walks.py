@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from placeops.kernels.common import ceil_div
 from placeops.registry import TensorMeta
 
-from .launch import WARP, Launch, blocks_to_fill, ceil_div, power_of_two
+from .launch import WARP, Launch, blocks_to_fill, power_of_two
 from .sources import Instance
 
 THREADS = 256

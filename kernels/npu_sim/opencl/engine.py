@@ -9,6 +9,7 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
+from placeops.kernels.common import ceil_div
 from placeops.registry import BackendUnavailableError, TensorMeta, reason_of, require_host_memory
 
 from ..engine import Buffer, Program
@@ -63,7 +64,7 @@ class OpenClEngine:
 
     def launcher(self, name: str, items: int, *scalars: Any) -> Callable[..., None]:
         """A kernel's parameters are its buffers, `items`, and `scalars`, which are NumPy values."""
-        kernel, size = self._kernels[name], (-(-items // _GROUP_SIZE) * _GROUP_SIZE,)
+        kernel, size = self._kernels[name], (ceil_div(items, _GROUP_SIZE) * _GROUP_SIZE,)
         packed = [value.tobytes() for value in (np.int64(items), *scalars)]
 
         if name not in self._typed:  # or pyopencl tries each possible type in turn, at every launch

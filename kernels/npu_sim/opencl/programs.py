@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import float32, int32, int64
 
+from placeops.kernels.common import ceil_div
 from placeops.kernels.composite.array_primitives import require_indices
 from placeops.registry import Shape, TensorMeta, require
 
@@ -60,10 +61,6 @@ def _kind(meta: TensorMeta) -> Any:
     return int32(_KINDS.index(meta.dtype.name))
 
 
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def _strides(shape: Shape, rank: int) -> list[int]:
     """In elements, for a tensor broadcast to this rank."""
     own = [0 if size == 1 else math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape)]
@@ -97,7 +94,7 @@ def _elementwise(
     if op == "transpose":
         strides = [[strides[0][axis] for axis in attrs["perm"]]]
     (length, *steps), *rows = _merged_axes(out.shape, *strides, *[[0] * out.ndim] * (3 - len(read)))
-    stretches = _ceil_div(length, _STRETCH)
+    stretches = ceil_div(length, _STRETCH)
     kinds = [*map(_kind, read), *[0] * (3 - len(read)), _kind(out)]
     with np.errstate(over="ignore"):
         value = float32(attrs.get("value", 0))
@@ -132,7 +129,7 @@ def _reduce(engine: Any, op: str, x: TensorMeta, axes: Shape) -> Program:
         chunk = _TERMS_PER_LANE * (_LANES if inner == 1 else 1)
         count = float(max(size, 1))
         while True:
-            parts = max(_ceil_div(size, chunk), 1)
+            parts = max(ceil_div(size, chunk), 1)
             # A mean divides at each level, so that no partial result outgrows the terms.
             divisor = 1 if op != "reduce_mean" else chunk if parts > 1 else count
             count /= divisor
@@ -151,7 +148,7 @@ def _reduce(engine: Any, op: str, x: TensorMeta, axes: Shape) -> Program:
             *map(int64, (size, inner, parts, chunk)),
             float32(divisor),
         )
-        launch = engine.launcher("reduce", outer * parts * _ceil_div(inner, _LANES), *scalars)
+        launch = engine.launcher("reduce", outer * parts * ceil_div(inner, _LANES), *scalars)
         launches.append((launch, 4 * outer * parts * inner))
 
     def program(allocate: Any, source: Buffer, out: Buffer) -> None:
@@ -201,7 +198,7 @@ def _matmul(
     def packer(operand: TensorMeta, width: int, lines: int, terms_last: bool) -> tuple[Any, int]:
         axes = _merged_axes(batch, _strides(operand.shape, out.ndim)[:-2])
         strides = (terms, 1) if terms_last else (1, lines)
-        panels = math.prod(batch) * _ceil_div(lines, width)
+        panels = math.prod(batch) * ceil_div(lines, width)
         scalars = (
             _kind(operand),
             int32(width),
@@ -209,12 +206,12 @@ def _matmul(
             *_as_long8(axes, 2),
         )
         return engine.launcher(
-            "pack", panels * _ceil_div(terms, _PACKED_TERMS), *scalars
+            "pack", panels * ceil_div(terms, _PACKED_TERMS), *scalars
         ), 4 * panels * width * terms
 
     pack_x, x_bytes = packer(x, _TILE_ROWS, rows, not transpose_x)
     pack_y, y_bytes = packer(y, _LANES, columns, transpose_y)
-    tiles = math.prod(batch) * _ceil_div(rows, _TILE_ROWS) * _ceil_div(columns, _LANES)
+    tiles = math.prod(batch) * ceil_div(rows, _TILE_ROWS) * ceil_div(columns, _LANES)
     multiply = engine.launcher("multiply", tiles, _kind(out), *map(int64, (rows, columns, terms)))
 
     def program(allocate: Any, x: Buffer, y: Buffer, out: Buffer) -> None:

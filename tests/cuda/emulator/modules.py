@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import tempfile
+from collections import deque
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,7 +16,7 @@ import numpy as np
 HERE = Path(__file__).parent
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1"]
 
-settings = SimpleNamespace(reversed=False, sanitize=False, launches=[])
+settings = SimpleNamespace(reversed=False, sanitize=False, launches=deque(maxlen=100))
 
 
 def build(source, *extra):

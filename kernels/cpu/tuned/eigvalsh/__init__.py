@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.linalg import _umath_linalg
 
+from placeops.kernels.common import all_zeros, ceil_div
 from placeops.registry import Array, Context, Staged, TensorMeta, real_dtype
 
 from ...reference import eigvalsh as plain
 from ...threads import task_count
-from ..memory import all_zeros, allocator
+from ..memory import allocator
 from ..simd import LANES
 from .gradient import compose
 from .lanes import solve
@@ -51,7 +52,7 @@ def eigvalsh(ctx: Context, x: TensorMeta, *, uplo: str, is_test: bool) -> Callab
     batch = x.size // (n * n)
     if not _lanes_pay(batch, n, ctx.outputs.eigenvectors is not None):
         return _with_lapack(ctx, x, uplo, is_test)
-    tasks = min(task_count(x.size * x.dtype.itemsize * (24 + n)), -(-batch // LANES))
+    tasks = min(task_count(x.size * x.dtype.itemsize * (24 + n)), ceil_div(batch, LANES))
     launch = solve.bind(x.dtype, tasks, n, uplo == "L")
     new_values = allocator(TensorMeta(x.shape[:-1], real_dtype(x.dtype)), x.dtype)
     new_vectors = allocator(ctx.outputs.eigenvectors, x.dtype)

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from placeops.kernels.common import all_zeros
 from placeops.registry import Array, Context, Staged, TensorMeta, compute_dtype
 
-from ...threads import affordable_tasks
-from ..memory import add_up, all_zeros, allocator
+from ...threads import affordable_tasks, task_count
+from ..loops import BLOCK_ROWS
+from ..memory import add_up, allocator, as_outputs
 from ..simd import LANES
-from . import columns, runs
+from . import columns, few_rows, runs
 from .schedule import bind_passes, schedule
 
 _WIDEST_FOLDED_ROW = 1024
@@ -50,7 +52,8 @@ def _expand(vector: Array, absent: float, layout: _Layout, x: TensorMeta) -> Arr
     wide = compute_dtype(x.dtype)
     if vector is None:
         return np.full(layout.channels * layout.repeats, absent, wide)
-    return vector.astype(wide).repeat(layout.repeats)
+    vector = vector.astype(wide, copy=False)
+    return vector if layout.repeats == 1 else vector.repeat(layout.repeats)
 
 
 @Staged
@@ -84,6 +87,27 @@ def group_norm(
     return run
 
 
+def _few_rows_grad(
+    ctx: Context, meta: TensorMeta, layout: _Layout, tasks: int, epsilon: float
+) -> Callable[..., Any]:
+    rows, wide = meta.shape[0], compute_dtype(meta.dtype)
+    sum_rows = few_rows.backward.bind(meta.dtype, min(tasks, rows), False, epsilon)
+    write_columns = few_rows.backward.bind(meta.dtype, tasks, True, epsilon)
+    new_x_grad = allocator(ctx.outputs.x_grad, meta.dtype)
+
+    def run(
+        x: Array, scale: Array, bias: Array, mean: Array, variance: Array, y_grad: Array
+    ) -> Any:
+        x_grad, sums = new_x_grad(), [np.empty(layout.channels, wide) for _ in range(2)]
+        arrays = x, y_grad, _expand(scale, 1, layout, meta), mean, variance, x_grad, *sums
+        lines = np.empty(rows * few_rows.LINE, wide)
+        sum_rows(*arrays, lines)
+        write_columns(*arrays, lines)
+        return x_grad, *as_outputs(sums, ctx.outputs[1:])
+
+    return run
+
+
 @Staged
 def group_norm_grad(
     ctx: Context, x: TensorMeta, *_: Any, groups: int, epsilon: float, data_layout: str
@@ -92,6 +116,8 @@ def group_norm_grad(
         return all_zeros(ctx)
     meta, layout = x, _layout(x, groups, data_layout)
     work = 3 * x.size * x.dtype.itemsize
+    if groups == 1 and x.size == x.shape[0] * layout.channels and x.shape[0] <= BLOCK_ROWS:
+        return _few_rows_grad(ctx, x, layout, task_count(work), epsilon)
     wide, by_lanes = compute_dtype(x.dtype), layout.loops is runs and layout.step == 1
     sums_bytes = 2 * (8 + by_lanes * wide.itemsize) * layout.channels * layout.repeats
     tasks, parts = schedule(layout.units, work, most=affordable_tasks(work, sums_bytes))

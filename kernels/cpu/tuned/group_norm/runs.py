@@ -107,9 +107,7 @@ def _add_terms(
 
 
 @inlined
-def _sum_lanes(
-    x: In, y_grad: In, start: int, stop: int, mean: Any, rstd: Any, scale: WideIn
-) -> Any:
+def sum_lanes(x: In, y_grad: In, start: int, stop: int, mean: Any, rstd: Any, scale: WideIn) -> Any:
     """Σe, Σg and Σge."""
     e = g = ge = 0.0
     while start < stop:
@@ -149,7 +147,7 @@ def _sum_spans(
 
 
 @over_vectors
-def _finish_lanes(
+def finish_lanes(
     at: int,
     count: int,
     _: None,
@@ -211,7 +209,7 @@ def backward(
             e = gather(partials, unit, parts, width, 0)
             g, ge = gather(partials, unit, parts, width, 1), gather(partials, unit, parts, width, 2)
         elif span == 1:
-            e, g, ge = _sum_lanes(run, dy, start, stop, mean, rstd, scales)
+            e, g, ge = sum_lanes(run, dy, start, stop, mean, rstd, scales)
         else:
             e, g, ge = _sum_spans(run, dy, start, stop, span, mean, rstd, scales, per_span)
         if not writes:
@@ -222,7 +220,7 @@ def backward(
         if span == 1:
             group = mean, rstd, rounded(offset, x), line
             affine = skip(fresh, base), skip(fresh, scale.size + base)
-            _finish_lanes(start, stop, None, run, dy, out, scales, group, affine)
+            finish_lanes(start, stop, None, run, dy, out, scales, group, affine)
             if unit == last - 1 or unit == due:
                 flush(0, 2 * scale.size, None, fresh, own)
                 due += BLOCK_ROWS * groups

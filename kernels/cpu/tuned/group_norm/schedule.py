@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from placeops.kernels.common import ceil_div
 from placeops.registry import DType
 
 from ...threads import task_count
@@ -21,7 +22,7 @@ def schedule(units: int, work_bytes: int, most: int = sys.maxsize) -> tuple[int,
     wanted = min(task_count(work_bytes), most)
     if units >= wanted:
         return wanted, 1
-    parts = -(-wanted // units)
+    parts = ceil_div(wanted, units)
     return units * parts, parts
 
 

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable
 
+from placeops.kernels.common import all_zeros, ceil_div
 from placeops.registry import Array, Context, Staged, TensorMeta
 
 from ...threads import task_count
-from ..memory import all_zeros, allocator
+from ..memory import filling
 from ..pool import Tasks
 from . import columns, rows
 
@@ -25,16 +26,9 @@ def _plan(
     else:
         outer = math.prod(meta.shape[:axis])
         width = columns.tile_width(outer, inner, tasks)
-        tasks = min(tasks, outer * -(-inner // width))
+        tasks = min(tasks, outer * ceil_div(inner, width))
         launch = down_columns.bind(meta.dtype, tasks, length, inner, width)
-    new_out = allocator(meta, meta.dtype)
-
-    def run(*inputs: Array) -> Array:
-        out = new_out()
-        launch(*inputs, out)
-        return out
-
-    return run
+    return filling(meta, launch)
 
 
 @Staged

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from placeops.kernels.common import ceil_div
 from placeops.registry import Array, Context, Staged, TensorMeta, compute_dtype
 
 from ...reference import spectral_norm as scaled
@@ -35,7 +36,7 @@ def _iteration(weight: TensorMeta, dim: int, power_iters: int, eps: float) -> Ca
         cached = _BLOCK_BYTES // (height * dtype.itemsize) if iterates else _WIDEST_BLOCK
         block = max(_NARROWEST_BLOCK, min(cached, _WIDEST_BLOCK, width // tasks) // LANES * LANES)
         block = min(block, inner)
-        tasks = min(tasks, width // inner * -(-inner // block))
+        tasks = min(tasks, width // inner * ceil_div(inner, block))
         sweep = passes.sweep_blocks.bind(dtype, tasks, inner, block, iterates)
     settle, nothing = passes.settle.bind(dtype, 1, iterates, eps), np.empty(0, dtype)
 

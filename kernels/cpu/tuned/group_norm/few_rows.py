@@ -1,0 +1,56 @@
+"""The gradient of a few rows that are each one group, with scale and bias as long as a row.
+
+Sums for each task would outweigh such an input. So a first pass cuts the work by rows, and a
+second by columns, where each task finishes its own part of scale_grad and bias_grad.
+"""
+
+from __future__ import annotations
+
+import math
+
+from ..jit import In, Out, WideIn, WideOut
+from ..loops import BLOCK, share
+from ..normalise import gradient_line
+from ..pool import Tasks
+from ..simd import rounded, skip
+from .runs import finish_lanes, sum_lanes
+
+LINE = 4
+"""The numbers that the first pass leaves for each row."""
+
+
+@Tasks
+def backward(
+    task: int,
+    tasks: int,
+    writes: bool,
+    epsilon: float,
+    x: In,
+    y_grad: In,
+    scale: WideIn,
+    means: WideIn,
+    variances: WideIn,
+    x_grad: Out,
+    scale_grad: WideOut,
+    bias_grad: WideOut,
+    lines: WideOut,
+) -> None:
+    length = scale.size
+    first, last = share(length if writes else means.size, task, tasks)
+    if not writes:
+        for k in range(first, last):
+            row, dy, own = skip(x, k * length), skip(y_grad, k * length), skip(lines, LINE * k)
+            own[0] = 1 / math.sqrt(variances[k] + epsilon)
+            e, g, ge = sum_lanes(row, dy, 0, length, means[k], own[0], scale)
+            offset, line = gradient_line(x, length, e, g, ge)
+            own[1], own[2], own[3] = rounded(offset, x), line[0], line[1]
+        return
+    for start in range(first, last, BLOCK):
+        stop = min(start + BLOCK, last)
+        for at in range(start, stop):
+            scale_grad[at] = bias_grad[at] = 0
+        for k in range(means.size):
+            row, dy, own = skip(x, k * length), skip(y_grad, k * length), skip(lines, LINE * k)
+            out = skip(x_grad, k * length) if x_grad.size else x_grad
+            group = means[k], own[0], own[1], (own[2], own[3])
+            finish_lanes(start, stop, None, row, dy, out, scale, group, (scale_grad, bias_grad))
