@@ -9,7 +9,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import placeops
-from placeops.registry import backends, dispatch, open_place, ops, parse_place, state, table
+from placeops.registry import backends, dispatch, ops, state, table
+from placeops.registry.backends import open_place, parse_place
 from tests.cuda import emulator
 
 PEERS = ("torch", "paddle", "onnx", "onnxruntime")

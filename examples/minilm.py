@@ -139,8 +139,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("give a query and at least one sentence")
     try:
         scores = to_numpy(Encoder(options.place, options.model).scores(options.sentences))[1:, 0]
-    except (OSError, PlaceopsError) as error:
-        parser.exit(2, f"{error}\n")
+    except (OSError, ValueError, PlaceopsError) as error:
+        parser.exit(2, f"Cannot run {options.model} on {options.place}: {error}\n")
     print(options.sentences[0])
     for k in np.argsort(-scores):
         print(f"{scores[k]:7.3f}  {options.sentences[k + 1]}")

@@ -1,4 +1,4 @@
-"""The built-in ops. Importing this package registers them.
+"""The built-in ops. Importing this package registers them; only `casekit` is public.
 
 Each file defines the op that it is named for. The `*kit` files hold what several of them share.
 """

@@ -94,11 +94,9 @@ def random_size(rng: Any, most: int) -> int:
     if rng.random() < 0.02:
         return 0
     size = int((most + 1) ** rng.random())
-    return (
-        min(most, max(1, 2 ** size.bit_length() + int(rng.integers(-1, 2))))
-        if rng.random() < 0.3
-        else size
-    )
+    if rng.random() < 0.3:
+        return min(most, max(1, (1 << size.bit_length()) + int(rng.integers(-1, 2))))
+    return size
 
 
 def random_shape(rng: Any, rank: int, most_elements: int) -> tuple[int, ...]:

@@ -202,11 +202,9 @@ _GRAD_CASES = [
 
 
 def _fuzz(rng: Any) -> dict[str, Any]:
-    batch, groups, layout = (
-        random_size(rng, 4),
-        1 + random_size(rng, 7),
-        one_of(rng, "NCHW", "NHWC"),
-    )
+    batch = random_size(rng, 4)
+    groups = 1 + random_size(rng, 7)
+    layout = one_of(rng, "NCHW", "NHWC")
     channels, spatial = groups * random_size(rng, 20), random_shape(rng, rng.integers(4), 600)
     shape = (batch, channels, *spatial) if layout == "NCHW" else (batch, *spatial, channels)
     affine = {name: recipe for name, recipe in _affine(channels).items() if rng.random() < 0.7}

@@ -53,10 +53,8 @@ def matrix_shape(x: Array, begin_norm_axis: int) -> Shape:
 
 
 def fuzz_rows(rng: Any, *vectors: str) -> dict[str, Any]:
-    leading, row = (
-        random_shape(rng, rng.integers(1, 3), 60),
-        random_shape(rng, rng.integers(1, 3), 1200),
-    )
+    leading = random_shape(rng, rng.integers(1, 3), 60)
+    row = random_shape(rng, rng.integers(1, 3), 1200)
     shapes = {name: one_of(rng, row, (product(row),)) for name in vectors if rng.random() < 0.7}
     return {
         "x": normal(*leading, *row, mean=one_of(rng, 0, 1, -100), std=one_of(rng, 1, 0.1, 30)),

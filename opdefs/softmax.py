@@ -53,10 +53,9 @@ def _grad_error_scale(call: SimpleNamespace) -> dict[str, Array]:
     mean = sum_error_scale(call.out * call.out_grad, call.axis, keepdims=True)
     shares = np.abs(call.out)
     # A share may be subnormal, and a device that reads it as 0 loses all of it.
-    for precision in (np.finfo(np.float32), np.finfo(np.float64)):
-        shares = np.where(
-            np.abs(call.out) < precision.tiny, np.abs(call.out) / precision.eps, shares
-        )
+    for limits in (np.finfo(np.float32), np.finfo(np.float64)):
+        subnormal = (np.abs(call.out) < limits.tiny) & (call.out == call.out.astype(limits.dtype))
+        shares = np.where(subnormal, np.abs(call.out) / limits.eps, shares)
     return {"x_grad": shares * (np.abs(call.out_grad) + mean)}
 
 

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .registry import Array, Observer, Place, TensorMeta, observe, synchronize
+from .registry import Array, Place, TensorMeta, synchronize
+from .registry.observers import Observer, observe
 
 __all__ = ["Event", "Trace", "trace"]
 
@@ -41,17 +42,17 @@ def _shapes(metas: Iterable[TensorMeta]) -> str:
 class Trace(Observer):
     """`events` holds the outermost events in order. Printing it gives a table of all."""
 
+    events: list[Event]
+
     def __init__(self) -> None:
-        self.events: list[Event] = []
+        self.events = []
         self._began, self._thread = time.perf_counter(), threading.get_native_id()
         self._siblings = self.events
 
     def on_call(self, plan: Any, inputs: tuple[Array, ...], proceed: Callable[[], Any]) -> Any:
-        place, given, made = (
-            plan.ctx.place,
-            filter(None, plan.call.inputs),
-            filter(None, plan.outputs),
-        )
+        place = plan.ctx.place
+        given = filter(None, plan.call.inputs)
+        made = filter(None, plan.outputs)
         event = Event(plan.call.op.name, str(place), tuple(given), tuple(made), plan.kernel.name)
         event.fallback_from = None if place == plan.place else str(plan.place)
         return self._record(event, place, proceed)

@@ -20,11 +20,8 @@ from .autodiff import vjp
 from .backends import (
     Backend,
     Place,
-    broken_plugins,
     get_backend,
     list_devices,
-    open_place,
-    parse_place,
     register_backend,
     synchronize,
 )
@@ -67,13 +64,13 @@ from .meta import (
     Shape,
     TensorMeta,
     broadcast_shapes,
+    is_integer,
     product,
     require_rank,
     require_shape,
     shapes_agree,
     sizes_agree,
 )
-from .observers import Observer, observe
 from .ops import get_op, list_ops, register_op
 from .plan import Context, Staged
 from .preview import check_call, explain, infer_shape
@@ -115,7 +112,6 @@ __all__ = [
     "Kernel",
     "KernelError",
     "NotFoundError",
-    "Observer",
     "OpDef",
     "OutOfMemoryError",
     "Output",
@@ -128,7 +124,6 @@ __all__ = [
     "TensorMeta",
     "as_dtype",
     "broadcast_shapes",
-    "broken_plugins",
     "check_call",
     "compute_dtype",
     "delay_fork",
@@ -141,13 +136,11 @@ __all__ = [
     "infer_shape",
     "is_bfloat16",
     "is_inexact",
+    "is_integer",
     "list_devices",
     "list_kernels",
     "list_ops",
     "listed",
-    "observe",
-    "open_place",
-    "parse_place",
     "place_of",
     "product",
     "real_dtype",

@@ -81,12 +81,19 @@ def as_array(name: str, value: Any) -> Array:
 
 
 def _numbers_in(name: str, value: Any) -> NDArray[Any]:
+    is_lazy = False
     try:
-        numbers = np.array(None if _hides_a_mask(value) else value)
+        is_lazy = _holds(value, "__dask_graph__")
+        numbers = np.array(None if is_lazy or _holds(value, "mask") else value)
         if numbers.dtype == object and all(type(each) in (int, float) for each in numbers.flat):
             numbers = numbers.astype(np.float64)  # integers beyond 64 bits
     except (OverflowError, RuntimeError, TypeError, ValueError):
         numbers = np.array(None)
+    require(
+        not is_lazy,
+        f"{name} is a list of Dask collections, and would be loaded whole.\n"
+        "Join them with dask.array.stack, and use placeops.interop.dask.run_op.",
+    )
     require(
         numbers.dtype.kind in "biu" or is_inexact(numbers.dtype),
         f"{name} must be a nested list of numbers with rows of equal length, got {brief(value)}.",
@@ -94,10 +101,10 @@ def _numbers_in(name: str, value: Any) -> NDArray[Any]:
     return numbers
 
 
-def _hides_a_mask(value: Any) -> bool:
+def _holds(value: Any, attribute: str) -> bool:
     if isinstance(value, list | tuple):
-        return any(_hides_a_mask(each) for each in value if not isinstance(each, int | float))
-    return hasattr(value, "mask")
+        return any(_holds(each, attribute) for each in value if not isinstance(each, int | float))
+    return hasattr(type(value), attribute)
 
 
 def _natural_dtype(numbers: NDArray[Any]) -> DType:

@@ -18,6 +18,11 @@ _INT64_MAX = 2**63 - 1
 class Attr(ABC):
     """One attribute of an op. It is required without a default, and may be None if that is one."""
 
+    name: str
+    doc: str
+    default: Any
+    aliases: tuple[str, ...]
+
     def __init__(
         self, name: str, doc: str = "", *, default: Any = REQUIRED, aliases: Sequence[str] = ()
     ) -> None:

@@ -69,15 +69,23 @@ class Backend(ABC):
         """Register my kernels. Runs once, before they are looked up; imports nothing heavy."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Place:
-    """One device of a back end. It prints as the string that names it."""
+    """One device of a back end. It prints as the string that names it, and equals that string."""
 
     device: str
     index: int = 0
 
     def __str__(self) -> str:
         return f"{self.device}:{self.index}" if self.index else self.device
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Place):
+            return self.device == other.device and self.index == other.index
+        return str(self) == other if isinstance(other, str) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(str(self))
 
 
 HOST = Place("cpu")

@@ -1,8 +1,9 @@
 """What an op says about testing itself: its cases, and how its results are judged."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from .dtypes import DType
 from .meta import Array
@@ -13,12 +14,14 @@ Recipe: TypeAlias = Callable[[Any, DType], Array]
 CASE_KINDS = ("ordinary", "ragged", "hard", "empty", "invalid")
 
 
-class Case(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Case:
     """A named call. An input is a recipe, a nested list, or an array that keeps its dtype."""
 
     name: str
     kind: str
     arguments: Mapping[str, Any]
+    _: KW_ONLY
     dtypes: tuple[str, ...] | None = None
     error: str = ""
     """For an invalid case: words that the error message must hold."""
@@ -26,13 +29,14 @@ class Case(NamedTuple):
     """Whether the grad op gets this case too."""
 
     def only(self, *dtypes: str) -> "Case":
-        return self._replace(dtypes=dtypes)
+        return replace(self, dtypes=dtypes)
 
     def forward_only(self) -> "Case":
-        return self._replace(inherited=False)
+        return replace(self, inherited=False)
 
 
-class Accuracy(NamedTuple):
+@dataclass(frozen=True)
+class Accuracy:
     """How a checker judges an op. Each hook gets the call, with a field for each of its
     attributes, float64 inputs and exact outputs (for a grad op, the forward outputs too).
 
@@ -49,6 +53,9 @@ class Accuracy(NamedTuple):
     """
 
     error_scale: Callable[[SimpleNamespace], Mapping[str, Array]] | None = None
-    unique_form: Mapping[str, Callable[[SimpleNamespace, Array], Array]] = {}
-    bounds: Mapping[str, tuple[float, float]] = {}
+    _: KW_ONLY
+    unique_form: Mapping[str, Callable[[SimpleNamespace, Array], Array]] = field(
+        default_factory=dict
+    )
+    bounds: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     exact_specials: bool = False

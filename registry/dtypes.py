@@ -1,7 +1,8 @@
 """Element types, and the rules that tie a tensor's dtype to the dtype that keys its op."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -56,7 +57,8 @@ def real_dtype(dtype: DType) -> DType:
     return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
 
 
-class DTypeRule(NamedTuple):
+@dataclass(frozen=True)
+class DTypeRule:
     """The dtypes a tensor may have, given the key dtype. Lists and outputs take the first."""
 
     doc: str

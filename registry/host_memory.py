@@ -37,7 +37,8 @@ def _room_in_cgroups(below: int) -> Iterator[int]:
                 if (limit := int((folder / limit_file).read_text())) < below:
                     stat = _figures(folder / "memory.stat")
                     file_cache = stat[f"{prefix}active_file"] + stat[f"{prefix}inactive_file"]
-                    yield max(limit - int((folder / usage_file).read_text()) + file_cache, 0)
+                    reclaimable = file_cache + stat.get("slab_reclaimable", 0)
+                    yield max(limit - int((folder / usage_file).read_text()) + reclaimable, 0)
 
 
 def available_bytes() -> int | None:

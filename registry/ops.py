@@ -16,7 +16,7 @@ from .schema import Gradient, Input, OpDef, Output
 from .split import Split
 from .state import lock
 
-RESERVED_WORDS = ("place", "outputs", "variant", "fallback", "stream", "into", "ctx")
+RESERVED_WORDS = ("place", "places", "outputs", "variant", "fallback", "stream", "into", "ctx")
 
 _ops: dict[str, OpDef] = {}
 
@@ -122,7 +122,10 @@ def _check_schema(op: OpDef) -> None:
     for word in (op.name, *op.aliases):
         require(word not in _ops, f"an op named {word!r} is already registered.")
     for word in (*op.keywords, *op.output_names):
-        require(word not in RESERVED_WORDS, f"{word!r} is reserved for the options of run_op.")
+        require(
+            word not in RESERVED_WORDS,
+            f"{word!r} is reserved for an option of run_op or its relatives.",
+        )
     _require_distinct("names", names)
     _require_distinct("keywords", (w for each in parameters for w in (each.name, *each.aliases)))
     _require_distinct("case names", (case.name for case in op.cases))

@@ -17,7 +17,10 @@ from .table import missing_primitives
 def check_call(
     op: OpDef, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Inferred, list[Array]]:
-    """Check a call as `run_op` would. Returns it with an array, TensorMeta or None per input."""
+    """Check a call as `run_op` would. Returns it with an array, TensorMeta or None per input.
+
+    The checked call has canonical `attrs`, and TensorMeta or None in `inputs` and `outputs`.
+    """
     with blame(op):
         return _check(op, args, kwargs)[:2]
 

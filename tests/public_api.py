@@ -9,14 +9,32 @@ from pathlib import Path
 
 import placeops
 from placeops.cli import build_parser
+from placeops.kernels.npu_sim.memory import MemoryInfo
 from placeops.opdefs import FAMILIES, PRIMITIVES
 from placeops.registry import REQUIRED
+from placeops.testing.live import Shadow
+from placeops.testing.pytest_params import PytestCase
 
 RECORD = Path(__file__).with_suffix(".txt")
 MODULES = ("", ".registry", ".opdefs.casekit", ".testing", ".tracing", ".npu", ".interop.dask")
 TORCH = ".interop.torch"
-INTERNAL = ("NpuTensor(", "NpuTensor.block", "NpuTensor.device", "NpuTensor.meta", "Stream(")
-"""Only the device makes these objects, and only it looks inside."""
+INTERNAL = {
+    "Context": ["("],
+    "Kernel": ["(", ".function", ".load"],
+    "NpuTensor": ["(", ".block", ".device", ".meta"],
+    "OpDef": ["(", ".key_position", ".keywords"],
+    "PytestCase": ["(", ".job", ".runner"],
+    "Report": [".grid"],
+    "Result": [".job"],
+    "Sample": ["(", ".canonical", ".oracle", ".widened", ".without"],
+    "Shadow": ["(", ".on_"],
+    "Stream": ["("],
+    "Trace": ["(", ".on_"],
+}
+"""Constructors and members that only placeops itself may use."""
+_UNNAMED = ("object", "Observer", "Slot")
+RETURNED = (MemoryInfo, PytestCase, Shadow)
+"""Classes with no public name, whose objects users get."""
 
 
 class _Text(str):
@@ -43,7 +61,7 @@ def plain(default):
 
 def members(name, cls):
     own = [base for base in cls.__mro__ if base.__module__.startswith("placeops")]
-    bases = ", ".join(base.__name__ for base in cls.__bases__ if base is not object)
+    bases = ", ".join(base.__name__ for base in cls.__bases__ if base.__name__ not in _UNNAMED)
     yield f"{name}: class({bases})"
     if issubclass(cls, tuple) or any("__init__" in vars(base) for base in own):
         yield name + signature(cls)
@@ -105,7 +123,9 @@ def ops():
 
 
 def without_torch():
-    shown = (line for line in names(MODULES) if not any(f".{x}" in line for x in INTERNAL))
+    hidden = [f".{cls}{member}" for cls, members in INTERNAL.items() for member in members]
+    returned = (line for cls in RETURNED for line in members(f"returned.{cls.__name__}", cls))
+    shown = (line for line in (*names(MODULES), *returned) if not any(x in line for x in hidden))
     return [*shown, *flags(build_parser()), *ops()]
 
 

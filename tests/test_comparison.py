@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import placeops
-from placeops.testing import Expectation, Sample, assert_matches, build_sample
+from placeops.testing import Sample, assert_matches
+from placeops.testing.compare import Expectation
 from placeops.testing.differences import FiniteDifferences
+from placeops.testing.samples import build_sample
 from tests.support import OPS, randn
 
 

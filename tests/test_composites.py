@@ -13,7 +13,7 @@ from placeops import (
     run_op,
 )
 from placeops.registry import table
-from placeops.testing import build_sample, cases_for
+from placeops.testing.samples import build_sample, cases_for
 from tests.support import OPS, Boxed, randn
 
 COMPOSITES = [op for op in OPS if op != "eigvalsh"]

@@ -85,6 +85,6 @@ placeops.register_backend(BoxBackend())
         sys.importing = threading.Event()
         threading.Thread(target=__import__, args=["vendor"]).start()
         sys.importing.wait()
-        print(placeops.list_devices()[-1], placeops.registry.broken_plugins())
+        print(placeops.list_devices()[-1], placeops.registry.backends.broken_plugins())
     """
     assert run_python(code, timeout=60, PYTHONPATH=plug_in(tmp_path, source)) == "box {}"

@@ -71,6 +71,5 @@ class ArrayPrimitives:
         return x.max(axes, keepdims=keep_dims)
 
     def matmul(self, x: Array, y: Array, *, transpose_x: bool, transpose_y: bool) -> Array:
-        return (x.swapaxes(-1, -2) if transpose_x else x) @ (
-            y.swapaxes(-1, -2) if transpose_y else y
-        )
+        left = x.swapaxes(-1, -2) if transpose_x else x
+        return left @ (y.swapaxes(-1, -2) if transpose_y else y)

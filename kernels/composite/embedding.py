@@ -11,7 +11,9 @@ class _Lookup:
         try:
             return ctx.run_op("gather", weight, x)
         except InvalidArgumentError as error:
-            raise InvalidArgumentError(f"embedding: x holds a bad id.\n{error}") from error
+            raise InvalidArgumentError(
+                f"embedding: an id is out of range for {weight.shape[0]} rows.\n{error}"
+            ) from error
 
 
 embedding = _Lookup()

@@ -5,9 +5,7 @@ import os
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-import numpy as np
-
-from placeops.registry import forget_plans, require
+from placeops.registry import forget_plans, is_integer, require
 
 MAX_THREADS = 1024
 _TASKS_PER_THREAD = 4
@@ -36,9 +34,7 @@ def set_num_threads(count: int) -> None:
     """Limit the threads of the tuned CPU kernels, for the whole process."""
     global _thread_count
     require(
-        isinstance(count, int | np.integer)
-        and not isinstance(count, bool)
-        and 1 <= count <= MAX_THREADS,
+        is_integer(count) and 1 <= count <= MAX_THREADS,
         f"the number of threads must be an integer from 1 to {MAX_THREADS}, got {count!r}.",
     )
     _thread_count = int(count)

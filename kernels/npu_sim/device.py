@@ -14,6 +14,7 @@ from placeops.registry import (
     TensorMeta,
     delay_fork,
     forget_plans,
+    is_integer,
     reason_of,
     require,
 )
@@ -113,8 +114,7 @@ def configure(*, engine: str | None = None, capacity: int | None = None) -> None
     """
     global _device
     require(
-        capacity is None
-        or (isinstance(capacity, int) and not isinstance(capacity, bool) and capacity > 0),
+        capacity is None or (is_integer(capacity) and capacity > 0),
         f"the NPU's capacity must be a positive number of bytes, got {capacity!r}.",
     )
     if engine is not None:

@@ -47,10 +47,8 @@ def _infer_cast(x: TensorMeta, *, dtype: str) -> TensorMeta:
 
 def _infer_reshape(x: TensorMeta, *, shape: Shape) -> Shape:
     require(shape.count(-1) <= 1, f"only one size can be -1, got {shape}.")
-    rest, problem = (
-        product([size for size in shape if size != -1]),
-        f"{x.shape} does not fit {shape}.",
-    )
+    rest = product([size for size in shape if size != -1])
+    problem = f"{x.shape} does not fit {shape}."
     if -1 not in shape:
         require(sizes_agree(x.size, rest), problem)
         return shape

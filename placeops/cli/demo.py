@@ -10,7 +10,8 @@ from rich.console import Console
 from rich.text import Text
 
 import placeops
-from placeops.testing import Expectation, Sample
+from placeops.testing import Sample
+from placeops.testing.compare import Expectation
 
 from .info import survey
 from .tables import table

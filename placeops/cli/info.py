@@ -9,7 +9,8 @@ from rich.console import Console
 from rich.text import Text
 
 import placeops
-from placeops.registry import Place, broken_plugins, get_backend, open_place
+from placeops.registry import Place, get_backend
+from placeops.registry.backends import broken_plugins, open_place
 
 from .tables import table
 

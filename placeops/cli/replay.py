@@ -26,8 +26,8 @@ def run(options: argparse.Namespace, console: Console) -> int:
     console.print(f"{sample.op.name}({', '.join([*tensors, *attrs])})", soft_wrap=True)
     result = replay(
         options.file,
-        options.place,
-        options.variant,
+        place=options.place,
+        variant=options.variant,
         imports=options.imports,
         isolate=not options.in_process,
         timeout=options.timeout,

@@ -1,15 +1,15 @@
-"""`check_backend`: every kernel of a place on every case, and the same as pytest parameters."""
+"""`check_backend`: every kernel of a place on every case, and `replay` of a saved one."""
 
 import contextlib
 import os
 import threading
-import unittest
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from placeops.registry import Place, open_place, parse_place, require
+from placeops.registry import Place, require
+from placeops.registry.backends import open_place, parse_place
+from placeops.registry.meta import is_integer
 
 from .files import read_known_failures
 from .imports import import_modules
@@ -53,7 +53,7 @@ def check_backend(
     imports: Sequence[str] = (),
     isolate: bool = False,
     timeout: float = 300,
-    progress: Callable[[list[Job]], Iterable[Job]] = iter,
+    progress: Callable[[list[Any]], Iterable[Any]] = iter,
 ) -> Report:
     """Check every kernel variant of a place.
 
@@ -67,12 +67,10 @@ def check_backend(
         imports: Modules or .py files that register back ends or ops.
         isolate: Run kernels in a child process, which may crash or take `timeout` seconds over a
             call. It knows only entry points and `imports`, not what this process has registered.
-        progress: Wraps the list of jobs, as a progress bar does.
+        progress: Wraps the list of jobs, which are opaque, as a progress bar does.
     """
     for name, value in (("seed", seed), ("fuzz", fuzz)):
-        require(
-            isinstance(value, int) and value >= 0, f"{name} must be an integer >= 0, got {value!r}."
-        )
+        require(is_integer(value) and value >= 0, f"{name} must be an integer >= 0, got {value!r}.")
     if save_to is not None:
         nearest = next(
             each for each in (Path(save_to), *Path(save_to).absolute().parents) if each.exists()
@@ -81,15 +79,13 @@ def check_backend(
             nearest.is_dir() and os.access(nearest, os.W_OK), f"cannot write a folder at {save_to}."
         )
     runner = _runner(place, imports, isolate, timeout)
-    known, scope, target = (
-        read_known_failures(known_failures),
-        Scope(place, ops, dtypes),
-        parse_place(place),
-    )
+    known = read_known_failures(known_failures)
+    scope = Scope(place, ops, dtypes)
+    target = parse_place(place)
     report = Report(str(target), open_place(target), complete=complete)
     report.missing = scope.missing() if cases is None else []
     with contextlib.closing(runner):
-        for job in progress(scope.jobs(cases, seed=seed, fuzz=fuzz)):
+        for job in progress(scope.jobs(cases, seed=int(seed), fuzz=int(fuzz))):
             result = runner.run(job)
             if result.status == "failed" and any(matches(job, pattern) for pattern in known):
                 result.status = "known"
@@ -105,9 +101,9 @@ def check_backend(
 
 def replay(
     path: PathLike,
+    *,
     place: str | Place | None = None,
     variant: str | None = None,
-    *,
     imports: Sequence[str] = (),
     isolate: bool = False,
     timeout: float = 300,
@@ -122,41 +118,3 @@ def replay(
     )
     with contextlib.closing(runner):
         return runner.run(job, os.fspath(path))
-
-
-@dataclass(frozen=True)
-class PytestCase:
-    runner: Runner
-    job: Job
-
-    def check(self) -> None:
-        __tracebackhide__ = True
-        result = self.runner.run(self.job)
-        if result.status == "unsupported":
-            raise unittest.SkipTest("the kernel does not support this case")
-        if result.status == "failed":
-            raise AssertionError(str(result))
-
-
-def pytest_cases(
-    place: str | Place,
-    ops: Sequence[str] | None = None,
-    dtypes: Sequence[Any] | None = None,
-    *,
-    known_failures: PathLike | None = None,
-) -> list[Any]:
-    """Parameters for a test that calls `case.check()`. A known failure is an expected one."""
-    import pytest
-
-    runner, known = Runner(str(parse_place(place))), read_known_failures(known_failures)
-    jobs = Scope(place, ops, dtypes).jobs()
-    require(jobs, f"{place} has no kernel to check.")
-
-    def marks(job: Job) -> list[Any]:
-        # Only an exact id promises that this very case fails.
-        listed = (pattern for pattern in known if matches(job, pattern))
-        return [
-            pytest.mark.xfail(reason=f"listed as {each}", strict=each == job.id) for each in listed
-        ]
-
-    return [pytest.param(PytestCase(runner, job), id=job.id, marks=marks(job)) for job in jobs]

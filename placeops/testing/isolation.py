@@ -17,7 +17,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import IO, Any
 
-from placeops.registry import BackendUnavailableError, PlaceopsError, open_place, parse_place
+from placeops.registry import BackendUnavailableError, PlaceopsError
+from placeops.registry.backends import open_place, parse_place
 
 from .imports import import_modules
 from .jobs import Job

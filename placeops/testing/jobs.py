@@ -14,9 +14,9 @@ from placeops.registry import (
     get_op,
     list_kernels,
     list_ops,
-    parse_place,
     unknown_name,
 )
+from placeops.registry.backends import parse_place
 
 from .fuzz import random_case
 from .samples import cases_for

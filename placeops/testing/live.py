@@ -10,15 +10,14 @@ from placeops.opdefs.casekit import normal
 from placeops.registry import (
     Array,
     NotFoundError,
-    Observer,
     Place,
     PlaceopsError,
     get_op,
-    observe,
     place_of,
     require,
     to_numpy,
 )
+from placeops.registry.observers import Observer, observe
 
 from .compare import Expectation, require_within_limits
 from .differences import FiniteDifferences
@@ -27,7 +26,12 @@ from .samples import Sample, gradient_sample, round_to
 
 
 def assert_parity(
-    op: str, /, *inputs: Any, places: Sequence[str | Place], **arguments: Any
+    op: str,
+    /,
+    *inputs: Any,
+    places: Sequence[str | Place],
+    variant: str | None = None,
+    **arguments: Any,
 ) -> None:
     """Assert that each place's result is within the derived limits of the float64 reference."""
     __tracebackhide__ = True
@@ -36,7 +40,7 @@ def assert_parity(
     sample = Sample.of(op, *inputs, **arguments)
     expectation, findings = Expectation(sample), []
     for place in places:
-        deviations = expectation.deviations(sample.run(place=place))
+        deviations = expectation.deviations(sample.run(place=place, variant=variant))
         findings += [
             f"{sample.op.name} on {place}: {each}" for each in deviations if each.ratio > 1
         ]
@@ -85,9 +89,11 @@ class DivergenceError(PlaceopsError, AssertionError):
 class Shadow(Observer):
     """`checked` counts the calls compared, and `skipped` names ops that have no reference."""
 
+    checked: int
+    skipped: set[str]
+
     def __init__(self) -> None:
-        self.checked = 0
-        self.skipped: set[str] = set()
+        self.checked, self.skipped = 0, set()
         self._within: list[str] = []
 
     def on_call(self, plan: Any, inputs: tuple[Array, ...], proceed: Callable[[], Any]) -> Any:

@@ -96,13 +96,9 @@ class Report:
             (len(self.fixed), "known failures now pass"),
         ]
         parts += [f"{count} {label}" for count, label in extras if count]
-        verdict = (
-            "ok"
-            if self.ok
-            else "NOT OK"
-            if self.checked_something or self.failures
-            else "NOT OK, no kernel passed a case"
-        )
+        verdict = "ok" if self.ok else "NOT OK"
+        if not (self.checked_something or self.failures):
+            verdict += ", no kernel passed a case"
         return f"{self.place}: {verdict}; {', '.join(parts)}"
 
     def __str__(self) -> str:

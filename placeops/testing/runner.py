@@ -4,7 +4,8 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from placeops.registry import get_op, observe, reason_of
+from placeops.registry import get_op, reason_of
+from placeops.registry.observers import observe
 
 from .jobs import Job
 from .report import Result

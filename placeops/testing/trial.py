@@ -11,17 +11,16 @@ import numpy as np
 from placeops.registry import (
     Array,
     InvalidArgumentError,
-    Observer,
     check_call,
     list_kernels,
     listed,
-    observe,
-    parse_place,
     reason_of,
     run_op,
     to_numpy,
     to_place,
 )
+from placeops.registry.backends import parse_place
+from placeops.registry.observers import Observer, observe
 
 from .compare import Deviation, Expectation
 from .differences import FiniteDifferences

@@ -10,7 +10,8 @@ import pytest
 import placeops
 from placeops import Input, InvalidArgumentError, Output, register_kernel
 from placeops.opdefs.casekit import normal, ordinary
-from placeops.testing import build_sample, check_backend, load_json, replay, save_html, save_json
+from placeops.testing import check_backend, load_json, replay, save_html, save_json
+from placeops.testing.samples import build_sample
 from placeops.testing.saved import SavedCase, load_case, save_case
 from tests.support import ROOT, Boxed
 

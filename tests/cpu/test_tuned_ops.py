@@ -12,7 +12,8 @@ import pytest
 import placeops
 from placeops import run_op
 from placeops.kernels.cpu.tuned import eigvalsh, spectral_norm
-from placeops.testing import assert_matches, build_sample, cases_for
+from placeops.testing import assert_matches
+from placeops.testing.samples import build_sample, cases_for
 from tests.support import FLOATS, OPS, both_ways, checked, randn
 
 COUNTS = pytest.mark.parametrize("count", [1, 2, 7])

@@ -10,8 +10,9 @@ import numpy as np
 import placeops
 from placeops import run_op, to_numpy, to_place
 from placeops.registry import get_backend
-from placeops.testing import Sample, assert_matches, build_sample, cases_for, check_backend
-from tests.support import OPS, both_ways, randn
+from placeops.testing import Sample, assert_matches, check_backend
+from placeops.testing.samples import build_sample, cases_for
+from tests.support import OPS, both_ways, checked, randn
 
 
 def each_sample(place, dtypes=None, kinds=("ordinary", "ragged", "hard", "empty")):
@@ -66,6 +67,34 @@ def every_launch_geometry(place, dtypes=("float16", "float32")):
             both_ways(place, "silu", [(size,)], dtype)
     for n in (4, 5, 8, 9, 16, 31, 32, 33):
         both_ways(place, "eigvalsh", [(11, n, n)], "float32")
+
+
+def many_short_groups(place):
+    """Among this many, some thread's first element is far from its mean."""
+    checked("layer_norm", randn(6000, 8), place=place)
+    checked("group_norm", randn(3000, 2, 4), groups=1, place=place)
+    checked("group_norm", randn(300, 130, 2), groups=2, data_layout="NLC", place=place)
+
+
+def a_variance_near_the_largest_number(place):
+    x = np.float32([[4e19, 0, 0, 0, 0, 0, 0, 0], [1.8e19, -1.8e19] * 4])
+    checked("layer_norm", x, place=place)
+    checked("group_norm", x.reshape(2, 2, 4), groups=1, place=place)
+
+
+def small_terms_beside_a_large_one(place):
+    x = randn(4096, 33)
+    x[0] = 17
+    checked("softmax", x, axis=0, place=place)
+    checked("softmax", np.linspace([0] * 33, 0.01, 30_000, dtype=np.float32), axis=0, place=place)
+
+
+def the_negative_tail_of_gelu(place):
+    x = np.linspace(-12, -1, 500, dtype=np.float32)
+    exact = run_op("gelu", np.float64(x), variant="reference")
+    # Rounding x / sqrt(2), and that constant, costs up to x² epsilons. CUDA's erfc adds four.
+    limit = (8 + x * x) * np.finfo(np.float32).eps
+    assert np.all(np.abs(to_numpy(run_op("gelu", x, place=place)) / exact - 1) <= limit)
 
 
 def views_at_any_address(place):
@@ -164,6 +193,10 @@ def every_gpu_keeps_its_own_results(place):
 
 ANYWHERE = [
     every_launch_geometry,
+    many_short_groups,
+    a_variance_near_the_largest_number,
+    small_terms_beside_a_large_one,
+    the_negative_tail_of_gelu,
     views_at_any_address,
     a_float32_scale_at_any_address,
     strided_device_arrays,

@@ -13,7 +13,8 @@ import time
 import traceback
 
 import placeops
-from placeops.registry import Place, open_place
+from placeops.registry import Place
+from placeops.registry.backends import open_place
 
 from . import checks, torch_checks
 

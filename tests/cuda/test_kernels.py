@@ -8,7 +8,8 @@ import pytest
 import placeops
 from placeops import run_op
 from placeops.kernels.cuda.fused.sources import all_instances
-from placeops.testing import Sample, assert_matches, build_sample
+from placeops.testing import Sample, assert_matches
+from placeops.testing.samples import build_sample
 from tests.cuda import checks, emulator
 from tests.support import randn
 

@@ -9,7 +9,8 @@ import numpy as np
 
 import placeops
 from placeops import to_numpy
-from placeops.testing import Sample, assert_matches, build_sample, cases_for
+from placeops.testing import Sample, assert_matches
+from placeops.testing.samples import build_sample, cases_for
 
 
 def differentiable_ops():

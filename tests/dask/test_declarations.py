@@ -7,8 +7,9 @@ import pytest
 
 import placeops
 from placeops import Gradient, Input, InvalidArgumentError, KernelError, Output, Split
-from placeops.testing import assert_matches, build_sample, cases_for
-from tests.support import randn
+from placeops.testing import assert_matches
+from placeops.testing.samples import build_sample, cases_for
+from tests.support import OPS, randn
 
 SPLITTING = [name for name in placeops.list_ops() if placeops.get_op(name).split]
 
@@ -36,9 +37,7 @@ def refusal(lazy, sample, inputs):
 
 
 def test_which_ops_split():
-    families = ("group_norm", "cos_sim", "eigvalsh", "mul")
-    families += ("layer_norm", "rms_norm", "softmax", "gelu", "silu")
-    assert {*families, *(f"{name}_grad" for name in families)} <= set(SPLITTING)
+    assert set(OPS) - set(SPLITTING) == {"spectral_norm", "spectral_norm_grad"}
 
 
 @pytest.mark.parametrize("name", SPLITTING)

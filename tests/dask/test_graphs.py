@@ -8,7 +8,8 @@ import pytest
 
 import placeops
 from placeops import InvalidArgumentError, NotFoundError
-from placeops.registry import Observer, as_dtype, observe
+from placeops.registry import as_dtype
+from placeops.registry.observers import Observer, observe
 from placeops.testing import Sample, assert_matches
 from tests.support import BoxBackend, Boxed, randn, run_python
 
@@ -349,3 +350,19 @@ def test_a_result_broadcasts_against_many_chunks(da, lazy):
     total = lazy.run_op("reduce_max", x, axes=[1], keep_dims=True) * da.full((4, 6), 3, chunks=2)
     for optimize in (True, False):  # fusing may also spoil the layers that it read
         np.testing.assert_array_equal(total.compute(optimize_graph=optimize), np.full((4, 6), 3))
+
+
+def test_assigning_to_an_input_or_output_leaves_the_gradient_alone(da, lazy):
+    x, cotangent = randn(2, 3), randn(2, 3, seed=1)
+    for op in ("softmax", "gelu"):
+        chunked = da.from_array(x, (1, 3))
+        out, pullback = lazy.vjp(op, chunked)
+        chunked[0] = out[0] = 0
+        expected = placeops.vjp(op, x)[1](cotangent).x_grad
+        np.testing.assert_array_equal(pullback(cotangent).x_grad.compute(), expected)
+
+
+def test_a_list_of_dask_arrays_is_not_loaded(da, lazy):
+    for run_op in (placeops.run_op, lazy.run_op):
+        with pytest.raises(InvalidArgumentError, match=r"dask\.array\.stack"):
+            run_op("gelu", [da.ones(2), da.ones(2)])

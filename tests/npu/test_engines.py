@@ -14,7 +14,8 @@ from tests.support import ROOT, run_python
 
 CALL = """
 import os, signal, sys, numpy as np, placeops
-from placeops.registry import Place, open_place
+from placeops.registry import Place
+from placeops.registry.backends import open_place
 def call():
     try:
         return placeops.to_numpy(placeops.run_op("sqrt", np.float32([4]), place="npu")).item()
@@ -94,8 +95,11 @@ UNDER_OCLGRIND = """
 import placeops
 from placeops.kernels.npu_sim import memory
 from placeops.kernels.npu_sim.opencl import engine
-from placeops.registry import Place, open_place
-from placeops.testing import assert_matches, build_sample, cases_for
+from placeops.registry import Place
+from placeops.registry.backends import open_place
+from placeops.testing import assert_matches
+from placeops.testing.samples import build_sample
+from placeops.testing.samples import cases_for
 memory._size_class = lambda size: max(size, 1)  # so that no overrun hides in a block's slack
 source = engine.source()
 engine.source = lambda: source.replace(*{fault!r})

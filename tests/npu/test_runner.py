@@ -48,11 +48,9 @@ def test_paddle_s_primitives(place, dtype, name, inputs, attrs, expected):
 
 
 def test_the_eigensolver(place):
-    x, values, vectors = (
-        randn(3, 5, 5),
-        npu.empty((3, 5), "float32"),
-        npu.empty((3, 5, 5), "float32"),
-    )
+    x = randn(3, 5, 5)
+    values = npu.empty((3, 5), "float32")
+    vectors = npu.empty((3, 5, 5), "float32")
     NpuOpRunner("SelfAdjointEig", [to_place(x, place)], [values, vectors], {"uplo": "U"}).run()
     assert_matches(
         Sample.of("eigvalsh", x, uplo="U"), {"eigenvalues": values, "eigenvectors": vectors}

@@ -7,7 +7,7 @@ import pytest
 
 import placeops
 from placeops import InvalidArgumentError, run_op, to_numpy
-from placeops.testing import build_sample
+from placeops.testing.samples import build_sample
 from tests.support import OPS, randn
 
 

@@ -87,14 +87,10 @@ def test_group_norm_of_a_constant_is_the_bias(place, layout):
 
 @pytest.mark.parametrize(("size", "epsilon"), [(300, 1e-5), (0, 1e-12)])
 def test_group_norm_float16_stays_finite(place, size, epsilon):
-    x, y_grad = (
-        randn(2, 4, 8, 8, dtype="float16") * size,
-        randn(2, 4, 8, 8, dtype="float16", seed=1),
-    )
-    inputs, attrs = (
-        [x, randn(4, dtype="float16")],
-        {"groups": 2, "epsilon": epsilon, "place": place},
-    )
+    x = randn(2, 4, 8, 8, dtype="float16") * size
+    y_grad = randn(2, 4, 8, 8, dtype="float16", seed=1)
+    inputs = [x, randn(4, dtype="float16")]
+    attrs = {"groups": 2, "epsilon": epsilon, "place": place}
     y, _, variance = checked("group_norm", *inputs, **attrs)
     scale_grad = checked_gradient("group_norm", inputs, y_grad, **attrs).scale_grad
     assert all(np.isfinite(each).all() for each in (y, variance, scale_grad))

@@ -301,3 +301,20 @@ def test_the_manuals_examples_run(torch):
     blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {})
+
+
+def test_tracers_and_transforms_are_refused(torch, run_op):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with pytest.raises(placeops.InvalidArgumentError, match="as a constant"):
+        make_fx(lambda x: run_op("silu", x))(torch.ones(3))
+    for transform in (torch.func.grad, torch.func.vmap, torch.func.functionalize):
+        with pytest.raises(placeops.InvalidArgumentError, match=r"torch\.func cannot"):
+            transform(lambda x: run_op("silu", x).sum())(torch.ones(3))
+
+
+def test_a_view_into_freed_storage_is_refused(torch, run_op):
+    view = torch.ones(8)[2:]
+    view.untyped_storage().resize_(0)
+    with pytest.raises(placeops.InvalidArgumentError, match="freed"):
+        run_op("silu", view)

@@ -8,7 +8,7 @@ import pytest
 
 import placeops
 from placeops import InvalidArgumentError
-from placeops.registry import Observer, observe
+from placeops.registry.observers import Observer, observe
 
 pytestmark = pytest.mark.peers
 
@@ -163,3 +163,8 @@ def test_spectral_norm_trains_after_inference_mode(torch, ours, nn):
 def test_spectral_norm_refuses_bad_arguments(ours, nn, options, message):
     with pytest.raises(InvalidArgumentError, match=message):
         ours.spectral_norm(nn.Linear(2, 2), **options)
+
+
+def test_a_transposed_sequence_gives_torch_s_strides(torch, ours, nn):
+    x = torch.randn(2, 5, 4).transpose(1, 2)
+    assert ours.GroupNorm(2, 4)(x).stride() == nn.GroupNorm(2, 4)(x).stride()

@@ -71,3 +71,9 @@ def test_the_command_ranks_the_answer_first(minilm, capsys):
 def test_a_text_beyond_the_model_s_length_is_cut(minilm):
     encoder = minilm.Encoder("cpu", str(minilm.model_file(minilm.MODEL, "config.json").parent))
     assert encoder.tokenize(["bread " * 1000, ""]).attention_mask.sum(1).tolist() == [256, 2]
+
+
+def test_a_mistyped_folder_is_named(minilm, capsys, tmp_path):
+    with pytest.raises(SystemExit, match="2"):
+        minilm.main(["--model", str(tmp_path / "no" / "such")])
+    assert "Cannot run" in capsys.readouterr().err

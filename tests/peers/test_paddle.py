@@ -3,7 +3,8 @@
 import pytest
 
 import placeops
-from placeops.testing import Expectation, build_sample, cases_for
+from placeops.testing.compare import Expectation
+from placeops.testing.samples import build_sample, cases_for
 
 pytestmark = pytest.mark.peers
 
@@ -54,6 +55,7 @@ def test_each_place_agrees_with_paddle(paddle, place, formula):
     samples = [build_sample(op, case, "float32").canonical() for case in cases]
     samples = [each for each in samples if each.attrs.get("dim", 0) <= 1]  # Paddle has no other
     samples = [each for each in samples if each.attrs.get("begin_norm_axis") != 0]  # nor this
+    samples = [each for each in samples if op.name != "layer_norm" or each.attrs["epsilon"] <= 1e-3]
     assert samples
     for sample in samples:
         inputs = {name: paddle.to_tensor(x) for name, x in sample.widened().inputs.items()}

@@ -7,7 +7,9 @@ import pytest
 
 import placeops
 from placeops import run_op
-from placeops.testing import Expectation, assert_matches, build_sample, cases_for
+from placeops.testing import assert_matches
+from placeops.testing.compare import Expectation
+from placeops.testing.samples import build_sample, cases_for
 from tests.support import OPS, kernels_on
 
 pytestmark = pytest.mark.peers

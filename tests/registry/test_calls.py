@@ -158,3 +158,9 @@ def test_explain_names_the_choice_and_the_rest():
     assert "runs: kernel 'default' for float32 on cpu" in text
     assert "not 'reference': it ranks below 'default'" in text
     assert "runs: kernel 'reference'" in explain("group_norm", X, groups=2, variant="reference")
+
+
+def test_a_place_equals_its_name():
+    place = placeops.place_of(np.ones(1))
+    assert (place == "cpu", place != "npu", place in {"cpu"}) == (True, True, True)
+    assert placeops.Place("gpu", 1) == "gpu:1" != placeops.Place("gpu")

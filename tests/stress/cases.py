@@ -8,9 +8,9 @@ import numpy as np
 import placeops
 from placeops.opdefs.casekit import normal, one_of
 from placeops.registry import Case
-from placeops.testing import Sample, build_sample
+from placeops.testing import Sample
 from placeops.testing.fuzz import random_case
-from placeops.testing.samples import gradient_sample, round_to
+from placeops.testing.samples import build_sample, gradient_sample, round_to
 
 from . import spoil
 

@@ -6,7 +6,7 @@ import numpy as np
 
 import placeops
 from placeops import InvalidArgumentError, NotFoundError, OutOfMemoryError, run_op
-from placeops.testing import build_sample, cases_for
+from placeops.testing.samples import build_sample, cases_for
 
 _FAR_BEYOND = 2**42
 

@@ -3,7 +3,7 @@
 import shutil
 
 import placeops
-from placeops.registry import open_place, parse_place
+from placeops.registry.backends import open_place, parse_place
 from tests.cuda import emulator
 
 NAMES = ("cpu", "npu-opencl", "npu-numpy", emulator.PLACE, "gpu")

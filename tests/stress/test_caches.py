@@ -1,5 +1,7 @@
 """Cold and damaged compile caches: Numba's for cpu, and the driver's for the OpenCL engine."""
 
+import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -46,3 +48,10 @@ def test_processes_compile_together_and_survive_damage(name, tmp_path, missing):
         for file, data, other in zip(files, contents, contents[1:] + contents[:1], strict=True):
             file.write_bytes(damage(data, other))
         assert call() == "[[11.]]", how
+    if name == "npu-opencl":  # as a process that is killed leaves them, and an hour passes
+        for seal in list(tmp_path.rglob("*.sha256")):
+            seal.unlink()
+        for file in list(tmp_path.rglob("*.so")):
+            file.write_bytes(b"damaged")
+            os.utime(file, (time.time() - 3600,) * 2)
+        assert call() == "[[11.]]"

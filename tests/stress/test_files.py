@@ -8,8 +8,9 @@ import pytest
 
 import placeops
 from placeops import InvalidArgumentError
-from placeops.testing import build_sample, load_json, replay
+from placeops.testing import load_json, replay
 from placeops.testing.files import read_known_failures
+from placeops.testing.samples import build_sample
 from placeops.testing.saved import SavedCase, load_case, save_case
 from tests.support import ROOT
 

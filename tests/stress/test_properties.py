@@ -37,10 +37,8 @@ def test_the_printed_line_runs_one_case():
 @pytest.mark.parametrize("form", [*forms.LAYOUTS, forms.big_endian])
 @pytest.mark.parametrize("dtype", ["bfloat16", "complex128"])
 def test_a_form_keeps_the_values_but_not_the_layout(form, dtype):
-    x, rng = (
-        np.broadcast_to(randn(3, 1, 4), (3, 2, 4)).astype(as_dtype(dtype), "C"),
-        np.random.default_rng(0),
-    )
+    x = np.broadcast_to(randn(3, 1, 4), (3, 2, 4)).astype(as_dtype(dtype), "C")
+    rng = np.random.default_rng(0)
     odd = [form(x, rng) for _ in range(8)]
     assert all(each.astype(x.dtype).tobytes() == x.tobytes() for each in odd)
     assert not all(each.flags.carray and each.dtype.isnative for each in odd)

@@ -126,7 +126,8 @@ def test_copies_between_places_count(place, machine):
             "pod/job/memory.max": "max\n",
             "pod/memory.max": 500 * MIB,
             "pod/memory.current": 450 * MIB,
-            "pod/memory.stat": f"anon 1\nactive_file {10 * MIB}\ninactive_file {20 * MIB}\n",
+            "pod/memory.stat": f"active_file {MIB}\ninactive_file {20 * MIB}\n"
+            f"slab_reclaimable {9 * MIB}\n",
         },
         {
             "self/cgroup": "5:cpu:/\n4:memory:/hidden/by/the/container\n",

@@ -1,7 +1,8 @@
 """One call of every op that has a gradient, and of every grad op, for tests that repeat them."""
 
 import placeops
-from placeops.testing import assert_matches, build_sample
+from placeops.testing import assert_matches
+from placeops.testing.samples import build_sample
 
 
 def layer_ops():

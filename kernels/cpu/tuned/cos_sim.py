@@ -59,10 +59,8 @@ def _measure(x: In, y: In, length: int) -> tuple[Any, float, Any, float, float]:
     if not (1 / bound < xx < bound and 1 / bound < yy < bound):
         x_unit, y_unit = _unit(x, length), _unit(y, length)
         xx, yy, xy = _products(x, y, length, x_unit, y_unit)
-    x_inverse, y_inverse = (
-        0.0 if xx == 0 else 1 / math.sqrt(xx),
-        0.0 if yy == 0 else 1 / math.sqrt(yy),
-    )
+    x_inverse = 0.0 if xx == 0 else 1 / math.sqrt(xx)
+    y_inverse = 0.0 if yy == 0 else 1 / math.sqrt(yy)
     return x_unit, x_inverse, y_unit, y_inverse, xy * x_inverse * y_inverse
 
 
@@ -174,10 +172,8 @@ def cos_sim_grad(ctx: Context, x: TensorMeta, y: TensorMeta, *_: TensorMeta) -> 
     if x.size == 0:
         return all_zeros(ctx)
     length, y_step, work = _sizes(x, y)
-    tasks, summed = (
-        min(task_count(2 * work), x.shape[0]),
-        y_step == 0 and ctx.outputs.y_grad is not None,
-    )
+    tasks = min(task_count(2 * work), x.shape[0])
+    summed = y_step == 0 and ctx.outputs.y_grad is not None
     tasks = min(tasks, affordable_tasks(2 * work, 8 * length)) if summed else tasks
     launch = _backward.bind(x.dtype, tasks, length, y_step)
     new_x_grad = allocator(ctx.outputs.x_grad, x.dtype)

@@ -241,6 +241,12 @@ def zeros(_: Any, like: Any) -> Any:
 
 
 @intrinsic
+def is_double(_: Any, vector: Any) -> Any:
+    """A constant, so the branch that it rules out is not compiled."""
+    return types.boolean(vector), lambda *_: ir.IntType(1)(vector.lane == types.float64)
+
+
+@intrinsic
 def widen(_: Any, vector: Any) -> Any:
     """The vector in float64."""
 

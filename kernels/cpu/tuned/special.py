@@ -3,7 +3,7 @@
 import math
 
 from .jit import inlined
-from .simd import Vector, as_exponent, constant, maximum, polynomial
+from .simd import Vector, as_exponent, constant, is_double, maximum, polynomial
 
 _LOG2_E, _LN4 = math.log2(math.e), math.log(4)
 _LOWEST = constant(-88, -709)
@@ -54,8 +54,11 @@ def exp(x: Vector) -> Vector:
 
 @inlined
 def bell(a: Vector) -> Vector:
-    """exp(-a² / 2) for |a| <= BELL_END. a² is rounded anyway, so ln 2 needs only one part."""
+    """exp(-a² / 2) for |a| <= BELL_END."""
     square = a * a
+    if is_double(a):
+        return exp(-0.5 * square)
+    # In float32, ln 4 is off by far less than the rounding of a², so it needs only one part.
     shifted = square * (-_LOG2_E / 2) + _ROUNDER(a)
     return _EXP_OF_MINUS_HALF(square + (shifted - _ROUNDER(a)) * _LN4) * as_exponent(shifted)
 

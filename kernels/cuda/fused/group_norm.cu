@@ -51,11 +51,18 @@ KERNEL(256) summarise_bands(const T* __restrict__ x, Real* summaries, i64 sample
       const Vector<> shifts = typical(x, walk);
       FOR_LANES(k) moments[k].shift = shifts[k];
     }
-    FOR_VECTORS(at, walk) {
-      const Vector<> values = load(x + at);
-      FOR_LANES(k) moments[k].add(values[k], weight);
-      ++rows;
-    }
+    bool again = false;
+    do {
+      rows = 0;
+      FOR_LANES(k) moments[k].linear = moments[k].square = 0;
+      FOR_VECTORS(at, walk) {
+        const Vector<> values = load(x + at);
+        FOR_LANES(k) moments[k].add(values[k], weight);
+        ++rows;
+      }
+      if (again || !rows) break;
+      FOR_LANES(k) again |= moments[k].recentre(rows * weight);
+    } while (again);
     FOR_LANES(k) {
       const Summary own = rows ? moments[k].summary(rows * weight) : Summary{};
       const Summary summary = merge_columns(own, columns, MergeSummaries());

@@ -30,8 +30,7 @@ INLINE void write(void* target, int is_wide, i64 channel, double value) {
 INLINE Real inverse_std(Real variance, double epsilon) { return Real(1 / sqrt(variance + epsilon)); }
 
 // Some of a group's n elements: their number over n, their mean as shift + offset, and their
-// squared deviations from that mean, summed and divided by n. None of these can overflow unless
-// the group's variance does.
+// squared deviations from that mean, summed and divided by n.
 struct Summary {
   Real weight, shift, offset, spread;
 };
@@ -56,6 +55,14 @@ struct Moments {
   INLINE Summary summary(Real weight) const {
     const Real offset = linear / weight;
     return {weight, shift, offset, square - linear * offset};
+  }
+  // If the shift is so far from the mean that the spread cancels, or the square overflows,
+  // moves it there and empties the sums, which must then be taken again.
+  INLINE bool recentre(Real weight) {
+    const Summary found = summary(weight);
+    if (square / 3 <= found.spread && square - square == 0) return false;
+    *this = {shift + found.offset};
+    return true;
   }
 };
 
@@ -92,13 +99,20 @@ INLINE Summary summarise(const T* run, const Stretch& walk, i64 length, Team tea
     const Real weight = 1 / Real(length);
     const Vector<> shifts = typical(run, walk);
     Moments moments = {shifts[0]};
-    int vectors = 0;
-    FOR_VECTORS(at, walk) {
-      const Vector<> values = load(run + at);
-      FOR_LANES(k) moments.add(values[k], weight);
-      ++vectors;
-    }
-    own = moments.summary(vectors * V * weight);
+    FOR_LANES(k) moments.shift += (shifts[k] - shifts[0]) / V;
+    Real share;
+    bool again = false;
+    do {
+      int vectors = 0;
+      FOR_VECTORS(at, walk) {
+        const Vector<> values = load(run + at);
+        FOR_LANES(k) moments.add(values[k], weight);
+        ++vectors;
+      }
+      share = Real(vectors) * V * weight;
+      again = !again && moments.recentre(share);
+    } while (again);
+    own = moments.summary(share);
   }
   return team.merge(own, MergeSummaries());
 }

@@ -31,12 +31,16 @@ struct Squares {
 
 INLINE Squares sum_squares(const T* x, const Row& walk, Team team, Real unit) {
   Squares own = {};
-  FOR_VECTORS(at, walk) {
-    const Vector<> values = load(x + at);
-    FOR_LANES(k) {
-      own.sum += (values[k] * unit) * (values[k] * unit);
-      own.peak = fmax(own.peak, fabs(values[k]));
+  FOR_LEGS(leg, walk) {
+    Real recent = 0;
+    FOR_VECTORS(at, leg) {
+      const Vector<> values = load(x + at);
+      FOR_LANES(k) {
+        recent += (values[k] * unit) * (values[k] * unit);
+        own.peak = fmax(own.peak, fabs(values[k]));
+      }
     }
+    own.sum += recent;
   }
   return team.merge(own, [](Squares a, Squares b) { return Squares{a.sum + b.sum, fmax(a.peak, b.peak)}; });
 }

@@ -28,12 +28,16 @@ KERNEL(256) forward_rows(const T* __restrict__ x, T* __restrict__ out, i64 rows,
   FOR_ROUNDS(round, rows, team) {
     const Row walk(round, rows, length, team);
     Powers powers = Powers::none();
-    FOR_VECTORS(at, walk) {
-      const Vector<> values = load(x + at);
-      Real peak = values[0];
-      FOR_LANES(k) peak = fmax(peak, values[k]);
-      powers.raise(peak);
-      FOR_LANES(k) powers.sum += powers.of(values[k]);
+    FOR_LEGS(leg, walk) {
+      Powers recent = {powers.peak, 0};
+      FOR_VECTORS(at, leg) {
+        const Vector<> values = load(x + at);
+        Real peak = values[0];
+        FOR_LANES(k) peak = fmax(peak, values[k]);
+        recent.raise(peak);
+        FOR_LANES(k) recent.sum += recent.of(values[k]);
+      }
+      powers = MergePowers()(powers, recent);
     }
     powers = team.merge(powers, MergePowers());
     const Real inverse = 1 / powers.sum;
@@ -52,12 +56,17 @@ KERNEL(256) forward_bands(const T* __restrict__ x, T* __restrict__ out, i64 oute
     Powers powers[V];
     Vector<> inverses;
     FOR_LANES(k) powers[k] = Powers::none();
-    FOR_VECTORS(at, walk) {
-      const Vector<> values = load(x + at);
-      FOR_LANES(k) {
-        powers[k].raise(values[k]);
-        powers[k].sum += powers[k].of(values[k]);
+    FOR_LEGS(leg, walk) {
+      Powers recent[V];
+      FOR_LANES(k) recent[k] = {powers[k].peak, 0};
+      FOR_VECTORS(at, leg) {
+        const Vector<> values = load(x + at);
+        FOR_LANES(k) {
+          recent[k].raise(values[k]);
+          recent[k].sum += recent[k].of(values[k]);
+        }
       }
+      FOR_LANES(k) powers[k] = MergePowers()(powers[k], recent[k]);
     }
     FOR_LANES(k) {
       powers[k] = merge_columns(powers[k], columns, MergePowers());
@@ -75,9 +84,13 @@ KERNEL(256) forward_bands(const T* __restrict__ x, T* __restrict__ out, i64 oute
 template <class Walk>
 INLINE Vector<> sum_products(const T* out, const T* out_grad, const Walk& walk) {
   Vector<> sums = {};
-  FOR_VECTORS(at, walk) {
-    const Vector<> shares = load(out + at), dy = load(out_grad + at);
-    FOR_LANES(k) sums[k] += shares[k] * dy[k];
+  FOR_LEGS(leg, walk) {
+    Vector<> recent = {};
+    FOR_VECTORS(at, leg) {
+      const Vector<> shares = load(out + at), dy = load(out_grad + at);
+      FOR_LANES(k) recent[k] += shares[k] * dy[k];
+    }
+    FOR_LANES(k) sums[k] += recent[k];
   }
   return sums;
 }

@@ -85,10 +85,8 @@ def spectral_norm(
     matrix = _Matrix(weight, dim)
 
     def plan(width: int) -> Callable[..., Any]:
-        iterate, write = (
-            matrix.iteration(width, power_iters, eps),
-            matrix.writer("write_outputs", width),
-        )
+        iterate = matrix.iteration(width, power_iters, eps)
+        write = matrix.writer("write_outputs", width)
 
         def run(weight: Array, u: Array, v: Array) -> Any:
             out, u_out, v_out = map(new, ctx.outputs)
@@ -109,10 +107,8 @@ def spectral_norm_grad(
     matrix = _Matrix(weight, dim)
 
     def plan(width: int) -> Callable[..., Any]:
-        iterate, write = (
-            matrix.iteration(width, power_iters, eps),
-            matrix.writer("write_gradient", width),
-        )
+        iterate = matrix.iteration(width, power_iters, eps)
+        write = matrix.writer("write_gradient", width)
 
         def run(weight: Array, u: Array, v: Array, out_grad: Array) -> Array:
             weight_grad = new(ctx.outputs)

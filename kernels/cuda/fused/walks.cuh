@@ -51,3 +51,13 @@ struct Row : Stretch {
 };
 
 #define FOR_ROUNDS(round, rows, team) FOR_PIECES(round, ((rows) + team.per_block() - 1) / team.per_block())
+
+// A walk that no launch cuts short goes in legs of 32 loads, each with a sum of its own.
+// Otherwise small terms would be lost, one by one, beside a large sum.
+struct Leg {
+  i64 first, stop, step;
+  template <class Walk>
+  INLINE Leg(const Walk& walk, i64 from) : first(from), stop(smaller(from + 32 * walk.step, walk.stop)), step(walk.step) {}
+};
+
+#define FOR_LEGS(leg, walk) for (Leg leg(walk, walk.first); leg.first < walk.stop; leg = Leg(walk, leg.stop))

@@ -51,10 +51,8 @@ def group_norm_grad(
     epsilon: float,
     data_layout: str,
 ) -> Any:
-    y_grad, std = (
-        _grouped(y_grad, groups, data_layout),
-        cp.sqrt(variance + epsilon)[..., None, None],
-    )
+    y_grad = _grouped(y_grad, groups, data_layout)
+    std = cp.sqrt(variance + epsilon)[..., None, None]
     centred = _grouped(x, groups, data_layout) - mean[..., None, None]
     xn = (centred - _group_mean(centred)) / std
     g = y_grad if scale is None else y_grad * scale.reshape(groups, -1, 1)

@@ -8,9 +8,12 @@ import atexit
 import contextlib
 import hashlib
 import os
+import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+
+_GRACE_SECONDS = 60
 
 
 def _compiled(folder: Path) -> Iterator[tuple[Path, Path]]:
@@ -23,18 +26,23 @@ def _checksum(file: Path) -> bytes:
     return hashlib.sha256(file.read_bytes()).digest()
 
 
-def _remove_damaged(folder: Path) -> None:
+def _remove_unproven(folder: Path, started: float) -> None:
     for file, seal in _compiled(folder):
-        with contextlib.suppress(OSError):  # not sealed yet, or removed by another process
-            if seal.read_bytes() != _checksum(file):
+        with contextlib.suppress(OSError):  # removed by another process
+            if seal.exists():
+                sound = seal.read_bytes() == _checksum(file)
+            else:  # its writer was killed, or is still at work and about to load it
+                sound = file.stat().st_size > 0 and started - file.stat().st_mtime < _GRACE_SECONDS
+            if not sound:
                 file.unlink()
                 seal.unlink()
 
 
-def _seal(folder: Path) -> None:
+def _seal(folder: Path, started: float) -> None:
+    """Only what was written during this process's life: of older files nothing is known."""
     for file, seal in _compiled(folder):
         with contextlib.suppress(OSError):
-            if not seal.exists():
+            if not seal.exists() and file.stat().st_mtime >= started:
                 draft = file.with_name(f"{uuid.uuid4().hex}.tmp")
                 draft.write_bytes(_checksum(file))
                 draft.replace(seal)
@@ -48,12 +56,13 @@ def guarded_caches() -> Iterator[None]:
     # pyopencl's own cache raises when it is damaged, and saves only milliseconds.
     wanted = {"POCL_CACHE_DIR": str(folder), "PYOPENCL_NO_CACHE": "1"}
     added = {name: value for name, value in wanted.items() if name not in os.environ}
-    _remove_damaged(folder)
+    started = time.time()
+    _remove_unproven(folder, started)
     os.environ.update(added)
     try:
         yield
     finally:
         for name in added:
             del os.environ[name]
-    _seal(folder)
-    atexit.register(_seal, folder)  # a kernel is compiled at its first launch
+    _seal(folder, started)
+    atexit.register(_seal, folder, started)  # a kernel is compiled at its first launch

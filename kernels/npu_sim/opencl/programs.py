@@ -121,11 +121,9 @@ def _reduce(engine: Any, op: str, x: TensorMeta, axes: Shape) -> Program:
     runs = sorted((k for k, flag in enumerate(reduced) if flag), key=lambda k: -sizes[k])
     levels = []
     for k in runs or [len(sizes)]:
-        outer, size, inner = (
-            math.prod(sizes[:k]),
-            math.prod(sizes[k : k + 1]),
-            math.prod(sizes[k + 1 :]),
-        )
+        outer = math.prod(sizes[:k])
+        size = math.prod(sizes[k : k + 1])
+        inner = math.prod(sizes[k + 1 :])
         chunk = _TERMS_PER_LANE * (_LANES if inner == 1 else 1)
         count = float(max(size, 1))
         while True:
@@ -189,11 +187,9 @@ def _matmul(
     transpose_x: bool,
     transpose_y: bool,
 ) -> Program:
-    batch, (rows, columns), terms = (
-        out.shape[:-2],
-        out.shape[-2:],
-        x.shape[-2 if transpose_x else -1],
-    )
+    batch = out.shape[:-2]
+    (rows, columns) = out.shape[-2:]
+    terms = x.shape[-2 if transpose_x else -1]
 
     def packer(operand: TensorMeta, width: int, lines: int, terms_last: bool) -> tuple[Any, int]:
         axes = _merged_axes(batch, _strides(operand.shape, out.ndim)[:-2])

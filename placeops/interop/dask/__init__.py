@@ -3,7 +3,7 @@
 try:
     from .calls import run_op, vjp
 except ModuleNotFoundError as error:
-    error.add_note("placeops.interop.dask needs the extra: pip install 'placeops[dask]'")
+    error.add_note("placeops.interop.dask needs the extra: in a clone, pip install '.[dask]'")
     raise
 
 __all__ = ["run_op", "vjp"]

@@ -74,7 +74,8 @@ def vjp(
         options = _options(place, places, variant, fallback)
         tensors = build_graph(call, arrays, {*shown, *wiring.saved_outputs}, options)
     wiring.require_saved({name: tensors.get(name) for name in wiring.sources}, call.attrs, "vjp")
-    saved = [tensors.get(name) for name in wiring.sources]
+    # Assigning to a Dask array changes that object's graph. A copy shares only the tasks.
+    saved = [tensors[name].copy() if name in tensors else None for name in wiring.sources]
     attrs = wiring.grad_attrs(call.attrs)
 
     def pullback(*cotangents: Any, outputs: Sequence[str] | None = None) -> Any:

@@ -15,14 +15,13 @@ from placeops.registry import (
     TensorMeta,
     as_dtype,
     get_op,
-    open_place,
-    parse_place,
     require,
     run_op,
     shapes_agree,
     to_numpy,
 )
 from placeops.registry.arrays import as_array
+from placeops.registry.backends import open_place, parse_place
 from placeops.registry.inference import blame
 from placeops.registry.split import Labels
 

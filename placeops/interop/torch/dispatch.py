@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.autograd.forward_ad import unpack_dual
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from placeops.registry import InvalidArgumentError, NotFoundError, OpDef, Place, get_op, listed
 from placeops.registry.autodiff import wiring_of
@@ -45,11 +46,8 @@ def _run_eagerly(
     with blame(op):
         inputs, attrs = bind(op, args, kwargs)
         shown = wanted_outputs(outputs, op.outputs)
+    _refuse_transforms(op)
     device = device_of(op, inputs)
-    if torch.jit.is_tracing():
-        raise InvalidArgumentError(
-            f"{op.name}: torch.jit.trace would record the result as a constant.\nUse torch.compile."
-        )
     if not _needs_tracking(op, inputs) or set(shown).isdisjoint(wiring_of(op).gradient.of):
         keywords = {**options, **attrs, "outputs": None if outputs is None else sorted(shown)}
         return op.pack(run_on_tensors(op, inputs, device, keywords))
@@ -59,6 +57,18 @@ def _run_eagerly(
     results = run_tracked(Call(wiring, device, options, attrs, computed), inputs)
     pairs = zip(op.output_names, results, strict=True)
     return op.pack([result if output in shown else None for output, result in pairs])
+
+
+def _refuse_transforms(op: OpDef) -> None:
+    if torch.jit.is_tracing() or get_proxy_mode() is not None:
+        raise InvalidArgumentError(
+            f"{op.name}: torch.jit.trace and make_fx would record the result as a constant.\n"
+            "Use torch.compile."
+        )
+    if torch._C._are_functorch_transforms_active():
+        raise InvalidArgumentError(
+            f"{op.name}: torch.func cannot transform this op.\nUse torch.autograd."
+        )
 
 
 def _needs_tracking(op: OpDef, inputs: Tensors) -> bool:

@@ -16,11 +16,11 @@ from placeops.registry import (
     as_dtype,
     is_bfloat16,
     listed,
-    open_place,
     reason_of,
     run_op,
     to_place,
 )
+from placeops.registry.backends import open_place
 from placeops.registry.errors import brief
 
 from .cuda import sharing_with_torch
@@ -104,7 +104,7 @@ def _materialised(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor whose memory holds its values. DLPack knows nothing of torch's lazy forms."""
     if tensor.is_conj() or tensor.is_neg():
         return tensor.detach().resolve_conj().resolve_neg()
-    if not tensor.data_ptr() and tensor.numel():
+    if tensor.data_ptr() == tensor.storage_offset() * tensor.element_size() and tensor.numel():
         if not tensor._is_zerotensor():  # some of torch's derivatives give these
             raise BufferError("its storage has been freed")
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)

@@ -21,7 +21,8 @@ class GroupNorm(nn.GroupNorm):
     """`torch.nn.GroupNorm` on the op group_norm. A channels-last input is not copied."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if isinstance(input, torch.Tensor) and input.ndim > 2 and not input.is_contiguous():
+        # At other ranks torch has no channels-last format, and callers expect a contiguous result.
+        if isinstance(input, torch.Tensor) and input.ndim in (4, 5) and not input.is_contiguous():
             channels_last = input.movedim(1, -1)
             if input.stride(1) == 1 or channels_last.is_contiguous():
                 return self._normalise(channels_last, "NHWC").movedim(-1, 1)

@@ -199,10 +199,8 @@ def solve(task: int, tasks: int, n: int, lower: bool, x: In, values: RealOut, ve
     """`vectors` may be empty."""
     batch, parts = values.size // n, 2 if is_complex(x) else 1
     column = n * parts if vectors.size else 0
-    a, z = (
-        np.empty(_row(n) * parts * LANES, values.dtype),
-        np.empty(n * column * LANES, values.dtype),
-    )
+    a = np.empty(_row(n) * parts * LANES, values.dtype)
+    z = np.empty(n * column * LANES, values.dtype)
     spare = np.zeros((6, n * parts * LANES), values.dtype)
     v, w, d, e, units, poison = spare[0], spare[1], spare[2], spare[3], spare[4], spare[5]
     flat = vectors.view(values.dtype)

@@ -83,10 +83,8 @@ def forward(
                 partials[2 * task], partials[2 * task + 1] = linear, square
                 continue
         else:
-            linear, square = (
-                gather(partials, unit, parts, 2, 0),
-                gather(partials, unit, parts, 2, 1),
-            )
+            linear = gather(partials, unit, parts, 2, 0)
+            square = gather(partials, unit, parts, 2, 1)
         mean, rstd, offset, variance = settle(run, 1, 0, length, shift, linear, square, epsilon)
         if part == 0:
             means[unit], variances[unit] = mean, variance

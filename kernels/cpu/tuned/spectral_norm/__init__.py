@@ -83,10 +83,8 @@ def spectral_norm_grad(
     if weight.size == 0:
         return lambda *inputs: scaled.spectral_norm_grad(ctx, *inputs, **attrs)
     dtype, iterate = weight.dtype, _iteration(weight, **attrs)
-    inner, tasks = (
-        math.prod(weight.shape[attrs["dim"] + 1 :]),
-        task_count(2 * weight.size * dtype.itemsize),
-    )
+    inner = math.prod(weight.shape[attrs["dim"] + 1 :])
+    tasks = task_count(2 * weight.size * dtype.itemsize)
     write = passes.write_gradient.bind(
         dtype, tasks, inner if inner > 1 else weight.shape[attrs["dim"]]
     )

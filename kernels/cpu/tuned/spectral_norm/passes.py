@@ -201,11 +201,9 @@ def write_gradient(
     first, last = share(out_grad.size // inner, task, tasks)
     slab, row, factor = first // left.size, first % left.size, rounded(1 / sigma, out_grad)
     for run in range(first, last):
-        source, target, rights = (
-            skip(out_grad, run * inner),
-            skip(weight_grad, run * inner),
-            skip(right, slab * inner),
-        )
+        source = skip(out_grad, run * inner)
+        target = skip(weight_grad, run * inner)
+        rights = skip(right, slab * inner)
         # A short run is written as a whole vector, where the runs after it will put the rest right.
         spills = inner < LANES <= min((last - run) * inner, rights.size)
         _project(

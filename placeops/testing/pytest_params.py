@@ -1,0 +1,52 @@
+"""A place's cases as pytest parameters."""
+
+import unittest
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from placeops.registry import Place, require
+from placeops.registry.backends import parse_place
+
+from .check import PathLike
+from .files import read_known_failures
+from .jobs import Job, Scope, matches
+from .runner import Runner
+
+
+@dataclass(frozen=True)
+class PytestCase:
+    runner: Runner
+    job: Job
+
+    def check(self) -> None:
+        __tracebackhide__ = True
+        result = self.runner.run(self.job)
+        if result.status == "unsupported":
+            raise unittest.SkipTest("the kernel does not support this case")
+        if result.status == "failed":
+            raise AssertionError(str(result))
+
+
+def pytest_cases(
+    place: str | Place,
+    ops: Sequence[str] | None = None,
+    dtypes: Sequence[Any] | None = None,
+    *,
+    known_failures: PathLike | None = None,
+) -> list[Any]:
+    """Parameters for a test that calls `case.check()`. A known failure is an expected one."""
+    import pytest
+
+    runner, known = Runner(str(parse_place(place))), read_known_failures(known_failures)
+    jobs = Scope(place, ops, dtypes).jobs()
+    require(jobs, f"{place} has no kernel to check.")
+
+    def marks(job: Job) -> list[Any]:
+        # Only an exact id promises that this very case fails.
+        listed = (pattern for pattern in known if matches(job, pattern))
+        return [
+            pytest.mark.xfail(reason=f"listed as {each}", strict=each == job.id) for each in listed
+        ]
+
+    return [pytest.param(PytestCase(runner, job), id=job.id, marks=marks(job)) for job in jobs]
