@@ -14,7 +14,6 @@ from placeops.registry import (
     Accuracy,
     Array,
     ChoiceAttr,
-    FloatAttr,
     Gradient,
     Input,
     IntAttr,
@@ -44,6 +43,7 @@ from .casekit import (
     summation_growth,
     toward_limit,
 )
+from .rowkit import EPSILON, require_epsilon
 
 
 def infer_shape(
@@ -56,6 +56,7 @@ def infer_shape(
     data_layout: str,
 ) -> tuple[Shape, Shape, Shape]:
     require_rank("x", x, at_least=2)
+    require_epsilon(x, epsilon)
     axis = 1 if data_layout == "NCHW" else x.ndim - 1
     channels = x.shape[axis]
     where = f"axis {axis} of x {x.shape} in {data_layout}"
@@ -183,6 +184,7 @@ _CASES = [
     invalid("groups_not_divisor", "must divide", x=normal(2, 4, 3), groups=3),
     invalid("epsilon_negative", "epsilon must be", x=normal(2, 4), groups=2, epsilon=-2),
     invalid("epsilon_beyond_float32", "epsilon must be", x=normal(2, 4), groups=2, epsilon=1e39),
+    invalid("epsilon_far_below_float32", "at least 1e-60", x=normal(2, 4), groups=2, epsilon=1e-80).only("float16", "float32"),
     invalid("epsilon_nan", "epsilon must be", x=normal(2, 4), groups=2, epsilon=math.nan),
     invalid("layout_unknown", "data_layout must be", x=normal(2, 4), groups=2, data_layout="CHWN"),
     invalid("scale_for_other_layout", "scale must have shape", x=normal(2, 4, 6), scale=normal(4), groups=2, **_LAST),
@@ -228,7 +230,7 @@ register_op(
     ],
     attrs=[
         IntAttr("groups", "Divides C; a group is C/groups neighbouring channels.", minimum=1),
-        FloatAttr("epsilon", "Added to the variance.", default=1e-5, minimum=0, maximum=1e38),
+        EPSILON,
         ChoiceAttr(
             "data_layout",
             "Whether the channels are axis 1 or the last axis.",

@@ -22,7 +22,15 @@ from placeops.registry import (
 
 from . import group_norm
 from .casekit import empty, full, hard, invalid, normal, ordinary, planted, ragged, toward_limit
-from .rowkit import ATTRS, fuzz_rows, matrix_shape, per_column, require_per_column, split_rows
+from .rowkit import (
+    ATTRS,
+    fuzz_rows,
+    matrix_shape,
+    per_column,
+    require_epsilon,
+    require_per_column,
+    split_rows,
+)
 
 
 def infer_shape(
@@ -33,6 +41,7 @@ def infer_shape(
     epsilon: float,
     begin_norm_axis: int,
 ) -> tuple[Shape, Shape, Shape]:
+    require_epsilon(x, epsilon)
     require_per_column(x, begin_norm_axis, scale=scale, bias=bias)
     return x.shape, x.shape[:begin_norm_axis], x.shape[:begin_norm_axis]
 
@@ -89,6 +98,7 @@ _CASES = [
     invalid("vector", "names axis 1", x=normal(4)),
     invalid("epsilon_negative", "epsilon must be", x=normal(2, 4), epsilon=-1),
     invalid("epsilon_beyond_float32", "epsilon must be", x=normal(2, 4), epsilon=1e39),
+    invalid("epsilon_far_below_float32", "at least 1e-60", x=normal(2, 4), epsilon=1e-80).only("float16", "float32"),
     invalid("scale_for_last_axis", "scale must have shape", x=normal(2, 3, 4), scale=normal(4)),
     invalid("bias_transposed", "bias must have shape", x=normal(2, 3, 4), bias=normal(4, 3)),
 ]

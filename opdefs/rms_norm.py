@@ -30,12 +30,21 @@ from .casekit import (
     summation_growth,
     toward_limit,
 )
-from .rowkit import ATTRS, fuzz_rows, matrix_shape, per_column, require_per_column, split_rows
+from .rowkit import (
+    ATTRS,
+    fuzz_rows,
+    matrix_shape,
+    per_column,
+    require_epsilon,
+    require_per_column,
+    split_rows,
+)
 
 
 def infer_shape(
     x: TensorMeta, scale: TensorMeta | None, *, epsilon: float, begin_norm_axis: int
 ) -> tuple[Shape, Shape]:
+    require_epsilon(x, epsilon)
     require_per_column(x, begin_norm_axis, scale=scale)
     return x.shape, x.shape[:begin_norm_axis]
 
@@ -84,6 +93,7 @@ _CASES = [
     empty("no_columns", x=normal(2, 3, 0), scale=normal(0), epsilon=0.25),
     invalid("vector", "names axis 1", x=normal(4)),
     invalid("epsilon_beyond_float32", "epsilon must be", x=normal(2, 4), epsilon=1e39),
+    invalid("epsilon_far_below_float32", "at least 1e-60", x=normal(2, 4), epsilon=1e-80).only("float16", "float32"),
     invalid("scale_for_last_axis", "scale must have shape", x=normal(2, 3, 4), scale=normal(4)),
 ]
 

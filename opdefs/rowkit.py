@@ -1,4 +1,4 @@
-"""What layer_norm and rms_norm share: x is read as rows, made of the axes from one onwards."""
+"""What the norms share. layer_norm and rms_norm read x as rows: the axes from one onwards."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,10 +19,19 @@ from placeops.registry import (
 
 from .casekit import normal, one_of, random_shape
 
+EPSILON = FloatAttr("epsilon", "Added under the root.", default=1e-5, minimum=0, maximum=1e38)
 ATTRS = (
-    FloatAttr("epsilon", "Added under the root.", default=1e-5, minimum=0, maximum=1e38),
+    EPSILON,
     AxisAttr("begin_norm_axis", "The first axis of a row.", of="x", default=1),
 )
+
+
+def require_epsilon(x: TensorMeta, epsilon: float) -> None:
+    """A constant row is divided by sqrt(epsilon), whose inverse must stay well within float32."""
+    require(
+        not 0 < epsilon < 1e-60 or x.dtype == "float64",
+        f"epsilon must be 0 or at least 1e-60 for {x.dtype}, got {epsilon}.",
+    )
 
 
 def per_column(name: str) -> Input:

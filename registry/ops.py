@@ -9,7 +9,7 @@ from .attrs import Attr
 from .backends import load_plugins
 from .cases import CASE_KINDS, Accuracy, Case
 from .dtypes import FLOAT_DTYPES, as_dtype
-from .errors import NotFoundError, brief, listed, require, unknown_name
+from .errors import InvalidArgumentError, NotFoundError, brief, listed, require, unknown_name
 from .grad_ops import derive_grad_op
 from .inference import blame
 from .schema import Gradient, Input, OpDef, Output
@@ -137,7 +137,8 @@ def _check_schema(op: OpDef) -> None:
     require(callable(op.infer_shape), "infer_shape must be a function.")
     require(op.split is None or callable(op.split), "split must be a function that gives a Split.")
     for case in op.cases:
-        require(case.kind in CASE_KINDS, unknown_name("case kind", case.kind, CASE_KINDS))
+        if case.kind not in CASE_KINDS:  # not `require`: the suggestion is slow to make
+            raise InvalidArgumentError(unknown_name("case kind", case.kind, CASE_KINDS))
 
 
 def get_op(name: str) -> OpDef:

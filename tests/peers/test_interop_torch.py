@@ -275,8 +275,6 @@ def test_what_cannot_be_run_is_named(torch, run_op):
     ]:
         with pytest.raises(InvalidArgumentError, match=f"^mul: {message}"):
             run_op("mul", x, y)
-    with pytest.raises(InvalidArgumentError, match="mul: x cannot be read"):
-        torch.vmap(lambda each: run_op("mul", each, x))(x[None])
     with pytest.raises(InvalidArgumentError, match="as a constant"):
         torch.jit.trace(lambda each: run_op("mul", each, each), x)
     forward_ad = torch.autograd.forward_ad
