@@ -114,6 +114,10 @@ def a_float32_scale_at_any_address(place):
         scale = to_place(padded, place)[offset : offset + 16]
         result = run_op("rms_norm", to_place(x, place), scale)
         assert_matches(Sample.of("rms_norm", x, scale), result._asdict())
+    # Any two addresses on a 16-byte boundary take the same loads, and so give the same bits.
+    x, ones = to_place(randn(300, 16, dtype="float16"), place), to_place(np.ones(20, "f"), place)
+    first, second = (run_op("layer_norm", x, ones[at : at + 16]).variance for at in (0, 4))
+    np.testing.assert_array_equal(to_numpy(first), to_numpy(second))
 
 
 def strided_device_arrays(place):

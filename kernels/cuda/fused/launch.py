@@ -10,7 +10,7 @@ import numpy as np
 
 from placeops.registry import Array, Context, KernelError, Staged, TensorMeta
 
-from .sources import COMPILER_OPTIONS, Instance, Parameter, Signature, vector_widths
+from .sources import COMPILER_OPTIONS, VECTOR_BYTES, Instance, Parameter, Signature, vector_widths
 
 WARP = 32
 _MAX_BLOCKS = 2**20
@@ -135,7 +135,7 @@ def vectorised(
         offsets = 0  # in elements, since a float32 scale may go with 16-bit x
         for position in streamed:
             if (array := arrays[position]) is not None:
-                offsets |= array.data.ptr // array.itemsize
+                offsets |= array.data.ptr % VECTOR_BYTES // array.itemsize
         for width in widths:
             if offsets % width == 0:
                 break
