@@ -102,3 +102,25 @@ def test_freeing_an_npu_tensor_runs_no_code_that_could_swallow_an_interrupt(plac
     del tensor
     sys.setprofile(None)
     assert calls == []
+
+
+def test_ctrl_c_inside_a_finaliser_of_the_compiler_is_not_lost(tmp_path):
+    code = """
+        import signal, placeops
+        from numba.core import event
+
+        class Garbage:
+            def __del__(self):
+                signal.raise_signal(signal.SIGINT)
+
+        class Litter(event.Listener):
+            on_start = on_end = lambda self, event: Garbage() and None
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        event.register("numba:compile", Litter())
+        try:
+            placeops.run_op("silu", [1])
+        except KeyboardInterrupt:
+            print(signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+    """
+    assert run_python(code, NUMBA_CACHE_DIR=tmp_path) == "True"

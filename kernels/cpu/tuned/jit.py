@@ -4,7 +4,10 @@ Numba has no 16-bit floats, so float16 travels as uint16 and bfloat16 as int16. 
 stores in `simd` know that, which lets one source serve all four dtypes.
 """
 
-from collections.abc import Callable
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
@@ -44,12 +47,29 @@ def inlined(function: Function) -> Function:
     return cast(Function, jit(function))
 
 
+@contextlib.contextmanager
+def _delay_interrupt() -> Iterator[None]:
+    """Hold Ctrl-C back. Raised in one of LLVM's callbacks or finalisers, it would be swallowed."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    held: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *details: held.append(details))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
+
+
 def compile_entry(function: Callable[..., Any], signature: tuple[Any, ...], source: Any) -> Any:
     """Compile a GIL-free function for Python to call, cached on disk under the name of `source`.
 
     Arguments are unboxed as `signature` says, with no dispatch on their types.
     """
-    with delay_fork():
+    with _delay_interrupt(), delay_fork():
         dispatcher = numba.njit(nogil=True, **OPTIONS)(function)
         enable_disk_cache(dispatcher, source)
         return dispatcher.compile(signature)
