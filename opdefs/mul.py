@@ -1,6 +1,5 @@
 """mul: a matrix product of two tensors, each flattened to a matrix."""
 
-import math
 from types import SimpleNamespace
 from typing import Any
 
@@ -36,6 +35,7 @@ from .casekit import (
     random_shape,
     uniform,
 )
+from .rowkit import matrix_shape
 
 
 def infer_shape(x: TensorMeta, y: TensorMeta, *, x_num_col_dims: int, y_num_col_dims: int) -> Shape:
@@ -63,7 +63,7 @@ def _split(x: TensorMeta, y: TensorMeta, *, x_num_col_dims: int, y_num_col_dims:
 
 
 def _matrix(tensor: Array, split: int) -> Array:
-    return tensor.reshape(math.prod(tensor.shape[:split]), math.prod(tensor.shape[split:]))
+    return tensor.reshape(matrix_shape(tensor, split))
 
 
 def _error_scale(call: SimpleNamespace) -> dict[str, Array]:

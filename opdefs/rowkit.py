@@ -56,9 +56,9 @@ def split_rows(*names: str) -> Callable[..., Split]:
     return lambda *_, epsilon, begin_norm_axis: Split(dict.fromkeys(names, range(begin_norm_axis)))
 
 
-def matrix_shape(x: Array, begin_norm_axis: int) -> Shape:
-    """[rows, columns], for an array or a TensorMeta."""
-    return product(x.shape[:begin_norm_axis]), product(x.shape[begin_norm_axis:])
+def matrix_shape(x: Array, split: int) -> Shape:
+    """[rows, columns] of an array or a TensorMeta, where a row is the axes from `split` on."""
+    return product(x.shape[:split]), product(x.shape[split:])
 
 
 def fuzz_rows(rng: Any, *vectors: str) -> dict[str, Any]:

@@ -83,8 +83,10 @@ def as_array(name: str, value: Any) -> Array:
 def _numbers_in(name: str, value: Any) -> NDArray[Any]:
     is_lazy = False
     try:
-        is_lazy = _holds(value, "__dask_graph__")
-        numbers = np.array(None if is_lazy or _holds(value, "mask") else value)
+        kinds = _leaf_types(value)
+        is_lazy = any(hasattr(kind, "__dask_graph__") for kind in kinds)
+        is_masked = any(hasattr(kind, "mask") for kind in kinds)
+        numbers = np.array(None if is_lazy or is_masked else value)
         if numbers.dtype == object and all(type(each) in (int, float) for each in numbers.flat):
             numbers = numbers.astype(np.float64)  # integers beyond 64 bits
     except (OverflowError, RuntimeError, TypeError, ValueError):
@@ -101,10 +103,12 @@ def _numbers_in(name: str, value: Any) -> NDArray[Any]:
     return numbers
 
 
-def _holds(value: Any, attribute: str) -> bool:
-    if isinstance(value, list | tuple):
-        return any(_holds(each, attribute) for each in value if not isinstance(each, int | float))
-    return hasattr(type(value), attribute)
+def _leaf_types(value: Any) -> set[type]:
+    """The types in a nested list, apart from Python's own real numbers."""
+    if not isinstance(value, list | tuple):
+        return {type(value)}
+    others = (each for each in value if not isinstance(each, int | float))
+    return {kind for each in others for kind in _leaf_types(each)}
 
 
 def _natural_dtype(numbers: NDArray[Any]) -> DType:

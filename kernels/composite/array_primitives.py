@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from placeops.registry import Array, Shape, TensorMeta, compute_dtype, require, require_host_memory
+from placeops.kernels.common import require_room_to_widen
+from placeops.registry import Array, Shape, TensorMeta, compute_dtype, require
 
 
 def require_indices(lowest: int, highest: int, size: int) -> None:
@@ -24,10 +25,8 @@ class ArrayPrimitives:
         if name == "reshape":
             return inputs[0].reshape(out.shape)
         if name not in ("full_like", "transpose", "gather"):
-            if self.xp is np:  # for the float32 forms of 16-bit tensors
-                require_host_memory(
-                    sum(4 * x.size for x in (*inputs, out) if x.dtype.itemsize == 2)
-                )
+            if self.xp is np:
+                require_room_to_widen(*inputs, out)
             inputs = tuple(x.astype(compute_dtype(x.dtype), copy=False) for x in inputs)
         function: Callable[..., Array] = getattr(self, name, None) or getattr(self.xp, name)
         with np.errstate(all="ignore"):

@@ -1,13 +1,13 @@
-import math
 from typing import Any
 
+from placeops.opdefs.rowkit import matrix_shape
 from placeops.registry import Context
 
 from .term import Term, composite
 
 
 def _matrix(x: Term, split: int) -> Term:
-    return x.reshape(math.prod(x.shape[:split]), math.prod(x.shape[split:]))
+    return x.reshape(*matrix_shape(x, split))
 
 
 @composite("matmul")

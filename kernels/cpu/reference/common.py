@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from placeops.registry import Array, Context, compute_dtype, require_host_memory
+from placeops.kernels.common import require_room_to_widen
+from placeops.registry import Array, Context, compute_dtype
 
 
 def formula(kernel: Callable[..., Any]) -> Callable[..., Any]:
@@ -14,7 +15,8 @@ def formula(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(kernel)
     def run(ctx: Context, /, *inputs: Array, **attrs: Any) -> Any:
-        require_host_memory(_widened_bytes(inputs, ctx.outputs))
+        outputs = ctx.outputs if isinstance(ctx.outputs, tuple) else (ctx.outputs,)
+        require_room_to_widen(*inputs, *outputs)
         wide = [x if x is None else x.astype(compute_dtype(x.dtype), copy=False) for x in inputs]
         with np.errstate(all="ignore"):
             result = kernel(ctx, *wide, **attrs)
@@ -23,12 +25,6 @@ def formula(kernel: Callable[..., Any]) -> Callable[..., Any]:
             return tuple(map(_as_declared, result, ctx.outputs))
 
     return run
-
-
-def _widened_bytes(inputs: tuple[Array, ...], outputs: Any) -> int:
-    """The float32 copies of 16-bit tensors."""
-    tensors = (*inputs, *(outputs if isinstance(outputs, tuple) else [outputs]))
-    return sum(4 * x.size for x in tensors if x is not None and x.dtype.itemsize == 2)
 
 
 def _as_declared(value: Array, meta: Any) -> Array:

@@ -1,12 +1,11 @@
-import math
-
+from placeops.opdefs.rowkit import matrix_shape
 from placeops.registry import Array, Context
 
 from .common import formula
 
 
 def _matrix(tensor: Array, split: int) -> Array:
-    return tensor.reshape(math.prod(tensor.shape[:split]), math.prod(tensor.shape[split:]))
+    return tensor.reshape(matrix_shape(tensor, split))
 
 
 @formula

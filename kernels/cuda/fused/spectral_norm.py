@@ -9,10 +9,9 @@ from placeops.registry import Array, Context, TensorMeta
 
 from .launch import WARP, Launch, blocks_to_fill, new, power_of_two, staged_on_device, vectorised
 from .sources import Instance
+from .walks import FEWEST_LOADS, LINE_BYTES
 
 _PRODUCT_THREADS, _WRITE_THREADS = 512, 256
-_LOADS_PER_THREAD = 4
-_LINE_BYTES = 128
 _HEADER_DOUBLES = 6
 
 
@@ -36,15 +35,15 @@ class _Matrix:
         return Instance("spectral_norm.cu", self.dtype.name, width)
 
     def writer(self, name: str, width: int) -> Launch:
-        blocks = ceil_div(self.height * self.width, width * _WRITE_THREADS * _LOADS_PER_THREAD)
+        blocks = ceil_div(self.height * self.width, width * _WRITE_THREADS * FEWEST_LOADS)
         return Launch(self.code(width), name, blocks, _WRITE_THREADS, **self.sizes)
 
     def iteration(self, width: int, power_iters: int, eps: float) -> Callable[..., Array]:
         """`iterate(weight, u, v, out_grad)`, which returns the kernels' scratch, with sigma set."""
         code, vectors, most_blocks = self.code(width), self.width // width, blocks_to_fill()
-        team = power_of_two(ceil_div(vectors, _LOADS_PER_THREAD), 1, WARP)
+        team = power_of_two(ceil_div(vectors, FEWEST_LOADS), 1, WARP)
         team = _PRODUCT_THREADS if vectors >= _PRODUCT_THREADS else team
-        tile = power_of_two(vectors, 1, min(WARP, _LINE_BYTES // (width * self.dtype.itemsize)))
+        tile = power_of_two(vectors, 1, min(WARP, LINE_BYTES // (width * self.dtype.itemsize)))
         by_rows = ("multiply_rows", ceil_div(self.height * team, _PRODUCT_THREADS), team)
         by_columns = ("multiply_columns", ceil_div(vectors, tile), tile)
         for_u, for_v = (by_columns, by_rows) if self.transposed else (by_rows, by_columns)

@@ -11,7 +11,7 @@ from .sources import Instance
 THREADS = 256
 FEWEST_LOADS, MOST_LOADS = 4, 32
 """Per thread and piece. Fewer would not hide latency; more would let rounding errors build up."""
-_LINE_BYTES = 128
+LINE_BYTES = 128
 
 
 def threads_for(items: int) -> int:
@@ -26,7 +26,7 @@ def parts_for(blocks: int, loads: int) -> int:
 
 def band_columns(vectors: int, vector_bytes: int) -> int:
     """How many of a row's vectors a `Band` spans: at most one cache line."""
-    return power_of_two(vectors, 1, min(WARP, _LINE_BYTES // vector_bytes))
+    return power_of_two(vectors, 1, min(WARP, LINE_BYTES // vector_bytes))
 
 
 def over_rows(code: Instance, name: str, rows: int, length: int, /, **scalars: Any) -> Launch:

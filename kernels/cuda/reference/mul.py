@@ -1,13 +1,13 @@
-import math
 from typing import Any
 
+from placeops.opdefs.rowkit import matrix_shape
 from placeops.registry import Array
 
 from .common import plain
 
 
 def _flattened(x: Array, split: int) -> Array:
-    return x.reshape(math.prod(x.shape[:split]), math.prod(x.shape[split:]))
+    return x.reshape(matrix_shape(x, split))
 
 
 @plain

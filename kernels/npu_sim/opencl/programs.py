@@ -188,7 +188,7 @@ def _matmul(
     transpose_y: bool,
 ) -> Program:
     batch = out.shape[:-2]
-    (rows, columns) = out.shape[-2:]
+    rows, columns = out.shape[-2:]
     terms = x.shape[-2 if transpose_x else -1]
 
     def packer(operand: TensorMeta, width: int, lines: int, terms_last: bool) -> tuple[Any, int]:
