@@ -78,7 +78,7 @@ def test_launch_counts(emulated, monkeypatch, op, shapes, attrs, launches):
 def test_a_solver_failure_spoils_only_its_matrix(emulated, monkeypatch):
     x = randn(3, 40, 40)
     x[1, 0, 0] = 0
-    monkeypatch.setattr(emulator.libraries.solver, "fails_on", lambda matrix: matrix[0, 0] == 0)
+    monkeypatch.setattr(emulator.cusolver.solver, "fails_on", lambda matrix: matrix[0, 0] == 0)
     outputs = Sample.of("eigvalsh", x).run(place=emulated)
     x[1, 0, 0] = np.nan
     assert_matches(Sample.of("eigvalsh", x), outputs)

@@ -18,7 +18,7 @@ import numpy as np
 import placeops
 from placeops.kernels import cuda
 
-from . import arrays, libraries
+from . import arrays, cublas, cusolver, driver, modules
 from .modules import RawModule, settings
 
 __all__ = ["PLACE", "cupy", "register", "settings"]
@@ -42,16 +42,7 @@ cupy = _Cupy(
     empty=arrays.empty,
     asarray=arrays.asarray,
     RawModule=RawModule,
-    linalg=libraries.linalg,
-    cuda=SimpleNamespace(
-        Device=arrays.Device,
-        cublas=libraries.Cublas(),
-        get_current_stream=lambda: SimpleNamespace(synchronize=lambda: None),
-        runtime=SimpleNamespace(
-            getDeviceCount=lambda: 1,
-            **{name: code for name, (code, _) in libraries.DATA_TYPES.items()},
-        ),
-    ),
+    cuda=driver.cuda,
 )
 
 
@@ -62,8 +53,8 @@ def package():
     spec = importlib.util.spec_from_file_location(PLACE, folder / "__init__.py")
     sys.modules[PLACE] = copy = importlib.util.module_from_spec(spec)
     scipy = SimpleNamespace(special=SimpleNamespace(erf=arrays.lifted(np.vectorize(math.erf, "d"))))
-    stand_ins = {"cupy": cupy, "cupyx": SimpleNamespace(errstate=libraries.errstate, scipy=scipy)}
-    stand_ins["cupyx.scipy.special"] = scipy.special
+    stand_ins = {"cupy": cupy, "cupyx": SimpleNamespace(errstate=cusolver.errstate, scipy=scipy)}
+    stand_ins |= {"cupy.cuda": cupy.cuda, "cupyx.scipy.special": scipy.special}
     real = {name: sys.modules.pop(name) for name in stand_ins if name in sys.modules}
     sys.modules.update(stand_ins)
     try:
@@ -74,6 +65,9 @@ def package():
         for name in stand_ins:
             del sys.modules[name]
         sys.modules.update(real)
+    copy.compiler.binary_for = modules.binary_for
+    cublas.install(cupy, copy)
+    cusolver.install(cupy, copy)
     return copy
 
 

@@ -52,9 +52,12 @@ def lifted(function):
 class DeviceArray(np.ndarray):
     device = Device()
 
+    def __new__(cls, shape, dtype):
+        return empty(shape, dtype)
+
     @property
     def data(self):
-        return SimpleNamespace(ptr=self.ctypes.data)
+        return SimpleNamespace(ptr=self.ctypes.data, device_id=0)
 
     def get(self):
         return self.view(np.ndarray).copy()

@@ -1,4 +1,4 @@
-"""Stands in for `cupy.RawModule`: builds CUDA source with g++, and launches it on fibers."""
+"""Stands in for NVRTC and the driver: builds CUDA source with g++, and launches it on fibers."""
 
 import ctypes
 import functools
@@ -53,11 +53,44 @@ def scheduler():
     return path, run_grid
 
 
+def binary_for(source, capability):
+    """In place of `compiler.binary_for`. The binary is the path of a shared library."""
+    entries = [
+        f'extern "C" void run_{name}(void** a) {{ call_with({name}, a); }}'
+        for name in source.kernels()
+    ]
+    text = "\n".join(['#include "device.hpp"', source.text(), *entries])
+    return build(text, scheduler()[0]).encode()
+
+
+_kernel_names = {}
+
+
+class Module:
+    def load(self, binary):
+        self.library = ctypes.CDLL(binary.decode())
+
+    def get_function(self, name):
+        entry = ctypes.cast(self.library[f"run_{name}"], ctypes.c_void_p).value
+        _kernel_names[entry] = name
+        return SimpleNamespace(ptr=entry)
+
+
+def launch_kernel(entry, blocks, y, z, threads, rows, layers, shared, stream, parameters, extra):
+    assert (y, z, rows, layers, shared, extra) == (1, 1, 1, 1, 0, 0)
+    assert 0 < blocks < 2**31
+    assert 0 < threads <= 1024
+    name = _kernel_names[entry]
+    settings.launches.append(name)
+    if not scheduler()[1](entry, parameters, blocks, threads, settings.reversed):
+        raise AssertionError(f"{name}: threads diverged at a barrier or shuffle")
+
+
 class RawModule:
     def __init__(self, *, code, options=()):
         names = re.findall(r"^KERNEL\(\d+\)\s+(\w+)", code, re.MULTILINE)
         entries = [
-            f'extern "C" void run_{name}(void** a) {{ unpack({name}, a); }}' for name in names
+            f'extern "C" void run_{name}(void** a) {{ call_with({name}, a); }}' for name in names
         ]
         source = "\n".join(['#include "device.hpp"', code, *entries])
         self.library = ctypes.CDLL(build(source, scheduler()[0]))

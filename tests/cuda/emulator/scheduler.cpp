@@ -97,15 +97,6 @@ bool run_block(bool reversed) {
   return true;
 }
 
-// CuPy compiles with -ftz=true, which flushes float32 subnormals. This flushes doubles as well.
-struct FlushSubnormals {
-#ifdef __x86_64__
-  unsigned saved = __builtin_ia32_stmxcsr();
-  FlushSubnormals() { __builtin_ia32_ldmxcsr(saved | 0x8040); }
-  ~FlushSubnormals() { __builtin_ia32_ldmxcsr(saved); }
-#endif
-};
-
 }  // namespace
 
 void block_barrier(int line) { pause(AT_BARRIER, line); }
@@ -119,7 +110,6 @@ const unsigned long long* warp_exchange(unsigned long long value, int line) {
 // False if threads diverged at a barrier or shuffle, which is undefined on a GPU.
 extern "C" bool run_grid(void (*kernel)(void**), void** values, unsigned blocks, unsigned threads,
                          bool reversed) {
-  [[maybe_unused]] FlushSubnormals flush;
   body = kernel, arguments = values, gridDim.x = blocks, blockDim.x = threads;
   for (unsigned k = 0; k < blocks; ++k) {
     blockIdx.x = reversed ? blocks - 1 - k : k;

@@ -1,0 +1,77 @@
+"""Compiles sources with NVRTC, keeps the binaries on disk, and loads them.
+
+CuPy's own path would flush subnormals to zero, and would ask for CUDA headers that we do not use.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from cupy.cuda import Module, nvrtc
+
+from placeops.registry import BackendUnavailableError, KernelError
+
+from .device import compute_capability
+from .sources import Source
+
+OPTIONS = ("--std=c++17",)
+
+
+def architecture(capability: int) -> str:
+    """NVRTC's name for a GPU. One that it does not know gets PTX, which the driver compiles."""
+    older = [each for each in nvrtc.getSupportedArchs() if each <= capability]
+    if not older:
+        raise BackendUnavailableError(
+            f"NVRTC {nvrtc.getVersion()[0]} cannot compile for this GPU (sm_{capability}). "
+            "In a clone of placeops, uninstall cupy-cuda13x and run `pip install '.[cuda12]'`."
+        )
+    return f"sm_{capability}" if capability in older else f"compute_{max(older)}"
+
+
+def run_nvrtc(text: str, target: str, *options: str) -> tuple[bytes, bytes, str]:
+    """The binary for the target, with the last byte that CuPy cuts off; the PTX; and the log."""
+    program = nvrtc.createProgram(text, "kernel.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, [*OPTIONS, f"-arch={target}", *options])
+        ptx = nvrtc.getPTX(program)
+        binary = nvrtc.getCUBIN(program) if target.startswith("sm_") else ptx
+        return binary + b"\0", ptx, nvrtc.getProgramLog(program)
+    except nvrtc.NVRTCError as error:
+        raise KernelError(f"NVRTC failed for {target}.\n{nvrtc.getProgramLog(program)}") from error
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+def binary_for(source: Source, capability: int) -> bytes:
+    """Kept in CuPy's cache folder, behind a checksum: the driver would trust a damaged file."""
+    text, target = source.text(), architecture(capability)
+    key = hashlib.sha256(repr((text, target, OPTIONS, nvrtc.getVersion())).encode()).hexdigest()
+    folder = Path(os.environ.get("CUPY_CACHE_DIR") or os.path.expanduser("~/.cupy/kernel_cache"))
+    path = folder / f"placeops-{key}.bin"
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+            return stored[32:]
+    binary = run_nvrtc(text, target)[0]
+    with contextlib.suppress(OSError):  # a read-only home costs only a compile
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as draft:
+            draft.write(hashlib.sha256(binary).digest() + binary)
+        os.replace(draft.name, path)
+    return binary
+
+
+@functools.cache
+def _module(source: Source, device: int) -> Any:
+    module = Module()
+    module.load(binary_for(source, compute_capability(device)))
+    return module
+
+
+def load_kernel(source: Source, name: str, device: int) -> Any:
+    """A CuPy Function on the device, which must be current. Its `ptr` is valid while it lives."""
+    return _module(source, device).get_function(name)

@@ -1,0 +1,57 @@
+"""Makes a GPU current for a while, and says what it is."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from cupy.cuda import driver, runtime
+
+_MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
+
+
+@functools.cache
+def primary_context(index: int) -> int:
+    """The context that CuPy and torch use for a device.
+
+    Another thread finds it, since cudaSetDevice can be undone only by a second cudaSetDevice,
+    and that would create a context on a GPU that the program may never use.
+    """
+
+    def activate() -> int:
+        runtime.setDevice(index)
+        return int(driver.ctxGetCurrent())
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(activate).result()
+
+
+@contextlib.contextmanager
+def on_device(index: int) -> Iterator[None]:
+    """As `with cupy.cuda.Device(index)`, but it switches only if it must."""
+    context, previous = primary_context(index), driver.ctxGetCurrent()
+    if previous == context:
+        yield
+        return
+    device = runtime.getDevice()
+    driver.ctxSetCurrent(context)
+    try:
+        yield
+    finally:
+        if previous or device != index:  # else this is the context that the thread would get anyway
+            driver.ctxSetCurrent(previous)
+            if runtime.getDevice() != device:  # some of CuPy's functions call cudaSetDevice
+                runtime.setDevice(device)
+
+
+@functools.cache
+def multiprocessors(index: int) -> int:
+    return int(runtime.deviceGetAttribute(_MULTIPROCESSOR_COUNT, index))
+
+
+def compute_capability(index: int) -> int:
+    """90 for an H100."""
+    major, minor = (
+        runtime.deviceGetAttribute(each, index) for each in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR)
+    )
+    return int(10 * major + minor)

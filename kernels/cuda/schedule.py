@@ -1,0 +1,152 @@
+"""What a call will do on the GPU, worked out from its signature alone. Needs no CuPy.
+
+A kernel is a function that fills in a `Schedule`. All checks happen here, once; `launch.py` then
+runs the result for each call, on bare addresses.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from placeops.registry import DType, KernelError, Shape, TensorMeta, as_dtype
+
+from .sources import Source
+
+WARP = 32
+VECTOR_BYTES = 16
+MAX_BLOCKS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """An input, output or scratch array. A call has its address at `slot` in a list."""
+
+    slot: int
+    shape: Shape
+    dtype: DType
+    alignment: int = VECTOR_BYTES
+    """A power of two that divides the address. A view can start anywhere."""
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+class Launch(NamedTuple):
+    source: Source
+    kernel: str
+    blocks: int
+    threads: int
+    buffers: tuple[Buffer | None, ...]
+    """One for each pointer in the kernel's arguments."""
+    scalars: bytes
+
+
+class Fill(NamedTuple):
+    """Sets every byte to zero."""
+
+    target: Buffer
+
+
+class Copy(NamedTuple):
+    source: Buffer
+    target: Buffer
+
+
+class LibraryCall(Protocol):
+    """Any other step, such as a product by cuBLAS."""
+
+    waits: bool
+    """Does the host wait for the device? Then no CUDA graph can hold it."""
+
+    def bind(self, device: int) -> Callable[[Sequence[int], int], None]:
+        """A function of the call's addresses and its stream. The device is current for both."""
+
+
+class Schedule:
+    """The arrays that a call allocates, and the steps that it queues, in order."""
+
+    def __init__(
+        self,
+        inputs: Sequence[TensorMeta | None],
+        outputs: Sequence[TensorMeta | None],
+        multiprocessors: int,
+        alignments: Sequence[int] = (),
+    ) -> None:
+        self.multiprocessors = multiprocessors
+        self.buffers: list[Buffer | None] = []
+        self.steps: list[Launch | Fill | Copy | LibraryCall] = []
+        alignments = alignments or [VECTOR_BYTES] * len(inputs)
+        self.inputs = tuple(map(self._add, inputs, alignments))
+        self.outputs = tuple(map(self._add, outputs))
+        """None for an output that is not wanted."""
+
+    def _add(self, meta: TensorMeta | None, alignment: int = VECTOR_BYTES) -> Any:
+        buffer = Buffer(len(self.buffers), meta.shape, meta.dtype, alignment) if meta else None
+        self.buffers.append(buffer)
+        return buffer
+
+    def scratch(self, size: int, dtype: DType | str) -> Buffer:
+        """Uninitialised memory that lasts for the call."""
+        buffer: Buffer = self._add(TensorMeta((size,), as_dtype(dtype)))
+        return buffer
+
+    def zero(self, *buffers: Buffer | None) -> None:
+        self.steps += [Fill(each) for each in buffers if each and each.size]
+
+    def copy(self, source: Buffer, target: Buffer | None) -> None:
+        if target and target.size:
+            self.steps.append(Copy(source, target))
+
+    def launch(
+        self, source: Source, kernel: str, blocks: int, threads: int, /, **fields: Any
+    ) -> None:
+        """Queue a kernel, with every field of its arguments by name. None is a null pointer."""
+        name = f"{source.file}: {kernel}"
+        arguments, max_threads = source.kernels()[kernel]
+        if not 0 < blocks <= MAX_BLOCKS or threads % WARP or not 0 < threads <= max_threads:
+            raise KernelError(f"{name} cannot run {blocks} blocks of {threads} threads.")
+        buffers = []
+        for field, dtype, is_written in arguments.pointers:
+            buffer = fields.pop(field, "nothing")
+            if buffer is not None:
+                if not isinstance(buffer, Buffer) or (dtype is not None and dtype != buffer.dtype):
+                    raise KernelError(f"{name} takes {field} as a buffer of {dtype}, got {buffer}.")
+                if is_written and buffer.slot < len(self.inputs):
+                    raise KernelError(f"{name} would write to an input, as {field}.")
+            buffers.append(buffer)
+        try:
+            scalars = arguments.packed(fields)
+        except TypeError as error:
+            raise KernelError(f"{name}: {error}.") from error
+        self.steps.append(Launch(source, kernel, blocks, threads, tuple(buffers), scalars))
+
+
+def vector_width(dtype: DType, length: int, *buffers: Buffer | None) -> int:
+    """The most elements per load that divide `length` and suit the buffers' addresses.
+
+    Beside 16 bytes and one element there are four 16-bit elements, which fit a 14x14 image.
+    """
+    for width in (VECTOR_BYTES // dtype.itemsize, 4):
+        fits = width * dtype.itemsize <= VECTOR_BYTES and length % width == 0
+        if fits and all(
+            each.alignment >= min(width * each.dtype.itemsize, VECTOR_BYTES)
+            for each in buffers
+            if each
+        ):
+            return width
+    return 1
+
+
+def power_of_two(at_least: int, low: int, high: int) -> int:
+    """The smallest power of two that reaches `at_least`, kept between `low` and `high`."""
+    return max(low, min(high, 1 << max(at_least - 1, 0).bit_length()))

@@ -1,0 +1,187 @@
+"""The .cu files as translation units, and the layout of their kernels' arguments. Needs no CuPy."""
+
+import ctypes
+import functools
+import operator
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from placeops.registry import DType, as_dtype, compute_dtype
+
+_ROOT = Path(__file__).parent
+_ELEMENTS = {
+    "bool": "bool",
+    "uint8": "unsigned char",
+    "uint16": "unsigned short",
+    "uint32": "unsigned",
+    "uint64": "u64",
+    "int32": "int",
+    "int64": "i64",
+    "float16": "Half",
+    "bfloat16": "BFloat16",
+    "float32": "float",
+    "float64": "double",
+    "complex64": "Complex<float>",
+    "complex128": "Complex<double>",
+}
+_BUILT_IN = {name: dtype for dtype, name in _ELEMENTS.items() if name.isalnum() and name.islower()}
+
+_INCLUDE = re.compile(r'^#include "([\w.]+)"$', re.MULTILINE)
+_KERNEL = re.compile(r"^KERNEL\((\w+), (\w+), (\w+), \w+\)", re.MULTILINE)
+_STRUCT = re.compile(r"^struct (\w+) \{$(.*?)^\};", re.MULTILINE | re.DOTALL)
+_FIELDS = re.compile(r"^  (const )?(?!using )(\w+)(\*?) ([\w\[\], ]+);", re.MULTILINE)
+_CONSTANT = re.compile(r"constexpr int (\w+) = (\d+);")
+
+
+class Pointer(NamedTuple):
+    name: str
+    dtype: DType | None
+    """None for `void*`."""
+    is_written: bool
+
+
+class Arguments(NamedTuple):
+    """The struct that a kernel takes: pointers, which each call fills in, and then the rest."""
+
+    name: str
+    pointers: tuple[Pointer, ...]
+    layout: Any
+    """The whole struct, as a ctypes class."""
+
+    def packed(self, scalars: Mapping[str, Any]) -> bytes:
+        """The bytes that follow the pointers. Nested structs are dicts, and arrays are lists."""
+        nulls = dict.fromkeys((each.name for each in self.pointers), 0)
+        whole = _filled(self.layout, {**scalars, **nulls}, self.name)
+        return bytes(whole)[len(nulls) * ctypes.sizeof(ctypes.c_void_p) :]
+
+
+class Signature(NamedTuple):
+    arguments: Arguments
+    max_threads: int
+
+
+@dataclass(frozen=True)
+class Source:
+    """A .cu file with its compile-time parameters. None of them may depend on a tensor's size."""
+
+    file: str
+    parameters: tuple[tuple[str, DType | int | str], ...]
+
+    @classmethod
+    def of(cls, file: str, /, **parameters: DType | int | str) -> "Source":
+        """A dtype becomes a type, an integer a constant, and a string a macro."""
+        return cls(file, tuple(parameters.items()))
+
+    def __str__(self) -> str:
+        return f"{self.file}<{', '.join(f'{name}={value}' for name, value in self.parameters)}>"
+
+    def kernels(self) -> dict[str, Signature]:
+        return _signatures(self)
+
+    def text(self) -> str:
+        """All that the compiler reads. It ends by checking our layout of the arguments."""
+        checks = []
+        for name, _, layout in dict.fromkeys(each.arguments for each in self.kernels().values()):
+            checks.append(f"static_assert(sizeof({name}) == {ctypes.sizeof(layout)});")
+            for field, kind in layout._fields_:
+                size = ctypes.sizeof(kind)
+                checks.append(f"static_assert(sizeof({name}::{field}) == {size});")
+        return "\n".join([_code(self), *checks, ""])
+
+
+def _code(source: Source) -> str:
+    lines = [_expanded(_ROOT / "include" / "types.cuh", set())]
+    for name, value in source.parameters:
+        if isinstance(value, np.dtype):
+            lines.append(f"using {name} = {_ELEMENTS[value.name]};")
+            lines += ["using AccT = acc_type<T>;"] if name == "T" else []
+        elif isinstance(value, str):
+            lines.append(f"#define {name} {value}")
+        else:
+            lines.append(f"[[maybe_unused]] constexpr int {name} = {int(value)};")
+    return "\n".join([*lines, _expanded(_ROOT / source.file, set())])
+
+
+def _expanded(path: Path, seen: set[Path]) -> str:
+    """A file with its headers pasted in, each once, so that the cache sees a change to one."""
+    if path in seen:
+        return ""
+    seen.add(path)
+
+    def header(match: re.Match[str]) -> str:
+        beside = path.with_name(match[1])
+        return _expanded(beside if beside.exists() else _ROOT / "include" / match[1], seen)
+
+    return _INCLUDE.sub(header, path.read_text(encoding="utf-8"))
+
+
+@functools.cache
+def _signatures(source: Source) -> dict[str, Signature]:
+    code = _code(source)
+    bodies = dict(_STRUCT.findall(code))
+    constants = dict(_CONSTANT.findall(code))
+    dtypes = {name: as_dtype(dtype) for name, dtype in _BUILT_IN.items()}
+    dtypes |= {name: value for name, value in source.parameters if isinstance(value, np.dtype)}
+    if "T" in dtypes:
+        dtypes["AccT"] = compute_dtype(dtypes["T"])
+
+    def number(text: str) -> int:
+        return int(constants.get(text, text))
+
+    @functools.cache
+    def struct(name: str) -> Arguments:
+        fields: list[tuple[str, Any]] = []
+        pointers: list[Pointer] = []
+        for const, kind, star, declarators in _FIELDS.findall(bodies[name]):
+            for declarator in declarators.split(", "):
+                field, *sizes = re.findall(r"\w+", declarator)
+                layout: Any = ctypes.c_void_p
+                if star:
+                    if len(fields) != len(pointers) or declarators != field:
+                        raise TypeError(f"{name} must declare its pointers first, one to a line.")
+                    dtype = None if kind == "void" else dtypes[kind]
+                    pointers.append(Pointer(field, dtype, not const))
+                elif kind in dtypes:
+                    layout = np.ctypeslib.as_ctypes_type(dtypes[kind])
+                else:
+                    layout = struct(kind).layout
+                for size in reversed(sizes):
+                    layout *= number(size)
+                fields.append((field, layout))
+        layout = type(name, (ctypes.Structure,), {"_fields_": fields})
+        return Arguments(name, tuple(pointers), layout)
+
+    return {
+        name: Signature(struct(arguments), number(threads))
+        for name, arguments, threads in _KERNEL.findall(code)
+    }
+
+
+def divisor(value: int) -> dict[str, int]:
+    """The fields of a Divisor: n // value = (n + (n * multiplier >> 64)) >> shift for n < 2**63."""
+    shift = (value - 1).bit_length()
+    return {"value": value, "multiplier": (2**shift - value << 64) // value + 1, "shift": shift}
+
+
+def _filled(layout: Any, value: Any, path: str) -> Any:
+    """A ctypes value. ctypes alone would let a field be left out, or an integer wrap around."""
+    if issubclass(layout, ctypes.Structure):
+        value = divisor(operator.index(value)) if layout.__name__ == "Divisor" else value
+        kinds = {name: kind for name, kind, *_ in layout._fields_}
+        if set(value) != set(kinds):
+            raise TypeError(f"{path} has the fields {list(kinds)}, got {list(value)}")
+        return layout(*(_filled(kind, value[name], name) for name, kind in kinds.items()))
+    if issubclass(layout, ctypes.Array):  # the rest is zeros
+        if len(value) > layout._length_:
+            raise TypeError(f"{path} holds {layout._length_} values, got {len(value)}")
+        return layout(*(_filled(layout._type_, each, path) for each in value))
+    if layout in (ctypes.c_float, ctypes.c_double):
+        return layout(value)
+    if not hasattr(value, "__index__") or (layout(value).value or 0) != value:
+        raise TypeError(f"{path} is an {np.dtype(layout)}, got {value!r}")
+    return layout(value)
