@@ -1,0 +1,144 @@
+"""What is timed on a GPU, with the targets for an H100. Needs neither CuPy nor torch."""
+
+import itertools
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from placeops.registry import Shape
+
+from .workloads import Workload, cos_sim, eigvalsh, group_norm, mul, row_wise, spectral_norm
+
+MULTIPROCESSORS = 132
+EAGER, COMPILED, CUPY = "eager", "compiled", "cupy"
+
+
+class LaunchPlan(NamedTuple):
+    """The target that needs no GPU. No schedule of any row may wait for the device."""
+
+    launches: int
+    """At most. A call to a library counts as one."""
+    reads: int | None
+    """How many times each full-size input is read, at most. None where a library reads it."""
+    blocks: int = 1
+    """At least, in each launch that passes over a full-size array."""
+
+
+@dataclass(frozen=True)
+class GpuRow:
+    """A time target is for the geometric mean over the workloads."""
+
+    name: str
+    workloads: tuple[Workload, ...]
+    plan: LaunchPlan
+    over_floor: float | None = None
+    """At most: our time on the device, over that of a copy of as many bytes."""
+    speedups: dict[str, float] = field(default_factory=dict)
+    """At least: a peer's time over ours."""
+    host_seconds: float | None = None
+    """At most: the host's share of a call."""
+
+
+def _gradients(workloads: list[Workload]) -> tuple[Workload, ...]:
+    return tuple(replace(each, gradient=True) for each in workloads)
+
+
+def _read_once(name: str, workloads: list[Workload], *, gradient: bool = True) -> list[GpuRow]:
+    forward = GpuRow(name, tuple(workloads), LaunchPlan(1, 1), 1.15)
+    backward = GpuRow(f"{name} gradient", _gradients(workloads), LaunchPlan(2, 1), 1.25)
+    return [forward, backward] if gradient else [forward]
+
+
+def _read_twice(name: str, workloads: list[Workload], over_eager: float = 1.5) -> list[GpuRow]:
+    speedups = {EAGER: over_eager}
+    forward, backward = (LaunchPlan(launches, 2, MULTIPROCESSORS) for launches in (2, 3))
+    return [
+        GpuRow(name, tuple(workloads), forward, 1.6, speedups),
+        GpuRow(f"{name} gradient", _gradients(workloads), backward, 1.8, speedups),
+    ]
+
+
+def _group_norms(shapes: list[Shape], layout: str) -> list[Workload]:
+    choices = itertools.product(shapes, ("float16", "float32"))
+    return [group_norm(shape, layout, dtype) for shape, dtype in choices]
+
+
+def _primitive(op: str, dtype: str, *shapes: Shape, **attrs: Any) -> Workload:
+    sizes = " and ".join("x".join(map(str, shape)) for shape in shapes)
+    label = " ".join([op, sizes, dtype, *(f"{key}={value}" for key, value in attrs.items())])
+    return Workload(op, label, shapes, attrs, dtype)
+
+
+def _rows(op: str, shapes: list[tuple[Shape, str]], **attrs: Any) -> list[Workload]:
+    return [row_wise(op, shape, dtype, **attrs) for shape, dtype in shapes]
+
+
+_SMALL_GROUPS: list[Shape] = [(256, 256, 14, 14)]
+_LARGE_GROUPS: list[Shape] = [
+    (2, 320, 64, 64),
+    (32, 320, 64, 64),
+    (1, 128, 512, 512),
+    (8, 512, 128, 128),
+]
+_TALL, _WIDE = (65536, 768), (16384, 4096)
+_ACTIVATIONS: list[tuple[Shape, str]] = [(_TALL, "float32"), (_WIDE, "bfloat16")]
+_LONG_ROWS: list[tuple[Shape, str]] = [((8, 4_000_000), "float32"), ((32, 2**20), "bfloat16")]
+_NORMS = ("layer_norm", "rms_norm", "softmax")
+_WEIGHTS = [spectral_norm((512, 4608)), spectral_norm((4096, 16384))]
+_BATCHES = [(10**6, 3), (10**5, 8), (10**4, 32), (2000, 64)]
+
+_ELEMENTWISE = [
+    _primitive("add", "float32", _TALL, _TALL),
+    _primitive("add", "bfloat16", _WIDE, _WIDE),
+    _primitive("multiply", "bfloat16", _WIDE, _WIDE[1:]),
+    _primitive("exp", "float32", _TALL),
+]
+_REDUCTIONS = [
+    _primitive("reduce_sum", "float32", _TALL, axes=(1,)),
+    _primitive("reduce_sum", "float32", _TALL, axes=(0,)),
+    _primitive("reduce_mean", "bfloat16", _WIDE, axes=(0, 1)),
+    _primitive("reduce_max", "bfloat16", _WIDE, axes=(1,)),
+]
+_PRODUCTS = [
+    _primitive("matmul", "bfloat16", (4096, 4096), (4096, 4096)),
+    _primitive("matmul", "float16", (64, 512, 1024), (1024, 1024)),
+    _primitive("matmul", "bfloat16", (8, 16, 1024, 128), (8, 16, 128, 1024)),
+    _primitive("matmul", "float32", (16, 1024, 1024), (16, 1024, 1024)),
+]
+
+GPU_ROWS = [
+    GpuRow(
+        "group_norm tiny call",
+        (group_norm((2, 4, 3, 3), "NCHW", groups=2),),
+        LaunchPlan(1, 1),
+        host_seconds=10e-6,
+    ),
+    *_read_once("group_norm small groups", _group_norms(_SMALL_GROUPS, "NCHW")),
+    *_read_twice("group_norm large groups", _group_norms(_LARGE_GROUPS, "NCHW")),
+    *_read_twice("group_norm NHWC", _group_norms(_LARGE_GROUPS + _SMALL_GROUPS, "NHWC"), 2),
+    *(row for op in (*_NORMS, "silu", "gelu") for row in _read_once(op, _rows(op, _ACTIVATIONS))),
+    *_read_once("gelu tanh", _rows("gelu", _ACTIVATIONS, approximate=True)),
+    *_read_once("cos_sim", [cos_sim(10**6, 768), cos_sim(4 * 10**6, 128)]),
+    *(row for op in _NORMS for row in _read_twice(f"{op} long rows", _rows(op, _LONG_ROWS))),
+    *_read_once("elementwise", _ELEMENTWISE, gradient=False),
+    *_read_once("reductions", _REDUCTIONS, gradient=False),
+    GpuRow("spectral_norm", tuple(_WEIGHTS), LaunchPlan(3, 3, MULTIPROCESSORS), None, {EAGER: 2}),
+    GpuRow(
+        "spectral_norm gradient",
+        _gradients(_WEIGHTS),
+        LaunchPlan(2, 2, MULTIPROCESSORS),
+        speedups={EAGER: 2},
+    ),
+    GpuRow(
+        "eigvalsh",
+        tuple(eigvalsh(*each) for each in _BATCHES),
+        LaunchPlan(1, 1, MULTIPROCESSORS),
+        speedups={EAGER: 3, CUPY: 3},
+    ),
+    GpuRow(
+        "mul",
+        tuple(mul(8192, 8192, 8192, dtype) for dtype in ("bfloat16", "float32")),
+        LaunchPlan(1, None),
+        speedups={EAGER: 0.95},
+    ),
+    GpuRow("matmul", tuple(_PRODUCTS), LaunchPlan(1, None), speedups={EAGER: 0.95}),
+]
