@@ -1,59 +1,155 @@
-"""Matrix products by cuBLAS, in exactly the precision that the ops promise.
+"""Matrix products as steps of a schedule. Operands go to cuBLAS as they lie, in their own dtype."""
 
-`cupy.matmul` would turn to TF32 under CUPY_TF32=1, sum some 16-bit products outside cuBLAS, and
-let cuBLAS add partial sums in 16 bits.
-"""
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import cupy as cp
 import numpy as np
 
-from placeops.registry import Array, InvalidArgumentError, compute_dtype
+from placeops.kernels.common import ceil_div
+from placeops.registry import DType, compute_dtype, require
 
-_DISALLOW_REDUCED_PRECISION_REDUCTION = 16
+from . import cublas
+from .offsets import MAX_RANK, Axis, broadcast_strides, coalesce, offset_calculator
+from .schedule import VECTOR_BYTES, Buffer, Schedule, power_of_two
+from .sources import Source
+
 _LARGEST_SIZE = 2**31 - 1
-_DATA_TYPES = {
-    "float16": "CUDA_R_16F",
-    "bfloat16": "CUDA_R_16BF",
-    "float32": "CUDA_R_32F",
-    "float64": "CUDA_R_64F",
-    "complex64": "CUDA_C_32F",
-    "complex128": "CUDA_C_64F",
-}
+_WORKSPACE_BYTES = 4 << 20, 32 << 20
+"""What NVIDIA recommends before Hopper, and from it on."""
+_THREADS = 128
 
 
-def gemm(a: Array, b: Array, *, adjoint_a: bool = False, adjoint_b: bool = False) -> Array:
-    """a @ b for contiguous matrices, or equal batches of them, either one conjugate-transposed."""
-    m, k = a.shape[-2:][::-1] if adjoint_a else a.shape[-2:]
-    n = b.shape[-2 if adjoint_b else -1]
-    shape = (*a.shape[:-2], m, n)
+class Operand(NamedTuple):
+    buffer: Buffer
+    """The matrices, or for cublasGemmBatchedEx the pointers to them."""
+    offset: int
+    """In bytes."""
+    layout: tuple[int, ...]
+    """The leading dimension and, for cublasGemmStridedBatchedEx, the stride between matrices."""
+
+
+@dataclass
+class Gemm:
+    """One call to cuBLAS, in its own column-major terms: c = op(a) op(b)."""
+
+    function: str
+    dtype: DType
+    operations: tuple[str, str]
+    sizes: tuple[int, int, int]
+    """m, n and k."""
+    operands: tuple[Operand, ...]
+    batch: tuple[int, ...]
+    """The number of matrices, for a function that takes one."""
+    workspace: Buffer
+    waits: bool = False
+
+    def bind(self, device: int) -> Callable[[Sequence[int], int], None]:
+        idle = cublas.idle_handles[device]
+        idle.append(cublas.take_handle(device))  # now, since a stream capture could not create one
+        wide, element = compute_dtype(self.dtype), cublas.DATA_TYPES[self.dtype.name]
+        alpha = _ONES[wide.char.lower()]
+        precision = cublas.COMPUTE_64F if wide.char in "dD" else cublas.COMPUTE_32F
+        head = (*(cublas.OPERATIONS[each] for each in self.operations), *self.sizes, alpha)
+        tail = (*self.batch, precision, cublas.GEMM_DEFAULT)
+        a, b, c = ((element, *each.layout) for each in self.operands)
+        starts = [(each.buffer.slot, each.offset) for each in self.operands]
+        room = self.workspace.nbytes - cublas.WORKSPACE_ALIGNMENT
+
+        def step(addresses: Sequence[int], stream: int) -> None:
+            at_a, at_b, at_c = [addresses[slot] + offset for slot, offset in starts]
+            workspace = addresses[self.workspace.slot]
+            workspace += -workspace % cublas.WORKSPACE_ALIGNMENT
+            handle = cublas.take_handle(device)
+            try:
+                cublas.call("cublasSetStream_v2", handle, stream)  # this resets the workspace
+                cublas.call("cublasSetWorkspace_v2", handle, workspace, room)
+                cublas.call(
+                    self.function, handle, *head, at_a, *a, at_b, *b, _ZERO, at_c, *c, *tail
+                )
+            finally:
+                idle.append(handle)
+
+        return step
+
+
+# alpha and beta. Each reads the same as a real and as a complex number, and is on the 16-byte
+# boundary that a cuDoubleComplex needs.
+_scalars = np.zeros(4 * VECTOR_BYTES, np.uint8)
+_scalars = _scalars[-_scalars.ctypes.data % VECTOR_BYTES :][: 3 * VECTOR_BYTES].reshape(3, -1)
+_scalars[1].view(np.float32)[0] = _scalars[2].view(np.float64)[0] = 1
+_ZERO, _ONES = _scalars.ctypes.data, {"f": _scalars[1].ctypes.data, "d": _scalars[2].ctypes.data}
+
+
+def gemm(
+    schedule: Schedule, a: Buffer, b: Buffer, out: Buffer, *, op_a: str = "N", op_b: str = "N"
+) -> None:
+    """out = op_a(a) @ op_b(b), for shapes [..., rows, columns] whose batch axes broadcast.
+
+    An op is "N" for none, "T" for the transpose, or "C" for the conjugate transpose.
+    """
     if a.size == 0 or b.size == 0:
-        return cp.zeros(shape, a.dtype)
-    batch = a.size // (m * k)
-    if max(m, n, k, batch) > _LARGEST_SIZE:
-        raise InvalidArgumentError(f"cuBLAS takes sizes below 2**31, got {a.shape} by {b.shape}.")
-    out = cp.empty(shape, a.dtype)
-    cublas, handle = cp.cuda.cublas, cp.cuda.Device().cublas_handle
-    wide = compute_dtype(a.dtype)
-    one, zero = np.ones((), wide), np.zeros((), wide)
-    element = getattr(cp.cuda.runtime, _DATA_TYPES[a.dtype.name])
-    precision = cublas.CUBLAS_COMPUTE_64F if wide.char in "dD" else cublas.CUBLAS_COMPUTE_32F
-    adjoint = cublas.CUBLAS_OP_C if wide.kind == "c" else cublas.CUBLAS_OP_T
-    operations = [adjoint if flag else cublas.CUBLAS_OP_N for flag in (adjoint_b, adjoint_a)]
+        schedule.zero(out)
+        return
+    (m, n), k = out.shape[-2:], a.shape[-1 if op_a == "N" else -2]
+    if out.dtype.kind != "c":
+        op_a, op_b = op_a.replace("C", "T"), op_b.replace("C", "T")
+    # cuBLAS sees each row-major matrix transposed, and (a b)ᵀ = bᵀ aᵀ.
+    buffers = b, a, out
+    axes = coalesce(out.shape[:-2], *(broadcast_strides(x.shape, out.shape)[:-2] for x in buffers))
+    if op_a == "N" and axes[0].strides[0] == 0 and m * axes[0].size <= _LARGEST_SIZE:
+        m *= axes.pop(0).size  # matrices that meet the same b are one taller matrix
+    count = math.prod(axis.size for axis in axes)
+    require(
+        max(m, n, k, count) <= _LARGEST_SIZE,
+        f"cuBLAS takes sizes below 2**31, got {a.shape} by {b.shape}.",
+    )
+    # It holds the partial sums of a product that is split along k.
+    room = power_of_two(64 * out.nbytes, *_WORKSPACE_BYTES)
+    workspace = schedule.scratch(room + cublas.WORKSPACE_ALIGNMENT, "uint8")
 
-    def operand(x: Array) -> list[int]:
-        stride = [x.shape[-2] * x.shape[-1]] if batch > 1 else []
-        return [x.data.ptr, element, x.shape[-1], *stride]
+    def queue(function: str, operands: list[Operand], *batch: int) -> None:
+        schedule.steps.append(
+            Gemm(function, out.dtype, (op_b, op_a), (n, m, k), tuple(operands), batch, workspace)
+        )
 
-    # cuBLAS is column-major, so it sees each matrix transposed, and (a b)ᵀ = bᵀ aᵀ.
-    arguments = [handle, *operations, n, m, k, one.ctypes.data, *operand(b), *operand(a)]
-    arguments += [zero.ctypes.data, *operand(out)]
-    mode = cublas.getMathMode(handle)
-    cublas.setMathMode(handle, cublas.CUBLAS_DEFAULT_MATH | _DISALLOW_REDUCED_PRECISION_REDUCTION)
-    try:
-        if batch > 1:
-            cublas.gemmStridedBatchedEx(*arguments, batch, precision, cublas.CUBLAS_GEMM_DEFAULT)
-        else:
-            cublas.gemmEx(*arguments, precision, cublas.CUBLAS_GEMM_DEFAULT)
-    finally:
-        cublas.setMathMode(handle, mode)
-    return out
+    if count == 1:
+        queue("cublasGemmEx", [Operand(x, 0, (x.shape[-1],)) for x in buffers])
+    elif len(axes) > 1 and all(x.alignment >= VECTOR_BYTES for x in buffers):
+        table = _pointer_table(schedule, buffers, axes, count)
+        operands = [Operand(table, 8 * count * i, (x.shape[-1],)) for i, x in enumerate(buffers)]
+        queue("cublasGemmBatchedEx", operands, count)
+    else:
+        # One call, unless a misaligned view has several batch axes: cuBLAS cannot see the
+        # pointers in a table, and takes them to be as aligned as the leading dimension allows.
+        *others, longest = sorted(axes)
+        for position in itertools.product(*(range(axis.size) for axis in others)):
+            operands = []
+            for i, x in enumerate(buffers):
+                start = sum(at * axis.strides[i] for at, axis in zip(position, others, strict=True))
+                layout = x.shape[-1], longest.strides[i]
+                operands.append(Operand(x, start * x.dtype.itemsize, layout))
+            queue("cublasGemmStridedBatchedEx", operands, longest.size)
+
+
+def _pointer_table(
+    schedule: Schedule, buffers: Sequence[Buffer], axes: list[Axis], count: int
+) -> Buffer:
+    """The address of each matrix of a batch, for one operand after another."""
+    table, (a, b, c) = schedule.scratch(3 * count, "uint64"), buffers
+    schedule.launch(
+        Source.of("primitives/gemm_pointers.cu", OPERANDS=3, MAX_RANK=MAX_RANK),
+        "gemm_pointers",
+        ceil_div(count, _THREADS),
+        _THREADS,
+        a=a,
+        b=b,
+        c=c,
+        table=table,
+        count=count,
+        element_bytes=c.dtype.itemsize,
+        batch=offset_calculator(axes),
+    )
+    return table

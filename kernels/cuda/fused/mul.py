@@ -1,35 +1,37 @@
 import math
-from collections.abc import Callable
-from typing import Any
-
-from placeops.registry import Array, Context, TensorMeta
+from dataclasses import replace
 
 from ..blas import gemm
-from .launch import staged_on_device
+from ..launch import Scheduled
+from ..schedule import Buffer, Schedule
 
 
-def _sizes(x: TensorMeta, y: TensorMeta, x_num_col_dims: int, y_num_col_dims: int) -> list[int]:
-    axes = x.shape[:x_num_col_dims], y.shape[:y_num_col_dims], y.shape[y_num_col_dims:]
-    return [math.prod(each) for each in axes]
+def _matrix(x: Buffer, row_axes: int) -> Buffer:
+    return replace(x, shape=(math.prod(x.shape[:row_axes]), math.prod(x.shape[row_axes:])))
 
 
-@staged_on_device
-def mul(ctx: Context, x: TensorMeta, y: TensorMeta, **attrs: int) -> Callable[..., Any]:
-    m, k, n = _sizes(x, y, **attrs)
-    return lambda x, y: gemm(x.reshape(m, k), y.reshape(k, n)).reshape(ctx.outputs.shape)
+@Scheduled
+def mul(
+    schedule: Schedule, x: Buffer, y: Buffer, *, x_num_col_dims: int, y_num_col_dims: int
+) -> None:
+    out = _matrix(schedule.outputs[0], x_num_col_dims)
+    gemm(schedule, _matrix(x, x_num_col_dims), _matrix(y, y_num_col_dims), out)
 
 
-@staged_on_device
+@Scheduled
 def mul_grad(
-    ctx: Context, x: TensorMeta, y: TensorMeta, _: TensorMeta, **attrs: int
-) -> Callable[..., Any]:
-    m, k, n = _sizes(x, y, **attrs)
-
-    def run(x: Array, y: Array, out_grad: Array) -> Any:
-        out_grad, (x_grad, y_grad) = out_grad.reshape(m, n), ctx.outputs
-        return (
-            x_grad and gemm(out_grad, y.reshape(k, n), adjoint_b=True).reshape(x.shape),
-            y_grad and gemm(x.reshape(m, k), out_grad, adjoint_a=True).reshape(y.shape),
-        )
-
-    return run
+    schedule: Schedule,
+    x: Buffer,
+    y: Buffer,
+    out_grad: Buffer,
+    *,
+    x_num_col_dims: int,
+    y_num_col_dims: int,
+) -> None:
+    x_grad, y_grad = schedule.outputs
+    x, y = _matrix(x, x_num_col_dims), _matrix(y, y_num_col_dims)
+    out_grad = _matrix(out_grad, x_num_col_dims)
+    if x_grad:
+        gemm(schedule, out_grad, y, replace(x_grad, shape=x.shape), op_b="C")
+    if y_grad:
+        gemm(schedule, x, out_grad, replace(y_grad, shape=y.shape), op_a="C")

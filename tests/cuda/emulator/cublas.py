@@ -1,4 +1,4 @@
-"""Stands in for the calls into cuBLAS, following its documented conventions."""
+"""Stands in for libcublas, following its documented conventions."""
 
 import ctypes
 
@@ -6,14 +6,9 @@ import numpy as np
 
 from placeops.registry import as_dtype, compute_dtype
 
-DATA_TYPES = {
-    "CUDA_R_32F": (0, "float32"),
-    "CUDA_R_64F": (1, "float64"),
-    "CUDA_R_16F": (2, "float16"),
-    "CUDA_C_32F": (4, "complex64"),
-    "CUDA_C_64F": (5, "complex128"),
-    "CUDA_R_16BF": (14, "bfloat16"),
-}
+DTYPES = {0: "float32", 1: "float64", 2: "float16", 4: "complex64", 5: "complex128", 14: "bfloat16"}
+STATUSES = {1: "NOT_INITIALIZED", 3: "ALLOC_FAILED", 13: "EXECUTION_FAILED"}
+OP_N, OP_T = 0, 1
 
 
 def _column_major(address, dtype, rows, columns, leading):
@@ -25,106 +20,91 @@ def _column_major(address, dtype, rows, columns, leading):
     )
 
 
+def _operand(operation, rows, columns, address, data_type, leading):
+    dtype = as_dtype(DTYPES[data_type])
+    shape = (rows, columns) if operation == OP_N else (columns, rows)
+    stored = _column_major(address, dtype, *shape, leading).astype(compute_dtype(dtype))
+    return stored if operation == OP_N else stored.T if operation == OP_T else stored.conj().T
+
+
 class Cublas:
-    CUBLAS_OP_N, CUBLAS_OP_T, CUBLAS_OP_C = 0, 1, 2
-    CUBLAS_COMPUTE_32F, CUBLAS_COMPUTE_64F = 68, 70
-    CUBLAS_DEFAULT_MATH, CUBLAS_GEMM_DEFAULT = 0, -1
-    mode = 3  # TF32, as another user of the handle may have left it
+    def __init__(self):
+        self.handles = []
+        """Each handle's settings. A handle is its position here, from 1."""
+        self.last = None
+        """The latest product: its function, m, n, k, batch, and the arguments for A and for B."""
 
-    def getMathMode(self, handle):
-        return self.mode
+    def cublasGetStatusName(self, status):
+        return f"CUBLAS_STATUS_{STATUSES[status]}".encode()
 
-    def setMathMode(self, handle, mode):
-        self.mode = mode
+    def cublasCreate_v2(self, result):
+        self.handles.append({})
+        ctypes.c_void_p.from_address(result).value = len(self.handles)
 
-    def gemmEx(
-        self,
-        handle,
-        op_a,
-        op_b,
-        m,
-        n,
-        k,
-        alpha,
-        a,
-        a_type,
-        lda,
-        b,
-        b_type,
-        ldb,
-        beta,
-        c,
-        c_type,
-        ldc,
-        precision,
-        algorithm,
-    ):
-        assert a_type == b_type == c_type
-        assert self.mode == 16, "neither TF32 nor 16-bit partial sums"
-        dtype = as_dtype(dict(DATA_TYPES.values())[a_type])
-        wide = compute_dtype(dtype)
-        assert precision == (70 if wide.char in "dD" else 68)
-        assert [_column_major(each, wide, 1, 1, 1).item() for each in (alpha, beta)] == [1, 0]
+    def cublasSetMathMode(self, handle, mode):
+        self.handles[handle - 1]["mode"] = mode
 
-        def operand(address, operation, rows, columns, leading):
-            if operation == self.CUBLAS_OP_N:
-                return _column_major(address, dtype, rows, columns, leading).astype(wide)
-            stored = _column_major(address, dtype, columns, rows, leading).astype(wide)
-            return stored.T if operation == self.CUBLAS_OP_T else stored.conj().T
+    def cublasSetStream_v2(self, handle, stream):
+        self.handles[handle - 1].update(stream=stream, workspace=None)
 
-        with np.errstate(all="ignore"):
-            _column_major(c, dtype, m, n, ldc)[...] = operand(a, op_a, m, k, lda) @ operand(
-                b, op_b, k, n, ldb
-            )
+    def cublasSetWorkspace_v2(self, handle, address, size):
+        assert address % 256 == 0
+        self.handles[handle - 1]["workspace"] = address, size
 
-    def gemmStridedBatchedEx(
-        self,
-        handle,
-        op_a,
-        op_b,
-        m,
-        n,
-        k,
-        alpha,
-        a,
-        a_type,
-        lda,
-        a_stride,
-        b,
-        b_type,
-        ldb,
-        b_stride,
-        beta,
-        c,
-        c_type,
-        ldc,
-        c_stride,
-        batch,
-        precision,
-        algorithm,
-    ):
-        size = as_dtype(dict(DATA_TYPES.values())[a_type]).itemsize
-        for at in range(0, batch * size, size):
-            first, second = (a + at * a_stride, a_type, lda), (b + at * b_stride, b_type, ldb)
-            result = (c + at * c_stride, c_type, ldc)
-            self.gemmEx(
-                handle,
-                op_a,
-                op_b,
-                m,
-                n,
-                k,
-                alpha,
-                *first,
-                *second,
-                beta,
-                *result,
-                precision,
-                algorithm,
-            )
+    def cublasGemmEx(self, *arguments):
+        head, (a, b, beta, c), tail = self._split(arguments, 3)
+        self._products("cublasGemmEx", head, beta, [(a, b, c)], *tail)
+
+    def cublasGemmStridedBatchedEx(self, *arguments):
+        head, (a, b, beta, c), (batch, *tail) = self._split(arguments, 4)
+
+        def matrix(at, address, data_type, leading, stride):
+            return address + at * stride * as_dtype(DTYPES[data_type]).itemsize, data_type, leading
+
+        matrices = [[matrix(at, *each) for each in (a, b, c)] for at in range(batch)]
+        self._products("cublasGemmStridedBatchedEx", head, beta, matrices, *tail)
+
+    def cublasGemmBatchedEx(self, *arguments):
+        head, (a, b, beta, c), (batch, *tail) = self._split(arguments, 3)
+
+        def matrix(at, table, data_type, leading):
+            address = ctypes.c_uint64.from_address(table + 8 * at).value
+            assert address % np.gcd(16, leading * as_dtype(DTYPES[data_type]).itemsize) == 0
+            return address, data_type, leading
+
+        matrices = [[matrix(at, *each) for each in (a, b, c)] for at in range(batch)]
+        self._products("cublasGemmBatchedEx", head, beta, matrices, *tail)
+
+    def _split(self, arguments, per_matrix):
+        rest = iter(arguments[7:])
+        a, b, (beta,), c = (
+            tuple(next(rest) for _ in range(count))
+            for count in (per_matrix, per_matrix, 1, per_matrix)
+        )
+        return arguments[:7], (a, b, beta, c), tuple(rest)
+
+    def _products(self, function, head, beta, matrices, precision, algorithm):
+        handle, op_a, op_b, m, n, k, alpha = head
+        settings = self.handles[handle - 1]
+        assert settings["mode"] == 16, "neither TF32 nor 16-bit partial sums"
+        assert settings["workspace"], "a captured call would allocate its own"
+        assert algorithm == -1
+        assert alpha % 16 == beta % 16 == 0
+        self.last = function, m, n, k, len(matrices), *matrices[0][:2]
+        for a, b, (address, data_type, leading) in matrices:
+            assert a[1] == b[1] == data_type
+            dtype = as_dtype(DTYPES[data_type])
+            wide = compute_dtype(dtype)
+            assert precision == (70 if wide.char in "dD" else 68)
+            assert [_column_major(each, wide, 1, 1, 1).item() for each in (alpha, beta)] == [1, 0]
+            with np.errstate(all="ignore"):
+                product = _operand(op_a, m, k, *a) @ _operand(op_b, k, n, *b)
+                _column_major(address, dtype, m, n, leading)[...] = product
+
+
+library = Cublas()
 
 
 def install(cupy, backend):
     """Put the stand-in where `backend`, the emulator's copy of kernels/cuda, looks for cuBLAS."""
-    cupy.cuda.cublas = Cublas()
-    vars(cupy.cuda.runtime).update({name: code for name, (code, _) in DATA_TYPES.items()})
+    backend.cublas.library = lambda: library

@@ -6,13 +6,14 @@ from typing import Any
 
 import cupy as cp
 import cupyx.scipy.special
-import numpy as np
 
 from placeops.kernels.composite.array_primitives import ArrayPrimitives
 from placeops.opdefs.primitives import PRIMITIVES
 from placeops.registry import Array, Context
 
-from .blas import gemm
+from ..blas import gemm
+from ..launch import Scheduled
+from ..schedule import Buffer, Schedule
 
 
 class _CupyPrimitives(ArrayPrimitives):
@@ -23,15 +24,6 @@ class _CupyPrimitives(ArrayPrimitives):
         lowest, highest = cp.stack([indices.min(), indices.max()]).get()  # gather's one wait
         return int(lowest), int(highest)
 
-    def matmul(self, x: Array, y: Array, *, transpose_x: bool, transpose_y: bool) -> Array:
-        batch = np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
-        x, y = (
-            cp.ascontiguousarray(cp.broadcast_to(each, batch + each.shape[-2:])) for each in (x, y)
-        )
-        if x.dtype.kind == "c":  # gemm conjugates what it transposes
-            x, y = x.conj() if transpose_x else x, y.conj() if transpose_y else y
-        return gemm(x, y, adjoint_a=transpose_x, adjoint_b=transpose_y)
-
 
 _PRIMITIVES = _CupyPrimitives(cp)
 
@@ -41,4 +33,12 @@ def _run(name: str, ctx: Context, /, *inputs: Array, **attrs: Any) -> Array:
         return _PRIMITIVES(name, ctx.outputs, *inputs, **attrs)
 
 
+@Scheduled
+def matmul(
+    schedule: Schedule, x: Buffer, y: Buffer, *, transpose_x: bool, transpose_y: bool
+) -> None:
+    gemm(schedule, x, y, schedule.outputs[0], op_a="NT"[transpose_x], op_b="NT"[transpose_y])
+
+
 KERNELS = SimpleNamespace(**{name: functools.partial(_run, name) for name in PRIMITIVES})
+KERNELS.matmul = matmul

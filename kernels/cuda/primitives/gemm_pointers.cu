@@ -1,0 +1,22 @@
+// The three tables of pointers that cublasGemmBatchedEx takes, for a batch that broadcasts.
+#include "offsets.cuh"
+
+struct PointerTable {
+  const void* a;
+  const void* b;
+  const void* c;
+  u64* table;
+  i64 count;
+  int element_bytes;
+  OffsetCalculator batch;
+};
+
+KERNEL(gemm_pointers, PointerTable, 128, 1) {
+  const i64 matrix = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (matrix >= args.count) return;
+  const Offsets offsets = args.batch(matrix);
+  const void* const starts[] = {args.a, args.b, args.c};
+  UNROLL for (int n = 0; n < OPERANDS; ++n) {
+    args.table[n * args.count + matrix] = u64(starts[n]) + offsets[n] * args.element_bytes;
+  }
+}
