@@ -1,29 +1,13 @@
 """Launches gate.cu, for gelu and silu."""
 
-from collections.abc import Callable
-from typing import Any
-
-import cupy as cp
-
-from placeops.kernels.common import all_zeros, ceil_div
 from placeops.opdefs.gatekit import SATURATED
-from placeops.registry import Context
 
-from .launch import Launch, vectorised
-from .sources import Instance
-from .walks import THREADS
+from ..primitives.elementwise import elementwise
+from ..schedule import Buffer, Schedule
 
 
-def plan_gate(ctx: Context, kernel: str, **scalars: float) -> Callable[..., Any]:
-    """A function of x for the op, or of x and out_grad for its gradient."""
-    x = ctx.outputs
-    if x.size == 0:
-        return all_zeros(ctx, cp)
-
-    def plan(width: int) -> Callable[..., Any]:
-        code, blocks = Instance("gate.cu", x.dtype.name, width), ceil_div(x.size // width, THREADS)
-        launch = Launch(code, kernel, blocks, THREADS, size=x.size, saturated=SATURATED, **scalars)
-        return launch.making(ctx)
-
-    run = vectorised(plan, x, x.size, streamed=(0, 1))
-    return lambda x, out_grad=None: run(x, out_grad)
+def gate(schedule: Schedule, distribution: str, x: Buffer, out_grad: Buffer | None) -> None:
+    """Queue x F(x), or with an out_grad its gradient. `distribution` is F, as gate.cu names it."""
+    arguments = f"(x, Real({SATURATED}), {distribution})"
+    expression, inputs = ("y * gate_slope", [x, out_grad]) if out_grad else ("gate", [x])
+    elementwise(schedule, expression + arguments, inputs, schedule.outputs[0], file="fused/gate.cu")

@@ -1,18 +1,17 @@
-from collections.abc import Callable
-from typing import Any
-
 from placeops.opdefs.gelu import TANH_CUBIC, TANH_LINEAR
-from placeops.registry import Context, TensorMeta
 
-from .gate import plan_gate
-from .launch import staged_on_device
+from ..launch import Scheduled
+from ..schedule import Buffer, Schedule
+from .gate import gate
+
+_NEARLY_NORMAL = f"CubicLogistic{{{TANH_LINEAR}, {TANH_CUBIC}}}"
 
 
-@staged_on_device
-def gelu(ctx: Context, *_: TensorMeta, approximate: bool) -> Callable[..., Any]:
-    if approximate:
-        return plan_gate(ctx, "logistic_gate", linear=TANH_LINEAR, cubic=TANH_CUBIC)
-    return plan_gate(ctx, "normal_gate")
+@Scheduled
+def gelu(
+    schedule: Schedule, x: Buffer, out_grad: Buffer | None = None, *, approximate: bool
+) -> None:
+    gate(schedule, _NEARLY_NORMAL if approximate else "Normal()", x, out_grad)
 
 
 gelu_grad = gelu

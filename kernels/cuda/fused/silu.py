@@ -1,15 +1,11 @@
-from collections.abc import Callable
-from typing import Any
-
-from placeops.registry import Context, TensorMeta
-
-from .gate import plan_gate
-from .launch import staged_on_device
+from ..launch import Scheduled
+from ..schedule import Buffer, Schedule
+from .gate import gate
 
 
-@staged_on_device
-def silu(ctx: Context, *_: TensorMeta) -> Callable[..., Any]:
-    return plan_gate(ctx, "logistic_gate", linear=1, cubic=0)
+@Scheduled
+def silu(schedule: Schedule, x: Buffer, out_grad: Buffer | None = None) -> None:
+    gate(schedule, "Logistic()", x, out_grad)
 
 
 silu_grad = silu

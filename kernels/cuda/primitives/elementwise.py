@@ -1,0 +1,97 @@
+"""Launches elementwise.cuh, and lists the primitives that are one expression on it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from placeops.kernels.common import ceil_div
+
+from ..offsets import MAX_RANK, Axis, broadcast_strides, coalesce, offset_calculator
+from ..schedule import VECTOR_BYTES, Buffer, Schedule
+from ..sources import Source
+
+EXPRESSIONS = {
+    "add": "x + y",
+    "subtract": "x - y",
+    "multiply": "x * y",
+    "divide": "x / y",
+    "div_no_nan": "y == 0 ? 0 : x / y",
+    "maximum": "maximum(x, y)",
+    "minimum": "minimum(x, y)",
+    "equal": "x == y",
+    "abs": "fabs(x)",
+    "sqrt": "sqrt(x)",
+    "exp": "exp(x)",
+    "erf": "erf(x)",
+    "tanh": "tanh(x)",
+    "conj": "conjugate(x)",
+    "where": "x ? y : z",
+    "cast": "convert<Out>(x)",
+}
+"""In CUDA. The inputs are x, y and z, in order; 16-bit ones are floats, and others as stored."""
+
+_THREADS, _VECTORS_PER_THREAD = 256, 2
+
+
+def elementwise(
+    schedule: Schedule,
+    expression: str,
+    inputs: Sequence[Buffer],
+    out: Buffer,
+    *,
+    strides: Sequence[Sequence[int]] = (),
+    file: str = "primitives/elementwise.cu",
+) -> None:
+    """Queue out = expression(x, y, z), for one to three inputs of any dtypes.
+
+    They broadcast, unless `strides` gives each one's step along every axis of out. Another `file`
+    defines the functions that the expression calls, and then includes elementwise.cuh.
+    """
+    if out.size == 0:
+        return
+    strides = strides or [broadcast_strides(each.shape, out.shape) for each in inputs]
+    axes = coalesce(out.shape, *strides)
+    width = VECTOR_BYTES // max(each.dtype.itemsize for each in (*inputs, out))
+    source = Source.of(
+        file,
+        **{name: inputs[min(n, len(inputs) - 1)].dtype for n, name in enumerate("XYZ")},
+        Out=out.dtype,
+        EXPRESSION=expression,
+        OPERANDS=len(inputs),
+        V=width,
+        VECTORS_PER_THREAD=_VECTORS_PER_THREAD,
+        MAX_RANK=MAX_RANK,
+    )
+    aligned = [each.alignment >= width * each.dtype.itemsize for each in inputs]
+    is_dense = [fits and _is_row_major(axes, n) for n, fits in enumerate(aligned)]
+    fields: dict[str, Any] = dict.fromkeys("xyz") | dict(zip("xyz", inputs, strict=False))
+    if not all(is_dense):
+        fields |= {"is_dense": is_dense, "offsets": offset_calculator(axes)}
+
+    if all(is_dense):
+        kernel, per_thread = "elementwise_contiguous", width * _VECTORS_PER_THREAD
+    elif _rows_are_vectors(axes, aligned, width):
+        kernel, per_thread = "elementwise_broadcast", width * _VECTORS_PER_THREAD
+    elif axes[0].size >= width:
+        kernel, per_thread = "elementwise_unaligned", width
+    else:
+        kernel, per_thread = "elementwise_scalar", _VECTORS_PER_THREAD
+    blocks = ceil_div(out.size, _THREADS * per_thread)
+    schedule.launch(source, kernel, blocks, _THREADS, out=out, size=out.size, **fields)
+
+
+def _is_row_major(axes: Sequence[Axis], operand: int) -> bool:
+    expected = 1
+    for size, strides in axes:
+        if size > 1 and strides[operand] != expected:
+            return False
+        expected *= size
+    return True
+
+
+def _rows_are_vectors(axes: Sequence[Axis], aligned: Sequence[bool], width: int) -> bool:
+    """Is each vector of the output an aligned vector, or one element, of every input?"""
+    (length, steps), *outer = axes
+    return (not outer or length % width == 0) and all(
+        step == 0 or (step == 1 and fits and all(axis.strides[n] % width == 0 for axis in outer))
+        for n, (step, fits) in enumerate(zip(steps, aligned, strict=True))
+    )

@@ -1,0 +1,195 @@
+// Reduces any set of axes with the accumulator REDUCER. Vectors run along the innermost axis of x,
+// which reduce_inner reduces and reduce_outer keeps. reduce.py lays out the threads.
+#include "functions.cuh"
+#include "offsets.cuh"
+#include "reduce.cuh"
+
+constexpr int THREADS = 256;
+constexpr int V = 16 / sizeof(T);
+
+// The sum as high + low, where low collects each addition's exact rounding error (Knuth's TwoSum).
+// That doubles the precision of AccT with no wider arithmetic. `shrunk` is a plain sum of the terms
+// times 2^-64, which cannot overflow. It gives the result when the other is not finite.
+struct CompensatedSum {
+  AccT high, low, shrunk;
+
+  static INLINE CompensatedSum identity() { return {0, 0, 0}; }
+
+  INLINE void two_sum(AccT term) {
+    const AccT sum = high + term, taken = sum - high;
+    low += (high - (sum - taken)) + (term - taken);
+    high = sum;
+  }
+
+  INLINE void add(AccT term) {
+    two_sum(term);
+    shrunk = fma(term, AccT(0x1p-64), shrunk);
+  }
+
+  // Keeps low small, or its own rounding errors would add up over a long run.
+  INLINE void renormalise() {
+    const AccT sum = high + low;
+    low -= sum - high;
+    high = sum;
+  }
+
+  INLINE void merge(const CompensatedSum& other) {
+    two_sum(other.high);
+    low += other.low;
+    shrunk += other.shrunk;
+  }
+
+  INLINE AccT result(const AccT (&scale)[2]) const {
+    const AccT value = fma(high, scale[0], fma(high, scale[1], low * scale[0]));
+    return value - value == 0 ? value : shrunk * scale[0] * AccT(0x1p64);
+  }
+};
+
+struct Maximum {
+  AccT value;
+
+  static INLINE Maximum identity() { return {AccT(__uint_as_float(0xff800000u))}; }
+  INLINE void add(AccT term) { value = maximum(value, term); }
+  INLINE void renormalise() {}
+  INLINE void merge(const Maximum& other) { add(other.value); }
+  INLINE AccT result(const AccT (&)[2]) const { return value; }
+};
+
+using Reducer = REDUCER;
+static_assert(sizeof(Reducer) == REDUCER_WORDS * sizeof(AccT));
+
+struct Merge {
+  INLINE Reducer operator()(Reducer a, const Reducer& b) const {
+    a.merge(b);
+    return a;
+  }
+};
+
+struct Reduction {
+  const T* x;
+  T* out;
+  AccT* partials;  // [outputs][splits] Reducers, or null with one split
+  i64 outputs, terms;
+  int group;  // the threads of a block that share an output
+  Divisor splits;  // the blocks that do
+  AccT scale[2];  // a factor for a sum, as high + low
+  OffsetCalculator kept, reduced;  // the one with the innermost axis counts vectors
+};
+
+struct Partials {
+  const AccT* partials;
+  T* out;
+  i64 outputs;
+  int splits;
+  AccT scale[2];
+};
+
+// Adds the vectors first, first + step, ... below `count`, with several loads in flight.
+template <int N, int LANES, class Offset>
+INLINE void accumulate(Array<Reducer, LANES>& totals, const T* x, i64 first, i64 step, i64 count,
+                       Offset offset_of) {
+  constexpr int ITEMS = 4;
+  const auto add = [&](const Packed<T, N>& packed) {
+    const auto terms = unpack(packed);
+    UNROLL for (int k = 0; k < N; ++k) totals[k % LANES].add(terms[k]);
+  };
+  i64 at = first;
+#pragma unroll 1
+  for (; at + (ITEMS - 1) * step < count; at += ITEMS * step) {
+    Packed<T, N> packed[ITEMS];
+    UNROLL for (int item = 0; item < ITEMS; ++item) {
+      packed[item] = load_packed<N>(x + offset_of(at + item * step));
+    }
+    UNROLL for (int item = 0; item < ITEMS; ++item) add(packed[item]);
+    UNROLL for (int k = 0; k < LANES; ++k) totals[k].renormalise();
+  }
+#pragma unroll 1
+  for (; at < count; at += step) add(load_packed<N>(x + offset_of(at)));
+}
+
+// One thread's share of `count` vectors along the reduced axes.
+template <int N, int LANES>
+INLINE Array<Reducer, LANES> thread_reduce(const Reduction& args, const T* x, i64 first, i64 count) {
+  auto totals = filled<LANES>(Reducer::identity());
+  const i64 step = args.splits.value * args.group;
+  if (args.reduced.rank == 1) {
+    const i64 stride = args.reduced.strides[0][0];
+    accumulate<N>(totals, x, first, step, count, [&](i64 at) { return at * stride; });
+  } else {
+    accumulate<N>(totals, x, first, step, count, [&](i64 at) { return args.reduced(at)[0]; });
+  }
+  return totals;
+}
+
+template <int N>
+INLINE void write(const Reduction& args, i64 output, int split, const Array<Reducer, N>& totals) {
+  if (args.partials) {
+    Reducer* const partials = reinterpret_cast<Reducer*>(args.partials) + split;
+    UNROLL for (int k = 0; k < N; ++k) partials[(output + k) * args.splits.value] = totals[k];
+  } else {
+    Array<AccT, N> results;
+    UNROLL for (int k = 0; k < N; ++k) results[k] = totals[k].result(args.scale);
+    store(args.out + output, results);
+  }
+}
+
+// Neighbouring threads share an output. With one reduced axis a row may start and end anywhere:
+// the elements before its first aligned vector and after its last are taken one by one.
+template <int N>
+INLINE void inner(const Reduction& args) {
+  const ThreadGroup group{args.group};
+  const int tile = args.splits.quotient32(blockIdx.x);
+  const int split = blockIdx.x - tile * int(args.splits.value);
+  const i64 output = i64(tile) * group.per_block() + group.index_in_block();
+  Reducer total = Reducer::identity();
+  if (output < args.outputs) {
+    const T* const row = args.x + args.kept(output)[0];
+    const int head = int(min(i64((0 - u64(row)) / sizeof(T) % N), args.terms));
+    const i64 vectors = u64(args.terms - head) / N;
+    total = thread_reduce<N, 1>(args, row + head, split * group.size + group.rank(), vectors)[0];
+    if (N > 1 && split == 0) {
+      const int loose = int(args.terms - vectors * N);
+#pragma unroll 1
+      for (int k = group.rank(); k < loose; k += group.size) {
+        total.add(load_scalar(row + (k < head ? k : k + vectors * N)));
+      }
+    }
+  }
+  total = group.reduce(total, Merge());
+  if (output < args.outputs && group.rank() == 0) write<1>(args, output, split, {total});
+}
+
+// Neighbouring threads have neighbouring vectors of outputs. A block is `group` rows of them.
+template <int N>
+INLINE void outer(const Reduction& args) {
+  const int tile = args.splits.quotient32(blockIdx.x);
+  const int split = blockIdx.x - tile * int(args.splits.value);
+  const int columns = blockDim.x >> (__ffs(args.group) - 1), row = threadIdx.x >> (__ffs(columns) - 1);
+  const i64 vector = i64(tile) * columns + (threadIdx.x & (columns - 1));
+  const bool has_output = vector * N < args.outputs;
+  auto totals = filled<N>(Reducer::identity());
+  if (has_output) {
+    const T* const column = args.x + args.kept(vector)[0];
+    totals = thread_reduce<N, N>(args, column, split * args.group + row, args.terms);
+  }
+  if (args.group > 1) totals = block_reduce<THREADS / WARP, WARP>(totals, Lanewise<Merge>(), columns);
+  if (has_output && row == 0) write(args, vector * N, split, totals);
+}
+
+KERNEL(reduce_inner, Reduction, THREADS, 4) { inner<V>(args); }
+KERNEL(reduce_inner_scalar, Reduction, THREADS, 4) { inner<1>(args); }
+KERNEL(reduce_outer, Reduction, THREADS, 3) { outer<V>(args); }
+KERNEL(reduce_outer_scalar, Reduction, THREADS, 4) { outer<1>(args); }
+
+// A warp for each output.
+KERNEL(reduce_partials, Partials, THREADS, 1) {
+  const ThreadGroup warp{WARP};
+  const i64 output = warp.index_in_grid();
+  Reducer total = Reducer::identity();
+  if (output < args.outputs) {
+    const Reducer* const partials = reinterpret_cast<const Reducer*>(args.partials) + output * args.splits;
+    for (int split = warp.rank(); split < args.splits; split += WARP) total.merge(partials[split]);
+  }
+  total = warp_reduce(total, Merge());
+  if (output < args.outputs && warp.rank() == 0) args.out[output] = T(total.result(args.scale));
+}

@@ -1,0 +1,116 @@
+"""Launches reduce.cu."""
+
+import math
+from fractions import Fraction
+from typing import NamedTuple
+
+from placeops.kernels.common import ceil_div
+from placeops.registry import Shape, compute_dtype
+
+from ..offsets import MAX_RANK, Axis, broadcast_strides, coalesce, offset_calculator
+from ..schedule import VECTOR_BYTES, WARP, Buffer, Schedule, power_of_two
+from ..sources import Source
+from .fill import fill
+
+_THREADS = 256
+_BLOCKS_PER_MULTIPROCESSOR = 4
+_LOADS_IN_FLIGHT = 4
+_LOADS_TO_SPLIT = 16
+"""A second launch pays only if each thread of the first still has this many loads."""
+_CACHE_LINE = 128
+
+
+class Reducer(NamedTuple):
+    name: str
+    """Of its struct in reduce.cu."""
+    words: int
+    identity: float
+
+
+SUM = Reducer("CompensatedSum", 3, 0.0)
+MAX = Reducer("Maximum", 1, -math.inf)
+
+
+def reduce(
+    schedule: Schedule, reducer: Reducer, x: Buffer, out: Buffer, axes: Shape, *, mean: bool = False
+) -> None:
+    """Queue a reduction over `axes`: one launch, or two if the outputs are too few for the GPU."""
+    if x.size == 0:
+        fill(schedule, out, reducer.identity)
+        return
+    kept, reduced, is_inner = _separate(x.shape, axes)
+    terms, width = x.size // out.size, VECTOR_BYTES // x.dtype.itemsize
+    innermost = reduced if is_inner else kept
+    is_aligned = x.alignment >= VECTOR_BYTES and innermost[0].size % width == 0
+    if not is_aligned and not (is_inner and len(reduced) == 1):
+        width = 1
+    innermost[0] = Axis(ceil_div(innermost[0].size, width), (width,))
+
+    # A unit is what one thread accumulates for: an output, or a vector of them.
+    units, loads = (out.size, ceil_div(terms, width)) if is_inner else (out.size // width, terms)
+    full_grid = schedule.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
+    to_fill_gpu = ceil_div(full_grid * _THREADS, units)
+    per_line = _CACHE_LINE // (width * x.dtype.itemsize)
+    if is_inner:
+        group, threads = _inner_block(loads, to_fill_gpu, per_line)
+    else:
+        group, threads = _outer_block(loads, to_fill_gpu, per_line, kept[0].size)
+    tiles = ceil_div(units, threads // group)
+    splits = max(1, min(full_grid // tiles, loads // (group * _LOADS_TO_SPLIT)))
+
+    wide = compute_dtype(x.dtype)
+    factor = Fraction(1, terms if mean else 1)
+    high = float(wide.type(float(factor)))
+    shared = {"out": out, "outputs": out.size, "scale": [high, float(factor - Fraction(high))]}
+    partials = schedule.scratch(out.size * splits * reducer.words, wide) if splits > 1 else None
+    source = Source.of(
+        "primitives/reduce.cu",
+        T=x.dtype,
+        REDUCER=reducer.name,
+        REDUCER_WORDS=reducer.words,
+        OPERANDS=1,
+        MAX_RANK=MAX_RANK,
+    )
+    schedule.launch(
+        source,
+        ("reduce_inner" if is_inner else "reduce_outer") + ("_scalar" if width == 1 else ""),
+        tiles * splits,
+        threads,
+        x=x,
+        partials=partials,
+        terms=terms,
+        group=group,
+        splits=splits,
+        kept=offset_calculator(kept),
+        reduced=offset_calculator(reduced),
+        **shared,
+    )
+    if partials:
+        blocks = ceil_div(out.size * WARP, _THREADS)
+        schedule.launch(
+            source, "reduce_partials", blocks, _THREADS, partials=partials, splits=splits, **shared
+        )
+
+
+def _separate(shape: Shape, axes: Shape) -> tuple[list[Axis], list[Axis], bool]:
+    """The kept and the reduced axes with their strides in x, and whether the last is reduced."""
+    out_shape = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    merged = coalesce(shape, broadcast_strides(shape, shape), broadcast_strides(out_shape, shape))
+    kept = [Axis(size, (in_x,)) for size, (in_x, in_out) in merged if in_out]
+    reduced = [Axis(size, (in_x,)) for size, (in_x, in_out) in merged if not in_out]
+    return kept, reduced, merged[0].strides[1] == 0
+
+
+def _inner_block(loads: int, to_fill_gpu: int, per_line: int) -> tuple[int, int]:
+    """The threads for each output, and in a block. Merging costs, so a row gets few if it can."""
+    wanted = max(per_line, to_fill_gpu, loads // _LOADS_TO_SPLIT)
+    group = power_of_two(min(wanted, ceil_div(loads, _LOADS_IN_FLIGHT)), 1, _THREADS)
+    return group, group if group > WARP else _THREADS
+
+
+def _outer_block(loads: int, to_fill_gpu: int, per_line: int, length: int) -> tuple[int, int]:
+    """The same. Rows of x that are shorter than a cache line are read several at a time."""
+    columns = power_of_two(length, 1, WARP)
+    wanted = max(per_line // columns, to_fill_gpu)
+    group = power_of_two(min(wanted, ceil_div(loads, _LOADS_IN_FLIGHT)), 1, _THREADS // columns)
+    return group, _THREADS if group == 1 else min(group * WARP, _THREADS)

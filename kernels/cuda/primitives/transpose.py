@@ -1,0 +1,66 @@
+"""Launches transpose.cu, or a strided copy where the innermost axis stays in place."""
+
+import math
+from dataclasses import replace
+
+from placeops.kernels.common import ceil_div
+from placeops.registry import Shape, as_dtype
+
+from ..offsets import MAX_RANK, broadcast_strides, coalesce, offset_calculator
+from ..schedule import VECTOR_BYTES, Buffer, Schedule, power_of_two
+from ..sources import Source
+from .elementwise import elementwise
+
+_THREADS = 256
+_TILE_ELEMENTS, _TILE_BYTES, _MIN_SIDE = 4096, 16384, 4
+_SPARSEST_TILE = 8
+"""A matrix that fills less than one part in this many of a tile is quicker to copy directly."""
+_OF_SIZE = {1: "uint8", 2: "uint16", 4: "uint32", 8: "uint64", 16: "complex128"}
+
+
+def transpose(schedule: Schedule, x: Buffer, out: Buffer, perm: Shape) -> None:
+    """Queue one launch. Only bits are moved, so dtypes of one size share their kernels."""
+    if out.size == 0:
+        return
+    x, out = (replace(each, dtype=as_dtype(_OF_SIZE[x.dtype.itemsize])) for each in (x, out))
+    strides = [broadcast_strides(x.shape, x.shape)[axis] for axis in perm]
+    rows, *batch = coalesce(out.shape, strides, broadcast_strides(out.shape, out.shape))
+    columns = next((axis for axis in batch if axis.strides[0] == 1), None)
+    tile = min(_TILE_ELEMENTS, _TILE_BYTES // x.dtype.itemsize)
+    if columns is None or rows.size * columns.size * _SPARSEST_TILE < tile:
+        elementwise(schedule, "x", [x], out, strides=[strides])
+        return
+    batch.remove(columns)
+
+    # Square, unless the matrix is narrower than that in one direction.
+    side = power_of_two(math.isqrt(tile), 1, tile)
+    height = power_of_two(rows.size, _MIN_SIDE, tile // power_of_two(columns.size, _MIN_SIDE, side))
+    width = tile // height
+    row_tiles, column_tiles = ceil_div(rows.size, height), ceil_div(columns.size, width)
+    vector = VECTOR_BYTES // x.dtype.itemsize
+    schedule.launch(
+        Source.of(
+            "primitives/transpose.cu",
+            T=x.dtype,
+            TILE=tile,
+            MIN_SIDE=_MIN_SIDE,
+            OPERANDS=2,
+            MAX_RANK=MAX_RANK,
+        ),
+        "transpose",
+        row_tiles * column_tiles * math.prod(axis.size for axis in batch),
+        _THREADS,
+        x=x,
+        out=out,
+        rows=rows.size,
+        columns=columns.size,
+        x_stride=rows.strides[0],
+        out_stride=columns.strides[1],
+        row_bits=height.bit_length() - 1,
+        column_bits=width.bit_length() - 1,
+        vector_loads=columns.size % vector == 0 and x.alignment >= VECTOR_BYTES,
+        vector_stores=rows.size % vector == 0,
+        row_tiles=row_tiles,
+        column_tiles=column_tiles,
+        batch=offset_calculator(batch),
+    )
