@@ -117,13 +117,12 @@ def gemm(
 
     if count == 1:
         queue("cublasGemmEx", [Operand(x, 0, (x.shape[-1],)) for x in buffers])
-    elif len(axes) > 1 and all(x.alignment >= VECTOR_BYTES for x in buffers):
+    elif len(axes) > 1 and _suit_a_pointer_table(buffers, k):
         table = _pointer_table(schedule, buffers, axes, count)
         operands = [Operand(table, 8 * count * i, (x.shape[-1],)) for i, x in enumerate(buffers)]
         queue("cublasGemmBatchedEx", operands, count)
     else:
-        # One call, unless a misaligned view has several batch axes: cuBLAS cannot see the
-        # pointers in a table, and takes them to be as aligned as the leading dimension allows.
+        # One call, unless misaligned matrices broadcast over several axes.
         *others, longest = sorted(axes)
         for position in itertools.product(*(range(axis.size) for axis in others)):
             operands = []
@@ -132,6 +131,15 @@ def gemm(
                 layout = x.shape[-1], longest.strides[i]
                 operands.append(Operand(x, start * x.dtype.itemsize, layout))
             queue("cublasGemmStridedBatchedEx", operands, longest.size)
+
+
+def _suit_a_pointer_table(buffers: Sequence[Buffer], k: int) -> bool:
+    """cuBLAS cannot see the addresses in a table, and takes them to be as aligned as k allows."""
+    alignment = math.gcd(VECTOR_BYTES, k * buffers[0].dtype.itemsize)
+    return all(
+        x.alignment >= VECTOR_BYTES and math.prod(x.shape[-2:]) * x.dtype.itemsize % alignment == 0
+        for x in buffers
+    )
 
 
 def _pointer_table(

@@ -69,7 +69,8 @@ class Cublas:
 
         def matrix(at, table, data_type, leading):
             address = ctypes.c_uint64.from_address(table + 8 * at).value
-            assert address % np.gcd(16, leading * as_dtype(DTYPES[data_type]).itemsize) == 0
+            for length in (leading, head[5]):  # k
+                assert address % np.gcd(16, length * as_dtype(DTYPES[data_type]).itemsize) == 0
             return address, data_type, leading
 
         matrices = [[matrix(at, *each) for each in (a, b, c)] for at in range(batch)]
