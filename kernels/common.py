@@ -1,11 +1,12 @@
 """Small things that several back ends need."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from placeops.registry import Array, Context, require_host_memory
+from placeops.registry import Array, Context, OutOfMemoryError, reason_of, require_host_memory
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -22,3 +23,20 @@ def all_zeros(ctx: Context, xp: Any = np) -> Callable[..., Any]:
     if isinstance(ctx.outputs, tuple):
         return lambda *_: tuple(meta and xp.zeros(meta.shape, meta.dtype) for meta in ctx.outputs)
     return lambda *_: xp.zeros(ctx.outputs.shape, ctx.outputs.dtype)
+
+
+def materialised(foreign: Any) -> Any:
+    """An array whose memory holds its values. DLPack knows nothing of torch's lazy tensors."""
+    torch: Any = sys.modules.get("torch")
+    if not isinstance(foreign, getattr(torch, "Tensor", ())) or foreign.layout != torch.strided:
+        return foreign
+    try:
+        if foreign.data_ptr() == foreign.storage_offset() * foreign.itemsize and foreign.numel():
+            if not foreign._is_zerotensor():  # some of torch's derivatives give these
+                raise BufferError("its storage has been freed")
+            return torch.zeros(foreign.shape, dtype=foreign.dtype, device=foreign.device)
+        if foreign.is_conj() or foreign.is_neg():
+            return foreign.detach().resolve_conj().resolve_neg()
+    except torch.OutOfMemoryError as error:
+        raise OutOfMemoryError(f"cannot evaluate a lazy tensor: {reason_of(error)}") from error
+    return foreign

@@ -3,12 +3,13 @@
 import re
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from numpy.typing import NDArray
 
+from .dtypes import DType
 from .errors import (
     BackendUnavailableError,
     InvalidArgumentError,
@@ -19,7 +20,7 @@ from .errors import (
     require,
     unknown_name,
 )
-from .meta import Array
+from .meta import Array, Shape
 from .state import delay_fork, lock, plan_cache
 
 ENTRY_POINT_GROUP = "placeops.backends"
@@ -31,6 +32,9 @@ class Backend(ABC):
 
     name: str
     aliases: Sequence[str] = ()
+    layout_of: Callable[[Array], tuple[Shape, DType, int, bool]] | None = None
+    """Optional, for cheaper calls: an array's shape, dtype, device index, and whether it is
+    contiguous. A back end that has it must own its arrays by their type alone."""
 
     @abstractmethod
     def owns(self, array: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .arrays import adopt_inputs, locate
-from .backends import HOST, Place, open_place
+from .backends import HOST, Place, get_backend, open_place
 from .errors import FallbackWarning, InvalidArgumentError
 from .inference import bind, blame, infer, wanted_outputs
 from .meta import Array, TensorMeta, metas_of
@@ -24,7 +24,7 @@ _MAX_RANK = 32
 """Beyond it parts of NumPy, such as its broadcasting and linear algebra, raise their own errors."""
 _WIDEST_ELEMENT = 16
 _ndarray = np.ndarray
-_plans = plan_cache.plans
+_plans, _layout_readers = plan_cache.plans, plan_cache.layout_readers
 _announced_fallbacks: set[tuple[str, str, str]] = set()
 
 
@@ -67,14 +67,20 @@ def _signature(
     It is nested because Python builds that faster than a flat tuple.
     """
     for array in inputs:
-        if type(array) is _ndarray:
+        kind = type(array)
+        if kind is _ndarray:
             key = (key, array.shape, array.dtype, array.flags.num)
         elif array is None:
             key = (key, None)
-        elif (place := locate(array)) is not None:
-            key = (key, tuple(array.shape), array.dtype, place.device, place.index)
-        else:
+        elif layout_of := _layout_readers.get(kind):
+            key = (key, kind, layout_of(array))
+        elif (place := locate(array)) is None:
             return None
+        elif layout_of := get_backend(place.device).layout_of:
+            _layout_readers[kind] = layout_of
+            key = (key, kind, layout_of(array))
+        else:
+            key = (key, tuple(array.shape), array.dtype, place.device, place.index)
     for name, value in attrs.items():
         kind = type(value)
         # 1, 1.0 and True are equal, as are 0.0 and -0.0: type and repr tell them apart.

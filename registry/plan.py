@@ -88,7 +88,11 @@ class Plan:
             return functools.partial(move, source=source, target=target)
         if source == HOST:
             return None if is_tidy(array, strided=self.kernel.strided) else tidy
-        return None if self.kernel.strided else get_backend(source.device).contiguous
+        backend = get_backend(source.device)
+        # With `layout_of`, contiguity is part of the signature.
+        if self.kernel.strided or (backend.layout_of and backend.layout_of(array)[3]):
+            return None
+        return backend.contiguous
 
     def _least_host_bytes(self, steps: Sequence[object]) -> int:
         """What a call on the host allocates, whatever its kernel: input copies and outputs."""

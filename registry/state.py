@@ -44,6 +44,8 @@ class PlanCache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.plans: dict[Hashable, Any] = {}
+        self.layout_readers: dict[type, Any] = {}
+        """By an array's type, its back end's `layout_of`."""
         self.generation = 0
 
     def store(self, signature: Hashable, plan: Any, generation: int) -> None:
@@ -58,6 +60,7 @@ class PlanCache:
         with lock:
             self.generation += 1
             self.plans.clear()
+            self.layout_readers.clear()
 
 
 plan_cache = PlanCache(capacity=4096)

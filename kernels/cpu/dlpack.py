@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from placeops.kernels.common import materialised
 from placeops.registry import as_dtype
 
 _HOST_DEVICES = (1, 3)  # kDLCPU, kDLCUDAHost (pinned)
@@ -51,8 +52,7 @@ def is_host_producer(value: Any) -> bool:
 
 
 def from_dlpack(producer: Any) -> NDArray[Any]:
-    if hasattr(producer, "resolve_neg"):  # torch negates lazily, and DLPack would lose the sign
-        producer = producer.resolve_conj().resolve_neg()
+    producer = materialised(producer)
     if "bfloat16" in str(getattr(producer, "dtype", "")):
         return np.from_dlpack(_Bfloat16AsBits(producer)).view(as_dtype("bfloat16"))
     return np.from_dlpack(producer)

@@ -1,7 +1,9 @@
 """NVIDIA GPUs through CuPy. Only this module may be imported without it."""
 
 import importlib
+import operator
 import sys
+from contextlib import AbstractContextManager
 from typing import Any
 
 from numpy.typing import NDArray
@@ -10,17 +12,18 @@ from placeops.kernels.discovery import kernels_in
 from placeops.opdefs import PRIMITIVES
 from placeops.registry import Array, Backend, get_op, register_kernel
 
-from .availability import describe_gpu
-from .borrowed import borrow, release_finished
+from .availability import describe_gpu, refuse_forked_child
 
 _DLPACK_CUDA = (2, 13)  # kDLCUDA, kDLCUDAManaged
 
 
 class CudaBackend(Backend):
-    """Work is queued on the caller's current stream, and only `to_numpy` waits for it."""
+    """Work is queued on the caller's current stream. What imports CuPy is imported on first use."""
 
     name = "gpu"
     aliases = ("cuda",)
+    # Each call reads this for each input. `flags.c_contiguous` would cost ten times as much.
+    layout_of = operator.attrgetter("shape", "dtype", "data.device_id", "_c_contiguous")
 
     @property
     def cupy(self) -> Any:
@@ -30,41 +33,51 @@ class CudaBackend(Backend):
         return isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
     def probe(self) -> str:
+        refuse_forked_child()
         return describe_gpu()
 
     def device_count(self) -> int:
+        refuse_forked_child()
         return int(self.cupy.cuda.runtime.getDeviceCount())
 
     def index_of(self, array: Array) -> int:
-        return int(array.device.id)
+        return int(array.data.device_id)
+
+    def on_device(self, index: int) -> AbstractContextManager[None]:
+        from .device import on_device
+
+        return on_device(index)
 
     def from_numpy(self, array: NDArray[Any], index: int) -> Array:
-        with self.cupy.cuda.Device(index):
-            return self.cupy.asarray(array)
+        from .transfer import upload
+
+        return upload(array, index)
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
-        with array.device:
-            host: NDArray[Any] = array.get()
-        release_finished()
-        return host
+        self.probe()
+        from .transfer import download
+
+        return download(array)
 
     def adopt(self, foreign: Any) -> Array | None:
         kind, index = getattr(foreign, "__dlpack_device__", lambda: (None, 0))()
-        if kind not in _DLPACK_CUDA:
+        is_dlpack = kind in _DLPACK_CUDA
+        if not (is_dlpack or hasattr(foreign, "__cuda_array_interface__")):
             return None
         self.probe()
-        return borrow(self.cupy, foreign, index)
+        from .borrowed import from_cuda_array_interface, from_dlpack
+
+        return from_dlpack(foreign, index) if is_dlpack else from_cuda_array_interface(foreign)
 
     def contiguous(self, array: Array) -> Array:
-        if array.flags.c_contiguous:
-            return array
-        with array.device:
-            return array.copy(order="C")
+        from .transfer import contiguous
+
+        return contiguous(array)
 
     def synchronize(self, index: int) -> None:
-        with self.cupy.cuda.Device(index):
-            self.cupy.cuda.get_current_stream().synchronize()
-        release_finished()
+        from .transfer import synchronize
+
+        synchronize(index)
 
     def register_kernels(self) -> None:
         for package, name in (("reference", "reference"), ("fused", "default")):

@@ -1,32 +1,85 @@
-"""Keeps another library's arrays alive while work that we queued may still read them.
+"""Takes in another library's CUDA arrays, and keeps them alive while our work may read them.
 
-DLPack orders the producer's work before ours, but not ours before the producer's next use of the
-memory. A temporary would go back to its allocator as soon as `run_op` returned.
+Both protocols order the producer's work before ours, but not ours before the producer's next use of
+the memory. A temporary would go back to its allocator as soon as `run_op` returned.
 """
 
 import weakref
 from collections import deque
+from types import SimpleNamespace
 from typing import Any
 
+import cupy as cp
+from cupy.cuda import get_current_stream, runtime
+
+from placeops.kernels.common import materialised
 from placeops.registry import Array
+
+from . import libcuda
+from .availability import is_forked_child
+from .capture import capture_on, release_destroyed_graphs
+from .device import on_device
 
 _in_flight: deque[tuple[Any, Any]] = deque()
 
 
-def borrow(cupy: Any, foreign: Any, index: int) -> Array:
+def from_dlpack(foreign: Any, index: int) -> Array:
+    with on_device(index):
+        foreign = materialised(foreign)
+        # Given the producer itself, CuPy would call cudaSetDevice; see transfer.py.
+        stream = get_current_stream().ptr or runtime.streamLegacy
+        try:
+            capsule = foreign.__dlpack__(stream=stream, max_version=(1, 0))
+        except TypeError:  # a producer from before DLPack 1.0, which cannot export read-only memory
+            capsule = foreign.__dlpack__(stream=stream)
+        return _borrowed(cp.from_dlpack(capsule), foreign, index)
+
+
+def from_cuda_array_interface(foreign: Any) -> Array:
+    interface = foreign.__cuda_array_interface__
+    address, producer = interface["data"][0], interface.get("stream")
+    index = libcuda.device_of_address(address) if address else runtime.getDevice()
+    if index is None:
+        raise BufferError("its __cuda_array_interface__ does not point to a GPU's memory.")
+    with on_device(index):
+        # CuPy would make the host wait for the producer's stream. Only our stream needs to.
+        unordered = {**interface, "stream": None}
+        array = cp.asarray(SimpleNamespace(__cuda_array_interface__=unordered, owner=foreign))
+        stream = get_current_stream()
+        is_ordered = producer in (None, stream.ptr or runtime.streamLegacy)
+        # A capture cannot wait for work outside it. Whoever launches the graph orders the two.
+        if not is_ordered and (capture_on(producer) or not capture_on(stream.ptr)):
+            event = cp.cuda.Event(disable_timing=True)
+            runtime.eventRecord(event.ptr, producer)
+            stream.wait_event(event)
+        return _borrowed(array, foreign, index)
+
+
+def _borrowed(array: Array, foreign: Any, index: int) -> Array:
+    stream = get_current_stream()
+    if capture := capture_on(stream.ptr):
+        capture.kept.append(foreign)
     release_finished()
-    with cupy.cuda.Device(index):
-        array, stream = cupy.from_dlpack(foreign), cupy.cuda.get_current_stream()
-
-    def hold() -> None:
-        with cupy.cuda.Device(index):
-            _in_flight.append((stream.record(), foreign))
-
-    weakref.finalize(array, hold).atexit = False
+    weakref.finalize(array, _hold, foreign, index, stream).atexit = False
     return array
 
 
+def _hold(foreign: Any, index: int, stream: Any) -> None:
+    if is_forked_child():
+        return
+    with on_device(index):
+        # An event that is recorded in a capture can never be queried.
+        if capture := capture_on(get_current_stream().ptr) or capture_on(stream.ptr):
+            capture.kept.append(foreign)
+        else:
+            _in_flight.append((stream.record(), foreign))
+
+
 def release_finished() -> None:
+    """Let go of what no queued work and no graph can read any more. A GPU must be current."""
+    if capture_on(get_current_stream().ptr):  # where CUDA may refuse to query any event
+        return
+    release_destroyed_graphs()
     for _ in range(len(_in_flight)):
         try:
             event, foreign = _in_flight.popleft()

@@ -4,17 +4,17 @@ CuPy's own path would flush subnormals to zero, and would ask for CUDA headers t
 """
 
 import contextlib
-import functools
 import hashlib
 import os
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from cupy.cuda import Module, nvrtc
+from cupy.cuda import Module, driver, nvrtc
 
 from placeops.registry import BackendUnavailableError, KernelError
 
+from . import libcuda
 from .device import compute_capability
 from .sources import Source
 
@@ -65,13 +65,22 @@ def binary_for(source: Source, capability: int) -> bytes:
     return binary
 
 
-@functools.cache
-def _module(source: Source, device: int) -> Any:
-    module = Module()
-    module.load(binary_for(source, compute_capability(device)))
+_modules: dict[tuple[Source, int], Any] = {}
+"""Never unloaded, since a CUDA graph may hold a kernel after its plan is gone."""
+
+
+def _load(source: Source, device: int) -> Any:
+    module, binary = Module(), binary_for(source, compute_capability(device))
+    try:
+        module.load(binary)
+    except driver.CUDADriverError as error:
+        libcuda.check(error.status)  # which makes a MemoryError of a full GPU
+        raise
     return module
 
 
 def load_kernel(source: Source, name: str, device: int) -> Any:
-    """A CuPy Function on the device, which must be current. Its `ptr` is valid while it lives."""
-    return _module(source, device).get_function(name)
+    """A CuPy Function on the device, which must be current."""
+    if (source, device) not in _modules:
+        _modules.setdefault((source, device), _load(source, device))  # another thread may be first
+    return _modules[source, device].get_function(name)

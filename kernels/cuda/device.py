@@ -3,32 +3,29 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 from cupy.cuda import driver, runtime
+
+from . import libcuda
+from .availability import refuse_forked_child
 
 _MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
 
 
 @functools.cache
 def primary_context(index: int) -> int:
-    """The context that CuPy and torch use for a device.
-
-    Another thread finds it, since cudaSetDevice can be undone only by a second cudaSetDevice,
-    and that would create a context on a GPU that the program may never use.
-    """
-
-    def activate() -> int:
-        runtime.setDevice(index)
-        return int(driver.ctxGetCurrent())
-
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(activate).result()
+    """The context that CuPy and torch use for a device."""
+    return libcuda.retain_primary_context(index)
 
 
 @contextlib.contextmanager
 def on_device(index: int) -> Iterator[None]:
-    """As `with cupy.cuda.Device(index)`, but it switches only if it must."""
+    """As `with cupy.cuda.Device(index)`, but it switches only if it must.
+
+    It sets the context, since cudaSetDevice can be undone only by a second cudaSetDevice, and that
+    would create a context on a GPU that the program may never use.
+    """
+    refuse_forked_child()
     context, previous = primary_context(index), driver.ctxGetCurrent()
     if previous == context:
         yield

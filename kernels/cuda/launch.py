@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+import operator
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -19,33 +20,36 @@ from .schedule import VECTOR_BYTES, Copy, Fill, Launch, LibraryCall, Schedule
 Step: TypeAlias = Callable[[Sequence[int], int], None]
 """Queues work, given the address of each of a schedule's buffers, and the stream."""
 
-_MAX_ARGUMENT_BYTES = 4096
-_idle_tables: list[tuple[Any, int]] = []
-
-
-def _new_table() -> tuple[Any, int]:
-    """cuLaunchKernel's list of one pointer, followed by the struct that it points to."""
-    table = (ctypes.c_uint64 * (1 + _MAX_ARGUMENT_BYTES // 8))()
-    table[0] = ctypes.addressof(table) + 8
-    return table, ctypes.addressof(table)
-
 
 def _bind_launch(launch: Launch, device: int) -> Step:
     source, name, blocks, threads, buffers, scalars = launch
-    function = load_kernel(source, name, device)
-    fill = struct.Struct(f"{len(buffers)}P{len(scalars)}s").pack_into
-    slots = [each.slot if each else None for each in buffers]
+    function = load_kernel(source, name, device).ptr
+    pointers = struct.Struct("".join("P" if each else "8x" for each in buffers))
+    slots = [each.slot for each in buffers if each]
+    if len(slots) > 1:
+        pick = operator.itemgetter(*slots)
+    else:  # where itemgetter would give no sequence
+        pick = operator.itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
+    launch_kernel = driver.launchKernel
+
+    def new_table() -> tuple[Callable[..., None], int]:
+        """cuLaunchKernel's list of one pointer, followed by the struct that it points to."""
+        table = ctypes.create_string_buffer(bytes(8 + pointers.size) + scalars)
+        struct.pack_into("P", table, 0, ctypes.addressof(table) + 8)
+        return functools.partial(pointers.pack_into, table, 8), ctypes.addressof(table)
+
+    idle_tables = [new_table()]
 
     def step(addresses: Sequence[int], stream: int) -> None:
         # The launch releases the GIL before it reads the table, so no two calls may share one.
         try:
-            idle = _idle_tables.pop()
+            table = idle_tables.pop()
         except IndexError:
-            idle = _new_table()
-        table, parameters = idle
-        fill(table, 8, *[0 if slot is None else addresses[slot] for slot in slots], scalars)
-        driver.launchKernel(function.ptr, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, 0)
-        _idle_tables.append(idle)
+            table = new_table()
+        fill, parameters = table
+        fill(*pick(addresses))
+        launch_kernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, 0)
+        idle_tables.append(table)
 
     return step
 
@@ -98,22 +102,25 @@ class Scheduled(Staged):
             with on_device(device):
                 return made, [bind(step, device) for step in schedule.steps]
 
-        aligned = prepare(())
+        aligned, current_context = prepare(()), driver.ctxGetCurrent
 
+        # Plain loops: before Python 3.12 each comprehension costs a function call.
         def run(*inputs: Array) -> Any:
-            if driver.ctxGetCurrent() != context:
+            if current_context() != context:
                 with on_device(device):
                     return run(*inputs)
-            addresses = [0 if each is None else each.data.ptr for each in inputs]
-            made, steps = (
-                aligned
-                if math.gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES
-                else prepare(tuple([math.gcd(VECTOR_BYTES, each) for each in addresses]))
-            )
+            addresses = []
+            for array in inputs:
+                addresses.append(0 if array is None else array.data.ptr)
+            made, steps = aligned
+            if math.gcd(*addresses) % VECTOR_BYTES:
+                made, steps = prepare(tuple([math.gcd(VECTOR_BYTES, each) for each in addresses]))
             stream = get_current_stream().ptr
-            allocate = allocator_for(stream)
-            arrays = [each and allocate(*each) for each in made]
-            addresses += [0 if each is None else each.data.ptr for each in arrays]
+            allocate, arrays = allocator_for(stream), []
+            for layout in made:
+                array = layout and allocate(*layout)
+                arrays.append(array)
+                addresses.append(array.data.ptr if layout else 0)
             for step in steps:
                 step(addresses, stream)
             return arrays[:count] if several else arrays[0]

@@ -1,15 +1,12 @@
 """Without CuPy, a driver or a GPU, the error says which, and nothing runs on the CPU instead."""
 
-import contextlib
 import sys
-import weakref
 from types import SimpleNamespace
 
 import pytest
 
 import placeops
-from placeops.kernels.cuda.availability import describe_gpu
-from placeops.kernels.cuda.borrowed import borrow, release_finished
+from placeops.kernels.cuda import availability
 from placeops.registry import backends
 from tests.support import OPS, randn
 
@@ -32,6 +29,7 @@ def pretend_cupy(*, version="14.0.0", status=0, driver=13000):
         CUDARuntimeError=CudaError,
         driverGetVersion=lambda: driver,
         getDeviceCount=failing(CudaError(status)) if status else lambda: 1,
+        getDeviceProperties=lambda index: {"name": b"a GPU"},
     )
     nvrtc = SimpleNamespace(getVersion=failing(OSError("no libnvrtc")))
     return SimpleNamespace(__version__=version, cuda=SimpleNamespace(runtime=runtime, nvrtc=nvrtc))
@@ -45,14 +43,16 @@ def pretend_cupy(*, version="14.0.0", status=0, driver=13000):
         (pretend_cupy(status=35, driver=0), "No NVIDIA driver"),
         (pretend_cupy(status=35, driver=12040), "only CUDA 12.4"),
         (pretend_cupy(status=100), "sees no GPU"),
+        (pretend_cupy(status=3), "forked.*'spawn'"),
         (pretend_cupy(status=999), "CUDA error 999"),
         (pretend_cupy(), "NVRTC.*no libnvrtc"),
     ],
 )
 def test_the_missing_piece_is_named(monkeypatch, scratch_registry, cupy, words):
     monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setattr(availability, "_started_in", None)
     backends._descriptions.pop("gpu", None)
-    describe_gpu.cache_clear()
+    availability.describe_gpu.cache_clear()
     placeops.registry.forget_plans()
     for options in ({"place": "gpu"}, {"place": "cuda:1", "fallback": "cpu"}):
         with pytest.raises(placeops.BackendUnavailableError, match=words):
@@ -65,19 +65,3 @@ def test_every_dtype_has_a_fused_kernel_and_a_plain_one(op):
         names = {each.name for each in placeops.list_kernels(op, "cuda") if each.dtype == dtype}
         assert names & {"reference", "composite"}
         assert "default" in names or op == "embedding"  # which is one primitive
-
-
-def test_a_borrowed_temporary_outlives_the_work_that_reads_it():
-    class Memory:
-        pass
-
-    event = SimpleNamespace(done=False)
-    stream = SimpleNamespace(record=lambda: event)
-    cuda = SimpleNamespace(Device=contextlib.nullcontext, get_current_stream=lambda: stream)
-    cupy, temporary = SimpleNamespace(cuda=cuda, from_dlpack=lambda _: Memory()), Memory()
-    alive = weakref.ref(temporary)
-    borrow(cupy, temporary, 0)
-    del temporary
-    for event.done in (False, True):
-        release_finished()
-        assert (alive() is None) == event.done

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from placeops.kernels.cpu.dlpack import _capsule_pointer, _TensorHeader
+from placeops.registry import OutOfMemoryError, get_backend, register_kernel, to_numpy
 
 pytestmark = pytest.mark.peers
 
@@ -45,7 +46,7 @@ def gpu(torch, cupy, monkeypatch):
     def current_stream(device):
         return SimpleNamespace(cuda_stream={1: state.torch_stream}[device.index])
 
-    monkeypatch.setattr(cupy.cuda, "Device", device)
+    monkeypatch.setattr(get_backend("gpu"), "on_device", device)
     monkeypatch.setattr(cupy.cuda, "Stream", SimpleNamespace(from_external=stream))
     monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: state.device)
     monkeypatch.setattr(torch.cuda, "current_stream", current_stream)
@@ -76,11 +77,12 @@ def test_cupy_allocates_from_torch_on_that_device_alone(torch, cupy, gpu, monkey
         array = cupy.empty((3, 5), "float32")
         assert (blocks[array.data.ptr].nbytes, array.data.device_id) == (60, 1)
         assert cupy.empty(0).size == 0
+        assert cupy.cuda.get_allocator().is_capture_safe
         del array
         assert not blocks
         with pytest.raises(MemoryError, match="the pool is full"):
             cupy.empty(1000)
-        with cupy.cuda.Device(0):
+        with get_backend("gpu").on_device(0):
             assert cupy.cuda.get_allocator()(8) == "8 from CuPy"
 
 
@@ -98,3 +100,27 @@ def test_cupy_reads_torchs_capsule_in_place(torch, cupy, monkeypatch, dtype):
     array = exchange._to_cupy(cupy, x)
     assert (array.data.ptr, array.shape, array.dtype.name) == (x.data_ptr(), (3, 3), dtype)
     assert array.strides == (6 * x.itemsize, 2 * x.itemsize)
+
+
+@pytest.mark.parametrize("failing", ["silu", "silu_grad"])
+def test_out_of_memory_is_torchs_error_and_ours(torch, scratch_registry, failing):
+    @register_kernel(failing, device="cpu", dtypes=["float32"], name="greedy", priority=1)
+    def greedy(ctx, *inputs):
+        raise MemoryError("the pool is full")
+
+    run_op = importlib.import_module("placeops.interop.torch").run_op
+    for kind in (torch.OutOfMemoryError, OutOfMemoryError):
+        with pytest.raises(kind, match=f"^{failing}: out of memory on cpu.\n.*the pool is full"):
+            run_op("silu", torch.ones(3, requires_grad=True)).sum().backward()
+
+
+def test_no_room_for_a_lazy_tensor_is_out_of_memory(torch, monkeypatch):
+    def full(tensor):
+        raise torch.OutOfMemoryError("the pool is full")
+
+    lazy = torch.ones(2, dtype=torch.complex64).conj().imag
+    monkeypatch.setattr(torch.Tensor, "resolve_neg", full)
+    with pytest.raises(OutOfMemoryError, match="the pool is full"):
+        to_numpy(lazy)
+    with pytest.raises(torch.OutOfMemoryError, match=r"^silu: .*the pool is full"):
+        importlib.import_module("placeops.interop.torch").run_op("silu", lazy)

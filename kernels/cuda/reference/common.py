@@ -8,6 +8,8 @@ import cupy as cp
 
 from placeops.registry import Array, Context, compute_dtype
 
+from ..memory import cupy_on
+
 
 def plain(kernel: Callable[..., Any], *, handles_empty: bool = False) -> Callable[..., Any]:
     """Run on the place's device, widen the inputs, and give each output its shape and dtype.
@@ -28,7 +30,7 @@ def plain(kernel: Callable[..., Any], *, handles_empty: bool = False) -> Callabl
     def run(ctx: Context, /, *inputs: Array, **attrs: Any) -> Any:
         several = isinstance(ctx.outputs, tuple)
         metas = ctx.outputs if several else (ctx.outputs,)
-        with cp.cuda.Device(ctx.place.index):
+        with cupy_on(ctx.place.index):
             values: Any = [None] * len(metas)
             if inputs[0].size or handles_empty:
                 result = kernel(*(x if x is None else widen(x) for x in inputs), **attrs)

@@ -1,8 +1,7 @@
 """Makes CuPy work as one of torch's own ops would: on its device, stream and memory pool."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -30,22 +29,31 @@ def sharing_with_torch(device: torch.device) -> Iterator[Any]:
     backend: Any = get_backend("gpu")
     cuda = backend.cupy.cuda
     stream = _StreamHandle(torch.cuda.current_stream(device).cuda_stream)
-    allocator = functools.partial(_allocate, cuda, device, cuda.get_allocator())
+    allocator = _TorchAllocator(cuda, device)
     # The device comes first: CuPy has a current stream for each.
     with (
-        cuda.Device(device.index),
+        backend.on_device(device.index),
         cuda.Stream.from_external(stream),
         cuda.using_allocator(allocator),
     ):
         yield backend.cupy
 
 
-def _allocate(cuda: Any, device: torch.device, elsewhere: Callable[[int], Any], size: int) -> Any:
+class _TorchAllocator:
     """Memory from torch's pool. With two pools, each would hoard what the other needs."""
-    if cuda.runtime.getDevice() != device.index:  # `place` names another GPU, with its own stream
-        return elsewhere(size)
-    try:
-        block = torch.empty(size, dtype=torch.uint8, device=device)
-    except torch.OutOfMemoryError as error:
-        raise MemoryError(str(error)) from error
-    return cuda.MemoryPointer(cuda.UnownedMemory(block.data_ptr(), size, block, device.index), 0)
+
+    is_capture_safe = True
+    """torch gives each of its graphs a private pool."""
+
+    def __init__(self, cuda: Any, device: torch.device) -> None:
+        self.cuda, self.device, self.elsewhere = cuda, device, cuda.get_allocator()
+
+    def __call__(self, size: int) -> Any:
+        cuda, index = self.cuda, self.device.index
+        if cuda.runtime.getDevice() != index:  # `place` names another GPU, with its own stream
+            return self.elsewhere(size)
+        try:
+            block = torch.empty(size, dtype=torch.uint8, device=self.device)
+        except torch.OutOfMemoryError as error:
+            raise MemoryError(str(error)) from error
+        return cuda.MemoryPointer(cuda.UnownedMemory(block.data_ptr(), size, block, index), 0)

@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
+from placeops.kernels.common import materialised
 from placeops.registry import (
     Array,
     InvalidArgumentError,
     OpDef,
+    OutOfMemoryError,
     Place,
     as_dtype,
     is_bfloat16,
@@ -29,6 +31,10 @@ Tensors: TypeAlias = Sequence[torch.Tensor | None]
 
 _HOST = Place("cpu", 0)
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+
+
+class TorchOutOfMemoryError(OutOfMemoryError, torch.OutOfMemoryError):
+    """Code that retries with a smaller batch catches torch's error, and must see ours too."""
 
 
 def device_of(op: OpDef, inputs: Sequence[Any]) -> torch.device:
@@ -65,12 +71,17 @@ def run_on_tensors(
     op: OpDef, inputs: Tensors, device: torch.device, keywords: Mapping[str, Any]
 ) -> Tensors:
     """One new tensor on `device`, or None, for each declared output."""
-    if device.type == "cpu":
-        return _run(op, inputs, keywords, _HOST, _to_numpy, _from_numpy)
-    home = Place("gpu", device.index)
-    open_place(home)
-    with sharing_with_torch(device) as cupy:
-        return _run(op, inputs, keywords, home, functools.partial(_to_cupy, cupy), _from_cupy)
+    try:
+        if device.type == "cpu":
+            return _run(op, inputs, keywords, _HOST, _to_numpy, _from_numpy)
+        home = Place("gpu", device.index)
+        open_place(home)
+        with sharing_with_torch(device) as cupy:
+            return _run(op, inputs, keywords, home, functools.partial(_to_cupy, cupy), _from_cupy)
+    except MemoryError as error:
+        message = str(error) if isinstance(error, OutOfMemoryError) else reason_of(error)
+        message = message.removeprefix(f"{op.name}: ")
+        raise TorchOutOfMemoryError(f"{op.name}: {message}") from error
 
 
 def _run(
@@ -84,9 +95,7 @@ def _run(
     arrays = []
     for name, tensor in zip(op.input_names, inputs, strict=True):
         try:
-            arrays.append(None if tensor is None else to_array(_materialised(tensor)))
-        except torch.OutOfMemoryError:
-            raise
+            arrays.append(None if tensor is None else to_array(materialised(tensor)))
         except (BufferError, RuntimeError, TypeError) as error:
             raise InvalidArgumentError(
                 f"{op.name}: {name} cannot be read: {reason_of(error)}"
@@ -96,19 +105,8 @@ def _run(
     if keywords["place"] is not None:
         results = [None if array is None else to_place(array, home) for array in results]
     if op.returns_view:  # torch would not know of the alias, and so would miss in-place edits
-        results = [None if array is None else array.copy() for array in results]
+        results = [None if array is None else _copy(array) for array in results]
     return [None if array is None else to_tensor(array) for array in results]
-
-
-def _materialised(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor whose memory holds its values. DLPack knows nothing of torch's lazy forms."""
-    if tensor.is_conj() or tensor.is_neg():
-        return tensor.detach().resolve_conj().resolve_neg()
-    if tensor.data_ptr() == tensor.storage_offset() * tensor.element_size() and tensor.numel():
-        if not tensor._is_zerotensor():  # some of torch's derivatives give these
-            raise BufferError("its storage has been freed")
-        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    return tensor
 
 
 class _Exported:
@@ -142,4 +140,8 @@ def _to_cupy(cupy: Any, tensor: torch.Tensor) -> Array:
 
 
 def _from_cupy(array: Array) -> torch.Tensor:
-    return from_dlpack(array if array.flags.c_contiguous else array.copy())
+    return from_dlpack(array if array.flags.c_contiguous else _copy(array))
+
+
+def _copy(array: Array) -> Array:
+    return array.astype(array.dtype, order="C")  # CuPy's `copy` may create a context on GPU 0

@@ -66,6 +66,7 @@ def package():
             del sys.modules[name]
         sys.modules.update(real)
     copy.compiler.binary_for = modules.binary_for
+    copy.libcuda.retain_primary_context = lambda index: driver.CONTEXT
     cublas.install(cupy, copy)
     cusolver.install(cupy, copy)
     return copy

@@ -59,6 +59,10 @@ class DeviceArray(np.ndarray):
     def data(self):
         return SimpleNamespace(ptr=self.ctypes.data, device_id=0)
 
+    @property
+    def _c_contiguous(self):
+        return self.flags.c_contiguous
+
     def get(self):
         return self.view(np.ndarray).copy()
 

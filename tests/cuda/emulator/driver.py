@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from . import arrays, modules
 
-_CONTEXT = 1
+CONTEXT = 1
 _ATTRIBUTES = {16: 2, 75: 9, 76: 0}  # two multiprocessors, sm_90
 _STREAM = SimpleNamespace(ptr=0, synchronize=lambda: None)
 
@@ -13,11 +13,14 @@ cuda = SimpleNamespace(
     Device=arrays.Device,
     Module=modules.Module,
     get_current_stream=lambda: _STREAM,
+    get_allocator=lambda: arrays.empty,
+    malloc_async=None,
+    MemoryAsyncPool=(),
     nvrtc=None,
-    driver=SimpleNamespace(ctxGetCurrent=lambda: _CONTEXT, launchKernel=modules.launch_kernel),
+    driver=SimpleNamespace(ctxGetCurrent=lambda: CONTEXT, launchKernel=modules.launch_kernel),
     runtime=SimpleNamespace(
         getDeviceCount=lambda: 1,
-        setDevice=arrays.Device,
+        streamLegacy=1,
         deviceGetAttribute=lambda attribute, device: _ATTRIBUTES[attribute],
         memcpyHostToDevice=1,
         memcpyDeviceToHost=2,

@@ -1,0 +1,97 @@
+"""Ties memory to the life of a CUDA graph.
+
+A graph holds bare addresses. CuPy's pool knows nothing of that, so it would hand out again what
+is freed during or after a capture, and each replay would overwrite the new owner's values.
+"""
+
+import ctypes
+import weakref
+from collections import defaultdict
+from ctypes import PYFUNCTYPE, c_int, c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+import cupy as cp
+from cupy.cuda import runtime
+
+from . import libcuda
+
+# CUDA reports a graph's end on a thread of its own, which must not wait for the GIL. So all that
+# it does is to release one of CPython's C-level locks.
+_new_lock = PYFUNCTYPE(c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+_acquire = PYFUNCTYPE(c_int, c_void_p, c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
+_release = PYFUNCTYPE(None, c_void_p)(("PyThread_release_lock", ctypes.pythonapi))
+_free_lock = PYFUNCTYPE(None, c_void_p)(("PyThread_free_lock", ctypes.pythonapi))
+
+
+class Capture:
+    """What one graph keeps alive. It is also the CuPy allocator for the work in that graph."""
+
+    is_capture_safe = True
+
+    def __init__(self) -> None:
+        self.kept: list[Any] = []
+        self._allocate = cp.cuda.get_allocator()
+        # A stream fixes the order of its calls, so they can reuse each other's memory. A nested
+        # cupy.cuda.MemoryPool would leak the blocks that are free in it when it is dropped.
+        self.free_blocks: defaultdict[tuple[int, int], list[Any]] = defaultdict(list)
+
+    def __call__(self, size: int) -> Any:
+        key = cp.cuda.get_current_stream().ptr, size
+        try:
+            block = self.free_blocks[key].pop()
+        except IndexError:
+            block = self._allocate(size)
+            self.kept.append(block)
+        owner = _Lease(block, weakref.ref(self), key)
+        memory = cp.cuda.UnownedMemory(block.ptr, size, owner, block.device_id)
+        return cp.cuda.MemoryPointer(memory, 0)
+
+
+@dataclass
+class _Lease:
+    """An array's hold on a block, which may outlast the graph."""
+
+    block: Any
+    capture: weakref.ref[Capture]
+    key: tuple[int, int]
+
+    def __del__(self) -> None:
+        if capture := self.capture():
+            capture.free_blocks[self.key].append(self.block)
+
+
+_captures: dict[int, Capture] = {}
+_locks: dict[int, int] = {}
+"""By capture id, as above. Each is held until the graph is destroyed."""
+
+
+def capture_on(stream: int) -> Capture | None:
+    """The capture that a stream of the current device is in, if any."""
+    if stream <= runtime.streamLegacy:  # which CUDA cannot capture
+        return None
+    status, number, graph = libcuda.capture_info(stream)
+    if status == runtime.streamCaptureStatusNone:
+        return None
+    if status == runtime.streamCaptureStatusInvalidated:  # nothing of it will ever run
+        return Capture()
+    if number not in _captures:
+        release_destroyed_graphs()
+        new = Capture()
+        if _captures.setdefault(number, new) is new:  # threads may share a capture
+            lock = _new_lock()
+            _acquire(lock, 0)
+            libcuda.call_when_destroyed(graph, _release, lock)
+            _locks[number] = lock
+    return _captures[number]
+
+
+def release_destroyed_graphs() -> None:
+    for number in list(_locks):
+        if lock := _locks.pop(number, None):  # so that no other thread looks at it meanwhile
+            if _acquire(lock, 0):
+                _release(lock)
+                _free_lock(lock)
+                del _captures[number]
+            else:
+                _locks[number] = lock

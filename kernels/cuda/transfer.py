@@ -1,0 +1,68 @@
+"""Copies between the host and a GPU, and the packing of a strided array.
+
+CuPy's `get` and `copy` call cudaSetDevice, which `on_device` could undo only by creating a context
+on the thread's own device. So they are not used here.
+"""
+
+from typing import Any
+
+import cupy as cp
+import numpy as np
+from cupy.cuda import get_current_stream, runtime
+from numpy.typing import NDArray
+
+from placeops.registry import Array, require
+
+from .borrowed import release_finished
+from .capture import capture_on
+from .device import on_device
+from .memory import cupy_on
+
+MAX_STAGED_BYTES = 4 << 20
+"""CuPy stages an upload in pinned memory, rounded up to a power of two, and never unpins it."""
+
+
+def _eager_stream(action: str, fix: str) -> int:
+    stream: int = get_current_stream().ptr
+    require(not capture_on(stream), f"cannot {action} while a CUDA graph is being captured.\n{fix}")
+    return stream
+
+
+def upload(host: NDArray[Any], index: int) -> Array:
+    """The caller may overwrite `host` as soon as this returns."""
+    with cupy_on(index):
+        if host.ndim == 0:  # it goes as a kernel's argument, which a graph can hold
+            return cp.asarray(host.copy())
+        stream = _eager_stream("copy a host array", "Move it with to_place before the capture.")
+        if host.nbytes <= MAX_STAGED_BYTES:
+            return cp.asarray(host.copy())  # CuPy would read a pinned array later, where it lies
+        array = cp.ndarray(host.shape, host.dtype)
+        kind = runtime.memcpyHostToDevice
+        runtime.memcpyAsync(array.data.ptr, host.ctypes.data, host.nbytes, kind, stream)
+        runtime.streamSynchronize(stream)
+        return array
+
+
+def download(array: Array) -> NDArray[Any]:
+    with on_device(array.data.device_id):
+        stream = _eager_stream("copy to the host", "Read the result after the graph has run.")
+        array, host = contiguous(array), np.empty(array.shape, array.dtype)
+        if host.size:
+            kind = runtime.memcpyDeviceToHost
+            runtime.memcpyAsync(host.ctypes.data, array.data.ptr, host.nbytes, kind, stream)
+        runtime.streamSynchronize(stream)
+        release_finished()
+    return host
+
+
+def synchronize(index: int) -> None:
+    with on_device(index):
+        runtime.streamSynchronize(_eager_stream("wait for the GPU", "End the capture first."))
+        release_finished()
+
+
+def contiguous(array: Array) -> Array:
+    if array.flags.c_contiguous:
+        return array
+    with cupy_on(array.data.device_id):
+        return cp.ascontiguousarray(array)

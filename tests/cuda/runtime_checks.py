@@ -1,0 +1,354 @@
+"""Checks of transfers, captures and foreign arrays on the real CuPy. Each takes the place.
+
+They need no pytest. Those in ON_THE_STUB also run with no GPU, over `stub_driver`.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+import placeops
+from placeops import TensorMeta, run_op, synchronize, to_numpy, to_place
+from placeops.registry import Context, get_backend
+from placeops.registry.backends import parse_place
+from placeops.testing import Sample, assert_matches
+from tests.support import randn
+
+X = randn(4, 64)
+
+
+def module(name):
+    return importlib.import_module(f"placeops.kernels.cuda.{name}")
+
+
+def assert_silu(result, x=X):
+    assert_matches(Sample.of("silu", x), {"out": result})
+
+
+@contextlib.contextmanager
+def raises(kind, words):
+    try:
+        yield
+    except kind as error:
+        message = str(error)
+    else:
+        raise AssertionError(f"no {kind.__name__}")
+    assert words in message, message
+    assert len(message.splitlines()) <= 5
+
+
+@contextlib.contextmanager
+def side_stream(place):
+    """Gives CuPy and a new current stream. Its pool is empty, so a freed block is soon reused."""
+    cupy = get_backend(place).cupy
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        with cupy.cuda.using_allocator(cupy.cuda.MemoryPool().malloc):
+            yield cupy, stream
+        synchronize(place)
+
+
+def keep_busy(stream):
+    stream.launch_host_func(time.sleep, 0.2)
+
+
+def copy_by_way_of_scratch(x):
+    @module("launch").Scheduled
+    def kernel(schedule, x):
+        scratch = schedule.scratch(x.size, x.dtype)
+        schedule.copy(x, scratch)
+        schedule.copy(scratch, schedule.outputs[0])
+
+    return kernel(Context(placeops.place_of(x), TensorMeta.of(x), run_op), x)
+
+
+class DLPackProducer:
+    """Another library's array. It does not order streams, so it is for use on one."""
+
+    def __init__(self, array):
+        self.array, self.device = array, array.__dlpack_device__()
+
+    def __dlpack_device__(self):
+        return self.device
+
+    def __dlpack__(self, stream):
+        return self.array.__dlpack__(stream=-1)
+
+
+class InterfaceProducer:
+    def __init__(self, array, **changes):
+        self.array = array
+        self.__cuda_array_interface__ = array.__cuda_array_interface__ | changes
+
+
+def a_host_array_may_be_refilled_right_after_the_call(place):
+    with side_stream(place) as (cupy, stream):
+        for size in (64, module("transfer").MAX_STAGED_BYTES // 4 + 1):
+            pinned = np.frombuffer(cupy.cuda.alloc_pinned_memory(4 * size), np.float32, size)
+            for host in (pinned, np.empty(size, np.float32)):
+                host[:] = 1
+                keep_busy(stream)
+                array = to_place(host, place)
+                host[:] = 2
+                assert np.all(to_numpy(array) == 1)
+
+
+def a_replay_changes_nothing_but_its_results(place):
+    with side_stream(place) as (cupy, stream):
+        x = to_place(X, place)
+        stream.begin_capture()
+        run_op("silu", x)  # a dropped output
+        with module("memory").cupy_on(0):  # a temporary of CuPy's own functions
+            cupy.empty_like(x).data.memset_async(0, x.nbytes)
+        out = run_op("silu", copy_by_way_of_scratch(x))
+        graph = stream.end_capture()
+        synchronize(place)  # which releases what it can
+        bystanders = [to_place(np.full_like(X, 7), place) for _ in range(8)]
+        graph.launch(stream)
+        assert_silu(out)
+        del out
+        bystanders += [to_place(np.full_like(X, 7), place) for _ in range(8)]
+        graph.launch(stream)
+        assert all(np.all(to_numpy(each) == 7) for each in bystanders)
+
+
+def a_graph_reuses_its_memory_and_gives_it_back(place):
+    with side_stream(place) as (cupy, stream):
+        pool, x = cupy.cuda.get_allocator().__self__, to_place(X, place)
+        before = pool.used_bytes()
+        stream.begin_capture()
+        for _ in range(20):
+            out = copy_by_way_of_scratch(x)
+        graph = stream.end_capture()
+        assert 0 < pool.used_bytes() - before <= 3 * x.nbytes
+        graph.launch(stream)
+        del graph
+        np.testing.assert_array_equal(to_numpy(out), X)  # a result outlives its graph
+        del out
+        deadline = time.monotonic() + 10  # CUDA reports a graph's end on a thread of its own
+        while pool.used_bytes() > before:
+            assert time.monotonic() < deadline
+            synchronize(place)
+
+
+def an_allocator_that_knows_captures_is_left_alone(place):
+    with side_stream(place) as (cupy, stream):
+        pool, x = cupy.cuda.MemoryPool(), to_place(X, place)
+
+        def allocate(size):
+            return pool.malloc(size)
+
+        allocate.is_capture_safe = True
+        stream.begin_capture()
+        with cupy.cuda.using_allocator(allocate):
+            copy_by_way_of_scratch(x)
+        graph = stream.end_capture()
+        assert (pool.used_bytes(), pool.total_bytes()) == (0, 2 * x.nbytes)
+        del graph
+
+
+def foreign_arrays_are_captured_and_kept(place):
+    for producer in (DLPackProducer, InterfaceProducer):
+        with side_stream(place) as (cupy, stream):
+            xs = [producer(to_place(X * k, place)) for k in (1, 2, 3)]
+            alive = [weakref.ref(each) for each in xs]
+            early = to_place(xs[0], place)
+            keep_busy(stream)
+            run_op("silu", xs[1])  # leaves an event, which a strict capture may not query
+            warm = [cupy.empty(X.shape, X.dtype) for _ in xs]  # nor may it call cudaMalloc
+            del warm
+            stream.begin_capture(cupy.cuda.runtime.streamCaptureModeThreadLocal)
+            outs = [run_op("silu", each) for each in (early, *xs[1:])]
+            del xs, early
+            graph = stream.end_capture()
+            synchronize(place)
+            assert all(each() for each in alive)
+            graph.launch(stream)
+            for k, out in enumerate(outs, 1):
+                assert_silu(out, X * k)
+
+
+def a_borrowed_temporary_outlives_the_work_that_reads_it(place):
+    for producer in (DLPackProducer, InterfaceProducer):
+        with side_stream(place) as (_, stream):
+            temporary, other = (producer(to_place(X, place)) for _ in range(2))
+            alive = weakref.ref(temporary)
+            run_op("silu", other)
+            keep_busy(stream)
+            run_op("silu", temporary)
+            del temporary
+            run_op("silu", other)
+            assert alive()
+            synchronize(place)
+            assert not alive()
+
+
+def the_host_is_refused_in_a_capture_which_goes_on(place):
+    with side_stream(place) as (_, stream):
+        x = to_place(X, place)
+        stream.begin_capture()
+        for call in (
+            lambda: run_op("silu", X, place=place),
+            lambda: to_numpy(x),
+            lambda: synchronize(place),
+        ):
+            with raises(placeops.InvalidArgumentError, "is being captured"):
+                call()
+        out = run_op("silu", x)
+        graph = stream.end_capture()
+        graph.launch(stream)
+        assert_silu(out)
+
+
+def the_cuda_array_interface_is_read_in_place_and_in_order(place):
+    with side_stream(place) as (cupy, stream):
+        x = to_place(np.zeros_like(X), place)
+        source = to_place(X, place)
+        assert_silu(run_op("silu", InterfaceProducer(x)), 0 * X)
+        keep_busy(stream)
+        x.data.copy_from_device_async(source.data, x.nbytes)
+        foreign = InterfaceProducer(x)
+        with cupy.cuda.Stream(non_blocking=True):
+            out = run_op("silu", foreign)
+            assert not stream.done  # the host has not waited
+            assert_silu(out)
+    view = to_place(InterfaceProducer(x.T[1:]), place)
+    assert (view.data.ptr, view.strides) == (x.data.ptr + 4, x.T.strides)
+    with ThreadPoolExecutor(1) as thread:  # which has no context yet
+        assert thread.submit(to_place, InterfaceProducer(x), place).result().data.ptr == x.data.ptr
+    assert run_op("silu", InterfaceProducer(cupy.empty((0, 3), "f"))).shape == (0, 3)
+    with raises(placeops.InvalidArgumentError, "does not point to a GPU's memory"):
+        run_op("silu", InterfaceProducer(x, data=(X.ctypes.data, False)))
+    with raises(placeops.InvalidArgumentError, "masked"):
+        run_op("silu", InterfaceProducer(x, mask=x))
+
+
+def threads_share_a_plan(place):
+    def work(k):
+        with side_stream(place):
+            x = to_place(X * k, place)
+            return [to_numpy(out) for out in [run_op("silu", x) for _ in range(30)]]
+
+    with ThreadPoolExecutor(4) as threads:
+        for k, outs in enumerate(threads.map(work, range(4))):
+            assert_silu(outs[0], X * k)
+            assert all(np.array_equal(out, outs[0]) for out in outs)
+
+
+def a_full_gpu_is_our_error(place):
+    cupy = get_backend(place).cupy
+    x, pool = to_place(X, place), cupy.cuda.MemoryPool()
+    pool.set_limit(1)
+    with cupy.cuda.using_allocator(pool.malloc):
+        with raises(placeops.OutOfMemoryError, "silu: out of memory on gpu"):
+            run_op("silu", x)
+        with raises(placeops.OutOfMemoryError, "cannot copy to gpu"):
+            to_place(X, place)
+
+
+def in_a_forked_child(check):
+    if (child := os.fork()) == 0:
+        try:
+            check()
+        except BaseException as error:
+            os.write(2, f"in the child: {error!r}\n".encode())
+            os._exit(1)
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def a_forked_child_is_told_to_spawn(place):
+    x = to_place(X, place)
+    foreign = DLPackProducer(x)
+    borrowed = [to_place(foreign, place)]
+    run_op("silu", x)  # the child inherits a plan for this call
+
+    def check():
+        for call in (
+            lambda: run_op("silu", x),
+            lambda: run_op("gelu", X, place=place),
+            lambda: run_op("silu", foreign),
+            lambda: to_numpy(x),
+            lambda: synchronize(place),
+        ):
+            with raises(placeops.PlaceopsError, "'spawn'"):
+                call()
+        borrowed.clear()
+        gc.collect()
+        assert_silu(run_op("silu", X, variant="reference"))
+
+    in_a_forked_child(check)
+    assert_silu(run_op("silu", x))
+
+
+def lazy_torch_tensors_are_read_by_value(place, device="cuda"):
+    import torch
+
+    z = torch.tensor([1 + 2j, 3 + 4j], device=device)
+    x = torch.ones(3, device=device, requires_grad=True)
+    (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
+    assert zeros._is_zerotensor()
+    for lazy, values in [
+        (z.conj().imag, [-2, -4]),
+        (z.conj(), [1 - 2j, 3 - 4j]),
+        (zeros, [0, 0, 0]),
+        (zeros[1:], [0, 0]),
+    ]:
+        assert placeops.place_of(lazy) == parse_place(place)
+        assert to_numpy(lazy).tolist() == values
+    assert_silu(run_op("silu", z.conj().imag), np.float32([-2, -4]))
+    freed = torch.ones(3, device=device)
+    freed.untyped_storage().resize_(0)
+    with raises(placeops.InvalidArgumentError, "its storage has been freed"):
+        to_numpy(freed)
+
+
+def cupys_own_kernels_are_safe_in_a_capture(place):
+    sample = Sample.of("cos_sim", X.T, X.T)
+    with side_stream(place) as (_, stream):
+        strided = to_place(X, place).T
+        run_op("cos_sim", strided, strided, variant="reference")
+        stream.begin_capture()
+        out = run_op("cos_sim", strided, strided, variant="reference")
+        graph = stream.end_capture()
+        bystanders = [to_place(np.full_like(X, 7), place) for _ in range(32)]
+        graph.launch(stream)
+        assert_matches(sample, {"out": out})
+        assert all(np.all(to_numpy(each) == 7) for each in bystanders)
+
+
+def a_full_gpu_is_torchs_error_too(place):
+    import torch
+
+    from placeops.interop.torch import run_op
+
+    column = torch.ones(2**20, 1, device="cuda")
+    for kind in (torch.OutOfMemoryError, placeops.OutOfMemoryError):
+        with raises(kind, "out of memory"):
+            run_op("add", column, column.T)
+
+
+ON_THE_STUB = [
+    a_host_array_may_be_refilled_right_after_the_call,
+    a_replay_changes_nothing_but_its_results,
+    a_graph_reuses_its_memory_and_gives_it_back,
+    an_allocator_that_knows_captures_is_left_alone,
+    foreign_arrays_are_captured_and_kept,
+    a_borrowed_temporary_outlives_the_work_that_reads_it,
+    the_host_is_refused_in_a_capture_which_goes_on,
+    the_cuda_array_interface_is_read_in_place_and_in_order,
+    threads_share_a_plan,
+    a_full_gpu_is_our_error,
+    a_forked_child_is_told_to_spawn,
+]
+ON_A_GPU = [
+    *ON_THE_STUB,
+    lazy_torch_tensors_are_read_by_value,
+    cupys_own_kernels_are_safe_in_a_capture,
+    a_full_gpu_is_torchs_error_too,
+]

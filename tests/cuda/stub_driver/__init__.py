@@ -1,0 +1,127 @@
+"""Runs the real CuPy, and so the real place "gpu", on a driver that is a stub.
+
+`install` must come before anything uses CUDA, and cannot be undone, so it needs a new process.
+CuPy finds a libcuda.so.1 of ours, and the functions of the CUDA runtime that is linked into it
+jump to `gpus.py`. All of CuPy's own code runs. Our kernels are compiled by NVRTC and loaded, and
+a launch runs the emulator's build of the same source. CuPy's kernels and cuBLAS do not run.
+"""
+
+import atexit
+import ctypes
+import functools
+import importlib.util
+import inspect
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import threading
+import traceback
+from pathlib import Path
+
+from ..emulator import modules
+from .gpus import H100, V100, CudaError, Gpus
+
+__all__ = ["H100", "V100", "install", "launch_nothing", "problem"]
+
+_NOT_INITIALIZED, _UNKNOWN = 3, 999
+_callbacks = []
+
+
+def problem():
+    """Why the stub cannot be used here, or None."""
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        return "it needs Linux on x86-64"
+    if not shutil.which("g++") or not shutil.which("nm"):
+        return "it needs g++ and nm"
+    return None if importlib.util.find_spec("cupy") else "it needs CuPy"
+
+
+@functools.cache
+def _library():
+    source = Path(__file__).with_name("libcuda.cpp").read_text()
+    return ctypes.CDLL(modules.build(source, "-Wl,-soname,libcuda.so.1"))
+
+
+def _address(function):
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
+@functools.cache
+def _runtime_functions():
+    """By name, the addresses of the functions in CuPy's own copy of the CUDA runtime."""
+    from cupy_backends.cuda.api import runtime
+
+    lines = subprocess.check_output(["nm", "--defined-only", runtime.__file__], text=True)
+    offsets = {line.split()[-1]: int(line.split()[0], 16) for line in lines.splitlines()}
+    base = _address(ctypes.CDLL(runtime.__file__).PyInit_runtime) - offsets["PyInit_runtime"]
+    addresses = {name: base + offset for name, offset in offsets.items()}
+    return {name.removesuffix("_v2"): address for name, address in addresses.items()} | addresses
+
+
+def _redirect(name, target):
+    is_runtime = name.startswith("cuda")
+    function = _runtime_functions()[name] if is_runtime else _address(_library()[name])
+    if _library().redirect(ctypes.c_void_p(function), ctypes.c_void_p(_address(target))):
+        raise OSError(f"cannot redirect {name}")
+
+
+def _flag(name):
+    return ctypes.c_bool.in_dll(_library(), name)
+
+
+def _callback(gpus, name, lock):
+    method = getattr(gpus, name)
+    kinds = [
+        ctypes.c_int if each.annotation is int else ctypes.c_size_t
+        for each in inspect.signature(method).parameters.values()
+    ]
+
+    def call(*arguments):
+        if _flag("forked") and name != "cudaGetDeviceCount":  # the runtime remembers that one
+            return _NOT_INITIALIZED
+        _flag("initialised").value = True
+        try:
+            with lock:
+                gpus.calls[name] += 1
+                method(*arguments)
+        except CudaError as error:
+            return error.args[0]
+        except Exception:
+            traceback.print_exc()
+            return _UNKNOWN
+        return 0
+
+    _callbacks.append(ctypes.CFUNCTYPE(ctypes.c_int, *kinds)(call))
+    return _callbacks[-1]
+
+
+def install(*models):
+    """Returns the GPUs: two H100s, or the given models."""
+    gpus, lock = Gpus(_library(), models or (H100, H100)), threading.RLock()
+    _redirect("cudaGetDevice", _library().get_device)
+    for name in vars(Gpus):
+        if name.startswith("cu"):
+            _redirect(name, _callback(gpus, name, lock))
+            # CuPy frees its memory and modules when Python can no longer run a callback.
+            atexit.register(_redirect, name, _library().succeed)
+    os.register_at_fork(
+        after_in_child=lambda: setattr(_flag("forked"), "value", _flag("initialised").value)
+    )
+    os.environ["CUPY_CACHE_DIR"] = str(Path(_library()._name).parents[1] / "stub_driver")
+
+    from placeops.kernels.cuda import compiler
+
+    def binary_for(source, capability, real=compiler.binary_for):
+        gpus.compiled.source, gpus.compiled.binary = source, real(source, capability)
+        return gpus.compiled.binary
+
+    compiler.binary_for = binary_for
+    return gpus
+
+
+def launch_nothing():
+    """From now on a launch returns at once, so that what is timed is the host's share."""
+    _redirect("cuLaunchKernel", _library().succeed)
+    _redirect("cudaStreamIsCapturing", _library().not_capturing)

@@ -1,0 +1,135 @@
+"""The place "gpu" on the real CuPy: over a stubbed driver, and on a GPU if there is one."""
+
+import textwrap
+
+import pytest
+
+from tests.cuda import runtime_checks, stub_driver
+from tests.support import run_python
+
+
+@pytest.fixture
+def on_the_stub(missing):
+    """Runs code in a new process, which has `gpus` and the names of `runtime_checks`."""
+    if problem := stub_driver.problem():
+        missing("nvrtc", problem)
+
+    def run(code, models=""):
+        start = "from tests.cuda.stub_driver import *\nfrom tests.cuda.runtime_checks import *"
+        return run_python(f"{start}\ngpus = install({models})\n{textwrap.dedent(code)}")
+
+    return run
+
+
+@pytest.mark.parametrize("check", runtime_checks.ON_THE_STUB)
+def test_on_the_stub(on_the_stub, check):
+    on_the_stub(f"{check.__name__}('gpu')")
+
+
+@pytest.mark.places("gpu")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("check", runtime_checks.ON_A_GPU)
+def test_on_a_gpu(place, check):
+    check(place)
+
+
+def test_work_on_gpu_1_makes_no_context_on_gpu_0(on_the_stub):
+    on_the_stub("""
+        import cupy
+        x = to_place(X, "gpu:1")
+        with get_backend("gpu").on_device(1):
+            foreign = InterfaceProducer(x), DLPackProducer(x)
+        for each in (X, x, *foreign):
+            out = run_op("silu", each, place="gpu:1")
+            assert placeops.place_of(out) == "gpu:1"
+            assert_silu(out)
+        to_place(np.zeros(2**21), "gpu:1")
+        synchronize("gpu:1")
+        assert (gpus.contexts, cupy.cuda.runtime.getDevice()) == ({1}, 0)
+
+        assert_silu(run_op("silu", x, place="gpu:0"))
+        assert_silu(run_op("silu", x))
+        assert (gpus.contexts, cupy.cuda.runtime.getDevice()) == ({0, 1}, 0)
+    """)
+
+
+def test_a_planned_call_asks_cuda_for_nothing_but_its_launch(on_the_stub):
+    on_the_stub("""
+        x = to_place(X, "gpu")
+        for _ in range(2):  # the first call registers the kernels, which drops its plan
+            run_op("silu", x)
+        gpus.calls.clear()
+        run_op("silu", x)
+        assert gpus.calls == {"cuLaunchKernel": 1}, gpus.calls
+    """)
+
+
+def test_a_large_upload_pins_nothing(on_the_stub):
+    on_the_stub("""
+        host = np.arange(5 * 2**20, dtype=np.float32)
+        assert np.array_equal(to_numpy(to_place(host, "gpu")), host)
+        assert gpus.pinned_bytes() == 0
+    """)
+
+
+def test_a_child_of_another_librarys_cuda_is_told_to_spawn(on_the_stub):
+    on_the_stub("""
+        import cupy
+
+        def usable():
+            assert_silu(run_op("silu", X, place="gpu"))
+
+        def refused():
+            with raises(placeops.BackendUnavailableError, "'spawn'"):
+                usable()
+
+        in_a_forked_child(usable)
+        cupy.empty(3)
+        in_a_forked_child(refused)
+    """)
+
+
+INFO = """
+    from placeops.cli.info import survey
+    print(*next(each for each in survey() if each.name == "gpu"))
+"""
+
+
+def test_info_names_the_fix_for_a_gpu_that_is_too_old(on_the_stub):
+    alone, beside = on_the_stub(INFO, "V100"), on_the_stub(INFO, "H100, V100")
+    assert alone.startswith("gpu False gpu:0 is a Tesla V100")
+    assert beside.startswith("gpu True NVIDIA H100")
+    assert "gpu:1 is a Tesla V100" in beside
+    assert all("pip install '.[cuda12]'" in each for each in (alone, beside))
+
+
+@pytest.mark.parametrize("folder", [None, "/cuda/include"])
+def test_info_names_the_fix_for_missing_headers(on_the_stub, folder):
+    text = on_the_stub(f"""
+    from cuda import pathfinder
+    pathfinder.find_nvidia_header_directory = lambda name: {folder!r}
+    assert_silu(run_op("silu", X, place="gpu"))  # our own kernels include none
+    {INFO}""")
+    assert text.startswith("gpu True")
+    assert ("headers are missing" in text and "pip install" in text) == (folder is None)
+
+
+@pytest.mark.peers
+def test_lazy_tensors_on_the_host(torch):
+    runtime_checks.lazy_torch_tensors_are_read_by_value("cpu", "cpu")
+
+
+@pytest.mark.peers
+def test_lazy_tensors_that_claim_to_be_on_a_gpu(torch, on_the_stub):
+    on_the_stub("""
+        import torch
+        from placeops.kernels.cpu.dlpack import _capsule_pointer, _TensorHeader
+
+        def labelled_cuda(tensor, stream, export=torch.Tensor.__dlpack__):
+            capsule = export(tensor)
+            _TensorHeader.from_address(_capsule_pointer(capsule, b"dltensor")).device[0] = 2
+            return capsule
+
+        torch.Tensor.__dlpack__, torch.Tensor.__dlpack_device__ = labelled_cuda, lambda _: (2, 0)
+        lazy_torch_tensors_are_read_by_value("gpu", "cpu")
+    """)
