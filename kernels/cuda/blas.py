@@ -77,8 +77,8 @@ class Gemm:
 
 # alpha and beta. Each reads the same as a real and as a complex number, and is on the 16-byte
 # boundary that a cuDoubleComplex needs.
-_scalars = np.zeros(4 * VECTOR_BYTES, np.uint8)
-_scalars = _scalars[-_scalars.ctypes.data % VECTOR_BYTES :][: 3 * VECTOR_BYTES].reshape(3, -1)
+_bytes = np.zeros(4 * VECTOR_BYTES, np.uint8)
+_scalars = _bytes[-_bytes.ctypes.data % VECTOR_BYTES :][: 3 * VECTOR_BYTES].reshape(3, -1)
 _scalars[1].view(np.float32)[0] = _scalars[2].view(np.float64)[0] = 1
 _ZERO, _ONES = _scalars.ctypes.data, {"f": _scalars[1].ctypes.data, "d": _scalars[2].ctypes.data}
 
