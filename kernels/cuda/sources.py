@@ -33,8 +33,9 @@ _BUILT_IN = {name: dtype for dtype, name in _ELEMENTS.items() if name.isalnum() 
 
 _INCLUDE = re.compile(r'^#include "([\w.]+)"$', re.MULTILINE)
 _KERNEL = re.compile(r"^KERNEL\((\w+), (\w+), (\w+), \w+\)", re.MULTILINE)
-_STRUCT = re.compile(r"^struct (\w+) \{$(.*?)^\};", re.MULTILINE | re.DOTALL)
+_STRUCT = re.compile(r"^struct (\w+)(?: : (\w+))? \{$(.*?)^\};", re.MULTILINE | re.DOTALL)
 _FIELDS = re.compile(r"^  (const )?(?!using )(\w+)(\*?) ([\w\[\], ]+);", re.MULTILINE)
+_ALIAS = re.compile(r"^(?:using|#define) (\w+)(?: =)? (\w+);?$", re.MULTILINE)
 _CONSTANT = re.compile(r"constexpr int (\w+) = (\d+);")
 
 
@@ -123,7 +124,10 @@ def _expanded(path: Path, seen: set[Path]) -> str:
 @functools.cache
 def _signatures(source: Source) -> dict[str, Signature]:
     code = _code(source)
-    bodies = dict(_STRUCT.findall(code))
+    bodies: dict[str, str] = {}
+    for name, base, body in _STRUCT.findall(code):
+        bodies[name] = bodies.get(base, "") + body
+    aliases = dict(_ALIAS.findall(code))
     constants = dict(_CONSTANT.findall(code))
     dtypes = {name: as_dtype(dtype) for name, dtype in _BUILT_IN.items()}
     dtypes |= {name: value for name, value in source.parameters if isinstance(value, np.dtype)}
@@ -149,7 +153,7 @@ def _signatures(source: Source) -> dict[str, Signature]:
                 elif kind in dtypes:
                     layout = np.ctypeslib.as_ctypes_type(dtypes[kind])
                 else:
-                    layout = struct(kind).layout
+                    layout = struct(aliases.get(kind, kind)).layout
                 for size in reversed(sizes):
                     layout *= number(size)
                 fields.append((field, layout))

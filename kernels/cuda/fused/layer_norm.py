@@ -1,41 +1,52 @@
-from collections.abc import Callable
-from typing import Any
+from placeops.opdefs.rowkit import matrix_shape
 
-import cupy as cp
-
-from placeops.kernels.common import all_zeros
-from placeops.registry import Context, TensorMeta
-
-from .launch import staged_on_device
-from .row_norm import plan_forward, plan_gradient
-from .walks import is_wide
+from ..launch import Scheduled
+from ..schedule import Buffer, Schedule, vector_width
+from .rowwise.norms import norm_family, norm_scalars, row_norm_grad
+from .rowwise.passes import over_rows
 
 
-@staged_on_device
+@Scheduled
 def layer_norm(
-    ctx: Context,
-    x: TensorMeta,
-    scale: TensorMeta | None,
-    bias: TensorMeta | None,
+    schedule: Schedule,
+    x: Buffer,
+    scale: Buffer | None,
+    bias: Buffer | None,
     *,
     epsilon: float,
     begin_norm_axis: int,
-) -> Callable[..., Any]:
+) -> None:
     if x.size == 0:
-        return all_zeros(ctx, cp)
-    affine = {"scale_is_wide": is_wide(scale, x), "bias_is_wide": is_wide(bias, x)}
-    return plan_forward(ctx, "layer_norm", x, begin_norm_axis, 3, **affine, epsilon=epsilon)
+        schedule.zero(*schedule.outputs)
+        return
+    y, mean, variance = schedule.outputs
+    rows, length = matrix_shape(x, begin_norm_axis)
+    width = vector_width(x.dtype, length, x, scale, bias)
+    family = norm_family("layer_norm", width, x, scale, bias)
+    buffers = {"x": x, "scale": scale, "bias": bias, "y": y, "mean": mean, "variance": variance}
+    over_rows(schedule, family, rows, length, **buffers, **norm_scalars(length, epsilon))
 
 
-@staged_on_device
+@Scheduled
 def layer_norm_grad(
-    ctx: Context,
-    x: TensorMeta,
-    scale: TensorMeta | None,
-    bias: TensorMeta | None,
-    *_: TensorMeta,
+    schedule: Schedule,
+    x: Buffer,
+    scale: Buffer | None,
+    bias: Buffer | None,
+    mean: Buffer,
+    variance: Buffer,
+    y_grad: Buffer,
+    *,
     epsilon: float,
     begin_norm_axis: int,
-) -> Callable[..., Any]:
-    run = plan_gradient(ctx, x, scale, bias, begin_norm_axis, epsilon)
-    return lambda x, scale, bias, mean, variance, y_grad: run(x, y_grad, scale, mean, variance)
+) -> None:
+    row_norm_grad(
+        schedule,
+        begin_norm_axis,
+        epsilon,
+        x=x,
+        y_grad=y_grad,
+        scale=scale,
+        mean=mean,
+        spread=variance,
+    )

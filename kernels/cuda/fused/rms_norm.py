@@ -1,30 +1,44 @@
-import math
-from collections.abc import Callable
-from typing import Any
+from placeops.opdefs.rowkit import matrix_shape
 
-from placeops.registry import Context, TensorMeta
-
-from .launch import staged_on_device
-from .row_norm import plan_forward, plan_gradient
-from .walks import is_wide
+from ..launch import Scheduled
+from ..schedule import Buffer, Schedule, vector_width
+from .rowwise.norms import norm_scalars, row_norm_grad
+from .rowwise.passes import over_rows
+from .rowwise.tiling import Family
 
 
-@staged_on_device
+@Scheduled
 def rms_norm(
-    ctx: Context, x: TensorMeta, scale: TensorMeta | None, *, epsilon: float, begin_norm_axis: int
-) -> Callable[..., Any]:
-    scalars = {"scale_is_wide": is_wide(scale, x), "root_epsilon": math.sqrt(epsilon)}
-    return plan_forward(ctx, "rms_norm", x, begin_norm_axis, 2, **scalars)
+    schedule: Schedule, x: Buffer, scale: Buffer | None, *, epsilon: float, begin_norm_axis: int
+) -> None:
+    y, inv_rms = schedule.outputs
+    rows, length = matrix_shape(x, begin_norm_axis)
+    if rows == 0:  # a row of no elements still has its inv_rms
+        return
+    width = vector_width(x.dtype, length, x, scale)
+    family = Family.of("rms_norm", x.dtype, width, inputs=1, state=2, Scale=(scale or x).dtype)
+    buffers = {"x": x, "scale": scale, "y": y, "inv_rms": inv_rms}
+    over_rows(schedule, family, rows, length, **buffers, **norm_scalars(length, epsilon))
 
 
-@staged_on_device
+@Scheduled
 def rms_norm_grad(
-    ctx: Context,
-    x: TensorMeta,
-    scale: TensorMeta | None,
-    *_: TensorMeta,
+    schedule: Schedule,
+    x: Buffer,
+    scale: Buffer | None,
+    inv_rms: Buffer,
+    y_grad: Buffer,
+    *,
     epsilon: float,
     begin_norm_axis: int,
-) -> Callable[..., Any]:
-    run = plan_gradient(ctx, x, scale, None, begin_norm_axis, epsilon)
-    return lambda x, scale, inv_rms, y_grad: run(x, y_grad, scale, None, inv_rms)
+) -> None:
+    row_norm_grad(
+        schedule,
+        begin_norm_axis,
+        epsilon,
+        x=x,
+        y_grad=y_grad,
+        scale=scale,
+        mean=None,
+        spread=inv_rms,
+    )

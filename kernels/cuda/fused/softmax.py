@@ -1,41 +1,35 @@
 import math
-from collections.abc import Callable
-from typing import Any
 
-import cupy as cp
-
-from placeops.kernels.common import all_zeros, ceil_div
-from placeops.registry import Context, TensorMeta
-
-from .launch import Launch, staged_on_device, vectorised
-from .sources import Instance
-from .walks import FEWEST_LOADS, band_columns, over_rows, threads_for
+from ..launch import Scheduled
+from ..schedule import Buffer, Schedule, vector_width
+from .rowwise.passes import over_columns, over_rows
+from .rowwise.tiling import Family
 
 
-def _plan(ctx: Context, direction: str, inputs: int, axis: int) -> Callable[..., Any]:
-    x = ctx.outputs
-    if x.size == 0:
-        return all_zeros(ctx, cp)
-    outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-
-    def plan(width: int) -> Callable[..., Any]:
-        code = Instance("softmax.cu", x.dtype.name, width)
-        if inner == 1:
-            return over_rows(code, f"{direction}_rows", outer, length).making(ctx)
-        columns = band_columns(inner // width, width * x.dtype.itemsize)
-        blocks = outer * ceil_div(inner // width, columns)
-        threads = threads_for(columns * ceil_div(length, FEWEST_LOADS))
-        sizes = {"outer": outer, "length": length, "inner": inner, "columns": columns}
-        return Launch(code, f"{direction}_bands", blocks, threads, **sizes).making(ctx)
-
-    return vectorised(plan, x, length if inner == 1 else inner, streamed=tuple(range(inputs)))
-
-
-@staged_on_device
-def softmax(ctx: Context, x: TensorMeta, *, axis: int) -> Callable[..., Any]:
-    return _plan(ctx, "forward", 1, axis)
+def _along(
+    schedule: Schedule, name: str, axis: int, inputs: dict[str, Buffer], output: str, state: int
+) -> None:
+    (result,) = schedule.outputs
+    if result.size == 0:
+        return
+    shape, buffers = result.shape, inputs | {output: result}
+    outer, length, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    width = vector_width(result.dtype, length if inner == 1 else inner, *inputs.values())
+    geometry = "Rows" if inner == 1 else "Columns"
+    family = Family.of(
+        name, result.dtype, width, inputs=len(inputs), state=state, Geometry=geometry
+    )
+    if inner == 1:
+        over_rows(schedule, family, outer, length, **buffers)
+    else:
+        over_columns(schedule, family, (outer, length, inner), **buffers)
 
 
-@staged_on_device
-def softmax_grad(ctx: Context, *_: TensorMeta, axis: int) -> Callable[..., Any]:
-    return _plan(ctx, "backward", 2, axis)
+@Scheduled
+def softmax(schedule: Schedule, x: Buffer, *, axis: int) -> None:
+    _along(schedule, "softmax", axis, {"x": x}, "out", state=2)
+
+
+@Scheduled
+def softmax_grad(schedule: Schedule, out: Buffer, out_grad: Buffer, *, axis: int) -> None:
+    _along(schedule, "softmax_grad", axis, {"out": out, "out_grad": out_grad}, "x_grad", state=1)

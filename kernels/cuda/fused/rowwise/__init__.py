@@ -1,0 +1,1 @@
+"""The kernels that reduce along an axis and then rewrite it: norms, softmax and cos_sim."""

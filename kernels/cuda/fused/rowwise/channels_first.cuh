@@ -1,0 +1,15 @@
+// The geometry of group_norm on [N, C, positions]. A row is one group of one sample, and no vector
+// spans two channels.
+#include "rows.cuh"
+
+struct ChannelsFirst : Rows {
+  Divisor positions, groups;
+  Divisor channels_per_group;
+  i64 threads_per_channel;  // that add up a channel's terms from shared memory
+
+  template <class Element>
+  INLINE Array<AccT, 1> weights(const Element* values, AccT absent, const Slice& slice, i64 position) const {
+    const i64 channel = groups.remainder(slice.line) * channels_per_group.value + positions.quotient(position);
+    return values ? load<1>(values + channel) : filled<1>(absent);
+  }
+};

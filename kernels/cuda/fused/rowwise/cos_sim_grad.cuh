@@ -1,0 +1,47 @@
+// With a and b the unit rows, x_grad = out_grad * (b - cosine * a) / ‖x‖, and y_grad likewise.
+// The cosine is taken again, since the saved one may have only 16 bits.
+#include "angle.cuh"
+#include "passes.cuh"
+
+struct CosSimGrad {
+  const T* x;
+  const T* y;
+  const T* out_grad;
+  T* x_grad;
+  T* y_grad;
+  AccT* sums;
+  void* partials;
+  Geometry geometry;
+  bool broadcast;
+
+  static constexpr int LANES = 1;
+  using State = Products;
+  using Combine = Sum;
+  using Terms = Array<Vector, 1>;  // of a broadcast y's gradient
+
+  struct Result {
+    Angle angle;
+    AccT out_grad;
+  };
+
+  INLINE Inputs<2> open(const Slice& slice) const { return {{x + slice.origin, broadcast ? y : y + slice.origin}}; }
+
+  template <class Tile, class Group>
+  INLINE State reduce(const Inputs<2>&, const Tile& tile, const Slice&, Group group) const { return products(tile, group); }
+
+  INLINE Result finish(const Inputs<2>&, const State& state, const Slice& slice) const {
+    return {Angle(state), load_scalar(out_grad + slice.line)};
+  }
+
+  INLINE bool needs_apply() const { return true; }
+
+  INLINE Terms apply(const Result& row, const Item<2>& item, const Slice& slice) const {
+    const Angle& angle = row.angle;
+    const Vector a = item.values[0] * angle.x.unit * angle.x.inverse, b = item.values[1] * angle.y.unit * angle.y.inverse;
+    const Vector of_y = (a - b * angle.cosine) * row.out_grad * angle.y.inverse * angle.y.unit;
+    const i64 offset = slice.offset(item.position);
+    if (x_grad) store(x_grad + offset, (b - a * angle.cosine) * row.out_grad * angle.x.inverse * angle.x.unit);
+    if (y_grad) store(y_grad + offset, of_y);
+    return {{of_y}};
+  }
+};

@@ -1,0 +1,8 @@
+#include "channels_first.cuh"
+using Geometry = ChannelsFirst;
+#include "norm.cuh"
+
+KERNEL(group_norm_small, Norm, 256, 3) { one_pass<SMALL>(args); }
+KERNEL(group_norm_large, Norm, 512, 1) { one_pass<LARGE>(args); }
+KERNEL(group_norm_reduce, Norm, 256, 3) { reduce_pass<SMALL>(args); }
+KERNEL(group_norm_apply, Norm, 256, 3) { apply_pass<SMALL>(args); }

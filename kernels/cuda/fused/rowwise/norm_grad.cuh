@@ -1,0 +1,75 @@
+// The gradients of layer_norm, group_norm and, without CENTERED, rms_norm.
+//
+// With e = (x - mean) * rstd for the saved, rounded mean, the normalised x is xn = e + offset, where
+// offset = -mean(e). With g = y_grad * scale,
+//   x_grad = (g - mean(g) - xn * mean(g * xn)) * rstd,
+// so one reduction gives all that is needed: Σe, Σg and Σg·e.
+#include "passes.cuh"
+#include "scaling.cuh"
+
+struct NormGrad {
+  const T* x;
+  const T* y_grad;
+  const Scale* scale;
+  const AccT* mean;
+  const AccT* spread;  // the variance, or rms_norm's inv_rms
+  T* x_grad;
+  AccT* sums;
+  void* partials;
+  Geometry geometry;
+  AccT inverse_count, root_epsilon;
+
+  static constexpr int LANES = Geometry::LANES;
+  using Lanes = Array<AccT, LANES>;
+  using State = Array<Array<AccT, 3>, LANES>;
+  using Combine = Lanewise<Sum>;
+  using Terms = Array<Vector, 1 + CENTERED>;  // of scale_grad and bias_grad
+
+  struct Row : Inputs<2> {
+    Lanes mean, rstd;
+    INLINE Vector standardised(const Vector& x) const { return (CENTERED ? x - mean : x) * rstd; }
+  };
+
+  // x_grad = (g - (constant + slope * e)) * rstd
+  struct Result : Row {
+    Lanes offset, constant, slope;
+  };
+
+  INLINE Row open(const Slice& slice) const {
+    Row row = {{{x + slice.origin, y_grad + slice.origin}}};
+    UNROLL for (int k = 0; k < LANES; ++k) {
+      const i64 index = geometry.statistic(slice, k);
+      row.mean[k] = CENTERED ? load_scalar(mean + index) : 0;
+      row.rstd[k] = CENTERED ? inverse_std(load_scalar(spread + index), root_epsilon) : load_scalar(spread + index);
+    }
+    return row;
+  }
+
+  template <class Tile, class Group>
+  INLINE State reduce(const Row& row, const Tile& tile, const Slice& slice, Group group) const {
+    Lanes e_sum = {}, g_sum = {}, product_sum = {};
+    tile.for_each([&](const Item<2>& item) {
+      const Vector e = row.standardised(item.values[0]);
+      const Vector g = item.values[1] * geometry.weights(scale, 1, slice, item.position);
+      if (CENTERED) accumulate(e_sum, e), accumulate(g_sum, g);
+      accumulate(product_sum, g * e);
+    });
+    if (!CENTERED) return {{{{0, 0, group.reduce(product_sum[0], Sum())}}}};
+    return group.reduce(generate<LANES>([&](int k) { return Array<AccT, 3>{{e_sum[k], g_sum[k], product_sum[k]}}; }),
+                        Combine());
+  }
+
+  INLINE Result finish(const Row& row, const State& state, const Slice&) const {
+    const auto average = [&](int term) { return generate<LANES>([&](int k) { return state[k][term] * inverse_count; }); };
+    if (!CENTERED) return {row, {}, {}, average(2)};
+    const Lanes offset = average(0) * AccT(-1), slope = average(2) + offset * average(1);
+    return {row, offset, average(1) + offset * slope, slope};
+  }
+
+  INLINE Terms apply(const Result& row, const Item<2>& item, const Slice& slice) const {
+    const Vector e = row.standardised(item.values[0]), dy = item.values[1];
+    const Vector g = dy * geometry.weights(scale, 1, slice, item.position);
+    if (x_grad) store(x_grad + slice.offset(item.position), (g - (row.constant + row.slope * e)) * row.rstd);
+    return generate<1 + CENTERED>([&](int term) { return term == 1 ? dy : dy * (CENTERED ? e + row.offset : e); });
+  }
+};

@@ -1,0 +1,58 @@
+"""What layer_norm, rms_norm and group_norm share."""
+
+import math
+from typing import Any
+
+from placeops.opdefs.rowkit import matrix_shape
+from placeops.registry import compute_dtype
+
+from ...schedule import Buffer, Schedule, vector_width
+from .passes import over_bands
+from .tiling import Family
+
+
+def norm_scalars(count: int, epsilon: float) -> dict[str, float]:
+    return {"inverse_count": 1 / max(count, 1), "root_epsilon": math.sqrt(epsilon)}
+
+
+def norm_family(
+    name: str, width: int, x: Buffer, scale: Buffer | None, bias: Buffer | None
+) -> Family:
+    """Kernels on norm.cuh. A scale that is absent takes the kernels of one in x's dtype."""
+    types = {"Scale": (scale or x).dtype, "Bias": (bias or x).dtype}
+    return Family.of(name, x.dtype, width, inputs=1, state=4, **types)
+
+
+def norm_grad_family(
+    name: str, width: int, x: Buffer, scale: Buffer | None, *, centered: bool, **sizes: Any
+) -> Family:
+    """Kernels on norm_grad.cuh."""
+    parameters = {"Scale": (scale or x).dtype, "CENTERED": centered}
+    return Family.of(name, x.dtype, width, inputs=2, state=3, **parameters, **sizes)
+
+
+def row_norm_grad(
+    schedule: Schedule,
+    begin_norm_axis: int,
+    epsilon: float,
+    *,
+    x: Buffer,
+    y_grad: Buffer,
+    scale: Buffer | None,
+    mean: Buffer | None,
+    spread: Buffer,
+) -> None:
+    """With no mean this is rms_norm's gradient, and `spread` is inv_rms and not the variance."""
+    if x.size == 0:
+        schedule.zero(*schedule.outputs)
+        return
+    x_grad, *affine = schedule.outputs
+    rows, length = matrix_shape(x, begin_norm_axis)
+    width = vector_width(x.dtype, length, x, y_grad, scale)
+    family = norm_grad_family(
+        "row_norm_grad", width, x, scale, centered=mean is not None, column_sums=len(affine)
+    )
+    fields = {"x": x, "y_grad": y_grad, "scale": scale, "mean": mean, "spread": spread}
+    fields |= {"x_grad": x_grad}
+    scalars = norm_scalars(length, epsilon)
+    over_bands(schedule, family, rows, length, affine, compute_dtype(x.dtype), **fields, **scalars)

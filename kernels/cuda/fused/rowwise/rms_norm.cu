@@ -1,0 +1,51 @@
+#include "passes.cuh"
+#include "rows.cuh"
+#include "scaling.cuh"
+
+struct RmsNorm {
+  const T* x;
+  const Scale* scale;
+  T* y;
+  AccT* inv_rms;
+  void* partials;
+  Rows geometry;
+  AccT inverse_count, root_epsilon;
+
+  static constexpr int LANES = 1;
+  using State = SumOfSquares;
+  using Combine = Sum;
+
+  INLINE Inputs<1> open(const Slice& slice) const { return {{x + slice.origin}}; }
+
+  template <class Tile, class Group>
+  INLINE State reduce(const Inputs<1>&, const Tile& tile, const Slice&, Group group) const {
+    const auto sum_of_squares = [&](AccT unit) {
+      Array<AccT, 1> sum = {};
+      tile.for_each([&](const Item<1>& item) { accumulate(sum, (item.values[0] * unit) * (item.values[0] * unit)); });
+      return group.reduce(sum[0], Sum());
+    };
+    const AccT plain = sum_of_squares(1);
+    const bool is_safe = SumOfSquares::is_safe(plain);
+    if (!group.any(!is_safe)) return {plain, 0};
+    const int peak = peak_exponent(tile, 0, group), exponent = is_safe ? 0 : peak;
+    return {sum_of_squares(power_of_two(-exponent)), exponent};
+  }
+
+  INLINE AccT finish(const Inputs<1>&, const State& squares, const Slice& slice) const {
+    const AccT nan_if_infinite = squares.sum - squares.sum;
+    const AccT inverse = inverse_root({squares.sum * inverse_count, squares.exponent}, root_epsilon) + nan_if_infinite;
+    if (inv_rms && slice.leads) inv_rms[slice.line] = inverse;
+    return inverse;
+  }
+
+  INLINE bool needs_apply() const { return y; }
+
+  INLINE void apply(AccT inverse, const Item<1>& item, const Slice& slice) const {
+    store(y + slice.offset(item.position), item.values[0] * inverse * geometry.weights(scale, 1, slice, item.position));
+  }
+};
+
+KERNEL(rms_norm_small, RmsNorm, 256, 3) { one_pass<SMALL>(args); }
+KERNEL(rms_norm_large, RmsNorm, 512, 1) { one_pass<LARGE>(args); }
+KERNEL(rms_norm_reduce, RmsNorm, 256, 3) { reduce_pass<SMALL>(args); }
+KERNEL(rms_norm_apply, RmsNorm, 256, 3) { apply_pass<SMALL>(args); }

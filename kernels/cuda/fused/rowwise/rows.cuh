@@ -1,0 +1,54 @@
+// The geometry of a reduction along the last axis of [rows, length]. A group of threads takes one
+// part of one row, and a position is an element's index in its row.
+#include "divisor.cuh"
+#include "tile.cuh"
+
+struct Rows {
+  i64 rows, length;
+  i64 chunk;  // elements in a part
+  Divisor parts;
+  int partials_per_row;
+  int group_size;
+
+  static constexpr int LANES = 1;  // a vector's lanes all belong to one reduction
+
+  INLINE ThreadGroup group() const { return {group_size}; }
+  INLINE i64 group_index(unsigned block) const { return i64(block) * group().per_block() + group().index_in_block(); }
+
+  // A group past the last row gets an empty slice of that row, since it must join the shuffles.
+  INLINE Slice slice(i64 row, i64 part, i64 begin, i64 end) const {
+    const bool inside = row < rows;
+    const i64 line = min(row, rows - 1), first = begin + group().rank() * V;
+    return {line, 0, part, line * length, 1, first, inside ? end : first, group_size * V, inside && first == 0};
+  }
+
+  INLINE Slice slice(i64 row, i64 part) const { return slice(row, part, part * chunk, min((part + 1) * chunk, length)); }
+  INLINE Slice whole_slice() const { return slice(group_index(blockIdx.x), 0, 0, length); }
+  INLINE Slice part_slice(unsigned block) const { return slice(parts.quotient(block), parts.remainder(block)); }
+
+  // Partials are [rows, parts]. Here a group is a whole block.
+  template <class State, class Combine>
+  INLINE void store_partial(void* partials, unsigned block, const Slice&, State state, Combine combine) const {
+    state = block_reduce(state, combine);
+    if (threadIdx.x == 0) static_cast<State*>(partials)[block] = state;
+  }
+
+  template <class State, class Combine>
+  INLINE State combine_partials(const void* partials, unsigned, const Slice& slice, Combine combine) const {
+    const State* of_row = static_cast<const State*>(partials) + slice.line * partials_per_row;
+    State state = {};
+#pragma unroll 1
+    for (int part = group().rank(); part < partials_per_row; part += group_size) state = combine(state, of_row[part]);
+    return group().reduce(state, combine);
+  }
+
+  // Where a lane's mean and variance are, and whether this thread writes them.
+  INLINE i64 statistic(const Slice& slice, int) const { return slice.line; }
+  INLINE bool owns_statistic(const Slice& slice, int) const { return slice.leads; }
+
+  // A scale or bias with one value for each position.
+  template <class Element>
+  INLINE Vector weights(const Element* values, AccT absent, const Slice&, i64 position) const {
+    return values ? load<V>(values + position) : filled<V>(absent);
+  }
+};

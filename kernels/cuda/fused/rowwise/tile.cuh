@@ -1,0 +1,104 @@
+// What one thread holds of a row: a tile of vectors in registers, and arithmetic on vectors.
+#include "reduce.cuh"
+
+using Vector = Array<AccT, V>;
+
+// Lane by lane. A scalar, or an array of one, is broadcast.
+#define LANEWISE(op)                                                              \
+  template <int N, int M>                                                         \
+  INLINE auto operator op(const Array<AccT, N>& a, const Array<AccT, M>& b) {     \
+    Array<AccT, (N > M ? N : M)> result;                                          \
+    UNROLL for (int k = 0; k < N || k < M; ++k) result[k] = a[k % N] op b[k % M]; \
+    return result;                                                                \
+  }                                                                               \
+  template <int N>                                                                \
+  INLINE Array<AccT, N> operator op(const Array<AccT, N>& a, AccT b) { return a op filled<1>(b); }
+LANEWISE(+)
+LANEWISE(-)
+LANEWISE(*)
+
+template <int N, class Function>
+INLINE auto generate(Function of_lane) {
+  Array<decltype(of_lane(0)), N> result;
+  UNROLL for (int k = 0; k < N; ++k) result[k] = of_lane(k);
+  return result;
+}
+
+// Combines a vector's lanes pairwise, down to N of them.
+template <int N, int M, class Combine>
+INLINE Array<AccT, N> fold(const Array<AccT, M>& lanes, Combine combine) {
+  if constexpr (M == N) return lanes;
+  else return fold<N>(generate<M / 2>([&](int k) { return combine(lanes[k], lanes[k + M / 2]); }), combine);
+}
+
+template <int N>
+INLINE void accumulate(Array<AccT, N>& sums, const Vector& terms) {
+  sums = sums + fold<N>(terms, Sum());
+}
+
+// One thread's share of a reduction: the vectors at positions first, first + step, ... below stop.
+struct Slice {
+  i64 line;    // the row, or the index along the outer axes
+  i64 column;  // the index along the inner axes
+  i64 part;    // of a reduction that is cut over several blocks
+  i64 origin, pitch;
+  i64 first, stop;
+  int step;
+  bool leads;  // does this thread write the results that are not per element?
+
+  INLINE i64 offset(i64 position) const { return origin + position * pitch; }
+};
+
+// Each input at a slice's origin.
+template <int INPUTS>
+struct Inputs {
+  const T* origins[INPUTS];
+};
+
+template <int INPUTS>
+struct Item {
+  int index;
+  i64 position;
+  Vector values[INPUTS];
+};
+
+// The next ITEMS vectors of a slice, from each input. All loads are issued before any is used.
+template <int ITEMS, int INPUTS>
+struct Tile {
+  Packed<T, V> packed[ITEMS][INPUTS];
+  i64 first;
+  int step, remaining;
+
+  INLINE Tile(const Inputs<INPUTS>& inputs, const Slice& slice)
+      : first(slice.first), step(slice.step), remaining(int(min(slice.stop - slice.first, i64(1) << 30))) {
+    UNROLL for (int i = 0; i < ITEMS; ++i) {
+      if (!has(i)) break;
+      UNROLL for (int n = 0; n < INPUTS; ++n) {
+        packed[i][n] = load_packed<V>(inputs.origins[n] + first * slice.pitch + i * step * slice.pitch);
+      }
+    }
+  }
+
+  INLINE bool has(int i) const { return i * step < remaining; }
+
+  template <class Visit>
+  INLINE void for_each(Visit visit) const {
+    UNROLL for (int i = 0; i < ITEMS; ++i) {
+      if (!has(i)) break;
+      Item<INPUTS> item = {i, first + i * step};
+      UNROLL for (int n = 0; n < INPUTS; ++n) item.values[n] = unpack(packed[i][n]);
+      visit(item);
+    }
+  }
+};
+
+template <int ITEMS, int INPUTS>
+INLINE Tile<ITEMS, INPUTS> load_tile(const Inputs<INPUTS>& inputs, const Slice& slice) {
+  return {inputs, slice};
+}
+
+template <int ITEMS, int INPUTS, class Visit>
+INLINE void for_each_tile(const Inputs<INPUTS>& inputs, Slice slice, Visit visit) {
+#pragma unroll 1
+  for (; slice.first < slice.stop; slice.first += ITEMS * slice.step) visit(load_tile<ITEMS>(inputs, slice));
+}

@@ -1,0 +1,186 @@
+"""Sizes the tiles, groups and parts of the geometries in rows.cuh and columns.cuh."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from placeops.kernels.common import ceil_div
+from placeops.registry import DType, compute_dtype
+
+from ...schedule import WARP, power_of_two
+from ...sources import Source
+
+THREADS, LARGE_THREADS = 256, 512
+SECTOR_BYTES, LINE_BYTES = 32, 128
+
+
+@dataclass(frozen=True)
+class Family:
+    """The kernels of one .cu file: `<name>_small`, `_large`, `_reduce` and `_apply`.
+
+    The first two hold a row in registers, in up to `small` or `large` vectors a thread.
+    """
+
+    name: str
+    source: Source
+    width: int
+    vector_bytes: int
+    small: int
+    large: int
+    state_bytes: int
+    """Of one reduction."""
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        dtype: DType,
+        width: int,
+        *,
+        inputs: int,
+        state: int,
+        column_sums: int = 0,
+        most_items: int = 32,
+        **parameters: DType | int | str,
+    ) -> "Family":
+        """`state` and `column_sums` count accumulators: for a reduction, and for a column."""
+        accumulator = compute_dtype(dtype).itemsize
+        registers = inputs * ceil_div(width * dtype.itemsize, 4)
+        registers += column_sums * width * accumulator // 4
+        # Of 80 and 128 registers a thread; the rest are for arithmetic, which float64 doubles.
+        budgets = (48, 72) if column_sums else (32, 80)
+        small = min(budgets[0] // registers, most_items, 16)
+        large = min((budgets[1] if accumulator == 4 else 56) // registers, most_items)
+        sizes = {"SMALL": small, "LARGE": large, "STATE_BYTES": state * accumulator}
+        source = Source.of(f"fused/rowwise/{name}.cu", T=dtype, V=width, **sizes, **parameters)
+        return cls(name, source, width, width * dtype.itemsize, small, large, state * accumulator)
+
+
+class Grid(NamedTuple):
+    kernel: str
+    """The end of its name."""
+    blocks: int
+    threads: int
+    geometry: dict[str, Any]
+
+
+def group_size(family: Family, vectors: int, items: int) -> int:
+    """The threads that hold a row. It depends on the row alone, and so do the result's bits."""
+    threads = ceil_div(vectors, items)
+    if threads > WARP:
+        return ceil_div(threads, WARP) * WARP
+    sector = min(vectors, SECTOR_BYTES // family.vector_bytes)
+    return power_of_two(max(threads, sector), 1, WARP)
+
+
+def over_groups(kernel: str, groups: int, geometry: dict[str, Any]) -> Grid:
+    size = geometry["group_size"]
+    threads = size if size > WARP else min(THREADS, ceil_div(groups * size, WARP) * WARP)
+    return Grid(kernel, ceil_div(groups * size, threads), threads, geometry)
+
+
+def whole_rows(family: Family, rows: int, length: int) -> Grid | None:
+    """None if a row does not fit a block's registers."""
+    vectors = length // family.width
+    for kernel, items, threads in (
+        ("small", family.small, THREADS),
+        ("large", family.large, LARGE_THREADS),
+    ):
+        if vectors <= items * threads:
+            geometry = {"rows": rows, "length": length, "chunk": length, "parts": 1}
+            geometry |= {"partials_per_row": 0, "group_size": group_size(family, vectors, items)}
+            return over_groups(kernel, rows, geometry)
+    return None
+
+
+def steps_per_part(steps: int, lines: int, multiprocessors: int, step_over_state: float) -> int:
+    """How to cut each of `lines` reductions, which would take one block `steps` loads a thread.
+
+    Many blocks keep every multiprocessor busy to the end. But each block of the second launch
+    reads the states of all its line's parts, which should stay below a sixteenth of its data:
+    parts * state < steps / parts * step / 16.
+    """
+    to_fill = min(ceil_div(2 * multiprocessors, lines), steps // 2)
+    cheap = min(math.sqrt(steps * step_over_state / 16), steps // 8, 16 * multiprocessors / lines)
+    return ceil_div(steps, max(1, to_fill, int(cheap)))
+
+
+def row_parts(family: Family, rows: int, length: int, multiprocessors: int) -> Grid:
+    step = THREADS * family.width
+    ratio = THREADS * family.vector_bytes / family.state_bytes
+    chunk = step * steps_per_part(ceil_div(length, step), rows, multiprocessors, ratio)
+    parts = ceil_div(length, chunk)
+    geometry = {"rows": rows, "length": length, "chunk": chunk, "parts": parts}
+    geometry |= {"partials_per_row": parts, "group_size": THREADS}
+    return Grid("reduce", rows * parts, THREADS, geometry)
+
+
+class Strips(NamedTuple):
+    """[outer, length, inner] as strips of `columns` vectors, with `depth` threads a column."""
+
+    outer: int
+    length: int
+    inner: int
+    width: int
+    """Columns for each outer index, with any padding."""
+    columns: int
+    depth: int
+
+    @classmethod
+    def of(
+        cls,
+        shape: tuple[int, int, int],
+        lanes: int,
+        least_columns: int,
+        items: int,
+        *,
+        padded: bool = False,
+    ) -> "Strips":
+        """As deep as gives a thread `items` vectors. No `padded` strip spans two outer indices."""
+        outer, length, inner = shape
+        vectors = inner // lanes
+        depth = power_of_two(
+            ceil_div(length, items), 1, THREADS // power_of_two(vectors, 1, least_columns)
+        )
+        columns = power_of_two(vectors * (1 if padded else outer), 1, THREADS // depth)
+        width = ceil_div(vectors, columns) * columns if padded else vectors
+        return cls(outer, length, inner, width, columns, max(depth, WARP // columns))
+
+    @property
+    def count(self) -> int:
+        return ceil_div(self.outer * self.width, self.columns)
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.length, self.depth)
+
+    def grid(self, kernel: str, steps_per_part: int) -> Grid:
+        parts = ceil_div(self.steps, steps_per_part)
+        geometry = self._asdict() | {"chunk": steps_per_part * self.depth, "parts": parts}
+        del geometry["depth"]
+        return Grid(kernel, self.count * parts, self.columns * self.depth, geometry)
+
+
+def line_columns(vector_bytes: int) -> int:
+    """The columns that span a cache line."""
+    return min(WARP, LINE_BYTES // vector_bytes)
+
+
+def whole_columns(family: Family, shape: tuple[int, int, int]) -> Grid | None:
+    """None if a strip of half a cache line does not fit a block's registers."""
+    columns = line_columns(family.vector_bytes)
+    for kernel, items, least_columns in (
+        ("small", family.small, columns),
+        ("large", family.large, columns // 2),
+    ):
+        strips = Strips.of(shape, family.width, least_columns, items)
+        if strips.steps <= items:
+            return strips.grid(kernel, strips.steps)
+    return None
+
+
+def column_parts(
+    family: Family, strips: Strips, multiprocessors: int, states_per_column: float
+) -> Grid:
+    ratio = strips.depth * family.vector_bytes / (states_per_column * family.state_bytes)
+    return strips.grid("reduce", steps_per_part(strips.steps, strips.count, multiprocessors, ratio))

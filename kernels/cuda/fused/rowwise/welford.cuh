@@ -1,0 +1,47 @@
+// Mean and variance that lose nothing to an offset in the data.
+#include "tile.cuh"
+
+// Some of a reduction's n elements. Sums are divided by n as they are taken, so that they overflow
+// only if the variance does.
+struct Welford {
+  AccT weight;          // their number, over n
+  AccT mean, residual;  // their mean is the sum of these two
+  AccT m2;              // their squared deviations from it, summed, over n
+};
+
+// Of a weight. Its error reaches only terms that are corrections.
+INLINE float inverse_weight(float weight) { return fast_reciprocal(weight); }
+INLINE double inverse_weight(double weight) { return 1 / weight; }
+
+struct WelfordCombine {  // Chan, Golub and LeVeque's update
+  INLINE Welford operator()(const Welford& a, const Welford& b) const {
+    if (a.weight == 0) return b;
+    if (b.weight == 0) return a;
+    const AccT weight = a.weight + b.weight, share = b.weight * inverse_weight(weight);
+    const AccT gap = (b.mean - a.mean) + (b.residual - a.residual), shift = a.residual + gap * share;
+    const AccT mean = a.mean + shift;
+    return {weight, mean, shift - (mean - a.mean), a.m2 + b.m2 + gap * a.weight * share * gap};
+  }
+};
+
+// Two passes over registers: the mean, and then the sums about it. The first sums differences
+// from `pivot`, one of the elements, so that equal elements have a variance of exactly 0.
+template <int N, class Tile, class Group>
+INLINE Array<Welford, N> moments(const Tile& tile, const Array<AccT, N>& pivot, AccT inverse_count, AccT weight,
+                                 Group group) {
+  using Lanes = Array<AccT, N>;
+  const AccT inverse = weight == 1 ? 1 : inverse_weight(weight);
+  Lanes shift = {};
+  tile.for_each([&](const auto& item) { shift = shift + fold<N>(item.values[0] - pivot, Sum()) * inverse_count; });
+  const Lanes mean = pivot + group.reduce(shift, Lanewise<Sum>()) * inverse;
+
+  Array<Lanes, 2> sums = {};
+  tile.for_each([&](const auto& item) {
+    const Vector deviation = item.values[0] - mean, weighted = deviation * inverse_count;
+    accumulate(sums[0], weighted);
+    accumulate(sums[1], weighted * deviation);
+  });
+  sums = group.reduce(sums, Lanewise<Sum>());
+  const Lanes residual = sums[0] * inverse, m2 = sums[1] - sums[0] * residual;
+  return generate<N>([&](int k) { return Welford{weight, mean[k], residual[k], m2[k]}; });
+}
