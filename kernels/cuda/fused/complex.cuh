@@ -1,5 +1,5 @@
-// Arithmetic that reads the same for Real and Complex<Real>.
-#include "common.cuh"
+// Arithmetic that reads the same for Real and Complex<Real>. T is one of the two.
+#include "exponent.cuh"
 
 using Pair = Complex<Real>;
 
@@ -17,6 +17,16 @@ INLINE Pair conjugate(Pair a) { return {a.re, -a.im}; }
 INLINE Real square(T a) { return re(a * conjugate(a)); }
 INLINE T element(Real a) { return T{a}; }
 
-// The value that lane `source` of this thread's group of V lanes holds.
-INLINE Real from_lane(Real a, int source) { return __shfl_sync(ALL_LANES, a, source, V); }
-INLINE Pair from_lane(Pair a, int source) { return {from_lane(a.re, source), from_lane(a.im, source)}; }
+INLINE Real not_a_number() { return Real(__uint_as_float(0x7fc00000u)); }
+
+// The larger part's size. NaN counts as infinite, so that a maximum keeps it.
+INLINE Real magnitude(T a) {
+  const bool is_nan = re(a) != re(a) || im(a) != im(a);
+  return is_nan ? Real(__uint_as_float(0x7f800000u)) : fmax(fabs(re(a)), fabs(im(a)));
+}
+
+// A power of two that brings a matrix's largest magnitude near 1, or NaN if that is infinite.
+INLINE Real unit_for(Real peak) {
+  const int exponent = min(exponent_of(peak) + 1, MAX_EXPONENT<Real>);
+  return peak - peak == 0 ? power_of_two<Real>(-exponent) : not_a_number();
+}

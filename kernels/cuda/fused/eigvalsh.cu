@@ -1,78 +1,137 @@
-// eigvalsh for batches of matrices with n <= V, and its gradient. V lanes share a matrix, and
-// lane i owns row i. As in LAPACK, Householder reflections make it real and tridiagonal, and the
-// implicit QL method then finds the eigenvalues. A block is one warp, whose matrices move in step.
+// eigvalsh for batches of matrices with n <= WIDTH. LANES threads share a matrix, and each owns
+// ROWS of its rows. As in LAPACK, Householder reflections make it real and tridiagonal, and the
+// implicit QL method then finds the eigenvalues. The eigenvectors take the matrix's place.
+// A block is one warp, whose matrices move in step.
 #include "complex.cuh"
+#include "divisor.cuh"
+#include "reduce.cuh"
 
-constexpr int MATRICES = WARP / V;
+constexpr int LANES = WIDTH < WARP ? WIDTH : WARP, ROWS = WIDTH / LANES, MATRICES = WARP / LANES;
 constexpr int MAX_SWEEPS = 60;
-constexpr Real EPSILON = IS_DOUBLE ? 0x1p-52 : 0x1p-23;
+constexpr Real EPSILON = sizeof(Real) == 8 ? 0x1p-52 : 0x1p-23;
 // Matrices are scaled to a peak near 1, beside which a square below this is nothing.
-constexpr Real NEGLIGIBLE = IS_DOUBLE ? 0x1p-900 : 0x1p-100;
+constexpr Real NEGLIGIBLE = sizeof(Real) == 8 ? 0x1p-900 : 0x1p-100;
 
-using Matrix = T[V][V + 1];  // padded, so that lanes reading a column hit different banks
+// Column-major, and padded so that lanes hit different banks along a row too.
+struct Matrix {
+  T columns[WIDTH][WIDTH + 1];
+  INLINE T& operator()(int row, int column) { return columns[column][row]; }
+};
 
-template <class Value, class Merge>
-INLINE Value over_rows(Value value, Merge merge) { return merge_lanes(value, 1, V, merge); }
+// A vector that is spread over a matrix's lanes.
+template <class Value> using Spread = Array<Value, ROWS>;
 
-// Moves the warp's matrices between device and shared memory, in coalesced order.
-template <class Move>
-INLINE void for_elements(i64 first, i64 batch, int n, Move move) {
-  __syncwarp();
-  const int count = int(smaller(MATRICES, batch - first)) * n * n;
-  for (int k = threadIdx.x; k < count; k += WARP) move(first * n * n + k, k / (n * n), k / n % n, k % n);
-  __syncwarp();
+INLINE int lane() { return threadIdx.x % LANES; }
+#define FOR_OWN(r, index) UNROLL for (int r = 0, index = lane(); r < ROWS; ++r, index += LANES)
+
+INLINE Real from_lane(Real a, int source) { return __shfl_sync(ALL_LANES, a, source, LANES); }
+INLINE Pair from_lane(Pair a, int source) { return {from_lane(a.re, source), from_lane(a.im, source)}; }
+
+// All of a matrix's lanes must ask for the same index.
+template <class Value>
+INLINE Value entry(const Spread<Value>& vector, int index) {
+  static_assert(ROWS <= 2);
+  const Value low = vector[0], high = vector[ROWS - 1];
+  return from_lane(index < LANES ? low : high, index);
 }
 
-// Leaves the diagonal in d and the subdiagonal in e, and multiplies z by the reflections.
-INLINE void tridiagonalise(T* a, T* z, int n, int row, Real& d, Real& e) {
+template <class Value, class Combine>
+INLINE Value over_lanes(Value value, Combine combine) { return warp_reduce(value, combine, 1, LANES); }
+
+// Leaves the diagonal in d and the subdiagonal in e. Column k keeps the v of reflection k below
+// the diagonal, and its tau on it.
+INLINE void tridiagonalise(Matrix& a, int n, Spread<Real>& d, Spread<Real>& e) {
+#pragma unroll 1
   for (int k = 0; k + 1 < n; ++k) {
     // H = I - tau v vᴴ takes the column below the diagonal to (beta, 0, ...), with beta real.
-    const T below = row > k && row < n ? a[k] : element(0), alpha = from_lane(below, k + 1);
-    const Real length = over_rows(square(below), Sum());
+    Spread<T> v, w = {};
+    Real length = 0;
+    FOR_OWN(r, row) v[r] = row > k && row < n ? a(row, k) : element(0), length += square(v[r]);
+    length = over_lanes(length, Sum());
     const bool skip = length < NEGLIGIBLE;
+    const T alpha = entry(v, k + 1);
     const Real beta = skip ? 0 : -copysign(sqrt(length), re(alpha));
     const T gap = alpha - element(beta), tau = skip ? element(0) : gap * (-1 / beta);
-    const T v = skip ? element(0) : row == k + 1 ? element(1) : below * conjugate(gap) * (1 / square(gap));
-    if (row == k) e = beta;
-
-    T av = element(0), zv = element(0);
-    for (int j = k + 1; j < n; ++j) {
-      const T v_j = from_lane(v, j);
-      av = av + a[j] * v_j;
-      if (z) zv = zv + z[j] * v_j;
+    const T over_gap = skip ? element(0) : conjugate(gap) * (1 / square(gap));
+    FOR_OWN(r, row) {
+      v[r] = row == k + 1 ? element(1) : v[r] * over_gap;
+      if (row == k) d[r] = re(a(k, k)), e[r] = beta;
+      if (row >= k) a(row, k) = row == k ? tau : v[r];
     }
+    __syncwarp();
+
     // Hᴴ A H = A - v wᴴ - w vᴴ
-    const T p = row > k && row < n ? tau * av : element(0);
-    const T w = p - v * (re(tau * over_rows(conjugate(p) * v, Sum())) / 2);
-    zv = zv * tau;
+#pragma unroll 2
     for (int j = k + 1; j < n; ++j) {
-      const T v_j = conjugate(from_lane(v, j)), w_j = conjugate(from_lane(w, j));
-      a[j] = a[j] - v * w_j - w * v_j;
-      if (z) z[j] = z[j] - zv * v_j;
+      FOR_OWN(r, row) w[r] = w[r] + a(row, j) * a(j, k);
+    }
+    T overlap = element(0);
+    FOR_OWN(r, row) w[r] = row > k && row < n ? tau * w[r] : element(0), overlap = overlap + conjugate(w[r]) * v[r];
+    const Real shift = re(tau * over_lanes(overlap, Sum())) / 2;
+    FOR_OWN(r, row) w[r] = w[r] - v[r] * shift;
+#pragma unroll 2
+    for (int j = k + 1; j < n; ++j) {
+      const T v_j = conjugate(a(j, k)), w_j = conjugate(entry(w, j));
+      FOR_OWN(r, row) a(row, j) = a(row, j) - v[r] * w_j - w[r] * v_j;
     }
   }
-  if (row < n) d = re(a[row]);
+  FOR_OWN(r, row) if (row == n - 1) d[r] = re(a(row, row));
 }
 
-// Turns d into the eigenvalues, and rotates the columns of z with them. False if it gives up.
-INLINE bool diagonalise(T* z, int n, int row, Real& d, Real& e) {
+// Replaces the reflections by their product, from the last one back, as LAPACK's orgtr does.
+// Here a lane owns columns.
+INLINE void accumulate_reflections(Matrix& a, int n) {
+#pragma unroll 1
+  for (int k = n - 2; k >= -1; --k) {
+    __syncwarp();
+    FOR_OWN(r, i) if (i > k) a(i, k + 1) = a(k + 1, i) = element(i == k + 1);
+    __syncwarp();
+    if (k < 0) break;
+    FOR_OWN(r, column) {
+      if (column <= k || column >= n) continue;
+      T overlap = element(0);
+#pragma unroll 2
+      for (int i = k + 1; i < n; ++i) overlap = overlap + conjugate(a(i, k)) * a(i, column);
+      overlap = overlap * a(k, k);
+#pragma unroll 2
+      for (int i = k + 1; i < n; ++i) a(i, column) = a(i, column) - a(i, k) * overlap;
+    }
+  }
+}
+
+// The first row from l on whose subdiagonal element is negligible.
+INLINE int end_of_block(int l, int n, const Spread<Real>& d, const Spread<Real>& e) {
+  int end = WIDTH;
+  FOR_OWN(r, row) {
+    const Real low = d[r], high = d[ROWS - 1];
+    const Real next = from_lane(lane() == 0 ? high : low, lane() + 1);
+    const bool ends = row >= n - 1 || fabs(e[r]) <= EPSILON / 2 * (Real(0.25) + fabs(d[r]) + fabs(next));
+    const unsigned votes = __ballot_sync(ALL_LANES, ends && row >= l) >> (threadIdx.x - lane());
+    if (votes) end = min(end, r * LANES + __ffs(votes) - 1);
+  }
+  return end;
+}
+
+// Turns d into the eigenvalues, and may rotate the columns of z with them. False if it gives up.
+INLINE bool diagonalise(Matrix& z, bool with_vectors, int n, Spread<Real>& d, Spread<Real>& e) {
   bool converged = true;
+#pragma unroll 1
   for (int l = 0; l + 1 < n; ++l) {
+#pragma unroll 1
     for (int sweep = 0;; ++sweep) {
-      // The block from l to m has no negligible subdiagonal element.
-      const Real next = from_lane(d, min(row + 1, V - 1));
-      const bool ends = row >= n - 1 || fabs(e) <= EPSILON / 2 * (Real(0.25) + fabs(d) + fabs(next));
-      const int m = __ffs(__ballot_sync(ALL_LANES, ends && row >= l) >> (threadIdx.x - row)) - 1;
+      const int m = end_of_block(l, n, d, e);
       if (sweep == MAX_SWEEPS && m > l) converged = false;
       const bool active = m > l && converged;
       if (!__any_sync(ALL_LANES, active)) break;
 
-      const Real d_l = from_lane(d, l), e_l = from_lane(e, l);
-      const Real half = (from_lane(d, l + 1) - d_l) / 2;  // for Wilkinson's shift
-      Real g = from_lane(d, m) - d_l + e_l * e_l / (half + copysign(sqrt(half * half + e_l * e_l), half));
+      const Real d_l = entry(d, l), e_l = entry(e, l);
+      const Real half = (entry(d, l + 1) - d_l) / 2;  // for Wilkinson's shift
+      Real d_next = entry(d, m);
+      Real g = d_next - d_l + e_l * e_l / (half + copysign(sqrt(half * half + e_l * e_l), half));
       Real s = 1, c = 1, p = 0;
-      for (int i = n - 2; i >= l; --i) {
-        const Real e_i = from_lane(e, i), d_i = from_lane(d, i), d_next = from_lane(d, i + 1);
+#pragma unroll 1
+      for (int i = MATRICES == 1 ? m - 1 : n - 2; i >= l; --i) {
+        const Real e_i = entry(e, i), d_i = entry(d, i);
         if (!active || i >= m) continue;
         const Real f = s * e_i, b = c * e_i, radius2 = f * f + g * g;
         const bool skip = radius2 < NEGLIGIBLE;
@@ -80,77 +139,90 @@ INLINE bool diagonalise(T* z, int n, int row, Real& d, Real& e) {
         s = skip ? 0 : f * inverse;
         c = skip ? 1 : g * inverse;
         g = d_next - p;
-        const Real r = (d_i - g) * s + 2 * c * b;
-        p = s * r;
-        if (row == i + 1) d = g + p, e = row == m ? 0 : radius;
-        g = c * r - b;
-        if (z) {
-          const T left = z[i], right = z[i + 1];
-          z[i] = left * c - right * s;
-          z[i + 1] = left * s + right * c;
+        const Real t = (d_i - g) * s + 2 * c * b;
+        p = s * t;
+        FOR_OWN(r, row) {
+          if (row == i + 1) d[r] = g + p, e[r] = row == m ? 0 : radius;
+          if (!with_vectors) continue;
+          const T left = z(row, i), right = z(row, i + 1);
+          z(row, i) = left * c - right * s;
+          z(row, i + 1) = left * s + right * c;
         }
+        g = c * t - b;
+        d_next = d_i;
       }
-      if (active && row == l) d -= p, e = g;
+      FOR_OWN(r, row) if (active && row == l) d[r] -= p, e[r] = g;
     }
   }
   return converged;
 }
 
-KERNEL(32) solve(const T* __restrict__ x, Real* __restrict__ values, T* __restrict__ vectors, i64 batch,
-                 int n, int lower) {
-  __shared__ Matrix as[MATRICES], zs[MATRICES];
-  const int own = threadIdx.x / V, row = threadIdx.x % V;
-  T *a = as[own][row], *z = vectors ? zs[own][row] : nullptr;
-  for (i64 first = i64(blockIdx.x) * MATRICES; first < batch; first += i64(gridDim.x) * MATRICES) {
-    __syncwarp();  // the last round's vectors may still be on their way out
-    for (int j = 0; j < n; ++j) a[j] = element(0), zs[own][row][j] = element(j == row);
-    for_elements(first, batch, n, [&](i64 at, int matrix, int i, int j) {
-      if (i == j) as[matrix][i][i] = element(re(x[at]));
-      else if ((i > j) == bool(lower)) as[matrix][i][j] = x[at], as[matrix][j][i] = conjugate(x[at]);
-    });
+struct Arguments {
+  const T* x;
+  Real* values;
+  T* vectors;
+  T* workspace;  // a Matrix per block, where that is too large for shared memory
+  i64 batch;
+  Divisor n;
+  int lower;
+};
 
-    Real peak = 0, poison = 0;
-    for (int j = 0; j < n; ++j) {
-      peak = fmax(peak, fmax(fabs(re(a[j])), fabs(im(a[j]))));
-      poison += square(a[j] * Real(0));
-    }
-    bool sound = over_rows(poison, Sum()) == 0;
-    const Real unit = unit_for(over_rows(peak, Max()));
-    for (int j = 0; j < n; ++j) a[j] = sound ? a[j] * unit : element(0);
-
-    Real d = 0, e = 0;
-    tridiagonalise(a, z, n, row, d, e);
-    sound &= diagonalise(z, n, row, d, e);
-
-    int rank = 0;
-    for (int j = 0; j < n; ++j) {
-      const Real other = from_lane(d, j);
-      rank += other < d || (other == d && j < row);
-    }
-    const Real spoil = sound ? 1 : Real(__uint_as_float(0x7fc00000u));
-    if (!sound) rank = row;
-    if (values && row < n && first + own < batch) values[(first + own) * n + rank] = d / unit * spoil;
-    if (!z) continue;
-    for (int j = 0; j < n; ++j) a[__shfl_sync(ALL_LANES, rank, j, V)] = z[j] * spoil;
-    for_elements(first, batch, n, [&](i64 at, int matrix, int i, int j) { vectors[at] = as[matrix][i][j]; });
+// Visits the warp's matrices in device memory, in coalesced order.
+template <class Visit>
+INLINE void for_elements(const Arguments& args, i64 first, Visit visit) {
+  const int n = int(args.n.value), count = int(min(i64(MATRICES), args.batch - first)) * n * n;
+  __syncwarp();
+#pragma unroll 2
+  for (int k = threadIdx.x; k < count; k += WARP) {
+    const int line = args.n.quotient32(k), matrix = args.n.quotient32(line);
+    visit(first * n * n + k, matrix, line - matrix * n, k - line * n);
   }
+  __syncwarp();
 }
 
-// x_grad = V diag(g) Vᴴ. Lane j makes column j.
-KERNEL(32) gradient(const T* __restrict__ vectors, const Real* __restrict__ values_grad,
-                    T* __restrict__ x_grad, i64 batch, int n) {
-  __shared__ Matrix plain[MATRICES], weighted[MATRICES];
-  const int own = threadIdx.x / V, j = threadIdx.x % V;
-  for (i64 first = i64(blockIdx.x) * MATRICES; first < batch; first += i64(gridDim.x) * MATRICES) {
-    for_elements(first, batch, n, [&](i64 at, int matrix, int i, int k) {
-      plain[matrix][i][k] = conjugate(vectors[at]);
-      weighted[matrix][i][k] = vectors[at] * values_grad[(first + matrix) * n + k];
+KERNEL(solve, Arguments, WARP, 8) {
+#if IN_SHARED_MEMORY
+  __shared__ Matrix matrices[MATRICES];
+#else
+  Matrix* matrices = reinterpret_cast<Matrix*>(args.workspace) + i64(blockIdx.x) * MATRICES;
+#endif
+  __shared__ int ranks[MATRICES][WIDTH];
+  const int own = threadIdx.x / LANES, n = int(args.n.value);
+  Matrix& a = matrices[own];
+  for (i64 first = i64(blockIdx.x) * MATRICES; first < args.batch; first += i64(gridDim.x) * MATRICES) {
+    for (int j = 0; j < n; ++j) FOR_OWN(r, row) a(row, j) = element(0);
+    for_elements(args, first, [&](i64 at, int matrix, int i, int j) {
+      if (i != j && (i > j) != bool(args.lower)) return;
+      const T value = i == j ? element(re(args.x[at])) : args.x[at];
+      matrices[matrix](j, i) = conjugate(value);
+      matrices[matrix](i, j) = value;
     });
-    if (j >= n || first + own >= batch) continue;
-    for (int i = 0; i < n; ++i) {
-      T sum = element(0);
-      for (int k = 0; k < n; ++k) sum = sum + weighted[own][i][k] * plain[own][j][k];
-      x_grad[((first + own) * n + i) * n + j] = sum;
+
+    Real peak = 0;
+    for (int j = 0; j < n; ++j) FOR_OWN(r, row) peak = fmax(peak, magnitude(a(row, j)));
+    const Real unit = unit_for(over_lanes(peak, Max()));
+    bool sound = unit == unit;
+    for (int j = 0; j < n; ++j) FOR_OWN(r, row) a(row, j) = sound ? a(row, j) * unit : element(0);
+
+    Spread<Real> d = {}, e = {};
+    tridiagonalise(a, n, d, e);
+    if (args.vectors) accumulate_reflections(a, n);
+    sound &= diagonalise(a, args.vectors, n, d, e);
+
+    Spread<int> rank = {};
+    for (int j = 0; j < n; ++j) {
+      const Real other = entry(d, j);
+      FOR_OWN(r, row) rank[r] += other < d[r] || (other == d[r] && j < row);
     }
+    const Real spoil = sound ? 1 : not_a_number();
+    FOR_OWN(r, row) {
+      ranks[own][row] = rank[r] = sound ? rank[r] : row;
+      if (args.values && row < n && first + own < args.batch) args.values[(first + own) * n + rank[r]] = d[r] / unit * spoil;
+      for (int j = 0; j < (sound ? 0 : n); ++j) a(row, j) = a(row, j) * spoil;
+    }
+    if (!args.vectors) continue;
+    for_elements(args, first, [&](i64 at, int matrix, int i, int j) {
+      args.vectors[at - j + ranks[matrix][j]] = matrices[matrix](i, j);
+    });
   }
 }

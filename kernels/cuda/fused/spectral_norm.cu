@@ -2,204 +2,273 @@
 //
 // The weight is [outer, height, inner]. Its matrix M has `height` rows and outer * inner columns,
 // with a `left` and a `right` vector; the launch code decides which of them is u. Each product is
-// one launch, and the block that finishes last normalises the result. Sums are in double, which
-// memory bandwidth hides, and vectors are kept scaled so that no product can overflow.
-#include "common.cuh"
+// one launch, and the block that finishes last normalises the result.
+#include "divisor.cuh"
+#include "scaled_sum.cuh"
 
-constexpr int LEFT = 0, RIGHT = 1;
+constexpr int THREADS = 512;
+constexpr int MIN_BLOCKS = 2;
+constexpr int MAX_TILE = 32;
+constexpr int LOADS_IN_FLIGHT = 4;
 
-struct Header {
-  double exponents[2];  // vector = stored * 2^exponent, with Σ|stored| <= 1
-  double factors[2];    // their product is 1 / sigma, which alone might be out of range
-  double projection;    // sum(out_grad * out)
-  unsigned finished, unused;
+struct Matrix {
+  Divisor height, inner;
+  i64 width;
+
+  INLINE i64 size() const { return height.value * width; }
+
+  INLINE i64 offset(i64 row, i64 column) const {
+    return (inner.quotient(column) * (height.value - 1) + row) * inner.value + column;
+  }
+
+  INLINE void locate(i64 offset, i64& row, i64& column) const {
+    const i64 line = inner.quotient(offset), slab = height.quotient(line);
+    row = line - slab * height.value;
+    column = offset - (line - slab) * inner.value;
+  }
 };
 
-// `scratch` holds the header, both vectors, a product, and a partial Σ out_grad·weight per block.
-struct State {
-  Header* header;
-  double* vectors;
-  i64 height, width;
-  INLINE State(double* scratch, i64 height, i64 width)
-      : header(reinterpret_cast<Header*>(scratch)), vectors(scratch + sizeof(Header) / 8), height(height), width(width) {}
-  INLINE double* vector(int side) const { return vectors + (side == LEFT ? 0 : height); }
-  INLINE i64 length(int side) const { return side == LEFT ? height : width; }
-  INLINE volatile double* product() const { return vectors + height + width; }
-  INLINE volatile double* dots() const { return product() + (height > width ? height : width); }
-  INLINE double dot_weight() const { return ldexp(1.0, -exponent_of(double(height) * width)); }
+// A vector is the caller's until a product has replaced it, and then its `given` pointer is null.
+// `iterated` holds the right vector and then the left one.
+template <int N, class Arguments>
+INLINE Array<AccT, N> load_right(const Arguments& args, i64 column) {
+  return args.given_right ? load<N>(args.given_right + column) : load<N>(args.iterated + column);
+}
+
+template <class Arguments>
+INLINE Array<AccT, 1> load_left(const Arguments& args, i64 row) {
+  return args.given_left ? load<1>(args.given_left + row) : load<1>(args.iterated + args.matrix.width + row);
+}
+
+// use(i, fetch(i)) for i from `first` up to `stop`, with several fetches issued before any use.
+template <int COUNT = LOADS_IN_FLIGHT, class Fetch, class Use>
+INLINE void pipelined(i64 first, i64 stop, i64 stride, Fetch fetch, Use use) {
+#pragma unroll 1
+  for (i64 i = first; i < stop; i += COUNT * stride) {
+    decltype(fetch(i)) fetched[COUNT] = {};
+    UNROLL for (int k = 0; k < COUNT; ++k) {
+      if (i + k * stride < stop) fetched[k] = fetch(i + k * stride);
+    }
+    UNROLL for (int k = 0; k < COUNT; ++k) {
+      if (i + k * stride < stop) use(i + k * stride, fetched[k]);
+    }
+  }
+}
+
+template <int N, int COUNT = LOADS_IN_FLIGHT, class Fetch, class Use>
+INLINE void grid_stride(i64 stop, Fetch fetch, Use use) {
+  pipelined<COUNT>((i64(blockIdx.x) * THREADS + threadIdx.x) * N, stop, i64(gridDim.x) * THREADS * N, fetch, use);
+}
+
+// Past the L1 cache, since another block of this launch may have written it.
+INLINE Scalar load_sum(const void* sums, i64 index) {
+  const Scalar* sum = static_cast<const Scalar*>(sums) + index;
+  return {{__ldcg(sum->mantissas.lanes)}, __ldcg(&sum->exponent)};
+}
+
+INLINE void store_sum(void* sums, i64 index, Scalar sum) { static_cast<Scalar*>(sums)[index] = sum; }
+
+// The total of `count` partial sums that lie `stride` apart.
+INLINE Scalar total_of(const void* sums, i64 first, i64 count, i64 stride, ThreadGroup group) {
+  ScaledSum<1> total;
+  pipelined(
+      group.rank(), count, group.size, [&](i64 k) { return load_sum(sums, first + k * stride); },
+      [&](i64, Scalar term) { total.add(term); });
+  return total.total_over(group);
+}
+
+struct ProductArguments {
+  const T* weight;
+  const T* given_left;
+  const T* given_right;
+  AccT* iterated;
+  void* sums;  // [splits, the product's length]. Afterwards the first is sigma.
+  unsigned* finished;
+  Matrix matrix;
+  Divisor splits;  // blocks that share a sum, where there are too few sums to fill the GPU
+  int group;  // threads per row, or vectors across a tile of columns
+  int split_group;  // threads that add up the parts of one sum
+  AccT eps;
 };
-
-#define FOR_BLOCK(i, count) for (i64 i = threadIdx.x; i < (count); i += blockDim.x)
-
-template <class Source>
-INLINE double peak_of(Source source, i64 count) {
-  double peak = 0;
-  FOR_BLOCK(i, count) peak = fmax(peak, fabs(source(i)));
-  return merge_block(peak, Max());
-}
-
-template <class Source>
-INLINE void set_vector(const State& state, int side, Source source, double peak) {
-  const int exponent = exponent_of(peak) + exponent_of(double(state.length(side)));
-  FOR_BLOCK(i, state.length(side)) state.vector(side)[i] = ldexp(source(i), -exponent);
-  if (threadIdx.x == 0) state.header->exponents[side] = exponent;
-  __syncthreads();
-}
-
-// Two blocks, one for each vector.
-KERNEL(512) load_vectors(const T* left, const T* right, double* scratch, i64 height, i64 width) {
-  const State state(scratch, height, width);
-  const T* given = blockIdx.x == LEFT ? left : right;
-  const auto source = [=](i64 i) { return double(Real(given[i])); };
-  set_vector(state, blockIdx.x, source, peak_of(source, state.length(blockIdx.x)));
-  if (blockIdx.x == 0 && threadIdx.x == 0) state.header->finished = 0;
-}
 
 // True in the one block that arrives last, which then sees what all the others wrote.
-INLINE bool arrives_last(const State& state, double dot) {
+INLINE bool arrives_last(unsigned* finished) {
   __shared__ bool is_last;
-  dot = merge_block(dot, Sum());
-  if (threadIdx.x == 0) state.dots()[blockIdx.x] = dot;
   __threadfence();
   __syncthreads();
   if (threadIdx.x == 0) {
-    is_last = atomicAdd(&state.header->finished, 1u) == gridDim.x - 1;
-    if (is_last) state.header->finished = 0;
+    is_last = atomicAdd(finished, 1u) == gridDim.x - 1;
+    if (is_last) *finished = 0;
+    __threadfence();
   }
   __syncthreads();
-  __threadfence();
   return is_last;
 }
 
-// Sets the vector on `side` to p / (‖p‖ + eps), for the product p, unless p is zero.
-INLINE void normalise(const State& state, int side, double eps) {
-  const auto product = [=](i64 i) { return double(state.product()[i]); };
-  const double peak = peak_of(product, state.length(side));
-  const int exponent = exponent_of(peak);
-  double square = 0;
-  FOR_BLOCK(i, state.length(side)) {
-    const double scaled = ldexp(product(i), -exponent);
-    square += scaled * scaled;
-  }
-  square = merge_block(square, Sum());
-  if (square == 0) return;
-  const double inverse = 1 / (sqrt(square) + ldexp(eps, -exponent - int(state.header->exponents[1 - side])));
-  const auto normalised = [=](i64 i) { return ldexp(product(i), -exponent) * inverse; };
-  set_vector(state, side, normalised, ldexp(peak, -exponent) * inverse);
-}
-
-// sigma = vector · product on `side`.
-INLINE void settle(const State& state, int side) {
-  Several<double, 2> sums = {};
-  FOR_BLOCK(i, state.length(side)) sums[0] += state.vector(side)[i] * state.product()[i];
-  FOR_BLOCK(i, gridDim.x) sums[1] += state.dots()[i];
-  sums = merge_block(sums, EachOf<Sum>());
-  if (threadIdx.x != 0) return;
-  Header& header = *state.header;
-  const int own = exponent_of(sums[0]), exponent = own + int(header.exponents[LEFT] + header.exponents[RIGHT]);
-  const bool is_zero = sums[0] == 0;
-  header.factors[0] = is_zero ? 0 : ldexp(1.0, -exponent / 2);
-  header.factors[1] = is_zero ? 0 : ldexp(1 / ldexp(sums[0], -own), exponent / 2 - exponent);
-  header.projection = sums[1] * header.factors[0] * header.factors[1] / state.dot_weight();
-}
-
-INLINE void finish(const State& state, int side, double dot, int normalises, int settles, double eps) {
-  if (!arrives_last(state, dot)) return;
-  if (normalises) normalise(state, side, eps);
-  if (settles) settle(state, side);
-}
-
-INLINE double dot_with(const T* out_grad, i64 at, const Vector<>& weights, double weight) {
-  double dot = 0;
-  if (out_grad) {
-    const Vector<> g = load(out_grad + at);
-    FOR_LANES(k) dot += g[k] * weight * weights[k];
-  }
-  return dot;
-}
-
-// left = M right, with a team of threads per row. Given out_grad, it also sums out_grad * weight.
-KERNEL(512) multiply_rows(const T* __restrict__ weight, const T* __restrict__ out_grad, double* scratch,
-                          i64 outer, i64 height, i64 inner, int threads, int normalises, int settles,
-                          double eps) {
-  const State state(scratch, height, outer * inner);
-  const Team team = {threads};
-  const double dot_weight = state.dot_weight();
-  double dot = 0;
-  for (i64 start = i64(blockIdx.x) * team.per_block(); start < height; start += i64(gridDim.x) * team.per_block()) {
-    const i64 row = start + team.number(), stop = row < height ? state.width : 0;
-    double sum = 0;
-#pragma unroll 2
-    for (i64 column = team.rank() * V; column < stop; column += team.size * V) {
-      const i64 slab = outer == 1 ? 0 : column / inner;
-      const i64 at = (slab * (height - 1) + row) * inner + column;
-      const Vector<> weights = load(weight + at);
-      FOR_LANES(k) sum += weights[k] * state.vector(RIGHT)[column + k];
-      dot += dot_with(out_grad, at, weights, dot_weight);
+// Sets `target` to p / (‖p‖ + eps) for the product p, and sigma to target · p.
+// If p is zero the vector stays as it was.
+INLINE void normalise(const ProductArguments& args, const T* given, AccT* target, i64 length) {
+  if (args.splits.value > 1) {
+    const ThreadGroup group = {args.split_group};
+    for (i64 first = 0; first < length; first += group.per_block()) {
+      const i64 i = first + group.index_in_block();
+      const Scalar total = total_of(args.sums, i, i < length ? args.splits.value : 0, length, group);
+      if (i < length && group.rank() == 0) store_sum(args.sums, i, total);
     }
-    sum = team.merge(sum, Sum());
-    if (row < height && team.rank() == 0) state.product()[row] = sum;
+    __syncthreads();
   }
-  finish(state, LEFT, dot, normalises, settles, eps);
+  const auto product = [&](i64 i) { return load_sum(args.sums, i); };
+  ScaledSum<1> squares;
+  pipelined(threadIdx.x, length, THREADS, product, [&](i64, Scalar p) { squares.add(p, p); });
+  const Scalar square = squares.total_over({THREADS}), eps = scalar(args.eps);
+  const bool is_zero = square.mantissas[0] == 0;
+
+  const AccT norm = sqrt(square.mantissas[0] * (1 + (square.exponent & 1)));
+  const int own = square.exponent >> 1, top = max(own, eps.exponent);
+  const AccT denominator = norm * power_of_two<AccT>(own - top) + eps.mantissas[0] * power_of_two<AccT>(eps.exponent - top);
+  const Scalar inverse = scalar(is_zero ? 0 : 1 / denominator, -top);
+  pipelined(threadIdx.x, length, THREADS, product, [&](i64 i, Scalar p) {
+    const Scalar quotient = p * inverse;
+    if (!is_zero) target[i] = Multiplier(quotient)(1);
+    else if (given) target[i] = load_scalar(given + i);
+  });
+  if (threadIdx.x == 0) store_sum(args.sums, 0, square * inverse);
 }
 
-// right = Mᵀ left, with a block per tile that is `threads` vectors wide.
-KERNEL(512) multiply_columns(const T* __restrict__ weight, const T* __restrict__ out_grad, double* scratch,
-                             i64 outer, i64 height, i64 inner, int threads, int normalises, int settles,
-                             double eps) {
-  const State state(scratch, height, outer * inner);
-  const double dot_weight = state.dot_weight();
-  double dot = 0;
-  for (i64 start = i64(blockIdx.x) * threads * V; start < state.width; start += i64(gridDim.x) * threads * V) {
-    const i64 column = start + threadIdx.x % threads * V, stop = column < state.width ? height : 0;
-    const i64 top = column / inner * (height - 1) * inner + column;
-    double sums[V] = {};
-#pragma unroll 2
-    for (i64 row = threadIdx.x / threads; row < stop; row += blockDim.x / threads) {
-      const Vector<> weights = load(weight + top + row * inner);
-      FOR_LANES(k) sums[k] += weights[k] * state.vector(LEFT)[row];
-      dot += dot_with(out_grad, top + row * inner, weights, dot_weight);
-    }
-    FOR_LANES(k) {
-      const double sum = merge_columns(sums[k], threads, Sum());
-      if (stop && int(threadIdx.x) < threads) state.product()[column + k] = sum;
+// left = M right, with a group of threads per row.
+KERNEL(multiply_rows, ProductArguments, THREADS, MIN_BLOCKS) {
+  const Matrix& matrix = args.matrix;
+  const ThreadGroup group = {args.group};
+  const i64 height = matrix.height.value, tile = args.splits.quotient(blockIdx.x);
+  const i64 split = blockIdx.x - tile * args.splits.value, row = tile * group.per_block() + group.index_in_block();
+  ScaledSum<1> sum;
+  pipelined(
+      (split * group.size + group.rank()) * V, row < height ? matrix.width : 0, args.splits.value * group.size * V,
+      [&](i64 column) { return load_packed<V>(args.weight + matrix.offset(row, column)); },
+      [&](i64 column, const Packed<T, V>& weights) {
+        sum.add(dot(scaled(unpack(weights)), scaled(load_right<V>(args, column))));
+      });
+  const Scalar total = sum.total_over(group);
+  if (row < height && group.rank() == 0) store_sum(args.sums, split * height + row, total);
+  if (arrives_last(args.finished)) normalise(args, args.given_left, args.iterated + matrix.width, height);
+}
+
+// right = Mᵀ left, with a block per tile of columns.
+KERNEL(multiply_columns, ProductArguments, THREADS, MIN_BLOCKS) {
+  const Matrix& matrix = args.matrix;
+  const ThreadGroup across = {args.group};
+  const i64 tile = args.splits.quotient(blockIdx.x), split = blockIdx.x - tile * args.splits.value;
+  const i64 column = (tile * across.size + across.rank()) * V, top = matrix.offset(0, column);
+  ScaledSum<V> sums;
+  pipelined<(V < 8 ? LOADS_IN_FLIGHT : 2)>(  // eight sums and their errors leave few registers
+      split * across.per_block() + across.index_in_block(), column < matrix.width ? matrix.height.value : 0,
+      args.splits.value * across.per_block(),
+      [&](i64 row) { return load_packed<V>(args.weight + top + row * matrix.inner.value); },
+      [&](i64 row, const Packed<T, V>& weights) { sums.add(scaled(unpack(weights)), scaled(load_left(args, row))); });
+  const Scaled<V> totals = sums.total([=](auto value, auto combine) {
+    return block_reduce<THREADS / WARP, MAX_TILE>(value, combine, across.size);
+  });
+  if (column < matrix.width && across.index_in_block() == 0) {
+    UNROLL for (int k = 0; k < V; ++k) {
+      store_sum(args.sums, split * matrix.width + column + k, scalar(totals.mantissas[k], totals.exponent));
     }
   }
-  finish(state, RIGHT, dot, normalises, settles, eps);
+  if (arrives_last(args.finished)) normalise(args, args.given_right, args.iterated, matrix.width);
 }
 
-#define FOR_GRID(i, count, stride) \
-  for (i64 i = (i64(blockIdx.x) * blockDim.x + threadIdx.x) * stride; i < (count); i += i64(gridDim.x) * blockDim.x * stride)
+struct SigmaArguments {
+  const T* weight;
+  const T* out_grad;
+  const T* given_left;
+  const T* given_right;
+  const AccT* iterated;
+  void* sums;  // [2, blocks]
+  Matrix matrix;
+};
 
-KERNEL(256) write_outputs(const T* __restrict__ weight, double* scratch, T* __restrict__ out, T* left,
-                          T* right, i64 outer, i64 height, i64 inner) {
-  const State state(scratch, height, outer * inner);
-  const Real first = Real(state.header->factors[0]), second = Real(state.header->factors[1]);
-  FOR_GRID(at, out ? height * state.width : 0, V) {
-    Vector<> values = load(weight + at);
-    FOR_LANES(k) values[k] = values[k] * first * second;
-    values.store(out + at);
-  }
-  for (int side = LEFT; side <= RIGHT; ++side) {
-    T* target = side == LEFT ? left : right;
-    FOR_GRID(i, target ? state.length(side) : 0, 1) {
-      target[i] = T(Real(ldexp(state.vector(side)[i], int(state.header->exponents[side]))));
-    }
-  }
+// Each block's part of sigma = leftᵀ M right and, given out_grad, of Σ out_grad * weight.
+KERNEL(partial_sigma, SigmaArguments, THREADS, MIN_BLOCKS) {
+  using Pair = Array<Packed<T, V>, 2>;
+  ScaledSum<1> sigma, overlap;
+  grid_stride<V, LOADS_IN_FLIGHT / 2>(
+      args.matrix.size(),
+      [&](i64 at) {
+        Pair pair = {{load_packed<V>(args.weight + at), {}}};
+        if (args.out_grad) pair[1] = load_packed<V>(args.out_grad + at);
+        return pair;
+      },
+      [&](i64 at, const Pair& pair) {
+        i64 row, column;
+        args.matrix.locate(at, row, column);
+        const Scaled<V> weights = scaled(unpack(pair[0]));
+        sigma.add(dot(weights, scaled(load_right<V>(args, column))), scaled(load_left(args, row)));
+        if (args.out_grad) overlap.add(dot(weights, scaled(unpack(pair[1]))));
+      });
+  const Scalar first = sigma.total_over({THREADS}), second = overlap.total_over({THREADS});
+  if (threadIdx.x == 0) store_sum(args.sums, blockIdx.x, first), store_sum(args.sums, gridDim.x + blockIdx.x, second);
 }
 
-KERNEL(256) write_gradient(const T* __restrict__ out_grad, double* scratch, T* __restrict__ weight_grad,
-                           i64 outer, i64 height, i64 inner) {
-  const State state(scratch, height, outer * inner);
-  const Header& header = *state.header;
-  const Real first = Real(header.factors[0]), second = Real(header.factors[1]);
-  const double projection = ldexp(header.projection, int(header.exponents[LEFT] + header.exponents[RIGHT]));
-  FOR_GRID(at, height * state.width, V) {
-    const i64 line = at / inner, slab = outer == 1 ? 0 : line / height;
-    const double left = projection * state.vector(LEFT)[line - slab * height];
-    const double* right = state.vector(RIGHT) + (at - (line - slab) * inner);
-    Vector<> values = load(out_grad + at);
-    FOR_LANES(k) values[k] = (values[k] - Real(left * right[k])) * first * second;
-    values.store(weight_grad + at);
-  }
+// 1 / sigma, and 0 if sigma is.
+INLINE Scalar inverse_sigma(const void* sums, int parts) {
+  const Scalar sigma = total_of(sums, 0, parts, 1, {THREADS});
+  return scalar(sigma.mantissas[0] == 0 ? 0 : 1 / sigma.mantissas[0], -sigma.exponent);
+}
+
+struct OutputArguments {
+  const T* weight;
+  const T* given_left;
+  const T* given_right;
+  const AccT* iterated;
+  const void* sums;
+  T* out;
+  T* left;
+  T* right;
+  Matrix matrix;
+  int parts;
+};
+
+KERNEL(write_outputs, OutputArguments, THREADS, MIN_BLOCKS) {
+  const Multiplier over_sigma(inverse_sigma(args.sums, args.parts));
+  grid_stride<V>(
+      args.out ? args.matrix.size() : 0, [&](i64 at) { return load_packed<V>(args.weight + at); },
+      [&](i64 at, const Packed<T, V>& weights) {
+        Array<AccT, V> values = unpack(weights);
+        UNROLL for (int k = 0; k < V; ++k) values[k] = over_sigma(values[k]);
+        store(args.out + at, values);
+      });
+  grid_stride<1, 1>(
+      args.left ? args.matrix.height.value : 0, [&](i64 row) { return load_left(args, row); },
+      [&](i64 row, Array<AccT, 1> value) { store(args.left + row, value); });
+  grid_stride<1, 1>(
+      args.right ? args.matrix.width : 0, [&](i64 column) { return load_right<1>(args, column); },
+      [&](i64 column, Array<AccT, 1> value) { store(args.right + column, value); });
+}
+
+struct GradientArguments {
+  const T* out_grad;
+  const T* given_left;
+  const T* given_right;
+  const AccT* iterated;
+  const void* sums;
+  T* weight_grad;
+  Matrix matrix;
+  int parts;
+};
+
+// weight_grad = (out_grad - projection * left rightᵀ) / sigma, where projection = Σ out_grad * out.
+KERNEL(write_gradient, GradientArguments, THREADS, MIN_BLOCKS) {
+  const Scalar inverse = inverse_sigma(args.sums, args.parts);
+  const Scalar projection = total_of(args.sums, args.parts, args.parts, 1, {THREADS}) * inverse;
+  const Multiplier over_sigma(inverse);
+  grid_stride<V, LOADS_IN_FLIGHT / 2>(
+      args.matrix.size(), [&](i64 at) { return load_packed<V>(args.out_grad + at); },
+      [&](i64 at, const Packed<T, V>& cotangents) {
+        i64 row, column;
+        args.matrix.locate(at, row, column);
+        const Scaled<V> right = scaled(load_right<V>(args, column));
+        const AccT factor = Multiplier(projection * scaled(load_left(args, row)) * Scalar{{1}, right.exponent})(1);
+        Array<AccT, V> values = unpack(cotangents);
+        UNROLL for (int k = 0; k < V; ++k) values[k] = over_sigma(values[k] - factor * right.mantissas[k]);
+        store(args.weight_grad + at, values);
+      });
 }

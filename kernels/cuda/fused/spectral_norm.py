@@ -1,119 +1,141 @@
 import math
-from collections.abc import Callable
 from typing import Any
 
-import cupy as cp
+from placeops.kernels.common import ceil_div
+from placeops.registry import compute_dtype
 
-from placeops.kernels.common import all_zeros, ceil_div
-from placeops.registry import Array, Context, TensorMeta
+from ..launch import Scheduled
+from ..schedule import WARP, Buffer, Schedule, power_of_two, vector_width
+from ..sources import Source
 
-from .launch import WARP, Launch, blocks_to_fill, new, power_of_two, staged_on_device, vectorised
-from .sources import Instance
-from .walks import FEWEST_LOADS, LINE_BYTES
-
-_PRODUCT_THREADS, _WRITE_THREADS = 512, 256
-_HEADER_DOUBLES = 6
+_THREADS, _BLOCKS_PER_MULTIPROCESSOR, _LOADS_IN_FLIGHT = 512, 2, 4
+_CACHE_LINE_BYTES = 128
 
 
-class _Matrix:
-    """The weight as the kernels see it."""
+class _PowerIteration:
+    """Queues the passes over a weight, and keeps track of where its two vectors are."""
 
-    def __init__(self, weight: TensorMeta, dim: int) -> None:
+    def __init__(self, schedule: Schedule, dim: int) -> None:
+        weight, u, v, *out_grad = schedule.inputs
         outer, inner = math.prod(weight.shape[:dim]), math.prod(weight.shape[dim + 1 :])
+        height = weight.shape[dim]
         # With dim last, memory holds Wᵀ. Swapping the vectors' roles keeps the reads contiguous.
         self.transposed = inner == 1
-        sizes = (
-            (1, outer, weight.shape[dim]) if self.transposed else (outer, weight.shape[dim], inner)
+        if self.transposed:
+            outer, height, inner = 1, outer, height
+        left, right = self.left_and_right(u, v)
+        self.schedule, self.weight, self.height, self.width = (
+            schedule,
+            weight,
+            height,
+            outer * inner,
         )
-        self.sizes = dict(zip(("outer", "height", "inner"), sizes, strict=True))
-        self.height, self.width, self.dtype = sizes[1], sizes[0] * sizes[2], weight.dtype
+        self.lanes = vector_width(weight.dtype, inner, weight, right, *out_grad)
+        self.resident = _BLOCKS_PER_MULTIPROCESSOR * schedule.multiprocessors
+        per_block = self.lanes * _THREADS * _LOADS_IN_FLIGHT
+        self.blocks = min(self.resident, ceil_div(weight.size, per_block))
+        """For a pass in the order of memory."""
+        self.fields: dict[str, Any] = {
+            "given_left": left,
+            "given_right": right,
+            "iterated": None,
+            "matrix": {"height": height, "inner": inner, "width": self.width},
+        }
 
-    def left_and_right(self, u: Array, v: Array) -> tuple[Array, Array]:
+    def left_and_right(self, u: Any, v: Any) -> tuple[Any, Any]:
         return (v, u) if self.transposed else (u, v)
 
-    def code(self, width: int) -> Instance:
-        return Instance("spectral_norm.cu", self.dtype.name, width)
+    def launch(self, kernel: str, blocks: int, **fields: Any) -> None:
+        source = Source.of("fused/spectral_norm.cu", T=self.weight.dtype, V=self.lanes)
+        self.schedule.launch(source, kernel, blocks, _THREADS, **self.fields, **fields)
 
-    def writer(self, name: str, width: int) -> Launch:
-        blocks = ceil_div(self.height * self.width, width * _WRITE_THREADS * FEWEST_LOADS)
-        return Launch(self.code(width), name, blocks, _WRITE_THREADS, **self.sizes)
+    def _geometry(self, side: str) -> tuple[int, int, int]:
+        """For the product that gives one side's vector: its group, tiles and splits."""
+        vectors = self.width // self.lanes
+        if side == "left":
+            group = power_of_two(ceil_div(vectors, _LOADS_IN_FLIGHT), 1, WARP)
+            too_few_rows = self.height * group < self.schedule.multiprocessors * _THREADS
+            group = _THREADS if too_few_rows and vectors >= _THREADS else group
+            tiles, loads = ceil_div(self.height * group, _THREADS), vectors // group
+        else:
+            line = _CACHE_LINE_BYTES // (self.lanes * self.weight.dtype.itemsize)
+            group = power_of_two(vectors, 1, min(WARP, line))
+            tiles, loads = ceil_div(vectors, group), self.height * group // _THREADS
+        return group, tiles, max(1, min(self.resident // tiles, loads // _LOADS_IN_FLIGHT))
 
-    def iteration(self, width: int, power_iters: int, eps: float) -> Callable[..., Array]:
-        """`iterate(weight, u, v, out_grad)`, which returns the kernels' scratch, with sigma set."""
-        code, vectors, most_blocks = self.code(width), self.width // width, blocks_to_fill()
-        team = power_of_two(ceil_div(vectors, FEWEST_LOADS), 1, WARP)
-        team = _PRODUCT_THREADS if vectors >= _PRODUCT_THREADS else team
-        tile = power_of_two(vectors, 1, min(WARP, LINE_BYTES // (width * self.dtype.itemsize)))
-        by_rows = ("multiply_rows", ceil_div(self.height * team, _PRODUCT_THREADS), team)
-        by_columns = ("multiply_columns", ceil_div(vectors, tile), tile)
-        for_u, for_v = (by_columns, by_rows) if self.transposed else (by_rows, by_columns)
-
-        def product(name: str, blocks: int, threads: int, *, last: bool = False) -> Launch:
-            flags = {"threads": threads, "normalises": power_iters > 0, "settles": last, "eps": eps}
-            return Launch(
-                code, name, min(blocks, most_blocks), _PRODUCT_THREADS, **self.sizes, **flags
+    def iterate(self, power_iters: int, eps: float) -> None:
+        """Afterwards the first of `sums` is sigma, if there was an iteration."""
+        schedule, wide = self.schedule, compute_dtype(self.weight.dtype)
+        lengths = {"left": self.height, "right": self.width}
+        geometry = {side: self._geometry(side) for side in lengths if power_iters}
+        parts = [lengths[side] * splits for side, (_, _, splits) in geometry.items()]
+        # A sum is a mantissa and an exponent, each in the room of one number.
+        self.fields["sums"] = schedule.scratch(2 * max([2 * self.blocks, *parts]), wide)
+        if not power_iters:
+            return
+        self.fields["iterated"] = schedule.scratch(self.width + self.height, wide)
+        finished = schedule.scratch(1, "uint32")
+        schedule.zero(finished)
+        for side in self.left_and_right("right", "left") * power_iters:  # v, then u
+            group, tiles, splits = geometry[side]
+            self.launch(
+                "multiply_rows" if side == "left" else "multiply_columns",
+                tiles * splits,
+                weight=self.weight,
+                finished=finished,
+                splits=splits,
+                group=group,
+                split_group=power_of_two(ceil_div(splits, _LOADS_IN_FLIGHT), 1, WARP),
+                eps=eps,
             )
-
-        load = Launch(
-            code, "load_vectors", 2, _PRODUCT_THREADS, height=self.height, width=self.width
-        )
-        update_v, update_u, finish = product(*for_v), product(*for_u), product(*for_u, last=True)
-        doubles = (
-            _HEADER_DOUBLES + self.height + self.width + max(self.height, self.width) + most_blocks
-        )
-
-        def iterate(weight: Array, u: Array, v: Array, out_grad: Array) -> Array:
-            scratch = cp.empty(doubles, "float64")
-            load(*self.left_and_right(u, v), scratch)
-            for left in reversed(range(power_iters)):
-                update_v(weight, None, scratch)
-                if left:
-                    update_u(weight, None, scratch)
-            finish(weight, out_grad, scratch)
-            return scratch
-
-        return iterate
+            self.fields[f"given_{side}"] = None
 
 
-@staged_on_device
+@Scheduled
 def spectral_norm(
-    ctx: Context, weight: TensorMeta, *_: TensorMeta, dim: int, power_iters: int, eps: float
-) -> Callable[..., Any]:
+    schedule: Schedule,
+    weight: Buffer,
+    u: Buffer,
+    v: Buffer,
+    *,
+    dim: int,
+    power_iters: int,
+    eps: float,
+) -> None:
+    out, u_out, v_out = schedule.outputs
     if weight.size == 0:
-        return lambda *inputs: tuple(each.copy() for each in inputs)
-    matrix = _Matrix(weight, dim)
-
-    def plan(width: int) -> Callable[..., Any]:
-        iterate = matrix.iteration(width, power_iters, eps)
-        write = matrix.writer("write_outputs", width)
-
-        def run(weight: Array, u: Array, v: Array) -> Any:
-            out, u_out, v_out = map(new, ctx.outputs)
-            write(weight, iterate(weight, u, v, None), out, *matrix.left_and_right(u_out, v_out))
-            return out, u_out, v_out
-
-        return run
-
-    return vectorised(plan, weight, matrix.sizes["inner"], streamed=(0,))
+        schedule.copy(u, u_out)
+        schedule.copy(v, v_out)
+        return
+    passes = _PowerIteration(schedule, dim)
+    passes.iterate(power_iters, eps)
+    if not power_iters:
+        passes.launch("partial_sigma", passes.blocks, weight=weight, out_grad=None)
+    left, right = passes.left_and_right(u_out, v_out)
+    parts = 1 if power_iters else passes.blocks
+    passes.launch(
+        "write_outputs", passes.blocks, weight=weight, out=out, left=left, right=right, parts=parts
+    )
 
 
-@staged_on_device
+@Scheduled
 def spectral_norm_grad(
-    ctx: Context, weight: TensorMeta, *_: TensorMeta, dim: int, power_iters: int, eps: float
-) -> Callable[..., Any]:
+    schedule: Schedule,
+    weight: Buffer,
+    u: Buffer,
+    v: Buffer,
+    out_grad: Buffer,
+    *,
+    dim: int,
+    power_iters: int,
+    eps: float,
+) -> None:
     if weight.size == 0:
-        return all_zeros(ctx, cp)
-    matrix = _Matrix(weight, dim)
-
-    def plan(width: int) -> Callable[..., Any]:
-        iterate = matrix.iteration(width, power_iters, eps)
-        write = matrix.writer("write_gradient", width)
-
-        def run(weight: Array, u: Array, v: Array, out_grad: Array) -> Array:
-            weight_grad = new(ctx.outputs)
-            write(out_grad, iterate(weight, u, v, out_grad), weight_grad)
-            return weight_grad
-
-        return run
-
-    return vectorised(plan, weight, matrix.sizes["inner"], streamed=(0, 3))
+        return
+    passes = _PowerIteration(schedule, dim)
+    passes.iterate(power_iters, eps)
+    blocks, (weight_grad,) = passes.blocks, schedule.outputs
+    passes.launch("partial_sigma", blocks, weight=weight, out_grad=out_grad)
+    passes.launch(
+        "write_gradient", blocks, out_grad=out_grad, weight_grad=weight_grad, parts=blocks
+    )

@@ -1,14 +1,50 @@
 from typing import Any
 
-from placeops.registry import Array
+import cupy as cp
+import cupyx
+import numpy as np
 
-from ..solver import eigh
+from placeops.registry import Array, real_dtype
+
 from .common import plain
+
+
+def _eigh(x: Array, uplo: str, *, with_vectors: bool) -> tuple[Array, Array]:
+    """Eigenvalues and vectors (or None) of a non-empty batch, by CuPy, which waits for the device.
+
+    Matrices go one at a time: given a batch, CuPy switches to a Jacobi solver, whose workspace
+    overflows for large batches, and reports one failure code for all.
+    """
+    n = x.shape[-1]
+    batch = x.reshape(-1, n, n)
+    lower = cp.tril(batch if uplo == "L" else batch.conj().swapaxes(1, 2))
+    lower = cp.where(cp.eye(n, dtype=bool), lower.real, lower)
+    # Scaled, so that the solver's squares stay in range.
+    peak = cp.maximum(cp.abs(lower.real), cp.abs(lower.imag)).max((1, 2), keepdims=True)
+    sound = cp.isfinite(lower).all((1, 2), keepdims=True)
+    peak = cp.where(sound & (peak > 0), peak, cp.ones_like(peak))
+    # Complex division goes by way of 1 / peak, which must not be flushed to zero.
+    peak = cp.minimum(peak, 0.25 / float(np.finfo(peak.dtype).tiny))
+    lower = cp.where(sound, lower / peak, cp.zeros_like(peak))
+    values = cp.full(batch.shape[:2], np.nan, real_dtype(x.dtype))
+    vectors = cp.full(batch.shape, np.nan, x.dtype) if with_vectors else None
+    with cupyx.errstate(linalg="raise"):  # by default CuPy ignores the failure code
+        for k in range(len(batch)):
+            try:
+                if vectors is None:
+                    values[k] = cp.linalg.eigvalsh(lower[k], "L")
+                else:
+                    values[k], vectors[k] = cp.linalg.eigh(lower[k], "L")
+            except np.linalg.LinAlgError:
+                continue
+    spoil = cp.where(sound, cp.ones_like(peak), cp.full_like(peak, np.nan))
+    values = (values * (peak * spoil)[:, 0]).reshape(x.shape[:-1])
+    return values, None if vectors is None else (vectors * spoil).reshape(x.shape)
 
 
 @plain
 def eigvalsh(x: Array, *, uplo: str, is_test: bool) -> Any:
-    return eigh(x, uplo, with_vectors=not is_test)
+    return _eigh(x, uplo, with_vectors=not is_test)
 
 
 @plain
