@@ -9,14 +9,14 @@ from placeops.registry import Shape
 from .workloads import Workload, cos_sim, eigvalsh, group_norm, mul, row_wise, spectral_norm
 
 MULTIPROCESSORS = 132
-EAGER, COMPILED, CUPY = "eager", "compiled", "cupy"
+EAGER, CUPY = "eager", "cupy"
 
 
 class LaunchPlan(NamedTuple):
     """The target that needs no GPU. No schedule of any row may wait for the device."""
 
     launches: int
-    """At most. A call to a library counts as one."""
+    """At most. A call to a library counts as one, and setting a counter to zero as none."""
     reads: int | None
     """How many times each full-size input is read, at most. None where a library reads it."""
     blocks: int = 1
@@ -31,7 +31,7 @@ class GpuRow:
     workloads: tuple[Workload, ...]
     plan: LaunchPlan
     over_floor: float | None = None
-    """At most: our time on the device, over that of a copy of as many bytes."""
+    """At most: our time on the device, over that of moving each input and output once."""
     speedups: dict[str, float] = field(default_factory=dict)
     """At least: a peer's time over ours."""
     host_seconds: float | None = None

@@ -1,6 +1,5 @@
 """What is timed, and the speed that each row should reach."""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -55,15 +54,12 @@ class Row:
     peers: tuple[str, ...] = ("torch", "paddle", "numpy")
     memory_bound: bool = True
     ours: str = "ours"
-    copy: str = "copy"
     lowest: float = 0.9
     """No single workload may fall below this."""
-    most_over_copy: float | None = None
-    """A further target for workloads above 100 MB: our time over that of a copy."""
 
     @property
     def contenders(self) -> list[str]:
-        return [self.ours, *self.peers, *([self.copy] if self.memory_bound else [])]
+        return [self.ours, *self.peers, *(["copy"] if self.memory_bound else [])]
 
 
 def both_ways(
@@ -121,7 +117,6 @@ _ROW_WISE: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def row_wise_rows(
-    rows_of: Callable[..., list[Row]],
     shapes: list[tuple[Shape, str]],
     *targets: float,
     **options: Any,
@@ -129,7 +124,7 @@ def row_wise_rows(
     return [
         row
         for name, (op, attrs) in _ROW_WISE.items()
-        for row in rows_of(
+        for row in both_ways(
             name, [row_wise(op, *each, **attrs) for each in shapes], *targets, **options
         )
     ]
@@ -181,7 +176,7 @@ CPU_ROWS = [
     ),
     *both_ways("eigvalsh one matrix", [eigvalsh(1, 512)], 0.95, 0.95, memory_bound=False),
     *both_ways("mul", [mul(*each) for each in _PRODUCTS], 0.95, 0.95, memory_bound=False),
-    *row_wise_rows(both_ways, _ACTIVATIONS, 1, 1, peers=("torch",), lowest=1),
+    *row_wise_rows(_ACTIVATIONS, 1, 1, peers=("torch",), lowest=1),
     Row("tiny call", (group_norm((2, 4, 3, 3), "NCHW", groups=2),), 1, ("torch",), False),
 ]
 
@@ -224,7 +219,7 @@ SWEEP_ROWS = [
     *both_ways(
         "eigvalsh", [eigvalsh(*each) for each in _NEAR_BATCHES], 0.9, 0.9, memory_bound=False
     ),
-    *row_wise_rows(both_ways, _NEAR_ACTIVATIONS, 0.9, 0.9, peers=("torch",)),
+    *row_wise_rows(_NEAR_ACTIVATIONS, 0.9, 0.9, peers=("torch",)),
     *both_ways(
         "softmax inner axis",
         [row_wise("softmax", shape, axis=axis) for shape, axis in _OTHER_AXES],
@@ -244,55 +239,6 @@ SWEEP_ROWS = [
     ),
 ]
 
-_GPU_IMAGES = [
-    (2, 320, 64, 64),
-    (32, 320, 64, 64),
-    (1, 128, 512, 512),
-    (8, 512, 128, 128),
-    (256, 256, 14, 14),
-]
-
-
-def _gpu_group_norms(*layouts: str) -> list[Workload]:
-    choices = itertools.product(_GPU_IMAGES, layouts, ("float16", "float32"))
-    return [group_norm(*each) for each in choices]
-
-
-def _on_gpu(
-    name: str, workloads: list[Workload], target: float, gradient: bool = True, **options: Any
-) -> list[Row]:
-    defaults = {"ours": "gpu_ours", "copy": "gpu_copy", "peers": ("gpu_torch",)}
-    return both_ways(
-        f"gpu {name}", workloads, target, target if gradient else None, **defaults | options
-    )
-
-
-_LIBRARIES = {"peers": ("gpu_torch", "gpu_cupy"), "memory_bound": False}
-
-GPU_ROWS = [
-    *_on_gpu("group_norm NCHW", _gpu_group_norms("NCHW"), 1.5, most_over_copy=2),
-    *_on_gpu("group_norm NHWC", _gpu_group_norms("NHWC"), 2, most_over_copy=2),
-    *_on_gpu("compiled NCHW", _gpu_group_norms("NCHW"), 1.1, peers=("gpu_compiled",)),
-    *_on_gpu("compiled NHWC", _gpu_group_norms("NHWC"), 1.1, peers=("gpu_compiled",)),
-    *_on_gpu("cos_sim", [cos_sim(10**6, 768), cos_sim(4 * 10**6, 128)], 3, most_over_copy=1.25),
-    *_on_gpu("spectral_norm", [spectral_norm((512, 4608)), spectral_norm((4096, 16384))], 2),
-    *_on_gpu(
-        "eigvalsh",
-        [eigvalsh(10**6, 3), eigvalsh(10**5, 8), eigvalsh(10**4, 32)],
-        3,
-        False,
-        **_LIBRARIES,
-    ),
-    *_on_gpu(
-        "mul",
-        [mul(8192, 8192, 8192, each) for each in ("bfloat16", "float32")],
-        0.95,
-        False,
-        **_LIBRARIES,
-    ),
-    *row_wise_rows(_on_gpu, [((65536, 768), "float32"), ((16384, 4096), "bfloat16")], 1),
-]
-
 # The simulated NPU may take up to 5 times as long as the NumPy reference, on any shape.
 NPU_ROWS = [
     Row(f"npu {row.name}", workloads, 0.2, ("reference",), False, ours="npu", lowest=0.2)
@@ -300,4 +246,4 @@ NPU_ROWS = [
     if (workloads := tuple(each for each in row.workloads if each.dtype != "bfloat16"))
 ]
 
-TABLES = {"cpu": CPU_ROWS, "sweep": SWEEP_ROWS, "gpu": GPU_ROWS, "npu": NPU_ROWS}
+TABLES = {"cpu": CPU_ROWS, "sweep": SWEEP_ROWS, "npu": NPU_ROWS}

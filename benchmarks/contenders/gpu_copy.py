@@ -5,9 +5,6 @@ import torch
 
 from ..gpu_timing import rotating
 from ..workloads import Workload
-from . import gpu_torch
-
-seconds_per_call = gpu_torch.seconds_per_call
 
 
 def prepare(workload: Workload, threads: int) -> Callable[[], Any]:

@@ -5,13 +5,9 @@ import cupy as cp
 
 from placeops.registry import as_dtype
 
-from ..gpu_timing import rotating, timer
+from ..gpu_timing import rotating
 from ..workloads import Workload
 from . import numpy as formulas
-
-seconds_per_call = timer(
-    cp.cuda.runtime.deviceSynchronize, cp.get_default_memory_pool().free_all_blocks
-)
 
 
 def on_device(workload: Workload, call_on: Callable[..., Callable[[], Any]]) -> Callable[[], Any]:

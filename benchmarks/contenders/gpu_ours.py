@@ -4,8 +4,6 @@ from typing import Any
 from ..workloads import Workload
 from . import gpu_cupy, ours
 
-seconds_per_call = gpu_cupy.seconds_per_call
-
 
 def prepare(workload: Workload, threads: int) -> Callable[[], Any]:
     return gpu_cupy.on_device(workload, ours.call_on)

@@ -3,11 +3,9 @@ from typing import Any
 
 import torch
 
-from ..gpu_timing import rotating, timer
+from ..gpu_timing import rotating
 from ..workloads import Workload
 from .torch import FORMULAS, call_on
-
-seconds_per_call = timer(torch.cuda.synchronize, torch.cuda.empty_cache)
 
 
 def on_device(workload: Workload, formula: Callable[..., Any]) -> Callable[[], Any]:

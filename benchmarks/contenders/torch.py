@@ -42,6 +42,10 @@ FORMULAS: dict[str, Callable[..., Any]] = {
         x, approximate="tanh" if approximate else "none"
     ),
     "silu": functional.silu,
+    **{name: getattr(torch, name) for name in ("add", "multiply", "exp", "matmul")},
+    "reduce_sum": lambda x, axes: x.sum(axes),
+    "reduce_mean": lambda x, axes: x.mean(axes),
+    "reduce_max": lambda x, axes: x.amax(axes),
 }
 
 

@@ -1,101 +1,158 @@
-"""Checks and times the CUDA back end on a real GPU, from a plain checkout with nothing installed.
+"""Checks and times the CUDA back end on a real GPU, from a plain checkout, in under 8 minutes.
 
     python -m tests.cuda.on_gpu [PART ...]
 
-It needs CuPy, NumPy, ml_dtypes, torch and compute-sanitizer. Each part is meant to take under ten
-minutes, and is stopped if it does not.
+It needs CuPy, NumPy, ml_dtypes and torch. First every check runs in a process of its own, on all
+cores, while the benchmark's kernels are compiled. Then the benchmark has the GPU to itself.
+Results are printed as they come.
 """
 
 import argparse
-import subprocess
+import importlib
+import os
+import shutil
+import signal
 import sys
 import time
-import traceback
+from collections import Counter, defaultdict
+from pathlib import Path
 
 import placeops
+from benchmarks.gpu_workloads import GPU_ROWS
 from placeops.registry import Place
 from placeops.registry.backends import open_place
+from placeops.testing import check_backend
 
-from . import checks, torch_checks
+from .processes import FAILED, OK, Job, run_jobs
 
 PLACE = "gpu"
-PART_SECONDS = 570
-THIS = [sys.executable, "-m", __spec__.name, "--checks"]
-BENCH = [sys.executable, "-m", "benchmarks", "--table", "gpu", "--rounds", "3"]
+SANITIZERS = ("memcheck", "racecheck", "synccheck")
+DEFAULT_PARTS = ("tests", "memcheck", "benchmark")
+PARTS = ("tests", *SANITIZERS, "benchmark")
+SECONDS = 460
+UNSUPPORTED = "not supported here"
+
+_THIS = [sys.executable, "-m", "tests.cuda.on_gpu"]
+_BENCHMARK = [sys.executable, "-m", "benchmarks.gpu"]
+_ONE_THREAD = dict.fromkeys(
+    ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"], "1"
+)
+_LARGE_BYTES, _MOST_LARGE = 2**31, 2
+_GRACE_SECONDS = 15
+"""For the benchmark to finish a workload and print its summary."""
+_OUTPUT_LINES = 40
 
 
-def sanitizer(tool):
-    return ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *THIS, "sanitized"]
+def find_checks(*lists):
+    """Each function in these lists of every *checks.py here, once, by "module.function"."""
+    found = {}
+    for path in sorted(Path(__file__).parent.glob("*checks.py")):
+        module = importlib.import_module(f"tests.cuda.{path.stem}")
+        for check in (check for name in lists for check in getattr(module, name, ())):
+            if check not in found.values():
+                found[f"{path.stem}.{check.__name__}"] = check
+    return found
 
 
-PARTS = {
-    "tests": [*THIS, "all"],
-    **{tool: sanitizer(tool) for tool in ("memcheck", "racecheck", "synccheck")},
-    "bench-group-norm": [*BENCH, "group_norm"],
-    "bench-compiled-nchw": [*BENCH, "compiled NCHW"],
-    "bench-compiled-nhwc": [*BENCH, "compiled NHWC"],
-    "bench-others": [*BENCH, "cos_sim", "spectral_norm", "eigvalsh", "mul"],
-    "bench-row-wise": [*BENCH, "layer_norm", "rms_norm", "softmax", "gelu", "silu"],
-}
-
-
-def run_checks(which, place=PLACE):
-    if which == "all":
-        chosen = [checks.every_kernel_passes_the_check, *checks.ANYWHERE, *checks.ON_A_GPU]
-        chosen += torch_checks.ON_A_GPU
+def run_check(name, place):
+    """One of `find_checks`, or all of an op's kernels on all of its cases."""
+    if "." in name:
+        find_checks("ANYWHERE", "ON_A_GPU")[name](place)
     else:
-        chosen = [checks.every_launch_geometry, checks.views_at_any_address]
-    failures = 0
-    for check in chosen:
-        try:
-            check(place)
-            print(f"ok      {check.__name__}", flush=True)
-        except Exception:
-            failures += 1
-            print(f"FAILED  {check.__name__}\n{traceback.format_exc()}", flush=True)
-    return failures
+        report = check_backend(place, [name], complete=True)
+        assert report.ok, report
 
 
-def run_part(command):
-    try:
-        return (
-            "FAILED"
-            if subprocess.run(command, timeout=PART_SECONDS, check=False).returncode
-            else "ran clean"
-        )
-    except FileNotFoundError:
-        return f"NOT RUN: no {command[0]}"
-    except subprocess.TimeoutExpired:
-        return "TIMED OUT"
+def find_sanitizer():
+    toolkit = Path(os.environ.get("CUDA_PATH", "/usr/local/cuda"), "bin")
+    return shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "parts", nargs="*", metavar="PART", help=f"default: all of {', '.join(PARTS)}"
+def parallel_jobs(parts, sanitizer):
+    """Tests come first: they matter most, and they fill the cache of compiled kernels."""
+    jobs = []
+    if "tests" in parts:
+        for name in [*find_checks("ON_A_GPU", "ANYWHERE"), *placeops.list_ops()]:
+            jobs.append(Job("tests", name, [*_THIS, "--check", name], "billion" in name))
+    if "benchmark" in parts:
+        for index, row in enumerate(GPU_ROWS):
+            is_large = max(each.traffic() for each in row.workloads) > _LARGE_BYTES
+            jobs.append(Job("compile", row.name, [*_BENCHMARK, "--compile", str(index)], is_large))
+    # torch's pool would hide an overrun.
+    names = [name for name in find_checks("ANYWHERE") if not name.startswith("torch_")]
+    for tool in SANITIZERS:
+        if sanitizer and tool in parts:
+            # Libraries probe the driver with calls that may fail. Ours raise if they do.
+            options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
+            command = [sanitizer, *options, *_THIS, "--no-pool", "--check"]
+            jobs += [Job(tool, name, [*command, name]) for name in names]
+    return jobs
+
+
+def report(outcome):
+    """Print an outcome, and return its verdict."""
+    job, verdict, seconds, output = outcome
+    if job.part in SANITIZERS and verdict == FAILED and "Device not supported" in output:
+        verdict = UNSUPPORTED
+    lines = [] if verdict in (OK, UNSUPPORTED) else output.splitlines()
+    if len(lines) > 2 * _OUTPUT_LINES:  # a sanitizer's first error, and a traceback's end
+        lines[_OUTPUT_LINES:-_OUTPUT_LINES] = ["..."]
+    head = f"{verdict:12} {job.part:10} {seconds:4.0f} s  {job.name}"
+    print("\n    ".join([head, *lines]), flush=True)
+    return verdict
+
+
+def run_parts(parts, seconds):
+    """The exit status. A missed speed target or a missing sanitizer is not a failure."""
+    start, sanitizer, tally = time.monotonic(), find_sanitizer(), defaultdict(Counter)
+    for outcome in run_jobs(
+        parallel_jobs(parts, sanitizer),
+        workers=len(os.sched_getaffinity(0)),
+        seconds=seconds * (0.6 if "benchmark" in parts else 1),
+        most_large=_MOST_LARGE,
+        environment=_ONE_THREAD,
+    ):
+        tally[outcome.job.part][report(outcome)] += 1
+    if "benchmark" in parts:
+        left = start + seconds - time.monotonic()
+        job = Job("benchmark", "table", [*_BENCHMARK, f"--seconds={left - _GRACE_SECONDS:.0f}"])
+        for outcome in run_jobs([job], workers=1, seconds=left, live=True):
+            tally["benchmark"][report(outcome)] += 1
+    print(f"\nAfter {time.monotonic() - start:.0f} s:")
+    for part in parts:
+        counts = ", ".join(f"{count} {verdict}" for verdict, count in tally[part].items())
+        print(f"{part:10} {counts or 'not run: compute-sanitizer was not found'}", flush=True)
+    return int(any(set(tally[part]) - {OK, UNSUPPORTED} for part in parts))
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--checks", help=argparse.SUPPRESS)
-    options = parser.parse_args()
+    parser.add_argument(
+        "parts",
+        nargs="*",
+        metavar="PART",
+        help=f"any of {', '.join(PARTS)} (default: {', '.join(DEFAULT_PARTS)})",
+    )
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="for the whole run")
+    parser.add_argument("--check", metavar="NAME", help="run one check, as the results name it")
+    parser.add_argument("--no-pool", action="store_true", help="so that a sanitizer sees overruns")
+    options = parser.parse_args(arguments)
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown part {', '.join(unknown)}; choose from {', '.join(PARTS)}")
     try:
         print(open_place(Place(PLACE)), flush=True)
     except placeops.PlaceopsError as error:
         return str(error)
-    if options.checks:
-        if options.checks == "sanitized":  # a pool would hide an overrun inside its own blocks
-            sys.modules["cupy"].cuda.set_allocator(None)
-        return run_checks(options.checks)
-
-    rows = []
-    for part in options.parts or PARTS:
-        start = time.monotonic()
-        rows.append((part, run_part(PARTS[part]), time.monotonic() - start))
-    print(
-        "", *(f"{part:22}{verdict:32}{seconds:4.0f} s" for part, verdict, seconds in rows), sep="\n"
-    )
-    return int(any(verdict != "ran clean" for _, verdict, _ in rows))
+    if not options.check:
+        return run_parts(options.parts or DEFAULT_PARTS, options.seconds)
+    if options.no_pool:
+        importlib.import_module("cupy").cuda.set_allocator(None)
+    run_check(options.check, PLACE)
+    return 0
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # which ends the children too
     sys.exit(main())

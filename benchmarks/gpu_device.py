@@ -1,0 +1,43 @@
+"""The GPU that the benchmark runs on. CuPy and torch both queue on its default stream."""
+
+import gc
+import importlib
+import time
+from typing import Any
+
+import cupy as cp
+import torch
+
+from .gpu_timing import Timing, measure
+from .workloads import Workload
+
+_MODULES = {"eager": "torch"}
+_CYCLES_PER_SECOND = 2e9
+
+
+class Gpu:
+    host_clock = staticmethod(time.perf_counter)
+
+    def __str__(self) -> str:
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, CuPy {cp.__version__}"
+
+    def stall(self, seconds: float) -> None:
+        torch.cuda._sleep(int(seconds * _CYCLES_PER_SECOND))
+
+    def record(self) -> Any:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def _prepare(self, contender: str, workload: Workload) -> Any:
+        gc.collect()  # a pullback or a compiled graph may hold the last inputs in a cycle
+        cp.get_default_memory_pool().free_all_blocks()
+        torch.cuda.empty_cache()
+        name = f"{__package__}.contenders.gpu_{_MODULES.get(contender, contender)}"
+        return importlib.import_module(name).prepare(workload, 1)
+
+    def run_once(self, contender: str, workload: Workload) -> None:
+        self._prepare(contender, workload)()
+
+    def time(self, contender: str, workload: Workload) -> Timing:
+        return measure(self._prepare(contender, workload), self)
