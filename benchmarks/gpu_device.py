@@ -13,6 +13,7 @@ from .workloads import Workload
 
 _MODULES = {"eager": "torch"}
 _CYCLES_PER_SECOND = 2e9
+_GARBAGE_BYTES = 2**32
 
 
 class Gpu:
@@ -30,8 +31,11 @@ class Gpu:
         return event
 
     def _prepare(self, contender: str, workload: Workload) -> Any:
-        gc.collect()  # a pullback or a compiled graph may hold the last inputs in a cycle
-        cp.get_default_memory_pool().free_all_blocks()
+        pool = cp.get_default_memory_pool()
+        # A pullback or a compiled graph may hold earlier inputs in a cycle. Collecting is slow.
+        if pool.used_bytes() + torch.cuda.memory_allocated() > _GARBAGE_BYTES:
+            gc.collect()
+        pool.free_all_blocks()
         torch.cuda.empty_cache()
         name = f"{__package__}.contenders.gpu_{_MODULES.get(contender, contender)}"
         return importlib.import_module(name).prepare(workload, 1)

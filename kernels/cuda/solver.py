@@ -12,8 +12,9 @@ from typing import Any
 
 from cupy.cuda import runtime
 
-from placeops.registry import BackendUnavailableError, KernelError, as_dtype, reason_of
+from placeops.registry import BackendUnavailableError, KernelError, as_dtype, reason_of, require
 
+from .capture import capture_on
 from .cublas import DATA_TYPES
 from .memory import allocator_for
 from .schedule import Buffer
@@ -125,6 +126,11 @@ class SyevBatched:
         device_bytes, host_bytes = map(max, *both)
 
         def step(addresses: Sequence[int], stream: int) -> None:
+            require(
+                not capture_on(stream),
+                f"cuSOLVER waits for the GPU, so a CUDA graph cannot capture n = {self.n}.\n"
+                "Call it outside the capture, or keep n at most 64.",
+            )
             on_device = allocator_for(stream)((device_bytes,), as_dtype("uint8"))
             on_host = ctypes.create_string_buffer(host_bytes)
             workspaces = on_device.data.ptr, device_bytes, ctypes.addressof(on_host), host_bytes

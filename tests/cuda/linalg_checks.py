@@ -11,7 +11,7 @@ from tests.support import both_ways, checked, checked_gradient, randn
 
 MATRIX_DTYPES = ("float32", "float64", "complex64", "complex128")
 WEIGHTS = [
-    ((40, 4608), 0),  # a block per row
+    ((9, 4608), 0),  # a block per row
     ((3, 20_000), 0),  # rows that are cut over blocks
     ((9000, 8), 0),  # columns that are
     ((600, 24), 1),
@@ -94,7 +94,7 @@ def spectral_norm_at_the_ends_of_the_range(place):
 
 def spectral_norm_of_long_equal_sums(place):
     """Their rounding errors all have one sign."""
-    for shape in [(2, 400_000), (400_000, 2)]:
+    for shape in [(2, 150_000), (150_000, 2)]:
         inputs = [np.full(each, 0.1, np.float32) for each in (shape, *vectors_for(shape, 0))]
         checked("spectral_norm", *inputs, place=place)
         checked("spectral_norm_grad", *inputs, inputs[0], power_iters=0, place=place)

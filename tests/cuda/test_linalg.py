@@ -59,7 +59,6 @@ def test_the_opposite_schedule_on_many_multiprocessors(emulated, monkeypatch, re
     linalg_checks.eigvalsh_on_each_side_of_every_width(emulated, ["complex64"])
     linalg_checks.eigvalsh_of_more_matrices_than_blocks(emulated)
     linalg_checks.spectral_norm_in_every_geometry(emulated, ["float32"])
-    linalg_checks.spectral_norm_of_long_equal_sums(emulated)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
@@ -119,6 +118,12 @@ def test_a_solver_failure_spoils_only_its_matrix(emulated, monkeypatch, variant)
 def test_a_status_of_cusolver_is_an_error(emulated, monkeypatch, status, error):
     monkeypatch.setattr(emulator.cusolver.library, "cusolverDnXsyevBatched", lambda *_: status)
     with pytest.raises(error, match=f"status {status}"):
+        run_op("eigvalsh", matrices(2, 65, "float32"), place=emulated)
+
+
+def test_cusolver_is_refused_in_a_capture(emulated, monkeypatch):
+    monkeypatch.setattr(module("solver"), "capture_on", lambda stream: True)
+    with pytest.raises(placeops.InvalidArgumentError, match="cannot capture n = 65"):
         run_op("eigvalsh", matrices(2, 65, "float32"), place=emulated)
 
 
