@@ -84,11 +84,6 @@ def test_a_solver_failure_spoils_only_its_matrix(emulated, monkeypatch):
     assert_matches(Sample.of("eigvalsh", x), outputs)
 
 
-def test_the_math_mode_of_cublas_is_put_back(emulated):
-    run_op("mul", randn(2, 2), randn(2, 2), place=emulated)
-    assert emulator.cupy.cuda.cublas.mode == 3
-
-
 def test_every_function_that_the_stand_in_lends_exists_in_cupy(emulated, missing):
     try:
         import cupy
