@@ -2,8 +2,8 @@
 
     python -m benchmarks.gpu_host
 
-"CuPy alone" is what any launcher must ask of CuPy: the stream, the outputs, each array's address,
-and the launch. The rest of a call is our Python. A real driver's own time comes on top of both.
+"CuPy alone" is what any launcher must ask of CuPy: each input's layout, the outputs, the addresses,
+the stream and the launch. The rest of a call is our Python. A real driver's time comes on top.
 """
 
 import contextlib
@@ -23,8 +23,11 @@ ROUNDS, CALLS = 600, 200
 
 OURS = "run_op('group_norm', x, scale, bias, groups=GROUPS)"
 CUPY_ALONE = """
+x.shape; x.dtype; x.data.device_id; x._c_contiguous
+scale.shape; scale.dtype; scale.data.device_id; scale._c_contiguous
+bias.shape; bias.dtype; bias.data.device_id; bias._c_contiguous
 y, mean, variance = ndarray(SHAPE, dtype), ndarray(moments, dtype), ndarray(moments, dtype)
-x.data.ptr, scale.data.ptr, bias.data.ptr, y.data.ptr, mean.data.ptr, variance.data.ptr
+x.data.ptr; scale.data.ptr; bias.data.ptr; y.data.ptr; mean.data.ptr; variance.data.ptr
 launch(1, 64, 1, 1, 128, 1, 1, 0, get_current_stream().ptr, 0, 0)
 del y, mean, variance
 """

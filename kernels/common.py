@@ -28,7 +28,8 @@ def all_zeros(ctx: Context, xp: Any = np) -> Callable[..., Any]:
 def materialised(foreign: Any) -> Any:
     """An array whose memory holds its values. DLPack knows nothing of torch's lazy tensors."""
     torch: Any = sys.modules.get("torch")
-    if not isinstance(foreign, getattr(torch, "Tensor", ())) or foreign.layout != torch.strided:
+    is_tensor = isinstance(foreign, getattr(torch, "Tensor", ()))
+    if not is_tensor or foreign.layout != torch.strided:
         return foreign
     try:
         if foreign.data_ptr() == foreign.storage_offset() * foreign.itemsize and foreign.numel():

@@ -14,6 +14,8 @@ from .observers import notify, watching
 from .schema import result_type
 from .table import Kernel
 
+_new_tuple = tuple.__new__
+
 
 class Context:
     """A kernel's first argument.
@@ -119,7 +121,7 @@ class Plan:
                 return self._finish(result)
         except MemoryError as error:
             raise self._out_of_memory(error) from error
-        return result if self._result_type is None else tuple.__new__(self._result_type, result)
+        return result if self._result_type is None else _new_tuple(self._result_type, result)
 
     def _out_of_memory(self, error: MemoryError) -> OutOfMemoryError:
         name = self.call.op.name

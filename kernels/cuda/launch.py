@@ -26,10 +26,11 @@ def _bind_launch(launch: Launch, device: int) -> Step:
     function = load_kernel(source, name, device).ptr
     pointers = struct.Struct("".join("P" if each else "8x" for each in buffers))
     slots = [each.slot for each in buffers if each]
+    pick: Callable[[Sequence[int]], Sequence[int]]
     if len(slots) > 1:
         pick = operator.itemgetter(*slots)
     else:  # where itemgetter would give no sequence
-        pick = operator.itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
+        pick = lambda addresses: [addresses[slot] for slot in slots]  # noqa: E731
     launch_kernel = driver.launchKernel
 
     def new_table() -> tuple[Callable[..., None], int]:
@@ -93,36 +94,74 @@ class Scheduled(Staged):
     ) -> Callable[..., Any]:
         device, several = ctx.place.index, isinstance(ctx.outputs, tuple)
         outputs = ctx.outputs if several else (ctx.outputs,)
-        context, count = primary_context(device), len(outputs)
 
         @functools.cache
-        def prepare(alignments: tuple[int, ...]) -> tuple[list[Any], list[Step]]:
+        def prepare(alignments: tuple[int, ...]) -> Callable[..., Any]:
             schedule = self.schedule(metas, outputs, attrs, multiprocessors(device), alignments)
-            made = [each and (each.shape, each.dtype) for each in schedule.buffers[len(metas) :]]
             with on_device(device):
-                return made, [bind(step, device) for step in schedule.steps]
+                steps = [bind(step, device) for step in schedule.steps]
 
-        aligned, current_context = prepare(()), driver.ctxGetCurrent
-
-        # Plain loops: before Python 3.12 each comprehension costs a function call.
-        def run(*inputs: Array) -> Any:
-            if current_context() != context:
+            def switch_device(*inputs: Array) -> Any:
                 with on_device(device):
                     return run(*inputs)
-            addresses = []
-            for array in inputs:
-                addresses.append(0 if array is None else array.data.ptr)
-            made, steps = aligned
-            if math.gcd(*addresses) % VECTOR_BYTES:
-                made, steps = prepare(tuple([math.gcd(VECTOR_BYTES, each) for each in addresses]))
-            stream = get_current_stream().ptr
-            allocate, arrays = allocator_for(stream), []
-            for layout in made:
-                array = layout and allocate(*layout)
-                arrays.append(array)
-                addresses.append(array.data.ptr if layout else 0)
-            for step in steps:
-                step(addresses, stream)
-            return arrays[:count] if several else arrays[0]
 
-        return run
+            def realign(*inputs: Array) -> Any:
+                addresses = [0 if each is None else each.data.ptr for each in inputs]
+                return prepare(tuple([math.gcd(VECTOR_BYTES, at) for at in addresses]))(*inputs)
+
+            names = {
+                "context": primary_context(device),
+                "current_context": driver.ctxGetCurrent,
+                "get_current_stream": get_current_stream,
+                "allocator_for": allocator_for,
+                "switch_device": switch_device,
+                "realign": realign,
+            }
+            run = _unrolled(schedule, steps, several, names)
+            return run
+
+        return prepare((VECTOR_BYTES,) * len(metas))
+
+
+_RUN = """
+def run({inputs}):
+    if current_context() != context:
+        return switch_device({inputs})
+    {read_addresses}
+    if {is_misaligned}:
+        return realign({inputs})
+    stream = get_current_stream().ptr
+    allocate = allocator_for(stream)
+    {allocate}
+    addresses = {addresses}
+    for step in steps:
+        step(addresses, stream)
+    return {results}
+"""
+
+
+def _unrolled(
+    schedule: Schedule, steps: list[Step], several: bool, names: dict[str, Any]
+) -> Callable[..., Any]:
+    """A call, written out for its buffers. Loops over them would double its time in Python."""
+    count = len(schedule.inputs)
+    given = [each for each in schedule.inputs if each]
+    made = [each for each in schedule.buffers[count:] if each]
+    results = [f"x{each.slot}" if each else "None" for each in schedule.outputs]
+    text = _RUN.format(
+        inputs=", ".join(f"x{slot}" for slot in range(count)),
+        read_addresses="; ".join(f"p{x.slot} = x{x.slot}.data.ptr" for x in given),
+        is_misaligned=" or ".join(f"p{x.slot} & {x.alignment - 1}" for x in given) or "False",
+        allocate="; ".join(
+            f"x{i} = allocate(shape{i}, dtype{i}); p{i} = x{i}.data.ptr"
+            for i in (x.slot for x in made)
+        ),
+        addresses="".join(f"p{x.slot}, " if x else "0, " for x in schedule.buffers),
+        results=f"({', '.join(results)},)" if several else results[0],
+    )
+    scope: dict[str, Any] = {**names, "steps": steps}
+    for each in made:
+        scope |= {f"shape{each.slot}": each.shape, f"dtype{each.slot}": each.dtype}
+    exec(compile(text, "<placeops GPU call>", "exec"), scope)
+    run: Callable[..., Any] = scope["run"]
+    return run

@@ -102,10 +102,10 @@ def a_replay_changes_nothing_but_its_results(place):
     with side_stream(place) as (cupy, stream):
         x = to_place(X, place)
         stream.begin_capture()
+        out = run_op("silu", copy_by_way_of_scratch(x))
         run_op("silu", x)  # a dropped output
         with module("memory").cupy_on(0):  # a temporary of CuPy's own functions
             cupy.empty_like(x).data.memset_async(0, x.nbytes)
-        out = run_op("silu", copy_by_way_of_scratch(x))
         graph = stream.end_capture()
         synchronize(place)  # which releases what it can
         bystanders = [to_place(np.full_like(X, 7), place) for _ in range(8)]
@@ -266,7 +266,8 @@ def a_forked_child_is_told_to_spawn(place):
     x = to_place(X, place)
     foreign = DLPackProducer(x)
     borrowed = [to_place(foreign, place)]
-    run_op("silu", x)  # the child inherits a plan for this call
+    for _ in range(2):  # so that the child inherits a plan for this call
+        run_op("silu", x)
 
     def check():
         for call in (
