@@ -5,12 +5,15 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
 
-.PHONY: demo test test-peers test-seeds stress lint docs bench
+.PHONY: demo test test-all test-peers test-seeds stress lint docs bench
 
 demo: $(VENV)/has-package
 	$(BIN)/placeops demo
 
 test: $(VENV)/has-test $(VENV)/has-nvrtc
+	$(PYTEST) -m "not peers and not seeds and not slow" $(ARGS)
+
+test-all: $(VENV)/has-test $(VENV)/has-nvrtc
 	$(PYTEST) -m "not peers and not seeds" $(ARGS)
 
 test-peers: $(VENV)/has-test $(VENV)/has-peers

@@ -94,9 +94,11 @@ _ELEMENTWISE = [
 ]
 _REDUCTIONS = [
     _primitive("reduce_sum", "float32", _TALL, axes=(1,)),
+    _primitive("reduce_max", "bfloat16", _WIDE, axes=(1,)),
+]
+_LONG_REDUCTIONS = [
     _primitive("reduce_sum", "float32", _TALL, axes=(0,)),
     _primitive("reduce_mean", "bfloat16", _WIDE, axes=(0, 1)),
-    _primitive("reduce_max", "bfloat16", _WIDE, axes=(1,)),
 ]
 _PRODUCTS = [
     _primitive("matmul", "bfloat16", (4096, 4096), (4096, 4096)),
@@ -121,6 +123,9 @@ GPU_ROWS = [
     *(row for op in _NORMS for row in _read_twice(f"{op} long rows", _rows(op, _LONG_ROWS))),
     *_read_once("elementwise", _ELEMENTWISE, gradient=False),
     *_read_once("reductions", _REDUCTIONS, gradient=False),
+    GpuRow(
+        "a few long reductions", tuple(_LONG_REDUCTIONS), LaunchPlan(2, 1, MULTIPROCESSORS), 1.15
+    ),
     GpuRow("spectral_norm", tuple(_WEIGHTS), LaunchPlan(3, 3, MULTIPROCESSORS), None, {EAGER: 2}),
     GpuRow(
         "spectral_norm gradient",

@@ -18,11 +18,11 @@ def require_room_to_widen(*tensors: Array) -> None:
     require_host_memory(sum(4 * x.size for x in tensors if x is not None and x.dtype.itemsize == 2))
 
 
-def all_zeros(ctx: Context, xp: Any = np) -> Callable[..., Any]:
-    """The kernel for an empty input, whose every sum is 0. `xp` is NumPy or CuPy."""
+def all_zeros(ctx: Context) -> Callable[..., Any]:
+    """The kernel for an empty input, whose every sum is 0."""
     if isinstance(ctx.outputs, tuple):
-        return lambda *_: tuple(meta and xp.zeros(meta.shape, meta.dtype) for meta in ctx.outputs)
-    return lambda *_: xp.zeros(ctx.outputs.shape, ctx.outputs.dtype)
+        return lambda *_: tuple(meta and np.zeros(meta.shape, meta.dtype) for meta in ctx.outputs)
+    return lambda *_: np.zeros(ctx.outputs.shape, ctx.outputs.dtype)
 
 
 def materialised(foreign: Any) -> Any:

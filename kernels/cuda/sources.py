@@ -187,5 +187,5 @@ def _filled(layout: Any, value: Any, path: str) -> Any:
     if layout in (ctypes.c_float, ctypes.c_double):
         return layout(value)
     if not hasattr(value, "__index__") or (layout(value).value or 0) != value:
-        raise TypeError(f"{path} is an {np.dtype(layout)}, got {value!r}")
+        raise TypeError(f"{path} must be {np.dtype(layout)}, got {value!r}")
     return layout(value)

@@ -3,8 +3,6 @@
 Each takes the place. Those in ANYWHERE also run on the emulator.
 """
 
-import math
-
 import numpy as np
 
 import placeops
@@ -12,7 +10,7 @@ from placeops import run_op, to_numpy, to_place
 from placeops.registry import get_backend
 from placeops.testing import Sample, assert_matches, check_backend
 from placeops.testing.samples import build_sample, cases_for
-from tests.support import OPS, both_ways, checked, randn
+from tests.support import OPS, randn
 
 
 def each_sample(place, dtypes=None, kinds=("ordinary", "ragged", "hard", "empty")):
@@ -34,61 +32,6 @@ def fused_kernels_on_their_cases(place, dtypes=None):
         assert_matches(sample, sample.run(place=place))
 
 
-def every_launch_geometry(place, dtypes=("float16", "float32")):
-    """Sizes that take each split, team size and vector width."""
-    for dtype in dtypes:
-        for shape, groups in [
-            ((1, 4, 200, 200), 1),
-            ((2, 6, 131, 67), 2),
-            ((3, 8, 14, 14), 4),
-            ((300, 6), 2),
-        ]:
-            both_ways(place, "group_norm", [shape, shape[1:2], shape[1:2]], dtype, groups=groups)
-        for shape, groups in [
-            ((1, 3000, 16), 2),
-            ((2, 700, 3), 1),
-            ((2, 150, 320), 32),
-            ((2, 9, 132), 3),
-        ]:
-            shapes = [shape, shape[-1:], shape[-1:]]
-            both_ways(place, "group_norm", shapes, dtype, groups=groups, data_layout="NLC")
-        for rows, length, y_rows in [(70, 768, 70), (3, 20_000, 1), (3000, 8, 1), (33, 132, 33)]:
-            both_ways(place, "cos_sim", [(rows, length), (y_rows, length)], dtype)
-        for shape, dim in [((40, 4608), 0), ((600, 24), 1), ((6, 70, 8), 1), ((2100, 12), 0)]:
-            vectors = [(shape[dim],), (math.prod(shape) // shape[dim],)]
-            both_ways(place, "spectral_norm", [shape, *vectors], dtype, dim=dim, power_iters=2)
-        for rows, length in [(70, 768), (3, 20_000), (3000, 8), (33, 132), (300, 7)]:
-            both_ways(place, "layer_norm", [(rows, length), (length,), (length,)], dtype)
-            both_ways(place, "rms_norm", [(rows, length), (length,)], dtype)
-            both_ways(place, "softmax", [(rows, length)], dtype)
-            both_ways(place, "softmax", [(rows, length)], dtype, axis=0)
-        for size in (8000, 4004, 1001):
-            both_ways(place, "gelu", [(size,)], dtype)
-            both_ways(place, "silu", [(size,)], dtype)
-    for n in (4, 5, 8, 9, 16, 31, 32, 33):
-        both_ways(place, "eigvalsh", [(11, n, n)], "float32")
-
-
-def many_short_groups(place):
-    """Among this many, some thread's first element is far from its mean."""
-    checked("layer_norm", randn(6000, 8), place=place)
-    checked("group_norm", randn(3000, 2, 4), groups=1, place=place)
-    checked("group_norm", randn(300, 130, 2), groups=2, data_layout="NLC", place=place)
-
-
-def a_variance_near_the_largest_number(place):
-    x = np.float32([[4e19, 0, 0, 0, 0, 0, 0, 0], [1.8e19, -1.8e19] * 4])
-    checked("layer_norm", x, place=place)
-    checked("group_norm", x.reshape(2, 2, 4), groups=1, place=place)
-
-
-def small_terms_beside_a_large_one(place):
-    x = randn(4096, 33)
-    x[0] = 17
-    checked("softmax", x, axis=0, place=place)
-    checked("softmax", np.linspace([0] * 33, 0.01, 30_000, dtype=np.float32), axis=0, place=place)
-
-
 def the_negative_tail_of_gelu(place):
     x = np.linspace(-12, -1, 500, dtype=np.float32)
     exact = run_op("gelu", np.float64(x), variant="reference")
@@ -106,18 +49,6 @@ def views_at_any_address(place):
                 inputs[name] = to_place(padded, place)[offset:].reshape(array.shape)
             result = run_op(sample.op.name, **inputs, **sample.attrs)
             assert_matches(sample, sample.op.unpack(result), analytic_only=True)
-
-
-def a_float32_scale_at_any_address(place):
-    x, padded = randn(3, 16, dtype="float16"), randn(20)
-    for offset in (1, 2, 4):
-        scale = to_place(padded, place)[offset : offset + 16]
-        result = run_op("rms_norm", to_place(x, place), scale)
-        assert_matches(Sample.of("rms_norm", x, scale), result._asdict())
-    # Any two addresses on a 16-byte boundary take the same loads, and so give the same bits.
-    x, ones = to_place(randn(300, 16, dtype="float16"), place), to_place(np.ones(20, "f"), place)
-    first, second = (run_op("layer_norm", x, ones[at : at + 16]).variance for at in (0, 4))
-    np.testing.assert_array_equal(to_numpy(first), to_numpy(second))
 
 
 def strided_device_arrays(place):
@@ -163,9 +94,6 @@ def queued_on_a_side_stream_without_waiting(place):
             inputs = {name: to_place(array, place) for name, array in sample.inputs.items()}
             result = run_op(sample.op.name, **inputs, **sample.attrs)
             assert_matches(sample, sample.op.unpack(result))
-            if sample.op.name.startswith("mul"):  # CuPy refuses to capture cuBLAS
-                continue
-            del result  # the pool now holds every block that the capture needs
             stream.begin_capture()
             outputs = sample.op.unpack(run_op(sample.op.name, **inputs, **sample.attrs))
             graph = stream.end_capture()
@@ -196,13 +124,8 @@ def every_gpu_keeps_its_own_results(place):
 
 
 ANYWHERE = [
-    every_launch_geometry,
-    many_short_groups,
-    a_variance_near_the_largest_number,
-    small_terms_beside_a_large_one,
     the_negative_tail_of_gelu,
     views_at_any_address,
-    a_float32_scale_at_any_address,
     strided_device_arrays,
     every_gpu_keeps_its_own_results,
 ]

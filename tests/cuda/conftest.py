@@ -1,3 +1,4 @@
+import importlib
 import shutil
 
 import pytest
@@ -10,3 +11,18 @@ def emulated(missing):
     if not shutil.which("g++"):
         missing(emulator.PLACE, "it needs g++")
     return emulator.PLACE
+
+
+@pytest.fixture(scope="session")
+def nvrtc(missing):
+    try:
+        importlib.import_module("cupy.cuda.nvrtc").getVersion()
+    except Exception as error:
+        missing("nvrtc", error)
+
+
+@pytest.fixture(
+    params=["sm_90", *(pytest.param(each, marks=pytest.mark.slow) for each in ("sm_75", "sm_80"))]
+)
+def architecture(request):
+    return request.param

@@ -82,6 +82,12 @@ def offsets_and_outliers_at_every_length(place):
         assert len(list(_norms_of(x, place))) == 3
 
 
+def a_variance_near_the_largest_number(place):
+    x = np.float32([[4e19, 0, 0, 0, 0, 0, 0, 0], [1.8e19, -1.8e19] * 4])
+    checked("layer_norm", x, place=place)
+    checked("group_norm", x.reshape(2, 2, 4), groups=1, place=place)
+
+
 def constant_rows_have_no_variance(place):
     for length in LENGTHS:
         x = np.float32([[0.1], [-1.7e38], [0], [1e-30]]).repeat(length, 1)
@@ -151,7 +157,7 @@ def any_outputs_with_any_scale(place):
         )
         _, *saved = checked(op, x, scale, bias, place=place, **attrs)
         for name, inputs in ((op, []), (f"{op}_grad", [*saved, y_grad])):
-            inputs = [x, scale, bias, *inputs]  # noqa: PLW2901
+            inputs = [x, scale, bias, *inputs]
             for output, whole in checked(name, *inputs, place=place, **attrs)._asdict().items():
                 alone = run_op(name, *inputs, place=place, outputs=[output], **attrs)
                 np.testing.assert_array_equal(to_numpy(getattr(alone, output)), whole)
@@ -188,6 +194,7 @@ GEOMETRIES = [rows_of_every_length, softmax_along_every_axis, groups_of_every_si
 ANYWHERE = [
     *GEOMETRIES,
     offsets_and_outliers_at_every_length,
+    a_variance_near_the_largest_number,
     constant_rows_have_no_variance,
     squares_out_of_range_at_every_length,
     masks_and_non_finite_values_at_every_length,

@@ -1,6 +1,7 @@
 """The kernels under ASan and UBSan, and proof that the emulator sees the faults it is there for."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -9,26 +10,24 @@ import pytest
 from tests.support import ROOT
 
 SCRIPT = """
-from tests.cuda import checks, emulator
+from placeops import run_op, to_place
+from tests.cuda import checks, emulator, linalg_checks, primitive_checks, row_checks
+from tests.cuda.schedules import module
+from tests.support import both_ways, randn
 emulator.settings.sanitize = {sanitize}
 emulator.register()
-import emulated_cuda.fused.sources as sources
-original = sources.Instance.source
-def planted(instance):
-    return original(instance).replace(*{fault!r})
-sources.Instance.source = planted
+Source, fault = module("sources").Source, {fault!r}
+text = Source.text
+Source.text = lambda source: text(source).replace(*fault)
 place = emulator.PLACE
 {check}
 """
-GROUP_NORM = (
-    "checks.both_ways(place, 'group_norm', [(2, 200, 16)], 'float32', groups=2, data_layout='NLC')"
-)
-COS_SIM = "checks.both_ways(place, 'cos_sim', [(3, 8), (3, 8)], 'float32')"
+LAYER_NORM = "both_ways(place, 'layer_norm', [(3, 4000)] + [(4000,)] * 2, 'float32')"
+COS_SIM = "run_op('cos_sim', randn(3, 8), randn(3, 8), place=place)"
 MISALIGNED = """
-x = checks.to_place(checks.randn(13), place)[1:].reshape(3, 4)
-import emulated_cuda.fused.launch as launch
-launch.vector_widths = lambda dtype: (4,)
-checks.run_op('cos_sim', x, x)
+module("fused.cos_sim").vector_width = lambda *_: 4
+x = to_place(randn(13), place)[1:].reshape(3, 4)
+run_op('cos_sim', x, x)
 """
 
 
@@ -54,24 +53,33 @@ def run_emulated(emulated, missing):
     return run
 
 
+def slow(check):
+    return pytest.param(check, marks=pytest.mark.slow)
+
+
 @pytest.mark.parametrize(
-    "dtypes", [["float16"], ["bfloat16"], ["float32", "complex64"], ["float64", "complex128"]]
+    "check",
+    [
+        "checks.fused_kernels_on_their_cases(place, ['float32', 'complex64'])",
+        "for check in row_checks.GEOMETRIES: check(place, ['float32'])",
+        "for check in primitive_checks.LAYOUTS: check(place)",
+        "linalg_checks.spectral_norm_in_every_geometry(place, ['float32'])",
+        "linalg_checks.eigvalsh_on_each_side_of_every_width(place, ['float32'])",
+        slow("checks.fused_kernels_on_their_cases(place, ['float16', 'bfloat16'])"),
+        slow("checks.fused_kernels_on_their_cases(place, ['float64', 'complex128'])"),
+        slow("for check in row_checks.GEOMETRIES: check(place, ['float16', 'float64'])"),
+        slow("checks.views_at_any_address(place)"),
+        slow("primitive_checks.casts_keep_special_values(place)"),
+    ],
 )
-def test_the_cases_run_clean_under_sanitizers(run_emulated, dtypes):
-    done = run_emulated(f"checks.fused_kernels_on_their_cases(place, {dtypes})", sanitize=True)
-    assert done.returncode == 0, done.stderr
-
-
-def test_every_geometry_and_address_runs_clean_under_sanitizers(run_emulated):
-    done = run_emulated(
-        "checks.every_launch_geometry(place); checks.views_at_any_address(place)", sanitize=True
-    )
+def test_clean_under_sanitizers(run_emulated, check):
+    done = run_emulated(check, sanitize=True)
     assert done.returncode == 0, done.stderr
 
 
 def test_a_planted_overrun_is_caught(run_emulated):
     """The extra store changes no result, so only ASan can see it."""
-    fault = ("if (number < rows && team.rank() == 0)", "if (number <= rows && team.rank() == 0)")
+    fault = ("if (slice.leads) out[", "out[geometry.rows] = T(0); if (slice.leads) out[")
     assert "heap-buffer-overflow" in run_emulated(COS_SIM, fault, sanitize=True).stderr
 
 
@@ -80,19 +88,22 @@ def test_a_misaligned_vector_load_is_caught(run_emulated):
 
 
 @pytest.mark.parametrize(
-    "fault",
+    ("check", "fault"),
     [
-        ("__syncthreads();  // the last call may still be reading", ""),
-        ("= value;\n  __syncthreads();", "= value;"),
+        (
+            "both_ways(place, 'softmax', [(200, 32)], 'float32', axis=0)",
+            ("__syncthreads();  // the last call may still be reading", ""),
+        ),
+        (LAYER_NORM, ("= value;\n  __syncthreads();", "= value;")),
     ],
     ids=["before reusing scratch", "before reading it"],
 )
-def test_a_planted_missing_barrier_is_caught(run_emulated, fault):
-    both_schedules = f"for emulator.settings.reversed in (False, True): {GROUP_NORM}"
+def test_a_planted_missing_barrier_is_caught(run_emulated, check, fault):
+    both_schedules = f"for emulator.settings.reversed in (False, True): {check}"
     done = run_emulated(both_schedules, fault, sanitize=False)
-    assert "AssertionError: group_norm: " in done.stderr
+    assert re.search(r"AssertionError: \w+: \w+\[.*expected", done.stderr), done.stderr
 
 
 def test_a_barrier_that_some_threads_skip_is_caught(run_emulated):
     fault = ("if (warps == 1) return value;", "if (threadIdx.x == 77) return value;")
-    assert "diverged" in run_emulated(GROUP_NORM, fault, sanitize=False).stderr
+    assert "diverged" in run_emulated(LAYER_NORM, fault, sanitize=False).stderr

@@ -1,7 +1,5 @@
 """eigvalsh and spectral_norm on the CUDA back end: results, schedules and compiled code."""
 
-import importlib
-import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,13 +10,11 @@ from placeops import TensorMeta, run_op
 from placeops.testing import Sample, assert_matches
 from tests.cuda import emulator, linalg_checks
 from tests.cuda.linalg_checks import MATRIX_DTYPES, matrices, vectors_for
+from tests.cuda.machine_code import assert_compiles_cleanly
+from tests.cuda.schedules import module
 from tests.support import FLOATS, checked
 
 H100 = 132
-
-
-def module(name):
-    return importlib.import_module(f"{emulator.PLACE}.{name}")
 
 
 def steps_of(op, shapes, dtype, **attrs):
@@ -159,7 +155,6 @@ def instances(op, dtype):
     return list(dict.fromkeys(step.source for step in steps if hasattr(step, "source")))
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90"])
 @pytest.mark.parametrize(
     ("op", "dtype"),
     [
@@ -167,18 +162,8 @@ def instances(op, dtype):
         *(("eigvalsh", each) for each in MATRIX_DTYPES),
     ],
 )
-def test_instances_compile_cleanly(emulated, missing, op, dtype, architecture):
-    try:
-        compiler = importlib.import_module("placeops.kernels.cuda.compiler")
-        compiler.nvrtc.getVersion()
-    except Exception as error:
-        missing("nvrtc", error)
+def test_instances_compile_cleanly(nvrtc, op, dtype, architecture):
     sources = instances(op, dtype)
     assert 0 < len(sources) <= (3 if op == "spectral_norm" else 7)
     for source in sources:
-        _, ptx, log = compiler.run_nvrtc(source.text(), architecture, "--ptxas-options=-v")
-        assert "warning" not in log
-        assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, (source, log)
-        assert not re.search(rb"\b(div|rem)\.[su]\d\d", ptx), "an integer division"
-        assert not re.search(rb"\b(atom|red)\.\S*\.b?f\d\d", ptx), "a floating-point atomic"
-        assert (b".f64" in ptx) == (dtype in ("float64", "complex128"))
+        assert_compiles_cleanly(source, architecture)

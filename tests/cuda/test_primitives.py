@@ -1,9 +1,6 @@
 """The CUDA primitives, gelu and silu: their values, their launches and their machine code."""
 
 import functools
-import importlib
-import re
-import subprocess
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,24 +12,18 @@ from placeops.opdefs import PRIMITIVES
 from placeops.registry import TensorMeta, get_op
 from placeops.testing.samples import build_sample, cases_for
 from tests.cuda import emulator, primitive_checks
-from tests.support import randn, run_python
+from tests.cuda.machine_code import assert_compiles_cleanly, has_16_byte_access
+from tests.cuda.schedules import launches_of, module
+from tests.support import randn
 
 GATES = ("gelu", "gelu_grad", "silu", "silu_grad")
 H100_MULTIPROCESSORS = 132
-
-
-def module(name):
-    return importlib.import_module(f"{emulator.PLACE}.{name}")
 
 
 def schedule_of(op, inputs, out, **attrs):
     fused = op in GATES
     owner = module(f"fused.{op[:4]}") if fused else module("primitives").KERNELS
     return getattr(owner, op).schedule(inputs, [out], attrs, H100_MULTIPROCESSORS)
-
-
-def launches_of(schedule):
-    return [step for step in schedule.steps if isinstance(step, module("schedule").Launch)]
 
 
 @pytest.fixture
@@ -59,25 +50,6 @@ def test_the_layouts_launch_every_kernel_in_the_opposite_schedule(emulated, laun
         check(emulated)
     names = {name for op in PRIMITIVES for each in instances(op) for name in each.kernels()}
     assert names - set(launches) == {"fill", "gather_1"}  # no op gathers bytes yet
-
-
-def test_the_layouts_run_clean_under_sanitizers(emulated, missing):
-    runtimes = [
-        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
-    ]
-    if not all(each.startswith("/") for each in runtimes):
-        missing("sanitizers", "g++ has no libasan")
-    script = """
-        from tests.cuda import emulator, primitive_checks
-        emulator.settings.sanitize = True
-        emulator.register()
-        for check in (*primitive_checks.LAYOUTS, primitive_checks.casts_keep_special_values):
-            check(emulator.PLACE)
-        print("clean")
-    """
-    options = "detect_leaks=0:detect_stack_use_after_return=0"
-    assert run_python(script, LD_PRELOAD=":".join(runtimes), ASAN_OPTIONS=options) == "clean"
 
 
 def test_bfloat16_add_is_one_launch_with_no_copy(emulated):
@@ -205,28 +177,9 @@ def test_a_new_shape_compiles_nothing(emulated, op):
     assert len(instances(op)) == len(get_op(op).dtypes)
 
 
-@pytest.fixture(scope="session")
-def run_nvrtc(missing):
-    try:
-        from placeops.kernels.cuda import compiler
-
-        compiler.nvrtc.getVersion()
-    except Exception as error:
-        missing("nvrtc", error)
-    return compiler.run_nvrtc
-
-
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90"])
 @pytest.mark.parametrize("op", [op for op in (*PRIMITIVES, *GATES) if op != "reshape"])
-def test_instances_compile_cleanly(emulated, run_nvrtc, op, architecture):
+def test_instances_compile_cleanly(nvrtc, op, architecture):
     assert instances(op)
     for source in instances(op):
-        _, ptx, log = run_nvrtc(source.text(), architecture, "--ptxas-options=-v")
-        ptx = ptx.decode()
-        assert "warning" not in log, source
-        assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, (source, log)
-        assert not re.search(r"\b(div|rem)\.[su]\d\d", ptx), source
-        if not re.search("float64|complex128", str(source)):
-            assert ".f64" not in ptx, source
-        if op != "matmul":
-            assert re.search(r"(ld|st)\.global\S*\.(v4\.[a-z]32|v2\.[a-z]64)", ptx), source
+        assert_compiles_cleanly(source, architecture)
+        assert op == "matmul" or has_16_byte_access(source, architecture), source

@@ -18,7 +18,8 @@ def cos_sim(schedule: Schedule, x: Buffer, y: Buffer) -> None:
         schedule.zero(*schedule.outputs)
         return
     fields = {"x": x, "y": y, "out": schedule.outputs[0], "broadcast": y.shape != x.shape}
-    over_rows(schedule, _family("cos_sim", x, y), *matrix_shape(x, 1), **fields)
+    rows, length = matrix_shape(x, 1)
+    over_rows(schedule, _family("cos_sim", x, y), rows, length, **fields)
 
 
 @Scheduled

@@ -19,7 +19,7 @@ import placeops
 from placeops.kernels import cuda
 
 from . import arrays, cublas, cusolver, driver, modules
-from .modules import RawModule, settings
+from .modules import settings
 
 __all__ = ["PLACE", "cupy", "register", "settings"]
 
@@ -41,7 +41,6 @@ cupy = _Cupy(
     ndarray=arrays.DeviceArray,
     empty=arrays.empty,
     asarray=arrays.asarray,
-    RawModule=RawModule,
     cuda=driver.cuda,
 )
 

@@ -53,7 +53,8 @@ inline unsigned ballot(unsigned mask, bool vote, int line) {
 #define __shfl_down_sync(mask, value, distance) \
   shuffle(mask, value, threadIdx.x % 32 + (threadIdx.x % 32 + (distance) < 32 ? (distance) : 0), __LINE__)
 
-template <class Value> Value __ldg(const Value* address) { return *address; }
+// Inlined, a load could be repeated by the compiler, and traffic.cpp would count it twice.
+template <class Value> [[gnu::noipa]] Value __ldg(const Value* address) { return *address; }
 template <class Value> Value __ldcg(const Value* address) { return *address; }
 inline void __threadfence() {}
 inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }

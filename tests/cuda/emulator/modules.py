@@ -4,17 +4,14 @@ import ctypes
 import functools
 import hashlib
 import os
-import re
 import subprocess
 import tempfile
 from collections import deque
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
-
 HERE = Path(__file__).parent
-SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1"]
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1", "-Og"]
 
 settings = SimpleNamespace(reversed=False, sanitize=False, launches=deque(maxlen=100))
 
@@ -53,14 +50,14 @@ def scheduler():
     return path, run_grid
 
 
-def binary_for(source, capability):
+def binary_for(source, capability, *options):
     """In place of `compiler.binary_for`. The binary is the path of a shared library."""
     entries = [
         f'extern "C" void run_{name}(void** a) {{ call_with({name}, a); }}'
         for name in source.kernels()
     ]
     text = "\n".join(['#include "device.hpp"', source.text(), *entries])
-    return build(text, scheduler()[0]).encode()
+    return build(text, scheduler()[0], *options).encode()
 
 
 _kernel_names = {}
@@ -84,33 +81,3 @@ def launch_kernel(entry, blocks, y, z, threads, rows, layers, shared, stream, pa
     settings.launches.append(name)
     if not scheduler()[1](entry, parameters, blocks, threads, settings.reversed):
         raise AssertionError(f"{name}: threads diverged at a barrier or shuffle")
-
-
-class RawModule:
-    def __init__(self, *, code, options=()):
-        names = re.findall(r"^KERNEL\(\d+\)\s+(\w+)", code, re.MULTILINE)
-        entries = [
-            f'extern "C" void run_{name}(void** a) {{ call_with({name}, a); }}' for name in names
-        ]
-        source = "\n".join(['#include "device.hpp"', code, *entries])
-        self.library = ctypes.CDLL(build(source, scheduler()[0]))
-
-    def get_function(self, name):
-        entry = ctypes.cast(self.library[f"run_{name}"], ctypes.c_void_p)
-
-        def launch(grid, block, arguments):
-            (blocks,), (threads,) = grid, block
-            assert 0 < blocks < 2**31
-            assert 0 < threads <= 1024
-            settings.launches.append(name)
-            # As in CuPy: an array is its address, and a NumPy scalar is its bytes.
-            assert all(isinstance(each, np.ndarray | np.generic) for each in arguments)
-            values = [
-                np.array(np.uintp(a.data.ptr) if isinstance(a, np.ndarray) else a)
-                for a in arguments
-            ]
-            addresses = np.uintp([each.ctypes.data for each in values])
-            if not scheduler()[1](entry, addresses.ctypes.data, blocks, threads, settings.reversed):
-                raise AssertionError(f"{name}: threads diverged at a barrier or shuffle")
-
-        return launch

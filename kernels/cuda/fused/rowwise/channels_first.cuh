@@ -10,6 +10,6 @@ struct ChannelsFirst : Rows {
   template <class Element>
   INLINE Array<AccT, 1> weights(const Element* values, AccT absent, const Slice& slice, i64 position) const {
     const i64 channel = groups.remainder(slice.line) * channels_per_group.value + positions.quotient(position);
-    return values ? load<1>(values + channel) : filled<1>(absent);
+    return load_or<1>(values, channel, absent);
   }
 };

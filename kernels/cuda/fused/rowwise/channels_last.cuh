@@ -85,6 +85,6 @@ struct ChannelsLast : Columns {
 
   template <class Element>
   INLINE Vector weights(const Element* values, AccT absent, const Slice& slice, i64) const {
-    return values ? load<V>(values + slice.column) : filled<V>(absent);
+    return load_or<V>(values, slice.column, absent);
   }
 };

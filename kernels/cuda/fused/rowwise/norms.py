@@ -19,7 +19,7 @@ def norm_family(
     name: str, width: int, x: Buffer, scale: Buffer | None, bias: Buffer | None
 ) -> Family:
     """Kernels on norm.cuh. A scale that is absent takes the kernels of one in x's dtype."""
-    types = {"Scale": (scale or x).dtype, "Bias": (bias or x).dtype}
+    types: dict[str, Any] = {"Scale": (scale or x).dtype, "Bias": (bias or x).dtype}
     return Family.of(name, x.dtype, width, inputs=1, state=4, **types)
 
 
@@ -27,8 +27,8 @@ def norm_grad_family(
     name: str, width: int, x: Buffer, scale: Buffer | None, *, centered: bool, **sizes: Any
 ) -> Family:
     """Kernels on norm_grad.cuh."""
-    parameters = {"Scale": (scale or x).dtype, "CENTERED": centered}
-    return Family.of(name, x.dtype, width, inputs=2, state=3, **parameters, **sizes)
+    parameters = {"Scale": (scale or x).dtype, "CENTERED": centered, **sizes}
+    return Family.of(name, x.dtype, width, inputs=2, state=3, **parameters)
 
 
 def row_norm_grad(

@@ -49,6 +49,6 @@ struct Rows {
   // A scale or bias with one value for each position.
   template <class Element>
   INLINE Vector weights(const Element* values, AccT absent, const Slice&, i64 position) const {
-    return values ? load<V>(values + position) : filled<V>(absent);
+    return load_or<V>(values, position, absent);
   }
 };

@@ -36,6 +36,12 @@ INLINE void accumulate(Array<AccT, N>& sums, const Vector& terms) {
   sums = sums + fold<N>(terms, Sum());
 }
 
+// From an array that may be null. Choosing before unpacking takes half the instructions.
+template <int N, class Element>
+INLINE Array<AccT, N> load_or(const Element* values, i64 index, AccT absent) {
+  return unpack(values ? load_packed<N>(values + index) : pack<Element>(filled<N>(absent)));
+}
+
 // One thread's share of a reduction: the vectors at positions first, first + step, ... below stop.
 struct Slice {
   i64 line;    // the row, or the index along the outer axes

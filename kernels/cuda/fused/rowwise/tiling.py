@@ -147,7 +147,7 @@ class Strips(NamedTuple):
         return cls(outer, length, inner, width, columns, max(depth, WARP // columns))
 
     @property
-    def count(self) -> int:
+    def total(self) -> int:
         return ceil_div(self.outer * self.width, self.columns)
 
     @property
@@ -158,7 +158,7 @@ class Strips(NamedTuple):
         parts = ceil_div(self.steps, steps_per_part)
         geometry = self._asdict() | {"chunk": steps_per_part * self.depth, "parts": parts}
         del geometry["depth"]
-        return Grid(kernel, self.count * parts, self.columns * self.depth, geometry)
+        return Grid(kernel, self.total * parts, self.columns * self.depth, geometry)
 
 
 def line_columns(vector_bytes: int) -> int:
@@ -183,4 +183,4 @@ def column_parts(
     family: Family, strips: Strips, multiprocessors: int, states_per_column: float
 ) -> Grid:
     ratio = strips.depth * family.vector_bytes / (states_per_column * family.state_bytes)
-    return strips.grid("reduce", steps_per_part(strips.steps, strips.count, multiprocessors, ratio))
+    return strips.grid("reduce", steps_per_part(strips.steps, strips.total, multiprocessors, ratio))

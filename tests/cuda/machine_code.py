@@ -1,0 +1,85 @@
+"""What NVRTC makes of a source: its registers and instructions, and the rules that they keep."""
+
+import functools
+import importlib
+import importlib.metadata
+import re
+import subprocess
+import tempfile
+from typing import NamedTuple
+
+_SHARED_MEMORY_BYTES = 48 * 1024
+_USAGE = re.compile(r"entry function '(\w+)'.*?Used (\d+) registers", re.DOTALL)
+_LINE = re.compile(
+    r"^(?:(\.L_x_\d+):|\s+/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?(?!NOP)(.*);)", re.MULTILINE
+)
+_ACCESS = re.compile(r"(LDG|STG)\.E(?:\.[US]?(\d+))?")
+
+
+class Compiled(NamedTuple):
+    binary: bytes
+    ptx: str
+    log: str
+
+
+@functools.lru_cache(maxsize=64)
+def compiled(source, architecture="sm_90"):
+    compiler = importlib.import_module("placeops.kernels.cuda.compiler")
+    binary, ptx, log = compiler.run_nvrtc(source.text(), architecture, "--ptxas-options=-v")
+    return Compiled(binary, ptx.decode(), log)
+
+
+def assert_compiles_cleanly(source, architecture):
+    _, ptx, log = compiled(source, architecture)
+    assert "warning" not in log, (source, log)
+    assert {name for name, _ in _USAGE.findall(log)} == set(source.kernels())
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, (source, log)
+    assert all(int(size) <= _SHARED_MEMORY_BYTES for size in re.findall(r"(\d+) bytes smem", log))
+    assert not re.search(r"\b(div|rem)\.[su]\d\d", ptx), f"{source}: an integer division"
+    assert not re.search(r"\b(atom|red)\.\S*\.b?f\d\d", ptx), f"{source}: a floating-point atomic"
+    assert ".f64" not in ptx or re.search("float64|complex128", str(source)), f"{source}: float64"
+
+
+def has_16_byte_access(source, architecture):
+    ptx = compiled(source, architecture).ptx
+    return re.search(r"(ld|st)\.global\S*\.(v4\.[a-z]32|v2\.[a-z]64)", ptx) is not None
+
+
+def registers(source, kernel):
+    return int(dict(_USAGE.findall(compiled(source).log))[kernel])
+
+
+@functools.lru_cache(maxsize=64)
+def _listing(source):
+    files = importlib.metadata.files("nvidia-cuda-nvdisasm")
+    tool = next(each for each in files if each.name == "nvdisasm").locate()
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(compiled(source).binary)
+        file.flush()
+        return subprocess.check_output([tool, "--print-code", file.name], text=True)
+
+
+def bytes_moved(instructions, kind):
+    """By the widest of the global loads ("LDG") or stores ("STG") among these."""
+    found = (_ACCESS.match(each) for each in instructions)
+    sizes = [int(match[2] or 32) // 8 for match in found if match and match[1] == kind]
+    return sizes.count(max(sizes)) * max(sizes) if sizes else 0
+
+
+def inner_loop(source, kernel):
+    """The shortest loop that has most of the loads, or the whole kernel if none has."""
+    text = _listing(source).split(f"\n.text.{kernel}:")[1].split("\n.text.")[0]
+    labels, instructions, loops = {}, [], []
+    for label, instruction in _LINE.findall(text):
+        if label:
+            labels[label] = len(instructions)
+            continue
+        instructions.append(instruction)
+        if (target := re.match(r"BRA.*`\((\S+)\)", instruction)) and target[1] in labels:
+            loops.append(instructions[labels[target[1]] :])
+    most = bytes_moved(instructions, "LDG")
+    return min(
+        (each for each in loops if 2 * bytes_moved(each, "LDG") >= most),
+        key=len,
+        default=instructions,
+    )

@@ -1,0 +1,44 @@
+"""Every GPU workload keeps to its row's launches, blocks and bytes."""
+
+import pytest
+
+from benchmarks.gpu_workloads import GPU_ROWS
+from benchmarks.workloads import row_wise
+from tests.cuda import launch_plan
+from tests.cuda.schedules import launches_of
+
+_BROADCASTS = 0.1
+"""A norm's warps each load a row's first element, on top of the row."""
+
+
+@pytest.mark.parametrize("row", GPU_ROWS, ids=lambda row: row.name)
+def test_a_row_keeps_to_its_plan(emulated, row):
+    for workload in row.workloads:
+        schedule = launch_plan.plan(workload)
+        assert len(launch_plan.steps_of(schedule)) <= row.plan.launches, workload
+        assert not any(getattr(step, "waits", False) for step in schedule.steps), workload
+        if row.plan.reads is None:
+            assert not launches_of(schedule), "cuBLAS must get the operands as they are"
+            continue
+        reads, over_floor = launch_plan.traffic(launch_plan.scaled_down(workload))
+        assert reads <= row.plan.reads + _BROADCASTS, workload
+        assert row.over_floor is None or over_floor <= row.over_floor, workload
+        # A group that fits one block is read once, by that block.
+        if round(reads) == row.plan.reads:
+            assert launch_plan.fewest_blocks(schedule) >= row.plan.blocks, workload
+
+
+def test_a_second_read_is_counted(emulated):
+    schedule = launch_plan.plan(row_wise("softmax", (16, 1024)))
+    assert launch_plan.traffic(schedule) == (1, 1)
+    schedule.steps *= 2
+    assert launch_plan.traffic(schedule) == (2, 2)
+
+
+def test_the_tool_prints_a_row(emulated, nvrtc, capsys):
+    launch_plan.main(["tiny"])
+    _, _, workload, launch = capsys.readouterr().out.splitlines()
+    assert "launches 1, reads 1." in workload
+    kernel, blocks, _, _, threads, registers, _, instructions, *_ = launch.split()
+    assert (kernel, blocks, threads) == ("group_norm_small", "1", "32")
+    assert 16 < int(registers) <= 255 < int(instructions)
