@@ -16,23 +16,28 @@ SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1"
 settings = SimpleNamespace(reversed=False, sanitize=False, launches=deque(maxlen=100))
 
 
-def build(source, *extra):
-    """A shared library, kept between runs under the hash of all that went into it."""
-    flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique"]
-    flags += ["-Wl,-Bsymbolic", f"-I{HERE}", *(SANITIZERS if settings.sanitize else [])]
-    digest = hashlib.sha256(
-        repr((source, flags, extra, (HERE / "device.hpp").read_text())).encode()
-    )
-    folder = HERE.parents[2] / "build" / "emulator"
-    library = folder / f"{digest.hexdigest()[:24]}.so"
-    if not library.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as draft:
-            command = ["g++", *flags, "-xc++", "-", "-xnone", *extra, "-o", f"{draft}/out.so"]
+def _compiled(name, source, *arguments):
+    """A file from g++, kept between runs under the hash of all that went into it."""
+    digest = hashlib.sha256(repr((source, arguments, (HERE / "device.hpp").read_text())).encode())
+    path = HERE.parents[2] / "build" / "emulator" / digest.hexdigest()[:24] / name
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as draft:
+            command = ["g++", *arguments, "-o", f"{draft}/out"]
             environment = {k: v for k, v in os.environ.items() if k != "LD_PRELOAD"}
             subprocess.run(command, input=source.encode(), env=environment, check=True)
-            os.replace(f"{draft}/out.so", library)
-    return str(library)
+            os.replace(f"{draft}/out", path)
+    return path
+
+
+def build(source, *libraries, options=()):
+    """The path of a shared library."""
+    flags = ["-std=c++17", "-O1", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", *options]
+    flags += SANITIZERS if settings.sanitize else []
+    # Parsing the standard headers would take half the time of a small kernel.
+    header = _compiled("device.hpp.gch", "", *flags, "-w", "-xc++-header", str(HERE / "device.hpp"))
+    flags += ["-shared", "-Wl,-Bsymbolic", f"-I{header.parent}", f"-I{HERE}"]
+    return str(_compiled("kernels.so", source, *flags, "-xc++", "-", "-xnone", *libraries))
 
 
 @functools.cache
@@ -50,14 +55,14 @@ def scheduler():
     return path, run_grid
 
 
-def binary_for(source, capability, *options):
+def binary_for(source, capability, *libraries, options=()):
     """In place of `compiler.binary_for`. The binary is the path of a shared library."""
     entries = [
         f'extern "C" void run_{name}(void** a) {{ call_with({name}, a); }}'
         for name in source.kernels()
     ]
     text = "\n".join(['#include "device.hpp"', source.text(), *entries])
-    return build(text, scheduler()[0], *options).encode()
+    return build(text, scheduler()[0], *libraries, options=options).encode()
 
 
 _kernel_names = {}

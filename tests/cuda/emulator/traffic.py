@@ -22,7 +22,9 @@ def traffic_of(launch, arrays):
     """Bytes read and written, by slot. `arrays` has one for each of the schedule's buffers."""
     hooks, watch = _counter()
     module = modules.Module()
-    module.load(modules.binary_for(launch.source, 90, *_INSTRUMENT, hooks, "-lm", "-lgcc", "-lc"))
+    module.load(
+        modules.binary_for(launch.source, 90, hooks, "-lm", "-lgcc", "-lc", options=_INSTRUMENT)
+    )
     slots = sorted({each.slot for each in launch.buffers if each})
     readers = [np.zeros(arrays[slot].nbytes, np.uint32) for slot in slots]
     watched = np.zeros(len(slots), _WATCHED)
