@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 import placeops
 from placeops.registry import backends, dispatch, ops, state, table
 from placeops.registry.backends import open_place, parse_place
+from placeops.registry.composites import composites
 from tests.cuda import emulator
 
 PEERS = ("torch", "paddle", "onnx", "onnxruntime")
@@ -119,10 +120,13 @@ def scratch_registry(monkeypatch):
     for module, names in {
         backends: ["_backends", "_spellings", "_descriptions", "_broken_plugins"],
         ops: ["_ops"],
-        table: ["_table", "_composites", "_setup_errors"],
+        table: ["_table", "_setup_errors"],
         dispatch: ["_announced_fallbacks"],
     }.items():
         for name in names:
             monkeypatch.setattr(module, name, copy.copy(getattr(module, name)))
+    registered = dict(composites)
     yield
+    composites.clear()
+    composites.update(registered)
     state.forget_plans()

@@ -17,6 +17,7 @@ def kernels_in(package: str) -> Iterator[tuple[OpDef, str]]:
     assert spec is not None
     for module in pkgutil.iter_modules(spec.submodule_search_locations):
         if module.name in FAMILIES:
-            suffixes = ("", "_grad") if get_op(module.name).gradient else ("",)
+            gradient = get_op(f"placeops::{module.name}").gradient
+            suffixes = ("", "_grad") if gradient and not gradient.rule else ("",)
             for name in (module.name + suffix for suffix in suffixes):
-                yield get_op(name), f"{package}.{module.name}:{name}"
+                yield get_op(f"placeops::{name}"), f"{package}.{module.name}:{name}"

@@ -6,6 +6,7 @@ Each file defines the op that it is named for. The `*kit` files hold what severa
 import importlib
 import pkgutil
 
+from .composed import COMPOSED
 from .primitives import PRIMITIVES
 
 FAMILIES = tuple(
@@ -13,9 +14,9 @@ FAMILIES = tuple(
     for each in pkgutil.iter_modules(__path__)
     if not (each.ispkg or each.name.endswith("kit"))
 )
-"""The ops that are not primitives. Each stands for its gradient too."""
+"""The ops with kernels of their own, apart from primitives. Each stands for its gradient too."""
 
-__all__ = ["FAMILIES", "PRIMITIVES"]
+__all__ = ["COMPOSED", "FAMILIES", "PRIMITIVES"]
 
 for _name in FAMILIES:
     importlib.import_module(f"{__name__}.{_name}")

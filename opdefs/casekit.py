@@ -8,9 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from placeops.registry import Array, Case, DType, Recipe, float_info
+from placeops.registry import (
+    FLOAT_DTYPES,
+    Array,
+    Case,
+    DType,
+    Input,
+    Output,
+    Recipe,
+    Shape,
+    Split,
+    TensorMeta,
+    broadcast_shapes,
+    float_info,
+)
 
 __all__ = [
+    "elementwise",
     "empty",
     "full",
     "hard",
@@ -60,7 +74,9 @@ def normal(*shape: int, mean: float = 0.0, std: float = 1.0) -> Recipe:
         values = rng.standard_normal(shape)
         if dtype.kind == "c":
             values = values + 1j * rng.standard_normal(shape)
-        return mean + std * values
+        if dtype.kind in "iu":  # a narrow spread would give only zeros
+            return np.rint(mean + max(std, 4) * (np.abs(values) if dtype.kind == "u" else values))
+        return values > 0 if dtype.kind == "b" else mean + std * values
 
     return recipe
 
@@ -87,6 +103,39 @@ def planted(recipe: Recipe, index: Any, value: float) -> Recipe:
 def toward_limit(recipe: Recipe, power: float) -> Recipe:
     """Another recipe's values times the dtype's largest number to a power between -1 and 1."""
     return lambda rng, dtype: recipe(rng, dtype) * float(float_info(dtype).max) ** power
+
+
+def elementwise(*inputs: str | Input) -> dict[str, Any]:
+    """The arguments of `register_op` for an op on floats whose inputs broadcast to one `out`."""
+    slots = [Input(each) if isinstance(each, str) else each for each in inputs]
+    names = [slot.name for slot in slots]
+
+    def infer_shape(*metas: TensorMeta | None, **attrs: Any) -> Shape:
+        return broadcast_shapes(*(each.shape for each in metas if each))
+
+    def split(*metas: TensorMeta | None, **attrs: Any) -> Split:
+        """Axes are numbered from the last, as broadcasting aligns them."""
+        axes = {name: range(-x.ndim, 0) for name, x in zip(names, metas, strict=True) if x}
+        return Split(axes | {"out": max(axes.values(), key=len)})
+
+    def shaped(first: Shape, others: Shape, **spread: float) -> dict[str, Recipe]:
+        return {name: normal(*(others if k else first), **spread) for k, name in enumerate(names)}
+
+    cases = [
+        ordinary("matrix", **shaped((4, 32), (4, 32))),
+        ragged("odd", **shaped((3, 7, 11), (7, 1), std=3)),
+        ragged("scalar", **shaped((), ())),
+        hard("near_zero", **shaped((19,), (19,), std=1e-4)),
+        empty("no_elements", **shaped((2, 0), (2, 1))),
+    ]
+    return {
+        "inputs": slots,
+        "outputs": [Output("out")],
+        "dtypes": FLOAT_DTYPES,
+        "infer_shape": infer_shape,
+        "split": split,
+        "cases": cases,
+    }
 
 
 def random_size(rng: Any, most: int) -> int:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from placeops.program import Tensor
 from placeops.registry import (
     COMPLEX_DTYPES,
     REAL,
@@ -183,8 +184,21 @@ def _fuzz(rng: Any) -> dict[str, Any]:
     return {"x": normal(*batch, size, size, mean=one_of(rng, 0, 3)), "uplo": one_of(rng, "L", "U")}
 
 
+def _eigenvectors_rule(
+    eigenvalues: Tensor, eigenvectors: Tensor, eigenvectors_grad: Tensor
+) -> Tensor:
+    """To first order dV = V (Vᴴ dx V / (w_j - w_i)), off the diagonal. Equal values have none."""
+    gaps = eigenvalues[..., None, :] - eigenvalues[..., :, None]
+    inverse = gaps.constant(1).div_no_nan(gaps).astype(eigenvectors.dtype)
+    conjugate = eigenvectors.conj()
+    inner = conjugate.matmul(eigenvectors_grad, transpose_x=True) * inverse
+    x_grad = eigenvectors.matmul(inner).matmul(conjugate, transpose_y=True)
+    return (x_grad + x_grad.mT.conj()) * 0.5
+
+
 register_op(
     "eigvalsh",
+    opset=1,
     doc="The eigenvalues and eigenvectors of Hermitian matrices, given by one triangle.",
     inputs=[Input("x", "[..., n, n]; of the diagonal only the real part is read.", aliases=["X"])],
     attrs=[
@@ -210,6 +224,7 @@ register_op(
         reads=["eigenvectors"],
         infer_shape=infer_grad_shape,
         split=split_grad,
+        saved_rule=_eigenvectors_rule,
         project={"x": _hermitian_part},
         cases=_GRAD_CASES,
         accuracy=Accuracy(_grad_error_scale),

@@ -19,6 +19,8 @@ from placeops.registry import (
 )
 
 from .casekit import empty, hard, invalid, normal, ordinary, ragged, random_shape, random_size
+from .primitives.indexing import scatter_rule
+from .primitives.kit import moving
 
 
 def infer_shape(x: TensorMeta, weight: TensorMeta) -> Shape:
@@ -36,6 +38,7 @@ _CASES = [
     ragged("int32_ids", x=np.array([4, 0, 1], np.int32), weight=normal(5, 19)),
     ragged("one_id", x=2, weight=normal(3, 5)),
     hard("nan_in_another_row", x=[0, 2], weight=[[1, 2], [math.nan, 3], [math.inf, 4]]),
+    hard("one_id_many_times", x=[1] * 1000, weight=normal(3, 2)),
     empty("no_ids", x=[], weight=normal(3, 2)),
     empty("no_columns", x=[1], weight=normal(3, 0)),
     invalid("id_too_large", "out of range", x=[0, 3], weight=normal(3, 2)),
@@ -54,6 +57,7 @@ def _fuzz(rng: Any) -> dict[str, Any]:
 
 register_op(
     "embedding",
+    opset=1,
     doc="out = weight[x]. An id out of range is an error, so a device may wait.",
     inputs=[
         Input(
@@ -69,4 +73,5 @@ register_op(
     cases=_CASES,
     fuzz=_fuzz,
     accuracy=Accuracy(lambda call: {"out": 0.0}, exact_specials=True),
+    gradient=moving(lambda x, weight_shape, out_grad: scatter_rule(weight_shape, x, out_grad, 0)),
 )

@@ -70,6 +70,7 @@ def register_gate(name: str, doc: str, cases: list[Case], switches: Sequence[Att
     register_op(
         name,
         doc=doc,
+        opset=1,
         inputs=[Input("x", "Any shape.", aliases=["X"])],
         attrs=switches,
         outputs=[Output("out", "Like x; 0 at -inf.", aliases=["Out"])],

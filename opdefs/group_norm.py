@@ -222,6 +222,7 @@ def _fuzz(rng: Any) -> dict[str, Any]:
 
 register_op(
     "group_norm",
+    opset=1,
     doc="y = (x - mean) / sqrt(variance + epsilon) * scale + bias, over groups of channels.",
     inputs=[
         Input("x", "Rank 2 or more, with C channels.", aliases=["X"]),

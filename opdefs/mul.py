@@ -118,6 +118,7 @@ def _fuzz(rng: Any) -> dict[str, Any]:
 
 register_op(
     "mul",
+    opset=1,
     aliases=["matmul_with_flatten"],
     doc="The matrix product of x flattened to [M, K] and y flattened to [K, N].",
     inputs=[

@@ -8,6 +8,7 @@ from .kernels.cpu.threads import get_num_threads, set_num_threads
 from .kernels.cuda import CudaBackend as _CudaBackend
 from .kernels.npu_sim import NpuBackend as _NpuBackend
 from .kernels.npu_sim import NpuOpRunner
+from .program import Program, Tensor, capture, value_and_grad
 from .registry import (
     Accuracy,
     AxesAttr,
@@ -82,9 +83,12 @@ __all__ = [
     "Output",
     "Place",
     "PlaceopsError",
+    "Program",
     "Split",
     "Staged",
+    "Tensor",
     "TensorMeta",
+    "capture",
     "explain",
     "get_num_threads",
     "get_op",
@@ -105,6 +109,7 @@ __all__ = [
     "to_numpy",
     "to_place",
     "trace",
+    "value_and_grad",
     "vjp",
 ]
 

@@ -28,8 +28,10 @@ from .backends import (
 from .cases import Accuracy, Case, Recipe
 from .dispatch import run_op
 from .dtypes import (
+    ANY,
     COMPLEX_DTYPES,
     FLOAT_DTYPES,
+    INT_DTYPES,
     REAL,
     SAME,
     SAME_OR_WIDENED,
@@ -43,6 +45,7 @@ from .dtypes import (
     is_bfloat16,
     is_inexact,
     real_dtype,
+    rounded,
 )
 from .errors import (
     BackendUnavailableError,
@@ -80,8 +83,10 @@ from .state import delay_fork, forget_plans
 from .table import Kernel, list_kernels, register_composite, register_kernel
 
 __all__ = [
+    "ANY",
     "COMPLEX_DTYPES",
     "FLOAT_DTYPES",
+    "INT_DTYPES",
     "REAL",
     "REQUIRED",
     "SAME",
@@ -153,6 +158,7 @@ __all__ = [
     "require_host_memory",
     "require_rank",
     "require_shape",
+    "rounded",
     "run_op",
     "shapes_agree",
     "sizes_agree",

@@ -1,7 +1,8 @@
 """Where an array lives, how other objects become arrays, and copies between places."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,13 @@ from .backends import (
     open_place,
     parse_place,
 )
-from .dtypes import COMPLEX_DTYPES, DType, as_dtype, is_inexact
+from .dtypes import COMPLEX_DTYPES, SAME, DType, as_dtype, is_inexact, rounded
 from .errors import InvalidArgumentError, OutOfMemoryError, brief, reason_of, require
 from .host_memory import require_host_memory
-from .meta import Array
+from .meta import Array, TensorMeta
 from .observers import notify
 from .schema import OpDef
+from .symbolic import Symbolic, unreadable
 
 _LITERALS = (list, tuple, bool, int, float, complex)
 
@@ -54,6 +56,8 @@ def as_array(name: str, value: Any) -> Array:
         return _from_literal(name, value, None)
     if locate(value) is not None:
         return value
+    if isinstance(value, Symbolic):
+        raise unreadable(f"reading or moving {name}")
     load_plugins()
     if locate(value) is not None:
         return value
@@ -123,7 +127,7 @@ def _from_literal(name: str, value: Any, dtype: DType | None) -> NDArray[Any]:
         f"{name} holds complex numbers, but must be {dtype}.",
     )
     with np.errstate(all="ignore"):
-        array = numbers.astype(dtype)
+        array: NDArray[Any] = rounded(numbers, dtype)
         in_range = (np.isfinite(array) == np.isfinite(numbers)) & ((array == 0) == (numbers == 0))
     kept = in_range if is_inexact(dtype) else array == numbers
     require(np.all(kept), f"{name} holds a value that {dtype} cannot represent: {brief(value)}.")
@@ -132,11 +136,13 @@ def _from_literal(name: str, value: Any, dtype: DType | None) -> NDArray[Any]:
 
 def adopt_inputs(op: OpDef, values: Sequence[Any]) -> tuple[list[Array], list[Place]]:
     """One array or None per input, and the places of those that were given as arrays."""
-    arrays = [
-        value if value is None or is_literal(value) else as_array(slot.name, value)
-        for slot, value in zip(op.inputs, values, strict=True)
-    ]
-    places = [place_of(each) for each in arrays if each is not None and not is_literal(each)]
+    arrays, places = list(values), []
+    for position, (name, value) in enumerate(zip(op.input_names, values, strict=True)):
+        if name in op.shape_only and isinstance(value, TensorMeta):
+            continue
+        if not (value is None or is_literal(value)):
+            arrays[position] = as_array(name, value)
+            places += [] if name in op.shape_only else [place_of(arrays[position])]
     return fill_literals(op, arrays), places
 
 
@@ -157,11 +163,15 @@ def _key_dtype(op: OpDef, values: Sequence[Any]) -> DType | None:
     """The first dtype that suits the op and every array. If none does, inference says why."""
     pairs = zip(op.inputs, values, strict=True)
     given = [(slot, as_dtype(x.dtype)) for slot, x in pairs if not (x is None or is_literal(x))]
+    if op.key_position is None:
+        return None
     key = values[op.key_position]
     if not is_literal(key):
         return as_dtype(key.dtype) if key.dtype.name in op.dtypes else None
     natural = _natural_dtype(_numbers_in(op.key, key))
-    for name in (*(dtype.name for _, dtype in given), natural.name, *op.dtypes):
+    # The dtype of a mask or of indices says nothing of the key's.
+    hints = [dtype.name for slot, dtype in given if is_inexact(dtype) or slot.dtype is SAME]
+    for name in (*hints, natural.name, *op.dtypes):
         if name in op.dtypes and (natural.kind != "c" or name in COMPLEX_DTYPES):
             candidate = as_dtype(name)
             if all(dtype in slot.dtype.allowed(candidate) for slot, dtype in given):
@@ -210,3 +220,26 @@ def to_numpy(array: Any) -> NDArray[Any]:
     """The array on the host: itself if it is there, or else a copy."""
     host: NDArray[Any] = to_place(array, HOST)
     return host
+
+
+def preparation(
+    source: Any, target: Place, *, strided: bool = False
+) -> Callable[[Array], Array] | None:
+    """What makes arrays like this one fit for a kernel, or None if they are fit as they are.
+
+    A Place stands for a contiguous array there.
+    """
+    place = source if isinstance(source, Place) else place_of(source)
+    if place != target:
+        return functools.partial(move, source=place, target=target)
+    if source is place:
+        return None
+    if place == HOST:
+        return None if is_tidy(source, strided=strided) else tidy
+    backend = get_backend(place.device)
+    # With `layout_of`, contiguity is part of the signature.
+    return (
+        None
+        if strided or (backend.layout_of and backend.layout_of(source)[3])
+        else backend.contiguous
+    )

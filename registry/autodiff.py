@@ -1,7 +1,6 @@
 """`vjp`: a forward call, and a function that runs its grad op."""
 
 import functools
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,9 +9,12 @@ from .backends import Place
 from .dispatch import prepare, run_op
 from .errors import InvalidArgumentError, NotFoundError, listed, require
 from .grad_ops import grad_aliases
-from .inference import blame, wanted_outputs
-from .ops import get_op
+from .inference import blame, wanted_outputs, with_outputs
+from .meta import TensorMeta
+from .ops import get_op, grad_op_of
+from .preview import check_call
 from .schema import Gradient, OpDef, Output, result_type
+from .symbolic import recorder_of
 
 
 class Wiring(NamedTuple):
@@ -27,22 +29,39 @@ class Wiring(NamedTuple):
     gradients: tuple[Output, ...]
     """`<input>_grad` for every forward input, as a pullback returns them."""
 
+    def saved(self, known: Mapping[str, Any]) -> list[Any]:
+        """The values for `sources`. Of one that is read only for its shape, just that is kept."""
+        return [
+            TensorMeta(known[name].shape, known[name].dtype)
+            if name in self.gradient.shape_only and known[name] is not None
+            else known[name]
+            for name in self.sources
+        ]
+
     def asked_of_pullback(
         self, cotangents: Sequence[Any], outputs: Sequence[str] | None
-    ) -> list[str]:
-        """Check a pullback's arguments, and give the outputs of the grad op to compute."""
+    ) -> tuple[list[Any], list[str]]:
+        """From a pullback's arguments: a cotangent for each tensor, and the outputs to compute."""
+        declared = (self.forward.generic or self.forward).gradient
+        assert declared is not None
         with blame(self.grad_op):
             require(
-                len(cotangents) == len(self.gradient.of),
-                f"the pullback takes one cotangent for each of {listed(self.gradient.of)}, "
+                len(cotangents) == len(declared.of),
+                f"the pullback takes one cotangent for each of {listed(declared.of)}, "
                 f"got {len(cotangents)}.",
             )
+            for name, given in zip(declared.of, cotangents, strict=True):
+                count = len(self.forward.members.get(name, ()))
+                is_list = isinstance(given, list | tuple) and len(given) == count
+                require(is_list or not count, f"{name}_grad must be a list of {count} tensors.")
             asked = wanted_outputs(outputs, self.gradients)
-        return [name for name in self.grad_op.output_names if name in asked]
+        flat = self.forward.spread(dict(zip(declared.of, cotangents, strict=True)))
+        members = self.grad_op.spread(dict.fromkeys(asked))
+        return list(flat.values()), [name for name in self.grad_op.output_names if name in members]
 
     def pack_gradients(self, found: Mapping[str, Any]) -> Any:
-        names = tuple(slot.name for slot in self.gradients)
-        return result_type(self.grad_op.name, names)(*map(found.get, names))
+        values = self.forward.grouped([found.get(f"{x}_grad") for x in self.forward.input_names])
+        return result_type(self.grad_op.name, tuple(x.name for x in self.gradients))(*values)
 
     def grad_attrs(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
         return {**attrs, **self.gradient.override}
@@ -59,20 +78,21 @@ class Wiring(NamedTuple):
             )
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def wiring_of(forward: OpDef) -> Wiring:
     gradient = forward.gradient
     if gradient is None:
         raise NotFoundError(f"{forward.name}: this op declares no gradient, so it has no vjp.")
     sources = tuple(gradient.substitute.get(name, name) for name in gradient.reads)
+    sources += tuple(gradient.shape_only)
     saved_outputs = tuple(name for name in sources if name in forward.output_names)
-    gradients = tuple(Output(f"{x.name}_grad", aliases=grad_aliases(x)) for x in forward.inputs)
-    grad_op = get_op(f"{forward.name}_grad")
-    return Wiring(forward, gradient, grad_op, sources, saved_outputs, gradients)
+    declared = (forward.generic or forward).inputs
+    gradients = tuple(Output(f"{x.name}_grad", aliases=grad_aliases(x)) for x in declared)
+    return Wiring(forward, gradient, grad_op_of(forward), sources, saved_outputs, gradients)
 
 
 def vjp(
-    op: str,
+    op: str | OpDef,
     /,
     *inputs: Any,
     place: str | Place | None = None,
@@ -87,32 +107,32 @@ def vjp(
     returns a named tuple with `<input>_grad` for each input, None where there is none. It holds
     the forward arrays, not copies, so they must not change before it is called.
     """
-    wiring = wiring_of(get_op(op))
-    forward, grad_op = wiring.forward, wiring.grad_op
-    with blame(forward):
-        shown = wanted_outputs(outputs, forward.outputs)
-        computed = [*shown, *wiring.saved_outputs]
-        plan, arrays = prepare(op, inputs, arguments, place, computed, variant, fallback)
-    inferred = dict(zip(forward.output_names, plan.outputs, strict=True))
-    wiring.require_saved(inferred, plan.call.attrs, "vjp")
-
-    # Copy once for both directions.
-    moved = [_on(plan.ctx.place, array) for array in arrays]
-    options: dict[str, Any] = {"place": plan.place, "variant": variant, "fallback": fallback}
-    if all(map(operator.is_, moved, arrays)):
-        results = forward.unpack(plan.run(arrays))
-    else:  # the plan was made for the arrays where they were
-        results = forward.unpack(run_op(op, *moved, outputs=computed, **options, **plan.call.attrs))
-    known = dict(zip(forward.input_names, moved, strict=True)) | results
-    saved = [known[source] for source in wiring.sources]
-    attrs = wiring.grad_attrs(plan.call.attrs)
+    definition = get_op(op)
+    wiring_of(definition)  # refuses an op with no gradient, whatever its arguments
+    with blame(definition):
+        if recorder_of((*inputs, *arguments.values())):
+            call, arrays = check_call(definition, inputs, arguments)
+        else:
+            plan, given = prepare(definition, inputs, arguments, place, None, variant, fallback)
+            call, place = plan.call, plan.place
+            arrays = [_on(plan.ctx.place, array) for array in given]  # once, for both directions
+        shown = with_outputs(call, outputs).outputs
+    wiring = wiring_of(forward := call.op)
+    inferred = dict(zip(forward.output_names, call.outputs, strict=True))
+    wiring.require_saved(inferred, call.attrs, "vjp")
+    options: dict[str, Any] = {"place": place, "variant": variant, "fallback": fallback}
+    computed = [name for name, meta in zip(forward.output_names, shown, strict=True) if meta]
+    computed += wiring.saved_outputs
+    results = forward.unpack(run_op(forward, *arrays, outputs=computed, **options, **call.attrs))
+    saved = wiring.saved(dict(zip(forward.input_names, arrays, strict=True)) | results)
+    grad_op, attrs = wiring.grad_op, wiring.grad_attrs(call.attrs)
 
     def pullback(*cotangents: Any, outputs: Sequence[str] | None = None) -> Any:
-        wanted = wiring.asked_of_pullback(cotangents, outputs)
-        result = run_op(grad_op.name, *saved, *cotangents, outputs=wanted, **options, **attrs)
+        flat, wanted = wiring.asked_of_pullback(cotangents, outputs)
+        result = run_op(grad_op, *saved, *flat, outputs=wanted, **options, **attrs)
         return wiring.pack_gradients(grad_op.unpack(result))
 
-    visible = [value if name in shown else None for name, value in results.items()]
+    visible = [meta and value for meta, value in zip(shown, results.values(), strict=True)]
     return forward.pack(visible), pullback
 
 

@@ -69,6 +69,13 @@ class Backend(ABC):
     def synchronize(self, index: int) -> None:  # noqa: B027 - optional hook
         """Wait for the work queued on a device."""
 
+    def compile_program(self, program: Any, steps: Sequence[Any]) -> Sequence[Any]:
+        """The Steps that replay a captured Program, given one for each of its instructions.
+
+        A device that can take many ops at once replaces any run of them, or all, by one Step.
+        """
+        return steps
+
     def register_kernels(self) -> None:  # noqa: B027 - optional hook
         """Register my kernels. Runs once, before they are looked up; imports nothing heavy."""
 

@@ -42,7 +42,7 @@ class Accuracy:
 
     `error_scale(call)` maps output names to the size of the terms that form each element.
     Rounding error is proportional to that, not to a result in which those terms have cancelled.
-    Without it, the scale of an output is its largest magnitude.
+    Without it, each element's scale is how far rounding the inputs moves it.
 
     `unique_form[name](call, value)` turns an output that has many right values into an array
     that has one, which is compared in its place.

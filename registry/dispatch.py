@@ -11,13 +11,14 @@ import numpy as np
 from .arrays import adopt_inputs, locate
 from .backends import HOST, Place, get_backend, open_place
 from .errors import FallbackWarning, InvalidArgumentError
-from .inference import bind, blame, infer, wanted_outputs
+from .inference import Inferred, bind, blame, infer, with_outputs
 from .meta import Array, TensorMeta, metas_of
 from .ops import get_op
 from .plan import Context, Plan
 from .schema import OpDef
 from .selection import check_options, choose_place, no_kernel, select
 from .state import delay_fork, plan_cache
+from .symbolic import recorder_of
 
 _PLAIN_TYPES = frozenset({int, float, bool, str, type(None)})
 _MAX_RANK = 32
@@ -29,7 +30,7 @@ _announced_fallbacks: set[tuple[str, str, str]] = set()
 
 
 def run_op(
-    op: str,
+    op: str | OpDef,
     /,
     *inputs: Any,
     place: str | Place | None = None,
@@ -49,17 +50,20 @@ def run_op(
     Returns:
         The array of an op that has one output, or else a named tuple of them, on the place.
     """
-    signature = _signature((op, place, variant, fallback), inputs, arguments, outputs)
+    signature = signature_of((op, place, variant, fallback), inputs, arguments, outputs)
     try:
         plan = _plans.get(signature)
     except TypeError:  # an unhashable name or option, which `prepare` refuses by name
         plan = signature = None
     if plan is None:
+        if recorder := recorder_of((*inputs, *arguments.values())):
+            options = {"place": place, "outputs": outputs, "variant": variant, "fallback": fallback}
+            return recorder.call(op, inputs, arguments, options)
         plan, inputs = prepare(op, inputs, arguments, place, outputs, variant, fallback, signature)
     return plan.run(inputs)
 
 
-def _signature(
+def signature_of(
     key: tuple[Any, ...], inputs: Sequence[Any], attrs: Mapping[str, Any], outputs: Any
 ) -> Hashable | None:
     """All that a plan depends on, or None if some argument is not yet in its plain form.
@@ -74,6 +78,8 @@ def _signature(
             key = (key, None)
         elif layout_of := _layout_readers.get(kind):
             key = (key, kind, layout_of(array))
+        elif kind is TensorMeta:
+            key = (key, array)
         elif (place := locate(array)) is None:
             return None
         elif layout_of := get_backend(place.device).layout_of:
@@ -98,7 +104,7 @@ def _signature(
 
 
 def prepare(
-    name: str,
+    name: str | OpDef,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     place: str | Place | None,
@@ -114,48 +120,82 @@ def prepare(
     op = get_op(name)
     generation = plan_cache.generation
     with blame(op):
-        values, attrs = bind(op, args, kwargs)
+        op, values, attrs = bind(op, args, kwargs)
         arrays, places = adopt_inputs(op, values)
         check_options(variant, fallback)
-        wanted = sorted(wanted_outputs(outputs, op.outputs))
         target = choose_place(place, places)
         if as_written is not None and len(attrs) == len(kwargs):  # no input came by keyword
             signature, arrays = as_written, arrays[: len(args)]
         else:
-            signature = _signature(("bound", op, target, variant, fallback), arrays, attrs, wanted)
+            key = ("bound", op, target, variant, fallback, repr(outputs))
+            signature = signature_of(key, arrays, attrs, None)
         plan = _plans.get(signature)
         if plan is None:
-            with delay_fork():
-                plan = _make_plan(op, arrays, attrs, target, wanted, variant, fallback)
+            metas = metas_of(arrays) + (None,) * (len(op.inputs) - len(arrays))
+            call = infer(op, metas, attrs)
+            plan = make_plan(call, with_outputs(call, outputs), arrays, target, variant, fallback)
             if signature is not None:
-                plan_cache.store(signature, plan, generation)
+                layouts = signature_of((), arrays, {}, None)
+                plan_cache.store(signature, (_family(plan), layouts), plan, generation)
     return plan, tuple(arrays)
 
 
-def _make_plan(
-    op: OpDef,
-    arrays: Sequence[Array],
-    attrs: Mapping[str, Any],
+def plan_for(
+    call: Inferred,
+    sources: tuple[Place | TensorMeta | None, ...],
     place: Place,
-    wanted: Sequence[str],
     variant: str | None,
     fallback: str | None,
 ) -> Plan:
-    call = infer(op, metas_of(arrays) + (None,) * (len(op.inputs) - len(arrays)), attrs)
-    pairs = zip(op.output_names, call.outputs, strict=True)
-    outputs = tuple(meta if name in wanted else None for name, meta in pairs)
+    """The plan for a checked call on contiguous arrays, given where each is."""
+    signature = (
+        "checked",
+        *call._replace(attrs=repr(call.attrs)),
+        sources,
+        place,
+        variant,
+        fallback,
+    )
+    generation, plan = plan_cache.generation, _plans.get(signature)
+    if plan is None:
+        with blame(call.op):
+            plan = make_plan(
+                infer(call.op, call.inputs, call.attrs), call, sources, place, variant, fallback
+            )
+        plan_cache.store(signature, (_family(plan), sources), plan, generation)
+    return plan
+
+
+def _family(plan: Plan) -> Hashable:
+    """What a plan depends on, apart from its floats."""
+    attrs = repr([value for value in plan.call.attrs.values() if type(value) is not float])
+    return plan.call.op, plan.call.inputs, attrs, plan.outputs, plan.place, plan.kernel.name
+
+
+def make_plan(
+    call: Inferred,
+    wanted: Inferred,
+    sources: Sequence[Array | Place],
+    place: Place,
+    variant: str | None,
+    fallback: str | None,
+) -> Plan:
+    """`wanted` is the call with only the outputs to compute."""
+    op, outputs = call.op, wanted.outputs
     for name, meta in zip(op.input_names + op.output_names, call.inputs + outputs, strict=True):
         if meta is not None:
             _require_addressable(name, meta)
-    open_place(place)
-    kernel, runs_on = select(call, place.device, variant).kernel, place
-    if kernel is None and fallback is not None:
-        kernel, runs_on = select(call, HOST.device, variant).kernel, HOST
-    if kernel is None:
-        raise no_kernel(call, place.device, variant)
-    if runs_on != place:
-        _announce_fallback(op.name, place.device, kernel.dtype)
-    return Plan(call, arrays, outputs, kernel, Context(runs_on, op.pack(outputs), run_op), place)
+    with delay_fork():
+        open_place(place)
+        kernel, runs_on = select(wanted, place.device, variant).kernel, place
+        if kernel is None and fallback is not None:
+            kernel, runs_on = select(wanted, HOST.device, variant).kernel, HOST
+        if kernel is None:
+            raise no_kernel(wanted, place.device, variant)
+        if runs_on != place:
+            _announce_fallback(op.name, place.device, kernel.dtype)
+        ctx = Context(runs_on, op.pack(outputs), run_op)
+        return Plan(call, sources, outputs, kernel, ctx, place)
 
 
 def _require_addressable(name: str, meta: TensorMeta) -> None:

@@ -13,6 +13,7 @@ DType: TypeAlias = np.dtype[Any]
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 COMPLEX_DTYPES = ("complex64", "complex128")
+INT_DTYPES = ("int32", "int64")
 
 
 def as_dtype(spec: Any) -> DType:
@@ -53,6 +54,20 @@ def compute_dtype(dtype: DType) -> DType:
     return FLOAT32 if dtype.itemsize == 2 and is_inexact(dtype) else dtype
 
 
+def rounded(values: Any, dtype: DType) -> Any:
+    """A host array in another dtype, rounded once. ml_dtypes would round through float32."""
+    array = np.asarray(values)
+    with np.errstate(all="ignore"):
+        if is_bfloat16(dtype) and array.dtype.itemsize > 2 and array.dtype != FLOAT32:
+            # Rounding to odd leaves a trace of what was dropped, for the second rounding to see.
+            exact = array.astype(np.longdouble if array.dtype.kind in "iu" else array.dtype)
+            near = array.astype(FLOAT32)
+            is_inexact_and_even = (near != exact) & np.isfinite(near) & (near.view("u4") % 2 == 0)
+            toward = np.where(exact > near, np.inf, -np.inf).astype(FLOAT32)
+            array = np.where(is_inexact_and_even, np.nextafter(near, toward), near)
+        return array.astype(dtype)
+
+
 def real_dtype(dtype: DType) -> DType:
     return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
 
@@ -71,6 +86,10 @@ SAME_OR_WIDENED = DTypeRule(
     "may be float32 for 16-bit input", lambda key: tuple(dict.fromkeys([key, compute_dtype(key)]))
 )
 REAL = DTypeRule("real for complex input", lambda key: (real_dtype(key),))
+ANY = DTypeRule(
+    "as InferShape says",
+    lambda key: (key, *map(as_dtype, (*FLOAT_DTYPES, *COMPLEX_DTYPES, *INT_DTYPES, "bool"))),
+)
 
 
 def fixed_dtype(*names: str) -> DTypeRule:

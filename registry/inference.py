@@ -1,13 +1,15 @@
 """Checks a call against its op's schema and runs InferShape. No device is involved."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .attrs import REQUIRED, Attr
-from .dtypes import DType
+from .dtypes import DType, as_dtype
 from .errors import InvalidArgumentError, KernelError, brief, listed, require, suggestion
 from .meta import TensorMeta, is_integer
 from .schema import OpDef, Output
+from .variadic import with_lengths
 
 _OPTIONS = ("place", "outputs", "variant", "fallback")
 
@@ -40,8 +42,11 @@ class blame:  # noqa: N801 - reads as a verb in `with`
 
 def bind(
     op: OpDef, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[list[Any], dict[str, Any]]:
-    """Sort arguments into one value per input, and checked attributes under their own names."""
+) -> tuple[OpDef, list[Any], dict[str, Any]]:
+    """Sort arguments into one value per input, and checked attributes under their own names.
+
+    The op that comes back has an input for each tensor in a list.
+    """
     if len(args) > len(op.inputs):
         raise InvalidArgumentError(
             f"got {len(args)} positional arguments, but its inputs are {listed(op.input_names)}."
@@ -68,19 +73,32 @@ def bind(
             raise InvalidArgumentError(
                 f"input {slot.name} is required.\nInputs: {listed(op.input_names)}."
             )
-    return [inputs.get(name) for name in op.input_names], attrs
+    if lists := {slot.name: inputs[slot.name] for slot in op.inputs if slot.variadic}:
+        for name, items in lists.items():
+            require(
+                isinstance(items, list | tuple) and items and all(x is not None for x in items),
+                f"{name} must be a list of one or more tensors, got {brief(items)}.",
+            )
+        op = with_lengths(op, {name: len(items) for name, items in lists.items()})
+        inputs = op.spread(inputs)
+    return op, [inputs.get(name) for name in op.input_names], attrs
 
 
 def infer(op: OpDef, inputs: Metas, given: Mapping[str, Any]) -> Inferred:
     """Finish checking a bound call, and find its outputs."""
-    dtype = _key_dtype(op, inputs)
+    dtype = _key_dtype(op, inputs, given)
     by_name = dict(zip(op.input_names, inputs, strict=True))
     attrs = {}
     for attr in op.attrs:
         value = given.get(attr.name, attr.default)
         require(value is not REQUIRED, f"attribute {attr.name} is required: {attr.allowed}.")
         attrs[attr.name] = attr.resolve(value, by_name)
-    return Inferred(op, dtype, inputs, attrs, infer_outputs(op, dtype, inputs, attrs))
+    outputs: dict[str, Any]
+    outputs = dict(zip(op.output_names, infer_outputs(op, dtype, inputs, attrs), strict=True))
+    op = with_lengths(
+        op, {each.name: len(outputs[each.name]) for each in op.outputs if each.variadic}
+    )
+    return Inferred(op, dtype, inputs, attrs, tuple(op.spread(outputs).values()))
 
 
 def infer_outputs(op: OpDef, dtype: DType, inputs: Metas, attrs: Mapping[str, Any]) -> Metas:
@@ -94,7 +112,11 @@ def infer_outputs(op: OpDef, dtype: DType, inputs: Metas, attrs: Mapping[str, An
     return tuple(_output_meta(op, *pair, dtype) for pair in zip(op.outputs, values, strict=True))
 
 
-def _output_meta(op: OpDef, slot: Output, value: Any, key: DType) -> TensorMeta | None:
+def _output_meta(op: OpDef, slot: Output, value: Any, key: DType) -> Any:
+    if slot.variadic:
+        if not (isinstance(value, tuple | list) and value):
+            raise KernelError(f"{op.name}: InferShape must give a list for {slot.name}.")
+        return tuple(_output_meta(op, replace(slot, variadic=False), each, key) for each in value)
     if isinstance(value, TensorMeta) or (value is None and slot.optional):
         return value
     if isinstance(value, tuple | list) and all(map(is_integer, value)):
@@ -105,22 +127,43 @@ def _output_meta(op: OpDef, slot: Output, value: Any, key: DType) -> TensorMeta 
     )
 
 
-def _key_dtype(op: OpDef, inputs: Metas) -> DType:
-    key = inputs[op.key_position]
-    assert key is not None  # the key input is never optional
-    require(
-        key.dtype.name in op.dtypes,
-        f"{op.key} has dtype {key.dtype}, but this op takes {listed(op.dtypes)}.\n"
-        "Inputs are never cast; convert it yourself.",
-    )
+def _key_dtype(op: OpDef, inputs: Metas, attrs: Mapping[str, Any]) -> DType:
+    if op.key_position is None:
+        attr: Any = op.keywords[op.key]
+        name = attrs.get(op.key, attr.default)
+        require(name is not REQUIRED, f"attribute {op.key} is required: {attr.allowed}.")
+        key = as_dtype(name)
+    else:
+        meta = inputs[op.key_position]
+        assert meta is not None  # the key input is never optional
+        key = meta.dtype
+    if key.name not in op.dtypes:
+        raise InvalidArgumentError(
+            f"{op.key} has dtype {key}, but this op takes {listed(op.dtypes)}.\n"
+            "Inputs are never cast; convert it yourself."
+        )
     for slot, meta in zip(op.inputs, inputs, strict=True):
-        allowed = slot.dtype.allowed(key.dtype)
-        if meta is not None and meta is not key and meta.dtype not in allowed:
+        if meta and slot.name != op.key and meta.dtype not in (allowed := slot.dtype.allowed(key)):
             raise InvalidArgumentError(
-                f"{slot.name} has dtype {meta.dtype}, but with {key.dtype} {op.key} it must be "
+                f"{slot.name} has dtype {meta.dtype}, but with {key} {op.key} it must be "
                 f"{' or '.join(map(str, allowed))}.\nInputs are never cast; convert it yourself."
             )
-    return key.dtype
+    return key
+
+
+def shown_outputs(op: OpDef, names: Sequence[str] | None) -> set[str]:
+    """As `wanted_outputs`, where the name of a list stands for each of its tensors."""
+    lists = [slot for slot in (op.generic or op).outputs if slot.variadic and names is not None]
+    return set(op.spread(dict.fromkeys(wanted_outputs(names, (*op.outputs, *lists)))))
+
+
+def with_outputs(call: Inferred, names: Sequence[str] | None) -> Inferred:
+    """The call with None for each output that a caller's `outputs=` leaves out."""
+    if names is None:
+        return call
+    op, wanted = call.op, shown_outputs(call.op, names)
+    pairs = zip(op.output_names, call.outputs, strict=True)
+    return call._replace(outputs=tuple(meta if name in wanted else None for name, meta in pairs))
 
 
 def wanted_outputs(names: Sequence[str] | None, slots: Sequence[Output]) -> set[str]:

@@ -1,20 +1,25 @@
 """The table of ops."""
 
+import functools
 import keyword
+import string
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from .attrs import Attr
+from .attrs import Attr, DTypeAttr
 from .backends import load_plugins
 from .cases import CASE_KINDS, Accuracy, Case
+from .composites import Composite, composites
 from .dtypes import FLOAT_DTYPES, as_dtype
 from .errors import InvalidArgumentError, NotFoundError, brief, listed, require, unknown_name
-from .grad_ops import derive_grad_op
+from .grad_ops import apply_rule, derive_grad_op, wired
 from .inference import blame
-from .schema import Gradient, Input, OpDef, Output
+from .schema import NAMESPACE, Gradient, Input, OpDef, Output
 from .split import Split
-from .state import lock
+from .state import lock, plan_cache
+from .variadic import with_lengths
 
 RESERVED_WORDS = ("place", "places", "outputs", "variant", "fallback", "stream", "into", "ctx")
 
@@ -37,18 +42,31 @@ def register_op(
     accuracy: Accuracy | None = None,
     aliases: Sequence[str] = (),
     returns_view: bool = False,
+    composite: Callable[..., Any] | None = None,
+    stop_gradient: bool = False,
+    also_needs: Callable[..., Sequence[str]] | None = None,
+    opset: int | None = None,
+    later_dtypes: Mapping[str, int] | None = None,
     doc: str = "",
 ) -> OpDef:
     """Define an op and, given a `gradient`, the op `<name>_grad`.
 
-    `key` names the input whose dtype selects the kernel (by default the first), and `dtypes`
-    lists what that may be. `infer_shape(*inputs, **attrs)` gets a TensorMeta or None per input,
+    `key` names the input whose dtype selects the kernel (by default the first), or a DTypeAttr
+    that does, and `dtypes` lists what that may be. `infer_shape(*inputs, **attrs)` gets a TensorMeta or None per input,
     with dtypes and attributes already checked. It refuses bad shapes with `require`, and returns
     a shape, a TensorMeta or None per output. A shape takes the dtype that its Output declares,
     and so does the cotangent of that output. No output may share an input's memory, unless the op
     `returns_view`. `fuzz(rng)` gives the arguments of a random case; without it, the checker
     resizes the op's own cases. `split` takes the arguments of `infer_shape`, and returns a `Split`
     that says along which axes the op can run in pieces; without it, the op cannot.
+
+    `composite(*inputs, **attrs)` computes the op from others, on Tensors; see `register_composite`.
+    With `stop_gradient`, derivatives take the outputs for constants. `also_needs(**attrs)` names
+    further dtypes in which a device must have this op, for it to take a call.
+
+    A built-in op has the `opset` that it came with, and `later_dtypes` gives that of each dtype
+    that came afterwards. Your op may take the name of one from after the first set. Calls by that
+    name then go to yours, and "placeops::<name>" is still the built-in one.
     """
     for field, items, kind in [
         ("inputs", inputs, Input),
@@ -65,7 +83,9 @@ def register_op(
         isinstance(gradient, Gradient | None) and isinstance(accuracy, Accuracy | None),
         f"{name}: gradient must be a Gradient, and accuracy an Accuracy.",
     )
-    require(inputs and outputs, f"{name}: an op needs at least one input and one output.")
+    require(outputs, f"{name}: an op needs at least one output.")
+    require(inputs or key, f"{name}: an op with no input needs a DTypeAttr, named by key=.")
+    require(composite is None or callable(composite), f"{name}: composite must be a function.")
     op = OpDef(
         name=name,
         doc=doc,
@@ -82,13 +102,52 @@ def register_op(
         gradient=gradient,
         cases=tuple(cases),
         accuracy=accuracy or Accuracy(),
+        stop_gradient=stop_gradient,
+        also_needs=also_needs,
+        opset=opset,
+        later_dtypes=later_dtypes or {},
     )
     with blame(op), lock:
-        family = [op] if gradient is None else [op, derive_grad_op(op, gradient)]
+        family = [op]
+        if gradient is not None:
+            op = replace(op, gradient=(gradient := wired(op, gradient)))
+            family = [op, derive_grad_op(op, gradient)]
         for member in family:
             _check_schema(member)
-        _ops.update({word: each for each in family for word in (each.name, *each.aliases)})
+        _enter(family)
+        if composite is not None:
+            _add_composite(op, lambda ctx, *inputs, **attrs: composite(*inputs, **attrs), True)
+        if gradient is not None and gradient.rule is not None:
+            _add_composite(family[1], functools.partial(apply_rule, family[1]), gradient.widen)
+        plan_cache.invalidate()
     return op
+
+
+def _enter(family: Sequence[OpDef]) -> None:
+    for op in family:
+        for word in (op.name, *op.aliases):
+            # A built-in grad op goes with its forward op, whose name this one is taking.
+            stale = _ops.get(f"{word}_grad")
+            if (
+                stale
+                and stale.forward
+                and _gives_way(stale.forward)
+                and stale.forward is _ops[word]
+            ):
+                del _ops[f"{word}_grad"]
+            _ops[word] = op
+        if op.opset:
+            _ops[NAMESPACE + op.name] = op
+
+
+def _add_composite(op: OpDef, function: Callable[..., Any], widen: bool) -> None:
+    traced = Composite.traced(op, function, widen=widen)
+    composites.update({(op.full_name, dtype): traced for dtype in op.dtypes})
+
+
+def _gives_way(op: OpDef) -> bool:
+    """Was its name free in the first release?"""
+    return op.full_name != op.name
 
 
 def dtype_names(op: str, dtypes: Sequence[Any]) -> tuple[str, ...]:
@@ -120,7 +179,8 @@ def _check_schema(op: OpDef) -> None:
             f"{brief(name)} cannot be a name: use a Python identifier with no leading underscore.",
         )
     for word in (op.name, *op.aliases):
-        require(word not in _ops, f"an op named {word!r} is already registered.")
+        is_free = word not in _ops or (_gives_way(_ops[word]) and not op.opset)
+        require(is_free, f"an op named {word!r} is already registered.")
     for word in (*op.keywords, *op.output_names):
         require(
             word not in RESERVED_WORDS,
@@ -131,9 +191,19 @@ def _check_schema(op: OpDef) -> None:
     _require_distinct("case names", (case.name for case in op.cases))
     for attr in op.attrs:
         of = getattr(attr, "of", op.key)
-        require(of in op.input_names, f"attribute {attr.name} refers to {of!r}, which is no input.")
+        require(
+            of in (*op.input_names, op.key),
+            f"attribute {attr.name} refers to {of!r}, which is no input.",
+        )
     required = [slot.name for slot in op.inputs if not slot.optional]
-    require(op.key in required, f"key {op.key!r} must be a required input: {listed(required)}.")
+    required += [attr.name for attr in op.attrs if isinstance(attr, DTypeAttr)]
+    require(
+        op.key in required,
+        f"key {op.key!r} must be a required input or a DTypeAttr: {listed(required)}.",
+    )
+    for slot in (*op.inputs, *op.outputs):
+        taken = [name for name in names if name.rstrip(string.digits) == slot.name != name]
+        require(not (slot.variadic and taken), f"{listed(taken)} names a tensor in {slot.name}.")
     require(callable(op.infer_shape), "infer_shape must be a function.")
     require(op.split is None or callable(op.split), "split must be a function that gives a Split.")
     for case in op.cases:
@@ -141,18 +211,31 @@ def _check_schema(op: OpDef) -> None:
             raise InvalidArgumentError(unknown_name("case kind", case.kind, CASE_KINDS))
 
 
-def get_op(name: str) -> OpDef:
+def get_op(name: str | OpDef) -> OpDef:
     """The definition of an op, by its name or an alias."""
+    if isinstance(name, OpDef):
+        return name
     if isinstance(name, str):
-        if name not in _ops:
+        if name not in _ops or _gives_way(_ops[name]):  # a plug-in may have an op of this name
             load_plugins()
         if name in _ops:
             return _ops[name]
     raise NotFoundError(unknown_name("op", name, list_ops()))
 
 
+def grad_op_of(forward: OpDef) -> OpDef:
+    """Whoever has taken its name."""
+    name = f"{NAMESPACE if forward.opset else ''}{forward.name}_grad"
+    return with_lengths(_ops[name], {key: len(each) for key, each in forward.members.items()})
+
+
+def shortest_name(op: OpDef) -> str:
+    """That finds this op."""
+    return op.name if _ops.get(op.name) is (op.generic or op) else op.full_name
+
+
 def list_ops() -> list[str]:
     """The names of all ops, sorted."""
     load_plugins()
     with lock:
-        return sorted({op.name for op in _ops.values()})
+        return sorted(set(map(shortest_name, _ops.values())))

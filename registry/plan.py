@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .arrays import is_tidy, locate, move, place_of, tidy
-from .backends import HOST, Place, get_backend
+from .arrays import locate, move, preparation
+from .backends import HOST, Place
 from .errors import KernelError, OutOfMemoryError, brief, listed, reason_of
 from .host_memory import CHECKED_FROM, require_host_memory
 from .inference import Inferred, Metas
@@ -13,8 +13,10 @@ from .meta import Array, TensorMeta, metas_of
 from .observers import notify, watching
 from .schema import result_type
 from .table import Kernel
+from .variadic import taking_flat_inputs
 
 _new_tuple = tuple.__new__
+_HOT = 10_000
 
 
 class Context:
@@ -43,7 +45,8 @@ class Staged:
         functools.update_wrapper(self, stage)
 
     def __call__(self, ctx: Context, /, *inputs: Array, **attrs: Any) -> Any:
-        return self.stage(ctx, *metas_of(inputs), **attrs)(*inputs)
+        metas = (metas_of(x) if isinstance(x, tuple) else metas_of([x])[0] for x in inputs)
+        return self.stage(ctx, *metas, **attrs)(*inputs)
 
 
 class Plan:
@@ -52,12 +55,13 @@ class Plan:
     def __init__(
         self,
         call: Inferred,
-        arrays: Sequence[Array],
+        sources: Sequence[Array | Place],
         outputs: Metas,
         kernel: Kernel,
         ctx: Context,
         place: Place,
     ) -> None:
+        """`sources` has an array like each input, or the Place of a contiguous one."""
         op = call.op
         self.call, self.outputs, self.kernel, self.ctx = call, outputs, kernel, ctx
         self.place = place
@@ -65,42 +69,47 @@ class Plan:
         try:
             self._function = self._bind_kernel()
         except MemoryError as error:
-            raise self._out_of_memory(error) from error
-        self._absent = (None,) * (len(op.inputs) - len(arrays))
-        steps = [None if array is None else self._preparation(array) for array in arrays]
+            raise self.out_of_memory(error) from error
+        self._absent = (None,) * (len(op.inputs) - len(sources))
+        steps = [self._preparation(*pair) for pair in zip(op.input_names, sources, strict=False)]
+        self.moves_inputs = any(steps)
         self._host_bytes = self._least_host_bytes(steps)
         self._steps = steps if any(steps) or self._host_bytes >= CHECKED_FROM else None
-        self._result_type = result_type(op.name, op.output_names) if len(outputs) > 1 else None
-        self._needs_finishing = None in outputs or place != ctx.place
-        self._verified = False
+        several = len(outputs) > 1 and not op.members
+        self._result_type = result_type(op.name, op.output_names) if several else None
+        self._needs_finishing = None in outputs or place != ctx.place or bool(op.members)
+        self.runs = 0
+        """Counted as far as tells a hot plan from one whose attribute has moved on."""
 
     def _bind_kernel(self) -> Callable[..., Any]:
         """The kernel as a function of the input arrays alone."""
         if not any(self.outputs):
             return lambda *_: self.ctx.outputs
-        function = self.kernel.load()
+        op, attrs, function = self.call.op, self.call.attrs, self.kernel.load()
         if isinstance(function, Staged):
-            return function.stage(self.ctx, *self.call.inputs, **self.call.attrs)
-        return functools.partial(function, self.ctx, **self.call.attrs)
+            bound = function.stage(self.ctx, *op.grouped(self.call.inputs), **attrs)
+        else:
+            bound = functools.partial(function, self.ctx, **attrs)
+        return taking_flat_inputs(op, bound)
 
-    def _preparation(self, array: Array) -> Callable[[Array], Array] | None:
-        """What makes an input fit for the kernel, or None if it is fit as it is."""
-        source, target = place_of(array), self.ctx.place
-        if source != target:
-            return functools.partial(move, source=source, target=target)
-        if source == HOST:
-            return None if is_tidy(array, strided=self.kernel.strided) else tidy
-        backend = get_backend(source.device)
-        # With `layout_of`, contiguity is part of the signature.
-        if self.kernel.strided or (backend.layout_of and backend.layout_of(array)[3]):
+    def _preparation(self, name: str, source: Any) -> Callable[[Array], Array] | None:
+        if source is None or isinstance(source, TensorMeta):
             return None
-        return backend.contiguous
+        if name in self.call.op.shape_only:
+            return TensorMeta.of
+        return preparation(source, self.ctx.place, strided=self.kernel.strided)
+
+    def bare_kernel(self) -> Callable[..., Any] | None:
+        """The function of all the inputs, if `run` would do no more than call it."""
+        is_plain = self.runs and self.place == self.ctx.place and not self.call.op.members
+        return self._function if is_plain and not (self._steps or self._absent) else None
 
     def _least_host_bytes(self, steps: Sequence[object]) -> int:
         """What a call on the host allocates, whatever its kernel: input copies and outputs."""
         if self.ctx.place != HOST:
             return 0
         copies = [meta for meta, step in zip(self.call.inputs, steps, strict=False) if step]
+        copies = [] if self.call.op.shape_only else copies
         made = copies if self.call.op.returns_view else [*copies, *self.outputs]
         return sum(meta.size * meta.dtype.itemsize for meta in made if meta)
 
@@ -115,21 +124,23 @@ class Plan:
                 pairs = zip(self._steps, arrays, strict=True)
                 arrays = tuple([step(array) if step else array for step, array in pairs])
             result = self._function(*arrays + self._absent)
-            if not self._verified:
-                self.verify(result)
+            if self.runs < _HOT:
+                if not self.runs:
+                    self.verify(result)
+                self.runs += 1
             if self._needs_finishing:
                 return self._finish(result)
         except MemoryError as error:
-            raise self._out_of_memory(error) from error
+            raise self.out_of_memory(error) from error
         return result if self._result_type is None else _new_tuple(self._result_type, result)
 
-    def _out_of_memory(self, error: MemoryError) -> OutOfMemoryError:
+    def out_of_memory(self, error: MemoryError) -> OutOfMemoryError:
         name = self.call.op.name
         return OutOfMemoryError(f"{name}: out of memory on {self.ctx.place}.\n{reason_of(error)}")
 
     def _finish(self, result: Any) -> Any:
         """Drop the outputs that were not wanted, and bring back those of a fallback."""
-        values = (result,) if self._result_type is None else result
+        values = self.call.op.unpack(result).values()
         kept = [value if meta else None for value, meta in zip(values, self.outputs, strict=True)]
         if self.place != self.ctx.place:
             kept = [None if each is None else move(each, HOST, self.place) for each in kept]
@@ -139,8 +150,12 @@ class Plan:
         """Hold what the kernel returned to InferShape."""
         op = self.call.op
         culprit = f"{op.name}: {self.kernel}"
-        values = (result,) if self._result_type is None else result
-        if not isinstance(values, tuple | list) or len(values) != len(self.outputs):
+        try:
+            is_sequence = len((op.generic or op).outputs) == 1 or isinstance(result, tuple | list)
+            values = list(op.unpack(result).values()) if is_sequence else []
+        except ValueError:  # of another length
+            values = []
+        if len(values) != len(self.outputs):
             raise KernelError(
                 f"{culprit} must return a tuple of {listed(op.output_names)}, got {brief(result)}."
             )
@@ -156,4 +171,3 @@ class Plan:
                 raise KernelError(
                     f"{culprit} gave {name} as {TensorMeta.of(value)}, but InferShape says {meta}."
                 )
-        self._verified = True

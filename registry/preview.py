@@ -6,12 +6,12 @@ from typing import Any
 from .arrays import as_array, fill_literals, is_literal, place_of
 from .backends import HOST, Place, open_place
 from .errors import BackendUnavailableError, NotFoundError, listed, one_line
-from .inference import Inferred, bind, blame, infer, wanted_outputs
+from .inference import Inferred, bind, blame, infer, with_outputs
 from .meta import Array, TensorMeta, metas_of
 from .ops import get_op
 from .schema import OpDef
-from .selection import check_options, choose_place, no_kernel, select
-from .table import missing_primitives
+from .selection import check_options, choose_place, missing_primitives, no_kernel, select
+from .symbolic import Symbolic
 
 
 def check_call(
@@ -19,7 +19,7 @@ def check_call(
 ) -> tuple[Inferred, list[Array]]:
     """Check a call as `run_op` would. Returns it with an array, TensorMeta or None per input.
 
-    The checked call has canonical `attrs`, and TensorMeta or None in `inputs` and `outputs`.
+    The checked call has an `op` with one slot for each tensor, canonical `attrs`, and TensorMeta or None in `inputs` and `outputs`.
     """
     with blame(op):
         return _check(op, args, kwargs)[:2]
@@ -28,10 +28,10 @@ def check_call(
 def _check(
     op: OpDef, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Inferred, list[Array], list[Place]]:
-    values, attrs = bind(op, args, kwargs)
+    op, values, attrs = bind(op, args, kwargs)
     places = []
     for position, value in enumerate(values):
-        if not (value is None or isinstance(value, TensorMeta) or is_literal(value)):
+        if not (value is None or isinstance(value, TensorMeta | Symbolic) or is_literal(value)):
             values[position] = as_array(op.input_names[position], value)
             places.append(place_of(values[position]))
     arrays = fill_literals(op, values)
@@ -43,23 +43,21 @@ def _infer_call(
 ) -> tuple[Inferred, list[Place]]:
     """The call with only the wanted outputs, and the places of the inputs that have one."""
     call, _, places = _check(op, args, kwargs)
-    wanted = wanted_outputs(outputs, op.outputs)
-    pairs = zip(op.output_names, call.outputs, strict=True)
-    kept = tuple(meta if name in wanted else None for name, meta in pairs)
-    return call._replace(outputs=kept), places
+    return with_outputs(call, outputs), places
 
 
 def infer_shape(
-    op: str, /, *inputs: Any, outputs: Sequence[str] | None = None, **arguments: Any
+    op: str | OpDef, /, *inputs: Any, outputs: Sequence[str] | None = None, **arguments: Any
 ) -> Any:
     """What `run_op` would return, as TensorMeta. Inputs are TensorMeta or arrays."""
     definition = get_op(op)
     with blame(definition):
-        return definition.pack(_infer_call(definition, inputs, arguments, outputs)[0].outputs)
+        call = _infer_call(definition, inputs, arguments, outputs)[0]
+    return call.op.pack(call.outputs)
 
 
 def explain(
-    op: str,
+    op: str | OpDef,
     /,
     *inputs: Any,
     place: str | Place | None = None,
@@ -81,9 +79,9 @@ def explain(
 
     lines = [
         f"{definition.name} on {target}",
-        f"  inputs: {tensors(definition.input_names, call.inputs)}",
+        f"  inputs: {tensors(call.op.input_names, call.inputs)}",
         f"  attributes: {listed(f'{name}={value!r}' for name, value in call.attrs.items())}",
-        f"  outputs: {tensors(definition.output_names, call.outputs)}",
+        f"  outputs: {tensors(call.op.output_names, call.outputs)}",
     ]
     try:
         open_place(target)
@@ -92,14 +90,14 @@ def explain(
     if sources := [each for each in dict.fromkeys(input_places) if each != target]:
         lines.append(f"  copies inputs from: {listed(sources)}")
     for device in dict.fromkeys([target.device, HOST.device] if fallback else [target.device]):
-        kernel, passed_over = select(call, device, variant)
+        kernel, passed_over = select(call, device, variant, to_explain=True)
         if kernel is None:
             lines += [f"  {line}" for line in str(no_kernel(call, device, variant)).splitlines()]
             continue
         verb = "runs" if device == target.device else "falls back to"
         lines.append(f"  {verb}: {kernel} (priority {kernel.priority})")
         lines += [f"  not {other.name!r}: {reason}" for other, reason in passed_over]
-        if lacking := missing_primitives(definition.name, device, call.dtype.name):
+        if lacking := missing_primitives(call, device):
             lines.append(f"  not 'composite': {device} lacks {lacking}")
         break
     return "\n".join(lines)

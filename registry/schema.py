@@ -12,6 +12,8 @@ from .dtypes import SAME, DTypeRule
 from .errors import require
 from .meta import Array
 
+NAMESPACE = "placeops::"
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -21,6 +23,8 @@ class Slot:
     optional: bool = False
     dtype: DTypeRule = SAME
     aliases: Sequence[str] = ()
+    variadic: bool = False
+    """A list of one or more tensors. InferShape and kernels get and give it as a sequence."""
 
     def __post_init__(self) -> None:
         require(not isinstance(self.aliases, str), f"{self.name}: aliases must be a list of names.")
@@ -28,6 +32,7 @@ class Slot:
             isinstance(self.dtype, DTypeRule),
             f"{self.name}: dtype must be a rule, such as fixed_dtype('float32').",
         )
+        require(not (self.variadic and self.optional), f"{self.name}: a list cannot be optional.")
 
 
 class Input(Slot):
@@ -42,13 +47,25 @@ class Output(Slot):
 class Gradient:
     """Declares the op `<op>_grad`, and how `vjp` calls it.
 
-    That op reads the forward inputs and outputs in `reads`, then `<output>_grad` for each output
-    in `of`. It takes the forward attributes, and gives `<input>_grad` for each input in `wrt`.
+    That op takes the forward inputs and outputs in `reads`, the inputs in `shape_only`, and then
+    `<output>_grad` for each output in `of`. It takes the forward attributes, and gives
+    `<input>_grad` for each input in `wrt`.
+
+    A `rule` computes that op from other ops, on every device, and its parameters fill in the rest.
+    Each is named for an input, an output, `<output>_grad`, `<input>_shape` or an attribute. It
+    returns the gradient of each floating-point input, which is summed back if that was broadcast.
     """
 
-    of: Sequence[str]
-    wrt: Sequence[str]
-    reads: Sequence[str]
+    of: Sequence[str] = ()
+    wrt: Sequence[str] = ()
+    reads: Sequence[str] = ()
+    shape_only: Sequence[str] = ()
+    """Forward inputs that need not be kept. Kernels get a TensorMeta, and a caller may pass one."""
+    rule: Callable[..., Any] | None = None
+    widen: bool = True
+    """Does the rule get 16-bit tensors in float32? One that only moves values need not."""
+    saved_rule: Callable[..., Any] | None = None
+    """For second derivatives of an op with no composite: a rule for its outputs outside `of`."""
     doc: str = ""
     shaped_like: Mapping[str, str] = field(default_factory=dict)
     """For a forward input that is not read: a tensor in `reads` with its shape and dtype."""
@@ -87,9 +104,25 @@ class OpDef:
     forward: "OpDef | None" = None
     cases: tuple[Case, ...] = ()
     accuracy: Accuracy = field(default_factory=Accuracy)
+    stop_gradient: bool = False
+    also_needs: Callable[..., Sequence[str]] | None = None
+    opset: int | None = None
+    later_dtypes: Mapping[str, int] = field(default_factory=dict)
+    generic: "OpDef | None" = None
+    """For a call with lists of tensors: the op as declared. This one has a slot for each tensor."""
+    members: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The names of those slots, by the name of their list."""
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
+
+    @functools.cached_property
+    def full_name(self) -> str:
+        """The name that finds this op even if a user's op has taken its `name`."""
+        return f"{NAMESPACE}{self.name}" if (self.opset or 1) > 1 else self.name
+
+    def opset_of(self, dtype: str) -> int | None:
+        return self.opset and max(self.opset, self.later_dtypes.get(dtype, 1))
 
     @functools.cached_property
     def input_names(self) -> tuple[str, ...]:
@@ -100,8 +133,15 @@ class OpDef:
         return tuple(slot.name for slot in self.outputs)
 
     @functools.cached_property
-    def key_position(self) -> int:
-        return self.input_names.index(self.key)
+    def key_position(self) -> int | None:
+        """None if the key is an attribute."""
+        return self.input_names.index(self.key) if self.key in self.input_names else None
+
+    @functools.cached_property
+    def shape_only(self) -> tuple[str, ...]:
+        """The inputs whose values are never read."""
+        gradient = self.forward and self.forward.gradient
+        return tuple(gradient.shape_only) if gradient else ()
 
     @functools.cached_property
     def keywords(self) -> dict[str, Input | Attr]:
@@ -110,14 +150,47 @@ class OpDef:
         return {word: each for each in parameters for word in (each.name, *each.aliases)}
 
     def pack(self, values: Sequence[Any]) -> Any:
-        """One value per declared output, in the form that `run_op` returns."""
+        """One value per output, in the form that `run_op` returns."""
+        if self.generic:
+            return self.generic.pack(self._grouped(self.generic.outputs, self.output_names, values))
         if len(self.outputs) == 1:
             return values[0]
         return result_type(self.name, self.output_names)(*values)
 
     def unpack(self, result: Any) -> dict[str, Any]:
+        if self.generic:
+            return self.spread(self.generic.unpack(result))
         values = (result,) if len(self.outputs) == 1 else result
         return dict(zip(self.output_names, values, strict=True))
+
+    def grouped(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """One value per input, as one per declared input."""
+        if self.generic is None:
+            return inputs
+        return self._grouped(self.generic.inputs, self.input_names, inputs)
+
+    def _grouped(
+        self, declared: Sequence[Slot], names: Sequence[str], values: Sequence[Any]
+    ) -> list[Any]:
+        known = dict(zip(names, values, strict=True))
+        return [
+            tuple(known[name] for name in self.members[slot.name])
+            if slot.name in self.members
+            else known[slot.name]
+            for slot in declared
+        ]
+
+    def spread(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Values by declared name, with each list taken apart. What is no list is repeated."""
+        flat = {}
+        for name, value in values.items():
+            if name not in self.members:
+                flat[name] = value
+            elif isinstance(value, list | tuple):
+                flat |= dict(zip(self.members[name], value, strict=True))
+            else:
+                flat |= dict.fromkeys(self.members[name], value)
+        return flat
 
 
 @functools.cache

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from .backends import HOST, Place, parse_place
+from .composites import Need, composite_of, needs_of
 from .errors import NotFoundError, brief, listed, one_line, require, suggestion
 from .inference import Inferred
-from .table import Kernel, list_kernels, missing_primitives, variants
+from .table import Kernel, composite_kernel, list_kernels, own_kernels, unmet
 
 
 class Selection(NamedTuple):
@@ -37,27 +38,73 @@ def check_options(variant: object, fallback: object) -> None:
     )
 
 
-def select(call: Inferred, device: str, variant: str | None) -> Selection:
+def select(
+    call: Inferred, device: str, variant: str | None, *, to_explain: bool = False
+) -> Selection:
+    """With `to_explain`, a composite that is passed over is listed too, which takes tracing it."""
     chosen = None
     passed_over = []
-    for kernel in variants(call.op.name, device, call.dtype.name):
-        if variant not in (None, kernel.name):
-            passed_over.append((kernel, f"variant={variant!r} was asked for"))
-        elif chosen is not None:
-            passed_over.append((kernel, f"it ranks below {chosen.name!r}"))
-        elif kernel.supports is None or kernel.supports(*call.inputs, **call.attrs):
-            chosen = kernel
+    op, dtype = call.op, call.dtype.name
+    for kernel in own_kernels(op, device, dtype):
+        if reason := _outranked(kernel, chosen, variant) or _refusal(kernel, call):
+            passed_over.append((kernel, reason))
         else:
-            condition = (kernel.supports.__doc__ or "").strip().partition("\n")[0].rstrip(".")
-            detail = f" ({one_line(condition)})" if condition else ""
-            passed_over.append((kernel, f"it does not support this call{detail}"))
+            chosen = kernel
+    if composite := composite_kernel(op, device, dtype):
+        reason = _outranked(composite, chosen, variant)
+        if (to_explain or not reason) and not _lacking(call, device):
+            if reason:
+                passed_over.append((composite, reason))
+            else:
+                chosen = composite
     return Selection(chosen, passed_over)
+
+
+def _outranked(kernel: Kernel, chosen: Kernel | None, variant: str | None) -> str:
+    if variant not in (None, kernel.name):
+        return f"variant={variant!r} was asked for"
+    return f"it ranks below {chosen.name!r}" if chosen else ""
+
+
+def _refusal(kernel: Kernel, call: Inferred) -> str:
+    for op, dtype in needs_of(call)[1:]:
+        if not own_kernels(op, kernel.device, dtype):
+            return f"{kernel.device} has no {op.name} for {dtype}"
+    if kernel.supports is None or kernel.supports(*call.op.grouped(call.inputs), **call.attrs):
+        return ""
+    condition = (kernel.supports.__doc__ or "").strip().partition("\n")[0].rstrip(".")
+    return "it does not support this call" + (f" ({one_line(condition)})" if condition else "")
+
+
+def _lacking(call: Inferred, device: str, within: tuple[Need, ...] = ()) -> list[Need]:
+    """What a device lacks for this call's composite."""
+    own = needs_of(call)[0]
+    composite = composite_of(*own)
+    if composite is None or own in within:
+        return needs_of(call)[-1:]
+    calls = composite.calls(call)
+    if calls is None:
+        return unmet(composite.needs(own[1]), device, (*within, own))
+    return [
+        need
+        for each in calls
+        if all(_refusal(kernel, each) for kernel in own_kernels(each.op, device, each.dtype.name))
+        for need in _lacking(each, device, (*within, own))
+    ]
+
+
+def missing_primitives(call: Inferred, device: str) -> str:
+    """All that a device lacks for a call's composite, as a phrase, or an empty string."""
+    missing: dict[str, set[str]] = {}
+    for op, dtype in _lacking(call, device) if composite_of(call.op, call.dtype.name) else ():
+        missing.setdefault(dtype, set()).add(op.name)
+    return "; ".join(f"{listed(sorted(missing[dtype]))} for {dtype}" for dtype in sorted(missing))
 
 
 def no_kernel(call: Inferred, device: str, variant: str | None) -> NotFoundError:
     """The error for a call that `select` found nothing for."""
     op, dtype = call.op.name, call.dtype.name
-    passed_over = select(call, device, variant).passed_over
+    passed_over = select(call, device, variant, to_explain=True).passed_over
     names = [kernel.name for kernel, _ in passed_over]
     if names and variant is not None and variant not in names:
         return NotFoundError(
@@ -68,10 +115,10 @@ def no_kernel(call: Inferred, device: str, variant: str | None) -> NotFoundError
     if names:
         reasons = (f"{each.name!r}: {why}" for each, why in passed_over)
         lines.append(f"Passed over: {'; '.join(reasons)}.")
-    if lacking := missing_primitives(op, device, dtype):
+    if lacking := missing_primitives(call, device):
         lines.append(f"Its composite would serve, but {device} lacks {lacking}.")
     dtypes_by_device: dict[str, dict[str, None]] = {}
-    for kernel in list_kernels(op):
+    for kernel in list_kernels(call.op):
         dtypes_by_device.setdefault(kernel.device, {})[kernel.dtype] = None
     registered = (f"{name} ({listed(dtypes)})" for name, dtypes in dtypes_by_device.items())
     lines.append(f"Registered: {listed(registered)}.")

@@ -83,12 +83,14 @@ def _per_axis(leading: Sequence[Hashable | None], meta: TensorMeta) -> Labels:
 
 def derive_grad_split(forward: OpDef, gradient: Gradient) -> Callable[..., Split] | None:
     """The grad op's rule: the transpose of the forward one, given each forward input's shape."""
-    known = {*gradient.reads, *gradient.shaped_like}
-    if forward.split is None or not known.issuperset(forward.input_names):
+    taken = (*gradient.reads, *gradient.shape_only)
+    has_lists = any(slot.variadic for slot in (*forward.inputs, *forward.outputs))
+    has_inputs = {*taken, *gradient.shaped_like}.issuperset(forward.input_names)
+    if forward.split is None or has_lists or not has_inputs:
         return None
 
     def split(*metas: Any, **attrs: Any) -> Split:
-        saved = dict(zip(gradient.reads, metas, strict=False))
+        saved = dict(zip(taken, metas, strict=False))
         saved |= {name: saved[twin] for name, twin in gradient.shaped_like.items()}
         inputs, dtype = tuple(saved[name] for name in forward.input_names), saved[forward.key].dtype
         outputs = infer_outputs(forward, dtype, inputs, attrs)
@@ -102,7 +104,7 @@ def derive_grad_split(forward: OpDef, gradient: Gradient) -> Callable[..., Split
             }
         # What was handed whole to several pieces collects a gradient from each.
         return Split(
-            {name: axes.get(name, ()) for name in gradient.reads}
+            {name: axes.get(name, ()) for name in taken}
             | {f"{name}_grad": axes.get(name, ()) for name in (*gradient.of, *gradient.wrt)},
             sums=[f"{name}_grad" for name in gradient.wrt],
         )

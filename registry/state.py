@@ -39,7 +39,13 @@ if hasattr(os, "register_at_fork"):
 
 
 class PlanCache:
-    """Call signature to plan, with the oldest dropped first. Readers take no lock."""
+    """Call signature to plan, with the oldest dropped first. Readers take no lock.
+
+    Plans that differ only in a float, such as a learning rate, are a family, which has a limit of
+    its own. So a float that never repeats pushes out only its own kind.
+    """
+
+    FAMILY_SIZE = 64
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -47,20 +53,36 @@ class PlanCache:
         self.layout_readers: dict[type, Any] = {}
         """By an array's type, its back end's `layout_of`."""
         self.generation = 0
+        self._families: dict[Hashable, list[Hashable]] = {}
+        self._family_of: dict[Hashable, Hashable] = {}
 
-    def store(self, signature: Hashable, plan: Any, generation: int) -> None:
+    def store(self, signature: Hashable, family: Hashable, plan: Any, generation: int) -> None:
         """Keep a plan, unless a registration overtook it while it was being made."""
         with lock:
-            if generation == self.generation:
-                if len(self.plans) >= self.capacity:
-                    del self.plans[next(iter(self.plans))]
-                self.plans[signature] = plan
+            if generation != self.generation or signature in self.plans:
+                return
+            if len(members := self._families.get(family, [])) >= self.FAMILY_SIZE:
+                older = members[: self.FAMILY_SIZE // 2]
+                self._drop(min(older, key=lambda each: self.plans[each].runs))
+            elif len(self.plans) >= self.capacity:
+                self._drop(next(iter(self.plans)))
+            self.plans[signature], self._family_of[signature] = plan, family
+            self._families.setdefault(family, []).append(signature)
+
+    def _drop(self, signature: Hashable) -> None:
+        family = self._family_of.pop(signature)
+        self._families[family].remove(signature)
+        if not self._families[family]:
+            del self._families[family]
+        del self.plans[signature]
 
     def invalidate(self) -> None:
         with lock:
             self.generation += 1
             self.plans.clear()
             self.layout_readers.clear()
+            self._families.clear()
+            self._family_of.clear()
 
 
 plan_cache = PlanCache(capacity=4096)

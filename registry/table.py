@@ -1,15 +1,16 @@
 """The table from (op, device, dtype) to named kernels."""
 
-import dataclasses
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from .backends import get_backend, list_devices
+from .composites import Composite, Need, composite_of, composites
 from .errors import BackendUnavailableError, brief, listed, reason_of, require
 from .meta import is_integer
 from .ops import dtype_names, get_op, list_ops
+from .schema import OpDef
 from .state import lock, plan_cache
 
 Function = TypeVar("Function", bound=Callable[..., Any] | str)
@@ -47,12 +48,11 @@ class Kernel:
 
 
 _table: dict[tuple[str, str, str], tuple[Kernel, ...]] = {}
-_composites: dict[tuple[str, str], tuple[Kernel, tuple[tuple[str, str], ...]]] = {}
 _setup_errors: dict[str, str | None] = {}
 
 
 def register_kernel(
-    op: str,
+    op: str | OpDef,
     *,
     device: str,
     dtypes: Sequence[Any],
@@ -69,7 +69,9 @@ def register_kernel(
     `supports(*inputs, **attrs)` accepts the call; it sees each input as a TensorMeta or None.
     A `strided` kernel gets inputs with whatever strides they have.
     """
-    op, device, names = get_op(op).name, get_backend(device).name, _kernel_dtypes(op, dtypes)
+    definition = get_op(op)
+    key, device = definition.full_name, get_backend(device).name
+    op, names = definition.name, _kernel_dtypes(definition, dtypes)
     require(
         isinstance(name, str) and name, f"{op}: a kernel's name is a string, got {brief(name)}."
     )
@@ -79,11 +81,11 @@ def register_kernel(
     def register(function: Function) -> Function:
         _require_function(op, function)
         with lock:
-            _set_up(device)
+            set_up(device)
             changes = {}
             for dtype in names:
                 kernel = Kernel(op, device, dtype, name, priority, function, supports, strided)
-                present = _table.get((op, device, dtype), ())
+                present = _table.get((key, device, dtype), ())
                 others = [each for each in present if each.name != name]
                 require(
                     replace or len(others) == len(present),
@@ -91,7 +93,7 @@ def register_kernel(
                     "Give this one another name, or pass replace=True.",
                 )
                 ranked = sorted([kernel, *others], key=lambda each: -each.priority)
-                changes[op, device, dtype] = tuple(ranked)
+                changes[key, device, dtype] = tuple(ranked)
             _table.update(changes)
             plan_cache.invalidate()
         return function
@@ -100,40 +102,52 @@ def register_kernel(
 
 
 def register_composite(
-    op: str, *, dtypes: Sequence[Any], needs: Sequence[tuple[str, Any]]
+    op: str | OpDef,
+    *,
+    dtypes: Sequence[Any] | None = None,
+    needs: Sequence[tuple[str, Any]] | None = None,
+    widen: bool = True,
 ) -> Callable[[Function], Function]:
-    """A decorator that registers a kernel that only calls `ctx.run_op`, for every device.
+    """A decorator that registers `composite(ctx, *inputs, **attrs)`, a kernel for every device.
 
-    A device gets it, as the variant "composite" below all of its own, once it has a kernel of its
-    own for each (op, dtype) in `needs`.
+    A device gets it, as the variant "composite" below all of its own, once it has the ops that it
+    calls. Those are found by tracing it: its inputs are Tensors, in float32 if they have 16 bits and
+    it is to `widen` them. Each output is reshaped and rounded to what InferShape says, and None
+    stands for zeros.
+
+    Given `needs`, as (op, dtype) pairs, it is not traced. It then gets the device's arrays, whose
+    values it may read, and calls `ctx.run_op`.
     """
-    op, names = get_op(op).name, _kernel_dtypes(op, dtypes)
+    definition = get_op(op)
+    op, names = definition.name, _kernel_dtypes(definition, dtypes or definition.dtypes)
     require(
-        all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in needs),
+        all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in needs or ()),
         f"{op}: needs must be a list of (op, dtype) pairs, got {brief(needs)}.",
     )
-    pairs = tuple((get_op(name).name, _kernel_dtypes(name, [dtype])[0]) for name, dtype in needs)
+    pairs = tuple((get_op(x), _kernel_dtypes(get_op(x), [dtype])[0]) for x, dtype in needs or ())
 
     def register(function: Function) -> Function:
         _require_function(op, function)
+        kind = Composite.traced if needs is None else Composite
+        composite = kind(definition, function, pairs, widen=widen)
         with lock:
             for dtype in names:
-                require((op, dtype) not in _composites, f"{op}: {dtype} already has a composite.")
-            for dtype in names:
-                kernel = Kernel(op, "", dtype, "composite", _COMPOSITE_PRIORITY, function)
-                _composites[op, dtype] = kernel, pairs
+                require(
+                    not composite_of(definition, dtype), f"{op}: {dtype} already has a composite."
+                )
+            composites.update({(definition.full_name, dtype): composite for dtype in names})
             plan_cache.invalidate()
         return function
 
     return register
 
 
-def _kernel_dtypes(op: str, dtypes: Sequence[Any]) -> tuple[str, ...]:
-    names, allowed = dtype_names(op, dtypes), get_op(op).dtypes
+def _kernel_dtypes(op: OpDef, dtypes: Sequence[Any]) -> tuple[str, ...]:
+    names = dtype_names(op.name, dtypes)
     for dtype in names:
         require(
-            dtype in allowed,
-            f"{op}: a kernel for {dtype} could never run; it takes {listed(allowed)}.",
+            dtype in op.dtypes,
+            f"{op.name}: a kernel for {dtype} could never run; it takes {listed(op.dtypes)}.",
         )
     return names
 
@@ -145,7 +159,7 @@ def _require_function(op: str, function: object) -> None:
     )
 
 
-def _set_up(device: str) -> None:
+def set_up(device: str) -> None:
     """Run a back end's `register_kernels` once. If it fails, so does every use of the device."""
     with lock:
         if device not in _setup_errors:
@@ -166,37 +180,51 @@ def _set_up(device: str) -> None:
             )
 
 
-def variants(op: str, device: str, dtype: str) -> tuple[Kernel, ...]:
-    """The kernels under one key of canonical names, the preferred one first."""
-    _set_up(device)
-    own = _table.get((op, device, dtype), ())
-    if (
-        (op, dtype) not in _composites
-        or missing_primitives(op, device, dtype)
-        or any(each.name == "composite" for each in own)
-    ):
+def own_kernels(op: OpDef, device: str, dtype: str) -> tuple[Kernel, ...]:
+    """The preferred one first."""
+    set_up(device)
+    return _table.get((op.full_name, device, dtype), ())
+
+
+def composite_kernel(op: OpDef, device: str, dtype: str) -> Kernel | None:
+    """Whether or not the device has what it needs."""
+    composite = composite_of(op, dtype)
+    if composite is None or any(x.name == "composite" for x in own_kernels(op, device, dtype)):
+        return None
+    return Kernel(op.name, device, dtype, "composite", _COMPOSITE_PRIORITY, composite.kernel())
+
+
+def unmet(needs: Iterable[Need], device: str, within: tuple[Need, ...] = ()) -> list[Need]:
+    """What a device lacks for these, followed down through composites."""
+    lacking: list[Need] = []
+    for need in needs:
+        op, dtype = need
+        if not own_kernels(op, device, dtype):
+            composite = None if need in within else composite_of(op, dtype)
+            lacking += (
+                unmet(composite.needs(dtype), device, (*within, need)) if composite else [need]
+            )
+    return lacking
+
+
+def variants(op: OpDef, device: str, dtype: str) -> tuple[Kernel, ...]:
+    own, kernel = own_kernels(op, device, dtype), composite_kernel(op, device, dtype)
+    composite = kernel and composite_of(op, dtype)
+    if not (kernel and composite) or unmet(composite.needs(dtype), device, ((op, dtype),)):
         return own
-    return (*own, dataclasses.replace(_composites[op, dtype][0], device=device))
+    return (*own, kernel)
 
 
-def missing_primitives(op: str, device: str, dtype: str) -> str:
-    """All that a device lacks for an op's composite, as a phrase, or an empty string."""
-    missing: dict[str, list[str]] = {}
-    for primitive, needed in _composites.get((op, dtype), (None, ()))[1]:
-        if (primitive, device, needed) not in _table:
-            missing.setdefault(needed, []).append(primitive)
-    return "; ".join(f"{listed(sorted(names))} for {needed}" for needed, names in missing.items())
-
-
-def list_kernels(op: str | None = None, device: str | None = None) -> list[Kernel]:
+def list_kernels(op: str | OpDef | None = None, device: str | None = None) -> list[Kernel]:
     """The registered kernels, also those of a device that this machine lacks."""
-    ops = [get_op(name) for name in (list_ops() if op is None else [op])]
+    ops = [get_op(name) for name in list_ops()] if op is None else [get_op(op)]
+    ops = [each.generic or each for each in ops]
     kernels: list[Kernel] = []
     for name in list_devices() if device is None else [get_backend(device).name]:
         try:
             for each in ops:
                 for dtype in each.dtypes:
-                    kernels += variants(each.name, name, dtype)
+                    kernels += variants(each, name, dtype)
         except BackendUnavailableError:
             if device is not None:  # one broken plug-in must not hide the other devices
                 raise

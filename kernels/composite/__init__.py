@@ -1,9 +1,7 @@
 """Each op written once in primitives, for any device that has them.
 
-What a composite needs may shrink in a later release but never grow, or a device would lose an op.
+What a composite calls may shrink in a later release but never grow, or a device would lose an op.
 """
-
-import importlib
 
 from placeops.kernels.discovery import kernels_in
 from placeops.registry import register_composite
@@ -11,7 +9,6 @@ from placeops.registry import register_composite
 
 def register_composites() -> None:
     for op, path in kernels_in(__name__):
-        module = importlib.import_module(path.partition(":")[0])
-        if kernel := getattr(module, op.name, None):  # eigvalsh has only its gradient
-            for dtype in op.dtypes:
-                register_composite(op.name, dtypes=[dtype], needs=kernel.needs(dtype))(kernel)
+        if op.name != "eigvalsh":  # a device brings its own eigensolver
+            # A lookup must not widen the whole table of a 16-bit model.
+            register_composite(op, widen=op.name != "embedding")(path)

@@ -1,74 +1,123 @@
-"""The primitives for any library with NumPy's functions, such as NumPy and CuPy."""
+"""The primitives in NumPy: cpu's references, and the NPU's engine where there is no OpenCL."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from placeops.kernels.common import require_room_to_widen
-from placeops.registry import Array, Shape, TensorMeta, compute_dtype, require
+from placeops.opdefs.primitives.indexing import slices_of
+from placeops.registry import (
+    Array,
+    Shape,
+    TensorMeta,
+    as_dtype,
+    compute_dtype,
+    is_inexact,
+    require,
+    rounded,
+)
 
 
-def require_indices(lowest: int, highest: int, size: int) -> None:
+def require_indices(lowest: int, highest: int, size: int, op: str = "gather") -> None:
     culprit = lowest if lowest < 0 else highest
-    require(0 <= culprit < size, f"gather: index {culprit} is out of range for an axis of {size}.")
+    require(0 <= culprit < size, f"{op}: index {culprit} is out of range for an axis of {size}.")
 
 
-class ArrayPrimitives:
-    """Calling it gives a primitive's result as a new, contiguous array; for reshape, as a view."""
+def run_primitive(name: str, out: TensorMeta, *inputs: Any, **attrs: Any) -> Array:
+    """The result as a new, contiguous array; for reshape, as a view."""
+    if name == "reshape":
+        return inputs[0].reshape(out.shape)
+    if name not in _MOVING:
+        require_room_to_widen(*inputs, out)
+        inputs = tuple(x.astype(compute_dtype(x.dtype), copy=False) for x in inputs)
+    function = _MOVING.get(name) or _COMPUTING.get(name) or getattr(np, name)
+    with np.errstate(all="ignore"):
+        result = np.asarray(function(*inputs, **attrs))
+    result = result if result.dtype == out.dtype else rounded(result, out.dtype)
+    return np.asarray(result, order="C").reshape(out.shape)
 
-    def __init__(self, xp: Any) -> None:
-        self.xp = xp
 
-    def __call__(self, name: str, out: TensorMeta, *inputs: Array, **attrs: Any) -> Array:
-        if name == "reshape":
-            return inputs[0].reshape(out.shape)
-        if name not in ("full_like", "transpose", "gather"):
-            if self.xp is np:
-                require_room_to_widen(*inputs, out)
-            inputs = tuple(x.astype(compute_dtype(x.dtype), copy=False) for x in inputs)
-        function: Callable[..., Array] = getattr(self, name, None) or getattr(self.xp, name)
-        with np.errstate(all="ignore"):
-            result = self.xp.asarray(function(*inputs, **attrs))
-            return result.astype(out.dtype, order="C", copy=name in ("cast", "transpose"))
+def _full_like(x: Array, *, value: float, shape: Shape | None) -> Array:
+    return np.full(x.shape if shape is None else shape, rounded(value, as_dtype(x.dtype)))
 
-    def div_no_nan(self, x: Array, y: Array) -> Array:
-        return self.xp.where(y == 0, 0, x / y)
 
-    def erf(self, x: Array) -> Array:
-        return np.vectorize(math.erf, otypes=[np.float64])(x)
+def _cast(x: Array, *, dtype: str) -> Array:
+    target = as_dtype(dtype)
+    require_room_to_widen(x)
+    if target.kind != "i" or not is_inexact(x.dtype):
+        return rounded(x.astype(compute_dtype(x.dtype), copy=False), target)
+    wide, limits = np.nan_to_num(x.astype(np.float64)), np.iinfo(target)
+    # float64 cannot hold the largest int64, so that is chosen and not converted.
+    return np.where(wide >= limits.max, limits.max, np.maximum(wide, limits.min).astype(target))
 
-    def full_like(self, x: Array, *, value: float, shape: Shape | None) -> Array:
-        return self.xp.full(x.shape if shape is None else shape, value, compute_dtype(x.dtype))
 
-    def cast(self, x: Array, *, dtype: str) -> Array:
-        return x
+def _gather(x: Array, indices: Array, *, axis: int) -> Array:
+    if indices.size:
+        require_indices(indices.min(), indices.max(), x.shape[axis])
+    return np.take(x, indices, axis)
 
-    def transpose(self, x: Array, *, perm: Shape) -> Array:
-        return x.transpose(perm)
 
-    def extremes(self, indices: Array) -> tuple[int, int]:
-        return int(indices.min()), int(indices.max())
+def _scatter_add(x: Array, indices: Array, updates: Array, *, axis: int) -> Array:
+    if indices.size:
+        require_indices(indices.min(), indices.max(), x.shape[axis], "scatter_add")
+    out = x.copy()
+    np.add.at(out, (*[slice(None)] * axis, indices), updates)
+    return out
 
-    def gather(self, x: Array, indices: Array, *, axis: int) -> Array:
-        if indices.size:
-            require_indices(*self.extremes(indices), x.shape[axis])
-        return self.xp.take(x, indices, axis)
 
-    def reduce_sum(self, x: Array, *, axes: Shape, keep_dims: bool) -> Array:
-        # In float64, since NumPy adds one by one along any axis but the last.
-        return x.sum(axes, dtype=np.float64, keepdims=keep_dims)
+def _power(x: Array, y: Array) -> Array:
+    if x.dtype.kind != "i":
+        return np.power(x, y)
+    return np.where(
+        y >= 0, np.power(x, np.maximum(y, 0)), np.where(np.abs(x) == 1, x ** (y % 2), 0)
+    )
 
-    def reduce_mean(self, x: Array, *, axes: Shape, keep_dims: bool) -> Array:
-        count = math.prod(x.shape[axis] for axis in axes)
-        return self.reduce_sum(x, axes=axes, keep_dims=keep_dims) / max(count, 1)
 
-    def reduce_max(self, x: Array, *, axes: Shape, keep_dims: bool) -> Array:
-        if x.size == 0:
-            return x.sum(axes, keepdims=keep_dims) - math.inf
-        return x.max(axes, keepdims=keep_dims)
+def _sum(x: Array, *, axes: Shape, keep_dims: bool) -> Array:
+    # Floats in 64 bits, since NumPy adds one by one along any axis but the last.
+    return x.sum(axes, {"f": np.float64, "c": np.complex128}.get(x.dtype.kind), keepdims=keep_dims)
 
-    def matmul(self, x: Array, y: Array, *, transpose_x: bool, transpose_y: bool) -> Array:
-        left = x.swapaxes(-1, -2) if transpose_x else x
-        return left @ (y.swapaxes(-1, -2) if transpose_y else y)
+
+def _mean(x: Array, *, axes: Shape, keep_dims: bool) -> Array:
+    count = max(math.prod(x.shape[axis] for axis in axes), 1)
+    mean = _sum(x, axes=axes, keep_dims=keep_dims) / count
+    if np.isfinite(mean).all():
+        return mean
+    return np.where(np.isfinite(mean), mean, _sum(x / count, axes=axes, keep_dims=keep_dims))
+
+
+def _max(x: Array, *, axes: Shape, keep_dims: bool) -> Array:
+    lowest = np.iinfo(x.dtype).min if x.dtype.kind == "i" else x.dtype.kind == "f" and -math.inf
+    return x.max(axes, keepdims=keep_dims, initial=lowest)
+
+
+def _matmul(x: Array, y: Array, *, transpose_x: bool, transpose_y: bool) -> Array:
+    return (x.mT if transpose_x else x) @ (y.mT if transpose_y else y)
+
+
+def _concat(x: Sequence[Array], *, axis: int) -> Array:
+    return np.concatenate(x, axis)
+
+
+_MOVING: dict[str, Callable[..., Array]] = {
+    "full_like": _full_like,
+    "cast": _cast,
+    "transpose": lambda x, perm: x.transpose(perm).copy(),
+    "gather": _gather,
+    "slice": lambda x, **attrs: x[(*slices_of(x.ndim, **attrs), ...)].copy(),
+    "concat": _concat,
+}
+_COMPUTING: dict[str, Callable[..., Array]] = {
+    "div_no_nan": lambda x, y: np.where(y == 0, 0, x / y),
+    "pow": _power,
+    "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "real": lambda x: x.real.copy(),
+    "scatter_add": _scatter_add,
+    "reduce_sum": _sum,
+    "reduce_mean": _mean,
+    "reduce_max": _max,
+    "argmax": lambda x, axis, **_: x.argmax(axis),
+    "matmul": _matmul,
+}

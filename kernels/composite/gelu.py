@@ -1,28 +1,27 @@
 import math
+from collections.abc import Callable
+from typing import Any
 
 from placeops.opdefs.gatekit import SATURATED
 from placeops.opdefs.gelu import TANH_CUBIC, TANH_LINEAR
-from placeops.registry import Context
+from placeops.program import Tensor
 
-from .silu import GATING, sigmoid
-from .term import Term, composite
+from .silu import bounded_sigmoid, sigmoid
 
 
-def _distribution(x: Term, approximate: bool) -> Term:
+def _distribution(x: Tensor, approximate: bool, logistic: Callable[[Tensor], Tensor]) -> Tensor:
     if approximate:
-        return sigmoid(x * (x * x * TANH_CUBIC + TANH_LINEAR))
-    return ((x * math.sqrt(0.5)).apply("erf") + 1) * 0.5
+        return logistic(x * (x * x * TANH_CUBIC + TANH_LINEAR))
+    return ((x * math.sqrt(0.5)).erf() + 1) * 0.5
 
 
-@composite(f"{GATING} erf")
-def gelu(ctx: Context, x: Term, *, approximate: bool) -> Term:
-    return x.at_least(-SATURATED) * _distribution(x, approximate)
+def gelu(ctx: Any, x: Tensor, *, approximate: bool) -> Tensor:
+    return x.maximum(-SATURATED) * _distribution(x, approximate, sigmoid)
 
 
-@composite(f"{GATING} erf minimum subtract")
-def gelu_grad(ctx: Context, x: Term, out_grad: Term, *, approximate: bool) -> Term:
-    x = x.at_least(-SATURATED).at_most(SATURATED)
-    gate = _distribution(x, approximate)
+def gelu_grad(ctx: Any, x: Tensor, out_grad: Tensor, *, approximate: bool) -> Tensor:
+    x = x.maximum(-SATURATED).minimum(SATURATED)
+    gate = _distribution(x, approximate, bounded_sigmoid)
     if approximate:
         density = gate * (1 - gate) * (x * x * (3 * TANH_CUBIC) + TANH_LINEAR)
     else:

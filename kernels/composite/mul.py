@@ -1,26 +1,22 @@
 from typing import Any
 
 from placeops.opdefs.rowkit import matrix_shape
-from placeops.registry import Context
-
-from .term import Term, composite
+from placeops.program import Tensor
 
 
-def _matrix(x: Term, split: int) -> Term:
+def _matrix(x: Tensor, split: int) -> Tensor:
     return x.reshape(*matrix_shape(x, split))
 
 
-@composite("matmul")
-def mul(ctx: Context, x: Term, y: Term, *, x_num_col_dims: int, y_num_col_dims: int) -> Term:
+def mul(ctx: Any, x: Tensor, y: Tensor, *, x_num_col_dims: int, y_num_col_dims: int) -> Tensor:
     return _matrix(x, x_num_col_dims).matmul(_matrix(y, y_num_col_dims))
 
 
-@composite("matmul")
 def mul_grad(
-    ctx: Context, x: Term, y: Term, out_grad: Term, *, x_num_col_dims: int, y_num_col_dims: int
+    ctx: Any, x: Tensor, y: Tensor, out_grad: Tensor, *, x_num_col_dims: int, y_num_col_dims: int
 ) -> Any:
     out_grad = _matrix(out_grad, x_num_col_dims)
     return (
-        ctx.outputs.x_grad and out_grad.matmul(_matrix(y, y_num_col_dims), transpose_y=True),
-        ctx.outputs.y_grad and _matrix(x, x_num_col_dims).matmul(out_grad, transpose_x=True),
+        out_grad.matmul(_matrix(y, y_num_col_dims), transpose_y=True),
+        _matrix(x, x_num_col_dims).matmul(out_grad, transpose_x=True),
     )

@@ -1,22 +1,23 @@
+from typing import Any
+
 from placeops.opdefs.gatekit import SATURATED
-from placeops.registry import Context
-
-from .term import Term, composite
-
-GATING = "add divide exp maximum multiply"
+from placeops.program import Tensor
 
 
-def sigmoid(x: Term) -> Term:
-    return 1 / ((x * -1).exp() + 1)
+def sigmoid(x: Tensor) -> Tensor:
+    return 1 / ((-x).exp() + 1)
 
 
-@composite(GATING)
-def silu(ctx: Context, x: Term) -> Term:
-    return x.at_least(-SATURATED) * sigmoid(x)
+def bounded_sigmoid(x: Tensor) -> Tensor:
+    """For a gradient, whose own derivative would be NaN where exp(-x) overflows."""
+    return sigmoid(x.maximum(-80 if x.dtype == "float32" else -700))
 
 
-@composite(f"{GATING} minimum subtract")
-def silu_grad(ctx: Context, x: Term, out_grad: Term) -> Term:
-    x = x.at_least(-SATURATED).at_most(SATURATED)
-    gate = sigmoid(x)
+def silu(ctx: Any, x: Tensor) -> Tensor:
+    return x.maximum(-SATURATED) * sigmoid(x)
+
+
+def silu_grad(ctx: Any, x: Tensor, out_grad: Tensor) -> Tensor:
+    x = x.maximum(-SATURATED).minimum(SATURATED)
+    gate = bounded_sigmoid(x)
     return out_grad * (gate * (x * (1 - gate) + 1))

@@ -1,14 +1,14 @@
-from placeops.registry import Context
+from typing import Any
 
-from .term import Term, composite
+from placeops.program import Tensor
 
-
-@composite("divide exp reduce_max reduce_sum subtract")
-def softmax(ctx: Context, x: Term, *, axis: int) -> Term:
-    powers = (x - x.max(axis)).exp()
-    return powers / powers.sum(axis)
+from .common import total
 
 
-@composite("multiply reduce_sum subtract")
-def softmax_grad(ctx: Context, out: Term, out_grad: Term, *, axis: int) -> Term:
-    return out * (out_grad - (out_grad * out).sum(axis))
+def softmax(ctx: Any, x: Tensor, *, axis: int) -> Tensor:
+    powers = (x - x.max(axis, keepdims=True).detach()).exp()
+    return powers / total(powers, axis)
+
+
+def softmax_grad(ctx: Any, out: Tensor, out_grad: Tensor, *, axis: int) -> Tensor:
+    return out * (out_grad - total(out_grad * out, axis))

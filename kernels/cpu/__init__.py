@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from placeops.kernels.composite.array_primitives import ArrayPrimitives
+from placeops.kernels.composite.array_primitives import run_primitive
 from placeops.kernels.discovery import kernels_in
 from placeops.opdefs import PRIMITIVES
 from placeops.registry import (
@@ -56,19 +56,18 @@ class CpuBackend(Backend):
 
     def register_kernels(self) -> None:
         for op, kernel in kernels_in(f"{__name__}.reference"):
-            register_kernel(op.name, device=self.name, dtypes=op.dtypes, name="reference")(kernel)
+            register_kernel(op, device=self.name, dtypes=op.dtypes, name="reference")(kernel)
         for op, kernel in kernels_in(f"{__name__}.tuned"):
             options: dict[str, Any] = {"supports": _can_compile, "strided": op.name in _STRIDED}
-            register_kernel(op.name, device=self.name, dtypes=op.dtypes, **options)(kernel)
+            register_kernel(op, device=self.name, dtypes=op.dtypes, **options)(kernel)
         for name in PRIMITIVES:
-            register = register_kernel(
-                name, device=self.name, dtypes=get_op(name).dtypes, name="reference"
-            )
+            op = get_op(f"placeops::{name}")
+            register = register_kernel(op, device=self.name, dtypes=op.dtypes, name="reference")
             register(functools.partial(_primitive, name))
 
 
 def _primitive(name: str, ctx: Context, /, *inputs: NDArray[Any], **attrs: Any) -> Any:
-    return ArrayPrimitives(np)(name, ctx.outputs, *inputs, **attrs)
+    return run_primitive(name, ctx.outputs, *inputs, **attrs)
 
 
 def _can_compile(first: TensorMeta, /, *others: Any, **attrs: Any) -> bool:

@@ -82,7 +82,8 @@ class CudaBackend(Backend):
     def register_kernels(self) -> None:
         for package, name in (("reference", "reference"), ("fused", "default")):
             for op, kernel in kernels_in(f"{__name__}.{package}"):
-                register_kernel(op.name, device=self.name, dtypes=op.dtypes, name=name)(kernel)
+                register_kernel(op, device=self.name, dtypes=op.dtypes, name=name)(kernel)
         for name in PRIMITIVES:
-            register = register_kernel(name, device=self.name, dtypes=get_op(name).dtypes)
+            op = get_op(f"placeops::{name}")
+            register = register_kernel(op, device=self.name, dtypes=op.dtypes)
             register(f"{__name__}.primitives:KERNELS.{name}")

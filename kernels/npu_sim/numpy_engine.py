@@ -7,12 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from placeops.kernels.composite.array_primitives import ArrayPrimitives
+from placeops.kernels.composite.array_primitives import run_primitive
 from placeops.registry import TensorMeta, require_host_memory
 
 from .engine import Buffer, Program
-
-_PRIMITIVES = ArrayPrimitives(np)
 
 
 def _view(buffer: Buffer, meta: TensorMeta) -> NDArray[Any]:
@@ -57,7 +55,7 @@ class NumpyEngine:
                 elif op == "add_scalar":
                     results = [given[0].astype(np.float32) + np.float32(attrs["value"])]
                 else:
-                    results = [_PRIMITIVES(op, outputs[0], *given, **attrs)]
+                    results = [run_primitive(op, outputs[0], *given, **attrs)]
                 for target, result in zip(targets, results, strict=False):
                     target[...] = result
 

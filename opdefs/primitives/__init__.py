@@ -1,7 +1,9 @@
-"""The primitives: small, forward-only ops from which `kernels/composite` builds the others."""
+"""The primitives: the small ops that a device supplies, and from which all others are composed."""
 
-from . import elementwise, matmul, movement, reductions
+from . import elementwise, indexing, matmul, movement, reductions
 
-PRIMITIVES = (*elementwise.NAMES, *movement.NAMES, *reductions.NAMES, *matmul.NAMES)
+PRIMITIVES = tuple(
+    name for each in (elementwise, movement, indexing, reductions, matmul) for name in each.NAMES
+)
 
 __all__ = ["PRIMITIVES"]

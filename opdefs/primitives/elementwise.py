@@ -1,130 +1,216 @@
-"""Primitives that work element by element, with NumPy's broadcasting. NaN propagates."""
+"""Primitives that work element by element, with NumPy's broadcasting.
 
-import functools
+NaN propagates, and integers wrap around. A complex gradient is the conjugate one, as in torch.
+"""
+
 import math
+from collections.abc import Callable
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from placeops.program import Tensor
 from placeops.registry import (
     COMPLEX_DTYPES,
     FLOAT_DTYPES,
+    INT_DTYPES,
+    REAL,
     Accuracy,
     Array,
-    Case,
     DType,
+    Gradient,
     Input,
     Output,
-    Shape,
-    Split,
-    TensorMeta,
-    broadcast_shapes,
     fixed_dtype,
     float_info,
-    register_op,
+    register_composite,
 )
 
-from ..casekit import empty, hard, invalid, normal, ordinary, ragged, toward_limit, uniform
+from ..casekit import (
+    elementwise,
+    empty,
+    hard,
+    invalid,
+    normal,
+    ordinary,
+    ragged,
+    toward_limit,
+    uniform,
+)
+from .kit import EXACT, INEXACT, NUMBERS, ORDERED, moving, only_for, primitive
 
 _MASK = fixed_dtype("bool")
 _RELATIVE = Accuracy(lambda call: {"out": np.abs(call.out)}, exact_specials=True)
 _SPECIAL = [0, -0.0, 1, -2, math.inf, -math.inf, math.nan]
 
 
-def _broadcast(*inputs: TensorMeta) -> Shape:
-    return broadcast_shapes(*(each.shape for each in inputs))
-
-
-def _split(names: list[str], *inputs: TensorMeta) -> Split:
-    """Axes are numbered from the last, as broadcasting aligns them."""
-    axes = {name: range(-each.ndim, 0) for name, each in zip(names, inputs, strict=True)}
-    return Split(axes | {"out": max(axes.values(), key=len)})
-
-
 def _around_one(rng: Any, dtype: DType) -> Array:
     return 1 + float(float_info(dtype).eps) * np.array([-1, 0, 1])
 
 
-def _register(name: str, doc: str, inputs: list[Input], cases: list[Case], **changes: Any) -> str:
-    fields: dict[str, Any] = {
-        "outputs": [Output("out")],
-        "dtypes": FLOAT_DTYPES,
-        "accuracy": _RELATIVE,
-        "split": functools.partial(_split, [slot.name for slot in inputs]),
-    }
-    return register_op(
-        name, doc=doc, inputs=inputs, infer_shape=_broadcast, cases=cases, **fields | changes
-    ).name
+def _extreme_integers(rng: Any, dtype: DType) -> Array:
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    return np.array([low, low + 1, -3, -1, 0, 1, 2, high // 4, high - 1, high], dtype)
 
 
-def _unary(name: str, doc: str, **changes: Any) -> str:
-    cases = [
-        ordinary("matrix", x=uniform(4, 32, low=0.1, high=4)),
-        ragged("odd", x=normal(3, 7, 101, std=3)),
-        ragged("scalar", x=uniform(low=0.5)),
+# fmt: off
+_UNARY_CASES = [
+    ordinary("matrix", x=uniform(4, 32, low=0.1, high=4)),
+    ragged("odd", x=normal(3, 7, 101, std=3)),
+    ragged("scalar", x=uniform(low=0.5)),
+    *only_for(
+        INEXACT,
         hard("special_values", x=_SPECIAL),
         hard("near_zero", x=normal(19, std=1e-4)),
         hard("large", x=toward_limit(normal(19), 0.5)),
-        empty("no_elements", x=normal(2, 0)),
-        invalid("integers", "dtype int32", x=np.ones(2, np.int32)),
-    ]
-    return _register(name, doc, [Input("x")], cases, **changes)
-
-
-def _binary(name: str, doc: str, **changes: Any) -> str:
-    cases = [
-        ordinary("same_shape", x=normal(4, 32), y=normal(4, 32)),
-        ordinary("row_and_column", x=normal(4, 1), y=normal(32)),
-        ragged("long", x=normal(2, 4133), y=normal(2, 1)),
-        ragged("interleaved", x=normal(2, 1, 5, 1, 3), y=normal(3, 1, 7, 3)),
-        ragged("scalar", x=normal(), y=normal(37)),
-        ragged("scalars", x=normal(), y=normal()),
+    ),
+    hard("extreme_integers", x=_extreme_integers).only(*INT_DTYPES),
+    empty("no_elements", x=normal(2, 0)),
+    invalid("integers", "dtype int8", x=np.ones(2, np.int8)),
+]
+_LOG_CASES = [replace(case, kind="hard") if case.name == "odd" else case for case in _UNARY_CASES]
+_BINARY_CASES = [
+    ordinary("same_shape", x=normal(4, 32), y=normal(4, 32)),
+    ordinary("row_and_column", x=normal(4, 1), y=normal(32)),
+    ragged("long", x=normal(2, 4133), y=normal(2, 1)),
+    ragged("interleaved", x=normal(2, 1, 5, 1, 3), y=normal(3, 1, 7, 3)),
+    ragged("scalar", x=normal(), y=normal(37)),
+    ragged("scalars", x=normal(), y=normal()),
+    *only_for(
+        INEXACT,
         hard("special_values", x=[[value] for value in _SPECIAL], y=_SPECIAL).only(*FLOAT_DTYPES),
         hard("large", x=toward_limit(uniform(19), 0.45), y=toward_limit(uniform(19), 0.45)),
-        hard("huge", x=toward_limit(uniform(19), 0.9), y=toward_limit(uniform(19), 0.9)).only(
-            *FLOAT_DTYPES
-        ),
-        hard(
-            "tiny",
-            x=toward_limit(uniform(19, low=0.5), -0.9),
-            y=toward_limit(uniform(19, low=0.5), -0.9),
-        ),
+        hard("huge", x=toward_limit(uniform(19), 0.9), y=toward_limit(uniform(19), 0.9)).only(*FLOAT_DTYPES),
+        hard("tiny", x=toward_limit(uniform(19, low=0.5), -0.9), y=toward_limit(uniform(19, low=0.5), -0.9)),
         hard("neighbours", x=[1, 1, 1], y=_around_one),
-        empty("no_elements", x=normal(2, 0), y=normal(2, 1)),
-        invalid("shapes", "broadcast", x=normal(2, 3), y=normal(2)),
-    ]
-    return _register(name, doc, [Input("x"), Input("y")], cases, **changes)
-
-
+    ),
+    hard("extreme_integers", x=lambda *how: _extreme_integers(*how)[:, None], y=_extreme_integers).only(*INT_DTYPES),
+    empty("no_elements", x=normal(2, 0), y=normal(2, 1)),
+    invalid("shapes", "broadcast", x=normal(2, 3), y=normal(2)),
+]
+_POWER_CASES = [
+    ordinary("positive_base", x=uniform(4, 32, low=0.5, high=4), y=normal(32)),
+    *(case.forward_only() if case.kind != "empty" else case for case in _BINARY_CASES),
+    hard("whole_exponents", x=[[-2], [-1], [0], [3]], y=[0, 1, 2, 3]),
+]
 _ALTERNATING = np.arange(37) % 3 == 0
 _WHERE_CASES = [
     ordinary("same_shape", condition=_ALTERNATING, x=normal(37), y=normal(37)),
     ragged("broadcast", condition=_ALTERNATING[:, None], x=normal(2, 1, 19), y=normal()),
-    hard("hides_nan", condition=np.array([True, False]), x=[1, math.nan], y=[math.inf, 2]),
+    hard("hides_nan", condition=np.array([True, False]), x=[1, math.nan], y=[math.inf, 2]).only(*FLOAT_DTYPES),
+    hard("extreme_integers", condition=_ALTERNATING[:10], x=_extreme_integers, y=normal()).only(*INT_DTYPES),
     empty("no_elements", condition=_ALTERNATING[:0], x=normal(1), y=normal(0)),
     invalid("float_condition", "must be bool", condition=np.ones(2), x=normal(2), y=normal(2)),
 ]
+# fmt: on
 
+
+def _register(name: str, doc: str, rule: Any, inputs: list[Input], **changes: Any) -> str:
+    gradient = Gradient(rule=rule) if callable(rule) else rule
+    fields: dict[str, Any] = {"dtypes": FLOAT_DTYPES, "accuracy": _RELATIVE, "gradient": gradient}
+    return primitive(name, doc, **elementwise(*inputs) | fields | changes)
+
+
+def _unary(name: str, doc: str, rule: Any = None, **changes: Any) -> str:
+    return _register(name, doc, rule, [Input("x")], **{"cases": _UNARY_CASES} | changes)
+
+
+def _binary(name: str, doc: str, rule: Any = None, **changes: Any) -> str:
+    inputs = [Input("x"), Input("y")]
+    return _register(name, doc, rule, inputs, **{"cases": _BINARY_CASES} | changes)
+
+
+def _comparison(name: str, doc: str, **changes: Any) -> str:
+    outputs = [Output("out", dtype=_MASK)]
+    return _binary(name, doc, dtypes=ORDERED, outputs=outputs, accuracy=None, **changes)
+
+
+def _quotient_rule(divide: Callable[[Tensor, Tensor], Tensor]) -> Any:
+    return lambda x, y, out_grad: (divide(out_grad, y), -divide(out_grad, y) * divide(x, y))
+
+
+def _choice_rule(x: Tensor, y: Tensor, out: Tensor, out_grad: Tensor) -> tuple[Tensor, Tensor]:
+    """A tie gives each half."""
+    share = (out_grad * 0.5).where(x == y, out_grad)
+    return share.where(out == x, 0), share.where(out == y, 0)
+
+
+def _abs_rule(x: Tensor, out_grad: Tensor) -> Tensor:
+    return x.constant(0).where(x == 0, out_grad.where(abs(x) == x, -out_grad))
+
+
+def _power_rule(x: Tensor, y: Tensor, out_grad: Tensor) -> tuple[Tensor, Tensor]:
+    """x^0 and 0^y are constant."""
+    zero = x.constant(0)
+    return out_grad * zero.where(y == 0, y * x ** (y - 1)), out_grad * zero.where(
+        x == 0, x**y * x.log()
+    )
+
+
+def _power_scale(call: SimpleNamespace) -> dict[str, Array]:
+    """Of exp(y log x)."""
+    return {"out": np.abs(call.out) * (2 + np.abs(call.y * np.log(np.abs(call.x))))}
+
+
+def _less(x: Tensor, y: Tensor) -> Tensor:
+    zero, one = x.constant(0), x.constant(1)
+    return zero.where(x == y, one.where(x <= y, 0)) == 1
+
+
+_SUMMABLE = NUMBERS + COMPLEX_DTYPES
+_OF_AN_ANGLE = Accuracy(
+    lambda call: {"out": np.abs(call.out) + np.minimum(np.abs(call.x), 1)}, exact_specials=True
+)
+
+# fmt: off
 NAMES = (
-    _binary("add", "x + y."),
-    _binary("subtract", "x - y."),
-    _binary("multiply", "x * y.", dtypes=FLOAT_DTYPES + COMPLEX_DTYPES),
-    _binary("divide", "x / y."),
-    _binary("div_no_nan", "x / y, and 0 where y is 0."),
-    _binary("maximum", "The larger of x and y, or NaN if either is."),
-    _binary("minimum", "The smaller of x and y, or NaN if either is."),
-    _binary("equal", "x == y.", outputs=[Output("out", dtype=_MASK)], accuracy=None),
-    _unary("abs", "|x|."),
-    _unary("sqrt", "The square root."),
-    _unary("exp", "e to the power x."),
-    _unary("erf", "The error function."),
-    _unary("tanh", "The hyperbolic tangent."),
-    _unary("conj", "The complex conjugate.", dtypes=COMPLEX_DTYPES),
+    _binary("add", "x + y.", moving(lambda out_grad: (out_grad, out_grad)), dtypes=_SUMMABLE, first=FLOAT_DTYPES),
+    _binary("subtract", "x - y.", moving(lambda out_grad: (out_grad, -out_grad)), dtypes=_SUMMABLE, first=FLOAT_DTYPES),
+    _binary("multiply", "x * y.", lambda x, y, out_grad: (out_grad * y.conj(), out_grad * x.conj()), dtypes=INEXACT + INT_DTYPES, first=INEXACT),
+    _binary("divide", "x / y.", _quotient_rule(Tensor.__truediv__), first=FLOAT_DTYPES),
+    _binary("div_no_nan", "x / y, and 0 where y is 0.", _quotient_rule(Tensor.div_no_nan), first=FLOAT_DTYPES),
+    _binary("floor_divide", "Python's x // y. An integer over 0 is 0.", dtypes=NUMBERS, stop_gradient=True),
+    _binary("remainder", "Python's x % y, with the sign of y. An integer's by 0 is 0.", lambda x, y, out_grad: (out_grad, -out_grad * (x // y)), dtypes=NUMBERS),
+    _binary("pow", "x to the power y. For integers, rounded toward 0, and 0 for 0 to a negative power.", _power_rule, dtypes=NUMBERS, cases=_POWER_CASES, accuracy=Accuracy(_power_scale)),
+    _binary("maximum", "The larger of x and y, or NaN if either is. Of masks, or.", _choice_rule, dtypes=ORDERED, first=FLOAT_DTYPES),
+    _binary("minimum", "The smaller of x and y, or NaN if either is. Of masks, and.", _choice_rule, dtypes=ORDERED, first=FLOAT_DTYPES),
+    _comparison("equal", "x == y.", first=FLOAT_DTYPES),
+    _comparison("less", "x < y.", aliases=["less_than"], composite=_less),
+    _unary("abs", "|x|.", moving(_abs_rule), dtypes=NUMBERS, first=FLOAT_DTYPES),
+    _unary("floor", "The largest whole number that is not above x.", stop_gradient=True, accuracy=EXACT),
+    _unary("sqrt", "The square root.", lambda x, out_grad: out_grad * 0.5 / x.sqrt(), first=FLOAT_DTYPES),
+    _unary("exp", "e to the power x.", lambda out, out_grad: out_grad * out, first=FLOAT_DTYPES),
+    _unary("log", "The natural logarithm.", lambda x, out_grad: out_grad / x, cases=_LOG_CASES),
+    _unary("sin", "The sine.", lambda x, out_grad: out_grad * x.cos(), accuracy=_OF_AN_ANGLE),
+    _unary("cos", "The cosine.", lambda x, out_grad: -out_grad * x.sin(), accuracy=_OF_AN_ANGLE),
+    _unary("erf", "The error function.", lambda x, out_grad: out_grad * (-x * x).exp() * (2 / math.sqrt(math.pi)), first=FLOAT_DTYPES),
+    _unary("tanh", "The hyperbolic tangent.", lambda out, out_grad: out_grad * (1 - out) * (1 + out), first=FLOAT_DTYPES),
+    _unary("conj", "The complex conjugate.", lambda out_grad: out_grad.conj(), dtypes=COMPLEX_DTYPES, first=COMPLEX_DTYPES),
+    _unary("real", "The real part.", lambda out_grad: out_grad, dtypes=COMPLEX_DTYPES, outputs=[Output("out", dtype=REAL)]),
     _register(
         "where",
         "x where the condition holds, and y elsewhere.",
+        moving(lambda condition, out_grad: (out_grad.where(condition, 0), out_grad.constant(0).where(condition, out_grad))),
         [Input("condition", dtype=_MASK), Input("x"), Input("y")],
-        _WHERE_CASES,
+        cases=_WHERE_CASES,
         key="x",
+        dtypes=ORDERED,
+        first=FLOAT_DTYPES,
     ),
 )
+# fmt: on
+
+
+def _through_floats(op: str) -> None:
+    """A device that has masks only for `where` still gets logic on them."""
+
+    @register_composite(op, dtypes=["bool"])
+    def composite(ctx: Any, *masks: Tensor) -> Tensor:
+        result: Tensor = ctx.run_op(op, *(each.astype("float32") for each in masks))
+        return result if op == "equal" else result == 1
+
+
+for _op in ("equal", "maximum", "minimum"):
+    _through_floats(_op)

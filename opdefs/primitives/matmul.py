@@ -3,18 +3,21 @@
 import math
 from types import SimpleNamespace
 
+from placeops.program import Tensor
 from placeops.registry import (
     COMPLEX_DTYPES,
     FLOAT_DTYPES,
     Accuracy,
     Array,
     BoolAttr,
+    Gradient,
     Input,
     Output,
     Shape,
     Split,
     TensorMeta,
     broadcast_shapes,
+    compute_dtype,
     register_op,
     require,
     require_rank,
@@ -60,6 +63,33 @@ def _error_scale(call: SimpleNamespace) -> dict[str, Array]:
     return {"out": product_error_scale(x, y)}
 
 
+def _rule(
+    x: Tensor, y: Tensor, out_grad: Tensor, transpose_x: bool, transpose_y: bool
+) -> tuple[Tensor, Tensor]:
+    x, y, g = x.conj(), y.conj(), out_grad
+    if transpose_x:
+        x_grad = y.matmul(g, transpose_x=transpose_y, transpose_y=True)
+    else:
+        x_grad = g.matmul(y, transpose_y=not transpose_y)
+        if y.ndim == 2:  # one product sums over the batch, with no matrix for each
+            x, g = (each.reshape(math.prod(each.shape[:-1]), each.shape[-1]) for each in (x, g))
+    if transpose_y:
+        return x_grad, g.matmul(x, transpose_x=True, transpose_y=transpose_x)
+    return x_grad, x.matmul(g, transpose_x=not transpose_x)
+
+
+def _gradient(
+    x: Tensor, y: Tensor, out_grad: Tensor, transpose_x: bool, transpose_y: bool
+) -> tuple[Tensor, Tensor]:
+    """16-bit operands stay as they are, unless their products must still be summed over a batch."""
+    narrow = _rule(x, y, out_grad, transpose_x, transpose_y)
+    x32, y32, g32 = (each.astype(compute_dtype(each.dtype)) for each in (x, y, out_grad))
+    wide = _rule(x32, y32, g32, transpose_x, transpose_y)
+    return (narrow if narrow[0].size == x.size else wide)[0], (
+        narrow if narrow[1].size == y.size else wide
+    )[1]
+
+
 NAMES = (
     register_op(
         "matmul",
@@ -74,6 +104,8 @@ NAMES = (
         infer_shape=infer_shape,
         split=split,
         accuracy=Accuracy(_error_scale),
+        gradient=Gradient(rule=_gradient, widen=False),
+        opset=1,
         cases=[
             ordinary("matrices", x=normal(16, 32), y=normal(32, 16)),
             ordinary("batch", x=normal(2, 8, 8), y=normal(2, 8, 8), transpose_y=True),

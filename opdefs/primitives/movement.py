@@ -5,36 +5,47 @@ from typing import Any
 
 import numpy as np
 
+from placeops.program import Tensor
 from placeops.registry import (
+    ANY,
     COMPLEX_DTYPES,
     FLOAT_DTYPES,
+    INT_DTYPES,
     UNKNOWN,
-    Accuracy,
     AxesAttr,
-    AxisAttr,
+    DType,
     DTypeAttr,
     FloatAttr,
-    Input,
     IntListAttr,
     Output,
     Shape,
     TensorMeta,
-    fixed_dtype,
+    is_inexact,
     product,
-    register_op,
+    register_composite,
     require,
     sizes_agree,
 )
 
 from ..casekit import empty, hard, invalid, normal, ordinary, ragged
-
-_ALL = FLOAT_DTYPES + COMPLEX_DTYPES
+from .kit import EVERY_DTYPE, EXACT, INEXACT, ORDERED, moving, only_for, primitive
 
 
 def _register(name: str, doc: str, **fields: Any) -> str:
-    exact = Accuracy(lambda call: {"out": 0.0})
-    defaults: dict[str, Any] = {"inputs": [Input("x")], "outputs": [Output("out")], "dtypes": _ALL}
-    return register_op(name, doc=doc, accuracy=exact, **defaults | fields).name
+    return primitive(name, doc, dtypes=EVERY_DTYPE, first=INEXACT, accuracy=EXACT, **fields)
+
+
+def require_representable(name: str, value: float, dtype: DType) -> None:
+    """A float is rounded, but an integer is never made from one that it does not equal."""
+    if not is_inexact(dtype):
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        fits = max(low, 1 - 2**53) <= value <= min(high, 2**53 - 1) and value == int(value)
+        require(fits, f"{dtype} cannot hold {name} = {value}, or it is not below 2^53.")
+
+
+def _infer_full_like(x: TensorMeta, *, value: float, shape: Shape | None) -> Shape:
+    require_representable("value", value, x.dtype)
+    return x.shape if shape is None else shape
 
 
 def _infer_cast(x: TensorMeta, *, dtype: str) -> TensorMeta:
@@ -61,11 +72,8 @@ def _infer_transpose(x: TensorMeta, *, perm: Shape) -> Shape:
     return tuple(x.shape[axis] for axis in perm)
 
 
-def _infer_gather(x: TensorMeta, indices: TensorMeta, *, axis: int) -> Shape:
-    return x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
-
-
 _ROUNDING = [1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-8, 65520, 1e-7, -0.0, math.inf, math.nan]
+_SATURATING = [0.9, -0.9, -2.5, 0, 6e4, 2.0**31, -(2.0**40), 2.0**63, math.inf, -math.inf, math.nan]
 
 # fmt: off
 NAMES = (
@@ -76,37 +84,48 @@ NAMES = (
             FloatAttr("value", finite=False),
             IntListAttr("shape", "By default, that of x.", minimum=0, default=None),
         ],
-        infer_shape=lambda x, value, shape: x.shape if shape is None else shape,
+        infer_shape=_infer_full_like,
+        stop_gradient=True,
         cases=[
-            ordinary("like_x", x=normal(4, 8), value=0.1),
-            ragged("other_shape", x=normal(0), value=-3, shape=(3, 37)),
-            ragged("scalar", x=normal(2), value=2, shape=()),
-            hard("over_nan", x=[math.nan, math.inf], value=0),
-            hard("nan", x=normal(3), value=math.nan),
+            ordinary("like_x", x=normal(4, 8), value=0.1).only(*INEXACT),
+            ragged("other_shape", x=normal(0), value=-3, shape=(3, 37)).only(*INEXACT, *INT_DTYPES),
+            ragged("scalar", x=normal(2), value=2, shape=()).only(*INEXACT, *INT_DTYPES),
+            ragged("ones", x=normal(3, 37), value=1).only(*INT_DTYPES, "bool"),
+            hard("beyond_float32", x=normal(3), value=2**31 - 1).only(*INT_DTYPES),
+            *only_for(INEXACT, hard("over_nan", x=[math.nan, math.inf], value=0), hard("nan", x=normal(3), value=math.nan)),
+            invalid("fraction", "cannot hold", x=normal(2), value=0.5).only(*INT_DTYPES, "bool"),
             empty("no_elements", x=normal(2, 0), value=1),
             invalid("negative_size", "shape must be", x=normal(2), value=1, shape=(-1,)),
         ],
     ),
     _register(
         "cast",
-        "A copy in another dtype, rounded to nearest.",
-        attrs=[DTypeAttr("dtype", choices=_ALL)],
+        "A copy in another dtype. To a float it is rounded to nearest. A float goes to an integer "
+        "toward 0, stopping at the ends of its range, with NaN as 0; int64 wraps around to int32.",
+        attrs=[DTypeAttr("dtype", choices=EVERY_DTYPE)],
+        outputs=[Output("out", dtype=ANY)],
         infer_shape=_infer_cast,
+        also_needs=lambda dtype: [] if dtype in INEXACT else [dtype],
+        gradient=moving(lambda out_grad: out_grad),
         cases=[
-            *(ragged(f"to_{dtype}", x=normal(3, 37), dtype=dtype).only(*FLOAT_DTYPES) for dtype in FLOAT_DTYPES),
-            *(ragged(f"to_{dtype}", x=normal(3, 37), dtype=dtype) for dtype in COMPLEX_DTYPES),
+            *(ragged(f"to_{dtype}", x=normal(3, 37), dtype=dtype).only(*ORDERED) for dtype in FLOAT_DTYPES),
+            *(ragged(f"to_{dtype}", x=normal(3, 37), dtype=dtype).only(*INEXACT) for dtype in COMPLEX_DTYPES),
+            *(hard(f"to_{dtype}", x=normal(3, 37, std=9), dtype=dtype).only(*ORDERED).forward_only() for dtype in (*INT_DTYPES, "bool")),
+            *(hard(f"saturating_{dtype}", x=_SATURATING, dtype=dtype).only(*FLOAT_DTYPES).forward_only() for dtype in (*INT_DTYPES, "bool")),
+            *(hard(f"large_to_{dtype}", x=[2**60 + 2**36 + 1, -(2**31) - 1, 2**32], dtype=dtype).only("int64") for dtype in ORDERED),
             hard("rounding", x=_ROUNDING, dtype="float16").only("float32"),
             empty("no_elements", x=normal(0), dtype="float32").only(*FLOAT_DTYPES),
-            invalid("to_integer", "dtype must be", x=normal(2), dtype="int32"),
+            invalid("to_integer", "dtype must be", x=normal(2), dtype="int8"),
             invalid("to_real", "imaginary", x=normal(2), dtype="float32").only(*COMPLEX_DTYPES),
         ],
     ),
     _register(
         "reshape",
-        "The same elements in another shape. The only op that may return a view.",
+        "The same elements in another shape. It may be a view.",
         attrs=[IntListAttr("shape", "One size may be -1, to be worked out.", minimum=-1)],
         infer_shape=_infer_reshape,
         returns_view=True,
+        gradient=moving(lambda out_grad: out_grad),
         cases=[
             ordinary("flatten", x=normal(2, 4, 8), shape=(2, -1)),
             ragged("to_scalar", x=normal(1, 1), shape=()),
@@ -120,6 +139,7 @@ NAMES = (
         "A copy whose axis k is axis perm[k] of x.",
         attrs=[AxesAttr("perm", of="x")],
         infer_shape=_infer_transpose,
+        gradient=moving(lambda out_grad, perm: out_grad.transpose(np.argsort(perm).tolist())),
         cases=[
             ordinary("matrix", x=normal(16, 32), perm=(1, 0)),
             ordinary("identity", x=normal(4, 8), perm=(0, 1)),
@@ -130,21 +150,12 @@ NAMES = (
             invalid("short", "each axis", x=normal(2, 3), perm=(0,)),
         ],
     ),
-    _register(
-        "gather",
-        "The slices of x at the given indices. One out of range is an error, so a device may wait.",
-        inputs=[Input("x"), Input("indices", "From 0.", dtype=fixed_dtype("int64", "int32"))],
-        attrs=[AxisAttr("axis", of="x", default=0)],
-        dtypes=FLOAT_DTYPES,
-        infer_shape=_infer_gather,
-        cases=[
-            ordinary("rows", x=normal(8, 32), indices=[[7, 0], [3, 3]]),
-            ragged("middle_axis", x=normal(2, 5, 19), indices=np.array([4, 0, 1], np.int32), axis=1),
-            ragged("one_element", x=normal(3, 5), indices=2, axis=-1),
-            empty("no_indices", x=normal(3, 2), indices=[]),
-            invalid("index_too_large", "out of range", x=normal(3, 2), indices=[0, 3]),
-            invalid("index_negative", "out of range", x=normal(3, 0), indices=[-1]),
-        ],
-    ),
 )
 # fmt: on
+
+
+@register_composite("cast", dtypes=["bool"])
+def _cast_a_mask(ctx: Any, x: Tensor, *, dtype: str) -> Tensor:
+    """For a device that has masks only for `where`."""
+    one: Tensor = ctx.constant(np.ones((), np.float32))
+    return one.where(x, 0) == 1 if dtype == "bool" else one.where(x, 0)

@@ -3,19 +3,26 @@
 import math
 from collections.abc import Callable
 from types import SimpleNamespace
+from typing import Any
 
+from placeops.program import Tensor
 from placeops.registry import (
+    COMPLEX_DTYPES,
     FLOAT_DTYPES,
+    INT_DTYPES,
     Accuracy,
     Array,
     AxesAttr,
+    AxisAttr,
     BoolAttr,
-    Input,
+    DTypeAttr,
+    Gradient,
     Output,
     Shape,
     Split,
     TensorMeta,
-    register_op,
+    fixed_dtype,
+    require,
 )
 
 from ..casekit import (
@@ -30,6 +37,7 @@ from ..casekit import (
     toward_limit,
     uniform,
 )
+from .kit import NUMBERS, ORDERED, moving, only_for, primitive
 
 
 def infer_shape(x: TensorMeta, *, axes: Shape, keep_dims: bool) -> Shape:
@@ -63,13 +71,18 @@ _CASES = [
     ragged("apart", x=normal(3, 67, 5, 7), axes=(3, 1), keep_dims=True),
     ragged("everything", x=normal(5, 7, 3), axes=(0, 1, 2)),
     ragged("no_axes", x=normal(5, 3), axes=()),
-    hard("long_rows", x=uniform(2, 20011, low=0.5), axes=(1,)),
-    hard("long_columns", x=uniform(5003, 3, low=0.5), axes=(0,)),
+    *only_for(
+        FLOAT_DTYPES,
+        hard("long_rows", x=uniform(2, 20011, low=0.5), axes=(1,)),
+        hard("long_columns", x=uniform(5003, 3, low=0.5), axes=(0,)),
+        hard("hugely_negative", x=toward_limit(uniform(3, 5, high=-0.5), 0.8), axes=(1,)),
+        hard("infinities", x=[[-math.inf, -math.inf], [1, math.inf]], axes=(1,)),
+        hard("nan", x=planted(normal(3, 37), (1, 20), math.nan), axes=(1,)),
+        hard("nan_in_column", x=planted(normal(5, 19), (1, 3), math.nan), axes=(0,)),
+    ),
     hard("all_negative", x=uniform(3, 21, low=-9, high=-1), axes=(1,)),
-    hard("hugely_negative", x=toward_limit(uniform(3, 5, high=-0.5), 0.8), axes=(1,)),
-    hard("infinities", x=[[-math.inf, -math.inf], [1, math.inf]], axes=(1,)),
-    hard("nan", x=planted(normal(3, 37), (1, 20), math.nan), axes=(1,)),
-    hard("nan_in_column", x=planted(normal(5, 19), (1, 3), math.nan), axes=(0,)),
+    hard("beyond_float64", x=[[2**60, 1], [-(2**60), -3]], axes=(1,)).only("int64"),
+    hard("wraps_around", x=[[2**31 - 1, 2**31 - 2]], axes=(1,)).only("int32"),
     empty("no_terms", x=normal(2, 0), axes=(1,)),
     empty("no_results", x=normal(0, 3), axes=(1,)),
     invalid("axis", "names axis 2", x=normal(2, 3), axes=(2,)),
@@ -77,30 +90,79 @@ _CASES = [
 
 
 def _register(
-    name: str,
-    doc: str,
-    error_scale: Callable[[SimpleNamespace], Array],
-    split: Callable[..., Split] = _split_others,
+    name: str, doc: str, error_scale: Callable[[SimpleNamespace], Array], **fields: Any
 ) -> str:
-    return register_op(
+    return primitive(
         name,
-        doc=doc,
-        inputs=[Input("x")],
+        doc,
         attrs=[
             AxesAttr("axes", of="x"),
             BoolAttr("keep_dims", "Keep the axes, with size 1.", default=False),
         ],
-        outputs=[Output("out")],
-        dtypes=FLOAT_DTYPES,
+        first=FLOAT_DTYPES,
         infer_shape=infer_shape,
-        split=split,
         cases=_CASES,
         accuracy=Accuracy(lambda call: {"out": error_scale(call)}, exact_specials=True),
-    ).name
+        **{"split": _split_others} | fields,
+    )
 
 
+def _sum_rule(x_shape: Shape, out_grad: Tensor, axes: Shape) -> Tensor:
+    return out_grad.reshape([1 if axis in axes else n for axis, n in enumerate(x_shape)])
+
+
+def _mean_rule(x_shape: Shape, out_grad: Tensor, axes: Shape) -> Tensor:
+    return _sum_rule(x_shape, out_grad, axes) / max(math.prod(x_shape[axis] for axis in axes), 1)
+
+
+def _max_rule(x: Tensor, out: Tensor, out_grad: Tensor, axes: Shape) -> Tensor:
+    """Ties share it equally."""
+    is_top = x == _sum_rule(x.shape, out, axes)
+    ties = x.constant(1).where(is_top, 0).sum(axes, keepdims=True)
+    return (_sum_rule(x.shape, out_grad, axes) / ties).where(is_top, 0)
+
+
+def _infer_argmax(x: TensorMeta, *, axis: int | None, keepdim: bool, dtype: str) -> TensorMeta:
+    axes = tuple(range(x.ndim)) if axis is None else (axis,)
+    length = math.prod(x.shape[each] for each in axes)
+    require(length, f"there is no largest of no elements; x has shape {x.shape}.")
+    require(dtype == "int64" or length <= 2**31, f"int32 cannot index {length} elements.")
+    return TensorMeta(infer_shape(x, axes=axes, keep_dims=keepdim), dtype)
+
+
+def _split_argmax(x: TensorMeta, *, axis: int | None, keepdim: bool, dtype: str) -> Split:
+    axes = tuple(range(x.ndim)) if axis is None else (axis,)
+    return _split_others(x, axes=axes, keep_dims=keepdim)
+
+
+# fmt: off
 NAMES = (
-    _register("reduce_sum", "The sum; 0 of nothing.", _sum_scale, _split_sum),
-    _register("reduce_mean", "The mean; 0 of nothing.", _mean_scale),
-    _register("reduce_max", "The maximum, or NaN if there is one; -inf of nothing.", lambda _: 0.0),
+    _register("reduce_sum", "The sum; 0 of nothing.", _sum_scale, split=_split_sum, dtypes=NUMBERS + COMPLEX_DTYPES, gradient=moving(_sum_rule)),
+    _register("reduce_mean", "The mean; 0 of nothing.", _mean_scale, dtypes=FLOAT_DTYPES, gradient=Gradient(rule=_mean_rule)),
+    _register("reduce_max", "The maximum, or NaN if there is one; of nothing, the dtype's lowest value.", lambda _: 0.0, dtypes=ORDERED, gradient=Gradient(rule=_max_rule)),
+    primitive(
+        "argmax",
+        "The position of the first NaN, or else of the first maximum.",
+        attrs=[
+            AxisAttr("axis", "By default, x is taken as flat.", of="x", default=None),
+            BoolAttr("keepdim", "Keep the axis, with size 1.", default=False),
+            DTypeAttr("dtype", choices=INT_DTYPES, default="int64"),
+        ],
+        outputs=[Output("out", dtype=fixed_dtype("int64", "int32"))],
+        dtypes=NUMBERS,
+        infer_shape=_infer_argmax,
+        split=_split_argmax,
+        cases=[
+            ordinary("last_axis", x=normal(4, 64), axis=-1),
+            ragged("middle_axis", x=normal(3, 67, 5), axis=1, keepdim=True, dtype="int32"),
+            ragged("flat", x=normal(5, 7, 3)),
+            hard("long_rows", x=normal(2, 20011), axis=1),
+            hard("ties", x=[[1, 3, 3, 0], [-2, -2, -2, -2]], axis=1),
+            hard("nan", x=[[1, math.nan, math.inf, math.nan], [-math.inf] * 4], axis=1).only(*FLOAT_DTYPES),
+            hard("beyond_float64", x=[2**60, 2**60 + 1]).only("int64"),
+            empty("no_results", x=normal(0, 3), axis=1),
+            invalid("no_terms", "no elements", x=normal(2, 0), axis=1),
+        ],
+    ),
 )
+# fmt: on

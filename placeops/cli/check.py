@@ -42,6 +42,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, help="other values for the same cases")
     add("--fuzz", type=int, default=0, metavar="N", help="add N random cases per op and dtype")
     add("--complete", action="store_true", help="fail if a kernel is missing")
+    add(
+        "--opset",
+        type=int,
+        default=1,
+        metavar="N",
+        help="--complete asks for the built-in ops up to this set (%(default)s)",
+    )
     add("--known-failures", metavar="FILE", help="ids that are expected to fail, one to a line")
     add(
         "--save-to",
@@ -99,6 +106,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
             seed=options.seed,
             fuzz=options.fuzz,
             complete=options.complete,
+            opset=options.opset,
             known_failures=options.known_failures,
             save_to=options.save_to,
             imports=options.imports,

@@ -21,12 +21,11 @@ def short_dtype(name: str) -> str:
 
 def support_rows(devices: Sequence[str]) -> Iterator[list[str]]:
     """A header, then for each op its dtypes on each device."""
-    kernels = placeops.list_kernels()
     yield ["op", *devices]
     for op in placeops.list_ops():
+        kernels = placeops.list_kernels(op)
         cells = (
-            dict.fromkeys(short_dtype(k.dtype) for k in kernels if (k.op, k.device) == (op, device))
-            for device in devices
+            dict.fromkeys(short_dtype(k.dtype) for k in kernels if k.device == x) for x in devices
         )
         yield [op, *(" ".join(cell) or "-" for cell in cells)]
 
@@ -37,7 +36,9 @@ def schema_rows(op: OpDef) -> Iterator[list[str]]:
 
     for slot in op.inputs:
         dtypes = ", ".join(op.dtypes) if slot.name == op.key else slot.dtype.doc
-        takes = "; ".join(filter(None, ["optional" if slot.optional else "", dtypes]))
+        takes = "; ".join(
+            filter(None, ["optional" * slot.optional, "a list" * slot.variadic, dtypes])
+        )
         yield ["input", spelled(slot.name, slot.aliases), takes, slot.doc]
     for attr in op.attrs:
         default = "required" if attr.default is REQUIRED else f"default {attr.default!r}"
@@ -48,7 +49,11 @@ def schema_rows(op: OpDef) -> Iterator[list[str]]:
             attr.doc,
         ]
     for output in op.outputs:
-        notes = "; ".join(filter(None, ["optional" if output.optional else "", output.dtype.doc]))
+        notes = "; ".join(
+            filter(
+                None, ["optional" * output.optional, "a list" * output.variadic, output.dtype.doc]
+            )
+        )
         yield ["output", spelled(output.name, output.aliases), notes, output.doc]
 
 
@@ -71,7 +76,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
     for row in schema_rows(op):
         schema.add_row(*row)
     dtypes: dict[tuple[str, str, str], list[str]] = {}
-    for kernel in placeops.list_kernels(op.name):
+    for kernel in placeops.list_kernels(op):
         dtypes.setdefault((kernel.device, kernel.name, str(kernel.priority)), []).append(
             kernel.dtype
         )

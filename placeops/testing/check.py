@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from placeops.registry import Place, require
+from placeops.registry import Place, get_op, listed, require
 from placeops.registry.backends import open_place, parse_place
 from placeops.registry.meta import is_integer
+from placeops.registry.ops import shortest_name
 
 from .files import read_known_failures
 from .imports import import_modules
@@ -20,6 +21,7 @@ from .runner import Runner
 from .saved import load_case
 
 PathLike: TypeAlias = str | os.PathLike[str]
+OPSETS = (1, 2)
 
 
 def _runner(
@@ -48,6 +50,7 @@ def check_backend(
     seed: int = 0,
     fuzz: int = 0,
     complete: bool = False,
+    opset: int = 1,
     known_failures: PathLike | None = None,
     save_to: PathLike | None = None,
     imports: Sequence[str] = (),
@@ -62,6 +65,7 @@ def check_backend(
         seed: Other values for the same cases.
         fuzz: How many random cases to add for each op and dtype.
         complete: Whether a missing kernel is a failure.
+        opset: Up to which set of built-in ops a kernel can be missing. Those that exist are all checked.
         known_failures: A file of ids that are expected to fail.
         save_to: A folder for a shrunk input of each failure.
         imports: Modules or .py files that register back ends or ops.
@@ -71,6 +75,7 @@ def check_backend(
     """
     for name, value in (("seed", seed), ("fuzz", fuzz)):
         require(is_integer(value) and value >= 0, f"{name} must be an integer >= 0, got {value!r}.")
+    require(opset in OPSETS, f"opset must be one of {listed(OPSETS)}, got {opset!r}.")
     if save_to is not None:
         nearest = next(
             each for each in (Path(save_to), *Path(save_to).absolute().parents) if each.exists()
@@ -80,13 +85,15 @@ def check_backend(
         )
     runner = _runner(place, imports, isolate, timeout)
     known = read_known_failures(known_failures)
-    scope = Scope(place, ops, dtypes)
+    scope = Scope(place, ops, dtypes, opset)
     target = parse_place(place)
     report = Report(str(target), open_place(target), complete=complete)
     report.missing = scope.missing() if cases is None else []
     with contextlib.closing(runner):
         for job in progress(scope.jobs(cases, seed=int(seed), fuzz=int(fuzz))):
             result = runner.run(job)
+            if result.status == "unsupported" and not scope.is_required(get_op(job.op), job.dtype):
+                continue
             if result.status == "failed" and any(matches(job, pattern) for pattern in known):
                 result.status = "known"
             elif result.status == "failed" and save_to is not None:
@@ -114,7 +121,10 @@ def replay(
     runner, sample = _runner(place or saved.place, imports, isolate, timeout), saved.sample
     open_place(parse_place(runner.place))
     job = Job(
-        sample.op.name, sample.dtype.name, variant or saved.variant, saved.id.rpartition("/")[2]
+        shortest_name(sample.op),
+        sample.dtype.name,
+        variant or saved.variant,
+        saved.id.rpartition("/")[2],
     )
     with contextlib.closing(runner):
         return runner.run(job, os.fspath(path))

@@ -5,12 +5,13 @@ For each element, with eps the machine epsilon of the arithmetic (float32 for 16
     limit = half a unit in the output's last place
           + max(8 eps * the op's error scale, 4 * the reference's error in the same precision)
 
-The second term of the maximum may be at most 4 times the first.
+The second term of the maximum may be at most 4 times the first. An op that declares no error scale
+gets one from `sensitivity`. Integers must be equal.
 """
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,6 +29,7 @@ from placeops.registry import (
 )
 
 from .samples import Sample, round_to, widen
+from .sensitivity import sensitivity
 
 ROUNDINGS = 8
 """A short formula rounds about this many times on the way to each term."""
@@ -52,8 +54,11 @@ class Deviation:
         return 0.0 if self.error == 0 else self.error / self.limit if self.limit else np.inf
 
     def __str__(self) -> str:
+        actual, expected = (
+            x if isinstance(x, int) else f"{x:.9g}" for x in (self.actual, self.expected)
+        )
         return (
-            f"{self.output}{list(self.index)} is {self.actual:.9g}, expected {self.expected:.9g}: "
+            f"{self.output}{list(self.index)} is {actual}, expected {expected}: "
             f"error {self.error:.2g}, limit {self.limit:.2g}"
         )
 
@@ -69,6 +74,8 @@ def worst_deviation(
     """Compare float64 arrays. What `dtype` cannot hold must come out as NaN or infinity."""
     if expected.size == 0:
         return Deviation(output, (), 0, 0, 0, 0)
+    if not (is_inexact(actual.dtype) or is_inexact(expected.dtype)):
+        return _worst_integer(output, actual, expected, limit)
     with np.errstate(all="ignore"):
         limit = np.broadcast_to(np.where(np.isfinite(limit), limit, 0), expected.shape)
         error = np.asarray(np.abs(actual - expected), np.float64)
@@ -84,6 +91,16 @@ def worst_deviation(
     return Deviation(output, index, *values)
 
 
+def _worst_integer(output: str, actual: Array, expected: Array, limit: Array) -> Deviation:
+    """float64 could not tell 2^60 + 1 from 2^60."""
+    low, high = (each(actual, expected).astype(np.uint64) for each in (np.minimum, np.maximum))
+    with np.errstate(over="ignore"):
+        error = np.asarray(high - low, np.float64)
+    limit = np.broadcast_to(limit, error.shape)
+    index = tuple(map(int, np.unravel_index(np.argmax(error - limit), error.shape)))
+    return Deviation(output, index, *(x[index].item() for x in (actual, expected, error, limit)))
+
+
 class Expectation:
     """The exact outputs of a call, and how far a sound kernel may be from them."""
 
@@ -95,16 +112,23 @@ class Expectation:
         if origin is None and (forward := sample.op.forward):
             origin = _forward_call(forward, self.sample)
         fields = dict.fromkeys(sample.op.input_names) | (origin.exact() if origin else {})
-        self._call = SimpleNamespace(
-            **(fields | {**self.sample.widened().inputs, **self.sample.attrs, **self.exact})
-        )
-        error_scale = sample.op.accuracy.error_scale
+        op, error_scale = self.sample.op, sample.op.accuracy.error_scale
+        fields |= {**self.sample.widened().inputs, **self.sample.attrs, **self.exact}
+        lists = {x: tuple(map(fields.get, members)) for x, members in op.members.items()}
+        self._call = SimpleNamespace(**fields | lists)
         with np.errstate(all="ignore"):
-            self._scales = error_scale(self._call) if error_scale else {}
+            self._scales = op.spread(error_scale(self._call)) if error_scale else {}
+
+    @functools.cached_property
+    def _sensitivity(self) -> dict[str, Array]:
+        wide = self.sample.widened()
+        return sensitivity(
+            lambda inputs: replace(wide, inputs=inputs).exact(), wide.inputs, self.exact
+        )
 
     def _unique(self, name: str, value: Array) -> Array:
         form = self.sample.op.accuracy.unique_form.get(name)
-        wide = widen(value) if is_inexact(value.dtype) else value.astype(np.float64)
+        wide = widen(value)
         with np.errstate(all="ignore"):
             return form(self._call, wide) if form else wide
 
@@ -124,7 +148,15 @@ class Expectation:
         stored, working = float_info(meta.dtype), np.finfo(compute_dtype(meta.dtype))
         with np.errstate(all="ignore"):
             sizes = np.where(np.isfinite(exact), np.abs(exact), 0)
-            scale = np.asarray(self._scales.get(name, sizes.max(initial=0)), np.float64)
+            is_declared = name in self._scales
+            if is_declared:
+                scale = np.asarray(self._scales[name], np.float64)
+            elif name in self.sample.op.accuracy.unique_form:
+                scale = sizes.max(initial=0)
+            else:
+                # Nothing vouches for a reference's own formula, which may cancel where another
+                # does not, so it is held only to the largest of its results.
+                scale = np.maximum(self._sensitivity[name], sizes.max(initial=0) * analytic_only)
             # An infinite input can make the scale of a finite element infinite or NaN.
             scale = np.where(np.isfinite(scale), scale, sizes)
             # Devices may flush numbers below the smallest normal of their arithmetic to zero.
@@ -137,7 +169,8 @@ class Expectation:
                 seen = seen / scale
                 allowed = HEADROOM * seen[np.isfinite(seen)].max(initial=0) * scale
                 # Where the op knows its error scale, a reference far beyond it is simply wrong.
-                ceiling = HEADROOM * arithmetic if name in self._scales else np.inf
+                worst = HEADROOM * (seen * scale)[np.isfinite(seen)].max(initial=0)
+                ceiling = HEADROOM * arithmetic if is_declared else np.maximum(arithmetic, worst)
                 arithmetic = np.clip(allowed, arithmetic, ceiling)
             return rounding + arithmetic
 
@@ -165,7 +198,7 @@ class Expectation:
 
 def _forward_call(forward: Any, grad: Sample) -> Sample | None:
     """The forward call behind a call of a grad op, if that reads all of its inputs."""
-    if not set(forward.input_names) <= set(grad.op.input_names):
+    if not set(forward.input_names) <= set(grad.op.input_names) - set(grad.op.shape_only):
         return None
     inputs = {name: array for name, array in grad.inputs.items() if name in forward.input_names}
     return Sample(forward, inputs, grad.attrs)

@@ -32,6 +32,8 @@ def _resized(forward: OpDef, op: OpDef, dtype: str, rng: np.random.Generator) ->
         forward, smooth[rng.integers(len(smooth))], dtype, int(rng.integers(2**31))
     )
     for _ in range(_ATTEMPTS):
+        if not any(array.ndim for array in sample.inputs.values()):
+            break
         old = sorted({size for array in sample.inputs.values() for size in array.shape})
         rank = max(array.ndim for array in sample.inputs.values())
         new = {
@@ -50,4 +52,5 @@ def _resized(forward: OpDef, op: OpDef, dtype: str, rng: np.random.Generator) ->
             continue
         sample = resized
         break
-    return {**sample.inputs, **sample.attrs}
+    inputs = sample.op.grouped([sample.inputs.get(name) for name in sample.op.input_names])
+    return {**dict(zip(forward.input_names, inputs, strict=True)), **sample.attrs}

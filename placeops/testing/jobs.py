@@ -17,6 +17,8 @@ from placeops.registry import (
     unknown_name,
 )
 from placeops.registry.backends import parse_place
+from placeops.registry.ops import shortest_name
+from placeops.registry.table import own_kernels
 
 from .fuzz import random_case
 from .samples import cases_for
@@ -56,7 +58,10 @@ def as_list(names: Any) -> list[Any]:
 class Scope:
     """The ops and dtypes to check on a place."""
 
-    def __init__(self, place: Any, ops: Sequence[str] | None, dtypes: Sequence[Any] | None) -> None:
+    def __init__(
+        self, place: Any, ops: Sequence[str] | None, dtypes: Sequence[Any] | None, opset: int = 1
+    ) -> None:
+        self.opset = opset
         self.device = parse_place(place).device
         self.ops = list(dict.fromkeys(map(get_op, list_ops() if ops is None else as_list(ops))))
         self.dtypes = None if dtypes is None else {as_dtype(each).name for each in as_list(dtypes)}
@@ -64,13 +69,25 @@ class Scope:
     def keys(self) -> Iterator[tuple[OpDef, str, list[str]]]:
         """Each op and dtype, with the names of its variants."""
         for op in self.ops:
-            kernels = list_kernels(op.name, self.device)
+            kernels = list_kernels(op, self.device)
             for dtype in op.dtypes:
                 if self.dtypes is None or dtype in self.dtypes:
                     yield op, dtype, [kernel.name for kernel in kernels if kernel.dtype == dtype]
 
+    def is_required(self, op: OpDef, dtype: str) -> bool:
+        """Must a complete device have it? A user's own op is in every set."""
+        return (op.opset_of(dtype) or 1) <= self.opset
+
     def missing(self) -> list[tuple[str, str]]:
-        return [(op.name, dtype) for op, dtype, variants in self.keys() if not variants]
+        lacking = ((op, dtype) for op, dtype, variants in self.keys() if not variants)
+        return [(shortest_name(op), dtype) for op, dtype in lacking if self.is_required(op, dtype)]
+
+    def _is_within_reach(self, op: OpDef, case: Case) -> bool:
+        """A case that takes a further dtype is only for a device that has the op in that too."""
+        if op.also_needs is None or case.kind == "invalid":
+            return True
+        attrs = {x.name: x.check(case.arguments.get(x.name, x.default)) for x in op.attrs}
+        return all(own_kernels(op, self.device, dtype) for dtype in op.also_needs(**attrs))
 
     def jobs(
         self, patterns: Sequence[str] | None = None, *, seed: int = 0, fuzz: int = 0
@@ -97,9 +114,11 @@ class Scope:
 
     def _all(self, seed: int, fuzzed: list[str]) -> Iterator[Job]:
         for op, dtype, variants in self.keys():
-            names = [case.name for case in cases_for(op, dtype)]
+            names = [case.name for case in cases_for(op, dtype) if self._is_within_reach(op, case)]
             for name in [*names, *fuzzed] if names else [NO_CASES]:
-                yield from (Job(op.name, dtype, variant, name, seed) for variant in variants)
+                yield from (
+                    Job(shortest_name(op), dtype, variant, name, seed) for variant in variants
+                )
 
 
 def matches(job: Job, pattern: str) -> bool:

@@ -12,12 +12,12 @@ from placeops.registry import (
     NotFoundError,
     Place,
     PlaceopsError,
-    get_op,
     place_of,
     require,
     to_numpy,
 )
 from placeops.registry.observers import Observer, observe
+from placeops.registry.ops import grad_op_of
 
 from .compare import Expectation, require_within_limits
 from .differences import FiniteDifferences
@@ -73,7 +73,7 @@ def check_grad(
         for name in origin.op.gradient.of
         if (meta := metas[name]) is not None
     }
-    sample = gradient_sample(get_op(f"{origin.op.name}_grad"), origin, cotangents)
+    sample = gradient_sample(grad_op_of(origin.op), origin, cotangents)
     expectation, gradients = Expectation(sample), sample.run(place=place, variant=variant)
     require_within_limits(f"{sample.op.name} on {place}", expectation.deviations(gradients))
     slopes = FiniteDifferences(expectation).deviations(gradients)
@@ -101,7 +101,7 @@ class Shadow(Observer):
         op = plan.call.op
         with observe(None):  # copied first, in case the kernel writes to them
             given = {
-                name: to_numpy(x).copy()
+                name: np.zeros(x.shape, x.dtype) if name in op.shape_only else to_numpy(x).copy()
                 for name, x in zip(op.input_names, inputs, strict=False)
                 if x is not None
             }

@@ -9,6 +9,7 @@ import numpy as np
 
 from placeops.opdefs.casekit import normal
 from placeops.registry import (
+    ANY,
     Array,
     Case,
     DType,
@@ -22,9 +23,12 @@ from placeops.registry import (
     infer_shape,
     is_inexact,
     list_kernels,
+    rounded,
     run_op,
     to_numpy,
 )
+from placeops.registry.ops import grad_op_of
+from placeops.registry.variadic import with_lengths
 
 
 @dataclass(frozen=True)
@@ -38,33 +42,35 @@ class Sample:
     """For a grad op, the forward call that its saved inputs came from."""
 
     @classmethod
-    def of(cls, op: str, /, *inputs: Any, **arguments: Any) -> "Sample":
+    def of(cls, op: str | OpDef, /, *inputs: Any, **arguments: Any) -> "Sample":
         """The call `run_op(op, *inputs, **arguments)`, checked."""
-        definition = get_op(op)
-        call, arrays = check_call(definition, inputs, arguments)
-        pairs = zip(definition.input_names, arrays, strict=True)
-        return cls(
-            definition, {name: to_numpy(x) for name, x in pairs if x is not None}, call.attrs
-        )
+        call, arrays = check_call(get_op(op), inputs, arguments)
+        pairs = zip(call.op.input_names, arrays, strict=True)
+        return cls(call.op, {name: _on_host(x) for name, x in pairs if x is not None}, call.attrs)
 
     @property
     def dtype(self) -> DType:
-        return as_dtype(self.inputs[self.op.key].dtype)
+        key = self.op.key
+        return as_dtype(self.attrs[key] if self.op.key_position is None else self.inputs[key].dtype)
 
     def run(self, **options: Any) -> dict[str, Array]:
         """The outputs by name, on the host."""
-        result = self.op.unpack(run_op(self.op.name, **self.inputs, **self.attrs, **options))
+        result = self.op.unpack(run_op(self.op, **self.inputs, **self.attrs, **options))
         return {name: None if value is None else to_numpy(value) for name, value in result.items()}
 
     def infer(self) -> dict[str, TensorMeta | None]:
-        return self.op.unpack(infer_shape(self.op.name, **self.inputs, **self.attrs))
+        return self.op.unpack(infer_shape(self.op, **self.inputs, **self.attrs))
 
     def canonical(self) -> "Sample":
         """The same call with every attribute, in the form that kernels get."""
-        return replace(Sample.of(self.op.name, **self.inputs, **self.attrs), origin=self.origin)
+        return replace(Sample.of(self.op, **self.inputs, **self.attrs), origin=self.origin)
 
     def widened(self) -> "Sample":
-        return replace(self, inputs={name: widen(array) for name, array in self.inputs.items()})
+        attrs = {self.op.key: self.widened_dtype} if self.op.key_position is None else {}
+        # A cotangent whose dtype an attribute gives, as for cast, stays as it is.
+        kept = [slot.name for slot in self.op.inputs if slot.dtype is ANY]
+        inputs = {name: x if name in kept else widen(x) for name, x in self.inputs.items()}
+        return replace(self, inputs=inputs, attrs={**self.attrs, **attrs})
 
     def exact(self) -> dict[str, Array]:
         """The outputs of cpu's reference kernel in float64."""
@@ -81,12 +87,17 @@ class Sample:
     @property
     def oracle(self) -> str:
         """The cpu variant that is taken as right: "reference", or else the one ranked last."""
-        names = [k.name for k in list_kernels(self.op.name, "cpu") if k.dtype == self.widened_dtype]
+        names = [k.name for k in list_kernels(self.op, "cpu") if k.dtype == self.widened_dtype]
         return "reference" if "reference" in names or not names else names[-1]
 
     def without(self, absent: Collection[str]) -> "Sample":
         inputs = {name: array for name, array in self.inputs.items() if name not in absent}
         return replace(self, inputs=inputs, origin=self.origin and self.origin.without(absent))
+
+
+def _on_host(given: Any) -> Array:
+    """Zeros stand for an input that was given by its shape alone."""
+    return np.zeros(given.shape, given.dtype) if isinstance(given, TensorMeta) else to_numpy(given)
 
 
 def widen(array: Array) -> Array:
@@ -96,9 +107,8 @@ def widen(array: Array) -> Array:
         return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
 
-def round_to(array: Array, dtype: DType) -> Array:
-    with np.errstate(all="ignore"):
-        return np.asarray(array).astype(dtype)
+def round_to(array: Any, dtype: DType) -> Array:
+    return rounded(array, dtype)
 
 
 def cases_for(op: OpDef, dtype: str) -> Iterator[Case]:
@@ -109,33 +119,36 @@ def build_sample(op: OpDef, case: Case, dtype: str, seed: int = 0) -> Sample:
     """Make a case's inputs. A grad op's saved inputs are exact, and its cotangents random."""
     key = as_dtype(dtype)
 
-    def make(slot: Input, value: Any) -> Array:
+    def make(slot: Input, value: Any, target: DType | None = None) -> Array:
         if isinstance(value, np.ndarray):
             return value.copy()
-        target = slot.dtype.allowed(key)[0]
+        target = target or slot.dtype.allowed(key)[0]
         # Seeded per input, so that adding an input or a case changes no other's values.
         rng = np.random.default_rng([seed, zlib.crc32(f"{case.name}/{slot.name}".encode())])
         return round_to(value(rng, target) if callable(value) else value, target)
 
-    def call_of(target: OpDef, arguments: Mapping[str, Any]) -> Sample:
-        slots = [slot for slot in target.inputs if arguments.get(slot.name) is not None]
-        return Sample(
-            target, {slot.name: make(slot, arguments[slot.name]) for slot in slots}, attrs
-        )
-
-    input_names = {*op.input_names, *(op.forward.input_names if op.forward else ())}
+    forward = op.forward or op
+    input_names = {*op.input_names, *forward.input_names}
     attrs = {name: value for name, value in case.arguments.items() if name not in input_names}
+    attrs |= {forward.key: dtype} if forward.key_position is None else {}
+    lists = (slot.name for slot in forward.inputs if slot.variadic)
+    forward = with_lengths(forward, {name: len(case.arguments[name]) for name in lists})
+    given = forward.spread(case.arguments)
+    slots = [slot for slot in forward.inputs if given.get(slot.name) is not None]
+    origin = Sample(forward, {slot.name: make(slot, given[slot.name]) for slot in slots}, attrs)
+    if any(slot.variadic for slot in forward.outputs) and case.kind != "invalid":
+        origin = origin.canonical()  # which numbers the outputs
     if op.forward is None:
-        return call_of(op, case.arguments)
+        return origin
 
-    origin = call_of(op.forward, case.arguments)
-    cotangents = {
-        f"{name}_grad": normal(*meta.shape)
-        for name, meta in origin.infer().items()
-        if meta and f"{name}_grad" in op.input_names
-    }
-    given = {name: value for name, value in case.arguments.items() if name not in origin.inputs}
-    return gradient_sample(op, origin, call_of(op, cotangents | given).inputs)
+    op, metas = grad_op_of(origin.op), origin.infer()
+    given = {name: x for name, x in op.spread(case.arguments).items() if name not in origin.inputs}
+    inputs = {}
+    for slot in op.inputs:
+        meta = metas.get(slot.name.removesuffix("_grad")) if slot.name.endswith("_grad") else None
+        if (value := given.get(slot.name, meta and normal(*meta.shape))) is not None:
+            inputs[slot.name] = make(slot, value, meta and meta.dtype)
+    return gradient_sample(op, origin, inputs)
 
 
 def gradient_sample(op: OpDef, origin: Sample, given: Mapping[str, Array]) -> Sample:

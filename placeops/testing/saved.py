@@ -2,6 +2,7 @@
 
 Format 1: "about" is a JSON string. "inputs/NAME" are the op's inputs and, for a grad op,
 "origin/NAME" those of its forward call. bfloat16 is stored as uint16; "about" has every dtype.
+The tensors of a list x are x0, x1 and so on, and "about" then has its length.
 """
 
 import hashlib
@@ -14,11 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from placeops.registry import InvalidArgumentError, as_dtype, get_op, is_bfloat16, reason_of
+from placeops.registry.variadic import with_lengths
 
 from .files import require_format
 from .samples import Sample
 
 FORMAT_VERSION = 1
+_MOST_TENSORS = 10_000
 
 
 class SavedCase(NamedTuple):
@@ -38,7 +41,8 @@ def save_case(case: SavedCase, folder: str | os.PathLike[str]) -> Path:
     about = {
         "format": FORMAT_VERSION,
         **case._asdict(),
-        "op": sample.op.name,
+        "op": sample.op.full_name,
+        "lengths": {name: len(members) for name, members in sample.op.members.items()},
         "attrs": sample.attrs,
     }
     del about["sample"]
@@ -79,6 +83,9 @@ def load_case(path: str | os.PathLike[str]) -> SavedCase:
                 }
         fields = [str(about[key]) for key in ("id", "place", "variant", "kind")]
         name, attrs = about["op"], dict(about["attrs"])
+        lengths = {str(key): int(count) for key, count in about.get("lengths", {}).items()}
+        if any(not 0 < count <= _MOST_TENSORS for count in lengths.values()):
+            raise ValueError("a list of tensors has an impossible length")
     except InvalidArgumentError:
         raise
     except Exception as error:  # a damaged archive can fail in zipfile, zlib, NumPy or json
@@ -89,7 +96,7 @@ def load_case(path: str | os.PathLike[str]) -> SavedCase:
     def inputs(group: str) -> dict[str, Any]:
         return {key.removeprefix(group): x for key, x in arrays.items() if key.startswith(group)}
 
-    op = get_op(name)
+    op = with_lengths(get_op(name), lengths)
     origin = (
         Sample(op.forward, inputs("origin/"), attrs) if op.forward and inputs("origin/") else None
     )

@@ -21,6 +21,7 @@ from placeops.registry import (
 )
 from placeops.registry.backends import parse_place
 from placeops.registry.observers import Observer, observe
+from placeops.registry.selection import select
 
 from .compare import Deviation, Expectation
 from .differences import FiniteDifferences
@@ -107,14 +108,13 @@ class Trial:
     """The last call's outputs, on the device."""
 
     def supports(self, sample: Sample) -> bool:
-        kernel = self._kernel(sample)
-        if kernel is None or kernel.supports is None:
-            return True
+        if self._kernel(sample) is None:
+            return True  # the call then fails, and says why
         call = check_call(sample.op, (), {**sample.inputs, **sample.attrs})[0]
-        return bool(kernel.supports(*call.inputs, **call.attrs))
+        return select(call, parse_place(self.place).device, self.variant).kernel is not None
 
     def _kernel(self, sample: Sample) -> Any:
-        kernels = list_kernels(sample.op.name, parse_place(self.place).device)
+        kernels = list_kernels(sample.op, parse_place(self.place).device)
         key = sample.dtype.name, self.variant
         return next((each for each in kernels if (each.dtype, each.name) == key), None)
 
@@ -122,7 +122,7 @@ class Trial:
         """For an invalid case."""
         try:
             run_op(
-                sample.op.name,
+                sample.op,
                 **sample.inputs,
                 **sample.attrs,
                 place=self.place,
@@ -201,7 +201,7 @@ class Trial:
             given = {name: to_place(copy(x), self.place) for name, x in sample.inputs.items()}
             with observe(_NoFallback()):
                 result = run_op(
-                    sample.op.name,
+                    sample.op,
                     **given,
                     **sample.attrs,
                     place=self.place,

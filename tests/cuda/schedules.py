@@ -16,7 +16,7 @@ def module(name):
 
 def infer_call(name, metas, attrs):
     op = placeops.get_op(name)
-    inputs, checked_attrs = bind(op, metas, attrs)
+    op, inputs, checked_attrs = bind(op, metas, attrs)
     return infer(op, tuple(inputs), checked_attrs)
 
 
@@ -38,7 +38,9 @@ def schedule_of(call, multiprocessors=MULTIPROCESSORS):
         if is_primitive
         else module(f"fused.{name.removesuffix('_grad')}")
     )
-    return getattr(owner, name).schedule(call.inputs, call.outputs, call.attrs, multiprocessors)
+    return getattr(owner, name).schedule(
+        call.op.grouped(call.inputs), call.outputs, call.attrs, multiprocessors
+    )
 
 
 def launches_of(schedule):

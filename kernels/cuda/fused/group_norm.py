@@ -97,7 +97,10 @@ def group_norm_grad(
     fields |= {"mean": mean, "spread": variance, **norm_scalars(sizes.length, epsilon)}
     if sizes.channels_last:
         width = vector_width(x.dtype, sizes.channels, x, y_grad, scale)
-        family = norm_grad_family("group_norm_nhwc_grad", width, x, scale, centered=True)
+        items = 24 // width  # each lane also holds its group's statistics, and two sums
+        family = norm_grad_family(
+            "group_norm_nhwc_grad", width, x, scale, centered=True, most_items=items
+        )
         first, states = sizes.strips(family, multiprocessors)
         grids = [first, first._replace(kernel="apply")]
     else:

@@ -21,7 +21,7 @@ from placeops.registry import (
 )
 from placeops.registry.arrays import as_array, is_literal
 from placeops.registry.autodiff import wiring_of
-from placeops.registry.inference import Inferred, bind, blame, wanted_outputs
+from placeops.registry.inference import Inferred, bind, blame, shown_outputs
 from placeops.registry.selection import check_options, choose_place
 
 from .graph import build_graph
@@ -46,9 +46,9 @@ def run_op(
     definition = get_op(op)
     with blame(definition):
         call, arrays, places = _check(definition, inputs, arguments)
-        wanted = wanted_outputs(outputs, definition.outputs)
+        wanted = shown_outputs(call.op, outputs)
         tensors = build_graph(call, arrays, wanted, _options(place, places, variant, fallback))
-    return definition.pack([tensors.get(name) for name in definition.output_names])
+    return call.op.pack([tensors.get(name) for name in call.op.output_names])
 
 
 def vjp(
@@ -65,12 +65,12 @@ def vjp(
 
     They share the forward tasks, which run once if all are computed together.
     """
-    wiring = wiring_of(get_op(op))
-    forward, grad_op = wiring.forward, wiring.grad_op
-    with blame(forward):
+    with blame(forward := wiring_of(get_op(op)).forward):
         call, arrays, places = _check(forward, inputs, arguments)
+        wiring = wiring_of(call.op)
+        forward, grad_op = wiring.forward, wiring.grad_op
         require(grad_op.split, f"{grad_op.name} cannot be split, so there is no lazy vjp.")
-        shown = wanted_outputs(outputs, forward.outputs)
+        shown = shown_outputs(forward, outputs)
         options = _options(place, places, variant, fallback)
         tensors = build_graph(call, arrays, {*shown, *wiring.saved_outputs}, options)
     wiring.require_saved({name: tensors.get(name) for name in wiring.sources}, call.attrs, "vjp")
@@ -79,9 +79,9 @@ def vjp(
     attrs = wiring.grad_attrs(call.attrs)
 
     def pullback(*cotangents: Any, outputs: Sequence[str] | None = None) -> Any:
-        wanted = wiring.asked_of_pullback(cotangents, outputs)
+        flat, wanted = wiring.asked_of_pullback(cotangents, outputs)
         with blame(grad_op):
-            call, arrays, _ = _check(grad_op, [*saved, *cotangents], attrs)
+            call, arrays, _ = _check(grad_op, [*saved, *flat], attrs)
             return wiring.pack_gradients(build_graph(call, arrays, wanted, options))
 
     visible = [tensors.get(name) if name in shown else None for name in forward.output_names]
@@ -97,7 +97,7 @@ def _check(
         "this op cannot be split: it declares no axes that are independent.\n"
         "Compute the inputs, and use placeops.run_op.",
     )
-    values, attrs = bind(op, args, kwargs)
+    op, values, attrs = bind(op, args, kwargs)
     described, places = list(values), []
     for position, (name, value) in enumerate(zip(op.input_names, values, strict=True)):
         if isinstance(value, da.Array):

@@ -42,7 +42,8 @@ def build_graph(
         name: run_as[name] for name in sums
     }
     piece = Piece(
-        op.name,
+        op.full_name,
+        {name: len(members) for name, members in op.members.items()},
         call.attrs,
         options,
         tuple(Part(name, labels[name], meta, run_as[name]) for name, meta in given.items()),
@@ -106,7 +107,7 @@ def _pieces(piece: Piece, inputs: Mapping[str, Any], cuts: Cuts) -> tuple[Any, l
         piece,
         index,
         *(each for pair in zip(inputs.values(), indices, strict=True) for each in pair),
-        name=f"{piece.op}-{token}",
+        name=f"{piece.op.rpartition(':')[2]}-{token}",
         new_axes=new_axes,
         align_arrays=False,
         meta=np.empty((0,) * len(index), object),

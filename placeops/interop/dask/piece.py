@@ -24,6 +24,7 @@ from placeops.registry.arrays import as_array
 from placeops.registry.backends import open_place, parse_place
 from placeops.registry.inference import blame
 from placeops.registry.split import Labels
+from placeops.registry.variadic import with_lengths
 
 from .threads import one_core
 
@@ -53,6 +54,8 @@ class Piece:
     """It names the op and holds no code, so a worker uses its own registry."""
 
     op: str
+    lengths: Mapping[str, int]
+    """Of its lists of tensors."""
     attrs: Mapping[str, Any]
     options: Options
     inputs: tuple[Part, ...]
@@ -70,9 +73,7 @@ class Piece:
             }
         wanted = [part.name for part in self.outputs]
         with one_core():
-            result = run_op(
-                self.op, **inputs, **self.attrs, outputs=wanted, **self.options._asdict()
-            )
+            result = run_op(op, **inputs, **self.attrs, outputs=wanted, **self.options._asdict())
         results = op.unpack(result)
         for part in self.outputs:
             if not shapes_agree(shape := tuple(results[part.name].shape), part.shape(sizes)):
@@ -84,7 +85,7 @@ class Piece:
 
     def _definition(self) -> OpDef:
         try:
-            return get_op(self.op)
+            return with_lengths(get_op(self.op), self.lengths)
         except NotFoundError:
             raise NotFoundError(
                 f"{self.op}: this op is registered on the client, but not on this worker.\n"

@@ -8,7 +8,7 @@ import torch
 from placeops.registry import NotFoundError, OpDef
 from placeops.registry.autodiff import Wiring
 
-from .exchange import Tensors, device_of, run_on_tensors
+from .exchange import Tensors, device_of, meta_of, run_on_tensors
 
 
 class Call(NamedTuple):
@@ -41,7 +41,9 @@ class Placeops(torch.autograd.Function):
 
         # An empty extra output. Saved, it leads back to every input, even one that is not saved.
         anchor = torch.empty(0, device=call.device)
-        ctx.save_for_backward(*[known[name] for name in wiring.sources], anchor)
+        shape_only = wiring.gradient.shape_only
+        ctx.save_for_backward(*[known[x] for x in wiring.sources if x not in shape_only], anchor)
+        ctx.metas = [None if known[x] is None else meta_of(known[x]) for x in shape_only]
         constants = [known[name] for name in op.output_names if name not in differentiable]
         ctx.mark_non_differentiable(*[each for each in constants if each is not None])
         ctx.set_materialize_grads(False)
@@ -68,7 +70,7 @@ class Placeops(torch.autograd.Function):
             if given[name] is None:
                 given[name] = torch.zeros(shape, dtype=dtype, device=call.device)
 
-        inputs = [*saved, *[given[name] for name in wiring.gradient.of]]
+        inputs = [*saved, *ctx.metas, *[given[name] for name in wiring.gradient.of]]
         edges = zip(ctx.input_names, ctx.next_functions, strict=True)
         wanted = [f"{name}_grad" for name, (node, _) in edges if _is_awaited(node)]
         keywords = {**call.options, **wiring.grad_attrs(call.attrs), "outputs": wanted}

@@ -7,12 +7,24 @@ import torch
 from torch.autograd.forward_ad import unpack_dual
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from placeops.registry import InvalidArgumentError, NotFoundError, OpDef, Place, get_op, listed
+from placeops.registry import (
+    InvalidArgumentError,
+    NotFoundError,
+    OpDef,
+    Place,
+    as_dtype,
+    get_op,
+    is_inexact,
+    listed,
+    require,
+)
 from placeops.registry.autodiff import wiring_of
-from placeops.registry.inference import bind, blame, wanted_outputs
+from placeops.registry.inference import bind, blame, infer, shown_outputs
 
 from .autograd import Call, run_tracked
-from .exchange import Tensors, device_of, run_on_tensors
+from .exchange import Tensors, device_of, metas_of_tensors, run_on_tensors
+
+_FLOAT = as_dtype("float32")
 
 
 def run_op(
@@ -44,8 +56,11 @@ def _run_eagerly(
 ) -> Any:
     op = get_op(name)
     with blame(op):
-        inputs, attrs = bind(op, args, kwargs)
-        shown = wanted_outputs(outputs, op.outputs)
+        op, inputs, attrs = bind(op, args, kwargs)
+        require(inputs, "it has no input to take a device from; use torch's own function.")
+        if any(slot.variadic for slot in op.outputs):
+            op = infer(op, metas_of_tensors(op, inputs), attrs).op
+        shown = shown_outputs(op, outputs)
     _refuse_transforms(op)
     device = device_of(op, inputs)
     if not _needs_tracking(op, inputs) or set(shown).isdisjoint(wiring_of(op).gradient.of):
@@ -73,7 +88,7 @@ def _refuse_transforms(op: OpDef) -> None:
 
 def _needs_tracking(op: OpDef, inputs: Tensors) -> bool:
     """Does torch expect a gradient? One that the op cannot give is an error, and never 0."""
-    recording, tracked = torch.is_grad_enabled(), False
+    recording, tracked = torch.is_grad_enabled() and not op.stop_gradient, False
     for name, tensor in zip(op.input_names, inputs, strict=True):
         if tensor is None:
             continue
@@ -82,6 +97,8 @@ def _needs_tracking(op: OpDef, inputs: Tensors) -> bool:
                 f"{op.name}: {name} has a tangent, but ops have no forward-mode derivative."
             )
         if recording and tensor.requires_grad:
+            if not any(is_inexact(slot.dtype.allowed(_FLOAT)[0]) for slot in op.outputs):
+                continue  # a mask or an index has no gradient to miss
             if op.gradient is None or name not in op.gradient.wrt:
                 has = (
                     f"a gradient only for {listed(op.gradient.wrt)}"

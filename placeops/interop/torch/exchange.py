@@ -15,6 +15,7 @@ from placeops.registry import (
     OpDef,
     OutOfMemoryError,
     Place,
+    TensorMeta,
     as_dtype,
     is_bfloat16,
     listed,
@@ -41,7 +42,7 @@ def device_of(op: OpDef, inputs: Sequence[Any]) -> torch.device:
     """The one device of an op's inputs, which must be dense tensors or None."""
     devices = set()
     for name, value in zip(op.input_names, inputs, strict=True):
-        if value is not None:
+        if value is not None and not (name in op.shape_only and isinstance(value, TensorMeta)):
             if problem := _problem_with(value):
                 raise InvalidArgumentError(f"{op.name}: {name} {problem}.")
             devices.add(value.device)
@@ -51,6 +52,15 @@ def device_of(op: OpDef, inputs: Sequence[Any]) -> torch.device:
             "\nMove them to one with Tensor.to."
         )
     return devices.pop()
+
+
+def meta_of(tensor: torch.Tensor) -> TensorMeta:
+    return TensorMeta(tensor.shape, str(tensor.dtype).removeprefix("torch."))
+
+
+def metas_of_tensors(op: OpDef, inputs: Tensors) -> tuple[TensorMeta | None, ...]:
+    device_of(op, inputs)
+    return tuple(None if each is None else meta_of(each) for each in inputs)
 
 
 def _problem_with(value: Any) -> str | None:
@@ -95,13 +105,14 @@ def _run(
     arrays = []
     for name, tensor in zip(op.input_names, inputs, strict=True):
         try:
-            arrays.append(None if tensor is None else to_array(materialised(tensor)))
+            arrays.append(
+                to_array(materialised(tensor)) if isinstance(tensor, torch.Tensor) else tensor
+            )
         except (BufferError, RuntimeError, TypeError) as error:
             raise InvalidArgumentError(
                 f"{op.name}: {name} cannot be read: {reason_of(error)}"
             ) from error
-    result = run_op(op.name, *arrays, **keywords)
-    results = (result,) if len(op.outputs) == 1 else result
+    results = list(op.unpack(run_op(op, *arrays, **keywords)).values())
     if keywords["place"] is not None:
         results = [None if array is None else to_place(array, home) for array in results]
     if op.returns_view:  # torch would not know of the alias, and so would miss in-place edits

@@ -64,7 +64,9 @@ struct Softmax {
   }
 };
 
-KERNEL(softmax_small, Softmax, 256, 3) { one_pass<SMALL>(args); }
+constexpr int MIN_BLOCKS = sizeof(AccT) == 8 ? 2 : 3;  // a float64 exp takes many registers
+
+KERNEL(softmax_small, Softmax, 256, MIN_BLOCKS) { one_pass<SMALL>(args); }
 KERNEL(softmax_large, Softmax, 512, 1) { one_pass<LARGE>(args); }
 KERNEL(softmax_reduce, Softmax, 256, 2) { reduce_pass<SMALL>(args); }
-KERNEL(softmax_apply, Softmax, 256, 3) { apply_pass<SMALL>(args); }
+KERNEL(softmax_apply, Softmax, 256, MIN_BLOCKS) { apply_pass<SMALL>(args); }

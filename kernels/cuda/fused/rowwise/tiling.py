@@ -49,6 +49,7 @@ class Family:
         registers += column_sums * width * accumulator // 4
         # Of 80 and 128 registers a thread; the rest are for arithmetic, which float64 doubles.
         budgets = (48, 72) if column_sums else (32, 80)
+        most_items = min(most_items, 10) if column_sums else most_items  # each keeps an address
         small = min(budgets[0] // registers, most_items, 16)
         large = min((budgets[1] if accumulator == 4 else 56) // registers, most_items)
         sizes = {"SMALL": small, "LARGE": large, "STATE_BYTES": state * accumulator}

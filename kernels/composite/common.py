@@ -1,0 +1,15 @@
+from placeops.program import Tensor
+
+
+def rescaled(x: Tensor, *axes: int) -> tuple[Tensor, Tensor]:
+    """x / peak, whose squares neither overflow nor vanish, and that largest magnitude."""
+    peak = abs(x).max(axes, keepdims=True).detach()
+    return x.div_no_nan(peak), peak
+
+
+def total(x: Tensor, *axes: int) -> Tensor:
+    return x.sum(axes, keepdims=True)
+
+
+def average(x: Tensor, *axes: int) -> Tensor:
+    return x.mean(axes, keepdims=True)

@@ -1,0 +1,99 @@
+"""Ops with no input. They run on `place`, which by default is cpu."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from placeops.program import Tensor
+from placeops.registry import (
+    FLOAT_DTYPES,
+    INT_DTYPES,
+    DTypeAttr,
+    FloatAttr,
+    IntListAttr,
+    Shape,
+    as_dtype,
+    require,
+    rounded,
+)
+
+from ..casekit import empty, hard, invalid, ordinary, ragged
+from ..primitives.kit import EVERY_DTYPE, EXACT, NUMBERS
+from ..primitives.movement import require_representable
+from .kit import moved
+
+
+def _infer_full(*, shape: Shape, fill_value: float, dtype: str) -> Shape:
+    require_representable("fill_value", fill_value, as_dtype(dtype))
+    return shape
+
+
+def _full(ctx: Any, *, shape: Shape, fill_value: float, dtype: str) -> Tensor:
+    like: Tensor = ctx.constant(np.zeros((), as_dtype(dtype)))
+    return like.full(fill_value, shape)
+
+
+def _bounds(start: float, end: float | None) -> tuple[float, float]:
+    return (0, start) if end is None else (start, end)
+
+
+def _infer_arange(*, start: float, end: float | None, step: float, dtype: str) -> Shape:
+    require(step, "step must not be 0.")
+    start, end = _bounds(start, end)
+    require(math.isfinite((end - start) / step), f"steps of {step} are too small to count.")
+    count = max(0, math.ceil((end - start) / step))
+    for name, value in {
+        "start": start,
+        "step": step,
+        "end": start + step * max(count - 1, 0),
+    }.items():
+        require_representable(name, value, as_dtype(dtype))
+    return (count,)
+
+
+def _arange(ctx: Any, *, start: float, end: float | None, step: float, dtype: str) -> Any:
+    start, steps = _bounds(start, end)[0], np.arange(ctx.outputs.size)
+    values = int(start) + int(step) * steps if dtype in INT_DTYPES else start + step * steps
+    return rounded(values, as_dtype(dtype))
+
+
+# fmt: off
+NAMES = (
+    moved(
+        "full",
+        "A tensor filled with one value.",
+        _full,
+        inputs=[],
+        attrs=[IntListAttr("shape", minimum=0), FloatAttr("fill_value", finite=False), DTypeAttr("dtype", choices=EVERY_DTYPE, default="float32")],
+        key="dtype",
+        dtypes=EVERY_DTYPE,
+        infer_shape=_infer_full,
+        accuracy=EXACT,
+        cases=[
+            ordinary("ones", shape=(4, 8), fill_value=1),
+            hard("infinity", shape=(), fill_value=-math.inf).only(*FLOAT_DTYPES),
+            empty("no_elements", shape=(2, 0), fill_value=0),
+            invalid("fraction", "cannot hold", shape=(2,), fill_value=0.5).only(*INT_DTYPES, "bool"),
+        ],
+    ),
+    moved(
+        "arange",
+        "start, start + step, ... before end. With no end, it counts from 0 to start.",
+        _arange,
+        inputs=[],
+        attrs=[FloatAttr("start", default=0), FloatAttr("end", default=None), FloatAttr("step", default=1), DTypeAttr("dtype", choices=NUMBERS, default="int64")],
+        key="dtype",
+        dtypes=NUMBERS,
+        infer_shape=_infer_arange,
+        accuracy=EXACT,
+        cases=[
+            ordinary("count", start=32),
+            ragged("down", start=10, end=-9, step=-3),
+            ragged("fractions", start=0.5, end=4, step=0.1).only(*FLOAT_DTYPES),
+            empty("no_elements", start=3, end=1),
+            invalid("zero_step", "must not be 0", end=3, step=0),
+        ],
+    ),
+)
+# fmt: on

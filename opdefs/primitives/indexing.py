@@ -1,0 +1,243 @@
+"""Primitives that take parts of a tensor, and put them together."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from placeops.program import Tensor
+from placeops.registry import (
+    FLOAT_DTYPES,
+    UNKNOWN,
+    Accuracy,
+    Array,
+    AxesAttr,
+    AxisAttr,
+    Input,
+    IntListAttr,
+    Shape,
+    Split,
+    TensorMeta,
+    fixed_dtype,
+    require,
+    require_shape,
+    run_op,
+    shapes_agree,
+)
+
+from ..casekit import empty, full, hard, invalid, normal, ordinary, ragged, summation_growth
+from .kit import EXACT, NUMBERS, ORDERED, moving, primitive
+
+_INDICES = Input("indices", "From 0.", dtype=fixed_dtype("int64", "int32"))
+
+
+def _infer_gather(x: TensorMeta, indices: TensorMeta, *, axis: int) -> Shape:
+    return x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
+
+
+def scatter_rule(shape: Shape, indices: Tensor, out_grad: Tensor, axis: int) -> Tensor:
+    """The gradient of a gather from this shape."""
+    zeros = out_grad.full(0, shape)
+    result: Tensor = run_op("placeops::scatter_add", zeros, indices, out_grad, axis=axis)
+    return result
+
+
+def _infer_scatter(x: TensorMeta, indices: TensorMeta, updates: TensorMeta, *, axis: int) -> Shape:
+    require_shape("updates", updates, _infer_gather(x, indices, axis=axis), "as gather would give")
+    return x.shape
+
+
+def _scatter_scale(call: SimpleNamespace) -> dict[str, Array]:
+    scale = np.abs(call.x, dtype=float)
+    np.add.at(scale, (slice(None),) * call.axis + (call.indices,), np.abs(call.updates))
+    terms = int(np.bincount(call.indices.ravel()).max(initial=0))
+    return {"out": scale + summation_growth(terms, np.unique(call.updates).size) * np.abs(call.out)}
+
+
+def slices_of(
+    rank: int, *, axes: Shape, starts: Shape, ends: Shape, strides: Shape | None
+) -> tuple[slice, ...]:
+    """slice's attributes as one Python slice for each axis."""
+    steps = strides or (1,) * len(axes)
+    cut = dict(zip(axes, map(slice, starts, ends, steps), strict=True))
+    return tuple(cut.get(axis, slice(None)) for axis in range(rank))
+
+
+def ranges_of(shape: Shape, **attrs: Any) -> list[range]:
+    """The positions that slice takes along each axis."""
+    return [range(n)[each] for n, each in zip(shape, slices_of(len(shape), **attrs), strict=True)]
+
+
+def _infer_slice(x: TensorMeta, *, axes: Shape, **bounds: Any) -> Shape:
+    for name, values in bounds.items():
+        require(
+            values is None or len(values) == len(axes),
+            f"{name} must have one value for each of the axes {axes}, got {values}.",
+        )
+    require(0 not in (bounds["strides"] or ()), f"no stride may be 0, got {bounds['strides']}.")
+    pairs = zip(x.shape, ranges_of(x.shape, axes=axes, **bounds), strict=True)
+    return tuple(size if size == UNKNOWN else len(taken) for size, taken in pairs)
+
+
+def _slice_by_gather(x: Tensor, **attrs: Any) -> Tensor:
+    for axis, taken in enumerate(ranges_of(x.shape, **attrs)):
+        if taken != range(x.shape[axis]):
+            x = x.take(np.array(taken, np.int64), axis)
+    return x
+
+
+def _along(axis: int, *bounds: int | None) -> tuple[slice, ...]:
+    return (*[slice(None)] * axis, slice(*bounds))
+
+
+def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
+    parts = [each for each in parts if each.shape[axis]] or parts[:1]
+    return parts[0] if len(parts) == 1 else run_op("placeops::concat", parts, axis=axis)
+
+
+def _zero_padded(x: Tensor, axis: int, before: int, after: int) -> Tensor:
+    ends = (x.full(0, (*x.shape[:axis], n, *x.shape[axis + 1 :])) for n in (before, after))
+    return concat([next(ends), x, next(ends)], axis)
+
+
+def _slice_rule(x_shape: Shape, out_grad: Tensor, **attrs: Any) -> Tensor | None:
+    if out_grad.size == 0:
+        return None
+    grad = out_grad
+    for axis, taken in enumerate(ranges_of(x_shape, **attrs)):
+        if taken.step < 0:
+            grad, taken = grad[_along(axis, None, None, -1)], taken[::-1]
+        span, outer, inner = taken[-1] + 1 - taken[0], grad.shape[:axis], grad.shape[axis + 1 :]
+        if span > len(taken):  # zeros after each element, and then none after the last
+            spaced = _zero_padded(grad.reshape(*outer, -1, 1, *inner), axis + 1, 0, taken.step - 1)
+            grad = spaced.reshape(*outer, -1, *inner)[_along(axis, span)]
+        grad = _zero_padded(grad, axis, taken[0], x_shape[axis] - taken[0] - span)
+    return grad
+
+
+def _infer_concat(x: Sequence[TensorMeta], *, axis: int) -> Shape:
+    shape = x[0].shape
+    for each in x:
+        require(
+            shapes_agree(each.shape, (*shape[:axis], UNKNOWN, *shape[axis + 1 :])),
+            f"the tensors must agree in every size but that of axis {axis}, "
+            f"got {x[0].shape} and {each.shape}.",
+        )
+        shape = tuple(map(max, shape, each.shape))
+    sizes = [each.shape[axis] for each in x]
+    return (*shape[:axis], UNKNOWN if UNKNOWN in sizes else sum(sizes), *shape[axis + 1 :])
+
+
+def _split_concat(x: Sequence[TensorMeta], *, axis: int) -> Split:
+    labels = [None if k == axis else k for k in range(x[0].ndim)]
+    return Split({"x": labels, "out": labels})
+
+
+def _concat_by_gather(x: Sequence[Tensor], *, axis: int) -> Tensor:
+    """Each part is stretched to the whole length, and then chosen where it belongs."""
+    if len(x) > 2:
+        return concat([concat(x[: len(x) // 2], axis), concat(x[len(x) // 2 :], axis)], axis)
+    sizes = [each.shape[axis] for each in x]
+    if len(x) == 1 or 0 in sizes:
+        return concat(x, axis)
+    positions = np.arange(sum(sizes))
+    first = x[0].take(np.minimum(positions, sizes[0] - 1), axis)
+    second = x[1].take(np.maximum(positions - sizes[0], 0), axis)
+    return first.where((positions < sizes[0]).reshape(-1, *[1] * (first.ndim - axis - 1)), second)
+
+
+def cut(x: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [x[_along(axis, *each)] for each in bounds]
+
+
+# fmt: off
+NAMES = (
+    primitive(
+        "gather",
+        "The slices of x at the given indices. One out of range is an error, so a device may wait.",
+        inputs=[Input("x"), _INDICES],
+        attrs=[AxisAttr("axis", of="x", default=0)],
+        dtypes=ORDERED,
+        first=FLOAT_DTYPES,
+        infer_shape=_infer_gather,
+        accuracy=EXACT,
+        gradient=moving(lambda x_shape, indices, out_grad, axis: scatter_rule(x_shape, indices, out_grad, axis)),
+        cases=[
+            ordinary("rows", x=normal(8, 32), indices=[[7, 0], [3, 3]]),
+            ragged("middle_axis", x=normal(2, 5, 19), indices=np.array([4, 0, 1], np.int32), axis=1),
+            ragged("one_element", x=normal(3, 5), indices=2, axis=-1),
+            empty("no_indices", x=normal(3, 2), indices=[]),
+            invalid("index_too_large", "out of range", x=normal(3, 2), indices=[0, 3]),
+            invalid("index_negative", "out of range", x=normal(3, 0), indices=[-1]),
+        ],
+    ),
+    primitive(
+        "scatter_add",
+        "x, with each slice of updates added at its index: the transpose of gather. 16-bit input is "
+        "summed in at least float32. An index out of range is an error, so a device may wait.",
+        inputs=[Input("x"), _INDICES, Input("updates", "In the shape that gather would give.")],
+        attrs=[AxisAttr("axis", of="x", default=0)],
+        dtypes=NUMBERS,
+        infer_shape=_infer_scatter,
+        accuracy=Accuracy(_scatter_scale, exact_specials=True),
+        gradient=moving(lambda indices, out_grad, axis: (out_grad, out_grad.take(indices, axis))),
+        cases=[
+            ordinary("rows", x=normal(8, 32), indices=[[7, 0], [3, 3]], updates=normal(2, 2, 32)),
+            ragged("middle_axis", x=normal(2, 5, 19), indices=np.array([4, 0, 4], np.int32), updates=normal(2, 3, 19), axis=1),
+            ragged("one_element", x=normal(3, 5), indices=2, updates=normal(3), axis=-1),
+            hard("one_index_many_times", x=normal(3, 2), indices=[1] * 1000, updates=full(1000, 2, value=1)),
+            hard("nan_stays_in_its_row", x=normal(3, 2), indices=[0, 2], updates=[[math.nan, 1], [2, math.inf]]).only(*FLOAT_DTYPES),
+            empty("no_indices", x=normal(3, 2), indices=[], updates=normal(0, 2)),
+            invalid("index_too_large", "out of range", x=normal(3, 2), indices=[0, 3], updates=normal(2, 2)),
+            invalid("index_negative", "out of range", x=normal(3, 0), indices=[-1], updates=normal(1, 0)),
+            invalid("updates_shape", "updates must have shape", x=normal(3, 2), indices=[0], updates=normal(2)),
+        ],
+    ),
+    primitive(
+        "slice",
+        "A copy of x[start:end:stride] along each of the axes, by Python's rules.",
+        attrs=[AxesAttr("axes", of="x"), IntListAttr("starts"), IntListAttr("ends"), IntListAttr("strides", "By default, 1.", default=None)],
+        aliases=["strided_slice"],
+        dtypes=ORDERED,
+        infer_shape=_infer_slice,
+        accuracy=EXACT,
+        composite=_slice_by_gather,
+        gradient=moving(_slice_rule),
+        cases=[
+            ordinary("block", x=normal(8, 32), axes=(0, 1), starts=(2, 8), ends=(6, 24)),
+            ragged("strided", x=normal(5, 3, 19), axes=(-1, 0), starts=(1, -4), ends=(2**62, -1), strides=(4, 2)),
+            ragged("backwards", x=normal(7, 11), axes=(0, 1), starts=(-1, 9), ends=(-2**62, 1), strides=(-1, -3)),
+            ragged("everything", x=normal(3, 5), axes=(), starts=(), ends=()),
+            empty("start_after_end", x=normal(3, 5), axes=(1,), starts=(4,), ends=(2,)),
+            invalid("zero_stride", "may be 0", x=normal(3), axes=(0,), starts=(0,), ends=(2,), strides=(0,)),
+            invalid("lengths", "one value for each", x=normal(3), axes=(0,), starts=(0, 1), ends=(2,)),
+        ],
+    ),
+    primitive(
+        "concat",
+        "The tensors in x, joined along an axis.",
+        inputs=[Input("x", variadic=True)],
+        attrs=[AxisAttr("axis", of="x", default=0)],
+        dtypes=ORDERED,
+        infer_shape=_infer_concat,
+        split=_split_concat,
+        accuracy=EXACT,
+        composite=_concat_by_gather,
+        gradient=moving(lambda x_shape, out_grad, axis: cut(out_grad, axis, [each[axis] for each in x_shape])),
+        cases=[
+            ordinary("rows", x=[normal(4, 32), normal(8, 32)]),
+            ragged("middle_axis", x=[normal(2, 1, 7), normal(2, 0, 7), normal(2, 5, 7), normal(2, 3, 7)], axis=1),
+            ragged("single_elements", x=[normal(1, 1), normal(1, 1), normal(1, 1)], axis=-1),
+            ragged("one_tensor", x=[normal(3, 5)], axis=1),
+            hard("many_tensors", x=[normal(2, 1 + k % 3) for k in range(37)], axis=1),
+            empty("no_elements", x=[normal(0, 2), normal(0, 3)], axis=1),
+            invalid("sizes", "must agree", x=[normal(2, 3), normal(2, 4)]),
+            invalid("ranks", "must agree", x=[normal(2, 3), normal(3)]),
+        ],
+    ),
+)
+# fmt: on

@@ -1,0 +1,43 @@
+"""What the primitives' definitions share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from placeops.registry import (
+    COMPLEX_DTYPES,
+    FLOAT_DTYPES,
+    INT_DTYPES,
+    Accuracy,
+    Case,
+    Gradient,
+    Input,
+    Output,
+    register_op,
+)
+
+INEXACT = FLOAT_DTYPES + COMPLEX_DTYPES
+NUMBERS = FLOAT_DTYPES + INT_DTYPES
+ORDERED = (*NUMBERS, "bool")
+EVERY_DTYPE = (*INEXACT, *INT_DTYPES, "bool")
+EXACT = Accuracy(lambda call: {"out": 0.0})
+
+
+def moving(rule: Callable[..., Any], **fields: Any) -> Gradient:
+    """A rule that only moves, selects and sums its cotangent, and so needs no wider dtype."""
+    return Gradient(rule=rule, widen=False, **fields)
+
+
+def only_for(dtypes: Sequence[str], *cases: Case) -> list[Case]:
+    return [case.only(*(x for x in case.dtypes or dtypes if x in dtypes)) for case in cases]
+
+
+def primitive(
+    name: str, doc: str, *, dtypes: Sequence[str], first: Sequence[str] = (), **fields: Any
+) -> str:
+    """`first` lists the dtypes that it had in the first set of ops."""
+    defaults: dict[str, Any] = {"inputs": [Input("x")], "outputs": [Output("out")]}
+    sets: dict[str, Any] = {
+        "opset": 1 if first else 2,
+        "later_dtypes": {each: 2 for each in dtypes if each not in first},
+    }
+    return register_op(name, doc=doc, dtypes=dtypes, **sets, **defaults | fields).name

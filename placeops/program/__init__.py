@@ -1,0 +1,18 @@
+"""Programs: straight lists of op calls, made by running Python on symbolic tensors.
+
+Read in this order: `ir`, `tracer` and `tensor` make one; `expansion`, `passes` and `autodiff` make
+one from another; `replay` runs one. `composite`, `capture` and `gradient` are the three uses.
+"""
+
+from placeops.registry.composites import Composite
+
+from .capture import capture
+from .composite import TracedComposite
+from .gradient import value_and_grad
+from .ir import Instruction, Program
+from .replay import Step
+from .tensor import Tensor
+
+__all__ = ["Instruction", "Program", "Step", "Tensor", "capture", "value_and_grad"]
+
+Composite.traced = TracedComposite

@@ -1,0 +1,158 @@
+"""Reverse-mode derivatives of a Program, by each op's grad op, or else through its composite."""
+
+import inspect
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from placeops.registry import InvalidArgumentError, NotFoundError, is_inexact, listed
+from placeops.registry.autodiff import wiring_of
+from placeops.registry.composites import composite_of
+from placeops.registry.grad_ops import call_rule
+
+from .expansion import expansion, read_inputs
+from .ir import Instruction, Program
+from .passes import with_defaults
+from .tensor import Tensor
+from .tracer import Tracer
+
+Cotangents: TypeAlias = Iterable[tuple[Any, Tensor | None]]
+"""Terms of the loss's gradient, each with the value, or the name of the slot, that it is for."""
+
+
+def pull_back(
+    tracer: Tracer,
+    program: Program,
+    tensors: Mapping[int | None, Any],
+    wrt: Collection[int],
+    seeds: Cotangents,
+) -> dict[int, Tensor]:
+    """Record the backward pass of a program whose values are `tensors`.
+
+    It gives the gradients of those inputs in `wrt` that the seeds depend on.
+    """
+    active, totals = _depending_on(program, wrt), dict[int, Tensor]()
+
+    def accumulate(terms: Cotangents) -> None:
+        for value, term in terms:
+            if value in active and term is not None:
+                totals[value] = totals[value] + term if value in totals else term
+
+    accumulate(seeds)
+    for each in reversed(program.instructions):
+        outputs = zip(each.op.output_names, each.outputs, strict=True)
+        if given := {name: totals.pop(value) for name, value in outputs if value in totals}:
+            inputs = dict(zip(each.op.input_names, each.inputs, strict=True))
+            asked = [
+                x for x, value in inputs.items() if value in active and x not in each.op.shape_only
+            ]
+            terms = _Call(tracer, program, each, tensors).gradients(given, asked)
+            accumulate((inputs[name], term) for name, term in terms)
+    return totals
+
+
+def _depending_on(program: Program, inputs: Collection[int]) -> set[int]:
+    """The values that change smoothly with these inputs."""
+    active = set(inputs)
+    for each in program.instructions:
+        op = each.op
+        if op.stop_gradient or active.isdisjoint(each.reads()):
+            continue
+        held = op.gradient.substitute.values() if op.gradient else ()
+        for name, value in zip(op.output_names, each.outputs, strict=True):
+            if value is not None and name not in held and is_inexact(program.metas[value].dtype):
+                active.add(value)
+    return active
+
+
+class _Call:
+    """One instruction, with the tensors that it took."""
+
+    def __init__(
+        self,
+        tracer: Tracer,
+        program: Program,
+        instruction: Instruction,
+        tensors: Mapping[int | None, Any],
+    ) -> None:
+        self.tracer, self.instruction, self.op = tracer, instruction, instruction.op
+        self.call = program.call_of(instruction)
+        pairs = zip(instruction.inputs, self.call.inputs, strict=True)
+        self.inputs = [tensors.get(value, meta) for value, meta in pairs]
+        self.made = [tensors[value] for value in instruction.outputs]
+
+    def gradients(self, given: dict[str, Tensor], asked: Sequence[str]) -> Cotangents:
+        gradient = self.op.gradient
+        if gradient is None or not set(asked) <= set(gradient.wrt):
+            if gradient and gradient.substitute:  # its composite would not hold those constant
+                raise self._no_derivative(given, asked)
+            return self._by_composite(given, asked)
+        terms = [*self._by_grad_op(given, asked)] if set(given) & set(gradient.of) else []
+        # A grad op that reads a saved statistic depends on x through it, too.
+        if others := {name: each for name, each in given.items() if name not in gradient.of}:
+            by = self._by_saved_rule if gradient.saved_rule else self._by_composite
+            terms += by(others, asked)
+        return terms
+
+    def _known(self, outputs: Collection[str]) -> dict[str, Any]:
+        """The call's tensors by name. Outputs that the program left out are computed after all."""
+        op, like = self.op, self.instruction
+        known = dict(zip(op.input_names + op.output_names, self.inputs + self.made, strict=True))
+        if any(known[name] is None for name in outputs):
+            options = {**like.options(), "outputs": list(outputs)}
+            made = op.unpack(self.tracer.call(op, self.inputs, like.attrs, options))
+            known |= {name: made[name] for name in outputs}
+        return known
+
+    def _by_grad_op(self, given: Mapping[str, Tensor], asked: Sequence[str]) -> Cotangents:
+        wiring, like = wiring_of(self.op), self.instruction
+        unused = [name for name in wiring.gradient.of if name not in given]
+        known = self._known([*wiring.saved_outputs, *unused])
+        wiring.require_saved(known, like.attrs, "value_and_grad")
+        cotangents = [given[x] if x in given else known[x].full(0) for x in wiring.gradient.of]
+        options = {**like.options(), "outputs": [f"{name}_grad" for name in asked]}
+        inputs, attrs = [*wiring.saved(known), *cotangents], wiring.grad_attrs(like.attrs)
+        found = wiring.grad_op.unpack(self.tracer.call(wiring.grad_op, inputs, attrs, options))
+        return [(name, found[f"{name}_grad"]) for name in asked]
+
+    def _by_saved_rule(self, given: Mapping[str, Tensor], asked: Sequence[str]) -> Cotangents:
+        gradient = self.op.gradient
+        assert gradient is not None
+        assert gradient.saved_rule is not None
+        taken = inspect.signature(gradient.saved_rule).parameters
+        known = self._known([name for name in self.op.output_names if name in taken])
+        known |= {f"{name}_grad": each for name, each in given.items()}
+        found = call_rule(gradient.saved_rule, known, self.instruction.attrs)
+        return zip(gradient.wrt, found if len(gradient.wrt) > 1 else [found], strict=True)
+
+    def _by_composite(self, given: Mapping[str, Tensor], asked: Sequence[str]) -> Cotangents:
+        op, composite = self.op, composite_of(self.op, self.call.dtype.name)
+        if composite is None:
+            raise self._no_derivative(given, asked)
+        try:
+            inner = expansion(composite, self.call)
+        except (InvalidArgumentError, AttributeError, TypeError) as error:
+            raise self._no_derivative(given, asked, "its composite cannot be traced") from error
+        read = read_inputs(self.call)
+        values = {op.input_names[k]: value for k, value in zip(read, inner.inputs, strict=True)}
+        inner = with_defaults(
+            inner, place=self.instruction.place, fallback=self.instruction.fallback
+        )
+        tensors = self.tracer.evaluate(inner, [self.inputs[k] for k in read])
+        seeds = zip(inner.outputs, map(given.get, op.output_names), strict=True)
+        found = pull_back(self.tracer, inner, tensors, [values[name] for name in asked], seeds)
+        return [(name, found.get(values[name])) for name in asked]
+
+    def _no_derivative(
+        self, given: Iterable[str], asked: Sequence[str], why: str = "it has no composite"
+    ) -> NotFoundError:
+        op, gradient = self.op, self.op.gradient
+        if op.forward:
+            return NotFoundError(
+                f"{op.forward.name}: there is no second derivative through {op.name}, since {why}.\n"
+                "Give it a traced composite, or detach the first derivative."
+            )
+        has = f"one only of {listed(gradient.of)} in {listed(gradient.wrt)}" if gradient else "none"
+        return NotFoundError(
+            f"{op.name}: the loss needs the gradient of {listed(given)} in {listed(asked)}, "
+            f"but this op declares {has}.\nDeclare a Gradient, or detach() what should be constant."
+        )

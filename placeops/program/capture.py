@@ -1,0 +1,195 @@
+"""`capture`: a function that is traced once for each signature, and then replayed."""
+
+import functools
+import itertools
+import types
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, TypeVar, overload
+
+from placeops.registry import Array, InvalidArgumentError, Place, TensorMeta, place_of, require
+from placeops.registry.arrays import preparation
+from placeops.registry.backends import open_place, parse_place
+from placeops.registry.dispatch import signature_of
+from placeops.registry.errors import brief, reason_of
+from placeops.registry.selection import check_options, choose_place
+from placeops.registry.state import lock, plan_cache
+from placeops.registry.symbolic import Symbolic, recorder_of
+from placeops.registry.table import set_up
+
+from .ir import Program
+from .passes import with_defaults
+from .replay import Replay
+from .tensor import Tensor
+from .tracer import Tracer, trace
+from .trees import flatten, unflatten
+
+MAX_SIGNATURES = 64
+"""That one captured function keeps. The least recently used is dropped first."""
+
+
+Entry = TypeVar("Entry")
+
+
+class RecentlyUsed(Generic[Entry]):
+    """A bounded cache whose readers take no lock."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, list[Any]] = {}
+        self._clock = itertools.count()
+
+    def get(self, key: Hashable) -> Entry | None:
+        if (found := self._entries.get(key)) is None:
+            return None
+        found[0] = next(self._clock)
+        entry: Entry = found[1]
+        return entry
+
+    def put(self, key: Hashable, entry: Entry) -> None:
+        with lock:
+            self._entries[key] = [next(self._clock), entry]
+            if len(self._entries) > MAX_SIGNATURES:
+                del self._entries[min(self._entries, key=lambda each: self._entries[each][0])]
+
+
+class Traced:
+    """A function's Program for one signature, and the form of its result."""
+
+    def __init__(self, program: Program, result: Hashable) -> None:
+        self.program, self.result = program, result
+        self.enclosing = [x for x in program.constants.values() if isinstance(x, Symbolic)]
+        """The tensors of an enclosing trace that the function reads."""
+
+    @classmethod
+    def of(
+        cls, function: Callable[..., Any], structure: Hashable, arrays: Sequence[Array]
+    ) -> "Traced":
+        forms = []
+
+        def results(tracer: Tracer, tensors: list[Tensor]) -> list[Array]:
+            args, kwargs = unflatten(structure, iter(tensors))
+            leaves: list[Array] = []
+            forms.append(flatten(function(*args, **kwargs), leaves))
+            return leaves
+
+        return cls(trace(results, [TensorMeta.of(each) for each in arrays]), forms[0])
+
+    def bind(
+        self, arrays: Sequence[Array], place: Place | None, *, compile: bool = False
+    ) -> Callable[[Sequence[Array]], Any]:
+        """The function of arrays like these. Within a trace, it adds to that trace."""
+        program, result = self.program, self.result
+        if recorder_of([*arrays, *self.enclosing]):
+            placed = with_defaults(program, place=place)
+
+            def record(tensors: Sequence[Array]) -> Any:
+                tracer = recorder_of([*tensors, *self.enclosing])
+                assert isinstance(tracer, Tracer)
+                return unflatten(result, iter(tracer.inline(placed, tensors)))
+
+            return record
+        given = arrays or [each for each in program.constants.values() if each.shape]
+        target = choose_place(place, map(place_of, given))
+        open_place(target)
+        set_up(target.device)
+        replay = Replay(program, target, compile=compile)
+        steps = [(k, step) for k, x in enumerate(arrays) if (step := preparation(x, target))]
+
+        def run(arrays: Any) -> Any:
+            for position, step in steps:
+                arrays[position] = step(arrays[position])
+            return unflatten(result, iter(replay(arrays)))
+
+        return run
+
+
+class Captured:
+    """What `capture` returns."""
+
+    def __init__(
+        self, function: Callable[..., Any], place: str | Place | None, fallback: str | None
+    ) -> None:
+        require(callable(function), f"capture takes a function, got {brief(function)}.")
+        check_options(None, fallback)
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._fallback = function, fallback
+        self._place = None if place is None else parse_place(place)
+        self._traces = RecentlyUsed[Traced]()
+        self._runs = RecentlyUsed[Callable[[Sequence[Array]], Any]]()
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        arrays: list[Array] = []
+        structure = flatten((args, kwargs), arrays)
+        # A registration may change the kernels. Within a trace there is no signature.
+        signature = signature_of((structure, plan_cache.generation), arrays, {}, None)
+        try:
+            run = self._runs.get(signature)
+        except TypeError:  # `_traced` says why
+            run = None
+        if run is None:
+            traced = self._traced(structure, arrays)
+            run = traced.bind(arrays, self._place, compile=True)
+            signature = signature_of((structure, plan_cache.generation), arrays, {}, None)
+            if signature is not None and not traced.enclosing:
+                self._runs.put(signature, run)
+        return run(arrays)
+
+    def program(self, /, *args: Any, **kwargs: Any) -> Program:
+        """The Program for these arguments. Print it to see one line for each op."""
+        arrays: list[Array] = []
+        return self._traced(flatten((args, kwargs), arrays), arrays).program
+
+    def _traced(self, structure: Hashable, arrays: Sequence[Array]) -> Traced:
+        key = structure, *map(TensorMeta.of, arrays)
+        try:
+            traced = self._traces.get(key)
+        except TypeError as error:
+            raise InvalidArgumentError(
+                "an argument of a captured function that is not an array is part of its signature, "
+                f"and so must be hashable.\n{reason_of(error)}"
+            ) from None
+        if traced is None:
+            traced = Traced.of(self._function, structure, arrays)
+            traced.program = with_defaults(traced.program, fallback=self._fallback)
+            if not traced.enclosing:
+                self._traces.put(key, traced)
+        return traced
+
+
+@overload
+def capture(
+    function: Callable[..., Any],
+    /,
+    *,
+    place: str | Place | None = None,
+    fallback: str | None = None,
+) -> Captured: ...
+
+
+@overload
+def capture(
+    *, place: str | Place | None = None, fallback: str | None = None
+) -> Callable[[Callable[..., Any]], Captured]: ...
+
+
+def capture(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    place: str | Place | None = None,
+    fallback: str | None = None,
+) -> Any:
+    """Trace a function on symbolic tensors once for each signature, and replay its ops after that.
+
+    Arguments and results may be arrays, or tuples, lists and dicts of them. Other arguments are
+    part of the signature. An array that the function reads from outside is a constant.
+
+    Args:
+        place: Where to run; arguments are copied there. By default, where they live.
+        fallback: As for `run_op`, for every op in the function.
+    """
+    if function is None:
+        return lambda function: Captured(function, place, fallback)
+    return Captured(function, place, fallback)

@@ -1,0 +1,98 @@
+"""A traced composite as a kernel. What it needs of a device follows from its Programs."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from placeops.registry import (
+    UNKNOWN,
+    Case,
+    Context,
+    OpDef,
+    Staged,
+    TensorMeta,
+    as_dtype,
+    check_call,
+)
+from placeops.registry.autodiff import wiring_of
+from placeops.registry.composites import Composite, Need, needs_of
+from placeops.registry.inference import Inferred, blame, infer
+
+from .expansion import expansion, read_inputs
+from .ir import Program
+from .passes import with_own_outputs
+from .replay import Replay
+
+
+class TracedComposite(Composite):
+    @functools.cache  # noqa: B019 - a composite is never dropped
+    def kernel(self) -> Callable[..., Any]:
+        return Staged(self._stage)
+
+    def _stage(self, ctx: Context, /, *inputs: Any, **attrs: Any) -> Callable[..., Any]:
+        call = check_call(self.op, inputs, attrs)[0]
+        op = call.op
+        call = call._replace(outputs=tuple(op.unpack(ctx.outputs).values()))
+        program = self._standalone(call)
+        replay, read = Replay(program, ctx.place), read_inputs(call)
+
+        def run(*inputs: Any) -> Any:
+            flat = [x for each in inputs for x in (each if type(each) is tuple else (each,))]
+            with blame(op):
+                return op.pack(replay([flat[position] for position in read]))
+
+        return run
+
+    def _standalone(self, call: Inferred) -> Program:
+        return with_own_outputs(expansion(self, call), [call.op.returns_view] * len(call.outputs))
+
+    def calls(self, call: Inferred) -> Sequence[Inferred] | None:
+        if any(UNKNOWN in meta.shape for meta in call.inputs if meta):
+            return None
+        program = self._standalone(call)
+        return [program.call_of(each) for each in program.instructions]
+
+    @functools.cache  # noqa: B019
+    def needs(self, dtype: str) -> Sequence[Need]:
+        """All that it calls for the op's smooth cases."""
+        calls = (each for call in _example_calls(self.op, dtype) for each in self.calls(call) or ())
+        return list(dict.fromkeys(need for each in calls for need in needs_of(each)))
+
+
+def _example_calls(op: OpDef, dtype: str) -> Iterator[Inferred]:
+    valid = [x for x in op.cases if x.kind != "invalid" and dtype in (x.dtypes or [dtype])]
+    for case in [x for x in valid if x.kind in ("ordinary", "ragged")] or valid:
+        call = _call_of_case(op.forward or op, case, dtype)
+        if op.forward:
+            wiring = wiring_of(call.op)
+            known = dict(
+                zip(
+                    call.op.input_names + call.op.output_names,
+                    call.inputs + call.outputs,
+                    strict=True,
+                )
+            )
+            inputs = tuple(known[name] for name in (*wiring.sources, *wiring.gradient.of))
+            call = infer(wiring.grad_op, inputs, call.attrs)
+        yield call
+
+
+def _call_of_case(op: OpDef, case: Case, dtype: str) -> Inferred:
+    def meta(value: Any, target: Any) -> TensorMeta:
+        if isinstance(value, np.ndarray):
+            return TensorMeta.of(value)
+        return TensorMeta(
+            np.shape(value(np.random.default_rng(0), target) if callable(value) else value), target
+        )
+
+    arguments = {x: y for x, y in case.arguments.items() if x in op.keywords and y is not None}
+    for slot in op.inputs:
+        if (value := arguments.get(slot.name)) is not None:
+            target = slot.dtype.allowed(as_dtype(dtype))[0]
+            arguments[slot.name] = (
+                [meta(x, target) for x in value] if slot.variadic else meta(value, target)
+            )
+    key = {} if op.key_position is not None else {op.key: dtype}
+    return check_call(op, (), arguments | key)[0]

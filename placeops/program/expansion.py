@@ -1,0 +1,118 @@
+"""Traces a composite, for one call, into a Program."""
+
+import functools
+import pkgutil
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from placeops.registry import (
+    Array,
+    KernelError,
+    OpDef,
+    TensorMeta,
+    compute_dtype,
+)
+from placeops.registry.composites import Composite
+from placeops.registry.errors import brief, listed
+from placeops.registry.inference import Inferred
+
+from .ir import Program
+from .tensor import Tensor
+from .tracer import Tracer, trace
+
+
+class TraceContext:
+    """A traced composite's `ctx`. It has no place, since its Program serves them all."""
+
+    def __init__(self, tracer: Tracer, outputs: Any) -> None:
+        self.outputs, self.constant, self._tracer = outputs, tracer.lift, tracer
+
+    def run_op(self, op: Any, /, *inputs: Any, **arguments: Any) -> Any:
+        options = {x: arguments.pop(x, None) for x in ("place", "outputs", "variant", "fallback")}
+        return self._tracer.call(op, inputs, arguments, options)
+
+
+def read_inputs(call: Inferred) -> list[int]:
+    """The positions of those that are inputs of its Program."""
+    pairs = enumerate(zip(call.op.input_names, call.inputs, strict=True))
+    return [k for k, (name, meta) in pairs if meta and name not in call.op.shape_only]
+
+
+@dataclass(frozen=True)
+class _Signature:
+    """A call that hashes, whatever its attributes are."""
+
+    key: Any
+    call: Inferred
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: Any) -> bool:
+        return bool(self.key == other.key)
+
+
+def expansion(composite: Composite, call: Inferred) -> Program:
+    """One that is not traced otherwise can be too, if it reads no values."""
+    return _expansion(composite, _Signature(call._replace(attrs=repr(call.attrs)), call))
+
+
+@functools.lru_cache(maxsize=512)
+def _expansion(composite: Composite, signature: _Signature) -> Program:
+    call, function = signature.call, composite.function
+    op, read = call.op, read_inputs(call)
+    formula = pkgutil.resolve_name(function) if isinstance(function, str) else function
+    widen = composite.widen and isinstance(composite, Composite.traced)
+
+    def outputs(tracer: Tracer, tensors: list[Tensor]) -> list[Array]:
+        inputs: list[Any] = list(call.inputs)
+        for position, x in zip(read, tensors, strict=True):
+            inputs[position] = x.astype(compute_dtype(x.dtype)) if widen else x
+        ctx = TraceContext(tracer, op.pack(call.outputs))
+        result = formula(ctx, *op.grouped(inputs), **call.attrs)
+        try:
+            is_sequence = len((op.generic or op).outputs) == 1 or isinstance(result, tuple | list)
+            found = op.unpack(result if is_sequence else ())
+        except ValueError:
+            raise KernelError(
+                f"{op.name}: its composite must return {listed(op.output_names)}, got {brief(result)}."
+            ) from None
+        return [
+            meta and _as_declared(tracer, op, name, found[name], meta)
+            for name, meta in zip(op.output_names, call.outputs, strict=True)
+        ]
+
+    return trace(outputs, [meta for position in read if (meta := call.inputs[position])])
+
+
+def _as_declared(tracer: Tracer, op: OpDef, name: str, value: Any, meta: TensorMeta) -> Tensor:
+    if value is None:
+        zero = tracer.lift(np.zeros((), compute_dtype(meta.dtype)))
+        return zero.full(0, meta.shape).astype(meta.dtype)
+    if not isinstance(value, Tensor | np.ndarray):
+        raise KernelError(
+            f"{op.name}: its composite must give {name} as a Tensor, got {brief(value)}."
+        )
+    tensor = tracer.lift(value)
+    if tensor.size != meta.size and op.forward:
+        tensor = _summed_back(tensor, meta)
+    if tensor.size != meta.size:
+        raise KernelError(
+            f"{op.name}: its composite gave {name} the shape {value.shape}, "
+            f"but InferShape says {meta.shape}."
+        )
+    tensor = tensor if meta.dtype.kind == "c" else tensor.real
+    return tensor.reshape(meta.shape).astype(meta.dtype)
+
+
+def _summed_back(gradient: Tensor, meta: TensorMeta) -> Tensor:
+    """Broadcasting and summing are each other's transposes."""
+    rank = max(gradient.ndim, meta.ndim)
+    own, target = ((1,) * (rank - len(each)) + each for each in (gradient.shape, meta.shape))
+    if not all(1 in pair or pair[0] == pair[1] for pair in zip(own, target, strict=True)):
+        return gradient
+    axes = [axis for axis in range(rank) if target[axis] == 1 != own[axis]]
+    gradient = gradient.reshape(own)
+    return (gradient.sum(axes, keepdims=True) if axes else gradient).broadcast_to(target)

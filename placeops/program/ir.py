@@ -1,0 +1,73 @@
+"""The Program: op calls on numbered values, whose shapes and dtypes are all known."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from placeops.registry import Array, OpDef, Place, TensorMeta
+from placeops.registry.inference import Inferred
+from placeops.registry.ops import shortest_name
+
+Values: TypeAlias = tuple[int | None, ...]
+"""Value numbers, with None for an absent input or an output that is not wanted."""
+
+
+class Instruction(NamedTuple):
+    op: OpDef
+    inputs: Values
+    attrs: Mapping[str, Any]
+    outputs: Values
+    place: Place | None = None
+    variant: str | None = None
+    fallback: str | None = None
+
+    def reads(self) -> Iterator[int]:
+        """The values that must exist when it runs."""
+        for name, value in zip(self.op.input_names, self.inputs, strict=True):
+            if value is not None and name not in self.op.shape_only:
+                yield value
+
+    def options(self) -> dict[str, Any]:
+        return {"place": self.place, "variant": self.variant, "fallback": self.fallback}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Program:
+    """Each value is an input, a constant, or an output of one earlier instruction."""
+
+    inputs: tuple[int, ...]
+    constants: Mapping[int, Array]
+    instructions: tuple[Instruction, ...]
+    outputs: Values
+    metas: Sequence[TensorMeta]
+    """Of each value."""
+
+    def metas_of(self, values: Values) -> tuple[TensorMeta | None, ...]:
+        return tuple(None if value is None else self.metas[value] for value in values)
+
+    def call_of(self, instruction: Instruction) -> Inferred:
+        op, attrs = instruction.op, dict(instruction.attrs)
+        inputs, outputs = self.metas_of(instruction.inputs), self.metas_of(instruction.outputs)
+        key = None if op.key_position is None else inputs[op.key_position]
+        return Inferred(op, (key or TensorMeta((), attrs[op.key])).dtype, inputs, attrs, outputs)
+
+    def __str__(self) -> str:
+        def named(values: Values) -> list[str]:
+            return ["None" if value is None else f"%{value}" for value in values]
+
+        def typed(values: Values) -> str:
+            pairs = zip(named(values), self.metas_of(values), strict=True)
+            return ", ".join(f"{name}: {x.dtype}{list(x.shape)}" if x else "_" for name, x in pairs)
+
+        lines = [f"program({typed(self.inputs)}):"]
+        for value, array in self.constants.items():
+            is_number = array.shape == () and hasattr(array, "item")
+            lines.append(f"  {typed((value,))} = constant({array.item() if is_number else '...'})")
+        for each in self.instructions:
+            options = {name: str(value) for name, value in each.options().items() if value}
+            keywords = [f"{name}={value!r}" for name, value in {**each.attrs, **options}.items()]
+            arguments = ", ".join(named(each.inputs) + keywords)
+            lines.append(f"  {typed(each.outputs)} = {shortest_name(each.op)}({arguments})")
+        return "\n".join([*lines, f"  return {', '.join(named(self.outputs))}"])
+
+    __repr__ = __str__

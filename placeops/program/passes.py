@@ -1,0 +1,59 @@
+"""Functions from Program to Program."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from .ir import Instruction, Program
+from .tensor import Tensor
+from .tracer import Tracer, trace
+
+Rewrite = Callable[[Tracer, Instruction, list[Any]], Sequence[Any] | None]
+
+
+def rewritten(program: Program, rewrite: Rewrite) -> Program:
+    """With other tensors for the outputs of each instruction that `rewrite` gives them for."""
+
+    def outputs(tracer: Tracer, inputs: list[Tensor]) -> list[Any]:
+        tensors = tracer.evaluate(program, inputs, lambda *call: rewrite(tracer, *call))
+        return [tensors[value] for value in program.outputs]
+
+    return trace(outputs, [program.metas[value] for value in program.inputs])
+
+
+def with_defaults(program: Program, **options: Any) -> Program:
+    """With these options of `run_op` for each instruction that has none of its own."""
+    if not any(options.values()):
+        return program
+    instructions = tuple(
+        each._replace(**{name: x for name, x in options.items() if getattr(each, name) is None})
+        for each in program.instructions
+    )
+    return replace(program, instructions=instructions)
+
+
+def owners_of_outputs(program: Program) -> list[int | None]:
+    """For each result, the value that it is a view of, or else itself."""
+    owners: dict[int | None, int | None] = {}
+    for each in program.instructions:
+        if each.op.returns_view:
+            owners |= dict.fromkeys(each.outputs, owners.get(each.inputs[0], each.inputs[0]))
+    return [value if value is None else owners.get(value, value) for value in program.outputs]
+
+
+def with_own_outputs(program: Program, may_view_inputs: Sequence[bool]) -> Program:
+    """With a copy for each result that would share memory with a constant, an input or another."""
+    taken, shared = set[int | None](program.constants), []
+    for owner, may_view in zip(owners_of_outputs(program), may_view_inputs, strict=True):
+        is_input = owner in program.inputs
+        shared.append(not may_view if is_input else owner is not None and owner in taken)
+        taken.add(owner)
+
+    def outputs(tracer: Tracer, inputs: list[Tensor]) -> list[Any]:
+        results, latest = tracer.inline(program, inputs), dict[int, Tensor]()
+        for position, result in enumerate(results):
+            if shared[position]:  # a copy of the last copy, since a repeated call is made once
+                results[position] = latest[result.value] = latest.get(result.value, result).copy()
+        return results
+
+    return trace(outputs, [program.metas[x] for x in program.inputs]) if any(shared) else program

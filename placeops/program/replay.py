@@ -1,0 +1,228 @@
+"""Runs a Program on a place. Kernels are chosen once, and each value is freed after its last use."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from placeops.registry import (
+    Array,
+    Kernel,
+    OutOfMemoryError,
+    Place,
+    Staged,
+    TensorMeta,
+    get_backend,
+    reason_of,
+)
+from placeops.registry.arrays import preparation, tidy
+from placeops.registry.backends import HOST
+from placeops.registry.composites import Composite, composite_of
+from placeops.registry.dispatch import plan_for
+from placeops.registry.inference import blame
+from placeops.registry.observers import observe, watching
+from placeops.registry.plan import Plan
+from placeops.registry.selection import choose_place, select
+
+from .expansion import expansion, read_inputs
+from .ir import Instruction, Program, Values
+from .passes import owners_of_outputs, rewritten, with_defaults, with_own_outputs
+from .tracer import Tracer
+
+Run: TypeAlias = Callable[[Sequence[Array]], list[Array]]
+
+
+class Step(NamedTuple):
+    """`function(*inputs)` gives the one output, or a sequence of several."""
+
+    function: Callable[..., Any]
+    inputs: Values
+    outputs: Values
+    kernel: Kernel | None = None
+    """The instruction's, if it runs on the program's place and nothing is copied for it."""
+
+
+class Replay:
+    """A function from contiguous arrays on the place to the program's results.
+
+    The first call checks each kernel's results. With `compile`, the back end then gets the steps.
+    """
+
+    def __init__(self, program: Program, place: Place, *, compile: bool = False) -> None:
+        self.program, self.place, self._compile = program, place, compile
+        self._moved: dict[int, tuple[Array, Array]] = {}
+        # Only a result that the program itself makes a view of an input may be one.
+        self._may_share = [owner in program.inputs for owner in owners_of_outputs(program)]
+        self._run: Run = self._first_run
+
+    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+        return self._observed(inputs) if watching else self._run(inputs)
+
+    @functools.cached_property
+    def _observed(self) -> Run:
+        """Observers see each op as it was written, with its composite's ops under it."""
+        program = with_own_outputs(self.program, self._may_share)
+        return self._link(program, _checked_steps(program, _plans(program, self.place), self.place))
+
+    def _first_run(self, inputs: Sequence[Array]) -> list[Array]:
+        program = with_own_outputs(_flattened(self.program, self.place), self._may_share)
+        plans = _plans(program, self.place)
+        checked = _checked_steps(program, plans, self.place)
+        results = self._link(program, checked)(inputs)
+        self._run = functools.partial(self._second_run, program, plans, checked)
+        return results
+
+    def _second_run(
+        self,
+        program: Program,
+        plans: Sequence[Plan],
+        checked: Sequence[Step],
+        inputs: Sequence[Array],
+    ) -> list[Array]:
+        steps: Sequence[Step] = list(map(_bare_step, plans, checked))
+        if self._compile:
+            steps = get_backend(self.place.device).compile_program(program, steps)
+        self._run = self._link(program, steps)
+        return self._run(inputs)
+
+    def _link(self, program: Program, steps: Sequence[Step]) -> Run:
+        constants = {value: self._resident(array) for value, array in program.constants.items()}
+        return link(program, constants, steps)
+
+    def _resident(self, constant: Array) -> Array:
+        if id(constant) not in self._moved:
+            prepare = preparation(constant, self.place)
+            with observe(None):  # it is no part of any one call
+                self._moved[id(constant)] = constant, prepare(constant) if prepare else constant
+        return self._moved[id(constant)][1]
+
+
+def link(program: Program, constants: Mapping[int, Array], steps: Sequence[Step]) -> Run:
+    """A function that runs the steps on a list of values, whose last two stand for None."""
+    absent, unwanted = len(program.metas), len(program.metas) + 1
+    template = [constants.get(value) for value in range(unwanted + 1)]
+    last_use = {x: k for k, step in enumerate(steps) for x in (*step.outputs, *step.inputs)}
+    code = []
+    for position, (function, inputs, outputs, _) in enumerate(steps):
+        targets = [unwanted if value is None else value for value in outputs]
+        dead = [x for x in {*inputs, *outputs} if x is not None and last_use[x] == position]
+        dead = [x for x in dead if x not in program.outputs] + [unwanted] * (None in outputs)
+        target = targets[0] if len(targets) == 1 else None
+        code.append((function, _getter(inputs, absent), target, targets, dead))
+    results, arguments = _getter(program.outputs, absent), program.inputs
+
+    def run(inputs: Sequence[Array]) -> list[Array]:
+        values = template.copy()
+        for value, array in zip(arguments, inputs, strict=True):
+            values[value] = array
+        try:
+            for function, fetch, target, targets, dead in code:
+                if target is None:
+                    for value, array in zip(targets, function(*fetch(values)), strict=True):
+                        values[value] = array
+                    del array
+                else:
+                    values[target] = function(*fetch(values))
+                for value in dead:
+                    values[value] = None
+        except OutOfMemoryError:
+            raise
+        except MemoryError as error:
+            raise OutOfMemoryError(f"out of memory in a replay.\n{reason_of(error)}") from error
+        return list(results(values))
+
+    return run
+
+
+def _getter(values: Values, absent: int) -> Callable[[list[Array]], Sequence[Array]]:
+    slots = [absent if value is None else value for value in values]
+    if len(slots) > 1:
+        return operator.itemgetter(*slots)
+    return operator.itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
+
+
+def _places(program: Program, place: Place) -> Iterator[tuple[Place, dict[int | None, Place]]]:
+    """Where each instruction runs, as `run_op` would choose, and where the values are by then."""
+    places: dict[int | None, Place] = dict.fromkeys((*program.inputs, *program.constants), place)
+    for each in program.instructions:
+        computed = [places[value] for value in each.reads() if value not in program.constants]
+        with blame(each.op):
+            target = choose_place(each.place, computed or [place])
+        yield target, places
+        places |= dict.fromkeys(each.outputs, target)
+
+
+def _flattened(program: Program, place: Place) -> Program:
+    """With each op that would run as a traced composite replaced by that composite's ops."""
+    targets, changed = (target for target, _ in _places(program, place)), []
+
+    def inline(tracer: Tracer, each: Instruction, inputs: list[Any]) -> list[Any] | None:
+        call, target = program.call_of(each), next(targets)
+        composite = composite_of(each.op, call.dtype.name)
+        if not isinstance(composite, Composite.traced):
+            return None
+        kernel = select(call, target.device, each.variant).kernel
+        if kernel is None or kernel.function is not composite.kernel():
+            return None
+        changed.append(each)
+        inner = with_defaults(
+            expansion(composite, call), place=each.place if target == place else target
+        )
+        return tracer.inline(inner, [inputs[position] for position in read_inputs(call)])
+
+    flat = rewritten(program, inline)
+    return _flattened(flat, place) if changed else program
+
+
+def _plans(program: Program, place: Place) -> list[Plan]:
+    plans = []
+    for each, (target, places) in zip(program.instructions, _places(program, place), strict=True):
+        call = program.call_of(each)
+        sources = tuple(
+            meta if meta is None or name in each.op.shape_only else places[value]
+            for name, value, meta in zip(each.op.input_names, each.inputs, call.inputs, strict=True)
+        )
+        plans.append(plan_for(call, sources, target, each.variant, each.fallback))
+    return plans
+
+
+def _checked_steps(program: Program, plans: Sequence[Plan], place: Place) -> list[Step]:
+    steps = []
+    for each, plan in zip(program.instructions, plans, strict=True):
+        names = each.op.input_names
+        shapes = {k: plan.call.inputs[k] for k, x in enumerate(names) if x in each.op.shape_only}
+        inputs = tuple(None if k in shapes else value for k, value in enumerate(each.inputs))
+        is_here = plan.ctx.place == plan.place == place and not plan.moves_inputs
+        steps.append(
+            Step(_Checked(plan, shapes), inputs, each.outputs, plan.kernel if is_here else None)
+        )
+    return steps
+
+
+class _Checked:
+    """Runs a plan in full, and makes its results contiguous, as the next plans take for granted."""
+
+    def __init__(self, plan: Plan, shapes: Mapping[int, TensorMeta | None]) -> None:
+        self.plan, self.shapes, self.had_to_copy = plan, shapes, False
+        self.contiguous = tidy if plan.place == HOST else get_backend(plan.place.device).contiguous
+
+    def __call__(self, *inputs: Array) -> Any:
+        arrays = tuple(self.shapes.get(k, array) for k, array in enumerate(inputs))
+        made = list(self.plan.call.op.unpack(self.plan.run(arrays)).values())
+        results = [None if each is None else self.contiguous(each) for each in made]
+        self.had_to_copy |= any(map(operator.is_not, made, results))
+        return results if len(results) > 1 else results[0]
+
+
+def _bare_step(plan: Plan, step: Step) -> Step:
+    """With nothing between the replay and the kernel, where the first call showed that to be safe."""
+    checked, kernel = step.function, plan.bare_kernel()
+    assert isinstance(checked, _Checked)
+    if kernel is None or checked.shapes or checked.had_to_copy:
+        return step
+    if isinstance(plan.kernel.load(), Staged):  # its results' layout is fixed by the signature
+        return step._replace(function=kernel)
+    if len(step.outputs) > 1:
+        return step
+    contiguous = checked.contiguous
+    return step._replace(function=lambda *inputs: contiguous(kernel(*inputs)))

@@ -1,0 +1,365 @@
+"""The symbolic tensor. Its operators and methods follow NumPy's, and each records a built-in op."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from placeops.registry import (
+    Array,
+    DType,
+    InvalidArgumentError,
+    Shape,
+    TensorMeta,
+    as_dtype,
+    compute_dtype,
+    is_inexact,
+    is_integer,
+    require,
+    rounded,
+)
+from placeops.registry.errors import brief
+from placeops.registry.schema import NAMESPACE
+from placeops.registry.symbolic import Symbolic, recorder_of, unreadable
+
+if TYPE_CHECKING:
+    from .tracer import Tracer
+
+Axes: TypeAlias = int | Sequence[int] | None
+Operand: TypeAlias = "Tensor | Array | complex"
+
+_OPERATORS = {
+    "add": "add",
+    "subtract": "sub",
+    "multiply": "mul",
+    "divide": "truediv",
+    "power": "pow",
+    "floor_divide": "floordiv",
+    "remainder": "mod",
+    "matmul": "matmul",
+    "bitwise_and": "and",
+    "bitwise_or": "or",
+}
+_REFLECTED = {ufunc: f"__r{name}__" for ufunc, name in _OPERATORS.items()} | {
+    "less": "__gt__",
+    "less_equal": "__ge__",
+    "greater": "__lt__",
+    "greater_equal": "__le__",
+    "equal": "__eq__",
+    "not_equal": "__ne__",
+}
+
+
+@functools.lru_cache(maxsize=1024)
+def _scalar(number: complex, spelling: str, dtype: DType) -> Array:
+    """One array for each number, so that traces share it. `spelling` tells -0.0 from 0.0."""
+    array = rounded(number.real if dtype.kind != "c" else number, dtype)
+    fits = is_inexact(dtype) and (dtype.kind == "c" or not isinstance(number, complex))
+    require(
+        fits or array == number, f"{dtype} cannot hold {spelling}; convert the tensor with astype."
+    )
+    return array
+
+
+def _binary(op: str, *, reflected: bool = False) -> Callable[["Tensor", Operand], "Tensor"]:
+    def method(self: "Tensor", other: Operand) -> "Tensor":
+        pair = self, self._operand(other)
+        return self._call(op, *(pair[::-1] if reflected else pair))
+
+    return method
+
+
+def _unary(op: str) -> Callable[["Tensor"], "Tensor"]:
+    return lambda self: self._call(op, self)
+
+
+def _reduction(op: str) -> Callable[..., "Tensor"]:
+    def method(self: "Tensor", axis: Axes = None, *, keepdims: bool = False) -> "Tensor":
+        axes = range(self.ndim) if axis is None else [axis] if is_integer(axis) else axis
+        return self._call(op, self, axes=axes, keep_dims=keepdims)
+
+    return method
+
+
+def _unreadable(what: str) -> Callable[..., NoReturn]:
+    def method(self: "Tensor", *args: Any, **kwargs: Any) -> NoReturn:
+        raise unreadable(what)
+
+    return method
+
+
+class Tensor(Symbolic):
+    """Stands for an array while a function is traced. Pass it to `run_op` as you would the array.
+
+    A Python number takes the tensor's dtype. Two tensors must have the same: nothing is cast.
+    """
+
+    __slots__ = ("_narrow", "value")
+    recorder: "Tracer"
+
+    def __init__(self, tracer: "Tracer", value: int, meta: TensorMeta) -> None:
+        self.recorder, self.value, self.meta = tracer, value, meta
+        self._narrow: Tensor | None = None
+
+    def _call(self, op: str, *inputs: Any, **attrs: Any) -> "Tensor":
+        recorder = recorder_of(inputs) or self.recorder
+        result: Tensor = recorder.call(NAMESPACE + op, inputs, attrs, {})
+        return result
+
+    def _operand(self, other: Operand) -> Any:
+        if isinstance(other, int | float | complex):  # np.float64 too, as from np.sqrt(2)
+            return _scalar(other, repr(other), self.dtype)
+        return other
+
+    @property
+    def shape(self) -> Shape:
+        return self.meta.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.meta.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.meta.ndim
+
+    @property
+    def size(self) -> int:
+        return self.meta.size
+
+    def __len__(self) -> int:
+        require(self.shape, "a tensor of shape () has no length.")
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.dtype}{list(self.shape)})"
+
+    # Arithmetic
+
+    __add__, __radd__ = _binary("add"), _binary("add", reflected=True)
+    __sub__, __rsub__ = _binary("subtract"), _binary("subtract", reflected=True)
+    __mul__, __rmul__ = _binary("multiply"), _binary("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _binary("divide"), _binary("divide", reflected=True)
+    __floordiv__, __rfloordiv__ = _binary("floor_divide"), _binary("floor_divide", reflected=True)
+    __mod__, __rmod__ = _binary("remainder"), _binary("remainder", reflected=True)
+    __rpow__ = _binary("pow", reflected=True)
+    maximum, minimum, div_no_nan = _binary("maximum"), _binary("minimum"), _binary("div_no_nan")
+    abs = __abs__ = _unary("abs")
+    sqrt, exp, log, erf = _unary("sqrt"), _unary("exp"), _unary("log"), _unary("erf")
+    sin, cos, tanh, floor = _unary("sin"), _unary("cos"), _unary("tanh"), _unary("floor")
+    sum, mean, max = _reduction("reduce_sum"), _reduction("reduce_mean"), _reduction("reduce_max")
+    detach = _unary("stop_gradient")
+
+    def __neg__(self) -> "Tensor":
+        return self * -1
+
+    def __pow__(self, exponent: Operand) -> "Tensor":
+        is_square = isinstance(exponent, int | float) and exponent == 2  # which every device has
+        return self * self if is_square else self._call("pow", self, self._operand(exponent))
+
+    def min(self, axis: Axes = None, *, keepdims: bool = False) -> "Tensor":
+        # -1 - x reverses the integers with no overflow.
+        flip = (
+            (lambda x: -x)
+            if is_inexact(self.dtype)
+            else (lambda x: ~x if x.dtype == bool else -1 - x)
+        )
+        smallest: Tensor = flip(flip(self).max(axis, keepdims=keepdims))
+        return smallest
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> "Tensor":
+        return self._call("argmax", self, axis=axis, keepdim=keepdims)
+
+    def conj(self) -> "Tensor":
+        return self._call("conj", self) if self.dtype.kind == "c" else self
+
+    @property
+    def real(self) -> "Tensor":
+        return self._call("real", self) if self.dtype.kind == "c" else self
+
+    def matmul(
+        self, other: Operand, *, transpose_x: bool = False, transpose_y: bool = False
+    ) -> "Tensor":
+        return self._call("matmul", self, other, transpose_x=transpose_x, transpose_y=transpose_y)
+
+    def __matmul__(self, other: Any) -> "Tensor":
+        return _product(self, self._lifted(other))
+
+    def __rmatmul__(self, other: Any) -> "Tensor":
+        return _product(self._lifted(other), self)
+
+    def _lifted(self, other: Any) -> "Tensor":
+        return other if isinstance(other, Tensor) else self.constant(other)
+
+    # Comparisons and masks
+
+    __eq__ = _binary("equal")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+    __lt__, __gt__ = _binary("less"), _binary("less", reflected=True)
+
+    def __ne__(self, other: Operand) -> "Tensor":  # type: ignore[override]
+        return ~(self == other)
+
+    def __le__(self, other: Operand) -> "Tensor":
+        return self.minimum(other) == self
+
+    def __ge__(self, other: Operand) -> "Tensor":
+        return self.maximum(other) == self
+
+    def _mask(self, operator: str) -> "Tensor":
+        require(self.dtype == bool, f"{operator} takes bool tensors, got {self.dtype}.")
+        return self
+
+    def __invert__(self) -> "Tensor":
+        return self._mask("~") == False  # noqa: E712
+
+    def __and__(self, other: Operand) -> "Tensor":
+        return self._mask("&").minimum(other)
+
+    def __or__(self, other: Operand) -> "Tensor":
+        return self._mask("|").maximum(other)
+
+    __rand__, __ror__ = __and__, __or__
+
+    def where(self, condition: Operand, other: Operand) -> "Tensor":
+        """This tensor where the condition holds, and `other` elsewhere."""
+        return self._call("where", condition, self, self._operand(other))
+
+    # Making and moving values
+
+    def constant(self, values: Any) -> "Tensor":
+        """An array as a tensor. Numbers and lists of them take this tensor's dtype."""
+        is_list = isinstance(values, list | tuple)
+        return self.recorder.lift(rounded(values, self.dtype) if is_list else self._operand(values))
+
+    def full(self, value: float, shape: Shape | None = None) -> "Tensor":
+        """A tensor of this dtype, and by default of this shape, filled with one value."""
+        shape = self.shape if shape is None else shape
+        return self._call("full_like", self.constant(0), value=value, shape=shape)
+
+    def copy(self) -> "Tensor":
+        # Every device that has a float of 32 bits or more can multiply it.
+        is_wide = self.dtype.kind == "f" and self.dtype.itemsize > 2
+        return self * 1 if is_wide else self._call("cast", self, dtype=self.dtype)
+
+    def astype(self, dtype: Any) -> "Tensor":
+        dtype = as_dtype(dtype)
+        if dtype == self.dtype:
+            return self
+        if self._narrow is not None and self._narrow.dtype == dtype:
+            return self._narrow
+        result = self._call("cast", self, dtype=dtype)
+        result._narrow = self if dtype == compute_dtype(self.dtype) else None
+        return result
+
+    def reshape(self, *shape: Any) -> "Tensor":
+        shape = _sizes(shape)
+        return self if shape == self.shape else self._call("reshape", self, shape=shape)
+
+    def transpose(self, *perm: Any) -> "Tensor":
+        perm = _sizes(perm) or tuple(reversed(range(self.ndim)))
+        if sorted(perm) == list(range(self.ndim)):
+            moved = [axis for axis in perm if self.shape[axis] != 1]
+            if moved == sorted(moved):
+                return self.reshape([self.shape[axis] for axis in perm])
+        return self._call("transpose", self, perm=perm)
+
+    @property
+    def T(self) -> "Tensor":  # noqa: N802
+        return self.transpose()
+
+    @property
+    def mT(self) -> "Tensor":  # noqa: N802
+        return self.transpose(*range(self.ndim - 2), self.ndim - 1, self.ndim - 2)
+
+    def broadcast_to(self, shape: Shape) -> "Tensor":
+        if math.prod(shape) == self.size:
+            return self.reshape(shape)
+        return self & self.full(1, shape) if self.dtype == bool else self * self.full(1, shape)
+
+    def take(self, indices: Operand, axis: int) -> "Tensor":
+        return self._call("gather", self, indices, axis=axis)
+
+    def __getitem__(self, index: Any) -> "Tensor":
+        """Integers, slices, None and ..., or one array of indices from 0."""
+        items = list(index) if isinstance(index, tuple) else [index]
+        taken = sum(item is not None and item is not ... for item in items)
+        dots = [k for k, item in enumerate(items) if item is ...] or [len(items)]
+        require(
+            taken <= self.ndim and len(dots) == 1,
+            f"{brief(index)} cannot index shape {self.shape}.",
+        )
+        items[dots[0] : dots[0] + 1] = [slice(None)] * (self.ndim - taken)
+        arrays = [x for x in items if not (x is None or isinstance(x, slice) or is_integer(x))]
+        require(
+            not arrays or len(arrays) + sum(map(is_integer, items)) == 1,
+            "an array of indices goes only with slices; index in two steps.",
+        )
+        ranges, shape, sizes, axis = [], [], iter(self.shape), 0
+        for item in items:
+            if item is None:
+                shape.append(1)
+                continue
+            size = next(sizes)
+            if is_integer(item):
+                require(
+                    -size <= item < size, f"index {item} is out of range for an axis of {size}."
+                )
+                ranges.append(range(size)[item : item + 1 or None])
+                continue
+            axis = axis if isinstance(item, slice) else len(shape)
+            ranges.append(range(size)[item if isinstance(item, slice) else slice(None)])
+            shape.append(len(ranges[-1]))
+        result = self._sliced(ranges).reshape(shape)
+        if arrays and getattr(arrays[0], "dtype", None) == np.bool_:
+            raise unreadable("indexing by a mask")
+        return result.take(arrays[0], axis) if arrays else result
+
+    def _sliced(self, ranges: Sequence[range]) -> "Tensor":
+        cut = {k: each for k, each in enumerate(ranges) if each != range(self.shape[k])}
+        if not cut:
+            return self
+        starts, strides = [x.start for x in cut.values()], [x.step for x in cut.values()]
+        ends = [x.stop if x.stop >= 0 else -1 - self.shape[k] for k, x in cut.items()]
+        return self._call("slice", self, axes=list(cut), starts=starts, ends=ends, strides=strides)
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return (self[k] for k in range(len(self)))
+
+    # What would need its values
+
+    __bool__ = _unreadable("`if`, `while`, `and` or `or`")
+    __float__ = __int__ = __index__ = __complex__ = item = tolist = _unreadable("a Python number")
+    __array__ = __dlpack__ = _unreadable("an array")
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise InvalidArgumentError("a symbolic tensor cannot be changed; use where or concat.")
+
+    def __array_function__(self, function: Any, *_: Any) -> NoReturn:
+        raise unreadable(f"numpy.{function.__name__}")
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        """NumPy's operators come here when an array is on their left."""
+        if (
+            ufunc.__name__ in _REFLECTED
+            and method == "__call__"
+            and not kwargs
+            and inputs[1] is self
+        ):
+            return getattr(self, _REFLECTED[ufunc.__name__])(inputs[0])
+        raise unreadable(f"numpy.{ufunc.__name__}")
+
+
+def _sizes(arguments: tuple[Any, ...]) -> Shape:
+    """Of a method that takes them one by one, or as one sequence."""
+    is_sequence = len(arguments) == 1 and isinstance(arguments[0], list | tuple | range)
+    return tuple(arguments[0]) if is_sequence else arguments
+
+
+def _product(x: Tensor, y: Tensor) -> Tensor:
+    """As NumPy's @, which also takes vectors."""
+    product = (x[None] if x.ndim == 1 else x).matmul(y[:, None] if y.ndim == 1 else y)
+    *batch, rows, columns = product.shape
+    return product.reshape(*batch, *[rows][: x.ndim - 1], *[columns][: y.ndim - 1])

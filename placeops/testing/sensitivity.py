@@ -1,0 +1,38 @@
+"""The error scale of an op that declares none, from how its reference responds to its inputs.
+
+Rounding an input moves each output element by eps times this, so no kernel can be asked for much
+less. It stands in for the size of the terms that form the element.
+"""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from placeops.registry import Array, is_inexact
+
+_TRIALS = 6
+_STEP = 2.0**-26
+"""Relative. Far above float64's own rounding, and small enough to cross few jumps."""
+_JUMP = 2.0**13
+"""A response this many times the largest value is a jump, as of floor, and is left out."""
+
+
+def sensitivity(
+    evaluate: Callable[[Mapping[str, Array]], Mapping[str, Array]],
+    inputs: Mapping[str, Array],
+    exact: Mapping[str, Array],
+) -> dict[str, Array]:
+    """For each output, its magnitude plus its largest response to random relative steps."""
+    rng = np.random.default_rng(0)
+    inexact = {name: x for name, x in exact.items() if x is not None and is_inexact(x.dtype)}
+    responses = {name: np.zeros(x.shape) for name, x in inexact.items()}
+    wide = {name: x for name, x in inputs.items() if x.dtype in (np.float64, np.complex128)}
+    tensors = (*wide.values(), *inexact.values())
+    peak = max((np.abs(x[np.isfinite(x)]).max(initial=0) for x in tensors), default=0)
+    for _ in range(_TRIALS):
+        steps = {name: 1 + _STEP * rng.standard_normal(x.shape) for name, x in wide.items()}
+        outputs = evaluate({**inputs, **{x: np.asarray(wide[x] * steps[x]) for x in wide}})
+        for name, value in inexact.items():
+            response = np.abs(outputs[name] - value) / _STEP
+            responses[name] = np.fmax(responses[name], np.where(response < _JUMP * peak, response, 0))
+    return {name: np.abs(value) + responses[name] for name, value in inexact.items()}

@@ -1,0 +1,50 @@
+"""Kernels that are written in other ops, and so serve every device that has those."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeAlias
+
+from .inference import Inferred
+from .schema import OpDef
+
+Need: TypeAlias = tuple[OpDef, str]
+"""An op, and the dtype that keys it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Composite:
+    """One that runs eagerly, through `ctx.run_op`, and so must declare its needs."""
+
+    op: OpDef
+    function: Callable[..., Any] | str
+    declared: tuple[Need, ...] = ()
+    widen: bool = field(default=True, kw_only=True)
+
+    traced: ClassVar[type["Composite"]]
+    """The subclass for one that is traced. `placeops.program` sets it."""
+
+    def kernel(self) -> Callable[..., Any] | str:
+        return self.function
+
+    def needs(self, dtype: str) -> Sequence[Need]:
+        """What a device must have, to be listed as having the op."""
+        return self.declared
+
+    def calls(self, call: Inferred) -> Sequence[Inferred] | None:
+        """Those that it makes for one call, if that can be known without running it."""
+        return None
+
+
+composites: dict[tuple[str, str], Composite] = {}
+"""By the op's full name, and dtype."""
+
+
+def composite_of(op: OpDef, dtype: str) -> Composite | None:
+    return composites.get((op.full_name, dtype))
+
+
+def needs_of(call: Inferred) -> list[Need]:
+    """The kernels that one call takes."""
+    op = call.op.generic or call.op
+    others = op.also_needs(**call.attrs) if op.also_needs else ()
+    return [(op, dtype) for dtype in (call.dtype.name, *others)]
