@@ -148,14 +148,7 @@ def plan_for(
     fallback: str | None,
 ) -> Plan:
     """The plan for a checked call on contiguous arrays, given where each is."""
-    signature = (
-        "checked",
-        *call._replace(attrs=repr(call.attrs)),
-        sources,
-        place,
-        variant,
-        fallback,
-    )
+    signature = call.signature(), sources, place, variant, fallback
     generation, plan = plan_cache.generation, _plans.get(signature)
     if plan is None:
         with blame(call.op):

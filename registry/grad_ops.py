@@ -64,7 +64,7 @@ def call_rule(rule: Callable[..., Any], known: Mapping[str, Any], attrs: Mapping
 
 def apply_rule(grad_op: OpDef, ctx: Any, /, *inputs: Any, **attrs: Any) -> Any:
     """The composite of a grad op that has a rule."""
-    gradient = grad_op.forward and grad_op.forward.gradient
+    gradient = grad_op.forward.gradient if grad_op.forward else None
     assert gradient is not None
     assert gradient.rule is not None
     return call_rule(gradient.rule, dict(zip(grad_op.input_names, inputs, strict=True)), attrs)

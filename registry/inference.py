@@ -1,6 +1,6 @@
 """Checks a call against its op's schema and runs InferShape. No device is involved."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -24,6 +24,10 @@ class Inferred(NamedTuple):
     inputs: Metas
     attrs: dict[str, Any]
     outputs: Metas
+
+    def signature(self) -> Hashable:
+        """The attributes go by their text, which tells -0.0 from 0.0 and always hashes."""
+        return self.op, self.inputs, repr(self.attrs), self.outputs
 
 
 class blame:  # noqa: N801 - reads as a verb in `with`

@@ -63,7 +63,8 @@ def _scatter_add(x: Array, indices: Array, updates: Array, *, axis: int) -> Arra
     if indices.size:
         require_indices(indices.min(), indices.max(), x.shape[axis], "scatter_add")
     out = x.copy()
-    np.add.at(out, (*[slice(None)] * axis, indices), updates)
+    index: Any = (*[slice(None)] * axis, indices)
+    np.add.at(out, index, updates)
     return out
 
 

@@ -92,6 +92,7 @@ _CASES = [
 def _register(
     name: str, doc: str, error_scale: Callable[[SimpleNamespace], Array], **fields: Any
 ) -> str:
+    fields.setdefault("split", _split_others)
     return primitive(
         name,
         doc,
@@ -103,7 +104,7 @@ def _register(
         infer_shape=infer_shape,
         cases=_CASES,
         accuracy=Accuracy(lambda call: {"out": error_scale(call)}, exact_specials=True),
-        **{"split": _split_others} | fields,
+        **fields,
     )
 
 

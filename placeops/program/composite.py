@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from placeops.registry import (
+    ANY,
     UNKNOWN,
     Case,
     Context,
@@ -76,7 +77,10 @@ def _example_calls(op: OpDef, dtype: str) -> Iterator[Inferred]:
             )
             inputs = tuple(known[name] for name in (*wiring.sources, *wiring.gradient.of))
             call = infer(wiring.grad_op, inputs, call.attrs)
-        yield call
+        # A device need not have the other dtypes that an op such as cast can be asked for.
+        slots = zip(call.op.inputs, call.inputs, strict=True)
+        if all(meta and meta.dtype == call.dtype for slot, meta in slots if slot.dtype is ANY):
+            yield call
 
 
 def _call_of_case(op: OpDef, case: Case, dtype: str) -> Inferred:

@@ -56,7 +56,7 @@ class _Signature:
 
 def expansion(composite: Composite, call: Inferred) -> Program:
     """One that is not traced otherwise can be too, if it reads no values."""
-    return _expansion(composite, _Signature(call._replace(attrs=repr(call.attrs)), call))
+    return _expansion(composite, _Signature(call.signature(), call))
 
 
 @functools.lru_cache(maxsize=512)

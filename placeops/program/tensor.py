@@ -160,14 +160,11 @@ class Tensor(Symbolic):
         return self * self if is_square else self._call("pow", self, self._operand(exponent))
 
     def min(self, axis: Axes = None, *, keepdims: bool = False) -> "Tensor":
-        # -1 - x reverses the integers with no overflow.
-        flip = (
-            (lambda x: -x)
-            if is_inexact(self.dtype)
-            else (lambda x: ~x if x.dtype == bool else -1 - x)
-        )
-        smallest: Tensor = flip(flip(self).max(axis, keepdims=keepdims))
-        return smallest
+        return self._reversed().max(axis, keepdims=keepdims)._reversed()
+
+    def _reversed(self) -> "Tensor":
+        """With the order of values turned round. -1 - x cannot overflow, as -x can."""
+        return -self if is_inexact(self.dtype) else ~self if self.dtype == bool else -1 - self
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> "Tensor":
         return self._call("argmax", self, axis=axis, keepdim=keepdims)

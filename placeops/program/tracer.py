@@ -73,7 +73,7 @@ class Tracer(Recorder):
         _require_open(self)
         numbers = _numbers(inputs)
         # A repeated call is made once. A user's op is spared that, since it might be random.
-        key = like._replace(inputs=numbers, attrs=repr(like.attrs), outputs=())
+        key = like.op, numbers, repr(like.attrs), *like.options().values()
         position = self._repeats.get(key, len(self._instructions))
         if position == len(self._instructions):
             self._instructions.append(like._replace(inputs=numbers, outputs=(None,) * len(outputs)))

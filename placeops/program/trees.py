@@ -1,6 +1,6 @@
 """Finds the arrays in nested tuples, lists and dicts, and puts others in their places."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ _PLAIN = frozenset({int, float, complex, bool, str, type(None)})
 _PROTOCOLS = ("__dlpack__", "__cuda_array_interface__", "__dask_graph__")
 
 
-def flatten(tree: Any, arrays: list[Array]) -> Hashable:
+def flatten(tree: Any, arrays: list[Array]) -> Any:
     """Append the tree's arrays, and return the rest of it. That hashes, if its leaves do."""
     kind = type(tree)
     if kind is tuple or kind is list:
@@ -26,7 +26,7 @@ def flatten(tree: Any, arrays: list[Array]) -> Hashable:
     elif isinstance(tree, dict):
         return dict, tuple(tree), tuple([flatten(each, arrays) for each in tree.values()])
     elif isinstance(tree, tuple) and hasattr(kind, "_make"):
-        return kind._make, None, tuple([flatten(each, arrays) for each in tree])  # type: ignore[attr-defined]
+        return kind._make, None, tuple([flatten(each, arrays) for each in tree])
     elif isinstance(tree, np.generic) or any(hasattr(kind, name) for name in _PROTOCOLS):
         arrays.append(as_array("an argument", tree))
     else:

@@ -41,10 +41,14 @@ class FiniteDifferences:
         saved = {name: value for name, value in results.items() if name in wide.inputs}
         self.unrounded = replace(wide, inputs={**wide.inputs, **saved}).exact()
         rng = np.random.default_rng(seed)
+        # An output that is rounded to a narrower dtype, as by cast, is a staircase.
+        is_smooth = all(
+            widen(self.middle[x]).dtype == self.middle[x].dtype for x in self.cotangents
+        )
         self.probes = {
             f"{name}_grad": self._probe(name, rng)
             for name in self.gradient.wrt
-            if name in origin.inputs and origin.inputs[name].size
+            if is_smooth and name in origin.inputs and origin.inputs[name].size
         }
 
     def _probe(self, name: str, rng: np.random.Generator) -> tuple[Array, Array, Array]:

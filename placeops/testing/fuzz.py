@@ -52,5 +52,5 @@ def _resized(forward: OpDef, op: OpDef, dtype: str, rng: np.random.Generator) ->
             continue
         sample = resized
         break
-    inputs = sample.op.grouped([sample.inputs.get(name) for name in sample.op.input_names])
-    return {**dict(zip(forward.input_names, inputs, strict=True)), **sample.attrs}
+    grouped = sample.op.grouped([sample.inputs.get(name) for name in sample.op.input_names])
+    return {**dict(zip(forward.input_names, grouped, strict=True)), **sample.attrs}

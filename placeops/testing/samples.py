@@ -147,7 +147,7 @@ def build_sample(op: OpDef, case: Case, dtype: str, seed: int = 0) -> Sample:
     for slot in op.inputs:
         meta = metas.get(slot.name.removesuffix("_grad")) if slot.name.endswith("_grad") else None
         if (value := given.get(slot.name, meta and normal(*meta.shape))) is not None:
-            inputs[slot.name] = make(slot, value, meta and meta.dtype)
+            inputs[slot.name] = make(slot, value, meta.dtype if meta else None)
     return gradient_sample(op, origin, inputs)
 
 

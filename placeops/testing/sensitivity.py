@@ -34,5 +34,7 @@ def sensitivity(
         outputs = evaluate({**inputs, **{x: np.asarray(wide[x] * steps[x]) for x in wide}})
         for name, value in inexact.items():
             response = np.abs(outputs[name] - value) / _STEP
-            responses[name] = np.fmax(responses[name], np.where(response < _JUMP * peak, response, 0))
+            responses[name] = np.fmax(
+                responses[name], np.where(response < _JUMP * peak, response, 0)
+            )
     return {name: np.abs(value) + responses[name] for name, value in inexact.items()}
