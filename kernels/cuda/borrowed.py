@@ -6,6 +6,8 @@ the memory. A temporary would go back to its allocator as soon as `run_op` retur
 
 import weakref
 from collections import deque
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,9 +19,22 @@ from placeops.registry import Array
 
 from . import libcuda
 from .availability import is_forked_child
-from .capture import capture_on, release_destroyed_graphs
-from .device import on_device
+from .capture import Capture, capture_on, release_destroyed_graphs
+from .device import on_device, stream_key
 
+
+@dataclass
+class Loan:
+    foreign: Any
+    device: int
+    stream: Any
+    """The one that was current when the array came in."""
+    events: dict[Hashable, Any] = field(default_factory=dict)
+    """One after the latest use on each other stream, which may be gone when the loan ends."""
+
+
+loans: dict[int, Loan] = {}
+"""Of each borrowed array that is alive, by the id of the memory that it and its views share."""
 _in_flight: deque[tuple[Any, Any]] = deque()
 
 
@@ -56,18 +71,48 @@ def from_cuda_array_interface(foreign: Any) -> Array:
 
 
 def _borrowed(array: Array, foreign: Any, index: int) -> Array:
+    _require_aligned(array)
     stream = get_current_stream()
     if capture := capture_on(stream.ptr):
         capture.kept.append(foreign)
     release_finished()
-    weakref.finalize(array, _hold, foreign, index, stream).atexit = False
+    loans[id(array.data.mem)] = Loan(foreign, index, stream)
+    weakref.finalize(array, _end_loan, array.data.mem).atexit = False
     return array
 
 
-def _hold(foreign: Any, index: int, stream: Any) -> None:
+def _require_aligned(array: Array) -> None:
+    """A misaligned load is an error from which the CUDA context never recovers."""
+    size = array.dtype.itemsize
+    strides = [step for step, length in zip(array.strides, array.shape, strict=True) if length > 1]
+    if array.size and any(each % size for each in (array.data.ptr, *strides)):
+        raise BufferError(
+            f"its address {array.data.ptr:#x} and strides {array.strides} must be multiples of "
+            f"{size}, the size of a {array.dtype}. Pass an aligned copy."
+        )
+
+
+def record_use(memories: Sequence[Any], stream: int, capture: Capture | None) -> None:
+    """Note that work which reads these memories was just queued on the current stream."""
+    event = None
+    for memory in memories:
+        if (loan := loans.get(id(memory))) is None:
+            continue
+        if capture:
+            capture.kept.append(loan.foreign)
+        # The loan may end on another thread, which cannot reach this one's default stream.
+        elif stream != loan.stream.ptr or stream == runtime.streamPerThread:
+            event = event or get_current_stream().record(cp.cuda.Event(disable_timing=True))
+            loan.events[stream_key(stream)] = event
+
+
+def _end_loan(memory: Any) -> None:
+    loan = loans.pop(id(memory))
     if is_forked_child():
         return
-    with on_device(index):
+    foreign, stream = loan.foreign, loan.stream
+    _in_flight.extend([(event, foreign) for event in loan.events.values()])
+    with on_device(loan.device):
         # An event that is recorded in a capture can never be queried.
         if capture := capture_on(get_current_stream().ptr) or capture_on(stream.ptr):
             capture.kept.append(foreign)

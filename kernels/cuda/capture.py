@@ -31,6 +31,8 @@ class Capture:
 
     def __init__(self) -> None:
         self.kept: list[Any] = []
+        self._addresses: set[int] = set()
+        self._inputs: dict[int, Any] = {}
         self._allocate = cp.cuda.get_allocator()
         # A stream fixes the order of its calls, so they can reuse each other's memory. A nested
         # cupy.cuda.MemoryPool would leak the blocks that are free in it when it is dropped.
@@ -43,9 +45,15 @@ class Capture:
         except IndexError:
             block = self._allocate(size)
             self.kept.append(block)
+            self._addresses.add(block.ptr)
         owner = _Lease(block, weakref.ref(self), key)
         memory = cp.cuda.UnownedMemory(block.ptr, size, owner, block.device_id)
         return cp.cuda.MemoryPointer(memory, 0)
+
+    def keep_input(self, memory: Any) -> None:
+        """The graph's own blocks are kept already, and a hold on one would prevent its reuse."""
+        if memory.ptr not in self._addresses:
+            self._inputs[id(memory)] = memory
 
 
 @dataclass

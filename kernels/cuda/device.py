@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import threading
+from collections.abc import Hashable, Iterator
 
 from cupy.cuda import driver, runtime
 
@@ -39,6 +40,11 @@ def on_device(index: int) -> Iterator[None]:
             driver.ctxSetCurrent(previous)
             if runtime.getDevice() != device:  # some of CuPy's functions call cudaSetDevice
                 runtime.setDevice(device)
+
+
+def stream_key(stream: int) -> Hashable:
+    """Tells a device's streams apart. All threads' default streams have one handle."""
+    return threading.current_thread() if stream == runtime.streamPerThread else stream
 
 
 @functools.cache

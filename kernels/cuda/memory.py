@@ -1,11 +1,11 @@
-"""Where every output and every scratch array comes from.
+"""Where every output and every scratch array comes from, and what keeps an input alive.
 
 That is CuPy's current allocator, so `cupy.cuda.using_allocator` redirects it all. In a stream
 capture the graph keeps the memory, unless the allocator has a true `is_capture_safe` attribute.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import cupy as cp
@@ -13,18 +13,33 @@ from cupy.cuda import runtime
 
 from placeops.registry import Array, DType, Shape
 
+from .borrowed import loans, record_use
 from .capture import capture_on
 from .device import on_device
 
 Allocate: TypeAlias = Callable[[Shape, DType], Array]
 
 _LEGACY_STREAM = runtime.streamLegacy
-_eager: Allocate = cp.ndarray
+eager: Allocate = cp.ndarray
+"""What `allocator_for` gives outside a capture."""
 
 
 def allocator_for(stream: int) -> Allocate:
     """What allocates for work on this stream, which is the current one."""
-    return _captured if stream > _LEGACY_STREAM and runtime.streamIsCapturing(stream) else _eager
+    return _captured if stream > _LEGACY_STREAM and runtime.streamIsCapturing(stream) else eager
+
+
+def record_reads(arrays: Sequence[Array | None], stream: int) -> None:
+    """Keep arrays alive for the work that was just queued on this stream, which is the current one.
+
+    There is nothing to do outside a capture while `borrowed.loans` is empty.
+    """
+    memories = [each.data.mem for each in arrays if each is not None]
+    capture = None if allocator_for(stream) is eager else capture_on(stream)
+    if capture and not _allocator_knows_captures():
+        for memory in memories:
+            capture.keep_input(memory)
+    record_use(memories, stream, capture)
 
 
 def _captured(shape: Shape, dtype: DType) -> Array:
@@ -33,19 +48,25 @@ def _captured(shape: Shape, dtype: DType) -> Array:
 
 
 @contextlib.contextmanager
-def cupy_on(index: int) -> Iterator[None]:
+def cupy_on(index: int, *inputs: Array | None) -> Iterator[None]:
     """For calls of CuPy's own functions: sets the device, and covers their temporaries too."""
-    with on_device(index), _safe_in_a_capture():
-        yield
+    with on_device(index):
+        with _safe_in_a_capture():
+            yield
+        if inputs and (loans or allocator_for(cp.cuda.get_current_stream().ptr) is not eager):
+            record_reads(inputs, cp.cuda.get_current_stream().ptr)
 
 
-def _safe_in_a_capture() -> Any:
+def _allocator_knows_captures() -> bool:
     allocator = cp.cuda.get_allocator()
-    is_safe = (
+    return bool(
         getattr(allocator, "is_capture_safe", False)
         # cudaMallocAsync makes nodes of the graph itself.
         or allocator is cp.cuda.malloc_async
         or isinstance(getattr(allocator, "__self__", None), cp.cuda.MemoryAsyncPool)
     )
-    capture = None if is_safe else capture_on(cp.cuda.get_current_stream().ptr)
+
+
+def _safe_in_a_capture() -> Any:
+    capture = None if _allocator_knows_captures() else capture_on(cp.cuda.get_current_stream().ptr)
     return cp.cuda.using_allocator(capture) if capture else contextlib.nullcontext()

@@ -31,16 +31,27 @@ def _eager_stream(action: str, fix: str) -> int:
 def upload(host: NDArray[Any], index: int) -> Array:
     """The caller may overwrite `host` as soon as this returns."""
     with cupy_on(index):
-        if host.ndim == 0:  # it goes as a kernel's argument, which a graph can hold
-            return cp.asarray(host.copy())
+        if host.ndim == 0 and capture_on(get_current_stream().ptr):
+            return _scalar_in_a_graph(host)
         stream = _eager_stream("copy a host array", "Move it with to_place before the capture.")
         if host.nbytes <= MAX_STAGED_BYTES:
-            return cp.asarray(host.copy())  # CuPy would read a pinned array later, where it lies
+            # CuPy would read a pinned array later, where it lies. It would write a 0-d one with a
+            # kernel of its own, which needs the CUDA headers.
+            staged = cp.asarray(np.array(host, ndmin=1))
+            return staged if host.ndim else staged.reshape(())
         array = cp.ndarray(host.shape, host.dtype)
         kind = runtime.memcpyHostToDevice
         runtime.memcpyAsync(array.data.ptr, host.ctypes.data, host.nbytes, kind, stream)
         runtime.streamSynchronize(stream)
         return array
+
+
+def _scalar_in_a_graph(host: NDArray[Any]) -> Array:
+    """A memset node holds its value, whereas a copy would read the host at every launch."""
+    array, stream = cp.ndarray((), host.dtype), get_current_stream().ptr
+    for offset, byte in enumerate(host.tobytes()):
+        runtime.memsetAsync(array.data.ptr + offset, byte, 1, stream)
+    return array
 
 
 def download(array: Array) -> NDArray[Any]:
@@ -64,5 +75,5 @@ def synchronize(index: int) -> None:
 def contiguous(array: Array) -> Array:
     if array.flags.c_contiguous:
         return array
-    with cupy_on(array.data.device_id):
+    with cupy_on(array.data.device_id, array):
         return cp.ascontiguousarray(array)

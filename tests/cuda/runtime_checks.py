@@ -188,6 +188,65 @@ def a_borrowed_temporary_outlives_the_work_that_reads_it(place):
             assert not alive()
 
 
+def a_borrowed_array_outlives_its_use_on_any_stream(place):
+    cupy = get_backend(place).cupy
+    for producer in (DLPackProducer, InterfaceProducer):
+        foreign = producer(to_place(X, place))
+        x, alive = to_place(foreign, place), weakref.ref(foreign)
+        synchronize(place)
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            run_op("silu", x[1:])  # so that the next call compiles nothing
+            keep_busy(stream)
+            out = run_op("silu", x[1:])
+        del x, foreign
+        synchronize(place)
+        assert alive()
+        with stream:
+            assert_silu(out, X[1:])
+        assert not alive()
+
+
+def a_graph_keeps_its_inputs_but_reuses_its_intermediates(place):
+    with side_stream(place) as (cupy, stream):
+        pool, x = cupy.cuda.get_allocator().__self__, to_place(X, place)
+        stream.begin_capture()
+        for _ in range(20):
+            x = copy_by_way_of_scratch(x)
+        graph = stream.end_capture()
+        assert pool.used_bytes() <= 4 * x.nbytes
+        bystanders = [to_place(np.full_like(X, 7), place) for _ in range(4)]
+        graph.launch(stream)
+        np.testing.assert_array_equal(to_numpy(x), X)
+        assert all(np.all(to_numpy(each) == 7) for each in bystanders)
+
+
+def a_misaligned_foreign_array_is_refused(place):
+    x = to_place(X, place)
+    doubles = {"typestr": "<f8", "descr": [("", "<f8")], "shape": (8,), "strides": None}
+    for changes in ({"data": (x.data.ptr + 4, False)}, {"strides": (12,)}):
+        with raises(placeops.InvalidArgumentError, "must be multiples of 8"):
+            run_op("silu", InterfaceProducer(x, **doubles | changes))
+    odd = get_backend(place).cupy.ndarray((8,), "f", x.data + 2)
+    with raises(placeops.InvalidArgumentError, "must be multiples of 4"):
+        run_op("silu", DLPackProducer(odd))
+    assert_silu(run_op("silu", x))
+
+
+def a_scalar_is_uploaded_in_a_capture_and_outside(place):
+    values = [np.float32(-2.5), np.bool_(True), np.float16(3), np.complex128(0.1 - 0.3j)]
+    with side_stream(place) as (_, stream):
+        scalars = [to_place(np.array(each), place) for each in values]
+        stream.begin_capture()
+        for value in values:
+            host = np.array(value)
+            scalars.append(to_place(host, place))
+            host[...] = 0
+        graph = stream.end_capture()
+        graph.launch(stream)
+        for scalar, value in zip(scalars, values * 2, strict=True):
+            np.testing.assert_array_equal(to_numpy(scalar), np.array(value), strict=True)
+
+
 def the_host_is_refused_in_a_capture_which_goes_on(place):
     with side_stream(place) as (_, stream):
         x = to_place(X, place)
@@ -341,6 +400,10 @@ ON_THE_STUB = [
     an_allocator_that_knows_captures_is_left_alone,
     foreign_arrays_are_captured_and_kept,
     a_borrowed_temporary_outlives_the_work_that_reads_it,
+    a_borrowed_array_outlives_its_use_on_any_stream,
+    a_graph_keeps_its_inputs_but_reuses_its_intermediates,
+    a_misaligned_foreign_array_is_refused,
+    a_scalar_is_uploaded_in_a_capture_and_outside,
     the_host_is_refused_in_a_capture_which_goes_on,
     the_cuda_array_interface_is_read_in_place_and_in_order,
     threads_share_a_plan,

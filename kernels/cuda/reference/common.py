@@ -30,7 +30,7 @@ def plain(kernel: Callable[..., Any], *, handles_empty: bool = False) -> Callabl
     def run(ctx: Context, /, *inputs: Array, **attrs: Any) -> Any:
         several = isinstance(ctx.outputs, tuple)
         metas = ctx.outputs if several else (ctx.outputs,)
-        with cupy_on(ctx.place.index):
+        with cupy_on(ctx.place.index, *inputs):
             values: Any = [None] * len(metas)
             if inputs[0].size or handles_empty:
                 result = kernel(*(x if x is None else widen(x) for x in inputs), **attrs)
