@@ -21,7 +21,7 @@ from .passes import with_defaults
 from .replay import Replay
 from .tensor import Tensor
 from .tracer import Tracer, trace
-from .trees import flatten, unflatten
+from .trees import flatten, flatten_call, unflatten
 
 MAX_SIGNATURES = 64
 """That one captured function keeps. The least recently used is dropped first."""
@@ -121,7 +121,7 @@ class Captured:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arrays: list[Array] = []
-        structure = flatten((args, kwargs), arrays)
+        structure = flatten_call(args, kwargs, arrays)
         # A registration may change the kernels. Within a trace there is no signature.
         signature = signature_of((structure, plan_cache.generation), arrays, {}, None)
         try:

@@ -40,6 +40,8 @@ class Step(NamedTuple):
     outputs: Values
     kernel: Kernel | None = None
     """The instruction's, if it runs on the program's place and nothing is copied for it."""
+    place: Place | None = None
+    """Where that kernel runs."""
 
 
 class Replay:
@@ -93,7 +95,10 @@ class Replay:
         if id(constant) not in self._moved:
             prepare = preparation(constant, self.place)
             with observe(None):  # it is no part of any one call
-                self._moved[id(constant)] = constant, prepare(constant) if prepare else constant
+                moved = prepare(constant) if prepare else constant
+            if prepare and self._compile:  # the next call may come on another stream
+                get_backend(self.place.device).synchronize(self.place.index)
+            self._moved[id(constant)] = constant, moved
         return self._moved[id(constant)][1]
 
 
@@ -103,7 +108,7 @@ def link(program: Program, constants: Mapping[int, Array], steps: Sequence[Step]
     template = [constants.get(value) for value in range(unwanted + 1)]
     last_use = {x: k for k, step in enumerate(steps) for x in (*step.outputs, *step.inputs)}
     code = []
-    for position, (function, inputs, outputs, _) in enumerate(steps):
+    for position, (function, inputs, outputs, *_) in enumerate(steps):
         targets = [unwanted if value is None else value for value in outputs]
         dead = [x for x in {*inputs, *outputs} if x is not None and last_use[x] == position]
         dead = [x for x in dead if x not in program.outputs] + [unwanted] * (None in outputs)
@@ -193,9 +198,8 @@ def _checked_steps(program: Program, plans: Sequence[Plan], place: Place) -> lis
         shapes = {k: plan.call.inputs[k] for k, x in enumerate(names) if x in each.op.shape_only}
         inputs = tuple(None if k in shapes else value for k, value in enumerate(each.inputs))
         is_here = plan.ctx.place == plan.place == place and not plan.moves_inputs
-        steps.append(
-            Step(_Checked(plan, shapes), inputs, each.outputs, plan.kernel if is_here else None)
-        )
+        step = Step(_Checked(plan, shapes), inputs, each.outputs)
+        steps.append(step._replace(kernel=plan.kernel, place=place) if is_here else step)
     return steps
 
 
