@@ -4,11 +4,13 @@
 
 "CuPy alone" is what any launcher must ask of CuPy: each input's layout, the outputs, the addresses,
 the stream and the launch. The rest of a call is our Python. A real driver's time comes on top.
+The second table is for a function of 100 ops, called eagerly and captured.
 """
 
 import contextlib
 import sys
 import timeit
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +22,7 @@ from .tables import duration, print_header, print_row
 SHAPE, GROUPS = (2, 64, 8, 8), 32
 TARGET = 4e-6
 ROUNDS, CALLS = 600, 200
+PROGRAM_OPS, PROGRAM_TARGET = 100, 20e-6
 
 OURS = "run_op('group_norm', x, scale, bias, groups=GROUPS)"
 CUPY_ALONE = """
@@ -33,11 +36,19 @@ del y, mean, variance
 """
 
 
-def best_times(statements: list[str], names: dict[str, object]) -> list[float]:
+def best_times(statements: list[str], names: dict[str, object], calls: int = CALLS) -> list[float]:
     """Short rounds in turn, so that each statement meets the machine's quiet moments."""
     timers = [timeit.Timer(each, globals=names) for each in statements]
-    rounds = [[timer.timeit(CALLS) / CALLS for timer in timers] for _ in range(ROUNDS)]
+    rounds = [[timer.timeit(calls) / calls for timer in timers] for _ in range(ROUNDS)]
     return [min(times) for times in zip(*rounds, strict=True)]
+
+
+def blocks(x: Any, scale: Any, bias: Any) -> Any:
+    for _ in range(PROGRAM_OPS // 4):
+        y = placeops.run_op("group_norm", x, scale, bias, groups=GROUPS).y
+        gate = placeops.run_op("silu", y)
+        x = placeops.run_op("add", x, placeops.run_op("multiply", gate, y))
+    return x
 
 
 def main() -> None:
@@ -50,6 +61,11 @@ def main() -> None:
     inputs = {name: placeops.to_place(np.ones(each, "f"), "gpu") for name, each in shapes.items()}
     result = placeops.run_op("group_norm", **inputs, groups=GROUPS)
     print(f"group_norm of {SHAPE}: {len(result)} outputs, {gpus.calls['cuLaunchKernel']} launch")
+    captured = placeops.capture(blocks)
+    for _ in range(4):  # by then the graph is made
+        gpus.calls.clear()
+        captured(**inputs)
+    print(f"{len(captured.program(**inputs).instructions)} ops, captured: {dict(gpus.calls)}")
     stub_driver.launch_nothing()
     names = inputs | {
         "SHAPE": SHAPE,
@@ -57,16 +73,27 @@ def main() -> None:
         "moments": result.mean.shape,
         "dtype": result.y.dtype,
         "run_op": placeops.run_op,
+        "blocks": blocks,
+        "captured": captured,
         "ndarray": cupy.ndarray,
         "launch": cupy.cuda.driver.launchKernel,
         "get_current_stream": cupy.cuda.get_current_stream,
     }
     print_header("stream", "run_op", "CuPy alone", "our Python", f"at most {duration(TARGET)}")
-    for label, stream in [("default", contextlib.nullcontext()), ("side", cupy.cuda.Stream())]:
+    streams = {"default": contextlib.nullcontext(), "side": cupy.cuda.Stream()}
+    for label, stream in streams.items():
         with stream:
             ours, alone = best_times([OURS, CUPY_ALONE], names)
         verdict = "yes" if ours - alone <= TARGET else "NO"
         print_row(label, *map(duration, (ours, alone, ours - alone)), verdict)
+    print_header("stream", "eager", "captured", f"at most {duration(PROGRAM_TARGET)}")
+    for label, stream in streams.items():
+        with stream:
+            (eager,) = best_times(["blocks(x, scale, bias)"], names, calls=1)
+            (replay,) = best_times(["captured(x, scale, bias)"], names, calls=50)
+        print_row(
+            label, *map(duration, (eager, replay)), "yes" if replay <= PROGRAM_TARGET else "NO"
+        )
 
 
 if __name__ == "__main__":

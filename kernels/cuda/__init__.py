@@ -3,6 +3,7 @@
 import importlib
 import operator
 import sys
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from placeops.kernels.discovery import kernels_in
 from placeops.opdefs import PRIMITIVES
+from placeops.program import Program, Step
 from placeops.registry import Array, Backend, get_op, register_kernel
 
 from .availability import describe_gpu, refuse_forked_child
@@ -78,6 +80,11 @@ class CudaBackend(Backend):
         from .transfer import synchronize
 
         synchronize(index)
+
+    def compile_program(self, program: Program, steps: Sequence[Step]) -> Sequence[Step]:
+        from .graphs import compile_program
+
+        return compile_program(program, steps)
 
     def register_kernels(self) -> None:
         for package, name in (("reference", "reference"), ("fused", "default")):

@@ -1,8 +1,10 @@
 """The few functions of the CUDA driver that CuPy does not bind."""
 
+import contextlib
 import ctypes
 import functools
 import sys
+from collections.abc import Iterator
 from ctypes import byref, c_int, c_uint64, c_void_p
 from typing import Any
 
@@ -10,6 +12,7 @@ from cupy.cuda import driver
 
 _INVALID_VALUE, _OUT_OF_MEMORY = 1, 2
 _POINTER_DEVICE_ORDINAL = 9
+_CAPTURE_MODE_RELAXED = 2
 _NO_DESTRUCTOR_SYNC = _USER_OBJECT_MOVE = 1
 
 
@@ -49,6 +52,17 @@ def capture_info(stream: int) -> tuple[int, int, int]:
     get = _library().cuStreamGetCaptureInfo_v2
     check(get(c_void_p(stream), byref(status), byref(number), byref(graph), None, None))
     return status.value, number.value, graph.value or 0
+
+
+@contextlib.contextmanager
+def relaxed_capture_mode() -> Iterator[None]:
+    """Lets this thread make the calls that would otherwise invalidate a strict capture."""
+    mode, exchange = c_int(_CAPTURE_MODE_RELAXED), _library().cuThreadExchangeStreamCaptureMode
+    check(exchange(byref(mode)))
+    try:
+        yield
+    finally:
+        check(exchange(byref(mode)))
 
 
 def call_when_destroyed(graph: int, function: Any, argument: int) -> None:

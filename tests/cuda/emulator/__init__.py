@@ -18,7 +18,7 @@ import numpy as np
 import placeops
 from placeops.kernels import cuda
 
-from . import arrays, cublas, cusolver, driver, modules
+from . import arrays, cublas, cusolver, driver
 from .modules import settings
 
 __all__ = ["PLACE", "cupy", "register", "settings"]
@@ -64,8 +64,7 @@ def package():
         for name in stand_ins:
             del sys.modules[name]
         sys.modules.update(real)
-    copy.compiler.binary_for = modules.binary_for
-    copy.libcuda.retain_primary_context = lambda index: driver.CONTEXT
+    driver.install(copy)
     cublas.install(cupy, copy)
     cusolver.install(cupy, copy)
     return copy

@@ -3,7 +3,8 @@
 `install` must come before anything uses CUDA, and cannot be undone, so it needs a new process.
 CuPy finds a libcuda.so.1 of ours, and the functions of the CUDA runtime that is linked into it
 jump to `gpus.py`. All of CuPy's own code runs. Our kernels are compiled by NVRTC and loaded, and
-a launch runs the emulator's build of the same source. CuPy's kernels and cuBLAS do not run.
+a launch runs the emulator's build of the same source. cuBLAS is the emulator's stand-in, and
+CuPy's own kernels do not run.
 """
 
 import atexit
@@ -20,7 +21,8 @@ import threading
 import traceback
 from pathlib import Path
 
-from ..emulator import modules
+from ..emulator import cublas as cublas_stand_in
+from ..emulator import driver, modules
 from .gpus import H100, V100, CudaError, Gpus
 
 __all__ = ["H100", "V100", "install", "launch_nothing", "problem"]
@@ -111,17 +113,24 @@ def install(*models):
     )
     os.environ["CUPY_CACHE_DIR"] = str(Path(_library()._name).parents[1] / "stub_driver")
 
-    from placeops.kernels.cuda import compiler
+    from placeops.kernels.cuda import compiler, cublas
 
     def binary_for(source, capability, real=compiler.binary_for):
         gpus.compiled.source, gpus.compiled.binary = source, real(source, capability)
         return gpus.compiled.binary
 
+    def enqueue(stream, work):
+        with lock:
+            gpus.enqueue(stream, work)
+
     compiler.binary_for = binary_for
+    cublas.library = lambda: cublas_stand_in.library
+    cublas.call = driver.with_queued_products(cublas.call, enqueue)
     return gpus
 
 
 def launch_nothing():
     """From now on a launch returns at once, so that what is timed is the host's share."""
     _redirect("cuLaunchKernel", _library().succeed)
+    _redirect("cudaGraphLaunch", _library().succeed)
     _redirect("cudaStreamIsCapturing", _library().not_capturing)

@@ -55,9 +55,14 @@ class Gpus:
         self.objects, self.handles = {}, itertools.count(0x100)
         self.compiled = threading.local()
         """The source and the binary that a thread is about to load."""
+        self.capture_modes = {}
+        """By thread."""
 
     def pinned_bytes(self):
         return sum(len(each.memory) for each in self.blocks.values() if each.kind == PINNED)
+
+    def enqueue(self, handle, work):
+        self._enqueue(self._stream(handle), work)
 
     def _new(self, out, value):
         self.objects[handle := next(self.handles)] = value
@@ -97,6 +102,8 @@ class Gpus:
             raise CudaError(status)
 
     def _refuse_in_a_strict_capture(self):
+        if self.capture_modes.get(threading.get_ident()) == RELAXED:
+            return
         for stream in self._streams():
             self._refuse_in(stream.capture and stream.capture.mode != RELAXED and stream.capture)
 
@@ -235,6 +242,11 @@ class Gpus:
         capture.handle = next(self.handles)
         self._stream(handle).capture = self.objects[capture.handle] = capture
 
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        previous = self.capture_modes.get(threading.get_ident(), 0)
+        self.capture_modes[threading.get_ident()] = ctypes.c_int.from_address(mode).value
+        put(mode, previous)
+
     def cudaStreamIsCapturing(self, handle, out):
         capture = self._stream(handle).capture
         put(out, 0 if not capture else 1 if capture.is_valid else 2)
@@ -268,6 +280,7 @@ class Gpus:
         self._new(out, self.objects[graph])
 
     def cudaGraphLaunch(self, graph, handle):
+        self._refuse_in(self._stream(handle).capture)
         for node in self.objects[graph].nodes:
             self._enqueue(self._stream(handle), node)
 
@@ -278,7 +291,9 @@ class Gpus:
             for destroy in graph.user_objects:
                 destroy()
 
-    cudaGraphExecDestroy = cudaGraphDestroy
+    def cudaGraphExecDestroy(self, handle):
+        self._refuse_in_a_strict_capture()
+        self.cudaGraphDestroy(handle)
 
     def _forget(self, handle):
         if not getattr(self.objects[handle], "queue", None):  # a stream first ends its work

@@ -66,5 +66,6 @@ REDIRECTED(cuModuleLoadData)
 REDIRECTED(cuModuleUnload)
 REDIRECTED(cuPointerGetAttribute)
 REDIRECTED(cuStreamGetCaptureInfo_v2)
+REDIRECTED(cuThreadExchangeStreamCaptureMode)
 REDIRECTED(cuUserObjectCreate)
 }

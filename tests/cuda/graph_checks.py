@@ -1,0 +1,327 @@
+"""Checks of captured functions, which replay as CUDA graphs. Each takes the place.
+
+They need no pytest. Those in ON_THE_STUB also run over `stub_driver`, and those in ANYWHERE on the
+emulator as well.
+"""
+
+import contextlib
+import gc
+import importlib
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+
+import placeops
+from placeops import capture, run_op, synchronize, to_numpy, to_place, value_and_grad
+from placeops.registry import get_backend
+from tests.support import randn
+
+from .runtime_checks import InterfaceProducer, keep_busy, raises, side_stream
+
+X, W = randn(4, 64), randn(64, 64) / 8
+CALLS = 8
+"""Enough for a graph: a call checks the kernels, one sees the addresses, and the next captures."""
+
+
+def module(place, name):
+    package = "placeops.kernels.cuda" if place == "gpu" else place
+    return importlib.import_module(f"{package}.{name}")
+
+
+@contextlib.contextmanager
+def watching(place):
+    """Gives the segments that are compiled meanwhile, and the graph of each launch."""
+    graphs, seen = module(place, "graphs"), SimpleNamespace(segments=[], launches=[])
+    runtime, segment_type = graphs.runtime, graphs.GraphedSegment
+
+    class Runtime:
+        def __getattr__(self, name):
+            return getattr(runtime, name)
+
+        def graphLaunch(self, graph, stream):  # noqa: N802
+            seen.launches.append(graph)
+            runtime.graphLaunch(graph, stream)
+
+    def new_segment(segment):
+        seen.segments.append(made := segment_type(segment))
+        return made
+
+    graphs.runtime, graphs.GraphedSegment = Runtime(), new_segment
+    try:
+        yield seen
+    finally:
+        graphs.runtime, graphs.GraphedSegment = runtime, segment_type
+
+
+def chain(x):
+    y = run_op("silu", x)
+    return run_op("silu", run_op("add", run_op("silu", y), y))
+
+
+def on_host(result):
+    return [to_numpy(each) for each in (result if isinstance(result, tuple) else [result])]
+
+
+def assert_same(actual, expected):
+    for pair in zip(actual, expected, strict=True):
+        np.testing.assert_array_equal(*pair, strict=True)
+
+
+def replayed(place, function, *hosts, graphs=1):
+    """Holds each replay to the eager result, with new values at the same input addresses."""
+    captured, runtime = capture(function), get_backend(place).cupy.cuda.runtime
+    inputs = [to_place(each, place) for each in hosts]
+    cases = [[to_place(np.roll(each, k), place) for each in hosts] for k in range(2)]
+    expected = [on_host(function(*case)) for case in cases]
+    with watching(place) as seen:
+        for call in range(CALLS):
+            for target, source in zip(inputs, cases[call % 2], strict=True):
+                kind = runtime.memcpyDeviceToDevice
+                runtime.memcpyAsync(target.data.ptr, source.data.ptr, source.nbytes, kind, 0)
+            seen.launches.clear()
+            assert_same(on_host(captured(*inputs)), expected[call % 2])
+    assert len(seen.launches) == len(seen.segments) == graphs
+    return [each.segment for each in seen.segments]
+
+
+def warmed_up(function, *inputs):
+    captured = capture(function)
+    for _ in range(CALLS):
+        captured(*inputs)
+    return captured
+
+
+def a_replay_is_one_graph_and_equals_eager(place):
+    replayed(place, chain, X)
+    constant = to_place(-X, place)
+    replayed(place, lambda x: run_op("add", run_op("add", chain(x), 0.5), constant), X)
+    replayed(place, lambda x: run_op("silu", run_op("concat", [x, chain(x), x], axis=0)), X)
+
+
+def views_enter_and_leave_a_graph(place):
+    def function(x):
+        flat = run_op("reshape", x, shape=(-1,))
+        y = run_op("reshape", chain(flat), shape=(2, -1))
+        return y, run_op("reshape", run_op("silu", y), shape=(8, -1)), flat
+
+    replayed(place, function, X)
+
+
+def matmul_is_inside_the_graph(place):
+    replayed(place, lambda x, w: run_op("matmul", chain(run_op("matmul", x, w)), w), X, W)
+
+
+def a_gather_runs_between_two_graphs(place):
+    def function(x, indices):
+        y = chain(x)
+        rows = run_op("gather", run_op("reshape", y, shape=(8, 32)), indices, axis=0)
+        return run_op("add", chain(run_op("reshape", rows, shape=(4, 64))), y)
+
+    indices = np.arange(8)
+    replayed(place, function, X, indices, graphs=2)
+    x = to_place(X, place)
+    captured = warmed_up(function, x, to_place(indices, place))
+    with raises(placeops.InvalidArgumentError, "8"):
+        captured(x, to_place(indices + 1, place))
+
+
+def an_earlier_result_is_not_overwritten(place):
+    x, other = to_place(X, place), to_place(-X, place)
+    with watching(place) as seen:
+        captured, kept = warmed_up(chain, x), []
+        for each in (x, other, x, other):
+            for _ in range(3):
+                captured(each)
+            seen.launches.clear()
+            kept.append(captured(each))
+            assert seen.launches
+    assert_same(on_host(tuple(kept)), on_host((chain(x), chain(other)) * 2))
+
+
+def other_allocations_are_untouched(place):
+    x, bystanders = to_place(X, place), []
+    with watching(place) as seen:
+        captured = warmed_up(chain, x)
+        for _ in range(3):  # they take what the replays have freed
+            bystanders += [to_place(np.full_like(X, 7), place) for _ in range(8)]
+            seen.launches.clear()
+            for _ in range(3):
+                captured(x)
+            assert seen.launches
+    assert all(np.all(to_numpy(each) == 7) for each in bystanders)
+
+
+def the_arena_is_the_peak_of_the_live_values(place):
+    def function(x):
+        for _ in range(5):
+            x = chain(x)
+        return x
+
+    odd = X[:, :33]
+    (segment,) = replayed(place, function, odd)
+    assert 3 * odd.nbytes <= segment.arena_bytes < 3 * (odd.nbytes + 256)  # around each add
+
+
+def a_misaligned_input_takes_the_plain_steps(place):
+    x = to_place(X, place)
+    shifted = to_place(np.append(X[0, :1], X), place)[1:].reshape(X.shape)
+    with watching(place) as seen:
+        captured = warmed_up(chain, x)
+        assert seen.launches
+        seen.launches.clear()
+        for _ in range(3):
+            assert_same(on_host(captured(shifted)), on_host(chain(shifted)))
+    assert not seen.launches
+
+
+def a_gradient_step_is_one_graph(place):
+    def loss(w, x):
+        y = run_op("silu", x @ w)
+        return (y * y).mean()
+
+    def train(step):
+        host, history = W, []
+        for _ in range(CALLS):
+            runtime.memcpyAsync(
+                w.data.ptr, host.ctypes.data, w.nbytes, runtime.memcpyHostToDevice, 0
+            )
+            seen.launches.clear()
+            history += on_host(step(w, x))
+            host = host - history[-1]
+        return history
+
+    w, x, runtime = to_place(W, place), to_place(X, place), get_backend(place).cupy.cuda.runtime
+    with watching(place) as seen:
+        expected = train(value_and_grad(loss))
+        assert_same(train(capture(value_and_grad(loss))), expected)
+    losses = [float(each) for each in expected[::2]]
+    assert len(seen.launches) == len(seen.segments) == 1
+    assert losses == sorted(set(losses), reverse=True)
+
+
+def threads_share_a_captured_function(place):
+    cupy, inputs = get_backend(place).cupy, [to_place(X * k, place) for k in range(6)]
+    expected = [on_host(chain(x)) for x in inputs]
+    shared = cupy.cuda.Stream(non_blocking=True)
+    streams = [shared, shared, cupy.cuda.Stream.ptds, cupy.cuda.Stream.ptds]
+    streams += [cupy.cuda.Stream.null, cupy.cuda.Stream(non_blocking=True)]
+
+    def work(k):
+        with streams[k]:
+            for _ in range(20):
+                assert_same(on_host(captured(inputs[k])), expected[k])
+
+    with watching(place) as seen:
+        captured = warmed_up(chain, inputs[0])
+        seen.launches.clear()
+        with contextlib.ExitStack() as stack:
+            threads = [stack.enter_context(ThreadPoolExecutor(1)) for _ in streams]
+            for done in [thread.submit(work, k) for k, thread in enumerate(threads)]:
+                done.result()
+    assert seen.launches
+    assert len(seen.segments[0].arenas) == 5
+
+
+def each_stream_has_its_own_arena(place):
+    def function(x):
+        return run_op("add", chain(x), 0.5)
+
+    cupy, inputs = get_backend(place).cupy, [to_place(X * k, place) for k in (1, 2)]
+    expected = [on_host(function(x)) for x in inputs]
+    captured, results = capture(function), {}
+    streams = [cupy.cuda.Stream(non_blocking=True) for _ in inputs]
+    keep_busy(streams[0])  # the other stream must not read the constant before it is there
+    with watching(place) as seen:
+        for _ in range(CALLS):
+            for k, stream in enumerate(streams):
+                with stream:
+                    results[k] = captured(inputs[k])
+                    if k:
+                        assert_same(on_host(results[k]), expected[k])
+    with streams[0]:
+        assert_same(on_host(results[0]), expected[0])
+    assert len(set(seen.launches)) >= 2
+    assert len({each.memory.data.ptr for each in seen.segments[0].arenas.values()}) == 2
+    most = module(place, "graphs").MAX_ARENAS
+    for stream in [cupy.cuda.Stream(non_blocking=True) for _ in range(most)]:
+        with stream:
+            assert_same(on_host(captured(inputs[0])), expected[0])
+    assert len(seen.segments[0].arenas) == most
+
+
+def a_users_own_capture_takes_the_plain_steps(place):
+    with side_stream(place) as (_, stream), watching(place) as seen:
+        x = to_place(X, place)
+        captured, expected = warmed_up(chain, x), on_host(chain(x))
+        seen.launches.clear()
+        stream.begin_capture()
+        out = captured(x)
+        with raises(placeops.InvalidArgumentError, "is being captured"):
+            capture(lambda x: x + 0.5)(x)  # its constant would exist only once the graph has run
+        graph = stream.end_capture()
+        assert not seen.launches
+        seen.segments.clear()
+        del captured, x
+        gc.collect()
+        bystanders = [to_place(np.full_like(X, 7), place) for _ in range(8)]
+        graph.launch(stream)
+        assert_same(on_host(out), expected)
+        assert all(np.all(to_numpy(each) == 7) for each in bystanders)
+
+
+def a_dropped_function_gives_back_its_memory_even_in_a_strict_capture(place):
+    with side_stream(place) as (cupy, stream):
+        pool, x = cupy.cuda.get_allocator().__self__, to_place(X, place)
+        before = pool.used_bytes()
+        captured = warmed_up(chain, x)
+        assert pool.used_bytes() > before
+        stream.begin_capture(cupy.cuda.runtime.streamCaptureModeThreadLocal)
+        del captured
+        gc.collect()
+        assert pool.used_bytes() == before
+        out = run_op("silu", x)
+        graph = stream.end_capture()
+        graph.launch(stream)
+        assert_same(on_host(out), on_host(run_op("silu", x)))
+
+
+def a_borrowed_input_outlives_the_graph_that_reads_it(place):
+    cupy, foreign = get_backend(place).cupy, InterfaceProducer(to_place(X, place))
+    x, alive = to_place(foreign, place), weakref.ref(foreign)
+    synchronize(place)
+    with cupy.cuda.Stream(non_blocking=True) as stream, watching(place) as seen:
+        captured = warmed_up(chain, x)
+        synchronize(place)
+        keep_busy(stream)
+        seen.launches.clear()
+        captured(x)
+        assert seen.launches
+    del x, foreign
+    synchronize(place)
+    assert alive()
+    with stream:
+        synchronize(place)
+    assert not alive()
+
+
+ANYWHERE = [
+    a_replay_is_one_graph_and_equals_eager,
+    views_enter_and_leave_a_graph,
+    matmul_is_inside_the_graph,
+    a_gather_runs_between_two_graphs,
+    an_earlier_result_is_not_overwritten,
+    other_allocations_are_untouched,
+    the_arena_is_the_peak_of_the_live_values,
+    a_misaligned_input_takes_the_plain_steps,
+    a_gradient_step_is_one_graph,
+]
+ON_THE_STUB = ON_A_GPU = [
+    *ANYWHERE,
+    threads_share_a_captured_function,
+    each_stream_has_its_own_arena,
+    a_users_own_capture_takes_the_plain_steps,
+    a_dropped_function_gives_back_its_memory_even_in_a_strict_capture,
+    a_borrowed_input_outlives_the_graph_that_reads_it,
+]
