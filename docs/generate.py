@@ -1,12 +1,13 @@
 """Writes the op reference and the README's support table from the registry: `make docs`."""
 
+import functools
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import placeops
 from placeops.cli.ops import SCHEMA_COLUMNS, schema_rows, support_rows
-from placeops.opdefs import FAMILIES, PRIMITIVES
+from placeops.opdefs import COMPOSED, FAMILIES, PRIMITIVES
 
 ROOT = Path(__file__).parent.parent
 DEVICES = ("cpu", "gpu", "npu")
@@ -23,9 +24,14 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(map(escaped, line))} |\n" for line in lines)
 
 
+@functools.cache
+def _support() -> list[list[str]]:
+    return list(support_rows(DEVICES))
+
+
 def short_support() -> str:
     """The ops that are not primitives, with those whose support is the same on one line."""
-    header, *rows = support_rows(DEVICES)
+    header, *rows = _support()
     cells = {op: tuple(rest) for op, *rest in rows}
     alike: dict[tuple[str, ...], list[str]] = {}
     for op in FAMILIES:
@@ -41,7 +47,9 @@ def section(name: str) -> str:
     if op.aliases:
         text += f"Also named {', '.join(op.aliases)}.\n\n"
     text += table(SCHEMA_COLUMNS, schema_rows(op))
-    if op.gradient is not None:
+    if op.gradient is not None and op.gradient.rule is not None:
+        text += f"\nIts gradient in {', '.join(op.gradient.wrt)} is a rule in other ops.\n"
+    elif op.gradient is not None:
         grad = placeops.get_op(f"{name}_grad")
         inputs = ", ".join(slot.name + "?" * slot.optional for slot in grad.inputs)
         text += f"\n`{grad.name}({inputs})` gives {', '.join(grad.output_names)}.\n"
@@ -50,8 +58,8 @@ def section(name: str) -> str:
 
 
 def reference() -> str:
-    header, *rows = support_rows(DEVICES)
-    built_in = (row for row in rows if row[0].removesuffix("_grad") in FAMILIES + PRIMITIVES)
+    header, *rows = _support()
+    built_in = (row for row in rows if row[0] in FAMILIES + PRIMITIVES + COMPOSED)
     return "\n".join(
         [
             "# Op reference\n",
@@ -62,6 +70,8 @@ def reference() -> str:
             table(header, built_in),
             "## Ops\n",
             *map(section, FAMILIES),
+            "## Composed ops\n",
+            *map(section, sorted(COMPOSED)),
             "## Primitives\n",
             *map(section, sorted(PRIMITIVES)),
         ]

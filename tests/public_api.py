@@ -10,19 +10,40 @@ from pathlib import Path
 import placeops
 from placeops.cli import build_parser
 from placeops.kernels.npu_sim.memory import MemoryInfo
-from placeops.opdefs import FAMILIES, PRIMITIVES
+from placeops.program.capture import Captured
 from placeops.registry import REQUIRED
 from placeops.testing.live import Shadow
 from placeops.testing.pytest_params import PytestCase
 
 RECORD = Path(__file__).with_suffix(".txt")
-MODULES = ("", ".registry", ".opdefs.casekit", ".testing", ".tracing", ".npu", ".interop.dask")
+MODULES = (
+    "",
+    ".registry",
+    ".program",
+    ".opdefs.casekit",
+    ".testing",
+    ".tracing",
+    ".npu",
+    ".interop.dask",
+)
 TORCH = ".interop.torch"
 INTERNAL = {
     "Context": ["("],
     "Kernel": ["(", ".function", ".load"],
     "NpuTensor": ["(", ".block", ".device", ".meta"],
-    "OpDef": ["(", ".key_position", ".keywords"],
+    "OpDef": [
+        "(",
+        ".key_position",
+        ".keywords",
+        ".generic",
+        ".members",
+        ".grouped",
+        ".spread",
+        ".shape_only",
+    ],
+    "Program": ["(", ".call_of"],
+    "Tensor": ["(", ".recorder", ".value"],
+    "Captured": ["("],
     "PytestCase": ["(", ".job", ".runner"],
     "Report": [".grid"],
     "Result": [".job"],
@@ -32,8 +53,8 @@ INTERNAL = {
     "Trace": ["(", ".on_"],
 }
 """Constructors and members that only placeops itself may use."""
-_UNNAMED = ("object", "Observer", "Slot")
-RETURNED = (MemoryInfo, PytestCase, Shadow)
+_UNNAMED = ("object", "Observer", "Slot", "Symbolic")
+RETURNED = (Captured, MemoryInfo, PytestCase, Shadow)
 """Classes with no public name, whose objects users get."""
 
 
@@ -111,10 +132,14 @@ def flags(parser, command="placeops"):
 
 def ops():
     def spelled(slot):
-        return "|".join([slot.name, *slot.aliases]) + "?" * getattr(slot, "optional", False)
+        return (
+            "|".join([slot.name, *slot.aliases])
+            + "?" * getattr(slot, "optional", False)
+            + "*" * getattr(slot, "variadic", False)
+        )
 
     for op in map(placeops.get_op, placeops.list_ops()):
-        if (op.forward or op).name in FAMILIES + PRIMITIVES:
+        if op.opset:
             attrs = (
                 spelled(a) + ("" if a.default is REQUIRED else f"={a.default!r}") for a in op.attrs
             )

@@ -14,7 +14,8 @@ from placeops.registry import as_dtype
 from placeops.testing import Sample, assert_matches
 
 ROOT = Path(__file__).parent.parent
-DIFFERENTIABLE = tuple(name for name in FAMILIES if placeops.get_op(name).gradient)
+DIFFERENTIABLE = tuple(name for name in FAMILIES if name != "embedding")
+"""Those whose grad op has kernels of its own."""
 OPS = (*FAMILIES, *(f"{name}_grad" for name in DIFFERENTIABLE))
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 

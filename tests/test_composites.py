@@ -1,10 +1,11 @@
-"""Which devices get a composite, and that each uses only what it declares."""
+"""Which devices get a composite, and what each needs."""
 
 import numpy as np
 import pytest
 
 import placeops
 from placeops import (
+    KernelError,
     NotFoundError,
     explain,
     list_kernels,
@@ -12,36 +13,35 @@ from placeops import (
     register_kernel,
     run_op,
 )
-from placeops.registry import table
+from placeops.opdefs.casekit import elementwise
 from placeops.testing.samples import build_sample, cases_for
 from tests.support import OPS, Boxed, randn
 
-COMPOSITES = [op for op in OPS if op != "eigvalsh"]
+COMPOSITES = [op for op in OPS if op not in ("eigvalsh", "embedding_grad")]
 
-# A device that has these keeps every op, so they may shrink in a later release but never grow.
-ENOUGH = {
-    *("abs", "add", "cast", "conj", "div_no_nan", "divide", "equal", "full_like", "matmul"),
-    *("maximum", "minimum", "multiply", "reduce_max", "reduce_mean", "reduce_sum", "reshape"),
-    *("sqrt", "subtract", "transpose", "where", "erf", "exp", "gather"),
+# What each needed in the first release, beside full_like, reshape and, for 16 bits, cast. A device
+# that has these keeps the op, so they may shrink but never grow.
+_RESCALING, _GATING = "abs div_no_nan reduce_max", "add divide exp maximum multiply"
+_CENTRING = "add subtract multiply divide maximum sqrt reduce_mean"
+_ITERATING = f"{_RESCALING} add divide equal matmul multiply reduce_sum sqrt transpose where"
+RELEASED_NEEDS = {
+    "cos_sim": f"{_RESCALING} multiply reduce_sum sqrt maximum minimum",
+    "cos_sim_grad": f"{_RESCALING} multiply reduce_sum sqrt subtract",
+    "eigvalsh_grad": "matmul multiply",
+    "gelu": f"{_GATING} erf",
+    "gelu_grad": f"{_GATING} erf minimum subtract",
+    **dict.fromkeys(["group_norm", "layer_norm"], f"{_CENTRING} div_no_nan reduce_max"),
+    **dict.fromkeys(["group_norm_grad", "layer_norm_grad"], f"{_CENTRING} reduce_sum"),
+    **dict.fromkeys(["mul", "mul_grad"], "matmul"),
+    "rms_norm": f"{_RESCALING} add divide maximum multiply reduce_mean sqrt",
+    "rms_norm_grad": "multiply reduce_mean reduce_sum subtract",
+    "silu": _GATING,
+    "silu_grad": f"{_GATING} minimum subtract",
+    "softmax": "divide exp reduce_max reduce_sum subtract",
+    "softmax_grad": "multiply reduce_sum subtract",
+    "spectral_norm": _ITERATING,
+    "spectral_norm_grad": f"{_ITERATING} subtract",
 }
-
-
-@pytest.mark.parametrize("name", COMPOSITES)
-def test_needs_are_exactly_what_runs(name):
-    op = placeops.get_op(name)
-    for dtype in op.dtypes:
-        samples = [
-            build_sample(op, case, dtype) for case in cases_for(op, dtype) if case.kind != "invalid"
-        ]
-        with placeops.trace() as trace:
-            for sample in samples:
-                sample.run(variant="composite")
-        primitives = [event for depth, event in trace.walk() if depth == 1]
-        used = {(each.name, each.inputs[each.name == "where"].dtype.name) for each in primitives}
-        declared = set(table._composites[name, dtype][1])
-        assert used <= declared
-        assert {primitive for primitive, _ in declared - used} <= {"full_like", "reshape"}
-        assert {primitive for primitive, _ in declared} <= ENOUGH
 
 
 def lend(primitive, dtype="float32"):
@@ -50,9 +50,28 @@ def lend(primitive, dtype="float32"):
         return Boxed(run_op(primitive, *(each.data for each in inputs), **attrs))
 
 
+@pytest.mark.parametrize("name", [*RELEASED_NEEDS, "embedding"])
+def test_what_was_enough_in_the_first_release_still_is(box, name):
+    if name == "embedding":
+        lend("gather"), lend("gather", "float16")
+    else:
+        for primitive in {"full_like", "reshape", "cast", *RELEASED_NEEDS[name].split()}:
+            lend(primitive)
+        lend("cast", "float16")
+    op = placeops.get_op(name)
+    listed = {kernel.dtype for kernel in list_kernels(name, "box") if kernel.name == "composite"}
+    assert listed == {"float16", "float32"} & set(op.dtypes)
+    for dtype in listed:
+        for case in (each for each in cases_for(op, dtype) if each.kind != "invalid"):
+            sample = build_sample(op, case, dtype)
+            assert "runs: kernel" in explain(
+                name, **sample.inputs, **sample.attrs, place="box", variant="composite"
+            )
+
+
 def test_a_device_gains_ops_as_it_gains_primitives(box):
     a = randn(2, 2)
-    lacking = "lacks full_like, matmul, reshape for float32"
+    lacking = "lacks matmul for float32"
     assert lacking in explain("mul_grad", a, a, a, place="box")
     with pytest.raises(NotFoundError, match=lacking):
         run_op("mul_grad", a, a, a, place="box")
@@ -70,13 +89,11 @@ def test_a_device_gains_ops_as_it_gains_primitives(box):
 
 def test_any_kernel_of_the_device_outranks_a_composite(scratch_registry):
     register_kernel("mul", device="npu", dtypes=["float32"], name="own", priority=-(10**6))(print)
-    assert [kernel.name for kernel in list_kernels("mul", "npu") if kernel.dtype == "float32"] == [
-        "own",
-        "composite",
-    ]
+    names = [kernel.name for kernel in list_kernels("mul", "npu") if kernel.dtype == "float32"]
+    assert names == ["own", "composite"]
 
 
-def test_a_user_s_op_can_have_a_composite(place, scratch_registry):
+def test_a_user_s_op_can_have_an_eager_composite(place, scratch_registry):
     schema = {"inputs": [placeops.Input("x")], "outputs": [placeops.Output("out")]}
     placeops.register_op("square", **schema, dtypes=["float32"], infer_shape=lambda x: x)
     register = register_composite("square", dtypes=["float32"], needs=[("multiply", "float32")])
@@ -84,6 +101,35 @@ def test_a_user_s_op_can_have_a_composite(place, scratch_registry):
     assert placeops.to_numpy(run_op("square", np.float32([3]), place=place)) == 9
     with pytest.raises(placeops.InvalidArgumentError, match="already has a composite"):
         register(print)
+
+
+def test_needs_are_followed_through_other_composites(box):
+    placeops.register_op("inner", **elementwise("x"), composite=lambda x: x.exp() * x)
+    placeops.register_op("outer", **elementwise("x"))
+    register_composite("outer")(lambda ctx, x: ctx.run_op("inner", x).sqrt())
+    lend("exp")
+    assert "box lacks multiply, sqrt for float32" in explain("outer", randn(2), place="box")
+    assert list_kernels("outer", "box") == []
+    lend("multiply"), lend("sqrt")
+    assert [each.dtype for each in list_kernels("outer", "box")] == ["float32"]
+    assert run_op("outer", np.float32([1]), place="box").data == np.sqrt(np.exp(np.float32(1)))
+
+
+def test_composites_that_need_each_other_are_missing_and_do_not_loop(scratch_registry):
+    placeops.register_op("ping", **elementwise("x"), composite=lambda x: run_op("pong", x))
+    placeops.register_op("pong", **elementwise("x"), composite=lambda x: run_op("ping", x))
+    assert list_kernels("ping", "cpu") == []
+    with pytest.raises(NotFoundError, match="cpu lacks ping"):
+        run_op("ping", randn(2))
+
+
+@pytest.mark.parametrize(
+    ("formula", "words"), [(lambda x: x.sum(), "the shape"), (lambda x: "x", "as a Tensor")]
+)
+def test_a_composite_is_held_to_infer_shape(scratch_registry, formula, words):
+    placeops.register_op("mine", **elementwise("x"), composite=formula)
+    with pytest.raises(KernelError, match=words):
+        run_op("mine", randn(2))
 
 
 @pytest.mark.parametrize("name", OPS)

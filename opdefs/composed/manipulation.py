@@ -75,7 +75,7 @@ NAMES = (
     moved(
         "stop_gradient",
         "x, as a constant for derivatives. It may be a view.",
-        lambda ctx, x: x,
+        lambda ctx, x: ctx.run_op("reshape", x, shape=x.shape),
         dtypes=EVERY_DTYPE,
         infer_shape=lambda x: x,
         returns_view=True,

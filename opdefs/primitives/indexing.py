@@ -138,11 +138,11 @@ def _split_concat(x: Sequence[TensorMeta], *, axis: int) -> Split:
 
 def _concat_by_gather(x: Sequence[Tensor], *, axis: int) -> Tensor:
     """Each part is stretched to the whole length, and then chosen where it belongs."""
-    if len(x) > 2:
-        return concat([concat(x[: len(x) // 2], axis), concat(x[len(x) // 2 :], axis)], axis)
+    x = [each for each in x if each.shape[axis]] or x[:1]
+    if len(x) == 1:
+        return x[0]
+    x = [_concat_by_gather(half, axis=axis) for half in (x[: len(x) // 2], x[len(x) // 2 :])]
     sizes = [each.shape[axis] for each in x]
-    if len(x) == 1 or 0 in sizes:
-        return concat(x, axis)
     positions = np.arange(sum(sizes))
     first = x[0].take(np.minimum(positions, sizes[0] - 1), axis)
     second = x[1].take(np.maximum(positions - sizes[0], 0), axis)

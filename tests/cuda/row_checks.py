@@ -41,6 +41,7 @@ def groups_of_every_size(place, dtypes=DTYPES):
         ((1, 4, 200, 200), 1),
         ((2, 600, 7, 7), 1),
         ((2, 20_000), 1),
+        ((3, 12_002), 2),
     ]
     channels_last = [
         ((1, 3000, 16), 2),
@@ -86,6 +87,7 @@ def a_variance_near_the_largest_number(place):
     x = np.float32([[4e19, 0, 0, 0, 0, 0, 0, 0], [1.8e19, -1.8e19] * 4])
     checked("layer_norm", x, place=place)
     checked("group_norm", x.reshape(2, 2, 4), groups=1, place=place)
+    assert np.isnan(to_numpy(run_op("layer_norm", 2 * x[1:], place=place).y)).all()
 
 
 def constant_rows_have_no_variance(place):

@@ -150,7 +150,7 @@ def test_an_op_is_named_by_a_string_whatever_is_cached():
     a = randn(2, 2)
     run_op("mul", x=a, y=a)
     with pytest.raises(NotFoundError):
-        run_op(placeops.get_op("mul"), a, a, place=placeops.Place("cpu"), outputs=["out"])
+        run_op(["mul"], a, a, place=placeops.Place("cpu"), outputs=["out"])
 
 
 def test_explain_names_the_choice_and_the_rest():

@@ -59,7 +59,20 @@ KERNEL(group_norm_grad_apply, NormGrad, 256, 2) {
   const i64 end = begin + min((part + 1) * geometry.chunk, geometry.positions.value);
   const Slice slice = geometry.slice(line, part, begin + part * geometry.chunk, end);
   const auto row = args.open(slice);
-  const auto result = finish_parts(args, row, slice);
+
+  // A channel may have only one thread, so the whole block combines a row's partials for it.
+  const int per_block = geometry.group().per_block();
+  const auto line_of = [&](i64 group) {
+    return min(geometry.channels_per_group.quotient(geometry.parts.quotient(group)), geometry.rows - 1);
+  };
+  const i64 first_group = i64(block_from_end()) * per_block, last_line = line_of(first_group + per_block - 1);
+  NormGrad::State state = {};
+#pragma unroll 1
+  for (i64 each = line_of(first_group); each <= last_line; ++each) {
+    const auto of_line = geometry.combine_row<NormGrad::State>(args.partials, each, {int(blockDim.x)}, NormGrad::Combine());
+    if (each == slice.line) state = of_line;
+  }
+  const auto result = args.finish(row, state, slice);
   Pair sums = {};
   for_each_tile<SMALL>(row, slice, [&](const auto& tile) {
     Pair of_tile = {};

@@ -45,7 +45,7 @@ struct Norm {
       const Welford& all = state[k];
       const AccT rounded = all.mean + all.residual, m2 = all.m2 < 0 ? 0 : all.m2;
       result.mean[k] = rounded;
-      result.rstd[k] = inverse_std(m2, root_epsilon);
+      result.rstd[k] = inverse_std(m2, root_epsilon) + (m2 - m2);  // NaN, not 0, past the range
       result.offset[k] = ((rounded - all.mean) - all.residual) * result.rstd[k];
       if (geometry.owns_statistic(slice, k)) {
         if (mean) mean[geometry.statistic(slice, k)] = rounded;

@@ -35,11 +35,16 @@ struct Rows {
 
   template <class State, class Combine>
   INLINE State combine_partials(const void* partials, unsigned, const Slice& slice, Combine combine) const {
-    const State* of_row = static_cast<const State*>(partials) + slice.line * partials_per_row;
+    return combine_row<State>(partials, slice.line, group(), combine);
+  }
+
+  template <class State, class Combine>
+  INLINE State combine_row(const void* partials, i64 row, ThreadGroup threads, Combine combine) const {
+    const State* of_row = static_cast<const State*>(partials) + row * partials_per_row;
     State state = {};
 #pragma unroll 1
-    for (int part = group().rank(); part < partials_per_row; part += group_size) state = combine(state, of_row[part]);
-    return group().reduce(state, combine);
+    for (int part = threads.rank(); part < partials_per_row; part += threads.size) state = combine(state, of_row[part]);
+    return threads.reduce(state, combine);
   }
 
   // Where a lane's mean and variance are, and whether this thread writes them.

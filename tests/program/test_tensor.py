@@ -1,0 +1,67 @@
+"""An expression on Tensors gives what it gives on NumPy's arrays."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis.extra.numpy import basic_indices
+
+from placeops import InvalidArgumentError, capture, value_and_grad
+from tests.support import randn
+
+X, ROW = randn(3, 4, 5, dtype="float64"), randn(5, dtype="float64")
+IDS = np.array([[2, 0], [1, 1]])
+
+EXPRESSIONS = [
+    "",
+    "    2 - x / 3 + 1 / x * -x",
+    "    ROW * x - ROW",
+    "    x ** 2 + abs(x) ** 0.5 + 2 ** x",
+    "    x // 0.3 + x % 0.3 + 2 % x",
+    "    x @ ROW",
+    "    ROW @ x.mT",
+    "    x[0, 0] @ ROW",
+    "    x.T.reshape(5, -1).transpose()",
+    "    x[:, :1].transpose(1, 0, 2)",
+    "    x.sum() + x.mean(1, keepdims=True) - x.max((0, 2), keepdims=True) + x.min(-1)[..., None]",
+    "    x.argmax(1) - x.argmax()",
+    "    (x < 0) | ~(ROW >= x) & (x != x[0]) | (x <= -1) & (x > -2)",
+    '    (x * 4).astype("int32").min(0) * 3 // 2 % 5',
+    '    (x > 0).min(0).astype("float32")',
+    "    x[IDS]",
+    "    x[1:, None, IDS, ::-2]",
+    "    sum(x)",
+    "",
+][1:-1]
+
+
+@pytest.mark.parametrize("expression", [each.strip() for each in EXPRESSIONS])
+def test_expression(expression):
+    function = eval(f"lambda x: {expression}")
+    np.testing.assert_allclose(capture(function)(X), function(X), rtol=1e-13, strict=True)
+
+
+@settings(max_examples=150)
+@given(basic_indices(X.shape, allow_newaxis=True))
+def test_indexing_and_its_gradient(index):
+    np.testing.assert_array_equal(capture(lambda x: x[index])(X), X[index], strict=True)
+    expected = np.zeros_like(X)
+    expected[index] = 2 * X[index]
+    np.testing.assert_array_equal(value_and_grad(lambda x: (x[index] ** 2).sum())(X)[1], expected)
+
+
+@pytest.mark.parametrize(
+    ("expression", "words"),
+    [
+        ("x + x.astype('float32')", "never cast"),
+        ("x.astype('int32') * 0.5", "int32 cannot hold 0.5"),
+        ("x * 1j", "float64 cannot hold 1j"),
+        ("~x", "takes bool"),
+        ("x[3]", "out of range"),
+        ("x[0, 0, 0, 0]", "cannot index"),
+        ("x[IDS, 0]", "two steps"),
+        ("x.__setitem__(0, 1)", "cannot be changed"),
+    ],
+)
+def test_refusal(expression, words):
+    with pytest.raises(InvalidArgumentError, match=words):
+        capture(eval(f"lambda x: {expression}"))(X)
