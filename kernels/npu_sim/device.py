@@ -67,11 +67,15 @@ _forked_after_opencl = False
 @functools.cache
 def _opencl_engine() -> Engine:
     from .opencl.driver_cache import guarded_caches
+    from .opencl.shutdown import driver_lock
 
-    with guarded_caches():
+    with driver_lock, guarded_caches() as cache_problem:
         from .opencl.engine import open_engine
 
-        return open_engine()
+        engine = open_engine()
+    if cache_problem:
+        engine.description += f", compiling in each process because {cache_problem}"
+    return engine
 
 
 def _open(choice: str) -> Device:

@@ -33,7 +33,7 @@ class Engine(Protocol):
     ) -> Program:
         """Plan a checked call, named as in `opdefs`, or "add_scalar".
 
-        Only gather may have an empty output.
+        concat's tensors are the inputs. Only gather and scatter_add may have an empty output.
         """
 
     def finish(self) -> None:

@@ -6,11 +6,9 @@ from typing import Any
 
 from placeops.registry import Context, Staged, TensorMeta, register_kernel
 
-from .device import current_device
-from .runner import INSTRUCTIONS, instruction
+from .device import DTYPES, current_device
+from .runner import INSTRUCTIONS, definition_of, instruction
 from .tensor import NpuTensor
-
-_FLOATS = ["float16", "float32"]
 
 
 def _stage(name: str, ctx: Context, /, *inputs: TensorMeta, **attrs: Any) -> Callable[..., Any]:
@@ -24,6 +22,12 @@ def _stage(name: str, ctx: Context, /, *inputs: TensorMeta, **attrs: Any) -> Cal
         return out
 
     return run
+
+
+@Staged
+def _concat(ctx: Context, x: tuple[TensorMeta, ...], *, axis: int) -> Callable[..., Any]:
+    run = _stage("ConcatD", ctx, *x, axis=axis)
+    return lambda tensors: run(*tensors)
 
 
 @Staged
@@ -48,16 +52,20 @@ def _reshape(ctx: Context, x: NpuTensor, **_: Any) -> NpuTensor:
 
 
 def _can_cast(x: TensorMeta, *, dtype: str) -> bool:
-    """The NPU has only float16 and float32."""
-    return dtype in _FLOATS
+    """The NPU's floats are only float16 and float32."""
+    return dtype in DTYPES
 
 
 def register_primitives(device: str) -> None:
-    register_kernel("reshape", device=device, dtypes=_FLOATS)(_reshape)
-    register_kernel("eigvalsh", device=device, dtypes=["float32"])(_eigvalsh)
+    register_kernel("placeops::reshape", device=device, dtypes=DTYPES)(_reshape)
+    register_kernel("placeops::eigvalsh", device=device, dtypes=["float32"])(_eigvalsh)
     for name, op in INSTRUCTIONS.items():
         if op != "eigvalsh":
+            definition = definition_of(name)
             register = register_kernel(
-                op, device=device, dtypes=_FLOATS, supports=_can_cast if op == "cast" else None
+                definition,
+                device=device,
+                dtypes=[dtype for dtype in DTYPES if dtype in definition.dtypes],
+                supports=_can_cast if op == "cast" else None,
             )
-            register(Staged(functools.partial(_stage, name)))
+            register(_concat if op == "concat" else Staged(functools.partial(_stage, name)))

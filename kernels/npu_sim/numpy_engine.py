@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placeops.kernels.composite.array_primitives import run_primitive
-from placeops.registry import TensorMeta, require_host_memory
+from placeops.registry import TensorMeta, compute_dtype, require_host_memory
 
 from .engine import Buffer, Program
 
@@ -53,7 +53,10 @@ class NumpyEngine:
                 if op == "eigvalsh":
                     results = _eigh(*given, **attrs)
                 elif op == "add_scalar":
-                    results = [given[0].astype(np.float32) + np.float32(attrs["value"])]
+                    wide = compute_dtype(given[0].dtype)
+                    results = [given[0].astype(wide) + wide.type(attrs["value"])]
+                elif op == "concat":
+                    results = [run_primitive(op, outputs[0], given, **attrs)]
                 else:
                     results = [run_primitive(op, outputs[0], *given, **attrs)]
                 for target, result in zip(targets, results, strict=False):

@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from placeops.opdefs.primitives.movement import require_representable
 from placeops.registry import (
     FloatAttr,
     InvalidArgumentError,
     NotFoundError,
+    OpDef,
     TensorMeta,
     check_call,
     get_op,
@@ -25,12 +27,20 @@ _ELEMENTWISE = {
     "Mul": "multiply",
     "Div": "divide",
     "DivNoNan": "div_no_nan",
+    "FloorDiv": "floor_divide",
+    "FloorMod": "remainder",
+    "Pow": "pow",
     "Maximum": "maximum",
     "Minimum": "minimum",
     "Equal": "equal",
+    "Less": "less",
     "Abs": "abs",
+    "Floor": "floor",
     "Sqrt": "sqrt",
     "Exp": "exp",
+    "Log": "log",
+    "Sin": "sin",
+    "Cos": "cos",
     "Erf": "erf",
     "Tanh": "tanh",
     "SelectV2": "where",
@@ -41,14 +51,23 @@ INSTRUCTIONS = _ELEMENTWISE | {
     "ReduceSumD": "reduce_sum",
     "ReduceMeanD": "reduce_mean",
     "ReduceMaxD": "reduce_max",
+    "ArgMaxV2": "argmax",
     "TransposeD": "transpose",
+    "StridedSliceD": "slice",
+    "ConcatD": "concat",
     "GatherV2D": "gather",
+    "ScatterAdd": "scatter_add",
     "MatMul": "matmul",
     "SelfAdjointEig": "eigvalsh",
 }
 """Each takes the inputs and attributes of this op. "Adds" is the one more: x + value."""
 
 _ADDEND = FloatAttr("value", finite=False)
+
+
+def definition_of(name: str) -> OpDef:
+    """The built-in op of an instruction, even if a user's op has taken its bare name."""
+    return get_op(f"placeops::{INSTRUCTIONS[name]}")
 
 
 class NpuOpRunner:
@@ -89,9 +108,11 @@ class NpuOpRunner:
 
 def _check_aliases(name: str, inputs: Sequence[NpuTensor], outputs: Sequence[NpuTensor]) -> None:
     """An output may share memory only with an input that is read element for element."""
+    in_place = len(inputs) if name in _ELEMENTWISE else 1 if name in ("Adds", "ScatterAdd") else 0
     for position, output in enumerate(outputs):
-        in_place = name in _ELEMENTWISE or name == "Adds"
-        others = [each for each in inputs if not (in_place and each.meta == output.meta)]
+        others = [
+            each for k, each in enumerate(inputs) if k >= in_place or each.meta != output.meta
+        ]
         require(
             all(each.block is not output.block for each in (*others, *outputs[:position])),
             f"{name}: output {position} shares memory with a tensor that it must not overwrite.",
@@ -134,19 +155,23 @@ def _plan(
 ) -> Program:
     if name == "Adds":
         require(set(attrs) == {"value"}, f"its one attribute is value, got {listed(attrs)}.")
-        call, addend = check_call(get_op("abs"), inputs, {})[0], _ADDEND.check(attrs["value"])
+        call, addend = (
+            check_call(definition_of("Abs"), inputs, {})[0],
+            _ADDEND.check(attrs["value"]),
+        )
+        require_representable("value", addend, call.dtype)
         op, checked = "add_scalar", {"value": addend}
     else:
-        definition = get_op(INSTRUCTIONS[name])
-        names = definition.input_names
-        require(len(inputs) == len(names), f"its inputs are {listed(names)}, got {len(inputs)}.")
-        call = check_call(definition, inputs, attrs)[0]
+        definition = definition_of(name)
+        names, given = definition.input_names, [inputs] if name == "ConcatD" else inputs
+        require(len(given) == len(names), f"its inputs are {listed(names)}, got {len(inputs)}.")
+        call = check_call(definition, given, attrs)[0]
         op, checked = call.op.name, call.attrs
     require(op != "eigvalsh" or call.dtype == "float32", "it takes only float32.")
     expected = [meta for meta in call.outputs if meta is not None]
     require(
         list(outputs) == expected, f"the outputs must be {listed(expected)}, got {listed(outputs)}."
     )
-    if outputs[0].size == 0 and op != "gather":  # which still checks its indices
+    if outputs[0].size == 0 and op not in ("gather", "scatter_add"):  # which check their indices
         return lambda *_: None
     return device.engine.prepare(op, inputs, outputs, checked)

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -91,9 +92,98 @@ print("status", os.waitpid(child, 0)[1], call())
     assert printed.endswith("status 0 2.0")
 
 
+DAEMON_THREADS = f"""
+import atexit, threading
+atexit.register(lambda: print(last_call()))  # runs after any handler that the NPU adds
+{CALL}
+def work(started):
+    x = placeops.to_place(np.ones((64, 64), np.float32), "npu")
+    while True:
+        placeops.to_numpy(placeops.run_op("sqrt", x))
+        started.set()
+def last_call():
+    asked.set()
+    last.join()
+    return answers
+def answer():
+    asked.wait()
+    answers.append(call())
+asked, answers = threading.Event(), []
+last = threading.Thread(target=answer, daemon=True)
+last.start()
+for started in [threading.Event() for _ in range(3)]:
+    threading.Thread(target=work, args=[started], daemon=True).start()
+    started.wait()
+"""
+
+
+def test_daemon_threads_serve_exit_handlers_and_then_do_not_crash_the_exit(opencl):
+    assert run_python(DAEMON_THREADS, PLACEOPS_NPU_ENGINE="opencl") == "[2.0]"
+
+
+def test_queued_work_is_finished_before_the_exit(opencl):
+    code = """
+        import numpy as np, placeops, pyopencl as cl
+        from placeops.kernels.npu_sim.opencl.shutdown import at_exit
+        x = placeops.to_place(np.ones((512, 512), np.float32), "npu")
+        for _ in range(20):
+            placeops.run_op("matmul", x, x)
+        marker = cl.enqueue_marker(x.device.engine._queue)
+        complete = cl.command_execution_status.COMPLETE
+        at_exit(lambda: print(marker.command_execution_status == complete))
+    """
+    assert run_python(code, PLACEOPS_NPU_ENGINE="opencl") == "True"
+
+
+DESCRIBE = f"{CALL}\nprint(call(), open_place(Place('npu')))"
+
+
+@pytest.mark.slow
+def test_an_unwritable_home_costs_only_the_cache(opencl, tmp_path, monkeypatch):
+    monkeypatch.delenv("POCL_CACHE_DIR", raising=False)
+    home = Path(os.devnull, "home")  # not even root can write there
+    settings = {"HOME": home, "XDG_CACHE_HOME": "", "TMPDIR": tmp_path}
+    described = run_python(DESCRIBE, PLACEOPS_NPU_ENGINE="", **settings)
+    assert described.startswith("2.0 OpenCL engine")
+    assert f"{home}/.cache/placeops/pocl cannot be written" in described
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_an_unwritable_cache_folder_is_named_as_the_cause(opencl):
+    folder = Path(os.devnull, "cache")
+    described = run_python(DESCRIBE, PLACEOPS_NPU_ENGINE="", POCL_CACHE_DIR=folder)
+    assert f"{folder} cannot be written" in described
+    assert "install" not in described
+
+
+@pytest.mark.parametrize("failing", ["launch", "enqueue_copy", "enqueue_migrate_mem_objects"])
+def test_a_driver_that_runs_out_of_memory_late_raises_our_error(opencl, monkeypatch, failing):
+    import pyopencl as cl
+
+    def fail(*_):
+        raise cl.MemoryError("MEM_OBJECT_ALLOCATION_FAILURE")
+
+    x = placeops.to_place(np.float32([4]), "npu")
+    engine = x.device.engine
+    npu.NpuOpRunner("Abs", [x], [x]).run()
+    with monkeypatch.context() as patch:
+        patch.setattr(engine, "_in_host_memory", False)  # as a GPU, which allocates at first use
+        npu.empty((54_321,), "int64")
+        if failing == "launch":
+            patch.setitem(engine._kernels, "elementwise", fail)
+        else:
+            patch.setattr(cl, failing, fail)
+        with pytest.raises(placeops.OutOfMemoryError, match="ALLOCATION_FAILURE"):  # noqa: PT012
+            npu.NpuOpRunner("Abs", [x], [x]).run()
+            placeops.to_numpy(x)
+            npu.empty((12_345_678,), "bool")
+    assert placeops.to_numpy(placeops.run_op("sqrt", x)) == 2
+
+
 UNDER_OCLGRIND = """
 import placeops
 from placeops.kernels.npu_sim import memory
+from placeops.kernels.npu_sim.device import DTYPES
 from placeops.kernels.npu_sim.opencl import engine
 from placeops.registry import Place
 from placeops.registry.backends import open_place
@@ -110,7 +200,7 @@ for kernel in placeops.list_kernels(device="npu"):
         if kernel.name == "default" and case.kind != "invalid" and op.name in ({ops} or [op.name]):
             sample = build_sample(op, case, kernel.dtype)
             small = sum(array.size for array in sample.inputs.values()) < 5000
-            if small and sample.attrs.get("dtype", "float32") in ("float16", "float32"):
+            if small and sample.attrs.get("dtype", "float32") in DTYPES:
                 assert_matches(sample, sample.run(place="npu"))
 """
 
@@ -147,8 +237,13 @@ def oclgrind(opencl, missing, tmp_path):
     return run
 
 
-def test_the_kernels_run_clean_under_oclgrind(oclgrind):
-    done, log = oclgrind()
+@pytest.mark.parametrize(
+    "ops",
+    [("matmul", "scatter_add", "slice"), pytest.param((), marks=pytest.mark.slow)],
+    ids=["some", "all"],
+)
+def test_the_kernels_run_clean_under_oclgrind(oclgrind, ops):
+    done, log = oclgrind(ops=ops)
     assert log == ""
     assert done.returncode == 0, done.stderr
 
@@ -157,7 +252,7 @@ def test_the_kernels_run_clean_under_oclgrind(oclgrind):
     ("fault", "finding"),
     [
         (("if (row + r < rows) store", "if (row + r <= rows) store"), "Invalid write"),
-        (("panels + panel * terms * width", "panels + panel / 2 * terms * width"), "data race"),
+        (("panels + matrix + first_line * terms", "panels + first_line * terms"), "data race"),
     ],
 )
 def test_oclgrind_sees_a_planted_fault(oclgrind, fault, finding):

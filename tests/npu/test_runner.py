@@ -1,5 +1,6 @@
 """`NpuOpRunner`, the tensors and the allocator, on each engine."""
 
+import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import pytest
 import placeops
 from placeops import InvalidArgumentError, NotFoundError, npu, run_op, to_numpy, to_place
 from placeops.npu import NpuOpRunner
+from placeops.registry import forget_plans
 from placeops.testing import Sample, assert_matches
 from tests.support import checked, randn
 
@@ -40,11 +42,43 @@ def run(name, inputs, shape, dtype="float32", **attrs):
         ("Sqrt", [A], {}, [[1, 2, 3], [4, 5, 0]]),
         ("Adds", [B], {"value": 0.5}, [2.5, 0.5, -3.5]),
         ("MatMul", [A, B[:, None]], {}, [[-34], [32]]),
+        ("FloorDiv", [A, B - 1], {}, [[1, -4, -2], [16, -25, 0]]),
+        ("FloorMod", [A, B - 1], {}, [[0, 0, -1], [0, 0, 0]]),
+        ("Pow", [B, np.float32(2)], {}, [4, 0, 16]),
+        ("Floor", [B - 0.5], {}, [1, -1, -5]),
+        ("Log", [np.float32([1, 0])], {}, [0, -np.inf]),
+        ("Sin", [B[1:2]], {}, [0]),
+        ("Cos", [B[1:2]], {}, [1]),
+        (
+            "StridedSliceD",
+            [A],
+            {"axes": [1], "starts": [2], "ends": [-9], "strides": [-2]},
+            [[9, 1], [0, 16]],
+        ),
+        ("ConcatD", [B, B[:1], B[2:]], {"axis": 0}, [2, 0, -4, 2, -4]),
     ],
 )
 def test_paddle_s_primitives(place, dtype, name, inputs, attrs, expected):
     inputs = [each.astype(dtype) for each in inputs]
     assert run(name, inputs, np.shape(expected), dtype, **attrs).tolist() == expected
+
+
+def test_instructions_on_integers(place):
+    ids = np.int64([2**60, 2**60 + 1, -3])
+    assert run("Adds", [ids], (3,), "int64", value=2).tolist() == (ids + 2).tolist()
+    assert run("Less", [ids, ids[1:2]], (3,), "bool").tolist() == [True, False, True]
+    assert run("ArgMaxV2", [ids], (), "int64").item() == 1
+    with pytest.raises(InvalidArgumentError, match=r"Adds: int64 cannot hold value = 0\.5"):
+        run("Adds", [ids], (3,), "int64", value=0.5)
+
+
+def test_scatter_add_may_update_only_its_table_in_place(place):
+    table, updates = to_place(B, place), to_place(B, place)
+    inputs = [table, to_place(np.int32([1, 1, 0]), place), updates]
+    NpuOpRunner("ScatterAdd", inputs, [table]).run()
+    assert to_numpy(table).tolist() == [-2, 2, -4]
+    with pytest.raises(InvalidArgumentError, match="shares memory"):
+        NpuOpRunner("ScatterAdd", inputs, [updates])
 
 
 def test_the_eigensolver(place):
@@ -117,8 +151,15 @@ def test_freed_blocks_are_reused(place):
     assert before.cached > 0
 
 
+def drop_plans():
+    """A composite's plan keeps its constants on the device."""
+    forget_plans()
+    gc.collect()
+
+
 def test_running_out_of_memory_leaves_it_usable(place):
     x = to_place(randn(4, 8, 8192), place)
+    drop_plans()
     before = npu.memory_info()
     npu.configure(capacity=before.in_use + 3 * 2**19)
     try:
@@ -128,6 +169,7 @@ def test_running_out_of_memory_leaves_it_usable(place):
             run_op("group_norm", x, groups=2)
         assert len(str(caught.value).splitlines()) <= 5
         del caught
+        drop_plans()
         assert npu.memory_info().in_use == before.in_use
         checked("group_norm", randn(2, 4, 30_000 // 4), groups=2, place=place)
         info = npu.memory_info()

@@ -1,5 +1,6 @@
-// Loads and stores of up to 16 elements of any kind, as floats. A work item handles a whole stretch
-// of memory with explicit vectors, which suits a CPU device. Half needs no extension this way.
+// Loads and stores of up to 16 floats, halves or bools as floats, and of one integer as a long.
+// A work item handles a whole chunk of memory with explicit vectors, which suits a CPU device.
+// Half needs no extension this way.
 // The host defines LANES, the kinds of element and the operation codes in front.
 
 #define INLINE static inline __attribute__((always_inline))
@@ -40,6 +41,30 @@ INLINE void store(global void* data, int kind, long at, long count, float16 valu
     for (int k = 0; k < min(count, (long)LANES); ++k) store1(data, kind, at + k, lanes[k]);
   }
 }
+
+INLINE bool is_float(int kind) { return kind == KIND_FLOAT32 || kind == KIND_FLOAT16; }
+
+INLINE long load_integer(global const void* data, int kind, long at) {
+  if (kind == KIND_INT64) return ((global const long*)data)[at];
+  if (kind == KIND_INT32) return ((global const int*)data)[at];
+  return ((global const uchar*)data)[at] != 0;
+}
+
+// Some drivers convert through double. A sticky bit keeps that from rounding twice.
+INLINE float nearest_float(long value) {
+  const bool is_inexact = abs(value) > 1UL << 53 && (value & 0x7FF) != 0;
+  return is_inexact ? (value & ~0x7FFL) | 0x800 : value;
+}
+
+// int32 wraps around. Half is rounded once, since float is exact throughout half's range.
+INLINE void store_integer(global void* data, int kind, long at, long value) {
+  if (kind == KIND_INT64) ((global long*)data)[at] = value;
+  else if (kind == KIND_INT32) ((global uint*)data)[at] = value;
+  else store1(data, kind, at, nearest_float(value));
+}
+
+// Signed overflow is undefined in C, and unsigned arithmetic wraps around.
+#define WRAPPING(a, operator, b) as_long((ulong)(a) operator (ulong)(b))
 
 // The offset of element number `index` of a tensor with up to 8 axes, the last of them first.
 INLINE long offset_of(long index, long8 sizes, long8 strides) {

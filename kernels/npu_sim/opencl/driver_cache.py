@@ -4,14 +4,19 @@ PoCL gets a folder of ours. Each file that it has compiled there is sealed with 
 that no longer matches is removed, so that PoCL compiles it again.
 """
 
-import atexit
 import contextlib
 import hashlib
 import os
+import shutil
+import tempfile
 import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+
+from placeops.registry import BackendUnavailableError
+
+from .shutdown import at_exit
 
 _GRACE_SECONDS = 60
 
@@ -48,11 +53,33 @@ def _seal(folder: Path, started: float) -> None:
                 draft.replace(seal)
 
 
+def _why_unwritable(folder: Path) -> str:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        return f"the cache folder {folder} cannot be written ({error.strerror})"
+    return ""
+
+
+def _temporary_folder() -> Path | None:
+    try:
+        return Path(tempfile.mkdtemp(prefix="placeops-pocl-"))
+    except OSError:
+        return None
+
+
 @contextlib.contextmanager
-def guarded_caches() -> Iterator[None]:
-    """For loading pyopencl and PoCL, which read these settings once. A user's own settings win."""
+def guarded_caches() -> Iterator[str]:
+    """For loading pyopencl and PoCL, which read these settings once. A user's own settings win.
+
+    Yields what is wrong with the cache folder, if anything. Without one, PoCL lists no device.
+    """
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(home, "placeops", "pocl")
+    folder, chosen = Path(home, "placeops", "pocl"), os.environ.get("POCL_CACHE_DIR")
+    problem = _why_unwritable(Path(chosen or folder))
+    temporary = _temporary_folder() if problem and not chosen else None
+    folder = temporary or folder
     # pyopencl's own cache raises when it is damaged, and saves only milliseconds.
     wanted = {"POCL_CACHE_DIR": str(folder), "PYOPENCL_NO_CACHE": "1"}
     added = {name: value for name, value in wanted.items() if name not in os.environ}
@@ -60,9 +87,17 @@ def guarded_caches() -> Iterator[None]:
     _remove_unproven(folder, started)
     os.environ.update(added)
     try:
-        yield
+        yield problem
+    except BackendUnavailableError as error:
+        if problem and not temporary:
+            raise BackendUnavailableError(
+                f"no OpenCL device works: {problem}; set POCL_CACHE_DIR to one that can"
+            ) from error
+        raise
     finally:
         for name in added:
             del os.environ[name]
+        if temporary:
+            at_exit(lambda: shutil.rmtree(temporary, ignore_errors=True))
     _seal(folder, started)
-    atexit.register(_seal, folder, started)  # a kernel is compiled at its first launch
+    at_exit(lambda: _seal(folder, started))  # a kernel is compiled at its first launch

@@ -1,6 +1,6 @@
 """Finds an OpenCL device that works, and owns its queue."""
 
-import threading
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,15 +10,33 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from placeops.kernels.common import ceil_div
-from placeops.registry import BackendUnavailableError, TensorMeta, reason_of, require_host_memory
+from placeops.registry import (
+    BackendUnavailableError,
+    OutOfMemoryError,
+    TensorMeta,
+    reason_of,
+    require_host_memory,
+)
 
 from ..engine import Buffer, Program
 from .programs import plan, source
+from .shutdown import at_exit, driver_lock, exiting
 
 _GROUP_SIZE = 8
 """Fixed, because PoCL compiles a kernel again for each new size."""
 _LONGEST_QUEUE = 1024
 """Each waiting launch holds host memory, and a caller can queue faster than the device runs."""
+
+
+def _call_driver(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A driver may run out of memory in any call, and pyopencl's error is no MemoryError."""
+    try:
+        with driver_lock:
+            return function(*arguments)
+    except cl.Error as error:
+        if isinstance(error, cl.MemoryError) or "OUT_OF_HOST_MEMORY" in str(error):
+            raise OutOfMemoryError(f"OpenCL is out of memory: {reason_of(error)}") from error
+        raise
 
 
 class OpenClEngine:
@@ -36,8 +54,6 @@ class OpenClEngine:
             warnings.simplefilter("ignore", cl.CompilerWarning)
             program = cl.Program(self._context, source()).build(options)
         self._kernels = {kernel.function_name: kernel for kernel in program.all_kernels()}
-        # A kernel object holds its arguments, so setting them and launching must be one step.
-        self._launching = threading.Lock()
         self._typed: set[str] = set()
         self._launches = 0
 
@@ -48,18 +64,22 @@ class OpenClEngine:
             # Or PoCL would allocate at the first use, and abort the process if it could not.
             flags |= cl.mem_flags.ALLOC_HOST_PTR
         try:
-            return cl.Buffer(self._context, flags, size)
+            buffer = _call_driver(cl.Buffer, self._context, flags, size)
+            if not self._in_host_memory:  # fail now, while the pool can still free blocks and retry
+                undefined = cl.mem_migration_flags.CONTENT_UNDEFINED
+                _call_driver(cl.enqueue_migrate_mem_objects, self._queue, [buffer], undefined)
         except cl.Error as error:
             raise MemoryError(reason_of(error)) from error
+        return buffer
 
     def upload(self, buffer: Buffer, array: NDArray[Any]) -> None:
         if array.size:
-            cl.enqueue_copy(self._queue, buffer, array.reshape(-1))
+            _call_driver(cl.enqueue_copy, self._queue, buffer, array.reshape(-1))
 
     def download(self, buffer: Buffer, meta: TensorMeta) -> NDArray[Any]:
         array = np.empty(meta.size, meta.dtype)
         if array.size:
-            cl.enqueue_copy(self._queue, array, buffer)
+            _call_driver(cl.enqueue_copy, self._queue, array, buffer)
         return array.reshape(meta.shape)
 
     def launcher(self, name: str, items: int, *scalars: Any) -> Callable[..., None]:
@@ -68,19 +88,19 @@ class OpenClEngine:
         packed = [value.tobytes() for value in (np.int64(items), *scalars)]
 
         if name not in self._typed:  # or pyopencl tries each possible type in turn, at every launch
-            with self._launching:
+            with driver_lock:
                 types = [np.dtype((np.void, len(value))) for value in packed]
                 kernel.set_scalar_arg_dtypes([None] * (kernel.num_args - len(types)) + types)
                 self._typed.add(name)
 
+        # A kernel object holds its arguments, so setting them and launching is one locked step.
         def launch(*buffers: Buffer) -> None:
-            with self._launching:
-                kernel(self._queue, size, (_GROUP_SIZE,), *buffers, *packed)
-                self._launches += 1
-                if self._launches % _LONGEST_QUEUE == 0:
-                    self._queue.finish()
+            kernel(self._queue, size, (_GROUP_SIZE,), *buffers, *packed)
+            self._launches += 1
+            if self._launches % _LONGEST_QUEUE == 0 or exiting.is_set():
+                self._queue.finish()
 
-        return launch if items else lambda *_: None
+        return functools.partial(_call_driver, launch) if items else lambda *_: None
 
     def prepare(
         self,
@@ -92,7 +112,7 @@ class OpenClEngine:
         return plan(self, op, inputs, outputs, attrs)
 
     def finish(self) -> None:
-        self._queue.finish()
+        _call_driver(self._queue.finish)
 
     def try_out(self) -> None:
         """Some installations list a device, and then fail to build or run anything on it."""
@@ -113,8 +133,10 @@ def open_engine() -> OpenClEngine:
         try:
             devices = platform.get_devices()
         except cl.Error as error:
-            devices = []
             failures.append(f"{platform.name}: {reason_of(error)}")
+            continue
+        if not devices:
+            failures.append(f"{platform.name} is installed, but lists no device")
         for device in devices:
             try:
                 engine = OpenClEngine(device)
@@ -122,6 +144,7 @@ def open_engine() -> OpenClEngine:
             except Exception as error:  # a broken driver fails in ways of its own
                 failures.append(f"{device.name}: {reason_of(error)}")
             else:
+                at_exit(engine.finish)
                 return engine
     found = "; ".join(failures) or "there is none; on Debian, install pocl-opencl-icd"
     raise BackendUnavailableError(f"no OpenCL device works: {found}")

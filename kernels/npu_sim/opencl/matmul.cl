@@ -1,34 +1,37 @@
-// Both operands are first packed into float panels, which takes care of halves, transposes,
-// broadcasting and ragged edges. An item then multiplies TILE_ROWS rows by LANES columns.
+// Both operands are first packed into float panels, which takes care of halves and transposes.
+// An item then multiplies TILE_ROWS rows by LANES columns.
 
-// A panel is `width` lines of a matrix, zero-padded and stored as [terms, width]. An item packs
-// PACKED_TERMS terms of one.
+// A panel is `width` lines of a matrix, stored as [terms, width]. The last one is narrower rather
+// than padded, so that the panels hold no more elements than x. An item packs PACKED_TERMS terms.
 kernel void pack(global const void* x, global float* panels, long items, int kind, int width,
-                 long lines, long terms, long line_stride, long term_stride, long8 sizes, long8 strides) {
+                 long lines, long terms, long line_stride, long term_stride) {
   const long item = get_global_id(0);
   if (item >= items) return;
-  const long stretches = (terms + PACKED_TERMS - 1) / PACKED_TERMS, per_matrix = (lines + width - 1) / width;
-  const long panel = item / stretches, first_line = panel % per_matrix * width;
-  const long start = item % stretches * PACKED_TERMS, stop = min(start + PACKED_TERMS, terms);
-  const long base = offset_of(panel / per_matrix, sizes, strides) + first_line * line_stride;
+  const long chunks = (terms + PACKED_TERMS - 1) / PACKED_TERMS, per_matrix = (lines + width - 1) / width;
+  const long panel = item / chunks, first_line = panel % per_matrix * width;
+  const long start = item % chunks * PACKED_TERMS, stop = min(start + PACKED_TERMS, terms);
+  const long matrix = panel / per_matrix * lines * terms, base = matrix + first_line * line_stride;
   const int present = min((long)width, lines - first_line);
-  global float* target = panels + panel * terms * width;
+  global float* target = panels + matrix + first_line * terms;
   for (long k = start; k < stop; ++k) {
-    for (int line = 0; line < width; ++line) {
-      target[k * width + line] = line < present ? load1(x, kind, base + line * line_stride + k * term_stride) : 0;
+    for (int line = 0; line < present; ++line) {
+      target[k * present + line] = load1(x, kind, base + line * line_stride + k * term_stride);
     }
   }
 }
 
-kernel void multiply(global const float* a, global const float* b, global void* out, long items,
-                     int kind, long rows, long columns, long terms) {
+// `sizes` and the strides broadcast the batch. A narrow panel is read as if it were whole, up to
+// LANES floats beyond its end, and the surplus sums are not stored.
+kernel void multiply(global const float* a, global const float* b, global void* out, long items, int kind,
+                     long rows, long columns, long terms, long8 sizes, long8 a_strides, long8 b_strides) {
   const long item = get_global_id(0);
   if (item >= items) return;
   const long down = (rows + TILE_ROWS - 1) / TILE_ROWS, across = (columns + LANES - 1) / LANES;
   const long matrix = item / down / across, row = item % down * TILE_ROWS;
   const long column = item / down % across * LANES;
-  a += (matrix * down * TILE_ROWS + row) * terms;
-  b += item / down * LANES * terms;
+  const long height = min((long)TILE_ROWS, rows - row), width = min((long)LANES, columns - column);
+  a += offset_of(matrix, sizes, a_strides) + row * terms;
+  b += offset_of(matrix, sizes, b_strides) + column * terms;
   float16 sums[TILE_ROWS];
 #pragma unroll
   for (int r = 0; r < TILE_ROWS; ++r) sums[r] = 0;
@@ -37,9 +40,9 @@ kernel void multiply(global const float* a, global const float* b, global void* 
 #pragma unroll
     for (int r = 0; r < TILE_ROWS; ++r) block[r] = 0;
     for (long k = start; k < min(start + PACKED_TERMS, terms); ++k) {
-      const float16 line = vload16(k, b);
+      const float16 line = vload16(0, b + k * width);
 #pragma unroll
-      for (int r = 0; r < TILE_ROWS; ++r) block[r] += a[k * TILE_ROWS + r] * line;
+      for (int r = 0; r < TILE_ROWS; ++r) block[r] += a[k * height + r] * line;
     }
 #pragma unroll
     for (int r = 0; r < TILE_ROWS; ++r) sums[r] += block[r];

@@ -10,17 +10,19 @@ from numpy import float32, int32, int64
 
 from placeops.kernels.common import ceil_div
 from placeops.kernels.composite.array_primitives import require_indices
-from placeops.registry import Shape, TensorMeta, require
+from placeops.opdefs.primitives.indexing import ranges_of
+from placeops.registry import Shape, TensorMeta, compute_dtype, require, rounded
 
 from ..engine import Buffer, Program
 
-_FILES = ("common.cl", "elementwise.cl", "reduce.cl", "matmul.cl", "eigh.cl")
-_KINDS = ("float32", "float16", "bool")
+_FILES = ("common.cl", "elementwise.cl", "indexing.cl", "reduce.cl", "matmul.cl", "eigh.cl")
+_KINDS = ("float32", "float16", "bool", "int32", "int64")
 _ELEMENTWISE = (
-    *("add", "add_scalar", "subtract", "multiply", "divide", "div_no_nan", "maximum", "minimum"),
-    *("equal", "abs", "sqrt", "exp", "erf", "tanh", "where", "full_like", "cast", "transpose"),
+    *("add", "add_scalar", "subtract", "multiply", "divide", "div_no_nan", "floor_divide"),
+    *("remainder", "pow", "maximum", "minimum", "equal", "less", "abs", "floor", "sqrt", "exp"),
+    *("log", "sin", "cos", "erf", "tanh", "where", "full_like", "cast"),
 )
-_LANES, _STRETCH, _TILE_ROWS, _PACKED_TERMS = 16, 2048, 6, 256
+_LANES, _CHUNK, _TILE_ROWS, _PACKED_TERMS = 16, 2048, 6, 256
 _TERMS_PER_LANE = 64
 _MAX_AXES = 8
 
@@ -28,7 +30,7 @@ _MAX_AXES = 8
 def source() -> str:
     constants = {
         "LANES": _LANES,
-        "STRETCH": _STRETCH,
+        "CHUNK": _CHUNK,
         "TILE_ROWS": _TILE_ROWS,
         "PACKED_TERMS": _PACKED_TERMS,
     }
@@ -46,11 +48,17 @@ def plan(
     attrs: Mapping[str, Any],
 ) -> Program:
     if op in _ELEMENTWISE:
-        return _elementwise(engine, op, inputs, outputs[0], attrs)
+        return _elementwise(engine, op, inputs, outputs[0], attrs.get("value", 0))
     if op.startswith("reduce_"):
         return _reduce(engine, op, inputs[0], attrs["axes"])
+    if op == "concat":
+        return _concat(engine, inputs, outputs[0], **attrs)
     planners: dict[str, Callable[..., Program]] = {
+        "transpose": _transpose,
+        "slice": _slice,
         "gather": _gather,
+        "scatter_add": _scatter_add,
+        "argmax": _argmax,
         "matmul": _matmul,
         "eigvalsh": _eigh,
     }
@@ -86,26 +94,82 @@ def _as_long8(axes: list[list[int]], columns: int) -> list[Any]:
     return list(table)
 
 
-def _elementwise(
-    engine: Any, op: str, inputs: Sequence[TensorMeta], out: TensorMeta, attrs: Mapping[str, Any]
-) -> Program:
-    read = [] if op == "full_like" else inputs
-    strides = [_strides(each.shape, out.ndim) for each in read]
-    if op == "transpose":
-        strides = [[strides[0][axis] for axis in attrs["perm"]]]
-    (length, *steps), *rows = _merged_axes(out.shape, *strides, *[[0] * out.ndim] * (3 - len(read)))
-    stretches = ceil_div(length, _STRETCH)
-    kinds = [*map(_kind, read), *[0] * (3 - len(read)), _kind(out)]
-    with np.errstate(over="ignore"):
-        value = float32(attrs.get("value", 0))
+def _around(shape: Shape, axis: int) -> tuple[int, int, int]:
+    """The shape as [outer, size, inner]."""
+    return math.prod(shape[:axis]), math.prod(shape[axis : axis + 1]), math.prod(shape[axis + 1 :])
+
+
+def _strided(
+    engine: Any,
+    op: str,
+    inputs: Sequence[TensorMeta],
+    out: TensorMeta,
+    axes: list[list[int]],
+    *,
+    value: float = 0,
+    first: int = 0,
+    out_first: int = 0,
+    out_pitch: int | None = None,
+) -> Callable[..., None]:
+    """A launch on the inputs' buffers and then the output's. `axes` is as from `_merged_axes`."""
+    unused = 3 - len(inputs)
+    (length, *steps), *rows = ([*axis, *[0] * unused] for axis in axes)
+    has_integers = any(each.dtype.kind == "i" for each in (*inputs, out))
     launch = engine.launcher(
-        "elementwise",
-        out.size // length * stretches,
-        *(int32(_ELEMENTWISE.index(op)), int32(len(read)), value, np.array(kinds, int32)),
-        *(int64(length), int64(stretches), np.array([*steps, 0], int64), *_as_long8(rows, 4)),
+        "elementwise_integers" if has_integers else "elementwise",
+        math.prod(row[0] for row in rows) * ceil_div(length, _CHUNK),
+        rounded(value, np.dtype(int64 if has_integers else float32)),
+        *(int32(_ELEMENTWISE.index(op)), int32(len(inputs))),
+        np.array([*map(_kind, inputs), *[0] * unused, _kind(out)], int32),
+        *map(int64, (length, first, out_first, out_pitch or length)),
+        *(np.array([*steps, 0], int64), *_as_long8(rows, 4)),
     )
-    unused = [None] * (3 - len(inputs))
-    return lambda _, *buffers: launch(*buffers[:-1], *unused, buffers[-1])
+    padding = [None] * unused
+    return lambda *buffers: launch(*buffers[: len(inputs)], *padding, buffers[-1])
+
+
+def _elementwise(
+    engine: Any, op: str, inputs: Sequence[TensorMeta], out: TensorMeta, value: float = 0
+) -> Program:
+    if op == "full_like":  # on its way to float16 through float32, it would be rounded twice
+        inputs, value = [], rounded(value, out.dtype).item()
+    axes = _merged_axes(out.shape, *(_strides(each.shape, out.ndim) for each in inputs))
+    launch = _strided(engine, op, inputs, out, axes, value=value)
+    return lambda _, *buffers: launch(*buffers)
+
+
+def _transpose(engine: Any, x: TensorMeta, out: TensorMeta, *, perm: Shape) -> Program:
+    strides = _strides(x.shape, x.ndim)
+    axes = _merged_axes(out.shape, [strides[axis] for axis in perm])
+    launch = _strided(engine, "cast", [x], out, axes)
+    return lambda _, *buffers: launch(*buffers)
+
+
+def _slice(engine: Any, x: TensorMeta, out: TensorMeta, **attrs: Any) -> Program:
+    pairs = list(zip(ranges_of(x.shape, **attrs), _strides(x.shape, x.ndim), strict=True))
+    axes = _merged_axes(out.shape, [taken.step * stride for taken, stride in pairs])
+    first = sum(taken.start * stride for taken, stride in pairs)
+    launch = _strided(engine, "cast", [x], out, axes, first=first)
+    return lambda _, *buffers: launch(*buffers)
+
+
+def _concat(engine: Any, parts: Sequence[TensorMeta], out: TensorMeta, *, axis: int) -> Program:
+    """Each part is a range of columns in the output, taken as [outer, pitch]."""
+    outer, pitch = math.prod(out.shape[:axis]), math.prod(out.shape[axis:])
+    launches, column = [], 0
+    for part in parts:
+        length = part.size // outer
+        axes = [[length, 1], [outer, length]]
+        launches.append(
+            _strided(engine, "cast", [part], out, axes, out_first=column, out_pitch=pitch)
+        )
+        column += length
+
+    def program(_: Any, *buffers: Buffer) -> None:
+        for launch, part in zip(launches, buffers[:-1], strict=True):
+            launch(part, buffers[-1])
+
+    return program
 
 
 def _reduce(engine: Any, op: str, x: TensorMeta, axes: Shape) -> Program:
@@ -121,9 +185,7 @@ def _reduce(engine: Any, op: str, x: TensorMeta, axes: Shape) -> Program:
     runs = sorted((k for k, flag in enumerate(reduced) if flag), key=lambda k: -sizes[k])
     levels = []
     for k in runs or [len(sizes)]:
-        outer = math.prod(sizes[:k])
-        size = math.prod(sizes[k : k + 1])
-        inner = math.prod(sizes[k + 1 :])
+        outer, size, inner = _around(tuple(sizes), k)
         chunk = _TERMS_PER_LANE * (_LANES if inner == 1 else 1)
         count = float(max(size, 1))
         while True:
@@ -136,18 +198,21 @@ def _reduce(engine: Any, op: str, x: TensorMeta, axes: Shape) -> Program:
                 break
         sizes[k : k + 1] = [1]
 
+    partial = TensorMeta((), float32 if x.dtype.kind == "f" else int64)
+    lowest = np.iinfo(x.dtype).min if x.dtype.kind == "i" else 0
+    is_max = op == "reduce_max"
     launches = []
     for level, (outer, size, inner, parts, chunk, divisor) in enumerate(levels):
-        is_last = level == len(levels) - 1
-        kinds = int32(0 if level else _kind(x)), int32(_kind(x) if is_last else 0)
-        scalars = (
-            int32(op == "reduce_max"),
-            *kinds,
-            *map(int64, (size, inner, parts, chunk)),
-            float32(divisor),
-        )
-        launch = engine.launcher("reduce", outer * parts * ceil_div(inner, _LANES), *scalars)
-        launches.append((launch, 4 * outer * parts * inner))
+        kinds = _kind(partial if level else x), _kind(x if level == len(levels) - 1 else partial)
+        scalars = (int32(is_max), *kinds, *map(int64, (size, inner, parts, chunk)))
+        results = outer * parts * inner
+        if x.dtype.kind == "f":
+            tiles = outer * parts * ceil_div(inner, _LANES)
+            launch = engine.launcher("reduce", tiles, *scalars, float32(divisor))
+        else:
+            identity = int64(lowest if is_max else 0)
+            launch = engine.launcher("reduce_integers", results, *scalars, identity)
+        launches.append((launch, results * partial.dtype.itemsize))
 
     def program(allocate: Any, source: Buffer, out: Buffer) -> None:
         scratch = [allocate(size) for _, size in launches[:-1]]
@@ -160,20 +225,55 @@ def _reduce(engine: Any, op: str, x: TensorMeta, axes: Shape) -> Program:
     return program
 
 
+def _argmax(engine: Any, x: TensorMeta, out: TensorMeta, *, axis: int | None, **_: Any) -> Program:
+    sizes = (x.size, 1) if axis is None else _around(x.shape, axis)[1:]
+    launch = engine.launcher("argmax", out.size, _kind(x), _kind(out), *map(int64, sizes))
+    return lambda _, *buffers: launch(*buffers)
+
+
+def _check_indices(engine: Any, op: str, buffer: Buffer, indices: TensorMeta, size: int) -> None:
+    if indices.size:
+        values = engine.download(buffer, indices)
+        require_indices(int(values.min()), int(values.max()), size, op)
+
+
 def _gather(
     engine: Any, x: TensorMeta, indices: TensorMeta, out: TensorMeta, *, axis: int
 ) -> Program:
-    outer, size, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    sizes = map(int64, (size, indices.size, inner))
-    launch = engine.launcher(
-        "gather", outer * indices.size, _kind(x), int32(indices.dtype == int64), *sizes
-    )
+    outer, size, inner = _around(x.shape, axis)
+    sizes = map(int64, (size, indices.size, inner * x.dtype.itemsize))
+    launch = engine.launcher("gather", outer * indices.size, _kind(indices), *sizes)
 
     def program(_: Any, *buffers: Buffer) -> None:
-        if indices.size:
-            values = engine.download(buffers[1], indices)
-            require_indices(int(values.min()), int(values.max()), size)
+        _check_indices(engine, "gather", buffers[1], indices, size)
         launch(*buffers)
+
+    return program
+
+
+def _scatter_add(
+    engine: Any,
+    x: TensorMeta,
+    indices: TensorMeta,
+    updates: TensorMeta,
+    out: TensorMeta,
+    *,
+    axis: int,
+) -> Program:
+    outer, size, inner = _around(x.shape, axis)
+    sums = TensorMeta(x.shape, compute_dtype(x.dtype))
+    start, narrow = (_elementwise(engine, "cast", [a], b) for a, b in ((x, sums), (sums, out)))
+    scalars = (_kind(x), _kind(indices), *map(int64, (size, indices.size, inner)))
+    add = engine.launcher("scatter_add", outer * ceil_div(inner, _LANES), *scalars)
+
+    def program(allocate: Any, table: Buffer, rows: Buffer, slices: Buffer, result: Buffer) -> None:
+        _check_indices(engine, "scatter_add", rows, indices, size)
+        scratch = None if sums == out else allocate(sums.size * sums.dtype.itemsize)
+        target = scratch.buffer if scratch else result
+        start(allocate, table, target)
+        add(target, rows, slices)
+        if scratch:
+            narrow(allocate, target, result)
 
     return program
 
@@ -187,28 +287,27 @@ def _matmul(
     transpose_x: bool,
     transpose_y: bool,
 ) -> Program:
+    if math.prod(y.shape[:-2]) == 1 and not transpose_x:  # one tall product fills its tiles
+        x, out = (TensorMeta((math.prod(m.shape[:-1]), m.shape[-1]), m.dtype) for m in (x, out))
+        y = TensorMeta(y.shape[-2:], y.dtype)
     batch = out.shape[:-2]
     rows, columns = out.shape[-2:]
     terms = x.shape[-2 if transpose_x else -1]
 
     def packer(operand: TensorMeta, width: int, lines: int, terms_last: bool) -> tuple[Any, int]:
-        axes = _merged_axes(batch, _strides(operand.shape, out.ndim)[:-2])
         strides = (terms, 1) if terms_last else (1, lines)
-        panels = math.prod(batch) * ceil_div(lines, width)
-        scalars = (
-            _kind(operand),
-            int32(width),
-            *map(int64, (lines, terms, *strides)),
-            *_as_long8(axes, 2),
-        )
-        return engine.launcher(
-            "pack", panels * ceil_div(terms, _PACKED_TERMS), *scalars
-        ), 4 * panels * width * terms
+        panels = math.prod(operand.shape[:-2]) * ceil_div(lines, width)
+        scalars = (_kind(operand), int32(width), *map(int64, (lines, terms, *strides)))
+        launch = engine.launcher("pack", panels * ceil_div(terms, _PACKED_TERMS), *scalars)
+        return launch, 4 * (operand.size + _LANES)
 
     pack_x, x_bytes = packer(x, _TILE_ROWS, rows, not transpose_x)
     pack_y, y_bytes = packer(y, _LANES, columns, transpose_y)
     tiles = math.prod(batch) * ceil_div(rows, _TILE_ROWS) * ceil_div(columns, _LANES)
-    multiply = engine.launcher("multiply", tiles, _kind(out), *map(int64, (rows, columns, terms)))
+    axes = _merged_axes(batch, *(_strides(each.shape, out.ndim)[:-2] for each in (x, y)))
+    multiply = engine.launcher(
+        "multiply", tiles, _kind(out), *map(int64, (rows, columns, terms)), *_as_long8(axes, 3)
+    )
 
     def program(allocate: Any, x: Buffer, y: Buffer, out: Buffer) -> None:
         a, b = allocate(x_bytes), allocate(y_bytes)

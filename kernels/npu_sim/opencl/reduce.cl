@@ -41,3 +41,39 @@ kernel void reduce(global const void* x, global void* out, long items, int is_ma
   if (inner > 1) store(out, out_kind, item / tiles * inner + column, inner - column, result);
   else store1(out, out_kind, item, result.s0);
 }
+
+// The same level for integers and bools, with an item for each result.
+kernel void reduce_integers(global const void* x, global void* out, long items, int is_max, int x_kind,
+                            int out_kind, long size, long inner, long parts, long chunk, long identity) {
+  const long item = get_global_id(0);
+  if (item >= items) return;
+  const long first = item / inner / parts * size, start = first + item / inner % parts * chunk;
+  long result = identity;
+  for (long k = start; k < min(start + chunk, first + size); ++k) {
+    const long term = load_integer(x, x_kind, k * inner + item % inner);
+    result = is_max ? max(result, term) : WRAPPING(result, +, term);
+  }
+  store_integer(out, out_kind, item, result);
+}
+
+// An integer that sorts as the element does, with every NaN on top and -0 equal to 0.
+INLINE long sort_key(global const void* x, int kind, long at) {
+  if (!is_float(kind)) return load_integer(x, kind, at);
+  const float value = load1(x, kind, at);
+  const long magnitude = as_int(fabs(value));
+  return value != value ? LONG_MAX : value < 0 ? -magnitude : magnitude;
+}
+
+// [outer, size, inner] to [outer, inner].
+kernel void argmax(global const void* x, global void* out, long items, int x_kind, int out_kind,
+                   long size, long inner) {
+  const long item = get_global_id(0);
+  if (item >= items) return;
+  const long first = item / inner * size * inner + item % inner;
+  long largest = LONG_MIN, position = 0;
+  for (long k = 0; k < size; ++k) {
+    const long key = sort_key(x, x_kind, first + k * inner);
+    if (key > largest) largest = key, position = k;
+  }
+  store_integer(out, out_kind, item, position);
+}
