@@ -1,7 +1,6 @@
 """A whole placeops back end: an array type, the primitives and an eigensolver.
 
-NumPy stands in for the vendor's library. Every other op, and every gradient, comes from the
-composites.
+NumPy stands in for the vendor's library. The composites give every other op, and every gradient.
 """
 
 import math
@@ -10,7 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from placeops import Backend, Context, register_kernel, require
+from placeops import Backend, Context, get_op, register_kernel, require
+from placeops.registry import rounded
+
+DTYPES = {"float32", "int32", "int64", "bool"}
 
 
 class ToyArray:
@@ -18,46 +20,69 @@ class ToyArray:
         self.memory, self.shape, self.dtype = memory, memory.shape, memory.dtype
 
 
-def gather(x: Any, indices: Any, axis: int) -> Any:
-    require(np.all((indices >= 0) & (indices < x.shape[axis])), "gather: an index is out of range.")
-    return np.take(x, indices, axis)
+def index(x: Any, indices: Any, axis: int) -> Any:
+    require(np.all((indices >= 0) & (indices < x.shape[axis])), "an index is out of range.")
+    return (*[slice(None)] * axis, indices)
 
 
-def total(x: Any, axes: tuple[int, ...], keep_dims: bool) -> Any:
-    return x.sum(axes, np.float64, keepdims=keep_dims)
+def scatter_add(x: Any, indices: Any, updates: Any, axis: int) -> Any:
+    np.add.at(out := x.copy(), index(x, indices, axis), updates)
+    return out
 
 
-def mean(x: Any, axes: tuple[int, ...], keep_dims: bool) -> Any:
-    return total(x, axes, keep_dims) / max(math.prod(x.shape[axis] for axis in axes), 1)
+def strided_slice(x: Any, axes: Any, starts: Any, ends: Any, strides: Any) -> Any:
+    cuts = dict(zip(axes, map(slice, starts, ends, strides or [1] * len(axes)), strict=True))
+    return x[tuple(cuts.get(axis, slice(None)) for axis in range(x.ndim))]
 
 
-def matmul(x: Any, y: Any, transpose_x: bool, transpose_y: bool) -> Any:
-    return (x.mT if transpose_x else x) @ (y.mT if transpose_y else y)
+def cast(x: Any, dtype: str) -> Any:
+    if x.dtype.kind == "i" or not dtype.startswith("int"):
+        return x
+    wide, ends = np.nan_to_num(x.astype(float)), np.iinfo(dtype)
+    return np.where(wide >= ends.max, ends.max, np.maximum(wide, ends.min).astype(dtype))
+
+
+def reduce_sum(x: Any, axes: tuple[int, ...], keep_dims: bool) -> Any:
+    return x.sum(axes, float if x.dtype.kind == "f" else int, keepdims=keep_dims)
+
+
+def reduce_max(x: Any, axes: tuple[int, ...], keep_dims: bool) -> Any:
+    lowest = np.iinfo(x.dtype).min if x.dtype.kind == "i" else x.dtype.kind == "f" and -np.inf
+    return x.max(axes, keepdims=keep_dims, initial=lowest)
+
+
+def power(x: Any, y: Any) -> Any:
+    is_fraction = (y < 0) & (x.dtype.kind == "i")
+    return np.where(is_fraction & (abs(x) != 1), 0, x ** np.where(is_fraction, y % 2, y))
 
 
 PRIMITIVES: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in ("add", "subtract", "multiply", "divide", "equal")},
-    **{name: getattr(np, name) for name in ("maximum", "minimum", "abs", "sqrt", "exp", "tanh")},
-    "where": np.where,
+    **{name: getattr(np, name) for name in ("add", "subtract", "multiply", "divide", "remainder")},
+    **{name: getattr(np, name) for name in ("floor_divide", "maximum", "minimum", "equal", "less")},
+    **{name: getattr(np, name) for name in ("abs", "floor", "sqrt", "exp", "log", "sin", "cos")},
+    **{name: getattr(np, name) for name in ("tanh", "where", "concat", "real")},
+    **{each.__name__: each for each in (scatter_add, cast, reduce_sum, reduce_max)},
+    "pow": power,
+    "slice": strided_slice,
     "erf": np.vectorize(math.erf, otypes=[float]),
     "div_no_nan": lambda x, y: np.where(y == 0, 0, x / y),
     "full_like": lambda x, value, shape: np.full_like(x, value, shape=shape),
-    "cast": lambda x, dtype: x,
     "reshape": lambda x, shape: x.reshape(shape),
     "transpose": lambda x, perm: x.transpose(perm),
-    "reduce_max": lambda x, axes, keep_dims: x.max(axes, keepdims=keep_dims, initial=-np.inf),
-    "reduce_sum": total,
-    "reduce_mean": mean,
-    "matmul": matmul,
-    "gather": gather,
+    "gather": lambda x, indices, axis: x[index(x, indices, axis)],
+    "reduce_mean": lambda x, **how: (sums := reduce_sum(x, **how)) * sums.size / max(x.size, 1),
+    "argmax": lambda x, axis, keepdim, dtype: x.argmax(axis, keepdims=keepdim),
+    "matmul": lambda x, y, transpose_x, transpose_y: (
+        (x.mT if transpose_x else x) @ (y.mT if transpose_y else y)
+    ),
 }
 
 
 def as_kernel(primitive: Callable[..., Any]) -> Callable[..., ToyArray]:
-    def kernel(ctx: Context, *inputs: ToyArray, **attrs: Any) -> ToyArray:
+    def kernel(ctx: Context, *inputs: Any, **attrs: Any) -> ToyArray:
+        arrays = ([a.memory for a in x] if isinstance(x, tuple) else x.memory for x in inputs)
         with np.errstate(all="ignore"):
-            result = primitive(*(each.memory for each in inputs), **attrs)
-            return ToyArray(np.array(result, ctx.outputs.dtype, order="C"))
+            return ToyArray(rounded(primitive(*arrays, **attrs), ctx.outputs.dtype).copy())
 
     return kernel
 
@@ -85,7 +110,8 @@ class ToyBackend(Backend):
 
     def register_kernels(self) -> None:
         for name, primitive in PRIMITIVES.items():
-            # With casts, float32 primitives also give the float16 form of each op.
-            dtypes = ["float32", "float16"] if name == "cast" else ["float32"]
-            register_kernel(name, device="toy", dtypes=dtypes)(as_kernel(primitive))
+            op = get_op(f"placeops::{name}")  # a user's op may have taken the bare name
+            # With casts, float32 primitives also give the 16-bit forms of each op.
+            dtypes = [x for x in op.dtypes if x in DTYPES or name in ("cast", "real")]
+            register_kernel(op, device="toy", dtypes=dtypes)(as_kernel(primitive))
         register_kernel("eigvalsh", device="toy", dtypes=["float32"])(eigvalsh)
