@@ -12,13 +12,15 @@ from cupy.cuda import driver, get_current_stream, runtime
 
 from placeops.registry import Array, Context, Staged, TensorMeta
 
+from .borrowed import loans
 from .compiler import load_kernel
 from .device import multiprocessors, on_device, primary_context
-from .memory import allocator_for
+from .memory import allocator_for, eager, record_reads
 from .schedule import VECTOR_BYTES, Copy, Fill, Launch, LibraryCall, Schedule
 
 Step: TypeAlias = Callable[[Sequence[int], int], None]
 """Queues work, given the address of each of a schedule's buffers, and the stream."""
+InputMeta: TypeAlias = TensorMeta | tuple[TensorMeta, ...] | None
 
 
 def _bind_launch(launch: Launch, device: int) -> Step:
@@ -71,7 +73,10 @@ def bind(step: Launch | Fill | Copy | LibraryCall, device: int) -> Step:
 
 
 class Scheduled(Staged):
-    """Decorates `kernel(schedule, *inputs, **attrs)`, which sees each input as a Buffer or None."""
+    """Decorates `kernel(schedule, *inputs, **attrs)`, which sees each input as a Buffer or None.
+
+    A variadic input is a tuple of Buffers. The schedule, and `alignments`, list them one by one.
+    """
 
     def __init__(self, kernel: Callable[..., None]) -> None:
         self.kernel, self.stage = kernel, self._stage
@@ -79,19 +84,22 @@ class Scheduled(Staged):
 
     def schedule(
         self,
-        inputs: Sequence[TensorMeta | None],
+        inputs: Sequence[InputMeta],
         outputs: Sequence[TensorMeta | None],
         attrs: dict[str, Any],
         multiprocessors: int,
         alignments: Sequence[int] = (),
     ) -> Schedule:
-        schedule = Schedule(inputs, outputs, multiprocessors, alignments)
-        self.kernel(schedule, *schedule.inputs, **attrs)
+        schedule = Schedule(_flat(inputs), outputs, multiprocessors, alignments)
+        buffers = iter(schedule.inputs)
+        grouped = [
+            tuple(next(buffers) for _ in each) if isinstance(each, tuple) else next(buffers)
+            for each in inputs
+        ]
+        self.kernel(schedule, *grouped, **attrs)
         return schedule
 
-    def _stage(
-        self, ctx: Context, /, *metas: TensorMeta | None, **attrs: Any
-    ) -> Callable[..., Any]:
+    def _stage(self, ctx: Context, /, *metas: InputMeta, **attrs: Any) -> Callable[..., Any]:
         device, several = ctx.place.index, isinstance(ctx.outputs, tuple)
         outputs = ctx.outputs if several else (ctx.outputs,)
 
@@ -114,13 +122,23 @@ class Scheduled(Staged):
                 "current_context": driver.ctxGetCurrent,
                 "get_current_stream": get_current_stream,
                 "allocator_for": allocator_for,
+                "eager": eager,
+                "loans": loans,
+                "record_reads": record_reads,
                 "switch_device": switch_device,
                 "realign": realign,
             }
             run = _unrolled(schedule, steps, several, names)
             return run
 
-        return prepare((VECTOR_BYTES,) * len(metas))
+        call = prepare((VECTOR_BYTES,) * len(_flat(metas)))
+        if any(isinstance(each, tuple) for each in metas):
+            return lambda *inputs: call(*_flat(inputs))
+        return call
+
+
+def _flat(inputs: Sequence[Any]) -> list[Any]:
+    return [x for each in inputs for x in (each if isinstance(each, tuple) else (each,))]
 
 
 _RUN = """
@@ -136,6 +154,8 @@ def run({inputs}):
     addresses = {addresses}
     for step in steps:
         step(addresses, stream)
+    if loans or allocate is not eager:
+        record_reads([{given}], stream)
     return {results}
 """
 
@@ -150,6 +170,7 @@ def _unrolled(
     results = [f"x{each.slot}" if each else "None" for each in schedule.outputs]
     text = _RUN.format(
         inputs=", ".join(f"x{slot}" for slot in range(count)),
+        given=", ".join(f"x{each.slot}" for each in given),
         read_addresses="; ".join(f"p{x.slot} = x{x.slot}.data.ptr" for x in given),
         is_misaligned=" or ".join(f"p{x.slot} & {x.alignment - 1}" for x in given) or "False",
         allocate="; ".join(

@@ -41,6 +41,7 @@ _CONSTANT = re.compile(r"constexpr int (\w+) = (\d+);")
 
 class Pointer(NamedTuple):
     name: str
+    """As in C: `x`, or `inputs[3]` for one of an array."""
     dtype: DType | None
     """None for `void*`."""
     is_written: bool
@@ -56,9 +57,10 @@ class Arguments(NamedTuple):
 
     def packed(self, scalars: Mapping[str, Any]) -> bytes:
         """The bytes that follow the pointers. Nested structs are dicts, and arrays are lists."""
-        nulls = dict.fromkeys((each.name for each in self.pointers), 0)
+        names = (each.name.partition("[") for each in self.pointers)
+        nulls = {name: () if bracket else 0 for name, bracket, _ in names}
         whole = _filled(self.layout, {**scalars, **nulls}, self.name)
-        return bytes(whole)[len(nulls) * ctypes.sizeof(ctypes.c_void_p) :]
+        return bytes(whole)[len(self.pointers) * ctypes.sizeof(ctypes.c_void_p) :]
 
 
 class Signature(NamedTuple):
@@ -146,10 +148,12 @@ def _signatures(source: Source) -> dict[str, Signature]:
                 field, *sizes = re.findall(r"\w+", declarator)
                 layout: Any = ctypes.c_void_p
                 if star:
-                    if len(fields) != len(pointers) or declarators != field:
+                    ahead = sum(ctypes.sizeof(each) for _, each in fields)
+                    if ahead != len(pointers) * ctypes.sizeof(layout) or declarators != declarator:
                         raise TypeError(f"{name} must declare its pointers first, one to a line.")
                     dtype = None if kind == "void" else dtypes[kind]
-                    pointers.append(Pointer(field, dtype, not const))
+                    each_of = [f"{field}[{n}]" for size in sizes for n in range(number(size))]
+                    pointers += [Pointer(each, dtype, not const) for each in each_of or [field]]
                 elif kind in dtypes:
                     layout = np.ctypeslib.as_ctypes_type(dtypes[kind])
                 else:

@@ -29,13 +29,16 @@ def compiled(source, architecture="sm_90"):
     return Compiled(binary, ptx.decode(), log)
 
 
-def assert_compiles_cleanly(source, architecture):
+def assert_compiles_cleanly(source, architecture, *, divides_integers=False, has_a_stack=False):
     _, ptx, log = compiled(source, architecture)
     assert "warning" not in log, (source, log)
     assert {name for name, _ in _USAGE.findall(log)} == set(source.kernels())
-    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, (source, log)
+    assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, (source, log)
+    assert has_a_stack or set(re.findall(r"(\d+) bytes stack frame", log)) == {"0"}, (source, log)
     assert all(int(size) <= _SHARED_MEMORY_BYTES for size in re.findall(r"(\d+) bytes smem", log))
-    assert not re.search(r"\b(div|rem)\.[su]\d\d", ptx), f"{source}: an integer division"
+    assert divides_integers or not re.search(r"\b(div|rem)\.[su]\d\d", ptx), (
+        f"{source}: an integer division"
+    )
     assert not re.search(r"\b(atom|red)\.\S*\.b?f\d\d", ptx), f"{source}: a floating-point atomic"
     assert ".f64" not in ptx or re.search("float64|complex128", str(source)), f"{source}: float64"
 

@@ -264,6 +264,19 @@ def the_host_is_refused_in_a_capture_which_goes_on(place):
         assert_silu(out)
 
 
+def ops_that_check_indices_are_refused_in_a_capture_which_goes_on(place):
+    with side_stream(place) as (_, stream):
+        x, ids = to_place(X, place), to_place(np.arange(len(X)), place)
+        stream.begin_capture()
+        for op, *inputs in [("gather", x, ids), ("embedding", ids, x), ("scatter_add", x, ids, x)]:
+            with raises(placeops.InvalidArgumentError, "is being captured"):
+                run_op(op, *inputs)
+        out = run_op("silu", x)
+        graph = stream.end_capture()
+        graph.launch(stream)
+        assert_silu(out)
+
+
 def the_cuda_array_interface_is_read_in_place_and_in_order(place):
     with side_stream(place) as (cupy, stream):
         x = to_place(np.zeros_like(X), place)
@@ -405,6 +418,7 @@ ON_THE_STUB = [
     a_misaligned_foreign_array_is_refused,
     a_scalar_is_uploaded_in_a_capture_and_outside,
     the_host_is_refused_in_a_capture_which_goes_on,
+    ops_that_check_indices_are_refused_in_a_capture_which_goes_on,
     the_cuda_array_interface_is_read_in_place_and_in_order,
     threads_share_a_plan,
     a_full_gpu_is_our_error,

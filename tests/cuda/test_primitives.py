@@ -1,7 +1,6 @@
 """The CUDA primitives, gelu and silu: their values, their launches and their machine code."""
 
 import functools
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,6 +17,12 @@ from tests.support import randn
 
 GATES = ("gelu", "gelu_grad", "silu", "silu_grad")
 H100_MULTIPROCESSORS = 132
+BY_HARD_CASES = ("cast", "scatter_add")
+"""Only those reach the casts to integers, and the sort."""
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def schedule_of(op, inputs, out, **attrs):
@@ -33,7 +38,10 @@ def launches(emulated, monkeypatch):
 
 
 @pytest.mark.places("gpu", emulator.PLACE)
-@pytest.mark.parametrize("check", primitive_checks.ANYWHERE)
+@pytest.mark.parametrize(
+    "check",
+    [slow(each) if each in primitive_checks.SLOW else each for each in primitive_checks.ANYWHERE],
+)
 def test_anywhere(place, check):
     check(place)
 
@@ -49,7 +57,7 @@ def test_the_layouts_launch_every_kernel_in_the_opposite_schedule(emulated, laun
     for check in primitive_checks.LAYOUTS:
         check(emulated)
     names = {name for op in PRIMITIVES for each in instances(op) for name in each.kernels()}
-    assert names - set(launches) == {"fill", "gather_1"}  # no op gathers bytes yet
+    assert names - set(launches) == {"fill"}
 
 
 def test_bfloat16_add_is_one_launch_with_no_copy(emulated):
@@ -58,25 +66,6 @@ def test_bfloat16_add_is_one_launch_with_no_copy(emulated):
     (launch,) = schedule.steps
     assert launch.kernel == "elementwise_broadcast"
     assert [each for each in launch.buffers if each] == schedule.buffers
-
-
-@pytest.mark.parametrize(
-    ("expression", "function", "dtype"),
-    [
-        ("x < y", np.less, "int32"),
-        ("x + y", np.add, "int64"),
-        ("maximum(x, y)", np.maximum, "int64"),
-        ("x && y", np.logical_and, "bool"),
-    ],
-)
-def test_the_template_takes_integers_and_booleans(emulated, expression, function, dtype):
-    offset = 2**60 if dtype == "int64" else 0  # beyond what float64 holds
-    x, y = ((np.int64(3 * randn(*shape)) + offset).astype(dtype) for shape in [(9, 32), (32,)])
-    expected = function(x, y)
-    context = SimpleNamespace(place=SimpleNamespace(index=0), outputs=TensorMeta.of(expected))
-    kernel = module("primitives")._elementwise(expression)
-    result = kernel(context, to_place(x, emulated), to_place(y, emulated))
-    np.testing.assert_array_equal(placeops.to_numpy(result), expected, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -98,6 +87,29 @@ def test_bfloat16_matmul_gives_cublas_the_operands_themselves(
     assert launches == kernels
 
 
+@pytest.mark.parametrize("alignment", [2, 16])
+@pytest.mark.parametrize(
+    ("batches", "size"), [((1000, 1000), 1), ((256, 256), 3), ((32, 12), 7), ((32, 12), 8)]
+)
+def test_a_broadcast_matmul_is_one_call_of_cublas(emulated, batches, size, alignment):
+    shapes = (batches[0], 1, size, 64), (1, batches[1], 64, size), (*batches, size, size)
+    x, y, out = (TensorMeta(shape, "bfloat16") for shape in shapes)
+    attrs, kernel = (
+        {"transpose_x": False, "transpose_y": False},
+        module("primitives").KERNELS.matmul,
+    )
+    schedule = kernel.schedule([x, y], [out], attrs, H100_MULTIPROCESSORS, [alignment, 16])
+    steps = [type(step).__name__ for step in schedule.steps]
+    assert steps == ["Copy"] * (alignment < 16) + ["Launch", "Gemm"] + ["Launch"] * (size != 8)
+
+
+def test_concat_is_one_launch_for_each_batch_of_its_flat_inputs(emulated):
+    parts = (TensorMeta((2, 3), "float32"),) * 65
+    schedule = schedule_of("concat", [parts], TensorMeta((130, 3), "float32"), axis=0)
+    slots = [[each.slot for each in launch.buffers if each] for launch in schedule.steps]
+    assert slots == [[*range(64), 65], [64, 65]]
+
+
 @pytest.mark.parametrize(
     ("status", "error"), [(3, placeops.OutOfMemoryError), (13, placeops.KernelError)]
 )
@@ -113,14 +125,14 @@ def test_a_failure_of_cublas_is_our_error(emulated, monkeypatch, status, error):
     assert len(library.handles) == handles
 
 
-def test_only_gather_waits(emulated):
+def test_only_the_ops_that_check_indices_wait(emulated):
     waiting = {
         op
         for op in PRIMITIVES
         for schedule in schedules(op)
         if any(getattr(step, "waits", False) for step in schedule.steps)
     }
-    assert waiting == {"gather"}
+    assert waiting == {"gather", "scatter_add"}
 
 
 @pytest.mark.parametrize(
@@ -150,17 +162,17 @@ def schedules(name):
     """Those of an op's cases, in every dtype."""
     if name == "reshape":
         return []
-    op = get_op(name)
+    op = get_op(f"placeops::{name}")
     samples = [
         build_sample(op, case, dtype).canonical()
         for dtype in op.dtypes
         for case in cases_for(op, dtype)
-        if case.kind in ("ordinary", "ragged")
+        if case.kind in ("ordinary", "ragged") or (case.kind == "hard" and name in BY_HARD_CASES)
     ]
     return [
         schedule_of(
             name,
-            [TensorMeta.of(each) for each in sample.inputs.values()],
+            sample.op.grouped([TensorMeta.of(each) for each in sample.inputs.values()]),
             *sample.infer().values(),
             **sample.attrs,
         )
@@ -174,12 +186,23 @@ def instances(op):
 
 @pytest.mark.parametrize("op", ["add", "reduce_sum", "silu"])
 def test_a_new_shape_compiles_nothing(emulated, op):
-    assert len(instances(op)) == len(get_op(op).dtypes)
+    dtypes = get_op(op).dtypes
+    if op == "reduce_sum":  # which sums the parts of complex numbers as real ones
+        dtypes = [each for each in dtypes if "complex" not in each]
+    assert len(instances(op)) == len(dtypes)
 
 
+@pytest.mark.parametrize("breadth", ["one", slow("the_rest")])
 @pytest.mark.parametrize("op", [op for op in (*PRIMITIVES, *GATES) if op != "reshape"])
-def test_instances_compile_cleanly(nvrtc, op, architecture):
-    assert instances(op)
-    for source in instances(op):
-        assert_compiles_cleanly(source, architecture)
-        assert op == "matmul" or has_16_byte_access(source, architecture), source
+def test_instances_compile_cleanly(nvrtc, op, breadth, architecture):
+    sources = sorted(instances(op), key=lambda source: "bfloat16" not in str(source))
+    assert sources
+    for source in sources[:1] if breadth == "one" else sources[1:]:
+        assert_compiles_cleanly(
+            source,
+            architecture,
+            divides_integers=op in ("floor_divide", "remainder"),
+            has_a_stack=op in ("sin", "cos") and "float64" in str(source),
+        )
+        moves_no_tensor = source.file.endswith(("gemm_pointers.cu", "sort_indices.cu"))
+        assert moves_no_tensor or has_16_byte_access(source, architecture), source

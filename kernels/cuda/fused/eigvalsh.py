@@ -4,8 +4,8 @@ from typing import Any
 from placeops.kernels.common import ceil_div
 from placeops.registry import DType, real_dtype
 
-from ..blas import gemm
 from ..launch import Scheduled
+from ..primitives.blas import gemm
 from ..schedule import MAX_BLOCKS, WARP, Buffer, Schedule
 from ..solver import SyevBatched
 from ..sources import Source

@@ -1,8 +1,8 @@
 import math
 from dataclasses import replace
 
-from ..blas import gemm
 from ..launch import Scheduled
+from ..primitives.blas import gemm
 from ..schedule import Buffer, Schedule
 
 

@@ -9,7 +9,7 @@ struct Contiguous {
   const Y* y;
   const Z* z;
   Out* out;
-  i64 size;
+  i64 size, x_start;
 };
 
 struct Strided {
@@ -17,7 +17,7 @@ struct Strided {
   const Y* y;
   const Z* z;
   Out* out;
-  i64 size;
+  i64 size, x_start;
   int is_dense[OPERANDS];  // aligned, and laid out as out is
   OffsetCalculator offsets;
 };
@@ -38,7 +38,7 @@ struct Operands {
 template <int N, class Args, class Read>
 INLINE Operands<N> load_operands(const Args& args, Read read) {
   Operands<N> operands{};
-  operands.x = read(args.x, 0);
+  operands.x = read(args.x + args.x_start, 0);
   if constexpr (OPERANDS > 1) operands.y = read(args.y, 1);
   if constexpr (OPERANDS > 2) operands.z = read(args.z, 2);
   return operands;

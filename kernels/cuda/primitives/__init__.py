@@ -1,15 +1,16 @@
-"""The primitives. Each is one launch in its own dtype, on one of a few templates."""
+"""The primitives. Most are one launch in their own dtype, on one of a few templates."""
 
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from placeops.opdefs.primitives.indexing import ranges_of
 from placeops.registry import Array, Context, Shape, Staged, TensorMeta
 
-from ..blas import gemm
 from ..launch import Scheduled
+from ..offsets import broadcast_strides
 from ..schedule import Buffer, Schedule
-from . import elementwise, fill, gather, reduce, transpose
+from . import blas, concat, elementwise, fill, gather, reduce, scatter_add, transpose
 
 
 def _elementwise(expression: str) -> Scheduled:
@@ -19,11 +20,16 @@ def _elementwise(expression: str) -> Scheduled:
     return Scheduled(kernel)
 
 
-def _reduction(reducer: reduce.Reducer, *, mean: bool = False) -> Scheduled:
+def _reduction(queue: Callable[..., None], **options: bool) -> Scheduled:
     def kernel(schedule: Schedule, x: Buffer, *, axes: Shape, keep_dims: bool) -> None:
-        reduce.reduce(schedule, reducer, x, schedule.outputs[0], axes, mean=mean)
+        queue(schedule, x, schedule.outputs[0], axes, **options)
 
     return Scheduled(kernel)
+
+
+@Scheduled
+def _argmax(schedule: Schedule, x: Buffer, *, axis: int | None, keepdim: bool, dtype: str) -> None:
+    reduce.argmax(schedule, x, schedule.outputs[0], axis)
 
 
 @Scheduled
@@ -47,20 +53,48 @@ def _gather(schedule: Schedule, x: Buffer, indices: Buffer, *, axis: int) -> Non
 
 
 @Scheduled
+def _scatter_add(
+    schedule: Schedule, x: Buffer, indices: Buffer, updates: Buffer, *, axis: int
+) -> None:
+    scatter_add.scatter_add(schedule, x, indices, updates, schedule.outputs[0], axis)
+
+
+@Scheduled
+def _slice(schedule: Schedule, x: Buffer, **attrs: Any) -> None:
+    axes = list(zip(ranges_of(x.shape, **attrs), broadcast_strides(x.shape, x.shape), strict=True))
+    elementwise.strided_copy(
+        schedule,
+        x,
+        schedule.outputs[0],
+        [taken.step * stride for taken, stride in axes],
+        sum(taken.start * stride for taken, stride in axes),
+    )
+
+
+@Scheduled
+def _concat(schedule: Schedule, x: tuple[Buffer, ...], *, axis: int) -> None:
+    concat.concat(schedule, x, schedule.outputs[0], axis)
+
+
+@Scheduled
 def _matmul(
     schedule: Schedule, x: Buffer, y: Buffer, *, transpose_x: bool, transpose_y: bool
 ) -> None:
-    gemm(schedule, x, y, schedule.outputs[0], op_a="NT"[transpose_x], op_b="NT"[transpose_y])
+    blas.gemm(schedule, x, y, schedule.outputs[0], op_a="NT"[transpose_x], op_b="NT"[transpose_y])
 
 
 KERNELS = SimpleNamespace(
     **{name: _elementwise(expression) for name, expression in elementwise.EXPRESSIONS.items()},
-    reduce_sum=_reduction(reduce.SUM),
-    reduce_mean=_reduction(reduce.SUM, mean=True),
-    reduce_max=_reduction(reduce.MAX),
+    reduce_sum=_reduction(reduce.reduce_sum),
+    reduce_mean=_reduction(reduce.reduce_sum, mean=True),
+    reduce_max=_reduction(reduce.reduce_max),
+    argmax=_argmax,
     full_like=_full_like,
     reshape=_reshape,
     transpose=_transpose,
     gather=_gather,
+    scatter_add=_scatter_add,
+    slice=_slice,
+    concat=_concat,
     matmul=_matmul,
 )

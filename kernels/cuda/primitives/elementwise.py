@@ -1,35 +1,52 @@
 """Launches elementwise.cuh, and lists the primitives that are one expression on it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from placeops.kernels.common import ceil_div
+from placeops.registry import as_dtype
 
 from ..offsets import MAX_RANK, Axis, broadcast_strides, coalesce, offset_calculator
 from ..schedule import VECTOR_BYTES, Buffer, Schedule
 from ..sources import Source
 
 EXPRESSIONS = {
-    "add": "x + y",
-    "subtract": "x - y",
-    "multiply": "x * y",
+    "add": "wrapping(x) + wrapping(y)",
+    "subtract": "wrapping(x) - wrapping(y)",
+    "multiply": "wrapping(x) * wrapping(y)",
     "divide": "x / y",
     "div_no_nan": "y == 0 ? 0 : x / y",
+    "floor_divide": "divmod(x, y).quotient",
+    "remainder": "divmod(x, y).remainder",
+    "pow": "power(x, y)",
     "maximum": "maximum(x, y)",
     "minimum": "minimum(x, y)",
     "equal": "x == y",
-    "abs": "fabs(x)",
+    "less": "x < y",
+    "abs": "absolute(x)",
+    "floor": "floor(x)",
     "sqrt": "sqrt(x)",
     "exp": "exp(x)",
+    "log": "log(x)",
+    "sin": "sine(x)",
+    "cos": "cosine(x)",
     "erf": "erf(x)",
     "tanh": "tanh(x)",
     "conj": "conjugate(x)",
+    "real": "x.re",
     "where": "x ? y : z",
     "cast": "convert<Out>(x)",
 }
 """In CUDA. The inputs are x, y and z, in order; 16-bit ones are floats, and others as stored."""
 
 _THREADS, _VECTORS_PER_THREAD = 256, 2
+_OF_SIZE = {1: "uint8", 2: "uint16", 4: "uint32", 8: "uint64", 16: "complex128"}
+
+
+def as_bits(buffer: Buffer) -> Buffer:
+    """For a kernel that only moves elements, so that dtypes of one size share an instance."""
+    return replace(buffer, dtype=as_dtype(_OF_SIZE[buffer.dtype.itemsize]))
 
 
 def elementwise(
@@ -39,12 +56,14 @@ def elementwise(
     out: Buffer,
     *,
     strides: Sequence[Sequence[int]] = (),
+    x_start: int = 0,
     file: str = "primitives/elementwise.cu",
 ) -> None:
     """Queue out = expression(x, y, z), for one to three inputs of any dtypes.
 
-    They broadcast, unless `strides` gives each one's step along every axis of out. Another `file`
-    defines the functions that the expression calls, and then includes elementwise.cuh.
+    They broadcast, unless `strides` gives each one's step along every axis of out; x is read from
+    its element `x_start`. Another `file` defines the functions that the expression calls, and then
+    includes elementwise.cuh.
     """
     if out.size == 0:
         return
@@ -62,8 +81,10 @@ def elementwise(
         MAX_RANK=MAX_RANK,
     )
     aligned = [each.alignment >= width * each.dtype.itemsize for each in inputs]
+    aligned[0] &= x_start % width == 0
     is_dense = [fits and _is_row_major(axes, n) for n, fits in enumerate(aligned)]
     fields: dict[str, Any] = dict.fromkeys("xyz") | dict(zip("xyz", inputs, strict=False))
+    fields["x_start"] = x_start
     if not all(is_dense):
         fields |= {"is_dense": is_dense, "offsets": offset_calculator(axes)}
 
@@ -77,6 +98,13 @@ def elementwise(
         kernel, per_thread = "elementwise_scalar", _VECTORS_PER_THREAD
     blocks = ceil_div(out.size, _THREADS * per_thread)
     schedule.launch(source, kernel, blocks, _THREADS, out=out, size=out.size, **fields)
+
+
+def strided_copy(
+    schedule: Schedule, x: Buffer, out: Buffer, strides: Sequence[int], start: int = 0
+) -> None:
+    """Queue a copy of the view of x that has out's shape and these strides, in elements."""
+    elementwise(schedule, "x", [as_bits(x)], as_bits(out), strides=[strides], x_start=start)
 
 
 def _is_row_major(axes: Sequence[Axis], operand: int) -> bool:

@@ -30,7 +30,7 @@ def fill(schedule: Schedule, out: Buffer, value: float) -> None:
 
 
 def _round_to_odd(value: float) -> float:
-    """As in functions.cuh."""
+    """As in convert.cuh."""
     nearest = np.float32(value)
     truncated = int(nearest.view(np.uint32)) - (abs(float(nearest)) > abs(value))
     return float(np.uint32(truncated | (float(nearest) != value)).view(np.float32))

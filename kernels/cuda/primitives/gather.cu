@@ -1,5 +1,6 @@
 // out[i, j, :] = x[i, indices[j], :], where a slice is copied as words of 1 to 16 bytes.
 #include "divisor.cuh"
+#include "indices.cuh"
 #include "vector.cuh"
 
 constexpr int THREADS = 256;
@@ -8,7 +9,7 @@ struct Gather {
   const void* x;
   const Index* indices;
   void* out;
-  i64* extremes;  // zeros, which become the lowest and the highest index that is out of range
+  i64* extremes;
   i64 words, axis_size;
   Divisor slice_words, count;  // of indices
 };
@@ -34,9 +35,7 @@ INLINE void gather(const Gather& args) {
   // Apart from the copy, since the indices are checked even if the slices are empty.
 #pragma unroll 1
   for (i64 at = first; at < min(args.count.value, first + WORDS_PER_THREAD * THREADS); at += THREADS) {
-    const i64 index = __ldg(args.indices + at);
-    if (index < 0) atomicMin(args.extremes, index);
-    if (index >= args.axis_size) atomicMax(args.extremes + 1, index);
+    check_index(__ldg(args.indices + at), args.axis_size, args.extremes);
   }
 }
 

@@ -1,62 +1,14 @@
 // Reduces any set of axes with the accumulator REDUCER. Vectors run along the innermost axis of x,
 // which reduce_inner reduces and reduce_outer keeps. reduce.py lays out the threads.
-#include "functions.cuh"
 #include "offsets.cuh"
 #include "reduce.cuh"
+#include "reducers.cuh"
 
 constexpr int THREADS = 256;
 constexpr int V = 16 / sizeof(T);
 
-// The sum as high + low, where low collects each addition's exact rounding error (Knuth's TwoSum).
-// That doubles the precision of AccT with no wider arithmetic. `shrunk` is a plain sum of the terms
-// times 2^-64, which cannot overflow. It gives the result when the other is not finite.
-struct CompensatedSum {
-  AccT high, low, shrunk;
-
-  static INLINE CompensatedSum identity() { return {0, 0, 0}; }
-
-  INLINE void two_sum(AccT term) {
-    const AccT sum = high + term, taken = sum - high;
-    low += (high - (sum - taken)) + (term - taken);
-    high = sum;
-  }
-
-  INLINE void add(AccT term) {
-    two_sum(term);
-    shrunk = fma(term, AccT(0x1p-64), shrunk);
-  }
-
-  // Keeps low small, or its own rounding errors would add up over a long run.
-  INLINE void renormalise() {
-    const AccT sum = high + low;
-    low -= sum - high;
-    high = sum;
-  }
-
-  INLINE void merge(const CompensatedSum& other) {
-    two_sum(other.high);
-    low += other.low;
-    shrunk += other.shrunk;
-  }
-
-  INLINE AccT result(const AccT (&scale)[2]) const {
-    const AccT value = fma(high, scale[0], fma(high, scale[1], low * scale[0]));
-    return value - value == 0 ? value : shrunk * scale[0] * AccT(0x1p64);
-  }
-};
-
-struct Maximum {
-  AccT value;
-
-  static INLINE Maximum identity() { return {AccT(__uint_as_float(0xff800000u))}; }
-  INLINE void add(AccT term) { value = maximum(value, term); }
-  INLINE void renormalise() {}
-  INLINE void merge(const Maximum& other) { add(other.value); }
-  INLINE AccT result(const AccT (&)[2]) const { return value; }
-};
-
-using Reducer = REDUCER;
-static_assert(sizeof(Reducer) == REDUCER_WORDS * sizeof(AccT));
+using Reducer = REDUCER<AccT>;
+static_assert(sizeof(Reducer) == REDUCER_BYTES);
 
 struct Merge {
   INLINE Reducer operator()(Reducer a, const Reducer& b) const {
@@ -67,31 +19,32 @@ struct Merge {
 
 struct Reduction {
   const T* x;
-  T* out;
-  AccT* partials;  // [outputs][splits] Reducers, or null with one split
+  Out* out;
+  void* partials;  // [outputs][splits] Reducers, or null with one split
   i64 outputs, terms;
   int group;  // the threads of a block that share an output
   Divisor splits;  // the blocks that do
-  AccT scale[2];  // a factor for a sum, as high + low
+  Scale scale[2];  // a factor for a sum, as high + low
   OffsetCalculator kept, reduced;  // the one with the innermost axis counts vectors
 };
 
 struct Partials {
-  const AccT* partials;
-  T* out;
+  const void* partials;
+  Out* out;
   i64 outputs;
   int splits;
-  AccT scale[2];
+  Scale scale[2];
 };
 
-// Adds the vectors first, first + step, ... below `count`, with several loads in flight.
+// Adds the vectors first, first + step, ... below `count`, with several loads in flight. Lanes that
+// share a total are neighbouring terms, and the first term of all is at the position `head`.
 template <int N, int LANES, class Offset>
 INLINE void accumulate(Array<Reducer, LANES>& totals, const T* x, i64 first, i64 step, i64 count,
-                       Offset offset_of) {
+                       int head, Offset offset_of) {
   constexpr int ITEMS = 4;
-  const auto add = [&](const Packed<T, N>& packed) {
+  const auto add = [&](const Packed<T, N>& packed, i64 at) {
     const auto terms = unpack(packed);
-    UNROLL for (int k = 0; k < N; ++k) totals[k % LANES].add(terms[k]);
+    UNROLL for (int k = 0; k < N; ++k) totals[k % LANES].add(terms[k], head + at * (N / LANES) + k / LANES);
   };
   i64 at = first;
 #pragma unroll 1
@@ -100,23 +53,24 @@ INLINE void accumulate(Array<Reducer, LANES>& totals, const T* x, i64 first, i64
     UNROLL for (int item = 0; item < ITEMS; ++item) {
       packed[item] = load_packed<N>(x + offset_of(at + item * step));
     }
-    UNROLL for (int item = 0; item < ITEMS; ++item) add(packed[item]);
+    UNROLL for (int item = 0; item < ITEMS; ++item) add(packed[item], at + item * step);
     UNROLL for (int k = 0; k < LANES; ++k) totals[k].renormalise();
   }
 #pragma unroll 1
-  for (; at < count; at += step) add(load_packed<N>(x + offset_of(at)));
+  for (; at < count; at += step) add(load_packed<N>(x + offset_of(at)), at);
 }
 
 // One thread's share of `count` vectors along the reduced axes.
 template <int N, int LANES>
-INLINE Array<Reducer, LANES> thread_reduce(const Reduction& args, const T* x, i64 first, i64 count) {
+INLINE Array<Reducer, LANES> thread_reduce(const Reduction& args, const T* x, i64 first, i64 count,
+                                           int head = 0) {
   auto totals = filled<LANES>(Reducer::identity());
   const i64 step = args.splits.value * args.group;
   if (args.reduced.rank == 1) {
     const i64 stride = args.reduced.strides[0][0];
-    accumulate<N>(totals, x, first, step, count, [&](i64 at) { return at * stride; });
+    accumulate<N>(totals, x, first, step, count, head, [&](i64 at) { return at * stride; });
   } else {
-    accumulate<N>(totals, x, first, step, count, [&](i64 at) { return args.reduced(at)[0]; });
+    accumulate<N>(totals, x, first, step, count, head, [&](i64 at) { return args.reduced(at)[0]; });
   }
   return totals;
 }
@@ -124,10 +78,10 @@ INLINE Array<Reducer, LANES> thread_reduce(const Reduction& args, const T* x, i6
 template <int N>
 INLINE void write(const Reduction& args, i64 output, int split, const Array<Reducer, N>& totals) {
   if (args.partials) {
-    Reducer* const partials = reinterpret_cast<Reducer*>(args.partials) + split;
+    Reducer* const partials = static_cast<Reducer*>(args.partials) + split;
     UNROLL for (int k = 0; k < N; ++k) partials[(output + k) * args.splits.value] = totals[k];
   } else {
-    Array<AccT, N> results;
+    Array<acc_type<Out>, N> results;
     UNROLL for (int k = 0; k < N; ++k) results[k] = totals[k].result(args.scale);
     store(args.out + output, results);
   }
@@ -146,12 +100,13 @@ INLINE void inner(const Reduction& args) {
     const T* const row = args.x + args.kept(output)[0];
     const int head = int(min(i64((0 - u64(row)) / sizeof(T) % N), args.terms));
     const i64 vectors = u64(args.terms - head) / N;
-    total = thread_reduce<N, 1>(args, row + head, split * group.size + group.rank(), vectors)[0];
+    total = thread_reduce<N, 1>(args, row + head, split * group.size + group.rank(), vectors, head)[0];
     if (N > 1 && split == 0) {
       const int loose = int(args.terms - vectors * N);
 #pragma unroll 1
       for (int k = group.rank(); k < loose; k += group.size) {
-        total.add(load_scalar(row + (k < head ? k : k + vectors * N)));
+        const i64 position = k < head ? k : k + vectors * N;
+        total.add(load_scalar(row + position), position);
       }
     }
   }
@@ -176,9 +131,12 @@ INLINE void outer(const Reduction& args) {
   if (has_output && row == 0) write(args, vector * N, split, totals);
 }
 
+// Eight of ArgMax need more registers than three blocks would leave a thread.
+[[maybe_unused]] constexpr int OUTER_BLOCKS = V * sizeof(Reducer) < 128 ? 3 : 2;
+
 KERNEL(reduce_inner, Reduction, THREADS, 4) { inner<V>(args); }
 KERNEL(reduce_inner_scalar, Reduction, THREADS, 4) { inner<1>(args); }
-KERNEL(reduce_outer, Reduction, THREADS, 3) { outer<V>(args); }
+KERNEL(reduce_outer, Reduction, THREADS, OUTER_BLOCKS) { outer<V>(args); }
 KERNEL(reduce_outer_scalar, Reduction, THREADS, 4) { outer<1>(args); }
 
 // A warp for each output.
@@ -187,9 +145,9 @@ KERNEL(reduce_partials, Partials, THREADS, 1) {
   const i64 output = warp.index_in_grid();
   Reducer total = Reducer::identity();
   if (output < args.outputs) {
-    const Reducer* const partials = reinterpret_cast<const Reducer*>(args.partials) + output * args.splits;
+    const Reducer* const partials = static_cast<const Reducer*>(args.partials) + output * args.splits;
     for (int split = warp.rank(); split < args.splits; split += WARP) total.merge(partials[split]);
   }
   total = warp_reduce(total, Merge());
-  if (output < args.outputs && warp.rank() == 0) args.out[output] = T(total.result(args.scale));
+  if (output < args.outputs && warp.rank() == 0) args.out[output] = Out(total.result(args.scale));
 }

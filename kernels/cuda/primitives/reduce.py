@@ -1,11 +1,14 @@
 """Launches reduce.cu."""
 
 import math
+from dataclasses import replace
 from fractions import Fraction
 from typing import NamedTuple
 
+import numpy as np
+
 from placeops.kernels.common import ceil_div
-from placeops.registry import Shape, compute_dtype
+from placeops.registry import DType, Shape, as_dtype, compute_dtype, is_inexact, real_dtype
 
 from ..offsets import MAX_RANK, Axis, broadcast_strides, coalesce, offset_calculator
 from ..schedule import VECTOR_BYTES, WARP, Buffer, Schedule, power_of_two
@@ -22,22 +25,46 @@ _CACHE_LINE = 128
 
 class Reducer(NamedTuple):
     name: str
-    """Of its struct in reduce.cu."""
-    words: int
-    identity: float
+    """Of its struct in reducers.cuh."""
+    nbytes: int
 
 
-SUM = Reducer("CompensatedSum", 3, 0.0)
-MAX = Reducer("Maximum", 1, -math.inf)
+def sum_reducer(dtype: DType) -> Reducer:
+    if is_inexact(dtype):
+        return Reducer("CompensatedSum", 3 * compute_dtype(dtype).itemsize)
+    return Reducer("WrappingSum", dtype.itemsize)
 
 
-def reduce(
+def reduce_sum(
+    schedule: Schedule, x: Buffer, out: Buffer, axes: Shape, *, mean: bool = False
+) -> None:
+    if x.size == 0:
+        fill(schedule, out, 0)
+        return
+    if x.dtype.kind == "c":  # the two parts are one more axis, which is kept
+        x, out = (replace(z, shape=(*z.shape, 2), dtype=real_dtype(z.dtype)) for z in (x, out))
+    _reduce(schedule, sum_reducer(x.dtype), x, out, axes, mean=mean)
+
+
+def reduce_max(schedule: Schedule, x: Buffer, out: Buffer, axes: Shape) -> None:
+    if x.size:
+        _reduce(schedule, Reducer("Maximum", max(x.dtype.itemsize, 4)), x, out, axes)
+    elif is_inexact(x.dtype):
+        fill(schedule, out, -math.inf)
+    else:
+        fill(schedule, out, np.iinfo(x.dtype).min if x.dtype.kind == "i" else False)
+
+
+def argmax(schedule: Schedule, x: Buffer, out: Buffer, axis: int | None) -> None:
+    if out.size:
+        axes = tuple(range(x.ndim)) if axis is None else (axis,)
+        _reduce(schedule, Reducer("ArgMax", 16), x, out, axes)
+
+
+def _reduce(
     schedule: Schedule, reducer: Reducer, x: Buffer, out: Buffer, axes: Shape, *, mean: bool = False
 ) -> None:
     """Queue a reduction over `axes`: one launch, or two if the outputs are too few for the GPU."""
-    if x.size == 0:
-        fill(schedule, out, reducer.identity)
-        return
     kept, reduced, is_inner = _separate(x.shape, axes)
     terms, width = x.size // out.size, VECTOR_BYTES // x.dtype.itemsize
     innermost = reduced if is_inner else kept
@@ -58,16 +85,18 @@ def reduce(
     tiles = ceil_div(units, threads // group)
     splits = max(1, min(full_grid // tiles, loads // (group * _LOADS_TO_SPLIT)))
 
-    wide = compute_dtype(x.dtype)
+    wide = compute_dtype(x.dtype) if is_inexact(x.dtype) else as_dtype("float32")
     factor = Fraction(1, terms if mean else 1)
     high = float(wide.type(float(factor)))
     shared = {"out": out, "outputs": out.size, "scale": [high, float(factor - Fraction(high))]}
-    partials = schedule.scratch(out.size * splits * reducer.words, wide) if splits > 1 else None
+    partials = schedule.scratch(out.size * splits * reducer.nbytes, "uint8") if splits > 1 else None
     source = Source.of(
         "primitives/reduce.cu",
         T=x.dtype,
+        Out=out.dtype,
+        Scale=wide,
         REDUCER=reducer.name,
-        REDUCER_WORDS=reducer.words,
+        REDUCER_BYTES=reducer.nbytes,
         OPERANDS=1,
         MAX_RANK=MAX_RANK,
     )

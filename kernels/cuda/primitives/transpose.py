@@ -1,34 +1,32 @@
 """Launches transpose.cu, or a strided copy where the innermost axis stays in place."""
 
 import math
-from dataclasses import replace
 
 from placeops.kernels.common import ceil_div
-from placeops.registry import Shape, as_dtype
+from placeops.registry import Shape
 
 from ..offsets import MAX_RANK, broadcast_strides, coalesce, offset_calculator
 from ..schedule import VECTOR_BYTES, Buffer, Schedule, power_of_two
 from ..sources import Source
-from .elementwise import elementwise
+from .elementwise import as_bits, strided_copy
 
 _THREADS = 256
 _TILE_ELEMENTS, _TILE_BYTES, _MIN_SIDE = 4096, 16384, 4
 _SPARSEST_TILE = 8
 """A matrix that fills less than one part in this many of a tile is quicker to copy directly."""
-_OF_SIZE = {1: "uint8", 2: "uint16", 4: "uint32", 8: "uint64", 16: "complex128"}
 
 
 def transpose(schedule: Schedule, x: Buffer, out: Buffer, perm: Shape) -> None:
-    """Queue one launch. Only bits are moved, so dtypes of one size share their kernels."""
+    """Queue one launch."""
     if out.size == 0:
         return
-    x, out = (replace(each, dtype=as_dtype(_OF_SIZE[x.dtype.itemsize])) for each in (x, out))
+    x, out = as_bits(x), as_bits(out)
     strides = [broadcast_strides(x.shape, x.shape)[axis] for axis in perm]
     rows, *batch = coalesce(out.shape, strides, broadcast_strides(out.shape, out.shape))
     columns = next((axis for axis in batch if axis.strides[0] == 1), None)
     tile = min(_TILE_ELEMENTS, _TILE_BYTES // x.dtype.itemsize)
     if columns is None or rows.size * columns.size * _SPARSEST_TILE < tile:
-        elementwise(schedule, "x", [x], out, strides=[strides])
+        strided_copy(schedule, x, out, strides)
         return
     batch.remove(columns)
 

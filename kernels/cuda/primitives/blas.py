@@ -1,9 +1,8 @@
 """Matrix products as steps of a schedule. Operands go to cuBLAS as they lie, in their own dtype."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +10,11 @@ import numpy as np
 from placeops.kernels.common import ceil_div
 from placeops.registry import DType, compute_dtype, require
 
-from . import cublas
-from .offsets import MAX_RANK, Axis, broadcast_strides, coalesce, offset_calculator
-from .schedule import VECTOR_BYTES, Buffer, Schedule, power_of_two
-from .sources import Source
+from .. import cublas
+from ..offsets import MAX_RANK, Axis, broadcast_strides, coalesce, offset_calculator
+from ..schedule import VECTOR_BYTES, Buffer, Schedule, power_of_two
+from ..sources import Source
+from .elementwise import strided_copy
 
 _LARGEST_SIZE = 2**31 - 1
 _WORKSPACE_BYTES = 4 << 20, 32 << 20
@@ -117,29 +117,33 @@ def gemm(
 
     if count == 1:
         queue("cublasGemmEx", [Operand(x, 0, (x.shape[-1],)) for x in buffers])
-    elif len(axes) > 1 and _suit_a_pointer_table(buffers, k):
-        table = _pointer_table(schedule, buffers, axes, count)
+    elif len(axes) == 1:
+        strides = zip(buffers, axes[0].strides, strict=True)
+        operands = [Operand(x, 0, (x.shape[-1], stride)) for x, stride in strides]
+        queue("cublasGemmStridedBatchedEx", operands, count)
+    else:
+        # cuBLAS cannot see the addresses in a table, and takes all of them, those of the results
+        # too, to be as aligned as k allows. k divides the size of a matrix of a or b, but results
+        # may need gaps between them.
+        unit = math.gcd(VECTOR_BYTES // out.dtype.itemsize, k)
+        pitch = ceil_div(m * n, unit) * unit
+        padded = out if pitch == m * n else schedule.scratch(count * pitch, out.dtype)
+        axes = [Axis(size, (*steps[:2], steps[2] // (m * n) * pitch)) for size, steps in axes]
+        aligned = _aligned(schedule, b), _aligned(schedule, a), padded
+        table = _pointer_table(schedule, aligned, axes, count)
         operands = [Operand(table, 8 * count * i, (x.shape[-1],)) for i, x in enumerate(buffers)]
         queue("cublasGemmBatchedEx", operands, count)
-    else:
-        # One call, unless misaligned matrices broadcast over several axes.
-        *others, longest = sorted(axes)
-        for position in itertools.product(*(range(axis.size) for axis in others)):
-            operands = []
-            for i, x in enumerate(buffers):
-                start = sum(at * axis.strides[i] for at, axis in zip(position, others, strict=True))
-                layout = x.shape[-1], longest.strides[i]
-                operands.append(Operand(x, start * x.dtype.itemsize, layout))
-            queue("cublasGemmStridedBatchedEx", operands, longest.size)
+        if padded is not out:
+            strided_copy(schedule, padded, replace(out, shape=(count, m * n)), (pitch, 1))
 
 
-def _suit_a_pointer_table(buffers: Sequence[Buffer], k: int) -> bool:
-    """cuBLAS cannot see the addresses in a table, and takes them to be as aligned as k allows."""
-    alignment = math.gcd(VECTOR_BYTES, k * buffers[0].dtype.itemsize)
-    return all(
-        x.alignment >= VECTOR_BYTES and math.prod(x.shape[-2:]) * x.dtype.itemsize % alignment == 0
-        for x in buffers
-    )
+def _aligned(schedule: Schedule, x: Buffer) -> Buffer:
+    """x, or a copy of it if it is a view that starts off a 16-byte boundary."""
+    if x.alignment >= VECTOR_BYTES:
+        return x
+    copy = schedule.scratch(x.size, x.dtype)
+    schedule.copy(x, copy)
+    return copy
 
 
 def _pointer_table(
