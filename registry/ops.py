@@ -51,14 +51,15 @@ def register_op(
 ) -> OpDef:
     """Define an op and, given a `gradient`, the op `<name>_grad`.
 
-    `key` names the input whose dtype selects the kernel (by default the first), or a DTypeAttr
-    that does, and `dtypes` lists what that may be. `infer_shape(*inputs, **attrs)` gets a TensorMeta or None per input,
-    with dtypes and attributes already checked. It refuses bad shapes with `require`, and returns
-    a shape, a TensorMeta or None per output. A shape takes the dtype that its Output declares,
-    and so does the cotangent of that output. No output may share an input's memory, unless the op
-    `returns_view`. `fuzz(rng)` gives the arguments of a random case; without it, the checker
-    resizes the op's own cases. `split` takes the arguments of `infer_shape`, and returns a `Split`
-    that says along which axes the op can run in pieces; without it, the op cannot.
+    `key` names the input whose dtype selects the kernel (by default the first), or a DTypeAttr that
+    does, and `dtypes` lists what that may be. `infer_shape(*inputs, **attrs)` gets a TensorMeta or
+    None per input, with dtypes and attributes already checked. It refuses bad shapes with
+    `require`, and returns a shape, a TensorMeta or None per output. A shape takes the dtype that
+    its Output declares, and so does the cotangent of that output. No output may share an input's
+    memory, unless the op `returns_view`. `fuzz(rng)` gives the arguments of a random case; without
+    it, the checker resizes the op's own cases. `split` takes the arguments of `infer_shape`, and
+    returns a `Split` that says along which axes the op can run in pieces; without it, the op
+    cannot.
 
     `composite(*inputs, **attrs)` computes the op from others, on Tensors; see `register_composite`.
     With `stop_gradient`, derivatives take the outputs for constants. `also_needs(**attrs)` names

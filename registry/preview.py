@@ -19,7 +19,8 @@ def check_call(
 ) -> tuple[Inferred, list[Array]]:
     """Check a call as `run_op` would. Returns it with an array, TensorMeta or None per input.
 
-    The checked call has an `op` with one slot for each tensor, canonical `attrs`, and TensorMeta or None in `inputs` and `outputs`.
+    The checked call has an `op` with one slot for each tensor, canonical `attrs`, and TensorMeta or
+    None in `inputs` and `outputs`.
     """
     with blame(op):
         return _check(op, args, kwargs)[:2]

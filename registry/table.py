@@ -111,8 +111,8 @@ def register_composite(
     """A decorator that registers `composite(ctx, *inputs, **attrs)`, a kernel for every device.
 
     A device gets it, as the variant "composite" below all of its own, once it has the ops that it
-    calls. Those are found by tracing it: its inputs are Tensors, in float32 if they have 16 bits and
-    it is to `widen` them. Each output is reshaped and rounded to what InferShape says, and None
+    calls. Those are found by tracing it: its inputs are Tensors, in float32 if they have 16 bits
+    and it is to `widen` them. Each output is reshaped and rounded to what InferShape says, and None
     stands for zeros.
 
     Given `needs`, as (op, dtype) pairs, it is not traced. It then gets the device's arrays, whose

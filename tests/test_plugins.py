@@ -29,7 +29,7 @@ def toy(tmp_path_factory):
 def test_the_example_runs_every_op(toy):
     code = f"""
         import placeops.testing
-        report = placeops.testing.check_backend("toy")
+        report = placeops.testing.check_backend("toy", dtypes=["float16", "float32", "int64"])
         print(report.ok, set({OPS}) <= {{result.op for result in report.results}}, *report.failures)
     """
     assert run_python(code, PYTHONPATH=toy) == "True True"

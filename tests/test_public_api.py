@@ -26,7 +26,7 @@ def test_the_torch_layer_is_as_recorded(torch):
 
 def parameters(signature):
     """Each name with its position, whether it goes by keyword, and its default."""
-    found = ast.parse(f"def f{signature.replace('<factory>', '...')}: pass").body[0].args
+    found = ast.parse(f"def f{re.sub('<[^>]*>', '...', signature)}: pass").body[0].args
     positional = [*found.posonlyargs, *found.args]
     defaults = [None] * (len(positional) - len(found.defaults)) + found.defaults
     pairs = zip(positional + found.kwonlyargs, defaults + found.kw_defaults, strict=True)

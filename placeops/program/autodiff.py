@@ -148,7 +148,7 @@ class _Call:
         op, gradient = self.op, self.op.gradient
         if op.forward:
             return NotFoundError(
-                f"{op.forward.name}: there is no second derivative through {op.name}, since {why}.\n"
+                f"{op.forward.name}: there is no second derivative through {op.name}: {why}.\n"
                 "Give it a traced composite, or detach the first derivative."
             )
         has = f"one only of {listed(gradient.of)} in {listed(gradient.wrt)}" if gradient else "none"

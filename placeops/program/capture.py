@@ -74,7 +74,7 @@ class Traced:
         return cls(trace(results, [TensorMeta.of(each) for each in arrays]), forms[0])
 
     def bind(
-        self, arrays: Sequence[Array], place: Place | None, *, compile: bool = False
+        self, arrays: Sequence[Array], place: Place | None, *, once: bool = False
     ) -> Callable[[Sequence[Array]], Any]:
         """The function of arrays like these. Within a trace, it adds to that trace."""
         program, result = self.program, self.result
@@ -91,7 +91,7 @@ class Traced:
         target = choose_place(place, map(place_of, given))
         open_place(target)
         set_up(target.device)
-        replay = Replay(program, target, compile=compile)
+        replay = Replay(program, target, compile=not once, once=once)
         steps = [(k, step) for k, x in enumerate(arrays) if (step := preparation(x, target))]
 
         def run(arrays: Any) -> Any:
@@ -130,7 +130,7 @@ class Captured:
             run = None
         if run is None:
             traced = self._traced(structure, arrays)
-            run = traced.bind(arrays, self._place, compile=True)
+            run = traced.bind(arrays, self._place)
             signature = signature_of((structure, plan_cache.generation), arrays, {}, None)
             if signature is not None and not traced.enclosing:
                 self._runs.put(signature, run)

@@ -77,7 +77,8 @@ def _expansion(composite: Composite, signature: _Signature) -> Program:
             found = op.unpack(result if is_sequence else ())
         except ValueError:
             raise KernelError(
-                f"{op.name}: its composite must return {listed(op.output_names)}, got {brief(result)}."
+                f"{op.name}: its composite must return {listed(op.output_names)}, "
+                f"got {brief(result)}."
             ) from None
         return [
             meta and _as_declared(tracer, op, name, found[name], meta)

@@ -66,7 +66,7 @@ def value_and_grad(
             return results
 
         program = trace(both_passes, [forward.program.metas[x] for x in forward.program.inputs])
-        return Traced(program, forms[0]).bind(arrays, target)(arrays)
+        return Traced(program, forms[0]).bind(arrays, target, once=True)(arrays)
 
     return differentiated
 
@@ -104,6 +104,6 @@ def _require_a_loss(forward: Traced, has_aux: bool) -> None:
         getattr(result, "shape", None) == ()
         and is_inexact(result.dtype)
         and result.dtype.kind != "c",
-        f"value_and_grad: the function must return a real scalar, of shape (); got {brief(result)}.\n"
+        f"value_and_grad: the function must return a real scalar, got {brief(result)}.\n"
         "Reduce it with .sum() or .mean(), or pass has_aux=True to return more beside it.",
     )

@@ -1,4 +1,4 @@
-"""Runs a Program on a place. Kernels are chosen once, and each value is freed after its last use."""
+"""Runs a Program on a place. Kernels are chosen once, and values are freed after their last use."""
 
 import functools
 import operator
@@ -48,17 +48,27 @@ class Replay:
     """A function from contiguous arrays on the place to the program's results.
 
     The first call checks each kernel's results. With `compile`, the back end then gets the steps.
+    One that will run only `once` need not wait for its constants to arrive.
     """
 
-    def __init__(self, program: Program, place: Place, *, compile: bool = False) -> None:
-        self.program, self.place, self._compile = program, place, compile
+    def __init__(
+        self, program: Program, place: Place, *, compile: bool = False, once: bool = False
+    ) -> None:
+        self.program, self.place, self._compile, self._once = program, place, compile, once
         self._moved: dict[int, tuple[Array, Array]] = {}
         # Only a result that the program itself makes a view of an input may be one.
         self._may_share = [owner in program.inputs for owner in owners_of_outputs(program)]
-        self._run: Run = self._first_run
+        self._checked: tuple[Program, list[Plan], list[Step]] | None = None
+        self._run: Run | None = None
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        return self._observed(inputs) if watching else self._run(inputs)
+        if watching:
+            return self._observed(inputs)
+        if self._run is None:
+            if self._checked is None:
+                return self._first_run(inputs)
+            self._run = self._fast(*self._checked)
+        return self._run(inputs)
 
     @functools.cached_property
     def _observed(self) -> Run:
@@ -71,21 +81,14 @@ class Replay:
         plans = _plans(program, self.place)
         checked = _checked_steps(program, plans, self.place)
         results = self._link(program, checked)(inputs)
-        self._run = functools.partial(self._second_run, program, plans, checked)
+        self._checked = program, plans, checked
         return results
 
-    def _second_run(
-        self,
-        program: Program,
-        plans: Sequence[Plan],
-        checked: Sequence[Step],
-        inputs: Sequence[Array],
-    ) -> list[Array]:
+    def _fast(self, program: Program, plans: Sequence[Plan], checked: Sequence[Step]) -> Run:
         steps: Sequence[Step] = list(map(_bare_step, plans, checked))
         if self._compile:
             steps = get_backend(self.place.device).compile_program(program, steps)
-        self._run = self._link(program, steps)
-        return self._run(inputs)
+        return self._link(program, steps)
 
     def _link(self, program: Program, steps: Sequence[Step]) -> Run:
         constants = {value: self._resident(array) for value, array in program.constants.items()}
@@ -96,7 +99,7 @@ class Replay:
             prepare = preparation(constant, self.place)
             with observe(None):  # it is no part of any one call
                 moved = prepare(constant) if prepare else constant
-            if prepare and self._compile:  # the next call may come on another stream
+            if prepare and not self._once:  # the next call may come on another stream
                 get_backend(self.place.device).synchronize(self.place.index)
             self._moved[id(constant)] = constant, moved
         return self._moved[id(constant)][1]
@@ -219,7 +222,7 @@ class _Checked:
 
 
 def _bare_step(plan: Plan, step: Step) -> Step:
-    """With nothing between the replay and the kernel, where the first call showed that to be safe."""
+    """With nothing between the replay and the kernel, if the first call showed that to be safe."""
     checked, kernel = step.function, plan.bare_kernel()
     assert isinstance(checked, _Checked)
     if kernel is None or checked.shapes or checked.had_to_copy:

@@ -65,7 +65,7 @@ def check_backend(
         seed: Other values for the same cases.
         fuzz: How many random cases to add for each op and dtype.
         complete: Whether a missing kernel is a failure.
-        opset: Up to which set of built-in ops a kernel can be missing. Those that exist are all checked.
+        opset: Up to which set of built-in ops a kernel counts as missing.
         known_failures: A file of ids that are expected to fail.
         save_to: A folder for a shrunk input of each failure.
         imports: Modules or .py files that register back ends or ops.

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from placeops.registry import (
     Case,
+    DTypeAttr,
     InvalidArgumentError,
     NotFoundError,
     OpDef,
@@ -84,10 +85,14 @@ class Scope:
 
     def _is_within_reach(self, op: OpDef, case: Case) -> bool:
         """A case that takes a further dtype is only for a device that has the op in that too."""
-        if op.also_needs is None or case.kind == "invalid":
+        forward = op.forward or op
+        if forward.also_needs is None or case.kind == "invalid":
             return True
         attrs = {x.name: x.check(case.arguments.get(x.name, x.default)) for x in op.attrs}
-        return all(own_kernels(op, self.device, dtype) for dtype in op.also_needs(**attrs))
+        further = [*forward.also_needs(**attrs)]
+        if op.forward:  # whose cotangent has the dtype that the forward call made
+            further += [attrs[x.name] for x in op.attrs if isinstance(x, DTypeAttr)]
+        return all(own_kernels(forward, self.device, dtype) for dtype in further)
 
     def jobs(
         self, patterns: Sequence[str] | None = None, *, seed: int = 0, fuzz: int = 0

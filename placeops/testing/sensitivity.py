@@ -10,7 +10,7 @@ import numpy as np
 
 from placeops.registry import Array, is_inexact
 
-_TRIALS = 6
+_TRIALS = 5
 _STEP = 2.0**-26
 """Relative. Far above float64's own rounding, and small enough to cross few jumps."""
 _JUMP = 2.0**13
@@ -25,16 +25,15 @@ def sensitivity(
     """For each output, its magnitude plus its largest response to random relative steps."""
     rng = np.random.default_rng(0)
     inexact = {name: x for name, x in exact.items() if x is not None and is_inexact(x.dtype)}
-    responses = {name: np.zeros(x.shape) for name, x in inexact.items()}
+    scales = {name: np.abs(x) for name, x in inexact.items()}
     wide = {name: x for name, x in inputs.items() if x.dtype in (np.float64, np.complex128)}
     tensors = (*wide.values(), *inexact.values())
     peak = max((np.abs(x[np.isfinite(x)]).max(initial=0) for x in tensors), default=0)
-    for _ in range(_TRIALS):
-        steps = {name: 1 + _STEP * rng.standard_normal(x.shape) for name, x in wide.items()}
-        outputs = evaluate({**inputs, **{x: np.asarray(wide[x] * steps[x]) for x in wide}})
+    # One input at a time, so that a jump in one hides no other's response.
+    for moved, x in wide.items():
+        steps = (1 + _STEP * rng.standard_normal(x.shape) for _ in range(_TRIALS))
+        trials = [evaluate({**inputs, moved: np.asarray(x * step)}) for step in steps]
         for name, value in inexact.items():
-            response = np.abs(outputs[name] - value) / _STEP
-            responses[name] = np.fmax(
-                responses[name], np.where(response < _JUMP * peak, response, 0)
-            )
-    return {name: np.abs(value) + responses[name] for name, value in inexact.items()}
+            responses = np.abs([outputs[name] - value for outputs in trials]) / _STEP
+            scales[name] = scales[name] + np.where(responses < _JUMP * peak, responses, 0).max(0)
+    return scales

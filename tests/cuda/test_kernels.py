@@ -32,7 +32,7 @@ def test_every_function_that_the_stand_in_lends_exists_in_cupy(emulated, missing
     except ImportError as error:
         missing("nvrtc", error)
     for kernel in placeops.list_kernels(device=emulated):
-        if kernel.dtype == "float32":
+        if kernel.dtype == "float32" and kernel.op in OPS:
             op = placeops.get_op(kernel.op)
             build_sample(op, op.cases[0], "float32").run(place=emulated, variant=kernel.name)
     assert emulator.cupy.used

@@ -28,9 +28,9 @@ def refusal(lazy, sample, inputs):
         sample.infer()
     except InvalidArgumentError:
         with pytest.raises(InvalidArgumentError) as caught:
-            lazy.run_op(sample.op.name, **inputs, **sample.attrs)
+            lazy.run_op(sample.op, **inputs, **sample.attrs)
     else:
-        result = lazy.run_op(sample.op.name, **inputs, **sample.attrs)
+        result = lazy.run_op(sample.op, **inputs, **sample.attrs)
         with pytest.raises(InvalidArgumentError) as caught:
             result.compute(scheduler="sync")
     return str(caught.value)
@@ -52,7 +52,9 @@ def test_the_ops_own_cases(dask, da, lazy, name):
             if case.kind == "invalid":
                 assert case.error in refusal(lazy, sample, inputs)
                 continue
-            result = op.unpack(lazy.run_op(name, **inputs, **sample.attrs, variant="reference"))
+            result = sample.op.unpack(
+                lazy.run_op(sample.op, **inputs, **sample.attrs, variant=sample.oracle)
+            )
             declared = {
                 key: x if x is None else placeops.TensorMeta.of(x) for key, x in result.items()
             }

@@ -75,7 +75,7 @@ def test_vjp_errors_come_at_once(dask, da, lazy):
     with pytest.raises(InvalidArgumentError, match="vjp needs eigenvectors"):
         lazy.vjp("eigvalsh", x, is_test=True)
     with pytest.raises(NotFoundError, match="declares no gradient"):
-        lazy.vjp("abs", x)
+        lazy.vjp("floor", x)
     pullback = lazy.vjp("eigvalsh", x)[1]
     for cotangents, words in [
         ([], "one cotangent"),

@@ -6,13 +6,36 @@ import placeops
 from placeops.testing import check_backend
 from tests.support import OPS
 
-PRIMITIVES = [op for op in placeops.list_ops() if op not in OPS]
+OTHERS = [op for op in placeops.list_ops() if op not in OPS]
 
 
-@pytest.mark.parametrize("ops", [*([op] for op in OPS), PRIMITIVES], ids=[*OPS, "primitives"])
-def test_check(place, ops):
-    report = check_backend(place, ops, fuzz=2, complete=not place.startswith("npu"))
+@pytest.mark.parametrize("op", OPS)
+def test_check(place, op):
+    report = check_backend(place, [op], fuzz=2, complete=not place.startswith("npu"))
     assert report.ok, report
+
+
+def check_all_that_exist(place, op, dtypes):
+    report = check_backend(place, [op], dtypes, fuzz=1, opset=2)
+    assert not report.failures, report
+    assert not report.unserved or place.startswith("npu")
+    assert report.ok or not report.results
+    return report
+
+
+@pytest.mark.parametrize("op", OTHERS)
+def test_primitives_rules_and_composed_ops(place, op):
+    """Off cpu each dtype is a compile, so the rest are left to the slow test."""
+    few = ["float32"] if op.endswith("_grad") else ["float16", "float32", "int64", "complex64"]
+    report = check_all_that_exist(place, op, None if place == "cpu" else few)
+    lacking = {dtype for _, dtype in report.missing}
+    assert lacking <= ({"complex64"} if place.startswith("npu") else set())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", OTHERS)
+def test_them_in_every_dtype(place, op):
+    assert not check_all_that_exist(place, op, None).missing or place.startswith("npu")
 
 
 @pytest.mark.places("npu")

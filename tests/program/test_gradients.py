@@ -42,33 +42,36 @@ UNARY = ["tanh", "sin", "cos", "erf", "abs"]
 BINARY = ["add", "subtract", "multiply", "maximum", "minimum"]
 
 
+def random_step(rng, x, y):
+    axis = int(rng.integers(len(x.shape)))
+    match rng.integers(8):
+        case 0:
+            return run_op(str(rng.choice(UNARY)), x)
+        case 1:
+            return run_op(str(rng.choice(BINARY)), x, y)
+        case 2:
+            return run_op("divide", x, run_op("exp", run_op("tanh", y)))
+        case 3:
+            return run_op("where", run_op("less", x, 0.25), y, x)
+        case 4:
+            return run_op(
+                f"reduce_{rng.choice(['sum', 'mean', 'max'])}", x, axes=[axis], keep_dims=True
+            )
+        case 5:
+            return run_op("softmax", x, axis=axis, variant="reference")
+        case 6:
+            parts = run_op("split", x, num_or_sections=[1, -1], axis=axis)
+            return run_op("concat", parts[::-1], axis=axis)
+    return run_op("gather", x, rng.integers(x.shape[axis], size=x.shape[axis]), axis=axis)
+
+
 def random_program(seed):
     """In run_op alone, so that it also runs eagerly. Values are reused, or never used."""
 
     def function(*inputs):
         rng, values = np.random.default_rng(seed), list(inputs)
         for _ in range(14):
-            x, y = (values[rng.integers(len(values))] for _ in range(2))
-            axis = int(rng.integers(len(x.shape)))
-            steps = [
-                lambda: run_op(str(rng.choice(UNARY)), x),  # noqa: B023
-                lambda: run_op(str(rng.choice(BINARY)), x, y),  # noqa: B023
-                lambda: run_op("divide", x, run_op("exp", run_op("tanh", y))),  # noqa: B023
-                lambda: run_op("where", run_op("less", x, 0.25), y, x),  # noqa: B023
-                lambda: run_op(
-                    f"reduce_{rng.choice(['sum', 'mean', 'max'])}", x, axes=[axis], keep_dims=True
-                ),
-                lambda: run_op("softmax", x, axis=axis, variant="reference"),  # noqa: B023
-                lambda: run_op(
-                    "concat",
-                    run_op("split", x, num_or_sections=[1, -1], axis=axis)[::-1],
-                    axis=axis,
-                ),
-                lambda: run_op(
-                    "gather", x, rng.integers(x.shape[axis], size=x.shape[axis]), axis=axis
-                ),
-            ]
-            values.append(steps[rng.integers(len(steps))]())
+            values.append(random_step(rng, *(values[k] for k in rng.integers(len(values), size=2))))
         total = run_op("add", run_op("multiply", values[-1], values[-2]), values[-3])
         return run_op("reduce_sum", total, axes=range(len(total.shape)))
 
@@ -84,6 +87,10 @@ def test_a_random_program(seed):
     assert_slope(function, inputs, gradients)
     for _ in range(3):
         np.testing.assert_equal(captured(*inputs), (value, gradients))
+
+
+def weighted_sum(x):
+    return (x * wide(*x.shape)).sum()
 
 
 def hermitian(x):
@@ -121,9 +128,7 @@ SECOND_DERIVATIVES = {
 def test_a_second_derivative(name):
     function, shapes = SECOND_DERIVATIVES[name]
     inputs, every = [wide(*shape, seed=k) for k, shape in enumerate(shapes)], range(len(shapes))
-    first = value_and_grad(
-        lambda *x: (out := function(*x).sin()).__mul__(wide(*out.shape)).sum(), every
-    )
+    first = value_and_grad(lambda *x: weighted_sum(function(*x).sin()), every)
 
     def penalty(*x):
         return sum((each**2).sum() for each in first(*x)[1])

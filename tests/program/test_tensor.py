@@ -12,29 +12,27 @@ X, ROW = randn(3, 4, 5, dtype="float64"), randn(5, dtype="float64")
 IDS = np.array([[2, 0], [1, 1]])
 
 EXPRESSIONS = [
-    "",
-    "    2 - x / 3 + 1 / x * -x",
-    "    ROW * x - ROW",
-    "    x ** 2 + abs(x) ** 0.5 + 2 ** x",
-    "    x // 0.3 + x % 0.3 + 2 % x",
-    "    x @ ROW",
-    "    ROW @ x.mT",
-    "    x[0, 0] @ ROW",
-    "    x.T.reshape(5, -1).transpose()",
-    "    x[:, :1].transpose(1, 0, 2)",
-    "    x.sum() + x.mean(1, keepdims=True) - x.max((0, 2), keepdims=True) + x.min(-1)[..., None]",
-    "    x.argmax(1) - x.argmax()",
-    "    (x < 0) | ~(ROW >= x) & (x != x[0]) | (x <= -1) & (x > -2)",
+    "2 - x / 3 + 1 / x * -x",
+    "ROW * x - ROW",
+    "x ** 2 + abs(x) ** 0.5 + 2 ** x",
+    "x // 0.3 + x % 0.3 + 2 % x",
+    "x @ ROW",
+    "ROW @ x.mT",
+    "x[0, 0] @ ROW",
+    "x.T.reshape(5, -1).transpose()",
+    "x[:, :1].transpose(1, 0, 2)",
+    "x.sum() + x.mean(1, keepdims=True) - x.max((0, 2), keepdims=True) + x.min(-1)[..., None]",
+    "x.argmax(1) - x.argmax()",
+    "(x < 0) | ~(ROW >= x) & (x != x[0]) | (x <= -1) & (x > -2)",
     '    (x * 4).astype("int32").min(0) * 3 // 2 % 5',
     '    (x > 0).min(0).astype("float32")',
-    "    x[IDS]",
-    "    x[1:, None, IDS, ::-2]",
-    "    sum(x)",
-    "",
-][1:-1]
+    "x[IDS]",
+    "x[1:, None, IDS, ::-2]",
+    "sum(x)",
+]
 
 
-@pytest.mark.parametrize("expression", [each.strip() for each in EXPRESSIONS])
+@pytest.mark.parametrize("expression", EXPRESSIONS)
 def test_expression(expression):
     function = eval(f"lambda x: {expression}")
     np.testing.assert_allclose(capture(function)(X), function(X), rtol=1e-13, strict=True)

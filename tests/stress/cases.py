@@ -8,9 +8,11 @@ import numpy as np
 import placeops
 from placeops.opdefs.casekit import normal, one_of
 from placeops.registry import Case
+from placeops.registry.ops import grad_op_of
 from placeops.testing import Sample
 from placeops.testing.fuzz import random_case
 from placeops.testing.samples import build_sample, gradient_sample, round_to
+from tests.support import OPS
 
 from . import spoil
 
@@ -32,9 +34,9 @@ class Draw:
 
 
 def pick_kernel(place, rng):
-    """An op with a gradient has the more intricate kernels, and gets four times the cases."""
+    """Fused ops have the more intricate kernels, and get six times the cases."""
     ops = [placeops.get_op(name) for name in placeops.list_ops()]
-    ops += 3 * [op for op in ops if op.gradient or op.forward]
+    ops += 5 * [op for op in ops if op.name in OPS]
     while True:
         op = one_of(rng, *ops)
         if kernels := placeops.list_kernels(op.name, place):
@@ -47,7 +49,7 @@ def forward_call(op, dtype, rng, most_elements=_USUAL_ELEMENTS):
         seed = int(rng.integers(2**31))
         case = random_case(op, dtype, 0, seed)
         sample = build_sample(op.forward or op, Case("stress", "hard", case.arguments), dtype, seed)
-        if max(array.size for array in sample.inputs.values()) <= most_elements:
+        if max((array.size for array in sample.inputs.values()), default=0) <= most_elements:
             return sample
 
 
@@ -55,6 +57,7 @@ def call_of(op, forward, rng):
     """`forward` itself or, for a grad op, the call that follows it."""
     if op.forward is None:
         return forward
+    op = grad_op_of(forward.op)
     cotangents = {
         f"{name}_grad": round_to(normal(*meta.shape)(rng, meta.dtype), meta.dtype)
         for name, meta in forward.infer().items()
@@ -88,7 +91,7 @@ def draw(place, rng):
     if repeats:
         inputs = {name: _repeated(array, rng) for name, array in forward.inputs.items()}
         forward = replace(forward, inputs=inputs)
-    if rng.random() < 0.55:
+    if rng.random() < 0.55 or not forward.inputs:
         return Draw(call_of(op, forward, rng), kernel.name, repeats=repeats)
 
     change = one_of(rng, *spoil.MAY_STAY_VALID, *spoil.MUST_BE_REFUSED)

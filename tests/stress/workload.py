@@ -1,13 +1,13 @@
-"""One call of every op that has a gradient, and of every grad op, for tests that repeat them."""
+"""One call of every op that has fused kernels, and of its grad op, for tests that repeat them."""
 
 import placeops
 from placeops.testing import assert_matches
 from placeops.testing.samples import build_sample
+from tests.support import OPS
 
 
 def layer_ops():
-    ops = map(placeops.get_op, placeops.list_ops())
-    return [op for op in ops if op.gradient or op.forward]
+    return [placeops.get_op(name) for name in OPS if name != "embedding"]
 
 
 def samples(seed):
