@@ -53,7 +53,7 @@ def is_literal(value: Any) -> bool:
 def as_array(name: str, value: Any) -> Array:
     """The value as some back end's own array. Only a literal is copied."""
     if is_literal(value):
-        return _from_literal(name, value, None)
+        return from_literal(name, value, None)
     if locate(value) is not None:
         return value
     if isinstance(value, Symbolic):
@@ -119,7 +119,7 @@ def _natural_dtype(numbers: NDArray[Any]) -> DType:
     return np.dtype(np.complex128 if numbers.dtype.kind == "c" else np.float64)
 
 
-def _from_literal(name: str, value: Any, dtype: DType | None) -> NDArray[Any]:
+def from_literal(name: str, value: Any, dtype: DType | None) -> NDArray[Any]:
     numbers = _numbers_in(name, value)
     dtype = _natural_dtype(numbers) if dtype is None else dtype
     require(
@@ -152,7 +152,7 @@ def fill_literals(op: OpDef, values: Sequence[Any]) -> list[Array]:
         return list(values)
     key = _key_dtype(op, values)
     return [
-        _from_literal(slot.name, value, None if key is None else slot.dtype.allowed(key)[0])
+        from_literal(slot.name, value, None if key is None else slot.dtype.allowed(key)[0])
         if is_literal(value)
         else value
         for slot, value in zip(op.inputs, values, strict=True)

@@ -63,6 +63,10 @@ class Wiring(NamedTuple):
         values = self.forward.grouped([found.get(f"{x}_grad") for x in self.forward.input_names])
         return result_type(self.grad_op.name, tuple(x.name for x in self.gradients))(*values)
 
+    def grad_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """The forward call's. A rule has no variants to go with those of its op."""
+        return {**options, **({"variant": None} if self.gradient.rule else {})}
+
     def grad_attrs(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
         return {**attrs, **self.gradient.override}
 
@@ -129,7 +133,9 @@ def vjp(
 
     def pullback(*cotangents: Any, outputs: Sequence[str] | None = None) -> Any:
         flat, wanted = wiring.asked_of_pullback(cotangents, outputs)
-        result = run_op(grad_op, *saved, *flat, outputs=wanted, **options, **attrs)
+        result = run_op(
+            grad_op, *saved, *flat, outputs=wanted, **wiring.grad_options(options), **attrs
+        )
         return wiring.pack_gradients(grad_op.unpack(result))
 
     visible = [meta and value for meta, value in zip(shown, results.values(), strict=True)]

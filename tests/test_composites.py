@@ -140,3 +140,10 @@ def test_nothing_is_copied_in_the_middle_of_an_op(place, name):
     with placeops.trace() as trace:
         run_op(name, **inputs, **sample.attrs, variant="composite" if name in COMPOSITES else None)
     assert {event.place for _, event in trace.walk()} == {place}
+
+
+def test_a_composite_that_cannot_be_traced_spoils_only_its_own_calls(scratch_registry):
+    placeops.register_op("oops", **elementwise("x"), composite=lambda x: x if x.sum() > 0 else -x)
+    assert list_kernels("oops", "cpu")
+    with pytest.raises(placeops.InvalidArgumentError, match=r"oops: .* symbolic tensor"):
+        run_op("oops", randn(2))

@@ -142,11 +142,10 @@ def _abs_rule(x: Tensor, out_grad: Tensor) -> Tensor:
 
 
 def _power_rule(x: Tensor, y: Tensor, out_grad: Tensor) -> tuple[Tensor, Tensor]:
-    """x^0 and 0^y are constant."""
-    zero = x.constant(0)
-    return out_grad * zero.where(y == 0, y * x ** (y - 1)), out_grad * zero.where(
-        x == 0, x**y * x.log()
-    )
+    """x^0 and 0^y are constant. The branch not taken stays finite, for second derivatives."""
+    zero, one = x.constant(0), x.constant(1)
+    in_x = zero.where(y == 0, y * x ** one.where(y == 0, y - 1))
+    return out_grad * in_x, out_grad * zero.where(x == 0, x**y * one.where(x == 0, x).log())
 
 
 def _power_scale(call: SimpleNamespace) -> dict[str, Array]:

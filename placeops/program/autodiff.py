@@ -109,7 +109,10 @@ class _Call:
         known = self._known([*wiring.saved_outputs, *unused])
         wiring.require_saved(known, like.attrs, "value_and_grad")
         cotangents = [given[x] if x in given else known[x].full(0) for x in wiring.gradient.of]
-        options = {**like.options(), "outputs": [f"{name}_grad" for name in asked]}
+        options = {
+            **wiring.grad_options(like.options()),
+            "outputs": [f"{name}_grad" for name in asked],
+        }
         inputs, attrs = [*wiring.saved(known), *cotangents], wiring.grad_attrs(like.attrs)
         found = wiring.grad_op.unpack(self.tracer.call(wiring.grad_op, inputs, attrs, options))
         return [(name, found[f"{name}_grad"]) for name in asked]

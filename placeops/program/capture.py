@@ -6,9 +6,11 @@ import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar, overload
 
+import numpy as np
+
 from placeops.registry import Array, InvalidArgumentError, Place, TensorMeta, place_of, require
 from placeops.registry.arrays import preparation
-from placeops.registry.backends import open_place, parse_place
+from placeops.registry.backends import HOST, open_place, parse_place
 from placeops.registry.dispatch import signature_of
 from placeops.registry.errors import brief, reason_of
 from placeops.registry.selection import check_options, choose_place
@@ -21,12 +23,13 @@ from .passes import with_defaults
 from .replay import Replay
 from .tensor import Tensor
 from .tracer import Tracer, trace
-from .trees import flatten, flatten_call, unflatten
+from .trees import flatten, flatten_call, other_leaves, unflatten
 
 MAX_SIGNATURES = 64
 """That one captured function keeps. The least recently used is dropped first."""
 
 
+_PLAIN_RESULTS = (int, float, complex, str, bytes, type(None), np.dtype, Place)
 Entry = TypeVar("Entry")
 
 
@@ -69,6 +72,12 @@ class Traced:
             args, kwargs = unflatten(structure, iter(tensors))
             leaves: list[Array] = []
             forms.append(flatten(function(*args, **kwargs), leaves))
+            for each in other_leaves(forms[0]):
+                require(
+                    isinstance(each, _PLAIN_RESULTS),
+                    f"a traced function returned a {type(each).__name__}, which may hide arrays."
+                    "\nReturn tuples, lists and dicts of arrays, numbers and strings.",
+                )
             return leaves
 
         return cls(trace(results, [TensorMeta.of(each) for each in arrays]), forms[0])
@@ -87,7 +96,9 @@ class Traced:
                 return unflatten(result, iter(tracer.inline(placed, tensors)))
 
             return record
-        given = arrays or [each for each in program.constants.values() if each.shape]
+        # Numbers, and constants on the host, have no say in the place.
+        given = [x for x in arrays if x.shape or place_of(x) != HOST]
+        given += [x for x in program.constants.values() if place_of(x) != HOST]
         target = choose_place(place, map(place_of, given))
         open_place(target)
         set_up(target.device)

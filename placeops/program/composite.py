@@ -1,5 +1,6 @@
 """A traced composite as a kernel. What it needs of a device follows from its Programs."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -58,8 +59,12 @@ class TracedComposite(Composite):
     @functools.cache  # noqa: B019
     def needs(self, dtype: str) -> Sequence[Need]:
         """All that it calls for the op's smooth cases."""
-        calls = (each for call in _example_calls(self.op, dtype) for each in self.calls(call) or ())
-        return list(dict.fromkeys(need for each in calls for need in needs_of(each)))
+        needs: dict[Need, None] = {}
+        # One that cannot be traced says so when it is called, and must not hide other ops.
+        with contextlib.suppress(Exception):
+            for call in _example_calls(self.op, dtype):
+                needs |= dict.fromkeys(x for each in self.calls(call) or () for x in needs_of(each))
+        return list(needs)
 
 
 def _example_calls(op: OpDef, dtype: str) -> Iterator[Inferred]:

@@ -12,7 +12,7 @@ from .autodiff import pull_back
 from .capture import Traced
 from .tensor import Tensor
 from .tracer import Tracer, trace
-from .trees import flatten, unflatten
+from .trees import flatten, other_leaves, unflatten
 
 
 def value_and_grad(
@@ -83,6 +83,13 @@ def _chosen(args: Sequence[Any], position: int) -> tuple[Any, range]:
     form = flatten(args[position], own)
     require(
         own, f"value_and_grad: argument {position} holds no array, got {brief(args[position])}."
+    )
+    others = [each for each in other_leaves(form) if each is not None]
+    require(
+        not others,
+        f"value_and_grad: argument {position} holds {brief(others and others[0])}, "
+        "which has no gradient."
+        "\nMake it an array, or pass it in another argument.",
     )
     for array in own:
         require(

@@ -1,5 +1,6 @@
 """Functions from Program to Program."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -50,10 +51,10 @@ def with_own_outputs(program: Program, may_view_inputs: Sequence[bool]) -> Progr
         taken.add(owner)
 
     def outputs(tracer: Tracer, inputs: list[Tensor]) -> list[Any]:
-        results, latest = tracer.inline(program, inputs), dict[int, Tensor]()
-        for position, result in enumerate(results):
-            if shared[position]:  # a copy of the last copy, since a repeated call is made once
-                results[position] = latest[result.value] = latest.get(result.value, result).copy()
+        results = tracer.inline(program, inputs)
+        for position in itertools.compress(range(len(results)), shared):
+            tracer.forget_calls()
+            results[position] = results[position].copy()
         return results
 
     return trace(outputs, [program.metas[x] for x in program.inputs]) if any(shared) else program

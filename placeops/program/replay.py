@@ -19,10 +19,9 @@ from placeops.registry.arrays import preparation, tidy
 from placeops.registry.backends import HOST
 from placeops.registry.composites import Composite, composite_of
 from placeops.registry.dispatch import plan_for
-from placeops.registry.inference import blame
 from placeops.registry.observers import observe, watching
 from placeops.registry.plan import Plan
-from placeops.registry.selection import choose_place, select
+from placeops.registry.selection import select
 
 from .expansion import expansion, read_inputs
 from .ir import Instruction, Program, Values
@@ -150,12 +149,14 @@ def _getter(values: Values, absent: int) -> Callable[[list[Array]], Sequence[Arr
 
 
 def _places(program: Program, place: Place) -> Iterator[tuple[Place, dict[int | None, Place]]]:
-    """Where each instruction runs, as `run_op` would choose, and where the values are by then."""
+    """Where each instruction runs, and where the values are by then.
+
+    It runs where its inputs are, or on the program's place if they are on several.
+    """
     places: dict[int | None, Place] = dict.fromkeys((*program.inputs, *program.constants), place)
     for each in program.instructions:
-        computed = [places[value] for value in each.reads() if value not in program.constants]
-        with blame(each.op):
-            target = choose_place(each.place, computed or [place])
+        computed = {places[value] for value in each.reads() if value not in program.constants}
+        target = each.place or (computed.pop() if len(computed) == 1 else place)
         yield target, places
         places |= dict.fromkeys(each.outputs, target)
 

@@ -14,12 +14,14 @@ from placeops.registry import (
     Shape,
     TensorMeta,
     as_dtype,
+    broadcast_shapes,
     compute_dtype,
     is_inexact,
     is_integer,
     require,
     rounded,
 )
+from placeops.registry.arrays import from_literal
 from placeops.registry.errors import brief
 from placeops.registry.schema import NAMESPACE
 from placeops.registry.symbolic import Symbolic, recorder_of, unreadable
@@ -55,11 +57,12 @@ _REFLECTED = {ufunc: f"__r{name}__" for ufunc, name in _OPERATORS.items()} | {
 @functools.lru_cache(maxsize=1024)
 def _scalar(number: complex, spelling: str, dtype: DType) -> Array:
     """One array for each number, so that traces share it. `spelling` tells -0.0 from 0.0."""
-    array = rounded(number.real if dtype.kind != "c" else number, dtype)
+    array = np.array(rounded(number.real if dtype.kind != "c" else number, dtype))
     fits = is_inexact(dtype) and (dtype.kind == "c" or not isinstance(number, complex))
     require(
         fits or array == number, f"{dtype} cannot hold {spelling}; convert the tensor with astype."
     )
+    array.flags.writeable = False
     return array
 
 
@@ -109,6 +112,7 @@ class Tensor(Symbolic):
         return result
 
     def _operand(self, other: Operand) -> Any:
+        other = int(other) if isinstance(other, np.integer) else other
         if isinstance(other, int | float | complex):  # np.float64 too, as from np.sqrt(2)
             return _scalar(other, repr(other), self.dtype)
         return other
@@ -151,6 +155,9 @@ class Tensor(Symbolic):
     sin, cos, tanh, floor = _unary("sin"), _unary("cos"), _unary("tanh"), _unary("floor")
     sum, mean, max = _reduction("reduce_sum"), _reduction("reduce_mean"), _reduction("reduce_max")
     detach = _unary("stop_gradient")
+
+    def __pos__(self) -> "Tensor":
+        return self
 
     def __neg__(self) -> "Tensor":
         return self * -1
@@ -228,8 +235,9 @@ class Tensor(Symbolic):
 
     def constant(self, values: Any) -> "Tensor":
         """An array as a tensor. Numbers and lists of them take this tensor's dtype."""
-        is_list = isinstance(values, list | tuple)
-        return self.recorder.lift(rounded(values, self.dtype) if is_list else self._operand(values))
+        if isinstance(values, list | tuple):
+            return self.recorder.lift(from_literal("a constant", values, self.dtype))
+        return self.recorder.lift(self._operand(values))
 
     def full(self, value: float, shape: Shape | None = None) -> "Tensor":
         """A tensor of this dtype, and by default of this shape, filled with one value."""
@@ -242,6 +250,7 @@ class Tensor(Symbolic):
         return self * 1 if is_wide else self._call("cast", self, dtype=self.dtype)
 
     def astype(self, dtype: Any) -> "Tensor":
+        """As NumPy's with copy=False."""
         dtype = as_dtype(dtype)
         if dtype == self.dtype:
             return self
@@ -272,6 +281,11 @@ class Tensor(Symbolic):
         return self.transpose(*range(self.ndim - 2), self.ndim - 1, self.ndim - 2)
 
     def broadcast_to(self, shape: Shape) -> "Tensor":
+        shape = tuple(shape)
+        require(
+            broadcast_shapes(self.shape, shape) == shape,
+            f"{self.shape} does not broadcast to {shape}.",
+        )
         if math.prod(shape) == self.size:
             return self.reshape(shape)
         return self & self.full(1, shape) if self.dtype == bool else self * self.full(1, shape)
@@ -310,12 +324,12 @@ class Tensor(Symbolic):
             ranges.append(range(size)[item if isinstance(item, slice) else slice(None)])
             shape.append(len(ranges[-1]))
         result = self._sliced(ranges).reshape(shape)
-        if arrays and getattr(arrays[0], "dtype", None) == np.bool_:
+        if arrays and _is_mask(arrays[0]):
             raise unreadable("indexing by a mask")
         return result.take(arrays[0], axis) if arrays else result
 
     def _sliced(self, ranges: Sequence[range]) -> "Tensor":
-        cut = {k: each for k, each in enumerate(ranges) if each != range(self.shape[k])}
+        cut = {k: each or range(0) for k, each in enumerate(ranges) if each != range(self.shape[k])}
         if not cut:
             return self
         starts, strides = [x.start for x in cut.values()], [x.step for x in cut.values()]
@@ -330,6 +344,11 @@ class Tensor(Symbolic):
     __bool__ = _unreadable("`if`, `while`, `and` or `or`")
     __float__ = __int__ = __index__ = __complex__ = item = tolist = _unreadable("a Python number")
     __array__ = __dlpack__ = _unreadable("an array")
+
+    def __format__(self, spec: str) -> str:
+        if spec:
+            raise unreadable("formatting")
+        return repr(self)
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         raise InvalidArgumentError("a symbolic tensor cannot be changed; use where or concat.")
@@ -349,9 +368,15 @@ class Tensor(Symbolic):
         raise unreadable(f"numpy.{ufunc.__name__}")
 
 
+def _is_mask(index: Any) -> bool:
+    return bool((index if hasattr(index, "dtype") else np.asarray(index)).dtype == bool)
+
+
 def _sizes(arguments: tuple[Any, ...]) -> Shape:
     """Of a method that takes them one by one, or as one sequence."""
-    is_sequence = len(arguments) == 1 and isinstance(arguments[0], list | tuple | range)
+    is_sequence = len(arguments) == 1 and isinstance(
+        arguments[0], list | tuple | range | np.ndarray
+    )
     return tuple(arguments[0]) if is_sequence else arguments
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from placeops.registry import Array, InvalidArgumentError, TensorMeta, get_op, require
 from placeops.registry.arrays import as_array, fill_literals, is_literal
 from placeops.registry.backends import parse_place
@@ -24,6 +26,7 @@ class Tracer(Recorder):
         self._metas: list[TensorMeta] = []
         self._constants: dict[int, Array] = {}
         self._lifted: dict[int, Tensor] = {}
+        self._snapshots: dict[int, Array] = {}
         self._instructions: list[Instruction] = []
         self._repeats: dict[Any, int] = {}
 
@@ -37,10 +40,28 @@ class Tracer(Recorder):
             _require_open(array.recorder)
             if array.recorder is self:
                 return array
+        if type(array) is np.ndarray and (array.flags.writeable or not array.flags.owndata):
+            array = self._snapshot(array)
         if id(array) not in self._lifted:
             self._lifted[id(array)] = tensor = self.new(TensorMeta.of(array))
             self._constants[tensor.value] = array
         return self._lifted[id(array)]
+
+    def _snapshot(self, array: Array) -> Array:
+        """The array's values now, since the traced function may go on to change them."""
+        last = self._snapshots.get(id(array))
+        if (
+            last is None
+            or TensorMeta.of(last) != TensorMeta.of(array)
+            or last.tobytes() != array.tobytes()
+        ):
+            last = self._snapshots[id(array)] = np.array(array, order="C")
+            last.flags.writeable = False
+        return last
+
+    def forget_calls(self) -> None:
+        """Let the next call be made even if it repeats an earlier one."""
+        self._repeats.clear()
 
     def call(
         self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]

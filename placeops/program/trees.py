@@ -58,3 +58,10 @@ def unflatten(structure: Any, arrays: Iterator[Array]) -> Any:
         return keys
     values = [unflatten(child, arrays) for child in children]
     return dict(zip(keys, values, strict=True)) if kind is dict else kind(values)
+
+
+def other_leaves(structure: Any) -> Iterator[Any]:
+    """Those that are not arrays."""
+    if structure is not _ARRAY:
+        kind, leaf, children = structure
+        yield from [leaf] if kind is None else (x for each in children for x in other_leaves(each))

@@ -40,8 +40,8 @@ def the_negative_tail_of_gelu(place):
     assert np.all(np.abs(to_numpy(run_op("gelu", x, place=place)) / exact - 1) <= limit)
 
 
-def views_at_any_address(place):
-    for sample in each_sample(place, ["float16", "float32"], ["ordinary"]):
+def views_at_any_address(place, dtypes=("float16",)):
+    for sample in each_sample(place, dtypes, ["ordinary"]):
         for offset in (1, 4):
             inputs = {}
             for name, array in sample.inputs.items():

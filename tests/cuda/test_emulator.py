@@ -60,7 +60,7 @@ def slow(check):
 @pytest.mark.parametrize(
     "check",
     [
-        "checks.fused_kernels_on_their_cases(place, ['float32', 'complex64'])",
+        slow("checks.fused_kernels_on_their_cases(place, ['float32', 'complex64'])"),
         "for check in row_checks.GEOMETRIES: check(place, ['float32'])",
         "for check in primitive_checks.LAYOUTS: check(place)",
         "linalg_checks.spectral_norm_in_every_geometry(place, ['float32'])",
@@ -68,7 +68,7 @@ def slow(check):
         slow("checks.fused_kernels_on_their_cases(place, ['float16', 'bfloat16'])"),
         slow("checks.fused_kernels_on_their_cases(place, ['float64', 'complex128'])"),
         slow("for check in row_checks.GEOMETRIES: check(place, ['float16', 'float64'])"),
-        slow("checks.views_at_any_address(place)"),
+        slow("checks.views_at_any_address(place, ['float16', 'float32'])"),
         slow("primitive_checks.casts_keep_special_values(place)"),
     ],
 )

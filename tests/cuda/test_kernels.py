@@ -7,6 +7,7 @@ from placeops.registry import TensorMeta, as_dtype
 from placeops.testing.samples import build_sample
 from tests.cuda import checks, emulator
 from tests.cuda.schedules import module
+from tests.support import OPS
 
 
 @pytest.mark.places("gpu", emulator.PLACE)

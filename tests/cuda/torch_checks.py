@@ -11,10 +11,11 @@ import placeops
 from placeops import to_numpy
 from placeops.testing import Sample, assert_matches
 from placeops.testing.samples import build_sample, cases_for
+from tests.support import DIFFERENTIABLE
 
 
 def differentiable_ops():
-    return [name for name in placeops.list_ops() if placeops.get_op(name).gradient]
+    return list(DIFFERENTIABLE)
 
 
 def torch_device(place):

@@ -269,3 +269,37 @@ def test_threads_share_a_captured_function(place):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
+
+
+def test_a_constant_has_the_values_that_it_had_when_it_was_read():
+    mask = np.zeros(3, "f")
+
+    def function(x):
+        total = 0
+        for position in range(3):
+            mask[:] = np.arange(3) == position
+            total = total + (x * mask).sum()
+        return total
+
+    captured, x = capture(function), np.float32([10, 20, 30])
+    assert captured(x) == 60
+    mask[:] = 9
+    assert captured(x) == 60
+
+
+def test_a_copy_for_a_result_is_not_merged_with_the_users_own():
+    results = capture(lambda x: (y := x.exp(), y, y.copy(), y * 1))(randn(3))
+    assert sum(np.shares_memory(a, b) for a in results for b in results) == 4
+
+
+def test_a_number_goes_where_the_arrays_are():
+    on_npu = to_place(np.float32([2]), "npu")
+    result = capture(lambda w, rate: w - rate * w)(on_npu, np.float32(0.25))
+    assert (placeops.place_of(result), to_numpy(result)) == ("npu", 1.5)
+    with pytest.raises(InvalidArgumentError, match="different places"):
+        capture(lambda x: x * on_npu)(randn(1))
+
+
+def test_a_result_in_an_unknown_container_is_refused():
+    with pytest.raises(InvalidArgumentError, match="returned a deque"):
+        capture(lambda x: collections.deque([x]))(randn(1))

@@ -203,6 +203,7 @@ def test_detach_and_steps_are_constants():
         (lambda x: x.argmax(), wide(3), {}, "real scalar"),
         (lambda x: 1.0, wide(3), {}, "real scalar"),
         (lambda x: x.sum(), np.arange(3), {}, "int64, which has no gradient"),
+        (lambda p: p[0].sum() * p[1], [wide(3), 2.0], {}, "holds 2.0, which has no gradient"),
         (lambda x: x, 2, {}, "holds no array"),
         (lambda x: x.sum(), wide(3), {"wrt": 1}, "1 came by position"),
         (lambda x: x.sum(), wide(3), {"wrt": "x"}, "position"),
@@ -236,3 +237,16 @@ def test_a_missing_derivative_is_an_error_and_not_a_zero(scratch_registry):
         return ctx.run_op("multiply", ctx.run_op("multiply", x, x), ctx.run_op("multiply", g, 3.0))
 
     np.testing.assert_allclose(second(wide(2))[1], 6 * wide(2), rtol=1e-15)
+
+
+def test_the_second_derivative_of_a_polynomial_at_zero():
+    first = value_and_grad(lambda x: sum(x**k for k in range(4)).sum())
+    second = value_and_grad(lambda x: first(x)[1].sum())(np.float64([0, 1]))[1]
+    np.testing.assert_array_equal(second, [2, 8])
+
+
+@pytest.mark.parametrize("option", [{"place": "npu"}, {"variant": "reference"}])
+def test_an_op_inside_may_have_options(option):
+    x = randn(3)
+    gradient = value_and_grad(lambda x: (run_op("exp", x / 2, **option) * x).sum())(x)[1]
+    np.testing.assert_allclose(to_numpy(gradient), np.exp(x / 2) * (1 + x / 2), rtol=1e-5)

@@ -77,12 +77,13 @@ def vjp(
     # Assigning to a Dask array changes that object's graph. A copy shares only the tasks.
     saved = [tensors[name].copy() if name in tensors else None for name in wiring.sources]
     attrs = wiring.grad_attrs(call.attrs)
+    grad_options = Options(**wiring.grad_options(options._asdict()))
 
     def pullback(*cotangents: Any, outputs: Sequence[str] | None = None) -> Any:
         flat, wanted = wiring.asked_of_pullback(cotangents, outputs)
         with blame(grad_op):
             call, arrays, _ = _check(grad_op, [*saved, *flat], attrs)
-            return wiring.pack_gradients(build_graph(call, arrays, wanted, options))
+            return wiring.pack_gradients(build_graph(call, arrays, wanted, grad_options))
 
     visible = [tensors.get(name) if name in shown else None for name in forward.output_names]
     return forward.pack(visible), pullback

@@ -73,7 +73,11 @@ class Placeops(torch.autograd.Function):
         inputs = [*saved, *ctx.metas, *[given[name] for name in wiring.gradient.of]]
         edges = zip(ctx.input_names, ctx.next_functions, strict=True)
         wanted = [f"{name}_grad" for name, (node, _) in edges if _is_awaited(node)]
-        keywords = {**call.options, **wiring.grad_attrs(call.attrs), "outputs": wanted}
+        keywords = {
+            **wiring.grad_options(call.options),
+            **wiring.grad_attrs(call.attrs),
+            "outputs": wanted,
+        }
         if torch.is_grad_enabled():  # create_graph=True
             results = _Final.apply(grad_op, keywords, anchor, *inputs)
         else:
