@@ -1,6 +1,5 @@
 """A traced composite as a kernel. What it needs of a device follows from its Programs."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -56,15 +55,17 @@ class TracedComposite(Composite):
         program = self._standalone(call)
         return [program.call_of(each) for each in program.instructions]
 
-    @functools.cache  # noqa: B019
     def needs(self, dtype: str) -> Sequence[Need]:
+        try:
+            return self._needs(dtype)
+        except Exception:  # it says why when it is called, and must not hide other ops
+            return ()
+
+    @functools.cache  # noqa: B019
+    def _needs(self, dtype: str) -> Sequence[Need]:
         """All that it calls for the op's smooth cases."""
-        needs: dict[Need, None] = {}
-        # One that cannot be traced says so when it is called, and must not hide other ops.
-        with contextlib.suppress(Exception):
-            for call in _example_calls(self.op, dtype):
-                needs |= dict.fromkeys(x for each in self.calls(call) or () for x in needs_of(each))
-        return list(needs)
+        calls = (each for call in _example_calls(self.op, dtype) for each in self.calls(call) or ())
+        return list(dict.fromkeys(need for each in calls for need in needs_of(each)))
 
 
 def _example_calls(op: OpDef, dtype: str) -> Iterator[Inferred]:

@@ -147,8 +147,9 @@ def test_a_cpu_without_float16_conversions_uses_the_reference():
 def test_import_and_listing_load_nothing_heavy():
     code = """
         import sys, placeops
+        assert "ml_dtypes" not in sys.modules  # which listing needs, to trace bfloat16 composites
         assert placeops.list_kernels()
-        heavy = {"numba", "cupy", "pyopencl", "torch", "dask", "rich", "ml_dtypes"}
+        heavy = {"numba", "cupy", "pyopencl", "torch", "dask", "rich"}
         print(sorted(heavy & set(sys.modules)))
     """
     assert run_python(code) == "[]"

@@ -39,7 +39,7 @@ def check_inflated_calls(place):
         sample = build_sample(op, next(cases_for(op, kernel.dtype)), kernel.dtype)
         for inputs in _inflations(sample):
             try:
-                run_op(op.name, **inputs, **sample.attrs, place=place, variant=kernel.name)
+                run_op(sample.op, **inputs, **sample.attrs, place=place, variant=kernel.name)
                 placeops.synchronize(place)
             except OutOfMemoryError:
                 refused += 1

@@ -44,9 +44,14 @@ def _require_cause(case, error):
         assert re.search(rf"\b({'|'.join(causes)})\b", message), f"no cause is named: {message}"
 
 
+def _oracle(op):
+    names = [kernel.name for kernel in placeops.list_kernels(op, "cpu")]
+    return "reference" if "reference" in names else "composite"
+
+
 def _refusal_by_the_reference(sample):
     try:
-        sample.run(place="cpu", variant="reference")
+        sample.run(place="cpu", variant=_oracle(sample.op))
     except PlaceopsError as error:
         return error
     return None
@@ -61,9 +66,7 @@ def _require_good_reason(case, error, place):
         return
     assert isinstance(error, NotFoundError), f"a valid call was refused: {error}"
     options = {"place": place, "variant": case.variant}
-    account = placeops.explain(
-        case.sample.op.name, **case.sample.inputs, **case.sample.attrs, **options
-    )
+    account = placeops.explain(case.sample.op, **case.sample.inputs, **case.sample.attrs, **options)
     assert "runs: kernel" not in str(account), f"there is a kernel, and yet: {error}"
 
 
@@ -72,8 +75,8 @@ def _judge(case, given, place, rng):
     wanted = [name for name in op.output_names if rng.random() < 0.8] or list(op.output_names)
     options = {"place": place, "variant": case.variant, "outputs": wanted, **sample.attrs}
     if not case.change and rng.random() < 0.2:  # a plan made for clean arrays must not serve others
-        run_op(op.name, *map(sample.inputs.get, op.input_names), **options)
-    result = op.unpack(run_op(op.name, *map(given.get, op.input_names), **options))
+        run_op(op, *map(sample.inputs.get, op.input_names), **options)
+    result = op.unpack(run_op(op, *map(given.get, op.input_names), **options))
     assert not case.must_refuse, "the call was accepted"
     for name, array in given.items():
         plain = np.asarray(array)
@@ -81,7 +84,7 @@ def _judge(case, given, place, rng):
         assert native.tobytes() == sample.inputs[name].tobytes(), f"{name} was written"
     outputs = {name: result[name] for name in wanted}
     if case.consistent:
-        assert_matches(sample, outputs, analytic_only=(place, case.variant) == ("cpu", "reference"))
+        assert_matches(sample, outputs, analytic_only=(place, case.variant) == ("cpu", _oracle(op)))
 
 
 def run_case(number, place):

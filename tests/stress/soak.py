@@ -23,7 +23,7 @@ def distinct_calls(place, dtypes=None):
     seen[:] = False
     while True:
         op, kernel = pick_kernel(place, rng)
-        if (dtypes and kernel.dtype not in dtypes) or op.name == "cast":  # to what a place lacks
+        if (dtypes and kernel.dtype not in dtypes) or "cast" in op.name:  # to what a place lacks
             continue
         forward = forward_call(op, kernel.dtype, rng, _MOST_ELEMENTS)
         slot = hash(tuple(x.shape for x in forward.inputs.values())) % seen.size
@@ -38,8 +38,8 @@ def soak(place, calls, shapes, repeats):
         sample = next(calls)
         on_host = [sample.inputs.get(name) for name in sample.op.input_names]
         on_place = [None if x is None else to_place(x, place) for x in on_host]
-        run_op(sample.op.name, *on_host, **sample.attrs, place=place)
+        run_op(sample.op, *on_host, **sample.attrs, place=place)
         for _ in range(repeats - 1):
-            run_op(sample.op.name, *on_place, **sample.attrs)
+            run_op(sample.op, *on_place, **sample.attrs)
     synchronize(place)
     return resident_bytes()

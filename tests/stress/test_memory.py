@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from placeops.program import expansion, tensor
 from placeops.registry import state
 from tests.stress.soak import distinct_calls, soak
 from tests.support import run_python
@@ -19,6 +20,8 @@ def test_new_shapes_leave_nothing_behind(place):
     def blocks_after_more_shapes():
         soak(place, calls, SHAPES, repeats=2)
         state.forget_plans()  # that cache's bound is tested with the registry
+        expansion._expansion.cache_clear()  # and these are bounded too
+        tensor._scalar.cache_clear()
         gc.collect()
         return sys.getallocatedblocks()
 
