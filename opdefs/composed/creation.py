@@ -19,7 +19,7 @@ from placeops.registry import (
 )
 
 from ..casekit import empty, hard, invalid, ordinary, ragged
-from ..primitives.kit import EVERY_DTYPE, EXACT, NUMBERS
+from ..primitives.kit import EVERY_DTYPE, EXACT, NUMBERS, positions_in
 from ..primitives.movement import require_representable
 from .kit import moved
 
@@ -53,7 +53,7 @@ def _infer_arange(*, start: float, end: float | None, step: float, dtype: str) -
 
 
 def _arange(ctx: Any, *, start: float, end: float | None, step: float, dtype: str) -> Any:
-    start, steps = _bounds(start, end)[0], np.arange(ctx.outputs.size)
+    start, steps = _bounds(start, end)[0], positions_in(range(ctx.outputs.size))
     values = int(start) + int(step) * steps if dtype in INT_DTYPES else start + step * steps
     return rounded(values, as_dtype(dtype))
 

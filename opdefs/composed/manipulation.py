@@ -38,7 +38,9 @@ def _sizes(length: int, sections: int | Shape) -> list[int]:
         return [length // sections] * sections
     rest = length - sum(size for size in sections if size != -1)
     fits = length == UNKNOWN or (rest >= 0 if -1 in sections else rest == 0)
-    require(fits and sections.count(-1) < 2, f"the sizes {sections} do not add up to {length}.")
+    require(
+        fits and sections.count(-1) < 2, f"num_or_sections {sections} do not add up to {length}."
+    )
     return [rest if size == -1 and length != UNKNOWN else size for size in sections]
 
 

@@ -29,7 +29,7 @@ from placeops.registry import (
 )
 
 from ..casekit import empty, full, hard, invalid, normal, ordinary, ragged, summation_growth
-from .kit import EXACT, NUMBERS, ORDERED, moving, primitive
+from .kit import EXACT, NUMBERS, ORDERED, moving, positions_in, primitive
 
 _INDICES = Input("indices", "From 0.", dtype=fixed_dtype("int64", "int32"))
 
@@ -77,7 +77,10 @@ def _infer_slice(x: TensorMeta, *, axes: Shape, **bounds: Any) -> Shape:
             values is None or len(values) == len(axes),
             f"{name} must have one value for each of the axes {axes}, got {values}.",
         )
-    require(0 not in (bounds["strides"] or ()), f"no stride may be 0, got {bounds['strides']}.")
+    require(
+        0 not in (bounds["strides"] or ()),
+        f"none of the strides may be 0, got {bounds['strides']}.",
+    )
     pairs = zip(x.shape, ranges_of(x.shape, axes=axes, **bounds), strict=True)
     return tuple(size if size == UNKNOWN else len(taken) for size, taken in pairs)
 
@@ -85,7 +88,7 @@ def _infer_slice(x: TensorMeta, *, axes: Shape, **bounds: Any) -> Shape:
 def _slice_by_gather(x: Tensor, **attrs: Any) -> Tensor:
     for axis, taken in enumerate(ranges_of(x.shape, **attrs)):
         if taken != range(x.shape[axis]):
-            x = x.take(np.array(taken, np.int64), axis)
+            x = x.take(positions_in(taken), axis)
     return x
 
 
@@ -143,7 +146,7 @@ def _concat_by_gather(x: Sequence[Tensor], *, axis: int) -> Tensor:
         return x[0]
     x = [_concat_by_gather(half, axis=axis) for half in (x[: len(x) // 2], x[len(x) // 2 :])]
     sizes = [each.shape[axis] for each in x]
-    positions = np.arange(sum(sizes))
+    positions = positions_in(range(sum(sizes)))
     first = x[0].take(np.minimum(positions, sizes[0] - 1), axis)
     second = x[1].take(np.maximum(positions - sizes[0], 0), axis)
     return first.where((positions < sizes[0]).reshape(-1, *[1] * (first.ndim - axis - 1)), second)

@@ -3,16 +3,20 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from placeops.registry import (
     COMPLEX_DTYPES,
     FLOAT_DTYPES,
     INT_DTYPES,
     Accuracy,
+    Array,
     Case,
     Gradient,
     Input,
     Output,
     register_op,
+    require_host_memory,
 )
 
 INEXACT = FLOAT_DTYPES + COMPLEX_DTYPES
@@ -25,6 +29,12 @@ EXACT = Accuracy(lambda call: {"out": 0.0})
 def moving(rule: Callable[..., Any], **fields: Any) -> Gradient:
     """A rule that only moves, selects and sums its cotangent, and so needs no wider dtype."""
     return Gradient(rule=rule, widen=False, **fields)
+
+
+def positions_in(taken: range) -> Array:
+    """As int64, for a composite's constants. A few arrays of that size must fit in memory."""
+    require_host_memory(4 * 8 * len(taken))
+    return np.arange(taken.start, taken.stop, taken.step, np.int64)
 
 
 def only_for(dtypes: Sequence[str], *cases: Case) -> list[Case]:

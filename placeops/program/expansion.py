@@ -11,8 +11,10 @@ from placeops.registry import (
     Array,
     KernelError,
     OpDef,
+    OutOfMemoryError,
     TensorMeta,
     compute_dtype,
+    reason_of,
 )
 from placeops.registry.composites import Composite
 from placeops.registry.errors import brief, listed
@@ -56,7 +58,12 @@ class _Signature:
 
 def expansion(composite: Composite, call: Inferred) -> Program:
     """One that is not traced otherwise can be too, if it reads no values."""
-    return _expansion(composite, _Signature(call.signature(), call))
+    try:
+        return _expansion(composite, _Signature(call.signature(), call))
+    except MemoryError as error:
+        raise OutOfMemoryError(
+            f"{call.op.name}: out of memory for a constant.\n{reason_of(error)}"
+        ) from error
 
 
 @functools.lru_cache(maxsize=512)
