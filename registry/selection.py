@@ -28,6 +28,8 @@ def choose_place(place: str | Place | None, input_places: Iterable[Place]) -> Pl
 
 
 def check_options(variant: object, fallback: object) -> None:
+    if variant is None and fallback is None:  # spares every traced call the messages below
+        return
     require(
         variant is None or isinstance(variant, str),
         f"variant must be a kernel's name, got {brief(variant)}.",

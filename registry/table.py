@@ -215,6 +215,12 @@ def variants(op: OpDef, device: str, dtype: str) -> tuple[Kernel, ...]:
     return (*own, kernel)
 
 
+def has_op(op: OpDef, device: str) -> bool:
+    """In any dtype. It traces as few composites as it can."""
+    dtypes = sorted(op.dtypes, key=lambda dtype: dtype != "float32")
+    return any(own_kernels(op, device, x) or variants(op, device, x) for x in dtypes)
+
+
 def list_kernels(op: str | OpDef | None = None, device: str | None = None) -> list[Kernel]:
     """The registered kernels, also those of a device that this machine lacks."""
     ops = [get_op(name) for name in list_ops()] if op is None else [get_op(op)]

@@ -11,6 +11,7 @@ from rich.text import Text
 import placeops
 from placeops.registry import Place, get_backend
 from placeops.registry.backends import broken_plugins, open_place
+from placeops.registry.table import has_op
 
 from .tables import table
 
@@ -25,7 +26,7 @@ def survey() -> Iterator[Device]:
     for name in placeops.list_devices():
         try:
             description = open_place(Place(name))
-            ops = {kernel.op for kernel in placeops.list_kernels(device=name)}
+            ops = [op for op in map(placeops.get_op, placeops.list_ops()) if has_op(op, name)]
         except placeops.PlaceopsError as error:
             yield Device(name, False, str(error).partition("\n")[2] or str(error))
         else:

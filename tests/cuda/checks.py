@@ -40,7 +40,7 @@ def the_negative_tail_of_gelu(place):
     assert np.all(np.abs(to_numpy(run_op("gelu", x, place=place)) / exact - 1) <= limit)
 
 
-def views_at_any_address(place, dtypes=("float16",)):
+def views_at_any_address(place, dtypes=("float32",)):
     for sample in each_sample(place, dtypes, ["ordinary"]):
         for offset in (1, 4):
             inputs = {}

@@ -49,7 +49,10 @@ def test_the_geometries_launch_every_kernel_in_the_opposite_schedule(emulated, m
     assert set(emulator.settings.launches) == {name for each in every for name in each.kernels()}
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float64", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "dtype",
+    ["float32", *(pytest.param(x, marks=pytest.mark.slow) for x in ("bfloat16", "float64"))],
+)
 def test_the_geometries_on_many_multiprocessors(emulated, monkeypatch, scratch_registry, dtype):
     monkeypatch.setattr(module("launch"), "multiprocessors", lambda device: 132)
     placeops.registry.forget_plans()

@@ -4,6 +4,7 @@ import pytest
 
 import placeops
 from placeops.testing import check_backend
+from tests.cuda import emulator
 from tests.support import OPS
 
 OTHERS = [op for op in placeops.list_ops() if op not in OPS]
@@ -11,7 +12,18 @@ OTHERS = [op for op in placeops.list_ops() if op not in OPS]
 
 @pytest.mark.parametrize("op", OPS)
 def test_check(place, op):
-    report = check_backend(place, [op], fuzz=2, complete=not place.startswith("npu"))
+    dtypes = ["float16", "float32", "complex64"] if place == emulator.PLACE else None
+    report = check_backend(place, [op], dtypes, fuzz=2, complete=not place.startswith("npu"))
+    assert report.ok, report
+
+
+@pytest.mark.slow
+@pytest.mark.places(emulator.PLACE)
+@pytest.mark.parametrize("op", OPS)
+def test_check_in_the_other_dtypes(place, op):
+    report = check_backend(
+        place, [op], ["bfloat16", "float64", "complex128"], fuzz=2, complete=True
+    )
     assert report.ok, report
 
 

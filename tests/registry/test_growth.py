@@ -21,6 +21,7 @@ from placeops import (
 from placeops.opdefs.casekit import elementwise
 from placeops.registry.state import plan_cache
 from placeops.testing import check_backend, replay
+from placeops.testing.jobs import Scope
 from tests.released.toy_device import ToyBackend
 from tests.support import randn
 
@@ -65,15 +66,24 @@ def released_device(scratch_registry):
 
 
 def test_a_first_release_device_is_still_complete(released_device):
-    report = check_backend(released_device, dtypes=["float32", "int32", "bool"], complete=True)
+    dtypes = ["float32", "int32", "bool"]
+    assert Scope(released_device, None, dtypes).missing() == []
+    gained = ["slice", "concat", "split", "less", "full", "matmul_grad", "slice_grad"]
+    ops = ["cast", "add", "softmax", "rms_norm_grad", *gained]
+    report = check_backend(released_device, ops, dtypes, complete=True)
     assert report.ok, report
-    passed = {each.op for each in report.results if each.status == "passed"}
-    assert {"slice", "concat", "split", "less", "full", "matmul_grad", "slice_grad"} <= passed
+    assert {each.op for each in report.results if each.status == "passed"} == set(ops)
     later = check_backend(
         released_device, ["log", "add"], ["float32", "int32"], complete=True, opset=2
     )
     assert not later.ok
     assert later.missing == [("log", "float32"), ("add", "int32")]
+
+
+@pytest.mark.slow
+def test_a_first_release_device_passes_its_whole_check(released_device):
+    report = check_backend(released_device)
+    assert report.ok, report
 
 
 def test_what_a_first_release_device_lacks_is_named(released_device):
