@@ -30,7 +30,8 @@ def toy(tmp_path_factory):
 def test_the_example_runs_every_op(toy):
     code = f"""
         import placeops.testing
-        report = placeops.testing.check_backend("toy", {[*OPS, *PRIMITIVES]}, ["float32"], complete=True, opset=2)
+        ops = {[*OPS, *PRIMITIVES]}
+        report = placeops.testing.check_backend("toy", ops, ["float32"], complete=True, opset=2)
         print(report.ok, set({OPS}) <= {{result.op for result in report.results}}, *report.failures)
     """
     assert run_python(code, PYTHONPATH=toy) == "True True"
@@ -69,8 +70,7 @@ def test_a_broken_plug_in_breaks_only_its_own_place(toy, tmp_path, source, reaso
 
 
 def test_a_plug_in_may_use_placeops_while_it_is_imported(tmp_path):
-    source = "import placeops\nplaceops.list_ops()\nfrom placeops.opdefs import PRIMITIVES
-from tests.support import BoxBackend"
+    source = "import placeops\nplaceops.list_ops()\nfrom tests.support import BoxBackend"
     code = "import vendor, placeops; print(placeops.place_of(placeops.to_place([1], 'box')))"
     assert run_python(code, PYTHONPATH=plug_in(tmp_path, source)) == "box"
 

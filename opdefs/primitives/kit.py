@@ -34,7 +34,7 @@ def moving(rule: Callable[..., Any], **fields: Any) -> Gradient:
 def positions_in(taken: range) -> Array:
     """As int64, for a composite's constants. A few arrays of that size must fit in memory."""
     require_host_memory(4 * 8 * len(taken))
-    return np.arange(taken.start, taken.stop, taken.step, np.int64)
+    return np.arange(taken.start, taken.stop, taken.step, dtype=np.int64)
 
 
 def only_for(dtypes: Sequence[str], *cases: Case) -> list[Case]:
