@@ -366,3 +366,9 @@ def test_a_list_of_dask_arrays_is_not_loaded(da, lazy):
     for run_op in (placeops.run_op, lazy.run_op):
         with pytest.raises(InvalidArgumentError, match=r"dask\.array\.stack"):
             run_op("gelu", [da.ones(2), da.ones(2)])
+
+
+def test_a_rule_sums_its_broadcasting_back_over_chunks(da, lazy):
+    x, y = da.ones((6, 4), chunks=2), np.ones(4)
+    gradients = lazy.vjp("add", x, y, variant="reference")[1](2 * x)
+    np.testing.assert_array_equal(gradients.y_grad.compute(scheduler="sync"), [12] * 4)

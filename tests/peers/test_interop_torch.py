@@ -316,3 +316,21 @@ def test_a_view_into_freed_storage_is_refused(torch, run_op):
     view.untyped_storage().resize_(0)
     with pytest.raises(placeops.InvalidArgumentError, match="freed"):
         run_op("silu", view)
+
+
+def test_rules_and_lists_give_torch_s_gradients(torch):
+    run_op = importlib.import_module("placeops.interop.torch").run_op
+    shapes = [(2, 1), (2, 3), (4,)]
+    x, y, z = (torch.randn(each, dtype=torch.float64, requires_grad=True) for each in shapes)
+
+    def ours(x, y, z):
+        joined = run_op("add", run_op("concat", [x, y], axis=1), z, variant="reference")
+        first, _ = run_op("split", run_op("sin", joined), num_or_sections=2, axis=1)
+        return run_op("where", run_op("less", first, x), first, run_op("floor", x))
+
+    def theirs(x, y, z):
+        first = (torch.cat([x, y], 1) + z).sin()[:, :2]
+        return torch.where(first < x, first, x.floor())
+
+    found, expected = (torch.autograd.grad(f(x, y, z).sum(), (x, y, z)) for f in (ours, theirs))
+    torch.testing.assert_close(found, expected)
