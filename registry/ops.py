@@ -224,6 +224,11 @@ def get_op(name: str | OpDef) -> OpDef:
     raise NotFoundError(unknown_name("op", name, list_ops()))
 
 
+def find_op(name: str, lengths: Mapping[str, int]) -> OpDef:
+    """An op from a file or another process, given the lengths of its lists of tensors."""
+    return with_lengths(get_op(name), lengths)
+
+
 def grad_op_of(forward: OpDef) -> OpDef:
     """Whoever has taken its name."""
     name = f"{NAMESPACE if forward.opset else ''}{forward.name}_grad"

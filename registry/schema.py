@@ -1,6 +1,7 @@
 """What an op is: inputs, attributes, outputs, InferShape and gradient wiring."""
 
 import functools
+import pkgutil
 from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -115,6 +116,11 @@ class OpDef:
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It pickles by name, so the other process must have registered it too."""
+        lengths = {name: len(members) for name, members in self.members.items()}
+        return pkgutil.resolve_name(f"{__package__}.ops:find_op"), (self.full_name, lengths)
 
     @functools.cached_property
     def full_name(self) -> str:

@@ -12,6 +12,7 @@ from placeops.cli import build_parser
 from placeops.kernels.npu_sim.memory import MemoryInfo
 from placeops.program.capture import Captured
 from placeops.registry import REQUIRED
+from placeops.testing.calls import Recording
 from placeops.testing.live import Shadow
 from placeops.testing.pytest_params import PytestCase
 
@@ -45,6 +46,7 @@ INTERNAL = {
     "Tensor": ["(", ".recorder", ".value"],
     "Captured": ["("],
     "PytestCase": ["(", ".job", ".runner"],
+    "Recording": ["(", ".on_"],
     "Report": [".grid"],
     "Result": [".job"],
     "Sample": ["(", ".canonical", ".oracle", ".widened", ".without"],
@@ -54,7 +56,7 @@ INTERNAL = {
 }
 """Constructors and members that only placeops itself may use."""
 _UNNAMED = ("object", "Observer", "Slot", "Symbolic")
-RETURNED = (Captured, MemoryInfo, PytestCase, Shadow)
+RETURNED = (Captured, Recording, MemoryInfo, PytestCase, Shadow)
 """Classes with no public name, whose objects users get."""
 
 

@@ -1,6 +1,7 @@
 """The `placeops` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
@@ -8,7 +9,7 @@ from rich.console import Console
 
 import placeops
 
-from . import check, demo, info, ops, replay, warmup
+from . import check, demo, diff, info, ops, replay, warmup
 
 _COMMANDS = {
     "info": info,
@@ -16,6 +17,7 @@ _COMMANDS = {
     "demo": demo,
     "check": check,
     "replay": replay,
+    "diff": diff,
     "warmup": warmup,
 }
 
@@ -33,6 +35,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 on success, 1 if a check failed, and 2 if the command could not run."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # whose encoding may lack a message's symbols
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = build_parser().parse_args(argv)
     # Names and messages come from users and drivers, so none of it is read as markup.
     console = Console(markup=False, emoji=False, highlight=False)

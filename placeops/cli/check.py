@@ -1,21 +1,43 @@
 """Check every kernel of a place against float64 and finite differences."""
 
 import argparse
+import contextlib
 import functools
+import os
 import shlex
+import sys
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.progress import track
 from rich.text import Text
 
 from placeops.registry import require
-from placeops.testing import Report, Result, check_backend, save_html, save_json
+from placeops.testing import (
+    CheckInterrupted,
+    Report,
+    Result,
+    check_backend,
+    save_html,
+    save_json,
+    save_junit,
+    save_markdown,
+)
 
 from .ops import short_dtype
 from .tables import table
 
 _FAILURES_SHOWN = 20
+_PROGRESS_SECONDS = 10
+_WRITERS: dict[str, Callable[[list[Report], Path], None]] = {
+    "json": save_json,
+    "html": save_html,
+    "junit": save_junit,
+    "markdown": save_markdown,
+}
 _STYLES = {"passed": "green", "failed": "bold red", "known": "magenta"}
 
 
@@ -39,6 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--op", action="extend", nargs="+", help="only these ops")
     add("--dtype", action="extend", nargs="+", help="only these dtypes")
     add("--case", action="extend", nargs="+", metavar="ID", help="only these cases; * and ? match")
+    add("--calls", metavar="FILE", help="check the calls that placeops.testing.record saved")
     add("--seed", type=int, default=0, help="other values for the same cases")
     add("--fuzz", type=int, default=0, metavar="N", help="add N random cases per op and dtype")
     add("--complete", action="store_true", help="fail if a kernel is missing")
@@ -58,6 +81,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--json", metavar="FILE", help="write the results as JSON")
     add("--html", metavar="FILE", help="write the results as one HTML page")
+    add("--junit", metavar="FILE", help="write the results as JUnit XML")
+    add("--markdown", metavar="FILE", help="write a summary in Markdown")
+    add("--jobs", type=int, default=1, metavar="N", help="child processes that share the work")
+    add("--fail-fast", action="store_true", help="stop at the first failure")
     add_process_options(parser)
 
 
@@ -66,9 +93,8 @@ def _print_failure(result: Result, imports: list[str], console: Console) -> None
     console.print(f"  {result.check}: {result.message}", soft_wrap=True)
     if result.saved:
         options = [word for name in imports for word in ("--import", name)]
-        console.print(
-            f"  {shlex.join(['placeops', 'replay', *options, result.saved])}", soft_wrap=True
-        )
+        path = os.path.join(".", result.saved) if result.saved.startswith("-") else result.saved
+        console.print(f"  {shlex.join(['placeops', 'replay', *options, path])}", soft_wrap=True)
 
 
 def _print_report(report: Report, imports: list[str], console: Console) -> None:
@@ -86,6 +112,10 @@ def _print_report(report: Report, imports: list[str], console: Console) -> None:
         console.print(
             f"... and {len(report.failures) - _FAILURES_SHOWN} more; --json and --html list all."
         )
+    if report.complete and report.missing:
+        lacking = (f"{op} for {dtype}" for op, dtype in report.missing[:_FAILURES_SHOWN])
+        more = ", ..." * (len(report.missing) > _FAILURES_SHOWN)
+        console.print(f"No kernel: {', '.join(lacking)}{more}", soft_wrap=True)
     for result in report.unserved if report.complete else []:
         console.print(f"No variant supports {result.id}", soft_wrap=True)
     for pattern in report.fixed:
@@ -93,36 +123,63 @@ def _print_report(report: Report, imports: list[str], console: Console) -> None:
     console.print(Text(report.summary(), "green" if report.ok else "bold red"), soft_wrap=True)
 
 
+def _progress(work: list[Any], console: Console) -> Iterator[Any]:
+    """A bar on a terminal. Otherwise a line now and then on standard error, for a log."""
+    if console.is_terminal:
+        yield from track(work, "Checking", console=console, transient=True)
+        return
+    shown = time.monotonic()
+    for done, job in enumerate(work):
+        if time.monotonic() - shown > _PROGRESS_SECONDS:
+            shown = time.monotonic()
+            with contextlib.suppress(OSError):  # a closed pipe must not cost the report
+                print(f"{done} of {len(work)} cases; now {job.op}", file=sys.stderr, flush=True)
+        yield job
+
+
+def _check(place: str, options: argparse.Namespace, console: Console) -> Report:
+    return check_backend(
+        place,
+        options.op,
+        options.dtype,
+        cases=options.case,
+        calls=options.calls,
+        seed=options.seed,
+        fuzz=options.fuzz,
+        complete=options.complete,
+        opset=options.opset,
+        known_failures=options.known_failures,
+        save_to=options.save_to,
+        imports=options.imports,
+        isolate=not options.in_process,
+        timeout=options.timeout,
+        jobs=options.jobs,
+        fail_fast=options.fail_fast,
+        progress=functools.partial(_progress, console=console),
+    )
+
+
 def run(options: argparse.Namespace, console: Console) -> int:
-    for path in map(Path, filter(None, (options.json, options.html))):  # before the work, not after
+    files = [(Path(x), save) for name, save in _WRITERS.items() if (x := getattr(options, name))]
+    for path, _ in files:  # before the work, not after
         require(path.parent.is_dir() and not path.is_dir(), f"cannot write a file at {path}.")
-    reports = []
-    for place in options.place:
-        report = check_backend(
-            place,
-            options.op,
-            options.dtype,
-            cases=options.case,
-            seed=options.seed,
-            fuzz=options.fuzz,
-            complete=options.complete,
-            opset=options.opset,
-            known_failures=options.known_failures,
-            save_to=options.save_to,
-            imports=options.imports,
-            isolate=not options.in_process,
-            timeout=options.timeout,
-            progress=functools.partial(
-                track,
-                description="Checking",
-                console=console,
-                transient=True,
-                disable=not console.is_terminal,
-            ),
-        )
-        _print_report(report, options.imports, console)
+    reports: list[Report] = []
+
+    def record(report: Report) -> None:
+        """After each place, and before anything is printed, so that no later error loses it."""
         reports.append(report)
-        for path, save in ((options.json, save_json), (options.html, save_html)):
-            if path:  # after each place, so that an error on the next loses nothing
-                save(reports, path)
+        for path, save in files:
+            save(reports, path)
+        # rich exits at a closed pipe, but the other places are still wanted in the files.
+        with contextlib.suppress(SystemExit):
+            _print_report(report, options.imports, console)
+
+    for place in options.place:
+        try:
+            record(_check(place, options, console))
+        except CheckInterrupted as interrupt:
+            record(interrupt.report)
+            raise
+        if options.fail_fast and reports[-1].failures:
+            break
     return 0 if all(report.ok for report in reports) else 1

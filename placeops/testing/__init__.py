@@ -1,7 +1,9 @@
 """Checks kernels against float64 and finite differences, on the ops' cases or on your own data."""
 
-from .check import check_backend, replay
+from .calls import record
+from .check import CheckInterrupted, check_backend, replay
 from .compare import assert_matches
+from .exports import save_junit, save_markdown
 from .live import DivergenceError, assert_parity, check_grad, shadow
 from .page import save_html
 from .pytest_params import pytest_cases
@@ -9,6 +11,7 @@ from .report import Report, Result, load_json, save_json
 from .samples import Sample
 
 __all__ = [
+    "CheckInterrupted",
     "DivergenceError",
     "Report",
     "Result",
@@ -19,8 +22,11 @@ __all__ = [
     "check_grad",
     "load_json",
     "pytest_cases",
+    "record",
     "replay",
     "save_html",
     "save_json",
+    "save_junit",
+    "save_markdown",
     "shadow",
 ]

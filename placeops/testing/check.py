@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -12,10 +12,13 @@ from placeops.registry.backends import open_place, parse_place
 from placeops.registry.meta import is_integer
 from placeops.registry.ops import shortest_name
 
+from .calls import list_calls
+from .environment import describe_environment
 from .files import read_known_failures
 from .imports import import_modules
 from .isolation import IsolatedRunner
-from .jobs import Job, Scope, as_list, matches
+from .jobs import Job, RecordedScope, Scope, as_list, matches
+from .parallel import results_of
 from .report import Report, Result
 from .runner import Runner
 from .saved import load_case
@@ -25,7 +28,11 @@ OPSETS = (1, 2)
 
 
 def _runner(
-    place: str | Place, imports: Sequence[str], isolate: bool, timeout: float
+    place: str | Place,
+    imports: Sequence[str],
+    isolate: bool,
+    timeout: float,
+    calls: PathLike | None = None,
 ) -> Runner | IsolatedRunner:
     require(
         isinstance(timeout, int | float) and timeout > 0,
@@ -34,11 +41,31 @@ def _runner(
     modules = [str(each) for each in as_list(imports)]
     import_modules(modules)
     name = str(parse_place(place))
-    return (
-        IsolatedRunner(name, modules, min(timeout, threading.TIMEOUT_MAX))
-        if isolate
-        else Runner(name)
-    )
+    path = None if calls is None else os.fspath(calls)
+    if isolate:
+        return IsolatedRunner(name, modules, min(timeout, threading.TIMEOUT_MAX), path)
+    return Runner(name, calls=path)
+
+
+class CheckInterrupted(KeyboardInterrupt):
+    """Ctrl-C during a check. `report` has the results so far."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+
+def _in_turn(
+    work: list[Job],
+    runners: Sequence[Any],
+    run: Callable[[Any, Job], Result],
+    progress: Callable[[list[Any]], Iterable[Any]],
+) -> Iterator[Result]:
+    if len(runners) == 1:
+        yield from (run(runners[0], job) for job in progress(work))
+        return
+    with contextlib.closing(results_of(work, runners, run)) as results:
+        yield from (next(results) for _ in progress(work))
 
 
 def check_backend(
@@ -47,6 +74,7 @@ def check_backend(
     dtypes: Sequence[Any] | None = None,
     *,
     cases: Sequence[str] | None = None,
+    calls: PathLike | None = None,
     seed: int = 0,
     fuzz: int = 0,
     complete: bool = False,
@@ -56,12 +84,15 @@ def check_backend(
     imports: Sequence[str] = (),
     isolate: bool = False,
     timeout: float = 300,
+    jobs: int = 1,
+    fail_fast: bool = False,
     progress: Callable[[list[Any]], Iterable[Any]] = iter,
 ) -> Report:
     """Check every kernel variant of a place.
 
     Args:
         cases: Only the cases with these ids, which may hold * and ?.
+        calls: A file from `record`, whose calls are checked in place of the ops' own cases.
         seed: Other values for the same cases.
         fuzz: How many random cases to add for each op and dtype.
         complete: Whether a missing kernel is a failure.
@@ -71,7 +102,12 @@ def check_backend(
         imports: Modules or .py files that register back ends or ops.
         isolate: Run kernels in a child process, which may crash or take `timeout` seconds over a
             call. It knows only entry points and `imports`, not what this process has registered.
+        jobs: How many child processes share the work, with `isolate`.
+        fail_fast: Stop at the first failure.
         progress: Wraps the list of jobs, which are opaque, as a progress bar does.
+
+    Raises:
+        CheckInterrupted: At Ctrl-C. It is a KeyboardInterrupt, whose `report` has what was done.
     """
     for name, value in (("seed", seed), ("fuzz", fuzz)):
         require(is_integer(value) and value >= 0, f"{name} must be an integer >= 0, got {value!r}.")
@@ -83,22 +119,45 @@ def check_backend(
         require(
             nearest.is_dir() and os.access(nearest, os.W_OK), f"cannot write a folder at {save_to}."
         )
-    runner = _runner(place, imports, isolate, timeout)
+    require(is_integer(jobs) and jobs > 0, f"jobs must be an integer >= 1, got {jobs!r}.")
+    require(
+        isolate or jobs == 1,
+        "several jobs need child processes; use isolate=True, not --in-process.",
+    )
+    runners = [_runner(place, imports, isolate, timeout, calls) for _ in range(jobs)]
     known = read_known_failures(known_failures)
-    scope = Scope(place, ops, dtypes, opset)
+    require(calls is None or not fuzz, "recorded calls cannot be fuzzed; use one or the other.")
+    limits = place, ops, dtypes, opset
+    scope = Scope(*limits) if calls is None else RecordedScope(list_calls(calls), *limits)
     target = parse_place(place)
-    report = Report(str(target), open_place(target), complete=complete)
+    report = Report(str(target), open_place(target), complete=complete or calls is not None)
     report.missing = scope.missing() if cases is None else []
-    with contextlib.closing(runner):
-        for job in progress(scope.jobs(cases, seed=int(seed), fuzz=int(fuzz))):
-            result = runner.run(job)
-            if result.status == "unsupported" and not scope.is_required(get_op(job.op), job.dtype):
-                continue
-            if result.status == "failed" and any(matches(job, pattern) for pattern in known):
-                result.status = "known"
-            elif result.status == "failed" and save_to is not None:
-                result.saved = runner.save(job, result.check, save_to)
-            report.results.append(result)
+    report.environment, work = (
+        describe_environment(),
+        scope.jobs(cases, seed=int(seed), fuzz=int(fuzz)),
+    )
+
+    def run(runner: Runner | IsolatedRunner, job: Job) -> Result:
+        result = runner.run(job)
+        if result.status == "failed" and any(matches(job, pattern) for pattern in known):
+            result.status = "known"
+        elif result.status == "failed" and save_to is not None:
+            result.saved = runner.save(job, result.check, save_to)
+        return result
+
+    try:
+        for result in _in_turn(work, runners, run, progress):
+            is_required = scope.is_required(get_op(result.op), result.dtype)
+            report.results += [result] if is_required or result.status != "unsupported" else []
+            if fail_fast and result.status == "failed":
+                report.finished = result.job == work[-1]
+                return report
+    except KeyboardInterrupt:
+        report.finished = False
+        raise CheckInterrupted(report) from None
+    finally:
+        for runner in runners:
+            runner.close()
     for pattern in known:
         statuses = {result.status for result in report.results if matches(result.job, pattern)}
         if statuses - {"unsupported"} == {"passed"}:

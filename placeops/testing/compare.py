@@ -20,12 +20,14 @@ import numpy as np
 from placeops.registry import (
     Array,
     DType,
+    InvalidArgumentError,
     NotFoundError,
     TensorMeta,
     compute_dtype,
     float_info,
     is_inexact,
     to_numpy,
+    unknown_name,
 )
 
 from .samples import Sample, round_to, widen
@@ -110,7 +112,7 @@ class Expectation:
         self.exact = self.sample.exact()
         origin = self.sample.origin
         if origin is None and (forward := sample.op.forward):
-            origin = _forward_call(forward, self.sample)
+            origin = forward_call(forward, self.sample)
         fields = dict.fromkeys(sample.op.input_names) | (origin.exact() if origin else {})
         op, error_scale = self.sample.op, sample.op.accuracy.error_scale
         fields |= {**self.sample.widened().inputs, **self.sample.attrs, **self.exact}
@@ -180,11 +182,14 @@ class Expectation:
         """The worst element of each output. A wrong shape or dtype is an AssertionError."""
         found = []
         for name, value in outputs.items():
-            meta = self.metas[name]
+            if name not in self.metas:
+                problem = unknown_name("output", name, self.metas)
+                raise InvalidArgumentError(f"{self.sample.op.name}: {problem}")
+            meta, value = self.metas[name], None if value is None else to_numpy(value)
             if meta != (given := None if value is None else TensorMeta.of(value)):
                 raise AssertionError(f"{name} is {given}, expected {meta}")
             if meta is not None:
-                actual, exact = (self._unique(name, v) for v in (to_numpy(value), self.exact[name]))
+                actual, exact = (self._unique(name, v) for v in (value, self.exact[name]))
                 limit = self.limit(name, analytic_only=analytic_only)
                 if name in self.sample.op.accuracy.bounds:
                     low, high = self.sample.op.accuracy.bounds[name]
@@ -196,7 +201,7 @@ class Expectation:
         return found
 
 
-def _forward_call(forward: Any, grad: Sample) -> Sample | None:
+def forward_call(forward: Any, grad: Sample) -> Sample | None:
     """The forward call behind a call of a grad op, if that reads all of its inputs."""
     if not set(forward.input_names) <= set(grad.op.input_names) - set(grad.op.shape_only):
         return None

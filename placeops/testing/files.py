@@ -3,17 +3,27 @@
 import codecs
 import os
 import re
-from pathlib import Path
 from typing import Any
 
 from placeops.registry import InvalidArgumentError, reason_of, require
 
+MAX_FILE_BYTES = 256 * 2**20
+
+
+def require_size(path: str | os.PathLike[str], size: int) -> None:
+    require(
+        size <= MAX_FILE_BYTES, f"{path} holds more than the limit of {MAX_FILE_BYTES >> 20} MiB."
+    )
+
 
 def read_text(path: str | os.PathLike[str]) -> str:
     try:
-        data = Path(path).read_bytes()
+        with open(path, "rb") as file:
+            require_size(path, os.fstat(file.fileno()).st_size)
+            data = file.read(MAX_FILE_BYTES + 1)  # a pipe has no size
     except OSError as error:
         raise InvalidArgumentError(f"cannot read {path}: {reason_of(error)}") from error
+    require_size(path, len(data))
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return data.decode("utf-16" if is_utf16 else "utf-8-sig")
@@ -31,11 +41,11 @@ def require_format(path: str | os.PathLike[str], document: Any, newest: int) -> 
 
 
 def read_known_failures(path: str | os.PathLike[str] | None) -> list[str]:
-    """Format 1: one id or pattern to a line, and comments from # on."""
+    r"""Format 1: one id or pattern to a line, and comments from # on. \# is a # in a name."""
     patterns = []
     for number, line in enumerate([] if path is None else read_text(path).splitlines(), 1):
         # Joining two files leaves the second one's byte-order mark at the start of a line.
-        text = line.removeprefix("\ufeff").partition("#")[0].strip()
+        text = re.split(r"(?<!\\)#", line.removeprefix("\ufeff"))[0].strip().replace("\\#", "#")
         if pattern := re.sub(r"\s*([/@])\s*", r"\1", text):
             require(
                 pattern.count("/") >= 3 or "*" in pattern,

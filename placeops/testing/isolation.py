@@ -46,8 +46,10 @@ def _forward(lines: IO[str], messages: "queue.SimpleQueue[Any]") -> None:
 
 
 class IsolatedRunner:
-    def __init__(self, place: str, imports: Sequence[str], timeout: float) -> None:
-        self.place, self.imports, self.timeout = place, list(imports), timeout
+    def __init__(
+        self, place: str, imports: Sequence[str], timeout: float, calls: str | None
+    ) -> None:
+        self.place, self.imports, self.timeout, self.calls = place, list(imports), timeout, calls
         self._child: Any = None
 
     def _start(self) -> None:
@@ -61,7 +63,7 @@ class IsolatedRunner:
         ).start()
         self._child.stdin.write(json.dumps(list(map(str, sys.path))) + "\n")
         try:
-            problem = self._ask([self.place, self.imports], _START_SECONDS)
+            problem = self._ask([self.place, self.imports, self.calls], _START_SECONDS)
         except _ChildLostError as error:
             problem = str(error)
         if problem:
@@ -111,9 +113,8 @@ class IsolatedRunner:
             with contextlib.suppress(_ChildLostError):
                 saved: str | None = self._call("save", job, check, os.fspath(folder))
                 return saved
-        return Runner(self.place).save(
-            job, None, folder
-        )  # as it is, which runs no kernel of theirs
+        # As it is, which runs no kernel of theirs.
+        return Runner(self.place, calls=self.calls).save(job, None, folder)
 
     def close(self) -> None:
         child, self._child = self._child, None
@@ -139,7 +140,7 @@ def serve() -> None:
     def send(**message: Any) -> None:
         print("\n" + json.dumps({"placeops": message}), file=replies, flush=True)
 
-    place, imports = json.loads(input())
+    place, imports, calls = json.loads(input())
     try:
         import_modules(imports)
         open_place(parse_place(place))
@@ -147,7 +148,7 @@ def serve() -> None:
         send(reply=str(error))
         return
     send(reply=None)
-    runner = Runner(place, lambda step: send(step=step))
+    runner = Runner(place, lambda step: send(step=step), calls)
     for line in sys.stdin:
         action, fields, *rest = json.loads(line)
         send(

@@ -15,9 +15,11 @@ from placeops.registry import (
     get_op,
     list_kernels,
     list_ops,
+    require,
     unknown_name,
 )
 from placeops.registry.backends import parse_place
+from placeops.registry.inference import Inferred
 from placeops.registry.ops import shortest_name
 from placeops.registry.table import own_kernels
 
@@ -26,6 +28,8 @@ from .samples import cases_for
 
 NO_CASES = "no-cases"
 """Stands in for the cases of an op that has none, and fails."""
+CALL = "call-"
+"""With its number, the name of a recorded call."""
 _FUZZ = re.compile(r"fuzz-([0-9]{1,9})")
 _SEEDED = re.compile(r"(.*)@([0-9]{1,18})")
 
@@ -101,6 +105,11 @@ class Scope:
         if patterns is None:
             return list(self._all(seed, [f"fuzz-{k}" for k in range(fuzz)]))
         chosen: dict[Job, None] = {}
+        require(
+            all(isinstance(each, str) for each in as_list(patterns)),
+            "cases must be ids such as 'mul/float32/default/odd'.\n"
+            "For a call of your own, use assert_parity or assert_matches.",
+        )
         for pattern in map(str.strip, as_list(patterns)):
             seeded = _SEEDED.fullmatch(pattern)
             text, own_seed = (seeded[1], int(seeded[2])) if seeded else (pattern, seed)
@@ -124,6 +133,29 @@ class Scope:
                 yield from (
                     Job(shortest_name(op), dtype, variant, name, seed) for variant in variants
                 )
+
+
+class RecordedScope(Scope):
+    """Recorded calls, in place of the ops' own cases. Each is needed, whatever its op's set."""
+
+    def __init__(self, calls: Sequence[Inferred], *scope: Any) -> None:
+        super().__init__(*scope)
+        self.cases: dict[tuple[OpDef, str], list[str]] = {}
+        for number, call in enumerate(calls):
+            key = call.op.generic or call.op, call.dtype.name
+            self.cases.setdefault(key, []).append(f"{CALL}{number}")
+        self.ops = [op for op in self.ops if any(op is each for each, _ in self.cases)]
+
+    def keys(self) -> Iterator[tuple[OpDef, str, list[str]]]:
+        return (key for key in super().keys() if key[:2] in self.cases)  # noqa: SIM118
+
+    def is_required(self, op: OpDef, dtype: str) -> bool:
+        return True
+
+    def _all(self, seed: int, fuzzed: list[str]) -> Iterator[Job]:
+        for op, dtype, variants in self.keys():
+            for name in self.cases[op, dtype]:
+                yield from (Job(shortest_name(op), dtype, each, name, seed) for each in variants)
 
 
 def matches(job: Job, pattern: str) -> bool:

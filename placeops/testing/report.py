@@ -9,12 +9,15 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from placeops.registry import InvalidArgumentError, reason_of
+from placeops.registry import InvalidArgumentError, listed, reason_of
+from placeops.registry.errors import brief
 
 from .files import read_text, require_format
 from .jobs import Job
 
 FORMAT_VERSION = 1
+STATUSES = ("unsupported", "passed", "known", "failed")
+"""The worst last."""
 
 
 @dataclass
@@ -65,6 +68,10 @@ class Report:
     """Lines of the known-failure file whose cases all passed."""
     complete: bool = False
     """Whether what is missing counts as a failure."""
+    finished: bool = True
+    """False if the run stopped before its last case."""
+    environment: dict[str, str] = field(default_factory=dict)
+    """Versions, and the host's hardware. `description` has the device's."""
 
     @property
     def failures(self) -> list[Result]:
@@ -84,7 +91,7 @@ class Report:
     @property
     def ok(self) -> bool:
         incomplete = self.complete and (self.missing or self.unserved)
-        return self.checked_something and not self.failures and not incomplete
+        return self.finished and self.checked_something and not self.failures and not incomplete
 
     def summary(self) -> str:
         counts = Counter(result.status for result in self.results)
@@ -97,7 +104,9 @@ class Report:
         ]
         parts += [f"{count} {label}" for count, label in extras if count]
         verdict = "ok" if self.ok else "NOT OK"
-        if not (self.checked_something or self.failures):
+        if not self.finished:
+            verdict += ", stopped early"
+        elif not (self.checked_something or self.failures):
             verdict += ", no kernel passed a case"
         return f"{self.place}: {verdict}; {', '.join(parts)}"
 
@@ -128,8 +137,7 @@ class Cell:
     known: int = 0
 
     def add(self, result: Result) -> None:
-        order = ["unsupported", "passed", "known", "failed"]
-        self.status = max(self.status, result.status, key=order.index)
+        self.status = max(self.status, result.status, key=STATUSES.index)
         self.worst = max(self.worst, result.ratio or 0.0)
         self.failed += result.status == "failed"
         self.known += result.status == "known"
@@ -157,6 +165,8 @@ def load_json(path: str | os.PathLike[str]) -> list[Report]:
         rows = [
             Result(**{key: value for key, value in each.items() if key != "id"}) for each in results
         ]
+        if unknown := {each.status for each in rows} - set(STATUSES):
+            raise ValueError(f"{brief(unknown.pop())} is not a status; use {listed(STATUSES)}")
         return Report(results=rows, missing=[(op, dtype) for op, dtype in missing], **fields)
 
     text = read_text(path)
@@ -166,6 +176,8 @@ def load_json(path: str | os.PathLike[str]) -> list[Report]:
         return [as_report(**each) for each in document["reports"]]
     except InvalidArgumentError:
         raise
+    except RecursionError:
+        raise InvalidArgumentError(f"{path} is not a report: it is nested too deeply.") from None
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InvalidArgumentError(
             f"{path} is not a readable report.\n{reason_of(error)}"

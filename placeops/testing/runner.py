@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from placeops.registry import get_op, reason_of
 from placeops.registry.observers import observe
 
-from .jobs import Job
+from .calls import load_call
+from .jobs import CALL, Job
 from .report import Result
 from .samples import Sample, build_sample
 from .saved import SavedCase, load_case, save_case
@@ -30,18 +31,22 @@ def judge(job: Job, trial: Trial, oracle: Oracle) -> Result:
 class Runner:
     place: str
     announce: Callable[[str], None] = lambda step: None
+    calls: str | None = None
+    """A file from `record`, whose calls are the cases."""
     _last: tuple[Job, Oracle] | None = field(default=None, init=False)
 
     def _oracle(self, job: Job) -> Oracle:
         """Variants of a case come one after another, and share it."""
         key = job._replace(variant="")
         if self._last is None or self._last[0] != key:
-            case = job.find_case()
-            self._last = (
-                key,
-                Oracle(build_sample(get_op(job.op), case, job.dtype, job.seed), case.kind),
-            )
+            self._last = key, self._new_oracle(job)
         return self._last[1]
+
+    def _new_oracle(self, job: Job) -> Oracle:
+        if self.calls is not None:
+            return Oracle(load_call(self.calls, int(job.case.removeprefix(CALL)), job.seed), "hard")
+        case = job.find_case()
+        return Oracle(build_sample(get_op(job.op), case, job.dtype, job.seed), case.kind)
 
     def run(self, job: Job, path: str | None = None) -> Result:
         """Run a job on its case, or on the one saved at `path`."""

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from placeops.registry import InvalidArgumentError, as_dtype, get_op, is_bfloat16, reason_of
-from placeops.registry.variadic import with_lengths
+from placeops.registry import InvalidArgumentError, as_dtype, is_bfloat16, reason_of
+from placeops.registry.ops import find_op
 
-from .files import require_format
+from .files import require_format, require_size
 from .samples import Sample
 
 FORMAT_VERSION = 1
@@ -59,7 +59,7 @@ def save_case(case: SavedCase, folder: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _restored(key: str, array: Any, name: str) -> Any:
+def restored(key: str, array: Any, name: str) -> Any:
     """Someone may have saved the arrays again, so their bits are not taken on trust."""
     dtype = as_dtype(name)
     carrier = np.dtype(np.uint16) if is_bfloat16(dtype) else dtype
@@ -75,11 +75,11 @@ def load_case(path: str | os.PathLike[str]) -> SavedCase:
                 raise ValueError("it is not an .npz file")
             file.seek(0)
             with np.load(file, allow_pickle=False) as stored:
+                require_size(path, sum(each.file_size for each in stored.zip.infolist()))
                 about = json.loads(str(stored["about"]).removeprefix("\ufeff"))
                 require_format(path, about, FORMAT_VERSION)
                 arrays = {
-                    key: _restored(key, stored[key], dtype)
-                    for key, dtype in about["dtypes"].items()
+                    key: restored(key, stored[key], dtype) for key, dtype in about["dtypes"].items()
                 }
         fields = [str(about[key]) for key in ("id", "place", "variant", "kind")]
         name, attrs = about["op"], dict(about["attrs"])
@@ -96,7 +96,7 @@ def load_case(path: str | os.PathLike[str]) -> SavedCase:
     def inputs(group: str) -> dict[str, Any]:
         return {key.removeprefix(group): x for key, x in arrays.items() if key.startswith(group)}
 
-    op = with_lengths(get_op(name), lengths)
+    op = find_op(name, lengths)
     origin = (
         Sample(op.forward, inputs("origin/"), attrs) if op.forward and inputs("origin/") else None
     )

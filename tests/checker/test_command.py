@@ -4,9 +4,13 @@ import os
 import shlex
 import subprocess
 import sys
+from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
+import placeops
+from placeops.cli import main
 from placeops.testing import load_json
 from placeops.testing.saved import load_case
 from tests.support import ROOT
@@ -106,3 +110,78 @@ def test_a_kernel_that_kills_or_hangs_costs_one_case(command, tmp_path, fault, w
 )
 def test_bad_arguments(command, arguments, words):
     assert words in command(*arguments, status=2)
+
+
+def test_several_jobs_give_the_same_results_in_every_format(command, tmp_path):
+    arguments = [
+        "check",
+        *DEVICE,
+        "--place",
+        "box",
+        "cpu",
+        "--op",
+        "mul",
+        "abs",
+        "--case",
+        "*/float32/*/odd",
+    ]
+    command(*arguments, "--json", "one.json", status=0)
+    files = ["--json", "two.json", "--junit", "out.xml", "--markdown", "out.md"]
+    command(*arguments, "--jobs", "2", *files, fault="tail", status=1)
+    one, two = (load_json(tmp_path / name) for name in ("one.json", "two.json"))
+    assert one[1].results == two[1].results
+    assert two[0].environment["numpy"] == np.__version__
+    suites = ElementTree.parse(tmp_path / "out.xml").getroot()
+    assert [(each.get("name"), each.get("failures")) for each in suites] == [
+        ("box", "1"),
+        ("cpu", "0"),
+    ]
+    assert "| mul | 1 failed |" in (tmp_path / "out.md").read_text("utf-8")
+    assert f"box: {ODD} passed -> failed: " in command("diff", "one.json", "two.json", status=1)
+    assert "0 worse, 1 better" in command("diff", "two.json", "one.json", status=0)
+
+
+def test_fail_fast_prints_a_command_that_runs(command):
+    arguments = ["check", *DEVICE, "--place", "box", "--op", "mul", "--fail-fast", "--save-to=-x"]
+    output = command(*arguments, fault="tail", status=1)
+    assert "stopped early" in output
+    assert ", 1 failed" in output
+    (line,) = (each for each in output.splitlines() if "placeops replay" in each)
+    assert "[values]" in command(*shlex.split(line)[1:], fault="tail", status=1)
+
+
+def test_the_report_survives_a_closed_pipe(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    options = ["--place", "cpu", "cpu:0", "--op", "abs", "--in-process", "--json", "r.json"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    with open(writer, "wb") as pipe:
+        command = [sys.executable, "-m", "placeops", "check", *options]
+        subprocess.run(command, cwd=tmp_path, env=environment, stdout=pipe, check=False)
+    assert [report.ok for report in load_json(tmp_path / "r.json")] == [True, True]
+
+
+def test_the_report_survives_ctrl_c(scratch_registry, tmp_path):
+    @placeops.register_kernel("exp", device="cpu", dtypes=["float32"], name="interrupted")
+    def kernel(ctx, x):
+        raise KeyboardInterrupt
+
+    options = [
+        "--place",
+        "cpu",
+        "--op",
+        "abs",
+        "exp",
+        "--in-process",
+        "--json",
+        str(tmp_path / "r.json"),
+    ]
+    assert main(["check", *options]) == 130
+    (report,) = load_json(tmp_path / "r.json")
+    assert report.checked_something
+    assert (report.finished, report.ok, report.failures) == (False, False, [])
+
+
+def test_output_that_cannot_hold_a_symbol(command, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert "\\u2016" in command("ops", "cos_sim", status=0)

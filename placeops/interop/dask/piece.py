@@ -14,7 +14,6 @@ from placeops.registry import (
     OpDef,
     TensorMeta,
     as_dtype,
-    get_op,
     require,
     run_op,
     shapes_agree,
@@ -23,8 +22,8 @@ from placeops.registry import (
 from placeops.registry.arrays import as_array
 from placeops.registry.backends import open_place, parse_place
 from placeops.registry.inference import blame
+from placeops.registry.ops import find_op
 from placeops.registry.split import Labels
-from placeops.registry.variadic import with_lengths
 
 from .threads import one_core
 
@@ -85,7 +84,7 @@ class Piece:
 
     def _definition(self) -> OpDef:
         try:
-            return with_lengths(get_op(self.op), self.lengths)
+            return find_op(self.op, self.lengths)
         except NotFoundError:
             raise NotFoundError(
                 f"{self.op}: this op is registered on the client, but not on this worker.\n"

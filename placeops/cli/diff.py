@@ -1,0 +1,38 @@
+"""Compare two JSON reports, and fail if the second is worse."""
+
+import argparse
+
+from rich.console import Console
+
+from placeops.testing import load_json
+
+_RANKS = {"failed": 0, "known": 1, "absent": 1, "unsupported": 1, "passed": 2}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("old", metavar="OLD")
+    parser.add_argument("new", metavar="NEW")
+
+
+def run(options: argparse.Namespace, console: Console) -> int:
+    old, new = ({each.place: each for each in load_json(x)} for x in (options.old, options.new))
+    worse = better = 0
+    for place in old | new:
+        facts, results = [], []
+        for report in (old.get(place), new.get(place)):
+            facts.append({"device": report.description, **report.environment} if report else {})
+            results.append({each.id: each for each in report.results} if report else {})
+        for name in facts[0]:
+            if facts[1].get(name, facts[0][name]) != facts[0][name]:
+                console.print(
+                    f"{place}: {name} {facts[0][name]} -> {facts[1][name]}", soft_wrap=True
+                )
+        for case in results[0] | results[1]:
+            before, after = (each[case].status if case in each else "absent" for each in results)
+            if change := _RANKS[after] - _RANKS[before]:
+                # A failure that is no longer run, or is now listed, has not been mended.
+                worse, better = worse + (change < 0), better + (after == "passed")
+                why = f": {results[1][case].message}" if after == "failed" else ""
+                console.print(f"{place}: {case} {before} -> {after}{why}", soft_wrap=True)
+    console.print(f"{worse} worse, {better} better")
+    return 1 if worse else 0
