@@ -163,23 +163,23 @@ def run(options: argparse.Namespace, console: Console) -> int:
     files = [(Path(x), save) for name, save in _WRITERS.items() if (x := getattr(options, name))]
     for path, _ in files:  # before the work, not after
         require(path.parent.is_dir() and not path.is_dir(), f"cannot write a file at {path}.")
-    reports: list[Report] = []
-
-    def record(report: Report) -> None:
-        """After each place, and before anything is printed, so that no later error loses it."""
-        reports.append(report)
-        for path, save in files:
+    # A place that is never reached shows in the files as unfinished.
+    reports = [Report(place, "", finished=False) for place in options.place]
+    for position, place in enumerate(options.place):
+        interrupt = None
+        try:
+            reports[position] = _check(place, options, console)
+        except KeyboardInterrupt as error:
+            interrupt = error
+            if isinstance(error, CheckInterrupted):
+                reports[position] = error.report
+        for path, save in files:  # before anything is printed, so that no later error loses it
             save(reports, path)
         # rich exits at a closed pipe, but the other places are still wanted in the files.
         with contextlib.suppress(SystemExit):
-            _print_report(report, options.imports, console)
-
-    for place in options.place:
-        try:
-            record(_check(place, options, console))
-        except CheckInterrupted as interrupt:
-            record(interrupt.report)
-            raise
-        if options.fail_fast and reports[-1].failures:
+            _print_report(reports[position], options.imports, console)
+        if interrupt:
+            raise interrupt
+        if options.fail_fast and reports[position].failures:
             break
     return 0 if all(report.ok for report in reports) else 1

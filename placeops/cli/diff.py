@@ -34,5 +34,9 @@ def run(options: argparse.Namespace, console: Console) -> int:
                 worse, better = worse + (change < 0), better + (after == "passed")
                 why = f": {results[1][case].message}" if after == "failed" else ""
                 console.print(f"{place}: {case} {before} -> {after}{why}", soft_wrap=True)
+    for report in new.values():
+        if not report.finished:
+            console.print(report.summary(), soft_wrap=True)
+            worse += 1
     console.print(f"{worse} worse, {better} better")
     return 1 if worse else 0

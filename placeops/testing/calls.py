@@ -40,7 +40,7 @@ from .saved import restored
 
 FORMAT_VERSION = 1
 MAX_CALLS = 2000
-_SAMPLE_SIZE = 1024
+_SAMPLE_SIZE, _EXTREMES = 1024, 3
 
 
 def _sampled(values: Array) -> Array:
@@ -48,8 +48,16 @@ def _sampled(values: Array) -> Array:
     wide = widen(values).real
     finite = np.isfinite(wide)
     ordinary = np.where(finite, wide, wide[finite.argmax()])
-    chosen[-3:] = ordinary.argmin(), ordinary.argmax(), finite.argmin()
+    chosen[-_EXTREMES:] = ordinary.argmin(), ordinary.argmax(), finite.argmin()
     return values[chosen]
+
+
+def _drawn(sample: Array, size: int, rng: np.random.Generator) -> Array:
+    """The extremes go in once. A NaN in every row would leave nothing to compare."""
+    values = sample[rng.integers(max(sample.size - _EXTREMES, 1), size=size)]
+    extremes = sample[-_EXTREMES:][:size]
+    values[: extremes.size] = extremes
+    return values
 
 
 class Recording(Observer):
@@ -65,12 +73,18 @@ class Recording(Observer):
         return len(self._calls)
 
     def on_call(self, plan: Any, inputs: tuple[Array, ...], proceed: Callable[[], Any]) -> Any:
-        if self._depth == 0 and plan.call.signature() not in self._calls:
-            with observe(None):
+        signature = plan.call.signature()
+        if is_new := self._depth == 0 and signature not in self._calls:
+            with observe(None):  # before the kernel, which might write to its inputs
                 self._add(plan.call, inputs)
         self._depth += 1  # what a composite calls is its own affair
         try:
             return proceed()
+        except InvalidArgumentError:  # as for an index out of range, which no kernel can pass
+            if is_new:
+                for name in self._calls.pop(signature)["inputs"]:
+                    del self._arrays[f"{self.count}/{name}"]
+            raise
         finally:
             self._depth -= 1
 
@@ -160,9 +174,7 @@ def load_call(path: str | os.PathLike[str], number: int, seed: int) -> Sample:
             values, size = restored(name, stored[f"{number}/{name}"], dtype), math.prod(shape)
             if values.size != size:
                 require_host_memory(16 * size)
-                drawn, is_drawn = values[rng.integers(values.size, size=size)], True
-                drawn[: values.size] = values[:size]  # so that the extremes are there
-                values = drawn
+                values, is_drawn = _drawn(values, size, rng), True
             inputs[name] = values.reshape(shape)
     sample = Sample(call.op, inputs, call.attrs)
     origin = forward_call(call.op.forward, sample) if is_drawn and call.op.forward else None

@@ -146,16 +146,18 @@ def check_backend(
         return result
 
     try:
-        for result in _in_turn(work, runners, run, progress):
+        for done, result in enumerate(_in_turn(work, runners, run, progress), 1):
             is_required = scope.is_required(get_op(result.op), result.dtype)
             report.results += [result] if is_required or result.status != "unsupported" else []
             if fail_fast and result.status == "failed":
-                report.finished = result.job == work[-1]
+                report.finished = done == len(work)
                 return report
     except KeyboardInterrupt:
         report.finished = False
         raise CheckInterrupted(report) from None
     finally:
+        order = {job: position for position, job in enumerate(work)}
+        report.results.sort(key=lambda result: order[result.job])
         for runner in runners:
             runner.close()
     for pattern in known:

@@ -5,6 +5,7 @@ forked, since OpenCL and CUDA do not survive a fork.
 """
 
 import contextlib
+import io
 import json
 import os
 import queue
@@ -132,9 +133,20 @@ def _exit_with(parent: int) -> None:
     os._exit(1)
 
 
+class _Log(io.FileIO):
+    """Standard error. A kernel that prints is not at fault if nobody reads that any more."""
+
+    def write(self, data: Any) -> int:
+        with contextlib.suppress(BrokenPipeError):
+            return super().write(data)
+        return len(data)
+
+
 def serve() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what a kernel prints must not reach the parent as a reply
+    log = _Log(2, "w", closefd=False)
+    sys.stdout = sys.stderr = io.TextIOWrapper(log, errors="backslashreplace", line_buffering=True)
     threading.Thread(target=_exit_with, args=(os.getppid(),), daemon=True).start()
 
     def send(**message: Any) -> None:

@@ -14,36 +14,33 @@ from .report import Result
 def results_of(
     jobs: Sequence[Job], runners: Sequence[Any], run: Callable[[Any, Job], Result]
 ) -> Generator[Result, None, None]:
-    """In the jobs' order. An op's jobs in one dtype stay with one runner, which compiles for them.
+    """As they come. An op's jobs in one dtype stay with one runner, which compiles for them.
 
     Each runner gets a thread, so it must do its work in another process.
     """
-    batches: queue.SimpleQueue[list[tuple[int, Job]]] = queue.SimpleQueue()
-    for _, batch in itertools.groupby(enumerate(jobs), lambda pair: pair[1][:2]):
+    batches: queue.SimpleQueue[list[Job]] = queue.SimpleQueue()
+    for _, batch in itertools.groupby(jobs, lambda job: job[:2]):
         batches.put(list(batch))
-    done: queue.SimpleQueue[tuple[int, Result | BaseException]] = queue.SimpleQueue()
+    done: queue.SimpleQueue[Result | BaseException] = queue.SimpleQueue()
     stopped = threading.Event()
 
     def work(runner: Any) -> None:
         with contextlib.suppress(queue.Empty), contextlib.closing(runner):
             while True:
-                for position, job in batches.get_nowait():
+                for job in batches.get_nowait():
                     if stopped.is_set():
                         return
                     try:
-                        done.put((position, run(runner, job)))
+                        done.put(run(runner, job))
                     except BaseException as error:
-                        done.put((position, error))
+                        done.put(error)
                         return
 
     for runner in runners:
         threading.Thread(target=work, args=(runner,), daemon=True).start()
-    ready: dict[int, Result | BaseException] = {}
     try:
-        for position in range(len(jobs)):
-            while position not in ready:
-                ready.update([done.get()])
-            if isinstance(outcome := ready.pop(position), BaseException):
+        for _ in jobs:
+            if isinstance(outcome := done.get(), BaseException):
                 raise outcome
             yield outcome
     finally:

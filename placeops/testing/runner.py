@@ -8,12 +8,13 @@ from placeops.registry import get_op, reason_of
 from placeops.registry.observers import observe
 
 from .calls import load_call
+from .files import MAX_FILE_BYTES
 from .jobs import CALL, Job
 from .report import Result
 from .samples import Sample, build_sample
 from .saved import SavedCase, load_case, save_case
 from .shrink import shrink
-from .trial import Fault, Oracle, Trial
+from .trial import RECORDED, Fault, Oracle, Trial
 
 
 def judge(job: Job, trial: Trial, oracle: Oracle) -> Result:
@@ -44,7 +45,9 @@ class Runner:
 
     def _new_oracle(self, job: Job) -> Oracle:
         if self.calls is not None:
-            return Oracle(load_call(self.calls, int(job.case.removeprefix(CALL)), job.seed), "hard")
+            return Oracle(
+                load_call(self.calls, int(job.case.removeprefix(CALL)), job.seed), RECORDED
+            )
         case = job.find_case()
         return Oracle(build_sample(get_op(job.op), case, job.dtype, job.seed), case.kind)
 
@@ -81,6 +84,11 @@ class Runner:
                 return False
 
         sample = sample if check is None else shrink(sample, still_fails)
+        if (
+            sum(x.nbytes for each in (sample, sample.origin) if each for x in each.inputs.values())
+            > 0.99 * MAX_FILE_BYTES
+        ):
+            return None  # `replay` would refuse it
         return str(
             save_case(SavedCase(job.id, self.place, job.variant, oracle.kind, sample), folder)
         )

@@ -28,6 +28,7 @@ from .differences import FiniteDifferences
 from .samples import Sample, gradient_sample
 
 SMOOTH = ("ordinary", "ragged")
+RECORDED = "recorded"
 _MOST_COMBINATIONS = 64
 
 
@@ -154,6 +155,7 @@ class Trial:
             for name, array in first.items():
                 if array is not None and not _same_bits(to_numpy(array), outputs[name]):
                     raise Fault("state", f"a later call overwrote {name}")
+        if oracle.kind in (*SMOOTH, RECORDED):
             for reduced in oracle.with_inputs_absent:
                 self._with_outputs_unwanted(reduced, sample)
             if parse_place(self.place).device == "cpu" and self._kernel(sample).strided:

@@ -38,6 +38,7 @@ def test_a_large_input_is_drawn_again_with_its_extremes(path):
     assert path.stat().st_size < 10_000
     drawn = load_call(path, 0, 0).inputs["x"]
     assert (drawn.shape, drawn.max(), *np.unique(drawn)[:2]) == (x.shape, 99, -np.inf, -77)
+    assert np.isinf(drawn).sum() == 1
 
 
 def test_a_training_step_is_checked_on_another_place(path):
@@ -80,3 +81,21 @@ def test_a_damaged_file_is_named(path, content):
     path.write_bytes(content)
     with pytest.raises(InvalidArgumentError, match="not a readable file of calls"):
         check_backend("cpu", calls=path)
+
+
+def test_a_call_that_was_refused_is_not_kept(path):
+    with record(path):
+        with pytest.raises(InvalidArgumentError):
+            run_op("gather", randn(3), [7])
+        run_op("gather", randn(3), [1])
+    assert check_backend("cpu", calls=path).ok
+
+
+def test_a_fault_with_some_outputs_unwanted_is_found(path, scratch_registry):
+    @placeops.register_kernel("add_grad", device="cpu", dtypes=["float32"])
+    def kernel(ctx, x, y, out_grad):
+        return out_grad * 1, out_grad * (1 if ctx.outputs.x_grad else -1)
+
+    with record(path):
+        run_op("add_grad", *[randn(3)] * 3, outputs=["y_grad"])
+    assert [each.check for each in check_backend("cpu", calls=path).failures] == ["combinations"]

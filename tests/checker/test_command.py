@@ -153,11 +153,13 @@ def test_fail_fast_prints_a_command_that_runs(command):
 def test_the_report_survives_a_closed_pipe(tmp_path):
     reader, writer = os.pipe()
     os.close(reader)
-    options = ["--place", "cpu", "cpu:0", "--op", "abs", "--in-process", "--json", "r.json"]
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    options = [*DEVICE, "--place", "box", "box:1", "--op", "mul", "--case", ODD, "--json", "r.json"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "FAULT": "none"}
     with open(writer, "wb") as pipe:
         command = [sys.executable, "-m", "placeops", "check", *options]
-        subprocess.run(command, cwd=tmp_path, env=environment, stdout=pipe, check=False)
+        subprocess.run(
+            command, cwd=tmp_path, env=environment, stdout=pipe, stderr=pipe, check=False
+        )
     assert [report.ok for report in load_json(tmp_path / "r.json")] == [True, True]
 
 
@@ -166,20 +168,13 @@ def test_the_report_survives_ctrl_c(scratch_registry, tmp_path):
     def kernel(ctx, x):
         raise KeyboardInterrupt
 
-    options = [
-        "--place",
-        "cpu",
-        "--op",
-        "abs",
-        "exp",
-        "--in-process",
-        "--json",
-        str(tmp_path / "r.json"),
-    ]
+    path = str(tmp_path / "r.json")
+    options = ["--place", "cpu", "npu", "--op", "abs", "exp", "--in-process", "--json", path]
     assert main(["check", *options]) == 130
-    (report,) = load_json(tmp_path / "r.json")
+    report, unreached = load_json(path)
     assert report.checked_something
-    assert (report.finished, report.ok, report.failures) == (False, False, [])
+    assert (report.finished, report.ok, report.failures, unreached.ok) == (False, False, [], False)
+    assert main(["diff", path, path]) == 1
 
 
 def test_output_that_cannot_hold_a_symbol(command, monkeypatch):
