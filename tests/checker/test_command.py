@@ -153,7 +153,7 @@ def test_fail_fast_prints_a_command_that_runs(command):
 def test_the_report_survives_a_closed_pipe(tmp_path):
     reader, writer = os.pipe()
     os.close(reader)
-    options = [*DEVICE, "--place", "box", "box:1", "--op", "mul", "--case", ODD, "--json", "r.json"]
+    options = [*DEVICE, "--place", "box", "crate", "--op", "mul", "--case", ODD, "--json", "r.json"]
     environment = os.environ | {"PYTHONPATH": str(ROOT), "FAULT": "none"}
     with open(writer, "wb") as pipe:
         command = [sys.executable, "-m", "placeops", "check", *options]

@@ -16,7 +16,7 @@ def emulated(missing):
 @pytest.fixture(scope="session")
 def nvrtc(missing):
     try:
-        importlib.import_module("cupy.cuda.nvrtc").getVersion()
+        importlib.import_module("cupy.cuda").nvrtc.getVersion()
     except Exception as error:
         missing("nvrtc", error)
 
