@@ -113,7 +113,9 @@ class Schedule:
         """Queue a kernel, with every field of its arguments by name. None is a null pointer."""
         name = f"{source.file}: {kernel}"
         arguments, max_threads = source.kernels()[kernel]
-        if not 0 < blocks <= MAX_BLOCKS or threads % WARP or not 0 < threads <= max_threads:
+        if blocks > MAX_BLOCKS:  # which takes arrays that no GPU has room for
+            raise MemoryError(f"{kernel} would need {blocks} blocks; the most is {MAX_BLOCKS}.")
+        if blocks <= 0 or threads % WARP or not 0 < threads <= max_threads:
             raise KernelError(f"{name} cannot run {blocks} blocks of {threads} threads.")
         buffers = []
         for field, dtype, is_written in arguments.pointers:

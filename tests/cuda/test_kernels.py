@@ -66,3 +66,9 @@ def test_launch_arguments_are_held_to_the_kernels_struct(changes, words):
         )
     with pytest.raises(placeops.KernelError, match=words):
         schedule.launch(family.source, "cos_sim_small", 1, fields.pop("threads"), **fields)
+
+
+def test_a_grid_past_the_limit_is_out_of_memory(emulated):
+    x = np.broadcast_to(np.float32(0), (2**45,))
+    with pytest.raises(placeops.OutOfMemoryError, match="blocks; the most is"):
+        placeops.run_op("exp", x, place=emulated)

@@ -5,3 +5,12 @@ import pytest
 def place_name(request, place):
     """The place with its engine, for `places.enter` in another process."""
     return request.node.callspec.params["place"]
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
+def pytest_collection_modifyitems(items):
+    """The two stand-in engines take minutes here, and share all but their kernels with the rest."""
+    for item in items:
+        place = getattr(item, "callspec", None) and item.callspec.params.get("place")
+        if "place_name" in item.fixturenames and place in ("npu-numpy", "emulated_cuda"):
+            item.add_marker(pytest.mark.slow)
