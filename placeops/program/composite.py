@@ -65,7 +65,11 @@ class TracedComposite(Composite):
     def _needs(self, dtype: str) -> Sequence[Need]:
         """All that it calls for the op's smooth cases."""
         calls = (each for call in _example_calls(self.op, dtype) for each in self.calls(call) or ())
-        return list(dict.fromkeys(need for each in calls for need in needs_of(each)))
+        needs = [need for each in calls for need in needs_of(each)]
+        forward = self.op.forward
+        if forward and forward.gradient and forward.gradient.rule:  # of no use without its op
+            needs.append((forward, dtype))
+        return list(dict.fromkeys(needs))
 
 
 def _example_calls(op: OpDef, dtype: str) -> Iterator[Inferred]:

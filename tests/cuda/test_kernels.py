@@ -1,5 +1,6 @@
 """The CUDA back end beyond the ops' cases, which `tests/ops` runs on it."""
 
+import numpy as np
 import pytest
 
 import placeops
