@@ -35,13 +35,19 @@ def check_all_that_exist(place, op, dtypes):
     return report
 
 
-@pytest.mark.parametrize("op", OTHERS)
-def test_primitives_rules_and_composed_ops(place, op):
+@pytest.mark.parametrize("op", [op for op in OTHERS if not op.endswith("_grad")])
+def test_primitives_and_composed_ops(place, op):
     """Off cpu each dtype is a compile, so the rest are left to the slow test."""
-    few = ["float32"] if op.endswith("_grad") else ["float16", "float32", "int64", "complex64"]
+    few = ["float32", "int64", "complex64"]
     report = check_all_that_exist(place, op, None if place == "cpu" else few)
     lacking = {dtype for _, dtype in report.missing}
     assert lacking <= ({"complex64"} if place.startswith("npu") else set())
+
+
+@pytest.mark.places("cpu", "npu", "gpu")
+@pytest.mark.parametrize("op", [op for op in OTHERS if op.endswith("_grad")])
+def test_rules(place, op):
+    assert not check_all_that_exist(place, op, None if place == "cpu" else ["float32"]).missing
 
 
 @pytest.mark.slow
