@@ -9,7 +9,7 @@ from .backends import Place
 from .dispatch import prepare, run_op
 from .errors import InvalidArgumentError, NotFoundError, listed, require
 from .grad_ops import grad_aliases
-from .inference import blame, wanted_outputs, with_outputs
+from .inference import Inferred, blame, infer, wanted_outputs, with_outputs
 from .meta import TensorMeta
 from .ops import get_op, grad_op_of
 from .preview import check_call
@@ -93,6 +93,14 @@ def wiring_of(forward: OpDef) -> Wiring:
     declared = (forward.generic or forward).inputs
     gradients = tuple(Output(f"{x.name}_grad", aliases=grad_aliases(x)) for x in declared)
     return Wiring(forward, gradient, grad_op_of(forward), sources, saved_outputs, gradients)
+
+
+def gradient_call(call: Inferred, attrs: Mapping[str, Any]) -> Inferred:
+    """The checked call of the grad op that follows a forward call, with these attributes."""
+    op, wiring = call.op, wiring_of(call.op)
+    known = dict(zip(op.input_names + op.output_names, call.inputs + call.outputs, strict=True))
+    inputs = tuple(known[name] for name in (*wiring.sources, *wiring.gradient.of))
+    return infer(wiring.grad_op, inputs, attrs)
 
 
 def vjp(

@@ -232,7 +232,7 @@ def find_op(name: str, lengths: Mapping[str, int]) -> OpDef:
 def grad_op_of(forward: OpDef) -> OpDef:
     """Whoever has taken its name."""
     name = f"{NAMESPACE if forward.opset else ''}{forward.name}_grad"
-    return with_lengths(_ops[name], {key: len(each) for key, each in forward.members.items()})
+    return with_lengths(_ops[name], forward.lengths)
 
 
 def shortest_name(op: OpDef) -> str:

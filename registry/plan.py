@@ -69,7 +69,7 @@ class Plan:
         try:
             self._function = self._bind_kernel()
         except MemoryError as error:
-            raise self.out_of_memory(error) from error
+            raise self._out_of_memory(error) from error
         self._absent = (None,) * (len(op.inputs) - len(sources))
         steps = [self._preparation(*pair) for pair in zip(op.input_names, sources, strict=False)]
         self.moves_inputs = any(steps)
@@ -131,10 +131,10 @@ class Plan:
             if self._needs_finishing:
                 return self._finish(result)
         except MemoryError as error:
-            raise self.out_of_memory(error) from error
+            raise self._out_of_memory(error) from error
         return result if self._result_type is None else _new_tuple(self._result_type, result)
 
-    def out_of_memory(self, error: MemoryError) -> OutOfMemoryError:
+    def _out_of_memory(self, error: MemoryError) -> OutOfMemoryError:
         name = self.call.op.name
         return OutOfMemoryError(f"{name}: out of memory on {self.ctx.place}.\n{reason_of(error)}")
 

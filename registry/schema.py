@@ -117,10 +117,14 @@ class OpDef:
     def __repr__(self) -> str:
         return f"<op {self.name}>"
 
+    @property
+    def lengths(self) -> dict[str, int]:
+        """Of its lists of tensors."""
+        return {name: len(members) for name, members in self.members.items()}
+
     def __reduce__(self) -> tuple[Any, ...]:
         """It pickles by name, so the other process must have registered it too."""
-        lengths = {name: len(members) for name, members in self.members.items()}
-        return pkgutil.resolve_name(f"{__package__}.ops:find_op"), (self.full_name, lengths)
+        return pkgutil.resolve_name(f"{__package__}.ops:find_op"), (self.full_name, self.lengths)
 
     @functools.cached_property
     def full_name(self) -> str:

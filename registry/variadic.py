@@ -16,7 +16,7 @@ from .schema import Gradient, OpDef
 
 def with_lengths(op: OpDef, lengths: Mapping[str, int]) -> OpDef:
     """The op with these variadic slots numbered. `x` also stands for a grad op's `x_grad`."""
-    known = {name: len(members) for name, members in op.members.items()} | dict(lengths)
+    known = op.lengths | dict(lengths)
     if op.forward:
         known = {name.removesuffix("_grad"): length for name, length in known.items()}
     return _numbered(op.generic or op, tuple(sorted(known.items()))) if known else op

@@ -38,6 +38,7 @@ INTERNAL = {
         ".keywords",
         ".generic",
         ".members",
+        ".lengths",
         ".grouped",
         ".spread",
         ".shape_only",

@@ -66,13 +66,19 @@ def call(name: str, *arguments: int) -> None:
     status = getattr(library(), name)(*arguments)
     if status:
         problem = f"{name} failed with {library().cublasGetStatusName(status).decode()}."
-        if status == _ALLOC_FAILED:
-            raise MemoryError(problem)
-        if status == _NOT_INITIALIZED:
-            raise BackendUnavailableError(
-                f"{problem} The GPU's memory may be full, or the driver too old for this cuBLAS."
-            )
-        raise KernelError(problem)
+        raise error_for("cuBLAS", problem, status, _ALLOC_FAILED)
+
+
+def error_for(library_name: str, problem: str, status: int, alloc_failed: int) -> Exception:
+    """For cuSOLVER too, which differs only in the status of a failed allocation."""
+    if status == alloc_failed:
+        return MemoryError(problem)
+    if status == _NOT_INITIALIZED:
+        return BackendUnavailableError(
+            f"{problem} The GPU's memory may be full, or the driver too old for this "
+            f"{library_name}."
+        )
+    return KernelError(problem)
 
 
 def take_handle(device: int) -> int:

@@ -12,10 +12,10 @@ from typing import Any
 
 from cupy.cuda import runtime
 
-from placeops.registry import BackendUnavailableError, KernelError, as_dtype, reason_of, require
+from placeops.registry import BackendUnavailableError, as_dtype, reason_of, require
 
 from .capture import capture_on
-from .cublas import DATA_TYPES
+from .cublas import DATA_TYPES, error_for
 from .memory import allocator_for
 from .schedule import Buffer
 
@@ -30,7 +30,7 @@ PROTOTYPES: dict[str, list[Any]] = {
     "cusolverDnXsyevBatched_bufferSize": [*_PROBLEM, c_void_p, c_void_p, c_int64],
     "cusolverDnXsyevBatched": [*_PROBLEM, *_WORKSPACE, *_WORKSPACE, c_void_p, c_int64],
 }
-_NOT_INITIALIZED, _ALLOC_FAILED = 1, 2
+_ALLOC_FAILED = 2
 _FILL_MODE_UPPER = 1
 """CUDA.jl's tests found the lower triangle to fail at random in complex64."""
 
@@ -60,14 +60,7 @@ library = functools.cache(load_library)
 
 def _call(name: str, *arguments: int) -> None:
     if status := getattr(library(), name)(*arguments):
-        problem = f"{name} failed with status {status}."
-        if status == _ALLOC_FAILED:
-            raise MemoryError(problem)
-        if status == _NOT_INITIALIZED:
-            raise BackendUnavailableError(
-                f"{problem} The GPU's memory may be full, or the driver too old for this cuSOLVER."
-            )
-        raise KernelError(problem)
+        raise error_for("cuSOLVER", f"{name} failed with status {status}.", status, _ALLOC_FAILED)
 
 
 def _create(name: str) -> int:

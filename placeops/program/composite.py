@@ -17,9 +17,9 @@ from placeops.registry import (
     as_dtype,
     check_call,
 )
-from placeops.registry.autodiff import wiring_of
+from placeops.registry.autodiff import gradient_call
 from placeops.registry.composites import Composite, Need, needs_of
-from placeops.registry.inference import Inferred, blame, infer
+from placeops.registry.inference import Inferred, blame
 
 from .expansion import expansion, read_inputs
 from .ir import Program
@@ -77,16 +77,7 @@ def _example_calls(op: OpDef, dtype: str) -> Iterator[Inferred]:
     for case in [x for x in valid if x.kind in ("ordinary", "ragged")] or valid:
         call = _call_of_case(op.forward or op, case, dtype)
         if op.forward:
-            wiring = wiring_of(call.op)
-            known = dict(
-                zip(
-                    call.op.input_names + call.op.output_names,
-                    call.inputs + call.outputs,
-                    strict=True,
-                )
-            )
-            inputs = tuple(known[name] for name in (*wiring.sources, *wiring.gradient.of))
-            call = infer(wiring.grad_op, inputs, call.attrs)
+            call = gradient_call(call, call.attrs)
         # A device need not have the other dtypes that an op such as cast can be asked for.
         slots = zip(call.op.inputs, call.inputs, strict=True)
         if all(meta and meta.dtype == call.dtype for slot, meta in slots if slot.dtype is ANY):

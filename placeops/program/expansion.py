@@ -2,7 +2,7 @@
 
 import functools
 import pkgutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -47,13 +47,7 @@ class _Signature:
     """A call that hashes, whatever its attributes are."""
 
     key: Any
-    call: Inferred
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: Any) -> bool:
-        return bool(self.key == other.key)
+    call: Inferred = field(compare=False)
 
 
 def expansion(composite: Composite, call: Inferred) -> Program:

@@ -106,8 +106,7 @@ class Recording(Observer):
             self._arrays[f"{self.count}/{name}"] = (
                 values.view(np.uint16) if is_bfloat16(meta.dtype) else values
             )
-        lengths = {name: len(members) for name, members in op.members.items()}
-        entry = {"op": op.full_name, "lengths": lengths, "attrs": call.attrs, "inputs": metas}
+        entry = {"op": op.full_name, "lengths": op.lengths, "attrs": call.attrs, "inputs": metas}
         self._calls[call.signature()] = entry
 
     def _save(self, path: Path) -> None:

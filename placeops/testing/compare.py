@@ -26,11 +26,12 @@ from placeops.registry import (
     compute_dtype,
     float_info,
     is_inexact,
+    rounded,
     to_numpy,
     unknown_name,
 )
 
-from .samples import Sample, round_to, widen
+from .samples import Sample, widen
 from .sensitivity import sensitivity
 
 ROUNDINGS = 8
@@ -81,7 +82,7 @@ def worst_deviation(
     with np.errstate(all="ignore"):
         limit = np.broadcast_to(np.where(np.isfinite(limit), limit, 0), expected.shape)
         error = np.asarray(np.abs(actual - expected), np.float64)
-        may_overflow = ~np.isfinite(round_to(np.abs(expected) + limit, dtype))
+        may_overflow = ~np.isfinite(rounded(np.abs(expected) + limit, dtype))
         # A NaN may stand for an infinity and the other way round, but a sign may not flip.
         agree = may_overflow & ~np.isfinite(actual) & ~(actual.real * expected.real < 0)
         if exact_specials and actual.dtype.kind != "c":

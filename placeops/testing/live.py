@@ -14,6 +14,7 @@ from placeops.registry import (
     PlaceopsError,
     place_of,
     require,
+    rounded,
     to_numpy,
 )
 from placeops.registry.observers import Observer, observe
@@ -22,7 +23,7 @@ from placeops.registry.ops import grad_op_of
 from .compare import Expectation, require_within_limits
 from .differences import FiniteDifferences
 from .jobs import as_list
-from .samples import Sample, gradient_sample, round_to
+from .samples import Sample, gradient_sample
 
 
 def assert_parity(
@@ -69,7 +70,7 @@ def check_grad(
         place = next(map(place_of, given), "cpu")
     rng, metas = np.random.default_rng(0), origin.infer()
     cotangents = {
-        f"{name}_grad": round_to(normal(*meta.shape)(rng, meta.dtype), meta.dtype)
+        f"{name}_grad": rounded(normal(*meta.shape)(rng, meta.dtype), meta.dtype)
         for name in origin.op.gradient.of
         if (meta := metas[name]) is not None
     }

@@ -107,10 +107,6 @@ def widen(array: Array) -> Array:
         return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
 
-def round_to(array: Any, dtype: DType) -> Array:
-    return rounded(array, dtype)
-
-
 def cases_for(op: OpDef, dtype: str) -> Iterator[Case]:
     return (case for case in op.cases if case.dtypes is None or dtype in case.dtypes)
 
@@ -125,7 +121,7 @@ def build_sample(op: OpDef, case: Case, dtype: str, seed: int = 0) -> Sample:
         target = target or slot.dtype.allowed(key)[0]
         # Seeded per input, so that adding an input or a case changes no other's values.
         rng = np.random.default_rng([seed, zlib.crc32(f"{case.name}/{slot.name}".encode())])
-        return round_to(value(rng, target) if callable(value) else value, target)
+        return rounded(value(rng, target) if callable(value) else value, target)
 
     forward = op.forward or op
     input_names = {*op.input_names, *forward.input_names}
@@ -156,7 +152,7 @@ def gradient_sample(op: OpDef, origin: Sample, given: Mapping[str, Array]) -> Sa
     metas, known = origin.infer(), dict(origin.inputs)
     for name, value in origin.exact().items():
         if (meta := metas[name]) is not None:
-            known[name] = round_to(value, meta.dtype)
+            known[name] = rounded(value, meta.dtype)
     known |= given
     return Sample(
         op, {name: known[name] for name in op.input_names if name in known}, origin.attrs, origin

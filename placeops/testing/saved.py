@@ -42,7 +42,7 @@ def save_case(case: SavedCase, folder: str | os.PathLike[str]) -> Path:
         "format": FORMAT_VERSION,
         **case._asdict(),
         "op": sample.op.full_name,
-        "lengths": {name: len(members) for name, members in sample.op.members.items()},
+        "lengths": sample.op.lengths,
         "attrs": sample.attrs,
     }
     del about["sample"]

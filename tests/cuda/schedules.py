@@ -4,7 +4,7 @@ import importlib
 
 import placeops
 from benchmarks.gpu_workloads import MULTIPROCESSORS
-from placeops.registry.inference import bind, infer
+from placeops.registry import autodiff, check_call
 from tests.cuda import emulator
 
 
@@ -15,19 +15,12 @@ def module(name):
 
 
 def infer_call(name, metas, attrs):
-    op = placeops.get_op(name)
-    op, inputs, checked_attrs = bind(op, metas, attrs)
-    return infer(op, tuple(inputs), checked_attrs)
+    return check_call(placeops.get_op(name), metas, attrs)[0]
 
 
 def gradient_call(forward):
     """The call of the grad op that `vjp` would make."""
-    op, wiring = forward.op, forward.op.gradient
-    known = dict(
-        zip(op.input_names + op.output_names, forward.inputs + forward.outputs, strict=True)
-    )
-    metas = [known[name] for name in (*wiring.reads, *wiring.of)]
-    return infer_call(f"{op.name}_grad", metas, forward.attrs | dict(wiring.override))
+    return autodiff.gradient_call(forward, autodiff.wiring_of(forward.op).grad_attrs(forward.attrs))
 
 
 def schedule_of(call, multiprocessors=MULTIPROCESSORS):

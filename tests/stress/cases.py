@@ -7,11 +7,11 @@ import numpy as np
 
 import placeops
 from placeops.opdefs.casekit import normal, one_of
-from placeops.registry import Case
+from placeops.registry import Case, rounded
 from placeops.registry.ops import grad_op_of
 from placeops.testing import Sample
 from placeops.testing.fuzz import random_case
-from placeops.testing.samples import build_sample, gradient_sample, round_to
+from placeops.testing.samples import build_sample, gradient_sample
 from tests.support import OPS
 
 from . import spoil
@@ -59,7 +59,7 @@ def call_of(op, forward, rng):
         return forward
     op = grad_op_of(forward.op)
     cotangents = {
-        f"{name}_grad": round_to(normal(*meta.shape)(rng, meta.dtype), meta.dtype)
+        f"{name}_grad": rounded(normal(*meta.shape)(rng, meta.dtype), meta.dtype)
         for name, meta in forward.infer().items()
         if meta and f"{name}_grad" in op.input_names
     }

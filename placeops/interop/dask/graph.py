@@ -43,7 +43,7 @@ def build_graph(
     }
     piece = Piece(
         op.full_name,
-        {name: len(members) for name, members in op.members.items()},
+        op.lengths,
         call.attrs,
         options,
         tuple(Part(name, labels[name], meta, run_as[name]) for name, meta in given.items()),
