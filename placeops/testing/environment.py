@@ -1,6 +1,7 @@
 """The versions and hardware behind a report."""
 
 import contextlib
+import functools
 import importlib.metadata
 import os
 import platform
@@ -9,9 +10,15 @@ import sys
 _PACKAGES = ("numpy", "numba", "ml_dtypes", "pyopencl", "cupy-cuda12x", "cupy-cuda13x", "torch")
 
 
-def describe_environment() -> dict[str, str]:
-    facts = {"placeops": sys.modules["placeops"].__version__, "python": platform.python_version()}
+@functools.cache
+def _versions() -> dict[str, str]:
+    """Once: the search is slow, and opens archives whose finalisers would swallow a Ctrl-C."""
+    found = {"placeops": sys.modules["placeops"].__version__, "python": platform.python_version()}
     for name in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            facts[name] = importlib.metadata.version(name)
-    return facts | {"system": platform.platform(), "cores": str(os.cpu_count())}
+            found[name] = importlib.metadata.version(name)
+    return found
+
+
+def describe_environment() -> dict[str, str]:
+    return _versions() | {"system": platform.platform(), "cores": str(os.cpu_count())}
