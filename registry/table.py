@@ -30,6 +30,8 @@ class Kernel:
     function: Callable[..., Any] | str = field(repr=False)
     supports: Callable[..., bool] | None = field(default=None, repr=False)
     strided: bool = field(default=False, repr=False)
+    rounds_intermediates: bool = field(default=False, repr=False)
+    deterministic: bool = field(default=True, repr=False)
 
     def __str__(self) -> str:
         return f"kernel {self.name!r} for {self.dtype} on {self.device}"
@@ -61,6 +63,8 @@ def register_kernel(
     supports: Callable[..., bool] | None = None,
     strided: bool = False,
     replace: bool = False,
+    rounds_intermediates: bool = False,
+    deterministic: bool = True,
 ) -> Callable[[Function], Function]:
     """A decorator that registers `kernel(ctx, *inputs, **attrs)`.
 
@@ -68,6 +72,10 @@ def register_kernel(
     The highest priority runs, the later on a tie, among the variants whose
     `supports(*inputs, **attrs)` accepts the call; it sees each input as a TensorMeta or None.
     A `strided` kernel gets inputs with whatever strides they have.
+
+    Two declarations are for the checker. With `rounds_intermediates`, a kernel may round a few
+    intermediate values to its input's dtype, though it still sums in float32. One that is not
+    `deterministic`, as with atomic adds, need not give the same bits twice.
     """
     definition = get_op(op)
     key, device = definition.full_name, get_backend(device).name
@@ -77,6 +85,7 @@ def register_kernel(
     )
     require(is_integer(priority), f"{op}: priority must be an integer, got {brief(priority)}.")
     require(supports is None or callable(supports), f"{op}: supports must be a function.")
+    traits = strided, rounds_intermediates, deterministic
 
     def register(function: Function) -> Function:
         _require_function(op, function)
@@ -84,7 +93,7 @@ def register_kernel(
             set_up(device)
             changes = {}
             for dtype in names:
-                kernel = Kernel(op, device, dtype, name, priority, function, supports, strided)
+                kernel = Kernel(op, device, dtype, name, priority, function, supports, *traits)
                 present = _table.get((key, device, dtype), ())
                 others = [each for each in present if each.name != name]
                 require(

@@ -16,7 +16,7 @@ from .files import read_text, require_format
 from .jobs import Job
 
 FORMAT_VERSION = 1
-STATUSES = ("unsupported", "passed", "known", "failed")
+STATUSES = ("skipped", "unsupported", "passed", "known", "failed")
 """The worst last."""
 
 
@@ -30,7 +30,8 @@ class Result:
     case: str
     seed: int
     status: str
-    """passed, failed, known (a listed failure) or unsupported (by the kernel's predicate)."""
+    """passed, failed, known (a listed failure), unsupported (by the kernel's predicate), or
+    skipped (a derived case that the reference could not do; `message` says why)."""
     ratio: float | None = None
     """The worst error over its limit; None if nothing finite was compared."""
     check: str = ""
@@ -72,6 +73,10 @@ class Report:
     """False if the run stopped before its last case."""
     environment: dict[str, str] = field(default_factory=dict)
     """Versions, and the host's hardware. `description` has the device's."""
+    never_ran: list[str] = field(default_factory=list)
+    """Each op/dtype/variant whose `supports` declined every case."""
+    unchecked: list[str] = field(default_factory=list)
+    """The checks that this place could not get, each with its reason."""
 
     @property
     def failures(self) -> list[Result]:
@@ -91,7 +96,8 @@ class Report:
     @property
     def ok(self) -> bool:
         incomplete = self.complete and (self.missing or self.unserved)
-        return self.finished and self.checked_something and not self.failures and not incomplete
+        is_faulty = self.failures or self.never_ran or incomplete
+        return self.finished and self.checked_something and not is_faulty
 
     def summary(self) -> str:
         counts = Counter(result.status for result in self.results)
@@ -99,6 +105,8 @@ class Report:
         extras = [
             (counts["known"], "known to fail"),
             (counts["unsupported"], "unsupported"),
+            (counts["skipped"], "skipped"),
+            (len(self.never_ran), "kernels never ran"),
             (len(self.missing), "kernels missing"),
             (len(self.fixed), "known failures now pass"),
         ]
@@ -110,8 +118,17 @@ class Report:
             verdict += ", no kernel passed a case"
         return f"{self.place}: {verdict}; {', '.join(parts)}"
 
+    def notes(self) -> list[str]:
+        """What was left unchecked, a line each."""
+        skipped = Counter(each.message for each in self.results if each.status == "skipped")
+        return [
+            *(f"Never ran, since it supports no case: {each}" for each in self.never_ran),
+            *(f"Not checked: {each}" for each in self.unchecked),
+            *(f"Skipped {count}: {reason}" for reason, count in skipped.items()),
+        ]
+
     def __str__(self) -> str:
-        return "\n".join([*map(str, self.failures), self.summary()])
+        return "\n".join([*map(str, self.failures), *self.notes(), self.summary()])
 
     __repr__ = __str__  # so that `assert report.ok, report` reads well
 

@@ -1,0 +1,63 @@
+"""The lengths at which kernels break, and values to fill tensors of those lengths."""
+
+import math
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from placeops.registry import Array, Shape, is_inexact, rounded
+
+TILE, BLOCK, ALIGNED, SHARED_MEMORY, GRID = 131, 1031, 4104, 12_301, 65_539
+LENGTHS = (TILE, BLOCK, ALIGNED, SHARED_MEMORY, GRID)
+"""Just past 128, 1,024, 4,096, 48 KiB of float32, and 65,536. ALIGNED is a multiple of 8, for the
+vectorised paths that an odd length never takes."""
+MANY_ELEMENTS = 2**20
+
+REFERENCE_SECONDS = 2
+_PROBES = (512, 2048)
+
+
+def resampled(values: Array, shape: Shape, rng: np.random.Generator) -> Array:
+    """New values, distributed as these are and within their range. Whole numbers stay whole."""
+    if values.dtype.kind == "c":
+        parts = (resampled(each, shape, rng) for each in (values.real, values.imag))
+        return np.asarray(next(parts) + 1j * next(parts), values.dtype)
+    if not values.size:
+        return np.zeros(shape, values.dtype)
+    pool = np.sort(values.astype(np.float64), axis=None)
+    if not (is_inexact(values.dtype) and np.isfinite(pool).all() and (pool % 1).any()):
+        return np.asarray(values.ravel()[rng.integers(values.size, size=shape)])
+    # Between neighbouring values, since sums of a few equal terms round unlike real data.
+    position = rng.random(shape) * (pool.size - 1)
+    below = np.asarray(position, np.intp)
+    gaps = np.diff(pool, append=pool[-1])
+    return rounded(pool[below] + (position - below) * gaps[below], values.dtype)
+
+
+def repeated(values: Array, shape: Shape) -> Array:
+    """Each element drawn out into a run, so that [-inf, 0] becomes a long masked prefix."""
+    for axis, (old, new) in enumerate(zip(values.shape, shape, strict=True)):
+        if old != new:
+            values = values.take((2 * np.arange(new) + 1) * old // (2 * new), axis)
+    return values
+
+
+def is_affordable(prepare: Callable[[int], Callable[[], object]], length: int) -> bool:
+    """Would a reference take at most REFERENCE_SECONDS at this length?
+
+    `prepare(length)` gives the call. It is timed at two short lengths, since one that is quadratic,
+    as attention's is, would run out of memory before it could be stopped.
+    """
+    if length <= _PROBES[1]:
+        return True
+    calls, seconds = [prepare(each) for each in _PROBES], [math.inf, math.inf]
+    for _ in range(3):  # a first call, or a busy machine, must not cost a case
+        for position, call in enumerate(calls):
+            start = time.perf_counter()
+            call()
+            seconds[position] = min(seconds[position], time.perf_counter() - start)
+        power = max(1, round(math.log(seconds[1] / seconds[0], _PROBES[1] / _PROBES[0])))
+        if seconds[1] * (length / _PROBES[1]) ** power <= REFERENCE_SECONDS:
+            return True
+    return False
