@@ -107,6 +107,7 @@ __all__ = [
     "DType",
     "DTypeAttr",
     "DTypeRule",
+    "DebugAllocator",
     "FallbackWarning",
     "FloatAttr",
     "Gradient",

@@ -4,8 +4,9 @@ import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
@@ -27,6 +28,16 @@ ENTRY_POINT_GROUP = "placeops.backends"
 _DEVICE_NAME = r"[a-z][a-z0-9_]*"
 
 
+class DebugAllocator(Protocol):
+    """The checker's source of poisoned memory between guard bands."""
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        """An array on the device, made with its `from_numpy` and `strided_view`."""
+
+    def in_numpy(self) -> AbstractContextManager[None] | None:
+        """All of `using_allocator`, for a device whose memory comes from NumPy."""
+
+
 class Backend(ABC):
     """One kind of device. Its arrays need only `.shape` and `.dtype` (a NumPy dtype)."""
 
@@ -35,6 +46,8 @@ class Backend(ABC):
     layout_of: Callable[[Array], tuple[Shape, DType, int, bool]] | None = None
     """Optional, for cheaper calls: an array's shape, dtype, device index, and whether it is
     contiguous. A back end that has it must own its arrays by their type alone."""
+    allows_threads: bool = False
+    """Whether the checker may call my kernels from two threads at once."""
 
     @abstractmethod
     def owns(self, array: Any) -> bool:
@@ -75,6 +88,17 @@ class Backend(ABC):
         A device that can take many ops at once replaces any run of them, or all, by one Step.
         """
         return steps
+
+    def strided_view(self, base: Array, shape: Shape, offset: int, strides: Shape) -> Array | None:
+        """For the checker: a view of a flat array, or None if I can have no such view.
+
+        `offset` and `strides` are in bytes. They are whole elements, and never negative.
+        """
+        return None
+
+    def using_allocator(self, allocator: DebugAllocator) -> AbstractContextManager[None] | None:
+        """For the checker: a block in which this thread's kernels allocate from `allocator`."""
+        return None
 
     def register_kernels(self) -> None:  # noqa: B027 - optional hook
         """Register my kernels. Runs once, before they are looked up; imports nothing heavy."""
