@@ -19,6 +19,7 @@ from .attrs import (
 from .autodiff import vjp
 from .backends import (
     Backend,
+    DebugAllocator,
     Place,
     get_backend,
     list_devices,
