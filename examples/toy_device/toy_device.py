@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from placeops import Backend, Context, get_op, register_kernel, require
-from placeops.registry import rounded
+from placeops.registry import DebugAllocator, rounded
 
 DTYPES = {"float32", "int32", "int64", "bool"}
 
@@ -98,6 +98,7 @@ def eigvalsh(ctx: Context, x: ToyArray, *, uplo: str, is_test: bool) -> tuple[To
 
 class ToyBackend(Backend):
     name = "toy"
+    allows_threads = True
 
     def owns(self, array: Any) -> bool:
         return isinstance(array, ToyArray)
@@ -107,6 +108,12 @@ class ToyBackend(Backend):
 
     def to_numpy(self, array: ToyArray) -> Any:
         return array.memory.copy()
+
+    def strided_view(self, base: ToyArray, shape: Any, offset: int, strides: Any) -> ToyArray:
+        return ToyArray(np.ndarray(shape, base.dtype, base.memory, offset, strides))
+
+    def using_allocator(self, allocator: DebugAllocator) -> Any:
+        return allocator.in_numpy()
 
     def register_kernels(self) -> None:
         for name, primitive in PRIMITIVES.items():

@@ -3,6 +3,7 @@
 import functools
 import sys
 import warnings
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,9 @@ from placeops.opdefs import PRIMITIVES
 from placeops.registry import (
     Backend,
     Context,
+    DebugAllocator,
     FallbackWarning,
+    Shape,
     TensorMeta,
     get_op,
     reason_of,
@@ -31,6 +34,7 @@ _STRIDED = ("mul", "mul_grad")
 
 class CpuBackend(Backend):
     name = "cpu"
+    allows_threads = True
 
     def owns(self, array: Any) -> bool:
         return type(array) is np.ndarray
@@ -53,6 +57,14 @@ class CpuBackend(Backend):
 
     def probe(self) -> str:
         return f"NumPy {np.__version__}, {get_num_threads()} threads"
+
+    def strided_view(
+        self, base: NDArray[Any], shape: Shape, offset: int, strides: Shape
+    ) -> NDArray[Any]:
+        return np.ndarray(shape, base.dtype, base, offset, strides)
+
+    def using_allocator(self, allocator: DebugAllocator) -> AbstractContextManager[None] | None:
+        return allocator.in_numpy()
 
     def register_kernels(self) -> None:
         for op, kernel in kernels_in(f"{__name__}.reference"):

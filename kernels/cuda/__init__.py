@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from placeops.kernels.discovery import kernels_in
 from placeops.opdefs import PRIMITIVES
 from placeops.program import Program, Step
-from placeops.registry import Array, Backend, get_op, register_kernel
+from placeops.registry import Array, Backend, DebugAllocator, Shape, get_op, register_kernel
 
 from .availability import describe_gpu, refuse_forked_child
 
@@ -24,6 +24,7 @@ class CudaBackend(Backend):
 
     name = "gpu"
     aliases = ("cuda",)
+    allows_threads = True
     # Each call reads this for each input. `flags.c_contiguous` would cost ten times as much.
     layout_of = operator.attrgetter("shape", "dtype", "data.device_id", "_c_contiguous")
 
@@ -85,6 +86,14 @@ class CudaBackend(Backend):
         from .graphs import compile_program
 
         return compile_program(program, steps)
+
+    def strided_view(self, base: Array, shape: Shape, offset: int, strides: Shape) -> Array:
+        return self.cupy.ndarray(shape, base.dtype, memptr=base.data + offset, strides=strides)
+
+    def using_allocator(self, allocator: DebugAllocator) -> AbstractContextManager[None]:
+        from .memory import using_allocator
+
+        return using_allocator(allocator)
 
     def register_kernels(self) -> None:
         for package, name in (("reference", "reference"), ("fused", "default")):

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import cupy as cp
 from cupy.cuda import runtime
 
-from placeops.registry import Array, DType, Shape
+from placeops.registry import Array, DebugAllocator, DType, Shape, as_dtype
 
 from .borrowed import loans, record_use
 from .capture import capture_on
@@ -27,6 +27,21 @@ eager: Allocate = cp.ndarray
 def allocator_for(stream: int) -> Allocate:
     """What allocates for work on this stream, which is the current one."""
     return _captured if stream > _LEGACY_STREAM and runtime.streamIsCapturing(stream) else eager
+
+
+@contextlib.contextmanager
+def using_allocator(allocator: DebugAllocator) -> Iterator[None]:
+    usual = cp.cuda.get_allocator()
+
+    def malloc(size: int) -> Any:
+        # `allocator` fills its memory by a copy from the host, which a capture cannot hold.
+        if not size or allocator_for(cp.cuda.get_current_stream().ptr) is not eager:
+            return usual(size)
+        with cp.cuda.using_allocator(usual):
+            return allocator.empty((size,), as_dtype("uint8")).data
+
+    with cp.cuda.using_allocator(malloc):
+        yield
 
 
 def record_reads(arrays: Sequence[Array | None], stream: int) -> None:

@@ -3,14 +3,17 @@
 It has no kernel for any op but the eigensolver. The composites supply the rest.
 """
 
+import math
+from contextlib import AbstractContextManager
 from typing import Any
 
 from numpy.typing import NDArray
 
-from placeops.registry import Backend
+from placeops.registry import Backend, DebugAllocator, Shape, TensorMeta
 
 from .device import Stream, configure, current_device, current_stream, empty, memory_info
 from .kernels import register_primitives
+from .memory import Block, using_allocator
 from .runner import NpuOpRunner
 from .tensor import NpuTensor
 
@@ -29,6 +32,7 @@ __all__ = [
 class NpuBackend(Backend):
     name = "npu"
     aliases = ("npu_sim",)
+    allows_threads = True
 
     def owns(self, array: Any) -> bool:
         return isinstance(array, NpuTensor)
@@ -48,6 +52,21 @@ class NpuBackend(Backend):
 
     def synchronize(self, index: int) -> None:
         current_stream().synchronize()
+
+    def strided_view(
+        self, base: NpuTensor, shape: Shape, offset: int, strides: Shape
+    ) -> NpuTensor | None:
+        """A tensor is always contiguous and aligned, so only such a view exists."""
+        engine, itemsize = base.device.engine, base.dtype.itemsize
+        packed = tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        if strides != packed or offset % engine.alignment:
+            return None
+        size = itemsize * math.prod(shape)
+        block = Block(engine.sub_buffer(base.block.buffer, offset, size), size, base.block)
+        return NpuTensor(base.device, block, TensorMeta(shape, base.dtype))
+
+    def using_allocator(self, allocator: DebugAllocator) -> AbstractContextManager[None]:
+        return using_allocator(allocator)
 
     def register_kernels(self) -> None:
         register_primitives(self.name)

@@ -16,9 +16,13 @@ class Engine(Protocol):
     name: str
     description: str
     memory_bytes: int
+    alignment: int
+    """In bytes. A sub-buffer starts at a multiple of it."""
 
     def allocate(self, size: int) -> Buffer:
         """Raises MemoryError if it cannot."""
+
+    def sub_buffer(self, buffer: Buffer, offset: int, size: int) -> Buffer: ...
 
     def upload(self, buffer: Buffer, array: NDArray[Any]) -> None: ...
 

@@ -4,17 +4,21 @@ A freed block can be handed out at once, even if work that uses it is still queu
 stream runs in order.
 """
 
+import contextlib
 import threading
 import weakref
 from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from placeops.kernels.common import ceil_div
-from placeops.registry import OutOfMemoryError
+from placeops.registry import DebugAllocator, OutOfMemoryError, as_dtype
 
 from .engine import Buffer, Engine
 
 _SMALLEST_BLOCK = 256
+_debug_allocator: ContextVar[DebugAllocator | None] = ContextVar("debug_allocator", default=None)
 
 
 class MemoryInfo(NamedTuple):
@@ -26,10 +30,21 @@ class MemoryInfo(NamedTuple):
 
 
 class Block:
-    __slots__ = ("__weakref__", "buffer", "size")
+    __slots__ = ("__weakref__", "buffer", "parent", "size")
 
-    def __init__(self, buffer: Buffer, size: int) -> None:
-        self.buffer, self.size = buffer, size
+    def __init__(self, buffer: Buffer, size: int, parent: "Block | None" = None) -> None:
+        """A part of a block keeps that `parent` out of the pool."""
+        self.buffer, self.size, self.parent = buffer, size, parent
+
+
+@contextlib.contextmanager
+def using_allocator(allocator: DebugAllocator | None) -> Iterator[None]:
+    previous = _debug_allocator.get()
+    _debug_allocator.set(allocator)
+    try:
+        yield
+    finally:
+        _debug_allocator.set(previous)  # after Ctrl-C this may run in another context: no token
 
 
 def _size_class(size: int) -> int:
@@ -63,6 +78,10 @@ class Pool:
         self._cached = 0
 
     def allocate(self, wanted: int) -> Block:
+        if allocator := _debug_allocator.get():
+            with using_allocator(None):  # it takes its own memory from here
+                guarded: Block = allocator.empty((wanted,), as_dtype("bool")).block
+            return guarded
         size = _size_class(wanted)
         with self.lock:
             self._collect()

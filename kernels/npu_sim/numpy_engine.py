@@ -28,10 +28,14 @@ class NumpyEngine:
     name = "numpy"
     description = "NumPy engine"
     memory_bytes = sys.maxsize
+    alignment = 128  # as PoCL's, so that the engines have the same tensors
 
     def allocate(self, size: int) -> Buffer:
         require_host_memory(size)
         return np.empty(size, np.uint8)
+
+    def sub_buffer(self, buffer: Buffer, offset: int, size: int) -> Buffer:
+        return buffer[offset : offset + size]
 
     def upload(self, buffer: Buffer, array: NDArray[Any]) -> None:
         _view(buffer, TensorMeta.of(array))[...] = array

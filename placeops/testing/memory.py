@@ -1,23 +1,38 @@
 """The memory of one checked call: inputs as views between guard bands, and poisoned allocations."""
 
 import contextlib
+import contextvars
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from placeops.registry import Array, Backend, DType, Place, Shape, as_dtype, get_backend, list_kernels
+from placeops.registry import (
+    Array,
+    Backend,
+    DType,
+    Place,
+    Shape,
+    as_dtype,
+    get_backend,
+    list_kernels,
+    listed,
+    to_numpy,
+    to_place,
+)
 from placeops.registry.backends import open_place, parse_place
 
 from . import numpy_allocator
 from .numpy_allocator import GUARD_BYTES, SENTINEL
 
+T = TypeVar("T")
+
 NAN, LARGE = 0xFF, 0x7B
-"""Bytes that give such a value in every float dtype. A maximum may drop a NaN, but not the other."""
+"""Bytes that give such a value in every float dtype. It takes both, since fmax drops a NaN."""
 CONTIGUOUS, MISALIGNED = "contiguous", "misaligned"
 STRIDED = ("stepped", "transposed", "padded")
 """Every second element; column-major; and rows with a gap between them."""
@@ -33,13 +48,23 @@ def _strides(shape: Shape, itemsize: int, layout: str) -> Shape:
     return tuple(step * math.prod(sizes[axis + 1 :]) for axis in range(len(shape)))
 
 
+def same_bits(a: NDArray[Any] | None, b: NDArray[Any] | None) -> bool:
+    if a is None or b is None:
+        return a is b
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    word = f"u{math.gcd(a.itemsize, 8)}"
+    return bool((a.ravel().view(word) == b.ravel().view(word)).all())
+
+
 class _Guarded(NamedTuple):
+    """A view of `base` from `start` to `end`, in bytes. The rest holds the byte `band`."""
+
     base: Array
     start: int
     end: int
-    """Of the view in the base, in bytes."""
+    strides: Shape
     band: int
-    name: str | None
 
 
 class Damage(NamedTuple):
@@ -49,30 +74,62 @@ class Damage(NamedTuple):
     nbytes: int
     is_past_the_end: bool
 
+    def describe(self, outputs: Mapping[str, NDArray[Any] | None]) -> str:
+        alike = [name for name, x in outputs.items() if x is not None and x.nbytes == self.nbytes]
+        array = f"an allocation of {self.nbytes:,} bytes" + (
+            f", the size of {listed(alike)}" if alike else ""
+        )
+        side = "past the end" if self.is_past_the_end else "before the start"
+        return f"the kernel wrote {side} of " + (f"its input {self.name}" if self.name else array)
+
 
 class DebugMemory:
     """A DebugAllocator whose new memory holds the byte `poison`, with `padding` around inputs."""
 
     def __init__(self, place: Place, poison: int = NAN, padding: int = NAN) -> None:
-        self._backend, self._index = get_backend(place.device), place.index
+        self._place, self._backend = place, get_backend(place.device)
         self._poison, self._padding = poison, padding
-        self._inputs: list[_Guarded] = []
+        self._inputs: dict[str, _Guarded] = {}
         self._allocations: deque[_Guarded] = deque()
         self._held_bytes = 0
         self._damage: list[Damage] = []
 
-    def input(self, name: str, values: NDArray[Any], layout: str = CONTIGUOUS) -> Array | None:
-        """The values on the device, or None if it has no view with this layout."""
-        view, guarded = self._embed(values, layout, self._padding, name)
-        self._inputs += [] if view is None else [guarded]
+    def view(self, name: str, values: NDArray[Any], layout: str) -> Array | None:
+        """An input between bands, or None if the device has no view with this layout."""
+        if not has_hook(self._place, "strided_view"):
+            return None
+        view, guarded = self._embed(values, layout, self._padding)
+        self._inputs |= {} if view is None else {name: guarded}
         return view
+
+    def upload(self, name: str, values: NDArray[Any], layout: str = CONTIGUOUS) -> Array:
+        """That view if there is one, and else a plain copy."""
+        view = self.view(name, values, layout) if values.size else None
+        return to_place(np.copy(values), self._place) if view is None else view
+
+    def download(self, name: str, given: Array) -> NDArray[Any]:
+        """What an input holds after the call. Its bands are checked on the way."""
+        if (guarded := self._inputs.get(name)) is None:
+            return to_numpy(given)
+        host = self._check_bands(guarded, name)
+        return np.ndarray(given.shape, given.dtype, host, guarded.start, guarded.strides)
+
+    def run(self, call: Callable[[], T]) -> T:
+        """`call()`, with this as the device's allocator if it takes one."""
+
+        def allocating() -> T:
+            with self._backend.using_allocator(self) or contextlib.nullcontext():
+                return call()
+
+        # In a context of its own, so that no Ctrl-C can leave the allocator installed.
+        return contextvars.copy_context().run(allocating)
 
     def empty(self, shape: Sequence[int], dtype: DType) -> Array:
         element = np.full(np.dtype(dtype).itemsize, self._poison, np.uint8).view(dtype)
         values = np.broadcast_to(element.reshape(()), shape)
-        view, guarded = self._embed(values, CONTIGUOUS, SENTINEL, None)
+        view, guarded = self._embed(values, CONTIGUOUS, SENTINEL)
         if view is None:
-            return self._backend.from_numpy(values.copy(), self._index)
+            return self._backend.from_numpy(values.copy(), self._place.index)
         self._allocations.append(guarded)
         self._held_bytes += values.nbytes
         # Nothing says when scratch is done with, so the oldest is checked early if memory is short.
@@ -89,14 +146,12 @@ class DebugMemory:
         )
 
     def damage(self) -> Damage | None:
-        """Ask once the call has ended."""
-        for guarded in (*self._inputs, *self._allocations):
+        """Ask once the call has ended, and its inputs are downloaded."""
+        for guarded in self._allocations:
             self._check_bands(guarded)
         return next(iter(self._damage), None)
 
-    def _embed(
-        self, values: NDArray[Any], layout: str, band: int, name: str | None
-    ) -> tuple[Array | None, _Guarded]:
+    def _embed(self, values: NDArray[Any], layout: str, band: int) -> tuple[Array | None, _Guarded]:
         shape, itemsize = values.shape, values.itemsize
         strides = _strides(shape, itemsize, layout)
         start = GUARD_BYTES + (itemsize if layout == MISALIGNED else 0)
@@ -105,16 +160,17 @@ class DebugMemory:
         host = np.empty(end + GUARD_BYTES, np.uint8)
         host[: end if layout in STRIDED else start] = host[end:] = band
         np.ndarray(shape, values.dtype, host, start, strides)[...] = values
-        base = self._backend.from_numpy(host.view(values.dtype), self._index)
+        base = self._backend.from_numpy(host.view(values.dtype), self._place.index)
         view = self._backend.strided_view(base, shape, start, strides)
-        return view, _Guarded(base, start, end, band, name)
+        return view, _Guarded(base, start, end, strides, band)
 
-    def _check_bands(self, guarded: _Guarded) -> None:
-        base, start, end, band, name = guarded
+    def _check_bands(self, guarded: _Guarded, name: str | None = None) -> NDArray[Any]:
+        base, start, end, _, band = guarded
         host = self._backend.to_numpy(base).view(np.uint8)
         for is_past_the_end, found in ((True, host[end:]), (False, host[:start])):
             if found.tobytes() != bytes([band]) * found.size:
                 self._damage.append(Damage(name, end - start, is_past_the_end))
+        return host
 
 
 def has_hook(place: Place, name: str) -> bool:
@@ -122,25 +178,29 @@ def has_hook(place: Place, name: str) -> bool:
     return getattr(type(get_backend(place.device)), name) is not getattr(Backend, name)
 
 
+def has_view(place: Place, layout: str, dtype: DType) -> bool:
+    return DebugMemory(place).view("x", np.zeros((2, 2), dtype), layout) is not None
+
+
 def unavailable_checks(place: str | Place) -> list[str]:
     """A line for each check that this place cannot get, with the hook that would give it."""
     target = parse_place(place)
     open_place(target)
-    backend, device, memory = get_backend(target.device), target.device, DebugMemory(target)
+    backend, device = get_backend(target.device), target.device
 
     def lacks_view(layout: str) -> str | None:
         if not has_hook(target, "strided_view"):
             return f"{device} does not define Backend.strided_view"
         dtype = next((each.dtype for each in list_kernels(device=device)), "float32")
         with contextlib.suppress(Exception):  # the cases then fail, and say why
-            if memory.input("x", np.zeros((2, 2), as_dtype(dtype)), layout) is None:
-                return f"Backend.strided_view says that {device} has no {layout} views"
+            if not has_view(target, layout, as_dtype(dtype)):
+                return f"Backend.strided_view says that {device} has no such views"
         return None
 
     lacks_allocator = None
     if not has_hook(target, "using_allocator"):
         lacks_allocator = f"{device} does not define Backend.using_allocator"
-    elif backend.using_allocator(memory) is None:
+    elif backend.using_allocator(DebugMemory(target)) is None:
         why = numpy_allocator.problem()
         lacks_allocator = "Backend.using_allocator gives None" + (f" ({why})" if why else "")
     lacks_bands = lacks_view(CONTIGUOUS)

@@ -23,7 +23,7 @@ _SET_HANDLER, _DEFAULT_HANDLER = 304, 306  # in NumPy's C API, whose table only 
 _HEADER_BYTES = 32
 
 # A block is a header, a band, the data and a band. It is on the state's circular list until its
-# bands are checked: when it is freed, or at the sweep if it lives that long. The GIL guards the list.
+# bands are checked: when it is freed, or else at the sweep. The GIL guards the list.
 _SOURCE = """
 %Header = type {{ ptr, ptr, i64 }}              ; previous, next, size
 %State = type {{ ptr, ptr, i64, i64, i64 }}     ; as _State

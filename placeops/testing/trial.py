@@ -1,35 +1,67 @@
 """Everything that is checked of one kernel on one call."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from placeops.registry import (
     Array,
     InvalidArgumentError,
+    Kernel,
+    Place,
     check_call,
+    get_backend,
     list_kernels,
     listed,
     reason_of,
     run_op,
+    synchronize,
     to_numpy,
     to_place,
 )
+from placeops.registry.arrays import tidy
 from placeops.registry.backends import parse_place
 from placeops.registry.observers import Observer, observe
 from placeops.registry.selection import select
 
 from .compare import Deviation, Expectation
 from .differences import FiniteDifferences
+from .memory import (
+    CONTIGUOUS,
+    LARGE,
+    MISALIGNED,
+    NAN,
+    STRIDED,
+    DebugMemory,
+    has_hook,
+    has_view,
+    same_bits,
+)
 from .samples import Sample, gradient_sample
+from .threads import run_together
+
+Outputs: TypeAlias = dict[str, Array]
 
 SMOOTH = ("ordinary", "ragged")
-RECORDED = "recorded"
-_MOST_COMBINATIONS = 64
+RECORDED, LONG = "recorded", "long"
+_MOST_COMBINATIONS, _MOST_ALONE, _MOST_COMPARED = 64, 8, 4
+_MIDSIZED_ELEMENTS = 150_000
+"""Long enough for vector paths and for races, and short enough for several more calls."""
+_FULL_SPEED_SECONDS = 0.003
+_CAUSES = (
+    (
+        "poison",
+        "using_allocator",
+        {"poison": LARGE},
+        "is not all written, or depends on uninitialised memory",
+    ),
+    ("guard", "strided_view", {"padding": LARGE}, "depends on memory outside an input"),
+)
 
 
 class Fault(Exception):  # noqa: N818 - a finding, not an error of ours
@@ -61,14 +93,18 @@ class Oracle:
         return FiniteDifferences(self.expectation) if applies else None
 
     @functools.cached_property
-    def with_other_values(self) -> Expectation:
+    def other_sample(self) -> Sample:
         """A call of the same signature, with the elements of each input in reverse order."""
         sample, origin = self.sample, self.sample.origin
         if origin is None:
-            return Expectation(_reversed(sample))
+            return _reversed(sample)
         saved = origin.op.input_names + origin.op.output_names
         cotangents = {name: x for name, x in sample.inputs.items() if name not in saved}
-        return Expectation(gradient_sample(sample.op, _reversed(origin), cotangents))
+        return gradient_sample(sample.op, _reversed(origin), cotangents)
+
+    @functools.cached_property
+    def with_other_values(self) -> Expectation:
+        return Expectation(self.other_sample)
 
     @functools.cached_property
     def with_inputs_absent(self) -> list[Expectation]:
@@ -95,8 +131,8 @@ def _subsets(names: list[str]) -> Iterator[tuple[str, ...]]:
     return itertools.islice(itertools.chain.from_iterable(sized), _MOST_COMBINATIONS)
 
 
-def _same_bits(a: Array, b: Array) -> bool:
-    return a is b or (a is not None and b is not None and a.tobytes() == b.tobytes())
+def _differing(a: Outputs, b: Outputs) -> list[str]:
+    return [name for name in a if not same_bits(a[name], b[name])]
 
 
 @dataclass
@@ -108,16 +144,24 @@ class Trial:
     _latest: dict[str, Array] = field(default_factory=dict, init=False)
     """The last call's outputs, on the device."""
 
+    @functools.cached_property
+    def _target(self) -> Place:
+        return parse_place(self.place)
+
     def supports(self, sample: Sample) -> bool:
         if self._kernel(sample) is None:
             return True  # the call then fails, and says why
         call = check_call(sample.op, (), {**sample.inputs, **sample.attrs})[0]
-        return select(call, parse_place(self.place).device, self.variant).kernel is not None
+        return select(call, self._target.device, self.variant).kernel is not None
 
-    def _kernel(self, sample: Sample) -> Any:
-        kernels = list_kernels(sample.op, parse_place(self.place).device)
+    def _kernel(self, sample: Sample) -> Kernel | None:
+        kernels = list_kernels(sample.op, self._target.device)
         key = sample.dtype.name, self.variant
         return next((each for each in kernels if (each.dtype, each.name) == key), None)
+
+    def _declared(self, sample: Sample) -> Kernel | type[Kernel]:
+        """A composite can run some calls where it is not listed. The class has the defaults."""
+        return self._kernel(sample) or Kernel
 
     def refuses(self, sample: Sample, words: str) -> None:
         """For an invalid case."""
@@ -139,30 +183,71 @@ class Trial:
 
     def run(self, oracle: Oracle) -> float:
         """Returns the worst error over its limit, or raises the first Fault."""
-        sample, expectation = oracle.sample, oracle.expectation
+        sample, kind = oracle.sample, oracle.kind
         outputs, first = self._call(sample), self._latest
-        ratio = self._compare("values", expectation, outputs)
+        with self._blaming_memory(sample, outputs):
+            ratio = self._compare("values", oracle.expectation, outputs)
         if oracle.differences is not None:
-            ratio = max(
-                ratio, _require_within("differences", oracle.differences.deviations(outputs))
-            )
-        again = self._call(sample, "repeating the call")
-        if differing := [name for name in outputs if not _same_bits(outputs[name], again[name])]:
-            raise Fault("repeat", f"the same call gave other bits in {listed(differing)}")
-        if oracle.kind in SMOOTH:
+            judge = functools.partial(oracle.differences.deviations, outputs)
+            ratio = max(ratio, self._require_within("differences", sample, judge))
+        self._repeat(oracle, outputs)
+        other_outputs = None
+        if kind in SMOOTH:
             other, step = oracle.with_other_values, "on other values of the same shapes"
-            self._compare("state", other, self._call(other.sample, step), step)
+            self._compare("state", other, other_outputs := self._call(other.sample, step), step)
             for name, array in first.items():
-                if array is not None and not _same_bits(to_numpy(array), outputs[name]):
+                if array is not None and not same_bits(to_numpy(array), outputs[name]):
                     raise Fault("state", f"a later call overwrote {name}")
-        if oracle.kind in (*SMOOTH, RECORDED):
+        if kind in (*SMOOTH, RECORDED):
             for reduced in oracle.with_inputs_absent:
                 self._with_outputs_unwanted(reduced, sample)
-            if parse_place(self.place).device == "cpu" and self._kernel(sample).strided:
-                self._compare(
-                    "strides", expectation, self._call(sample, "with strides", strided=True)
-                )
+        sizes = (x.size for x in (*sample.inputs.values(), *outputs.values()) if x is not None)
+        is_midsized = kind == LONG and max(sizes, default=0) <= _MIDSIZED_ELEMENTS
+        if kind in (*SMOOTH, RECORDED) or is_midsized:
+            self._on_views(oracle, outputs)
+        if (kind == "ordinary" or is_midsized) and get_backend(self._target.device).allows_threads:
+            self._in_two_threads(oracle, outputs, other_outputs)
         return ratio
+
+    def _repeat(self, oracle: Oracle, outputs: Outputs) -> None:
+        """With other bytes in the memory that it must not read, which costs no further call."""
+        sample, step = oracle.sample, "repeating the call"
+        again = self._call(sample, step, poison=LARGE, padding=LARGE)
+        if not (differing := _differing(outputs, again)):
+            return
+        deterministic, problem = self._declared(sample).deterministic, step
+        if deterministic:
+            problem = f"the same call gave other bits in {listed(differing)}"
+        with self._blaming_memory(sample, outputs):
+            self._compare("repeat", oracle.expectation, again, problem)
+        if deterministic:
+            raise Fault("repeat", f"{problem}. It would pass with deterministic=False.")
+
+    @contextlib.contextmanager
+    def _blaming_memory(self, sample: Sample, outputs: Outputs) -> Iterator[None]:
+        """Name the cause of a wrong result, if it follows the poison or the inputs' padding."""
+        try:
+            yield
+        except Fault as fault:
+            for check, hook, fill, cause in _CAUSES:
+                if has_hook(self._target, hook) and (names := self._moved(sample, outputs, fill)):
+                    raise Fault(check, f"{listed(names)} {cause}: {fault}", fault.worst) from None
+            raise
+
+    def _moved(self, sample: Sample, outputs: Outputs, fill: dict[str, Any]) -> list[str]:
+        """The outputs that change with this fill, and not by chance."""
+        try:
+            one, two, control = (self._call(sample, **each) for each in (fill, fill, {}))
+        except Fault:
+            return []
+        results = outputs, one, two, control
+        if _differing(one, two) or _differing(outputs, control):  # then only NaN can be followed
+            outputs, one, two, control = (
+                {name: None if x is None else np.asarray(x != x) for name, x in each.items()}
+                for each in results
+            )
+        is_steady = not (_differing(one, two) or _differing(outputs, control))
+        return _differing(outputs, one) if is_steady else []
 
     def _with_outputs_unwanted(self, reduced: Expectation, full: Sample) -> None:
         if not self.supports(reduced.sample):
@@ -179,59 +264,138 @@ class Trial:
                     "combinations", reduced, {name: outputs[name] for name in wanted}, step
                 )
 
-    def _compare(
-        self, check: str, expectation: Expectation, outputs: dict[str, Array], step: str = ""
-    ) -> float:
-        is_oracle = (parse_place(self.place).device, self.variant) == (
-            "cpu",
-            expectation.sample.oracle,
-        )
+    def _on_views(self, oracle: Oracle, passed: Outputs) -> None:
+        sample, is_small = oracle.sample, oracle.kind != LONG
+        names = [name for name in sample.inputs if name not in sample.op.shape_only]
+        trials = [dict.fromkeys(names, MISALIGNED)]
+        if is_small and len(names) > 1:  # a kernel may test one address, and assume the others
+            trials += [{name: MISALIGNED} for name in names[:_MOST_ALONE]]
+        if is_small and self._declared(sample).strided:
+            trials += [dict.fromkeys(names, layout) for layout in STRIDED]
+            trials += [dict(zip(names, itertools.cycle(STRIDED)))] if len(names) > 1 else []
+        for layouts in trials if names else ():
+            if not has_view(
+                self._target, layout := next(iter(layouts.values())), sample.inputs[names[0]].dtype
+            ):
+                continue
+            if layout == MISALIGNED:
+                check, step = "misaligned", f"with {listed(layouts)} one element off alignment"
+            else:
+                check, step = "strides", "with " + listed(map(" ".join, layouts.items()))
+            outputs = self._call(sample, step, raising=check, layouts=layouts)
+            if _differing(passed, outputs):
+                self._compare(check, oracle.expectation, outputs, step)
+
+    def _in_two_threads(self, oracle: Oracle, passed: Outputs, other: Outputs | None) -> None:
+        """Each thread must get what its call gave alone, or else a result within the limits."""
+        step = "called from two threads at once, which may share scratch memory"
         try:
-            deviations = expectation.deviations(outputs, analytic_only=is_oracle)
+            samples = oracle.sample, oracle.other_sample
+            alone = passed, other or self._call(samples[1], "on other values of the same shapes")
+        except Exception:  # the reversed values are outside the op's domain
+            return
+        self.announce(step)
+        with _reporting("threads", f"{step}: "), observe(_NoFallback()):
+            given = [
+                {name: to_place(np.copy(x), self.place) for name, x in sample.inputs.items()}
+                for sample in samples
+            ]
+            synchronize(self.place)  # the threads may have other streams
+
+            def call(side: int) -> Outputs | None:
+                outputs = _on_host(self._run_op(samples[side], given[side]))
+                return outputs if _differing(alone[side], outputs) else None
+
+            seconds = _FULL_SPEED_SECONDS if oracle.kind == LONG else 0
+            results = run_together([functools.partial(call, side) for side in (0, 1)], seconds)
+        for side, found in enumerate(results):
+            suspects = list(filter(None, found))[:_MOST_COMPARED]
+            if side and suspects and other is None:
+                try:
+                    self._compare("values", oracle.with_other_values, alone[side])
+                except Exception:  # it is wrong alone too, or the reference refuses these values
+                    return
+            for outputs in suspects:
+                expectation = oracle.with_other_values if side else oracle.expectation
+                self._compare("threads", expectation, outputs, step)
+
+    def _compare(
+        self, check: str, expectation: Expectation, outputs: Outputs, step: str = ""
+    ) -> float:
+        sample = expectation.sample
+        is_oracle = (self._target.device, self.variant) == ("cpu", sample.oracle)
+        judge = functools.partial(expectation.deviations, outputs, analytic_only=is_oracle)
+        try:
+            return self._require_within(check, sample, judge, step)
         except AssertionError as error:
             raise Fault("shape", str(error)) from None
-        return _require_within(check, deviations, step)
+
+    def _require_within(
+        self, check: str, sample: Sample, judge: Callable[..., list[Deviation]], step: str = ""
+    ) -> float:
+        rounds = self._declared(sample).rounds_intermediates
+        worst = max(judge(rounds_intermediates=rounds), key=lambda each: each.ratio, default=None)
+        if worst is None or worst.ratio <= 1:
+            return 0.0 if worst is None else worst.ratio
+        message = f"{step}: {worst}" if step else str(worst)
+        if not rounds and all(each.ratio <= 1 for each in judge(rounds_intermediates=True)):
+            message += ". It would pass with rounds_intermediates=True."
+        raise Fault(check, message, worst)
+
+    def _run_op(
+        self, sample: Sample, given: Mapping[str, Array], **options: Any
+    ) -> dict[str, Array]:
+        options |= {"place": self.place, "variant": self.variant}
+        return sample.op.unpack(run_op(sample.op, **given, **sample.attrs, **options))
 
     def _call(
-        self, sample: Sample, step: str = "", *, strided: bool = False, **options: Any
-    ) -> dict[str, Array]:
-        """Run the kernel on copies of the inputs, and check that it left them alone."""
+        self,
+        sample: Sample,
+        step: str = "",
+        *,
+        raising: str = "exception",
+        layouts: Mapping[str, str] | None = None,
+        poison: int = NAN,
+        padding: int = NAN,
+        **options: Any,
+    ) -> Outputs:
+        """Run the kernel on copies of the inputs, and check that it wrote only where it may."""
         self.announce(step)
-        prefix = f"{step}: " if step else ""
-        copy = (lambda x: np.stack([x, x], -1)[..., 0]) if strided else np.copy
-        try:
-            given = {name: to_place(copy(x), self.place) for name, x in sample.inputs.items()}
+        prefix, memory = f"{step}: " if step else "", DebugMemory(self._target, poison, padding)
+        with _reporting(raising, prefix):
+            inputs = {name: tidy(x) for name, x in sample.inputs.items()}
+            given = {
+                name: memory.upload(name, x, (layouts or {}).get(name, CONTIGUOUS))
+                for name, x in inputs.items()
+            }
             with observe(_NoFallback()):
-                result = run_op(
-                    sample.op,
-                    **given,
-                    **sample.attrs,
-                    place=self.place,
-                    variant=self.variant,
-                    **options,
-                )
-            self._latest = made = sample.op.unpack(result)
-            outputs = {name: None if x is None else to_numpy(x).copy() for name, x in made.items()}
-        except Fault:
-            raise
-        except (Exception, SystemExit) as error:
-            raise Fault("exception", prefix + reason_of(error)) from error
+                self._latest = made = memory.run(lambda: self._run_op(sample, given, **options))
+            outputs = _on_host(made)
         for name, array in given.items():
-            if not _same_bits(to_numpy(array), sample.inputs[name]):
+            if not same_bits(memory.download(name, array), inputs[name]):
                 raise Fault("inputs", f"{prefix}the kernel wrote to its input {name}")
             for output, value in made.items():
                 if not sample.op.returns_view and _overlap(value, array):
                     raise Fault("inputs", f"{prefix}{output} shares memory with the input {name}")
+        if damage := memory.damage():
+            raise Fault("guard", prefix + damage.describe(outputs))
         return outputs
+
+
+@contextlib.contextmanager
+def _reporting(check: str, prefix: str) -> Iterator[None]:
+    try:
+        yield
+    except Fault:
+        raise
+    except (Exception, SystemExit) as error:
+        raise Fault(check, prefix + reason_of(error)) from error
+
+
+def _on_host(made: Mapping[str, Array]) -> Outputs:
+    return {name: None if x is None else to_numpy(x).copy() for name, x in made.items()}
 
 
 def _overlap(a: Array, b: Array) -> bool:
     on_host = isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
     return bool(np.may_share_memory(np.asarray(a), np.asarray(b))) if on_host else a is b
-
-
-def _require_within(check: str, deviations: Iterable[Deviation], step: str = "") -> float:
-    worst = max(deviations, key=lambda each: each.ratio, default=None)
-    if worst is not None and worst.ratio > 1:
-        raise Fault(check, f"{step}: {worst}" if step else str(worst), worst)
-    return 0.0 if worst is None else worst.ratio

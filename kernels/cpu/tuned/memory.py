@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy._core.multiarray import get_handler_name
 
 from placeops.registry import Array, DType, TensorMeta
 
@@ -17,6 +18,8 @@ _FRESHLY_MAPPED = 6 * _HUGE_PAGE
 
 
 def _aligned(shape: tuple[int, ...], dtype: DType, alignment: int) -> Array:
+    if get_handler_name() == "placeops_checker":  # spare bytes would hide a write past the end
+        return np.empty(shape, dtype)
     block = np.empty(math.prod(shape) * dtype.itemsize + alignment, np.uint8)
     return np.ndarray(shape, dtype, block, -block.ctypes.data % alignment)
 

@@ -45,6 +45,7 @@ class OpenClEngine:
     def __init__(self, device: Any) -> None:
         self.description = f"OpenCL engine on {device.name.strip()}"
         self.memory_bytes = int(device.global_mem_size)
+        self.alignment = int(device.mem_base_addr_align) // 8
         self._in_host_memory = bool(device.type & cl.device_type.CPU)
         self._context = cl.Context([device])
         self._queue = cl.CommandQueue(self._context)
@@ -71,6 +72,9 @@ class OpenClEngine:
         except cl.Error as error:
             raise MemoryError(reason_of(error)) from error
         return buffer
+
+    def sub_buffer(self, buffer: Buffer, offset: int, size: int) -> Buffer:
+        return _call_driver(buffer.get_sub_region, offset, max(size, 1))
 
     def upload(self, buffer: Buffer, array: NDArray[Any]) -> None:
         if array.size:

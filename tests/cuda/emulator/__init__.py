@@ -39,7 +39,7 @@ class _Cupy(SimpleNamespace):
 cupy = _Cupy(
     used=set(),
     ndarray=arrays.DeviceArray,
-    empty=arrays.empty,
+    empty=arrays.DeviceArray,
     asarray=arrays.asarray,
     cuda=driver.cuda,
 )

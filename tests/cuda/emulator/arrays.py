@@ -1,7 +1,8 @@
 """Stands in for CuPy's arrays and functions, and refuses what would wait for a real device."""
 
+import contextlib
 import functools
-from types import SimpleNamespace
+import threading
 
 import numpy as np
 
@@ -49,15 +50,29 @@ def lifted(function):
     return call
 
 
+class MemoryPointer:
+    device_id = 0
+
+    def __init__(self, array, offset=0):
+        self.array, self.offset, self.ptr = array, offset, array.ctypes.data + offset
+
+    def __add__(self, offset):
+        return MemoryPointer(self.array, self.offset + offset)
+
+
 class DeviceArray(np.ndarray):
     device = Device()
 
-    def __new__(cls, shape, dtype):
-        return empty(shape, dtype)
+    def __new__(cls, shape, dtype, memptr=None, strides=None):
+        if memptr is None and get_allocator() is malloc:
+            return empty(shape, dtype)
+        if memptr is None:
+            memptr = get_allocator()(int(np.prod(shape)) * np.dtype(dtype).itemsize)
+        return on_device(np.ndarray(shape, dtype, on_host(memptr.array), memptr.offset, strides))
 
     @property
     def data(self):
-        return SimpleNamespace(ptr=self.ctypes.data, device_id=0)
+        return MemoryPointer(self)
 
     @property
     def _c_contiguous(self):
@@ -92,6 +107,27 @@ def empty(shape, dtype):
     array = np.empty(shape, dtype)
     array.reshape(-1).view(np.uint8)[:] = 0xFF
     return on_device(array)
+
+
+def malloc(size):
+    return empty((size,), np.uint8).data
+
+
+_own = threading.local()
+
+
+def get_allocator():
+    return getattr(_own, "allocator", malloc)
+
+
+@contextlib.contextmanager
+def using_allocator(allocator):
+    """It serves `ndarray` and `empty`. The results of other functions are NumPy's own."""
+    previous, _own.allocator = get_allocator(), allocator
+    try:
+        yield
+    finally:
+        _own.allocator = previous
 
 
 def asarray(array):
