@@ -130,6 +130,9 @@ _spellings: dict[str, str] = {}
 _descriptions: dict[str, str] = {}
 _broken_plugins: dict[str, str] = {}
 _pending_plugins: list[Any] | None = None
+standby: dict[str, Backend] = {}
+"""Back ends that serve only a call that names their place. They are not listed, and a registered
+back end of the same name wins."""
 
 
 def register_backend(backend: Backend) -> None:
@@ -149,6 +152,7 @@ def register_backend(backend: Backend) -> None:
             )
             require(word not in _spellings, f"a back end named {word!r} is already registered.")
         _backends[backend.name] = backend
+        _descriptions.pop(backend.name, None)  # that of one on standby
         _spellings.update({str(word): backend.name for word in words})
         plan_cache.invalidate()
 
@@ -198,7 +202,23 @@ def get_backend(device: str) -> Backend:
             raise BackendUnavailableError(
                 f"place {device!r} is not usable.\nIts plug-in {_broken_plugins[device]}"
             )
+        if device in standby:
+            return standby[device]
     raise NotFoundError(unknown_name("place", device, _spellings))
+
+
+def standby_backend(device: str) -> Backend | None:
+    """The back end of this name, if that is one on standby."""
+    return None if device in _spellings else standby.get(device)
+
+
+def is_open(device: str) -> bool:
+    return device in _descriptions
+
+
+def drop_standby(device: str) -> None:
+    del standby[device]
+    _descriptions.pop(device, None)
 
 
 def list_devices() -> list[str]:
