@@ -19,7 +19,6 @@ from placeops.registry import (
     Shape,
     as_dtype,
     get_backend,
-    list_kernels,
     listed,
     to_numpy,
     to_place,
@@ -191,9 +190,8 @@ def unavailable_checks(place: str | Place) -> list[str]:
     def lacks_view(layout: str) -> str | None:
         if not has_hook(target, "strided_view"):
             return f"{device} does not define Backend.strided_view"
-        dtype = next((each.dtype for each in list_kernels(device=device)), "float32")
-        with contextlib.suppress(Exception):  # the cases then fail, and say why
-            if not has_view(target, layout, as_dtype(dtype)):
+        with contextlib.suppress(Exception):  # no float32: each case then asks in its own dtype
+            if not has_view(target, layout, as_dtype("float32")):
                 return f"Backend.strided_view says that {device} has no such views"
         return None
 

@@ -45,7 +45,8 @@ def _worker() -> SimpleQueue[Callable[[], None]]:
 
 def _is_stepped(frame: FrameType) -> bool:
     """Is this the user's code? The built-in kernels and their drivers run at full speed."""
-    if str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    if package in _LIBRARIES or package.startswith("namedtuple_"):
         return False
     while frame.f_back is not None:
         frame = frame.f_back

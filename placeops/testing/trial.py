@@ -52,7 +52,8 @@ RECORDED, LONG = "recorded", "long"
 _MOST_COMBINATIONS, _MOST_ALONE, _MOST_COMPARED = 64, 8, 4
 _MIDSIZED_ELEMENTS = 150_000
 """Long enough for vector paths and for races, and short enough for several more calls."""
-_FULL_SPEED_SECONDS = 0.003
+_RACING_ELEMENTS, _FULL_SPEED_SECONDS = 2**15, 0.002
+"""Shorter calls would hardly overlap in native code, and ordinary cases cover a kernel's Python."""
 _CAUSES = (
     (
         "poison",
@@ -202,10 +203,13 @@ class Trial:
             for reduced in oracle.with_inputs_absent:
                 self._with_outputs_unwanted(reduced, sample)
         sizes = (x.size for x in (*sample.inputs.values(), *outputs.values()) if x is not None)
-        is_midsized = kind == LONG and max(sizes, default=0) <= _MIDSIZED_ELEMENTS
+        size = max(sizes, default=0)
+        is_midsized = kind == LONG and size <= _MIDSIZED_ELEMENTS
         if kind in (*SMOOTH, RECORDED) or is_midsized:
             self._on_views(oracle, outputs)
-        if (kind == "ordinary" or is_midsized) and get_backend(self._target.device).allows_threads:
+        # A composite has no native code but its primitives', which get long cases of their own.
+        overlaps = is_midsized and size >= _RACING_ELEMENTS and self.variant != "composite"
+        if (kind == "ordinary" or overlaps) and get_backend(self._target.device).allows_threads:
             self._in_two_threads(oracle, outputs, other_outputs)
         return ratio
 
