@@ -61,7 +61,11 @@ register_op(
     doc="out = weight[x]. An id out of range is an error, so a device may wait.",
     inputs=[
         Input(
-            "x", "Ids from 0, in any shape.", dtype=fixed_dtype("int64", "int32"), aliases=["Ids"]
+            "x",
+            "Ids from 0, in any shape.",
+            dtype=fixed_dtype("int64", "int32"),
+            aliases=["Ids"],
+            domain=lambda call: range(call.weight.shape[0]),
         ),
         Input("weight", "[ids, width].", aliases=["W"]),
     ],

@@ -35,6 +35,7 @@ from .casekit import (
     planted,
     ragged,
     random_shape,
+    summation_growth,
     toward_limit,
     uniform,
 )
@@ -62,7 +63,8 @@ def _condition(call: SimpleNamespace) -> Any:
     """How many times rounding is magnified: sigma = uᵀWv cancels by |u|ᵀ|W||v| / |sigma|."""
     matrix = np.abs(np.moveaxis(call.out, call.dim, 0)).reshape(call.u.size, call.v.size)
     cancellation = np.abs(call.u_out.ravel()) @ matrix @ np.abs(call.v_out.ravel())
-    return (1 + cancellation) * np.sqrt(1 + call.power_iters)
+    growth = max(1, summation_growth(max(matrix.shape), np.unique(call.weight).size))
+    return growth * (1 + cancellation) * np.sqrt(1 + call.power_iters)
 
 
 def _error_scale(call: SimpleNamespace) -> dict[str, Array]:

@@ -5,6 +5,7 @@ import pkgutil
 from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 from .attrs import Attr
@@ -36,8 +37,14 @@ class Slot:
         require(not (self.variadic and self.optional), f"{self.name}: a list cannot be optional.")
 
 
+@dataclass(frozen=True)
 class Input(Slot):
     """A tensor that an op reads. An optional one reaches InferShape and kernels as None."""
+
+    _: KW_ONLY
+    domain: Callable[[SimpleNamespace], range] | None = None
+    """For indices or labels: their valid values, given the call, which has a field for each
+    attribute and for each input's TensorMeta. The checker keeps to them when it changes sizes."""
 
 
 class Output(Slot):

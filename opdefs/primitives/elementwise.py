@@ -124,7 +124,7 @@ def _binary(name: str, doc: str, rule: Any = None, **changes: Any) -> str:
 
 def _comparison(name: str, doc: str, **changes: Any) -> str:
     outputs = [Output("out", dtype=_MASK)]
-    return _binary(name, doc, dtypes=ORDERED, outputs=outputs, accuracy=None, **changes)
+    return _binary(name, doc, dtypes=ORDERED, outputs=outputs, accuracy=EXACT, **changes)
 
 
 def _quotient_rule(divide: Callable[[Tensor, Tensor], Tensor]) -> Any:

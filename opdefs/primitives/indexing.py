@@ -31,7 +31,12 @@ from placeops.registry import (
 from ..casekit import empty, full, hard, invalid, normal, ordinary, ragged, summation_growth
 from .kit import EXACT, NUMBERS, ORDERED, moving, positions_in, primitive
 
-_INDICES = Input("indices", "From 0.", dtype=fixed_dtype("int64", "int32"))
+_INDICES = Input(
+    "indices",
+    "From 0.",
+    dtype=fixed_dtype("int64", "int32"),
+    domain=lambda call: range(call.x.shape[call.axis]),
+)
 
 
 def _infer_gather(x: TensorMeta, indices: TensorMeta, *, axis: int) -> Shape:

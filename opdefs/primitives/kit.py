@@ -23,7 +23,7 @@ INEXACT = FLOAT_DTYPES + COMPLEX_DTYPES
 NUMBERS = FLOAT_DTYPES + INT_DTYPES
 ORDERED = (*NUMBERS, "bool")
 EVERY_DTYPE = (*INEXACT, *INT_DTYPES, "bool")
-EXACT = Accuracy(lambda call: {"out": 0.0})
+EXACT = Accuracy(lambda call: {"out": 0.0}, exact_specials=True)
 
 
 def moving(rule: Callable[..., Any], **fields: Any) -> Gradient:

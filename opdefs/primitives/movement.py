@@ -73,6 +73,9 @@ def _infer_transpose(x: TensorMeta, *, perm: Shape) -> Shape:
 
 
 _ROUNDING = [1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-8, 65520, 1e-7, -0.0, math.inf, math.nan]
+# Rounding by adding to the bits would carry the first two into the sign, and cutting them would
+# leave an infinity of the last.
+_NANS = np.array([0x7FFFFFFF, 0xFFFFFFFF, 0x7FC00000, 0x7F800001], np.uint32).view(np.float32)
 _SATURATING = [0.9, -0.9, -2.5, 0, 6e4, 2.0**31, -(2.0**40), 2.0**63, math.inf, -math.inf, math.nan]
 
 # fmt: off
@@ -114,6 +117,7 @@ NAMES = (
             *(hard(f"saturating_{dtype}", x=_SATURATING, dtype=dtype).only(*FLOAT_DTYPES).forward_only() for dtype in (*INT_DTYPES, "bool")),
             *(hard(f"large_to_{dtype}", x=[2**60 + 2**36 + 1, -(2**31) - 1, 2**32], dtype=dtype).only("int64") for dtype in ORDERED),
             hard("rounding", x=_ROUNDING, dtype="float16").only("float32"),
+            *(hard(f"nan_payloads_{dtype}", x=_NANS, dtype=dtype).only("float32") for dtype in ("float16", "bfloat16")),
             empty("no_elements", x=normal(0), dtype="float32").only(*FLOAT_DTYPES),
             invalid("to_integer", "dtype must be", x=normal(2), dtype="int8"),
             invalid("to_real", "imaginary", x=normal(2), dtype="float32").only(*COMPLEX_DTYPES),

@@ -37,7 +37,7 @@ from ..casekit import (
     toward_limit,
     uniform,
 )
-from .kit import NUMBERS, ORDERED, moving, only_for, primitive
+from .kit import EXACT, NUMBERS, ORDERED, moving, only_for, primitive
 
 
 def infer_shape(x: TensorMeta, *, axes: Shape, keep_dims: bool) -> Shape:
@@ -153,6 +153,7 @@ NAMES = (
         dtypes=NUMBERS,
         infer_shape=_infer_argmax,
         split=_split_argmax,
+        accuracy=EXACT,
         cases=[
             ordinary("last_axis", x=normal(4, 64), axis=-1),
             ragged("middle_axis", x=normal(3, 67, 5), axis=1, keepdim=True, dtype="int32"),

@@ -64,6 +64,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--calls", metavar="FILE", help="check the calls that placeops.testing.record saved")
     add("--seed", type=int, default=0, help="other values for the same cases")
     add("--fuzz", type=int, default=0, metavar="N", help="add N random cases per op and dtype")
+    add("--quick", action="store_true", help="only the ops' own small cases")
+    add("--huge", action="store_true", help="add cases with over 2^31 elements")
     add("--complete", action="store_true", help="fail if a kernel is missing")
     add(
         "--opset",
@@ -120,6 +122,8 @@ def _print_report(report: Report, imports: list[str], console: Console) -> None:
         console.print(f"No variant supports {result.id}", soft_wrap=True)
     for pattern in report.fixed:
         console.print(f"Listed as a known failure, but passes: {pattern}", soft_wrap=True)
+    for note in report.notes():
+        console.print(note, soft_wrap=True)
     console.print(Text(report.summary(), "green" if report.ok else "bold red"), soft_wrap=True)
 
 
@@ -146,6 +150,8 @@ def _check(place: str, options: argparse.Namespace, console: Console) -> Report:
         calls=options.calls,
         seed=options.seed,
         fuzz=options.fuzz,
+        quick=options.quick,
+        huge=options.huge,
         complete=options.complete,
         opset=options.opset,
         known_failures=options.known_failures,

@@ -6,7 +6,7 @@ from rich.console import Console
 
 from placeops.testing import load_json
 
-_RANKS = {"failed": 0, "known": 1, "absent": 1, "unsupported": 1, "passed": 2}
+_RANKS = {"failed": 0, "known": 1, "absent": 1, "unsupported": 1, "skipped": 1, "passed": 2}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +35,10 @@ def run(options: argparse.Namespace, console: Console) -> int:
                 why = f": {results[1][case].message}" if after == "failed" else ""
                 console.print(f"{place}: {case} {before} -> {after}{why}", soft_wrap=True)
     for report in new.values():
+        for kernel in report.never_ran:
+            if report.place not in old or kernel not in old[report.place].never_ran:
+                console.print(f"{report.place}: {kernel} never ran", soft_wrap=True)
+                worse += 1
         if not report.finished:
             console.print(report.summary(), soft_wrap=True)
             worse += 1

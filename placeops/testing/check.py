@@ -18,6 +18,7 @@ from .files import read_known_failures
 from .imports import import_modules
 from .isolation import IsolatedRunner
 from .jobs import Job, RecordedScope, Scope, as_list, matches
+from .memory import unavailable_checks
 from .parallel import results_of
 from .report import Report, Result
 from .runner import Runner
@@ -68,6 +69,13 @@ def _in_turn(
         yield from (next(results) for _ in progress(work))
 
 
+def _never_ran(results: Sequence[Result]) -> list[Job]:
+    """The kernels that declined every case, each as a job of any case."""
+    declined = {x.job[:3]: None for x in results if x.status == "unsupported"}
+    ran = {x.job[:3] for x in results if x.ran}
+    return [Job(*kernel, "*") for kernel in declined if kernel not in ran]
+
+
 def check_backend(
     place: str | Place,
     ops: Sequence[str] | None = None,
@@ -77,6 +85,8 @@ def check_backend(
     calls: PathLike | None = None,
     seed: int = 0,
     fuzz: int = 0,
+    quick: bool = False,
+    huge: bool = False,
     complete: bool = False,
     opset: int = 1,
     known_failures: PathLike | None = None,
@@ -95,6 +105,8 @@ def check_backend(
         calls: A file from `record`, whose calls are checked in place of the ops' own cases.
         seed: Other values for the same cases.
         fuzz: How many random cases to add for each op and dtype.
+        quick: Only the ops' own small cases, and none that is derived from them.
+        huge: Add cases with over 2^31 elements, which take tens of GiB.
         complete: Whether a missing kernel is a failure.
         opset: Up to which set of built-in ops a kernel counts as missing.
         known_failures: A file of ids that are expected to fail.
@@ -127,11 +139,13 @@ def check_backend(
     runners = [_runner(place, imports, isolate, timeout, calls) for _ in range(jobs)]
     known = read_known_failures(known_failures)
     require(calls is None or not fuzz, "recorded calls cannot be fuzzed; use one or the other.")
-    limits = place, ops, dtypes, opset
+    require(not (quick and huge), "a check cannot be both quick and huge.")
+    limits = place, ops, dtypes, opset, "quick" if quick else "huge" if huge else "real"
     scope = Scope(*limits) if calls is None else RecordedScope(list_calls(calls), *limits)
     target = parse_place(place)
     report = Report(str(target), open_place(target), complete=complete or calls is not None)
     report.missing = scope.missing() if cases is None else []
+    report.unchecked = unavailable_checks(str(target))
     report.environment, work = (
         describe_environment(),
         scope.jobs(cases, seed=int(seed), fuzz=int(fuzz)),
@@ -160,9 +174,12 @@ def check_backend(
         report.results.sort(key=lambda result: order[result.job])
         for runner in runners:
             runner.close()
+    if cases is None and calls is None:  # a choice of cases need not reach every kernel
+        idle = _never_ran(report.results)
+        report.never_ran = [x.id[:-2] for x in idle if not any(matches(x, each) for each in known)]
     for pattern in known:
         statuses = {result.status for result in report.results if matches(result.job, pattern)}
-        if statuses - {"unsupported"} == {"passed"}:
+        if statuses - {"unsupported", "skipped"} == {"passed"}:
             report.fixed.append(pattern)
     return report
 

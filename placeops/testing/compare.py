@@ -6,7 +6,7 @@ For each element, with eps the machine epsilon of the arithmetic (float32 for 16
           + max(8 eps * the op's error scale, 4 * the reference's error in the same precision)
 
 The second term of the maximum may be at most 4 times the first. An op that declares no error scale
-gets one from `sensitivity`. Integers must be equal.
+gets one from `sensitivity`. Integers must be equal, unless such an op makes them from floats.
 """
 
 import functools
@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from placeops.opdefs.casekit import summation_growth
 from placeops.registry import (
     Array,
     DType,
@@ -32,12 +33,15 @@ from placeops.registry import (
 )
 
 from .samples import Sample, widen
-from .sensitivity import sensitivity
+from .sensitivity import integer_steps, sensitivity
 
 ROUNDINGS = 8
 """A short formula rounds about this many times on the way to each term."""
 HEADROOM = 4
 """How much worse than the reference another sound order of operations may do."""
+NARROW_ROUNDINGS = 2
+"""In eps of the input's dtype, for a kernel that rounds intermediates: four half units."""
+_LARGE = 2**14
 
 
 @dataclass(frozen=True)
@@ -80,15 +84,18 @@ def worst_deviation(
     if not (is_inexact(actual.dtype) or is_inexact(expected.dtype)):
         return _worst_integer(output, actual, expected, limit)
     with np.errstate(all="ignore"):
-        limit = np.broadcast_to(np.where(np.isfinite(limit), limit, 0), expected.shape)
+        limit = limit if np.isfinite(limit).all() else np.where(np.isfinite(limit), limit, 0)
+        limit = np.broadcast_to(limit, expected.shape)
         error = np.asarray(np.abs(actual - expected), np.float64)
-        may_overflow = ~np.isfinite(rounded(np.abs(expected) + limit, dtype))
-        # A NaN may stand for an infinity and the other way round, but a sign may not flip.
-        agree = may_overflow & ~np.isfinite(actual) & ~(actual.real * expected.real < 0)
-        if exact_specials and actual.dtype.kind != "c":
-            agree &= np.isnan(actual) == np.isnan(expected)
-        error = np.where(agree, 0, np.where(np.isnan(error), np.inf, error))
-        ratio = np.where(error == 0, 0, error / limit)
+        ratio = error / limit
+        if not np.isfinite(ratio).all():
+            may_overflow = ~np.isfinite(rounded(np.abs(expected) + limit, dtype))
+            # A NaN may stand for an infinity and the other way round, but a sign may not flip.
+            agree = may_overflow & ~np.isfinite(actual) & ~(actual.real * expected.real < 0)
+            if exact_specials and actual.dtype.kind != "c":
+                agree &= np.isnan(actual) == np.isnan(expected)
+            error = np.where(agree, 0, np.where(np.isnan(error), np.inf, error))
+            ratio = np.where(error == 0, 0, error / limit)
     index = tuple(map(int, np.unravel_index(np.argmax(ratio), ratio.shape)))
     values = (array[index].item() for array in (actual, expected, error, limit))
     return Deviation(output, index, *values)
@@ -110,24 +117,29 @@ class Expectation:
     def __init__(self, sample: Sample) -> None:
         self.sample = sample.canonical()
         self.metas = self.sample.infer()
-        self.exact = self.sample.exact()
+        self._wide = self.sample.widened()
+        self.exact = self._wide.exact()
         origin = self.sample.origin
         if origin is None and (forward := sample.op.forward):
             origin = forward_call(forward, self.sample)
-        fields = dict.fromkeys(sample.op.input_names) | (origin.exact() if origin else {})
-        op, error_scale = self.sample.op, sample.op.accuracy.error_scale
-        fields |= {**self.sample.widened().inputs, **self.sample.attrs, **self.exact}
+        op, accuracy = self.sample.op, sample.op.accuracy
+        has_hooks = accuracy.error_scale or accuracy.unique_form
+        fields = dict.fromkeys(op.input_names) | (origin.exact() if origin and has_hooks else {})
+        fields |= {**self._wide.inputs, **self.sample.attrs, **self.exact}
         lists = {x: tuple(map(fields.get, members)) for x, members in op.members.items()}
         self._call = SimpleNamespace(**fields | lists)
         with np.errstate(all="ignore"):
-            self._scales = op.spread(error_scale(self._call)) if error_scale else {}
+            scales = accuracy.error_scale(self._call) if accuracy.error_scale else {}
+        self._scales, self._limits = op.spread(scales), dict[Any, Array]()
+        tensors = (*self.sample.inputs.values(), *self.exact.values())
+        self._is_large = any(x is not None and x.size > _LARGE for x in tensors)
+
+    def _evaluate(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        return replace(self._wide, inputs=inputs).exact()
 
     @functools.cached_property
     def _sensitivity(self) -> dict[str, Array]:
-        wide = self.sample.widened()
-        return sensitivity(
-            lambda inputs: replace(wide, inputs=inputs).exact(), wide.inputs, self.exact
-        )
+        return sensitivity(self._evaluate, self._wide.inputs, self.exact)
 
     def _unique(self, name: str, value: Array) -> Array:
         form = self.sample.op.accuracy.unique_form.get(name)
@@ -142,46 +154,104 @@ class Expectation:
         except NotFoundError:  # the op has a reference only in float64
             return self.exact
 
-    def limit(self, name: str, *, analytic_only: bool = False) -> Array:
-        """Judge the reference itself with `analytic_only`, or it would set its own limit."""
+    def _growth(self, name: str) -> float:
+        """Of the longest sum that an op with no error scale might take, one term at a time."""
+        inputs = [x for x in self._wide.inputs.values() if is_inexact(x.dtype)]
+        terms = [max(*x.shape, 1, x.size // max(self.exact[name].size, 1)) for x in inputs]
+        distinct = max((np.unique(x).size for x in inputs), default=1)
+        return max(1, summation_growth(max(terms, default=1), distinct))
+
+    def limit(
+        self,
+        name: str,
+        *,
+        analytic_only: bool = False,
+        rounds_intermediates: bool = False,
+        least: bool = False,
+    ) -> Array:
+        """Judge the reference itself with `analytic_only`, or it would set its own limit.
+
+        `least` gives a lower bound, which takes no further run of the reference.
+        """
+        key = name, analytic_only and not (least and name in self._scales), least
+        with np.errstate(all="ignore"):
+            if key not in self._limits:
+                self._limits[key] = self._limit(*key)
+            if rounds_intermediates and not least:
+                return self._limits[key] + self._narrow_rounding(name)
+        return self._limits[key]
+
+    def _limit(self, name: str, analytic_only: bool, least: bool) -> Array:
         meta, exact = self.metas[name], self._unique(name, self.exact[name])
         assert meta is not None
+        is_declared = name in self._scales
         if not is_inexact(meta.dtype):
-            return np.zeros(())
+            if is_declared or least or meta.dtype == bool:
+                return np.zeros(())
+            return self._integer_steps(name, compute_dtype(self.sample.dtype))
         stored, working = float_info(meta.dtype), np.finfo(compute_dtype(meta.dtype))
-        with np.errstate(all="ignore"):
-            sizes = np.where(np.isfinite(exact), np.abs(exact), 0)
-            is_declared = name in self._scales
-            if is_declared:
-                scale = np.asarray(self._scales[name], np.float64)
-            elif name in self.sample.op.accuracy.unique_form:
-                scale = sizes.max(initial=0)
-            else:
-                # Nothing vouches for a reference's own formula, which may cancel where another
-                # does not, so it is held only to the largest of its results.
-                scale = np.maximum(self._sensitivity[name], sizes.max(initial=0) * analytic_only)
-            # An infinite input can make the scale of a finite element infinite or NaN.
-            scale = np.where(np.isfinite(scale), scale, sizes)
-            # Devices may flush numbers below the smallest normal of their arithmetic to zero.
-            floor = max(float(working.tiny), float(stored.smallest_subnormal) / 2)
-            rounding = sizes * (float(stored.eps) / 2) + floor
-            arithmetic = ROUNDINGS * float(working.eps) * scale
-            if not analytic_only:
-                seen = np.abs(self._unique(name, self._same_precision[name]) - exact) - rounding
-                # Per unit of scale, so that one ill-conditioned element loosens no other.
-                seen = seen / scale
-                allowed = HEADROOM * seen[np.isfinite(seen)].max(initial=0) * scale
-                # Where the op knows its error scale, a reference far beyond it is simply wrong.
-                worst = HEADROOM * (seen * scale)[np.isfinite(seen)].max(initial=0)
-                ceiling = HEADROOM * arithmetic if is_declared else np.maximum(arithmetic, worst)
-                arithmetic = np.clip(allowed, arithmetic, ceiling)
-            return rounding + arithmetic
+        sizes = _finite_or(np.abs(exact), 0)
+        if is_declared:
+            scale = np.asarray(self._scales[name], np.float64)
+        elif name in self.sample.op.accuracy.unique_form:
+            scale = sizes.max(initial=0)
+        else:
+            scale = sizes if least else self._sensitivity[name] * self._growth(name)
+            # Nothing vouches for a reference's own formula, which may cancel where another
+            # does not, so it is held only to the largest of its results.
+            scale = np.maximum(scale, sizes.max(initial=0)) if analytic_only else scale
+        # An infinite input can make the scale of a finite element infinite or NaN.
+        scale = _finite_or(scale, sizes)
+        # Devices may flush numbers below the smallest normal of their arithmetic to zero.
+        floor = max(float(working.tiny), float(stored.smallest_subnormal) / 2)
+        rounding = sizes * (float(stored.eps) / 2) + floor
+        arithmetic = ROUNDINGS * float(working.eps) * scale
+        if not (analytic_only or least):
+            seen = np.abs(self._unique(name, self._same_precision[name]) - exact) - rounding
+            # Per unit of scale, so that one ill-conditioned element loosens no other.
+            seen = seen / scale
+            allowed = HEADROOM * seen[np.isfinite(seen)].max(initial=0) * scale
+            # Where the op knows its error scale, a reference far beyond it is simply wrong.
+            worst = HEADROOM * (seen * scale)[np.isfinite(seen)].max(initial=0)
+            ceiling = HEADROOM * arithmetic if is_declared else np.maximum(arithmetic, worst)
+            arithmetic = np.clip(allowed, arithmetic, ceiling)
+        return rounding + arithmetic
+
+    def _integer_steps(self, name: str, arithmetic: DType) -> Array:
+        if not is_inexact(arithmetic):
+            return np.zeros(())
+        eps = float(float_info(arithmetic).eps)
+        return integer_steps(self._evaluate, self._wide.inputs, self.exact, eps)[name]
+
+    def _narrow_rounding(self, name: str) -> Array:
+        """What it adds to round intermediates to a 16-bit input's dtype."""
+        dtype, exact = self.sample.dtype, self.exact[name]
+        if compute_dtype(dtype) == dtype or name in self.sample.op.accuracy.unique_form:
+            return 0
+        if not is_inexact(exact.dtype):
+            is_exact = name in self._scales or exact.dtype == bool
+            return 0 if is_exact else self._integer_steps(name, dtype)
+        # A declared scale also counts the growth of a float32 sum, which is not rounded so. But it
+        # knows of terms that cancel whatever the input, as in 1 + erf; those are of typical size.
+        scale, info = _finite_or(self._sensitivity[name], 0), float_info(dtype)
+        if name in self._scales and exact.size:
+            typical = (_finite_or(np.abs(exact), 0) / exact.size).sum()
+            scale = np.fmin(self._scales[name], scale + typical)
+        # A subnormal intermediate loses more, and may then be scaled up.
+        return NARROW_ROUNDINGS * float(info.eps) * (scale + (scale > 0) * 4 * float(info.tiny))
 
     def deviations(
-        self, outputs: Mapping[str, Array], *, analytic_only: bool = False
+        self,
+        outputs: Mapping[str, Array],
+        *,
+        analytic_only: bool = False,
+        rounds_intermediates: bool = False,
     ) -> list[Deviation]:
         """The worst element of each output. A wrong shape or dtype is an AssertionError."""
-        found = []
+        found, kind = (
+            [],
+            {"analytic_only": analytic_only, "rounds_intermediates": rounds_intermediates},
+        )
         for name, value in outputs.items():
             if name not in self.metas:
                 problem = unknown_name("output", name, self.metas)
@@ -190,16 +260,30 @@ class Expectation:
             if meta != (given := None if value is None else TensorMeta.of(value)):
                 raise AssertionError(f"{name} is {given}, expected {meta}")
             if meta is not None:
-                actual, exact = (self._unique(name, v) for v in (value, self.exact[name]))
-                limit = self.limit(name, analytic_only=analytic_only)
-                if name in self.sample.op.accuracy.bounds:
-                    low, high = self.sample.op.accuracy.bounds[name]
-                    outside = (actual < low) | (actual > high)
-                    exact = np.where(outside, np.clip(actual, low, high), exact)
-                    limit = np.where(outside, 0, limit)
-                strict = self.sample.op.accuracy.exact_specials
-                found.append(worst_deviation(name, actual, exact, limit, meta.dtype, strict))
+                actual = self._unique(name, value)
+                # The full limit costs several runs of the reference, and is rarely needed.
+                for least in (True, False) if self._is_large else (False,):
+                    worst = self._worst(name, actual, self.limit(name, **kind, least=least))
+                    if worst.ratio <= 1:
+                        break
+                found.append(worst)
         return found
+
+    def _worst(self, name: str, actual: Array, limit: Array) -> Deviation:
+        accuracy, meta = self.sample.op.accuracy, self.metas[name]
+        assert meta is not None
+        exact = self._unique(name, self.exact[name])
+        if name in accuracy.bounds:
+            low, high = accuracy.bounds[name]
+            if (outside := (actual < low) | (actual > high)).any():
+                exact = np.where(outside, np.clip(actual, low, high), exact)
+                limit = np.where(outside, 0, limit)
+        return worst_deviation(name, actual, exact, limit, meta.dtype, accuracy.exact_specials)
+
+
+def _finite_or(values: Array, other: Array) -> Array:
+    finite = np.isfinite(values)
+    return values if finite.all() else np.where(finite, values, other)
 
 
 def forward_call(forward: Any, grad: Sample) -> Sample | None:
@@ -217,11 +301,17 @@ def require_within_limits(op: str, deviations: list[Deviation]) -> None:
 
 
 def assert_matches(
-    sample: Sample, outputs: Mapping[str, Array], *, analytic_only: bool = False
+    sample: Sample,
+    outputs: Mapping[str, Array],
+    *,
+    analytic_only: bool = False,
+    rounds_intermediates: bool = False,
 ) -> None:
     """Assert that outputs, from any place or library, are right for this call."""
     __tracebackhide__ = True
     if not outputs:
         raise AssertionError(f"{sample.op.name}: there are no outputs to compare")
-    deviations = Expectation(sample).deviations(outputs, analytic_only=analytic_only)
+    deviations = Expectation(sample).deviations(
+        outputs, analytic_only=analytic_only, rounds_intermediates=rounds_intermediates
+    )
     require_within_limits(sample.op.name, deviations)

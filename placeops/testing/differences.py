@@ -104,12 +104,15 @@ class FiniteDifferences:
                 )
             return (rise + fall) / (2 * width), (rise - fall) / width, 16 * _EPS * size / width
 
-    def deviations(self, gradients: Mapping[str, Array]) -> list[Deviation]:
+    def deviations(
+        self, gradients: Mapping[str, Array], *, rounds_intermediates: bool = False
+    ) -> list[Deviation]:
         found = []
         for name, (positions, slopes, errors) in self.probes.items():
             if (value := gradients.get(name)) is None or not positions.size:
                 continue
-            limit = np.broadcast_to(self.grad.limit(name), value.shape).ravel()[positions] + errors
+            limit = self.grad.limit(name, rounds_intermediates=rounds_intermediates)
+            limit = np.broadcast_to(limit, value.shape).ravel()[positions] + errors
             moved = self.grad.exact[name].flat[positions] - self.unrounded[name].flat[positions]
             worst = worst_deviation(
                 name, widen(value).ravel()[positions], slopes + moved, limit, value.dtype

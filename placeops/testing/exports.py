@@ -53,6 +53,7 @@ def _section(report: Report) -> Iterator[str]:
     table += [[_text(op), *(str(cell or "") for cell in cells)] for op, cells in rows.items()]
     yield from (f"| {' | '.join(row)} |" for row in table)
     yield ""
+    yield from (f"- {_text(note)}" for note in report.notes())
     yield from (f"- {_text(result)}" for result in report.failures[:_FAILURES_SHOWN])
     if len(report.failures) > _FAILURES_SHOWN:
         yield f"- and {len(report.failures) - _FAILURES_SHOWN} more"

@@ -13,7 +13,6 @@ from placeops.registry import (
     OpDef,
     as_dtype,
     get_op,
-    list_kernels,
     list_ops,
     require,
     unknown_name,
@@ -21,8 +20,10 @@ from placeops.registry import (
 from placeops.registry.backends import parse_place
 from placeops.registry.inference import Inferred
 from placeops.registry.ops import shortest_name
-from placeops.registry.table import own_kernels
+from placeops.registry.table import own_kernels, variants
 
+from . import huge
+from .derived import derived_cases
 from .fuzz import random_case
 from .samples import cases_for
 
@@ -64,27 +65,35 @@ class Scope:
     """The ops and dtypes to check on a place."""
 
     def __init__(
-        self, place: Any, ops: Sequence[str] | None, dtypes: Sequence[Any] | None, opset: int = 1
+        self,
+        place: Any,
+        ops: Sequence[str] | None,
+        dtypes: Sequence[Any] | None,
+        opset: int = 1,
+        sizes: str = "real",
     ) -> None:
-        self.opset = opset
+        """`sizes` is "quick", "real" or "huge", and each has the cases of the one before."""
+        self.opset, self.sizes = opset, sizes
         self.device = parse_place(place).device
         self.ops = list(dict.fromkeys(map(get_op, list_ops() if ops is None else as_list(ops))))
         self.dtypes = None if dtypes is None else {as_dtype(each).name for each in as_list(dtypes)}
 
-    def keys(self) -> Iterator[tuple[OpDef, str, list[str]]]:
-        """Each op and dtype, with the names of its variants."""
+    def keys(self, pattern: str = "*") -> Iterator[tuple[OpDef, str, list[str]]]:
+        """Each op that an id pattern may match and each dtype, with the names of its variants."""
+        start = re.split(r"[*?]", pattern)[0]
         for op in self.ops:
-            kernels = list_kernels(op, self.device)
+            if not all(a == b for a, b in zip(f"{shortest_name(op)}/", start, strict=False)):
+                continue
             for dtype in op.dtypes:
                 if self.dtypes is None or dtype in self.dtypes:
-                    yield op, dtype, [kernel.name for kernel in kernels if kernel.dtype == dtype]
+                    yield op, dtype, [kernel.name for kernel in variants(op, self.device, dtype)]
 
     def is_required(self, op: OpDef, dtype: str) -> bool:
         """Must a complete device have it? A user's own op is in every set."""
         return (op.opset_of(dtype) or 1) <= self.opset
 
     def missing(self) -> list[tuple[str, str]]:
-        lacking = ((op, dtype) for op, dtype, variants in self.keys() if not variants)
+        lacking = ((op, dtype) for op, dtype, kernels in self.keys() if not kernels)
         return [(shortest_name(op), dtype) for op, dtype in lacking if self.is_required(op, dtype)]
 
     def _is_within_reach(self, op: OpDef, case: Case) -> bool:
@@ -114,9 +123,9 @@ class Scope:
             seeded = _SEEDED.fullmatch(pattern)
             text, own_seed = (seeded[1], int(seeded[2])) if seeded else (pattern, seed)
             extra = {f"fuzz-{k}" for k in range(fuzz)} | {each[0] for each in _FUZZ.finditer(text)}
-            jobs = list(self._all(own_seed, sorted(extra)))
-            matching = [job for job in jobs if matches(job, text)]
+            matching = [x for x in self._all(own_seed, sorted(extra), text) if matches(x, text)]
             if not matching:
+                jobs = list(self._all(own_seed, sorted(extra), text)) or self._all(0, [])
                 near = unknown_name("case", text, [job._replace(seed=0).id for job in jobs]).split(
                     "\n"
                 )
@@ -126,13 +135,17 @@ class Scope:
             chosen |= dict.fromkeys(matching)
         return list(chosen)
 
-    def _all(self, seed: int, fuzzed: list[str]) -> Iterator[Job]:
-        for op, dtype, variants in self.keys():
-            names = [case.name for case in cases_for(op, dtype) if self._is_within_reach(op, case)]
-            for name in [*names, *fuzzed] if names else [NO_CASES]:
-                yield from (
-                    Job(shortest_name(op), dtype, variant, name, seed) for variant in variants
-                )
+    def _all(self, seed: int, fuzzed: list[str], pattern: str = "*") -> Iterator[Job]:
+        for op, dtype, kernels in self.keys(pattern):
+            cases = [case for case in cases_for(op, dtype) if self._is_within_reach(op, case)]
+            names = [*(case.name for case in cases), *fuzzed] if cases else [NO_CASES]
+            if kernels and self.sizes != "quick":
+                names += [x for x, each in derived_cases(op, dtype).items() if each.base in cases]
+            runs = [(variant, name) for name in names for variant in kernels]
+            own = [each for each in kernels if each not in huge.SPARED]
+            if own and (self.sizes == "huge" or huge.PREFIX in pattern):
+                runs += [(variant, name) for name in huge.huge_cases(op, dtype) for variant in own]
+            yield from (Job(shortest_name(op), dtype, *run, seed) for run in runs)
 
 
 class RecordedScope(Scope):
@@ -146,16 +159,16 @@ class RecordedScope(Scope):
             self.cases.setdefault(key, []).append(f"{CALL}{number}")
         self.ops = [op for op in self.ops if any(op is each for each, _ in self.cases)]
 
-    def keys(self) -> Iterator[tuple[OpDef, str, list[str]]]:
-        return (key for key in super().keys() if key[:2] in self.cases)  # noqa: SIM118
+    def keys(self, pattern: str = "*") -> Iterator[tuple[OpDef, str, list[str]]]:
+        return (key for key in super().keys(pattern) if key[:2] in self.cases)
 
     def is_required(self, op: OpDef, dtype: str) -> bool:
         return True
 
-    def _all(self, seed: int, fuzzed: list[str]) -> Iterator[Job]:
-        for op, dtype, variants in self.keys():
+    def _all(self, seed: int, fuzzed: list[str], pattern: str = "*") -> Iterator[Job]:
+        for op, dtype, kernels in self.keys(pattern):
             for name in self.cases[op, dtype]:
-                yield from (Job(shortest_name(op), dtype, each, name, seed) for each in variants)
+                yield from (Job(shortest_name(op), dtype, each, name, seed) for each in kernels)
 
 
 def matches(job: Job, pattern: str) -> bool:

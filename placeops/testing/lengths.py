@@ -25,14 +25,15 @@ def resampled(values: Array, shape: Shape, rng: np.random.Generator) -> Array:
         return np.asarray(next(parts) + 1j * next(parts), values.dtype)
     if not values.size:
         return np.zeros(shape, values.dtype)
-    pool = np.sort(values.astype(np.float64), axis=None)
-    if not (is_inexact(values.dtype) and np.isfinite(pool).all() and (pool % 1).any()):
-        return np.asarray(values.ravel()[rng.integers(values.size, size=shape)])
-    # Between neighbouring values, since sums of a few equal terms round unlike real data.
-    position = rng.random(shape) * (pool.size - 1)
-    below = np.asarray(position, np.intp)
-    gaps = np.diff(pool, append=pool[-1])
-    return rounded(pool[below] + (position - below) * gaps[below], values.dtype)
+    drawn, pool = rng.integers(values.size, size=shape), values.astype(np.float64).ravel()
+    low = float(pool.min())
+    span = float(pool.max()) / 2 - low / 2
+    if not (is_inexact(values.dtype) and 0 < span < math.inf and (pool % 1).any()):
+        return np.asarray(values.ravel()[drawn])
+    # Smoothed, since sums of a few equal terms round unlike real data, and folded back at the ends.
+    unit = (pool / 2 - low / 2) / span
+    unit = unit[drawn] + unit.std() / 4 * rng.standard_normal(shape)
+    return rounded(2 * (low / 2 + span * np.abs(1 - np.abs(1 - np.abs(unit)))), values.dtype)
 
 
 def repeated(values: Array, shape: Shape) -> Array:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from placeops.opdefs.casekit import normal
 from placeops.registry import (
     Array,
     NotFoundError,
@@ -14,16 +13,14 @@ from placeops.registry import (
     PlaceopsError,
     place_of,
     require,
-    rounded,
     to_numpy,
 )
 from placeops.registry.observers import Observer, observe
-from placeops.registry.ops import grad_op_of
 
 from .compare import Expectation, require_within_limits
 from .differences import FiniteDifferences
 from .jobs import as_list
-from .samples import Sample, gradient_sample
+from .samples import Sample, random_gradient_sample
 
 
 def assert_parity(
@@ -68,13 +65,7 @@ def check_grad(
     if place is None:
         given = (each for each in (*inputs, *arguments.values()) if getattr(each, "shape", ()))
         place = next(map(place_of, given), "cpu")
-    rng, metas = np.random.default_rng(0), origin.infer()
-    cotangents = {
-        f"{name}_grad": rounded(normal(*meta.shape)(rng, meta.dtype), meta.dtype)
-        for name in origin.op.gradient.of
-        if (meta := metas[name]) is not None
-    }
-    sample = gradient_sample(grad_op_of(origin.op), origin, cotangents)
+    sample = random_gradient_sample(origin, np.random.default_rng(0))
     expectation, gradients = Expectation(sample), sample.run(place=place, variant=variant)
     require_within_limits(f"{sample.op.name} on {place}", expectation.deviations(gradients))
     slopes = FiniteDifferences(expectation).deviations(gradients)

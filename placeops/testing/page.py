@@ -62,6 +62,7 @@ def _section(number: int, report: Report) -> Iterator[str]:
             yield "</ul></details>"
     for pattern in report.fixed:
         yield f"<p>Listed as a known failure, but passes: <code>{escape(pattern)}</code></p>"
+    yield from (f"<p>{escape(note)}</p>" for note in report.notes())
     yield "</section>"
 
 

@@ -18,12 +18,18 @@ from .runner import Runner
 class PytestCase:
     runner: Runner
     job: Job
+    others: Sequence[Job] = ()
+    """For a kernel's first case: the rest, one of which it must support."""
 
     def check(self) -> None:
         __tracebackhide__ = True
         result = self.runner.run(self.job)
         if result.status == "unsupported":
+            if self.others and not any(self.runner.run(each).ran for each in self.others):
+                raise AssertionError(f"{self.job.id}: the kernel supports no case, so it never ran")
             raise unittest.SkipTest("the kernel does not support this case")
+        if result.status == "skipped":
+            raise unittest.SkipTest(result.message)
         if result.status == "failed":
             raise AssertionError(str(result))
 
@@ -34,12 +40,13 @@ def pytest_cases(
     dtypes: Sequence[Any] | None = None,
     *,
     known_failures: PathLike | None = None,
+    quick: bool = False,
 ) -> list[Any]:
     """Parameters for a test that calls `case.check()`. A known failure is an expected one."""
     import pytest
 
     runner, known = Runner(str(parse_place(place))), read_known_failures(known_failures)
-    jobs = Scope(place, ops, dtypes).jobs()
+    jobs = Scope(place, ops, dtypes, sizes="quick" if quick else "real").jobs()
     require(jobs, f"{place} has no kernel to check.")
 
     def marks(job: Job) -> list[Any]:
@@ -49,4 +56,9 @@ def pytest_cases(
             pytest.mark.xfail(reason=f"listed as {each}", strict=each == job.id) for each in listed
         ]
 
-    return [pytest.param(PytestCase(runner, job), id=job.id, marks=marks(job)) for job in jobs]
+    by_kernel: dict[Any, list[Job]] = {}
+    for job in jobs:
+        by_kernel.setdefault(job[:3], []).append(job)
+    others = {first: rest for first, *rest in by_kernel.values()}
+    cases = (PytestCase(runner, job, others.get(job, ())) for job in jobs)
+    return [pytest.param(case, id=case.job.id, marks=marks(case.job)) for case in cases]

@@ -49,6 +49,11 @@ class Result:
         return Job(self.op, self.dtype, self.variant, self.case, self.seed)
 
     @property
+    def ran(self) -> bool:
+        """Was the kernel called? Refusing an invalid call takes none, and has no ratio."""
+        return self.ratio is not None or self.status in ("failed", "known")
+
+    @property
     def id(self) -> str:
         return self.job.id
 

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from placeops.registry import get_op, reason_of
 from placeops.registry.observers import observe
 
+from . import huge
 from .calls import load_call
+from .derived import Skipped, derived_cases
 from .files import MAX_FILE_BYTES
 from .jobs import CALL, Job
 from .report import Result
@@ -40,6 +42,7 @@ class Runner:
         """Variants of a case come one after another, and share it."""
         key = job._replace(variant="")
         if self._last is None or self._last[0] != key:
+            self._last = None  # or two large cases would be held at once
             self._last = key, self._new_oracle(job)
         return self._last[1]
 
@@ -48,19 +51,28 @@ class Runner:
             return Oracle(
                 load_call(self.calls, int(job.case.removeprefix(CALL)), job.seed), RECORDED
             )
+        op = get_op(job.op)
+        if "+" in job.case and (derived := derived_cases(op, job.dtype).get(job.case)):
+            return derived.oracle(op, job.dtype, job.case, job.seed)
         case = job.find_case()
-        return Oracle(build_sample(get_op(job.op), case, job.dtype, job.seed), case.kind)
+        return Oracle(build_sample(op, case, job.dtype, job.seed), case.kind)
 
     def run(self, job: Job, path: str | None = None) -> Result:
         """Run a job on its case, or on the one saved at `path`."""
         trial = Trial(self.place, job.variant, self.announce)
         try:
             with observe(None):
+                if path is None and job.case.startswith(huge.PREFIX):
+                    call = get_op(job.op), job.dtype, job.case, job.seed
+                    ratio = huge.run_huge(*call, self.place, job.variant)
+                    return Result(*job, "unsupported" if ratio is None else "passed", ratio)
                 saved = None if path is None else load_case(path)
                 oracle = Oracle(saved.sample, saved.kind) if saved else self._oracle(job)
                 if oracle.kind != "invalid":
                     return judge(job, trial, oracle)
                 trial.refuses(oracle.sample, job.find_case().error)
+        except Skipped as reason:
+            return Result(*job, "skipped", message=str(reason))
         except Fault as fault:
             return Result(*job, "failed", None, fault.check, str(fault))
         except Exception as error:  # in the op's own case, reference or hooks, or in a refusal
@@ -78,10 +90,7 @@ class Runner:
             return None
 
         def still_fails(smaller: Sample) -> bool:
-            try:
-                return judge(job, trial, Oracle(smaller, oracle.kind)).check == check
-            except Exception:  # the reference does not take it
-                return False
+            return judge(job, trial, Oracle(smaller, oracle.kind)).check == check
 
         sample = sample if check is None else shrink(sample, still_fails)
         if (

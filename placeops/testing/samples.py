@@ -22,12 +22,12 @@ from placeops.registry import (
     get_op,
     infer_shape,
     is_inexact,
-    list_kernels,
     rounded,
     run_op,
     to_numpy,
 )
 from placeops.registry.ops import grad_op_of
+from placeops.registry.table import own_kernels, variants
 from placeops.registry.variadic import with_lengths
 
 
@@ -82,13 +82,17 @@ class Sample:
 
     @property
     def widened_dtype(self) -> str:
-        return str(widen(np.empty(0, self.dtype)).dtype.name)
+        dtype = self.dtype
+        return "complex128" if dtype.kind == "c" else "float64" if is_inexact(dtype) else dtype.name
 
     @property
     def oracle(self) -> str:
         """The cpu variant that is taken as right: "reference", or else the one ranked last."""
-        names = [k.name for k in list_kernels(self.op, "cpu") if k.dtype == self.widened_dtype]
-        return "reference" if "reference" in names or not names else names[-1]
+        op, dtype = self.op.generic or self.op, self.widened_dtype
+        if any(each.name == "reference" for each in own_kernels(op, "cpu", dtype)):
+            return "reference"  # without tracing a composite
+        names = [each.name for each in variants(op, "cpu", dtype)]
+        return names[-1] if names else "reference"
 
     def without(self, absent: Collection[str]) -> "Sample":
         inputs = {name: array for name, array in self.inputs.items() if name not in absent}
@@ -157,3 +161,15 @@ def gradient_sample(op: OpDef, origin: Sample, given: Mapping[str, Array]) -> Sa
     return Sample(
         op, {name: known[name] for name in op.input_names if name in known}, origin.attrs, origin
     )
+
+
+def random_gradient_sample(origin: Sample, rng: np.random.Generator) -> Sample:
+    """The call of the grad op that follows a canonical forward call, for random cotangents."""
+    assert origin.op.gradient is not None
+    metas = origin.infer()
+    cotangents = {
+        f"{name}_grad": rounded(normal(*meta.shape)(rng, meta.dtype), meta.dtype)
+        for name in origin.op.gradient.of
+        if (meta := metas[name]) is not None
+    }
+    return gradient_sample(grad_op_of(origin.op), origin, cotangents)

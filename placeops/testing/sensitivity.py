@@ -15,6 +15,7 @@ _STEP = 2.0**-26
 """Relative. Far above float64's own rounding, and small enough to cross few jumps."""
 _JUMP = 2.0**13
 """A response this many times the largest value is a jump, as of floor, and is left out."""
+_REACH = 8
 
 
 def sensitivity(
@@ -37,3 +38,27 @@ def sensitivity(
             responses = np.abs([outputs[name] - value for outputs in trials]) / _STEP
             scales[name] = scales[name] + np.where(responses < _JUMP * peak, responses, 0).max(0)
     return scales
+
+
+def integer_steps(
+    evaluate: Callable[[Mapping[str, Array]], Mapping[str, Array]],
+    inputs: Mapping[str, Array],
+    exact: Mapping[str, Array],
+    eps: float,
+) -> dict[str, Array]:
+    """For each integer output: 1 where a few roundings of the inputs can move it, and else 0.
+
+    A quantiser's x / s and x * (1 / s) fall on either side of a half. Each random step is taken
+    both ways, so that one of the two crosses it.
+    """
+    rng = np.random.default_rng(0)
+    wide = {name: x for name, x in inputs.items() if x.dtype == np.float64}
+    integers = {name: x for name, x in exact.items() if x is not None and x.dtype.kind in "iu"}
+    moved = {name: np.zeros(x.shape, bool) for name, x in integers.items()}
+    for _ in range(_TRIALS if wide else 0):
+        steps = {name: _REACH * eps * rng.standard_normal(x.shape) for name, x in wide.items()}
+        for sign in (1, -1):
+            shifted = {name: np.asarray(x * (1 + sign * steps[name])) for name, x in wide.items()}
+            outputs = evaluate({**inputs, **shifted})
+            moved = {name: each | (outputs[name] != exact[name]) for name, each in moved.items()}
+    return {name: np.asarray(each, np.float64) for name, each in moved.items()}

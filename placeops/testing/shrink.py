@@ -1,85 +1,79 @@
-"""Cuts a failing call down to a small one that fails the same check. It knows no op: InferShape
-says which cuts are valid."""
+"""Cuts a failing call down to a small one that fails the same check."""
 
-import itertools
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from placeops.registry import Array, InvalidArgumentError, Shape
+from placeops.registry import Array, Shape
 
+from .resize import Link, Resizer
 from .samples import Sample, gradient_sample
 
-_MOST_TRIALS = 80
+_MOST_TRIALS = 120
+_MOST_ELEMENTS = 2**23
+"""In all trials together, so that a large failure does not take minutes."""
 
 
 def shrink(sample: Sample, still_fails: Callable[[Sample], bool]) -> Sample:
-    trials = 0
-    while trials < _MOST_TRIALS:
-        for smaller in itertools.islice(_smaller_samples(sample), _MOST_TRIALS - trials):
-            trials += 1
-            if still_fails(smaller):
-                sample = smaller
+    """One size at a time, the largest first, by bisection."""
+    resizer = Resizer(sample.origin or sample)
+    search = _Search(resizer, still_fails, sample, {link: link.size for link in resizer.links})
+    before = None
+    while before is not search.sample:
+        before = search.sample
+        for link in sorted(search.lengths, key=lambda each: -search.lengths[each]):
+            passing, steps = 0, 1
+            while passing + 1 < (failing := search.lengths[link] // link.step):
+                passing = passing if search.shorten(link, steps * link.step) else steps
+                failing = search.lengths[link] // link.step
+                steps = min(4 * passing, (passing + failing) // 2)
+    return search.sample
+
+
+@dataclass
+class _Search:
+    resizer: Resizer
+    still_fails: Callable[[Sample], bool]
+    sample: Sample
+    lengths: dict[Link, int]
+    trials: int = 0
+    elements: float = 0
+
+    def shorten(self, link: Link, length: int) -> bool:
+        """Keep the first or the last part of an axis, if that still fails."""
+        lengths = self.lengths | {link: length}
+        for from_end in (False, True) if self.resizer.call(lengths) else ():
+            if self.trials >= _MOST_TRIALS or self.elements > _MOST_ELEMENTS:
                 break
-        else:
-            break
-    return sample
-
-
-def _smaller_samples(sample: Sample) -> Iterator[Sample]:
-    forward = sample.origin or sample
-    for shapes in _smaller_shapes(forward):
-        for from_end in (False, True):
-            inputs = {
-                name: _cut(array, shapes[name], from_end) for name, array in forward.inputs.items()
-            }
-            smaller = replace(forward, inputs=inputs)
+            self.trials += 1
+            self.elements += self.resizer.elements(lengths)
             try:
-                metas = smaller.infer()
-            except InvalidArgumentError:
-                break
-            if sample.origin is None:
-                yield smaller
+                smaller = self._cut(lengths, functools.partial(_part, from_end=from_end))
+                if self.still_fails(smaller):
+                    self.sample, self.lengths = smaller, lengths
+                    return True
+            except Exception:  # the reference does not take it
                 continue
-            cotangents = {
-                f"{name}_grad": _cut(sample.inputs[f"{name}_grad"], meta.shape, from_end)
-                for name, meta in metas.items()
-                if meta is not None and f"{name}_grad" in sample.inputs
-            }
-            yield gradient_sample(sample.op, smaller, cotangents)
+        return False
+
+    def _cut(self, lengths: dict[Link, int], part: Callable[[Array, Shape], Array]) -> Sample:
+        sample = self.sample
+        forward = self.resizer.resized(sample.origin or sample, lengths, part)
+        if sample.origin is None:
+            return forward
+        cotangents = {
+            f"{name}_grad": part(sample.inputs[f"{name}_grad"], meta.shape)
+            for name, meta in forward.infer().items()
+            if meta is not None and f"{name}_grad" in sample.inputs
+        }
+        return gradient_sample(sample.op, forward, cotangents)
 
 
-def _cut(array: Array, shape: Shape, from_end: bool) -> Array:
-    slices = (
-        slice(old - new, old) if from_end else slice(new)
-        for old, new in zip(array.shape, shape, strict=True)
-    )
-    return array[(*slices, ...)].copy()
-
-
-def _smaller_shapes(sample: Sample) -> Iterator[Mapping[str, Shape]]:
-    """Shorten one axis, and with it any axes elsewhere whose sizes may depend on it."""
-    shapes = {name: tuple(array.shape) for name, array in sample.inputs.items()}
-    axes = [(size, name, axis) for name, shape in shapes.items() for axis, size in enumerate(shape)]
-    seen = set()
-    for size, name, axis in sorted(axes, reverse=True):
-        for new in sorted({1, 2, size // 4, size // 2, size - 1} & set(range(1, size))):
-            options = [
-                _linked(shape, size, new, axis if key == name else None)
-                for key, shape in shapes.items()
-            ]
-            for choice in itertools.product(*options):
-                if choice not in seen:
-                    seen.add(choice)
-                    yield dict(zip(shapes, choice, strict=True))
-
-
-def _linked(shape: Shape, size: int, new: int, chosen: int | None) -> list[Shape]:
-    """The ways in which a shape may follow an axis that goes from `size` to `new`."""
-    base = shape if chosen is None else (*shape[:chosen], new, *shape[chosen + 1 :])
-    multiples = [
-        axis for axis, each in enumerate(shape) if each and each % size == 0 and axis != chosen
-    ]
-    return [
-        base,
-        *((*base[:axis], shape[axis] // size * new, *base[axis + 1 :]) for axis in multiples),
-    ]
+def _part(array: Array, shape: Shape, *, from_end: bool) -> Array:
+    pairs = zip(array.shape, shape, strict=True)
+    return array[
+        (
+            *(slice(old - new if from_end else 0, None if from_end else new) for old, new in pairs),
+            ...,
+        )
+    ].copy()

@@ -1,0 +1,210 @@
+"""Cases at real sizes, derived from an op's own: long axes, large tensors and high ranks."""
+
+import functools
+import itertools
+import math
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from placeops.registry import Attr, AxisAttr, Case, OpDef, reason_of
+from placeops.registry.state import plan_cache
+
+from .lengths import BLOCK, GRID, LENGTHS, MANY_ELEMENTS, SHARED_MEMORY, is_affordable, repeated
+from .ranks import Raise, higher_ranks
+from .resize import Lengths, Link, Resizer
+from .samples import Sample, build_sample, cases_for, random_gradient_sample
+from .trial import Oracle
+
+MOST_ELEMENTS = 2 * MANY_ELEMENTS
+_FEW_ELEMENTS = 2**16
+"""Up to this, the axes that are not stretched stay as they were."""
+_MOST_AXES = 8
+_FULL_LENGTH = 8192
+"""What a case that is large in all axes counts as, when its reference is timed."""
+
+
+class Skipped(Exception):  # noqa: N818 - not a fault of the kernel's
+    """The reference cannot do a derived case."""
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A case with other lengths. Those in `stretched` are the long ones."""
+
+    base: Case
+    resizer: Resizer
+    lengths: Lengths
+    stretched: tuple[Link, ...] = ()
+    raise_rank: Raise | None = None
+
+    @property
+    def kind(self) -> str:
+        return "long" if self.stretched else "derived"
+
+    def oracle(self, op: OpDef, dtype: str, name: str, seed: int) -> Oracle:
+        rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
+        base = build_sample(op.forward or op, self.base, dtype, seed)
+
+        def at(lengths: Lengths) -> Sample:
+            if self.base.kind == "hard":
+                return self.resizer.resized(base, lengths, repeated)
+            sample = self.resizer.redrawn(base, lengths, rng)
+            return self.raise_rank(sample, rng) if self.raise_rank else sample
+
+        try:
+            self._require_affordable(at)
+            sample = at(self.lengths).canonical()
+            oracle = Oracle(
+                random_gradient_sample(sample, rng) if op.forward else sample, self.kind
+            )
+            if not op.forward:  # a grad op must take whatever its forward op does
+                _ = oracle.expectation
+        except Skipped:
+            raise
+        except Exception as error:
+            raise Skipped(f"the reference of {op.name} refuses it: {reason_of(error)}") from error
+        return oracle
+
+    def _require_affordable(self, at: Callable[[Lengths], Sample]) -> None:
+        if not self.stretched:
+            return
+        full = self.lengths[self.stretched[0]] if len(self.stretched) == 1 else _FULL_LENGTH
+
+        def prepare(length: int) -> Callable[[], object]:
+            scaled = {x: x.at_least(self.lengths[x] * length / full) for x in self.stretched}
+            return at({**self.lengths, **{x: max(n, x.size) for x, n in scaled.items()}}).exact
+
+        if not is_affordable(prepare, full):
+            raise Skipped(f"the reference of {self.resizer.sample.op.name} would take too long")
+
+
+def derived_cases(op: OpDef, dtype: str) -> dict[str, Derived]:
+    """By name, such as rows+x.1=1031. A grad op gets those of the cases that it inherits."""
+    forward = op.forward or op
+    cases = [x for x in cases_for(op, dtype) if x in forward.cases]
+    return _derived_cases(forward, tuple(cases), plan_cache.generation)
+
+
+def smooth_resizer(op: OpDef, dtype: str) -> tuple[Case, Resizer] | None:
+    """The first smooth case that has a size to change."""
+    smooth = (x for x in derived_cases(op, dtype).values() if x.base.kind != "hard")
+    return next(((each.base, each.resizer) for each in smooth), None)
+
+
+@functools.lru_cache(maxsize=512)
+def _derived_cases(op: OpDef, cases: tuple[Case, ...], generation: int) -> dict[str, Derived]:
+    resizers = {x: _resizer(op, x, generation) for x in cases if x.kind not in ("empty", "invalid")}
+    usable = {case: each for case, each in resizers.items() if each and each.links}
+    forms = {_form(x): case for case, x in reversed(usable.items()) if case.kind != "hard"}
+    smooth = [case for case in usable if case in forms.values()]
+    found = {}
+    for case, resizer in usable.items():
+        if case.kind == "hard":
+            made = _hard_and_long(case, resizer)
+        elif case in smooth[:1]:
+            made = itertools.chain(_every_length(case, resizer), _other_shapes(case, resizer))
+        elif case in smooth:
+            made = _within(case, resizer, MANY_ELEMENTS * 2 // (len(smooth) - 1))
+        else:
+            continue
+        found |= {f"{case.name}+{name}": each for name, each in made}
+    return found
+
+
+@functools.lru_cache(maxsize=2048)
+def _resizer(op: OpDef, case: Case, generation: int) -> Resizer | None:
+    dtypes = [x for x in op.dtypes if x in (case.dtypes or op.dtypes)]
+    try:
+        return Resizer(build_sample(op, case, "float32" if "float32" in dtypes else dtypes[0]))
+    except Exception:  # the case itself then fails, and says why
+        return None
+
+
+def _form(resizer: Resizer) -> str:
+    """What may send a call down another path: its attributes, and which inputs are broadcast."""
+    sample, sized = resizer.sample, {link.dims[0][0] for link in resizer.links}
+    shapes = [x.shape for x in sample.inputs.values()]
+
+    def path(attr: Attr) -> object:
+        value = sample.attrs[attr.name]
+        if isinstance(attr, AxisAttr) and value is not None and attr.of in sample.inputs:
+            return value == 0, value == sample.inputs[attr.of].ndim - 1
+        return None if type(value) is float or attr.name in sized else value
+
+    is_broadcast = len(shapes) > 1 and any(1 in x or not x for x in shapes)
+    return repr(([*map(path, sample.op.attrs)], is_broadcast, len({*map(len, shapes)})))
+
+
+def _stretched(
+    case: Case, resizer: Resizer, link: Link, length: float
+) -> Iterator[tuple[str, Derived]]:
+    long = {link: link.at_least(length)}
+    lengths = long if resizer.elements(long) <= _FEW_ELEMENTS else resizer.small | long
+    if long[link] > link.size and resizer.elements(lengths) <= MOST_ELEMENTS:
+        yield f"{link}={long[link]}", Derived(case, resizer, lengths, (link,))
+
+
+def _within(case: Case, resizer: Resizer, elements: int) -> Iterator[tuple[str, Derived]]:
+    """Each axis past a block, and then as far as its share of these elements allows."""
+    links = resizer.links[:_MOST_AXES]
+    for link in links:
+        sizes = ((n, resizer.elements(resizer.small | {link: link.at_least(n)})) for n in LENGTHS)
+        longest = max((n for n, size in sizes if size * len(links) <= elements), default=0)
+        for length in sorted({BLOCK, max(longest, BLOCK)}):
+            yield from _stretched(case, resizer, link, length)
+
+
+def _length_for(elements: int, count: Callable[[int], float]) -> int:
+    """The least length that gives more elements than this; 0 if none does."""
+    low, high = 0, elements + 1
+    while high - low > 1 + low // 64:
+        middle = max(math.isqrt(low * high), low + 1) if low else math.isqrt(high)
+        low, high = (low, middle) if count(middle) > elements else (middle, high)
+    return high if elements < count(high) < math.inf else 0
+
+
+def _every_length(case: Case, resizer: Resizer) -> Iterator[tuple[str, Derived]]:
+    for link in resizer.links[:_MOST_AXES]:
+        for length in LENGTHS:
+            yield from _stretched(case, resizer, link, length)
+
+        def count(length: int, link: Link = link) -> float:
+            return resizer.elements(resizer.small | {link: link.at_least(length)})
+
+        if not MANY_ELEMENTS < count(GRID) <= MOST_ELEMENTS:
+            length = _length_for(MANY_ELEMENTS, count)
+            yield from _stretched(case, resizer, link, -(-length // 8) * 8)
+
+
+def _other_shapes(case: Case, resizer: Resizer) -> Iterator[tuple[str, Derived]]:
+    links = [x for x in resizer.links if x.dims[0][0] in resizer.sample.inputs] or resizer.links
+
+    def ragged(length: int) -> Mapping[Link, int]:
+        return {link: link.at_least((length | 1) + 2 * k) for k, link in enumerate(links)}
+
+    length = len(links) > 1 and _length_for(
+        MANY_ELEMENTS // 2, lambda n: resizer.elements(ragged(n))
+    )
+    if length and resizer.elements(ragged(length)) <= MOST_ELEMENTS:
+        yield "large", Derived(case, resizer, ragged(length), tuple(links))
+    small = resizer.resized(resizer.sample, resizer.small, repeated)
+    for name, raise_rank in higher_ranks(small):
+        yield name, Derived(case, resizer, resizer.small, raise_rank=raise_rank)
+
+
+def _hard_and_long(case: Case, resizer: Resizer) -> Iterator[tuple[str, Derived]]:
+    """No other axis is cut, since that could drop the one NaN."""
+
+    def longest(link: Link) -> int:
+        most = _length_for(_FEW_ELEMENTS, lambda n: resizer.elements({link: link.at_least(n)}))
+        return link.at_least(min(most | 1, SHARED_MEMORY))
+
+    links = [x for x in resizer.links[:_MOST_AXES] if x.dims[0][0] in resizer.sample.inputs]
+    lengths = {link: n for link in reversed(links) if (n := longest(link)) > 2 * link.size}
+    for link in [x for x in links if lengths.get(x, 0) >= BLOCK] or sorted(
+        lengths, key=lambda x: -lengths[x]
+    )[:1]:
+        yield f"{link}={lengths[link]}", Derived(case, resizer, {link: lengths[link]}, (link,))

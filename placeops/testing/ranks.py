@@ -1,0 +1,87 @@
+"""Gives a call more axes: every rank up to 8, and every way to broadcast two leading ones."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from placeops.registry import AxesAttr, AxisAttr, Shape
+
+from .lengths import resampled
+from .resize import is_accepted
+from .samples import Sample
+
+Raise: TypeAlias = Callable[[Sample, np.random.Generator], Sample]
+RANKS = range(5, 9)
+_MOST_GUESSES, _MOST_PATTERNS = 16, 8
+
+
+def _with_axes(
+    sample: Sample, rng: np.random.Generator, *, new: Mapping[str, Shape], last: bool, every: int
+) -> Sample:
+    """`new` axes go first or `last`. A list of axes also gets each `every`th of them, if any."""
+    attrs: dict[str, Any] = dict(sample.canonical().attrs)
+    for attr in sample.op.attrs:
+        value = attrs[attr.name]
+        if isinstance(attr, AxisAttr | AxesAttr) and attr.of in new and value is not None:
+            count, rank = len(new[attr.of]), sample.inputs[attr.of].ndim
+            shift, start = (0, rank) if last else (count, 0)
+            if isinstance(attr, AxisAttr):
+                attrs[attr.name] = value + shift
+            else:
+                added = range(start, start + count)[::-every] if every else ()
+                attrs[attr.name] = (*(axis + shift for axis in value), *added)
+    inputs = {
+        name: resampled(x, x.shape + new[name] if last else new[name] + x.shape, rng)
+        if name in new
+        else x
+        for name, x in sample.inputs.items()
+    }
+    return Sample(sample.op, inputs, attrs)
+
+
+def _works(sample: Sample, how: Raise) -> bool:
+    return is_accepted(how(sample, np.random.default_rng(0)))
+
+
+def higher_ranks(sample: Sample) -> Iterator[tuple[str, Raise]]:
+    """The ways that the reference accepts, each with a name."""
+    subsets = (itertools.combinations(sample.inputs, n) for n in range(len(sample.inputs), 0, -1))
+    groups = itertools.islice(itertools.chain.from_iterable(subsets), _MOST_GUESSES)
+    has_list = any(isinstance(attr, AxesAttr) for attr in sample.op.attrs)
+    for names, last, every in itertools.product(
+        groups, (False, True), (2, 1, 0) if has_list else (0,)
+    ):
+        add = functools.partial(_with_axes, last=last, every=every)
+        if _works(sample, functools.partial(add, new=dict.fromkeys(names, (3, 5)))):
+            ways = _shapes(sample, names, lambda new: functools.partial(add, new=new))  # noqa: B023
+            yield from ways
+            return
+
+
+def _shapes(
+    sample: Sample, names: tuple[str, ...], adding: Callable[[Mapping[str, Shape]], Raise]
+) -> Iterator[tuple[str, Raise]]:
+    # Each input has an axis in full or as 1, and some input has it in full.
+    choices = [x for x in itertools.product((3, 1), repeat=len(names[:3])) if 3 in x]
+    patterns = list(itertools.product(choices, repeat=2))[1:]
+    broadcasts = False
+    for axes in patterns[:: len(patterns) // (_MOST_PATTERNS + 1) + 1]:
+        new = {name: tuple(axis[k % len(axis)] for axis in axes) for k, name in enumerate(names)}
+        if _works(sample, adding(new)):
+            broadcasts = True
+            yield "batch=" + ",".join(f"{a}x{b}" for a, b in new.values()), adding(new)
+    rank = max(sample.inputs[name].ndim for name in names)
+    for target in (each for each in RANKS if each > rank):
+        # Neighbouring axes broadcast differently, so that a kernel cannot merge them.
+        new = {
+            name: tuple(
+                1 if broadcasts and (axis + k) % 3 == 2 else 2 + axis % 2
+                for axis in range(target - rank)
+            )
+            for k, name in enumerate(names)
+        }
+        if _works(sample, adding(new)):
+            yield f"rank={target}", adding(new)
