@@ -31,7 +31,7 @@ def test_the_example_runs_every_op(toy):
     code = f"""
         import placeops.testing
         ops = {[*OPS, *PRIMITIVES]}
-        report = placeops.testing.check_backend("toy", ops, ["float32"], complete=True, opset=2)
+        report = placeops.testing.check_backend("toy", ops, ["float32"], complete=True, opset=2, quick=True)
         print(report.ok, set({OPS}) <= {{result.op for result in report.results}}, *report.failures)
     """
     assert run_python(code, PYTHONPATH=toy) == "True True"

@@ -44,6 +44,10 @@ class Derived:
     def kind(self) -> str:
         return "long" if self.stretched else "derived"
 
+    @functools.cached_property
+    def is_large(self) -> bool:
+        return self.resizer.elements(self.lengths) > 1.1 * _FEW_ELEMENTS
+
     def oracle(self, op: OpDef, dtype: str, name: str, seed: int) -> Oracle:
         rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
         base = build_sample(op.forward or op, self.base, dtype, seed)
@@ -100,7 +104,7 @@ def _derived_cases(op: OpDef, cases: tuple[Case, ...], generation: int) -> dict[
     usable = {case: each for case, each in resizers.items() if each and each.links}
     forms = {_form(x): case for case, x in reversed(usable.items()) if case.kind != "hard"}
     smooth = [case for case in usable if case in forms.values()]
-    found = {}
+    found: dict[str, Derived] = {}
     for case, resizer in usable.items():
         if case.kind == "hard":
             made = _hard_and_long(case, resizer)

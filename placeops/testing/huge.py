@@ -33,8 +33,6 @@ from .trial import Fault
 
 HUGE_ELEMENTS = 2**31
 PREFIX = "huge:"
-SPARED = ("reference", "composite")
-"""The variants that would hold many tensors of that size at once."""
 
 
 def huge_cases(op: OpDef, dtype: str) -> list[str]:

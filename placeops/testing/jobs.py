@@ -31,6 +31,7 @@ NO_CASES = "no-cases"
 """Stands in for the cases of an op that has none, and fails."""
 CALL = "call-"
 """With its number, the name of a recorded call."""
+_GENERIC = ("reference", "composite")
 _FUZZ = re.compile(r"fuzz-([0-9]{1,9})")
 _SEEDED = re.compile(r"(.*)@([0-9]{1,18})")
 
@@ -139,10 +140,14 @@ class Scope:
         for op, dtype, kernels in self.keys(pattern):
             cases = [case for case in cases_for(op, dtype) if self._is_within_reach(op, case)]
             names = [*(case.name for case in cases), *fuzzed] if cases else [NO_CASES]
-            if kernels and self.sizes != "quick":
-                names += [x for x, each in derived_cases(op, dtype).items() if each.base in cases]
             runs = [(variant, name) for name in names for variant in kernels]
-            own = [each for each in kernels if each not in huge.SPARED]
+            own = [each for each in kernels if each not in _GENERIC]
+            # A reference or composite gets the largest cases only where it stands in for a kernel.
+            stand_in = [] if own or (self.device, *kernels) == ("cpu", "composite") else kernels[:1]
+            derived = derived_cases(op, dtype) if kernels and self.sizes != "quick" else {}
+            for name, each in derived.items():
+                if each.base in cases:
+                    runs += [(x, name) for x in (own + stand_in if each.is_large else kernels)]
             if own and (self.sizes == "huge" or huge.PREFIX in pattern):
                 runs += [(variant, name) for name in huge.huge_cases(op, dtype) for variant in own]
             yield from (Job(shortest_name(op), dtype, *run, seed) for run in runs)

@@ -16,7 +16,6 @@ from placeops.registry import (
     Place,
     check_call,
     get_backend,
-    list_kernels,
     listed,
     reason_of,
     run_op,
@@ -28,6 +27,7 @@ from placeops.registry.arrays import tidy
 from placeops.registry.backends import parse_place
 from placeops.registry.observers import Observer, observe
 from placeops.registry.selection import select
+from placeops.registry.table import variants
 
 from .compare import Deviation, Expectation
 from .differences import FiniteDifferences
@@ -156,9 +156,8 @@ class Trial:
         return select(call, self._target.device, self.variant).kernel is not None
 
     def _kernel(self, sample: Sample) -> Kernel | None:
-        kernels = list_kernels(sample.op, self._target.device)
-        key = sample.dtype.name, self.variant
-        return next((each for each in kernels if (each.dtype, each.name) == key), None)
+        kernels = variants(sample.op.generic or sample.op, self._target.device, sample.dtype.name)
+        return next((each for each in kernels if each.name == self.variant), None)
 
     def _declared(self, sample: Sample) -> Kernel | type[Kernel]:
         """A composite can run some calls where it is not listed. The class has the defaults."""

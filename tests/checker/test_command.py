@@ -23,7 +23,7 @@ ODD = "mul/float32/default/odd"
 def command(tmp_path):
     def run(*arguments, fault="none", status):
         done = subprocess.run(
-            [sys.executable, "-m", "placeops", *arguments],
+            [sys.executable, "-m", "placeops", *arguments, *["--quick"] * ("check" in arguments)],
             cwd=tmp_path,
             env=os.environ | {"FAULT": fault, "PYTHONPATH": str(ROOT)},
             capture_output=True,

@@ -114,7 +114,7 @@ def check_edited(name, old, new):
     exec(source.replace(old, new), namespace)
     dtypes = placeops.get_op(name).dtypes
     placeops.register_kernel(name, device="cpu", dtypes=dtypes, name="edited")(namespace[name])
-    return check_backend("cpu", [name], cases=[f"{name}/*/edited/*"])
+    return check_backend("cpu", [name], cases=[f"{name}/*/edited/*"], quick=True)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -141,7 +141,7 @@ def test_finite_differences_catch_a_fault_that_the_reference_shares(scratch_regi
         "mul_grad", device="cpu", dtypes=["float64"], name="reference", replace=True
     )
     register(lambda ctx, x, y, out_grad, **attrs: (out_grad @ y, x.T @ out_grad))
-    report = check_backend("cpu", cases=["mul_grad/float64/reference/square"])
+    report = check_backend("cpu", cases=["mul_grad/float64/reference/square"], quick=True)
     assert [result.check for result in report.failures] == ["differences"]
 
 
@@ -152,9 +152,9 @@ def test_a_reused_output_buffer_is_caught(scratch_registry):
     def kernel(ctx, x):
         return np.abs(x, out=buffers.setdefault(x.shape, np.empty_like(x)))
 
-    assert {result.check for result in check_backend("cpu", "abs", np.float32).failures} == {
-        "state"
-    }
+    assert {
+        result.check for result in check_backend("cpu", "abs", np.float32, quick=True).failures
+    } == {"state"}
 
 
 @pytest.mark.parametrize(
@@ -181,6 +181,6 @@ def test_a_wrong_primitive_is_caught(scratch_registry, op, formula):
         with np.errstate(all="ignore"):
             return np.asarray(formula(*inputs, **attrs), ctx.outputs.dtype)
 
-    assert {result.check for result in check_backend("cpu", [op], ["float32"]).failures} == {
-        "values"
-    }
+    assert {
+        result.check for result in check_backend("cpu", [op], ["float32"], quick=True).failures
+    } == {"values"}

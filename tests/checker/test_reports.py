@@ -26,7 +26,7 @@ def wrong_when_large(box):
 
 
 def test_checking_nothing_is_not_ok(box):
-    report = check_backend("box", ["cos_sim"], ["float32"])
+    report = check_backend("box", ["cos_sim"], ["float32"], quick=True)
     assert (report.ok, report.failures, report.missing) == (False, [], [("cos_sim", "float32")])
 
 
@@ -34,9 +34,9 @@ def test_a_declined_case_is_no_pass(box):
     register_kernel("abs", **ABS, supports=lambda x: x.ndim == 2)(
         lambda ctx, x: Boxed(np.abs(x.data))
     )
-    assert check_backend("box", ["abs"], ["float32"]).ok
-    assert not check_backend("box", ["abs"], ["float32"], complete=True).ok
-    assert not check_backend("box", cases=["abs/float32/default/odd"]).ok
+    assert check_backend("box", ["abs"], ["float32"], quick=True).ok
+    assert not check_backend("box", ["abs"], ["float32"], complete=True, quick=True).ok
+    assert not check_backend("box", cases=["abs/float32/default/odd"], quick=True).ok
 
 
 @pytest.mark.filterwarnings("ignore::placeops.FallbackWarning")
@@ -44,7 +44,9 @@ def test_a_fallback_is_no_pass(box):
     register_kernel("abs", **ABS)(
         lambda ctx, x: ctx.run_op("maximum", x, Boxed(np.asarray(-x.data)), fallback="cpu")
     )
-    assert {result.check for result in check_backend("box", ["abs"]).failures} == {"fallback"}
+    assert {result.check for result in check_backend("box", ["abs"], quick=True).failures} == {
+        "fallback"
+    }
 
 
 def test_an_op_without_cases_fails(scratch_registry):
@@ -56,7 +58,7 @@ def test_an_op_without_cases_fails(scratch_registry):
         infer_shape=lambda x: x,
     )
     register_kernel("bare", device="cpu", dtypes=["float64"])(lambda ctx, x: x + 0)
-    (failure,) = check_backend("cpu", ["bare"]).failures
+    (failure,) = check_backend("cpu", ["bare"], quick=True).failures
     assert "declares no case" in failure.message
 
 
@@ -65,17 +67,17 @@ def test_a_gradient_is_checked_without_its_forward_kernel(box):
     def kernel(ctx, *inputs):
         return tuple(map(Boxed, placeops.run_op("cos_sim_grad", *(each.data for each in inputs))))
 
-    assert check_backend("box", ["cos_sim", "cos_sim_grad"]).ok
+    assert check_backend("box", ["cos_sim", "cos_sim_grad"], quick=True).ok
 
 
 def test_fuzzing_is_seeded_and_finds_what_the_cases_miss(box):
     register_kernel("abs", **ABS)(
         lambda ctx, x: Boxed(np.asarray(np.abs(x.data) + (4 in x.shape[1:]), np.float32))
     )
-    assert check_backend("box", ["abs"]).ok
-    failures = check_backend("box", ["abs"], fuzz=100, seed=3).failures
+    assert check_backend("box", ["abs"], quick=True).ok
+    failures = check_backend("box", ["abs"], fuzz=100, seed=3, quick=True).failures
     assert failures
-    assert check_backend("box", cases=[failures[0].id]).failures == failures[:1]
+    assert check_backend("box", cases=[failures[0].id], quick=True).failures == failures[:1]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -89,8 +91,8 @@ def test_known_failures_as_people_save_them(wrong_when_large, tmp_path, encoding
         "mul/*",
     ]
     (path := tmp_path / "known.txt").write_bytes("\r\n".join(lines).encode(encoding))
-    assert len(check_backend("box", ["abs"]).failures) == 2
-    report = check_backend("box", ["abs"], known_failures=path, seed=2)
+    assert len(check_backend("box", ["abs"], quick=True).failures) == 2
+    report = check_backend("box", ["abs"], known_failures=path, seed=2, quick=True)
     assert report.ok
     assert report.fixed == ["abs/float32/default/odd"]
 
@@ -98,7 +100,7 @@ def test_known_failures_as_people_save_them(wrong_when_large, tmp_path, encoding
 def test_a_line_that_is_no_id_is_named(box, tmp_path):
     (path := tmp_path / "known.txt").write_text("abs/*\nfix these later\n")
     with pytest.raises(InvalidArgumentError, match="line 2"):
-        check_backend("box", known_failures=path)
+        check_backend("box", known_failures=path, quick=True)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
@@ -124,7 +126,9 @@ def test_a_gradient_s_failure_shrinks_with_its_forward_call(box, tmp_path):
         )
         return Boxed(x_grad), *(x if x is None else Boxed(2 * x) for x in rest)
 
-    (failure,) = check_backend("box", cases=["group_norm_grad/*/nchw"], save_to=tmp_path).failures
+    (failure,) = check_backend(
+        "box", cases=["group_norm_grad/*/nchw"], save_to=tmp_path, quick=True
+    ).failures
     assert load_case(failure.saved).sample.inputs["x"].shape == (1, 2, 1, 1)
     assert replay(failure.saved).check == "values"
 
@@ -161,7 +165,7 @@ def test_files_of_format_1_still_open():
 
 
 def test_json_comes_back_whole(wrong_when_large, tmp_path):
-    reports = [check_backend("box", ["abs"]), check_backend("cpu", ["abs"])]
+    reports = [check_backend("box", ["abs"], quick=True), check_backend("cpu", ["abs"], quick=True)]
     save_json(reports, tmp_path / "report.json")
     assert load_json(tmp_path / "report.json") == reports
 
@@ -175,7 +179,7 @@ def test_the_page_keeps_users_text_as_text(scratch_registry, tmp_path):
     on_cpu = {"device": "cpu", "dtypes": ["float64"]}
     register_kernel("copy", **on_cpu, name="reference")(lambda ctx, x: x + 0)
     register_kernel("copy", **on_cpu, name=markup)(lambda ctx, x: {}[markup])
-    report = check_backend("cpu", ["copy"])
+    report = check_backend("cpu", ["copy"], quick=True)
     report.description, report.fixed = markup, [markup]
     save_html([report], tmp_path / "page.html")
 
@@ -197,7 +201,7 @@ def test_an_outside_package_gets_the_cases_as_pytest_tests(pytester, monkeypatch
         import pytest, tests.checker.faulty_device
         from placeops.testing import pytest_cases
 
-        @pytest.mark.parametrize("case", pytest_cases("box", known_failures="known.txt"))
+        @pytest.mark.parametrize("case", pytest_cases("box", known_failures="known.txt", quick=True))
         def test_box(case):
             case.check()
     """)

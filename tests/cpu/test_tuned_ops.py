@@ -74,7 +74,9 @@ def test_eigvalsh_schedules(threads, count, shape):
 def test_each_eigensolver_on_every_case(monkeypatch, scratch_registry, in_lanes, dtype):
     monkeypatch.setattr(eigvalsh, "_lanes_pay", lambda *_: in_lanes)
     placeops.registry.forget_plans()
-    report = placeops.testing.check_backend("cpu", cases=[f"eigvalsh/{dtype}/default/*"])
+    report = placeops.testing.check_backend(
+        "cpu", cases=[f"eigvalsh/{dtype}/default/*"], quick=True
+    )
     assert report.ok, report
 
 

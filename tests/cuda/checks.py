@@ -22,7 +22,7 @@ def each_sample(place, dtypes=None, kinds=("ordinary", "ragged", "hard", "empty"
 
 
 def every_kernel_passes_the_check(place):
-    report = check_backend(place, complete=True)
+    report = check_backend(place, complete=True, quick=True)
     assert report.ok, report
 
 

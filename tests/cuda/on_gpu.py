@@ -59,8 +59,10 @@ def run_check(name, place):
     if "." in name:
         find_checks("ANYWHERE", "ON_A_GPU")[name](place)
     else:
-        report = check_backend(place, [name], complete=True)
+        report = check_backend(place, [name], complete=True, quick=True)
         assert report.ok, report
+        report = check_backend(place, [name], ["float32"])
+        assert report.ok or not report.results, report
 
 
 def find_sanitizer():

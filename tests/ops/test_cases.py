@@ -13,7 +13,9 @@ OTHERS = [op for op in placeops.list_ops() if op not in OPS]
 @pytest.mark.parametrize("op", OPS)
 def test_check(place, op):
     dtypes = ["float16", "float32", "complex64"] if place == emulator.PLACE else None
-    report = check_backend(place, [op], dtypes, fuzz=2, complete=not place.startswith("npu"))
+    report = check_backend(
+        place, [op], dtypes, fuzz=2, complete=not place.startswith("npu"), quick=True
+    )
     assert report.ok, report
 
 
@@ -22,13 +24,13 @@ def test_check(place, op):
 @pytest.mark.parametrize("op", OPS)
 def test_check_in_the_other_dtypes(place, op):
     report = check_backend(
-        place, [op], ["bfloat16", "float64", "complex128"], fuzz=2, complete=True
+        place, [op], ["bfloat16", "float64", "complex128"], fuzz=2, complete=True, quick=True
     )
     assert report.ok, report
 
 
 def check_all_that_exist(place, op, dtypes):
-    report = check_backend(place, [op], dtypes, fuzz=1, opset=2)
+    report = check_backend(place, [op], dtypes, fuzz=1, opset=2, quick=True)
     assert not report.failures, report
     assert not report.unserved or place.startswith("npu")
     assert report.ok or not report.results
@@ -56,6 +58,24 @@ def test_them_in_every_dtype(place, op):
     assert not check_all_that_exist(place, op, None).missing or place.startswith("npu")
 
 
+@pytest.mark.places("cpu", "gpu")
+@pytest.mark.parametrize("op", OPS)
+def test_the_default_kernels_at_real_sizes(place, op):
+    variant = "default" if op != "embedding" else "*"
+    report = check_backend(place, cases=[f"{op}/float32/{variant}/*+*"])
+    assert report.ok, report
+    assert {each.status for each in report.results} <= {"passed", "unsupported"}, report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", placeops.list_ops())
+def test_everything_at_real_sizes(place, op):
+    dtypes = None if place in ("cpu", "gpu") else ["float16", "float32"]
+    report = check_backend(place, [op], dtypes, opset=2)
+    assert report.ok or not report.results, report
+    assert "skipped" not in {each.status for each in report.results}, report
+
+
 @pytest.mark.places("npu")
 def test_the_npu_has_each_op_in_its_dtypes(place):
     expected = {(op, "float32") for op in OPS} | {(op, "float16") for op in OPS if "eig" not in op}
@@ -65,5 +85,5 @@ def test_the_npu_has_each_op_in_its_dtypes(place):
 @pytest.mark.seeds
 @pytest.mark.parametrize("seed", range(1, 21))
 def test_no_false_alarm(place, seed):
-    report = check_backend(place, seed=seed, fuzz=1)
+    report = check_backend(place, seed=seed, fuzz=1, quick=True)
     assert report.ok, report

@@ -41,7 +41,7 @@ def test_a_users_op_takes_a_later_name(scratch_registry):
     with pytest.raises(NotFoundError):
         run_op("log_grad", x, x)
     assert {"log", "placeops::log", "placeops::log_grad"} <= set(placeops.list_ops())
-    assert check_backend("npu", ["placeops::log", "pow_grad"], ["float32"]).ok
+    assert check_backend("npu", ["placeops::log", "pow_grad"], ["float32"], quick=True).ok
     for taken in ("log", "exp", "softmax_grad"):
         with pytest.raises(InvalidArgumentError, match="already registered"):
             placeops.register_op(taken, **elementwise("x"))
@@ -70,11 +70,11 @@ def test_a_first_release_device_is_still_complete(released_device):
     assert Scope(released_device, None, dtypes).missing() == []
     gained = ["slice", "concat", "split", "less", "full", "matmul_grad", "slice_grad"]
     ops = ["cast", "add", "softmax", "rms_norm_grad", *gained]
-    report = check_backend(released_device, ops, dtypes, complete=True)
+    report = check_backend(released_device, ops, dtypes, complete=True, quick=True)
     assert report.ok, report
     assert {each.op for each in report.results if each.status == "passed"} == set(ops)
     later = check_backend(
-        released_device, ["log", "add"], ["float32", "int32"], complete=True, opset=2
+        released_device, ["log", "add"], ["float32", "int32"], complete=True, opset=2, quick=True
     )
     assert not later.ok
     assert later.missing == [("log", "float32"), ("add", "int32")]
@@ -82,7 +82,7 @@ def test_a_first_release_device_is_still_complete(released_device):
 
 @pytest.mark.slow
 def test_a_first_release_device_passes_its_whole_check(released_device):
-    report = check_backend(released_device)
+    report = check_backend(released_device, quick=True)
     assert report.ok, report
 
 
@@ -134,7 +134,9 @@ def test_a_failure_with_lists_is_shrunk_saved_and_replayed(scratch_registry, tmp
         return np.concatenate(x[::-1], axis)
 
     cases = ["concat/float32/backwards/rows"]
-    (failure,) = check_backend("cpu", ["concat"], cases=cases, save_to=tmp_path).failures
+    (failure,) = check_backend(
+        "cpu", ["concat"], cases=cases, save_to=tmp_path, quick=True
+    ).failures
     assert replay(failure.saved).status == "failed"
     assert replay(failure.saved, variant="reference").status == "passed"
 
@@ -158,7 +160,7 @@ def test_the_checker_tests_a_rule(scratch_registry, factor, is_right):
         ),
     )
     for place in ("cpu", "npu"):
-        report = check_backend(place, ["hypot_grad"], ["float32"])
+        report = check_backend(place, ["hypot_grad"], ["float32"], quick=True)
         assert {each.check for each in report.failures} == (set() if is_right else {"differences"})
 
 

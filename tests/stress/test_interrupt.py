@@ -32,7 +32,7 @@ def stalled_check(tmp_path):
     def start(moment, *options):
         command = [sys.executable, "-m", "placeops", "check", "--import", "stalling.py"]
         check = subprocess.Popen(
-            [*command, "--place", "box", *options],
+            [*command, "--place", "box", "--quick", *options],
             cwd=tmp_path,
             env=os.environ | {"PYTHONPATH": str(ROOT), "MOMENT": moment},
             stderr=subprocess.PIPE,
@@ -75,7 +75,7 @@ def test_no_interrupt_is_lost_and_the_place_works_afterwards(place_name):
         from tests.stress import places, workload
         place = places.enter({place_name!r})
         def check():
-            return check_backend(place, ["group_norm"], ["float32"], cases=["*/nchw"])
+            return check_backend(place, ["group_norm"], ["float32"], cases=["*/nchw"], quick=True)
         assert check().ok
         lost = []
         sys.unraisablehook = lambda event: lost.append(repr(event.object))
