@@ -17,7 +17,7 @@ test-all: $(VENV)/has-test $(VENV)/has-nvrtc
 	$(PYTEST) -m "not peers and not seeds" $(ARGS)
 
 test-peers: $(VENV)/has-test $(VENV)/has-peers
-	$(PYTEST) -m peers $(addprefix --require ,torch paddle onnx onnxruntime) $(ARGS)
+	$(PYTEST) -m peers $(addprefix --require ,torch paddle onnx onnxruntime jax triton) $(ARGS)
 
 test-seeds: $(VENV)/has-test
 	$(PYTEST) -m seeds $(ARGS)

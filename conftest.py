@@ -14,7 +14,7 @@ from placeops.registry.backends import open_place, parse_place
 from placeops.registry.composites import composites
 from tests.cuda import emulator
 
-PEERS = ("torch", "paddle", "onnx", "onnxruntime")
+PEERS = ("torch", "paddle", "onnx", "onnxruntime", "jax", "triton")
 TOOLS = ("nvrtc", "sanitizers", "opencl", "oclgrind", "dask")
 ENGINES = ("opencl", "numpy")
 
@@ -111,6 +111,11 @@ def torch(peer):
 @pytest.fixture(scope="session")
 def paddle(peer):
     return peer("paddle")
+
+
+@pytest.fixture(scope="session")
+def jax(peer):
+    return peer("jax")
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from .kernels.cpu.threads import get_num_threads, set_num_threads
 from .kernels.cuda import CudaBackend as _CudaBackend
 from .kernels.npu_sim import NpuBackend as _NpuBackend
 from .kernels.npu_sim import NpuOpRunner
+from .libraries import STANDBY as _STANDBY
 from .program import Program, Tensor, capture, value_and_grad
 from .registry import (
     Accuracy,
@@ -54,6 +55,7 @@ from .registry import (
     to_place,
     vjp,
 )
+from .registry.backends import standby as _standby
 from .tracing import trace
 
 __version__ = "0.1.0"
@@ -116,4 +118,5 @@ __all__ = [
 register_backend(_CpuBackend())
 register_backend(_CudaBackend())
 register_backend(_NpuBackend())
+_standby.update({backend.name: backend for backend in _STANDBY})
 _register_composites()

@@ -12,10 +12,13 @@ from .backends import (
     HOST,
     Place,
     get_backend,
+    is_open,
     known_backends,
     load_plugins,
     open_place,
     parse_place,
+    standby,
+    standby_backend,
 )
 from .dtypes import COMPLEX_DTYPES, SAME, DType, as_dtype, is_inexact, rounded
 from .errors import InvalidArgumentError, OutOfMemoryError, brief, reason_of, require
@@ -26,10 +29,16 @@ from .schema import OpDef
 from .symbolic import Symbolic, unreadable
 
 _LITERALS = (list, tuple, bool, int, float, complex)
+_DLPACK_HOST = (1, 3)  # kDLCPU, kDLCUDAHost
 
 
-def locate(array: Any) -> Place | None:
-    """The place of a back end's own array, or None for any other object."""
+def locate(array: Any, named: Place | None = None) -> Place | None:
+    """The place of a back end's own array, or None for any other object.
+
+    A back end on standby owns its arrays only in a call whose `named` place is on it.
+    """
+    if named is not None and (waiting := standby_backend(named.device)) and waiting.owns(array):
+        return Place(waiting.name, waiting.index_of(array))
     if type(array) is np.ndarray:
         return HOST
     for backend in known_backends():
@@ -134,15 +143,25 @@ def from_literal(name: str, value: Any, dtype: DType | None) -> NDArray[Any]:
     return array
 
 
-def adopt_inputs(op: OpDef, values: Sequence[Any]) -> tuple[list[Array], list[Place]]:
+def _adopt(name: str, value: Any, named: Place | None) -> tuple[Array, Place]:
+    """The value as an array for a call on the place `named`, and where it is."""
+    if place := locate(value, named):
+        return value, place
+    array = as_array(name, value)
+    return array, place_of(array)
+
+
+def adopt_inputs(
+    op: OpDef, values: Sequence[Any], named: Place | None = None
+) -> tuple[list[Array], list[Place]]:
     """One array or None per input, and the places of those that were given as arrays."""
     arrays, places = list(values), []
     for position, (name, value) in enumerate(zip(op.input_names, values, strict=True)):
         if name in op.shape_only and isinstance(value, TensorMeta):
             continue
         if not (value is None or is_literal(value)):
-            arrays[position] = as_array(name, value)
-            places += [] if name in op.shape_only else [place_of(arrays[position])]
+            arrays[position], place = _adopt(name, value, named)
+            places += [] if name in op.shape_only else [place]
     return fill_literals(op, arrays), places
 
 
@@ -167,7 +186,7 @@ def _key_dtype(op: OpDef, values: Sequence[Any]) -> DType | None:
         return None
     key = values[op.key_position]
     if not is_literal(key):
-        return as_dtype(key.dtype) if key.dtype.name in op.dtypes else None
+        return as_dtype(key.dtype) if as_dtype(key.dtype).name in op.dtypes else None
     natural = _natural_dtype(_numbers_in(op.key, key))
     # The dtype of a mask or of indices says nothing of the key's.
     hints = [dtype.name for slot, dtype in given if is_inexact(dtype) or slot.dtype is SAME]
@@ -204,12 +223,22 @@ def move(array: Array, source: Place, target: Place) -> Array:
     return notify("on_copy", copy, array, source, target)
 
 
+def _standby_accelerator(array: Any) -> Place | None:
+    """Where such an array is, if its back end is in use: gpu could read it only through CuPy."""
+    if locate(array) or getattr(array, "requires_grad", False) is True:
+        return None
+    for name in list(standby):
+        if is_open(name) and (place := locate(array, Place(name))):
+            return None if array.__dlpack_device__()[0] in _DLPACK_HOST else place
+    return None
+
+
 def to_place(array: Any, place: str | Place) -> Array:
     """The array on `place`: itself if it is there, or else a copy."""
     target = parse_place(place)
     open_place(target)
-    own = as_array("the array", array)
-    source = place_of(own)
+    named = target if target != HOST else _standby_accelerator(array)
+    own, source = _adopt("the array", array, named)
     try:
         return own if source == target else move(own, source, target)
     except MemoryError as error:
@@ -223,13 +252,13 @@ def to_numpy(array: Any) -> NDArray[Any]:
 
 
 def preparation(
-    source: Any, target: Place, *, strided: bool = False
+    source: Any, target: Place, *, strided: bool = False, named: Place | None = None
 ) -> Callable[[Array], Array] | None:
     """What makes arrays like this one fit for a kernel, or None if they are fit as they are.
 
     A Place stands for a contiguous array there.
     """
-    place = source if isinstance(source, Place) else place_of(source)
+    place = source if isinstance(source, Place) else locate(source, named) or place_of(source)
     if place != target:
         return functools.partial(move, source=place, target=target)
     if source is place:

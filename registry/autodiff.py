@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .arrays import move, place_of
+from .arrays import locate, move, place_of
 from .backends import Place
 from .dispatch import prepare, run_op
 from .errors import InvalidArgumentError, NotFoundError, listed, require
@@ -151,6 +151,6 @@ def vjp(
 
 
 def _on(place: Place, array: Any) -> Any:
-    if array is None or (source := place_of(array)) == place:
+    if array is None or (source := locate(array, place) or place_of(array)) == place:
         return array
     return move(array, source, place)

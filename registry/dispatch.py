@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .arrays import adopt_inputs, locate
-from .backends import HOST, Place, get_backend, open_place
+from .backends import HOST, Place, get_backend, open_place, parse_place
 from .errors import FallbackWarning, InvalidArgumentError
 from .inference import Inferred, bind, blame, infer, with_outputs
 from .meta import Array, TensorMeta, metas_of
@@ -64,7 +64,11 @@ def run_op(
 
 
 def signature_of(
-    key: tuple[Any, ...], inputs: Sequence[Any], attrs: Mapping[str, Any], outputs: Any
+    key: tuple[Any, ...],
+    inputs: Sequence[Any],
+    attrs: Mapping[str, Any],
+    outputs: Any,
+    named: Place | None = None,
 ) -> Hashable | None:
     """All that a plan depends on, or None if some argument is not yet in its plain form.
 
@@ -80,7 +84,7 @@ def signature_of(
             key = (key, kind, layout_of(array))
         elif kind is TensorMeta:
             key = (key, array)
-        elif (place := locate(array)) is None:
+        elif (place := locate(array, named)) is None:
             return None
         elif layout_of := get_backend(place.device).layout_of:
             _layout_readers[kind] = layout_of
@@ -121,21 +125,22 @@ def prepare(
     generation = plan_cache.generation
     with blame(op):
         op, values, attrs = bind(op, args, kwargs)
-        arrays, places = adopt_inputs(op, values)
+        named = None if place is None else parse_place(place)
+        arrays, places = adopt_inputs(op, values, named)
         check_options(variant, fallback)
-        target = choose_place(place, places)
+        target = named or choose_place(None, places)
         if as_written is not None and len(attrs) == len(kwargs):  # no input came by keyword
             signature, arrays = as_written, arrays[: len(args)]
         else:
             key = ("bound", op, target, variant, fallback, repr(outputs))
-            signature = signature_of(key, arrays, attrs, None)
+            signature = signature_of(key, arrays, attrs, None, named)
         plan = _plans.get(signature)
         if plan is None:
             metas = metas_of(arrays) + (None,) * (len(op.inputs) - len(arrays))
             call = infer(op, metas, attrs)
             plan = make_plan(call, with_outputs(call, outputs), arrays, target, variant, fallback)
             if signature is not None:
-                layouts = signature_of((), arrays, {}, None)
+                layouts = signature_of((), arrays, {}, None, named)
                 plan_cache.store(signature, (_family(plan), layouts), plan, generation)
     return plan, tuple(arrays)
 

@@ -18,6 +18,8 @@ INT_DTYPES = ("int32", "int64")
 
 def as_dtype(spec: Any) -> DType:
     """The native-order NumPy dtype that a name, scalar type or dtype stands for."""
+    if type(spec).__module__ == "torch":
+        spec = str(spec).removeprefix("torch.")
     if isinstance(spec, str) and spec == "bfloat16":
         import ml_dtypes  # only now: it can take longer to import than NumPy
 

@@ -97,7 +97,7 @@ class Plan:
             return None
         if name in self.call.op.shape_only:
             return TensorMeta.of
-        return preparation(source, self.ctx.place, strided=self.kernel.strided)
+        return preparation(source, self.ctx.place, strided=self.kernel.strided, named=self.place)
 
     def bare_kernel(self) -> Callable[..., Any] | None:
         """The function of all the inputs, if `run` would do no more than call it."""
@@ -162,7 +162,7 @@ class Plan:
         for name, value, meta in zip(op.output_names, values, self.outputs, strict=True):
             if meta is None:
                 continue
-            if locate(value) != self.ctx.place:
+            if locate(value, self.ctx.place) != self.ctx.place:
                 raise KernelError(
                     f"{culprit} must give {name} as an array on {self.ctx.place}, "
                     f"got {type(value).__name__} {brief(value)}."

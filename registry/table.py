@@ -1,16 +1,17 @@
 """The table from (op, device, dtype) to named kernels."""
 
+import contextlib
 import pkgutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from .backends import get_backend, list_devices
+from .backends import Backend, drop_standby, get_backend, list_devices, standby, standby_backend
 from .composites import Composite, Need, composite_of, composites
 from .errors import BackendUnavailableError, brief, listed, reason_of, require
 from .meta import is_integer
 from .ops import dtype_names, get_op, list_ops
-from .schema import OpDef
+from .schema import NAMESPACE, OpDef
 from .state import lock, plan_cache
 
 Function = TypeVar("Function", bound=Callable[..., Any] | str)
@@ -90,11 +91,10 @@ def register_kernel(
     def register(function: Function) -> Function:
         _require_function(op, function)
         with lock:
-            set_up(device)
-            changes = {}
+            column, changes = _column(device), {}
             for dtype in names:
                 kernel = Kernel(op, device, dtype, name, priority, function, supports, *traits)
-                present = _table.get((key, device, dtype), ())
+                present = _table.get((key, column, dtype), ())
                 others = [each for each in present if each.name != name]
                 require(
                     replace or len(others) == len(present),
@@ -102,7 +102,7 @@ def register_kernel(
                     "Give this one another name, or pass replace=True.",
                 )
                 ranked = sorted([kernel, *others], key=lambda each: -each.priority)
-                changes[key, device, dtype] = tuple(ranked)
+                changes[key, column, dtype] = tuple(ranked)
             _table.update(changes)
             plan_cache.invalidate()
         return function
@@ -189,10 +189,33 @@ def set_up(device: str) -> None:
             )
 
 
+def _column(device: str) -> str:
+    """A device's key in the table. A user's back end may take the name of one on standby, and must
+    not inherit kernels that were written for other arrays."""
+    if standby_backend(device):
+        return f"{NAMESPACE}{device}"
+    set_up(device)
+    return device
+
+
+@contextlib.contextmanager
+def temporary_backend(backend: Backend) -> Iterator[None]:
+    """Keep a back end on standby for one block, and then drop it with its kernels."""
+    standby[backend.name] = backend
+    try:
+        yield
+    finally:
+        with lock:
+            column = _column(backend.name)
+            for key in [key for key in _table if key[1] == column]:
+                del _table[key]
+            drop_standby(backend.name)
+            plan_cache.invalidate()
+
+
 def own_kernels(op: OpDef, device: str, dtype: str) -> tuple[Kernel, ...]:
     """The preferred one first."""
-    set_up(device)
-    return _table.get((op.full_name, device, dtype), ())
+    return _table.get((op.full_name, _column(device), dtype), ())
 
 
 def composite_kernel(op: OpDef, device: str, dtype: str) -> Kernel | None:
@@ -230,12 +253,18 @@ def has_op(op: OpDef, device: str) -> bool:
     return any(own_kernels(op, device, x) or variants(op, device, x) for x in dtypes)
 
 
+def _devices_with_kernels() -> list[str]:
+    """Every registered back end, and those on standby that were given kernels."""
+    devices, columns = list_devices(), {column for _, column, _ in list(_table)}
+    return devices + [x for x in list(standby) if standby_backend(x) and _column(x) in columns]
+
+
 def list_kernels(op: str | OpDef | None = None, device: str | None = None) -> list[Kernel]:
     """The registered kernels, also those of a device that this machine lacks."""
     ops = [get_op(name) for name in list_ops()] if op is None else [get_op(op)]
     ops = [each.generic or each for each in ops]
     kernels: list[Kernel] = []
-    for name in list_devices() if device is None else [get_backend(device).name]:
+    for name in _devices_with_kernels() if device is None else [get_backend(device).name]:
         try:
             for each in ops:
                 for dtype in each.dtypes:

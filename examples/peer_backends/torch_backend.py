@@ -1,51 +1,18 @@
-"""torch's CPU kernels as the place "torch", so that the checker can be pointed at them.
+"""torch's CPU kernels on the place "torch", so that the checker can be pointed at them.
 
 placeops check --import examples/peer_backends/torch_backend.py --place torch
 """
 
 from typing import Any
 
-import numpy as np
 import torch
 
-from placeops import Backend, Context, register_backend, register_kernel
-
-
-class Held:
-    """A tensor with a NumPy dtype."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor, self.shape = tensor.detach(), tuple(tensor.shape)
-        self.dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
-
-
-class TorchBackend(Backend):
-    name = "torch"
-
-    def owns(self, array: Any) -> bool:
-        return isinstance(array, Held)
-
-    def probe(self) -> str:
-        return f"torch {torch.__version__}"
-
-    def from_numpy(self, array: Any, index: int) -> Held:
-        return Held(torch.tensor(array))
-
-    def to_numpy(self, array: Held) -> Any:
-        return array.tensor.resolve_conj().numpy().copy()
-
-
-register_backend(TorchBackend())
+from placeops import Context, register_kernel
 
 
 def kernel(function: Any) -> Any:
-    def run(ctx: Context, *inputs: Held | None, **attrs: Any) -> Any:
-        result = function(ctx, *(each and each.tensor for each in inputs), **attrs)
-        if isinstance(result, tuple):
-            return tuple(None if each is None else Held(each) for each in result)
-        return Held(result)
-
-    return register_kernel(function.__name__, device="torch", dtypes=["float32", "float64"])(run)
+    register = register_kernel(function.__name__, device="torch", dtypes=["float32", "float64"])
+    return register(function)
 
 
 def gradients(ctx: Context, forward: Any, inputs: list[Any], cotangent: Any) -> tuple[Any, ...]:

@@ -1,0 +1,12 @@
+"""Other libraries' arrays: one interface to them, and the back ends torch, torch_cuda and jax."""
+
+from .arrays import Jax, Library, Named, Torch, library_of, parse_library
+from .backend import LibraryBackend
+
+__all__ = ["STANDBY", "Library", "LibraryBackend", "Named", "library_of", "parse_library"]
+
+STANDBY = (
+    LibraryBackend("torch", Torch()),
+    LibraryBackend("torch_cuda", Torch("cuda")),
+    LibraryBackend("jax", Jax()),
+)

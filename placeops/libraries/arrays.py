@@ -1,0 +1,305 @@
+"""NumPy, CuPy, torch and JAX behind one interface. None is imported until an array is made."""
+
+import contextlib
+import importlib
+import re
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from placeops.registry import Array, InvalidArgumentError, Shape, as_dtype, is_bfloat16
+from placeops.registry.errors import brief
+
+Named: TypeAlias = Mapping[str, Array]
+Pullback: TypeAlias = Callable[[Named], Sequence[Array]]
+
+
+@dataclass(frozen=True)
+class Library(ABC):
+    """An array library on one kind of device."""
+
+    kind: str | None = None
+    """Such as "cuda". None is the library's default."""
+    index: int = 0
+    name: ClassVar[str]
+    array_type: ClassVar[str]
+
+    def __str__(self) -> str:
+        return ":".join(str(part) for part in (self.name, self.kind, self.index) if part)
+
+    @property
+    def module(self) -> Any:
+        return importlib.import_module(self.name)
+
+    @classmethod
+    def is_array(cls, value: Any) -> bool:
+        return isinstance(value, getattr(sys.modules.get(cls.name), cls.array_type, ()))
+
+    @classmethod
+    def of(cls, array: Array) -> "Library":
+        """On the device of this array."""
+        return cls()
+
+    def owns(self, value: Any) -> bool:
+        """On any device of my kind."""
+        return self.is_array(value)
+
+    def on_host(self) -> "Library":
+        return self
+
+    def device_count(self) -> int:
+        return 1
+
+    def describe(self) -> str:
+        return f"{self.name} {self.module.__version__}"
+
+    @abstractmethod
+    def from_numpy(self, array: NDArray[Any]) -> Array:
+        """A copy, of the same dtype."""
+
+    @abstractmethod
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        """A copy."""
+
+    def contiguous(self, array: Array) -> Array:
+        return array if array.flags.c_contiguous else array.copy(order="C")
+
+    def strided_view(self, base: Array, shape: Shape, offset: int, strides: Shape) -> Array | None:
+        """A view of a flat array, in bytes; None if the library has no views."""
+        return None
+
+    def strides_of(self, array: Array) -> Shape:
+        """In any unit."""
+        return tuple(array.strides)
+
+    def synchronize(self) -> None:  # noqa: B027 - most wait at a copy to the host
+        pass
+
+    def with_64_bits(self) -> AbstractContextManager[Any]:
+        """A block in which float64 and int64 stay what they are."""
+        return contextlib.nullcontext()
+
+    def compiled(self, function: Callable[[Named], Named]) -> Callable[[Named], Named]:
+        """The same function, quicker on many shapes. It may round less often."""
+        return function
+
+    def vjp(
+        self, function: Callable[..., Named], primals: Sequence[Array]
+    ) -> tuple[Named, Pullback, set[str]]:
+        """By its autograd: the outputs, their pullback, and the names of those that it tracks."""
+        raise InvalidArgumentError(f"{self.name} has no autograd; use torch or JAX arrays.")
+
+
+class NumPy(Library):
+    name, array_type = "numpy", "ndarray"
+
+    def from_numpy(self, array: NDArray[Any]) -> Array:
+        return array.copy()
+
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        return np.array(array, as_dtype(array.dtype), order="C")
+
+    def strided_view(self, base: Array, shape: Shape, offset: int, strides: Shape) -> Array:
+        return np.ndarray(shape, base.dtype, base, offset, strides)
+
+
+class CuPy(Library):
+    name, array_type = "cupy", "ndarray"
+
+    @classmethod
+    def of(cls, array: Array) -> Library:
+        return cls("cuda", array.device.id)
+
+    def on_host(self) -> Library:
+        return NumPy()
+
+    def device_count(self) -> int:
+        return int(self.module.cuda.runtime.getDeviceCount())
+
+    def from_numpy(self, array: NDArray[Any]) -> Array:
+        with self.module.cuda.Device(self.index):
+            return self.module.array(array, order="C", blocking=True)
+
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        return np.asarray(array.get())
+
+    def strided_view(self, base: Array, shape: Shape, offset: int, strides: Shape) -> Array:
+        with base.device:
+            return self.module.ndarray(shape, base.dtype, base.data + offset, strides)
+
+
+class Torch(Library):
+    name, array_type = "torch", "Tensor"
+
+    @classmethod
+    def of(cls, array: Array) -> Library:
+        return cls(None if array.is_cpu else array.device.type, array.device.index or 0)
+
+    @property
+    def _device(self) -> str:
+        return "cpu" if self.kind in (None, "cpu") else f"{self.kind}:{self.index}"
+
+    def owns(self, value: Any) -> bool:
+        is_dense = self.is_array(value) and value.layout == self.module.strided
+        return is_dense and value.device.type == (self.kind or "cpu")
+
+    def on_host(self) -> Library:
+        return Torch()
+
+    def device_count(self) -> int:
+        return int(self.module.get_device_module(self.kind or "cpu").device_count())
+
+    def describe(self) -> str:
+        gpu = f", {self.module.cuda.get_device_name(self.index)}" if self.kind == "cuda" else ""
+        return super().describe() + gpu
+
+    def from_numpy(self, array: NDArray[Any]) -> Array:
+        torch = self.module
+        if is_bfloat16(array.dtype):  # it crosses as bits
+            return self.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        # Into torch's own memory, whose alignment a kernel may count on.
+        shared = torch.from_numpy(np.require(array, requirements=["C", "W"]))
+        return torch.empty(array.shape, dtype=shared.dtype, device=self._device).copy_(shared)
+
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        torch, dtype = self.module, as_dtype(array.dtype)
+        host = torch.empty(array.shape, dtype=array.dtype, device="cpu").copy_(array.detach())
+        return np.asarray((host.view(torch.int16) if is_bfloat16(dtype) else host).numpy()).view(
+            dtype
+        )
+
+    def contiguous(self, array: Array) -> Array:
+        return array.resolve_conj().resolve_neg().contiguous()
+
+    def strided_view(self, base: Array, shape: Shape, offset: int, strides: Shape) -> Array:
+        size = base.element_size()
+        return base.as_strided(shape, [each // size for each in strides], offset // size)
+
+    def strides_of(self, array: Array) -> Shape:
+        return tuple(array.stride())
+
+    def synchronize(self) -> None:
+        self.module.get_device_module(self.kind or "cpu").synchronize(self._device)
+
+    def vjp(
+        self, function: Callable[..., Named], primals: Sequence[Array]
+    ) -> tuple[Named, Pullback, set[str]]:
+        torch = self.module
+        with torch.enable_grad():
+            outputs = function(*(each.requires_grad_() for each in primals))
+        tracked = {name for name, x in outputs.items() if getattr(x, "requires_grad", False)}
+
+        def pullback(cotangents: Named) -> Sequence[Array]:
+            pairs = [(outputs[name], x) for name, x in cotangents.items() if name in tracked]
+            if not pairs:
+                return [torch.zeros_like(each) for each in primals]
+            ends, starts = zip(*pairs, strict=True)
+            return list(torch.autograd.grad(ends, primals, starts, materialize_grads=True))
+
+        return outputs, pullback, tracked
+
+
+class Jax(Library):
+    name, array_type = "jax", "Array"
+
+    @classmethod
+    def is_array(cls, value: Any) -> bool:
+        return super().is_array(value) and isinstance(value.dtype, np.dtype)  # not a PRNG key
+
+    @classmethod
+    def of(cls, array: Array) -> Library:
+        device = min(array.devices(), key=lambda each: each.id)
+        return cls(device.platform, cls(device.platform)._devices().index(device))
+
+    def _devices(self) -> list[Any]:
+        return list(self.module.local_devices(backend=self.kind))
+
+    def owns(self, value: Any) -> bool:
+        return self.is_array(value) and self.of(value).kind == self._devices()[0].platform
+
+    def on_host(self) -> Library:
+        return Jax("cpu")
+
+    def device_count(self) -> int:
+        return len(self._devices())
+
+    def describe(self) -> str:
+        return f"{super().describe()}, {self._devices()[self.index].device_kind}"
+
+    def from_numpy(self, array: NDArray[Any]) -> Array:
+        with self.with_64_bits():  # or JAX would narrow it without a word
+            return self.module.device_put(array.copy(), self._devices()[self.index])
+
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        return np.array(array)
+
+    def contiguous(self, array: Array) -> Array:
+        return array
+
+    def strides_of(self, array: Array) -> Shape:
+        return tuple(range(array.ndim, 0, -1))
+
+    def synchronize(self) -> None:
+        self.module.block_until_ready(self.module.live_arrays(self._devices()[0].platform))
+
+    def with_64_bits(self) -> AbstractContextManager[Any]:
+        block: AbstractContextManager[Any] = self.module.enable_x64(True)
+        return block
+
+    def compiled(self, function: Callable[[Named], Named]) -> Callable[[Named], Named]:
+        # Run eagerly, each primitive would be compiled for each shape.
+        jitted, errors = self.module.jit(function), self.module.errors
+
+        def run(arrays: Named) -> Named:
+            with contextlib.suppress(errors.JAXTypeError, errors.JAXIndexError):  # it reads values
+                return dict(jitted(arrays))
+            return function(arrays)
+
+        return run
+
+    def vjp(
+        self, function: Callable[..., Named], primals: Sequence[Array]
+    ) -> tuple[Named, Pullback, set[str]]:
+        jax, order = self.module, list[str]()
+
+        def differentiable(*arrays: Array) -> tuple[Named, Named]:
+            outputs = function(*arrays)
+            order.extend(outputs)  # JAX sorts a dict
+            inexact = (
+                name for name, x in outputs.items() if jax.dtypes.issubdtype(x.dtype, np.inexact)
+            )
+            return {name: outputs[name] for name in inexact}, outputs
+
+        tracked, pull, outputs = jax.vjp(differentiable, *primals, has_aux=True)
+
+        def pullback(cotangents: Named) -> Sequence[Array]:
+            zeros = {name: np.zeros(x.shape, x.dtype) for name, x in tracked.items()}
+            return list(pull(zeros | dict(cotangents)))
+
+        return {name: outputs[name] for name in order}, pullback, set(tracked)
+
+
+_LIBRARIES: dict[str, type[Library]] = {each.name: each for each in (NumPy, CuPy, Torch, Jax)}
+
+
+def library_of(value: Any) -> Library | None:
+    """The library and device of an array, or None for any other object."""
+    return next((each.of(value) for each in _LIBRARIES.values() if each.is_array(value)), None)
+
+
+def parse_library(text: str) -> Library:
+    """From a name such as "jax", "torch:cuda" or "torch:cuda:1"."""
+    pattern = rf"({'|'.join(_LIBRARIES)})(?::([a-z]+))?(?::([0-9]{{1,9}}))?"
+    match = re.fullmatch(pattern, text) if isinstance(text, str) else None
+    if match is None or (match[1], match[2] or "cpu") in (("numpy", "cuda"), ("numpy", "gpu")):
+        raise InvalidArgumentError(
+            f"arrays must be 'numpy', 'cupy', 'torch' or 'jax', with an optional device as in "
+            f"'torch:cuda' or 'torch:cuda:1'; got {brief(text)}."
+        )
+    return _LIBRARIES[match[1]](match[2], int(match[3] or 0))

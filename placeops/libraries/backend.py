@@ -1,0 +1,58 @@
+"""A back end whose arrays are another library's own, with no wrapper class."""
+
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+from numpy.typing import NDArray
+
+from placeops.registry import Array, Backend, BackendUnavailableError, DebugAllocator, Shape
+
+from .arrays import Library, NumPy, Torch
+
+
+class LibraryBackend(Backend):
+    """It is kept on standby, since cpu and gpu adopt these same arrays when no place is named."""
+
+    def __init__(self, name: str, library: Library) -> None:
+        self.name, self.library = name, library
+
+    def _on(self, index: int) -> Library:
+        return replace(self.library, index=index)
+
+    def owns(self, array: Any) -> bool:
+        return self.library.owns(array)
+
+    def from_numpy(self, array: NDArray[Any], index: int) -> Array:
+        return self._on(index).from_numpy(array)
+
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        return self.library.to_numpy(array)
+
+    def probe(self) -> str:
+        if not self.device_count():
+            version = self.library.module.__version__
+            raise BackendUnavailableError(
+                f"{self.library.name} {version} finds no {self.library.kind} device."
+            )
+        return self.library.describe()
+
+    def device_count(self) -> int:
+        return self.library.device_count()
+
+    def index_of(self, array: Array) -> int:
+        return self.library.of(array).index
+
+    def contiguous(self, array: Array) -> Array:
+        return self.library.contiguous(array)
+
+    def synchronize(self, index: int) -> None:
+        self._on(index).synchronize()
+
+    def strided_view(self, base: Array, shape: Shape, offset: int, strides: Shape) -> Array | None:
+        if isinstance(self.library, Torch):  # the checker reads a view's dtype as NumPy's
+            return None
+        return self.library.strided_view(base, shape, offset, strides)
+
+    def using_allocator(self, allocator: DebugAllocator) -> AbstractContextManager[None] | None:
+        return allocator.in_numpy() if isinstance(self.library, NumPy) else None
