@@ -4,6 +4,7 @@ from .calls import record
 from .check import CheckInterrupted, check_backend, replay
 from .compare import assert_matches
 from .exports import save_junit, save_markdown
+from .function import FunctionFailure, check_function
 from .live import DivergenceError, assert_parity, check_grad, shadow
 from .page import save_html
 from .pytest_params import pytest_cases
@@ -13,12 +14,14 @@ from .samples import Sample
 __all__ = [
     "CheckInterrupted",
     "DivergenceError",
+    "FunctionFailure",
     "Report",
     "Result",
     "Sample",
     "assert_matches",
     "assert_parity",
     "check_backend",
+    "check_function",
     "check_grad",
     "load_json",
     "pytest_cases",

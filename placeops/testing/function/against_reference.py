@@ -1,0 +1,153 @@
+"""Checks a function on one example and on all that is derived from it, and reports."""
+
+import contextlib
+import fnmatch
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from placeops.registry import Array, InvalidArgumentError, listed, reason_of
+
+from ..report import Report, Result
+from ..samples import widen
+from .cases import Cases
+from .example import COTANGENT, CallError
+from .judge import Judge, Verdict
+from .layouts import upload
+from .shrink import shrink
+from .sizes import Axis, Inputs, Resizer, Sizes
+
+_MOST_FAILURES = 3
+"""For one example. One fault tends to fail many cases, and each is shrunk."""
+
+
+class FunctionFailure(Result):
+    """A Result that also has its shrunk inputs, on the examples' device and with their strides."""
+
+    inputs: Any
+    """In the example's form: a tuple of arguments, or a dict of keywords."""
+    cotangents: Mapping[str, Array]
+    """By the name of their output, if gradients were checked."""
+
+
+class _Enough(Exception):  # noqa: N818 - no error
+    pass
+
+
+class ExampleCheck:
+    def __init__(
+        self, judge: Judge, report: Report, names: tuple[str, str], skip: Collection[str]
+    ) -> None:
+        """`names` are the function's and the example's."""
+        self._judge, self._report, self._names, self._skip = judge, report, names, skip
+        self._example = judge.example
+        self._failures: list[tuple[str, Inputs, Verdict]] = []
+
+    def run(self, keep_sizes: Collection[int], *, quick: bool) -> None:
+        given = Inputs(self._example.arrays)
+        self._find_untracked(given)
+        try:
+            exact = self._judge.expectation(given).exact
+        except CallError as error:
+            if isinstance(error.__cause__, InvalidArgumentError):  # which says all
+                raise error.__cause__ from None
+            raise InvalidArgumentError(
+                f"the reference fails on {self._names[1]} in float64: {error}\n"
+                "Its floating-point arrays are widened, so pass any weights as arguments too."
+            ) from error.__cause__
+        resizer = Resizer(self._example, self._judge.reference, exact, keep_sizes)
+        cases = Cases(self._judge, resizer, self._record, self._is_skipped)
+        try:
+            self._record("example", given, self._judge(given))
+            if self._failures:  # all others would fail alike
+                raise _Enough
+            cases.check_all(quick=quick)
+        except _Enough:
+            self._report.finished = False
+        except Exception:  # a kernel's fault may have ended its CUDA context
+            if not self._failures:
+                raise
+            self._report.finished = False
+        if cases.axes is not None:
+            self._note_sizes(resizer, cases.axes)
+        self._report_failures(resizer, cases.axes)
+
+    def _note(self, line: str) -> None:
+        if line not in self._report.unchecked:
+            self._report.unchecked.append(line)
+
+    def _find_untracked(self, given: Inputs) -> None:
+        """A kernel may return a statistic that it does not differentiate."""
+        with contextlib.suppress(CallError):  # the first case reports it
+            own, full = (
+                self._example.run(function, arrays).cotangents.keys()
+                if self._example.wrt
+                else set()
+                for function, arrays in (
+                    (self._judge.function, given.arrays),
+                    (self._judge.reference, {k: widen(x) for k, x in given.arrays.items()}),
+                )
+            )
+            if own and (names := sorted(key.removesuffix(COTANGENT) for key in full - own)):
+                self._example.untracked = set(names)
+                self._note(f"gradients through {listed(names)}, which autograd does not track")
+
+    def _note_sizes(self, resizer: Resizer, axes: list[Axis]) -> None:
+        rules = {size: axis for axis in axes for size in axis.sizes}
+        for line in resizer.unchecked:
+            self._note(line)
+        for size, name in resizer.names.items():
+            if size not in rules:
+                self._note(f"{name} other than {size}, which the function or its reference refuses")
+            elif rules[size].name == name and (step := rules[size].step) > 1:
+                self._note(f"{name} other than multiples of {step}, which are all that is accepted")
+
+    def _is_skipped(self, case: str) -> bool:
+        return any(fnmatch.fnmatchcase(case, each.replace("[", "[[]")) for each in self._skip)
+
+    def _fields(self, case: str) -> tuple[str, str, str, str, int]:
+        dtype = self._example.narrowest or next(iter(self._example.arrays.values())).dtype
+        return self._names[0], dtype.name, self._names[1], case, self._example.seed
+
+    def _record(self, case: str, inputs: Inputs, verdict: Verdict) -> None:
+        if verdict.status == "unsupported":
+            self._note(f"inputs that the function declines with {verdict.message}")
+        if verdict.status != "failed":
+            self._report.results.append(Result(*self._fields(case), *verdict))
+            return
+        self._failures.append((case, inputs, verdict))
+        if len(self._failures) == _MOST_FAILURES:
+            raise _Enough
+
+    def _report_failures(self, resizer: Resizer, axes: list[Axis] | None) -> None:
+        def is_accepted(axis: Axis, sizes: Sizes) -> bool:
+            with contextlib.suppress(CallError):
+                return bool(self._judge.expectation(resizer.resized(sizes)))
+            return False
+
+        for case, inputs, verdict in self._failures:
+            arguments, cotangents, label = None, dict[str, Array](), "inputs"
+            try:
+                axes = resizer.find_axes(is_accepted) if axes is None else axes
+                smaller, verdict = shrink(inputs, verdict, axes, self._judge, resizer)
+                label, inputs = label if smaller is inputs else "shrunk to", smaller
+                arguments, cotangents = self._on_device(inputs)
+            except Exception as error:  # as above; the finding must not be lost
+                self._note(f"smaller inputs for {case}, since that raised {reason_of(error)}")
+            message = f"{verdict.message}\n  {label}: {inputs}"
+            failure = FunctionFailure(*self._fields(case), *verdict._replace(message=message))
+            failure.inputs, failure.cotangents = arguments, cotangents
+            self._report.results.append(failure)
+
+    def _on_device(self, inputs: Inputs) -> tuple[Any, dict[str, Array]]:
+        example, cotangents = self._example, {}
+        given = example.upload(inputs.arrays, inputs.layouts)
+        for name in (each for each in example.wrt if hasattr(given[each], "requires_grad")):
+            given[name].requires_grad = True
+        with contextlib.suppress(CallError):  # the failure may be just that
+            drawn = (
+                example.run(self._judge.function, inputs.arrays).cotangents if example.wrt else {}
+            )
+            for key, values in drawn.items():
+                array = upload(example.library, values, (), inputs.layouts.get(key, ""))
+                cotangents[key.removesuffix(COTANGENT)] = array
+        return example.arguments(given), cotangents

@@ -1,0 +1,45 @@
+"""Puts an input on its device with given strides and alignment."""
+
+import math
+
+import numpy as np
+
+from placeops.libraries import Library
+from placeops.registry import Array, Shape, is_inexact
+
+LAYOUTS = ("transposed", "stepped", "padded", "misaligned")
+"""The axes in reverse order; every second element; a gap after each row; one element off."""
+
+
+def axis_order(library: Library, array: Array) -> Shape:
+    """From the outermost in memory to the innermost, so that channels-last stays so."""
+    strides = library.strides_of(array)
+    steps = [step for step, size in zip(strides, array.shape, strict=True) if size > 1]
+    if 0 in steps or steps == sorted(steps, reverse=True):
+        return tuple(range(array.ndim))
+    return tuple(sorted(range(array.ndim), key=lambda axis: -abs(strides[axis])))
+
+
+def changes_memory(layout: str, shape: Shape) -> bool:
+    long_axes = sum(size > 1 for size in shape)
+    return 0 not in shape and long_axes >= {"misaligned": 0, "stepped": 1}.get(layout, 2)
+
+
+def upload(library: Library, values: Array, order: Shape = (), layout: str = "") -> Array:
+    """A new array. All that a kernel would read by ignoring its strides is allocated."""
+    order = order or tuple(range(values.ndim))
+    if not values.size or (not layout and list(order) == sorted(order)):
+        return library.from_numpy(values)
+    strides, step = [0] * values.ndim, 2 if layout == "stepped" else 1
+    for depth, axis in enumerate(order if layout == "transposed" else order[::-1]):
+        strides[axis] = step * values.itemsize
+        step *= values.shape[axis] + (3 if layout == "padded" and not depth else 0)
+    offset = values.itemsize * (layout == "misaligned")
+    # The gaps of an integer input hold a valid index.
+    base = np.full(step + 1, math.nan if is_inexact(values.dtype) else values.max(), values.dtype)
+    np.ndarray(values.shape, values.dtype, base, offset, strides)[...] = values
+    return library.strided_view(library.from_numpy(base), values.shape, offset, tuple(strides))
+
+
+def has_views(library: Library) -> bool:
+    return type(library).strided_view is not Library.strided_view

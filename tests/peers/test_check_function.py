@@ -1,0 +1,203 @@
+"""`check_function` on torch and JAX functions, and on Triton kernels in Triton's interpreter."""
+
+import functools
+import re
+import runpy
+
+import pytest
+
+from placeops.testing import check_function
+from tests.support import ROOT, randn
+
+pytestmark = pytest.mark.peers
+quickly = functools.partial(check_function, quick=True)
+
+
+@pytest.fixture(autouse=True)
+def _one_thread(torch):
+    """Beside other tests, torch's threads would spend their time waiting for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def tensor(torch):
+    def make(*shape, dtype="float32", seed=0, grad=False):
+        values = torch.from_numpy(randn(*shape, seed=seed))
+        return values.to(getattr(torch, dtype)).requires_grad_(grad)
+
+    return make
+
+
+def rms_norm(x, w):
+    wide = x.float()  # as most references are written, though it narrows float64
+    return (wide * (wide.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * w.float()).to(x.dtype)
+
+
+def llama_rms_norm(x, w):
+    wide = x.float()
+    return w * (wide * (wide.square().mean(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype)
+
+
+def attention(q, k, v):
+    return (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_llamas_rms_norm_and_its_gradient(tensor, dtype):
+    example = tensor(4, 64, dtype=dtype, grad=True), tensor(64, dtype=dtype, grad=True)
+    report = quickly(
+        llama_rms_norm, reference=rms_norm, examples=[example], rounds_intermediates=True
+    )
+    assert report.ok, report
+    assert "stepped-out.cotangent" in [each.case for each in report.results]
+
+
+def test_attention_passes_and_an_unmasked_tail_fails(torch, tensor):
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+
+    def unmasked_tail(q, k, v):
+        return sdpa(q, *(torch.nn.functional.pad(x, (0, 0, 0, -x.shape[2] % 64)) for x in (k, v)))
+
+    example = tuple(tensor(1, 2, 64, 16, dtype="bfloat16", seed=seed) for seed in range(3))
+    check = functools.partial(
+        quickly, reference=attention, examples=[example], rounds_intermediates=True
+    )
+    assert (report := check(sdpa)).ok, report
+    assert check(unmasked_tail).failures[0].case == "q.shape[2]=65"
+
+
+def test_terms_that_cancel_raise_no_false_alarm(torch, tensor):
+    """In 1 + erf, and in the gradient of a saturated softmax."""
+    functional = torch.nn.functional
+    report = quickly(
+        functional.gelu,
+        reference=lambda x: x / 2 * (1 + (x / 2**0.5).erf()),
+        examples=[(tensor(4, 50),)],
+    )
+    assert report.ok, report
+    example = tuple(tensor(1, 1, 24, 16, seed=seed, grad=True) for seed in range(3))
+    report = quickly(
+        functional.scaled_dot_product_attention, reference=attention, examples=[example]
+    )
+    assert report.ok, report
+
+
+def test_wrong_backward_passes(torch, tensor):
+    def square(gradient):
+        class Square(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.save_for_backward(x)
+                return x * x
+
+            @staticmethod
+            def backward(ctx, cotangent):
+                return gradient(*ctx.saved_tensors, cotangent)
+
+        return quickly(
+            Square.apply, reference=lambda x: x**2, examples=[(tensor(4, 50, grad=True),)]
+        )
+
+    assert square(lambda x, dy: 2 * x * dy).ok
+    (failure,) = square(lambda x, dy: 2.001 * x * dy).failures
+    assert failure.check == "gradient"
+    assert failure.inputs[0].requires_grad
+    assert failure.inputs[0].shape == failure.cotangents["out"].shape == (1, 1)
+    packed = square(lambda x, dy: 2 * x * dy.as_strided(x.shape, (x.shape[1], 1)))
+    assert packed.failures[0].case == "transposed-out.cotangent"
+    assert square(lambda x, dy: dy.mul_(2 * x)).failures[0].check == "inputs"
+
+
+def test_outputs_that_autograd_does_not_track(tensor):
+    check = functools.partial(quickly, examples=[(tensor(4, 50, grad=True),)])
+    (failure,) = check(lambda x: x.sin().detach(), reference=lambda x: x.sin()).failures
+    assert failure.message.startswith("no result requires grad")
+    report = check(lambda x: (x.sin(), x.cos().detach()), reference=lambda x: (x.sin(), x.cos()))
+    assert report.ok, report
+    assert "gradients through out[1]" in str(report)
+
+
+def test_labels_follow_the_classes_and_not_the_batch(torch, tensor):
+    seen = set()
+
+    def loss(logits, labels):
+        seen.add((int(labels.max()), logits.shape[1]))
+        return torch.nn.functional.cross_entropy(logits, labels)
+
+    example = tensor(5, 10, grad=True), torch.tensor([0, 3, -100, 1, 3])
+    report = quickly(loss, reference=torch.nn.functional.cross_entropy, examples=[example])
+    assert report.ok, report
+    assert (130, 131) in seen
+
+
+def test_a_torch_function_against_an_op(torch):
+    check = functools.partial(quickly, op="softmax", arrays="torch", dtypes=["bfloat16"])
+    assert (report := check(lambda x: x.softmax(-1))).ok, report
+    # Along an inner axis, torch's CPU kernel rounds the exponentials to bfloat16.
+    assert (report := check(lambda x, axis: x.softmax(axis), rounds_intermediates=True)).ok, report
+    assert check(lambda x, axis: x.softmax(-1), rounds_intermediates=True).failures
+
+
+def test_jax_gradients_and_precision(jax):
+    @jax.custom_jvp
+    def square(x):
+        return x * x
+
+    square.defjvp(lambda primals, tangents: (square(*primals), primals[0] * tangents[0]))
+    seen = set()
+
+    def reference(x):
+        seen.add(x.dtype.name)
+        return x**2
+
+    example = (jax.numpy.asarray(randn(3, 7)),)
+    check = functools.partial(quickly, reference=reference, examples=[example], keep_sizes=[3])
+    assert (report := check(square)).ok, report
+    assert "float64" in seen
+    assert not jax.config.jax_enable_x64
+    (failure,) = check(square, wrt="x").failures
+    assert (failure.check, failure.inputs[0].shape) == ("gradient", (3, 1))
+    assert isinstance(failure.inputs[0], jax.Array)
+
+
+def test_a_jax_function_against_an_op(jax):
+    report = quickly(lambda x: jax.numpy.exp(x), op="exp", arrays="jax", dtypes=["float64"])
+    assert report.ok, report
+
+
+@pytest.fixture
+def triton_softmax(torch, peer, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    peer("triton")
+    return runpy.run_path(ROOT / "tests" / "peers" / "triton_softmax.py")["softmax"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "case"),
+    [
+        (None, None),
+        ("strides", "transposed-x"),
+        ("masked", "masked_prefix-x-axis1"),
+        ("tail", "example"),
+    ],
+)
+def test_triton_kernels(triton_softmax, tensor, fault, case):
+    report = quickly(
+        functools.partial(triton_softmax, fault=fault),
+        reference=lambda x: x.softmax(-1),
+        examples=[(tensor(2, 70),)],
+        keep_sizes=[2],
+        skip=["tiles"],
+    )
+    assert report.ok == (fault is None), report
+    assert next((each.case for each in report.failures), None) == case
+
+
+def test_the_manuals_examples_run(scratch_registry):
+    page = (ROOT / "docs" / "check-function.md").read_text(encoding="utf-8")
+    blocks = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
+    assert blocks
+    exec("\n".join(blocks), {})
