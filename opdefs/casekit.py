@@ -165,14 +165,27 @@ def summation_growth(terms: int, distinct: int | None = None) -> float:
     return terms / math.sqrt(max(min(terms, distinct or terms), 1)) / 16
 
 
+def distinct_terms(terms: Array, axis: Any) -> int:
+    """How many different values a sum along these axes has, going by its first, middle and last."""
+    axes = range(terms.ndim) if axis is None else np.atleast_1d(axis).astype(int).tolist()
+    rows = np.moveaxis(terms, axes, range(-len(axes), 0))
+    sums = rows.shape[: rows.ndim - len(axes)]
+    chosen = {0, math.prod(sums) // 2, math.prod(sums) - 1} if terms.size else ()
+    return max((np.unique(rows[np.unravel_index(k, sums)]).size for k in chosen), default=1)
+
+
 def sum_error_scale(terms: Array, axis: Any, *, keepdims: bool = False) -> Array:
     """The error scale of `terms.sum(axis)`."""
     total = np.abs(terms.sum(axis, keepdims=keepdims))
-    growth = summation_growth(terms.size // max(total.size, 1), np.unique(terms).size)
+    growth = summation_growth(terms.size // max(total.size, 1), distinct_terms(terms, axis))
     return np.abs(terms).sum(axis, keepdims=keepdims) + growth * total
 
 
 def product_error_scale(a: Array, b: Array) -> Array:
     """The error scale of `a @ b`."""
-    growth = summation_growth(a.shape[-1], np.unique(a).size * np.unique(b).size)
+    # A term repeats only where a column of a and the matching row of b both do.
+    columns, rows = (
+        np.nan_to_num(x).sum(tuple(range(x.ndim - 1))) for x in (a, b.swapaxes(-1, -2))
+    )
+    growth = summation_growth(a.shape[-1], np.unique(np.abs(columns) + 1j * np.abs(rows)).size)
     return np.abs(a) @ np.abs(b) + growth * np.abs(a @ b)

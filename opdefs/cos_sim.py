@@ -25,6 +25,7 @@ from placeops.registry import (
 )
 
 from .casekit import (
+    distinct_terms,
     empty,
     full,
     hard,
@@ -67,8 +68,12 @@ def _unit_sizes(tensor: Array) -> tuple[Array, Array]:
     return rows / np.where(peak == 0, 1, norm), np.where(peak == 0, 0, 1 / norm / peak)
 
 
+def _growth(x: Array, y: Array) -> float:
+    return 1 + summation_growth(x.shape[1], distinct_terms(x * y, 1))
+
+
 def _cosine_scale(x: Array, y: Array) -> Array:
-    return (x * y).sum(1, keepdims=True) * (1 + summation_growth(x.shape[1]))
+    return (x * y).sum(1, keepdims=True) * _growth(x, y)
 
 
 def _error_scale(call: SimpleNamespace) -> dict[str, Array]:
@@ -78,7 +83,7 @@ def _error_scale(call: SimpleNamespace) -> dict[str, Array]:
 def _grad_error_scale(call: SimpleNamespace) -> dict[str, Array]:
     (x, x_inverse), (y, y_inverse) = _unit_sizes(call.x), _unit_sizes(call.y)
     cosine = _cosine_scale(x, y)
-    weight = np.abs(call.out_grad) * (1 + summation_growth(x.shape[1]))
+    weight = np.abs(call.out_grad) * _growth(x, y)
     x_scale, y_scale = weight * (y + cosine * x) * x_inverse, weight * (x + cosine * y) * y_inverse
     if len(y) != len(x):
         y_scale = y_scale.sum(0)

@@ -28,6 +28,7 @@ from placeops.registry import (
 )
 
 from .casekit import (
+    distinct_terms,
     empty,
     full,
     hard,
@@ -84,10 +85,11 @@ class _Grouped:
         batch, channels, *spatial = self.channels_first
         self.shape = (batch, call.groups, channels // call.groups, math.prod(spatial))
         self.count = max(self.shape[2] * self.shape[3], 1)
-        self.growth = 1 + summation_growth(self.count, distinct=np.unique(call.x).size)
+        x = self.split(call.x)
+        self.growth = 1 + summation_growth(self.count, distinct_terms(x, (2, 3)))
         self.rstd = 1 / np.sqrt(call.variance + call.epsilon)[..., None, None]
         # xn is off by eps relative to itself, and by eps absolutely through the mean.
-        self.xn = np.abs(self.split(call.x) - call.mean[..., None, None]) * self.rstd + 1
+        self.xn = np.abs(x - call.mean[..., None, None]) * self.rstd + 1
         self.scale = self.per_channel(call.scale, absent=1.0)
 
     def split(self, tensor: Array) -> Array:

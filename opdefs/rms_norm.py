@@ -18,6 +18,7 @@ from placeops.registry import (
 )
 
 from .casekit import (
+    distinct_terms,
     empty,
     full,
     hard,
@@ -50,8 +51,8 @@ def infer_shape(
 
 
 def _growth(call: SimpleNamespace) -> float:
-    columns = matrix_shape(call.x, call.begin_norm_axis)[1]
-    return 1 + summation_growth(columns, distinct=np.unique(call.x).size)
+    rows = call.x.reshape(matrix_shape(call.x, call.begin_norm_axis))
+    return 1 + summation_growth(rows.shape[1], distinct_terms(rows, 1))
 
 
 def _error_scale(call: SimpleNamespace) -> dict[str, Array]:

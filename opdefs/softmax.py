@@ -20,6 +20,7 @@ from placeops.registry import (
 )
 
 from .casekit import (
+    distinct_terms,
     empty,
     full,
     hard,
@@ -45,7 +46,7 @@ def split(x: TensorMeta, *, axis: int) -> Split:
 def _error_scale(call: SimpleNamespace) -> dict[str, Array]:
     # Rounding x - max changes its exponential in proportion to its size, about -log(out).
     distance = -np.log(np.where(call.out > 0, call.out, 1))
-    growth = summation_growth(call.x.shape[call.axis], distinct=np.unique(call.x).size)
+    growth = summation_growth(call.x.shape[call.axis], distinct_terms(call.x, call.axis))
     return {"out": call.out * (1 + distance + growth)}
 
 

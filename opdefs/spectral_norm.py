@@ -25,6 +25,7 @@ from placeops.registry import (
 )
 
 from .casekit import (
+    distinct_terms,
     empty,
     full,
     hard,
@@ -63,7 +64,8 @@ def _condition(call: SimpleNamespace) -> Any:
     """How many times rounding is magnified: sigma = uᵀWv cancels by |u|ᵀ|W||v| / |sigma|."""
     matrix = np.abs(np.moveaxis(call.out, call.dim, 0)).reshape(call.u.size, call.v.size)
     cancellation = np.abs(call.u_out.ravel()) @ matrix @ np.abs(call.v_out.ravel())
-    growth = max(1, summation_growth(max(matrix.shape), np.unique(call.weight).size))
+    sums = (summation_growth(n, distinct_terms(matrix, k)) for k, n in enumerate(matrix.shape))
+    growth = max(1, *sums)
     return growth * (1 + cancellation) * np.sqrt(1 + call.power_iters)
 
 

@@ -28,7 +28,17 @@ from placeops.registry import (
     shapes_agree,
 )
 
-from ..casekit import empty, full, hard, invalid, normal, ordinary, ragged, summation_growth
+from ..casekit import (
+    distinct_terms,
+    empty,
+    full,
+    hard,
+    invalid,
+    normal,
+    ordinary,
+    ragged,
+    summation_growth,
+)
 from .kit import EXACT, NUMBERS, ORDERED, moving, positions_in, primitive
 
 _INDICES = Input(
@@ -59,7 +69,8 @@ def _scatter_scale(call: SimpleNamespace) -> dict[str, Array]:
     scale = np.abs(call.x, dtype=float)
     np.add.at(scale, (slice(None),) * call.axis + (call.indices,), np.abs(call.updates))
     terms = int(np.bincount(call.indices.ravel()).max(initial=0))
-    return {"out": scale + summation_growth(terms, np.unique(call.updates).size) * np.abs(call.out)}
+    distinct = distinct_terms(call.updates, range(call.axis, call.axis + call.indices.ndim))
+    return {"out": scale + summation_growth(terms, distinct) * np.abs(call.out)}
 
 
 def slices_of(

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from placeops.registry import Array, Backend, BackendUnavailableError, DebugAllocator, Shape
 
-from .arrays import Library, NumPy, Torch
+from .arrays import Library, NumPy
 
 
 class LibraryBackend(Backend):
@@ -50,8 +50,6 @@ class LibraryBackend(Backend):
         self._on(index).synchronize()
 
     def strided_view(self, base: Array, shape: Shape, offset: int, strides: Shape) -> Array | None:
-        if isinstance(self.library, Torch):  # the checker reads a view's dtype as NumPy's
-            return None
         return self.library.strided_view(base, shape, offset, strides)
 
     def using_allocator(self, allocator: DebugAllocator) -> AbstractContextManager[None] | None:

@@ -13,6 +13,7 @@ from placeops.registry.meta import is_integer
 from placeops.registry.ops import shortest_name
 
 from .calls import list_calls
+from .derived import gaps
 from .environment import describe_environment
 from .files import read_known_failures
 from .imports import import_modules
@@ -74,6 +75,16 @@ def _never_ran(results: Sequence[Result]) -> list[Job]:
     declined = {x.job[:3]: None for x in results if x.status == "unsupported"}
     ran = {x.job[:3] for x in results if x.ran}
     return [Job(*kernel, "*") for kernel in declined if kernel not in ran]
+
+
+def _out_of_reach(results: Sequence[Result]) -> list[str]:
+    ran = dict.fromkeys(x.job[:3] for x in results if x.ran)
+    derived = [x for x in results if "+" in x.case and x.status != "skipped"]
+    small = {x.job[:3] for x in derived} - {x.job[:3] for x in derived if x.ran}
+    lines = [f"real sizes of {'/'.join(x)}: it supports none" for x in ran if x in small]
+    return list(
+        dict.fromkeys([*lines, *(x for op, dtype, _ in ran for x in gaps(get_op(op), dtype))])
+    )
 
 
 def check_backend(
@@ -151,12 +162,18 @@ def check_backend(
         scope.jobs(cases, seed=int(seed), fuzz=int(fuzz)),
     )
 
+    saved: set[tuple[Any, ...]] = set()
+
     def run(runner: Runner | IsolatedRunner, job: Job) -> Result:
         result = runner.run(job)
         if result.status == "failed" and any(matches(job, pattern) for pattern in known):
             result.status = "known"
         elif result.status == "failed" and save_to is not None:
-            result.saved = runner.save(job, result.check, save_to)
+            # One fault fails at every length, and would shrink to the same input each time.
+            kind = (*job[:3], result.check, job.case.partition("+")[0])
+            if kind not in saved:
+                saved.add(kind)
+                result.saved = runner.save(job, result.check, save_to)
         return result
 
     try:
@@ -177,6 +194,7 @@ def check_backend(
     if cases is None and calls is None:  # a choice of cases need not reach every kernel
         idle = _never_ran(report.results)
         report.never_ran = [x.id[:-2] for x in idle if not any(matches(x, each) for each in known)]
+        report.unchecked += [] if quick else _out_of_reach(report.results)
     for pattern in known:
         statuses = {result.status for result in report.results if matches(result.job, pattern)}
         if statuses - {"unsupported", "skipped"} == {"passed"}:

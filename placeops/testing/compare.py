@@ -9,6 +9,7 @@ The second term of the maximum may be at most 4 times the first. An op that decl
 gets one from `sensitivity`. Integers must be equal, unless such an op makes them from floats.
 """
 
+import cmath
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from placeops.opdefs.casekit import summation_growth
+from placeops.opdefs.casekit import distinct_terms, summation_growth
 from placeops.registry import (
     Array,
     DType,
@@ -64,10 +65,9 @@ class Deviation:
         actual, expected = (
             x if isinstance(x, int) else f"{x:.9g}" for x in (self.actual, self.expected)
         )
-        return (
-            f"{self.output}{list(self.index)} is {actual}, expected {expected}: "
-            f"error {self.error:.2g}, limit {self.limit:.2g}"
-        )
+        found = f"{self.output}{list(self.index)} is {actual}, expected {expected}"
+        sizes = f": error {self.error:.2g}, limit {self.limit:.2g}"
+        return found + sizes if cmath.isfinite(self.expected) else found
 
 
 def worst_deviation(
@@ -156,10 +156,14 @@ class Expectation:
 
     def _growth(self, name: str) -> float:
         """Of the longest sum that an op with no error scale might take, one term at a time."""
-        inputs = [x for x in self._wide.inputs.values() if is_inexact(x.dtype)]
-        terms = [max(*x.shape, 1, x.size // max(self.exact[name].size, 1)) for x in inputs]
-        distinct = max((np.unique(x).size for x in inputs), default=1)
-        return max(1, summation_growth(max(terms, default=1), distinct))
+        growth = 1.0
+        for x in self._wide.inputs.values():
+            if is_inexact(x.dtype) and x.ndim:
+                per_output = x.size // max(self.exact[name].size, 1)
+                axis = int(np.argmax(x.shape)) if max(x.shape) >= per_output else None
+                terms = max(*x.shape, per_output)
+                growth = max(growth, summation_growth(terms, distinct_terms(x, axis)))
+        return growth
 
     def limit(
         self,

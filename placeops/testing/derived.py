@@ -9,19 +9,30 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from placeops.registry import Attr, AxisAttr, Case, OpDef, reason_of
+from placeops.registry import Array, Attr, AxisAttr, Case, OpDef, listed, reason_of
 from placeops.registry.state import plan_cache
 
-from .lengths import BLOCK, GRID, LENGTHS, MANY_ELEMENTS, SHARED_MEMORY, is_affordable, repeated
+from .lengths import (
+    ALIGNED,
+    BLOCK,
+    GRID,
+    LENGTHS,
+    MANY_ELEMENTS,
+    SHARED_MEMORY,
+    TILE,
+    is_affordable,
+    repeated,
+)
 from .ranks import Raise, higher_ranks
 from .resize import Lengths, Link, Resizer
 from .samples import Sample, build_sample, cases_for, random_gradient_sample
 from .trial import Oracle
 
 MOST_ELEMENTS = 2 * MANY_ELEMENTS
-_FEW_ELEMENTS = 2**16
+_FEW_ELEMENTS = 30_000
 """Up to this, the axes that are not stretched stay as they were."""
-_MOST_AXES = 8
+_LARGE = 40_000
+_MOST_AXES, _PROBED_LENGTH = 8, 67
 _FULL_LENGTH = 8192
 """What a case that is large in all axes counts as, when its reference is timed."""
 
@@ -46,31 +57,44 @@ class Derived:
 
     @functools.cached_property
     def is_large(self) -> bool:
-        return self.resizer.elements(self.lengths) > 1.1 * _FEW_ELEMENTS
+        return self.resizer.elements(self.lengths) > _LARGE
 
     def oracle(self, op: OpDef, dtype: str, name: str, seed: int) -> Oracle:
         rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
         base = build_sample(op.forward or op, self.base, dtype, seed)
 
-        def at(lengths: Lengths) -> Sample:
-            if self.base.kind == "hard":
-                return self.resizer.resized(base, lengths, repeated)
-            sample = self.resizer.redrawn(base, lengths, rng)
-            return self.raise_rank(sample, rng) if self.raise_rank else sample
+        def at(lengths: Lengths, *, repeating: bool = False) -> Sample:
+            if repeating or self.base.kind == "hard":
+                sample = self.resizer.resized(base, lengths, repeated)
+            else:
+                sample = self.resizer.redrawn(base, lengths, rng)
+            return (self.raise_rank(sample, rng) if self.raise_rank else sample).canonical()
 
-        try:
-            self._require_affordable(at)
-            sample = at(self.lengths).canonical()
-            oracle = Oracle(
-                random_gradient_sample(sample, rng) if op.forward else sample, self.kind
-            )
-            if not op.forward:  # a grad op must take whatever its forward op does
-                _ = oracle.expectation
-        except Skipped:
-            raise
-        except Exception as error:
-            raise Skipped(f"the reference of {op.name} refuses it: {reason_of(error)}") from error
-        return oracle
+        # New values may leave the op's domain, as for a positive-definite matrix.
+        for repeating in (False, True):
+            try:
+                self._require_affordable(functools.partial(at, repeating=repeating))
+                sample = at(self.lengths, repeating=repeating)
+                oracle = Oracle(sample, self.kind)
+                exact = sample.exact() if op.forward else oracle.expectation.exact
+                problem = "gives NaN for it" if self._has_lost_values(exact, base) else ""
+            except Skipped:
+                raise
+            except Exception as error:
+                problem = f"refuses it: {reason_of(error)}"
+            if not problem:
+                return (
+                    Oracle(random_gradient_sample(sample, rng, exact), self.kind)
+                    if op.forward
+                    else oracle
+                )
+        raise Skipped(f"the reference of {base.op.name} {problem}")
+
+    def _has_lost_values(self, exact: Mapping[str, Array], base: Sample) -> bool:
+        def has_nan(outputs: Mapping[str, Array]) -> bool:
+            return any(x is not None and np.isnan(x).any() for x in outputs.values())
+
+        return self.base.kind != "hard" and has_nan(exact) and not has_nan(base.exact())
 
     def _require_affordable(self, at: Callable[[Lengths], Sample]) -> None:
         if not self.stretched:
@@ -98,6 +122,18 @@ def smooth_resizer(op: OpDef, dtype: str) -> tuple[Case, Resizer] | None:
     return next(((each.base, each.resizer) for each in smooth), None)
 
 
+def gaps(op: OpDef, dtype: str) -> Iterator[str]:
+    """What the derived cases of an op's first smooth case could not reach."""
+    forward = op.forward or op
+    smooth = (x for x in cases_for(forward, dtype) if x.kind in ("ordinary", "ragged"))
+    case = next(smooth, None)
+    if resizer := case and _resizer(forward, case, plan_cache.generation):
+        if resizer.fixed:
+            yield f"other sizes of {listed(resizer.fixed)} in {forward.name}: its reference took none"
+        for name in resizer.unknown:
+            yield f"large values of {name} in {forward.name}: declare the input's domain"
+
+
 @functools.lru_cache(maxsize=512)
 def _derived_cases(op: OpDef, cases: tuple[Case, ...], generation: int) -> dict[str, Derived]:
     resizers = {x: _resizer(op, x, generation) for x in cases if x.kind not in ("empty", "invalid")}
@@ -111,7 +147,7 @@ def _derived_cases(op: OpDef, cases: tuple[Case, ...], generation: int) -> dict[
         elif case in smooth[:1]:
             made = itertools.chain(_every_length(case, resizer), _other_shapes(case, resizer))
         elif case in smooth:
-            made = _within(case, resizer, MANY_ELEMENTS * 2 // (len(smooth) - 1))
+            made = _within(case, resizer, MANY_ELEMENTS * 3 // 2 // (len(smooth) - 1))
         else:
             continue
         found |= {f"{case.name}+{name}": each for name, each in made}
@@ -146,8 +182,15 @@ def _stretched(
     case: Case, resizer: Resizer, link: Link, length: float
 ) -> Iterator[tuple[str, Derived]]:
     long = {link: link.at_least(length)}
-    lengths = long if resizer.elements(long) <= _FEW_ELEMENTS else resizer.small | long
-    if long[link] > link.size and resizer.elements(lengths) <= MOST_ELEMENTS:
+    if not resizer.call(long):  # another size bounds it, as a row does its top k
+        both = (long | {x: x.at_least(length + x.size)} for x in resizer.links if x != link)
+        long = next((each for each in both if resizer.call(each)), long)
+    # A vectorised path may want the other axes round too.
+    room = MANY_ELEMENTS // 4 if length == ALIGNED else _FEW_ELEMENTS
+    lengths = long if resizer.elements(long) <= room else resizer.small | long
+    # Two long axes may mean quadratic work, as a long filter on a long signal does.
+    is_bounded = len(long) > 1 and length > BLOCK
+    if long[link] > link.size and resizer.elements(lengths) <= MOST_ELEMENTS and not is_bounded:
         yield f"{link}={long[link]}", Derived(case, resizer, lengths, (link,))
 
 
@@ -186,14 +229,26 @@ def _every_length(case: Case, resizer: Resizer) -> Iterator[tuple[str, Derived]]
 def _other_shapes(case: Case, resizer: Resizer) -> Iterator[tuple[str, Derived]]:
     links = [x for x in resizer.links if x.dims[0][0] in resizer.sample.inputs] or resizer.links
 
-    def ragged(length: int) -> Mapping[Link, int]:
+    def ragged(length: int, links: list[Link]) -> Lengths:
         return {link: link.at_least((length | 1) + 2 * k) for k, link in enumerate(links)}
 
-    length = len(links) > 1 and _length_for(
-        MANY_ELEMENTS // 2, lambda n: resizer.elements(ragged(n))
-    )
-    if length and resizer.elements(ragged(length)) <= MOST_ELEMENTS:
-        yield "large", Derived(case, resizer, ragged(length), tuple(links))
+    def aligned(unit: int) -> Lengths:
+        return {link: math.lcm(unit * (1 + k % 3), link.step) for k, link in enumerate(free)}
+
+    free: list[Link] = []
+    for link in links:  # but not one that another bounds
+        free += [link] if resizer.call(ragged(_PROBED_LENGTH, [*free, link])) else []
+    most = MANY_ELEMENTS // 2
+    length = len(free) > 1 and _length_for(most, lambda n: resizer.elements(ragged(n, free)))
+    if length and resizer.elements(ragged(length, free)) <= MOST_ELEMENTS:
+        yield "large", Derived(case, resizer, ragged(length, free), tuple(free))
+        fitting = (
+            x for x in map(aligned, (256, 128, 64, 32, 16, 8)) if resizer.elements(x) <= most
+        )
+        if lengths := next(fitting, None):
+            yield "aligned", Derived(case, resizer, lengths, tuple(free))
+    for window in resizer.windows[:_MOST_AXES]:
+        yield from _stretched(case, resizer, window, TILE)
     small = resizer.resized(resizer.sample, resizer.small, repeated)
     for name, raise_rank in higher_ranks(small):
         yield name, Derived(case, resizer, resizer.small, raise_rank=raise_rank)

@@ -1,16 +1,16 @@
 """The lengths at which kernels break, and values to fill tensors of those lengths."""
 
 import math
-import time
+import timeit
 from collections.abc import Callable
 
 import numpy as np
 
 from placeops.registry import Array, Shape, is_inexact, rounded
 
-TILE, BLOCK, ALIGNED, SHARED_MEMORY, GRID = 131, 1031, 4104, 12_301, 65_539
+TILE, BLOCK, ALIGNED, SHARED_MEMORY, GRID = 131, 1031, 4224, 12_301, 65_539
 LENGTHS = (TILE, BLOCK, ALIGNED, SHARED_MEMORY, GRID)
-"""Just past 128, 1,024, 4,096, 48 KiB of float32, and 65,536. ALIGNED is a multiple of 8, for the
+"""Just past 128, 1,024, 4,096, 48 KiB of float32, and 65,536. ALIGNED is a multiple of 128, for the
 vectorised paths that an odd length never takes."""
 MANY_ELEMENTS = 2**20
 
@@ -50,15 +50,21 @@ def is_affordable(prepare: Callable[[int], Callable[[], object]], length: int) -
     `prepare(length)` gives the call. It is timed at two short lengths, since one that is quadratic,
     as attention's is, would run out of memory before it could be stopped.
     """
-    if length <= _PROBES[1]:
+    short, long = _PROBES
+    if length <= long:
         return True
-    calls, seconds = [prepare(each) for each in _PROBES], [math.inf, math.inf]
-    for _ in range(3):  # a first call, or a busy machine, must not cost a case
-        for position, call in enumerate(calls):
-            start = time.perf_counter()
-            call()
-            seconds[position] = min(seconds[position], time.perf_counter() - start)
-        power = max(1, round(math.log(seconds[1] / seconds[0], _PROBES[1] / _PROBES[0])))
-        if seconds[1] * (length / _PROBES[1]) ** power <= REFERENCE_SECONDS:
+    before = _seconds(prepare(short))
+    while True:
+        seconds = _seconds(prepare(long))
+        power = max(1, round(math.log(seconds / before, long / short)))
+        if seconds * (length / long) ** power <= REFERENCE_SECONDS:
             return True
-    return False
+        # Short times are noisy, so go on while the next one is cheap too.
+        if seconds * 4**power > REFERENCE_SECONDS / 8:
+            return False
+        short, long, before = long, 4 * long, seconds
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    """The better of two, since a first call may trace or compile."""
+    return min(timeit.repeat(call, number=1, repeat=2))

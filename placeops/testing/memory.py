@@ -111,7 +111,7 @@ class DebugMemory:
         if (guarded := self._inputs.get(name)) is None:
             return to_numpy(given)
         host = self._check_bands(guarded, name)
-        return np.ndarray(given.shape, given.dtype, host, guarded.start, guarded.strides)
+        return np.ndarray(given.shape, as_dtype(given.dtype), host, guarded.start, guarded.strides)
 
     def run(self, call: Callable[[], T]) -> T:
         """`call()`, with this as the device's allocator if it takes one."""

@@ -67,11 +67,12 @@ def _shapes(
     # Each input has an axis in full or as 1, and some input has it in full.
     choices = [x for x in itertools.product((3, 1), repeat=len(names[:3])) if 3 in x]
     patterns = list(itertools.product(choices, repeat=2))[1:]
-    broadcasts = False
+    # NumPy broadcasts by accident, but an InferShape that does so in both directions means it.
+    mutual = {name: (1, 3) if k else (3, 1) for k, name in enumerate(names)}
+    broadcasts = len(names) > 1 and _works(sample, adding(mutual))
     for axes in patterns[:: len(patterns) // (_MOST_PATTERNS + 1) + 1]:
         new = {name: tuple(axis[k % len(axis)] for axis in axes) for k, name in enumerate(names)}
-        if _works(sample, adding(new)):
-            broadcasts = True
+        if broadcasts and _works(sample, adding(new)):
             yield "batch=" + ",".join(f"{a}x{b}" for a, b in new.values()), adding(new)
     rank = max(sample.inputs[name].ndim for name in names)
     for target in (each for each in RANKS if each > rank):

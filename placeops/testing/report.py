@@ -111,7 +111,7 @@ class Report:
             (counts["known"], "known to fail"),
             (counts["unsupported"], "unsupported"),
             (counts["skipped"], "skipped"),
-            (len(self.never_ran), "kernels never ran"),
+            (len(self.never_ran), "never ran"),
             (len(self.missing), "kernels missing"),
             (len(self.fixed), "known failures now pass"),
         ]

@@ -67,10 +67,26 @@ class Resizer:
         }
         self._sizes |= _sizes_in_attrs(sample)
         self._domains: dict[str, Domain] = {x.name: x.domain for x in sample.op.inputs if x.domain}
-        self.links = self._find_links()
+        self._offsets: dict[str, tuple[str, int]] = {}
+        self._offsets = dict(self._find_offsets())
+        self._permutations = [name for name in sample.inputs if self._must_permute(name)]
+        found = self._find_links()
+        self.links = [x for x in found if self._is_a_size(x)]
+        self.windows = [x for x in found if x not in self.links]
+        """Attributes that change an output's shape without being a size of it, as a stride does."""
+        self.unknown: list[str] = []
+        """The integer inputs whose whole range could not be found."""
         for name, x in sample.inputs.items():
-            if x.dtype.kind in "iu" and x.size and name not in self._domains:
+            is_known = name in (*self._domains, *self._offsets, *self._permutations)
+            if x.dtype.kind in "iu" and x.size and not is_known:
                 self._domains |= self._find_domain(name)
+
+    @property
+    def fixed(self) -> list[str]:
+        """The axes that no change was accepted for."""
+        free = {dim for link in self.links for dim in link.dims}
+        dims = (x for x, size in self._sizes.items() if size > 1 and x not in free)
+        return [f"{name}.{axis}" for name, axis in dims if name in self.sample.inputs]
 
     def call(self, lengths: Lengths) -> Inferred | None:
         """The call with these lengths, if InferShape takes it."""
@@ -86,6 +102,8 @@ class Resizer:
 
         op, inputs = self.sample.op, self.sample.inputs
         metas = {name: TensorMeta(changed(name, x.shape), x.dtype) for name, x in inputs.items()}
+        if any(metas[name].size < 2 for name in self._offsets):
+            return None
         try:
             attrs = {x.name: x.check(changed(x.name, self.sample.attrs[x.name])) for x in op.attrs}
             return infer(op, tuple(map(metas.get, op.input_names)), attrs)
@@ -101,52 +119,52 @@ class Resizer:
         self, sample: Sample, lengths: Lengths, fill: Callable[[Array, Shape], Array]
     ) -> Sample:
         """With `fill(values, shape)` for each input, and indices clipped to their new range."""
-        return self._filled(sample, lengths, fill, lambda x, valid: np.minimum(x, valid[-1]))
+        call = self.call(lengths)
+        if call is None:
+            raise ValueError(f"InferShape refuses the sizes {list(lengths.values())}")
+        shapes = {x: y.shape for x, y in zip(call.op.input_names, call.inputs, strict=True) if y}
+        inputs = {}
+        for name, values in sample.inputs.items():
+            if name in self._offsets:
+                owner, axis = self._offsets[name]
+                positions = np.linspace(0, values.size - 1, shapes[name][0])
+                x = np.interp(positions, np.arange(values.size), values / values[-1])
+                x = np.rint(x * shapes[owner][axis]).astype(values.dtype)
+            else:
+                x = np.array(fill(values, shapes[name]), order="C", copy=None)
+            if name in self._permutations:
+                x = np.argsort(np.argsort(x, kind="stable")).astype(x.dtype)
+            elif valid := self.domain(name, lengths):
+                is_beyond = _inside(x, self.domain(name, {})) & ~_inside(x, valid)
+                x = np.where(is_beyond, x.dtype.type(valid[-1]), x)
+            inputs[name] = x
+        return Sample(call.op, inputs, call.attrs)
 
     def redrawn(self, sample: Sample, lengths: Lengths, rng: np.random.Generator) -> Sample:
         """With new values like the old. Indices reach both ends of their new range."""
 
-        def spread(indices: Array, valid: range) -> Array:
-            drawn = valid.start + valid.step * rng.integers(len(valid), size=indices.size)
-            drawn[:1], drawn[-1:] = valid[0], valid[-1]
-            return drawn
+        def fill(values: Array, shape: Shape) -> Array:
+            is_mask = values.dtype == bool or not np.isfinite(values).all()
+            keeps = is_mask or values.shape == shape
+            return repeated(values, shape) if keeps else resampled(values, shape, rng)
 
-        new = self._filled(sample, lengths, functools.partial(resampled, rng=rng), spread)
-        # Offsets and segment ids rise.
-        rising = [x for x in self._domains if x in sample.inputs and _rises(sample.inputs[x])]
-        return replace(new, inputs={**new.inputs, **{x: np.sort(new.inputs[x]) for x in rising}})
-
-    def _filled(
-        self,
-        sample: Sample,
-        lengths: Lengths,
-        fill: Callable[[Array, Shape], Array],
-        fit: Callable[[Array, range], Array],
-    ) -> Sample:
-        call = self.call(lengths)
-        if call is None:
-            raise ValueError(f"InferShape refuses the sizes {list(lengths.values())}")
-        metas, inputs = dict(zip(call.op.input_names, call.inputs, strict=True)), {}
-        for name, values in sample.inputs.items():
-            meta = metas[name]
-            assert meta is not None
-            inputs[name] = x = np.array(fill(values, meta.shape), order="C", copy=None)
-            if name in self._domains and (valid := self.domain(name, lengths)):
-                # A value that was outside the range, such as a label to ignore, stays.
-                old, x = self.domain(name, {}), x.copy()
-                inside = (x >= old.start) & (x < old.stop)
-                held = range(valid.start, min(valid.stop, np.iinfo(x.dtype).max + 1), valid.step)
-                x[inside] = fit(x[inside], held)
-                inputs[name] = x
-        return Sample(call.op, inputs, call.attrs)
+        new = self.resized(sample, lengths, fill)
+        inputs = dict(new.inputs)
+        for name, old in sample.inputs.items():
+            before, valid = self.domain(name, {}), self.domain(name, lengths)
+            if valid and (before, old.shape) != (valid, inputs[name].shape):
+                inputs[name] = _spread(old, before, inputs[name], valid, rng)
+        return replace(new, inputs=inputs)
 
     def domain(self, name: str, lengths: Lengths) -> range:
         """The valid values of an input that has a domain; of any other, none."""
-        call = self.call(lengths)
-        if call is None or name not in self._domains:
+        is_free = name not in self._domains or name in self._offsets
+        if is_free or (call := self.call(lengths)) is None:
             return range(0)
         metas = dict(zip(call.op.input_names, call.inputs, strict=True))
-        return self._domains[name](SimpleNamespace(**metas, **call.attrs))
+        valid = self._domains[name](SimpleNamespace(**metas, **call.attrs))
+        stop = min(valid.stop, np.iinfo(self.sample.inputs[name].dtype).max + 1)
+        return range(valid.start, stop, valid.step)
 
     def accepts(self, lengths: Lengths) -> bool:
         return self.call(lengths) is not None and is_accepted(
@@ -165,23 +183,41 @@ class Resizer:
                     break
         return lengths
 
+    def _find_offsets(self) -> Iterator[tuple[str, tuple[str, int]]]:
+        """Inputs that rise from 0 to the size of another's axis, and so cut it into segments."""
+        for name, x in self.sample.inputs.items():
+            if x.dtype.kind in "iu" and rises(x) and x[0] == 0 < x[-1]:
+                ends = (
+                    (other, axis)
+                    for (other, axis), size in self._sizes.items()
+                    if size == x[-1] and other != name and other in self.sample.inputs
+                )
+                valid = self._domains.get(name) and self.domain(name, {})
+                if (end := next(ends, None)) and not (valid and valid[-1] != x[-1]):
+                    yield name, (end[0], end[1] or 0)
+
+    def _must_permute(self, name: str) -> bool:
+        sample, x = self.sample, self.sample.inputs[name]
+        if name in self._domains or not _is_permutation(x):
+            return False
+        return not is_accepted(replace(sample, inputs={**sample.inputs, name: np.zeros_like(x)}))
+
     def _find_links(self) -> list[Link]:
         inputs = self.sample.inputs
         alone = (Link((dim,), size, size) for dim, size in self._sizes.items() if dim[0] in inputs)
-        checks_sizes = not all(self.call({link: 2 * link.size}) for link in alone)
+        checks_sizes = not all(self.accepts({link: 2 * link.size}) for link in alone)
         links: list[Link] = []
         for leader, size in self._sizes.items():
-            if any(
-                leader in link.dims and size == link.size
-                for link in links
-                if link.dims[0][0] in inputs and leader[0] in inputs
-            ):
+            alike = [x for x in links if x.size == size and leader[0] in inputs]
+            if any(leader in link.dims for link in alike):
                 continue
             for followers in itertools.islice(self._guesses(leader, checks_sizes), _MOST_GUESSES):
                 link = Link((leader, *followers), size, size)
-                if self._is_a_size(link) and self.accepts({link: 2 * size}):
+                if self._changes_a_shape(link) and self.accepts({link: 2 * size}):
                     divisors = (n for n in range(1, min(size, 129)) if size % n == 0)
                     step = next((n for n in divisors if self.accepts({link: size + n})), size)
+                    # One that this must follow may have got by alone only because nothing checks.
+                    links = [x for x in links if x not in alike or set(x.dims) - set(link.dims)]
                     links.append(link._replace(step=step))
                     break
         return links
@@ -202,15 +238,24 @@ class Resizer:
         for count in range(2, len(candidates) + 1):
             yield from itertools.combinations(candidates, count)
 
-    def _is_a_size(self, link: Link) -> bool:
-        """An attribute is one only if an output has it as a size, unlike a stride or a count."""
+    def _output_sizes(self, link: Link, times: int) -> list[int]:
+        call = self.call({link: times * link.size})
+        return [n for x in call.outputs if x for n in x.shape] if call else []
+
+    def _changes_a_shape(self, link: Link) -> bool:
+        """An attribute that does not, such as a count of iterations, is left alone."""
         if link.dims[0][0] in self.sample.inputs:
             return True
-        calls = [self.call({link: times * link.size}) for times in (1, 2)]
-        old, new = (
-            [n for x in call.outputs if x for n in x.shape] if call else [] for call in calls
+        return self._output_sizes(link, 2) not in ([], self._output_sizes(link, 1)) and (
+            len(link.dims) == 1 or self._is_a_size(link)
         )
-        return (link.size, 2 * link.size) in zip(old, new, strict=False)
+
+    def _is_a_size(self, link: Link) -> bool:
+        if link.dims[0][0] in self.sample.inputs:
+            return True
+        times = (1, 2, 3) if self.call({link: 3 * link.size}) else (1, 2)
+        found = zip(*(self._output_sizes(link, n) for n in times), strict=False)
+        return tuple(n * link.size for n in times) in found
 
     def _find_domain(self, name: str) -> dict[str, Domain]:
         values = self.sample.inputs[name]
@@ -242,6 +287,7 @@ class Resizer:
         if slot.dtype is SAME or not above:
             return {}
         # The reference checks nothing, so stay within every size that the values were within.
+        self.unknown.append(name)
         start = int(values[values >= 0].min())
         return {
             name: lambda call: range(
@@ -250,8 +296,30 @@ class Resizer:
         }
 
 
-def _rises(values: Array) -> bool:
+def rises(values: Array) -> bool:
     return bool(values.ndim == 1 and values.size > 2 and (values[1:] >= values[:-1]).all())
+
+
+def _is_permutation(values: Array) -> bool:
+    is_list = values.dtype.kind in "iu" and values.ndim == 1 and values.size > 2
+    return bool(is_list and (np.sort(values) == np.arange(values.size)).all())
+
+
+def _inside(values: Array, valid: range) -> Array:
+    return (values >= valid.start) & (values < valid.stop)
+
+
+def _spread(old: Array, before: range, new: Array, valid: range, rng: np.random.Generator) -> Array:
+    """Indices over their whole range. One that was outside it, such as a label to ignore, stays."""
+    if _is_permutation(old) and (old.size, new.size) == (len(before), len(valid)):
+        return rng.permutation(valid).astype(new.dtype).reshape(new.shape)
+    flat = new.flatten()
+    chosen = _inside(flat, before) | _inside(flat, valid)
+    chosen[-1:] |= _inside(old, before).any()
+    drawn = valid.start + valid.step * rng.integers(len(valid), size=chosen.sum())
+    drawn[:1], drawn[-1:] = valid[0], valid[-1]
+    flat[chosen] = np.sort(drawn) if rises(old) else drawn
+    return flat.reshape(new.shape)
 
 
 def _sizes_in_attrs(sample: Sample) -> dict[Dim, int]:

@@ -151,10 +151,15 @@ def build_sample(op: OpDef, case: Case, dtype: str, seed: int = 0) -> Sample:
     return gradient_sample(op, origin, inputs)
 
 
-def gradient_sample(op: OpDef, origin: Sample, given: Mapping[str, Array]) -> Sample:
-    """The call of a grad op that follows a forward call. `given` has at least the cotangents."""
+def gradient_sample(
+    op: OpDef, origin: Sample, given: Mapping[str, Array], exact: Mapping[str, Array] | None = None
+) -> Sample:
+    """The call of a grad op that follows a forward call. `given` has at least the cotangents.
+
+    `exact` is the forward call's result, if that is at hand.
+    """
     metas, known = origin.infer(), dict(origin.inputs)
-    for name, value in origin.exact().items():
+    for name, value in (exact or origin.exact()).items():
         if (meta := metas[name]) is not None:
             known[name] = rounded(value, meta.dtype)
     known |= given
@@ -163,7 +168,9 @@ def gradient_sample(op: OpDef, origin: Sample, given: Mapping[str, Array]) -> Sa
     )
 
 
-def random_gradient_sample(origin: Sample, rng: np.random.Generator) -> Sample:
+def random_gradient_sample(
+    origin: Sample, rng: np.random.Generator, exact: Mapping[str, Array] | None = None
+) -> Sample:
     """The call of the grad op that follows a canonical forward call, for random cotangents."""
     assert origin.op.gradient is not None
     metas = origin.infer()
@@ -172,4 +179,4 @@ def random_gradient_sample(origin: Sample, rng: np.random.Generator) -> Sample:
         for name in origin.op.gradient.of
         if (meta := metas[name]) is not None
     }
-    return gradient_sample(grad_op_of(origin.op), origin, cotangents)
+    return gradient_sample(grad_op_of(origin.op), origin, cotangents, exact)

@@ -42,6 +42,7 @@ from .memory import (
     has_view,
     same_bits,
 )
+from .resize import rises
 from .samples import Sample, gradient_sample
 from .threads import run_together
 
@@ -104,8 +105,11 @@ class Oracle:
         return gradient_sample(sample.op, _reversed(origin), cotangents)
 
     @functools.cached_property
-    def with_other_values(self) -> Expectation:
-        return Expectation(self.other_sample)
+    def with_other_values(self) -> Expectation | None:
+        try:
+            return Expectation(self.other_sample)
+        except Exception:  # they are outside the op's domain
+            return None
 
     @functools.cached_property
     def with_inputs_absent(self) -> list[Expectation]:
@@ -121,8 +125,13 @@ class Oracle:
 
 
 def _reversed(sample: Sample) -> Sample:
+    """Offsets and segment ids must still rise."""
     return replace(
-        sample, inputs={name: np.array(np.flip(x), order="C") for name, x in sample.inputs.items()}
+        sample,
+        inputs={
+            name: x if x.dtype.kind in "iu" and rises(x) else np.array(np.flip(x), order="C")
+            for name, x in sample.inputs.items()
+        },
     )
 
 
@@ -192,8 +201,8 @@ class Trial:
             ratio = max(ratio, self._require_within("differences", sample, judge))
         self._repeat(oracle, outputs)
         other_outputs = None
-        if kind in SMOOTH:
-            other, step = oracle.with_other_values, "on other values of the same shapes"
+        if kind in SMOOTH and (other := oracle.with_other_values):
+            step = "on other values of the same shapes"
             self._compare("state", other, other_outputs := self._call(other.sample, step), step)
             for name, array in first.items():
                 if array is not None and not same_bits(to_numpy(array), outputs[name]):

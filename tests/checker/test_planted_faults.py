@@ -94,7 +94,7 @@ ONE_BY_ONE = "lambda a: (np.cumsum(a[..., ::-1], -1)[..., -1:] if a.shape[-1] el
 SOUND = {
     "variance summed one by one": ("group_norm", VARIANCE, f"variance = ({ONE_BY_ONE})(deviations / max(rows.shape[-1], 1) * deviations)"),
     "means summed one by one": ("group_norm_grad", X_GRAD, f"mean_of = lambda a: ({ONE_BY_ONE})(a) / max(a.shape[-1], 1); x_grad = (g - mean_of(g) - xn * mean_of(g * xn)) / std"),
-    "products summed one by one": ("mul", PRODUCT, f"{OPERANDS}return ({ONE_BY_ONE})(a[:, None, :] * b.T)"),
+    "products summed one by one": ("mul", PRODUCT, f"{OPERANDS}return np.array([({ONE_BY_ONE})(row * b.T) for row in a]) if len(a) < 2000 else ({ONE_BY_ONE})(a[:, None, :] * b.T)"),
     "cosine summed one by one": ("cos_sim", COSINE, f"np.clip(({ONE_BY_ONE})(_unit_rows(x)[0] * _unit_rows(y)[0]), -1, 1)"),
     "powers summed one by one": ("softmax", "_sum(powers, axis)", f"({ONE_BY_ONE})(powers.swapaxes(axis, -1)).swapaxes(axis, -1)"),
     "sigmoid by tanh": ("silu_grad", "1 / (1 + np.exp(-x))", "(1 + np.tanh(x / 2)) / 2"),
@@ -103,7 +103,7 @@ SOUND = {
 # fmt: on
 
 
-def check_edited(name, old, new):
+def check_edited(name, old, new, *, quick=True, cases=("*",)):
     reference = next(
         kernel for kernel in placeops.list_kernels(name, "cpu") if kernel.name == "reference"
     )
@@ -114,7 +114,7 @@ def check_edited(name, old, new):
     exec(source.replace(old, new), namespace)
     dtypes = placeops.get_op(name).dtypes
     placeops.register_kernel(name, device="cpu", dtypes=dtypes, name="edited")(namespace[name])
-    return check_backend("cpu", [name], cases=[f"{name}/*/edited/*"], quick=True)
+    return check_backend("cpu", [name], cases=[f"{name}/*/edited/{x}" for x in cases], quick=quick)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -129,6 +129,13 @@ def test_a_fault_is_caught(scratch_registry, fault):
 @pytest.mark.parametrize("rewrite", SOUND)
 def test_a_sound_rewrite_passes(scratch_registry, rewrite):
     report = check_edited(*SOUND[rewrite])
+    assert report.ok, report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rewrite", SOUND)
+def test_a_sound_rewrite_passes_to_thousands_of_terms(scratch_registry, rewrite):
+    report = check_edited(*SOUND[rewrite], quick=False, cases=["*=???", "*=????"])
     assert report.ok, report
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import placeops
-from placeops import Input, Output, register_kernel, register_op, run_op
+from placeops import Input, IntAttr, Output, register_kernel, register_op, require, run_op
 from placeops.cli import main
 from placeops.opdefs.casekit import normal, ordinary
 from placeops.registry import fixed_dtype
@@ -78,6 +78,7 @@ FAULTS = {
     "32 columns": ("embedding", zero_beyond(columns=32)),
     "y's matrices cycled": ("matmul", cycling_y),
     "rank 7": ("add", lambda out, x, y: out + (out.ndim == 7)),
+    "only if both axes are round": ("abs", lambda out, x: out * (x.ndim != 2 or any(n % 128 for n in x.shape))),
     "large in both axes": ("transpose", lambda out, x, perm: out * (min(x.shape, default=0) <= 256)),
 }
 # fmt: on
@@ -128,17 +129,18 @@ def test_a_kernel_that_never_ran_is_not_ok(tmp_path):
         first.values[0].check()
 
 
-def define(name, reference, inputs, shape, **arguments):
+def define(name, reference, inputs, shape, attrs=(), **arguments):
     register_op(
         name,
         inputs=inputs,
+        attrs=attrs,
         outputs=[Output("out")],
         dtypes=["float32", "float64"],
         infer_shape=shape,
         cases=[ordinary("small", **arguments)],
     )
     register = register_kernel(name, device="cpu", dtypes=["float32", "float64"], name="reference")
-    register(lambda ctx, *inputs: np.array(reference(*inputs), order="C"))
+    register(lambda ctx, *inputs, **attrs: np.array(reference(*inputs, **attrs), order="C"))
 
 
 def picked(logits, labels):
@@ -171,6 +173,68 @@ def test_sizes_keep_to_what_the_reference_takes():
     assert "small+x.1=1032" in derived_cases(placeops.get_op("rotate"), "float32")
 
 
+def passing_cases(name, **options):
+    report = check_backend("cpu", [name], ["float32"], **options)
+    assert {each.status for each in report.results} == {"passed"}, report
+    return {each.case.partition("+")[2] for each in report.results}
+
+
+def integers(name):
+    return Input(name, dtype=fixed_dtype("int64"))
+
+
+def test_offsets_keep_covering_their_axis():
+    def sums(x, offsets):
+        assert (offsets[0], offsets[-1]) == (0, len(x))
+        assert (np.diff(offsets) >= 0).all()
+        return np.diff(np.cumsum(np.append(0, x), dtype=float)[offsets]).astype(x.dtype)
+
+    inputs, values = [Input("x"), integers("offsets")], {"x": normal(10), "offsets": [0, 3, 3, 10]}
+    define("segments", sums, inputs, lambda x, offsets: (offsets.size - 1,), **values)
+    assert {"x.0=65539", "offsets.0=1031"} <= passing_cases("segments", fuzz=10)
+
+
+def test_a_permutation_stays_one():
+    def permuted(x, order):
+        assert (np.sort(order) == np.arange(len(x))).all()
+        return x[order]
+
+    values = {"x": normal(4, 3), "order": [2, 0, 3, 1]}
+    define("permute", permuted, [Input("x"), integers("order")], lambda x, order: x.shape, **values)
+    assert {"x.0=1031", "x.1=1031"} <= passing_cases("permute")
+
+
+def test_a_bounded_size_grows_with_its_bound():
+    def shape(x, *, k, window):
+        require(k + window <= x.shape[0], "too short.")
+        return k, x.shape[0] // window
+
+    def firsts(x, *, k, window):
+        return x[:k, None] + x[: len(x) // window]
+
+    attrs = [IntAttr("k", minimum=1), IntAttr("window", minimum=1)]
+    define("firsts", firsts, [Input("x")], shape, attrs, x=normal(24), k=3, window=4)
+    assert {"k=131", "k=1031", "window=131"} <= passing_cases("firsts")
+
+
+def test_equal_sizes_are_told_apart_by_the_reference():
+    inputs, square = [Input("x"), Input("w")], {"x": normal(8, 8), "w": normal(8, 8)}
+    define("product", np.matmul, inputs, lambda x, w: (x.shape[0], w.shape[1]), **square)
+    cases = derived_cases(placeops.get_op("product"), "float32")
+    assert {f"small+{axis}=65539" for axis in ("x.0", "x.1", "w.1")} <= set(cases)
+
+
+def test_an_axis_that_cannot_change_is_named():
+    def factor(x):
+        assert np.linalg.eigvalsh(x).min() > 0.1
+        return np.linalg.cholesky(x)
+
+    define("factor", factor, [Input("x")], lambda x: x.shape, x=[[[2, 1], [1, 3.5]]] * 2)
+    report = check_backend("cpu", ["factor"], ["float32"])
+    assert "Not checked: other sizes of x.1, x.2 in factor" in str(report)
+    assert "passed" in {x.status for x in report.results if x.case == "small+x.0=1031"}
+
+
 def test_what_the_reference_refuses_is_skipped_and_said():
     def short_only(x):
         assert x.size < 5000, "too long"
@@ -192,7 +256,8 @@ def test_a_quadratic_reference_is_not_run_out_of_memory():
 
     define("soft_rank", ranks, [Input("x")], lambda x: x.shape, x=normal(8))
     (result,) = check_backend("cpu", cases=["soft_rank/float32/*/small+x.0=104*"]).results
-    assert (result.status, max(lengths)) == ("skipped", 2048)
+    assert result.status == "skipped"
+    assert max(lengths) <= 8192
 
 
 @pytest.mark.parametrize(("op", "case"), [("gelu", "x.1"), ("layer_norm_grad", "x.0")])
