@@ -90,8 +90,8 @@ def test_a_first_tile_that_is_all_masked():
     assert failure.case == "long_masked_prefix-x-axis1"
     with np.errstate(invalid="ignore"):
         assert np.isnan(online_softmax(*failure.inputs)).any()
-    assert shapes(failure) == [(1, 515)]
-    assert "x float32[1, 515]" in failure.message
+    assert shapes(failure) == [(1, 513)]
+    assert "x float32[1, 513]" in failure.message
 
 
 def test_a_matmul_that_writes_one_tile():
@@ -341,3 +341,53 @@ def test_a_function_may_give_only_the_first_output_and_call_the_op_itself():
     assert report.ok, report
     assert "Not checked: inv_rms, which the function does not return" in report.notes()
     assert quickly(lambda x, scale, epsilon: 2 * first(x, scale, epsilon), op="rms_norm").failures
+
+
+@pytest.mark.parametrize("level", [0, 1])
+def test_a_constant_input_does_not_hide_a_wrong_index(level):
+    check = functools.partial(quickly, reference=np.add, examples=[(X, np.full_like(W, level))])
+    assert check(lambda x, w: x + w).ok
+    assert check(lambda x, w: x + w[::-1]).failures[0].case == "varied-w"
+    report = check(lambda x, w: x + w[np.arange(w.size) % 128])
+    assert only_failure(report).case == "varied_tiles-w"
+
+
+def test_a_result_left_in_the_weights_wider_dtype_fails():
+    examples = [(X.astype("f2"), W)]
+    report = quickly(np.multiply, reference=lambda x, w: (x * w).astype(x.dtype), examples=examples)
+    assert only_failure(report).check == "shape"
+
+
+def test_shrinking_keeps_the_same_exception():
+    def double(x):
+        if x.shape[1] > 100:
+            raise ValueError(f"{x.shape[1]} is too long")
+        return x * 2 + 0 * x[0, 60 if x.shape[1] == 2 else 0]
+
+    failure = quickly(double, reference=lambda x: x * 2, examples=[(X,)]).failures[0]
+    assert "101 is too long" in failure.message
+    assert "to decline an input, raise NotImplementedError" in failure.message
+
+
+def test_a_tie_is_named():
+    def last_argmax(x):
+        return x.shape[1] - 1 - x[:, ::-1].argmax(1)
+
+    report = quickly(last_argmax, reference=lambda x: x.argmax(1), examples=[(np.sign(X),)])
+    assert "as at a tie" in only_failure(report).message
+
+
+def test_a_reference_that_fails_in_any_dtype_does_not_blame_float64():
+    with pytest.raises(placeops.InvalidArgumentError, match="fails on example0: TypeError"):
+        quickly(softmax, reference=rms_norm, examples=[(X,)])
+
+
+def test_only_the_example_itself_runs_at_a_large_examples_size():
+    shapes = set()
+
+    def double(x):
+        shapes.add(x.shape)
+        return x * 2
+
+    assert quickly(double, reference=lambda x: x + x, examples=[(randn(512, 1024),)]).ok
+    assert [x for x in shapes if x[0] * x[1] >= 512 * 1024] == [(512, 1024)]

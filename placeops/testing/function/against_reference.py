@@ -50,6 +50,11 @@ class ExampleCheck:
         except CallError as error:
             if isinstance(error.__cause__, InvalidArgumentError):  # which says all
                 raise error.__cause__ from None
+            try:
+                self._example.run(self._judge.reference, given.arrays)
+            except CallError as plain:  # so float64 is not the cause
+                problem = f"the reference fails on {self._names[1]}: {plain}"
+                raise InvalidArgumentError(problem) from plain.__cause__
             raise InvalidArgumentError(
                 f"the reference fails on {self._names[1]} in float64: {error}\n"
                 "Its floating-point arrays are widened, so pass any weights as arguments too."

@@ -56,8 +56,11 @@ class Cases:
             for length in (self._least[axis], TILE):
                 others = [each for each in axes if each != axis]
                 self._stretch(axis, self._fitted(axis.at(length), others, _SMALL))
-        self._resize("tiles", self._evenly(axes, _SMALL * (2 if quick else 8), TILE))
+        tiles = self._evenly(axes, _SMALL * (2 if quick else 8), TILE)
+        self._resize("tiles", tiles)
         inputs = self._resizer.resized(base)
+        for name in self._example.floats:
+            self._vary(name, base, tiles)
         self._layouts(inputs)
         for name in self._example.floats:
             self._values(name, inputs)
@@ -184,6 +187,17 @@ class Cases:
             if has_views(self._example.libraries.get(name, self._example.library)):
                 for layout in (each for each in LAYOUTS if changes_memory(each, x.shape)):
                     self._run(f"{layout}-{name}", replace(inputs, layouts={name: layout}))
+
+    def _vary(self, name: str, base: Sizes, tiles: Sizes) -> None:
+        """A new layer's weight is all ones and its bias all zeros, which hides a wrong index."""
+        given = widen(self._example.arrays[name])
+        if given.size < 2 or not np.isfinite(level := given.flat[0]) or (given != level).any():
+            return
+        for kind, sizes in {"varied": base, "varied_tiles": tiles}.items():
+            inputs = self._resizer.resized(sizes)
+            x = inputs.arrays[name]
+            values = (level or 1) * self._example.rng(name).uniform(0.25, 1, x.shape)
+            self._run(f"{kind}-{name}", inputs.with_array(name, rounded(values, x.dtype)))
 
     def _values(self, name: str, inputs: Inputs) -> None:
         dtype, x = inputs.arrays[name].dtype, widen(inputs.arrays[name])

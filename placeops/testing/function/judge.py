@@ -15,6 +15,7 @@ from .sizes import Inputs
 
 REFUSED = "the reference refuses the inputs"
 UNDEFINED = "the reference gives no finite result"
+_DECLINING = "\n  to decline an input, raise NotImplementedError or AssertionError"
 
 
 class Verdict(NamedTuple):
@@ -60,7 +61,8 @@ class Judge:
             is_example = inputs.arrays is self.example.arrays and not inputs.layouts
             if isinstance(error.__cause__, NotImplementedError | AssertionError) and not is_example:
                 return Verdict("unsupported", message=str(error))
-            return _failed("exception", str(error))
+            is_guard = isinstance(error.__cause__, ValueError) and not is_example
+            return _failed("exception", str(error) + _DECLINING * is_guard)
         if first.written:
             return _failed("inputs", f"the function wrote to {listed(first.written)}")
         verdict = self._compare(first, expected)
@@ -111,19 +113,22 @@ class Judge:
             else:
                 hint = "; it would pass with rounds_intermediates=True"
                 message = str(worst) + hint * self._passes_if_declared(outcome, expected)
+                if expected.differs_only_at_ties(name, actual):
+                    message += "\n  rounding the inputs moves the reference here too, as at a tie"
                 return _failed(
                     "gradient" if name.endswith(GRAD) else "values", message, worst.ratio
                 )
         return verdict
 
     def _wrong_form(self, name: str, actual: Array, expected: Expectation) -> str | None:
-        """A reference may widen its result, so an input's dtype is right too."""
+        """A reference may widen its result, so a narrower input's dtype is right too."""
         exact, dtypes = expected.exact[name], [x.dtype for x in self.example.arrays.values()]
         kinds = {"c" if x.dtype.kind == "c" else is_inexact(x.dtype) for x in (actual, exact)}
         if actual.shape == exact.shape and len(kinds) == 1:
-            if not is_inexact(actual.dtype) or actual.dtype in dtypes:
+            if not is_inexact(actual.dtype) or set(dtypes) == {actual.dtype}:
                 return None
-            if actual.dtype == expected.own_precision.get(name, actual).dtype:
+            own = expected.own_precision.get(name, actual).dtype
+            if actual.dtype == own or (actual.dtype in dtypes and actual.itemsize < own.itemsize):
                 return None
         wanted = TensorMeta.of(expected.own_precision.get(name, exact))
         return f"{name} is {TensorMeta.of(actual)}, expected {wanted}"

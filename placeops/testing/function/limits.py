@@ -219,6 +219,15 @@ class Expectation:
             self._last_limit = limit
         return worst
 
+    def differs_only_at_ties(self, name: str, actual: Array) -> bool:
+        """Of an integer result, such as the indices of a top-k among equal values."""
+        if is_inexact(actual.dtype):
+            return False
+        step = ROUNDINGS * _eps(compute_dtype(self._example.narrowest or np.dtype(np.float64)))
+        with np.errstate(all="ignore"):
+            error = np.abs(1.0 * widen(actual) - self.exact[name])
+            return bool((error <= self._spread(name, step)).all())
+
     def is_lost_alike(self, name: str, actual: Array) -> bool:
         """After a failed `deviation`: is the reference as wrong, in the example's dtypes?"""
         if name not in self.own_precision:

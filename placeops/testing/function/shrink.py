@@ -1,5 +1,6 @@
 """Cuts a failing case down to a small one that fails the same check."""
 
+import re
 from collections.abc import Sequence
 
 from .judge import Judge, Verdict
@@ -7,6 +8,13 @@ from .sizes import Axis, Inputs, Resizer
 
 _BUDGET, _LEAST_COST = 2**23, 2**17
 """In elements, for all trials and for one."""
+
+
+def _kind(verdict: Verdict) -> str:
+    """A small input may raise for another reason. Numbers in a message change with the sizes."""
+    if verdict.check != "exception":
+        return verdict.check
+    return re.sub(r"\d+", "0", verdict.message.partition("\n")[0])
 
 
 def shrink(
@@ -21,7 +29,7 @@ def shrink(
                 break
             smaller = resizer.cut(inputs, axis.at(length), from_end=from_end)
             budget -= max(resizer.elements(smaller.sizes), _LEAST_COST)
-            if (found := judge(smaller)).check == verdict.check:
+            if _kind(found := judge(smaller)) == _kind(verdict):
                 inputs, verdict = smaller, found
                 return True
         return False

@@ -10,7 +10,7 @@ import numpy as np
 from placeops.libraries import Named
 from placeops.registry import Array, Shape, listed
 
-from ..lengths import resampled
+from ..lengths import TILE, resampled
 from .example import CallError, Example
 from .indices import Indices, find_indices
 
@@ -19,6 +19,8 @@ Sizes: TypeAlias = Mapping[int, int]
 
 _MULTIPLES = (1, 2, 4, 8, 16, 32, 64, 128)
 _POOL = 4096
+_COSTLY = 2**17
+"""Elements of an example whose sizes are tried at short lengths first."""
 
 
 @dataclass(frozen=True)
@@ -122,12 +124,25 @@ class Resizer:
 
     def find_axes(self, accepts: Callable[[Axis, Sizes], bool]) -> list[Axis]:
         """For each size, the loosest rule whose next length is accepted."""
-        axes, free = [], list(self.names)
+        axes, free, shortened = [], list(self.names), dict[int, int]()
+
+        def holds(axis: Axis) -> bool:
+            # Odd multiples of the step, which no stricter rule would give.
+            short, longer = (
+                (count | 1) * axis.step
+                for count in (TILE // axis.step, axis.sizes[0] // axis.step + 1)
+            )
+            if self.elements({}) > _COSTLY:
+                cut = axis.at(short) if short < axis.sizes[0] else {}
+                if (shortened or cut) and accepts(axis, shortened | axis.at(longer) | cut):
+                    shortened.update(cut)
+                    return True
+            return accepts(axis, axis.at(longer))
+
         while free:
             size = free.pop(0)
             for axis in self._rules(size, free):
-                # An odd multiple of the step, which no stricter rule would give.
-                if accepts(axis, axis.at((size // axis.step + 1 | 1) * axis.step)):
+                if holds(axis):
                     axes.append(axis)
                     free = [each for each in free if each not in axis.sizes]
                     break
