@@ -35,6 +35,7 @@ def _runner(
     isolate: bool,
     timeout: float,
     calls: PathLike | None = None,
+    jobs: int = 1,
 ) -> Runner | IsolatedRunner:
     require(
         isinstance(timeout, int | float) and timeout > 0,
@@ -45,7 +46,7 @@ def _runner(
     name = str(parse_place(place))
     path = None if calls is None else os.fspath(calls)
     if isolate:
-        return IsolatedRunner(name, modules, min(timeout, threading.TIMEOUT_MAX), path)
+        return IsolatedRunner(name, modules, min(timeout, threading.TIMEOUT_MAX), path, jobs)
     return Runner(name, calls=path)
 
 
@@ -147,7 +148,7 @@ def check_backend(
         isolate or jobs == 1,
         "several jobs need child processes; use isolate=True, not --in-process.",
     )
-    runners = [_runner(place, imports, isolate, timeout, calls) for _ in range(jobs)]
+    runners = [_runner(place, imports, isolate, timeout, calls, jobs) for _ in range(jobs)]
     known = read_known_failures(known_failures)
     require(calls is None or not fuzz, "recorded calls cannot be fuzzed; use one or the other.")
     require(not (quick and huge), "a check cannot be both quick and huge.")

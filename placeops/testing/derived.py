@@ -129,7 +129,8 @@ def gaps(op: OpDef, dtype: str) -> Iterator[str]:
     case = next(smooth, None)
     if resizer := case and _resizer(forward, case, plan_cache.generation):
         if resizer.fixed:
-            yield f"other sizes of {listed(resizer.fixed)} in {forward.name}: its reference took none"
+            axes = listed(resizer.fixed)
+            yield f"other sizes of {axes} in {forward.name}: its reference took none"
         for name in resizer.unknown:
             yield f"large values of {name} in {forward.name}: declare the input's domain"
 

@@ -48,15 +48,21 @@ def _forward(lines: IO[str], messages: "queue.SimpleQueue[Any]") -> None:
 
 class IsolatedRunner:
     def __init__(
-        self, place: str, imports: Sequence[str], timeout: float, calls: str | None
+        self, place: str, imports: Sequence[str], timeout: float, calls: str | None, jobs: int
     ) -> None:
+        # BLAS's threads spin while they wait, and would take the cores of the other children.
+        self._defaults = {"OPENBLAS_NUM_THREADS": "1"} if jobs > 1 else {}
         self.place, self.imports, self.timeout, self.calls = place, list(imports), timeout, calls
         self._child: Any = None
 
     def _start(self) -> None:
         command = [sys.executable, "-c", _CHILD]
         self._child = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=self._defaults | dict(os.environ),
         )
         self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
         threading.Thread(

@@ -322,13 +322,17 @@ class Trial:
             results = run_together([functools.partial(call, side) for side in (0, 1)], seconds)
         for side, found in enumerate(results):
             suspects = list(filter(None, found))[:_MOST_COMPARED]
-            if side and suspects and other is None:
+            if not suspects:
+                continue
+            expectation = oracle.with_other_values if side else oracle.expectation
+            if expectation is None:
+                return
+            if side and other is None:
                 try:
-                    self._compare("values", oracle.with_other_values, alone[side])
-                except Exception:  # it is wrong alone too, or the reference refuses these values
+                    self._compare("values", expectation, alone[side])
+                except Fault:  # it is wrong alone too
                     return
             for outputs in suspects:
-                expectation = oracle.with_other_values if side else oracle.expectation
                 self._compare("threads", expectation, outputs, step)
 
     def _compare(

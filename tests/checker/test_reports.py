@@ -201,7 +201,8 @@ def test_an_outside_package_gets_the_cases_as_pytest_tests(pytester, monkeypatch
         import pytest, tests.checker.faulty_device
         from placeops.testing import pytest_cases
 
-        @pytest.mark.parametrize("case", pytest_cases("box", known_failures="known.txt", quick=True))
+        CASES = pytest_cases("box", known_failures="known.txt", quick=True)
+        @pytest.mark.parametrize("case", CASES)
         def test_box(case):
             case.check()
     """)
