@@ -214,6 +214,9 @@ class Jax(Library):
 
     @classmethod
     def of(cls, array: Array) -> Library:
+        jax = cls().module
+        if isinstance(array, jax.core.Tracer):  # under jit, grad or vmap it has no device
+            return cls(jax.default_backend())
         device = min(array.devices(), key=lambda each: each.id)
         return cls(device.platform, cls(device.platform)._devices().index(device))
 

@@ -6,6 +6,9 @@ import runpy
 
 import pytest
 
+from placeops import register_kernel, run_op
+from placeops.libraries import Jax, LibraryBackend
+from placeops.registry.table import temporary_backend
 from placeops.testing import check_function
 from tests.support import ROOT, randn
 
@@ -201,3 +204,13 @@ def test_the_manuals_examples_run(scratch_registry):
     blocks = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {})
+
+
+def test_a_call_on_jax_arrays_can_be_traced(jax):
+    def square(x):
+        return run_op("multiply", x, x, place="traced")
+
+    with temporary_backend(LibraryBackend("traced", Jax())):
+        register_kernel("multiply", device="traced", dtypes=["float32"])(lambda ctx, x, y: x * y)
+        gradient = jax.jit(jax.vmap(jax.grad(square)))(jax.numpy.arange(3.0))
+    assert gradient.tolist() == [0, 2, 4]
