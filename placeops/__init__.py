@@ -9,6 +9,7 @@ from .kernels.cuda import CudaBackend as _CudaBackend
 from .kernels.npu_sim import NpuBackend as _NpuBackend
 from .kernels.npu_sim import NpuOpRunner
 from .libraries import STANDBY as _STANDBY
+from .models import Model, load
 from .program import Program, Tensor, capture, value_and_grad
 from .registry import (
     Accuracy,
@@ -79,6 +80,7 @@ __all__ = [
     "IntListAttr",
     "InvalidArgumentError",
     "KernelError",
+    "Model",
     "NotFoundError",
     "NpuOpRunner",
     "OutOfMemoryError",
@@ -98,6 +100,7 @@ __all__ = [
     "list_devices",
     "list_kernels",
     "list_ops",
+    "load",
     "npu",
     "place_of",
     "register_backend",

@@ -31,7 +31,7 @@ def test_the_example_runs_every_op(toy):
     code = f"""
         import placeops.testing
         ops = {[*OPS, *PRIMITIVES]}
-        options = {"complete": True, "opset": 2, "quick": True}
+        options = dict(complete=True, opset=2, quick=True)
         report = placeops.testing.check_backend("toy", ops, ["float32"], **options)
         print(report.ok, set({OPS}) <= {{result.op for result in report.results}}, *report.failures)
     """

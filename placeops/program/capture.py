@@ -82,6 +82,11 @@ class Traced:
 
         return cls(trace(results, [TensorMeta.of(each) for each in arrays]), forms[0])
 
+    @classmethod
+    def listing(cls, program: Program) -> "Traced":
+        """For a program whose result is the list of its outputs."""
+        return cls(program, flatten([np.empty(0)] * len(program.outputs), []))
+
     def bind(
         self, arrays: Sequence[Array], place: Place | None, *, once: bool = False
     ) -> Callable[[Sequence[Array]], Any]:

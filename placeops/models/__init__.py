@@ -1,0 +1,40 @@
+"""Saved models as Programs.
+
+A reader (`paddle`, `onnx`) turns a file into a `graph.Graph`. A `Model` traces that for each
+signature of its inputs, with shapes worked out on the host by `folding`, and replays it.
+"""
+
+import importlib
+import os
+from pathlib import Path
+
+from placeops.registry import InvalidArgumentError, reason_of
+
+from .graph import Graph, text
+from .model import Model
+
+__all__ = ["Model", "load"]
+
+_READERS = {".json": "paddle", ".onnx": "onnx"}
+_SAVE_AGAIN = "Save the layer with paddle.jit.save in Paddle 3, and load the .json file."
+_REFUSED = {
+    ".pdparams": f"it is a pickle of weights alone, which is never opened.\n{_SAVE_AGAIN}",
+    ".pdmodel": f"it is a program in the format of Paddle 2.\n{_SAVE_AGAIN}",
+    ".pdiparams": "it holds only weights.\nLoad the .json file beside it.",
+}
+_OTHER = (
+    "it is neither Paddle's .json program nor an .onnx file.\nExport the model to one of those."
+)
+
+
+def load(path: str | os.PathLike[str]) -> Model:
+    """Read Paddle's NAME.json, with NAME.pdiparams beside it, or an .onnx file."""
+    file = Path(path)
+    suffix = file.suffix.lower()
+    if suffix not in _READERS:
+        raise InvalidArgumentError(f"cannot load {text(file)}: {_REFUSED.get(suffix, _OTHER)}")
+    try:
+        graph: Graph = importlib.import_module(f"{__name__}.{_READERS[suffix]}").read(file)
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot load {text(file)}: {reason_of(error)}") from error
+    return Model(graph)

@@ -1,0 +1,71 @@
+"""What a reader makes of a file: its nodes, in the file's own words, and how to convert each."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from placeops.program import Tensor
+from placeops.registry import (
+    Array,
+    InvalidArgumentError,
+    NotFoundError,
+    OutOfMemoryError,
+    PlaceopsError,
+    TensorMeta,
+    reason_of,
+)
+
+from .folding import FoldingTracer, NeedsValues
+
+Key: TypeAlias = Hashable
+"""The file's name or number for a value."""
+
+
+def text(name: object) -> str:
+    """A name from a file, quoted, on one line and with no control character."""
+    whole = str(name)
+    return repr(whole if len(whole) <= 120 else f"{whole[:40]}...{whole[-77:]}")
+
+
+class Node(NamedTuple):
+    kind: str
+    name: str
+    inputs: tuple[Key | None, ...]
+    outputs: tuple[Key | None, ...]
+    attrs: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Graph:
+    """It pickles, so `convert` is a module's function, or a partial of one."""
+
+    inputs: Mapping[str, tuple[Key, TensorMeta]]
+    """By name. A size of -1 may change from call to call."""
+    outputs: Mapping[str, Key]
+    weights: Mapping[Key, Array]
+    nodes: Sequence[Node]
+    convert: Callable[[FoldingTracer, Node, list[Any]], Sequence[Any]]
+    """From a Tensor, or None, for each input, to a value for each output."""
+
+    def trace(self, tracer: FoldingTracer, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        values: dict[Key, Any] = {key: tracer.weight(x) for key, x in self.weights.items()}
+        values |= {self.inputs[name][0]: x for name, x in inputs.items()}
+        for node in self.nodes:
+            try:
+                results = self.convert(tracer, node, [_value(values, key) for key in node.inputs])
+                if any(key is not None for key in node.outputs[len(results) :]):
+                    raise NotFoundError(f"only its first {len(results)} outputs are implemented.")
+            except (NeedsValues, OutOfMemoryError):
+                raise
+            except Exception as error:  # a file may give a node anything
+                kind = type(error) if isinstance(error, PlaceopsError) else InvalidArgumentError
+                where = f"node {text(node.name)} of kind {text(node.kind)}"
+                raise kind(f"{where}: {reason_of(error)}") from error
+            values |= dict(zip(node.outputs, results, strict=False))
+        return [_value(values, key) for key in self.outputs.values()]
+
+
+def _value(values: Mapping[Key, Any], key: Key | None) -> Any:
+    if key is not None and key not in values:
+        raise InvalidArgumentError(f"the value {text(key)} is read before anything makes it.")
+    return None if key is None else values[key]

@@ -1,0 +1,177 @@
+"""A loaded model: one Program for each signature of its inputs, and its weights on each place."""
+
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from placeops.program import Program
+from placeops.program.capture import RecentlyUsed, Traced
+from placeops.program.passes import with_defaults
+from placeops.registry import (
+    Array,
+    Place,
+    TensorMeta,
+    listed,
+    place_of,
+    require,
+    shapes_agree,
+    synchronize,
+    to_numpy,
+    to_place,
+)
+from placeops.registry.arrays import as_array, from_literal, is_literal
+from placeops.registry.backends import HOST, parse_place
+from placeops.registry.dispatch import signature_of
+from placeops.registry.errors import brief
+from placeops.registry.observers import observe
+from placeops.registry.selection import check_options, choose_place
+from placeops.registry.state import plan_cache
+from placeops.registry.symbolic import Symbolic
+
+from .folding import MAX_READ_ELEMENTS, FoldingTracer, NeedsValues, frozen
+from .graph import Graph, text
+
+Inputs: TypeAlias = Mapping[str, Any] | Sequence[Any]
+
+
+class Model:
+    """What `load` returns. It pickles, and may be run from several threads.
+
+    `inputs` has a TensorMeta for each name, with -1 for a size that may change. `outputs` has the
+    names of the results.
+    """
+
+    inputs: dict[str, TensorMeta]
+    outputs: tuple[str, ...]
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = replace(graph, weights={key: frozen(x) for key, x in graph.weights.items()})
+        self.inputs = {name: meta for name, (_, meta) in graph.inputs.items()}
+        self.outputs = tuple(graph.outputs)
+        self._read: frozenset[str] = frozenset()
+        """The inputs whose values decide a shape, and so are part of the signature."""
+        self._programs = RecentlyUsed[Program]()
+        self._runs = RecentlyUsed[Callable[[Sequence[Array]], Any]]()
+        self._weights = set(map(id, self._graph.weights.values()))
+        self._resident: dict[tuple[Place, int], Array] = {}
+        self._moving = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self._graph,)
+
+    def __repr__(self) -> str:
+        inputs = (f"{text(name)}: {x.dtype}{list(x.shape)}" for name, x in self.inputs.items())
+        return f"<Model ({listed(inputs)}) -> {listed(map(text, self.outputs))}>"
+
+    def run(
+        self, inputs: Inputs, *, place: str | Place | None = None, fallback: str | None = None
+    ) -> dict[str, Array]:
+        """The outputs by name, in the file's order, as arrays on the place.
+
+        Args:
+            inputs: A dict by name, or a list in the file's order. Nothing is cast.
+            place: Where to run. By default, where the inputs live.
+            fallback: As for `run_op`, for every op.
+        """
+        check_options(None, fallback)
+        given = self._checked(inputs)
+        arrays, target = list(given.values()), None if place is None else parse_place(place)
+
+        def signature() -> Hashable:
+            key = self._values_read(given), target, fallback, plan_cache.generation
+            return signature_of(key, arrays, {}, None)
+
+        if (run := self._runs.get(signature())) is None:
+            run = self._bind(given, target, fallback)
+            if (key := signature()) is not None:  # there is none within a trace
+                self._runs.put(key, run)
+        return dict(zip(self.outputs, run(arrays), strict=True))
+
+    def program(self, inputs: Inputs) -> Program:
+        """The Program for these inputs. Print it to see one line for each op."""
+        return self._program(self._checked(inputs))
+
+    def _checked(self, inputs: Inputs) -> dict[str, Array]:
+        names = listed(map(text, self.inputs))
+        require(
+            isinstance(inputs, Mapping | list | tuple),
+            f"inputs must be a dict or a list of arrays, got {brief(inputs)}.\nInputs: {names}.",
+        )
+        if not isinstance(inputs, Mapping):
+            require(
+                len(inputs) == len(self.inputs),
+                f"got {len(inputs)} inputs.\nThe model takes: {names}.",
+            )
+            inputs = dict(zip(self.inputs, inputs, strict=True))
+        if inputs.keys() != self.inputs.keys():
+            require(
+                False, f"got the inputs {listed(map(text, inputs))}.\nThe model takes: {names}."
+            )
+        arrays = {}
+        for name, meta in self.inputs.items():
+            x, label = inputs[name], f"the input {text(name)}"
+            if not isinstance(x, Symbolic):
+                x = from_literal(label, x, meta.dtype) if is_literal(x) else as_array(label, x)
+            if x.dtype.name != meta.dtype.name or not shapes_agree(tuple(x.shape), meta.shape):
+                require(
+                    False,
+                    f"{label} is {x.dtype.name}{list(x.shape)}, but the model takes "
+                    f"{meta.dtype}{list(meta.shape)}.\nInputs are never cast, and -1 is any size.",
+                )
+            arrays[name] = x
+        return arrays
+
+    def _values_read(self, given: Mapping[str, Array]) -> Hashable:
+        return tuple((name, to_numpy(given[name]).tobytes()) for name in self._read)
+
+    def _program(self, given: Mapping[str, Array]) -> Program:
+        metas = tuple(map(TensorMeta.of, given.values()))
+        while True:
+            read, key = self._read, (metas, self._values_read(given))
+            if (program := self._programs.get(key)) is not None:
+                return program
+            tracer = FoldingTracer()
+            tracer.inputs = [tracer.new(meta) for meta in metas]
+            tensors = dict(zip(given, tracer.inputs, strict=True))
+            tensors |= {name: tracer.lift(to_numpy(given[name])) for name in read}
+            try:
+                program = tracer.finish(tracer.inputs, self._graph.trace(tracer, tensors))
+            except NeedsValues as request:
+                self._read |= self._readable(given, request.inputs)
+                continue
+            finally:
+                tracer.is_open = False
+            self._programs.put(key, program)
+            return program
+
+    def _readable(self, given: Mapping[str, Array], positions: Sequence[int]) -> frozenset[str]:
+        names = frozenset(list(given)[position] for position in positions)
+        for name in names:
+            require(
+                TensorMeta.of(given[name]).size <= MAX_READ_ELEMENTS,
+                f"a shape in this model depends on the values of the input {text(name)}.\n"
+                f"Such an input may have at most {MAX_READ_ELEMENTS:,} elements.",
+            )
+        return names
+
+    def _bind(
+        self, given: Mapping[str, Array], place: Place | None, fallback: str | None
+    ) -> Callable[[Sequence[Array]], Any]:
+        program, arrays = with_defaults(self._program(given), fallback=fallback), [*given.values()]
+        if not any(isinstance(x, Symbolic) for x in arrays):
+            placed = (x for name, x in given.items() if x.shape and name not in self._read)
+            place = choose_place(place, map(place_of, placed))
+            constants = {value: self._on(place, x) for value, x in program.constants.items()}
+            program = replace(program, constants=constants)
+        return Traced.listing(program).bind(arrays, place)
+
+    def _on(self, place: Place, constant: Array) -> Array:
+        """A weight is copied to a place once, for all signatures."""
+        if place == HOST or id(constant) not in self._weights:
+            return constant
+        with self._moving, observe(None):
+            if (key := (place, id(constant))) not in self._resident:
+                self._resident[key] = to_place(constant, place)
+                synchronize(place)  # the next call may come on another stream
+            return self._resident[key]

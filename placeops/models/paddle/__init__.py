@@ -1,0 +1,1 @@
+"""Reads the programs that Paddle 3 saves."""
