@@ -54,7 +54,7 @@ def select(
             chosen = kernel
     if composite := composite_kernel(op, device, dtype):
         reason = _outranked(composite, chosen, variant)
-        if (to_explain or not reason) and not _lacking(call, device):
+        if (to_explain or not reason) and not lacking(call, device):
             if reason:
                 passed_over.append((composite, reason))
             else:
@@ -78,7 +78,7 @@ def _refusal(kernel: Kernel, call: Inferred) -> str:
     return "it does not support this call" + (f" ({one_line(condition)})" if condition else "")
 
 
-def _lacking(call: Inferred, device: str, within: tuple[Need, ...] = ()) -> list[Need]:
+def lacking(call: Inferred, device: str, within: tuple[Need, ...] = ()) -> list[Need]:
     """What a device lacks for this call's composite."""
     own = needs_of(call)[0]
     composite = composite_of(*own)
@@ -91,14 +91,14 @@ def _lacking(call: Inferred, device: str, within: tuple[Need, ...] = ()) -> list
         need
         for each in calls
         if all(_refusal(kernel, each) for kernel in own_kernels(each.op, device, each.dtype.name))
-        for need in _lacking(each, device, (*within, own))
+        for need in lacking(each, device, (*within, own))
     ]
 
 
 def missing_primitives(call: Inferred, device: str) -> str:
     """All that a device lacks for a call's composite, as a phrase, or an empty string."""
     missing: dict[str, set[str]] = {}
-    for op, dtype in _lacking(call, device) if composite_of(call.op, call.dtype.name) else ():
+    for op, dtype in lacking(call, device) if composite_of(call.op, call.dtype.name) else ():
         missing.setdefault(dtype, set()).add(op.name)
     return "; ".join(f"{listed(sorted(missing[dtype]))} for {dtype}" for dtype in sorted(missing))
 
@@ -117,8 +117,8 @@ def no_kernel(call: Inferred, device: str, variant: str | None) -> NotFoundError
     if names:
         reasons = (f"{each.name!r}: {why}" for each, why in passed_over)
         lines.append(f"Passed over: {'; '.join(reasons)}.")
-    if lacking := missing_primitives(call, device):
-        lines.append(f"Its composite would serve, but {device} lacks {lacking}.")
+    if missing := missing_primitives(call, device):
+        lines.append(f"Its composite would serve, but {device} lacks {missing}.")
     dtypes_by_device: dict[str, dict[str, None]] = {}
     for kernel in list_kernels(call.op):
         dtypes_by_device.setdefault(kernel.device, {})[kernel.dtype] = None

@@ -9,11 +9,12 @@ from pathlib import Path
 import numpy as np
 
 import placeops
-from placeops.opdefs import FAMILIES
 from placeops.registry import as_dtype
 from placeops.testing import Sample, assert_matches
 
 ROOT = Path(__file__).parent.parent
+FAMILIES = tuple(x for x in placeops.opdefs.FAMILIES if placeops.get_op(x).opset == 1)
+"""Those that have kernels of their own on cpu and gpu."""
 DIFFERENTIABLE = tuple(name for name in FAMILIES if name != "embedding")
 """Those whose grad op has kernels of its own."""
 OPS = (*FAMILIES, *(f"{name}_grad" for name in DIFFERENTIABLE))

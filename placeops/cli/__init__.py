@@ -9,12 +9,13 @@ from rich.console import Console
 
 import placeops
 
-from . import check, demo, diff, info, ops, replay, warmup
+from . import check, demo, diff, info, ops, replay, run, warmup
 
 _COMMANDS = {
     "info": info,
     "ops": ops,
     "demo": demo,
+    "run": run,
     "check": check,
     "replay": replay,
     "diff": diff,

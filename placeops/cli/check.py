@@ -15,7 +15,9 @@ from rich.console import Console
 from rich.progress import track
 from rich.text import Text
 
+from placeops.models import load
 from placeops.registry import require
+from placeops.registry.backends import parse_place
 from placeops.testing import (
     CheckInterrupted,
     Report,
@@ -26,8 +28,11 @@ from placeops.testing import (
     save_junit,
     save_markdown,
 )
+from placeops.testing.imports import import_modules
+from placeops.testing.model_calls import ModelCalls
 
 from .ops import short_dtype
+from .run import add_input_options, inputs_for
 from .tables import table
 
 _FAILURES_SHOWN = 20
@@ -62,6 +67,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", action="extend", nargs="+", help="only these dtypes")
     add("--case", action="extend", nargs="+", metavar="ID", help="only these cases; * and ? match")
     add("--calls", metavar="FILE", help="check the calls that placeops.testing.record saved")
+    add("--model", metavar="FILE", help="check the calls of this saved model, in order")
+    add_input_options(parser)
     add("--seed", type=int, default=0, help="other values for the same cases")
     add("--fuzz", type=int, default=0, metavar="N", help="add N random cases per op and dtype")
     add("--quick", action="store_true", help="only the ops' own small cases")
@@ -142,12 +149,22 @@ def _progress(work: list[Any], console: Console) -> Iterator[Any]:
 
 
 def _check(place: str, options: argparse.Namespace, console: Console) -> Report:
+    require(options.model or not (options.input or options.shape), "inputs are for a --model.")
+    inputs = options.model and inputs_for(load(options.model), options)
+    if options.model:
+        import_modules(options.imports)
+        device = parse_place(place).device
+        needs = ModelCalls(options.model, inputs, options.seed).lacking(device)
+        lacks = "; ".join(f"{op} for {dtype}" for op, dtype in needs) or "nothing"
+        console.print(f"For this model, {place} lacks {lacks}.", soft_wrap=True)
     return check_backend(
         place,
         options.op,
         options.dtype,
         cases=options.case,
         calls=options.calls,
+        model=options.model,
+        inputs=inputs,
         seed=options.seed,
         fuzz=options.fuzz,
         quick=options.quick,
@@ -184,6 +201,8 @@ def run(options: argparse.Namespace, console: Console) -> int:
         # rich exits at a closed pipe, but the other places are still wanted in the files.
         with contextlib.suppress(SystemExit):
             _print_report(reports[position], options.imports, console)
+            for first in reports[position].failures[:1] if options.model else ():
+                console.print(f"The first call that diverges: {first}", soft_wrap=True)
         if interrupt:
             raise interrupt
         if options.fail_fast and reports[position].failures:

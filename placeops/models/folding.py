@@ -32,7 +32,14 @@ class FoldingTracer(Tracer):
     def __init__(self) -> None:
         super().__init__()
         self.inputs: list[Tensor] = []
+        self.source: Any = None
+        self.sources: list[Any] = []
+        """For each value, what `source` was when it was made."""
         self._weights: set[int] = set()
+
+    def new(self, meta: TensorMeta) -> Tensor:
+        self.sources.append(self.source)
+        return super().new(meta)
 
     def weight(self, array: Array) -> Tensor:
         tensor = self.lift(array)
@@ -59,7 +66,7 @@ class FoldingTracer(Tracer):
         """For a shape or an attribute. An input that it depends on joins the signature."""
         require(
             tensor.size <= MAX_READ_ELEMENTS,
-            f"a shape or attribute has {tensor.size:,} elements; the limit is {MAX_READ_ELEMENTS:,}.",
+            f"a shape has {tensor.size:,} elements, and the limit is {MAX_READ_ELEMENTS:,}.",
         )
         value: NDArray[Any] | None = self._constants.get(tensor.value)
         if value is not None:

@@ -51,6 +51,7 @@ class Graph:
         values: dict[Key, Any] = {key: tracer.weight(x) for key, x in self.weights.items()}
         values |= {self.inputs[name][0]: x for name, x in inputs.items()}
         for node in self.nodes:
+            tracer.source = node
             try:
                 results = self.convert(tracer, node, [_value(values, key) for key in node.inputs])
                 if any(key is not None for key in node.outputs[len(results) :]):

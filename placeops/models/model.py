@@ -1,11 +1,12 @@
 """A loaded model: one Program for each signature of its inputs, and its weights on each place."""
 
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from placeops.program import Program
+from placeops.program import Instruction, Program
 from placeops.program.capture import RecentlyUsed, Traced
 from placeops.program.passes import with_defaults
 from placeops.registry import (
@@ -30,7 +31,7 @@ from placeops.registry.state import plan_cache
 from placeops.registry.symbolic import Symbolic
 
 from .folding import MAX_READ_ELEMENTS, FoldingTracer, NeedsValues, frozen
-from .graph import Graph, text
+from .graph import Graph, Node, text
 
 Inputs: TypeAlias = Mapping[str, Any] | Sequence[Any]
 
@@ -52,6 +53,7 @@ class Model:
         self._read: frozenset[str] = frozenset()
         """The inputs whose values decide a shape, and so are part of the signature."""
         self._programs = RecentlyUsed[Program]()
+        self._nodes: weakref.WeakKeyDictionary[Program, list[Node]] = weakref.WeakKeyDictionary()
         self._runs = RecentlyUsed[Callable[[Sequence[Array]], Any]]()
         self._weights = set(map(id, self._graph.weights.values()))
         self._resident: dict[tuple[Place, int], Array] = {}
@@ -75,7 +77,7 @@ class Model:
             fallback: As for `run_op`, for every op.
         """
         check_options(None, fallback)
-        given = self._checked(inputs)
+        given = self.checked(inputs)
         arrays, target = list(given.values()), None if place is None else parse_place(place)
 
         def signature() -> Hashable:
@@ -90,9 +92,14 @@ class Model:
 
     def program(self, inputs: Inputs) -> Program:
         """The Program for these inputs. Print it to see one line for each op."""
-        return self._program(self._checked(inputs))
+        return self._program(self.checked(inputs))
 
-    def _checked(self, inputs: Inputs) -> dict[str, Array]:
+    def node_of(self, program: Program, instruction: Instruction) -> Node:
+        """The file's node behind an instruction of one of this model's Programs."""
+        return self._nodes[program][max(x for x in instruction.outputs if x is not None)]
+
+    def checked(self, inputs: Inputs) -> dict[str, Array]:
+        """As arrays, by name and in the file's order."""
         names = listed(map(text, self.inputs))
         require(
             isinstance(inputs, Mapping | list | tuple),
@@ -142,6 +149,7 @@ class Model:
                 continue
             finally:
                 tracer.is_open = False
+            self._nodes[program] = tracer.sources
             self._programs.put(key, program)
             return program
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -18,8 +18,9 @@ from .environment import describe_environment
 from .files import read_known_failures
 from .imports import import_modules
 from .isolation import IsolatedRunner
-from .jobs import Job, RecordedScope, Scope, as_list, matches
+from .jobs import CALL, Job, ModelScope, RecordedScope, Scope, as_list, matches
 from .memory import unavailable_checks
+from .model_calls import ModelCalls
 from .parallel import results_of
 from .report import Report, Result
 from .runner import Runner
@@ -34,7 +35,7 @@ def _runner(
     imports: Sequence[str],
     isolate: bool,
     timeout: float,
-    calls: PathLike | None = None,
+    calls: PathLike | ModelCalls | None = None,
     jobs: int = 1,
 ) -> Runner | IsolatedRunner:
     require(
@@ -44,7 +45,7 @@ def _runner(
     modules = [str(each) for each in as_list(imports)]
     import_modules(modules)
     name = str(parse_place(place))
-    path = None if calls is None else os.fspath(calls)
+    path = calls if isinstance(calls, ModelCalls | None) else os.fspath(calls)
     if isolate:
         return IsolatedRunner(name, modules, min(timeout, threading.TIMEOUT_MAX), path, jobs)
     return Runner(name, calls=path)
@@ -95,6 +96,8 @@ def check_backend(
     *,
     cases: Sequence[str] | None = None,
     calls: PathLike | None = None,
+    model: PathLike | None = None,
+    inputs: Mapping[str, Any] | None = None,
     seed: int = 0,
     fuzz: int = 0,
     quick: bool = False,
@@ -115,6 +118,8 @@ def check_backend(
     Args:
         cases: Only the cases with these ids, which may hold * and ?.
         calls: A file from `record`, whose calls are checked in place of the ops' own cases.
+        model: A file for `load`. Its calls are checked instead, in order, on the values that they
+            get from `inputs`, or from seeded ones.
         seed: Other values for the same cases.
         fuzz: How many random cases to add for each op and dtype.
         quick: Only the ops' own small cases, and none that is derived from them.
@@ -148,14 +153,20 @@ def check_backend(
         isolate or jobs == 1,
         "several jobs need child processes; use isolate=True, not --in-process.",
     )
-    runners = [_runner(place, imports, isolate, timeout, calls, jobs) for _ in range(jobs)]
+    require(calls is None or model is None, "check a model or recorded calls, not both.")
+    require(model is not None or not inputs, "inputs are for a model, and none was given.")
+    source = calls if model is None else ModelCalls(model, inputs or {}, seed)
+    runners = [_runner(place, imports, isolate, timeout, source, jobs) for _ in range(jobs)]
     known = read_known_failures(known_failures)
-    require(calls is None or not fuzz, "recorded calls cannot be fuzzed; use one or the other.")
+    require(source is None or not fuzz, "recorded calls cannot be fuzzed; use one or the other.")
     require(not (quick and huge), "a check cannot be both quick and huge.")
     limits = place, ops, dtypes, opset, "quick" if quick else "huge" if huge else "real"
-    scope = Scope(*limits) if calls is None else RecordedScope(list_calls(calls), *limits)
+    if isinstance(source, ModelCalls):
+        scope: Scope = ModelScope(source, *limits)
+    else:
+        scope = Scope(*limits) if source is None else RecordedScope(list_calls(source), *limits)
     target = parse_place(place)
-    report = Report(str(target), open_place(target), complete=complete or calls is not None)
+    report = Report(str(target), open_place(target), complete=complete or source is not None)
     report.missing = scope.missing() if cases is None else []
     report.unchecked = unavailable_checks(str(target))
     report.environment, work = (
@@ -167,6 +178,8 @@ def check_backend(
 
     def run(runner: Runner | IsolatedRunner, job: Job) -> Result:
         result = runner.run(job)
+        if result.status == "failed" and isinstance(source, ModelCalls):
+            result.message += f" (in {source.node(int(job.case.removeprefix(CALL)))})"
         if result.status == "failed" and any(matches(job, pattern) for pattern in known):
             result.status = "known"
         elif result.status == "failed" and save_to is not None:
@@ -192,7 +205,7 @@ def check_backend(
         report.results.sort(key=lambda result: order[result.job])
         for runner in runners:
             runner.close()
-    if cases is None and calls is None:  # a choice of cases need not reach every kernel
+    if cases is None and source is None:  # a choice of cases need not reach every kernel
         idle = _never_ran(report.results)
         report.never_ran = [x.id[:-2] for x in idle if not any(matches(x, each) for each in known)]
         report.unchecked += [] if quick else _out_of_reach(report.results)

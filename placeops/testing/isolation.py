@@ -12,10 +12,12 @@ import queue
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import IO, Any
 
 from placeops.registry import BackendUnavailableError, PlaceopsError
@@ -23,6 +25,7 @@ from placeops.registry.backends import open_place, parse_place
 
 from .imports import import_modules
 from .jobs import Job
+from .model_calls import ModelCalls
 from .report import Result
 from .runner import Runner
 
@@ -48,7 +51,12 @@ def _forward(lines: IO[str], messages: "queue.SimpleQueue[Any]") -> None:
 
 class IsolatedRunner:
     def __init__(
-        self, place: str, imports: Sequence[str], timeout: float, calls: str | None, jobs: int
+        self,
+        place: str,
+        imports: Sequence[str],
+        timeout: float,
+        calls: str | ModelCalls | None,
+        jobs: int,
     ) -> None:
         # BLAS's threads spin while they wait, and would take the cores of the other children.
         self._defaults = {"OPENBLAS_NUM_THREADS": "1"} if jobs > 1 else {}
@@ -70,7 +78,10 @@ class IsolatedRunner:
         ).start()
         self._child.stdin.write(json.dumps(list(map(str, sys.path))) + "\n")
         try:
-            problem = self._ask([self.place, self.imports, self.calls], _START_SECONDS)
+            with tempfile.TemporaryDirectory() as folder:
+                calls: Any = self.calls
+                calls = calls.save_inputs(Path(folder)) if isinstance(calls, ModelCalls) else calls
+                problem = self._ask([self.place, self.imports, calls], _START_SECONDS)
         except _ChildLostError as error:
             problem = str(error)
         if problem:
@@ -162,6 +173,7 @@ def serve() -> None:
     try:
         import_modules(imports)
         open_place(parse_place(place))
+        calls = ModelCalls.from_files(*calls) if isinstance(calls, list) else calls
     except PlaceopsError as error:
         send(reply=str(error))
         return

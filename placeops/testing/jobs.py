@@ -25,6 +25,7 @@ from placeops.registry.table import own_kernels, variants
 from . import huge
 from .derived import derived_cases
 from .fuzz import random_case
+from .model_calls import ModelCalls
 from .samples import cases_for
 
 NO_CASES = "no-cases"
@@ -174,6 +175,27 @@ class RecordedScope(Scope):
         for op, dtype, kernels in self.keys(pattern):
             for name in self.cases[op, dtype]:
                 yield from (Job(shortest_name(op), dtype, each, name, seed) for each in kernels)
+
+
+class ModelScope(Scope):
+    """A model's calls in order, each for the one kernel that would run it."""
+
+    def __init__(self, model: ModelCalls, *scope: Any) -> None:
+        super().__init__(*scope)
+        self.model = model
+
+    def is_required(self, op: OpDef, dtype: str) -> bool:
+        return True
+
+    def missing(self) -> list[tuple[str, str]]:
+        return self.model.lacking(self.device)
+
+    def _all(self, seed: int, fuzzed: list[str], pattern: str = "*") -> Iterator[Job]:
+        pairs = zip(self.model.calls, self.model.kernels(self.device), strict=True)
+        for number, (call, kernel) in enumerate(pairs):
+            op, dtype = call.op.generic or call.op, call.dtype.name
+            if kernel and op in self.ops and dtype in (self.dtypes or [dtype]):
+                yield Job(shortest_name(op), dtype, kernel.name, f"{CALL}{number}", seed)
 
 
 def matches(job: Job, pattern: str) -> bool:

@@ -12,6 +12,7 @@ from .calls import load_call
 from .derived import Skipped, derived_cases
 from .files import MAX_FILE_BYTES
 from .jobs import CALL, Job
+from .model_calls import ModelCalls
 from .report import Result
 from .samples import Sample, build_sample
 from .saved import SavedCase, load_case, save_case
@@ -34,8 +35,8 @@ def judge(job: Job, trial: Trial, oracle: Oracle) -> Result:
 class Runner:
     place: str
     announce: Callable[[str], None] = lambda step: None
-    calls: str | None = None
-    """A file from `record`, whose calls are the cases."""
+    calls: str | ModelCalls | None = None
+    """A file from `record`, or a model, whose calls are the cases."""
     _last: tuple[Job, Oracle] | None = field(default=None, init=False)
 
     def _oracle(self, job: Job) -> Oracle:
@@ -47,6 +48,10 @@ class Runner:
         return self._last[1]
 
     def _new_oracle(self, job: Job) -> Oracle:
+        if isinstance(self.calls, ModelCalls):
+            number = int(job.case.removeprefix(CALL))
+            kind = RECORDED if self.calls.is_first_of_its_kind(number) else "derived"
+            return Oracle(self.calls.sample(number), kind)
         if self.calls is not None:
             return Oracle(
                 load_call(self.calls, int(job.case.removeprefix(CALL)), job.seed), RECORDED

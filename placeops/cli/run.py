@@ -1,0 +1,101 @@
+"""Run a saved model, and print its outputs and the time by op."""
+
+import argparse
+import re
+import time
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+
+import placeops
+from placeops.models.graph import text
+from placeops.models.inputs import seeded_inputs
+from placeops.registry import InvalidArgumentError, reason_of, require
+
+from .tables import table
+
+
+def add_input_options(parser: argparse.ArgumentParser) -> None:
+    many: dict[str, Any] = {"action": "extend", "nargs": "+", "default": []}
+    add = parser.add_argument
+    add("--input", **many, metavar="NAME=FILE", help="an .npy file for an input of the model")
+    add("--shape", **many, metavar="NAME=2x3", help="the shape of a seeded input")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="Paddle's .json, or an .onnx file")
+    add("--place", default="cpu")
+    add_input_options(parser)
+    add("--seed", type=int, default=0, help="for the inputs that are not given")
+    add("--fallback", choices=["cpu"], help="where to run the ops that the place lacks")
+    add("--save", metavar="FILE", help="write the outputs as .npz, in order: arr_0, arr_1, ...")
+
+
+def _named(model: placeops.Model, words: list[str]) -> dict[str, str]:
+    """A word with no name is for the input at its position."""
+    found, names = {}, list(model.inputs)
+    for position, word in enumerate(words):
+        name = max((x for x in names if word.startswith(f"{x}=")), key=len, default=None)
+        if name is None and "=" in word:
+            name = word.partition("=")[0]  # to be refused, with the names that there are
+        require(name is not None or position < len(names), f"there is no input for {text(word)}.")
+        found[names[position] if name is None else name] = word.removeprefix(f"{name}=")
+    return found
+
+
+def _array(path: str) -> Any:
+    try:  # mapped first, so that a header cannot claim more than the file holds
+        return np.array(np.lib.format.open_memmap(path, mode="r"))
+    except (OSError, ValueError, OverflowError) as error:
+        raise InvalidArgumentError(
+            f"{text(path)} is not an .npy array: {reason_of(error)}"
+        ) from error
+
+
+def inputs_for(model: placeops.Model, options: argparse.Namespace) -> dict[str, Any]:
+    shapes = {}
+    for name, word in _named(model, options.shape).items():
+        is_shape = re.fullmatch(r"[0-9]{1,9}(x[0-9]{1,9})*", word)
+        require(is_shape, f"a shape is written as 2x3x8, got {text(word)}.")
+        shapes[name] = tuple(map(int, word.split("x")))
+    given = {name: _array(path) for name, path in _named(model, options.input).items()}
+    return seeded_inputs(model, given, shapes, options.seed)
+
+
+def run(options: argparse.Namespace, console: Console) -> int:
+    model = placeops.load(options.model)
+    inputs = {x: placeops.to_place(y, options.place) for x, y in inputs_for(model, options).items()}
+
+    def timed() -> tuple[float, dict[str, Any]]:
+        start = time.perf_counter()
+        outputs = model.run(inputs, place=options.place, fallback=options.fallback)
+        placeops.synchronize(options.place)
+        return time.perf_counter() - start, outputs
+
+    first, outputs = timed()
+    arrays = {name: placeops.to_numpy(x) for name, x in outputs.items()}
+    if options.save:
+        with open(options.save, "wb") as file:  # given a name, NumPy would add a suffix
+            np.savez(file, *arrays.values())
+    for name, x in arrays.items():
+        values = np.array2string(x, precision=5, threshold=24, edgeitems=2)
+        console.print(f"{text(name)}: {x.dtype}{list(x.shape)}\n{values}\n", soft_wrap=True)
+    later = min(timed()[0] for _ in range(2))
+    for _ in range(2):  # the first traced run plans anew
+        with placeops.trace() as trace:
+            timed()
+    seconds: dict[tuple[str, str], float] = Counter()
+    for event in trace.events:
+        seconds[event.name, event.kernel or ""] += event.seconds
+    counts = Counter((event.name, event.kernel or "") for event in trace.events)
+    rows = table("op", "kernel", "calls", "ms", "share")
+    for key in sorted(seconds, key=lambda key: -seconds[key]):
+        share = seconds[key] / sum(seconds.values())
+        rows.add_row(*key, str(counts[key]), f"{seconds[key] * 1e3:.2f}", f"{share:.0%}")
+    console.print(
+        rows, f"\n{options.place}: {later * 1e3:.2f} ms a run; the first took {first:.2f} s"
+    )
+    return 0

@@ -1,0 +1,91 @@
+"""A model's calls as cases, each with the values that reach it when the model runs on cpu."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from placeops.models import load
+from placeops.models.graph import text
+from placeops.models.inputs import seeded_inputs
+from placeops.registry import Array, Kernel, run_op, to_numpy
+from placeops.registry.ops import shortest_name
+from placeops.registry.selection import lacking, select
+
+from .samples import Sample
+
+
+class ModelCalls:
+    def __init__(self, path: str | os.PathLike[str], inputs: Mapping[str, Any], seed: int) -> None:
+        self.path, self._model = os.fspath(path), load(path)
+        checked = self._model.checked(seeded_inputs(self._model, inputs, {}, seed))
+        self._inputs = {name: to_numpy(x) for name, x in checked.items()}
+        self._program = program = self._model.program(self._inputs)
+        self.calls = list(map(program.call_of, program.instructions))
+        self._firsts = {x.signature(): k for k, x in reversed(list(enumerate(self.calls)))}
+        self._run: Iterator[tuple[int, Sample]] = iter(())
+        self._latest: tuple[int, Sample] | None = None
+
+    def save_inputs(self, folder: Path) -> list[str]:
+        """What another process passes to `from_files`. Bytes serve for bfloat16 too."""
+        path, arrays = folder / "inputs.npz", self._inputs.values()
+        shapes = (np.array(x.shape, np.int64) for x in arrays)
+        np.savez(path, *(np.frombuffer(x.tobytes(), np.uint8) for x in arrays), *shapes)
+        return [self.path, str(path)]
+
+    @classmethod
+    def from_files(cls, path: str, inputs: str) -> "ModelCalls":
+        with np.load(inputs) as stored:
+            arrays = [stored[f"arr_{k}"] for k in range(len(stored))]
+        metas = load(path).inputs
+        parts = zip(metas.items(), arrays, arrays[len(metas) :], strict=False)
+        return cls(
+            path, {name: x.view(meta.dtype).reshape(shape) for (name, meta), x, shape in parts}, 0
+        )
+
+    def kernels(self, device: str) -> list[Kernel | None]:
+        """The one that would run each call."""
+        found = {k: select(self.calls[k], device, None).kernel for k in self._firsts.values()}
+        return [found[self._firsts[call.signature()]] for call in self.calls]
+
+    def lacking(self, device: str) -> list[tuple[str, str]]:
+        """Each op and dtype that the device would need, followed down through composites."""
+        unserved = (
+            x for x, kernel in zip(self.calls, self.kernels(device), strict=True) if not kernel
+        )
+        return sorted(
+            {(shortest_name(op), dtype) for x in unserved for op, dtype in lacking(x, device)}
+        )
+
+    def is_first_of_its_kind(self, number: int) -> bool:
+        return self._firsts[self.calls[number].signature()] == number
+
+    def node(self, number: int) -> str:
+        """Of the file, that made a call."""
+        node = self._model.node_of(self._program, self._program.instructions[number])
+        return f"node {text(node.name)} of kind {text(node.kind)}"
+
+    def sample(self, number: int) -> Sample:
+        """It runs the model as far as that call, so ask in order."""
+        if self._latest is None or self._latest[0] > number:
+            self._run, self._latest = enumerate(self._samples()), None
+        while self._latest is None or self._latest[0] < number:
+            self._latest = None  # so that an error starts the run again
+            self._latest = next(self._run)
+        return self._latest[1]
+
+    def _samples(self) -> Iterator[Sample]:
+        program = self._program
+        values: dict[int | None, Array] = {**program.constants}
+        values |= dict(zip(program.inputs, self._inputs.values(), strict=True))
+        last_use = {x: k for k, each in enumerate(program.instructions) for x in each.reads()}
+        for position, each in enumerate(program.instructions):
+            pairs = zip(each.op.input_names, each.inputs, strict=True)
+            inputs = {name: values[x] for name, x in pairs if x is not None}
+            yield Sample(each.op, inputs, each.attrs)
+            made = each.op.unpack(run_op(each.op, **inputs, **each.attrs)).values()
+            values |= dict(zip(each.outputs, made, strict=True))
+            for value in {x for x in each.reads() if last_use[x] == position}:
+                del values[value]
