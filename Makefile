@@ -13,11 +13,11 @@ demo: $(VENV)/has-package
 test: $(VENV)/has-test $(VENV)/has-nvrtc
 	$(PYTEST) -m "not peers and not seeds and not slow" $(ARGS)
 
-test-all: $(VENV)/has-test $(VENV)/has-nvrtc
-	$(PYTEST) -m "not peers and not seeds" $(ARGS)
+test-all: $(VENV)/has-test $(VENV)/has-nvrtc $(VENV)/has-peers $(VENV)/has-exports
+	$(PYTEST) -m "not seeds" $(ARGS)
 
 test-peers: $(VENV)/has-test $(VENV)/has-peers
-	$(PYTEST) -m peers $(addprefix --require ,torch paddle onnx onnxruntime jax triton) $(ARGS)
+	$(PYTEST) -m "peers and not slow" $(addprefix --require ,torch paddle onnx onnxruntime jax triton) $(ARGS)
 
 test-seeds: $(VENV)/has-test
 	$(PYTEST) -m seeds $(ARGS)
@@ -47,6 +47,6 @@ $(VENV)/has-test: $(VENV)/has-package
 	$(INSTALL) --editable ".[test,opencl,dask]"
 	touch $@
 
-$(VENV)/has-lint $(VENV)/has-nvrtc $(VENV)/has-peers: $(VENV)/has-%: $(VENV)/has-package
+$(VENV)/has-lint $(VENV)/has-nvrtc $(VENV)/has-peers $(VENV)/has-exports: $(VENV)/has-%: $(VENV)/has-package
 	$(INSTALL) --group $*
 	touch $@

@@ -13,6 +13,7 @@ from placeops.registry import as_dtype
 from placeops.testing import Sample, assert_matches
 
 ROOT = Path(__file__).parent.parent
+CONVNET = ROOT / "tests" / "models" / "convnet.json"
 FAMILIES = tuple(x for x in placeops.opdefs.FAMILIES if placeops.get_op(x).opset == 1)
 """Those that have kernels of their own on cpu and gpu."""
 DIFFERENTIABLE = tuple(name for name in FAMILIES if name != "embedding")
