@@ -62,6 +62,10 @@ class FoldingTracer(Tracer):
             made = like.op.unpack(run_op(like.op, *arrays, **like.attrs)).values()
         return [meta and self.lift(frozen(x)) for meta, x in zip(outputs, made, strict=True)]
 
+    def known(self, tensor: Tensor) -> NDArray[Any] | None:
+        """The values of a weight or a folded constant, and None for any other tensor."""
+        return self._constants.get(tensor.value)
+
     def value_of(self, tensor: Tensor) -> NDArray[Any]:
         """For a shape or an attribute. An input that it depends on joins the signature."""
         require(

@@ -1,0 +1,146 @@
+"""Attention and rotary embedding. ONNX puts heads before positions, and our ops after."""
+
+import functools
+import math
+from typing import Any, Literal
+
+from placeops.program import Tensor
+from placeops.registry import require
+
+from .kit import DTYPES, Call, Flag, op, operator, padded, positions
+
+
+def _heads_first(x: Tensor, heads: int | None, name: str) -> Tensor:
+    if x.ndim == 4:
+        require(heads in (None, x.shape[1]), f"{name} is {heads}, but the shape is {x.shape}.")
+        return x
+    require(
+        x.ndim == 3 and heads and x.shape[2] % heads == 0,
+        f"shape {x.shape} cannot be split into heads with {name}={heads}.",
+    )
+    return _swapped(x.reshape(*x.shape[:2], heads, x.shape[2] // (heads or 1)))
+
+
+def _swapped(x: Tensor) -> Tensor:
+    return x.transpose(0, 2, 1, 3)
+
+
+def _visible(
+    call: Call, queries: int, keys: int, past: int, lengths: Tensor | None, left: int, right: int
+) -> list[Tensor]:
+    """Masks of the keys that a query sees. A reach of -1 is unbounded."""
+    key, query = call.constant(positions(keys)), call.constant(positions(queries)[:, None] + past)
+    masks = []
+    if lengths is not None:  # the queries are the last of each sequence's real positions
+        lengths = lengths.reshape(-1, 1, 1, 1)
+        query, masks = query + (lengths - queries), [key < lengths]
+    if left >= 0:
+        masks.append(query - left <= key)
+    if right >= 0:
+        masks.append(key <= query + right)
+    return masks
+
+
+def _bias(like: Tensor, mask: Tensor | None, visible: list[Tensor], keys: int) -> Tensor | None:
+    """All masks as one term of the scores."""
+    if mask is not None:
+        is_bool = mask.dtype == bool
+        mask = like.constant(0).where(mask, -math.inf) if is_bool else mask.astype(like.dtype)
+        mask = padded(mask, [(0, max(keys - mask.shape[-1], 0))], -math.inf)
+    if not visible:
+        return mask
+    seen = functools.reduce(Tensor.__and__, visible)
+    return (like.constant(0) if mask is None else mask).where(seen, -math.inf)
+
+
+def _stages(
+    q: Tensor, k: Tensor, bias: Tensor | None, scale: float, softcap: float, precision: Any
+) -> list[Tensor]:
+    """The product, and that after the cap, the mask and softmax, each rounded as ONNX says."""
+    root = math.sqrt(abs(scale))
+    product = (q * math.copysign(root, scale)).matmul(k * root, transpose_y=True)
+    capped = (product / softcap).tanh() * softcap if softcap else product
+    masked = capped if bias is None else capped + bias
+    weights = op("softmax", masked.astype(precision), axis=-1).astype(q.dtype)
+    if bias is not None:
+        weights = weights.where(bias.max(-1, keepdims=True) != -math.inf, 0)
+    return [product, capped, masked, weights]
+
+
+def _repeated(x: Tensor, heads: int) -> Tensor:
+    require(heads % x.shape[1] == 0, f"{heads} heads are no multiple of {x.shape[1]}.")
+    return x if heads == x.shape[1] else x.take(positions(heads) // (heads // x.shape[1]), 1)
+
+
+@operator("Attention")
+def attention(
+    call: Call,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    nonpad_kv_seqlen: Tensor | None = None,
+    *,
+    is_causal: Flag = 0,
+    kv_num_heads: int | None = None,
+    left_window_size: int = -1,
+    q_num_heads: int | None = None,
+    qk_matmul_output_mode: Literal[0, 1, 2, 3] = 0,
+    right_window_size: int = -1,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: Literal[None, 1, 10, 11, 16] = None,
+) -> list[Any]:
+    q = _heads_first(query, q_num_heads, "q_num_heads")
+    k, v = (_heads_first(each, kv_num_heads, "kv_num_heads") for each in (key, value))
+    require(min(left_window_size, right_window_size) >= -1, "a window's size must be -1 or more.")
+    require(softcap >= 0, f"softcap must not be negative, got {softcap}.")
+    require((past_key is None) == (past_value is None), "past_key and past_value go together.")
+    past = 0
+    if past_key is not None:
+        require(nonpad_kv_seqlen is None, "nonpad_kv_seqlen cannot go with past_key.")
+        past = past_key.shape[2]
+        k, v = op("concat", [past_key, k], axis=2), op("concat", [past_value, v], axis=2)
+    (_, heads, queries, width), keys = q.shape, k.shape[2]
+    scale = width**-0.5 if scale is None else scale
+    precision = DTYPES[softmax_precision] if softmax_precision else q.dtype.name
+    is_fused = not (softcap or call.wants(3)) and precision in (q.dtype.name, "float32")
+    reach = left_window_size, 0 if is_causal else right_window_size
+    is_triangle = reach == (-1, 0) and queries == keys and not past and nonpad_kv_seqlen is None
+    is_triangle = is_triangle and is_fused and attn_mask is None
+    visible = [] if is_triangle else _visible(call, queries, keys, past, nonpad_kv_seqlen, *reach)
+    bias, stage = _bias(q, attn_mask, visible, keys), None
+    if is_fused:
+        inputs = *map(_swapped, (q, k, v)), bias
+        y = op("scaled_dot_product_attention", *inputs, is_causal=is_triangle, scale=scale)
+    else:
+        stages = _stages(q, _repeated(k, heads), bias, scale, softcap, precision)
+        y, stage = _swapped(stages[3] @ _repeated(v, heads)), stages[qk_matmul_output_mode]
+    y = _swapped(y) if query.ndim == 4 else y.reshape(len(y), queries, heads * v.shape[3])
+    return [y, k, v, stage]
+
+
+@operator("RotaryEmbedding")
+def rotary_embedding(
+    call: Call,
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    position_ids: Tensor | None = None,
+    *,
+    interleaved: Flag = 0,
+    num_heads: int | None = None,
+    rotary_embedding_dim: int = 0,
+) -> Any:
+    heads = _heads_first(x, num_heads or None, "num_heads")
+    width = rotary_embedding_dim or heads.shape[3]
+    require(0 <= width <= heads.shape[3], f"rotary_embedding_dim={width} does not fit {x.shape}.")
+    if position_ids is not None:
+        cos, sin = cos.take(position_ids, 0), sin.take(position_ids, 0)
+    angles = sin[:, None], cos[:, None]
+    y = op("rotary_embedding", heads[..., :width], *angles, interleaved=bool(interleaved))
+    if width < heads.shape[3]:
+        y = op("concat", [y, heads[..., width:]], axis=3)
+    return y if x.ndim == 4 else _swapped(y).reshape(x.shape)

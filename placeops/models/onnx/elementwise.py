@@ -1,0 +1,157 @@
+"""Arithmetic, comparisons, activations and casts."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+from placeops.program import Tensor
+from placeops.registry import NotFoundError, is_inexact, require
+
+from .kit import DTYPES, OPERATORS, Call, Flag, op, operator, require_float, widened
+
+# fmt: off
+_SAME = {
+    "Abs": "abs", "Ceil": "ceil", "Cos": "cos", "Erf": "erf", "Exp": "exp", "Floor": "floor",
+    "Log": "log", "Reciprocal": "reciprocal", "Round": "round", "Sign": "sign", "Sin": "sin",
+    "Sqrt": "sqrt", "Tanh": "tanh", "IsNaN": "isnan",
+    "HardSwish": "hardswish", "Mish": "mish", "Sigmoid": "sigmoid", "Softplus": "softplus",
+    "Softsign": "softsign",
+    "Add": "add", "Sub": "subtract", "Mul": "multiply", "Where": "where",
+    "Equal": "equal", "Less": "less", "LessOrEqual": "less_equal", "Greater": "greater_than",
+    "GreaterOrEqual": "greater_equal",
+    "And": "logical_and", "Or": "logical_or", "Xor": "logical_xor", "Not": "logical_not",
+}
+# fmt: on
+
+
+def _same_as(name: str) -> Callable[..., Any]:
+    return lambda call, *inputs: op(name, *inputs)
+
+
+OPERATORS.update({kind: _same_as(name) for kind, name in _SAME.items()})
+OPERATORS.update(
+    Identity=lambda call, x: x,
+    Neg=lambda call, x: -x,
+    Tan=lambda call, x: (widened(x).sin() / widened(x).cos()).astype(x.dtype),
+    Max=lambda call, *inputs: functools.reduce(Tensor.maximum, inputs),
+    Min=lambda call, *inputs: functools.reduce(Tensor.minimum, inputs),
+    Sum=lambda call, *inputs: functools.reduce(Tensor.__add__, inputs),
+    Mean=lambda call, *inputs: functools.reduce(Tensor.__add__, inputs) / len(inputs),
+    Relu=lambda call, x: op("relu", x) if is_inexact(x.dtype) else x.maximum(0),
+    PRelu=lambda call, x, slope: (x * slope).where(x < 0, x),
+    LeakyRelu=lambda call, x, *, alpha=0.01: op("leaky_relu", x, negative_slope=alpha),
+    Elu=lambda call, x, *, alpha=1.0: op("elu", x, alpha=alpha),
+    Celu=lambda call, x, *, alpha=1.0: op("celu", x, alpha=alpha),
+)
+
+
+def _fmod(x: Tensor, y: Tensor) -> Tensor:
+    """C's remainder, with the sign of x."""
+    if is_inexact(x.dtype):
+        size = abs(x) % abs(y)
+        return (-size).where(x < 0, size)
+    rest = x % y  # abs would overflow at the lowest integer
+    return (rest - y).where((rest != 0) & ((x < 0) != (y < 0)), rest)
+
+
+@operator("Div")
+def divide(call: Call, x: Tensor, y: Tensor) -> Tensor:
+    """Integers are rounded toward 0."""
+    return x / y if is_inexact(x.dtype) else (x - _fmod(x, y)) // y
+
+
+@operator("Mod")
+def mod(call: Call, x: Tensor, y: Tensor, *, fmod: Flag = 0) -> Tensor:
+    return _fmod(x, y) if fmod else x % y
+
+
+@operator("Pow")
+def power(call: Call, x: Tensor, y: Tensor) -> Tensor:
+    """The result has the dtype of x, whatever that of y."""
+    known = call.tracer.known(y) if y.size == 1 and y.ndim <= x.ndim else None
+    if known is not None and known.item() in (2, 3):  # as in a norm or a gelu
+        wide = widened(x)
+        return (wide * wide if known.item() == 2 else wide * wide * wide).astype(x.dtype)
+    if is_inexact(y.dtype) and not is_inexact(x.dtype):
+        # A whole power stays exact: 3^6 in floats may be 728.99, which would be cut to 728.
+        y = widened(y)
+        return (x ** y.astype(x.dtype)).where(
+            y == y.floor(), (x.astype(y.dtype) ** y).astype(x.dtype)
+        )
+    base = x if x.dtype == y.dtype else widened(x)
+    return (base ** y.astype(base.dtype)).astype(x.dtype)
+
+
+@operator("Log1p")
+def log1p(call: Call, x: Tensor) -> Tensor:
+    """log(u) x / (u - 1) makes up for the rounding of u = 1 + x."""
+    wide = widened(x)
+    u = wide + 1
+    return wide.where((u == 1) | (u == math.inf), u.log() * (wide / (u - 1))).astype(x.dtype)
+
+
+@operator("Expm1")
+def expm1(call: Call, x: Tensor) -> Tensor:
+    """e^x - 1 = tanh(x / 2) (e^x + 1), in which nothing cancels."""
+    wide = widened(x)
+    return ((wide * 0.5).tanh() * (wide.exp() + 1)).astype(x.dtype)
+
+
+@operator("Clip")
+def clip(call: Call, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    x = x if low is None else x.maximum(low.reshape(()))
+    return x if high is None else x.minimum(high.reshape(()))
+
+
+@operator("IsInf")
+def is_inf(call: Call, x: Tensor, *, detect_negative: Flag = 1, detect_positive: Flag = 1) -> Any:
+    if detect_negative and detect_positive:
+        return op("isinf", x)
+    return x == (-math.inf if detect_negative else math.inf if detect_positive else math.nan)
+
+
+@operator("HardSigmoid")
+def hard_sigmoid(call: Call, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Any:
+    return op("hardsigmoid", x, slope=alpha, offset=beta)
+
+
+@operator("Gelu")
+def gelu(call: Call, x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Any:
+    return op("gelu", x, approximate=approximate == "tanh")
+
+
+@operator("Swish")
+def swish(call: Call, x: Tensor, *, alpha: float = 1.0) -> Any:
+    if alpha == 1:
+        return op("silu", x)
+    return (widened(x) * op("sigmoid", widened(x) * alpha)).astype(x.dtype)
+
+
+# ONNX applies `saturate` and `round_mode` only to 8-bit floats, which are refused.
+@operator("Cast")
+def cast(call: Call, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return x.astype(DTYPES[to])
+
+
+@operator("CastLike")
+def cast_like(
+    call: Call, x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up"
+) -> Tensor:
+    return x.astype(like.dtype)
+
+
+@operator("Dropout")
+def dropout(
+    call: Call,
+    x: Tensor,
+    ratio: Tensor | float | None = None,
+    training_mode: Tensor | None = None,
+    *,
+    seed: int = 0,
+) -> list[Tensor]:
+    require_float(x)
+    require(training_mode is None or training_mode.dtype == bool, "training_mode must be a bool.")
+    if call.number(training_mode) and (not isinstance(ratio, Tensor) or call.number(ratio)):
+        raise NotFoundError("training_mode with a ratio above 0 is not implemented: it is random.")
+    return [x, call.constant(True).full(1, x.shape)] if call.wants(1) else [x]

@@ -1,0 +1,244 @@
+"""Shapes, indexing, and tensors made from nothing. Shapes are constants while tracing."""
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from placeops.program import Tensor
+from placeops.registry import Shape, broadcast_shapes, is_inexact, require, rounded
+
+from .kit import (
+    Call,
+    Flag,
+    Ints,
+    along,
+    axes_of,
+    axis_of,
+    op,
+    operator,
+    padded,
+    positions,
+)
+
+_PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
+
+
+@operator("Shape")
+def shape_of(call: Call, x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    return call.constant(x.shape[start:end], "int64")
+
+
+@operator("Size")
+def size_of(call: Call, x: Tensor) -> Tensor:
+    return call.constant(x.size, "int64")
+
+
+@operator("ConstantOfShape")
+def constant_of_shape(call: Call, shape: Tensor, *, value: NDArray[Any] | None = None) -> Tensor:
+    one = call.constant(np.float32(0) if value is None else value.reshape(()))
+    return _expanded(one, call.ints(shape))
+
+
+@operator("Range")
+def arange(
+    call: Call, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: Literal[1] = 1
+) -> Tensor:
+    first, last, step = map(call.number, (start, limit, delta))
+    require(step, "delta must not be 0.")
+    count = (
+        math.ceil((last - first) / step) if is_inexact(start.dtype) else -((first - last) // step)
+    )
+    return call.constant(rounded(first + step * positions(max(count, 0)), start.dtype))
+
+
+@operator("Reshape")
+def reshape(call: Call, x: Tensor, shape: Tensor, *, allowzero: Flag = 0) -> Tensor:
+    sizes = call.ints(shape)
+    if not allowzero:
+        require(0 not in sizes[x.ndim :], f"a 0 in {list(sizes)} has no size of {x.shape} to keep.")
+        sizes = tuple(size or x.shape[axis] for axis, size in enumerate(sizes))
+    return x.reshape(sizes)
+
+
+@operator("Flatten")
+def flatten(call: Call, x: Tensor, *, axis: int = 1) -> Tensor:
+    require(abs(axis) <= x.ndim, f"axis {axis} is out of range for rank {x.ndim}.")
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+@operator("Squeeze")
+def squeeze(call: Call, x: Tensor, axes: Ints = None) -> Tensor:
+    ones = [axis for axis, size in enumerate(x.shape) if size == 1]
+    dropped = ones if axes is None else axes_of(call.ints(axes), x.ndim)
+    require(set(dropped) <= set(ones), f"the axes {dropped} of {x.shape} are not all of size 1.")
+    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])
+
+
+@operator("Unsqueeze")
+def unsqueeze(call: Call, x: Tensor, axes: Ints) -> Tensor:
+    added, shape = call.ints(axes), list(x.shape)
+    for axis in sorted(axes_of(added, x.ndim + len(added))):
+        shape.insert(axis, 1)
+    return x.reshape(shape)
+
+
+@operator("Transpose")
+def transpose(call: Call, x: Tensor, *, perm: Shape = ()) -> Tensor:
+    return x.transpose(perm)
+
+
+def _expanded(x: Tensor, shape: Shape) -> Tensor:
+    require(min(shape, default=0) >= 0, f"the shape {list(shape)} has a negative size.")
+    shape = broadcast_shapes(x.shape, shape)
+    return x.reshape(shape) if math.prod(shape) == x.size > 0 else op("expand", x, shape=shape)
+
+
+@operator("Expand")
+def expand(call: Call, x: Tensor, shape: Tensor) -> Tensor:
+    return _expanded(x, call.ints(shape))
+
+
+@operator("Tile")
+def tile(call: Call, x: Tensor, repeats: Tensor) -> Any:
+    times = call.ints(repeats)
+    require(len(times) == x.ndim, f"repeats must have {x.ndim} values, got {list(times)}.")
+    return op("tile", x, repeat_times=times)
+
+
+@operator("Concat")
+def concat(call: Call, *inputs: Tensor, axis: int) -> Any:
+    return op("concat", list(inputs), axis=axis)
+
+
+@operator("Split")
+def split(
+    call: Call, x: Tensor, split: Ints = None, *, axis: int = 0, num_outputs: int | None = None
+) -> Any:
+    count, length = len(call.node.outputs), x.shape[axis_of(axis, x.ndim)]
+    sizes, part = call.ints(split), -(-length // count)
+    require(num_outputs in (None, count), f"num_outputs is {num_outputs}, but it has {count}.")
+    if not sizes:
+        require(num_outputs or length % count == 0, f"{length} is not {count} equal parts.")
+        sizes = tuple(min(part, max(length - k * part, 0)) for k in range(count))
+    require(len(sizes) == count and min(sizes) >= 0, f"split {list(sizes)} is not {count} sizes.")
+    return op("split", x, num_or_sections=sizes, axis=axis)
+
+
+@operator("Slice")
+def slice_of(
+    call: Call, x: Tensor, starts: Tensor, ends: Tensor, axes: Ints = None, steps: Ints = None
+) -> Tensor:
+    first, last, index = call.ints(starts), call.ints(ends), [slice(None)] * x.ndim
+    cut = axes_of(call.ints(axes) or range(len(first)), x.ndim)
+    strides = call.ints(steps) or [1] * len(first)
+    require(
+        len(first) == len(last) == len(cut) == len(strides) and 0 not in strides,
+        "starts, ends, axes and steps must have one length, and no step may be 0.",
+    )
+    for axis, start, end, step in zip(cut, first, last, strides, strict=True):
+        # Going backwards from before the first element, ONNX takes that one and Python none.
+        index[axis] = slice(max(start, -x.shape[axis]), end, step)
+    return x[tuple(index)]
+
+
+def _from_zero(call: Call, indices: Tensor, size: int) -> Tensor:
+    """ONNX counts a negative index from the end, and our ops refuse it."""
+    require(indices.dtype.kind == "i", f"indices must be integers, got {indices.dtype}.")
+    if (known := call.tracer.known(indices)) is None:
+        return (indices + size).where(indices < 0, indices)
+    require(
+        ((-size <= known) & (known < size)).all(),
+        f"an index is out of range for an axis of {size}.",
+    )
+    return call.constant(known % size, known.dtype) if (known < 0).any() else indices
+
+
+@operator("Gather")
+def gather(call: Call, x: Tensor, indices: Tensor, *, axis: int = 0) -> Any:
+    axis, known = axis_of(axis, x.ndim), call.tracer.known
+    is_table = known(x) is not None and x.ndim == 2 and axis == 0 and is_inexact(x.dtype)
+    if is_table and known(indices) is None:
+        # Ids are not wrapped, or every language model would need integer arithmetic on the device.
+        return op("embedding", indices, x)
+    return x.take(_from_zero(call, indices, x.shape[axis]), axis)
+
+
+@operator("GatherElements")
+def gather_elements(call: Call, x: Tensor, indices: Tensor, *, axis: int = 0) -> Any:
+    axis = axis_of(axis, x.ndim)
+    require(indices.ndim == x.ndim, f"indices must have rank {x.ndim}, got {indices.shape}.")
+    x = x[tuple(slice(None if k == axis else size) for k, size in enumerate(indices.shape))]
+    return op("take_along_axis", x, _from_zero(call, indices, x.shape[axis]), axis=axis)
+
+
+@operator("GatherND")
+def gather_nd(call: Call, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    batch, end = x.shape[:batch_dims], batch_dims + indices.shape[-1]
+    require(
+        0 <= batch_dims < indices.ndim and indices.shape[:batch_dims] == batch and end <= x.ndim,
+        f"indices {indices.shape} with batch_dims={batch_dims} cannot index {x.shape}.",
+    )
+    rows = positions(math.prod(batch)).reshape(*batch, *[1] * (indices.ndim - 1 - batch_dims), 1)
+    flat = call.constant(rows)[..., 0]
+    for k, size in enumerate(x.shape[batch_dims:end]):
+        # Looking it up refuses an index out of range, which would else reach into the next row.
+        index = _from_zero(call, indices[..., k], size)
+        flat = flat * size + call.constant(positions(size)).take(index, 0)
+    return x.reshape(math.prod(x.shape[:end]), *x.shape[end:]).take(flat, 0)
+
+
+@operator("Trilu")
+def trilu(call: Call, x: Tensor, k: Tensor | None = None, *, upper: Flag = 1) -> Any:
+    return op("triu" if upper else "tril", x, diagonal=call.number(k, 0))
+
+
+@operator("Pad")
+def pad(
+    call: Call,
+    x: Tensor,
+    pads: Tensor,
+    constant_value: Tensor | None = None,
+    axes: Ints = None,
+    *,
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
+) -> Tensor:
+    amounts, pairs = call.ints(pads), [(0, 0)] * x.ndim
+    chosen = axes_of(call.ints(axes) or range(x.ndim), x.ndim)
+    require(len(amounts) == 2 * len(chosen), f"pads must have {2 * len(chosen)} values.")
+    for k, axis in enumerate(chosen):
+        pairs[axis] = amounts[k], amounts[k + len(chosen)]
+    if mode == "constant":
+        return padded(x, pairs, next(iter(call.values(constant_value)), 0))
+    x = padded(x, [(min(before, 0), min(after, 0)) for before, after in pairs])
+    pairs = [(max(before, 0), max(after, 0)) for before, after in pairs]
+    for axis, (size, (before, after)) in enumerate(zip(x.shape, pairs, strict=True)):
+        if max(before, after) >= max(size, 1):  # more than once round, which our op refuses
+            source = np.pad(positions(before + size + after)[:size], (before, after), mode)
+            x, pairs[axis] = x[along(axis, source)], (0, 0)
+    return padded(x, pairs, mode=_PAD_MODES[mode])
+
+
+@operator("DepthToSpace")
+def depth_to_space(
+    call: Call, x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR"
+) -> Tensor:
+    (n, channels, h, w), b = x.shape, blocksize
+    c = channels // b**2
+    if mode == "DCR":
+        x = x.reshape(n, b, b, c, h, w).transpose(0, 3, 4, 1, 5, 2)
+    else:
+        x = x.reshape(n, c, b, b, h, w).transpose(0, 1, 4, 2, 5, 3)
+    return x.reshape(n, c, h * b, w * b)
+
+
+@operator("SpaceToDepth")
+def space_to_depth(
+    call: Call, x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR"
+) -> Tensor:
+    (n, c, h, w), b = x.shape, blocksize
+    perm = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    return (
+        x.reshape(n, c, h // b, b, w // b, b).transpose(perm).reshape(n, c * b * b, h // b, w // b)
+    )

@@ -1,0 +1,37 @@
+"""The whole table of converters, and the Graph's way into it."""
+
+import functools
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, get_args, get_origin
+
+from placeops.program import Tensor
+
+from ..folding import FoldingTracer
+from ..graph import Node, text
+from . import attention, elementwise, layers, movement, reductions, resize, windows  # noqa: F401
+from .kit import OPERATORS, Call
+
+__all__ = ["OPERATORS", "OPSET", "convert", "refused_attributes"]
+
+OPSET = "@opset"
+"""Among a node's attributes, since a function's body may have another than the graph."""
+
+
+def convert(tracer: FoldingTracer, node: Node, inputs: list[Any]) -> Sequence[Any]:
+    attrs = {name.lower(): value for name, value in node.attrs.items()}
+    made = OPERATORS[node.kind](Call(tracer, node, attrs.pop(OPSET)), *inputs, **attrs)
+    return [made] if isinstance(made, Tensor) else made
+
+
+def refused_attributes(kind: str, attrs: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in attrs.items():
+        if (parameter := _parameters(kind).get(name.lower())) is None:
+            yield f"the attribute {name}"
+        elif get_origin(hint := parameter.annotation) is Literal and value not in get_args(hint):
+            yield f"{name}={text(value) if isinstance(value, str) else value}"
+
+
+@functools.cache
+def _parameters(kind: str) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(OPERATORS[kind]).parameters

@@ -1,0 +1,393 @@
+"""From a ModelProto to a Graph: functions are inlined, and all that we lack is listed at once."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, defs
+
+from placeops.registry import (
+    UNKNOWN,
+    Array,
+    InvalidArgumentError,
+    NotFoundError,
+    PlaceopsError,
+    TensorMeta,
+    listed,
+    reason_of,
+    require,
+)
+
+from ..folding import frozen
+from ..graph import Graph, Key, Node, text
+from .operators import OPERATORS, OPSET, convert, refused_attributes
+from .tensors import MAX_RANK, TensorReader, dtype_of
+
+OLDEST_OPSET, NEWEST_OPSET = 11, 29
+MAX_FILE_BYTES = 2**31 - 1  # protobuf's own limit
+MAX_NODES = 250_000
+MAX_FUNCTION_DEPTH = 32
+_MOST_LISTED = 100
+_CONTROL_FLOW = {"If", "Loop", "Scan", "SequenceMap"}
+_LISTS = {
+    AttributeProto.INTS: "ints",
+    AttributeProto.FLOATS: "floats",
+    AttributeProto.STRINGS: "strings",
+}
+
+
+class _Attribute(NamedTuple):
+    type: int
+    value: Any
+    reference: str = ""
+    """In a function's body, the attribute of the caller that gives the value."""
+
+
+class _Statement(NamedTuple):
+    """A NodeProto, decoded once however often the function that has it is called."""
+
+    domain: str
+    kind: str
+    overload: str
+    opset: int | None
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attrs: Mapping[str, _Attribute]
+
+
+class _Function(NamedTuple):
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    defaults: Mapping[str, _Attribute]
+    body: Sequence[_Statement]
+
+
+def read_graph(path: Path) -> Graph:
+    try:
+        return _Reader(path.parent).graph(_parsed(path))
+    except OSError:
+        raise
+    except Exception as error:  # protobuf and NumPy have their own, for what a file may hold
+        is_ours = isinstance(error, PlaceopsError)
+        kind = type(error) if is_ours else InvalidArgumentError
+        reason = error if is_ours else f"it is not a valid ONNX model.\n{reason_of(error)}"
+        raise kind(f"cannot load {text(path)}: {reason}") from error
+
+
+def _parsed(path: Path) -> onnx.ModelProto:
+    size = path.stat().st_size
+    require(path.is_file(), "it is not a regular file.")
+    require(
+        size <= MAX_FILE_BYTES,
+        f"it has {size:,} bytes, and the limit is 2 GiB.\nSave its weights as external data.",
+    )
+    data = path.read_bytes()
+    require(
+        not data.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"PK\x03\x04")),
+        "it is a pickle or a zip archive, which is never opened.\nExport the model to ONNX.",
+    )
+    model: onnx.ModelProto = onnx.ModelProto.FromString(data)
+    require(model.graph.output, "it has no graph with outputs, so it is not a whole ONNX model.")
+    require(model.opset_import, "it names no opset, so it is not a whole ONNX model.")
+    return model
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+@functools.lru_cache(maxsize=1024)
+def _schema(kind: str, opset: int) -> Any:
+    try:
+        return defs.get_schema(kind, opset)
+    except (defs.SchemaError, TypeError):
+        return None
+
+
+class _Reader:
+    def __init__(self, folder: Path) -> None:
+        self._tensor = TensorReader(folder)
+        self._functions: dict[tuple[str, str, str], _Function] = {}
+        self._definitions: dict[tuple[str, int], _Function] = {}
+        self._weights: dict[Key, Array] = {}
+        self._nodes: list[Node] = []
+        self._lacking: dict[str, None] = {}
+        self._keys = itertools.count()
+
+    def graph(self, model: onnx.ModelProto) -> Graph:
+        graph = model.graph
+        stated = len(graph.node) + sum(1 + len(each.node) for each in model.functions)
+        _require_few(stated)
+        for each in model.functions:
+            self._functions[_domain(each.domain), each.name, each.overload] = self._function(each)
+        body = self._statements(graph.node, model.opset_import)
+        _require_few(self._count(body, 0, {}))
+
+        scope: dict[str, Key | None] = {}
+        for tensor in graph.initializer:
+            self._weights[self._define(scope, tensor.name)] = self._array(tensor)
+        for sparse in graph.sparse_initializer:
+            self._define(scope, sparse.values.name)
+            self._lack("sparse initializers")
+        # Older exporters list every weight as an input too.
+        given = [each for each in graph.input if each.name not in scope]
+        inputs = {each.name: (self._define(scope, each.name), self._meta(each)) for each in given}
+        self._inline(body, scope, {}, 0)
+        outputs = {each.name: _look_up(scope, each.name) for each in graph.output}
+        if self._lacking:
+            names, rest = sorted(self._lacking), len(self._lacking) - _MOST_LISTED
+            more = f", and {rest:,} more" if rest > 0 else ""
+            raise NotFoundError(
+                f"it uses what is not implemented:\n{listed(names[:_MOST_LISTED])}{more}."
+            )
+        return Graph(inputs, outputs, self._weights, self._nodes, convert)
+
+    def _lack(self, what: object) -> None:
+        self._lacking[str(what)] = None
+
+    def _define(self, scope: dict[str, Key | None], name: str) -> Key:
+        require(name not in scope, f"the value {text(name)} is made twice.")
+        scope[name] = key = next(self._keys)
+        return key
+
+    def _array(self, proto: onnx.TensorProto) -> Any:
+        try:
+            return self._tensor(proto)
+        except NotFoundError as error:
+            return self._lack(error)
+
+    def _dtype(self, code: int) -> Any:
+        try:
+            return dtype_of(code)
+        except NotFoundError as error:
+            return self._lack(error)
+
+    def _meta(self, info: onnx.ValueInfoProto) -> Any:
+        kind, tensor = info.type.WhichOneof("value"), info.type.tensor_type
+        require(kind and isinstance(info.name, str), f"the input {text(info.name)} is malformed.")
+        if kind != "tensor_type":
+            return self._lack(f"inputs of {kind}")
+        if not tensor.HasField("shape"):
+            return self._lack(f"an input of unknown rank ({text(info.name)})")
+        sizes = tensor.shape.dim
+        require(len(sizes) <= MAX_RANK, f"the input {text(info.name)} has over {MAX_RANK} axes.")
+        shape = (max(x.dim_value, UNKNOWN) if x.HasField("dim_value") else UNKNOWN for x in sizes)
+        dtype = self._dtype(tensor.elem_type)
+        return None if dtype is None else TensorMeta(tuple(shape), dtype)
+
+    # Decoding
+
+    def _attribute(self, proto: AttributeProto) -> _Attribute:
+        """One of a type that no operator of ours takes, such as a graph, has the value None."""
+        value: Any = None
+        if proto.ref_attr_name:
+            return _Attribute(proto.type, None, proto.ref_attr_name)
+        if proto.type in _LISTS:
+            value = tuple(getattr(proto, _LISTS[proto.type]))
+        elif proto.type in (AttributeProto.INT, AttributeProto.FLOAT):
+            value = proto.i if proto.type == AttributeProto.INT else proto.f
+        elif proto.type == AttributeProto.STRING:
+            value = proto.s.decode(errors="replace")
+        elif proto.type == AttributeProto.TENSOR:
+            value = self._array(proto.t)
+        return _Attribute(proto.type, value)
+
+    def _statements(self, nodes: Iterable[Any], imports: Iterable[Any]) -> list[_Statement]:
+        opsets = {_domain(each.domain): each.version for each in imports}
+        return [
+            _Statement(
+                _domain(node.domain),
+                node.op_type,
+                node.overload,
+                opsets.get(_domain(node.domain)),
+                node.name or next(iter(node.output), ""),
+                tuple(node.input),
+                tuple(node.output),
+                {each.name: self._attribute(each) for each in node.attribute},
+            )
+            for node in nodes
+        ]
+
+    def _function(self, proto: onnx.FunctionProto) -> _Function:
+        defaults = {each.name: self._attribute(each) for each in proto.attribute_proto}
+        body = self._statements(proto.node, proto.opset_import)
+        return _Function(tuple(proto.input), tuple(proto.output), defaults, body)
+
+    def _definition(self, schema: Any) -> _Function:
+        """ONNX's own definition of an operator in other operators."""
+        if (key := (schema.name, schema.since_version)) not in self._definitions:
+            function = self._function(schema.function_body)
+            attrs = {k: x.default_value for k, x in schema.attributes.items()}
+            defaults = {k: self._attribute(x) for k, x in attrs.items() if x.type}
+            self._definitions[key] = function._replace(defaults=defaults)
+        return self._definitions[key]
+
+    # Inlining
+
+    def _count(self, body: Sequence[_Statement], depth: int, counts: dict[Any, int]) -> int:
+        """The nodes after inlining, found without it: they may double at every level."""
+        _require_shallow(depth)
+        for key in (each[:3] for each in body):
+            if key in self._functions and key not in counts:
+                counts[key] = self._count(self._functions[key].body, depth + 1, counts)
+        return sum(1 + counts.get(each[:3], 0) for each in body)
+
+    def _inline(
+        self,
+        body: Sequence[_Statement],
+        scope: dict[str, Key | None],
+        given: Mapping[str, _Attribute],
+        depth: int,
+    ) -> None:
+        _require_shallow(depth)
+        for each in body:
+            attrs = {
+                name: given[x.reference] if x.reference else x
+                for name, x in each.attrs.items()
+                if not x.reference or x.reference in given
+            }
+            inputs = [_look_up(scope, name) if name else None for name in each.inputs]
+            if function := self._functions.get(each[:3]):
+                made = self._call(each, function, inputs, attrs, depth)
+            else:
+                made = self._operator(each, inputs, attrs, depth)
+            for name, key in itertools.zip_longest(each.outputs, made[: len(each.outputs)]):
+                if name:
+                    self._define(scope, name)
+                    scope[name] = scope[name] if key is None else key
+
+    def _call(
+        self,
+        node: _Statement,
+        function: _Function,
+        inputs: Sequence[Key | None],
+        attrs: Mapping[str, _Attribute],
+        depth: int,
+    ) -> Sequence[Key | None]:
+        require(
+            len(inputs) <= len(function.inputs) and len(node.outputs) <= len(function.outputs),
+            f"{_label(node)} has more inputs or outputs than its function.",
+        )
+        scope = dict(itertools.zip_longest(function.inputs, inputs))
+        self._inline(function.body, scope, {**function.defaults, **attrs}, depth + 1)
+        return [_look_up(scope, name) for name in function.outputs]
+
+    def _operator(
+        self,
+        node: _Statement,
+        inputs: list[Key | None],
+        attrs: Mapping[str, _Attribute],
+        depth: int,
+    ) -> Sequence[Key | None]:
+        """The keys of its outputs, or none if we lack it."""
+        if (schema := self._known_schema(node)) is None:
+            return ()
+        _check(node, schema, inputs, attrs)
+        values = {name: x.value for name, x in attrs.items()}
+        if node.kind == "Constant":
+            return self._constant(node, values)
+        if node.kind not in OPERATORS:
+            before, self._lacking = self._lacking, {}
+            made = self._call(node, self._definition(schema), inputs, attrs, depth)
+            is_lacking, self._lacking = bool(self._lacking), before
+            if is_lacking:
+                self._lack(text(node.kind))
+            return made
+        if node.kind == "Cast":
+            self._dtype(values["to"])
+        for refused in refused_attributes(node.kind, values):
+            self._lack(f"{text(node.kind)} with {refused}")
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        outputs = tuple(next(self._keys) if name else None for name in node.outputs)
+        values[OPSET] = node.opset
+        self._nodes.append(Node(node.kind, node.name, tuple(inputs), outputs, values))
+        _require_few(len(self._nodes))
+        return outputs
+
+    def _known_schema(self, node: _Statement) -> Any:
+        kind, opset = text(node.kind), node.opset
+        if node.domain:
+            return self._lack(f"{kind} of the domain {text(node.domain)}")
+        if node.kind in _CONTROL_FLOW:
+            return self._lack(f"{kind} (control flow)")
+        if opset is None:
+            raise InvalidArgumentError(f"{_label(node)} has no opset.")
+        if opset > (newest := defs.onnx_opset_version()):
+            return self._lack(f"opset {opset} (the installed onnx knows up to {newest})")
+        schema = _schema(node.kind, opset)
+        if not schema or not (
+            node.kind in OPERATORS or node.kind == "Constant" or schema.has_function
+        ):
+            return self._lack(kind)
+        # Outside our range, an operator will do if it is the same as at the nearer end.
+        nearest = _schema(node.kind, min(max(opset, OLDEST_OPSET), NEWEST_OPSET))
+        if not nearest or nearest.since_version != schema.since_version:
+            return self._lack(f"{kind} of opset {opset} (not {OLDEST_OPSET} to {NEWEST_OPSET})")
+        return schema
+
+    def _constant(self, node: _Statement, values: Mapping[str, Any]) -> Sequence[Key]:
+        """A weight like any other, so that a large one goes to a place once."""
+        require(len(values) == 1, f"{_label(node)} must have one attribute, got {len(values)}.")
+        ((name, value),) = values.items()
+        if name.startswith(("value_int", "value_float")):
+            value = frozen(np.array(value, "int64" if "int" in name else "float32"))
+        elif name != "value":
+            self._lack(f"'Constant' with {name}")
+        self._weights[key := next(self._keys)] = value
+        return [key]
+
+
+def _label(node: _Statement) -> str:
+    return f"node {text(node.name)} of kind {text(node.kind)}"
+
+
+def _look_up(scope: Mapping[str, Key | None], name: str) -> Any:
+    if name not in scope:
+        raise InvalidArgumentError(f"the value {text(name)} is read before anything makes it.")
+    return scope[name]
+
+
+def _require_few(nodes: int) -> None:
+    require(nodes <= MAX_NODES, f"it has over {MAX_NODES:,} nodes, with its functions inlined.")
+
+
+def _require_shallow(depth: int) -> None:
+    require(
+        depth <= MAX_FUNCTION_DEPTH,
+        f"its functions call themselves, or nest more than {MAX_FUNCTION_DEPTH} deep.",
+    )
+
+
+def _check(
+    node: _Statement, schema: Any, inputs: Sequence[Key | None], attrs: Mapping[str, _Attribute]
+) -> None:
+    """That the node is as its opset defines the operator."""
+    label, declared = _label(node), schema.attributes
+    require(
+        schema.min_input <= len(inputs) <= schema.max_input
+        and schema.min_output <= len(node.outputs) <= schema.max_output,
+        f"{label} cannot have {len(inputs)} inputs and {len(node.outputs)} outputs.",
+    )
+    formal = schema.inputs
+    for position, key in enumerate(inputs):
+        parameter = formal[min(position, len(formal) - 1)]
+        if key is None and parameter.option.name != "Optional":
+            raise InvalidArgumentError(f"{label} lacks its input {parameter.name}.")
+    for name, attribute in attrs.items():
+        require(
+            name in declared,
+            f"{label} has the attribute {text(name)}, which opset {node.opset} does not define.",
+        )
+        expected = declared[name].type
+        require(
+            attribute.type == expected.value,
+            f"the attribute {text(name)} of {label} must be of type {expected.name}.",
+        )
+    for name, attribute in declared.items():
+        require(name in attrs or not attribute.required, f"{label} lacks its attribute {name}.")

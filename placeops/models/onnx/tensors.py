@@ -1,0 +1,96 @@
+"""A file's TensorProtos as arrays. Every size is checked against the file before it is allocated."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import TensorProto, numpy_helper
+
+from placeops.registry import DType, NotFoundError, as_dtype, require, require_host_memory
+from placeops.registry.errors import brief
+
+from ..folding import frozen
+from ..graph import text
+from .kit import DTYPES
+
+MAX_RANK = 32
+
+
+def dtype_of(code: int) -> DType:
+    if code not in DTYPES:
+        is_known = code in TensorProto.DataType.values()
+        name = TensorProto.DataType.Name(code).lower() if is_known else f"number {code}"
+        raise NotFoundError(f"dtype {name}")
+    return as_dtype(DTYPES[code])
+
+
+class TensorReader:
+    def __init__(self, folder: Path) -> None:
+        self._folder = Path(os.path.realpath(folder))
+        self._shared: dict[tuple[Any, ...], NDArray[Any]] = {}
+        self._bytes_read: dict[tuple[int, int], int] = {}
+
+    def __call__(self, proto: TensorProto) -> NDArray[Any]:
+        dtype, shape, label = dtype_of(proto.data_type), tuple(proto.dims), text(proto.name)
+        require(
+            len(shape) <= MAX_RANK and min(shape, default=0) >= 0,
+            f"the tensor {label} has the shape {brief(shape)}.\n"
+            f"No size may be negative, and the limit is {MAX_RANK} axes.",
+        )
+        if proto.data_location == TensorProto.EXTERNAL:
+            return self._external(proto, dtype, shape)
+        size = math.prod(shape)
+        if proto.HasField("raw_data"):
+            raw = proto.raw_data
+            require(
+                len(raw) == size * dtype.itemsize,
+                f"the tensor {label} is {dtype}{brief(list(shape))}, but has {len(raw):,} bytes.",
+            )
+            return _canonical(np.frombuffer(raw, dtype).reshape(shape))
+        fields = proto.float_data, proto.double_data, proto.int32_data, proto.int64_data
+        held = sum(map(len, fields))
+        require(
+            held == size,
+            f"the tensor {label} is {dtype}{brief(list(shape))}, but has {held:,} values.",
+        )
+        return _canonical(numpy_helper.to_array(proto))
+
+    def _external(self, proto: TensorProto, dtype: DType, shape: tuple[int, ...]) -> NDArray[Any]:
+        entries = {entry.key: entry.value for entry in proto.external_data}
+        location, needed = entries.get("location", ""), math.prod(shape) * dtype.itemsize
+        label = f"the data of the tensor {text(proto.name)}, in {text(location)},"
+        path = Path(os.path.realpath(self._folder / location))
+        require(
+            not Path(location).is_absolute() and path.is_relative_to(self._folder),
+            f"{label} is outside the model's folder, or behind a link that leaves it.\n"
+            "Copy the model and its data into one folder.",
+        )
+        require(path.is_file(), f"{label} is missing or is not a regular file.")
+        status, offset = path.stat(), int(entries.get("offset", 0))
+        require(
+            int(entries.get("length", needed)) == needed and 0 <= offset <= status.st_size - needed,
+            f"{label} does not fit.\n{dtype}{brief(list(shape))} takes {brief(needed)} bytes; the "
+            f"offset is {brief(offset)}, the length {text(entries.get('length', 'not given'))}, "
+            f"and the file has {status.st_size:,} bytes.",
+        )
+        file = status.st_dev, status.st_ino
+        if (key := (file, offset, dtype, shape)) not in self._shared:
+            # Or a small model could have one file read into memory any number of times.
+            self._bytes_read[file] = self._bytes_read.get(file, 0) + needed
+            require(self._bytes_read[file] <= status.st_size, f"{label} overlaps another tensor's.")
+            require_host_memory(needed)
+            array = np.empty(shape, dtype)
+            with path.open("rb") as stream:
+                stream.seek(offset)
+                count = stream.readinto(array.reshape(-1).view(np.uint8).data)
+            require(count == needed, f"{label} was cut short while it was read.")
+            self._shared[key] = _canonical(array)
+        return self._shared[key]
+
+
+def _canonical(array: NDArray[Any]) -> NDArray[Any]:
+    """Kernels take a bool to be 0 or 1."""
+    return frozen(array.view(np.uint8) != 0 if array.dtype == bool else array)

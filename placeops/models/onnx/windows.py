@@ -1,0 +1,286 @@
+"""Convolution and pooling. One spatial axis runs as two, and three or more on gathered patches."""
+
+import math
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from placeops.opdefs.windowkit import patches
+from placeops.program import Tensor
+from placeops.registry import Shape, require
+
+from .kit import (
+    Call,
+    Flag,
+    Pads,
+    on_axis,
+    op,
+    operator,
+    padded,
+    positions,
+    require_float,
+    require_table,
+    widened,
+)
+
+_AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
+
+
+class _Window(NamedTuple):
+    """In the order that `patches` takes them."""
+
+    kernel: Shape
+    strides: Shape
+    dilations: Shape
+    pads: Pads
+
+    @property
+    def spans(self) -> list[int]:
+        return [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True)]
+
+    def planar(self) -> dict[str, Any]:
+        """As attributes of the 2-D ops."""
+        return {
+            "strides": (1, *self.strides)[-2:],
+            "paddings": [n for pair in [(0, 0), *self.pads][-2:] for n in pair],
+        }
+
+
+def _halves(total: int, auto_pad: str) -> tuple[int, int]:
+    small = total // 2
+    return (small, total - small) if auto_pad == "SAME_UPPER" else (total - small, small)
+
+
+def _window(
+    x: Tensor, kernel: Shape, strides: Shape, dilations: Shape, pads: Shape, auto_pad: str
+) -> _Window:
+    rank = x.ndim - 2
+    require(rank > 0, f"the input must have rank 3 or more, got {x.shape}.")
+    strides, dilations = strides or (1,) * rank, dilations or (1,) * rank
+    for name, values in {
+        "kernel_shape": kernel,
+        "strides": strides,
+        "dilations": dilations,
+    }.items():
+        require(
+            len(values) == rank and min(values) > 0,
+            f"{name} must be {rank} positive numbers, got {list(values)}.",
+        )
+    require(auto_pad == "NOTSET" or not any(pads), f"pads cannot go with auto_pad={auto_pad}.")
+    pads = pads or (0,) * 2 * rank
+    require(
+        len(pads) == 2 * rank and min(pads) >= 0,
+        f"pads must be {2 * rank} numbers from 0, got {list(pads)}.",
+    )
+    window = _Window(kernel, strides, dilations, list(zip(pads[:rank], pads[rank:], strict=True)))
+    if auto_pad.startswith("SAME"):
+        axes = zip(x.shape[2:], strides, window.spans, strict=True)
+        totals = (max((n - 1) // stride * stride + span - n, 0) for n, stride, span in axes)
+        return window._replace(pads=[_halves(total, auto_pad) for total in totals])
+    return window
+
+
+def _planar(x: Tensor) -> Tensor:
+    return x[:, :, None] if x.ndim == 3 else x
+
+
+def _kernel_of(w: Tensor, kernel_shape: Shape) -> Shape:
+    require(
+        kernel_shape in ((), w.shape[2:]),
+        f"kernel_shape {list(kernel_shape)} is not that of the weight {w.shape}.",
+    )
+    return w.shape[2:]
+
+
+def _biased(y: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return y
+    require(bias.shape == y.shape[1:2], f"B must have shape {y.shape[1:2]}, got {bias.shape}.")
+    return y + on_axis(bias, 1, y.ndim)
+
+
+def _convolved(x: Tensor, w: Tensor, window: _Window, groups: int) -> Any:
+    if x.ndim <= 4:
+        attrs = window.planar() | {"dilations": (1, *window.dilations)[-2:], "groups": groups}
+        y = op("conv2d", _planar(x), _planar(w), **attrs)
+        return y[:, :, 0] if x.ndim == 3 else y
+    columns = patches(x, *window, 0)
+    n, out, depth = len(x), columns.shape[3:], math.prod(w.shape[1:])
+    y = w.reshape(groups, -1, depth) @ columns.reshape(n, groups, depth, math.prod(out))
+    return y.reshape(n, len(w), *out)
+
+
+@operator("Conv")
+def conv(
+    call: Call,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: _AutoPad = "NOTSET",
+    dilations: Shape = (),
+    group: int = 1,
+    kernel_shape: Shape = (),
+    pads: Shape = (),
+    strides: Shape = (),
+) -> Tensor:
+    window = _window(x, _kernel_of(w, kernel_shape), strides, dilations, pads, auto_pad)
+    return _biased(_convolved(x, w, window, group), bias)
+
+
+def _transposed(x: Tensor, w: Tensor, window: _Window, groups: int) -> Any:
+    """A negative pad adds zeros."""
+    if x.ndim <= 4:
+        inner = window._replace(pads=[(max(a, 0), max(b, 0)) for a, b in window.pads])
+        attrs = inner.planar() | {"dilations": (1, *window.dilations)[-2:], "groups": groups}
+        y = op("conv2d_transpose", _planar(x), _planar(w), **attrs)
+        outer = [(max(-a, 0), max(-b, 0)) for a, b in window.pads]
+        return padded(y[:, :, 0] if x.ndim == 3 else y, outer)
+    # A convolution with the mirrored filter, of x with stride - 1 zeros after each element.
+    n, c, *sizes = x.shape
+    x = x.reshape(n, c, *(each for size in sizes for each in (size, 1)))
+    x = padded(x, [pair for stride in window.strides for pair in ((0, 0), (0, stride - 1))])
+    x = x.reshape(n, c, *(size * s for size, s in zip(sizes, window.strides, strict=True)))
+    axes = zip(window.spans, window.strides, window.pads, strict=True)
+    x = padded(x, [(span - 1 - a, span - stride - b) for span, stride, (a, b) in axes])
+    w = w.reshape(groups, c // groups, w.shape[1], -1)[..., ::-1].transpose(0, 2, 1, 3)
+    plain = window._replace(strides=(1,) * len(sizes), pads=[(0, 0)] * len(sizes))
+    return _convolved(x, w.reshape(-1, c // groups, *window.kernel), plain, groups)
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    call: Call,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: _AutoPad = "NOTSET",
+    dilations: Shape = (),
+    group: int = 1,
+    kernel_shape: Shape = (),
+    output_padding: Shape = (),
+    output_shape: Shape = (),
+    pads: Shape = (),
+    strides: Shape = (),
+) -> Tensor:
+    window = _window(x, _kernel_of(w, kernel_shape), strides, dilations, pads, auto_pad)
+    sizes, crops = x.shape[2:], []
+    extras = output_padding or (0,) * len(sizes)
+    require(
+        len(extras) == len(sizes) and min(extras) >= 0 and len(output_shape) in (0, len(sizes)),
+        f"output_padding and output_shape must each be {len(sizes)} numbers from 0.",
+    )
+    for k, (size, stride, extra) in enumerate(zip(sizes, window.strides, extras, strict=True)):
+        before, after = window.pads[k]
+        if output_shape or auto_pad.startswith("SAME"):
+            wanted = output_shape[k] if output_shape else size * stride
+            total = (size - 1) * stride + window.spans[k] + extra - wanted
+            before, after = _halves(total, auto_pad) if total > 0 else (0, total)
+        crops.append((before, after - extra))
+    return _biased(_transposed(x, w, window._replace(pads=crops), group), bias)
+
+
+def _covering(x: Tensor, window: _Window, ceil_mode: int) -> tuple[Shape, _Window]:
+    """The output's sizes, and the window with the padding that gives those when rounding down."""
+    out, pads = [], []
+    for n, span, stride, (a, b) in zip(
+        x.shape[2:], window.spans, window.strides, window.pads, strict=True
+    ):
+        last = (n + a + b - span + (stride - 1 if ceil_mode else 0)) // stride
+        if ceil_mode and last * stride >= n + a:  # no window starts in the padding at the end
+            last -= 1
+        require(last >= 0, f"a window of {span} does not fit in {n} with pads of {a} and {b}.")
+        out.append(last + 1)
+        pads.append((a, max(last * stride + span - n - a, 0)))
+    return tuple(out), window._replace(pads=pads)
+
+
+def _is_pool2d(x: Tensor, window: _Window) -> bool:
+    has_input = all(max(pair) < k for pair, k in zip(window.pads, window.kernel, strict=True))
+    return x.ndim <= 4 and max(window.dilations) == 1 and has_input
+
+
+def _pool2d(x: Tensor, window: _Window, **attrs: Any) -> Any:
+    y = op("pool2d", _planar(x), kernel_size=(1, *window.kernel)[-2:], **window.planar(), **attrs)
+    return y[:, :, 0] if x.ndim == 3 else y
+
+
+def _taps(window: _Window, out: Shape, axis: int) -> Any:
+    """[kernel, out]: the positions in x that the windows read along one spatial axis."""
+    require_table(window.kernel[axis] * out[axis])
+    starts = positions(out[axis]) * window.strides[axis] - window.pads[axis][0]
+    return positions(window.kernel[axis])[:, None] * window.dilations[axis] + starts
+
+
+@operator("AveragePool")
+def average_pool(
+    call: Call,
+    x: Tensor,
+    *,
+    kernel_shape: Shape,
+    auto_pad: _AutoPad = "NOTSET",
+    ceil_mode: Flag = 0,
+    count_include_pad: Flag = 0,
+    dilations: Shape = (),
+    pads: Shape = (),
+    strides: Shape = (),
+) -> Any:
+    stated = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    out, window = _covering(x, stated, ceil_mode)
+    # What ceil_mode adds beyond the stated padding is never counted.
+    overhangs = any(ours[1] > its[1] for ours, its in zip(window.pads, stated.pads, strict=True))
+    counts_pads = bool(count_include_pad) and any(map(any, stated.pads))
+    if _is_pool2d(x, window) and not (counts_pads and overhangs):
+        return _pool2d(x, window, pooling_type="avg", exclusive=not counts_pads)
+    total = widened(patches(x, *window, 0)).sum(2)
+    for axis, size in enumerate(x.shape[2:]):
+        before, after = stated.pads[axis] if counts_pads else (0, 0)
+        taps = _taps(window, out, axis)
+        counts = ((-before <= taps) & (taps < size + after)).sum(0)
+        total = total / on_axis(call.constant(counts, total.dtype), axis + 2, x.ndim)
+    return total.astype(x.dtype)
+
+
+@operator("MaxPool")
+def max_pool(
+    call: Call,
+    x: Tensor,
+    *,
+    kernel_shape: Shape,
+    auto_pad: _AutoPad = "NOTSET",
+    ceil_mode: Flag = 0,
+    dilations: Shape = (),
+    pads: Shape = (),
+    storage_order: Flag = 0,
+    strides: Shape = (),
+) -> list[Tensor]:
+    require_float(x)
+    stated = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    out, window = _covering(x, stated, ceil_mode)
+    if _is_pool2d(x, window) and not call.wants(1):
+        return [_pool2d(x, window, pooling_type="max")]
+    windows = patches(x, *window, -math.inf)
+    if not call.wants(1):
+        return [windows.max(2)]
+    sizes, rank = x.shape[2:], x.ndim - 2
+    require_table(math.prod(windows.shape[2:]))
+    flat, inside = np.zeros((), np.int64), np.array(True)
+    for axis, size in enumerate(sizes):
+        others = [k for k in range(2 * rank) if k % rank != axis]
+        taps = np.expand_dims(_taps(window, out, axis), others)
+        flat = flat + taps * math.prod(sizes[:axis] if storage_order else sizes[axis + 1 :])
+        inside = inside & (taps >= 0) & (taps < size)
+    flat, inside = (each.reshape(1, 1, -1, *out) for each in (flat, inside))
+    # Padding ties with a window of -inf, so the first element that is inside stands in for it.
+    flat = np.where(inside, flat, np.take_along_axis(flat, inside.argmax(2, keepdims=True), 2))
+    table = call.constant(flat).broadcast_to(windows.shape)
+    found = op("take_along_axis", table, windows.argmax(2, keepdims=True), axis=2)[:, :, 0]
+    planes = positions(x.shape[0] * x.shape[1]).reshape(*x.shape[:2], *[1] * rank)
+    return [windows.max(2), found + call.constant(planes * math.prod(sizes))]
+
+
+@operator("GlobalAveragePool", "GlobalMaxPool")
+def global_pool(call: Call, x: Tensor) -> Tensor:
+    reduce = x.max if call.node.kind == "GlobalMaxPool" else x.mean
+    return reduce(range(2, x.ndim), keepdims=True) if x.ndim > 2 else x
