@@ -11,7 +11,7 @@ from tests.support import ROOT
 
 SCRIPT = """
 from placeops import run_op, to_place
-from tests.cuda import checks, emulator, linalg_checks, primitive_checks, row_checks
+from tests.cuda import checks, emulator, linalg_checks, primitive_checks, row_checks, window_checks
 from tests.cuda.schedules import module
 from tests.support import both_ways, randn
 emulator.settings.sanitize = {sanitize}
@@ -63,6 +63,7 @@ def slow(check):
         slow("checks.fused_kernels_on_their_cases(place, ['float32', 'complex64'])"),
         "for check in row_checks.GEOMETRIES: check(place, ['float32'])",
         "for check in primitive_checks.LAYOUTS: check(place)",
+        slow("window_checks.windows_on_every_path(place)"),
         slow("linalg_checks.spectral_norm_in_every_geometry(place, ['float32'])"),
         slow("linalg_checks.eigvalsh_on_each_side_of_every_width(place, ['float32'])"),
         slow("checks.fused_kernels_on_their_cases(place, ['float16', 'bfloat16'])"),
