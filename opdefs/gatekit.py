@@ -47,6 +47,10 @@ def _grad_error_scale(call: SimpleNamespace) -> dict[str, Array]:
     return {"x_grad": np.abs(call.out_grad) * (1 + np.minimum(np.abs(call.x), 8))}
 
 
+ACCURACY = Accuracy(_error_scale, exact_specials=True)
+GRAD_ACCURACY = Accuracy(_grad_error_scale)
+
+
 def gate_cases(prefix: str = "", **attrs: Any) -> list[Case]:
     # fmt: off
     return [
@@ -79,13 +83,13 @@ def register_gate(name: str, doc: str, cases: list[Case], switches: Sequence[Att
         split=lambda x, **_: Split({"x": range(x.ndim), "out": range(x.ndim)}),
         cases=[*cases, invalid("integers", "dtype int32", x=np.ones(2, np.int32))],
         fuzz=fuzz,
-        accuracy=Accuracy(_error_scale, exact_specials=True),
+        accuracy=ACCURACY,
         gradient=Gradient(
             doc="x_grad = out_grad * (F(x) + x F'(x)), where out = x F(x).",
             of=["out"],
             wrt=["x"],
             reads=["x"],
             cases=[hard("nan_cotangent", x=normal(9), out_grad=planted(normal(9), 8, np.nan))],
-            accuracy=Accuracy(_grad_error_scale),
+            accuracy=GRAD_ACCURACY,
         ),
     )

@@ -1,7 +1,8 @@
 """Ops that are a few lines of other ops. They need no kernel on any device."""
 
-from . import creation, manipulation
+from . import activations, arithmetic, creation, logic, manipulation, reductions, shapes
 
-COMPOSED = tuple(name for each in (creation, manipulation) for name in each.NAMES)
+_MODULES = (creation, manipulation, shapes, arithmetic, logic, reductions, activations)
+COMPOSED = tuple(name for each in _MODULES for name in each.NAMES)
 
 __all__ = ["COMPOSED"]

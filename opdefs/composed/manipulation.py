@@ -1,23 +1,33 @@
 """Ops that rearrange values."""
 
+import math
 from typing import Any
+
+import numpy as np
 
 from placeops.program import Tensor
 from placeops.registry import (
+    FLOAT_DTYPES,
     UNKNOWN,
     AxisAttr,
+    Input,
+    IntAttr,
     IntListAttr,
     Output,
     Shape,
+    Split,
     TensorMeta,
+    broadcast_shapes,
+    fixed_dtype,
     is_integer,
     require,
+    require_rank,
 )
 
-from ..casekit import empty, invalid, normal, ordinary, ragged
-from ..primitives.indexing import concat, cut
-from ..primitives.kit import EVERY_DTYPE, EXACT, ORDERED, moving
-from .kit import moved
+from ..casekit import empty, hard, invalid, normal, ordinary, ragged
+from ..primitives.indexing import concat, cut, scatter_rule
+from ..primitives.kit import EVERY_DTYPE, EXACT, ORDERED, moving, positions_in
+from .kit import Axes, composed, moved
 
 _MOST_PARTS = 10_000
 
@@ -53,6 +63,83 @@ def _split(ctx: Any, x: Tensor, *, num_or_sections: int | Shape, axis: int) -> l
     return cut(x, axis, _sizes(x.shape[axis], num_or_sections))
 
 
+def _flip(x: Tensor, *, axis: Shape) -> Tensor:
+    return x[tuple(slice(None, None, -1 if k in axis else 1) for k in range(x.ndim))]
+
+
+def _split_flip(x: TensorMeta, *, axis: Shape) -> Split:
+    labels = [None if k in axis else k for k in range(x.ndim)]
+    return Split({"x": labels, "out": labels})
+
+
+def triangle(x: Tensor, diagonal: int, *, upper: bool) -> Tensor:
+    """The mask of a triangle of x's last two axes, made on the device from two vectors."""
+    rows, columns = x.shape[-2:]
+    dtype = np.float32 if rows + columns <= 2**24 else np.int64  # every device compares floats
+    diagonal = min(max(diagonal, -rows), columns)
+    edge = x.constant(positions_in(range(diagonal, diagonal + rows)).astype(dtype)[:, None])
+    column = x.constant(positions_in(range(columns)).astype(dtype))
+    return column >= edge if upper else column <= edge
+
+
+def _infer_triangle(x: TensorMeta, *, diagonal: int) -> Shape:
+    require_rank("x", x, at_least=2)
+    return x.shape
+
+
+def _register_triangle(name: str, *, upper: bool) -> str:
+    def keep(x: Tensor, diagonal: int) -> Tensor:
+        return x.where(triangle(x, diagonal, upper=upper), 0)
+
+    return composed(
+        name,
+        f"The matrices in x, with 0 {'below' if upper else 'above'} a diagonal.",
+        keep,
+        lambda out_grad, diagonal: keep(out_grad, diagonal),
+        attrs=[IntAttr("diagonal", "0 is the main one, and 1 the next above.", default=0)],
+        dtypes=ORDERED,
+        widen=False,
+        infer_shape=_infer_triangle,
+        split=lambda x, diagonal: Split(dict.fromkeys(["x", "out"], range(x.ndim - 2))),
+        accuracy=EXACT,
+        cases=[
+            ragged("wide", x=normal(2, 5, 7), diagonal=1),
+            hard("far_diagonal", x=normal(3, 2), diagonal=-(2**62)),
+            hard("hides_nan", x=[[1, math.nan], [math.inf, 2]]).only(*FLOAT_DTYPES),
+            empty("no_elements", x=normal(2, 0)),
+            invalid("vector", "rank 2", x=normal(3)),
+        ],
+    )
+
+
+def _infer_take_along(arr: TensorMeta, indices: TensorMeta, *, axis: int) -> Shape:
+    require(
+        arr.ndim == indices.ndim,
+        f"indices must have the rank of arr {arr.shape}, got shape {indices.shape}.",
+    )
+    return broadcast_shapes((*arr.shape[:axis], 1, *arr.shape[axis + 1 :]), indices.shape)
+
+
+def _split_take_along(arr: TensorMeta, indices: TensorMeta, *, axis: int) -> Split:
+    every = range(arr.ndim)
+    return Split({"arr": [None if k == axis else k for k in every], "indices": every, "out": every})
+
+
+def _flat_indices(shape: Shape, indices: Tensor, axis: int) -> Tensor:
+    """Looking up the offsets along `axis`, rather than multiplying, refuses a bad index."""
+    offsets = [positions_in(range(n)) * math.prod(shape[k + 1 :]) for k, n in enumerate(shape)]
+    flat = indices.constant(offsets[axis]).take(indices, 0)
+    for k, each in enumerate(offsets):
+        if k != axis and len(each) != 1:
+            flat = flat + each.reshape(-1, *[1] * (len(shape) - k - 1))
+    return flat
+
+
+def _take_along_rule(arr_shape: Shape, indices: Tensor, out_grad: Tensor, axis: int) -> Tensor:
+    flat = _flat_indices(arr_shape, indices, axis)
+    return scatter_rule((math.prod(arr_shape),), flat, out_grad, 0)
+
+
 # fmt: off
 NAMES = (
     moved(
@@ -72,6 +159,31 @@ NAMES = (
             empty("no_elements", x=normal(0, 4), num_or_sections=2, axis=1),
             invalid("unequal", "equal parts", x=normal(5), num_or_sections=2),
             invalid("sum", "do not add up", x=normal(5), num_or_sections=(2, 2)),
+        ],
+    ),
+    composed(
+        "flip", "A copy of x, reversed along the axes.",
+        _flip,
+        lambda out_grad, axis: _flip(out_grad, axis=axis),
+        attrs=[Axes("axis", of="x")],
+        dtypes=ORDERED, widen=False, infer_shape=lambda x, axis: x.shape, split=_split_flip, accuracy=EXACT,
+        cases=[ragged("two_axes", x=normal(3, 2, 7), axis=(-1, 0)), empty("no_elements", x=normal(2, 0), axis=1)],
+    ),
+    _register_triangle("triu", upper=True),
+    _register_triangle("tril", upper=False),
+    composed(
+        "take_along_axis", "As NumPy's: along the other axes, arr and indices broadcast. An index out of range is an error.",
+        lambda arr, indices, axis: arr.reshape(arr.size).take(_flat_indices(arr.shape, indices, axis), 0),
+        _take_along_rule,
+        inputs=[Input("arr"), Input("indices", "From 0.", dtype=fixed_dtype("int64", "int32"), domain=lambda call: range(call.arr.shape[call.axis]))],
+        attrs=[AxisAttr("axis", of="arr")],
+        dtypes=ORDERED, widen=False, infer_shape=_infer_take_along, split=_split_take_along, accuracy=EXACT,
+        cases=[
+            ordinary("rows", arr=normal(2, 8), indices=[[7, 0, 0], [3, 1, 2]], axis=-1),
+            ragged("broadcast", arr=normal(1, 5, 3), indices=np.array([[[4]], [[1]]], np.int32), axis=1),
+            empty("no_indices", arr=normal(1, 3), indices=[[]], axis=1),
+            invalid("index_in_next_row", "out of range", arr=normal(2, 3), indices=[[3], [0]], axis=1),
+            invalid("ranks", "the rank of arr", arr=normal(2, 3), indices=[0], axis=1),
         ],
     ),
     moved(

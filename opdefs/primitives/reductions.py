@@ -126,7 +126,7 @@ def _max_rule(x: Tensor, out: Tensor, out_grad: Tensor, axes: Shape) -> Tensor:
 def _infer_argmax(x: TensorMeta, *, axis: int | None, keepdim: bool, dtype: str) -> TensorMeta:
     axes = tuple(range(x.ndim)) if axis is None else (axis,)
     length = math.prod(x.shape[each] for each in axes)
-    require(length, f"there is no largest of no elements; x has shape {x.shape}.")
+    require(length, f"there is no position among no elements; x has shape {x.shape}.")
     require(dtype == "int64" or length <= 2**31, f"int32 cannot index {length} elements.")
     return TensorMeta(infer_shape(x, axes=axes, keep_dims=keepdim), dtype)
 
@@ -136,6 +136,19 @@ def _split_argmax(x: TensorMeta, *, axis: int | None, keepdim: bool, dtype: str)
     return _split_others(x, axes=axes, keep_dims=keepdim)
 
 
+ARG_REDUCTION: dict[str, Any] = {
+    "attrs": [
+        AxisAttr("axis", "By default, x is taken as flat.", of="x", default=None),
+        BoolAttr("keepdim", "Keep the axis, with size 1.", default=False),
+        DTypeAttr("dtype", choices=INT_DTYPES, default="int64"),
+    ],
+    "outputs": [Output("out", dtype=fixed_dtype("int64", "int32"))],
+    "dtypes": NUMBERS,
+    "infer_shape": _infer_argmax,
+    "split": _split_argmax,
+    "accuracy": EXACT,
+}
+
 # fmt: off
 NAMES = (
     _register("reduce_sum", "The sum; 0 of nothing.", _sum_scale, split=_split_sum, dtypes=NUMBERS + COMPLEX_DTYPES, gradient=moving(_sum_rule)),
@@ -144,16 +157,7 @@ NAMES = (
     primitive(
         "argmax",
         "The position of the first NaN, or else of the first maximum.",
-        attrs=[
-            AxisAttr("axis", "By default, x is taken as flat.", of="x", default=None),
-            BoolAttr("keepdim", "Keep the axis, with size 1.", default=False),
-            DTypeAttr("dtype", choices=INT_DTYPES, default="int64"),
-        ],
-        outputs=[Output("out", dtype=fixed_dtype("int64", "int32"))],
-        dtypes=NUMBERS,
-        infer_shape=_infer_argmax,
-        split=_split_argmax,
-        accuracy=EXACT,
+        **ARG_REDUCTION,
         cases=[
             ordinary("last_axis", x=normal(4, 64), axis=-1),
             ragged("middle_axis", x=normal(3, 67, 5), axis=1, keepdim=True, dtype="int32"),

@@ -1,0 +1,191 @@
+"""Activations, each beside its derivative. At a kink that is the outer piece's, or the left one's.
+
+A formula clamps its argument before a branch, so that the branch not taken stays finite: its
+zero cotangent would make NaN of an infinity in a second derivative.
+"""
+
+import math
+
+from placeops.program import Tensor
+from placeops.registry import FloatAttr, Shape, TensorMeta, require
+
+from ..casekit import elementwise, invalid, normal
+from ..gatekit import ACCURACY, GRAD_ACCURACY, SATURATED
+from ..primitives.kit import EXACT, NUMBERS, moving
+from .arithmetic import between, clip
+from .kit import UNARY_CASES, call, composed, unary
+
+
+def _expm1(x: Tensor) -> Tensor:
+    """exp(x) - 1 for x <= 0, where nothing in 2 t / (1 - t) cancels."""
+    t = (x * 0.5).tanh()
+    return 2 * t / (1 - t)
+
+
+def log1p(x: Tensor) -> Tensor:
+    """log(1 + x) for x >= 0. The second term restores what rounding 1 + x lost."""
+    rounded = 1 + x
+    return rounded.log() + (x - (rounded - 1)) / rounded
+
+
+def _leaky(x: Tensor, negative_slope: Tensor | float) -> Tensor:
+    return x.where(x > 0, x * negative_slope)
+
+
+def _leaky_rule(x: Tensor, out_grad: Tensor, negative_slope: Tensor | float) -> Tensor:
+    return out_grad.where(x > 0, out_grad * negative_slope)
+
+
+def _elu(x: Tensor, alpha: float, width: float = 1) -> Tensor:
+    return x.where(x > 0, alpha * _expm1(x.minimum(0) / width))
+
+
+def _elu_slope(x: Tensor, alpha: float, width: float = 1) -> Tensor:
+    is_positive = x > 0  # not minimum(x, 0), which would halve the second derivative at 0
+    below = (x.constant(0).where(is_positive, x) / width).exp() * (alpha / width)
+    return x.constant(1).where(is_positive, below)
+
+
+def _infer_celu(x: TensorMeta, *, alpha: float) -> Shape:
+    require(alpha > 0, f"alpha must be above 0, got {alpha}.")
+    return x.shape
+
+
+def _hardswish_rule(x: Tensor, out_grad: Tensor) -> Tensor:
+    return out_grad.where(x >= 3, between(x, -3, 3, out_grad * (clip(x, -3, 3) / 3 + 0.5)))
+
+
+def _sigmoid(x: Tensor) -> Tensor:
+    return call("sigmoid", x)
+
+
+def _softplus(x: Tensor, *, beta: float, threshold: float) -> Tensor:
+    z = x * beta
+    return x.where(z > threshold, (z.maximum(0) + log1p((-abs(z)).exp())) / beta)
+
+
+def _softplus_rule(x: Tensor, out_grad: Tensor, beta: float, threshold: float) -> Tensor:
+    return out_grad.where(x * beta > threshold, out_grad * _sigmoid(x * beta))
+
+
+def _infer_softplus(x: TensorMeta, *, beta: float, threshold: float) -> Shape:
+    require(beta, "beta must not be 0.")
+    return x.shape
+
+
+def _softsign(x: Tensor) -> Tensor:
+    x = clip(x, -1e30, 1e30)  # or infinity would give NaN
+    return x / (1 + abs(x))
+
+
+def _mish_gate(x: Tensor) -> tuple[Tensor, Tensor]:
+    """tanh(softplus(x)) = n / (n + 2) with n = e^x (e^x + 2), and its derivative."""
+    e = x.minimum(30).exp()
+    n = e * (e + 2)
+    return n / (n + 2), 4 * e * (e + 1) / (n + 2) / (n + 2)
+
+
+def _mish_rule(x: Tensor, out_grad: Tensor) -> Tensor:
+    gate, slope = _mish_gate(x)
+    return out_grad * (gate + clip(x, -SATURATED, SATURATED) * slope)
+
+
+_ALPHA = FloatAttr("alpha", default=1)
+
+# fmt: off
+NAMES = (
+    unary(
+        "relu", "max(x, 0).",
+        lambda x: x.maximum(0),
+        lambda out, out_grad: out.constant(0).where(out == 0, out_grad),
+        dtypes=NUMBERS, widen=False, accuracy=EXACT,
+    ),
+    unary(
+        "relu6", "x, clipped to [0, 6].",
+        lambda x: clip(x, 0, 6),
+        lambda out, out_grad: between(out, 0, 6, out_grad),
+        widen=False, accuracy=EXACT,
+    ),
+    unary(
+        "hardtanh", "x, clipped to [t_min, t_max].",
+        lambda x, t_min, t_max: clip(x, t_min, t_max),
+        lambda x, out_grad, t_min, t_max: between(x, t_min, t_max, out_grad),
+        attrs=[FloatAttr("t_min", default=0), FloatAttr("t_max", default=24)], other={"t_min": -1, "t_max": 1.5},
+    ),
+    unary(
+        "leaky_relu", "x above 0, and negative_slope * x elsewhere.",
+        _leaky,
+        _leaky_rule,
+        attrs=[FloatAttr("negative_slope", default=0.02)], other={"negative_slope": 1.5},
+    ),
+    composed(
+        "prelu", "x above 0, and alpha * x elsewhere. The two broadcast as in NumPy.",
+        lambda x, alpha: _leaky(x, alpha),
+        lambda x, alpha, out_grad: (_leaky_rule(x, out_grad, alpha), out_grad * x.minimum(0)),
+        **elementwise("x", "alpha"),
+    ),
+    unary(
+        "elu", "x above 0, and alpha * (exp(x) - 1) elsewhere.",
+        _elu,
+        lambda x, out_grad, alpha: out_grad * _elu_slope(x, alpha),
+        attrs=[_ALPHA], other={"alpha": 0.3},
+    ),
+    unary(
+        "celu", "x above 0, and alpha * (exp(x / alpha) - 1) elsewhere.",
+        lambda x, alpha: _elu(x, alpha, alpha),
+        lambda x, out_grad, alpha: out_grad * _elu_slope(x, alpha, alpha),
+        attrs=[_ALPHA], other={"alpha": 2.5}, infer_shape=_infer_celu,
+        cases=[*UNARY_CASES, invalid("alpha", "above 0", x=normal(2), alpha=0)],
+    ),
+    unary(
+        "selu", "scale * elu(x, alpha).",
+        lambda x, scale, alpha: scale * _elu(x, alpha),
+        lambda x, out_grad, scale, alpha: out_grad * scale * _elu_slope(x, alpha),
+        attrs=[FloatAttr("scale", default=1.0507009873554805), FloatAttr("alpha", default=1.6732632423543772)],
+    ),
+    unary(
+        "hardsigmoid", "slope * x + offset, clipped to [0, 1].",
+        lambda x, slope, offset: clip(x * slope + offset, 0, 1),
+        lambda x, out_grad, slope, offset: between(x * slope + offset, 0, 1, out_grad * slope),
+        attrs=[FloatAttr("slope", default=0.2), FloatAttr("offset", default=0.5)], other={"slope": 0.125, "offset": 0.25},
+    ),
+    unary(
+        "hardswish", "x * relu6(x + 3) / 6.",
+        lambda x: x.maximum(-3) * (clip(x + 3, 0, 6) / 6),
+        _hardswish_rule,
+    ),
+    unary(
+        "sigmoid", "1 / (1 + exp(-x)).",
+        lambda x: 1 / (1 + (-x).exp()),
+        lambda x, out_grad: out_grad * _sigmoid(x) * _sigmoid(-x),  # 1 - out would cancel
+    ),
+    unary(
+        "logsigmoid", "log(sigmoid(x)).",
+        lambda x: x.minimum(0) - log1p((-abs(x)).exp()),
+        lambda x, out_grad: out_grad * _sigmoid(-x),
+    ),
+    unary(
+        "swish", "x * sigmoid(x), which is silu.",
+        lambda x: call("silu", x),
+        gradient=moving(lambda x, out_grad: call("silu_grad", x, out_grad), accuracy=GRAD_ACCURACY),
+        widen=False, accuracy=ACCURACY,
+    ),
+    unary(
+        "softplus", "log(1 + exp(beta * x)) / beta, and x where beta * x is above threshold.",
+        _softplus,
+        _softplus_rule,
+        attrs=[FloatAttr("beta", default=1), FloatAttr("threshold", default=20, finite=False)],
+        other={"beta": 0.5, "threshold": math.inf}, infer_shape=_infer_softplus,
+    ),
+    unary(
+        "softsign", "x / (1 + |x|).",
+        _softsign,
+        lambda x, out_grad: out_grad / (1 + abs(x)) / (1 + abs(x)),
+    ),
+    unary(
+        "mish", "x * tanh(softplus(x)).",
+        lambda x: x.maximum(-SATURATED) * _mish_gate(x)[0],
+        _mish_rule,
+    ),
+)
+# fmt: on

@@ -1,0 +1,101 @@
+"""Everyday arithmetic on one tensor."""
+
+import math
+
+from placeops.program import Tensor
+from placeops.registry import FLOAT_DTYPES, INT_DTYPES, BoolAttr, FloatAttr, Shape, TensorMeta
+
+from ..casekit import hard, invalid, normal, ordinary, uniform
+from ..primitives.kit import EXACT, NUMBERS
+from ..primitives.movement import require_representable
+from .kit import UNARY_CASES, unary
+
+
+def clip(x: Tensor, low: float, high: float) -> Tensor:
+    x = x if low == -math.inf else x.maximum(low)
+    return x if high == math.inf else x.minimum(high)
+
+
+def between(x: Tensor, low: float, high: float, value: Tensor) -> Tensor:
+    """`value`, with 0 where x is at or beyond a finite bound."""
+    zero = value.constant(0)
+    value = value if low == -math.inf else zero.where(x <= low, value)
+    return value if high == math.inf else zero.where(x >= high, value)
+
+
+def _infer_clip(x: TensorMeta, **bounds: float) -> Shape:
+    for name, unbounded in {"min": -math.inf, "max": math.inf}.items():
+        if bounds[name] != unbounded:
+            require_representable(name, bounds[name], x.dtype)
+    return x.shape
+
+
+def _scale(x: Tensor, *, scale: float, bias: float, bias_after_scale: bool) -> Tensor:
+    if not bias:
+        return x * scale
+    return x * scale + bias if bias_after_scale else (x + bias) * scale
+
+
+def _infer_scale(x: TensorMeta, *, scale: float, bias: float, bias_after_scale: bool) -> Shape:
+    require_representable("scale", scale, x.dtype)
+    require_representable("bias", bias, x.dtype)
+    return x.shape
+
+
+def _sign(x: Tensor) -> Tensor:
+    return x.constant(1).where(x > 0, x.constant(-1).where(x < 0, x))
+
+
+def _round(x: Tensor) -> Tensor:
+    """floor(x + 0.5) would be wrong just below a half, and for odd numbers above 2^23."""
+    whole = abs(x).floor()
+    fraction, parity = abs(x) - whole, whole - (whole * 0.5).floor() * 2
+    return (whole + parity.where(fraction == 0.5, x.constant(1).where(fraction > 0.5, 0))) * _sign(
+        x
+    )
+
+
+_HALVES = hard("halves", x=[-2.5, -1.5, -0.5, 0.5 - 2**-25, 0.5, 1.5, 2.5, 2**23 + 1])
+_POSITIVE_CASES = [ordinary("matrix", x=uniform(4, 32, low=0.1, high=4)), *UNARY_CASES[1:]]
+
+# fmt: off
+NAMES = (
+    unary(
+        "clip", "minimum(maximum(x, min), max). The gradient at a bound is 0.",
+        lambda x, **bounds: clip(x, bounds["min"], bounds["max"]),
+        lambda x, out_grad, **bounds: between(x, bounds["min"], bounds["max"], out_grad),
+        attrs=[FloatAttr("min", default=-math.inf, finite=False), FloatAttr("max", default=math.inf, finite=False)],
+        other={"min": -1, "max": 2}, dtypes=NUMBERS, infer_shape=_infer_clip, accuracy=EXACT,
+        cases=[*UNARY_CASES, invalid("fraction", "cannot hold", x=normal(2), min=0.5).only(*INT_DTYPES)],
+    ),
+    unary(
+        "scale", "x * scale + bias; or, without bias_after_scale, (x + bias) * scale.",
+        _scale,
+        lambda out_grad, scale: out_grad * scale,
+        attrs=[FloatAttr("scale", default=1, finite=False), FloatAttr("bias", default=0, finite=False), BoolAttr("bias_after_scale", default=True)],
+        other={"scale": -3, "bias": 2, "bias_after_scale": False}, dtypes=NUMBERS, infer_shape=_infer_scale,
+        cases=[*UNARY_CASES, ordinary("affine", x=normal(32), scale=0.3, bias=0.7).only(*FLOAT_DTYPES)],
+    ),
+    unary(
+        "square", "x * x.",
+        lambda x: x * x,
+        lambda x, out_grad: out_grad * x * 2,
+        dtypes=NUMBERS,
+    ),
+    unary(
+        "reciprocal", "1 / x.",
+        lambda x: 1 / x,
+        lambda x, out_grad: -out_grad / x / x,
+        cases=_POSITIVE_CASES,
+    ),
+    unary(
+        "rsqrt", "1 / sqrt(x).",
+        lambda x: 1 / x.sqrt(),
+        lambda x, out_grad: out_grad * -0.5 / x.sqrt() / x,
+        cases=_POSITIVE_CASES,
+    ),
+    unary("sign", "-1, 0 or 1, and NaN for NaN.", _sign, dtypes=NUMBERS, widen=False, stop_gradient=True, accuracy=EXACT),
+    unary("ceil", "The smallest whole number that is not below x.", lambda x: -(-x).floor(), widen=False, stop_gradient=True, accuracy=EXACT),
+    unary("round", "The nearest whole number; of two, the even one.", _round, stop_gradient=True, accuracy=EXACT, cases=[*UNARY_CASES, _HALVES]),
+)
+# fmt: on

@@ -1,0 +1,44 @@
+"""Ops that give masks. As in IEEE 754, only not_equal is true of NaN."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from placeops.program import Tensor
+from placeops.registry import FLOAT_DTYPES, Output, fixed_dtype
+
+from ..casekit import empty, hard, normal, ordinary
+from ..primitives.kit import EXACT, ORDERED
+from .kit import BINARY, UNARY, composed
+
+_SPECIAL = [0, -0.0, 1, math.inf, -math.inf, math.nan]
+_CASES = [
+    ordinary("row_and_column", x=normal(9, 1), y=normal(32)),
+    hard("special_values", x=[[each] for each in _SPECIAL], y=_SPECIAL).only(*FLOAT_DTYPES),
+    hard("beyond_float64", x=[2**60, 2**60 + 1], y=[[2**60], [2**60 + 1]]).only("int64"),
+    empty("no_elements", x=normal(2, 0), y=normal(2, 1)),
+]
+_MASK = {"outputs": [Output("out", dtype=fixed_dtype("bool"))], "accuracy": EXACT, "widen": False}
+
+
+def _of_one(name: str, doc: str, formula: Callable[..., Tensor], dtypes: Any) -> str:
+    return composed(name, doc, formula, **UNARY | _MASK | {"dtypes": dtypes})
+
+
+def _of_two(name: str, doc: str, formula: Callable[..., Tensor], dtypes: Any = ORDERED) -> str:
+    return composed(name, doc, formula, **BINARY | _MASK | {"dtypes": dtypes, "cases": _CASES})
+
+
+NAMES = (
+    _of_two("greater_than", "x > y.", operator.gt),
+    _of_two("greater_equal", "x >= y.", operator.ge),
+    _of_two("less_equal", "x <= y.", operator.le),
+    _of_two("not_equal", "x != y.", operator.ne),
+    _of_two("logical_and", "x and y.", operator.and_, ["bool"]),
+    _of_two("logical_or", "x or y.", operator.or_, ["bool"]),
+    _of_two("logical_xor", "x or y, but not both.", operator.ne, ["bool"]),
+    _of_one("logical_not", "Not x.", operator.invert, ["bool"]),
+    _of_one("isnan", "Is x NaN?", lambda x: x != x, FLOAT_DTYPES),
+    _of_one("isinf", "Is x infinite?", lambda x: abs(x) == math.inf, FLOAT_DTYPES),
+)
