@@ -6,9 +6,11 @@ What a composite calls may shrink in a later release but never grow, or a device
 from placeops.kernels.discovery import kernels_in
 from placeops.registry import register_composite
 
+_MOVING = ("embedding", "nearest_interp", "pad")
+"""These only move values. A lookup must not widen the whole table of a 16-bit model."""
+
 
 def register_composites() -> None:
     for op, path in kernels_in(__name__):
         if op.name != "eigvalsh":  # a device brings its own eigensolver
-            # A lookup must not widen the whole table of a 16-bit model.
-            register_composite(op, widen=op.name != "embedding")(path)
+            register_composite(op, widen=op.name not in _MOVING)(path)

@@ -1,8 +1,8 @@
 """Ops that are a few lines of other ops. They need no kernel on any device."""
 
-from . import activations, arithmetic, creation, logic, manipulation, reductions, shapes
+from . import activations, arithmetic, creation, layers, logic, manipulation, reductions, shapes
 
-_MODULES = (creation, manipulation, shapes, arithmetic, logic, reductions, activations)
+_MODULES = (creation, manipulation, shapes, arithmetic, logic, reductions, activations, layers)
 COMPOSED = tuple(name for each in _MODULES for name in each.NAMES)
 
 __all__ = ["COMPOSED"]

@@ -49,6 +49,7 @@ class FiniteDifferences:
             f"{name}_grad": self._probe(name, rng)
             for name in self.gradient.wrt
             if is_smooth and name in origin.inputs and origin.inputs[name].size
+            if grad.exact[f"{name}_grad"] is not None  # as for a mask that may be bool or float
         }
 
     def _probe(self, name: str, rng: np.random.Generator) -> tuple[Array, Array, Array]:

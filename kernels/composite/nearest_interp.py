@@ -1,0 +1,9 @@
+from typing import Any
+
+from placeops.opdefs.interpkit import resampled
+from placeops.opdefs.nearest_interp import taps
+from placeops.program import Tensor
+
+
+def nearest_interp(ctx: Any, x: Tensor, **attrs: Any) -> Tensor:
+    return resampled(x, taps, attrs)
