@@ -123,7 +123,7 @@ def _grad_error_scale(call: SimpleNamespace) -> dict[str, Array]:
 
 # fmt: off
 _CASES = [
-    ordinary("doubling", x=normal(2, 4, 4, 4), filter=normal(4, 2, 4, 4), strides=(2, 2), paddings=(1, 1)),
+    ordinary("doubling", x=normal(2, 4, 2, 4), filter=normal(4, 2, 2, 4), strides=(2, 2), paddings=(0, 1)),
     ragged("groups_with_gaps", x=normal(2, 6, 3, 5), filter=normal(6, 2, 2, 3), groups=2, strides=(3, 2), output_size=(10, 11)),
     ragged("dilated_uneven_nhwc", x=normal(1, 5, 3, 3), filter=normal(3, 2, 2, 3), dilations=(3, 2), paddings=(0, 2, 3, 1), output_padding=(2, 1), data_format="NHWC"),
     hard("terms_overflow_float16", x=[[[[300, -300]]]], filter=[[[[300, 300]]]], paddings=(0, 1)).forward_only(),

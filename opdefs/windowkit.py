@@ -182,7 +182,7 @@ def patches(
 ) -> Tensor:
     """im2col: [N, C, *spatial] -> [N, C, prod(kernel), *out], with the taps in row-major order."""
     axes = zip(x.shape[2:], kernel, strides, dilations, pads, strict=True)
-    return im2col(x, [Window(*sizes, *pair) for *sizes, pair in axes], fill)
+    return im2col(x, [Window(n, k, s, d, *pair) for n, k, s, d, pair in axes], fill)
 
 
 def im2col(x: Tensor, windows: Sequence[Window], fill: float) -> Tensor:

@@ -41,7 +41,7 @@ def conv2d(
         padded[:, :, h.before : h.before + h.size, w.before : w.before + w.size] = x
         x = padded
     x = x.reshape(batch, groups, -1, *x.shape[2:])
-    view = sliding_window_view(x, (h.span, w.span), (3, 4))  # type: ignore[call-overload]
+    view = sliding_window_view(x, (h.span, w.span), (3, 4))
     view = view[..., :: h.stride, :: w.stride, :: h.dilation, :: w.dilation]
     weights = filter.reshape(groups, -1, terms)
     out = np.empty((batch, *weights.shape[:2], h.places * w.places), x.dtype)

@@ -15,7 +15,7 @@ from ..sources import Source
 
 _THREADS = 256
 _MOST_DIRECT_TAPS = 1024
-"""One thread adds them all. A filter's gradient has far more, and few outputs, which suits cuBLAS."""
+"""One thread adds them all. A filter gradient has far more, and few outputs, which suits cuBLAS."""
 
 
 def _fields(window: Window) -> dict[str, int]:
