@@ -1,1 +1,30 @@
-"""Reads the programs that Paddle 3 saves."""
+"""Reads the programs that Paddle 3 saves.
+
+`program` and `weights` read the two files. `entries` is the table of Paddle's ops, which the other
+modules fill.
+"""
+
+from functools import partial
+from pathlib import Path
+
+from placeops.registry import PlaceopsError
+
+from ..graph import Graph, text
+from . import arithmetic, creation, entries, indexing, layers, movement, resizing, windows
+from .program import read_program
+from .weights import read_weights
+
+__all__ = ["read"]
+
+_TABLES = arithmetic, creation, indexing, layers, movement, resizing, windows
+
+
+def read(path: Path) -> Graph:
+    try:
+        program = read_program(path)
+        arrays = read_weights(path.with_suffix(".pdiparams"), program.parameters)
+    except PlaceopsError as error:
+        raise type(error)(f"cannot load {text(path)}: {error}") from error
+    weights = {key: arrays[name] for key, name in program.weights.items()}
+    convert = partial(entries.convert, program.types)
+    return Graph(program.inputs, program.outputs, weights, program.nodes, convert)

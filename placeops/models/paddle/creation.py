@@ -1,0 +1,87 @@
+"""Ops that make a tensor from attributes or from another's shape. Small ones fold to constants."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from placeops.program import Tensor
+from placeops.registry import require
+
+from ..folding import FoldingTracer
+from .encoding import dtype_named
+from .entries import Float, Int, Ints, entry, positions, require_small, tracer_of
+
+
+def _constant(tracer: FoldingTracer, values: Any, dtype: str) -> Tensor:
+    return tracer.lift(np.asarray(values).astype(dtype_named(dtype)))
+
+
+@entry("full")
+def _full(*, tracer: FoldingTracer, shape: Sequence[int], value: float, dtype: str) -> Tensor:
+    require(min(shape, default=0) >= 0, f"the shape {shape} has a negative size.")
+    return _constant(tracer, value, dtype).broadcast_to(tuple(shape))
+
+
+@entry("full_with_tensor")
+def _full_with_tensor(value: Tensor, shape: Ints, *, dtype: str) -> Tensor:
+    require(min(shape, default=0) >= 0, f"the shape {shape} has a negative size.")
+    return value.reshape(()).astype(dtype_named(dtype)).broadcast_to(tuple(shape))
+
+
+@entry("full_like")
+def _full_like(x: Tensor, value: Tensor, *, dtype: str) -> Tensor:
+    dtype = x.dtype.name if dtype.startswith("Undefined") else dtype
+    return _full_with_tensor(value, list(x.shape), dtype=dtype)
+
+
+@entry("full_batch_size_like")
+def _full_batch_size_like(
+    x: Tensor,
+    *,
+    shape: list[int],
+    dtype: str,
+    value: float,
+    input_dim_idx: int,
+    output_dim_idx: int,
+) -> Tensor:
+    # For 2 ** x, Paddle saves x's shape with all of its unknown sizes.
+    sizes = [x.shape[axis] if size == -1 else size for axis, size in enumerate(shape)]
+    sizes[output_dim_idx] = x.shape[input_dim_idx]
+    return _full(tracer=tracer_of(x), shape=sizes, value=value, dtype=dtype)
+
+
+entry("full_int_array")(lambda *, tracer, value, dtype: _constant(tracer, value, dtype))
+entry("shape64")(lambda x: _constant(tracer_of(x), x.shape, "int64"))
+entry("shape")(lambda x: _constant(tracer_of(x), x.shape, "int32"))
+entry("numel")(lambda x: _constant(tracer_of(x), x.size, "int64"))
+
+
+@entry("assign_value assign_value_")
+def _assign_value(
+    _: Tensor | None = None, *, tracer: FoldingTracer, shape: list[int], dtype: str, values: Any
+) -> Tensor:
+    return _constant(tracer, np.reshape(values, shape), dtype)
+
+
+@entry("arange")
+def _arange(start: Float, end: Float, step: Float, *, tracer: FoldingTracer, dtype: str) -> Tensor:
+    require(step, "step must not be 0.")
+    steps = positions(max(0, math.ceil((end - start) / step)))
+    return _constant(tracer, start + step * steps, dtype)
+
+
+@entry("linspace")
+def _linspace(
+    start: Float, stop: Float, count: Int, *, tracer: FoldingTracer, dtype: str
+) -> Tensor:
+    require_small(count)
+    return _constant(tracer, np.linspace(start, stop, count), dtype)
+
+
+@entry("eye")
+def _eye(rows: Int, columns: Int, *, tracer: FoldingTracer, dtype: str) -> Tensor:
+    columns = rows if columns == -1 else columns
+    require_small(rows, columns)
+    return _constant(tracer, np.eye(rows, columns, dtype=bool), dtype)

@@ -1,0 +1,122 @@
+"""How Paddle spells types and attributes in JSON. Nothing about a file is taken on trust."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from placeops.registry import (
+    DType,
+    InvalidArgumentError,
+    NotFoundError,
+    TensorMeta,
+    as_dtype,
+    reason_of,
+    require,
+)
+
+from ..graph import text
+
+T = TypeVar("T")
+
+MAX_BYTES = 32 * 2**20
+MAX_DEPTH = 64
+MAX_CONTAINERS = 2_000_000
+MAX_RANK = 9  # Paddle's own
+
+# The dtype's name in a type, and its number in the weights file.
+DTYPES = {
+    "bool": ("0.t_bool", 0),
+    "int32": ("0.t_i32", 2),
+    "int64": ("0.t_i64", 3),
+    "float16": ("0.t_f16", 4),
+    "float32": ("0.t_f32", 5),
+    "float64": ("0.t_f64", 6),
+    "bfloat16": ("0.t_bf16", 22),
+    "complex64": ("0.t_c64", 23),
+    "complex128": ("0.t_c128", 24),
+}
+_BY_TAG = {tag: name for name, (tag, _) in DTYPES.items()}
+_PLAIN = {"0.a_bool": bool, "0.a_i32": int, "0.a_i64": int, "0.a_str": str, "1.a_dtype": str}
+_NOT_FINITE = {"INF": math.inf, "-INF": -math.inf, "NaN": math.nan}
+
+
+def parse(path: Path) -> Any:
+    require(path.is_file(), "there is no such file.")
+    size = path.stat().st_size
+    require(size <= MAX_BYTES, f"it has {size:,} bytes; the limit for a program is {MAX_BYTES:,}.")
+    data = path.read_bytes()
+    _limit_nesting(data)
+    try:
+        return json.loads(data.decode())
+    except ValueError as error:
+        raise InvalidArgumentError(f"it is cut short, or not JSON.\n{reason_of(error)}") from error
+
+
+def _limit_nesting(data: bytes) -> None:
+    """Before the parser, which recurses, and needs 60 bytes or more for each list or object."""
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    others = bytes(set(range(256)) - set(b'"[]{}'))
+    marks = np.frombuffer(unescaped.translate(bytes.maketrans(b"{}", b"[]"), others), np.uint8)
+    is_quote = marks == ord('"')
+    opens = marks[~(np.logical_xor.accumulate(is_quote) | is_quote)] == ord("[")
+    require(opens.size <= 2 * MAX_CONTAINERS, f"it has over {MAX_CONTAINERS:,} lists and objects.")
+    depth = np.cumsum(2 * opens.astype(np.int8) - 1, dtype=np.int32).max(initial=0)
+    require(depth <= MAX_DEPTH, f"it nests {depth:,} levels deep; the limit is {MAX_DEPTH}.")
+
+
+def field(parent: Any, key: str | int, kind: type[T]) -> T:
+    try:
+        value = parent[key]
+    except (LookupError, TypeError):
+        value = None
+    if type(value) is not kind:
+        raise InvalidArgumentError(
+            f"it is not a valid Paddle program: {key!r} is missing, or is no {kind.__name__}."
+        )
+    return value
+
+
+def items(parent: Any, key: str | int, kind: type[T]) -> list[T]:
+    values = field(parent, key, list)
+    return [field(values, k, kind) for k in range(len(values))]
+
+
+def dtype_named(name: str) -> DType:
+    if name not in DTYPES:
+        raise NotFoundError(
+            f"the dtype {text(name)} is not supported.\nThese are: {', '.join(DTYPES)}."
+        )
+    return as_dtype(name)
+
+
+def type_of(result: Any) -> TensorMeta | None:
+    """None for a list of tensors."""
+    spelled = field(result, "TT", dict)
+    if (kind := field(spelled, "#", str)) == "0.t_vec":
+        return None
+    if kind != "0.t_dtensor":
+        raise NotFoundError(f"only dense tensors are supported, not {text(kind)}.")
+    parts = field(spelled, "D", list)
+    tag, shape = field(field(parts, 0, dict), "#", str), items(parts, 1, int)
+    require(len(shape) <= MAX_RANK, f"a tensor has {len(shape):,} axes; the limit is {MAX_RANK}.")
+    require(all(abs(size) < 2**63 for size in shape), "a tensor's size does not fit in 64 bits.")
+    # With unknown sizes, Paddle's shape inference can arrive at any negative number.
+    shape = [max(size, -1) for size in shape]
+    return TensorMeta(shape, dtype_named(_BY_TAG.get(tag, tag.removeprefix("0.t_"))))
+
+
+def attribute(spelled: Any) -> Any:
+    tag = field(spelled, "#", str)
+    if tag in _PLAIN:
+        return field(spelled, "D", _PLAIN[tag])
+    if tag in ("0.a_f32", "0.a_f64"):
+        special = _NOT_FINITE.get(str(spelled.get("VD")))
+        return field(spelled, "D", float) if special is None else special
+    if tag == "0.a_array":
+        return [attribute(each) for each in field(spelled, "D", list)]
+    if tag == "1.a_intarray":
+        return items(spelled, "D", int)
+    raise NotFoundError(f"attributes of the type {text(tag)} are not supported.")

@@ -1,0 +1,163 @@
+"""Ops that reshape, join, cut, repeat and pad."""
+
+import functools
+import math
+
+from placeops.program import Tensor
+from placeops.registry import broadcast_shapes, require, run_op
+
+from .entries import (
+    LAYOUTS,
+    Float,
+    Int,
+    Ints,
+    axis_of,
+    channels_first,
+    entry,
+    in_layout,
+    op,
+    same,
+)
+
+entry("builtin.combine")(lambda *parts: list(parts))
+entry("assign share_data_")(lambda x: x)
+entry("transpose")(lambda x, *, perm: x.transpose([axis_of(each, x.ndim) for each in perm]))
+entry("stack")(lambda parts, *, axis: op("stack", parts, axis=axis))
+entry("expand_as", target_shape=None)(lambda x, y: x.broadcast_to(y.shape))
+same("flip", "axis")
+same("triu tril", "diagonal")
+
+
+@entry("reshape")
+def _reshape(x: Tensor, shape: Ints) -> Tensor:
+    # 0 keeps a size, unless x has no elements: then it is a size.
+    return x.reshape([x.shape[k] if n == 0 and x.size else n for k, n in enumerate(shape)])
+
+
+@entry("flatten")
+def _flatten(x: Tensor, *, start_axis: int, stop_axis: int) -> Tensor:
+    return op("flatten", x, start_axis=start_axis, stop_axis=stop_axis) if x.ndim else x[None]
+
+
+@entry("squeeze")
+def squeeze(x: Tensor, axis: Ints) -> Tensor:
+    """An axis whose size is not 1 stays."""
+    axes = [axis_of(each, max(x.ndim, 1)) for each in axis] or range(x.ndim)
+    return x.reshape([size for k, size in enumerate(x.shape) if size != 1 or k not in axes])
+
+
+@entry("unsqueeze")
+def _unsqueeze(x: Tensor, axis: Ints) -> Tensor:
+    """One after another, where NumPy counts all of them in the result."""
+    shape = list(x.shape)
+    for each in axis:
+        shape.insert(axis_of(each, len(shape) + 1), 1)
+    return x.reshape(shape)
+
+
+@entry("concat")
+def _concat(parts: list[Tensor], axis: Int) -> Tensor:
+    return op("concat", parts, axis=axis)
+
+
+def _cut(x: Tensor, sections: int | list[int], axis: int) -> list[Tensor]:
+    return list(run_op("placeops::split", x, num_or_sections=sections, axis=axis))
+
+
+@entry("split")
+def _split(x: Tensor, sections: Ints, axis: Int) -> list[Tensor]:
+    return _cut(x, sections, axis)
+
+
+@entry("split_with_num")
+def _split_with_num(x: Tensor, axis: Int, *, num: int) -> list[Tensor]:
+    return _cut(x, num, axis)
+
+
+@entry("builtin.split")
+def _unpack(parts: list[Tensor]) -> tuple[Tensor, ...]:
+    require(isinstance(parts, list), "it takes a list of tensors.")
+    return tuple(parts)
+
+
+@entry("unbind unstack")
+def _unstack(x: Tensor, *, axis: int, num: int = 0) -> list[Tensor]:
+    return [squeeze(part, [axis]) for part in _cut(x, num or x.shape[axis], axis)]
+
+
+@entry("expand")
+def _expand(x: Tensor, shape: Ints) -> Tensor:
+    return x.broadcast_to(
+        tuple(x.shape[k] if n == -1 else n for k, n in enumerate(shape, -len(shape)))
+    )
+
+
+@entry("broadcast_tensors")
+def _broadcast_tensors(parts: list[Tensor]) -> list[Tensor]:
+    shape = functools.reduce(broadcast_shapes, [x.shape for x in parts])
+    return [x.broadcast_to(shape) for x in parts]
+
+
+@entry("meshgrid")
+def _meshgrid(parts: list[Tensor]) -> list[Tensor]:
+    rank = len(parts)
+    return _broadcast_tensors([x.reshape(-1, *[1] * (rank - 1 - k)) for k, x in enumerate(parts)])
+
+
+@entry("tile")
+def _tile(x: Tensor, repeat_times: Ints) -> Tensor:
+    return op("tile", x, repeat_times=repeat_times)
+
+
+@entry("repeat_interleave", output_size=None)  # a hint
+def _repeat_interleave(x: Tensor, *, repeats: int, axis: int) -> Tensor:
+    after = axis_of(axis, x.ndim) + 1
+    head, tail = x.shape[:after], x.shape[after:]
+    copies = x.reshape(*head, 1, *tail).broadcast_to((*head, repeats, *tail))
+    return copies.reshape(*head[:-1], head[-1] * repeats, *tail)
+
+
+@entry("roll")
+def _roll(x: Tensor, shifts: Ints, *, axis: list[int]) -> Tensor:
+    if not axis:
+        return _roll(x.reshape(x.size), shifts, axis=[0]).reshape(x.shape)
+    for shift, each in zip(shifts, axis, strict=True):
+        if x.size and (shift := shift % x.shape[each]):
+            x = op("concat", _cut(x, [-1, shift], each)[::-1], axis=each)
+    return x
+
+
+@entry("pad")
+def _pad(x: Tensor, pad_value: Float, *, paddings: list[int]) -> Tensor:
+    return op("pad", x, paddings=paddings, pad_value=pad_value)
+
+
+@entry("pad3d", mode=["constant", "reflect", "replicate", "circular"], data_format=LAYOUTS)
+def _pad3d(x: Tensor, paddings: Ints, *, mode: str, pad_value: float, data_format: str) -> Tensor:
+    left, right, top, bottom, front, back = paddings
+    spatial = [front, back, top, bottom, left, right]
+    pads = [0, 0, *spatial, 0, 0] if data_format[-1] == "C" else [0, 0, 0, 0, *spatial]
+    return op("pad", x, paddings=pads, mode=mode, pad_value=pad_value if mode == "constant" else 0)
+
+
+@entry("pixel_shuffle", data_format=LAYOUTS)
+def _pixel_shuffle(x: Tensor, *, upscale_factor: int, data_format: str) -> Tensor:
+    x, r = channels_first(x, data_format), upscale_factor
+    n, c, h, w = x.shape
+    x = x.reshape(n, c // r**2, r, r, h, w).transpose(0, 1, 4, 2, 5, 3)
+    return in_layout(x.reshape(n, c // r**2, h * r, w * r), data_format)
+
+
+@entry("pixel_unshuffle", data_format=LAYOUTS)
+def _pixel_unshuffle(x: Tensor, *, downscale_factor: int, data_format: str) -> Tensor:
+    x, r = channels_first(x, data_format), downscale_factor
+    n, c, h, w = x.shape
+    x = x.reshape(n, c, h // r, r, w // r, r).transpose(0, 1, 3, 5, 2, 4)
+    return in_layout(x.reshape(n, c * r**2, h // r, w // r), data_format)
+
+
+@entry("channel_shuffle", data_format=LAYOUTS)
+def _channel_shuffle(x: Tensor, *, groups: int, data_format: str) -> Tensor:
+    x = channels_first(x, data_format)
+    grouped = x.reshape(len(x), groups, x.shape[1] // groups, math.prod(x.shape[2:]))
+    return in_layout(grouped.transpose(0, 2, 1, 3).reshape(x.shape), data_format)

@@ -1,0 +1,93 @@
+"""NAME.pdiparams: one record for each parameter, in the order of their names, with no names."""
+
+import math
+import struct
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from placeops.registry import InvalidArgumentError, OutOfMemoryError, TensorMeta, require
+
+from ..graph import text
+from .encoding import DTYPES, MAX_RANK
+
+_HEADER = struct.Struct("<IQII")  # version, levels of detail, version, size of the TensorDesc
+_MOST_DESCRIBED = 11 * (1 + MAX_RANK)  # a tag and a varint, for the dtype and for each size
+_DATA_TYPE, _DIMS = 0x08, 0x10  # protobuf's tags for the two fields of a TensorDesc
+_BY_NUMBER = {number: name for name, (_, number) in DTYPES.items()}
+_MISMATCH = "It is damaged, or belongs to another model."
+
+
+def read_weights(path: Path, parameters: Mapping[str, TensorMeta]) -> dict[str, NDArray[Any]]:
+    if not parameters and not path.exists():  # Paddle writes none then
+        return {}
+    require(path.is_file(), f"its weights should be in {text(path.name)}, which is not a file.")
+    with path.open("rb") as file:
+        size, starts = path.stat().st_size, {}
+        # Every record is checked against the program and the file's size before any is read.
+        for name, meta in sorted(parameters.items()):
+            _check_record(file, name, meta)
+            starts[name] = file.tell()
+            length = math.prod(meta.shape) * meta.dtype.itemsize
+            require(
+                length <= size - starts[name],
+                f"the weights file is cut short.\n{text(name)} needs {length:,} bytes, "
+                f"and {size - starts[name]:,} are left.",
+            )
+            file.seek(length, 1)
+        extra = size - file.tell()
+        require(
+            not extra,
+            f"the weights file has {extra:,} bytes after the program's last parameter.\n{_MISMATCH}",
+        )
+        return {name: _array(file, start, name, parameters[name]) for name, start in starts.items()}
+
+
+def _check_record(file: BinaryIO, name: str, meta: TensorMeta) -> None:
+    def take(count: int) -> bytes:
+        data = file.read(count)
+        require(len(data) == count, f"the weights file ends before {text(name)}.\n{_MISMATCH}")
+        return data
+
+    invalid = f"the weights file has no valid record for {text(name)}.\n{_MISMATCH}"
+    *zeros, length = _HEADER.unpack(take(_HEADER.size))
+    require(not any(zeros) and length <= _MOST_DESCRIBED, invalid)
+    numbers = list(_varints(take(length)))
+    tags, values = numbers[::2], numbers[1::2]
+    require(tags == [_DATA_TYPE] + [_DIMS] * (len(values) - 1) and values, invalid)
+    dtype, shape = _BY_NUMBER.get(values[0], "an unknown dtype "), values[1:]
+    require(
+        (dtype, tuple(shape)) == (meta.dtype.name, meta.shape),
+        f"{text(name)} is {meta.dtype}{list(meta.shape)} in the program, "
+        f"but {dtype}{shape} in the weights file.\n{_MISMATCH}",
+    )
+
+
+def _varints(data: bytes) -> Iterator[int]:
+    value = shift = 0
+    for byte in data:
+        value, shift = value | (byte & 0x7F) << shift, shift + 7
+        if byte < 0x80:
+            yield value
+            value = shift = 0
+    if shift:
+        yield -1  # unfinished
+
+
+def _array(file: Any, start: int, name: str, meta: TensorMeta) -> NDArray[Any]:
+    try:
+        array = np.empty(meta.shape, meta.dtype)
+    except MemoryError as error:
+        raise OutOfMemoryError(f"the host has no room for {text(name)}: {error}") from error
+    except ValueError as error:  # no elements, but other sizes whose product overflows
+        raise InvalidArgumentError(
+            f"{text(name)} has the impossible shape {meta.shape}."
+        ) from error
+    raw = array.reshape(-1).view(np.uint8)
+    file.seek(start)
+    require(file.readinto(raw) == raw.size, "the weights file changed while it was read.")
+    require(meta.dtype != bool or raw.max(initial=0) <= 1, f"{text(name)} holds invalid bools.")
+    return array

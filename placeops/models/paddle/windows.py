@@ -1,0 +1,282 @@
+"""Convolution and pooling. Paddle saves the 1-D forms as 2-D ones, and the 3-D ones become 2-D."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from placeops.program import Tensor
+from placeops.registry import NotFoundError, require
+
+from .entries import (
+    LAYOUTS,
+    Ints,
+    along,
+    channels_first,
+    entry,
+    in_layout,
+    op,
+    positions,
+    require_small,
+    tracer_of,
+)
+from .indexing import flat_index
+
+Table = NDArray[np.int64]
+
+_PADDED = {"data_format": LAYOUTS, "padding_algorithm": ("EXPLICIT", "SAME", "VALID")}
+_CONV = _PADDED | dict.fromkeys(("strides", "paddings", "dilations", "groups"))
+_POOL = _PADDED | dict.fromkeys(("strides", "paddings", "ceil_mode", "exclusive", "adaptive"))
+_POOL |= {"global_pooling": None, "pooling_type": ("max", "avg")}
+
+
+def _pads(sizes: Any, kernel: Any, strides: Any, paddings: list[int], algorithm: str) -> list[int]:
+    """Before and after, for each spatial axis."""
+    require(min(*kernel, *strides) > 0, "kernel sizes and strides must be positive.")
+    if algorithm == "SAME":
+        each = zip(sizes, kernel, strides, strict=True)
+        totals = [max((-(-n // stride) - 1) * stride + k - n, 0) for n, k, stride in each]
+        return [pad for total in totals for pad in (total // 2, total - total // 2)]
+    require(len(paddings) in (len(sizes), 2 * len(sizes)), "paddings has the wrong length.")
+    pairs = paddings if len(paddings) > len(sizes) else [pad for pad in paddings for _ in "ba"]
+    return pairs if algorithm == "EXPLICIT" else [0] * len(pairs)
+
+
+def _taps(count: int, stride: int, kernel: int, dilation: int) -> Table:
+    """[count, kernel]: where each window reads."""
+    require(min(count, stride, kernel, dilation) > 0, "no window fits in the input.")
+    require_small(count, kernel)
+    return positions(count)[:, None] * stride + positions(kernel) * dilation
+
+
+def _count(size: int, stride: int, kernel: int, dilation: int = 1, ceil: bool = False) -> int:
+    return (size - dilation * (kernel - 1) - 1 + ceil * (stride - 1)) // stride + 1
+
+
+# Convolution
+
+
+@entry("conv2d depthwise_conv2d", **_CONV)
+def _conv2d(x: Tensor, filter: Tensor, **attrs: Any) -> Tensor:
+    return op("conv2d", x, filter, **attrs)
+
+
+@entry("conv2d_transpose depthwise_conv2d_transpose", **_CONV, output_padding=None)
+def _conv2d_transpose(x: Tensor, filter: Tensor, output_size: Ints, **attrs: Any) -> Tensor:
+    return op("conv2d_transpose", x, filter, output_size=output_size, **attrs)
+
+
+def _by_planes(name: str, x: Tensor, planes: Table, filter: Tensor, **attrs: Any) -> Tensor:
+    """A 2-D convolution for each output depth, whose channels hold the planes that it reads."""
+    n, c, depth, h, w = x.shape
+    count, kernel = planes.shape
+    zero = op("pad", x, paddings=[0, 0, 0, 0, 0, 1, 0, 0, 0, 0])
+    stacked = zero.take(np.where((planes >= 0) & (planes < depth), planes, depth), 2)
+    stacked = stacked.transpose(0, 2, 1, 3, 4, 5).reshape(n * count, c * kernel, h, w)
+    out = op(name, stacked, filter, **attrs)
+    return out.reshape(n, count, *out.shape[1:]).transpose(0, 2, 1, 3, 4)
+
+
+def _geometry(x: Tensor, filter: Tensor, attrs: Any) -> tuple[int, int, list[int], dict[str, Any]]:
+    """The depth's stride, dilation and pads, and the attributes of the other two axes."""
+    strides, algorithm = attrs["strides"], attrs["padding_algorithm"]
+    dilations = [1, 1, 1] if algorithm == "SAME" else attrs["dilations"]  # as Paddle does
+    pads = _pads(x.shape[2:], filter.shape[2:], strides, attrs["paddings"], algorithm)
+    rest = {"strides": strides[1:], "dilations": dilations[1:], "paddings": pads[2:]}
+    return strides[0], dilations[0], pads[:2], rest | {"groups": attrs["groups"]}
+
+
+@entry("conv3d", **_CONV)
+def _conv3d(x: Tensor, filter: Tensor, **attrs: Any) -> Tensor:
+    x = channels_first(x, attrs["data_format"])
+    stride, dilation, pads, rest = _geometry(x, filter, attrs)
+    outputs, inputs, kernel, h, w = filter.shape
+    count = _count(x.shape[2] + sum(pads), stride, kernel, dilation)
+    planes = _taps(count, stride, kernel, dilation) - pads[0]
+    out = _by_planes("conv2d", x, planes, filter.reshape(outputs, inputs * kernel, h, w), **rest)
+    return in_layout(out, attrs["data_format"])
+
+
+@entry("conv3d_transpose", **_CONV, output_padding=None, output_size=None)
+def _conv3d_transpose(x: Tensor, filter: Tensor, **attrs: Any) -> Tensor:
+    x = channels_first(x, attrs["data_format"])
+    stride, dilation, pads, rest = _geometry(x, filter, attrs)
+    inputs, outputs, kernel, h, w = filter.shape
+    extra, size = attrs["output_padding"], attrs["output_size"]
+    count = (x.shape[2] - 1) * stride + dilation * (kernel - 1) + 1 - sum(pads) + sum(extra[:1])
+    # Plane i reaches the output at depth i * stride + k * dilation - pad.
+    spread = _taps(size[0] if size else count, 1, kernel, dilation)[:, :1]
+    spread = spread + pads[0] - positions(kernel) * dilation
+    planes = np.where(spread % stride == 0, spread // stride, -1)
+    filter = filter.transpose(0, 2, 1, 3, 4).reshape(inputs * kernel, outputs, h, w)
+    rest |= {"output_padding": extra[1:], "output_size": size[1:]}
+    return in_layout(
+        _by_planes("conv2d_transpose", x, planes, filter, **rest), attrs["data_format"]
+    )
+
+
+# Pooling
+
+
+@entry("pool2d", **_POOL)
+def _pool2d(x: Tensor, kernel_size: Ints, **attrs: Any) -> Tensor:
+    return op("pool2d", x, kernel_size=kernel_size, **attrs)
+
+
+@entry("pool3d", **_POOL, kernel_size=None)
+def _pool3d(x: Tensor, **attrs: Any) -> Tensor:
+    """A maximum or a mean over a box is one over its planes, and then one over its depth."""
+    layout, kernel, strides = map(attrs.pop, ("data_format", "kernel_size", "strides"))
+    x = channels_first(x, layout)
+    n, c, depth, h, w = x.shape
+    pads = _pads(
+        x.shape[2:], kernel, strides, attrs.pop("paddings"), attrs.pop("padding_algorithm")
+    )
+    x = x.reshape(n, c * depth, h, w)
+    x = _pool2d(x, kernel[1:], strides=strides[1:], paddings=pads[2:], **attrs)
+    plane, size = x.shape[2:], math.prod(x.shape[2:])
+    if attrs.pop("global_pooling"):
+        kernel, pads, attrs["adaptive"] = [depth], [0, 0], False
+    window = [kernel[0], size if attrs["adaptive"] else 1]
+    x = x.reshape(n, c, depth, size)
+    x = _pool2d(x, window, strides=[strides[0], 1], paddings=[*pads[:2], 0, 0], **attrs)
+    return in_layout(x.reshape(*x.shape[:3], *plane), layout)
+
+
+@entry(
+    "lp_pool2d",
+    **_PADDED,
+    pooling_type=["lp"],
+    global_pooling=[False],
+    adaptive=[False],
+    exclusive=None,  # nothing is divided by a count
+)
+def _lp_pool2d(
+    x: Tensor,
+    *,
+    kernel_size: list[int],
+    strides: list[int],
+    paddings: list[int],
+    ceil_mode: bool,
+    data_format: str,
+    padding_algorithm: str,
+    norm_type: float,
+) -> Tensor:
+    x = channels_first(x, data_format) ** norm_type
+    pads = _pads(x.shape[2:], kernel_size, strides, paddings, padding_algorithm)
+    # With these zeros every window is whole, so its sum is its mean times its size.
+    pads[1::2] = [pad + ceil_mode * (s - 1) for pad, s in zip(pads[1::2], strides, strict=True)]
+    x = op("pad", x, paddings=[0, 0, 0, 0, *pads])
+    total = _pool2d(x, kernel_size, strides=strides, pooling_type="avg") * math.prod(kernel_size)
+    return in_layout(total ** (1 / norm_type), data_format)
+
+
+def _max_with_index(x: Tensor, windows: list[tuple[Table, Table]]) -> tuple[Tensor, Tensor]:
+    """Over [start, end) on each spatial axis. The last goes first, so a tie goes to the first."""
+    index, step = x.constant(np.zeros((), np.int64)), 1
+    for axis, (starts, ends) in reversed(list(enumerate(windows, 2))):
+        size = x.shape[axis]
+        starts, ends = starts.clip(0), ends.clip(None, size)
+        require((starts < ends).all(), "a window holds only padding.")
+        offsets = _taps(len(starts), 1, int((ends - starts).max()), 1)[0]
+        taps = np.minimum(starts[:, None] + offsets, ends[:, None] - 1)
+        values = x.take(taps, axis)
+        chosen = values.argmax(axis + 1) + along(starts, axis, x.ndim)
+        if index.ndim:
+            index = op("take_along_axis", index, chosen, axis=axis)
+        x, index, step = values.max(axis + 1), index + chosen * step, step * size
+    return x, index.astype("int32")
+
+
+@entry("max_pool2d_with_index max_pool3d_with_index", global_pooling=[False])
+def _max_pool_with_index(
+    x: Tensor,
+    *,
+    kernel_size: list[int],
+    strides: list[int],
+    paddings: list[int],
+    adaptive: bool,
+    ceil_mode: bool = False,
+) -> tuple[Tensor, Tensor]:
+    windows = []
+    for size, k, stride, pad in zip(x.shape[2:], kernel_size, strides, paddings, strict=True):
+        if adaptive:
+            windows.append((positions(k) * size // k, -(-(positions(k) + 1) * size // k)))
+        else:
+            starts = positions(_count(size + 2 * pad, stride, k, ceil=ceil_mode)) * stride - pad
+            windows.append((starts, starts + k))
+    return _max_with_index(x, windows)
+
+
+@entry("fractional_max_pool2d fractional_max_pool3d", return_mask=None)
+def _fractional_max_pool(
+    x: Tensor, *, output_size: list[int], kernel_size: list[int], random_u: float
+) -> tuple[Tensor, Tensor]:
+    if not 0 < random_u < 1:
+        raise NotFoundError(
+            f"random_u={random_u} draws new windows at each call; fix it in (0, 1)."
+        )
+    windows = []
+    for size, count, k in zip(x.shape[2:], output_size, kernel_size, strict=True):
+        # Graham's pseudo-random sequence, in float32 as in Paddle, since it is truncated.
+        alpha, u = np.float32(size - k) / np.float32(count - (k > 0)), np.float32(random_u)
+        if not k:
+            base = size // count
+            u *= min((base + 2) / alpha - 1, (size + 1 - base) / alpha - (count - 1))
+        edges = ((positions(count + 1).astype(np.float32) + u) * alpha).astype(np.int64)
+        edges -= edges[0]
+        windows.append((edges[:-1], edges[:-1] + k if k else edges[1:]))
+    return _max_with_index(x, windows)
+
+
+def _unpool(x: Tensor, index: Tensor, size: list[int], ksize: Any, strides: Any) -> Tensor:
+    if any(k > stride for k, stride in zip(ksize, strides, strict=True)):
+        raise NotFoundError("ksize above strides is not supported: two values could share a place.")
+    planes, area = math.prod(x.shape[:2]), math.prod(size)
+    plane = tracer_of(x).lift(positions(planes)[:, None])
+    flat = flat_index([plane, index.reshape(planes, -1)], (planes, area))
+    out = op("scatter_add", x.full(0, (planes * area,)), flat, x.reshape(planes, -1), axis=0)
+    return out.reshape(*x.shape[:2], *size)
+
+
+# The padding is already in the output's size.
+@entry("unpool", data_format=["NCHW"], padding=None)
+def _unpool2d(x: Tensor, index: Tensor, size: Ints, *, ksize: Any, strides: Any) -> Tensor:
+    return _unpool(x, index, size, ksize, strides)
+
+
+@entry("unpool3d", data_format=["NCDHW"], paddings=None)
+def _unpool3d(x: Tensor, index: Tensor, *, output_size: Any, ksize: Any, strides: Any) -> Tensor:
+    return _unpool(x, index, output_size, ksize, strides)
+
+
+# Patches. Their paddings are top, left, bottom, right.
+
+
+def _patch_taps(sizes: Any, kernel_sizes: Any, strides: Any, dilations: Any) -> list[Table]:
+    each = zip(sizes, strides, kernel_sizes, dilations, strict=True)
+    return [_taps(_count(size, *window), *window).T for size, *window in each]
+
+
+@entry("unfold")
+def _unfold(x: Tensor, *, kernel_sizes: Any, strides: Any, paddings: Any, dilations: Any) -> Tensor:
+    top, left, bottom, right = paddings
+    x = op("pad", x, paddings=[0, 0, 0, 0, top, bottom, left, right])
+    rows, columns = _patch_taps(x.shape[2:], kernel_sizes, strides, dilations)
+    x = x.take(columns, 3).take(rows, 2).transpose(0, 1, 2, 4, 3, 5)
+    return x.reshape(len(x), math.prod(x.shape[1:4]), math.prod(x.shape[4:]))
+
+
+@entry("fold")
+def _fold(
+    x: Tensor, *, output_sizes: Any, kernel_sizes: Any, strides: Any, paddings: Any, dilations: Any
+) -> Tensor:
+    top, left, bottom, right = paddings
+    h, w = output_sizes[0] + top + bottom, output_sizes[1] + left + right
+    rows, columns = _patch_taps((h, w), kernel_sizes, strides, dilations)
+    n, c = len(x), x.shape[1] // math.prod(kernel_sizes)
+    x = x.reshape(n, c, *kernel_sizes, rows.shape[1], columns.shape[1]).transpose(0, 1, 2, 4, 3, 5)
+    x = op("scatter_add", x.full(0, (n, c, *rows.shape, w)), columns, x, axis=4)
+    x = op("scatter_add", x.full(0, (n, c, h, w)), rows, x, axis=2)
+    return x[:, :, top : h - bottom, left : w - right]
