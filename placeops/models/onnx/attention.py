@@ -108,7 +108,7 @@ def attention(
     precision = DTYPES[softmax_precision] if softmax_precision else q.dtype.name
     is_fused = not (softcap or call.wants(3)) and precision in (q.dtype.name, "float32")
     reach = left_window_size, 0 if is_causal else right_window_size
-    is_triangle = reach == (-1, 0) and queries == keys and not past and nonpad_kv_seqlen is None
+    is_triangle = reach == (-1, 0) and not past and nonpad_kv_seqlen is None
     is_triangle = is_triangle and is_fused and attn_mask is None
     visible = [] if is_triangle else _visible(call, queries, keys, past, nonpad_kv_seqlen, *reach)
     bias, stage = _bias(q, attn_mask, visible, keys), None

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from placeops.program import Tensor
-from placeops.registry import NotFoundError, is_inexact, require
+from placeops.registry import NotFoundError, is_inexact
 
-from .kit import DTYPES, OPERATORS, Call, Flag, op, operator, require_float, widened
+from .kit import DTYPES, OPERATORS, Call, Flag, op, operator, widened
 
 # fmt: off
 _SAME = {
@@ -16,7 +16,7 @@ _SAME = {
     "Log": "log", "Reciprocal": "reciprocal", "Round": "round", "Sign": "sign", "Sin": "sin",
     "Sqrt": "sqrt", "Tanh": "tanh", "IsNaN": "isnan",
     "HardSwish": "hardswish", "Mish": "mish", "Sigmoid": "sigmoid", "Softplus": "softplus",
-    "Softsign": "softsign",
+    "Softsign": "softsign", "Relu": "relu",
     "Add": "add", "Sub": "subtract", "Mul": "multiply", "Where": "where",
     "Equal": "equal", "Less": "less", "LessOrEqual": "less_equal", "Greater": "greater_than",
     "GreaterOrEqual": "greater_equal",
@@ -38,8 +38,7 @@ OPERATORS.update(
     Min=lambda call, *inputs: functools.reduce(Tensor.minimum, inputs),
     Sum=lambda call, *inputs: functools.reduce(Tensor.__add__, inputs),
     Mean=lambda call, *inputs: functools.reduce(Tensor.__add__, inputs) / len(inputs),
-    Relu=lambda call, x: op("relu", x) if is_inexact(x.dtype) else x.maximum(0),
-    PRelu=lambda call, x, slope: (x * slope).where(x < 0, x),
+    PRelu=lambda call, x, slope: op("prelu", x, slope),
     LeakyRelu=lambda call, x, *, alpha=0.01: op("leaky_relu", x, negative_slope=alpha),
     Elu=lambda call, x, *, alpha=1.0: op("elu", x, alpha=alpha),
     Celu=lambda call, x, *, alpha=1.0: op("celu", x, alpha=alpha),
@@ -88,7 +87,9 @@ def log1p(call: Call, x: Tensor) -> Tensor:
     """log(u) x / (u - 1) makes up for the rounding of u = 1 + x."""
     wide = widened(x)
     u = wide + 1
-    return wide.where((u == 1) | (u == math.inf), u.log() * (wide / (u - 1))).astype(x.dtype)
+    is_same = (u == 1) | (u == math.inf)
+    ratio = wide / u.constant(1).where(is_same, u - 1)  # 0 / 0 would reach the gradient
+    return wide.where(is_same, u.log() * ratio).astype(x.dtype)
 
 
 @operator("Expm1")
@@ -114,6 +115,11 @@ def is_inf(call: Call, x: Tensor, *, detect_negative: Flag = 1, detect_positive:
 @operator("HardSigmoid")
 def hard_sigmoid(call: Call, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Any:
     return op("hardsigmoid", x, slope=alpha, offset=beta)
+
+
+@operator("Selu")
+def selu(call: Call, x: Tensor, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Any:
+    return op("selu", x, scale=gamma, alpha=alpha)
 
 
 @operator("Gelu")
@@ -150,8 +156,6 @@ def dropout(
     *,
     seed: int = 0,
 ) -> list[Tensor]:
-    require_float(x)
-    require(training_mode is None or training_mode.dtype == bool, "training_mode must be a bool.")
     if call.number(training_mode) and (not isinstance(ratio, Tensor) or call.number(ratio)):
         raise NotFoundError("training_mode with a ratio above 0 is not implemented: it is random.")
     return [x, call.constant(True).full(1, x.shape)] if call.wants(1) else [x]

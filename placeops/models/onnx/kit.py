@@ -125,7 +125,9 @@ def on_axis(vector: Any, axis: int, rank: int) -> Any:
 def padded(x: Tensor, pads: Pads, value: Any = 0, mode: str = "constant") -> Tensor:
     """Along the last axes. A negative amount crops."""
     pads = [*[(0, 0)] * (x.ndim - len(pads)), *pads]
-    kept = [(max(-a, 0), n + min(b, 0)) for n, (a, b) in zip(x.shape, pads, strict=True)]
-    require(all(a <= b for a, b in kept), f"the pads {pads} crop more than shape {x.shape} has.")
-    x, added = x[tuple(slice(*each) for each in kept)], [max(n, 0) for pair in pads for n in pair]
-    return op("pad", x, paddings=added, pad_value=value, mode=mode) if any(added) else x
+    sizes = [n + before + after for n, (before, after) in zip(x.shape, pads, strict=True)]
+    require(min(sizes, default=0) >= 0, f"the pads {pads} crop more than shape {x.shape} has.")
+    if any(added := [max(n, 0) for pair in pads for n in pair]):
+        x = op("pad", x, paddings=added, pad_value=value, mode=mode)
+    starts = (max(-before, 0) for before, _ in pads)
+    return x[tuple(slice(start, start + n) for start, n in zip(starts, sizes, strict=True))]

@@ -6,19 +6,36 @@ from typing import Any, Literal, TypeAlias
 from placeops.program import Tensor
 from placeops.registry import compute_dtype, require
 
+from .elementwise import log1p
 from .kit import Call, Flag, axis_of, op, operator, widened
 
 _Reduction: TypeAlias = Literal["none", "sum", "mean"]
 
 
+def _softmax(call: Call, x: Tensor, axis: int) -> Any:
+    return op("softmax", x, axis=axis)
+
+
+def _log_softmax(call: Call, x: Tensor, axis: int) -> Any:
+    """ONNX holds a result near 0 to a relative error, and our op only to an absolute one.
+
+    So the one class that may have most of the probability gets log(1 - that of the others).
+    """
+    logs = op("log_softmax", widened(x), axis=axis)
+    is_top = logs > -0.5
+    others = logs.constant(0).where(is_top, logs.exp()).sum(axis, keepdims=True)
+    return log1p(call, -others.minimum(0.5)).where(is_top, logs).astype(x.dtype)
+
+
 @operator("Softmax", "LogSoftmax")
 def softmax(call: Call, x: Tensor, *, axis: int | None = None) -> Any:
-    name = "softmax" if call.node.kind == "Softmax" else "log_softmax"
+    normalised = _softmax if call.node.kind == "Softmax" else _log_softmax
     if call.opset >= 13:
-        return op(name, x, axis=-1 if axis is None else axis)
+        return normalised(call, x, -1 if axis is None else axis)
     # Until then, it was over all axes from this one on.
     axis = axis_of(1 if axis is None else axis, x.ndim)
-    return op(name, x.reshape(*x.shape[:axis], math.prod(x.shape[axis:])), axis=-1).reshape(x.shape)
+    rows = x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))
+    return normalised(call, rows, -1).reshape(x.shape)
 
 
 def _per_column(x: Tensor, axis: int, vectors: list[Tensor]) -> list[Tensor] | None:
@@ -149,6 +166,6 @@ def cross_entropy(
     ignore_index: int | None = None,
     reduction: _Reduction = "mean",
 ) -> list[Tensor]:
-    log_prob = op("log_softmax", x, axis=1)
+    log_prob = _log_softmax(call, x, 1)
     loss = nll_loss(call, log_prob, labels, weights, ignore_index=ignore_index, reduction=reduction)
     return [loss, log_prob]

@@ -13,7 +13,6 @@ from .kit import (
     Call,
     Flag,
     Ints,
-    along,
     axes_of,
     axis_of,
     op,
@@ -213,10 +212,6 @@ def pad(
         return padded(x, pairs, next(iter(call.values(constant_value)), 0))
     x = padded(x, [(min(before, 0), min(after, 0)) for before, after in pairs])
     pairs = [(max(before, 0), max(after, 0)) for before, after in pairs]
-    for axis, (size, (before, after)) in enumerate(zip(x.shape, pairs, strict=True)):
-        if max(before, after) >= max(size, 1):  # more than once round, which our op refuses
-            source = np.pad(positions(before + size + after)[:size], (before, after), mode)
-            x, pairs[axis] = x[along(axis, source)], (0, 0)
     return padded(x, pairs, mode=_PAD_MODES[mode])
 
 

@@ -25,6 +25,7 @@ from placeops.registry import (
 from ..folding import frozen
 from ..graph import Graph, Key, Node, text
 from .operators import OPERATORS, OPSET, convert, refused_attributes
+from .patterns import with_log_softmax
 from .tensors import MAX_RANK, TensorReader, dtype_of
 
 OLDEST_OPSET, NEWEST_OPSET = 11, 29
@@ -93,6 +94,8 @@ def _parsed(path: Path) -> onnx.ModelProto:
     )
     model: onnx.ModelProto = onnx.ModelProto.FromString(data)
     require(model.graph.output, "it has no graph with outputs, so it is not a whole ONNX model.")
+    names = [each.name for each in (*model.graph.input, *model.graph.output)]
+    require(all(isinstance(x, str) for x in names), "an input's or output's name is not UTF-8.")
     require(model.opset_import, "it names no opset, so it is not a whole ONNX model.")
     return model
 
@@ -115,6 +118,8 @@ class _Reader:
         self._functions: dict[tuple[str, str, str], _Function] = {}
         self._definitions: dict[tuple[str, int], _Function] = {}
         self._weights: dict[Key, Array] = {}
+        self._literals: dict[tuple[str, int], tuple[Any, Array]] = {}
+        """One array for all calls of a function. Holding the numbers keeps their id unique."""
         self._nodes: list[Node] = []
         self._lacking: dict[str, None] = {}
         self._keys = itertools.count()
@@ -145,7 +150,8 @@ class _Reader:
             raise NotFoundError(
                 f"it uses what is not implemented:\n{listed(names[:_MOST_LISTED])}{more}."
             )
-        return Graph(inputs, outputs, self._weights, self._nodes, convert)
+        nodes = with_log_softmax(self._nodes, self._weights)
+        return Graph(inputs, outputs, self._weights, nodes, convert)
 
     def _lack(self, what: object) -> None:
         self._lacking[str(what)] = None
@@ -169,7 +175,7 @@ class _Reader:
 
     def _meta(self, info: onnx.ValueInfoProto) -> Any:
         kind, tensor = info.type.WhichOneof("value"), info.type.tensor_type
-        require(kind and isinstance(info.name, str), f"the input {text(info.name)} is malformed.")
+        require(kind, f"the input {text(info.name)} has no type.")
         if kind != "tensor_type":
             return self._lack(f"inputs of {kind}")
         if not tensor.HasField("shape"):
@@ -230,12 +236,19 @@ class _Reader:
     # Inlining
 
     def _count(self, body: Sequence[_Statement], depth: int, counts: dict[Any, int]) -> int:
-        """The nodes after inlining, found without it: they may double at every level."""
+        """The nodes after inlining, found without it: they may double at every level.
+
+        Inlining copies names and attributes too, so every 16 of those count as one more.
+        """
         _require_shallow(depth)
         for key in (each[:3] for each in body):
             if key in self._functions and key not in counts:
-                counts[key] = self._count(self._functions[key].body, depth + 1, counts)
-        return sum(1 + counts.get(each[:3], 0) for each in body)
+                *names, inner = self._functions[key]
+                counts[key] = self._count(inner, depth + 1, counts) + sum(map(len, names)) // 16
+        return sum(
+            1 + (len(x.inputs) + len(x.outputs) + len(x.attrs)) // 16 + counts.get(x[:3], 0)
+            for x in body
+        )
 
     def _inline(
         self,
@@ -336,7 +349,10 @@ class _Reader:
         require(len(values) == 1, f"{_label(node)} must have one attribute, got {len(values)}.")
         ((name, value),) = values.items()
         if name.startswith(("value_int", "value_float")):
-            value = frozen(np.array(value, "int64" if "int" in name else "float32"))
+            if (spelling := (name, id(value))) not in self._literals:
+                array = np.array(value, "int64" if "int" in name else "float32")
+                self._literals[spelling] = value, frozen(array)
+            value = self._literals[spelling][1]
         elif name != "value":
             self._lack(f"'Constant' with {name}")
         self._weights[key := next(self._keys)] = value

@@ -69,7 +69,8 @@ def _axes(
     )
     require(all(0 < n < math.inf for n in scales or sizes), "scales and sizes must be positive.")
     if scales:
-        sizes = [int(n * scale) for n, scale in zip(lengths, scales, strict=True)]
+        # In the scales' own float32, as onnxruntime: 10 * float32(0.7) is 6.9999999 in float64.
+        sizes = [int(np.float32(n * scale)) for n, scale in zip(lengths, scales, strict=True)]
     else:
         scales = [out / n for out, n in zip(sizes, lengths, strict=True)]
         if policy != "stretch":
@@ -149,7 +150,8 @@ def resize(
     for axis, at in sources.items():
         last = x.shape[axis] - 1
         if mode == "nearest":
-            y = y.take(_ROUNDINGS[nearest_mode](at).clip(0, last).astype(np.int64), axis)
+            near = at.astype(np.float32)  # so that 1 / float32(1 / 3) is 3
+            y = y.take(_ROUNDINGS[nearest_mode](near).clip(0, last).astype(np.int64), axis)
             continue
         stretch = max(1 / resized[axis].scale, 1) if antialias else 1
         inside = at.clip(0, last) if crops else at

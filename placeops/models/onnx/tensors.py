@@ -1,4 +1,4 @@
-"""A file's TensorProtos as arrays. Every size is checked against the file before it is allocated."""
+"""A file's TensorProtos as arrays. Each size is checked against the file before any allocation."""
 
 import math
 import os

@@ -7,7 +7,7 @@ import numpy as np
 
 from placeops.opdefs.windowkit import patches
 from placeops.program import Tensor
-from placeops.registry import Shape, require
+from placeops.registry import NotFoundError, Shape, require
 
 from .kit import (
     Call,
@@ -230,6 +230,11 @@ def average_pool(
     out, window = _covering(x, stated, ceil_mode)
     # What ceil_mode adds beyond the stated padding is never counted.
     overhangs = any(ours[1] > its[1] for ours, its in zip(window.pads, stated.pads, strict=True))
+    if overhangs and count_include_pad and max(window.dilations) > 1:
+        raise NotFoundError(
+            "dilations with ceil_mode and count_include_pad are not implemented where a window "
+            "passes the padding: ONNX's tests and onnxruntime divide by different counts there."
+        )
     counts_pads = bool(count_include_pad) and any(map(any, stated.pads))
     if _is_pool2d(x, window) and not (counts_pads and overhangs):
         return _pool2d(x, window, pooling_type="avg", exclusive=not counts_pads)

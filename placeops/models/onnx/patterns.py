@@ -1,0 +1,33 @@
+"""Finds an operator that a file spells in pieces, where the pieces would lose accuracy."""
+
+from collections.abc import Mapping, Sequence
+
+from placeops.registry import Array
+
+from ..graph import Key, Node
+from .operators import OPSET
+
+
+def with_log_softmax(nodes: Sequence[Node], weights: Mapping[Key, Array]) -> list[Node]:
+    """x - log(sum(exp(x))) rounds a sum near 1, so the likeliest class would get exactly 0.
+
+    The pieces stay for any other reader, and tracing drops those that have none.
+    """
+    makers = {key: node for node in nodes for key in node.outputs}
+
+    def maker(node: Node | None, position: int, kind: str) -> Node | None:
+        found = node and makers.get(node.inputs[position])
+        return found if found and found.kind == kind else None
+
+    def fused(node: Node) -> Node:
+        total = maker(maker(node, 1, "Log"), 0, "ReduceSum") if node.kind == "Sub" else None
+        exp = maker(total, 0, "Exp")
+        if not (total and exp and exp.inputs == node.inputs[:1] and total.attrs.get("keepdims", 1)):
+            return node
+        given = weights.get(total.inputs[1]) if len(total.inputs) > 1 else None
+        axes = total.attrs.get("axes", ()) if given is None else given.ravel()[:2].tolist()
+        if len(axes) != 1:
+            return node
+        return Node("LogSoftmax", node.name, exp.inputs, node.outputs, {"axis": axes[0], OPSET: 13})
+
+    return [fused(node) for node in nodes]
