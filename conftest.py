@@ -121,7 +121,7 @@ def jax(peer):
 @pytest.fixture
 def scratch_registry(monkeypatch):
     """Undo whatever the test registers."""
-    placeops.list_kernels()
+    placeops.list_kernels("add")  # so that every back end has registered its kernels
     for module, names in {
         backends: ["_backends", "_spellings", "_descriptions", "_broken_plugins"],
         ops: ["_ops"],

@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime
 
 import placeops
-from examples.minilm import SENTENCES, Encoder, Tokens, model_file
+from examples.minilm import MODEL, SENTENCES, Encoder, model_file
 
 from .tables import duration, print_header, print_row
 
@@ -19,16 +19,16 @@ BATCHES = {"short": SENTENCES, "long": [" ".join(SENTENCES[k % 6 :] * 2) for k i
 _SECONDS = 4
 
 
-def onnx_encoder() -> Callable[[Tokens], Any]:
+def onnx_encoder() -> Callable[[dict[str, Any]], Any]:
     """The token states of the same model, from onnxruntime."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = placeops.get_num_threads()
-    path = model_file("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    path = model_file(MODEL, "onnx/model.onnx")
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    return lambda tokens: session.run(None, tokens._asdict())[0]
+    return lambda tokens: session.run(None, tokens)[0]
 
 
-def measure(place: str | None, tokens: Tokens) -> tuple[float, Any]:
+def measure(place: str | None, tokens: dict[str, Any]) -> tuple[float, Any]:
     """The best time and the token states, from onnxruntime if there is no place."""
     encode = onnx_encoder() if place is None else Encoder(place).token_states
     times: list[float] = []
@@ -48,7 +48,7 @@ def main() -> None:
             theirs, expected = pool.submit(measure, None, tokens).result()
             for place in sys.argv[1:] or ["cpu", "npu"]:
                 ours, states = pool.submit(measure, place, tokens).result()
-                shape, error = tokens.input_ids.shape, np.abs(states - expected).max()
+                shape, error = tokens["input_ids"].shape, np.abs(states - expected).max()
                 print_row(
                     f"{shape[0]}x{shape[1]}", place, *map(duration, (ours, theirs)), f"{error:.1e}"
                 )

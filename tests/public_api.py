@@ -31,6 +31,7 @@ TORCH = ".interop.torch"
 INTERNAL = {
     "Context": ["("],
     "Kernel": ["(", ".function", ".load"],
+    "Model": ["(", ".checked", ".node_of"],
     "NpuTensor": ["(", ".block", ".device", ".meta"],
     "OpDef": [
         "(",
@@ -46,10 +47,10 @@ INTERNAL = {
     "Program": ["(", ".call_of"],
     "Tensor": ["(", ".recorder", ".value"],
     "Captured": ["("],
-    "PytestCase": ["(", ".job", ".runner"],
+    "PytestCase": ["(", ".job", ".others", ".runner"],
     "Recording": ["(", ".on_"],
     "Report": [".grid"],
-    "Result": [".job"],
+    "Result": [".job", ".ran"],
     "Sample": ["(", ".canonical", ".oracle", ".widened", ".without"],
     "Shadow": ["(", ".on_"],
     "Stream": ["("],

@@ -12,7 +12,7 @@ import pytest
 import placeops
 from placeops import Input, NotFoundError, Output, Split
 from placeops.testing import Sample, assert_matches
-from tests.support import ROOT, randn
+from tests.support import CONVNET, ROOT, randn
 
 PATIENCE = 240
 
@@ -157,3 +157,17 @@ def test_killing_a_worker_in_mid_run_changes_nothing(da, lazy, client, folder):
     assert future.result(PATIENCE).tobytes() == undisturbed.tobytes()
     assert len((folder / "calls").read_text().split()) > 2 * 12
     client.wait_for_workers(2, timeout=PATIENCE)
+
+
+def test_a_model_maps_over_chunks(da, client):
+    with np.load(CONVNET.with_suffix(".npz")) as stored:
+        x, expected = np.concatenate([stored["x"]] * 3), np.concatenate([stored["y"]] * 3)
+    images = da.from_array(x, chunks=((1, len(x) - 3, 2), *x.shape[1:]))
+    scores = images.map_blocks(
+        lambda chunk, model: next(iter(model.run([chunk]).values())),
+        model=client.scatter(placeops.load(CONVNET), broadcast=True),
+        drop_axis=(2, 3),
+        chunks=(images.chunks[0], expected.shape[1]),
+        meta=np.empty((0, 0), np.float32),
+    )
+    np.testing.assert_allclose(scores.compute(), expected, rtol=1e-5, atol=1e-6)

@@ -37,15 +37,15 @@ def check_on(place, minilm, onnx_encoder):
     expected = onnx_encoder(tokens)
     np.testing.assert_allclose(to_numpy(encoder.token_states(tokens)), expected, rtol=0, atol=1e-4)
 
-    pooled = (expected * tokens.attention_mask[..., None]).sum(1)
+    pooled = (expected * tokens["attention_mask"][..., None]).sum(1)
     pooled /= np.linalg.norm(pooled, axis=1, keepdims=True)
     with placeops.trace() as trace:
         scores = encoder.scores(minilm.SENTENCES)
     np.testing.assert_allclose(to_numpy(scores)[:, 0], pooled @ pooled[0], rtol=0, atol=1e-4)
     assert {event.place for _, event in trace.walk() if event.name != "copy"} == {place}
-    # Only three tables of ids, two masks and the query's number go to the place. Nothing leaves it.
+    # Only the three inputs and the mask for pooling go to the place. Nothing leaves it.
     copies = [event for _, event in trace.walk() if event.name == "copy"]
-    assert len(copies) == (0 if place == "cpu" else 6)
+    assert len(copies) == (0 if place == "cpu" else 4)
 
     with shadow() as watcher:
         encoder.scores(["Bread.", "A fresh loaf."])
@@ -69,8 +69,8 @@ def test_the_command_ranks_the_answer_first(minilm, capsys):
 
 
 def test_a_text_beyond_the_model_s_length_is_cut(minilm):
-    encoder = minilm.Encoder("cpu", str(minilm.model_file(minilm.MODEL, "config.json").parent))
-    assert encoder.tokenize(["bread " * 1000, ""]).attention_mask.sum(1).tolist() == [256, 2]
+    encoder = minilm.Encoder("cpu", str(minilm.model_file(minilm.MODEL, "tokenizer.json").parent))
+    assert encoder.tokenize(["bread " * 1000, ""])["attention_mask"].sum(1).tolist() == [256, 2]
 
 
 def test_a_mistyped_folder_is_named(minilm, capsys, tmp_path):

@@ -1,0 +1,82 @@
+"""placeops run, and placeops check --model."""
+
+import numpy as np
+import pytest
+
+import placeops
+from placeops.cli import main
+from placeops.testing import check_backend, replay
+from tests.support import CONVNET, BoxBackend
+
+MODEL = str(CONVNET)
+
+
+@pytest.fixture
+def case(tmp_path):
+    with np.load(CONVNET.with_suffix(".npz")) as stored:
+        np.save(tmp_path / "x.npy", stored["x"])
+        return str(tmp_path / "x.npy"), stored["y"]
+
+
+def test_run_gives_outputs_and_times(case, tmp_path, capsys):
+    path, expected = case
+    (name,) = placeops.load(MODEL).inputs
+    saved = str(tmp_path / "out")
+    assert main(["run", MODEL, "--place", "npu", "--input", f"{name}={path}", "--save", saved]) == 0
+    with np.load(saved) as outputs:
+        np.testing.assert_allclose(outputs["arr_0"], expected, rtol=1e-5, atol=1e-6)
+    printed = capsys.readouterr().out
+    assert all(x in printed for x in (f"float32{list(expected.shape)}", "conv2d", "ms a run"))
+
+
+def test_run_seeds_what_it_is_not_given(capsys):
+    shape = next(iter(placeops.load(MODEL).inputs.values())).shape
+    assert main(["run", MODEL, "--shape", "x".join(map(str, (5, *shape[1:])))]) == 0
+    assert "float32[5, " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["run", MODEL, "--input", MODEL], "not an .npy array"),
+        (["run", MODEL, "--shape", "nothing=2x3"], "no input 'nothing'"),
+        (["run", MODEL, "--shape", "2,3"], "written as 2x3x8"),
+        (["run", MODEL, "--shape", "2x3"], "the model takes"),
+        (["run", MODEL, "--shape", "999999999x999999999"], "memory"),
+        (["check", "--place", "cpu", "--shape", "2x3"], "--model"),
+        (["check", "--place", "cpu", "--model", MODEL, "--fuzz", "1"], "cannot be fuzzed"),
+    ],
+)
+def test_bad_arguments(arguments, words, capsys):
+    assert main(arguments) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_check_passes_every_call_in_a_child_process(case, capsys):
+    assert main(["check", "--place", "npu", "--model", MODEL, "--input", case[0]]) == 0
+    calls = placeops.load(MODEL).program([np.load(case[0])]).instructions
+    printed = capsys.readouterr().out
+    assert printed.startswith("For this model, npu lacks nothing.")
+    assert f"npu: ok; {len(calls)} passed" in printed
+
+
+def test_check_first_lists_all_that_is_lacking(scratch_registry, capsys):
+    placeops.register_backend(BoxBackend())
+    assert main(["check", "--place", "box", "--model", MODEL, "--in-process"]) == 1
+    first = capsys.readouterr().out.splitlines()[0]
+    assert all(f"{op} for float32" in first for op in ("matmul", "add", "reshape"))
+
+
+def test_check_names_the_first_call_that_diverges(scratch_registry, tmp_path, capsys):
+    register = placeops.register_kernel
+    register("relu", device="cpu", dtypes=["float32"], name="leaky")(
+        lambda ctx, x: np.maximum(x, x / 100)
+    )
+    options = ["--model", MODEL, "--in-process", "--save-to", str(tmp_path)]
+    assert main(["check", "--place", "cpu", *options]) == 1
+    last = capsys.readouterr().out.splitlines()[-1]
+    assert last.startswith("The first call that diverges: relu/float32/leaky/call-")
+    assert "of kind" in last
+    failures = check_backend("cpu", model=MODEL, save_to=tmp_path).failures
+    assert {each.op for each in failures} == {"relu"}
+    assert replay(failures[0].saved).check == "values"
