@@ -80,6 +80,7 @@ NODES = [
     (13, "y = GatherND<batch_dims = 1>(x, w)  y2 = GatherElements<axis = 1>(x, v)", IMAGE, {"w": [[[1, -1]], [[-4, 2]]], "v": [[[[-1, 2]]]]}),
     (11, 'y = Pad(x, w)  y2 = Pad<mode = "reflect">(x, w)  y3 = Pad<mode = "edge">(x, v)', IMAGE, {"w": [0, 0, 2, -1, 0, 0, -1, 3], "v": [0, 1, 9, 0, 0, 0, 0, 7]}),
     (19, 'y = Pad<mode = "wrap">(x, w, "", v)', IMAGE, {"w": [2, 1, 13, 0], "v": [-1, 1]}),
+    (13, "b = Less(x, z)  p = Pad(b, w, v)  y = Cast<to = 1>(p)", WHOLE, {"z": 0, "w": [1, 2], "v": True}),
     # Windows.
     (11, "y = Conv<group = 2, strides = [2], dilations = [2], pads = [3, 0]>(x, w, a)", normal(2, 4, 9), {"w": normal(4, 2, 3), "a": normal(4)}),
     (11, 'y = Conv<auto_pad = "SAME_LOWER", strides = [2, 1]>(x, w)', IMAGE, {"w": normal(3, 4, 2, 4)}),
@@ -90,6 +91,8 @@ NODES = [
     (19, "y = AveragePool<kernel_shape = [3, 3], strides = [3, 2], pads = [1, 1, 1, 1], ceil_mode = 1, count_include_pad = 1>(x)", IMAGE, {}),
     (11, "y = AveragePool<kernel_shape = [2, 3], strides = [2, 2], pads = [0, 2, 0, 0], ceil_mode = 1>(x)", IMAGE, {}),
     (19, "y = AveragePool<kernel_shape = [2], strides = [2], ceil_mode = 1, count_include_pad = 1>(x)", normal(1, 2, 5), {}),
+    (11, "y = AveragePool<kernel_shape = [2, 3], pads = [0, 1, 1, 2], count_include_pad = 1>(x)", IMAGE, {}),
+    (13, 'y = Resize<nearest_mode = "floor">(x, "", w)', normal(1, 1, 10, 9), {"w": floats(1, 1, 0.7, 1 / 3)}),
     (12, "y, y2 = MaxPool<kernel_shape = [2, 3], strides = [2, 2], dilations = [2, 1], pads = [1, 0, 0, 1], ceil_mode = 1>(x)", IMAGE, {}),
     (12, "y, y2 = MaxPool<kernel_shape = [2, 2, 3], storage_order = 1>(x)  y3 = GlobalMaxPool(x)", VOLUME, {}),
     (11, 'y = Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(x, r, w)', IMAGE, {"r": NONE, "w": floats(1, 1, 2, 3)}),
@@ -148,12 +151,12 @@ def random_resize(rng):
 
 
 @pytest.mark.parametrize("draw", [random_window, random_resize])
-@pytest.mark.parametrize(
-    "seed", [*range(40), *(pytest.param(k, marks=pytest.mark.slow) for k in range(40, 300))]
-)
-def test_random_attributes(compare, draw, seed):
-    model, x = draw(np.random.default_rng(seed))
-    compare(model)[1](x=x)
+@pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 400), marks=pytest.mark.slow)])
+def test_random_attributes(compare, draw, seeds):
+    for seed in seeds:
+        model, x = draw(np.random.default_rng(seed))
+        print(seed, model.graph.node[0])  # shown if it fails
+        compare(model)[1](x=x)
 
 
 DECODER = """

@@ -24,7 +24,7 @@ def _log_softmax(call: Call, x: Tensor, axis: int) -> Any:
     logs = op("log_softmax", widened(x), axis=axis)
     is_top = logs > -0.5
     others = logs.constant(0).where(is_top, logs.exp()).sum(axis, keepdims=True)
-    return log1p(call, -others.minimum(0.5)).where(is_top, logs).astype(x.dtype)
+    return log1p(call, 0 - others.minimum(0.5)).where(is_top, logs).astype(x.dtype)
 
 
 @operator("Softmax", "LogSoftmax")

@@ -209,7 +209,7 @@ def pad(
     for k, axis in enumerate(chosen):
         pairs[axis] = amounts[k], amounts[k + len(chosen)]
     if mode == "constant":
-        return padded(x, pairs, next(iter(call.values(constant_value)), 0))
+        return padded(x, pairs, float(next(iter(call.values(constant_value)), 0)))
     x = padded(x, [(min(before, 0), min(after, 0)) for before, after in pairs])
     pairs = [(max(before, 0), max(after, 0)) for before, after in pairs]
     return padded(x, pairs, mode=_PAD_MODES[mode])

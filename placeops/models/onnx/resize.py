@@ -150,7 +150,7 @@ def resize(
     for axis, at in sources.items():
         last = x.shape[axis] - 1
         if mode == "nearest":
-            near = at.astype(np.float32)  # so that 1 / float32(1 / 3) is 3
+            near = (at + 0.5).astype(np.float32) - 0.5  # so that 0.5 / float32(1 / 3) is 1.5
             y = y.take(_ROUNDINGS[nearest_mode](near).clip(0, last).astype(np.int64), axis)
             continue
         stretch = max(1 / resized[axis].scale, 1) if antialias else 1

@@ -96,7 +96,7 @@ def _biased(y: Tensor, bias: Tensor | None) -> Tensor:
     if bias is None:
         return y
     require(bias.shape == y.shape[1:2], f"B must have shape {y.shape[1:2]}, got {bias.shape}.")
-    return y + on_axis(bias, 1, y.ndim)
+    return y + bias.reshape(len(bias), *[1] * (y.ndim - 2))
 
 
 def _convolved(x: Tensor, w: Tensor, window: _Window, groups: int) -> Any:
@@ -236,7 +236,9 @@ def average_pool(
             "passes the padding: ONNX's tests and onnxruntime divide by different counts there."
         )
     counts_pads = bool(count_include_pad) and any(map(any, stated.pads))
-    if _is_pool2d(x, window) and not (counts_pads and overhangs):
+    # pool2d, as Paddle's, counts no more padding at the end than at the start.
+    is_uneven = overhangs or any(after > before for before, after in window.pads)
+    if _is_pool2d(x, window) and not (counts_pads and is_uneven):
         return _pool2d(x, window, pooling_type="avg", exclusive=not counts_pads)
     total = widened(patches(x, *window, 0)).sum(2)
     for axis, size in enumerate(x.shape[2:]):
