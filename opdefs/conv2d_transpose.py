@@ -182,5 +182,5 @@ register_op(
     cases=_CASES,
     fuzz=_fuzz,
     accuracy=Accuracy(_error_scale),
-    gradient=Gradient(rule=_rule, widen=False, accuracy=Accuracy(_grad_error_scale)),
+    gradient=Gradient(rule=_rule, accuracy=Accuracy(_grad_error_scale)),
 )

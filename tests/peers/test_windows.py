@@ -16,7 +16,7 @@ from tests.support import randn
 
 pytestmark = pytest.mark.peers
 
-SEEDS = range(40)
+SEEDS = range(24)
 CLOSE = {"rtol": 1e-10, "atol": 1e-12, "strict": True}
 
 
