@@ -51,7 +51,7 @@ def test_a_failure_can_be_rerun_and_replayed(command, tmp_path):
     finding, replay = lines[lines.index(f"{ODD}@7") + 1 :][:2]
     assert all(word in finding for word in ("values: out[", "expected", "error", "limit"))
     arguments = shlex.split(replay)[1:]
-    assert load_case(tmp_path / arguments[-1]).sample.inputs["x"].shape == (1, 33)
+    assert load_case(tmp_path / arguments[-1]).sample.inputs["x"].shape == (1, 17)
     assert "[values]" in command(*arguments, fault="tail", status=1)
     assert "passed" in command(*arguments, status=0)
     assert "passed" in command(

@@ -103,7 +103,7 @@ SOUND = {
 # fmt: on
 
 
-def check_edited(name, old, new, *, quick=True, cases=("*",)):
+def check_edited(name, old, new, *, quick=True, cases=("*",), **options):
     reference = next(
         kernel for kernel in placeops.list_kernels(name, "cpu") if kernel.name == "reference"
     )
@@ -114,13 +114,15 @@ def check_edited(name, old, new, *, quick=True, cases=("*",)):
     exec(source.replace(old, new), namespace)
     dtypes = placeops.get_op(name).dtypes
     placeops.register_kernel(name, device="cpu", dtypes=dtypes, name="edited")(namespace[name])
-    return check_backend("cpu", [name], cases=[f"{name}/*/edited/{x}" for x in cases], quick=quick)
+    return check_backend(
+        "cpu", [name], cases=[f"{name}/*/edited/{x}" for x in cases], quick=quick, **options
+    )
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_caught(scratch_registry, fault):
-    report = check_edited(*FAULTS[fault])
-    assert not report.ok
+    report = check_edited(*FAULTS[fault], fail_fast=True)
+    assert report.failures
     # For the fault itself, and not because the edit broke the code.
     raises = fault == "torch: fails without x_grad"
     assert {result.check == "exception" for result in report.failures} == {raises}, report

@@ -11,7 +11,13 @@ _BROADCASTS = 0.1
 """A norm's warps each load a row's first element, on top of the row."""
 
 
-@pytest.mark.parametrize("row", GPU_ROWS, ids=lambda row: row.name)
+@pytest.mark.parametrize(
+    "row",
+    [
+        pytest.param(x, id=x.name, marks=[pytest.mark.slow] * (x.name == "eigvalsh"))
+        for x in GPU_ROWS
+    ],
+)
 def test_a_row_keeps_to_its_plan(emulated, row):
     for workload in row.workloads:
         schedule = launch_plan.plan(workload)

@@ -38,7 +38,13 @@ def replanned():
 
 
 @pytest.mark.places("gpu", emulator.PLACE)
-@pytest.mark.parametrize("check", linalg_checks.ANYWHERE)
+@pytest.mark.parametrize(
+    "check",
+    [
+        pytest.param(x, marks=[pytest.mark.slow] * ("every_width" in x.__name__))
+        for x in linalg_checks.ANYWHERE
+    ],
+)
 def test_anywhere(place, check):
     check(place)
 

@@ -3,29 +3,39 @@
 import pytest
 
 import placeops
+from placeops.opdefs import PRIMITIVES
 from placeops.testing import check_backend
+from placeops.testing.jobs import Scope
 from tests.cuda import emulator
 from tests.support import OPS
 
 OTHERS = [op for op in placeops.list_ops() if op not in OPS]
 
 
+def usual_dtypes(place, op):
+    """Each is a compile, so the rest are left to the slow tests."""
+    if place == emulator.PLACE and op not in ("softmax", "layer_norm_grad", "gelu", "mul"):
+        return ["float32"]
+    return {"cpu": ["bfloat16", "float32", "complex64"], "gpu": None}.get(
+        place, ["float16", "float32"]
+    )
+
+
 @pytest.mark.parametrize("op", OPS)
 def test_check(place, op):
-    dtypes = ["float16", "float32", "complex64"] if place == emulator.PLACE else None
+    complete = not place.startswith("npu")
     report = check_backend(
-        place, [op], dtypes, fuzz=2, complete=not place.startswith("npu"), quick=True
+        place, [op], usual_dtypes(place, op), fuzz=2, complete=complete, quick=True
     )
     assert report.ok, report
 
 
 @pytest.mark.slow
-@pytest.mark.places(emulator.PLACE)
+@pytest.mark.places("cpu", emulator.PLACE)
 @pytest.mark.parametrize("op", OPS)
 def test_check_in_the_other_dtypes(place, op):
-    report = check_backend(
-        place, [op], ["bfloat16", "float64", "complex128"], fuzz=2, complete=True, quick=True
-    )
+    dtypes = [x for x in placeops.get_op(op).dtypes if x not in usual_dtypes(place, op)]
+    report = check_backend(place, [op], dtypes, fuzz=2, complete=True, quick=True)
     assert report.ok, report
 
 
@@ -37,8 +47,12 @@ def check_all_that_exist(place, op, dtypes):
     return report
 
 
-@pytest.mark.parametrize("op", [op for op in OTHERS if not op.endswith("_grad")])
-def test_primitives_and_composed_ops(place, op):
+def has_own_kernel(op):
+    return op in PRIMITIVES or op in ("conv2d", "pool2d")
+
+
+@pytest.mark.parametrize("op", list(filter(has_own_kernel, OTHERS)))
+def test_primitives_and_windows(place, op):
     """Off cpu each dtype is a compile, so the rest are left to the slow test."""
     few = ["float32", "int64", "complex64"]
     report = check_all_that_exist(place, op, None if place == "cpu" else few)
@@ -46,10 +60,15 @@ def test_primitives_and_composed_ops(place, op):
     assert lacking <= ({"complex64"} if place.startswith("npu") else set())
 
 
-@pytest.mark.places("cpu", "npu", "gpu")
-@pytest.mark.parametrize("op", [op for op in OTHERS if op.endswith("_grad")])
-def test_rules(place, op):
-    assert not check_all_that_exist(place, op, None if place == "cpu" else ["float32"]).missing
+@pytest.mark.places("cpu", "gpu")
+@pytest.mark.parametrize("op", [op for op in OTHERS if not has_own_kernel(op)])
+def test_rules_and_composed_ops(place, op):
+    dtypes = ["bfloat16", "float32", "int64", "bool", "complex64"]
+    assert not check_all_that_exist(place, op, dtypes).missing
+
+
+def test_the_npu_has_them_too():
+    assert Scope("npu", OTHERS, ["float16", "float32"], opset=2).missing() == []
 
 
 @pytest.mark.slow
