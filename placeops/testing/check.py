@@ -84,8 +84,9 @@ def _out_of_reach(results: Sequence[Result]) -> list[str]:
     derived = [x for x in results if "+" in x.case and x.status != "skipped"]
     small = {x.job[:3] for x in derived} - {x.job[:3] for x in derived if x.ran}
     lines = [f"real sizes of {'/'.join(x)}: it supports none" for x in ran if x in small]
+    sized = dict.fromkeys(x.job[:2] for x in results if "+" in x.case or not get_op(x.op).opset)
     return list(
-        dict.fromkeys([*lines, *(x for op, dtype, _ in ran for x in gaps(get_op(op), dtype))])
+        dict.fromkeys([*lines, *(x for op, dtype in sized for x in gaps(get_op(op), dtype))])
     )
 
 

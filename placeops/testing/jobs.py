@@ -145,10 +145,14 @@ class Scope:
             own = [each for each in kernels if each not in _GENERIC]
             # A reference or composite gets the largest cases only where it stands in for a kernel.
             stand_in = [] if own or (self.device, *kernels) == ("cpu", "composite") else kernels[:1]
-            derived = derived_cases(op, dtype) if kernels and self.sizes != "quick" else {}
+            # On cpu a built-in composite adds only its primitives, which get their own.
+            sized = [
+                x for x in kernels if not (op.opset and (self.device, x) == ("cpu", "composite"))
+            ]
+            derived = derived_cases(op, dtype) if sized and self.sizes != "quick" else {}
             for name, each in derived.items():
                 if each.base in cases:
-                    runs += [(x, name) for x in (own + stand_in if each.is_large else kernels)]
+                    runs += [(x, name) for x in (own + stand_in if each.is_large else sized)]
             if own and (self.sizes == "huge" or huge.PREFIX in pattern):
                 runs += [(variant, name) for name in huge.huge_cases(op, dtype) for variant in own]
             yield from (Job(shortest_name(op), dtype, *run, seed) for run in runs)
