@@ -85,7 +85,7 @@ except placeops.PlaceopsError as error:
     command, given = [sys.executable, "-c", code, path], pickle.dumps((load(path), X))
     printed = subprocess.run(command, input=given, capture_output=True, check=True).stdout.decode()
     assert printed.startswith(str(X + W))
-    assert "pip install 'placeops[onnx]'" in printed
+    assert "needs the onnx package" in printed
 
 
 # External data

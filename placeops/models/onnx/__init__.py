@@ -14,7 +14,7 @@ def read(path: Path) -> Graph:
     except ImportError as error:
         raise NotFoundError(
             f"reading an .onnx file needs the onnx package: {reason_of(error)}\n"
-            "Install it with: pip install 'placeops[onnx]'"
+            "Install it with: pip install onnx"
         ) from error
     from .reader import read_graph
 
