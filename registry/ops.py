@@ -76,10 +76,11 @@ def register_op(
         ("cases", cases, Case),
         ("aliases", aliases, str),
     ]:
-        require(
-            isinstance(items, list | tuple) and all(isinstance(item, kind) for item in items),
-            f"{name}: {field} must be a list of {kind.__name__}, got {brief(items)}.",
-        )
+        # Not `require`, here and below: making each message would slow the import.
+        if not (isinstance(items, list | tuple) and all(isinstance(x, kind) for x in items)):
+            raise InvalidArgumentError(
+                f"{name}: {field} must be a list of {kind.__name__}, got {brief(items)}."
+            )
     require(
         isinstance(gradient, Gradient | None) and isinstance(accuracy, Accuracy | None),
         f"{name}: gradient must be a Gradient, and accuracy an Accuracy.",
@@ -152,10 +153,10 @@ def _gives_way(op: OpDef) -> bool:
 
 
 def dtype_names(op: str, dtypes: Sequence[Any]) -> tuple[str, ...]:
-    require(
-        isinstance(dtypes, list | tuple) and dtypes,
-        f"{op}: dtypes must be a list such as ['float32'], got {brief(dtypes)}.",
-    )
+    if not (isinstance(dtypes, list | tuple) and dtypes):
+        raise InvalidArgumentError(
+            f"{op}: dtypes must be a list such as ['float32'], got {brief(dtypes)}."
+        )
     # Resolving the name "bfloat16" would import ml_dtypes.
     names = (
         each if isinstance(each, str) and each in FLOAT_DTYPES else as_dtype(each).name
@@ -173,12 +174,12 @@ def _check_schema(op: OpDef) -> None:
     parameters: list[Input | Attr] = [*op.inputs, *op.attrs]
     names = [*(each.name for each in parameters), *op.output_names]
     for name in (op.name, *names):
-        require(
-            isinstance(name, str)
-            and name.isidentifier()
-            and not (name.startswith("_") or keyword.iskeyword(name)),
-            f"{brief(name)} cannot be a name: use a Python identifier with no leading underscore.",
-        )
+        is_identifier = isinstance(name, str) and name.isidentifier()
+        if not is_identifier or name.startswith("_") or keyword.iskeyword(name):
+            raise InvalidArgumentError(
+                f"{brief(name)} cannot be a name: "
+                "use a Python identifier with no leading underscore."
+            )
     for word in (op.name, *op.aliases):
         is_free = word not in _ops or (_gives_way(_ops[word]) and not op.opset)
         require(is_free, f"an op named {word!r} is already registered.")
@@ -217,7 +218,8 @@ def get_op(name: str | OpDef) -> OpDef:
     if isinstance(name, OpDef):
         return name
     if isinstance(name, str):
-        if name not in _ops or _gives_way(_ops[name]):  # a plug-in may have an op of this name
+        # A plug-in may have an op of this name, unless that is in the built-in ones' namespace.
+        if name not in _ops or (_gives_way(_ops[name]) and not name.startswith(NAMESPACE)):
             load_plugins()
         if name in _ops:
             return _ops[name]
