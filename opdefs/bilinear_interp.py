@@ -26,7 +26,7 @@ def _error_scale(call: SimpleNamespace) -> dict[str, Array]:
     scale = np.abs(call.x)
     for axis in axes:
         low = taps(axis, **vars(call))[0][0]
-        near = [scale.take(low + step, axis.index, mode="clip") for step in (-1, 0, 1, 2)]
+        near = [scale.take(low + step, axis.dim, mode="clip") for step in (-1, 0, 1, 2)]
         scale = np.maximum.reduce(near)
     return {"out": scale * (1 + coordinate_error(axes))}
 

@@ -36,7 +36,7 @@ from .primitives.indexing import scatter_rule
 class Axis(NamedTuple):
     """One spatial axis of a call."""
 
-    index: int
+    dim: int
     size: int
     out: int
     ratio: float
@@ -48,7 +48,7 @@ class _Scale(Attr):
     _factor = FloatAttr("scale", minimum=1e-9, maximum=1e9)
 
     def convert(self, value: Any) -> tuple[float, ...] | None:
-        is_list = isinstance(value, list | tuple) or np.ndim(value) == 1
+        is_list = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
         factors = [self._factor.convert(each) for each in (value if is_list else [value] * 2)]
         valid = tuple(each for each in factors if each is not None)
         return valid if len(valid) == len(factors) and len(valid) in (0, 2) else None
@@ -64,16 +64,20 @@ def spatial_axes(
     align_corners: bool,
     **_: Any,
 ) -> list[Axis]:
-    axes = []
-    for k, index in enumerate((2, 3) if data_format == "NCHW" else (1, 2)):
-        size = shape[index]
-        out = (out_h, out_w)[k] if not scale else size if size == UNKNOWN else int(size * scale[k])
+    indices = (2, 3) if data_format == "NCHW" else (1, 2)
+    sizes, outs = [shape[index] for index in indices], [out_h, out_w]
+    if scale:
+        outs = [n if n == UNKNOWN else int(n * each) for n, each in zip(sizes, scale, strict=True)]
+
+    def ratio(k: int) -> float:
+        """As in Paddle, a lone output pixel is the first, and an unchanged shape is a copy."""
+        if outs[k] <= 1:
+            return 0
         if align_corners:
-            ratio = (size - 1) / (out - 1) if out > 1 else 0
-        else:
-            ratio = 1 / scale[k] if scale else size / out
-        axes.append(Axis(index, size, out, ratio))
-    return axes
+            return (sizes[k] - 1) / (outs[k] - 1)
+        return 1 / scale[k] if scale and outs != sizes else sizes[k] / outs[k]
+
+    return [Axis(index, sizes[k], outs[k], ratio(k)) for k, index in enumerate(indices)]
 
 
 def infer_shape(x: TensorMeta, **attrs: Any) -> Shape:
@@ -87,7 +91,7 @@ def infer_shape(x: TensorMeta, **attrs: Any) -> Shape:
     for axis in spatial_axes(x.shape, **attrs):
         require(axis.size, f"x {x.shape} has no pixels to interpolate.")
         require(axis.out, f"scale {attrs['scale']} leaves no pixels of x {x.shape}.")
-        shape[axis.index] = axis.out
+        shape[axis.dim] = axis.out
     return tuple(shape)
 
 
@@ -103,13 +107,13 @@ Taps = Callable[..., Sequence[tuple[Array, Array]]]
 def weighted(x: Tensor, weights: Array, axis: int) -> Tensor:
     if weights is None:
         return x
-    return x * weights.astype(x.dtype).reshape(-1, *[1] * (x.ndim - axis - 1))
+    return x * x.constant(weights.astype(x.dtype).reshape(-1, *[1] * (x.ndim - axis - 1)))
 
 
 def resampled(x: Tensor, taps: Taps, attrs: dict[str, Any]) -> Tensor:
     for axis in spatial_axes(x.shape, **attrs):
         first, *others = (
-            weighted(x.take(positions, axis.index), weights, axis.index)
+            weighted(x.take(positions, axis.dim), weights, axis.dim)
             for positions, weights in taps(axis, **attrs)
         )
         x = sum(others, first)
@@ -120,7 +124,7 @@ def register_interp(name: str, doc: str, taps: Taps, cases: list[Case], accuracy
     def rule(x_shape: Shape, out_grad: Tensor, **attrs: Any) -> Tensor:
         """The same taps, scattered: so a gradient goes to the very pixels that were read."""
         for axis in spatial_axes(x_shape, **attrs):
-            k = axis.index
+            k = axis.dim
             shape = (*out_grad.shape[:k], axis.size, *out_grad.shape[k + 1 :])
             first, *others = (
                 scatter_rule(shape, out_grad.constant(positions), weighted(out_grad, weights, k), k)
@@ -133,14 +137,14 @@ def register_interp(name: str, doc: str, taps: Taps, cases: list[Case], accuracy
         attrs = {each.name: getattr(call, each.name) for each in _ATTRS}
         scale, axes = np.abs(call.out_grad), spatial_axes(call.x.shape, **attrs)
         for axis in axes:
-            terms = np.moveaxis(scale, axis.index, 0)
+            terms = np.moveaxis(scale, axis.dim, 0)
             sums = np.zeros((axis.size, *terms.shape[1:]))
             for positions, weights in taps(axis, **attrs):
                 np.add.at(sums, positions, terms)
                 if weights is not None:  # a coordinate that rounds across a pixel's centre
                     for side in (-1, 1):
                         np.add.at(sums, (positions + side).clip(0, axis.size - 1), terms)
-            scale = np.moveaxis(sums, 0, axis.index)
+            scale = np.moveaxis(sums, 0, axis.dim)
         has_weights = taps(axes[0], **attrs)[0][1] is not None
         growth = math.sqrt(math.prod(axis.out / axis.size for axis in axes)) / 16
         return {"x_grad": scale * (1 + growth + has_weights * coordinate_error(axes))}

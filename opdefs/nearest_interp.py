@@ -25,7 +25,7 @@ register_interp(
     taps,
     [
         ragged("quarter", x=normal(1, 1, 9, 10), scale=0.25, align_corners=False),
-        hard("nan", x=planted(normal(1, 1, 2, 3), (0, 0, 1, 1), math.nan), out_h=3, out_w=7),
+        hard("nan", x=planted(normal(1, 1, 2, 3), (0, 0, 1, 1), math.nan), out_h=4, out_w=6),
     ],
     EXACT,
 )

@@ -43,7 +43,7 @@ def infer_shape(
     shape = require_shape("value", value, (*shape[:3], value.shape[3]), "key's, but for its dim")
     batch, keys, kv_heads, value_dim = shape
     require(
-        UNKNOWN in (heads, kv_heads) or (kv_heads and heads % kv_heads == 0),
+        UNKNOWN in (heads, kv_heads) or (heads % kv_heads if kv_heads else heads) == 0,
         f"key's {kv_heads} heads must divide query's {heads}.",
     )
     if attn_mask is not None:
@@ -91,7 +91,8 @@ def grouped(x: Array, key: Array) -> Array:
     The queries of all the heads that share a key are rows of one matrix, so no key is repeated.
     """
     batch, length, heads, dim = x.shape
-    return x.transpose(0, 2, 1, 3).reshape(batch, key.shape[2], heads // key.shape[2] * length, dim)
+    rows = heads // max(key.shape[2], 1) * length
+    return x.transpose(0, 2, 1, 3).reshape(batch, key.shape[2], rows, dim)
 
 
 def ungrouped(x: Array, like: Array) -> Array:
@@ -107,9 +108,8 @@ def traced_weights(
     query: Tensor, key: Tensor, mask: Tensor | None, *, is_causal: bool, scale: float | None
 ) -> Tensor:
     """The softmax, with its rows grouped."""
-    products = grouped(query * factor(query, scale), key).matmul(
-        grouped(key, key), transpose_y=True
-    )
+    rows: Tensor = grouped(query * factor(query, scale), key)
+    products = rows.matmul(grouped(key, key), transpose_y=True)
     scores = products.reshape(scores_shape(query, key))
     if mask is not None:
         scores = scores.where(mask, -math.inf) if mask.dtype == bool else scores + mask
@@ -131,7 +131,7 @@ def host_weights(
     if mask is not None:
         scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
     if is_causal:
-        scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf)
+        scores = np.where(np.tri(*scores.shape[2:], dtype=np.bool_), scores, -np.inf)
     top = scores.max(3, keepdims=True, initial=-np.inf)
     is_blind = (top == -np.inf) & (mask is not None)
     powers = np.exp(scores - np.where(is_blind, 0, top))

@@ -42,7 +42,7 @@ def composed(
 
     One that only moves or compares values need not `widen` 16-bit input.
     """
-    defaults = {
+    defaults: dict[str, Any] = {
         "inputs": [Input("x")],
         "outputs": [Output("out")],
         "dtypes": FLOAT_DTYPES,
@@ -80,12 +80,11 @@ UNARY_CASES = [
     hard("extremes", x=EXTREMES).only(*FLOAT_DTYPES),
     empty("no_elements", x=normal(2, 0)),
 ]
-UNARY = elementwise("x") | {"cases": UNARY_CASES}
-BINARY = elementwise("x", "y")
+UNARY: dict[str, Any] = elementwise("x") | {"cases": UNARY_CASES}
 
 
 def unary(name: str, doc: str, *formulas: Any, other: Any = None, **fields: Any) -> str:
     """`other` holds attributes unlike the defaults, for one more case."""
     more = [ragged("attributes", x=normal(3, 37, std=4), **other)] if other else []
-    cases = [*fields.pop("cases", UNARY_CASES), *more]
-    return composed(name, doc, *formulas, **UNARY | {"cases": cases} | fields)
+    fields["cases"] = [*fields.get("cases", UNARY_CASES), *more]
+    return composed(name, doc, *formulas, **UNARY | fields)

@@ -8,9 +8,9 @@ from typing import Any
 from placeops.program import Tensor
 from placeops.registry import FLOAT_DTYPES, Output, fixed_dtype
 
-from ..casekit import empty, hard, normal, ordinary
+from ..casekit import elementwise, empty, hard, normal, ordinary
 from ..primitives.kit import EXACT, ORDERED
-from .kit import BINARY, UNARY, composed
+from .kit import UNARY, composed
 
 _SPECIAL = [0, -0.0, 1, math.inf, -math.inf, math.nan]
 _CASES = [
@@ -19,15 +19,17 @@ _CASES = [
     hard("beyond_float64", x=[2**60, 2**60 + 1], y=[[2**60], [2**60 + 1]]).only("int64"),
     empty("no_elements", x=normal(2, 0), y=normal(2, 1)),
 ]
-_MASK = {"outputs": [Output("out", dtype=fixed_dtype("bool"))], "accuracy": EXACT, "widen": False}
+_MASK = Output("out", dtype=fixed_dtype("bool"))
 
 
-def _of_one(name: str, doc: str, formula: Callable[..., Tensor], dtypes: Any) -> str:
-    return composed(name, doc, formula, **UNARY | _MASK | {"dtypes": dtypes})
+def _of_one(name: str, doc: str, formula: Callable[..., Tensor], dtypes: Any, **fields: Any) -> str:
+    fields |= {"dtypes": dtypes, "outputs": [_MASK], "accuracy": EXACT}
+    return composed(name, doc, formula, widen=False, **UNARY | fields)
 
 
 def _of_two(name: str, doc: str, formula: Callable[..., Tensor], dtypes: Any = ORDERED) -> str:
-    return composed(name, doc, formula, **BINARY | _MASK | {"dtypes": dtypes, "cases": _CASES})
+    fields: dict[str, Any] = elementwise("x", "y") | {"dtypes": dtypes, "cases": _CASES}
+    return _of_one(name, doc, formula, **fields)
 
 
 NAMES = (

@@ -32,7 +32,7 @@ def refusal(lazy, sample, inputs):
     else:
         result = lazy.run_op(sample.op, **inputs, **sample.attrs)
         with pytest.raises(InvalidArgumentError) as caught:
-            result.compute(scheduler="sync")
+            sample.op.unpack(result)[sample.op.output_names[-1]].compute(scheduler="sync")
     return str(caught.value)
 
 

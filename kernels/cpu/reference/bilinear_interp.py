@@ -15,7 +15,7 @@ def bilinear_interp(ctx: Context, x: Array, **attrs: Any) -> Array:
         pixels = np.arange(axis.out)
         source = (pixels + 0.5) * axis.ratio - 0.5 if is_half_pixel else pixels * axis.ratio
         fraction, whole = np.modf(source.clip(0, axis.size - 1))
-        low, high = (x.take(whole.astype(np.intp) + k, axis.index, mode="clip") for k in (0, 1))
-        fraction = fraction.reshape(-1, *[1] * (3 - axis.index))
+        low, high = (x.take(whole.astype(np.intp) + k, axis.dim, mode="clip") for k in (0, 1))
+        fraction = fraction.reshape(-1, *[1] * (3 - axis.dim))
         x = low * (1 - fraction).astype(x.dtype) + high * fraction.astype(x.dtype)
     return x
