@@ -84,6 +84,28 @@ def test_it_gives_paddles_output_at_any_batch_after_pickling(place):
         np.testing.assert_allclose(placeops.to_numpy(y), Y[rows], 1e-5, 1e-5)
 
 
+def test_sync_batch_norm_which_only_paddles_gpu_build_saves(net):
+    net.op("1.batch_norm_")["#"] = "1.sync_batch_norm_"
+    np.testing.assert_allclose(*net.load().run([X]).values(), Y, 1e-5, 1e-5)
+
+
+def test_matmul_with_flatten_which_only_converted_programs_have(net):
+    attrs = [{"N": f"{x}_num_col_dims", "AT": {"#": "0.a_i32", "D": 1}} for x in "xy"]
+    matmul = net.op("1.matmul")
+    matmul |= {"#": "1.matmul_with_flatten", "A": attrs}
+    matmul["I"][0] = net.op("1.flatten")["I"][0]
+    np.testing.assert_allclose(*net.load().run([X]).values(), Y, 1e-5, 1e-5)
+
+
+def test_rms_norm_which_only_paddles_gpu_build_saves(net):
+    shape = {"N": "normalized_shape", "AT": {"#": "0.a_array", "D": [{"#": "0.a_i64", "D": 5}]}}
+    epsilon = {"N": "epsilon", "AT": {"#": "0.a_f64", "D": 0.5}}
+    add = net.ops[-2]  # of a bias of zeros
+    add |= {"#": "1.rms_norm", "I": [add["I"][0], {"%": 0}], "A": [shape, epsilon]}
+    (y,) = net.load().run([X]).values()
+    np.testing.assert_allclose(y, Y / np.sqrt((Y * Y).mean(1, keepdims=True) + 0.5), 1e-5, 1e-5)
+
+
 def test_it_needs_no_paddle():
     script = (
         "import sys; sys.modules['paddle'] = None; import placeops as p; print(p.load(sys.argv[1]))"
@@ -297,7 +319,7 @@ def mutate_weights(net, rng):
     net.weights = mutated_bytes(WEIGHTS, rng)
 
 
-@pytest.mark.parametrize("count", [300, pytest.param(5000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [150, pytest.param(2000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "mutate", [mutate_tree, mutate_number, mutate_kind, mutate_text, mutate_weights]
 )

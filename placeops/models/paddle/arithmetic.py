@@ -60,7 +60,7 @@ def _log1p(x: Tensor) -> Tensor:
 
 
 @entry("scale")
-def _scale(x: Tensor, factor: Tensor, *, bias: float, bias_after_scale: bool) -> Tensor:
+def _scale(x: Tensor, factor: Tensor, *, bias: float, bias_after_scale: bool) -> Any:
     scale = number_or_tensor(factor, x)
     if not is_inexact(x.dtype):  # Paddle casts both to x's dtype
         scale, bias = scale if isinstance(scale, Tensor) else int(scale), int(bias)
@@ -173,6 +173,7 @@ def _frobenius_norm(x: Tensor, axis: Ints, *, keep_dim: bool, reduce_all: bool) 
 # Products
 
 same("bmm", ours="matmul")
+same("matmul_with_flatten", "x_num_col_dims y_num_col_dims", ours="mul")
 entry("dot")(lambda x, y: (x * y).sum(-1))
 entry("addmm")(lambda input, x, y, *, beta, alpha: beta * input + alpha * (x @ y))
 entry("eigvalsh", is_test=None)(lambda x, *, uplo: op("eigvalsh", x, uplo=uplo, is_test=True))

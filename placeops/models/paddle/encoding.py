@@ -108,7 +108,7 @@ def type_of(result: Any) -> TensorMeta | None:
     return TensorMeta(shape, dtype_named(_BY_TAG.get(tag, tag.removeprefix("0.t_"))))
 
 
-def attribute(spelled: Any) -> Any:
+def attribute(name: str, spelled: Any) -> Any:
     tag = field(spelled, "#", str)
     if tag in _PLAIN:
         return field(spelled, "D", _PLAIN[tag])
@@ -116,7 +116,7 @@ def attribute(spelled: Any) -> Any:
         special = _NOT_FINITE.get(str(spelled.get("VD")))
         return field(spelled, "D", float) if special is None else special
     if tag == "0.a_array":
-        return [attribute(each) for each in field(spelled, "D", list)]
+        return [attribute(name, each) for each in field(spelled, "D", list)]
     if tag == "1.a_intarray":
         return items(spelled, "D", int)
-    raise NotFoundError(f"attributes of the type {text(tag)} are not supported.")
+    raise NotFoundError(f"the attribute {text(name)} has the unsupported type {text(tag)}.")

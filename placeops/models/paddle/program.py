@@ -50,7 +50,7 @@ class SavedProgram:
             self.weights[key] = name
             return
         spelled = {field(each, "N", str): each.get("AT") for each in items(op, "A", dict)}
-        attrs = {name: attribute(x) for name, x in spelled.items() if name not in _REMARKS}
+        attrs = {name: attribute(name, x) for name, x in spelled.items() if name not in _REMARKS}
         inputs, results = tuple(map(self._current, _operands(op))), items(op, "O", dict)
         if kind == "data":
             name = field(attrs, "name", str)
@@ -64,9 +64,11 @@ class SavedProgram:
         else:
             # Ops have by-products, such as dropout's uint8 mask, that nothing reads.
             outputs = [self._new(x) if field(x, "%", int) in self._read else None for x in results]
-            if kind.endswith("_") and kind not in _NOT_IN_PLACE:
+            if kind == "share_data_" and (view := next(iter(outputs), None)):
+                self._buffer[view] = self._buffer[field(inputs, 0, int)]
+            elif kind.endswith("_") and kind not in _NOT_IN_PLACE:
                 outputs[:1] = [self._overwrite(kind, inputs, results, outputs)]
-            layer = attribute(spelled["struct_name"]) if "struct_name" in spelled else ""
+            layer = field(spelled["struct_name"], "D", str) if "struct_name" in spelled else ""
             self.nodes.append(Node(kind, f"{layer}{position}", inputs, tuple(outputs), attrs))
 
     def _new(self, result: dict[str, Any]) -> int:

@@ -41,7 +41,7 @@ def read_weights(path: Path, parameters: Mapping[str, TensorMeta]) -> dict[str, 
         extra = size - file.tell()
         require(
             not extra,
-            f"the weights file has {extra:,} bytes after the program's last parameter.\n{_MISMATCH}",
+            f"the weights file has {extra:,} bytes after the last parameter.\n{_MISMATCH}",
         )
         return {name: _array(file, start, name, parameters[name]) for name, start in starts.items()}
 

@@ -1,0 +1,179 @@
+"""Models that Paddle saves give Paddle's own results. Bad files are in tests/models."""
+
+import functools
+import pickle
+import warnings
+
+import numpy as np
+import pytest
+
+import placeops
+from tests.peers import paddle_models
+from tests.peers.paddle_models import LAYERS, RANDOM, build, draw, save
+
+pytestmark = [pytest.mark.peers, pytest.mark.places("cpu", "npu")]
+
+SIZES = 2, 3
+TOLERANCE = 2e-5
+GROUPS = LAYERS | {
+    f"random {seed}": (RANDOM[seed % 2], list(paddle_models.random_layers(seed)))
+    for seed in range(8)
+}
+# The side of an image that leaves the last layers one pixel, or the least that the model takes.
+FAMILIES = {
+    "resnet18": 32,
+    "LeNet": 28,
+    "mobilenet_v3_small": 32,
+    "alexnet": 223,
+    "densenet121": 32,
+    "googlenet": 224,
+    "inception_v3": 75,
+    "mobilenet_v1": 32,
+    "mobilenet_v2": 32,
+    "resnext50_32x4d": 32,
+    "shufflenet_v2_swish": 32,
+    "squeezenet1_1": 29,
+    "vgg11": 32,
+    "wide_resnet50_2": 32,
+}
+
+
+def slow_after(count, names):
+    return [pytest.param(x, marks=[pytest.mark.slow] * (k >= count)) for k, x in enumerate(names)]
+
+
+@pytest.fixture(scope="module")
+def saved(paddle, tmp_path_factory):
+    """A model's path, and inputs with Paddle's outputs for each size. It is made once."""
+
+    @functools.cache
+    def make(name):
+        with warnings.catch_warnings(action="ignore"), paddle.no_grad():
+            if name in GROUPS:
+                shapes, layer = GROUPS[name][0], build(paddle, GROUPS[name][1])
+            else:
+                shapes = [(-1, 1 if name == "LeNet" else 3, FAMILIES[name], FAMILIES[name])]
+                layer = paddle_models.vision_model(paddle, name, shapes[0])
+            runs = [draw(shapes, size) for size in SIZES]
+            runs = [(inputs, layer(*map(paddle.to_tensor, inputs))) for inputs in runs]
+            return save(paddle, layer, shapes, tmp_path_factory.mktemp("paddle") / "model"), runs
+
+    return make
+
+
+def results(model, inputs, place):
+    return [placeops.to_numpy(each) for each in model.run(inputs, place=place).values()]
+
+
+def assert_close(ours, theirs, label=""):
+    np.testing.assert_allclose(
+        ours, theirs.numpy(), TOLERANCE, TOLERANCE, err_msg=label, strict=True
+    )
+
+
+@pytest.mark.parametrize("group", slow_after(len(LAYERS) + 2, GROUPS))
+def test_layers(saved, group, place):
+    path, runs = saved(group)
+    model = placeops.load(path)
+    for inputs, expected in runs:
+        labelled = [(x, y) for x, ys in zip(GROUPS[group][1], expected, strict=True) for y in ys]
+        for ours, (label, theirs) in zip(results(model, inputs, place), labelled, strict=True):
+            assert_close(ours, theirs, label)
+
+
+@pytest.mark.parametrize("family", slow_after(3, FAMILIES))
+def test_vision_models(saved, family, place):
+    path, runs = saved(family)
+    model = placeops.load(path)
+    for inputs, expected in runs[: 2 if family == "LeNet" else 1]:
+        expected = expected if isinstance(expected, list | tuple) else [expected]
+        for ours, theirs in zip(results(model, inputs, place), expected, strict=True):
+            bound = TOLERANCE * abs(theirs.numpy()).max()
+            assert np.ptp(theirs.numpy(), axis=0).max() > 100 * bound, "the image hardly matters"
+            np.testing.assert_allclose(ours, theirs.numpy(), 0, bound, strict=True)
+
+
+def test_a_language_model_takes_any_batch_and_length(paddle, place, tmp_path):
+    nn = paddle.nn
+
+    class Decoder(nn.Layer):
+        """With tied weights, a buffer, an unused parameter and a causal mask."""
+
+        def __init__(self):
+            super().__init__()
+            self.words, self.unused = nn.Embedding(11, 8, padding_idx=0), nn.Linear(2, 2)
+            self.register_buffer("positions", paddle.randn([16, 8]))
+            self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16), 2)
+
+        def forward(self, ids):
+            length = paddle.shape(ids)[1]
+            mask = (
+                paddle.tril(paddle.ones([length, length])) * (ids != 0).astype("float32")[:, None]
+            )
+            x = self.encoder(self.words(ids) + self.positions[:length], mask[:, None] > 0)
+            return paddle.matmul(x, self.words.weight, transpose_y=True)[:, -1]
+
+    paddle.seed(0)
+    layer = Decoder()
+    layer.eval()
+    with warnings.catch_warnings(action="ignore"):
+        batches = [paddle.to_tensor(x) for x in ([[3, 1, 10, 4, 7]], [[5, 2, 0], [9, 9, 6]], [[8]])]
+        runs = [(ids.numpy(), layer(ids)) for ids in batches]
+        path = save(paddle, layer, [(-1, -1)], tmp_path / "model", ["int64"])
+    model = pickle.loads(pickle.dumps(placeops.load(path)))
+    for ids, expected in runs:
+        assert_close(*results(model, [ids], place), expected)
+
+
+def test_complex_numbers(paddle, tmp_path):
+    layer = build(paddle, ["p.real(p.conj(x) * y)"])
+    inputs = [x + 1j * x[::-1] for x in draw([(5,), (5,)], 2)]
+    with warnings.catch_warnings(action="ignore"):
+        ((expected,),) = layer(*map(paddle.to_tensor, inputs))
+        path = save(paddle, layer, [(5,), (5,)], tmp_path / "model", ["complex64"] * 2)
+    assert_close(*results(placeops.load(path), inputs, "cpu"), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "int32", "int64", "bool"])
+def test_weights_keep_their_dtype_and_bits(paddle, dtype, tmp_path):
+    class Table(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("rows", (paddle.arange(-300, 300) / 7).astype(dtype))
+
+        def forward(self, index):
+            return self.rows.clone(), index * 2
+
+    layer = Table()
+    with warnings.catch_warnings(action="ignore"):
+        path = save(paddle, layer, [(-1,)], tmp_path / "model", ["int64"])
+    ours, _ = results(placeops.load(path), [np.arange(3)], "cpu")
+    assert (ours.dtype.name, ours.tobytes()) == (dtype, layer.rows.numpy().tobytes())
+
+
+@pytest.mark.parametrize(
+    ("expressions", "message"),
+    [
+        (["p.static.nn.cond(x.sum() > 0, x.acos, x.exp)"], "'acos', 'if'.\nControl flow"),
+        (["x.topk(2)", "x.argsort()", "x.exp()"], "not supported:\n'argsort', 'topk'.$"),
+        (["p.round(x, 2)"], "decimals=2 of round"),
+        (["x.astype('uint8')"], "dtype 'ui8' is not supported"),
+        (["F.max_unpool2d(*F.max_pool2d(x, 3, 2, return_mask=True), 3, 2)"], "ksize above strides"),
+        (["nn.FractionalMaxPool2D(3)"], "random_u=0"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(paddle, expressions, message, tmp_path):
+    shapes = [paddle_models.IMAGE]
+    with warnings.catch_warnings(action="ignore"):
+        path = save(paddle, build(paddle, expressions), shapes, tmp_path / "model")
+    with pytest.raises(placeops.NotFoundError, match=message):
+        placeops.load(path).run(draw(shapes, 2))
+
+
+@pytest.mark.parametrize("expression", ["x[0].gather_nd(y)", "x.gather(y[0])", "F.one_hot(y, 4)"])
+def test_an_index_out_of_range_is_an_error(paddle, expression, tmp_path):
+    shapes, layer = [(2, 3, 4), (1, 2)], build(paddle, [expression, "x * 2"])
+    with warnings.catch_warnings(action="ignore"):
+        path = save(paddle, layer, shapes, tmp_path / "model", ["float32", "int64"])
+    with pytest.raises(placeops.InvalidArgumentError, match=r"out of range|outside"):
+        placeops.load(path).run([np.ones(shapes[0], "float32"), np.array([[0, 4]])])
