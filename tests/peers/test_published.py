@@ -1,60 +1,65 @@
 """Published torch models, exported with torch.onnx, against torch. They come from Hugging Face."""
 
 import importlib
-import warnings
 
 import numpy as np
 import pytest
 
 from placeops import load, to_numpy
-from tests.support import randn
+from tests.support import ROOT, run_python
 
 pytestmark = [pytest.mark.peers, pytest.mark.slow, pytest.mark.places("cpu", "npu", "gpu")]
 
+GPT2 = """
+module = exports.NextToken()
+ids, prompt = torch.randint(50257, (3, 11)), torch.tensor([[464, 1266, 835]])
+text = module.model.generate(prompt, max_new_tokens=6, do_sample=False)[0]
+results = dict(ids=ids, logits=module(ids), text=text)
+"""
+UNET = """
+from diffusers import DDIMScheduler
+module, scheduler = exports.Denoiser(), DDIMScheduler()
+scheduler.set_timesteps(3)
+x = noise = torch.randn(1, 3, 32, 32)
+for time in scheduler.timesteps:
+    x = scheduler.step(module(x, time), time, x, use_clipped_model_output=True).prev_sample
+results = dict(noise=noise, first=module(noise, torch.tensor([666.0])), picture=x)
+"""
 
-def exported(name, folder):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        module = importlib.import_module("examples.exports").MODELS[name]()
-        module.export(folder / "model.onnx")
-    return module, folder / "model.onnx"
+
+def exported(script, folder):
+    """In a process of its own: transformers imports a package that our kernels/ would hide."""
+    start = "import exports, numpy, torch\ntorch.manual_seed(0)\ntorch.set_grad_enabled(False)"
+    end = "module.export('model.onnx')\nnumpy.savez('torch.npz', **results)"
+    run_python(start + script + end, cwd=folder, timeout=1200, PYTHONPATH=ROOT / "examples")
+    with np.load(folder / "torch.npz") as stored:
+        return folder / "model.onnx", dict(stored)
 
 
 @pytest.fixture(scope="module")
 def gpt2(torch, tmp_path_factory):
-    return exported("distilgpt2", tmp_path_factory.mktemp("gpt2"))
+    return exported(GPT2, tmp_path_factory.mktemp("gpt2"))
 
 
 @pytest.fixture(scope="module")
 def unet(torch, tmp_path_factory):
-    return exported("ddpm", tmp_path_factory.mktemp("unet"))
+    return exported(UNET, tmp_path_factory.mktemp("unet"))
 
 
-def test_distilgpt2_generates_torch_s_text(place, torch, gpt2):
-    module, model = gpt2[0], load(gpt2[1])
-    ids = np.random.default_rng(0).integers(50257, size=(3, 11))
-    with torch.no_grad():
-        expected = module(torch.tensor(ids)).numpy()
-        text = module.model.generate(
-            torch.tensor([[464, 1266, 835]]), max_new_tokens=6, do_sample=False
-        )
-    np.testing.assert_allclose(
-        to_numpy(model.run([ids], place=place)["logits"]), expected, rtol=1e-5
+def test_distilgpt2_generates_torch_s_text(place, gpt2):
+    model, theirs = load(gpt2[0]), gpt2[1]
+    logits = to_numpy(model.run([theirs["ids"]], place=place)["logits"])
+    np.testing.assert_allclose(logits, theirs["logits"], rtol=1e-5)
+    continued, text = (
+        importlib.import_module("examples.generate").continued,
+        theirs["text"].tolist(),
     )
-    continued = importlib.import_module("examples.generate").continued
-    assert continued(model, [464, 1266, 835], 6, place) == text[0].tolist()
+    assert continued(model, text[:3], 6, place) == text
 
 
-def test_the_unet_samples_diffusers_picture(place, torch, unet):
-    module, model, noise = unet[0], load(unet[1]), randn(1, 3, 32, 32)
-    scheduler = importlib.import_module("diffusers").DDIMScheduler()
-    scheduler.set_timesteps(3)
-    with torch.no_grad():
-        x = torch.tensor(noise)
-        first = module(x, torch.tensor([666.0])).numpy()
-        for time in scheduler.timesteps:
-            x = scheduler.step(module(x, time), time, x, use_clipped_model_output=True).prev_sample
-    ours = model.run([noise, [666]], place=place)["noise"]
-    np.testing.assert_allclose(to_numpy(ours), first, rtol=0, atol=1e-4)
-    picture = importlib.import_module("examples.diffusion").sample(model, noise, 3, place)
-    np.testing.assert_allclose(picture, x.numpy(), rtol=0, atol=1 / 255)
+def test_the_unet_samples_diffusers_picture(place, unet):
+    model, theirs = load(unet[0]), unet[1]
+    first = to_numpy(model.run([theirs["noise"], [666]], place=place)["noise"])
+    np.testing.assert_allclose(first, theirs["first"], rtol=0, atol=1e-4)
+    picture = importlib.import_module("examples.diffusion").sample(model, theirs["noise"], 3, place)
+    np.testing.assert_allclose(picture, theirs["picture"], rtol=0, atol=1 / 255)
