@@ -28,7 +28,7 @@ LAYERS = {
     "rows": ([ROW], ["nn.BatchNorm1D(6)", "nn.PReLU(6)", "nn.GroupNorm(2, 6)"]),
     "fixed sizes": ([(2, 4, 9)], [
         "nn.Fold([4, 4], 2)",
-        "nn.Fold([4, 3], 2, [2, 1], [1, 0, 0, 1])", "nn.SpectralNorm([2, 4, 9], 1, 2)",
+        "nn.Fold([3, 4], 2, [2, 1], [1, 0])", "nn.SpectralNorm([2, 4, 9], 1, 2)",
     ]),
     "lines": ([LINE], [
         "nn.Conv1D(4, 6, 3, 2, 1, groups=2)", "nn.Conv1D(4, 4, 2, padding='SAME', groups=4)",

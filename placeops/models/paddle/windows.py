@@ -273,6 +273,8 @@ def _fold(
     x: Tensor, *, output_sizes: Any, kernel_sizes: Any, strides: Any, paddings: Any, dilations: Any
 ) -> Tensor:
     top, left, bottom, right = paddings
+    if (top, left) != (bottom, right):  # Paddle counts the patches as if they were even
+        raise NotFoundError(f"uneven paddings={paddings} are not supported.")
     h, w = output_sizes[0] + top + bottom, output_sizes[1] + left + right
     rows, columns = _patch_taps((h, w), kernel_sizes, strides, dilations)
     n, c = len(x), x.shape[1] // math.prod(kernel_sizes)
