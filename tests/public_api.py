@@ -31,7 +31,7 @@ TORCH = ".interop.torch"
 INTERNAL = {
     "Context": ["("],
     "Kernel": ["(", ".function", ".load"],
-    "Model": ["(", ".checked", ".node_of"],
+    "Model": ["(", ".checked", ".node_of", ".size_names"],
     "NpuTensor": ["(", ".block", ".device", ".meta"],
     "OpDef": [
         "(",
@@ -52,7 +52,7 @@ INTERNAL = {
     "Report": [".grid"],
     "Result": [".job", ".ran"],
     "Sample": ["(", ".canonical", ".oracle", ".widened", ".without"],
-    "Shadow": ["(", ".on_"],
+    "Shadow": ["(", ".on_", ".raised_in"],
     "Stream": ["("],
     "Trace": ["(", ".on_"],
 }

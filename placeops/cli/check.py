@@ -32,7 +32,7 @@ from placeops.testing.imports import import_modules
 from placeops.testing.model_calls import ModelCalls
 
 from .ops import short_dtype
-from .run import add_input_options, inputs_for
+from .run import add_import_option, add_input_options, inputs_for
 from .tables import table
 
 _FAILURES_SHOWN = 20
@@ -50,14 +50,7 @@ def add_process_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--timeout", type=float, default=300, metavar="SECONDS", help="for one call (%(default)s)")
     add("--in-process", action="store_true", help="use no child process, as for a debugger")
-    add(
-        "--import",
-        dest="imports",
-        action="append",
-        default=[],
-        metavar="MODULE",
-        help="a module or .py file that registers back ends or ops (repeatable)",
-    )
+    add_import_option(parser)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

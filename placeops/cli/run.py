@@ -3,7 +3,7 @@
 import argparse
 import re
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import placeops
 from placeops.models.graph import text
 from placeops.models.inputs import seeded_inputs
 from placeops.registry import InvalidArgumentError, reason_of, require
+from placeops.testing.imports import import_modules
 
 from .tables import table
 
@@ -24,11 +25,23 @@ def add_input_options(parser: argparse.ArgumentParser) -> None:
     add("--shape", **many, metavar="NAME=2x3", help="the shape of a seeded input")
 
 
+def add_import_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module or .py file that registers back ends or ops (repeatable)",
+    )
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="Paddle's .json, or an .onnx file")
     add("--place", default="cpu")
     add_input_options(parser)
+    add_import_option(parser)
     add("--seed", type=int, default=0, help="for the inputs that are not given")
     add("--fallback", choices=["cpu"], help="where to run the ops that the place lacks")
     add("--save", metavar="FILE", help="write the outputs as .npz, in order: arr_0, arr_1, ...")
@@ -66,6 +79,7 @@ def inputs_for(model: placeops.Model, options: argparse.Namespace) -> dict[str, 
 
 
 def run(options: argparse.Namespace, console: Console) -> int:
+    import_modules(options.imports)
     model = placeops.load(options.model)
     inputs = {x: placeops.to_place(y, options.place) for x, y in inputs_for(model, options).items()}
 
@@ -87,7 +101,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
     for _ in range(2):  # the first traced run plans anew
         with placeops.trace() as trace:
             timed()
-    seconds: dict[tuple[str, str], float] = Counter()
+    seconds: dict[tuple[str, str], float] = defaultdict(float)
     for event in trace.events:
         seconds[event.name, event.kernel or ""] += event.seconds
     counts = Counter((event.name, event.kernel or "") for event in trace.events)
@@ -98,4 +112,5 @@ def run(options: argparse.Namespace, console: Console) -> int:
     console.print(
         rows, f"\n{options.place}: {later * 1e3:.2f} ms a run; the first took {first:.2f} s"
     )
+    console.print("The rows are from a traced run, which waits for each op and so takes longer.")
     return 0

@@ -8,7 +8,7 @@ import importlib
 import os
 from pathlib import Path
 
-from placeops.registry import InvalidArgumentError, reason_of
+from placeops.registry import InvalidArgumentError, reason_of, require
 
 from .graph import Graph, text
 from .model import Model
@@ -23,12 +23,14 @@ _REFUSED = {
     ".pdiparams": "it holds only weights.\nLoad the .json file beside it.",
 }
 _OTHER = (
-    "it is neither Paddle's .json program nor an .onnx file.\nExport the model to one of those."
+    "it is neither Paddle's .json program nor an .onnx file.\n"
+    "Give the whole name, such as model.json, or export the model to one of those."
 )
 
 
 def load(path: str | os.PathLike[str]) -> Model:
     """Read Paddle's NAME.json, with NAME.pdiparams beside it, or an .onnx file."""
+    require(isinstance(path, str | os.PathLike), f"load takes a path, got {type(path).__name__}.")
     file = Path(path)
     suffix = file.suffix.lower()
     if suffix not in _READERS:

@@ -15,6 +15,8 @@ from placeops.registry.observers import observe
 
 MAX_READ_ELEMENTS = 4096
 """Of a tensor whose values decide a shape or an attribute."""
+MAX_MADE_BYTES = 2**30
+"""Of all the constants that one trace makes on the host."""
 _MOST_FOLDED = 2**20
 
 
@@ -36,13 +38,24 @@ class FoldingTracer(Tracer):
         self.sources: list[Any] = []
         """For each value, what `source` was when it was made."""
         self._weights: set[int] = set()
+        self._made_bytes = 0
 
     def new(self, meta: TensorMeta) -> Tensor:
         self.sources.append(self.source)
         return super().new(meta)
 
+    def lift(self, array: Array) -> Tensor:
+        count, tensor = len(self._constants), super().lift(array)
+        if len(self._constants) > count:
+            self._made_bytes += tensor.size * tensor.dtype.itemsize
+            require(
+                self._made_bytes <= MAX_MADE_BYTES,
+                f"the model's computed constants pass the limit of {MAX_MADE_BYTES >> 20:,} MiB.",
+            )
+        return tensor
+
     def weight(self, array: Array) -> Tensor:
-        tensor = self.lift(array)
+        tensor = super().lift(array)
         if array.size > (1 if is_inexact(array.dtype) else MAX_READ_ELEMENTS):
             self._weights.add(tensor.value)
         return tensor
@@ -60,7 +73,9 @@ class FoldingTracer(Tracer):
         arrays = [None if x is None else self._constants[x.value] for x in inputs]
         with observe(None):
             made = like.op.unpack(run_op(like.op, *arrays, **like.attrs)).values()
-        return [meta and self.lift(frozen(x)) for meta, x in zip(outputs, made, strict=True)]
+        return [
+            self.lift(frozen(x)) if meta else None for meta, x in zip(outputs, made, strict=True)
+        ]
 
     def known(self, tensor: Tensor) -> NDArray[Any] | None:
         """The values of a weight or a folded constant, and None for any other tensor."""
@@ -85,6 +100,6 @@ class FoldingTracer(Tracer):
 
 def frozen(array: Any) -> NDArray[Any]:
     """Read-only and with memory of its own, so that no trace takes a copy of it."""
-    owned = np.require(array, requirements=("C", "A", "O"))
+    owned: NDArray[Any] = np.require(array, requirements=("C", "A", "O"))
     owned.flags.writeable = False
     return owned

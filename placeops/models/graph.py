@@ -1,7 +1,7 @@
 """What a reader makes of a file: its nodes, in the file's own words, and how to convert each."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from placeops.program import Tensor
@@ -46,6 +46,8 @@ class Graph:
     nodes: Sequence[Node]
     convert: Callable[[FoldingTracer, Node, list[Any]], Sequence[Any]]
     """From a Tensor, or None, for each input, to a value for each output."""
+    size_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """For an input, the file's name for each of its sizes, or an empty string."""
 
     def trace(self, tracer: FoldingTracer, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         values: dict[Key, Any] = {key: tracer.weight(x) for key, x in self.weights.items()}

@@ -1,5 +1,6 @@
 """Inputs for a model that a user has given few or none for."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from placeops.registry import (
     UNKNOWN,
     Array,
+    OutOfMemoryError,
     Shape,
     is_inexact,
     listed,
@@ -15,6 +17,7 @@ from placeops.registry import (
     require_host_memory,
     rounded,
 )
+from placeops.registry.arrays import is_literal
 
 from .graph import text
 from .model import Model
@@ -27,21 +30,34 @@ def seeded_inputs(
 ) -> dict[str, Array]:
     """Those given, and random ones for the rest.
 
-    A size that may change is 1 on the first axis and 32 on others, unless `shapes` says. Integers
+    A size that may change is 1 on the first axis and 32 on others, unless `shapes` says or
+    a given input has a size of that name. Integers
     are 0 or 1, which suits ids, masks and segments alike.
     """
     for name in (*given, *shapes):
         names = listed(map(text, model.inputs))
         require(name in model.inputs, f"there is no input {text(name)}.\nThe model takes: {names}.")
     require(seed >= 0, f"seed must be an integer >= 0, got {seed}.")
+    known = {
+        **shapes,
+        **{name: np.shape(x) if is_literal(x) else x.shape for name, x in given.items()},
+    }
+    named: dict[str, int] = {}
+    for name, shape in known.items():
+        named |= {x: n for x, n in zip(model.size_names.get(name, ()), shape, strict=False) if x}
     rng, inputs = np.random.default_rng(seed), dict(given)
     for name, meta in model.inputs.items():
         if name not in given:
-            sizes = (
-                (_LENGTH if k else _BATCH) if n == UNKNOWN else n for k, n in enumerate(meta.shape)
+            labels = model.size_names.get(name) or [""] * meta.ndim
+            free = (named.get(x, _LENGTH if k else _BATCH) for k, x in enumerate(labels))
+            sizes = tuple(
+                n if fixed == UNKNOWN else fixed for fixed, n in zip(meta.shape, free, strict=True)
             )
-            shape = shapes.get(name, tuple(sizes))
-            require_host_memory(16 * int(np.prod(shape, dtype=object)))
+            shape = shapes.get(name, sizes)
+            try:
+                require_host_memory(16 * math.prod(shape))
+            except OutOfMemoryError as error:
+                raise OutOfMemoryError(f"no memory for the input {text(name)}. {error}") from None
             values = np.asarray(rng.standard_normal(shape))
             inputs[name] = rounded(values if is_inexact(meta.dtype) else values > -1, meta.dtype)
     return inputs

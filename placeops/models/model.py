@@ -11,6 +11,7 @@ from placeops.program.capture import RecentlyUsed, Traced
 from placeops.program.passes import with_defaults
 from placeops.registry import (
     Array,
+    NotFoundError,
     Place,
     TensorMeta,
     listed,
@@ -26,7 +27,8 @@ from placeops.registry.backends import HOST, parse_place
 from placeops.registry.dispatch import signature_of
 from placeops.registry.errors import brief
 from placeops.registry.observers import observe
-from placeops.registry.selection import check_options, choose_place
+from placeops.registry.ops import shortest_name
+from placeops.registry.selection import check_options, choose_place, lacking, select
 from placeops.registry.state import plan_cache
 from placeops.registry.symbolic import Symbolic
 
@@ -50,6 +52,7 @@ class Model:
         self._graph = replace(graph, weights={key: frozen(x) for key, x in graph.weights.items()})
         self.inputs = {name: meta for name, (_, meta) in graph.inputs.items()}
         self.outputs = tuple(graph.outputs)
+        self.size_names = graph.size_names
         self._read: frozenset[str] = frozenset()
         """The inputs whose values decide a shape, and so are part of the signature."""
         self._programs = RecentlyUsed[Program]()
@@ -170,6 +173,7 @@ class Model:
         if not any(isinstance(x, Symbolic) for x in arrays):
             placed = (x for name, x in given.items() if x.shape and name not in self._read)
             place = choose_place(place, map(place_of, placed))
+            _require_kernels(program, place, fallback)
             constants = {value: self._on(place, x) for value, x in program.constants.items()}
             program = replace(program, constants=constants)
         return Traced.listing(program).bind(arrays, place)
@@ -183,3 +187,21 @@ class Model:
                 self._resident[key] = to_place(constant, place)
                 synchronize(place)  # the next call may come on another stream
             return self._resident[key]
+
+
+def needs_of(program: Program, device: str) -> list[tuple[str, str]]:
+    """Each op and dtype that a device lacks for a program, followed down through composites."""
+    calls = {x.signature(): x for x in map(program.call_of, program.instructions)}.values()
+    unserved = (x for x in calls if not select(x, device, None).kernel)
+    return sorted(
+        {(shortest_name(op), dtype) for x in unserved for op, dtype in lacking(x, device)}
+    )
+
+
+def _require_kernels(program: Program, place: Place, fallback: str | None) -> None:
+    if fallback is None and (needs := needs_of(program, place.device)):
+        raise NotFoundError(
+            f"{place} has no kernel for {listed(f'{op} in {dtype}' for op, dtype in needs)}, "
+            "which this model needs.\n"
+            "Register those, or pass fallback='cpu' to run them on the host."
+        )

@@ -86,6 +86,8 @@ class Shadow(Observer):
 
     def __init__(self) -> None:
         self.checked, self.skipped = 0, set()
+        self.raised_in: str | None = None
+        """The innermost op of the first exception."""
         self._within: list[str] = []
 
     def on_call(self, plan: Any, inputs: tuple[Array, ...], proceed: Callable[[], Any]) -> Any:
@@ -100,6 +102,9 @@ class Shadow(Observer):
         self._within.append(op.name)
         try:
             result = proceed()
+        except Exception:
+            self.raised_in = self.raised_in or op.name
+            raise
         finally:
             self._within.pop()
         with observe(None):

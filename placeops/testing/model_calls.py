@@ -10,9 +10,9 @@ import numpy as np
 from placeops.models import load
 from placeops.models.graph import text
 from placeops.models.inputs import seeded_inputs
+from placeops.models.model import needs_of
 from placeops.registry import Array, Kernel, run_op, to_numpy
-from placeops.registry.ops import shortest_name
-from placeops.registry.selection import lacking, select
+from placeops.registry.selection import select
 
 from .samples import Sample
 
@@ -51,16 +51,10 @@ class ModelCalls:
         return [found[self._firsts[call.signature()]] for call in self.calls]
 
     def lacking(self, device: str) -> list[tuple[str, str]]:
-        """Each op and dtype that the device would need, followed down through composites."""
-        unserved = (
-            x for x, kernel in zip(self.calls, self.kernels(device), strict=True) if not kernel
-        )
-        return sorted(
-            {(shortest_name(op), dtype) for x in unserved for op, dtype in lacking(x, device)}
-        )
+        return needs_of(self._program, device)
 
     def is_first_of_its_kind(self, number: int) -> bool:
-        return self._firsts[self.calls[number].signature()] == number
+        return bool(self._firsts[self.calls[number].signature()] == number)
 
     def node(self, number: int) -> str:
         """Of the file, that made a call."""
@@ -78,7 +72,7 @@ class ModelCalls:
 
     def _samples(self) -> Iterator[Sample]:
         program = self._program
-        values: dict[int | None, Array] = {**program.constants}
+        values: dict[int | None, Array] = dict(program.constants.items())
         values |= dict(zip(program.inputs, self._inputs.values(), strict=True))
         last_use = {x: k for k, each in enumerate(program.instructions) for x in each.reads()}
         for position, each in enumerate(program.instructions):

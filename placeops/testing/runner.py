@@ -12,6 +12,7 @@ from .calls import load_call
 from .derived import Skipped, derived_cases
 from .files import MAX_FILE_BYTES
 from .jobs import CALL, Job
+from .live import DivergenceError, shadow
 from .model_calls import ModelCalls
 from .report import Result
 from .samples import Sample, build_sample
@@ -29,6 +30,20 @@ def judge(job: Job, trial: Trial, oracle: Oracle) -> Result:
         return Result(
             *job, "failed", fault.worst.ratio if fault.worst else None, fault.check, str(fault)
         )
+
+
+def _culprit(sample: Sample, place: str) -> str:
+    """A device's author did not write the composite, so name the first of its ops that is wrong."""
+    try:
+        with shadow() as watcher:
+            sample.run(place=place, variant="composite")
+    except DivergenceError as error:
+        name = error.sample.op.name
+    except Exception:
+        name = watcher.raised_in or sample.op.name
+    else:
+        return ""
+    return "" if name == sample.op.name else f". The first of its ops to go wrong is {name}"
 
 
 @dataclass
@@ -74,7 +89,10 @@ class Runner:
                 saved = None if path is None else load_case(path)
                 oracle = Oracle(saved.sample, saved.kind) if saved else self._oracle(job)
                 if oracle.kind != "invalid":
-                    return judge(job, trial, oracle)
+                    result = judge(job, trial, oracle)
+                    if result.status == "failed" and job.variant == "composite":
+                        result.message += _culprit(oracle.sample, self.place)
+                    return result
                 trial.refuses(oracle.sample, job.find_case().error)
         except Skipped as reason:
             return Result(*job, "skipped", message=str(reason))

@@ -80,3 +80,19 @@ def test_check_names_the_first_call_that_diverges(scratch_registry, tmp_path, ca
     failures = check_backend("cpu", model=MODEL, save_to=tmp_path).failures
     assert {each.op for each in failures} == {"relu"}
     assert replay(failures[0].saved).check == "values"
+
+
+@pytest.mark.parametrize("fault", [lambda x, y: x + y, lambda x, y: 1 / 0])
+def test_a_composite_s_failure_names_the_primitive(scratch_registry, fault):
+    register = placeops.register_kernel("maximum", device="cpu", dtypes=["float32"], name="mine")
+    register(lambda ctx, x, y: fault(x, y))
+    (failure, *_) = check_backend("cpu", ["relu"], model=MODEL).failures
+    assert "The first of its ops to go wrong is maximum" in failure.message
+
+
+def test_run_imports_a_back_end_and_lists_all_that_it_lacks(scratch_registry, tmp_path, capsys):
+    source = "import placeops, tests.support\nplaceops.register_backend(tests.support.BoxBackend())"
+    (tmp_path / "bare_device.py").write_text(source)
+    assert main(["run", MODEL, "--place", "box", "--import", str(tmp_path / "bare_device.py")]) == 2
+    error = capsys.readouterr().err
+    assert all(f"{op} in float32" in error for op in ("matmul", "add", "reshape"))

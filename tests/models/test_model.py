@@ -10,7 +10,10 @@ import pytest
 import placeops
 from examples.toy_device import toy_device
 from placeops import InvalidArgumentError, Model, TensorMeta, load, to_numpy, value_and_grad
+from placeops.models import folding
+from placeops.models.einsum import einsum
 from placeops.models.graph import Graph, Node
+from placeops.models.inputs import seeded_inputs
 from tests.released import toy_device as released
 from tests.support import CONVNET, randn
 
@@ -155,3 +158,31 @@ def test_its_gradient_in_the_input():
     step = 1e-3 * x_grad / np.linalg.norm(x_grad)
     slope = (loss(X + step) - loss(X - step)) / 2
     np.testing.assert_allclose(slope, (x_grad * step).sum(), rtol=0.02)
+
+
+def test_seeded_inputs_share_a_named_size():
+    meta, names = TensorMeta((-1, -1), "float32"), {"x": ["b", "n"], "mask": ["n", "other"]}
+    model = Model(Graph({x: (x, meta) for x in names}, {"y": "x"}, {}, [], scaled, names))
+    assert seeded_inputs(model, {}, {"x": (2, 5)}, 0)["mask"].shape == (5, 32)
+
+
+def test_computed_constants_have_a_limit(monkeypatch):
+    monkeypatch.setattr(folding, "MAX_MADE_BYTES", 20)
+    with pytest.raises(InvalidArgumentError, match="computed constants"):
+        small_model().run([randn(2, 4), [2, 4]])
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("bnd,bmd->bnm", [(2, 3, 4), (2, 5, 4)]),
+        ("...ij, ...jk", [(2, 1, 3, 4), (5, 4, 2)]),
+        ("ab,bc,cd,a->d", [(2, 3), (3, 4), (4, 5), (2,)]),
+        ("ba", [(2, 3)]),
+        ("ij,k->", [(2, 3), (4,)]),
+    ],
+)
+def test_einsum(equation, shapes):
+    operands = [randn(*shape, dtype="float64") for shape in shapes]
+    ours = placeops.capture(lambda *tensors: einsum(equation, tensors))(*operands)
+    np.testing.assert_allclose(ours, np.einsum(equation, *operands), rtol=1e-12)

@@ -96,6 +96,7 @@ NODES = [
     (12, "y, y2 = MaxPool<kernel_shape = [2, 3], strides = [2, 2], dilations = [2, 1], pads = [1, 0, 0, 1], ceil_mode = 1>(x)", IMAGE, {}),
     (12, "y, y2 = MaxPool<kernel_shape = [2, 2, 3], storage_order = 1>(x)  y3 = GlobalMaxPool(x)", VOLUME, {}),
     (11, 'y = Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(x, r, w)', IMAGE, {"r": NONE, "w": floats(1, 1, 2, 3)}),
+    (11, 'y = Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(x, r, w)', IMAGE, {"r": NONE, "w": floats(1, 1, 41, 2)}),
     (11, 'y = Resize<coordinate_transformation_mode = "tf_half_pixel_for_nn", nearest_mode = "floor">(x, r, r, w)', IMAGE, {"r": NONE, "w": [2, 4, 8, 5]}),
     (13, 'y = Resize<mode = "linear", coordinate_transformation_mode = "align_corners">(x, "", "", w)', IMAGE, {"w": [2, 4, 9, 4]}),
     (13, 'y = Resize<mode = "linear">(x, "", w)  y2 = Resize<mode = "cubic">(x, "", w)', IMAGE, {"w": floats(1, 1, 1.5, 0.75)}),

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from placeops.program import Tensor
 from placeops.registry import Shape, broadcast_shapes, is_inexact, require, rounded
 
+from ..einsum import einsum
 from .kit import (
     Call,
     Flag,
@@ -186,6 +187,34 @@ def gather_nd(call: Call, x: Tensor, indices: Tensor, *, batch_dims: int = 0) ->
         index = _from_zero(call, indices[..., k], size)
         flat = flat * size + call.constant(positions(size)).take(index, 0)
     return x.reshape(math.prod(x.shape[:end]), *x.shape[end:]).take(flat, 0)
+
+
+@operator("ScatterND")
+def scatter_nd(
+    call: Call,
+    x: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    *,
+    reduction: Literal["none", "add"] = "none",
+) -> Any:
+    """Without a reduction, ONNX lets no index repeat."""
+    sizes = x.shape[: indices.shape[-1]]
+    rows = call.constant(positions(math.prod(sizes)).reshape(sizes))
+    chosen, flat = gather_nd(call, rows, indices), x.reshape(rows.size, *x.shape[len(sizes) :])
+    if reduction == "add":
+        return op("scatter_add", flat, chosen, updates).reshape(x.shape)
+    # Each row learns which update is its own, counted from 1, so that values are only moved.
+    numbers = call.constant(positions(chosen.size).reshape(chosen.shape) + 1)
+    own = op("scatter_add", rows.full(0, (rows.size,)), chosen, numbers)
+    source = call.constant(positions(rows.size)).where(own == 0, own + (rows.size - 1))
+    both = op("concat", [flat, updates.reshape(chosen.size, *flat.shape[1:])])
+    return both.take(source, 0).reshape(x.shape)
+
+
+@operator("Einsum")
+def einsum_of(call: Call, *operands: Tensor, equation: str) -> Tensor:
+    return einsum(equation, operands)
 
 
 @operator("Trilu")

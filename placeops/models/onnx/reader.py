@@ -151,7 +151,8 @@ class _Reader:
                 f"it uses what is not implemented:\n{listed(names[:_MOST_LISTED])}{more}."
             )
         nodes = with_log_softmax(self._nodes, self._weights)
-        return Graph(inputs, outputs, self._weights, nodes, convert)
+        names_of = {x.name: [dim.dim_param for dim in x.type.tensor_type.shape.dim] for x in given}
+        return Graph(inputs, outputs, self._weights, nodes, convert, names_of)
 
     def _lack(self, what: object) -> None:
         self._lacking[str(what)] = None

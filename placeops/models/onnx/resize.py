@@ -89,7 +89,8 @@ def _fused(x: Tensor, axes: dict[int, _Axis], mode: str, transformation: str, ro
         return None
     attrs = {"out_h": axes[2].out, "out_w": axes[3].out}
     attrs["align_corners"] = transformation == "align_corners"
-    is_repeat = all(each.out % each.size == 0 for each in axes.values())
+    # nearest_interp finds positions in float32, as Paddle does, which first misses at a factor 41.
+    is_repeat = all(x.out % x.size == 0 and x.out <= 40 * x.size for x in axes.values())
     if (mode, transformation, rounding) == ("nearest", "asymmetric", "floor") and is_repeat:
         return op("nearest_interp", x, **attrs)
     if mode == "linear" and transformation in ("half_pixel", "pytorch_half_pixel", "align_corners"):

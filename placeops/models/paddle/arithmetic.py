@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from placeops.program import Tensor
-from placeops.registry import NotFoundError, is_inexact, require
+from placeops.registry import is_inexact
 
-from ..graph import text
+from ..einsum import einsum
 from .encoding import dtype_named
 from .entries import Int, Ints, axis_of, entry, number_or_tensor, op, same
 
@@ -189,30 +189,4 @@ def _matmul(x: Tensor, y: Tensor, *, transpose_x: bool, transpose_y: bool) -> Te
 
 @entry("einsum")
 def _einsum(operands: list[Tensor], *, equation: str) -> Tensor:
-    """Paddle saves one or two operands at a time, with the result's labels and no ellipsis."""
-    left, arrow, wanted = equation.partition("->")
-    terms = left.split(",")
-    is_plain = all(len(set(x)) == len(x) and "." not in x for x in (*terms, wanted))
-    if not (arrow and is_plain and len(terms) == len(operands) <= 2):
-        raise NotFoundError(f"equation={text(equation)} is not supported.")
-    require([*map(len, terms)] == [x.ndim for x in operands], "the equation has other ranks.")
-    if len(terms) == 1:
-        return _arranged(operands[0], left, wanted)
-    (x, y), (a, b) = operands, terms
-    batch = "".join(k for k in wanted if k in a and k in b)
-    inner = "".join(k for k in a if k in b and k not in wanted)
-    rows, columns = ("".join(k for k in wanted if k not in other) for other in (b, a))
-    x, y = _arranged(x, a, batch + rows + inner), _arranged(y, b, batch + inner + columns)
-    m, n = x.shape[len(batch) :][: len(rows)], y.shape[len(batch + inner) :]
-    depth = math.prod(x.shape[len(batch + rows) :])
-    x = x.reshape(*x.shape[: len(batch)], math.prod(m), depth)
-    product = x @ y.reshape(*y.shape[: len(batch)], depth, math.prod(n))
-    return _arranged(product.reshape(*product.shape[:-2], *m, *n), batch + rows + columns, wanted)
-
-
-def _arranged(x: Tensor, labels: str, wanted: str) -> Tensor:
-    """With the wanted axes in order, and the others summed."""
-    if summed := [axis for axis, label in enumerate(labels) if label not in wanted]:
-        x = x.sum(summed)
-    kept = [label for label in labels if label in wanted]
-    return x.transpose([kept.index(label) for label in wanted])
+    return einsum(equation, operands)
