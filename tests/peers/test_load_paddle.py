@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import placeops
+from examples.toy_device.toy_device import ToyBackend
 from tests.peers import paddle_models
 from tests.peers.paddle_models import LAYERS, RANDOM, build, draw, save
 
@@ -91,6 +92,11 @@ def test_vision_models(saved, family, place):
             bound = TOLERANCE * abs(theirs.numpy()).max()
             assert np.ptp(theirs.numpy(), axis=0).max() > 100 * bound, "the image hardly matters"
             np.testing.assert_allclose(ours, theirs.numpy(), 0, bound, strict=True)
+
+
+def test_the_example_device_runs_resnet18(saved, scratch_registry):
+    placeops.register_backend(ToyBackend())
+    test_vision_models(saved, "resnet18", "toy")
 
 
 def test_a_language_model_takes_any_batch_and_length(paddle, place, tmp_path):
