@@ -60,7 +60,7 @@ def is_affordable(prepare: Callable[[int], Callable[[], object]], length: int) -
         if seconds * (length / long) ** power <= REFERENCE_SECONDS:
             return True
         # Short times are noisy, so go on while the next one is cheap too.
-        if seconds * 4**power > REFERENCE_SECONDS / 8:
+        if seconds * 4 ** min(power, 2) > REFERENCE_SECONDS / 4:
             return False
         short, long, before = long, 4 * long, seconds
 

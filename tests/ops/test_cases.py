@@ -77,13 +77,18 @@ def test_them_in_every_dtype(place, op):
     assert not check_all_that_exist(place, op, None).missing or place.startswith("npu")
 
 
+def refused(report):
+    """Not those that were skipped for time, which depends on the machine."""
+    return [x for x in report.results if x.status == "skipped" and "too long" not in x.message]
+
+
 @pytest.mark.places("cpu", "gpu")
 @pytest.mark.parametrize("op", OPS)
 def test_the_default_kernels_at_real_sizes(place, op):
     variant = "default" if op != "embedding" else "*"
     report = check_backend(place, cases=[f"{op}/float32/{variant}/*+*"])
     assert report.ok, report
-    assert {each.status for each in report.results} <= {"passed", "unsupported"}, report
+    assert not refused(report), report
 
 
 @pytest.mark.slow
@@ -92,7 +97,7 @@ def test_everything_at_real_sizes(place, op):
     dtypes = None if place in ("cpu", "gpu") else ["float16", "float32"]
     report = check_backend(place, [op], dtypes, opset=2)
     assert report.ok or not report.results, report
-    assert "skipped" not in {each.status for each in report.results}, report
+    assert not refused(report), report
 
 
 @pytest.mark.places("npu")

@@ -110,6 +110,23 @@ def test_nodes(compare, opset, body, x, weights):
     compare(single(body, opset, x, **weights))[1](x=x)
 
 
+@pytest.mark.parametrize(
+    ("product", "root", "is_gelu"),
+    [
+        ("p = Mul(x, g)  y = Mul(p, half)", 2, True),
+        ("p = Mul(half, g)  y = Mul(x, p)", 2, True),
+        ("p = Mul(x, half)  y = Mul(p, g)", 3, False),
+        ("p = Mul(d, g)  y = Mul(p, half)", 2, False),
+    ],
+)
+def test_gelu_in_pieces(compare, product, root, is_gelu):
+    numbers = {"root": floats(root**0.5)[0], "one": floats(1)[0], "half": floats(0.5)[0]}
+    body = f"d = Div(x, root)  e = Erf(d)  g = Add(e, one)  {product}"
+    model, check = compare(single(body, 13, IMAGE, **numbers))
+    check(x=IMAGE)
+    assert ([x.op.name for x in model.program([IMAGE]).instructions] == ["gelu"]) == is_gelu
+
+
 def spelled(**attrs):
     return ", ".join(f"{name} = {json.dumps(value)}" for name, value in attrs.items())
 
