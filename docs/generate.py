@@ -36,7 +36,8 @@ def short_support() -> str:
     alike: dict[tuple[str, ...], list[str]] = {}
     for op in FAMILIES:
         gradient = cells.get(f"{op}_grad")
-        note = "no" if gradient is None else "yes" if gradient == cells[op] else "in part"
+        floats = tuple(re.sub(r" (i32|i64|bool)", "", each) for each in cells[op])
+        note = "no" if gradient is None else "yes" if gradient == floats else "in part"
         alike.setdefault((*cells[op], note), []).append(op)
     return table([*header, "gradient"], ([", ".join(ops), *key] for key, ops in alike.items()))
 
