@@ -59,10 +59,6 @@ def call(op: str, /, *inputs: Any, **attrs: Any) -> Tensor:
     return result
 
 
-def along(axis: int, *bounds: int | None) -> tuple[slice, ...]:
-    return (*[slice(None)] * axis, slice(*bounds))
-
-
 class Axes(AxesAttr):
     """Paddle's `axis`: one axis, a list of them, or None for the empty list."""
 

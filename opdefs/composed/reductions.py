@@ -35,9 +35,9 @@ from ..casekit import (
     uniform,
 )
 from ..primitives.indexing import concat
-from ..primitives.kit import EXACT, NUMBERS, ORDERED
+from ..primitives.kit import EXACT, NUMBERS, ORDERED, along
 from ..primitives.reductions import ARG_REDUCTION, infer_shape
-from .kit import Axes, along, call, composed
+from .kit import Axes, call, composed
 
 
 class _AxesOrAll(Axes):

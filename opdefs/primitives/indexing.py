@@ -39,7 +39,7 @@ from ..casekit import (
     ragged,
     summation_growth,
 )
-from .kit import EXACT, NUMBERS, ORDERED, moving, positions_in, primitive
+from .kit import EXACT, NUMBERS, ORDERED, along, moving, positions_in, primitive
 
 _INDICES = Input(
     "indices",
@@ -108,10 +108,6 @@ def _slice_by_gather(x: Tensor, **attrs: Any) -> Tensor:
     return x
 
 
-def _along(axis: int, *bounds: int | None) -> tuple[slice, ...]:
-    return (*[slice(None)] * axis, slice(*bounds))
-
-
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     parts = [each for each in parts if each.shape[axis]] or parts[:1]
     return parts[0] if len(parts) == 1 else run_op("placeops::concat", parts, axis=axis)
@@ -128,11 +124,11 @@ def _slice_rule(x_shape: Shape, out_grad: Tensor, **attrs: Any) -> Tensor | None
     grad = out_grad
     for axis, taken in enumerate(ranges_of(x_shape, **attrs)):
         if taken.step < 0:
-            grad, taken = grad[_along(axis, None, None, -1)], taken[::-1]
+            grad, taken = grad[along(axis, None, None, -1)], taken[::-1]
         span, outer, inner = taken[-1] + 1 - taken[0], grad.shape[:axis], grad.shape[axis + 1 :]
         if span > len(taken):  # zeros after each element, and then none after the last
             spaced = _zero_padded(grad.reshape(*outer, -1, 1, *inner), axis + 1, 0, taken.step - 1)
-            grad = spaced.reshape(*outer, -1, *inner)[_along(axis, span)]
+            grad = spaced.reshape(*outer, -1, *inner)[along(axis, span)]
         grad = _zero_padded(grad, axis, taken[0], x_shape[axis] - taken[0] - span)
     return grad
 
@@ -170,7 +166,7 @@ def _concat_by_gather(x: Sequence[Tensor], *, axis: int) -> Tensor:
 
 def cut(x: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
     bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [x[_along(axis, *each)] for each in bounds]
+    return [x[along(axis, *each)] for each in bounds]
 
 
 # fmt: off

@@ -37,6 +37,10 @@ def positions_in(taken: range) -> Array:
     return np.arange(taken.start, taken.stop, taken.step, dtype=np.int64)
 
 
+def along(axis: int, *bounds: int | None) -> tuple[slice, ...]:
+    return (*[slice(None)] * axis, slice(*bounds))
+
+
 def only_for(dtypes: Sequence[str], *cases: Case) -> list[Case]:
     return [case.only(*(x for x in case.dtypes or dtypes if x in dtypes)) for case in cases]
 
