@@ -16,6 +16,7 @@ from rich.progress import track
 from rich.text import Text
 
 from placeops.models import load
+from placeops.models.model import needs_of
 from placeops.registry import require
 from placeops.registry.backends import parse_place
 from placeops.testing import (
@@ -29,7 +30,6 @@ from placeops.testing import (
     save_markdown,
 )
 from placeops.testing.imports import import_modules
-from placeops.testing.model_calls import ModelCalls
 
 from .ops import short_dtype
 from .run import add_import_option, add_input_options, inputs_for
@@ -141,15 +141,20 @@ def _progress(work: list[Any], console: Console) -> Iterator[Any]:
         yield job
 
 
+def _announce_needs(place: str, options: argparse.Namespace, console: Console) -> dict[str, Any]:
+    """Print all that a place lacks for the model, and return the inputs that this holds for."""
+    model = load(options.model)
+    inputs = inputs_for(model, options)
+    import_modules(options.imports)
+    needs = needs_of(model.program(inputs), parse_place(place).device)
+    lacks = "; ".join(f"{op} for {dtype}" for op, dtype in needs) or "nothing"
+    console.print(f"For this model, {place} lacks {lacks}.", soft_wrap=True)
+    return inputs
+
+
 def _check(place: str, options: argparse.Namespace, console: Console) -> Report:
     require(options.model or not (options.input or options.shape), "inputs are for a --model.")
-    inputs = options.model and inputs_for(load(options.model), options)
-    if options.model:
-        import_modules(options.imports)
-        device = parse_place(place).device
-        needs = ModelCalls(options.model, inputs, options.seed).lacking(device)
-        lacks = "; ".join(f"{op} for {dtype}" for op, dtype in needs) or "nothing"
-        console.print(f"For this model, {place} lacks {lacks}.", soft_wrap=True)
+    inputs = _announce_needs(place, options, console) if options.model else None
     return check_backend(
         place,
         options.op,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from placeops.models import load
 from placeops.registry import Place, get_op, listed, require
 from placeops.registry.backends import open_place, parse_place
 from placeops.registry.meta import is_integer
@@ -156,7 +157,7 @@ def check_backend(
     )
     require(calls is None or model is None, "check a model or recorded calls, not both.")
     require(model is not None or not inputs, "inputs are for a model, and none was given.")
-    source = calls if model is None else ModelCalls(model, inputs or {}, seed)
+    source = calls if model is None else ModelCalls(model, load(model), inputs or {}, seed)
     runners = [_runner(place, imports, isolate, timeout, source, jobs) for _ in range(jobs)]
     known = read_known_failures(known_failures)
     require(source is None or not fuzz, "recorded calls cannot be fuzzed; use one or the other.")

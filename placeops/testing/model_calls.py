@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from placeops.models import load
+from placeops.models import Model, load
 from placeops.models.graph import text
 from placeops.models.inputs import seeded_inputs
 from placeops.models.model import needs_of
@@ -18,8 +18,11 @@ from .samples import Sample
 
 
 class ModelCalls:
-    def __init__(self, path: str | os.PathLike[str], inputs: Mapping[str, Any], seed: int) -> None:
-        self.path, self._model = os.fspath(path), load(path)
+    def __init__(
+        self, path: str | os.PathLike[str], model: Model, inputs: Mapping[str, Any], seed: int
+    ) -> None:
+        """`model` was loaded from `path`, where another process finds it."""
+        self.path, self._model = os.fspath(path), model
         checked = self._model.checked(seeded_inputs(self._model, inputs, {}, seed))
         self._inputs = {name: to_numpy(x) for name, x in checked.items()}
         self._program = program = self._model.program(self._inputs)
@@ -39,11 +42,10 @@ class ModelCalls:
     def from_files(cls, path: str, inputs: str) -> "ModelCalls":
         with np.load(inputs) as stored:
             arrays = [stored[f"arr_{k}"] for k in range(len(stored))]
-        metas = load(path).inputs
-        parts = zip(metas.items(), arrays, arrays[len(metas) :], strict=False)
-        return cls(
-            path, {name: x.view(meta.dtype).reshape(shape) for (name, meta), x, shape in parts}, 0
-        )
+        model = load(path)
+        parts = zip(model.inputs.items(), arrays, arrays[len(model.inputs) :], strict=False)
+        given = {name: x.view(meta.dtype).reshape(shape) for (name, meta), x, shape in parts}
+        return cls(path, model, given, 0)
 
     def kernels(self, device: str) -> list[Kernel | None]:
         """The one that would run each call."""
