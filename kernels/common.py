@@ -1,16 +1,31 @@
 """Small things that several back ends need."""
 
+import contextlib
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from placeops.registry import Array, Context, OutOfMemoryError, reason_of, require_host_memory
 
+T = TypeVar("T")
+
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+@contextlib.contextmanager
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Ctrl-C can leave the block to be ended by the collector, which is in another context."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):
+            variable.reset(token)
 
 
 def require_room_to_widen(*tensors: Array) -> None:

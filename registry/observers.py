@@ -37,7 +37,8 @@ def observe(observer: Observer | None) -> Iterator[None]:
     try:
         yield
     finally:
-        _own.reset(token)
+        with contextlib.suppress(ValueError):  # after Ctrl-C, the collector may end it elsewhere
+            _own.reset(token)
         if observer is not None:
             watching.remove(observer)
 

@@ -1,10 +1,10 @@
 """How many threads the tuned kernels use, and into how many tasks they cut their work."""
 
-import contextlib
 import os
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
+from placeops.kernels.common import setting
 from placeops.registry import forget_plans, is_integer, require
 
 MAX_THREADS = 1024
@@ -41,14 +41,9 @@ def set_num_threads(count: int) -> None:
     forget_plans()
 
 
-@contextlib.contextmanager
-def calling_thread_only() -> Iterator[None]:
+def calling_thread_only() -> AbstractContextManager[None]:
     """Have this thread run all of its kernels' tasks. They are cut as before, so plans hold."""
-    token = _unhelped.set(True)
-    try:
-        yield
-    finally:
-        _unhelped.reset(token)
+    return setting(_unhelped, True)
 
 
 def task_count(work_bytes: int) -> int:

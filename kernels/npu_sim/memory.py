@@ -4,15 +4,14 @@ A freed block can be handed out at once, even if work that uses it is still queu
 stream runs in order.
 """
 
-import contextlib
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from placeops.kernels.common import ceil_div
+from placeops.kernels.common import ceil_div, setting
 from placeops.registry import DebugAllocator, OutOfMemoryError, as_dtype
 
 from .engine import Buffer, Engine
@@ -37,14 +36,8 @@ class Block:
         self.buffer, self.size, self.parent = buffer, size, parent
 
 
-@contextlib.contextmanager
-def using_allocator(allocator: DebugAllocator | None) -> Iterator[None]:
-    previous = _debug_allocator.get()
-    _debug_allocator.set(allocator)
-    try:
-        yield
-    finally:
-        _debug_allocator.set(previous)  # after Ctrl-C this may run in another context: no token
+def using_allocator(allocator: DebugAllocator | None) -> AbstractContextManager[None]:
+    return setting(_debug_allocator, allocator)
 
 
 def _size_class(size: int) -> int:

@@ -1,5 +1,7 @@
 """Ctrl-C in the middle of a check."""
 
+import contextvars
+import gc
 import os
 import signal
 import subprocess
@@ -8,6 +10,9 @@ import sys
 import pytest
 
 import placeops
+from placeops.kernels.cpu.threads import calling_thread_only
+from placeops.kernels.npu_sim.memory import using_allocator
+from placeops.registry.observers import observe
 from tests.support import ROOT, run_python
 
 STALLING = """
@@ -93,6 +98,23 @@ def test_no_interrupt_is_lost_and_the_place_works_afterwards(place_name):
         print(lost)
     """
     assert run_python(code, timeout=900) == "[]"
+
+
+@pytest.mark.parametrize(
+    "block", [lambda: using_allocator(object()), calling_thread_only, lambda: observe(None)]
+)
+def test_a_block_that_an_interrupt_left_open_changes_no_other_context(block):
+    def interrupted():
+        blocks = [block(), block()]
+        for each in blocks:
+            each.__enter__()
+        return blocks
+
+    before, left_open = dict(contextvars.copy_context()), contextvars.Context().run(interrupted)
+    while left_open:
+        del left_open[0]
+    gc.collect()
+    assert dict(contextvars.copy_context()) == before
 
 
 @pytest.mark.places("npu")
