@@ -83,6 +83,30 @@ def test_kernels_compile_once_and_survive_a_damaged_cache(tmp_path):
     assert [compiles(), compiles()] == [True, False]
 
 
+def test_an_edit_recompiles_only_the_kernels_that_are_built_from_that_file(tmp_path):
+    package = shutil.copytree(
+        ROOT / "placeops", tmp_path / "placeops", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    code = """
+        import placeops
+        from numba.core.event import install_recorder
+        for op in ("silu", "gelu"):
+            with install_recorder("numba:compile") as compiles:
+                placeops.run_op(op, [1])
+            print(op if compiles.buffer else "", end=" ")
+    """
+
+    def compiled_after_editing(name):
+        with (package / "kernels" / "cpu" / "tuned" / name).open("a") as file:
+            file.write("# edited\n")
+        return run_python(code, cwd=tmp_path, NUMBA_CACHE_DIR=tmp_path / "cache").split()
+
+    assert compiled_after_editing("cos_sim.py") == ["silu", "gelu"]
+    assert compiled_after_editing("cos_sim.py") == []
+    assert compiled_after_editing("gelu.py") == ["gelu"]
+    assert compiled_after_editing("simd.py") == ["silu", "gelu"]
+
+
 def test_processes_fill_a_cold_cache_together_with_only_what_they_need(tmp_path):
     def call(dtype):
         code = f"""

@@ -40,7 +40,10 @@ def allocator(meta: TensorMeta | None, dtype: DType) -> Callable[[], Array]:
 
 
 def filling(meta: TensorMeta, launch: Callable[..., None]) -> Callable[..., Array]:
-    """The whole kernel, if `launch` takes the inputs and then the one output."""
+    """The whole kernel, if `launch` takes the inputs and then the one output.
+
+    A replay that has a buffer for the output calls the kernel's `into`, which is `launch`.
+    """
     new_out = allocator(meta, meta.dtype)
 
     def run(*inputs: Array) -> Array:
@@ -48,6 +51,7 @@ def filling(meta: TensorMeta, launch: Callable[..., None]) -> Callable[..., Arra
         launch(*inputs, out)
         return out
 
+    vars(run)["into"] = launch
     return run
 
 
