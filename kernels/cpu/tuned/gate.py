@@ -1,48 +1,29 @@
-"""Kernels for out = x F(x), where F(-x) = 1 - F(x).
-
-With a = |x|, out = max(x, 0) - a F(-a). Only the small tail F(-a) is computed, so nothing cancels,
-and the result keeps its relative accuracy for negative x.
-"""
+"""The kernels of an activation and of its gradient, from their functions on vectors."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
-from placeops.opdefs.gatekit import SATURATED
 from placeops.registry import Array, TensorMeta
 
 from ..threads import task_count
-from .jit import In, Out, inlined
+from .jit import In, Out
 from .loops import AHEAD, over_vectors, share
 from .memory import filling
 from .pool import Tasks
-from .simd import Vector, constant, load, maximum, minimum, prefetch, store, where
-from .special import exp
+from .simd import Vector, load, prefetch, store
 
-_FAR = constant(SATURATED, SATURATED)
 _COST = 8
 """An element takes about as long as streaming this many times its bytes."""
 
 
-@inlined
-def logistic_tail(w: Vector) -> tuple[Vector, Vector]:
-    """sigmoid(-w) and sigmoid'(w), for w >= 0."""
-    power = exp(-w)
-    upper = 1 / (1 + power)
-    return power * upper, power * upper * upper
-
-
-class Gate:
-    """The kernels for one F. `function(a)` gives F(-a) and F'(a), which are 0 at `end(a)`."""
-
+class Activation:
     def __init__(
-        self, function: Callable[[Vector], tuple[Vector, Vector]], end: Any = _FAR
+        self, function: Callable[[Vector], Vector], slope: Callable[[Vector], Vector]
     ) -> None:
-        tail = inlined(function)
-
         def named(part: Any) -> Any:
-            """Compiled code is linked and cached by name, so each gate's parts need their own."""
+            """Compiled code is linked and cached by name, so each one's parts need their own."""
             part.__qualname__ = part.__name__ = f"{function.__name__}_{part.__name__}"
             return part
 
@@ -51,9 +32,7 @@ class Gate:
         def write_values(at: int, count: int, _: None, x: In, out: Out) -> None:
             prefetch(x, at + AHEAD)
             prefetch(out, at + AHEAD)
-            values = load(x, at, count)
-            a = minimum(abs(values), end(values))
-            store(out, at, count, maximum(values, 0) - a * tail(a)[0])
+            store(out, at, count, function(load(x, at, count)))
 
         @over_vectors
         @named
@@ -61,13 +40,7 @@ class Gate:
             prefetch(x, at + AHEAD)
             prefetch(out_grad, at + AHEAD)
             prefetch(x_grad, at + AHEAD)
-            values = load(x, at, count)
-            a = minimum(abs(values), end(values))
-            lower, density = tail(a)
-            slope = lower - a * density
-            store(
-                x_grad, at, count, load(out_grad, at, count) * where(values < 0, slope, 1 - slope)
-            )
+            store(x_grad, at, count, load(out_grad, at, count) * slope(load(x, at, count)))
 
         @named
         def forward(task: int, tasks: int, x: In, out: Out) -> None:

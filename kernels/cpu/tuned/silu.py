@@ -2,20 +2,17 @@ from collections.abc import Callable
 
 from placeops.registry import Array, Context, Staged, TensorMeta
 
-from .gate import Gate, elementwise, logistic_tail
-from .simd import Vector
+from .activations import silu_of, silu_slope
+from .gate import Activation, elementwise
 
-
-@Gate
-def _logistic(a: Vector) -> tuple[Vector, Vector]:
-    return logistic_tail(a)
+_SILU = Activation(silu_of, silu_slope)
 
 
 @Staged
 def silu(ctx: Context, x: TensorMeta) -> Callable[..., Array]:
-    return elementwise(_logistic.forward, x)
+    return elementwise(_SILU.forward, x)
 
 
 @Staged
 def silu_grad(ctx: Context, x: TensorMeta, _: TensorMeta) -> Callable[..., Array]:
-    return elementwise(_logistic.backward, x)
+    return elementwise(_SILU.backward, x)
