@@ -25,6 +25,7 @@ from placeops.registry import (
     require,
     require_rank,
     require_shape,
+    run_op,
 )
 
 from .casekit import (
@@ -103,6 +104,15 @@ class _Grouped:
 
     def mean(self, grouped: Array) -> Array:
         return (grouped / self.count).sum((2, 3), keepdims=True)
+
+
+def exact_call(x: Array, scale: Array, bias: Array, **attrs: Any) -> SimpleNamespace:
+    """A call with its outputs, for the error scale of an op that is built on this one."""
+    scale, bias = (each if each is None else each.ravel() for each in (scale, bias))
+    outputs = run_op(
+        "placeops::group_norm", x, scale, bias, place="cpu", variant="reference", **attrs
+    )
+    return SimpleNamespace(x=x, scale=scale, bias=bias, **outputs._asdict(), **attrs)
 
 
 def error_scale(call: SimpleNamespace) -> dict[str, Array]:
@@ -205,7 +215,7 @@ _GRAD_CASES = [
 # fmt: on
 
 
-def _fuzz(rng: Any) -> dict[str, Any]:
+def fuzz(rng: Any) -> dict[str, Any]:
     batch = random_size(rng, 4)
     groups = 1 + random_size(rng, 7)
     layout = one_of(rng, "NCHW", "NHWC")
@@ -222,27 +232,30 @@ def _fuzz(rng: Any) -> dict[str, Any]:
     }
 
 
+INPUTS = [
+    Input("x", "Rank 2 or more, with C channels.", aliases=["X"]),
+    Input("scale", "[C].", optional=True, dtype=SAME_OR_WIDENED, aliases=["Scale"]),
+    Input("bias", "[C].", optional=True, dtype=SAME_OR_WIDENED, aliases=["Bias"]),
+]
+ATTRS = [
+    IntAttr("groups", "Divides C; a group is C/groups neighbouring channels.", minimum=1),
+    EPSILON,
+    ChoiceAttr(
+        "data_layout",
+        "Whether the channels are axis 1 or the last axis.",
+        default="NCHW",
+        choices=["NCHW", "NHWC"],
+        synonyms={"NCL": "NCHW", "NCDHW": "NCHW", "NLC": "NHWC", "NDHWC": "NHWC"},
+        aliases=["data_format"],
+    ),
+]
+
 register_op(
     "group_norm",
     opset=1,
     doc="y = (x - mean) / sqrt(variance + epsilon) * scale + bias, over groups of channels.",
-    inputs=[
-        Input("x", "Rank 2 or more, with C channels.", aliases=["X"]),
-        Input("scale", "[C].", optional=True, dtype=SAME_OR_WIDENED, aliases=["Scale"]),
-        Input("bias", "[C].", optional=True, dtype=SAME_OR_WIDENED, aliases=["Bias"]),
-    ],
-    attrs=[
-        IntAttr("groups", "Divides C; a group is C/groups neighbouring channels.", minimum=1),
-        EPSILON,
-        ChoiceAttr(
-            "data_layout",
-            "Whether the channels are axis 1 or the last axis.",
-            default="NCHW",
-            choices=["NCHW", "NHWC"],
-            synonyms={"NCL": "NCHW", "NCDHW": "NCHW", "NLC": "NHWC", "NDHWC": "NHWC"},
-            aliases=["data_format"],
-        ),
-    ],
+    inputs=INPUTS,
+    attrs=ATTRS,
     outputs=[
         Output("y", "Like x.", aliases=["Y"]),
         Output("mean", "[N, groups].", dtype=WIDENED, aliases=["Mean"]),
@@ -254,7 +267,7 @@ register_op(
     infer_shape=infer_shape,
     split=split,
     cases=_CASES,
-    fuzz=_fuzz,
+    fuzz=fuzz,
     accuracy=Accuracy(error_scale, bounds={"variance": (0, math.inf)}),
     gradient=Gradient(
         doc="With xn the normalised x and g = y_grad * scale: "

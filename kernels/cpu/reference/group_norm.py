@@ -1,4 +1,5 @@
 import math
+from typing import Any
 
 import numpy as np
 
@@ -30,16 +31,8 @@ def _channel_sums(terms: Array) -> Array:
     return column_sums(terms.sum(2))
 
 
-@formula
-def group_norm(
-    ctx: Context,
-    x: Array,
-    scale: Array,
-    bias: Array,
-    *,
-    groups: int,
-    epsilon: float,
-    data_layout: str,
+def normalise(
+    x: Array, scale: Array, bias: Array, *, groups: int, epsilon: float, data_layout: str
 ) -> tuple[Array, Array, Array]:
     layout = _Layout(x.shape, groups, data_layout)
     rows = layout.channels(x).reshape(layout.by_group)
@@ -52,6 +45,11 @@ def group_norm(
     if bias is not None:
         y = y + bias[:, None]
     return layout.restore(y), mean, variance
+
+
+@formula
+def group_norm(ctx: Context, *inputs: Array, **attrs: Any) -> tuple[Array, Array, Array]:
+    return normalise(*inputs, **attrs)
 
 
 @formula
