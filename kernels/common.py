@@ -1,20 +1,56 @@
 """Small things that several back ends need."""
 
 import contextlib
+import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from placeops.registry import Array, Context, OutOfMemoryError, reason_of, require_host_memory
+from placeops.registry import (
+    Array,
+    Context,
+    OutOfMemoryError,
+    Shape,
+    reason_of,
+    require_host_memory,
+)
 
 T = TypeVar("T")
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+class Axis(NamedTuple):
+    size: int
+    strides: tuple[int, ...]
+    """In elements, one for each operand."""
+
+
+def broadcast_strides(shape: Shape, to: Shape) -> tuple[int, ...]:
+    """The strides that show a row-major array in the shape `to`."""
+    own = (0 if size == 1 else math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape))
+    return (0,) * (len(to) - len(shape)) + tuple(own)
+
+
+def coalesce(shape: Shape, *strides: Sequence[int]) -> list[Axis]:
+    """The axes, innermost first, without those of size 1 and merged where every operand allows.
+
+    There is always at least one.
+    """
+    axes: list[Axis] = []
+    for size, *steps in reversed(list(zip(shape, *strides, strict=True))):
+        if size == 1:
+            continue
+        if axes and steps == [axes[-1].size * each for each in axes[-1].strides]:
+            axes[-1] = Axis(axes[-1].size * size, axes[-1].strides)
+        else:
+            axes.append(Axis(size, tuple(steps)))
+    return axes or [Axis(1, (0,) * len(strides))]
 
 
 @contextlib.contextmanager

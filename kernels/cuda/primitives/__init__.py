@@ -4,11 +4,11 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from placeops.kernels.common import broadcast_strides
 from placeops.opdefs.primitives.indexing import ranges_of
 from placeops.registry import Array, Context, Shape, Staged, TensorMeta
 
 from ..launch import Scheduled
-from ..offsets import broadcast_strides
 from ..schedule import Buffer, Schedule
 from . import blas, concat, elementwise, fill, gather, reduce, scatter_add, transpose
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from placeops.kernels.common import ceil_div
+from placeops.kernels.common import Axis, broadcast_strides, ceil_div, coalesce
 from placeops.registry import DType, compute_dtype, require
 
 from .. import cublas
-from ..offsets import MAX_RANK, Axis, broadcast_strides, coalesce, offset_calculator
+from ..offsets import MAX_RANK, offset_calculator
 from ..schedule import VECTOR_BYTES, Buffer, Schedule, power_of_two
 from ..sources import Source
 from .elementwise import strided_copy

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from placeops.kernels.common import ceil_div
+from placeops.kernels.common import Axis, broadcast_strides, ceil_div, coalesce
 from placeops.registry import as_dtype
 
-from ..offsets import MAX_RANK, Axis, broadcast_strides, coalesce, offset_calculator
+from ..offsets import MAX_RANK, offset_calculator
 from ..schedule import VECTOR_BYTES, Buffer, Schedule
 from ..sources import Source
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from placeops.kernels.common import ceil_div
+from placeops.kernels.common import Axis, broadcast_strides, ceil_div, coalesce
 from placeops.registry import DType, Shape, as_dtype, compute_dtype, is_inexact, real_dtype
 
-from ..offsets import MAX_RANK, Axis, broadcast_strides, coalesce, offset_calculator
+from ..offsets import MAX_RANK, offset_calculator
 from ..schedule import VECTOR_BYTES, WARP, Buffer, Schedule, power_of_two
 from ..sources import Source
 from .fill import fill

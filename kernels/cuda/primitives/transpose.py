@@ -2,10 +2,10 @@
 
 import math
 
-from placeops.kernels.common import ceil_div
+from placeops.kernels.common import broadcast_strides, ceil_div, coalesce
 from placeops.registry import Shape
 
-from ..offsets import MAX_RANK, broadcast_strides, coalesce, offset_calculator
+from ..offsets import MAX_RANK, offset_calculator
 from ..schedule import VECTOR_BYTES, Buffer, Schedule, power_of_two
 from ..sources import Source
 from .elementwise import as_bits, strided_copy
