@@ -48,6 +48,8 @@ class Backend(ABC):
     contiguous. A back end that has it must own its arrays by their type alone."""
     allows_threads: bool = False
     """Whether the checker may call my kernels from two threads at once."""
+    prefers_nhwc: bool = False
+    """Whether a Program's convolutions, and the ops between them, should have channels last."""
 
     @abstractmethod
     def owns(self, array: Any) -> bool:

@@ -218,6 +218,12 @@ def own_kernels(op: OpDef, device: str, dtype: str) -> tuple[Kernel, ...]:
     return _table.get((op.full_name, _column(device), dtype), ())
 
 
+def kernels_of_device(device: str) -> list[Kernel]:
+    """Its own. Unlike `list_kernels`, this traces no composite."""
+    column = _column(device)
+    return [x for key, kernels in list(_table.items()) if key[1] == column for x in kernels]
+
+
 def composite_kernel(op: OpDef, device: str, dtype: str) -> Kernel | None:
     """Whether or not the device has what it needs."""
     composite = composite_of(op, dtype)

@@ -13,6 +13,7 @@ from placeops.kernels.composite.array_primitives import run_primitive
 from placeops.kernels.discovery import kernels_in
 from placeops.opdefs import PRIMITIVES
 from placeops.registry import (
+    FLOAT_DTYPES,
     Backend,
     Context,
     DebugAllocator,
@@ -27,6 +28,7 @@ from placeops.registry import (
 
 from .dlpack import from_dlpack, is_host_producer
 from .threads import get_num_threads
+from .tuned import primitives
 
 _STRIDED = ("mul", "mul_grad")
 """BLAS reads a transposed operand where it lies."""
@@ -35,6 +37,7 @@ _STRIDED = ("mul", "mul_grad")
 class CpuBackend(Backend):
     name = "cpu"
     allows_threads = True
+    prefers_nhwc = True
 
     def owns(self, array: Any) -> bool:
         return type(array) is np.ndarray
@@ -76,6 +79,11 @@ class CpuBackend(Backend):
             op = get_op(f"placeops::{name}")
             register = register_kernel(op, device=self.name, dtypes=op.dtypes, name="reference")
             register(functools.partial(_primitive, name))
+            if name in primitives.KERNELS:
+                register = register_kernel(
+                    op, device=self.name, dtypes=FLOAT_DTYPES, supports=_can_compile_primitive
+                )
+                register(primitives.KERNELS[name])
 
 
 def _primitive(name: str, ctx: Context, /, *inputs: NDArray[Any], **attrs: Any) -> Any:
@@ -89,6 +97,11 @@ def _can_compile(first: TensorMeta, /, *others: Any, **attrs: Any) -> bool:
     from .tuned.jit import has_float16_instructions
 
     return first.dtype != np.float16 or has_float16_instructions()
+
+
+def _can_compile_primitive(*inputs: Any, **attrs: Any) -> bool:
+    """It needs Numba and, for float16, a CPU with float16 conversions."""
+    return all(_can_compile(x[0] if type(x) is tuple else x) for x in inputs)
 
 
 @functools.cache

@@ -146,7 +146,7 @@ def _announce_needs(place: str, options: argparse.Namespace, console: Console) -
     model = load(options.model)
     inputs = inputs_for(model, options)
     import_modules(options.imports)
-    needs = needs_of(model.program(inputs), parse_place(place).device)
+    needs = needs_of(model.program(inputs, place=place), parse_place(place).device)
     lacks = "; ".join(f"{op} for {dtype}" for op, dtype in needs) or "nothing"
     console.print(f"For this model, {place} lacks {lacks}.", soft_wrap=True)
     return inputs

@@ -44,6 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_import_option(parser)
     add("--seed", type=int, default=0, help="for the inputs that are not given")
     add("--fallback", choices=["cpu"], help="where to run the ops that the place lacks")
+    add("--no-optimize", action="store_true", help="run each op as the file has it, with no passes")
+    add("--program", action="store_true", help="print the Program as it runs on the place")
     add("--save", metavar="FILE", help="write the outputs as .npz, in order: arr_0, arr_1, ...")
 
 
@@ -80,8 +82,11 @@ def inputs_for(model: placeops.Model, options: argparse.Namespace) -> dict[str, 
 
 def run(options: argparse.Namespace, console: Console) -> int:
     import_modules(options.imports)
-    model = placeops.load(options.model)
+    model = placeops.load(options.model, optimize=not options.no_optimize)
     inputs = {x: placeops.to_place(y, options.place) for x, y in inputs_for(model, options).items()}
+    if options.program:
+        program = model.program(inputs, place=options.place)
+        console.print(f"{program}\n", soft_wrap=True, markup=False)
 
     def timed() -> tuple[float, dict[str, Any]]:
         start = time.perf_counter()

@@ -8,6 +8,7 @@ import importlib
 import os
 from pathlib import Path
 
+from placeops.program.capture import require_switch
 from placeops.registry import InvalidArgumentError, reason_of, require
 
 from .graph import Graph, text
@@ -28,8 +29,12 @@ _OTHER = (
 )
 
 
-def load(path: str | os.PathLike[str]) -> Model:
-    """Read Paddle's NAME.json, with NAME.pdiparams beside it, or an .onnx file."""
+def load(path: str | os.PathLike[str], *, optimize: bool = True) -> Model:
+    """Read Paddle's NAME.json, with NAME.pdiparams beside it, or an .onnx file.
+
+    Unless `optimize` is False, passes fold, fuse and choose the layout for each place.
+    """
+    require_switch(optimize)
     require(isinstance(path, str | os.PathLike), f"load takes a path, got {type(path).__name__}.")
     file = Path(path)
     suffix = file.suffix.lower()
@@ -39,4 +44,4 @@ def load(path: str | os.PathLike[str]) -> Model:
         graph: Graph = importlib.import_module(f"{__name__}.{_READERS[suffix]}").read(file)
     except OSError as error:
         raise InvalidArgumentError(f"cannot load {text(file)}: {reason_of(error)}") from error
-    return Model(graph)
+    return Model(graph, optimize)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placeops.program import Instruction, Tensor
+from placeops.program.fusion.constants import frozen
 from placeops.program.replay import Replay
 from placeops.program.tracer import Tracer
 from placeops.registry import Array, TensorMeta, is_inexact, require, run_op
@@ -96,10 +97,3 @@ class FoldingTracer(Tracer):
             raise NeedsValues(needed)
         with observe(None):
             return np.asarray(Replay(program, HOST, once=True)(())[0])
-
-
-def frozen(array: Any) -> NDArray[Any]:
-    """Read-only and with memory of its own, so that no trace takes a copy of it."""
-    owned: NDArray[Any] = np.require(array, requirements=("C", "A", "O"))
-    owned.flags.writeable = False
-    return owned

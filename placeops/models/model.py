@@ -1,13 +1,16 @@
 """A loaded model: one Program for each signature of its inputs, and its weights on each place."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from placeops.program import Instruction, Program
 from placeops.program.capture import RecentlyUsed, Traced
+from placeops.program.fusion import DerivedConstants, optimized
+from placeops.program.fusion.constants import frozen
 from placeops.program.passes import with_defaults
 from placeops.registry import (
     Array,
@@ -32,10 +35,16 @@ from placeops.registry.selection import check_options, choose_place, lacking, se
 from placeops.registry.state import plan_cache
 from placeops.registry.symbolic import Symbolic
 
-from .folding import MAX_READ_ELEMENTS, FoldingTracer, NeedsValues, frozen
+from .folding import MAX_READ_ELEMENTS, FoldingTracer, NeedsValues
 from .graph import Graph, Node, text
 
 Inputs: TypeAlias = Mapping[str, Any] | Sequence[Any]
+
+
+class _Bound(NamedTuple):
+    run: Callable[[Sequence[Array]], Any]
+    program: Program
+    """It keeps what the passes derived from the weights, for other signatures to find."""
 
 
 class Model:
@@ -48,7 +57,7 @@ class Model:
     inputs: dict[str, TensorMeta]
     outputs: tuple[str, ...]
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, optimize: bool = True) -> None:
         self._graph = replace(graph, weights={key: frozen(x) for key, x in graph.weights.items()})
         self.inputs = {name: meta for name, (_, meta) in graph.inputs.items()}
         self.outputs = tuple(graph.outputs)
@@ -56,14 +65,16 @@ class Model:
         self._read: frozenset[str] = frozenset()
         """The inputs whose values decide a shape, and so are part of the signature."""
         self._programs = RecentlyUsed[Program]()
-        self._nodes: weakref.WeakKeyDictionary[Program, list[Node]] = weakref.WeakKeyDictionary()
-        self._runs = RecentlyUsed[Callable[[Sequence[Array]], Any]]()
+        self._nodes: weakref.WeakKeyDictionary[Program, dict[int, Node]]
+        self._nodes = weakref.WeakKeyDictionary()
+        self._derived = DerivedConstants() if optimize else None
+        self._runs = RecentlyUsed[_Bound]()
         self._weights = set(map(id, self._graph.weights.values()))
-        self._resident: dict[tuple[Place, int], Array] = {}
+        self._resident: dict[tuple[Place, int], tuple[Array, weakref.ref[Array]]] = {}
         self._moving = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._graph,)
+        return Model, (self._graph, self._derived is not None)
 
     def __repr__(self) -> str:
         inputs = (f"{text(name)}: {x.dtype}{list(x.shape)}" for name, x in self.inputs.items())
@@ -87,19 +98,23 @@ class Model:
             key = self._values_read(given), target, fallback, plan_cache.generation
             return signature_of(key, arrays, {}, None)
 
-        if (run := self._runs.get(signature())) is None:
-            run = self._bind(given, target, fallback)
+        if (bound := self._runs.get(signature())) is None:
+            bound = self._bind(given, target, fallback)
             if (key := signature()) is not None:  # there is none within a trace
-                self._runs.put(key, run)
-        return dict(zip(self.outputs, run(arrays), strict=True))
+                self._runs.put(key, bound)
+        return dict(zip(self.outputs, bound.run(arrays), strict=True))
 
-    def program(self, inputs: Inputs) -> Program:
-        """The Program for these inputs. Print it to see one line for each op."""
-        return self._program(self.checked(inputs))
+    def program(self, inputs: Inputs, *, place: str | Place | None = None) -> Program:
+        """The Program for these inputs. Print it to see one line for each op.
+
+        It is as the file has it, or given a `place`, as it runs there after the passes.
+        """
+        program = self._program(self.checked(inputs))
+        return program if place is None else self._fitted(program, parse_place(place), None)
 
     def node_of(self, program: Program, instruction: Instruction) -> Node:
         """The file's node behind an instruction of one of this model's Programs."""
-        return self._nodes[program][max(x for x in instruction.outputs if x is not None)]
+        return self._nodes[program][_last_output(instruction)]
 
     def checked(self, inputs: Inputs) -> dict[str, Array]:
         """As arrays, by name and in the file's order."""
@@ -152,7 +167,8 @@ class Model:
                 continue
             finally:
                 tracer.is_open = False
-            self._nodes[program] = tracer.sources
+            outputs = map(_last_output, program.instructions)
+            self._nodes[program] = {value: tracer.sources[value] for value in outputs}
             self._programs.put(key, program)
             return program
 
@@ -166,27 +182,54 @@ class Model:
             )
         return names
 
+    def _fitted(self, traced: Program, place: Place, fallback: str | None) -> Program:
+        program = with_defaults(traced, fallback=fallback)
+        if self._derived is None:
+            return program
+        program, origins = optimized(program, place, self._derived)
+        nodes = (self.node_of(traced, traced.instructions[position]) for position in origins)
+        self._nodes[program] = dict(
+            zip(map(_last_output, program.instructions), nodes, strict=True)
+        )
+        return program
+
     def _bind(
         self, given: Mapping[str, Array], place: Place | None, fallback: str | None
-    ) -> Callable[[Sequence[Array]], Any]:
-        program, arrays = with_defaults(self._program(given), fallback=fallback), [*given.values()]
-        if not any(isinstance(x, Symbolic) for x in arrays):
+    ) -> _Bound:
+        program, arrays = self._program(given), [*given.values()]
+        if any(isinstance(x, Symbolic) for x in arrays):  # the enclosing trace gets the passes
+            program = moved = with_defaults(program, fallback=fallback)
+        else:
             placed = (x for name, x in given.items() if x.shape and name not in self._read)
             place = choose_place(place, map(place_of, placed))
+            program = self._fitted(program, place, fallback)
             _require_kernels(program, place, fallback)
-            constants = {value: self._on(place, x) for value, x in program.constants.items()}
-            program = replace(program, constants=constants)
-        return Traced.listing(program).bind(arrays, place)
+            shared = self._weights | set(map(id, self._derived.arrays() if self._derived else ()))
+            constants = {
+                value: self._on(place, x) if place != HOST and id(x) in shared else x
+                for value, x in program.constants.items()
+            }
+            moved = replace(program, constants=constants)
+        return _Bound(Traced.listing(moved).bind(arrays, place), program)
 
-    def _on(self, place: Place, constant: Array) -> Array:
-        """A weight is copied to a place once, for all signatures."""
-        if place == HOST or id(constant) not in self._weights:
-            return constant
+    def _on(self, place: Place, weight: Array) -> Array:
+        """A weight, or what is derived from one, is copied to a place once for all signatures."""
         with self._moving, observe(None):
-            if (key := (place, id(constant))) not in self._resident:
-                self._resident[key] = to_place(constant, place)
+            if (key := (place, id(weight))) not in self._resident:
+                moved = to_place(weight, place)
                 synchronize(place)  # the next call may come on another stream
-            return self._resident[key]
+                forget = functools.partial(_forget_copy, weakref.ref(self), key)
+                self._resident[key] = moved, weakref.ref(weight, forget)
+            return self._resident[key][0]
+
+
+def _forget_copy(owner: "weakref.ref[Model]", key: tuple[Place, int], _: object) -> None:
+    if model := owner():
+        del model._resident[key]
+
+
+def _last_output(instruction: Instruction) -> int:
+    return max(x for x in instruction.outputs if x is not None)
 
 
 def needs_of(program: Program, device: str) -> list[tuple[str, str]]:

@@ -1,7 +1,8 @@
 """Programs: straight lists of op calls, made by running Python on symbolic tensors.
 
 Read in this order: `ir`, `tracer` and `tensor` make one; `expansion`, `passes` and `autodiff` make
-one from another; `replay` runs one. `composite`, `capture` and `gradient` are the three uses.
+one from another; `fusion` fits one to a place, and `replay` runs it. `composite`, `capture` and
+`gradient` are the three uses.
 """
 
 from placeops.registry.composites import Composite

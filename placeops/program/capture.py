@@ -18,6 +18,7 @@ from placeops.registry.state import lock, plan_cache
 from placeops.registry.symbolic import Symbolic, recorder_of
 from placeops.registry.table import set_up
 
+from .fusion import DerivedConstants, optimized
 from .ir import Program
 from .passes import with_defaults
 from .replay import Replay
@@ -88,9 +89,17 @@ class Traced:
         return cls(program, flatten([np.empty(0)] * len(program.outputs), []))
 
     def bind(
-        self, arrays: Sequence[Array], place: Place | None, *, once: bool = False
+        self,
+        arrays: Sequence[Array],
+        place: Place | None,
+        *,
+        once: bool = False,
+        derived: DerivedConstants | None = None,
     ) -> Callable[[Sequence[Array]], Any]:
-        """The function of arrays like these. Within a trace, it adds to that trace."""
+        """The function of arrays like these. Within a trace, it adds to that trace.
+
+        Given somewhere to keep `derived` constants, it runs the passes.
+        """
         program, result = self.program, self.result
         if recorder_of([*arrays, *self.enclosing]):
             placed = with_defaults(program, place=place)
@@ -107,6 +116,8 @@ class Traced:
         target = choose_place(place, map(place_of, given))
         open_place(target)
         set_up(target.device)
+        if derived is not None:
+            program = optimized(program, target, derived)[0]
         replay = Replay(program, target, compile=not once, once=once)
         steps = [(k, step) for k, x in enumerate(arrays) if (step := preparation(x, target))]
 
@@ -118,17 +129,27 @@ class Traced:
         return run
 
 
+def require_switch(optimize: object) -> None:
+    require(isinstance(optimize, bool), f"optimize must be True or False, got {brief(optimize)}.")
+
+
 class Captured:
     """What `capture` returns."""
 
     def __init__(
-        self, function: Callable[..., Any], place: str | Place | None, fallback: str | None
+        self,
+        function: Callable[..., Any],
+        place: str | Place | None,
+        fallback: str | None,
+        optimize: bool = True,
     ) -> None:
         require(callable(function), f"capture takes a function, got {brief(function)}.")
         check_options(None, fallback)
+        require_switch(optimize)
         functools.update_wrapper(self, function, updated=())
         self._function, self._fallback = function, fallback
         self._place = None if place is None else parse_place(place)
+        self._derived = DerivedConstants() if optimize else None
         self._traces = RecentlyUsed[Traced]()
         self._runs = RecentlyUsed[Callable[[Sequence[Array]], Any]]()
 
@@ -146,7 +167,7 @@ class Captured:
             run = None
         if run is None:
             traced = self._traced(structure, arrays)
-            run = traced.bind(arrays, self._place)
+            run = traced.bind(arrays, self._place, derived=self._derived)
             signature = signature_of((structure, plan_cache.generation), arrays, {}, None)
             if signature is not None and not traced.enclosing:
                 self._runs.put(signature, run)
@@ -156,6 +177,11 @@ class Captured:
         """The Program for these arguments. Print it to see one line for each op."""
         arrays: list[Array] = []
         return self._traced(flatten((args, kwargs), arrays), arrays).program
+
+    def program_on(self, place: str | Place, /, *args: Any, **kwargs: Any) -> Program:
+        """As `program`, but after the passes: what a call with these arguments runs on a place."""
+        program, target = self.program(*args, **kwargs), parse_place(place)
+        return program if self._derived is None else optimized(program, target, self._derived)[0]
 
     def _traced(self, structure: Hashable, arrays: Sequence[Array]) -> Traced:
         key = structure, *map(TensorMeta.of, arrays)
@@ -181,12 +207,13 @@ def capture(
     *,
     place: str | Place | None = None,
     fallback: str | None = None,
+    optimize: bool = True,
 ) -> Captured: ...
 
 
 @overload
 def capture(
-    *, place: str | Place | None = None, fallback: str | None = None
+    *, place: str | Place | None = None, fallback: str | None = None, optimize: bool = True
 ) -> Callable[[Callable[..., Any]], Captured]: ...
 
 
@@ -196,6 +223,7 @@ def capture(
     *,
     place: str | Place | None = None,
     fallback: str | None = None,
+    optimize: bool = True,
 ) -> Any:
     """Trace a function on symbolic tensors once for each signature, and replay its ops after that.
 
@@ -205,7 +233,8 @@ def capture(
     Args:
         place: Where to run; arguments are copied there. By default, where they live.
         fallback: As for `run_op`, for every op in the function.
+        optimize: Whether to fold, fuse and choose the layout. If not, each op runs as written.
     """
     if function is None:
-        return lambda function: Captured(function, place, fallback)
-    return Captured(function, place, fallback)
+        return lambda function: Captured(function, place, fallback, optimize)
+    return Captured(function, place, fallback, optimize)

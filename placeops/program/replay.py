@@ -148,7 +148,7 @@ def _getter(values: Values, absent: int) -> Callable[[list[Array]], Sequence[Arr
     return operator.itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
 
 
-def _places(program: Program, place: Place) -> Iterator[tuple[Place, dict[int | None, Place]]]:
+def places_of(program: Program, place: Place) -> Iterator[tuple[Place, dict[int | None, Place]]]:
     """Where each instruction runs, and where the values are by then.
 
     It runs where its inputs are, or on the program's place if they are on several.
@@ -163,7 +163,7 @@ def _places(program: Program, place: Place) -> Iterator[tuple[Place, dict[int | 
 
 def _flattened(program: Program, place: Place) -> Program:
     """With each op that would run as a traced composite replaced by that composite's ops."""
-    targets, changed = (target for target, _ in _places(program, place)), []
+    targets, changed = (target for target, _ in places_of(program, place)), []
 
     def inline(tracer: Tracer, each: Instruction, inputs: list[Any]) -> list[Any] | None:
         call, target = program.call_of(each), next(targets)
@@ -185,7 +185,7 @@ def _flattened(program: Program, place: Place) -> Program:
 
 def _plans(program: Program, place: Place) -> list[Plan]:
     plans = []
-    for each, (target, places) in zip(program.instructions, _places(program, place), strict=True):
+    for each, (target, places) in zip(program.instructions, places_of(program, place), strict=True):
         call = program.call_of(each)
         sources = tuple(
             meta if meta is None or name in each.op.shape_only else places[value]

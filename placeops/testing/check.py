@@ -157,7 +157,10 @@ def check_backend(
     )
     require(calls is None or model is None, "check a model or recorded calls, not both.")
     require(model is not None or not inputs, "inputs are for a model, and none was given.")
-    source = calls if model is None else ModelCalls(model, load(model), inputs or {}, seed)
+    source: PathLike | ModelCalls | None = calls
+    if model is not None:
+        import_modules([str(each) for each in as_list(imports)])  # their kernels decide the calls
+        source = ModelCalls(model, load(model), inputs or {}, seed, str(parse_place(place)))
     runners = [_runner(place, imports, isolate, timeout, source, jobs) for _ in range(jobs)]
     known = read_known_failures(known_failures)
     require(source is None or not fuzz, "recorded calls cannot be fuzzed; use one or the other.")

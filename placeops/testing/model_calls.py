@@ -19,13 +19,18 @@ from .samples import Sample
 
 class ModelCalls:
     def __init__(
-        self, path: str | os.PathLike[str], model: Model, inputs: Mapping[str, Any], seed: int
+        self,
+        path: str | os.PathLike[str],
+        model: Model,
+        inputs: Mapping[str, Any],
+        seed: int,
+        place: str,
     ) -> None:
-        """`model` was loaded from `path`, where another process finds it."""
-        self.path, self._model = os.fspath(path), model
+        """Those that run on `place`. `model` is from `path`, where another process finds it."""
+        self.path, self._model, self._place = os.fspath(path), model, place
         checked = self._model.checked(seeded_inputs(self._model, inputs, {}, seed))
         self._inputs = {name: to_numpy(x) for name, x in checked.items()}
-        self._program = program = self._model.program(self._inputs)
+        self._program = program = self._model.program(self._inputs, place=place)
         self.calls = list(map(program.call_of, program.instructions))
         self._firsts = {x.signature(): k for k, x in reversed(list(enumerate(self.calls)))}
         self._run: Iterator[tuple[int, Sample]] = iter(())
@@ -36,16 +41,16 @@ class ModelCalls:
         path, arrays = folder / "inputs.npz", self._inputs.values()
         shapes = (np.array(x.shape, np.int64) for x in arrays)
         np.savez(path, *(np.frombuffer(x.tobytes(), np.uint8) for x in arrays), *shapes)
-        return [self.path, str(path)]
+        return [self.path, str(path), self._place]
 
     @classmethod
-    def from_files(cls, path: str, inputs: str) -> "ModelCalls":
+    def from_files(cls, path: str, inputs: str, place: str) -> "ModelCalls":
         with np.load(inputs) as stored:
             arrays = [stored[f"arr_{k}"] for k in range(len(stored))]
         model = load(path)
         parts = zip(model.inputs.items(), arrays, arrays[len(model.inputs) :], strict=False)
         given = {name: x.view(meta.dtype).reshape(shape) for (name, meta), x, shape in parts}
-        return cls(path, model, given, 0)
+        return cls(path, model, given, 0, place)
 
     def kernels(self, device: str) -> list[Kernel | None]:
         """The one that would run each call."""

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, defs
 
+from placeops.program.fusion.constants import frozen
 from placeops.registry import (
     UNKNOWN,
     Array,
@@ -22,10 +23,9 @@ from placeops.registry import (
     require,
 )
 
-from ..folding import frozen
 from ..graph import Graph, Key, Node, text
 from .operators import OPERATORS, OPSET, convert, refused_attributes
-from .patterns import with_gelu, with_log_softmax
+from .patterns import with_log_softmax
 from .tensors import MAX_RANK, TensorReader, dtype_of
 
 OLDEST_OPSET, NEWEST_OPSET = 11, 29
@@ -150,7 +150,7 @@ class _Reader:
             raise NotFoundError(
                 f"it uses what is not implemented:\n{listed(names[:_MOST_LISTED])}{more}."
             )
-        nodes = with_gelu(with_log_softmax(self._nodes, self._weights), self._weights)
+        nodes = with_log_softmax(self._nodes, self._weights)
         names_of = {x.name: [dim.dim_param for dim in x.type.tensor_type.shape.dim] for x in given}
         return Graph(inputs, outputs, self._weights, nodes, convert, names_of)
 

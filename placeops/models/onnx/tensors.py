@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto, numpy_helper
 
+from placeops.program.fusion.constants import frozen
 from placeops.registry import DType, NotFoundError, as_dtype, require, require_host_memory
 from placeops.registry.errors import brief
 
-from ..folding import frozen
 from ..graph import text
 from .kit import DTYPES
 

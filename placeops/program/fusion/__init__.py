@@ -1,0 +1,50 @@
+"""The passes that fit a Program to a place. docs/passes.md says what they do.
+
+`graph` applies rules and holds every check of safety, with `target` for the place's kernels.
+`patterns` is the vocabulary, and each other module is a family of rules.
+"""
+
+from collections.abc import Sequence
+
+from placeops.registry import Place
+
+from ..ir import Program
+from .affine import fold_affine
+from .attention import recognize_attention
+from .constants import DerivedConstants
+from .epilogues import fuse_epilogue, fuse_group_norm_silu, fuse_skip_layernorm
+from .graph import Graph
+from .layout import to_nhwc, wants_nhwc
+from .movement import fold_constants, merge_moves, transpose_in_matmul, transpose_weight_in_matmul
+from .recognition import (
+    absorb_scale_and_bias,
+    recognize_activation,
+    recognize_group_norm,
+    recognize_norm,
+    recognize_softmax,
+)
+
+__all__ = ["DerivedConstants", "optimized"]
+
+
+def optimized(
+    program: Program, place: Place, constants: DerivedConstants
+) -> tuple[Program, Sequence[int]]:
+    """The Program for a place, and for each instruction the position of the one behind it."""
+    graph = Graph(program, place, constants)
+    graph.sweep(transpose_weight_in_matmul)
+    graph.sweep(fold_constants, recognize_group_norm, merge_moves)
+    graph.sweep(
+        recognize_activation,
+        recognize_norm,
+        recognize_softmax,
+        absorb_scale_and_bias,
+        recognize_attention,
+    )
+    graph.sweep(fold_affine, backwards=True)
+    if wants_nhwc(graph):
+        graph.sweep(to_nhwc)
+    graph.sweep(merge_moves)
+    graph.sweep(fuse_epilogue, fuse_group_norm_silu, backwards=True)
+    graph.sweep(fuse_skip_layernorm, merge_moves, transpose_in_matmul)
+    return graph.program() if graph.is_changed else (program, range(len(program.instructions)))

@@ -1,0 +1,121 @@
+"""Folds batch_norm, and constant scales and shifts, into the convolution or matmul before them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from placeops.registry import DType, TensorMeta
+
+from .graph import Call, Graph, Rewrite, Value
+from .patterns import along
+
+_LONGEST_CHAIN = 8
+_WIDEST_SCALE = 2.0**40
+"""Beyond it, and below its reciprocal, a scaled weight might leave float32's range."""
+
+Affine: TypeAlias = NDArray[np.float64]
+"""A row of scales and a row of shifts, with a column for each channel."""
+
+
+class _Step(NamedTuple):
+    call: Call
+    x: Value
+    operands: Sequence[Any]
+
+
+def channel_axis(call: Call) -> int:
+    """Of its first output."""
+    is_first = call.attrs.get("data_format", call.attrs.get("data_layout")) == "NCHW"
+    return 1 if is_first else int(call.outputs[0].ndim) - 1
+
+
+def fold_affine(graph: Graph, call: Call) -> Iterator[Rewrite]:
+    """(x W) s + b = x (W s) + b. In 16 bits that would cost the weights range and digits."""
+    out = value = call.outputs[0]
+    steps: list[_Step] = []
+    while value and len(steps) < _LONGEST_CHAIN and (step := _step(value)):
+        steps.insert(0, step)
+        value = step.x
+    product = value.maker if steps and value.meta == out.meta else None
+    if not product or product.op.name not in ("conv2d", "matmul"):
+        return
+    names, (x, weight) = [step.call.op.name for step in steps], product.inputs
+    axis, dtype = channel_axis(product), out.meta.dtype
+    if names == ["add"] or dtype.name not in ("float32", "float64") or not out.size:
+        return
+    if not all(_is_per_channel(step, axis) for step in steps):
+        return
+    derive = graph.constants.derive
+    affine = derive(_identity, out.shape[axis])
+    for name, step in zip(names, steps, strict=True):
+        operands = (each and each.constant for each in step.operands)
+        affine = derive(_then, affine, name, step.call.attrs, *operands)
+    scale, shift = known = affine.array()
+    sizes = abs(scale[scale != 0])
+    if not np.isfinite(known).all() or (abs(np.log2(sizes)) > np.log2(_WIDEST_SCALE)).any():
+        return
+    if (scale != 1).any():
+        if not weight.constant or len(weight.readers) > 1:  # a shared one would be held twice
+            return
+        filters = 0 if product.op.name == "conv2d" else -2 if product.attrs["transpose_y"] else -1
+        weight = Value(weight.meta, constant=derive(_scaled, weight.constant, affine, filters))
+    new = graph.op(product.op.name, x, weight, origin=product, **product.attrs)
+    if shift.any():
+        meta = TensorMeta((len(shift), *[1] * (out.ndim - 1 - axis)), dtype)
+        new = graph.op("add", new, Value(meta, constant=derive(_shift, affine, meta.shape, dtype)))
+    yield Rewrite({out: new}, [product, *(step.call for step in steps)])
+
+
+def _step(value: Value) -> _Step | None:
+    """How a value is a constant affine function of another."""
+    if not (call := value.maker):
+        return None
+    op, inputs = call.op.name, call.inputs
+    if op in ("add", "multiply") and inputs[0].constant:
+        inputs = inputs[::-1]
+    is_inference = op == "batch_norm" and (call.attrs["is_test"] or call.attrs["use_global_stats"])
+    is_affine = is_inference or op in ("add", "subtract", "multiply", "divide", "scale")
+    if is_affine and all(x.constant for x in inputs[1:] if x):
+        return _Step(call, inputs[0], inputs[1:])
+    return None
+
+
+def _is_per_channel(step: _Step, axis: int) -> bool:
+    if step.call.op.name == "batch_norm":
+        return channel_axis(step.call) == axis
+    return all(x.size == 1 or along(x, step.x.shape, [axis]) for x in step.operands)
+
+
+def _identity(channels: int) -> Affine:
+    return np.stack([np.ones(channels), np.zeros(channels)])
+
+
+def _then(affine: Affine, op: str, attrs: Mapping[str, Any], *operands: Any) -> Affine:
+    vectors = [x if x is None else x.astype(np.float64).ravel() for x in operands]
+    before: Any = 0
+    if op == "batch_norm":
+        mean, variance, scale, bias = vectors
+        factor = (1 if scale is None else scale) / np.sqrt(variance + attrs["epsilon"])
+        before, after = -mean, 0 if bias is None else bias
+    elif op == "scale":
+        factor, bias = attrs["scale"], attrs["bias"]
+        before, after = (0, bias) if attrs["bias_after_scale"] else (bias, 0)
+    elif op in ("add", "subtract"):
+        factor, after = 1, vectors[0] if op == "add" else -vectors[0]
+    else:
+        factor, after = vectors[0] if op == "multiply" else 1 / vectors[0], 0
+    return np.stack([affine[0] * factor, (affine[1] + before) * factor + after])
+
+
+def _scaled(weight: NDArray[Any], affine: Affine, axis: int) -> NDArray[Any]:
+    """NumPy multiplies a buffer at a time, so there is never a whole weight in float64."""
+    scale = affine[0].reshape(-1, *[1] * (weight.ndim - 1 - axis % weight.ndim))
+    scaled: NDArray[Any] = np.multiply(weight, scale, out=np.empty_like(weight))
+    return scaled
+
+
+def _shift(affine: Affine, shape: Sequence[int], dtype: DType) -> NDArray[Any]:
+    shift: NDArray[Any] = affine[1].reshape(shape).astype(dtype)
+    return shift

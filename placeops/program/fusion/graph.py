@@ -1,0 +1,326 @@
+"""A Program while passes edit it: values that know their maker and their readers.
+
+A rule builds new calls and proposes them as a `Rewrite`. `Graph.sweep` applies it only if it is
+safe, so a rule states the algebra and nothing else.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from placeops.registry import (
+    Array,
+    InvalidArgumentError,
+    NotFoundError,
+    OpDef,
+    Place,
+    Shape,
+    TensorMeta,
+    get_op,
+    run_op,
+)
+from placeops.registry.inference import Inferred, bind, infer
+from placeops.registry.observers import observe
+from placeops.registry.schema import NAMESPACE
+
+from ..ir import Instruction, Program
+from ..replay import places_of
+from .constants import Constant, DerivedConstants, given
+from .target import Target
+
+_MOST_FOLDED_STEPS = 64
+_SMALL = 4096
+"""Elements. A folded constant has no more than this, or than its inputs."""
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Value:
+    meta: TensorMeta
+    call: "Call | None" = None
+    constant: Constant | None = None
+    """If its values are known on the host."""
+    readers: dict["Call", None] = field(default_factory=dict)
+
+    @property
+    def shape(self) -> Shape:
+        return self.meta.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.meta.ndim
+
+    @property
+    def size(self) -> int:
+        return self.meta.size
+
+    @property
+    def maker(self) -> "Call | None":
+        """The call whose first output this is, if a pass may touch that."""
+        call = self.call
+        return call if call and not call.is_pinned and call.outputs[0] is self else None
+
+    def owner(self) -> "Value":
+        """The value whose memory it has."""
+        value = self
+        while value.call and value.call.op.returns_view:
+            value = value.call.inputs[0]
+        return value
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Call:
+    op: OpDef
+    inputs: list[Any]
+    """A Value, or None for one that is absent. So are the outputs."""
+    attrs: Mapping[str, Any]
+    outputs: list[Any]
+    options: Mapping[str, Any]
+    order: tuple[int, ...]
+    """Calls run in this order. A new one extends that of the call that it replaces."""
+    origin: int
+    """The position of the instruction that it stands for."""
+    is_pinned: bool = False
+    """A user's op, or a call with its own variant or place. No pass touches it."""
+    is_fused: bool = False
+
+    def reads(self) -> list[Value]:
+        return [x for x in self.inputs if x]
+
+    def inferred(self) -> Inferred:
+        inputs = tuple(x and x.meta for x in self.inputs)
+        outputs = tuple(x and x.meta for x in self.outputs)
+        op = self.op
+        key = outputs[0] if op.key_position is None else inputs[op.key_position]
+        return Inferred(op, key.dtype, inputs, dict(self.attrs), outputs)
+
+
+class Rewrite(NamedTuple):
+    values: Mapping[Value, Value]
+    """What takes the place of each."""
+    absorbed: Sequence[Call] = ()
+    """Calls that must disappear with it. One that has another reader forbids the rewrite."""
+
+
+Rule: TypeAlias = Callable[["Graph", Call], Iterable[Rewrite]]
+
+
+class Graph:
+    def __init__(self, program: Program, place: Place, constants: DerivedConstants) -> None:
+        self.target, self.constants, self.is_changed = Target(place), constants, False
+        values = [Value(meta) for meta in program.metas]
+        self._arrays = {values[number]: x for number, x in program.constants.items()}
+        for value, array in self._arrays.items():
+            value.constant = given(array) if type(array) is np.ndarray else None
+        self._inputs = [values[number] for number in program.inputs]
+        self._results = [None if x is None else values[x] for x in program.outputs]
+        self._calls: dict[Call, None] = {}
+        self._serials = itertools.count()
+        located = zip(program.instructions, places_of(program, place), strict=True)
+        for position, (each, (target, places)) in enumerate(located):
+            reads = set(each.reads())
+            inputs = [
+                None if x is None else values[x] if x in reads else Value(program.metas[x])
+                for x in each.inputs
+            ]
+            outputs = [None if x is None else values[x] for x in each.outputs]
+            if target == place and any(places[x] != place for x in reads):
+                each = each._replace(place=place)  # even if its other inputs become constants
+            call = Call(each.op, inputs, each.attrs, outputs, each.options(), (position,), position)
+            call.is_pinned = bool(
+                each.place or each.variant or target != place or not each.op.opset
+            )
+            for value in filter(None, outputs):
+                value.call = call
+            self._link(call)
+        self._result_set = set(self._results)
+        self._returned_memory = {x.owner() for x in self._results if x}
+        self._root: Call
+
+    def calls(self) -> list[Call]:
+        return sorted(self._calls, key=lambda call: call.order)
+
+    def program(self) -> tuple[Program, list[int]]:
+        """With each instruction's origin."""
+        numbers: dict[Value, int] = {}
+
+        def numbered(values: Iterable[Value | None]) -> Any:
+            return tuple(x and numbers.setdefault(x, len(numbers)) for x in values)
+
+        calls, inputs, instructions = self.calls(), numbered(self._inputs), []
+        read = dict.fromkeys([*(x for call in calls for x in call.inputs), *self._results])
+        constants = {
+            numbered([x])[0]: x.constant.array() if x.constant else self._arrays[x]
+            for x in read
+            if x and (x.constant or x in self._arrays)
+        }
+        for call in calls:
+            arguments, outputs = numbered(call.inputs), numbered(self._wanted(call))
+            instructions.append(
+                Instruction(call.op, arguments, call.attrs, outputs, **call.options)
+            )
+        results, metas = numbered(self._results), [x.meta for x in numbers]
+        program = Program(inputs, constants, tuple(instructions), results, metas)
+        return program, [call.origin for call in calls]
+
+    def is_result(self, value: Value) -> bool:
+        return value in self._result_set
+
+    def _wanted(self, call: Call) -> list[Value | None]:
+        return [x if x and (x.readers or x in self._result_set) else None for x in call.outputs]
+
+    # What rules build with
+
+    def call(self, op: str, /, *inputs: Any, origin: Call | None = None, **attrs: Any) -> Call:
+        """A new call of a built-in op, which is no part of the graph until a Rewrite needs it."""
+        definition, values, attrs = bind(get_op(NAMESPACE + op), inputs, attrs)
+        found = infer(definition, tuple(x and x.meta for x in values), attrs)
+        root = self._root
+        order, position = (*root.order, next(self._serials)), (origin or root).origin
+        call = Call(found.op, values, found.attrs, [], root.options, order, position)
+        call.outputs = [meta and Value(meta, call) for meta in found.outputs]
+        return call
+
+    def op(self, op: str, /, *inputs: Any, **attrs: Any) -> Value:
+        """The first output of a call, which is folded if it can be."""
+        call = self.call(op, *inputs, **attrs)
+        first: Value = (self.folded(call) or call.outputs)[0]
+        call.outputs[1:] = [None] * (len(call.outputs) - 1)
+        return first
+
+    def fused(self, op: str, /, *inputs: Any, **attrs: Any) -> Value:
+        """As `op`, for one that is of use only where the place has its own kernel for the call."""
+        value = self.op(op, *inputs, **attrs)
+        if value.call:
+            value.call.is_fused = True
+        return value
+
+    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
+        while x.shape != tuple(shape) and x.maker and x.maker.op.name == "reshape":
+            x = x.maker.inputs[0]
+        return x if x.shape == tuple(shape) else self.op("reshape", x, shape=tuple(shape))
+
+    def transpose(self, x: Value, perm: Sequence[int]) -> Value:
+        """It cancels against the one that made `x`, and an earlier one of `x` is not repeated."""
+        if x.maker and x.maker.op.name == "transpose":
+            x, perm = x.maker.inputs[0], [x.maker.attrs["perm"][axis] for axis in perm]
+        if list(perm) == sorted(perm):
+            return x
+        for call in x.readers:
+            is_same = call.op.name == "transpose" and tuple(call.attrs["perm"]) == tuple(perm)
+            if is_same and not call.is_pinned and call.order < self._root.order:
+                twin: Value = call.outputs[0]
+                return twin
+        return self.op("transpose", x, perm=tuple(perm))
+
+    def folded(self, call: Call) -> list[Any] | None:
+        """A constant for each output, if each input is one and nothing is blown up."""
+        reads = call.reads()
+        if not all(x.constant for x in reads):
+            return None
+        steps = sum(x.constant.steps for x in reads if x.constant)
+        size = sum(x.size for x in call.outputs if x)
+        if steps >= _MOST_FOLDED_STEPS or size > max(_SMALL, sum(x.size for x in reads)):
+            return None
+        arguments = call.op, call.attrs, *(x and x.constant for x in call.inputs)
+        return [
+            x and Value(x.meta, constant=self.constants.derive(_evaluate, name, *arguments))
+            for name, x in zip(call.op.output_names, call.outputs, strict=True)
+        ]
+
+    # Applying rules
+
+    def sweep(self, *rules: Rule, backwards: bool = False) -> None:
+        """Try the rules on each call once. Going backwards, the longest chain is seen first."""
+        for call in self.calls()[:: -1 if backwards else 1]:
+            if call in self._calls and not call.is_pinned:
+                self._root = call
+                any(self._apply(each) for rule in rules for each in self._proposals(rule, call))
+
+    def _proposals(self, rule: Rule, call: Call) -> Iterator[Rewrite]:
+        try:
+            yield from rule(self, call)
+        except (InvalidArgumentError, NotFoundError):  # no such op for this dtype or rank
+            return
+
+    def _apply(self, rewrite: Rewrite) -> bool:
+        values = rewrite.values
+        if any(old.meta != new.meta for old, new in values.items()):
+            return False
+        fresh = self._fresh(values.values())
+        dying = self._dying(values, {*values.values(), *(x for c in fresh for x in c.reads())})
+        if not dying.issuperset([self._root, *rewrite.absorbed]) or any(c.is_pinned for c in dying):
+            return False
+        # A result that had memory of its own must keep that.
+        owners = [(old.owner(), new.owner()) for old, new in values.items()]
+        returned = [new for old, new in owners if old is not new and old in self._returned_memory]
+        if any(not x.call or x in self._returned_memory for x in returned):
+            return False
+        new = {call: call.inferred() for call in fresh}
+        fused = [new[call] for call in fresh if call.is_fused]
+        if not self.target.allows([call.inferred() for call in dying], new.values(), fused):
+            return False
+        for call in dying:
+            del self._calls[call]
+            for value in call.reads():
+                value.readers.pop(call, None)
+        for pair in values.items():
+            self._redirect(*pair)
+        for call in fresh:
+            self._link(call)
+        self._returned_memory.update(returned)
+        self.is_changed = True
+        return True
+
+    def _fresh(self, values: Iterable[Value]) -> list[Call]:
+        """The calls behind these values that are not yet in the graph."""
+        found: dict[Call, None] = {}
+        pending = list(values)
+        while pending:
+            call = pending.pop().call
+            if call and call not in self._calls and call not in found:
+                found[call] = None
+                pending += call.reads()
+        return list(found)
+
+    def _dying(self, replaced: Mapping[Value, Value], kept: set[Value]) -> set[Call]:
+        dying: set[Call] = set()
+
+        def is_unread(x: Value) -> bool:
+            return x not in kept and x not in self._result_set and x.readers.keys() <= dying
+
+        pending = list(replaced)
+        while pending:
+            call = pending.pop().call
+            if not call or call in dying:
+                continue
+            if all(x in replaced or is_unread(x) for x in call.outputs if x):
+                dying.add(call)
+                pending += call.reads()
+        return dying
+
+    def _redirect(self, old: Value, new: Value) -> None:
+        for call in old.readers:
+            call.inputs = [new if x is old else x for x in call.inputs]
+        new.readers |= old.readers
+        if old in self._result_set:
+            self._results = [new if x is old else x for x in self._results]
+            self._result_set.add(new)
+
+    def _link(self, call: Call) -> None:
+        self._calls[call] = None
+        for value in call.reads():
+            value.readers[call] = None
+
+
+def _evaluate(output: str, op: OpDef, attrs: Mapping[str, Any], *arrays: Array) -> NDArray[Any]:
+    result: NDArray[Any]
+    if op.name == "transpose":  # with no kernel to compile
+        result = arrays[0].transpose(attrs["perm"])
+    else:
+        with observe(None):
+            result = op.unpack(run_op(op, *arrays, **attrs))[output]
+    return result

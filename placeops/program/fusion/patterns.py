@@ -1,0 +1,235 @@
+"""Patterns are written as formulas: `x * Op("sigmoid", x)`, with `x = Var("x")`.
+
+A sum matches in either order, and a product in any order and grouping, with its numbers multiplied
+together. A number matches to within its dtype's rounding.
+"""
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from placeops.registry import TensorMeta, float_info, is_inexact
+
+from .constants import given
+from .graph import Call, Value
+
+_RESHAPES = ("flatten", "squeeze", "unsqueeze")
+_DEEPEST_PRODUCT = 4
+
+
+class Spelling(NamedTuple):
+    op: str
+    inputs: Sequence[Any] = ()
+    attrs: Mapping[str, Any] = {}
+
+
+def spelling(value: Value) -> Spelling:
+    """How a value is made, with one name for ops that mean the same. No name if that is hidden."""
+    if not (call := value.maker):
+        return Spelling("")
+    op, inputs, attrs = call.op.name, call.inputs, call.attrs
+    if op in _RESHAPES:
+        return Spelling("reshape", inputs)
+    if op == "swish":
+        return Spelling("silu", inputs)
+    if op in ("sum", "mean", "max"):
+        axes = attrs["axis"] or range(inputs[0].ndim)
+        return Spelling(f"reduce_{op}", inputs, {"axes": axes, "keep_dims": attrs["keepdim"]})
+    if op in ("clip", "hardtanh") and tuple(attrs.values()) in ((0, 6), (0, math.inf)):
+        return Spelling("relu6" if 6 in attrs.values() else "relu", inputs)
+    if op == "maximum" and number_in(inputs[1]) == 0 and inputs[0].shape == value.shape:
+        return Spelling("relu", inputs[:1])
+    if op == "scale" and is_real(value) and (attrs["scale"] == 1 or attrs["bias"] == 0):
+        op, number = ("multiply", attrs["scale"]) if attrs["bias"] == 0 else ("add", attrs["bias"])
+        meta = TensorMeta((), value.meta.dtype)
+        with np.errstate(over="ignore"):
+            constant = given(np.array(number, meta.dtype))
+        return Spelling(op, [inputs[0], Value(meta, constant=constant)])
+    return Spelling(op, inputs, attrs)
+
+
+def is_real(value: Value) -> bool:
+    return is_inexact(value.meta.dtype) and value.meta.dtype.kind != "c"
+
+
+def number_in(value: Value) -> float | None:
+    """That of a constant with one real element."""
+    is_number = value.constant and value.size == 1 and is_real(value)
+    return float(value.constant.array().item()) if value.constant and is_number else None
+
+
+def is_close(found: float | None, number: float, like: Value) -> bool:
+    if found is None or not is_real(like):
+        return False
+    # Exporters write 1 / 6 as 0.1666667, which is almost two steps away in float32.
+    steps = 2 if like.meta.dtype.itemsize > 2 else 0.5
+    return math.isclose(found, number, rel_tol=steps * float(float_info(like.meta.dtype).eps))
+
+
+def along(value: Value, shape: Sequence[int], axes: Sequence[int]) -> bool:
+    """Does it have the sizes of `shape` on these axes, and broadcast along all others?"""
+    wanted = tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
+    return (1,) * (len(shape) - value.ndim) + value.shape == wanted
+
+
+class Match(NamedTuple):
+    names: Mapping[str, Any] = {}
+    calls: tuple[Any, ...] = ()
+
+    def bind(self, name: str, found: Any) -> Iterator["Match"]:
+        if name not in self.names:
+            yield Match({**self.names, name: found}, self.calls)
+        elif self.names[name] == found:
+            yield self
+
+    def through(self, *calls: Call | None) -> "Match":
+        return Match(self.names, (*self.calls, *calls))
+
+
+Operand: TypeAlias = "Pattern | float"
+
+
+class Pattern(ABC):
+    @abstractmethod
+    def match(self, value: Value, so_far: Match) -> Iterator[Match]:
+        """Each way in which it matches."""
+
+    def __add__(self, other: Operand) -> "Pattern":
+        return Op("add", self, other) | Op("add", other, self)
+
+    def __sub__(self, other: Operand) -> "Pattern":
+        return Op("subtract", self, other)
+
+    def __mul__(self, other: Operand) -> "Pattern":
+        return Product(self, other)
+
+    def __truediv__(self, other: Operand) -> "Pattern":
+        return Op("divide", self, other) if isinstance(other, Pattern) else self * (1 / other)
+
+    def __or__(self, other: "Pattern") -> "Pattern":
+        return Either(self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+class Var(Pattern):
+    """Any value, and the same wherever the name appears."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def match(self, value: Value, so_far: Match) -> Iterator[Match]:
+        return so_far.bind(self.name, value)
+
+
+class Number(Pattern):
+    """A constant that is this number. Given a name, it is any number, and is bound to that."""
+
+    def __init__(self, number: float | str) -> None:
+        self.number = number
+
+    def match(self, value: Value, so_far: Match) -> Iterator[Match]:
+        if (found := number_in(value)) is not None:
+            yield from self.match_number(found, value, so_far)
+
+    def match_number(self, found: float, like: Value, so_far: Match) -> Iterator[Match]:
+        if isinstance(self.number, str):
+            yield from so_far.bind(self.number, found)
+        elif is_close(found, self.number, like):
+            yield so_far
+
+
+class Either(Pattern):
+    def __init__(self, *choices: Pattern) -> None:
+        self.choices = choices
+
+    def match(self, value: Value, so_far: Match) -> Iterator[Match]:
+        for choice in self.choices:
+            yield from choice.match(value, so_far)
+
+
+class Op(Pattern):
+    """A call. An attribute is a number, a Var, or anything that it must equal."""
+
+    def __init__(self, op: str, /, *inputs: Operand, **attrs: Any) -> None:
+        self.op, self.attrs = op, attrs
+        self.inputs = [x if isinstance(x, Pattern) else Number(x) for x in inputs]
+
+    def match(self, value: Value, so_far: Match) -> Iterator[Match]:
+        op, inputs, attrs = spelling(value)
+        if op != self.op:
+            return
+        matches = [so_far.through(value.call)]
+        for name, wanted in self.attrs.items():
+            found = tuple(sorted(attrs[name])) if name == "axes" else attrs[name]
+            if isinstance(wanted, Var):
+                matches = [new for old in matches for new in old.bind(wanted.name, found)]
+            elif not (
+                found == wanted or (type(wanted) is float and is_close(found, wanted, value))
+            ):
+                return
+        for each in matches:
+            yield from _match_all(self.inputs, inputs, each)
+
+
+class Product(Pattern):
+    """Of factors and numbers. A named Number among them takes whatever the numbers come to."""
+
+    def __init__(self, *operands: Operand) -> None:
+        self.operands: list[Operand] = [
+            y for x in operands for y in (x.operands if isinstance(x, Product) else [x])
+        ]
+        named = [x for x in self.operands if isinstance(x, Number)]
+        numbers = (x for x in self.operands if not isinstance(x, Pattern))
+        self.coefficient = named[0] if named else Number(math.prod(numbers))
+        self.factors = [x for x in self.operands if isinstance(x, Pattern) and x not in named]
+
+    def match(self, value: Value, so_far: Match) -> Iterator[Match]:
+        for number, factors, calls in _factorings(value, len(self.factors), _DEEPEST_PRODUCT):
+            if len(factors) == len(self.factors):
+                for each in self.coefficient.match_number(number, value, so_far.through(*calls)):
+                    for order in dict.fromkeys(itertools.permutations(factors)):
+                        yield from _match_all(self.factors, order, each)
+
+
+def _match_all(
+    patterns: Sequence[Pattern], values: Sequence[Value], so_far: Match
+) -> Iterator[Match]:
+    if not patterns:
+        yield so_far
+        return
+    for each in patterns[0].match(values[0], so_far):
+        yield from _match_all(patterns[1:], values[1:], each)
+
+
+Factoring: TypeAlias = tuple[float, tuple[Value, ...], tuple[Call | None, ...]]
+
+
+def _factorings(value: Value, most: int, depth: int) -> Iterator[Factoring]:
+    """Each way to see a value as a number times at most so many factors, the deepest first."""
+    if (number := number_in(value)) is not None:
+        yield number, (), ()
+        return
+    if not most:
+        return
+    op, inputs, _ = spelling(value) if depth else Spelling("")
+    second = number_in(inputs[1]) if op in ("divide", "pow") else 2 if op == "square" else None
+    if op == "multiply":
+        for a, left, first in _factorings(inputs[0], most, depth - 1):
+            for b, right, rest in _factorings(inputs[1], most - len(left), depth - 1):
+                yield a * b, left + right, (value.call, *first, *rest)
+    elif op == "divide" and second:
+        for a, factors, calls in _factorings(inputs[0], most, depth - 1):
+            yield a / second, factors, (value.call, *calls)
+    elif op != "divide" and second in (2, 3) and second <= most:
+        yield 1, (inputs[0],) * int(second), (value.call,)
+    yield 1, (value,), ()
+
+
+def matches(pattern: Pattern, call: Call) -> Iterator[Match]:
+    """Of a call's first output."""
+    return pattern.match(call.outputs[0], Match()) if call.outputs[0] else iter(())
