@@ -90,8 +90,9 @@ def signature_of(function: Callable[..., Any], dtype: DType) -> tuple[Any, ...]:
         "float": types.float64,
         "bool": types.boolean,
     }
-    annotations = function.__annotations__
-    return tuple(meanings[kind] for name, kind in annotations.items() if name != "return")
+    kinds = (kind for name, kind in function.__annotations__.items() if name != "return")
+    # Any other name is an alias `Annotated[Any, type]` in the function's module.
+    return tuple(meanings.get(x) or function.__globals__[x].__metadata__[0] for x in kinds)
 
 
 def has_float16_instructions() -> bool:

@@ -9,10 +9,11 @@ from placeops.registry import as_dtype
 
 from .jit import has_float16_instructions
 from .pool import Tasks, compile_worker
+from .primitives import KERNELS
 
 
 def compilations() -> list[Callable[[], object]]:
-    for _, kernel in kernels_in(__package__):
+    for kernel in (*(kernel for _, kernel in kernels_in(__package__)), *KERNELS.values()):
         pkgutil.resolve_name(kernel)  # which defines its Tasks
     return [
         compile_worker,

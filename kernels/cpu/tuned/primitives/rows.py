@@ -1,0 +1,135 @@
+"""Kernels that copy whole rows. They count in bytes, so each is compiled once for all dtypes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from placeops.kernels.common import Axis
+from placeops.kernels.composite.array_primitives import require_indices
+from placeops.registry import Array, Context, Staged, TensorMeta
+
+from ...threads import task_count
+from ..jit import inlined
+from ..loops import share
+from ..memory import filling
+from ..pool import Tasks
+from .pointers import MAX_ARRAYS, Addresses, Table, copy_bytes, divide, offsets_of
+
+_BYTES = np.dtype(np.uint8)
+_ROW_COST = 64
+"""Starting a row takes about as long as streaming this many bytes."""
+
+
+def _task_count(rows: int, size: int) -> int:
+    return task_count(2 * size + _ROW_COST * rows)
+
+
+@inlined
+def _part(rows: int, width: int, task: int, tasks: int) -> tuple[int, int, int, int]:
+    """A task's range of rows, and of bytes in each. A few rows are cut lengthwise."""
+    if rows < 4 * tasks:
+        return (0, rows, *share(width, task, tasks))
+    return (*share(rows, task, tasks), 0, width)
+
+
+@Tasks.for_dtypes(_BYTES.name)
+def _copy_strided(
+    task: int, tasks: int, rows: int, width: int, start: int, axes: Table, arrays: Addresses
+) -> None:
+    row, last, low, high = _part(rows, width, task, tasks)
+    length, stride = axes[0], axes[1]
+    while row < last:
+        source, target = offsets_of(row, axes)
+        source, target = arrays[0] + start + source + low, arrays[1] + target + low
+        run = min(length - divide(row, length)[1], last - row)
+        for k in range(run):
+            copy_bytes(target + k * width, source + k * stride, high - low)
+        row += run
+
+
+def copy_rows(axes: Sequence[Axis], start: int, itemsize: int) -> Callable[..., None]:
+    """`launch(x, out)` for the view of x from element `start`, with strides in x and in out."""
+    width = itemsize
+    if axes[0].strides == (1, 1):
+        width, axes = itemsize * axes[0].size, axes[1:] or [Axis(1, (0, 0))]
+    rows = math.prod(axis.size for axis in axes)
+    table = np.array([(n, a * itemsize, b * itemsize) for n, (a, b) in axes], np.int64)
+    tasks = _task_count(rows, rows * width)
+    launch = _copy_strided.bind(_BYTES, tasks, rows, width, start * itemsize, table)
+    return lambda *arrays: launch(arrays)
+
+
+@Tasks.for_dtypes(_BYTES.name)
+def _join(task: int, tasks: int, rows: int, pitch: int, edges: Table, arrays: Addresses) -> None:
+    """Part k fills the bytes from edges[k] to edges[k + 1] of each row of the last array."""
+    parts = edges.size - 1
+    first, last, low, high = _part(rows, edges[parts] - edges[0], task, tasks)
+    for row in range(first, last):
+        for k in range(parts):
+            start, stop = max(edges[k], edges[0] + low), min(edges[k + 1], edges[0] + high)
+            if start < stop:
+                source = arrays[k] + row * (edges[k + 1] - edges[k]) + start - edges[k]
+                copy_bytes(arrays[parts] + row * pitch + start, source, stop - start)
+
+
+@Staged
+def concat(ctx: Context, x: Sequence[TensorMeta], *, axis: int) -> Callable[..., Array]:
+    rows = math.prod(x[0].shape[:axis])
+    widths = (math.prod(each.shape[axis:]) * each.dtype.itemsize for each in x)
+    edges = np.array([*itertools.accumulate(widths, initial=0)], np.int64)
+    launches = []
+    for first in range(0, len(x), MAX_ARRAYS - 1):
+        own = edges[first : first + MAX_ARRAYS]
+        tasks = _task_count(rows * (own.size - 1), rows * int(own[-1] - own[0]))
+        launch = _join.bind(_BYTES, tasks, rows if edges[-1] else 0, int(edges[-1]), own)
+        launches.append((launch, slice(first, first + MAX_ARRAYS - 1)))
+
+    def join(parts: Sequence[Array], out: Array) -> None:
+        for launch, taken in launches:
+            launch((*parts[taken], out))
+
+    return filling(ctx.outputs, join)
+
+
+@Tasks.for_dtypes(_BYTES.name)
+def _take(
+    task: int, tasks: int, outer: int, length: int, width: int, indices: Table, arrays: Addresses
+) -> None:
+    """From [outer, length, width] to [outer, indices.size, width]."""
+    row, last, low, high = _part(outer * indices.size, width, task, tasks)
+    while row < last:
+        plane, first = divide(row, indices.size)
+        source, target = arrays[0] + plane * length * width + low, arrays[1] + row * width + low
+        run = min(indices.size - first, last - row)
+        for k in range(run):
+            copy_bytes(target + k * width, source + indices[first + k] * width, high - low)
+        row += run
+
+
+def take_rows(x: TensorMeta, axis: int, count: int) -> Callable[..., None]:
+    """`launch(indices, (x, out))`, for `count` int64 indices that are all within the axis."""
+    outer, width = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :]) * x.dtype.itemsize
+    tasks = _task_count(outer * count, outer * count * width)
+    return _take.bind(_BYTES, tasks, outer if width else 0, x.shape[axis], width)
+
+
+def checked_indices(indices: Array, length: int, op: str) -> Array:
+    """A copy in int64, which no other thread can change after the check."""
+    own = indices.astype(np.int64)
+    if own.size and own.view(np.uint64).max() >= length:  # and so is any negative one
+        require_indices(own.min(), own.max(), length, op)
+    return own
+
+
+@Staged
+def gather(ctx: Context, x: TensorMeta, indices: TensorMeta, *, axis: int) -> Callable[..., Array]:
+    launch, length = take_rows(x, axis, indices.size), x.shape[axis]
+
+    def take(x: Array, indices: Array, out: Array) -> None:
+        launch(checked_indices(indices, length, "gather"), (x, out))
+
+    return filling(ctx.outputs, take)
