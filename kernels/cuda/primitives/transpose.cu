@@ -56,9 +56,9 @@ INLINE void store_tile(const Transposition& args, T* out, const Tile& tile) {
 
 KERNEL(transpose, Transposition, THREADS, 4) {
   __shared__ T elements[TILE + TILE / MIN_SIDE * PADDING];
-  const int band = args.column_tiles.quotient32(blockIdx.x), matrix = args.row_tiles.quotient32(band);
-  const i64 column = (blockIdx.x - band * args.column_tiles.value) << args.column_bits;
-  const i64 row = (band - matrix * args.row_tiles.value) << args.row_bits;
+  const int tile_row = args.column_tiles.quotient32(blockIdx.x), matrix = args.row_tiles.quotient32(tile_row);
+  const i64 column = (blockIdx.x - tile_row * args.column_tiles.value) << args.column_bits;
+  const i64 row = (tile_row - matrix * args.row_tiles.value) << args.row_bits;
   const Tile tile{elements, (1 << args.column_bits) + PADDING, int(min(args.rows - row, i64(TILE))),
                   int(min(args.columns - column, i64(TILE)))};
   const Offsets offsets = args.batch(matrix);
