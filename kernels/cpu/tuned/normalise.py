@@ -2,7 +2,7 @@
 
 Statistics take one pass: sums of d = x - shift and d², where the shift is a sample's mean.
 Then variance = mean(d²) - mean(d)², which is sound only if the shift lies within a couple of
-standard deviations of the mean. `settle` checks that, and starts again for a group that fails.
+standard deviations of the mean. `finish_moments` checks that, and redoes a group that fails.
 
 A parameter of a run may be an array as long as the run, or one scalar for all of it.
 """
@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from .jit import In, Out, helper, inlined
+from .activations import silu_of
+from .jit import In, Out, WideIn, helper, inlined
 from .loops import AHEAD, BLOCK, over_vectors
 from .simd import keep, load, prefetch, read, rounded, store, total, zeros
 
@@ -77,7 +78,7 @@ def _careful_moments(x: In, rows: int, stride: int, length: int) -> tuple[Any, f
 
 
 @inlined
-def settle(
+def finish_moments(
     x: In,
     rows: int,
     stride: int,
@@ -105,12 +106,25 @@ def settle(
 
 @over_vectors
 def write_normalised(
-    at: int, count: int, _: None, x: In, y: Out, mean: Any, gain: Any, intercept: Any
+    at: int, count: int, _: None, x: In, y: Out, mean: Any, gain: Any, intercept: Any, silu: bool
 ) -> None:
     """gain = rstd * scale, and intercept = offset * scale + bias."""
     prefetch(y, at + AHEAD)
     centred = load(x, at, count) - load(mean, at, count)
-    store(y, at, count, centred * load(gain, at, count) + load(intercept, at, count))
+    result = centred * load(gain, at, count) + load(intercept, at, count)
+    store(y, at, count, silu_of(result) if silu else result)
+
+
+@over_vectors
+def write_affine(
+    at: int, count: int, _: None, x: In, y: Out, group: Any, scale: WideIn, bias: WideIn, silu: bool
+) -> None:
+    """The same for a scale and bias that vary along the run. `group` is mean, rstd and offset."""
+    prefetch(y, at + AHEAD)
+    mean, rstd, offset = group
+    xn = (load(x, at, count) - mean) * rstd + offset
+    result = xn * load(scale, at, count) + load(bias, at, count)
+    store(y, at, count, silu_of(result) if silu else result)
 
 
 @over_vectors
@@ -124,21 +138,20 @@ def write_gradient(
     mean: Any,
     rstd: Any,
     scale: Any,
-    line: Any,
+    projection: Any,
 ) -> None:
-    """x_grad = (g - mean(g) - xn * mean(g * xn)) * rstd, whose last terms are a `line` in e."""
+    """x_grad = (g - mean(g) - xn * mean(g * xn)) * rstd, where `projection` is the constant
+    and the slope of the two means' terms, as a function of e."""
     prefetch(x_grad, at + AHEAD)
     rstds = load(rstd, at, count)
     e = (load(x, at, count) - load(mean, at, count)) * rstds
-    projection = load(line[0], at, count) + load(line[1], at, count) * e
-    store(
-        x_grad, at, count, (load(y_grad, at, count) * load(scale, at, count) - projection) * rstds
-    )
+    projected = load(projection[0], at, count) + load(projection[1], at, count) * e
+    store(x_grad, at, count, (load(y_grad, at, count) * load(scale, at, count) - projected) * rstds)
 
 
 @inlined
-def gradient_line(x: In, count: int, e_sum: float, g_sum: float, ge_sum: float) -> tuple[Any, Any]:
-    """The offset that centres e again, so that xn = e + offset, and the line for `write_gradient`.
+def projection_of(x: In, count: int, e_sum: float, g_sum: float, ge_sum: float) -> tuple[Any, Any]:
+    """The offset that centres e again, so that xn = e + offset, and `write_gradient`'s projection.
 
     The sums are over a group, of e = (x - mean) * rstd with the saved mean, and g = y_grad * scale.
     """

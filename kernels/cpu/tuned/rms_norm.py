@@ -17,6 +17,7 @@ from .jit import In, Out, Sums, WideIn, WideOut, helper
 from .loops import AHEAD, BLOCK, BLOCK_ROWS, add_to, flush, over_vectors, share
 from .memory import add_up, allocator
 from .normalise import shifted_sums
+from .operands import filling_first, widened
 from .pool import Tasks
 from .simd import load, prefetch, read, rounded, skip, store, total, zeros
 
@@ -106,26 +107,25 @@ def _backward(
             flush(0, length, None, fresh, own)
 
 
-def _wide_scale(scale: Array, length: int, x: TensorMeta) -> Array:
-    wide = compute_dtype(x.dtype)
-    return np.ones(length, wide) if scale is None else scale.astype(wide, copy=False)
-
-
 @Staged
 def rms_norm(
     ctx: Context, x: TensorMeta, _: Any, *, epsilon: float, begin_norm_axis: int
 ) -> Callable[..., Any]:
     meta, (rows, length) = x, matrix_shape(x, begin_norm_axis)
     tasks = min(task_count(2 * x.size * x.dtype.itemsize), max(rows, 1))
-    launch, new_y = _forward.bind(x.dtype, tasks, epsilon), allocator(ctx.outputs.y, x.dtype)
+    forward, new_y = _forward.bind(x.dtype, tasks, epsilon), allocator(ctx.outputs.y, x.dtype)
     statistics, wide = x.shape[:begin_norm_axis], compute_dtype(x.dtype)
 
-    def run(x: Array, scale: Array) -> tuple[Array, Array]:
-        y, inv_rms = new_y(), np.empty(statistics, wide)
-        launch(x, _wide_scale(scale, length, meta), y, inv_rms)
-        return y, inv_rms
+    def launch(x: Array, scale: Array, y: Array) -> Array:
+        inv_rms = np.empty(statistics, wide)
+        forward(x, widened(scale, 1, length, meta.dtype), y, inv_rms)
+        return inv_rms
 
-    return run
+    def run(x: Array, scale: Array) -> tuple[Array, Array]:
+        y = new_y()
+        return y, launch(x, scale, y)
+
+    return run if ctx.outputs.inv_rms else filling_first(ctx.outputs, launch)
 
 
 @Staged
@@ -141,7 +141,7 @@ def rms_norm_grad(
 
     def run(x: Array, scale: Array, inv_rms: Array, y_grad: Array) -> Any:
         x_grad, sums = new_x_grad(), np.zeros((tasks, 1, length))
-        scale, recent = _wide_scale(scale, length, meta), np.zeros(sums.size, wide)
+        scale, recent = widened(scale, 1, length, meta.dtype), np.zeros(sums.size, wide)
         launch(x, y_grad, scale, inv_rms, x_grad, sums, recent)
         return x_grad, *add_up(sums, 0, ctx.outputs[1:])
 

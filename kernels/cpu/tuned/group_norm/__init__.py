@@ -1,6 +1,5 @@
 """group_norm and its gradient: picks the loops for the layout, and allocates."""
 
-import math
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -13,11 +12,16 @@ from placeops.registry import Array, Context, Staged, TensorMeta, compute_dtype
 from ...threads import affordable_tasks, task_count
 from ..loops import BLOCK_ROWS
 from ..memory import add_up, allocator, as_outputs
+from ..operands import filling_first, widened
+from ..periodic import folded_width
 from ..simd import LANES
 from . import columns, few_rows, runs
 from .schedule import bind_passes, schedule
 
-_WIDEST_FOLDED_ROW = 1024
+_SILU_COST = 8
+"""With silu, an element takes about as long as streaming this many times its bytes."""
+_SMALLEST_PART_BYTES = 256 * 1024
+"""Each part of a sample works out all of its groups' statistics again, which must stay cheap."""
 
 
 class _Layout(NamedTuple):
@@ -41,47 +45,64 @@ def _layout(x: TensorMeta, groups: int, data_layout: str) -> _Layout:
         span, repeats = (1, spatial) if few else (spatial, 1)
         spans = 0 if span == 1 else channels // groups
         return _Layout(runs, batch * groups, channels, span, repeats, 3 + 2 * spans)
-    fold = LANES // math.gcd(channels, LANES)
-    if fold * channels > _WIDEST_FOLDED_ROW or spatial < 2 * fold:
-        fold = 1
-    return _Layout(columns, batch, channels, fold * channels, 1, 3 * channels)
+    return _Layout(columns, batch, channels, folded_width(spatial, channels), 1, 3 * channels)
 
 
 def _expand(vector: Array, absent: float, layout: _Layout, x: TensorMeta) -> Array:
     """scale or bias as the loops read it."""
-    wide = compute_dtype(x.dtype)
-    if vector is None:
-        return np.full(layout.channels * layout.repeats, absent, wide)
-    vector = vector.astype(wide, copy=False)
+    vector = widened(vector, absent, layout.channels, x.dtype)
     return vector if layout.repeats == 1 else vector.repeat(layout.repeats)
 
 
-@Staged
-def group_norm(
-    ctx: Context,
+def bind_forward(
     x: TensorMeta,
     *affine: TensorMeta | None,
     groups: int,
     epsilon: float,
     data_layout: str,
+    silu: bool = False,
+) -> Callable[..., None]:
+    """`launch(x, scale, bias, y)`, which also fills a mean and a variance if they follow."""
+    meta, wide, layout = x, compute_dtype(x.dtype), _layout(x, groups, data_layout)
+    size = x.size * x.dtype.itemsize
+    most = max(size // _SMALLEST_PART_BYTES, 2, layout.units)
+    tasks, parts = schedule(layout.units, (_SILU_COST if silu else 2) * size, most)
+    settings = groups, layout.step, epsilon, layout.units, silu
+    passes = bind_passes(layout.loops.forward, x.dtype, tasks, parts, *settings)
+    ready = layout.repeats == 1 and all(each and each.dtype == wide for each in affine)
+    unwanted, unused = np.empty(0, wide), np.empty(0)
+
+    def launch(
+        x: Array,
+        scale: Array,
+        bias: Array,
+        y: Array,
+        mean: Array = unwanted,
+        variance: Array = unwanted,
+    ) -> None:
+        if not ready:
+            scale, bias = _expand(scale, 1, layout, meta), _expand(bias, 0, layout, meta)
+        partials = unused if parts == 1 else np.empty(2 * tasks * groups)
+        passes(x, scale, bias, y, mean, variance, partials)
+
+    return launch
+
+
+@Staged
+def group_norm(
+    ctx: Context, x: TensorMeta, *affine: TensorMeta | None, **attrs: Any
 ) -> Callable[..., Any]:
     if x.size == 0:
         return all_zeros(ctx)
-    meta, dtype, wide, layout = x, x.dtype, compute_dtype(x.dtype), _layout(x, groups, data_layout)
-    tasks, parts = schedule(layout.units, 2 * x.size * dtype.itemsize)
-    launch = bind_passes(layout.loops.forward, dtype, tasks, parts, groups, layout.step, epsilon)
-    ready = layout.repeats == 1 and all(each and each.dtype == wide for each in affine)
-    new_y, wanted = allocator(ctx.outputs.y, dtype), ctx.outputs.mean or ctx.outputs.variance
-    statistics = wanted.shape if wanted else x.shape[0] * groups
-    empty, unused = np.empty, np.empty(0)
+    launch, new_y = bind_forward(x, *affine, **attrs), allocator(ctx.outputs.y, x.dtype)
+    statistic = ctx.outputs.mean or ctx.outputs.variance
+    if statistic is None:
+        return filling_first(ctx.outputs, launch)
+    empty, shape, wide = np.empty, statistic.shape, statistic.dtype
 
     def run(x: Array, scale: Array, bias: Array) -> tuple[Array, Array, Array]:
-        if not ready:
-            scale, bias = _expand(scale, 1, layout, meta), _expand(bias, 0, layout, meta)
-        y, mean, variance = new_y(), empty(statistics, wide), empty(statistics, wide)
-        launch(
-            x, scale, bias, y, mean, variance, unused if parts == 1 else empty(2 * tasks * groups)
-        )
+        y, mean, variance = new_y(), empty(shape, wide), empty(shape, wide)
+        launch(x, scale, bias, y, mean, variance)
         return y, mean, variance
 
     return run
@@ -100,9 +121,9 @@ def _few_rows_grad(
     ) -> Any:
         x_grad, sums = new_x_grad(), [np.empty(layout.channels, wide) for _ in range(2)]
         arrays = x, y_grad, _expand(scale, 1, layout, meta), mean, variance, x_grad, *sums
-        lines = np.empty(rows * few_rows.LINE, wide)
-        sum_rows(*arrays, lines)
-        write_columns(*arrays, lines)
+        row_terms = np.empty(rows * few_rows.ROW_TERMS, wide)
+        sum_rows(*arrays, row_terms)
+        write_columns(*arrays, row_terms)
         return x_grad, *as_outputs(sums, ctx.outputs[1:])
 
     return run

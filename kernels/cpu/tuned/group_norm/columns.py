@@ -14,9 +14,17 @@ import numpy as np
 
 from ..jit import In, Out, Sums, WideIn, WideOut, helper, inlined
 from ..loops import accumulate, over_vectors, share
-from ..normalise import gradient_line, sample_shift, settle, write_gradient, write_normalised
+from ..normalise import (
+    finish_moments,
+    projection_of,
+    sample_shift,
+    write_gradient,
+    write_normalised,
+)
+from ..operands import scratch_row
+from ..periodic import fold_columns, repeat_columns
 from ..pool import Tasks
-from ..simd import LANES, load, prefetch, read, skip, write, zeros
+from ..simd import LANES, load, prefetch, read, rounded, skip, store, zeros
 from .schedule import assignment, gather
 
 _TILE_ROWS = 16
@@ -24,17 +32,20 @@ _TILE_ROWS = 16
 
 
 @inlined
-def _repeat(row: Any, channels: int) -> None:
-    """Copy the first `channels` values along the row."""
-    for at in range(channels, row.size):
-        write(row, at, read(row, at - channels))
+def _spread(row: Any, group: int, size: int, value: Any) -> None:
+    """Fill a group's channels in whole vectors. What spills over is for later groups to replace."""
+    for at in range(group * size, (group + 1) * size, LANES):
+        store(row, at, LANES, load(value, 0, LANES))
 
 
-@inlined
-def _fold(columns: Sums, channels: int) -> None:
-    """Add the repeats of each channel into its first column."""
-    for at in range(columns.size - 1, channels - 1, -1):
-        write(columns, at - channels, read(columns, at - channels) + read(columns, at))
+@over_vectors
+def _fold_affine(
+    at: int, count: int, _: None, rstds: WideOut, offsets: WideOut, scale: WideIn, bias: WideIn
+) -> None:
+    """Turn the two into the gains and intercepts of `write_normalised`."""
+    factor = load(scale, at, count)
+    store(rstds, at, count, load(rstds, at, count) * factor)
+    store(offsets, at, count, load(offsets, at, count) * factor + load(bias, at, count))
 
 
 @inlined
@@ -75,16 +86,16 @@ def _shifted_sums(x: In, start: int, stop: int, channels: int, shifts: WideOut, 
         _add_shifted(0, width, None, skip(x, start), rows, shifts, sums)
         start += rows * width
     for columns in sums:
-        _fold(columns, channels)
+        fold_columns(columns, channels)
 
 
 @helper
-def _write(
-    x: In, y: Out, start: int, stop: int, means: WideOut, gains: WideOut, intercepts: WideOut
-) -> None:
+def _write(x: In, y: Out, start: int, stop: int, rows: Any, silu: bool) -> None:
+    means, gains, intercepts = rows
     while start < stop:
         width = min(means.size, stop - start)
-        write_normalised(0, width, None, skip(x, start), skip(y, start), means, gains, intercepts)
+        run, out = skip(x, start), skip(y, start)
+        write_normalised(0, width, None, run, out, means, gains, intercepts, silu)
         start += width
 
 
@@ -104,6 +115,8 @@ def forward(
     groups: int,
     width: int,
     epsilon: float,
+    samples: int,
+    silu: bool,
     x: In,
     scale: WideIn,
     bias: WideIn,
@@ -112,21 +125,22 @@ def forward(
     variances: WideOut,
     partials: Sums,
 ) -> None:
-    samples, channels = means.size // groups, scale.size
+    """y is empty if it is not wanted, and so are both statistics."""
+    channels = scale.size
     length, size = x.size // samples, channels // groups
     positions = length // channels
-    shifts, gains = np.empty(width, scale.dtype), np.empty(width, scale.dtype)
-    intercepts, linears, squares = np.empty(width, scale.dtype), np.empty(width), np.empty(width)
+    shifts, centres = scratch_row(width, scale.dtype), scratch_row(width, scale.dtype)
+    gains, intercepts = scratch_row(width, scale.dtype), scratch_row(width, scale.dtype)
+    linears, squares = scratch_row(width, partials.dtype), scratch_row(width, partials.dtype)
     first, last, part = assignment(task, tasks, samples, parts)
     start, stop = _rows_of_part(length, width, part, parts)
     for unit in range(first, last):
         sample = skip(x, unit * length)
         for group in range(groups):
             shift = sample_shift(skip(sample, group * size), positions, channels, size)
-            for at in range(group * size, (group + 1) * size):
-                write(shifts, at, shift)
+            _spread(shifts, group, size, shift)
         if sums:
-            _repeat(shifts, channels)
+            repeat_columns(shifts, channels)
             _shifted_sums(sample, start, stop, channels, shifts, (linears, squares))
         for group in range(groups):
             if sums:
@@ -141,19 +155,20 @@ def forward(
                 linear = gather(partials, unit, parts, 2 * groups, 2 * group)
                 square = gather(partials, unit, parts, 2 * groups, 2 * group + 1)
             members, shift = skip(sample, group * size), shifts[group * size]
-            mean, rstd, offset, variance = settle(
+            mean, rstd, offset, variance = finish_moments(
                 members, positions, channels, size, shift, linear, square, epsilon
             )
-            if part == 0:
+            if part == 0 and means.size:
                 means[unit * groups + group], variances[unit * groups + group] = mean, variance
-            for at in range(group * size, (group + 1) * size):
-                write(shifts, at, mean)
-                write(gains, at, rstd * read(scale, at))
-                write(intercepts, at, offset * read(scale, at) + read(bias, at))
+            _spread(centres, group, size, mean)
+            _spread(gains, group, size, rstd)
+            _spread(intercepts, group, size, offset)
         if writes and y.size:
-            for row in (shifts, gains, intercepts):
-                _repeat(row, channels)
-            _write(sample, skip(y, unit * length), start, stop, shifts, gains, intercepts)
+            _fold_affine(0, channels, None, gains, intercepts, scale, bias)
+            rows = centres, gains, intercepts
+            for row in rows:
+                repeat_columns(row, channels)
+            _write(sample, skip(y, unit * length), start, stop, rows, silu)
 
 
 @over_vectors
@@ -187,17 +202,40 @@ def _gradient_sums(
         _add_terms(0, width, None, skip(x, start), skip(y_grad, start), rows, saved, sums)
         start += rows * width
     for columns in sums:
-        _fold(columns, channels)
+        fold_columns(columns, channels)
+
+
+@over_vectors
+def _add_affine_grads(
+    at: int,
+    count: int,
+    _: None,
+    dys: Sums,
+    dyes: Sums,
+    offsets: Sums,
+    scale_grad: Sums,
+    bias_grad: Sums,
+) -> None:
+    dy = load(dys, at, count)
+    accumulate(scale_grad, at, count, load(dyes, at, count) + load(offsets, at, count) * dy)
+    accumulate(bias_grad, at, count, dy)
 
 
 @helper
 def _write_gradient(
-    x: In, y_grad: In, x_grad: Out, start: int, stop: int, saved: Any, scales: WideOut, line: Any
+    x: In,
+    y_grad: In,
+    x_grad: Out,
+    start: int,
+    stop: int,
+    saved: Any,
+    scales: WideOut,
+    projection: Any,
 ) -> None:
     while start < stop:
         width = min(scales.size, stop - start)
         run, dy, out = skip(x, start), skip(y_grad, start), skip(x_grad, start)
-        write_gradient(0, width, None, run, dy, out, saved[0], saved[1], scales, line)
+        write_gradient(0, width, None, run, dy, out, saved[0], saved[1], scales, projection)
         start += width
 
 
@@ -224,8 +262,10 @@ def backward(
     """`affine_grads` is zeroed [tasks, 2, channels], for the caller to add up."""
     samples, channels = means.size // groups, scale.size
     length, size = x.size // samples, channels // groups
-    rows, columns = np.empty((5, width), scale.dtype), np.empty((3, width))
-    saved, lines, scales = (rows[0], rows[1]), (rows[2], rows[3]), rows[4]
+    saved = scratch_row(width, scale.dtype), scratch_row(width, scale.dtype)
+    projections = scratch_row(width, scale.dtype), scratch_row(width, scale.dtype)
+    scales, offsets = scratch_row(width, scale.dtype), scratch_row(channels, partials.dtype)
+    columns = np.empty((3, width))
     es, dys, dyes = columns[0], columns[1], columns[2]
     for at in range(width):
         scales[at] = scale[at % channels]
@@ -236,11 +276,10 @@ def backward(
         sample, dy = skip(x, unit * length), skip(y_grad, unit * length)
         for group in range(groups):
             rstd = 1 / math.sqrt(variances[unit * groups + group] + epsilon)
-            for at in range(group * size, (group + 1) * size):
-                write(saved[0], at, means[unit * groups + group])
-                write(saved[1], at, rstd)
+            _spread(saved[0], group, size, means[unit * groups + group])
+            _spread(saved[1], group, size, rounded(rstd, x))
         for row in saved:
-            _repeat(row, channels)
+            repeat_columns(row, channels)
         if sums:
             _gradient_sums(sample, dy, start, stop, channels, saved, (es, dys, dyes))
         if parts > 1:
@@ -259,16 +298,15 @@ def backward(
                 e += read(es, at)
                 g += read(dys, at) * read(scale, at)
                 ge += read(dyes, at) * read(scale, at)
-            offset, line = gradient_line(x, length // groups, e, g, ge)
-            for at in range(group * size, (group + 1) * size):
-                write(lines[0], at, line[0])
-                write(lines[1], at, line[1])
-                if part == 0:
-                    write(own, at, read(own, at) + read(dyes, at) + offset * read(dys, at))
-                    write(own, channels + at, read(own, channels + at) + read(dys, at))
+            offset, projection = projection_of(x, length // groups, e, g, ge)
+            _spread(projections[0], group, size, projection[0])
+            _spread(projections[1], group, size, projection[1])
+            _spread(offsets, group, size, offset)
+        if part == 0:
+            _add_affine_grads(0, channels, None, dys, dyes, offsets, own, skip(own, channels))
         if x_grad.size:
-            for row in lines:
-                _repeat(row, channels)
+            for row in projections:
+                repeat_columns(row, channels)
             _write_gradient(
-                sample, dy, skip(x_grad, unit * length), start, stop, saved, scales, lines
+                sample, dy, skip(x_grad, unit * length), start, stop, saved, scales, projections
             )

@@ -10,12 +10,12 @@ import math
 
 from ..jit import In, Out, WideIn, WideOut
 from ..loops import BLOCK, share
-from ..normalise import gradient_line
+from ..normalise import projection_of
 from ..pool import Tasks
 from ..simd import rounded, skip
 from .runs import finish_lanes, sum_lanes
 
-LINE = 4
+ROW_TERMS = 4
 """The numbers that the first pass leaves for each row."""
 
 
@@ -33,24 +33,32 @@ def backward(
     x_grad: Out,
     scale_grad: WideOut,
     bias_grad: WideOut,
-    lines: WideOut,
+    row_terms: WideOut,
 ) -> None:
     length = scale.size
     first, last = share(length if writes else means.size, task, tasks)
     if not writes:
         for k in range(first, last):
-            row, dy, own = skip(x, k * length), skip(y_grad, k * length), skip(lines, LINE * k)
+            row, dy, own = (
+                skip(x, k * length),
+                skip(y_grad, k * length),
+                skip(row_terms, ROW_TERMS * k),
+            )
             own[0] = 1 / math.sqrt(variances[k] + epsilon)
             e, g, ge = sum_lanes(row, dy, 0, length, means[k], own[0], scale)
-            offset, line = gradient_line(x, length, e, g, ge)
-            own[1], own[2], own[3] = rounded(offset, x), line[0], line[1]
+            offset, projection = projection_of(x, length, e, g, ge)
+            own[1], own[2], own[3] = rounded(offset, x), projection[0], projection[1]
         return
     for start in range(first, last, BLOCK):
         stop = min(start + BLOCK, last)
         for at in range(start, stop):
             scale_grad[at] = bias_grad[at] = 0
         for k in range(means.size):
-            row, dy, own = skip(x, k * length), skip(y_grad, k * length), skip(lines, LINE * k)
+            row, dy, own = (
+                skip(x, k * length),
+                skip(y_grad, k * length),
+                skip(row_terms, ROW_TERMS * k),
+            )
             out = skip(x_grad, k * length) if x_grad.size else x_grad
             group = means[k], own[0], own[1], (own[2], own[3])
             finish_lanes(start, stop, None, row, dy, out, scale, group, (scale_grad, bias_grad))

@@ -12,10 +12,11 @@ from typing import Any
 from ..jit import In, Out, Sums, WideIn, WideOut, inlined
 from ..loops import AHEAD, BLOCK, BLOCK_ROWS, add_to, flush, over_vectors, share
 from ..normalise import (
-    gradient_line,
+    finish_moments,
+    projection_of,
     sample_shift,
-    settle,
     shifted_sums,
+    write_affine,
     write_gradient,
     write_normalised,
 )
@@ -24,29 +25,20 @@ from ..simd import keep, load, prefetch, read, rounded, skip, store, total, wide
 from .schedule import assignment, gather
 
 
-@over_vectors
-def _write_lanes(
-    at: int, count: int, _: None, x: In, y: Out, group: Any, scale: WideIn, bias: WideIn
-) -> None:
-    mean, rstd, offset = group
-    xn = (load(x, at, count) - mean) * rstd + offset
-    store(y, at, count, xn * load(scale, at, count) + load(bias, at, count))
-
-
 @inlined
 def _write(
-    x: In, y: Out, start: int, stop: int, span: int, group: Any, scale: WideIn, bias: WideIn
+    x: In, y: Out, start: int, stop: int, span: int, group: Any, affine: Any, silu: bool
 ) -> None:
+    scale, bias = affine
     if span == 1:
-        _write_lanes(start, stop, None, x, y, group, scale, bias)
+        write_affine(start, stop, None, x, y, group, scale, bias, silu)
         return
     mean, rstd, offset = group
     k = start // span if start else 0
     while start < stop:
         end, factor = min((k + 1) * span, stop), read(scale, k)
-        write_normalised(
-            start, end, None, x, y, mean, rstd * factor, offset * factor + read(bias, k)
-        )
+        gain, intercept = rstd * factor, offset * factor + read(bias, k)
+        write_normalised(start, end, None, x, y, mean, gain, intercept, silu)
         start, k = end, k + 1
 
 
@@ -60,6 +52,8 @@ def forward(
     groups: int,
     span: int,
     epsilon: float,
+    units: int,
+    silu: bool,
     x: In,
     scale: WideIn,
     bias: WideIn,
@@ -68,9 +62,10 @@ def forward(
     variances: WideOut,
     partials: Sums,
 ) -> None:
-    length = x.size // means.size
+    """y is empty if it is not wanted, and so are both statistics."""
+    length = x.size // units
     spans = length // span
-    first, last, part = assignment(task, tasks, means.size, parts)
+    first, last, part = assignment(task, tasks, units, parts)
     start, stop = share(length, part, parts)
     base = (first % groups - 1) * spans
     for unit in range(first, last):
@@ -85,12 +80,14 @@ def forward(
         else:
             linear = gather(partials, unit, parts, 2, 0)
             square = gather(partials, unit, parts, 2, 1)
-        mean, rstd, offset, variance = settle(run, 1, 0, length, shift, linear, square, epsilon)
-        if part == 0:
+        mean, rstd, offset, variance = finish_moments(
+            run, 1, 0, length, shift, linear, square, epsilon
+        )
+        if part == 0 and means.size:
             means[unit], variances[unit] = mean, variance
         if y.size:
             out, group = skip(y, unit * length), (mean, rstd, offset)
-            _write(run, out, start, stop, span, group, skip(scale, base), skip(bias, base))
+            _write(run, out, start, stop, span, group, (skip(scale, base), skip(bias, base)), silu)
 
 
 @over_vectors
@@ -213,10 +210,10 @@ def backward(
         if not writes:
             saved[0], saved[1], saved[2] = e, g, ge
             continue
-        offset, line = gradient_line(x, length, e, g, ge)
+        offset, projection = projection_of(x, length, e, g, ge)
         out = skip(x_grad, unit * length) if x_grad.size else x_grad
         if span == 1:
-            group = mean, rstd, rounded(offset, x), line
+            group = mean, rstd, rounded(offset, x), projection
             affine = skip(fresh, base), skip(fresh, scale.size + base)
             finish_lanes(start, stop, None, run, dy, out, scales, group, affine)
             if unit == last - 1 or unit == due:
@@ -230,5 +227,5 @@ def backward(
             scale_grad[k] += per_span[2 * k] + offset * per_span[2 * k + 1]
             bias_grad[k] += per_span[2 * k + 1]
             if x_grad.size:
-                write_gradient(at, end, None, run, dy, out, mean, rstd, read(scales, k), line)
+                write_gradient(at, end, None, run, dy, out, mean, rstd, read(scales, k), projection)
             at, k = end, k + 1

@@ -38,14 +38,17 @@ def _iteration(weight: TensorMeta, dim: int, power_iters: int, eps: float) -> Ca
         block = min(block, inner)
         tasks = min(tasks, width // inner * ceil_div(inner, block))
         sweep = passes.sweep_blocks.bind(dtype, tasks, inner, block, iterates)
-    settle, nothing = passes.settle.bind(dtype, 1, iterates, eps), np.empty(0, dtype)
+    update_vectors, nothing = (
+        passes.update_vectors.bind(dtype, 1, iterates, eps),
+        np.empty(0, dtype),
+    )
 
     def iterate(weight: Array, u: Array, v: Array, out_grad: Array = nothing) -> Any:
         u, v, t = u.astype(wide), v.astype(wide), np.empty(width, wide)
         partials, results = np.empty(tasks * (height + 1)), np.empty(2)
         for left in range(max(power_iters, 1), 0, -1):
             sweep(weight, out_grad if left == 1 else nothing, u, t, partials)
-            settle(t, partials, u, v, results)
+            update_vectors(t, partials, u, v, results)
             sigma, dot = results.tolist()
             if math.isnan(sigma):
                 break

@@ -129,7 +129,7 @@ def sweep_rows(
 
 
 @Tasks
-def settle(
+def update_vectors(
     task: int,
     tasks: int,
     iterates: bool,
