@@ -37,6 +37,12 @@ from .windowkit import (
     windows_of,
 )
 
+INPUTS = [
+    Input("input", "[N, C, H, W], or [N, H, W, C].", aliases=["Input"]),
+    Input("filter", "[filters, C / groups, height, width], in both.", aliases=["Filter"]),
+]
+ATTRS = [STRIDES, PADDINGS, PADDING_ALGORITHM, convkit.DILATIONS, convkit.GROUPS, DATA_FORMAT]
+
 
 def infer_shape(
     input: TensorMeta, filter: TensorMeta, *, groups: int, data_format: str, **window: Any
@@ -88,7 +94,7 @@ def _rule(
     )
 
 
-def _error_scale(call: SimpleNamespace) -> dict[str, Array]:
+def error_scale(call: SimpleNamespace) -> dict[str, Array]:
     return convkit.error_scale("conv2d", call, out=convkit.terms_per_row(call))
 
 
@@ -120,7 +126,7 @@ _CASES = [
 # fmt: on
 
 
-def _fuzz(rng: Any) -> dict[str, Any]:
+def fuzz(rng: Any) -> dict[str, Any]:
     attrs, kernel = convkit.random_attrs(rng), rng.integers(1, 5, 2).tolist()
     depth, filters = random_size(rng, 9), random_size(rng, 9)
     sizes = [2 * taps + random_size(rng, 16) for taps in kernel]
@@ -134,17 +140,14 @@ register_op(
     opset=2,
     aliases=["depthwise_conv2d"],
     doc="The cross-correlation of zero-padded images with each filter, summed over its channels.",
-    inputs=[
-        Input("input", "[N, C, H, W], or [N, H, W, C].", aliases=["Input"]),
-        Input("filter", "[filters, C / groups, height, width], in both.", aliases=["Filter"]),
-    ],
-    attrs=[STRIDES, PADDINGS, PADDING_ALGORITHM, convkit.DILATIONS, convkit.GROUPS, DATA_FORMAT],
+    inputs=INPUTS,
+    attrs=ATTRS,
     outputs=[Output("out", "With a channel for each filter.", aliases=["Output"])],
     dtypes=FLOAT_DTYPES,
     infer_shape=infer_shape,
     split=_split,
     cases=_CASES,
-    fuzz=_fuzz,
-    accuracy=Accuracy(_error_scale),
+    fuzz=fuzz,
+    accuracy=Accuracy(error_scale),
     gradient=Gradient(rule=_rule, accuracy=Accuracy(_grad_error_scale)),
 )

@@ -1,0 +1,11 @@
+from typing import Any
+
+from placeops.opdefs.epiloguekit import finish
+from placeops.program import Tensor
+
+
+def fused_gemm_epilogue(
+    ctx: Any, x: Tensor, y: Tensor, *terms: Any, trans_y: bool, activation: str
+) -> Any:
+    bias, residual = terms
+    return finish(x.matmul(y, transpose_y=trans_y), bias, residual, activation)
