@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-all test-peers test-seeds stress lint docs bench
+.PHONY: demo test test-all test-peers test-seeds stress lint docs bench bench-models
 
 demo: $(VENV)/has-package
 	$(BIN)/placeops demo
@@ -34,8 +34,11 @@ lint: $(VENV)/has-lint
 docs: $(VENV)/has-package
 	$(BIN)/python docs/generate.py
 
-bench: $(VENV)/has-peers
+bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-models: $(VENV)/has-bench
+	$(BIN)/python -m benchmarks.models $(ARGS)
 
 $(VENV)/has-package: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -47,6 +50,6 @@ $(VENV)/has-test: $(VENV)/has-package
 	$(INSTALL) --editable ".[test,opencl,dask]"
 	touch $@
 
-$(VENV)/has-lint $(VENV)/has-nvrtc $(VENV)/has-peers $(VENV)/has-exports: $(VENV)/has-%: $(VENV)/has-package
+$(addprefix $(VENV)/has-,lint nvrtc peers exports bench): $(VENV)/has-%: $(VENV)/has-package
 	$(INSTALL) --group $*
 	touch $@

@@ -9,11 +9,11 @@ from pathlib import Path
 from .workloads import Row
 
 _WIDTH, _ROW_HEIGHT, _TOP = 760, 22, 56
-_TICKS = (0.5, 1, 2, 4, 8, 16, 32)
+_TICKS = (0.25, 0.5, 1, 2, 4, 8, 16, 32)
 
 
 def _x(ratio: float) -> float:
-    return round(240 + 76 * math.log2(min(max(ratio, 0.45), 45) / _TICKS[0]), 1)
+    return round(220 + 70 * math.log2(min(max(ratio, 0.22), 45) / _TICKS[0]), 1)
 
 
 def save_chart(results: Sequence[tuple[Row, list[float]]], path: str) -> None:

@@ -6,7 +6,16 @@ from typing import Any, NamedTuple
 
 from placeops.registry import Shape
 
-from .workloads import Workload, cos_sim, eigvalsh, group_norm, mul, row_wise, spectral_norm
+from .workloads import (
+    Workload,
+    cos_sim,
+    eigvalsh,
+    group_norm,
+    mul,
+    primitive,
+    row_wise,
+    spectral_norm,
+)
 
 MULTIPROCESSORS = 132
 EAGER, CUPY = "eager", "cupy"
@@ -62,12 +71,6 @@ def _group_norms(shapes: list[Shape], layout: str) -> list[Workload]:
     return [group_norm(shape, layout, dtype) for shape, dtype in choices]
 
 
-def _primitive(op: str, dtype: str, *shapes: Shape, **attrs: Any) -> Workload:
-    sizes = " and ".join("x".join(map(str, shape)) for shape in shapes)
-    label = " ".join([op, sizes, dtype, *(f"{key}={value}" for key, value in attrs.items())])
-    return Workload(op, label, shapes, attrs, dtype)
-
-
 def _rows(op: str, shapes: list[tuple[Shape, str]], **attrs: Any) -> list[Workload]:
     return [row_wise(op, shape, dtype, **attrs) for shape, dtype in shapes]
 
@@ -87,24 +90,24 @@ _WEIGHTS = [spectral_norm((512, 4608)), spectral_norm((4096, 16384))]
 _BATCHES = [(10**6, 3), (10**5, 8), (10**4, 32), (2000, 64)]
 
 _ELEMENTWISE = [
-    _primitive("add", "float32", _TALL, _TALL),
-    _primitive("add", "bfloat16", _WIDE, _WIDE),
-    _primitive("multiply", "bfloat16", _WIDE, _WIDE[1:]),
-    _primitive("exp", "float32", _TALL),
+    primitive("add", "float32", _TALL, _TALL),
+    primitive("add", "bfloat16", _WIDE, _WIDE),
+    primitive("multiply", "bfloat16", _WIDE, _WIDE[1:]),
+    primitive("exp", "float32", _TALL),
 ]
 _REDUCTIONS = [
-    _primitive("reduce_sum", "float32", _TALL, axes=(1,)),
-    _primitive("reduce_max", "bfloat16", _WIDE, axes=(1,)),
+    primitive("reduce_sum", "float32", _TALL, axes=(1,)),
+    primitive("reduce_max", "bfloat16", _WIDE, axes=(1,)),
 ]
 _LONG_REDUCTIONS = [
-    _primitive("reduce_sum", "float32", _TALL, axes=(0,)),
-    _primitive("reduce_mean", "bfloat16", _WIDE, axes=(0, 1)),
+    primitive("reduce_sum", "float32", _TALL, axes=(0,)),
+    primitive("reduce_mean", "bfloat16", _WIDE, axes=(0, 1)),
 ]
 _PRODUCTS = [
-    _primitive("matmul", "bfloat16", (4096, 4096), (4096, 4096)),
-    _primitive("matmul", "float16", (64, 512, 1024), (1024, 1024)),
-    _primitive("matmul", "bfloat16", (8, 16, 1024, 128), (8, 16, 128, 1024)),
-    _primitive("matmul", "float32", (16, 1024, 1024), (16, 1024, 1024)),
+    primitive("matmul", "bfloat16", (4096, 4096), (4096, 4096)),
+    primitive("matmul", "float16", (64, 512, 1024), (1024, 1024)),
+    primitive("matmul", "bfloat16", (8, 16, 1024, 128), (8, 16, 128, 1024)),
+    primitive("matmul", "float32", (16, 1024, 1024), (16, 1024, 1024)),
 ]
 
 GPU_ROWS = [

@@ -4,6 +4,7 @@ from typing import Any
 
 from ..workloads import Workload
 from . import ours
+from .ours import as_arrays as as_arrays
 
 
 def prepare(workload: Workload, threads: int) -> Callable[[], Any]:

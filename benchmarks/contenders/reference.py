@@ -2,6 +2,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..workloads import Workload
+from .ours import as_arrays as as_arrays
 from .ours import call_on
 
 

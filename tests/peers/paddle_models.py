@@ -235,10 +235,10 @@ def build(paddle, expressions):
     return layer
 
 
-def vision_model(paddle, name, image):
+def vision_model(paddle, name, image, classes=10):
     """With statistics taken from a batch, or activations would vanish or explode with depth."""
     paddle.seed(0)
-    model, rng = getattr(paddle.vision.models, name)(num_classes=10), np.random.default_rng(0)
+    model, rng = getattr(paddle.vision.models, name)(num_classes=classes), np.random.default_rng(0)
     model.eval()
     norms = [each for each in model.sublayers() if hasattr(each, "_variance")]
 

@@ -1,0 +1,133 @@
+"""Times whole models against the runtimes that people use, and prints Markdown tables."""
+
+import argparse
+import statistics
+from dataclasses import replace
+
+import placeops
+
+from .tables import duration, print_header, print_row
+from .timing import Race, contenders, race
+from .zoo import MODELS, ModelRun, fetch
+
+TARGET, LOWEST = 1.0, 0.8
+_ROUND_SECONDS = 0.2
+_SMALL = ("resnet18", "mobilenet_v2", "mobilenet_v3_small")
+
+TABLES = {
+    "models": [
+        *(ModelRun(name, batch, 224) for name in _SMALL for batch in (1, 8)),
+        ModelRun("minilm", 6, 23),
+        ModelRun("minilm", 32, 150),
+        ModelRun("ddpm", 1, 32),
+        ModelRun("ddpm", 8, 32),
+    ],
+    # Other models and sizes, up to ten times larger: none may be a cliff.
+    "neighbours": [
+        ModelRun("resnet18", 3, 197),
+        ModelRun("resnet18", 1, 704),
+        ModelRun("resnet18", 80, 224),
+        ModelRun("resnet50", 1, 224),
+        ModelRun("resnet50", 8, 224),
+        ModelRun("mobilenet_v2", 5, 97),
+        ModelRun("mobilenet_v2", 2, 512),
+        ModelRun("mobilenet_v3_small", 80, 224),
+        ModelRun("minilm", 1, 7),
+        ModelRun("minilm", 32, 512),
+        ModelRun("ddpm", 3, 32),
+        ModelRun("ddpm", 32, 32),
+        ModelRun("distilgpt2", 1, 16),
+        ModelRun("distilgpt2", 2, 1024),
+    ],
+}
+
+
+def measure(
+    run: ModelRun, peers: list[str], threads: int, rounds: int
+) -> tuple[Race, dict[str, int]]:
+    """In fresh processes, so that the first result and the peak memory are this run's alone."""
+    with contenders("runtimes", ["ours", *peers], threads) as field:
+        result = race(run, list(field.values()), peers, rounds, _ROUND_SECONDS, elements=None)
+        return result, {name: field[name].ask("peak_memory") for name in result.seconds}
+
+
+def report(runs: list[ModelRun], options: argparse.Namespace) -> bool:
+    """Whether every peer ran, and gave our results."""
+    print(f"{options.threads} threads, best of {options.rounds} rounds")
+    print_header(
+        *("model", "batch", "placeops", "fastest peer", "ratio", "other peers"),
+        *("largest difference", "peak memory, MB", "first result, s"),
+    )
+    ratios, problems = [], []
+    for run in runs:
+        peers = [x for x in MODELS[run.model].peers if options.peers is None or x in options.peers]
+        result, memory = measure(run, peers, options.threads, options.rounds)
+        problems += [f"{x} on {run.model}, {run.label}: {y}" for x, y in result.problems.items()]
+        seconds, ranked = result.seconds, result.ranked(peers)
+        times = [f"{name} {duration(seconds[name])}" for name in ranked]
+        ratios += [seconds[name] / seconds["ours"] for name in ranked[:1]]
+        print_row(
+            *(run.model, run.label, duration(seconds["ours"])),
+            *((times[0], f"{ratios[-1]:.2f}", ", ".join(times[1:])) if ranked else [""] * 3),
+            f"{max(result.differences.values()):.0e}" if ranked else "",
+            " / ".join(f"{memory[name] / 1e6:.0f}" for name in ["ours", *ranked]),
+            " / ".join(f"{result.first_seconds[name]:.2f}" for name in ["ours", *ranked]),
+        )
+    print("\nPeak memory and the first result are ours, and then each peer's in the order shown.")
+    if ratios:
+        mean, lowest = statistics.geometric_mean(ratios), min(ratios)
+        print(
+            f"The ratios' geometric mean is {mean:.2f} (target {TARGET}), "
+            f"and the lowest is {lowest:.2f} (target {LOWEST})."
+        )
+    for line in problems:
+        print(f"\n{line}")
+    return not problems
+
+
+def chosen(options: argparse.Namespace) -> list[ModelRun]:
+    runs = TABLES[options.table]
+    if options.models:
+        runs = [
+            run
+            for name in options.models
+            for run in [x for x in runs if x.model == name]
+            or [ModelRun(name, 1, MODELS[name].size)]
+        ]
+    runs = [
+        replace(run, batch=batch, size=options.size or run.size, place=options.place)
+        for run in runs
+        for batch in options.batch or [run.batch]
+        # A batch that the table has for this model picks that row, with its size.
+        if batch == run.batch or not any((x.model, x.batch) == (run.model, batch) for x in runs)
+    ]
+    return list(dict.fromkeys(runs))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
+    add, peers = parser.add_argument, sorted({x for each in MODELS.values() for x in each.peers})
+    add("models", nargs="*", metavar="MODEL", help=f"of {', '.join(MODELS)}")
+    add("--table", choices=TABLES, default="models")
+    add("--batch", type=int, nargs="+")
+    add("--size", type=int, help="an image's side, or the tokens of a sequence")
+    add("--peers", nargs="*", choices=peers, help="only these, or none")
+    add("--place", default="cpu", help="where placeops runs")
+    add("--rounds", type=int, default=5)
+    add("--threads", type=int, default=placeops.get_num_threads())
+    options = parser.parse_args()
+    if unknown := set(options.models) - MODELS.keys():
+        parser.error(f"no model {min(unknown)}; there are: {', '.join(MODELS)}")
+    runs = chosen(options)
+    for run in runs:
+        if min(run.batch, run.size, options.rounds, options.threads) < 1:
+            parser.error("--batch, --size, --rounds and --threads must be above 0")
+        if run.size > MODELS[run.model].largest or (run.model == "ddpm" and run.size != 32):
+            parser.error(f"{run.model} cannot take the size {run.size}")
+    for run in runs:
+        fetch(run)
+    return 0 if report(runs, options) else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

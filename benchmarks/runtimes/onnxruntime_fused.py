@@ -1,0 +1,8 @@
+"""onnxruntime on a file that its own optimiser for transformers has rewritten."""
+
+import functools
+
+from . import as_arrays as as_arrays
+from . import onnxruntime
+
+prepare = functools.partial(onnxruntime.prepare, suffix=".fused.onnx")

@@ -1,0 +1,40 @@
+"""The one timer of `placeops bench` and of the repository's benchmark."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+ROUND_SECONDS = 0.04
+_BATCH_SECONDS = 5e-4
+"""Long enough to hide the clock's cost, and one wait for the device."""
+
+
+def seconds_per_call(
+    call: Callable[[], object],
+    seconds: float = ROUND_SECONDS,
+    synchronize: Callable[[], object] = lambda: None,
+) -> float:
+    """The median over a round of about `seconds`, for a call that has run before.
+
+    Calls are queued in batches, and a batch's time ends when the device has finished it.
+    """
+
+    def batch(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        synchronize()
+        return (time.perf_counter() - start) / calls
+
+    synchronize()
+    first = batch(1)
+    if first > seconds:
+        return first
+    calls, samples = 1, [first]
+    while samples[0] * calls < _BATCH_SECONDS:
+        calls *= 4
+        samples = [batch(calls)]
+    deadline = time.perf_counter() + seconds
+    while len(samples) < 3 or time.perf_counter() < deadline:
+        samples.append(batch(calls))
+    return statistics.median(samples)
