@@ -3,6 +3,7 @@
 import functools
 import sys
 import warnings
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,8 +13,10 @@ from numpy.typing import NDArray
 from placeops.kernels.composite.array_primitives import run_primitive
 from placeops.kernels.discovery import kernels_in
 from placeops.opdefs import PRIMITIVES
+from placeops.program import Program, Step
 from placeops.registry import (
     FLOAT_DTYPES,
+    INT_DTYPES,
     Backend,
     Context,
     DebugAllocator,
@@ -26,6 +29,8 @@ from placeops.registry import (
     require,
 )
 
+from . import constants
+from .arena import with_arena
 from .dlpack import from_dlpack, is_host_producer
 from .threads import get_num_threads
 from .tuned import primitives
@@ -61,6 +66,9 @@ class CpuBackend(Backend):
     def probe(self) -> str:
         return f"NumPy {np.__version__}, {get_num_threads()} threads"
 
+    def fuse_steps(self, program: Any, steps: Sequence[Any]) -> Sequence[Any]:
+        return primitives.fuse_chains(program, steps)
+
     def strided_view(
         self, base: NDArray[Any], shape: Shape, offset: int, strides: Shape
     ) -> NDArray[Any]:
@@ -73,17 +81,24 @@ class CpuBackend(Backend):
         for op, kernel in kernels_in(f"{__name__}.reference"):
             register_kernel(op, device=self.name, dtypes=op.dtypes, name="reference")(kernel)
         for op, kernel in kernels_in(f"{__name__}.tuned"):
-            options: dict[str, Any] = {"supports": _can_compile, "strided": op.name in _STRIDED}
-            register_kernel(op, device=self.name, dtypes=op.dtypes, **options)(kernel)
+            options: dict[str, Any] = {"dtypes": op.dtypes, "supports": _can_compile}
+            options |= _PRODUCT if op.name in _PRODUCTS else {"strided": op.name in _STRIDED}
+            register_kernel(op, device=self.name, **options)(kernel)
         for name in PRIMITIVES:
             op = get_op(f"placeops::{name}")
             register = register_kernel(op, device=self.name, dtypes=op.dtypes, name="reference")
             register(functools.partial(_primitive, name))
             if name in primitives.KERNELS:
-                register = register_kernel(
-                    op, device=self.name, dtypes=FLOAT_DTYPES, supports=_can_compile_primitive
-                )
+                dtypes = primitives.DTYPES[name]
+                supports = _can_compile_cast if name == "cast" else _can_compile_primitive
+                register = register_kernel(op, device=self.name, dtypes=dtypes, supports=supports)
                 register(primitives.KERNELS[name])
+        matmul = f"{__name__}.tuned.matmul:matmul"
+        register_kernel(get_op("placeops::matmul"), device=self.name, **_PRODUCT)(matmul)
+
+    def compile_program(self, program: Program, steps: Sequence[Step]) -> Sequence[Step]:
+        constants.declare(program.constants.values())
+        return with_arena(program, primitives.fuse_chains(program, steps))
 
 
 def _primitive(name: str, ctx: Context, /, *inputs: NDArray[Any], **attrs: Any) -> Any:
@@ -102,6 +117,23 @@ def _can_compile(first: TensorMeta, /, *others: Any, **attrs: Any) -> bool:
 def _can_compile_primitive(*inputs: Any, **attrs: Any) -> bool:
     """It needs Numba and, for float16, a CPU with float16 conversions."""
     return all(_can_compile(x[0] if type(x) is tuple else x) for x in inputs)
+
+
+def _can_compile_cast(x: TensorMeta, *, dtype: str) -> bool:
+    """It needs Numba, and casts floats to real dtypes and the others to float32 or float64."""
+    targets = (*FLOAT_DTYPES, *INT_DTYPES, "bool") if x.dtype.name in FLOAT_DTYPES else ()
+    is_tuned = dtype in (*targets, "float32", "float64")
+    return is_tuned and _can_compile_primitive(x, TensorMeta((), dtype))
+
+
+def _can_multiply(*inputs: TensorMeta | None, **attrs: Any) -> bool:
+    """It needs Numba, and inputs that are not empty."""
+    return all(x.size and _can_compile(x) for x in inputs if x)
+
+
+_PRODUCTS = ("conv2d", "fused_conv2d_add_act", "fused_gemm_epilogue", "scaled_dot_product_attention")
+_PRODUCT: dict[str, Any] = {"dtypes": ("float16", "bfloat16", "float32"), "supports": _can_multiply}
+"""The microkernel is for float32, and float64 goes to BLAS."""
 
 
 @functools.cache

@@ -46,6 +46,11 @@ def calling_thread_only() -> AbstractContextManager[None]:
     return setting(_unhelped, True)
 
 
+def thread_count() -> int:
+    """The threads that plans are made for."""
+    return _thread_count
+
+
 def task_count(work_bytes: int) -> int:
     """Into how many tasks to cut work that costs as much as streaming `work_bytes`."""
     affordable = work_bytes // _MIN_TASK_BYTES

@@ -15,6 +15,7 @@ from numba import types
 
 from placeops.registry import DType, compute_dtype, delay_fork, real_dtype
 
+from ..progress import showing_progress
 from .disk_cache import enable_disk_cache
 from .flat import Flat
 
@@ -31,6 +32,8 @@ RealOut: TypeAlias = Any
 """Writable, in the real dtype that goes with complex elements."""
 Sums: TypeAlias = Any
 """Writable float64."""
+Bools: TypeAlias = Any
+"""Read only."""
 
 _CARRIERS = {"float16": types.uint16, "bfloat16": types.int16}
 OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
@@ -69,7 +72,7 @@ def compile_entry(function: Callable[..., Any], signature: tuple[Any, ...], sour
 
     Arguments are unboxed as `signature` says, with no dispatch on their types.
     """
-    with _delay_interrupt(), delay_fork():
+    with _delay_interrupt(), delay_fork(), showing_progress(source.__module__):
         dispatcher = numba.njit(nogil=True, **OPTIONS)(function)
         enable_disk_cache(dispatcher, source)
         return dispatcher.compile(signature)
@@ -86,6 +89,7 @@ def signature_of(function: Callable[..., Any], dtype: DType) -> tuple[Any, ...]:
         "WideOut": Flat(wide),
         "RealOut": Flat(numba.from_dtype(real_dtype(compute_dtype(dtype)))),
         "Sums": Flat(types.float64),
+        "Bools": Flat(types.boolean, readonly=True),
         "int": types.int64,
         "float": types.float64,
         "bool": types.boolean,
@@ -95,9 +99,14 @@ def signature_of(function: Callable[..., Any], dtype: DType) -> tuple[Any, ...]:
     return tuple(meanings.get(x) or function.__globals__[x].__metadata__[0] for x in kinds)
 
 
-def has_float16_instructions() -> bool:
-    """Without them LLVM would call conversion routines that Numba does not link."""
+def cpu_features() -> str:
+    """The triple and the features that Numba compiles for, as in "x86_64-... +avx2,-avx512f"."""
     from numba.core.registry import cpu_target
 
     triple, _, features = cpu_target.target_context.codegen().magic_tuple()
-    return "+f16c" in features or triple.startswith(("aarch64", "arm64"))
+    return f"{triple} {features}"
+
+
+def has_float16_instructions() -> bool:
+    """Without them LLVM would call conversion routines that Numba does not link."""
+    return "+f16c" in cpu_features() or cpu_features().startswith(("aarch64", "arm64"))

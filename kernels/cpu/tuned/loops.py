@@ -34,6 +34,12 @@ def over_vectors(step: Callable[..., Any]) -> Callable[..., Any]:
     return inlined(loop)
 
 
+@over_vectors
+def copy(at: int, count: int, _: None, source: Any, target: Any) -> None:
+    """Also converts between 16-bit floats and float32."""
+    store(target, at, count, load(source, at, count))
+
+
 @inlined
 def accumulate(sums: Sums, at: int, count: int, terms: Vector) -> None:
     store(sums, at, count, load(sums, at, count) + widen(terms))

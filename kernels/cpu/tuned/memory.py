@@ -17,7 +17,7 @@ _FRESHLY_MAPPED = 6 * _HUGE_PAGE
 """From about this size malloc tends to give freed blocks back, so that every page faults anew."""
 
 
-def _aligned(shape: tuple[int, ...], dtype: DType, alignment: int) -> Array:
+def aligned(shape: tuple[int, ...], dtype: DType, alignment: int = _CACHE_LINE) -> Array:
     if get_handler_name() == "placeops_checker":  # spare bytes would hide a write past the end
         return np.empty(shape, dtype)
     block = np.empty(math.prod(shape) * dtype.itemsize + alignment, np.uint8)
@@ -36,7 +36,7 @@ def allocator(meta: TensorMeta | None, dtype: DType) -> Callable[[], Array]:
     if size < _WORTH_ALIGNING:
         return functools.partial(np.empty, meta.shape, meta.dtype)
     alignment = _HUGE_PAGE if size >= _FRESHLY_MAPPED else _CACHE_LINE
-    return functools.partial(_aligned, meta.shape, meta.dtype, alignment)
+    return functools.partial(aligned, meta.shape, meta.dtype, alignment)
 
 
 def filling(meta: TensorMeta, launch: Callable[..., None]) -> Callable[..., Array]:

@@ -29,7 +29,7 @@ def _word(builder: Any, base: Any, index: Any) -> Any:
 
 
 @intrinsic
-def peek(_: Any, base: Any, index: Any) -> Any:
+def atomic_load(_: Any, base: Any, index: Any) -> Any:
     """Atomically read the int64 number `index` from the address `base`."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -51,7 +51,7 @@ exchange, fetch_add = _update("xchg"), _update("add")
 
 
 @intrinsic
-def replace_if(_: Any, base: Any, index: Any, expected: Any, value: Any) -> Any:
+def compare_exchange(_: Any, base: Any, index: Any, expected: Any, value: Any) -> Any:
     """Compare and swap. True if it swapped."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

@@ -2,8 +2,8 @@
 
 Numba's own threading layers either kill a forked child or break under concurrent callers, and
 handing work over in Python costs two trips through the GIL. So the workers here stay in compiled
-code, and take tasks from a board in shared memory. The caller takes tasks too, so a call ends
-even with no worker, and a caller that finds the board in use runs all of its own tasks.
+code, and take tasks from a work queue in shared memory. The caller takes tasks too, so a call ends
+even with no worker, and a caller that finds the queue in use runs all of its own tasks.
 Results depend on how the work is cut into tasks, never on who runs them.
 """
 
@@ -30,14 +30,14 @@ from .native import (
     exchange,
     fetch_add,
     get_float_modes,
-    peek,
+    atomic_load,
     release_lock,
-    replace_if,
+    compare_exchange,
     set_float_modes,
     yield_core,
 )
 
-# The board's words. Each worker then has one, which holds its lock while it sleeps on it.
+# The queue's words. Each worker then has one, which holds its lock while it sleeps on it.
 _IN_USE, _UNCLAIMED, _UNFINISHED, _FAILED, _TASKS, _FUNCTION, _BOUND, _HELPERS = range(8)
 _FLOAT_MODES, _SLEEPERS = 8, 24  # room for any platform's fenv_t
 
@@ -46,59 +46,59 @@ _PATIENCE = 256
 
 
 @helper
-def _run_one(board: int) -> bool:
+def _run_one(queue: int) -> bool:
     """Claim a task and run it. False if there is none."""
-    unclaimed = peek(board, _UNCLAIMED)
+    unclaimed = atomic_load(queue, _UNCLAIMED)
     while unclaimed > 0:
-        if replace_if(board, _UNCLAIMED, unclaimed, unclaimed - 1):
+        if compare_exchange(queue, _UNCLAIMED, unclaimed, unclaimed - 1):
             # Read only now: the job cannot end, or give way to another, before this task does.
-            task = peek(board, _TASKS) - unclaimed
-            set_float_modes(board + 8 * _FLOAT_MODES)  # the caller may flush subnormals to zero
-            if not call_closure(peek(board, _FUNCTION), peek(board, _BOUND), task):
-                exchange(board, _FAILED, 1)
-            fetch_add(board, _UNFINISHED, -1)
+            task = atomic_load(queue, _TASKS) - unclaimed
+            set_float_modes(queue + 8 * _FLOAT_MODES)  # the caller may flush subnormals to zero
+            if not call_closure(atomic_load(queue, _FUNCTION), atomic_load(queue, _BOUND), task):
+                exchange(queue, _FAILED, 1)
+            fetch_add(queue, _UNFINISHED, -1)
             return True
-        unclaimed = peek(board, _UNCLAIMED)
+        unclaimed = atomic_load(queue, _UNCLAIMED)
     return False
 
 
-def _serve(board: int, worker: int) -> None:
+def _serve(queue: int, worker: int) -> None:
     lock = allocate_lock()
     while lock:
         acquire_lock(lock, 1)  # free the first time; later, a caller releases it
         idle = 0
         while idle < _PATIENCE:
-            if worker < peek(board, _HELPERS) and _run_one(board):
+            if worker < atomic_load(queue, _HELPERS) and _run_one(queue):
                 idle = 0
             else:
                 idle += 1
                 yield_core()
-        exchange(board, _SLEEPERS + worker, lock)
+        exchange(queue, _SLEEPERS + worker, lock)
 
 
 @helper
-def _run_all(board: int, helpers: int, tasks: int, function: int, bound: int) -> bool:
-    if helpers == 0 or not replace_if(board, _IN_USE, 0, 1):
+def _run_all(queue: int, helpers: int, tasks: int, function: int, bound: int) -> bool:
+    if helpers == 0 or not compare_exchange(queue, _IN_USE, 0, 1):
         succeeded = True
         for task in range(tasks):
             succeeded &= call_closure(function, bound, task)
         return succeeded
-    get_float_modes(board + 8 * _FLOAT_MODES)
-    exchange(board, _FUNCTION, function)
-    exchange(board, _BOUND, bound)
-    exchange(board, _HELPERS, helpers)
-    exchange(board, _TASKS, tasks)
-    exchange(board, _UNFINISHED, tasks)
-    exchange(board, _UNCLAIMED, tasks)
+    get_float_modes(queue + 8 * _FLOAT_MODES)
+    exchange(queue, _FUNCTION, function)
+    exchange(queue, _BOUND, bound)
+    exchange(queue, _HELPERS, helpers)
+    exchange(queue, _TASKS, tasks)
+    exchange(queue, _UNFINISHED, tasks)
+    exchange(queue, _UNCLAIMED, tasks)
     for worker in range(helpers):
-        lock = exchange(board, _SLEEPERS + worker, 0)
+        lock = exchange(queue, _SLEEPERS + worker, 0)
         if lock:
             release_lock(lock)
-    while peek(board, _UNFINISHED):
-        if not _run_one(board):
+    while atomic_load(queue, _UNFINISHED):
+        if not _run_one(queue):
             yield_core()
-    failed = exchange(board, _FAILED, 0)
-    exchange(board, _IN_USE, 0)
+    failed = exchange(queue, _FAILED, 0)
+    exchange(queue, _IN_USE, 0)
     return not failed
 
 
@@ -110,7 +110,7 @@ def compile_worker() -> Any:
 class _Pool:
     def __init__(self) -> None:
         self.words = np.zeros(_SLEEPERS + MAX_THREADS, np.int64)
-        self.board = self.words.ctypes.data
+        self.queue = self.words.ctypes.data
         self.workers = 0
         self.growing = threading.Lock()
 
@@ -123,7 +123,7 @@ class _Pool:
             with self.growing, contextlib.suppress(RuntimeError):
                 while self.workers < wanted:
                     worker = threading.Thread(
-                        target=lambda number, _kept_alive: serve(self.board, number),
+                        target=lambda number, _kept_alive: serve(self.queue, number),
                         args=(self.workers, self.words),
                         name="placeops-cpu",
                         daemon=True,
@@ -164,7 +164,7 @@ class Tasks:
         leading = (tasks, *settings)
 
         def launch(*arrays: Any) -> None:
-            if not entry(_pool.board, 0 if tasks == 1 else _pool.helpers(tasks), leading + arrays):
+            if not entry(_pool.queue, 0 if tasks == 1 else _pool.helpers(tasks), leading + arrays):
                 raise MemoryError("a kernel could not allocate its scratch memory")
 
         return launch
@@ -173,9 +173,9 @@ class Tasks:
         assert dtype.name in self.dtypes  # or warming up would miss it
         make_closure = closure_maker(numba.njit(no_cpython_wrapper=True, **OPTIONS)(self.function))
 
-        def entry(board: int, helpers: int, bound: Any) -> bool:
+        def entry(queue: int, helpers: int, bound: Any) -> bool:
             function, saved = make_closure(bound)
-            return _run_all(board, helpers, bound[0], function, saved)
+            return _run_all(queue, helpers, bound[0], function, saved)
 
         entry.__qualname__ = f"{self.function.__module__}.{self.function.__name__}.entry"
         bound = types.Tuple(signature_of(self.function, dtype)[1:])

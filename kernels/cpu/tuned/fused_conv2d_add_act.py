@@ -1,0 +1,14 @@
+from collections.abc import Callable
+from typing import Any
+
+from placeops.registry import TensorMeta
+
+from .conv2d import stage_convolution
+from .gemm.widening import in_float32
+
+
+@in_float32
+def fused_conv2d_add_act(
+    out: TensorMeta, input: TensorMeta, filter: TensorMeta, *_: TensorMeta | None, **attrs: Any
+) -> Callable[..., None]:
+    return stage_convolution(out, input, filter, **attrs)

@@ -1,0 +1,18 @@
+from collections.abc import Callable
+
+from placeops.registry import TensorMeta
+
+from .gemm.matrices import stage_product
+from .gemm.widening import in_float32
+
+
+@in_float32
+def fused_gemm_epilogue(
+    out: TensorMeta,
+    x: TensorMeta,
+    y: TensorMeta,
+    *_: TensorMeta | None,
+    trans_y: bool,
+    activation: str,
+) -> Callable[..., None]:
+    return stage_product(x.shape, y.shape, out.shape, transpose_y=trans_y, activation=activation)

@@ -1,0 +1,12 @@
+from collections.abc import Callable
+
+from placeops.registry import TensorMeta
+
+from .gemm.matrices import stage_product
+from .gemm.widening import in_float32
+
+
+@in_float32
+def matmul(out: TensorMeta, x: TensorMeta, y: TensorMeta, **attrs: bool) -> Callable[..., None]:
+    product = stage_product(x.shape, y.shape, out.shape, **attrs)
+    return lambda x, y, out: product(x, y, None, None, out)
