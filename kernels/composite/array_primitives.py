@@ -19,6 +19,8 @@ from placeops.registry import (
     rounded,
 )
 
+from .erf import erf
+
 
 def require_indices(lowest: int, highest: int, size: int, op: str = "gather") -> None:
     culprit = lowest if lowest < 0 else highest
@@ -113,7 +115,7 @@ _MOVING: dict[str, Callable[..., Array]] = {
 _COMPUTING: dict[str, Callable[..., Array]] = {
     "div_no_nan": lambda x, y: np.where(y == 0, 0, x / y),
     "pow": _power,
-    "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "erf": erf,
     "real": lambda x: x.real.copy(),
     "scatter_add": _scatter_add,
     "reduce_sum": _sum,

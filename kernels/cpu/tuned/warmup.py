@@ -10,6 +10,7 @@ from placeops.registry import as_dtype
 from .jit import has_float16_instructions
 from .pool import Tasks, compile_worker
 from .primitives import KERNELS
+from .primitives.opcodes import all_opcodes, opcode
 
 
 def compilations() -> list[Callable[[], object]]:
@@ -22,5 +23,10 @@ def compilations() -> list[Callable[[], object]]:
             for kernel in Tasks.defined
             for dtype in kernel.dtypes
             if dtype != "float16" or has_float16_instructions()
+        ),
+        *(
+            functools.partial(opcode, op, *map(as_dtype, dtypes))
+            for op, *dtypes in all_opcodes()
+            if "float16" not in dtypes or has_float16_instructions()
         ),
     ]

@@ -1,7 +1,25 @@
-"""The tuned primitives, for floats. Importing this file alone does not import Numba."""
+"""The tuned primitives. Importing this file alone does not import Numba."""
 
+from placeops.registry import FLOAT_DTYPES, INT_DTYPES
+
+from .chain import fuse_chains
+
+__all__ = ["DTYPES", "KERNELS", "fuse_chains"]
+
+_ELEMENTWISE = (
+    *("cast", "add", "subtract", "multiply", "divide", "div_no_nan", "floor_divide", "remainder"),
+    *("pow", "maximum", "minimum", "equal", "less", "where", "abs", "floor", "sqrt"),
+    *("exp", "log", "sin", "cos", "erf", "tanh"),
+)
 _MODULES = {
-    "strided": ("transpose", "slice"),
-    "rows": ("concat", "gather"),
+    "strided:": ("transpose", "slice"),
+    "rows:": ("concat", "gather"),
+    "reductions:": ("reduce_sum", "reduce_mean", "reduce_max"),
+    "elementwise:kernels.": _ELEMENTWISE,
 }
-KERNELS = {op: f"{__name__}.{module}:{op}" for module, ops in _MODULES.items() for op in ops}
+KERNELS = {op: f"{__name__}.{where}{op}" for where, ops in _MODULES.items() for op in ops}
+
+DTYPES: dict[str, tuple[str, ...]] = dict.fromkeys(KERNELS, FLOAT_DTYPES)
+DTYPES |= dict.fromkeys(["maximum", "minimum", "equal"], (*FLOAT_DTYPES, "bool"))
+DTYPES["cast"] = (*FLOAT_DTYPES, *INT_DTYPES, "bool")
+DTYPES["pow"] = ("float16", "bfloat16", "float32")  # it needs a wider float to work in

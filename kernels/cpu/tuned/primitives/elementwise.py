@@ -1,0 +1,162 @@
+"""The elementwise primitives and cast: turns a chain of them into the interpreter's tables."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from placeops.kernels.common import Axis, broadcast_strides, ceil_div, coalesce
+from placeops.registry import Array, Context, DType, Staged, TensorMeta, as_dtype, compute_dtype
+
+from ...threads import task_count
+from ..memory import filling
+from ..simd import LANES
+from .chain import Node
+from .formulas import FORMULAS
+from .interpreter import INSTRUCTION_WORDS, LINE, interpret
+from .opcodes import opcode
+
+_BYTES = np.dtype(np.uint8)
+_BLOCK_BYTES = 4096
+_LONG_ROW = 512
+"""From this many elements, a row is not worth joining to others in scratch memory."""
+_COSTS = {"divide": 6, "div_no_nan": 6, "sqrt": 8, "remainder": 16, "floor_divide": 32, "pow": 64}
+_COSTS |= dict.fromkeys(["exp", "log", "sin", "cos", "erf", "tanh"], 16)
+"""An element takes about as long as streaming this many bytes. Those of other ops take 2."""
+
+
+def _widened(inputs: Sequence[TensorMeta], nodes: Sequence[Node]) -> list[Node]:
+    """The chain with casts around its 16-bit arithmetic, which needs no loops of its own then."""
+    metas, result = list(inputs), list[Node]()
+    renumbered = list(range(len(inputs)))
+
+    @functools.cache
+    def emit(op: str, operands: tuple[int, ...], out: TensorMeta) -> int:
+        result.append(Node(op, operands, out))
+        metas.append(out)
+        return len(metas) - 1
+
+    def cast(value: int, dtype: DType) -> int:
+        own = metas[value]
+        return value if own.dtype == dtype else emit("cast", (value,), TensorMeta(own.shape, dtype))
+
+    for op, operands, out in nodes:
+        values = (renumbered[each] for each in operands)
+        wide = tuple(cast(value, compute_dtype(metas[value].dtype)) for value in values)
+        if op != "cast":
+            value = cast(emit(op, wide, TensorMeta(out.shape, compute_dtype(out.dtype))), out.dtype)
+        elif (
+            metas[wide[0]].dtype == out.dtype and metas[renumbered[operands[0]]].dtype != out.dtype
+        ):
+            value = wide[0]
+        else:
+            value = emit(op, wide, out)
+        renumbered.append(value)
+    return result[: renumbered[-1] + 1 - len(inputs)]
+
+
+def _blocked(axes: Sequence[Axis], capacity: int) -> tuple[list[Axis], list[tuple[int, Axis]]]:
+    """A block's axes, and the axes of the grid of blocks with the step along each."""
+    inner: list[Axis] = []
+    for k, axis in enumerate(axes):
+        size = math.prod(each.size for each in inner)
+        most = 1 if size >= min(_LONG_ROW, capacity // 2) else capacity // size
+        if axis.size > most:
+            step, whole = (
+                ceil_div(axis.size, ceil_div(axis.size, most)),
+                LANES // math.gcd(size, LANES),
+            )
+            step = ceil_div(step, whole) * whole if step >= 8 * whole else step
+            step = min(step, axis.size)
+            inner += [axis._replace(size=step)] * (step > 1)
+            return inner, [(step, axis), *((1, each) for each in axes[k + 1 :])]
+        inner.append(axis)
+    return inner, []
+
+
+def _layout(block: Sequence[Axis], array: int) -> list[Axis]:
+    """One array's own axes in a block."""
+    outermost_first = block[::-1]
+    shape = tuple(axis.size for axis in outermost_first)
+    return coalesce(shape, [axis.strides[array] for axis in outermost_first])
+
+
+def _row_offsets(axes: Sequence[Axis]) -> Array:
+    offsets = np.zeros(1, np.int64)
+    for size, (stride,) in axes:
+        offsets = np.add.outer(np.arange(size) * stride, offsets).ravel()
+    return offsets
+
+
+def _assembled(
+    inputs: Sequence[TensorMeta], nodes: Sequence[Node], scalars: set[int]
+) -> list[list[int]]:
+    """The instructions. A register is used again once its value is dead, but never in place."""
+    dtypes = [meta.dtype for meta in (*inputs, *(node.out for node in nodes))]
+    last_use = {value: k for k, node in enumerate(nodes) for value in node.operands}
+    registers, free, new = list(range(len(inputs))), list[int](), itertools.count(len(inputs) + 1)
+    code = []
+    for k, (op, operands, out) in enumerate(nodes):
+        registers.append(len(inputs) if k == len(nodes) - 1 else free.pop() if free else next(new))
+        words = [opcode(op, out.dtype, *(dtypes[value] for value in operands)), registers[-1]]
+        for value in operands:
+            words += registers[value], 0 if value in scalars else -1
+        code.append(words + [0] * (INSTRUCTION_WORDS - len(words)))
+        free += {registers[x] for x in operands if x >= len(inputs) and last_use[x] == k}
+    return code
+
+
+def stage_chain(inputs: Sequence[TensorMeta], nodes: Sequence[Node]) -> Callable[..., Array]:
+    """A function, with `into`, from contiguous inputs to the last node's result."""
+    out = nodes[-1].out
+    if out.size == 0:
+        return filling(out, lambda *_: None)
+    arrays, nodes = (*inputs, out), _widened(inputs, nodes)
+    widest = max(meta.dtype.itemsize for meta in (*inputs, *(node.out for node in nodes)))
+    axes = coalesce(out.shape, *(broadcast_strides(meta.shape, out.shape) for meta in arrays))
+    block, grid = _blocked(axes, _BLOCK_BYTES // widest)
+    count = max(math.prod(axis.size for axis in block), LANES)
+    is_short = out.size < LANES
+
+    sizes, scalars, expansions, rows = [], set(), [], list[int]()
+    for k, meta in enumerate(arrays):
+        (length, (stride,)), *others = _layout(block, k)
+        itemsize, is_scalar = meta.dtype.itemsize, not (stride or others or k == len(inputs))
+        is_in_place = stride and not (others or is_short)
+        sizes.append(0 if is_in_place else (LANES if is_scalar else count) * itemsize)
+        if is_scalar:
+            scalars.add(k)
+        if not is_in_place and k < len(inputs):
+            first, width = len(rows), (LANES if is_scalar else length) * itemsize
+            rows += (_row_offsets(others) * itemsize).tolist()
+            expansions.append((k, width, 0 if stride else itemsize, first, len(rows)))
+
+    code = _assembled(inputs, nodes, scalars)
+    sizes += [count * widest] * (max(words[1] for words in code) - len(inputs))
+    homes = itertools.accumulate((n and (ceil_div(n, LINE) + 1) * LINE for n in sizes), initial=0)
+    walk = [
+        (ceil_div(size, step), step, size - step)
+        + tuple(stride * meta.dtype.itemsize for stride, meta in zip(strides, arrays, strict=True))
+        for step, (size, strides) in grid
+    ]
+    blocks = math.prod(each[0] for each in walk)
+    work = sum(meta.size * meta.dtype.itemsize for meta in arrays)
+    work += out.size * sum(_COSTS.get(node.op, 2) for node in nodes)
+    tables = (np.array(each, np.int64) for each in (walk, list(homes), expansions, rows, code))
+    short = out.size * out.dtype.itemsize * is_short
+    launch = interpret.bind(_BYTES, min(task_count(work), blocks), blocks, count, short, *tables)
+    return filling(out, lambda *arrays: launch(arrays))
+
+
+def _stage(op: str, ctx: Context, /, *inputs: TensorMeta, **attrs: Any) -> Callable[..., Array]:
+    node = Node(op, tuple(range(len(inputs))), ctx.outputs)
+    run = stage_chain(inputs, [node])
+    vars(run)["node"] = node  # for `fuse_chains`
+    return run
+
+
+kernels = SimpleNamespace(**{op: Staged(functools.partial(_stage, op)) for op in FORMULAS})

@@ -1,0 +1,175 @@
+"""The elementwise interpreter: its functions against NumPy's, its broadcasts, and its chains."""
+
+import math
+
+import numpy as np
+import pytest
+
+from placeops import capture, run_op
+from placeops.kernels.cpu.tuned.primitives import elementwise
+from placeops.registry import as_dtype, forget_plans, rounded
+from tests.support import randn
+
+WIDE = pytest.mark.parametrize("dtype", ["float32", "float64"])
+SPECIAL = [0, -0.0, 0.5, -0.5, 1, -1, 2, -2, 3, -3, 1e30, -1e30, math.inf, -math.inf, math.nan]
+
+
+def tuned(op, *inputs, **attrs):
+    return run_op(op, *inputs, variant="default", **attrs)
+
+
+def any_floats(count, dtype, seed=0):
+    """Of every exponent, with subnormals and NaNs."""
+    return np.frombuffer(np.random.default_rng(seed).bytes(count * dtype.itemsize), dtype)
+
+
+def assert_within(ulps, actual, exact):
+    """Signs, NaNs and infinities must agree. Call it with NumPy's warnings off."""
+    near = exact.astype(actual.dtype)
+    np.testing.assert_array_equal(np.isnan(actual), np.isnan(near))
+    actual, near, exact = (each[~np.isnan(near)] for each in (actual, near, exact))
+    np.testing.assert_array_equal(np.signbit(actual), np.signbit(near))
+    errors = np.where(actual == near, 0, np.abs(actual - exact) / np.spacing(np.abs(near)))
+    assert errors.max() <= ulps, exact[errors.argmax()]
+
+
+@WIDE
+@pytest.mark.parametrize(
+    ("op", "ulps"), [("exp", 1.5), ("log", 1.5), ("tanh", 3), ("erf", 2.5), ("sin", 2), ("cos", 2)]
+)
+@np.errstate(all="ignore")
+def test_functions_over_the_whole_range(op, ulps, dtype):
+    spread = [np.linspace(-end, end, 20_001) for end in (1.5, 7, 110, 750, 2e5, 2e12)]
+    near_zeros = np.arange(0, 90_000, 3) * (np.pi / 2)
+    x = np.concatenate([*spread, near_zeros, SPECIAL, any_floats(50_000, np.dtype(dtype))])
+    x = x.astype(dtype)
+    exact = np.vectorize(math.erf)(x) if op == "erf" else getattr(np, op)(x.astype(np.longdouble))
+    assert_within(ulps, tuned(op, x), exact)
+
+
+@WIDE
+@pytest.mark.parametrize("op", ["remainder", "floor_divide"])
+@np.errstate(all="ignore")
+def test_division_with_a_remainder_is_numpy_s(op, dtype):
+    y = randn(30_000).astype(dtype)
+    multiples = y * np.round(np.geomspace(1, 1e17, y.size)).astype(dtype)
+    special = np.array(SPECIAL, dtype)
+    for pair in [
+        (multiples, y),
+        (y[::-1] * 50, y),
+        (special[:, None], special),
+        [any_floats(2000, y.dtype, seed) for seed in (0, 1)],
+    ]:
+        assert_within(0, tuned(op, *pair), getattr(np, op)(*pair))
+
+
+@np.errstate(all="ignore")
+def test_powers():
+    x, special = any_floats(20_000, np.dtype("float32")), np.float32(SPECIAL)
+    for base, exponent in [
+        (special[:, None], special),
+        (special, special[:, None].repeat(64, 1)[..., None]),
+        (1 + randn(20_000) / 100, randn(20_000, seed=1) * 5000),
+        *((x, np.float32([each])) for each in (2, 3, -1, 0.3)),
+    ]:
+        full = np.broadcast_arrays(np.float64(base), np.float64(exponent))
+        assert_within(0.501, tuned("pow", base, exponent), np.power(*map(np.copy, full)))
+
+
+@pytest.mark.parametrize("narrow", ["float16", "bfloat16"])
+@np.errstate(all="ignore")
+def test_a_cast_to_16_bits_rounds_once(narrow):
+    every = np.arange(2**16, dtype=np.uint16).view(as_dtype(narrow))
+    wide = tuned("cast", every, dtype="float64")
+    np.testing.assert_array_equal(wide, every.astype(np.float64))
+    ties = (wide[:-1] + wide[1:]) / 2
+    x = np.concatenate([ties, ties * (1 + 2**-40), ties * (1 - 2**-40), [1e300, -1e-300]])
+    for each in (x, x.astype(np.float32)):
+        cast, expected = tuned("cast", each, dtype=narrow), rounded(each, every.dtype)
+        assert_within(0, cast.astype(np.float32), expected.astype(np.float64))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize(
+    "shape", [(1, 3, 5), (2, 3, 3), (301, 49, 7), (3, 197, 96), (2, 5, 1025), (700, 2, 33)]
+)
+def test_every_broadcast(shape, dtype, threads):
+    threads(3)
+    shapes = [np.where(kept, shape, 1) for kept in np.ndindex(2, 2, 2)]
+    for k, (first, second) in enumerate((a, b) for a in shapes for b in shapes):
+        x, y = (randn(*each, seed=k).astype(dtype) for each in (first, second))
+        y, mask = y + 1, randn(*shapes[k % 7]) > 0
+        assert (tuned("subtract", x, y) == x - y).all()
+        assert (tuned("where", mask, x, y) == np.where(mask, x, y)).all()
+
+
+@pytest.fixture
+def chains(monkeypatch):
+    """The ops of each chain of several that is staged."""
+    seen, stage = [], elementwise.stage_chain
+
+    def recording(inputs, nodes):
+        seen.extend([[node.op for node in nodes]] * (len(nodes) > 1))
+        return stage(inputs, nodes)
+
+    monkeypatch.setattr(elementwise, "stage_chain", recording)
+    forget_plans()
+    return seen
+
+
+def assert_replays_keep_their_bits(function, *inputs):
+    """The first call runs each op by itself."""
+    first, _, later = (function(*inputs) for _ in range(3))
+    for expected, actual in zip(first, later, strict=True):
+        assert actual.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("shape", [(2, 3), (4001, 24)])
+def test_a_chain_is_one_pass(shape, dtype, chains):
+    @capture
+    def function(x, bias):
+        z = (x + bias.exp()) * 3
+        return [z.where((z > 0) & (x != 1), z * z.tanh()).astype("float64")]
+
+    x, bias = randn(*shape).astype(dtype), randn(shape[1]).astype(dtype)
+    assert_replays_keep_their_bits(function, x, bias)
+    (ops,) = chains
+    assert (ops[0], ops[-1]) == ("add", "cast")
+    assert "exp" not in ops  # it would be computed for every row
+
+
+def test_a_value_that_is_read_elsewhere_ends_a_chain(chains):
+    @capture
+    def function(x):
+        returned = x * 2 + 1
+        summed = abs(returned - 3)
+        return returned, (summed / summed.sum()).sqrt()
+
+    assert_replays_keep_their_bits(function, randn(50, 9))
+    assert chains == [["multiply", "add"], ["subtract", "abs"], ["divide", "sqrt"]]
+
+
+def test_a_long_chain_with_many_inputs_is_cut(chains):
+    @capture
+    def function(*terms):
+        x = terms[0]
+        for mask, term in zip(terms[1::2], terms[2::2], strict=True):
+            x = x.where(mask, term)
+        return [x]
+
+    terms = [randn(999, seed=k) > -2 if k % 2 else randn(999, seed=k) for k in range(141)]
+    assert_replays_keep_their_bits(function, *terms)
+    assert sorted(map(len, chains)) == [8, 31, 31]
+
+
+def test_an_eager_composed_op_is_one_pass(chains):
+    x = randn(70, 33)
+    assert_replays_keep_their_bits(lambda: [run_op("sigmoid", x)])
+    assert chains == [["multiply", "exp", "add", "divide"]]
+
+
+@np.errstate(all="ignore")
+def test_the_reference_erf_is_the_c_library_s():
+    x = np.concatenate([np.linspace(-7, 7, 30_001), SPECIAL, any_floats(9000, np.dtype("f8"))])
+    assert_within(2, run_op("erf", x, variant="reference"), np.vectorize(math.erf)(x))
