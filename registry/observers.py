@@ -11,7 +11,7 @@ from .meta import Array
 
 
 class Observer:
-    """Each method must call `proceed()` once, and return its result."""
+    """Each method must call `proceed()` once and return its result, or else do its work."""
 
     def on_call(self, plan: Any, inputs: tuple[Array, ...], proceed: Callable[[], Any]) -> Any:
         """`plan` has the checked `call`, the `kernel`, its `ctx`, and the caller's `place`."""

@@ -33,6 +33,7 @@ from placeops.registry import (
     unknown_name,
 )
 
+from .oracle import references_only
 from .samples import Sample, widen
 from .sensitivity import integer_steps, sensitivity
 
@@ -128,7 +129,7 @@ class Expectation:
         fields |= {**self._wide.inputs, **self.sample.attrs, **self.exact}
         lists = {x: tuple(map(fields.get, members)) for x, members in op.members.items()}
         self._call = SimpleNamespace(**fields | lists)
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), references_only():
             scales = accuracy.error_scale(self._call) if accuracy.error_scale else {}
         self._scales, self._limits = op.spread(scales), dict[Any, Array]()
         tensors = (*self.sample.inputs.values(), *self.exact.values())
@@ -150,7 +151,8 @@ class Expectation:
     @functools.cached_property
     def _same_precision(self) -> dict[str, Array]:
         try:
-            return self.sample.run(place="cpu", variant=self.sample.oracle)
+            with references_only():
+                return self.sample.run(place="cpu", variant=self.sample.oracle)
         except NotFoundError:  # the op has a reference only in float64
             return self.exact
 

@@ -30,6 +30,8 @@ from placeops.registry.ops import grad_op_of
 from placeops.registry.table import own_kernels, variants
 from placeops.registry.variadic import with_lengths
 
+from .oracle import references_only
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -78,7 +80,8 @@ class Sample:
             raise NotFoundError(
                 f"{self.op.name}: to be checked, it must also take {self.widened_dtype}."
             )
-        return self.widened().run(place="cpu", variant=self.oracle)
+        with references_only():
+            return self.widened().run(place="cpu", variant=self.oracle)
 
     @property
     def widened_dtype(self) -> str:
