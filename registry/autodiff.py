@@ -28,6 +28,8 @@ class Wiring(NamedTuple):
     saved_outputs: tuple[str, ...]
     gradients: tuple[Output, ...]
     """`<input>_grad` for every forward input, as a pullback returns them."""
+    result_type: Any
+    """The named tuple of those."""
 
     def saved(self, known: Mapping[str, Any]) -> list[Any]:
         """The values for `sources`. Of one that is read only for its shape, just that is kept."""
@@ -44,6 +46,8 @@ class Wiring(NamedTuple):
         """From a pullback's arguments: a cotangent for each tensor, and the outputs to compute."""
         declared = (self.forward.generic or self.forward).gradient
         assert declared is not None
+        if outputs is None and not self.forward.members and len(cotangents) == len(declared.of):
+            return list(cotangents), list(self.grad_op.output_names)  # the usual call, kept cheap
         with blame(self.grad_op):
             require(
                 len(cotangents) == len(declared.of),
@@ -61,7 +65,7 @@ class Wiring(NamedTuple):
 
     def pack_gradients(self, found: Mapping[str, Any]) -> Any:
         values = self.forward.grouped([found.get(f"{x}_grad") for x in self.forward.input_names])
-        return result_type(self.grad_op.name, tuple(x.name for x in self.gradients))(*values)
+        return self.result_type(*values)
 
     def grad_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """The forward call's. A rule has no variants to go with those of its op."""
@@ -92,7 +96,9 @@ def wiring_of(forward: OpDef) -> Wiring:
     saved_outputs = tuple(name for name in sources if name in forward.output_names)
     declared = (forward.generic or forward).inputs
     gradients = tuple(Output(f"{x.name}_grad", aliases=grad_aliases(x)) for x in declared)
-    return Wiring(forward, gradient, grad_op_of(forward), sources, saved_outputs, gradients)
+    grad_op = grad_op_of(forward)
+    result = result_type(grad_op.name, tuple(x.name for x in gradients))
+    return Wiring(forward, gradient, grad_op, sources, saved_outputs, gradients, result)
 
 
 def gradient_call(call: Inferred, attrs: Mapping[str, Any]) -> Inferred:
@@ -137,13 +143,11 @@ def vjp(
     computed += wiring.saved_outputs
     results = forward.unpack(run_op(forward, *arrays, outputs=computed, **options, **call.attrs))
     saved = wiring.saved(dict(zip(forward.input_names, arrays, strict=True)) | results)
-    grad_op, attrs = wiring.grad_op, wiring.grad_attrs(call.attrs)
+    grad_op, keywords = wiring.grad_op, wiring.grad_options(options) | wiring.grad_attrs(call.attrs)
 
     def pullback(*cotangents: Any, outputs: Sequence[str] | None = None) -> Any:
         flat, wanted = wiring.asked_of_pullback(cotangents, outputs)
-        result = run_op(
-            grad_op, *saved, *flat, outputs=wanted, **wiring.grad_options(options), **attrs
-        )
+        result = run_op(grad_op, *saved, *flat, outputs=wanted, **keywords)
         return wiring.pack_gradients(grad_op.unpack(result))
 
     visible = [meta and value for meta, value in zip(shown, results.values(), strict=True)]

@@ -89,6 +89,10 @@ class Backend(ABC):
 
         A device that can take many ops at once replaces any run of them, or all, by one Step.
         """
+        return self.fuse_steps(program, steps)
+
+    def fuse_steps(self, program: Any, steps: Sequence[Any]) -> Sequence[Any]:
+        """The same for the Program of a composite. There are many, so it should hold no memory."""
         return steps
 
     def strided_view(self, base: Array, shape: Shape, offset: int, strides: Shape) -> Array | None:

@@ -61,7 +61,7 @@ def _named(model: placeops.Model, words: list[str]) -> dict[str, str]:
     return found
 
 
-def _array(path: str) -> Any:
+def read_array(path: str) -> Any:
     try:  # mapped first, so that a header cannot claim more than the file holds
         return np.array(np.lib.format.open_memmap(path, mode="r"))
     except (OSError, ValueError, OverflowError) as error:
@@ -76,7 +76,7 @@ def inputs_for(model: placeops.Model, options: argparse.Namespace) -> dict[str, 
         is_shape = re.fullmatch(r"[0-9]{1,9}(x[0-9]{1,9})*", word)
         require(is_shape, f"a shape is written as 2x3x8, got {text(word)}.")
         shapes[name] = tuple(map(int, word.split("x")))
-    given = {name: _array(path) for name, path in _named(model, options.input).items()}
+    given = {name: read_array(path) for name, path in _named(model, options.input).items()}
     return seeded_inputs(model, given, shapes, options.seed)
 
 

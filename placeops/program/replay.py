@@ -85,9 +85,9 @@ class Replay:
 
     def _fast(self, program: Program, plans: Sequence[Plan], checked: Sequence[Step]) -> Run:
         steps: Sequence[Step] = list(map(_bare_step, plans, checked))
-        if self._compile:
-            steps = get_backend(self.place.device).compile_program(program, steps)
-        return self._link(program, steps)
+        backend = get_backend(self.place.device)
+        merge = backend.compile_program if self._compile else backend.fuse_steps
+        return self._link(program, merge(program, steps))
 
     def _link(self, program: Program, steps: Sequence[Step]) -> Run:
         constants = {value: self._resident(array) for value, array in program.constants.items()}
