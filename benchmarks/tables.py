@@ -1,10 +1,6 @@
 """Prints Markdown tables."""
 
-
-def duration(seconds: float) -> str:
-    if seconds < 999.5e-6:
-        return f"{seconds * 1e6:.3g} µs"
-    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
+from placeops.testing.timing import duration as duration
 
 
 def print_row(*cells: object) -> None:

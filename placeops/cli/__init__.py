@@ -9,7 +9,7 @@ from rich.console import Console
 
 import placeops
 
-from . import check, demo, diff, info, ops, replay, run, warmup
+from . import bench, check, demo, diff, info, ops, replay, run, warmup
 
 _COMMANDS = {
     "info": info,
@@ -17,6 +17,7 @@ _COMMANDS = {
     "demo": demo,
     "run": run,
     "check": check,
+    "bench": bench,
     "replay": replay,
     "diff": diff,
     "warmup": warmup,

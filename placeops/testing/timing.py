@@ -38,3 +38,20 @@ def seconds_per_call(
     while len(samples) < 3 or time.perf_counter() < deadline:
         samples.append(batch(calls))
     return statistics.median(samples)
+
+
+def best_seconds(
+    call: Callable[[], object], seconds: float, synchronize: Callable[[], object]
+) -> float:
+    """The best of the rounds that fit in `seconds`, since other load only ever adds time."""
+    deadline, each = time.perf_counter() + seconds, min(seconds, ROUND_SECONDS)
+    best = seconds_per_call(call, each, synchronize)
+    while time.perf_counter() < deadline:
+        best = min(best, seconds_per_call(call, each, synchronize))
+    return best
+
+
+def duration(seconds: float) -> str:
+    if seconds < 999.5e-6:
+        return f"{seconds * 1e6:.3g} µs"
+    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"

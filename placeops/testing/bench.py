@@ -1,0 +1,215 @@
+"""Times each variant of a call on a place, beside a copy of as many bytes and the checker."""
+
+import contextlib
+import functools
+import json
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from placeops.registry import (
+    InvalidArgumentError,
+    NotFoundError,
+    get_op,
+    listed,
+    reason_of,
+    run_op,
+    synchronize,
+    to_place,
+)
+from placeops.registry.backends import open_place, parse_place
+from placeops.registry.errors import suggestion
+from placeops.registry.inference import Inferred
+from placeops.registry.ops import shortest_name
+from placeops.registry.selection import no_kernel, select
+
+from .environment import describe_environment
+from .jobs import Job
+from .runner import judge
+from .samples import Sample
+from .timing import best_seconds
+from .trial import RECORDED, Oracle, Trial
+
+FORMAT_VERSION = 1
+
+
+class Subject(NamedTuple):
+    """A call to time."""
+
+    call: Inferred
+    sample: Callable[[], Sample]
+    """Makes its inputs, so that only one call's are held at a time."""
+    repeats: int = 1
+    """How often a model makes it."""
+
+
+@dataclass
+class Timing:
+    """One variant on one call. A figure that was not measured is None."""
+
+    variant: str
+    chosen: bool
+    """Is it the one that `run_op` picks?"""
+    status: str = "unchecked"
+    """Or passed, failed or unsupported, as for a Result, which also has the next three."""
+    ratio: float | None = None
+    check: str = ""
+    message: str = ""
+    seconds: float | None = None
+    bytes_per_second: float | None = None
+    share_of_copy: float | None = None
+
+
+@dataclass
+class Measurement:
+    subject: Subject
+    timings: list[Timing]
+    copy_seconds: float | None = None
+    problem: str = ""
+    """Why no variant could run it."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.problem and all(each.status != "failed" for each in self.timings)
+
+
+def bytes_moved(call: Inferred) -> int:
+    """Each input read once and each output written once. An op that gives a view moves none."""
+    named = zip(call.op.input_names, call.inputs, strict=True)
+    metas = [*(x for name, x in named if name not in call.op.shape_only), *call.outputs]
+    return 0 if call.op.returns_view else sum(x.size * x.dtype.itemsize for x in metas if x)
+
+
+class Bench:
+    def __init__(self, place: str, seconds: float, *, check: bool = True) -> None:
+        """Each variant of each call is timed for about `seconds`."""
+        self.place, self._seconds, self._check = parse_place(place), seconds, check
+        self.description = open_place(self.place)
+        self._copies: dict[int, float | None] = {}
+
+    def time(self, call: Callable[[], object]) -> float:
+        for _ in range(2):  # the first call compiles and checks, and the second may bind a replay
+            call()
+        return best_seconds(call, self._seconds, functools.partial(synchronize, self.place))
+
+    def copy_seconds(self, size: int) -> float | None:
+        """To read half of `size` bytes and write the other half, if the place has an op for it."""
+        if size not in self._copies:
+            x, times = np.ones(max(size // 8, 1), np.float32), []
+            for name, wrap in (("concat", lambda x: [x]), ("abs", lambda x: x)):
+                with contextlib.suppress(NotFoundError):
+                    op = get_op(f"placeops::{name}")
+                    run_op(op, wrap(x[:1]), place=self.place)  # it may have no float32 at all
+                    times.append(
+                        self.time(functools.partial(run_op, op, wrap(to_place(x, self.place))))
+                    )
+            self._copies[size] = min(times, default=None)
+        return self._copies[size]
+
+    def _variants(self, call: Inferred) -> dict[str, bool]:
+        """The names of its kernels on the place, and whether each is the chosen one."""
+        chosen, others = select(call, self.place.device, None, to_explain=True)
+        kernels = (chosen, *(kernel for kernel, _ in others))
+        return {each.name: each is chosen for each in kernels if each}
+
+    def require_variants(self, subjects: Iterable[Subject], variants: Sequence[str]) -> None:
+        """Each must be a variant of some call, so that a misspelt one is not passed over."""
+        known = list(dict.fromkeys(x for each in subjects for x in self._variants(each.call)))
+        for name in variants:
+            if name not in known:
+                raise NotFoundError(
+                    f"{self.place} has no variant {name!r} for what is timed.\n"
+                    f"It has: {listed(known) or 'none'}.{suggestion(name, known)}"
+                )
+
+    def measure(self, subject: Subject, variants: Sequence[str] = ()) -> Measurement:
+        """All of its variants by default. A call that has none of those named gets no timings."""
+        call, device = subject.call, self.place.device
+        found = self._variants(call).items()
+        timings = [Timing(*each) for each in found if not variants or each[0] in variants]
+        if variants and not timings:
+            return Measurement(subject, [])
+        for each in timings:
+            kernel, passed_over = select(call, device, each.variant)
+            if kernel is None:
+                each.status = "unsupported"
+                each.message = {x.name: why for x, why in passed_over}.get(each.variant, "")
+        supported = [each for each in timings if each.status != "unsupported"]
+        if not supported:
+            error = no_kernel(call, device, timings[0].variant if variants else None)
+            return Measurement(subject, timings, problem=str(error))
+
+        sample, size = subject.sample(), bytes_moved(call)
+        copy = self.copy_seconds(size) if size else None
+        for each in supported:
+            self._time_variant(each, call, sample)
+            if each.seconds and size:
+                each.bytes_per_second = size / each.seconds
+                each.share_of_copy = copy and copy / each.seconds
+        # Last, since the float64 reference leaves BLAS's threads spinning.
+        oracle = Oracle(sample, RECORDED)
+        for each in supported:
+            if self._check and each.status != "failed":
+                self._judge(each, oracle)
+        return Measurement(subject, timings, copy)
+
+    def _time_variant(self, timing: Timing, call: Inferred, sample: Sample) -> None:
+        # Copies, since a faulty kernel may write to its inputs.
+        inputs = [
+            to_place(sample.inputs[name].copy(), self.place) if name in sample.inputs else None
+            for name in call.op.input_names
+        ]
+        options = {**call.attrs, "place": self.place, "variant": timing.variant}
+        if None in call.outputs:
+            named = zip(call.op.output_names, call.outputs, strict=True)
+            options["outputs"] = tuple(name for name, meta in named if meta)
+        try:
+            timing.seconds = self.time(functools.partial(run_op, call.op, *inputs, **options))
+        except Exception as error:
+            if isinstance(error, InvalidArgumentError):
+                sample.run(place="cpu", variant=sample.oracle)  # raises if the input is at fault
+            timing.status, timing.check, timing.message = "failed", "exception", reason_of(error)
+
+    def _judge(self, timing: Timing, oracle: Oracle) -> None:
+        sample = oracle.sample
+        job = Job(shortest_name(sample.op), sample.dtype.name, timing.variant, "bench")
+        result = judge(job, Trial(str(self.place), timing.variant), oracle)
+        timing.status, timing.ratio = result.status, result.ratio
+        timing.check, timing.message = result.check, result.message
+
+    def save_json(
+        self,
+        measurements: Iterable[Measurement],
+        model_seconds: float | None,
+        path: str | os.PathLike[str],
+    ) -> None:
+        document = {
+            "format": FORMAT_VERSION,
+            "place": str(self.place),
+            "description": self.description,
+            "environment": describe_environment(),
+            "model_seconds": model_seconds,
+            "calls": list(map(_as_data, measurements)),
+        }
+        Path(path).write_text(json.dumps(document, indent=1, allow_nan=False), encoding="utf-8")
+
+
+def _as_data(measurement: Measurement) -> dict[str, Any]:
+    call = measurement.subject.call
+    inputs = zip(call.op.input_names, call.inputs, strict=True)
+    return {
+        "op": shortest_name(call.op.generic or call.op),
+        "dtype": call.dtype.name,
+        "inputs": {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in inputs if x},
+        # JSON has no infinity, NaN or complex numbers, so those become text.
+        "attrs": json.loads(json.dumps(call.attrs, default=str), parse_constant=str),
+        "repeats": measurement.subject.repeats,
+        "bytes": bytes_moved(call),
+        "copy_seconds": measurement.copy_seconds,
+        "problem": measurement.problem,
+        "variants": list(map(asdict, measurement.timings)),
+    }
