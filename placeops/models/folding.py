@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placeops.program import Instruction, Tensor
-from placeops.program.fusion.constants import frozen
+from placeops.program.fusion.constants import evaluate, frozen
 from placeops.program.replay import Replay
 from placeops.program.tracer import Tracer
-from placeops.registry import Array, TensorMeta, is_inexact, require, run_op
+from placeops.registry import Array, TensorMeta, is_inexact, require
 from placeops.registry.backends import HOST
 from placeops.registry.observers import observe
 
@@ -72,8 +72,7 @@ class FoldingTracer(Tracer):
         if not is_constant or sum(x.size for x in outputs if x) > _MOST_FOLDED:
             return super().record(like, inputs, outputs)
         arrays = [None if x is None else self._constants[x.value] for x in inputs]
-        with observe(None):
-            made = like.op.unpack(run_op(like.op, *arrays, **like.attrs)).values()
+        made = evaluate(like.op, arrays, like.attrs).values()
         return [
             self.lift(frozen(x)) if meta else None for meta, x in zip(outputs, made, strict=True)
         ]

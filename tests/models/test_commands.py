@@ -54,7 +54,7 @@ def test_bad_arguments(arguments, words, capsys):
 
 def test_check_passes_every_call_in_a_child_process(case, capsys):
     assert main(["check", "--place", "npu", "--model", MODEL, "--input", case[0]]) == 0
-    calls = placeops.load(MODEL).program([np.load(case[0])]).instructions
+    calls = placeops.load(MODEL).program([np.load(case[0])], place="npu").instructions
     printed = capsys.readouterr().out
     assert printed.startswith("For this model, npu lacks nothing.")
     assert f"npu: ok; {len(calls)} passed" in printed

@@ -1,18 +1,22 @@
 """Finds scaled_dot_product_attention where a Program spells it in pieces."""
 
+import itertools
 import math
+import operator
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .graph import Call, Graph, Rewrite, Value
+from placeops.registry import compute_dtype, float_info
+
+from .graph import Call, Graph, Rewrite, Value, number_like
 from .patterns import Number, Op, Var, is_real, matches, spelling
 
 _HIDES = -1e30
 """A score that is this far down has no weight, beside any that is not."""
-_KEEP_FINITE = ("add", "subtract", "multiply", "cast", "reshape", "transpose", "expand", "slice")
-_DEEPEST_MASK = 12
+_ARITHMETIC = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
+_DEEPEST_MASK = 8
 
 _product = Number("scale") * Op(
     "matmul",
@@ -21,9 +25,21 @@ _product = Number("scale") * Op(
     transpose_x=False,
     transpose_y=Var("transpose_key"),
 )
-_scores = _product + Var("mask") | Op("where", Var("mask"), _product, Number("fill")) | _product
+_scores = (
+    _product + Var("bias")
+    | Op("where", Var("is_seen"), _product, Number("fill"))
+    | Op("where", Var("is_hidden"), Number("fill"), _product)
+    | _product
+)
 _softmax = Op("softmax", _scores, axis=Var("axis"))
 _guarded = Op("where", Op("isnan", Var("weights")), 0, Var("weights"))
+
+
+class _Mask(NamedTuple):
+    value: Value | None = None
+    is_causal: bool = False
+    may_blind: bool = False
+    """Whether it may hide every key from a query."""
 
 
 def recognize_attention(graph: Graph, call: Call) -> Iterator[Rewrite]:
@@ -36,68 +52,98 @@ def recognize_attention(graph: Graph, call: Call) -> Iterator[Rewrite]:
     for found, calls in matches(_guarded, weights.maker):
         weights, guard = found["weights"], calls
     for found, calls in matches(_softmax, weights.maker) if weights.maker else ():
-        query, key = found["query"], found["key"]
+        query, key, fill = found["query"], found["key"], found.get("fill", -math.inf)
         scale = found["scale"] * found["query_scale"] * found["key_scale"]
-        if found["axis"] != weights.ndim - 1 or not 0 < scale < math.inf:
+        if found["axis"] != weights.ndim - 1 or not (0 < scale < math.inf and fill <= _HIDES):
             continue
         if any(x.shape[:-2] != out.shape[:-2] for x in (query, key, value)):
             continue
-        if (masking := _masking(found, weights, is_guarded=bool(guard))) is None:
-            continue
+        # Of three axes the first is the batch, unless a transpose has just brought heads there.
+        op, _, attrs = spelling(query)
+        is_one_head = out.ndim == 3 and not (op == "transpose" and attrs["perm"][0])
+        mask = _mask(graph, found, weights)
+        masks = mask.value and _with_heads(graph, mask.value, is_one_head)
+        q, k, v = (_with_heads(graph, x, is_one_head) for x in (query, key, value))
         new = graph.fused(
             "scaled_dot_product_attention",
-            _by_token(graph, query),
-            _by_token(graph, key, is_transposed=not found["transpose_key"]),
-            _by_token(graph, value),
+            _swap_heads(graph, q),
+            _swap_heads(graph, k) if found["transpose_key"] else graph.transpose(k, (0, 3, 1, 2)),
+            v := _swap_heads(graph, v),
+            masks,
+            is_causal=mask.is_causal,
             scale=scale,
             origin=weights.call,
-            **masking,
         )
-        new = graph.reshape(graph.transpose(new, (0, 2, 1, 3)), out.shape)
-        yield Rewrite({out: new}, (*guard, *calls))
+        if masks and mask.may_blind and not (guard and fill == -math.inf):
+            new = _as_softmax_when_blind(graph, new, masks, v, fill)
+        yield Rewrite({out: graph.reshape(_swap_heads(graph, new), out.shape)}, (*guard, *calls))
 
 
-def _by_token(graph: Graph, x: Value, *, is_transposed: bool = False) -> Value:
-    """[batch, heads, seq, dim] as [batch, seq, heads, dim]. A lone leading axis is the heads'."""
-    x = graph.reshape(x, (1,) * (4 - x.ndim) + x.shape)
-    return graph.transpose(x, (0, 3, 1, 2) if is_transposed else (0, 2, 1, 3))
+def _with_heads(graph: Graph, x: Value, is_one_head: bool) -> Value:
+    """As [batch, heads, rows, columns]."""
+    shape = (1,) * (4 - x.ndim) + x.shape
+    return graph.reshape(x, (shape[1], 1, *shape[2:]) if is_one_head else shape)
 
 
-def _masking(found: Mapping[str, Any], weights: Value, *, is_guarded: bool) -> Any:
-    """The op's arguments for the mask, or None if it would not give the same.
+def _swap_heads(graph: Graph, x: Value) -> Value:
+    return graph.transpose(x, (0, 2, 1, 3))
 
-    For a query that sees no key the op gives zeros. So does torch's guard, but softmax gives NaN.
-    """
-    mask, fill = found.get("mask"), found.get("fill")
+
+def _mask(graph: Graph, found: Mapping[str, Any], weights: Value) -> _Mask:
+    mask = found.get("bias") or found.get("is_seen")
+    if "is_hidden" in found:
+        mask = graph.op("logical_not", found["is_hidden"])
     if mask is None:
-        return {}
-    if fill is not None and not fill <= _HIDES:
-        return None
+        return _Mask()
     if not mask.constant:
-        is_same = is_guarded or _is_finite(mask, _DEEPEST_MASK)
-        is_same = is_same if fill is None else is_guarded and fill == -math.inf
-        return {"attn_mask": mask} if is_same else None
+        return _Mask(mask, may_blind="bias" not in found or not _bounds(mask, _DEEPEST_MASK))
     values = np.atleast_2d(mask.constant.array())
-    values = values.astype(np.float32) if values.itemsize == 2 else values
-    plain, hidden = (values == 0, values <= _HIDES) if fill is None else (values, ~values)
+    if "bias" in found:
+        values = values.astype(compute_dtype(values.dtype), copy=False)
+        plain, hidden, gone = values == 0, values <= _HIDES, values == -math.inf
+    else:
+        plain, hidden, gone = values, ~values, ~values
     if plain.all():
-        return {}
-    if values.shape[-2:] == weights.shape[-2:]:
-        causal = np.tri(*weights.shape[-2:], dtype=np.bool_)
-        if np.where(causal, plain, hidden).all():
-            return {"is_causal": True}
-    is_blind = (values == -math.inf if fill is None else hidden).all(-1).any()
-    return (
-        None if is_blind and not (is_guarded and fill in (None, -math.inf)) else {"attn_mask": mask}
-    )
+        return _Mask()
+    is_whole = values.shape[-2:] == weights.shape[-2:]
+    if is_whole and np.where(np.tri(*weights.shape[-2:], dtype=np.bool_), plain, hidden).all():
+        return _Mask(is_causal=True)
+    return _Mask(mask, may_blind=bool(gone.all(-1).any()))
 
 
-def _is_finite(value: Value, depth: int) -> bool:
-    """Is it plain arithmetic on integers, bools and finite constants, as a padding mask is?"""
-    if not is_real(value):
-        return True
+def _bounds(value: Value, depth: int) -> tuple[float, float] | None:
+    """Finite ones, if it is plain arithmetic on constants and on flags that are 0 or 1."""
+    op, inputs, _ = spelling(value) if depth else ("", (), {})
     if value.constant:
-        return bool(np.isfinite(value.constant.array()).all())
-    op, inputs, _ = spelling(value)
-    is_plain = depth and op in (*_KEEP_FINITE, "where", "scale")
-    return bool(is_plain) and all(_is_finite(x, depth - 1) for x in inputs)
+        array = value.constant.array()
+        ends = [float(array.min()), float(array.max())] if array.size else [0]
+    elif not is_real(value):
+        ends = [0, 1]
+    elif op in ("cast", "expand", "reshape", "slice", "transpose", "where", *_ARITHMETIC):
+        parts = [_bounds(x, depth - 1) or (math.nan,) for x in inputs[op == "where" :]]
+        if op in _ARITHMETIC:
+            ends = list(itertools.starmap(_ARITHMETIC[op], itertools.product(*parts)))
+        else:
+            ends = list(itertools.chain(*parts))
+    else:
+        return None
+    largest = float(float_info(value.meta.dtype).max) if is_real(value) else math.inf
+    return (min(ends), max(ends)) if all(abs(x) <= largest for x in ends) else None
+
+
+def _as_softmax_when_blind(
+    graph: Graph, out: Value, mask: Value, value: Value, fill: float
+) -> Value:
+    """A query that sees no key gets zeros from the op, as it does from torch's guard.
+
+    But softmax makes NaN of a row of -inf, and equal weights of a row of any other one number.
+    """
+    is_bias = is_real(mask)
+    scores = mask if is_bias else graph.op("cast", mask, dtype=out.meta.dtype.name)
+    top = graph.op("reduce_max", scores, axes=[3], keep_dims=True)
+    is_blind = graph.op("equal", top, number_like(top, -math.inf if is_bias else 0))
+    if fill == -math.inf:
+        row = number_like(out, math.nan)
+    else:
+        row = graph.op("reduce_mean", value, axes=[1], keep_dims=True)
+    return graph.op("where", _swap_heads(graph, is_blind), row, out)

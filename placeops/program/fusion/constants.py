@@ -1,11 +1,16 @@
 """Constants that are computed from others: late, and once for all the Programs that share them."""
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from placeops.registry import Array, OpDef, run_op
+from placeops.registry.backends import HOST
+from placeops.registry.observers import observe
+from placeops.registry.table import own_kernels
 
 _KEYED_BY_VALUE = 4096
 """Bytes. Each trace makes its small constants anew, so their identity says nothing."""
@@ -63,6 +68,14 @@ class DerivedConstants:
                 return self._arrays.setdefault(key, frozen(function(*values)))
 
         return Constant(key, array, 1 + sum(x.steps for x in arguments if isinstance(x, Constant)))
+
+
+def evaluate(op: OpDef, arrays: Sequence[Array], attrs: Mapping[str, Any]) -> dict[str, Array]:
+    """A call on constants. It is made once, so a reference kernel beats compiling a tuned one."""
+    kernels = own_kernels(op, HOST.device, op.dtypes[0])
+    variant = "reference" if any(x.name == "reference" for x in kernels) else None
+    with observe(None):
+        return op.unpack(run_op(op, *arrays, **attrs, variant=variant))
 
 
 def frozen(array: Any) -> NDArray[Any]:

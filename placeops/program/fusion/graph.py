@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from placeops.registry import (
     Array,
@@ -21,15 +20,13 @@ from placeops.registry import (
     Shape,
     TensorMeta,
     get_op,
-    run_op,
 )
 from placeops.registry.inference import Inferred, bind, infer
-from placeops.registry.observers import observe
 from placeops.registry.schema import NAMESPACE
 
 from ..ir import Instruction, Program
 from ..replay import places_of
-from .constants import Constant, DerivedConstants, given
+from .constants import Constant, DerivedConstants, evaluate, frozen, given
 from .target import Target
 
 _MOST_FOLDED_STEPS = 64
@@ -69,6 +66,13 @@ class Value:
         while value.call and value.call.op.returns_view:
             value = value.call.inputs[0]
         return value
+
+
+def number_like(value: Value, number: float) -> Value:
+    """A constant of rank 0 in its dtype."""
+    with np.errstate(over="ignore"):
+        array = frozen(np.array(number, value.meta.dtype))
+    return Value(TensorMeta.of(array), constant=given(array))
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -227,7 +231,7 @@ class Graph:
             return None
         arguments = call.op, call.attrs, *(x and x.constant for x in call.inputs)
         return [
-            x and Value(x.meta, constant=self.constants.derive(_evaluate, name, *arguments))
+            x and Value(x.meta, constant=self.constants.derive(_output, name, *arguments))
             for name, x in zip(call.op.output_names, call.outputs, strict=True)
         ]
 
@@ -316,11 +320,5 @@ class Graph:
             value.readers[call] = None
 
 
-def _evaluate(output: str, op: OpDef, attrs: Mapping[str, Any], *arrays: Array) -> NDArray[Any]:
-    result: NDArray[Any]
-    if op.name == "transpose":  # with no kernel to compile
-        result = arrays[0].transpose(attrs["perm"])
-    else:
-        with observe(None):
-            result = op.unpack(run_op(op, *arrays, **attrs))[output]
-    return result
+def _output(name: str, op: OpDef, attrs: Mapping[str, Any], *arrays: Array) -> Array:
+    return evaluate(op, arrays, attrs)[name]

@@ -10,12 +10,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
+from placeops.registry import float_info, is_inexact
 
-from placeops.registry import TensorMeta, float_info, is_inexact
-
-from .constants import given
-from .graph import Call, Value
+from .graph import Call, Value, number_like
 
 _RESHAPES = ("flatten", "squeeze", "unsqueeze")
 _DEEPEST_PRODUCT = 4
@@ -45,10 +42,7 @@ def spelling(value: Value) -> Spelling:
         return Spelling("relu", inputs[:1])
     if op == "scale" and is_real(value) and (attrs["scale"] == 1 or attrs["bias"] == 0):
         op, number = ("multiply", attrs["scale"]) if attrs["bias"] == 0 else ("add", attrs["bias"])
-        meta = TensorMeta((), value.meta.dtype)
-        with np.errstate(over="ignore"):
-            constant = given(np.array(number, meta.dtype))
-        return Spelling(op, [inputs[0], Value(meta, constant=constant)])
+        return Spelling(op, [inputs[0], number_like(value, number)])
     return Spelling(op, inputs, attrs)
 
 
