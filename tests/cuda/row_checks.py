@@ -18,6 +18,8 @@ def rows_of_every_length(place, dtypes=DTYPES):
     shapes = [(300, 7), (3000, 8), (33, 132), (70, 768), (9, 1001), (5, 8192), (2, 20_000)]
     for dtype, (rows, length) in itertools.product(dtypes, [*shapes, (3, 90_000), (2, 17_001)]):
         both_ways(place, "layer_norm", [(rows, length), (length,), (length,)], dtype)
+        x, y = randn(2, rows, length, dtype=dtype)
+        checked("skip_layernorm", x, y, x[0], y[0], place=place)
         both_ways(place, "rms_norm", [(rows, length), (length,)], dtype)
         both_ways(place, "softmax", [(rows, length)], dtype)
         for y_rows in (rows, 1):
@@ -58,6 +60,23 @@ def groups_of_every_size(place, dtypes=DTYPES):
         for shape, groups in channels_last:
             shapes = [shape, shape[-1:], shape[-1:]]
             both_ways(place, "group_norm", shapes, dtype, groups=groups, data_layout="NLC")
+
+
+def group_norm_silu_in_every_geometry(place, dtypes=DTYPES):
+    channels_first = [(3, 8, 49), (2, 4, 8000), (1, 4, 40_000)]
+    channels_last = [(2, 150, 320), (3, 70, 6)]
+    for dtype, shape in itertools.product(dtypes, channels_first + channels_last):
+        layout, channels = ("NCL", shape[1]) if shape in channels_first else ("NLC", shape[2])
+        inputs = randn(*shape, dtype=dtype), *randn(2, channels, dtype=dtype)
+        checked("group_norm_silu", *inputs, groups=2, data_layout=layout, place=place)
+
+
+def either_output_of_skip_layernorm(place):
+    for length in LENGTHS:
+        x, y = randn(2, 3, length, dtype="float16")
+        for output, whole in checked("skip_layernorm", x, y, place=place)._asdict().items():
+            alone = run_op("skip_layernorm", x, y, place=place, outputs=[output])
+            np.testing.assert_array_equal(to_numpy(getattr(alone, output)), whole)
 
 
 def _norms_of(x, place, **attrs):
@@ -195,6 +214,8 @@ def group_norm_at_the_size_of_a_diffusion_model(place):
 GEOMETRIES = [rows_of_every_length, softmax_along_every_axis, groups_of_every_size]
 ANYWHERE = [
     *GEOMETRIES,
+    group_norm_silu_in_every_geometry,
+    either_output_of_skip_layernorm,
     offsets_and_outliers_at_every_length,
     a_variance_near_the_largest_number,
     constant_rows_have_no_variance,

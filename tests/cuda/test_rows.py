@@ -23,14 +23,24 @@ FAMILIES = {
         [(2, n, c), (c,), (c,)],
         {"groups": 1, "data_layout": "NLC"},
     ),
+    "skip_layernorm": lambda n, c: ("skip_layernorm", [(n, c), (n, c), (c,), (c,)], {}),
+    "group_norm_silu": lambda n, c: ("group_norm_silu", *FAMILIES["group_norm"](n, c)[1:]),
+    "group_norm_silu NHWC": lambda n, c: (
+        "group_norm_silu",
+        *FAMILIES["group_norm NHWC"](n, c)[1:],
+    ),
 }
 
 
-def sources(family, dtype, rows, length):
-    """Those of an op and of its gradient."""
+def forward_call(family, dtype, rows, length):
     op, shapes, attrs = FAMILIES[family](rows, length)
-    forward = infer_call(op, [TensorMeta(shape, dtype) for shape in shapes], attrs)
-    calls = forward, gradient_call(forward)
+    return infer_call(op, [TensorMeta(shape, dtype) for shape in shapes], attrs)
+
+
+def sources(family, dtype, rows, length):
+    """Those of an op and, unless that is a rule, of its gradient."""
+    forward = forward_call(family, dtype, rows, length)
+    calls = [forward] if forward.op.gradient.rule else [forward, gradient_call(forward)]
     return {launch.source for call in calls for launch in launches_of(schedule_of(call))}
 
 
@@ -58,6 +68,20 @@ def test_the_geometries_on_many_multiprocessors(emulated, monkeypatch, scratch_r
     placeops.registry.forget_plans()
     for check in row_checks.GEOMETRIES:
         check(emulated, [dtype])
+
+
+@pytest.mark.parametrize(
+    ("fused", "plain"),
+    [
+        ("skip_layernorm", "layer_norm"),
+        ("group_norm_silu", "group_norm"),
+        ("group_norm_silu NHWC", "group_norm NHWC"),
+    ],
+)
+@pytest.mark.parametrize("length", [384, 4096, 2**20])
+def test_a_fused_norm_takes_the_launches_of_its_plain_twin(fused, plain, length):
+    fused, plain = (schedule_of(forward_call(x, "float16", 64, length)) for x in (fused, plain))
+    assert len(launches_of(fused)) == len(launches_of(plain))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -3,7 +3,7 @@ from placeops.registry import compute_dtype
 
 from ..launch import Scheduled
 from ..schedule import Buffer, Schedule, vector_width
-from .rowwise.passes import over_bands, over_rows
+from .rowwise.passes import over_rows, over_rows_and_columns
 from .rowwise.tiling import Family
 
 
@@ -32,7 +32,7 @@ def cos_sim_grad(schedule: Schedule, x: Buffer, y: Buffer, out: Buffer, out_grad
     fields = {"x": x, "y": y, "out_grad": out_grad, "x_grad": x_grad, "broadcast": broadcast}
     if broadcast and y_grad:
         family, real = _family("cos_sim_broadcast_grad", x, y, 1), compute_dtype(x.dtype)
-        over_bands(schedule, family, rows, length, [y_grad], real, y_grad=None, **fields)
+        over_rows_and_columns(schedule, family, rows, length, [y_grad], real, y_grad=None, **fields)
     else:
         family = _family("cos_sim_grad", x, y)
         over_rows(schedule, family, rows, length, y_grad=y_grad, sums=None, **fields)

@@ -40,15 +40,14 @@ class _Sizes:
         grid = tiling.column_parts(
             family, strips, multiprocessors, groups * pieces / strips.columns
         )
-        team = min(WARP, max(1, grid.threads // power_of_two(groups, 1, grid.threads)))
+        threads = min(WARP, max(1, grid.threads // power_of_two(groups, 1, grid.threads)))
         grid.geometry.update(
-            channels_per_group=size, groups=self.groups, pieces=pieces, threads_per_group=team
+            channels_per_group=size, groups=self.groups, pieces=pieces, threads_per_group=threads
         )
         return grid, self.rows * pieces * grid.geometry["parts"]
 
 
-@Scheduled
-def group_norm(
+def normalise(
     schedule: Schedule,
     x: Buffer,
     scale: Buffer | None,
@@ -57,21 +56,27 @@ def group_norm(
     groups: int,
     epsilon: float,
     data_layout: str,
+    silu: bool = False,
 ) -> None:
+    """With `silu`, y is the only output."""
     if x.size == 0:
         schedule.zero(*schedule.outputs)
         return
-    (y, mean, variance), sizes = schedule.outputs, _Sizes(x, groups, data_layout)
+    y, mean, variance = (*schedule.outputs, None, None) if silu else schedule.outputs
+    sizes = _Sizes(x, groups, data_layout)
     fields: dict[str, Any] = {"x": x, "scale": scale, "bias": bias, "y": y}
     fields |= {"mean": mean, "variance": variance, **norm_scalars(sizes.length, epsilon)}
     if sizes.channels_last:
         width = vector_width(x.dtype, sizes.channels, x, scale, bias)
-        family = norm_family("group_norm_nhwc", width, x, scale, bias)
+        family = norm_family("group_norm_nhwc", width, x, scale, bias, silu=silu)
         two_passes(schedule, family, *sizes.strips(family, schedule.multiprocessors), **fields)
     else:
         width = vector_width(x.dtype, sizes.positions, x)
-        family = norm_family("group_norm", width, x, scale, bias)
+        family = norm_family("group_norm", width, x, scale, bias, silu=silu)
         over_rows(schedule, family, sizes.rows, sizes.length, sizes.channels_first(), **fields)
+
+
+group_norm = Scheduled(normalise)
 
 
 @Scheduled

@@ -26,18 +26,18 @@ struct ChannelsLast : Columns {
   // For each of a strip's groups, a few threads combine read(group, j) for j below count(group).
   template <class Value, class Combine, class Count, class Read, class Write>
   INLINE void reduce_groups(const Strip& strip, Count count, Read read, Write write) const {
-    const ThreadGroup team = {int(threads_per_group)};
+    const ThreadGroup threads = {int(threads_per_group)};
 #pragma unroll 1
-    for (int base = 0; base < strip.groups; base += team.per_block()) {
-      const bool inside = base + team.index_in_block() < strip.groups;
-      const i64 group = strip.first_group + base + team.index_in_block();
+    for (int base = 0; base < strip.groups; base += threads.per_block()) {
+      const bool inside = base + threads.index_in_block() < strip.groups;
+      const i64 group = strip.first_group + base + threads.index_in_block();
       Value value = {};
 #pragma unroll 1
-      for (i64 j = team.rank(), stop = inside ? count(group) : 0; j < stop; j += team.size) {
+      for (i64 j = threads.rank(), stop = inside ? count(group) : 0; j < stop; j += threads.size) {
         value = Combine()(value, read(group, j));
       }
-      value = warp_reduce(value, Combine(), 1, team.size);
-      if (inside && team.rank() == 0) write(group, value);
+      value = warp_reduce(value, Combine(), 1, threads.size);
+      if (inside && threads.rank() == 0) write(group, value);
     }
   }
 

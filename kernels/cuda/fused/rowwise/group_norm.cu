@@ -1,5 +1,6 @@
 #include "channels_first.cuh"
 using Geometry = ChannelsFirst;
+#include "norm_io.cuh"
 #include "norm.cuh"
 
 KERNEL(group_norm_small, Norm, 256, 3) { one_pass<SMALL>(args); }

@@ -34,15 +34,15 @@ INLINE void one_pass_with_sums(const NormGrad& op) {
   const i64 first_row = i64(blockIdx.x) * group.per_block();
   const int channels = int(min(i64(group.per_block()), geometry.rows - first_row) * geometry.channels_per_group.value);
   const int vectors = unsigned(geometry.positions.value) / V;
-  const ThreadGroup team = {int(geometry.threads_per_channel)};
+  const ThreadGroup threads = {int(geometry.threads_per_channel)};
 #pragma unroll 1
-  for (int base = 0; base < channels; base += team.per_block()) {
-    const int channel = base + team.index_in_block(), stop = channel < channels ? vectors : 0;
+  for (int base = 0; base < channels; base += threads.per_block()) {
+    const int channel = base + threads.index_in_block(), stop = channel < channels ? vectors : 0;
     Pair sums = {};
 #pragma unroll 1
-    for (int j = team.rank(); j < stop; j += team.size) sums = sums + of_vector[channel * vectors + j];
-    sums = team.reduce(sums, Sum());
-    if (stop && team.rank() == 0) store_sums(op, first_row * geometry.channels_per_group.value + channel, sums);
+    for (int j = threads.rank(); j < stop; j += threads.size) sums = sums + of_vector[channel * vectors + j];
+    sums = threads.reduce(sums, Sum());
+    if (stop && threads.rank() == 0) store_sums(op, first_row * geometry.channels_per_group.value + channel, sums);
   }
 }
 

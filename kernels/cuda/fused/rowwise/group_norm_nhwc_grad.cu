@@ -17,9 +17,9 @@ KERNEL(group_norm_nhwc_grad_apply, NormGrad, STRIP_THREADS, 2) {
   if (!args.sums) return;
   UNROLL for (int term = 0; term < 2; ++term) {
     const Vector total = geometry.group().reduce(sums[term], Lanewise<Sum>());
-    const i64 band = (term * geometry.outer + slice.line) * geometry.parts.value + slice.part;
+    const i64 partial_row = (term * geometry.outer + slice.line) * geometry.parts.value + slice.part;
     if (geometry.group().rank() == 0 && slice.first < slice.stop) {
-      store(args.sums + band * geometry.inner + slice.column, total);
+      store(args.sums + partial_row * geometry.inner + slice.column, total);
     }
   }
 }

@@ -1,5 +1,6 @@
 #include "rows.cuh"
 using Geometry = Rows;
+#include "norm_io.cuh"
 #include "norm.cuh"
 
 KERNEL(layer_norm_small, Norm, 256, 3) { one_pass<SMALL>(args); }

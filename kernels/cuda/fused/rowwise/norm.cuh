@@ -1,13 +1,12 @@
-// layer_norm and group_norm. They differ only in their Geometry.
+// layer_norm, group_norm and their fused forms. They differ in their Geometry, and in the NormIO
+// that names their full-size inputs and outputs.
 #include "passes.cuh"
 #include "scaling.cuh"
 #include "welford.cuh"
 
-struct Norm {
-  const T* x;
+struct Norm : NormIO {
   const Scale* scale;
   const Bias* bias;
-  T* y;
   AccT* mean;
   AccT* variance;
   void* partials;
@@ -24,22 +23,24 @@ struct Norm {
     Lanes mean, rstd, offset;
   };
 
-  INLINE Inputs<1> open(const Slice& slice) const { return {{x + slice.origin}}; }
-
   template <class Tile>
-  INLINE State reduce(const Inputs<1>& row, const Tile& tile, const Slice&, ThreadGroup group) const {
-    return moments(tile, load<1>(row.origins[0]), inverse_count, 1, group);
+  INLINE State reduce(const Inputs<INPUTS>& row, const Tile& tile, const Slice&, ThreadGroup group) const {
+    Array<AccT, 1> firsts[INPUTS];
+    UNROLL for (int n = 0; n < INPUTS; ++n) firsts[n] = load<1>(row.origins[n]);
+    return moments(tile, sum_inputs(firsts), inverse_count, 1, group);
   }
 
   template <class Tile>
-  INLINE State reduce(const Inputs<1>&, const Tile& tile, const Slice&, SingleThread thread) const {
-    const Vector first = unpack(tile.packed[0][0]);
+  INLINE State reduce(const Inputs<INPUTS>&, const Tile& tile, const Slice&, SingleThread thread) const {
+    Vector firsts[INPUTS];
+    UNROLL for (int n = 0; n < INPUTS; ++n) firsts[n] = unpack(tile.packed[0][n]);
+    const Vector first = sum_inputs(firsts);
     int count = 0;
     tile.for_each([&](const auto&) { count += V / LANES; });
     return moments(tile, generate<LANES>([&](int k) { return first[k]; }), inverse_count, count * inverse_count, thread);
   }
 
-  INLINE Result finish(const Inputs<1>&, const State& state, const Slice& slice) const {
+  INLINE Result finish(const Inputs<INPUTS>&, const State& state, const Slice& slice) const {
     Result result;
     UNROLL for (int k = 0; k < LANES; ++k) {
       const Welford& all = state[k];
@@ -55,11 +56,9 @@ struct Norm {
     return result;
   }
 
-  INLINE bool needs_apply() const { return y; }
-
-  INLINE void apply(const Result& row, const Item<1>& item, const Slice& slice) const {
-    const Vector normalised = (item.values[0] - row.mean) * row.rstd + row.offset;
+  INLINE void apply(const Result& row, const Item<INPUTS>& item, const Slice& slice) const {
+    const Vector value = sum_inputs(item.values), normalised = (value - row.mean) * row.rstd + row.offset;
     const auto gain = geometry.weights(scale, 1, slice, item.position);
-    store(y + slice.offset(item.position), normalised * gain + geometry.weights(bias, 0, slice, item.position));
+    write(slice.offset(item.position), value, normalised * gain + geometry.weights(bias, 0, slice, item.position));
   }
 };

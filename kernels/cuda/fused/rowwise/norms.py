@@ -3,11 +3,12 @@
 import math
 from typing import Any
 
+from placeops.opdefs.gatekit import SATURATED
 from placeops.opdefs.rowkit import matrix_shape
 from placeops.registry import compute_dtype
 
 from ...schedule import Buffer, Schedule, vector_width
-from .passes import over_bands
+from .passes import over_rows_and_columns
 from .tiling import Family
 
 
@@ -16,11 +17,19 @@ def norm_scalars(count: int, epsilon: float) -> dict[str, float]:
 
 
 def norm_family(
-    name: str, width: int, x: Buffer, scale: Buffer | None, bias: Buffer | None
+    name: str,
+    width: int,
+    x: Buffer,
+    scale: Buffer | None,
+    bias: Buffer | None,
+    *,
+    inputs: int = 1,
+    silu: bool = False,
 ) -> Family:
     """Kernels on norm.cuh. A scale that is absent takes the kernels of one in x's dtype."""
     types: dict[str, Any] = {"Scale": (scale or x).dtype, "Bias": (bias or x).dtype}
-    return Family.of(name, x.dtype, width, inputs=1, state=4, **types)
+    activation: dict[str, Any] = {"SILU": silu, "SATURATED": int(SATURATED)}
+    return Family.of(name, x.dtype, width, inputs=inputs, state=4, **types, **activation)
 
 
 def norm_grad_family(
@@ -55,4 +64,6 @@ def row_norm_grad(
     fields = {"x": x, "y_grad": y_grad, "scale": scale, "mean": mean, "spread": spread}
     fields |= {"x_grad": x_grad}
     scalars = norm_scalars(length, epsilon)
-    over_bands(schedule, family, rows, length, affine, compute_dtype(x.dtype), **fields, **scalars)
+    over_rows_and_columns(
+        schedule, family, rows, length, affine, compute_dtype(x.dtype), **fields, **scalars
+    )

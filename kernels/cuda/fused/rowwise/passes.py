@@ -1,4 +1,4 @@
-"""Queues the launches of passes.cuh, row_bands.cuh and column_sums.cu."""
+"""Queues the launches of passes.cuh, grid_stride.cuh and column_sums.cu."""
 
 from typing import Any
 
@@ -63,7 +63,7 @@ def over_columns(
     two_passes(schedule, family, grid, grid.blocks * strips.columns * family.width, **fields)
 
 
-def over_bands(
+def over_rows_and_columns(
     schedule: Schedule,
     family: Family,
     rows: int,
@@ -78,38 +78,38 @@ def over_bands(
     grid = tiling.whole_rows(family, rows, length)
     if grid is None:
         first = tiling.row_parts(family, rows, length, multiprocessors)
-        first.geometry.update(bands=0, rows_per_band=0)
+        first.geometry.update(row_stride=0, rows_per_group=0)
         partials = partials_for(schedule, family, first.blocks)
         launch(schedule, family, first, partials=partials, sums=None, **fields)
         tile = THREADS * family.small * family.width
         tiles = {"chunk": tile, "parts": ceil_div(length, tile)}
         grid = Grid("apply", 0, THREADS, first.geometry | tiles)
 
-    # As many blocks as run at once, and several rows a band, keep the bands' sums small.
+    # As many blocks as run at once, and several rows a group, keep the partial sums small.
     parts, size = grid.geometry["parts"], grid.geometry["group_size"]
     per_block = grid.threads // size
     resident = multiprocessors * (2 * THREADS // grid.threads) * per_block
-    rows_per_band = min(max(ceil_div(rows * parts, resident), 4), rows, _MOST_SERIAL_TERMS)
-    rows_per_band = rows_per_band if any(results) else 1
-    bands = ceil_div(rows, rows_per_band * per_block) * per_block
-    geometry = grid.geometry | {"bands": bands, "rows_per_band": rows_per_band}
-    grid = grid._replace(blocks=bands * parts // per_block, geometry=geometry)
-    summed_bands = bands * min(size, WARP) // WARP
-    sums = sums_for(schedule, results, summed_bands, accumulator)
+    rows_per_group = min(max(ceil_div(rows * parts, resident), 4), rows, _MOST_SERIAL_TERMS)
+    rows_per_group = rows_per_group if any(results) else 1
+    row_stride = ceil_div(rows, rows_per_group * per_block) * per_block
+    geometry = grid.geometry | {"row_stride": row_stride, "rows_per_group": rows_per_group}
+    grid = grid._replace(blocks=row_stride * parts // per_block, geometry=geometry)
+    partial_rows = row_stride * min(size, WARP) // WARP
+    sums = sums_for(schedule, results, partial_rows, accumulator)
     launch(schedule, family, grid, partials=partials, sums=sums, **fields)
     column_sums(schedule, sums, results)
 
 
 def sums_for(
-    schedule: Schedule, results: list[Buffer | None], bands: int, accumulator: DType
+    schedule: Schedule, results: list[Buffer | None], partial_rows: int, accumulator: DType
 ) -> Buffer | None:
-    """Scratch of [results, bands, columns], unless no result is wanted."""
+    """Scratch of [results, partial_rows, columns], unless no result is wanted."""
     wanted = next(filter(None, results), None)
-    return wanted and schedule.scratch(len(results) * bands * wanted.size, accumulator)
+    return wanted and schedule.scratch(len(results) * partial_rows * wanted.size, accumulator)
 
 
 def column_sums(schedule: Schedule, sums: Buffer | None, results: list[Buffer | None]) -> None:
-    """Adds up the bands of `sums_for`."""
+    """Adds up the partial rows of `sums_for`."""
     if sums is None:
         return
     wanted = next(filter(None, results))

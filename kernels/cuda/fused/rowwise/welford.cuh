@@ -24,6 +24,13 @@ struct WelfordCombine {  // Chan, Golub and LeVeque's update
   }
 };
 
+// What is normalised: the one input, or the sum of an input and its residual.
+template <class Value, int INPUTS>
+INLINE Value sum_inputs(const Value (&values)[INPUTS]) {
+  if constexpr (INPUTS == 1) return values[0];
+  else return values[0] + values[1];
+}
+
 // Two passes over registers: the mean, and then the sums about it. The first sums differences
 // from `pivot`, one of the elements, so that equal elements have a variance of exactly 0.
 template <int N, class Tile, class Group>
@@ -32,12 +39,12 @@ INLINE Array<Welford, N> moments(const Tile& tile, const Array<AccT, N>& pivot, 
   using Lanes = Array<AccT, N>;
   const AccT inverse = weight == 1 ? 1 : inverse_weight(weight);
   Lanes shift = {};
-  tile.for_each([&](const auto& item) { shift = shift + fold<N>(item.values[0] - pivot, Sum()) * inverse_count; });
+  tile.for_each([&](const auto& item) { shift = shift + fold<N>(sum_inputs(item.values) - pivot, Sum()) * inverse_count; });
   const Lanes mean = pivot + group.reduce(shift, Lanewise<Sum>()) * inverse;
 
   Array<Lanes, 2> sums = {};
   tile.for_each([&](const auto& item) {
-    const Vector deviation = item.values[0] - mean, weighted = deviation * inverse_count;
+    const Vector deviation = sum_inputs(item.values) - mean, weighted = deviation * inverse_count;
     accumulate(sums[0], weighted);
     accumulate(sums[1], weighted * deviation);
   });

@@ -1,28 +1,28 @@
-// Gradients that also sum down the columns, such as that of a scale, from the same read. The grid
-// is fixed: a group of threads takes one band of rows, and keeps its columns' sums in registers.
-// The op's `apply` returns its Terms. Their sums go to `op.sums`, as [terms, bands, length], for
-// column_sums.cu to add up.
+// Gradients that also sum down the columns, such as that of a scale, from the same read. A group of
+// threads takes rows in a grid-stride loop, and keeps its columns' sums in registers. The op's
+// `apply` returns its Terms. Their partial sums go to `op.sums`, as [terms, partial rows, length],
+// for column_sums.cu to add up.
 #include "passes.cuh"
 #include "rows.cuh"
 
-struct RowBands : Rows {
-  i64 bands;  // band b has the rows b, b + bands, ...
-  i64 rows_per_band;
+struct GridStrideRows : Rows {
+  i64 row_stride;  // group g has the rows g, g + row_stride, ...
+  i64 rows_per_group;
 };
 
 // With SPLIT a part is one tile, and `reduce_pass` has already run.
 template <int ITEMS, bool SPLIT, class Op>
-INLINE void band_pass(const Op& op) {
-  const RowBands& geometry = op.geometry;
+INLINE void grid_stride_pass(const Op& op) {
+  const GridStrideRows& geometry = op.geometry;
   const ThreadGroup group = geometry.group();
-  const i64 band = SPLIT ? geometry.parts.quotient(block_from_end()) : geometry.group_index(blockIdx.x);
+  const i64 first_row = SPLIT ? geometry.parts.quotient(block_from_end()) : geometry.group_index(blockIdx.x);
   const i64 part = SPLIT ? geometry.parts.remainder(block_from_end()) : 0;
   const auto slice_of = [&](i64 row) { return SPLIT ? geometry.slice(row, part) : geometry.slice(row, 0, 0, geometry.length); };
 
   typename Op::Terms sums[ITEMS] = {};
 #pragma unroll 1
-  for (int round = 0; round < geometry.rows_per_band; ++round) {
-    const Slice slice = slice_of(band + round * geometry.bands);
+  for (int round = 0; round < geometry.rows_per_group; ++round) {
+    const Slice slice = slice_of(first_row + round * geometry.row_stride);
     const auto row = op.open(slice);
     const auto tile = load_tile<ITEMS>(row, slice);
     const auto result = SPLIT ? finish_parts(op, row, slice) : op.finish(row, op.reduce(row, tile, slice, group), slice);
@@ -32,7 +32,7 @@ INLINE void band_pass(const Op& op) {
   }
   if (!op.sums) return;
 
-  // The groups of a warp add their bands into one.
+  // The groups of a warp add their sums into one.
   const int shift = group.is_block() ? 0 : __ffs(WARP) - __ffs(group.size);
   const Slice slice = slice_of(0);
   constexpr int TERMS = sizeof(typename Op::Terms) / sizeof(Vector);
@@ -40,7 +40,7 @@ INLINE void band_pass(const Op& op) {
     const i64 position = slice.first + i * slice.step;
     UNROLL for (int term = 0; term < TERMS; ++term) {
       const Vector total = warp_reduce(sums[i][term], Sum(), group.size);
-      AccT* target = op.sums + ((term * geometry.bands + band) >> shift) * geometry.length + position;
+      AccT* target = op.sums + ((term * geometry.row_stride + first_row) >> shift) * geometry.length + position;
       if (position < slice.stop && threadIdx.x % WARP < group.size) store(target, total);
     }
   }
