@@ -14,7 +14,8 @@ from placeops.registry import Array, Context, Staged, TensorMeta
 from ..threads import affordable_tasks, task_count
 from .jit import In, Out, Sums, helper, inlined
 from .loops import AHEAD, BLOCK, accumulate, over_vectors, share
-from .memory import allocator
+from .memory import allocator, filling
+from .partial_sums import reducer
 from .pool import Tasks
 from .simd import largest, load, maximum, prefetch, read, rounded, skip, store, total, write, zeros
 
@@ -38,7 +39,7 @@ def _products(x: In, y: In, length: int, x_unit: Any, y_unit: Any) -> tuple[floa
 
 
 @over_vectors
-def _raise_peaks(at: int, count: int, peaks: Any, x: In) -> Any:
+def _running_max(at: int, count: int, peaks: Any, x: In) -> Any:
     return maximum(peaks, abs(load(x, at, count)))
 
 
@@ -46,7 +47,7 @@ def _raise_peaks(at: int, count: int, peaks: Any, x: In) -> Any:
 def _unit(x: In, length: int) -> Any:
     """A normal power of two that brings the row's largest magnitude near 1."""
     limit = -np.finfo(rounded(0, x)).minexp
-    exponent = math.frexp(largest(_raise_peaks(0, length, zeros(x), x)))[1]
+    exponent = math.frexp(largest(_running_max(0, length, zeros(x), x)))[1]
     return rounded(math.ldexp(1.0, -max(-limit, min(limit, exponent))), x)
 
 
@@ -156,15 +157,8 @@ def cos_sim(ctx: Context, x: TensorMeta, y: TensorMeta) -> Callable[..., Any]:
     if x.size == 0:
         return all_zeros(ctx)
     length, y_step, work = _sizes(x, y)
-    launch = _forward.bind(x.dtype, min(task_count(work), x.shape[0]), length, y_step)
-    new_out = allocator(ctx.outputs, x.dtype)
-
-    def run(x: Array, y: Array) -> Array:
-        out = new_out()
-        launch(x, y, out)
-        return out
-
-    return run
+    tasks = min(task_count(work), x.shape[0])
+    return filling(ctx.outputs, _forward.bind(x.dtype, tasks, length, y_step))
 
 
 @Staged
@@ -178,13 +172,11 @@ def cos_sim_grad(ctx: Context, x: TensorMeta, y: TensorMeta, *_: TensorMeta) -> 
     launch = _backward.bind(x.dtype, tasks, length, y_step)
     new_x_grad = allocator(ctx.outputs.x_grad, x.dtype)
     new_y_grad = allocator(None if summed else ctx.outputs.y_grad, x.dtype)
+    summed_y_grad = reducer([ctx.outputs.y_grad if summed else None], length)
 
     def run(x: Array, y: Array, out: Array, out_grad: Array) -> Any:
         x_grad, y_grad, y_sums = new_x_grad(), new_y_grad(), np.zeros((tasks * summed, length))
         launch(x, y, out_grad, x_grad, y_grad, y_sums)
-        if summed:
-            with np.errstate(all="ignore"):
-                y_grad = y_sums.sum(0).astype(y.dtype).reshape(y.shape)
-        return x_grad, y_grad
+        return x_grad, summed_y_grad(y_sums)[0] if summed else y_grad
 
     return run

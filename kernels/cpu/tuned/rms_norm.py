@@ -15,9 +15,10 @@ from placeops.registry import Array, Context, Staged, TensorMeta, compute_dtype
 from ..threads import affordable_tasks, task_count
 from .jit import In, Out, Sums, WideIn, WideOut, helper
 from .loops import AHEAD, BLOCK, BLOCK_ROWS, add_to, flush, over_vectors, share
-from .memory import add_up, allocator
+from .memory import allocator
 from .normalise import shifted_sums
 from .operands import filling_first, widened
+from .partial_sums import reducer
 from .pool import Tasks
 from .simd import load, prefetch, read, rounded, skip, store, total, zeros
 
@@ -138,11 +139,12 @@ def rms_norm_grad(
     work = 3 * x.size * x.dtype.itemsize
     tasks = min(task_count(work), affordable_tasks(work, (8 + wide.itemsize) * length), rows)
     launch, new_x_grad = _backward.bind(x.dtype, tasks), allocator(ctx.outputs.x_grad, x.dtype)
+    scale_grad = reducer(ctx.outputs[1:], length)
 
     def run(x: Array, scale: Array, inv_rms: Array, y_grad: Array) -> Any:
-        x_grad, sums = new_x_grad(), np.zeros((tasks, 1, length))
+        x_grad, sums = new_x_grad(), np.zeros((tasks, length))
         scale, recent = widened(scale, 1, length, meta.dtype), np.zeros(sums.size, wide)
         launch(x, y_grad, scale, inv_rms, x_grad, sums, recent)
-        return x_grad, *add_up(sums, 0, ctx.outputs[1:])
+        return x_grad, *scale_grad(sums)
 
     return run

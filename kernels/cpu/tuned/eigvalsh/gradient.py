@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
-
 from ..jit import In, Out
 from ..loops import share
+from ..operands import scratch_row
 from ..pool import Tasks
 from ..simd import LANES, load, read, skip, store, write, zeros
 
@@ -15,9 +12,8 @@ from ..simd import LANES, load, read, skip, store, write, zeros
 @Tasks.for_dtypes("float32", "float64")
 def compose(task: int, tasks: int, n: int, vectors: In, values_grad: In, x_grad: Out) -> None:
     width = -(-n // LANES) * LANES
-    weighted: Any = np.zeros(
-        n * width, x_grad.dtype
-    )  # diag(g) Vᵀ, with rows padded to whole vectors
+    weighted = scratch_row(n * width, x_grad.dtype)  # diag(g) Vᵀ, in rows of whole vectors
+    weighted[:] = 0
     first, last = share(values_grad.size // n, task, tasks)
     for matrix in range(first, last):
         v, out = skip(vectors, matrix * n * n), skip(x_grad, matrix * n * n)
@@ -27,14 +23,17 @@ def compose(task: int, tasks: int, n: int, vectors: In, values_grad: In, x_grad:
                 write(weighted, k * width + j, read(v, j * n + k) * g)
         for i in range(0, n, 4):  # four rows hide the latency; the last repeats if they run out
             rows = i * n, min(i + 1, n - 1) * n, min(i + 2, n - 1) * n, min(i + 3, n - 1) * n
-            for at in range(0, n, LANES):
+            for at in range(0, i + 1, LANES):
                 a = b = c = d = zeros(v)
                 for k in range(n):
-                    line = load(weighted, k * width + at, LANES)
-                    a, b = a + line * read(v, rows[0] + k), b + line * read(v, rows[1] + k)
-                    c, d = c + line * read(v, rows[2] + k), d + line * read(v, rows[3] + k)
+                    terms = load(weighted, k * width + at, LANES)
+                    a, b = a + terms * read(v, rows[0] + k), b + terms * read(v, rows[1] + k)
+                    c, d = c + terms * read(v, rows[2] + k), d + terms * read(v, rows[3] + k)
                 count = min(LANES, n - at)
                 store(out, rows[0] + at, count, a)
                 store(out, rows[1] + at, count, b)
                 store(out, rows[2] + at, count, c)
                 store(out, rows[3] + at, count, d)
+        for i in range(n):  # the blocks above the diagonal, by symmetry
+            for j in range(i // LANES * LANES + LANES, n):
+                write(out, i * n + j, read(out, j * n + i))

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..jit import In, Out, RealOut, helper, inlined
 from ..loops import share
+from ..operands import scratch_row
 from ..pool import Tasks
 from ..simd import (
     LANES,
@@ -199,9 +200,10 @@ def solve(task: int, tasks: int, n: int, lower: bool, x: In, values: RealOut, ve
     """`vectors` may be empty."""
     batch, parts = values.size // n, 2 if is_complex(x) else 1
     column = n * parts if vectors.size else 0
-    a = np.empty(_row(n) * parts * LANES, values.dtype)
-    z = np.empty(n * column * LANES, values.dtype)
-    spare = np.zeros((6, n * parts * LANES), values.dtype)
+    a = scratch_row(_row(n) * parts * LANES, values.dtype)
+    z = scratch_row(n * column * LANES, values.dtype)
+    spare = scratch_row(6 * n * parts * LANES, values.dtype).reshape(6, -1)
+    spare[:] = 0
     v, w, d, e, units, poison = spare[0], spare[1], spare[2], spare[3], spare[4], spare[5]
     flat = vectors.view(values.dtype)
     first_block, last_block = share(-(-batch // LANES), task, tasks)

@@ -11,9 +11,9 @@ from placeops.registry import Array, Context, Staged, TensorMeta, compute_dtype
 
 from ...threads import affordable_tasks, task_count
 from ..loops import BLOCK_ROWS
-from ..memory import add_up, allocator, as_outputs
+from ..memory import allocator, as_outputs
 from ..operands import filling_first, widened
-from ..periodic import folded_width
+from ..partial_sums import reducer
 from ..simd import LANES
 from . import columns, few_rows, runs
 from .schedule import bind_passes, schedule
@@ -45,7 +45,8 @@ def _layout(x: TensorMeta, groups: int, data_layout: str) -> _Layout:
         span, repeats = (1, spatial) if few else (spatial, 1)
         spans = 0 if span == 1 else channels // groups
         return _Layout(runs, batch * groups, channels, span, repeats, 3 + 2 * spans)
-    return _Layout(columns, batch, channels, folded_width(spatial, channels), 1, 3 * channels)
+    width = columns.folded_width(spatial, channels)
+    return _Layout(columns, batch, channels, width, 1, 3 * channels)
 
 
 def _expand(vector: Array, absent: float, layout: _Layout, x: TensorMeta) -> Array:
@@ -144,15 +145,16 @@ def group_norm_grad(
     tasks, parts = schedule(layout.units, work, most=affordable_tasks(work, sums_bytes))
     launch = bind_passes(layout.loops.backward, x.dtype, tasks, parts, groups, layout.step, epsilon)
     new_x_grad = allocator(ctx.outputs.x_grad, x.dtype)
+    affine_grads = reducer(ctx.outputs[1:], layout.channels, layout.repeats)
 
     def run(
         x: Array, scale: Array, bias: Array, mean: Array, variance: Array, y_grad: Array
     ) -> Any:
         x_grad = new_x_grad()
-        sums = np.zeros((tasks, 2, layout.channels, layout.repeats))
+        sums = np.empty((tasks, 2, layout.channels, layout.repeats))
         saved = np.empty(tasks * layout.saved_sums)
-        recent, scale = np.zeros(by_lanes * sums.size, wide), _expand(scale, 1, layout, meta)
+        recent, scale = np.empty(by_lanes * sums.size, wide), _expand(scale, 1, layout, meta)
         launch(x, y_grad, scale, mean, variance, x_grad, sums, recent, saved)
-        return x_grad, *add_up(sums, (0, 3), ctx.outputs[1:])
+        return x_grad, *affine_grads(sums)
 
     return run

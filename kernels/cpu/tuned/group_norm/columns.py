@@ -10,8 +10,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
 from ..jit import In, Out, Sums, WideIn, WideOut, helper, inlined
 from ..loops import accumulate, over_vectors, share
 from ..normalise import (
@@ -22,13 +20,46 @@ from ..normalise import (
     write_normalised,
 )
 from ..operands import scratch_row
-from ..periodic import fold_columns, repeat_columns
 from ..pool import Tasks
-from ..simd import LANES, load, prefetch, read, rounded, skip, store, zeros
+from ..simd import (
+    LANES,
+    keep,
+    load,
+    prefetch,
+    read,
+    rounded,
+    skip,
+    store,
+    total,
+    widen,
+    write,
+    zeros,
+)
 from .schedule import assignment, gather
 
 _TILE_ROWS = 16
 """Rows summed in registers before the sums move to float64."""
+_WIDEST_ROW = 1024
+
+
+def folded_width(rows: int, columns: int) -> int:
+    """The narrowest row of whole vectors, unless it is too wide or there would not be two."""
+    repeats = LANES // math.gcd(columns, LANES)
+    return columns if repeats * columns > _WIDEST_ROW or rows < 2 * repeats else repeats * columns
+
+
+@inlined
+def _repeat(row: Any, columns: int) -> None:
+    """Copy the first `columns` values along the row."""
+    for at in range(columns, row.size):
+        write(row, at, read(row, at - columns))
+
+
+@inlined
+def _fold(sums: Sums, columns: int) -> None:
+    """Add the repeats of each column into the first."""
+    for at in range(sums.size - 1, columns - 1, -1):
+        write(sums, at - columns, read(sums, at - columns) + read(sums, at))
 
 
 @inlined
@@ -36,6 +67,18 @@ def _spread(row: Any, group: int, size: int, value: Any) -> None:
     """Fill a group's channels in whole vectors. What spills over is for later groups to replace."""
     for at in range(group * size, (group + 1) * size, LANES):
         store(row, at, LANES, load(value, 0, LANES))
+
+
+@over_vectors
+def _add_columns(at: int, count: int, sums: Any, row: Sums, weights: Any) -> Any:
+    """Scratch has room for a whole vector, which loads faster than part of one."""
+    return sums + keep(load(row, at, LANES) * widen(load(weights, at, LANES)), count)
+
+
+@inlined
+def _group_sum(row: Sums, group: int, size: int, weights: Any) -> Any:
+    """The weighted sum of a group's channels."""
+    return total(_add_columns(group * size, (group + 1) * size, zeros(row), row, weights))
 
 
 @over_vectors
@@ -86,7 +129,7 @@ def _shifted_sums(x: In, start: int, stop: int, channels: int, shifts: WideOut, 
         _add_shifted(0, width, None, skip(x, start), rows, shifts, sums)
         start += rows * width
     for columns in sums:
-        fold_columns(columns, channels)
+        _fold(columns, channels)
 
 
 @helper
@@ -140,13 +183,12 @@ def forward(
             shift = sample_shift(skip(sample, group * size), positions, channels, size)
             _spread(shifts, group, size, shift)
         if sums:
-            repeat_columns(shifts, channels)
+            _repeat(shifts, channels)
             _shifted_sums(sample, start, stop, channels, shifts, (linears, squares))
         for group in range(groups):
             if sums:
-                linear = square = 0.0
-                for at in range(group * size, (group + 1) * size):
-                    linear, square = linear + read(linears, at), square + read(squares, at)
+                linear = _group_sum(linears, group, size, 1.0)
+                square = _group_sum(squares, group, size, 1.0)
                 if not writes:
                     slot = 2 * (task * groups + group)
                     partials[slot], partials[slot + 1] = linear, square
@@ -167,7 +209,7 @@ def forward(
             _fold_affine(0, channels, None, gains, intercepts, scale, bias)
             rows = centres, gains, intercepts
             for row in rows:
-                repeat_columns(row, channels)
+                _repeat(row, channels)
             _write(sample, skip(y, unit * length), start, stop, rows, silu)
 
 
@@ -202,7 +244,7 @@ def _gradient_sums(
         _add_terms(0, width, None, skip(x, start), skip(y_grad, start), rows, saved, sums)
         start += rows * width
     for columns in sums:
-        fold_columns(columns, channels)
+        _fold(columns, channels)
 
 
 @over_vectors
@@ -259,19 +301,22 @@ def backward(
     _recent: WideOut,
     partials: Sums,
 ) -> None:
-    """`affine_grads` is zeroed [tasks, 2, channels], for the caller to add up."""
+    """`affine_grads` is [tasks, 2, channels], for the caller to add up."""
     samples, channels = means.size // groups, scale.size
     length, size = x.size // samples, channels // groups
     saved = scratch_row(width, scale.dtype), scratch_row(width, scale.dtype)
     projections = scratch_row(width, scale.dtype), scratch_row(width, scale.dtype)
     scales, offsets = scratch_row(width, scale.dtype), scratch_row(channels, partials.dtype)
-    columns = np.empty((3, width))
-    es, dys, dyes = columns[0], columns[1], columns[2]
-    for at in range(width):
-        scales[at] = scale[at % channels]
+    es, dys = scratch_row(width, partials.dtype), scratch_row(width, partials.dtype)
+    dyes = scratch_row(width, partials.dtype)
+    columns = es, dys, dyes
+    for at in range(channels):
+        write(scales, at, read(scale, at))
+    _repeat(scales, channels)
     first, last, part = assignment(task, tasks, samples, parts)
     start, stop = _rows_of_part(length, width, part, parts)
     own = skip(affine_grads, 2 * channels * task)
+    own[: 2 * channels] = 0
     for unit in range(first, last):
         sample, dy = skip(x, unit * length), skip(y_grad, unit * length)
         for group in range(groups):
@@ -279,25 +324,22 @@ def backward(
             _spread(saved[0], group, size, means[unit * groups + group])
             _spread(saved[1], group, size, rounded(rstd, x))
         for row in saved:
-            repeat_columns(row, channels)
+            _repeat(row, channels)
         if sums:
-            _gradient_sums(sample, dy, start, stop, channels, saved, (es, dys, dyes))
+            _gradient_sums(sample, dy, start, stop, channels, saved, columns)
         if parts > 1:
             for kind in range(3):
                 for at in range(channels):
                     slot = kind * channels + at
                     if sums:
-                        partials[3 * channels * task + slot] = columns[kind, at]
+                        partials[3 * channels * task + slot] = columns[kind][at]
                     else:
-                        columns[kind, at] = gather(partials, unit, parts, 3 * channels, slot)
+                        columns[kind][at] = gather(partials, unit, parts, 3 * channels, slot)
         if not writes:
             continue
         for group in range(groups):
-            e = g = ge = 0.0
-            for at in range(group * size, (group + 1) * size):
-                e += read(es, at)
-                g += read(dys, at) * read(scale, at)
-                ge += read(dyes, at) * read(scale, at)
+            e = _group_sum(es, group, size, 1.0)
+            g, ge = _group_sum(dys, group, size, scales), _group_sum(dyes, group, size, scales)
             offset, projection = projection_of(x, length // groups, e, g, ge)
             _spread(projections[0], group, size, projection[0])
             _spread(projections[1], group, size, projection[1])
@@ -306,7 +348,7 @@ def backward(
             _add_affine_grads(0, channels, None, dys, dyes, offsets, own, skip(own, channels))
         if x_grad.size:
             for row in projections:
-                repeat_columns(row, channels)
+                _repeat(row, channels)
             _write_gradient(
                 sample, dy, skip(x_grad, unit * length), start, stop, saved, scales, projections
             )

@@ -183,7 +183,7 @@ def backward(
     recent: WideOut,
     partials: Sums,
 ) -> None:
-    """`affine_grads` is zeroed [tasks, 2, scale.size], for the caller to add up.
+    """`affine_grads` is [tasks, 2, scale.size], for the caller to add up.
 
     With a span of 1 so is `recent`, which holds the terms of the last few samples.
     """
@@ -194,6 +194,8 @@ def backward(
     start, stop = share(length, part, parts)
     own, saved = skip(affine_grads, 2 * scale.size * task), skip(partials, width * task)
     fresh, due = skip(recent, 2 * scale.size * task), first + BLOCK_ROWS * groups
+    own[: 2 * scale.size] = 0
+    fresh[: 2 * scale.size if span == 1 else 0] = 0
     base = (first % groups - 1) * spans
     for unit in range(first, last):
         base = base + spans if base + spans < scale.size else 0  # the group's place in scale

@@ -11,7 +11,7 @@ from ..jit import In, Out, Sums, WideOut, inlined
 from ..loops import accumulate, over_vectors, share
 from ..pool import Tasks
 from ..simd import LANES, load, maximum, rounded, skip, store
-from .steps import powers_of, write_gradient, write_shares
+from .steps import shifted_exp, write_gradient, write_probabilities
 
 _WIDEST = 64 * LANES
 
@@ -35,13 +35,13 @@ def _own_tiles(task: int, tasks: int, size: int, length: int, inner: int, width:
 
 
 @over_vectors
-def _raise_peaks(at: int, count: int, _: None, x: In, peaks: WideOut) -> None:
+def _running_max(at: int, count: int, _: None, x: In, peaks: WideOut) -> None:
     store(peaks, at, count, maximum(load(peaks, at, count), load(x, at, count)))
 
 
 @over_vectors
-def _add_powers(at: int, count: int, _: None, x: In, out: Out, peaks: WideOut, sums: Sums) -> None:
-    accumulate(sums, at, count, powers_of(x, out, at, count, peaks))
+def _add_exps(at: int, count: int, _: None, x: In, out: Out, peaks: WideOut, sums: Sums) -> None:
+    accumulate(sums, at, count, shifted_exp(x, out, at, count, peaks))
 
 
 @Tasks
@@ -54,13 +54,13 @@ def forward(task: int, tasks: int, length: int, inner: int, width: int, x: In, o
         for k in range(count):
             peaks[k], sums[k] = -math.inf, 0
         for at in runs:
-            _raise_peaks(0, count, None, skip(x, at), peaks)
+            _running_max(0, count, None, skip(x, at), peaks)
         for at in runs:
-            _add_powers(0, count, None, skip(x, at), skip(out, at), peaks, sums)
+            _add_exps(0, count, None, skip(x, at), skip(out, at), peaks, sums)
         for k in range(count):
             inverses[k] = 1 / sums[k]
         for at in runs:
-            write_shares(0, count, None, skip(x, at), skip(out, at), peaks, inverses)
+            write_probabilities(0, count, None, skip(x, at), skip(out, at), peaks, inverses)
 
 
 @over_vectors

@@ -9,33 +9,38 @@ from ..jit import In, Out
 from ..loops import AHEAD, BLOCK, over_vectors, share
 from ..pool import Tasks
 from ..simd import keep, largest, load, maximum, prefetch, rounded, skip, total, where, zeros
-from .steps import powers_of, write_gradient, write_shares
+from .steps import shifted_exp, write_gradient, write_probabilities
 
 
 @over_vectors
-def _raise_peaks(at: int, count: int, peaks: Any, x: In) -> Any:
+def _running_max(at: int, count: int, peaks: Any, x: In) -> Any:
     inside = keep(zeros(x) + 1, count) > 0
     return maximum(peaks, where(inside, load(x, at, count), -math.inf))
 
 
 @over_vectors
-def _add_powers(at: int, count: int, sums: Any, x: In, out: Out, peak: Any, length: int) -> Any:
-    # This pass is all arithmetic, so it hides the reading of the next row.
-    prefetch(x, at + length)
+def _add_exps(at: int, count: int, state: Any, x: In, out: Out, peak: Any, following: In) -> Any:
+    """This pass is all arithmetic, so it hides the reading of the next row, for its maximum."""
+    prefetch(following, at + AHEAD)
     prefetch(out, at + AHEAD)
-    return sums + keep(powers_of(x, out, at, count, peak), count)
+    sums, peaks = state
+    exps = keep(shifted_exp(x, out, at, count, peak), count)
+    return sums + exps, _running_max(0, count, peaks, skip(following, at))
 
 
 @Tasks
 def forward(task: int, tasks: int, length: int, x: In, out: Out) -> None:
     first, last = share(x.size // length, task, tasks)
+    peaks = _running_max(0, length, zeros(x) - math.inf, skip(x, first * length))
     for k in range(first, last):
-        row, target, weight = skip(x, k * length), skip(out, k * length), 0.0
-        peak = rounded(largest(_raise_peaks(0, length, zeros(x) - math.inf, row)), x)
+        row, target = skip(x, k * length), skip(out, k * length)
+        following = skip(x, min(k + 1, last - 1) * length)
+        peak, peaks, weight = rounded(largest(peaks), x), zeros(x) - math.inf, 0.0
         for start in range(0, length, BLOCK):
             stop = min(start + BLOCK, length)
-            weight += total(_add_powers(start, stop, zeros(x), row, target, peak, length))
-        write_shares(0, length, None, row, target, peak, rounded(1 / weight, x))
+            sums, peaks = _add_exps(start, stop, (zeros(x), peaks), row, target, peak, following)
+            weight += total(sums)
+        write_probabilities(0, length, None, row, target, peak, rounded(1 / weight, x))
 
 
 @over_vectors

@@ -9,23 +9,25 @@ from ..special import exp
 
 
 @inlined
-def keeps_powers(out: Out) -> bool:
+def stores_exps(out: Out) -> bool:
     """Whether the exponentials can wait in `out`. In 16 bits they would be rounded twice."""
     return bool(out.itemsize > 2)
 
 
 @inlined
-def powers_of(x: In, out: Out, at: int, count: int, peak: Any) -> Vector:
-    powers = exp(load(x, at, count) - load(peak, at, count))
-    if keeps_powers(out):
-        store(out, at, count, powers)
-    return powers
+def shifted_exp(x: In, out: Out, at: int, count: int, peak: Any) -> Vector:
+    exps = exp(load(x, at, count) - load(peak, at, count))
+    if stores_exps(out):
+        store(out, at, count, exps)
+    return exps
 
 
 @over_vectors
-def write_shares(at: int, count: int, _: None, x: In, out: Out, peak: Any, inverse: Any) -> None:
-    powers = load(out, at, count) if keeps_powers(out) else powers_of(x, out, at, count, peak)
-    store(out, at, count, powers * load(inverse, at, count))
+def write_probabilities(
+    at: int, count: int, _: None, x: In, out: Out, peak: Any, inverse: Any
+) -> None:
+    exps = load(out, at, count) if stores_exps(out) else shifted_exp(x, out, at, count, peak)
+    store(out, at, count, exps * load(inverse, at, count))
 
 
 @over_vectors

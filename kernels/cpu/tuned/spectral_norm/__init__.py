@@ -19,7 +19,6 @@ from ..memory import allocator
 from ..simd import LANES
 from . import passes
 
-_BLOCK_BYTES = 256 * 1024
 _NARROWEST_BLOCK, _WIDEST_BLOCK = 8 * LANES, 128 * LANES
 
 
@@ -33,8 +32,7 @@ def _iteration(weight: TensorMeta, dim: int, power_iters: int, eps: float) -> Ca
         tasks = min(tasks, width)
         sweep = passes.sweep_rows.bind(dtype, tasks, iterates)
     else:
-        cached = _BLOCK_BYTES // (height * dtype.itemsize) if iterates else _WIDEST_BLOCK
-        block = max(_NARROWEST_BLOCK, min(cached, _WIDEST_BLOCK, width // tasks) // LANES * LANES)
+        block = max(_NARROWEST_BLOCK, min(_WIDEST_BLOCK, width // tasks) // LANES * LANES)
         block = min(block, inner)
         tasks = min(tasks, width // inner * ceil_div(inner, block))
         sweep = passes.sweep_blocks.bind(dtype, tasks, inner, block, iterates)
