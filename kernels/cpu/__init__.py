@@ -131,7 +131,12 @@ def _can_multiply(*inputs: TensorMeta | None, **attrs: Any) -> bool:
     return all(x.size and _can_compile(x) for x in inputs if x)
 
 
-_PRODUCTS = ("conv2d", "fused_conv2d_add_act", "fused_gemm_epilogue", "scaled_dot_product_attention")
+_PRODUCTS = (
+    "conv2d",
+    "fused_conv2d_add_act",
+    "fused_gemm_epilogue",
+    "scaled_dot_product_attention",
+)
 _PRODUCT: dict[str, Any] = {"dtypes": ("float16", "bfloat16", "float32"), "supports": _can_multiply}
 """The microkernel is for float32, and float64 goes to BLAS."""
 

@@ -57,7 +57,10 @@ def _lifetimes(program: Program, steps: Sequence[Step]) -> dict[int, tuple[int, 
 
 
 def _is_view(step: Step) -> bool:
-    return step.kernel is not None and (step.kernel.op, step.kernel.name) == ("reshape", "reference")
+    return step.kernel is not None and (step.kernel.op, step.kernel.name) == (
+        "reshape",
+        "reference",
+    )
 
 
 def _offsets(program: Program, spans: dict[int, tuple[int, int]]) -> tuple[dict[int, int], int]:
@@ -86,7 +89,11 @@ def with_arena(program: Program, steps: Sequence[Step]) -> Sequence[Step]:
 
     def placed(step: Step, value: int) -> Callable[..., Any]:
         into: Any = _into(step)
-        shape, dtype, offset = program.metas[value].shape, program.metas[value].dtype, offsets[value]
+        shape, dtype, offset = (
+            program.metas[value].shape,
+            program.metas[value].dtype,
+            offsets[value],
+        )
         others = (None,) * (len(step.outputs) - 1)
 
         def run(*inputs: Array) -> Any:

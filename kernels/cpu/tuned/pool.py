@@ -25,14 +25,14 @@ from .jit import OPTIONS, compile_entry, helper, signature_of
 from .native import (
     acquire_lock,
     allocate_lock,
+    atomic_load,
     call_closure,
     closure_maker,
+    compare_exchange,
     exchange,
     fetch_add,
     get_float_modes,
-    atomic_load,
     release_lock,
-    compare_exchange,
     set_float_modes,
     yield_core,
 )

@@ -58,7 +58,9 @@ def _multiply(
         rows[r] = min(r, height - 1) * stride
     for left in range(0, columns, PANEL):
         panel, width = skip(b, left * depth), min(columns - left, PANEL)
-        multiply_tile(height, width, a, rows, one_run, depth, panel, panel, 0, skip(out, left * ROWS))
+        multiply_tile(
+            height, width, a, rows, one_run, depth, panel, panel, 0, skip(out, left * ROWS)
+        )
 
 
 @helper
@@ -103,7 +105,10 @@ def _attend(
     packed_values = scratch_row(block * whole_vectors(value_dim), np.float32)
     tiles = scratch_row(ROWS * (max(block, value_dim) + PANEL), np.float32)
     scores, scaled = scratch_row(ROWS * block, np.float32), scratch_row(ROWS * dim, np.float32)
-    square, work = scratch_row(SQUARE, np.float32), (np.empty(ROWS, np.int64), np.zeros(1, np.int64))
+    square, work = (
+        scratch_row(SQUARE, np.float32),
+        (np.empty(ROWS, np.int64), np.zeros(1, np.int64)),
+    )
     tops, sums, decays = np.empty(queries), np.empty(queries), np.empty(ROWS)
     first, last = share(batch * heads * parts, task, tasks)
     for item in range(first, last):
@@ -126,7 +131,9 @@ def _attend(
                     continue
                 at = (sample * queries + row) * heads + head
                 for r in range(height):
-                    _scale(0, dim, None, skip(query, (at + r * heads) * dim), scale, scaled[r * dim :])
+                    _scale(
+                        0, dim, None, skip(query, (at + r * heads) * dim), scale, scaled[r * dim :]
+                    )
                 columns = min(count, -(-used // PANEL) * PANEL)
                 _multiply(height, scaled, dim, dim, packed_keys, columns, work, tiles)
                 for r in range(height):
@@ -146,7 +153,9 @@ def _attend(
                         shown = skip(visible, mask_at)
                         for k in range(used):
                             hidden = not shown[np.uint64(k if step else 0)]
-                            line[np.uint64(k)] = np.float32(-math.inf) if hidden else line[np.uint64(k)]
+                            line[np.uint64(k)] = (
+                                np.float32(-math.inf) if hidden else line[np.uint64(k)]
+                            )
                     seen = max(min(used, position + 1 - start), 0) if is_causal else used
                     top, earlier = (tops[position], sums[position]) if start else (-math.inf, 0.0)
                     tops[position], decays[r], added = _exponentiate(line, seen, used, top)

@@ -50,7 +50,10 @@ def stage_convolution(
         return convolve
     last = TensorMeta(tuple(out.shape[axis] for axis in _TO_LAST), out.dtype)
     move_input, move_residual = (stage_transpose(each, _TO_LAST) for each in (input, out))
-    new_last, move_back = allocator(last, last.dtype), vars(stage_transpose(last, _TO_FIRST))["into"]
+    new_last, move_back = (
+        allocator(last, last.dtype),
+        vars(stage_transpose(last, _TO_FIRST))["into"],
+    )
 
     def launch(x: Array, filter: Array, bias: Array, residual: Array, out: Array) -> None:
         found, residual = new_last(), None if residual is None else move_residual(residual)

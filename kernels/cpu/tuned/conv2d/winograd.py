@@ -31,7 +31,19 @@ from ..memory import aligned
 from ..operands import scratch_row
 from ..pool import Tasks
 from ..primitives.pointers import Table, divide
-from ..simd import LANES, Vector, largest, load, maximum, minimum, prefetch, skip, store, total, zeros
+from ..simd import (
+    LANES,
+    Vector,
+    largest,
+    load,
+    maximum,
+    minimum,
+    prefetch,
+    skip,
+    store,
+    total,
+    zeros,
+)
 from .direct import filter_packer
 from .problem import Problem
 
@@ -82,14 +94,16 @@ def _times_a(m0: Vector, m1: Vector, m2: Vector, m3: Vector) -> tuple[Vector, Ve
 
 @inlined
 def _filter_line(g: In, at: int, stride: int) -> Four:
-    return _times_g(load(g, at, LANES), load(g, at + stride, LANES), load(g, at + 2 * stride, LANES))
+    return _times_g(
+        load(g, at, LANES), load(g, at + stride, LANES), load(g, at + 2 * stride, LANES)
+    )
 
 
 @Tasks.for_dtypes("float32")
 def _transform_filters(
     task: int, tasks: int, channels: int, filters: int, packed: In, out: Out, declined: Out
 ) -> None:
-    """Each panel's 9 matrices become 16. Each tap, summed over the channels, must reach the peak."""
+    """A panel's 9 matrices become 16. Each tap, summed over the channels, must reach the peak."""
     first, last = share(-(-filters // PANEL), task, tasks)
     for left in range(first * PANEL, last * PANEL, PANEL):
         width = min(filters - left, PANEL)
@@ -109,7 +123,7 @@ def _transform_filters(
                     weight += abs(load(g, at, LANES))
                     peak = maximum(peak, abs(load(g, at, LANES)))
                 least = minimum(weight, least) + 0 * weight  # NaN, if a tap is not finite
-            if not total(maximum(peak - least, 0)) == 0:
+            if total(maximum(peak - least, 0)) != 0:
                 declined[0] = 1
 
 
@@ -221,8 +235,13 @@ def _winograd(
                     for r in range(ROWS):
                         rows[r] = position * v_stride + min(row + r, count - 1) * channels
                     ahead = skip(panel, (wide + row // ROWS * step) * channels)
-                    target, tall = skip(m, position * m_stride + row * PANEL), min(count - row, ROWS)
-                    multiply_tile(tall, wide, v, rows, one_run, channels, panel, ahead, step, target)
+                    target, tall = (
+                        skip(m, position * m_stride + row * PANEL),
+                        min(count - row, ROWS),
+                    )
+                    multiply_tile(
+                        tall, wide, v, rows, one_run, channels, panel, ahead, step, target
+                    )
             for tile in range(low, high):
                 image, line, place = _corner(tile, lines, places)
                 _transform_products(skip(m, (tile - low) * PANEL), m_stride, wide, y)
@@ -235,7 +254,9 @@ def _winograd(
                                 prefetch(residual, c + ahead_by)
                     sums, own = skip(y, 2 * i * PANEL), part(residual, at)
                     pixels, shift = min(places - place, 2), part(bias, left)
-                    finish(pixels, wide, sums, PANEL, shift, own, activation, skip(out, at), filters)
+                    finish(
+                        pixels, wide, sums, PANEL, shift, own, activation, skip(out, at), filters
+                    )
 
 
 def _tiles(problem: Problem) -> int:

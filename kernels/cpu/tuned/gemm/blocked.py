@@ -1,7 +1,7 @@
 """The loops around the microkernel, as in Goto's algorithm with A and B changing places.
 
 A block of B stays in the second cache while all the rows of a task pass by it, ROWS at a time.
-Each block of terms is summed from zero and then added to the output, which keeps long sums accurate.
+Each block of terms is summed from zero and added to the output, which keeps long sums accurate.
 """
 
 from __future__ import annotations
@@ -80,7 +80,11 @@ def _gemm(
     row_parts, column_parts, span, terms = sizes[4], sizes[5], sizes[6], sizes[7]
     pitch, out_stride, transposed, activation = sizes[8], sizes[9], sizes[10] != 0, sizes[11]
     scratch = scratch_row(ROWS * PANEL + SQUARE + (span * terms if stride else 0), np.float32)
-    tile, square, packed = scratch, skip(scratch, ROWS * PANEL), skip(scratch, ROWS * PANEL + SQUARE)
+    tile, square, packed = (
+        scratch,
+        skip(scratch, ROWS * PANEL),
+        skip(scratch, ROWS * PANEL + SQUARE),
+    )
     rows, nothing = np.empty(ROWS, np.int64), bias[:0]
     first, last = share(matrices * row_parts * column_parts, task, tasks)
     for item in range(first, last):
