@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placeops.program import Instruction, Tensor
-from placeops.program.fusion.constants import evaluate, frozen
+from placeops.program.fusion.constants import evaluate
 from placeops.program.replay import Replay
+from placeops.program.storage import frozen
 from placeops.program.tracer import Tracer
 from placeops.registry import Array, TensorMeta, is_inexact, require
 from placeops.registry.backends import HOST

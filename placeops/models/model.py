@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 from placeops.program import Instruction, Program
 from placeops.program.capture import RecentlyUsed, Traced
 from placeops.program.fusion import DerivedConstants, optimized
-from placeops.program.fusion.constants import frozen
 from placeops.program.passes import with_defaults
+from placeops.program.storage import WeightStore, page_out
 from placeops.registry import (
     Array,
     NotFoundError,
@@ -58,7 +58,9 @@ class Model:
     outputs: tuple[str, ...]
 
     def __init__(self, graph: Graph, optimize: bool = True) -> None:
-        self._graph = replace(graph, weights={key: frozen(x) for key, x in graph.weights.items()})
+        store, distinct = WeightStore(), {id(x): x for x in graph.weights.values()}
+        kept = {number: store.keep(x) for number, x in distinct.items()}
+        self._graph = replace(graph, weights={key: kept[id(x)] for key, x in graph.weights.items()})
         self.inputs = {name: meta for name, (_, meta) in graph.inputs.items()}
         self.outputs = tuple(graph.outputs)
         self.size_names = graph.size_names
@@ -67,7 +69,7 @@ class Model:
         self._programs = RecentlyUsed[Program]()
         self._nodes: weakref.WeakKeyDictionary[Program, dict[int, Node]]
         self._nodes = weakref.WeakKeyDictionary()
-        self._derived = DerivedConstants() if optimize else None
+        self._derived = DerivedConstants(store) if optimize else None
         self._runs = RecentlyUsed[_Bound]()
         self._weights = set(map(id, self._graph.weights.values()))
         self._resident: dict[tuple[Place, int], tuple[Array, weakref.ref[Array]]] = {}
@@ -218,6 +220,7 @@ class Model:
             if (key := (place, id(weight))) not in self._resident:
                 moved = to_place(weight, place)
                 synchronize(place)  # the next call may come on another stream
+                page_out(weight)
                 forget = functools.partial(_forget_copy, weakref.ref(self), key)
                 self._resident[key] = moved, weakref.ref(weight, forget)
             return self._resident[key][0]

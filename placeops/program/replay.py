@@ -26,6 +26,7 @@ from placeops.registry.selection import select
 from .expansion import expansion, read_inputs
 from .ir import Instruction, Program, Values
 from .passes import owners_of_outputs, rewritten, with_defaults, with_own_outputs
+from .storage import is_mapped, page_out
 from .tracer import Tracer
 
 Run: TypeAlias = Callable[[Sequence[Array]], list[Array]]
@@ -66,7 +67,7 @@ class Replay:
         if self._run is None:
             if self._checked is None:
                 return self._first_run(inputs)
-            self._run = self._fast(*self._checked)
+            return self._second_run(inputs, *self._checked)
         return self._run(inputs)
 
     @functools.cached_property
@@ -79,15 +80,23 @@ class Replay:
         program = with_own_outputs(_flattened(self.program, self.place), self._may_share)
         plans = _plans(program, self.place)
         checked = _checked_steps(program, plans, self.place)
-        results = self._link(program, checked)(inputs)
+        results = self._link(program, _paging_out(program, checked))(inputs)
         self._checked = program, plans, checked
         return results
 
-    def _fast(self, program: Program, plans: Sequence[Plan], checked: Sequence[Step]) -> Run:
+    def _second_run(
+        self,
+        inputs: Sequence[Array],
+        program: Program,
+        plans: Sequence[Plan],
+        checked: Sequence[Step],
+    ) -> list[Array]:
         steps: Sequence[Step] = list(map(_bare_step, plans, checked))
         backend = get_backend(self.place.device)
         merge = backend.compile_program if self._compile else backend.fuse_steps
-        return self._link(program, merge(program, steps))
+        steps = merge(program, steps)
+        self._run = self._link(program, steps)
+        return self._link(program, _paging_out(program, steps))(inputs)
 
     def _link(self, program: Program, steps: Sequence[Step]) -> Run:
         constants = {value: self._resident(array) for value, array in program.constants.items()}
@@ -139,6 +148,23 @@ def link(program: Program, constants: Mapping[int, Array], steps: Sequence[Step]
         return list(results(values))
 
     return run
+
+
+def _paging_out(program: Program, steps: Sequence[Step]) -> list[Step]:
+    """For the first runs, in which kernels pack weights. One that is read again comes back."""
+
+    def paging(step: Step) -> Step:
+        weights = list(filter(is_mapped, map(program.constants.get, step.inputs)))
+
+        def run(*inputs: Array) -> Any:
+            result = step.function(*inputs)
+            for weight in weights:
+                page_out(weight)
+            return result
+
+        return step._replace(function=run) if weights else step
+
+    return list(map(paging, steps))
 
 
 def _getter(values: Values, absent: int) -> Callable[[list[Array]], Sequence[Array]]:

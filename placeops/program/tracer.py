@@ -15,6 +15,7 @@ from placeops.registry.selection import check_options
 from placeops.registry.symbolic import Recorder
 
 from .ir import Instruction, Program, Values
+from .storage import is_frozen
 from .tensor import Tensor
 
 _depths = itertools.count()
@@ -40,7 +41,7 @@ class Tracer(Recorder):
             _require_open(array.recorder)
             if array.recorder is self:
                 return array
-        if type(array) is np.ndarray and (array.flags.writeable or not array.flags.owndata):
+        if type(array) is np.ndarray and not is_frozen(array):
             array = self._snapshot(array)
         if id(array) not in self._lifted:
             self._lifted[id(array)] = tensor = self.new(TensorMeta.of(array))

@@ -73,7 +73,7 @@ FUSED = {
     "tanh gelu": (ROWS, lambda x: 0.5 * x * (1 + (ROOT * (x + 0.044715 * x**3)).tanh()), ["gelu"]),
     "tanh gelu factored": (ROWS, lambda x: 0.5 * x * (1 + (x * ROOT * (1 + 0.044715 * x * x)).tanh()), ["gelu"]),
     "hardswish": (ROWS * 3, lambda x: x * op("clip", x + 3, min=0, max=6) / 6, ["hardswish"]),
-    "hardswish by hardsigmoid": (ROWS * 3, lambda x: x * op("hardsigmoid", x), ["hardswish"]),
+    "hardswish by hardsigmoid": (ROWS * 3, lambda x: x * op("hardsigmoid", x, slope=0.1666667), ["hardswish"]),
     "softmax": (ROWS, softmax, ["softmax"]),
     "inner softmax": (ROWS, lambda x: softmax(x, 1), ["softmax"]),
     "layer_norm": (ROWS, lambda x: normalized(x - mean(x), epsilon=0.3) * COLUMNS + randn(1, 8), ["layer_norm"]),
@@ -233,10 +233,12 @@ def masked_attention(kind, guard, is_constant):
 @pytest.mark.parametrize("guard", [False, True], ids=["bare", "guarded"])
 @pytest.mark.parametrize("kind", MASKS)
 def test_attention_keeps_the_rows_that_see_no_key(kind, guard, is_constant):
-    found = names(fitted(*masked_attention(kind, guard, is_constant)))
+    program = fitted(*masked_attention(kind, guard, is_constant))
+    found = names(program)
     assert ATTENTION in found
     assert not {"softmax", "matmul"} & set(found)
-    assert "transpose" not in found
+    transposed = (x.inputs[0] for x in program.instructions if x.op.name == "transpose")
+    assert all(program.metas[x].dtype == bool for x in transposed)  # a flag for each query
     if kind == "padding" or (kind == "-inf" and guard):  # what exports have needs no mending
         assert found[-1] == ATTENTION
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placeops.program import Tensor
-from placeops.program.fusion.constants import frozen
+from placeops.program.storage import frozen
 from placeops.registry import Shape, compute_dtype, is_inexact, require, run_op
 
 from ..folding import FoldingTracer

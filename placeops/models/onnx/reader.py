@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, defs
 
-from placeops.program.fusion.constants import frozen
+from placeops.program.storage import frozen
 from placeops.registry import (
     UNKNOWN,
     Array,

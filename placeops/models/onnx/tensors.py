@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto, numpy_helper
 
-from placeops.program.fusion.constants import frozen
+from placeops.program.storage import frozen
 from placeops.registry import DType, NotFoundError, as_dtype, require, require_host_memory
 from placeops.registry.errors import brief
 
@@ -49,7 +49,7 @@ class TensorReader:
                 len(raw) == size * dtype.itemsize,
                 f"the tensor {label} is {dtype}{brief(list(shape))}, but has {len(raw):,} bytes.",
             )
-            return _canonical(np.frombuffer(raw, dtype).reshape(shape))
+            return _canonical(np.ndarray(shape, dtype, raw))
         fields = proto.float_data, proto.double_data, proto.int32_data, proto.int64_data
         held = sum(map(len, fields))
         require(

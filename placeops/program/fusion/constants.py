@@ -12,6 +12,8 @@ from placeops.registry.backends import HOST
 from placeops.registry.observers import observe
 from placeops.registry.table import own_kernels
 
+from ..storage import WeightStore, frozen, page_out
+
 _KEYED_BY_VALUE = 4096
 """Bytes. Each trace makes its small constants anew, so their identity says nothing."""
 
@@ -46,7 +48,8 @@ def given(array: NDArray[Any]) -> Constant:
 class DerivedConstants:
     """Those of one model or captured function. An array lives as long as a Program has it."""
 
-    def __init__(self) -> None:
+    def __init__(self, store: WeightStore | None = None) -> None:
+        self._keep = store.keep if store else frozen
         self._arrays: weakref.WeakValueDictionary[Hashable, NDArray[Any]]
         self._arrays = weakref.WeakValueDictionary()
 
@@ -65,7 +68,10 @@ class DerivedConstants:
                 return found
             values = [x.array() if isinstance(x, Constant) else x for x in arguments]
             with np.errstate(all="ignore"):
-                return self._arrays.setdefault(key, frozen(function(*values)))
+                made = self._keep(function(*values))
+            for value in values:
+                page_out(value)
+            return self._arrays.setdefault(key, made)
 
         return Constant(key, array, 1 + sum(x.steps for x in arguments if isinstance(x, Constant)))
 
@@ -76,10 +82,3 @@ def evaluate(op: OpDef, arrays: Sequence[Array], attrs: Mapping[str, Any]) -> di
     variant = "reference" if any(x.name == "reference" for x in kernels) else None
     with observe(None):
         return op.unpack(run_op(op, *arrays, **attrs, variant=variant))
-
-
-def frozen(array: Any) -> NDArray[Any]:
-    """Read-only and with memory of its own, so that no trace takes a copy of it."""
-    owned: NDArray[Any] = np.require(array, requirements=("C", "A", "O"))
-    owned.flags.writeable = False
-    return owned

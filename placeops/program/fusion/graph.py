@@ -26,7 +26,8 @@ from placeops.registry.schema import NAMESPACE
 
 from ..ir import Instruction, Program
 from ..replay import places_of
-from .constants import Constant, DerivedConstants, evaluate, frozen, given
+from ..storage import frozen
+from .constants import Constant, DerivedConstants, evaluate, given
 from .target import Target
 
 _MOST_FOLDED_STEPS = 64

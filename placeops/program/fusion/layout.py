@@ -50,6 +50,9 @@ def to_nhwc(graph: Graph, call: Call) -> Iterator[Rewrite]:
     if op not in CONVOLUTIONS and not any(map(_is_channels_last, call.reads())):
         return
     out = next(x for x in call.outputs if x)
+    if op == "transpose":  # the Program's own may cancel ours
+        yield Rewrite({out: graph.transpose(inputs[0], attrs["perm"])})
+        return
     rank = out.ndim if op in _ELEMENTWISE else inputs[0].ndim
     axes = _to_last(rank)
     if op in _ELEMENTWISE or op in _AXIS_ATTRS:
