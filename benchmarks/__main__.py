@@ -4,14 +4,17 @@ import argparse
 import statistics
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import placeops
 
 from .chart import save_chart
 from .tables import duration, print_header, print_row
-from .timing import Contender, contenders, race
+from .timing import KEEP_FREED_MEMORY, Contender, contenders, race
 from .workloads import PEERS, TABLES, Row
+
+_PACKAGE = "benchmarks.contenders"
 
 
 @dataclass
@@ -32,6 +35,9 @@ def run_row(row: Row, started: dict[str, Contender], rounds: int, problems: set[
         problems |= {
             f"{x} on {row.name}, {workload.label}: {y}" for x, y in result.problems.items()
         }
+        if row.ours not in result.seconds:
+            print_row(row.name, workload.label, "**failed**", *[""] * 5)
+            continue
         ours, ranked = result.seconds[row.ours], result.ranked(row.peers)
         best, ratio, over_copy, scratch = "none ran", "", "", ""
         times = [f"{name} {duration(result.seconds[name])}" for name in ranked]
@@ -39,7 +45,7 @@ def run_row(row: Row, started: dict[str, Contender], rounds: int, problems: set[
             figures.fastest.append(ranked[0])
             figures.ratios.append(result.seconds[ranked[0]] / ours)
             best, ratio = times[0], f"{figures.ratios[-1]:.2f}"
-        if row.memory_bound:
+        if "copy" in result.seconds:
             figures.over_copy.append(ours / result.seconds["copy"])
             figures.scratch.append(started[row.ours].ask("scratch") / workload.traffic())
             over_copy, scratch = f"{figures.over_copy[-1]:.2f}", f"{figures.scratch[-1]:.1%}"
@@ -66,10 +72,28 @@ def print_summary(results: Sequence[Figures]) -> None:
             is_met = mean >= row.target and lowest >= row.lowest
             cells = [f"{mean:.2f}", f"{lowest:.2f}", "yes" if is_met else "**no**"]
         cells.append(", ".join(name for name, _ in Counter(each.fastest).most_common()))
-        if row.memory_bound:
+        if each.over_copy:
             ends = dict.fromkeys(f"{end(each.over_copy):.1f}" for end in (min, max))
             cells += [" to ".join(ends), f"{max(each.scratch):.1%}"]
         print_row(row.name, row.target, *cells, *[""] * (6 - len(cells)))
+
+
+def warm(rows: Sequence[Row], names: Sequence[str], threads: int) -> None:
+    """Fill the disk caches of those that compile. Each row is done in one of `threads` lanes."""
+    compilers = [x for x in names if x == "torch.compile" or any(x == row.ours for row in rows)]
+    pending = iter(rows)
+
+    def lane(_: int) -> None:
+        with contenders(_PACKAGE, compilers, threads) as started:
+            for row in pending:
+                entrants = [started[x] for x in row.contenders if x in started]
+                for workload in row.workloads:
+                    for name, problem in race(workload, entrants, (), 0).problems.items():
+                        print(f"{name} on {row.name}, {workload.label}: {problem}")
+                print(f"Compiled {row.name}", flush=True)
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(lane, range(min(threads, len(rows)))))
 
 
 def main() -> None:
@@ -78,8 +102,12 @@ def main() -> None:
     parser.add_argument("--table", choices=TABLES, default="cpu")
     parser.add_argument("--chart", metavar="FILE", help="also draw the rows, as SVG")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="only these")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=placeops.get_num_threads())
+    parser.add_argument("--warm", action="store_true", help="only compile, for a later run")
+    parser.add_argument(
+        "--default-malloc", action="store_true", help="let malloc give freed memory back"
+    )
     options = parser.parse_args()
     table = TABLES[options.table]
     rows = [row for row in table if any(word in row.name for word in options.rows or [""])]
@@ -88,14 +116,20 @@ def main() -> None:
     if min(options.rounds, options.threads) < 1:
         parser.error("--rounds and --threads must be above 0")
 
-    print(f"{options.threads} threads, best of {options.rounds} rounds")
+    left_out = set(PEERS).difference(options.peers)
+    names = list(dict.fromkeys(x for row in rows for x in row.contenders if x not in left_out))
+    if options.warm:
+        warm(rows, names, options.threads)
+        return
+
+    environment = {} if options.default_malloc else KEEP_FREED_MEMORY
+    malloc = "malloc keeps freed memory" if environment else "default malloc"
+    print(f"{options.threads} threads, best of {options.rounds} rounds, {malloc}")
     print_header(
         "row", "shape", "placeops", "fastest peer", "ratio", "over a copy", "scratch", "other peers"
     )
-    left_out = set(PEERS).difference(options.peers)
-    names = dict.fromkeys(x for row in rows for x in row.contenders if x not in left_out)
     problems: set[str] = set()
-    with contenders("contenders", list(names), options.threads) as started:
+    with contenders(_PACKAGE, names, options.threads, environment) as started:
         results = [run_row(row, started, options.rounds, problems) for row in rows]
     for line in sorted(problems):
         print(f"\n{line}")

@@ -1,136 +1,103 @@
 """Times each contender in a process of its own, in alternating rounds, and compares results."""
 
 import contextlib
-import importlib
 import multiprocessing
 import os
 import re
-import resource
 import signal
+import subprocess
 import sys
-import time
-import tracemalloc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from placeops.testing.timing import ROUND_SECONDS, seconds_per_call
+from placeops.testing.timing import ROUND_SECONDS
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "placeops-benchmarks")
-"""For the models, and for what torch.compile builds."""
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32 - 1)}
+"""For glibc. Otherwise a large output is mapped afresh in each call, and its page faults can take
+longer than the kernel: NumPy asks for huge pages, onnxruntime has an arena, and torch has neither.
+"""
 
 _OUT_OF_THE_RACE = 2
 """A peer this many times slower than the fastest peer sits out the later rounds."""
+_MOST_OVERRUN = 3
+"""Slow calls get fewer rounds, two at least, once they have taken this many times their share."""
 _TOLERANCE = {"float64": 1e-7, "float32": 2e-3, "float16": 2e-2, "bfloat16": 0.1}
 """Of a result's norm. It tells another function from rounding, and is no test of accuracy."""
-
-
-class Worker:
-    """What a contender's process does. Its module has `prepare(job, threads)`."""
-
-    def __init__(self, module: str, threads: int) -> None:
-        self._module: Any = importlib.import_module(f"{__package__}.{module}")
-        self._threads = threads
-        self._call: Callable[[], Any] = lambda: None
-
-    def ready(self) -> None:
-        """Answered once the imports are done."""
-
-    def prepare(self, job: Any, elements: int | None) -> tuple[float, list[Any]]:
-        """The seconds up to the first result, and an even sample of about `elements` of each."""
-        self._call = lambda: None  # frees the last job first
-        start = time.perf_counter()
-        self._call = self._module.prepare(job, self._threads)
-        result = self._call()
-        seconds = time.perf_counter() - start
-        samples = []
-        for x in self._module.as_arrays(job, result):
-            step = np.size(x) // elements | 1 if elements else 1
-            samples.append(np.ravel(x)[::step].astype(np.float64))
-        return seconds, samples
-
-    def time(self, seconds: float) -> float:
-        return seconds_per_call(self._call, seconds)
-
-    def scratch(self) -> int:
-        """The most memory that a call holds beyond its results."""
-        tracemalloc.start()
-        result = self._call()
-        kept, peak = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-        del result
-        return peak - kept
-
-    def peak_memory(self) -> int:
-        if sys.platform != "linux":
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        # On Linux, getrusage includes the parent's peak at the time of the fork.
-        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
-def _serve(module: str, threads: int, pipe: Connection) -> None:
-    os.dup2(2, 1)  # the standard output is for the tables
-    worker = Worker(module, threads)
-    while True:
-        method, arguments = pipe.recv()
-        try:
-            pipe.send(getattr(worker, method)(*arguments))
-        except NotImplementedError as error:
-            pipe.send(NotImplementedError(str(error)))
-        except Exception as error:
-            pipe.send(RuntimeError(f"{type(error).__name__}: {error}"))
+_PATIENCE_SECONDS = 600
 
 
 class Contender:
     """A library in its own process, which is stopped between turns since thread pools spin."""
 
-    def __init__(self, package: str, name: str, threads: int) -> None:
-        context = multiprocessing.get_context("spawn")
+    def __init__(
+        self, package: str, name: str, threads: int, environment: Mapping[str, str]
+    ) -> None:
         self.name = name
-        self._pipe, theirs = context.Pipe()
-        module = f"{package}.{re.sub('[ .]', '_', name.lower())}"
-        self._process = context.Process(target=_serve, args=(module, threads, theirs), daemon=True)
-        self._process.start()
-        theirs.close()
+        self._arguments = [f"{package}.{re.sub('[ .]', '_', name.lower())}", str(threads)]
+        handicaps = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")  # of NumPy's BLAS
+        self._environment = {
+            **{key: value for key, value in os.environ.items() if key not in handicaps},
+            **dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], str(threads)),
+            "GLOG_minloglevel": "2",  # Paddle logs each of its passes
+            **environment,
+        }
+        self._start()
+
+    def _start(self) -> None:
+        self._pipe, theirs = multiprocessing.Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "benchmarks.worker", *self._arguments, str(theirs.fileno())],
+                cwd=Path(__file__).parents[1],
+                env=self._environment,
+                pass_fds=[theirs.fileno()],
+            )
 
     def ask(self, method: str, *arguments: Any) -> Any:
-        """Call a method of its Worker."""
-        assert self._process.pid is not None
-        os.kill(self._process.pid, signal.SIGCONT)
+        """Call a method of its Worker. After a crash or a hang, the next call gets a new one."""
+        if self._pipe.closed:
+            self._start()
+        self._process.send_signal(signal.SIGCONT)
         try:
             self._pipe.send((method, arguments))
+            if not self._pipe.poll(_PATIENCE_SECONDS):
+                self.close()
+                raise RuntimeError(f"no answer within {_PATIENCE_SECONDS} s")
             reply = self._pipe.recv()
         except (EOFError, OSError):
-            raise SystemExit(f"The process for {self.name} died; is it installed?") from None
-        os.kill(self._process.pid, signal.SIGSTOP)
+            self.close()
+            raise RuntimeError("its process died") from None
+        self._process.send_signal(signal.SIGSTOP)
         if isinstance(reply, Exception):
             raise reply
         return reply
 
     def close(self) -> None:
         self._process.kill()
-        self._process.join()
+        self._process.wait()
         self._pipe.close()
 
 
 @contextlib.contextmanager
-def contenders(package: str, names: Sequence[str], threads: int) -> Iterator[dict[str, Contender]]:
+def contenders(
+    package: str, names: Sequence[str], threads: int, environment: Mapping[str, str] | None = None
+) -> Iterator[dict[str, Contender]]:
     """Each name is that of a module in the package, with underscores for dots and spaces."""
-    for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # they would handicap NumPy's BLAS
-        os.environ.pop(variable, None)
-    os.environ |= dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], str(threads))
-    started = {name: Contender(package, name, threads) for name in names}
-    try:
-        for each in started.values():
-            each.ask("ready")
+    with contextlib.ExitStack() as stack:
+        started = {}
+        for name in names:
+            started[name] = Contender(package, name, threads, environment or {})
+            stack.callback(started[name].close)
+        for name, each in started.items():
+            try:
+                each.ask("ready")
+            except RuntimeError:
+                raise SystemExit(f"{name} did not start; is it installed? See --peers.") from None
         yield started
-    finally:
-        for each in started.values():
-            each.close()
 
 
 @dataclass
@@ -140,18 +107,32 @@ class Race:
     seconds: dict[str, float] = field(default_factory=dict)
     """Per call in the best round, since other load on the machine only ever adds time."""
     first_seconds: dict[str, float] = field(default_factory=dict)
+    peak_memory: dict[str, int] = field(default_factory=dict)
     differences: dict[str, float] = field(default_factory=dict)
     """The largest between a peer's results and ours."""
     problems: dict[str, str] = field(default_factory=dict)
-    """Why a peer did not run, or how it disagrees with us."""
+    """Why one did not run, or how a peer disagrees with us."""
 
     def ranked(self, peers: Sequence[str]) -> list[str]:
         """Those that ran, the fastest first."""
         return sorted(self.seconds.keys() & peers, key=self.seconds.__getitem__)
 
+    @contextlib.contextmanager
+    def turn_of(self, name: str) -> Iterator[None]:
+        """One that fails is out of this race, and the run goes on."""
+        try:
+            yield
+        except NotImplementedError:  # it has no such op
+            pass
+        except RuntimeError as error:
+            self.problems[name] = "it did not run. " + " ".join(str(error).split())[:160]
+            self.seconds.pop(name, None)
+
 
 def disagreement(ours: Sequence[Any], theirs: Sequence[Any], dtype: str) -> str:
     """Nothing, unless they are results of different functions."""
+    if [x.shape for x in ours] != [x.shape for x in theirs]:
+        return "its results have other sizes than ours"
     for x, y in zip(ours, theirs, strict=True):
         error, norm = np.linalg.norm(x - y), np.linalg.norm(x)
         if not error <= _TOLERANCE[dtype] * norm:
@@ -165,32 +146,35 @@ def race(
     peers: Sequence[str],
     rounds: int,
     seconds: float = ROUND_SECONDS,
+    *,
     elements: int | None = 2**16,
+    with_memory: bool = False,
 ) -> Race:
     """Ours is the first entrant. A peer that disagrees with it is noted, and still timed."""
-    result, ours, running = Race(), None, []
+    result, samples = Race(), {}
+    times, ours = result.seconds, entrants[0].name
     for each in entrants:
-        name = each.name
-        try:
-            result.first_seconds[name], samples = each.ask("prepare", job, elements)
-        except RuntimeError as error:
-            if name not in peers:
-                raise SystemExit(f"{name} cannot run {job}: {error}") from None
-            if not isinstance(error, NotImplementedError):  # which says that it has no such op
-                result.problems[name] = "it did not run. " + " ".join(str(error).split())[:120]
-            continue
-        running.append(each)
-        ours = samples if ours is None else ours
-        if name in peers:
-            pairs = zip(ours, samples, strict=True)
+        with result.turn_of(name := each.name):
+            result.first_seconds[name], samples[name] = each.ask("prepare", job, elements)
+            if with_memory:
+                result.peak_memory[name] = each.ask("peak_memory")
+            times[name] = np.inf
+        if ours not in times:
+            return result
+    for name in times.keys() & peers:
+        if problem := disagreement(samples[ours], samples[name], job.least_dtype):
+            result.problems[name] = problem
+        else:
+            pairs = zip(samples[ours], samples[name], strict=True)
             result.differences[name] = max(float(abs(x - y).max()) for x, y in pairs)
-            if problem := disagreement(ours, samples, job.least_dtype):
-                result.problems[name] = problem
-    times = result.seconds
-    for _ in range(rounds):
-        for each in running:
-            times[each.name] = min(each.ask("time", seconds), times.get(each.name, np.inf))
-        if ranked := result.ranked(peers):
-            limit = _OUT_OF_THE_RACE * times[ranked[0]]
-            running = [x for x in running if x.name not in peers or times[x.name] < limit]
+    limit = np.inf
+    for done in range(rounds):
+        for each in entrants:
+            name = each.name
+            if name not in times or (name in peers and times[name] > limit):
+                continue
+            if done < 2 or done * times[name] < _MOST_OVERRUN * rounds * seconds:
+                with result.turn_of(name):
+                    times[name] = min(each.ask("time", seconds), times[name])
+        limit = _OUT_OF_THE_RACE * min((times[x] for x in result.ranked(peers)), default=np.inf)
     return result

@@ -11,7 +11,7 @@ import numpy as np
 import placeops
 from placeops.registry import Shape, as_dtype
 
-PEERS = ("torch", "torch.compile", "onnxruntime", "Paddle", "NumPy", "SimSIMD")
+PEERS = ("torch", "torch.compile", "onnxruntime", "Paddle", "Paddle Inference", "NumPy", "SimSIMD")
 LIBRARIES = tuple(each for each in PEERS if each != "torch.compile")
 """For the ops where torch.compile would only call the library that eager torch does."""
 

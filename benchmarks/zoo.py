@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .timing import CACHE
+from .cache import CACHE
 
 
 class Family(NamedTuple):

@@ -1,18 +1,16 @@
-import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ..zoo import ModelRun
 from . import as_arrays as as_arrays
 
-os.environ.setdefault("GLOG_minloglevel", "2")
 with warnings.catch_warnings(action="ignore"):
     from paddle import inference
 
 
-def predictor(path: Path, inputs: Mapping[str, Any], threads: int) -> Callable[[], Any]:
+def predictor(path: Path, threads: int) -> Any:
     """With oneDNN's kernels, and all of the passes that fuse ops for them."""
     weights = path.with_suffix(".pdiparams")
     config = inference.Config(str(path), str(weights) if weights.exists() else "")
@@ -25,8 +23,12 @@ def predictor(path: Path, inputs: Mapping[str, Any], threads: int) -> Callable[[
     config.set_optimization_level(3)
     if not config.onednn_enabled():
         raise RuntimeError("this build of Paddle has no oneDNN")
-    made = inference.create_predictor(config)
-    feeds = [(made.get_input_handle(name), x) for name, x in inputs.items()]
+    return inference.create_predictor(config)
+
+
+def prepare(run: ModelRun, threads: int) -> Callable[[], Any]:
+    made = predictor(run.file(".json"), threads)
+    feeds = [(made.get_input_handle(name), x) for name, x in run.inputs().items()]
     outputs = list(map(made.get_output_handle, made.get_output_names()))
 
     def call() -> list[Any]:
@@ -36,7 +38,3 @@ def predictor(path: Path, inputs: Mapping[str, Any], threads: int) -> Callable[[
         return [handle.copy_to_cpu() for handle in outputs]
 
     return call
-
-
-def prepare(run: ModelRun, threads: int) -> Callable[[], Any]:
-    return predictor(run.file(".json"), run.inputs(), threads)

@@ -19,8 +19,10 @@ def minilm(peer):
 
 
 @pytest.fixture(scope="module")
-def onnx_encoder(minilm):
-    return importlib.import_module("benchmarks.minilm").onnx_encoder()
+def onnx_encoder(minilm, peer):
+    path = minilm.model_file(minilm.MODEL, "onnx/model.onnx")
+    session = peer("onnxruntime").InferenceSession(path, providers=["CPUExecutionProvider"])
+    return lambda tokens: session.run(None, tokens)[0]
 
 
 @pytest.fixture

@@ -1,0 +1,84 @@
+"""A contender's process: python -m benchmarks.worker MODULE THREADS SOCKET"""
+
+import importlib
+import os
+import re
+import resource
+import sys
+import time
+import tracemalloc
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+class Worker:
+    """Its module has `prepare(job, threads)` and `as_arrays(job, result)`."""
+
+    def __init__(self, module: str, threads: int) -> None:
+        self._module: Any = importlib.import_module(module)
+        self._threads = threads
+        self._call: Callable[[], Any] = lambda: None
+
+    def ready(self) -> None:
+        """Answered once the imports are done."""
+
+    def prepare(self, job: Any, elements: int | None) -> tuple[float, list[Any]]:
+        """The seconds up to the first result, and an even sample of about `elements` of each."""
+        self._call = lambda: None  # frees the last job first
+        start = time.perf_counter()
+        self._call = self._module.prepare(job, self._threads)
+        result = self._call()
+        seconds = time.perf_counter() - start
+        samples = []
+        for x in self._module.as_arrays(job, result):
+            step = np.size(x) // elements | 1 if elements else 1
+            samples.append(np.ravel(x)[::step].astype(np.float64))
+        return seconds, samples
+
+    def time(self, seconds: float) -> float:
+        # Not before now, or placeops would count towards a peer's peak memory.
+        from placeops.testing.timing import seconds_per_call
+
+        return seconds_per_call(self._call, seconds)
+
+    def scratch(self) -> int:
+        """The most memory that a call holds beyond its results."""
+        tracemalloc.start()
+        result = self._call()
+        kept, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        del result
+        return peak - kept
+
+    def peak_memory(self) -> int:
+        """Of the process, after two more calls, since a runtime may plan its buffers in those."""
+        for _ in range(2):
+            self._call()
+        if sys.platform != "linux":
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        # On Linux, getrusage includes the parent's peak at the time of the fork.
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def serve(module: str, threads: int, pipe: Connection) -> None:
+    os.dup2(2, 1)  # the standard output is for the tables
+    worker = Worker(module, threads)
+    while True:
+        try:
+            method, arguments = pipe.recv()
+        except EOFError:
+            return
+        try:
+            pipe.send(getattr(worker, method)(*arguments))
+        except NotImplementedError as error:
+            pipe.send(NotImplementedError(str(error)))
+        except Exception as error:
+            pipe.send(RuntimeError(f"{type(error).__name__}: {error}"))
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1], int(sys.argv[2]), Connection(int(sys.argv[3])))
