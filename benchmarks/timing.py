@@ -22,7 +22,9 @@ longer than the kernel: NumPy asks for huge pages, onnxruntime has an arena, and
 """
 
 _OUT_OF_THE_RACE = 2
-"""A peer this many times slower than the fastest peer sits out the later rounds."""
+"""A peer this many times slower than the fastest peer sits out the later rounds. One round
+can be unlucky, so after the first it takes the square.
+"""
 _MOST_OVERRUN = 3
 """Slow calls get fewer rounds, two at least, once they have taken this many times their share."""
 _TOLERANCE = {"float64": 1e-7, "float32": 2e-3, "float16": 2e-2, "bfloat16": 0.1}
@@ -158,6 +160,8 @@ def race(
             result.first_seconds[name], samples[name] = each.ask("prepare", job, elements)
             if with_memory:
                 result.peak_memory[name] = each.ask("peak_memory")
+            elif rounds:
+                each.ask("settle")
             times[name] = np.inf
         if ours not in times:
             return result
@@ -176,5 +180,6 @@ def race(
             if done < 2 or done * times[name] < _MOST_OVERRUN * rounds * seconds:
                 with result.turn_of(name):
                     times[name] = min(each.ask("time", seconds), times[name])
-        limit = _OUT_OF_THE_RACE * min((times[x] for x in result.ranked(peers)), default=np.inf)
+        fastest = min((times[x] for x in result.ranked(peers)), default=np.inf)
+        limit = _OUT_OF_THE_RACE ** (1 if done else 2) * fastest
     return result

@@ -39,6 +39,14 @@ class Worker:
             samples.append(np.ravel(x)[::step].astype(np.float64))
         return seconds, samples
 
+    def settle(self) -> None:
+        """malloc's heap grows over the first ten calls or so, and each new page faults."""
+        deadline = time.perf_counter() + 0.15
+        for _ in range(12):
+            self._call()
+            if time.perf_counter() > deadline:
+                break
+
     def time(self, seconds: float) -> float:
         # Not before now, or placeops would count towards a peer's peak memory.
         from placeops.testing.timing import seconds_per_call
