@@ -14,6 +14,7 @@ from placeops.models import folding
 from placeops.models.einsum import einsum
 from placeops.models.graph import Graph, Node
 from placeops.models.inputs import seeded_inputs
+from placeops.program.storage import is_mapped
 from tests.released import toy_device as released
 from tests.support import CONVNET, randn
 
@@ -90,6 +91,17 @@ def test_weights_move_once(place, monkeypatch):
     for rows in (1, 2, 3, 2):
         model.run([randn(rows, 4), [rows, 4]], place=place)
     assert uploaded.count((4,)) == 1
+
+
+def test_a_large_weight_survives_paging_out_and_pickling():
+    weight, x = randn(1, 2**15), randn(2, 1)
+    nodes = [Node("scale", "a", ("x", "w"), ("y",), {})]
+    inputs, weights = {"x": ("x", TensorMeta.of(x))}, {"w": weight.copy()}
+    model = Model(Graph(inputs, {"y": "y"}, weights, nodes, scaled))
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        assert all(map(is_mapped, each.program([x], place="cpu").constants.values()))
+        for place in ("cpu", "npu") * 3:
+            np.testing.assert_array_equal(to_numpy(each.run([x], place=place)["y"]), x * weight)
 
 
 def test_another_signature_holds_no_copy_of_the_weights():

@@ -1,5 +1,8 @@
 """The passes as a whole: the switch, places, users' kernels, gradients and random programs."""
 
+# ruff: noqa: E501 - a step of a random program is one line
+
+import pickle
 import random
 
 import numpy as np
@@ -10,7 +13,7 @@ from examples.toy_device import toy_device
 from placeops import InvalidArgumentError, capture, load, run_op, value_and_grad
 from placeops.cli import main
 from placeops.program.fusion.graph import Graph
-from placeops.testing import check_backend
+from placeops.testing import DivergenceError, check_backend, shadow
 from tests.program.fusion_checks import (
     CONV,
     GEMM,
@@ -51,10 +54,26 @@ def test_the_switch_runs_each_op_as_written():
     captured = capture(network, optimize=False)
     with without_numba(), placeops.trace() as trace:
         captured(IMAGES)
-    written = [x.op.name for x in captured.program(IMAGES).instructions]
     assert captured.program_on("cpu", IMAGES) is captured.program(IMAGES)
     assert {"conv2d", "batch_norm", "group_norm", "layer_norm"} <= {x.name for x in trace.events}
-    assert "batch_norm" in written
+
+
+def test_trace_and_shadow_see_the_fused_calls():
+    captured = capture(network)
+    plain = captured(IMAGES)
+    with placeops.trace() as trace, shadow():
+        assert_same(captured(IMAGES), plain)
+    seen = [x.name for x in trace.events if x.name != "reshape"]
+    assert seen == names(captured.program_on("cpu", IMAGES))
+    assert CONV in seen
+
+
+def test_an_op_that_falls_back_is_not_fused(box):
+    x, weight = randn(3, 4), randn(4, 4)
+    captured = capture(lambda x: op("relu", x @ weight + weight[0]), place="box", fallback="cpu")
+    assert names(captured.program_on("box", x)) == ["matmul", "add", "relu"]
+    with without_numba(), pytest.warns(placeops.FallbackWarning):
+        assert_same(captured(x), np.maximum(x @ weight + weight[0], 0))
 
 
 def test_a_model_gives_paddle_s_result_both_ways():
@@ -64,6 +83,7 @@ def test_a_model_gives_paddle_s_result_both_ways():
         assert (CONV in found, "batch_norm" in found) == (optimize, not optimize)
         for _ in range(3):
             assert_same(list(model.run([X]).values()), [Y])
+        assert names(pickle.loads(pickle.dumps(model)).program([X], place="cpu")) == found
 
 
 def test_the_switch_is_a_bool():
@@ -204,6 +224,8 @@ def test_check_finds_a_fault_in_a_fused_call(scratch_registry):
     register_fused_convolution(fault=0.01)
     report = check_backend("toy", model=CONVNET, inputs={"x": X[:1]})
     assert {x.op for x in report.failures} == {CONV}
+    with pytest.raises(DivergenceError, match=f"{CONV} diverges"), shadow():
+        load(CONVNET).run([X[:1]], place="toy")
 
 
 # Gradients
@@ -246,6 +268,7 @@ def random_program(seed):
             lambda y: conv(y, size=pick([1, 3]), seed=pick([0, 1, 2]), groups=pick([1, 4])),
             lambda y: conv(y, seed=len(values)),
             lambda y: linear(y, seed=pick([0, 1, 2])),
+            lambda y: linear(y, seed=len(values)) + pick([constant(), randn(5), *values]),
             batch_norm,
             lambda y: y + constant(),
             lambda y: constant() * y,
@@ -265,6 +288,7 @@ def random_program(seed):
             lambda y: op("concat", [y[:, 1:], pick(values)[:, :1]], axis=1),
             lambda y: op("concat", run_op("split", y, num_or_sections=2, axis=(axis := pick([1, 2])))[::-1], axis=axis),
             lambda y: op(pick(["flip", "sum", "max"]), y, axis=[pick([2, 3])]).reshape(2, 4, -1).mean(2)[..., None, None] + y,
+            lambda y: y.reshape(2, 2, 2, 6, 5).transpose(0, *rng.sample(range(1, 5), 4)).reshape(y.shape),
             lambda y: y.transpose(rng.sample(range(4), 4)).reshape(y.shape),
             lambda y: y.reshape(pick([(2, 4, 30), (8, 6, 5), (2, 2, 60)])).transpose(rng.sample(range(3), 3)).reshape(y.shape),
         ]  # fmt: skip
@@ -275,7 +299,9 @@ def random_program(seed):
     return function
 
 
-@pytest.mark.parametrize("first", [0, *(pytest.param(40 * k, marks=pytest.mark.slow) for k in range(1, 25))])
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(40 * k, marks=pytest.mark.slow) for k in range(1, 25))]
+)
 def test_random_programs(first):
     seen = set()
     for seed in range(first, first + 40):

@@ -106,8 +106,11 @@ FUSED = {
     "concat and upsample": (IMAGES, lambda x: conv(op("nearest_interp", op("concat", [conv(x), conv(x, 3)], axis=1), scale=[2, 2])), nhwc("conv2d", "conv2d", "concat", "nearest_interp", "conv2d")),
     "pad and slice": (IMAGES, lambda x: conv(op("pad", conv(x), paddings=[0, 0, 1, 0, 2, 0, 0, 3])[:, 1:, ::2]), nhwc("conv2d", "pad", "slice", "conv2d")),
     "instance_norm": (IMAGES, lambda x: conv(op("instance_norm", conv(x), randn(4))), nhwc("conv2d", "group_norm", "conv2d")),
+    "batch_norm before conv": (IMAGES, lambda x: conv(batch_norm(conv(x).sin())), nhwc("conv2d", "sin", "subtract", "multiply", "add", "conv2d")),
+    "channel shuffle": (IMAGES, lambda x: conv(conv(x, 6).reshape(2, 2, 3, 6, 5).transpose(0, 2, 1, 3, 4).reshape(2, 6, 6, 5)), nhwc("conv2d", "transpose", "conv2d")),
+    "pixel shuffle": (IMAGES, lambda x: conv(conv(x, 8).reshape(2, 2, 2, 2, 6, 5).transpose(0, 1, 4, 2, 5, 3).reshape(2, 2, 12, 10)), nhwc("conv2d", "transpose", "conv2d")),
     "a mean over pixels": (IMAGES, lambda x: conv(x).mean((2, 3)), ["transpose", "conv2d", "reduce_mean"]),
-    "pixels as tokens": (IMAGES, lambda x: conv(x).reshape(2, 4, 30).mT, ["transpose", "conv2d"]),
+    "pixels as tokens": (IMAGES, lambda x: conv(x).reshape(2, 4, 30).mT.sin(), ["transpose", "conv2d", "sin"]),
     "channels that were last": (IMAGES, lambda x: conv(x.transpose(0, 3, 1, 2)).transpose(0, 2, 3, 1), ["conv2d"]),
     "transposes cancel": (ROWS, lambda x: x.sin().transpose(1, 2, 0).transpose(2, 0, 1), ["sin"]),
     "transposes merge": (IMAGES, lambda x: x.transpose(0, 2, 1, 3).reshape(12, 4, 5).mT, ["transpose"]),
@@ -167,6 +170,12 @@ def test_a_scale_that_would_take_weights_out_of_range(scale):
     weight, scales = randn(8, 8) * 1e-15, np.float32([scale, *[1] * 7])
     fitted(lambda x: ((x @ weight) * scales)[..., 0], ROWS * 1e15)
     fitted(lambda x: ((x @ (1 / weight)) * scales)[..., 0], ROWS * 1e-15)
+
+
+def test_a_lone_batch_norm_keeps_its_digits_under_a_large_mean():
+    mean, variance = np.full(4, 1e6, "f"), np.full(4, 0.7, "f")
+    program = fitted(lambda x: op("batch_norm", x, mean, variance, is_test=True), IMAGES + 1e6)
+    assert names(program) == ["subtract", "multiply"]
 
 
 def test_16_bit_weights_are_not_scaled():
@@ -268,7 +277,9 @@ def test_a_plain_or_causal_mask_is_dropped(masked, is_causal):
     assert (call.inputs[3], call.attrs["is_causal"]) == (None, is_causal)
 
 
-@pytest.mark.parametrize("mask", [CAUSAL.T, np.tri(5, k=1, dtype=bool), np.tri(5, k=-1, dtype=bool)])
+@pytest.mark.parametrize(
+    "mask", [CAUSAL.T, np.tri(5, k=1, dtype=bool), np.tri(5, k=-1, dtype=bool)]
+)
 def test_another_triangle_is_not_causal(mask):
     program = fitted(lambda x: attention(x, lambda scores: scores.where(mask, -math.inf)), TOKENS)
     assert [x.attrs["is_causal"] for x in program.instructions if x.op.name == ATTENTION] == [False]

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto, numpy_helper
 
-from placeops.program.storage import frozen
+from placeops.program.storage import WeightStore
 from placeops.registry import DType, NotFoundError, as_dtype, require, require_host_memory
 from placeops.registry.errors import brief
 
@@ -30,6 +30,7 @@ def dtype_of(code: int) -> DType:
 class TensorReader:
     def __init__(self, folder: Path) -> None:
         self._folder = Path(os.path.realpath(folder))
+        self._store = WeightStore()
         self._shared: dict[tuple[Any, ...], NDArray[Any]] = {}
         self._bytes_read: dict[tuple[int, int], int] = {}
 
@@ -49,14 +50,14 @@ class TensorReader:
                 len(raw) == size * dtype.itemsize,
                 f"the tensor {label} is {dtype}{brief(list(shape))}, but has {len(raw):,} bytes.",
             )
-            return _canonical(np.ndarray(shape, dtype, raw))
+            return self._kept(np.ndarray(shape, dtype, raw))
         fields = proto.float_data, proto.double_data, proto.int32_data, proto.int64_data
         held = sum(map(len, fields))
         require(
             held == size,
             f"the tensor {label} is {dtype}{brief(list(shape))}, but has {held:,} values.",
         )
-        return _canonical(numpy_helper.to_array(proto))
+        return self._kept(numpy_helper.to_array(proto))
 
     def _external(self, proto: TensorProto, dtype: DType, shape: tuple[int, ...]) -> NDArray[Any]:
         entries = {entry.key: entry.value for entry in proto.external_data}
@@ -87,10 +88,9 @@ class TensorReader:
                 stream.seek(offset)
                 count = stream.readinto(array.reshape(-1).view(np.uint8).data)
             require(count == needed, f"{label} was cut short while it was read.")
-            self._shared[key] = _canonical(array)
+            self._shared[key] = self._kept(array)
         return self._shared[key]
 
-
-def _canonical(array: NDArray[Any]) -> NDArray[Any]:
-    """Kernels take a bool to be 0 or 1."""
-    return frozen(array.view(np.uint8) != 0 if array.dtype == bool else array)
+    def _kept(self, array: NDArray[Any]) -> NDArray[Any]:
+        """Kernels take a bool to be 0 or 1."""
+        return self._store.keep(array.view(np.uint8) != 0 if array.dtype == bool else array)

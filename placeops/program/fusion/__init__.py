@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from placeops.registry import Place
 
 from ..ir import Program
-from .affine import fold_affine
+from .affine import fold_affine, precompute_batch_norm
 from .attention import recognize_attention
 from .constants import DerivedConstants
 from .epilogues import fuse_epilogue, fuse_group_norm_silu, fuse_skip_layernorm
 from .graph import Graph
-from .layout import to_nhwc, wants_nhwc
+from .layout import shuffle_to_nhwc, to_nhwc, wants_nhwc
 from .movement import fold_constants, merge_moves, transpose_in_matmul, transpose_weight_in_matmul
 from .recognition import (
     absorb_scale_and_bias,
@@ -43,8 +43,8 @@ def optimized(
     )
     graph.sweep(fold_affine, backwards=True)
     if wants_nhwc(graph):
-        graph.sweep(to_nhwc)
-    graph.sweep(merge_moves)
+        graph.sweep(to_nhwc, shuffle_to_nhwc)
+    graph.sweep(merge_moves, precompute_batch_norm)
     graph.sweep(fuse_epilogue, fuse_group_norm_silu, backwards=True)
     graph.sweep(fuse_skip_layernorm, merge_moves, transpose_in_matmul)
     return graph.program() if graph.is_changed else (program, range(len(program.instructions)))

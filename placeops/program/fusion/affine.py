@@ -68,6 +68,26 @@ def fold_affine(graph: Graph, call: Call) -> Iterator[Rewrite]:
     yield Rewrite({out: new}, [product, *(step.call for step in steps)])
 
 
+def precompute_batch_norm(graph: Graph, call: Call) -> Iterator[Rewrite]:
+    """One that no product took is (x - mean) * gain + bias, which is one elementwise pass.
+
+    The mean is not moved into the bias, where it would cancel if it is far above the spread.
+    """
+    out = call.outputs[0]
+    if call.op.name != "batch_norm" or not (out and _step(out)) or out.meta.dtype.itemsize < 4:
+        return
+    if graph.target.has_tuned_kernel(call.inferred()):
+        return
+    x, mean, variance, scale, bias = call.inputs
+    shape = (mean.size, *[1] * (x.ndim - 1 - channel_axis(call)))
+    gain = graph.constants.derive(
+        _gain, variance.constant, scale and scale.constant, call.attrs["epsilon"]
+    )
+    new = graph.op("subtract", x, graph.reshape(mean, shape))
+    new = graph.op("multiply", new, graph.reshape(Value(variance.meta, constant=gain), shape))
+    yield Rewrite({out: graph.op("add", new, graph.reshape(bias, shape)) if bias else new})
+
+
 def _step(value: Value) -> _Step | None:
     """How a value is a constant affine function of another."""
     if not (call := value.maker):
@@ -92,12 +112,17 @@ def _identity(channels: int) -> Affine:
     return np.stack([np.ones(channels), np.zeros(channels)])
 
 
+def _gain(variance: NDArray[Any], scale: NDArray[Any] | None, epsilon: float) -> NDArray[Any]:
+    gain = (1 if scale is None else scale) / np.sqrt(variance.astype(np.float64) + epsilon)
+    return np.asarray(gain, variance.dtype)
+
+
 def _then(affine: Affine, op: str, attrs: Mapping[str, Any], *operands: Any) -> Affine:
     vectors = [x if x is None else x.astype(np.float64).ravel() for x in operands]
     before: Any = 0
     if op == "batch_norm":
         mean, variance, scale, bias = vectors
-        factor = (1 if scale is None else scale) / np.sqrt(variance + attrs["epsilon"])
+        factor: Any = _gain(variance, scale, attrs["epsilon"])
         before, after = -mean, 0 if bias is None else bias
     elif op == "scale":
         factor, bias = attrs["scale"], attrs["bias"]

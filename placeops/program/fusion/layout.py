@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .graph import Call, Graph, Rewrite, Value
-from .patterns import spelling
+from .patterns import Op, Var, matches, spelling
 
 CONVOLUTIONS = ("conv2d", "fused_conv2d_add_act")
 # fmt: off
@@ -33,6 +33,7 @@ _AXIS_ATTRS = {
     "reduce_sum": "axes", "slice": "axes", "softmax": "axis", "split": "axis", "sum": "axis",
 }
 # fmt: on
+_SHUFFLE = Op("reshape", Op("transpose", Op("reshape", Var("x"))))
 
 
 def wants_nhwc(graph: Graph) -> bool:
@@ -87,6 +88,16 @@ def to_nhwc(graph: Graph, call: Call) -> Iterator[Rewrite]:
         is_statistic = op in _LAYOUT_ATTRS and old is not call.outputs[0]
         values[old] = x if is_statistic else graph.transpose(x, _inverse(axes))
     yield Rewrite(values)
+
+
+def shuffle_to_nhwc(graph: Graph, call: Call) -> Iterator[Rewrite]:
+    """A channel or pixel shuffle gets a transpose there and back, and `merge_moves` takes one."""
+    for found, _ in matches(_SHUFFLE, call) if call.op.name == "reshape" else ():
+        x, out = found["x"], call.outputs[0]
+        if _is_channels_last(x) and (x.ndim, x.shape[0]) == (out.ndim, out.shape[0]):
+            axes, again = _to_last(out.ndim), graph.op("reshape", call.inputs[0], shape=out.shape)
+            last = graph.op("transpose", again, perm=axes)
+            yield Rewrite({out: graph.op("transpose", last, perm=_inverse(axes))})
 
 
 def _to_last(rank: int) -> list[int]:

@@ -39,7 +39,7 @@ class Target:
         A user's kernel gives way only to a fused op whose kernel is a user's too. On a user's back
         end, where that is every kernel, it may also get other arguments, and moves may cancel.
         """
-        if not (all(map(self._is_worth_fusing, fused)) and all(map(self.kernel, new))):
+        if not (all(map(self.has_tuned_kernel, fused)) and all(map(self.kernel, new))):
             return False
         if not self._has_user_kernels or any(map(self._reaches_user, fused)):
             return True
@@ -48,7 +48,7 @@ class Target:
         kept = [None, *map(self.own_kernel, new)]
         return all(x.op.name in _MOVES or self.own_kernel(x) in kept for x in old)
 
-    def _is_worth_fusing(self, call: Inferred) -> bool:
+    def has_tuned_kernel(self, call: Inferred) -> bool:
         """A built-in reference kernel is slower than the tuned pieces that it would replace."""
         kernel = self.own_kernel(call)
         return kernel is not None and (kernel.name != "reference" or is_users(kernel))
