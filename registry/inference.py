@@ -79,10 +79,10 @@ def bind(
             )
     if lists := {slot.name: inputs[slot.name] for slot in op.inputs if slot.variadic}:
         for name, items in lists.items():
-            require(
-                isinstance(items, list | tuple) and items and all(x is not None for x in items),
-                f"{name} must be a list of one or more tensors, got {brief(items)}.",
-            )
+            if not (isinstance(items, list | tuple) and items) or any(x is None for x in items):
+                raise InvalidArgumentError(  # not by `require`: printing arrays is slow
+                    f"{name} must be a list of one or more tensors, got {brief(items)}."
+                )
         op = with_lengths(op, {name: len(items) for name, items in lists.items()})
         inputs = op.spread(inputs)
     return op, [inputs.get(name) for name in op.input_names], attrs
