@@ -112,7 +112,8 @@ def test_needs_are_followed_through_other_composites(box):
     assert list_kernels("outer", "box") == []
     lend("multiply"), lend("sqrt")
     assert [each.dtype for each in list_kernels("outer", "box")] == ["float32"]
-    assert run_op("outer", np.float32([1]), place="box").data == np.sqrt(np.exp(np.float32(1)))
+    expected = run_op("sqrt", run_op("exp", np.float32([1])))
+    assert run_op("outer", np.float32([1]), place="box").data == expected
 
 
 def test_composites_that_need_each_other_are_missing_and_do_not_loop(scratch_registry):

@@ -8,6 +8,7 @@ import pytest
 from placeops import capture, run_op
 from placeops.kernels.cpu.tuned.primitives import elementwise
 from placeops.registry import as_dtype, forget_plans, rounded
+from tests.cpu.views import views_of
 from tests.support import randn
 
 WIDE = pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -173,3 +174,22 @@ def test_an_eager_composed_op_is_one_pass(chains):
 def test_the_reference_erf_is_the_c_library_s():
     x = np.concatenate([np.linspace(-7, 7, 30_001), SPECIAL, any_floats(9000, np.dtype("f8"))])
     assert_within(2, run_op("erf", x, variant="reference"), np.vectorize(math.erf)(x))
+
+
+@pytest.mark.parametrize("shape", [(3, 4, 5), (9, 70, 600)])
+def test_views(shape, threads):
+    threads(3)
+    y, masks = randn(*shape, seed=1), views_of(randn(*shape, seed=2) > 0)
+    for x, mask in zip(views_of(randn(*shape)), masks, strict=True):
+        np.testing.assert_array_equal(tuned("subtract", x, y), x - y)
+        np.testing.assert_array_equal(tuned("subtract", x[0, :, :1], x), x[0, :, :1] - x)
+        np.testing.assert_array_equal(tuned("where", mask, y, x), np.where(mask, y, x))
+        np.testing.assert_array_equal(tuned("cast", x[..., 0], dtype="float64"), x[..., 0])
+
+
+def test_no_multiply_fuses_with_the_next_op_s_add():
+    @capture
+    def function(x, y):
+        return [x * y + x.exp() - y]
+
+    assert_replays_keep_their_bits(function, randn(70_001) * 30, randn(70_001, seed=1))

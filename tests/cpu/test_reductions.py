@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 from placeops import run_op
+from tests.cpu.views import views_of
 from tests.support import randn
 
 SHAPES = [(3, 1, 17, 5), (40_003, 3), (2, 70_001), (9, 130, 2, 67), (131, 2, 1100), (2, 4099, 24)]
+SHAPES += [(30_001, 4, 2)]
 
 
 def reduced(op, x, axes):
@@ -53,3 +55,9 @@ def test_a_mean_whose_sum_overflows(dtype):
     x = np.full((4, 32), np.finfo(dtype).max / 2, dtype)
     for axis in (0, 1):
         np.testing.assert_allclose(reduced("mean", x, (axis,)), x[0, 0], 4 * np.finfo(dtype).eps)
+
+
+def test_views():
+    for x in views_of(randn(5, 21, 37)):
+        for axes in sets_of_axes(3):
+            np.testing.assert_array_equal(reduced("max", x, axes), x.max(axes))

@@ -10,7 +10,7 @@ from placeops.registry import as_dtype
 from .jit import has_float16_instructions
 from .pool import Tasks, compile_worker
 from .primitives import KERNELS
-from .primitives.opcodes import all_opcodes, opcode
+from .primitives.opcodes import Loop, opcode, single_ops
 
 
 def compilations() -> list[Callable[[], object]]:
@@ -25,8 +25,8 @@ def compilations() -> list[Callable[[], object]]:
             if dtype != "float16" or has_float16_instructions()
         ),
         *(
-            functools.partial(opcode, op, *map(as_dtype, dtypes))
-            for op, *dtypes in all_opcodes()
+            functools.partial(opcode, Loop.of_one(op, *dtypes))
+            for op, *dtypes in single_ops()
             if "float16" not in dtypes or has_float16_instructions()
         ),
     ]

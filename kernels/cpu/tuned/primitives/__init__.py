@@ -4,17 +4,19 @@ from placeops.registry import FLOAT_DTYPES, INT_DTYPES
 
 from .chain import fuse_chains
 
-__all__ = ["DTYPES", "KERNELS", "fuse_chains"]
+__all__ = ["DTYPES", "KERNELS", "STRIDED", "fuse_chains"]
 
 _ELEMENTWISE = (
     *("cast", "add", "subtract", "multiply", "divide", "div_no_nan", "floor_divide", "remainder"),
     *("pow", "maximum", "minimum", "equal", "less", "where", "abs", "floor", "sqrt"),
     *("exp", "log", "sin", "cos", "erf", "tanh"),
 )
+_REDUCTIONS = ("reduce_sum", "reduce_mean", "reduce_max")
+STRIDED = (*_ELEMENTWISE, *_REDUCTIONS)
 _MODULES = {
     "strided:": ("transpose", "slice"),
     "rows:": ("concat", "gather"),
-    "reductions:": ("reduce_sum", "reduce_mean", "reduce_max"),
+    "reductions:": _REDUCTIONS,
     "elementwise:kernels.": _ELEMENTWISE,
 }
 KERNELS = {op: f"{__name__}.{where}{op}" for where, ops in _MODULES.items() for op in ops}

@@ -3,25 +3,39 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from placeops.kernels.common import Axis, broadcast_strides, ceil_div, coalesce
-from placeops.registry import Array, Context, DType, Staged, TensorMeta, as_dtype, compute_dtype
+from placeops.registry import (
+    Array,
+    Context,
+    DType,
+    Shape,
+    Staged,
+    TensorMeta,
+    compute_dtype,
+)
 
-from ...threads import task_count
 from ..memory import filling
 from ..simd import LANES
 from .chain import Node
+from .cutting import stream_tasks
 from .formulas import FORMULAS
-from .interpreter import INSTRUCTION_WORDS, LINE, interpret
-from .opcodes import opcode
+from .interpreter import LINE, interpret
+from .opcodes import Loop, opcode
+from .views import packer, with_any_strides
 
 _BYTES = np.dtype(np.uint8)
 _BLOCK_BYTES = 4096
+_STREAM_BYTES = 32 * 1024
+"""Of a block that need not stay in the cache."""
+_WORTH_COMPILING = 2**16
+"""From this many elements a chain gets a loop of its own, whose values stay in registers."""
 _LONG_ROW = 512
 """From this many elements, a row is not worth joining to others in scratch memory."""
 _COSTS = {"divide": 6, "div_no_nan": 6, "sqrt": 8, "remainder": 16, "floor_divide": 32, "pow": 64}
@@ -75,7 +89,7 @@ def _blocked(axes: Sequence[Axis], capacity: int) -> tuple[list[Axis], list[tupl
             inner += [axis._replace(size=step)] * (step > 1)
             return inner, [(step, axis), *((1, each) for each in axes[k + 1 :])]
         inner.append(axis)
-    return inner, []
+    return inner, [(1, Axis(1, axes[0].strides))]
 
 
 def _layout(block: Sequence[Axis], array: int) -> list[Axis]:
@@ -96,29 +110,49 @@ def _assembled(
     inputs: Sequence[TensorMeta], nodes: Sequence[Node], scalars: set[int]
 ) -> list[list[int]]:
     """The instructions. A register is used again once its value is dead, but never in place."""
-    dtypes = [meta.dtype for meta in (*inputs, *(node.out for node in nodes))]
+    dtypes = [meta.dtype.name for meta in (*inputs, *(node.out for node in nodes))]
+    registers = list(range(len(inputs)))
+
+    def instruction(loop: Loop, operands: Iterable[int]) -> list[int]:
+        pairs = ((registers[value], 0 if value in scalars else -1) for value in operands)
+        return [opcode(loop), registers[-1], *itertools.chain(*pairs)]
+
+    if len(nodes) > 1 and nodes[-1].out.size >= _WORTH_COMPILING:
+        registers.append(len(inputs))
+        ops = tuple((op, operands, out.dtype.name) for op, operands, out in nodes)
+        whole = Loop(tuple(dtypes[: len(inputs)]), ops, tuple(sorted(scalars)))
+        return [instruction(whole, range(len(inputs)))]
+
     last_use = {value: k for k, node in enumerate(nodes) for value in node.operands}
-    registers, free, new = list(range(len(inputs))), list[int](), itertools.count(len(inputs) + 1)
-    code = []
+    code, free, new = [], list[int](), itertools.count(len(inputs) + 1)
     for k, (op, operands, out) in enumerate(nodes):
         registers.append(len(inputs) if k == len(nodes) - 1 else free.pop() if free else next(new))
-        words = [opcode(op, out.dtype, *(dtypes[value] for value in operands)), registers[-1]]
-        for value in operands:
-            words += registers[value], 0 if value in scalars else -1
-        code.append(words + [0] * (INSTRUCTION_WORDS - len(words)))
+        loop = Loop.of_one(op, out.dtype.name, *(dtypes[value] for value in operands))
+        code.append(instruction(loop, operands))
         free += {registers[x] for x in operands if x >= len(inputs) and last_use[x] == k}
-    return code
+    longest = max(map(len, code))
+    return [words + [0] * (longest - len(words)) for words in code]
 
 
 def stage_chain(inputs: Sequence[TensorMeta], nodes: Sequence[Node]) -> Callable[..., Array]:
     """A function, with `into`, from contiguous inputs to the last node's result."""
+    shape = nodes[-1].out.shape
+    return _staged(inputs, nodes, [broadcast_strides(meta.shape, shape) for meta in inputs])
+
+
+def _staged(
+    inputs: Sequence[TensorMeta], nodes: Sequence[Node], strides: Sequence[Shape]
+) -> Callable[..., Array]:
+    """Along the result's innermost axis, each input's stride is 0 or 1."""
     out = nodes[-1].out
     if out.size == 0:
         return filling(out, lambda *_: None)
     arrays, nodes = (*inputs, out), _widened(inputs, nodes)
     widest = max(meta.dtype.itemsize for meta in (*inputs, *(node.out for node in nodes)))
-    axes = coalesce(out.shape, *(broadcast_strides(meta.shape, out.shape) for meta in arrays))
-    block, grid = _blocked(axes, _BLOCK_BYTES // widest)
+    axes = coalesce(out.shape, *strides, broadcast_strides(out.shape, out.shape))
+    is_one_loop = len(nodes) == 1 or out.size >= _WORTH_COMPILING
+    needs_scratch = not is_one_loop or axes[0].size < _LONG_ROW
+    block, grid = _blocked(axes, (_BLOCK_BYTES if needs_scratch else _STREAM_BYTES) // widest)
     count = max(math.prod(axis.size for axis in block), LANES)
     is_short = out.size < LANES
 
@@ -138,23 +172,39 @@ def stage_chain(inputs: Sequence[TensorMeta], nodes: Sequence[Node]) -> Callable
     code = _assembled(inputs, nodes, scalars)
     sizes += [count * widest] * (max(words[1] for words in code) - len(inputs))
     homes = itertools.accumulate((n and (ceil_div(n, LINE) + 1) * LINE for n in sizes), initial=0)
+    itemsizes = [meta.dtype.itemsize for meta in arrays]
     walk = [
-        (ceil_div(size, step), step, size - step)
-        + tuple(stride * meta.dtype.itemsize for stride, meta in zip(strides, arrays, strict=True))
-        for step, (size, strides) in grid
+        (ceil_div(size, step), step, size - step, *map(operator.mul, own, itemsizes))
+        for step, (size, own) in grid
     ]
     blocks = math.prod(each[0] for each in walk)
     work = sum(meta.size * meta.dtype.itemsize for meta in arrays)
     work += out.size * sum(_COSTS.get(node.op, 2) for node in nodes)
     tables = (np.array(each, np.int64) for each in (walk, list(homes), expansions, rows, code))
     short = out.size * out.dtype.itemsize * is_short
-    launch = interpret.bind(_BYTES, min(task_count(work), blocks), blocks, count, short, *tables)
+    tasks = min(stream_tasks(work), blocks)
+    launch = interpret.bind(_BYTES, tasks, blocks, count, len(code[0]), short, *tables)
     return filling(out, lambda *arrays: launch(arrays))
+
+
+def _stage_views(inputs: Sequence[TensorMeta], node: Node, *given: Shape) -> Callable[..., Array]:
+    """Rows are read where they lie. A view whose rows have gaps is first copied."""
+    shape, packers, strides = node.out.shape, [], []
+    innermost = max(axis for axis, size in enumerate(shape) if size > 1) - len(shape)
+    for meta, own in zip(inputs, given, strict=True):
+        padded = (0,) * (len(shape) - len(own)) + own
+        has_gaps = padded[innermost] not in (0, 1)
+        packers.append(packer(meta, own) if has_gaps else None)
+        strides.append(broadcast_strides(meta.shape, shape) if has_gaps else padded)
+    run = _staged(inputs, [node], strides)
+    return lambda *views: run(*(f(x) if f else x for f, x in zip(packers, views, strict=True)))
 
 
 def _stage(op: str, ctx: Context, /, *inputs: TensorMeta, **attrs: Any) -> Callable[..., Array]:
     node = Node(op, tuple(range(len(inputs))), ctx.outputs)
     run = stage_chain(inputs, [node])
+    if ctx.outputs.size:
+        run = with_any_strides(run, functools.partial(_stage_views, inputs, node))
     vars(run)["node"] = node  # for `fuse_chains`
     return run
 

@@ -1,37 +1,48 @@
-"""The loops that the elementwise interpreter calls: one for each formula and its dtypes.
+"""The loops that the elementwise interpreter calls, each for one op or for a whole chain.
 
 Each is compiled at its first use, so a program waits only for the ops that it has. A loop takes
-a count of at least LANES, the address of its result, and for each operand an address and a mask
-on offsets. A mask of 0 repeats the operand's first vector.
+a count of at least LANES, the registers, and its instruction: the opcode, the result's register,
+and for each operand a register and a mask on offsets. A mask of 0 repeats the first vector.
 """
 
 import functools
+import hashlib
 import inspect
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numba
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from placeops.registry import FLOAT_DTYPES, INT_DTYPES, DType
+from placeops.registry import FLOAT_DTYPES, INT_DTYPES, as_dtype
 
-from ..flat import Flat
 from ..jit import _CARRIERS, compile_entry
-from ..loops import AHEAD
-from ..simd import _FLOATS, LANES, _call, _decode, _encode, _lanes, _suffix, _VectorType
+from ..simd import _FLOATS, LANES, _address, _call, _decode, _encode, _lanes, _suffix, _VectorType
 from . import DTYPES
 from .formulas import FORMULAS
 from .pointers import pointer
 
-MAX_OPERANDS = 3
 _WORD = ir.IntType(64)
-_LOOP = ir.FunctionType(ir.VoidType(), [_WORD] * (2 + 2 * MAX_OPERANDS))
+_LOOP = ir.FunctionType(ir.VoidType(), [_WORD, _WORD.as_pointer(), _WORD.as_pointer()])
 _SINGLES, _DOUBLES = _lanes(ir.FloatType()), _lanes(ir.DoubleType())
+
+
+class Loop(NamedTuple):
+    """Dtypes go by name. Values are numbered through the operands, and then through the ops."""
+
+    operands: tuple[str, ...]
+    ops: tuple[tuple[str, tuple[int, ...], str], ...]
+    """Each one's name, its values and its result's dtype."""
+    scalars: tuple[int, ...] = ()
+    """The operands whose mask is known to be 0."""
+
+    @classmethod
+    def of_one(cls, op: str, result: str, *operands: str) -> "Loop":
+        return cls(operands, ((op, tuple(range(len(operands))), result),))
 
 
 def _to_floats(builder: Any, stored: Any, element: Any, floats: Any) -> Any:
@@ -74,78 +85,100 @@ def _from_floats(builder: Any, value: Any, element: Any, stored: Any) -> Any:
     return _encode(builder, builder.select(is_number, single, _SINGLES(math.nan)), element)
 
 
-def _emit_loop(context: Any, module: Any, formula: Any, elements: Sequence[Any]) -> Any:
-    """`elements` are the types of the result and the operands. The last vector may overlap."""
-    lane = types.float64 if types.float64 in elements else types.float32
-    kinds = (_VectorType(lane),) * (len(elements) - 1)
+def _emit_op(
+    context: Any, builder: Any, op: str, values: list[tuple[Any, Any]], element: Any
+) -> Any:
+    """Values come with their elements' types. They and the result are as memory would hold them."""
+    is_double = types.float64 in (element, *(own for _, own in values))
+    lane = types.float64 if is_double else types.float32
+    formula: Any = FORMULAS[op]
+    floats, kinds = _lanes(_FLOATS[lane]), (_VectorType(lane),) * len(values)
     formula.compile(kinds)
     compiled = formula.overloads[kinds]
     context.add_linking_libs([compiled.library])
+    operands = [_to_floats(builder, *each, floats) for each in values]
+    _, value = context.call_internal_no_propagate(
+        builder, compiled.fndesc, compiled.signature, operands
+    )
+    if element in _FLOATS:  # or this op's multiply could fuse with the next one's add
+        value = _call(builder, f"llvm.arithmetic.fence.{_suffix(floats)}", floats, value)
+    return _from_floats(builder, value, element, _lanes(context.get_data_type(element)))
 
-    loop = ir.Function(module, _LOOP, module.get_unique_name("loop"))
-    loop.linkage = "internal"
-    builder = ir.IRBuilder(loop.append_basic_block())
-    count, out, *operands = loop.args
-    last = builder.sub(count, _WORD(LANES))
+
+def _emit_loop(context: Any, module: Any, loop: Loop) -> Any:
+    """The last vector may overlap the one before."""
+    names = (*loop.operands, *(dtype for *_, dtype in loop.ops))
+    elements = [_CARRIERS.get(name) or numba.from_dtype(as_dtype(name)) for name in names]
+    function = ir.Function(module, _LOOP, module.get_unique_name("loop"))
+    function.linkage = "internal"
+    builder = ir.IRBuilder(function.append_basic_block())
+    count, registers, instruction = function.args
+
+    def word(k: int) -> Any:
+        return builder.load(builder.gep(instruction, [_WORD(k)]))
+
+    def block(register: Any, element: Any) -> Any:
+        address = builder.load(builder.gep(registers, [register]))
+        return pointer(builder, address, context.get_data_type(element))
+
+    def vector_at(block: Any, at: Any) -> Any:
+        """No prefetch: on long streams the hardware's is faster alone."""
+        return builder.bitcast(builder.gep(block, [at]), _lanes(block.type.pointee).as_pointer())
+
+    out, last = block(word(1), elements[-1]), builder.sub(count, _WORD(LANES))
+    operands = [
+        (block(word(2 + 2 * k), elements[k]), word(3 + 2 * k)) for k in range(len(loop.operands))
+    ]
+    scalars = {k: builder.load(vector_at(operands[k][0], _WORD(0)), align=1) for k in loop.scalars}
     with cgutils.for_range_slice(builder, _WORD(0), count, _WORD(LANES)) as (at, _):
         at = builder.select(builder.icmp_signed("<", at, last), at, last)
-
-        def vector_at(address: Any, mask: Any, element: Any) -> Any:
-            kind = context.get_data_type(element)
-            start = builder.gep(pointer(builder, address, kind), [builder.and_(at, mask)])
-            ahead = builder.bitcast(builder.gep(start, [_WORD(AHEAD)]), cgutils.voidptr_t)
-            _call(
-                builder, "llvm.prefetch.p0", ir.VoidType(), ahead, *map(cgutils.int32_t, (0, 3, 1))
-            )
-            return builder.bitcast(start, _lanes(kind).as_pointer())
-
-        values = []
-        for k, element in enumerate(elements[1:]):
-            stored = builder.load(vector_at(*operands[2 * k : 2 * k + 2], element), align=1)
-            values.append(_to_floats(builder, stored, element, _lanes(_FLOATS[lane])))
-        _, value = context.call_internal_no_propagate(
-            builder, compiled.fndesc, compiled.signature, values
-        )
-        target = vector_at(out, _WORD(-1), elements[0])
-        builder.store(_from_floats(builder, value, elements[0], target.type.pointee), target, 1)
+        values = [
+            scalars.get(k) or builder.load(vector_at(start, builder.and_(at, mask)), align=1)
+            for k, (start, mask) in enumerate(operands)
+        ]
+        for op, read, _ in loop.ops:
+            given = [(values[k], elements[k]) for k in read]
+            values.append(_emit_op(context, builder, op, given, elements[len(values)]))
+        builder.store(values[-1], vector_at(out, at), align=1)
     builder.ret_void()
-    return loop
+    return function
 
 
 @functools.cache
-def opcode(op: str, *dtypes: DType) -> int:
-    """The address of an op's loop, given the dtypes of its result and its operands."""
-    formula: Any = FORMULAS[op]
+def opcode(loop: Loop) -> int:
+    """The address of a loop's code."""
 
     @intrinsic
-    def address_of_loop(_: Any, arrays: Any) -> Any:
+    def address_of_loop(_: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            loop = _emit_loop(context, builder.module, formula, [each.dtype for each in arrays])
-            return builder.ptrtoint(loop, _WORD)
+            return builder.ptrtoint(_emit_loop(context, builder.module, loop), _WORD)
 
-        return types.int64(arrays), emit
+        return types.int64(), emit
 
-    def entry(arrays: Any) -> Any:
-        return address_of_loop(arrays)
+    def entry(name: str) -> Any:
+        return address_of_loop()
 
-    # Empty arrays carry the dtypes, which makes those part of the name in the disk cache.
-    entry.__qualname__ = f"{op}.entry"
-    kinds = [Flat(_CARRIERS.get(each.name) or numba.from_dtype(each)) for each in dtypes]
-    compiled = compile_entry(entry, (types.Tuple(kinds),), formula.py_func)
-    return int(compiled(tuple(np.empty(0, each) for each in dtypes)))
+    # Compiled code is linked by its name, and cached by its signature.
+    name = hashlib.sha256(repr(loop).encode()).hexdigest()[:32]
+    entry.__qualname__ = f"loop_{name}.entry"
+    return int(compile_entry(entry, (types.Omitted(name),), _emit_loop)(name))
 
 
 @intrinsic
-def call_opcode(_: Any, address: Any, arguments: Any) -> Any:
+def execute(_: Any, count: Any, registers: Any, code: Any, at: Any) -> Any:
+    """Run the instruction that starts at code[at]."""
+
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        loop = pointer(builder, arguments[0], _LOOP)
-        builder.call(loop, cgutils.unpack_tuple(builder, arguments[1]))
+        first = _address(context, builder, registers, arguments[1], _WORD(0))
+        instruction = _address(context, builder, code, *arguments[2:])
+        loop = pointer(builder, builder.load(instruction), _LOOP)
+        builder.call(loop, [arguments[0], first, instruction])
 
-    return types.none(types.int64, types.UniTuple(types.int64, len(_LOOP.args))), emit
+    return types.none(types.int64, registers, code, types.int64), emit
 
 
-def all_opcodes() -> Iterator[tuple[str, ...]]:
-    """The arguments of `opcode` that any chain can need, with dtypes by name."""
+def single_ops() -> Iterator[tuple[str, ...]]:
+    """The arguments of `Loop.of_one` that any chain can need."""
     for wide in ("float32", "float64"):
         for op, formula in FORMULAS.items():
             operands = [wide] * len(inspect.signature(formula).parameters)

@@ -11,14 +11,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba.extending import intrinsic
 
-from placeops.kernels.common import ceil_div
+from placeops.kernels.common import broadcast_strides, ceil_div
 from placeops.kernels.composite.array_primitives import run_primitive
 from placeops.registry import Array, Context, DType, Shape, Staged, TensorMeta
 
-from ...threads import task_count
-from ..jit import In, Out, Sums, inlined
-from ..loops import AHEAD, BLOCK, share
+from ..jit import In, Out, Sums, helper, inlined
+from ..loops import BLOCK, share
 from ..memory import filling
 from ..pool import Tasks
 from ..simd import (
@@ -27,19 +27,20 @@ from ..simd import (
     _fold,
     keep,
     load,
-    prefetch,
+    read,
     store,
-    total,
     where,
     widen,
     write,
     zeros,
 )
 from .chain import Node
+from .cutting import stream_tasks
 from .elementwise import stage_chain
 from .formulas import add, cast, maximum
 from .lanes import narrow
 from .pointers import divide
+from .views import packer, with_any_strides
 
 _FLOAT64 = np.dtype(np.float64)
 _NO_SUMS = np.empty(0, _FLOAT64)
@@ -47,12 +48,19 @@ _TILE = 1024
 """Columns whose running results stay in the first cache."""
 _ROWS_AT_ONCE = 8
 _SHORTEST_PART = 64
+_SMALL_PLANE = LANES // 2
+"""So few elements are combined sooner one by one."""
 
 
 @inlined
 def _load_past(x: In, at: int) -> Vector:
     """A whole vector wherever the array allows, which is faster than a part of one."""
-    return load(x, at, LANES) if at + LANES <= x.size else load(x, at, x.size - at)
+    return load(x, at, LANES) if at + LANES <= x.size else _load_end(x, at)
+
+
+@helper
+def _load_end(x: In, at: int) -> Vector:
+    return load(x, at, x.size - at)
 
 
 @inlined
@@ -65,8 +73,17 @@ def _nan_or_larger(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered("ord", a, a), larger, a)
 
 
-def _template(combine: Any, identity: float, lift: Any, fold: Any) -> Tasks:
-    """`lift` takes a vector to the precision that `combine` needs. `fold` combines the lanes."""
+def _plus(builder: Any, a: Any, b: Any) -> Any:
+    return builder.fadd(a, b)
+
+
+def _template(combine: Any, emit: Callable[..., Any], identity: float, lift: Any) -> Tasks:
+    """`emit` is `combine` in LLVM's terms. `lift` takes a vector to the precision that it needs."""
+    fold = _fold(emit)
+
+    @intrinsic
+    def combine_two(_: Any, a: Any, b: Any) -> Any:
+        return a(a, a), lambda context, builder, signature, arguments: emit(builder, *arguments)
 
     def named(part: Any) -> Any:
         """Compiled code is linked and cached by name, so each one's parts need their own."""
@@ -89,8 +106,6 @@ def _template(combine: Any, identity: float, lift: Any, fold: Any) -> Tasks:
             even, odd = lift(load(x, at, LANES)), lift(load(x, at + LANES, LANES))
             at, end = at + 2 * LANES, min(at + 4 * BLOCK, stop)
             while at + 2 * LANES <= end:
-                prefetch(x, at + 2 * AHEAD)
-                prefetch(x, at + 2 * AHEAD + LANES)
                 even = combine(even, lift(load(x, at, LANES)))
                 odd = combine(odd, lift(load(x, at + LANES, LANES)))
                 at += 2 * LANES
@@ -104,8 +119,12 @@ def _template(combine: Any, identity: float, lift: Any, fold: Any) -> Tasks:
     @named
     def down_columns(x: In, at: int, rows: int, width: int) -> Vector:
         result = lift(_load_past(x, at))
-        for row in range(1, rows):
-            result = combine(result, lift(_load_past(x, at + row * width)))
+        if rows == _ROWS_AT_ONCE and at + rows * width + LANES <= x.size:  # so that it unrolls
+            for row in range(1, _ROWS_AT_ONCE):
+                result = combine(result, lift(load(x, at + row * width, LANES)))
+        else:
+            for row in range(1, rows):
+                result = combine(result, lift(_load_past(x, at + row * width)))
         return widen(result)
 
     @named
@@ -125,6 +144,18 @@ def _template(combine: Any, identity: float, lift: Any, fold: Any) -> Tasks:
 
         The results go to `sums`, unless that is empty.
         """
+        if plane <= _SMALL_PLANE and not sums.size:
+            first, last = share(planes, task, tasks)
+            for index in range(first, last):
+                for column in range(width):
+                    at, end = index * plane + column, (index + 1) * plane
+                    value = np.float64(read(x, at))
+                    while at + width < end:
+                        at += width
+                        value = combine_two(value, np.float64(read(x, at)))
+                    write(out, index * width + column, value if divisor == 1 else value / divisor)
+            return
+
         whole, rest = divide(plane, width)
         step = (whole + parts - 1) // parts
         if width == 1:
@@ -172,8 +203,8 @@ def _template(combine: Any, identity: float, lift: Any, fold: Any) -> Tasks:
     return Tasks(reduce)
 
 
-_sum = _template(add, 0.0, _widened, total)
-_max = _template(maximum, -math.inf, cast, _fold(_nan_or_larger))
+_sum = _template(add, _plus, 0.0, _widened)
+_max = _template(maximum, _nan_or_larger, -math.inf, cast)
 
 
 class _Axis(NamedTuple):
@@ -201,11 +232,10 @@ def _one_pass(
     repeats = LANES // math.gcd(inner, LANES) if 1 < inner < 4 * LANES else 1
     repeats = repeats if length >= _SHORTEST_PART * repeats else 1
     rows, width = length // repeats, inner * repeats
-    tasks = task_count(planes * length * inner * dtype.itemsize + 64 * planes)
+    tasks = stream_tasks(planes * length * inner * dtype.itemsize + 64 * planes)
     lines = planes * ceil_div(width, _TILE)
-    wanted = (
-        1 if 2 * lines >= tasks else min(ceil_div(tasks, lines), ceil_div(rows, _SHORTEST_PART))
-    )
+    is_even = lines % tasks == 0 or lines >= 4 * tasks
+    wanted = 1 if is_even else min(tasks // math.gcd(tasks, lines), ceil_div(rows, _SHORTEST_PART))
     parts = ceil_div(rows, ceil_div(rows, wanted))
     left = _merged([*axes[:k], _Axis(parts * repeats, True), *axes[k + 1 :]])
     divisor = 1 if any(axis.is_reduced for axis in left) else divisor
@@ -236,40 +266,62 @@ def _passes(
 
 
 def _reducer(
-    kernel: Tasks, x: TensorMeta, axes: Shape, out: TensorMeta, divisor: float = 1
+    kernel: Tasks, x: TensorMeta, axes: Shape, out: TensorMeta, divisor: float
 ) -> Callable[[Array, Array], None]:
     if x.size == 0:
         return lambda _, out: out.fill(0 if kernel is _sum else -math.inf)
     merged = _merged([_Axis(size, k in axes) for k, size in enumerate(x.shape)])
     if x.size == out.size:
         merged.insert(0, _Axis(1, True))
-    return _passes(kernel, merged, x.dtype, out, divisor)
+    launch = _passes(kernel, merged, x.dtype, out, divisor)
+
+    def without_overflow(x: Array, result: Array) -> None:
+        """Only in float64 can the sum overflow where the mean does not."""
+        launch(x, result)
+        if not np.isfinite(result).all():
+            result[...] = run_primitive("reduce_mean", out, x, axes=axes, keep_dims=False)
+
+    return without_overflow if divisor != 1 and x.dtype == _FLOAT64 else launch
+
+
+def _stage(
+    kernel: Tasks, x: TensorMeta, axes: Shape, out: TensorMeta, divisor: float = 1
+) -> Callable[..., Array]:
+    packed = filling(out, _reducer(kernel, x, axes, out, divisor))
+
+    def stage_view(strides: Shape) -> Callable[..., Array]:
+        """A transposed array is reduced as it lies, if that keeps the order of the other axes."""
+        order = sorted(range(x.ndim), key=lambda axis: -strides[axis])
+        stored = TensorMeta(tuple(x.shape[axis] for axis in order), x.dtype)
+        kept = [axis for axis in order if axis not in axes and x.shape[axis] > 1]
+        is_dense = broadcast_strides(stored.shape, stored.shape) == tuple(strides[k] for k in order)
+        if is_dense and kept == sorted(kept):
+            run = filling(
+                out, _reducer(kernel, stored, tuple(map(order.index, axes)), out, divisor)
+            )
+            return lambda view: run(view.transpose(order))
+        pack = packer(x, strides)
+        return lambda view: packed(pack(view))
+
+    return with_any_strides(packed, stage_view)
 
 
 @Staged
 def reduce_sum(
     ctx: Context, x: TensorMeta, *, axes: Shape, keep_dims: bool
 ) -> Callable[..., Array]:
-    return filling(ctx.outputs, _reducer(_sum, x, axes, ctx.outputs))
+    return _stage(_sum, x, axes, ctx.outputs)
 
 
 @Staged
 def reduce_max(
     ctx: Context, x: TensorMeta, *, axes: Shape, keep_dims: bool
 ) -> Callable[..., Array]:
-    return filling(ctx.outputs, _reducer(_max, x, axes, ctx.outputs))
+    return _stage(_max, x, axes, ctx.outputs)
 
 
 @Staged
 def reduce_mean(
     ctx: Context, x: TensorMeta, *, axes: Shape, keep_dims: bool
 ) -> Callable[..., Array]:
-    launch = _reducer(_sum, x, axes, ctx.outputs, math.prod(x.shape[axis] for axis in axes))
-
-    def without_overflow(x: Array, out: Array) -> None:
-        """Only in float64 can the sum overflow where the mean does not."""
-        launch(x, out)
-        if not np.isfinite(out).all():
-            out[...] = run_primitive("reduce_mean", ctx.outputs, x, axes=axes, keep_dims=keep_dims)
-
-    return filling(ctx.outputs, without_overflow if x.dtype == _FLOAT64 else launch)
+    return _stage(_sum, x, axes, ctx.outputs, math.prod(x.shape[axis] for axis in axes))

@@ -12,11 +12,11 @@ from placeops.kernels.common import Axis
 from placeops.kernels.composite.array_primitives import require_indices
 from placeops.registry import Array, Context, Staged, TensorMeta
 
-from ...threads import task_count
 from ..jit import inlined
 from ..loops import share
 from ..memory import filling
 from ..pool import Tasks
+from .cutting import stream_tasks
 from .pointers import MAX_ARRAYS, Addresses, Table, copy_bytes, divide, offsets_of
 
 _BYTES = np.dtype(np.uint8)
@@ -25,7 +25,7 @@ _ROW_COST = 64
 
 
 def _task_count(rows: int, size: int) -> int:
-    return task_count(2 * size + _ROW_COST * rows)
+    return stream_tasks(2 * size + _ROW_COST * rows)
 
 
 @inlined

@@ -19,12 +19,12 @@ from placeops.kernels.common import broadcast_strides, ceil_div, coalesce
 from placeops.opdefs.primitives.indexing import ranges_of
 from placeops.registry import Array, Context, Shape, Staged, TensorMeta
 
-from ...threads import task_count
 from ..jit import In, Out
 from ..loops import share
 from ..memory import filling
 from ..pool import Tasks
 from ..simd import _address, _shuffle
+from .cutting import stream_tasks
 from .pointers import Table, divide, offsets_of
 from .rows import copy_rows
 
@@ -150,7 +150,8 @@ def _transpose(
                     out[np.uint64(written + k * length[2])] = x[np.uint64(read + k * length[1])]
 
 
-def _copy_view(out: TensorMeta, strides: Sequence[int], start: int = 0) -> Callable[..., Array]:
+def copy_view(out: TensorMeta, strides: Sequence[int], start: int = 0) -> Callable[..., Array]:
+    """A function, with `into`, that copies the view with these strides from element `start`."""
     if out.size == 0:
         return filling(out, lambda *_: None)
     axes = coalesce(out.shape, strides, broadcast_strides(out.shape, out.shape))
@@ -163,7 +164,7 @@ def _copy_view(out: TensorMeta, strides: Sequence[int], start: int = 0) -> Calla
     counts = ceil_div(rows.size, height), ceil_div(columns.size, width)
     matrix = rows.size, columns.size, rows.strides[0], columns.strides[1], height, width, *counts
     blocks = math.prod(counts) * math.prod(axis.size for axis in batch)
-    tasks = min(task_count(3 * out.size * out.dtype.itemsize), blocks)
+    tasks = min(stream_tasks(3 * out.size * out.dtype.itemsize), blocks)
     tables = (np.array(each, np.int64) for each in (matrix, [(n, *steps) for n, steps in batch]))
     return filling(out, _transpose.bind(np.dtype(f"i{out.dtype.itemsize}"), tasks, blocks, *tables))
 
@@ -172,7 +173,7 @@ def stage_transpose(x: TensorMeta, perm: Shape) -> Callable[..., Array]:
     """A function, with `into`, that transposes contiguous floats. `perm` has no negative axis."""
     strides = broadcast_strides(x.shape, x.shape)
     out = TensorMeta(tuple(x.shape[axis] for axis in perm), x.dtype)
-    return _copy_view(out, [strides[axis] for axis in perm])
+    return copy_view(out, [strides[axis] for axis in perm])
 
 
 @Staged
@@ -184,4 +185,4 @@ def transpose(ctx: Context, x: TensorMeta, *, perm: Shape) -> Callable[..., Arra
 def slice(ctx: Context, x: TensorMeta, **attrs: Any) -> Callable[..., Array]:
     axes = list(zip(ranges_of(x.shape, **attrs), broadcast_strides(x.shape, x.shape), strict=True))
     start = sum(taken.start * stride for taken, stride in axes)
-    return _copy_view(ctx.outputs, [taken.step * stride for taken, stride in axes], start)
+    return copy_view(ctx.outputs, [taken.step * stride for taken, stride in axes], start)

@@ -44,6 +44,7 @@ _ERF = polynomial(  # erf(x) / x - 1 in x², for |x| <= 1
 # fmt: on
 
 _UNDERFLOW, _OVERFLOW = constant(-104, -746), constant(89, 710)
+_NORMAL_RESULTS = constant(87, 708)
 _SMALLEST_NORMAL = constant(2.0**-126, 2.0**-1022)
 _HALF_PI_HIGH = constant(1.5707963705062866, 1.5707963267948966)
 _HALF_PI_MIDDLE = constant(-4.371138828673793e-08, 6.123233995736766e-17)
@@ -63,7 +64,10 @@ def _reduced(x: Vector) -> tuple[Vector, Vector]:
 
 @inlined
 def exp(x: Vector) -> Vector:
-    """2ⁿ comes as two factors, so that the result may be subnormal or infinite."""
+    """Near the ends 2ⁿ comes as two factors, so that the result may be subnormal or infinite."""
+    if every(abs(x) < _NORMAL_RESULTS(x)):
+        shifted, r = _reduced(x)
+        return _EXP(r) * as_exponent(shifted)
     vanishes = x < _UNDERFLOW(x)  # kept out of the arithmetic, where an underflow is slow
     shifted, r = _reduced(where(vanishes, 0, minimum(x, _OVERFLOW(x))))
     half = (shifted - _ROUNDER(x)) * 0.5 + _ROUNDER(x)

@@ -1,0 +1,52 @@
+"""Lets a primitive take arrays that are not contiguous. Strides here count elements."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from placeops.kernels.common import broadcast_strides, coalesce
+from placeops.registry import Array, Shape, TensorMeta, require_host_memory
+
+from ..memory import filling
+from .rows import copy_rows
+from .strided import copy_view
+
+Kernel: TypeAlias = Callable[..., Array]
+
+
+def with_any_strides(packed: Kernel, stage: Callable[..., Kernel]) -> Kernel:
+    """`packed` for contiguous inputs, and otherwise `stage(*strides)`.
+
+    A signature has no strides, so those plans are made at a call.
+    """
+    staged = functools.lru_cache(maxsize=8)(stage)
+
+    def run(*inputs: Array) -> Array:
+        for x in inputs:
+            if not x.flags.c_contiguous:
+                return staged(*map(_strides_of, inputs))(*inputs)
+        return packed(*inputs)
+
+    vars(run).update(vars(packed))
+    return run
+
+
+def _strides_of(x: Array) -> Shape:
+    return tuple(
+        step // x.itemsize * (size > 1) for size, step in zip(x.shape, x.strides, strict=True)
+    )
+
+
+def packer(x: TensorMeta, strides: Sequence[int]) -> Kernel:
+    """Makes contiguous copies of such views."""
+    if x.dtype.itemsize > 1:
+        copy = copy_view(x, strides)
+    else:  # the tiles are for floats
+        axes = coalesce(x.shape, strides, broadcast_strides(x.shape, x.shape))
+        copy = filling(x, copy_rows(axes, 0, 1))
+
+    def pack(view: Array) -> Array:
+        require_host_memory(view.nbytes)  # a broadcast or mapped array takes none until now
+        return copy(view)
+
+    return pack
