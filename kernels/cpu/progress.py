@@ -39,8 +39,8 @@ class _StatusLine(event.Listener):  # type: ignore[misc]
 
 def _is_at_a_terminal() -> bool:
     """Whoever has replaced sys.stderr, as a progress bar does, is in charge of the screen."""
-    stream = sys.stderr
-    return stream is not None and stream is sys.__stderr__ and not stream.closed and stream.isatty()
+    stream = sys.__stderr__
+    return stream is not None and sys.stderr is stream and not stream.closed and stream.isatty()
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ _ROW = "  {:<14} {:>9} {:>9} {:>10}  {}"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("op", nargs="*", metavar="OP", help="the op; with --calls or --model, only these ops")
+    add("op", nargs="*", default=[], metavar="OP", help="the op; or only these of a file's")
     add("--place", default="cpu")
     add("--calls", metavar="FILE", help="time the calls that placeops.testing.record saved")
     add("--model", metavar="FILE", help="time this saved model, and each of its distinct calls")
