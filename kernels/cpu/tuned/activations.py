@@ -10,10 +10,20 @@ from placeops.opdefs.gatekit import SATURATED
 from placeops.opdefs.gelu import TANH_CUBIC, TANH_LINEAR
 
 from .jit import inlined
+from .piecewise import TABLE_END, needs_formula, piecewise
 from .simd import Vector, maximum, minimum, where
 from .special import BELL_END, bell, exp, scaled_normal_tail
 
 _PEAK_DENSITY = 1 / math.sqrt(2 * math.pi)
+
+
+def _normal_lower(a: float) -> float:
+    return math.erfc(a / math.sqrt(2)) / 2
+
+
+# Past the tables' end these are too small to change a positive x's result, but not a negative's.
+_LOWER = piecewise(_normal_lower)
+_LOWER_SLOPE = piecewise(lambda a: _normal_lower(a) - a * _PEAK_DENSITY * math.exp(-a * a / 2))
 
 
 @inlined
@@ -50,8 +60,13 @@ def silu_of(x: Vector) -> Vector:
 
 @inlined
 def gelu_of(x: Vector) -> Vector:
-    a = minimum(abs(x), BELL_END(x))
-    return maximum(x, 0) - a * _normal_tail(a)[0]
+    a = minimum(abs(x), TABLE_END)
+    out = maximum(x, 0) - a * _LOWER(a)
+    some, lanes = needs_formula(x)
+    if some:
+        a = minimum(abs(x), BELL_END(x))
+        out = where(lanes, maximum(x, 0) - a * _normal_tail(a)[0], out)
+    return out
 
 
 @inlined
@@ -68,8 +83,13 @@ def silu_slope(x: Vector) -> Vector:
 
 @inlined
 def gelu_slope(x: Vector) -> Vector:
-    a = minimum(abs(x), BELL_END(x))
-    return _slope(x, a, _normal_tail(a))
+    below_zero = _LOWER_SLOPE(minimum(abs(x), TABLE_END))
+    slope = where(x < 0, below_zero, 1 - below_zero)
+    some, lanes = needs_formula(x)
+    if some:
+        a = minimum(abs(x), BELL_END(x))
+        slope = where(lanes, _slope(x, a, _normal_tail(a)), slope)
+    return slope
 
 
 @inlined
