@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from placeops import run_op
-from tests.support import FLOATS, both_ways
+from tests.support import FLOATS, both_ways, checked, randn
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -57,3 +57,35 @@ def test_the_negative_tail_keeps_its_relative_accuracy(dtype, lowest):
     gelu = wide * np.array(list(map(normal_distribution, wide.tolist())))
     assert np.all(np.abs(run_op("gelu", x) / gelu - 1) <= (5 + wide * wide / 4) * eps)
     assert np.all(np.abs(run_op("silu", x) / (wide / (1 + np.exp(-wide))) - 1) <= 4 * eps)
+
+
+def test_gelu_and_its_slope_on_every_piece_of_their_tables():
+    x = np.linspace(-9, 9, 72 * 512 + 1, dtype=np.float32)
+    eps, wide = np.finfo(np.float32).eps, x.astype(np.float64)
+    lower = np.array(list(map(normal_distribution, wide.tolist())))
+    along = wide * np.exp(-wide * wide / 2) / math.sqrt(2 * math.pi)
+    limit = (5 + np.minimum(wide, 0) ** 2 / 4) * eps
+    assert np.all(np.abs(run_op("gelu", x) - wide * lower) <= limit * np.abs(wide * lower))
+    slope = run_op("gelu_grad", x, np.ones_like(x))
+    assert np.all(np.abs(slope - (lower + along)) <= limit * (lower + np.abs(along)))
+
+
+def test_gelu_of_an_element_ignores_its_neighbours():
+    x = randn(4096) * 3
+    mixed = np.stack([x, np.resize(np.float32([-10, -np.inf, np.nan]), x.size)], axis=1)
+    np.testing.assert_array_equal(run_op("gelu", mixed)[:, 0], run_op("gelu", x))
+
+
+@pytest.mark.parametrize("length", range(1, 17))
+def test_rows_shorter_than_a_vector(threads, length):
+    threads(3)
+    x = randn(70_001 // length, length)
+    x[5], x[7] = x[5] * 1e30, np.nan
+    checked("rms_norm", x, randn(length))
+
+
+@pytest.mark.parametrize("inner", range(2, 17))
+def test_columns_too_few_to_fill_a_vector(inner):
+    for length in (3, 32, 37):
+        both_ways("cpu", "softmax", [(3, length, inner)], "float32", axis=1)
+    checked("softmax", randn(2, 37, inner) * 300 - 1000, axis=1)

@@ -17,7 +17,8 @@ from .loops import AHEAD, BLOCK, accumulate, over_vectors, share
 from .memory import allocator, filling
 from .partial_sums import reducer
 from .pool import Tasks
-from .simd import largest, load, maximum, prefetch, read, rounded, skip, store, total, write, zeros
+from .simd import largest, load, maximum, prefetch, read, rounded, skip, total, write, zeros
+from .streaming import should_stream, store_output
 
 
 @over_vectors
@@ -92,14 +93,13 @@ def _write_gradients(
     x_grad: Out,
     y_grad: Out,
     y_sums: Sums,
+    streams: bool,
 ) -> None:
     a, b = load(x, at, count) * of_x[0] * of_x[1], load(y, at, count) * of_y[0] * of_y[1]
     if x_grad.size > 0:
-        prefetch(x_grad, at + AHEAD)
-        store(x_grad, at, count, _gradient(a, b, cosine, of_x))
+        store_output(x_grad, at, count, _gradient(a, b, cosine, of_x), streams)
     if y_grad.size > 0:
-        prefetch(y_grad, at + AHEAD)
-        store(y_grad, at, count, _gradient(b, a, cosine, of_y))
+        store_output(y_grad, at, count, _gradient(b, a, cosine, of_y), streams)
     if y_sums.size > 0:
         accumulate(y_sums, at, count, _gradient(b, a, cosine, of_y))
 
@@ -110,6 +110,7 @@ def _backward(
     tasks: int,
     length: int,
     y_step: int,
+    streams: bool,
     x: In,
     y: In,
     out_grad: In,
@@ -138,6 +139,7 @@ def _backward(
             skip(x_grad, at),
             skip(y_grad, at),
             sums,
+            streams,
         )
 
 
@@ -169,7 +171,8 @@ def cos_sim_grad(ctx: Context, x: TensorMeta, y: TensorMeta, *_: TensorMeta) -> 
     tasks = min(task_count(2 * work), x.shape[0])
     summed = y_step == 0 and ctx.outputs.y_grad is not None
     tasks = min(tasks, affordable_tasks(2 * work, 8 * length)) if summed else tasks
-    launch = _backward.bind(x.dtype, tasks, length, y_step)
+    streams = should_stream(x, 4 if y_step else 2, length)
+    launch = _backward.bind(x.dtype, tasks, length, y_step, streams)
     new_x_grad = allocator(ctx.outputs.x_grad, x.dtype)
     new_y_grad = allocator(None if summed else ctx.outputs.y_grad, x.dtype)
     summed_y_grad = reducer([ctx.outputs.y_grad if summed else None], length)

@@ -9,10 +9,11 @@ from placeops.registry import Array, TensorMeta
 
 from ..threads import task_count
 from .jit import In, Out
-from .loops import AHEAD, over_vectors, share
+from .loops import AHEAD, over_vectors
 from .memory import filling
 from .pool import Tasks
-from .simd import Vector, load, prefetch, store
+from .simd import Vector, load, prefetch
+from .streaming import share_of_vectors, should_stream, store_output
 
 _COST = 8
 """An element takes about as long as streaming this many times its bytes."""
@@ -29,32 +30,36 @@ class Activation:
 
         @over_vectors
         @named
-        def write_values(at: int, count: int, _: None, x: In, out: Out) -> None:
+        def write_values(at: int, count: int, _: None, x: In, out: Out, streams: bool) -> None:
             prefetch(x, at + AHEAD)
-            prefetch(out, at + AHEAD)
-            store(out, at, count, function(load(x, at, count)))
+            store_output(out, at, count, function(load(x, at, count)), streams)
 
         @over_vectors
         @named
-        def write_slopes(at: int, count: int, _: None, x: In, out_grad: In, x_grad: Out) -> None:
+        def write_slopes(
+            at: int, count: int, _: None, x: In, out_grad: In, x_grad: Out, streams: bool
+        ) -> None:
             prefetch(x, at + AHEAD)
             prefetch(out_grad, at + AHEAD)
-            prefetch(x_grad, at + AHEAD)
-            store(x_grad, at, count, load(out_grad, at, count) * slope(load(x, at, count)))
+            result = load(out_grad, at, count) * slope(load(x, at, count))
+            store_output(x_grad, at, count, result, streams)
 
         @named
-        def forward(task: int, tasks: int, x: In, out: Out) -> None:
-            start, stop = share(x.size, task, tasks)
-            write_values(start, stop, None, x, out)
+        def forward(task: int, tasks: int, streams: bool, x: In, out: Out) -> None:
+            start, stop = share_of_vectors(x.size, task, tasks)
+            write_values(start, stop, None, x, out, streams)
 
         @named
-        def backward(task: int, tasks: int, x: In, out_grad: In, x_grad: Out) -> None:
-            start, stop = share(x.size, task, tasks)
-            write_slopes(start, stop, None, x, out_grad, x_grad)
+        def backward(
+            task: int, tasks: int, streams: bool, x: In, out_grad: In, x_grad: Out
+        ) -> None:
+            start, stop = share_of_vectors(x.size, task, tasks)
+            write_slopes(start, stop, None, x, out_grad, x_grad, streams)
 
         self.forward, self.backward = Tasks(forward), Tasks(backward)
 
 
-def elementwise(kernel: Tasks, x: TensorMeta) -> Callable[..., Array]:
+def elementwise(kernel: Tasks, *inputs: TensorMeta) -> Callable[..., Array]:
+    x = inputs[0]
     tasks = task_count(_COST * x.size * x.dtype.itemsize)
-    return filling(x, kernel.bind(x.dtype, tasks))
+    return filling(x, kernel.bind(x.dtype, tasks, should_stream(x, len(inputs) + 1)))

@@ -15,6 +15,6 @@ def gelu(ctx: Context, x: TensorMeta, *, approximate: bool) -> Callable[..., Arr
 
 @Staged
 def gelu_grad(
-    ctx: Context, x: TensorMeta, _: TensorMeta, *, approximate: bool
+    ctx: Context, x: TensorMeta, out_grad: TensorMeta, *, approximate: bool
 ) -> Callable[..., Array]:
-    return elementwise((_APPROXIMATE if approximate else _EXACT).backward, x)
+    return elementwise((_APPROXIMATE if approximate else _EXACT).backward, x, out_grad)

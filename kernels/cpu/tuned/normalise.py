@@ -8,14 +8,18 @@ A parameter of a run may be an array as long as the run, or one scalar for all o
 """
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from .activations import silu_of
 from .jit import In, Out, WideIn, helper, inlined
 from .loops import AHEAD, BLOCK, over_vectors
-from .simd import keep, load, prefetch, read, rounded, store, total, zeros
+from .simd import Vector, keep, load, prefetch, read, rounded, total, zeros
+from .streaming import store_output
+
+Mode: TypeAlias = tuple[bool, bool]
+"""Whether the result goes through silu, and whether it is streamed."""
 
 _SAMPLES = 8
 # A low-discrepancy sequence in the unit square, in fixed point. No period in the data aliases it.
@@ -104,27 +108,31 @@ def finish_moments(
     return mean, rounded(rstd, x), rounded(residual * rstd, x), variance
 
 
+@inlined
+def _store_result(y: Out, at: int, count: int, result: Vector, mode: Mode) -> None:
+    silu, streams = mode
+    store_output(y, at, count, silu_of(result) if silu else result, streams)
+
+
 @over_vectors
 def write_normalised(
-    at: int, count: int, _: None, x: In, y: Out, mean: Any, gain: Any, intercept: Any, silu: bool
+    at: int, count: int, _: None, x: In, y: Out, mean: Any, gain: Any, intercept: Any, mode: Mode
 ) -> None:
     """gain = rstd * scale, and intercept = offset * scale + bias."""
-    prefetch(y, at + AHEAD)
     centred = load(x, at, count) - load(mean, at, count)
     result = centred * load(gain, at, count) + load(intercept, at, count)
-    store(y, at, count, silu_of(result) if silu else result)
+    _store_result(y, at, count, result, mode)
 
 
 @over_vectors
 def write_affine(
-    at: int, count: int, _: None, x: In, y: Out, group: Any, scale: WideIn, bias: WideIn, silu: bool
+    at: int, count: int, _: None, x: In, y: Out, group: Any, scale: WideIn, bias: WideIn, mode: Mode
 ) -> None:
     """The same for a scale and bias that vary along the run. `group` is mean, rstd and offset."""
-    prefetch(y, at + AHEAD)
     mean, rstd, offset = group
     xn = (load(x, at, count) - mean) * rstd + offset
     result = xn * load(scale, at, count) + load(bias, at, count)
-    store(y, at, count, silu_of(result) if silu else result)
+    _store_result(y, at, count, result, mode)
 
 
 @over_vectors
@@ -139,14 +147,15 @@ def write_gradient(
     rstd: Any,
     scale: Any,
     projection: Any,
+    streams: bool,
 ) -> None:
     """x_grad = (g - mean(g) - xn * mean(g * xn)) * rstd, where `projection` is the constant
     and the slope of the two means' terms, as a function of e."""
-    prefetch(x_grad, at + AHEAD)
     rstds = load(rstd, at, count)
     e = (load(x, at, count) - load(mean, at, count)) * rstds
     projected = load(projection[0], at, count) + load(projection[1], at, count) * e
-    store(x_grad, at, count, (load(y_grad, at, count) * load(scale, at, count) - projected) * rstds)
+    g = load(y_grad, at, count) * load(scale, at, count)
+    store_output(x_grad, at, count, (g - projected) * rstds, streams)
 
 
 @inlined

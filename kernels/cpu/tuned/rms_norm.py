@@ -13,14 +13,15 @@ from placeops.opdefs.rowkit import matrix_shape
 from placeops.registry import Array, Context, Staged, TensorMeta, compute_dtype
 
 from ..threads import affordable_tasks, task_count
-from .jit import In, Out, Sums, WideIn, WideOut, helper
+from .jit import In, Out, Sums, WideIn, WideOut, helper, inlined
 from .loops import AHEAD, BLOCK, BLOCK_ROWS, add_to, flush, over_vectors, share
 from .memory import allocator
 from .normalise import shifted_sums
 from .operands import filling_first, widened
 from .partial_sums import reducer
 from .pool import Tasks
-from .simd import load, prefetch, read, rounded, skip, store, total, zeros
+from .simd import LANES, keep, load, prefetch, read, rounded, skip, total, write, zeros
+from .streaming import should_stream, store_output
 
 
 @helper
@@ -38,25 +39,59 @@ def _careful_inverse(row: In, length: int, epsilon: float) -> float:
     return 1 / math.hypot(math.sqrt(square) / unit, math.sqrt(epsilon))
 
 
+@inlined
+def _inverse(row: In, length: int, squares: float, epsilon: float) -> float:
+    square = squares / length + epsilon
+    in_range = np.finfo(rounded(0, row)).tiny * 2.0**24 < square < math.inf
+    return 1 / math.sqrt(square) if in_range else _careful_inverse(row, length, epsilon)
+
+
 @over_vectors
-def _write(at: int, count: int, _: None, x: In, y: Out, scale: WideIn, inv_rms: Any) -> None:
-    prefetch(y, at + AHEAD)
-    store(y, at, count, load(x, at, count) * inv_rms * load(scale, at, count))
+def _write(
+    at: int, count: int, _: None, x: In, y: Out, scale: WideIn, inv_rms: Any, streams: bool
+) -> None:
+    store_output(y, at, count, load(x, at, count) * inv_rms * load(scale, at, count), streams)
+
+
+@inlined
+def _short_rows(
+    first: int, last: int, epsilon: float, x: In, scale: WideIn, y: Out, inv_rms: WideOut
+) -> None:
+    """Rows shorter than a vector move as whole ones. Each overwrites what the last one spilled."""
+    length = scale.size
+    scales = load(scale, 0, length)
+    for k in range(first, last):
+        prefetch(x, k * length + AHEAD)
+        row = keep(load(x, k * length, LANES), length)
+        inverse = rounded(_inverse(skip(x, k * length), length, total(row * row), epsilon), x)
+        write(inv_rms, k, inverse)
+        if y.size:
+            store_output(y, k * length, LANES, row * inverse * scales, False)
 
 
 @Tasks
 def _forward(
-    task: int, tasks: int, epsilon: float, x: In, scale: WideIn, y: Out, inv_rms: WideOut
+    task: int,
+    tasks: int,
+    epsilon: float,
+    streams: bool,
+    x: In,
+    scale: WideIn,
+    y: Out,
+    inv_rms: WideOut,
 ) -> None:
-    length, zero = scale.size, rounded(0, x)
+    length = scale.size
     first, last = share(inv_rms.size, task, tasks)
+    if 0 < length < LANES:
+        spilling = max(first, last - LANES // length)  # from here, past the task's own rows
+        _short_rows(first, spilling, epsilon, x, scale, y, inv_rms)
+        first = spilling
     for k in range(first, last):
         row = skip(x, k * length)
-        square = shifted_sums(row, 0, length, zero, rounded(1, x))[1] / length + epsilon
-        in_range = np.finfo(zero).tiny * 2.0**24 < square < math.inf
-        inv_rms[k] = 1 / math.sqrt(square) if in_range else _careful_inverse(row, length, epsilon)
+        squares = shifted_sums(row, 0, length, rounded(0, x), rounded(1, x))[1]
+        inv_rms[k] = _inverse(row, length, squares, epsilon)
         if y.size:
-            _write(0, length, None, row, skip(y, k * length), scale, inv_rms[k])
+            _write(0, length, None, row, skip(y, k * length), scale, inv_rms[k], streams)
 
 
 @over_vectors
@@ -72,18 +107,26 @@ def _add_terms(
 
 @over_vectors
 def _write_gradient(
-    at: int, count: int, _: None, x: In, y_grad: In, x_grad: Out, scale: WideIn, row: Any
+    at: int,
+    count: int,
+    _: None,
+    x: In,
+    y_grad: In,
+    x_grad: Out,
+    scale: WideIn,
+    row: Any,
+    streams: bool,
 ) -> None:
-    prefetch(x_grad, at + AHEAD)
     inv_rms, slope = row
     g = load(y_grad, at, count) * load(scale, at, count)
-    store(x_grad, at, count, (g - load(x, at, count) * inv_rms * slope) * inv_rms)
+    store_output(x_grad, at, count, (g - load(x, at, count) * inv_rms * slope) * inv_rms, streams)
 
 
 @Tasks
 def _backward(
     task: int,
     tasks: int,
+    streams: bool,
     x: In,
     y_grad: In,
     scale: WideIn,
@@ -103,7 +146,8 @@ def _backward(
             slope += total(_add_terms(start, stop, zeros(x), row, dy, scale, inv_rms[k], fresh))
         if x_grad.size:
             factors = inv_rms[k], rounded(slope / length, x)
-            _write_gradient(0, length, None, row, dy, skip(x_grad, k * length), scale, factors)
+            out = skip(x_grad, k * length)
+            _write_gradient(0, length, None, row, dy, out, scale, factors, streams)
         if k == last - 1 or (k + 1 - first) % BLOCK_ROWS == 0:
             flush(0, length, None, fresh, own)
 
@@ -114,7 +158,8 @@ def rms_norm(
 ) -> Callable[..., Any]:
     meta, (rows, length) = x, matrix_shape(x, begin_norm_axis)
     tasks = min(task_count(2 * x.size * x.dtype.itemsize), max(rows, 1))
-    forward, new_y = _forward.bind(x.dtype, tasks, epsilon), allocator(ctx.outputs.y, x.dtype)
+    forward = _forward.bind(x.dtype, tasks, epsilon, should_stream(x, 2, length))
+    new_y = allocator(ctx.outputs.y, x.dtype)
     statistics, wide = x.shape[:begin_norm_axis], compute_dtype(x.dtype)
 
     def launch(x: Array, scale: Array, y: Array) -> Array:
@@ -138,7 +183,8 @@ def rms_norm_grad(
     meta, (rows, length), wide = x, matrix_shape(x, begin_norm_axis), compute_dtype(x.dtype)
     work = 3 * x.size * x.dtype.itemsize
     tasks = min(task_count(work), affordable_tasks(work, (8 + wide.itemsize) * length), rows)
-    launch, new_x_grad = _backward.bind(x.dtype, tasks), allocator(ctx.outputs.x_grad, x.dtype)
+    launch = _backward.bind(x.dtype, tasks, should_stream(x, 3, length))
+    new_x_grad = allocator(ctx.outputs.x_grad, x.dtype)
     scale_grad = reducer(ctx.outputs[1:], length)
 
     def run(x: Array, scale: Array, inv_rms: Array, y_grad: Array) -> Any:

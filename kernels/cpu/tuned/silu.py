@@ -14,5 +14,5 @@ def silu(ctx: Context, x: TensorMeta) -> Callable[..., Array]:
 
 
 @Staged
-def silu_grad(ctx: Context, x: TensorMeta, _: TensorMeta) -> Callable[..., Array]:
-    return elementwise(_SILU.backward, x)
+def silu_grad(ctx: Context, x: TensorMeta, out_grad: TensorMeta) -> Callable[..., Array]:
+    return elementwise(_SILU.backward, x, out_grad)

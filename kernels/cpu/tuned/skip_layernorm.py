@@ -19,6 +19,7 @@ from .normalise import finish_moments, shifted_sums, write_affine
 from .operands import filling_first, scratch_row, widened
 from .pool import Tasks
 from .simd import LANES, load, prefetch, rounded, skip, store, total, zeros
+from .streaming import should_stream
 
 
 @over_vectors
@@ -38,6 +39,7 @@ def _forward(
     task: int,
     tasks: int,
     epsilon: float,
+    streams: bool,
     x: In,
     y: In,
     scale: WideIn,
@@ -58,7 +60,7 @@ def _forward(
                 row, 1, 0, length, shift, linear, square, epsilon
             )
             group = mean, rstd, offset
-            write_affine(0, length, None, row, skip(out, at), group, scale, bias, False)
+            write_affine(0, length, None, row, skip(out, at), group, scale, bias, (False, streams))
 
 
 @Staged
@@ -69,7 +71,8 @@ def skip_layernorm(
         return all_zeros(ctx)
     dtype, (rows, length) = x.dtype, matrix_shape(x, begin_norm_axis)
     tasks = min(task_count(4 * x.size * dtype.itemsize), rows)
-    forward, unwanted = _forward.bind(dtype, tasks, epsilon), np.empty(0, dtype)
+    streams = should_stream(x, 3 if ctx.outputs.sum is None else 4, length)
+    forward, unwanted = _forward.bind(dtype, tasks, epsilon, streams), np.empty(0, dtype)
 
     def launch(
         x: Array, y: Array, scale: Array, bias: Array, out: Array, sums: Array = unwanted

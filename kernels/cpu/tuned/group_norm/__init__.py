@@ -10,11 +10,13 @@ from placeops.kernels.common import all_zeros
 from placeops.registry import Array, Context, Staged, TensorMeta, compute_dtype
 
 from ...threads import affordable_tasks, task_count
+from ..folding import folded_width
 from ..loops import BLOCK_ROWS
 from ..memory import allocator, as_outputs
 from ..operands import filling_first, widened
 from ..partial_sums import reducer
 from ..simd import LANES
+from ..streaming import should_stream
 from . import columns, few_rows, runs
 from .schedule import bind_passes, schedule
 
@@ -22,6 +24,8 @@ _SILU_COST = 8
 """With silu, an element takes about as long as streaming this many times its bytes."""
 _SMALLEST_PART_BYTES = 256 * 1024
 """Each part of a sample works out all of its groups' statistics again, which must stay cheap."""
+_PADDING = 16
+"""Sums between those of two tasks, so that their threads share no cache line."""
 
 
 class _Layout(NamedTuple):
@@ -34,6 +38,8 @@ class _Layout(NamedTuple):
     """How many times over the loops want each value of scale and bias."""
     saved_sums: int
     """How many sums a task of the gradient keeps between its two passes."""
+    run: int
+    """How many elements are written at a time."""
 
 
 def _layout(x: TensorMeta, groups: int, data_layout: str) -> _Layout:
@@ -44,9 +50,10 @@ def _layout(x: TensorMeta, groups: int, data_layout: str) -> _Layout:
         few = spatial < LANES // 2 or spatial <= min(LANES, batch // 8)
         span, repeats = (1, spatial) if few else (spatial, 1)
         spans = 0 if span == 1 else channels // groups
-        return _Layout(runs, batch * groups, channels, span, repeats, 3 + 2 * spans)
-    width = columns.folded_width(spatial, channels)
-    return _Layout(columns, batch, channels, width, 1, 3 * channels)
+        run = channels // groups * spatial if span == 1 else span
+        return _Layout(runs, batch * groups, channels, span, repeats, 3 + 2 * spans, run)
+    width = folded_width(spatial, channels)
+    return _Layout(columns, batch, channels, width, 1, 3 * channels, width)
 
 
 def _expand(vector: Array, absent: float, layout: _Layout, x: TensorMeta) -> Array:
@@ -68,7 +75,7 @@ def bind_forward(
     size = x.size * x.dtype.itemsize
     most = max(size // _SMALLEST_PART_BYTES, 2, layout.units)
     tasks, parts = schedule(layout.units, (_SILU_COST if silu else 2) * size, most)
-    settings = groups, layout.step, epsilon, layout.units, silu
+    settings = groups, layout.step, epsilon, layout.units, silu, should_stream(x, 2, layout.run)
     passes = bind_passes(layout.loops.forward, x.dtype, tasks, parts, *settings)
     ready = layout.repeats == 1 and all(each and each.dtype == wide for each in affine)
     unwanted, unused = np.empty(0, wide), np.empty(0)
@@ -143,7 +150,8 @@ def group_norm_grad(
     wide, by_lanes = compute_dtype(x.dtype), layout.loops is runs and layout.step == 1
     sums_bytes = 2 * (8 + by_lanes * wide.itemsize) * layout.channels * layout.repeats
     tasks, parts = schedule(layout.units, work, most=affordable_tasks(work, sums_bytes))
-    launch = bind_passes(layout.loops.backward, x.dtype, tasks, parts, groups, layout.step, epsilon)
+    settings = groups, layout.step, epsilon, should_stream(x, 3, layout.run)
+    launch = bind_passes(layout.loops.backward, x.dtype, tasks, parts, *settings)
     new_x_grad = allocator(ctx.outputs.x_grad, x.dtype)
     affine_grads = reducer(ctx.outputs[1:], layout.channels, layout.repeats)
 
@@ -152,7 +160,7 @@ def group_norm_grad(
     ) -> Any:
         x_grad = new_x_grad()
         sums = np.empty((tasks, 2, layout.channels, layout.repeats))
-        saved = np.empty(tasks * layout.saved_sums)
+        saved = np.empty(tasks * (layout.saved_sums + _PADDING))
         recent, scale = np.empty(by_lanes * sums.size, wide), _expand(scale, 1, layout, meta)
         launch(x, y_grad, scale, mean, variance, x_grad, sums, recent, saved)
         return x_grad, *affine_grads(sums)

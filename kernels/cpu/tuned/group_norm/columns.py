@@ -10,9 +10,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from ..folding import fold, repeat
 from ..jit import In, Out, Sums, WideIn, WideOut, helper, inlined
 from ..loops import accumulate, over_vectors, share
 from ..normalise import (
+    Mode,
     finish_moments,
     projection_of,
     sample_shift,
@@ -39,27 +41,6 @@ from .schedule import assignment, gather
 
 _TILE_ROWS = 16
 """Rows summed in registers before the sums move to float64."""
-_WIDEST_ROW = 1024
-
-
-def folded_width(rows: int, columns: int) -> int:
-    """The narrowest row of whole vectors, unless it is too wide or there would not be two."""
-    repeats = LANES // math.gcd(columns, LANES)
-    return columns if repeats * columns > _WIDEST_ROW or rows < 2 * repeats else repeats * columns
-
-
-@inlined
-def _repeat(row: Any, columns: int) -> None:
-    """Copy the first `columns` values along the row."""
-    for at in range(columns, row.size):
-        write(row, at, read(row, at - columns))
-
-
-@inlined
-def _fold(sums: Sums, columns: int) -> None:
-    """Add the repeats of each column into the first."""
-    for at in range(sums.size - 1, columns - 1, -1):
-        write(sums, at - columns, read(sums, at - columns) + read(sums, at))
 
 
 @inlined
@@ -129,16 +110,16 @@ def _shifted_sums(x: In, start: int, stop: int, channels: int, shifts: WideOut, 
         _add_shifted(0, width, None, skip(x, start), rows, shifts, sums)
         start += rows * width
     for columns in sums:
-        _fold(columns, channels)
+        fold(columns, channels)
 
 
 @helper
-def _write(x: In, y: Out, start: int, stop: int, rows: Any, silu: bool) -> None:
+def _write(x: In, y: Out, start: int, stop: int, rows: Any, mode: Mode) -> None:
     means, gains, intercepts = rows
     while start < stop:
         width = min(means.size, stop - start)
         run, out = skip(x, start), skip(y, start)
-        write_normalised(0, width, None, run, out, means, gains, intercepts, silu)
+        write_normalised(0, width, None, run, out, means, gains, intercepts, mode)
         start += width
 
 
@@ -160,6 +141,7 @@ def forward(
     epsilon: float,
     samples: int,
     silu: bool,
+    streams: bool,
     x: In,
     scale: WideIn,
     bias: WideIn,
@@ -183,7 +165,7 @@ def forward(
             shift = sample_shift(skip(sample, group * size), positions, channels, size)
             _spread(shifts, group, size, shift)
         if sums:
-            _repeat(shifts, channels)
+            repeat(shifts, channels)
             _shifted_sums(sample, start, stop, channels, shifts, (linears, squares))
         for group in range(groups):
             if sums:
@@ -209,8 +191,8 @@ def forward(
             _fold_affine(0, channels, None, gains, intercepts, scale, bias)
             rows = centres, gains, intercepts
             for row in rows:
-                _repeat(row, channels)
-            _write(sample, skip(y, unit * length), start, stop, rows, silu)
+                repeat(row, channels)
+            _write(sample, skip(y, unit * length), start, stop, rows, (silu, streams))
 
 
 @over_vectors
@@ -244,7 +226,7 @@ def _gradient_sums(
         _add_terms(0, width, None, skip(x, start), skip(y_grad, start), rows, saved, sums)
         start += rows * width
     for columns in sums:
-        _fold(columns, channels)
+        fold(columns, channels)
 
 
 @over_vectors
@@ -273,11 +255,14 @@ def _write_gradient(
     saved: Any,
     scales: WideOut,
     projection: Any,
+    streams: bool,
 ) -> None:
     while start < stop:
         width = min(scales.size, stop - start)
         run, dy, out = skip(x, start), skip(y_grad, start), skip(x_grad, start)
-        write_gradient(0, width, None, run, dy, out, saved[0], saved[1], scales, projection)
+        write_gradient(
+            0, width, None, run, dy, out, saved[0], saved[1], scales, projection, streams
+        )
         start += width
 
 
@@ -291,6 +276,7 @@ def backward(
     groups: int,
     width: int,
     epsilon: float,
+    streams: bool,
     x: In,
     y_grad: In,
     scale: WideIn,
@@ -312,7 +298,7 @@ def backward(
     columns = es, dys, dyes
     for at in range(channels):
         write(scales, at, read(scale, at))
-    _repeat(scales, channels)
+    repeat(scales, channels)
     first, last, part = assignment(task, tasks, samples, parts)
     start, stop = _rows_of_part(length, width, part, parts)
     own = skip(affine_grads, 2 * channels * task)
@@ -324,7 +310,7 @@ def backward(
             _spread(saved[0], group, size, means[unit * groups + group])
             _spread(saved[1], group, size, rounded(rstd, x))
         for row in saved:
-            _repeat(row, channels)
+            repeat(row, channels)
         if sums:
             _gradient_sums(sample, dy, start, stop, channels, saved, columns)
         if parts > 1:
@@ -348,7 +334,6 @@ def backward(
             _add_affine_grads(0, channels, None, dys, dyes, offsets, own, skip(own, channels))
         if x_grad.size:
             for row in projections:
-                _repeat(row, channels)
-            _write_gradient(
-                sample, dy, skip(x_grad, unit * length), start, stop, saved, scales, projections
-            )
+                repeat(row, channels)
+            out = skip(x_grad, unit * length)
+            _write_gradient(sample, dy, out, start, stop, saved, scales, projections, streams)

@@ -61,4 +61,5 @@ def backward(
             )
             out = skip(x_grad, k * length) if x_grad.size else x_grad
             group = means[k], own[0], own[1], (own[2], own[3])
-            finish_lanes(start, stop, None, row, dy, out, scale, group, (scale_grad, bias_grad))
+            sums = scale_grad, bias_grad
+            finish_lanes(start, stop, None, row, dy, out, scale, group, sums, False)

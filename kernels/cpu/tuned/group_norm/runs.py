@@ -12,6 +12,7 @@ from typing import Any
 from ..jit import In, Out, Sums, WideIn, WideOut, inlined
 from ..loops import AHEAD, BLOCK, BLOCK_ROWS, add_to, flush, over_vectors, share
 from ..normalise import (
+    Mode,
     finish_moments,
     projection_of,
     sample_shift,
@@ -21,24 +22,25 @@ from ..normalise import (
     write_normalised,
 )
 from ..pool import Tasks
-from ..simd import keep, load, prefetch, read, rounded, skip, store, total, widen, zeros
+from ..simd import keep, load, prefetch, read, rounded, skip, total, widen, zeros
+from ..streaming import store_output
 from .schedule import assignment, gather
 
 
 @inlined
 def _write(
-    x: In, y: Out, start: int, stop: int, span: int, group: Any, affine: Any, silu: bool
+    x: In, y: Out, start: int, stop: int, span: int, group: Any, affine: Any, mode: Mode
 ) -> None:
     scale, bias = affine
     if span == 1:
-        write_affine(start, stop, None, x, y, group, scale, bias, silu)
+        write_affine(start, stop, None, x, y, group, scale, bias, mode)
         return
     mean, rstd, offset = group
     k = start // span if start else 0
     while start < stop:
         end, factor = min((k + 1) * span, stop), read(scale, k)
         gain, intercept = rstd * factor, offset * factor + read(bias, k)
-        write_normalised(start, end, None, x, y, mean, gain, intercept, silu)
+        write_normalised(start, end, None, x, y, mean, gain, intercept, mode)
         start, k = end, k + 1
 
 
@@ -54,6 +56,7 @@ def forward(
     epsilon: float,
     units: int,
     silu: bool,
+    streams: bool,
     x: In,
     scale: WideIn,
     bias: WideIn,
@@ -87,7 +90,8 @@ def forward(
             means[unit], variances[unit] = mean, variance
         if y.size:
             out, group = skip(y, unit * length), (mean, rstd, offset)
-            _write(run, out, start, stop, span, group, (skip(scale, base), skip(bias, base)), silu)
+            affine = skip(scale, base), skip(bias, base)
+            _write(run, out, start, stop, span, group, affine, (silu, streams))
 
 
 @over_vectors
@@ -152,6 +156,7 @@ def finish_lanes(
     scale: WideIn,
     group: Any,
     sums: Any,
+    streams: bool,
 ) -> None:
     """Write x_grad as `write_gradient` does, and add to the sums for scale_grad and bias_grad."""
     mean, rstd, offset, (constant, slope) = group
@@ -159,8 +164,8 @@ def finish_lanes(
     add_to(sums[0], at, count, dy * (e + offset))
     add_to(sums[1], at, count, dy)
     if x_grad.size:
-        prefetch(x_grad, at + AHEAD)
-        store(x_grad, at, count, (dy * load(scale, at, count) - (constant + slope * e)) * rstd)
+        g = dy * load(scale, at, count)
+        store_output(x_grad, at, count, (g - (constant + slope * e)) * rstd, streams)
 
 
 @Tasks
@@ -173,6 +178,7 @@ def backward(
     groups: int,
     span: int,
     epsilon: float,
+    streams: bool,
     x: In,
     y_grad: In,
     scale: WideIn,
@@ -189,7 +195,7 @@ def backward(
     """
     length = x.size // means.size
     spans = length // span
-    width = 3 if span == 1 else 3 + 2 * spans
+    width = partials.size // tasks
     first, last, part = assignment(task, tasks, means.size, parts)
     start, stop = share(length, part, parts)
     own, saved = skip(affine_grads, 2 * scale.size * task), skip(partials, width * task)
@@ -217,7 +223,7 @@ def backward(
         if span == 1:
             group = mean, rstd, rounded(offset, x), projection
             affine = skip(fresh, base), skip(fresh, scale.size + base)
-            finish_lanes(start, stop, None, run, dy, out, scales, group, affine)
+            finish_lanes(start, stop, None, run, dy, out, scales, group, affine, streams)
             if unit == last - 1 or unit == due:
                 flush(0, 2 * scale.size, None, fresh, own)
                 due += BLOCK_ROWS * groups
@@ -229,5 +235,6 @@ def backward(
             scale_grad[k] += per_span[2 * k] + offset * per_span[2 * k + 1]
             bias_grad[k] += per_span[2 * k + 1]
             if x_grad.size:
-                write_gradient(at, end, None, run, dy, out, mean, rstd, read(scales, k), projection)
+                factor = read(scales, k)
+                write_gradient(at, end, None, run, dy, out, mean, rstd, factor, projection, streams)
             at, k = end, k + 1

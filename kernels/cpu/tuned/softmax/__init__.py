@@ -9,11 +9,12 @@ from placeops.registry import Array, Context, Staged, TensorMeta
 from ...threads import task_count
 from ..memory import filling
 from ..pool import Tasks
+from ..streaming import should_stream
 from . import columns, rows
 
 
 def _plan(
-    ctx: Context, axis: int, along_rows: Tasks, down_columns: Tasks, passes: int
+    ctx: Context, axis: int, along_rows: Tasks, down_columns: Tasks, *settings: bool, passes: int
 ) -> Callable[..., Array]:
     """An element takes about as long as `passes` passes over memory."""
     meta = ctx.outputs
@@ -22,12 +23,12 @@ def _plan(
     length, inner = meta.shape[axis], math.prod(meta.shape[axis + 1 :])
     tasks = task_count(passes * meta.size * meta.dtype.itemsize)
     if inner == 1:
-        launch = along_rows.bind(meta.dtype, min(tasks, meta.size // length), length)
+        launch = along_rows.bind(meta.dtype, min(tasks, meta.size // length), length, *settings)
     else:
         outer = math.prod(meta.shape[:axis])
-        width = columns.tile_width(outer, inner, tasks)
+        width = columns.tile_width(outer, length, inner, tasks)
         tasks = min(tasks, outer * ceil_div(inner, width))
-        launch = down_columns.bind(meta.dtype, tasks, length, inner, width)
+        launch = down_columns.bind(meta.dtype, tasks, length, inner, width, *settings)
     return filling(meta, launch)
 
 
@@ -37,5 +38,8 @@ def softmax(ctx: Context, x: TensorMeta, *, axis: int) -> Callable[..., Array]:
 
 
 @Staged
-def softmax_grad(ctx: Context, *_: TensorMeta, axis: int) -> Callable[..., Array]:
-    return _plan(ctx, axis, rows.backward, columns.backward, passes=3)
+def softmax_grad(
+    ctx: Context, out: TensorMeta, _: TensorMeta, *, axis: int
+) -> Callable[..., Array]:
+    streams = should_stream(out, 3, math.prod(out.shape[axis + 1 :] or out.shape[axis:]))
+    return _plan(ctx, axis, rows.backward, columns.backward, streams, passes=3)

@@ -1,4 +1,7 @@
-"""softmax along any other axis. A tile is `width` neighbouring columns, one to a lane."""
+"""softmax along any other axis. A tile is `width` neighbouring columns, one to a lane.
+
+Too few columns to fill a vector are folded, and then `width` is above `inner`.
+"""
 
 from __future__ import annotations
 
@@ -7,25 +10,29 @@ from typing import Any
 
 import numpy as np
 
+from ..folding import fold, folded_width, repeat
 from ..jit import In, Out, Sums, WideOut, inlined
 from ..loops import accumulate, over_vectors, share
 from ..pool import Tasks
-from ..simd import LANES, load, maximum, rounded, skip, store
+from ..simd import LANES, load, maximum, read, rounded, skip, store, write
 from .steps import shifted_exp, write_gradient, write_probabilities
 
 _WIDEST = 64 * LANES
 
 
-def tile_width(outer: int, inner: int, tasks: int) -> int:
+def tile_width(outer: int, length: int, inner: int, tasks: int) -> int:
     """As wide as leaves a tile for each task, since long runs stream best."""
+    if inner < LANES:
+        return folded_width(length, inner)
     return min(_WIDEST, inner, LANES * max(1, outer * inner // (tasks * LANES)))
 
 
 @inlined
-def _tile(tile: int, length: int, inner: int, width: int) -> tuple[int, int]:
-    """Where a tile starts, and how many columns it has."""
-    outer, across = divmod(tile, -(-inner // width))
-    return outer * length * inner + across * width, min(width, inner - across * width)
+def _tile(tile: int, length: int, inner: int, width: int) -> tuple[Any, int]:
+    """Where each of a tile's runs starts, and how many columns it has."""
+    (outer, across), stride = divmod(tile, -(-inner // width)), max(inner, width)
+    slab, left = outer * length * inner, across * width
+    return range(slab + left, slab + length * inner, stride), min(width, stride - left)
 
 
 @inlined
@@ -49,18 +56,22 @@ def forward(task: int, tasks: int, length: int, inner: int, width: int, x: In, o
     peaks, inverses = np.full(width, rounded(0, x)), np.full(width, rounded(0, x))
     sums = np.empty(width)
     for tile in _own_tiles(task, tasks, x.size, length, inner, width):
-        start, count = _tile(tile, length, inner, width)
-        runs = range(start, start + length * inner, inner)
-        for k in range(count):
-            peaks[k], sums[k] = -math.inf, 0
+        runs, count = _tile(tile, length, inner, width)
+        peaks[:], sums[:] = -math.inf, 0
         for at in runs:
-            _running_max(0, count, None, skip(x, at), peaks)
+            _running_max(0, min(count, runs.stop - at), None, skip(x, at), peaks)
+        for k in range(width - 1, inner - 1, -1):
+            write(peaks, k - inner, max(read(peaks, k - inner), read(peaks, k)))
+        repeat(peaks, inner)
         for at in runs:
-            _add_exps(0, count, None, skip(x, at), skip(out, at), peaks, sums)
-        for k in range(count):
+            _add_exps(0, min(count, runs.stop - at), None, skip(x, at), skip(out, at), peaks, sums)
+        fold(sums, inner)
+        for k in range(min(count, inner)):
             inverses[k] = 1 / sums[k]
+        repeat(inverses, inner)
         for at in runs:
-            write_probabilities(0, count, None, skip(x, at), skip(out, at), peaks, inverses)
+            size = min(count, runs.stop - at)
+            write_probabilities(0, size, None, skip(x, at), skip(out, at), peaks, inverses)
 
 
 @over_vectors
@@ -70,18 +81,27 @@ def _add_products(at: int, count: int, _: None, out: In, out_grad: In, sums: Sum
 
 @Tasks
 def backward(
-    task: int, tasks: int, length: int, inner: int, width: int, out: In, out_grad: In, x_grad: Out
+    task: int,
+    tasks: int,
+    length: int,
+    inner: int,
+    width: int,
+    streams: bool,
+    out: In,
+    out_grad: In,
+    x_grad: Out,
 ) -> None:
     means, sums = np.full(width, rounded(0, out)), np.empty(width)
     for tile in _own_tiles(task, tasks, out.size, length, inner, width):
-        start, count = _tile(tile, length, inner, width)
-        runs = range(start, start + length * inner, inner)
+        runs, count = _tile(tile, length, inner, width)
         sums[:] = 0
         for at in runs:
-            _add_products(0, count, None, skip(out, at), skip(out_grad, at), sums)
-        for k in range(count):
+            size = min(count, runs.stop - at)
+            _add_products(0, size, None, skip(out, at), skip(out_grad, at), sums)
+        fold(sums, inner)
+        for k in range(min(count, inner)):
             means[k] = sums[k]
+        repeat(means, inner)
         for at in runs:
-            write_gradient(
-                0, count, None, skip(out, at), skip(out_grad, at), skip(x_grad, at), means
-            )
+            size, run, dy = min(count, runs.stop - at), skip(out, at), skip(out_grad, at)
+            write_gradient(0, size, None, run, dy, skip(x_grad, at), means, streams)

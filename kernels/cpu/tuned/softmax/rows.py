@@ -51,10 +51,13 @@ def _add_products(at: int, count: int, sums: Any, out: In, out_grad: In) -> Any:
 
 
 @Tasks
-def backward(task: int, tasks: int, length: int, out: In, out_grad: In, x_grad: Out) -> None:
+def backward(
+    task: int, tasks: int, length: int, streams: bool, out: In, out_grad: In, x_grad: Out
+) -> None:
     first, last = share(out.size // length, task, tasks)
     for k in range(first, last):
         row, dy, mean = skip(out, k * length), skip(out_grad, k * length), 0.0
         for start in range(0, length, BLOCK):
             mean += total(_add_products(start, min(start + BLOCK, length), zeros(out), row, dy))
-        write_gradient(0, length, None, row, dy, skip(x_grad, k * length), rounded(mean, out))
+        target = skip(x_grad, k * length)
+        write_gradient(0, length, None, row, dy, target, rounded(mean, out), streams)

@@ -3,9 +3,10 @@
 from typing import Any
 
 from ..jit import In, Out, inlined
-from ..loops import AHEAD, over_vectors
-from ..simd import Vector, load, prefetch, store
+from ..loops import over_vectors
+from ..simd import Vector, load, store
 from ..special import exp
+from ..streaming import store_output
 
 
 @inlined
@@ -32,8 +33,7 @@ def write_probabilities(
 
 @over_vectors
 def write_gradient(
-    at: int, count: int, _: None, out: In, out_grad: In, x_grad: Out, mean: Any
+    at: int, count: int, _: None, out: In, out_grad: In, x_grad: Out, mean: Any, streams: bool
 ) -> None:
-    prefetch(x_grad, at + AHEAD)
     centred = load(out_grad, at, count) - load(mean, at, count)
-    store(x_grad, at, count, load(out, at, count) * centred)
+    store_output(x_grad, at, count, load(out, at, count) * centred, streams)

@@ -17,6 +17,7 @@ from ...reference import spectral_norm as scaled
 from ...threads import affordable_tasks, task_count
 from ..memory import allocator
 from ..simd import LANES
+from ..streaming import should_stream
 from . import passes
 
 _NARROWEST_BLOCK, _WIDEST_BLOCK = 8 * LANES, 128 * LANES
@@ -62,7 +63,8 @@ def spectral_norm(
     if weight.size == 0:
         return lambda *inputs: scaled.spectral_norm(ctx, *inputs, **attrs)
     dtype, iterate = weight.dtype, _iteration(weight, **attrs)
-    write = passes.write_out.bind(dtype, task_count(2 * weight.size * dtype.itemsize))
+    tasks = task_count(2 * weight.size * dtype.itemsize)
+    write = passes.write_out.bind(dtype, tasks, should_stream(weight, 2))
     new_out = allocator(ctx.outputs.out, dtype)
 
     def run(weight: Array, u: Array, v: Array) -> Any:
@@ -86,9 +88,8 @@ def spectral_norm_grad(
     dtype, iterate = weight.dtype, _iteration(weight, **attrs)
     inner = math.prod(weight.shape[attrs["dim"] + 1 :])
     tasks = task_count(2 * weight.size * dtype.itemsize)
-    write = passes.write_gradient.bind(
-        dtype, tasks, inner if inner > 1 else weight.shape[attrs["dim"]]
-    )
+    length = inner if inner > 1 else weight.shape[attrs["dim"]]
+    write = passes.write_gradient.bind(dtype, tasks, length, should_stream(weight, 3, length))
     new_grad, largest = allocator(ctx.outputs, dtype), float(np.finfo(compute_dtype(dtype)).max)
 
     def run(weight: Array, u: Array, v: Array, out_grad: Array) -> Array:

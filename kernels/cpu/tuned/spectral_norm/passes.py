@@ -13,8 +13,10 @@ import numpy as np
 
 from ..jit import In, Out, Sums, WideIn, WideOut, helper
 from ..loops import AHEAD, BLOCK, accumulate, over_vectors, share
+from ..operands import scratch_row
 from ..pool import Tasks
-from ..simd import LANES, load, prefetch, read, rounded, skip, store, total, write, zeros
+from ..simd import LANES, load, prefetch, read, rounded, skip, total, write, zeros
+from ..streaming import share_of_vectors, store_output
 
 _TILE_ROWS = 8
 
@@ -57,6 +59,34 @@ def _add_tile(
     return dots
 
 
+@over_vectors
+def _add_four(at: int, count: int, sums: Any, rows: Any, t: WideOut) -> Any:
+    right = load(t, at, count)
+    return (
+        sums[0] + load(rows[0], at, count) * right,
+        sums[1] + load(rows[1], at, count) * right,
+        sums[2] + load(rows[2], at, count) * right,
+        sums[3] + load(rows[3], at, count) * right,
+    )
+
+
+@helper
+def _multiply_rows(block: In, height: int, stride: int, width: int, t: WideOut, p: Sums) -> None:
+    """p += block t. Four rows hide the latency; the last repeats if they run out."""
+    none, last = zeros(block), height - 1
+    for row in range(0, height, 4):
+        rows = (
+            skip(block, row * stride),
+            skip(block, min(row + 1, last) * stride),
+            skip(block, min(row + 2, last) * stride),
+            skip(block, min(row + 3, last) * stride),
+        )
+        sums = _add_four(0, width, (none, none, none, none), rows, t)
+        totals = total(sums[0]), total(sums[1]), total(sums[2]), total(sums[3])
+        for k in range(min(4, height - row)):
+            write(p, row + k, read(p, row + k) + totals[k])
+
+
 @Tasks
 def sweep_blocks(
     task: int,
@@ -72,9 +102,9 @@ def sweep_blocks(
 ) -> None:
     """`partials` is [tasks, height + 1]: each task's share of p, and of Σ weight * out_grad."""
     height, per_slab = u.size, -(-inner // block)
-    own, sums = skip(partials, task * (height + 1)), np.empty(max(block, LANES))
-    ts, tile_rows = np.zeros(sums.size, t.dtype), max(_TILE_ROWS, 256 // block)
-    own[: height + 1] = 0
+    own, sums = skip(partials, task * (height + 1)), scratch_row(max(block, LANES), partials.dtype)
+    ts, tile_rows = scratch_row(sums.size, t.dtype), max(_TILE_ROWS, 256 // block)
+    own[: height + 1], ts[:] = 0, 0
     first, last = share(t.size // inner * per_slab, task, tasks)
     for number in range(first, last):
         slab, column = number // per_slab, number % per_slab * block
@@ -95,9 +125,8 @@ def sweep_blocks(
         for k in range(width):
             write(ts, k, read(sums, k))
             write(t, slab * inner + column + k, read(sums, k))
-        for row in range(height if multiplies else 0):
-            share_of_p = _add_products(0, reach, zeros(weight), skip(weight, top + row * inner), ts)
-            write(own, row, read(own, row) + total(share_of_p))
+        if multiplies:
+            _multiply_rows(skip(weight, top), height, inner, reach, ts, own)
 
 
 @Tasks
@@ -164,25 +193,34 @@ def update_vectors(
 
 
 @over_vectors
-def _scale(at: int, count: int, _: None, source: In, target: Out, factor: Any) -> None:
+def _scale(
+    at: int, count: int, _: None, source: In, target: Out, factor: Any, streams: bool
+) -> None:
     prefetch(source, at + AHEAD)
-    prefetch(target, at + AHEAD)
-    store(target, at, count, load(source, at, count) * factor)
+    store_output(target, at, count, load(source, at, count) * factor, streams)
 
 
 @Tasks
-def write_out(task: int, tasks: int, sigma: float, weight: In, out: Out) -> None:
-    start, stop = share(weight.size, task, tasks)
-    _scale(start, stop, None, weight, out, rounded(1 / sigma, weight))
+def write_out(task: int, tasks: int, streams: bool, sigma: float, weight: In, out: Out) -> None:
+    start, stop = share_of_vectors(weight.size, task, tasks)
+    _scale(start, stop, None, weight, out, rounded(1 / sigma, weight), streams)
 
 
 @over_vectors
 def _project(
-    at: int, count: int, _: None, source: In, target: Out, right: WideIn, left: Any, factor: Any
+    at: int,
+    count: int,
+    _: None,
+    source: In,
+    target: Out,
+    right: WideIn,
+    left: Any,
+    factor: Any,
+    streams: bool,
 ) -> None:
     prefetch(source, at + AHEAD)
-    prefetch(target, at + AHEAD)
-    store(target, at, count, (load(source, at, count) - load(right, at, count) * left) * factor)
+    projected = load(source, at, count) - load(right, at, count) * left
+    store_output(target, at, count, projected * factor, streams)
 
 
 @Tasks
@@ -190,6 +228,7 @@ def write_gradient(
     task: int,
     tasks: int,
     inner: int,
+    streams: bool,
     sigma: float,
     projection: float,
     out_grad: In,
@@ -215,6 +254,7 @@ def write_gradient(
             rights,
             rounded(projection * read(left, row), left),
             factor,
+            streams,
         )
         row += 1
         if row == left.size:
