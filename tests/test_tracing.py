@@ -37,7 +37,7 @@ def test_primitives_and_copies_nest_under_their_op():
 def test_a_fallback_shows(box):
     with trace() as recorded, pytest.warns(placeops.FallbackWarning):
         run_op("abs", A, place="box", fallback="cpu")
-    assert outline(recorded) == [(0, "abs", "cpu", "default"), (1, "copy", "cpu -> box", None)]
+    assert outline(recorded) == [(0, "abs", "cpu", "tuned"), (1, "copy", "cpu -> box", None)]
     assert "fallback from box" in str(recorded)
 
 

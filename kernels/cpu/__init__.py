@@ -91,7 +91,8 @@ class CpuBackend(Backend):
             if name in primitives.KERNELS:
                 dtypes = primitives.DTYPES[name]
                 supports = _can_compile_cast if name == "cast" else _can_compile_primitive
-                options = {"dtypes": dtypes, "strided": name in primitives.STRIDED}
+                # "default" stays free: released programs may register their own kernels under it.
+                options = {"name": "tuned", "dtypes": dtypes, "strided": name in primitives.STRIDED}
                 register = register_kernel(op, device=self.name, supports=supports, **options)
                 register(primitives.KERNELS[name])
         matmul = f"{__name__}.tuned.matmul:matmul"

@@ -16,7 +16,7 @@ SPECIAL = [0, -0.0, 0.5, -0.5, 1, -1, 2, -2, 3, -3, 1e30, -1e30, math.inf, -math
 
 
 def tuned(op, *inputs, **attrs):
-    return run_op(op, *inputs, variant="default", **attrs)
+    return run_op(op, *inputs, variant="tuned", **attrs)
 
 
 def any_floats(count, dtype, seed=0):

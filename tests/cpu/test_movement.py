@@ -17,7 +17,7 @@ def bits(*shape, dtype="float32"):
 
 
 def assert_moves(expected, op, *inputs, **attrs):
-    out = run_op(op, *inputs, variant="default", **attrs)
+    out = run_op(op, *inputs, variant="tuned", **attrs)
     assert out.shape == expected.shape
     assert out.tobytes() == expected.tobytes()
 

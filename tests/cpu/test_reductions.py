@@ -15,7 +15,7 @@ SHAPES += [(30_001, 4, 2)]
 
 
 def reduced(op, x, axes):
-    return run_op(f"reduce_{op}", x, axes=axes, variant="default")
+    return run_op(f"reduce_{op}", x, axes=axes, variant="tuned")
 
 
 def sets_of_axes(rank):

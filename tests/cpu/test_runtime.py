@@ -143,7 +143,7 @@ def test_warmup_leaves_nothing_to_compile():
         from placeops.kernels.cpu.tuned import pool
         from placeops.testing import check_backend
         pool.compile_entry = None
-        print(check_backend("cpu", cases=["*/default/*"], quick=True).ok)
+        print(check_backend("cpu", cases=["*/default/*", "*/tuned/*"], quick=True).ok)
     """
     assert run_python(code, timeout=600).endswith("True")
 
