@@ -16,7 +16,7 @@ from placeops.kernels.common import broadcast_strides, ceil_div
 from placeops.opdefs.scaled_dot_product_attention import factor, scores_shape
 from placeops.registry import Array, TensorMeta
 
-from .gemm.epilogue import ABSENT
+from .gemm.epilogue import ABSENT, part, plain
 from .gemm.microkernel import PANEL, ROWS, multiply_tile
 from .gemm.packing import FLOAT32, SQUARE, pack, whole_vectors
 from .gemm.partition import tasks_for
@@ -39,8 +39,8 @@ def _scale(at: int, count: int, _: None, source: In, by: float, target: Out) -> 
 
 
 @over_vectors
-def _add(at: int, count: int, _: None, source: In, target: Out, decay: float) -> None:
-    store(target, at, count, load(target, at, count) * decay + load(source, at, count))
+def _add(at: int, count: int, _: None, source: In, target: Out) -> None:
+    store(target, at, count, load(target, at, count) + load(source, at, count))
 
 
 @over_vectors
@@ -50,17 +50,37 @@ def _poison(at: int, count: int, terms: Vector, source: In) -> Vector:
 
 @helper
 def _multiply(
-    height: int, a: In, stride: int, depth: int, b: In, columns: int, work: Any, out: Out
+    height: int,
+    a: Any,
+    terms: int,
+    b: Any,
+    columns: int,
+    work: Any,
+    addend: In,
+    out: Out,
+    pitch: int,
 ) -> None:
-    """`out` gets a tile for each panel of the packed b."""
+    """`a` comes with the stride of its rows, and the packed `b` with the depth of its panels."""
     rows, one_run = work
     for r in range(ROWS):
-        rows[r] = min(r, height - 1) * stride
+        rows[r] = min(r, height - 1) * a[1]
     for left in range(0, columns, PANEL):
-        panel, width = skip(b, left * depth), min(columns - left, PANEL)
-        multiply_tile(
-            height, width, a, rows, one_run, depth, panel, panel, 0, skip(out, left * ROWS)
-        )
+        panel, width = skip(b[0], left * b[1]), min(columns - left, PANEL)
+        ending = plain(part(addend, left), skip(out, left))
+        multiply_tile(height, width, a[0], rows, one_run, terms, panel, panel, 0, ending, pitch)
+
+
+@helper
+def _mask(scores: Out, count: int, bias: In, visible: Bools, at: int, step: int) -> None:
+    """At most one of the masks is present. Its row starts at `at`, and `step` is 0 or 1."""
+    if bias.size and step:
+        _add(0, count, None, skip(bias, at), scores)
+    elif bias.size:
+        _add(0, count, None, bias[at], scores)
+    elif visible.size:
+        shown, hidden = skip(visible, at), np.float32(-math.inf)
+        for k in range(np.uint64(count)):
+            scores[k] = scores[k] if shown[k if step else np.uint64(0)] else hidden
 
 
 @helper
@@ -103,17 +123,16 @@ def _attend(
     is_causal, block = sizes[8], min(_KEYS, whole_vectors(keys))
     packed_keys = scratch_row(block * dim, np.float32)
     packed_values = scratch_row(block * whole_vectors(value_dim), np.float32)
-    tiles = scratch_row(ROWS * (max(block, value_dim) + PANEL), np.float32)
     scores, scaled = scratch_row(ROWS * block, np.float32), scratch_row(ROWS * dim, np.float32)
-    square, work = (
-        scratch_row(SQUARE, np.float32),
-        (np.empty(ROWS, np.int64), np.zeros(1, np.int64)),
-    )
-    tops, sums, decays = np.empty(queries), np.empty(queries), np.empty(ROWS)
+    square = scratch_row(SQUARE, np.float32)
+    work = np.empty(ROWS, np.int64), np.zeros(1, np.int64)
+    tops, sums, pitch = np.empty(queries), np.empty(queries), heads * value_dim
     first, last = share(batch * heads * parts, task, tasks)
     for item in range(first, last):
-        rest, part = divide(item, parts)
+        rest, turn = divide(item, parts)
         sample, head = divide(rest, heads)
+        own_query = skip(query, (sample * queries * heads + head) * dim)
+        own_out = skip(out, (sample * queries * heads + head) * value_dim)
         for start in range(0, keys, block):
             count = min(keys - start, block)
             at = (sample * keys + start) * kv_heads + head // (heads // kv_heads)
@@ -123,56 +142,36 @@ def _attend(
             # A hidden value that is not finite still gives NaN, so it must not be skipped.
             size = count * whole_vectors(value_dim) if is_causal else 0
             skips = is_causal and total(_poison(0, size, zeros(value), packed_values)) == 0
+            mask_at = sample * mask_strides[0] + head * mask_strides[1] + start * mask_strides[3]
             # The parts take turns, since later queries of a causal call have more to do.
-            for row in range(part * ROWS, queries, parts * ROWS):
-                height = min(queries - row, ROWS)
+            for row in range(turn * ROWS, queries, parts * ROWS):
+                height, target = min(queries - row, ROWS), skip(own_out, row * pitch)
                 used = min(count, row + height - start) if skips else count
                 if used <= 0:
                     continue
-                at = (sample * queries + row) * heads + head
                 for r in range(height):
-                    _scale(
-                        0, dim, None, skip(query, (at + r * heads) * dim), scale, scaled[r * dim :]
-                    )
-                columns = min(count, -(-used // PANEL) * PANEL)
-                _multiply(height, scaled, dim, dim, packed_keys, columns, work, tiles)
+                    source = skip(own_query, (row + r) * heads * dim)
+                    _scale(0, dim, None, source, scale, skip(scaled, r * dim))
+                columns = whole_vectors(min(count, -(-used // PANEL) * PANEL))
+                a, b = (scaled, dim), (packed_keys, dim)
+                _multiply(height, a, dim, b, columns, work, out[:0], scores, block)
                 for r in range(height):
                     line, position = skip(scores, r * block), row + r
-                    for k in range(0, used, LANES):
-                        tile = (k & -PANEL) * ROWS + r * PANEL + (k & PANEL - 1)
-                        store(line, k, LANES, load(tiles, tile, LANES))
-                    step = mask_strides[3]
-                    mask_at = sample * mask_strides[0] + head * mask_strides[1] + start * step
-                    mask_at += position * mask_strides[2]
-                    if bias.size and step:
-                        _add(0, used, None, skip(bias, mask_at), line, 1.0)
-                    elif bias.size:
-                        for k in range(used):
-                            line[k] += bias[mask_at]
-                    elif visible.size:
-                        shown = skip(visible, mask_at)
-                        for k in range(used):
-                            hidden = not shown[np.uint64(k if step else 0)]
-                            line[np.uint64(k)] = (
-                                np.float32(-math.inf) if hidden else line[np.uint64(k)]
-                            )
+                    at = mask_at + position * mask_strides[2]
+                    _mask(line, used, bias, visible, at, mask_strides[3])
                     seen = max(min(used, position + 1 - start), 0) if is_causal else used
                     top, earlier = (tops[position], sums[position]) if start else (-math.inf, 0.0)
-                    tops[position], decays[r], added = _exponentiate(line, seen, used, top)
-                    sums[position] = earlier * decays[r] + added
-                for left in range(0, value_dim, PANEL):
-                    panel, width = skip(packed_values, left * count), min(value_dim - left, PANEL)
-                    _multiply(height, scores, block, used, panel, width, work, tiles)
-                    for r in range(height):
-                        target = skip(out, (at + r * heads) * value_dim + left)
-                        if start:
-                            _add(0, width, None, skip(tiles, r * PANEL), target, decays[r])
-                        else:
-                            _scale(0, width, None, skip(tiles, r * PANEL), 1.0, target)
-        for row in range(part * ROWS, queries, parts * ROWS):
+                    tops[position], decay, added = _exponentiate(line, seen, used, top)
+                    sums[position] = earlier * decay + added
+                    if start:
+                        so_far = skip(target, r * pitch)
+                        _scale(0, value_dim, None, so_far, decay, so_far)
+                a, b, addend = (scores, block), (packed_values, count), target if start else out[:0]
+                _multiply(height, a, used, b, value_dim, work, addend, target, pitch)
+        for row in range(turn * ROWS, queries, parts * ROWS):
             for position in range(row, min(row + ROWS, queries)):
                 is_blind = sums[position] == 0 and bias.size + visible.size > 0
-                target = skip(out, ((sample * queries + position) * heads + head) * value_dim)
+                target = skip(own_out, position * pitch)
                 _scale(0, value_dim, None, target, 1.0 if is_blind else 1 / sums[position], target)
 
 

@@ -1,4 +1,4 @@
-"""One filter for each channel: a lane is a channel, and taps in the padding are left out."""
+"""One filter for each channel: a lane is a channel, and four pixels of a line share each tap."""
 
 from __future__ import annotations
 
@@ -12,14 +12,15 @@ from placeops.registry import Array
 
 from ...constants import derived
 from ...threads import task_count
-from ..gemm.epilogue import Bounds, activate, bounds_of, part, store_sum
+from ..gemm.epilogue import activate, bounds_of, part, store_sum
+from ..gemm.microkernel import Ending
 from ..gemm.packing import FLOAT32
 from ..jit import In, Out, inlined
-from ..loops import share
+from ..loops import over_vectors, share
 from ..memory import aligned
 from ..pool import Tasks
 from ..primitives.pointers import Table, divide
-from ..simd import LANES, load, prefetch, skip, zeros
+from ..simd import LANES, Vector, load, prefetch, skip, zeros
 from .problem import Problem
 
 MOST_TAPS = 1024
@@ -27,39 +28,43 @@ MOST_TAPS = 1024
 
 
 @inlined
+def _pixel(line: In, column: int, width: int, channels: int, count: int) -> Vector:
+    is_inside = np.uint64(column) < np.uint64(width)
+    return load(line, column * channels, count) if is_inside else zeros(line)
+
+
+@over_vectors
 def _convolve(
-    at: int, vectors: int, count: int, taps: Table, x: In, weights: In, ending: Any
+    at: int, count: int, _: None, x: In, weights: In, sizes: Any, pixels: int, ending: Ending
 ) -> None:
-    """1, 2 or 4 `vectors` of channels. `taps` has an offset into x and one into the weights."""
+    """Up to four `pixels`. Taps that are a stride apart read the same columns, moved up by one."""
+    lines, line_step, left, width, channels, kernel, stride, dilation, pitch = sizes
+    period = min(stride, kernel) if dilation == 1 else kernel
     s0 = s1 = s2 = s3 = zeros(x)
-    for k in range(0, taps.size, 2):
-        a, b = skip(x, taps[np.uint64(k)] + at), skip(weights, taps[np.uint64(k + 1)] + at)
-        s0 += load(a, 0, count) * load(b, 0, LANES)
-        if vectors > 1:
-            s1 += load(a, LANES, LANES) * load(b, LANES, LANES)
-        if vectors > 2:
-            s2 += load(a, 2 * LANES, LANES) * load(b, 2 * LANES, LANES)
-            s3 += load(a, 3 * LANES, LANES) * load(b, 3 * LANES, LANES)
-    store_sum(at, count, s0, *ending)
-    if vectors > 1:
-        store_sum(at + LANES, LANES, s1, *ending)
-    if vectors > 2:
-        store_sum(at + 2 * LANES, LANES, s2, *ending)
-        store_sum(at + 3 * LANES, LANES, s3, *ending)
-
-
-@inlined
-def _pixel(
-    channels: int, taps: Table, x: In, weights: In, ending: tuple[In, In, Bounds, Out]
-) -> None:
-    for at in range(0, channels & -4 * LANES, 4 * LANES):
-        _convolve(at, 4, LANES, taps, x, weights, ending)
-    if channels & 2 * LANES:
-        _convolve(channels & -4 * LANES, 2, LANES, taps, x, weights, ending)
-    if channels & LANES:
-        _convolve(channels & -2 * LANES, 1, LANES, taps, x, weights, ending)
-    if channels % LANES:
-        _convolve(channels & -LANES, 1, channels & LANES - 1, taps, x, weights, ending)
+    # The hardware does not foresee this order, so the pixels that come next are fetched in line.
+    ahead = 4 * (at + max(2 * channels, 128))
+    for k in range(0, 4 * LANES, LANES):
+        prefetch(ending[4], ahead + k)
+    for i in range(max(lines - stride, 0), lines):
+        for k in range(0, 4 * stride * LANES, LANES):
+            prefetch(x, i * line_step + left * channels + stride * ahead + k)
+    for i in range(lines):
+        line = skip(x, i * line_step + at)
+        for phase in range(period):
+            column, tap = left + phase * dilation, phase
+            x1 = _pixel(line, column, width, channels, count)
+            x2 = _pixel(line, column + stride, width, channels, count)
+            x3 = _pixel(line, column + 2 * stride, width, channels, count)
+            column += 3 * stride
+            while tap < kernel:
+                x0, x1, x2, x3 = x1, x2, x3, _pixel(line, column, width, channels, count)
+                weight = load(weights, (i * kernel + tap) * pitch + at, LANES)
+                s0, s1 = s0 + x0 * weight, s1 + x1 * weight
+                s2, s3 = s2 + x2 * weight, s3 + x3 * weight
+                column, tap = column + stride, tap + period
+    for pixel in range(pixels):
+        store_sum(pixel * channels, at, count, s0, ending)
+        s0, s1, s2 = s1, s2, s3
 
 
 @Tasks.for_dtypes("float32")
@@ -77,30 +82,28 @@ def _depthwise(
     out: Out,
 ) -> None:
     """`h` and `w` are Windows, with their places in the last field."""
-    height, width, pitch = h[0], w[0], weights.size // (h[1] * w[1])
-    span, length, bounds = (w[1] - 1) * w[3] + 1, w[5] * channels, bounds_of(activation)
-    taps = np.empty(2 * h[1] * w[1], np.int64)
+    height, width, kernel, stride, dilation, places = h[0], w[0], w[1], w[2], w[3], w[5]
+    pitch, length, (low, high) = (
+        weights.size // (h[1] * kernel),
+        places * channels,
+        bounds_of(activation),
+    )
     first, last = share(out.size // length, task, tasks)
     for index in range(first, last):
         image, line = divide(index, h[5])
-        top, was_inside, used = line * h[2] - h[4], False, 0
-        for place in range(w[5]):
-            left = place * w[2] - w[4]
-            is_inside = 0 <= left <= width - span
-            if not (is_inside and was_inside):
-                used = 0
-                for i in range(h[1]):
-                    for j in range(w[1]):
-                        if 0 <= top + i * h[3] < height and 0 <= left + j * w[3] < width:
-                            taps[used] = (i * h[3] * width + j * w[3]) * channels
-                            taps[used + 1] = (i * w[1] + j) * pitch
-                            used += 2
-            was_inside, at = is_inside, index * length + place * channels
-            window = skip(x, ((image * height + top) * width + left) * channels)
-            for c in range(0, channels, LANES):
-                prefetch(out, at + c + 2 * channels + 8 * LANES)
-            ending = bias, part(residual, at), bounds, skip(out, at)
-            _pixel(channels, taps[:used], window, weights, ending)
+        top = line * h[2] - h[4]
+        start = max(-(top // h[3]), 0)  # lines in the padding are left out
+        lines = min(-((top - height) // h[3]), h[1]) - start
+        source = skip(x, (image * height + top + start * h[3]) * width * channels)
+        taps, line_step = skip(weights, start * kernel * pitch), h[3] * width * channels
+        for place in range(0, places, 4):
+            at, left = index * length + place * channels, place * stride - w[4]
+            ending, pixels = (
+                (bias, part(residual, at), low, high, skip(out, at)),
+                min(places - place, 4),
+            )
+            sizes = lines, line_step, left, width, channels, kernel, stride, dilation, pitch
+            _convolve(0, channels, None, source, taps, sizes, pixels, ending)
         activate(activation, skip(out, index * length), 1, length, 0)
 
 

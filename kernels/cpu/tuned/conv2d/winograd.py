@@ -21,8 +21,8 @@ from placeops.registry import Array
 
 from ...constants import derived
 from ...threads import task_count
-from ..gemm.epilogue import finish, part
-from ..gemm.microkernel import PANEL, ROWS, multiply_tile
+from ..gemm.epilogue import activate, bounds_of, part, plain, store_sum
+from ..gemm.microkernel import PANEL, ROWS, Ending, multiply_tile
 from ..gemm.packing import FLOAT32
 from ..gemm.partition import partition
 from ..jit import In, Out, helper, inlined
@@ -153,16 +153,37 @@ def _transform_tile(d: In, pitch: int, channels: int, v: Out, stride: int) -> bo
     return bool(_SPREAD * largest(peak) <= total(middle) and largest(peak) < _LARGEST)
 
 
-@helper
-def _transform_products(m: In, stride: int, width: int, y: Out) -> None:
-    """To the 2x2 outputs of a tile, each PANEL apart."""
+@inlined
+def _transform_products(m: In, stride: int, width: int, pixels: Any, ending: Ending) -> None:
+    """To the 2x2 outputs of a tile. `pixels` has their offsets, and -1 for one past the edge."""
     for c in range(0, width, LANES):
         t0 = _times_a(*_load_four(m, c, stride))
         t1 = _times_a(*_load_four(m, c + 4 * stride, stride))
         t2 = _times_a(*_load_four(m, c + 8 * stride, stride))
         t3 = _times_a(*_load_four(m, c + 12 * stride, stride))
-        left, right = _times_a(t0[0], t1[0], t2[0], t3[0]), _times_a(t0[1], t1[1], t2[1], t3[1])
-        _store_four(y, c, PANEL, (left[0], right[0], left[1], right[1]))
+        y = _times_a(t0[0], t1[0], t2[0], t3[0]) + _times_a(t0[1], t1[1], t2[1], t3[1])
+        for k in range(4):
+            if pixels[k] >= 0:
+                store_sum(pixels[k], c, LANES, y[k], ending)
+
+
+@helper
+def _multiply_positions(
+    count: int, channels: int, width: int, v: Any, u: In, m: Any, work: Any
+) -> None:
+    """The 16 products of `count` tiles with a panel. v and m come with their positions' strides."""
+    (rows, one_run), step = work, min(-(-PANEL // -(-count // ROWS)), LANES)
+    for position in range(16):
+        panel = skip(u, position * width * channels)
+        for row in range(0, count, ROWS):
+            height = min(count - row, ROWS)
+            for r in range(ROWS):
+                rows[r] = position * v[1] + (row + min(r, height - 1)) * channels
+            ahead = skip(panel, (width + row // ROWS * step) * channels)
+            ending = plain(u[:0], skip(m[0], position * m[1] + row * PANEL))
+            multiply_tile(
+                height, width, v[0], rows, one_run, channels, panel, ahead, step, ending, PANEL
+            )
 
 
 @inlined
@@ -207,10 +228,9 @@ def _winograd(
     most = -(-(last - first) // blocks) * ROWS
     # One vector more, so that the 16 positions do not share a set of the cache.
     v_stride, m_stride = most * channels + LANES, most * PANEL + LANES
-    v = scratch_row(16 * (v_stride + m_stride + channels) + 4 * PANEL, np.float32)
-    m = skip(v, 16 * v_stride)
-    patch, y = skip(m, 16 * m_stride), skip(m, 16 * (m_stride + channels))
-    rows, one_run = np.empty(ROWS, np.int64), np.zeros(1, np.int64)
+    v = scratch_row(16 * (v_stride + m_stride + channels), np.float32)
+    m, patch = skip(v, 16 * v_stride), skip(v, 16 * (v_stride + m_stride))
+    work, bounds = (np.empty(ROWS, np.int64), np.zeros(1, np.int64)), bounds_of(activation)
     for block in range(blocks):
         low, high = share(last - first, block, blocks)
         low, high = (first + low) * ROWS, min((first + high) * ROWS, tiles)
@@ -225,38 +245,23 @@ def _winograd(
                 declined[0] = 1
         if declined[0]:
             return
-        count = high - low
-        step = min(-(-PANEL // -(-count // ROWS)), LANES)
         for left in range(start * PANEL, stop * PANEL, PANEL):
-            wide = min(filters - left, PANEL)
-            for position in range(16):
-                panel = skip(u, (16 * left + position * wide) * channels)
-                for row in range(0, count, ROWS):
-                    for r in range(ROWS):
-                        rows[r] = position * v_stride + min(row + r, count - 1) * channels
-                    ahead = skip(panel, (wide + row // ROWS * step) * channels)
-                    target, tall = (
-                        skip(m, position * m_stride + row * PANEL),
-                        min(count - row, ROWS),
-                    )
-                    multiply_tile(
-                        tall, wide, v, rows, one_run, channels, panel, ahead, step, target
-                    )
+            wide, panel = min(filters - left, PANEL), skip(u, 16 * left * channels)
+            _multiply_positions(
+                high - low, channels, wide, (v, v_stride), panel, (m, m_stride), work
+            )
             for tile in range(low, high):
                 image, line, place = _corner(tile, lines, places)
-                _transform_products(skip(m, (tile - low) * PANEL), m_stride, wide, y)
-                for i in range(min(lines - line, 2)):
-                    at = ((image * lines + line + i) * places + place) * filters + left
-                    for c in range(at, at + wide, LANES):
-                        for ahead_by in (4 * filters, 5 * filters):
-                            prefetch(out, c + ahead_by)
-                            if residual.size:
-                                prefetch(residual, c + ahead_by)
-                    sums, own = skip(y, 2 * i * PANEL), part(residual, at)
-                    pixels, shift = min(places - place, 2), part(bias, left)
-                    finish(
-                        pixels, wide, sums, PANEL, shift, own, activation, skip(out, at), filters
-                    )
+                at = ((image * lines + line) * places + place) * filters + left
+                below = places * filters if line + 1 < lines else -1
+                beside = filters if place + 1 < places else -1
+                pixels = 0, below, beside, -1 if min(below, beside) < 0 else below + beside
+                ending = (part(bias, left), part(residual, at), *bounds, skip(out, at))
+                _transform_products(skip(m, (tile - low) * PANEL), m_stride, wide, pixels, ending)
+                for pixel in (0, below):
+                    if pixel >= 0:
+                        target = skip(out, at + pixel)
+                        activate(activation, target, 1 if beside < 0 else 2, wide, filters)
 
 
 def _tiles(problem: Problem) -> int:

@@ -14,13 +14,13 @@ import numpy as np
 from placeops.kernels.common import Axis, ceil_div
 from placeops.opdefs.epiloguekit import ACTIVATIONS
 
-from ..jit import In, Out, inlined
+from ..jit import In, Out, helper, inlined
 from ..loops import share
 from ..operands import scratch_row
 from ..pool import Tasks
 from ..primitives.pointers import Table, divide, offsets_of
-from ..simd import LANES, prefetch, skip
-from .epilogue import IDENTITY, finish, part
+from ..simd import LANES, skip
+from .epilogue import IDENTITY, activate, bounds_of, part
 from .microkernel import PANEL, ROWS, multiply_tile
 from .packing import FLOAT32, SQUARE, pack, whole_vectors
 from .partition import partition
@@ -46,17 +46,63 @@ class Rows(NamedTuple):
 
 
 @inlined
-def _find_rows(first: int, height: int, grid: Table, rows: Any) -> None:
-    rest, pixel = divide(first, grid[2])
-    image, line = divide(rest, grid[1])
+def _next_rows(position: Any, height: int, grid: Table, rows: Any) -> tuple[int, int, int]:
+    """Fills `rows` from an image, line and pixel, and gives the position after them."""
+    image, line, pixel = position
     for r in range(ROWS):
-        rows[r] = image * grid[3] + line * grid[4] + pixel * grid[5]
-        if r + 1 < height:
+        if r < height:
+            offset = image * grid[3] + line * grid[4] + pixel * grid[5]
             pixel += 1
             if pixel == grid[2]:
                 pixel, line = 0, line + 1
                 if line == grid[1]:
                     line, image = 0, image + 1
+        rows[r] = offset
+    return image, line, pixel
+
+
+@helper
+def _multiply_block(
+    top: int,
+    bottom: int,
+    columns: int,
+    a: Any,
+    b: Any,
+    bias: In,
+    addend: In,
+    activation: int,
+    out: Out,
+    pitch: int,
+) -> None:
+    """Rows `top` to `bottom` of A, times one block of B.
+
+    Panels are `depth` terms long, and the block starts at term `k` of each. The same panel's
+    place in the next block is `after` further on.
+    """
+    (source, grid, runs, length, rows), (panels, depth, k, after) = a, b
+    rest, pixel = divide(top, grid[2])
+    position, (low, high) = (*divide(rest, grid[1]), pixel), bounds_of(activation)
+    count, fetched = runs.size * length, 0
+    step = min(-(-PANEL * ROWS // (bottom - top)), LANES) if after else 0
+    row_step = min(-(-ROWS * grid[5] // count), LANES)
+    step = max(step, 4) if after else 0
+    for row in range(top, bottom, ROWS):
+        height = min(bottom - row, ROWS)
+        position = _next_rows(position, height, grid, rows)
+        if fetched >= count * PANEL:
+            step = after = fetched = 0
+        for left in range(0, columns, PANEL):
+            width, at = min(columns - left, PANEL), row * pitch + left
+            panel = skip(panels, left * depth + k * whole_vectors(width))
+            ahead, pace = skip(panel, after + fetched), step
+            if left == 0 and step == 0:  # then the rows of A that come next
+                ahead, pace = skip(source, rows[0] + runs[-1] + ROWS * grid[5]), row_step
+            ending = part(bias, left), part(addend, at), low, high, skip(out, at)
+            multiply_tile(
+                height, width, source, rows, runs, length, panel, ahead, pace, ending, pitch
+            )
+        activate(activation, skip(out, row * pitch), height, columns, pitch)
+        fetched += count * step
 
 
 @Tasks.for_dtypes("float32")
@@ -79,68 +125,46 @@ def _gemm(
     matrices, height, columns, depth = sizes[0], sizes[1], sizes[2], sizes[3]
     row_parts, column_parts, span, terms = sizes[4], sizes[5], sizes[6], sizes[7]
     pitch, out_stride, transposed, activation = sizes[8], sizes[9], sizes[10] != 0, sizes[11]
-    scratch = scratch_row(ROWS * PANEL + SQUARE + (span * terms if stride else 0), np.float32)
-    tile, square, packed = (
-        scratch,
-        skip(scratch, ROWS * PANEL),
-        skip(scratch, ROWS * PANEL + SQUARE),
-    )
-    rows, nothing = np.empty(ROWS, np.int64), bias[:0]
+    square = scratch_row(SQUARE + span * terms if stride else 0, np.float32)
+    packed, rows = skip(square, SQUARE), np.empty(ROWS, np.int64)
     first, last = share(matrices * row_parts * column_parts, task, tasks)
     for item in range(first, last):
-        rest, row_part = divide(item, row_parts)
-        matrix, column_part = divide(rest, column_parts)
+        matrix, cell = divide(item, row_parts * column_parts)
+        # A thread's tasks are neighbours, so that it reads only a part of the larger operand.
+        if height > columns:
+            row_part, column_part = divide(cell, column_parts)
+        else:
+            column_part, row_part = divide(cell, row_parts)
         a_at, b_at = offsets_of(matrix, batch)
         top, bottom = share(-(-height // ROWS), row_part, row_parts)
         start, stop = share(-(-columns // PANEL), column_part, column_parts)
-        start, stop = start * PANEL, min(stop * PANEL, columns)
-        step = min(-(-PANEL // (bottom - top)), LANES)
-        for block_left in range(start, stop, span):
-            block_right, k = min(block_left + span, stop), 0
+        top, bottom, stop = top * ROWS, min(bottom * ROWS, height), min(stop * PANEL, columns)
+        for left in range(start * PANEL, stop, span):
+            width, at, k = min(stop - left, span), matrix * out_stride + left, 0
             for block in range(0, blocks.size, 4):
-                some_runs = runs[blocks[block] : blocks[block + 1]]
-                source, length = skip(a, a_at + blocks[block + 2]), blocks[block + 3]
+                some_runs, length = runs[blocks[block] : blocks[block + 1]], blocks[block + 3]
                 count = some_runs.size * length
                 is_last = k + count == depth
                 if stride:
-                    at = block_left * stride + k if transposed else k * stride + block_left
-                    width = block_right - block_left
-                    pack(skip(b, b_at + at), stride, transposed, count, 1, width, square, packed)
-                for row in range(top * ROWS, bottom * ROWS, ROWS):
-                    high = min(height - row, ROWS)
-                    _find_rows(row, high, grid, rows)
-                    fetched = (row // ROWS - top) * count * step
-                    for left in range(block_left, block_right, PANEL):
-                        width = min(block_right - left, PANEL)
-                        at = matrix * out_stride + row * pitch + left
-                        for r in range(high):
-                            for c in range(at + r * pitch, at + r * pitch + width, LANES):
-                                prefetch(out, c)
-                                if residual.size:
-                                    prefetch(residual, c)
-                        if stride:
-                            panel = skip(packed, (left - block_left) * count)
-                        else:
-                            panel = skip(b, b_at + left * depth + k * whole_vectors(width))
-                        # The same panel's place in the next block.
-                        after = span * depth - k * PANEL if is_last else count * PANEL
-                        wanted = stride == 0 and fetched < count * PANEL
-                        ahead = skip(panel, after + fetched if wanted else 0)
-                        pace = step if wanted else 0
-                        multiply_tile(
-                            high, width, source, rows, some_runs, length, panel, ahead, pace, tile
-                        )
-                        finish(
-                            high,
-                            width,
-                            tile,
-                            PANEL,
-                            part(bias, matrix * columns + left) if is_last else nothing,
-                            skip(out, at) if k else part(residual, at),
-                            activation if is_last else IDENTITY,
-                            skip(out, at),
-                            pitch,
-                        )
+                    corner = left * stride + k if transposed else k * stride + left
+                    source = skip(b, b_at + corner)
+                    pack(source, stride, transposed, count, 1, width, square, packed)
+                    panels, layout = packed, (count, 0, 0)
+                else:
+                    after = span * depth - k * PANEL if is_last else count * PANEL
+                    panels, layout = skip(b, b_at + left * depth), (depth, k, after)
+                _multiply_block(
+                    top,
+                    bottom,
+                    width,
+                    (skip(a, a_at + blocks[block + 2]), grid, some_runs, length, rows),
+                    (panels, *layout),
+                    part(bias, matrix * columns + left) if is_last else bias[:0],
+                    skip(out, at) if k else part(residual, at),
+                    activation if is_last else IDENTITY,
+                    skip(out, at),
+                    pitch,
+                )
                 k += count
 
 

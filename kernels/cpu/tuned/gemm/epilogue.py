@@ -1,7 +1,6 @@
 """Finishes sums on their way out of the first cache: activation(sum + bias + residual)."""
 
 import math
-from typing import TypeAlias
 
 import numba
 import numpy as np
@@ -12,12 +11,11 @@ from ..activations import gelu_of, gelu_tanh_of, silu_of
 from ..jit import In, Out, helper, inlined
 from ..loops import over_vectors
 from ..simd import Vector, load, maximum, minimum, skip, store
+from .microkernel import Ending
 
 IDENTITY, _RELU, _RELU6, _HARDSWISH, _SILU, _GELU, _ = range(len(ACTIVATIONS))
 ABSENT = np.empty(0, np.float32)
 """Stands for a bias or a residual that is None."""
-
-Bounds: TypeAlias = tuple[np.float32, np.float32]
 
 
 @numba.njit(inline="always")  # a helper cannot return a view
@@ -27,28 +25,27 @@ def part(array: In, at: int) -> In:
 
 
 @inlined
-def bounds_of(activation: int) -> Bounds:
+def bounds_of(activation: int) -> tuple[np.float32, np.float32]:
     """relu and relu6 are clamps, and the other activations come after one that does nothing."""
     low = 0 if activation in (_RELU, _RELU6) else -math.inf
     return np.float32(low), np.float32(6 if activation == _RELU6 else math.inf)
 
 
+@numba.njit(inline="always")
+def plain(addend: In, out: Out) -> Ending:
+    """With no bias and no activation."""
+    return addend[:0], addend, np.float32(-math.inf), np.float32(math.inf), out
+
+
 @inlined
-def store_sum(
-    at: int, count: int, sums: Vector, bias: In, residual: In, bounds: Bounds, out: Out
-) -> None:
+def store_sum(pixel: int, channel: int, count: int, sums: Vector, ending: Ending) -> None:
+    """`pixel` is an offset into the residual and the output."""
+    bias, residual, low, high, out = ending
     if bias.size:
-        sums += load(bias, at, count)
+        sums += load(bias, channel, count)
     if residual.size:
-        sums += load(residual, at, count)
-    store(out, at, count, minimum(maximum(sums, bounds[0]), bounds[1]))
-
-
-@over_vectors
-def _store_sums(
-    at: int, count: int, _: None, sums: In, bias: In, residual: In, bounds: Bounds, out: Out
-) -> None:
-    store_sum(at, count, load(sums, at, count), bias, residual, bounds, out)
+        sums += load(residual, pixel + channel, count)
+    store(out, pixel + channel, count, minimum(maximum(sums, low), high))
 
 
 @over_vectors
@@ -66,29 +63,13 @@ def _activate(at: int, count: int, _: None, activation: int, out: Out) -> None:
 
 
 @helper
+def _activate_rows(activation: int, out: Out, height: int, width: int, pitch: int) -> None:
+    for row in range(height):
+        _activate(0, width, None, activation, skip(out, row * pitch))
+
+
+@inlined
 def activate(activation: int, out: Out, height: int, width: int, pitch: int) -> None:
     """In place, if it is no clamp."""
     if activation >= _HARDSWISH:
-        for row in range(height):
-            _activate(0, width, None, activation, skip(out, row * pitch))
-
-
-@helper
-def finish(
-    height: int,
-    width: int,
-    sums: In,
-    stride: int,
-    bias: In,
-    residual: In,
-    activation: int,
-    out: Out,
-    pitch: int,
-) -> None:
-    """Rows of `sums` are `stride` apart, and those of `residual` and `out` are `pitch` apart."""
-    bounds = bounds_of(activation)
-    for row in range(height):
-        own, target = part(residual, row * pitch), skip(out, row * pitch)
-        _store_sums(0, width, None, skip(sums, row * stride), bias, own, bounds, target)
-    if activation >= _HARDSWISH:
-        activate(activation, out, height, width, pitch)
+        _activate_rows(activation, out, height, width, pitch)
