@@ -36,7 +36,7 @@ _STREAM_BYTES = 32 * 1024
 """Of a block that need not stay in the cache."""
 _WORTH_COMPILING = 2**16
 """From this many elements a chain gets a loop of its own, whose values stay in registers."""
-_LONG_ROW = 512
+_LONG_ROW = 256
 """From this many elements, a row is not worth joining to others in scratch memory."""
 _COSTS = {"divide": 6, "div_no_nan": 6, "sqrt": 8, "remainder": 16, "floor_divide": 32, "pow": 64}
 _COSTS |= dict.fromkeys(["exp", "log", "sin", "cos", "erf", "tanh"], 16)

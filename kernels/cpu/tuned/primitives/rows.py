@@ -22,6 +22,8 @@ from .pointers import MAX_ARRAYS, Addresses, Table, copy_bytes, divide, offsets_
 _BYTES = np.dtype(np.uint8)
 _ROW_COST = 64
 """Starting a row takes about as long as streaming this many bytes."""
+_BAND_BYTES = 2048
+"""concat fills this many bytes of short rows part by part."""
 
 
 def _task_count(rows: int, size: int) -> int:
@@ -68,12 +70,19 @@ def _join(task: int, tasks: int, rows: int, pitch: int, edges: Table, arrays: Ad
     """Part k fills the bytes from edges[k] to edges[k + 1] of each row of the last array."""
     parts = edges.size - 1
     first, last, low, high = _part(rows, edges[parts] - edges[0], task, tasks)
-    for row in range(first, last):
+    band = max(_BAND_BYTES // max(pitch, 1), 1)
+    for top in range(first, last, band):
         for k in range(parts):
             start, stop = max(edges[k], edges[0] + low), min(edges[k + 1], edges[0] + high)
-            if start < stop:
-                source = arrays[k] + row * (edges[k + 1] - edges[k]) + start - edges[k]
-                copy_bytes(arrays[parts] + row * pitch + start, source, stop - start)
+            width, count = edges[k + 1] - edges[k], stop - start
+            source, target = arrays[k] + start - edges[k], arrays[parts] + start
+            for row in range(top, min(top + band, last) if count > 0 else top):
+                if 8 < count <= 16:  # two words that may overlap, without memcpy's call
+                    copy_bytes(target + row * pitch, source + row * width, 8)
+                    end = count - 8
+                    copy_bytes(target + row * pitch + end, source + row * width + end, 8)
+                else:
+                    copy_bytes(target + row * pitch, source + row * width, count)
 
 
 @Staged
