@@ -20,6 +20,7 @@ class _References(Observer):
                 if select(call, HOST.device, variant).kernel:
                     pairs = zip(call.op.output_names, plan.outputs, strict=True)
                     wanted = [name for name, meta in pairs if meta]
+                    options: dict[str, Any]
                     options = {"place": HOST, "variant": variant, "outputs": wanted}
                     return run_op(call.op, *inputs, **call.attrs, **options)
         return proceed()

@@ -1,6 +1,7 @@
 """Each elementwise primitive, on vectors. A mask is 1 or 0 in each lane."""
 
 import math
+from typing import Any
 
 from .. import simd
 from ..jit import inlined
@@ -126,7 +127,7 @@ def power(x: Vector, y: Vector) -> Vector:
     return where(lanes.equal(y, 0), 1, where(lanes.equal(x, 1), x, result))
 
 
-FORMULAS = {
+FORMULAS: dict[str, Any] = {
     each.__name__: each
     for each in (
         *(cast, add, subtract, multiply, divide, div_no_nan, remainder, floor_divide),

@@ -91,7 +91,7 @@ def _emit_op(
     """Values come with their elements' types. They and the result are as memory would hold them."""
     is_double = types.float64 in (element, *(own for _, own in values))
     lane = types.float64 if is_double else types.float32
-    formula: Any = FORMULAS[op]
+    formula = FORMULAS[op]
     floats, kinds = _lanes(_FLOATS[lane]), (_VectorType(lane),) * len(values)
     formula.compile(kinds)
     compiled = formula.overloads[kinds]

@@ -81,9 +81,9 @@ def _interleaver(rows: int) -> Any:
 
     def move(builder: Any, load: Any, store: Any) -> None:
         parts = [load(min(k, rows - 1), _TILE) for k in range(4)]
-        pairs = (_shuffle(builder, *parts[k : k + 2], range(2 * _TILE)) for k in (0, 2))
+        low, high = (_shuffle(builder, parts[k], parts[k + 1], range(2 * _TILE)) for k in (0, 2))
         order = (k % rows * _TILE + k // rows for k in range(rows * _TILE))
-        store(0, _shuffle(builder, *pairs, order))
+        store(0, _shuffle(builder, low, high, order))
 
     return _mover(move)
 
