@@ -12,8 +12,9 @@ from .composite import TracedComposite
 from .gradient import value_and_grad
 from .ir import Instruction, Program
 from .replay import Step
+from .storage import page_out
 from .tensor import Tensor
 
-__all__ = ["Instruction", "Program", "Step", "Tensor", "capture", "value_and_grad"]
+__all__ = ["Instruction", "Program", "Step", "Tensor", "capture", "page_out", "value_and_grad"]
 
 Composite.traced = TracedComposite

@@ -80,7 +80,7 @@ class Replay:
         program = with_own_outputs(_flattened(self.program, self.place), self._may_share)
         plans = _plans(program, self.place)
         checked = _checked_steps(program, plans, self.place)
-        results = self._link(program, _paging_out(program, checked))(inputs)
+        results = self._link(program, _paging_out(program.constants, checked))(inputs)
         self._checked = program, plans, checked
         return results
 
@@ -96,7 +96,7 @@ class Replay:
         merge = backend.compile_program if self._compile else backend.fuse_steps
         steps = merge(program, steps)
         self._run = self._link(program, steps)
-        return self._link(program, _paging_out(program, steps))(inputs)
+        return self._link(program, _paging_out(program.constants, steps))(inputs)
 
     def _link(self, program: Program, steps: Sequence[Step]) -> Run:
         constants = {value: self._resident(array) for value, array in program.constants.items()}
@@ -150,11 +150,11 @@ def link(program: Program, constants: Mapping[int, Array], steps: Sequence[Step]
     return run
 
 
-def _paging_out(program: Program, steps: Sequence[Step]) -> list[Step]:
+def _paging_out(constants: Mapping[int, Array], steps: Sequence[Step]) -> list[Step]:
     """For the first runs, in which kernels pack weights. One that is read again comes back."""
 
     def paging(step: Step) -> Step:
-        weights = list(filter(is_mapped, map(program.constants.get, step.inputs)))
+        weights = [x for k in step.inputs if k is not None and is_mapped(x := constants.get(k))]
 
         def run(*inputs: Array) -> Any:
             result = step.function(*inputs)

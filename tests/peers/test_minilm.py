@@ -51,7 +51,8 @@ def check_on(place, minilm, onnx_encoder):
 
     with shadow() as watcher:
         encoder.scores(["Bread.", "A fresh loaf."])
-    assert (watcher.checked > 200, watcher.skipped) == (True, set())
+    assert watcher.checked >= len(trace.events) - len(copies) > 6 * 9  # 9 fused ops to a layer
+    assert not watcher.skipped
 
 
 @pytest.mark.places("cpu", "npu", "gpu")

@@ -124,7 +124,8 @@ def test_gelu_in_pieces(compare, product, root, is_gelu):
     body = f"d = Div(x, root)  e = Erf(d)  g = Add(e, one)  {product}"
     model, check = compare(single(body, 13, IMAGE, **numbers))
     check(x=IMAGE)
-    assert ([x.op.name for x in model.program([IMAGE]).instructions] == ["gelu"]) == is_gelu
+    names = [x.op.name for x in model.program([IMAGE], place="cpu").instructions]
+    assert (names == ["gelu"]) == is_gelu
 
 
 def spelled(**attrs):

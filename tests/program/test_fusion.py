@@ -267,6 +267,7 @@ def random_program(seed):
         steps = [
             lambda y: conv(y, size=pick([1, 3]), seed=pick([0, 1, 2]), groups=pick([1, 4])),
             lambda y: conv(y, seed=len(values)),
+            lambda y: conv(y, seed=len(values)) + pick([constant(), randn(4, 1, 1), y]),
             lambda y: linear(y, seed=pick([0, 1, 2])),
             lambda y: linear(y, seed=len(values)) + pick([constant(), randn(5), *values]),
             batch_norm,

@@ -118,7 +118,7 @@ def _gain(variance: NDArray[Any], scale: NDArray[Any] | None, epsilon: float) ->
 
 
 def _then(affine: Affine, op: str, attrs: Mapping[str, Any], *operands: Any) -> Affine:
-    vectors = [x if x is None else x.astype(np.float64).ravel() for x in operands]
+    vectors: list[Any] = [x if x is None else x.astype(np.float64).ravel() for x in operands]
     before: Any = 0
     if op == "batch_norm":
         mean, variance, scale, bias = vectors

@@ -159,7 +159,7 @@ class Op(Pattern):
             return
         matches = [so_far.through(value.call)]
         for name, wanted in self.attrs.items():
-            found = tuple(sorted(attrs[name])) if name == "axes" else attrs[name]
+            found: Any = tuple(sorted(attrs[name])) if name == "axes" else attrs[name]
             if isinstance(wanted, Var):
                 matches = [new for old in matches for new in old.bind(wanted.name, found)]
             elif not (
