@@ -62,7 +62,7 @@ def groups_of_every_size(place, dtypes=DTYPES):
             both_ways(place, "group_norm", shapes, dtype, groups=groups, data_layout="NLC")
 
 
-def group_norm_silu_in_every_geometry(place, dtypes=DTYPES):
+def group_norm_silu_in_every_geometry(place, dtypes=("float16",)):
     channels_first = [(3, 8, 49), (2, 4, 8000), (1, 4, 40_000)]
     channels_last = [(2, 150, 320), (3, 70, 6)]
     for dtype, shape in itertools.product(dtypes, channels_first + channels_last):

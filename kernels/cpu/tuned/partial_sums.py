@@ -39,7 +39,7 @@ def reducer(
 ) -> Callable[[Array], list[Array]]:
     """Sums float64 [tasks, len(outputs), columns, repeats], which it overwrites, to the outputs."""
     width = columns * repeats
-    launches = [
+    launches: list[Any] = [
         meta and _reduce.bind(meta.dtype, 1, len(outputs) * width, k * width, repeats)
         for k, meta in enumerate(outputs)
     ]

@@ -83,9 +83,9 @@ def skip_layernorm(
         return filling_first(ctx.outputs, launch)
     new_out, new_sum = (allocator(meta, dtype) for meta in ctx.outputs)
 
-    def run(*inputs: Array) -> tuple[Array, Array]:
+    def run(x: Array, y: Array, scale: Array, bias: Array) -> tuple[Array, Array]:
         outputs = new_out(), new_sum()
-        launch(*inputs, *outputs)
+        launch(x, y, scale, bias, *outputs)
         return outputs
 
     return run
