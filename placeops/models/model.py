@@ -121,10 +121,11 @@ class Model:
     def checked(self, inputs: Inputs) -> dict[str, Array]:
         """As arrays, by name and in the file's order."""
         names = listed(map(text, self.inputs))
-        require(
-            isinstance(inputs, Mapping | list | tuple),
-            f"inputs must be a dict or a list of arrays, got {brief(inputs)}.\nInputs: {names}.",
-        )
+        if not isinstance(inputs, Mapping | list | tuple):
+            got = brief(inputs)
+            require(
+                False, f"inputs must be a dict or a list of arrays, got {got}.\nInputs: {names}."
+            )
         if not isinstance(inputs, Mapping):
             require(
                 len(inputs) == len(self.inputs),

@@ -198,3 +198,12 @@ def test_einsum(equation, shapes):
     operands = [randn(*shape, dtype="float64") for shape in shapes]
     ours = placeops.capture(lambda *tensors: einsum(equation, tensors))(*operands)
     np.testing.assert_allclose(ours, np.einsum(equation, *operands), rtol=1e-12)
+
+
+def test_a_call_prints_no_array_for_a_message_that_it_does_not_need():
+    model, printed = load(CONVNET), []
+    with np.printoptions(formatter={"all": lambda value: printed.append(value) or "?"}):
+        assert_right(model)
+        with pytest.raises(InvalidArgumentError, match=r"list of arrays, got <float32\["):
+            model.run(X)
+    assert not printed

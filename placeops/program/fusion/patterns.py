@@ -40,6 +40,10 @@ def spelling(value: Value) -> Spelling:
         return Spelling("relu6" if 6 in attrs.values() else "relu", inputs)
     if op == "maximum" and number_in(inputs[1]) == 0 and inputs[0].shape == value.shape:
         return Spelling("relu", inputs[:1])
+    if op == "minimum" and number_in(inputs[1]) == 6 and inputs[0].shape == value.shape:
+        inner = inputs[0].maker  # ONNX's Clip
+        if inner and inner.op.name != "minimum" and spelling(inputs[0]).op == "relu":
+            return Spelling("relu6", inner.inputs[:1])
     if op == "scale" and is_real(value) and (attrs["scale"] == 1 or attrs["bias"] == 0):
         op, number = ("multiply", attrs["scale"]) if attrs["bias"] == 0 else ("add", attrs["bias"])
         return Spelling(op, [inputs[0], number_like(value, number)])

@@ -32,12 +32,12 @@ _cubic = x + 0.044715 * x * x * x
 _tanh = Op("tanh", math.sqrt(2 / math.pi) * (_cubic | x * (1 + 0.044715 * x * x))) | Op(
     "tanh", math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x)
 )
-_relu6 = Op("relu6", x + 3) | Op("minimum", Op("relu", x + 3), 6)
 _ACTIVATIONS = [
     ("silu", {}, x * (Op("sigmoid", x) | _inverse(_denominator)) | x / _denominator),
     ("gelu", {"approximate": False}, 0.5 * x * (1 + Op("erf", x / math.sqrt(2)))),
     ("gelu", {"approximate": True}, 0.5 * x * (1 + _tanh)),
-    ("hardswish", {}, x * _relu6 / 6 | x * Op("hardsigmoid", x, slope=1 / 6, offset=0.5)),
+    ("hardswish", {}, x * Op("relu6", x + 3) / 6),
+    ("hardswish", {}, x * Op("hardsigmoid", x, slope=1 / 6, offset=0.5)),
 ]
 _NORMS = [("layer_norm", _normalized(x - _reduced("reduce_mean", x))), ("rms_norm", _normalized(x))]
 _powers = Op("exp", x - _reduced("reduce_max", x))
