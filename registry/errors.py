@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class PlaceopsError(Exception):
@@ -43,9 +44,17 @@ def one_line(text: object, limit: int = 300) -> str:
     return line if len(line) <= limit else line[: limit - 3] + "..."
 
 
+class _Brief(reprlib.Repr):
+    def repr_instance(self, x: Any, level: int) -> str:
+        """An array's repr is slow, and would copy it from its device."""
+        if hasattr(type(x), "__dlpack__") and getattr(x, "shape", ()):
+            return f"<{x.dtype}{list(x.shape)}>"
+        return super().repr_instance(x, level)
+
+
 def brief(value: object) -> str:
     """A repr that fits inside one line of a message, however large the value."""
-    return one_line(reprlib.repr(value), 80)
+    return one_line(_Brief().repr(value), 80)
 
 
 def reason_of(error: BaseException) -> str:

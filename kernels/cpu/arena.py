@@ -1,10 +1,15 @@
 """Plans one block of memory for the intermediate values of a replay.
 
 Left to malloc, large values are given back to the system and fault in again on each call. Here a
-value takes the place of a dead one, which is likely to be in the cache.
+value takes the place of a dead one, which is likely to be in the cache. Steps that touch only the
+arena and constants are the same on each call, so they are recorded once and then replayed.
+
+A kernel takes part through its `into(*inputs, out)`. That keeps no argument, and writes only by
+launches. What it computes from the inputs in Python must reach a launch as a new array.
 """
 
 import contextlib
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,12 +21,24 @@ from placeops.program import Program, Step
 from placeops.registry import Array, TensorMeta, require_host_memory
 
 _CACHE_LINE = 64
-_SMALLEST = 16 * 1024
-"""NumPy allocates smaller values as quickly."""
 
 
-class _Arenas(list[Array]):
+class _Arena:
+    def __init__(self, size: int) -> None:
+        require_host_memory(size)
+        block = np.empty(size + _CACHE_LINE, np.uint8)
+        self.memory = block[-block.ctypes.data % _CACHE_LINE :]
+
+
+class _Arenas(list[_Arena]):
     """Those not in use. All Programs share them, and they go when the last Program does."""
+
+    def take(self, size: int) -> _Arena:
+        with contextlib.suppress(IndexError):
+            if (arena := self.pop()).memory.size >= size:
+                return arena
+            del arena
+        return _Arena(size)
 
 
 _shared: weakref.WeakValueDictionary[None, _Arenas] = weakref.WeakValueDictionary()
@@ -31,8 +48,7 @@ def _bytes(meta: TensorMeta) -> int:
     return -(-meta.size * meta.dtype.itemsize // _CACHE_LINE) * _CACHE_LINE
 
 
-def _into(step: Step) -> Callable[..., None] | None:
-    """A tuned kernel's function of (*inputs, out), which keeps none of them."""
+def _into(step: Step) -> Any:
     return getattr(step.function, "into", None)
 
 
@@ -46,7 +62,7 @@ def _lifetimes(program: Program, steps: Sequence[Step]) -> dict[int, tuple[int, 
         spans |= {base: (spans[base][0], position) for base in read}
         made = step.outputs[0]
         if _into(step):
-            if made is not None and _bytes(program.metas[made]) >= _SMALLEST:
+            if made is not None:
                 bases[made], spans[made] = made, (position, position)
         elif read and _is_view(step):
             bases[made] = read[0]
@@ -79,58 +95,106 @@ def _offsets(program: Program, spans: dict[int, tuple[int, int]]) -> tuple[dict[
     return offsets, size
 
 
+class _Memory:
+    """One Program's values in the arena that the calling thread holds."""
+
+    def __init__(self, program: Program, spans: dict[int, tuple[int, int]]) -> None:
+        self.metas, (self.offsets, self.size) = program.metas, _offsets(program, spans)
+        self.idle, self.held = _shared.setdefault(None, _Arenas()), threading.local()
+        self.known = weakref.WeakKeyDictionary[_Arena, dict[Any, Any]]()
+        """For each arena: the array of each value, and the recording of each run of steps."""
+
+    def acquire(self) -> None:
+        arena = self.held.arena = self.idle.take(self.size)
+        if arena not in self.known:
+            self.known[arena] = {
+                value: np.ndarray(
+                    self.metas[value].shape, self.metas[value].dtype, arena.memory, at
+                )
+                for value, at in self.offsets.items()
+            }
+        self.held.known = self.known[arena]
+
+    def release(self) -> None:
+        del self.held.known
+        self.idle.append(vars(self.held).pop("arena"))
+
+    def placed(self, step: Step) -> Step:
+        into, held, (value, *others) = _into(step), self.held, step.outputs
+        unwanted = (None,) * len(others)
+
+        def run(*inputs: Array) -> Any:
+            into(*inputs, out := held.known[value])
+            return (out, *unwanted) if unwanted else out
+
+        return step._replace(function=run)
+
+    def recorded(self, steps: Sequence[Step], later: set[int | None]) -> Step:
+        """One step for several, of whose results those in `later` are still needed."""
+        from .tuned.recording import Recording, record
+
+        made, held, key = [step.outputs[0] for step in steps], self.held, object()
+        read = dict.fromkeys(value for step in steps for value in step.inputs)
+        inputs, outputs = tuple(x for x in read if x not in made), tuple(later.intersection(made))
+
+        def first_run(known: dict[Any, Any], arrays: Sequence[Array]) -> tuple[Recording, Any]:
+            values, launches = known | dict(zip(inputs, arrays, strict=True)), []
+            for step, value in zip(steps, made, strict=True):
+                operands = [values[each] for each in step.inputs]
+                if _into(step):
+                    launches += record(_into(step), *operands, values[value])
+                else:
+                    values[value] = step.function(*operands)
+            results = [values[value] for value in outputs]
+            return Recording.of(launches), results[0] if len(results) == 1 else results
+
+        def run(*arrays: Array) -> Any:
+            known = held.known
+            if key in known:
+                known[key][0].replay()
+            else:
+                known[key] = first_run(known, arrays)
+            return known[key][1]
+
+        return Step(run, inputs, outputs)
+
+
+def _around(
+    step: Step, before: Callable[[], None] | None, after: Callable[[], None] | None
+) -> Step:
+    def run(*inputs: Array) -> Any:
+        if before:
+            before()
+        result = step.function(*inputs)
+        if after:
+            after()
+        return result
+
+    return step._replace(function=run)
+
+
 def with_arena(program: Program, steps: Sequence[Step]) -> Sequence[Step]:
-    """A call holds its arena from the first of those steps to the last. One that fails drops it."""
+    """A call holds its arena from the first step to the last. One that fails drops it."""
     spans = _lifetimes(program, steps)
     if not spans:
         return steps
-    (offsets, size), steps = _offsets(program, spans), list(steps)
-    idle, held = _shared.setdefault(None, _Arenas()), threading.local()
+    memory, fixed = _Memory(program, spans), {None, *program.constants, *spans}
 
-    def placed(step: Step, value: int) -> Callable[..., Any]:
-        into: Any = _into(step)
-        shape, dtype, offset = (
-            program.metas[value].shape,
-            program.metas[value].dtype,
-            offsets[value],
-        )
-        others = (None,) * (len(step.outputs) - 1)
+    def is_fixed(step: Step) -> bool:
+        if not fixed.issuperset(step.inputs):
+            return False
+        if _is_view(step) and step.inputs[0] not in program.constants:
+            fixed.add(step.outputs[0])
+        return step.outputs[0] is not None and step.outputs[0] in fixed
 
-        def run(*inputs: Array) -> Any:
-            out = np.ndarray(shape, dtype, held.arena, offset)
-            into(*inputs, out)
-            return (out, *others) if others else out
-
-        return run
-
-    def acquiring(function: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*inputs: Array) -> Any:
-            held.arena = _take(idle, size)
-            return function(*inputs)
-
-        return run
-
-    def releasing(function: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*inputs: Array) -> Any:
-            result = function(*inputs)
-            idle.append(vars(held).pop("arena"))
-            return result
-
-        return run
-
-    for value, (first, _) in spans.items():
-        steps[first] = steps[first]._replace(function=placed(steps[first], value))
-    firsts, lasts = zip(*spans.values(), strict=True)
-    for at, wrap in ((min(firsts), acquiring), (max(lasts), releasing)):
-        steps[at] = steps[at]._replace(function=wrap(steps[at].function))
-    return steps
-
-
-def _take(idle: _Arenas, size: int) -> Array:
-    with contextlib.suppress(IndexError):
-        if (arena := idle.pop()).size >= size:
-            return arena
-        del arena
-    require_host_memory(size)
-    block = np.empty(size + _CACHE_LINE, np.uint8)
-    return block[-block.ctypes.data % _CACHE_LINE :]
+    last_use = {value: k for k, step in enumerate(steps) for value in step.inputs}
+    result, end = [], 0
+    for is_same_each_time, group in itertools.groupby(steps, is_fixed):
+        end += len(run := list(group))
+        if is_same_each_time:
+            result.append(memory.recorded(run, {x for x, k in last_use.items() if k >= end}))
+        else:
+            result += [memory.placed(step) if step.outputs[0] in spans else step for step in run]
+    result[0] = _around(result[0], memory.acquire, None)
+    result[-1] = _around(result[-1], None, memory.release)
+    return result

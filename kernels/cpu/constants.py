@@ -4,7 +4,11 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
+from placeops.kernels.common import setting
+from placeops.program import page_out
 from placeops.registry import Array
+
+from .threads import recorder
 
 T = TypeVar("T")
 
@@ -25,8 +29,11 @@ def is_constant(array: Array) -> bool:
 
 def derived(array: Array, key: Hashable, derive: Callable[[Array], T]) -> T:
     """derive(array), which must not refer to the array. For a constant it is made once per key."""
-    known = _derived.get(id(array), {})
+    if (known := _derived.get(id(array))) is None:
+        return derive(array)
     if key not in known:
-        known[key] = derive(array)
+        with setting(recorder, None):  # it is no part of any one call
+            known[key] = derive(array)
+        page_out(array)
     result: T = known[key]
     return result

@@ -1,8 +1,10 @@
 """How many threads the tuned kernels use, and into how many tasks they cut their work."""
 
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
+from typing import Any
 
 from placeops.kernels.common import setting
 from placeops.registry import forget_plans, is_integer, require
@@ -23,6 +25,8 @@ def _default_thread_count() -> int:
 
 _thread_count = min(_default_thread_count(), MAX_THREADS)
 _unhelped = ContextVar("unhelped", default=False)
+recorder: ContextVar[Callable[[Any], None] | None] = ContextVar("recorder", default=None)
+"""It is told of each launch that this thread makes; see `tuned/recording.py`."""
 
 
 def get_num_threads() -> int:

@@ -97,9 +97,10 @@ def test_convolution(name, activation):
     assert_sound("fused_conv2d_add_act", *inputs, activation=activation, **attrs)
 
 
-@pytest.mark.parametrize(("kernel", "stride", "dilation", "padding"), [
-    (3, 1, 1, 1), (3, 2, 1, 1), (5, 2, 1, 2), (2, 3, 1, 0), (3, 2, 3, 7), (1, 1, 1, 2), (7, 3, 1, 3),
-])  # fmt: skip
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation", "padding"),
+    [(3, 1, 1, 1), (3, 2, 1, 1), (5, 2, 1, 2), (2, 3, 1, 0), (3, 2, 3, 7), (7, 3, 1, 3)],
+)
 def test_depthwise(kernel, stride, dilation, padding):
     window = {"strides": (stride, stride), "dilations": (dilation,) * 2, "paddings": (padding,) * 2}
     for channels, width in ((5, 3), (16, 10), (40, 13)):

@@ -4,6 +4,8 @@ Numba's own threading layers either kill a forked child or break under concurren
 handing work over in Python costs two trips through the GIL. So the workers here stay in compiled
 code, and take tasks from a work queue in shared memory. The caller takes tasks too, so a call ends
 even with no worker, and a caller that finds the queue in use runs all of its own tasks.
+Each thread starts on its own share of the tasks, and then steals from the others. So it tends to
+read the part of a tensor that it wrote in the last call, which is still in its cache.
 Results depend on how the work is cut into tasks, never on who runs them.
 """
 
@@ -11,8 +13,8 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, TypeAlias
 
 import numba
 import numpy as np
@@ -20,7 +22,7 @@ from numba import types
 
 from placeops.registry import FLOAT_DTYPES, DType
 
-from ..threads import MAX_THREADS, get_num_threads
+from ..threads import MAX_THREADS, get_num_threads, recorder
 from .jit import OPTIONS, compile_entry, helper, signature_of
 from .native import (
     acquire_lock,
@@ -37,66 +39,83 @@ from .native import (
     yield_core,
 )
 
-# The queue's words. Each worker then has one, which holds its lock while it sleeps on it.
-_IN_USE, _UNCLAIMED, _UNFINISHED, _FAILED, _TASKS, _FUNCTION, _BOUND, _HELPERS = range(8)
-_FLOAT_MODES, _SLEEPERS = 8, 24  # room for any platform's fenv_t
+# The queue's words. Each thread then has a cache line, the caller first: the count of unclaimed
+# tasks in its share, and its lock while it sleeps on it.
+_IN_USE, _UNFINISHED, _FAILED, _TASKS, _FUNCTION, _BOUND, _THREADS = range(7)
+_FLOAT_MODES = 8  # with room for any platform's fenv_t
+_LINE, _UNCLAIMED, _SLEEPER = 8, 24, 25
 
 _PATIENCE = 256
 """Yields before an idle worker sleeps: enough to bridge the Python between two calls."""
+_NO_SCRATCH = "a kernel could not allocate its scratch memory"
 
 
 @helper
-def _run_one(queue: int) -> bool:
-    """Claim a task and run it. False if there is none."""
-    unclaimed = atomic_load(queue, _UNCLAIMED)
+def _run_one(queue: int, owner: int) -> bool:
+    """Claim a task of a thread's share and run it. False if there is none."""
+    counter = _UNCLAIMED + owner * _LINE
+    unclaimed = atomic_load(queue, counter)
     while unclaimed > 0:
-        if compare_exchange(queue, _UNCLAIMED, unclaimed, unclaimed - 1):
+        if compare_exchange(queue, counter, unclaimed, unclaimed - 1):
             # Read only now: the job cannot end, or give way to another, before this task does.
-            task = atomic_load(queue, _TASKS) - unclaimed
+            end = atomic_load(queue, _TASKS) * (owner + 1) // atomic_load(queue, _THREADS)
             set_float_modes(queue + 8 * _FLOAT_MODES)  # the caller may flush subnormals to zero
-            if not call_closure(atomic_load(queue, _FUNCTION), atomic_load(queue, _BOUND), task):
+            function, bound = atomic_load(queue, _FUNCTION), atomic_load(queue, _BOUND)
+            if not call_closure(function, bound, end - unclaimed):
                 exchange(queue, _FAILED, 1)
             fetch_add(queue, _UNFINISHED, -1)
             return True
-        unclaimed = atomic_load(queue, _UNCLAIMED)
+        unclaimed = atomic_load(queue, counter)
     return False
 
 
-def _serve(queue: int, worker: int) -> None:
+@helper
+def _work(queue: int, thread: int) -> bool:
+    """Run its own share, and then what is left of the others. False if there was no task."""
+    threads, worked = atomic_load(queue, _THREADS), False
+    for turn in range(threads if thread < threads else 0):
+        while _run_one(queue, (thread + turn) % threads):
+            worked = True
+    return worked
+
+
+def _serve(queue: int, thread: int) -> None:
     lock = allocate_lock()
     while lock:
         acquire_lock(lock, 1)  # free the first time; later, a caller releases it
         idle = 0
         while idle < _PATIENCE:
-            if worker < atomic_load(queue, _HELPERS) and _run_one(queue):
+            if atomic_load(queue, _UNCLAIMED + thread * _LINE) and _work(queue, thread):
                 idle = 0
             else:
                 idle += 1
                 yield_core()
-        exchange(queue, _SLEEPERS + worker, lock)
+        exchange(queue, _SLEEPER + thread * _LINE, lock)
 
 
 @helper
 def _run_all(queue: int, helpers: int, tasks: int, function: int, bound: int) -> bool:
-    if helpers == 0 or not compare_exchange(queue, _IN_USE, 0, 1):
+    if helpers <= 0 or not compare_exchange(queue, _IN_USE, 0, 1):
         succeeded = True
         for task in range(tasks):
             succeeded &= call_closure(function, bound, task)
         return succeeded
+    threads = helpers + 1
     get_float_modes(queue + 8 * _FLOAT_MODES)
     exchange(queue, _FUNCTION, function)
     exchange(queue, _BOUND, bound)
-    exchange(queue, _HELPERS, helpers)
+    exchange(queue, _THREADS, threads)
     exchange(queue, _TASKS, tasks)
     exchange(queue, _UNFINISHED, tasks)
-    exchange(queue, _UNCLAIMED, tasks)
-    for worker in range(helpers):
-        lock = exchange(queue, _SLEEPERS + worker, 0)
+    for thread in range(threads):
+        own = tasks * (thread + 1) // threads - tasks * thread // threads
+        exchange(queue, _UNCLAIMED + thread * _LINE, own)
+        lock = exchange(queue, _SLEEPER + thread * _LINE, 0)
         if lock:
             release_lock(lock)
+    _work(queue, 0)
     while atomic_load(queue, _UNFINISHED):
-        if not _run_one(queue):
-            yield_core()
+        yield_core()
     failed = exchange(queue, _FAILED, 0)
     exchange(queue, _IN_USE, 0)
     return not failed
@@ -109,7 +128,7 @@ def compile_worker() -> Any:
 
 class _Pool:
     def __init__(self) -> None:
-        self.words = np.zeros(_SLEEPERS + MAX_THREADS, np.int64)
+        self.words = np.zeros(_UNCLAIMED + MAX_THREADS * _LINE, np.int64)
         self.queue = self.words.ctypes.data
         self.workers = 0
         self.growing = threading.Lock()
@@ -124,7 +143,7 @@ class _Pool:
                 while self.workers < wanted:
                     worker = threading.Thread(
                         target=lambda number, _kept_alive: serve(self.queue, number),
-                        args=(self.workers, self.words),
+                        args=(self.workers + 1, self.words),
                         name="placeops-cpu",
                         daemon=True,
                     )
@@ -137,6 +156,17 @@ _pool = _Pool()
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _Pool.__init__(_pool))
+
+
+Launch: TypeAlias = tuple[Callable[..., bool], tuple[Any, ...]]
+"""An entry, and its arguments after the queue's: the number of tasks, the settings, the arrays."""
+
+
+def relaunch(launches: Iterable[Launch], most_tasks: int) -> None:
+    queue, helpers = _pool.queue, _pool.helpers(most_tasks)
+    for entry, arguments in launches:
+        if not entry(queue, helpers, arguments):
+            raise MemoryError(_NO_SCRATCH)
 
 
 class Tasks:
@@ -165,7 +195,9 @@ class Tasks:
 
         def launch(*arrays: Any) -> None:
             if not entry(_pool.queue, 0 if tasks == 1 else _pool.helpers(tasks), leading + arrays):
-                raise MemoryError("a kernel could not allocate its scratch memory")
+                raise MemoryError(_NO_SCRATCH)
+            if record := recorder.get():
+                record((entry, leading + arrays))
 
         return launch
 
@@ -175,7 +207,7 @@ class Tasks:
 
         def entry(queue: int, helpers: int, bound: Any) -> bool:
             function, saved = make_closure(bound)
-            return _run_all(queue, helpers, bound[0], function, saved)
+            return _run_all(queue, min(helpers, bound[0] - 1), bound[0], function, saved)
 
         entry.__qualname__ = f"{self.function.__module__}.{self.function.__name__}.entry"
         bound = types.Tuple(signature_of(self.function, dtype)[1:])

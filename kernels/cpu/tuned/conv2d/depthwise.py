@@ -120,7 +120,7 @@ def _by_taps(filter: Array) -> Array | None:
 def stage(problem: Problem, activation: str) -> Callable[..., bool]:
     batch, channels, _, _, h, w = problem
     size = batch * h.places * w.places * max(channels, LANES)
-    tasks = min(task_count(size * (8 + h.kernel * w.kernel)), batch * h.places)
+    tasks = min(task_count(size * (16 + h.kernel * w.kernel)), batch * h.places)
     windows = (np.array(each._replace(after=each.places), np.int64) for each in (h, w))
     convolve = _depthwise.bind(FLOAT32, tasks, channels, ACTIVATIONS.index(activation), *windows)
 

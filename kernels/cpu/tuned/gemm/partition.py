@@ -5,14 +5,14 @@ from placeops.kernels.common import ceil_div
 from ...threads import task_count, thread_count
 from .microkernel import PANEL, ROWS
 
-_FLOPS_PER_BYTE = 16
+_FLOPS_PER_BYTE = 6
 """The microkernel does this many operations in the time that streaming a byte takes."""
 _IMBALANCE = 0.2
 """The share of one task for which the other threads are expected to wait at the end."""
 
 
 def tasks_for(flops: int, elements: int) -> int:
-    return task_count(flops // _FLOPS_PER_BYTE + 4 * elements)
+    return task_count(flops // _FLOPS_PER_BYTE + 8 * elements)
 
 
 def partition(matrices: int, height: int, columns: int, depth: int) -> tuple[int, int, int]:
