@@ -16,7 +16,7 @@ from ..threads import recorder
 from .pool import Launch, relaunch
 
 
-class _Gone(Exception):
+class _GoneError(Exception):
     pass
 
 
@@ -30,7 +30,7 @@ def _strongly(x: Any) -> Any:
     if type(x) is tuple:
         return tuple(map(_strongly, x))
     if isinstance(x, weakref.ref) and (x := x()) is None:
-        raise _Gone
+        raise _GoneError
     return x
 
 
@@ -51,7 +51,7 @@ def record(into: Callable[..., None], *arrays: Array) -> list[Launch]:
         into(*arrays)
     try:
         launches = list(map(_strongly, seen))
-    except _Gone:
+    except _GoneError:
         launches = []
     return launches or [(_in_python, (1, into, arrays))]
 

@@ -64,6 +64,8 @@ def _activate(at: int, count: int, _: None, activation: int, out: Out) -> None:
 
 @helper
 def _activate_rows(activation: int, out: Out, height: int, width: int, pitch: int) -> None:
+    if width == pitch:
+        height, width = 1, height * width
     for row in range(height):
         _activate(0, width, None, activation, skip(out, row * pitch))
 

@@ -26,6 +26,9 @@ Ending: TypeAlias = Any
 
 _I32, _I64, _VECTOR = ir.IntType(32), ir.IntType(64), ir.VectorType(ir.FloatType(), LANES)
 _add, _multiply = _arithmetic("fadd"), _arithmetic("fmul")
+_FIRST_CACHE, _SECOND_CACHE = 3, 2
+_VECTORS_AHEAD = 48
+"""In B. The first tile of a panel may find it in main memory."""
 
 
 class _Operands(NamedTuple):
@@ -71,10 +74,9 @@ class _Tile:
         start = self.builder.gep(start, [_I64(vector * LANES)])
         return self.builder.bitcast(start, _VECTOR.as_pointer())
 
-    def prefetch(self, address: Any) -> None:
+    def prefetch(self, address: Any, cache: int) -> None:
         address = self.builder.bitcast(address, cgutils.voidptr_t)
-        into_second_cache = _I32(0), _I32(2), _I32(1)
-        _call(self.builder, "llvm.prefetch.p0", ir.VoidType(), address, *into_second_cache)
+        _call(self.builder, "llvm.prefetch.p0", ir.VoidType(), address, *map(_I32, (0, cache, 1)))
 
     def update(self, cell: tuple[int, int], combine: Any, value: Any) -> None:
         builder = self.builder
@@ -91,7 +93,9 @@ class _Tile:
                 b, wanted = builder.load(panel), builder.load(ahead)
                 builder.store(builder.gep(b, [_I64(self.vectors * LANES)]), panel)
                 builder.store(builder.gep(wanted, [x.step]), ahead)
-                self.prefetch(wanted)
+                self.prefetch(wanted, _SECOND_CACHE)
+                for v in range(self.vectors):
+                    self.prefetch(self.address(b, v + _VECTORS_AHEAD), _FIRST_CACHE)
                 row = [builder.load(self.address(b, v), align=4) for v in range(self.vectors)]
                 for r, start in enumerate(starts):
                     at = builder.gep(builder.gep(start, [offset]), [term.index])
