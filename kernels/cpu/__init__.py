@@ -95,8 +95,10 @@ class CpuBackend(Backend):
                 options = {"name": "tuned", "dtypes": dtypes, "strided": name in primitives.STRIDED}
                 register = register_kernel(op, device=self.name, supports=supports, **options)
                 register(primitives.KERNELS[name])
-        matmul = f"{__name__}.tuned.matmul:matmul"
-        register_kernel(get_op("placeops::matmul"), device=self.name, **_PRODUCT)(matmul)
+        for name, kernel, dtypes in _OTHER_PRODUCTS:
+            options = _PRODUCT | {"name": "tuned", "dtypes": dtypes}
+            register = register_kernel(get_op(f"placeops::{name}"), device=self.name, **options)
+            register(f"{__name__}.tuned.{kernel}:{name}")
 
     def compile_program(self, program: Program, steps: Sequence[Step]) -> Sequence[Step]:
         constants.declare(program.constants.values())
@@ -141,6 +143,10 @@ _PRODUCTS = (
 )
 _PRODUCT: dict[str, Any] = {"dtypes": ("float16", "bfloat16", "float32"), "supports": _can_multiply}
 """The microkernel is for float32, and float64 goes to BLAS."""
+_OTHER_PRODUCTS = [
+    ("matmul", "matmul", _PRODUCT["dtypes"]),
+    ("conv2d_grad", "conv2d.gradient", ["float32"]),
+]
 
 
 @functools.cache

@@ -26,7 +26,7 @@ def wide(x):
 
 def assert_sound(op, *inputs, **attrs):
     """Each sum is within a few roundings of the sum of its terms' sizes."""
-    found = run_op(op, *inputs, variant="default", **attrs)
+    found = run_op(op, *inputs, variant="tuned" if op == "matmul" else "default", **attrs)
     exact = run_op(op, *map(wide, inputs), **attrs)
     attrs.pop("activation", None)
     scale = run_op(op, *(x if x is None else abs(wide(x)) for x in inputs), **attrs)
@@ -107,6 +107,22 @@ def test_depthwise(kernel, stride, dilation, padding):
         shapes = (2, 6, width, channels), (channels, 1, kernel, kernel)
         inputs, attrs = convolution(*shapes, groups=channels, **window)
         assert_sound("fused_conv2d_add_act", *inputs, activation="relu", **attrs)
+
+
+@pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("name", [*CONVOLUTIONS, 1, 2, 3])
+def test_convolution_gradient(name, data_format):
+    depthwise = {"groups": 21, "strides": (name, name), "paddings": (1, 2)}
+    x, w, attrs = CONVOLUTIONS.get(name, ((2, 8, 150, 21), (21, 1, 3, 4), depthwise))
+    (x, w, _, grad), attrs = convolution(x, w, **attrs)
+    if data_format == "NCHW":
+        x, grad = (each.transpose(0, 3, 1, 2) for each in (x, grad))
+    attrs["data_format"] = data_format
+    found = run_op("conv2d_grad", x, w, grad, variant="tuned", **attrs)
+    exact = run_op("conv2d_grad", *map(wide, (x, w, grad)), **attrs)
+    scales = run_op("conv2d_grad", *(abs(wide(each)) for each in (x, w, grad)), **attrs)
+    for own, right, scale in zip(found, exact, scales, strict=True):
+        np.testing.assert_array_less(abs(own - right), 8 * EPS * scale + 1e-30)
 
 
 @pytest.mark.parametrize("spike", ["pixel", "tap"])

@@ -3,7 +3,7 @@ from typing import Any
 
 from placeops.registry import TensorMeta
 
-from .conv2d import stage_convolution
+from .conv2d.forward import stage_convolution
 from .gemm.widening import in_float32
 
 

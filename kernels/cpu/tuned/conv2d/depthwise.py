@@ -23,7 +23,7 @@ from ..primitives.pointers import Table, divide
 from ..simd import LANES, Vector, load, prefetch, skip, zeros
 from .problem import Problem
 
-MOST_TAPS = 1024
+_MOST_TAPS = 1024
 """They are summed in one chain."""
 
 
@@ -117,10 +117,14 @@ def _by_taps(filter: Array) -> Array | None:
     return weights
 
 
+def suits(problem: Problem) -> bool:
+    return 1 < problem.channels == problem.filters == problem.groups and problem.taps <= _MOST_TAPS
+
+
 def stage(problem: Problem, activation: str) -> Callable[..., bool]:
     batch, channels, _, _, h, w = problem
     size = batch * h.places * w.places * max(channels, LANES)
-    tasks = min(task_count(size * (16 + h.kernel * w.kernel)), batch * h.places)
+    tasks = min(task_count(size * (16 + problem.taps)), batch * h.places)
     windows = (np.array(each._replace(after=each.places), np.int64) for each in (h, w))
     convolve = _depthwise.bind(FLOAT32, tasks, channels, ACTIVATIONS.index(activation), *windows)
 

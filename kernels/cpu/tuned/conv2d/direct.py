@@ -48,10 +48,13 @@ def _pad(
             target[:] = 0
 
 
-def _stage_padding(problem: Problem, lines: int, pitch: int) -> Callable[[Array], Array]:
+def stage_padding(problem: Problem) -> tuple[Callable[[Array], Array], Rows]:
+    """A function that pads the images, and where each window then starts."""
     batch, channels, _, _, h, w = problem
+    lines, pitch = h.span + h.slack, (w.span + w.slack) * channels
+    rows = Rows(batch, h.places, w.places, lines * pitch, h.stride * pitch, w.stride * channels)
     if (lines, pitch) == (h.size, w.size * channels):
-        return lambda x: x
+        return lambda x: x, rows
     size = batch * lines * pitch
     require_host_memory(4 * size)
     sizes = h.size, w.size * channels, lines, pitch, h.before, w.before * channels
@@ -62,20 +65,19 @@ def _stage_padding(problem: Problem, lines: int, pitch: int) -> Callable[[Array]
         launch(x, padded)
         return padded
 
-    return run
+    return run, rows
 
 
 def filter_packer(problem: Problem) -> Callable[[Array], Array]:
-    taps, groups = problem.h.kernel * problem.w.kernel, problem.groups
+    taps, groups = problem.taps, problem.groups
     depth = taps * problem.channels // groups
     return packer(groups, depth, problem.filters // groups, transposed=True, taps=taps)
 
 
 def stage(problem: Problem, activation: str) -> Callable[..., None]:
-    batch, channels, filters, groups, h, w = problem
-    lines, pitch = h.span + h.slack, (w.span + w.slack) * channels
-    pad, pack = _stage_padding(problem, lines, pitch), filter_packer(problem)
-    rows = Rows(batch, h.places, w.places, lines * pitch, h.stride * pitch, w.stride * channels)
+    _, channels, filters, groups, h, w = problem
+    (pad, rows), pack = stage_padding(problem), filter_packer(problem)
+    pitch = rows.line_stride // h.stride
     runs, depth = np.arange(h.kernel) * (h.dilation * pitch), channels // groups
     if groups == w.dilation == 1:  # a line of the window is one run
         length = w.kernel * channels

@@ -1,6 +1,10 @@
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from placeops.opdefs.windowkit import Window
+from placeops.opdefs.windowkit import Window, nchw, windows_of
+from placeops.registry import TensorMeta
+
+TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+"""The permutations that move the channels."""
 
 
 class Problem(NamedTuple):
@@ -12,3 +16,15 @@ class Problem(NamedTuple):
     groups: int
     h: Window
     w: Window
+
+    @classmethod
+    def of(
+        cls, input: TensorMeta, filter: TensorMeta, *, groups: int, data_format: str, **window: Any
+    ) -> "Problem":
+        batch, channels, *sizes = nchw(input.shape, data_format)
+        windows = windows_of(tuple(sizes), filter.shape[2:], **window)
+        return cls(batch, channels, filter.shape[0], groups, *windows)
+
+    @property
+    def taps(self) -> int:
+        return self.h.kernel * self.w.kernel
