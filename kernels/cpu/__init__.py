@@ -36,7 +36,7 @@ from .threads import get_num_threads
 from .tuned import primitives
 
 _STRIDED = ("mul", "mul_grad")
-"""BLAS reads a transposed operand where it lies."""
+"""They read a transposed operand where it lies."""
 
 
 class CpuBackend(Backend):
@@ -95,10 +95,10 @@ class CpuBackend(Backend):
                 options = {"name": "tuned", "dtypes": dtypes, "strided": name in primitives.STRIDED}
                 register = register_kernel(op, device=self.name, supports=supports, **options)
                 register(primitives.KERNELS[name])
-        for name, kernel, dtypes in _OTHER_PRODUCTS:
-            options = _PRODUCT | {"name": "tuned", "dtypes": dtypes}
+        for name, module, own in _OTHER_PRODUCTS:
+            options = _PRODUCT | {"name": "tuned"} | own
             register = register_kernel(get_op(f"placeops::{name}"), device=self.name, **options)
-            register(f"{__name__}.tuned.{kernel}:{name}")
+            register(f"{__name__}.tuned.{module}:{name}")
 
     def compile_program(self, program: Program, steps: Sequence[Step]) -> Sequence[Step]:
         constants.declare(program.constants.values())
@@ -135,6 +135,12 @@ def _can_multiply(*inputs: TensorMeta | None, **attrs: Any) -> bool:
     return all(x.size and _can_compile(x) for x in inputs if x)
 
 
+def _can_multiply_matrices(x: TensorMeta, y: TensorMeta, *, transpose_y: bool, **_: bool) -> bool:
+    """It needs Numba and inputs that are not empty, and leaves a matrix by a vector to BLAS."""
+    is_vector = y.shape[-2 if transpose_y else -1] == 1 and x.shape[-1] * x.shape[-2] >= 1024
+    return _can_multiply(x, y) and not is_vector
+
+
 _PRODUCTS = (
     "conv2d",
     "fused_conv2d_add_act",
@@ -143,9 +149,9 @@ _PRODUCTS = (
 )
 _PRODUCT: dict[str, Any] = {"dtypes": ("float16", "bfloat16", "float32"), "supports": _can_multiply}
 """The microkernel is for float32, and float64 goes to BLAS."""
-_OTHER_PRODUCTS = [
-    ("matmul", "matmul", _PRODUCT["dtypes"]),
-    ("conv2d_grad", "conv2d.gradient", ["float32"]),
+_OTHER_PRODUCTS: list[tuple[str, str, dict[str, Any]]] = [
+    ("matmul", "matmul", {"supports": _can_multiply_matrices}),
+    ("conv2d_grad", "conv2d.gradient", {"dtypes": ["float32"]}),
 ]
 
 

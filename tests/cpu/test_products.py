@@ -55,7 +55,7 @@ def test_every_size_of_tile():
         ((7, 1300), (1300, 333)),
         ((3, 1, 70, 45), (2, 45, 130)),
         ((5, 41, 600), (600, 70)),
-        ((1, 2000), (2000, 1)),
+        ((1, 1000), (1000, 1)),
         ((301, 3), (4, 3, 5)),
     ],
 )
@@ -63,6 +63,15 @@ def test_matmul(x, y, transpose_x, transpose_y):
     x, y = normal(*x), normal(*y)
     x, y = (a.mT.copy() if flag else a for a, flag in ((x, transpose_x), (y, transpose_y)))
     assert_sound("matmul", x, y, transpose_x=transpose_x, transpose_y=transpose_y)
+
+
+def test_mul_takes_a_tall_transposed_operand_in_bands():
+    assert_sound("mul", normal(70, 1000).T, normal(500, 70).T)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_pointwise_convolution_with_its_channels_first(batch):
+    assert_sound("conv2d", normal(batch, 20, 7, 9), normal(33, 20, 1, 1))
 
 
 @pytest.mark.parametrize("activation", ["relu", "relu6", "hardswish", "silu", "gelu"])

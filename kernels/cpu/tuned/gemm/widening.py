@@ -32,12 +32,16 @@ def _narrow(task: int, tasks: int, source: WideIn, target: Out) -> None:
     copy(start, stop, None, source, target)
 
 
-def _widened(x: Array) -> Array:
+def widened(x: Array) -> Array:
     wide = aligned(x.shape, FLOAT32)
     _widen.bind(x.dtype, task_count(6 * x.size))(x, wide)
     if is_constant(x):
         declare([wide])
     return wide
+
+
+def narrow_into(wide: Array, out: Array) -> None:
+    _narrow.bind(out.dtype, task_count(6 * out.size))(wide, out)
 
 
 def _is_narrow(x: Any) -> bool:
@@ -51,13 +55,13 @@ def stage_in_float32(
     if not _is_narrow(out):
         return filling(out, stage(out, *inputs, **attrs))
     metas = (TensorMeta(x.shape, FLOAT32) if _is_narrow(x) else x for x in (out, *inputs))
-    compute, narrow = stage(*metas, **attrs), _narrow.bind(out.dtype, task_count(6 * out.size))
+    compute = stage(*metas, **attrs)
 
     def launch(*arrays: Array) -> None:
         require_room_to_widen(*arrays)
         wide = aligned(out.shape, FLOAT32)
-        compute(*(derived(x, "wide", _widened) if _is_narrow(x) else x for x in arrays[:-1]), wide)
-        narrow(wide, arrays[-1])
+        compute(*(derived(x, "wide", widened) if _is_narrow(x) else x for x in arrays[:-1]), wide)
+        narrow_into(wide, arrays[-1])
 
     return filling(out, launch)
 
