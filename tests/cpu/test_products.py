@@ -176,6 +176,17 @@ def test_attention(queries, keys, dim, value_dim, mask, is_causal):
     np.testing.assert_allclose(found, exact, atol=32 * EPS)
 
 
+def test_attention_with_very_wide_heads():
+    """Each score is a long sum of equal terms, which one chain would round the same way."""
+    q, k = np.full((1, 1, 1, 2500), 0.3, np.float32), np.full((1, 2, 1, 2500), 0.3, np.float32)
+    k[0, 1] = np.arange(2500) == 0
+    k[0, 1, 0, 0] = 750
+    v = np.float32([1, 0]).reshape(1, 2, 1, 1)
+    found = run_op("scaled_dot_product_attention", q, k, v)
+    exact = run_op("scaled_dot_product_attention", *map(wide, (q, k, v)))
+    np.testing.assert_allclose(found, exact, rtol=8 * 4.5 * EPS)  # both scores are 4.5
+
+
 @pytest.mark.parametrize("name", ["pointwise", "deep", "winograd"])
 def test_threads_and_packed_weights_change_no_bit(name, threads):
     x, w, attrs = CONVOLUTIONS[name]

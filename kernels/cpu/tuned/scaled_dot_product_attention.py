@@ -65,9 +65,14 @@ def _multiply(
     for r in range(ROWS):
         rows[r] = min(r, height - 1) * a[1]
     for left in range(0, columns, PANEL):
-        panel, width = skip(b[0], left * b[1]), min(columns - left, PANEL)
-        ending = plain(part(addend, left), skip(out, left))
-        multiply_tile(height, width, a[0], rows, one_run, terms, panel, panel, 0, ending, pitch)
+        width, target = min(columns - left, PANEL), skip(out, left)
+        for k in range(0, terms, _KEYS):  # a longer chain of sums would lose accuracy
+            source, length = skip(a[0], k), min(terms - k, _KEYS)
+            panel = skip(b[0], left * b[1] + k * whole_vectors(width))
+            ending = plain(target if k else part(addend, left), target)
+            multiply_tile(
+                height, width, source, rows, one_run, length, panel, panel, 0, ending, pitch
+            )
 
 
 @helper
