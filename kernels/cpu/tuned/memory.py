@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import numpy as np
 from numpy._core.multiarray import get_handler_name
@@ -60,9 +59,3 @@ def as_outputs(totals: Iterable[Array], outputs: Sequence[TensorMeta | None]) ->
     with np.errstate(all="ignore"):
         pairs = zip(totals, outputs, strict=True)
         return [m and total.astype(m.dtype, copy=False).reshape(m.shape) for total, m in pairs]
-
-
-def add_up(sums: Array, axis: Any, outputs: Sequence[TensorMeta | None]) -> list[Array]:
-    """Add the tasks' float64 sums along `axis`, which leaves a row for each output."""
-    with np.errstate(all="ignore"):
-        return as_outputs(sums.sum(axis), outputs)
