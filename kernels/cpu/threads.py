@@ -27,6 +27,16 @@ _thread_count = min(_default_thread_count(), MAX_THREADS)
 _unhelped = ContextVar("unhelped", default=False)
 recorder: ContextVar[Callable[[Any], None] | None] = ContextVar("recorder", default=None)
 """It is told of each launch that this thread makes; see `tuned/recording.py`."""
+borrowed_threads = ContextVar("borrowed_threads", default=0)
+"""If it is set to `loaded_openmp()`, tasks run on the threads of that OpenMP runtime."""
+
+
+def loaded_openmp() -> int:
+    """The address of GOMP_parallel, which LLVM's runtime has too. 0 if none is loaded globally."""
+    import ctypes
+
+    function = getattr(ctypes.CDLL(None), "GOMP_parallel", None) if os.name == "posix" else None
+    return (function and ctypes.cast(function, ctypes.c_void_p).value) or 0
 
 
 def get_num_threads() -> int:

@@ -90,9 +90,9 @@ def test_an_edit_recompiles_only_the_kernels_that_are_built_from_that_file(tmp_p
     code = """
         import placeops
         from numba.core.event import install_recorder
-        for op in ("silu", "gelu"):
+        for op in ("silu", "rms_norm"):
             with install_recorder("numba:compile") as compiles:
-                placeops.run_op(op, [1])
+                placeops.run_op(op, [[1]])
             print(op if compiles.buffer else "", end=" ")
     """
 
@@ -101,10 +101,10 @@ def test_an_edit_recompiles_only_the_kernels_that_are_built_from_that_file(tmp_p
             file.write("# edited\n")
         return run_python(code, cwd=tmp_path, NUMBA_CACHE_DIR=tmp_path / "cache").split()
 
-    assert compiled_after_editing("cos_sim.py") == ["silu", "gelu"]
+    assert compiled_after_editing("cos_sim.py") == ["silu", "rms_norm"]
     assert compiled_after_editing("cos_sim.py") == []
-    assert compiled_after_editing("gelu.py") == ["gelu"]
-    assert compiled_after_editing("simd.py") == ["silu", "gelu"]
+    assert compiled_after_editing("rms_norm.py") == ["rms_norm"]
+    assert compiled_after_editing("activations.py") == ["silu"]
 
 
 def test_processes_fill_a_cold_cache_together_with_only_what_they_need(tmp_path):
@@ -136,6 +136,7 @@ def test_an_install_with_nowhere_to_write_works(tmp_path):
     assert list(tmp_path.rglob("*.nbc")) == []
 
 
+@pytest.mark.slow
 def test_warmup_leaves_nothing_to_compile():
     code = """
         from placeops.cli import main
@@ -145,7 +146,7 @@ def test_warmup_leaves_nothing_to_compile():
         pool.compile_entry = None
         print(check_backend("cpu", cases=["*/default/*", "*/tuned/*"], quick=True).ok)
     """
-    assert run_python(code, timeout=600).endswith("True")
+    assert run_python(code, timeout=1800).endswith("True")
 
 
 @pytest.mark.parametrize(

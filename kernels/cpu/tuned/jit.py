@@ -18,6 +18,7 @@ from placeops.registry import DType, compute_dtype, delay_fork, real_dtype
 from ..progress import showing_progress
 from .disk_cache import enable_disk_cache
 from .flat import Flat
+from .linking import LinkOnly
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -37,16 +38,18 @@ Bools: TypeAlias = Any
 
 _CARRIERS = {"float16": types.uint16, "bfloat16": types.int16}
 OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+CALLEE = OPTIONS | {"no_cpython_wrapper": True, "pipeline_class": LinkOnly}
+"""For a function that Python never calls."""
 
 
 def helper(function: Function) -> Function:
     """Compile a function for other compiled code. It cannot allocate, so slices cost nothing."""
-    return cast(Function, numba.njit(_nrt=False, no_cpython_wrapper=True, **OPTIONS)(function))
+    return cast(Function, numba.njit(_nrt=False, **CALLEE)(function))
 
 
 def inlined(function: Function) -> Function:
     """A `helper` for inner loops."""
-    jit = numba.njit(_nrt=False, no_cpython_wrapper=True, forceinline=True, **OPTIONS)
+    jit = numba.njit(_nrt=False, forceinline=True, **CALLEE)
     return cast(Function, jit(function))
 
 

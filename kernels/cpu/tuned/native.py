@@ -102,3 +102,16 @@ def call_closure(_: Any, function: Any, bound: Any, task: Any) -> Any:
         return builder.call(callee, [builder.inttoptr(arguments[1], _POINTER), arguments[2]])
 
     return types.boolean(*[types.int64] * 3), emit
+
+
+@intrinsic
+def call_parallel(_: Any, parallel: Any, function: Any, bound: Any) -> Any:
+    """GOMP_parallel: each thread of the caller's team runs a closure that ignores its task."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        unsigned = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [_WORD, _WORD, unsigned, unsigned])
+        callee = builder.inttoptr(arguments[0], kind.as_pointer())
+        builder.call(callee, [*arguments[1:], unsigned(0), unsigned(0)])
+
+    return types.none(*[types.int64] * 3), emit

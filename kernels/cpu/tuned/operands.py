@@ -8,12 +8,12 @@ import numpy as np
 
 from placeops.registry import Array, DType, TensorMeta, compute_dtype
 
-from .jit import OPTIONS
+from .jit import CALLEE
 from .memory import allocator
 from .simd import LANES
 
 
-@numba.njit(no_cpython_wrapper=True, **OPTIONS)
+@numba.njit(**CALLEE)
 def scratch_row(length: int, dtype: Any) -> Any:
     """It starts on a cache line, and has room for a vector past its end."""
     block = np.empty(length + 2 * LANES, dtype)

@@ -22,13 +22,14 @@ from numba import types
 
 from placeops.registry import FLOAT_DTYPES, DType
 
-from ..threads import MAX_THREADS, get_num_threads, recorder
-from .jit import OPTIONS, compile_entry, helper, signature_of
+from ..threads import MAX_THREADS, borrowed_threads, get_num_threads, recorder
+from .jit import CALLEE, compile_entry, helper, signature_of
 from .native import (
     acquire_lock,
     allocate_lock,
     atomic_load,
     call_closure,
+    call_parallel,
     closure_maker,
     compare_exchange,
     exchange,
@@ -41,8 +42,8 @@ from .native import (
 
 # The queue's words. Each thread then has a cache line, the caller first: the count of unclaimed
 # tasks in its share, and its lock while it sleeps on it.
-_IN_USE, _UNFINISHED, _FAILED, _TASKS, _FUNCTION, _BOUND, _THREADS = range(7)
-_FLOAT_MODES = 8  # with room for any platform's fenv_t
+_IN_USE, _UNFINISHED, _FAILED, _TASKS, _FUNCTION, _BOUND, _THREADS, _OPENMP, _JOINED = range(9)
+_FLOAT_MODES = 10  # with room for any platform's fenv_t
 _LINE, _UNCLAIMED, _SLEEPER = 8, 24, 25
 
 _PATIENCE = 256
@@ -94,6 +95,14 @@ def _serve(queue: int, thread: int) -> None:
 
 
 @helper
+def _join(_: int, queue: int) -> None:
+    _work(queue, fetch_add(queue, _JOINED, 1))
+
+
+_make_joining = closure_maker(_join)
+
+
+@helper
 def _run_all(queue: int, helpers: int, tasks: int, function: int, bound: int) -> bool:
     if helpers <= 0 or not compare_exchange(queue, _IN_USE, 0, 1):
         succeeded = True
@@ -113,6 +122,11 @@ def _run_all(queue: int, helpers: int, tasks: int, function: int, bound: int) ->
         lock = exchange(queue, _SLEEPER + thread * _LINE, 0)
         if lock:
             release_lock(lock)
+    openmp = atomic_load(queue, _OPENMP)
+    if openmp:
+        exchange(queue, _JOINED, 0)
+        join, saved = _make_joining((queue,))
+        call_parallel(openmp, join, saved)
     _work(queue, 0)
     while atomic_load(queue, _UNFINISHED):
         yield_core()
@@ -127,10 +141,11 @@ def compile_worker() -> Any:
 
 
 class _Pool:
-    def __init__(self) -> None:
+    def __init__(self, openmp: int = 0) -> None:
+        """Given an OpenMP runtime, it starts no threads of its own."""
         self.words = np.zeros(_UNCLAIMED + MAX_THREADS * _LINE, np.int64)
-        self.queue = self.words.ctypes.data
-        self.workers = 0
+        self.queue, self.words[_OPENMP] = self.words.ctypes.data, openmp
+        self.workers = MAX_THREADS if openmp else 0
         self.growing = threading.Lock()
 
     def helpers(self, tasks: int) -> int:
@@ -152,10 +167,24 @@ class _Pool:
         return wanted
 
 
-_pool = _Pool()
+class _Pools(dict[int, _Pool]):
+    """By `borrowed_threads`."""
+
+    is_forked = False
+
+    def __missing__(self, openmp: int) -> _Pool:
+        # GNU's OpenMP hangs in a forked child.
+        return self.setdefault(openmp, self[0] if openmp and self.is_forked else _Pool(openmp))
+
+    def after_fork(self) -> None:
+        self.clear()
+        self.is_forked = True
+
+
+_pools = _Pools()
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _Pool.__init__(_pool))
+    os.register_at_fork(after_in_child=_pools.after_fork)
 
 
 Launch: TypeAlias = tuple[Callable[..., bool], tuple[Any, ...]]
@@ -163,7 +192,8 @@ Launch: TypeAlias = tuple[Callable[..., bool], tuple[Any, ...]]
 
 
 def relaunch(launches: Iterable[Launch], most_tasks: int) -> None:
-    queue, helpers = _pool.queue, _pool.helpers(most_tasks)
+    pool = _pools[borrowed_threads.get()]
+    queue, helpers = pool.queue, pool.helpers(most_tasks)
     for entry, arguments in launches:
         if not entry(queue, helpers, arguments):
             raise MemoryError(_NO_SCRATCH)
@@ -194,7 +224,11 @@ class Tasks:
         leading = (tasks, *settings)
 
         def launch(*arrays: Any) -> None:
-            if not entry(_pool.queue, 0 if tasks == 1 else _pool.helpers(tasks), leading + arrays):
+            queue = helpers = 0
+            if tasks > 1:
+                pool = _pools[borrowed_threads.get()]
+                queue, helpers = pool.queue, pool.helpers(tasks)
+            if not entry(queue, helpers, leading + arrays):
                 raise MemoryError(_NO_SCRATCH)
             if record := recorder.get():
                 record((entry, leading + arrays))
@@ -203,7 +237,7 @@ class Tasks:
 
     def _compile(self, dtype: DType) -> Any:
         assert dtype.name in self.dtypes  # or warming up would miss it
-        make_closure = closure_maker(numba.njit(no_cpython_wrapper=True, **OPTIONS)(self.function))
+        make_closure = closure_maker(numba.njit(**CALLEE)(self.function))
 
         def entry(queue: int, helpers: int, bound: Any) -> bool:
             function, saved = make_closure(bound)

@@ -1,21 +1,21 @@
 """Everything that the tuned kernels can compile."""
 
 import functools
+import importlib
 import pkgutil
 from collections.abc import Callable
+from pathlib import Path
 
-from placeops.kernels.discovery import kernels_in
 from placeops.registry import as_dtype
 
 from .jit import has_float16_instructions
 from .pool import Tasks, compile_worker
-from .primitives import KERNELS
 from .primitives.opcodes import Loop, opcode, single_ops
 
 
 def compilations() -> list[Callable[[], object]]:
-    for kernel in (*(kernel for _, kernel in kernels_in(__package__)), *KERNELS.values()):
-        pkgutil.resolve_name(kernel)  # which defines its Tasks
+    for module in pkgutil.walk_packages([str(Path(__file__).parent)], f"{__package__}."):
+        importlib.import_module(module.name)  # which defines its Tasks
     return [
         compile_worker,
         *(
