@@ -41,7 +41,7 @@ def per_column(name: str) -> Input:
 
 def require_per_column(x: TensorMeta, begin_norm_axis: int, **vectors: TensorMeta | None) -> None:
     row = x.shape[begin_norm_axis:]
-    forms = dict.fromkeys([row, (product(row),)])
+    forms = [row] if len(row) == 1 else [row, (product(row),)]
     for name, vector in vectors.items():
         if vector is not None:
             require(

@@ -9,7 +9,7 @@ import numpy as np
 
 from .dtypes import as_dtype, is_bfloat16
 from .errors import InvalidArgumentError, brief, listed, require
-from .meta import TensorMeta, is_integer
+from .meta import TensorMeta, as_integer, is_integer
 
 REQUIRED: Any = object()
 _INT64_MAX = 2**63 - 1
@@ -84,10 +84,12 @@ class IntAttr(Attr):
         return "an integer" + _bounds(self.minimum, self.maximum)
 
     def convert(self, value: Any) -> int | None:
-        if not is_integer(value) or not _within(int(value), self.minimum, self.maximum):
+        if not is_integer(value) or not _within(as_integer(value), self.minimum, self.maximum):
             return None
-        require(abs(int(value)) <= _INT64_MAX, f"attribute {self.name} does not fit in 64 bits.")
-        return int(value)
+        number: int = as_integer(value)
+        is_small = type(number) is not int or abs(number) <= _INT64_MAX
+        require(is_small, f"attribute {self.name} does not fit in 64 bits.")
+        return number
 
 
 class FloatAttr(Attr):

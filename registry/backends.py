@@ -81,6 +81,14 @@ class Backend(ABC):
         """The array in row-major order, copied only if it must be."""
         return array
 
+    def strides_of(self, array: Array) -> Shape | None:
+        """In any unit. With this and `permuted`, elementwise ops keep an array's memory format."""
+        return None
+
+    def permuted(self, array: Array, axes: Shape) -> Array:
+        """A view with its axes in this order. `array[None]` must be a view too."""
+        return array.transpose(axes)
+
     def synchronize(self, index: int) -> None:  # noqa: B027 - optional hook
         """Wait for the work queued on a device."""
 

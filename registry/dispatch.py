@@ -1,5 +1,6 @@
 """`run_op`: bind, check, infer and select once per signature; then only move and run."""
 
+import functools
 import math
 import sys
 import warnings
@@ -8,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import adopt_inputs, locate
+from .arrays import adopt_inputs, locate, preparation
 from .backends import HOST, Place, get_backend, open_place, parse_place
 from .errors import FallbackWarning, InvalidArgumentError
 from .inference import Inferred, bind, blame, infer, with_outputs
+from .memory_order import is_elementwise, keeping_order
 from .meta import Array, TensorMeta, metas_of
 from .ops import get_op
 from .plan import Context, Plan
@@ -193,7 +195,23 @@ def make_plan(
         if runs_on != place:
             _announce_fallback(op.name, place.device, kernel.dtype)
         ctx = Context(runs_on, op.pack(outputs), run_op)
-        return Plan(call, sources, outputs, kernel, ctx, place)
+        plan = Plan(call, sources, outputs, kernel, ctx, place)
+    if _may_be_permuted(sources, place) and is_elementwise(wanted):
+        names = [name for name, meta in zip(op.output_names, outputs, strict=True) if meta]
+        run = functools.partial(run_op, op, place=place, variant=variant, fallback=fallback)
+        run = functools.partial(run, outputs=names, **call.attrs)
+        plan.in_memory_order = keeping_order(wanted, get_backend(place.device), run)
+    return plan
+
+
+def _may_be_permuted(sources: Sequence[Array | Place], place: Place) -> bool:
+    """Are they arrays that are there already, and may one not be contiguous?"""
+    arrays = [x for x in sources if not isinstance(x, Place | TensorMeta | None) and x.shape]
+    if any(
+        locate(x, place) != place or not get_backend(place.device).strides_of(x) for x in arrays
+    ):
+        return False
+    return any(preparation(x, place, named=place) for x in arrays)
 
 
 def _require_addressable(name: str, meta: TensorMeta) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from abc import ABC
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -18,8 +19,19 @@ Array: TypeAlias = Any
 UNKNOWN = -1
 
 
+class SymbolicSize(ABC):  # noqa: B024 - other libraries' classes are registered with it
+    """An integer of a compiler, such as torch's SymInt. InferShape computes with it as it is."""
+
+
 def is_integer(value: object) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool | np.timedelta64)
+    if isinstance(value, int | np.integer):
+        return not isinstance(value, bool | np.timedelta64)
+    return isinstance(value, SymbolicSize)
+
+
+def as_integer(value: Any) -> Any:
+    """A Python int, unless it is symbolic."""
+    return value if type(value) is int or isinstance(value, SymbolicSize) else int(value)
 
 
 @dataclass(frozen=True, init=False, repr=False, slots=True)
@@ -35,7 +47,7 @@ class TensorMeta:
             raise InvalidArgumentError(
                 f"a shape is a sequence of sizes, with -1 for unknown; got {brief(shape)}."
             )
-        object.__setattr__(self, "shape", tuple(map(int, sizes)))
+        object.__setattr__(self, "shape", tuple(map(as_integer, sizes)))
         object.__setattr__(self, "dtype", as_dtype(dtype))
 
     @classmethod
@@ -75,9 +87,10 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     """NumPy's broadcasting. An unknown size beside a known one above 1 must be that size or 1."""
     result = []
     for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
-        known = set(sizes) - {1, UNKNOWN}
-        require(len(known) <= 1, f"the shapes {' and '.join(map(str, shapes))} do not broadcast.")
-        result.append(known.pop() if known else min(sizes))
+        known = [size for size in sizes if size not in (1, UNKNOWN)]
+        if any(size != known[0] for size in known):
+            require(False, f"the shapes {' and '.join(map(str, shapes))} do not broadcast.")
+        result.append(known[0] if known else min(sizes))
     return tuple(reversed(result))
 
 

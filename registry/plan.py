@@ -78,6 +78,8 @@ class Plan:
         several = len(outputs) > 1 and not op.members
         self._result_type = result_type(op.name, op.output_names) if several else None
         self._needs_finishing = None in outputs or place != ctx.place or bool(op.members)
+        self.in_memory_order: Callable[[Sequence[Array]], Any] | None = None
+        """For an elementwise op: runs a call on permuted arrays, or gives None."""
         self.runs = 0
         """Counted as far as tells a hot plan from one whose attribute has moved on."""
 
@@ -114,6 +116,8 @@ class Plan:
         return sum(meta.size * meta.dtype.itemsize for meta in made if meta)
 
     def run(self, arrays: tuple[Array, ...], observed: bool = False) -> Any:
+        if self.in_memory_order and (result := self.in_memory_order(arrays)) is not None:
+            return result
         if watching and not observed:
             return notify(
                 "on_call", functools.partial(self.run, arrays, observed=True), self, arrays

@@ -69,7 +69,7 @@ def label_axes(call: Inferred) -> dict[str, Labels]:
                 size == UNKNOWN or sizes.get(label, size) in (size, UNKNOWN),
                 f"gives the label {label!r} to axes of sizes {sizes.get(label)} and {size}",
             )
-            sizes[label] = max(size, sizes.get(label, UNKNOWN))
+            sizes[label] = sizes.get(label, UNKNOWN) if size == UNKNOWN else size
         if name in op.output_names and name not in split.sums:
             lacking = [repr(label) for label in sizes if label not in labels]
             check(not lacking, f"must label {name} with {listed(lacking)}, or name it in sums")

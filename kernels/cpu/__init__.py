@@ -69,6 +69,9 @@ class CpuBackend(Backend):
     def fuse_steps(self, program: Any, steps: Sequence[Any]) -> Sequence[Any]:
         return primitives.fuse_chains(program, steps)
 
+    def strides_of(self, array: NDArray[Any]) -> Shape:
+        return tuple(array.strides)
+
     def strided_view(
         self, base: NDArray[Any], shape: Shape, offset: int, strides: Shape
     ) -> NDArray[Any]:

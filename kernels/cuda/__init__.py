@@ -87,6 +87,9 @@ class CudaBackend(Backend):
 
         return compile_program(program, steps)
 
+    def strides_of(self, array: Array) -> Shape:
+        return tuple(array.strides)
+
     def strided_view(self, base: Array, shape: Shape, offset: int, strides: Shape) -> Array:
         return self.cupy.ndarray(shape, base.dtype, memptr=base.data + offset, strides=strides)
 

@@ -27,7 +27,7 @@ from placeops.registry import (
     sizes_agree,
 )
 
-from ..casekit import empty, hard, invalid, normal, ordinary, ragged
+from ..casekit import elementwise, empty, hard, invalid, normal, ordinary, ragged
 from .kit import EVERY_DTYPE, EXACT, INEXACT, ORDERED, moving, only_for, primitive
 
 
@@ -108,6 +108,7 @@ NAMES = (
         attrs=[DTypeAttr("dtype", choices=EVERY_DTYPE)],
         outputs=[Output("out", dtype=ANY)],
         infer_shape=_infer_cast,
+        split=elementwise("x")["split"],
         also_needs=lambda dtype: [] if dtype in INEXACT else [dtype],
         gradient=moving(lambda out_grad: out_grad),
         cases=[

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from placeops.registry import Array, Backend, BackendUnavailableError, DebugAllocator, Shape
 
-from .arrays import Library, NumPy
+from .arrays import Library, NumPy, Torch
 
 
 class LibraryBackend(Backend):
@@ -45,6 +45,12 @@ class LibraryBackend(Backend):
 
     def contiguous(self, array: Array) -> Array:
         return self.library.contiguous(array)
+
+    def strides_of(self, array: Array) -> Shape:
+        return self.library.strides_of(array)
+
+    def permuted(self, array: Array, axes: Shape) -> Array:
+        return array.permute(axes) if isinstance(self.library, Torch) else array.transpose(axes)
 
     def synchronize(self, index: int) -> None:
         self._on(index).synchronize()
