@@ -61,8 +61,9 @@ def slow(check):
     "check",
     [
         slow("checks.fused_kernels_on_their_cases(place, ['float32', 'complex64'])"),
-        "for check in row_checks.GEOMETRIES: check(place, ['float32'])",
-        "for check in primitive_checks.LAYOUTS: check(place)",
+        LAYER_NORM,
+        slow("for check in row_checks.GEOMETRIES: check(place, ['float32'])"),
+        slow("for check in primitive_checks.LAYOUTS: check(place)"),
         slow("window_checks.windows_on_every_path(place)"),
         slow("linalg_checks.spectral_norm_in_every_geometry(place, ['float32'])"),
         slow("linalg_checks.eigvalsh_on_each_side_of_every_width(place, ['float32'])"),

@@ -9,8 +9,8 @@ def place_name(request, place):
 
 @pytest.hookimpl(tryfirst=True)  # before -m reads the marks
 def pytest_collection_modifyitems(items):
-    """The two stand-in engines take minutes here, and share all but their kernels with the rest."""
+    """The stand-in devices take minutes here, and share all but their kernels with cpu."""
     for item in items:
         place = getattr(item, "callspec", None) and item.callspec.params.get("place")
-        if "place_name" in item.fixturenames and place in ("npu-numpy", "emulated_cuda"):
+        if "place_name" in item.fixturenames and place not in (None, "cpu", "gpu"):
             item.add_marker(pytest.mark.slow)

@@ -14,6 +14,7 @@ from tests.support import run_python
 SHAPES = 150
 
 
+@pytest.mark.slow
 def test_new_shapes_leave_nothing_behind(place):
     calls = distinct_calls(place, ["float32"])
 
