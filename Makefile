@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-all test-peers test-seeds stress lint docs bench bench-models
+.PHONY: demo test test-all test-peers test-seeds stress lint docs bench bench-models bench-swap
 
 demo: $(VENV)/has-package
 	$(BIN)/placeops demo
@@ -39,6 +39,9 @@ bench: $(VENV)/has-bench
 
 bench-models: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.models $(ARGS)
+
+bench-swap: $(VENV)/has-bench
+	$(BIN)/python -m benchmarks.swap $(ARGS)
 
 $(VENV)/has-package: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

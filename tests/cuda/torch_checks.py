@@ -62,7 +62,15 @@ def gradcheck_op(name, device):
         _gradcheck(sample, device, fast_mode=sample is not smallest)
 
 
-def _gradcheck(sample, device, fast_mode):
+def gradgradcheck_op(name, device):
+    import torch
+
+    torch.manual_seed(0)
+    for sample in smooth_samples(name, "float64")[:2]:
+        _gradcheck(sample, device, fast_mode=True, check=torch.autograd.gradgradcheck)
+
+
+def _gradcheck(sample, device, fast_mode, check=None):
     import torch
 
     from placeops.interop.torch import run_op
@@ -79,7 +87,7 @@ def _gradcheck(sample, device, fast_mode):
 
         @staticmethod
         def backward(ctx, x_grad):
-            return as_tensor(ctx.project(x_grad.numpy(force=True)), device), None
+            return Project.apply(x_grad, ctx.project), None
 
     # What the gradient holds constant must be constant for the differences too.
     results = sample.run()
@@ -94,7 +102,8 @@ def _gradcheck(sample, device, fast_mode):
         outputs = op.unpack(run_op(op.name, **given, **{**sample.attrs, **gradient.override}))
         return tuple(outputs[name] for name in gradient.of)
 
-    assert torch.autograd.gradcheck(function, tuple(inputs.values()), fast_mode=fast_mode)
+    check = check or torch.autograd.gradcheck
+    assert check(function, tuple(inputs.values()), fast_mode=fast_mode)
 
 
 def gradcheck_passes(place):

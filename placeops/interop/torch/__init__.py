@@ -1,4 +1,8 @@
-"""Ops on torch tensors, with autograd, and layers that stand in for torch's own."""
+"""Ops on torch tensors, with autograd, and layers that stand in for torch's own.
+
+`dispatch` checks a call, and `autograd` runs it: on the tensors' memory through `exchange`, or
+where torch is tracing or transforming, as the torch op that `library` defines.
+"""
 
 import importlib.util
 
@@ -8,6 +12,19 @@ if importlib.util.find_spec("torch") is None:
     )
 
 from .dispatch import run_op
-from .layers import GroupNorm, spectral_norm
+from .layers import GELU, GroupNorm, LayerNorm, RMSNorm, SiLU
+from .registration import torch_op
+from .spectral import spectral_norm
+from .swapping import swap
 
-__all__ = ["GroupNorm", "run_op", "spectral_norm"]
+__all__ = [
+    "GELU",
+    "GroupNorm",
+    "LayerNorm",
+    "RMSNorm",
+    "SiLU",
+    "run_op",
+    "spectral_norm",
+    "swap",
+    "torch_op",
+]

@@ -1,122 +1,148 @@
-"""The node that joins an op to its grad op in torch's graph. It reads only the op's `Gradient`."""
+"""Runs a call so that torch can differentiate it, to any order.
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+A first derivative is the op's grad op. Any other, such as that of a grad op or through a saved
+statistic, is the Program that `value_and_grad` would make, run op by op on tensors.
+"""
+
+import functools
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
-from placeops.registry import NotFoundError, OpDef
-from placeops.registry.autodiff import Wiring
+from placeops.registry import InvalidArgumentError, NotFoundError, OpDef, listed
+from placeops.registry.autodiff import wiring_of
+from placeops.registry.memory_order import axis_order, in_order, is_elementwise
 
-from .exchange import Tensors, device_of, meta_of, run_on_tensors
-
-
-class Call(NamedTuple):
-    """All of a forward call but its tensors, which only `save_for_backward` may hold."""
-
-    wiring: Wiring
-    device: torch.device
-    options: Mapping[str, Any]
-    attrs: Mapping[str, Any]
-    outputs: list[str]
+from .batching import apply_batched
+from .call import Call, Tensors, device_of, stand_in
+from .exchange import have_memory, in_dual_level, is_wrapper, run_on_tensors
+from .library import keywords_of, received
+from .pullback import pull_back_on_tensors
 
 
-def run_tracked(call: Call, inputs: Tensors) -> Tensors:
-    results: Tensors = Placeops.apply(*inputs, call)
-    return results[:-1]
-
-
-class Placeops(torch.autograd.Function):
-    """Its name shows in `grad_fn` and in profiles."""
-
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensors:
-        *inputs, call = arguments
-        wiring = call.wiring
-        op, differentiable = wiring.forward, wiring.gradient.of
-        keywords = {**call.options, **call.attrs, "outputs": call.outputs}
-        results = run_on_tensors(op, inputs, call.device, keywords)
-        known = dict(zip((*op.input_names, *op.output_names), (*inputs, *results), strict=True))
-        wiring.require_saved(known, call.attrs, "autograd")
-
-        # An empty extra output. Saved, it leads back to every input, even one that is not saved.
-        anchor = torch.empty(0, device=call.device)
-        shape_only = wiring.gradient.shape_only
-        ctx.save_for_backward(*[known[x] for x in wiring.sources if x not in shape_only], anchor)
-        ctx.metas = [None if known[x] is None else meta_of(known[x]) for x in shape_only]
-        constants = [known[name] for name in op.output_names if name not in differentiable]
-        ctx.mark_non_differentiable(*[each for each in constants if each is not None])
-        ctx.set_materialize_grads(False)
-        ctx.call = call
-        ctx.input_names = [name for name in op.input_names if known[name] is not None]
-        ctx.cotangent_forms = {
-            name: (known[name].shape, known[name].dtype)
-            for name in differentiable
-            if known[name] is not None
-        }
-        return (*results, anchor)
-
-    @staticmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def backward(ctx: Any, *output_grads: torch.Tensor | None) -> Tensors:
-        call = ctx.call
-        wiring = call.wiring
-        op, grad_op = wiring.forward, wiring.grad_op
-        *saved, anchor = ctx.saved_tensors
-        given = dict(zip(op.output_names, output_grads[:-1], strict=True))
-        if all(given[name] is None for name in wiring.gradient.of):
-            return (None,) * (len(op.inputs) + 1)
-        for name, (shape, dtype) in ctx.cotangent_forms.items():
-            if given[name] is None:
-                given[name] = torch.zeros(shape, dtype=dtype, device=call.device)
-
-        inputs = [*saved, *ctx.metas, *[given[name] for name in wiring.gradient.of]]
-        edges = zip(ctx.input_names, ctx.next_functions, strict=True)
-        wanted = [f"{name}_grad" for name, (node, _) in edges if _is_awaited(node)]
-        keywords = {
-            **wiring.grad_options(call.options),
-            **wiring.grad_attrs(call.attrs),
-            "outputs": wanted,
-        }
-        if torch.is_grad_enabled():  # create_graph=True
-            results = _Final.apply(grad_op, keywords, anchor, *inputs)
-        else:
-            results = _run_grad_op(grad_op, inputs, keywords)
-        gradients = dict(zip(grad_op.output_names, results, strict=True))
-        return (*[gradients.get(f"{name}_grad") for name in op.input_names], None)
-
-
-def _run_grad_op(grad_op: OpDef, inputs: Tensors, keywords: Mapping[str, Any]) -> Tensors:
-    return run_on_tensors(grad_op, inputs, device_of(grad_op, inputs), keywords)
-
-
-def _is_awaited(node: Any) -> bool:
-    """Will this pass use the gradient sent to `node`? `needs_input_grad` ignores `inputs=`."""
-    if node is None:
-        return False
-    try:
-        return bool(torch._C._will_engine_execute_node(node))
-    except RuntimeError:  # torch will not say for a leaf that `autograd.grad` was asked about
-        return True
-
-
-class _Final(torch.autograd.Function):
-    """A gradient that cannot be differentiated.
-
-    `once_differentiable` watches only the cotangents, so a gradient penalty would silently be 0.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, grad_op: OpDef, keywords: Mapping[str, Any], anchor: torch.Tensor, *inputs: Any
-    ) -> Tensors:
-        ctx.grad_op = grad_op
-        return tuple(_run_grad_op(grad_op, inputs, keywords))
-
-    @staticmethod
-    def backward(ctx: Any, *_: Any) -> None:
-        raise NotFoundError(
-            f"{ctx.grad_op.forward.name}: there is no second derivative, since "
-            f"{ctx.grad_op.name} has no gradient.\n"
-            "Detach the first derivative, or use torch's own op here."
+def apply(call: Call, inputs: Tensors) -> Any:
+    """One result or None for each output."""
+    if in_dual_level():
+        return _Op.apply(call, *inputs)
+    if have_memory(inputs):
+        return (
+            _Op.apply(call, *inputs)
+            if is_tracked(call.op, inputs)
+            else run_on_tensors(call, inputs)
         )
+    # A torch op's results are contiguous, so it gets the axes in their order in memory.
+    if not all(x is None or x.is_contiguous() for x in inputs) and is_elementwise(
+        found := call.infer(inputs)
+    ):
+        shape = next(filter(None, found.outputs)).shape
+        if order := axis_order(shape, inputs, torch.Tensor.stride):
+            return in_order(order, torch.permute, functools.partial(apply, call), inputs)
+    if any(map(is_wrapper, inputs)) or (is_tracked(call.op, inputs) and not torch.jit.is_tracing()):
+        return _Op.apply(call, *inputs)
+    return dispatched(call, inputs)
+
+
+def is_tracked(op: OpDef, inputs: Tensors) -> bool:
+    recording = torch.is_grad_enabled() and not op.stop_gradient
+    return recording and any(each is not None and each.requires_grad for each in inputs)
+
+
+def dispatched(call: Call, inputs: Tensors) -> Tensors:
+    from .registration import torch_op  # whose ops are in turn differentiated here
+
+    return received(call, inputs, torch_op(call.op)(*inputs, **keywords_of(call)))
+
+
+class _Op(torch.autograd.Function):
+    """A torch op's own derivative is slower to record, and torch.func cannot use it."""
+
+    @staticmethod
+    def forward(*arguments: Any) -> Tensors:
+        call, *inputs = arguments
+        return tuple((run_on_tensors if have_memory(inputs) else dispatched)(call, inputs))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
+        save(ctx, inputs[0], inputs[1:], output)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> Tensors:
+        return None, *gradients(ctx, cotangents)
+
+    @staticmethod
+    def jvp(ctx: Any, *_: Any) -> None:
+        raise NotFoundError(
+            f"{ctx.call.op.name}: it got a tangent, but ops have no forward-mode derivative.\n"
+            "Use reverse mode, as in torch.func.jacrev(jacrev(f)) for a Hessian."
+        )
+
+    @staticmethod
+    def vmap(info: Any, dims: Sequence[int | None], call: Call, *inputs: Any) -> Any:
+        return tuple(map(tuple, apply_batched(apply, call, inputs, dims[1:], info.batch_size)))
+
+
+vars(_Op.forward)["__signature__"] = inspect.signature(_Op.forward)  # `apply` asks on every call
+
+
+@functools.lru_cache(1024)
+def _read_later(op: OpDef, by_grad_op: bool) -> tuple[str, ...]:
+    """The inputs and outputs whose values some derivative may read."""
+    gradient, names = op.gradient, op.input_names + op.output_names
+    inputs = [name for name in op.input_names if name not in op.shape_only]
+    if gradient is None:
+        return tuple(inputs)
+    read = set(wiring_of(op).sources) - set(gradient.shape_only)
+    statistics = set(op.output_names) & read - {*gradient.of, *gradient.substitute.values()}
+    if not by_grad_op or (statistics and not gradient.saved_rule):  # through the composite
+        read.update(inputs)
+    if gradient.saved_rule:
+        read.update(inspect.signature(gradient.saved_rule).parameters)
+    return tuple(name for name in names if name in read)
+
+
+def save(ctx: Any, call: Call, inputs: Tensors, results: Tensors) -> None:
+    op, gradient = call.op, call.op.gradient
+    known = dict(zip(op.input_names + op.output_names, (*inputs, *results), strict=True))
+    ctx.asked = [x for x in op.input_names if known[x] is not None and known[x].requires_grad]
+    ctx.asked = [name for name in ctx.asked if name not in op.shape_only]
+    ctx.by_grad_op = gradient is not None and set(ctx.asked) <= set(gradient.wrt)
+    ctx.call, ctx.device, ctx.names = call, device_of(inputs), _read_later(op, ctx.by_grad_op)
+    ctx.forms = {name: (x.shape, x.dtype) for name, x in known.items() if x is not None}
+    ctx.save_for_backward(*[known[name] for name in ctx.names])
+    held = op.output_names if op.stop_gradient else gradient.substitute.values() if gradient else ()
+    ctx.mark_non_differentiable(*[known[name] for name in held if known[name] is not None])
+    ctx.set_materialize_grads(False)
+
+
+def gradients(ctx: Any, cotangents: Tensors) -> Tensors:
+    """One for each input, or None."""
+    call, op = ctx.call, ctx.call.op
+    known = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+    pairs = zip(op.output_names, cotangents, strict=True)
+    given = {name: x for name, x in pairs if x is not None and name in ctx.forms}
+    if not (given and ctx.asked):
+        found: Mapping[str, Any] = {}
+    elif ctx.by_grad_op and given.keys() <= set(op.gradient.of):
+        found = _by_grad_op(ctx, known, given)
+    else:
+        found = pull_back_on_tensors(apply, call, ctx.forms, known, given, ctx.asked)
+    return [found.get(name) for name in op.input_names]
+
+
+def _by_grad_op(ctx: Any, known: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    call, wiring = ctx.call, wiring_of(ctx.call.op)
+    if missing := [x for x in (*wiring.saved_outputs, *wiring.gradient.of) if x not in ctx.forms]:
+        raise InvalidArgumentError(
+            f"{call.op.name}: its gradient needs {listed(missing)}, which the call left out.\n"
+            "If it was exported or traced, do that again with inputs that require grad."
+        )
+    for name in wiring.gradient.shape_only:
+        known[name] = (form := ctx.forms.get(name)) and stand_in(form[0], form[1], ctx.device)
+    for name in set(wiring.gradient.of) - given.keys():
+        given[name] = torch.zeros(ctx.forms[name][0], dtype=ctx.forms[name][1], device=ctx.device)
+    inputs = [*map(known.get, wiring.sources), *map(given.get, wiring.gradient.of)]
+    attrs, options = wiring.grad_attrs(call.attrs), wiring.grad_options(call.options)
+    results = apply(Call(wiring.grad_op, attrs, options, [f"{x}_grad" for x in ctx.asked]), inputs)
+    return dict(zip(wiring.gradient.wrt, results, strict=True))

@@ -1,12 +1,15 @@
 """Makes CuPy work as one of torch's own ops would: on its device, stream and memory pool."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from placeops.registry import get_backend
+from placeops.registry import Array, get_backend
+
+from .call import numpy_dtype, torch_dtype
 
 _LEGACY_DEFAULT_STREAM = 1
 
@@ -56,4 +59,42 @@ class _TorchAllocator:
             block = torch.empty(size, dtype=torch.uint8, device=self.device)
         except torch.OutOfMemoryError as error:
             raise MemoryError(str(error)) from error
-        return cuda.MemoryPointer(cuda.UnownedMemory(block.data_ptr(), size, block, index), 0)
+        return _pointer(cuda, block, index)
+
+
+@functools.cache
+def _memory_class(cuda: Any) -> Any:
+    class TorchMemory(cuda.UnownedMemory):
+        """It shows its owner, as CuPy's own class does not."""
+
+        storage: torch.UntypedStorage
+
+    return TorchMemory
+
+
+def _pointer(cuda: Any, tensor: torch.Tensor, index: int) -> Any:
+    storage = tensor.untyped_storage()
+    start = storage.data_ptr()
+    memory = _memory_class(cuda)(start, storage.nbytes(), storage, index)
+    memory.storage = storage
+    return cuda.MemoryPointer(memory, tensor.data_ptr() - start if tensor.numel() else 0)
+
+
+def to_cupy(cupy: Any, tensor: torch.Tensor) -> Array:
+    strides = [each * tensor.itemsize for each in tensor.stride()]
+    pointer = _pointer(cupy.cuda, tensor, tensor.device.index or 0)
+    return cupy.ndarray(tensor.shape, numpy_dtype(tensor.dtype), pointer, strides)
+
+
+def from_cupy(array: Array, device: torch.device) -> torch.Tensor:
+    """A tensor on the storage that torch allocated for it. One from elsewhere is copied first."""
+    out = torch.empty(
+        0 if array.size else array.shape, dtype=torch_dtype(array.dtype), device=device
+    )
+    if not array.size:
+        return out
+    if not hasattr(array.data.mem, "storage") or min(array.strides, default=1) <= 0:
+        array = array.astype(array.dtype, order="C")  # CuPy's `copy` may create a context on GPU 0
+    memory, size = array.data.mem, array.dtype.itemsize
+    offset, strides = (array.data.ptr - memory.ptr) // size, [x // size for x in array.strides]
+    return out.set_(memory.storage, offset, array.shape, strides)

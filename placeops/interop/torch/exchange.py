@@ -1,122 +1,126 @@
-"""Runs an op on tensors' memory, through DLPack in both directions. Autograd is not involved."""
+"""Runs an op on tensors' own memory. Autograd and torch's dispatcher are not involved."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.dlpack import from_dlpack, to_dlpack
+from torch.autograd.forward_ad import unpack_dual
+from torch.overrides import has_torch_function
+from torch.utils.dlpack import to_dlpack
 
 from placeops.kernels.common import materialised
+from placeops.kernels.cpu.threads import borrowed_threads, loaded_openmp
 from placeops.registry import (
     Array,
     InvalidArgumentError,
     OpDef,
     OutOfMemoryError,
     Place,
-    TensorMeta,
     as_dtype,
-    is_bfloat16,
-    listed,
     reason_of,
     run_op,
     to_place,
 )
 from placeops.registry.backends import open_place
-from placeops.registry.errors import brief
 
-from .cuda import sharing_with_torch
+from . import cuda
+from .call import Call, Tensors, device_of, meta_of
 
-Tensors: TypeAlias = Sequence[torch.Tensor | None]
+PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
+OPENMP = loaded_openmp()
+"""torch's. Its idle threads spin, and would take the cores from ours, so kernels run on them."""
 
 _HOST = Place("cpu", 0)
-_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+_ANY = torch.empty(0, device="cpu")
 
 
 class TorchOutOfMemoryError(OutOfMemoryError, torch.OutOfMemoryError):
     """Code that retries with a smaller batch catches torch's error, and must see ours too."""
 
+    @classmethod
+    def of(cls, op: OpDef, error: MemoryError) -> "TorchOutOfMemoryError":
+        message = str(error) if isinstance(error, OutOfMemoryError) else reason_of(error)
+        return cls(f"{op.name}: {message.removeprefix(f'{op.name}: ')}")
 
-def device_of(op: OpDef, inputs: Sequence[Any]) -> torch.device:
-    """The one device of an op's inputs, which must be dense tensors or None."""
-    devices = set()
-    for name, value in zip(op.input_names, inputs, strict=True):
-        if value is not None and not (name in op.shape_only and isinstance(value, TensorMeta)):
-            if problem := _problem_with(value):
-                raise InvalidArgumentError(f"{op.name}: {name} {problem}.")
-            devices.add(value.device)
-    if len(devices) > 1:
-        raise InvalidArgumentError(
-            f"{op.name}: the inputs live on different devices: {listed(sorted(map(str, devices)))}."
-            "\nMove them to one with Tensor.to."
+
+def in_dual_level() -> bool:
+    """May a tensor have a tangent? Only then does `unpack_dual` make a view."""
+    return unpack_dual(_ANY)[0] is not _ANY
+
+
+def is_watched(inputs: Any) -> bool:
+    """Must torch see each op? Every tracer but jit's is a torch function mode."""
+    return bool(has_torch_function(inputs) or torch.jit.is_tracing())
+
+
+def is_wrapper(x: Any) -> bool:
+    """Is it one of those that vmap and torch.func.grad put around a tensor?"""
+    try:
+        if type(x) is torch.Tensor:
+            x.untyped_storage()
+    except (NotImplementedError, RuntimeError):
+        return True
+    return False
+
+
+def have_memory(inputs: Tensors) -> bool:
+    """May a kernel just read them? Fake and meta tensors, and those of torch.func, have none."""
+    tensors = [each for each in inputs if each is not None]
+    try:
+        return not is_watched(tensors) and all(
+            type(x) in PLAIN_TYPES and (x.data_ptr() or not (x.numel() or x.is_meta))
+            for x in tensors
         )
-    return devices.pop()
+    except RuntimeError:
+        return False
 
 
-def meta_of(tensor: torch.Tensor) -> TensorMeta:
-    return TensorMeta(tensor.shape, str(tensor.dtype).removeprefix("torch."))
-
-
-def metas_of_tensors(op: OpDef, inputs: Tensors) -> tuple[TensorMeta | None, ...]:
-    device_of(op, inputs)
-    return tuple(None if each is None else meta_of(each) for each in inputs)
-
-
-def _problem_with(value: Any) -> str | None:
-    if not isinstance(value, torch.Tensor):
-        return f"must be a torch tensor, got {brief(value)} ({type(value).__name__})"
-    if value.is_nested:
-        return "is a nested tensor; pass its parts one at a time"
-    if value.layout is not torch.strided:
-        return f"has layout {value.layout}; pass a dense tensor, as from to_dense()"
-    if not (value.is_cpu or value.is_cuda):
-        return f"is on the device {value.device}, but must be on cpu or cuda"
-    if type(value).__torch_dispatch__ is not _PLAIN_DISPATCH:
-        return f"is a {type(value).__name__}, whose values only torch's own ops can read"
-    return None
-
-
-def run_on_tensors(
-    op: OpDef, inputs: Tensors, device: torch.device, keywords: Mapping[str, Any]
-) -> Tensors:
-    """One new tensor on `device`, or None, for each declared output."""
+def run_on_tensors(call: Call, inputs: Tensors) -> Tensors:
+    """One new tensor on the inputs' device, or None, for each output."""
+    device, token = device_of(inputs), borrowed_threads.set(OPENMP)
     try:
         if device.type == "cpu":
-            return _run(op, inputs, keywords, _HOST, _to_numpy, _from_numpy)
-        home = Place("gpu", device.index)
-        open_place(home)
-        with sharing_with_torch(device) as cupy:
-            return _run(op, inputs, keywords, home, functools.partial(_to_cupy, cupy), _from_cupy)
+            return _run(call, inputs, _HOST, to_numpy, from_numpy)
+        if device.type != "cuda":
+            raise InvalidArgumentError(
+                f"{call.op.name}: its inputs are on {device}, but must be on cpu, cuda or meta."
+            )
+        open_place(home := Place("gpu", device.index))
+        with cuda.sharing_with_torch(device) as cupy:
+            to_array = functools.partial(cuda.to_cupy, cupy)
+            return _run(call, inputs, home, to_array, lambda x: cuda.from_cupy(x, device))
     except MemoryError as error:
-        message = str(error) if isinstance(error, OutOfMemoryError) else reason_of(error)
-        message = message.removeprefix(f"{op.name}: ")
-        raise TorchOutOfMemoryError(f"{op.name}: {message}") from error
+        raise TorchOutOfMemoryError.of(call.op, error) from error
+    finally:
+        borrowed_threads.reset(token)
 
 
 def _run(
-    op: OpDef,
+    call: Call,
     inputs: Tensors,
-    keywords: Mapping[str, Any],
     home: Place,
     to_array: Callable[[torch.Tensor], Array],
     to_tensor: Callable[[Array], torch.Tensor],
 ) -> Tensors:
-    arrays = []
-    for name, tensor in zip(op.input_names, inputs, strict=True):
+    op, arrays = call.op, []
+    for name, x in zip(op.input_names, inputs, strict=True):
         try:
+            is_read = name not in op.shape_only
             arrays.append(
-                to_array(materialised(tensor)) if isinstance(tensor, torch.Tensor) else tensor
+                None if x is None else to_array(materialised(x)) if is_read else meta_of(x)
             )
-        except (BufferError, RuntimeError, TypeError) as error:
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise InvalidArgumentError(
                 f"{op.name}: {name} cannot be read: {reason_of(error)}"
             ) from error
-    results = list(op.unpack(run_op(op, *arrays, **keywords)).values())
-    if keywords["place"] is not None:
+    result = run_op(op, *arrays, outputs=call.outputs, **call.options, **call.attrs)
+    results = list(op.unpack(result).values())
+    if call.options["place"] is not None:
         results = [None if array is None else to_place(array, home) for array in results]
     if op.returns_view:  # torch would not know of the alias, and so would miss in-place edits
-        results = [None if array is None else _copy(array) for array in results]
+        results = [None if x is None else x.astype(x.dtype, order="C") for x in results]
     return [None if array is None else to_tensor(array) for array in results]
 
 
@@ -124,35 +128,30 @@ class _Exported:
     """A capsule in the form that NumPy takes. `Tensor.numpy` would forbid resizing for ever."""
 
     __slots__ = ("capsule",)
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.capsule = to_dlpack(tensor)
+    capsule: Any
 
     def __dlpack__(self, /, **_: Any) -> Any:
         return self.capsule
 
 
-def _to_numpy(tensor: torch.Tensor) -> Array:
+def to_numpy(tensor: torch.Tensor) -> Array:
     if tensor.dtype is torch.bfloat16:  # NumPy's DLPack lacks it, so it crosses as bits
-        return np.from_dlpack(_Exported(tensor.view(torch.int16))).view(as_dtype("bfloat16"))
-    return np.from_dlpack(_Exported(tensor))
+        return to_numpy(tensor.view(torch.int16)).view(as_dtype("bfloat16"))
+    exported = _Exported()
+    exported.capsule = to_dlpack(tensor)
+    return np.from_dlpack(exported)
 
 
-def _from_numpy(array: Array) -> torch.Tensor:
-    if not array.flags.carray:  # torch has neither negative strides nor read-only tensors
-        array = array.copy()
-    if is_bfloat16(array.dtype):
-        return from_dlpack(array.view(np.int16).__dlpack__()).view(torch.bfloat16)
-    return from_dlpack(array.__dlpack__())
-
-
-def _to_cupy(cupy: Any, tensor: torch.Tensor) -> Array:
-    return cupy.from_dlpack(to_dlpack(tensor))
-
-
-def _from_cupy(array: Array) -> torch.Tensor:
-    return from_dlpack(array if array.flags.c_contiguous else _copy(array))
-
-
-def _copy(array: Array) -> Array:
-    return array.astype(array.dtype, order="C")  # CuPy's `copy` may create a context on GPU 0
+def from_numpy(array: Array) -> torch.Tensor:
+    flags = array.flags
+    if not flags.carray and not (flags.behaved and min(array.strides) > 0):
+        array = array.copy()  # torch has neither negative strides nor read-only tensors
+    try:
+        return torch.from_numpy(array)
+    except TypeError:
+        if array.dtype.name != "bfloat16":
+            raise
+    bits = torch.from_numpy(array.view(np.int16))
+    # Not a view, which could not be edited in place once an autograd.Function has returned it.
+    out = torch.empty(0, dtype=torch.bfloat16, device="cpu")
+    return out.set_(bits.untyped_storage(), 0, bits.shape, bits.stride())

@@ -1,23 +1,33 @@
 """Layers with the arguments, state and results of torch's own."""
 
-from typing import TypeVar
+from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.utils import parametrize
 
-from placeops.registry import require
-from placeops.registry.errors import brief
-from placeops.registry.meta import is_integer
+from placeops.registry import InvalidArgumentError
 
 from .dispatch import run_op
 
-_Module = TypeVar("_Module", bound=nn.Module)
-_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_FIRST_ITERATIONS = 15  # as many as torch makes, so that a seed gives the same state
+_Y = ("y",)
 
 
-class GroupNorm(nn.GroupNorm):
+class Placed:
+    place: str | None = None
+    """Where the op runs. By default, on the input's device."""
+
+
+def _first_axis(layer: Any, input: torch.Tensor) -> int:
+    row = layer.normalized_shape
+    if input.shape[-len(row) :] != row:
+        raise InvalidArgumentError(
+            f"{type(layer).__name__}: the input must end in the shape {row}, "
+            f"got {tuple(input.shape)}."
+        )
+    return -len(row)
+
+
+class GroupNorm(Placed, nn.GroupNorm):
     """`torch.nn.GroupNorm` on the op group_norm. A channels-last input is not copied."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -30,73 +40,45 @@ class GroupNorm(nn.GroupNorm):
 
     def _normalise(self, x: torch.Tensor, layout: str) -> torch.Tensor:
         attrs = {"groups": self.num_groups, "epsilon": self.eps, "data_layout": layout}
-        return run_op("group_norm", x, self.weight, self.bias, **attrs).y
+        inputs = x, self.weight, self.bias
+        return run_op("group_norm", *inputs, place=self.place, outputs=_Y, **attrs).y
 
 
-def spectral_norm(
-    module: _Module,
-    name: str = "weight",
-    n_power_iterations: int = 1,
-    eps: float = 1e-12,
-    dim: int | None = None,
-) -> _Module:
-    """`torch.nn.utils.parametrizations.spectral_norm` on the op spectral_norm.
+class LayerNorm(Placed, nn.LayerNorm):
+    """`torch.nn.LayerNorm` on the op layer_norm."""
 
-    From now on the module's tensor `name` is divided by its largest singular value. `dim` gives
-    the matrix's rows: by default 0, or 1 for a transposed convolution. Returns the module.
-    """
-    weight = getattr(module, name, None)
-    require(
-        isinstance(weight, torch.Tensor),
-        f"spectral_norm: {type(module).__name__} has no parameter or buffer {brief(name)}.",
-    )
-    if dim is None:
-        dim = 1 if isinstance(module, _TRANSPOSED) else 0
-    parametrization = _SpectralNorm(weight, n_power_iterations, dim, eps)
-    parametrize.register_parametrization(module, name, parametrization)
-    return module
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        attrs = {"epsilon": self.eps, "begin_norm_axis": _first_axis(self, input)}
+        inputs = input, self.weight, self.bias
+        return run_op("layer_norm", *inputs, place=self.place, outputs=_Y, **attrs).y
 
 
-class _SpectralNorm(nn.Module):
-    def __init__(self, weight: torch.Tensor, n_power_iterations: int, dim: int, eps: float) -> None:
-        super().__init__()
-        require(
-            is_integer(dim) and -weight.ndim <= dim < weight.ndim,
-            f"spectral_norm: dim must be an axis of shape {tuple(weight.shape)}, got {brief(dim)}.",
-        )
-        require(
-            is_integer(n_power_iterations) and n_power_iterations > 0,
-            "spectral_norm: n_power_iterations must be a positive integer, "
-            f"got {brief(n_power_iterations)}.",
-        )
-        self.n_power_iterations, self.dim, self.eps = n_power_iterations, dim % weight.ndim, eps
-        if weight.ndim > 1:
-            matrix = weight.detach().movedim(self.dim, 0).flatten(1)
-            for name, size in zip(("_u", "_v"), matrix.shape, strict=True):
-                self.register_buffer(name, matrix.new_empty(size).normal_())
-            self._divide(matrix, _FIRST_ITERATIONS)
+class RMSNorm(Placed, nn.RMSNorm):
+    """`torch.nn.RMSNorm` on the op rms_norm."""
 
-    def forward(self, weight: torch.Tensor) -> torch.Tensor:
-        if weight.ndim == 1:  # its one singular value is its length
-            return nn.functional.normalize(weight, dim=0, eps=self.eps)
-        rows_first = weight.movedim(self.dim, 0)
-        matrix = self._divide(rows_first.flatten(1), self.n_power_iterations * self.training)
-        out = matrix.view(rows_first.shape).movedim(0, self.dim)
-        # A convolution takes its memory format from its weight's strides.
-        return out if out.stride() == weight.stride() else torch.empty_like(weight).copy_(out)
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        eps = self.eps
+        if eps is None:  # torch takes that of the arithmetic's dtype
+            eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
+        attrs = {"epsilon": eps, "begin_norm_axis": _first_axis(self, x)}
+        return run_op("rms_norm", x, self.weight, place=self.place, outputs=_Y, **attrs).y
 
-    def right_inverse(self, weight: torch.Tensor) -> torch.Tensor:
-        """Lets `module.weight = value` set the tensor that is normalised."""
-        return weight
 
-    def _divide(self, matrix: torch.Tensor, iterations: int) -> torch.Tensor:
-        # torch updates u first and the op v, so the op gets the transpose, with the two swapped.
-        # torch's eps is a floor under each norm. The op's is added, so 0 is what agrees with it.
-        out, v, u = run_op(
-            "spectral_norm", matrix, self._v, self._u, dim=1, power_iters=iterations, eps=0.0
-        )
-        if iterations:
-            # In place, for DataParallel. Earlier calls saved their own outputs, not these buffers.
-            self._u.copy_(u)
-            self._v.copy_(v)
-        return out
+class GELU(Placed, nn.GELU):
+    """`torch.nn.GELU` on the op gelu."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if self.approximate not in ("none", "tanh"):
+            got = self.approximate
+            raise InvalidArgumentError(f"GELU: approximate must be 'none' or 'tanh', got {got!r}.")
+        return run_op("gelu", input, place=self.place, approximate=self.approximate == "tanh")
+
+
+class SiLU(Placed, nn.SiLU):
+    """`torch.nn.SiLU` on the op silu. No op works in place, so `inplace` costs copies."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if not self.inplace:
+            return run_op("silu", input, place=self.place)
+        kept = input.clone() if input.requires_grad else input  # for the backward pass
+        return input.copy_(run_op("silu", kept, place=self.place))

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from placeops.kernels.cpu.dlpack import _capsule_pointer, _TensorHeader
 from placeops.registry import OutOfMemoryError, get_backend, register_kernel, to_numpy
 
 pytestmark = pytest.mark.peers
@@ -70,12 +69,13 @@ def test_cupy_allocates_from_torch_on_that_device_alone(torch, cupy, gpu, monkey
         if size > 1000:
             raise torch.OutOfMemoryError("the pool is full")
         block = empty(size, **options)
-        return blocks.setdefault(block.data_ptr(), block)
+        blocks[block.data_ptr()] = block.untyped_storage()
+        return block
 
     monkeypatch.setattr(torch, "empty", recorded)
     with cupy.cuda.using_allocator(lambda size: f"{size} from CuPy"), gpu.sharing():
         array = cupy.empty((3, 5), "float32")
-        assert (blocks[array.data.ptr].nbytes, array.data.device_id) == (60, 1)
+        assert (blocks[array.data.ptr].nbytes(), array.data.device_id) == (60, 1)
         assert cupy.empty(0).size == 0
         assert cupy.cuda.get_allocator().is_capture_safe
         del array
@@ -87,19 +87,27 @@ def test_cupy_allocates_from_torch_on_that_device_alone(torch, cupy, gpu, monkey
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "complex64", "int64"])
-def test_cupy_reads_torchs_capsule_in_place(torch, cupy, monkeypatch, dtype):
-    exchange = importlib.import_module("placeops.interop.torch.exchange")
-
-    def labelled_cuda(tensor):
-        capsule = torch.utils.dlpack.to_dlpack(tensor)
-        _TensorHeader.from_address(_capsule_pointer(capsule, b"dltensor")).device[0] = 2
-        return capsule
-
-    monkeypatch.setattr(exchange, "to_dlpack", labelled_cuda)
+def test_cupy_reads_torchs_memory_in_place(torch, cupy, dtype):
+    cuda = importlib.import_module("placeops.interop.torch.cuda")
     x = torch.zeros(4, 6, dtype=getattr(torch, dtype), requires_grad=dtype != "int64")[1:, ::2]
-    array = exchange._to_cupy(cupy, x)
+    array, storage = cuda.to_cupy(cupy, x), weakref.ref(x.untyped_storage())
     assert (array.data.ptr, array.shape, array.dtype.name) == (x.data_ptr(), (3, 3), dtype)
     assert array.strides == (6 * x.itemsize, 2 * x.itemsize)
+    del x
+    assert storage() is not None
+    del array
+    assert storage() is None
+
+
+def test_a_result_is_a_tensor_on_the_storage_that_torch_gave(torch, cupy, gpu):
+    cuda = importlib.import_module("placeops.interop.torch.cuda")
+    with gpu.sharing():
+        array = cupy.empty((4, 5, 6), "float16")[1:].transpose(0, 2, 1)
+        tensor = cuda.from_cupy(array, torch.device("cpu"))
+        assert cuda.from_cupy(cupy.empty((0, 2), "int32"), torch.device("cpu")).shape == (0, 2)
+    assert (tensor.data_ptr(), tensor.shape) == (array.data.ptr, (3, 6, 5))
+    assert (tensor.stride(), tensor.dtype) == ((30, 1, 6), torch.float16)
+    assert tensor.untyped_storage().resizable()  # as only torch's own is
 
 
 @pytest.mark.parametrize("failing", ["silu", "silu_grad"])

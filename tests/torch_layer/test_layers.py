@@ -1,4 +1,4 @@
-"""`GroupNorm` and `spectral_norm` against the torch layers that they stand in for."""
+"""The layers and `spectral_norm` against those of torch that they stand in for."""
 
 import copy
 import importlib
@@ -11,17 +11,6 @@ from placeops import InvalidArgumentError
 from placeops.registry.observers import Observer, observe
 
 pytestmark = pytest.mark.peers
-
-
-@pytest.fixture
-def ours(torch):
-    torch.manual_seed(0)
-    return importlib.import_module("placeops.interop.torch")
-
-
-@pytest.fixture
-def nn(torch):
-    return torch.nn
 
 
 def results(module, x, run=None):
@@ -168,3 +157,64 @@ def test_spectral_norm_refuses_bad_arguments(ours, nn, options, message):
 def test_a_transposed_sequence_gives_torch_s_strides(torch, ours, nn):
     x = torch.randn(2, 5, 4).transpose(1, 2)
     assert ours.GroupNorm(2, 4)(x).stride() == nn.GroupNorm(2, 4)(x).stride()
+
+
+LAYERS = [
+    ("LayerNorm", (5,), {}),
+    ("LayerNorm", ((3, 5),), {"eps": 0.1, "bias": False}),
+    ("LayerNorm", (5,), {"elementwise_affine": False}),
+    ("RMSNorm", (5,), {}),
+    ("RMSNorm", ((3, 5),), {"eps": 0.1, "elementwise_affine": False}),
+    ("GELU", (), {}),
+    ("GELU", (), {"approximate": "tanh"}),
+    ("SiLU", (), {}),
+]
+
+
+@pytest.mark.parametrize(("name", "args", "options"), LAYERS)
+def test_the_other_layers(torch, ours, nn, name, args, options):
+    theirs, layer = (getattr(each, name)(*args, **options).double() for each in (nn, ours))
+    for parameter in theirs.parameters():
+        nn.init.normal_(parameter)
+    layer.load_state_dict(theirs.state_dict())
+    x = torch.randn(2, 3, 5, dtype=torch.float64)
+    for form in (x, x * 1e-8, x[0], x.mT.contiguous().mT):
+        torch.testing.assert_close(results(layer, form), results(theirs, form))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_the_default_epsilon_of_rms_norm(torch, ours, nn, dtype):
+    x = torch.randn(3, 8, dtype=getattr(torch, dtype)) * 1e-3
+    torch.testing.assert_close(*(each.RMSNorm(8, dtype=x.dtype)(x) for each in (ours, nn)))
+
+
+def test_a_norm_with_no_weight_still_checks_its_shape(torch, ours):
+    with pytest.raises(InvalidArgumentError, match=r"must end in the shape \(4,\), got \(2, 5\)"):
+        ours.LayerNorm(4, elementwise_affine=False)(torch.ones(2, 5))
+
+
+def test_silu_in_place(torch, ours, nn):
+    x = torch.randn(7)
+    in_place = results(ours.SiLU(), x, lambda x: (ours.SiLU(inplace=True)(y := x * 1), y)[1])
+    torch.testing.assert_close(in_place, results(nn.SiLU(), x))
+
+
+def test_a_wgan_step_with_a_gradient_penalty(torch, ours, nn):
+    def step(layers, spectral_norm):
+        torch.manual_seed(0)
+        critic = nn.Sequential(
+            spectral_norm(nn.Conv2d(3, 8, 3, dtype=torch.float64)),
+            layers.GroupNorm(2, 8),
+            layers.SiLU(),
+            nn.Flatten(),
+            spectral_norm(nn.Linear(8 * 9, 1, dtype=torch.float64)),
+        ).double()
+        real, fake = torch.randn(2, 4, 3, 5, 5, dtype=torch.float64)
+        mixed = real.lerp(fake, torch.rand(4, 1, 1, 1).double()).requires_grad_()
+        (slope,) = torch.autograd.grad(critic(mixed).sum(), mixed, create_graph=True)
+        penalty = (slope.flatten(1).norm(dim=1) - 1).square().mean()
+        loss = critic(fake).mean() - critic(real).mean() + 10 * penalty
+        return loss, torch.autograd.grad(loss, list(critic.parameters()))
+
+    expected = step(nn, nn.utils.parametrizations.spectral_norm)
+    torch.testing.assert_close(step(ours, ours.spectral_norm), expected, rtol=1e-10, atol=1e-12)

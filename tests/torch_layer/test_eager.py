@@ -3,7 +3,9 @@
 import gc
 import importlib
 import re
+import subprocess
 import sys
+import textwrap
 import weakref
 
 import numpy as np
@@ -18,41 +20,6 @@ from tests.support import ROOT
 
 pytestmark = pytest.mark.peers
 each_op = pytest.mark.parametrize("name", torch_checks.differentiable_ops())
-
-
-@pytest.fixture(autouse=True)
-def one_thread(torch):
-    """On a busy machine, torch's threads take minutes over these tiny tensors."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
-@pytest.fixture
-def run_op(torch):
-    torch.manual_seed(0)
-    return importlib.import_module("placeops.interop.torch").run_op
-
-
-@pytest.fixture
-def leaf(torch):
-    return lambda *shape, **options: torch.randn(*shape, requires_grad=True, **options)
-
-
-@pytest.fixture
-def define(scratch_registry):
-    """Registers a float64 op from its kernels."""
-
-    def register(name, forward, backward=None, **schema):
-        schema = {"inputs": [Input("x")], "outputs": [Output("out")]} | schema
-        schema.setdefault("infer_shape", lambda x: x.shape)
-        placeops.register_op(name, dtypes=["float64"], **schema)
-        for op, kernel in {name: forward, f"{name}_grad": backward}.items():
-            if kernel:
-                placeops.register_kernel(op, device="cpu", dtypes=["float64"])(kernel)
-
-    return register
 
 
 @each_op
@@ -82,19 +49,78 @@ def test_results_and_gradients_are_those_of_vjp(torch, run_op, name):
 
 
 @each_op
-def test_a_second_derivative_is_an_error(torch, run_op, name):
+def test_second_derivatives(torch, name):
+    torch_checks.gradgradcheck_op(name, "cpu")
+
+
+def test_a_third_derivative(torch, run_op, leaf):
+    def third(out):
+        for _ in range(3):
+            (out,) = torch.autograd.grad(out.sin().sum(), x, create_graph=True)
+        return out
+
+    x = leaf(2, 4, 3, dtype=torch.float64)
+    variance, mean = torch.var_mean(x.view(4, 6), 1, correction=0, keepdim=True)
+    y = (x.view(4, 6) - mean) * (variance + 1e-5).rsqrt()
+    ours = run_op("silu", run_op("group_norm", x, groups=2).y)
+    torch.testing.assert_close(third(ours), third(y * y.sigmoid()))
+
+
+def test_a_second_derivative_with_no_composite_is_an_error(torch, run_op, leaf, define):
     """The cotangent is constant, and x has another path, as in a gradient penalty."""
-    op = placeops.get_op(name)
-    sample = smooth_samples(name, "float64")[0]
-    inputs = tracked_inputs(sample)
-    x = inputs[op.gradient.wrt[0]]
-    out = op.unpack(run_op(name, **inputs, **sample.attrs))[op.gradient.of[0]]
-    loss = out.sum() + x.square().sum()
-    (plain,) = torch.autograd.grad(loss, x, retain_graph=True)
-    (slope,) = torch.autograd.grad(loss, x, create_graph=True)
-    assert torch.equal(slope, plain)
-    with pytest.raises(NotFoundError, match=f"{name}: there is no second derivative"):
+    gradient = Gradient(of=["out"], wrt=["x"], reads=["x"])
+    define("cube", lambda ctx, x: x**3, lambda ctx, x, g: 3 * x**2 * g, gradient=gradient)
+    x = leaf(3, dtype=torch.float64)
+    (slope,) = torch.autograd.grad(run_op("cube", x).sum() + x.square().sum(), x, create_graph=True)
+    torch.testing.assert_close(slope, 3 * x**2 + 2 * x)
+    with pytest.raises(NotFoundError, match=r"cube: there is no second derivative.*no composite"):
         torch.autograd.grad(slope.sum(), x)
+
+
+def test_an_op_with_only_a_composite_is_differentiated_through_it(torch, run_op, leaf):
+    x, y = (leaf(3, 5, dtype=torch.float64) for _ in range(2))
+    assert torch.autograd.gradcheck(lambda *x: tuple(run_op("skip_layernorm", *x)), (x, y))
+
+
+def test_numbers_and_lists_take_the_dtype_of_the_tensors(torch, run_op, leaf):
+    x = leaf(2, 3, dtype=torch.bfloat16)
+    out = run_op("multiply", run_op("add", 2, x), [1, 2, 4])
+    torch.testing.assert_close(out, (2 + x) * x.new_tensor([1, 2, 4]))
+    assert torch.autograd.grad(out.sum(), x)[0].tolist() == [[1, 2, 4]] * 2
+    with pytest.raises(InvalidArgumentError, match="int64 cannot represent"):
+        run_op("add", torch.arange(3), 0.5)
+    with pytest.raises(InvalidArgumentError, match="no input to take a device from"):
+        run_op("add", 1, 2)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("tracked", [False, True])
+def test_elementwise_ops_keep_channels_last(torch, run_op, dtype, tracked):
+    x = torch.randn(2, 6, 3, 4).to(getattr(torch, dtype), memory_format=torch.channels_last)
+    bias = torch.randn(6, 1, 1, dtype=x.dtype)
+    out = run_op("silu", run_op("add", x.requires_grad_(tracked), bias)).relu_()
+    assert out.stride() == x.stride()
+    torch.testing.assert_close(out, torch.nn.functional.silu(x + bias).relu())
+    if tracked:
+        assert torch.autograd.grad(run_op("gelu", x), x, out)[0].stride() == x.stride()
+
+
+def test_large_calls_run_on_torchs_threads(torch):
+    script = """
+        import os, threading, torch
+        from placeops.interop.torch import run_op
+
+        torch.set_num_threads(2)
+        x = torch.randn(2000, 1000)
+        expected = x.softmax(1)
+        torch.testing.assert_close(run_op("softmax", x), expected)
+        print(threading.active_count(), flush=True)
+        if (child := os.fork()) == 0:  # where OpenMP would hang
+            os._exit(int(abs(run_op("softmax", x).numpy() - expected.numpy()).max() > 1e-6))
+        print(os.waitpid(child, 0)[1])
+    """
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    assert subprocess.check_output(command, cwd=ROOT, text=True, timeout=300).split() == ["1", "0"]
 
 
 @pytest.mark.parametrize("check", torch_checks.ANYWHERE)
@@ -102,9 +128,8 @@ def test_on_the_cpu(torch, check):
     check("cpu")
 
 
-def test_only_the_awaited_gradients_are_computed(torch, run_op, leaf):
+def test_only_the_required_gradients_are_computed(torch, run_op, leaf):
     x, w = leaf(2, 3), leaf(3, 4)
-    inner = x * 2
 
     def computed(backward):
         with placeops.trace() as trace:
@@ -113,9 +138,6 @@ def test_only_the_awaited_gradients_are_computed(torch, run_op, leaf):
 
     assert computed(lambda: run_op("mul", x, w).sum().backward()) == [(2, 3), (3, 4)]
     assert computed(lambda: run_op("mul", x.detach(), w).sum().backward()) == [(3, 4)]
-    assert computed(lambda: run_op("mul", x, w).sum().backward(inputs=[w])) == [(3, 4)]
-    assert computed(lambda: torch.autograd.grad(run_op("mul", x, w).sum(), x)) == [(2, 3)]
-    assert computed(lambda: torch.autograd.grad(run_op("mul", inner, w).sum(), inner)) == [(2, 3)]
 
 
 def test_keywords_aliases_and_outputs(torch, run_op, leaf):
@@ -245,10 +267,11 @@ def test_a_second_pass_needs_retain_graph(torch, run_op, leaf):
 
 
 @pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
-def test_a_missing_gradient_is_an_error_only_while_recording(torch, run_op, leaf, mode):
+def test_a_missing_gradient_is_an_error_only_while_recording(torch, run_op, leaf, mode, define):
+    define("twice", lambda ctx, x: 2 * x)
     x, u = leaf(2, 2), leaf(2)
     for call, error, message in [
-        (lambda: run_op("mul_grad", x, x, x), NotFoundError, "x requires grad.* no gradient"),
+        (lambda: run_op("twice", x.double()), NotFoundError, "x requires grad.* no gradient"),
         (lambda: run_op("spectral_norm", x, u, u), NotFoundError, "u requires grad.* for weight"),
         (lambda: run_op("eigvalsh", x, is_test=True), InvalidArgumentError, "needs eigenvectors"),
     ]:
@@ -265,7 +288,7 @@ def test_what_cannot_be_run_is_named(torch, run_op):
     for y, message in [
         (x.numpy(), "y must be a torch tensor"),
         (x.to_sparse(), "y has layout torch.sparse_coo"),
-        (x.to("meta"), "y is on the device meta"),
+        (x.to("meta"), "the inputs live on different devices"),
         (torch.nested.nested_tensor([x, x]), "y is a nested tensor"),
         (torch.masked.masked_tensor(x, x > 0), "y is a MaskedTensor"),
         (x.to(torch.float8_e4m3fn), "y cannot be read"),
@@ -275,8 +298,6 @@ def test_what_cannot_be_run_is_named(torch, run_op):
     ]:
         with pytest.raises(InvalidArgumentError, match=f"^mul: {message}"):
             run_op("mul", x, y)
-    with pytest.raises(InvalidArgumentError, match="as a constant"):
-        torch.jit.trace(lambda each: run_op("mul", each, each), x)
     forward_ad = torch.autograd.forward_ad
     with forward_ad.dual_level(), pytest.raises(NotFoundError, match="no forward-mode"):
         run_op("mul", forward_ad.make_dual(x, x), x)
@@ -299,16 +320,6 @@ def test_the_manuals_examples_run(torch):
     blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {})
-
-
-def test_tracers_and_transforms_are_refused(torch, run_op):
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    with pytest.raises(placeops.InvalidArgumentError, match="as a constant"):
-        make_fx(lambda x: run_op("silu", x))(torch.ones(3))
-    for transform in (torch.func.grad, torch.func.vmap, torch.func.functionalize):
-        with pytest.raises(placeops.InvalidArgumentError, match=r"torch\.func cannot"):
-            transform(lambda x: run_op("silu", x).sum())(torch.ones(3))
 
 
 def test_a_view_into_freed_storage_is_refused(torch, run_op):

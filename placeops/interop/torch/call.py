@@ -1,0 +1,75 @@
+"""A checked call apart from its tensors, and what InferShape says of them."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+
+from placeops.registry import DType, OpDef, TensorMeta, as_dtype
+from placeops.registry.inference import Inferred, blame, infer
+from placeops.registry.meta import SymbolicSize
+
+Tensors: TypeAlias = Sequence[Any]
+"""A tensor or None for each input, or each output."""
+
+SymbolicSize.register(torch.SymInt)
+
+
+@dataclass(slots=True)  # no tuple, which torch.func would take apart
+class Call:
+    op: OpDef
+    attrs: Mapping[str, Any]
+    options: Mapping[str, str | None]
+    """place, variant and fallback."""
+    outputs: Sequence[str]
+
+    def infer(self, inputs: Tensors) -> Inferred:
+        """With None for the outputs that are not wanted. Sizes may be symbolic."""
+        found = inferred(self.op, inputs, self.attrs)
+        pairs = zip(found.op.output_names, found.outputs, strict=True)
+        return found._replace(
+            outputs=tuple(x if name in self.outputs else None for name, x in pairs)
+        )
+
+
+@functools.cache
+def numpy_dtype(dtype: torch.dtype) -> DType:
+    return as_dtype(dtype)
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    return getattr(torch, dtype.name)
+
+
+def meta_of(tensor: torch.Tensor) -> TensorMeta:
+    shape = map(int, tensor.shape) if torch.jit.is_tracing() else tensor.shape  # there, tensors
+    return TensorMeta(shape, numpy_dtype(tensor.dtype))
+
+
+def inferred(op: OpDef, inputs: Tensors, attrs: Mapping[str, Any]) -> Inferred:
+    with blame(op):
+        metas = tuple(None if each is None else meta_of(each) for each in inputs)
+        try:
+            return infer(op, metas, attrs)
+        except TypeError:
+            # An InferShape may need plain integers. torch then compiles for each size, as it
+            # does for any code that reads one.
+            metas = tuple(each and TensorMeta(map(int, each.shape), each.dtype) for each in metas)
+            return infer(op, metas, {name: specialised(x) for name, x in attrs.items()})
+
+
+def specialised(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(specialised, value))
+    return int(value) if isinstance(value, torch.SymInt) else value
+
+
+def device_of(inputs: Tensors) -> torch.device:
+    return next(each for each in inputs if each is not None).device
+
+
+def stand_in(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """For an input of which only the shape is read."""
+    return torch.empty((), dtype=dtype, device=device).expand(shape)

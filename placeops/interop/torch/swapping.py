@@ -1,0 +1,108 @@
+"""`swap`: gives a model's norms and activations the classes of our layers."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch import nn
+
+from placeops.registry import InvalidArgumentError, Place, reason_of, require
+from placeops.registry.backends import open_place, parse_place
+from placeops.registry.errors import brief
+
+from .layers import GELU, GroupNorm, LayerNorm, Placed, RMSNorm, SiLU
+
+_Module = TypeVar("_Module", bound=nn.Module)
+_Form: TypeAlias = tuple[type[nn.Module], dict[str, Any]]
+"""One of torch's classes, and the attributes that a module lacks to be one."""
+
+_OURS = {
+    nn.GroupNorm: GroupNorm,
+    nn.LayerNorm: LayerNorm,
+    nn.RMSNorm: RMSNorm,
+    nn.GELU: GELU,
+    nn.SiLU: SiLU,
+}
+_EPSILON_NAMES = ("eps", "variance_epsilon", "epsilon")
+
+
+def swap(
+    model: _Module, *, place: str | Place | None = None, also: Iterable[type[nn.Module]] = ()
+) -> _Module:
+    """Run a model's GroupNorm, LayerNorm, RMSNorm, GELU and SiLU modules on our ops.
+
+    The modules stay the same objects, with their parameters and hooks. Returns the model.
+
+    Args:
+        place: Where those ops run. By default, on their inputs' device.
+        also: The model's own classes that compute one of the five. Each module is run on a sample
+            to find which. If one computes none of them, that is an error, and nothing is changed.
+    """
+    require(isinstance(model, nn.Module), f"swap takes a torch.nn.Module, got {brief(model)}.")
+    named = [also] if isinstance(also, type | str) else list(also)
+    for each in named:
+        is_class = isinstance(each, type) and issubclass(each, nn.Module)
+        require(is_class, f"swap: also takes classes of modules, got {brief(each)}.")
+    if place is not None:
+        open_place(parse_place(place))
+    forms: dict[nn.Module, _Form] = {}
+    for path, module in model.named_modules():
+        if type(module) in _OURS:
+            if not getattr(module, "inplace", False):  # a copy would make that one slower
+                forms[module] = type(module), {}
+        elif type(module) in named:
+            forms[module] = _form_of(module, path)
+    for module, (kind, attributes) in forms.items():
+        _become(module, _OURS[kind], attributes)
+    for module in model.modules():
+        if isinstance(module, Placed):
+            module.place = None if place is None else str(place)
+    return model
+
+
+def _become(module: nn.Module, kind: type[nn.Module], attributes: dict[str, Any]) -> None:
+    module.__class__ = kind
+    for name, value in attributes.items():
+        setattr(module, name, value)
+
+
+def _candidates(module: Any) -> Iterator[_Form]:
+    parameters = dict(module.named_parameters())
+    if not parameters:
+        yield nn.SiLU, {"inplace": False}
+        yield from ((nn.GELU, {"approximate": each}) for each in ("none", "tanh"))
+    eps = next((getattr(module, x) for x in _EPSILON_NAMES if hasattr(module, x)), None)
+    if "weight" in parameters and parameters.keys() <= {"weight", "bias"} and eps is not None:
+        shape = tuple(module.weight.shape)
+        common = {"eps": float(eps)} | ({} if "bias" in parameters else {"bias": None})
+        row = common | {"normalized_shape": shape, "elementwise_affine": True}
+        yield from ((kind, row) for kind in (nn.LayerNorm, nn.RMSNorm))
+        if hasattr(module, "num_groups"):
+            yield nn.GroupNorm, common | {"num_channels": shape[0], "affine": True}
+
+
+def _form_of(module: nn.Module, path: str) -> _Form:
+    """Compares a copy, with random parameters, with each of torch's layers that it might be."""
+    generator, label = torch.Generator(), f"{path or 'the model'} ({type(module).__name__})"
+    trial = copy.deepcopy(module).to_empty(device="cpu").float().requires_grad_(False)
+    for parameter in trial.parameters():
+        parameter.normal_(generator=generator)
+    # The samples' spreads run from where epsilon matters to where a clipped activation would show.
+    row = getattr(getattr(trial, "weight", None), "shape", (64,))
+    x = torch.randn(4, 1, *row, generator=generator, device="cpu", dtype=torch.float32) + 0.5
+    x *= x.new_tensor([1e-3, 0.1, 1, 30]).view(-1, *[1] * (x.ndim - 1))
+    why = "it computes none of them"
+    for kind, attributes in () if any(True for _ in trial.buffers()) else _candidates(trial):
+        sample = x.flatten(0, 1)[..., None] if kind is nn.GroupNorm else x
+        _become(twin := copy.deepcopy(trial), kind, attributes)
+        try:
+            found, expected = trial.forward(sample.clone()), kind.forward(twin, sample)
+            if found.shape == expected.shape and torch.allclose(found, expected, 1e-5, 1e-5):
+                return kind, attributes
+        except Exception as error:  # whatever a foreign forward raises
+            why = f"a trial failed: {reason_of(error)}"
+    raise InvalidArgumentError(
+        f"swap: {label} cannot become a GroupNorm, LayerNorm, RMSNorm, GELU or SiLU; {why}.\n"
+        f"A norm needs a parameter `weight`, and its epsilon as {' or '.join(_EPSILON_NAMES)}."
+    )
