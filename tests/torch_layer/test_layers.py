@@ -193,6 +193,13 @@ def test_a_norm_with_no_weight_still_checks_its_shape(torch, ours):
         ours.LayerNorm(4, elementwise_affine=False)(torch.ones(2, 5))
 
 
+def test_16_bit_weights_with_a_float32_input(torch, ours, nn):
+    x = torch.randn(3, 4)
+    for name, args in [("RMSNorm", (4,)), ("LayerNorm", (4,)), ("GroupNorm", (2, 4))]:
+        layer = getattr(ours, name)(*args, dtype=torch.bfloat16)
+        torch.testing.assert_close(layer(x), getattr(nn, name)(*args)(x))
+
+
 def test_silu_in_place(torch, ours, nn):
     x = torch.randn(7)
     in_place = results(ours.SiLU(), x, lambda x: (ours.SiLU(inplace=True)(y := x * 1), y)[1])

@@ -42,6 +42,15 @@ def own(torch, nn):
         def forward(self, x):
             return nn.functional.gelu(x).clamp(-10, 10)
 
+    class Images(nn.LayerNorm):
+        def forward(self, x):
+            axis = 1 if x.ndim == 4 else -1
+            return super().forward(x.movedim(axis, -1)).movedim(-1, axis)
+
+    class DroppingGelu(nn.Module):
+        def forward(self, x):
+            return nn.functional.dropout(nn.functional.gelu(x), training=self.training)
+
     class GroupNorm32(nn.GroupNorm):
         def forward(self, x):
             return super().forward(x.float()).to(x.dtype)
@@ -98,10 +107,12 @@ def test_a_models_own_classes_are_swapped_only_if_named(torch, ours, nn, own):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.parametrize("name", ["OnePlusRms", "ChannelsFirst", "ClippedGelu"])
+@pytest.mark.parametrize(
+    "name", ["OnePlusRms", "ChannelsFirst", "Images", "ClippedGelu", "DroppingGelu"]
+)
 def test_a_class_that_computes_something_else_changes_nothing(ours, nn, own, name):
     kind = getattr(own, name)
-    model = nn.Sequential(nn.SiLU(), kind() if name == "ClippedGelu" else kind(6))
+    model = nn.Sequential(nn.SiLU(), kind() if name.endswith("Gelu") else kind(6)).eval()
     with pytest.raises(InvalidArgumentError, match=rf"swap: 1 \({name}\) cannot become"):
         ours.swap(model, also=[kind])
     assert [type(each) for each in model] == [nn.SiLU, kind]
@@ -112,6 +123,7 @@ def test_bad_arguments(ours, nn):
         (lambda: ours.swap(print), "takes a torch.nn.Module"),
         (lambda: ours.swap(nn.SiLU(), also=[nn.SiLU()]), "takes classes of modules"),
         (lambda: ours.swap(nn.SiLU(), also="RMSNorm"), "takes classes of modules, got 'RMSNorm'"),
+        (lambda: ours.swap(nn.SiLU(), also=None), "takes classes of modules, got None"),
         (lambda: ours.swap(nn.SiLU(), place="tpu"), "tpu"),
     ]:
         with pytest.raises(PlaceopsError, match=message):

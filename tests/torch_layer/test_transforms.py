@@ -5,7 +5,7 @@ import io
 import pytest
 
 import placeops
-from placeops import FloatAttr, Gradient, InvalidArgumentError, NotFoundError
+from placeops import FloatAttr, Gradient, IntAttr, InvalidArgumentError, NotFoundError
 from tests.cuda.torch_checks import differentiable_ops, smooth_samples, tracked_inputs
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
@@ -109,21 +109,45 @@ def test_an_export_is_saved_loaded_and_trained(torch, ours, strict):
     torch.testing.assert_close(with_gradients(torch, loaded, x), with_gradients(torch, theirs, x))
 
 
-def test_an_export_without_gradients_says_why_it_cannot_be_trained(torch, ours):
+def test_an_export_without_gradients_is_differentiable_but_not_forwards(torch, ours, leaf):
     with torch.no_grad():
-        module = torch.export.export(ours.LayerNorm(4), (x := torch.randn(2, 4),)).module()
+        module = torch.export.export(ours.LayerNorm(4).double(), (leaf(2, 4).double(),)).module()
+    x = leaf(2, 4, dtype=torch.float64)
+    assert torch.autograd.gradcheck(module, x)
+    with pytest.raises(NotFoundError, match="no forward-mode"):
+        torch.func.jvp(module.requires_grad_(False), (x.detach(),), (x.detach(),))
     with pytest.raises(InvalidArgumentError, match="needs mean, variance, which the call left out"):
-        module(x).sum().backward()
+        torch.ops.placeops.layer_norm(x, None, None, outputs="y")[0].sum().backward()
+
+
+def test_symbolic_numbers_as_inputs_and_attributes(torch, run_op, leaf, define):
+    define(
+        "times",
+        None,
+        attrs=[IntAttr("k")],
+        infer_shape=lambda x, k: x.shape,
+        composite=lambda x, k: x * k,
+    )
+
+    def function(x, k, by):
+        return run_op("divide", run_op("multiply", run_op("times", x, k=k), by), x.shape[0]).sum()
+
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    for size, k, by in [(2, 2, 0.25), (2, 3, 1.5), (4, 5, 2.5)]:
+        x = leaf(size, dtype=torch.float64)
+        assert torch.autograd.grad(compiled(x, k, by), x)[0].tolist() == [k * by / size] * size
 
 
 @pytest.mark.filterwarnings("ignore:.*(torch.jit|Converting a tensor)")
-def test_older_tracers_record_the_op(torch, run_op):
+def test_older_tracers_record_the_op(torch, ours, run_op):
     from torch.fx.experimental.proxy_tensor import make_fx
 
     x, other = torch.randn(2, 3)
     function = lambda x: run_op("silu", x)  # noqa: E731
     for traced in (make_fx(function)(x), torch.jit.trace(function, x)):
         torch.testing.assert_close(traced(other), torch.nn.functional.silu(other))
+    layer = ours.LayerNorm(3)
+    torch.testing.assert_close(torch.jit.trace(layer, x)(other), layer(other))
 
 
 def test_meta_tensors(torch, ours, run_op):

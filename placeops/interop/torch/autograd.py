@@ -49,6 +49,13 @@ def is_tracked(op: OpDef, inputs: Tensors) -> bool:
     return recording and any(each is not None and each.requires_grad for each in inputs)
 
 
+def no_forward_mode(op: OpDef) -> NotFoundError:
+    return NotFoundError(
+        f"{op.name}: ops have no forward-mode derivative.\n"
+        "Use reverse mode, as in torch.func.jacrev(jacrev(f)) for a Hessian."
+    )
+
+
 def dispatched(call: Call, inputs: Tensors) -> Tensors:
     from .registration import torch_op  # whose ops are in turn differentiated here
 
@@ -73,10 +80,7 @@ class _Op(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *_: Any) -> None:
-        raise NotFoundError(
-            f"{ctx.call.op.name}: it got a tangent, but ops have no forward-mode derivative.\n"
-            "Use reverse mode, as in torch.func.jacrev(jacrev(f)) for a Hessian."
-        )
+        raise no_forward_mode(ctx.call.op)
 
     @staticmethod
     def vmap(info: Any, dims: Sequence[int | None], call: Call, *inputs: Any) -> Any:

@@ -28,7 +28,7 @@ from placeops.registry.inference import bind, blame, shown_outputs
 from placeops.registry.selection import check_options
 
 from .autograd import apply, is_tracked
-from .call import Call, Tensors, device_of, inferred, meta_of
+from .call import Call, Tensors, device_of, inferred, meta_of, torch_dtype
 from .exchange import (
     OPENMP,
     PLAIN_TYPES,
@@ -42,6 +42,8 @@ from .pullback import as_tensor
 
 _FLOAT = as_dtype("float32")
 _SCALARS = frozenset({int, float, bool, str, type(None)})
+_SYMBOLIC = {torch.SymInt: 1, torch.SymFloat: 0.5, torch.SymBool: True}
+"""Numbers that stand for a compiler's own while their dtype is chosen."""
 _SIXTEEN_BIT = (torch.float16, torch.bfloat16)
 
 
@@ -126,7 +128,10 @@ def _run_checked(
     outputs: Sequence[str] | None,
     options: dict[str, Any],
 ) -> Any:
-    kwargs = {k: float(x) if isinstance(x, torch.SymFloat) else x for k, x in kwargs.items()}
+    kwargs = {  # an attribute is a plain float, so torch compiles for each value
+        k: float(x) if isinstance(x, torch.SymFloat) and k not in op.input_names else x
+        for k, x in kwargs.items()
+    }
     with blame(op):
         op, values, attrs = bind(op, args, kwargs)
         inputs = _tensors(op, values)
@@ -136,15 +141,16 @@ def _run_checked(
             op = inferred(op, inputs, attrs).op
         shown = shown_outputs(op, outputs)
     computed, constants = set(shown), set[str]()
-    if is_tracked(op, inputs):
+    if is_recorded := is_tracked(op, inputs):
         _require_derivatives(op, inputs)
-        if op.gradient:
-            constants = set(op.output_names) - set(op.gradient.of)
-            if shown - constants:
-                computed.update(wiring_of(op).saved_outputs, op.gradient.of)
+    # A traced program may be differentiated later, whatever requires grad now.
+    if op.gradient and (is_recorded or is_watched(inputs)):
+        constants = set(op.output_names) - set(op.gradient.of)
+        if shown - constants:
+            computed.update(wiring_of(op).saved_outputs, op.gradient.of)
     call = Call(op, attrs, options, [name for name in op.output_names if name in computed])
     results = dict(zip(op.output_names, _applied(call, inputs), strict=True))
-    if constants and shown - constants:
+    if is_recorded and constants and shown - constants:
         wiring_of(op).require_saved(results, attrs, "autograd")
     # Second derivatives pass through a saved statistic, but the caller's is a constant.
     results |= {
@@ -168,6 +174,7 @@ def _applied(call: Call, inputs: Tensors) -> Any:
 
 def _tensors(op: OpDef, values: Sequence[Any]) -> Tensors:
     """Dense tensors on one device, or None. Numbers and lists take the dtype that fits."""
+    given, values = values, [_SYMBOLIC.get(type(x), x) for x in values]
     for name, value in zip(op.input_names, values, strict=True):
         if value is not None and not is_literal(value) and (problem := _problem_with(value)):
             raise InvalidArgumentError(f"{name} {problem}.")
@@ -181,8 +188,13 @@ def _tensors(op: OpDef, values: Sequence[Any]) -> Tensors:
     if not any(map(is_literal, values)):
         return values
     filled = fill_literals(op, [meta_of(x) if isinstance(x, torch.Tensor) else x for x in values])
-    pairs = zip(values, filled, strict=True)
-    return [as_tensor(array, next(iter(devices))) if is_literal(x) else x for x, array in pairs]
+    device, tensors = devices.pop(), list(values)
+    for k, (x, array) in enumerate(zip(given, filled, strict=True)):
+        if type(x) in _SYMBOLIC:
+            tensors[k] = torch.full((), x, dtype=torch_dtype(array.dtype), device=device)
+        elif is_literal(x):
+            tensors[k] = as_tensor(array, device)
+    return tensors
 
 
 def _problem_with(value: Any) -> str | None:

@@ -47,7 +47,10 @@ class TorchOutOfMemoryError(OutOfMemoryError, torch.OutOfMemoryError):
 
 def in_dual_level() -> bool:
     """May a tensor have a tangent? Only then does `unpack_dual` make a view."""
-    return unpack_dual(_ANY)[0] is not _ANY
+    try:
+        return unpack_dual(_ANY)[0] is not _ANY
+    except RuntimeError:  # it tried to, below autograd
+        return True
 
 
 def is_watched(inputs: Any) -> bool:
@@ -113,7 +116,7 @@ def _run(
             )
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise InvalidArgumentError(
-                f"{op.name}: {name} cannot be read: {reason_of(error)}"
+                f"{op.name}: {name} cannot be read: {reason_of(error)}\nIts dtype is {x.dtype}."
             ) from error
     result = run_op(op, *arrays, outputs=call.outputs, **call.options, **call.attrs)
     results = list(op.unpack(result).values())

@@ -17,6 +17,12 @@ class Placed:
     """Where the op runs. By default, on the input's device."""
 
 
+def _widened(weight: Any, x: Any) -> Any:
+    """16-bit weights may meet a float32 input, as they may in torch's RMSNorm."""
+    is_narrow = weight is not None and weight.itemsize == 2 and getattr(x, "itemsize", 2) > 2
+    return weight.to(x.dtype) if is_narrow else weight
+
+
 def _first_axis(layer: Any, input: torch.Tensor) -> int:
     row = layer.normalized_shape
     if input.shape[-len(row) :] != row:
@@ -40,7 +46,7 @@ class GroupNorm(Placed, nn.GroupNorm):
 
     def _normalise(self, x: torch.Tensor, layout: str) -> torch.Tensor:
         attrs = {"groups": self.num_groups, "epsilon": self.eps, "data_layout": layout}
-        inputs = x, self.weight, self.bias
+        inputs = x, _widened(self.weight, x), _widened(self.bias, x)
         return run_op("group_norm", *inputs, place=self.place, outputs=_Y, **attrs).y
 
 
@@ -49,7 +55,7 @@ class LayerNorm(Placed, nn.LayerNorm):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         attrs = {"epsilon": self.eps, "begin_norm_axis": _first_axis(self, input)}
-        inputs = input, self.weight, self.bias
+        inputs = input, _widened(self.weight, input), _widened(self.bias, input)
         return run_op("layer_norm", *inputs, place=self.place, outputs=_Y, **attrs).y
 
 
@@ -61,7 +67,8 @@ class RMSNorm(Placed, nn.RMSNorm):
         if eps is None:  # torch takes that of the arithmetic's dtype
             eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
         attrs = {"epsilon": eps, "begin_norm_axis": _first_axis(self, x)}
-        return run_op("rms_norm", x, self.weight, place=self.place, outputs=_Y, **attrs).y
+        weight = _widened(self.weight, x)
+        return run_op("rms_norm", x, weight, place=self.place, outputs=_Y, **attrs).y
 
 
 class GELU(Placed, nn.GELU):

@@ -1,6 +1,7 @@
 """One call's derivative as a Program, and that Program run on tensors."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -28,8 +29,7 @@ def _traced(
 ) -> Program:
     """From the `known` tensors and the cotangents of the `given` outputs, to the gradients."""
     op, number = call.op, {name: value for value, name in enumerate(metas)}
-    attrs = {name: specialised(value) for name, value in call.attrs.items()}
-    attrs = infer(op, tuple(map(metas.get, op.input_names)), attrs).attrs
+    attrs = infer(op, tuple(map(metas.get, op.input_names)), call.attrs).attrs
     inputs, outputs = (tuple(map(number.get, x)) for x in (op.input_names, op.output_names))
     place, variant, fallback = call.options.values()
     only = Instruction(
@@ -93,6 +93,7 @@ def pull_back_on_tensors(
 ) -> dict[str, Any]:
     """`forms` has the shape and dtype of each input and output, and `known` the saved ones."""
     metas = {k: TensorMeta(map(int, shape), numpy_dtype(x)) for k, (shape, x) in forms.items()}
+    call = replace(call, attrs={name: specialised(x) for name, x in call.attrs.items()})
     known = {name: x for name, x in known.items() if x is not None}
     names = tuple(known), tuple(given), tuple(asked)
     key = call.op, repr((call.attrs, call.options)), *metas.items(), names, plan_cache.generation

@@ -12,7 +12,7 @@ from placeops.registry.variadic import with_lengths
 
 from . import autograd, batching
 from .call import device_of, torch_dtype
-from .exchange import run_on_tensors
+from .exchange import in_dual_level, run_on_tensors
 from .library import call_from, received, returned, schema_of
 
 _BUILT_IN, _USERS = (torch.library.Library(x, "FRAGMENT") for x in ("placeops", "placeops_user"))
@@ -71,6 +71,8 @@ def _define(op: OpDef) -> Any:
 
 
 def _kernel(op: OpDef, /, *inputs: Any, **keywords: Any) -> Any:
+    if in_dual_level():  # torch would drop a tangent without a word
+        raise autograd.no_forward_mode(op)
     results = run_on_tensors(call_from(op, keywords), inputs)
     return returned([None if each is None else each.contiguous() for each in results], inputs)
 

@@ -40,7 +40,7 @@ def swap(
             to find which. If one computes none of them, that is an error, and nothing is changed.
     """
     require(isinstance(model, nn.Module), f"swap takes a torch.nn.Module, got {brief(model)}.")
-    named = [also] if isinstance(also, type | str) else list(also)
+    named = list(also) if isinstance(also, Iterable) and not isinstance(also, str) else [also]
     for each in named:
         is_class = isinstance(each, type) and issubclass(each, nn.Module)
         require(is_class, f"swap: also takes classes of modules, got {brief(each)}.")
@@ -82,26 +82,35 @@ def _candidates(module: Any) -> Iterator[_Form]:
             yield nn.GroupNorm, common | {"num_channels": shape[0], "affine": True}
 
 
+def _agree(trial: nn.Module, kind: Any, attributes: dict[str, Any]) -> bool:
+    """In training and out of it, at several ranks, since a module may tell those apart."""
+    _become(twin := copy.deepcopy(trial), kind, attributes)
+    row = getattr(getattr(trial, "weight", None), "shape", (64,))
+    for others, is_training in [((), False), ((3,), True), ((2, 3), False)]:
+        shape = (*row, *others, 2) if kind is nn.GroupNorm else (*others, *row)
+        x = torch.randn(4, *shape, device="cpu", dtype=torch.float32) + 0.5
+        # The spreads run from where epsilon matters to where a clipped activation would show.
+        x *= x.new_tensor([1e-3, 0.1, 1, 30]).view(-1, *[1] * len(shape))
+        found, expected = trial.train(is_training).forward(x.clone()), kind.forward(twin, x)
+        if found.shape != expected.shape or not torch.allclose(found, expected, 1e-5, 1e-5):
+            return False
+    return True
+
+
 def _form_of(module: nn.Module, path: str) -> _Form:
     """Compares a copy, with random parameters, with each of torch's layers that it might be."""
-    generator, label = torch.Generator(), f"{path or 'the model'} ({type(module).__name__})"
+    label, why = f"{path or 'the model'} ({type(module).__name__})", "it computes none of them"
     trial = copy.deepcopy(module).to_empty(device="cpu").float().requires_grad_(False)
-    for parameter in trial.parameters():
-        parameter.normal_(generator=generator)
-    # The samples' spreads run from where epsilon matters to where a clipped activation would show.
-    row = getattr(getattr(trial, "weight", None), "shape", (64,))
-    x = torch.randn(4, 1, *row, generator=generator, device="cpu", dtype=torch.float32) + 0.5
-    x *= x.new_tensor([1e-3, 0.1, 1, 30]).view(-1, *[1] * (x.ndim - 1))
-    why = "it computes none of them"
-    for kind, attributes in () if any(True for _ in trial.buffers()) else _candidates(trial):
-        sample = x.flatten(0, 1)[..., None] if kind is nn.GroupNorm else x
-        _become(twin := copy.deepcopy(trial), kind, attributes)
-        try:
-            found, expected = trial.forward(sample.clone()), kind.forward(twin, sample)
-            if found.shape == expected.shape and torch.allclose(found, expected, 1e-5, 1e-5):
-                return kind, attributes
-        except Exception as error:  # whatever a foreign forward raises
-            why = f"a trial failed: {reason_of(error)}"
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        for parameter in trial.parameters():
+            parameter.normal_()
+        for form in () if any(True for _ in trial.buffers()) else _candidates(trial):
+            try:
+                if _agree(trial, *form):
+                    return form
+            except Exception as error:  # whatever a foreign forward raises
+                why = f"a trial failed: {reason_of(error)}"
     raise InvalidArgumentError(
         f"swap: {label} cannot become a GroupNorm, LayerNorm, RMSNorm, GELU or SiLU; {why}.\n"
         f"A norm needs a parameter `weight`, and its epsilon as {' or '.join(_EPSILON_NAMES)}."
