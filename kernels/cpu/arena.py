@@ -4,8 +4,8 @@ Left to malloc, large values are given back to the system and fault in again on 
 value takes the place of a dead one, which is likely to be in the cache. Steps that touch only the
 arena and constants are the same on each call, so they are recorded once and then replayed.
 
-A kernel takes part through its `into(*inputs, out)`. That keeps no argument, and writes only by
-launches. What it computes from the inputs in Python must reach a launch as a new array.
+A kernel takes part through its `into(*inputs, out)`. That keeps no argument. Whatever it computes
+from its arrays in Python must reach a launch as a new array, or it must call `needs_python`.
 """
 
 import contextlib

@@ -136,7 +136,7 @@ def record(path: str | os.PathLike[str], *, max_values: int = 2**18) -> Iterator
 @contextlib.contextmanager
 def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[list[Any], Any]]:
     try:
-        with open(path, "rb") as file, np.load(file, allow_pickle=False) as stored:
+        with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as stored:
             require_size(path, sum(each.file_size for each in stored.zip.infolist()))
             about = json.loads(str(stored["about"]))
             require_format(path, about, FORMAT_VERSION)
@@ -146,7 +146,8 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[list[Any], Any]]:
         raise
     except Exception as error:  # a damaged archive can fail in zipfile, zlib, NumPy or json
         raise InvalidArgumentError(
-            f"{path} is not a readable file of calls.\n{reason_of(error)}"
+            f"{path} is not a readable file of calls.\n{reason_of(error)}\n"
+            "Such a file is the .npz that `record` saves. A model goes to --model."
         ) from error
 
 

@@ -218,7 +218,7 @@ def test_a_model(bench, toy):
         ("--calls a.npz --model b.onnx", "not both"),
         ("--calls a.npz --shape 3", "have their own inputs"),
         ("--model b.onnx --attr axis=1", "--attr is for one op"),
-        ("--calls ids.npy", "not a readable file of calls"),
+        ("--calls ids.npy", "not a readable file of calls.\nBadZipFile: File is not a zip file"),
     ],
 )
 def test_bad_input_is_named(bench, words, error):

@@ -71,6 +71,13 @@ def test_a_recorded_run_still_checks_its_indices():
     np.testing.assert_array_equal(replay(x), function(x))
 
 
+def test_a_recorded_mean_still_mends_an_overflow():
+    replay = capture(lambda x: -run_op("reduce_mean", run_op("maximum", x, 0), axes=(0,)) / 2)
+    for _ in range(4):
+        replay(np.ones(4))
+    assert replay(np.full(4, 1e308)) == -5e307
+
+
 def test_threads_and_programs_share_no_values():
     functions = [between_other_steps(MIDDLES[name]) for name in ("product", "depthwise")]
     replays = [capture(each, optimize=False) for each in functions]

@@ -86,6 +86,11 @@ def test_a_model_gives_paddle_s_result_both_ways():
         assert names(pickle.loads(pickle.dumps(model)).program([X], place="cpu")) == found
 
 
+def test_a_scale_that_would_overflow_the_weights_is_not_folded():
+    x, weight = np.full((2, 2), 1e-30, np.float32), np.full((2, 2), 1e30, np.float32)
+    np.testing.assert_allclose(capture(lambda x: x @ weight * 1e10)(x), 2e10, rtol=1e-6)
+
+
 def test_the_switch_is_a_bool():
     for use in (lambda: capture(abs, optimize="no"), lambda: load(CONVNET, optimize=0)):
         with pytest.raises(InvalidArgumentError, match="optimize must be True or False"):

@@ -34,6 +34,12 @@ def _strongly(x: Any) -> Any:
     return x
 
 
+def needs_python() -> None:
+    """For an `into` that reads or writes its arrays with NumPy, so that it is never left out."""
+    if record := recorder.get():
+        record(None)
+
+
 def _in_python(_queue: int, _helpers: int, arguments: Any) -> bool:
     _, function, arrays = arguments
     function(*arrays)
@@ -53,7 +59,7 @@ def record(into: Callable[..., None], *arrays: Array) -> list[Launch]:
         launches = list(map(_strongly, seen))
     except _GoneError:
         launches = []
-    return launches or [(_in_python, (1, into, arrays))]
+    return launches if launches and all(launches) else [(_in_python, (1, into, arrays))]
 
 
 class Recording(NamedTuple):

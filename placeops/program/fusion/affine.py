@@ -59,6 +59,8 @@ def fold_affine(graph: Graph, call: Call) -> Iterator[Rewrite]:
     if (scale != 1).any():
         if not weight.constant or len(weight.readers) > 1:  # a shared one would be held twice
             return
+        if float(derive(_peak, weight.constant).array()) * abs(scale).max() > np.finfo(dtype).max:
+            return
         filters = 0 if product.op.name == "conv2d" else -2 if product.attrs["transpose_y"] else -1
         weight = Value(weight.meta, constant=derive(_scaled, weight.constant, affine, filters))
     new = graph.op(product.op.name, x, weight, origin=product, **product.attrs)
@@ -132,6 +134,10 @@ def _then(affine: Affine, op: str, attrs: Mapping[str, Any], *operands: Any) -> 
     else:
         factor, after = vectors[0] if op == "multiply" else 1 / vectors[0], 0
     return np.stack([affine[0] * factor, (affine[1] + before) * factor + after])
+
+
+def _peak(weight: NDArray[Any]) -> NDArray[Any]:
+    return np.array(max(weight.max(initial=0), -weight.min(initial=0)))
 
 
 def _scaled(weight: NDArray[Any], affine: Affine, axis: int) -> NDArray[Any]:

@@ -21,6 +21,7 @@ from ..jit import In, Out, Sums, helper, inlined
 from ..loops import BLOCK, share
 from ..memory import filling
 from ..pool import Tasks
+from ..recording import needs_python
 from ..simd import (
     LANES,
     Vector,
@@ -277,6 +278,7 @@ def _reducer(
 
     def without_overflow(x: Array, result: Array) -> None:
         """Only in float64 can the sum overflow where the mean does not."""
+        needs_python()
         launch(x, result)
         if not np.isfinite(result).all():
             result[...] = run_primitive("reduce_mean", out, x, axes=axes, keep_dims=False)
