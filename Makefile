@@ -5,18 +5,18 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-all test-peers test-seeds stress lint docs bench bench-models bench-swap
+.PHONY: demo bytecode test test-all test-peers test-seeds stress lint docs bench bench-models bench-swap
 
 demo: $(VENV)/has-package
 	$(BIN)/placeops demo
 
-test: $(VENV)/has-test $(VENV)/has-nvrtc
+test: bytecode $(VENV)/has-test $(VENV)/has-nvrtc
 	$(PYTEST) -m "not peers and not seeds and not slow" $(ARGS)
 
-test-all: $(VENV)/has-test $(VENV)/has-nvrtc $(VENV)/has-peers $(VENV)/has-exports
+test-all: bytecode $(VENV)/has-test $(VENV)/has-nvrtc $(VENV)/has-peers $(VENV)/has-exports
 	$(PYTEST) -m "not seeds" $(ARGS)
 
-test-peers: $(VENV)/has-test $(VENV)/has-peers
+test-peers: bytecode $(VENV)/has-test $(VENV)/has-peers
 	$(PYTEST) -m "peers and not slow" $(addprefix --require ,torch paddle onnx onnxruntime jax triton) $(ARGS)
 
 test-seeds: $(VENV)/has-test
@@ -34,14 +34,18 @@ lint: $(VENV)/has-lint
 docs: $(VENV)/has-package
 	$(BIN)/python docs/generate.py
 
-bench: $(VENV)/has-bench
+bench: bytecode $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-models: $(VENV)/has-bench
+bench-models: bytecode $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.models $(ARGS)
 
 bench-swap: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.swap $(ARGS)
+
+# Tests start many processes, which would each compile the source if Python may not cache it.
+bytecode: $(VENV)/has-package
+	$(BIN)/python -m compileall -q placeops registry opdefs kernels
 
 $(VENV)/has-package: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -60,6 +60,9 @@ def pytest_generate_tests(metafunc):
                 [f"npu-{name}" for name in ENGINES] if parse_place(each).device == "npu" else [each]
             )
         ]
+        slow = metafunc.definition.get_closest_marker("slow_on")
+        marks = {run: [pytest.mark.slow] for run in (slow.args if slow else ())}
+        runs = [pytest.param(run, marks=marks.get(run, ())) for run in runs]
         metafunc.parametrize("place", runs, indirect=True)
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from placeops.interop.torch import swap
-from placeops.interop.torch.layers import Placed
+from placeops.interop.torch.layers import LAYERS
 
 from .tables import duration, print_header, print_row
 
@@ -65,7 +65,7 @@ def swapped_calls(model: Any, run: Run) -> list[tuple[str, torch.Tensor]]:
     hooks = [
         each.register_forward_pre_hook(lambda _, x, name=name: calls.append((name, x[0].clone())))
         for name, each in model.named_modules()
-        if isinstance(each, Placed)
+        if type(each) in LAYERS.values()
     ]
     step(model, run.inputs, trains=False)
     for hook in hooks:

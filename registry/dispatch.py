@@ -196,7 +196,8 @@ def make_plan(
             _announce_fallback(op.name, place.device, kernel.dtype)
         ctx = Context(runs_on, op.pack(outputs), run_op)
         plan = Plan(call, sources, outputs, kernel, ctx, place)
-    if _may_be_permuted(sources, place) and is_elementwise(wanted):
+    as_they_are = variant is not None and kernel.strided  # as the checker needs
+    if not as_they_are and _may_be_permuted(sources, place) and is_elementwise(wanted):
         names = [name for name, meta in zip(op.output_names, outputs, strict=True) if meta]
         run = functools.partial(run_op, op, place=place, variant=variant, fallback=fallback)
         run = functools.partial(run, outputs=names, **call.attrs)

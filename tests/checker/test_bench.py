@@ -181,6 +181,7 @@ def test_recorded_calls(bench, box):
     assert "The file has: mul in float32" in bench("exp --calls calls.npz", status=2)[0]
 
 
+@pytest.mark.slow
 def test_a_model(bench, toy):
     model = f"--model {shlex.quote(str(CONVNET))} --place toy"
     text, found = bench(f"{model} --shape 3x3x8x8")

@@ -37,6 +37,7 @@ def command(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_a_sound_device_passes_unless_it_must_be_complete(command, tmp_path):
     assert "box: ok" in command(
         "check", *DEVICE, "--place", "box", "--fuzz", "3", "--timeout", "inf", status=0
@@ -60,7 +61,11 @@ def test_a_failure_can_be_rerun_and_replayed(command, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fault", "words"), [("crash", "Segmentation fault"), ("hang", "no answer within 5")]
+    ("fault", "words"),
+    [
+        ("crash", "Segmentation fault"),
+        pytest.param("hang", "no answer within 5", marks=pytest.mark.slow),
+    ],
 )
 def test_a_kernel_that_kills_or_hangs_costs_one_case(command, tmp_path, fault, words):
     command(
@@ -141,6 +146,7 @@ def test_several_jobs_give_the_same_results_in_every_format(command, tmp_path):
     assert "0 worse, 1 better" in command("diff", "two.json", "one.json", status=0)
 
 
+@pytest.mark.slow
 def test_fail_fast_prints_a_command_that_runs(command):
     arguments = ["check", *DEVICE, "--place", "box", "--op", "mul", "--fail-fast", "--save-to=-x"]
     output = command(*arguments, fault="tail", status=1)
@@ -150,6 +156,7 @@ def test_fail_fast_prints_a_command_that_runs(command):
     assert "[values]" in command(*shlex.split(line)[1:], fault="tail", status=1)
 
 
+@pytest.mark.slow
 def test_the_report_survives_a_closed_pipe(tmp_path):
     reader, writer = os.pipe()
     os.close(reader)

@@ -9,3 +9,12 @@ def threads():
     before = placeops.get_num_threads()
     yield placeops.set_num_threads
     placeops.set_num_threads(before)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
+def pytest_collection_modifyitems(items):
+    """Each dtype is a compile, and float16 differs from bfloat16 only in its loads and stores."""
+    for item in items:
+        dtype = getattr(item, "callspec", None) and item.callspec.params.get("dtype")
+        if item.path.parent.name == "cpu" and isinstance(dtype, str) and dtype == "float16":
+            item.add_marker(pytest.mark.slow)

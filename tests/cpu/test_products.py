@@ -34,13 +34,6 @@ def assert_sound(op, *inputs, **attrs):
     return found
 
 
-@pytest.fixture
-def threads():
-    before = placeops.get_num_threads()
-    yield placeops.set_num_threads
-    placeops.set_num_threads(before)
-
-
 def test_every_size_of_tile():
     for height, columns in itertools.product(range(1, 14), (1, 15, 16, 17, 40, 64, 65, 127)):
         x, y = normal(height, 19), normal(19, columns)

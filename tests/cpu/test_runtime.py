@@ -83,6 +83,7 @@ def test_kernels_compile_once_and_survive_a_damaged_cache(tmp_path):
     assert [compiles(), compiles()] == [True, False]
 
 
+@pytest.mark.slow
 def test_an_edit_recompiles_only_the_kernels_that_are_built_from_that_file(tmp_path):
     package = shutil.copytree(
         ROOT / "placeops", tmp_path / "placeops", ignore=shutil.ignore_patterns("__pycache__")
@@ -104,9 +105,10 @@ def test_an_edit_recompiles_only_the_kernels_that_are_built_from_that_file(tmp_p
     assert compiled_after_editing("cos_sim.py") == ["silu", "rms_norm"]
     assert compiled_after_editing("cos_sim.py") == []
     assert compiled_after_editing("rms_norm.py") == ["rms_norm"]
-    assert compiled_after_editing("activations.py") == ["silu"]
+    assert compiled_after_editing("gate.py") == ["silu"]
 
 
+@pytest.mark.slow
 def test_processes_fill_a_cold_cache_together_with_only_what_they_need(tmp_path):
     def call(dtype):
         code = f"""

@@ -40,7 +40,9 @@ def test_which_ops_split():
     assert set(OPS) - set(SPLITTING) == {"spectral_norm", "spectral_norm_grad"}
 
 
-@pytest.mark.parametrize("name", SPLITTING)
+@pytest.mark.parametrize(
+    "name", [x if x in OPS else pytest.param(x, marks=pytest.mark.slow) for x in SPLITTING]
+)
 def test_the_ops_own_cases(dask, da, lazy, name):
     op = placeops.get_op(name)
     rng = np.random.default_rng(zlib.crc32(name.encode()))

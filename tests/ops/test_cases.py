@@ -14,13 +14,14 @@ OTHERS = [op for op in placeops.list_ops() if op not in OPS]
 
 def usual_dtypes(place, op):
     """Each is a compile, so the rest are left to the slow tests."""
-    if place == emulator.PLACE and op not in ("softmax", "layer_norm_grad", "gelu", "mul"):
-        return ["float32"]
-    return {"cpu": ["bfloat16", "float32", "complex64"], "gpu": None}.get(
-        place, ["float16", "float32"]
-    )
+    if place == "gpu":
+        return None
+    narrow = ["float16"] if place.startswith("npu") else ["bfloat16"]
+    others = ["complex64"] if place == "cpu" else []
+    return ["float32", *others, *(narrow if op in ("softmax", "layer_norm_grad", "mul") else [])]
 
 
+@pytest.mark.slow_on("npu-numpy")
 @pytest.mark.parametrize("op", OPS)
 def test_check(place, op):
     complete = not place.startswith("npu")
@@ -31,11 +32,14 @@ def test_check(place, op):
 
 
 @pytest.mark.slow
-@pytest.mark.places("cpu", emulator.PLACE)
+@pytest.mark.places("cpu", "npu", emulator.PLACE)
 @pytest.mark.parametrize("op", OPS)
 def test_check_in_the_other_dtypes(place, op):
+    is_npu = place.startswith("npu")
     dtypes = [x for x in placeops.get_op(op).dtypes if x not in usual_dtypes(place, op)]
-    report = check_backend(place, [op], dtypes, fuzz=2, complete=True, quick=True)
+    if is_npu:
+        dtypes = ["float32" if "eig" in op else "float16"]
+    report = check_backend(place, [op], dtypes, fuzz=2, complete=not is_npu, quick=True)
     assert report.ok, report
 
 

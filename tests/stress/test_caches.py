@@ -24,6 +24,7 @@ CACHED = (".nbc", ".so", ".bc", ".sqlite")
 
 
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.slow
 def test_processes_compile_together_and_survive_damage(name, tmp_path, missing):
     try:
         places.enter(name)

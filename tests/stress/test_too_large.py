@@ -47,6 +47,7 @@ def machine(tmp_path, monkeypatch):
     return pretend
 
 
+@pytest.mark.slow
 def test_under_a_limit_on_address_space(place_name):
     code = f"""{LIMIT.format(name=place_name)}
 from tests.stress.inflate import check_inflated_calls

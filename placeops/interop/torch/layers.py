@@ -1,4 +1,4 @@
-"""Layers with the arguments, state and results of torch's own."""
+"""Layers with the arguments, state and results of torch's own. Each runs its op on its `place`."""
 
 from typing import Any
 
@@ -10,11 +10,6 @@ from placeops.registry import InvalidArgumentError
 from .dispatch import run_op
 
 _Y = ("y",)
-
-
-class Placed:
-    place: str | None = None
-    """Where the op runs. By default, on the input's device."""
 
 
 def _widened(weight: Any, x: Any) -> Any:
@@ -33,8 +28,10 @@ def _first_axis(layer: Any, input: torch.Tensor) -> int:
     return -len(row)
 
 
-class GroupNorm(Placed, nn.GroupNorm):
+class GroupNorm(nn.GroupNorm):
     """`torch.nn.GroupNorm` on the op group_norm. A channels-last input is not copied."""
+
+    place: str | None = None
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         # At other ranks torch has no channels-last format, and callers expect a contiguous result.
@@ -50,8 +47,10 @@ class GroupNorm(Placed, nn.GroupNorm):
         return run_op("group_norm", *inputs, place=self.place, outputs=_Y, **attrs).y
 
 
-class LayerNorm(Placed, nn.LayerNorm):
+class LayerNorm(nn.LayerNorm):
     """`torch.nn.LayerNorm` on the op layer_norm."""
+
+    place: str | None = None
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         attrs = {"epsilon": self.eps, "begin_norm_axis": _first_axis(self, input)}
@@ -59,8 +58,10 @@ class LayerNorm(Placed, nn.LayerNorm):
         return run_op("layer_norm", *inputs, place=self.place, outputs=_Y, **attrs).y
 
 
-class RMSNorm(Placed, nn.RMSNorm):
+class RMSNorm(nn.RMSNorm):
     """`torch.nn.RMSNorm` on the op rms_norm."""
+
+    place: str | None = None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         eps = self.eps
@@ -71,8 +72,10 @@ class RMSNorm(Placed, nn.RMSNorm):
         return run_op("rms_norm", x, weight, place=self.place, outputs=_Y, **attrs).y
 
 
-class GELU(Placed, nn.GELU):
+class GELU(nn.GELU):
     """`torch.nn.GELU` on the op gelu."""
+
+    place: str | None = None
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if self.approximate not in ("none", "tanh"):
@@ -81,11 +84,23 @@ class GELU(Placed, nn.GELU):
         return run_op("gelu", input, place=self.place, approximate=self.approximate == "tanh")
 
 
-class SiLU(Placed, nn.SiLU):
+class SiLU(nn.SiLU):
     """`torch.nn.SiLU` on the op silu. No op works in place, so `inplace` costs copies."""
+
+    place: str | None = None
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not self.inplace:
             return run_op("silu", input, place=self.place)
         kept = input.clone() if input.requires_grad else input  # for the backward pass
         return input.copy_(run_op("silu", kept, place=self.place))
+
+
+LAYERS: dict[type[nn.Module], type[nn.Module]] = {
+    nn.GroupNorm: GroupNorm,
+    nn.LayerNorm: LayerNorm,
+    nn.RMSNorm: RMSNorm,
+    nn.GELU: GELU,
+    nn.SiLU: SiLU,
+}
+"""By the class of torch's that each stands in for."""

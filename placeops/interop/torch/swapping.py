@@ -11,19 +11,12 @@ from placeops.registry import InvalidArgumentError, Place, reason_of, require
 from placeops.registry.backends import open_place, parse_place
 from placeops.registry.errors import brief
 
-from .layers import GELU, GroupNorm, LayerNorm, Placed, RMSNorm, SiLU
+from .layers import LAYERS
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _Form: TypeAlias = tuple[type[nn.Module], dict[str, Any]]
 """One of torch's classes, and the attributes that a module lacks to be one."""
 
-_OURS = {
-    nn.GroupNorm: GroupNorm,
-    nn.LayerNorm: LayerNorm,
-    nn.RMSNorm: RMSNorm,
-    nn.GELU: GELU,
-    nn.SiLU: SiLU,
-}
 _EPSILON_NAMES = ("eps", "variance_epsilon", "epsilon")
 
 
@@ -48,15 +41,15 @@ def swap(
         open_place(parse_place(place))
     forms: dict[nn.Module, _Form] = {}
     for path, module in model.named_modules():
-        if type(module) in _OURS:
+        if type(module) in LAYERS:
             if not getattr(module, "inplace", False):  # a copy would make that one slower
                 forms[module] = type(module), {}
         elif type(module) in named:
             forms[module] = _form_of(module, path)
     for module, (kind, attributes) in forms.items():
-        _become(module, _OURS[kind], attributes)
+        _become(module, LAYERS[kind], attributes)
     for module in model.modules():
-        if isinstance(module, Placed):
+        if isinstance(module, tuple(LAYERS.values())):
             module.place = None if place is None else str(place)
     return model
 
