@@ -8,7 +8,10 @@ import placeops
 from placeops import FloatAttr, Gradient, IntAttr, InvalidArgumentError, NotFoundError
 from tests.cuda.torch_checks import differentiable_ops, smooth_samples, tracked_inputs
 
-pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+pytestmark = [
+    pytest.mark.peers,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Skipping serialization"),
+]
 OTHERS = ["add", "matmul", "reduce_sum", "reshape", "transpose", "gather", "where", "relu"]
 
 
@@ -34,7 +37,7 @@ def pair(torch, ours, dtype=None):
 
 def with_gradients(torch, net, x, run=None):
     out = (run or net)(x)
-    return out, torch.autograd.grad(out.sin().sum(), list(net.parameters()))
+    return out, torch.autograd.grad(out.sin().sum(), [x for _, x in sorted(net.named_parameters())])
 
 
 def first_sample(name):
@@ -154,7 +157,7 @@ def test_meta_tensors(torch, ours, run_op):
     with torch.device("meta"):
         net, x = pair(torch, ours)[1], torch.randn(10**6, 3, 500, 7)
     out, gradients = with_gradients(torch, net, x.to(memory_format=torch.channels_last))
-    assert (out.shape, out.is_meta, gradients[2].shape) == ((10**6, 500, 8), True, (8,))
+    assert (out.shape, out.is_meta, gradients[0].shape) == ((10**6, 500, 8), True, (8,))
     with pytest.raises(InvalidArgumentError, match=r"^group_norm: .*groups"):
         run_op("group_norm", x, groups=2)
 

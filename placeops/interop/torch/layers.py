@@ -10,6 +10,9 @@ from placeops.registry import InvalidArgumentError
 from .dispatch import run_op
 
 _Y = ("y",)
+_SMALL = torch.full((1,), 2**-7, dtype=torch.bfloat16, device="cpu")
+_WIDE_EPSILON = bool(nn.functional.rms_norm(_SMALL, (1,)) > 0.5)
+"""Does this torch give a 16-bit RMSNorm float32's epsilon by default? 2.6 does not."""
 
 
 def _widened(weight: Any, x: Any) -> Any:
@@ -65,8 +68,8 @@ class RMSNorm(nn.RMSNorm):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         eps = self.eps
-        if eps is None:  # torch takes that of the arithmetic's dtype
-            eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
+        if eps is None:
+            eps = torch.finfo(torch.float32 if _WIDE_EPSILON and x.itemsize == 2 else x.dtype).eps
         attrs = {"epsilon": eps, "begin_norm_axis": _first_axis(self, x)}
         weight = _widened(self.weight, x)
         return run_op("rms_norm", x, weight, place=self.place, outputs=_Y, **attrs).y
