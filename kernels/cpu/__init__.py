@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from placeops.kernels.common import ceil_div
 from placeops.kernels.composite.array_primitives import run_primitive
 from placeops.kernels.discovery import kernels_in
 from placeops.opdefs import PRIMITIVES
+from placeops.opdefs.pool2d import pool_axes
 from placeops.program import Program, Step
 from placeops.registry import (
     FLOAT_DTYPES,
@@ -98,7 +100,7 @@ class CpuBackend(Backend):
                 options = {"name": "tuned", "dtypes": dtypes, "strided": name in primitives.STRIDED}
                 register = register_kernel(op, device=self.name, supports=supports, **options)
                 register(primitives.KERNELS[name])
-        for name, module, own in _OTHER_PRODUCTS:
+        for name, module, own in _NAMED_APART:
             options = _PRODUCT | {"name": "tuned"} | own
             register = register_kernel(get_op(f"placeops::{name}"), device=self.name, **options)
             register(f"{__name__}.tuned.{module}:{name}")
@@ -144,6 +146,19 @@ def _can_multiply_matrices(x: TensorMeta, y: TensorMeta, *, transpose_y: bool, *
     return _can_multiply(x, y) and not is_vector
 
 
+def _can_spread(x: TensorMeta, out_grad: TensorMeta, *, pooling_type: str, **attrs: Any) -> bool:
+    """It needs Numba, sides from 1 to 2^24, and at most 16 windows over a pixel."""
+    if not _can_multiply(x, out_grad) or max(x.shape) > 2**24:
+        return False
+    overlaps = [
+        ceil_div(each.places, each.size) + 1
+        if each.adaptive
+        else ceil_div(each.kernel, each.stride)
+        for each in pool_axes(x.shape, **attrs)
+    ]
+    return overlaps[0] * overlaps[1] <= 16
+
+
 _PRODUCTS = (
     "conv2d",
     "fused_conv2d_add_act",
@@ -152,10 +167,12 @@ _PRODUCTS = (
 )
 _PRODUCT: dict[str, Any] = {"dtypes": ("float16", "bfloat16", "float32"), "supports": _can_multiply}
 """The microkernel is for float32, and float64 goes to BLAS."""
-_OTHER_PRODUCTS: list[tuple[str, str, dict[str, Any]]] = [
+_NAMED_APART: list[tuple[str, str, dict[str, Any]]] = [
     ("matmul", "matmul", {"supports": _can_multiply_matrices}),
     ("conv2d_grad", "conv2d.gradient", {"dtypes": ["float32"]}),
+    ("pool2d_grad", "pool2d_gradient", {"dtypes": ["float32"], "supports": _can_spread}),
 ]
+"""Kernels that are not found by their file's name, since the op has a rule or is a primitive."""
 
 
 @functools.cache

@@ -55,3 +55,29 @@ def test_nearest_interp_on_several_threads(threads, data_format, scale):
     threads(7)
     attrs = {"data_format": data_format, "scale": scale, "align_corners": False}
     checked("nearest_interp", images(data_format), **attrs)
+
+
+@pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("pooling_type", ["max", "avg"])
+@pytest.mark.parametrize(
+    "window",
+    [
+        {"kernel_size": (3, 4), "strides": (2, 1), "paddings": (1, 2), "ceil_mode": True},
+        {"kernel_size": (2, 2), "strides": (3, 3), "paddings": (2, 2), "exclusive": False},
+        {"kernel_size": (4, 30), "adaptive": True},
+        {"global_pooling": True},
+    ],
+)
+def test_the_pooling_gradient_with_ties_and_nans(window, pooling_type, data_format):
+    rng, attrs = (
+        np.random.default_rng(0),
+        {"pooling_type": pooling_type, "data_format": data_format},
+    )
+    x = rng.choice(
+        np.float32([0, 1, 2, -np.inf, np.nan]), (3, 19, 21, 19), p=[0.3] * 3 + [0.09, 0.01]
+    )
+    shape = run_op("pool2d", x, **window, **attrs).shape
+    grad = rng.standard_normal(shape, np.float32)
+    found = run_op("pool2d_grad", x, grad, variant="tuned", **window, **attrs)
+    exact = run_op("pool2d_grad", x.astype(float), grad.astype(float), **window, **attrs)
+    np.testing.assert_allclose(found, exact, rtol=1e-6, atol=1e-6)

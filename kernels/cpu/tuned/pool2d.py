@@ -159,7 +159,7 @@ def _planes(task: int, tasks: int, size: int, is_max: bool, x: In, out: Out) -> 
         write(out, plane, value)
 
 
-def _table(along: PoolAxis) -> Array:
+def window_table(along: PoolAxis) -> Array:
     """A row for each window: its start, its taps and its divisor."""
     start, stop, divisor = along.bounds()
     return np.stack([start, stop - start, divisor], 1)
@@ -181,7 +181,7 @@ def pool2d(ctx: Context, x: TensorMeta, *, pooling_type: str, **attrs: Any) -> C
         return all_zeros(ctx)
     height, width = pool_axes(x.shape, **attrs)
     channels = math.prod(x.shape[width.axis + 1 :])
-    rows, columns = _table(height), _table(width)
+    rows, columns = window_table(height), window_table(width)
     tasks = task_count(_COST * max(x.size, out.size) * x.dtype.itemsize)
     is_whole = all(
         table.tolist() == [[0, along.size, along.size]]
