@@ -137,6 +137,7 @@ def record(path: str | os.PathLike[str], *, max_values: int = 2**18) -> Iterator
 def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[list[Any], Any]]:
     try:
         with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as stored:
+            assert stored.zip is not None
             require_size(path, sum(each.file_size for each in stored.zip.infolist()))
             about = json.loads(str(stored["about"]))
             require_format(path, about, FORMAT_VERSION)

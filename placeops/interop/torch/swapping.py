@@ -50,7 +50,7 @@ def swap(
         _become(module, LAYERS[kind], attributes)
     for module in model.modules():
         if isinstance(module, tuple(LAYERS.values())):
-            module.place = None if place is None else str(place)
+            vars(module)["place"] = None if place is None else str(place)
     return model
 
 
