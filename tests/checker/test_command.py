@@ -117,6 +117,7 @@ def test_bad_arguments(command, arguments, words):
     assert words in command(*arguments, status=2)
 
 
+@pytest.mark.slow
 def test_several_jobs_give_the_same_results_in_every_format(command, tmp_path):
     arguments = [
         "check",

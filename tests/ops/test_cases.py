@@ -56,6 +56,7 @@ def has_own_kernel(op):
 
 
 @pytest.mark.parametrize("op", list(filter(has_own_kernel, OTHERS)))
+@pytest.mark.slow_on("npu-numpy")
 def test_primitives_and_windows(place, op):
     """Off cpu each dtype is a compile, so the rest are left to the slow test."""
     few = ["float32", "int64", "complex64"]

@@ -108,6 +108,7 @@ def test_the_oracle_agrees_with_torch(torch, name):
 
 
 @pytest.mark.parametrize("name", OPS)
+@pytest.mark.slow_on("emulated_cuda")
 def test_each_place_agrees_with_torch(torch, place, name):
     for kernel in kernels_on(place, name):
         if kernel.dtype in ("float64", "complex128"):
