@@ -7,7 +7,7 @@ from pathlib import Path
 
 import placeops
 from placeops.cli.ops import SCHEMA_COLUMNS, schema_rows, support_rows
-from placeops.opdefs import COMPOSED, FAMILIES, PRIMITIVES
+from placeops.opdefs import COMPOSED, KERNEL_OPS, PRIMITIVES
 
 ROOT = Path(__file__).parent.parent
 DEVICES = ("cpu", "gpu", "npu")
@@ -34,7 +34,7 @@ def short_support() -> str:
     header, *rows = _support()
     cells = {op: tuple(rest) for op, *rest in rows}
     alike: dict[tuple[str, ...], list[str]] = {}
-    for op in FAMILIES:
+    for op in KERNEL_OPS:
         gradient = cells.get(f"{op}_grad")
         floats = tuple(re.sub(r" (i32|i64|bool)", "", each) for each in cells[op])
         note = "no" if gradient is None else "yes" if gradient == floats else "in part"
@@ -60,7 +60,7 @@ def section(name: str) -> str:
 
 def reference() -> str:
     header, *rows = _support()
-    built_in = (row for row in rows if row[0] in FAMILIES + PRIMITIVES + COMPOSED)
+    built_in = (row for row in rows if row[0] in KERNEL_OPS + PRIMITIVES + COMPOSED)
     return "\n".join(
         [
             "# Op reference\n",
@@ -70,7 +70,7 @@ def reference() -> str:
             "## Support\n",
             table(header, built_in),
             "## Ops\n",
-            *map(section, FAMILIES),
+            *map(section, KERNEL_OPS),
             "## Composed ops\n",
             *map(section, sorted(COMPOSED)),
             "## Primitives\n",

@@ -56,7 +56,7 @@ from .registry import (
     to_place,
     vjp,
 )
-from .registry.backends import standby as _standby
+from .registry.internal import standby as _standby
 from .tracing import trace
 
 __version__ = "0.1.0"

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .registry import Array, Place, TensorMeta, synchronize
-from .registry.observers import Observer, observe
+from .registry.internal import Observer, observe
 
 __all__ = ["Event", "Trace", "trace"]
 

@@ -14,11 +14,11 @@ from placeops.testing import Sample, assert_matches
 
 ROOT = Path(__file__).parent.parent
 CONVNET = ROOT / "tests" / "models" / "convnet.json"
-FAMILIES = tuple(x for x in placeops.opdefs.FAMILIES if placeops.get_op(x).opset == 1)
+FIRST_OPS = tuple(x for x in placeops.opdefs.KERNEL_OPS if placeops.get_op(x).opset == 1)
 """Those that have kernels of their own on cpu and gpu."""
-DIFFERENTIABLE = tuple(name for name in FAMILIES if name != "embedding")
+DIFFERENTIABLE = tuple(name for name in FIRST_OPS if name != "embedding")
 """Those whose grad op has kernels of its own."""
-OPS = (*FAMILIES, *(f"{name}_grad" for name in DIFFERENTIABLE))
+OPS = (*FIRST_OPS, *(f"{name}_grad" for name in DIFFERENTIABLE))
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 

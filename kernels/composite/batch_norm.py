@@ -1,7 +1,13 @@
 from typing import Any
 
-from placeops.opdefs.batch_norm import as_batch, as_one_sample, by_channel, is_training, running_std
-from placeops.opdefs.channelkit import normalised
+from placeops.opdefs.common.channels import normalised
+from placeops.opdefs.norms.batch_norm import (
+    as_batch,
+    as_one_sample,
+    by_channel,
+    is_training,
+    running_std,
+)
 from placeops.program import Tensor
 
 

@@ -1,7 +1,7 @@
 from typing import Any
 
-from placeops.opdefs.bilinear_interp import taps
-from placeops.opdefs.interpkit import resampled
+from placeops.opdefs.common.interpolation import resampled
+from placeops.opdefs.images.bilinear_interp import taps
 from placeops.program import Tensor
 
 

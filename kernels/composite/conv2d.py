@@ -1,7 +1,7 @@
 import math
 from typing import Any
 
-from placeops.opdefs.windowkit import channels_first, from_channels_first, im2col, windows_of
+from placeops.opdefs.common.windows import channels_first, from_channels_first, im2col, windows_of
 from placeops.program import Tensor
 
 

@@ -1,7 +1,7 @@
 from typing import Any
 
-from placeops.opdefs.conv2d_transpose import output_windows
-from placeops.opdefs.windowkit import channels_first, fold, from_channels_first
+from placeops.opdefs.common.windows import channels_first, fold, from_channels_first
+from placeops.opdefs.images.conv2d_transpose import output_windows
 from placeops.program import Tensor
 
 

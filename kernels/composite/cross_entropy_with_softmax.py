@@ -1,6 +1,6 @@
 from typing import Any
 
-from placeops.opdefs.cross_entropy_with_softmax import masks
+from placeops.opdefs.activations.cross_entropy_with_softmax import masks
 from placeops.program import Tensor
 
 from .common import average, total

@@ -1,7 +1,7 @@
 from typing import Any
 
-from placeops.opdefs.epiloguekit import finish
-from placeops.opdefs.fused_conv2d_add_act import per_channel
+from placeops.opdefs.common.epilogue import finish
+from placeops.opdefs.images.fused_conv2d_add_act import per_channel
 from placeops.program import Tensor
 
 

@@ -1,6 +1,6 @@
 from typing import Any
 
-from placeops.opdefs.epiloguekit import finish
+from placeops.opdefs.common.epilogue import finish
 from placeops.program import Tensor
 
 

@@ -2,8 +2,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from placeops.opdefs.gatekit import SATURATED
-from placeops.opdefs.gelu import TANH_CUBIC, TANH_LINEAR
+from placeops.opdefs.activations.gelu import TANH_CUBIC, TANH_LINEAR
+from placeops.opdefs.common.activation import SATURATED
 from placeops.program import Tensor
 
 from .silu import bounded_sigmoid, sigmoid

@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from placeops.opdefs.rowkit import matrix_shape
+from placeops.opdefs.common.rows import matrix_shape
 from placeops.program import Tensor
 
 from .group_norm import group_norm, group_norm_grad

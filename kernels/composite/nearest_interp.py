@@ -1,7 +1,7 @@
 from typing import Any
 
-from placeops.opdefs.interpkit import resampled
-from placeops.opdefs.nearest_interp import taps
+from placeops.opdefs.common.interpolation import resampled
+from placeops.opdefs.images.nearest_interp import taps
 from placeops.program import Tensor
 
 

@@ -1,6 +1,6 @@
 from typing import Any
 
-from placeops.opdefs.pad import pairs, sources
+from placeops.opdefs.indexing.pad import pairs, sources
 from placeops.opdefs.primitives.indexing import concat
 from placeops.program import Tensor
 

@@ -1,6 +1,6 @@
 from typing import Any
 
-from placeops.opdefs.pool2d import pool_axes, pooled
+from placeops.opdefs.images.pool2d import pool_axes, pooled
 from placeops.program import Tensor
 
 

@@ -1,7 +1,7 @@
 import math
 from typing import Any
 
-from placeops.opdefs.rowkit import matrix_shape
+from placeops.opdefs.common.rows import matrix_shape
 from placeops.program import Tensor
 
 from .common import average

@@ -1,6 +1,6 @@
 from typing import Any
 
-from placeops.opdefs.scaled_dot_product_attention import grouped, traced_weights, ungrouped
+from placeops.opdefs.linalg.scaled_dot_product_attention import grouped, traced_weights, ungrouped
 from placeops.program import Tensor
 
 

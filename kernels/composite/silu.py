@@ -1,6 +1,6 @@
 from typing import Any
 
-from placeops.opdefs.gatekit import SATURATED
+from placeops.opdefs.common.activation import SATURATED
 from placeops.program import Tensor
 
 

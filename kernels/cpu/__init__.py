@@ -14,7 +14,7 @@ from placeops.kernels.common import ceil_div
 from placeops.kernels.composite.array_primitives import run_primitive
 from placeops.kernels.discovery import kernels_in
 from placeops.opdefs import PRIMITIVES
-from placeops.opdefs.pool2d import pool_axes
+from placeops.opdefs.images.pool2d import pool_axes
 from placeops.program import Program, Step
 from placeops.registry import (
     FLOAT_DTYPES,
@@ -36,9 +36,6 @@ from .arena import with_arena
 from .dlpack import from_dlpack, is_host_producer
 from .threads import get_num_threads
 from .tuned import primitives
-
-_STRIDED = ("mul", "mul_grad")
-"""They read a transposed operand where it lies."""
 
 
 class CpuBackend(Backend):
@@ -87,8 +84,7 @@ class CpuBackend(Backend):
             register_kernel(op, device=self.name, dtypes=op.dtypes, name="reference")(kernel)
         for op, kernel in kernels_in(f"{__name__}.tuned"):
             options: dict[str, Any] = {"dtypes": op.dtypes, "supports": _can_compile}
-            options |= _PRODUCT if op.name in _PRODUCTS else {"strided": op.name in _STRIDED}
-            register_kernel(op, device=self.name, **options)(kernel)
+            register_kernel(op, device=self.name, **options | _OPTIONS.get(op.name, {}))(kernel)
         for name in PRIMITIVES:
             op = get_op(f"placeops::{name}")
             register = register_kernel(op, device=self.name, dtypes=op.dtypes, name="reference")
@@ -100,14 +96,13 @@ class CpuBackend(Backend):
                 options = {"name": "tuned", "dtypes": dtypes, "strided": name in primitives.STRIDED}
                 register = register_kernel(op, device=self.name, supports=supports, **options)
                 register(primitives.KERNELS[name])
-        for name, module, own in _NAMED_APART:
-            options = _PRODUCT | {"name": "tuned"} | own
-            register = register_kernel(get_op(f"placeops::{name}"), device=self.name, **options)
-            register(f"{__name__}.tuned.{module}:{name}")
+        options = _PRODUCT | {"name": "tuned", "supports": _can_multiply_matrices}
+        register = register_kernel("placeops::matmul", device=self.name, **options)
+        register(f"{__name__}.tuned.linalg.matmul:matmul")
 
     def compile_program(self, program: Program, steps: Sequence[Step]) -> Sequence[Step]:
         constants.declare(program.constants.values())
-        return with_arena(program, primitives.fuse_chains(program, steps))
+        return with_arena(program, self.fuse_steps(program, steps))
 
 
 def _primitive(name: str, ctx: Context, /, *inputs: NDArray[Any], **attrs: Any) -> Any:
@@ -118,7 +113,7 @@ def _can_compile(first: TensorMeta, /, *others: Any, **attrs: Any) -> bool:
     """It needs Numba and, for float16, a CPU with float16 conversions."""
     if numba_problem() is not None:
         return False
-    from .tuned.jit import has_float16_instructions
+    from .tuned.runtime.jit import has_float16_instructions
 
     return first.dtype != np.float16 or has_float16_instructions()
 
@@ -159,20 +154,19 @@ def _can_spread(x: TensorMeta, out_grad: TensorMeta, *, pooling_type: str, **att
     return overlaps[0] * overlaps[1] <= 16
 
 
-_PRODUCTS = (
-    "conv2d",
-    "fused_conv2d_add_act",
-    "fused_gemm_epilogue",
-    "scaled_dot_product_attention",
-)
 _PRODUCT: dict[str, Any] = {"dtypes": ("float16", "bfloat16", "float32"), "supports": _can_multiply}
 """The microkernel is for float32, and float64 goes to BLAS."""
-_NAMED_APART: list[tuple[str, str, dict[str, Any]]] = [
-    ("matmul", "matmul", {"supports": _can_multiply_matrices}),
-    ("conv2d_grad", "conv2d.gradient", {"dtypes": ["float32"]}),
-    ("pool2d_grad", "pool2d_gradient", {"dtypes": ["float32"], "supports": _can_spread}),
-]
-"""Kernels that are not found by their file's name, since the op has a rule or is a primitive."""
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "mul": {"strided": True},  # it reads a transposed operand where it lies
+    "mul_grad": {"strided": True},
+    "conv2d": _PRODUCT,
+    "fused_conv2d_add_act": _PRODUCT,
+    "fused_gemm_epilogue": _PRODUCT,
+    "scaled_dot_product_attention": _PRODUCT,
+    "conv2d_grad": {"name": "tuned", "dtypes": ["float32"], "supports": _can_multiply},
+    "pool2d_grad": {"name": "tuned", "dtypes": ["float32"], "supports": _can_spread},
+}
+"""For the tuned kernels that do not take every dtype and shape of their op, or take more."""
 
 
 @functools.cache

@@ -131,7 +131,7 @@ class _Memory:
 
     def recorded(self, steps: Sequence[Step], later: set[int | None]) -> Step:
         """One step for several, of whose results those in `later` are still needed."""
-        from .tuned.recording import Recording, record
+        from .tuned.runtime.recording import Recording, record
 
         made, held, key = [step.outputs[0] for step in steps], self.held, object()
         read = dict.fromkeys(value for step in steps for value in step.inputs)

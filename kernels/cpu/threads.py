@@ -26,7 +26,7 @@ def _default_thread_count() -> int:
 _thread_count = min(_default_thread_count(), MAX_THREADS)
 _unhelped = ContextVar("unhelped", default=False)
 recorder: ContextVar[Callable[[Any], None] | None] = ContextVar("recorder", default=None)
-"""It is told of each launch that this thread makes; see `tuned/recording.py`."""
+"""It is told of each launch that this thread makes; see `tuned/runtime/recording.py`."""
 borrowed_threads = ContextVar("borrowed_threads", default=0)
 """If it is set to `loaded_openmp()`, tasks run on the threads of that OpenMP runtime."""
 

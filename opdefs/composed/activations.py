@@ -10,10 +10,10 @@ from placeops.program import Tensor
 from placeops.registry import FloatAttr, Shape, TensorMeta, require
 
 from ..casekit import elementwise, invalid, normal
-from ..gatekit import ACCURACY, GRAD_ACCURACY, SATURATED
-from ..primitives.kit import EXACT, NUMBERS, moving
+from ..common.activation import ACCURACY, GRAD_ACCURACY, SATURATED
+from ..primitives.common import EXACT, NUMBERS, moving
 from .arithmetic import between, clip
-from .kit import UNARY_CASES, call, composed, unary
+from .common import UNARY_CASES, call, composed, unary
 
 
 def _expm1(x: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ from placeops.program import Tensor
 from placeops.registry import FLOAT_DTYPES, INT_DTYPES, BoolAttr, FloatAttr, Shape, TensorMeta
 
 from ..casekit import hard, invalid, normal, ordinary, uniform
-from ..primitives.kit import EXACT, NUMBERS
+from ..primitives.common import EXACT, NUMBERS
 from ..primitives.movement import require_representable
-from .kit import UNARY_CASES, unary
+from .common import UNARY_CASES, unary
 
 
 def clip(x: Tensor, low: float, high: float) -> Tensor:

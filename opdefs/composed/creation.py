@@ -19,9 +19,9 @@ from placeops.registry import (
 )
 
 from ..casekit import empty, hard, invalid, ordinary, ragged
-from ..primitives.kit import EVERY_DTYPE, EXACT, NUMBERS, positions_in
+from ..primitives.common import EVERY_DTYPE, EXACT, NUMBERS, positions_in
 from ..primitives.movement import require_representable
-from .kit import moved
+from .common import moved
 
 
 def _infer_full(*, shape: Shape, fill_value: float, dtype: str) -> Shape:

@@ -21,11 +21,17 @@ from placeops.registry import (
 )
 
 from ..casekit import empty, full, hard, invalid, normal, ordinary, ragged, uniform
-from ..channelkit import as_group_norm, infer_channels, normalised, normalised_grad, per_channel
-from ..group_norm import error_scale, grad_error_scale
+from ..common.channels import (
+    as_group_norm,
+    infer_channels,
+    normalised,
+    normalised_grad,
+    per_channel,
+)
+from ..common.rows import EPSILON
+from ..norms.group_norm import error_scale, grad_error_scale
 from ..primitives.indexing import concat
-from ..rowkit import EPSILON
-from .kit import composed
+from .common import composed
 
 
 def _infer_instance_norm(

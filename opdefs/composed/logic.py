@@ -9,8 +9,8 @@ from placeops.program import Tensor
 from placeops.registry import FLOAT_DTYPES, Output, fixed_dtype
 
 from ..casekit import elementwise, empty, hard, normal, ordinary
-from ..primitives.kit import EXACT, ORDERED
-from .kit import UNARY, composed
+from ..primitives.common import EXACT, ORDERED
+from .common import UNARY, composed
 
 _SPECIAL = [0, -0.0, 1, math.inf, -math.inf, math.nan]
 _CASES = [

@@ -25,9 +25,9 @@ from placeops.registry import (
 )
 
 from ..casekit import empty, hard, invalid, normal, ordinary, ragged
+from ..primitives.common import EVERY_DTYPE, EXACT, ORDERED, moving, positions_in
 from ..primitives.indexing import concat, cut, scatter_rule
-from ..primitives.kit import EVERY_DTYPE, EXACT, ORDERED, moving, positions_in
-from .kit import Axes, composed, moved
+from .common import Axes, composed, moved
 
 _MOST_PARTS = 10_000
 

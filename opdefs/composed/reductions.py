@@ -34,10 +34,10 @@ from ..casekit import (
     summation_growth,
     uniform,
 )
+from ..primitives.common import EXACT, NUMBERS, ORDERED, along
 from ..primitives.indexing import concat
-from ..primitives.kit import EXACT, NUMBERS, ORDERED, along
 from ..primitives.reductions import ARG_REDUCTION, infer_shape
-from .kit import Axes, call, composed
+from .common import Axes, call, composed
 
 
 class _AxesOrAll(Axes):

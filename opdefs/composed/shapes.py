@@ -22,9 +22,9 @@ from placeops.registry import (
 )
 
 from ..casekit import empty, invalid, normal, ordinary, ragged
+from ..primitives.common import EVERY_DTYPE, EXACT, ORDERED, moving
 from ..primitives.indexing import concat, cut
-from ..primitives.kit import EVERY_DTYPE, EXACT, ORDERED, moving
-from .kit import Axes, composed, moved
+from .common import Axes, composed, moved
 
 
 class _NewAxes(IntListAttr):

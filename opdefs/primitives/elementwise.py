@@ -39,7 +39,7 @@ from ..casekit import (
     toward_limit,
     uniform,
 )
-from .kit import EXACT, INEXACT, NUMBERS, ORDERED, moving, only_for, primitive
+from .common import EXACT, INEXACT, NUMBERS, ORDERED, moving, only_for, primitive
 
 _MASK = fixed_dtype("bool")
 _RELATIVE = Accuracy(lambda call: {"out": np.abs(call.out)}, exact_specials=True)

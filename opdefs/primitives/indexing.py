@@ -39,7 +39,7 @@ from ..casekit import (
     ragged,
     summation_growth,
 )
-from .kit import EXACT, NUMBERS, ORDERED, along, moving, positions_in, primitive
+from .common import EXACT, NUMBERS, ORDERED, along, moving, positions_in, primitive
 
 _INDICES = Input(
     "indices",

@@ -28,7 +28,7 @@ from placeops.registry import (
 )
 
 from ..casekit import elementwise, empty, hard, invalid, normal, ordinary, ragged
-from .kit import EVERY_DTYPE, EXACT, INEXACT, ORDERED, moving, only_for, primitive
+from .common import EVERY_DTYPE, EXACT, INEXACT, ORDERED, moving, only_for, primitive
 
 
 def _register(name: str, doc: str, **fields: Any) -> str:

@@ -37,7 +37,7 @@ from ..casekit import (
     toward_limit,
     uniform,
 )
-from .kit import EXACT, NUMBERS, ORDERED, moving, only_for, primitive
+from .common import EXACT, NUMBERS, ORDERED, moving, only_for, primitive
 
 
 def infer_shape(x: TensorMeta, *, axes: Shape, keep_dims: bool) -> Shape:

@@ -10,8 +10,7 @@ from rich.console import Console
 
 from placeops.models import load
 from placeops.registry import as_dtype, get_op, listed, require, to_place
-from placeops.registry.inference import Inferred
-from placeops.registry.ops import shortest_name
+from placeops.registry.internal import Inferred, shortest_name
 from placeops.testing.bench import Bench, Measurement, Subject, Timing
 from placeops.testing.imports import import_modules
 from placeops.testing.model_calls import ModelCalls

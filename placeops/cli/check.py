@@ -18,7 +18,7 @@ from rich.text import Text
 from placeops.models import load
 from placeops.models.model import needs_of
 from placeops.registry import require
-from placeops.registry.backends import parse_place
+from placeops.registry.internal import parse_place
 from placeops.testing import (
     CheckInterrupted,
     Report,

@@ -10,8 +10,7 @@ from rich.text import Text
 
 import placeops
 from placeops.registry import Place, get_backend
-from placeops.registry.backends import broken_plugins, open_place
-from placeops.registry.table import has_op
+from placeops.registry.internal import broken_plugins, has_op, open_place
 
 from .tables import table
 

@@ -26,7 +26,7 @@ from placeops.registry import (
     require_host_memory,
     rounded,
 )
-from placeops.registry.inference import Inferred
+from placeops.registry.internal import Inferred
 from placeops.testing.bench import Subject
 from placeops.testing.calls import list_calls, load_call
 from placeops.testing.model_calls import ModelCalls

@@ -19,7 +19,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
     with warnings.catch_warnings(action="ignore"):
         if problem := numba_problem():
             raise BackendUnavailableError(f"Numba cannot be used: {problem}")
-    from placeops.kernels.cpu.tuned.warmup import compilations
+    from placeops.kernels.cpu.tuned.runtime.warmup import compilations
 
     start, steps = time.monotonic(), compilations()
     for step in track(

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placeops.registry import Array, InvalidArgumentError, Shape, as_dtype, is_bfloat16
-from placeops.registry.errors import brief
+from placeops.registry.internal import brief
 
 Named: TypeAlias = Mapping[str, Array]
 Pullback: TypeAlias = Callable[[Named], Sequence[Array]]

@@ -12,8 +12,7 @@ from placeops.program.replay import Replay
 from placeops.program.storage import frozen
 from placeops.program.tracer import Tracer
 from placeops.registry import Array, TensorMeta, is_inexact, require
-from placeops.registry.backends import HOST
-from placeops.registry.observers import observe
+from placeops.registry.internal import HOST, observe
 
 MAX_READ_ELEMENTS = 4096
 """Of a tensor whose values decide a shape or an attribute."""

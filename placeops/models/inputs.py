@@ -17,7 +17,7 @@ from placeops.registry import (
     require_host_memory,
     rounded,
 )
-from placeops.registry.arrays import is_literal
+from placeops.registry.internal import is_literal
 
 from .graph import text
 from .model import Model

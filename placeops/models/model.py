@@ -25,15 +25,23 @@ from placeops.registry import (
     to_numpy,
     to_place,
 )
-from placeops.registry.arrays import as_array, from_literal, is_literal
-from placeops.registry.backends import HOST, parse_place
-from placeops.registry.dispatch import signature_of
-from placeops.registry.errors import brief
-from placeops.registry.observers import observe
-from placeops.registry.ops import shortest_name
-from placeops.registry.selection import check_options, choose_place, lacking, select
-from placeops.registry.state import plan_cache
-from placeops.registry.symbolic import Symbolic
+from placeops.registry.internal import (
+    HOST,
+    Symbolic,
+    as_array,
+    brief,
+    check_options,
+    choose_place,
+    from_literal,
+    is_literal,
+    lacking,
+    observe,
+    parse_place,
+    plan_cache,
+    select,
+    shortest_name,
+    signature_of,
+)
 
 from .folding import MAX_READ_ELEMENTS, FoldingTracer, NeedsValues
 from .graph import Graph, Node, text

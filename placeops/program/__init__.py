@@ -5,7 +5,7 @@ one from another; `fusion` fits one to a place, and `replay` runs it. `composite
 `gradient` are the three uses.
 """
 
-from placeops.registry.composites import Composite
+from placeops.registry.internal import Composite
 
 from .capture import capture
 from .composite import TracedComposite

@@ -5,9 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from placeops.registry import InvalidArgumentError, NotFoundError, is_inexact, listed
-from placeops.registry.autodiff import wiring_of
-from placeops.registry.composites import composite_of
-from placeops.registry.grad_ops import call_rule
+from placeops.registry.internal import call_rule, composite_of, wiring_of
 
 from .expansion import expansion, read_inputs
 from .ir import Instruction, Program

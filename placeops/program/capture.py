@@ -8,15 +8,30 @@ from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
 
-from placeops.registry import Array, InvalidArgumentError, Place, TensorMeta, place_of, require
-from placeops.registry.arrays import preparation
-from placeops.registry.backends import HOST, open_place, parse_place
-from placeops.registry.dispatch import signature_of
-from placeops.registry.errors import brief, reason_of
-from placeops.registry.selection import check_options, choose_place
-from placeops.registry.state import lock, plan_cache
-from placeops.registry.symbolic import Symbolic, recorder_of
-from placeops.registry.table import set_up
+from placeops.registry import (
+    Array,
+    InvalidArgumentError,
+    Place,
+    TensorMeta,
+    place_of,
+    reason_of,
+    require,
+)
+from placeops.registry.internal import (
+    HOST,
+    Symbolic,
+    brief,
+    check_options,
+    choose_place,
+    lock,
+    open_place,
+    parse_place,
+    plan_cache,
+    preparation,
+    recorder_of,
+    set_up,
+    signature_of,
+)
 
 from .fusion import DerivedConstants, optimized
 from .ir import Program

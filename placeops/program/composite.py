@@ -17,9 +17,7 @@ from placeops.registry import (
     as_dtype,
     check_call,
 )
-from placeops.registry.autodiff import gradient_call
-from placeops.registry.composites import Composite, Need, needs_of
-from placeops.registry.inference import Inferred, blame
+from placeops.registry.internal import Composite, Inferred, Need, blame, gradient_call, needs_of
 
 from .expansion import expansion, read_inputs
 from .ir import Program

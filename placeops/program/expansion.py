@@ -14,11 +14,10 @@ from placeops.registry import (
     OutOfMemoryError,
     TensorMeta,
     compute_dtype,
+    listed,
     reason_of,
 )
-from placeops.registry.composites import Composite
-from placeops.registry.errors import brief, listed
-from placeops.registry.inference import Inferred
+from placeops.registry.internal import Composite, Inferred, brief
 
 from .ir import Program
 from .tensor import Tensor

@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from placeops.registry import Array, Place, is_inexact, is_integer, require
-from placeops.registry.backends import parse_place
-from placeops.registry.errors import brief
+from placeops.registry.internal import brief, parse_place
 
 from .autodiff import pull_back
 from .capture import Traced

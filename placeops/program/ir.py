@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from placeops.registry import Array, OpDef, Place, TensorMeta
-from placeops.registry.inference import Inferred
-from placeops.registry.ops import shortest_name
+from placeops.registry.internal import Inferred, shortest_name
 
 Values: TypeAlias = tuple[int | None, ...]
 """Value numbers, with None for an absent input or an output that is not wanted."""

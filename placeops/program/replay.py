@@ -15,13 +15,18 @@ from placeops.registry import (
     get_backend,
     reason_of,
 )
-from placeops.registry.arrays import preparation, tidy
-from placeops.registry.backends import HOST
-from placeops.registry.composites import Composite, composite_of
-from placeops.registry.dispatch import plan_for
-from placeops.registry.observers import observe, watching
-from placeops.registry.plan import Plan
-from placeops.registry.selection import select
+from placeops.registry.internal import (
+    HOST,
+    Composite,
+    Plan,
+    composite_of,
+    observe,
+    plan_for,
+    preparation,
+    select,
+    tidy,
+    watching,
+)
 
 from .expansion import expansion, read_inputs
 from .ir import Instruction, Program, Values

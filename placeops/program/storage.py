@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placeops.registry import Array
-from placeops.registry.state import lock
+from placeops.registry.internal import lock
 
 _SMALLEST_MAPPED = 64 * 1024
 _SEGMENT_BYTES = 256 * 2**20

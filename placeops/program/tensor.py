@@ -21,10 +21,14 @@ from placeops.registry import (
     require,
     rounded,
 )
-from placeops.registry.arrays import from_literal
-from placeops.registry.errors import brief
-from placeops.registry.schema import NAMESPACE
-from placeops.registry.symbolic import Symbolic, recorder_of, unreadable
+from placeops.registry.internal import (
+    NAMESPACE,
+    Symbolic,
+    brief,
+    from_literal,
+    recorder_of,
+    unreadable,
+)
 
 if TYPE_CHECKING:
     from .tracer import Tracer

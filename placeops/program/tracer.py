@@ -8,11 +8,18 @@ from typing import Any
 import numpy as np
 
 from placeops.registry import Array, InvalidArgumentError, TensorMeta, get_op, require
-from placeops.registry.arrays import as_array, fill_literals, is_literal
-from placeops.registry.backends import parse_place
-from placeops.registry.inference import bind, blame, infer, with_outputs
-from placeops.registry.selection import check_options
-from placeops.registry.symbolic import Recorder
+from placeops.registry.internal import (
+    Recorder,
+    as_array,
+    bind,
+    blame,
+    check_options,
+    fill_literals,
+    infer,
+    is_literal,
+    parse_place,
+    with_outputs,
+)
 
 from .ir import Instruction, Program, Values
 from .storage import is_frozen

@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 
 from placeops.registry import Array
-from placeops.registry.arrays import as_array, locate
-from placeops.registry.state import plan_cache
-from placeops.registry.symbolic import Symbolic
+from placeops.registry.internal import Symbolic, as_array, locate, plan_cache
 
 _ARRAY = "array"
 _PLAIN = frozenset({int, float, complex, bool, str, type(None)})

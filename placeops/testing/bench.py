@@ -21,11 +21,15 @@ from placeops.registry import (
     synchronize,
     to_place,
 )
-from placeops.registry.backends import open_place, parse_place
-from placeops.registry.errors import suggestion
-from placeops.registry.inference import Inferred
-from placeops.registry.ops import shortest_name
-from placeops.registry.selection import no_kernel, select
+from placeops.registry.internal import (
+    Inferred,
+    no_kernel,
+    open_place,
+    parse_place,
+    select,
+    shortest_name,
+    suggestion,
+)
 
 from .environment import describe_environment
 from .jobs import Job

@@ -29,9 +29,7 @@ from placeops.registry import (
     require_host_memory,
     to_numpy,
 )
-from placeops.registry.inference import Inferred
-from placeops.registry.observers import Observer, observe
-from placeops.registry.ops import find_op
+from placeops.registry.internal import Inferred, Observer, find_op, observe
 
 from .compare import forward_call
 from .files import MAX_FILE_BYTES, require_format, require_size

@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from placeops.models import load
-from placeops.registry import Place, get_op, listed, require
-from placeops.registry.backends import open_place, parse_place
-from placeops.registry.meta import is_integer
-from placeops.registry.ops import shortest_name
+from placeops.registry import Place, get_op, is_integer, listed, require
+from placeops.registry.internal import open_place, parse_place, shortest_name
 
 from .calls import list_calls
 from .derived import gaps

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from placeops.registry import Array, Attr, AxisAttr, Case, OpDef, listed, reason_of
-from placeops.registry.state import plan_cache
+from placeops.registry.internal import plan_cache
 
 from .lengths import (
     ALIGNED,

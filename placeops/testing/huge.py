@@ -21,8 +21,7 @@ from placeops.registry import (
     run_op,
     to_numpy,
 )
-from placeops.registry.backends import parse_place
-from placeops.registry.selection import select
+from placeops.registry.internal import parse_place, select
 
 from .compare import Expectation
 from .derived import Skipped, smooth_resizer

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from placeops.registry import BackendUnavailableError, PlaceopsError
-from placeops.registry.backends import open_place, parse_place
+from placeops.registry.internal import open_place, parse_place
 
 from .imports import import_modules
 from .jobs import Job

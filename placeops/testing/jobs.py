@@ -17,10 +17,7 @@ from placeops.registry import (
     require,
     unknown_name,
 )
-from placeops.registry.backends import parse_place
-from placeops.registry.inference import Inferred
-from placeops.registry.ops import shortest_name
-from placeops.registry.table import own_kernels, variants
+from placeops.registry.internal import Inferred, own_kernels, parse_place, shortest_name, variants
 
 from . import huge
 from .derived import derived_cases

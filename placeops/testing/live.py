@@ -15,7 +15,7 @@ from placeops.registry import (
     require,
     to_numpy,
 )
-from placeops.registry.observers import Observer, observe
+from placeops.registry.internal import Observer, observe
 
 from .compare import Expectation, require_within_limits
 from .differences import FiniteDifferences

@@ -23,7 +23,7 @@ from placeops.registry import (
     to_numpy,
     to_place,
 )
-from placeops.registry.backends import open_place, parse_place
+from placeops.registry.internal import open_place, parse_place
 
 from . import numpy_allocator
 from .numpy_allocator import GUARD_BYTES, SENTINEL

@@ -12,7 +12,7 @@ from placeops.models.graph import text
 from placeops.models.inputs import seeded_inputs
 from placeops.models.model import needs_of
 from placeops.registry import Array, Kernel, run_op, to_numpy
-from placeops.registry.selection import select
+from placeops.registry.internal import select
 
 from .samples import Sample
 

@@ -5,9 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from placeops.registry import Array, run_op
-from placeops.registry.backends import HOST
-from placeops.registry.observers import Observer, observe
-from placeops.registry.selection import select
+from placeops.registry.internal import HOST, Observer, observe, select
 
 _PLAIN = ("reference", "composite")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from placeops.registry import Place, require
-from placeops.registry.backends import parse_place
+from placeops.registry.internal import parse_place
 
 from .check import PathLike
 from .files import read_known_failures

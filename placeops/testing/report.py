@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from placeops.registry import InvalidArgumentError, listed, reason_of
-from placeops.registry.errors import brief
+from placeops.registry.internal import brief
 
 from .files import read_text, require_format
 from .jobs import Job

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from placeops.registry import SAME, Array, AxesAttr, AxisAttr, Shape, TensorMeta
-from placeops.registry.inference import Inferred, infer
+from placeops.registry.internal import Inferred, infer
 
 from .lengths import repeated, resampled
 from .samples import Sample

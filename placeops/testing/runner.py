@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from placeops.registry import get_op, reason_of
-from placeops.registry.observers import observe
+from placeops.registry.internal import observe
 
 from . import huge
 from .calls import load_call

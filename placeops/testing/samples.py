@@ -26,9 +26,7 @@ from placeops.registry import (
     run_op,
     to_numpy,
 )
-from placeops.registry.ops import grad_op_of
-from placeops.registry.table import own_kernels, variants
-from placeops.registry.variadic import with_lengths
+from placeops.registry.internal import grad_op_of, own_kernels, variants, with_lengths
 
 from .oracle import references_only
 

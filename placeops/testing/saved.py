@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from placeops.registry import InvalidArgumentError, as_dtype, is_bfloat16, reason_of
-from placeops.registry.ops import find_op
+from placeops.registry.internal import find_op
 
 from .files import require_format, require_size
 from .samples import Sample

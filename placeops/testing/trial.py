@@ -23,11 +23,7 @@ from placeops.registry import (
     to_numpy,
     to_place,
 )
-from placeops.registry.arrays import tidy
-from placeops.registry.backends import parse_place
-from placeops.registry.observers import Observer, observe
-from placeops.registry.selection import select
-from placeops.registry.table import variants
+from placeops.registry.internal import Observer, observe, parse_place, select, tidy, variants
 
 from .compare import Deviation, Expectation
 from .differences import FiniteDifferences

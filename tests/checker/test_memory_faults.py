@@ -234,7 +234,7 @@ def test_scratch_that_is_freed_within_the_call_is_guarded():
 
 
 def test_a_large_output_of_a_tuned_kernel_is_guarded():
-    from placeops.kernels.cpu.tuned.memory import allocator
+    from placeops.kernels.cpu.tuned.runtime.memory import allocator
 
     def kernel(ctx, x, y):
         runs_one_too_far(x, y, out := allocator(ctx.outputs, x.dtype)())

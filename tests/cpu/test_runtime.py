@@ -102,10 +102,10 @@ def test_an_edit_recompiles_only_the_kernels_that_are_built_from_that_file(tmp_p
             file.write("# edited\n")
         return run_python(code, cwd=tmp_path, NUMBA_CACHE_DIR=tmp_path / "cache").split()
 
-    assert compiled_after_editing("cos_sim.py") == ["silu", "rms_norm"]
-    assert compiled_after_editing("cos_sim.py") == []
-    assert compiled_after_editing("rms_norm.py") == ["rms_norm"]
-    assert compiled_after_editing("gate.py") == ["silu"]
+    assert compiled_after_editing("linalg/cos_sim.py") == ["silu", "rms_norm"]
+    assert compiled_after_editing("linalg/cos_sim.py") == []
+    assert compiled_after_editing("norms/rms_norm.py") == ["rms_norm"]
+    assert compiled_after_editing("activations/elementwise.py") == ["silu"]
 
 
 @pytest.mark.slow
@@ -143,7 +143,7 @@ def test_warmup_leaves_nothing_to_compile():
     code = """
         from placeops.cli import main
         assert main(["warmup"]) == 0
-        from placeops.kernels.cpu.tuned import pool
+        from placeops.kernels.cpu.tuned.runtime import thread_pool as pool
         from placeops.testing import check_backend
         pool.compile_entry = None
         print(check_backend("cpu", cases=["*/default/*", "*/tuned/*"], quick=True).ok)

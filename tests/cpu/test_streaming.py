@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import placeops
-from placeops.kernels.cpu.tuned import streaming
+from placeops.kernels.cpu.tuned.vector import streaming
 from tests.support import FLOATS, randn
 
 MATRIX, IMAGES = (523, 272), (3, 32, 40, 48)

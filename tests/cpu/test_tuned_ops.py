@@ -11,7 +11,8 @@ import pytest
 
 import placeops
 from placeops import run_op
-from placeops.kernels.cpu.tuned import eigvalsh, spectral_norm
+from placeops.kernels.cpu.tuned.linalg import eigvalsh
+from placeops.kernels.cpu.tuned.norms import spectral_norm
 from placeops.testing import assert_matches
 from placeops.testing.samples import build_sample, cases_for
 from tests.support import FLOATS, OPS, both_ways, checked, randn

@@ -318,11 +318,11 @@ def every_batch_broadcast(place, dtypes=("bfloat16", "float32", "complex64")):
             assert_matches(Sample.of("matmul", x, y, **attrs), {"out": result}, analytic_only=True)
 
 
-GATES = [("gelu", {}), ("gelu", {"approximate": True}), ("silu", {})]
+ACTIVATIONS = [("gelu", {}), ("gelu", {"approximate": True}), ("silu", {})]
 
 
-def gates_on_every_16_bit_value(place):
-    for dtype, (op, attrs) in itertools.product(("float16", "bfloat16"), GATES):
+def activations_on_every_16_bit_value(place):
+    for dtype, (op, attrs) in itertools.product(("float16", "bfloat16"), ACTIVATIONS):
         x = every_value(dtype)
         with np.errstate(invalid="ignore"):  # signalling NaNs
             x = x[np.isfinite(x.astype(np.float32))]
@@ -332,7 +332,7 @@ def gates_on_every_16_bit_value(place):
 
 def the_negative_tail_of_a_gate_keeps_its_digits(place):
     """The checker's limit is absolute there, and would let it be 0."""
-    for (op, attrs), end in zip(GATES, (12, 9, 80), strict=True):
+    for (op, attrs), end in zip(ACTIVATIONS, (12, 9, 80), strict=True):
         x = np.linspace(-end, -1, 500).astype(as_dtype("bfloat16"))
         exact = run_op(op, x.astype(float), variant="reference", **attrs)
         result = to_numpy(run_op(op, x, place=place, **attrs)).astype(float)
@@ -401,7 +401,7 @@ ANYWHERE = [
     casts_keep_special_values,
     sums_that_plain_float32_gets_wrong,
     special_values_reach_a_long_reduction,
-    gates_on_every_16_bit_value,
+    activations_on_every_16_bit_value,
     the_negative_tail_of_a_gate_keeps_its_digits,
 ]
 ON_A_GPU = [primitives_above_two_billion_elements, a_graph_captures_matmul]

@@ -15,7 +15,7 @@ from tests.cuda.machine_code import assert_compiles_cleanly, has_16_byte_access
 from tests.cuda.schedules import launches_of, module
 from tests.support import randn
 
-GATES = ("gelu", "gelu_grad", "silu", "silu_grad")
+ACTIVATIONS = ("gelu", "gelu_grad", "silu", "silu_grad")
 H100_MULTIPROCESSORS = 132
 BY_HARD_CASES = ("cast", "scatter_add")
 """Only those reach the casts to integers, and the sort."""
@@ -26,7 +26,7 @@ def slow(*values):
 
 
 def schedule_of(op, inputs, out, **attrs):
-    fused = op in GATES
+    fused = op in ACTIVATIONS
     owner = module(f"fused.{op[:4]}") if fused else module("primitives").KERNELS
     return getattr(owner, op).schedule(inputs, [out], attrs, H100_MULTIPROCESSORS)
 
@@ -193,7 +193,7 @@ def test_a_new_shape_compiles_nothing(emulated, op):
 
 
 @pytest.mark.parametrize("breadth", ["one", slow("the_rest")])
-@pytest.mark.parametrize("op", [op for op in (*PRIMITIVES, *GATES) if op != "reshape"])
+@pytest.mark.parametrize("op", [op for op in (*PRIMITIVES, *ACTIVATIONS) if op != "reshape"])
 def test_instances_compile_cleanly(nvrtc, op, breadth, architecture):
     sources = sorted(instances(op), key=lambda source: "bfloat16" not in str(source))
     assert sources

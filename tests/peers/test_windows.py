@@ -10,7 +10,7 @@ import pytest
 
 import placeops
 from placeops import capture, run_op, to_numpy, value_and_grad
-from placeops.opdefs.windowkit import patches
+from placeops.opdefs.common.windows import patches
 from tests.released.toy_device import ToyBackend
 from tests.support import randn
 

@@ -1,6 +1,6 @@
 from typing import Any
 
-from placeops.opdefs.batch_norm import by_channel, is_training
+from placeops.opdefs.norms.batch_norm import by_channel, is_training
 from placeops.registry import Array, Context
 
 from .common import centre, formula, mean_square, shifted_mean, std_of

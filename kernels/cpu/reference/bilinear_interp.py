@@ -2,7 +2,7 @@ from typing import Any
 
 import numpy as np
 
-from placeops.opdefs.interpkit import spatial_axes
+from placeops.opdefs.common.interpolation import spatial_axes
 from placeops.registry import Array, Context
 
 from .common import formula

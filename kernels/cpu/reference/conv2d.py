@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from placeops.opdefs.windowkit import channels_first, from_channels_first, windows_of
+from placeops.opdefs.common.windows import channels_first, from_channels_first, windows_of
 from placeops.registry import Array, Context, Shape, require_host_memory
 
 from .common import formula

@@ -2,8 +2,8 @@ from typing import Any
 
 import numpy as np
 
-from placeops.opdefs.conv2d_transpose import output_windows
-from placeops.opdefs.windowkit import Window, channels_first, from_channels_first
+from placeops.opdefs.common.windows import Window, channels_first, from_channels_first
+from placeops.opdefs.images.conv2d_transpose import output_windows
 from placeops.registry import Array, Context, require_host_memory
 
 from .common import formula

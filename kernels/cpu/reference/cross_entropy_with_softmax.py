@@ -1,7 +1,7 @@
 import numpy as np
 
 from placeops.kernels.composite.array_primitives import require_indices
-from placeops.opdefs.cross_entropy_with_softmax import per_row
+from placeops.opdefs.activations.cross_entropy_with_softmax import per_row
 from placeops.registry import Array, Context
 
 from .common import formula

@@ -2,8 +2,8 @@ import math
 
 import numpy as np
 
-from placeops.opdefs.gatekit import SATURATED
-from placeops.opdefs.gelu import TANH_CUBIC, TANH_LINEAR
+from placeops.opdefs.activations.gelu import TANH_CUBIC, TANH_LINEAR
+from placeops.opdefs.common.activation import SATURATED
 from placeops.registry import Array, Context
 
 from .common import formula

@@ -2,7 +2,7 @@ from typing import Any
 
 import numpy as np
 
-from placeops.opdefs.gatekit import SATURATED
+from placeops.opdefs.common.activation import SATURATED
 from placeops.registry import Array, Context
 
 from .common import formula

@@ -1,4 +1,4 @@
-from placeops.opdefs.rowkit import matrix_shape
+from placeops.opdefs.common.rows import matrix_shape
 from placeops.registry import Array, Context
 
 from .common import formula

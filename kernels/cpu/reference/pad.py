@@ -2,7 +2,7 @@ from typing import Any
 
 import numpy as np
 
-from placeops.opdefs.pad import pairs
+from placeops.opdefs.indexing.pad import pairs
 from placeops.registry import Array, Context, Shape, rounded
 
 _MODES: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}

@@ -2,7 +2,7 @@ from typing import Any
 
 import numpy as np
 
-from placeops.opdefs.pool2d import PoolAxis, pool_axes
+from placeops.opdefs.images.pool2d import PoolAxis, pool_axes
 from placeops.registry import Array, Context
 
 from .common import formula

@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 
-from placeops.opdefs.rowkit import matrix_shape
+from placeops.opdefs.common.rows import matrix_shape
 from placeops.registry import Array, Context
 
 from .common import column_sums, formula, row_mean, split_exponent

@@ -3,7 +3,7 @@ from typing import Any
 
 import numpy as np
 
-from placeops.opdefs.scaled_dot_product_attention import grouped, host_weights, ungrouped
+from placeops.opdefs.linalg.scaled_dot_product_attention import grouped, host_weights, ungrouped
 from placeops.registry import Array, Context, require_host_memory
 
 from .common import formula

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from placeops.kernels.common import ceil_div
-from placeops.opdefs.windowkit import Window, nchw, windows_of
+from placeops.opdefs.common.windows import Window, nchw, windows_of
 
 from ..launch import Scheduled
 from ..primitives.blas import gemm

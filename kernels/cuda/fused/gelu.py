@@ -1,8 +1,8 @@
-from placeops.opdefs.gelu import TANH_CUBIC, TANH_LINEAR
+from placeops.opdefs.activations.gelu import TANH_CUBIC, TANH_LINEAR
 
 from ..launch import Scheduled
 from ..schedule import Buffer, Schedule
-from .gate import gate
+from .activation import activation
 
 _NEARLY_NORMAL = f"CubicLogistic{{{TANH_LINEAR}, {TANH_CUBIC}}}"
 
@@ -11,7 +11,7 @@ _NEARLY_NORMAL = f"CubicLogistic{{{TANH_LINEAR}, {TANH_CUBIC}}}"
 def gelu(
     schedule: Schedule, x: Buffer, out_grad: Buffer | None = None, *, approximate: bool
 ) -> None:
-    gate(schedule, _NEARLY_NORMAL if approximate else "Normal()", x, out_grad)
+    activation(schedule, _NEARLY_NORMAL if approximate else "Normal()", x, out_grad)
 
 
 gelu_grad = gelu

@@ -2,7 +2,7 @@
 // the channels belong to the planes in NCHW, and are the inner axis in NHWC.
 #include "images.cuh"
 
-// As PoolAxis in opdefs/pool2d.py.
+// As PoolAxis in opdefs/images/pool2d.py.
 struct PoolAxis {
   Divisor places;
   i64 size, kernel, stride, before;

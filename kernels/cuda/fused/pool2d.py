@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from placeops.kernels.common import ceil_div
-from placeops.opdefs.pool2d import PoolAxis, pool_axes
+from placeops.opdefs.images.pool2d import PoolAxis, pool_axes
 
 from ..launch import Scheduled
 from ..primitives.reduce import reduce_max, reduce_sum

@@ -1,11 +1,11 @@
 from ..launch import Scheduled
 from ..schedule import Buffer, Schedule
-from .gate import gate
+from .activation import activation
 
 
 @Scheduled
 def silu(schedule: Schedule, x: Buffer, out_grad: Buffer | None = None) -> None:
-    gate(schedule, "Logistic()", x, out_grad)
+    activation(schedule, "Logistic()", x, out_grad)
 
 
 silu_grad = silu

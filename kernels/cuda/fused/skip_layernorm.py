@@ -1,4 +1,4 @@
-from placeops.opdefs.rowkit import matrix_shape
+from placeops.opdefs.common.rows import matrix_shape
 
 from ..launch import Scheduled
 from ..schedule import Buffer, Schedule, vector_width

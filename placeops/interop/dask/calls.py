@@ -19,10 +19,17 @@ from placeops.registry import (
     place_of,
     require,
 )
-from placeops.registry.arrays import as_array, is_literal
-from placeops.registry.autodiff import wiring_of
-from placeops.registry.inference import Inferred, bind, blame, shown_outputs
-from placeops.registry.selection import check_options, choose_place
+from placeops.registry.internal import (
+    Inferred,
+    as_array,
+    bind,
+    blame,
+    check_options,
+    choose_place,
+    is_literal,
+    shown_outputs,
+    wiring_of,
+)
 
 from .graph import build_graph
 from .piece import Options

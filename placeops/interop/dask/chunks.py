@@ -10,7 +10,7 @@ import numpy as np
 from dask.utils import parse_bytes
 
 from placeops.registry import UNKNOWN, Array, TensorMeta, require, to_numpy
-from placeops.registry.split import Labels
+from placeops.registry.internal import Labels
 
 Sizes: TypeAlias = tuple[Any, ...]
 """The chunks of one axis. Dask writes NaN for a size that it does not know."""

@@ -9,8 +9,7 @@ import numpy as np
 from dask.base import tokenize
 
 from placeops.registry import Array, DType, TensorMeta, compute_dtype, listed, require
-from placeops.registry.inference import Inferred, infer_outputs
-from placeops.registry.split import Labels, label_axes
+from placeops.registry.internal import Inferred, Labels, infer_outputs, label_axes
 
 from .chunks import Cuts, choose_cuts, chunks_of, in_chunks
 from .piece import Options, Part, Piece, converted

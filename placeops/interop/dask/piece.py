@@ -19,11 +19,7 @@ from placeops.registry import (
     shapes_agree,
     to_numpy,
 )
-from placeops.registry.arrays import as_array
-from placeops.registry.backends import open_place, parse_place
-from placeops.registry.inference import blame
-from placeops.registry.ops import find_op
-from placeops.registry.split import Labels
+from placeops.registry.internal import Labels, as_array, blame, find_op, open_place, parse_place
 
 from .threads import one_core
 

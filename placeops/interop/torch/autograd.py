@@ -12,8 +12,7 @@ from typing import Any
 import torch
 
 from placeops.registry import InvalidArgumentError, NotFoundError, OpDef, listed
-from placeops.registry.autodiff import wiring_of
-from placeops.registry.memory_order import axis_order, in_order, is_elementwise
+from placeops.registry.internal import axis_order, in_order, is_elementwise, wiring_of
 
 from .batching import apply_batched
 from .call import Call, Tensors, device_of, stand_in

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import torch
 
-from placeops.registry.split import Labels, label_axes
+from placeops.registry.internal import Labels, label_axes
 
 from .call import Call, Tensors, stand_in, torch_dtype
 

@@ -8,8 +8,7 @@ from typing import Any, TypeAlias
 import torch
 
 from placeops.registry import DType, OpDef, TensorMeta, as_dtype
-from placeops.registry.inference import Inferred, blame, infer
-from placeops.registry.meta import SymbolicSize
+from placeops.registry.internal import Inferred, SymbolicSize, blame, infer
 
 Tensors: TypeAlias = Sequence[Any]
 """A tensor or None for each input, or each output."""

@@ -19,13 +19,18 @@ from placeops.registry import (
     require,
 )
 from placeops.registry import run_op as run_on_arrays
-from placeops.registry.arrays import fill_literals, is_literal
-from placeops.registry.autodiff import wiring_of
-from placeops.registry.backends import parse_place
-from placeops.registry.composites import composite_of
-from placeops.registry.errors import brief
-from placeops.registry.inference import bind, blame, shown_outputs
-from placeops.registry.selection import check_options
+from placeops.registry.internal import (
+    bind,
+    blame,
+    brief,
+    check_options,
+    composite_of,
+    fill_literals,
+    is_literal,
+    parse_place,
+    shown_outputs,
+    wiring_of,
+)
 
 from .autograd import apply, is_tracked
 from .call import Call, Tensors, device_of, inferred, meta_of, torch_dtype

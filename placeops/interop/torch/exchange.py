@@ -23,7 +23,7 @@ from placeops.registry import (
     run_op,
     to_place,
 )
-from placeops.registry.backends import open_place
+from placeops.registry.internal import open_place
 
 from . import cuda
 from .call import Call, Tensors, device_of, meta_of

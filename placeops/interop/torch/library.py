@@ -19,7 +19,7 @@ from placeops.registry import (
     IntListAttr,
     OpDef,
 )
-from placeops.registry.inference import blame, shown_outputs
+from placeops.registry.internal import blame, shown_outputs
 
 from .call import Call, Tensors, device_of
 

@@ -11,9 +11,7 @@ from placeops.program.autodiff import pull_back
 from placeops.program.capture import RecentlyUsed
 from placeops.program.tracer import Tracer, trace
 from placeops.registry import Array, TensorMeta, is_bfloat16, run_op
-from placeops.registry.backends import parse_place
-from placeops.registry.inference import infer
-from placeops.registry.state import plan_cache
+from placeops.registry.internal import infer, parse_place, plan_cache
 
 from .call import Call, Tensors, numpy_dtype, specialised, stand_in, torch_dtype
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from placeops.registry import OpDef, get_op, list_ops, listed, require
-from placeops.registry.variadic import with_lengths
+from placeops.registry.internal import with_lengths
 
 from . import autograd, batching
 from .call import device_of, torch_dtype

@@ -6,9 +6,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from placeops.registry import require
-from placeops.registry.errors import brief
-from placeops.registry.meta import is_integer
+from placeops.registry import is_integer, require
+from placeops.registry.internal import brief
 
 from .dispatch import run_op
 

@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 from placeops.registry import InvalidArgumentError, Place, reason_of, require
-from placeops.registry.backends import open_place, parse_place
-from placeops.registry.errors import brief
+from placeops.registry.internal import brief, open_place, parse_place
 
 from .layers import LAYERS
 

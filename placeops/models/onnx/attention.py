@@ -7,7 +7,7 @@ from typing import Any, Literal
 from placeops.program import Tensor
 from placeops.registry import require
 
-from .kit import DTYPES, Call, Flag, op, operator, padded, positions
+from .common import DTYPES, Call, Flag, op, operator, padded, positions
 
 
 def _heads_first(x: Tensor, heads: int | None, name: str) -> Tensor:

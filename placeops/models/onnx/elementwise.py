@@ -8,7 +8,7 @@ from typing import Any, Literal
 from placeops.program import Tensor
 from placeops.registry import NotFoundError, is_inexact
 
-from .kit import DTYPES, OPERATORS, Call, Flag, op, operator, widened
+from .common import DTYPES, OPERATORS, Call, Flag, op, operator, widened
 
 # fmt: off
 _SAME = {

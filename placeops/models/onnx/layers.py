@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeAlias
 from placeops.program import Tensor
 from placeops.registry import compute_dtype, require
 
+from .common import Call, Flag, axis_of, op, operator, widened
 from .elementwise import log1p
-from .kit import Call, Flag, axis_of, op, operator, widened
 
 _Reduction: TypeAlias = Literal["none", "sum", "mean"]
 

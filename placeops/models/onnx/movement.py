@@ -10,17 +10,7 @@ from placeops.program import Tensor
 from placeops.registry import Shape, broadcast_shapes, is_inexact, require, rounded
 
 from ..einsum import einsum
-from .kit import (
-    Call,
-    Flag,
-    Ints,
-    axes_of,
-    axis_of,
-    op,
-    operator,
-    padded,
-    positions,
-)
+from .common import Call, Flag, Ints, axes_of, axis_of, op, operator, padded, positions
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 

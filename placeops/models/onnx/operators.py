@@ -10,7 +10,7 @@ from placeops.program import Tensor
 from ..folding import FoldingTracer
 from ..graph import Node, text
 from . import attention, elementwise, layers, movement, reductions, resize, windows  # noqa: F401
-from .kit import OPERATORS, Call
+from .common import OPERATORS, Call
 
 __all__ = ["OPERATORS", "OPSET", "convert", "refused_attributes"]
 

@@ -9,8 +9,8 @@ import numpy as np
 from placeops.program import Tensor
 from placeops.registry import is_inexact, require
 
+from .common import OPERATORS, Call, Flag, Ints, along, axes_of, axis_of, op, operator, widened
 from .elementwise import divide
-from .kit import OPERATORS, Call, Flag, Ints, along, axes_of, axis_of, op, operator, widened
 
 
 def _count(x: Tensor, axes: list[int]) -> int:

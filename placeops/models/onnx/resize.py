@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from placeops.program import Tensor
 from placeops.registry import Shape, is_inexact, require
 
-from .kit import (
+from .common import (
     Call,
     Flag,
     axes_of,

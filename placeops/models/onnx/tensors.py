@@ -11,10 +11,10 @@ from onnx import TensorProto, numpy_helper
 
 from placeops.program.storage import WeightStore
 from placeops.registry import DType, NotFoundError, as_dtype, require, require_host_memory
-from placeops.registry.errors import brief
+from placeops.registry.internal import brief
 
 from ..graph import text
-from .kit import DTYPES
+from .common import DTYPES
 
 MAX_RANK = 32
 

@@ -5,11 +5,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from placeops.opdefs.windowkit import patches
+from placeops.opdefs.common.windows import patches
 from placeops.program import Tensor
 from placeops.registry import NotFoundError, Shape, require
 
-from .kit import (
+from .common import (
     Call,
     Flag,
     Pads,

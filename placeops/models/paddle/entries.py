@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from placeops.program import Tensor
 from placeops.registry import TensorMeta, require, run_op
-from placeops.registry.errors import brief
+from placeops.registry.internal import brief
 
 from ..folding import FoldingTracer, NeedsValues
 from ..graph import Key, Node, text

@@ -8,9 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placeops.registry import Array, OpDef, run_op
-from placeops.registry.backends import HOST
-from placeops.registry.observers import observe
-from placeops.registry.table import own_kernels
+from placeops.registry.internal import HOST, observe, own_kernels
 
 from ..storage import WeightStore, frozen, page_out
 

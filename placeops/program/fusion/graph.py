@@ -21,8 +21,7 @@ from placeops.registry import (
     TensorMeta,
     get_op,
 )
-from placeops.registry.inference import Inferred, bind, infer
-from placeops.registry.schema import NAMESPACE
+from placeops.registry.internal import NAMESPACE, Inferred, bind, infer
 
 from ..ir import Instruction, Program
 from ..replay import places_of

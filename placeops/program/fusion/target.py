@@ -5,10 +5,13 @@ from collections.abc import Collection, Hashable
 from typing import Any
 
 from placeops.registry import Kernel, Place, Staged, get_backend
-from placeops.registry.composites import composite_of
-from placeops.registry.inference import Inferred
-from placeops.registry.selection import select
-from placeops.registry.table import kernels_of_device, own_kernels
+from placeops.registry.internal import (
+    Inferred,
+    composite_of,
+    kernels_of_device,
+    own_kernels,
+    select,
+)
 
 _BUILT_IN = "placeops.kernels."
 _MOVES = ("reshape", "transpose")

@@ -11,6 +11,7 @@ import numpy as np
 
 from placeops.libraries import Library, LibraryBackend
 from placeops.registry import (
+    REQUIRED,
     Array,
     BackendUnavailableError,
     Context,
@@ -25,9 +26,7 @@ from placeops.registry import (
     require,
     rounded,
 )
-from placeops.registry.attrs import REQUIRED
-from placeops.registry.observers import observe
-from placeops.registry.table import temporary_backend
+from placeops.registry.internal import observe, temporary_backend
 
 from ..check import check_backend
 from ..report import Report

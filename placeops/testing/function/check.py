@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from placeops.libraries import parse_library
-from placeops.registry import OpDef, get_op, listed, require
-from placeops.registry.errors import brief
-from placeops.registry.meta import is_integer
+from placeops.registry import OpDef, get_op, is_integer, listed, require
+from placeops.registry.internal import brief
 
 from ..environment import describe_environment
 from ..jobs import as_list

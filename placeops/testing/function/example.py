@@ -25,7 +25,7 @@ from placeops.registry import (
     require,
     rounded,
 )
-from placeops.registry.errors import brief
+from placeops.registry.internal import brief
 
 from ..samples import widen
 from .layouts import axis_order, upload

@@ -21,8 +21,8 @@ from placeops.registry import (
     compute_dtype,
 )
 
-from ..memory import filling
-from ..simd import LANES
+from ..runtime.memory import filling
+from ..vector.simd import LANES
 from .chain import Node
 from .cutting import stream_tasks
 from .formulas import FORMULAS

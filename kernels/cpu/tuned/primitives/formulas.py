@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from .. import simd
-from ..jit import inlined
-from ..simd import Vector, constant, copysign, where, widen
+from ..runtime.jit import inlined
+from ..vector import simd
+from ..vector.simd import Vector, constant, copysign, where, widen
 from . import lanes
 from .transcendental import cos, erf, exp, log, sin, tanh
 

@@ -14,10 +14,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ..jit import inlined
-from ..loops import share
-from ..pool import Tasks
-from ..simd import _shuffle
+from ..runtime.jit import inlined
+from ..runtime.thread_pool import Tasks
+from ..vector.loops import share
+from ..vector.simd import _shuffle
 from .opcodes import execute
 from .pointers import Addresses, Table, copy_bytes, divide, pointer
 

@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from ..simd import LANES, Vector, _comparison, _lanes, _lanewise, _library, _VectorType
+from ..vector.simd import LANES, Vector, _comparison, _lanes, _lanewise, _library, _VectorType
 
 
 def floor(a: Vector) -> Vector:

@@ -20,8 +20,18 @@ from numba.extending import intrinsic
 
 from placeops.registry import FLOAT_DTYPES, INT_DTYPES, as_dtype
 
-from ..jit import _CARRIERS, compile_entry
-from ..simd import _FLOATS, LANES, _address, _call, _decode, _encode, _lanes, _suffix, _VectorType
+from ..runtime.jit import _CARRIERS, compile_entry
+from ..vector.simd import (
+    _FLOATS,
+    LANES,
+    _address,
+    _call,
+    _decode,
+    _encode,
+    _lanes,
+    _suffix,
+    _VectorType,
+)
 from . import DTYPES
 from .formulas import FORMULAS
 from .pointers import pointer

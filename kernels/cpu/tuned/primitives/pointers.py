@@ -8,8 +8,8 @@ from numba.core import cgutils
 from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 from numba.np.arrayobj import populate_array
 
-from ..flat import Flat
-from ..jit import inlined
+from ..runtime.flat import Flat
+from ..runtime.jit import inlined
 
 MAX_ARRAYS = 64
 _WORD = ir.IntType(64)

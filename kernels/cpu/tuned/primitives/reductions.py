@@ -17,24 +17,12 @@ from placeops.kernels.common import broadcast_strides, ceil_div
 from placeops.kernels.composite.array_primitives import run_primitive
 from placeops.registry import Array, Context, DType, Shape, Staged, TensorMeta
 
-from ..jit import In, Out, Sums, helper, inlined
-from ..loops import BLOCK, share
-from ..memory import filling
-from ..pool import Tasks
-from ..recording import needs_python
-from ..simd import (
-    LANES,
-    Vector,
-    _fold,
-    keep,
-    load,
-    read,
-    store,
-    where,
-    widen,
-    write,
-    zeros,
-)
+from ..runtime.jit import In, Out, Sums, helper, inlined
+from ..runtime.memory import filling
+from ..runtime.recording import needs_python
+from ..runtime.thread_pool import Tasks
+from ..vector.loops import BLOCK, share
+from ..vector.simd import LANES, Vector, _fold, keep, load, read, store, where, widen, write, zeros
 from .chain import Node
 from .cutting import stream_tasks
 from .elementwise import stage_chain

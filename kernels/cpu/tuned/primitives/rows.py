@@ -12,10 +12,10 @@ from placeops.kernels.common import Axis
 from placeops.kernels.composite.array_primitives import require_indices
 from placeops.registry import Array, Context, Staged, TensorMeta
 
-from ..jit import inlined
-from ..loops import share
-from ..memory import filling
-from ..pool import Tasks
+from ..runtime.jit import inlined
+from ..runtime.memory import filling
+from ..runtime.thread_pool import Tasks
+from ..vector.loops import share
 from .cutting import stream_tasks
 from .pointers import MAX_ARRAYS, Addresses, Table, copy_bytes, divide, offsets_of
 

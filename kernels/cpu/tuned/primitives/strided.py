@@ -19,11 +19,11 @@ from placeops.kernels.common import broadcast_strides, ceil_div, coalesce
 from placeops.opdefs.primitives.indexing import ranges_of
 from placeops.registry import Array, Context, Shape, Staged, TensorMeta
 
-from ..jit import In, Out
-from ..loops import share
-from ..memory import filling
-from ..pool import Tasks
-from ..simd import _address, _shuffle
+from ..runtime.jit import In, Out
+from ..runtime.memory import filling
+from ..runtime.thread_pool import Tasks
+from ..vector.loops import share
+from ..vector.simd import _address, _shuffle
 from .cutting import stream_tasks
 from .pointers import Table, divide, offsets_of
 from .rows import copy_rows

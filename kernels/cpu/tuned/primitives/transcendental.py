@@ -6,9 +6,9 @@ place, and depends on no other lane.
 
 import math
 
-from ..jit import inlined
-from ..simd import Vector, as_exponent, constant, copysign, minimum, polynomial, where
-from ..special import _EXP, _LN2_HIGH, _LN2_LOW, _LOG2_E, _ROUNDER, bell, scaled_normal_tail
+from ..runtime.jit import inlined
+from ..vector.simd import Vector, as_exponent, constant, copysign, minimum, polynomial, where
+from ..vector.special import _EXP, _LN2_HIGH, _LN2_LOW, _LOG2_E, _ROUNDER, bell, scaled_normal_tail
 from .lanes import equal, every, floor, fma, frexp, libm_cos, libm_sin
 
 # fmt: off

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from placeops.kernels.common import broadcast_strides, coalesce
 from placeops.registry import Array, Shape, TensorMeta, require_host_memory
 
-from ..memory import filling
+from ..runtime.memory import filling
 from .rows import copy_rows
 from .strided import copy_view
 

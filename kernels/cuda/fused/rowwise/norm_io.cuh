@@ -1,6 +1,6 @@
 // The NormIO of layer_norm and group_norm: y is the normalised x, or with SILU the silu of that.
 using X = T;
-#include "gate.cuh"
+#include "activation.cuh"
 #include "tile.cuh"
 
 struct NormIO {
@@ -13,6 +13,6 @@ struct NormIO {
   INLINE bool needs_apply() const { return y; }
 
   INLINE void write(i64 offset, const Vector&, const Vector& result) const {
-    store(y + offset, generate<V>([&](int k) { return SILU ? gate(result[k], SATURATED, Logistic()) : result[k]; }));
+    store(y + offset, generate<V>([&](int k) { return SILU ? activation(result[k], SATURATED, Logistic()) : result[k]; }));
   }
 };

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from placeops.opdefs.gatekit import SATURATED
-from placeops.opdefs.rowkit import matrix_shape
+from placeops.opdefs.common.activation import SATURATED
+from placeops.opdefs.common.rows import matrix_shape
 from placeops.registry import compute_dtype
 
 from ...schedule import Buffer, Schedule, vector_width

@@ -1,0 +1,1 @@
+"""gelu, silu and softmax."""

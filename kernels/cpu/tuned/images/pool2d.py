@@ -1,0 +1,196 @@
+"""pool2d on x as [images, height, width, channels]. In NCHW, each plane is an image of one channel.
+
+Pooling is separable. For each row of the output, the windows' rows are first pooled into one row
+of scratch, and that is then pooled across. Sums are in float64, so no window is too large.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba.extending import intrinsic
+
+from placeops.kernels.common import all_zeros
+from placeops.opdefs.images.pool2d import PoolAxis, pool_axes
+from placeops.registry import Array, Context, Staged, TensorMeta
+
+from ...threads import task_count
+from ..primitives.pointers import Table
+from ..runtime.jit import In, Out, WideOut, inlined
+from ..runtime.memory import filling
+from ..runtime.thread_pool import Tasks
+from ..vector.loops import over_vectors, share
+from ..vector.simd import (
+    LANES,
+    Vector,
+    keep,
+    largest,
+    load,
+    maximum,
+    rounded,
+    skip,
+    store,
+    total,
+    where,
+    widen,
+    write,
+    zeros,
+)
+
+_COST = 3
+"""An element takes about as long as streaming this many times its bytes."""
+_DENSE_KERNEL, _DENSE_STRIDE = 32, 4
+"""Up to these, one channel is pooled at every position in vectors, and the windows picked out."""
+
+
+@intrinsic
+def _narrow(_: Any, vector: Any, like: Any) -> Any:
+    """A float64 vector in the precision of the vector `like`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return arguments[0] if vector == like else builder.fptrunc(arguments[0], arguments[1].type)
+
+    return like(vector, like), emit
+
+
+@inlined
+def _pooled(x: In, at: int, count: int, step: int, taps: int, weight: float) -> Vector:
+    """Of `taps` vectors, `step` apart: the sum times `weight`, or the maximum if that is 0."""
+    if weight:
+        sums = widen(zeros(x))
+        for tap in range(taps):
+            sums += widen(load(x, at + tap * step, count))
+        return _narrow(sums * weight, zeros(x))
+    # `maximum` passes over a NaN. A sum of magnitudes is NaN only where there was one.
+    peaks, magnitudes = zeros(x) - math.inf, zeros(x)
+    for tap in range(taps):
+        values = load(x, at + tap * step, count)
+        peaks, magnitudes = maximum(peaks, values), magnitudes + abs(values)
+    return where(magnitudes > -1, peaks, magnitudes)
+
+
+@over_vectors
+def _pool(at: int, count: int, _: None, x: In, out: Out, step: int, taps: int, w: float) -> None:
+    store(out, at, count, _pooled(x, at, count, step, taps, w))
+
+
+@inlined
+def _window(windows: Table, place: int, is_max: bool) -> tuple[int, int, float]:
+    """Its start, its taps and its weight."""
+    at = 3 * place
+    return windows[at], windows[at + 1], 0.0 if is_max else 1 / windows[at + 2]
+
+
+@inlined
+def _pick(dense: WideOut, out: Out, columns: Table, stride: int, taps: int, is_max: bool) -> None:
+    """Take the windows' own positions. Only those at the ends divide by other than `taps`."""
+    for place in range(columns.size // 3):
+        value, divisor = dense[np.uintp(place * stride)], columns[np.uintp(3 * place + 2)]
+        if not is_max and divisor != taps:
+            value = rounded(value * (taps / divisor), dense)
+        write(out, place, value)
+
+
+@Tasks
+def _images(
+    task: int,
+    tasks: int,
+    height: int,
+    width: int,
+    channels: int,
+    is_max: bool,
+    rows: Table,
+    columns: Table,
+    kernel: int,
+    stride: int,
+    before: int,
+    x: In,
+    out: Out,
+) -> None:
+    """The last three settings are the width's, or zeros if it is not to be pooled densely."""
+    length, out_height, out_width = width * channels, rows.size // 3, columns.size // 3
+    span = -(-out_width * stride // LANES) * LANES
+    padded = np.full(before + max(length, span + kernel), rounded(-math.inf if is_max else 0, x))
+    row, dense = skip(padded, before), np.full(span, rounded(0, x))
+    first, last = share(out.size // (out_width * channels), task, tasks)
+    image, y = divmod(first, out_height)
+    for number in range(first, last):
+        top, taps, weight = _window(rows, y, is_max)
+        _pool(0, length, None, skip(x, (image * height + top) * length), row, length, taps, weight)
+        target = skip(out, number * out_width * channels)
+        if stride:
+            for at in range(0, span, LANES):
+                means = _pooled(padded, at, LANES, 1, kernel, 0.0 if is_max else 1 / kernel)
+                store(dense, at, LANES, means)
+            _pick(dense, target, columns, stride, kernel, is_max)
+        else:
+            for place in range(out_width):
+                left, taps, weight = _window(columns, place, is_max)
+                pixels = skip(row, left * channels), skip(target, place * channels)
+                _pool(0, channels, None, *pixels, channels, taps, weight)
+        image, y = (image, y + 1) if y + 1 < out_height else (image + 1, 0)
+
+
+@over_vectors
+def _add(at: int, count: int, sums: Vector, x: In) -> Vector:
+    return sums + widen(load(x, at, count))
+
+
+@over_vectors
+def _raise_peaks(at: int, count: int, state: Any, x: In) -> Any:
+    values, is_inside = load(x, at, count), keep(zeros(x) + 1, count) > 0
+    return maximum(state[0], where(is_inside, values, -math.inf)), state[1] + abs(values)
+
+
+@Tasks
+def _planes(task: int, tasks: int, size: int, is_max: bool, x: In, out: Out) -> None:
+    """Each window is a whole plane."""
+    first, last = share(out.size, task, tasks)
+    for plane in range(first, last):
+        start, stop = plane * size, (plane + 1) * size
+        if is_max:
+            peaks, magnitudes = _raise_peaks(start, stop, (zeros(x) - math.inf, zeros(x)), x)
+            value = math.nan if math.isnan(total(magnitudes)) else largest(peaks)
+        else:
+            value = total(_add(start, stop, widen(zeros(x)), x)) / size
+        write(out, plane, value)
+
+
+def window_table(along: PoolAxis) -> Array:
+    """A row for each window: its start, its taps and its divisor."""
+    start, stop, divisor = along.bounds()
+    return np.stack([start, stop - start, divisor], 1)
+
+
+def _dense(along: PoolAxis) -> tuple[int, int, int]:
+    """The kernel, the stride and the padding, if the windows slide in short steps."""
+    kernel, stride, before = along.kernel, along.stride, along.before
+    if along.adaptive:
+        kernel = stride = 0 if along.size % along.places else along.size // along.places
+    is_short = max(kernel, before) <= _DENSE_KERNEL and stride <= _DENSE_STRIDE
+    return (kernel, stride, before) if is_short else (0, 0, 0)
+
+
+@Staged
+def pool2d(ctx: Context, x: TensorMeta, *, pooling_type: str, **attrs: Any) -> Callable[..., Array]:
+    out, is_max = ctx.outputs, pooling_type == "max"
+    if out.size == 0:
+        return all_zeros(ctx)
+    height, width = pool_axes(x.shape, **attrs)
+    channels = math.prod(x.shape[width.axis + 1 :])
+    rows, columns = window_table(height), window_table(width)
+    tasks = task_count(_COST * max(x.size, out.size) * x.dtype.itemsize)
+    is_whole = all(
+        table.tolist() == [[0, along.size, along.size]]
+        for table, along in ((rows, height), (columns, width))
+    )
+    if is_whole and channels == 1:
+        size = height.size * width.size
+        return filling(out, _planes.bind(x.dtype, min(tasks, out.size), size, is_max))
+    tasks = min(tasks, out.size // (width.places * channels))
+    dense = _dense(width) if channels == 1 else (0, 0, 0)
+    settings = height.size, width.size, channels, is_max, rows, columns, *dense
+    return filling(out, _images.bind(x.dtype, tasks, *settings))

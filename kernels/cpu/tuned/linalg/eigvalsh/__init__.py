@@ -1,0 +1,98 @@
+"""eigvalsh and its gradient: our own loops for small matrices, and else LAPACK and BLAS."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.linalg import _umath_linalg
+
+from placeops.kernels.common import all_zeros, ceil_div
+from placeops.registry import Array, Context, Staged, TensorMeta, real_dtype
+
+from ....reference import eigvalsh as plain
+from ....threads import task_count
+from ...runtime.memory import allocator
+from ...vector.simd import LANES
+from .gradient import compose
+from .lanes import solve
+
+_LARGEST_COMPOSED, _SMALLEST_HALVED = 160, 384
+
+
+def _lanes_pay(batch: int, n: int, with_vectors: bool) -> bool:
+    """As measured, a block of lanes takes as long as LAPACK does for n / 8 matrices, or n / 32
+    without vectors, until its scratch outgrows the cache."""
+    return n <= (96 if with_vectors else 256) and batch >= n / (8 if with_vectors else 32)
+
+
+def _with_lapack(ctx: Context, x: TensorMeta, uplo: str, is_test: bool) -> Callable[..., Any]:
+    """The ufuncs behind numpy.linalg.eigh, which itself would widen float32, and raise for the
+    whole batch. They give NaN for a matrix on which LAPACK fails."""
+    values_only = ctx.outputs.eigenvectors is None
+    ufunc = getattr(
+        _umath_linalg, f"{'eigvalsh' if values_only else 'eigh'}_{'lo' if uplo == 'L' else 'up'}"
+    )
+    signature = f"{x.dtype.char}->{real_dtype(x.dtype).char}{'' if values_only else x.dtype.char}"
+
+    def run(x: Array) -> Any:
+        if not np.isfinite(x).all():
+            return plain.eigvalsh(ctx, x, uplo=uplo, is_test=is_test)
+        with np.errstate(all="ignore"):
+            result = ufunc(x, signature=signature)
+        return (result, None) if values_only else result
+
+    return run
+
+
+@Staged
+def eigvalsh(ctx: Context, x: TensorMeta, *, uplo: str, is_test: bool) -> Callable[..., Any]:
+    if x.size == 0:
+        return all_zeros(ctx)
+    n = x.shape[-1]
+    batch = x.size // (n * n)
+    if not _lanes_pay(batch, n, ctx.outputs.eigenvectors is not None):
+        return _with_lapack(ctx, x, uplo, is_test)
+    tasks = min(task_count(x.size * x.dtype.itemsize * (24 + n)), ceil_div(batch, LANES))
+    launch = solve.bind(x.dtype, tasks, n, uplo == "L")
+    new_values = allocator(TensorMeta(x.shape[:-1], real_dtype(x.dtype)), x.dtype)
+    new_vectors = allocator(ctx.outputs.eigenvectors, x.dtype)
+
+    def run(x: Array) -> Any:
+        values, vectors = new_values(), new_vectors()
+        launch(x, values, vectors)
+        return values, vectors
+
+    return run
+
+
+def _compose_by_halves(vectors: Array, values_grad: Array) -> Array:
+    """The result is Hermitian, so BLAS need compute only three of its quarters."""
+    half, x_grad = vectors.shape[-1] // 2, np.empty_like(vectors)
+    with np.errstate(all="ignore"):
+        weighted, adjoint = vectors * values_grad[..., None, :], vectors.conj().mT
+        np.matmul(weighted[..., half:, :], adjoint, out=x_grad[..., half:, :])
+        np.matmul(weighted[..., :half, :], adjoint[..., :half], out=x_grad[..., :half, :half])
+    x_grad[..., :half, half:] = x_grad[..., half:, :half].conj().mT
+    return x_grad
+
+
+@Staged
+def eigvalsh_grad(
+    ctx: Context, eigenvectors: TensorMeta, _: TensorMeta, **attrs: Any
+) -> Callable[..., Any]:
+    n, dtype = eigenvectors.shape[-1], eigenvectors.dtype
+    batch = eigenvectors.size // max(n * n, 1)
+    if n >= _SMALLEST_HALVED:
+        return _compose_by_halves
+    # BLAS is faster on one matrix, but spreads a batch of small ones badly over its threads.
+    if batch <= n // 32 or dtype.kind == "c" or n > _LARGEST_COMPOSED:
+        return lambda *inputs: plain.eigvalsh_grad(ctx, *inputs, **attrs)
+    tasks = min(task_count(max(4, n // 8) * eigenvectors.size * dtype.itemsize), batch)
+    launch, new_x_grad = compose.bind(dtype, tasks, n), allocator(ctx.outputs, dtype)
+
+    def run(vectors: Array, values_grad: Array) -> Array:
+        x_grad = new_x_grad()
+        launch(vectors, values_grad, x_grad)
+        return x_grad
+
+    return run

@@ -1,0 +1,209 @@
+"""Attention with an online softmax, as in FlashAttention: only ROWS by _KEYS scores ever exist.
+
+For each query it keeps the largest score so far, and the sums of exp(score - largest) and of those
+times the values. A block of keys that raises the largest scales both sums down.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from placeops.kernels.common import broadcast_strides, ceil_div
+from placeops.opdefs.linalg.scaled_dot_product_attention import factor, scores_shape
+from placeops.registry import Array, TensorMeta
+
+from ..norms.operands import scratch_row
+from ..primitives.pointers import Table, divide
+from ..runtime.jit import Bools, In, Out, helper
+from ..runtime.thread_pool import Tasks
+from ..vector.loops import over_vectors, share
+from ..vector.simd import LANES, Vector, largest, load, maximum, skip, store, total, zeros
+from ..vector.special import exp
+from .gemm.epilogue import ABSENT, part, plain
+from .gemm.microkernel import PANEL, ROWS, multiply_tile
+from .gemm.packing import FLOAT32, SQUARE, pack, whole_vectors
+from .gemm.partition import tasks_for
+from .gemm.widening import in_float32
+
+_KEYS = 256
+_NO_BOOLS = np.empty(0, np.bool_)
+
+
+@over_vectors
+def _scale(at: int, count: int, _: None, source: In, by: float, target: Out) -> None:
+    store(target, at, count, load(source, at, count) * by)
+
+
+@over_vectors
+def _add(at: int, count: int, _: None, source: In, target: Out) -> None:
+    store(target, at, count, load(target, at, count) + load(source, at, count))
+
+
+@over_vectors
+def _poison(at: int, count: int, terms: Vector, source: In) -> Vector:
+    return terms + 0 * load(source, at, count)
+
+
+@helper
+def _multiply(
+    height: int,
+    a: Any,
+    terms: int,
+    b: Any,
+    columns: int,
+    work: Any,
+    addend: In,
+    out: Out,
+    pitch: int,
+) -> None:
+    """`a` comes with the stride of its rows, and the packed `b` with the depth of its panels."""
+    rows, one_run = work
+    for r in range(ROWS):
+        rows[r] = min(r, height - 1) * a[1]
+    for left in range(0, columns, PANEL):
+        width, target = min(columns - left, PANEL), skip(out, left)
+        for k in range(0, terms, _KEYS):  # a longer chain of sums would lose accuracy
+            source, length = skip(a[0], k), min(terms - k, _KEYS)
+            panel = skip(b[0], left * b[1] + k * whole_vectors(width))
+            ending = plain(target if k else part(addend, left), target)
+            multiply_tile(
+                height, width, source, rows, one_run, length, panel, panel, 0, ending, pitch
+            )
+
+
+@helper
+def _mask(scores: Out, count: int, bias: In, visible: Bools, at: int, step: int) -> None:
+    """At most one of the masks is present. Its row starts at `at`, and `step` is 0 or 1."""
+    if bias.size and step:
+        _add(0, count, None, skip(bias, at), scores)
+    elif bias.size:
+        _add(0, count, None, bias[at], scores)
+    elif visible.size:
+        shown, hidden = skip(visible, at), np.float32(-math.inf)
+        for k in range(np.uint64(count)):
+            scores[k] = scores[k] if shown[k if step else np.uint64(0)] else hidden
+
+
+@helper
+def _exponentiate(scores: Out, seen: int, count: int, top: float) -> tuple[float, float, float]:
+    """Of `count` scores, all but the first `seen` are hidden.
+
+    Gives the new largest score, the factor for the earlier sums, and the sum of the new terms.
+    """
+    for k in range(seen, whole_vectors(count)):
+        scores[np.uint64(k)] = -math.inf
+    tops = zeros(scores) + top
+    for at in range(0, count, LANES):
+        tops = maximum(tops, load(scores, at, LANES))
+    new_top, sums = largest(tops), zeros(scores)
+    shift = 0.0 if new_top == -math.inf else new_top
+    for at in range(0, count, LANES):
+        powers = exp(load(scores, at, LANES) - shift)
+        store(scores, at, LANES, powers)
+        sums += powers
+    decay = 0.0 if top == -math.inf else math.exp(top - shift)
+    return new_top, decay, total(sums)
+
+
+@Tasks.for_dtypes("float32")
+def _attend(
+    task: int,
+    tasks: int,
+    sizes: Table,
+    mask_strides: Table,
+    scale: float,
+    query: In,
+    key: In,
+    value: In,
+    bias: In,
+    visible: Bools,
+    out: Out,
+) -> None:
+    batch, queries, heads, dim = sizes[0], sizes[1], sizes[2], sizes[3]
+    keys, kv_heads, value_dim, parts = sizes[4], sizes[5], sizes[6], sizes[7]
+    is_causal, block = sizes[8], min(_KEYS, whole_vectors(keys))
+    packed_keys = scratch_row(block * dim, np.float32)
+    packed_values = scratch_row(block * whole_vectors(value_dim), np.float32)
+    scores, scaled = scratch_row(ROWS * block, np.float32), scratch_row(ROWS * dim, np.float32)
+    square = scratch_row(SQUARE, np.float32)
+    work = np.empty(ROWS, np.int64), np.zeros(1, np.int64)
+    tops, sums, pitch = np.empty(queries), np.empty(queries), heads * value_dim
+    first, last = share(batch * heads * parts, task, tasks)
+    for item in range(first, last):
+        rest, turn = divide(item, parts)
+        sample, head = divide(rest, heads)
+        own_query = skip(query, (sample * queries * heads + head) * dim)
+        own_out = skip(out, (sample * queries * heads + head) * value_dim)
+        for start in range(0, keys, block):
+            count = min(keys - start, block)
+            at = (sample * keys + start) * kv_heads + head // (heads // kv_heads)
+            pack(skip(key, at * dim), kv_heads * dim, True, dim, 1, count, square, packed_keys)
+            values, stride = skip(value, at * value_dim), kv_heads * value_dim
+            pack(values, stride, False, count, 1, value_dim, square, packed_values)
+            # A hidden value that is not finite still gives NaN, so it must not be skipped.
+            size = count * whole_vectors(value_dim) if is_causal else 0
+            skips = is_causal and total(_poison(0, size, zeros(value), packed_values)) == 0
+            mask_at = sample * mask_strides[0] + head * mask_strides[1] + start * mask_strides[3]
+            # The parts take turns, since later queries of a causal call have more to do.
+            for row in range(turn * ROWS, queries, parts * ROWS):
+                height, target = min(queries - row, ROWS), skip(own_out, row * pitch)
+                used = min(count, row + height - start) if skips else count
+                if used <= 0:
+                    continue
+                for r in range(height):
+                    source = skip(own_query, (row + r) * heads * dim)
+                    _scale(0, dim, None, source, scale, skip(scaled, r * dim))
+                columns = whole_vectors(min(count, -(-used // PANEL) * PANEL))
+                a, b = (scaled, dim), (packed_keys, dim)
+                _multiply(height, a, dim, b, columns, work, out[:0], scores, block)
+                for r in range(height):
+                    line, position = skip(scores, r * block), row + r
+                    at = mask_at + position * mask_strides[2]
+                    _mask(line, used, bias, visible, at, mask_strides[3])
+                    seen = max(min(used, position + 1 - start), 0) if is_causal else used
+                    top, earlier = (tops[position], sums[position]) if start else (-math.inf, 0.0)
+                    tops[position], decay, added = _exponentiate(line, seen, used, top)
+                    sums[position] = earlier * decay + added
+                    if start:
+                        so_far = skip(target, r * pitch)
+                        _scale(0, value_dim, None, so_far, decay, so_far)
+                a, b, addend = (scores, block), (packed_values, count), target if start else out[:0]
+                _multiply(height, a, used, b, value_dim, work, addend, target, pitch)
+        for row in range(turn * ROWS, queries, parts * ROWS):
+            for position in range(row, min(row + ROWS, queries)):
+                is_blind = sums[position] == 0 and bias.size + visible.size > 0
+                target = skip(own_out, position * pitch)
+                _scale(0, value_dim, None, target, 1.0 if is_blind else 1 / sums[position], target)
+
+
+@in_float32
+def scaled_dot_product_attention(
+    out: TensorMeta,
+    query: TensorMeta,
+    key: TensorMeta,
+    value: TensorMeta,
+    attn_mask: TensorMeta | None,
+    *,
+    is_causal: bool,
+    scale: float | None,
+) -> Callable[..., None]:
+    batch, queries, heads, dim = query.shape
+    scores = scores_shape(query, key)
+    flops = math.prod(scores) * (2 * (dim + value.shape[3]) + 64)
+    tasks = tasks_for(flops, 2 * (query.size + key.size * heads // key.shape[2]))
+    parts = min(ceil_div(tasks, batch * heads), ceil_div(queries, 8 * ROWS))
+    sizes = *query.shape, *value.shape[1:], parts, is_causal
+    strides = broadcast_strides(attn_mask.shape if attn_mask else (), scores)
+    tables = (np.array(each, np.int64) for each in (sizes, strides))
+    attend = _attend.bind(FLOAT32, min(tasks, batch * heads * parts), *tables, factor(query, scale))
+    is_bool = attn_mask is not None and attn_mask.dtype == bool
+
+    def launch(query: Array, key: Array, value: Array, mask: Array, out: Array) -> None:
+        masks = (ABSENT, mask) if is_bool else (ABSENT if mask is None else mask, _NO_BOOLS)
+        attend(query, key, value, *masks, out)
+
+    return launch

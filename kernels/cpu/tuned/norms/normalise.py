@@ -1,0 +1,170 @@
+"""The mathematics of normalisation, on contiguous runs of elements.
+
+Statistics take one pass: sums of d = x - shift and d², where the shift is a sample's mean.
+Then variance = mean(d²) - mean(d)², which is sound only if the shift lies within a couple of
+standard deviations of the mean. `finish_moments` checks that, and redoes a group that fails.
+
+A parameter of a run may be an array as long as the run, or one scalar for all of it.
+"""
+
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ..activations.functions import silu_of
+from ..runtime.jit import In, Out, WideIn, helper, inlined
+from ..vector.loops import AHEAD, BLOCK, over_vectors
+from ..vector.simd import Vector, keep, load, prefetch, read, rounded, total, zeros
+from ..vector.streaming import store_output
+
+Mode: TypeAlias = tuple[bool, bool]
+"""Whether the result goes through silu, and whether it is streamed."""
+
+_SAMPLES = 8
+# A low-discrepancy sequence in the unit square, in fixed point. No period in the data aliases it.
+_SAMPLE_ROWS = ((np.arange(_SAMPLES) + 0.5) / _SAMPLES * 2**16).astype(np.int64)
+_SAMPLE_COLUMNS = ((np.arange(_SAMPLES) * 0.6180339887 + 0.31) % 1 * 2**16).astype(np.int64)
+
+
+@inlined
+def sample_shift(x: In, rows: int, stride: int, length: int) -> Any:
+    """A cheap estimate of the mean of `rows` runs, `stride` apart. Exact if they are constant."""
+    first = read(x, 0)
+    offsets = rounded(0, x)
+    for k in range(_SAMPLES):
+        at = (_SAMPLE_ROWS[k] * rows >> 16) * stride + (_SAMPLE_COLUMNS[k] * length >> 16)
+        offsets += read(x, at) - first
+    return first + offsets * rounded(1 / _SAMPLES, x)
+
+
+@over_vectors
+def _add_shifted(at: int, count: int, sums: Any, x: In, shift: Any, unit: Any) -> Any:
+    prefetch(x, at + AHEAD)
+    d = keep((load(x, at, count) - shift) * unit, count)
+    return sums[0] + d, sums[1] + d * d
+
+
+@inlined
+def shifted_sums(x: In, start: int, stop: int, shift: Any, unit: Any) -> tuple[float, float]:
+    """Σd and Σd², for d = (x - shift) * unit."""
+    linear = square = 0.0
+    while start < stop:
+        sums = _add_shifted(start, min(start + BLOCK, stop), (zeros(x), zeros(x)), x, shift, unit)
+        linear += total(sums[0])
+        square += total(sums[1])
+        start += BLOCK
+    return linear, square
+
+
+@helper
+def _careful_moments(x: In, rows: int, stride: int, length: int) -> tuple[Any, float, float]:
+    """Shift, mean(d) and variance in three passes, scaled so that no square leaves the range."""
+    shift = read(x, 0)
+    peak = np.finfo(shift).tiny
+    for row in range(rows):
+        for at in range(row * stride, row * stride + length):
+            distance = abs(read(x, at) - shift)
+            if not distance < math.inf:
+                return shift, math.nan, math.nan
+            peak = max(peak, distance)
+    unit = rounded(1 / peak, x)
+    offset = variance = 0.0
+    for _ in range(2):
+        shift = rounded(shift + offset, x)
+        linear = square = 0.0
+        for row in range(rows):
+            sums = shifted_sums(x, row * stride, row * stride + length, shift, unit)
+            linear += sums[0] / (rows * length)
+            square += sums[1] / (rows * length)
+        offset, variance = linear / unit, max(square - linear * linear, 0.0) / unit / unit
+    return shift, offset, variance
+
+
+@inlined
+def finish_moments(
+    x: In,
+    rows: int,
+    stride: int,
+    length: int,
+    shift: Any,
+    linear: float,
+    square: float,
+    epsilon: float,
+) -> tuple[Any, Any, Any, float]:
+    """From a group's shifted sums: its rounded mean, rstd, offset and variance.
+
+    The normalised x is (x - mean) * rstd + offset, where offset makes up for the mean's rounding.
+    """
+    weight = 1 / (rows * length)
+    offset, square = linear * weight, square * weight
+    variance = square - offset * offset
+    underflows = variance + epsilon < np.finfo(shift).tiny * 2.0**24
+    if underflows or not square <= 4 * variance < math.inf:
+        shift, offset, variance = _careful_moments(x, rows, stride, length)
+    mean = rounded(shift + offset, x)
+    rstd = 1 / math.sqrt(variance + epsilon)
+    residual = (np.float64(mean) - shift) - offset
+    return mean, rounded(rstd, x), rounded(residual * rstd, x), variance
+
+
+@inlined
+def _store_result(y: Out, at: int, count: int, result: Vector, mode: Mode) -> None:
+    silu, streams = mode
+    store_output(y, at, count, silu_of(result) if silu else result, streams)
+
+
+@over_vectors
+def write_normalised(
+    at: int, count: int, _: None, x: In, y: Out, mean: Any, gain: Any, intercept: Any, mode: Mode
+) -> None:
+    """gain = rstd * scale, and intercept = offset * scale + bias."""
+    centred = load(x, at, count) - load(mean, at, count)
+    result = centred * load(gain, at, count) + load(intercept, at, count)
+    _store_result(y, at, count, result, mode)
+
+
+@over_vectors
+def write_affine(
+    at: int, count: int, _: None, x: In, y: Out, group: Any, scale: WideIn, bias: WideIn, mode: Mode
+) -> None:
+    """The same for a scale and bias that vary along the run. `group` is mean, rstd and offset."""
+    mean, rstd, offset = group
+    xn = (load(x, at, count) - mean) * rstd + offset
+    result = xn * load(scale, at, count) + load(bias, at, count)
+    _store_result(y, at, count, result, mode)
+
+
+@over_vectors
+def write_gradient(
+    at: int,
+    count: int,
+    _: None,
+    x: In,
+    y_grad: In,
+    x_grad: Out,
+    mean: Any,
+    rstd: Any,
+    scale: Any,
+    projection: Any,
+    streams: bool,
+) -> None:
+    """x_grad = (g - mean(g) - xn * mean(g * xn)) * rstd, where `projection` is the constant
+    and the slope of the two means' terms, as a function of e."""
+    rstds = load(rstd, at, count)
+    e = (load(x, at, count) - load(mean, at, count)) * rstds
+    projected = load(projection[0], at, count) + load(projection[1], at, count) * e
+    g = load(y_grad, at, count) * load(scale, at, count)
+    store_output(x_grad, at, count, (g - projected) * rstds, streams)
+
+
+@inlined
+def projection_of(x: In, count: int, e_sum: float, g_sum: float, ge_sum: float) -> tuple[Any, Any]:
+    """The offset that centres e again, so that xn = e + offset, and `write_gradient`'s projection.
+
+    The sums are over a group, of e = (x - mean) * rstd with the saved mean, and g = y_grad * scale.
+    """
+    weight = 1 / count
+    offset, g_mean = -e_sum * weight, g_sum * weight
+    slope = ge_sum * weight + offset * g_mean
+    return offset, (rounded(g_mean + offset * slope, x), rounded(slope, x))

@@ -1,0 +1,196 @@
+"""rms_norm and its gradient: one pass to sum a row, and one to write it while it is in cache."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from placeops.kernels.common import all_zeros
+from placeops.opdefs.common.rows import matrix_shape
+from placeops.registry import Array, Context, Staged, TensorMeta, compute_dtype
+
+from ...threads import affordable_tasks, task_count
+from ..runtime.jit import In, Out, Sums, WideIn, WideOut, helper, inlined
+from ..runtime.memory import allocator
+from ..runtime.thread_pool import Tasks
+from ..vector.loops import AHEAD, BLOCK, BLOCK_ROWS, add_to, flush, over_vectors, share
+from ..vector.simd import LANES, keep, load, prefetch, read, rounded, skip, total, write, zeros
+from ..vector.streaming import should_stream, store_output
+from .normalise import shifted_sums
+from .operands import filling_first, widened
+from .partial_sums import reducer
+
+
+@helper
+def _careful_inverse(row: In, length: int, epsilon: float) -> float:
+    """inv_rms from the row over its peak, so that no square leaves the range."""
+    zero = rounded(0, row)
+    peak = np.finfo(zero).tiny
+    for at in range(length):
+        size = abs(read(row, at))
+        if not size < math.inf:
+            return math.nan
+        peak = max(peak, size)
+    unit = rounded(max(1 / peak, np.finfo(zero).tiny), row)
+    square = shifted_sums(row, 0, length, zero, unit)[1] / max(length, 1)
+    return 1 / math.hypot(math.sqrt(square) / unit, math.sqrt(epsilon))
+
+
+@inlined
+def _inverse(row: In, length: int, squares: float, epsilon: float) -> float:
+    square = squares / length + epsilon
+    in_range = np.finfo(rounded(0, row)).tiny * 2.0**24 < square < math.inf
+    return 1 / math.sqrt(square) if in_range else _careful_inverse(row, length, epsilon)
+
+
+@over_vectors
+def _write(
+    at: int, count: int, _: None, x: In, y: Out, scale: WideIn, inv_rms: Any, streams: bool
+) -> None:
+    store_output(y, at, count, load(x, at, count) * inv_rms * load(scale, at, count), streams)
+
+
+@inlined
+def _short_rows(
+    first: int, last: int, epsilon: float, x: In, scale: WideIn, y: Out, inv_rms: WideOut
+) -> None:
+    """Rows shorter than a vector move as whole ones. Each overwrites what the last one spilled."""
+    length = scale.size
+    scales = load(scale, 0, length)
+    for k in range(first, last):
+        prefetch(x, k * length + AHEAD)
+        row = keep(load(x, k * length, LANES), length)
+        inverse = rounded(_inverse(skip(x, k * length), length, total(row * row), epsilon), x)
+        write(inv_rms, k, inverse)
+        if y.size:
+            store_output(y, k * length, LANES, row * inverse * scales, False)
+
+
+@Tasks
+def _forward(
+    task: int,
+    tasks: int,
+    epsilon: float,
+    streams: bool,
+    x: In,
+    scale: WideIn,
+    y: Out,
+    inv_rms: WideOut,
+) -> None:
+    length = scale.size
+    first, last = share(inv_rms.size, task, tasks)
+    if 0 < length < LANES:
+        spilling = max(first, last - LANES // length)  # from here, past the task's own rows
+        _short_rows(first, spilling, epsilon, x, scale, y, inv_rms)
+        first = spilling
+    for k in range(first, last):
+        row = skip(x, k * length)
+        squares = shifted_sums(row, 0, length, rounded(0, x), rounded(1, x))[1]
+        inv_rms[k] = _inverse(row, length, squares, epsilon)
+        if y.size:
+            _write(0, length, None, row, skip(y, k * length), scale, inv_rms[k], streams)
+
+
+@over_vectors
+def _add_terms(
+    at: int, count: int, sums: Any, x: In, y_grad: In, scale: WideIn, inv_rms: Any, recent: WideOut
+) -> Any:
+    prefetch(x, at + AHEAD)
+    prefetch(y_grad, at + AHEAD)
+    terms = load(y_grad, at, count) * (load(x, at, count) * inv_rms)
+    add_to(recent, at, count, terms)
+    return sums + terms * load(scale, at, count)
+
+
+@over_vectors
+def _write_gradient(
+    at: int,
+    count: int,
+    _: None,
+    x: In,
+    y_grad: In,
+    x_grad: Out,
+    scale: WideIn,
+    row: Any,
+    streams: bool,
+) -> None:
+    inv_rms, slope = row
+    g = load(y_grad, at, count) * load(scale, at, count)
+    store_output(x_grad, at, count, (g - load(x, at, count) * inv_rms * slope) * inv_rms, streams)
+
+
+@Tasks
+def _backward(
+    task: int,
+    tasks: int,
+    streams: bool,
+    x: In,
+    y_grad: In,
+    scale: WideIn,
+    inv_rms: WideIn,
+    x_grad: Out,
+    scale_grads: Sums,
+    recent: WideOut,
+) -> None:
+    """`scale_grads` and `recent` are zeroed [tasks, length]. The caller adds up the first."""
+    length = scale.size
+    own, fresh = skip(scale_grads, task * length), skip(recent, task * length)
+    first, last = share(inv_rms.size, task, tasks)
+    for k in range(first, last):
+        row, dy, slope = skip(x, k * length), skip(y_grad, k * length), 0.0
+        for start in range(0, length, BLOCK):
+            stop = min(start + BLOCK, length)
+            slope += total(_add_terms(start, stop, zeros(x), row, dy, scale, inv_rms[k], fresh))
+        if x_grad.size:
+            factors = inv_rms[k], rounded(slope / length, x)
+            out = skip(x_grad, k * length)
+            _write_gradient(0, length, None, row, dy, out, scale, factors, streams)
+        if k == last - 1 or (k + 1 - first) % BLOCK_ROWS == 0:
+            flush(0, length, None, fresh, own)
+
+
+@Staged
+def rms_norm(
+    ctx: Context, x: TensorMeta, _: Any, *, epsilon: float, begin_norm_axis: int
+) -> Callable[..., Any]:
+    meta, (rows, length) = x, matrix_shape(x, begin_norm_axis)
+    tasks = min(task_count(2 * x.size * x.dtype.itemsize), max(rows, 1))
+    forward = _forward.bind(x.dtype, tasks, epsilon, should_stream(x, 2, length))
+    new_y = allocator(ctx.outputs.y, x.dtype)
+    statistics, wide = x.shape[:begin_norm_axis], compute_dtype(x.dtype)
+
+    def launch(x: Array, scale: Array, y: Array) -> Array:
+        inv_rms = np.empty(statistics, wide)
+        forward(x, widened(scale, 1, length, meta.dtype), y, inv_rms)
+        return inv_rms
+
+    def run(x: Array, scale: Array) -> tuple[Array, Array]:
+        y = new_y()
+        return y, launch(x, scale, y)
+
+    return run if ctx.outputs.inv_rms else filling_first(ctx.outputs, launch)
+
+
+@Staged
+def rms_norm_grad(
+    ctx: Context, x: TensorMeta, *_: Any, epsilon: float, begin_norm_axis: int
+) -> Callable[..., Any]:
+    if x.size == 0:
+        return all_zeros(ctx)
+    meta, (rows, length), wide = x, matrix_shape(x, begin_norm_axis), compute_dtype(x.dtype)
+    work = 3 * x.size * x.dtype.itemsize
+    tasks = min(task_count(work), affordable_tasks(work, (8 + wide.itemsize) * length), rows)
+    launch = _backward.bind(x.dtype, tasks, should_stream(x, 3, length))
+    new_x_grad = allocator(ctx.outputs.x_grad, x.dtype)
+    scale_grad = reducer(ctx.outputs[1:], length)
+
+    def run(x: Array, scale: Array, inv_rms: Array, y_grad: Array) -> Any:
+        x_grad, sums = new_x_grad(), np.zeros((tasks, length))
+        scale, recent = widened(scale, 1, length, meta.dtype), np.zeros(sums.size, wide)
+        launch(x, y_grad, scale, inv_rms, x_grad, sums, recent)
+        return x_grad, *scale_grad(sums)
+
+    return run

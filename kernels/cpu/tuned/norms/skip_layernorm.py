@@ -1,0 +1,91 @@
+"""skip_layernorm. A row's sum stays in scratch, unrounded, for layer_norm's two passes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from placeops.kernels.common import all_zeros
+from placeops.opdefs.common.rows import matrix_shape
+from placeops.registry import Array, Context, Staged, TensorMeta
+
+from ...threads import task_count
+from ..runtime.jit import In, Out, WideIn, WideOut
+from ..runtime.memory import allocator
+from ..runtime.thread_pool import Tasks
+from ..vector.loops import AHEAD, over_vectors, share
+from ..vector.simd import LANES, load, prefetch, rounded, skip, store, total, zeros
+from ..vector.streaming import should_stream
+from .normalise import finish_moments, shifted_sums, write_affine
+from .operands import filling_first, scratch_row, widened
+
+
+@over_vectors
+def _add(at: int, count: int, terms: Any, x: In, y: In, row: WideOut, sums: Out) -> Any:
+    prefetch(x, at + AHEAD)
+    prefetch(y, at + AHEAD)
+    values = load(x, at, count) + load(y, at, count)
+    store(row, at, LANES, values)
+    if sums.size > 0:
+        prefetch(sums, at + AHEAD)
+        store(sums, at, count, values)
+    return terms + values
+
+
+@Tasks
+def _forward(
+    task: int,
+    tasks: int,
+    epsilon: float,
+    streams: bool,
+    x: In,
+    y: In,
+    scale: WideIn,
+    bias: WideIn,
+    out: Out,
+    sums: Out,
+) -> None:
+    """An output that is not wanted is empty."""
+    length = scale.size
+    row = scratch_row(length, scale.dtype)
+    first, last = share(x.size // length, task, tasks)
+    for at in range(first * length, last * length, length):
+        terms = _add(0, length, zeros(x), skip(x, at), skip(y, at), row, skip(sums, at))
+        if out.size:
+            shift = rounded(total(terms) * (1 / length), x)
+            linear, square = shifted_sums(row, 0, length, shift, rounded(1, x))
+            mean, rstd, offset, _ = finish_moments(
+                row, 1, 0, length, shift, linear, square, epsilon
+            )
+            group = mean, rstd, offset
+            write_affine(0, length, None, row, skip(out, at), group, scale, bias, (False, streams))
+
+
+@Staged
+def skip_layernorm(
+    ctx: Context, x: TensorMeta, *_: TensorMeta | None, epsilon: float, begin_norm_axis: int
+) -> Callable[..., Any]:
+    if x.size == 0:
+        return all_zeros(ctx)
+    dtype, (rows, length) = x.dtype, matrix_shape(x, begin_norm_axis)
+    tasks = min(task_count(4 * x.size * dtype.itemsize), rows)
+    streams = should_stream(x, 3 if ctx.outputs.sum is None else 4, length)
+    forward, unwanted = _forward.bind(dtype, tasks, epsilon, streams), np.empty(0, dtype)
+
+    def launch(
+        x: Array, y: Array, scale: Array, bias: Array, out: Array, sums: Array = unwanted
+    ) -> None:
+        forward(x, y, widened(scale, 1, length, dtype), widened(bias, 0, length, dtype), out, sums)
+
+    if ctx.outputs.sum is None:
+        return filling_first(ctx.outputs, launch)
+    new_out, new_sum = (allocator(meta, dtype) for meta in ctx.outputs)
+
+    def run(x: Array, y: Array, scale: Array, bias: Array) -> tuple[Array, Array]:
+        outputs = new_out(), new_sum()
+        launch(x, y, scale, bias, *outputs)
+        return outputs
+
+    return run

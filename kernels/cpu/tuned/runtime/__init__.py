@@ -1,0 +1,1 @@
+"""Compiles, caches and launches the kernels. It knows no op."""

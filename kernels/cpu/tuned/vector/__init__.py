@@ -1,0 +1,1 @@
+"""Vectors of floats for compiled code: arithmetic, loops, stores and special functions."""

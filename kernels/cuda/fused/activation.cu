@@ -1,0 +1,3 @@
+// gelu, silu and their gradients.
+#include "activation.cuh"
+#include "elementwise.cuh"

@@ -1,3 +1,0 @@
-// gelu, silu and their gradients.
-#include "gate.cuh"
-#include "elementwise.cuh"

@@ -1,0 +1,192 @@
+"""What the two interpolations share. Along each axis, an output pixel is a weighted sum of taps."""
+
+import math
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from placeops.program import Tensor
+from placeops.registry import (
+    FLOAT_DTYPES,
+    UNKNOWN,
+    Accuracy,
+    Array,
+    Attr,
+    BoolAttr,
+    Case,
+    ChoiceAttr,
+    FloatAttr,
+    Gradient,
+    Input,
+    IntAttr,
+    Output,
+    Shape,
+    Split,
+    TensorMeta,
+    register_op,
+    require,
+)
+
+from ..casekit import empty, invalid, normal, ordinary, ragged
+from ..primitives.indexing import scatter_rule
+
+
+class Axis(NamedTuple):
+    """One spatial axis of a call."""
+
+    dim: int
+    size: int
+    out: int
+    ratio: float
+    """The input pixels to an output pixel."""
+
+
+class _Scale(Attr):
+    allowed = "a factor above 0, or a list of those for the height and the width"
+    _factor = FloatAttr("scale", minimum=1e-9, maximum=1e9)
+
+    def convert(self, value: Any) -> tuple[float, ...] | None:
+        is_list = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
+        factors = [self._factor.convert(each) for each in (value if is_list else [value] * 2)]
+        valid = tuple(each for each in factors if each is not None)
+        return valid if len(valid) == len(factors) and len(valid) in (0, 2) else None
+
+
+def spatial_axes(
+    shape: Shape,
+    *,
+    out_h: int,
+    out_w: int,
+    scale: tuple[float, ...],
+    data_format: str,
+    align_corners: bool,
+    **_: Any,
+) -> list[Axis]:
+    indices = (2, 3) if data_format == "NCHW" else (1, 2)
+    sizes, outs = [shape[index] for index in indices], [out_h, out_w]
+    if scale:
+        outs = [n if n == UNKNOWN else int(n * each) for n, each in zip(sizes, scale, strict=True)]
+
+    def ratio(k: int) -> float:
+        """As in Paddle, a lone output pixel is the first, and an unchanged shape is a copy."""
+        if outs[k] <= 1:
+            return 0
+        if align_corners:
+            return (sizes[k] - 1) / (outs[k] - 1)
+        return 1 / scale[k] if scale and outs != sizes else sizes[k] / outs[k]
+
+    return [Axis(index, sizes[k], outs[k], ratio(k)) for k, index in enumerate(indices)]
+
+
+def infer_shape(x: TensorMeta, **attrs: Any) -> Shape:
+    require(x.ndim == 4, f"x must have rank 4, got shape {x.shape}.")
+    sizes = attrs["out_h"], attrs["out_w"]
+    require(
+        max(sizes) <= 0 if attrs["scale"] else min(sizes) > 0,
+        f"give either out_h and out_w, or scale; got {sizes} and {attrs['scale']}.",
+    )
+    shape = list(x.shape)
+    for axis in spatial_axes(x.shape, **attrs):
+        require(axis.size, f"x {x.shape} has no pixels to interpolate.")
+        require(axis.out, f"scale {attrs['scale']} leaves no pixels of x {x.shape}.")
+        shape[axis.dim] = axis.out
+    return tuple(shape)
+
+
+def split(x: TensorMeta, *, data_format: str, **_: Any) -> Split:
+    labels = [each if each in "NC" else None for each in data_format]
+    return Split({"x": labels, "out": labels})
+
+
+Taps = Callable[..., Sequence[tuple[Array, Array]]]
+"""Gives, for an Axis and the attributes, each tap's positions and its weights, or None for 1."""
+
+
+def weighted(x: Tensor, weights: Array, axis: int) -> Tensor:
+    if weights is None:
+        return x
+    return x * x.constant(weights.astype(x.dtype).reshape(-1, *[1] * (x.ndim - axis - 1)))
+
+
+def resampled(x: Tensor, taps: Taps, attrs: dict[str, Any]) -> Tensor:
+    for axis in spatial_axes(x.shape, **attrs):
+        first, *others = (
+            weighted(x.take(positions, axis.dim), weights, axis.dim)
+            for positions, weights in taps(axis, **attrs)
+        )
+        x = sum(others, first)
+    return x
+
+
+def register_interp(name: str, doc: str, taps: Taps, cases: list[Case], accuracy: Accuracy) -> None:
+    def rule(x_shape: Shape, out_grad: Tensor, **attrs: Any) -> Tensor:
+        """The same taps, scattered: so a gradient goes to the very pixels that were read."""
+        for axis in spatial_axes(x_shape, **attrs):
+            k = axis.dim
+            shape = (*out_grad.shape[:k], axis.size, *out_grad.shape[k + 1 :])
+            first, *others = (
+                scatter_rule(shape, out_grad.constant(positions), weighted(out_grad, weights, k), k)
+                for positions, weights in taps(axis, **attrs)
+            )
+            out_grad = sum(others, first)
+        return out_grad
+
+    def grad_error_scale(call: SimpleNamespace) -> dict[str, Array]:
+        attrs = {each.name: getattr(call, each.name) for each in _ATTRS}
+        scale, axes = np.abs(call.out_grad), spatial_axes(call.x.shape, **attrs)
+        for axis in axes:
+            terms = np.moveaxis(scale, axis.dim, 0)
+            sums = np.zeros((axis.size, *terms.shape[1:]))
+            for positions, weights in taps(axis, **attrs):
+                np.add.at(sums, positions, terms)
+                if weights is not None:  # a coordinate that rounds across a pixel's centre
+                    for side in (-1, 1):
+                        np.add.at(sums, (positions + side).clip(0, axis.size - 1), terms)
+            scale = np.moveaxis(sums, 0, axis.dim)
+        has_weights = taps(axes[0], **attrs)[0][1] is not None
+        growth = math.sqrt(math.prod(axis.out / axis.size for axis in axes)) / 16
+        return {"x_grad": scale * (1 + growth + has_weights * coordinate_error(axes))}
+
+    register_op(
+        name,
+        doc=doc,
+        opset=2,
+        inputs=[Input("x", "[N, C, H, W], or [N, H, W, C].")],
+        attrs=_ATTRS,
+        outputs=[Output("out")],
+        dtypes=FLOAT_DTYPES,
+        infer_shape=infer_shape,
+        split=split,
+        cases=[*_CASES, *cases],
+        accuracy=accuracy,
+        gradient=Gradient(rule=rule, accuracy=Accuracy(grad_error_scale)),
+    )
+
+
+def coordinate_error(axes: Sequence[Axis]) -> float:
+    """In units of error scale. A sound kernel may round a coordinate twice, and so its weights."""
+    return sum(axis.size for axis in axes) / 8
+
+
+# fmt: off
+_ATTRS = [
+    IntAttr("out_h", "0 or -1 if there is a scale.", minimum=-1, default=0),
+    IntAttr("out_w", "Likewise.", minimum=-1, default=0),
+    _Scale("scale", "The size is then floor(size * scale), and the step 1 / scale.", default=()),
+    ChoiceAttr("data_format", choices=["NCHW", "NHWC"], default="NCHW"),
+    BoolAttr("align_corners", "The centres of the corner pixels coincide.", default=True),
+    IntAttr("align_mode", "For bilinear without align_corners: 0 aligns the images' edges, and 1 the first pixels' centres.", minimum=0, maximum=1, default=1),
+]
+_CASES = [
+    ordinary("double", x=normal(2, 2, 4, 4), scale=2, align_corners=False, align_mode=0),
+    ragged("corners", x=normal(1, 2, 3, 7), out_h=8, out_w=4),
+    ragged("nhwc", x=normal(1, 5, 4, 3), scale=(0.7, 1.6), data_format="NHWC", align_corners=False),
+    empty("no_samples", x=normal(0, 2, 3, 3), out_h=2, out_w=1),
+    invalid("no_size", "give either", x=normal(1, 1, 2, 2), out_h=4),
+    invalid("size_and_scale", "give either", x=normal(1, 1, 2, 2), out_h=4, out_w=4, scale=2),
+    invalid("no_pixels", "no pixels", x=normal(1, 1, 0, 2), scale=2),
+    invalid("rank", "rank 4", x=normal(1, 2, 2), scale=2),
+]
+# fmt: on

@@ -1,0 +1,203 @@
+"""What the sliding-window ops share: attributes, geometry, and windows as gathers of a Tensor."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from placeops.program import Tensor
+from placeops.registry import (
+    UNKNOWN,
+    Array,
+    ChoiceAttr,
+    IntListAttr,
+    Shape,
+    TensorMeta,
+    require,
+    require_host_memory,
+)
+
+from ..primitives.indexing import concat
+
+Pads: TypeAlias = Sequence[tuple[int, int]]
+
+
+class SpatialAttr(IntListAttr):
+    """Integers for the height and the width. With 32 bits each, positions fit in 64."""
+
+    def __init__(
+        self, name: str, doc: str = "", *, minimum: int, lengths: Shape = (2,), **common: Any
+    ) -> None:
+        self.minimum, self.lengths = minimum, lengths
+        super().__init__(name, doc, minimum=minimum, **common)
+
+    @property
+    def allowed(self) -> str:
+        lengths = " or ".join(map(str, self.lengths))
+        return f"a list of {lengths} integers >= {self.minimum} and < 2**31"
+
+    def convert(self, value: Any) -> Shape | None:
+        items = super().convert(value)
+        fits = items is not None and len(items) in self.lengths and max(items, default=0) < 2**31
+        return items if fits else None
+
+
+STRIDES = SpatialAttr("strides", minimum=1, default=(1, 1))
+PADDINGS = SpatialAttr(
+    "paddings",
+    "[height, width], or [top, bottom, left, right].",
+    minimum=0,
+    lengths=(2, 4),
+    default=(0, 0),
+)
+PADDING_ALGORITHM = ChoiceAttr(
+    "padding_algorithm",
+    "SAME and VALID take the place of paddings.",
+    choices=["EXPLICIT", "SAME", "VALID"],
+    default="EXPLICIT",
+)
+DATA_FORMAT = ChoiceAttr("data_format", choices=["NCHW", "NHWC"], default="NCHW")
+
+
+class Window(NamedTuple):
+    """Along one axis, tap t of window i is at i * stride + t * dilation - before."""
+
+    size: int
+    kernel: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+
+    @property
+    def span(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def slack(self) -> int:
+        """How far a window can move in the padded axis."""
+        return self.before + self.size + self.after - self.span
+
+    @property
+    def places(self) -> int:
+        """How many whole windows fit."""
+        return max(self.slack // self.stride + 1, 0)
+
+    @property
+    def is_known(self) -> bool:
+        return UNKNOWN not in (self.size, self.kernel)
+
+    def positions(self) -> Array:
+        """[kernel, places], with `size` for a tap in the padding."""
+        require_host_memory(4 * 8 * self.kernel * self.places)
+        taps, places = (np.arange(n, dtype=np.int64) for n in (self.kernel, self.places))
+        at = taps[:, None] * self.dilation + places * self.stride - self.before
+        return np.where((at >= 0) & (at < self.size), at, self.size)
+
+
+def windows_of(
+    sizes: Shape,
+    kernel: Shape,
+    *,
+    strides: Shape,
+    paddings: Shape,
+    padding_algorithm: str,
+    dilations: Shape = (1, 1),
+) -> list[Window]:
+    """Paddle's attributes, resolved for each axis. Its SAME also sets the dilations to 1."""
+    windows = []
+    for axis, (size, taps, stride) in enumerate(zip(sizes, kernel, strides, strict=True)):
+        pads = paddings[2 * axis : 2 * axis + 2] if len(paddings) == 4 else (paddings[axis],) * 2
+        dilation = 1 if padding_algorithm == "SAME" else dilations[axis]
+        if padding_algorithm != "EXPLICIT":
+            total = max(taps - 1 - (size - 1) % stride, 0) if padding_algorithm == "SAME" else 0
+            pads = total // 2, total - total // 2
+        windows.append(Window(size, taps, stride, dilation, *pads))
+    return windows
+
+
+def nchw(shape: Shape, data_format: str) -> Shape:
+    return shape if data_format == "NCHW" else (shape[0], shape[3], shape[1], shape[2])
+
+
+def in_format(axes: Sequence[Any], data_format: str) -> tuple[Any, ...]:
+    """Sizes or labels, from the order NCHW."""
+    return tuple(axes) if data_format == "NCHW" else (axes[0], axes[2], axes[3], axes[1])
+
+
+def channels_first(x: Array, data_format: str) -> Array:
+    """Of a Tensor or a NumPy array."""
+    return x if data_format == "NCHW" else x.transpose(0, 3, 1, 2)
+
+
+def from_channels_first(x: Array, data_format: str) -> Array:
+    return x if data_format == "NCHW" else x.transpose(0, 2, 3, 1)
+
+
+def require_images(name: str, x: TensorMeta, data_format: str) -> Shape:
+    """Returns the shape as NCHW."""
+    require(x.ndim == 4, f"{name} must have rank 4 ({data_format}), got shape {x.shape}.")
+    shape = nchw(x.shape, data_format)
+    require(
+        0 not in shape[2:],
+        f"{name} must have a height and a width of 1 or more, got {x.shape} ({data_format}).",
+    )
+    return shape
+
+
+def _with_fill(x: Tensor, axis: int, positions: Array, fill: float) -> Tensor:
+    """x, and one more slice if a position asks for it. That stands for all of the padding."""
+    if positions.max(initial=-1) < x.shape[axis]:
+        return x
+    return concat([x, x.full(fill, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))], axis)
+
+
+def unfold(x: Tensor, axis: int, positions: Array, fill: float) -> Tensor:
+    """The axis becomes the two of `positions`. One past its end reads `fill`."""
+    return _with_fill(x, axis, positions, fill).take(positions, axis)
+
+
+def fold(x: Tensor, axis: int, positions: Array, size: int) -> Tensor:
+    """The transpose of `unfold`. Each position gathers its own terms, so it needs no scatter."""
+    require_host_memory(8 * 8 * (positions.size + size))
+    flat = positions.ravel()
+    counts = np.bincount(flat, minlength=size)[:size]
+    sources = np.argsort(flat, kind="stable")[: counts.sum()]
+    targets, most = flat[sources], max(int(counts.max(initial=0)), 1)
+    require_host_memory(2 * 8 * most * size)
+    table = np.full((most, size), flat.size, np.int64)
+    table[np.arange(sources.size) - (np.cumsum(counts) - counts)[targets], targets] = sources
+    x = x.reshape(*x.shape[:axis], flat.size, *x.shape[axis + 2 :])
+    return unfold(x, axis, table[0], 0) if most == 1 else unfold(x, axis, table, 0).sum(axis)
+
+
+def patches(
+    x: Tensor,
+    kernel: Sequence[int],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    pads: Pads,
+    fill: float,
+) -> Tensor:
+    """im2col: [N, C, *spatial] -> [N, C, prod(kernel), *out], with the taps in row-major order."""
+    axes = zip(x.shape[2:], kernel, strides, dilations, pads, strict=True)
+    return im2col(x, [Window(n, k, s, d, *pair) for n, k, s, d, pair in axes], fill)
+
+
+def im2col(x: Tensor, windows: Sequence[Window], fill: float) -> Tensor:
+    """One gather for each axis, so that no table of indices is as large as an image."""
+    tables = [each.positions() for each in windows]
+    for axis, positions in enumerate(tables, 2):
+        x = _with_fill(x, axis, positions, fill)
+    taps, out = 1, list[int]()
+    for axis, positions in reversed(list(enumerate(tables, 2))):
+        # The axis is merged with the later axes' taps, so its own land before those, untransposed.
+        x = x.reshape(*x.shape[:axis], x.shape[axis] * taps, *out)
+        require_host_memory(2 * 8 * positions.size * taps)
+        indices = (positions[:, None] * taps + np.arange(taps)[:, None]).ravel()
+        if not np.array_equal(indices, np.arange(x.shape[axis])):
+            x = x.take(indices, axis)
+        taps, out = taps * len(positions), [positions.shape[1], *out]
+        x = x.reshape(*x.shape[:axis], taps, *out)
+    return x.reshape(*x.shape[:2], math.prod(each.kernel for each in windows), *out)

@@ -1,0 +1,91 @@
+"""What placeops' upper layers use of the registry beyond its public names.
+
+They import none of its other modules, and import-linter holds them to that. These names may change
+in any release, so ops, back ends and users' code keep to `placeops.registry`.
+"""
+
+from .arrays import as_array, fill_literals, from_literal, is_literal, locate, preparation, tidy
+from .autodiff import gradient_call, wiring_of
+from .backends import HOST, broken_plugins, open_place, parse_place, standby
+from .composites import Composite, Need, composite_of, needs_of
+from .dispatch import plan_for, signature_of
+from .errors import brief, suggestion
+from .grad_ops import call_rule
+from .inference import Inferred, bind, blame, infer, infer_outputs, shown_outputs, with_outputs
+from .memory_order import axis_order, in_order, is_elementwise
+from .meta import SymbolicSize
+from .observers import Observer, observe, watching
+from .ops import find_op, grad_op_of, shortest_name
+from .plan import Plan
+from .schema import NAMESPACE
+from .selection import check_options, choose_place, lacking, no_kernel, select
+from .split import Labels, label_axes
+from .state import lock, plan_cache
+from .symbolic import Recorder, Symbolic, recorder_of, unreadable
+from .table import has_op, kernels_of_device, own_kernels, set_up, temporary_backend, variants
+from .variadic import with_lengths
+
+__all__ = [
+    "HOST",
+    "NAMESPACE",
+    "Composite",
+    "Inferred",
+    "Labels",
+    "Need",
+    "Observer",
+    "Plan",
+    "Recorder",
+    "Symbolic",
+    "SymbolicSize",
+    "as_array",
+    "axis_order",
+    "bind",
+    "blame",
+    "brief",
+    "broken_plugins",
+    "call_rule",
+    "check_options",
+    "choose_place",
+    "composite_of",
+    "fill_literals",
+    "find_op",
+    "from_literal",
+    "grad_op_of",
+    "gradient_call",
+    "has_op",
+    "in_order",
+    "infer",
+    "infer_outputs",
+    "is_elementwise",
+    "is_literal",
+    "kernels_of_device",
+    "label_axes",
+    "lacking",
+    "locate",
+    "lock",
+    "needs_of",
+    "no_kernel",
+    "observe",
+    "open_place",
+    "own_kernels",
+    "parse_place",
+    "plan_cache",
+    "plan_for",
+    "preparation",
+    "recorder_of",
+    "select",
+    "set_up",
+    "shortest_name",
+    "shown_outputs",
+    "signature_of",
+    "standby",
+    "suggestion",
+    "temporary_backend",
+    "tidy",
+    "unreadable",
+    "variants",
+    "watching",
+    "wiring_of",
+    "with_lengths",
+    "with_outputs",
+]
