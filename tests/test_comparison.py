@@ -6,7 +6,7 @@ import pytest
 import placeops
 from placeops.testing import Sample, assert_matches
 from placeops.testing.compare import Expectation
-from placeops.testing.differences import FiniteDifferences
+from placeops.testing.oracle.differences import FiniteDifferences
 from placeops.testing.samples import build_sample
 from tests.support import OPS, randn
 

@@ -12,8 +12,8 @@ from placeops.models import load
 from placeops.registry import as_dtype, get_op, listed, require, to_place
 from placeops.registry.internal import Inferred, shortest_name
 from placeops.testing.bench import Bench, Measurement, Subject, Timing
-from placeops.testing.imports import import_modules
-from placeops.testing.model_calls import ModelCalls
+from placeops.testing.cases.model_calls import ModelCalls
+from placeops.testing.runners.imports import import_modules
 from placeops.testing.timing import duration
 
 from . import subjects

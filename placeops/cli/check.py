@@ -29,7 +29,7 @@ from placeops.testing import (
     save_junit,
     save_markdown,
 )
-from placeops.testing.imports import import_modules
+from placeops.testing.runners.imports import import_modules
 
 from .ops import short_dtype
 from .run import add_import_option, add_input_options, inputs_for

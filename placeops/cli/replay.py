@@ -5,8 +5,8 @@ import argparse
 from rich.console import Console
 
 from placeops.testing import replay
-from placeops.testing.imports import import_modules
-from placeops.testing.saved import load_case
+from placeops.testing.cases.saved import load_case
+from placeops.testing.runners.imports import import_modules
 
 from .check import add_process_options
 

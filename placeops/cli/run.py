@@ -13,7 +13,7 @@ import placeops
 from placeops.models.graph import text
 from placeops.models.inputs import seeded_inputs
 from placeops.registry import InvalidArgumentError, reason_of, require
-from placeops.testing.imports import import_modules
+from placeops.testing.runners.imports import import_modules
 
 from .tables import table
 

@@ -3,12 +3,12 @@
 from .calls import record
 from .check import CheckInterrupted, check_backend, replay
 from .compare import assert_matches
-from .exports import save_junit, save_markdown
 from .function import FunctionFailure, check_function
 from .live import DivergenceError, assert_parity, check_grad, shadow
-from .page import save_html
 from .pytest_params import pytest_cases
-from .report import Report, Result, load_json, save_json
+from .reports.exports import save_junit, save_markdown
+from .reports.page import save_html
+from .reports.report import Report, Result, load_json, save_json
 from .samples import Sample
 
 __all__ = [

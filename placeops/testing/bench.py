@@ -31,12 +31,12 @@ from placeops.registry.internal import (
     suggestion,
 )
 
-from .environment import describe_environment
-from .jobs import Job
-from .runner import judge
+from .reports.environment import describe_environment
+from .runners.jobs import Job
+from .runners.runner import judge
 from .samples import Sample
 from .timing import best_seconds
-from .trial import RECORDED, Oracle, Trial
+from .trials.trial import RECORDED, Oracle, Trial
 
 FORMAT_VERSION = 1
 

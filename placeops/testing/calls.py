@@ -31,10 +31,10 @@ from placeops.registry import (
 )
 from placeops.registry.internal import Inferred, Observer, find_op, observe
 
+from .cases.saved import restored
 from .compare import forward_call
 from .files import MAX_FILE_BYTES, require_format, require_size
 from .samples import Sample, gradient_sample, widen
-from .saved import restored
 
 FORMAT_VERSION = 1
 MAX_CALLS = 2000

@@ -12,18 +12,18 @@ from placeops.registry import Place, get_op, is_integer, listed, require
 from placeops.registry.internal import open_place, parse_place, shortest_name
 
 from .calls import list_calls
-from .derived import gaps
-from .environment import describe_environment
+from .cases.derived import gaps
+from .cases.model_calls import ModelCalls
+from .cases.saved import load_case
 from .files import read_known_failures
-from .imports import import_modules
-from .isolation import IsolatedRunner
-from .jobs import CALL, Job, ModelScope, RecordedScope, Scope, as_list, matches
-from .memory import unavailable_checks
-from .model_calls import ModelCalls
-from .parallel import results_of
-from .report import Report, Result
-from .runner import Runner
-from .saved import load_case
+from .reports.environment import describe_environment
+from .reports.report import Report, Result
+from .runners.imports import import_modules
+from .runners.isolation import IsolatedRunner
+from .runners.jobs import CALL, Job, ModelScope, RecordedScope, Scope, as_list, matches
+from .runners.parallel import results_of
+from .runners.runner import Runner
+from .trials.memory import unavailable_checks
 
 PathLike: TypeAlias = str | os.PathLike[str]
 OPSETS = (1, 2)

@@ -33,9 +33,9 @@ from placeops.registry import (
     unknown_name,
 )
 
-from .oracle import references_only
+from .oracle.references import references_only
+from .oracle.sensitivity import integer_steps, sensitivity
 from .samples import Sample, widen
-from .sensitivity import integer_steps, sensitivity
 
 ROUNDINGS = 8
 """A short formula rounds about this many times on the way to each term."""

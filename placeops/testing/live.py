@@ -18,8 +18,8 @@ from placeops.registry import (
 from placeops.registry.internal import Observer, observe
 
 from .compare import Expectation, require_within_limits
-from .differences import FiniteDifferences
-from .jobs import as_list
+from .oracle.differences import FiniteDifferences
+from .runners.jobs import as_list
 from .samples import Sample, random_gradient_sample
 
 

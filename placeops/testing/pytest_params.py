@@ -10,8 +10,8 @@ from placeops.registry.internal import parse_place
 
 from .check import PathLike
 from .files import read_known_failures
-from .jobs import Job, Scope, matches
-from .runner import Runner
+from .runners.jobs import Job, Scope, matches
+from .runners.runner import Runner
 
 
 @dataclass(frozen=True)

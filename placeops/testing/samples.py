@@ -28,7 +28,7 @@ from placeops.registry import (
 )
 from placeops.registry.internal import grad_op_of, own_kernels, variants, with_lengths
 
-from .oracle import references_only
+from .oracle.references import references_only
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import pytest
 import placeops
 from placeops.cli import main
 from placeops.testing import load_json
-from placeops.testing.saved import load_case
+from placeops.testing.cases.saved import load_case
 from tests.support import ROOT
 
 DEVICE = ["--import", str(ROOT / "tests" / "checker" / "faulty_device.py")]

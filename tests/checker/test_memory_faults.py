@@ -12,12 +12,12 @@ import placeops
 from placeops import npu, register_kernel
 from placeops.opdefs.casekit import normal
 from placeops.registry import Case, get_op
-from placeops.testing import numpy_allocator
-from placeops.testing.jobs import Job
-from placeops.testing.memory import unavailable_checks
-from placeops.testing.runner import judge
+from placeops.testing.runners.jobs import Job
+from placeops.testing.runners.runner import judge
 from placeops.testing.samples import build_sample
-from placeops.testing.trial import Oracle, Trial
+from placeops.testing.trials import numpy_allocator
+from placeops.testing.trials.memory import unavailable_checks
+from placeops.testing.trials.trial import Oracle, Trial
 from tests.cuda import emulator
 from tests.support import BoxBackend, Boxed, run_python
 
@@ -308,7 +308,7 @@ def test_cpu_says_so_if_it_cannot_replace_numpys_allocator(monkeypatch):
 def test_arrays_from_a_check_can_grow_move_to_a_thread_and_outlive_the_interpreter():
     code = """
         import threading, numpy as np
-        from placeops.testing.numpy_allocator import debug_handler
+        from placeops.testing.trials.numpy_allocator import debug_handler
         with debug_handler(0xFF, print):
             kept, grown, moved = np.empty(2), np.arange(3), [np.zeros(9) for _ in range(9)]
             text = np.fromstring(" ".join(["1"] * 9000), sep=" ")

@@ -8,9 +8,10 @@ from placeops import Input, IntAttr, Output, register_kernel, register_op, requi
 from placeops.cli import main
 from placeops.opdefs.casekit import normal, ordinary
 from placeops.registry import fixed_dtype
-from placeops.testing import check_backend, huge, load_json, pytest_cases, replay, save_json
-from placeops.testing.derived import derived_cases
-from placeops.testing.saved import load_case
+from placeops.testing import check_backend, load_json, pytest_cases, replay, save_json
+from placeops.testing.cases import huge
+from placeops.testing.cases.derived import derived_cases
+from placeops.testing.cases.saved import load_case
 
 pytestmark = pytest.mark.usefixtures("scratch_registry")
 

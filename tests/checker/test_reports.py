@@ -11,8 +11,8 @@ import placeops
 from placeops import Input, InvalidArgumentError, Output, register_kernel
 from placeops.opdefs.casekit import normal, ordinary
 from placeops.testing import check_backend, load_json, replay, save_html, save_json
+from placeops.testing.cases.saved import SavedCase, load_case, save_case
 from placeops.testing.samples import build_sample
-from placeops.testing.saved import SavedCase, load_case, save_case
 from tests.support import ROOT, Boxed
 
 STORED = Path(__file__).parent / "format1"

@@ -5,7 +5,7 @@ import pytest
 import placeops
 from placeops.opdefs import PRIMITIVES
 from placeops.testing import check_backend
-from placeops.testing.jobs import Scope
+from placeops.testing.runners.jobs import Scope
 from tests.cuda import emulator
 from tests.support import OPS
 

@@ -21,7 +21,7 @@ from placeops import (
 from placeops.opdefs.casekit import elementwise
 from placeops.registry.state import plan_cache
 from placeops.testing import check_backend, replay
-from placeops.testing.jobs import Scope
+from placeops.testing.runners.jobs import Scope
 from tests.released.toy_device import ToyBackend
 from tests.support import randn
 

@@ -10,7 +10,7 @@ from placeops.opdefs.casekit import normal, one_of
 from placeops.registry import Case, rounded
 from placeops.registry.ops import grad_op_of
 from placeops.testing import Sample
-from placeops.testing.fuzz import random_case
+from placeops.testing.cases.fuzz import random_case
 from placeops.testing.samples import build_sample, gradient_sample
 from tests.support import OPS
 

@@ -9,9 +9,9 @@ import pytest
 import placeops
 from placeops import InvalidArgumentError
 from placeops.testing import load_json, replay
+from placeops.testing.cases.saved import SavedCase, load_case, save_case
 from placeops.testing.files import read_known_failures
 from placeops.testing.samples import build_sample
-from placeops.testing.saved import SavedCase, load_case, save_case
 from tests.support import ROOT
 
 IDS = ["mul/float32/default/odd", "mul/float32/default/dot@3", "abs/*"]

@@ -29,7 +29,7 @@ from placeops.registry import (
 from placeops.registry.internal import observe, temporary_backend
 
 from ..check import check_backend
-from ..report import Report
+from ..reports.report import Report
 from ..samples import Sample
 
 _numbers = itertools.count()

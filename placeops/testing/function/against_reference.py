@@ -7,7 +7,7 @@ from typing import Any
 
 from placeops.registry import Array, InvalidArgumentError, listed, reason_of
 
-from ..report import Report, Result
+from ..reports.report import Report, Result
 from ..samples import widen
 from .cases import Cases
 from .example import COTANGENT, CallError

@@ -10,7 +10,7 @@ import numpy as np
 
 from placeops.registry import Array, rounded
 
-from ..lengths import ALIGNED, BLOCK, GRID, LENGTHS, MANY_ELEMENTS, TILE, is_affordable
+from ..cases.lengths import ALIGNED, BLOCK, GRID, LENGTHS, MANY_ELEMENTS, TILE, is_affordable
 from ..samples import widen
 from .example import CallError
 from .judge import REFUSED, Judge, Verdict

@@ -7,9 +7,9 @@ from placeops.libraries import parse_library
 from placeops.registry import OpDef, get_op, is_integer, listed, require
 from placeops.registry.internal import brief
 
-from ..environment import describe_environment
-from ..jobs import as_list
-from ..report import Report
+from ..reports.environment import describe_environment
+from ..reports.report import Report
+from ..runners.jobs import as_list
 from .against_op import check_as_op
 from .against_reference import ExampleCheck
 from .example import Example

@@ -17,8 +17,8 @@ from placeops.opdefs.casekit import summation_growth
 from placeops.registry import Array, DType, compute_dtype, float_info, is_inexact, rounded
 
 from ..compare import HEADROOM, NARROW_ROUNDINGS, ROUNDINGS, Deviation, worst_deviation
+from ..oracle.sensitivity import sensitivity
 from ..samples import widen
-from ..sensitivity import sensitivity
 from .example import GRAD, CallError, Example
 
 _GAIN = 64

@@ -10,7 +10,7 @@ import numpy as np
 from placeops.libraries import Named
 from placeops.registry import Array, Shape, listed
 
-from ..lengths import TILE, resampled
+from ..cases.lengths import TILE, resampled
 from .example import CallError, Example
 from .indices import Indices, find_indices
 

@@ -19,11 +19,11 @@ from placeops.registry import (
 )
 from placeops.registry.internal import Inferred, own_kernels, parse_place, shortest_name, variants
 
-from . import huge
-from .derived import derived_cases
-from .fuzz import random_case
-from .model_calls import ModelCalls
-from .samples import cases_for
+from ..cases import huge
+from ..cases.derived import derived_cases
+from ..cases.fuzz import random_case
+from ..cases.model_calls import ModelCalls
+from ..samples import cases_for
 
 NO_CASES = "no-cases"
 """Stands in for the cases of an op that has none, and fails."""

@@ -12,6 +12,8 @@ import numpy as np
 from placeops.registry import Array, Attr, AxisAttr, Case, OpDef, listed, reason_of
 from placeops.registry.internal import plan_cache
 
+from ..samples import Sample, build_sample, cases_for, random_gradient_sample
+from ..trials.trial import Oracle
 from .lengths import (
     ALIGNED,
     BLOCK,
@@ -25,8 +27,6 @@ from .lengths import (
 )
 from .ranks import Raise, higher_ranks
 from .resize import Lengths, Link, Resizer
-from .samples import Sample, build_sample, cases_for, random_gradient_sample
-from .trial import Oracle
 
 MOST_ELEMENTS = 2 * MANY_ELEMENTS
 _FEW_ELEMENTS = 30_000

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
+from ..reports.report import Result
 from .jobs import Job
-from .report import Result
 
 
 def results_of(

@@ -7,18 +7,18 @@ from dataclasses import dataclass, field
 from placeops.registry import get_op, reason_of
 from placeops.registry.internal import observe
 
-from . import huge
-from .calls import load_call
-from .derived import Skipped, derived_cases
-from .files import MAX_FILE_BYTES
+from ..calls import load_call
+from ..cases import huge
+from ..cases.derived import Skipped, derived_cases
+from ..cases.model_calls import ModelCalls
+from ..cases.saved import SavedCase, load_case, save_case
+from ..cases.shrink import shrink
+from ..files import MAX_FILE_BYTES
+from ..live import DivergenceError, shadow
+from ..reports.report import Result
+from ..samples import Sample, build_sample
+from ..trials.trial import RECORDED, Fault, Oracle, Trial
 from .jobs import CALL, Job
-from .live import DivergenceError, shadow
-from .model_calls import ModelCalls
-from .report import Result
-from .samples import Sample, build_sample
-from .saved import SavedCase, load_case, save_case
-from .shrink import shrink
-from .trial import RECORDED, Fault, Oracle, Trial
 
 
 def judge(job: Job, trial: Trial, oracle: Oracle) -> Result:

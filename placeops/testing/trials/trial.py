@@ -25,8 +25,10 @@ from placeops.registry import (
 )
 from placeops.registry.internal import Observer, observe, parse_place, select, tidy, variants
 
-from .compare import Deviation, Expectation
-from .differences import FiniteDifferences
+from ..cases.resize import rises
+from ..compare import Deviation, Expectation
+from ..oracle.differences import FiniteDifferences
+from ..samples import Sample, gradient_sample
 from .memory import (
     CONTIGUOUS,
     LARGE,
@@ -38,8 +40,6 @@ from .memory import (
     has_view,
     same_bits,
 )
-from .resize import rises
-from .samples import Sample, gradient_sample
 from .threads import run_together
 
 Outputs: TypeAlias = dict[str, Array]

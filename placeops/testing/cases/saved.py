@@ -17,8 +17,8 @@ import numpy as np
 from placeops.registry import InvalidArgumentError, as_dtype, is_bfloat16, reason_of
 from placeops.registry.internal import find_op
 
-from .files import require_format, require_size
-from .samples import Sample
+from ..files import require_format, require_size
+from ..samples import Sample
 
 FORMAT_VERSION = 1
 _MOST_TENSORS = 10_000

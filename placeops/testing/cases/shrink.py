@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from placeops.registry import Array, Shape
 
+from ..samples import Sample, gradient_sample
 from .resize import Link, Resizer
-from .samples import Sample, gradient_sample
 
 _MOST_TRIALS = 120
 _MOST_ELEMENTS = 2**23

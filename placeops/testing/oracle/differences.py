@@ -8,8 +8,8 @@ import numpy as np
 
 from placeops.registry import Array, require
 
-from .compare import Deviation, Expectation, worst_deviation
-from .samples import Sample, widen
+from ..compare import Deviation, Expectation, worst_deviation
+from ..samples import Sample, widen
 
 _ELEMENTS = 8
 """Elements probed in each input: the first, the last, and random ones."""

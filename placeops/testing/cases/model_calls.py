@@ -14,7 +14,7 @@ from placeops.models.model import needs_of
 from placeops.registry import Array, Kernel, run_op, to_numpy
 from placeops.registry.internal import select
 
-from .samples import Sample
+from ..samples import Sample
 
 
 class ModelCalls:

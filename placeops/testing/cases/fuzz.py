@@ -9,8 +9,8 @@ import numpy as np
 from placeops.opdefs.casekit import random_size
 from placeops.registry import Case, OpDef
 
+from ..samples import build_sample, cases_for
 from .resize import Resizer, is_accepted
-from .samples import build_sample, cases_for
 
 _ATTEMPTS, _ELEMENTS = 20, 4096
 

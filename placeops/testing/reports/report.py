@@ -12,8 +12,8 @@ from typing import Any
 from placeops.registry import InvalidArgumentError, listed, reason_of
 from placeops.registry.internal import brief
 
-from .files import read_text, require_format
-from .jobs import Job
+from ..files import read_text, require_format
+from ..runners.jobs import Job
 
 FORMAT_VERSION = 1
 STATUSES = ("skipped", "unsupported", "passed", "known", "failed")

@@ -23,12 +23,12 @@ from placeops.registry import (
 )
 from placeops.registry.internal import parse_place, select
 
-from .compare import Expectation
+from ..compare import Expectation
+from ..samples import Sample, build_sample, random_gradient_sample
+from ..trials.trial import Fault
 from .derived import Skipped, smooth_resizer
 from .lengths import GRID
 from .resize import Link, Resizer
-from .samples import Sample, build_sample, random_gradient_sample
-from .trial import Fault
 
 HUGE_ELEMENTS = 2**31
 PREFIX = "huge:"

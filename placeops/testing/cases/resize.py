@@ -18,8 +18,8 @@ import numpy as np
 from placeops.registry import SAME, Array, AxesAttr, AxisAttr, Shape, TensorMeta
 from placeops.registry.internal import Inferred, infer
 
+from ..samples import Sample
 from .lengths import repeated, resampled
-from .samples import Sample
 
 Dim: TypeAlias = tuple[str, int | None]
 """An input and an axis, or an attribute that holds a size and its position in a list."""

@@ -9,9 +9,9 @@ import numpy as np
 
 from placeops.registry import AxesAttr, AxisAttr, Shape
 
+from ..samples import Sample
 from .lengths import resampled
 from .resize import is_accepted
-from .samples import Sample
 
 Raise: TypeAlias = Callable[[Sample, np.random.Generator], Sample]
 RANKS = range(5, 9)

@@ -23,10 +23,10 @@ from typing import IO, Any
 from placeops.registry import BackendUnavailableError, PlaceopsError
 from placeops.registry.internal import open_place, parse_place
 
+from ..cases.model_calls import ModelCalls
+from ..reports.report import Result
 from .imports import import_modules
 from .jobs import Job
-from .model_calls import ModelCalls
-from .report import Result
 from .runner import Runner
 
 _START_SECONDS = 300

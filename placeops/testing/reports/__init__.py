@@ -1,0 +1,1 @@
+"""A check's results, and the files that they are written to."""

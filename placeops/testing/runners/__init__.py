@@ -1,0 +1,1 @@
+"""A check's jobs, and what runs them: this process, or children."""
