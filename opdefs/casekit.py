@@ -107,7 +107,10 @@ def toward_limit(recipe: Recipe, power: float) -> Recipe:
 
 def elementwise(*inputs: str | Input) -> dict[str, Any]:
     """The arguments of `register_op` for an op on floats whose inputs broadcast to one `out`."""
-    slots = [Input(each) if isinstance(each, str) else each for each in inputs]
+    takes, gives = "Any shape.", "In the input's shape."
+    if len(inputs) > 1:
+        takes, gives = "Any shape; the inputs broadcast together.", "In the broadcast shape."
+    slots = [Input(each, takes) if isinstance(each, str) else each for each in inputs]
     names = [slot.name for slot in slots]
 
     def infer_shape(*metas: TensorMeta | None, **attrs: Any) -> Shape:
@@ -130,7 +133,7 @@ def elementwise(*inputs: str | Input) -> dict[str, Any]:
     ]
     return {
         "inputs": slots,
-        "outputs": [Output("out")],
+        "outputs": [Output("out", gives)],
         "dtypes": FLOAT_DTYPES,
         "infer_shape": infer_shape,
         "split": split,

@@ -54,7 +54,7 @@ register_op(
     opset=2,
     doc="out = x - log(sum(exp(x))) along an axis.",
     inputs=[Input("x", "Rank 1 or more; -inf masks an element out.")],
-    attrs=[AxisAttr("axis", of="x", default=-1)],
+    attrs=[AxisAttr("axis", "The axis of the sum.", of="x", default=-1)],
     outputs=[Output("out", "Like x, and at most 0.")],
     dtypes=FLOAT_DTYPES,
     infer_shape=lambda x, axis: x.shape,

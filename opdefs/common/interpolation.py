@@ -155,7 +155,7 @@ def register_interp(name: str, doc: str, taps: Taps, cases: list[Case], accuracy
         opset=2,
         inputs=[Input("x", "[N, C, H, W], or [N, H, W, C].")],
         attrs=_ATTRS,
-        outputs=[Output("out")],
+        outputs=[Output("out", "The resized images, in x's layout.")],
         dtypes=FLOAT_DTYPES,
         infer_shape=infer_shape,
         split=split,
@@ -172,10 +172,10 @@ def coordinate_error(axes: Sequence[Axis]) -> float:
 
 # fmt: off
 _ATTRS = [
-    IntAttr("out_h", "0 or -1 if there is a scale.", minimum=-1, default=0),
-    IntAttr("out_w", "Likewise.", minimum=-1, default=0),
+    IntAttr("out_h", "The output's height; 0 or -1 if there is a scale.", minimum=-1, default=0),
+    IntAttr("out_w", "Its width, likewise.", minimum=-1, default=0),
     _Scale("scale", "The size is then floor(size * scale), and the step 1 / scale.", default=()),
-    ChoiceAttr("data_format", choices=["NCHW", "NHWC"], default="NCHW"),
+    ChoiceAttr("data_format", "Whether the channels are axis 1 or the last axis.", choices=["NCHW", "NHWC"], default="NCHW"),
     BoolAttr("align_corners", "The centres of the corner pixels coincide.", default=True),
     IntAttr("align_mode", "For bilinear without align_corners: 0 aligns the images' edges, and 1 the first pixels' centres.", minimum=0, maximum=1, default=1),
 ]

@@ -43,7 +43,9 @@ class SpatialAttr(IntListAttr):
         return items if fits else None
 
 
-STRIDES = SpatialAttr("strides", minimum=1, default=(1, 1))
+STRIDES = SpatialAttr(
+    "strides", "The steps between windows, as [down, across].", minimum=1, default=(1, 1)
+)
 PADDINGS = SpatialAttr(
     "paddings",
     "[height, width], or [top, bottom, left, right].",
@@ -57,7 +59,12 @@ PADDING_ALGORITHM = ChoiceAttr(
     choices=["EXPLICIT", "SAME", "VALID"],
     default="EXPLICIT",
 )
-DATA_FORMAT = ChoiceAttr("data_format", choices=["NCHW", "NHWC"], default="NCHW")
+DATA_FORMAT = ChoiceAttr(
+    "data_format",
+    "Whether the channels are axis 1 or the last axis.",
+    choices=["NCHW", "NHWC"],
+    default="NCHW",
+)
 
 
 class Window(NamedTuple):

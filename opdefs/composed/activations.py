@@ -7,7 +7,7 @@ zero cotangent would make NaN of an infinity in a second derivative.
 import math
 
 from placeops.program import Tensor
-from placeops.registry import FloatAttr, Shape, TensorMeta, require
+from placeops.registry import FloatAttr, Input, Shape, TensorMeta, require
 
 from ..casekit import elementwise, invalid, normal
 from ..common.activation import ACCURACY, GRAD_ACCURACY, SATURATED
@@ -90,7 +90,7 @@ def _mish_rule(x: Tensor, out_grad: Tensor) -> Tensor:
     return out_grad * (gate + clip(x, -SATURATED, SATURATED) * slope)
 
 
-_ALPHA = FloatAttr("alpha", default=1)
+_ALPHA = FloatAttr("alpha", "Far below 0, the result tends to -alpha.", default=1)
 
 # fmt: off
 NAMES = (
@@ -110,19 +110,19 @@ NAMES = (
         "hardtanh", "x, clipped to [t_min, t_max].",
         lambda x, t_min, t_max: clip(x, t_min, t_max),
         lambda x, out_grad, t_min, t_max: between(x, t_min, t_max, out_grad),
-        attrs=[FloatAttr("t_min", default=0), FloatAttr("t_max", default=24)], other={"t_min": -1, "t_max": 1.5},
+        attrs=[FloatAttr("t_min", "The lower bound.", default=0), FloatAttr("t_max", "The upper bound.", default=24)], other={"t_min": -1, "t_max": 1.5},
     ),
     unary(
         "leaky_relu", "x above 0, and negative_slope * x elsewhere.",
         _leaky,
         _leaky_rule,
-        attrs=[FloatAttr("negative_slope", default=0.02)], other={"negative_slope": 1.5},
+        attrs=[FloatAttr("negative_slope", "The slope below 0.", default=0.02)], other={"negative_slope": 1.5},
     ),
     composed(
         "prelu", "x above 0, and alpha * x elsewhere. The two broadcast as in NumPy.",
         lambda x, alpha: _leaky(x, alpha),
         lambda x, alpha, out_grad: (_leaky_rule(x, out_grad, alpha), out_grad * x.minimum(0)),
-        **elementwise("x", "alpha"),
+        **elementwise("x", Input("alpha", "The slopes below 0; [C, 1, 1] for NCHW channels.")),
     ),
     unary(
         "elu", "x above 0, and alpha * (exp(x) - 1) elsewhere.",
@@ -141,13 +141,13 @@ NAMES = (
         "selu", "scale * elu(x, alpha).",
         lambda x, scale, alpha: scale * _elu(x, alpha),
         lambda x, out_grad, scale, alpha: out_grad * scale * _elu_slope(x, alpha),
-        attrs=[FloatAttr("scale", default=1.0507009873554805), FloatAttr("alpha", default=1.6732632423543772)],
+        attrs=[FloatAttr("scale", "The slope above 0.", default=1.0507009873554805), FloatAttr("alpha", "As in elu.", default=1.6732632423543772)],
     ),
     unary(
         "hardsigmoid", "slope * x + offset, clipped to [0, 1].",
         lambda x, slope, offset: clip(x * slope + offset, 0, 1),
         lambda x, out_grad, slope, offset: between(x * slope + offset, 0, 1, out_grad * slope),
-        attrs=[FloatAttr("slope", default=0.2), FloatAttr("offset", default=0.5)], other={"slope": 0.125, "offset": 0.25},
+        attrs=[FloatAttr("slope", "The slope between the bounds.", default=0.2), FloatAttr("offset", "The value at 0.", default=0.5)], other={"slope": 0.125, "offset": 0.25},
     ),
     unary(
         "hardswish", "x * relu6(x + 3) / 6.",
@@ -174,7 +174,7 @@ NAMES = (
         "softplus", "log(1 + exp(beta * x)) / beta, and x where beta * x is above threshold.",
         _softplus,
         _softplus_rule,
-        attrs=[FloatAttr("beta", default=1), FloatAttr("threshold", default=20, finite=False)],
+        attrs=[FloatAttr("beta", "The sharpness of the bend; not 0.", default=1), FloatAttr("threshold", "Where the function turns linear.", default=20, finite=False)],
         other={"beta": 0.5, "threshold": math.inf}, infer_shape=_infer_softplus,
     ),
     unary(

@@ -23,7 +23,10 @@ from ..casekit import elementwise, empty, hard, normal, ordinary, ragged
 
 def moved(name: str, doc: str, composite: Callable[..., Any], **fields: Any) -> str:
     """An op whose `composite(ctx, ...)` does no arithmetic, and so needs no wider dtype."""
-    defaults: dict[str, Any] = {"inputs": [Input("x")], "outputs": [Output("out")]}
+    defaults: dict[str, Any] = {
+        "inputs": [Input("x", "Any shape.")],
+        "outputs": [Output("out", "Like x.")],
+    }
     op = register_op(name, doc=doc, opset=2, **defaults | fields)
     register_composite(op, widen=False)(composite)
     return name
@@ -43,8 +46,8 @@ def composed(
     One that only moves or compares values need not `widen` 16-bit input.
     """
     defaults: dict[str, Any] = {
-        "inputs": [Input("x")],
-        "outputs": [Output("out")],
+        "inputs": [Input("x", "Any shape.")],
+        "outputs": [Output("out", "Like x.")],
         "dtypes": FLOAT_DTYPES,
         "gradient": rule and Gradient(rule=rule, widen=widen),
     }

@@ -19,7 +19,7 @@ _CASES = [
     hard("beyond_float64", x=[2**60, 2**60 + 1], y=[[2**60], [2**60 + 1]]).only("int64"),
     empty("no_elements", x=normal(2, 0), y=normal(2, 1)),
 ]
-_MASK = Output("out", dtype=fixed_dtype("bool"))
+_MASK = Output("out", "True at each element for which that holds.", dtype=fixed_dtype("bool"))
 
 
 def _of_one(name: str, doc: str, formula: Callable[..., Tensor], dtypes: Any, **fields: Any) -> str:

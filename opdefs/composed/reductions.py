@@ -36,7 +36,7 @@ from ..casekit import (
 )
 from ..primitives.common import EXACT, NUMBERS, ORDERED, along
 from ..primitives.indexing import concat
-from ..primitives.reductions import ARG_REDUCTION, infer_shape
+from ..primitives.reductions import ARG_REDUCTION, REDUCED, infer_shape
 from .common import Axes, call, composed
 
 
@@ -162,6 +162,7 @@ _CASES = [
 def _reduction(name: str, doc: str, *formulas: Any, **fields: Any) -> str:
     defaults: dict[str, Any] = {
         "attrs": _ATTRS,
+        "outputs": [REDUCED],
         "infer_shape": lambda x, axis, keepdim: infer_shape(x, axes=axis, keep_dims=keepdim),
         "split": _split,
         "cases": _CASES,
@@ -217,7 +218,7 @@ NAMES = (
             accuracy=Accuracy(lambda call: {"x_grad": _cumsum_scale(call, call.out_grad, reverse=not call.reverse)}),
         ),
         attrs=[
-            AxisAttr("axis", of="x", default=-1),
+            AxisAttr("axis", "The axis along which the sum runs.", of="x", default=-1),
             BoolAttr("exclusive", "Leave each element out of its own sum.", default=False),
             BoolAttr("reverse", "Sum from the end.", default=False),
         ],

@@ -12,6 +12,7 @@ from placeops.registry import (
     Input,
     IntAttr,
     IntListAttr,
+    Output,
     Shape,
     Split,
     TensorMeta,
@@ -67,6 +68,7 @@ def _view(name: str, doc: str, **fields: Any) -> str:
         name,
         f"{doc} It may be a view.",
         lambda ctx, x, **_: ctx.run_op("placeops::reshape", x, shape=ctx.outputs.shape),
+        outputs=[Output("out", "The elements of x, in the same order.")],
         dtypes=EVERY_DTYPE,
         returns_view=True,
         accuracy=EXACT,
@@ -133,7 +135,7 @@ def _stack(x: Sequence[Tensor], *, axis: int) -> Tensor:
 NAMES = (
     _view(
         "flatten", "x with the axes from start_axis to stop_axis joined.",
-        attrs=[AxisAttr("start_axis", of="x", default=0), AxisAttr("stop_axis", of="x", default=-1)],
+        attrs=[AxisAttr("start_axis", "The first axis to join.", of="x", default=0), AxisAttr("stop_axis", "The last axis to join.", of="x", default=-1)],
         infer_shape=_infer_flatten,
         cases=[
             ordinary("middle", x=normal(2, 4, 8, 3), start_axis=1, stop_axis=-2),
@@ -157,6 +159,7 @@ NAMES = (
         "expand", "A copy of x, broadcast to a shape.",
         lambda ctx, x, shape: x.broadcast_to(ctx.outputs.shape),
         attrs=[IntListAttr("shape", "-1 keeps a size of x.", minimum=-1)],
+        outputs=[Output("out", "Of that shape.")],
         dtypes=ORDERED, infer_shape=_infer_expand, accuracy=EXACT, gradient=moving(lambda out_grad: out_grad),
         cases=[
             ordinary("new_and_old_axes", x=normal(4, 1), shape=(2, -1, 8)),
@@ -168,7 +171,8 @@ NAMES = (
         "tile", "x repeated along each axis, as by numpy.tile.",
         _tile,
         gradient=Gradient(rule=_tile_rule),
-        attrs=[IntListAttr("repeat_times", minimum=0)],
+        attrs=[IntListAttr("repeat_times", "How often along each axis, aligned at the last.", minimum=0)],
+        outputs=[Output("out", "Each size of x times its repeats.")],
         dtypes=ORDERED, widen=False, accuracy=EXACT,
         infer_shape=lambda x, repeat_times: tuple(map(product, _aligned(x.shape, repeat_times))),
         cases=[
@@ -181,7 +185,8 @@ NAMES = (
         "stack", "The tensors in x, joined along a new axis.",
         _stack,
         lambda x_shape, out_grad, axis: cut(out_grad, axis % out_grad.ndim, [1] * len(x_shape)),
-        inputs=[Input("x", variadic=True)], attrs=[IntAttr("axis", "An axis of the result.", default=0)],
+        inputs=[Input("x", "Tensors of one shape.", variadic=True)], attrs=[IntAttr("axis", "An axis of the result.", default=0)],
+        outputs=[Output("out", "Their shape, with their number inserted at the axis.")],
         dtypes=ORDERED, widen=False, infer_shape=_infer_stack, split=_split_stack, accuracy=EXACT,
         cases=[
             ordinary("last_axis", x=[normal(4, 8)] * 3, axis=-1),

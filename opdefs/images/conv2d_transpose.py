@@ -175,7 +175,7 @@ register_op(
         convolution.DILATIONS,
         DATA_FORMAT,
     ],
-    outputs=[Output("out", aliases=["Output"])],
+    outputs=[Output("out", "Images in x's layout.", aliases=["Output"])],
     dtypes=FLOAT_DTYPES,
     infer_shape=infer_shape,
     split=_split,

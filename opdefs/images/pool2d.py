@@ -261,12 +261,14 @@ register_op(
         BoolAttr("ceil_mode", "Keep a last window that overhangs.", default=False),
         BoolAttr("exclusive", "An average does not count the padding.", default=True),
         DATA_FORMAT,
-        ChoiceAttr("pooling_type", choices=["max", "avg"], default="max"),
+        ChoiceAttr(
+            "pooling_type", "The maximum, or the average.", choices=["max", "avg"], default="max"
+        ),
         BoolAttr("global_pooling", "The whole image is one window.", default=False),
         BoolAttr("adaptive", "The windows divide the image evenly.", default=False),
         PADDING_ALGORITHM,
     ],
-    outputs=[Output("out", aliases=["Out"])],
+    outputs=[Output("out", "A pixel for each window, in x's layout.", aliases=["Out"])],
     dtypes=FLOAT_DTYPES,
     infer_shape=infer_shape,
     split=_split,

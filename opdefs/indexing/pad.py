@@ -109,7 +109,7 @@ register_op(
     "pad",
     opset=2,
     doc="A copy of x, extended at both ends of each axis.",
-    inputs=[Input("x")],
+    inputs=[Input("x", "Any shape.")],
     attrs=[
         IntListAttr("paddings", "Before axis 0, after it, before axis 1, and so on.", minimum=0),
         FloatAttr("pad_value", "For the mode constant.", default=0, finite=False),
@@ -120,7 +120,7 @@ register_op(
             default="constant",
         ),
     ],
-    outputs=[Output("out")],
+    outputs=[Output("out", "Each size of x plus its two paddings.")],
     dtypes=ORDERED,
     infer_shape=infer_shape,
     split=split,

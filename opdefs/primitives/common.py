@@ -49,7 +49,10 @@ def primitive(
     name: str, doc: str, *, dtypes: Sequence[str], first: Sequence[str] = (), **fields: Any
 ) -> str:
     """`first` lists the dtypes that it had in the first set of ops."""
-    defaults: dict[str, Any] = {"inputs": [Input("x")], "outputs": [Output("out")]}
+    defaults: dict[str, Any] = {
+        "inputs": [Input("x", "Any shape.")],
+        "outputs": [Output("out", "Like x.")],
+    }
     sets: dict[str, Any] = {
         "opset": 1 if first else 2,
         "later_dtypes": {each: 2 for each in dtypes if each not in first},

@@ -107,23 +107,22 @@ _WHERE_CASES = [
 # fmt: on
 
 
-def _register(name: str, doc: str, rule: Any, inputs: list[Input], **changes: Any) -> str:
+def _register(name: str, doc: str, rule: Any, inputs: list[str | Input], **changes: Any) -> str:
     gradient = Gradient(rule=rule) if callable(rule) else rule
     fields: dict[str, Any] = {"dtypes": FLOAT_DTYPES, "accuracy": _RELATIVE, "gradient": gradient}
     return primitive(name, doc, **elementwise(*inputs) | fields | changes)
 
 
 def _unary(name: str, doc: str, rule: Any = None, **changes: Any) -> str:
-    return _register(name, doc, rule, [Input("x")], **{"cases": _UNARY_CASES} | changes)
+    return _register(name, doc, rule, ["x"], **{"cases": _UNARY_CASES} | changes)
 
 
 def _binary(name: str, doc: str, rule: Any = None, **changes: Any) -> str:
-    inputs = [Input("x"), Input("y")]
-    return _register(name, doc, rule, inputs, **{"cases": _BINARY_CASES} | changes)
+    return _register(name, doc, rule, ["x", "y"], **{"cases": _BINARY_CASES} | changes)
 
 
 def _comparison(name: str, doc: str, **changes: Any) -> str:
-    outputs = [Output("out", dtype=_MASK)]
+    outputs = [Output("out", "True at each element for which that holds.", dtype=_MASK)]
     return _binary(name, doc, dtypes=ORDERED, outputs=outputs, accuracy=EXACT, **changes)
 
 
@@ -187,12 +186,12 @@ NAMES = (
     _unary("erf", "The error function.", lambda x, out_grad: out_grad * (-x * x).exp() * (2 / math.sqrt(math.pi)), first=FLOAT_DTYPES),
     _unary("tanh", "The hyperbolic tangent.", lambda out, out_grad: out_grad * (1 - out) * (1 + out), first=FLOAT_DTYPES),
     _unary("conj", "The complex conjugate.", lambda out_grad: out_grad.conj(), dtypes=COMPLEX_DTYPES, first=COMPLEX_DTYPES),
-    _unary("real", "The real part.", lambda out_grad: out_grad, dtypes=COMPLEX_DTYPES, outputs=[Output("out", dtype=REAL)]),
+    _unary("real", "The real part.", lambda out_grad: out_grad, dtypes=COMPLEX_DTYPES, outputs=[Output("out", "In x's shape.", dtype=REAL)]),
     _register(
         "where",
         "x where the condition holds, and y elsewhere.",
         moving(lambda condition, out_grad: (out_grad.where(condition, 0), out_grad.constant(0).where(condition, out_grad))),
-        [Input("condition", dtype=_MASK), Input("x"), Input("y")],
+        [Input("condition", "True chooses x.", dtype=_MASK), "x", "y"],
         cases=_WHERE_CASES,
         key="x",
         dtypes=ORDERED,

@@ -18,6 +18,7 @@ from placeops.registry import (
     AxisAttr,
     Input,
     IntListAttr,
+    Output,
     Shape,
     Split,
     TensorMeta,
@@ -43,10 +44,11 @@ from .common import EXACT, NUMBERS, ORDERED, along, moving, positions_in, primit
 
 _INDICES = Input(
     "indices",
-    "From 0.",
+    "Positions along the axis, from 0, in any shape.",
     dtype=fixed_dtype("int64", "int32"),
     domain=lambda call: range(call.x.shape[call.axis]),
 )
+_INDEXED_AXIS = AxisAttr("axis", "The axis that is indexed.", of="x", default=0)
 
 
 def _infer_gather(x: TensorMeta, indices: TensorMeta, *, axis: int) -> Shape:
@@ -174,8 +176,9 @@ NAMES = (
     primitive(
         "gather",
         "The slices of x at the given indices. One out of range is an error, so a device may wait.",
-        inputs=[Input("x"), _INDICES],
-        attrs=[AxisAttr("axis", of="x", default=0)],
+        inputs=[Input("x", "The tensor to read."), _INDICES],
+        attrs=[_INDEXED_AXIS],
+        outputs=[Output("out", "x's shape, with that of indices in place of the axis.")],
         dtypes=ORDERED,
         first=FLOAT_DTYPES,
         infer_shape=_infer_gather,
@@ -194,8 +197,8 @@ NAMES = (
         "scatter_add",
         "x, with each slice of updates added at its index: the transpose of gather. 16-bit input is "
         "summed in at least float32. An index out of range is an error, so a device may wait.",
-        inputs=[Input("x"), _INDICES, Input("updates", "In the shape that gather would give.")],
-        attrs=[AxisAttr("axis", of="x", default=0)],
+        inputs=[Input("x", "The values to add to; it is not changed."), _INDICES, Input("updates", "In the shape that gather would give.")],
+        attrs=[_INDEXED_AXIS],
         dtypes=NUMBERS,
         infer_shape=_infer_scatter,
         accuracy=Accuracy(_scatter_scale, exact_specials=True),
@@ -215,7 +218,8 @@ NAMES = (
     primitive(
         "slice",
         "A copy of x[start:end:stride] along each of the axes, by Python's rules.",
-        attrs=[AxesAttr("axes", of="x"), IntListAttr("starts"), IntListAttr("ends"), IntListAttr("strides", "By default, 1.", default=None)],
+        attrs=[AxesAttr("axes", "The axes to cut; the others are kept whole.", of="x"), IntListAttr("starts", "The first position on each."), IntListAttr("ends", "The position to stop before, on each."), IntListAttr("strides", "By default, 1.", default=None)],
+        outputs=[Output("out", "With the rank of x.")],
         aliases=["strided_slice"],
         dtypes=ORDERED,
         infer_shape=_infer_slice,
@@ -235,8 +239,9 @@ NAMES = (
     primitive(
         "concat",
         "The tensors in x, joined along an axis.",
-        inputs=[Input("x", variadic=True)],
-        attrs=[AxisAttr("axis", of="x", default=0)],
+        inputs=[Input("x", "Tensors that agree in every size but that of the axis.", variadic=True)],
+        attrs=[AxisAttr("axis", "The axis to join along.", of="x", default=0)],
+        outputs=[Output("out", "Their shape, with the sum of their sizes along the axis.")],
         dtypes=ORDERED,
         infer_shape=_infer_concat,
         split=_split_concat,

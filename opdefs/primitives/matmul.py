@@ -94,12 +94,12 @@ NAMES = (
     register_op(
         "matmul",
         doc="The products of the matrices in the last two axes; the other axes broadcast.",
-        inputs=[Input("x"), Input("y")],
+        inputs=[Input("x", "[..., M, K]."), Input("y", "[..., K, N].")],
         attrs=[
-            BoolAttr("transpose_x", "Without conjugating.", default=False),
-            BoolAttr("transpose_y", "Without conjugating.", default=False),
+            BoolAttr("transpose_x", "x is [..., K, M]; it is not conjugated.", default=False),
+            BoolAttr("transpose_y", "y is [..., N, K]; it is not conjugated.", default=False),
         ],
-        outputs=[Output("out")],
+        outputs=[Output("out", "[..., M, N].")],
         dtypes=FLOAT_DTYPES + COMPLEX_DTYPES,
         infer_shape=infer_shape,
         split=split,

@@ -84,9 +84,10 @@ NAMES = (
         "full_like",
         "A new tensor with x's dtype and place, filled with one value.",
         attrs=[
-            FloatAttr("value", finite=False),
+            FloatAttr("value", "The value of every element.", finite=False),
             IntListAttr("shape", "By default, that of x.", minimum=0, default=None),
         ],
+        outputs=[Output("out", "Of that shape.")],
         infer_shape=_infer_full_like,
         stop_gradient=True,
         cases=[
@@ -105,8 +106,8 @@ NAMES = (
         "cast",
         "A copy in another dtype. To a float it is rounded to nearest. A float goes to an integer "
         "toward 0, stopping at the ends of its range, with NaN as 0; int64 wraps around to int32.",
-        attrs=[DTypeAttr("dtype", choices=EVERY_DTYPE)],
-        outputs=[Output("out", dtype=ANY)],
+        attrs=[DTypeAttr("dtype", "The result's dtype; complex if x is.", choices=EVERY_DTYPE)],
+        outputs=[Output("out", "In x's shape.", dtype=ANY)],
         infer_shape=_infer_cast,
         split=elementwise("x")["split"],
         also_needs=lambda dtype: [] if dtype in INEXACT else [dtype],
@@ -128,6 +129,7 @@ NAMES = (
         "reshape",
         "The same elements in another shape. It may be a view.",
         attrs=[IntListAttr("shape", "One size may be -1, to be worked out.", minimum=-1)],
+        outputs=[Output("out", "The elements of x, in row-major order.")],
         infer_shape=_infer_reshape,
         returns_view=True,
         gradient=moving(lambda out_grad: out_grad),
@@ -142,7 +144,8 @@ NAMES = (
     _register(
         "transpose",
         "A copy whose axis k is axis perm[k] of x.",
-        attrs=[AxesAttr("perm", of="x")],
+        attrs=[AxesAttr("perm", "Each axis of x, once.", of="x")],
+        outputs=[Output("out", "The sizes of x, in the order of perm.")],
         infer_shape=_infer_transpose,
         gradient=moving(lambda out_grad, perm: out_grad.transpose(np.argsort(perm).tolist())),
         cases=[

@@ -39,6 +39,8 @@ from ..casekit import (
 )
 from .common import EXACT, NUMBERS, ORDERED, moving, only_for, primitive
 
+REDUCED = Output("out", "x's shape without the reduced axes, unless they are kept.")
+
 
 def infer_shape(x: TensorMeta, *, axes: Shape, keep_dims: bool) -> Shape:
     sizes = enumerate(x.shape)
@@ -97,9 +99,10 @@ def _register(
         name,
         doc,
         attrs=[
-            AxesAttr("axes", of="x"),
+            AxesAttr("axes", "The axes to reduce; an empty list reduces none.", of="x"),
             BoolAttr("keep_dims", "Keep the axes, with size 1.", default=False),
         ],
+        outputs=[REDUCED],
         first=FLOAT_DTYPES,
         infer_shape=infer_shape,
         cases=_CASES,
@@ -140,9 +143,15 @@ ARG_REDUCTION: dict[str, Any] = {
     "attrs": [
         AxisAttr("axis", "By default, x is taken as flat.", of="x", default=None),
         BoolAttr("keepdim", "Keep the axis, with size 1.", default=False),
-        DTypeAttr("dtype", choices=INT_DTYPES, default="int64"),
+        DTypeAttr("dtype", "The result's dtype.", choices=INT_DTYPES, default="int64"),
     ],
-    "outputs": [Output("out", dtype=fixed_dtype("int64", "int32"))],
+    "outputs": [
+        Output(
+            "out",
+            "Positions from 0, in x's shape without the axis.",
+            dtype=fixed_dtype("int64", "int32"),
+        )
+    ],
     "dtypes": NUMBERS,
     "infer_shape": _infer_argmax,
     "split": _split_argmax,
