@@ -70,6 +70,8 @@ def invalid(name: str, error: str, /, **arguments: Any) -> Case:
 
 
 def normal(*shape: int, mean: float = 0.0, std: float = 1.0) -> Recipe:
+    """Normal values. Integers get a spread of at least 4, and a mask is True half the time."""
+
     def recipe(rng: Any, dtype: DType) -> Array:
         values = rng.standard_normal(shape)
         if dtype.kind == "c":
@@ -82,10 +84,12 @@ def normal(*shape: int, mean: float = 0.0, std: float = 1.0) -> Recipe:
 
 
 def uniform(*shape: int, low: float = -1.0, high: float = 1.0) -> Recipe:
+    """Values spread evenly from `low` to `high`."""
     return lambda rng, dtype: rng.uniform(low, high, shape)
 
 
 def full(*shape: int, value: float) -> Recipe:
+    """The same value in every element."""
     return lambda rng, dtype: np.full(shape, value, np.float64)
 
 
@@ -152,10 +156,12 @@ def random_size(rng: Any, most: int) -> int:
 
 
 def random_shape(rng: Any, rank: int, most_elements: int) -> tuple[int, ...]:
+    """For `fuzz`: a shape of this rank, with at most that many elements."""
     return tuple(random_size(rng, int(most_elements ** (1 / rank))) for _ in range(rank))
 
 
 def one_of(rng: Any, *choices: Any) -> Any:
+    """For `fuzz`: one of the choices, at random."""
     return choices[rng.integers(len(choices))]
 
 

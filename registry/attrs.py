@@ -12,6 +12,7 @@ from .errors import InvalidArgumentError, brief, listed, require
 from .meta import TensorMeta, as_integer, is_integer
 
 REQUIRED: Any = object()
+"""The default of an attribute that every call must give."""
 _INT64_MAX = 2**63 - 1
 
 
@@ -67,6 +68,8 @@ def _within(value: float, minimum: float | None, maximum: float | None) -> bool:
 
 
 class IntAttr(Attr):
+    """A Python or NumPy integer within inclusive bounds. `True` and `2.0` are refused."""
+
     def __init__(
         self,
         name: str,
@@ -93,6 +96,8 @@ class IntAttr(Attr):
 
 
 class FloatAttr(Attr):
+    """A real number within inclusive bounds. Kernels get a Python float."""
+
     def __init__(
         self,
         name: str,
@@ -127,6 +132,8 @@ class FloatAttr(Attr):
 
 
 class BoolAttr(Attr):
+    """True or False. 0 and 1 are refused."""
+
     allowed = "True or False"
 
     def convert(self, value: Any) -> bool | None:

@@ -68,9 +68,11 @@ class Backend(ABC):
         return None
 
     def device_count(self) -> int:
+        """How many devices I have. "name:1" is the second."""
         return 1
 
     def index_of(self, array: Array) -> int:
+        """The number of the device that holds one of my arrays."""
         return 0
 
     def adopt(self, foreign: Any) -> Array | None:

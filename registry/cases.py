@@ -29,9 +29,11 @@ class Case:
     """Whether the grad op gets this case too."""
 
     def only(self, *dtypes: str) -> "Case":
+        """This case, for these dtypes alone."""
         return replace(self, dtypes=dtypes)
 
     def forward_only(self) -> "Case":
+        """This case, which the grad op will not inherit."""
         return replace(self, inherited=False)
 
 

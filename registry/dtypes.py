@@ -9,11 +9,15 @@ import numpy as np
 from .errors import InvalidArgumentError, brief
 
 DType: TypeAlias = np.dtype[Any]
+"""A NumPy dtype. bfloat16 is that of ml_dtypes."""
 
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
+"""The names of the real floating-point dtypes."""
 COMPLEX_DTYPES = ("complex64", "complex128")
+"""The names of the complex dtypes."""
 INT_DTYPES = ("int32", "int64")
+"""The names of the integer dtypes that built-in ops take."""
 
 
 def as_dtype(spec: Any) -> DType:
@@ -35,10 +39,12 @@ def as_dtype(spec: Any) -> DType:
 
 
 def is_bfloat16(dtype: DType) -> bool:
+    """Is it bfloat16? This does not import ml_dtypes."""
     return bool(dtype.type.__name__ == "bfloat16")
 
 
 def is_inexact(dtype: DType) -> bool:
+    """Is it a real or complex floating-point dtype, bfloat16 included?"""
     return dtype.kind in "fc" or is_bfloat16(dtype)
 
 
@@ -71,6 +77,7 @@ def rounded(values: Any, dtype: DType) -> Any:
 
 
 def real_dtype(dtype: DType) -> DType:
+    """The dtype of a complex dtype's real part; any other stays as it is."""
     return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
 
 
@@ -83,15 +90,20 @@ class DTypeRule:
 
 
 SAME = DTypeRule("", lambda key: (key,))
+"""The default rule: the dtype that selects the kernel, which is called the key."""
 WIDENED = DTypeRule("float32 for 16-bit input", lambda key: (compute_dtype(key),))
+"""float32 if the key is a 16-bit float, and otherwise the key. For saved statistics."""
 SAME_OR_WIDENED = DTypeRule(
     "may be float32 for 16-bit input", lambda key: tuple(dict.fromkeys([key, compute_dtype(key)]))
 )
+"""Either of SAME and WIDENED, as for a norm's scale."""
 REAL = DTypeRule("real for complex input", lambda key: (real_dtype(key),))
+"""The key, or its real part's dtype if it is complex."""
 ANY = DTypeRule(
     "as InferShape says",
     lambda key: (key, *map(as_dtype, (*FLOAT_DTYPES, *COMPLEX_DTYPES, *INT_DTYPES, "bool"))),
 )
+"""For an output whose dtype InferShape gives, as cast's is."""
 
 
 def fixed_dtype(*names: str) -> DTypeRule:

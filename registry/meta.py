@@ -13,10 +13,12 @@ from .dtypes import DType, as_dtype
 from .errors import InvalidArgumentError, brief, require
 
 Shape: TypeAlias = tuple[int, ...]
+"""A tensor's sizes."""
 Array: TypeAlias = Any
 """Any back end's array. All that the registry reads of one is `.shape` and `.dtype`."""
 
 UNKNOWN = -1
+"""A size that is not known yet. Only InferShape sees one."""
 
 
 class SymbolicSize(ABC):  # noqa: B024 - other libraries' classes are registered with it
@@ -24,6 +26,7 @@ class SymbolicSize(ABC):  # noqa: B024 - other libraries' classes are registered
 
 
 def is_integer(value: object) -> bool:
+    """Is it a Python or NumPy integer, or a compiler's symbolic size? A bool is not."""
     if isinstance(value, int | np.integer):
         return not isinstance(value, bool | np.timedelta64)
     return isinstance(value, SymbolicSize)
@@ -76,10 +79,12 @@ def product(sizes: Sequence[int]) -> int:
 
 
 def sizes_agree(a: int, b: int) -> bool:
+    """Are they equal, or is either unknown?"""
     return a == b or UNKNOWN in (a, b)
 
 
 def shapes_agree(a: Shape, b: Shape) -> bool:
+    """Do they have the same rank, and sizes that agree?"""
     return len(a) == len(b) and all(map(sizes_agree, a, b))
 
 
@@ -95,6 +100,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def require_rank(name: str, tensor: TensorMeta, *, at_least: int) -> None:
+    """Refuse a tensor with too few axes. `name` is for the message."""
     require(
         tensor.ndim >= at_least,
         f"{name} must have rank {at_least} or more, got shape {tensor.shape}.",

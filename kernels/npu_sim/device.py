@@ -132,10 +132,12 @@ def configure(*, engine: str | None = None, capacity: int | None = None) -> None
 
 
 def current_stream() -> Stream:
+    """The NPU's one queue of work."""
     return current_device().stream
 
 
 def memory_info() -> MemoryInfo:
+    """How many bytes are in use and pooled, and the capacity."""
     return current_device().pool.info()
 
 

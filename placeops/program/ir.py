@@ -12,6 +12,8 @@ Values: TypeAlias = tuple[int | None, ...]
 
 
 class Instruction(NamedTuple):
+    """One op call of a Program. Its inputs and outputs are the numbers of values."""
+
     op: OpDef
     inputs: Values
     attrs: Mapping[str, Any]

@@ -16,6 +16,8 @@ from .runners.runner import Runner
 
 @dataclass(frozen=True)
 class PytestCase:
+    """One kernel on one case. `check()` raises AssertionError if it fails."""
+
     runner: Runner
     job: Job
     others: Sequence[Job] = ()

@@ -60,5 +60,6 @@ def _section(report: Report) -> Iterator[str]:
 
 
 def save_markdown(reports: Iterable[Report], path: str | os.PathLike[str]) -> None:
+    """Write a summary, as for a pull request."""
     page = "\n".join(line for report in reports for line in (*_section(report), ""))
     Path(path).write_text(page, encoding="utf-8", errors="replace")

@@ -67,6 +67,7 @@ def _section(number: int, report: Report) -> Iterator[str]:
 
 
 def save_html(reports: Sequence[Report], path: str | os.PathLike[str]) -> None:
+    """Write one self-contained page, with a grid of ops by dtypes for each place."""
     lines = (line for number, report in enumerate(reports) for line in _section(number, report))
     page = "\n".join([_HEAD, *lines, "</main></html>"])
     Path(path).write_text(page, encoding="utf-8", errors="xmlcharrefreplace")

@@ -65,6 +65,8 @@ class Result:
 
 @dataclass(repr=False)
 class Report:
+    """What a check found on one place. Printing it gives a summary and the failures."""
+
     place: str
     description: str
     results: list[Result] = field(default_factory=list)
@@ -100,6 +102,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
+        """Whether the run finished, compared something, and found no fault."""
         incomplete = self.complete and (self.missing or self.unserved)
         is_faulty = self.failures or self.never_ran or incomplete
         return self.finished and self.checked_something and not is_faulty
@@ -174,6 +177,8 @@ class Cell:
 
 
 def save_json(reports: Iterable[Report], path: str | os.PathLike[str]) -> None:
+    """Write every result, in the format that `load_json` and `placeops diff` read."""
+
     def as_data(report: Report) -> dict[str, Any]:
         results = [{"id": result.id, **asdict(result)} for result in report.results]
         return asdict(report) | {"ok": report.ok, "results": results}
@@ -183,6 +188,8 @@ def save_json(reports: Iterable[Report], path: str | os.PathLike[str]) -> None:
 
 
 def load_json(path: str | os.PathLike[str]) -> list[Report]:
+    """Read what `save_json` or `placeops check --json` wrote."""
+
     def as_report(*, ok: bool, results: list[Any], missing: list[Any], **fields: Any) -> Report:
         rows = [
             Result(**{key: value for key, value in each.items() if key != "id"}) for each in results
