@@ -31,8 +31,8 @@ lint: $(VENV)/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-docs: $(VENV)/has-package
-	$(BIN)/python docs/generate.py
+docs: $(VENV)/has-test
+	$(BIN)/python -m docs.generate
 
 bench: bytecode $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
