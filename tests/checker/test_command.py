@@ -1,5 +1,6 @@
 """`placeops check` and `placeops replay`, run as a user runs them."""
 
+import io
 import os
 import shlex
 import subprocess
@@ -185,6 +186,42 @@ def test_the_report_survives_ctrl_c(scratch_registry, tmp_path):
     assert main(["diff", path, path]) == 1
 
 
-def test_output_that_cannot_hold_a_symbol(command, monkeypatch):
-    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
-    assert "\\u2016" in command("ops", "cos_sim", status=0)
+def test_output_that_cannot_hold_a_symbol(scratch_registry, monkeypatch, tmp_path):
+    @placeops.register_kernel("abs", device="cpu", dtypes=["float32"], name="fussy")
+    def kernel(ctx, x):
+        raise ValueError("needs x ≥ 0")
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "cp1252"))
+    options = ["--place", "cpu", "--case", "abs/float32/fussy/odd", "--in-process", "--quick"]
+    assert main(["check", *options, "--json", "r.json"]) == 1
+    assert main(["ops", "gelu"]) == 0
+    assert "x ≥ 0" in load_json("r.json")[0].failures[0].message
+    assert b"x \\u2265 0" in printed.getvalue()
+    assert b"\\u03a6(x)" in printed.getvalue()
+
+
+@pytest.mark.thorough
+def test_an_isolated_check_needs_no_main_guard_and_names_the_step_that_crashed(tmp_path):
+    (tmp_path / "second_call.py").write_text(
+        "import itertools, os, placeops\n"
+        "calls = itertools.count()\n"
+        "@placeops.register_kernel('abs', device='cpu', dtypes=['float32'], name='mine')\n"
+        "def kernel(ctx, x):\n"
+        "    print('the kernel ran')\n"
+        "    return os._exit(3) if next(calls) else abs(x)\n"
+    )
+    (tmp_path / "script.py").write_text(
+        "from placeops.testing import check_backend\n"
+        "options = dict(cases=['abs/float32/mine/odd'], imports=['second_call'], quick=True)\n"
+        "print(check_backend('cpu', ['abs'], isolate=True, **options).failures[0].message)\n"
+    )
+    done = subprocess.run(
+        [sys.executable, tmp_path / "script.py"],
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert done.stdout == "repeating the call: the process exited with status 3\n"
+    assert done.stderr == "the kernel ran\n" * 2

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from placeops import InvalidArgumentError
+from placeops.opdefs.casekit import normal
 from placeops.testing import (
     DivergenceError,
     Report,
@@ -87,6 +88,12 @@ def test_integers_are_compared_as_integers():
     sample = Sample.of("abs", np.int64([2**60 + 1]))
     with pytest.raises(AssertionError, match=f"is {2**60}, expected {2**60 + 1}"):
         assert_matches(sample, {"out": np.int64([2**60])})
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint8"])
+def test_a_narrow_normal_recipe_gives_varied_integers(dtype):
+    values = normal(100, std=0.5)(np.random.default_rng(0), np.dtype(dtype)).astype(dtype)
+    assert np.unique(values).size > 5
 
 
 @pytest.mark.peers

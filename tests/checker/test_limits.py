@@ -156,6 +156,12 @@ def test_a_quantiser_may_fall_on_either_side_of_a_half(dtype):
     assert failures("quantise", lambda x: steps(x, np.trunc), dtype)
 
 
+def test_one_huge_output_excuses_no_other():
+    define("grow", np.exp, lambda x: x.shape, x=[16, 0.5, -1.5, 0.25])
+    assert not failures("grow", lambda x: np.exp(x.astype(float)).astype(x.dtype), "float32")
+    assert failures("grow", lambda x: np.exp(x) * (x > 9), "float32", ["small"])
+
+
 def test_a_sum_by_atomics():
     order = np.random.default_rng(0)
 

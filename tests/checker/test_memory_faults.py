@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import itertools
 import threading
 
@@ -296,13 +297,17 @@ def test_the_built_in_places_lack_only_what_they_cannot_have(place):
     assert lacking == (["misaligned", "strides"] if place == "npu" else [])
 
 
-def test_cpu_says_so_if_it_cannot_replace_numpys_allocator(monkeypatch):
-    monkeypatch.setattr(numpy_allocator, "_library", lambda: "no llvmlite")
-    assert [line.split()[0] for line in unavailable_checks("cpu") if "no llvmlite" in line] == [
-        "poison",
-        "guard",
-    ]
+def test_losing_numpys_private_table_costs_a_warning_and_two_checks(monkeypatch):
+    fresh = functools.cache(numpy_allocator._library.__wrapped__)
+    monkeypatch.setattr(numpy_allocator, "_library", fresh)
+    with monkeypatch.context() as patch:
+        patch.delattr(np._core._multiarray_umath, "_ARRAY_API")
+        with pytest.warns(placeops.FallbackWarning, match="_ARRAY_API") as caught:
+            lacking = unavailable_checks("cpu")
+    assert len(caught) == 1
+    assert [line.split()[0] for line in lacking if "_ARRAY_API" in line] == ["poison", "guard"]
     assert check("cpu", lambda ctx, x, y: x + y).status == "passed"
+    assert check("cpu", lambda ctx, x, y: x - y).check == "values"
 
 
 def test_arrays_from_a_check_can_grow_move_to_a_thread_and_outlive_the_interpreter():

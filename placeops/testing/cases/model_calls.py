@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from placeops.models import Model, load
-from placeops.models.graph import text
 from placeops.models.inputs import seeded_inputs
 from placeops.models.model import needs_of
 from placeops.registry import Array, Kernel, run_op, to_numpy
@@ -65,8 +64,7 @@ class ModelCalls:
 
     def node(self, number: int) -> str:
         """Of the file, that made a call."""
-        node = self._model.node_of(self._program, self._program.instructions[number])
-        return f"node {text(node.name)} of kind {text(node.kind)}"
+        return str(self._program.instructions[number].source)
 
     def sample(self, number: int) -> Sample:
         """It runs the model as far as that call, so ask in order."""

@@ -48,7 +48,7 @@ class Cases:
         self._longest: dict[Axis, int] = {}
 
     def check_all(self, *, quick: bool) -> None:
-        self.axes = axes = self._resizer.find_axes(self._is_served)
+        self.axes = axes = self._resizer.find_axes(self._is_accepted)
         self._least = {axis: self._shortest(axis) for axis in axes}
         base = self._fitted({}, axes, _SMALL)
         self._resize("ragged", self._each_at(axes, lambda k: _RAGGED[k % len(_RAGGED)]))
@@ -56,7 +56,7 @@ class Cases:
             for length in (self._least[axis], TILE):
                 others = [each for each in axes if each != axis]
                 self._stretch(axis, self._fitted(axis.at(length), others, _SMALL))
-        tiles = self._evenly(axes, _SMALL * (2 if quick else 8), TILE)
+        tiles = self._all_long(axes, _SMALL * (2 if quick else 8), TILE)
         self._resize("tiles", tiles)
         inputs = self._resizer.resized(base)
         for name in self._example.floats:
@@ -92,7 +92,7 @@ class Cases:
     def _stretch(self, axis: Axis, sizes: Sizes) -> None:
         self._resize(f"{axis.name}={axis.length(sizes)}", sizes)
 
-    def _is_served(self, axis: Axis, sizes: Sizes) -> bool:
+    def _is_accepted(self, axis: Axis, sizes: Sizes) -> bool:
         inputs = self._resizer.resized(sizes)
         name, verdict = f"{axis.name}={axis.length(sizes)}", self._judge(inputs)
         if (
@@ -127,7 +127,7 @@ class Cases:
             sizes = {**sizes, **axis.at(lengths[axis] // 2)}
         return sizes
 
-    def _evenly(self, axes: list[Axis], elements: int, most: int = _MOST) -> Sizes:
+    def _all_long(self, axes: list[Axis], elements: int, most: int = _MOST) -> Sizes:
         """All axes odd, unequal and about as long, with just over this many elements."""
         length = 1
         while True:
@@ -136,8 +136,8 @@ class Cases:
                 return sizes
             length += 2 * (1 + length // 64)
 
-    def _alone(self, axis: Axis, axes: list[Axis], length: int) -> Sizes:
-        """One long axis, and the others short."""
+    def _one_long_axis(self, axis: Axis, axes: list[Axis], length: int) -> Sizes:
+        """The others are short."""
         innermost = {x.shape[-1] for x in self._example.arrays.values() if x.ndim > 1}
         sizes, others = axis.at(length), [each for each in axes if each != axis]
         for other in others:
@@ -145,7 +145,9 @@ class Cases:
             sizes |= other.at(min(max(short, self._least[other]), other.sizes[0]))
         return self._fitted(sizes, [x for x in others if not innermost & set(x.sizes)], _LONG)
 
-    def _afforder(self, sizes_at: Callable[[int], Sizes]) -> Callable[[int], bool]:
+    def _time_check(self, sizes_at: Callable[[int], Sizes]) -> Callable[[int], bool]:
+        """Says of a length whether the reference would be quick enough at it."""
+
         @functools.cache
         def prepare(length: int) -> Callable[[], object]:
             wide = {k: widen(x) for k, x in self._resizer.resized(sizes_at(length)).arrays.items()}
@@ -163,19 +165,20 @@ class Cases:
         return affords
 
     def _long(self, axis: Axis, axes: list[Axis]) -> None:
-        affords = self._afforder(functools.partial(self._alone, axis, axes))
+        affords = self._time_check(functools.partial(self._one_long_axis, axis, axes))
         for length in LENGTHS[1:]:
             if not affords(length):
                 reason = f"the reference would take too long with {axis.name} >= {length}"
                 self._skip(f"{axis.name}={length}", reason)
                 break
             self._longest[axis] = length
-            self._stretch(axis, self._alone(axis, axes, length))
+            self._stretch(axis, self._one_long_axis(axis, axes, length))
 
     def _large(self, axes: list[Axis]) -> None:
         unit = 16  # elements, so that the short lengths of `is_affordable` can be timed
-        if self._afforder(lambda length: self._evenly(axes, unit * length))(MANY_ELEMENTS // unit):
-            self._resize("large", self._evenly(axes, MANY_ELEMENTS))
+        affords = self._time_check(lambda length: self._all_long(axes, unit * length))
+        if affords(MANY_ELEMENTS // unit):
+            self._resize("large", self._all_long(axes, MANY_ELEMENTS))
         else:
             self._skip("large", "the reference would take too long with 2^20 elements")
 
@@ -230,7 +233,7 @@ class Cases:
             original = self._example.arrays[name].shape[position]
             for axis in (each for each in axes if original in each.sizes):
                 length = min(self._longest.get(axis, TILE), ALIGNED)
-                long = self._resizer.resized(self._alone(axis, axes, length))
+                long = self._resizer.resized(self._one_long_axis(axis, axes, length))
                 last = long.arrays[name].shape[position] - 3
                 self._run(
                     f"long_masked_prefix-{label}",

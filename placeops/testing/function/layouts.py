@@ -7,8 +7,9 @@ import numpy as np
 from placeops.libraries import Library
 from placeops.registry import Array, Shape, is_inexact
 
-LAYOUTS = ("transposed", "stepped", "padded", "misaligned")
-"""The axes in reverse order; every second element; a gap after each row; one element off."""
+from ..trials.strides import MISALIGNED, strides_for
+
+LAYOUTS = ("transposed", "stepped", "padded", MISALIGNED)
 
 
 def axis_order(library: Library, array: Array) -> Shape:
@@ -22,7 +23,7 @@ def axis_order(library: Library, array: Array) -> Shape:
 
 def changes_memory(layout: str, shape: Shape) -> bool:
     long_axes = sum(size > 1 for size in shape)
-    return 0 not in shape and long_axes >= {"misaligned": 0, "stepped": 1}.get(layout, 2)
+    return 0 not in shape and long_axes >= {MISALIGNED: 0, "stepped": 1}.get(layout, 2)
 
 
 def upload(library: Library, values: Array, order: Shape = (), layout: str = "") -> Array:
@@ -30,15 +31,13 @@ def upload(library: Library, values: Array, order: Shape = (), layout: str = "")
     order = order or tuple(range(values.ndim))
     if not values.size or (not layout and list(order) == sorted(order)):
         return library.from_numpy(values)
-    strides, step = [0] * values.ndim, 2 if layout == "stepped" else 1
-    for depth, axis in enumerate(order if layout == "transposed" else order[::-1]):
-        strides[axis] = step * values.itemsize
-        step *= values.shape[axis] + (3 if layout == "padded" and not depth else 0)
-    offset = values.itemsize * (layout == "misaligned")
+    strides, span = strides_for(layout, values.shape, values.itemsize, order)
+    offset = values.itemsize * (layout == MISALIGNED)
     # The gaps of an integer input hold a valid index.
-    base = np.full(step + 1, math.nan if is_inexact(values.dtype) else values.max(), values.dtype)
+    gap = math.nan if is_inexact(values.dtype) else values.max()
+    base = np.full(span // values.itemsize + 1, gap, values.dtype)
     np.ndarray(values.shape, values.dtype, base, offset, strides)[...] = values
-    return library.strided_view(library.from_numpy(base), values.shape, offset, tuple(strides))
+    return library.strided_view(library.from_numpy(base), values.shape, offset, strides)
 
 
 def has_views(library: Library) -> bool:

@@ -1,13 +1,14 @@
 """Cuts a failing case down to a small one that fails the same check."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from ..cases.bisection import shorten_axes
 from .judge import Judge, Verdict
-from .sizes import Axis, Inputs, Resizer
+from .sizes import Axis, Inputs, Resizer, Sizes
 
-_BUDGET, _LEAST_COST = 2**23, 2**17
-"""In elements, for all trials and for one."""
+_LEAST_COST = 2**17
+"""In elements. Even a small trial runs the reference many times, and may compile."""
 
 
 def _kind(verdict: Verdict) -> str:
@@ -20,25 +21,19 @@ def _kind(verdict: Verdict) -> str:
 def shrink(
     inputs: Inputs, verdict: Verdict, axes: Sequence[Axis], judge: Judge, resizer: Resizer
 ) -> tuple[Inputs, Verdict]:
-    budget = _BUDGET
+    def sizes_at(lengths: Mapping[Axis, int]) -> Sizes:
+        return {old: new for axis, n in lengths.items() for old, new in axis.at(n).items()}
 
-    def cut_to(axis: Axis, length: int) -> bool:
-        nonlocal inputs, verdict, budget
-        for from_end in (False, True):  # a masked prefix needs what follows it
-            if budget <= 0 or axis.length(axis.at(length)) >= axis.length(inputs.sizes):
-                break
-            smaller = resizer.cut(inputs, axis.at(length), from_end=from_end)
-            budget -= max(resizer.elements(smaller.sizes), _LEAST_COST)
-            if _kind(found := judge(smaller)) == _kind(verdict):
-                inputs, verdict = smaller, found
-                return True
-        return False
+    def cost(lengths: Mapping[Axis, int]) -> int:
+        return max(resizer.elements(sizes_at(lengths)), _LEAST_COST)
 
-    # An axis that does not matter goes first, which makes the bisection of the others cheap.
-    for axis in [each for each in axes if not (cut_to(each, 1) or cut_to(each, 2))]:
-        passing = 2
-        while budget > 0 and (gap := (axis.length(inputs.sizes) - passing) // axis.step) > 1:
-            middle = passing + gap // 2 * axis.step
-            if not cut_to(axis, middle):
-                passing = middle
+    def try_cut(lengths: Mapping[Axis, int], from_end: bool) -> bool:
+        nonlocal inputs, verdict
+        smaller = resizer.cut(inputs, sizes_at(lengths), from_end=from_end)
+        if _kind(found := judge(smaller)) != _kind(verdict):
+            return False
+        inputs, verdict = smaller, found
+        return True
+
+    shorten_axes({axis: axis.length(inputs.sizes) for axis in axes}, cost, try_cut)
     return inputs, verdict

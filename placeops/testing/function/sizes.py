@@ -1,15 +1,18 @@
-"""Which of an example's sizes may change together, and its arrays at other sizes."""
+"""Which of an example's sizes may change together, and its arrays at other sizes.
+
+An op's sizes are told apart by InferShape, at no cost (`cases/resize.py`). A function has none, and
+each guess would run its reference, so here a size is known by its value: equal ones stay equal.
+"""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from placeops.libraries import Named
 from placeops.registry import Array, Shape, listed
 
+from ..cases.bisection import cropped
 from ..cases.lengths import TILE, resampled
 from .example import CallError, Example
 from .indices import Indices, find_indices
@@ -115,8 +118,7 @@ class Resizer:
     def cut(self, inputs: Inputs, smaller: Sizes, *, from_end: bool) -> Inputs:
         sizes, arrays = {**inputs.sizes, **smaller}, {}
         for name, x in inputs.arrays.items():
-            parts = (slice(-n, None) if from_end else slice(n) for n in self.shape(name, sizes))
-            arrays[name] = np.array(x[(*parts, ...)])
+            arrays[name] = cropped(x, self.shape(name, sizes), from_end=from_end)
             if found := self.indices.get(name):
                 size = sizes.get(found.size, found.size)
                 arrays[name] = found.fitted(arrays[name], size, self.example.rng(name))

@@ -2,6 +2,10 @@
 
 The two speak JSON lines over the child's standard input and output. It is started afresh, not
 forked, since OpenCL and CUDA do not survive a fork.
+
+No process library serves: multiprocessing's spawn, and pebble on top of it, run the user's script
+again unless it has a `__main__` guard, and loky's pool has no timeout for a task and leaves a hung
+worker behind when its parent is killed.
 """
 
 import contextlib

@@ -27,24 +27,14 @@ from placeops.registry.internal import open_place, parse_place
 
 from . import numpy_allocator
 from .numpy_allocator import GUARD_BYTES, SENTINEL
+from .strides import CONTIGUOUS, MISALIGNED, STRIDED, strides_for
 
 T = TypeVar("T")
 
 NAN, LARGE = 0xFF, 0x7B
 """Bytes that give such a value in every float dtype. It takes both, since fmax drops a NaN."""
-CONTIGUOUS, MISALIGNED = "contiguous", "misaligned"
-STRIDED = ("stepped", "transposed", "padded")
-"""Every second element; column-major; and rows with a gap between them."""
 
 _MOST_HELD_BYTES = 2**28
-
-
-def _strides(shape: Shape, itemsize: int, layout: str) -> Shape:
-    if layout == "transposed":
-        return _strides(shape[::-1], itemsize, CONTIGUOUS)[::-1]
-    step = itemsize * (2 if layout == "stepped" else 1)
-    sizes = (*shape[:-1], shape[-1] + 3) if shape and layout == "padded" else shape
-    return tuple(step * math.prod(sizes[axis + 1 :]) for axis in range(len(shape)))
 
 
 def same_bits(a: NDArray[Any] | None, b: NDArray[Any] | None) -> bool:
@@ -152,7 +142,7 @@ class DebugMemory:
 
     def _embed(self, values: NDArray[Any], layout: str, band: int) -> tuple[Array | None, _Guarded]:
         shape, itemsize = values.shape, values.itemsize
-        strides = _strides(shape, itemsize, layout)
+        strides, _ = strides_for(layout, shape, itemsize)
         start = GUARD_BYTES + (itemsize if layout == MISALIGNED else 0)
         last = sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
         end = start + (last + itemsize if values.size else 0)

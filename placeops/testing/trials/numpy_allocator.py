@@ -8,11 +8,12 @@ import contextlib
 import ctypes
 import functools
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from ctypes import PYFUNCTYPE, c_char_p, c_int64, c_void_p, py_object
 from typing import Any
 
-from placeops.registry import delay_fork, reason_of
+from placeops.registry import FallbackWarning, delay_fork, reason_of
 
 GUARD_BYTES = 512
 """A multiple of every device's alignment, so that a band changes no kernel's path."""
@@ -245,11 +246,15 @@ class _Library:
 
 @functools.cache
 def _library() -> _Library | str:
+    """Or why there is none: it rests on a private name of NumPy's, and on llvmlite."""
     try:
         with delay_fork():
             return _Library()
     except Exception as error:
-        return reason_of(error)
+        reason = reason_of(error)
+    message = f"NumPy's allocator cannot be replaced, so poison and guard check less: {reason}"
+    warnings.warn(message, FallbackWarning, stacklevel=2)
+    return reason
 
 
 def problem() -> str | None:

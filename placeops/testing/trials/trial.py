@@ -29,17 +29,8 @@ from ..cases.resize import rises
 from ..compare import Deviation, Expectation
 from ..oracle.differences import FiniteDifferences
 from ..samples import Sample, gradient_sample
-from .memory import (
-    CONTIGUOUS,
-    LARGE,
-    MISALIGNED,
-    NAN,
-    STRIDED,
-    DebugMemory,
-    has_hook,
-    has_view,
-    same_bits,
-)
+from .memory import LARGE, NAN, DebugMemory, has_hook, has_view, same_bits
+from .strides import CONTIGUOUS, MISALIGNED, STRIDED
 from .threads import run_together
 
 Outputs: TypeAlias = dict[str, Array]
