@@ -4,6 +4,8 @@ import reprlib
 from collections.abc import Iterable
 from typing import Any
 
+_MOST_LISTED = 20
+
 
 class PlaceopsError(Exception):
     """Base of every error that placeops raises."""
@@ -63,19 +65,29 @@ def reason_of(error: BaseException) -> str:
     return one_line(f"{prefix}{error}", 500)
 
 
-def listed(names: Iterable[object]) -> str:
-    return ", ".join(map(str, names)) or "none"
+def listed(names: Iterable[object], most: int = _MOST_LISTED) -> str:
+    """The names with commas between them. Those past the first `most` are only counted."""
+    words = list(map(str, names))
+    rest = f", and {len(words) - most:,} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + rest or "none"
 
 
-def suggestion(name: object, known: Iterable[str]) -> str:
-    """A closing line that names the nearest known name, or nothing."""
+def suggestion(name: object, known: Iterable[str], most: int = 1) -> str:
+    """A closing line that gives the nearest known names, or nothing."""
     import difflib
 
     by_lowercase = {candidate.lower(): candidate for candidate in reversed(list(known))}
-    nearest = difflib.get_close_matches(str(name).lower(), by_lowercase, n=1)
-    return f"\nDid you mean {by_lowercase[nearest[0]]!r}?" if nearest else ""
+    nearest = difflib.get_close_matches(str(name).lower(), by_lowercase, n=most)
+    choices = " or ".join(repr(by_lowercase[each]) for each in nearest)
+    return f"\nDid you mean {choices}?" if nearest else ""
 
 
-def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
+def unknown_name(kind: str, name: object, known: Iterable[str], listed_by: str = "") -> str:
+    """A message for a name that is not in `known`. `listed_by` says what shows a long list."""
     names = list(known)
-    return f"unknown {kind} {brief(name)}.\nKnown: {listed(names)}.{suggestion(name, names)}"
+    is_long = len(names) > _MOST_LISTED
+    if is_long and listed_by:
+        choices = f"All {len(names)} are listed by {listed_by}."
+    else:
+        choices = f"Known: {listed(names)}."
+    return f"unknown {kind} {brief(name)}.\n{choices}{suggestion(name, names, 3 if is_long else 1)}"

@@ -223,7 +223,7 @@ def get_op(name: str | OpDef) -> OpDef:
             load_plugins()
         if name in _ops:
             return _ops[name]
-    raise NotFoundError(unknown_name("op", name, list_ops()))
+    raise NotFoundError(unknown_name("op", name, list_ops(), "`placeops ops` and list_ops()"))
 
 
 def find_op(name: str, lengths: Mapping[str, int]) -> OpDef:

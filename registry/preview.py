@@ -76,7 +76,8 @@ def explain(
 
     def tensors(names: Sequence[str], metas: Sequence[TensorMeta | None]) -> str:
         pairs = zip(names, metas, strict=True)
-        return listed(f"{name} {meta.dtype}{list(meta.shape)}" for name, meta in pairs if meta)
+        tensors = [f"{name} {meta.dtype}{list(meta.shape)}" for name, meta in pairs if meta]
+        return listed(tensors, most=len(tensors))
 
     lines = [
         f"{definition.name} on {target}",

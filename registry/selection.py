@@ -100,7 +100,7 @@ def missing_primitives(call: Inferred, device: str) -> str:
     missing: dict[str, set[str]] = {}
     for op, dtype in lacking(call, device) if composite_of(call.op, call.dtype.name) else ():
         missing.setdefault(dtype, set()).add(op.name)
-    return "; ".join(f"{listed(sorted(missing[dtype]))} for {dtype}" for dtype in sorted(missing))
+    return "; ".join(f"{', '.join(sorted(ops))} for {x}" for x, ops in sorted(missing.items()))
 
 
 def no_kernel(call: Inferred, device: str, variant: str | None) -> NotFoundError:

@@ -81,7 +81,8 @@ class NpuOpRunner:
         attrs: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(name, str) or (name not in INSTRUCTIONS and name != "Adds"):
-            raise NotFoundError(unknown_name("NPU primitive", name, [*INSTRUCTIONS, "Adds"]))
+            known = [*INSTRUCTIONS, "Adds"]
+            raise NotFoundError(unknown_name("NPU primitive", name, known, "docs/npu.md"))
         for role, tensors in (("inputs", inputs), ("outputs", outputs)):
             require(
                 isinstance(tensors, list | tuple) and tensors,

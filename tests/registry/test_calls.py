@@ -75,6 +75,31 @@ def test_bad_calls_name_their_cause(args, kwargs, error, words):
     assert len(str(caught.value).splitlines()) <= 5
 
 
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: run_op("reduce", X), r"`placeops ops`.*\n.*'reduce_sum' or 'reduce_max'"),
+        (lambda: run_op("zzzz", X), r"All \d{3} are listed by `placeops ops`"),
+        (lambda: placeops.NpuOpRunner("Add", [], []), r"docs/npu.md.\nDid you mean 'Adds' or"),
+        (lambda: run_op("concat", [X] * 300, axis=0, axes=1), "unknown keyword 'axes'"),
+    ],
+)
+def test_an_error_does_not_print_a_long_list(call, words):
+    with pytest.raises(placeops.PlaceopsError, match=words) as caught:
+        call()
+    assert max(map(len, str(caught.value).splitlines())) <= 100
+
+
+def test_the_rest_of_a_long_list_is_counted():
+    listed = placeops.registry.listed
+    assert listed(range(1020)).endswith(" 18, 19, and 1,000 more")
+    assert [listed("abc"[:count], most=2) for count in (0, 2, 3)] == [
+        "none",
+        "a, b",
+        "a, b, and 1 more",
+    ]
+
+
 def test_errors_are_also_the_builtin_ones():
     for ours, builtin in [
         (InvalidArgumentError, ValueError),

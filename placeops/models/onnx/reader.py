@@ -145,11 +145,8 @@ class _Reader:
         self._inline(body, scope, {}, 0)
         outputs = {each.name: _look_up(scope, each.name) for each in graph.output}
         if self._lacking:
-            names, rest = sorted(self._lacking), len(self._lacking) - _MOST_LISTED
-            more = f", and {rest:,} more" if rest > 0 else ""
-            raise NotFoundError(
-                f"it uses what is not implemented:\n{listed(names[:_MOST_LISTED])}{more}."
-            )
+            names = listed(sorted(self._lacking), _MOST_LISTED)
+            raise NotFoundError(f"it uses what is not implemented:\n{names}.")
         nodes = with_log_softmax(self._nodes, self._weights)
         names_of = {x.name: [dim.dim_param for dim in x.type.tensor_type.shape.dim] for x in given}
         return Graph(inputs, outputs, self._weights, nodes, convert, names_of)

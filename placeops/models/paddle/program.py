@@ -155,5 +155,4 @@ def _refuse_unknown_ops(ops: list[dict[str, Any]]) -> None:
 
 
 def _some(names: list[str]) -> str:
-    rest = len(names) - _MOST_LISTED
-    return listed(names[:_MOST_LISTED]) + (f" and {rest:,} more" if rest > 0 else "")
+    return listed(names, _MOST_LISTED)
