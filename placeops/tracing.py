@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .registry import Array, Place, TensorMeta, synchronize
-from .registry.internal import Observer, observe
+from .registry.internal import CallStack, Observer, observe
 
 __all__ = ["Event", "Trace", "trace"]
 
@@ -33,6 +33,7 @@ class Event:
     seconds: float = 0.0
     error: str | None = None
     children: list["Event"] = field(default_factory=list)
+    thread: int = field(default_factory=threading.get_native_id)
 
 
 def _shapes(metas: Iterable[TensorMeta]) -> str:
@@ -46,8 +47,7 @@ class Trace(Observer):
 
     def __init__(self) -> None:
         self.events = []
-        self._began, self._thread = time.perf_counter(), threading.get_native_id()
-        self._siblings = self.events
+        self._began, self._stack = time.perf_counter(), CallStack[Event]()
 
     def on_call(self, plan: Any, inputs: tuple[Array, ...], proceed: Callable[[], Any]) -> Any:
         place = plan.ctx.place
@@ -65,20 +65,19 @@ class Trace(Observer):
         )
 
     def _record(self, event: Event, place: Place, proceed: Callable[[], Any]) -> Any:
-        siblings, self._siblings = self._siblings, event.children
-        siblings.append(event)
+        parents = self._stack.frames()
+        (parents[-1].children if parents else self.events).append(event)
         start = time.perf_counter()
         try:
             synchronize(place)  # or queued work would be charged to the wrong event
             start = time.perf_counter()
-            result = proceed()
+            result = self._stack.run(event, proceed)
             synchronize(place)
         except BaseException as error:
             event.error = type(error).__name__
             raise
         finally:
             event.start, event.seconds = start - self._began, time.perf_counter() - start
-            self._siblings = siblings
         return result
 
     def walk(self) -> Iterator[tuple[int, Event]]:
@@ -132,7 +131,7 @@ class Trace(Observer):
                     "ts": event.start * 1e6,
                     "dur": event.seconds * 1e6,
                     "pid": os.getpid(),
-                    "tid": self._thread,
+                    "tid": event.thread,
                     "args": {key: value for key, value in details.items() if value},
                 }
             )
@@ -142,7 +141,10 @@ class Trace(Observer):
 
 @contextlib.contextmanager
 def trace() -> Iterator[Trace]:
-    """Record this thread's calls. It waits for the device around each, so that times are true."""
+    """Record a block's calls, and those of the asyncio tasks that it starts, until it ends.
+
+    It waits for the device around each call, so that times are true.
+    """
     recorded = Trace()
     with observe(recorded):
         yield recorded

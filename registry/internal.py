@@ -14,7 +14,7 @@ from .grad_ops import call_rule
 from .inference import Inferred, bind, blame, infer, infer_outputs, shown_outputs, with_outputs
 from .memory_order import axis_order, in_order, is_elementwise
 from .meta import SymbolicSize
-from .observers import Observer, observe, watching
+from .observers import CallStack, Observer, observe, watching
 from .ops import find_op, grad_op_of, shortest_name
 from .plan import Plan
 from .schema import NAMESPACE
@@ -28,6 +28,7 @@ from .variadic import with_lengths
 __all__ = [
     "HOST",
     "NAMESPACE",
+    "CallStack",
     "Composite",
     "Inferred",
     "Labels",

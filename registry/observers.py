@@ -1,13 +1,19 @@
-"""Lets tools such as tracing watch the calls and copies that the current thread makes."""
+"""Lets tools such as tracing watch the calls and copies that are made inside a block.
+
+Work that inherits the block's context is watched too, such as an asyncio task or `to_thread` call.
+So an observer may be called from several threads at once.
+"""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from .backends import Place
 from .meta import Array
+
+T = TypeVar("T")
 
 
 class Observer:
@@ -45,5 +51,25 @@ def observe(observer: Observer | None) -> Iterator[None]:
 
 def notify(event: str, proceed: Callable[[], Any], *details: Any) -> Any:
     for observer in reversed(_own.get()):
-        proceed = functools.partial(getattr(observer, event), *details, proceed)
+        if observer in watching:  # a task may outlive the block in which it was started
+            proceed = functools.partial(getattr(observer, event), *details, proceed)
     return proceed()
+
+
+_frames: ContextVar[tuple[tuple[object, Any], ...]] = ContextVar("frames", default=())
+
+
+class CallStack(Generic[T]):
+    """An observer's notes on the calls in progress. Each thread or task sees only its own."""
+
+    def frames(self) -> list[T]:
+        """The outermost first."""
+        return [frame for owner, frame in _frames.get() if owner is self]
+
+    def run(self, frame: T, proceed: Callable[[], Any]) -> Any:
+        outer = _frames.get()
+        try:
+            _frames.set((*outer, (self, frame)))
+            return proceed()
+        finally:
+            _frames.set(outer)

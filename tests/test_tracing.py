@@ -1,11 +1,14 @@
+import asyncio
 import json
 import threading
 
+import numpy as np
 import pytest
 
 import placeops
 from placeops import run_op, trace
 from placeops.registry import observers
+from placeops.testing import record
 from tests.support import randn
 
 A = randn(2, 2)
@@ -61,6 +64,63 @@ def test_traces_nest_and_keep_to_their_thread():
         ["abs", "exp"],
         ["exp"],
     ]
+
+
+@pytest.fixture
+def overlapping(scratch_registry):
+    """Runs two calls of `abs` on asyncio's threads. Both are under way before either calls exp."""
+    barrier = threading.Barrier(2)
+
+    @placeops.register_kernel("abs", device="cpu", dtypes=["float32"], name="waits")
+    def kernel(ctx, x):
+        barrier.wait(60)
+        ctx.run_op("exp", x, variant="reference")
+        barrier.wait(60)
+        return abs(x)
+
+    async def both():
+        inputs = A, randn(3)
+        await asyncio.gather(
+            *(asyncio.to_thread(run_op, "abs", x, variant="waits") for x in inputs)
+        )
+
+    return lambda: asyncio.run(both())
+
+
+def test_calls_on_asyncio_s_threads_make_a_true_tree(overlapping, tmp_path):
+    with trace() as recorded:
+        overlapping()
+    assert [each[:2] for each in outline(recorded)] == [(0, "abs"), (1, "exp")] * 2
+    assert all(event.children[0].inputs == event.inputs for event in recorded.events)
+    recorded.save(tmp_path / "trace.json")
+    rows = [x["tid"] for x in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]]
+    assert rows[0] == rows[1] != rows[2] == rows[3]
+
+
+def test_a_recording_has_the_outer_calls_of_asyncio_s_threads(overlapping, tmp_path):
+    with record(tmp_path / "calls.npz"):
+        overlapping()
+    with np.load(tmp_path / "calls.npz") as saved:
+        calls = json.loads(saved["about"].item())["calls"]
+        assert [each["op"] for each in calls] == ["abs"] * 2
+        for number, call in enumerate(calls):
+            np.testing.assert_array_equal(
+                saved[f"{number}/x"], randn(*call["inputs"]["x"][0]).ravel()
+            )
+
+
+def test_a_task_that_outlives_a_trace_adds_nothing_to_it():
+    async def late():
+        run_op("abs", A, variant="reference")
+
+    async def main():
+        with trace() as outer:
+            with trace() as inner:
+                task = asyncio.create_task(late())
+            await task
+        return len(outer.events), len(inner.events)
+
+    assert asyncio.run(main()) == (1, 0)
 
 
 def test_chrome_trace(tmp_path):

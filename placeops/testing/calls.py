@@ -10,6 +10,7 @@ import contextlib
 import json
 import math
 import os
+import threading
 from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ from placeops.registry import (
     require_host_memory,
     to_numpy,
 )
-from placeops.registry.internal import Inferred, Observer, find_op, observe
+from placeops.registry.internal import CallStack, Inferred, Observer, find_op, observe
 
 from .cases.saved import restored
 from .compare import forward_call
@@ -62,32 +63,32 @@ class Recording(Observer):
     """`count` is the number of distinct calls so far."""
 
     def __init__(self, max_values: int) -> None:
-        self._max_values, self._depth, self._bytes = max_values, 0, 0
+        self._max_values, self._bytes = max_values, 0
+        self._stack, self._adding = CallStack[None](), threading.Lock()
         self._calls: dict[Hashable, dict[str, Any]] = {}
-        self._arrays: dict[str, Any] = {}
+        self._arrays: dict[Hashable, dict[str, Any]] = {}
 
     @property
     def count(self) -> int:
         return len(self._calls)
 
     def on_call(self, plan: Any, inputs: tuple[Array, ...], proceed: Callable[[], Any]) -> Any:
-        signature = plan.call.signature()
-        if is_new := self._depth == 0 and signature not in self._calls:
-            with observe(None):  # before the kernel, which might write to its inputs
-                self._add(plan.call, inputs)
-        self._depth += 1  # what a composite calls is its own affair
-        try:
+        if self._stack.frames():  # what a composite calls is its own affair
             return proceed()
+        signature = plan.call.signature()
+        with self._adding, observe(None):  # before the kernel, which might write to its inputs
+            if is_new := signature not in self._calls:
+                self._add(plan.call, inputs)
+        try:
+            return self._stack.run(None, proceed)
         except InvalidArgumentError:  # as for an index out of range, which no kernel can pass
             if is_new:
-                for name in self._calls.pop(signature)["inputs"]:
-                    del self._arrays[f"{self.count}/{name}"]
+                with self._adding:
+                    del self._calls[signature], self._arrays[signature]
             raise
-        finally:
-            self._depth -= 1
 
     def _add(self, call: Inferred, inputs: tuple[Array, ...]) -> None:
-        op, metas = call.op, {}
+        op, metas, arrays = call.op, {}, {}
         require(self.count < MAX_CALLS, f"record: the limit is {MAX_CALLS} distinct calls.")
         for name, meta, array in zip(op.input_names, call.inputs, inputs, strict=False):
             if meta is None:
@@ -101,16 +102,17 @@ class Recording(Observer):
             )
             values = values if is_whole or values.size <= _SAMPLE_SIZE else _sampled(values)
             values, self._bytes = values.astype(meta.dtype), self._bytes + values.nbytes
-            self._arrays[f"{self.count}/{name}"] = (
-                values.view(np.uint16) if is_bfloat16(meta.dtype) else values
-            )
+            arrays[name] = values.view(np.uint16) if is_bfloat16(meta.dtype) else values
         entry = {"op": op.full_name, "lengths": op.lengths, "attrs": call.attrs, "inputs": metas}
-        self._calls[call.signature()] = entry
+        self._calls[call.signature()], self._arrays[call.signature()] = entry, arrays
 
     def _save(self, path: Path) -> None:
-        about = json.dumps({"format": FORMAT_VERSION, "calls": list(self._calls.values())})
+        with self._adding:
+            about = json.dumps({"format": FORMAT_VERSION, "calls": list(self._calls.values())})
+            numbered = enumerate(self._arrays.values())
+            arrays = {f"{k}/{name}": x for k, inputs in numbered for name, x in inputs.items()}
         with path.open("wb") as file:  # given a name, NumPy would add a suffix
-            np.savez_compressed(file, about=about, **self._arrays)
+            np.savez_compressed(file, about=about, **arrays)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from placeops.registry import (
     require,
     to_numpy,
 )
-from placeops.registry.internal import Observer, observe
+from placeops.registry.internal import CallStack, Observer, observe
 
 from .compare import Expectation, require_within_limits
 from .oracle.differences import FiniteDifferences
@@ -88,7 +88,7 @@ class Shadow(Observer):
         self.checked, self.skipped = 0, set()
         self.raised_in: str | None = None
         """The innermost op of the first exception."""
-        self._within: list[str] = []
+        self._stack = CallStack[str]()
 
     def on_call(self, plan: Any, inputs: tuple[Array, ...], proceed: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
@@ -99,14 +99,11 @@ class Shadow(Observer):
                 for name, x in zip(op.input_names, inputs, strict=False)
                 if x is not None
             }
-        self._within.append(op.name)
         try:
-            result = proceed()
+            result = self._stack.run(op.name, proceed)
         except Exception:
             self.raised_in = self.raised_in or op.name
             raise
-        finally:
-            self._within.pop()
         with observe(None):
             self._compare(Sample(op, given, plan.call.attrs), plan, result)
         return result
@@ -121,7 +118,8 @@ class Shadow(Observer):
         self.checked += 1
         outputs = {name: x for name, x in sample.op.unpack(result).items() if x is not None}
         if beyond := [each for each in expectation.deviations(outputs) if each.ratio > 1]:
-            inside = f", inside {' > '.join(self._within)}" if self._within else ""
+            within = self._stack.frames()
+            inside = f", inside {' > '.join(within)}" if within else ""
             shapes = ", ".join(f"{name} {array.shape}" for name, array in sample.inputs.items())
             error = DivergenceError(
                 f"{sample.op.name} diverges at call {self.checked}{inside}.\n"
