@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,13 +71,14 @@ def as_array(name: str, value: Any) -> Array:
     load_plugins()
     if locate(value) is not None:
         return value
+    if _requires_grad(value):
+        is_torch = isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+        fix = "Use placeops.interop.torch.run_op, or pass" if is_torch else "Pass"
+        raise InvalidArgumentError(
+            f"{name} requires grad, and the result would not be tracked.\n{fix} {name}.detach()."
+        )
     require(
-        getattr(value, "requires_grad", False) is not True,
-        f"{name} requires grad, and the result would not be tracked.\n"
-        f"Use placeops.interop.torch.run_op, or pass {name}.detach().",
-    )
-    require(
-        not hasattr(type(value), "__dask_graph__"),
+        not _is_dask_collection(value),
         f"{name} is a Dask collection, and would be loaded whole.\n"
         f"Use placeops.interop.dask.run_op, or pass {name}.compute().",
     )
@@ -87,41 +89,77 @@ def as_array(name: str, value: Any) -> Array:
             raise InvalidArgumentError(f"{name} cannot be read: {reason_of(error)}") from error
         if adopted is not None:
             return adopted
+    # `__array__` may copy from a device or load a whole file, so that is left to the caller.
+    require(
+        not hasattr(value, "__array__"),
+        f"{name} is a {type(value).__name__}, which has no DLPack memory that a back end can read."
+        f"\nPass numpy.asarray({name}).",
+    )
     raise InvalidArgumentError(
         f"{name} must be an array, a DLPack producer or a nested list of numbers, "
         f"got {brief(value)} ({type(value).__name__})."
     )
 
 
+def _requires_grad(value: Any) -> bool:
+    return getattr(value, "requires_grad", False) is True
+
+
+def _is_dask_collection(value: Any) -> bool:
+    """Its type does not tell: xarray's have Dask's methods whether or not they hold its arrays."""
+    if not hasattr(type(value), "__dask_graph__") or "dask" not in sys.modules:
+        return False
+    return bool(sys.modules["dask"].is_dask_collection(value))
+
+
 def _numbers_in(name: str, value: Any) -> NDArray[Any]:
-    is_lazy = False
     try:
-        kinds = _leaf_types(value)
-        is_lazy = any(hasattr(kind, "__dask_graph__") for kind in kinds)
-        is_masked = any(hasattr(kind, "mask") for kind in kinds)
-        numbers = np.array(None if is_lazy or is_masked else value)
+        for element in _other_than_numbers(value):
+            _require_readable(name, element)
+        numbers = np.array(value)
         if numbers.dtype == object and all(type(each) in (int, float) for each in numbers.flat):
             numbers = numbers.astype(np.float64)  # integers beyond 64 bits
-    except (OverflowError, RuntimeError, TypeError, ValueError):
+    except InvalidArgumentError:
+        raise
+    except (OverflowError, RecursionError, ValueError):
         numbers = np.array(None)
+    except (RuntimeError, TypeError) as error:  # from an array in it, such as one on a device
+        raise InvalidArgumentError(
+            f"{name} is a list with an element that cannot be read: {reason_of(error)}"
+        ) from error
+    if numbers.dtype.kind not in "biu" and not is_inexact(numbers.dtype):
+        raise InvalidArgumentError(
+            f"{name} must be a nested list of numbers with rows of equal length, "
+            f"got {brief(value)}."
+        )
+    return numbers
+
+
+def _other_than_numbers(value: Any) -> Iterator[Any]:
+    """The arrays and other objects in a nested list."""
+    for each in value if isinstance(value, list | tuple) else ():
+        if isinstance(each, list | tuple):
+            yield from _other_than_numbers(each)
+        elif not isinstance(each, int | float | np.generic):
+            yield each
+
+
+def _require_readable(name: str, element: Any) -> None:
+    """Refuse what NumPy would read from a list at a cost or a loss, and without a word."""
     require(
-        not is_lazy,
+        not _is_dask_collection(element),
         f"{name} is a list of Dask collections, and would be loaded whole.\n"
         "Join them with dask.array.stack, and use placeops.interop.dask.run_op.",
     )
     require(
-        numbers.dtype.kind in "biu" or is_inexact(numbers.dtype),
-        f"{name} must be a nested list of numbers with rows of equal length, got {brief(value)}.",
+        not _requires_grad(element),
+        f"{name} holds a tensor that requires grad, and the result would not be tracked.\n"
+        "Call detach() on it.",
     )
-    return numbers
-
-
-def _leaf_types(value: Any) -> set[type]:
-    """The types in a nested list, apart from Python's own real numbers."""
-    if not isinstance(value, list | tuple):
-        return {type(value)}
-    others = (each for each in value if not isinstance(each, int | float))
-    return {kind for each in others for kind in _leaf_types(each)}
+    require(
+        not isinstance(getattr(type(element), "mask", None), property),  # pandas' is a method
+        f"{name} holds a masked array, and no op reads a mask.\nCall filled(value) on it.",
+    )
 
 
 def _natural_dtype(numbers: NDArray[Any]) -> DType:
@@ -225,7 +263,7 @@ def move(array: Array, source: Place, target: Place) -> Array:
 
 def _standby_accelerator(array: Any) -> Place | None:
     """Where such an array is, if its back end is in use: gpu could read it only through CuPy."""
-    if locate(array) or getattr(array, "requires_grad", False) is True:
+    if locate(array) or _requires_grad(array):
         return None
     for name in list(standby):
         if is_open(name) and (place := locate(array, Place(name))):
