@@ -27,6 +27,7 @@ from .backends import (
     synchronize,
 )
 from .cases import Accuracy, Case, Recipe
+from .cgroups import available_cores
 from .dispatch import run_op
 from .dtypes import (
     ANY,
@@ -130,6 +131,7 @@ __all__ = [
     "Staged",
     "TensorMeta",
     "as_dtype",
+    "available_cores",
     "broadcast_shapes",
     "check_call",
     "compute_dtype",

@@ -8,15 +8,15 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from . import cgroups
 from .errors import OutOfMemoryError
 
 CHECKED_FROM = 64 * 2**20
 """In bytes. Asking the system costs under a hundredth of what writing this much does."""
 
-_PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
-_CGROUP_FILES = {  # by controller: version 2 names none
-    "": ("memory.max", "memory.current", ""),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+_CGROUP_FILES = {  # by version
+    2: ("memory.max", "memory.current", ""),
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
 
 
@@ -26,33 +26,26 @@ def _figures(path: Path) -> dict[str, int]:
 
 def _room_in_cgroups(below: int) -> Iterator[int]:
     """What each limit on this process and its ancestors leaves, as in a container."""
-    for line in (_PROC / "self/cgroup").read_text().splitlines():
-        _, controller, group = line.split(":", 2)
-        if controller not in _CGROUP_FILES:
-            continue
-        limit_file, usage_file, prefix = _CGROUP_FILES[controller]
-        own = Path(group.lstrip("/"))
-        for folder in (_CGROUPS / controller / each for each in (own, *own.parents)):
-            with contextlib.suppress(OSError, ValueError, KeyError):  # not mounted, or no limit
-                if (limit := int((folder / limit_file).read_text())) < below:
-                    stat = _figures(folder / "memory.stat")
-                    file_cache = stat[f"{prefix}active_file"] + stat[f"{prefix}inactive_file"]
-                    reclaimable = file_cache + stat.get("slab_reclaimable", 0)
-                    yield max(limit - int((folder / usage_file).read_text()) + reclaimable, 0)
+    for version, folder in cgroups.folders_of("memory"):
+        limit_file, usage_file, prefix = _CGROUP_FILES[version]
+        with contextlib.suppress(OSError, ValueError, KeyError):  # not mounted, or no limit
+            if (limit := int((folder / limit_file).read_text())) < below:
+                stat = _figures(folder / "memory.stat")
+                file_cache = stat[f"{prefix}active_file"] + stat[f"{prefix}inactive_file"]
+                reclaimable = file_cache + stat.get("slab_reclaimable", 0)
+                yield max(limit - int((folder / usage_file).read_text()) + reclaimable, 0)
 
 
 def available_bytes() -> int | None:
     """How much more this process can write before it is killed, or None if nothing says."""
     try:
-        system = _figures(_PROC / "meminfo")
+        system = _figures(cgroups.PROC / "meminfo")
         total, room, swap = (
             1024 * system[f"{x}:"] for x in ("MemTotal", "MemAvailable", "SwapFree")
         )
     except (OSError, ValueError, KeyError):
         return None
-    with contextlib.suppress(OSError, ValueError):
-        room = min([room, *_room_in_cgroups(below=total)])
-    return room + swap
+    return min([room, *_room_in_cgroups(below=total)]) + swap
 
 
 def require_host_memory(size: int) -> None:

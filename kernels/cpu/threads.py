@@ -1,13 +1,16 @@
 """How many threads the tuned kernels use, and into how many tasks they cut their work."""
 
+import importlib.machinery
+import importlib.util
 import os
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
 from placeops.kernels.common import setting
-from placeops.registry import forget_plans, is_integer, require
+from placeops.registry import available_cores, forget_plans, is_integer, require
 
 MAX_THREADS = 1024
 _TASKS_PER_THREAD = 4
@@ -18,9 +21,9 @@ _MIN_THREADED_TASKS = 4
 
 
 def _default_thread_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = available_cores()
     limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(cores or 1, int(limit)) if limit.isdecimal() and int(limit) else cores or 1
+    return min(cores, int(limit)) if limit.isdecimal() and int(limit) else cores
 
 
 _thread_count = min(_default_thread_count(), MAX_THREADS)
@@ -37,6 +40,29 @@ def loaded_openmp() -> int:
 
     function = getattr(ctypes.CDLL(None), "GOMP_parallel", None) if os.name == "posix" else None
     return (function and ctypes.cast(function, ctypes.c_void_p).value) or 0
+
+
+def start_native_thread(work: Callable[[], object], name: str) -> None:
+    """Start a daemon thread of the operating system.
+
+    Under gevent or eventlet a `threading.Thread` is a greenlet, which would never give control
+    back from compiled code. They patch the imported `_thread`, so this takes a fresh copy of it.
+    """
+    spec = importlib.machinery.ModuleSpec("_thread", importlib.machinery.BuiltinImporter())
+    native = importlib.util.module_from_spec(spec)
+    importlib.machinery.BuiltinImporter.exec_module(native)
+    started = native.allocate_lock()
+
+    def run() -> None:
+        try:
+            threading.current_thread().name = name  # which also shows it to threading.enumerate
+        finally:
+            started.release()
+        work()
+
+    started.acquire()
+    native.start_new_thread(run, ())
+    started.acquire()
 
 
 def get_num_threads() -> int:

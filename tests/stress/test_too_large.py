@@ -11,7 +11,7 @@ import pytest
 
 import placeops
 from placeops import OutOfMemoryError, run_op, to_numpy, to_place
-from placeops.registry import host_memory
+from placeops.registry import cgroups, host_memory
 from tests.support import randn, run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux overcommits this way")
@@ -35,8 +35,8 @@ def outer_product(rows, dtype="float32"):
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     """Makes the system seem to have this much free, with these files beside that."""
-    monkeypatch.setattr(host_memory, "_PROC", tmp_path)
-    monkeypatch.setattr(host_memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(cgroups, "PROC", tmp_path)
+    monkeypatch.setattr(cgroups, "MOUNT", tmp_path)
 
     def pretend(free, files=None):
         meminfo = f"MemTotal: {2**24} kB\nMemAvailable: {free // 1024} kB\nSwapFree: 0 kB\n"
