@@ -49,6 +49,17 @@ def git_url(checkout):
     return f"git+{checkout.as_uri()}"
 
 
+def test_a_clone_without_symlinks_runs(checkout):
+    for name in SOURCES[1:]:  # as git writes them with core.symlinks=false
+        (checkout / "placeops" / name).unlink()
+        (checkout / "placeops" / name).write_text(f"../{name}")
+    code = """
+        import placeops as p
+        print(p.registry.__file__, p.run_op("mul", [[2]], [[3]], variant="reference"))
+    """
+    assert run_python(code, cwd=checkout) == f"{checkout}/registry/__init__.py [[6.]]"
+
+
 def files_under(folder):
     found = (path for path in folder.rglob("*") if path.is_file())
     return {
