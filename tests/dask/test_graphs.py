@@ -95,7 +95,7 @@ def test_chunks_that_are_not_what_they_seem(da, lazy):
         (np.float32, "claims to be"),
         (lambda chunk: chunk[:, :1], "claims to be"),
     ]:
-        out = lazy.run_op("cos_sim", x.map_blocks(change, meta=x._meta), x)
+        out = lazy.run_op("cos_sim", x.map_blocks(change, meta=np.empty((0, 0))), x)
         with pytest.raises(InvalidArgumentError, match=words):
             out.compute()
 
@@ -227,8 +227,44 @@ def test_unknown_chunk_sizes(dask, da, lazy):
         InvalidArgumentError, match=r"axis 0 of [xy] must be .*\nCall compute_chunk"
     ):
         lazy.run_op("cos_sim", rows, kept)
-    with pytest.raises(InvalidArgumentError, match="axis 1 of x must be rechunked"):
-        lazy.run_op("cos_sim", rows.T, rows.T)
+    assert_right("cos_sim", lazy.run_op("cos_sim", rows.T, rows.T), kept.T, kept.T)
+
+
+@pytest.mark.parametrize("axes", [[0], [0, 1]])
+@pytest.mark.parametrize("threshold", [0.5, 99], ids=["some rows", "no row"])
+@pytest.mark.parametrize("op", ["reduce_max", "reduce_mean"])
+def test_a_reduction_over_filtered_rows(da, lazy, op, threshold, axes):
+    x = randn(20, 6)
+    keep = x[:, 0] > threshold  # which leaves some chunks empty
+    rows = da.from_array(x, (3, 4))[da.from_array(keep, 3)]
+    out, pullback = lazy.vjp(op, rows, axes=axes, variant="reference")
+    assert_right(op, out, x[keep], axes=axes)
+    expected = placeops.vjp(op, x[keep], axes=axes, variant="reference")[1](np.ones(out.shape, "f"))
+    np.testing.assert_array_equal(pullback(da.ones_like(out)).x_grad.compute(), expected.x_grad)
+
+
+def test_joining_filtered_rows_keeps_the_pieces_small(da, lazy, calls):
+    x = da.from_array(randn(20, 8), (5, 8))
+    top = lazy.run_op("reduce_max", x[x[:, 0] < 99], axes=[0], keep_dims=True, variant="reference")
+    np.testing.assert_array_equal((x - top).compute(), x.compute() - x.compute().max(0))
+    assert calls == [("reduce_max", (20, 2))] * 4
+
+
+@pytest.mark.thorough
+def test_query_planning(dask):
+    code = """
+        import dask.array as da, numpy as np
+        from placeops.interop.dask import run_op, vjp
+        x, w = np.arange(24, dtype="f2").reshape(4, 6), np.ones((6, 2), "f2")
+        out, pullback = vjp("mul", da.from_array(x, 2), w, variant="reference")
+        assert np.array_equal(out.compute(), x @ w)
+        assert np.array_equal(pullback(out).y_grad.compute(), x.T @ (x @ w))
+        pullback = vjp("add", da.ones((4, 6), chunks=2), np.ones(6), variant="reference")[1]
+        assert pullback(np.ones((4, 6))).y_grad.compute().tolist() == [4] * 6
+        top = run_op("reduce_max", da.from_array(x, 2), axes=[0], variant="reference")
+        print((top + 1).compute())
+    """
+    assert run_python(code, DASK_ARRAY__QUERY_PLANNING=True) == "[19. 20. 21. 22. 23. 24.]"
 
 
 def test_unknown_sizes_that_differ_are_not_broadcast(da, lazy):

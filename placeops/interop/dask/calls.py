@@ -1,10 +1,13 @@
 """The lazy twins of `run_op` and `vjp`, and the checks that they make before any task runs."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import dask
 import dask.array as da
+from dask.array.utils import meta_from_array
 
 from placeops.registry import (
     UNKNOWN,
@@ -82,7 +85,7 @@ def vjp(
         tensors = build_graph(call, arrays, {*shown, *wiring.saved_outputs}, options)
     wiring.require_saved({name: tensors.get(name) for name in wiring.sources}, call.attrs, "vjp")
     # Assigning to a Dask array changes that object's graph. A copy shares only the tasks.
-    saved = [tensors[name].copy() if name in tensors else None for name in wiring.sources]
+    saved = [copy.copy(tensors[name]) if name in tensors else None for name in wiring.sources]
     attrs = wiring.grad_attrs(call.attrs)
     grad_options = Options(**wiring.grad_options(options._asdict()))
 
@@ -112,10 +115,10 @@ def _check(
             shape = [UNKNOWN if math.isnan(size) else size for size in value.shape]
             described[position] = TensorMeta(shape, value.dtype)
             # Dask's empty example of a chunk shows a mask or a device.
-            places.append(place_of(as_array(f"a chunk of {name}", value._meta)))
+            places.append(place_of(as_array(f"a chunk of {name}", meta_from_array(value))))
         elif not (value is None or is_literal(value)):
             require(
-                not hasattr(type(value), "__dask_graph__"),
+                not dask.is_dask_collection(value),
                 f"{name} must be a Dask array or a plain one, got a {type(value).__name__}.",
             )
             described[position] = as_array(name, value)

@@ -1,5 +1,6 @@
 """Chooses where each labelled axis is cut, and brings the inputs to those chunks."""
 
+import functools
 import math
 from collections.abc import Hashable, Mapping
 from typing import Any, TypeAlias
@@ -10,7 +11,7 @@ import numpy as np
 from dask.utils import parse_bytes
 
 from placeops.registry import UNKNOWN, Array, TensorMeta, require, to_numpy
-from placeops.registry.internal import Labels
+from placeops.registry.internal import Labels, as_array
 
 Sizes: TypeAlias = tuple[Any, ...]
 """The chunks of one axis. Dask writes NaN for a size that it does not know."""
@@ -27,7 +28,9 @@ def choose_cuts(
     for name in sorted(arrays, key=lambda name: (name not in lazy, -metas[name].size)):
         own = lazy[name].chunks if name in lazy else [(size,) for size in metas[name].shape]
         for axis, (label, sizes) in enumerate(zip(labels[name], own, strict=True)):
-            chosen = (sum(sizes),) if label is None else cuts.setdefault(label, sizes)
+            if label is None:
+                continue
+            chosen = cuts.setdefault(label, sizes)
             require(
                 _unknown(sizes) == _unknown(chosen)
                 and (len(sizes) == len(chosen) or not _unknown(sizes)),
@@ -35,10 +38,19 @@ def choose_cuts(
                 "Call compute_chunk_sizes() on the inputs whose shape has a NaN.",
             )
     # Joining an axis, or an outer product, can make a piece far larger than any chunk given.
-    given = [_largest(array.chunks) * array.itemsize for array in lazy.values()]
+    given = [_largest(array.chunks) * array.dtype.itemsize for array in lazy.values()]
     limit = max([parse_bytes(dask.config.get("array.chunk-size")), *given])
     for name, meta in metas.items():
         _cut_to_fit(cuts, meta, labels[name], max(limit // meta.dtype.itemsize, 1))
+    # The bytes in n joined chunks of unknown size are unknown too. Cutting the other axes n times
+    # finer makes a piece about as large as a chunk that was given.
+    for name, array in lazy.items():
+        pairs = zip(labels[name], array.chunks, strict=True)
+        joined = math.prod(
+            len(sizes) for label, sizes in pairs if label is None and _unknown(sizes)
+        )
+        if joined > 1:
+            _cut_to_fit(cuts, metas[name], labels[name], max(_largest(array.chunks) // joined, 1))
     return cuts
 
 
@@ -60,7 +72,30 @@ def in_chunks(array: Array, chunks: tuple[Sizes, ...]) -> Any:
         for axis, sizes in enumerate(chunks)
         if not _unknown(sizes) and sizes != array.chunks[axis]
     }
-    return array.rechunk(changes) if changes else array
+    array = array.rechunk(changes) if changes else array
+    for axis, sizes in enumerate(chunks):
+        if len(sizes) < array.numblocks[axis]:
+            array = _join(array, axis)
+    return array
+
+
+def _join(array: Any, axis: int) -> Any:
+    """One chunk along an axis of unknown size, which `rechunk` refuses."""
+    index, joined = list(range(array.ndim)), array.ndim
+    return da.blockwise(
+        functools.partial(_concatenate, axis=axis),
+        [joined if each == axis else each for each in index],
+        array,
+        index,
+        token="join",
+        new_axes={joined: (math.nan,)},
+        align_arrays=False,
+        meta=np.empty((0,) * array.ndim, array.dtype),
+    )
+
+
+def _concatenate(chunks: list[Array], axis: int) -> Array:
+    return np.concatenate([to_numpy(as_array("a chunk", each)) for each in chunks], axis)
 
 
 def _unknown(sizes: Sizes) -> bool:

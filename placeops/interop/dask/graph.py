@@ -6,7 +6,6 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-from dask.base import tokenize
 
 from placeops.registry import Array, DType, TensorMeta, compute_dtype, listed, require
 from placeops.registry.internal import Inferred, Labels, infer_outputs, label_axes
@@ -100,13 +99,12 @@ def _pieces(piece: Piece, inputs: Mapping[str, Any], cuts: Cuts) -> tuple[Any, l
     written = [each for part in piece.outputs for each in _index(part.labels, cuts)]
     new_axes = {each: 1 for each in (*written, "results") if each not in read}
     index = [*read, *new_axes]
-    # Dask's own token for a dtype does not tell bfloat16 from other two-byte types.
-    token = tokenize(repr(piece), [array.name for array in inputs.values()])
+    # With a `name` in place of `token`, query planning would not see that it rewrote an input.
     pieces = da.blockwise(
         piece,
         index,
         *(each for pair in zip(inputs.values(), indices, strict=True) for each in pair),
-        name=f"{piece.op.rpartition(':')[2]}-{token}",
+        token=piece.op.rpartition(":")[2],
         new_axes=new_axes,
         align_arrays=False,
         meta=np.empty((0,) * len(index), object),
@@ -126,23 +124,27 @@ def _output(
         own,
         pieces,
         index,
-        name=f"{part.name}-{tokenize(pieces.name, position)}",
+        token=part.name,
         adjust_chunks=dict(zip(own, chunks, strict=True)),
         align_arrays=False,
         meta=np.empty((0,) * len(own), part.dtype),
     )
     if not summed:
         return parts
-    meta = np.empty((0,) * part.whole.ndim, part.dtype)
+    meta = np.empty((0,) * parts.ndim, part.dtype)  # Dask applies `_add` to it
     axes = tuple(range(len(summed)))
     total = da.reduction(parts, _add, _add, axes, dtype=part.dtype, name="sum", meta=meta)
     dtype = part.whole.dtype
     if dtype == part.dtype:
         return total
-    return total.map_blocks(
+    return da.blockwise(
         functools.partial(converted, dtype=dtype),
-        name=f"round-{tokenize(total.name)}",
-        meta=np.empty_like(meta, dtype),
+        own[len(summed) :],
+        total,
+        own[len(summed) :],
+        token="round",
+        align_arrays=False,
+        meta=np.empty((0,) * total.ndim, dtype),
     )
 
 

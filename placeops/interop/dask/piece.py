@@ -78,6 +78,10 @@ class Piece:
                 )
         return tuple(converted(to_numpy(results[part.name]), part.dtype) for part in self.outputs)
 
+    def __dask_tokenize__(self) -> str:
+        """Dask's own token for a dtype does not tell bfloat16 from other two-byte types."""
+        return repr(self)
+
     def _definition(self) -> OpDef:
         try:
             return find_op(self.op, self.lengths)
