@@ -1,5 +1,6 @@
 """NVIDIA GPUs through CuPy. Only this module may be imported without it."""
 
+import functools
 import importlib
 import operator
 import sys
@@ -25,8 +26,13 @@ class CudaBackend(Backend):
     name = "gpu"
     aliases = ("cuda",)
     allows_threads = True
-    # Each call reads this for each input. `flags.c_contiguous` would cost ten times as much.
-    layout_of = operator.attrgetter("shape", "dtype", "data.device_id", "_c_contiguous")
+
+    @functools.cached_property
+    def layout_of(self) -> Any:  # type: ignore[override]
+        """Each call reads this for each input, and the public flag costs ten times as much."""
+        has_shortcut = hasattr(self.cupy.ndarray, "_c_contiguous")
+        contiguous = "_c_contiguous" if has_shortcut else "flags.c_contiguous"
+        return operator.attrgetter("shape", "dtype", "data.device_id", contiguous)
 
     @property
     def cupy(self) -> Any:

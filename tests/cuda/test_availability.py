@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import placeops
-from placeops.kernels.cuda import availability
+from placeops.kernels.cuda import CudaBackend, availability
 from placeops.registry import backends
 from tests.support import OPS, randn
 
@@ -57,6 +57,15 @@ def test_the_missing_piece_is_named(monkeypatch, scratch_registry, cupy, words):
     for options in ({"place": "gpu"}, {"place": "cuda:1", "fallback": "cpu"}):
         with pytest.raises(placeops.BackendUnavailableError, match=words):
             placeops.run_op("group_norm", randn(2, 4), groups=2, **options)
+
+
+def test_a_cupy_without_its_private_contiguity_flag_still_works(monkeypatch):
+    class Array(SimpleNamespace):
+        shape, dtype, data = (2, 3), "float32", SimpleNamespace(device_id=1)
+
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=Array))
+    strided = Array(flags=SimpleNamespace(c_contiguous=False))
+    assert CudaBackend().layout_of(strided) == ((2, 3), "float32", 1, False)
 
 
 @pytest.mark.parametrize("op", OPS)
