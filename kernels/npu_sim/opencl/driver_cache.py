@@ -2,6 +2,9 @@
 
 PoCL gets a folder of ours. Each file that it has compiled there is sealed with a checksum, and one
 that no longer matches is removed, so that PoCL compiles it again.
+
+No library does this job: PoCL writes and reads these files itself, so neither pyopencl's cache nor
+a file lock covers them, and platformdirs would replace one line but raise where there is no home.
 """
 
 import contextlib
