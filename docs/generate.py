@@ -1,4 +1,4 @@
-"""Writes the op reference and the README's support table from the registry: `make docs`."""
+"""Writes the op reference, the API reference and the README's support table: `make docs`."""
 
 import functools
 import re
@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import placeops
+from docs import api
 from placeops.cli.ops import SCHEMA_COLUMNS, schema_rows, support_rows
 from placeops.opdefs import COMPOSED, KERNEL_OPS, PRIMITIVES
 
@@ -48,13 +49,14 @@ def section(name: str) -> str:
     if op.aliases:
         text += f"Also named {', '.join(op.aliases)}.\n\n"
     text += table(SCHEMA_COLUMNS, schema_rows(op))
-    if op.gradient is not None and op.gradient.rule is not None:
-        text += f"\nIts gradient in {', '.join(op.gradient.wrt)} is a rule in other ops.\n"
-    elif op.gradient is not None:
+    if op.gradient is not None:
         grad = placeops.get_op(f"{name}_grad")
         inputs = ", ".join(slot.name + "?" * slot.optional for slot in grad.inputs)
         text += f"\n`{grad.name}({inputs})` gives {', '.join(grad.output_names)}.\n"
-        text += f"{escaped(grad.doc)}\n"
+        if op.gradient.rule is not None:
+            text += "It is computed from other ops, so a device needs no kernel for it.\n"
+        if op.gradient.doc:
+            text += f"{escaped(op.gradient.doc)}\n"
     return text
 
 
@@ -65,8 +67,12 @@ def reference() -> str:
         [
             "# Op reference\n",
             "`make docs` writes this page from the registry; `placeops ops` prints the same.",
-            "[Ops](ops.md) has the contracts. A name in brackets is an alias, and `?` is optional.",
-            "A grad op takes the attributes of its forward op.\n",
+            "[Ops](ops.md) has the contracts.\n",
+            "- A name in brackets is an alias, and `?` marks an optional input.",
+            "- One input, or an attribute `dtype`, lists the op's dtypes. A tensor that names no",
+            "  dtype of its own must have the same one.",
+            "- A grad op takes the attributes of its forward op. Its input `NAME_grad` is the",
+            "  loss's gradient in that output, and its output `NAME_grad` is like that input.\n",
             "## Support\n",
             table(header, built_in),
             "## Ops\n",
@@ -85,7 +91,11 @@ def pages() -> dict[Path, str]:
     )
     if found != 1:
         raise SystemExit("README.md must have one pair of support markers.")
-    return {ROOT / "docs" / "reference.md": reference(), ROOT / "README.md": readme}
+    return {
+        ROOT / "README.md": readme,
+        ROOT / "docs" / "reference.md": reference(),
+        ROOT / "docs" / "api.md": api.page(),
+    }
 
 
 if __name__ == "__main__":
