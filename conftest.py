@@ -111,6 +111,15 @@ def torch(peer):
     return peer("torch")
 
 
+@pytest.fixture
+def torch_on_one_thread(torch):
+    """On a busy machine, torch's threads wait minutes for each other over tiny tensors."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture(scope="session")
 def paddle(peer):
     return peer("paddle")

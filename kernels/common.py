@@ -84,9 +84,13 @@ def materialised(foreign: Any) -> Any:
         return foreign
     try:
         if foreign.data_ptr() == foreign.storage_offset() * foreign.itemsize and foreign.numel():
-            if not foreign._is_zerotensor():  # some of torch's derivatives give these
+            if not foreign.untyped_storage().nbytes():
                 raise BufferError("its storage has been freed")
-            return torch.zeros(foreign.shape, dtype=foreign.dtype, device=foreign.device)
+            # Some of torch's derivatives give zeros that have no memory. Their copy has some.
+            copy = foreign.detach().clone(memory_format=torch.contiguous_format)
+            if not copy.data_ptr():
+                raise BufferError("it has no memory that holds its values")
+            return copy
         if foreign.is_conj() or foreign.is_neg():
             return foreign.detach().resolve_conj().resolve_neg()
     except torch.OutOfMemoryError as error:

@@ -30,29 +30,36 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-class _Bfloat16AsBits:
-    """Exports a producer's bfloat16 memory as uint16, since NumPy refuses bfloat16."""
+class _Exported:
+    """A capsule in the form that `np.from_dlpack` takes."""
 
-    def __init__(self, producer: Any) -> None:
-        self.capsule = producer.__dlpack__()
-        header = _TensorHeader.from_address(_capsule_pointer(self.capsule, b"dltensor"))
-        if (header.code, header.bits) != (_BFLOAT, 16):
-            raise BufferError(f"NumPy has no dtype for {producer.dtype}")
-        header.code = _UINT
+    __slots__ = ("capsule",)
+    capsule: Any
 
-    def __dlpack__(self, **_: Any) -> Any:
+    def __dlpack__(self, /, **_: Any) -> Any:
         return self.capsule
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return _HOST_DEVICES[0], 0
 
 
 def is_host_producer(value: Any) -> bool:
     return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _HOST_DEVICES
 
 
+def from_capsule(capsule: Any) -> NDArray[Any]:
+    """The array in an unversioned DLPack capsule. bfloat16, which NumPy refuses, comes as bits."""
+    exported = _Exported()
+    exported.capsule = capsule
+    try:
+        return np.from_dlpack(exported)
+    except (BufferError, RuntimeError):  # the capsule has not been consumed
+        header = _TensorHeader.from_address(_capsule_pointer(capsule, b"dltensor"))
+        if (header.code, header.bits) != (_BFLOAT, 16):
+            raise
+    header.code = _UINT
+    return np.from_dlpack(exported).view(as_dtype("bfloat16"))
+
+
 def from_dlpack(producer: Any) -> NDArray[Any]:
     producer = materialised(producer)
     if "bfloat16" in str(getattr(producer, "dtype", "")):
-        return np.from_dlpack(_Bfloat16AsBits(producer)).view(as_dtype("bfloat16"))
+        return from_capsule(producer.__dlpack__())
     return np.from_dlpack(producer)

@@ -1,9 +1,17 @@
 """Other libraries' arrays: one interface to them, and the back ends torch, torch_cuda and jax."""
 
-from .arrays import Jax, Library, Named, Torch, library_of, parse_library
+from .arrays import Jax, Library, Named, Torch, library_of, parse_library, tensor_sharing
 from .backend import LibraryBackend
 
-__all__ = ["STANDBY", "Library", "LibraryBackend", "Named", "library_of", "parse_library"]
+__all__ = [
+    "STANDBY",
+    "Library",
+    "LibraryBackend",
+    "Named",
+    "library_of",
+    "parse_library",
+    "tensor_sharing",
+]
 
 STANDBY = (
     LibraryBackend("torch", Torch()),

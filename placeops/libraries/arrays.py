@@ -13,8 +13,8 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from placeops.registry import Array, InvalidArgumentError, Shape, as_dtype, is_bfloat16
-from placeops.registry.internal import brief
+from placeops.registry import Array, InvalidArgumentError, Shape, as_dtype, get_backend, is_bfloat16
+from placeops.registry.internal import HOST, brief
 
 Named: TypeAlias = Mapping[str, Array]
 Pullback: TypeAlias = Callable[[Named], Sequence[Array]]
@@ -134,6 +134,22 @@ class CuPy(Library):
             return self.module.ndarray(shape, base.dtype, base.data + offset, strides)
 
 
+def tensor_sharing(torch: Any, array: NDArray[Any]) -> Array:
+    """A tensor on the array's own memory, or on a copy if torch cannot describe that memory."""
+    flags = array.flags
+    if not flags.carray and not (flags.behaved and min(array.strides) > 0):
+        array = array.copy()  # torch has neither negative strides nor read-only tensors
+    try:
+        return torch.from_numpy(array)
+    except TypeError:
+        if not is_bfloat16(array.dtype):
+            raise
+    bits = torch.from_numpy(array.view(np.int16))
+    # Not a view, which could not be edited in place once an autograd.Function has returned it.
+    out = torch.empty(0, dtype=torch.bfloat16, device="cpu")
+    return out.set_(bits.untyped_storage(), 0, bits.shape, bits.stride())
+
+
 class Torch(Library):
     name, array_type = "torch", "Tensor"
 
@@ -161,18 +177,13 @@ class Torch(Library):
 
     def from_numpy(self, array: NDArray[Any]) -> Array:
         torch = self.module
-        if is_bfloat16(array.dtype):  # it crosses as bits
-            return self.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        shared = tensor_sharing(torch, array)
         # Into torch's own memory, whose alignment a kernel may count on.
-        shared = torch.from_numpy(np.require(array, requirements=["C", "W"]))
         return torch.empty(array.shape, dtype=shared.dtype, device=self._device).copy_(shared)
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
-        torch, dtype = self.module, as_dtype(array.dtype)
-        host = torch.empty(array.shape, dtype=array.dtype, device="cpu").copy_(array.detach())
-        return np.asarray((host.view(torch.int16) if is_bfloat16(dtype) else host).numpy()).view(
-            dtype
-        )
+        host = self.module.empty(array.shape, dtype=array.dtype, device="cpu")
+        return np.asarray(get_backend(HOST.device).adopt(host.copy_(array.detach())))
 
     def contiguous(self, array: Array) -> Array:
         return array.resolve_conj().resolve_neg().contiguous()

@@ -43,14 +43,20 @@ _GRACE_SECONDS = 15
 _OUTPUT_LINES = 40
 
 
+def check_modules():
+    """Every *checks.py here and of the torch layer, by its name."""
+    here = Path(__file__).parent
+    paths = [*sorted(here.glob("*checks.py")), here.parent / "torch_layer" / "torch_checks.py"]
+    return {x.stem: importlib.import_module(f"tests.{x.parent.name}.{x.stem}") for x in paths}
+
+
 def find_checks(*lists):
-    """Each function in these lists of every *checks.py here, once, by "module.function"."""
+    """Each function in these lists of those modules, once, by "module.function"."""
     found = {}
-    for path in sorted(Path(__file__).parent.glob("*checks.py")):
-        module = importlib.import_module(f"tests.cuda.{path.stem}")
+    for stem, module in check_modules().items():
         for check in (check for name in lists for check in getattr(module, name, ())):
             if check not in found.values():
-                found[f"{path.stem}.{check.__name__}"] = check
+                found[f"{stem}.{check.__name__}"] = check
     return found
 
 

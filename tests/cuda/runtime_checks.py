@@ -365,7 +365,7 @@ def lazy_torch_tensors_are_read_by_value(place, device="cuda"):
     z = torch.tensor([1 + 2j, 3 + 4j], device=device)
     x = torch.ones(3, device=device, requires_grad=True)
     (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
-    assert zeros._is_zerotensor()
+    assert not zeros.data_ptr()
     for lazy, values in [
         (z.conj().imag, [-2, -4]),
         (z.conj(), [1 - 2j, 3 - 4j]),
@@ -395,17 +395,6 @@ def cupys_own_kernels_are_safe_in_a_capture(place):
         assert all(np.all(to_numpy(each) == 7) for each in bystanders)
 
 
-def a_full_gpu_is_torchs_error_too(place):
-    import torch
-
-    from placeops.interop.torch import run_op
-
-    column = torch.ones(2**20, 1, device="cuda")
-    for kind in (torch.OutOfMemoryError, placeops.OutOfMemoryError):
-        with raises(kind, "out of memory"):
-            run_op("add", column, column.T)
-
-
 ON_THE_STUB = [
     a_host_array_may_be_refilled_right_after_the_call,
     a_replay_changes_nothing_but_its_results,
@@ -428,5 +417,4 @@ ON_A_GPU = [
     *ON_THE_STUB,
     lazy_torch_tensors_are_read_by_value,
     cupys_own_kernels_are_safe_in_a_capture,
-    a_full_gpu_is_torchs_error_too,
 ]

@@ -4,7 +4,6 @@ import importlib
 import math
 import sys
 import time
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -79,8 +78,8 @@ def test_every_check_and_every_op_is_one_job():
     assert set(placeops.list_ops()) < set(names)
     found = on_gpu.find_checks("ANYWHERE", "ON_A_GPU")
     assert set(found) < set(names)
-    for path in Path(on_gpu.__file__).parent.glob("*checks.py"):
-        module = importlib.import_module(f"tests.cuda.{path.stem}")
+    assert "torch_checks.gradcheck_passes" in found
+    for module in on_gpu.check_modules().values():
         listed = {*getattr(module, "ANYWHERE", ()), *getattr(module, "ON_A_GPU", ())}
         assert listed
         assert listed <= set(found.values())

@@ -12,17 +12,8 @@ from placeops.registry.table import temporary_backend
 from placeops.testing import check_function
 from tests.support import ROOT, randn
 
-pytestmark = pytest.mark.peers
+pytestmark = [pytest.mark.peers, pytest.mark.usefixtures("torch_on_one_thread")]
 quickly = functools.partial(check_function, quick=True)
-
-
-@pytest.fixture(autouse=True)
-def _one_thread(torch):
-    """Beside other tests, torch's threads would spend their time waiting for each other."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture

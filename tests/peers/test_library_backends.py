@@ -47,6 +47,22 @@ def test_a_call_that_names_no_place_still_runs_on_cpu(torch, calls):
     assert not {"torch", "torch_cuda", "jax"} & set(placeops.list_devices())
 
 
+def test_elementwise_results_keep_the_memory_format(torch):
+    @register_kernel("add", device="torch", dtypes=["float32"])
+    def add(ctx, x, y):
+        assert x.is_contiguous()
+        assert y.is_contiguous()
+        return x + y
+
+    images, bias = torch.randn(2, 6, 3, 4), torch.randn(6, 1, 1)
+    channels_last = images.contiguous(memory_format=torch.channels_last)
+    for x in (images, channels_last, images.mT, channels_last[:, :, 1:], channels_last):
+        for operands in ((x, bias), (bias, x), (x, x.contiguous())):
+            out, expected = run_op("add", *operands, place="torch"), torch.add(*operands)
+            assert torch.equal(out, expected)
+            assert out.stride() == expected.stride()
+
+
 def test_a_signature_is_planned_once(torch):
     staged = []
 

@@ -7,12 +7,8 @@ from placeops import Input, Output
 
 
 @pytest.fixture(autouse=True)
-def one_thread(torch):
-    """On a busy machine, torch's threads take minutes over these tiny tensors."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+def _in_every_test(torch_on_one_thread):
+    pass
 
 
 @pytest.fixture

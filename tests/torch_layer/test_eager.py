@@ -14,9 +14,9 @@ import pytest
 import placeops
 from placeops import Gradient, Input, InvalidArgumentError, NotFoundError, Output
 from placeops.registry import fixed_dtype
-from tests.cuda import torch_checks
-from tests.cuda.torch_checks import as_tensor, smooth_samples, tracked_inputs
 from tests.support import ROOT
+from tests.torch_layer import torch_checks
+from tests.torch_layer.torch_checks import as_tensor, smooth_samples, tracked_inputs
 
 pytestmark = pytest.mark.peers
 each_op = pytest.mark.parametrize("name", torch_checks.differentiable_ops())

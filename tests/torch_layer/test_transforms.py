@@ -6,7 +6,7 @@ import pytest
 
 import placeops
 from placeops import FloatAttr, Gradient, IntAttr, InvalidArgumentError, NotFoundError
-from tests.cuda.torch_checks import differentiable_ops, smooth_samples, tracked_inputs
+from tests.torch_layer.torch_checks import differentiable_ops, smooth_samples, tracked_inputs
 
 pytestmark = [
     pytest.mark.peers,
@@ -60,7 +60,10 @@ def test_opcheck(torch, ours, name):
 @pytest.mark.parametrize("memory_format", ["contiguous_format", "channels_last"])
 def test_one_graph_serves_every_size(torch, ours, backend, memory_format):
     theirs, net = pair(torch, ours)
-    compiled = torch.compile(net, fullgraph=True, dynamic=True, backend=backend)
+    # With a convolution turned channels-last, Inductor's backward pass fixes the image's size,
+    # also in a net of torch's own layers.
+    options = {"layout_optimization": False} if backend == "inductor" else None
+    compiled = torch.compile(net, fullgraph=True, dynamic=True, backend=backend, options=options)
     for stance, shape in [("default", (2, 3, 5, 7)), ("fail_on_recompile", (4, 3, 9, 6))]:
         x = torch.randn(shape).contiguous(memory_format=getattr(torch, memory_format))
         with torch.compiler.set_stance(stance), placeops.trace() as trace:
@@ -119,6 +122,8 @@ def test_an_export_without_gradients_is_differentiable_but_not_forwards(torch, o
     assert torch.autograd.gradcheck(module, x)
     with pytest.raises(NotFoundError, match="no forward-mode"):
         torch.func.jvp(module.requires_grad_(False), (x.detach(),), (x.detach(),))
+    with pytest.raises(RuntimeError, match="must override the setup_context"):  # as the docs say
+        torch.func.grad(lambda x: module(x).sum())(x)
     with pytest.raises(InvalidArgumentError, match="needs mean, variance, which the call left out"):
         torch.ops.placeops.layer_norm(x, None, None, outputs="y")[0].sum().backward()
 
@@ -151,6 +156,22 @@ def test_older_tracers_record_the_op(torch, ours, run_op):
         torch.testing.assert_close(traced(other), torch.nn.functional.silu(other))
     layer = ours.LayerNorm(3)
     torch.testing.assert_close(torch.jit.trace(layer, x)(other), layer(other))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_tracers_that_cannot_work_are_refused_by_name(torch, ours, nn, run_op):
+    def function(x):
+        return run_op("silu", x)
+
+    layers = ours.GroupNorm(1, 2), ours.LayerNorm(2), ours.RMSNorm(2), ours.GELU(), ours.SiLU(True)
+    for each in (function, *map(nn.Sequential, layers)):
+        with pytest.raises(InvalidArgumentError, match=r"jit.script cannot.*\n.*torch.compile"):
+            torch.jit.script(each)
+        with pytest.raises(InvalidArgumentError, match=r"symbolic_trace cannot.*\n.*torch.export"):
+            torch.fx.symbolic_trace(each)
+    for layer in layers:
+        with pytest.raises(InvalidArgumentError, match="the input must be a torch tensor, got"):
+            layer([1.0, 2.0])
 
 
 def test_meta_tensors(torch, ours, run_op):

@@ -1,7 +1,7 @@
 """Ops on torch tensors, with autograd, and layers that stand in for torch's own.
 
-`dispatch` checks a call, and `autograd` runs it: on the tensors' memory through `exchange`, or
-where torch is tracing or transforming, as the torch op that `library` defines.
+`dispatch` takes a call, `binding` checks it, and `autograd` runs it: on the tensors' memory through
+`exchange`, or where torch is tracing or transforming, as the torch op that `registration` defines.
 """
 
 import importlib.util

@@ -6,8 +6,9 @@ statistic, is the Program that `value_and_grad` would make, run op by op on tens
 
 import functools
 import inspect
+import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,11 +27,9 @@ def apply(call: Call, inputs: Tensors) -> Any:
     if in_dual_level():
         return _Op.apply(call, *inputs)
     if have_memory(inputs):
-        return (
-            _Op.apply(call, *inputs)
-            if is_tracked(call.op, inputs)
-            else run_on_tensors(call, inputs)
-        )
+        if is_tracked(call.op, inputs):
+            return _EagerOp.apply(call, *inputs)
+        return run_on_tensors(call, inputs)
     # A torch op's results are contiguous, so it gets the axes in their order in memory.
     if not all(x is None or x.is_contiguous() for x in inputs) and is_elementwise(
         found := call.infer(inputs)
@@ -86,10 +85,40 @@ class _Op(torch.autograd.Function):
         return tuple(map(tuple, apply_batched(apply, call, inputs, dims[1:], info.batch_size)))
 
 
-vars(_Op.forward)["__signature__"] = inspect.signature(_Op.forward)  # `apply` asks on every call
+class _EagerOp(_Op):
+    """For inputs that are known to have memory."""
+
+    @staticmethod
+    def forward(*arguments: Any) -> Tensors:
+        return tuple(run_on_tensors(arguments[0], arguments[1:]))
+
+
+for _forward in (_Op.forward, _EagerOp.forward):  # torch inspects it on every call
+    vars(_forward)["__signature__"] = inspect.signature(_forward)
+
+
+class _Saving(NamedTuple):
+    """What the backward pass of a call needs, given which of its inputs require grad."""
+
+    asked: tuple[str, ...]
+    """The inputs whose gradients to compute."""
+    by_grad_op: bool
+    """Does the grad op give them all? If not, they come through the composite."""
+    names: tuple[str, ...]
+    """The inputs and outputs to save."""
+    constants: tuple[str, ...]
+    """The outputs that have no derivative."""
 
 
 @functools.lru_cache(1024)
+def _saving(op: OpDef, requires_grad: tuple[bool, ...]) -> _Saving:
+    gradient, tracked = op.gradient, itertools.compress(op.input_names, requires_grad)
+    asked = tuple(name for name in tracked if name not in op.shape_only)
+    by_grad_op = gradient is not None and set(asked) <= set(gradient.wrt)
+    held = op.output_names if op.stop_gradient else gradient.substitute.values() if gradient else ()
+    return _Saving(asked, by_grad_op, _read_later(op, by_grad_op), tuple(held))
+
+
 def _read_later(op: OpDef, by_grad_op: bool) -> tuple[str, ...]:
     """The inputs and outputs whose values some derivative may read."""
     gradient, names = op.gradient, op.input_names + op.output_names
@@ -106,31 +135,29 @@ def _read_later(op: OpDef, by_grad_op: bool) -> tuple[str, ...]:
 
 
 def save(ctx: Any, call: Call, inputs: Tensors, results: Tensors) -> None:
-    op, gradient = call.op, call.op.gradient
+    op = call.op
+    saving = _saving(op, tuple([x is not None and x.requires_grad for x in inputs]))
     known = dict(zip(op.input_names + op.output_names, (*inputs, *results), strict=True))
-    ctx.asked = [x for x in op.input_names if known[x] is not None and known[x].requires_grad]
-    ctx.asked = [name for name in ctx.asked if name not in op.shape_only]
-    ctx.by_grad_op = gradient is not None and set(ctx.asked) <= set(gradient.wrt)
-    ctx.call, ctx.device, ctx.names = call, device_of(inputs), _read_later(op, ctx.by_grad_op)
+    ctx.call, ctx.saving, ctx.device = call, saving, device_of(inputs)
     ctx.forms = {name: (x.shape, x.dtype) for name, x in known.items() if x is not None}
-    ctx.save_for_backward(*[known[name] for name in ctx.names])
-    held = op.output_names if op.stop_gradient else gradient.substitute.values() if gradient else ()
-    ctx.mark_non_differentiable(*[known[name] for name in held if known[name] is not None])
+    ctx.save_for_backward(*map(known.get, saving.names))
+    if saving.constants:
+        ctx.mark_non_differentiable(*[known[x] for x in saving.constants if x in ctx.forms])
     ctx.set_materialize_grads(False)
 
 
 def gradients(ctx: Any, cotangents: Tensors) -> Tensors:
     """One for each input, or None."""
-    call, op = ctx.call, ctx.call.op
-    known = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+    call, op, saving = ctx.call, ctx.call.op, ctx.saving
+    known = dict(zip(saving.names, ctx.saved_tensors, strict=True))
     pairs = zip(op.output_names, cotangents, strict=True)
     given = {name: x for name, x in pairs if x is not None and name in ctx.forms}
-    if not (given and ctx.asked):
+    if not (given and saving.asked):
         found: Mapping[str, Any] = {}
-    elif ctx.by_grad_op and given.keys() <= set(op.gradient.of):
+    elif saving.by_grad_op and given.keys() <= set(op.gradient.of):
         found = _by_grad_op(ctx, known, given)
     else:
-        found = pull_back_on_tensors(apply, call, ctx.forms, known, given, ctx.asked)
+        found = pull_back_on_tensors(apply, call, ctx.forms, known, given, saving.asked)
     return [found.get(name) for name in op.input_names]
 
 
@@ -147,5 +174,6 @@ def _by_grad_op(ctx: Any, known: dict[str, Any], given: dict[str, Any]) -> dict[
         given[name] = torch.zeros(ctx.forms[name][0], dtype=ctx.forms[name][1], device=ctx.device)
     inputs = [*map(known.get, wiring.sources), *map(given.get, wiring.gradient.of)]
     attrs, options = wiring.grad_attrs(call.attrs), wiring.grad_options(call.options)
-    results = apply(Call(wiring.grad_op, attrs, options, [f"{x}_grad" for x in ctx.asked]), inputs)
+    wanted = [f"{name}_grad" for name in ctx.saving.asked]
+    results = apply(Call(wiring.grad_op, attrs, options, wanted), inputs)
     return dict(zip(wiring.gradient.wrt, results, strict=True))

@@ -1,55 +1,19 @@
-"""`run_op` for tensors: a short way for plain calls, and the checks of all others."""
+"""`run_op` for tensors. A call that torch need not see goes straight to the plain `run_op`."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
-from placeops.kernels.cpu.threads import borrowed_threads
-from placeops.registry import (
-    InvalidArgumentError,
-    NotFoundError,
-    OpDef,
-    Place,
-    as_dtype,
-    get_op,
-    is_inexact,
-    listed,
-    require,
-)
+from placeops.registry import Array, Attr, InvalidArgumentError, OpDef, Place, get_op
 from placeops.registry import run_op as run_on_arrays
-from placeops.registry.internal import (
-    bind,
-    blame,
-    brief,
-    check_options,
-    composite_of,
-    fill_literals,
-    is_literal,
-    parse_place,
-    shown_outputs,
-    wiring_of,
-)
+from placeops.registry.internal import wiring_of
 
-from .autograd import apply, is_tracked
-from .call import Call, Tensors, device_of, inferred, meta_of, torch_dtype
-from .exchange import (
-    OPENMP,
-    PLAIN_TYPES,
-    TorchOutOfMemoryError,
-    from_numpy,
-    in_dual_level,
-    is_watched,
-    to_numpy,
-)
-from .pullback import as_tensor
-
-_FLOAT = as_dtype("float32")
-_SCALARS = frozenset({int, float, bool, str, type(None)})
-_SYMBOLIC = {torch.SymInt: 1, torch.SymFloat: 0.5, torch.SymBool: True}
-"""Numbers that stand for a compiler's own while their dtype is chosen."""
-_SIXTEEN_BIT = (torch.float16, torch.bfloat16)
+from .autograd import apply
+from .binding import Binding, bound
+from .call import Call, Tensors
+from .exchange import PLAIN_TYPES, as_torch_kernel, from_numpy, host_arrays
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -70,98 +34,57 @@ def run_op(
     pass.
     """
     definition = get_op(op)
-    if place is None and _has_plain_results(definition) and (arrays := _arrays(inputs, arguments)):
-        token = borrowed_threads.set(OPENMP)
+    allowed = _direct_keywords(definition) if place is None else None
+    if allowed is not None and allowed.issuperset(arguments) and (arrays := host_arrays(inputs)):
         try:
-            result = run_on_arrays(
-                definition,
-                *arrays,
-                outputs=outputs,
-                variant=variant,
-                fallback=fallback,
-                **arguments,
+            return as_torch_kernel(
+                definition, _run_direct, definition, arrays, arguments, outputs, variant, fallback
             )
-            if not isinstance(result, tuple):
-                return None if result is None else from_numpy(result)
-            return tuple.__new__(type(result), [x if x is None else from_numpy(x) for x in result])
-        except MemoryError as error:
-            raise TorchOutOfMemoryError.of(definition, error) from error
         except InvalidArgumentError:
-            if not torch.is_autocast_enabled("cpu"):
+            if not torch.is_autocast_enabled("cpu"):  # or else wider inputs may mend the call
                 raise
-        finally:
-            borrowed_threads.reset(token)
-    with blame(definition):
-        check_options(variant, fallback)
-        named = None if place is None else str(parse_place(place))
-    options = {"place": named, "variant": variant, "fallback": fallback}
-    return _run_checked(definition, inputs, arguments, outputs, options)
+    return _run_bound(*bound(definition, inputs, arguments, outputs, (place, variant, fallback)))
+
+
+def refuse_scripting() -> NoReturn:
+    """torch.jit.script calls this, as `__prepare_scriptable__`, before it reads any source."""
+    raise InvalidArgumentError(
+        "torch.jit.script cannot compile placeops' ops and layers.\n"
+        "Use torch.compile, torch.export.export or torch.jit.trace."
+    )
+
+
+run_op.__prepare_scriptable__ = refuse_scripting
 
 
 @functools.lru_cache(1024)
-def _has_plain_results(op: OpDef) -> bool:
-    return not (op.returns_view or any(slot.variadic for slot in op.outputs))
-
-
-def _arrays(inputs: Sequence[Any], arguments: dict[str, Any]) -> list[Any] | None:
-    """The inputs as NumPy arrays, if they are plain cpu tensors and torch need not see the call."""
-    for value in arguments.values():
-        if type(value) not in _SCALARS and not (type(value) is tuple and int in map(type, value)):
-            return None
-    if is_watched(inputs) or in_dual_level():
+def _direct_keywords(op: OpDef) -> frozenset[str] | None:
+    """Those of its attributes. None if it gives views or lists, which `_run_direct` cannot take."""
+    if op.returns_view or any(slot.variadic for slot in op.outputs):
         return None
-    arrays, is_recording = list[Any](), torch.is_grad_enabled()
-    try:
-        for x in inputs:
-            if x is None:
-                arrays.append(x)
-            elif type(x) not in PLAIN_TYPES or (is_recording and x.requires_grad):
-                return None
-            elif x.data_ptr() > x.storage_offset() * 16 and not (x.is_neg() or x.is_conj()):
-                arrays.append(to_numpy(x))
-            else:  # its storage may have been freed, or not hold its values
-                return None
-    except (BufferError, RuntimeError, TypeError, ValueError):  # the long way says why
-        return None
-    return arrays
+    return frozenset(word for word, each in op.keywords.items() if isinstance(each, Attr))
 
 
-def _run_checked(
-    op: OpDef,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    outputs: Sequence[str] | None,
-    options: dict[str, Any],
+def _run_direct(
+    op: OpDef, arrays: list[Array], attrs: dict[str, Any], outputs: Any, variant: Any, fallback: Any
 ) -> Any:
-    kwargs = {  # an attribute is a plain float, so torch compiles for each value
-        k: float(x) if isinstance(x, torch.SymFloat) and k not in op.input_names else x
-        for k, x in kwargs.items()
-    }
-    with blame(op):
-        op, values, attrs = bind(op, args, kwargs)
-        inputs = _tensors(op, values)
-        if (kind := device_of(inputs).type) != "meta" and torch.is_autocast_enabled(kind):
-            inputs = _autocast(op, inputs, attrs)
-        if any(slot.variadic for slot in op.outputs):
-            op = inferred(op, inputs, attrs).op
-        shown = shown_outputs(op, outputs)
-    computed, constants = set(shown), set[str]()
-    if is_recorded := is_tracked(op, inputs):
-        _require_derivatives(op, inputs)
-    # A traced program may be differentiated later, whatever requires grad now.
-    if op.gradient and (is_recorded or is_watched(inputs)):
-        constants = set(op.output_names) - set(op.gradient.of)
-        if shown - constants:
-            computed.update(wiring_of(op).saved_outputs, op.gradient.of)
-    call = Call(op, attrs, options, [name for name in op.output_names if name in computed])
+    result = run_on_arrays(
+        op, *arrays, outputs=outputs, variant=variant, fallback=fallback, **attrs
+    )
+    if not isinstance(result, tuple):
+        return None if result is None else from_numpy(result)
+    return tuple.__new__(type(result), [x if x is None else from_numpy(x) for x in result])
+
+
+def _run_bound(binding: Binding, inputs: Tensors) -> Any:
+    call, op = binding.call, binding.call.op
     results = dict(zip(op.output_names, _applied(call, inputs), strict=True))
-    if is_recorded and constants and shown - constants:
-        wiring_of(op).require_saved(results, attrs, "autograd")
+    if binding.saves:
+        wiring_of(op).require_saved(results, call.attrs, "autograd")
     # Second derivatives pass through a saved statistic, but the caller's is a constant.
-    results |= {
-        name: results[name].detach() for name in constants & shown if results[name] is not None
-    }
-    return op.pack([result if name in shown else None for name, result in results.items()])
+    for name in binding.constants:
+        results[name] = None if results[name] is None else results[name].detach()
+    return op.pack([x if name in binding.shown else None for name, x in results.items()])
 
 
 def _applied(call: Call, inputs: Tensors) -> Any:
@@ -175,63 +98,3 @@ def _applied(call: Call, inputs: Tensors) -> Any:
                     "\nPass the plain tensor that it holds."
                 ) from error
         raise
-
-
-def _tensors(op: OpDef, values: Sequence[Any]) -> Tensors:
-    """Dense tensors on one device, or None. Numbers and lists take the dtype that fits."""
-    given, values = values, [_SYMBOLIC.get(type(x), x) for x in values]
-    for name, value in zip(op.input_names, values, strict=True):
-        if value is not None and not is_literal(value) and (problem := _problem_with(value)):
-            raise InvalidArgumentError(f"{name} {problem}.")
-    devices = {each.device for each in values if isinstance(each, torch.Tensor)}
-    require(devices, "it has no input to take a device from; use torch's own function.")
-    if len(devices) > 1:
-        raise InvalidArgumentError(
-            f"the inputs live on different devices: {listed(sorted(map(str, devices)))}."
-            "\nMove them to one with Tensor.to."
-        )
-    if not any(map(is_literal, values)):
-        return values
-    filled = fill_literals(op, [meta_of(x) if isinstance(x, torch.Tensor) else x for x in values])
-    device, tensors = devices.pop(), list(values)
-    for k, (x, array) in enumerate(zip(given, filled, strict=True)):
-        if type(x) in _SYMBOLIC:
-            tensors[k] = torch.full((), x, dtype=torch_dtype(array.dtype), device=device)
-        elif is_literal(x):
-            tensors[k] = as_tensor(array, device)
-    return tensors
-
-
-def _problem_with(value: Any) -> str | None:
-    if not isinstance(value, torch.Tensor):
-        return f"must be a torch tensor, got {brief(value)} ({type(value).__name__})"
-    if value.is_nested:
-        return "is a nested tensor; pass its parts one at a time"
-    if value.layout is not torch.strided:
-        return f"has layout {value.layout}; pass a dense tensor, as from to_dense()"
-    return None
-
-
-def _autocast(op: OpDef, inputs: Tensors, attrs: dict[str, Any]) -> Tensors:
-    """Autocast mixes dtypes. A call that the op would refuse gets float32 in place of 16 bits."""
-    try:
-        inferred(op, inputs, attrs)
-    except InvalidArgumentError:
-        return [x.float() if x is not None and x.dtype in _SIXTEEN_BIT else x for x in inputs]
-    return inputs
-
-
-def _require_derivatives(op: OpDef, inputs: Tensors) -> None:
-    """One that the op cannot give is an error, and never 0."""
-    gradient = op.gradient
-    if not any(is_inexact(slot.dtype.allowed(_FLOAT)[0]) for slot in op.outputs):
-        return  # a mask or an index has no gradient to miss
-    for name, x in zip(op.input_names, inputs, strict=True):
-        if x is None or not x.requires_grad or (gradient and name in gradient.wrt):
-            continue
-        if (gradient and gradient.substitute) or not composite_of(op, meta_of(x).dtype.name):
-            has = f"a gradient only for {listed(gradient.wrt)}" if gradient else "no gradient"
-            raise NotFoundError(
-                f"{op.name}: {name} requires grad, but this op declares {has}.\n"
-                f"Pass {name}.detach(), or call it under torch.no_grad()."
-            )

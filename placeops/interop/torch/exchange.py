@@ -1,24 +1,24 @@
 """Runs an op on tensors' own memory. Autograd and torch's dispatcher are not involved."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.autograd.forward_ad import unpack_dual
 from torch.overrides import has_torch_function
 from torch.utils.dlpack import to_dlpack
 
 from placeops.kernels.common import materialised
+from placeops.kernels.cpu.dlpack import from_capsule
 from placeops.kernels.cpu.threads import borrowed_threads, loaded_openmp
+from placeops.libraries import tensor_sharing
 from placeops.registry import (
     Array,
     InvalidArgumentError,
     OpDef,
     OutOfMemoryError,
     Place,
-    as_dtype,
     reason_of,
     run_op,
     to_place,
@@ -29,32 +29,29 @@ from . import cuda
 from .call import Call, Tensors, device_of, meta_of
 
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
-OPENMP = loaded_openmp()
+_OPENMP = loaded_openmp()
 """torch's. Its idle threads spin, and would take the cores from ours, so kernels run on them."""
 
 _HOST = Place("cpu", 0)
 _ANY = torch.empty(0, device="cpu")
+_WIDEST = 16
+"""The most bytes in an element. A tensor with no memory has only its offset for an address."""
 
 
 class TorchOutOfMemoryError(OutOfMemoryError, torch.OutOfMemoryError):
     """Code that retries with a smaller batch catches torch's error, and must see ours too."""
 
-    @classmethod
-    def of(cls, op: OpDef, error: MemoryError) -> "TorchOutOfMemoryError":
-        message = str(error) if isinstance(error, OutOfMemoryError) else reason_of(error)
-        return cls(f"{op.name}: {message.removeprefix(f'{op.name}: ')}")
-
 
 def in_dual_level() -> bool:
-    """May a tensor have a tangent? Only then does `unpack_dual` make a view."""
+    """Is forward-mode AD on, so that tensors may have tangents? Then `unpack_dual` gives a view."""
     try:
         return unpack_dual(_ANY)[0] is not _ANY
-    except RuntimeError:  # it tried to, below autograd
+    except RuntimeError:  # it tried to make one, which a torch op's kernel may not
         return True
 
 
-def is_watched(inputs: Any) -> bool:
-    """Must torch see each op? Every tracer but jit's is a torch function mode."""
+def is_traced(inputs: Any) -> bool:
+    """Is a tracer or tensor subclass waiting to see each op? All but jit use __torch_function__."""
     return bool(has_torch_function(inputs) or torch.jit.is_tracing())
 
 
@@ -72,7 +69,7 @@ def have_memory(inputs: Tensors) -> bool:
     """May a kernel just read them? Fake and meta tensors, and those of torch.func, have none."""
     tensors = [each for each in inputs if each is not None]
     try:
-        return not is_watched(tensors) and all(
+        return not is_traced(tensors) and all(
             type(x) in PLAIN_TYPES and (x.data_ptr() or not (x.numel() or x.is_meta))
             for x in tensors
         )
@@ -80,24 +77,56 @@ def have_memory(inputs: Tensors) -> bool:
         return False
 
 
-def run_on_tensors(call: Call, inputs: Tensors) -> Tensors:
-    """One new tensor on the inputs' device, or None, for each output."""
-    device, token = device_of(inputs), borrowed_threads.set(OPENMP)
+def host_arrays(inputs: Sequence[Any]) -> list[Array] | None:
+    """NumPy views of the inputs, if all are plain cpu tensors and torch need not see the call."""
+    if is_traced(inputs) or in_dual_level():
+        return None
+    arrays, is_recording = list[Array](), torch.is_grad_enabled()
     try:
-        if device.type == "cpu":
-            return _run(call, inputs, _HOST, to_numpy, from_numpy)
-        if device.type != "cuda":
-            raise InvalidArgumentError(
-                f"{call.op.name}: its inputs are on {device}, but must be on cpu, cuda or meta."
-            )
-        open_place(home := Place("gpu", device.index))
-        with cuda.sharing_with_torch(device) as cupy:
-            to_array = functools.partial(cuda.to_cupy, cupy)
-            return _run(call, inputs, home, to_array, lambda x: cuda.from_cupy(x, device))
+        for x in inputs:
+            if x is None:
+                arrays.append(x)
+            elif type(x) not in PLAIN_TYPES or (is_recording and x.requires_grad):
+                return None
+            elif x.data_ptr() > x.storage_offset() * _WIDEST and not (x.is_neg() or x.is_conj()):
+                arrays.append(from_capsule(to_dlpack(x)))
+            else:  # its storage may have been freed, or not hold its values
+                return None
+    except (BufferError, RuntimeError, TypeError, ValueError):  # the full checks will say why
+        return None
+    return arrays
+
+
+def as_torch_kernel(op: OpDef, run: Callable[..., Any], /, *arguments: Any) -> Any:
+    """`run(*arguments)` on torch's threads, and with torch's error if memory runs out."""
+    token = borrowed_threads.set(_OPENMP)
+    try:
+        return run(*arguments)
     except MemoryError as error:
-        raise TorchOutOfMemoryError.of(call.op, error) from error
+        message = str(error) if isinstance(error, OutOfMemoryError) else reason_of(error)
+        prefix = f"{op.name}: "
+        raise TorchOutOfMemoryError(prefix + message.removeprefix(prefix)) from error
     finally:
         borrowed_threads.reset(token)
+
+
+def run_on_tensors(call: Call, inputs: Tensors) -> Any:
+    """One new tensor on the inputs' device, or None, for each output."""
+    return as_torch_kernel(call.op, _run_on_device, call, inputs)
+
+
+def _run_on_device(call: Call, inputs: Tensors) -> Tensors:
+    device = device_of(inputs)
+    if device.type == "cpu":
+        return _run(call, inputs, _HOST, _to_numpy, from_numpy)
+    if device.type != "cuda":
+        raise InvalidArgumentError(
+            f"{call.op.name}: its inputs are on {device}, but must be on cpu, cuda or meta."
+        )
+    open_place(home := Place("gpu", device.index))
+    with cuda.sharing_with_torch(device) as cupy:
+        to_array = functools.partial(cuda.to_cupy, cupy)
+        return _run(call, inputs, home, to_array, lambda x: cuda.from_cupy(x, device))
 
 
 def _run(
@@ -127,34 +156,9 @@ def _run(
     return [None if array is None else to_tensor(array) for array in results]
 
 
-class _Exported:
-    """A capsule in the form that NumPy takes. `Tensor.numpy` would forbid resizing for ever."""
-
-    __slots__ = ("capsule",)
-    capsule: Any
-
-    def __dlpack__(self, /, **_: Any) -> Any:
-        return self.capsule
+def _to_numpy(tensor: torch.Tensor) -> Array:
+    """Through DLPack, since after `Tensor.numpy` the tensor could never be resized."""
+    return from_capsule(to_dlpack(tensor))
 
 
-def to_numpy(tensor: torch.Tensor) -> Array:
-    if tensor.dtype is torch.bfloat16:  # NumPy's DLPack lacks it, so it crosses as bits
-        return to_numpy(tensor.view(torch.int16)).view(as_dtype("bfloat16"))
-    exported = _Exported()
-    exported.capsule = to_dlpack(tensor)
-    return np.from_dlpack(exported)
-
-
-def from_numpy(array: Array) -> torch.Tensor:
-    flags = array.flags
-    if not flags.carray and not (flags.behaved and min(array.strides) > 0):
-        array = array.copy()  # torch has neither negative strides nor read-only tensors
-    try:
-        return torch.from_numpy(array)
-    except TypeError:
-        if array.dtype.name != "bfloat16":
-            raise
-    bits = torch.from_numpy(array.view(np.int16))
-    # Not a view, which could not be edited in place once an autograd.Function has returned it.
-    out = torch.empty(0, dtype=torch.bfloat16, device="cpu")
-    return out.set_(bits.untyped_storage(), 0, bits.shape, bits.stride())
+from_numpy = functools.partial(tensor_sharing, torch)

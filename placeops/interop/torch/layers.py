@@ -7,7 +7,8 @@ from torch import nn
 
 from placeops.registry import InvalidArgumentError
 
-from .dispatch import run_op
+from .binding import problem_with
+from .dispatch import refuse_scripting, run_op
 
 _Y = ("y",)
 _SMALL = torch.full((1,), 2**-7, dtype=torch.bfloat16, device="cpu")
@@ -15,9 +16,19 @@ _WIDE_EPSILON = bool(nn.functional.rms_norm(_SMALL, (1,)) > 0.5)
 """Does this torch give a 16-bit RMSNorm float32's epsilon by default? 2.6 does not."""
 
 
+class _Layer:
+    place: str | None = None
+    __prepare_scriptable__ = staticmethod(refuse_scripting)
+
+
+def _require_tensor(layer: _Layer, input: Any) -> None:
+    if not isinstance(input, torch.Tensor):
+        raise InvalidArgumentError(f"{type(layer).__name__}: the input {problem_with(input)}.")
+
+
 def _widened(weight: Any, x: Any) -> Any:
     """16-bit weights may meet a float32 input, as they may in torch's RMSNorm."""
-    is_narrow = weight is not None and weight.itemsize == 2 and getattr(x, "itemsize", 2) > 2
+    is_narrow = weight is not None and weight.itemsize == 2 and x.itemsize > 2
     return weight.to(x.dtype) if is_narrow else weight
 
 
@@ -31,14 +42,13 @@ def _first_axis(layer: Any, input: torch.Tensor) -> int:
     return -len(row)
 
 
-class GroupNorm(nn.GroupNorm):
+class GroupNorm(_Layer, nn.GroupNorm):
     """`torch.nn.GroupNorm` on the op group_norm. A channels-last input is not copied."""
 
-    place: str | None = None
-
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        _require_tensor(self, input)
         # At other ranks torch has no channels-last format, and callers expect a contiguous result.
-        if isinstance(input, torch.Tensor) and input.ndim in (4, 5) and not input.is_contiguous():
+        if input.ndim in (4, 5) and not input.is_contiguous():
             channels_last = input.movedim(1, -1)
             if input.stride(1) == 1 or channels_last.is_contiguous():
                 return self._normalise(channels_last, "NHWC").movedim(-1, 1)
@@ -50,23 +60,21 @@ class GroupNorm(nn.GroupNorm):
         return run_op("group_norm", *inputs, place=self.place, outputs=_Y, **attrs).y
 
 
-class LayerNorm(nn.LayerNorm):
+class LayerNorm(_Layer, nn.LayerNorm):
     """`torch.nn.LayerNorm` on the op layer_norm."""
 
-    place: str | None = None
-
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        _require_tensor(self, input)
         attrs = {"epsilon": self.eps, "begin_norm_axis": _first_axis(self, input)}
         inputs = input, _widened(self.weight, input), _widened(self.bias, input)
         return run_op("layer_norm", *inputs, place=self.place, outputs=_Y, **attrs).y
 
 
-class RMSNorm(nn.RMSNorm):
+class RMSNorm(_Layer, nn.RMSNorm):
     """`torch.nn.RMSNorm` on the op rms_norm."""
 
-    place: str | None = None
-
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        _require_tensor(self, x)
         eps = self.eps
         if eps is None:
             eps = torch.finfo(torch.float32 if _WIDE_EPSILON and x.itemsize == 2 else x.dtype).eps
@@ -75,24 +83,22 @@ class RMSNorm(nn.RMSNorm):
         return run_op("rms_norm", x, weight, place=self.place, outputs=_Y, **attrs).y
 
 
-class GELU(nn.GELU):
+class GELU(_Layer, nn.GELU):
     """`torch.nn.GELU` on the op gelu."""
 
-    place: str | None = None
-
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        _require_tensor(self, input)
         if self.approximate not in ("none", "tanh"):
             got = self.approximate
             raise InvalidArgumentError(f"GELU: approximate must be 'none' or 'tanh', got {got!r}.")
         return run_op("gelu", input, place=self.place, approximate=self.approximate == "tanh")
 
 
-class SiLU(nn.SiLU):
+class SiLU(_Layer, nn.SiLU):
     """`torch.nn.SiLU` on the op silu. No op works in place, so `inplace` costs copies."""
 
-    place: str | None = None
-
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        _require_tensor(self, input)
         if not self.inplace:
             return run_op("silu", input, place=self.place)
         kept = input.clone() if input.requires_grad else input  # for the backward pass

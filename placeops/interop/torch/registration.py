@@ -15,7 +15,7 @@ from .call import device_of, torch_dtype
 from .exchange import in_dual_level, run_on_tensors
 from .library import call_from, received, returned, schema_of
 
-_BUILT_IN, _USERS = (torch.library.Library(x, "FRAGMENT") for x in ("placeops", "placeops_user"))
+_LIBRARIES = {x: torch.library.Library(x, "FRAGMENT") for x in ("placeops", "placeops_user")}
 _defined: dict[OpDef, Any] = {}
 _defining = threading.Lock()
 
@@ -46,11 +46,9 @@ def _has_lists(op: OpDef) -> bool:
 
 
 def _define(op: OpDef) -> Any:
-    library = _BUILT_IN if op.opset else _USERS
-    taken, stem = (
-        getattr(torch.ops, library.ns),
-        "_".join([op.name, *map(str, op.lengths.values())]),
-    )
+    namespace = "placeops" if op.opset else "placeops_user"
+    library, taken = _LIBRARIES[namespace], getattr(torch.ops, namespace)
+    stem = "_".join([op.name, *map(str, op.lengths.values())])
     names = itertools.chain([stem], (f"{stem}_v{number}" for number in itertools.count(2)))
     name = next(each for each in names if not hasattr(taken, each))
     library.define(name + schema_of(op), tags=[torch.Tag.pt2_compliant_tag])

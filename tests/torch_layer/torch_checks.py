@@ -1,6 +1,7 @@
 """Checks of `placeops.interop.torch` that need no pytest. Each takes the place.
 
-Those in ANYWHERE also run on "cpu". torch is imported late, so that this module loads without it.
+`tests.cuda.on_gpu` runs them on a GPU, and pytest runs those in ANYWHERE on "cpu". torch is
+imported late, so that this module loads without it.
 """
 
 import copy
@@ -11,6 +12,7 @@ import placeops
 from placeops import to_numpy
 from placeops.testing import Sample, assert_matches
 from placeops.testing.samples import build_sample, cases_for
+from tests.cuda.runtime_checks import raises
 from tests.support import DIFFERENTIABLE
 
 
@@ -182,6 +184,7 @@ def work_follows_torchs_current_stream(place):
     """The input is written late on a side stream, so a kernel on any other would read zeros."""
     import torch
 
+    from benchmarks.gpu_device import Gpu
     from placeops.interop.torch import GroupNorm
 
     device = torch_device(place)
@@ -195,7 +198,7 @@ def work_follows_torchs_current_stream(place):
     expected, late = step(values.clone()), torch.zeros_like(values)
     torch.cuda.synchronize()
     with torch.cuda.stream(stream := torch.cuda.Stream()):
-        torch.cuda._sleep(2_000_000_000)
+        Gpu().stall(seconds=1)
         results = step(late.copy_(values))
     stream.synchronize()
     torch.testing.assert_close(results, expected)
@@ -251,6 +254,17 @@ def results_come_back_to_the_inputs_device(place):
             torch.testing.assert_close((out.cpu(), x.grad.cpu()), (values, values))
 
 
+def a_full_gpu_is_torchs_error_too(place):
+    import torch
+
+    from placeops.interop.torch import run_op
+
+    column = torch.ones(2**20, 1, device=torch_device(place))
+    for kind in (torch.OutOfMemoryError, placeops.OutOfMemoryError):
+        with raises(kind, "out of memory"):
+            run_op("add", column, column.T)
+
+
 ANYWHERE = [
     a_conv_net_trains_as_with_torchs_layers,
     every_dtype_crosses_both_ways,
@@ -263,4 +277,5 @@ ON_A_GPU = [
     a_cuda_graph_captures_both_directions,
     results_live_in_torchs_pool,
     results_come_back_to_the_inputs_device,
+    a_full_gpu_is_torchs_error_too,
 ]
