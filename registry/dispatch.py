@@ -26,6 +26,7 @@ _PLAIN_TYPES = frozenset({int, float, bool, str, type(None)})
 _MAX_RANK = 32
 """Beyond it parts of NumPy, such as its broadcasting and linear algebra, raise their own errors."""
 _WIDEST_ELEMENT = 16
+_MOST_NESTED = 64
 _ndarray = np.ndarray
 _plans, _layout_readers = plan_cache.plans, plan_cache.layout_readers
 _announced_fallbacks: set[tuple[str, str, str]] = set()
@@ -76,6 +77,11 @@ def signature_of(
 
     It is nested because Python builds that faster than a flat tuple.
     """
+    if len(inputs) > _MOST_NESTED:  # Python compares nested tuples by recursion
+        parts = []
+        for start in range(0, len(inputs), _MOST_NESTED):
+            parts.append(signature_of((), inputs[start : start + _MOST_NESTED], {}, None, named))
+        return None if None in parts else signature_of((key, *parts), (), attrs, outputs)
     for array in inputs:
         kind = type(array)
         if kind is _ndarray:

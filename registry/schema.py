@@ -1,12 +1,13 @@
 """What an op is: inputs, attributes, outputs, InferShape and gradient wiring."""
 
+import contextlib
 import functools
 import pkgutil
 from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 from .attrs import Attr
 from .cases import Accuracy, Case
@@ -92,6 +93,17 @@ class Gradient:
     accuracy: Accuracy = field(default_factory=Accuracy)
 
 
+T = TypeVar("T")
+
+
+class _cached_property(functools.cached_property[T]):  # noqa: N801
+    """Without the lock of Python 3.11's, which a fork could copy while another thread holds it."""
+
+    def __init__(self, function: Callable[[Any], T]) -> None:
+        super().__init__(function)
+        self.lock = contextlib.nullcontext()
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class OpDef:
     """A registered op. `register_op` documents the fields."""
@@ -133,7 +145,7 @@ class OpDef:
         """It pickles by name, so the other process must have registered it too."""
         return pkgutil.resolve_name(f"{__package__}.ops:find_op"), (self.full_name, self.lengths)
 
-    @functools.cached_property
+    @_cached_property
     def full_name(self) -> str:
         """The name that finds this op even if a user's op has taken its `name`."""
         return f"{NAMESPACE}{self.name}" if (self.opset or 1) > 1 else self.name
@@ -141,26 +153,26 @@ class OpDef:
     def opset_of(self, dtype: str) -> int | None:
         return self.opset and max(self.opset, self.later_dtypes.get(dtype, 1))
 
-    @functools.cached_property
+    @_cached_property
     def input_names(self) -> tuple[str, ...]:
         return tuple(slot.name for slot in self.inputs)
 
-    @functools.cached_property
+    @_cached_property
     def output_names(self) -> tuple[str, ...]:
         return tuple(slot.name for slot in self.outputs)
 
-    @functools.cached_property
+    @_cached_property
     def key_position(self) -> int | None:
         """None if the key is an attribute."""
         return self.input_names.index(self.key) if self.key in self.input_names else None
 
-    @functools.cached_property
-    def shape_only(self) -> tuple[str, ...]:
+    @_cached_property
+    def shape_only(self) -> frozenset[str]:
         """The inputs whose values are never read."""
         gradient = self.forward and self.forward.gradient
-        return tuple(gradient.shape_only) if gradient else ()
+        return frozenset(gradient.shape_only if gradient else ())
 
-    @functools.cached_property
+    @_cached_property
     def keywords(self) -> dict[str, Input | Attr]:
         """Every spelling of every input and attribute."""
         parameters: tuple[Input | Attr, ...] = (*self.inputs, *self.attrs)

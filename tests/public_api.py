@@ -31,7 +31,7 @@ TORCH = ".interop.torch"
 INTERNAL = {
     "Context": ["("],
     "Kernel": ["(", ".function", ".load"],
-    "Model": ["(", ".checked", ".node_of", ".size_names"],
+    "Model": ["(", ".checked", ".size_names"],
     "NpuTensor": ["(", ".block", ".device", ".meta"],
     "OpDef": [
         "(",

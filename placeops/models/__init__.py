@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 
 from placeops.program.capture import require_switch
-from placeops.registry import InvalidArgumentError, reason_of, require
+from placeops.registry import InvalidArgumentError, delay_fork, reason_of, require
 
 from .graph import Graph, text
 from .model import Model
@@ -40,8 +40,10 @@ def load(path: str | os.PathLike[str], *, optimize: bool = True) -> Model:
     suffix = file.suffix.lower()
     if suffix not in _READERS:
         raise InvalidArgumentError(f"cannot load {text(file)}: {_REFUSED.get(suffix, _OTHER)}")
+    with delay_fork():
+        reader = importlib.import_module(f"{__name__}.{_READERS[suffix]}")
     try:
-        graph: Graph = importlib.import_module(f"{__name__}.{_READERS[suffix]}").read(file)
+        graph: Graph = reader.read(file)
     except OSError as error:
         raise InvalidArgumentError(f"cannot load {text(file)}: {reason_of(error)}") from error
     return Model(graph, optimize)

@@ -1,13 +1,16 @@
 """Works out on the host, while tracing, what does not depend on a model's inputs."""
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from placeops.program import Instruction, Tensor
+from placeops.program import Instruction, Program, Tensor
 from placeops.program.fusion.constants import evaluate
+from placeops.program.passes import rewritten
 from placeops.program.replay import Replay
 from placeops.program.storage import frozen
 from placeops.program.tracer import Tracer
@@ -32,18 +35,20 @@ class FoldingTracer(Tracer):
     Weights are left out of that, or each signature would get copies of its own.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, metas: Sequence[TensorMeta]) -> None:
         super().__init__()
-        self.inputs: list[Tensor] = []
-        self.source: Any = None
-        self.sources: list[Any] = []
-        """For each value, what `source` was when it was made."""
+        self.inputs = [self.new(meta) for meta in metas]
+        self.source: object = None
+        """For the instructions that are recorded next."""
         self._weights: set[int] = set()
         self._made_bytes = 0
+        self._input_masks = {x.value: 1 << k for k, x in enumerate(self.inputs)}
+        """For each value, a bit for each input that it depends on."""
+        self._computed: dict[int, Array] = {}
 
-    def new(self, meta: TensorMeta) -> Tensor:
-        self.sources.append(self.source)
-        return super().new(meta)
+    def close(self) -> None:
+        super().close()
+        self.inputs = []
 
     def lift(self, array: Array) -> Tensor:
         count, tensor = len(self._constants), super().lift(array)
@@ -70,7 +75,10 @@ class FoldingTracer(Tracer):
         values = [x.value for x in inputs if x is not None]
         is_constant = all(x in self._constants and x not in self._weights for x in values)
         if not is_constant or sum(x.size for x in outputs if x) > _MOST_FOLDED:
-            return super().record(like, inputs, outputs)
+            results = super().record(like._replace(source=self.source), inputs, outputs)
+            mask = functools.reduce(operator.or_, (self._input_masks.get(x, 0) for x in values), 0)
+            self._input_masks |= {x.value: mask for x in results if x is not None}
+            return results
         arrays = [None if x is None else self._constants[x.value] for x in inputs]
         made = evaluate(like.op, arrays, like.attrs).values()
         return [
@@ -90,9 +98,24 @@ class FoldingTracer(Tracer):
         value: NDArray[Any] | None = self._constants.get(tensor.value)
         if value is not None:
             return value
-        program = self.finish((), [tensor])
-        read = {tensor.value, *(x for each in program.instructions for x in each.reads())}
-        if needed := [k for k, x in enumerate(self.inputs) if x.value in read]:
-            raise NeedsValues(needed)
-        with observe(None):
-            return np.asarray(Replay(program, HOST, once=True)(())[0])
+        if mask := self._input_masks.get(tensor.value):
+            raise NeedsValues([k for k in range(mask.bit_length()) if mask >> k & 1])
+        if tensor.value not in self._computed:
+            with observe(None):
+                (result,) = Replay(self._program_for(tensor.value), HOST, once=True)(())
+            self._computed[tensor.value] = frozen(result)
+        return np.asarray(self._computed[tensor.value])
+
+    def _program_for(self, result: int) -> Program:
+        """For a value that depends on weights. The rest of the trace adds nothing to its cost."""
+        constants, positions, pending = {}, set(), [result]
+        while pending:
+            value = pending.pop()
+            if (array := self._constants.get(value, self._computed.get(value))) is not None:
+                constants[value] = array
+            elif (position := self._makers[value]) not in positions:
+                positions.add(position)
+                pending += self._instructions[position].reads()
+        instructions = tuple(self._instructions[position] for position in sorted(positions))
+        program = Program((), constants, instructions, (result,), self._metas)
+        return rewritten(program, lambda *_: None)  # which numbers its values from 0

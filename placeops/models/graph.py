@@ -34,6 +34,9 @@ class Node(NamedTuple):
     outputs: tuple[Key | None, ...]
     attrs: Mapping[str, Any]
 
+    def __str__(self) -> str:
+        return f"node {text(self.name)} of kind {text(self.kind)}"
+
 
 @dataclass(frozen=True)
 class Graph:
@@ -62,8 +65,7 @@ class Graph:
                 raise
             except Exception as error:  # a file may give a node anything
                 kind = type(error) if isinstance(error, PlaceopsError) else InvalidArgumentError
-                where = f"node {text(node.name)} of kind {text(node.kind)}"
-                raise kind(f"{where}: {reason_of(error)}") from error
+                raise kind(f"{node}: {reason_of(error)}") from error
             values |= dict(zip(node.outputs, results, strict=False))
         return [_value(values, key) for key in self.outputs.values()]
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
-from placeops.program import Instruction, Program
+from placeops.program import Program
 from placeops.program.capture import RecentlyUsed, Traced
 from placeops.program.fusion import DerivedConstants, optimized
 from placeops.program.passes import with_defaults
@@ -17,6 +17,7 @@ from placeops.registry import (
     NotFoundError,
     Place,
     TensorMeta,
+    delay_fork,
     listed,
     place_of,
     require,
@@ -35,6 +36,7 @@ from placeops.registry.internal import (
     from_literal,
     is_literal,
     lacking,
+    lock,
     observe,
     parse_place,
     plan_cache,
@@ -44,7 +46,7 @@ from placeops.registry.internal import (
 )
 
 from .folding import MAX_READ_ELEMENTS, FoldingTracer, NeedsValues
-from .graph import Graph, Node, text
+from .graph import Graph, text
 
 Inputs: TypeAlias = Mapping[str, Any] | Sequence[Any]
 
@@ -75,8 +77,6 @@ class Model:
         self._read: frozenset[str] = frozenset()
         """The inputs whose values decide a shape, and so are part of the signature."""
         self._programs = RecentlyUsed[Program]()
-        self._nodes: weakref.WeakKeyDictionary[Program, dict[int, Node]]
-        self._nodes = weakref.WeakKeyDictionary()
         self._derived = DerivedConstants(store) if optimize else None
         self._runs = RecentlyUsed[_Bound]()
         self._weights = set(map(id, self._graph.weights.values()))
@@ -122,10 +122,6 @@ class Model:
         program = self._program(self.checked(inputs))
         return program if place is None else self._fitted(program, parse_place(place), None)
 
-    def node_of(self, program: Program, instruction: Instruction) -> Node:
-        """The file's node behind an instruction of one of this model's Programs."""
-        return self._nodes[program][_last_output(instruction)]
-
     def checked(self, inputs: Inputs) -> dict[str, Array]:
         """As arrays, by name and in the file's order."""
         names = listed(map(text, self.inputs))
@@ -167,19 +163,18 @@ class Model:
             read, key = self._read, (metas, self._values_read(given))
             if (program := self._programs.get(key)) is not None:
                 return program
-            tracer = FoldingTracer()
-            tracer.inputs = [tracer.new(meta) for meta in metas]
+            tracer = FoldingTracer(metas)
             tensors = dict(zip(given, tracer.inputs, strict=True))
             tensors |= {name: tracer.lift(to_numpy(given[name])) for name in read}
             try:
                 program = tracer.finish(tracer.inputs, self._graph.trace(tracer, tensors))
             except NeedsValues as request:
-                self._read |= self._readable(given, request.inputs)
+                names = self._readable(given, request.inputs)
+                with lock:  # if another thread's name were lost, one Program would serve all values
+                    self._read |= names
                 continue
             finally:
-                tracer.is_open = False
-            outputs = map(_last_output, program.instructions)
-            self._nodes[program] = {value: tracer.sources[value] for value in outputs}
+                tracer.close()
             self._programs.put(key, program)
             return program
 
@@ -195,14 +190,7 @@ class Model:
 
     def _fitted(self, traced: Program, place: Place, fallback: str | None) -> Program:
         program = with_defaults(traced, fallback=fallback)
-        if self._derived is None:
-            return program
-        program, origins = optimized(program, place, self._derived)
-        nodes = (self.node_of(traced, traced.instructions[position]) for position in origins)
-        self._nodes[program] = dict(
-            zip(map(_last_output, program.instructions), nodes, strict=True)
-        )
-        return program
+        return program if self._derived is None else optimized(program, place, self._derived)
 
     def _bind(
         self, given: Mapping[str, Array], place: Place | None, fallback: str | None
@@ -225,7 +213,7 @@ class Model:
 
     def _on(self, place: Place, weight: Array) -> Array:
         """A weight, or what is derived from one, is copied to a place once for all signatures."""
-        with self._moving, observe(None):
+        with delay_fork(), self._moving, observe(None):
             if (key := (place, id(weight))) not in self._resident:
                 moved = to_place(weight, place)
                 synchronize(place)  # the next call may come on another stream
@@ -238,10 +226,6 @@ class Model:
 def _forget_copy(owner: "weakref.ref[Model]", key: tuple[Place, int], _: object) -> None:
     if model := owner():
         del model._resident[key]
-
-
-def _last_output(instruction: Instruction) -> int:
-    return max(x for x in instruction.outputs if x is not None)
 
 
 def needs_of(program: Program, device: str) -> list[tuple[str, str]]:

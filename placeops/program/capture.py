@@ -1,8 +1,6 @@
 """`capture`: a function that is traced once for each signature, and then replayed."""
 
-import functools
 import itertools
-import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar, overload
 
@@ -35,11 +33,12 @@ from placeops.registry.internal import (
 
 from .fusion import DerivedConstants, optimized
 from .ir import Program
-from .passes import with_defaults
+from .passes import with_defaults, with_sources
 from .replay import Replay
 from .tensor import Tensor
 from .tracer import Tracer, trace
 from .trees import flatten, flatten_call, other_leaves, unflatten
+from .wrapper import FunctionWrapper
 
 MAX_SIGNATURES = 64
 """That one captured function keeps. The least recently used is dropped first."""
@@ -131,8 +130,9 @@ class Traced:
         target = choose_place(place, map(place_of, given))
         open_place(target)
         set_up(target.device)
+        program = with_sources(program)
         if derived is not None:
-            program = optimized(program, target, derived)[0]
+            program = optimized(program, target, derived)
         replay = Replay(program, target, compile=not once, once=once)
         steps = [(k, step) for k, x in enumerate(arrays) if (step := preparation(x, target))]
 
@@ -148,7 +148,7 @@ def require_switch(optimize: object) -> None:
     require(isinstance(optimize, bool), f"optimize must be True or False, got {brief(optimize)}.")
 
 
-class Captured:
+class Captured(FunctionWrapper):
     """What `capture` returns."""
 
     def __init__(
@@ -161,15 +161,12 @@ class Captured:
         require(callable(function), f"capture takes a function, got {brief(function)}.")
         check_options(None, fallback)
         require_switch(optimize)
-        functools.update_wrapper(self, function, updated=())
-        self._function, self._fallback = function, fallback
+        super().__init__(function, place, fallback, optimize)
+        self._fallback = fallback
         self._place = None if place is None else parse_place(place)
         self._derived = DerivedConstants() if optimize else None
         self._traces = RecentlyUsed[Traced]()
         self._runs = RecentlyUsed[Callable[[Sequence[Array]], Any]]()
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arrays: list[Array] = []
@@ -196,7 +193,7 @@ class Captured:
     def program_on(self, place: str | Place, /, *args: Any, **kwargs: Any) -> Program:
         """As `program`, but after the passes: what a call with these arguments runs on a place."""
         program, target = self.program(*args, **kwargs), parse_place(place)
-        return program if self._derived is None else optimized(program, target, self._derived)[0]
+        return program if self._derived is None else optimized(program, target, self._derived)
 
     def _traced(self, structure: Hashable, arrays: Sequence[Array]) -> Traced:
         key = structure, *map(TensorMeta.of, arrays)

@@ -14,6 +14,7 @@ from placeops.registry import (
     OutOfMemoryError,
     TensorMeta,
     compute_dtype,
+    delay_fork,
     listed,
     reason_of,
 )
@@ -63,7 +64,8 @@ def expansion(composite: Composite, call: Inferred) -> Program:
 def _expansion(composite: Composite, signature: _Signature) -> Program:
     call, function = signature.call, composite.function
     op, read = call.op, read_inputs(call)
-    formula = pkgutil.resolve_name(function) if isinstance(function, str) else function
+    with delay_fork():
+        formula = pkgutil.resolve_name(function) if isinstance(function, str) else function
     widen = composite.widen and isinstance(composite, Composite.traced)
 
     def outputs(tracer: Tracer, tensors: list[Tensor]) -> list[Array]:

@@ -1,6 +1,6 @@
 """`value_and_grad`: the gradient of a whole function."""
 
-import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +12,7 @@ from .capture import Traced
 from .tensor import Tensor
 from .tracer import Tracer, trace
 from .trees import flatten, other_leaves, unflatten
+from .wrapper import FunctionWrapper
 
 
 def value_and_grad(
@@ -31,24 +32,39 @@ def value_and_grad(
         has_aux: `function` returns (loss, anything), and that pair comes back in place of the loss.
         place: Where to run; arguments are copied there. By default, where they live.
     """
-    require(callable(function), f"value_and_grad takes a function, got {brief(function)}.")
-    positions: Any = [wrt] if is_integer(wrt) else wrt
-    require(
-        isinstance(positions, list | tuple | range)
-        and positions
-        and all(map(is_integer, positions)),
-        f"value_and_grad: wrt must be an argument's position, or several; got {brief(wrt)}.",
-    )
-    target = None if place is None else parse_place(place)
+    return ValueAndGrad(function, wrt, has_aux, place)
 
-    @functools.wraps(function, updated=())
-    def differentiated(*args: Any, **kwargs: Any) -> Any:
+
+class ValueAndGrad(FunctionWrapper):
+    """What `value_and_grad` returns."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        wrt: int | Sequence[int],
+        has_aux: bool,
+        place: str | Place | None,
+    ) -> None:
+        require(callable(function), f"value_and_grad takes a function, got {brief(function)}.")
+        positions: Any = [wrt] if is_integer(wrt) else wrt
+        require(
+            isinstance(positions, list | tuple | range)
+            and positions
+            and all(map(is_integer, positions)),
+            f"value_and_grad: wrt must be an argument's position, or several; got {brief(wrt)}.",
+        )
+        super().__init__(function, wrt, has_aux, place)
+        self._positions, self._is_single, self._has_aux = tuple(positions), is_integer(wrt), has_aux
+        self._place = None if place is None else parse_place(place)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arrays: list[Array] = []
         structure = flatten((args, kwargs), arrays)
-        chosen = [_chosen(args, position) for position in positions]
+        starts = [0, *itertools.accumulate(map(_array_count, args))]
+        chosen = [_chosen(args, starts, position) for position in self._positions]
         leaves = [leaf for _, numbers in chosen for leaf in numbers]
-        forward = Traced.of(function, structure, arrays)
-        _require_a_loss(forward, has_aux)
+        forward = Traced.of(self._function, structure, arrays)
+        _require_a_loss(forward, self._has_aux)
         forms = []
 
         def both_passes(tracer: Tracer, inputs: list[Tensor]) -> list[Array]:
@@ -61,24 +77,26 @@ def value_and_grad(
             gradients = tuple(unflatten(form, flat) for form, _ in chosen)
             value = unflatten(forward.result, (tensors[each] for each in program.outputs))
             results: list[Array] = []
-            forms.append(flatten((value, gradients[0] if is_integer(wrt) else gradients), results))
+            forms.append(flatten((value, gradients[0] if self._is_single else gradients), results))
             return results
 
         program = trace(both_passes, [forward.program.metas[x] for x in forward.program.inputs])
-        return Traced(program, forms[0]).bind(arrays, target, once=True)(arrays)
-
-    return differentiated
+        return Traced(program, forms[0]).bind(arrays, self._place, once=True)(arrays)
 
 
-def _chosen(args: Sequence[Any], position: int) -> tuple[Any, range]:
+def _array_count(tree: Any) -> int:
+    arrays: list[Array] = []
+    flatten(tree, arrays)
+    return len(arrays)
+
+
+def _chosen(args: Sequence[Any], starts: Sequence[int], position: int) -> tuple[Any, range]:
     """An argument's form, and the numbers of its arrays among those of all."""
     require(
         -len(args) <= position < len(args),
         f"value_and_grad: wrt names argument {position}, but {len(args)} came by position.",
     )
-    before: list[Array] = []
     own: list[Array] = []
-    flatten(args[: position % len(args)], before)
     form = flatten(args[position], own)
     require(
         own, f"value_and_grad: argument {position} holds no array, got {brief(args[position])}."
@@ -96,7 +114,8 @@ def _chosen(args: Sequence[Any], position: int) -> tuple[Any, range]:
             f"value_and_grad: argument {position} holds an array of {array.dtype}, "
             "which has no gradient.\nLeave it out of wrt, or convert it to a float.",
         )
-    return form, range(len(before), len(before) + len(own))
+    start = starts[position % len(args)]
+    return form, range(start, start + len(own))
 
 
 def _require_a_loss(forward: Traced, has_aux: bool) -> None:

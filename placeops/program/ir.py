@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from textwrap import shorten
 from typing import Any, NamedTuple, TypeAlias
 
 from placeops.registry import Array, OpDef, Place, TensorMeta
@@ -21,6 +22,14 @@ class Instruction(NamedTuple):
     place: Place | None = None
     variant: str | None = None
     fallback: str | None = None
+    source: object = None
+    """What an error names: a model's node, or the instruction as it was before the passes."""
+
+    def __str__(self) -> str:
+        """Enough to find its line in the printed Program."""
+        outputs = ", ".join(f"%{value}" for value in self.outputs if value is not None)
+        inputs = ", ".join(_named(self.inputs))
+        return f"{shorten(outputs, 60)} = {shortest_name(self.op)}({shorten(inputs, 60)})"
 
     def reads(self) -> Iterator[int]:
         """The values that must exist when it runs."""
@@ -53,11 +62,8 @@ class Program:
         return Inferred(op, (key or TensorMeta((), attrs[op.key])).dtype, inputs, attrs, outputs)
 
     def __str__(self) -> str:
-        def named(values: Values) -> list[str]:
-            return ["None" if value is None else f"%{value}" for value in values]
-
         def typed(values: Values) -> str:
-            pairs = zip(named(values), self.metas_of(values), strict=True)
+            pairs = zip(_named(values), self.metas_of(values), strict=True)
             return ", ".join(f"{name}: {x.dtype}{list(x.shape)}" if x else "_" for name, x in pairs)
 
         lines = [f"program({typed(self.inputs)}):"]
@@ -67,8 +73,12 @@ class Program:
         for each in self.instructions:
             options = {name: str(value) for name, value in each.options().items() if value}
             keywords = [f"{name}={value!r}" for name, value in {**each.attrs, **options}.items()]
-            arguments = ", ".join(named(each.inputs) + keywords)
+            arguments = ", ".join(_named(each.inputs) + keywords)
             lines.append(f"  {typed(each.outputs)} = {shortest_name(each.op)}({arguments})")
-        return "\n".join([*lines, f"  return {', '.join(named(self.outputs))}"])
+        return "\n".join([*lines, f"  return {', '.join(_named(self.outputs))}"])
 
     __repr__ = __str__
+
+
+def _named(values: Values) -> list[str]:
+    return ["None" if value is None else f"%{value}" for value in values]

@@ -23,13 +23,19 @@ def rewritten(program: Program, rewrite: Rewrite) -> Program:
 
 
 def with_defaults(program: Program, **options: Any) -> Program:
-    """With these options of `run_op` for each instruction that has none of its own."""
+    """With these options of `run_op`, or this source, for each instruction that has none."""
     if not any(options.values()):
         return program
     instructions = tuple(
         each._replace(**{name: x for name, x in options.items() if getattr(each, name) is None})
         for each in program.instructions
     )
+    return replace(program, instructions=instructions)
+
+
+def with_sources(program: Program) -> Program:
+    """With each instruction as its own source, unless it has one."""
+    instructions = tuple(each._replace(source=each.source or each) for each in program.instructions)
     return replace(program, instructions=instructions)
 
 
@@ -44,10 +50,9 @@ def owners_of_outputs(program: Program) -> list[int | None]:
 
 def with_own_outputs(program: Program, may_view_inputs: Sequence[bool]) -> Program:
     """With a copy for each result that would share memory with a constant, an input or another."""
-    taken, shared = set[int | None](program.constants), []
+    inputs, taken, shared = set(program.inputs), set[int | None](program.constants), []
     for owner, may_view in zip(owners_of_outputs(program), may_view_inputs, strict=True):
-        is_input = owner in program.inputs
-        shared.append(not may_view if is_input else owner is not None and owner in taken)
+        shared.append(not may_view if owner in inputs else owner is not None and owner in taken)
         taken.add(owner)
 
     def outputs(tracer: Tracer, inputs: list[Tensor]) -> list[Any]:

@@ -1,17 +1,19 @@
 """Runs a Program on a place. Kernels are chosen once, and values are freed after their last use."""
 
-import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from placeops.registry import (
     Array,
+    InvalidArgumentError,
     Kernel,
     OutOfMemoryError,
     Place,
+    PlaceopsError,
     Staged,
     TensorMeta,
+    delay_fork,
     get_backend,
     reason_of,
 )
@@ -28,6 +30,7 @@ from placeops.registry.internal import (
     watching,
 )
 
+from .errors import name_sources, sources_between
 from .expansion import expansion, read_inputs
 from .ir import Instruction, Program, Values
 from .passes import owners_of_outputs, rewritten, with_defaults, with_own_outputs
@@ -62,24 +65,28 @@ class Replay:
         self.program, self.place, self._compile, self._once = program, place, compile, once
         self._moved: dict[int, tuple[Array, Array]] = {}
         # Only a result that the program itself makes a view of an input may be one.
-        self._may_share = [owner in program.inputs for owner in owners_of_outputs(program)]
+        inputs = set(program.inputs)
+        self._may_share = [owner in inputs for owner in owners_of_outputs(program)]
         self._checked: tuple[Program, list[Plan], list[Step]] | None = None
         self._run: Run | None = None
+        self._observed: Run | None = None
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         if watching:
-            return self._observed(inputs)
+            return self._observed_run(inputs)
         if self._run is None:
             if self._checked is None:
                 return self._first_run(inputs)
             return self._second_run(inputs, *self._checked)
         return self._run(inputs)
 
-    @functools.cached_property
-    def _observed(self) -> Run:
+    def _observed_run(self, inputs: Sequence[Array]) -> list[Array]:
         """Observers see each op as it was written, with its composite's ops under it."""
-        program = with_own_outputs(self.program, self._may_share)
-        return self._link(program, _checked_steps(program, _plans(program, self.place), self.place))
+        if self._observed is None:
+            program = with_own_outputs(self.program, self._may_share)
+            steps = _checked_steps(program, _plans(program, self.place), self.place)
+            self._observed = self._link(program, steps)
+        return self._observed(inputs)
 
     def _first_run(self, inputs: Sequence[Array]) -> list[Array]:
         program = with_own_outputs(_flattened(self.program, self.place), self._may_share)
@@ -99,13 +106,14 @@ class Replay:
         steps: Sequence[Step] = list(map(_bare_step, plans, checked))
         backend = get_backend(self.place.device)
         merge = backend.compile_program if self._compile else backend.fuse_steps
-        steps = merge(program, steps)
-        self._run = self._link(program, steps)
-        return self._link(program, _paging_out(program.constants, steps))(inputs)
+        with delay_fork():
+            steps = merge(program, steps)
+        self._run = self._link(program, steps, checked)
+        return self._link(program, _paging_out(program.constants, steps), checked)(inputs)
 
-    def _link(self, program: Program, steps: Sequence[Step]) -> Run:
+    def _link(self, program: Program, steps: Sequence[Step], unmerged: Sequence[Step] = ()) -> Run:
         constants = {value: self._resident(array) for value, array in program.constants.items()}
-        return link(program, constants, steps)
+        return link(program, constants, steps, unmerged)
 
     def _resident(self, constant: Array) -> Array:
         if id(constant) not in self._moved:
@@ -118,19 +126,36 @@ class Replay:
         return self._moved[id(constant)][1]
 
 
-def link(program: Program, constants: Mapping[int, Array], steps: Sequence[Step]) -> Run:
-    """A function that runs the steps on a list of values, whose last two stand for None."""
+def link(
+    program: Program,
+    constants: Mapping[int, Array],
+    steps: Sequence[Step],
+    unmerged: Sequence[Step] = (),
+) -> Run:
+    """A function that runs the steps on a list of values, whose last two stand for None.
+
+    If a step that merges several calls refuses its input, the `unmerged` steps find out which did.
+    """
     absent, unwanted = len(program.metas), len(program.metas) + 1
     template = [constants.get(value) for value in range(unwanted + 1)]
     last_use = {x: k for k, step in enumerate(steps) for x in (*step.outputs, *step.inputs)}
-    code = []
+    code, returned = [], set(program.outputs)
     for position, (function, inputs, outputs, *_) in enumerate(steps):
         targets = [unwanted if value is None else value for value in outputs]
         dead = [x for x in {*inputs, *outputs} if x is not None and last_use[x] == position]
-        dead = [x for x in dead if x not in program.outputs] + [unwanted] * (None in outputs)
+        dead = [x for x in dead if x not in returned] + [unwanted] * (None in outputs)
         target = targets[0] if len(targets) == 1 else None
         code.append((function, _getter(inputs, absent), target, targets, dead))
     results, arguments = _getter(program.outputs, absent), program.inputs
+
+    def blame(error: Exception, fetch: object, inputs: Sequence[Array]) -> Exception:
+        """Each step has its own `fetch`, so the loop below need keep no count."""
+        step = next(step for step, line in zip(steps, code, strict=True) if line[1] is fetch)
+        sources = sources_between(program, step.inputs, step.outputs)
+        if len(sources) > 1 and unmerged and isinstance(error, InvalidArgumentError):
+            link(program, constants, unmerged)(inputs)
+        name_sources(error, sources)
+        return error
 
     def run(inputs: Sequence[Array]) -> list[Array]:
         values = template.copy()
@@ -146,10 +171,12 @@ def link(program: Program, constants: Mapping[int, Array], steps: Sequence[Step]
                     values[target] = function(*fetch(values))
                 for value in dead:
                     values[value] = None
-        except OutOfMemoryError:
+        except Exception as error:
+            if isinstance(error, MemoryError) and not isinstance(error, OutOfMemoryError):
+                ours = OutOfMemoryError(f"out of memory in a replay.\n{reason_of(error)}")
+                raise blame(ours, fetch, inputs) from error
+            blame(error, fetch, inputs)
             raise
-        except MemoryError as error:
-            raise OutOfMemoryError(f"out of memory in a replay.\n{reason_of(error)}") from error
         return list(results(values))
 
     return run
@@ -205,9 +232,8 @@ def _flattened(program: Program, place: Place) -> Program:
         if kernel is None or kernel.function is not composite.kernel():
             return None
         changed.append(each)
-        inner = with_defaults(
-            expansion(composite, call), place=each.place if target == place else target
-        )
+        own_place = each.place if target == place else target
+        inner = with_defaults(expansion(composite, call), place=own_place, source=each.source)
         return tracer.inline(inner, [inputs[position] for position in read_inputs(call)])
 
     flat = rewritten(program, inline)
@@ -222,7 +248,11 @@ def _plans(program: Program, place: Place) -> list[Plan]:
             meta if meta is None or name in each.op.shape_only else places[value]
             for name, value, meta in zip(each.op.input_names, each.inputs, call.inputs, strict=True)
         )
-        plans.append(plan_for(call, sources, target, each.variant, each.fallback))
+        try:
+            plans.append(plan_for(call, sources, target, each.variant, each.fallback))
+        except PlaceopsError as error:
+            name_sources(error, sources_between(program, each.inputs, each.outputs))
+            raise
     return plans
 
 

@@ -37,6 +37,13 @@ class Tracer(Recorder):
         self._snapshots: dict[int, Array] = {}
         self._instructions: list[Instruction] = []
         self._repeats: dict[Any, int] = {}
+        self._makers: dict[int | None, int] = {}
+        """For each value, the position of its instruction."""
+
+    def close(self) -> None:
+        """Its tensors refer to it, and in such a cycle its constants would outlive the Program."""
+        self.is_open = False
+        self._lifted.clear()
 
     def new(self, meta: TensorMeta) -> Tensor:
         self._metas.append(meta)
@@ -113,6 +120,7 @@ class Tracer(Recorder):
             for meta, value in zip(outputs, self._instructions[position].outputs, strict=True)
         ]
         self._instructions[position] = self._instructions[position]._replace(outputs=tuple(made))
+        self._makers |= dict.fromkeys(made, position)
         return [
             None if meta is None or value is None else Tensor(self, value, meta)
             for meta, value in zip(outputs, made, strict=True)
@@ -162,7 +170,7 @@ def trace(
         inputs = [tracer.new(meta) for meta in metas]
         return tracer.finish(inputs, function(tracer, inputs))
     finally:
-        tracer.is_open = False
+        tracer.close()
 
 
 def without_dead_code(program: Program) -> Program:

@@ -3,19 +3,19 @@
 import importlib
 from pathlib import Path
 
-from placeops.registry import NotFoundError, reason_of
+from placeops.registry import NotFoundError, delay_fork, reason_of
 
 from ..graph import Graph
 
 
 def read(path: Path) -> Graph:
     try:
-        importlib.import_module("onnx")
+        with delay_fork():
+            importlib.import_module("onnx")
+            from .reader import read_graph
     except ImportError as error:
         raise NotFoundError(
             f"reading an .onnx file needs the onnx package: {reason_of(error)}\n"
             "Install it with: pip install onnx"
         ) from error
-    from .reader import read_graph
-
     return read_graph(path)

@@ -4,7 +4,7 @@
 `patterns` is the vocabulary, and each other module is a family of rules.
 """
 
-from collections.abc import Sequence
+from contextlib import closing
 
 from placeops.registry import Place
 
@@ -27,11 +27,14 @@ from .recognition import (
 __all__ = ["DerivedConstants", "optimized"]
 
 
-def optimized(
-    program: Program, place: Place, constants: DerivedConstants
-) -> tuple[Program, Sequence[int]]:
-    """The Program for a place, and for each instruction the position of the one behind it."""
-    graph = Graph(program, place, constants)
+def optimized(program: Program, place: Place, constants: DerivedConstants) -> Program:
+    """The Program for a place."""
+    with closing(Graph(program, place, constants)) as graph:
+        _run_passes(graph)
+        return graph.program() if graph.is_changed else program
+
+
+def _run_passes(graph: Graph) -> None:
     graph.sweep(transpose_weight_in_matmul)
     graph.sweep(fold_constants, recognize_group_norm, merge_moves)
     graph.sweep(
@@ -47,4 +50,3 @@ def optimized(
     graph.sweep(merge_moves, precompute_batch_norm)
     graph.sweep(fuse_epilogue, fuse_group_norm_silu, backwards=True)
     graph.sweep(fuse_skip_layernorm, merge_moves, transpose_in_matmul)
-    return graph.program() if graph.is_changed else (program, range(len(program.instructions)))

@@ -4,7 +4,6 @@ A rule builds new calls and proposes them as a `Rewrite`. `Graph.sweep` applies 
 safe, so a rule states the algebra and nothing else.
 """
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -40,7 +39,10 @@ class Value:
     call: "Call | None" = None
     constant: Constant | None = None
     """If its values are known on the host."""
-    readers: dict["Call", None] = field(default_factory=dict)
+    readers: dict["Call", list[int]] = field(default_factory=dict)
+    """With its positions among the inputs of each."""
+    transposes: list["Call"] = field(default_factory=list)
+    """Those that have read it. They spare a search through all readers."""
 
     @property
     def shape(self) -> Shape:
@@ -59,6 +61,11 @@ class Value:
         """The call whose first output this is, if a pass may touch that."""
         call = self.call
         return call if call and not call.is_pinned and call.outputs[0] is self else None
+
+    def add_reader(self, call: "Call", position: int) -> None:
+        self.readers.setdefault(call, []).append(position)
+        if call.op.name == "transpose":
+            self.transposes.append(call)
 
     def owner(self) -> "Value":
         """The value whose memory it has."""
@@ -85,8 +92,8 @@ class Call:
     options: Mapping[str, Any]
     order: tuple[int, ...]
     """Calls run in this order. A new one extends that of the call that it replaces."""
-    origin: int
-    """The position of the instruction that it stands for."""
+    source: object
+    """That of the instruction that it stands for."""
     is_pinned: bool = False
     """A user's op, or a call with its own variant or place. No pass touches it."""
     is_fused: bool = False
@@ -122,7 +129,7 @@ class Graph:
         self._inputs = [values[number] for number in program.inputs]
         self._results = [None if x is None else values[x] for x in program.outputs]
         self._calls: dict[Call, None] = {}
-        self._serials = itertools.count()
+        self._ever_made: list[Call] = []
         located = zip(program.instructions, places_of(program, place), strict=True)
         for position, (each, (target, places)) in enumerate(located):
             reads = set(each.reads())
@@ -133,22 +140,31 @@ class Graph:
             outputs = [None if x is None else values[x] for x in each.outputs]
             if target == place and any(places[x] != place for x in reads):
                 each = each._replace(place=place)  # even if its other inputs become constants
-            call = Call(each.op, inputs, each.attrs, outputs, each.options(), (position,), position)
+            call = Call(
+                each.op, inputs, each.attrs, outputs, each.options(), (position,), each.source
+            )
+            self._ever_made.append(call)
             call.is_pinned = bool(
                 each.place or each.variant or target != place or not each.op.opset
             )
             for value in filter(None, outputs):
                 value.call = call
             self._link(call)
-        self._result_set = set(self._results)
+        self._result_positions: dict[Value | None, list[int]] = {}
+        for position, result in enumerate(self._results):
+            self._result_positions.setdefault(result, []).append(position)
         self._returned_memory = {x.owner() for x in self._results if x}
         self._root: Call
+
+    def close(self) -> None:
+        """Calls and values form cycles, in which weights would live on until a full collection."""
+        for call in self._ever_made:
+            call.inputs, call.outputs = [], []
 
     def calls(self) -> list[Call]:
         return sorted(self._calls, key=lambda call: call.order)
 
-    def program(self) -> tuple[Program, list[int]]:
-        """With each instruction's origin."""
+    def program(self) -> Program:
         numbers: dict[Value, int] = {}
 
         def numbered(values: Iterable[Value | None]) -> Any:
@@ -164,17 +180,20 @@ class Graph:
         for call in calls:
             arguments, outputs = numbered(call.inputs), numbered(self._wanted(call))
             instructions.append(
-                Instruction(call.op, arguments, call.attrs, outputs, **call.options)
+                Instruction(
+                    call.op, arguments, call.attrs, outputs, **call.options, source=call.source
+                )
             )
         results, metas = numbered(self._results), [x.meta for x in numbers]
-        program = Program(inputs, constants, tuple(instructions), results, metas)
-        return program, [call.origin for call in calls]
+        return Program(inputs, constants, tuple(instructions), results, metas)
 
     def is_result(self, value: Value) -> bool:
-        return value in self._result_set
+        return value in self._result_positions
 
     def _wanted(self, call: Call) -> list[Value | None]:
-        return [x if x and (x.readers or x in self._result_set) else None for x in call.outputs]
+        return [
+            x if x and (x.readers or x in self._result_positions) else None for x in call.outputs
+        ]
 
     # What rules build with
 
@@ -183,8 +202,9 @@ class Graph:
         definition, values, attrs = bind(get_op(NAMESPACE + op), inputs, attrs)
         found = infer(definition, tuple(x and x.meta for x in values), attrs)
         root = self._root
-        order, position = (*root.order, next(self._serials)), (origin or root).origin
-        call = Call(found.op, values, found.attrs, [], root.options, order, position)
+        order, source = (*root.order, len(self._ever_made)), (origin or root).source
+        call = Call(found.op, values, found.attrs, [], root.options, order, source)
+        self._ever_made.append(call)
         call.outputs = [meta and Value(meta, call) for meta in found.outputs]
         return call
 
@@ -213,8 +233,8 @@ class Graph:
             x, perm = x.maker.inputs[0], [x.maker.attrs["perm"][axis] for axis in perm]
         if list(perm) == sorted(perm):
             return x
-        for call in x.readers:
-            is_same = call.op.name == "transpose" and tuple(call.attrs["perm"]) == tuple(perm)
+        for call in x.transposes:
+            is_same = call in x.readers and tuple(call.attrs["perm"]) == tuple(perm)
             if is_same and not call.is_pinned and call.order < self._root.order:
                 twin: Value = call.outputs[0]
                 return twin
@@ -294,7 +314,7 @@ class Graph:
         dying: set[Call] = set()
 
         def is_unread(x: Value) -> bool:
-            return x not in kept and x not in self._result_set and x.readers.keys() <= dying
+            return x not in kept and x not in self._result_positions and x.readers.keys() <= dying
 
         pending = list(replaced)
         while pending:
@@ -307,17 +327,19 @@ class Graph:
         return dying
 
     def _redirect(self, old: Value, new: Value) -> None:
-        for call in old.readers:
-            call.inputs = [new if x is old else x for x in call.inputs]
-        new.readers |= old.readers
-        if old in self._result_set:
-            self._results = [new if x is old else x for x in self._results]
-            self._result_set.add(new)
+        for call, positions in old.readers.items():
+            for position in positions:
+                call.inputs[position] = new
+                new.add_reader(call, position)
+        for position in self._result_positions.pop(old, ()):
+            self._results[position] = new
+            self._result_positions.setdefault(new, []).append(position)
 
     def _link(self, call: Call) -> None:
         self._calls[call] = None
-        for value in call.reads():
-            value.readers[call] = None
+        for position, value in enumerate(call.inputs):
+            if value:
+                value.add_reader(call, position)
 
 
 def _output(name: str, op: OpDef, attrs: Mapping[str, Any], *arrays: Array) -> Array:

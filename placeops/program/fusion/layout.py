@@ -83,7 +83,8 @@ def to_nhwc(graph: Graph, call: Call) -> Iterator[Rewrite]:
         return
     new = graph.call(op, *call.op.grouped(inputs), **attrs)
     values = {old: x for old, x in zip(call.outputs, new.outputs, strict=False) if old}
-    new.outputs = [x if x in values.values() else None for x in new.outputs]
+    wanted = set(values.values())
+    new.outputs = [x if x in wanted else None for x in new.outputs]
     for old, x in values.items():
         is_statistic = op in _LAYOUT_ATTRS and old is not call.outputs[0]
         values[old] = x if is_statistic else graph.transpose(x, _inverse(axes))
@@ -123,8 +124,9 @@ def _channels_last(graph: Graph, x: Value, rank: int) -> Value:
 def _pays(inputs: Sequence[Value], rank: int) -> bool:
     """Does it save at least as much transposing as it causes?"""
     ready = [x for x in inputs if x.ndim == rank and _is_channels_last(x)]
-    others = [x for x in inputs if x not in ready and not x.constant]
-    return bool(ready) and sum(x.size for x in others) <= sum(x.size for x in ready)
+    saved = sum(x.size for x in ready)
+    caused = sum(x.size for x in inputs if not x.constant) - saved
+    return bool(ready) and caused <= saved
 
 
 def _renumber_axes(
