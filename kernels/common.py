@@ -3,6 +3,7 @@
 import contextlib
 import math
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
@@ -12,6 +13,7 @@ import numpy as np
 from placeops.registry import (
     Array,
     Context,
+    FallbackWarning,
     OutOfMemoryError,
     Shape,
     reason_of,
@@ -62,6 +64,11 @@ def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
     finally:
         with contextlib.suppress(ValueError):
             variable.reset(token)
+
+
+def warn_of_loss(consequence: str, error: Exception) -> None:
+    """For a part of another library that has gone or changed, and that we can do without."""
+    warnings.warn(f"{consequence}: {reason_of(error)}", FallbackWarning, stacklevel=3)
 
 
 def require_room_to_widen(*tensors: Array) -> None:

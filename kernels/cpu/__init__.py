@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from placeops.kernels.common import ceil_div
+from placeops.kernels.common import ceil_div, warn_of_loss
 from placeops.kernels.composite.array_primitives import run_primitive
 from placeops.kernels.discovery import kernels_in
 from placeops.opdefs import PRIMITIVES
@@ -22,7 +21,6 @@ from placeops.registry import (
     Backend,
     Context,
     DebugAllocator,
-    FallbackWarning,
     Shape,
     TensorMeta,
     get_op,
@@ -36,6 +34,7 @@ from .arena import with_arena
 from .dlpack import from_dlpack, is_host_producer
 from .threads import get_num_threads
 from .tuned import primitives
+from .tuned.runtime.memory import unpadded
 
 
 class CpuBackend(Backend):
@@ -77,7 +76,8 @@ class CpuBackend(Backend):
         return np.ndarray(shape, base.dtype, base, offset, strides)
 
     def using_allocator(self, allocator: DebugAllocator) -> AbstractContextManager[None] | None:
-        return allocator.in_numpy()
+        in_numpy = allocator.in_numpy()
+        return in_numpy and unpadded(in_numpy)
 
     def register_kernels(self) -> None:
         for op, kernel in kernels_in(f"{__name__}.reference"):
@@ -175,10 +175,12 @@ def numba_problem() -> str | None:
     try:
         import numba
 
-        problem = "NUMBA_DISABLE_JIT is set" if numba.config.DISABLE_JIT else None
+        if numba.config.DISABLE_JIT:
+            raise RuntimeError("NUMBA_DISABLE_JIT is set")
+        from .tuned.runtime.probe import probe
+
+        probe()
     except Exception as error:
-        problem = reason_of(error)
-    if problem is not None:
-        message = f"Numba cannot be used, so cpu runs its slower reference kernels: {problem}"
-        warnings.warn(message, FallbackWarning, stacklevel=2)
-    return problem
+        warn_of_loss("Numba cannot be used, so cpu runs its slower reference kernels", error)
+        return reason_of(error)
+    return None

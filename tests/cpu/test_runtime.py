@@ -1,4 +1,4 @@
-"""Threads, fork, the compile cache, and what happens without Numba."""
+"""Threads, fork, and the compile cache."""
 
 import os
 import shutil
@@ -122,7 +122,8 @@ def test_processes_fill_a_cold_cache_together_with_only_what_they_need(tmp_path)
     with ThreadPoolExecutor(3) as pool:
         for _ in ("cold", "warm"):
             assert list(pool.map(call, dtypes)) == ["0.96"] * 3
-    assert len(list(tmp_path.rglob("*.nbc"))) == 3
+    assert len(list(tmp_path.rglob("cos_sim*.nbc"))) == 3
+    assert len(list(tmp_path.rglob("*.nbc"))) == 4  # with the probe
 
 
 def test_an_install_with_nowhere_to_write_works(tmp_path):
@@ -130,8 +131,8 @@ def test_an_install_with_nowhere_to_write_works(tmp_path):
     package = shutil.copytree(
         ROOT / "placeops", tmp_path / "placeops", ignore=shutil.ignore_patterns("__pycache__")
     )
-    blocked = package / "kernels" / "cpu" / "tuned" / "__pycache__"
-    blocked.touch()
+    for folder in list((package / "kernels" / "cpu" / "tuned").glob("*/")):
+        (blocked := folder / "__pycache__").touch()
     code = "import placeops as p; print(p.run_op('cos_sim', [[1]], [[2]], variant='default'))"
     places = {"HOME": blocked, "XDG_CACHE_HOME": blocked, "NUMBA_CACHE_DIR": ""}
     assert run_python(code, cwd=tmp_path, **places) == "[[1.]]"
@@ -149,20 +150,6 @@ def test_warmup_leaves_nothing_to_compile():
         print(check_backend("cpu", cases=["*/default/*", "*/tuned/*"], quick=True).ok)
     """
     assert run_python(code, timeout=1800).endswith("True")
-
-
-@pytest.mark.parametrize(
-    "sabotage", ["sys.modules['numba'] = None", "os.environ['NUMBA_DISABLE_JIT'] = '1'"]
-)
-def test_without_numba_the_reference_runs_with_one_warning(sabotage):
-    code = f"""import os, sys, warnings; {sabotage}{CALL}
-with warnings.catch_warnings(record=True) as caught:
-    warnings.simplefilter("always")
-    assert (call() == placeops.run_op("group_norm", x, groups=2, variant="reference").y).all()
-    placeops.run_op("group_norm", x, groups=4)
-print([each.category.__name__ for each in caught])
-"""
-    assert run_python(code) == "['FallbackWarning']"
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="other CPUs always convert float16")

@@ -1,1 +1,1 @@
-"""Fused, vectorised and threaded kernels. Importing a module here imports Numba."""
+"""Fused, vectorised and threaded kernels. Importing one imports Numba."""

@@ -16,8 +16,8 @@ from numba.extending import intrinsic
 
 from ..runtime.jit import inlined
 from ..runtime.thread_pool import Tasks
+from ..vector.codegen import emit_shuffle
 from ..vector.loops import share
-from ..vector.simd import _shuffle
 from .opcodes import execute
 from .pointers import Addresses, Table, copy_bytes, divide, pointer
 
@@ -41,7 +41,7 @@ def _repeat_rows(_: Any, target: Any, source: Any, width: Any, itemsize: Any, ro
             ):
                 at = builder.add(source, builder.load(builder.gep(rows.data, [row.index])))
                 one = builder.load(pointer(builder, at, ir.VectorType(item, 1)), align=1)
-                many = _shuffle(builder, one, one, [0] * lanes)
+                many = emit_shuffle(builder, one, one, [0] * lanes)
                 start = builder.add(target, builder.mul(row.index, width))
                 builder.store(many, pointer(builder, start, many.type), align=1)
                 step = word(_REPEATED_BYTES)

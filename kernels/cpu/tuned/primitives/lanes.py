@@ -8,7 +8,14 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from ..vector.simd import LANES, Vector, _comparison, _lanes, _lanewise, _library, _VectorType
+from ..vector.codegen import (
+    VectorType,
+    define_lanewise,
+    float_comparison,
+    llvm_intrinsic,
+    vector_of,
+)
+from ..vector.simd import LANES, Vector
 
 
 def floor(a: Vector) -> Vector:
@@ -35,12 +42,12 @@ def libm_fmod(a: Vector, b: Vector) -> Vector:
     """The C library's, one lane at a time."""
 
 
-_lanewise(floor, 1, _library("floor"))
-_lanewise(fma, 3, _library("fma"))
-_lanewise(equal, 2, _comparison("=="), mask=True)
-_lanewise(libm_sin, 1, _library("sin"))
-_lanewise(libm_cos, 1, _library("cos"))
-_lanewise(libm_fmod, 2, lambda builder, a, b: builder.frem(a, b))
+define_lanewise(floor, 1, llvm_intrinsic("floor"))
+define_lanewise(fma, 3, llvm_intrinsic("fma"))
+define_lanewise(equal, 2, float_comparison("=="), mask=True)
+define_lanewise(libm_sin, 1, llvm_intrinsic("sin"))
+define_lanewise(libm_cos, 1, llvm_intrinsic("cos"))
+define_lanewise(libm_fmod, 2, lambda builder, a, b: builder.frem(a, b))
 
 
 @intrinsic
@@ -71,11 +78,11 @@ def frexp(_: Any, vector: Any) -> Any:
     lowest = int(info.dtype.type(math.sqrt(0.5)).view(f"i{info.bits // 8}"))
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind, word = arguments[0].type, _lanes(ir.IntType(info.bits))
+        kind, word = arguments[0].type, vector_of(ir.IntType(info.bits))
         bits, shift = builder.bitcast(arguments[0], word), word(int(info.nmant))
         exponent = builder.ashr(builder.sub(bits, word(lowest)), shift)
         fraction = builder.bitcast(builder.sub(bits, builder.shl(exponent, shift)), kind)
-        exponent = builder.sitofp(builder.trunc(exponent, _lanes(ir.IntType(32))), kind)
+        exponent = builder.sitofp(builder.trunc(exponent, vector_of(ir.IntType(32))), kind)
         return context.make_tuple(builder, signature.return_type, (fraction, exponent))
 
-    return types.UniTuple(_VectorType(vector.lane), 2)(vector), emit
+    return types.UniTuple(VectorType(vector.lane), 2)(vector), emit

@@ -20,25 +20,26 @@ from numba.extending import intrinsic
 
 from placeops.registry import FLOAT_DTYPES, INT_DTYPES, as_dtype
 
-from ..runtime.jit import _CARRIERS, compile_entry
-from ..vector.simd import (
-    _FLOATS,
-    LANES,
-    _address,
-    _call,
-    _decode,
-    _encode,
-    _lanes,
-    _suffix,
-    _VectorType,
+from ..runtime.internals import call_compiled
+from ..runtime.jit import CARRIERS, compile_entry
+from ..vector.codegen import (
+    LLVM_FLOATS,
+    VectorType,
+    element_pointer,
+    emit_call,
+    emit_decode,
+    emit_encode,
+    type_suffix,
+    vector_of,
 )
+from ..vector.simd import LANES
 from . import DTYPES
 from .formulas import FORMULAS
 from .pointers import pointer
 
 _WORD = ir.IntType(64)
 _LOOP = ir.FunctionType(ir.VoidType(), [_WORD, _WORD.as_pointer(), _WORD.as_pointer()])
-_SINGLES, _DOUBLES = _lanes(ir.FloatType()), _lanes(ir.DoubleType())
+_SINGLES, _DOUBLES = vector_of(ir.FloatType()), vector_of(ir.DoubleType())
 
 
 class Loop(NamedTuple):
@@ -62,14 +63,14 @@ def _to_floats(builder: Any, stored: Any, element: Any, floats: Any) -> Any:
         )
     if element in (types.int32, types.int64):
         return builder.sitofp(stored, floats)
-    return builder.fpext(_decode(builder, stored, element), floats)
+    return builder.fpext(emit_decode(builder, stored, element), floats)
 
 
 def _rounded_to_odd(builder: Any, value: Any) -> Any:
     """float64 to float32, with a trace of what was dropped for a second rounding to see."""
-    near, word = builder.fptrunc(value, _SINGLES), _lanes(ir.IntType(32))
+    near, word = builder.fptrunc(value, _SINGLES), vector_of(ir.IntType(32))
     sizes = [
-        _call(builder, f"llvm.fabs.{_suffix(_DOUBLES)}", _DOUBLES, each)
+        emit_call(builder, f"llvm.fabs.{type_suffix(_DOUBLES)}", _DOUBLES, each)
         for each in (builder.fpext(near, _DOUBLES), value)
     ]
     grew, changed = (builder.zext(builder.fcmp_ordered(x, *sizes), word) for x in (">", "!="))
@@ -87,12 +88,12 @@ def _from_floats(builder: Any, value: Any, element: Any, stored: Any) -> Any:
         is_high = builder.fcmp_ordered(">=", number, value.type(limit))
         whole = builder.select(is_low, stored(-int(limit)), builder.fptosi(number, stored))
         return builder.select(is_high, stored(int(limit) - 1), whole)
-    if element in _FLOATS:
+    if element in LLVM_FLOATS:
         return builder.fptrunc(value, stored)
     single = _rounded_to_odd(builder, value) if value.type == _DOUBLES else value
     # Cut to 16 bits, a signalling NaN could become an infinity.
     is_number = builder.fcmp_ordered("ord", single, single)
-    return _encode(builder, builder.select(is_number, single, _SINGLES(math.nan)), element)
+    return emit_encode(builder, builder.select(is_number, single, _SINGLES(math.nan)), element)
 
 
 def _emit_op(
@@ -101,24 +102,18 @@ def _emit_op(
     """Values come with their elements' types. They and the result are as memory would hold them."""
     is_double = types.float64 in (element, *(own for _, own in values))
     lane = types.float64 if is_double else types.float32
-    formula = FORMULAS[op]
-    floats, kinds = _lanes(_FLOATS[lane]), (_VectorType(lane),) * len(values)
-    formula.compile(kinds)
-    compiled = formula.overloads[kinds]
-    context.add_linking_libs([compiled.library])
+    floats, kinds = vector_of(LLVM_FLOATS[lane]), (VectorType(lane),) * len(values)
     operands = [_to_floats(builder, *each, floats) for each in values]
-    _, value = context.call_internal_no_propagate(
-        builder, compiled.fndesc, compiled.signature, operands
-    )
-    if element in _FLOATS:  # or this op's multiply could fuse with the next one's add
-        value = _call(builder, f"llvm.arithmetic.fence.{_suffix(floats)}", floats, value)
-    return _from_floats(builder, value, element, _lanes(context.get_data_type(element)))
+    _, value = call_compiled(context, builder, FORMULAS[op], kinds, operands)
+    if element in LLVM_FLOATS:  # or this op's multiply could fuse with the next one's add
+        value = emit_call(builder, f"llvm.arithmetic.fence.{type_suffix(floats)}", floats, value)
+    return _from_floats(builder, value, element, vector_of(context.get_data_type(element)))
 
 
 def _emit_loop(context: Any, module: Any, loop: Loop) -> Any:
     """The last vector may overlap the one before."""
     names = (*loop.operands, *(dtype for *_, dtype in loop.ops))
-    elements = [_CARRIERS.get(name) or numba.from_dtype(as_dtype(name)) for name in names]
+    elements = [CARRIERS.get(name) or numba.from_dtype(as_dtype(name)) for name in names]
     function = ir.Function(module, _LOOP, module.get_unique_name("loop"))
     function.linkage = "internal"
     builder = ir.IRBuilder(function.append_basic_block())
@@ -133,7 +128,7 @@ def _emit_loop(context: Any, module: Any, loop: Loop) -> Any:
 
     def vector_at(block: Any, at: Any) -> Any:
         """No prefetch: on long streams the hardware's is faster alone."""
-        return builder.bitcast(builder.gep(block, [at]), _lanes(block.type.pointee).as_pointer())
+        return builder.bitcast(builder.gep(block, [at]), vector_of(block.type.pointee).as_pointer())
 
     out, last = block(word(1), elements[-1]), builder.sub(count, _WORD(LANES))
     operands = [
@@ -179,8 +174,8 @@ def execute(_: Any, count: Any, registers: Any, code: Any, at: Any) -> Any:
     """Run the instruction that starts at code[at]."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        first = _address(context, builder, registers, arguments[1], _WORD(0))
-        instruction = _address(context, builder, code, *arguments[2:])
+        first = element_pointer(context, builder, registers, arguments[1], _WORD(0))
+        instruction = element_pointer(context, builder, code, *arguments[2:])
         loop = pointer(builder, builder.load(instruction), _LOOP)
         builder.call(loop, [arguments[0], first, instruction])
 

@@ -5,10 +5,10 @@ from typing import Annotated, Any, TypeAlias
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import NativeValue, intrinsic, models, register_model, unbox
-from numba.np.arrayobj import populate_array
+from numba.extending import intrinsic, models, register_model, unbox
 
 from ..runtime.flat import Flat
+from ..runtime.internals import flat_array, read_array
 from ..runtime.jit import inlined
 
 MAX_ARRAYS = 64
@@ -25,26 +25,21 @@ register_model(_Addresses)(models.ArrayModel)
 
 @unbox(_Addresses)
 def _unbox(kind: _Addresses, value: Any, unboxer: Any) -> Any:
-    context, builder, python = unboxer.context, unboxer.builder, unboxer.pyapi
+    builder, python = unboxer.builder, unboxer.pyapi
     addresses = cgutils.alloca_once(builder, _WORD, MAX_ARRAYS)
-    any_rank = context.make_array(types.Array(types.uint8, 64, "C"))(context, builder)
-    header = builder.bitcast(any_rank._getpointer(), cgutils.voidptr_t)
-    signature = ir.FunctionType(ir.IntType(32), [value.type, header.type])
-    adapt = cgutils.get_or_insert_function(builder.module, signature, "numba_adapt_ndarray")
     count = python.tuple_size(value)
     too_many = builder.icmp_unsigned(">", count, _WORD(MAX_ARRAYS))
     failed = cgutils.alloca_once_value(builder, too_many)
     with cgutils.for_range(builder, builder.select(too_many, _WORD(0), count)) as loop:
         signature = ir.FunctionType(value.type, [value.type, _WORD])
         item = cgutils.get_or_insert_function(builder.module, signature, "PyTuple_GetItem")
-        status = builder.call(adapt, [builder.call(item, [value, loop.index]), header])
-        builder.store(builder.or_(builder.load(failed), cgutils.is_true(builder, status)), failed)
-        builder.store(builder.ptrtoint(any_rank.data, _WORD), builder.gep(addresses, [loop.index]))
+        array = builder.call(item, [value, loop.index])
+        header, not_an_array = read_array(unboxer, array, types.uint8)
+        builder.store(builder.or_(builder.load(failed), not_an_array), failed)
+        builder.store(builder.ptrtoint(header.data, _WORD), builder.gep(addresses, [loop.index]))
     with builder.if_then(builder.load(failed), likely=False):
         python.err_set_string("PyExc_TypeError", "a compiled kernel expected a tuple of arrays")
-    array = context.make_array(kind)(context, builder)
-    populate_array(array, addresses, [count], [_WORD(8)], _WORD(8), meminfo=None)
-    return NativeValue(array._getvalue(), is_error=builder.load(failed))
+    return flat_array(unboxer, kind, addresses, count, builder.load(failed))
 
 
 Addresses: TypeAlias = Annotated[Any, _Addresses()]

@@ -21,8 +21,9 @@ from ..runtime.jit import In, Out, Sums, helper, inlined
 from ..runtime.memory import filling
 from ..runtime.recording import needs_python
 from ..runtime.thread_pool import Tasks
+from ..vector.codegen import lane_reduction
 from ..vector.loops import BLOCK, share
-from ..vector.simd import LANES, Vector, _fold, keep, load, read, store, where, widen, write, zeros
+from ..vector.simd import LANES, Vector, keep, load, read, store, where, widen, write, zeros
 from .chain import Node
 from .cutting import stream_tasks
 from .elementwise import stage_chain
@@ -68,7 +69,7 @@ def _plus(builder: Any, a: Any, b: Any) -> Any:
 
 def _template(combine: Any, emit: Callable[..., Any], identity: float, lift: Any) -> Tasks:
     """`emit` is `combine` in LLVM's terms. `lift` takes a vector to the precision that it needs."""
-    fold = _fold(emit)
+    fold = lane_reduction(emit)
 
     @intrinsic
     def combine_two(_: Any, a: Any, b: Any) -> Any:

@@ -22,8 +22,8 @@ from placeops.registry import Array, Context, Shape, Staged, TensorMeta
 from ..runtime.jit import In, Out
 from ..runtime.memory import filling
 from ..runtime.thread_pool import Tasks
+from ..vector.codegen import element_pointer, emit_shuffle
 from ..vector.loops import share
-from ..vector.simd import _address, _shuffle
 from .cutting import stream_tasks
 from .pointers import Table, divide, offsets_of
 from .rows import copy_rows
@@ -43,7 +43,7 @@ def _mover(move: Callable[..., None]) -> Any:
         def row(side: int, k: int, count: int) -> Any:
             array, at, stride = arguments[side : side + 3]
             at = builder.add(at, builder.mul(stride, stride.type(k)))
-            address = _address(context, builder, signature.args[side], array, at)
+            address = element_pointer(context, builder, signature.args[side], array, at)
             return builder.bitcast(address, ir.VectorType(address.type.pointee, count).as_pointer())
 
         move(
@@ -63,10 +63,10 @@ def _tile(builder: Any, load: Any, store: Any) -> None:
     """8 by 8. Halves are paired as they are loaded, which leaves two rounds of shuffles."""
     for half in (0, 1):
         pair = [*range(4 * half, 4 * half + 4), *range(8 + 4 * half, 12 + 4 * half)]
-        rows = [_shuffle(builder, load(k, 8), load(k + 4, 8), pair) for k in range(4)]
+        rows = [emit_shuffle(builder, load(k, 8), load(k + 4, 8), pair) for k in range(4)]
         for _ in range(2):
             rows = [
-                _shuffle(
+                emit_shuffle(
                     builder, rows[k], rows[k + 2], (n + lane for n in (0, 8, 1, 9, 4, 12, 5, 13))
                 )
                 for k in (0, 1)
@@ -81,9 +81,11 @@ def _interleaver(rows: int) -> Any:
 
     def move(builder: Any, load: Any, store: Any) -> None:
         parts = [load(min(k, rows - 1), _TILE) for k in range(4)]
-        low, high = (_shuffle(builder, parts[k], parts[k + 1], range(2 * _TILE)) for k in (0, 2))
+        low, high = (
+            emit_shuffle(builder, parts[k], parts[k + 1], range(2 * _TILE)) for k in (0, 2)
+        )
         order = (k % rows * _TILE + k // rows for k in range(rows * _TILE))
-        store(0, _shuffle(builder, low, high, order))
+        store(0, emit_shuffle(builder, low, high, order))
 
     return _mover(move)
 
@@ -92,7 +94,7 @@ def _deinterleaver(columns: int) -> Any:
     def move(builder: Any, load: Any, store: Any) -> None:
         whole = load(0, columns * _TILE)
         for k in range(columns):
-            store(k, _shuffle(builder, whole, whole, range(k, columns * _TILE, columns)))
+            store(k, emit_shuffle(builder, whole, whole, range(k, columns * _TILE, columns)))
 
     return _mover(move)
 

@@ -8,7 +8,7 @@ import math
 
 from ..runtime.jit import inlined
 from ..vector.simd import Vector, as_exponent, constant, copysign, minimum, polynomial, where
-from ..vector.special import _EXP, _LN2_HIGH, _LN2_LOW, _LOG2_E, _ROUNDER, bell, scaled_normal_tail
+from ..vector.special import EXP, LN2_HIGH, LN2_LOW, LOG2_E, ROUNDER, bell, scaled_normal_tail
 from .lanes import equal, every, floor, fma, frexp, libm_cos, libm_sin
 
 # fmt: off
@@ -56,10 +56,10 @@ _SQRT2 = math.sqrt(2)
 
 @inlined
 def _reduced(x: Vector) -> tuple[Vector, Vector]:
-    """n + _ROUNDER and r, with x = n ln 2 + r."""
-    shifted = x * _LOG2_E + _ROUNDER(x)
-    n = shifted - _ROUNDER(x)
-    return shifted, (x - n * _LN2_HIGH(x)) - n * _LN2_LOW(x)
+    """n + ROUNDER and r, with x = n ln 2 + r."""
+    shifted = x * LOG2_E + ROUNDER(x)
+    n = shifted - ROUNDER(x)
+    return shifted, (x - n * LN2_HIGH(x)) - n * LN2_LOW(x)
 
 
 @inlined
@@ -67,12 +67,12 @@ def exp(x: Vector) -> Vector:
     """Near the ends 2ⁿ comes as two factors, so that the result may be subnormal or infinite."""
     if every(abs(x) < _NORMAL_RESULTS(x)):
         shifted, r = _reduced(x)
-        return _EXP(r) * as_exponent(shifted)
+        return EXP(r) * as_exponent(shifted)
     vanishes = x < _UNDERFLOW(x)  # kept out of the arithmetic, where an underflow is slow
     shifted, r = _reduced(where(vanishes, 0, minimum(x, _OVERFLOW(x))))
-    half = (shifted - _ROUNDER(x)) * 0.5 + _ROUNDER(x)
-    rest = (shifted - half) + _ROUNDER(x)
-    return where(vanishes, 0, _EXP(r) * as_exponent(half) * as_exponent(rest))
+    half = (shifted - ROUNDER(x)) * 0.5 + ROUNDER(x)
+    rest = (shifted - half) + ROUNDER(x)
+    return where(vanishes, 0, EXP(r) * as_exponent(half) * as_exponent(rest))
 
 
 @inlined
@@ -91,8 +91,8 @@ def log(x: Vector) -> Vector:
     m, e = frexp(where(is_subnormal, x * 2.0**54, x))
     e, f = where(is_subnormal, e - 54, e), m - 1
     s = f / (m + 1)
-    small = e * _LN2_LOW(x) - s * (f - s * s * _ATANH(s * s))
-    result = where(x < math.inf, e * _LN2_HIGH(x) + (f + small), x)
+    small = e * LN2_LOW(x) - s * (f - s * s * _ATANH(s * s))
+    result = where(x < math.inf, e * LN2_HIGH(x) + (f + small), x)
     return where(x > 0, result, where(equal(x, 0), -math.inf, x * math.nan))
 
 
@@ -107,7 +107,7 @@ def erf(x: Vector) -> Vector:
 @inlined
 def _shifted_sin(x: Vector, quarter_turns: float) -> Vector:
     """sin(x + quarter_turns π / 2), by Cody and Waite's reduction x = n π / 2 + r."""
-    n = (x * (2 / math.pi) + _ROUNDER(x)) - _ROUNDER(x)
+    n = (x * (2 / math.pi) + ROUNDER(x)) - ROUNDER(x)
     r = fma(-n, _HALF_PI_HIGH(x), x)
     r = fma(-n, _HALF_PI_LOW(x), fma(-n, _HALF_PI_MIDDLE(x), r))
     turns = n * 0.25 + quarter_turns / 4

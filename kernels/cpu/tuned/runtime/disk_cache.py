@@ -16,7 +16,7 @@ import pickle
 import re
 import sys
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -94,15 +94,32 @@ class _Entries:
 
 
 class _SharedCache(FunctionCache):  # type: ignore[misc]
-    def __init__(self, function: Any, sources: bytes) -> None:
+    _cache_file: Any
+
+    def __init__(self, function: Any, sources: bytes, on_error: Callable[..., None]) -> None:
         super().__init__(function)
+        del self._cache_file  # raises if Numba has renamed it, and would go on using its own
         self._cache_file = _Entries(self.cache_path, self._impl.filename_base, sources)
+        self.on_error = on_error
 
-    def save_overload(self, sig: Any, data: Any) -> None:
-        with contextlib.suppress(OSError):  # a full disk costs a later compile, not this call
-            super().save_overload(sig, data)
+    def load_overload(self, *arguments: Any) -> Any:
+        try:
+            return super().load_overload(*arguments)
+        except Exception as error:
+            self.on_error(error)
+
+    def save_overload(self, *arguments: Any) -> None:
+        try:
+            super().save_overload(*arguments)
+        except OSError:
+            pass  # a full disk costs a later compile, not this call
+        except Exception as error:
+            self.on_error(error)
 
 
-def enable_disk_cache(dispatcher: Any, source: Any) -> None:
+def enable_disk_cache(dispatcher: Any, source: Any, on_error: Callable[..., None]) -> None:
+    """`on_error` is told if a load or a save fails because Numba has changed."""
     with contextlib.suppress(RuntimeError):  # no folder is writable: compile in each process
-        dispatcher._cache = _SharedCache(source, _sources([dispatcher, source]))
+        cache = _SharedCache(source, _sources([dispatcher, source]), on_error)
+        del dispatcher._cache
+        dispatcher._cache = cache

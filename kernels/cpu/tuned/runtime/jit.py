@@ -5,6 +5,7 @@ stores in `simd` know that, which lets one source serve all four dtypes.
 """
 
 import contextlib
+import functools
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -12,13 +13,14 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
 from numba import types
+from numba.core.compiler import Compiler
 
+from placeops.kernels.common import warn_of_loss
 from placeops.registry import DType, compute_dtype, delay_fork, real_dtype
 
 from ...progress import showing_progress
-from .disk_cache import enable_disk_cache
 from .flat import Flat
-from .linking import LinkOnly
+from .internals import NO_C_WRAPPER, NO_PYTHON_WRAPPER, NO_REFERENCE_COUNTS, cpu_features
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -36,20 +38,33 @@ Sums: TypeAlias = Any
 Bools: TypeAlias = Any
 """Read only."""
 
-_CARRIERS = {"float16": types.uint16, "bfloat16": types.int16}
-OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
-CALLEE = OPTIONS | {"no_cpython_wrapper": True, "pipeline_class": LinkOnly}
+CARRIERS = {"float16": types.uint16, "bfloat16": types.int16}
+
+
+@functools.cache
+def _callee_pipeline() -> Any:
+    try:
+        from .linking import tried_pipeline
+
+        return tried_pipeline()
+    except Exception as error:
+        warn_of_loss("Numba's pipeline has changed, so cpu kernels take longer to compile", error)
+        return Compiler
+
+
+OPTIONS = {"error_model": "numpy"} | NO_C_WRAPPER
+CALLEE = OPTIONS | NO_PYTHON_WRAPPER | {"pipeline_class": lambda *args: _callee_pipeline()(*args)}
 """For a function that Python never calls."""
 
 
 def helper(function: Function) -> Function:
     """Compile a function for other compiled code. It cannot allocate, so slices cost nothing."""
-    return cast(Function, numba.njit(_nrt=False, **CALLEE)(function))
+    return cast(Function, numba.njit(**CALLEE, **NO_REFERENCE_COUNTS)(function))
 
 
 def inlined(function: Function) -> Function:
     """A `helper` for inner loops."""
-    jit = numba.njit(_nrt=False, forceinline=True, **CALLEE)
+    jit = numba.njit(forceinline=True, **CALLEE, **NO_REFERENCE_COUNTS)
     return cast(Function, jit(function))
 
 
@@ -70,6 +85,24 @@ def _delay_interrupt() -> Iterator[None]:
             handler(*held[0])
 
 
+_cache_problems: list[Exception] = []
+
+
+def _give_up_caching(error: Exception) -> None:
+    _cache_problems.append(error)
+    if len(_cache_problems) == 1:
+        warn_of_loss("Numba's cache has changed, so each process compiles its cpu kernels", error)
+
+
+def _cache_on_disk(dispatcher: Any, source: Any) -> None:
+    try:
+        from .disk_cache import enable_disk_cache
+
+        enable_disk_cache(dispatcher, source, on_error=_give_up_caching)
+    except Exception as error:
+        _give_up_caching(error)
+
+
 def compile_entry(function: Callable[..., Any], signature: tuple[Any, ...], source: Any) -> Any:
     """Compile a GIL-free function for Python to call, cached on disk under the name of `source`.
 
@@ -77,13 +110,14 @@ def compile_entry(function: Callable[..., Any], signature: tuple[Any, ...], sour
     """
     with _delay_interrupt(), delay_fork(), showing_progress(source.__module__):
         dispatcher = numba.njit(nogil=True, **OPTIONS)(function)
-        enable_disk_cache(dispatcher, source)
+        if not _cache_problems:
+            _cache_on_disk(dispatcher, source)
         return dispatcher.compile(signature)
 
 
 def signature_of(function: Callable[..., Any], dtype: DType) -> tuple[Any, ...]:
     """Numba's types for annotations, which `from __future__ import annotations` keeps as text."""
-    element = _CARRIERS.get(dtype.name) or numba.from_dtype(dtype)
+    element = CARRIERS.get(dtype.name) or numba.from_dtype(dtype)
     wide = numba.from_dtype(compute_dtype(dtype))
     meanings = {
         "In": Flat(element, readonly=True),
@@ -100,14 +134,6 @@ def signature_of(function: Callable[..., Any], dtype: DType) -> tuple[Any, ...]:
     kinds = (kind for name, kind in function.__annotations__.items() if name != "return")
     # Any other name is an alias `Annotated[Any, type]` in the function's module.
     return tuple(meanings.get(x) or function.__globals__[x].__metadata__[0] for x in kinds)
-
-
-def cpu_features() -> str:
-    """The triple and the features that Numba compiles for, as in "x86_64-... +avx2,-avx512f"."""
-    from numba.core.registry import cpu_target
-
-    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
-    return f"{triple} {features}"
 
 
 def has_float16_instructions() -> bool:

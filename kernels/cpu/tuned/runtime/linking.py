@@ -6,8 +6,11 @@ caller. These functions are only linked, so that the work is done once, in the e
 
 from typing import Any
 
+import numba
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+
+from .internals import NO_C_WRAPPER, NO_PYTHON_WRAPPER
 
 
 class _WithoutEngine:
@@ -37,7 +40,16 @@ class _Library(JITCodeLibrary):  # type: ignore[misc]
         return 0
 
 
-class LinkOnly(Compiler):  # type: ignore[misc]
+class _LinkOnly(Compiler):  # type: ignore[misc]
     def compile_extra(self, function: Any) -> Any:
         self.state.library = _Library(self.state.targetctx.codegen(), function.__qualname__)
         return super().compile_extra(function)
+
+
+def tried_pipeline() -> Any:
+    """The pipeline, once a function that it compiled has been linked and run. Raises if not."""
+    options = NO_C_WRAPPER | NO_PYTHON_WRAPPER
+    double = numba.njit(pipeline_class=_LinkOnly, **options)(lambda x: 2 * x)
+    if numba.njit(**NO_C_WRAPPER)(lambda x: double(x))(3) != 6:
+        raise ArithmeticError("a linked function gave a wrong result")
+    return _LinkOnly

@@ -1,12 +1,14 @@
 """Allocates outputs where they are cheapest to fill."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 
 import numpy as np
-from numpy._core.multiarray import get_handler_name
 
+from placeops.kernels.common import setting
 from placeops.registry import Array, DType, TensorMeta
 
 _CACHE_LINE = 64
@@ -14,10 +16,18 @@ _WORTH_ALIGNING = 256 * 1024
 _HUGE_PAGE = 2 * 1024 * 1024
 _FRESHLY_MAPPED = 6 * _HUGE_PAGE
 """From about this size malloc tends to give freed blocks back, so that every page faults anew."""
+_may_pad = ContextVar("may_pad", default=True)
+
+
+@contextlib.contextmanager
+def unpadded(debug_allocator: contextlib.AbstractContextManager[None]) -> Iterator[None]:
+    """Under the checker's allocator, spare bytes would hide a write past an output's end."""
+    with debug_allocator, setting(_may_pad, False):
+        yield
 
 
 def aligned(shape: tuple[int, ...], dtype: DType, alignment: int = _CACHE_LINE) -> Array:
-    if get_handler_name() == "placeops_checker":  # spare bytes would hide a write past the end
+    if not _may_pad.get():
         return np.empty(shape, dtype)
     block = np.empty(math.prod(shape) * dtype.itemsize + alignment, np.uint8)
     return np.ndarray(shape, dtype, block, -block.ctypes.data % alignment)

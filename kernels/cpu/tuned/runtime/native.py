@@ -9,6 +9,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from .flat import Flat
+from .internals import call_compiled
 
 _WORD, _POINTER = ir.IntType(64), ir.IntType(8).as_pointer()
 _TRAMPOLINE = ir.FunctionType(ir.IntType(1), [_POINTER, _WORD])
@@ -70,8 +71,7 @@ def closure_maker(dispatcher: Any) -> Any:
     @intrinsic
     def make_closure(_: Any, bound: Any) -> Any:
         kinds = (types.int64, *(k.ordinary() if isinstance(k, Flat) else k for k in bound))
-        dispatcher.compile(kinds)
-        compiled = dispatcher.overloads[kinds]
+        dispatcher.compile(kinds)  # now, so that a fault in it is reported as one of typing
 
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             module, saved = builder.module, cgutils.alloca_once_value(builder, arguments[0])
@@ -80,11 +80,8 @@ def closure_maker(dispatcher: Any) -> Any:
             inner = ir.IRBuilder(trampoline.append_basic_block())
             values = inner.load(inner.bitcast(trampoline.args[0], saved.type))
             operands = [trampoline.args[1], *cgutils.unpack_tuple(inner, values, len(bound))]
-            status, _ = context.call_internal_no_propagate(
-                inner, compiled.fndesc, compiled.signature, operands
-            )
-            inner.ret(status.is_ok)
-            context.add_linking_libs([compiled.library])
+            succeeded, _ = call_compiled(context, inner, dispatcher, kinds, operands)
+            inner.ret(succeeded)
             addresses = [builder.ptrtoint(each, _WORD) for each in (trampoline, saved)]
             return context.make_tuple(builder, signature.return_type, addresses)
 

@@ -14,8 +14,9 @@ from numba import types
 from numba.extending import intrinsic
 from numpy.polynomial import chebyshev, polynomial
 
-from ..runtime.jit import cpu_features
-from .simd import LANES, _arithmetic, _call, _lanes, _VectorType
+from ..runtime.internals import cpu_features
+from .codegen import VectorType, emit_call, float_instruction, vector_of
+from .simd import LANES
 
 _PIECES, _WIDTH, _DEGREE = 2 * LANES, 0.25, 7
 _ROUNDER = 1.5 * 2**23 * _WIDTH
@@ -36,17 +37,17 @@ def _coefficients(function: Callable[[float], float]) -> Any:
 
 def piecewise(function: Callable[[float], float]) -> Any:
     """`function` on vectors, for 0 <= a <= TABLE_END or NaN."""
-    add, multiply = _arithmetic("fadd"), _arithmetic("fmul")
+    add, multiply = float_instruction("fadd"), float_instruction("fmul")
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         a = arguments[0]
         if not _has_table(signature.args[0]):
             return a
         shifted = builder.fadd(a, a.type(_ROUNDER))
-        piece = builder.bitcast(shifted, _lanes(ir.IntType(32)))
+        piece = builder.bitcast(shifted, vector_of(ir.IntType(32)))
         distance = builder.fsub(a, builder.fsub(shifted, a.type(_ROUNDER)))
         *lower, result = (
-            _call(builder, "llvm.x86.avx512.vpermi2var.ps.512", a.type, low, piece, high)
+            emit_call(builder, "llvm.x86.avx512.vpermi2var.ps.512", a.type, low, piece, high)
             for row in _coefficients(function).reshape(-1, 2, LANES).tolist()
             for low, high in [map(a.type, row)]
         )
@@ -62,11 +63,11 @@ def needs_formula(_: Any, vector: Any) -> Any:
     """Whether any lane lies below -TABLE_END, and a mask of those that do."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        x, mask = arguments[0], _lanes(ir.IntType(1))(True)
+        x, mask = arguments[0], vector_of(ir.IntType(1))(True)
         if _has_table(vector):
             mask = builder.fcmp_ordered("<", x, x.type(-TABLE_END))
         bits = builder.bitcast(mask, ir.IntType(LANES))
         some = builder.icmp_signed("!=", bits, bits.type(0))
         return context.make_tuple(builder, signature.return_type, (some, mask))
 
-    return types.Tuple((types.boolean, _VectorType(types.boolean)))(vector), emit
+    return types.Tuple((types.boolean, VectorType(types.boolean)))(vector), emit

@@ -6,109 +6,49 @@ whatever registers the machine has. A scalar operand is rounded to the vector's 
 """
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.imputils import impl_ret_borrowed
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import intrinsic
 
-LANES = 16
+from ..runtime.internals import borrowed
+from .codegen import LANES as LANES
+from .codegen import (
+    LLVM_FLOATS,
+    VectorType,
+    define_lanewise,
+    element_pointer,
+    emit_call,
+    emit_decode,
+    emit_encode,
+    emit_max,
+    emit_min,
+    emit_operand,
+    emit_shuffle,
+    emit_splat,
+    float_comparison,
+    float_instruction,
+    lane_reduction,
+    lane_type,
+    llvm_intrinsic,
+    vector_of,
+)
+
 _WIDTHS = (1, 2, 4, 8, 16)
 
 Vector: TypeAlias = Any
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
-_FLOATS = {types.float32: ir.FloatType(), types.float64: ir.DoubleType()}
-_FLOAT16_BITS, _BFLOAT16_BITS = types.uint16, types.int16
 
 
-class _VectorType(types.Type):  # type: ignore[misc]
-    def __init__(self, lane: Any) -> None:
-        self.lane = lane
-        super().__init__(f"{lane}x{LANES}")
-
-
-@register_model(_VectorType)
-class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, kind: _VectorType) -> None:
-        super().__init__(manager, kind, _lanes(_FLOATS.get(kind.lane, ir.IntType(1))))
-
-
-def _lanes(lane: Any) -> Any:
-    return ir.VectorType(lane, LANES)
-
-
-def _like(value: Any, lane: Any) -> Any:
-    """The type with this lane, as a vector if `value` is one."""
-    return _lanes(lane) if isinstance(value.type, ir.VectorType) else lane
-
-
-def _splat(builder: Any, scalar: Any) -> Any:
-    one = builder.insert_element(_lanes(scalar.type)(ir.Undefined), scalar, _I32(0))
-    return builder.shuffle_vector(one, one, _lanes(_I32)(None))
-
-
-def _operand(context: Any, builder: Any, value: Any, kind: Any, lane: Any) -> Any:
-    if isinstance(kind, _VectorType):
-        return value
-    return _splat(builder, context.cast(builder, value, kind, lane))
-
-
-def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
-
-
-def _suffix(vector: Any) -> str:
-    return f"v{LANES}{vector.element.intrinsic_name}"
-
-
-# Elements in memory, and the floats that they stand for
-
-
-def _wide(element: Any) -> Any:
-    return types.float64 if element == types.float64 else types.float32
-
-
-def _decode(builder: Any, stored: Any, element: Any) -> Any:
-    single = _like(stored, ir.FloatType())
-    if element == _FLOAT16_BITS:
-        return builder.fpext(builder.bitcast(stored, _like(stored, ir.HalfType())), single)
-    if element == _BFLOAT16_BITS:
-        bits = builder.zext(stored, _like(stored, _I32))
-        return builder.bitcast(builder.shl(bits, bits.type(16)), single)
-    return stored
-
-
-def _encode(builder: Any, value: Any, element: Any) -> Any:
-    short = _like(value, ir.IntType(16))
-    if element == _FLOAT16_BITS:
-        return builder.bitcast(builder.fptrunc(value, _like(value, ir.HalfType())), short)
-    if element == _BFLOAT16_BITS:
-        word = _like(value, _I32)
-        bits = builder.bitcast(value, word)
-        # To nearest, ties to even. A carry could turn a NaN into a number, so a NaN is only cut.
-        odd = builder.and_(builder.lshr(bits, word(16)), word(1))
-        is_number = builder.sext(builder.fcmp_ordered("ord", value, value), word)
-        nudged = builder.add(bits, builder.and_(builder.add(odd, word(0x7FFF)), is_number))
-        return builder.trunc(builder.lshr(nudged, word(16)), short)
-    return value
+# Loads and stores
 
 
 def _is_flat(kind: Any) -> bool:
     return isinstance(kind, types.Array) and kind.ndim == 1 and kind.layout == "C"
-
-
-def _address(context: Any, builder: Any, kind: Any, array: Any, at: Any) -> Any:
-    return builder.gep(context.make_array(kind)(context, builder, array).data, [at])
-
-
-def _shuffle(builder: Any, a: Any, b: Any, lanes: Iterable[int]) -> Any:
-    indices = list(lanes)
-    return builder.shuffle_vector(a, b, ir.VectorType(_I32, len(indices))(indices))
 
 
 def _pieces(
@@ -128,22 +68,22 @@ def _pieces(
 @intrinsic
 def load(_: Any, source: Any, at: Any, count: Any) -> Any:
     """source[at : at + count], then zeros; 0 <= count <= LANES. A scalar fills every lane."""
-    lane = _wide(source.dtype if _is_flat(source) else source)
+    lane = lane_type(source.dtype if _is_flat(source) else source)
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         if not _is_flat(source):
-            return _operand(context, builder, arguments[0], source, lane)
-        address = _address(context, builder, source, *arguments[:2])
-        slot = cgutils.alloca_once(builder, _lanes(address.type.pointee))
+            return emit_operand(context, builder, arguments[0], source, lane)
+        address = element_pointer(context, builder, source, *arguments[:2])
+        slot = cgutils.alloca_once(builder, vector_of(address.type.pointee))
         builder.store(slot.type.pointee(None), slot)
         for width, piece in _pieces(builder, address, arguments[2], _WIDTHS):
             new = builder.load(piece, align=source.dtype.bitwidth // 8)
-            padded = _shuffle(builder, new, new, (k % width for k in range(LANES)))
+            padded = emit_shuffle(builder, new, new, (k % width for k in range(LANES)))
             order = [*range(width), *range(LANES, 2 * LANES - width)]
-            builder.store(_shuffle(builder, padded, builder.load(slot), order), slot)
-        return _decode(builder, builder.load(slot), source.dtype)
+            builder.store(emit_shuffle(builder, padded, builder.load(slot), order), slot)
+        return emit_decode(builder, builder.load(slot), source.dtype)
 
-    return _VectorType(lane)(source, types.int64, types.int64), emit
+    return VectorType(lane)(source, types.int64, types.int64), emit
 
 
 @intrinsic
@@ -151,15 +91,15 @@ def store(_: Any, target: Any, at: Any, count: Any, vector: Any) -> Any:
     """target[at : at + count] = the first `count` lanes."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address = _address(context, builder, target, *arguments[:2])
-        slot = cgutils.alloca_once_value(builder, _encode(builder, arguments[3], target.dtype))
+        address = element_pointer(context, builder, target, *arguments[:2])
+        slot = cgutils.alloca_once_value(builder, emit_encode(builder, arguments[3], target.dtype))
         for width, piece in _pieces(builder, address, arguments[2], reversed(_WIDTHS)):
             left = builder.load(slot)
-            part = _shuffle(builder, left, left, range(width))
+            part = emit_shuffle(builder, left, left, range(width))
             builder.store(part, piece, align=target.dtype.bitwidth // 8)
-            builder.store(_shuffle(builder, left, left, range(width, width + LANES)), slot)
+            builder.store(emit_shuffle(builder, left, left, range(width, width + LANES)), slot)
 
-    fits = _is_flat(target) and target.mutable and vector == _VectorType(_wide(target.dtype))
+    fits = _is_flat(target) and target.mutable and vector == VectorType(lane_type(target.dtype))
     return (types.none(target, types.int64, types.int64, vector), emit) if fits else None
 
 
@@ -168,9 +108,11 @@ def prefetch(_: Any, array: Any, at: Any) -> Any:
     """Start to bring array[at] into the cache. It may lie beyond the array."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address = builder.bitcast(_address(context, builder, array, *arguments), cgutils.voidptr_t)
+        address = builder.bitcast(
+            element_pointer(context, builder, array, *arguments), cgutils.voidptr_t
+        )
         for_reading, nearest_cache, as_data = _I32(0), _I32(3), _I32(1)
-        _call(
+        emit_call(
             builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, nearest_cache, as_data
         )
 
@@ -182,8 +124,8 @@ def keep(_: Any, vector: Any, count: Any) -> Any:
     """The first `count` lanes, then zeros."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        limit = _splat(builder, builder.trunc(arguments[1], _I32))
-        inside = builder.icmp_signed("<", _lanes(_I32)(list(range(LANES))), limit)
+        limit = emit_splat(builder, builder.trunc(arguments[1], _I32))
+        inside = builder.icmp_signed("<", vector_of(_I32)(list(range(LANES))), limit)
         return builder.select(inside, arguments[0], arguments[0].type(None))
 
     return vector(vector, types.int64), emit
@@ -198,7 +140,7 @@ def skip(_: Any, array: Any, count: Any) -> Any:
         view.data = builder.gep(view.data, [arguments[1]])
         view.nitems = builder.sub(view.nitems, arguments[1])
         view.shape = cgutils.pack_array(builder, [view.nitems])
-        return impl_ret_borrowed(context, builder, array, view._getvalue())
+        return borrowed(context, builder, array, view)
 
     return array(array, types.int64), emit
 
@@ -208,11 +150,13 @@ def read(_: Any, source: Any, at: Any) -> Any:
     """source[at] as a float."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _decode(
-            builder, builder.load(_address(context, builder, source, *arguments)), source.dtype
+        return emit_decode(
+            builder,
+            builder.load(element_pointer(context, builder, source, *arguments)),
+            source.dtype,
         )
 
-    return _wide(source.dtype)(source, types.int64), emit
+    return lane_type(source.dtype)(source, types.int64), emit
 
 
 @intrinsic
@@ -220,24 +164,24 @@ def write(_: Any, target: Any, at: Any, value: Any) -> Any:
     """target[at] = value, rounded to the element."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address = _address(context, builder, target, *arguments[:2])
-        builder.store(_encode(builder, arguments[2], target.dtype), address)
+        address = element_pointer(context, builder, target, *arguments[:2])
+        builder.store(emit_encode(builder, arguments[2], target.dtype), address)
 
-    return types.none(target, types.int64, _wide(target.dtype)), emit
+    return types.none(target, types.int64, lane_type(target.dtype)), emit
 
 
 @intrinsic
 def rounded(_: Any, value: Any, like: Any) -> Any:
     """A scalar in the precision that arithmetic on the array `like` has."""
-    lane = _wide(like.dtype)
+    lane = lane_type(like.dtype)
     return lane(lane, like), lambda context, builder, signature, arguments: arguments[0]
 
 
 @intrinsic
 def zeros(_: Any, like: Any) -> Any:
     """A vector of zeros, of the kind that `load(like, ...)` gives."""
-    lane = _wide(like.dtype)
-    return _VectorType(lane)(like), lambda *_: _lanes(_FLOATS[lane])(None)
+    lane = lane_type(like.dtype)
+    return VectorType(lane)(like), lambda *_: vector_of(LLVM_FLOATS[lane])(None)
 
 
 @intrinsic
@@ -253,76 +197,17 @@ def widen(_: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         if vector.lane == types.float64:
             return arguments[0]
-        return builder.fpext(arguments[0], _lanes(ir.DoubleType()))
+        return builder.fpext(arguments[0], vector_of(ir.DoubleType()))
 
-    return _VectorType(types.float64)(vector), emit
+    return VectorType(types.float64)(vector), emit
 
 
 # Arithmetic
 
 
-def _fold(combine: Callable[..., Any]) -> Any:
-    """A reduction over the lanes, as a balanced tree, that gives a float64."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        value, width = arguments[0], LANES
-        while width > 1:
-            width //= 2
-            low, high = (
-                _shuffle(builder, value, value, range(at, at + width)) for at in (0, width)
-            )
-            value = combine(builder, low, high)
-        scalar = builder.extract_element(value, _I32(0))
-        return context.cast(builder, scalar, signature.args[0].lane, types.float64)
-
-    return intrinsic(lambda _, vector: (types.float64(vector), emit))
-
-
-def _lanewise(function: Any, arity: int, emit: Callable[..., Any], *, mask: bool = False) -> None:
-    """Teach Numba `function` on vectors. Its last two operands may also be scalars."""
-
-    def lane_of(kinds: Any) -> Any:
-        lanes = {kind.lane for kind in kinds[-2:] if isinstance(kind, _VectorType)}
-        return lanes.pop() if len(lanes) == 1 else None
-
-    def result(*kinds: Any) -> Any:
-        lane = lane_of(kinds)
-        return lane and _VectorType(types.boolean if mask else lane)
-
-    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        lane = lane_of(signature.args)
-        pairs = zip(arguments, signature.args, strict=True)
-        return emit(builder, *(_operand(context, builder, *pair, lane) for pair in pairs))
-
-    typers = [lambda a: result(a), lambda a, b: result(a, b), lambda a, b, c: result(a, b, c)]
-    type_callable(function)(lambda _: typers[arity - 1])
-    for last in [
-        (_VectorType, _VectorType),
-        (_VectorType, types.Number),
-        (types.Number, _VectorType),
-    ]:
-        lower_builtin(function, *(_VectorType, *last)[-arity:])(lower)
-        if arity == 1:
-            break
-
-
-def _arithmetic(instruction: str) -> Callable[..., Any]:
-    return lambda builder, a, b: getattr(builder, instruction)(a, b, flags=["contract"])
-
-
-def _library(name: str) -> Callable[..., Any]:
-    return lambda builder, a, *rest: _call(
-        builder, f"llvm.{name}.{_suffix(a.type)}", a.type, a, *rest
-    )
-
-
-def _comparison(sign: str) -> Callable[..., Any]:
-    return lambda builder, a, b: builder.fcmp_ordered(sign, a, b)
-
-
 def polynomial(single: Sequence[float], double: Sequence[float]) -> Any:
     """A function of a vector, with coefficients for each precision, the constant term first."""
-    add, multiply = _arithmetic("fadd"), _arithmetic("fmul")
+    add, multiply = float_instruction("fadd"), float_instruction("fmul")
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         x = arguments[0]
@@ -348,17 +233,9 @@ def constant(single: float, double: float) -> Any:
     return polynomial([single], [double])
 
 
-def _larger(builder: Any, a: Any, b: Any) -> Any:
-    return builder.select(builder.fcmp_ordered(">", b, a), b, a)
-
-
-def _smaller(builder: Any, a: Any, b: Any) -> Any:
-    return builder.select(builder.fcmp_ordered("<", b, a), b, a)
-
-
 def _as_exponent(builder: Any, a: Any) -> Any:
     word, fraction_bits = (_I32, 23) if a.type.element == ir.FloatType() else (_I64, 52)
-    bits = builder.bitcast(a, _lanes(word))
+    bits = builder.bitcast(a, vector_of(word))
     return builder.bitcast(builder.shl(bits, bits.type(fraction_bits)), a.type)
 
 
@@ -392,18 +269,18 @@ for _plain, _in_place, _instruction in [
     (operator.mul, operator.imul, "fmul"),
     (operator.truediv, operator.itruediv, "fdiv"),
 ]:
-    _lanewise(_plain, 2, _arithmetic(_instruction))
-    _lanewise(_in_place, 2, _arithmetic(_instruction))
-_lanewise(operator.neg, 1, lambda builder, a: builder.fneg(a))
-_lanewise(abs, 1, _library("fabs"))
-_lanewise(maximum, 2, _larger)
-_lanewise(minimum, 2, _smaller)
-_lanewise(as_exponent, 1, _as_exponent)
-_lanewise(sqrt, 1, _library("sqrt"))
-_lanewise(copysign, 2, _library("copysign"))
-_lanewise(operator.lt, 2, _comparison("<"), mask=True)
-_lanewise(operator.gt, 2, _comparison(">"), mask=True)
-_lanewise(where, 3, lambda builder, mask, a, b: builder.select(mask, a, b))
+    define_lanewise(_plain, 2, float_instruction(_instruction))
+    define_lanewise(_in_place, 2, float_instruction(_instruction))
+define_lanewise(operator.neg, 1, lambda builder, a: builder.fneg(a))
+define_lanewise(abs, 1, llvm_intrinsic("fabs"))
+define_lanewise(maximum, 2, emit_max)
+define_lanewise(minimum, 2, emit_min)
+define_lanewise(as_exponent, 1, _as_exponent)
+define_lanewise(sqrt, 1, llvm_intrinsic("sqrt"))
+define_lanewise(copysign, 2, llvm_intrinsic("copysign"))
+define_lanewise(operator.lt, 2, float_comparison("<"), mask=True)
+define_lanewise(operator.gt, 2, float_comparison(">"), mask=True)
+define_lanewise(where, 3, lambda builder, mask, a, b: builder.select(mask, a, b))
 
-total = _fold(_arithmetic("fadd"))
-largest = _fold(_larger)
+total = lane_reduction(float_instruction("fadd"))
+largest = lane_reduction(emit_max)

@@ -5,14 +5,14 @@ import math
 from ..runtime.jit import inlined
 from .simd import Vector, as_exponent, constant, is_double, maximum, polynomial
 
-_LOG2_E, _LN4 = math.log2(math.e), math.log(4)
+LOG2_E, _LN4 = math.log2(math.e), math.log(4)
 _LOWEST = constant(-88, -709)
 """Here the biased exponent comes out as 0, and so does the result."""
-_ROUNDER = constant(1.5 * 2**23 + 127, 1.5 * 2**52 + 1023)
+ROUNDER = constant(1.5 * 2**23 + 127, 1.5 * 2**52 + 1023)
 """Adding it rounds to an integer, and leaves that plus the exponent's bias in the lowest bits."""
 # ln 2 in two parts. The first is short, so that its product with an exponent is exact.
-_LN2_HIGH = constant(0.693359375, 0.6931471803691238)
-_LN2_LOW = constant(math.log(2) - 0.693359375, 1.9082149292705877e-10)
+LN2_HIGH = constant(0.693359375, 0.6931471803691238)
+LN2_LOW = constant(math.log(2) - 0.693359375, 1.9082149292705877e-10)
 
 # fmt: off
 _EXP_TERMS = (  # for |r| <= ln 2 / 2, within 8e-9 and 2e-17
@@ -36,7 +36,7 @@ _MILLS = polynomial(  # in (K - a) / (K + a): for a <= 14 within 5e-8, and a <= 
      1.0211073972744965e-08, 7.181986844884897e-09, -2.0139456333600803e-09],
 )
 # fmt: on
-_EXP = polynomial(*_EXP_TERMS)
+EXP = polynomial(*_EXP_TERMS)
 _EXP_OF_MINUS_HALF = polynomial(*([c / (-2) ** k for k, c in enumerate(x)] for x in _EXP_TERMS))
 
 BELL_END = constant(math.sqrt(2 * 88), math.sqrt(2 * 709))
@@ -47,9 +47,9 @@ BELL_END = constant(math.sqrt(2 * 88), math.sqrt(2 * 709))
 def exp(x: Vector) -> Vector:
     """For x <= 0 or NaN: 2ⁿ exp(r), with r = x - n ln 2. It is 0 below the normal numbers."""
     x = maximum(x, _LOWEST(x))
-    shifted = x * _LOG2_E + _ROUNDER(x)
-    n = shifted - _ROUNDER(x)
-    return _EXP((x - n * _LN2_HIGH(x)) - n * _LN2_LOW(x)) * as_exponent(shifted)
+    shifted = x * LOG2_E + ROUNDER(x)
+    n = shifted - ROUNDER(x)
+    return EXP((x - n * LN2_HIGH(x)) - n * LN2_LOW(x)) * as_exponent(shifted)
 
 
 @inlined
@@ -59,8 +59,8 @@ def bell(a: Vector) -> Vector:
     if is_double(a):
         return exp(-0.5 * square)
     # In float32, ln 4 is off by far less than the rounding of a², so it needs only one part.
-    shifted = square * (-_LOG2_E / 2) + _ROUNDER(a)
-    return _EXP_OF_MINUS_HALF(square + (shifted - _ROUNDER(a)) * _LN4) * as_exponent(shifted)
+    shifted = square * (-LOG2_E / 2) + ROUNDER(a)
+    return _EXP_OF_MINUS_HALF(square + (shifted - ROUNDER(a)) * _LN4) * as_exponent(shifted)
 
 
 @inlined

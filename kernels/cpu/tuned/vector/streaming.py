@@ -17,8 +17,9 @@ from numba.extending import intrinsic
 from placeops.registry import TensorMeta
 
 from ..runtime.jit import Out, inlined
+from .codegen import element_pointer, emit_encode
 from .loops import AHEAD, share
-from .simd import LANES, Vector, _address, _encode, prefetch, store
+from .simd import LANES, Vector, prefetch, store
 
 
 @functools.cache
@@ -48,11 +49,11 @@ def _try_stream(_: Any, target: Any, at: Any, vector: Any) -> Any:
     alignment = min(LANES * target.dtype.bitwidth // 8, 64)
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address, word = _address(context, builder, target, *arguments[:2]), ir.IntType(64)
+        address, word = element_pointer(context, builder, target, *arguments[:2]), ir.IntType(64)
         low_bits = builder.and_(builder.ptrtoint(address, word), word(alignment - 1))
         is_aligned = builder.icmp_unsigned("==", low_bits, word(0))
         with builder.if_then(is_aligned):
-            encoded = _encode(builder, arguments[2], target.dtype)
+            encoded = emit_encode(builder, arguments[2], target.dtype)
             pointer = builder.bitcast(address, encoded.type.as_pointer())
             hint = builder.module.add_metadata([ir.IntType(32)(1)])
             builder.store(encoded, pointer, align=alignment).set_metadata("nontemporal", hint)

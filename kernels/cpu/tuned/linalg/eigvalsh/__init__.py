@@ -1,12 +1,12 @@
 """eigvalsh and its gradient: our own loops for small matrices, and else LAPACK and BLAS."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.linalg import _umath_linalg
 
-from placeops.kernels.common import all_zeros, ceil_div
+from placeops.kernels.common import all_zeros, ceil_div, warn_of_loss
 from placeops.registry import Array, Context, Staged, TensorMeta, real_dtype
 
 from ....reference import eigvalsh as plain
@@ -25,17 +25,32 @@ def _lanes_pay(batch: int, n: int, with_vectors: bool) -> bool:
     return n <= (96 if with_vectors else 256) and batch >= n / (8 if with_vectors else 32)
 
 
+@functools.cache
+def _lapack() -> dict[tuple[str, str], Any]:
+    """The private ufuncs behind numpy.linalg.eigh, which itself would widen float32, and raise for
+    the whole batch. They give NaN for a matrix on which LAPACK fails."""
+    try:
+        from numpy.linalg import _umath_linalg
+
+        ufuncs = {
+            (name, uplo): getattr(_umath_linalg, f"{name}_{triangle}")
+            for name in ("eigvalsh", "eigh")
+            for uplo, triangle in (("L", "lo"), ("U", "up"))
+        }
+        ufuncs["eigh", "L"](np.ones((1, 1), np.float32), signature="f->ff")
+    except Exception as error:
+        warn_of_loss("NumPy has changed, so eigvalsh is slower on large matrices", error)
+        return {}
+    return ufuncs
+
+
 def _with_lapack(ctx: Context, x: TensorMeta, uplo: str, is_test: bool) -> Callable[..., Any]:
-    """The ufuncs behind numpy.linalg.eigh, which itself would widen float32, and raise for the
-    whole batch. They give NaN for a matrix on which LAPACK fails."""
     values_only = ctx.outputs.eigenvectors is None
-    ufunc = getattr(
-        _umath_linalg, f"{'eigvalsh' if values_only else 'eigh'}_{'lo' if uplo == 'L' else 'up'}"
-    )
+    ufunc = _lapack().get(("eigvalsh" if values_only else "eigh", uplo))
     signature = f"{x.dtype.char}->{real_dtype(x.dtype).char}{'' if values_only else x.dtype.char}"
 
     def run(x: Array) -> Any:
-        if not np.isfinite(x).all():
+        if ufunc is None or not np.isfinite(x).all():
             return plain.eigvalsh(ctx, x, uplo=uplo, is_test=is_test)
         with np.errstate(all="ignore"):
             result = ufunc(x, signature=signature)

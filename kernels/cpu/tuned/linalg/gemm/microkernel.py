@@ -14,8 +14,17 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ...primitives.pointers import Table
-from ...runtime.jit import In, cpu_features, inlined
-from ...vector.simd import LANES, _address, _arithmetic, _call, _larger, _smaller, _splat
+from ...runtime.internals import cpu_features
+from ...runtime.jit import In, inlined
+from ...vector.codegen import (
+    element_pointer,
+    emit_call,
+    emit_max,
+    emit_min,
+    emit_splat,
+    float_instruction,
+)
+from ...vector.simd import LANES
 
 ROWS = 6
 PANEL = LANES * (4 if "+avx512f" in cpu_features() else 1)
@@ -25,7 +34,7 @@ Ending: TypeAlias = Any
 """(bias, addend, low, high, out): out = clamp(sums + bias + addend). An empty array is absent."""
 
 _I32, _I64, _VECTOR = ir.IntType(32), ir.IntType(64), ir.VectorType(ir.FloatType(), LANES)
-_add, _multiply = _arithmetic("fadd"), _arithmetic("fmul")
+_add, _multiply = float_instruction("fadd"), float_instruction("fmul")
 _FIRST_CACHE, _SECOND_CACHE = 3, 2
 _VECTORS_AHEAD = 48
 """In B. The first tile of a panel may find it in main memory."""
@@ -66,7 +75,7 @@ class _Tile:
         self.offsets = [builder.mul(line, operands.pitch) for line in lines]
         count = builder.trunc(builder.sub(operands.width, _I64((vectors - 1) * LANES)), _I32)
         lanes = ir.VectorType(_I32, LANES)(list(range(LANES)))
-        self.mask = builder.icmp_signed("<", lanes, _splat(builder, count))
+        self.mask = builder.icmp_signed("<", lanes, emit_splat(builder, count))
         self.is_whole = builder.icmp_signed("==", count, _I32(LANES))
 
     def address(self, base: Any, vector: int, offset: Any = None) -> Any:
@@ -76,7 +85,9 @@ class _Tile:
 
     def prefetch(self, address: Any, cache: int) -> None:
         address = self.builder.bitcast(address, cgutils.voidptr_t)
-        _call(self.builder, "llvm.prefetch.p0", ir.VoidType(), address, *map(_I32, (0, cache, 1)))
+        emit_call(
+            self.builder, "llvm.prefetch.p0", ir.VoidType(), address, *map(_I32, (0, cache, 1))
+        )
 
     def update(self, cell: tuple[int, int], combine: Any, value: Any) -> None:
         builder = self.builder
@@ -99,7 +110,7 @@ class _Tile:
                 row = [builder.load(self.address(b, v), align=4) for v in range(self.vectors)]
                 for r, start in enumerate(starts):
                     at = builder.gep(builder.gep(start, [offset]), [term.index])
-                    factor = _splat(builder, builder.load(at))
+                    factor = emit_splat(builder, builder.load(at))
                     for v in range(self.vectors):
                         self.update((r, v), _add, _multiply(builder, factor, row[v]))
 
@@ -107,12 +118,12 @@ class _Tile:
         if not is_masked:
             return self.builder.load(address, align=4)
         arguments = address, _I32(4), self.mask, _VECTOR(None)
-        return _call(self.builder, f"llvm.masked.load.v{LANES}f32.p0", _VECTOR, *arguments)
+        return emit_call(self.builder, f"llvm.masked.load.v{LANES}f32.p0", _VECTOR, *arguments)
 
     def store(self, value: Any, address: Any, is_masked: bool) -> None:
         if is_masked:
             name = f"llvm.masked.store.v{LANES}f32.p0"
-            _call(self.builder, name, ir.VoidType(), value, address, _I32(4), self.mask)
+            emit_call(self.builder, name, ir.VoidType(), value, address, _I32(4), self.mask)
         else:
             self.builder.store(value, address, align=4)
 
@@ -128,9 +139,9 @@ class _Tile:
             for r, v in cells:
                 addend = self.load(self.address(x.addend, v, self.offsets[r]), is_masked)
                 self.update((r, v), _add, addend)
-        for bound, none, clamp in ((x.low, -math.inf, _larger), (x.high, math.inf, _smaller)):
+        for bound, none, clamp in ((x.low, -math.inf, emit_max), (x.high, math.inf, emit_min)):
             with builder.if_then(builder.fcmp_ordered("!=", bound, bound.type(none))):
-                limit = _splat(builder, bound)
+                limit = emit_splat(builder, bound)
                 for cell in cells:
                     self.update(cell, clamp, limit)
         for r, v in cells:
@@ -153,7 +164,9 @@ def _multiply_tile(_: Any, operands: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         x = _Operands._make(
-            _address(context, builder, kind, x, _I64(0)) if isinstance(kind, types.Array) else x
+            element_pointer(context, builder, kind, x, _I64(0))
+            if isinstance(kind, types.Array)
+            else x
             for kind, x in zip(operands, cgutils.unpack_tuple(builder, arguments[0]), strict=True)
         )
         for shape in itertools.product(range(ROWS, 0, -2), range(PANEL, 0, -LANES)):

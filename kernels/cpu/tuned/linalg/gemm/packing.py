@@ -21,8 +21,9 @@ from ...norms.operands import scratch_row
 from ...runtime.jit import In, Out, helper, inlined
 from ...runtime.memory import aligned
 from ...runtime.thread_pool import Tasks
+from ...vector.codegen import element_pointer, emit_shuffle
 from ...vector.loops import over_vectors, share
-from ...vector.simd import LANES, _address, _shuffle, load, prefetch, skip, store, zeros
+from ...vector.simd import LANES, load, prefetch, skip, store, zeros
 from .microkernel import PANEL
 
 FLOAT32 = np.dtype(np.float32)
@@ -41,14 +42,14 @@ def _transpose_square(_: Any, square: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         word, half = ir.IntType(64), LANES // 2
-        start = _address(context, builder, square, arguments[0], word(0))
+        start = element_pointer(context, builder, square, arguments[0], word(0))
         start = builder.bitcast(start, ir.VectorType(ir.FloatType(), LANES).as_pointer())
         places = [builder.gep(start, [word(k)]) for k in range(LANES)]
         rows = [builder.load(place, align=4) for place in places]
         order = [k // 2 + k % 2 * LANES for k in range(LANES)]
         for _ in range(half.bit_length()):
             rows = [
-                _shuffle(builder, upper, lower, (first + lane for lane in order))
+                emit_shuffle(builder, upper, lower, (first + lane for lane in order))
                 for upper, lower in zip(rows[:half], rows[half:], strict=True)
                 for first in (0, half)
             ]
