@@ -20,18 +20,18 @@ import numpy as np
 from placeops.program import Program, Step
 from placeops.registry import Array, TensorMeta, require_host_memory
 
-_CACHE_LINE = 64
+from .tuned.runtime.memory import CACHE_LINE
 
 
 class _Arena:
     def __init__(self, size: int) -> None:
         require_host_memory(size)
-        block = np.empty(size + _CACHE_LINE, np.uint8)
-        self.memory = block[-block.ctypes.data % _CACHE_LINE :]
+        block = np.empty(size + CACHE_LINE, np.uint8)
+        self.memory = block[-block.ctypes.data % CACHE_LINE :]
 
 
 class _Arenas(list[_Arena]):
-    """Those not in use. All Programs share them, and they go when the last Program does."""
+    """The arenas not in use. All Programs share them, and they go when the last Program does."""
 
     def take(self, size: int) -> _Arena:
         with contextlib.suppress(IndexError):
@@ -45,7 +45,7 @@ _shared: weakref.WeakValueDictionary[None, _Arenas] = weakref.WeakValueDictionar
 
 
 def _bytes(meta: TensorMeta) -> int:
-    return -(-meta.size * meta.dtype.itemsize // _CACHE_LINE) * _CACHE_LINE
+    return -(-meta.size * meta.dtype.itemsize // CACHE_LINE) * CACHE_LINE
 
 
 def _into(step: Step) -> Any:

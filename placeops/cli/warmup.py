@@ -7,7 +7,7 @@ import warnings
 from rich.console import Console
 from rich.progress import track
 
-from placeops.kernels.cpu import numba_problem
+from placeops.kernels.cpu.tuned.registration import numba_problem
 from placeops.registry import BackendUnavailableError
 
 

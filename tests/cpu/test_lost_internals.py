@@ -6,7 +6,7 @@ from tests.support import run_python
 
 CALLS = """
 import os, sys, warnings
-import numpy as np
+import numpy as np, numpy.testing
 {sabotage}
 import placeops
 x = np.random.default_rng(0).standard_normal((300, 300)).astype(np.float32)
@@ -42,7 +42,12 @@ def thorough(*values):
             "reference",
             "Numba cannot be used",
         ),
-        thorough("import numba.core.caching as m; del m.FunctionCache", "tuned", "each process"),
+        thorough("import numba.core.caching as m; del m.FunctionCache", "reference", "Function"),
+        thorough(  # once Numba's own modules have it
+            "import numba.core.ccallback, numba.core.caching as m; del m.FunctionCache",
+            "tuned",
+            "each process",
+        ),
         thorough(
             "from numba.core.caching import Cache; del Cache._save_overload",
             "tuned",

@@ -73,7 +73,7 @@ def test_eigvalsh_schedules(threads, count, shape):
 @pytest.mark.parametrize("in_lanes", [True, False])
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
 def test_each_eigensolver_on_every_case(monkeypatch, scratch_registry, in_lanes, dtype):
-    monkeypatch.setattr(eigvalsh, "_lanes_pay", lambda *_: in_lanes)
+    monkeypatch.setattr(eigvalsh, "_batched_is_faster", lambda *_: in_lanes)
     placeops.registry.forget_plans()
     report = placeops.testing.check_backend(
         "cpu", cases=[f"eigvalsh/{dtype}/default/*"], quick=True

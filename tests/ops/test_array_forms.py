@@ -1,12 +1,14 @@
 """However an array lies in memory, it gives the result of a clean copy and is not written."""
 
+import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import placeops
-from placeops import InvalidArgumentError, run_op, to_numpy
+from placeops import InvalidArgumentError, run_op, to_numpy, to_place
+from placeops.npu import NpuTensor
 from placeops.testing.samples import build_sample
 from tests.support import OPS, randn
 
@@ -49,13 +51,31 @@ FORMS = {
 def test_same_result_as_a_clean_copy(place, name, form):
     op = placeops.get_op(name)
     clean = build_sample(op, op.cases[0], "float32")
-    before = {key: array.copy() for key, array in clean.inputs.items()}
-    expected = clean.run(place=place)
     odd = replace(clean, inputs={key: FORMS[form](array) for key, array in clean.inputs.items()})
-    np.testing.assert_equal(odd.run(place=place), expected)
-    np.testing.assert_equal(clean.inputs, before)
-    for output in expected.values():
-        assert not any(np.shares_memory(output, array) for array in clean.inputs.values())
+    np.testing.assert_equal(odd.run(place=place), clean.run(place=place))
+
+
+def share_memory(a, b):
+    """On their own device. Copies on the host never do."""
+    if isinstance(a, NpuTensor):
+        return a.block is b.block
+    return (np if isinstance(a, np.ndarray) else sys.modules["cupy"]).may_share_memory(a, b)
+
+
+def test_a_view_is_seen_to_share_memory(place):
+    x = to_place(randn(2, 3), place)
+    assert share_memory(run_op("reshape", x, shape=[6]), x)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_inputs_are_neither_written_nor_returned(place, name):
+    op = placeops.get_op(name)
+    sample = build_sample(op, op.cases[0], "float32")
+    inputs = {key: to_place(array.copy(), place) for key, array in sample.inputs.items()}
+    outputs = op.unpack(run_op(op, **inputs, **sample.attrs))
+    np.testing.assert_equal({key: to_numpy(x) for key, x in inputs.items()}, sample.inputs)
+    for output in (each for each in outputs.values() if each is not None):
+        assert not any(share_memory(output, each) for each in inputs.values())
 
 
 def test_broadcast_input(place):

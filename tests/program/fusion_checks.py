@@ -47,7 +47,9 @@ def names(program):
 def without_numba():
     """cpu then runs its reference kernels, and compiles nothing."""
     state.forget_plans()
-    with mock.patch("placeops.kernels.cpu.numba_problem", return_value="it is switched off"):
+    with mock.patch(
+        "placeops.kernels.cpu.tuned.registration.numba_problem", return_value="it is switched off"
+    ):
         yield
     state.forget_plans()
 

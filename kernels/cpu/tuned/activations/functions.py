@@ -12,7 +12,7 @@ from placeops.opdefs.common.activation import SATURATED
 from ..runtime.jit import inlined
 from ..vector.piecewise import TABLE_END, needs_formula, piecewise
 from ..vector.simd import Vector, maximum, minimum, where
-from ..vector.special import BELL_END, bell, exp, scaled_normal_tail
+from ..vector.special import GAUSSIAN_CUTOFF, exp_nonpositive, gaussian, scaled_normal_tail
 
 _PEAK_DENSITY = 1 / math.sqrt(2 * math.pi)
 
@@ -29,14 +29,14 @@ _LOWER_SLOPE = piecewise(lambda a: _normal_lower(a) - a * _PEAK_DENSITY * math.e
 @inlined
 def _logistic_tail(a: Vector) -> tuple[Vector, Vector]:
     """F(-a) and F'(a), as the other tails give."""
-    power = exp(-a)
+    power = exp_nonpositive(-a)
     upper = 1 / (1 + power)
     return power * upper, power * upper * upper
 
 
 @inlined
 def _normal_tail(a: Vector) -> tuple[Vector, Vector]:
-    height = bell(a)
+    height = gaussian(a)
     return height * scaled_normal_tail(a), height * _PEAK_DENSITY
 
 
@@ -64,7 +64,7 @@ def gelu_of(x: Vector) -> Vector:
     out = maximum(x, 0) - a * _LOWER(a)
     some, lanes = needs_formula(x)
     if some:
-        a = minimum(abs(x), BELL_END(x))
+        a = minimum(abs(x), GAUSSIAN_CUTOFF(x))
         out = where(lanes, maximum(x, 0) - a * _normal_tail(a)[0], out)
     return out
 
@@ -87,7 +87,7 @@ def gelu_slope(x: Vector) -> Vector:
     slope = where(x < 0, below_zero, 1 - below_zero)
     some, lanes = needs_formula(x)
     if some:
-        a = minimum(abs(x), BELL_END(x))
+        a = minimum(abs(x), GAUSSIAN_CUTOFF(x))
         slope = where(lanes, _slope(x, a, _normal_tail(a)), slope)
     return slope
 

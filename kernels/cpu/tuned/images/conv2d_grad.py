@@ -15,21 +15,20 @@ from placeops.registry import Array, Context, Staged, TensorMeta, require_host_m
 from ...threads import task_count
 from ..linalg.gemm.blocked import Rows, stage_gemm
 from ..linalg.gemm.epilogue import ABSENT
-from ..linalg.gemm.packing import FLOAT32
-from ..primitives.pointers import Table, divide
 from ..primitives.strided import stage_transpose
 from ..runtime.jit import In, Sums
-from ..runtime.memory import aligned
+from ..runtime.memory import FLOAT32, aligned
+from ..runtime.pointers import Table, divide
 from ..runtime.thread_pool import Tasks
-from ..vector.loops import BLOCK_ROWS, accumulate, over_vectors, share
-from ..vector.simd import load, skip, zeros
+from ..vector.loops import BLOCK_ROWS, accumulate, over_vectors, split_range
+from ..vector.simd import advance, load, zeros
 from .conv2d import depthwise
 from .conv2d.direct import stage_padding
 from .conv2d.forward import stage_nhwc
-from .conv2d.problem import TO_FIRST, TO_LAST, Problem
+from .conv2d.problem import TO_FIRST, TO_LAST, ConvProblem
 
 
-def _stage_filter_grad(problem: Problem) -> Callable[[Array, Array], Array]:
+def _stage_filter_grad(problem: ConvProblem) -> Callable[[Array, Array], Array]:
     """A product whose terms are the pixels, and whose rows of A are the taps' channels."""
     _, channels, filters, groups, h, w = problem
     (pad, windows), depth, columns = stage_padding(problem), channels // groups, filters // groups
@@ -67,22 +66,25 @@ def _depthwise_filter_grad(
     task: int, tasks: int, channels: int, grid: Table, taps: Table, x: In, grad: In, sums: Sums
 ) -> None:
     """`grid` is the Rows of the padded x, and `taps` has offsets. Each task has its own sums."""
-    first, last = share(grid[0] * grid[1], task, tasks)
+    first, last = split_range(grid[0] * grid[1], task, tasks)
     for index in range(first, last):
         image, line = divide(index, grid[1])
         span = max(min(2 * BLOCK_ROWS, 2048 // channels), 16)
         for left in range(0, grid[2], span):
-            window = skip(x, image * grid[3] + line * grid[4] + left * grid[5])
-            own, pixels = skip(grad, (index * grid[2] + left) * channels), min(grid[2] - left, span)
+            window = advance(x, image * grid[3] + line * grid[4] + left * grid[5])
+            own, pixels = (
+                advance(grad, (index * grid[2] + left) * channels),
+                min(grid[2] - left, span),
+            )
             for k in range(taps.size):
                 source, target = (
-                    skip(window, taps[k]),
-                    skip(sums, (task * taps.size + k) * channels),
+                    advance(window, taps[k]),
+                    advance(sums, (task * taps.size + k) * channels),
                 )
                 _add_products(0, channels, None, source, grid[5], own, channels, pixels, target)
 
 
-def _stage_depthwise_filter_grad(problem: Problem) -> Callable[[Array, Array], Array]:
+def _stage_depthwise_filter_grad(problem: ConvProblem) -> Callable[[Array, Array], Array]:
     batch, channels, _, _, h, w = problem
     (pad, windows), lines = stage_padding(problem), batch * h.places
     down = np.arange(h.kernel) * (h.dilation * windows.line_stride // h.stride)
@@ -104,7 +106,7 @@ def _reversed(x: Window) -> Window:
     return Window(size, x.kernel, 1, x.dilation, before, x.size + x.span - 1 - size - before)
 
 
-def _stage_input_grad(ctx: Context, problem: Problem) -> Callable[[Array, Array], Array]:
+def _stage_input_grad(ctx: Context, problem: ConvProblem) -> Callable[[Array, Array], Array]:
     """A convolution with the filters mirrored, where that wastes little on zeros."""
     batch, channels, filters, groups, h, w = problem
     attrs = {"groups": groups, "data_format": "NHWC", **explicit((h, w))}
@@ -113,9 +115,9 @@ def _stage_input_grad(ctx: Context, problem: Problem) -> Callable[[Array, Array]
         op = "placeops::conv2d_transpose"
         return ctx.run_op(op, grad, filter, output_size=(h.size, w.size), **attrs)
 
-    back = Problem(batch, filters, channels, groups, _reversed(h), _reversed(w))
+    back = ConvProblem(batch, filters, channels, groups, _reversed(h), _reversed(w))
     is_cropped = min(back.h.before, back.h.after, back.w.before, back.w.after) < 0
-    if is_cropped or h.stride * w.stride > (4 if depthwise.suits(problem) else 1):
+    if is_cropped or h.stride * w.stride > (4 if depthwise.is_applicable(problem) else 1):
         return scattered
     convolve, spread_shape = stage_nhwc(back), (batch, back.h.size, back.w.size, filters)
 
@@ -138,8 +140,8 @@ def _stage_input_grad(ctx: Context, problem: Problem) -> Callable[[Array, Array]
 def conv2d_grad(
     ctx: Context, input: TensorMeta, filter: TensorMeta, out_grad: TensorMeta, **attrs: Any
 ) -> Callable[..., Any]:
-    problem, (wants_input, wants_filter) = Problem.of(input, filter, **attrs), ctx.outputs
-    stage = _stage_depthwise_filter_grad if depthwise.suits(problem) else _stage_filter_grad
+    problem, (wants_input, wants_filter) = ConvProblem.of(input, filter, **attrs), ctx.outputs
+    stage = _stage_depthwise_filter_grad if depthwise.is_applicable(problem) else _stage_filter_grad
     of_input = _stage_input_grad(ctx, problem) if wants_input else None
     of_filter = stage(problem) if wants_filter else None
 

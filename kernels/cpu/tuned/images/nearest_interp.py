@@ -14,11 +14,11 @@ from placeops.opdefs.images.nearest_interp import taps
 from placeops.registry import Array, Context, Staged, TensorMeta
 
 from ...threads import task_count
-from ..primitives.pointers import Table, copy_bytes
 from ..runtime.jit import In, Out
-from ..runtime.memory import filling
+from ..runtime.memory import with_output
+from ..runtime.pointers import Table, copy_bytes
 from ..runtime.thread_pool import Tasks
-from ..vector.loops import share
+from ..vector.loops import split_range
 
 
 @Tasks
@@ -36,7 +36,7 @@ def _resize(
     """The tables hold each output row's and column's source. A repeated row is copied whole."""
     pixel = channels * x.itemsize
     length = columns.size * pixel
-    first, last = share(out.size // (columns.size * channels), task, tasks)
+    first, last = split_range(out.size // (columns.size * channels), task, tasks)
     image, y = divmod(first, rows.size)
     previous = -1
     for number in range(first, last):
@@ -60,4 +60,6 @@ def nearest_interp(ctx: Context, x: TensorMeta, **attrs: Any) -> Callable[..., A
     channels = math.prod(x.shape[width.dim + 1 :])
     sources = (taps(axis, **attrs)[0][0] for axis in (height, width))
     tasks = min(task_count(2 * out.size * x.dtype.itemsize), out.size // (width.out * channels))
-    return filling(out, _resize.bind(x.dtype, tasks, height.size, width.size, channels, *sources))
+    return with_output(
+        out, _resize.bind(x.dtype, tasks, height.size, width.size, channels, *sources)
+    )

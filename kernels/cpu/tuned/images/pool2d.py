@@ -11,29 +11,29 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numba.extending import intrinsic
 
 from placeops.kernels.common import all_zeros
 from placeops.opdefs.images.pool2d import PoolAxis, pool_axes
 from placeops.registry import Array, Context, Staged, TensorMeta
 
 from ...threads import task_count
-from ..primitives.pointers import Table
 from ..runtime.jit import In, Out, WideOut, inlined
-from ..runtime.memory import filling
+from ..runtime.memory import with_output
+from ..runtime.pointers import Table
 from ..runtime.thread_pool import Tasks
-from ..vector.loops import over_vectors, share
+from ..vector.loops import over_vectors, split_range
 from ..vector.simd import (
     LANES,
     Vector,
-    keep,
-    largest,
+    advance,
+    horizontal_max,
+    horizontal_sum,
     load,
+    mask_tail,
     maximum,
+    narrow,
     rounded,
-    skip,
     store,
-    total,
     where,
     widen,
     write,
@@ -46,24 +46,14 @@ _DENSE_KERNEL, _DENSE_STRIDE = 32, 4
 """Up to these, one channel is pooled at every position in vectors, and the windows picked out."""
 
 
-@intrinsic
-def _narrow(_: Any, vector: Any, like: Any) -> Any:
-    """A float64 vector in the precision of the vector `like`."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return arguments[0] if vector == like else builder.fptrunc(arguments[0], arguments[1].type)
-
-    return like(vector, like), emit
-
-
 @inlined
 def _pooled(x: In, at: int, count: int, step: int, taps: int, weight: float) -> Vector:
-    """Of `taps` vectors, `step` apart: the sum times `weight`, or the maximum if that is 0."""
+    """The sum of `taps` vectors, `step` apart, times `weight`; their maximum if `weight` is 0."""
     if weight:
         sums = widen(zeros(x))
         for tap in range(taps):
             sums += widen(load(x, at + tap * step, count))
-        return _narrow(sums * weight, zeros(x))
+        return narrow(sums * weight, zeros(x))
     # `maximum` passes over a NaN. A sum of magnitudes is NaN only where there was one.
     peaks, magnitudes = zeros(x) - math.inf, zeros(x)
     for tap in range(taps):
@@ -85,7 +75,9 @@ def _window(windows: Table, place: int, is_max: bool) -> tuple[int, int, float]:
 
 
 @inlined
-def _pick(dense: WideOut, out: Out, columns: Table, stride: int, taps: int, is_max: bool) -> None:
+def _subsample(
+    dense: WideOut, out: Out, columns: Table, stride: int, taps: int, is_max: bool
+) -> None:
     """Take the windows' own positions. Only those at the ends divide by other than `taps`."""
     for place in range(columns.size // 3):
         value, divisor = dense[np.uintp(place * stride)], columns[np.uintp(3 * place + 2)]
@@ -114,22 +106,24 @@ def _images(
     length, out_height, out_width = width * channels, rows.size // 3, columns.size // 3
     span = -(-out_width * stride // LANES) * LANES
     padded = np.full(before + max(length, span + kernel), rounded(-math.inf if is_max else 0, x))
-    row, dense = skip(padded, before), np.full(span, rounded(0, x))
-    first, last = share(out.size // (out_width * channels), task, tasks)
+    row, dense = advance(padded, before), np.full(span, rounded(0, x))
+    first, last = split_range(out.size // (out_width * channels), task, tasks)
     image, y = divmod(first, out_height)
     for number in range(first, last):
         top, taps, weight = _window(rows, y, is_max)
-        _pool(0, length, None, skip(x, (image * height + top) * length), row, length, taps, weight)
-        target = skip(out, number * out_width * channels)
+        _pool(
+            0, length, None, advance(x, (image * height + top) * length), row, length, taps, weight
+        )
+        target = advance(out, number * out_width * channels)
         if stride:
             for at in range(0, span, LANES):
                 means = _pooled(padded, at, LANES, 1, kernel, 0.0 if is_max else 1 / kernel)
                 store(dense, at, LANES, means)
-            _pick(dense, target, columns, stride, kernel, is_max)
+            _subsample(dense, target, columns, stride, kernel, is_max)
         else:
             for place in range(out_width):
                 left, taps, weight = _window(columns, place, is_max)
-                pixels = skip(row, left * channels), skip(target, place * channels)
+                pixels = advance(row, left * channels), advance(target, place * channels)
                 _pool(0, channels, None, *pixels, channels, taps, weight)
         image, y = (image, y + 1) if y + 1 < out_height else (image + 1, 0)
 
@@ -141,21 +135,21 @@ def _add(at: int, count: int, sums: Vector, x: In) -> Vector:
 
 @over_vectors
 def _raise_peaks(at: int, count: int, state: Any, x: In) -> Any:
-    values, is_inside = load(x, at, count), keep(zeros(x) + 1, count) > 0
+    values, is_inside = load(x, at, count), mask_tail(zeros(x) + 1, count) > 0
     return maximum(state[0], where(is_inside, values, -math.inf)), state[1] + abs(values)
 
 
 @Tasks
 def _planes(task: int, tasks: int, size: int, is_max: bool, x: In, out: Out) -> None:
     """Each window is a whole plane."""
-    first, last = share(out.size, task, tasks)
+    first, last = split_range(out.size, task, tasks)
     for plane in range(first, last):
         start, stop = plane * size, (plane + 1) * size
         if is_max:
             peaks, magnitudes = _raise_peaks(start, stop, (zeros(x) - math.inf, zeros(x)), x)
-            value = math.nan if math.isnan(total(magnitudes)) else largest(peaks)
+            value = math.nan if math.isnan(horizontal_sum(magnitudes)) else horizontal_max(peaks)
         else:
-            value = total(_add(start, stop, widen(zeros(x)), x)) / size
+            value = horizontal_sum(_add(start, stop, widen(zeros(x)), x)) / size
         write(out, plane, value)
 
 
@@ -165,7 +159,7 @@ def window_table(along: PoolAxis) -> Array:
     return np.stack([start, stop - start, divisor], 1)
 
 
-def _dense(along: PoolAxis) -> tuple[int, int, int]:
+def _sliding_window_params(along: PoolAxis) -> tuple[int, int, int]:
     """The kernel, the stride and the padding, if the windows slide in short steps."""
     kernel, stride, before = along.kernel, along.stride, along.before
     if along.adaptive:
@@ -189,8 +183,8 @@ def pool2d(ctx: Context, x: TensorMeta, *, pooling_type: str, **attrs: Any) -> C
     )
     if is_whole and channels == 1:
         size = height.size * width.size
-        return filling(out, _planes.bind(x.dtype, min(tasks, out.size), size, is_max))
+        return with_output(out, _planes.bind(x.dtype, min(tasks, out.size), size, is_max))
     tasks = min(tasks, out.size // (width.places * channels))
-    dense = _dense(width) if channels == 1 else (0, 0, 0)
+    dense = _sliding_window_params(width) if channels == 1 else (0, 0, 0)
     settings = height.size, width.size, channels, is_max, rows, columns, *dense
-    return filling(out, _images.bind(x.dtype, tasks, *settings))
+    return with_output(out, _images.bind(x.dtype, tasks, *settings))

@@ -15,12 +15,12 @@ from placeops.opdefs.images.pool2d import pool_axes
 from placeops.registry import Array, Context, Staged, TensorMeta
 
 from ...threads import task_count
-from ..primitives.pointers import Table
 from ..runtime.jit import In, Out, inlined
-from ..runtime.memory import filling
+from ..runtime.memory import with_output
+from ..runtime.pointers import Table
 from ..runtime.thread_pool import Tasks
-from ..vector.loops import over_vectors, share
-from ..vector.simd import LANES, load, skip, store, where, zeros
+from ..vector.loops import over_vectors, split_range
+from ..vector.simd import LANES, advance, load, store, where, zeros
 from .pool2d import window_table
 
 
@@ -62,7 +62,7 @@ def _first_peak(x: In, height: int, width: int, pitch: int) -> int:
 
 
 @Tasks.for_dtypes("float32")
-def _spread(
+def _pool_backward(
     task: int,
     tasks: int,
     size: int,
@@ -75,7 +75,7 @@ def _spread(
     grad: In,
     out: Out,
 ) -> None:
-    first, last = share(out.size // size, task, tasks)
+    first, last = split_range(out.size // size, task, tasks)
     found = np.empty(2 * LANES, np.float32)
     at = first * (rows.size // 3) * (columns.size // 3) * channels
     for image in range(first, last):
@@ -84,8 +84,8 @@ def _spread(
             top, height, down = rows[r], rows[r + 1], rows[r + 2]
             for c in range(0, columns.size, 3):
                 left, width = columns[np.uint64(c)], columns[np.uint64(c + 1)]
-                corner, own = image * size + top * pitch + left * channels, skip(grad, at)
-                source, target = skip(x, corner), skip(out, corner)
+                corner, own = image * size + top * pitch + left * channels, advance(grad, at)
+                source, target = advance(x, corner), advance(out, corner)
                 at += channels
                 if height == 0 or width == 0:  # all of it is padding
                     continue
@@ -98,10 +98,10 @@ def _spread(
                     weight = 1 / (down * columns[np.uint64(c + 2)])
                     for line in range(0, height * pitch, pitch):
                         if channels == 1:
-                            _add_share(0, width, None, own[0], weight, skip(target, line))
+                            _add_share(0, width, None, own[0], weight, advance(target, line))
                             continue
                         for pixel in range(line, line + width * channels, channels):
-                            _add_share(0, channels, None, own, weight, skip(target, pixel))
+                            _add_share(0, channels, None, own, weight, advance(target, pixel))
 
 
 @Staged
@@ -114,4 +114,4 @@ def pool2d_grad(
     tasks = min(task_count(16 * x.size), x.size // (height.size * pitch))
     settings = height.size * pitch, pitch, channels, pooling_type == "max"
     tables = map(window_table, (height, width))
-    return filling(ctx.outputs, _spread.bind(x.dtype, tasks, *settings, *tables))
+    return with_output(ctx.outputs, _pool_backward.bind(x.dtype, tasks, *settings, *tables))

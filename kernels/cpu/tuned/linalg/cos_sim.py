@@ -14,17 +14,28 @@ from placeops.registry import Array, Context, Staged, TensorMeta
 from ...threads import affordable_tasks, task_count
 from ..norms.partial_sums import reducer
 from ..runtime.jit import In, Out, Sums, helper, inlined
-from ..runtime.memory import allocator, filling
+from ..runtime.memory import allocator, with_output
 from ..runtime.thread_pool import Tasks
-from ..vector.loops import AHEAD, BLOCK, accumulate, over_vectors, share
-from ..vector.simd import largest, load, maximum, prefetch, read, rounded, skip, total, write, zeros
+from ..vector.loops import BLOCK, PREFETCH_DISTANCE, accumulate, over_vectors, split_range
+from ..vector.simd import (
+    advance,
+    horizontal_max,
+    horizontal_sum,
+    load,
+    maximum,
+    prefetch,
+    read,
+    rounded,
+    write,
+    zeros,
+)
 from ..vector.streaming import should_stream, store_output
 
 
 @over_vectors
 def _add_products(at: int, count: int, sums: Any, x: In, y: In, x_unit: Any, y_unit: Any) -> Any:
-    prefetch(x, at + AHEAD)
-    prefetch(y, at + AHEAD)
+    prefetch(x, at + PREFETCH_DISTANCE)
+    prefetch(y, at + PREFETCH_DISTANCE)
     a, b = load(x, at, count) * x_unit, load(y, at, count) * y_unit
     return sums[0] + a * a, sums[1] + b * b, sums[2] + a * b
 
@@ -35,7 +46,11 @@ def _products(x: In, y: In, length: int, x_unit: Any, y_unit: Any) -> tuple[floa
     for start in range(0, length, BLOCK):
         none = (zeros(x), zeros(x), zeros(x))
         sums = _add_products(start, min(start + BLOCK, length), none, x, y, x_unit, y_unit)
-        xx, yy, xy = xx + total(sums[0]), yy + total(sums[1]), xy + total(sums[2])
+        xx, yy, xy = (
+            xx + horizontal_sum(sums[0]),
+            yy + horizontal_sum(sums[1]),
+            xy + horizontal_sum(sums[2]),
+        )
     return xx, yy, xy
 
 
@@ -48,7 +63,7 @@ def _running_max(at: int, count: int, peaks: Any, x: In) -> Any:
 def _unit(x: In, length: int) -> Any:
     """A normal power of two that brings the row's largest magnitude near 1."""
     limit = -np.finfo(rounded(0, x)).minexp
-    exponent = math.frexp(largest(_running_max(0, length, zeros(x), x)))[1]
+    exponent = math.frexp(horizontal_max(_running_max(0, length, zeros(x), x)))[1]
     return rounded(math.ldexp(1.0, -max(-limit, min(limit, exponent))), x)
 
 
@@ -68,9 +83,9 @@ def _measure(x: In, y: In, length: int) -> tuple[Any, float, Any, float, float]:
 
 @Tasks
 def _forward(task: int, tasks: int, length: int, y_step: int, x: In, y: In, out: Out) -> None:
-    first, last = share(out.size, task, tasks)
+    first, last = split_range(out.size, task, tasks)
     for row in range(first, last):
-        cosine = _measure(skip(x, row * length), skip(y, row * y_step), length)[4]
+        cosine = _measure(advance(x, row * length), advance(y, row * y_step), length)[4]
         write(out, row, 1.0 if cosine > 1 else -1.0 if cosine < -1 else cosine)
 
 
@@ -119,14 +134,14 @@ def _backward(
     y_sums: Sums,
 ) -> None:
     """An unwanted output is empty. For a broadcast y, `y_sums` is zeroed [tasks, length]."""
-    first, last = share(out_grad.size, task, tasks)
+    first, last = split_range(out_grad.size, task, tasks)
     for row in range(first, last):
         at, g = row * length, read(out_grad, row)
-        xs, ys = skip(x, at), skip(y, row * y_step)
+        xs, ys = advance(x, at), advance(y, row * y_step)
         x_unit, x_inverse, y_unit, y_inverse, cosine = _measure(xs, ys, length)
         of_x = x_unit, rounded(x_inverse, x), rounded(g * x_inverse, x)
         of_y = y_unit, rounded(y_inverse, x), rounded(g * y_inverse, x)
-        sums = skip(y_sums, task * length)
+        sums = advance(y_sums, task * length)
         _write_gradients(
             0,
             length,
@@ -136,8 +151,8 @@ def _backward(
             rounded(cosine, x),
             of_x,
             of_y,
-            skip(x_grad, at),
-            skip(y_grad, at),
+            advance(x_grad, at),
+            advance(y_grad, at),
             sums,
             streams,
         )
@@ -160,7 +175,7 @@ def cos_sim(ctx: Context, x: TensorMeta, y: TensorMeta) -> Callable[..., Any]:
         return all_zeros(ctx)
     length, y_step, work = _sizes(x, y)
     tasks = min(task_count(work), x.shape[0])
-    return filling(ctx.outputs, _forward.bind(x.dtype, tasks, length, y_step))
+    return with_output(ctx.outputs, _forward.bind(x.dtype, tasks, length, y_step))
 
 
 @Staged

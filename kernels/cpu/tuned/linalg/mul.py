@@ -11,10 +11,9 @@ from placeops.registry import Array, Context, DType, TensorMeta, require_host_me
 
 from ...threads import thread_count
 from ..primitives.strided import copy_view
-from ..runtime.memory import aligned
+from ..runtime.memory import FLOAT32, aligned
 from .gemm.matrices import stage_product
-from .gemm.packing import FLOAT32
-from .gemm.widening import narrow_into, widened
+from .gemm.widening import narrow_into, to_float32
 
 _COPIED_BELOW = 2**15
 """A small transposed operand is copied, since BLAS may sum it in another order."""
@@ -32,7 +31,7 @@ def _operand(tensor: Array, split: int) -> Array:
     stored = matrix.T if by_columns else np.ascontiguousarray(matrix)
     if stored.itemsize == 2:
         require_host_memory(2 * stored.nbytes)
-        stored = widened(stored)
+        stored = to_float32(stored)
     return stored.T if by_columns else stored
 
 

@@ -16,16 +16,27 @@ from placeops.kernels.common import broadcast_strides, ceil_div
 from placeops.opdefs.linalg.scaled_dot_product_attention import factor, scores_shape
 from placeops.registry import Array, TensorMeta
 
-from ..norms.operands import scratch_row
-from ..primitives.pointers import Table, divide
 from ..runtime.jit import Bools, In, Out, helper
+from ..runtime.memory import FLOAT32
+from ..runtime.pointers import Table, divide
 from ..runtime.thread_pool import Tasks
-from ..vector.loops import over_vectors, share
-from ..vector.simd import LANES, Vector, largest, load, maximum, skip, store, total, zeros
-from ..vector.special import exp
-from .gemm.epilogue import ABSENT, part, plain
+from ..vector.loops import over_vectors, split_range
+from ..vector.scratch import scratch_row
+from ..vector.simd import (
+    LANES,
+    Vector,
+    advance,
+    horizontal_max,
+    horizontal_sum,
+    load,
+    maximum,
+    store,
+    zeros,
+)
+from ..vector.special import exp_nonpositive
+from .gemm.epilogue import ABSENT, advance_if_present, identity_epilogue
 from .gemm.microkernel import PANEL, ROWS, multiply_tile
-from .gemm.packing import FLOAT32, SQUARE, pack, whole_vectors
+from .gemm.packing import SQUARE, pack, whole_vectors
 from .gemm.partition import tasks_for
 from .gemm.widening import in_float32
 
@@ -44,7 +55,7 @@ def _add(at: int, count: int, _: None, source: In, target: Out) -> None:
 
 
 @over_vectors
-def _poison(at: int, count: int, terms: Vector, source: In) -> Vector:
+def _nan_if_nonfinite(at: int, count: int, terms: Vector, source: In) -> Vector:
     return terms + 0 * load(source, at, count)
 
 
@@ -65,13 +76,13 @@ def _multiply(
     for r in range(ROWS):
         rows[r] = min(r, height - 1) * a[1]
     for left in range(0, columns, PANEL):
-        width, target = min(columns - left, PANEL), skip(out, left)
+        width, target = min(columns - left, PANEL), advance(out, left)
         for k in range(0, terms, _KEYS):  # a longer chain of sums would lose accuracy
-            source, length = skip(a[0], k), min(terms - k, _KEYS)
-            panel = skip(b[0], left * b[1] + k * whole_vectors(width))
-            ending = plain(target if k else part(addend, left), target)
+            source, length = advance(a[0], k), min(terms - k, _KEYS)
+            panel = advance(b[0], left * b[1] + k * whole_vectors(width))
+            epilogue = identity_epilogue(target if k else advance_if_present(addend, left), target)
             multiply_tile(
-                height, width, source, rows, one_run, length, panel, panel, 0, ending, pitch
+                height, width, source, rows, one_run, length, panel, panel, 0, epilogue, pitch
             )
 
 
@@ -79,11 +90,11 @@ def _multiply(
 def _mask(scores: Out, count: int, bias: In, visible: Bools, at: int, step: int) -> None:
     """At most one of the masks is present. Its row starts at `at`, and `step` is 0 or 1."""
     if bias.size and step:
-        _add(0, count, None, skip(bias, at), scores)
+        _add(0, count, None, advance(bias, at), scores)
     elif bias.size:
         _add(0, count, None, bias[at], scores)
     elif visible.size:
-        shown, hidden = skip(visible, at), np.float32(-math.inf)
+        shown, hidden = advance(visible, at), np.float32(-math.inf)
         for k in range(np.uint64(count)):
             scores[k] = scores[k] if shown[k if step else np.uint64(0)] else hidden
 
@@ -99,14 +110,14 @@ def _exponentiate(scores: Out, seen: int, count: int, top: float) -> tuple[float
     tops = zeros(scores) + top
     for at in range(0, count, LANES):
         tops = maximum(tops, load(scores, at, LANES))
-    new_top, sums = largest(tops), zeros(scores)
+    new_top, sums = horizontal_max(tops), zeros(scores)
     shift = 0.0 if new_top == -math.inf else new_top
     for at in range(0, count, LANES):
-        powers = exp(load(scores, at, LANES) - shift)
+        powers = exp_nonpositive(load(scores, at, LANES) - shift)
         store(scores, at, LANES, powers)
         sums += powers
     decay = 0.0 if top == -math.inf else math.exp(top - shift)
-    return new_top, decay, total(sums)
+    return new_top, decay, horizontal_sum(sums)
 
 
 @Tasks.for_dtypes("float32")
@@ -132,36 +143,39 @@ def _attend(
     square = scratch_row(SQUARE, np.float32)
     work = np.empty(ROWS, np.int64), np.zeros(1, np.int64)
     tops, sums, pitch = np.empty(queries), np.empty(queries), heads * value_dim
-    first, last = share(batch * heads * parts, task, tasks)
+    first, last = split_range(batch * heads * parts, task, tasks)
     for item in range(first, last):
         rest, turn = divide(item, parts)
         sample, head = divide(rest, heads)
-        own_query = skip(query, (sample * queries * heads + head) * dim)
-        own_out = skip(out, (sample * queries * heads + head) * value_dim)
+        own_query = advance(query, (sample * queries * heads + head) * dim)
+        own_out = advance(out, (sample * queries * heads + head) * value_dim)
         for start in range(0, keys, block):
             count = min(keys - start, block)
             at = (sample * keys + start) * kv_heads + head // (heads // kv_heads)
-            pack(skip(key, at * dim), kv_heads * dim, True, dim, 1, count, square, packed_keys)
-            values, stride = skip(value, at * value_dim), kv_heads * value_dim
+            pack(advance(key, at * dim), kv_heads * dim, True, dim, 1, count, square, packed_keys)
+            values, stride = advance(value, at * value_dim), kv_heads * value_dim
             pack(values, stride, False, count, 1, value_dim, square, packed_values)
             # A hidden value that is not finite still gives NaN, so it must not be skipped.
             size = count * whole_vectors(value_dim) if is_causal else 0
-            skips = is_causal and total(_poison(0, size, zeros(value), packed_values)) == 0
+            skips = (
+                is_causal
+                and horizontal_sum(_nan_if_nonfinite(0, size, zeros(value), packed_values)) == 0
+            )
             mask_at = sample * mask_strides[0] + head * mask_strides[1] + start * mask_strides[3]
             # The parts take turns, since later queries of a causal call have more to do.
             for row in range(turn * ROWS, queries, parts * ROWS):
-                height, target = min(queries - row, ROWS), skip(own_out, row * pitch)
+                height, target = min(queries - row, ROWS), advance(own_out, row * pitch)
                 used = min(count, row + height - start) if skips else count
                 if used <= 0:
                     continue
                 for r in range(height):
-                    source = skip(own_query, (row + r) * heads * dim)
-                    _scale(0, dim, None, source, scale, skip(scaled, r * dim))
+                    source = advance(own_query, (row + r) * heads * dim)
+                    _scale(0, dim, None, source, scale, advance(scaled, r * dim))
                 columns = whole_vectors(min(count, -(-used // PANEL) * PANEL))
                 a, b = (scaled, dim), (packed_keys, dim)
                 _multiply(height, a, dim, b, columns, work, out[:0], scores, block)
                 for r in range(height):
-                    line, position = skip(scores, r * block), row + r
+                    line, position = advance(scores, r * block), row + r
                     at = mask_at + position * mask_strides[2]
                     _mask(line, used, bias, visible, at, mask_strides[3])
                     seen = max(min(used, position + 1 - start), 0) if is_causal else used
@@ -169,14 +183,14 @@ def _attend(
                     tops[position], decay, added = _exponentiate(line, seen, used, top)
                     sums[position] = earlier * decay + added
                     if start:
-                        so_far = skip(target, r * pitch)
+                        so_far = advance(target, r * pitch)
                         _scale(0, value_dim, None, so_far, decay, so_far)
                 a, b, addend = (scores, block), (packed_values, count), target if start else out[:0]
                 _multiply(height, a, used, b, value_dim, work, addend, target, pitch)
         for row in range(turn * ROWS, queries, parts * ROWS):
             for position in range(row, min(row + ROWS, queries)):
                 is_blind = sums[position] == 0 and bias.size + visible.size > 0
-                target = skip(own_out, position * pitch)
+                target = advance(own_out, position * pitch)
                 _scale(0, value_dim, None, target, 1.0 if is_blind else 1 / sums[position], target)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 from placeops.kernels.common import all_zeros
 from placeops.registry import Array, Context, Staged, TensorMeta
 
-from ..runtime.memory import filling
+from ..runtime.memory import with_output
 from .group_norm import bind_forward
 
 
@@ -14,4 +14,4 @@ def group_norm_silu(
 ) -> Callable[..., Array]:
     if x.size == 0:
         return all_zeros(ctx)
-    return filling(ctx.outputs, bind_forward(x, *affine, **attrs, silu=True))
+    return with_output(ctx.outputs, bind_forward(x, *affine, **attrs, silu=True))

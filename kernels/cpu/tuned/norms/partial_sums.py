@@ -12,7 +12,7 @@ from placeops.registry import Array, TensorMeta
 from ..runtime.jit import Out, Sums
 from ..runtime.thread_pool import Tasks
 from ..vector.loops import accumulate, over_vectors
-from ..vector.simd import load, read, rounded, skip, write
+from ..vector.simd import advance, load, read, rounded, write
 
 
 @over_vectors
@@ -24,9 +24,9 @@ def _add(at: int, count: int, _: None, sums: Sums, terms: Sums) -> None:
 def _reduce(
     task: int, tasks: int, stride: int, start: int, repeats: int, partials: Sums, out: Out
 ) -> None:
-    sums = skip(partials, start)
+    sums = advance(partials, start)
     for at in range(stride, partials.size, stride):
-        _add(0, out.size * repeats, None, sums, skip(sums, at))
+        _add(0, out.size * repeats, None, sums, advance(sums, at))
     for column in range(out.size):
         result = 0.0
         for at in range(column * repeats, (column + 1) * repeats):

@@ -14,18 +14,37 @@ from placeops.registry import Array, Context, Staged, TensorMeta, compute_dtype
 
 from ...threads import affordable_tasks, task_count
 from ..runtime.jit import In, Out, Sums, WideIn, WideOut, helper, inlined
-from ..runtime.memory import allocator
+from ..runtime.memory import allocator, with_first_output
 from ..runtime.thread_pool import Tasks
-from ..vector.loops import AHEAD, BLOCK, BLOCK_ROWS, add_to, flush, over_vectors, share
-from ..vector.simd import LANES, keep, load, prefetch, read, rounded, skip, total, write, zeros
+from ..vector.loops import (
+    BLOCK,
+    BLOCK_ROWS,
+    PREFETCH_DISTANCE,
+    add_to,
+    flush,
+    over_vectors,
+    split_range,
+)
+from ..vector.simd import (
+    LANES,
+    advance,
+    horizontal_sum,
+    load,
+    mask_tail,
+    prefetch,
+    read,
+    rounded,
+    write,
+    zeros,
+)
 from ..vector.streaming import should_stream, store_output
-from .normalise import shifted_sums
-from .operands import filling_first, widened
+from .normalize import shifted_sums
+from .operands import affine_or_default
 from .partial_sums import reducer
 
 
 @helper
-def _careful_inverse(row: In, length: int, epsilon: float) -> float:
+def _rescaled_inv_rms(row: In, length: int, epsilon: float) -> float:
     """inv_rms from the row over its peak, so that no square leaves the range."""
     zero = rounded(0, row)
     peak = np.finfo(zero).tiny
@@ -43,7 +62,7 @@ def _careful_inverse(row: In, length: int, epsilon: float) -> float:
 def _inverse(row: In, length: int, squares: float, epsilon: float) -> float:
     square = squares / length + epsilon
     in_range = np.finfo(rounded(0, row)).tiny * 2.0**24 < square < math.inf
-    return 1 / math.sqrt(square) if in_range else _careful_inverse(row, length, epsilon)
+    return 1 / math.sqrt(square) if in_range else _rescaled_inv_rms(row, length, epsilon)
 
 
 @over_vectors
@@ -61,9 +80,11 @@ def _short_rows(
     length = scale.size
     scales = load(scale, 0, length)
     for k in range(first, last):
-        prefetch(x, k * length + AHEAD)
-        row = keep(load(x, k * length, LANES), length)
-        inverse = rounded(_inverse(skip(x, k * length), length, total(row * row), epsilon), x)
+        prefetch(x, k * length + PREFETCH_DISTANCE)
+        row = mask_tail(load(x, k * length, LANES), length)
+        inverse = rounded(
+            _inverse(advance(x, k * length), length, horizontal_sum(row * row), epsilon), x
+        )
         write(inv_rms, k, inverse)
         if y.size:
             store_output(y, k * length, LANES, row * inverse * scales, False)
@@ -81,25 +102,25 @@ def _forward(
     inv_rms: WideOut,
 ) -> None:
     length = scale.size
-    first, last = share(inv_rms.size, task, tasks)
+    first, last = split_range(inv_rms.size, task, tasks)
     if 0 < length < LANES:
         spilling = max(first, last - LANES // length)  # from here, past the task's own rows
         _short_rows(first, spilling, epsilon, x, scale, y, inv_rms)
         first = spilling
     for k in range(first, last):
-        row = skip(x, k * length)
+        row = advance(x, k * length)
         squares = shifted_sums(row, 0, length, rounded(0, x), rounded(1, x))[1]
         inv_rms[k] = _inverse(row, length, squares, epsilon)
         if y.size:
-            _write(0, length, None, row, skip(y, k * length), scale, inv_rms[k], streams)
+            _write(0, length, None, row, advance(y, k * length), scale, inv_rms[k], streams)
 
 
 @over_vectors
 def _add_terms(
     at: int, count: int, sums: Any, x: In, y_grad: In, scale: WideIn, inv_rms: Any, recent: WideOut
 ) -> Any:
-    prefetch(x, at + AHEAD)
-    prefetch(y_grad, at + AHEAD)
+    prefetch(x, at + PREFETCH_DISTANCE)
+    prefetch(y_grad, at + PREFETCH_DISTANCE)
     terms = load(y_grad, at, count) * (load(x, at, count) * inv_rms)
     add_to(recent, at, count, terms)
     return sums + terms * load(scale, at, count)
@@ -137,16 +158,18 @@ def _backward(
 ) -> None:
     """`scale_grads` and `recent` are zeroed [tasks, length]. The caller adds up the first."""
     length = scale.size
-    own, fresh = skip(scale_grads, task * length), skip(recent, task * length)
-    first, last = share(inv_rms.size, task, tasks)
+    own, fresh = advance(scale_grads, task * length), advance(recent, task * length)
+    first, last = split_range(inv_rms.size, task, tasks)
     for k in range(first, last):
-        row, dy, slope = skip(x, k * length), skip(y_grad, k * length), 0.0
+        row, dy, slope = advance(x, k * length), advance(y_grad, k * length), 0.0
         for start in range(0, length, BLOCK):
             stop = min(start + BLOCK, length)
-            slope += total(_add_terms(start, stop, zeros(x), row, dy, scale, inv_rms[k], fresh))
+            slope += horizontal_sum(
+                _add_terms(start, stop, zeros(x), row, dy, scale, inv_rms[k], fresh)
+            )
         if x_grad.size:
             factors = inv_rms[k], rounded(slope / length, x)
-            out = skip(x_grad, k * length)
+            out = advance(x_grad, k * length)
             _write_gradient(0, length, None, row, dy, out, scale, factors, streams)
         if k == last - 1 or (k + 1 - first) % BLOCK_ROWS == 0:
             flush(0, length, None, fresh, own)
@@ -164,14 +187,14 @@ def rms_norm(
 
     def launch(x: Array, scale: Array, y: Array) -> Array:
         inv_rms = np.empty(statistics, wide)
-        forward(x, widened(scale, 1, length, meta.dtype), y, inv_rms)
+        forward(x, affine_or_default(scale, 1, length, meta.dtype), y, inv_rms)
         return inv_rms
 
     def run(x: Array, scale: Array) -> tuple[Array, Array]:
         y = new_y()
         return y, launch(x, scale, y)
 
-    return run if ctx.outputs.inv_rms else filling_first(ctx.outputs, launch)
+    return run if ctx.outputs.inv_rms else with_first_output(ctx.outputs, launch)
 
 
 @Staged
@@ -189,7 +212,7 @@ def rms_norm_grad(
 
     def run(x: Array, scale: Array, inv_rms: Array, y_grad: Array) -> Any:
         x_grad, sums = new_x_grad(), np.zeros((tasks, length))
-        scale, recent = widened(scale, 1, length, meta.dtype), np.zeros(sums.size, wide)
+        scale, recent = affine_or_default(scale, 1, length, meta.dtype), np.zeros(sums.size, wide)
         launch(x, y_grad, scale, inv_rms, x_grad, sums, recent)
         return x_grad, *scale_grad(sums)
 

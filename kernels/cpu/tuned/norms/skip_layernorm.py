@@ -13,23 +13,24 @@ from placeops.registry import Array, Context, Staged, TensorMeta
 
 from ...threads import task_count
 from ..runtime.jit import In, Out, WideIn, WideOut
-from ..runtime.memory import allocator
+from ..runtime.memory import allocator, with_first_output
 from ..runtime.thread_pool import Tasks
-from ..vector.loops import AHEAD, over_vectors, share
-from ..vector.simd import LANES, load, prefetch, rounded, skip, store, total, zeros
+from ..vector.loops import PREFETCH_DISTANCE, over_vectors, split_range
+from ..vector.scratch import scratch_row
+from ..vector.simd import LANES, advance, horizontal_sum, load, prefetch, rounded, store, zeros
 from ..vector.streaming import should_stream
-from .normalise import finish_moments, shifted_sums, write_affine
-from .operands import filling_first, scratch_row, widened
+from .normalize import finish_moments, shifted_sums, write_affine
+from .operands import affine_or_default
 
 
 @over_vectors
 def _add(at: int, count: int, terms: Any, x: In, y: In, row: WideOut, sums: Out) -> Any:
-    prefetch(x, at + AHEAD)
-    prefetch(y, at + AHEAD)
+    prefetch(x, at + PREFETCH_DISTANCE)
+    prefetch(y, at + PREFETCH_DISTANCE)
     values = load(x, at, count) + load(y, at, count)
     store(row, at, LANES, values)
     if sums.size > 0:
-        prefetch(sums, at + AHEAD)
+        prefetch(sums, at + PREFETCH_DISTANCE)
         store(sums, at, count, values)
     return terms + values
 
@@ -50,17 +51,19 @@ def _forward(
     """An output that is not wanted is empty."""
     length = scale.size
     row = scratch_row(length, scale.dtype)
-    first, last = share(x.size // length, task, tasks)
+    first, last = split_range(x.size // length, task, tasks)
     for at in range(first * length, last * length, length):
-        terms = _add(0, length, zeros(x), skip(x, at), skip(y, at), row, skip(sums, at))
+        terms = _add(0, length, zeros(x), advance(x, at), advance(y, at), row, advance(sums, at))
         if out.size:
-            shift = rounded(total(terms) * (1 / length), x)
+            shift = rounded(horizontal_sum(terms) * (1 / length), x)
             linear, square = shifted_sums(row, 0, length, shift, rounded(1, x))
             mean, rstd, offset, _ = finish_moments(
                 row, 1, 0, length, shift, linear, square, epsilon
             )
             group = mean, rstd, offset
-            write_affine(0, length, None, row, skip(out, at), group, scale, bias, (False, streams))
+            write_affine(
+                0, length, None, row, advance(out, at), group, scale, bias, (False, streams)
+            )
 
 
 @Staged
@@ -77,10 +80,17 @@ def skip_layernorm(
     def launch(
         x: Array, y: Array, scale: Array, bias: Array, out: Array, sums: Array = unwanted
     ) -> None:
-        forward(x, y, widened(scale, 1, length, dtype), widened(bias, 0, length, dtype), out, sums)
+        forward(
+            x,
+            y,
+            affine_or_default(scale, 1, length, dtype),
+            affine_or_default(bias, 0, length, dtype),
+            out,
+            sums,
+        )
 
     if ctx.outputs.sum is None:
-        return filling_first(ctx.outputs, launch)
+        return with_first_output(ctx.outputs, launch)
     new_out, new_sum = (allocator(meta, dtype) for meta in ctx.outputs)
 
     def run(x: Array, y: Array, scale: Array, bias: Array) -> tuple[Array, Array]:

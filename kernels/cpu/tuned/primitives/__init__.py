@@ -15,7 +15,7 @@ _REDUCTIONS = ("reduce_sum", "reduce_mean", "reduce_max")
 STRIDED = (*_ELEMENTWISE, *_REDUCTIONS)
 _MODULES = {
     "strided:": ("transpose", "slice"),
-    "rows:": ("concat", "gather"),
+    "copy_rows:": ("concat", "gather"),
     "reductions:": _REDUCTIONS,
     "elementwise:kernels.": _ELEMENTWISE,
 }

@@ -20,7 +20,7 @@ class Node(NamedTuple):
 
 
 def fuse_chains(program: Program, steps: Sequence[Step]) -> list[Step]:
-    """With one pass for each tree of tuned elementwise steps. The results keep their bits.
+    """Merge each tree of tuned elementwise steps into one pass. The results keep their bits.
 
     A step joins the chain that alone reads its result, unless that would broadcast the result and
     so compute it many times.

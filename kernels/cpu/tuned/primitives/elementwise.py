@@ -21,19 +21,19 @@ from placeops.registry import (
     compute_dtype,
 )
 
-from ..runtime.memory import filling
+from ..runtime.memory import CACHE_LINE, with_output
 from ..vector.simd import LANES
 from .chain import Node
-from .cutting import stream_tasks
 from .formulas import FORMULAS
-from .interpreter import LINE, interpret
+from .interpreter import interpret
 from .opcodes import Loop, opcode
+from .task_counts import stream_tasks
 from .views import packer, with_any_strides
 
 _BYTES = np.dtype(np.uint8)
 _BLOCK_BYTES = 4096
 _STREAM_BYTES = 32 * 1024
-"""Of a block that need not stay in the cache."""
+"""The size of a block that need not stay in the cache."""
 _WORTH_COMPILING = 2**16
 """From this many elements a chain gets a loop of its own, whose values stay in registers."""
 _LONG_ROW = 256
@@ -73,7 +73,7 @@ def _widened(inputs: Sequence[TensorMeta], nodes: Sequence[Node]) -> list[Node]:
     return result[: renumbered[-1] + 1 - len(inputs)]
 
 
-def _blocked(axes: Sequence[Axis], capacity: int) -> tuple[list[Axis], list[tuple[int, Axis]]]:
+def _tile_axes(axes: Sequence[Axis], capacity: int) -> tuple[list[Axis], list[tuple[int, Axis]]]:
     """A block's axes, and the axes of the grid of blocks with the step along each."""
     inner: list[Axis] = []
     for k, axis in enumerate(axes):
@@ -106,7 +106,7 @@ def _row_offsets(axes: Sequence[Axis]) -> Array:
     return offsets
 
 
-def _assembled(
+def _emit_bytecode(
     inputs: Sequence[TensorMeta], nodes: Sequence[Node], scalars: set[int]
 ) -> list[list[int]]:
     """The instructions. A register is used again once its value is dead, but never in place."""
@@ -146,13 +146,13 @@ def _staged(
     """Along the result's innermost axis, each input's stride is 0 or 1."""
     out = nodes[-1].out
     if out.size == 0:
-        return filling(out, lambda *_: None)
+        return with_output(out, lambda *_: None)
     arrays, nodes = (*inputs, out), _widened(inputs, nodes)
     widest = max(meta.dtype.itemsize for meta in (*inputs, *(node.out for node in nodes)))
     axes = coalesce(out.shape, *strides, broadcast_strides(out.shape, out.shape))
     is_one_loop = len(nodes) == 1 or out.size >= _WORTH_COMPILING
     needs_scratch = not is_one_loop or axes[0].size < _LONG_ROW
-    block, grid = _blocked(axes, (_BLOCK_BYTES if needs_scratch else _STREAM_BYTES) // widest)
+    block, grid = _tile_axes(axes, (_BLOCK_BYTES if needs_scratch else _STREAM_BYTES) // widest)
     count = max(math.prod(axis.size for axis in block), LANES)
     is_short = out.size < LANES
 
@@ -169,9 +169,11 @@ def _staged(
             rows += (_row_offsets(others) * itemsize).tolist()
             expansions.append((k, width, 0 if stride else itemsize, first, len(rows)))
 
-    code = _assembled(inputs, nodes, scalars)
+    code = _emit_bytecode(inputs, nodes, scalars)
     sizes += [count * widest] * (max(words[1] for words in code) - len(inputs))
-    homes = itertools.accumulate((n and (ceil_div(n, LINE) + 1) * LINE for n in sizes), initial=0)
+    scratch_offsets = itertools.accumulate(
+        (n and (ceil_div(n, CACHE_LINE) + 1) * CACHE_LINE for n in sizes), initial=0
+    )
     itemsizes = [meta.dtype.itemsize for meta in arrays]
     walk = [
         (ceil_div(size, step), step, size - step, *map(operator.mul, own, itemsizes))
@@ -180,11 +182,13 @@ def _staged(
     blocks = math.prod(each[0] for each in walk)
     work = sum(meta.size * meta.dtype.itemsize for meta in arrays)
     work += out.size * sum(_COSTS.get(node.op, 2) for node in nodes)
-    tables = (np.array(each, np.int64) for each in (walk, list(homes), expansions, rows, code))
+    tables = (
+        np.array(each, np.int64) for each in (walk, list(scratch_offsets), expansions, rows, code)
+    )
     short = out.size * out.dtype.itemsize * is_short
     tasks = min(stream_tasks(work), blocks)
     launch = interpret.bind(_BYTES, tasks, blocks, count, len(code[0]), short, *tables)
-    return filling(out, lambda *arrays: launch(arrays))
+    return with_output(out, lambda *arrays: launch(arrays))
 
 
 def _stage_views(inputs: Sequence[TensorMeta], node: Node, *given: Shape) -> Callable[..., Array]:

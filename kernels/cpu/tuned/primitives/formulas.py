@@ -118,8 +118,8 @@ def power(x: Vector, y: Vector) -> Vector:
     if lanes.every(lanes.equal(y, 2)):
         return x * x
     if lanes.every(lanes.equal(y, 3)):
-        return lanes.narrow(widen(x) * widen(x) * widen(x), x)
-    size = lanes.narrow(exp(widen(y) * log(widen(abs(x)))), x)
+        return simd.narrow(widen(x) * widen(x) * widen(x), x)
+    size = simd.narrow(exp(widen(y) * log(widen(abs(x)))), x)
     size = where(lanes.equal(abs(x), 1), where(lanes.equal(y, y), _ONE(x), y), size)
     signed = where(lanes.equal(y - 2 * lanes.floor(y / 2), 1), copysign(size, x), size)
     fractional = where(x < 0, where(x > -math.inf, math.nan, size), size)

@@ -1,4 +1,4 @@
-"""Runs a list of elementwise instructions over blocks that fit the first cache, as numexpr does.
+"""Runs a list of elementwise instructions over blocks that fit L1, as numexpr does.
 
 A register is the address of a block: in an array where that has the block's elements in a row,
 and otherwise in a task's scratch memory.
@@ -15,13 +15,13 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ..runtime.jit import inlined
+from ..runtime.memory import CACHE_LINE
+from ..runtime.pointers import Addresses, Table, copy_bytes, divide, pointer
 from ..runtime.thread_pool import Tasks
 from ..vector.codegen import emit_shuffle
-from ..vector.loops import share
+from ..vector.loops import split_range
 from .opcodes import execute
-from .pointers import Addresses, Table, copy_bytes, divide, pointer
 
-LINE = 64
 """Bytes in a cache line. A block in scratch memory has one to spare, and starts on one."""
 _REPEATED_BYTES = 32
 
@@ -71,7 +71,7 @@ def interpret(
     words: int,
     short: int,
     axes: Table,
-    homes: Table,
+    scratch_offsets: Table,
     expansions: Table,
     rows: Table,
     code: Table,
@@ -85,22 +85,22 @@ def interpret(
         short: The result's bytes if it is less than a vector, and so is made in scratch memory.
         axes: For each axis of the grid of blocks: how many there are, the step between them, the
             last one's start, and each array's stride in bytes.
-        homes: Each register's offset in scratch memory, and then that memory's size.
+        scratch_offsets: Each register's offset in scratch memory, and then that memory's size.
         expansions: For each array that is laid out in scratch memory: its number, a row's bytes,
             an element's bytes if the row only repeats one, and its range in `rows`.
         rows: Offsets in bytes from a block's start.
     """
-    operands, size = arrays.size, homes[homes.size - 1]
-    memory = np.empty((size + LINE) // 8 + homes.size + 2 * operands, np.int64)
+    operands, size = arrays.size, scratch_offsets[scratch_offsets.size - 1]
+    memory = np.empty((size + CACHE_LINE) // 8 + scratch_offsets.size + 2 * operands, np.int64)
     starts, expanded = memory[:operands], memory[operands : 2 * operands]
-    registers = memory[2 * operands : 2 * operands + homes.size]
-    scratch = (np.int64(memory.ctypes.data) + 8 * memory.size - size) & -LINE
-    for k in range(homes.size):
-        registers[k] = scratch + homes[k]
+    registers = memory[2 * operands : 2 * operands + scratch_offsets.size]
+    scratch = (np.int64(memory.ctypes.data) + 8 * memory.size - size) & -CACHE_LINE
+    for k in range(scratch_offsets.size):
+        registers[k] = scratch + scratch_offsets[k]
     for k in range(operands):
         expanded[k] = 0
 
-    first, last = share(blocks, task, tasks)
+    first, last = split_range(blocks, task, tasks)
     plain_steps = 0  # those left along the first axis before its last block, which may overlap
     for block in range(first, last):
         if plain_steps <= 0:
@@ -110,7 +110,7 @@ def interpret(
         plain_steps -= 1
         for k in range(operands):
             starts[k] += axes[1] * axes[3 + k]
-            if homes[k] == homes[k + 1]:
+            if scratch_offsets[k] == scratch_offsets[k + 1]:
                 registers[k] = starts[k]
         for at in range(0, expansions.size, 5):
             k, width, repeated = expansions[at], expansions[at + 1], expansions[at + 2]
@@ -128,4 +128,4 @@ def interpret(
             at += words
     if short:
         copy_bytes(arrays[operands - 1], registers[operands - 1], short)
-    memory[0] = 0  # or Numba would free it after its last use by name
+    memory[0] = 0  # keeps it alive: Numba does not see the uses through raw addresses

@@ -62,16 +62,6 @@ def every(_: Any, mask: Any) -> Any:
 
 
 @intrinsic
-def narrow(_: Any, vector: Any, like: Any) -> Any:
-    """A vector in the precision of another, which is no wider."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.fptrunc(arguments[0], arguments[1].type)
-
-    return like(vector, like), emit
-
-
-@intrinsic
 def frexp(_: Any, vector: Any) -> Any:
     """m and e with x = m 2ᵉ and √½ <= m < √2, for a positive normal x."""
     info = np.finfo(vector.lane.name)

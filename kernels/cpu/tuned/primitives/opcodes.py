@@ -22,6 +22,7 @@ from placeops.registry import FLOAT_DTYPES, INT_DTYPES, as_dtype
 
 from ..runtime.internals import call_compiled
 from ..runtime.jit import CARRIERS, compile_entry
+from ..runtime.pointers import pointer
 from ..vector.codegen import (
     LLVM_FLOATS,
     VectorType,
@@ -35,7 +36,6 @@ from ..vector.codegen import (
 from ..vector.simd import LANES
 from . import DTYPES
 from .formulas import FORMULAS
-from .pointers import pointer
 
 _WORD = ir.IntType(64)
 _LOOP = ir.FunctionType(ir.VoidType(), [_WORD, _WORD.as_pointer(), _WORD.as_pointer()])

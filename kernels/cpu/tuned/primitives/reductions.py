@@ -17,25 +17,36 @@ from placeops.kernels.common import broadcast_strides, ceil_div
 from placeops.kernels.composite.array_primitives import run_primitive
 from placeops.registry import Array, Context, DType, Shape, Staged, TensorMeta
 
-from ..runtime.jit import In, Out, Sums, helper, inlined
-from ..runtime.memory import filling
+from ..runtime.jit import In, Out, Sums, helper, inlined, prefixed
+from ..runtime.memory import with_output
+from ..runtime.pointers import divide
 from ..runtime.recording import needs_python
 from ..runtime.thread_pool import Tasks
 from ..vector.codegen import lane_reduction
-from ..vector.loops import BLOCK, share
-from ..vector.simd import LANES, Vector, keep, load, read, store, where, widen, write, zeros
+from ..vector.loops import BLOCK, split_range
+from ..vector.simd import (
+    LANES,
+    Vector,
+    load,
+    mask_tail,
+    narrow,
+    read,
+    store,
+    where,
+    widen,
+    write,
+    zeros,
+)
 from .chain import Node
-from .cutting import stream_tasks
 from .elementwise import stage_chain
 from .formulas import add, cast, maximum
-from .lanes import narrow
-from .pointers import divide
+from .task_counts import stream_tasks
 from .views import packer, with_any_strides
 
 _FLOAT64 = np.dtype(np.float64)
 _NO_SUMS = np.empty(0, _FLOAT64)
 _TILE = 1024
-"""Columns whose running results stay in the first cache."""
+"""Columns whose running results stay in L1."""
 _ROWS_AT_ONCE = 8
 _SHORTEST_PART = 64
 _SMALL_PLANE = LANES // 2
@@ -67,7 +78,7 @@ def _plus(builder: Any, a: Any, b: Any) -> Any:
     return builder.fadd(a, b)
 
 
-def _template(combine: Any, emit: Callable[..., Any], identity: float, lift: Any) -> Tasks:
+def _reduce_kernel(combine: Any, emit: Callable[..., Any], identity: float, lift: Any) -> Tasks:
     """`emit` is `combine` in LLVM's terms. `lift` takes a vector to the precision that it needs."""
     fold = lane_reduction(emit)
 
@@ -75,15 +86,12 @@ def _template(combine: Any, emit: Callable[..., Any], identity: float, lift: Any
     def combine_two(_: Any, a: Any, b: Any) -> Any:
         return a(a, a), lambda context, builder, signature, arguments: emit(builder, *arguments)
 
-    def named(part: Any) -> Any:
-        """Compiled code is linked and cached by name, so each one's parts need their own."""
-        part.__qualname__ = part.__name__ = f"{combine.__name__}_{part.__name__}"
-        return part
+    named = prefixed(combine.__name__)
 
     @inlined
     @named
     def first_lanes(x: In, at: int, count: int) -> Vector:
-        return lift(where(keep(zeros(x) + 1, count) > 0, _load_past(x, at), identity))
+        return lift(where(mask_tail(zeros(x) + 1, count) > 0, _load_past(x, at), identity))
 
     @inlined
     @named
@@ -135,7 +143,7 @@ def _template(combine: Any, emit: Callable[..., Any], identity: float, lift: Any
         The results go to `sums`, unless that is empty.
         """
         if plane <= _SMALL_PLANE and not sums.size:
-            first, last = share(planes, task, tasks)
+            first, last = split_range(planes, task, tasks)
             for index in range(first, last):
                 for column in range(width):
                     at, end = index * plane + column, (index + 1) * plane
@@ -149,7 +157,7 @@ def _template(combine: Any, emit: Callable[..., Any], identity: float, lift: Any
         whole, rest = divide(plane, width)
         step = (whole + parts - 1) // parts
         if width == 1:
-            first, last = share(planes * parts, task, tasks)
+            first, last = split_range(planes * parts, task, tasks)
             index, part = divide(first, parts)
             for item in range(first, last):
                 start = index * plane + part * step
@@ -163,7 +171,7 @@ def _template(combine: Any, emit: Callable[..., Any], identity: float, lift: Any
             return
 
         running, tiles = np.empty(_TILE), (width + _TILE - 1) // _TILE
-        first, last = share(planes * parts * tiles, task, tasks)
+        first, last = split_range(planes * parts * tiles, task, tasks)
         for item in range(first, last):
             line, tile = divide(item, tiles)
             index, part = divide(line, parts)
@@ -193,8 +201,8 @@ def _template(combine: Any, emit: Callable[..., Any], identity: float, lift: Any
     return Tasks(reduce)
 
 
-_sum = _template(add, _plus, 0.0, _widened)
-_max = _template(maximum, _nan_or_larger, -math.inf, cast)
+_sum = _reduce_kernel(add, _plus, 0.0, _widened)
+_max = _reduce_kernel(maximum, _nan_or_larger, -math.inf, cast)
 
 
 class _Axis(NamedTuple):
@@ -278,7 +286,7 @@ def _reducer(
 def _stage(
     kernel: Tasks, x: TensorMeta, axes: Shape, out: TensorMeta, divisor: float = 1
 ) -> Callable[..., Array]:
-    packed = filling(out, _reducer(kernel, x, axes, out, divisor))
+    packed = with_output(out, _reducer(kernel, x, axes, out, divisor))
 
     def stage_view(strides: Shape) -> Callable[..., Array]:
         """A transposed array is reduced as it lies, if that keeps the order of the other axes."""
@@ -287,7 +295,7 @@ def _stage(
         kept = [axis for axis in order if axis not in axes and x.shape[axis] > 1]
         is_dense = broadcast_strides(stored.shape, stored.shape) == tuple(strides[k] for k in order)
         if is_dense and kept == sorted(kept):
-            run = filling(
+            run = with_output(
                 out, _reducer(kernel, stored, tuple(map(order.index, axes)), out, divisor)
             )
             return lambda view: run(view.transpose(order))

@@ -1,6 +1,6 @@
 """transpose and slice: contiguous copies of strided views.
 
-Where the innermost axis changes, matrices are transposed in blocks that fit the first cache, and
+Where the innermost axis changes, matrices are transposed in blocks that fit L1, and
 in tiles that fit registers. Otherwise whole rows are copied.
 """
 
@@ -20,20 +20,20 @@ from placeops.opdefs.primitives.indexing import ranges_of
 from placeops.registry import Array, Context, Shape, Staged, TensorMeta
 
 from ..runtime.jit import In, Out
-from ..runtime.memory import filling
+from ..runtime.memory import with_output
+from ..runtime.pointers import Table, divide, offsets_of
 from ..runtime.thread_pool import Tasks
 from ..vector.codegen import element_pointer, emit_shuffle
-from ..vector.loops import share
-from .cutting import stream_tasks
-from .pointers import Table, divide, offsets_of
-from .rows import copy_rows
+from ..vector.loops import split_range
+from .copy_rows import copy_rows
+from .task_counts import stream_tasks
 
 _TILE = 8
 _SIDE = 64
-"""Of a square block. A narrow matrix has longer blocks, of as many elements."""
+"""The side of a square cache block. A narrow matrix has longer blocks, of as many elements."""
 
 
-def _mover(move: Callable[..., None]) -> Any:
+def _tile_intrinsic(move: Callable[..., None]) -> Any:
     """An intrinsic of (x, at, stride, out, at, stride), from `move(builder, load, store)`.
 
     `load(k, n)` gives n elements from row k of x, and `store(k, vector)` writes to row k of out.
@@ -58,7 +58,7 @@ def _mover(move: Callable[..., None]) -> Any:
     return intrinsic(typed)
 
 
-@_mover
+@_tile_intrinsic
 def _tile(builder: Any, load: Any, store: Any) -> None:
     """8 by 8. Halves are paired as they are loaded, which leaves two rounds of shuffles."""
     for half in (0, 1):
@@ -87,7 +87,7 @@ def _interleaver(rows: int) -> Any:
         order = (k % rows * _TILE + k // rows for k in range(rows * _TILE))
         store(0, emit_shuffle(builder, low, high, order))
 
-    return _mover(move)
+    return _tile_intrinsic(move)
 
 
 def _deinterleaver(columns: int) -> Any:
@@ -96,7 +96,7 @@ def _deinterleaver(columns: int) -> Any:
         for k in range(columns):
             store(k, emit_shuffle(builder, whole, whole, range(k, columns * _TILE, columns)))
 
-    return _mover(move)
+    return _tile_intrinsic(move)
 
 
 _interleave_2, _interleave_3, _interleave_4 = map(_interleaver, (2, 3, 4))
@@ -110,7 +110,7 @@ def _transpose(
     """out[c * pitch + r] = x[r * stride + c] in each matrix. The last tiles overlap the others."""
     rows, columns, stride, pitch = matrix[0], matrix[1], matrix[2], matrix[3]
     height, width, down, across = matrix[4], matrix[5], matrix[6], matrix[7]
-    first, last = share(blocks, task, tasks)
+    first, last = split_range(blocks, task, tasks)
     for block in range(first, last):
         rest, top = divide(block, down)
         rest, left = divide(rest, across)
@@ -155,12 +155,12 @@ def _transpose(
 def copy_view(out: TensorMeta, strides: Sequence[int], start: int = 0) -> Callable[..., Array]:
     """A function, with `into`, that copies the view with these strides from element `start`."""
     if out.size == 0:
-        return filling(out, lambda *_: None)
+        return with_output(out, lambda *_: None)
     axes = coalesce(out.shape, strides, broadcast_strides(out.shape, out.shape))
     rows, *batch = axes
     columns = next((axis for axis in batch if axis.strides[0] == 1), None)
     if columns is None or start or rows.strides[0] == 1:
-        return filling(out, copy_rows(axes, start, out.dtype.itemsize))
+        return with_output(out, copy_rows(axes, start, out.dtype.itemsize))
     batch.remove(columns)
     height, width = (_SIDE * max(_SIDE // axis.size, 1) for axis in (columns, rows))
     counts = ceil_div(rows.size, height), ceil_div(columns.size, width)
@@ -168,7 +168,9 @@ def copy_view(out: TensorMeta, strides: Sequence[int], start: int = 0) -> Callab
     blocks = math.prod(counts) * math.prod(axis.size for axis in batch)
     tasks = min(stream_tasks(3 * out.size * out.dtype.itemsize), blocks)
     tables = (np.array(each, np.int64) for each in (matrix, [(n, *steps) for n, steps in batch]))
-    return filling(out, _transpose.bind(np.dtype(f"i{out.dtype.itemsize}"), tasks, blocks, *tables))
+    return with_output(
+        out, _transpose.bind(np.dtype(f"i{out.dtype.itemsize}"), tasks, blocks, *tables)
+    )
 
 
 def stage_transpose(x: TensorMeta, perm: Shape) -> Callable[..., Array]:

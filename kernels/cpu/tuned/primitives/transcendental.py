@@ -8,7 +8,7 @@ import math
 
 from ..runtime.jit import inlined
 from ..vector.simd import Vector, as_exponent, constant, copysign, minimum, polynomial, where
-from ..vector.special import EXP, LN2_HIGH, LN2_LOW, LOG2_E, ROUNDER, bell, scaled_normal_tail
+from ..vector.special import EXP, LN2_HIGH, LN2_LOW, LOG2_E, ROUNDER, gaussian, scaled_normal_tail
 from .lanes import equal, every, floor, fma, frexp, libm_cos, libm_sin
 
 # fmt: off
@@ -100,7 +100,7 @@ def log(x: Vector) -> Vector:
 def erf(x: Vector) -> Vector:
     a = minimum(abs(x), 6)
     scaled = a * _SQRT2
-    far = 1 - 2 * bell(scaled) * scaled_normal_tail(scaled)
+    far = 1 - 2 * gaussian(scaled) * scaled_normal_tail(scaled)
     return copysign(where(a < 1, a * _ERF(a * a) + a, far), x)
 
 

@@ -7,8 +7,8 @@ from typing import TypeAlias
 from placeops.kernels.common import broadcast_strides, coalesce
 from placeops.registry import Array, Shape, TensorMeta, require_host_memory
 
-from ..runtime.memory import filling
-from .rows import copy_rows
+from ..runtime.memory import with_output
+from .copy_rows import copy_rows
 from .strided import copy_view
 
 Kernel: TypeAlias = Callable[..., Array]
@@ -43,7 +43,7 @@ def packer(x: TensorMeta, strides: Sequence[int]) -> Kernel:
         copy = copy_view(x, strides)
     else:  # the tiles are for floats
         axes = coalesce(x.shape, strides, broadcast_strides(x.shape, x.shape))
-        copy = filling(x, copy_rows(axes, 0, 1))
+        copy = with_output(x, copy_rows(axes, 0, 1))
 
     def pack(view: Array) -> Array:
         require_host_memory(view.nbytes)  # a broadcast or mapped array takes none until now

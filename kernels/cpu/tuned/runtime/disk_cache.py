@@ -26,17 +26,19 @@ from numba.core.serialize import dumps
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _TUNED = __name__.partition("runtime.")[0]
-_RELATIVE_IMPORT = re.compile(r"^from (\.+)([\w.]*) import (\([^)]*|.*)", re.MULTILINE)
+_IMPORT = re.compile(r"^from (\.[\w.]*|placeops\.opdefs\S*) import (\([^)]*|.*)", re.MULTILINE)
 
 
 def _imports(name: str) -> set[str]:
-    """The modules of the tuned kernels that a module imports. Those imports are all relative."""
-    module = sys.modules[name]
+    """The modules from which a kernel's module may take code or constants to compile."""
+    if not name.startswith(_TUNED):
+        return set()
     found = set()
-    for dots, path, names in _RELATIVE_IMPORT.findall(_text(name).decode()):
-        base = importlib.util.resolve_name(dots + path, module.__package__)
-        found |= {base} if path else {f"{base}.{each}" for each in re.findall(r"\w+", names)}
-    return {each for each in found if each.startswith(_TUNED) and each in sys.modules}
+    for path, names in _IMPORT.findall(_text(name).decode()):
+        base = importlib.util.resolve_name(path, sys.modules[name].__package__)
+        found |= {base, *(f"{base}.{each}" for each in re.findall(r"\w+", names))}
+    wanted = (_TUNED, "placeops.opdefs.")
+    return {each for each in found if each.startswith(wanted) and each in sys.modules}
 
 
 @functools.cache
@@ -66,7 +68,7 @@ class _Entries:
         self.folder, self.stem, self.sources = Path(folder), stem, sources
 
     def _checksum(self, path: Path, payload: bytes) -> bytes:
-        """With the name, since another kernel's intact code would be run on the wrong types."""
+        """It covers the name too, since another kernel's intact code would get the wrong types."""
         return hashlib.sha256(self.sources + path.name.encode() + payload).digest()
 
     def _path(self, key: Any) -> Path:

@@ -18,9 +18,9 @@ from numba.core.compiler import Compiler
 from placeops.kernels.common import warn_of_loss
 from placeops.registry import DType, compute_dtype, delay_fork, real_dtype
 
-from ...progress import showing_progress
 from .flat import Flat
 from .internals import NO_C_WRAPPER, NO_PYTHON_WRAPPER, NO_REFERENCE_COUNTS, cpu_features
+from .progress import showing_progress
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -54,11 +54,14 @@ def _callee_pipeline() -> Any:
 
 OPTIONS = {"error_model": "numpy"} | NO_C_WRAPPER
 CALLEE = OPTIONS | NO_PYTHON_WRAPPER | {"pipeline_class": lambda *args: _callee_pipeline()(*args)}
-"""For a function that Python never calls."""
+"""The options for a function that Python never calls."""
 
 
 def helper(function: Function) -> Function:
-    """Compile a function for other compiled code. It cannot allocate, so slices cost nothing."""
+    """Compile a function for other compiled code.
+
+    It has no reference counting, so it cannot allocate, and a view costs no atomic operation.
+    """
     return cast(Function, numba.njit(**CALLEE, **NO_REFERENCE_COUNTS)(function))
 
 
@@ -66,6 +69,16 @@ def inlined(function: Function) -> Function:
     """A `helper` for inner loops."""
     jit = numba.njit(forceinline=True, **CALLEE, **NO_REFERENCE_COUNTS)
     return cast(Function, jit(function))
+
+
+def prefixed(prefix: str) -> Callable[[Any], Any]:
+    """Renames a template's inner functions, since compiled code is linked and cached by name."""
+
+    def rename(function: Any) -> Any:
+        function.__qualname__ = function.__name__ = f"{prefix}_{function.__name__}"
+        return function
+
+    return rename
 
 
 @contextlib.contextmanager
@@ -85,22 +98,23 @@ def _delay_interrupt() -> Iterator[None]:
             handler(*held[0])
 
 
-_cache_problems: list[Exception] = []
+_cache_errors: list[Exception] = []
 
 
-def _give_up_caching(error: Exception) -> None:
-    _cache_problems.append(error)
-    if len(_cache_problems) == 1:
-        warn_of_loss("Numba's cache has changed, so each process compiles its cpu kernels", error)
-
-
-def _cache_on_disk(dispatcher: Any, source: Any) -> None:
+def _compile_cached(dispatcher: Any, signature: tuple[Any, ...], source: Any) -> Any:
+    if _cache_errors:
+        return dispatcher.compile(signature)
     try:
         from .disk_cache import enable_disk_cache
 
-        enable_disk_cache(dispatcher, source, on_error=_give_up_caching)
+        enable_disk_cache(dispatcher, source, on_error=_cache_errors.append)
     except Exception as error:
-        _give_up_caching(error)
+        _cache_errors.append(error)
+    entry = dispatcher.compile(signature)
+    if _cache_errors:
+        consequence = "Numba's cache has changed, so each process compiles its cpu kernels"
+        warn_of_loss(consequence, _cache_errors[0])
+    return entry
 
 
 def compile_entry(function: Callable[..., Any], signature: tuple[Any, ...], source: Any) -> Any:
@@ -109,13 +123,10 @@ def compile_entry(function: Callable[..., Any], signature: tuple[Any, ...], sour
     Arguments are unboxed as `signature` says, with no dispatch on their types.
     """
     with _delay_interrupt(), delay_fork(), showing_progress(source.__module__):
-        dispatcher = numba.njit(nogil=True, **OPTIONS)(function)
-        if not _cache_problems:
-            _cache_on_disk(dispatcher, source)
-        return dispatcher.compile(signature)
+        return _compile_cached(numba.njit(nogil=True, **OPTIONS)(function), signature, source)
 
 
-def signature_of(function: Callable[..., Any], dtype: DType) -> tuple[Any, ...]:
+def numba_signature(function: Callable[..., Any], dtype: DType) -> tuple[Any, ...]:
     """Numba's types for annotations, which `from __future__ import annotations` keeps as text."""
     element = CARRIERS.get(dtype.name) or numba.from_dtype(dtype)
     wide = numba.from_dtype(compute_dtype(dtype))

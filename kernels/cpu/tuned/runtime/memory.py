@@ -5,13 +5,15 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 
 from placeops.kernels.common import setting
 from placeops.registry import Array, DType, TensorMeta
 
-_CACHE_LINE = 64
+FLOAT32 = np.dtype(np.float32)
+CACHE_LINE = 64
 _WORTH_ALIGNING = 256 * 1024
 _HUGE_PAGE = 2 * 1024 * 1024
 _FRESHLY_MAPPED = 6 * _HUGE_PAGE
@@ -26,7 +28,7 @@ def unpadded(debug_allocator: contextlib.AbstractContextManager[None]) -> Iterat
         yield
 
 
-def aligned(shape: tuple[int, ...], dtype: DType, alignment: int = _CACHE_LINE) -> Array:
+def aligned(shape: tuple[int, ...], dtype: DType, alignment: int = CACHE_LINE) -> Array:
     if not _may_pad.get():
         return np.empty(shape, dtype)
     block = np.empty(math.prod(shape) * dtype.itemsize + alignment, np.uint8)
@@ -44,11 +46,11 @@ def allocator(meta: TensorMeta | None, dtype: DType) -> Callable[[], Array]:
     size = meta.size * meta.dtype.itemsize
     if size < _WORTH_ALIGNING:
         return functools.partial(np.empty, meta.shape, meta.dtype)
-    alignment = _HUGE_PAGE if size >= _FRESHLY_MAPPED else _CACHE_LINE
+    alignment = _HUGE_PAGE if size >= _FRESHLY_MAPPED else CACHE_LINE
     return functools.partial(aligned, meta.shape, meta.dtype, alignment)
 
 
-def filling(meta: TensorMeta, launch: Callable[..., None]) -> Callable[..., Array]:
+def with_output(meta: TensorMeta, launch: Callable[..., None]) -> Callable[..., Array]:
     """The whole kernel, if `launch` takes the inputs and then the one output.
 
     A replay that has a buffer for the output calls the kernel's `into`, which is `launch`.
@@ -59,6 +61,21 @@ def filling(meta: TensorMeta, launch: Callable[..., None]) -> Callable[..., Arra
         out = new_out()
         launch(*inputs, out)
         return out
+
+    vars(run)["into"] = launch
+    return run
+
+
+def with_first_output(
+    outputs: Sequence[TensorMeta], launch: Callable[..., Any]
+) -> Callable[..., Any]:
+    """`with_output` for an op with several outputs, of which only the first is wanted."""
+    new_out, others = allocator(outputs[0], outputs[0].dtype), (None,) * (len(outputs) - 1)
+
+    def run(*inputs: Array) -> tuple[Array, ...]:
+        out = new_out()
+        launch(*inputs, out)
+        return out, *others
 
     vars(run)["into"] = launch
     return run

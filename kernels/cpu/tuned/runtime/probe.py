@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..vector.simd import read, skip, write
+from ..vector.simd import advance, read, write
 from .internals import cpu_features
 from .jit import In, Out
 from .thread_pool import Tasks
@@ -12,7 +12,7 @@ from .thread_pool import Tasks
 
 @Tasks.for_dtypes("float32")
 def _copy_second(task: int, tasks: int, x: In, out: Out) -> None:
-    write(out, 0, read(skip(x, 1), 0))
+    write(out, 0, read(advance(x, 1), 0))
 
 
 def probe() -> None:

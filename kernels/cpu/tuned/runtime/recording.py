@@ -35,7 +35,7 @@ def _strongly(x: Any) -> Any:
 
 
 def needs_python() -> None:
-    """For an `into` that reads or writes its arrays with NumPy, so that it is never left out."""
+    """Call this in an `into` that touches its arrays with NumPy, so that a replay calls it too."""
     if record := recorder.get():
         record(None)
 

@@ -23,7 +23,7 @@ from numba import types
 from placeops.registry import FLOAT_DTYPES, DType
 
 from ...threads import MAX_THREADS, borrowed_threads, get_num_threads, recorder
-from .jit import CALLEE, compile_entry, helper, signature_of
+from .jit import CALLEE, compile_entry, helper, numba_signature
 from .native import (
     acquire_lock,
     allocate_lock,
@@ -46,7 +46,7 @@ _IN_USE, _UNFINISHED, _FAILED, _TASKS, _FUNCTION, _BOUND, _THREADS, _OPENMP, _JO
 _FLOAT_MODES = 10  # with room for any platform's fenv_t
 _LINE, _UNCLAIMED, _SLEEPER = 8, 24, 25
 
-_PATIENCE = 256
+_SPIN_COUNT = 256
 """Yields before an idle worker sleeps: enough to bridge the Python between two calls."""
 _NO_SCRATCH = "a kernel could not allocate its scratch memory"
 
@@ -80,12 +80,12 @@ def _work(queue: int, thread: int) -> bool:
     return worked
 
 
-def _serve(queue: int, thread: int) -> None:
+def _worker_loop(queue: int, thread: int) -> None:
     lock = allocate_lock()
     while lock:
         acquire_lock(lock, 1)  # free the first time; later, a caller releases it
         idle = 0
-        while idle < _PATIENCE:
+        while idle < _SPIN_COUNT:
             if atomic_load(queue, _UNCLAIMED + thread * _LINE) and _work(queue, thread):
                 idle = 0
             else:
@@ -137,7 +137,7 @@ def _run_all(queue: int, helpers: int, tasks: int, function: int, bound: int) ->
 
 @functools.cache
 def compile_worker() -> Any:
-    return compile_entry(_serve, (types.int64, types.int64), _serve)
+    return compile_entry(_worker_loop, (types.int64, types.int64), _worker_loop)
 
 
 class _Pool:
@@ -244,5 +244,5 @@ class Tasks:
             return _run_all(queue, min(helpers, bound[0] - 1), bound[0], function, saved)
 
         entry.__qualname__ = f"{self.function.__module__}.{self.function.__name__}.entry"
-        bound = types.Tuple(signature_of(self.function, dtype)[1:])
+        bound = types.Tuple(numba_signature(self.function, dtype)[1:])
         return compile_entry(entry, (types.int64, types.int64, bound), self.function)

@@ -10,7 +10,7 @@ BLOCK = 64 * LANES
 """Elements summed in the working precision before the sum moves to float64."""
 BLOCK_ROWS = BLOCK // LANES
 """The same for sums down columns: as many terms as each lane of a block adds."""
-AHEAD = 24 * LANES
+PREFETCH_DISTANCE = 24 * LANES
 """How far in front a stream is prefetched: the hardware pauses at each page and each new run."""
 
 
@@ -58,7 +58,7 @@ def add_to(recent: WideOut, at: int, count: int, terms: Vector) -> None:
 
 
 @inlined
-def share(items: int, part: int, parts: int) -> tuple[int, int]:
+def split_range(items: int, part: int, parts: int) -> tuple[int, int]:
     """The range of items that falls to one of several equal parts."""
     if parts == 1:
         return 0, items

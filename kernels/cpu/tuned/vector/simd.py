@@ -120,7 +120,7 @@ def prefetch(_: Any, array: Any, at: Any) -> Any:
 
 
 @intrinsic
-def keep(_: Any, vector: Any, count: Any) -> Any:
+def mask_tail(_: Any, vector: Any, count: Any) -> Any:
     """The first `count` lanes, then zeros."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -132,7 +132,7 @@ def keep(_: Any, vector: Any, count: Any) -> Any:
 
 
 @intrinsic
-def skip(_: Any, array: Any, count: Any) -> Any:
+def advance(_: Any, array: Any, count: Any) -> Any:
     """array[count:], without the cost of clamping."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -200,6 +200,16 @@ def widen(_: Any, vector: Any) -> Any:
         return builder.fpext(arguments[0], vector_of(ir.DoubleType()))
 
     return VectorType(types.float64)(vector), emit
+
+
+@intrinsic
+def narrow(_: Any, vector: Any, like: Any) -> Any:
+    """A vector in the precision of another, which is no wider."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.fptrunc(arguments[0], arguments[1].type)
+
+    return like(vector, like), emit
 
 
 # Arithmetic
@@ -282,5 +292,5 @@ define_lanewise(operator.lt, 2, float_comparison("<"), mask=True)
 define_lanewise(operator.gt, 2, float_comparison(">"), mask=True)
 define_lanewise(where, 3, lambda builder, mask, a, b: builder.select(mask, a, b))
 
-total = lane_reduction(float_instruction("fadd"))
-largest = lane_reduction(emit_max)
+horizontal_sum = lane_reduction(float_instruction("fadd"))
+horizontal_max = lane_reduction(emit_max)

@@ -39,13 +39,13 @@ _MILLS = polynomial(  # in (K - a) / (K + a): for a <= 14 within 5e-8, and a <= 
 EXP = polynomial(*_EXP_TERMS)
 _EXP_OF_MINUS_HALF = polynomial(*([c / (-2) ** k for k, c in enumerate(x)] for x in _EXP_TERMS))
 
-BELL_END = constant(math.sqrt(2 * 88), math.sqrt(2 * 709))
-"""Where `bell` has come down to 0."""
+GAUSSIAN_CUTOFF = constant(math.sqrt(2 * 88), math.sqrt(2 * 709))
+"""Where `gaussian` has come down to 0."""
 
 
 @inlined
-def exp(x: Vector) -> Vector:
-    """For x <= 0 or NaN: 2ⁿ exp(r), with r = x - n ln 2. It is 0 below the normal numbers."""
+def exp_nonpositive(x: Vector) -> Vector:
+    """exp(x) for x <= 0 or NaN, as 2ⁿ exp(x - n ln 2). It is 0 below the normal numbers."""
     x = maximum(x, _LOWEST(x))
     shifted = x * LOG2_E + ROUNDER(x)
     n = shifted - ROUNDER(x)
@@ -53,11 +53,11 @@ def exp(x: Vector) -> Vector:
 
 
 @inlined
-def bell(a: Vector) -> Vector:
-    """exp(-a² / 2) for |a| <= BELL_END."""
+def gaussian(a: Vector) -> Vector:
+    """exp(-a² / 2) for |a| <= GAUSSIAN_CUTOFF."""
     square = a * a
     if is_double(a):
-        return exp(-0.5 * square)
+        return exp_nonpositive(-0.5 * square)
     # In float32, ln 4 is off by far less than the rounding of a², so it needs only one part.
     shifted = square * (-LOG2_E / 2) + ROUNDER(a)
     return _EXP_OF_MINUS_HALF(square + (shifted - ROUNDER(a)) * _LN4) * as_exponent(shifted)
@@ -65,6 +65,6 @@ def bell(a: Vector) -> Vector:
 
 @inlined
 def scaled_normal_tail(a: Vector) -> Vector:
-    """Φ(-a) exp(a² / 2) for 0 <= a <= BELL_END."""
+    """Φ(-a) exp(a² / 2) for 0 <= a <= GAUSSIAN_CUTOFF."""
     t = 1 / (_KNEE(a) + a)
     return _MILLS((_KNEE(a) - a) * t) * t

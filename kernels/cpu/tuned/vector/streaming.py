@@ -18,7 +18,7 @@ from placeops.registry import TensorMeta
 
 from ..runtime.jit import Out, inlined
 from .codegen import element_pointer, emit_encode
-from .loops import AHEAD, share
+from .loops import PREFETCH_DISTANCE, split_range
 from .simd import LANES, Vector, prefetch, store
 
 
@@ -37,9 +37,9 @@ def should_stream(x: TensorMeta, arrays: int, run: int = LANES) -> bool:
 
 
 @inlined
-def share_of_vectors(size: int, part: int, parts: int) -> tuple[int, int]:
-    """`share`, cut between whole vectors so that every part is aligned."""
-    first, last = share(-(-size // LANES), part, parts)
+def split_vectors(size: int, part: int, parts: int) -> tuple[int, int]:
+    """`split_range`, cut between whole vectors so that every part is aligned."""
+    first, last = split_range(-(-size // LANES), part, parts)
     return min(first * LANES, size), min(last * LANES, size)
 
 
@@ -66,5 +66,5 @@ def _try_stream(_: Any, target: Any, at: Any, vector: Any) -> Any:
 def store_output(target: Out, at: int, count: int, vector: Vector, streams: bool) -> None:
     """`store`, for the next vector of an output that the kernel does not read again."""
     if not (streams and count == LANES and _try_stream(target, at, vector)):
-        prefetch(target, at + AHEAD)
+        prefetch(target, at + PREFETCH_DISTANCE)
         store(target, at, count, vector)

@@ -7,7 +7,7 @@ from placeops.kernels.common import all_zeros, ceil_div
 from placeops.registry import Array, Context, Staged, TensorMeta
 
 from ....threads import task_count
-from ...runtime.memory import filling
+from ...runtime.memory import with_output
 from ...runtime.thread_pool import Tasks
 from ...vector.streaming import should_stream
 from . import columns, rows
@@ -29,7 +29,7 @@ def _plan(
         width = columns.tile_width(outer, length, inner, tasks)
         tasks = min(tasks, outer * ceil_div(inner, width))
         launch = down_columns.bind(meta.dtype, tasks, length, inner, width, *settings)
-    return filling(meta, launch)
+    return with_output(meta, launch)
 
 
 @Staged

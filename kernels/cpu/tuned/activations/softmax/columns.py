@@ -13,8 +13,8 @@ import numpy as np
 from ...runtime.jit import In, Out, Sums, WideOut, inlined
 from ...runtime.thread_pool import Tasks
 from ...vector.folding import fold, folded_width, repeat
-from ...vector.loops import accumulate, over_vectors, share
-from ...vector.simd import LANES, load, maximum, read, rounded, skip, store, write
+from ...vector.loops import accumulate, over_vectors, split_range
+from ...vector.simd import LANES, advance, load, maximum, read, rounded, store, write
 from .steps import shifted_exp, write_gradient, write_probabilities
 
 _WIDEST = 64 * LANES
@@ -37,7 +37,7 @@ def _tile(tile: int, length: int, inner: int, width: int) -> tuple[Any, int]:
 
 @inlined
 def _own_tiles(task: int, tasks: int, size: int, length: int, inner: int, width: int) -> Any:
-    first, last = share(size // (length * inner) * -(-inner // width), task, tasks)
+    first, last = split_range(size // (length * inner) * -(-inner // width), task, tasks)
     return range(first, last)
 
 
@@ -59,19 +59,21 @@ def forward(task: int, tasks: int, length: int, inner: int, width: int, x: In, o
         runs, count = _tile(tile, length, inner, width)
         peaks[:], sums[:] = -math.inf, 0
         for at in runs:
-            _running_max(0, min(count, runs.stop - at), None, skip(x, at), peaks)
+            _running_max(0, min(count, runs.stop - at), None, advance(x, at), peaks)
         for k in range(width - 1, inner - 1, -1):
             write(peaks, k - inner, max(read(peaks, k - inner), read(peaks, k)))
         repeat(peaks, inner)
         for at in runs:
-            _add_exps(0, min(count, runs.stop - at), None, skip(x, at), skip(out, at), peaks, sums)
+            _add_exps(
+                0, min(count, runs.stop - at), None, advance(x, at), advance(out, at), peaks, sums
+            )
         fold(sums, inner)
         for k in range(min(count, inner)):
             inverses[k] = 1 / sums[k]
         repeat(inverses, inner)
         for at in runs:
             size = min(count, runs.stop - at)
-            write_probabilities(0, size, None, skip(x, at), skip(out, at), peaks, inverses)
+            write_probabilities(0, size, None, advance(x, at), advance(out, at), peaks, inverses)
 
 
 @over_vectors
@@ -97,11 +99,11 @@ def backward(
         sums[:] = 0
         for at in runs:
             size = min(count, runs.stop - at)
-            _add_products(0, size, None, skip(out, at), skip(out_grad, at), sums)
+            _add_products(0, size, None, advance(out, at), advance(out_grad, at), sums)
         fold(sums, inner)
         for k in range(min(count, inner)):
             means[k] = sums[k]
         repeat(means, inner)
         for at in runs:
-            size, run, dy = min(count, runs.stop - at), skip(out, at), skip(out_grad, at)
-            write_gradient(0, size, None, run, dy, skip(x_grad, at), means, streams)
+            size, run, dy = min(count, runs.stop - at), advance(out, at), advance(out_grad, at)
+            write_gradient(0, size, None, run, dy, advance(x_grad, at), means, streams)

@@ -5,7 +5,7 @@ from typing import Any
 from ...runtime.jit import In, Out, inlined
 from ...vector.loops import over_vectors
 from ...vector.simd import Vector, load, store
-from ...vector.special import exp
+from ...vector.special import exp_nonpositive
 from ...vector.streaming import store_output
 
 
@@ -17,7 +17,7 @@ def stores_exps(out: Out) -> bool:
 
 @inlined
 def shifted_exp(x: In, out: Out, at: int, count: int, peak: Any) -> Vector:
-    exps = exp(load(x, at, count) - load(peak, at, count))
+    exps = exp_nonpositive(load(x, at, count) - load(peak, at, count))
     if stores_exps(out):
         store(out, at, count, exps)
     return exps

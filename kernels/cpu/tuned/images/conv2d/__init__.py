@@ -9,14 +9,14 @@ from ...linalg.gemm.matrices import stage_product
 from ...linalg.gemm.widening import in_float32
 from ...vector.simd import LANES
 from .forward import stage_convolution
-from .problem import Problem
+from .problem import ConvProblem
 
 
 @in_float32
 def conv2d(
     out: TensorMeta, input: TensorMeta, filter: TensorMeta, **attrs: Any
 ) -> Callable[..., None]:
-    batch, channels, filters, groups, h, w = Problem.of(input, filter, **attrs)
+    batch, channels, filters, groups, h, w = ConvProblem.of(input, filter, **attrs)
     is_pointwise = all((x.kernel, x.stride, x.before, x.after) == (1, 1, 0, 0) for x in (h, w))
     pixels = h.size * w.size
     if is_pointwise and groups == 1 and attrs["data_format"] == "NCHW" and pixels >= LANES:

@@ -7,24 +7,28 @@ from typing import Any
 
 import numpy as np
 
-from placeops.opdefs.common.epilogue import ACTIVATIONS
 from placeops.registry import Array
 
 from ....constants import derived
 from ....threads import task_count
-from ...linalg.gemm.epilogue import activate, bounds_of, part, store_sum
-from ...linalg.gemm.microkernel import Ending
-from ...linalg.gemm.packing import FLOAT32
-from ...primitives.pointers import Table, divide
+from ...linalg.gemm.epilogue import (
+    ACTIVATION_CODES,
+    activate,
+    advance_if_present,
+    clamp_bounds,
+    store_with_epilogue,
+)
+from ...linalg.gemm.microkernel import Epilogue
 from ...runtime.jit import In, Out, inlined
-from ...runtime.memory import aligned
+from ...runtime.memory import FLOAT32, aligned
+from ...runtime.pointers import Table, divide
 from ...runtime.thread_pool import Tasks
-from ...vector.loops import over_vectors, share
-from ...vector.simd import LANES, Vector, load, prefetch, skip, zeros
-from .problem import Problem
+from ...vector.loops import over_vectors, split_range
+from ...vector.simd import LANES, Vector, advance, load, prefetch, zeros
+from .problem import ConvProblem
 
 _MOST_TAPS = 1024
-"""They are summed in one chain."""
+"""All taps go into one float32 sum, so this limit bounds the rounding error."""
 
 
 @inlined
@@ -35,21 +39,21 @@ def _pixel(line: In, column: int, width: int, channels: int, count: int) -> Vect
 
 @over_vectors
 def _convolve(
-    at: int, count: int, _: None, x: In, weights: In, sizes: Any, pixels: int, ending: Ending
+    at: int, count: int, _: None, x: In, weights: In, sizes: Any, pixels: int, epilogue: Epilogue
 ) -> None:
     """Up to four `pixels`. Taps that are a stride apart read the same columns, moved up by one."""
     lines, line_step, left, width, channels, kernel, stride, dilation, pitch = sizes
     period = min(stride, kernel) if dilation == 1 else kernel
     s0 = s1 = s2 = s3 = zeros(x)
-    # The hardware does not foresee this order, so the pixels that come next are fetched in line.
+    # The hardware prefetcher misses this pattern, so prefetch the next pixels in memory order.
     ahead = 4 * (at + max(2 * channels, 128))
     for k in range(0, 4 * LANES, LANES):
-        prefetch(ending[4], ahead + k)
+        prefetch(epilogue[4], ahead + k)
     for i in range(max(lines - stride, 0), lines):
         for k in range(0, 4 * stride * LANES, LANES):
             prefetch(x, i * line_step + left * channels + stride * ahead + k)
     for i in range(lines):
-        line = skip(x, i * line_step + at)
+        line = advance(x, i * line_step + at)
         for phase in range(period):
             column, tap = left + phase * dilation, phase
             x1 = _pixel(line, column, width, channels, count)
@@ -63,7 +67,7 @@ def _convolve(
                 s2, s3 = s2 + x2 * weight, s3 + x3 * weight
                 column, tap = column + stride, tap + period
     for pixel in range(pixels):
-        store_sum(pixel * channels, at, count, s0, ending)
+        store_with_epilogue(pixel * channels, at, count, s0, epilogue)
         s0, s1, s2 = s1, s2, s3
 
 
@@ -81,33 +85,33 @@ def _depthwise(
     residual: In,
     out: Out,
 ) -> None:
-    """`h` and `w` are Windows, with their places in the last field."""
+    """`h` and `w` are [size, kernel, stride, dilation, before, output size]."""
     height, width, kernel, stride, dilation, places = h[0], w[0], w[1], w[2], w[3], w[5]
     pitch, length, (low, high) = (
         weights.size // (h[1] * kernel),
         places * channels,
-        bounds_of(activation),
+        clamp_bounds(activation),
     )
-    first, last = share(out.size // length, task, tasks)
+    first, last = split_range(out.size // length, task, tasks)
     for index in range(first, last):
         image, line = divide(index, h[5])
         top = line * h[2] - h[4]
         start = max(-(top // h[3]), 0)  # lines in the padding are left out
         lines = min(-((top - height) // h[3]), h[1]) - start
-        source = skip(x, (image * height + top + start * h[3]) * width * channels)
-        taps, line_step = skip(weights, start * kernel * pitch), h[3] * width * channels
+        source = advance(x, (image * height + top + start * h[3]) * width * channels)
+        taps, line_step = advance(weights, start * kernel * pitch), h[3] * width * channels
         for place in range(0, places, 4):
             at, left = index * length + place * channels, place * stride - w[4]
-            ending, pixels = (
-                (bias, part(residual, at), low, high, skip(out, at)),
+            epilogue, pixels = (
+                (bias, advance_if_present(residual, at), low, high, advance(out, at)),
                 min(places - place, 4),
             )
             sizes = lines, line_step, left, width, channels, kernel, stride, dilation, pitch
-            _convolve(0, channels, None, source, taps, sizes, pixels, ending)
-        activate(activation, skip(out, index * length), 1, length, 0)
+            _convolve(0, channels, None, source, taps, sizes, pixels, epilogue)
+        activate(activation, advance(out, index * length), 1, length, 0)
 
 
-def _by_taps(filter: Array) -> Array | None:
+def _pack_depthwise_filter(filter: Array) -> Array | None:
     """None if a tap is not finite, since its product with the padding would then count."""
     if not np.isfinite(filter).all():
         return None
@@ -117,19 +121,19 @@ def _by_taps(filter: Array) -> Array | None:
     return weights
 
 
-def suits(problem: Problem) -> bool:
+def is_applicable(problem: ConvProblem) -> bool:
     return 1 < problem.channels == problem.filters == problem.groups and problem.taps <= _MOST_TAPS
 
 
-def stage(problem: Problem, activation: str) -> Callable[..., bool]:
+def stage(problem: ConvProblem, activation: str) -> Callable[..., bool]:
     batch, channels, _, _, h, w = problem
     size = batch * h.places * w.places * max(channels, LANES)
     tasks = min(task_count(size * (16 + problem.taps)), batch * h.places)
     windows = (np.array(each._replace(after=each.places), np.int64) for each in (h, w))
-    convolve = _depthwise.bind(FLOAT32, tasks, channels, ACTIVATIONS.index(activation), *windows)
+    convolve = _depthwise.bind(FLOAT32, tasks, channels, ACTIVATION_CODES[activation], *windows)
 
     def attempt(x: Array, filter: Array, bias: Array, residual: Array, out: Array) -> bool:
-        weights = derived(filter, "by taps", _by_taps)
+        weights = derived(filter, "by taps", _pack_depthwise_filter)
         if weights is not None:
             convolve(x, weights, bias, residual, out)
         return weights is not None

@@ -12,14 +12,14 @@ from placeops.registry import Array, require_host_memory
 from ....constants import derived
 from ....threads import task_count
 from ...linalg.gemm.blocked import Rows, stage_gemm
-from ...linalg.gemm.packing import FLOAT32, packed_size, packer
-from ...primitives.pointers import divide
+from ...linalg.gemm.packing import packed_size, packer
 from ...runtime.jit import In, Out
-from ...runtime.memory import aligned
+from ...runtime.memory import FLOAT32, aligned
+from ...runtime.pointers import divide
 from ...runtime.thread_pool import Tasks
-from ...vector.loops import copy, share
-from ...vector.simd import skip
-from .problem import Problem
+from ...vector.loops import copy, split_range
+from ...vector.simd import advance
+from .problem import ConvProblem
 
 
 @Tasks.for_dtypes("float32")
@@ -36,19 +36,19 @@ def _pad(
     out: Out,
 ) -> None:
     """Images of `height` lines of `length` elements become `lines` of `pitch`."""
-    first, last = share(out.size // pitch, task, tasks)
+    first, last = split_range(out.size // pitch, task, tasks)
     for index in range(first, last):
         image, line = divide(index, lines)
         target = out[index * pitch : (index + 1) * pitch]
         if top <= line < top + height:
             target[:left] = 0
-            copy(0, length, None, skip(x, (image * height + line - top) * length), target[left:])
+            copy(0, length, None, advance(x, (image * height + line - top) * length), target[left:])
             target[left + length :] = 0
         else:
             target[:] = 0
 
 
-def stage_padding(problem: Problem) -> tuple[Callable[[Array], Array], Rows]:
+def stage_padding(problem: ConvProblem) -> tuple[Callable[[Array], Array], Rows]:
     """A function that pads the images, and where each window then starts."""
     batch, channels, _, _, h, w = problem
     lines, pitch = h.span + h.slack, (w.span + w.slack) * channels
@@ -68,13 +68,13 @@ def stage_padding(problem: Problem) -> tuple[Callable[[Array], Array], Rows]:
     return run, rows
 
 
-def filter_packer(problem: Problem) -> Callable[[Array], Array]:
+def filter_packer(problem: ConvProblem) -> Callable[[Array], Array]:
     taps, groups = problem.taps, problem.groups
     depth = taps * problem.channels // groups
     return packer(groups, depth, problem.filters // groups, transposed=True, taps=taps)
 
 
-def stage(problem: Problem, activation: str) -> Callable[..., None]:
+def stage(problem: ConvProblem, activation: str) -> Callable[..., None]:
     _, channels, filters, groups, h, w = problem
     (pad, rows), pack = stage_padding(problem), filter_packer(problem)
     pitch = rows.line_stride // h.stride

@@ -9,14 +9,14 @@ from ...linalg.gemm.epilogue import ABSENT
 from ...primitives.strided import stage_transpose
 from ...runtime.memory import allocator
 from . import depthwise, direct, winograd
-from .problem import TO_FIRST, TO_LAST, Problem
+from .problem import TO_FIRST, TO_LAST, ConvProblem
 
 
-def stage_nhwc(problem: Problem, activation: str = "identity") -> Callable[..., None]:
+def stage_nhwc(problem: ConvProblem, activation: str = "identity") -> Callable[..., None]:
     general, attempt = direct.stage(problem, activation), None
-    if depthwise.suits(problem):
+    if depthwise.is_applicable(problem):
         attempt = depthwise.stage(problem, activation)
-    elif winograd.suits(problem):
+    elif winograd.is_applicable(problem):
         attempt = winograd.stage(problem, activation)
 
     def launch(x: Array, filter: Array, bias: Array, residual: Array, out: Array) -> None:
@@ -35,7 +35,7 @@ def stage_convolution(
     **attrs: Any,
 ) -> Callable[..., None]:
     """A function of (input, filter, bias, residual, out)."""
-    problem = Problem.of(input, filter, **attrs)
+    problem = ConvProblem.of(input, filter, **attrs)
     convolve = stage_nhwc(problem, activation)
     if attrs["data_format"] == "NHWC":
         return convolve

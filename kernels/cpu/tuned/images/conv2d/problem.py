@@ -7,7 +7,7 @@ TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 """The permutations that move the channels."""
 
 
-class Problem(NamedTuple):
+class ConvProblem(NamedTuple):
     """The sizes of a convolution, none of them 0."""
 
     batch: int
@@ -20,7 +20,7 @@ class Problem(NamedTuple):
     @classmethod
     def of(
         cls, input: TensorMeta, filter: TensorMeta, *, groups: int, data_format: str, **window: Any
-    ) -> "Problem":
+    ) -> "ConvProblem":
         batch, channels, *sizes = nchw(input.shape, data_format)
         windows = windows_of(tuple(sizes), filter.shape[2:], **window)
         return cls(batch, channels, filter.shape[0], groups, *windows)

@@ -16,45 +16,51 @@ from typing import Any
 import numpy as np
 
 from placeops.kernels.common import ceil_div
-from placeops.opdefs.common.epilogue import ACTIVATIONS
 from placeops.registry import Array
 
 from ....constants import derived
 from ....threads import task_count
-from ...linalg.gemm.epilogue import activate, bounds_of, part, plain, store_sum
-from ...linalg.gemm.microkernel import PANEL, ROWS, Ending, multiply_tile
-from ...linalg.gemm.packing import FLOAT32
+from ...linalg.gemm.epilogue import (
+    ACTIVATION_CODES,
+    activate,
+    advance_if_present,
+    clamp_bounds,
+    identity_epilogue,
+    store_with_epilogue,
+)
+from ...linalg.gemm.microkernel import PANEL, ROWS, Epilogue, multiply_tile
 from ...linalg.gemm.partition import partition
-from ...norms.operands import scratch_row
-from ...primitives.pointers import Table, divide
 from ...runtime.jit import In, Out, helper, inlined
-from ...runtime.memory import aligned
+from ...runtime.memory import FLOAT32, aligned
+from ...runtime.pointers import Table, divide
 from ...runtime.thread_pool import Tasks
-from ...vector.loops import share
+from ...vector.loops import split_range
+from ...vector.scratch import scratch_row
 from ...vector.simd import (
     LANES,
     Vector,
-    largest,
+    advance,
+    horizontal_max,
+    horizontal_sum,
     load,
     maximum,
     minimum,
     prefetch,
-    skip,
     store,
-    total,
     zeros,
 )
 from .direct import filter_packer
-from .problem import Problem
+from .problem import ConvProblem
 
 _FEWEST_CHANNELS, _MOST_CHANNELS = 64, 1024
 _FEWEST_TILES = 32
-"""With fewer, reading 16/9 as many weights costs more than the products that are saved."""
+"""With fewer tiles, reading 16/9 as many weights costs more than the saved products."""
 _BLOCK_TILES = 9 * ROWS
 _LARGEST = 2.0**55
 """No transform or sum of products of such numbers overflows."""
-_SPREAD = 3
-"""The middle of a tile, which is in all four windows, must add up to this many of its peak."""
+_MIN_CENTER_TO_PEAK = 3
+"""A guard on accuracy. The magnitudes of a tile's central 2x2 pixels, which are in all four
+windows, must add up to this many times the tile's largest. Otherwise the direct kernel runs."""
 
 Four = tuple[Vector, Vector, Vector, Vector]
 
@@ -103,11 +109,14 @@ def _filter_line(g: In, at: int, stride: int) -> Four:
 def _transform_filters(
     task: int, tasks: int, channels: int, filters: int, packed: In, out: Out, declined: Out
 ) -> None:
-    """A panel's 9 matrices become 16. Each tap, summed over the channels, must reach the peak."""
-    first, last = share(-(-filters // PANEL), task, tasks)
+    """A panel's 9 matrices become 16.
+
+    A filter is declined if one tap's magnitudes, over all channels, add up to less than its peak.
+    """
+    first, last = split_range(-(-filters // PANEL), task, tasks)
     for left in range(first * PANEL, last * PANEL, PANEL):
         width = min(filters - left, PANEL)
-        g, u = skip(packed, 9 * channels * left), skip(out, 16 * channels * left)
+        g, u = advance(packed, 9 * channels * left), advance(out, 16 * channels * left)
         size = channels * width
         for at in range(0, size, LANES):
             a = _filter_line(g, at, size)
@@ -123,7 +132,7 @@ def _transform_filters(
                     weight += abs(load(g, at, LANES))
                     peak = maximum(peak, abs(load(g, at, LANES)))
                 least = minimum(weight, least) + 0 * weight  # NaN, if a tap is not finite
-            if total(maximum(peak - least, 0)) != 0:
+            if horizontal_sum(maximum(peak - least, 0)) != 0:
                 declined[0] = 1
 
 
@@ -150,11 +159,14 @@ def _transform_tile(d: In, pitch: int, channels: int, v: Out, stride: int) -> bo
         _store_four(v, c + stride, 4 * stride, _times_b(t0[1], t1[1], t2[1], t3[1]))
         _store_four(v, c + 2 * stride, 4 * stride, _times_b(t0[2], t1[2], t2[2], t3[2]))
         _store_four(v, c + 3 * stride, 4 * stride, _times_b(t0[3], t1[3], t2[3], t3[3]))
-    return bool(_SPREAD * largest(peak) <= total(middle) and largest(peak) < _LARGEST)
+    return bool(
+        _MIN_CENTER_TO_PEAK * horizontal_max(peak) <= horizontal_sum(middle)
+        and horizontal_max(peak) < _LARGEST
+    )
 
 
 @inlined
-def _transform_products(m: In, stride: int, width: int, pixels: Any, ending: Ending) -> None:
+def _transform_products(m: In, stride: int, width: int, pixels: Any, epilogue: Epilogue) -> None:
     """To the 2x2 outputs of a tile. `pixels` has their offsets, and -1 for one past the edge."""
     for c in range(0, width, LANES):
         t0 = _times_a(*_load_four(m, c, stride))
@@ -164,7 +176,7 @@ def _transform_products(m: In, stride: int, width: int, pixels: Any, ending: End
         y = _times_a(t0[0], t1[0], t2[0], t3[0]) + _times_a(t0[1], t1[1], t2[1], t3[1])
         for k in range(4):
             if pixels[k] >= 0:
-                store_sum(pixels[k], c, LANES, y[k], ending)
+                store_with_epilogue(pixels[k], c, LANES, y[k], epilogue)
 
 
 @helper
@@ -174,15 +186,15 @@ def _multiply_positions(
     """The 16 products of `count` tiles with a panel. v and m come with their positions' strides."""
     (rows, one_run), step = work, min(-(-PANEL // -(-count // ROWS)), LANES)
     for position in range(16):
-        panel = skip(u, position * width * channels)
+        panel = advance(u, position * width * channels)
         for row in range(0, count, ROWS):
             height = min(count - row, ROWS)
             for r in range(ROWS):
                 rows[r] = position * v[1] + (row + min(r, height - 1)) * channels
-            ahead = skip(panel, (width + row // ROWS * step) * channels)
-            ending = plain(u[:0], skip(m[0], position * m[1] + row * PANEL))
+            ahead = advance(panel, (width + row // ROWS * step) * channels)
+            epilogue = identity_epilogue(u[:0], advance(m[0], position * m[1] + row * PANEL))
             multiply_tile(
-                height, width, v[0], rows, one_run, channels, panel, ahead, step, ending, PANEL
+                height, width, v[0], rows, one_run, channels, panel, ahead, step, epilogue, PANEL
             )
 
 
@@ -222,31 +234,36 @@ def _winograd(
     lines, places, above, before = sizes[4], sizes[5], sizes[6], sizes[7]
     tiles, row_parts, column_parts, activation = sizes[8], sizes[9], sizes[10], sizes[11]
     column_part, row_part = divide(task, row_parts)
-    first, last = share(-(-tiles // ROWS), row_part, row_parts)
-    start, stop = share(-(-filters // PANEL), column_part, column_parts)
+    first, last = split_range(-(-tiles // ROWS), row_part, row_parts)
+    start, stop = split_range(-(-filters // PANEL), column_part, column_parts)
     blocks = -(-(last - first) * ROWS // _BLOCK_TILES)
     most = -(-(last - first) // blocks) * ROWS
     # One vector more, so that the 16 positions do not share a set of the cache.
     v_stride, m_stride = most * channels + LANES, most * PANEL + LANES
     v = scratch_row(16 * (v_stride + m_stride + channels), np.float32)
-    m, patch = skip(v, 16 * v_stride), skip(v, 16 * (v_stride + m_stride))
-    work, bounds = (np.empty(ROWS, np.int64), np.zeros(1, np.int64)), bounds_of(activation)
+    m, patch = advance(v, 16 * v_stride), advance(v, 16 * (v_stride + m_stride))
+    work, bounds = (np.empty(ROWS, np.int64), np.zeros(1, np.int64)), clamp_bounds(activation)
     for block in range(blocks):
-        low, high = share(last - first, block, blocks)
+        low, high = split_range(last - first, block, blocks)
         low, high = (first + low) * ROWS, min((first + high) * ROWS, tiles)
         for tile in range(low, high):
             image, line, place = _corner(tile, lines, places)
             top, left = line - above, place - before
-            d, pitch = skip(x, ((image * height + top) * width + left) * channels), width * channels
+            d, pitch = (
+                advance(x, ((image * height + top) * width + left) * channels),
+                width * channels,
+            )
             if not (0 <= top <= height - 4 and 0 <= left <= width - 4):
                 _gather_tile(d, top, left, (height, width, channels), patch)
                 d, pitch = patch, 4 * channels
-            if not _transform_tile(d, pitch, channels, skip(v, (tile - low) * channels), v_stride):
+            if not _transform_tile(
+                d, pitch, channels, advance(v, (tile - low) * channels), v_stride
+            ):
                 declined[0] = 1
         if declined[0]:
             return
         for left in range(start * PANEL, stop * PANEL, PANEL):
-            wide, panel = min(filters - left, PANEL), skip(u, 16 * left * channels)
+            wide, panel = min(filters - left, PANEL), advance(u, 16 * left * channels)
             _multiply_positions(
                 high - low, channels, wide, (v, v_stride), panel, (m, m_stride), work
             )
@@ -256,19 +273,26 @@ def _winograd(
                 below = places * filters if line + 1 < lines else -1
                 beside = filters if place + 1 < places else -1
                 pixels = 0, below, beside, -1 if min(below, beside) < 0 else below + beside
-                ending = (part(bias, left), part(residual, at), *bounds, skip(out, at))
-                _transform_products(skip(m, (tile - low) * PANEL), m_stride, wide, pixels, ending)
+                epilogue = (
+                    advance_if_present(bias, left),
+                    advance_if_present(residual, at),
+                    *bounds,
+                    advance(out, at),
+                )
+                _transform_products(
+                    advance(m, (tile - low) * PANEL), m_stride, wide, pixels, epilogue
+                )
                 for pixel in (0, below):
                     if pixel >= 0:
-                        target = skip(out, at + pixel)
+                        target = advance(out, at + pixel)
                         activate(activation, target, 1 if beside < 0 else 2, wide, filters)
 
 
-def _tiles(problem: Problem) -> int:
+def _tiles(problem: ConvProblem) -> int:
     return problem.batch * ceil_div(problem.h.places, 2) * ceil_div(problem.w.places, 2)
 
 
-def suits(problem: Problem) -> bool:
+def is_applicable(problem: ConvProblem) -> bool:
     _, channels, filters, groups, h, w = problem
     return (
         all((x.kernel, x.stride, x.dilation) == (3, 1, 1) and x.places > 1 for x in (h, w))
@@ -279,14 +303,14 @@ def suits(problem: Problem) -> bool:
     )
 
 
-def stage(problem: Problem, activation: str) -> Callable[..., bool]:
+def stage(problem: ConvProblem, activation: str) -> Callable[..., bool]:
     _, channels, filters, _, h, w = problem
     tiles, pack = _tiles(problem), filter_packer(problem)
     tasks = min(task_count(200 * channels * filters), ceil_div(filters, PANEL))
     transform = _transform_filters.bind(FLOAT32, tasks, channels, filters)
     _, *parts = partition(1, tiles, filters, 16 * channels)
     sizes = h.size, w.size, channels, filters, h.places, w.places, h.before, w.before, tiles
-    table = np.array([*sizes, *parts, ACTIVATIONS.index(activation)], np.int64)
+    table = np.array([*sizes, *parts, ACTIVATION_CODES[activation]], np.int64)
     convolve = _winograd.bind(FLOAT32, parts[0] * parts[1], table)
 
     def transformed(filter: Array) -> Array | None:

@@ -13,13 +13,13 @@ from ....reference import eigvalsh as plain
 from ....threads import task_count
 from ...runtime.memory import allocator
 from ...vector.simd import LANES
-from .gradient import compose
-from .lanes import solve
+from .batched_ql import solve
+from .gradient import small_grad
 
-_LARGEST_COMPOSED, _SMALLEST_HALVED = 160, 384
+_SMALL_GRAD_MAX_N, _HERMITIAN_GRAD_MIN_N = 160, 384
 
 
-def _lanes_pay(batch: int, n: int, with_vectors: bool) -> bool:
+def _batched_is_faster(batch: int, n: int, with_vectors: bool) -> bool:
     """As measured, a block of lanes takes as long as LAPACK does for n / 8 matrices, or n / 32
     without vectors, until its scratch outgrows the cache."""
     return n <= (96 if with_vectors else 256) and batch >= n / (8 if with_vectors else 32)
@@ -65,7 +65,7 @@ def eigvalsh(ctx: Context, x: TensorMeta, *, uplo: str, is_test: bool) -> Callab
         return all_zeros(ctx)
     n = x.shape[-1]
     batch = x.size // (n * n)
-    if not _lanes_pay(batch, n, ctx.outputs.eigenvectors is not None):
+    if not _batched_is_faster(batch, n, ctx.outputs.eigenvectors is not None):
         return _with_lapack(ctx, x, uplo, is_test)
     tasks = min(task_count(x.size * x.dtype.itemsize * (24 + n)), ceil_div(batch, LANES))
     launch = solve.bind(x.dtype, tasks, n, uplo == "L")
@@ -80,7 +80,7 @@ def eigvalsh(ctx: Context, x: TensorMeta, *, uplo: str, is_test: bool) -> Callab
     return run
 
 
-def _compose_by_halves(vectors: Array, values_grad: Array) -> Array:
+def _hermitian_grad(vectors: Array, values_grad: Array) -> Array:
     """The result is Hermitian, so BLAS need compute only three of its quarters."""
     half, x_grad = vectors.shape[-1] // 2, np.empty_like(vectors)
     with np.errstate(all="ignore"):
@@ -97,13 +97,13 @@ def eigvalsh_grad(
 ) -> Callable[..., Any]:
     n, dtype = eigenvectors.shape[-1], eigenvectors.dtype
     batch = eigenvectors.size // max(n * n, 1)
-    if n >= _SMALLEST_HALVED:
-        return _compose_by_halves
+    if n >= _HERMITIAN_GRAD_MIN_N:
+        return _hermitian_grad
     # BLAS is faster on one matrix, but spreads a batch of small ones badly over its threads.
-    if batch <= n // 32 or dtype.kind == "c" or n > _LARGEST_COMPOSED:
+    if batch <= n // 32 or dtype.kind == "c" or n > _SMALL_GRAD_MAX_N:
         return lambda *inputs: plain.eigvalsh_grad(ctx, *inputs, **attrs)
     tasks = min(task_count(max(4, n // 8) * eigenvectors.size * dtype.itemsize), batch)
-    launch, new_x_grad = compose.bind(dtype, tasks, n), allocator(ctx.outputs, dtype)
+    launch, new_x_grad = small_grad.bind(dtype, tasks, n), allocator(ctx.outputs, dtype)
 
     def run(vectors: Array, values_grad: Array) -> Array:
         x_grad = new_x_grad()

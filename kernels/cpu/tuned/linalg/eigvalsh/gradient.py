@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from ...norms.operands import scratch_row
 from ...runtime.jit import In, Out
 from ...runtime.thread_pool import Tasks
-from ...vector.loops import share
-from ...vector.simd import LANES, load, read, skip, store, write, zeros
+from ...vector.loops import split_range
+from ...vector.scratch import scratch_row
+from ...vector.simd import LANES, advance, load, read, store, write, zeros
 
 
 @Tasks.for_dtypes("float32", "float64")
-def compose(task: int, tasks: int, n: int, vectors: In, values_grad: In, x_grad: Out) -> None:
+def small_grad(task: int, tasks: int, n: int, vectors: In, values_grad: In, x_grad: Out) -> None:
     width = -(-n // LANES) * LANES
     weighted = scratch_row(n * width, x_grad.dtype)  # diag(g) Vᵀ, in rows of whole vectors
     weighted[:] = 0
-    first, last = share(values_grad.size // n, task, tasks)
+    first, last = split_range(values_grad.size // n, task, tasks)
     for matrix in range(first, last):
-        v, out = skip(vectors, matrix * n * n), skip(x_grad, matrix * n * n)
+        v, out = advance(vectors, matrix * n * n), advance(x_grad, matrix * n * n)
         for k in range(n):
             g = read(values_grad, matrix * n + k)
             for j in range(n):

@@ -1,6 +1,6 @@
 """The loops around the microkernel, as in Goto's algorithm with A and B changing places.
 
-A block of B stays in the second cache while all the rows of a task pass by it, ROWS at a time.
+A block of B stays in L2 while all the rows of a task pass by it, ROWS at a time.
 Each block of terms is summed from zero and added to the output, which keeps long sums accurate.
 """
 
@@ -12,22 +12,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from placeops.kernels.common import Axis, ceil_div
-from placeops.opdefs.common.epilogue import ACTIVATIONS
 
-from ...norms.operands import scratch_row
-from ...primitives.pointers import Table, divide, offsets_of
 from ...runtime.jit import In, Out, helper, inlined
+from ...runtime.memory import FLOAT32
+from ...runtime.pointers import Table, divide, offsets_of
 from ...runtime.thread_pool import Tasks
-from ...vector.loops import share
-from ...vector.simd import LANES, skip
-from .epilogue import IDENTITY, activate, bounds_of, part
+from ...vector.loops import split_range
+from ...vector.scratch import scratch_row
+from ...vector.simd import LANES, advance
+from .epilogue import ACTIVATION_CODES, IDENTITY, activate, advance_if_present, clamp_bounds
 from .microkernel import PANEL, ROWS, multiply_tile
-from .packing import FLOAT32, SQUARE, pack, whole_vectors
+from .packing import SQUARE, pack, whole_vectors
 from .partition import partition
 
 _MOST_TERMS = 576
 _BLOCK_ELEMENTS = 1152 * PANEL
-"""Of B. The second cache holds two such blocks: the one in use, and the next."""
+"""The size of a block of B. L2 holds two such blocks: the one in use, and the next."""
 
 
 class Rows(NamedTuple):
@@ -81,7 +81,7 @@ def _multiply_block(
     """
     (source, grid, runs, length, rows), (panels, depth, k, after) = a, b
     rest, pixel = divide(top, grid[2])
-    position, (low, high) = (*divide(rest, grid[1]), pixel), bounds_of(activation)
+    position, (low, high) = (*divide(rest, grid[1]), pixel), clamp_bounds(activation)
     count, fetched = runs.size * length, 0
     step = min(-(-PANEL * ROWS // (bottom - top)), LANES) if after else 0
     row_step = min(-(-ROWS * grid[5] // count), LANES)
@@ -93,15 +93,21 @@ def _multiply_block(
             step = after = fetched = 0
         for left in range(0, columns, PANEL):
             width, at = min(columns - left, PANEL), row * pitch + left
-            panel = skip(panels, left * depth + k * whole_vectors(width))
-            ahead, pace = skip(panel, after + fetched), step
+            panel = advance(panels, left * depth + k * whole_vectors(width))
+            ahead, pace = advance(panel, after + fetched), step
             if left == 0 and step == 0:  # then the rows of A that come next
-                ahead, pace = skip(source, rows[0] + runs[-1] + ROWS * grid[5]), row_step
-            ending = part(bias, left), part(addend, at), low, high, skip(out, at)
-            multiply_tile(
-                height, width, source, rows, runs, length, panel, ahead, pace, ending, pitch
+                ahead, pace = advance(source, rows[0] + runs[-1] + ROWS * grid[5]), row_step
+            epilogue = (
+                advance_if_present(bias, left),
+                advance_if_present(addend, at),
+                low,
+                high,
+                advance(out, at),
             )
-        activate(activation, skip(out, row * pitch), height, columns, pitch)
+            multiply_tile(
+                height, width, source, rows, runs, length, panel, ahead, pace, epilogue, pitch
+            )
+        activate(activation, advance(out, row * pitch), height, columns, pitch)
         fetched += count * step
 
 
@@ -126,8 +132,8 @@ def _gemm(
     row_parts, column_parts, span, terms = sizes[4], sizes[5], sizes[6], sizes[7]
     pitch, out_stride, transposed, activation = sizes[8], sizes[9], sizes[10] != 0, sizes[11]
     square = scratch_row(SQUARE + span * terms if stride else 0, np.float32)
-    packed, rows = skip(square, SQUARE), np.empty(ROWS, np.int64)
-    first, last = share(matrices * row_parts * column_parts, task, tasks)
+    packed, rows = advance(square, SQUARE), np.empty(ROWS, np.int64)
+    first, last = split_range(matrices * row_parts * column_parts, task, tasks)
     for item in range(first, last):
         matrix, cell = divide(item, row_parts * column_parts)
         # A thread's tasks are neighbours, so that it reads only a part of the larger operand.
@@ -136,8 +142,8 @@ def _gemm(
         else:
             column_part, row_part = divide(cell, row_parts)
         a_at, b_at = offsets_of(matrix, batch)
-        top, bottom = share(-(-height // ROWS), row_part, row_parts)
-        start, stop = share(-(-columns // PANEL), column_part, column_parts)
+        top, bottom = split_range(-(-height // ROWS), row_part, row_parts)
+        start, stop = split_range(-(-columns // PANEL), column_part, column_parts)
         top, bottom, stop = top * ROWS, min(bottom * ROWS, height), min(stop * PANEL, columns)
         for left in range(start * PANEL, stop, span):
             width, at, k = min(stop - left, span), matrix * out_stride + left, 0
@@ -147,22 +153,22 @@ def _gemm(
                 is_last = k + count == depth
                 if stride:
                     corner = left * stride + k if transposed else k * stride + left
-                    source = skip(b, b_at + corner)
+                    source = advance(b, b_at + corner)
                     pack(source, stride, transposed, count, 1, width, square, packed)
                     panels, layout = packed, (count, 0, 0)
                 else:
                     after = span * depth - k * PANEL if is_last else count * PANEL
-                    panels, layout = skip(b, b_at + left * depth), (depth, k, after)
+                    panels, layout = advance(b, b_at + left * depth), (depth, k, after)
                 _multiply_block(
                     top,
                     bottom,
                     width,
-                    (skip(a, a_at + blocks[block + 2]), grid, some_runs, length, rows),
+                    (advance(a, a_at + blocks[block + 2]), grid, some_runs, length, rows),
                     (panels, *layout),
-                    part(bias, matrix * columns + left) if is_last else bias[:0],
-                    skip(out, at) if k else part(residual, at),
+                    advance_if_present(bias, matrix * columns + left) if is_last else bias[:0],
+                    advance(out, at) if k else advance_if_present(residual, at),
                     activation if is_last else IDENTITY,
-                    skip(out, at),
+                    advance(out, at),
                     pitch,
                 )
                 k += count
@@ -203,7 +209,7 @@ def stage_gemm(
     layout = (matrices * columns, columns) if side_by_side else (columns, height * columns)
     sizes = matrices, height, columns, depth, *parts, span, terms, *layout
     tables = (
-        (*sizes, transposed, ACTIVATIONS.index(activation)),
+        (*sizes, transposed, ACTIVATION_CODES[activation]),
         rows,
         runs,
         blocks,

@@ -8,9 +8,10 @@ from placeops.registry import Array, Shape, TensorMeta
 
 from ....constants import derived, is_constant
 from ...primitives.strided import stage_transpose
+from ...runtime.memory import FLOAT32
 from .blocked import Rows, stage_gemm
 from .epilogue import ABSENT
-from .packing import FLOAT32, packer
+from .packing import packer
 
 
 def stage_product(

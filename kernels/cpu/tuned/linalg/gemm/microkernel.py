@@ -13,9 +13,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ...primitives.pointers import Table
 from ...runtime.internals import cpu_features
 from ...runtime.jit import In, inlined
+from ...runtime.pointers import Table
 from ...vector.codegen import (
     element_pointer,
     emit_call,
@@ -30,12 +30,12 @@ ROWS = 6
 PANEL = LANES * (4 if "+avx512f" in cpu_features() else 1)
 """The sums then fill three quarters of the registers, with AVX-512, AVX2 and NEON alike."""
 
-Ending: TypeAlias = Any
+Epilogue: TypeAlias = Any
 """(bias, addend, low, high, out): out = clamp(sums + bias + addend). An empty array is absent."""
 
 _I32, _I64, _VECTOR = ir.IntType(32), ir.IntType(64), ir.VectorType(ir.FloatType(), LANES)
 _add, _multiply = float_instruction("fadd"), float_instruction("fmul")
-_FIRST_CACHE, _SECOND_CACHE = 3, 2
+_L1, _L2 = 3, 2
 _VECTORS_AHEAD = 48
 """In B. The first tile of a panel may find it in main memory."""
 
@@ -104,9 +104,9 @@ class _Tile:
                 b, wanted = builder.load(panel), builder.load(ahead)
                 builder.store(builder.gep(b, [_I64(self.vectors * LANES)]), panel)
                 builder.store(builder.gep(wanted, [x.step]), ahead)
-                self.prefetch(wanted, _SECOND_CACHE)
+                self.prefetch(wanted, _L2)
                 for v in range(self.vectors):
-                    self.prefetch(self.address(b, v + _VECTORS_AHEAD), _FIRST_CACHE)
+                    self.prefetch(self.address(b, v + _VECTORS_AHEAD), _L1)
                 row = [builder.load(self.address(b, v), align=4) for v in range(self.vectors)]
                 for r, start in enumerate(starts):
                     at = builder.gep(builder.gep(start, [offset]), [term.index])
@@ -191,7 +191,7 @@ def multiply_tile(
     panel: In,
     ahead: In,
     step: int,
-    ending: Ending,
+    epilogue: Epilogue,
     pitch: int,
 ) -> None:
     """Sum (r, c) is that of a[rows[r] + run + k] * panel[term, c], for each run and k < length.
@@ -201,4 +201,4 @@ def multiply_tile(
     weights arrive from memory while the earlier ones are used.
     """
     terms = height, width, a, rows, runs, runs.size, length, panel, ahead, step
-    _multiply_tile((*terms, pitch, ending[0].size > 0, ending[1].size > 0, *ending))
+    _multiply_tile((*terms, pitch, epilogue[0].size > 0, epilogue[1].size > 0, *epilogue))

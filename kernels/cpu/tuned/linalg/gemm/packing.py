@@ -17,16 +17,15 @@ from placeops.kernels.common import ceil_div
 from placeops.registry import Array, TensorMeta
 
 from ....threads import task_count
-from ...norms.operands import scratch_row
 from ...runtime.jit import In, Out, helper, inlined
-from ...runtime.memory import aligned
+from ...runtime.memory import FLOAT32, aligned
 from ...runtime.thread_pool import Tasks
 from ...vector.codegen import element_pointer, emit_shuffle
-from ...vector.loops import over_vectors, share
-from ...vector.simd import LANES, load, prefetch, skip, store, zeros
+from ...vector.loops import over_vectors, split_range
+from ...vector.scratch import scratch_row
+from ...vector.simd import LANES, advance, load, prefetch, store, zeros
 from .microkernel import PANEL
 
-FLOAT32 = np.dtype(np.float32)
 SQUARE = LANES * LANES
 """The scratch that `pack` needs."""
 
@@ -108,14 +107,16 @@ def pack(
     """
     if transposed:
         for left in range(0, columns, PANEL):
-            width, panel = min(columns - left, PANEL), skip(panels, left * depth)
-            _pack_transposed(skip(source, left * stride), stride, depth, taps, width, square, panel)
+            width, panel = min(columns - left, PANEL), advance(panels, left * depth)
+            _pack_transposed(
+                advance(source, left * stride), stride, depth, taps, width, square, panel
+            )
         return
     for k in range(depth):
         for left in range(0, columns, PANEL):
             width = min(columns - left, PANEL)
-            row = skip(panels, left * depth + k * whole_vectors(width))
-            _copy_row(0, width, None, skip(source, k * stride + left), 8 * stride, row)
+            row = advance(panels, left * depth + k * whole_vectors(width))
+            _copy_row(0, width, None, advance(source, k * stride + left), 8 * stride, row)
 
 
 @Tasks.for_dtypes("float32")
@@ -123,11 +124,11 @@ def _pack_all(
     task: int, tasks: int, transposed: bool, depth: int, taps: int, columns: int, b: In, out: Out
 ) -> None:
     square, panels = scratch_row(SQUARE, np.float32), -(-columns // PANEL)
-    first, last = share(b.size // (depth * columns) * panels, task, tasks)
+    first, last = split_range(b.size // (depth * columns) * panels, task, tasks)
     for item in range(first, last):
         matrix, left = item // panels, item % panels * PANEL
-        source = skip(b, matrix * depth * columns + left * (depth if transposed else 1))
-        target = skip(out, (matrix * whole_vectors(columns) + left) * depth)
+        source = advance(b, matrix * depth * columns + left * (depth if transposed else 1))
+        target = advance(out, (matrix * whole_vectors(columns) + left) * depth)
         stride, width = depth if transposed else columns, min(columns - left, PANEL)
         pack(source, stride, transposed, depth, taps, width, square, target)
 

@@ -12,27 +12,26 @@ from placeops.registry import Array, Context, Staged, TensorMeta
 from ....constants import declare, derived, is_constant
 from ....threads import task_count
 from ...runtime.jit import In, Out, WideIn, WideOut
-from ...runtime.memory import aligned, filling
+from ...runtime.memory import FLOAT32, aligned, with_output
 from ...runtime.thread_pool import Tasks
-from ...vector.loops import copy, share
-from .packing import FLOAT32
+from ...vector.loops import copy, split_range
 
 _SIXTEEN_BIT = ("float16", "bfloat16")
 
 
 @Tasks.for_dtypes(*_SIXTEEN_BIT)
 def _widen(task: int, tasks: int, source: In, target: WideOut) -> None:
-    start, stop = share(source.size, task, tasks)
+    start, stop = split_range(source.size, task, tasks)
     copy(start, stop, None, source, target)
 
 
 @Tasks.for_dtypes(*_SIXTEEN_BIT)
 def _narrow(task: int, tasks: int, source: WideIn, target: Out) -> None:
-    start, stop = share(source.size, task, tasks)
+    start, stop = split_range(source.size, task, tasks)
     copy(start, stop, None, source, target)
 
 
-def widened(x: Array) -> Array:
+def to_float32(x: Array) -> Array:
     wide = aligned(x.shape, FLOAT32)
     _widen.bind(x.dtype, task_count(6 * x.size))(x, wide)
     if is_constant(x):
@@ -53,17 +52,19 @@ def stage_in_float32(
 ) -> Callable[..., Array]:
     """`stage(out, *inputs, **attrs)` sees float32, and gives a function of (*inputs, out)."""
     if not _is_narrow(out):
-        return filling(out, stage(out, *inputs, **attrs))
+        return with_output(out, stage(out, *inputs, **attrs))
     metas = (TensorMeta(x.shape, FLOAT32) if _is_narrow(x) else x for x in (out, *inputs))
     compute = stage(*metas, **attrs)
 
     def launch(*arrays: Array) -> None:
         require_room_to_widen(*arrays)
         wide = aligned(out.shape, FLOAT32)
-        compute(*(derived(x, "wide", widened) if _is_narrow(x) else x for x in arrays[:-1]), wide)
+        compute(
+            *(derived(x, "wide", to_float32) if _is_narrow(x) else x for x in arrays[:-1]), wide
+        )
         narrow_into(wide, arrays[-1])
 
-    return filling(out, launch)
+    return with_output(out, launch)
 
 
 def in_float32(stage: Callable[..., Callable[..., None]]) -> Staged:

@@ -10,14 +10,14 @@ from placeops.kernels.common import all_zeros
 from placeops.registry import Array, Context, Staged, TensorMeta, compute_dtype
 
 from ....threads import affordable_tasks, task_count
-from ...runtime.memory import allocator, as_outputs
+from ...runtime.memory import allocator, as_outputs, with_first_output
 from ...vector.folding import folded_width
 from ...vector.loops import BLOCK_ROWS
 from ...vector.simd import LANES
 from ...vector.streaming import should_stream
-from ..operands import filling_first, widened
+from ..operands import affine_or_default
 from ..partial_sums import reducer
-from . import columns, few_rows, runs
+from . import few_rows, nchw, nhwc
 from .schedule import bind_passes, schedule
 
 _SILU_COST = 8
@@ -33,7 +33,7 @@ class _Layout(NamedTuple):
     units: int
     channels: int
     step: int
-    """`span` for runs, and `width` for columns."""
+    """`span` for nchw, and `width` for nhwc."""
     repeats: int
     """How many times over the loops want each value of scale and bias."""
     saved_sums: int
@@ -51,14 +51,14 @@ def _layout(x: TensorMeta, groups: int, data_layout: str) -> _Layout:
         span, repeats = (1, spatial) if few else (spatial, 1)
         spans = 0 if span == 1 else channels // groups
         run = channels // groups * spatial if span == 1 else span
-        return _Layout(runs, batch * groups, channels, span, repeats, 3 + 2 * spans, run)
+        return _Layout(nchw, batch * groups, channels, span, repeats, 3 + 2 * spans, run)
     width = folded_width(spatial, channels)
-    return _Layout(columns, batch, channels, width, 1, 3 * channels, width)
+    return _Layout(nhwc, batch, channels, width, 1, 3 * channels, width)
 
 
 def _expand(vector: Array, absent: float, layout: _Layout, x: TensorMeta) -> Array:
     """scale or bias as the loops read it."""
-    vector = widened(vector, absent, layout.channels, x.dtype)
+    vector = affine_or_default(vector, absent, layout.channels, x.dtype)
     return vector if layout.repeats == 1 else vector.repeat(layout.repeats)
 
 
@@ -105,7 +105,7 @@ def group_norm(
     launch, new_y = bind_forward(x, *affine, **attrs), allocator(ctx.outputs.y, x.dtype)
     statistic = ctx.outputs.mean or ctx.outputs.variance
     if statistic is None:
-        return filling_first(ctx.outputs, launch)
+        return with_first_output(ctx.outputs, launch)
     empty, shape, wide = np.empty, statistic.shape, statistic.dtype
 
     def run(x: Array, scale: Array, bias: Array) -> tuple[Array, Array, Array]:
@@ -147,7 +147,7 @@ def group_norm_grad(
     work = 3 * x.size * x.dtype.itemsize
     if groups == 1 and x.size == x.shape[0] * layout.channels and x.shape[0] <= BLOCK_ROWS:
         return _few_rows_grad(ctx, x, layout, task_count(work), epsilon)
-    wide, by_lanes = compute_dtype(x.dtype), layout.loops is runs and layout.step == 1
+    wide, by_lanes = compute_dtype(x.dtype), layout.loops is nchw and layout.step == 1
     sums_bytes = 2 * (8 + by_lanes * wide.itemsize) * layout.channels * layout.repeats
     tasks, parts = schedule(layout.units, work, most=affordable_tasks(work, sums_bytes))
     settings = groups, layout.step, epsilon, should_stream(x, 3, layout.run)

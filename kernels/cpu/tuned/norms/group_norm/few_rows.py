@@ -10,10 +10,10 @@ import math
 
 from ...runtime.jit import In, Out, WideIn, WideOut
 from ...runtime.thread_pool import Tasks
-from ...vector.loops import BLOCK, share
-from ...vector.simd import rounded, skip
-from ..normalise import projection_of
-from .runs import finish_lanes, sum_lanes
+from ...vector.loops import BLOCK, split_range
+from ...vector.simd import advance, rounded
+from ..normalize import projection_of
+from .nchw import finish_lanes, sum_lanes
 
 ROW_TERMS = 4
 """The numbers that the first pass leaves for each row."""
@@ -36,13 +36,13 @@ def backward(
     row_terms: WideOut,
 ) -> None:
     length = scale.size
-    first, last = share(length if writes else means.size, task, tasks)
+    first, last = split_range(length if writes else means.size, task, tasks)
     if not writes:
         for k in range(first, last):
             row, dy, own = (
-                skip(x, k * length),
-                skip(y_grad, k * length),
-                skip(row_terms, ROW_TERMS * k),
+                advance(x, k * length),
+                advance(y_grad, k * length),
+                advance(row_terms, ROW_TERMS * k),
             )
             own[0] = 1 / math.sqrt(variances[k] + epsilon)
             e, g, ge = sum_lanes(row, dy, 0, length, means[k], own[0], scale)
@@ -55,11 +55,11 @@ def backward(
             scale_grad[at] = bias_grad[at] = 0
         for k in range(means.size):
             row, dy, own = (
-                skip(x, k * length),
-                skip(y_grad, k * length),
-                skip(row_terms, ROW_TERMS * k),
+                advance(x, k * length),
+                advance(y_grad, k * length),
+                advance(row_terms, ROW_TERMS * k),
             )
-            out = skip(x_grad, k * length) if x_grad.size else x_grad
+            out = advance(x_grad, k * length) if x_grad.size else x_grad
             group = means[k], own[0], own[1], (own[2], own[3])
             sums = scale_grad, bias_grad
             finish_lanes(start, stop, None, row, dy, out, scale, group, sums, False)

@@ -14,7 +14,7 @@ from placeops.registry import DType
 from ....threads import task_count
 from ...runtime.jit import Sums, inlined
 from ...runtime.thread_pool import Tasks
-from ...vector.loops import share
+from ...vector.loops import split_range
 
 
 def schedule(units: int, work_bytes: int, most: int = sys.maxsize) -> tuple[int, int]:
@@ -42,16 +42,16 @@ def bind_passes(
 
 
 @inlined
-def assignment(task: int, tasks: int, units: int, parts: int) -> tuple[int, int, int]:
+def task_range(task: int, tasks: int, units: int, parts: int) -> tuple[int, int, int]:
     """A task's range of units, and its part of each."""
     if parts == 1:
-        first, last = share(units, task, tasks)
+        first, last = split_range(units, task, tasks)
         return first, last, 0
     return task // parts, task // parts + 1, task % parts
 
 
 @inlined
-def gather(partials: Sums, unit: int, parts: int, width: int, index: int) -> float:
+def sum_partials(partials: Sums, unit: int, parts: int, width: int, index: int) -> float:
     """Add up one of the `width` sums that each part of a unit left."""
     result = 0.0
     for task in range(unit * parts, (unit + 1) * parts):

@@ -13,10 +13,20 @@ import numpy as np
 
 from ...runtime.jit import In, Out, Sums, WideIn, WideOut, helper
 from ...runtime.thread_pool import Tasks
-from ...vector.loops import AHEAD, BLOCK, accumulate, over_vectors, share
-from ...vector.simd import LANES, load, prefetch, read, rounded, skip, total, write, zeros
-from ...vector.streaming import share_of_vectors, store_output
-from ..operands import scratch_row
+from ...vector.loops import BLOCK, PREFETCH_DISTANCE, accumulate, over_vectors, split_range
+from ...vector.scratch import scratch_row
+from ...vector.simd import (
+    LANES,
+    advance,
+    horizontal_sum,
+    load,
+    prefetch,
+    read,
+    rounded,
+    write,
+    zeros,
+)
+from ...vector.streaming import split_vectors, store_output
 
 _TILE_ROWS = 8
 
@@ -30,7 +40,7 @@ def _add_products(at: int, count: int, sums: Any, a: Any, b: Any) -> Any:
 def _dot(a: Any, b: Any, length: int) -> float:
     result = 0.0
     for start in range(0, length, BLOCK):
-        result += total(_add_products(start, min(start + BLOCK, length), zeros(a), a, b))
+        result += horizontal_sum(_add_products(start, min(start + BLOCK, length), zeros(a), a, b))
     return result
 
 
@@ -76,13 +86,18 @@ def _multiply_rows(block: In, height: int, stride: int, width: int, t: WideOut, 
     none, last = zeros(block), height - 1
     for row in range(0, height, 4):
         rows = (
-            skip(block, row * stride),
-            skip(block, min(row + 1, last) * stride),
-            skip(block, min(row + 2, last) * stride),
-            skip(block, min(row + 3, last) * stride),
+            advance(block, row * stride),
+            advance(block, min(row + 1, last) * stride),
+            advance(block, min(row + 2, last) * stride),
+            advance(block, min(row + 3, last) * stride),
         )
         sums = _add_four(0, width, (none, none, none, none), rows, t)
-        totals = total(sums[0]), total(sums[1]), total(sums[2]), total(sums[3])
+        totals = (
+            horizontal_sum(sums[0]),
+            horizontal_sum(sums[1]),
+            horizontal_sum(sums[2]),
+            horizontal_sum(sums[3]),
+        )
         for k in range(min(4, height - row)):
             write(p, row + k, read(p, row + k) + totals[k])
 
@@ -102,10 +117,13 @@ def sweep_blocks(
 ) -> None:
     """`partials` is [tasks, height + 1]: each task's share of p, and of Σ weight * out_grad."""
     height, per_slab = u.size, -(-inner // block)
-    own, sums = skip(partials, task * (height + 1)), scratch_row(max(block, LANES), partials.dtype)
+    own, sums = (
+        advance(partials, task * (height + 1)),
+        scratch_row(max(block, LANES), partials.dtype),
+    )
     ts, tile_rows = scratch_row(sums.size, t.dtype), max(_TILE_ROWS, 256 // block)
     own[: height + 1], ts[:] = 0, 0
-    first, last = share(t.size // inner * per_slab, task, tasks)
+    first, last = split_range(t.size // inner * per_slab, task, tasks)
     for number in range(first, last):
         slab, column = number // per_slab, number % per_slab * block
         top, width = slab * height * inner + column, min(block, inner - column)
@@ -114,19 +132,21 @@ def sweep_blocks(
         if inner < LANES and top + height * inner + LANES <= weight.size:
             reach, grads = LANES, out_grad[:0]
             if out_grad.size:
-                own[height] += _dot(skip(weight, top), skip(out_grad, top), height * inner)
+                own[height] += _dot(advance(weight, top), advance(out_grad, top), height * inner)
         sums[:] = 0
         for row in range(0, height, tile_rows):
             at, rows = top + row * inner, min(tile_rows, height - row)
-            tile, left = skip(weight, at), skip(u, row)
-            own[height] += total(
-                _add_tile(0, reach, zeros(weight), tile, skip(grads, at), rows, inner, left, sums)
+            tile, left = advance(weight, at), advance(u, row)
+            own[height] += horizontal_sum(
+                _add_tile(
+                    0, reach, zeros(weight), tile, advance(grads, at), rows, inner, left, sums
+                )
             )
         for k in range(width):
             write(ts, k, read(sums, k))
             write(t, slab * inner + column + k, read(sums, k))
         if multiplies:
-            _multiply_rows(skip(weight, top), height, inner, reach, ts, own)
+            _multiply_rows(advance(weight, top), height, inner, reach, ts, own)
 
 
 @Tasks
@@ -142,19 +162,19 @@ def sweep_rows(
 ) -> None:
     """The same for inner = 1, where memory holds Wᵀ and a block is a few of its rows."""
     height = u.size
-    own = skip(partials, task * (height + 1))
+    own = advance(partials, task * (height + 1))
     own[: height + 1] = 0
-    first, last = share(t.size, task, tasks)
+    first, last = split_range(t.size, task, tasks)
     for start in range(first, last, _TILE_ROWS):
-        rows, tile = min(_TILE_ROWS, last - start), skip(weight, start * height)
+        rows, tile = min(_TILE_ROWS, last - start), advance(weight, start * height)
         for row in range(rows):
-            t[start + row] = _dot(skip(tile, row * height), u, height)
+            t[start + row] = _dot(advance(tile, row * height), u, height)
         if multiplies:
             _add_tile(
-                0, height, zeros(weight), tile, out_grad[:0], rows, height, skip(t, start), own
+                0, height, zeros(weight), tile, out_grad[:0], rows, height, advance(t, start), own
             )
         if out_grad.size:
-            own[height] += _dot(tile, skip(out_grad, start * height), rows * height)
+            own[height] += _dot(tile, advance(out_grad, start * height), rows * height)
 
 
 @Tasks
@@ -196,13 +216,13 @@ def update_vectors(
 def _scale(
     at: int, count: int, _: None, source: In, target: Out, factor: Any, streams: bool
 ) -> None:
-    prefetch(source, at + AHEAD)
+    prefetch(source, at + PREFETCH_DISTANCE)
     store_output(target, at, count, load(source, at, count) * factor, streams)
 
 
 @Tasks
 def write_out(task: int, tasks: int, streams: bool, sigma: float, weight: In, out: Out) -> None:
-    start, stop = share_of_vectors(weight.size, task, tasks)
+    start, stop = split_vectors(weight.size, task, tasks)
     _scale(start, stop, None, weight, out, rounded(1 / sigma, weight), streams)
 
 
@@ -218,7 +238,7 @@ def _project(
     factor: Any,
     streams: bool,
 ) -> None:
-    prefetch(source, at + AHEAD)
+    prefetch(source, at + PREFETCH_DISTANCE)
     projected = load(source, at, count) - load(right, at, count) * left
     store_output(target, at, count, projected * factor, streams)
 
@@ -237,12 +257,12 @@ def write_gradient(
     weight_grad: Out,
 ) -> None:
     """(out_grad - projection * left rightᵀ) / sigma, a run of `inner` elements at a time."""
-    first, last = share(out_grad.size // inner, task, tasks)
+    first, last = split_range(out_grad.size // inner, task, tasks)
     slab, row, factor = first // left.size, first % left.size, rounded(1 / sigma, out_grad)
     for run in range(first, last):
-        source = skip(out_grad, run * inner)
-        target = skip(weight_grad, run * inner)
-        rights = skip(right, slab * inner)
+        source = advance(out_grad, run * inner)
+        target = advance(weight_grad, run * inner)
+        rights = advance(right, slab * inner)
         # A short run is written as a whole vector, where the runs after it will put the rest right.
         spills = inner < LANES <= min((last - run) * inner, rights.size)
         _project(

@@ -7,9 +7,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model, unbox
 
-from ..runtime.flat import Flat
-from ..runtime.internals import flat_array, read_array
-from ..runtime.jit import inlined
+from .flat import Flat
+from .internals import flat_array, read_array
+from .jit import inlined
 
 MAX_ARRAYS = 64
 _WORD = ir.IntType(64)

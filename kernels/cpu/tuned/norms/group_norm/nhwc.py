@@ -13,22 +13,23 @@ from typing import Any
 from ...runtime.jit import In, Out, Sums, WideIn, WideOut, helper, inlined
 from ...runtime.thread_pool import Tasks
 from ...vector.folding import fold, repeat
-from ...vector.loops import accumulate, over_vectors, share
+from ...vector.loops import accumulate, over_vectors, split_range
+from ...vector.scratch import scratch_row
 from ...vector.simd import (
     LANES,
-    keep,
+    advance,
+    horizontal_sum,
     load,
+    mask_tail,
     prefetch,
     read,
     rounded,
-    skip,
     store,
-    total,
     widen,
     write,
     zeros,
 )
-from ..normalise import (
+from ..normalize import (
     Mode,
     finish_moments,
     projection_of,
@@ -36,8 +37,7 @@ from ..normalise import (
     write_gradient,
     write_normalised,
 )
-from ..operands import scratch_row
-from .schedule import assignment, gather
+from .schedule import sum_partials, task_range
 
 _TILE_ROWS = 16
 """Rows summed in registers before the sums move to float64."""
@@ -53,13 +53,13 @@ def _spread(row: Any, group: int, size: int, value: Any) -> None:
 @over_vectors
 def _add_columns(at: int, count: int, sums: Any, row: Sums, weights: Any) -> Any:
     """Scratch has room for a whole vector, which loads faster than part of one."""
-    return sums + keep(load(row, at, LANES) * widen(load(weights, at, LANES)), count)
+    return sums + mask_tail(load(row, at, LANES) * widen(load(weights, at, LANES)), count)
 
 
 @inlined
 def _group_sum(row: Sums, group: int, size: int, weights: Any) -> Any:
     """The weighted sum of a group's channels."""
-    return total(_add_columns(group * size, (group + 1) * size, zeros(row), row, weights))
+    return horizontal_sum(_add_columns(group * size, (group + 1) * size, zeros(row), row, weights))
 
 
 @over_vectors
@@ -107,7 +107,7 @@ def _shifted_sums(x: In, start: int, stop: int, channels: int, shifts: WideOut, 
         columns[:] = 0
     while start < stop:
         rows, width = _tile(start, stop, shifts.size)
-        _add_shifted(0, width, None, skip(x, start), rows, shifts, sums)
+        _add_shifted(0, width, None, advance(x, start), rows, shifts, sums)
         start += rows * width
     for columns in sums:
         fold(columns, channels)
@@ -118,14 +118,14 @@ def _write(x: In, y: Out, start: int, stop: int, rows: Any, mode: Mode) -> None:
     means, gains, intercepts = rows
     while start < stop:
         width = min(means.size, stop - start)
-        run, out = skip(x, start), skip(y, start)
+        run, out = advance(x, start), advance(y, start)
         write_normalised(0, width, None, run, out, means, gains, intercepts, mode)
         start += width
 
 
 @inlined
 def _rows_of_part(length: int, width: int, part: int, parts: int) -> tuple[int, int]:
-    first, last = share(-(-length // width), part, parts)
+    first, last = split_range(-(-length // width), part, parts)
     return first * width, min(last * width, length)
 
 
@@ -157,12 +157,12 @@ def forward(
     shifts, centres = scratch_row(width, scale.dtype), scratch_row(width, scale.dtype)
     gains, intercepts = scratch_row(width, scale.dtype), scratch_row(width, scale.dtype)
     linears, squares = scratch_row(width, partials.dtype), scratch_row(width, partials.dtype)
-    first, last, part = assignment(task, tasks, samples, parts)
+    first, last, part = task_range(task, tasks, samples, parts)
     start, stop = _rows_of_part(length, width, part, parts)
     for unit in range(first, last):
-        sample = skip(x, unit * length)
+        sample = advance(x, unit * length)
         for group in range(groups):
-            shift = sample_shift(skip(sample, group * size), positions, channels, size)
+            shift = sample_shift(advance(sample, group * size), positions, channels, size)
             _spread(shifts, group, size, shift)
         if sums:
             repeat(shifts, channels)
@@ -176,9 +176,9 @@ def forward(
                     partials[slot], partials[slot + 1] = linear, square
                     continue
             else:
-                linear = gather(partials, unit, parts, 2 * groups, 2 * group)
-                square = gather(partials, unit, parts, 2 * groups, 2 * group + 1)
-            members, shift = skip(sample, group * size), shifts[group * size]
+                linear = sum_partials(partials, unit, parts, 2 * groups, 2 * group)
+                square = sum_partials(partials, unit, parts, 2 * groups, 2 * group + 1)
+            members, shift = advance(sample, group * size), shifts[group * size]
             mean, rstd, offset, variance = finish_moments(
                 members, positions, channels, size, shift, linear, square, epsilon
             )
@@ -192,7 +192,7 @@ def forward(
             rows = centres, gains, intercepts
             for row in rows:
                 repeat(row, channels)
-            _write(sample, skip(y, unit * length), start, stop, rows, (silu, streams))
+            _write(sample, advance(y, unit * length), start, stop, rows, (silu, streams))
 
 
 @over_vectors
@@ -223,7 +223,7 @@ def _gradient_sums(
         columns[:] = 0
     while start < stop:
         rows, width = _tile(start, stop, saved[0].size)
-        _add_terms(0, width, None, skip(x, start), skip(y_grad, start), rows, saved, sums)
+        _add_terms(0, width, None, advance(x, start), advance(y_grad, start), rows, saved, sums)
         start += rows * width
     for columns in sums:
         fold(columns, channels)
@@ -259,7 +259,7 @@ def _write_gradient(
 ) -> None:
     while start < stop:
         width = min(scales.size, stop - start)
-        run, dy, out = skip(x, start), skip(y_grad, start), skip(x_grad, start)
+        run, dy, out = advance(x, start), advance(y_grad, start), advance(x_grad, start)
         write_gradient(
             0, width, None, run, dy, out, saved[0], saved[1], scales, projection, streams
         )
@@ -299,12 +299,12 @@ def backward(
     for at in range(channels):
         write(scales, at, read(scale, at))
     repeat(scales, channels)
-    first, last, part = assignment(task, tasks, samples, parts)
+    first, last, part = task_range(task, tasks, samples, parts)
     start, stop = _rows_of_part(length, width, part, parts)
-    own = skip(affine_grads, 2 * channels * task)
+    own = advance(affine_grads, 2 * channels * task)
     own[: 2 * channels] = 0
     for unit in range(first, last):
-        sample, dy = skip(x, unit * length), skip(y_grad, unit * length)
+        sample, dy = advance(x, unit * length), advance(y_grad, unit * length)
         for group in range(groups):
             rstd = 1 / math.sqrt(variances[unit * groups + group] + epsilon)
             _spread(saved[0], group, size, means[unit * groups + group])
@@ -320,7 +320,7 @@ def backward(
                     if sums:
                         partials[3 * channels * task + slot] = columns[kind][at]
                     else:
-                        columns[kind][at] = gather(partials, unit, parts, 3 * channels, slot)
+                        columns[kind][at] = sum_partials(partials, unit, parts, 3 * channels, slot)
         if not writes:
             continue
         for group in range(groups):
@@ -331,9 +331,9 @@ def backward(
             _spread(projections[1], group, size, projection[1])
             _spread(offsets, group, size, offset)
         if part == 0:
-            _add_affine_grads(0, channels, None, dys, dyes, offsets, own, skip(own, channels))
+            _add_affine_grads(0, channels, None, dys, dyes, offsets, own, advance(own, channels))
         if x_grad.size:
             for row in projections:
                 repeat(row, channels)
-            out = skip(x_grad, unit * length)
+            out = advance(x_grad, unit * length)
             _write_gradient(sample, dy, out, start, stop, saved, scales, projections, streams)

@@ -14,8 +14,8 @@ import numpy as np
 
 from ..activations.functions import silu_of
 from ..runtime.jit import In, Out, WideIn, helper, inlined
-from ..vector.loops import AHEAD, BLOCK, over_vectors
-from ..vector.simd import Vector, keep, load, prefetch, read, rounded, total, zeros
+from ..vector.loops import BLOCK, PREFETCH_DISTANCE, over_vectors
+from ..vector.simd import Vector, horizontal_sum, load, mask_tail, prefetch, read, rounded, zeros
 from ..vector.streaming import store_output
 
 Mode: TypeAlias = tuple[bool, bool]
@@ -40,8 +40,8 @@ def sample_shift(x: In, rows: int, stride: int, length: int) -> Any:
 
 @over_vectors
 def _add_shifted(at: int, count: int, sums: Any, x: In, shift: Any, unit: Any) -> Any:
-    prefetch(x, at + AHEAD)
-    d = keep((load(x, at, count) - shift) * unit, count)
+    prefetch(x, at + PREFETCH_DISTANCE)
+    d = mask_tail((load(x, at, count) - shift) * unit, count)
     return sums[0] + d, sums[1] + d * d
 
 
@@ -51,14 +51,14 @@ def shifted_sums(x: In, start: int, stop: int, shift: Any, unit: Any) -> tuple[f
     linear = square = 0.0
     while start < stop:
         sums = _add_shifted(start, min(start + BLOCK, stop), (zeros(x), zeros(x)), x, shift, unit)
-        linear += total(sums[0])
-        square += total(sums[1])
+        linear += horizontal_sum(sums[0])
+        square += horizontal_sum(sums[1])
         start += BLOCK
     return linear, square
 
 
 @helper
-def _careful_moments(x: In, rows: int, stride: int, length: int) -> tuple[Any, float, float]:
+def _rescaled_moments(x: In, rows: int, stride: int, length: int) -> tuple[Any, float, float]:
     """Shift, mean(d) and variance in three passes, scaled so that no square leaves the range."""
     shift = read(x, 0)
     peak = np.finfo(shift).tiny
@@ -101,7 +101,7 @@ def finish_moments(
     variance = square - offset * offset
     underflows = variance + epsilon < np.finfo(shift).tiny * 2.0**24
     if underflows or not square <= 4 * variance < math.inf:
-        shift, offset, variance = _careful_moments(x, rows, stride, length)
+        shift, offset, variance = _rescaled_moments(x, rows, stride, length)
     mean = rounded(shift + offset, x)
     rstd = 1 / math.sqrt(variance + epsilon)
     residual = (np.float64(mean) - shift) - offset

@@ -11,10 +11,28 @@ from typing import Any
 
 from ...runtime.jit import In, Out, Sums, WideIn, WideOut, inlined
 from ...runtime.thread_pool import Tasks
-from ...vector.loops import AHEAD, BLOCK, BLOCK_ROWS, add_to, flush, over_vectors, share
-from ...vector.simd import keep, load, prefetch, read, rounded, skip, total, widen, zeros
+from ...vector.loops import (
+    BLOCK,
+    BLOCK_ROWS,
+    PREFETCH_DISTANCE,
+    add_to,
+    flush,
+    over_vectors,
+    split_range,
+)
+from ...vector.simd import (
+    advance,
+    horizontal_sum,
+    load,
+    mask_tail,
+    prefetch,
+    read,
+    rounded,
+    widen,
+    zeros,
+)
 from ...vector.streaming import store_output
-from ..normalise import (
+from ..normalize import (
     Mode,
     finish_moments,
     projection_of,
@@ -24,7 +42,7 @@ from ..normalise import (
     write_gradient,
     write_normalised,
 )
-from .schedule import assignment, gather
+from .schedule import sum_partials, task_range
 
 
 @inlined
@@ -68,12 +86,12 @@ def forward(
     """y is empty if it is not wanted, and so are both statistics."""
     length = x.size // units
     spans = length // span
-    first, last, part = assignment(task, tasks, units, parts)
-    start, stop = share(length, part, parts)
+    first, last, part = task_range(task, tasks, units, parts)
+    start, stop = split_range(length, part, parts)
     base = (first % groups - 1) * spans
     for unit in range(first, last):
         base = base + spans if base + spans < scale.size else 0  # the group's place in scale
-        run = skip(x, unit * length)
+        run = advance(x, unit * length)
         shift = sample_shift(run, 1, 0, length)
         if sums:
             linear, square = shifted_sums(run, start, stop, shift, rounded(1, x))
@@ -81,16 +99,16 @@ def forward(
                 partials[2 * task], partials[2 * task + 1] = linear, square
                 continue
         else:
-            linear = gather(partials, unit, parts, 2, 0)
-            square = gather(partials, unit, parts, 2, 1)
+            linear = sum_partials(partials, unit, parts, 2, 0)
+            square = sum_partials(partials, unit, parts, 2, 1)
         mean, rstd, offset, variance = finish_moments(
             run, 1, 0, length, shift, linear, square, epsilon
         )
         if part == 0 and means.size:
             means[unit], variances[unit] = mean, variance
         if y.size:
-            out, group = skip(y, unit * length), (mean, rstd, offset)
-            affine = skip(scale, base), skip(bias, base)
+            out, group = advance(y, unit * length), (mean, rstd, offset)
+            affine = advance(scale, base), advance(bias, base)
             _write(run, out, start, stop, span, group, affine, (silu, streams))
 
 
@@ -98,9 +116,9 @@ def forward(
 def _add_terms(
     at: int, count: int, sums: Any, x: In, y_grad: In, mean: Any, rstd: Any, scale: Any
 ) -> Any:
-    prefetch(x, at + AHEAD)
-    prefetch(y_grad, at + AHEAD)
-    e = keep((load(x, at, count) - mean) * rstd, count)
+    prefetch(x, at + PREFETCH_DISTANCE)
+    prefetch(y_grad, at + PREFETCH_DISTANCE)
+    e = mask_tail((load(x, at, count) - mean) * rstd, count)
     g = load(y_grad, at, count) * load(scale, at, count)
     return sums[0] + e, sums[1] + g, sums[2] + g * e
 
@@ -112,7 +130,11 @@ def sum_lanes(x: In, y_grad: In, start: int, stop: int, mean: Any, rstd: Any, sc
     while start < stop:
         none = (zeros(x), zeros(x), zeros(x))
         sums = _add_terms(start, min(start + BLOCK, stop), none, x, y_grad, mean, rstd, scale)
-        e, g, ge = e + total(sums[0]), g + total(sums[1]), ge + total(sums[2])
+        e, g, ge = (
+            e + horizontal_sum(sums[0]),
+            g + horizontal_sum(sums[1]),
+            ge + horizontal_sum(sums[2]),
+        )
         start += BLOCK
     return e, g, ge
 
@@ -138,11 +160,15 @@ def _sum_spans(
         while start < end:
             none, reach = (zeros(x), zeros(x), zeros(x)), min(start + BLOCK, end)
             sums = _add_terms(start, reach, none, x, y_grad, mean, rstd, rounded(1, x))
-            es, dy, dye = es + widen(sums[0]), dy + total(sums[1]), dye + total(sums[2])
+            es, dy, dye = (
+                es + widen(sums[0]),
+                dy + horizontal_sum(sums[1]),
+                dye + horizontal_sum(sums[2]),
+            )
             start = reach
         per_span[2 * k], per_span[2 * k + 1] = dye, dy
         g, ge, k = g + dy * read(scale, k), ge + dye * read(scale, k), k + 1
-    return total(es), g, ge
+    return horizontal_sum(es), g, ge
 
 
 @over_vectors
@@ -196,21 +222,24 @@ def backward(
     length = x.size // means.size
     spans = length // span
     width = partials.size // tasks
-    first, last, part = assignment(task, tasks, means.size, parts)
-    start, stop = share(length, part, parts)
-    own, saved = skip(affine_grads, 2 * scale.size * task), skip(partials, width * task)
-    fresh, due = skip(recent, 2 * scale.size * task), first + BLOCK_ROWS * groups
+    first, last, part = task_range(task, tasks, means.size, parts)
+    start, stop = split_range(length, part, parts)
+    own, saved = advance(affine_grads, 2 * scale.size * task), advance(partials, width * task)
+    fresh, due = advance(recent, 2 * scale.size * task), first + BLOCK_ROWS * groups
     own[: 2 * scale.size] = 0
     fresh[: 2 * scale.size if span == 1 else 0] = 0
     base = (first % groups - 1) * spans
     for unit in range(first, last):
         base = base + spans if base + spans < scale.size else 0  # the group's place in scale
-        run, dy = skip(x, unit * length), skip(y_grad, unit * length)
+        run, dy = advance(x, unit * length), advance(y_grad, unit * length)
         mean, rstd = means[unit], rounded(1 / math.sqrt(variances[unit] + epsilon), x)
-        scales, per_span = skip(scale, base), skip(saved, 3)
+        scales, per_span = advance(scale, base), advance(saved, 3)
         if not sums:
-            e = gather(partials, unit, parts, width, 0)
-            g, ge = gather(partials, unit, parts, width, 1), gather(partials, unit, parts, width, 2)
+            e = sum_partials(partials, unit, parts, width, 0)
+            g, ge = (
+                sum_partials(partials, unit, parts, width, 1),
+                sum_partials(partials, unit, parts, width, 2),
+            )
         elif span == 1:
             e, g, ge = sum_lanes(run, dy, start, stop, mean, rstd, scales)
         else:
@@ -219,16 +248,16 @@ def backward(
             saved[0], saved[1], saved[2] = e, g, ge
             continue
         offset, projection = projection_of(x, length, e, g, ge)
-        out = skip(x_grad, unit * length) if x_grad.size else x_grad
+        out = advance(x_grad, unit * length) if x_grad.size else x_grad
         if span == 1:
             group = mean, rstd, rounded(offset, x), projection
-            affine = skip(fresh, base), skip(fresh, scale.size + base)
+            affine = advance(fresh, base), advance(fresh, scale.size + base)
             finish_lanes(start, stop, None, run, dy, out, scales, group, affine, streams)
             if unit == last - 1 or unit == due:
                 flush(0, 2 * scale.size, None, fresh, own)
                 due += BLOCK_ROWS * groups
             continue
-        scale_grad, bias_grad = skip(own, base), skip(own, scale.size + base)
+        scale_grad, bias_grad = advance(own, base), advance(own, scale.size + base)
         at, k = start, start // span if start else 0
         while at < stop:
             end = min((k + 1) * span, stop)

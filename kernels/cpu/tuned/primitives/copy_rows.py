@@ -13,11 +13,11 @@ from placeops.kernels.composite.array_primitives import require_indices
 from placeops.registry import Array, Context, Staged, TensorMeta
 
 from ..runtime.jit import inlined
-from ..runtime.memory import filling
+from ..runtime.memory import with_output
+from ..runtime.pointers import MAX_ARRAYS, Addresses, Table, copy_bytes, divide, offsets_of
 from ..runtime.thread_pool import Tasks
-from ..vector.loops import share
-from .cutting import stream_tasks
-from .pointers import MAX_ARRAYS, Addresses, Table, copy_bytes, divide, offsets_of
+from ..vector.loops import split_range
+from .task_counts import stream_tasks
 
 _BYTES = np.dtype(np.uint8)
 _ROW_COST = 64
@@ -34,8 +34,8 @@ def _task_count(rows: int, size: int) -> int:
 def _part(rows: int, width: int, task: int, tasks: int) -> tuple[int, int, int, int]:
     """A task's range of rows, and of bytes in each. A few rows are cut lengthwise."""
     if rows < 4 * tasks:
-        return (0, rows, *share(width, task, tasks))
-    return (*share(rows, task, tasks), 0, width)
+        return (0, rows, *split_range(width, task, tasks))
+    return (*split_range(rows, task, tasks), 0, width)
 
 
 @Tasks.for_dtypes(_BYTES.name)
@@ -101,7 +101,7 @@ def concat(ctx: Context, x: Sequence[TensorMeta], *, axis: int) -> Callable[...,
         for launch, taken in launches:
             launch((*parts[taken], out))
 
-    return filling(ctx.outputs, join)
+    return with_output(ctx.outputs, join)
 
 
 @Tasks.for_dtypes(_BYTES.name)
@@ -141,4 +141,4 @@ def gather(ctx: Context, x: TensorMeta, indices: TensorMeta, *, axis: int) -> Ca
     def take(x: Array, indices: Array, out: Array) -> None:
         launch(checked_indices(indices, length, "gather"), (x, out))
 
-    return filling(ctx.outputs, take)
+    return with_output(ctx.outputs, take)

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from ...norms.operands import scratch_row
 from ...runtime.jit import In, Out, RealOut, helper, inlined
 from ...runtime.thread_pool import Tasks
-from ...vector.loops import share
+from ...vector.loops import split_range
+from ...vector.scratch import scratch_row
 from ...vector.simd import (
     LANES,
     Vector,
     copysign,
-    largest,
+    horizontal_max,
     maximum,
     read,
     rounded,
@@ -25,7 +25,16 @@ from ...vector.simd import (
     write,
     zeros,
 )
-from .numbers import add_product, conjugate, get, get_number, is_complex, negative, put, put_number
+from .complex_vectors import (
+    add_product,
+    conjugate,
+    get,
+    get_number,
+    is_complex,
+    negative,
+    put,
+    put_number,
+)
 
 _MAX_SWEEPS = 60
 
@@ -146,7 +155,7 @@ def _diagonalise(n: int, d: Any, e: Any, z: Any, column: int) -> Vector:
                 size = abs(get(d, i)) + abs(get(d, i + 1)) + 0.25
                 goes_on = abs(get(e, i)) > size * tolerance
                 m, d_m = where(goes_on, m, zero + i), where(goes_on, d_m, get(d, i))
-            top = int(largest(m))
+            top = int(horizontal_max(m))
             if top == l:
                 break
             if sweep == _MAX_SWEEPS:
@@ -206,7 +215,7 @@ def solve(task: int, tasks: int, n: int, lower: bool, x: In, values: RealOut, ve
     spare[:] = 0
     v, w, d, e, units, poison = spare[0], spare[1], spare[2], spare[3], spare[4], spare[5]
     flat = vectors.view(values.dtype)
-    first_block, last_block = share(-(-batch // LANES), task, tasks)
+    first_block, last_block = split_range(-(-batch // LANES), task, tasks)
     for first in range(first_block * LANES, last_block * LANES, LANES):
         count = min(LANES, batch - first)
         spoiled = _load(x, first, count, n, lower, a, units)

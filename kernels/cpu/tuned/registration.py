@@ -1,0 +1,113 @@
+"""Which calls each tuned kernel takes. Numba is imported only when a call first asks."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from placeops.kernels.common import ceil_div, warn_of_loss
+from placeops.kernels.discovery import kernels_in
+from placeops.opdefs.images.pool2d import pool_axes
+from placeops.registry import FLOAT_DTYPES, INT_DTYPES, TensorMeta, reason_of, register_kernel
+
+from . import primitives
+
+
+def register_tuned(device: str) -> None:
+    for op, kernel in kernels_in(__package__):
+        options: dict[str, Any] = {"dtypes": op.dtypes, "supports": _can_compile}
+        register_kernel(op, device=device, **options | _OPTIONS.get(op.name, {}))(kernel)
+    # "default" stays free: released programs may register their own primitives under it.
+    register = functools.partial(register_kernel, device=device, name="tuned")
+    for name, kernel in primitives.KERNELS.items():
+        register(
+            f"placeops::{name}",
+            dtypes=primitives.DTYPES[name],
+            supports=_can_compile_cast if name == "cast" else _can_compile_primitive,
+            strided=name in primitives.STRIDED,
+        )(kernel)
+    register("placeops::matmul", dtypes=_PRODUCT["dtypes"], supports=_can_compile_matmul)(
+        f"{__package__}.linalg.matmul:matmul"
+    )
+
+
+def _can_compile(first: TensorMeta, /, *others: Any, **attrs: Any) -> bool:
+    """It needs Numba and, for float16, a CPU with float16 conversions."""
+    if numba_problem() is not None:
+        return False
+    from .runtime.jit import has_float16_instructions
+
+    return first.dtype != np.float16 or has_float16_instructions()
+
+
+def _can_compile_primitive(*inputs: Any, **attrs: Any) -> bool:
+    """It needs Numba and, for float16, a CPU with float16 conversions."""
+    return all(_can_compile(x[0] if type(x) is tuple else x) for x in inputs)
+
+
+def _can_compile_cast(x: TensorMeta, *, dtype: str) -> bool:
+    """It needs Numba, and casts floats to real dtypes and the others to float32 or float64."""
+    targets = (*FLOAT_DTYPES, *INT_DTYPES, "bool") if x.dtype.name in FLOAT_DTYPES else ()
+    is_tuned = dtype in (*targets, "float32", "float64")
+    return is_tuned and _can_compile_primitive(x, TensorMeta((), dtype))
+
+
+def _can_compile_nonempty(*inputs: TensorMeta | None, **attrs: Any) -> bool:
+    """It needs Numba, and inputs that are not empty."""
+    return all(x.size and _can_compile(x) for x in inputs if x)
+
+
+def _can_compile_matmul(x: TensorMeta, y: TensorMeta, *, transpose_y: bool, **_: bool) -> bool:
+    """It needs Numba and inputs that are not empty, and leaves a matrix by a vector to BLAS."""
+    is_vector = y.shape[-2 if transpose_y else -1] == 1 and x.shape[-1] * x.shape[-2] >= 1024
+    return _can_compile_nonempty(x, y) and not is_vector
+
+
+def _can_compile_pool2d_grad(
+    x: TensorMeta, out_grad: TensorMeta, *, pooling_type: str, **attrs: Any
+) -> bool:
+    """It needs Numba, sides from 1 to 2^24, and at most 16 windows over a pixel."""
+    if not _can_compile_nonempty(x, out_grad) or max(x.shape) > 2**24:
+        return False
+    overlaps = [
+        ceil_div(each.places, each.size) + 1
+        if each.adaptive
+        else ceil_div(each.kernel, each.stride)
+        for each in pool_axes(x.shape, **attrs)
+    ]
+    return overlaps[0] * overlaps[1] <= 16
+
+
+_PRODUCT: dict[str, Any] = {
+    "dtypes": ("float16", "bfloat16", "float32"),
+    "supports": _can_compile_nonempty,
+}
+"""The microkernel is for float32, and float64 goes to BLAS."""
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "mul": {"strided": True},  # it reads a transposed operand where it lies
+    "mul_grad": {"strided": True},
+    "conv2d": _PRODUCT,
+    "fused_conv2d_add_act": _PRODUCT,
+    "fused_gemm_epilogue": _PRODUCT,
+    "scaled_dot_product_attention": _PRODUCT,
+    "conv2d_grad": {"name": "tuned", "dtypes": ["float32"], "supports": _can_compile_nonempty},
+    "pool2d_grad": {"name": "tuned", "dtypes": ["float32"], "supports": _can_compile_pool2d_grad},
+}
+"""For the tuned kernels that do not take every dtype and shape of their op, or take more."""
+
+
+@functools.cache
+def numba_problem() -> str | None:
+    """Why the tuned kernels cannot run, if so. Warns the first time that it is asked."""
+    try:
+        import numba
+
+        if numba.config.DISABLE_JIT:
+            raise RuntimeError("NUMBA_DISABLE_JIT is set")
+        from .runtime.probe import probe
+
+        probe()
+    except Exception as error:
+        warn_of_loss("Numba cannot be used, so cpu runs its slower reference kernels", error)
+        return reason_of(error)
+    return None
