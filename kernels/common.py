@@ -83,7 +83,7 @@ def all_zeros(ctx: Context) -> Callable[..., Any]:
     return lambda *_: np.zeros(ctx.outputs.shape, ctx.outputs.dtype)
 
 
-def materialised(foreign: Any) -> Any:
+def materialized(foreign: Any) -> Any:
     """An array whose memory holds its values. DLPack knows nothing of torch's lazy tensors."""
     torch: Any = sys.modules.get("torch")
     is_tensor = isinstance(foreign, getattr(torch, "Tensor", ()))

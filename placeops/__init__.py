@@ -8,7 +8,7 @@ from .kernels.cpu.threads import get_num_threads, set_num_threads
 from .kernels.cuda import CudaBackend as _CudaBackend
 from .kernels.npu_sim import NpuBackend as _NpuBackend
 from .kernels.npu_sim import NpuOpRunner
-from .libraries import STANDBY as _STANDBY
+from .libraries import OPT_IN_BACKENDS as _OPT_IN_BACKENDS
 from .models import Model, load
 from .program import Program, Tensor, capture, value_and_grad
 from .registry import (
@@ -56,7 +56,7 @@ from .registry import (
     to_place,
     vjp,
 )
-from .registry.internal import standby as _standby
+from .registry.internal import opt_in_backends as _opt_in_backends
 from .tracing import trace
 
 __version__ = "0.1.0"
@@ -121,5 +121,5 @@ __all__ = [
 register_backend(_CpuBackend())
 register_backend(_CudaBackend())
 register_backend(_NpuBackend())
-_standby.update({backend.name: backend for backend in _STANDBY})
+_opt_in_backends.update({backend.name: backend for backend in _OPT_IN_BACKENDS})
 _register_composites()

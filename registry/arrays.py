@@ -17,9 +17,9 @@ from .backends import (
     known_backends,
     load_plugins,
     open_place,
+    opt_in_backend,
+    opt_in_backends,
     parse_place,
-    standby,
-    standby_backend,
 )
 from .dtypes import COMPLEX_DTYPES, SAME, DType, as_dtype, is_inexact, rounded
 from .errors import InvalidArgumentError, OutOfMemoryError, brief, reason_of, require
@@ -36,10 +36,10 @@ _DLPACK_HOST = (1, 3)  # kDLCPU, kDLCUDAHost
 def locate(array: Any, named: Place | None = None) -> Place | None:
     """The place of a back end's own array, or None for any other object.
 
-    A back end on standby owns its arrays only in a call whose `named` place is on it.
+    An opt-in back end owns its arrays only in a call whose `named` place is on it.
     """
-    if named is not None and (waiting := standby_backend(named.device)) and waiting.owns(array):
-        return Place(waiting.name, waiting.index_of(array))
+    if named is not None and (opted := opt_in_backend(named.device)) and opted.owns(array):
+        return Place(opted.name, opted.index_of(array))
     if type(array) is np.ndarray:
         return HOST
     for backend in known_backends():
@@ -236,14 +236,14 @@ def _key_dtype(op: OpDef, values: Sequence[Any]) -> DType | None:
     return None
 
 
-def is_tidy(array: NDArray[Any], *, strided: bool = False) -> bool:
+def is_c_array(array: NDArray[Any], *, strided: bool = False) -> bool:
     flags = array.flags
     return flags.aligned and array.dtype.isnative and (strided or flags.c_contiguous)
 
 
-def tidy(array: NDArray[Any]) -> NDArray[Any]:
+def as_c_array(array: NDArray[Any]) -> NDArray[Any]:
     """A host array as aligned, native-order, row-major memory."""
-    if is_tidy(array):
+    if is_c_array(array):
         return array
     require_host_memory(array.nbytes)  # a broadcast or mapped array takes none until now
     return np.array(array, as_dtype(array.dtype), order="C")
@@ -256,16 +256,16 @@ def move(array: Array, source: Place, target: Place) -> Array:
         if source != HOST:
             require_host_memory(math.prod(array.shape) * array.dtype.itemsize)
         host = array if source == HOST else get_backend(source.device).to_numpy(array)
-        return get_backend(target.device).from_numpy(tidy(host), target.index)
+        return get_backend(target.device).from_numpy(as_c_array(host), target.index)
 
     return notify("on_copy", copy, array, source, target)
 
 
-def _standby_accelerator(array: Any) -> Place | None:
+def _opt_in_accelerator(array: Any) -> Place | None:
     """Where such an array is, if its back end is in use: gpu could read it only through CuPy."""
     if locate(array) or _requires_grad(array):
         return None
-    for name in list(standby):
+    for name in list(opt_in_backends):
         if is_open(name) and (place := locate(array, Place(name))):
             return None if array.__dlpack_device__()[0] in _DLPACK_HOST else place
     return None
@@ -275,7 +275,7 @@ def to_place(array: Any, place: str | Place) -> Array:
     """The array on `place`: itself if it is there, or else a copy."""
     target = parse_place(place)
     open_place(target)
-    named = target if target != HOST else _standby_accelerator(array)
+    named = target if target != HOST else _opt_in_accelerator(array)
     own, source = _adopt("the array", array, named)
     try:
         return own if source == target else move(own, source, target)
@@ -302,7 +302,7 @@ def preparation(
     if source is place:
         return None
     if place == HOST:
-        return None if is_tidy(source, strided=strided) else tidy
+        return None if is_c_array(source, strided=strided) else as_c_array
     backend = get_backend(place.device)
     # With `layout_of`, contiguity is part of the signature.
     return (

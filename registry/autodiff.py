@@ -9,7 +9,7 @@ from .backends import Place
 from .dispatch import prepare, run_op
 from .errors import InvalidArgumentError, NotFoundError, listed, require
 from .grad_ops import grad_aliases
-from .inference import Inferred, blame, infer, wanted_outputs, with_outputs
+from .inference import Inferred, infer, name_in_errors, wanted_outputs, with_outputs
 from .meta import TensorMeta
 from .ops import get_op, grad_op_of
 from .preview import check_call
@@ -48,7 +48,7 @@ class Wiring(NamedTuple):
         assert declared is not None
         if outputs is None and not self.forward.members and len(cotangents) == len(declared.of):
             return list(cotangents), list(self.grad_op.output_names)  # the usual call, kept cheap
-        with blame(self.grad_op):
+        with name_in_errors(self.grad_op):
             require(
                 len(cotangents) == len(declared.of),
                 f"the pullback takes one cotangent for each of {listed(declared.of)}, "
@@ -127,7 +127,7 @@ def vjp(
     """
     definition = get_op(op)
     wiring_of(definition)  # refuses an op with no gradient, whatever its arguments
-    with blame(definition):
+    with name_in_errors(definition):
         if recorder_of((*inputs, *arguments.values())):
             call, arrays = check_call(definition, inputs, arguments)
         else:

@@ -146,7 +146,7 @@ _spellings: dict[str, str] = {}
 _descriptions: dict[str, str] = {}
 _broken_plugins: dict[str, str] = {}
 _pending_plugins: list[Any] | None = None
-standby: dict[str, Backend] = {}
+opt_in_backends: dict[str, Backend] = {}
 """Back ends that serve only a call that names their place. They are not listed, and a registered
 back end of the same name wins."""
 
@@ -168,7 +168,7 @@ def register_backend(backend: Backend) -> None:
             )
             require(word not in _spellings, f"a back end named {word!r} is already registered.")
         _backends[backend.name] = backend
-        _descriptions.pop(backend.name, None)  # that of one on standby
+        _descriptions.pop(backend.name, None)  # that of an opt-in one
         _spellings.update({str(word): backend.name for word in words})
         plan_cache.invalidate()
 
@@ -218,22 +218,22 @@ def get_backend(device: str) -> Backend:
             raise BackendUnavailableError(
                 f"place {device!r} is not usable.\nIts plug-in {_broken_plugins[device]}"
             )
-        if device in standby:
-            return standby[device]
+        if device in opt_in_backends:
+            return opt_in_backends[device]
     raise NotFoundError(unknown_name("place", device, _spellings))
 
 
-def standby_backend(device: str) -> Backend | None:
-    """The back end of this name, if that is one on standby."""
-    return None if device in _spellings else standby.get(device)
+def opt_in_backend(device: str) -> Backend | None:
+    """The back end of this name, if that is an opt-in one."""
+    return None if device in _spellings else opt_in_backends.get(device)
 
 
 def is_open(device: str) -> bool:
     return device in _descriptions
 
 
-def drop_standby(device: str) -> None:
-    del standby[device]
+def drop_opt_in(device: str) -> None:
+    del opt_in_backends[device]
     _descriptions.pop(device, None)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from .arrays import adopt_inputs, locate, preparation
 from .backends import HOST, Place, get_backend, open_place, parse_place
 from .errors import FallbackWarning, InvalidArgumentError
-from .inference import Inferred, bind, blame, infer, with_outputs
+from .inference import Inferred, bind, infer, name_in_errors, with_outputs
 from .memory_order import is_elementwise, keeping_order
 from .meta import Array, TensorMeta, metas_of
 from .ops import get_op
@@ -131,7 +131,7 @@ def prepare(
     """
     op = get_op(name)
     generation = plan_cache.generation
-    with blame(op):
+    with name_in_errors(op):
         op, values, attrs = bind(op, args, kwargs)
         named = None if place is None else parse_place(place)
         arrays, places = adopt_inputs(op, values, named)
@@ -164,7 +164,7 @@ def plan_for(
     signature = call.signature(), sources, place, variant, fallback
     generation, plan = plan_cache.generation, _plans.get(signature)
     if plan is None:
-        with blame(call.op):
+        with name_in_errors(call.op):
             plan = make_plan(
                 infer(call.op, call.inputs, call.attrs), call, sources, place, variant, fallback
             )

@@ -30,7 +30,7 @@ class Inferred(NamedTuple):
         return self.op, self.inputs, repr(self.attrs), self.outputs
 
 
-class blame:  # noqa: N801 - reads as a verb in `with`
+class name_in_errors:  # noqa: N801 - used like a function, in `with`
     """Puts the op's name in front of an InvalidArgumentError raised inside."""
 
     def __init__(self, op: OpDef) -> None:

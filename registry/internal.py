@@ -4,14 +4,30 @@ They import none of its other modules, and import-linter holds them to that. The
 in any release, so ops, back ends and users' code keep to `placeops.registry`.
 """
 
-from .arrays import as_array, fill_literals, from_literal, is_literal, locate, preparation, tidy
+from .arrays import (
+    as_array,
+    as_c_array,
+    fill_literals,
+    from_literal,
+    is_literal,
+    locate,
+    preparation,
+)
 from .autodiff import gradient_call, wiring_of
-from .backends import HOST, broken_plugins, open_place, parse_place, standby
+from .backends import HOST, broken_plugins, open_place, opt_in_backends, parse_place
 from .composites import Composite, Need, composite_of, needs_of
 from .dispatch import plan_for, signature_of
 from .errors import brief, suggestion
 from .grad_ops import call_rule
-from .inference import Inferred, bind, blame, infer, infer_outputs, shown_outputs, with_outputs
+from .inference import (
+    Inferred,
+    bind,
+    infer,
+    infer_outputs,
+    name_in_errors,
+    shown_outputs,
+    with_outputs,
+)
 from .memory_order import axis_order, in_order, is_elementwise
 from .meta import SymbolicSize
 from .observers import CallStack, Observer, observe, watching
@@ -39,9 +55,9 @@ __all__ = [
     "Symbolic",
     "SymbolicSize",
     "as_array",
+    "as_c_array",
     "axis_order",
     "bind",
-    "blame",
     "brief",
     "broken_plugins",
     "call_rule",
@@ -64,10 +80,12 @@ __all__ = [
     "lacking",
     "locate",
     "lock",
+    "name_in_errors",
     "needs_of",
     "no_kernel",
     "observe",
     "open_place",
+    "opt_in_backends",
     "own_kernels",
     "parse_place",
     "plan_cache",
@@ -79,10 +97,8 @@ __all__ = [
     "shortest_name",
     "shown_outputs",
     "signature_of",
-    "standby",
     "suggestion",
     "temporary_backend",
-    "tidy",
     "unreadable",
     "variants",
     "watching",

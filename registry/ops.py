@@ -15,7 +15,7 @@ from .composites import Composite, composites
 from .dtypes import FLOAT_DTYPES, as_dtype
 from .errors import InvalidArgumentError, NotFoundError, brief, listed, require, unknown_name
 from .grad_ops import apply_rule, derive_grad_op, wired
-from .inference import blame
+from .inference import name_in_errors
 from .schema import NAMESPACE, Gradient, Input, OpDef, Output
 from .split import Split
 from .state import lock, plan_cache
@@ -109,7 +109,7 @@ def register_op(
         opset=opset,
         later_dtypes=later_dtypes or {},
     )
-    with blame(op), lock:
+    with name_in_errors(op), lock:
         family = [op]
         if gradient is not None:
             op = replace(op, gradient=(gradient := wired(op, gradient)))
@@ -133,7 +133,7 @@ def _enter(family: Sequence[OpDef]) -> None:
             if (
                 stale
                 and stale.forward
-                and _gives_way(stale.forward)
+                and _is_overridable(stale.forward)
                 and stale.forward is _ops[word]
             ):
                 del _ops[f"{word}_grad"]
@@ -147,8 +147,8 @@ def _add_composite(op: OpDef, function: Callable[..., Any], widen: bool) -> None
     composites.update({(op.full_name, dtype): traced for dtype in op.dtypes})
 
 
-def _gives_way(op: OpDef) -> bool:
-    """Was its name free in the first release?"""
+def _is_overridable(op: OpDef) -> bool:
+    """May a user's op take its name? Only if that name was free in the first release."""
     return op.full_name != op.name
 
 
@@ -181,7 +181,7 @@ def _check_schema(op: OpDef) -> None:
                 "use a Python identifier with no leading underscore."
             )
     for word in (op.name, *op.aliases):
-        is_free = word not in _ops or (_gives_way(_ops[word]) and not op.opset)
+        is_free = word not in _ops or (_is_overridable(_ops[word]) and not op.opset)
         require(is_free, f"an op named {word!r} is already registered.")
     for word in (*op.keywords, *op.output_names):
         require(
@@ -219,7 +219,7 @@ def get_op(name: str | OpDef) -> OpDef:
         return name
     if isinstance(name, str):
         # A plug-in may have an op of this name, unless that is in the built-in ones' namespace.
-        if name not in _ops or (_gives_way(_ops[name]) and not name.startswith(NAMESPACE)):
+        if name not in _ops or (_is_overridable(_ops[name]) and not name.startswith(NAMESPACE)):
             load_plugins()
         if name in _ops:
             return _ops[name]

@@ -6,7 +6,7 @@ from typing import Any
 from .arrays import as_array, fill_literals, is_literal, place_of
 from .backends import HOST, Place, open_place
 from .errors import BackendUnavailableError, NotFoundError, listed, one_line
-from .inference import Inferred, bind, blame, infer, with_outputs
+from .inference import Inferred, bind, infer, name_in_errors, with_outputs
 from .meta import Array, TensorMeta, metas_of
 from .ops import get_op
 from .schema import OpDef
@@ -22,7 +22,7 @@ def check_call(
     The checked call has an `op` with one slot for each tensor, canonical `attrs`, and TensorMeta or
     None in `inputs` and `outputs`.
     """
-    with blame(op):
+    with name_in_errors(op):
         return _check(op, args, kwargs)[:2]
 
 
@@ -52,7 +52,7 @@ def infer_shape(
 ) -> Any:
     """What `run_op` would return, as TensorMeta. Inputs are TensorMeta or arrays."""
     definition = get_op(op)
-    with blame(definition):
+    with name_in_errors(definition):
         call = _infer_call(definition, inputs, arguments, outputs)[0]
     return call.op.pack(call.outputs)
 
@@ -69,7 +69,7 @@ def explain(
 ) -> str:
     """Say which kernel `run_op` would choose, and why not the others."""
     definition = get_op(op)
-    with blame(definition):
+    with name_in_errors(definition):
         call, input_places = _infer_call(definition, inputs, arguments, outputs)
         check_options(variant, fallback)
         target = choose_place(place, input_places)

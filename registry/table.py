@@ -6,7 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from .backends import Backend, drop_standby, get_backend, list_devices, standby, standby_backend
+from .backends import (
+    Backend,
+    drop_opt_in,
+    get_backend,
+    list_devices,
+    opt_in_backend,
+    opt_in_backends,
+)
 from .composites import Composite, Need, composite_of, composites
 from .errors import BackendUnavailableError, brief, listed, reason_of, require
 from .meta import is_integer
@@ -190,9 +197,9 @@ def set_up(device: str) -> None:
 
 
 def _column(device: str) -> str:
-    """A device's key in the table. A user's back end may take the name of one on standby, and must
+    """A device's key in the table. A user's back end may take the name of an opt-in one, and must
     not inherit kernels that were written for other arrays."""
-    if standby_backend(device):
+    if opt_in_backend(device):
         return f"{NAMESPACE}{device}"
     set_up(device)
     return device
@@ -200,8 +207,8 @@ def _column(device: str) -> str:
 
 @contextlib.contextmanager
 def temporary_backend(backend: Backend) -> Iterator[None]:
-    """Keep a back end on standby for one block, and then drop it with its kernels."""
-    standby[backend.name] = backend
+    """Keep an opt-in back end for one block, and then drop it with its kernels."""
+    opt_in_backends[backend.name] = backend
     try:
         yield
     finally:
@@ -209,7 +216,7 @@ def temporary_backend(backend: Backend) -> Iterator[None]:
             column = _column(backend.name)
             for key in [key for key in _table if key[1] == column]:
                 del _table[key]
-            drop_standby(backend.name)
+            drop_opt_in(backend.name)
             plan_cache.invalidate()
 
 
@@ -260,9 +267,11 @@ def has_op(op: OpDef, device: str) -> bool:
 
 
 def _devices_with_kernels() -> list[str]:
-    """Every registered back end, and those on standby that were given kernels."""
+    """Every registered back end, and the opt-in ones that were given kernels."""
     devices, columns = list_devices(), {column for _, column, _ in list(_table)}
-    return devices + [x for x in list(standby) if standby_backend(x) and _column(x) in columns]
+    return devices + [
+        x for x in list(opt_in_backends) if opt_in_backend(x) and _column(x) in columns
+    ]
 
 
 def list_kernels(op: str | OpDef | None = None, device: str | None = None) -> list[Kernel]:

@@ -15,7 +15,7 @@ from .torch import as_arrays as as_arrays
 
 
 def cos_sim(x: Any, y: Any) -> Any:
-    """Three sums that fuse into one pass. torch's own function would normalise x and y first."""
+    """Three sums that fuse into one pass. torch's own function would normalize x and y first."""
     xy, xx, yy = ((a * b).sum(1, keepdim=True) for a, b in ((x, y), (x, x), (y, y)))
     return xy * torch.rsqrt(xx * yy)
 

@@ -9,7 +9,7 @@ from . import as_arrays as as_arrays
 
 
 def session(model: Path | bytes, threads: int, sizes: Mapping[str, int]) -> Any:
-    """With every optimisation, which is the default, and with the named sizes known to it."""
+    """With every optimization, which is the default, and with the named sizes known to it."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4

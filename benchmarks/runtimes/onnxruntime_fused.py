@@ -1,4 +1,4 @@
-"""onnxruntime on a file that its own optimiser for transformers has rewritten."""
+"""onnxruntime on a file that its own optimizer for transformers has rewritten."""
 
 import functools
 

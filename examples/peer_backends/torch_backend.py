@@ -23,7 +23,7 @@ def gradients(ctx: Context, forward: Any, inputs: list[Any], cotangent: Any) -> 
     return tuple(None if leaf is None else leaf.grad for leaf in leaves)
 
 
-def normalise(x: Any, scale: Any, bias: Any, groups: int, epsilon: float, data_layout: str) -> Any:
+def normalize(x: Any, scale: Any, bias: Any, groups: int, epsilon: float, data_layout: str) -> Any:
     axis = 1 if data_layout == "NCHW" else -1  # moving the last axis gives torch's channels_last
     return torch.group_norm(x.movedim(axis, 1), groups, scale, bias, epsilon).movedim(1, axis)
 
@@ -34,12 +34,12 @@ def group_norm(ctx: Context, x: Any, scale: Any, bias: Any, **attrs: Any) -> Any
     first = x.movedim(1 if attrs["data_layout"] == "NCHW" else -1, 1).flatten(1)
     rows = first.double().unflatten(1, (attrs["groups"], first.shape[1] // attrs["groups"]))
     statistics = torch.var_mean(rows, -1, correction=0) if rows.numel() else [rows.sum(-1)] * 2
-    return normalise(x, scale, bias, **attrs), *(each.to(x.dtype) for each in statistics[::-1])
+    return normalize(x, scale, bias, **attrs), *(each.to(x.dtype) for each in statistics[::-1])
 
 
 @kernel
 def group_norm_grad(ctx: Context, x: Any, scale: Any, bias: Any, *rest: Any, **attrs: Any) -> Any:
-    return gradients(ctx, lambda *leaves: normalise(*leaves, **attrs), [x, scale, bias], rest[-1])
+    return gradients(ctx, lambda *leaves: normalize(*leaves, **attrs), [x, scale, bias], rest[-1])
 
 
 @kernel

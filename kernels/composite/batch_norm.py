@@ -1,6 +1,6 @@
 from typing import Any
 
-from placeops.opdefs.common.channels import normalised
+from placeops.opdefs.common.channels import normalized
 from placeops.opdefs.norms.batch_norm import (
     as_batch,
     as_one_sample,
@@ -28,7 +28,7 @@ def batch_norm(
     if not x.size:
         return None, mean, variance, None, None
     sample, layout = as_one_sample(x)
-    y, batch_mean, batch_variance = normalised(sample, scale, bias, attrs["epsilon"], layout)
+    y, batch_mean, batch_variance = normalized(sample, scale, bias, attrs["epsilon"], layout)
     old, new = attrs["momentum"], 1 - attrs["momentum"]
     running = mean * old + batch_mean * new, variance * old + batch_variance * new
     return as_batch(y, x.shape), *running, batch_mean, batch_variance

@@ -22,9 +22,9 @@ class _Iteration:
         right, self.v_peak = rescaled(self.v, 1)
         for _ in range(power_iters):
             left, u_peak = rescaled(self.u, 1)
-            self.v = self._normalised(left.matmul(self.matrix), u_peak, self.v)
+            self.v = self._normalized(left.matmul(self.matrix), u_peak, self.v)
             right, self.v_peak = rescaled(self.v, 1)
-            self.u = self._normalised(self._times(right), self.v_peak, self.u)
+            self.u = self._normalized(self._times(right), self.v_peak, self.u)
         left, self.u_peak = rescaled(self.u, 1)
         # sigma = this * the three peaks
         self.sigma = total(left * self._times(right), 1)
@@ -33,7 +33,7 @@ class _Iteration:
     def _times(self, right: Tensor) -> Tensor:
         return self.matrix.matmul(right, transpose_y=True).reshape(1, self.matrix.shape[0])
 
-    def _normalised(self, product: Tensor, vector_peak: Tensor, old: Tensor) -> Tensor:
+    def _normalized(self, product: Tensor, vector_peak: Tensor, old: Tensor) -> Tensor:
         product, product_peak = rescaled(product, 1)
         norm = total(product * product, 1).sqrt()
         new = product / (norm + self.eps / self.peak / vector_peak / product_peak)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from placeops.kernels.common import materialised
+from placeops.kernels.common import materialized
 from placeops.registry import as_dtype
 
 _HOST_DEVICES = (1, 3)  # kDLCPU, kDLCUDAHost (pinned)
@@ -59,7 +59,7 @@ def from_capsule(capsule: Any) -> NDArray[Any]:
 
 
 def from_dlpack(producer: Any) -> NDArray[Any]:
-    producer = materialised(producer)
+    producer = materialized(producer)
     if "bfloat16" in str(getattr(producer, "dtype", "")):
         return from_capsule(producer.__dlpack__())
     return np.from_dlpack(producer)

@@ -64,7 +64,7 @@ def _device_names(runtime: Any) -> list[str]:
         names = [runtime.getDeviceProperties(index)["name"].decode() for index in range(count)]
     except runtime.CUDARuntimeError as error:
         if error.status == _INITIALIZATION_ERROR:  # another library started CUDA before a fork
-            raise BackendUnavailableError(f"CUDA does not initialise. {_FORKED}") from error
+            raise BackendUnavailableError(f"CUDA does not initialize. {_FORKED}") from error
         if error.status == _INSUFFICIENT_DRIVER:
             version = runtime.driverGetVersion()
             raise BackendUnavailableError(

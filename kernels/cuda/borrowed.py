@@ -14,7 +14,7 @@ from typing import Any
 import cupy as cp
 from cupy.cuda import get_current_stream, runtime
 
-from placeops.kernels.common import materialised
+from placeops.kernels.common import materialized
 from placeops.registry import Array
 
 from . import libcuda
@@ -40,7 +40,7 @@ _in_flight: deque[tuple[Any, Any]] = deque()
 
 def from_dlpack(foreign: Any, index: int) -> Array:
     with on_device(index):
-        foreign = materialised(foreign)
+        foreign = materialized(foreign)
         # Given the producer itself, CuPy would call cudaSetDevice; see transfer.py.
         stream = get_current_stream().ptr or runtime.streamLegacy
         try:

@@ -96,7 +96,7 @@ class Schedule:
         return buffer
 
     def scratch(self, size: int, dtype: DType | str) -> Buffer:
-        """Uninitialised memory that lasts for the call."""
+        """Uninitialized memory that lasts for the call."""
         buffer: Buffer = self._add(TensorMeta((size,), as_dtype(dtype)))
         return buffer
 

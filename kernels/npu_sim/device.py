@@ -142,7 +142,7 @@ def memory_info() -> MemoryInfo:
 
 
 def empty(shape: Iterable[int], dtype: Any) -> NpuTensor:
-    """An uninitialised tensor, such as an output for `NpuOpRunner`."""
+    """An uninitialized tensor, such as an output for `NpuOpRunner`."""
     meta = TensorMeta(shape, dtype)
     require(-1 not in meta.shape, f"a tensor needs known sizes, got {meta.shape}.")
     if meta.dtype.name not in DTYPES:

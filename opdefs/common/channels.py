@@ -40,13 +40,13 @@ def _attrs(x: Array, epsilon: float, layout: str) -> dict[str, Any]:
     return {"groups": max(channels, 1), "epsilon": epsilon, "data_layout": layout}
 
 
-def normalised(
+def normalized(
     x: Tensor, scale: Tensor | None, bias: Tensor | None, epsilon: float, layout: str = "NCHW"
 ) -> Any:
     return run_op("placeops::group_norm", x, scale, bias, **_attrs(x, epsilon, layout))
 
 
-def normalised_grad(
+def normalized_grad(
     x: Tensor,
     scale: Tensor | None,
     bias: Tensor | None,
@@ -54,7 +54,7 @@ def normalised_grad(
     epsilon: float,
     layout: str = "NCHW",
 ) -> Any:
-    saved = x, scale, bias, *normalised(x, scale, bias, epsilon, layout)[1:]
+    saved = x, scale, bias, *normalized(x, scale, bias, epsilon, layout)[1:]
     return run_op("placeops::group_norm_grad", *saved, y_grad, **_attrs(x, epsilon, layout))
 
 

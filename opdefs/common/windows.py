@@ -87,7 +87,7 @@ class Window(NamedTuple):
         return self.before + self.size + self.after - self.span
 
     @property
-    def places(self) -> int:
+    def out_size(self) -> int:
         """How many whole windows fit."""
         return max(self.slack // self.stride + 1, 0)
 
@@ -96,10 +96,10 @@ class Window(NamedTuple):
         return UNKNOWN not in (self.size, self.kernel)
 
     def positions(self) -> Array:
-        """[kernel, places], with `size` for a tap in the padding."""
-        require_host_memory(4 * 8 * self.kernel * self.places)
-        taps, places = (np.arange(n, dtype=np.int64) for n in (self.kernel, self.places))
-        at = taps[:, None] * self.dilation + places * self.stride - self.before
+        """[kernel, out_size], with `size` for a tap in the padding."""
+        require_host_memory(4 * 8 * self.kernel * self.out_size)
+        taps, out_index = (np.arange(n, dtype=np.int64) for n in (self.kernel, self.out_size))
+        at = taps[:, None] * self.dilation + out_index * self.stride - self.before
         return np.where((at >= 0) & (at < self.size), at, self.size)
 
 

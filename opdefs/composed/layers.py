@@ -24,8 +24,8 @@ from ..casekit import empty, full, hard, invalid, normal, ordinary, ragged, unif
 from ..common.channels import (
     as_group_norm,
     infer_channels,
-    normalised,
-    normalised_grad,
+    normalized,
+    normalized_grad,
     per_channel,
 )
 from ..common.rows import EPSILON
@@ -85,9 +85,9 @@ def _rotary_rule(x: Tensor, sin: Tensor, cos: Tensor, out_grad: Tensor, interlea
 NAMES = (
     composed(
         "instance_norm", "group_norm with one channel to a group.",
-        lambda x, scale, bias, epsilon: normalised(x, scale, bias, epsilon).y,
+        lambda x, scale, bias, epsilon: normalized(x, scale, bias, epsilon).y,
         gradient=Gradient(
-            rule=lambda x, scale, bias, y_grad, epsilon: normalised_grad(x, scale, bias, y_grad, epsilon),
+            rule=lambda x, scale, bias, y_grad, epsilon: normalized_grad(x, scale, bias, y_grad, epsilon),
             widen=False,
             accuracy=Accuracy(lambda call: grad_error_scale(as_group_norm(call, call.x, call.y_grad))),
         ),

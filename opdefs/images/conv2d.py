@@ -70,11 +70,11 @@ def infer_shape(
     out = []
     for each in windows_of(tuple(sizes), filter.shape[2:], **window):
         require(
-            not each.is_known or each.places,
+            not each.is_known or each.out_size,
             f"filter {filter.shape} spans {each.span} pixels, but input {input.shape} has "
             f"{each.span + each.slack} there, with its padding.",
         )
-        out.append(each.places if each.is_known else UNKNOWN)
+        out.append(each.out_size if each.is_known else UNKNOWN)
     return in_format((batch, filters, *out), data_format)
 
 

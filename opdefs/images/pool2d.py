@@ -58,7 +58,7 @@ class PoolAxis(NamedTuple):
 
     axis: int
     size: int
-    places: int
+    out_size: int
     kernel: int
     stride: int
     before: int
@@ -68,25 +68,25 @@ class PoolAxis(NamedTuple):
 
     def bounds(self) -> tuple[Array, Array, Array]:
         """Where each window starts and stops within the axis, and what its average divides by."""
-        require_host_memory(8 * 8 * self.places)
-        place = np.arange(self.places, dtype=np.int64)
+        require_host_memory(8 * 8 * self.out_size)
+        out_index = np.arange(self.out_size, dtype=np.int64)
         if self.adaptive:
             start, stop = (
-                place * self.size // self.places,
-                -((place + 1) * -self.size // self.places),
+                out_index * self.size // self.out_size,
+                -((out_index + 1) * -self.size // self.out_size),
             )
         else:
-            start = place * self.stride - self.before
+            start = out_index * self.stride - self.before
             # Paddle counts as much padding after the axis as before it, whatever is there.
             stop = np.minimum(start + self.kernel, self.size + self.before)
         first, last = start.clip(0, self.size), stop.clip(0, self.size)
         return first, last, np.maximum(last - first if self.exclusive else stop - start, 1)
 
     def positions(self) -> Array:
-        """[taps, places], filled up with `size`."""
+        """[taps, out_size], filled up with `size`."""
         start, stop, _ = self.bounds()
         taps = max(int((stop - start).max()), 1)
-        require_host_memory(4 * 8 * taps * self.places)
+        require_host_memory(4 * 8 * taps * self.out_size)
         at = start + np.arange(taps)[:, None]
         return np.where(at < stop, at, self.size)
 
@@ -122,15 +122,15 @@ def pool_axes(
             not each.is_known or slack > -each.stride,
             f"kernel_size {kernel} does not fit in x {shape}, with its padding.",
         )
-        places = max(slack, 0) // each.stride + 1 if each.is_known else UNKNOWN
+        out_size = max(slack, 0) // each.stride + 1 if each.is_known else UNKNOWN
         sliding = each.kernel, each.stride, each.before
-        axes.append(PoolAxis(axis, each.size, places, *sliding, False, exclusive))
+        axes.append(PoolAxis(axis, each.size, out_size, *sliding, False, exclusive))
     return axes
 
 
 def infer_shape(x: TensorMeta, *, pooling_type: str, **attrs: Any) -> Shape:
     batch, channels, *_ = require_images("x", x, attrs["data_format"])
-    out = [each.places for each in pool_axes(x.shape, **attrs)]
+    out = [each.out_size for each in pool_axes(x.shape, **attrs)]
     return in_format((batch, channels, *out), attrs["data_format"])
 
 
@@ -180,7 +180,7 @@ def _rule(x: Tensor, out_grad: Tensor, pooling_type: str, **attrs: Any) -> Tenso
     height, width = pool_axes(x.shape, **attrs)
     if pooling_type == "avg":
         return _average_grad(_average_grad(out_grad, height), width)
-    # The first row that holds the maximum, and the first place in it.
+    # The first row that holds the maximum, and the first column in it.
     return _max_grad(x, _max_grad(pooled(x, width, "max"), out_grad, height), width)
 
 

@@ -1,4 +1,4 @@
-"""batch_norm: normalise each channel, by the batch's statistics or by running ones."""
+"""batch_norm: normalize each channel, by the batch's statistics or by running ones."""
 
 import math
 from types import SimpleNamespace
@@ -36,7 +36,7 @@ from ..casekit import (
     sum_error_scale,
     uniform,
 )
-from ..common.channels import as_group_norm, infer_channels, normalised_grad, per_channel
+from ..common.channels import as_group_norm, infer_channels, normalized_grad, per_channel
 from ..common.rows import EPSILON
 from . import group_norm
 
@@ -101,7 +101,7 @@ def _rule(
     x, out_grad = (by_channel(each, attrs["data_format"]) for each in (x, out_grad))
     if is_training(**attrs):
         (sample, layout), y_grad = as_one_sample(x), as_one_sample(out_grad)[0]
-        x_grad, *others = normalised_grad(sample, scale, bias, y_grad, attrs["epsilon"], layout)
+        x_grad, *others = normalized_grad(sample, scale, bias, y_grad, attrs["epsilon"], layout)
         return as_batch(x_grad, x.shape), *others
     std = running_std(variance, attrs["epsilon"])
     gain = (1 if scale is None else scale) / std

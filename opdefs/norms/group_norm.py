@@ -1,4 +1,4 @@
-"""group_norm: normalise each sample over groups of neighbouring channels."""
+"""group_norm: normalize each sample over groups of neighbouring channels."""
 
 import math
 from types import SimpleNamespace
@@ -270,7 +270,7 @@ register_op(
     fuzz=fuzz,
     accuracy=Accuracy(error_scale, bounds={"variance": (0, math.inf)}),
     gradient=Gradient(
-        doc="With xn the normalised x and g = y_grad * scale: "
+        doc="With xn the normalized x and g = y_grad * scale: "
         "x_grad = (g - mean(g) - xn * mean(g * xn)) / sqrt(variance + epsilon).",
         of=["y"],
         wrt=["x", "scale", "bias"],

@@ -1,4 +1,4 @@
-"""layer_norm: normalise each row. It is group_norm of [rows, columns] with one group."""
+"""layer_norm: normalize each row. It is group_norm of [rows, columns] with one group."""
 
 import math
 from collections.abc import Callable

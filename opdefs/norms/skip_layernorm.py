@@ -1,4 +1,4 @@
-"""skip_layernorm: add a residual, and normalise each row of the sum."""
+"""skip_layernorm: add a residual, and normalize each row of the sum."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -51,7 +51,7 @@ def _rule(
 def _norm_of_sum(call: SimpleNamespace) -> tuple[SimpleNamespace, Array]:
     """The sum's norm as a call of group_norm, and each row's |mean| in standard deviations.
 
-    Rounding the sum moves each normalised element by that many epsilons.
+    Rounding the sum moves each normalized element by that many epsilons.
     """
     rows = (call.x + call.y).reshape(matrix_shape(call.x, call.begin_norm_axis))
     norm = group_norm.exact_call(
@@ -62,8 +62,8 @@ def _norm_of_sum(call: SimpleNamespace) -> tuple[SimpleNamespace, Array]:
 
 def _error_scale(call: SimpleNamespace) -> dict[str, Array]:
     norm, offset = _norm_of_sum(call)
-    normalised = np.abs(norm.x - norm.mean) / np.sqrt(norm.variance + call.epsilon)
-    moved = offset * (1 + normalised) * (1 if norm.scale is None else np.abs(norm.scale))
+    normalized = np.abs(norm.x - norm.mean) / np.sqrt(norm.variance + call.epsilon)
+    moved = offset * (1 + normalized) * (1 if norm.scale is None else np.abs(norm.scale))
     out = group_norm.error_scale(norm)["y"] + moved
     return {"out": out.reshape(call.x.shape), "sum": np.abs(call.x + call.y)}
 
@@ -114,7 +114,7 @@ _CASES = [
 register_op(
     "skip_layernorm",
     opset=2,
-    doc="sum = x + y, and out = layer_norm(sum). With 16-bit input, the sum is normalised before "
+    doc="sum = x + y, and out = layer_norm(sum). With 16-bit input, the sum is normalized before "
     "it is rounded.",
     inputs=[
         Input("x", "Rank 1 or more."),

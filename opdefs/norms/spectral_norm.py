@@ -161,7 +161,7 @@ register_op(
         AxisAttr("dim", "The axis that gives W's rows.", of="weight", default=0),
         IntAttr(
             "power_iters",
-            "Rounds of v = Wᵀu, u = Wv, normalised.",
+            "Rounds of v = Wᵀu, u = Wv, normalized.",
             default=1,
             minimum=0,
             maximum=10_000,

@@ -4,7 +4,7 @@ from .arrays import Jax, Library, Named, Torch, library_of, parse_library, tenso
 from .backend import LibraryBackend
 
 __all__ = [
-    "STANDBY",
+    "OPT_IN_BACKENDS",
     "Library",
     "LibraryBackend",
     "Named",
@@ -13,7 +13,7 @@ __all__ = [
     "tensor_sharing",
 ]
 
-STANDBY = (
+OPT_IN_BACKENDS = (
     LibraryBackend("torch", Torch()),
     LibraryBackend("torch_cuda", Torch("cuda")),
     LibraryBackend("jax", Jax()),

@@ -12,7 +12,7 @@ from .arrays import Library, NumPy, Torch
 
 
 class LibraryBackend(Backend):
-    """It is kept on standby, since cpu and gpu adopt these same arrays when no place is named."""
+    """It is opt-in, since cpu and gpu adopt these same arrays when no place is named."""
 
     def __init__(self, name: str, library: Library) -> None:
         self.name, self.library = name, library

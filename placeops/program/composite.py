@@ -17,7 +17,14 @@ from placeops.registry import (
     as_dtype,
     check_call,
 )
-from placeops.registry.internal import Composite, Inferred, Need, blame, gradient_call, needs_of
+from placeops.registry.internal import (
+    Composite,
+    Inferred,
+    Need,
+    gradient_call,
+    name_in_errors,
+    needs_of,
+)
 
 from .expansion import expansion, read_inputs
 from .ir import Program
@@ -39,7 +46,7 @@ class TracedComposite(Composite):
 
         def run(*inputs: Any) -> Any:
             flat = [x for each in inputs for x in (each if type(each) is tuple else (each,))]
-            with blame(op):
+            with name_in_errors(op):
                 return op.pack(replay([flat[position] for position in read]))
 
         return run

@@ -21,12 +21,12 @@ from placeops.registry.internal import (
     HOST,
     Composite,
     Plan,
+    as_c_array,
     composite_of,
     observe,
     plan_for,
     preparation,
     select,
-    tidy,
     watching,
 )
 
@@ -148,7 +148,7 @@ def link(
         code.append((function, _getter(inputs, absent), target, targets, dead))
     results, arguments = _getter(program.outputs, absent), program.inputs
 
-    def blame(error: Exception, fetch: object, inputs: Sequence[Array]) -> Exception:
+    def with_source(error: Exception, fetch: object, inputs: Sequence[Array]) -> Exception:
         """Each step has its own `fetch`, so the loop below need keep no count."""
         step = next(step for step, line in zip(steps, code, strict=True) if line[1] is fetch)
         sources = sources_between(program, step.inputs, step.outputs)
@@ -174,8 +174,8 @@ def link(
         except Exception as error:
             if isinstance(error, MemoryError) and not isinstance(error, OutOfMemoryError):
                 ours = OutOfMemoryError(f"out of memory in a replay.\n{reason_of(error)}")
-                raise blame(ours, fetch, inputs) from error
-            blame(error, fetch, inputs)
+                raise with_source(ours, fetch, inputs) from error
+            with_source(error, fetch, inputs)
             raise
         return list(results(values))
 
@@ -273,7 +273,9 @@ class _Checked:
 
     def __init__(self, plan: Plan, shapes: Mapping[int, TensorMeta | None]) -> None:
         self.plan, self.shapes, self.had_to_copy = plan, shapes, False
-        self.contiguous = tidy if plan.place == HOST else get_backend(plan.place.device).contiguous
+        self.contiguous = (
+            as_c_array if plan.place == HOST else get_backend(plan.place.device).contiguous
+        )
 
     def __call__(self, *inputs: Array) -> Any:
         arrays = tuple(self.shapes.get(k, array) for k, array in enumerate(inputs))

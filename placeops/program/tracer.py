@@ -12,11 +12,11 @@ from placeops.registry.internal import (
     Recorder,
     as_array,
     bind,
-    blame,
     check_options,
     fill_literals,
     infer,
     is_literal,
+    name_in_errors,
     parse_place,
     with_outputs,
 )
@@ -82,7 +82,7 @@ class Tracer(Recorder):
         self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
     ) -> Any:
         op = get_op(op)
-        with blame(op):
+        with name_in_errors(op):
             op, given, attrs = bind(op, args, kwargs)
             given = [_admitted(*pair) for pair in zip(op.input_names, given, strict=True)]
             tensors = [self._input(each) for each in fill_literals(op, given)]

@@ -42,7 +42,7 @@ def rotary(x, cos, sin):
     return np.concatenate([a * cos - b * sin, a * sin + b * cos], -1)
 
 
-def quantise(x, rounding=np.rint):
+def quantize(x, rounding=np.rint):
     return rounding(x / (np.abs(x).max(-1, keepdims=True) / 127)).astype(np.int8)
 
 
@@ -222,12 +222,12 @@ def test_integers_compare_as_integers():
     assert f"is {2**60}, expected {2**60 + 1}" in only_failure(report).message
 
 
-def test_a_quantiser_may_differ_only_at_a_half():
+def test_a_quantizer_may_differ_only_at_a_half():
     halves = np.float32([[127, 0.5, 2.5, -4.5, 7.25]])
-    away = functools.partial(quantise, rounding=lambda x: np.trunc(x + np.copysign(0.5, x)))
-    assert quickly(away, reference=quantise, examples=[(halves,), (X,)]).ok
-    truncating = functools.partial(quantise, rounding=np.trunc)
-    assert only_failure(quickly(truncating, reference=quantise, examples=[(X,)])).check == "values"
+    away = functools.partial(quantize, rounding=lambda x: np.trunc(x + np.copysign(0.5, x)))
+    assert quickly(away, reference=quantize, examples=[(halves,), (X,)]).ok
+    truncating = functools.partial(quantize, rounding=np.trunc)
+    assert only_failure(quickly(truncating, reference=quantize, examples=[(X,)])).check == "values"
 
 
 def test_a_written_input():
@@ -274,13 +274,13 @@ def test_results_of_the_wrong_form(function, check, words):
 
 
 def test_what_a_function_declines_is_reported():
-    def vectorised(x):
+    def vectorized(x):
         assert x.flags.c_contiguous, "x must be contiguous"
         if x.shape[1] % 8:
             raise NotImplementedError
         return x + 1
 
-    report = quickly(vectorised, reference=lambda x: x + 1, examples=[(randn(3, 16),)])
+    report = quickly(vectorized, reference=lambda x: x + 1, examples=[(randn(3, 16),)])
     assert report.ok, report
     assert "x.shape[1] other than multiples of 8" in str(report)
     assert "x must be contiguous" in str(report)

@@ -141,7 +141,7 @@ def test_rotary_embedding_needs_no_error_scale():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_quantiser_may_fall_on_either_side_of_a_half(dtype):
+def test_a_quantizer_may_fall_on_either_side_of_a_half(dtype):
     def steps(x, to=np.rint):
         return to(wide(x) / (np.abs(wide(x)).max() / 127)).astype(np.int8)
 
@@ -151,9 +151,9 @@ def test_a_quantiser_may_fall_on_either_side_of_a_half(dtype):
     def halves(rng, dtype):
         return np.append(rng.integers(-127, 127, 999) + 0.5, 127) * 0.3
 
-    define("quantise", steps, lambda x: x.shape, Output("out", dtype=fixed_dtype("int8")), x=halves)
-    assert not failures("quantise", by_reciprocal, dtype)
-    assert failures("quantise", lambda x: steps(x, np.trunc), dtype)
+    define("quantize", steps, lambda x: x.shape, Output("out", dtype=fixed_dtype("int8")), x=halves)
+    assert not failures("quantize", by_reciprocal, dtype)
+    assert failures("quantize", lambda x: steps(x, np.trunc), dtype)
 
 
 def test_one_huge_output_excuses_no_other():

@@ -167,7 +167,7 @@ def locks_each_use_of_its_scratch(x, y, out, lock=threading.Lock(), held={}):  #
     [
         (scales_its_output_by_zero, "poison", "out is not all written, or depends on uninit"),
         (skips_the_last_element, "poison", "out[5, 7] is nan"),
-        (takes_a_maximum_with_its_output, "poison", "uninitialised"),
+        (takes_a_maximum_with_its_output, "poison", "uninitialized"),
         (runs_one_too_far, "guard", "past the end of an allocation of 192 bytes, the size of out"),
         (writes(2, False), "guard", "before the start of an allocation"),
         (writes(0, True), "guard", "past the end of its input x"),

@@ -72,7 +72,7 @@ FAULTS = {
     "beyond shared memory": ("softmax", zero_beyond(columns=12_288)),
     "beyond 65,536 columns": ("softmax", zero_beyond(columns=65_536)),
     "beyond 65,535 rows": ("layer_norm", zero_beyond(rows=65_535)),
-    "only on a vectorised path": ("rms_norm", lambda out, x, *_, **__: out * (1 if x.shape[-1] % 8 or x.shape[-1] < 2048 else 1.001)),
+    "only on a vectorized path": ("rms_norm", lambda out, x, *_, **__: out * (1 if x.shape[-1] % 8 or x.shape[-1] < 2048 else 1.001)),
     "no grid-stride loop": ("gelu", lambda out, *_, **__: np.where(np.arange(out.size).reshape(out.shape) < 2**20, out, 0)),
     "ids through int16": ("embedding", ids_through(np.int16)),
     "ids through float16": ("embedding", ids_through(np.float16)),

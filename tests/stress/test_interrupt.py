@@ -126,7 +126,7 @@ def test_freeing_an_npu_tensor_runs_no_code_that_could_swallow_an_interrupt(plac
     assert calls == []
 
 
-def test_ctrl_c_inside_a_finaliser_of_the_compiler_is_not_lost(tmp_path):
+def test_ctrl_c_inside_a_finalizer_of_the_compiler_is_not_lost(tmp_path):
     code = """
         import signal, placeops
         from numba.core import event

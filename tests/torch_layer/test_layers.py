@@ -72,11 +72,11 @@ def test_group_norm_under_autocast(torch, ours, nn):
 
 def test_copies_and_pickles(torch, ours, nn):
     layer, x = group_norms(ours, nn)[0], torch.randn(2, 6, 6)
-    normalised = ours.spectral_norm(nn.Linear(6, 3))
+    normalized = ours.spectral_norm(nn.Linear(6, 3))
     for module, twin in [
         (layer, pickle.loads(pickle.dumps(layer))),
         (layer, copy.deepcopy(layer)),
-        (normalised, copy.deepcopy(normalised)),
+        (normalized, copy.deepcopy(normalized)),
     ]:
         with placeops.trace() as trace:
             torch.testing.assert_close(results(twin, x), results(module, x), rtol=0, atol=0)

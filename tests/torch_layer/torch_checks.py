@@ -130,13 +130,13 @@ def loss_curve(group_norm, spectral_norm, device, dtype, memory_format, steps=25
     ).to(device, dtype, memory_format=memory_format)
     images = torch.randn(16, 3, 6, 6).to(device, dtype, memory_format=memory_format)
     labels = torch.randint(4, (16,)).to(device)
-    optimiser = torch.optim.SGD(net.parameters(), lr=0.02, momentum=0.5)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.02, momentum=0.5)
     losses = []
     for _ in range(steps):
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         loss = nn.functional.cross_entropy(net(images), labels)
         loss.backward()
-        optimiser.step()
+        optimizer.step()
         losses.append(loss.detach())
     return torch.stack(losses)
 

@@ -35,7 +35,7 @@ def conv2d(
     h, w = windows_of(x.shape[2:], filter.shape[2:], **window)
     batch, terms = len(x), math.prod(filter.shape[1:])
     padded_shape = (*x.shape[:2], h.span + h.slack, w.span + w.slack)
-    require_host_memory(x.itemsize * (math.prod(padded_shape) + terms * w.places))
+    require_host_memory(x.itemsize * (math.prod(padded_shape) + terms * w.out_size))
     if padded_shape != x.shape:
         padded = np.zeros(padded_shape, x.dtype)
         padded[:, :, h.before : h.before + h.size, w.before : w.before + w.size] = x
@@ -44,10 +44,10 @@ def conv2d(
     view = sliding_window_view(x, (h.span, w.span), (3, 4))
     view = view[..., :: h.stride, :: w.stride, :: h.dilation, :: w.dilation]
     weights = filter.reshape(groups, -1, terms)
-    out = np.empty((batch, *weights.shape[:2], h.places * w.places), x.dtype)
-    for samples, group, rows in _tiles((batch, groups, h.places), terms * w.places):
+    out = np.empty((batch, *weights.shape[:2], h.out_size * w.out_size), x.dtype)
+    for samples, group, rows in _tiles((batch, groups, h.out_size), terms * w.out_size):
         tile = view[samples, group, :, rows].transpose(0, 1, 2, 5, 6, 3, 4)
         columns = np.ascontiguousarray(tile).reshape(*tile.shape[:2], terms, -1)
-        pixels = slice(rows.start * w.places, rows.stop * w.places)
+        pixels = slice(rows.start * w.out_size, rows.stop * w.out_size)
         np.matmul(weights[group], columns, out=out[samples, group, :, pixels])
-    return from_channels_first(out.reshape(batch, -1, h.places, w.places), data_format)
+    return from_channels_first(out.reshape(batch, -1, h.out_size, w.out_size), data_format)

@@ -10,12 +10,12 @@ from .common import formula
 
 
 def _overlap_add(columns: Array, window: Window) -> Array:
-    """[..., taps, places, inner] -> [..., size, inner]."""
-    *outer, taps, places, inner = columns.shape
+    """[..., taps, out_size, inner] -> [..., size, inner]."""
+    *outer, taps, out_size, inner = columns.shape
     shape = (*outer, window.before + window.size + window.after, inner)
-    require_host_memory(columns.itemsize * columns.size // (taps * places) * shape[-2])
+    require_host_memory(columns.itemsize * columns.size // (taps * out_size) * shape[-2])
     out, steps = np.zeros(shape, columns.dtype), (window.dilation, window.stride)
-    if places < taps:  # the two play the same part, so loop over the fewer
+    if out_size < taps:  # the two play the same part, so loop over the fewer
         columns, steps = columns.swapaxes(-2, -3), (window.stride, window.dilation)
     for k in range(columns.shape[-3]):
         out[..., k * steps[0] :: steps[1], :][..., : columns.shape[-2], :] += columns[..., k, :, :]

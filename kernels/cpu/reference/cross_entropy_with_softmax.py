@@ -5,7 +5,7 @@ from placeops.opdefs.activations.cross_entropy_with_softmax import per_row
 from placeops.registry import Array, Context
 
 from .common import formula
-from .log_softmax import log_shares
+from .log_softmax import log_probabilities
 
 
 @formula
@@ -23,7 +23,7 @@ def cross_entropy_with_softmax(
     label = np.where(ignored, 0, label)
     bounds = label.min(initial=0), label.max(initial=0)
     require_indices(*bounds, logits.shape[axis], "cross_entropy_with_softmax")
-    logs = log_shares(logits, axis)
+    logs = log_probabilities(logits, axis)
     loss = np.zeros(label.shape)
     if label_smoothing < 1:
         loss -= (1 - label_smoothing) * np.take_along_axis(logs, label, axis)

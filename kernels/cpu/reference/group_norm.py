@@ -31,7 +31,7 @@ def _channel_sums(terms: Array) -> Array:
     return column_sums(terms.sum(2))
 
 
-def normalise(
+def normalize(
     x: Array, scale: Array, bias: Array, *, groups: int, epsilon: float, data_layout: str
 ) -> tuple[Array, Array, Array]:
     layout = _Layout(x.shape, groups, data_layout)
@@ -49,7 +49,7 @@ def normalise(
 
 @formula
 def group_norm(ctx: Context, *inputs: Array, **attrs: Any) -> tuple[Array, Array, Array]:
-    return normalise(*inputs, **attrs)
+    return normalize(*inputs, **attrs)
 
 
 @formula

@@ -12,11 +12,11 @@ def _reduce(x: Array, along: PoolAxis, ufunc: np.ufunc, identity: float, dtype: 
     """Python loops over the windows or over their taps, whichever are fewer."""
     start, stop, _ = along.bounds()
     x = np.moveaxis(x, along.axis, 0)
-    out = np.full_like(x, identity, dtype, shape=(along.places, *x.shape[1:]))
+    out = np.full_like(x, identity, dtype, shape=(along.out_size, *x.shape[1:]))
     taps = (stop - start).max()
-    if along.places <= taps:
-        for place, window in enumerate(map(slice, start, stop)):
-            out[place] = ufunc.reduce(x[window], 0, dtype, initial=identity)
+    if along.out_size <= taps:
+        for out_index, window in enumerate(map(slice, start, stop)):
+            out[out_index] = ufunc.reduce(x[window], 0, dtype, initial=identity)
     else:
         for tap in range(taps):
             values = x[np.minimum(start + tap, along.size - 1)]

@@ -4,7 +4,7 @@ from placeops.opdefs.common.rows import matrix_shape
 from placeops.registry import Array, Context
 
 from .common import formula
-from .group_norm import normalise
+from .group_norm import normalize
 
 
 @formula
@@ -13,4 +13,4 @@ def skip_layernorm(
 ) -> Any:
     rows = (x + y).reshape(matrix_shape(x, begin_norm_axis))
     scale, bias = (each if each is None else each.ravel() for each in affine)
-    return normalise(rows, scale, bias, groups=1, epsilon=epsilon, data_layout="NCHW")[0], rows
+    return normalize(rows, scale, bias, groups=1, epsilon=epsilon, data_layout="NCHW")[0], rows

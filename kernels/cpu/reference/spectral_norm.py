@@ -5,7 +5,7 @@ from placeops.registry import Array, Context
 from .common import formula, split_exponent
 
 
-def _normalised_product(
+def _normalized_product(
     matrix: Array, exponent: Array, vector: Array, old: Array, eps: float
 ) -> Array:
     """p / (‖p‖ + eps) for p = 2**exponent * matrix @ vector, or `old` if p is zero."""
@@ -24,8 +24,8 @@ def _iterate(
     matrix = np.moveaxis(weight, dim, 0).reshape(u.size, v.size)
     u, v = u.flatten(), v.flatten()
     for _ in range(power_iters):
-        v = _normalised_product(matrix.T, exponent, u, v, eps)
-        u = _normalised_product(matrix, exponent, v, u, eps)
+        v = _normalized_product(matrix.T, exponent, u, v, eps)
+        u = _normalized_product(matrix, exponent, v, u, eps)
     (left, left_exponent), (right, right_exponent) = split_exponent(u), split_exponent(v)
     sigma, own_exponent = np.frexp(left @ (matrix @ right))
     return u, v, 2 * sigma, exponent + left_exponent + right_exponent + own_exponent - 1

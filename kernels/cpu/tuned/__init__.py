@@ -1,1 +1,1 @@
-"""Fused, vectorised and threaded kernels. Importing one imports Numba."""
+"""Fused, vectorized and threaded kernels. Importing one imports Numba."""

@@ -70,7 +70,7 @@ def _can_compile_pool2d_grad(
     if not _can_compile_nonempty(x, out_grad) or max(x.shape) > 2**24:
         return False
     overlaps = [
-        ceil_div(each.places, each.size) + 1
+        ceil_div(each.out_size, each.size) + 1
         if each.adaptive
         else ceil_div(each.kernel, each.stride)
         for each in pool_axes(x.shape, **attrs)

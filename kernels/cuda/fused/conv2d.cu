@@ -3,10 +3,10 @@
 
 // Along one axis, tap t of window i is at i * stride + t * dilation - before.
 struct Window {
-  Divisor taps, places;
+  Divisor taps, out_size;
   i64 size, stride, dilation, before;
 
-  INLINE i64 position(i64 place, i64 tap) const { return place * stride + tap * dilation - before; }
+  INLINE i64 position(i64 out_index, i64 tap) const { return out_index * stride + tap * dilation - before; }
 };
 
 struct Input {
@@ -39,7 +39,7 @@ KERNEL(im2col, Im2col, THREADS, 4) {
   const i64 at = thread_in_grid();
   if (at >= args.elements) return;
   i64 rest = at;
-  const i64 column = pop_digit(rest, input.columns.places), row = pop_digit(rest, input.rows.places);
+  const i64 column = pop_digit(rest, input.columns.out_size), row = pop_digit(rest, input.rows.out_size);
   const i64 across = pop_digit(rest, input.columns.taps), down = pop_digit(rest, input.rows.taps);
   const i64 channel = pop_digit(rest, input.channels);
   args.patches[at] = input.padded(args.x, rest, channel, input.rows.position(row, down),
@@ -61,7 +61,7 @@ KERNEL(depthwise, Depthwise, THREADS, 4) {
   const i64 at = thread_in_grid();
   if (at >= args.elements) return;
   i64 rest = at, filter = input.channels_last ? pop_digit(rest, args.filters) : 0;
-  const i64 column = pop_digit(rest, input.columns.places), row = pop_digit(rest, input.rows.places);
+  const i64 column = pop_digit(rest, input.columns.out_size), row = pop_digit(rest, input.rows.out_size);
   if (!input.channels_last) filter = pop_digit(rest, args.filters);
   const i64 channel = args.filters_per_channel.quotient(filter);
   const int height = int(input.rows.taps.value), width = int(input.columns.taps.value);

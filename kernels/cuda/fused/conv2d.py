@@ -20,7 +20,7 @@ _MOST_DIRECT_TAPS = 1024
 
 def _fields(window: Window) -> dict[str, int]:
     kept = {name: getattr(window, name) for name in ("size", "stride", "dilation", "before")}
-    return {"taps": window.kernel, "places": window.places, **kept}
+    return {"taps": window.kernel, "out_size": window.out_size, **kept}
 
 
 @Scheduled
@@ -33,7 +33,7 @@ def conv2d(
         return
     (batch, channels, *sizes), (filters, depth, *_) = nchw(x.shape, data_format), filter.shape
     rows, columns = windows_of(tuple(sizes), filter.shape[2:], **window)
-    terms, pixels = math.prod(filter.shape[1:]), rows.places * columns.places
+    terms, pixels = math.prod(filter.shape[1:]), rows.out_size * columns.out_size
     channels_last = data_format == "NHWC"
 
     def launch(kernel: str, elements: int, **fields: Any) -> None:

@@ -40,7 +40,7 @@ INLINE Value over_lanes(Value value, Combine combine) { return warp_reduce(value
 
 // Leaves the diagonal in d and the subdiagonal in e. Column k keeps the v of reflection k below
 // the diagonal, and its tau on it.
-INLINE void tridiagonalise(Matrix& a, int n, Spread<Real>& d, Spread<Real>& e) {
+INLINE void tridiagonalize(Matrix& a, int n, Spread<Real>& d, Spread<Real>& e) {
 #pragma unroll 1
   for (int k = 0; k + 1 < n; ++k) {
     // H = I - tau v vᴴ takes the column below the diagonal to (beta, 0, ...), with beta real.
@@ -113,7 +113,7 @@ INLINE int end_of_block(int l, int n, const Spread<Real>& d, const Spread<Real>&
 }
 
 // Turns d into the eigenvalues, and may rotate the columns of z with them. False if it gives up.
-INLINE bool diagonalise(Matrix& z, bool with_vectors, int n, Spread<Real>& d, Spread<Real>& e) {
+INLINE bool diagonalize(Matrix& z, bool with_vectors, int n, Spread<Real>& d, Spread<Real>& e) {
   bool converged = true;
 #pragma unroll 1
   for (int l = 0; l + 1 < n; ++l) {
@@ -205,9 +205,9 @@ KERNEL(solve, Arguments, WARP, 8) {
     for (int j = 0; j < n; ++j) FOR_OWN(r, row) a(row, j) = sound ? a(row, j) * unit : element(0);
 
     Spread<Real> d = {}, e = {};
-    tridiagonalise(a, n, d, e);
+    tridiagonalize(a, n, d, e);
     if (args.vectors) accumulate_reflections(a, n);
-    sound &= diagonalise(a, args.vectors, n, d, e);
+    sound &= diagonalize(a, args.vectors, n, d, e);
 
     Spread<int> rank = {};
     for (int j = 0; j < n; ++j) {

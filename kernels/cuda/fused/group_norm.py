@@ -47,7 +47,7 @@ class _Sizes:
         return grid, self.rows * pieces * grid.geometry["parts"]
 
 
-def normalise(
+def normalize(
     schedule: Schedule,
     x: Buffer,
     scale: Buffer | None,
@@ -76,7 +76,7 @@ def normalise(
         over_rows(schedule, family, sizes.rows, sizes.length, sizes.channels_first(), **fields)
 
 
-group_norm = Scheduled(normalise)
+group_norm = Scheduled(normalize)
 
 
 @Scheduled

@@ -2,11 +2,11 @@ from typing import Any
 
 from ..launch import Scheduled
 from ..schedule import Buffer, Schedule
-from .group_norm import normalise
+from .group_norm import normalize
 
 
 @Scheduled
 def group_norm_silu(
     schedule: Schedule, x: Buffer, scale: Buffer | None, bias: Buffer | None, **attrs: Any
 ) -> None:
-    normalise(schedule, x, scale, bias, **attrs, silu=True)
+    normalize(schedule, x, scale, bias, **attrs, silu=True)

@@ -4,7 +4,7 @@
 
 // As PoolAxis in opdefs/images/pool2d.py.
 struct PoolAxis {
-  Divisor places;
+  Divisor out_size;
   i64 size, kernel, stride, before;
   bool adaptive, exclusive;
 };
@@ -13,12 +13,12 @@ struct Bounds {
   i64 start, stop, divisor;
 };
 
-INLINE Bounds bounds(const PoolAxis& axis, i64 place) {
-  i64 start = place * axis.stride - axis.before;
+INLINE Bounds bounds(const PoolAxis& axis, i64 out_index) {
+  i64 start = out_index * axis.stride - axis.before;
   i64 stop = min(start + axis.kernel, axis.size + axis.before);
   if (axis.adaptive) {
-    start = axis.places.quotient(place * axis.size);
-    stop = axis.places.quotient((place + 1) * axis.size + axis.places.value - 1);
+    start = axis.out_size.quotient(out_index * axis.size);
+    stop = axis.out_size.quotient((out_index + 1) * axis.size + axis.out_size.value - 1);
   }
   const i64 first = max(start, i64(0)), last = min(stop, axis.size);
   return {first, last, max(axis.exclusive ? last - first : stop - start, i64(1))};
@@ -38,8 +38,8 @@ INLINE void pool(const Pool& args) {
   if (at >= args.elements) return;
   i64 plane = at;
   const i64 inner = pop_digit(plane, args.inner);
-  const Bounds columns = bounds(args.columns, pop_digit(plane, args.columns.places));
-  const Bounds rows = bounds(args.rows, pop_digit(plane, args.rows.places));
+  const Bounds columns = bounds(args.columns, pop_digit(plane, args.columns.out_size));
+  const Bounds rows = bounds(args.rows, pop_digit(plane, args.rows.out_size));
   const AccT identity = IS_MAX ? __uint_as_float(0xff800000u) : 0.0f;  // -inf
   // fmax would drop a NaN.
   const auto combine = [](AccT a, AccT b) { return !IS_MAX ? a + b : a > b || a != a ? a : b; };

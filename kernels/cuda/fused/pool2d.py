@@ -16,7 +16,7 @@ _THREADS = 256
 
 def _is_whole(along: PoolAxis) -> bool:
     covers = along.adaptive or (along.before == 0 and along.kernel >= along.size)
-    return along.places == 1 and covers
+    return along.out_size == 1 and covers
 
 
 def _fields(along: PoolAxis) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 //
 // The weight is [outer, height, inner]. Its matrix M has `height` rows and outer * inner columns,
 // with a `left` and a `right` vector; the launch code decides which of them is u. Each product is
-// one launch, and the block that finishes last normalises the result.
+// one launch, and the block that finishes last normalizes the result.
 #include "divisor.cuh"
 #include "scaled_sum.cuh"
 
@@ -107,7 +107,7 @@ INLINE bool arrives_last(unsigned* finished) {
 
 // Sets `target` to p / (‖p‖ + eps) for the product p, and sigma to target · p.
 // If p is zero the vector stays as it was.
-INLINE void normalise(const ProductArguments& args, const T* given, AccT* target, i64 length) {
+INLINE void normalize(const ProductArguments& args, const T* given, AccT* target, i64 length) {
   if (args.splits.value > 1) {
     const ThreadGroup group = {args.split_group};
     for (i64 first = 0; first < length; first += group.per_block()) {
@@ -150,7 +150,7 @@ KERNEL(multiply_rows, ProductArguments, THREADS, MIN_BLOCKS) {
       });
   const Scalar total = sum.total_over(group);
   if (row < height && group.rank() == 0) store_sum(args.sums, split * height + row, total);
-  if (arrives_last(args.finished)) normalise(args, args.given_left, args.iterated + matrix.width, height);
+  if (arrives_last(args.finished)) normalize(args, args.given_left, args.iterated + matrix.width, height);
 }
 
 // right = Mᵀ left, with a block per tile of columns.
@@ -173,7 +173,7 @@ KERNEL(multiply_columns, ProductArguments, THREADS, MIN_BLOCKS) {
       store_sum(args.sums, split * matrix.width + column + k, scalar(totals.mantissas[k], totals.exponent));
     }
   }
-  if (arrives_last(args.finished)) normalise(args, args.given_right, args.iterated, matrix.width);
+  if (arrives_last(args.finished)) normalize(args, args.given_right, args.iterated, matrix.width);
 }
 
 struct SigmaArguments {

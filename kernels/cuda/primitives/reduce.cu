@@ -54,7 +54,7 @@ INLINE void accumulate(Array<Reducer, LANES>& totals, const T* x, i64 first, i64
       packed[item] = load_packed<N>(x + offset_of(at + item * step));
     }
     UNROLL for (int item = 0; item < ITEMS; ++item) add(packed[item], at + item * step);
-    UNROLL for (int k = 0; k < LANES; ++k) totals[k].renormalise();
+    UNROLL for (int k = 0; k < LANES; ++k) totals[k].renormalize();
   }
 #pragma unroll 1
   for (; at < count; at += step) add(load_packed<N>(x + offset_of(at)), at);

@@ -23,7 +23,7 @@ struct CompensatedSum {
   }
 
   // Keeps low small, or its own rounding errors would add up over a long run.
-  INLINE void renormalise() {
+  INLINE void renormalize() {
     const Real sum = high + low;
     low -= sum - high;
     high = sum;
@@ -47,7 +47,7 @@ struct WrappingSum {
 
   static INLINE WrappingSum identity() { return {0}; }
   INLINE void add(Integer term, i64) { value = Integer(wrapping(value) + wrapping(term)); }
-  INLINE void renormalise() {}
+  INLINE void renormalize() {}
   INLINE void merge(const WrappingSum& other) { add(other.value, 0); }
   template <class Real> INLINE Integer result(const Real (&)[2]) const { return value; }
 };
@@ -58,7 +58,7 @@ struct Maximum {
 
   static INLINE Maximum identity() { return {lowest<Value>()}; }
   INLINE void add(Value term, i64) { merge({term}); }
-  INLINE void renormalise() {}
+  INLINE void renormalize() {}
   INLINE void merge(const Maximum& other) { value = maximum(value, other.value); }
   template <class Real> INLINE Value result(const Real (&)[2]) const { return Value(value); }
 };
@@ -76,7 +76,7 @@ struct ArgMax {
     if (is_above(term, value) || (at < position && !is_above(value, term))) value = term, position = at;
   }
 
-  INLINE void renormalise() {}
+  INLINE void renormalize() {}
   INLINE void merge(const ArgMax& other) { add(other.value, other.position); }
   template <class Real> INLINE i64 result(const Real (&)[2]) const { return position; }
 };

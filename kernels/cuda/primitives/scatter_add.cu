@@ -44,7 +44,7 @@ INLINE Array<AccT, N> load_slice(const ScatterAdd& args, const Element* array, i
 
 template <int N>
 INLINE void add(Array<Reducer, N>& totals, const Array<AccT, N>& terms) {
-  UNROLL for (int k = 0; k < N; ++k) totals[k].add(terms[k], 0), totals[k].renormalise();
+  UNROLL for (int k = 0; k < N; ++k) totals[k].add(terms[k], 0), totals[k].renormalize();
 }
 
 template <int N>

@@ -13,14 +13,14 @@ def _iterate(weight: Array, u: Array, v: Array, dim: int, power_iters: int, eps:
     weight, peak = over_peak(weight)
     matrix, u, v = cp.moveaxis(weight, dim, 0).reshape(u.size, v.size), u.ravel(), v.ravel()
 
-    def normalised(product: Array, old: Array) -> Array:
+    def normalized(product: Array, old: Array) -> Array:
         scaled, size = over_peak(product)
         norm = cp.sqrt((scaled * scaled).sum())
         return cp.where(norm == 0, old, scaled / (norm + eps / peak / size))
 
     for _ in range(power_iters):
-        v = normalised(matrix.T @ u, v)
-        u = normalised(matrix @ v, u)
+        v = normalized(matrix.T @ u, v)
+        u = normalized(matrix @ v, u)
     sigma = (u * (matrix @ v)).sum()
     inverse = cp.where(sigma == 0, 0, 1 / sigma)
     return weight * inverse, inverse, peak, u, v

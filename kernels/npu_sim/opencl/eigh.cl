@@ -34,7 +34,7 @@ INLINE void rotate_rows(global float* a, global float* b, float c, float s, long
 }
 
 // Leaves the diagonal in d and the subdiagonal in e. `w` is spare, and z may be null.
-INLINE void tridiagonalise(global float* a, global float* z, global float* d, global float* e,
+INLINE void tridiagonalize(global float* a, global float* z, global float* d, global float* e,
                            global float* w, long n) {
   for (long k = 0; k < n; ++k) {
     const long m = n - k - 1;
@@ -60,7 +60,7 @@ INLINE void tridiagonalise(global float* a, global float* z, global float* d, gl
   }
 }
 
-INLINE bool diagonalise(global float* z, global float* d, global float* e, long n) {
+INLINE bool diagonalize(global float* z, global float* d, global float* e, long n) {
   for (long l = 0; l < n; ++l) {
     for (int sweep = 0;; ++sweep) {
       long m = l;
@@ -111,8 +111,8 @@ kernel void eigh(global const float* x, global float* values, global float* vect
   bool sound = isfinite(peak);
   if (sound) {
     for (long k = 0; k < n * n; ++k) a[k] *= unit;
-    tridiagonalise(a, z, d, e, w, n);
-    sound = diagonalise(z, d, e, n);
+    tridiagonalize(a, z, d, e, w, n);
+    sound = diagonalize(z, d, e, n);
   }
   for (long i = 0; i < n; ++i) {
     long rank = sound ? 0 : i;

@@ -26,10 +26,10 @@ from placeops.registry.internal import (
     Inferred,
     as_array,
     bind,
-    blame,
     check_options,
     choose_place,
     is_literal,
+    name_in_errors,
     shown_outputs,
     wiring_of,
 )
@@ -54,7 +54,7 @@ def run_op(
     worker that runs it.
     """
     definition = get_op(op)
-    with blame(definition):
+    with name_in_errors(definition):
         call, arrays, places = _check(definition, inputs, arguments)
         wanted = shown_outputs(call.op, outputs)
         tensors = build_graph(call, arrays, wanted, _options(place, places, variant, fallback))
@@ -75,7 +75,7 @@ def vjp(
 
     They share the forward tasks, which run once if all are computed together.
     """
-    with blame(forward := wiring_of(get_op(op)).forward):
+    with name_in_errors(forward := wiring_of(get_op(op)).forward):
         call, arrays, places = _check(forward, inputs, arguments)
         wiring = wiring_of(call.op)
         forward, grad_op = wiring.forward, wiring.grad_op
@@ -91,7 +91,7 @@ def vjp(
 
     def pullback(*cotangents: Any, outputs: Sequence[str] | None = None) -> Any:
         flat, wanted = wiring.asked_of_pullback(cotangents, outputs)
-        with blame(grad_op):
+        with name_in_errors(grad_op):
             call, arrays, _ = _check(grad_op, [*saved, *flat], attrs)
             return wiring.pack_gradients(build_graph(call, arrays, wanted, grad_options))
 

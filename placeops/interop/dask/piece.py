@@ -19,7 +19,14 @@ from placeops.registry import (
     shapes_agree,
     to_numpy,
 )
-from placeops.registry.internal import Labels, as_array, blame, find_op, open_place, parse_place
+from placeops.registry.internal import (
+    Labels,
+    as_array,
+    find_op,
+    name_in_errors,
+    open_place,
+    parse_place,
+)
 
 from .threads import one_core
 
@@ -61,7 +68,7 @@ class Piece:
         op = self._definition()
         open_place(parse_place(self.options.place))
         sizes: dict[Hashable, int] = {}
-        with blame(op):
+        with name_in_errors(op):
             inputs = {
                 part.name: _admit(part, chunk, sizes)
                 for part, chunk in zip(self.inputs, chunks, strict=True)

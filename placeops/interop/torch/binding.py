@@ -17,12 +17,12 @@ from placeops.registry import (
 )
 from placeops.registry.internal import (
     bind,
-    blame,
     brief,
     check_options,
     composite_of,
     fill_literals,
     is_literal,
+    name_in_errors,
     parse_place,
     plan_cache,
     shown_outputs,
@@ -98,7 +98,7 @@ def _bind(
         k: float(x) if isinstance(x, torch.SymFloat) and k not in op.input_names else x
         for k, x in kwargs.items()
     }
-    with blame(op):
+    with name_in_errors(op):
         check_options(variant, fallback)
         place = None if place is None else str(parse_place(place))
         op, values, attrs = bind(op, args, kwargs)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 
 from placeops.registry import DType, OpDef, TensorMeta, as_dtype
-from placeops.registry.internal import Inferred, SymbolicSize, blame, infer
+from placeops.registry.internal import Inferred, SymbolicSize, infer, name_in_errors
 
 Tensors: TypeAlias = Sequence[Any]
 """A tensor or None for each input, or each output."""
@@ -48,7 +48,7 @@ def meta_of(tensor: torch.Tensor) -> TensorMeta:
 
 
 def inferred(op: OpDef, inputs: Tensors, attrs: Mapping[str, Any]) -> Inferred:
-    with blame(op):
+    with name_in_errors(op):
         metas = tuple(None if each is None else meta_of(each) for each in inputs)
         try:
             return infer(op, metas, attrs)
@@ -56,12 +56,12 @@ def inferred(op: OpDef, inputs: Tensors, attrs: Mapping[str, Any]) -> Inferred:
             # An InferShape may need plain integers. torch then compiles for each size, as it
             # does for any code that reads one.
             metas = tuple(each and TensorMeta(map(int, each.shape), each.dtype) for each in metas)
-            return infer(op, metas, {name: specialised(x) for name, x in attrs.items()})
+            return infer(op, metas, {name: specialized(x) for name, x in attrs.items()})
 
 
-def specialised(value: Any) -> Any:
+def specialized(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return tuple(map(specialised, value))
+        return tuple(map(specialized, value))
     return int(value) if isinstance(value, torch.SymInt) else value
 
 

@@ -9,7 +9,7 @@ from torch.autograd.forward_ad import unpack_dual
 from torch.overrides import has_torch_function
 from torch.utils.dlpack import to_dlpack
 
-from placeops.kernels.common import materialised
+from placeops.kernels.common import materialized
 from placeops.kernels.cpu.dlpack import from_capsule
 from placeops.kernels.cpu.threads import borrowed_threads, loaded_openmp
 from placeops.libraries import tensor_sharing
@@ -141,7 +141,7 @@ def _run(
         try:
             is_read = name not in op.shape_only
             arrays.append(
-                None if x is None else to_array(materialised(x)) if is_read else meta_of(x)
+                None if x is None else to_array(materialized(x)) if is_read else meta_of(x)
             )
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise InvalidArgumentError(

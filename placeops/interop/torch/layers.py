@@ -51,10 +51,10 @@ class GroupNorm(_Layer, nn.GroupNorm):
         if input.ndim in (4, 5) and not input.is_contiguous():
             channels_last = input.movedim(1, -1)
             if input.stride(1) == 1 or channels_last.is_contiguous():
-                return self._normalise(channels_last, "NHWC").movedim(-1, 1)
-        return self._normalise(input, "NCHW")
+                return self._normalize(channels_last, "NHWC").movedim(-1, 1)
+        return self._normalize(input, "NCHW")
 
-    def _normalise(self, x: torch.Tensor, layout: str) -> torch.Tensor:
+    def _normalize(self, x: torch.Tensor, layout: str) -> torch.Tensor:
         attrs = {"groups": self.num_groups, "epsilon": self.eps, "data_layout": layout}
         inputs = x, _widened(self.weight, x), _widened(self.bias, x)
         return run_op("group_norm", *inputs, place=self.place, outputs=_Y, **attrs).y

@@ -19,7 +19,7 @@ from placeops.registry import (
     IntListAttr,
     OpDef,
 )
-from placeops.registry.internal import blame, shown_outputs
+from placeops.registry.internal import name_in_errors, shown_outputs
 
 from .call import Call, Tensors, device_of
 
@@ -58,7 +58,7 @@ def keywords_of(call: Call) -> dict[str, Any]:
 def call_from(op: OpDef, keywords: Mapping[str, Any]) -> Call:
     """The inverse of `keywords_of`."""
     attrs, names = {}, keywords.get("outputs")
-    with blame(op):
+    with name_in_errors(op):
         for attr in op.attrs:
             if (value := keywords.get(attr.name)) is not None:
                 attrs[attr.name] = attr.check(value if _type_of(attr) else json.loads(value))

@@ -13,7 +13,7 @@ from placeops.program.tracer import Tracer, trace
 from placeops.registry import Array, TensorMeta, is_bfloat16, run_op
 from placeops.registry.internal import infer, parse_place, plan_cache
 
-from .call import Call, Tensors, numpy_dtype, specialised, stand_in, torch_dtype
+from .call import Call, Tensors, numpy_dtype, specialized, stand_in, torch_dtype
 
 _programs = RecentlyUsed[Program]()
 
@@ -91,7 +91,7 @@ def pull_back_on_tensors(
 ) -> dict[str, Any]:
     """`forms` has the shape and dtype of each input and output, and `known` the saved ones."""
     metas = {k: TensorMeta(map(int, shape), numpy_dtype(x)) for k, (shape, x) in forms.items()}
-    call = replace(call, attrs={name: specialised(x) for name, x in call.attrs.items()})
+    call = replace(call, attrs={name: specialized(x) for name, x in call.attrs.items()})
     known = {name: x for name, x in known.items() if x is not None}
     names = tuple(known), tuple(given), tuple(asked)
     key = call.op, repr((call.attrs, call.options)), *metas.items(), names, plan_cache.generation

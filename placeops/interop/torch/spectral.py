@@ -69,7 +69,7 @@ class _SpectralNorm(nn.Module):
         return out if out.stride() == weight.stride() else torch.empty_like(weight).copy_(out)
 
     def right_inverse(self, weight: torch.Tensor) -> torch.Tensor:
-        """Lets `module.weight = value` set the tensor that is normalised."""
+        """Lets `module.weight = value` set the tensor that is normalized."""
         return weight
 
     def _divide(self, matrix: torch.Tensor, iterations: int) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Normalisations, softmax and losses."""
+"""Normalizations, softmax and losses."""
 
 import math
 from typing import Any, Literal, TypeAlias
@@ -29,13 +29,13 @@ def _log_softmax(call: Call, x: Tensor, axis: int) -> Any:
 
 @operator("Softmax", "LogSoftmax")
 def softmax(call: Call, x: Tensor, *, axis: int | None = None) -> Any:
-    normalised = _softmax if call.node.kind == "Softmax" else _log_softmax
+    normalized = _softmax if call.node.kind == "Softmax" else _log_softmax
     if call.opset >= 13:
-        return normalised(call, x, -1 if axis is None else axis)
+        return normalized(call, x, -1 if axis is None else axis)
     # Until then, it was over all axes from this one on.
     axis = axis_of(1 if axis is None else axis, x.ndim)
     rows = x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))
-    return normalised(call, rows, -1).reshape(x.shape)
+    return normalized(call, rows, -1).reshape(x.shape)
 
 
 def _per_column(x: Tensor, axis: int, vectors: list[Tensor]) -> list[Tensor] | None:

@@ -1,4 +1,4 @@
-"""Activations, normalisation, dropout and losses."""
+"""Activations, normalization, dropout and losses."""
 
 from typing import Any
 

@@ -186,7 +186,7 @@ def _stretched(
     if not resizer.call(long):  # another size bounds it, as a row does its top k
         both = (long | {x: x.at_least(length + x.size)} for x in resizer.links if x != link)
         long = next((each for each in both if resizer.call(each)), long)
-    # A vectorised path may want the other axes round too.
+    # A vectorized path may want the other axes round too.
     room = MANY_ELEMENTS // 4 if length == ALIGNED else _FEW_ELEMENTS
     lengths = long if resizer.elements(long) <= room else resizer.small | long
     # Two long axes may mean quadratic work, as a long filter on a long signal does.

@@ -11,7 +11,7 @@ from placeops.registry import Array, Shape, is_inexact, rounded
 TILE, BLOCK, ALIGNED, SHARED_MEMORY, GRID = 131, 1031, 4224, 12_301, 65_539
 LENGTHS = (TILE, BLOCK, ALIGNED, SHARED_MEMORY, GRID)
 """Just past 128, 1,024, 4,096, 48 KiB of float32, and 65,536. ALIGNED is a multiple of 128, for the
-vectorised paths that an odd length never takes."""
+vectorized paths that an odd length never takes."""
 MANY_ELEMENTS = 2**20
 
 REFERENCE_SECONDS = 2

@@ -21,7 +21,7 @@ _RAGGED = (37, 5, 3, 7, 11)
 _SMALL, _LONG, _MOST = 2**14, 2**18, 2**23
 """Elements: of a case that is about values or strides, of one with a long axis, and of any."""
 _VECTOR = 8
-"""An innermost axis keeps this length, so that a long case takes the vectorised path."""
+"""An innermost axis keeps this length, so that a long case takes the vectorized path."""
 _MARGIN = 4
 """A case runs the reference many times, so `is_affordable` is asked about a greater length."""
 _OFFSETS = {2: 100, 4: 300}

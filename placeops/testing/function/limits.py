@@ -128,7 +128,7 @@ class Expectation:
         }
 
     def _spread(self, name: str, step: float) -> Array:
-        """How far a result moves when the inputs are rounded, which shows the jumps of a quantiser.
+        """How far a result moves when the inputs are rounded, which shows the jumps of a quantizer.
 
         Each random step is taken both ways, so that one of the two crosses a jump.
         """

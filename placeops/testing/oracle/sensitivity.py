@@ -48,7 +48,7 @@ def integer_steps(
 ) -> dict[str, Array]:
     """For each integer output: 1 where a few roundings of the inputs can move it, and else 0.
 
-    A quantiser's x / s and x * (1 / s) fall on either side of a half. Each random step is taken
+    A quantizer's x / s and x * (1 / s) fall on either side of a half. Each random step is taken
     both ways, so that one of the two crosses it.
     """
     rng = np.random.default_rng(0)

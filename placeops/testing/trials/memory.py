@@ -193,7 +193,7 @@ def unavailable_checks(place: str | Place) -> list[str]:
         lacks_allocator = "Backend.using_allocator gives None" + (f" ({why})" if why else "")
     lacks_bands = lacks_view(CONTIGUOUS)
     reasons = {
-        "poison (reads of uninitialised memory)": lacks_allocator,
+        "poison (reads of uninitialized memory)": lacks_allocator,
         "guard (access out of bounds)": lacks_bands,
         "guard (writes outside an output)": None if lacks_bands else lacks_allocator,
         "misaligned (inputs off a 16-byte boundary)": lacks_view(MISALIGNED),

@@ -23,7 +23,7 @@ from placeops.registry import (
     to_numpy,
     to_place,
 )
-from placeops.registry.internal import Observer, observe, parse_place, select, tidy, variants
+from placeops.registry.internal import Observer, as_c_array, observe, parse_place, select, variants
 
 from ..cases.resize import rises
 from ..compare import Deviation, Expectation
@@ -47,7 +47,7 @@ _CAUSES = (
         "poison",
         "using_allocator",
         {"poison": LARGE},
-        "is not all written, or depends on uninitialised memory",
+        "is not all written, or depends on uninitialized memory",
     ),
     ("guard", "strided_view", {"padding": LARGE}, "depends on memory outside an input"),
 )
@@ -366,7 +366,7 @@ class Trial:
         self.announce(step)
         prefix, memory = f"{step}: " if step else "", DebugMemory(self._target, poison, padding)
         with _reporting(raising, prefix):
-            inputs = {name: tidy(x) for name, x in sample.inputs.items()}
+            inputs = {name: as_c_array(x) for name, x in sample.inputs.items()}
             given = {
                 name: memory.upload(name, x, (layouts or {}).get(name, CONTIGUOUS))
                 for name, x in inputs.items()

@@ -83,7 +83,7 @@ def _callback(gpus, name, lock):
     def call(*arguments):
         if _flag("forked") and name != "cudaGetDeviceCount":  # the runtime remembers that one
             return _NOT_INITIALIZED
-        _flag("initialised").value = True
+        _flag("initialized").value = True
         try:
             with lock:
                 gpus.calls[name] += 1
@@ -109,7 +109,7 @@ def install(*models):
             # CuPy frees its memory and modules when Python can no longer run a callback.
             atexit.register(_redirect, name, _library().succeed)
     os.register_at_fork(
-        after_in_child=lambda: setattr(_flag("forked"), "value", _flag("initialised").value)
+        after_in_child=lambda: setattr(_flag("forked"), "value", _flag("initialized").value)
     )
     os.environ["CUPY_CACHE_DIR"] = str(Path(_library()._name).parents[1] / "stub_driver")
 

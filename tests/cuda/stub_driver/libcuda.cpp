@@ -12,7 +12,7 @@ thread_local int selected;  // what cudaSetDevice was last given, which outlives
 
 extern "C" {
 
-bool initialised, forked;
+bool initialized, forked;
 
 // Overwrites the start of a function with `mov rax, target; jmp rax`.
 int redirect(char* function, void* target) {
@@ -31,24 +31,24 @@ int not_capturing(void*, int* status) { return *status = 0; }
 void select_device(int device) { selected = device; }
 
 int get_device(int* device) {
-  initialised = true;
+  initialized = true;
   *device = context ? context - 1 : selected;
   return forked ? NOT_INITIALIZED : 0;
 }
 
 int cuDeviceGetCount(int* count) {
   *count = 2;
-  return initialised && !forked ? 0 : NOT_INITIALIZED;
+  return initialized && !forked ? 0 : NOT_INITIALIZED;
 }
 
 int cuCtxGetCurrent(intptr_t* current) {
   *current = context;
-  return initialised && !forked ? 0 : NOT_INITIALIZED;
+  return initialized && !forked ? 0 : NOT_INITIALIZED;
 }
 
 int cuCtxSetCurrent(intptr_t next) {
   context = next;
-  return initialised && !forked ? 0 : NOT_INITIALIZED;
+  return initialized && !forked ? 0 : NOT_INITIALIZED;
 }
 
 int cuGetErrorName(int, const char** text) { return *text = "CUDA_ERROR", 0; }

@@ -86,10 +86,10 @@ def _depthwise_filter_grad(
 
 def _stage_depthwise_filter_grad(problem: ConvProblem) -> Callable[[Array, Array], Array]:
     batch, channels, _, _, h, w = problem
-    (pad, windows), lines = stage_padding(problem), batch * h.places
+    (pad, windows), lines = stage_padding(problem), batch * h.out_size
     down = np.arange(h.kernel) * (h.dilation * windows.line_stride // h.stride)
     taps = np.add.outer(down, np.arange(w.kernel) * (w.dilation * channels))
-    tasks = min(task_count(2 * lines * w.places * channels * problem.taps), lines)
+    tasks = min(task_count(2 * lines * w.out_size * channels * problem.taps), lines)
     launch = _depthwise_filter_grad.bind(FLOAT32, tasks, channels, np.array(windows), taps)
 
     def run(x: Array, grad: Array) -> Array:
@@ -102,7 +102,7 @@ def _stage_depthwise_filter_grad(problem: ConvProblem) -> Callable[[Array, Array
 
 def _reversed(x: Window) -> Window:
     """Over the gradient, with stride - 1 zeros between its pixels. Its padding may be negative."""
-    size, before = (x.places - 1) * x.stride + 1, x.span - 1 - x.before
+    size, before = (x.out_size - 1) * x.stride + 1, x.span - 1 - x.before
     return Window(size, x.kernel, 1, x.dilation, before, x.size + x.span - 1 - size - before)
 
 

@@ -45,8 +45,8 @@ def _resize(
             copy_bytes(target, target - length, length)
         else:
             start = np.intp(x.ctypes.data) + source * width * pixel
-            for place, column in enumerate(columns):
-                copy_bytes(target + place * pixel, start + column * pixel, pixel)
+            for out_column, column in enumerate(columns):
+                copy_bytes(target + out_column * pixel, start + column * pixel, pixel)
         previous = source
         image, y = (image, y + 1) if y + 1 < rows.size else (image + 1, 0)
 

@@ -68,9 +68,9 @@ def _pool(at: int, count: int, _: None, x: In, out: Out, step: int, taps: int, w
 
 
 @inlined
-def _window(windows: Table, place: int, is_max: bool) -> tuple[int, int, float]:
+def _window(windows: Table, out_index: int, is_max: bool) -> tuple[int, int, float]:
     """Its start, its taps and its weight."""
-    at = 3 * place
+    at = 3 * out_index
     return windows[at], windows[at + 1], 0.0 if is_max else 1 / windows[at + 2]
 
 
@@ -79,11 +79,11 @@ def _subsample(
     dense: WideOut, out: Out, columns: Table, stride: int, taps: int, is_max: bool
 ) -> None:
     """Take the windows' own positions. Only those at the ends divide by other than `taps`."""
-    for place in range(columns.size // 3):
-        value, divisor = dense[np.uintp(place * stride)], columns[np.uintp(3 * place + 2)]
+    for out_index in range(columns.size // 3):
+        value, divisor = dense[np.uintp(out_index * stride)], columns[np.uintp(3 * out_index + 2)]
         if not is_max and divisor != taps:
             value = rounded(value * (taps / divisor), dense)
-        write(out, place, value)
+        write(out, out_index, value)
 
 
 @Tasks
@@ -121,9 +121,9 @@ def _images(
                 store(dense, at, LANES, means)
             _subsample(dense, target, columns, stride, kernel, is_max)
         else:
-            for place in range(out_width):
-                left, taps, weight = _window(columns, place, is_max)
-                pixels = advance(row, left * channels), advance(target, place * channels)
+            for out_index in range(out_width):
+                left, taps, weight = _window(columns, out_index, is_max)
+                pixels = advance(row, left * channels), advance(target, out_index * channels)
                 _pool(0, channels, None, *pixels, channels, taps, weight)
         image, y = (image, y + 1) if y + 1 < out_height else (image + 1, 0)
 
@@ -163,7 +163,7 @@ def _sliding_window_params(along: PoolAxis) -> tuple[int, int, int]:
     """The kernel, the stride and the padding, if the windows slide in short steps."""
     kernel, stride, before = along.kernel, along.stride, along.before
     if along.adaptive:
-        kernel = stride = 0 if along.size % along.places else along.size // along.places
+        kernel = stride = 0 if along.size % along.out_size else along.size // along.out_size
     is_short = max(kernel, before) <= _DENSE_KERNEL and stride <= _DENSE_STRIDE
     return (kernel, stride, before) if is_short else (0, 0, 0)
 
@@ -184,7 +184,7 @@ def pool2d(ctx: Context, x: TensorMeta, *, pooling_type: str, **attrs: Any) -> C
     if is_whole and channels == 1:
         size = height.size * width.size
         return with_output(out, _planes.bind(x.dtype, min(tasks, out.size), size, is_max))
-    tasks = min(tasks, out.size // (width.places * channels))
+    tasks = min(tasks, out.size // (width.out_size * channels))
     dense = _sliding_window_params(width) if channels == 1 else (0, 0, 0)
     settings = height.size, width.size, channels, is_max, rows, columns, *dense
     return with_output(out, _images.bind(x.dtype, tasks, *settings))

@@ -1,1 +1,1 @@
-"""The normalisations."""
+"""The normalizations."""

@@ -1,4 +1,4 @@
-"""The mathematics of normalisation, on contiguous runs of elements.
+"""The mathematics of normalization, on contiguous runs of elements.
 
 Statistics take one pass: sums of d = x - shift and d², where the shift is a sample's mean.
 Then variance = mean(d²) - mean(d)², which is sound only if the shift lies within a couple of
@@ -94,7 +94,7 @@ def finish_moments(
 ) -> tuple[Any, Any, Any, float]:
     """From a group's shifted sums: its rounded mean, rstd, offset and variance.
 
-    The normalised x is (x - mean) * rstd + offset, where offset makes up for the mean's rounding.
+    The normalized x is (x - mean) * rstd + offset, where offset makes up for the mean's rounding.
     """
     weight = 1 / (rows * length)
     offset, square = linear * weight, square * weight
@@ -115,7 +115,7 @@ def _store_result(y: Out, at: int, count: int, result: Vector, mode: Mode) -> No
 
 
 @over_vectors
-def write_normalised(
+def write_normalized(
     at: int, count: int, _: None, x: In, y: Out, mean: Any, gain: Any, intercept: Any, mode: Mode
 ) -> None:
     """gain = rstd * scale, and intercept = offset * scale + bias."""

@@ -26,7 +26,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # A task's annotations say how each argument is compiled. Arrays are contiguous, and arrive flat.
 In: TypeAlias = Any
-"""Read only, in the dtype that the task is specialised for."""
+"""Read only, in the dtype that the task is specialized for."""
 Out: TypeAlias = Any
 WideIn: TypeAlias = Any
 """Read only, in the dtype of the arithmetic: float32 for 16-bit elements."""
@@ -83,7 +83,7 @@ def prefixed(prefix: str) -> Callable[[Any], Any]:
 
 @contextlib.contextmanager
 def _delay_interrupt() -> Iterator[None]:
-    """Hold Ctrl-C back. Raised in one of LLVM's callbacks or finalisers, it would be swallowed."""
+    """Hold Ctrl-C back. Raised in one of LLVM's callbacks or finalizers, it would be swallowed."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield

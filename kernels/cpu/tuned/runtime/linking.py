@@ -1,6 +1,6 @@
 """A Numba pipeline for functions that only other compiled code calls.
 
-Numba optimises each function and makes machine code for it, and then does both again in every
+Numba optimizes each function and makes machine code for it, and then does both again in every
 caller. These functions are only linked, so that the work is done once, in the entry.
 """
 

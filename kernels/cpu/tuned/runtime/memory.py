@@ -36,7 +36,7 @@ def aligned(shape: tuple[int, ...], dtype: DType, alignment: int = CACHE_LINE) -
 
 
 def allocator(meta: TensorMeta | None, dtype: DType) -> Callable[[], Array]:
-    """Makes uninitialised outputs, or empty arrays of `dtype` for one that is not wanted.
+    """Makes uninitialized outputs, or empty arrays of `dtype` for one that is not wanted.
 
     Stores that straddle cache lines cost double. NumPy asks for huge pages, but gets them only
     between huge-page boundaries, and the small pages at either end would fault 512 times as often.

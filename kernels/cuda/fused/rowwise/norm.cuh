@@ -18,7 +18,7 @@ struct Norm : NormIO {
   using State = Array<Welford, LANES>;
   using Combine = Lanewise<WelfordCombine>;
 
-  // The normalised x is (x - mean) * rstd + offset, where offset makes up for the mean's rounding.
+  // The normalized x is (x - mean) * rstd + offset, where offset makes up for the mean's rounding.
   struct Result {
     Lanes mean, rstd, offset;
   };
@@ -57,8 +57,8 @@ struct Norm : NormIO {
   }
 
   INLINE void apply(const Result& row, const Item<INPUTS>& item, const Slice& slice) const {
-    const Vector value = sum_inputs(item.values), normalised = (value - row.mean) * row.rstd + row.offset;
+    const Vector value = sum_inputs(item.values), normalized = (value - row.mean) * row.rstd + row.offset;
     const auto gain = geometry.weights(scale, 1, slice, item.position);
-    write(slice.offset(item.position), value, normalised * gain + geometry.weights(bias, 0, slice, item.position));
+    write(slice.offset(item.position), value, normalized * gain + geometry.weights(bias, 0, slice, item.position));
   }
 };

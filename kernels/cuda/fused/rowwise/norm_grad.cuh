@@ -1,6 +1,6 @@
 // The gradients of layer_norm, group_norm and, without CENTERED, rms_norm.
 //
-// With e = (x - mean) * rstd for the saved, rounded mean, the normalised x is xn = e + offset, where
+// With e = (x - mean) * rstd for the saved, rounded mean, the normalized x is xn = e + offset, where
 // offset = -mean(e). With g = y_grad * scale,
 //   x_grad = (g - mean(g) - xn * mean(g * xn)) * rstd,
 // so one reduction gives all that is needed: Σe, Σg and Σg·e.
@@ -27,7 +27,7 @@ struct NormGrad {
 
   struct Row : Inputs<2> {
     Lanes mean, rstd;
-    INLINE Vector standardised(const Vector& x) const { return (CENTERED ? x - mean : x) * rstd; }
+    INLINE Vector standardized(const Vector& x) const { return (CENTERED ? x - mean : x) * rstd; }
   };
 
   // x_grad = (g - (constant + slope * e)) * rstd
@@ -49,7 +49,7 @@ struct NormGrad {
   INLINE State reduce(const Row& row, const Tile& tile, const Slice& slice, Group group) const {
     Lanes e_sum = {}, g_sum = {}, product_sum = {};
     tile.for_each([&](const Item<2>& item) {
-      const Vector e = row.standardised(item.values[0]);
+      const Vector e = row.standardized(item.values[0]);
       const Vector g = item.values[1] * geometry.weights(scale, 1, slice, item.position);
       if (CENTERED) accumulate(e_sum, e), accumulate(g_sum, g);
       accumulate(product_sum, g * e);
@@ -67,7 +67,7 @@ struct NormGrad {
   }
 
   INLINE Terms apply(const Result& row, const Item<2>& item, const Slice& slice) const {
-    const Vector e = row.standardised(item.values[0]), dy = item.values[1];
+    const Vector e = row.standardized(item.values[0]), dy = item.values[1];
     const Vector g = dy * geometry.weights(scale, 1, slice, item.position);
     if (x_grad) store(x_grad + slice.offset(item.position), (g - (row.constant + row.slope * e)) * row.rstd);
     return generate<1 + CENTERED>([&](int term) { return term == 1 ? dy : dy * (CENTERED ? e + row.offset : e); });

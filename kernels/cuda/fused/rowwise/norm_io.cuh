@@ -1,4 +1,4 @@
-// The NormIO of layer_norm and group_norm: y is the normalised x, or with SILU the silu of that.
+// The NormIO of layer_norm and group_norm: y is the normalized x, or with SILU the silu of that.
 using X = T;
 #include "activation.cuh"
 #include "tile.cuh"

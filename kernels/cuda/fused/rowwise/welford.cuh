@@ -24,7 +24,7 @@ struct WelfordCombine {  // Chan, Golub and LeVeque's update
   }
 };
 
-// What is normalised: the one input, or the sum of an input and its residual.
+// What is normalized: the one input, or the sum of an input and its residual.
 template <class Value, int INPUTS>
 INLINE Value sum_inputs(const Value (&values)[INPUTS]) {
   if constexpr (INPUTS == 1) return values[0];

@@ -86,10 +86,10 @@ def _depthwise(
     out: Out,
 ) -> None:
     """`h` and `w` are [size, kernel, stride, dilation, before, output size]."""
-    height, width, kernel, stride, dilation, places = h[0], w[0], w[1], w[2], w[3], w[5]
+    height, width, kernel, stride, dilation, out_width = h[0], w[0], w[1], w[2], w[3], w[5]
     pitch, length, (low, high) = (
         weights.size // (h[1] * kernel),
-        places * channels,
+        out_width * channels,
         clamp_bounds(activation),
     )
     first, last = split_range(out.size // length, task, tasks)
@@ -100,11 +100,11 @@ def _depthwise(
         lines = min(-((top - height) // h[3]), h[1]) - start
         source = advance(x, (image * height + top + start * h[3]) * width * channels)
         taps, line_step = advance(weights, start * kernel * pitch), h[3] * width * channels
-        for place in range(0, places, 4):
-            at, left = index * length + place * channels, place * stride - w[4]
+        for out_column in range(0, out_width, 4):
+            at, left = index * length + out_column * channels, out_column * stride - w[4]
             epilogue, pixels = (
                 (bias, advance_if_present(residual, at), low, high, advance(out, at)),
-                min(places - place, 4),
+                min(out_width - out_column, 4),
             )
             sizes = lines, line_step, left, width, channels, kernel, stride, dilation, pitch
             _convolve(0, channels, None, source, taps, sizes, pixels, epilogue)
@@ -127,9 +127,9 @@ def is_applicable(problem: ConvProblem) -> bool:
 
 def stage(problem: ConvProblem, activation: str) -> Callable[..., bool]:
     batch, channels, _, _, h, w = problem
-    size = batch * h.places * w.places * max(channels, LANES)
-    tasks = min(task_count(size * (16 + problem.taps)), batch * h.places)
-    windows = (np.array(each._replace(after=each.places), np.int64) for each in (h, w))
+    size = batch * h.out_size * w.out_size * max(channels, LANES)
+    tasks = min(task_count(size * (16 + problem.taps)), batch * h.out_size)
+    windows = (np.array(each._replace(after=each.out_size), np.int64) for each in (h, w))
     convolve = _depthwise.bind(FLOAT32, tasks, channels, ACTIVATION_CODES[activation], *windows)
 
     def attempt(x: Array, filter: Array, bias: Array, residual: Array, out: Array) -> bool:

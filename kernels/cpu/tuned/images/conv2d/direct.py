@@ -52,7 +52,7 @@ def stage_padding(problem: ConvProblem) -> tuple[Callable[[Array], Array], Rows]
     """A function that pads the images, and where each window then starts."""
     batch, channels, _, _, h, w = problem
     lines, pitch = h.span + h.slack, (w.span + w.slack) * channels
-    rows = Rows(batch, h.places, w.places, lines * pitch, h.stride * pitch, w.stride * channels)
+    rows = Rows(batch, h.out_size, w.out_size, lines * pitch, h.stride * pitch, w.stride * channels)
     if (lines, pitch) == (h.size, w.size * channels):
         return lambda x: x, rows
     size = batch * lines * pitch

@@ -199,9 +199,9 @@ def _multiply_positions(
 
 
 @inlined
-def _corner(tile: int, lines: int, places: int) -> tuple[int, int, int]:
-    """The image, line and place of a tile's first output."""
-    rest, across = divide(tile, (places + 1) >> 1)
+def _corner(tile: int, lines: int, out_width: int) -> tuple[int, int, int]:
+    """The image, line and column of a tile's first output."""
+    rest, across = divide(tile, (out_width + 1) >> 1)
     image, down = divide(rest, (lines + 1) >> 1)
     return image, 2 * down, 2 * across
 
@@ -231,7 +231,7 @@ def _winograd(
     declined: Out,
 ) -> None:
     height, width, channels, filters = sizes[0], sizes[1], sizes[2], sizes[3]
-    lines, places, above, before = sizes[4], sizes[5], sizes[6], sizes[7]
+    lines, out_width, above, before = sizes[4], sizes[5], sizes[6], sizes[7]
     tiles, row_parts, column_parts, activation = sizes[8], sizes[9], sizes[10], sizes[11]
     column_part, row_part = divide(task, row_parts)
     first, last = split_range(-(-tiles // ROWS), row_part, row_parts)
@@ -247,8 +247,8 @@ def _winograd(
         low, high = split_range(last - first, block, blocks)
         low, high = (first + low) * ROWS, min((first + high) * ROWS, tiles)
         for tile in range(low, high):
-            image, line, place = _corner(tile, lines, places)
-            top, left = line - above, place - before
+            image, line, out_column = _corner(tile, lines, out_width)
+            top, left = line - above, out_column - before
             d, pitch = (
                 advance(x, ((image * height + top) * width + left) * channels),
                 width * channels,
@@ -268,10 +268,10 @@ def _winograd(
                 high - low, channels, wide, (v, v_stride), panel, (m, m_stride), work
             )
             for tile in range(low, high):
-                image, line, place = _corner(tile, lines, places)
-                at = ((image * lines + line) * places + place) * filters + left
-                below = places * filters if line + 1 < lines else -1
-                beside = filters if place + 1 < places else -1
+                image, line, out_column = _corner(tile, lines, out_width)
+                at = ((image * lines + line) * out_width + out_column) * filters + left
+                below = out_width * filters if line + 1 < lines else -1
+                beside = filters if out_column + 1 < out_width else -1
                 pixels = 0, below, beside, -1 if min(below, beside) < 0 else below + beside
                 epilogue = (
                     advance_if_present(bias, left),
@@ -289,13 +289,13 @@ def _winograd(
 
 
 def _tiles(problem: ConvProblem) -> int:
-    return problem.batch * ceil_div(problem.h.places, 2) * ceil_div(problem.w.places, 2)
+    return problem.batch * ceil_div(problem.h.out_size, 2) * ceil_div(problem.w.out_size, 2)
 
 
 def is_applicable(problem: ConvProblem) -> bool:
     _, channels, filters, groups, h, w = problem
     return (
-        all((x.kernel, x.stride, x.dilation) == (3, 1, 1) and x.places > 1 for x in (h, w))
+        all((x.kernel, x.stride, x.dilation) == (3, 1, 1) and x.out_size > 1 for x in (h, w))
         and max(h.before, h.after, w.before, w.after, groups) == 1
         and channels % LANES == filters % LANES == 0
         and _FEWEST_CHANNELS <= channels <= _MOST_CHANNELS
@@ -309,7 +309,7 @@ def stage(problem: ConvProblem, activation: str) -> Callable[..., bool]:
     tasks = min(task_count(200 * channels * filters), ceil_div(filters, PANEL))
     transform = _transform_filters.bind(FLOAT32, tasks, channels, filters)
     _, *parts = partition(1, tiles, filters, 16 * channels)
-    sizes = h.size, w.size, channels, filters, h.places, w.places, h.before, w.before, tiles
+    sizes = h.size, w.size, channels, filters, h.out_size, w.out_size, h.before, w.before, tiles
     table = np.array([*sizes, *parts, ACTIVATION_CODES[activation]], np.int64)
     convolve = _winograd.bind(FLOAT32, parts[0] * parts[1], table)
 

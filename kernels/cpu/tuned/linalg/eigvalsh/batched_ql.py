@@ -52,7 +52,7 @@ def _row(i: int) -> int:
 
 
 @helper
-def _tridiagonalise(x: In, n: int, a: Any, z: Any, v: Any, w: Any, d: Any, e: Any) -> None:
+def _tridiagonalize(x: In, n: int, a: Any, z: Any, v: Any, w: Any, d: Any, e: Any) -> None:
     """Reduces the packed `a`, and multiplies z, stored by columns, by the reflections."""
     cx, zero = is_complex(x), (zeros(a), zeros(a))
     for k in range(n - 1):
@@ -144,7 +144,7 @@ def _sweep(l: int, top: int, m: Vector, d_m: Vector, d: Any, e: Any, z: Any, col
 
 
 @helper
-def _diagonalise(n: int, d: Any, e: Any, z: Any, column: int) -> Vector:
+def _diagonalize(n: int, d: Any, e: Any, z: Any, column: int) -> Vector:
     """Turns d into the eigenvalues. Returns 0 in each lane, or NaN where it gave up."""
     zero, tolerance = zeros(d), rounded(np.finfo(rounded(0, d)).eps / 2, d)
     poison = zero
@@ -223,8 +223,8 @@ def solve(task: int, tasks: int, n: int, lower: bool, x: In, values: RealOut, ve
             put(z, slot, zeros(a))
         for i in range(n if column else 0):
             put(z, i * column + i * parts, zeros(a) + 1)
-        _tridiagonalise(x, n, a, z, v, w, d, e)
-        put(poison, 0, spoiled + _diagonalise(n, d, e, z, column))
+        _tridiagonalize(x, n, a, z, v, w, d, e)
+        put(poison, 0, spoiled + _diagonalize(n, d, e, z, column))
         _rank(n, d, v)
         for lane in range(count):
             matrix, spoil, unit = first + lane, read(poison, lane), read(units, lane)

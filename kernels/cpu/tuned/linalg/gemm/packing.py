@@ -43,8 +43,8 @@ def _transpose_square(_: Any, square: Any) -> Any:
         word, half = ir.IntType(64), LANES // 2
         start = element_pointer(context, builder, square, arguments[0], word(0))
         start = builder.bitcast(start, ir.VectorType(ir.FloatType(), LANES).as_pointer())
-        places = [builder.gep(start, [word(k)]) for k in range(LANES)]
-        rows = [builder.load(place, align=4) for place in places]
+        pointers = [builder.gep(start, [word(k)]) for k in range(LANES)]
+        rows = [builder.load(pointer, align=4) for pointer in pointers]
         order = [k // 2 + k % 2 * LANES for k in range(LANES)]
         for _ in range(half.bit_length()):
             rows = [
@@ -52,8 +52,8 @@ def _transpose_square(_: Any, square: Any) -> Any:
                 for upper, lower in zip(rows[:half], rows[half:], strict=True)
                 for first in (0, half)
             ]
-        for row, place in zip(rows, places, strict=True):
-            builder.store(row, place, align=4)
+        for row, pointer in zip(rows, pointers, strict=True):
+            builder.store(row, pointer, align=4)
 
     return types.none(square), emit
 

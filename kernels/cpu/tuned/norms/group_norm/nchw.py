@@ -40,7 +40,7 @@ from ..normalize import (
     shifted_sums,
     write_affine,
     write_gradient,
-    write_normalised,
+    write_normalized,
 )
 from .schedule import sum_partials, task_range
 
@@ -58,7 +58,7 @@ def _write(
     while start < stop:
         end, factor = min((k + 1) * span, stop), read(scale, k)
         gain, intercept = rstd * factor, offset * factor + read(bias, k)
-        write_normalised(start, end, None, x, y, mean, gain, intercept, mode)
+        write_normalized(start, end, None, x, y, mean, gain, intercept, mode)
         start, k = end, k + 1
 
 

@@ -35,7 +35,7 @@ from ..normalize import (
     projection_of,
     sample_shift,
     write_gradient,
-    write_normalised,
+    write_normalized,
 )
 from .schedule import sum_partials, task_range
 
@@ -66,7 +66,7 @@ def _group_sum(row: Sums, group: int, size: int, weights: Any) -> Any:
 def _fold_affine(
     at: int, count: int, _: None, rstds: WideOut, offsets: WideOut, scale: WideIn, bias: WideIn
 ) -> None:
-    """Turn the two into the gains and intercepts of `write_normalised`."""
+    """Turn the two into the gains and intercepts of `write_normalized`."""
     factor = load(scale, at, count)
     store(rstds, at, count, load(rstds, at, count) * factor)
     store(offsets, at, count, load(offsets, at, count) * factor + load(bias, at, count))
@@ -119,7 +119,7 @@ def _write(x: In, y: Out, start: int, stop: int, rows: Any, mode: Mode) -> None:
     while start < stop:
         width = min(means.size, stop - start)
         run, out = advance(x, start), advance(y, start)
-        write_normalised(0, width, None, run, out, means, gains, intercepts, mode)
+        write_normalized(0, width, None, run, out, means, gains, intercepts, mode)
         start += width
 
 
