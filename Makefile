@@ -5,13 +5,16 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo bytecode test test-all test-peers test-seeds stress lint docs bench bench-models bench-swap
+.PHONY: demo bytecode test test-thorough test-peers test-all test-seeds stress lint docs bench bench-models bench-swap
 
 demo: $(VENV)/has-package
 	$(BIN)/placeops demo
 
 test: bytecode $(VENV)/has-test $(VENV)/has-nvrtc
-	$(PYTEST) -m "not peers and not seeds and not slow" $(ARGS)
+	$(PYTEST) -m "not (thorough or peers or slow or seeds)" $(ARGS)
+
+test-thorough: bytecode $(VENV)/has-test $(VENV)/has-nvrtc
+	$(PYTEST) -m "thorough and not (peers or slow)" $(ARGS)
 
 test-all: bytecode $(VENV)/has-test $(VENV)/has-nvrtc $(VENV)/has-peers $(VENV)/has-exports
 	$(PYTEST) -m "not seeds" $(ARGS)

@@ -60,8 +60,12 @@ def pytest_generate_tests(metafunc):
                 [f"npu-{name}" for name in ENGINES] if parse_place(each).device == "npu" else [each]
             )
         ]
-        slow = metafunc.definition.get_closest_marker("slow_on")
-        marks = {run: [pytest.mark.slow] for run in (slow.args if slow else ())}
+        marks = {
+            run: getattr(pytest.mark, tier)
+            for tier in ("thorough", "slow")
+            for marker in metafunc.definition.iter_markers(f"{tier}_on")
+            for run in marker.args
+        }
         runs = [pytest.param(run, marks=marks.get(run, ())) for run in runs]
         metafunc.parametrize("place", runs, indirect=True)
 
