@@ -60,7 +60,7 @@ def hard(name: str, /, **arguments: Any) -> Case:
 
 
 def empty(name: str, /, **arguments: Any) -> Case:
-    """Some size is 0."""
+    """A case in which some size is 0."""
     return Case(name, "empty", arguments)
 
 
@@ -146,7 +146,7 @@ def elementwise(*inputs: str | Input) -> dict[str, Any]:
 
 
 def random_size(rng: Any, most: int) -> int:
-    """For `fuzz`: small sizes as often as large ones, often beside a power of two, rarely 0."""
+    """A random size for `fuzz`: as often small as large, often near a power of two, rarely 0."""
     if rng.random() < 0.02:
         return 0
     size = int((most + 1) ** rng.random())
@@ -156,12 +156,12 @@ def random_size(rng: Any, most: int) -> int:
 
 
 def random_shape(rng: Any, rank: int, most_elements: int) -> tuple[int, ...]:
-    """For `fuzz`: a shape of this rank, with at most that many elements."""
+    """A random shape for `fuzz`, of this rank and with at most `most_elements` elements."""
     return tuple(random_size(rng, int(most_elements ** (1 / rank))) for _ in range(rank))
 
 
 def one_of(rng: Any, *choices: Any) -> Any:
-    """For `fuzz`: one of the choices, at random."""
+    """One of the choices at random, for `fuzz`."""
     return choices[rng.integers(len(choices))]
 
 
@@ -175,7 +175,7 @@ def summation_growth(terms: int, distinct: int | None = None) -> float:
 
 
 def distinct_terms(terms: Array, axis: Any) -> int:
-    """How many different values a sum along these axes has, going by its first, middle and last."""
+    """The most distinct terms in a sum along `axis`, sampled at the first, middle and last sum."""
     axes = range(terms.ndim) if axis is None else np.atleast_1d(axis).astype(int).tolist()
     rows = np.moveaxis(terms, axes, range(-len(axes), 0))
     sums = rows.shape[: rows.ndim - len(axes)]

@@ -1,13 +1,16 @@
 """Each op written once in primitives, for any device that has them.
 
 What a composite calls may shrink in a later release but never grow, or a device would lose an op.
+
+Two modules are not composites. `array_primitives` computes the primitives themselves in NumPy, with
+`erf` as its helper. They are here because several back ends use them, and none may import another.
 """
 
 from placeops.kernels.discovery import kernels_in
 from placeops.registry import register_composite
 
 _MOVING = ("embedding", "nearest_interp", "pad")
-"""These only move values. A lookup must not widen the whole table of a 16-bit model."""
+"""Ops that only move values, and are not widened: a lookup must not copy a whole 16-bit table."""
 
 
 def register_composites() -> None:

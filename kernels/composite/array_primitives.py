@@ -1,4 +1,7 @@
-"""The primitives in NumPy: cpu's references, and the NPU's engine where there is no OpenCL."""
+"""The primitives in NumPy: cpu's references, and the NPU's engine where there is no OpenCL.
+
+This is not a composite. It sits below the back ends so that they can share it.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -28,7 +31,7 @@ def require_indices(lowest: int, highest: int, size: int, op: str = "gather") ->
 
 
 def run_primitive(name: str, out: TensorMeta, *inputs: Any, **attrs: Any) -> Array:
-    """The result as a new, contiguous array; for reshape, as a view."""
+    """Runs a primitive. The result is a new, contiguous array, except that reshape gives a view."""
     if name == "reshape":
         return inputs[0].reshape(out.shape)
     if name not in _MOVING:

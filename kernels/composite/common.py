@@ -2,7 +2,7 @@ from placeops.program import Tensor
 
 
 def rescaled(x: Tensor, *axes: int) -> tuple[Tensor, Tensor]:
-    """x / peak, whose squares neither overflow nor vanish, and that largest magnitude."""
+    """(x / peak, peak), where peak = max |x|. The scaled squares neither overflow nor vanish."""
     peak = abs(x).max(axes, keepdims=True).detach()
     return x.div_no_nan(peak), peak
 

@@ -6,7 +6,7 @@ from .common import rescaled, total
 
 
 def _rows(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row over its largest magnitude, the norm of that, and that magnitude."""
+    """Each row divided by its largest magnitude, the scaled row's norm, and that magnitude."""
     rows, peak = rescaled(x.reshape(x.shape[0], -1), 1)
     return rows, total(rows * rows, 1).sqrt(), peak
 

@@ -1,4 +1,4 @@
-"""Only the gradient: a device brings its own eigensolver."""
+"""eigvalsh's gradient. The forward op has no composite: a device brings its own eigensolver."""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""erf in NumPy, which has none: Taylor's series about the nearest of the C library's values."""
+"""erf in NumPy, which has none: Taylor's series about the nearest of the C library's values.
+
+This is not a composite. It is the `erf` of `array_primitives`.
+"""
 
 import functools
 import math
@@ -9,15 +12,18 @@ from placeops.registry import Array
 
 _NODES_PER_UNIT = 1024
 _END = 6
-"""From here erf is 1 in float64."""
+"""Beyond this, erf is 1 in float64."""
 _DEGREE = 5
-"""The next term is below 1e-21."""
+"""The degree of the series. The next term is below 1e-21."""
 _CHUNK = 2**13
 
 
 @functools.cache
 def _coefficients() -> list[Array]:
-    """For each node a, from the constant term. f = erf' has f⁽ⁿ⁺¹⁾ = -2 (a f⁽ⁿ⁾ + n f⁽ⁿ⁻¹⁾)."""
+    """The Taylor coefficients at each node a, lowest degree first.
+
+    f = erf' has f⁽ⁿ⁺¹⁾ = -2 (a f⁽ⁿ⁾ + n f⁽ⁿ⁻¹⁾).
+    """
     a = np.arange(_END * _NODES_PER_UNIT + 1) / _NODES_PER_UNIT
     derivatives = [np.vectorize(math.erf)(a), 2 / math.sqrt(math.pi) * np.exp(-a * a)]
     for n in range(_DEGREE - 1):
@@ -26,7 +32,7 @@ def _coefficients() -> list[Array]:
 
 
 def erf(x: Array) -> Array:
-    """In float64."""
+    """erf of each element, computed and returned in float64."""
     out = x.astype(np.float64, order="C").reshape(-1)
     for start in range(0, out.size, _CHUNK):
         chunk = out[start : start + _CHUNK]

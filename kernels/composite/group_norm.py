@@ -22,11 +22,11 @@ class _Groups:
             self.per_channel, self.per_group = (1, groups, size, 1), (batch, groups, 1, 1)
 
     def spread(self, statistic: Tensor) -> Tensor:
-        """With channels last, a value per channel broadcasts along whole rows, which is faster."""
+        """Expands a group's statistic to its channels in NHWC, where whole rows go faster."""
         return statistic + statistic.full(0, self.per_channel) if self.channels_last else statistic
 
     def centred(self, x: Tensor, rough_mean: Tensor) -> tuple[Tensor, Tensor]:
-        """x - mean and the mean. At a large offset the mean's rounding matters: centre twice."""
+        """(x - mean, mean). It centres twice, since a large mean's own rounding matters."""
         deviations = x - self.spread(rough_mean)
         residual = average(deviations, *self.within)
         return deviations - self.spread(residual), rough_mean + residual

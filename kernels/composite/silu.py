@@ -9,7 +9,7 @@ def sigmoid(x: Tensor) -> Tensor:
 
 
 def bounded_sigmoid(x: Tensor) -> Tensor:
-    """For a gradient, whose own derivative would be NaN where exp(-x) overflows."""
+    """sigmoid with x clamped below, so that its derivative is not NaN where exp(-x) overflows."""
     return sigmoid(x.maximum(-80 if x.dtype == "float32" else -700))
 
 

@@ -54,7 +54,10 @@ def split(logits: TensorMeta, label: TensorMeta, *, axis: int, **_: Any) -> Spli
 
 
 def masks(logits: Tensor, label: Tensor, ignore_index: int, axis: int) -> tuple[Tensor, Tensor]:
-    """Which rows are ignored, and each row's class. Looking a label up refuses a bad one."""
+    """Masks of the ignored rows and of each row's class.
+
+    The lookup refuses a label out of range.
+    """
     label = label.reshape(per_row(logits.shape, axis))
     ignored = label == ignore_index
     classes = label.constant(positions_in(range(logits.shape[axis])).astype(label.dtype))

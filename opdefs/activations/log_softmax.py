@@ -33,7 +33,7 @@ from .softmax import split
 
 
 def log_error_scale(x: Array, logs: Array, axis: int) -> Array:
-    """The logarithm turns the sum's relative error into an absolute one."""
+    """log_softmax's error scale. The log turns the sum's relative error into an absolute one."""
     growth = summation_growth(x.shape[axis], distinct_terms(x, axis))
     return np.where(np.isfinite(logs), np.abs(logs), 0) + 1 + growth
 
@@ -45,7 +45,7 @@ def _grad_error_scale(call: SimpleNamespace) -> dict[str, Array]:
 
 
 def _rule(x: Tensor, out_grad: Tensor, axis: int) -> Tensor:
-    """From x, since exp of a 16-bit out would be coarse."""
+    """The gradient, computed from x because exp of a 16-bit `out` would be too coarse."""
     return out_grad - call("softmax", x, axis=axis) * out_grad.sum(axis, keepdims=True)
 
 

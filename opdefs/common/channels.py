@@ -25,7 +25,7 @@ def per_channel(name: str, *, optional: bool = True) -> Input:
 
 
 def infer_channels(x: TensorMeta, axis: int, epsilon: float, **vectors: TensorMeta | None) -> Shape:
-    """(C,), with which every vector must agree."""
+    """The shape (C,) of x's channels, after checking that every vector has it."""
     require_rank("x", x, at_least=2)
     require_epsilon(x, epsilon)
     shape: Shape = (x.shape[axis],)

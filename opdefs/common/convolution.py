@@ -38,7 +38,7 @@ def explicit(windows: Sequence[Window]) -> dict[str, Any]:
 def filter_gradient(
     image: Tensor, grad: Tensor, windows: Sequence[Window], groups: int, data_format: str
 ) -> Tensor:
-    """Of grad · conv2d(image, filter).
+    """The gradient of grad · conv2d(image, filter) with respect to the filter.
 
     It is a convolution too: grad is the filter, the samples are the channels, and the strides and
     dilations change places.
@@ -55,7 +55,11 @@ def filter_gradient(
 
 
 def error_scale(name: str, call: SimpleNamespace, **terms: int) -> dict[str, Array]:
-    """For outputs that are sums of this many products: the op on magnitudes, and the sum's growth."""
+    """The error scales of an op whose outputs are sums of products.
+
+    Each is the op run on magnitudes, plus the sum's growth. `terms` gives each output's number of
+    products.
+    """
     op = get_op(f"placeops::{name}")
     inputs = [getattr(call, each) for each in op.input_names]
     attrs = {attr.name: getattr(call, attr.name) for attr in op.attrs}
@@ -70,12 +74,12 @@ def error_scale(name: str, call: SimpleNamespace, **terms: int) -> dict[str, Arr
 
 
 def terms_per_row(call: SimpleNamespace) -> int:
-    """The products in a sum over all but the filter's first axis."""
+    """The number of products in a sum over all of the filter's axes but the first."""
     return math.prod(call.filter.shape[1:])
 
 
 def terms_per_column(call: SimpleNamespace) -> int:
-    """The most in a sum over all but its second, within a group."""
+    """The most products in a sum over all of the filter's axes but the second, in one group."""
     rows, _, height, width = call.filter.shape
     return int(rows // call.groups * height * width)
 

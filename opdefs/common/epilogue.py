@@ -36,5 +36,5 @@ def finish(product: Tensor, bias: Tensor | None, residual: Tensor | None, activa
 
 
 def error_scale(product_scale: Array, *terms: Array | None) -> dict[str, Array]:
-    """The steepest of the activations is hardswish, with a slope of 3/2."""
+    """The error scale after the activation. The steepest is hardswish, with a slope of 3/2."""
     return {"out": 1.5 * sum((np.abs(x) for x in terms if x is not None), product_scale)}

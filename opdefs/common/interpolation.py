@@ -40,7 +40,7 @@ class Axis(NamedTuple):
     size: int
     out: int
     ratio: float
-    """The input pixels to an output pixel."""
+    """Input pixels per output pixel."""
 
 
 class _Scale(Attr):
@@ -70,7 +70,7 @@ def spatial_axes(
         outs = [n if n == UNKNOWN else int(n * each) for n, each in zip(sizes, scale, strict=True)]
 
     def ratio(k: int) -> float:
-        """As in Paddle, a lone output pixel is the first, and an unchanged shape is a copy."""
+        """The step. As in Paddle, a lone output pixel is the first, and an equal shape a copy."""
         if outs[k] <= 1:
             return 0
         if align_corners:
@@ -101,7 +101,7 @@ def split(x: TensorMeta, *, data_format: str, **_: Any) -> Split:
 
 
 Taps = Callable[..., Sequence[tuple[Array, Array]]]
-"""Gives, for an Axis and the attributes, each tap's positions and its weights, or None for 1."""
+"""A function from an Axis and the attributes to each tap's positions and weights (None for 1)."""
 
 
 def weighted(x: Tensor, weights: Array, axis: int) -> Tensor:
@@ -122,7 +122,7 @@ def resampled(x: Tensor, taps: Taps, attrs: dict[str, Any]) -> Tensor:
 
 def register_interp(name: str, doc: str, taps: Taps, cases: list[Case], accuracy: Accuracy) -> None:
     def rule(x_shape: Shape, out_grad: Tensor, **attrs: Any) -> Tensor:
-        """The same taps, scattered: so a gradient goes to the very pixels that were read."""
+        """Scatters through the forward taps, so the gradient goes to the pixels that were read."""
         for axis in spatial_axes(x_shape, **attrs):
             k = axis.dim
             shape = (*out_grad.shape[:k], axis.size, *out_grad.shape[k + 1 :])
@@ -166,7 +166,7 @@ def register_interp(name: str, doc: str, taps: Taps, cases: list[Case], accuracy
 
 
 def coordinate_error(axes: Sequence[Axis]) -> float:
-    """In units of error scale. A sound kernel may round a coordinate twice, and so its weights."""
+    """The error scale added by a kernel that rounds a coordinate twice, and so its weights."""
     return sum(axis.size for axis in axes) / 8
 
 

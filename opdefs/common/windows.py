@@ -68,7 +68,7 @@ DATA_FORMAT = ChoiceAttr(
 
 
 class Window(NamedTuple):
-    """Along one axis, tap t of window i is at i * stride + t * dilation - before."""
+    """The windows along one axis. Tap t of window i is at i * stride + t * dilation - before."""
 
     size: int
     kernel: int
@@ -96,7 +96,7 @@ class Window(NamedTuple):
         return UNKNOWN not in (self.size, self.kernel)
 
     def positions(self) -> Array:
-        """[kernel, out_size], with `size` for a tap in the padding."""
+        """Each tap's input position, as [kernel, out_size]. A tap in the padding gets `size`."""
         require_host_memory(4 * 8 * self.kernel * self.out_size)
         taps, out_index = (np.arange(n, dtype=np.int64) for n in (self.kernel, self.out_size))
         at = taps[:, None] * self.dilation + out_index * self.stride - self.before
@@ -129,12 +129,12 @@ def nchw(shape: Shape, data_format: str) -> Shape:
 
 
 def in_format(axes: Sequence[Any], data_format: str) -> tuple[Any, ...]:
-    """Sizes or labels, from the order NCHW."""
+    """Reorders sizes or labels from NCHW to `data_format`."""
     return tuple(axes) if data_format == "NCHW" else (axes[0], axes[2], axes[3], axes[1])
 
 
 def channels_first(x: Array, data_format: str) -> Array:
-    """Of a Tensor or a NumPy array."""
+    """A Tensor or a NumPy array, transposed from `data_format` to NCHW."""
     return x if data_format == "NCHW" else x.transpose(0, 3, 1, 2)
 
 
@@ -143,7 +143,7 @@ def from_channels_first(x: Array, data_format: str) -> Array:
 
 
 def require_images(name: str, x: TensorMeta, data_format: str) -> Shape:
-    """Returns the shape as NCHW."""
+    """Checks that x is a batch of images, and returns its shape as NCHW."""
     require(x.ndim == 4, f"{name} must have rank 4 ({data_format}), got shape {x.shape}.")
     shape = nchw(x.shape, data_format)
     require(
@@ -154,14 +154,14 @@ def require_images(name: str, x: TensorMeta, data_format: str) -> Shape:
 
 
 def _with_fill(x: Tensor, axis: int, positions: Array, fill: float) -> Tensor:
-    """x, and one more slice if a position asks for it. That stands for all of the padding."""
+    """Appends one slice of `fill`, which stands for all the padding, if any position reads it."""
     if positions.max(initial=-1) < x.shape[axis]:
         return x
     return concat([x, x.full(fill, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))], axis)
 
 
 def unfold(x: Tensor, axis: int, positions: Array, fill: float) -> Tensor:
-    """The axis becomes the two of `positions`. One past its end reads `fill`."""
+    """Gathers windows: `axis` becomes the two axes of `positions`. Padding reads `fill`."""
     return _with_fill(x, axis, positions, fill).take(positions, axis)
 
 
@@ -193,7 +193,7 @@ def patches(
 
 
 def im2col(x: Tensor, windows: Sequence[Window], fill: float) -> Tensor:
-    """One gather for each axis, so that no table of indices is as large as an image."""
+    """im2col by one gather for each axis, so that no table of indices is as large as an image."""
     tables = [each.positions() for each in windows]
     for axis, positions in enumerate(tables, 2):
         x = _with_fill(x, axis, positions, fill)

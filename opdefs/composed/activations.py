@@ -1,4 +1,6 @@
-"""Activations, each beside its derivative. At a kink that is the outer piece's, or the left one's.
+"""Activations, each beside its derivative.
+
+At a kink, the derivative is that of the outer piece, or else of the left one.
 
 A formula clamps its argument before a branch, so that the branch not taken stays finite: its
 zero cotangent would make NaN of an infinity in a second derivative.

@@ -47,7 +47,7 @@ def _sign(x: Tensor) -> Tensor:
 
 
 def _round(x: Tensor) -> Tensor:
-    """floor(x + 0.5) would be wrong just below a half, and for odd numbers above 2^23."""
+    """Rounds half to even. floor(x + 0.5) is wrong just below a half, and for odd x above 2^23."""
     whole = abs(x).floor()
     fraction, parity = abs(x) - whole, whole - (whole * 0.5).floor() * 2
     return (whole + parity.where(fraction == 0.5, x.constant(1).where(fraction > 0.5, 0))) * _sign(

@@ -22,7 +22,7 @@ from ..casekit import elementwise, empty, hard, normal, ordinary, ragged
 
 
 def moved(name: str, doc: str, composite: Callable[..., Any], **fields: Any) -> str:
-    """An op whose `composite(ctx, ...)` does no arithmetic, and so needs no wider dtype."""
+    """Registers an op whose `composite(ctx, ...)` only moves values, so needs no wider dtype."""
     defaults: dict[str, Any] = {
         "inputs": [Input("x", "Any shape.")],
         "outputs": [Output("out", "Like x.")],
@@ -41,7 +41,7 @@ def composed(
     widen: bool = True,
     **fields: Any,
 ) -> str:
-    """An op on floats, from `composite(*inputs, **attrs)` and its gradient's rule.
+    """Registers an op on floats, from `composite(*inputs, **attrs)` and its gradient's rule.
 
     One that only moves or compares values need not `widen` 16-bit input.
     """
@@ -57,7 +57,7 @@ def composed(
 
 
 def call(op: str, /, *inputs: Any, **attrs: Any) -> Tensor:
-    """The built-in op, whoever has taken its name."""
+    """Runs the built-in op, even if a user's op has taken its name."""
     result: Tensor = run_op(f"placeops::{op}", *inputs, **attrs)
     return result
 
@@ -83,7 +83,7 @@ UNARY: dict[str, Any] = elementwise("x") | {"cases": UNARY_CASES}
 
 
 def unary(name: str, doc: str, *formulas: Any, other: Any = None, **fields: Any) -> str:
-    """`other` holds attributes unlike the defaults, for one more case."""
+    """Registers an elementwise op of one input. `other` holds attributes for one more case."""
     more = [ragged("attributes", x=normal(3, 37, std=4), **other)] if other else []
     fields["cases"] = [*fields.get("cases", UNARY_CASES), *more]
     return composed(name, doc, *formulas, **UNARY | fields)

@@ -22,25 +22,27 @@ _CASES = [
 _MASK = Output("out", "True at each element for which that holds.", dtype=fixed_dtype("bool"))
 
 
-def _of_one(name: str, doc: str, formula: Callable[..., Tensor], dtypes: Any, **fields: Any) -> str:
+def _unary_mask(
+    name: str, doc: str, formula: Callable[..., Tensor], dtypes: Any, **fields: Any
+) -> str:
     fields |= {"dtypes": dtypes, "outputs": [_MASK], "accuracy": EXACT}
     return composed(name, doc, formula, widen=False, **UNARY | fields)
 
 
-def _of_two(name: str, doc: str, formula: Callable[..., Tensor], dtypes: Any = ORDERED) -> str:
+def _binary_mask(name: str, doc: str, formula: Callable[..., Tensor], dtypes: Any = ORDERED) -> str:
     fields: dict[str, Any] = elementwise("x", "y") | {"dtypes": dtypes, "cases": _CASES}
-    return _of_one(name, doc, formula, **fields)
+    return _unary_mask(name, doc, formula, **fields)
 
 
 NAMES = (
-    _of_two("greater_than", "x > y.", operator.gt),
-    _of_two("greater_equal", "x >= y.", operator.ge),
-    _of_two("less_equal", "x <= y.", operator.le),
-    _of_two("not_equal", "x != y.", operator.ne),
-    _of_two("logical_and", "x and y.", operator.and_, ["bool"]),
-    _of_two("logical_or", "x or y.", operator.or_, ["bool"]),
-    _of_two("logical_xor", "x or y, but not both.", operator.ne, ["bool"]),
-    _of_one("logical_not", "Not x.", operator.invert, ["bool"]),
-    _of_one("isnan", "Is x NaN?", lambda x: x != x, FLOAT_DTYPES),
-    _of_one("isinf", "Is x infinite?", lambda x: abs(x) == math.inf, FLOAT_DTYPES),
+    _binary_mask("greater_than", "x > y.", operator.gt),
+    _binary_mask("greater_equal", "x >= y.", operator.ge),
+    _binary_mask("less_equal", "x <= y.", operator.le),
+    _binary_mask("not_equal", "x != y.", operator.ne),
+    _binary_mask("logical_and", "x and y.", operator.and_, ["bool"]),
+    _binary_mask("logical_or", "x or y.", operator.or_, ["bool"]),
+    _binary_mask("logical_xor", "x or y, but not both.", operator.ne, ["bool"]),
+    _unary_mask("logical_not", "Not x.", operator.invert, ["bool"]),
+    _unary_mask("isnan", "Is x NaN?", lambda x: x != x, FLOAT_DTYPES),
+    _unary_mask("isinf", "Is x infinite?", lambda x: abs(x) == math.inf, FLOAT_DTYPES),
 )

@@ -29,15 +29,15 @@ from ..primitives.common import EVERY_DTYPE, EXACT, ORDERED, moving, positions_i
 from ..primitives.indexing import concat, cut, scatter_rule
 from .common import Axes, composed, moved
 
-_MOST_PARTS = 10_000
+_MAX_PARTS = 10_000
 
 
 class _Sections(IntListAttr):
-    allowed = f"a number of equal parts up to {_MOST_PARTS}, or a list of sizes"
+    allowed = f"a number of equal parts up to {_MAX_PARTS}, or a list of sizes"
 
     def convert(self, value: Any) -> Any:
         if is_integer(value):
-            return int(value) if 0 < value <= _MOST_PARTS else None
+            return int(value) if 0 < value <= _MAX_PARTS else None
         return super().convert(value) or None
 
 
@@ -127,7 +127,7 @@ def _split_take_along(arr: TensorMeta, indices: TensorMeta, *, axis: int) -> Spl
 
 
 def _flat_indices(shape: Shape, indices: Tensor, axis: int) -> Tensor:
-    """Looking up the offsets along `axis`, rather than multiplying, refuses a bad index."""
+    """Indices into the flat array. Offsets along `axis` are gathered, which refuses a bad index."""
     offsets = [positions_in(range(n)) * math.prod(shape[k + 1 :]) for k, n in enumerate(shape)]
     flat = indices.constant(offsets[axis]).take(indices, 0)
     for k, each in enumerate(offsets):

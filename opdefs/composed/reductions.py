@@ -69,7 +69,7 @@ def _mean(x: Tensor, *, axis: Shape, keepdim: bool) -> Tensor:
 
 
 def _extremum_rule(x: Tensor, out: Tensor, out_grad: Tensor, axis: Shape, keepdim: bool) -> Tensor:
-    """reduce_max's rule looks for the elements that equal out, and so serves a minimum too."""
+    """The gradient of max or min. reduce_max's serves both: it finds the elements equal to out."""
     return call("reduce_max_grad", x, out, out_grad, axes=axis, keep_dims=keepdim)
 
 
@@ -124,7 +124,7 @@ def _prod(x: Tensor, *, axis: Shape, keepdim: bool) -> Tensor:
 
 
 def _prod_rule(x: Tensor, out_grad: Tensor, axis: Shape) -> Tensor:
-    """The product of the factors before, times that of those after: out / x fails at a zero."""
+    """The gradient by prefix and suffix products, since out / x fails at a zero."""
     factors, perm = _factors_first(x, axis)
     before, after = (
         _scan(factors, operator.mul, 1, 0, exclusive=True, reverse=each) for each in (False, True)

@@ -94,7 +94,7 @@ def _aligned(shape: Shape, repeat_times: Shape) -> list[tuple[int, int]]:
 
 
 def _tile(x: Tensor, *, repeat_times: Shape) -> Tensor:
-    """One axis at a time, so that no tensor's rank is above 3."""
+    """Tiles one axis at a time, so that no tensor's rank is above 3."""
     pairs = _aligned(x.shape, repeat_times)
     for axis, (repeats, _) in reversed(list(enumerate(pairs))):
         outer = math.prod(size for _, size in pairs[:axis])

@@ -79,7 +79,7 @@ def infer_shape(
 
 
 def _split(*inputs: TensorMeta, groups: int, data_format: str, **window: Any) -> Split:
-    """A piece would keep `groups`, so grouped channels stay whole."""
+    """The split rule. Every piece gets the same `groups`, so grouped channels are not cut."""
     depth, filters = ("in", "out") if groups == 1 else (None, None)
     axes = {
         "input": in_format(("samples", depth, None, None), data_format),

@@ -47,7 +47,7 @@ def _split(*inputs: TensorMeta, groups: int, data_format: str, **attrs: Any) -> 
 
 
 def per_channel(bias: Array | None, data_format: str) -> Array | None:
-    """An array or a Tensor, shaped to broadcast against the output."""
+    """The bias, an array or a Tensor, reshaped to broadcast against the output."""
     return None if bias is None else bias.reshape(in_format((1, len(bias), 1, 1), data_format))
 
 

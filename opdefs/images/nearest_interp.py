@@ -13,7 +13,7 @@ from ..primitives.common import EXACT, positions_in
 
 
 def taps(axis: Axis, *, align_corners: bool, **_: Any) -> list[tuple[Array, None]]:
-    """In float32, as Paddle and torch do it: at a pixel's edge, the rounding decides."""
+    """The source pixels, found in float32 as in Paddle and torch: at an edge, rounding decides."""
     source = positions_in(range(axis.out)).astype(np.float32) * np.float32(axis.ratio)
     positions = (source.astype(np.float64) + 0.5 * align_corners).astype(np.int64)
     return [(np.minimum(positions, axis.size - 1), None)]

@@ -54,7 +54,7 @@ from ..common.windows import (
 
 
 class PoolAxis(NamedTuple):
-    """The windows along one axis. A window of the image is a pair of those."""
+    """The windows along one axis. A 2-D window is a pair of these."""
 
     axis: int
     size: int
@@ -63,7 +63,7 @@ class PoolAxis(NamedTuple):
     stride: int
     before: int
     adaptive: bool
-    """Then the windows divide the axis evenly, and kernel, stride and before do not apply."""
+    """If set, the windows divide the axis evenly, and kernel, stride and before do not apply."""
     exclusive: bool
 
     def bounds(self) -> tuple[Array, Array, Array]:
@@ -83,7 +83,7 @@ class PoolAxis(NamedTuple):
         return first, last, np.maximum(last - first if self.exclusive else stop - start, 1)
 
     def positions(self) -> Array:
-        """[taps, out_size], filled up with `size`."""
+        """Each tap's input position, as [taps, out_size]. A short window is padded with `size`."""
         start, stop, _ = self.bounds()
         taps = max(int((stop - start).max()), 1)
         require_host_memory(4 * 8 * taps * self.out_size)
@@ -91,7 +91,7 @@ class PoolAxis(NamedTuple):
         return np.where(at < stop, at, self.size)
 
     def along(self, values: Array) -> Array:
-        """Shaped to broadcast, with its last axis in the place of this one."""
+        """Reshapes `values` to broadcast against the image, with its last axis on this one."""
         return values.reshape(*values.shape, *[1] * (3 - self.axis))
 
 
@@ -106,7 +106,7 @@ def pool_axes(
     adaptive: bool,
     **window: Any,
 ) -> list[PoolAxis]:
-    """For the height, and then the width."""
+    """The PoolAxis of the height, and that of the width."""
     require(not (global_pooling and adaptive), "give global_pooling or adaptive, not both.")
     require(global_pooling or kernel_size, "give kernel_size, or global_pooling=True.")
     first = 2 if data_format == "NCHW" else 1
@@ -140,7 +140,7 @@ def _split(x: TensorMeta, *, data_format: str, **attrs: Any) -> Split:
 
 
 def pooled(x: Tensor, along: PoolAxis, pooling_type: str) -> Tensor:
-    """Both kinds are separable: pooling the rows and then the columns pools the image."""
+    """Pools along one axis. Max and average are separable, so two passes pool the image."""
     positions, axis = along.positions(), along.axis
     if pooling_type == "max":
         return _windows(x, along, positions, -math.inf).max(axis)
@@ -158,7 +158,7 @@ def _divisors(like: Tensor, along: PoolAxis) -> Tensor:
 
 
 def _max_grad(x: Tensor, grad: Tensor, along: PoolAxis) -> Tensor:
-    """It goes to the first NaN, or else to the first maximum; never to the padding."""
+    """Sends each window's gradient to its first NaN, or else its first maximum; never to padding."""
     positions, axis = along.positions(), along.axis
     windows = _windows(x, along, positions, -math.inf)
     ranks = np.arange(len(positions), 0, -1)[:, None] * (positions < along.size)

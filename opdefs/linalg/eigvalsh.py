@@ -187,7 +187,10 @@ def _fuzz(rng: Any) -> dict[str, Any]:
 def _eigenvectors_rule(
     eigenvalues: Tensor, eigenvectors: Tensor, eigenvectors_grad: Tensor
 ) -> Tensor:
-    """To first order dV = V (Vᴴ dx V / (w_j - w_i)), off the diagonal. Equal values have none."""
+    """x's gradient through the eigenvectors.
+
+    To first order dV = V (Vᴴ dx V / (w_j - w_i)), off the diagonal. Equal eigenvalues add nothing.
+    """
     gaps = eigenvalues[..., None, :] - eigenvalues[..., :, None]
     inverse = gaps.constant(1).div_no_nan(gaps).astype(eigenvectors.dtype)
     conjugate = eigenvectors.conj()

@@ -107,7 +107,7 @@ def scores_shape(query: Array, key: Array) -> Shape:
 def traced_weights(
     query: Tensor, key: Tensor, mask: Tensor | None, *, is_causal: bool, scale: float | None
 ) -> Tensor:
-    """The softmax, with its rows grouped."""
+    """The attention weights, with their rows laid out as by `grouped`."""
     rows: Tensor = grouped(query * factor(query, scale), key)
     products = rows.matmul(grouped(key, key), transpose_y=True)
     scores = products.reshape(scores_shape(query, key))
@@ -125,7 +125,7 @@ def traced_weights(
 def host_weights(
     query: Array, key: Array, mask: Array, *, is_causal: bool, scale: float | None
 ) -> Array:
-    """The same in NumPy, for the reference and the error scales."""
+    """`traced_weights` in NumPy, for the reference and the error scales."""
     products = grouped(query * factor(query, scale), key) @ grouped(key, key).mT
     scores = products.reshape(scores_shape(query, key))
     if mask is not None:

@@ -35,12 +35,12 @@ def _norm(call: SimpleNamespace) -> SimpleNamespace:
 
 
 def _error_scale(call: SimpleNamespace) -> dict[str, Array]:
-    """silu's slope is at most 1.1."""
+    """group_norm's error scale times silu's steepest slope, 1.1, plus silu's own rounding."""
     return {"y": 1.1 * group_norm.error_scale(_norm(call))["y"] + np.abs(call.y)}
 
 
 def _grad_error_scale(call: SimpleNamespace) -> dict[str, Array]:
-    """silu's curvature is at most 1/2, so its slope inherits half of the norm's error."""
+    """The gradient's error scale. |silu''| <= 1/2, so the slope gets half of the norm's error."""
     norm = _norm(call)
     norm.y_grad = call.y_grad * (1 + group_norm.error_scale(norm)["y"] / 2)
     return group_norm.grad_error_scale(norm)

@@ -61,7 +61,7 @@ def _peak(values: Array) -> Any:
 
 
 def _condition(call: SimpleNamespace) -> Any:
-    """How many times rounding is magnified: sigma = uᵀWv cancels by |u|ᵀ|W||v| / |sigma|."""
+    """The condition number of sigma = uᵀWv, whose sum cancels by |u|ᵀ|W||v| / |sigma|."""
     matrix = np.abs(np.moveaxis(call.out, call.dim, 0)).reshape(call.u.size, call.v.size)
     cancellation = np.abs(call.u_out.ravel()) @ matrix @ np.abs(call.v_out.ravel())
     sums = (summation_growth(n, distinct_terms(matrix, k)) for k, n in enumerate(matrix.shape))

@@ -27,12 +27,12 @@ EXACT = Accuracy(lambda call: {"out": 0.0}, exact_specials=True)
 
 
 def moving(rule: Callable[..., Any], **fields: Any) -> Gradient:
-    """A rule that only moves, selects and sums its cotangent, and so needs no wider dtype."""
+    """A gradient whose rule only moves, selects and sums, and so needs no wider dtype."""
     return Gradient(rule=rule, widen=False, **fields)
 
 
 def positions_in(taken: range) -> Array:
-    """As int64, for a composite's constants. A few arrays of that size must fit in memory."""
+    """The range as an int64 array, after checking that a few such arrays fit in memory."""
     require_host_memory(4 * 8 * len(taken))
     return np.arange(taken.start, taken.stop, taken.step, dtype=np.int64)
 
@@ -48,7 +48,7 @@ def only_for(dtypes: Sequence[str], *cases: Case) -> list[Case]:
 def primitive(
     name: str, doc: str, *, dtypes: Sequence[str], first: Sequence[str] = (), **fields: Any
 ) -> str:
-    """`first` lists the dtypes that it had in the first set of ops."""
+    """Registers a primitive. `first` lists the dtypes that it has in op set 1."""
     defaults: dict[str, Any] = {
         "inputs": [Input("x", "Any shape.")],
         "outputs": [Output("out", "Like x.")],

@@ -130,8 +130,8 @@ def _quotient_rule(divide: Callable[[Tensor, Tensor], Tensor]) -> Any:
     return lambda x, y, out_grad: (divide(out_grad, y), -divide(out_grad, y) * divide(x, y))
 
 
-def _choice_rule(x: Tensor, y: Tensor, out: Tensor, out_grad: Tensor) -> tuple[Tensor, Tensor]:
-    """A tie gives each half."""
+def _min_max_rule(x: Tensor, y: Tensor, out: Tensor, out_grad: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradient of maximum and minimum. In a tie, each input gets half."""
     share = (out_grad * 0.5).where(x == y, out_grad)
     return share.where(out == x, 0), share.where(out == y, 0)
 
@@ -141,14 +141,17 @@ def _abs_rule(x: Tensor, out_grad: Tensor) -> Tensor:
 
 
 def _power_rule(x: Tensor, y: Tensor, out_grad: Tensor) -> tuple[Tensor, Tensor]:
-    """x^0 and 0^y are constant. The branch not taken stays finite, for second derivatives."""
+    """pow's gradient.
+
+    x^0 and 0^y are constant. Both branches stay finite, for second derivatives.
+    """
     zero, one = x.constant(0), x.constant(1)
     in_x = zero.where(y == 0, y * x ** one.where(y == 0, y - 1))
     return out_grad * in_x, out_grad * zero.where(x == 0, x**y * one.where(x == 0, x).log())
 
 
 def _power_scale(call: SimpleNamespace) -> dict[str, Array]:
-    """Of exp(y log x)."""
+    """The error scale of pow, computed as exp(y log x)."""
     return {"out": np.abs(call.out) * (2 + np.abs(call.y * np.log(np.abs(call.x))))}
 
 
@@ -158,7 +161,7 @@ def _less(x: Tensor, y: Tensor) -> Tensor:
 
 
 _SUMMABLE = NUMBERS + COMPLEX_DTYPES
-_OF_AN_ANGLE = Accuracy(
+_TRIG_ACCURACY = Accuracy(
     lambda call: {"out": np.abs(call.out) + np.minimum(np.abs(call.x), 1)}, exact_specials=True
 )
 
@@ -172,8 +175,8 @@ NAMES = (
     _binary("floor_divide", "Python's x // y. An integer over 0 is 0.", dtypes=NUMBERS, stop_gradient=True),
     _binary("remainder", "Python's x % y, with the sign of y. An integer's by 0 is 0.", lambda x, y, out_grad: (out_grad, -out_grad * (x // y)), dtypes=NUMBERS),
     _binary("pow", "x to the power y. For integers, rounded toward 0, and 0 for 0 to a negative power.", _power_rule, dtypes=NUMBERS, cases=_POWER_CASES, accuracy=Accuracy(_power_scale)),
-    _binary("maximum", "The larger of x and y, or NaN if either is. Of masks, or.", _choice_rule, dtypes=ORDERED, first=FLOAT_DTYPES),
-    _binary("minimum", "The smaller of x and y, or NaN if either is. Of masks, and.", _choice_rule, dtypes=ORDERED, first=FLOAT_DTYPES),
+    _binary("maximum", "The larger of x and y, or NaN if either is. Of masks, or.", _min_max_rule, dtypes=ORDERED, first=FLOAT_DTYPES),
+    _binary("minimum", "The smaller of x and y, or NaN if either is. Of masks, and.", _min_max_rule, dtypes=ORDERED, first=FLOAT_DTYPES),
     _comparison("equal", "x == y.", first=FLOAT_DTYPES),
     _comparison("less", "x < y.", aliases=["less_than"], composite=_less),
     _unary("abs", "|x|.", moving(_abs_rule), dtypes=NUMBERS, first=FLOAT_DTYPES),
@@ -181,8 +184,8 @@ NAMES = (
     _unary("sqrt", "The square root.", lambda x, out_grad: out_grad * 0.5 / x.sqrt(), first=FLOAT_DTYPES),
     _unary("exp", "e to the power x.", lambda out, out_grad: out_grad * out, first=FLOAT_DTYPES),
     _unary("log", "The natural logarithm.", lambda x, out_grad: out_grad / x, cases=_LOG_CASES),
-    _unary("sin", "The sine.", lambda x, out_grad: out_grad * x.cos(), accuracy=_OF_AN_ANGLE),
-    _unary("cos", "The cosine.", lambda x, out_grad: -out_grad * x.sin(), accuracy=_OF_AN_ANGLE),
+    _unary("sin", "The sine.", lambda x, out_grad: out_grad * x.cos(), accuracy=_TRIG_ACCURACY),
+    _unary("cos", "The cosine.", lambda x, out_grad: -out_grad * x.sin(), accuracy=_TRIG_ACCURACY),
     _unary("erf", "The error function.", lambda x, out_grad: out_grad * (-x * x).exp() * (2 / math.sqrt(math.pi)), first=FLOAT_DTYPES),
     _unary("tanh", "The hyperbolic tangent.", lambda out, out_grad: out_grad * (1 - out) * (1 + out), first=FLOAT_DTYPES),
     _unary("conj", "The complex conjugate.", lambda out_grad: out_grad.conj(), dtypes=COMPLEX_DTYPES, first=COMPLEX_DTYPES),
@@ -202,7 +205,7 @@ NAMES = (
 
 
 def _through_floats(op: str) -> None:
-    """A device that has masks only for `where` still gets logic on them."""
+    """Registers the op on bool through float32, for a device that has bool only in `where`."""
 
     @register_composite(op, dtypes=["bool"])
     def composite(ctx: Any, *masks: Tensor) -> Tensor:

@@ -154,7 +154,7 @@ def _split_concat(x: Sequence[TensorMeta], *, axis: int) -> Split:
 
 
 def _concat_by_gather(x: Sequence[Tensor], *, axis: int) -> Tensor:
-    """Each part is stretched to the whole length, and then chosen where it belongs."""
+    """concat without a kernel: each half is gathered to the full length, and `where` selects."""
     x = [each for each in x if each.shape[axis]] or x[:1]
     if len(x) == 1:
         return x[0]

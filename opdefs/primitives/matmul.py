@@ -81,7 +81,7 @@ def _rule(
 def _gradient(
     x: Tensor, y: Tensor, out_grad: Tensor, transpose_x: bool, transpose_y: bool
 ) -> tuple[Tensor, Tensor]:
-    """16-bit operands stay as they are, unless their products must still be summed over a batch."""
+    """matmul's gradient. 16-bit operands are widened only if a sum over the batch follows."""
     narrow = _rule(x, y, out_grad, transpose_x, transpose_y)
     x32, y32, g32 = (each.astype(compute_dtype(each.dtype)) for each in (x, y, out_grad))
     wide = _rule(x32, y32, g32, transpose_x, transpose_y)

@@ -36,7 +36,7 @@ def _register(name: str, doc: str, **fields: Any) -> str:
 
 
 def require_representable(name: str, value: float, dtype: DType) -> None:
-    """A float is rounded, but an integer is never made from one that it does not equal."""
+    """Refuses a value that an integer or bool dtype cannot hold exactly. A float dtype rounds."""
     if not is_inexact(dtype):
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         fits = max(low, 1 - 2**53) <= value <= min(high, 2**53 - 1) and value == int(value)
@@ -164,6 +164,6 @@ NAMES = (
 
 @register_composite("cast", dtypes=["bool"])
 def _cast_a_mask(ctx: Any, x: Tensor, *, dtype: str) -> Tensor:
-    """For a device that has masks only for `where`."""
+    """A cast from bool, for a device that has bool only in `where`."""
     one: Tensor = ctx.constant(np.ones((), np.float32))
     return one.where(x, 0) == 1 if dtype == "bool" else one.where(x, 0)

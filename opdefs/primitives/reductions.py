@@ -120,7 +120,7 @@ def _mean_rule(x_shape: Shape, out_grad: Tensor, axes: Shape) -> Tensor:
 
 
 def _max_rule(x: Tensor, out: Tensor, out_grad: Tensor, axes: Shape) -> Tensor:
-    """Ties share it equally."""
+    """reduce_max's gradient. Elements that tie for the maximum share it equally."""
     is_top = x == _sum_rule(x.shape, out, axes)
     ties = x.constant(1).where(is_top, 0).sum(axes, keepdims=True)
     return (_sum_rule(x.shape, out_grad, axes) / ties).where(is_top, 0)
