@@ -106,7 +106,7 @@ def _requires_grad(value: Any) -> bool:
 
 
 def _is_dask_collection(value: Any) -> bool:
-    """Its type does not tell: xarray's have Dask's methods whether or not they hold its arrays."""
+    """Asks Dask itself, since xarray's types have Dask's methods even when they hold NumPy data."""
     if not hasattr(type(value), "__dask_graph__") or "dask" not in sys.modules:
         return False
     return bool(sys.modules["dask"].is_dask_collection(value))
@@ -262,7 +262,7 @@ def move(array: Array, source: Place, target: Place) -> Array:
 
 
 def _opt_in_accelerator(array: Any) -> Place | None:
-    """Where such an array is, if its back end is in use: gpu could read it only through CuPy."""
+    """The place of a device array whose opt-in back end is open; gpu would need CuPy for it."""
     if locate(array) or _requires_grad(array):
         return None
     for name in list(opt_in_backends):
@@ -292,7 +292,7 @@ def to_numpy(array: Any) -> NDArray[Any]:
 def preparation(
     source: Any, target: Place, *, strided: bool = False, named: Place | None = None
 ) -> Callable[[Array], Array] | None:
-    """What makes arrays like this one fit for a kernel, or None if they are fit as they are.
+    """The function that makes arrays like this one fit for a kernel, or None if they already are.
 
     A Place stands for a contiguous array there.
     """

@@ -29,10 +29,13 @@ class Wiring(NamedTuple):
     gradients: tuple[Output, ...]
     """`<input>_grad` for every forward input, as a pullback returns them."""
     result_type: Any
-    """The named tuple of those."""
+    """The named tuple type of those gradients."""
 
     def saved(self, known: Mapping[str, Any]) -> list[Any]:
-        """The values for `sources`. Of one that is read only for its shape, just that is kept."""
+        """The values for `sources`.
+
+        A tensor that is read only for its shape becomes a TensorMeta.
+        """
         return [
             TensorMeta(known[name].shape, known[name].dtype)
             if name in self.gradient.shape_only and known[name] is not None
@@ -43,7 +46,10 @@ class Wiring(NamedTuple):
     def asked_of_pullback(
         self, cotangents: Sequence[Any], outputs: Sequence[str] | None
     ) -> tuple[list[Any], list[str]]:
-        """From a pullback's arguments: a cotangent for each tensor, and the outputs to compute."""
+        """Checks a pullback's arguments.
+
+        Returns the flat cotangents, and the outputs to compute.
+        """
         declared = (self.forward.generic or self.forward).gradient
         assert declared is not None
         if outputs is None and not self.forward.members and len(cotangents) == len(declared.of):
@@ -68,7 +74,7 @@ class Wiring(NamedTuple):
         return self.result_type(*values)
 
     def grad_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """The forward call's. A rule has no variants to go with those of its op."""
+        """The grad op's options: the forward call's, less the variant if the gradient is a rule."""
         return {**options, **({"variant": None} if self.gradient.rule else {})}
 
     def grad_attrs(self, attrs: Mapping[str, Any]) -> dict[str, Any]:

@@ -35,7 +35,7 @@ class DebugAllocator(Protocol):
         """An array on the device, made with its `from_numpy` and `strided_view`."""
 
     def in_numpy(self) -> AbstractContextManager[None] | None:
-        """All of `using_allocator`, for a device whose memory comes from NumPy."""
+        """The block for `using_allocator` to return, if the device's memory comes from NumPy."""
 
 
 class Backend(ABC):
@@ -84,7 +84,10 @@ class Backend(ABC):
         return array
 
     def strides_of(self, array: Array) -> Shape | None:
-        """In any unit. With this and `permuted`, elementwise ops keep an array's memory format."""
+        """An array's strides in any unit, or None.
+
+        With this and `permuted`, elementwise ops keep an array's memory format.
+        """
         return None
 
     def permuted(self, array: Array, axes: Shape) -> Array:
@@ -102,7 +105,7 @@ class Backend(ABC):
         return self.fuse_steps(program, steps)
 
     def fuse_steps(self, program: Any, steps: Sequence[Any]) -> Sequence[Any]:
-        """The same for the Program of a composite. There are many, so it should hold no memory."""
+        """`compile_program` for a composite. There are many, so its Steps should hold no memory."""
         return steps
 
     def strided_view(self, base: Array, shape: Shape, offset: int, strides: Shape) -> Array | None:
@@ -192,7 +195,7 @@ def load_plugins() -> None:
 
 
 def _load_plugin(entry: Any) -> bool:
-    """False if it must be tried again, because its own import is what led here."""
+    """Loads one entry point. False means try again later: its own import is what led here."""
     try:
         loaded = entry.load()
         backend = loaded() if isinstance(loaded, type) else loaded

@@ -13,7 +13,7 @@ Need: TypeAlias = tuple[OpDef, str]
 
 @dataclass(frozen=True, eq=False)
 class Composite:
-    """One that runs eagerly, through `ctx.run_op`, and so must declare its needs."""
+    """A composite that runs eagerly, through `ctx.run_op`, and so must declare its needs."""
 
     op: OpDef
     function: Callable[..., Any] | str
@@ -21,7 +21,7 @@ class Composite:
     widen: bool = field(default=True, kw_only=True)
 
     traced: ClassVar[type["Composite"]]
-    """The subclass for one that is traced. `placeops.program` sets it."""
+    """The subclass for a traced composite. `placeops.program` sets it."""
 
     def kernel(self) -> Callable[..., Any] | str:
         return self.function
@@ -31,12 +31,12 @@ class Composite:
         return self.declared
 
     def calls(self, call: Inferred) -> Sequence[Inferred] | None:
-        """Those that it makes for one call, if that can be known without running it."""
+        """The op calls that it makes for one call, or None if only running it would tell."""
         return None
 
 
 composites: dict[tuple[str, str], Composite] = {}
-"""By the op's full name, and dtype."""
+"""The registered composites, keyed by the op's full name and the dtype."""
 
 
 def composite_of(op: OpDef, dtype: str) -> Composite | None:
@@ -44,7 +44,7 @@ def composite_of(op: OpDef, dtype: str) -> Composite | None:
 
 
 def needs_of(call: Inferred) -> list[Need]:
-    """The kernels that one call takes."""
+    """The (op, dtype) pairs for which one call needs a kernel."""
     op = call.op.generic or call.op
     others = op.also_needs(**call.attrs) if op.also_needs else ()
     return [(op, dtype) for dtype in (call.dtype.name, *others)]

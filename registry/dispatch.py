@@ -25,8 +25,8 @@ from .symbolic import recorder_of
 _PLAIN_TYPES = frozenset({int, float, bool, str, type(None)})
 _MAX_RANK = 32
 """Beyond it parts of NumPy, such as its broadcasting and linear algebra, raise their own errors."""
-_WIDEST_ELEMENT = 16
-_MOST_NESTED = 64
+_MAX_ITEMSIZE = 16
+_MAX_NESTING = 64
 _ndarray = np.ndarray
 _plans, _layout_readers = plan_cache.plans, plan_cache.layout_readers
 _announced_fallbacks: set[tuple[str, str, str]] = set()
@@ -77,10 +77,10 @@ def signature_of(
 
     It is nested because Python builds that faster than a flat tuple.
     """
-    if len(inputs) > _MOST_NESTED:  # Python compares nested tuples by recursion
+    if len(inputs) > _MAX_NESTING:  # Python compares nested tuples by recursion
         parts = []
-        for start in range(0, len(inputs), _MOST_NESTED):
-            parts.append(signature_of((), inputs[start : start + _MOST_NESTED], {}, None, named))
+        for start in range(0, len(inputs), _MAX_NESTING):
+            parts.append(signature_of((), inputs[start : start + _MAX_NESTING], {}, None, named))
         return None if None in parts else signature_of((key, *parts), (), attrs, outputs)
     for array in inputs:
         kind = type(array)
@@ -186,7 +186,10 @@ def make_plan(
     variant: str | None,
     fallback: str | None,
 ) -> Plan:
-    """`wanted` is the call with only the outputs to compute."""
+    """Selects a kernel and builds the plan.
+
+    `wanted` is the call with only the outputs to compute.
+    """
     op, outputs = call.op, wanted.outputs
     for name, meta in zip(op.input_names + op.output_names, call.inputs + outputs, strict=True):
         if meta is not None:
@@ -212,7 +215,7 @@ def make_plan(
 
 
 def _may_be_permuted(sources: Sequence[Array | Place], place: Place) -> bool:
-    """Are they arrays that are there already, and may one not be contiguous?"""
+    """Are all the arrays on the place already, with at least one that may not be contiguous?"""
     arrays = [x for x in sources if not isinstance(x, Place | TensorMeta | None) and x.shape]
     if any(
         locate(x, place) != place or not get_backend(place.device).strides_of(x) for x in arrays
@@ -227,7 +230,7 @@ def _require_addressable(name: str, meta: TensorMeta) -> None:
             f"{name} has rank {meta.ndim}, which is too large; the most is {_MAX_RANK}."
         )
     # NumPy counts the bytes even of an empty array, and a kernel may widen its elements.
-    if math.prod(filter(None, meta.shape)) * _WIDEST_ELEMENT > sys.maxsize:
+    if math.prod(filter(None, meta.shape)) * _MAX_ITEMSIZE > sys.maxsize:
         raise InvalidArgumentError(f"{name} of shape {meta.shape} is too large to address.")
 
 

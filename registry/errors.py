@@ -48,7 +48,7 @@ def one_line(text: object, limit: int = 300) -> str:
 
 class _Brief(reprlib.Repr):
     def repr_instance(self, x: Any, level: int) -> str:
-        """An array's repr is slow, and would copy it from its device."""
+        """Shows an array's dtype and shape. Its repr is slow, and would copy it from its device."""
         if hasattr(type(x), "__dlpack__") and len(getattr(x, "shape", ())):
             return f"<{x.dtype}{list(x.shape)}>"
         return super().repr_instance(x, level)

@@ -128,7 +128,7 @@ def derive_grad_op(forward: OpDef, gradient: Gradient) -> OpDef:
 
 
 def _for_gradient(attr: Attr, gradient: Gradient) -> Attr:
-    """An axis of an input that is not read becomes an axis of the tensor shaped like it."""
+    """The attribute for the grad op. An axis of an unread input refers to its `shaped_like`."""
     if (of := getattr(attr, "of", "")) in gradient.shaped_like:
         attr = copy.copy(attr)
         vars(attr)["of"] = gradient.shaped_like[of]
@@ -168,7 +168,7 @@ def _check_wiring(forward: OpDef, gradient: Gradient) -> None:
 
 
 def _infer_grad(forward: OpDef, gradient: Gradient, /, *metas: Any, **attrs: Any) -> Any:
-    """Infer the forward call again, and hold saved outputs and cotangents to its results."""
+    """The grad op's InferShape: it checks saved outputs and cotangents against the forward one."""
     names = [*gradient.reads, *gradient.shape_only, *(f"{name}_grad" for name in gradient.of)]
     given: dict[str, Any] = dict(zip(names, metas, strict=True))
     given |= {name: given[twin] for name, twin in gradient.shaped_like.items()}

@@ -12,7 +12,7 @@ from . import cgroups
 from .errors import OutOfMemoryError
 
 CHECKED_FROM = 64 * 2**20
-"""In bytes. Asking the system costs under a hundredth of what writing this much does."""
+"""The smallest size in bytes that is checked. There the check costs under 1% of the writing."""
 
 _CGROUP_FILES = {  # by version
     2: ("memory.max", "memory.current", ""),
@@ -25,7 +25,7 @@ def _figures(path: Path) -> dict[str, int]:
 
 
 def _room_in_cgroups(below: int) -> Iterator[int]:
-    """What each limit on this process and its ancestors leaves, as in a container."""
+    """The bytes left under each memory limit on this process's cgroup and its ancestors."""
     for version, folder in cgroups.folders_of("memory"):
         limit_file, usage_file, prefix = _CGROUP_FILES[version]
         with contextlib.suppress(OSError, ValueError, KeyError):  # not mounted, or no limit

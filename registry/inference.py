@@ -26,7 +26,10 @@ class Inferred(NamedTuple):
     outputs: Metas
 
     def signature(self) -> Hashable:
-        """The attributes go by their text, which tells -0.0 from 0.0 and always hashes."""
+        """A hashable key.
+
+        Attributes go by their repr, which always hashes and tells -0.0 from 0.0.
+        """
         return self.op, self.inputs, repr(self.attrs), self.outputs
 
 
@@ -156,7 +159,7 @@ def _key_dtype(op: OpDef, inputs: Metas, attrs: Mapping[str, Any]) -> DType:
 
 
 def shown_outputs(op: OpDef, names: Sequence[str] | None) -> set[str]:
-    """As `wanted_outputs`, where the name of a list stands for each of its tensors."""
+    """Like `wanted_outputs`, but the name of a list stands for each of its tensors."""
     lists = [slot for slot in (op.generic or op).outputs if slot.variadic and names is not None]
     return set(op.spread(dict.fromkeys(wanted_outputs(names, (*op.outputs, *lists)))))
 

@@ -44,7 +44,10 @@ def is_elementwise(call: Inferred) -> bool:
 def axis_order(
     shape: Shape, arrays: Sequence[Array], strides_of: Callable[..., Any]
 ) -> Shape | None:
-    """That of the first array with this shape that repeats no element. None if it is row-major."""
+    """The order of axes in memory, or None if it is row-major.
+
+    It is taken from the first array that has this shape and is not broadcast.
+    """
     axes = [axis for axis, size in enumerate(shape) if size > 1]
     for array in arrays:
         strides = array is not None and tuple(array.shape) == shape and strides_of(array)
@@ -75,7 +78,10 @@ def in_order(
 def keeping_order(
     call: Inferred, backend: Backend, run: Callable[..., Any]
 ) -> Callable[[Sequence[Array]], Any]:
-    """A function of an elementwise call's arrays. It gives None if they are in row-major order."""
+    """A function that runs an elementwise call in its arrays' memory order.
+
+    That function returns None if the arrays are row-major.
+    """
     op, shape = call.op, next(filter(None, call.outputs)).shape
 
     def results(views: list[Array]) -> list[Array]:

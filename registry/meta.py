@@ -94,7 +94,8 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
         known = [size for size in sizes if size not in (1, UNKNOWN)]
         if any(size != known[0] for size in known):
-            require(False, f"the shapes {' and '.join(map(str, shapes))} do not broadcast.")
+            named = " and ".join(map(str, shapes))
+            raise InvalidArgumentError(f"the shapes {named} do not broadcast.")
         result.append(known[0] if known else min(sizes))
     return tuple(reversed(result))
 

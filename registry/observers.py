@@ -17,10 +17,13 @@ T = TypeVar("T")
 
 
 class Observer:
-    """Each method must call `proceed()` once and return its result, or else do its work."""
+    """A watcher of calls.
+
+    Each method returns `proceed()`, called once, or does that work itself.
+    """
 
     def on_call(self, plan: Any, inputs: tuple[Array, ...], proceed: Callable[[], Any]) -> Any:
-        """`plan` has the checked `call`, the `kernel`, its `ctx`, and the caller's `place`."""
+        """Wraps a call. `plan` has the checked `call`, the `kernel`, its `ctx` and the `place`."""
         return proceed()
 
     def on_copy(
@@ -63,7 +66,7 @@ class CallStack(Generic[T]):
     """An observer's notes on the calls in progress. Each thread or task sees only its own."""
 
     def frames(self) -> list[T]:
-        """The outermost first."""
+        """This observer's frames, the outermost first."""
         return [frame for owner, frame in _frames.get() if owner is self]
 
     def run(self, frame: T, proceed: Callable[[], Any]) -> Any:

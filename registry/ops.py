@@ -116,7 +116,7 @@ def register_op(
             family = [op, derive_grad_op(op, gradient)]
         for member in family:
             _check_schema(member)
-        _enter(family)
+        _add_to_table(family)
         if composite is not None:
             _add_composite(op, lambda ctx, *inputs, **attrs: composite(*inputs, **attrs), True)
         if gradient is not None and gradient.rule is not None:
@@ -125,7 +125,7 @@ def register_op(
     return op
 
 
-def _enter(family: Sequence[OpDef]) -> None:
+def _add_to_table(family: Sequence[OpDef]) -> None:
     for op in family:
         for word in (op.name, *op.aliases):
             # A built-in grad op goes with its forward op, whose name this one is taking.
@@ -232,13 +232,13 @@ def find_op(name: str, lengths: Mapping[str, int]) -> OpDef:
 
 
 def grad_op_of(forward: OpDef) -> OpDef:
-    """Whoever has taken its name."""
+    """The op's own grad op, even if a user's op has taken its name."""
     name = f"{NAMESPACE if forward.opset else ''}{forward.name}_grad"
     return with_lengths(_ops[name], forward.lengths)
 
 
 def shortest_name(op: OpDef) -> str:
-    """That finds this op."""
+    """The shortest name by which `get_op` finds this op."""
     return op.name if _ops.get(op.name) is (op.generic or op) else op.full_name
 
 

@@ -81,7 +81,7 @@ class Plan:
         self.in_memory_order: Callable[[Sequence[Array]], Any] | None = None
         """For an elementwise op: runs a call on permuted arrays, or gives None."""
         self.runs = 0
-        """Counted as far as tells a hot plan from one whose attribute has moved on."""
+        """The number of runs, counted up to `_HOT`. The cache evicts rarely used plans first."""
 
     def _bind_kernel(self) -> Callable[..., Any]:
         """The kernel as a function of the input arrays alone."""
@@ -107,7 +107,7 @@ class Plan:
         return self._function if is_plain and not (self._steps or self._absent) else None
 
     def _least_host_bytes(self, steps: Sequence[object]) -> int:
-        """What a call on the host allocates, whatever its kernel: input copies and outputs."""
+        """The bytes that a host call allocates whatever its kernel: input copies and outputs."""
         if self.ctx.place != HOST:
             return 0
         copies = [meta for meta, step in zip(self.call.inputs, steps, strict=False) if step]
@@ -151,7 +151,7 @@ class Plan:
         return self.call.op.pack(kept)
 
     def verify(self, result: Any) -> None:
-        """Hold what the kernel returned to InferShape."""
+        """Check what the kernel returned against InferShape."""
         op = self.call.op
         culprit = f"{op.name}: {self.kernel}"
         try:

@@ -79,9 +79,9 @@ class Gradient:
     shaped_like: Mapping[str, str] = field(default_factory=dict)
     """For a forward input that is not read: a tensor in `reads` with its shape and dtype."""
     infer_shape: Callable[..., Any] | None = None
-    """Needed only if a forward input's shape is still unknown; else the forward one serves."""
+    """The grad op's InferShape, needed only if a forward input's shape is otherwise unknown."""
     split: Callable[..., Any] | None = None
-    """Likewise; else the forward op's split rule is transposed."""
+    """The grad op's split rule. By default it is the transpose of the forward op's."""
     substitute: Mapping[str, str] = field(default_factory=dict)
     """Forward outputs that `vjp` passes in place of forward inputs, by the input's name."""
     override: Mapping[str, Any] = field(default_factory=dict)
@@ -97,7 +97,7 @@ T = TypeVar("T")
 
 
 class _cached_property(functools.cached_property[T]):  # noqa: N801
-    """Without the lock of Python 3.11's, which a fork could copy while another thread holds it."""
+    """A cached property without Python 3.11's lock, which a fork could copy while it is held."""
 
     def __init__(self, function: Callable[[Any], T]) -> None:
         super().__init__(function)
@@ -138,7 +138,7 @@ class OpDef:
 
     @property
     def lengths(self) -> dict[str, int]:
-        """Of its lists of tensors."""
+        """The length of each of its lists of tensors."""
         return {name: len(members) for name, members in self.members.items()}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -163,7 +163,7 @@ class OpDef:
 
     @_cached_property
     def key_position(self) -> int | None:
-        """None if the key is an attribute."""
+        """The position of the key among the inputs, or None if the key is an attribute."""
         return self.input_names.index(self.key) if self.key in self.input_names else None
 
     @_cached_property
@@ -193,7 +193,7 @@ class OpDef:
         return dict(zip(self.output_names, values, strict=True))
 
     def grouped(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        """One value per input, as one per declared input."""
+        """Regroups one value per tensor as one per declared input, with a tuple for each list."""
         if self.generic is None:
             return inputs
         return self._grouped(self.generic.inputs, self.input_names, inputs)
@@ -210,7 +210,10 @@ class OpDef:
         ]
 
     def spread(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Values by declared name, with each list taken apart. What is no list is repeated."""
+        """Takes each list apart, giving one value per slot.
+
+        A single value is repeated for its list.
+        """
         flat = {}
         for name, value in values.items():
             if name not in self.members:

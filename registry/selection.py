@@ -43,7 +43,10 @@ def check_options(variant: object, fallback: object) -> None:
 def select(
     call: Inferred, device: str, variant: str | None, *, to_explain: bool = False
 ) -> Selection:
-    """With `to_explain`, a composite that is passed over is listed too, which takes tracing it."""
+    """Chooses the kernel for a call.
+
+    With `to_explain`, a composite that is passed over is listed too, which takes tracing it.
+    """
     chosen = None
     passed_over = []
     op, dtype = call.op, call.dtype.name

@@ -39,7 +39,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class PlanCache:
-    """Call signature to plan, with the oldest dropped first. Readers take no lock.
+    """The plans by call signature, with the oldest dropped first. Readers take no lock.
 
     Plans that differ only in a float, such as a learning rate, are a family, which has a limit of
     its own. So a float that never repeats pushes out only its own kind.
@@ -51,7 +51,7 @@ class PlanCache:
         self.capacity = capacity
         self.plans: dict[Hashable, Any] = {}
         self.layout_readers: dict[type, Any] = {}
-        """By an array's type, its back end's `layout_of`."""
+        """Each back end's `layout_of`, keyed by its arrays' type."""
         self.generation = 0
         self._families: dict[Hashable, list[Hashable]] = {}
         self._family_of: dict[Hashable, Hashable] = {}

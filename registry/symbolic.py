@@ -12,13 +12,13 @@ class Recorder(ABC):
     """Takes the calls that are made on its symbolic values, in place of a device."""
 
     depth: int
-    """Larger for a trace that began later. A call on values of several goes to the innermost."""
+    """The trace's nesting depth. A call on values of several traces goes to the innermost."""
 
     @abstractmethod
     def call(
         self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
     ) -> Any:
-        """`options` are those of `run_op`."""
+        """Records one call, and returns its symbolic result. `options` are those of `run_op`."""
 
 
 class Symbolic:

@@ -221,18 +221,18 @@ def temporary_backend(backend: Backend) -> Iterator[None]:
 
 
 def own_kernels(op: OpDef, device: str, dtype: str) -> tuple[Kernel, ...]:
-    """The preferred one first."""
+    """The kernels that a device registered for an op and dtype, the preferred one first."""
     return _table.get((op.full_name, _column(device), dtype), ())
 
 
 def kernels_of_device(device: str) -> list[Kernel]:
-    """Its own. Unlike `list_kernels`, this traces no composite."""
+    """The kernels that a device registered. Unlike `list_kernels`, this traces no composite."""
     column = _column(device)
     return [x for key, kernels in list(_table.items()) if key[1] == column for x in kernels]
 
 
 def composite_kernel(op: OpDef, device: str, dtype: str) -> Kernel | None:
-    """Whether or not the device has what it needs."""
+    """The op's composite as a kernel, whether or not the device has what it needs."""
     composite = composite_of(op, dtype)
     if composite is None or any(x.name == "composite" for x in own_kernels(op, device, dtype)):
         return None
@@ -261,7 +261,7 @@ def variants(op: OpDef, device: str, dtype: str) -> tuple[Kernel, ...]:
 
 
 def has_op(op: OpDef, device: str) -> bool:
-    """In any dtype. It traces as few composites as it can."""
+    """Does the device have the op in any dtype? This traces as few composites as it can."""
     dtypes = sorted(op.dtypes, key=lambda dtype: dtype != "float32")
     return any(own_kernels(op, device, x) or variants(op, device, x) for x in dtypes)
 

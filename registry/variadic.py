@@ -80,5 +80,5 @@ def _numbered(op: OpDef, lengths: tuple[tuple[str, int], ...]) -> OpDef:
 
 
 def taking_flat_inputs(op: OpDef, kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """A function of the op's declared inputs, as one of its numbered inputs."""
+    """Adapts a kernel that takes the op's declared inputs to take its numbered ones."""
     return (lambda *inputs: kernel(*op.grouped(inputs))) if op.members else kernel

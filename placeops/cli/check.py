@@ -128,7 +128,7 @@ def _print_report(report: Report, imports: list[str], console: Console) -> None:
 
 
 def _progress(work: list[Any], console: Console) -> Iterator[Any]:
-    """A bar on a terminal. Otherwise a line now and then on standard error, for a log."""
+    """Yields the jobs, with a progress bar on a terminal, or else a periodic line on stderr."""
     if console.is_terminal:
         yield from track(work, "Checking", console=console, transient=True)
         return
@@ -142,7 +142,7 @@ def _progress(work: list[Any], console: Console) -> Iterator[Any]:
 
 
 def _announce_needs(place: str, options: argparse.Namespace, console: Console) -> dict[str, Any]:
-    """Print all that a place lacks for the model, and return the inputs that this holds for."""
+    """Prints the kernels that a place lacks for the model, and returns the inputs it used."""
     model = load(options.model)
     inputs = inputs_for(model, options)
     import_modules(options.imports)

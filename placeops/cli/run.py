@@ -49,8 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--save", metavar="FILE", help="write the outputs as .npz, in order: arr_0, arr_1, ...")
 
 
-def _named(model: placeops.Model, words: list[str]) -> dict[str, str]:
-    """A word with no name is for the input at its position."""
+def _by_input_name(model: placeops.Model, words: list[str]) -> dict[str, str]:
+    """The NAME=VALUE words as a dict. A word with no name is for the input at its position."""
     found, names = {}, list(model.inputs)
     for position, word in enumerate(words):
         name = max((x for x in names if word.startswith(f"{x}=")), key=len, default=None)
@@ -72,11 +72,11 @@ def read_array(path: str) -> Any:
 
 def inputs_for(model: placeops.Model, options: argparse.Namespace) -> dict[str, Any]:
     shapes = {}
-    for name, word in _named(model, options.shape).items():
+    for name, word in _by_input_name(model, options.shape).items():
         is_shape = re.fullmatch(r"[0-9]{1,9}(x[0-9]{1,9})*", word)
         require(is_shape, f"a shape is written as 2x3x8, got {text(word)}.")
         shapes[name] = tuple(map(int, word.split("x")))
-    given = {name: read_array(path) for name, path in _named(model, options.input).items()}
+    given = {name: read_array(path) for name, path in _by_input_name(model, options.input).items()}
     return seeded_inputs(model, given, shapes, options.seed)
 
 

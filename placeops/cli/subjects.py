@@ -16,6 +16,7 @@ from placeops.models.graph import text
 from placeops.opdefs.casekit import normal
 from placeops.registry import (
     Array,
+    InvalidArgumentError,
     OpDef,
     TensorMeta,
     as_dtype,
@@ -38,7 +39,7 @@ _SHAPE = re.compile(r"(scalar|[0-9]{1,9}(?:x[0-9]{1,9})*)(?::(\w+))?")
 
 
 def _attr(word: str) -> tuple[str, Any]:
-    """A value is a Python literal, or else text."""
+    """Parses NAME=VALUE. The value is a Python literal, or else a string."""
     name, equals, value = word.partition("=")
     require(name and equals, f"an attribute is written as groups=32, got {text(word)}.")
     literal = value.capitalize() if value in ("true", "false") else value
@@ -49,7 +50,7 @@ def _attr(word: str) -> tuple[str, Any]:
 
 
 def _given(op: OpDef, dtype: str, options: argparse.Namespace) -> dict[str, Any]:
-    """For each input a TensorMeta or an array, or a list of those.
+    """The inputs from --input and --shape: a TensorMeta or an array each, or a list of those.
 
     Words with no name go to the inputs in order, and a list takes all that are left.
     """
@@ -76,7 +77,7 @@ def _given(op: OpDef, dtype: str, options: argparse.Namespace) -> dict[str, Any]
 
 
 def _seeded(call: Inferred, given: list[Any], rng: np.random.Generator) -> Sample:
-    """Normal values, or for indices and labels any valid ones."""
+    """A sample with random inputs: normal values, or any valid ones for indices and labels."""
     metas = dict(zip(call.op.input_names, call.inputs, strict=True))
     require_host_memory(16 * sum(math.prod(x.shape) for x in (*call.inputs, *call.outputs) if x))
     inputs: dict[str, Array] = {}
@@ -94,12 +95,14 @@ def _seeded(call: Inferred, given: list[Any], rng: np.random.Generator) -> Sampl
 
 
 def of_op(options: argparse.Namespace) -> list[Subject]:
-    """A grad op is given by the call of its forward op."""
+    """The one call that the options describe. For a grad op, they describe its forward call."""
     op = get_op(options.op[0])
     forward, attrs = op.forward or op, dict(map(_attr, options.attr))
     dtype = options.dtype or ("float32" if "float32" in forward.dtypes else forward.dtypes[0])
-    for name in attrs.keys() & set(forward.input_names):
-        require(False, f"{name} is an input of {forward.name}; give it with --shape or --input.")
+    if name := next((x for x in forward.input_names if x in attrs), None):
+        raise InvalidArgumentError(
+            f"{name} is an input of {forward.name}; give it with --shape or --input."
+        )
     if forward.key_position is None:
         attrs.setdefault(forward.key, dtype)
     call, given = check_call(forward, (), _given(forward, dtype, options) | attrs)

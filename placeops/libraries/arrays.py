@@ -25,7 +25,7 @@ class Library(ABC):
     """An array library on one kind of device."""
 
     kind: str | None = None
-    """Such as "cuda". None is the library's default."""
+    """The kind of device, such as "cuda". None is the library's default."""
     index: int = 0
     name: ClassVar[str]
     array_type: ClassVar[str]
@@ -43,11 +43,11 @@ class Library(ABC):
 
     @classmethod
     def of(cls, array: Array) -> "Library":
-        """On the device of this array."""
+        """This library, on the device that holds the array."""
         return cls()
 
     def owns(self, value: Any) -> bool:
-        """On any device of my kind."""
+        """Is the value one of this library's arrays, on any device of this kind?"""
         return self.is_array(value)
 
     def on_host(self) -> "Library":
@@ -61,21 +61,21 @@ class Library(ABC):
 
     @abstractmethod
     def from_numpy(self, array: NDArray[Any]) -> Array:
-        """A copy, of the same dtype."""
+        """Copies a NumPy array to the device, keeping its dtype."""
 
     @abstractmethod
     def to_numpy(self, array: Array) -> NDArray[Any]:
-        """A copy."""
+        """Copies an array to the host."""
 
     def contiguous(self, array: Array) -> Array:
         return array if array.flags.c_contiguous else array.copy(order="C")
 
     def strided_view(self, base: Array, shape: Shape, offset: int, strides: Shape) -> Array | None:
-        """A view of a flat array, in bytes; None if the library has no views."""
+        """A view of a flat array, with offset and strides in bytes; None if there are no views."""
         return None
 
     def strides_of(self, array: Array) -> Shape:
-        """In any unit."""
+        """The array's strides, in any unit."""
         return tuple(array.strides)
 
     def synchronize(self) -> None:  # noqa: B027 - most wait at a copy to the host
@@ -86,13 +86,16 @@ class Library(ABC):
         return contextlib.nullcontext()
 
     def compiled(self, function: Callable[[Named], Named]) -> Callable[[Named], Named]:
-        """The same function, quicker on many shapes. It may round less often."""
+        """The function, compiled if that is quicker over many shapes.
+
+        It may then round less often.
+        """
         return function
 
     def vjp(
         self, function: Callable[..., Named], primals: Sequence[Array]
     ) -> tuple[Named, Pullback, set[str]]:
-        """By its autograd: the outputs, their pullback, and the names of those that it tracks."""
+        """Runs it under autograd: the outputs, their pullback, and the tracked outputs' names."""
         raise InvalidArgumentError(f"{self.name} has no autograd; use torch or JAX arrays.")
 
 
@@ -308,7 +311,7 @@ def library_of(value: Any) -> Library | None:
 
 
 def parse_library(text: str) -> Library:
-    """From a name such as "jax", "torch:cuda" or "torch:cuda:1"."""
+    """The library for a name such as "jax", "torch:cuda" or "torch:cuda:1"."""
     pattern = rf"({'|'.join(_LIBRARIES)})(?::([a-z]+))?(?::([0-9]{{1,9}}))?"
     match = re.fullmatch(pattern, text) if isinstance(text, str) else None
     if match is None or (match[1], match[2] or "cpu") in (("numpy", "cuda"), ("numpy", "gpu")):

@@ -12,7 +12,7 @@ from .arrays import Library, NumPy, Torch
 
 
 class LibraryBackend(Backend):
-    """It is opt-in, since cpu and gpu adopt these same arrays when no place is named."""
+    """A library as a back end. It is opt-in, since cpu and gpu adopt these arrays by default."""
 
     def __init__(self, name: str, library: Library) -> None:
         self.name, self.library = name, library

@@ -46,9 +46,9 @@ class Subject(NamedTuple):
 
     call: Inferred
     sample: Callable[[], Sample]
-    """Makes its inputs, so that only one call's are held at a time."""
+    """Makes the call's inputs on demand, so that only one call's are held at a time."""
     repeats: int = 1
-    """How often a model makes it."""
+    """How many times a model makes this call."""
 
 
 @dataclass
@@ -57,9 +57,9 @@ class Timing:
 
     variant: str
     chosen: bool
-    """Is it the one that `run_op` picks?"""
+    """Is this the variant that `run_op` picks?"""
     status: str = "unchecked"
-    """Or passed, failed or unsupported, as for a Result, which also has the next three."""
+    """unchecked, passed, failed or unsupported. The next three fields are as in a Result."""
     ratio: float | None = None
     check: str = ""
     message: str = ""
@@ -74,7 +74,7 @@ class Measurement:
     timings: list[Timing]
     copy_seconds: float | None = None
     problem: str = ""
-    """Why no variant could run it."""
+    """Why no variant could run the call, or empty."""
 
     @property
     def ok(self) -> bool:
@@ -82,7 +82,7 @@ class Measurement:
 
 
 def bytes_moved(call: Inferred) -> int:
-    """Each input read once and each output written once. An op that gives a view moves none."""
+    """The bytes of each input read once and each output written once; 0 for a view."""
     named = zip(call.op.input_names, call.inputs, strict=True)
     metas = [*(x for name, x in named if name not in call.op.shape_only), *call.outputs]
     return 0 if call.op.returns_view else sum(x.size * x.dtype.itemsize for x in metas if x)
@@ -101,7 +101,7 @@ class Bench:
         return best_seconds(call, self._seconds, functools.partial(synchronize, self.place))
 
     def copy_seconds(self, size: int) -> float | None:
-        """To read half of `size` bytes and write the other half, if the place has an op for it."""
+        """The time to read half of `size` bytes and write half, or None if no op there copies."""
         if size not in self._copies:
             x, times = np.ones(max(size // 8, 1), np.float32), []
             for name, wrap in (("concat", lambda x: [x]), ("abs", lambda x: x)):
@@ -115,13 +115,13 @@ class Bench:
         return self._copies[size]
 
     def _variants(self, call: Inferred) -> dict[str, bool]:
-        """The names of its kernels on the place, and whether each is the chosen one."""
+        """The names of a call's kernels on the place, and whether each is the chosen one."""
         chosen, others = select(call, self.place.device, None, to_explain=True)
         kernels = (chosen, *(kernel for kernel, _ in others))
         return {each.name: each is chosen for each in kernels if each}
 
     def require_variants(self, subjects: Iterable[Subject], variants: Sequence[str]) -> None:
-        """Each must be a variant of some call, so that a misspelt one is not passed over."""
+        """Refuses a name that is no variant of any call, so that a misspelt one is not ignored."""
         known = list(dict.fromkeys(x for each in subjects for x in self._variants(each.call)))
         for name in variants:
             if name not in known:
@@ -131,7 +131,7 @@ class Bench:
                 )
 
     def measure(self, subject: Subject, variants: Sequence[str] = ()) -> Measurement:
-        """All of its variants by default. A call that has none of those named gets no timings."""
+        """Times and checks a call's variants: all by default, or those of the named that it has."""
         call, device = subject.call, self.place.device
         found = self._variants(call).items()
         timings = [Timing(*each) for each in found if not variants or each[0] in variants]

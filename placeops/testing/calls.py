@@ -52,7 +52,7 @@ def _sampled(values: Array) -> Array:
 
 
 def _drawn(sample: Array, size: int, rng: np.random.Generator) -> Array:
-    """The extremes go in once. A NaN in every row would leave nothing to compare."""
+    """Draws values from a saved sample. Its extremes go in once: NaN in every row hides all."""
     values = sample[rng.integers(max(sample.size - _EXTREMES, 1), size=size)]
     extremes = sample[-_EXTREMES:][:size]
     values[: extremes.size] = extremes
@@ -60,7 +60,7 @@ def _drawn(sample: Array, size: int, rng: np.random.Generator) -> Array:
 
 
 class Recording(Observer):
-    """`count` is the number of distinct calls so far."""
+    """What `record` yields. `count` is the number of distinct calls so far."""
 
     def __init__(self, max_values: int) -> None:
         self._max_values, self._bytes = max_values, 0
@@ -167,7 +167,7 @@ def list_calls(path: str | os.PathLike[str]) -> list[Inferred]:
 
 
 def load_call(path: str | os.PathLike[str], number: int, seed: int) -> Sample:
-    """An input that was sampled is drawn from its sample."""
+    """Loads a recorded call. An input that was saved as a sample is drawn from that sample."""
     rng, inputs, is_drawn = np.random.default_rng([seed, number]), {}, False
     with _opened(path) as (entries, stored):
         call = _checked(entries[number])

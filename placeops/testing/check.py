@@ -58,7 +58,7 @@ class CheckInterrupted(KeyboardInterrupt):
         self.report = report
 
 
-def _in_turn(
+def _run_jobs(
     work: list[Job],
     runners: Sequence[Any],
     run: Callable[[Any, Job], Result],
@@ -78,7 +78,7 @@ def _never_ran(results: Sequence[Result]) -> list[Job]:
     return [Job(*kernel, "*") for kernel in declined if kernel not in ran]
 
 
-def _out_of_reach(results: Sequence[Result]) -> list[str]:
+def _coverage_gaps(results: Sequence[Result]) -> list[str]:
     ran = dict.fromkeys(x.job[:3] for x in results if x.ran)
     derived = [x for x in results if "+" in x.case and x.status != "skipped"]
     small = {x.job[:3] for x in derived} - {x.job[:3] for x in derived if x.ran}
@@ -196,7 +196,7 @@ def check_backend(
         return result
 
     try:
-        for done, result in enumerate(_in_turn(work, runners, run, progress), 1):
+        for done, result in enumerate(_run_jobs(work, runners, run, progress), 1):
             is_required = scope.is_required(get_op(result.op), result.dtype)
             report.results += [result] if is_required or result.status != "unsupported" else []
             if fail_fast and result.status == "failed":
@@ -213,7 +213,7 @@ def check_backend(
     if cases is None and source is None:  # a choice of cases need not reach every kernel
         idle = _never_ran(report.results)
         report.never_ran = [x.id[:-2] for x in idle if not any(matches(x, each) for each in known)]
-        report.unchecked += [] if quick else _out_of_reach(report.results)
+        report.unchecked += [] if quick else _coverage_gaps(report.results)
     for pattern in known:
         statuses = {result.status for result in report.results if matches(result.job, pattern)}
         if statuses - {"unsupported", "skipped"} == {"passed"}:

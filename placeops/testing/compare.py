@@ -42,7 +42,7 @@ ROUNDINGS = 8
 HEADROOM = 4
 """How much worse than the reference another sound order of operations may do."""
 NARROW_ROUNDINGS = 2
-"""In eps of the input's dtype, for a kernel that rounds intermediates: four half units."""
+"""The allowance for `rounds_intermediates`, in eps of the input's dtype: four half units."""
 _LARGE = 2**14
 
 
@@ -103,7 +103,7 @@ def worst_deviation(
 
 
 def _worst_integer(output: str, actual: Array, expected: Array, limit: Array) -> Deviation:
-    """float64 could not tell 2^60 + 1 from 2^60."""
+    """Compares integers as integers, since float64 cannot tell 2^60 + 1 from 2^60."""
     low, high = (each(actual, expected).astype(np.uint64) for each in (np.minimum, np.maximum))
     with np.errstate(over="ignore"):
         error = np.asarray(high - low, np.float64)
@@ -157,7 +157,7 @@ class Expectation:
             return self.exact
 
     def _growth(self, name: str) -> float:
-        """Of the longest sum that an op with no error scale might take, one term at a time."""
+        """The error growth of the longest sequential sum, for an op with no error scale."""
         growth = 1.0
         for x in self._wide.inputs.values():
             if is_inexact(x.dtype) and x.ndim:
@@ -175,8 +175,9 @@ class Expectation:
         rounds_intermediates: bool = False,
         least: bool = False,
     ) -> Array:
-        """Judge the reference itself with `analytic_only`, or it would set its own limit.
+        """The largest error allowed in each element of an output.
 
+        Judge the reference itself with `analytic_only`, or it would set its own limit.
         `least` gives a lower bound, which takes no further run of the reference.
         """
         key = name, analytic_only and not (least and name in self._scales), least
@@ -230,7 +231,7 @@ class Expectation:
         return integer_steps(self._evaluate, self._wide.inputs, self.exact, eps)[name]
 
     def _narrow_rounding(self, name: str) -> Array:
-        """What it adds to round intermediates to a 16-bit input's dtype."""
+        """The further error allowed for rounding intermediates to a 16-bit input's dtype."""
         dtype, exact = self.sample.dtype, self.exact[name]
         if compute_dtype(dtype) == dtype or name in self.sample.op.accuracy.unique_form:
             return 0

@@ -79,7 +79,10 @@ class DivergenceError(PlaceopsError, AssertionError):
 
 
 class Shadow(Observer):
-    """`checked` counts the calls compared, and `skipped` names ops that have no reference."""
+    """What `shadow` yields.
+
+    `checked` counts calls compared; `skipped` has ops with no reference.
+    """
 
     checked: int
     skipped: set[str]

@@ -21,7 +21,7 @@ class PytestCase:
     runner: Runner
     job: Job
     others: Sequence[Job] = ()
-    """For a kernel's first case: the rest, one of which it must support."""
+    """In a kernel's first case, its other jobs. It must support at least one."""
 
     def check(self) -> None:
         __tracebackhide__ = True

@@ -101,7 +101,7 @@ class Sample:
 
 
 def _on_host(given: Any) -> Array:
-    """Zeros stand for an input that was given by its shape alone."""
+    """An input on the host. Zeros stand for one that was given by its shape alone."""
     return np.zeros(given.shape, given.dtype) if isinstance(given, TensorMeta) else to_numpy(given)
 
 

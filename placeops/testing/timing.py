@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 ROUND_SECONDS = 0.04
 _BATCH_SECONDS = 5e-4
-"""Long enough to hide the clock's cost, and one wait for the device."""
+"""The least time for a batch: enough to hide the clock's cost and one wait for the device."""
 
 
 def seconds_per_call(

@@ -135,7 +135,7 @@ def _check(
 def _options(
     place: str | Place | None, input_places: list[Place], variant: str | None, fallback: str | None
 ) -> Options:
-    """The place is named but not opened, and its plug-in need only work on the workers."""
+    """The checked options. The place is not opened, since it need only work on the workers."""
     check_options(variant, fallback)
     try:
         place = choose_place(place, input_places)

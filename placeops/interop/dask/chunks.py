@@ -80,7 +80,7 @@ def in_chunks(array: Array, chunks: tuple[Sizes, ...]) -> Any:
 
 
 def _join(array: Any, axis: int) -> Any:
-    """One chunk along an axis of unknown size, which `rechunk` refuses."""
+    """Joins the chunks along an axis of unknown size, which `rechunk` refuses to do."""
     index, joined = list(range(array.ndim)), array.ndim
     return da.blockwise(
         functools.partial(_concatenate, axis=axis),
@@ -103,7 +103,7 @@ def _unknown(sizes: Sizes) -> bool:
 
 
 def _largest(chunks: tuple[Sizes, ...]) -> int:
-    """The elements in the largest chunk, with an unknown size taken as 1."""
+    """The number of elements in the largest chunk, with an unknown size taken as 1."""
     return int(math.prod(max(sizes) for sizes in chunks if not _unknown(sizes)))
 
 

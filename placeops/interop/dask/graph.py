@@ -35,7 +35,7 @@ def build_graph(
         for name in made
     }
     sums = [name for name in made if summed_over[name]]
-    run_as = _precise_enough(call, {name: made[name] for name in sums})
+    run_as = _piece_dtypes(call, {name: made[name] for name in sums})
     dtypes = {name: meta.dtype for name, meta in made.items()} | {
         name: run_as[name] for name in sums
     }
@@ -54,7 +54,7 @@ def build_graph(
     }
 
 
-def _precise_enough(call: Inferred, sums: Mapping[str, TensorMeta]) -> dict[str, DType]:
+def _piece_dtypes(call: Inferred, sums: Mapping[str, TensorMeta]) -> dict[str, DType]:
     """Each tensor's dtype inside a piece. A 16-bit kernel would round its partial sums, so where
     there are any, the float32 kernel runs: it is the same arithmetic without that rounding."""
     op, inputs, outputs = call.op, call.inputs, call.outputs

@@ -44,7 +44,7 @@ class Part(NamedTuple):
     labels: Labels
     whole: TensorMeta
     dtype: DType
-    """In which the kernel takes an input, or the piece returns an output."""
+    """The dtype in which the kernel takes an input, or the piece returns an output."""
 
     def shape(self, sizes: Mapping[Hashable, int]) -> tuple[int, ...]:
         pairs = zip(self.labels, self.whole.shape, strict=True)
@@ -53,11 +53,11 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Piece:
-    """It names the op and holds no code, so a worker uses its own registry."""
+    """One task. It names the op and holds no code, so a worker uses its own registry."""
 
     op: str
     lengths: Mapping[str, int]
-    """Of its lists of tensors."""
+    """The length of each of the op's lists of tensors."""
     attrs: Mapping[str, Any]
     options: Options
     inputs: tuple[Part, ...]
@@ -70,7 +70,7 @@ class Piece:
         sizes: dict[Hashable, int] = {}
         with name_in_errors(op):
             inputs = {
-                part.name: _admit(part, chunk, sizes)
+                part.name: _checked_chunk(part, chunk, sizes)
                 for part, chunk in zip(self.inputs, chunks, strict=True)
             }
         wanted = [part.name for part in self.outputs]
@@ -86,7 +86,7 @@ class Piece:
         return tuple(converted(to_numpy(results[part.name]), part.dtype) for part in self.outputs)
 
     def __dask_tokenize__(self) -> str:
-        """Dask's own token for a dtype does not tell bfloat16 from other two-byte types."""
+        """A token from the repr, since Dask's own confuses bfloat16 with other 2-byte types."""
         return repr(self)
 
     def _definition(self) -> OpDef:
@@ -99,7 +99,7 @@ class Piece:
             ) from None
 
 
-def _admit(part: Part, chunk: Array, sizes: dict[Hashable, int]) -> Array:
+def _checked_chunk(part: Part, chunk: Array, sizes: dict[Hashable, int]) -> Array:
     """The chunk as the kernel takes it. Adds the sizes of its labelled axes to `sizes`."""
     array = as_array(f"a chunk of {part.name}", chunk)
     for label, size in zip(part.labels, array.shape, strict=False):

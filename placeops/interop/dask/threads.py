@@ -12,7 +12,7 @@ from placeops.kernels.cpu.threads import calling_thread_only
 
 
 class _SerialBlas:
-    """BLAS's thread count belongs to the process, so only the last piece to end restores it."""
+    """Limits BLAS to one thread. The count is the process's, so the last piece restores it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -23,7 +23,7 @@ from .pullback import pull_back_on_tensors
 
 
 def apply(call: Call, inputs: Tensors) -> Any:
-    """One result or None for each output."""
+    """Runs the call by the route that torch's state needs. Gives a result or None per output."""
     if in_dual_level():
         return _Op.apply(call, *inputs)
     if have_memory(inputs):
@@ -61,7 +61,7 @@ def dispatched(call: Call, inputs: Tensors) -> Tensors:
 
 
 class _Op(torch.autograd.Function):
-    """A torch op's own derivative is slower to record, and torch.func cannot use it."""
+    """A call for autograd. A torch op's own derivative is slower, and torch.func cannot use it."""
 
     @staticmethod
     def forward(*arguments: Any) -> Tensors:
@@ -86,7 +86,7 @@ class _Op(torch.autograd.Function):
 
 
 class _EagerOp(_Op):
-    """For inputs that are known to have memory."""
+    """`_Op` for inputs that are known to have memory, which saves checking them again."""
 
     @staticmethod
     def forward(*arguments: Any) -> Tensors:
@@ -97,7 +97,7 @@ for _forward in (_Op.forward, _EagerOp.forward):  # torch inspects it on every c
     vars(_forward)["__signature__"] = inspect.signature(_forward)
 
 
-class _Saving(NamedTuple):
+class _BackwardPlan(NamedTuple):
     """What the backward pass of a call needs, given which of its inputs require grad."""
 
     asked: tuple[str, ...]
@@ -111,12 +111,12 @@ class _Saving(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def _saving(op: OpDef, requires_grad: tuple[bool, ...]) -> _Saving:
+def _backward_plan(op: OpDef, requires_grad: tuple[bool, ...]) -> _BackwardPlan:
     gradient, tracked = op.gradient, itertools.compress(op.input_names, requires_grad)
     asked = tuple(name for name in tracked if name not in op.shape_only)
     by_grad_op = gradient is not None and set(asked) <= set(gradient.wrt)
     held = op.output_names if op.stop_gradient else gradient.substitute.values() if gradient else ()
-    return _Saving(asked, by_grad_op, _read_later(op, by_grad_op), tuple(held))
+    return _BackwardPlan(asked, by_grad_op, _read_later(op, by_grad_op), tuple(held))
 
 
 def _read_later(op: OpDef, by_grad_op: bool) -> tuple[str, ...]:
@@ -136,7 +136,7 @@ def _read_later(op: OpDef, by_grad_op: bool) -> tuple[str, ...]:
 
 def save(ctx: Any, call: Call, inputs: Tensors, results: Tensors) -> None:
     op = call.op
-    saving = _saving(op, tuple([x is not None and x.requires_grad for x in inputs]))
+    saving = _backward_plan(op, tuple([x is not None and x.requires_grad for x in inputs]))
     known = dict(zip(op.input_names + op.output_names, (*inputs, *results), strict=True))
     ctx.call, ctx.saving, ctx.device = call, saving, device_of(inputs)
     ctx.forms = {name: (x.shape, x.dtype) for name, x in known.items() if x is not None}
@@ -147,7 +147,7 @@ def save(ctx: Any, call: Call, inputs: Tensors, results: Tensors) -> None:
 
 
 def gradients(ctx: Any, cotangents: Tensors) -> Tensors:
-    """One for each input, or None."""
+    """The gradient of each input, or None."""
     call, op, saving = ctx.call, ctx.call.op, ctx.saving
     known = dict(zip(saving.names, ctx.saved_tensors, strict=True))
     pairs = zip(op.output_names, cotangents, strict=True)

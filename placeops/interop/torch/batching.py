@@ -16,7 +16,10 @@ def apply_batched(
     dims: Sequence[int | None],
     size: int,
 ) -> tuple[Tensors, list[int | None]]:
-    """The results, and the batch's axis in each. With no axis to join, it is a loop."""
+    """Runs a batched call, and returns the results and the batch's axis in each.
+
+    If the split rule has no axis that the batch can join, it loops over the batch.
+    """
     op, moved = call.op, [x if d is None else x.movedim(d, 0) for x, d in zip(inputs, dims)]  # noqa: B905
     batched = {name for name, dim in zip(op.input_names, dims, strict=True) if dim is not None}
     named = dict(zip(op.input_names, moved, strict=True))
@@ -50,6 +53,6 @@ def apply_batched(
 
 
 def _shared_label(labels: Mapping[str, Labels], names: Sequence[str]) -> Hashable | None:
-    """The outermost that all these tensors have."""
+    """The outermost split label that all these tensors have, or None."""
     others = [labels.get(name, ()) for name in names]
     return next((x for x in others[-1] if x is not None and all(x in own for own in others)), None)

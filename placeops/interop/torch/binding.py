@@ -46,7 +46,7 @@ class Binding(NamedTuple):
     shown: set[str]
     """The outputs that the caller asked for. The call also computes those that autograd saves."""
     constants: set[str]
-    """Those of them that the op's gradient does not cover, such as a norm's mean."""
+    """The shown outputs that the op's gradient does not cover, such as a norm's mean."""
     saves: bool
     """Will autograd record the call, and save outputs for its grad op?"""
 
@@ -79,7 +79,7 @@ def bound(
 def _signature(
     op: OpDef, args: Sequence[Any], kwargs: Mapping[str, Any], outputs: Any, options: Any
 ) -> Hashable | None:
-    """All that `_bind` depends on, or None if it may convert an input. Shapes are checked later."""
+    """The cache key for `_bind`, or None if it may convert an input. Shapes are checked later."""
     key = [op, options, plan_cache.generation, torch.is_grad_enabled()]
     for x in args:
         if x is not None and type(x) not in PLAIN_TYPES:
@@ -123,7 +123,7 @@ def _bind(
 
 
 def _tensors(op: OpDef, values: Sequence[Any]) -> Tensors:
-    """Dense tensors on one device, or None. Numbers and lists take the dtype that fits."""
+    """The inputs as dense tensors on one device. Numbers and lists take the dtype that fits."""
     given, values = values, [_SYMBOLIC.get(type(x), x) for x in values]
     for name, value in zip(op.input_names, values, strict=True):
         if value is not None and not is_literal(value) and (problem := problem_with(value)):
@@ -148,7 +148,7 @@ def _tensors(op: OpDef, values: Sequence[Any]) -> Tensors:
 
 
 def problem_with(value: Any) -> str | None:
-    """Why it cannot be an input, as the rest of a sentence that begins with its name."""
+    """Why a value cannot be an input, as a sentence without its subject; None if it can."""
     if isinstance(value, torch.fx.Proxy):
         return (
             "is a Proxy, and torch.fx.symbolic_trace cannot trace placeops' ops.\n"
@@ -164,7 +164,7 @@ def problem_with(value: Any) -> str | None:
 
 
 def _autocast(op: OpDef, inputs: Tensors, attrs: dict[str, Any]) -> Tensors:
-    """Autocast mixes dtypes. A call that the op would refuse gets float32 in place of 16 bits."""
+    """Under autocast, widens 16-bit inputs to float32 if the op would refuse their mixed dtypes."""
     try:
         inferred(op, inputs, attrs)
     except InvalidArgumentError:
@@ -173,7 +173,7 @@ def _autocast(op: OpDef, inputs: Tensors, attrs: dict[str, Any]) -> Tensors:
 
 
 def _require_derivatives(op: OpDef, inputs: Tensors) -> None:
-    """One that the op cannot give is an error, and never 0."""
+    """Raises if an input requires a gradient that the op cannot give, rather than giving 0."""
     gradient = op.gradient
     if not any(is_inexact(slot.dtype.allowed(_FLOAT)[0]) for slot in op.outputs):
         return  # a mask or an index has no gradient to miss

@@ -1,4 +1,4 @@
-"""A checked call apart from its tensors, and what InferShape says of them."""
+"""A checked call without its tensors, and InferShape on torch tensors."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -21,11 +21,11 @@ class Call:
     op: OpDef
     attrs: Mapping[str, Any]
     options: Mapping[str, str | None]
-    """place, variant and fallback."""
+    """The options place, variant and fallback."""
     outputs: Sequence[str]
 
     def infer(self, inputs: Tensors) -> Inferred:
-        """With None for the outputs that are not wanted. Sizes may be symbolic."""
+        """Runs InferShape. Outputs that are not wanted are None, and sizes may be symbolic."""
         found = inferred(self.op, inputs, self.attrs)
         pairs = zip(found.op.output_names, found.outputs, strict=True)
         return found._replace(
@@ -70,5 +70,5 @@ def device_of(inputs: Tensors) -> torch.device:
 
 
 def stand_in(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """For an input of which only the shape is read."""
+    """A placeholder of one element, expanded, for an input of which only the shape is read."""
     return torch.empty((), dtype=dtype, device=device).expand(shape)

@@ -25,7 +25,7 @@ class _StreamHandle:
 
 @contextlib.contextmanager
 def sharing_with_torch(device: torch.device) -> Iterator[Any]:
-    """Gives CuPy, set up for this thread.
+    """Yields the cupy module, with this thread on torch's device, stream and allocator.
 
     One stream orders all reads, writes and reuse of memory, so nothing needs an event or a wait.
     """
@@ -46,7 +46,7 @@ class _TorchAllocator:
     """Memory from torch's pool. With two pools, each would hoard what the other needs."""
 
     is_capture_safe = True
-    """torch gives each of its graphs a private pool."""
+    """Safe in a CUDA graph capture, since torch gives each graph a private pool."""
 
     def __init__(self, cuda: Any, device: torch.device) -> None:
         self.cuda, self.device, self.elsewhere = cuda, device, cuda.get_allocator()
@@ -65,7 +65,7 @@ class _TorchAllocator:
 @functools.cache
 def _memory_class(cuda: Any) -> Any:
     class TorchMemory(cuda.UnownedMemory):
-        """It shows its owner, as CuPy's own class does not."""
+        """Unowned memory that exposes its torch storage, which CuPy's own class hides."""
 
         storage: torch.UntypedStorage
 

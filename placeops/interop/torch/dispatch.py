@@ -59,7 +59,7 @@ run_op.__prepare_scriptable__ = refuse_scripting
 
 @functools.lru_cache(1024)
 def _direct_keywords(op: OpDef) -> frozenset[str] | None:
-    """Those of its attributes. None if it gives views or lists, which `_run_direct` cannot take."""
+    """The op's attribute keywords. None if it gives views or lists, which `_run_direct` cannot."""
     if op.returns_view or any(slot.variadic for slot in op.outputs):
         return None
     return frozenset(word for word, each in op.keywords.items() if isinstance(each, Attr))

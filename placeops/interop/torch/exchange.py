@@ -30,22 +30,22 @@ from .call import Call, Tensors, device_of, meta_of
 
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 _OPENMP = loaded_openmp()
-"""torch's. Its idle threads spin, and would take the cores from ours, so kernels run on them."""
+"""torch's OpenMP runtime. Kernels borrow its threads, which would otherwise spin on our cores."""
 
 _HOST = Place("cpu", 0)
-_ANY = torch.empty(0, device="cpu")
-_WIDEST = 16
-"""The most bytes in an element. A tensor with no memory has only its offset for an address."""
+_PROBE = torch.empty(0, device="cpu")
+_ITEM_BYTES = 16
+"""The largest element size. A tensor with no memory has only its offset for an address."""
 
 
 class TorchOutOfMemoryError(OutOfMemoryError, torch.OutOfMemoryError):
-    """Code that retries with a smaller batch catches torch's error, and must see ours too."""
+    """Our error and torch's in one, so that code which retries with a smaller batch catches it."""
 
 
 def in_dual_level() -> bool:
     """Is forward-mode AD on, so that tensors may have tangents? Then `unpack_dual` gives a view."""
     try:
-        return unpack_dual(_ANY)[0] is not _ANY
+        return unpack_dual(_PROBE)[0] is not _PROBE
     except RuntimeError:  # it tried to make one, which a torch op's kernel may not
         return True
 
@@ -56,7 +56,7 @@ def is_traced(inputs: Any) -> bool:
 
 
 def is_wrapper(x: Any) -> bool:
-    """Is it one of those that vmap and torch.func.grad put around a tensor?"""
+    """Is x one of the wrappers that vmap and torch.func.grad put around a tensor?"""
     try:
         if type(x) is torch.Tensor:
             x.untyped_storage()
@@ -66,7 +66,7 @@ def is_wrapper(x: Any) -> bool:
 
 
 def have_memory(inputs: Tensors) -> bool:
-    """May a kernel just read them? Fake and meta tensors, and those of torch.func, have none."""
+    """May a kernel read the inputs directly? Fake, meta and torch.func tensors have no memory."""
     tensors = [each for each in inputs if each is not None]
     try:
         return not is_traced(tensors) and all(
@@ -88,7 +88,9 @@ def host_arrays(inputs: Sequence[Any]) -> list[Array] | None:
                 arrays.append(x)
             elif type(x) not in PLAIN_TYPES or (is_recording and x.requires_grad):
                 return None
-            elif x.data_ptr() > x.storage_offset() * _WIDEST and not (x.is_neg() or x.is_conj()):
+            elif x.data_ptr() > x.storage_offset() * _ITEM_BYTES and not (
+                x.is_neg() or x.is_conj()
+            ):
                 arrays.append(from_capsule(to_dlpack(x)))
             else:  # its storage may have been freed, or not hold its values
                 return None
@@ -157,7 +159,7 @@ def _run(
 
 
 def _to_numpy(tensor: torch.Tensor) -> Array:
-    """Through DLPack, since after `Tensor.numpy` the tensor could never be resized."""
+    """A NumPy view by DLPack, since after `Tensor.numpy` the tensor could never be resized."""
     return from_capsule(to_dlpack(tensor))
 
 

@@ -27,7 +27,7 @@ def _require_tensor(layer: _Layer, input: Any) -> None:
 
 
 def _widened(weight: Any, x: Any) -> Any:
-    """16-bit weights may meet a float32 input, as they may in torch's RMSNorm."""
+    """A 16-bit weight cast to a wider input's dtype, a mix that torch's RMSNorm allows."""
     is_narrow = weight is not None and weight.itemsize == 2 and x.itemsize > 2
     return weight.to(x.dtype) if is_narrow else weight
 
@@ -112,4 +112,4 @@ LAYERS: dict[type[nn.Module], type[nn.Module]] = {
     nn.GELU: GELU,
     nn.SiLU: SiLU,
 }
-"""By the class of torch's that each stands in for."""
+"""Our layers, keyed by the torch class that each replaces."""

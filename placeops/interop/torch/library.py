@@ -32,7 +32,7 @@ _TYPES: dict[Any, str] = {
     ChoiceAttr.convert: "str",
     DTypeAttr.convert: "str",
 }
-"""An attribute that converts its values in some other way travels as JSON."""
+"""The schema type for each kind of attribute. Any other kind travels as JSON."""
 
 
 def _type_of(attr: Attr) -> str | None:
@@ -68,7 +68,7 @@ def call_from(op: OpDef, keywords: Mapping[str, Any]) -> Call:
 
 
 def returned(results: Tensors, inputs: Tensors) -> Any:
-    """One result or None for each output, as the torch op gives them."""
+    """Packs the results as the torch op returns them, with an empty tensor for None."""
     filled = [torch.empty(0, device=device_of(inputs)) if x is None else x for x in results]
     return filled[0] if len(filled) == 1 else tuple(filled)
 

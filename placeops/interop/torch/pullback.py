@@ -25,7 +25,7 @@ def _traced(
     given: Sequence[str],
     asked: Sequence[str],
 ) -> Program:
-    """From the `known` tensors and the cotangents of the `given` outputs, to the gradients."""
+    """Traces the Program from the `known` tensors and the `given` cotangents to the gradients."""
     op, number = call.op, {name: value for value, name in enumerate(metas)}
     attrs = infer(op, tuple(map(metas.get, op.input_names)), call.attrs).attrs
     inputs, outputs = (tuple(map(number.get, x)) for x in (op.input_names, op.output_names))
@@ -89,7 +89,10 @@ def pull_back_on_tensors(
     given: Mapping[str, Any],
     asked: Sequence[str],
 ) -> dict[str, Any]:
-    """`forms` has the shape and dtype of each input and output, and `known` the saved ones."""
+    """The gradients of the `asked` inputs, from the `given` cotangents.
+
+    `forms` has the shape and dtype of each input and output, and `known` the saved tensors.
+    """
     metas = {k: TensorMeta(map(int, shape), numpy_dtype(x)) for k, (shape, x) in forms.items()}
     call = replace(call, attrs={name: specialized(x) for name, x in call.attrs.items()})
     known = {name: x for name, x in known.items() if x is not None}

@@ -75,7 +75,7 @@ def _candidates(module: Any) -> Iterator[_Form]:
 
 
 def _agree(trial: nn.Module, kind: Any, attributes: dict[str, Any]) -> bool:
-    """In training and out of it, at several ranks, since a module may tell those apart."""
+    """Does the module compute what torch's `kind` does, in both modes and at several ranks?"""
     _become(twin := copy.deepcopy(trial), kind, attributes)
     row = getattr(getattr(trial, "weight", None), "shape", (64,))
     for others, is_training in [((), False), ((3,), True), ((2, 3), False)]:
@@ -90,7 +90,7 @@ def _agree(trial: nn.Module, kind: Any, attributes: dict[str, Any]) -> bool:
 
 
 def _form_of(module: nn.Module, path: str) -> _Form:
-    """Compares a copy, with random parameters, with each of torch's layers that it might be."""
+    """The torch layer that a module computes, found by trying a copy with random parameters."""
     label, why = f"{path or 'the model'} ({type(module).__name__})", "it computes none of them"
     trial = copy.deepcopy(module).to_empty(device="cpu").float().requires_grad_(False)
     with torch.random.fork_rng(devices=[]):

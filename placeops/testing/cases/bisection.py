@@ -6,15 +6,15 @@ from typing import Protocol, TypeVar
 
 from placeops.registry import Array, Shape
 
-_MOST_TRIALS = 120
-_MOST_ELEMENTS = 2**23
-"""In all trials together, so that a large failure does not take minutes."""
+_MAX_TRIALS = 120
+_MAX_ELEMENTS = 2**23
+"""The budget for all trials together, so that a large failure does not take minutes."""
 
 
 class Stepped(Protocol):
     @property
     def step(self) -> int:
-        """Its length is a multiple of this."""
+        """The axis's length must be a multiple of this."""
 
 
 AxisT = TypeVar("AxisT", bound=Stepped)
@@ -40,7 +40,7 @@ def shorten_axes(
         if not 0 < shorter[axis] < current[axis] or (cost := elements(shorter)) == math.inf:
             return False
         for from_end in (False, True):  # a masked prefix needs what follows it
-            if trials >= _MOST_TRIALS or spent > _MOST_ELEMENTS:
+            if trials >= _MAX_TRIALS or spent > _MAX_ELEMENTS:
                 break
             trials, spent = trials + 1, spent + cost
             if try_cut(shorter, from_end):

@@ -25,16 +25,16 @@ from .lengths import (
     is_affordable,
     repeated,
 )
-from .ranks import Raise, higher_ranks
+from .ranks import RankRaiser, higher_ranks
 from .resize import Lengths, Link, Resizer
 
-MOST_ELEMENTS = 2 * MANY_ELEMENTS
+MAX_ELEMENTS = 2 * MANY_ELEMENTS
 _FEW_ELEMENTS = 30_000
-"""Up to this, the axes that are not stretched stay as they were."""
+"""Up to this many elements, the axes that are not stretched keep their sizes."""
 _LARGE = 40_000
-_MOST_AXES, _PROBED_LENGTH = 8, 67
+_MAX_AXES, _PROBED_LENGTH = 8, 67
 _FULL_LENGTH = 8192
-"""What a case that is large in all axes counts as, when its reference is timed."""
+"""The length that stands for a case that is large in all axes, when its reference is timed."""
 
 
 class Skipped(Exception):  # noqa: N818 - not a fault of the kernel's
@@ -49,7 +49,7 @@ class Derived:
     resizer: Resizer
     lengths: Lengths
     stretched: tuple[Link, ...] = ()
-    raise_rank: Raise | None = None
+    raise_rank: RankRaiser | None = None
 
     @property
     def kind(self) -> str:
@@ -110,7 +110,7 @@ class Derived:
 
 
 def derived_cases(op: OpDef, dtype: str) -> dict[str, Derived]:
-    """By name, such as rows+x.1=1031. A grad op gets those of the cases that it inherits."""
+    """An op's derived cases by name, such as rows+x.1=1031. A grad op gets its inherited cases'."""
     forward = op.forward or op
     cases = [x for x in cases_for(op, dtype) if x in forward.cases]
     return _derived_cases(forward, tuple(cases), plan_cache.generation)
@@ -139,7 +139,7 @@ def gaps(op: OpDef, dtype: str) -> Iterator[str]:
 def _derived_cases(op: OpDef, cases: tuple[Case, ...], generation: int) -> dict[str, Derived]:
     resizers = {x: _resizer(op, x, generation) for x in cases if x.kind not in ("empty", "invalid")}
     usable = {case: each for case, each in resizers.items() if each and each.links}
-    forms = {_form(x): case for case, x in reversed(usable.items()) if case.kind != "hard"}
+    forms = {_code_path(x): case for case, x in reversed(usable.items()) if case.kind != "hard"}
     smooth = [case for case in usable if case in forms.values()]
     found: dict[str, Derived] = {}
     for case, resizer in usable.items():
@@ -148,7 +148,7 @@ def _derived_cases(op: OpDef, cases: tuple[Case, ...], generation: int) -> dict[
         elif case in smooth[:1]:
             made = itertools.chain(_every_length(case, resizer), _other_shapes(case, resizer))
         elif case in smooth:
-            made = _within(case, resizer, MANY_ELEMENTS * 3 // 2 // (len(smooth) - 1))
+            made = _lengths_within(case, resizer, MANY_ELEMENTS * 3 // 2 // (len(smooth) - 1))
         else:
             continue
         found |= {f"{case.name}+{name}": each for name, each in made}
@@ -164,8 +164,8 @@ def _resizer(op: OpDef, case: Case, generation: int) -> Resizer | None:
         return None
 
 
-def _form(resizer: Resizer) -> str:
-    """What may send a call down another path: its attributes, and which inputs are broadcast."""
+def _code_path(resizer: Resizer) -> str:
+    """A key for the code path that a call may take: its attributes, and whether it broadcasts."""
     sample, sized = resizer.sample, {link.dims[0][0] for link in resizer.links}
     shapes = [x.shape for x in sample.inputs.values()]
 
@@ -191,13 +191,13 @@ def _stretched(
     lengths = long if resizer.elements(long) <= room else resizer.small | long
     # Two long axes may mean quadratic work, as a long filter on a long signal does.
     is_bounded = len(long) > 1 and length > BLOCK
-    if long[link] > link.size and resizer.elements(lengths) <= MOST_ELEMENTS and not is_bounded:
+    if long[link] > link.size and resizer.elements(lengths) <= MAX_ELEMENTS and not is_bounded:
         yield f"{link}={long[link]}", Derived(case, resizer, lengths, (link,))
 
 
-def _within(case: Case, resizer: Resizer, elements: int) -> Iterator[tuple[str, Derived]]:
-    """Each axis past a block, and then as far as its share of these elements allows."""
-    links = resizer.links[:_MOST_AXES]
+def _lengths_within(case: Case, resizer: Resizer, elements: int) -> Iterator[tuple[str, Derived]]:
+    """Stretches each axis past a block, and then as far as its share of `elements` allows."""
+    links = resizer.links[:_MAX_AXES]
     for link in links:
         sizes = ((n, resizer.elements(resizer.small | {link: link.at_least(n)})) for n in LENGTHS)
         longest = max((n for n, size in sizes if size * len(links) <= elements), default=0)
@@ -215,14 +215,14 @@ def _length_for(elements: int, count: Callable[[int], float]) -> int:
 
 
 def _every_length(case: Case, resizer: Resizer) -> Iterator[tuple[str, Derived]]:
-    for link in resizer.links[:_MOST_AXES]:
+    for link in resizer.links[:_MAX_AXES]:
         for length in LENGTHS:
             yield from _stretched(case, resizer, link, length)
 
         def count(length: int, link: Link = link) -> float:
             return resizer.elements(resizer.small | {link: link.at_least(length)})
 
-        if not MANY_ELEMENTS < count(GRID) <= MOST_ELEMENTS:
+        if not MANY_ELEMENTS < count(GRID) <= MAX_ELEMENTS:
             length = _length_for(MANY_ELEMENTS, count)
             yield from _stretched(case, resizer, link, -(-length // 8) * 8)
 
@@ -241,14 +241,14 @@ def _other_shapes(case: Case, resizer: Resizer) -> Iterator[tuple[str, Derived]]
         free += [link] if resizer.call(ragged(_PROBED_LENGTH, [*free, link])) else []
     most = MANY_ELEMENTS // 2
     length = len(free) > 1 and _length_for(most, lambda n: resizer.elements(ragged(n, free)))
-    if length and resizer.elements(ragged(length, free)) <= MOST_ELEMENTS:
+    if length and resizer.elements(ragged(length, free)) <= MAX_ELEMENTS:
         yield "large", Derived(case, resizer, ragged(length, free), tuple(free))
         fitting = (
             x for x in map(aligned, (256, 128, 64, 32, 16, 8)) if resizer.elements(x) <= most
         )
         if lengths := next(fitting, None):
             yield "aligned", Derived(case, resizer, lengths, tuple(free))
-    for window in resizer.windows[:_MOST_AXES]:
+    for window in resizer.windows[:_MAX_AXES]:
         yield from _stretched(case, resizer, window, TILE)
     small = resizer.resized(resizer.sample, resizer.small, repeated)
     for name, raise_rank in higher_ranks(small):
@@ -256,13 +256,13 @@ def _other_shapes(case: Case, resizer: Resizer) -> Iterator[tuple[str, Derived]]
 
 
 def _hard_and_long(case: Case, resizer: Resizer) -> Iterator[tuple[str, Derived]]:
-    """No other axis is cut, since that could drop the one NaN."""
+    """A hard case with one axis long. No other axis is cut, since that could drop the one NaN."""
 
     def longest(link: Link) -> int:
         most = _length_for(_FEW_ELEMENTS, lambda n: resizer.elements({link: link.at_least(n)}))
         return link.at_least(min(most | 1, SHARED_MEMORY))
 
-    links = [x for x in resizer.links[:_MOST_AXES] if x.dims[0][0] in resizer.sample.inputs]
+    links = [x for x in resizer.links[:_MAX_AXES] if x.dims[0][0] in resizer.sample.inputs]
     lengths = {link: n for link in reversed(links) if (n := longest(link)) > 2 * link.size}
     for link in [x for x in links if lengths.get(x, 0) >= BLOCK] or sorted(
         lengths, key=lambda x: -lengths[x]

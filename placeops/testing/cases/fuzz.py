@@ -23,7 +23,7 @@ def random_case(op: OpDef, dtype: str, number: int, seed: int) -> Case:
 
 
 def _resized(forward: OpDef, op: OpDef, dtype: str, rng: np.random.Generator) -> Mapping[str, Any]:
-    """For an op with no `fuzz` of its own: one of its cases, in other sizes."""
+    """One of an op's cases in random sizes, for an op with no `fuzz` of its own."""
     cases = [
         case for case in cases_for(forward, dtype) if case.kind != "invalid" and case in op.cases
     ]

@@ -35,14 +35,14 @@ PREFIX = "huge:"
 
 
 def huge_cases(op: OpDef, dtype: str) -> list[str]:
-    """One for each axis along which the op treats every part alike."""
+    """The huge cases' names: one for each axis along which the op treats every part alike."""
     found = smooth_resizer(op, dtype)
     links = found[1].links if found else ()
     return [f"{PREFIX}{link}" for link in links if _Periodic.of(op, dtype, str(link), 0, 5)]
 
 
 def _tiled(values: Array, shape: Shape) -> Array:
-    """In one allocation, which np.tile does not promise."""
+    """Tiles values to a shape in one allocation, which np.tile does not promise."""
     pairs = [(new // old, old) for old, new in zip(values.shape, shape, strict=True)]
     spaced = values.reshape([n for _, old in pairs for n in (1, old)])
     return np.broadcast_to(spaced, [n for pair in pairs for n in pair]).copy().reshape(shape)
@@ -55,7 +55,7 @@ class _Periodic:
     period: int
     block: Sample
     outputs: list[str]
-    """Those that repeat, unlike a sum over the axis."""
+    """The outputs that repeat with the inputs, as a sum over the axis does not."""
 
     @classmethod
     def of(cls, op: OpDef, dtype: str, axis: str, seed: int, period: int) -> "_Periodic | None":
@@ -83,7 +83,7 @@ class _Periodic:
         return self.resizer.small | {self.link: times * self.period}
 
     def shapes(self, times: int) -> dict[str, Shape]:
-        """Of the forward call's tensors, which those of a grad op share."""
+        """The shapes of the forward call's tensors and their gradients, for this many periods."""
         call = self.resizer.call(self._lengths(times))
         if call is None:
             raise Skipped(f"{self.block.op.name} does not take so many elements")

@@ -37,7 +37,7 @@ def resampled(values: Array, shape: Shape, rng: np.random.Generator) -> Array:
 
 
 def repeated(values: Array, shape: Shape) -> Array:
-    """Each element drawn out into a run, so that [-inf, 0] becomes a long masked prefix."""
+    """Resizes by repeating each element, so that [-inf, 0] becomes a long masked prefix."""
     for axis, (old, new) in enumerate(zip(values.shape, shape, strict=True)):
         if old != new:
             values = values.take((2 * np.arange(new) + 1) * old // (2 * new), axis)
@@ -66,5 +66,5 @@ def is_affordable(prepare: Callable[[int], Callable[[], object]], length: int) -
 
 
 def _seconds(call: Callable[[], object]) -> float:
-    """The better of two, since a first call may trace or compile."""
+    """The shorter time of two calls, since a first call may trace or compile."""
     return min(timeit.repeat(call, number=1, repeat=2))

@@ -25,7 +25,7 @@ class ModelCalls:
         seed: int,
         place: str,
     ) -> None:
-        """Those that run on `place`. `model` is from `path`, where another process finds it."""
+        """The calls that `model` makes on `place`. Another process loads it from `path`."""
         self.path, self._model, self._place = os.fspath(path), model, place
         checked = self._model.checked(seeded_inputs(self._model, inputs, {}, seed))
         self._inputs = {name: to_numpy(x) for name, x in checked.items()}
@@ -36,7 +36,7 @@ class ModelCalls:
         self._latest: tuple[int, Sample] | None = None
 
     def save_inputs(self, folder: Path) -> list[str]:
-        """What another process passes to `from_files`. Bytes serve for bfloat16 too."""
+        """Saves the inputs, as bytes for bfloat16's sake, and returns `from_files`' arguments."""
         path, arrays = folder / "inputs.npz", self._inputs.values()
         shapes = (np.array(x.shape, np.int64) for x in arrays)
         np.savez(path, *(np.frombuffer(x.tobytes(), np.uint8) for x in arrays), *shapes)
@@ -52,7 +52,7 @@ class ModelCalls:
         return cls(path, model, given, 0, place)
 
     def kernels(self, device: str) -> list[Kernel | None]:
-        """The one that would run each call."""
+        """The kernel that would run each call, or None."""
         found = {k: select(self.calls[k], device, None).kernel for k in self._firsts.values()}
         return [found[self._firsts[call.signature()]] for call in self.calls]
 
@@ -63,11 +63,11 @@ class ModelCalls:
         return bool(self._firsts[self.calls[number].signature()] == number)
 
     def node(self, number: int) -> str:
-        """Of the file, that made a call."""
+        """The node of the model's file that made a call."""
         return str(self._program.instructions[number].source)
 
     def sample(self, number: int) -> Sample:
-        """It runs the model as far as that call, so ask in order."""
+        """A call with its real inputs. This runs the model up to that call, so ask in order."""
         if self._latest is None or self._latest[0] > number:
             self._run, self._latest = enumerate(self._samples()), None
         while self._latest is None or self._latest[0] < number:

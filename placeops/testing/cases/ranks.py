@@ -13,15 +13,15 @@ from ..samples import Sample
 from .lengths import resampled
 from .resize import is_accepted
 
-Raise: TypeAlias = Callable[[Sample, np.random.Generator], Sample]
+RankRaiser: TypeAlias = Callable[[Sample, np.random.Generator], Sample]
 RANKS = range(5, 9)
-_MOST_GUESSES, _MOST_PATTERNS = 16, 8
+_MAX_GUESSES, _MAX_PATTERNS = 16, 8
 
 
 def _with_axes(
     sample: Sample, rng: np.random.Generator, *, new: Mapping[str, Shape], last: bool, every: int
 ) -> Sample:
-    """`new` axes go first or `last`. A list of axes also gets each `every`th of them, if any."""
+    """The call with `new` axes first or `last`. An AxesAttr gains each `every`th of them."""
     attrs: dict[str, Any] = dict(sample.canonical().attrs)
     for attr in sample.op.attrs:
         value = attrs[attr.name]
@@ -42,14 +42,14 @@ def _with_axes(
     return Sample(sample.op, inputs, attrs)
 
 
-def _works(sample: Sample, how: Raise) -> bool:
+def _works(sample: Sample, how: RankRaiser) -> bool:
     return is_accepted(how(sample, np.random.default_rng(0)))
 
 
-def higher_ranks(sample: Sample) -> Iterator[tuple[str, Raise]]:
-    """The ways that the reference accepts, each with a name."""
+def higher_ranks(sample: Sample) -> Iterator[tuple[str, RankRaiser]]:
+    """The named ways to add axes to a call that its reference accepts."""
     subsets = (itertools.combinations(sample.inputs, n) for n in range(len(sample.inputs), 0, -1))
-    groups = itertools.islice(itertools.chain.from_iterable(subsets), _MOST_GUESSES)
+    groups = itertools.islice(itertools.chain.from_iterable(subsets), _MAX_GUESSES)
     has_list = any(isinstance(attr, AxesAttr) for attr in sample.op.attrs)
     for names, last, every in itertools.product(
         groups, (False, True), (2, 1, 0) if has_list else (0,)
@@ -62,15 +62,15 @@ def higher_ranks(sample: Sample) -> Iterator[tuple[str, Raise]]:
 
 
 def _shapes(
-    sample: Sample, names: tuple[str, ...], adding: Callable[[Mapping[str, Shape]], Raise]
-) -> Iterator[tuple[str, Raise]]:
+    sample: Sample, names: tuple[str, ...], adding: Callable[[Mapping[str, Shape]], RankRaiser]
+) -> Iterator[tuple[str, RankRaiser]]:
     # Each input has an axis in full or as 1, and some input has it in full.
     choices = [x for x in itertools.product((3, 1), repeat=len(names[:3])) if 3 in x]
     patterns = list(itertools.product(choices, repeat=2))[1:]
     # NumPy broadcasts by accident, but an InferShape that does so in both directions means it.
     mutual = {name: (1, 3) if k else (3, 1) for k, name in enumerate(names)}
     broadcasts = len(names) > 1 and _works(sample, adding(mutual))
-    for axes in patterns[:: len(patterns) // (_MOST_PATTERNS + 1) + 1]:
+    for axes in patterns[:: len(patterns) // (_MAX_PATTERNS + 1) + 1]:
         new = {name: tuple(axis[k % len(axis)] for axis in axes) for k, name in enumerate(names)}
         if broadcasts and _works(sample, adding(new)):
             yield "batch=" + ",".join(f"{a}x{b}" for a, b in new.values()), adding(new)

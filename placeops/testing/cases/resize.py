@@ -24,16 +24,16 @@ from .lengths import repeated, resampled
 Dim: TypeAlias = tuple[str, int | None]
 """An input and an axis, or an attribute that holds a size and its position in a list."""
 Domain: TypeAlias = Callable[[SimpleNamespace], range]
-_MOST_GUESSES = 64
+_MAX_GUESSES = 64
 
 
 class Link(NamedTuple):
-    """A size, and after it those that must change in proportion."""
+    """Sizes that change in proportion. The first of `dims` leads, and the others follow."""
 
     dims: tuple[Dim, ...]
     size: int
     step: int
-    """It stays a multiple of this, as channels do of groups."""
+    """The size stays a multiple of this, as channels do of groups."""
 
     def __str__(self) -> str:
         return ".".join(str(part) for part in self.dims[0] if part is not None)
@@ -46,7 +46,7 @@ Lengths: TypeAlias = Mapping[Link, int]
 
 
 def is_accepted(sample: Sample) -> bool:
-    """A user's reference refuses in any way, as with NumPy's IndexError."""
+    """Does the reference take this call? Any exception is a refusal, even an IndexError."""
     try:
         sample.exact()
     except Exception:
@@ -55,7 +55,7 @@ def is_accepted(sample: Sample) -> bool:
 
 
 class Resizer:
-    """For one forward call, and for any other with the same shapes and attributes."""
+    """Resizes one forward call, or any other with the same shapes and attributes."""
 
     def __init__(self, sample: Sample) -> None:
         self.sample = sample = sample.canonical()
@@ -111,14 +111,14 @@ class Resizer:
             return None
 
     def elements(self, lengths: Lengths) -> float:
-        """Of the largest tensor; infinite if there is no such call."""
+        """The number of elements in the largest tensor; infinite if there is no such call."""
         call = self.call(lengths)
         return max(x.size for x in (*call.inputs, *call.outputs) if x) if call else math.inf
 
     def resized(
         self, sample: Sample, lengths: Lengths, fill: Callable[[Array, Shape], Array]
     ) -> Sample:
-        """With `fill(values, shape)` for each input, and indices clipped to their new range."""
+        """The sample resized by `fill(values, shape)`, with indices clipped to their new range."""
         call = self.call(lengths)
         if call is None:
             raise ValueError(f"InferShape refuses the sizes {list(lengths.values())}")
@@ -141,7 +141,10 @@ class Resizer:
         return Sample(call.op, inputs, call.attrs)
 
     def redrawn(self, sample: Sample, lengths: Lengths, rng: np.random.Generator) -> Sample:
-        """With new values like the old. Indices reach both ends of their new range."""
+        """The sample resized with new values like the old.
+
+        Indices reach both ends of their range.
+        """
 
         def fill(values: Array, shape: Shape) -> Array:
             is_mask = values.dtype == bool or not np.isfinite(values).all()
@@ -157,7 +160,7 @@ class Resizer:
         return replace(new, inputs=inputs)
 
     def domain(self, name: str, lengths: Lengths) -> range:
-        """The valid values of an input that has a domain; of any other, none."""
+        """An input's valid values at these lengths, or an empty range if it has no domain."""
         is_free = name not in self._domains or name in self._offsets
         if is_free or (call := self.call(lengths)) is None:
             return range(0)
@@ -173,7 +176,7 @@ class Resizer:
 
     @functools.cached_property
     def small(self) -> dict[Link, int]:
-        """Lengths that are valid together, and as small as leaves two of everything."""
+        """The smallest lengths that are valid together and leave at least two of everything."""
         lengths: dict[Link, int] = {}
         for position, link in enumerate(self.links):
             tried = {link.at_least(n) for n in (2 + position % 2, 4, 8, 16)}
@@ -211,7 +214,7 @@ class Resizer:
             alike = [x for x in links if x.size == size and leader[0] in inputs]
             if any(leader in link.dims for link in alike):
                 continue
-            for followers in itertools.islice(self._guesses(leader, checks_sizes), _MOST_GUESSES):
+            for followers in itertools.islice(self._guesses(leader, checks_sizes), _MAX_GUESSES):
                 link = Link((leader, *followers), size, size)
                 if self._changes_a_shape(link) and self.accepts({link: 2 * size}):
                     divisors = (n for n in range(1, min(size, 129)) if size % n == 0)
@@ -223,7 +226,7 @@ class Resizer:
         return links
 
     def _guesses(self, leader: Dim, checks_sizes: bool) -> Iterator[tuple[Dim, ...]]:
-        """The sizes that might follow one: the fewest first, unless nothing would tell."""
+        """Sets of sizes that might follow `leader`: small sets first, if the op checks sizes."""
         size, inputs = self._sizes[leader], self.sample.inputs
         others = [dim for dim in self._sizes if dim != leader]
         equal = [dim for dim in others if self._sizes[dim] == size]
@@ -243,7 +246,7 @@ class Resizer:
         return [n for x in call.outputs if x for n in x.shape] if call else []
 
     def _changes_a_shape(self, link: Link) -> bool:
-        """An attribute that does not, such as a count of iterations, is left alone."""
+        """Does the link change a shape? A count of iterations does not, and is left alone."""
         if link.dims[0][0] in self.sample.inputs:
             return True
         return self._output_sizes(link, 2) not in ([], self._output_sizes(link, 1)) and (
@@ -323,7 +326,7 @@ def _spread(old: Array, before: range, new: Array, valid: range, rng: np.random.
 
 
 def _sizes_in_attrs(sample: Sample) -> dict[Dim, int]:
-    """Whole numbers above 1, which may be sizes."""
+    """The attributes' whole numbers above 1, which may be sizes."""
     found: dict[Dim, Any] = {}
     for attr in sample.op.attrs:
         if not isinstance(attr, AxisAttr | AxesAttr):

@@ -21,7 +21,7 @@ from ..files import require_format, require_size
 from ..samples import Sample
 
 FORMAT_VERSION = 1
-_MOST_TENSORS = 10_000
+_MAX_TENSORS = 10_000
 
 
 class SavedCase(NamedTuple):
@@ -60,7 +60,7 @@ def save_case(case: SavedCase, folder: str | os.PathLike[str]) -> Path:
 
 
 def restored(key: str, array: Any, name: str) -> Any:
-    """Someone may have saved the arrays again, so their bits are not taken on trust."""
+    """A stored array in its true dtype. The stored dtype is checked: the file may be edited."""
     dtype = as_dtype(name)
     carrier = np.dtype(np.uint16) if is_bfloat16(dtype) else dtype
     if as_dtype(array.dtype) != carrier:
@@ -84,7 +84,7 @@ def load_case(path: str | os.PathLike[str]) -> SavedCase:
         fields = [str(about[key]) for key in ("id", "place", "variant", "kind")]
         name, attrs = about["op"], dict(about["attrs"])
         lengths = {str(key): int(count) for key, count in about.get("lengths", {}).items()}
-        if any(not 0 < count <= _MOST_TENSORS for count in lengths.values()):
+        if any(not 0 < count <= _MAX_TENSORS for count in lengths.values()):
             raise ValueError("a list of tensors has an impossible length")
     except InvalidArgumentError:
         raise

@@ -26,7 +26,7 @@ def shrink(sample: Sample, still_fails: Callable[[Sample], bool]) -> Sample:
 
 
 def _cut(sample: Sample, resizer: Resizer, lengths: Lengths, from_end: bool) -> Sample:
-    """A grad op's call is made again from its forward call, so that its saved outputs fit."""
+    """The sample cropped. A grad op's is rebuilt from its forward call, so saved outputs fit."""
     crop = functools.partial(cropped, from_end=from_end)
     forward = resizer.resized(sample.origin or sample, lengths, crop)
     if sample.origin is None:

@@ -43,7 +43,7 @@ class _Binding:
         self.attrs: dict[str, str] = {}
         """The attribute for each parameter that is named for one."""
         self.inputs: dict[str, int] = {}
-        """For each other parameter, the position of its input."""
+        """The position of the op's input for each other parameter."""
         attr_names = [attr.name for attr in op.attrs]
         usage = f"Inputs: {listed(op.input_names)}. Attributes: {listed(attr_names)}."
         try:
@@ -107,7 +107,7 @@ def _default(attr: Any, metas: dict[str, TensorMeta | None]) -> Any:
 
 
 def _exact_outputs(op: OpDef, library: Library, inputs: Sequence[Any], attrs: Any) -> list[Array]:
-    """From the op's reference, for the outputs that the function does not give."""
+    """The outputs from the op's reference, to fill in those that the function does not give."""
     on_host = [library.to_numpy(x) if library.is_array(x) else x for x in inputs]
     with observe(None):
         sample = Sample.of(op, *on_host, **attrs)

@@ -16,20 +16,20 @@ from .layouts import upload
 from .shrink import shrink
 from .sizes import Axis, Inputs, Resizer, Sizes
 
-_MOST_FAILURES = 3
-"""For one example. One fault tends to fail many cases, and each is shrunk."""
+_MAX_FAILURES = 3
+"""The failures kept for one example. One fault tends to fail many cases, and each is shrunk."""
 
 
 class FunctionFailure(Result):
     """A Result that also has its shrunk inputs, on the examples' device and with their strides."""
 
     inputs: Any
-    """In the example's form: a tuple of arguments, or a dict of keywords."""
+    """The inputs in the example's form: a tuple of arguments, or a dict of keywords."""
     cotangents: Mapping[str, Array]
-    """By the name of their output, if gradients were checked."""
+    """The cotangents by the name of their output, if gradients were checked."""
 
 
-class _Enough(Exception):  # noqa: N818 - no error
+class _StopChecking(Exception):  # noqa: N818 - no error
     pass
 
 
@@ -64,9 +64,9 @@ class ExampleCheck:
         try:
             self._record("example", given, self._judge(given))
             if self._failures:  # all others would fail alike
-                raise _Enough
+                raise _StopChecking
             cases.check_all(quick=quick)
-        except _Enough:
+        except _StopChecking:
             self._report.finished = False
         except Exception:  # a kernel's fault may have ended its CUDA context
             if not self._failures:
@@ -81,7 +81,7 @@ class ExampleCheck:
             self._report.unchecked.append(line)
 
     def _find_untracked(self, given: Inputs) -> None:
-        """A kernel may return a statistic that it does not differentiate."""
+        """Finds the outputs that the function does not differentiate, such as a statistic."""
         with contextlib.suppress(CallError):  # the first case reports it
             own, full = (
                 self._example.run(function, arrays).cotangents.keys()
@@ -120,8 +120,8 @@ class ExampleCheck:
             self._report.results.append(Result(*self._fields(case), *verdict))
             return
         self._failures.append((case, inputs, verdict))
-        if len(self._failures) == _MOST_FAILURES:
-            raise _Enough
+        if len(self._failures) == _MAX_FAILURES:
+            raise _StopChecking
 
     def _report_failures(self, resizer: Resizer, axes: list[Axis] | None) -> None:
         def is_accepted(axis: Axis, sizes: Sizes) -> bool:

@@ -18,16 +18,16 @@ from .layouts import LAYOUTS, changes_memory, has_views
 from .sizes import Axis, Inputs, Resizer, Sizes
 
 _RAGGED = (37, 5, 3, 7, 11)
-_SMALL, _LONG, _MOST = 2**14, 2**18, 2**23
-"""Elements: of a case that is about values or strides, of one with a long axis, and of any."""
+_SMALL, _LONG, _MAX = 2**14, 2**18, 2**23
+"""The element budgets of a case about values or strides, of a long axis, and of any case."""
 _VECTOR = 8
 """An innermost axis keeps this length, so that a long case takes the vectorized path."""
 _MARGIN = 4
 """A case runs the reference many times, so `is_affordable` is asked about a greater length."""
 _OFFSETS = {2: 100, 4: 300}
-"""By item size; else 1,000. exp overflows there, but not in float64, and some digits are left."""
+"""Offsets by item size, else 1,000. exp overflows there, but not in float64, and digits remain."""
 _SCALES = {"large": 2.0**8, "tiny": 2.0**-10}
-"""Squares overflow float16; and an epsilon counts."""
+"""Factors at which squares overflow float16, and at which an epsilon matters."""
 
 
 class Cases:
@@ -105,11 +105,11 @@ class Cases:
 
     @staticmethod
     def _each_at(axes: list[Axis], length: Callable[[int], int]) -> Sizes:
-        """The example's longest axis gets the first length."""
+        """Sizes with the kth axis at `length(k)`, counting from the example's longest axis."""
         return {k: x for n, axis in enumerate(axes[::-1]) for k, x in axis.at(length(n)).items()}
 
     def _shortest(self, axis: Axis) -> int:
-        """That the reference takes, as an image must be no smaller than its filter."""
+        """The shortest length that the reference takes; an image must hold its filter."""
         length = axis.step
         while (
             length < axis.sizes[0] and self._forward(self._resizer.resized(axis.at(length))) is None
@@ -127,8 +127,8 @@ class Cases:
             sizes = {**sizes, **axis.at(lengths[axis] // 2)}
         return sizes
 
-    def _all_long(self, axes: list[Axis], elements: int, most: int = _MOST) -> Sizes:
-        """All axes odd, unequal and about as long, with just over this many elements."""
+    def _all_long(self, axes: list[Axis], elements: int, most: int = _MAX) -> Sizes:
+        """Sizes that are all odd, unequal and about as long, with just over this many elements."""
         length = 1
         while True:
             sizes = self._each_at(axes, lambda k: min(length, most) + 2 * k)  # noqa: B023
@@ -137,7 +137,7 @@ class Cases:
             length += 2 * (1 + length // 64)
 
     def _one_long_axis(self, axis: Axis, axes: list[Axis], length: int) -> Sizes:
-        """The others are short."""
+        """Sizes with one axis at `length`, and the others short."""
         innermost = {x.shape[-1] for x in self._example.arrays.values() if x.ndim > 1}
         sizes, others = axis.at(length), [each for each in axes if each != axis]
         for other in others:
@@ -146,7 +146,7 @@ class Cases:
         return self._fitted(sizes, [x for x in others if not innermost & set(x.sizes)], _LONG)
 
     def _time_check(self, sizes_at: Callable[[int], Sizes]) -> Callable[[int], bool]:
-        """Says of a length whether the reference would be quick enough at it."""
+        """A predicate that says whether the reference would be quick enough at a length."""
 
         @functools.cache
         def prepare(length: int) -> Callable[[], object]:
@@ -154,7 +154,7 @@ class Cases:
             return lambda: self._example.run(self._judge.reference, wide)
 
         def affords(length: int) -> bool:
-            if self._resizer.elements(sizes_at(length)) > _MOST:
+            if self._resizer.elements(sizes_at(length)) > _MAX:
                 return False
             # Only a linear reference gets as far as GRID, and a busy machine must not cost it that.
             asked = min(_MARGIN * length, GRID) if length in LENGTHS else _MARGIN * length
@@ -192,7 +192,7 @@ class Cases:
                     self._run(f"{layout}-{name}", replace(inputs, layouts={name: layout}))
 
     def _vary(self, name: str, base: Sizes, tiles: Sizes) -> None:
-        """A new layer's weight is all ones and its bias all zeros, which hides a wrong index."""
+        """Varies a constant input, such as a new layer's weight, which would hide a wrong index."""
         given = widen(self._example.arrays[name])
         if given.size < 2 or not np.isfinite(level := given.flat[0]) or (given != level).any():
             return
@@ -217,7 +217,7 @@ class Cases:
                 self._run(f"{kind}-{name}", inputs.with_array(name, narrow))
 
     def _masks(self, name: str, inputs: Inputs, axes: list[Axis]) -> None:
-        """Along each axis on which the reference gives -inf a meaning."""
+        """Masks an input with -inf, along each axis on which the reference gives that a meaning."""
         x = inputs.arrays[name]
         for position, size in enumerate(x.shape if x.dtype.kind != "c" else ()):
             prefix = _masked(inputs, name, position, np.arange(size) < size // 2)
@@ -249,7 +249,7 @@ class Cases:
         return None
 
     def _takes_mask(self, inputs: Inputs, name: str) -> bool:
-        """The results are finite, or -inf just where the input is, as for log_softmax."""
+        """Are the results finite, or -inf only where the input is, as for log_softmax?"""
         results, mask = (
             self._forward(inputs, backward=True),
             widen(inputs.arrays[name]) == -math.inf,

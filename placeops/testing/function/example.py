@@ -39,7 +39,7 @@ class CallError(Exception):
 
 @dataclass
 class Outcome:
-    """Of one call. All arrays are on the host."""
+    """What one call gave. All arrays are on the host."""
 
     results: dict[str, Array]
     """The outputs, and then the gradients."""
@@ -65,7 +65,7 @@ def _replaced(name: str, tree: Any, arrays: Named) -> Any:
 
 
 def _parameter_names(functions: Sequence[Callable[..., Any]], count: int) -> list[str]:
-    """From the first function that names them all."""
+    """Names for `count` positional arguments, from the first function that names them all."""
     for function in functions:
         with contextlib.suppress(TypeError, ValueError):  # a built-in has no signature
             parameters = inspect.signature(function).parameters.values()
@@ -152,7 +152,7 @@ class Example:
         }
 
     def arguments(self, given: Named) -> Any:
-        """In the example's form: a tuple, or a dict of keywords."""
+        """The arrays as arguments in the example's form: a tuple, or a dict of keywords."""
         tree = {name: _replaced(name, each, given) for name, each in self.tree.items()}
         return tree if self.by_keyword else tuple(tree.values())
 
@@ -176,7 +176,7 @@ class Example:
         poison: Sequence[Array] = (),
         watch_inputs: bool = False,
     ) -> Outcome:
-        """Call it on new copies. A cotangent that `arrays` lacks is drawn, the same each time."""
+        """Calls a function on new copies. A missing cotangent is drawn, the same each time."""
         layouts, outcome = layouts or {}, Outcome({})
         given = self.upload(arrays, layouts, on_host=on_host)
         list(map(self.library.from_numpy, poison))  # allocated and freed just before the call
@@ -188,7 +188,7 @@ class Example:
         with precision, np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             try:
                 if self.wrt and backward:
-                    self._both_ways(call, arrays, layouts, given, outcome)
+                    self._forward_and_backward(call, arrays, layouts, given, outcome)
                 else:
                     outcome.results = {name: _download(name, x) for name, x in call(given).items()}
             except Exception as error:
@@ -199,7 +199,7 @@ class Example:
             outcome.written = [name for name in given if after[name] != before[name].tobytes()]
         return outcome
 
-    def _both_ways(
+    def _forward_and_backward(
         self,
         call: Callable[[Named], Named],
         arrays: Named,

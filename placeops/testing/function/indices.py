@@ -21,7 +21,7 @@ class Indices:
     """The example's size of the axis that they index."""
 
     def _top(self, size: int) -> int:
-        """Lengths and offsets may equal the size."""
+        """The largest valid value for an axis of this size. Lengths and offsets may equal it."""
         return min(size - int(self.example.max() < self.size), np.iinfo(self.example.dtype).max)
 
     @property
@@ -34,7 +34,7 @@ class Indices:
         return bool(np.unique(self.example).size == self.example.size)
 
     def drawn(self, shape: Shape, size: int, rng: np.random.Generator) -> Array:
-        """They reach both ends of their range, and are ordered or unique if the example is."""
+        """New indices that reach both ends of their range, ordered or unique as the example is."""
         count, top, given = math.prod(shape), self._top(size), self.example.ravel()
         low = int(given.max() == self.size and given.min() > 0)  # no length is 0
         if self._is_unique and 2 <= count <= top + 1 - low:
@@ -48,7 +48,7 @@ class Indices:
         return (np.sort(values) if is_sorted else values).astype(given.dtype).reshape(shape)
 
     def fitted(self, values: Array, size: int, rng: np.random.Generator) -> Array:
-        """For shrinking: these values, changed as little as keeps them valid."""
+        """The values, changed as little as keeps them valid for a shrunk axis."""
         is_permutation = self._is_unique and self.example.size == self.size
         if self._is_offsets or is_permutation:
             return self.drawn(values.shape, size, rng)

@@ -41,7 +41,7 @@ class Judge:
     _last: tuple[object, Expectation] | None = None
 
     def expectation(self, inputs: Inputs) -> Expectation:
-        """Cases that differ only in layout come one after another, and share it."""
+        """The reference's results. The last are kept, for the cases that differ only in layout."""
         if self._last is None or self._last[0] is not inputs.arrays:
             is_derived = inputs.arrays is not self.example.arrays
             made = Expectation(self.example, self.reference, inputs.arrays, is_derived=is_derived)
@@ -121,7 +121,10 @@ class Judge:
         return verdict
 
     def _wrong_form(self, name: str, actual: Array, expected: Expectation) -> str | None:
-        """A reference may widen its result, so a narrower input's dtype is right too."""
+        """What is wrong with a result's shape or dtype, or None.
+
+        A reference may widen its result, so a narrower input's dtype is right too.
+        """
         exact, dtypes = expected.exact[name], [x.dtype for x in self.example.arrays.values()]
         kinds = {"c" if x.dtype.kind == "c" else is_inexact(x.dtype) for x in (actual, exact)}
         if actual.shape == exact.shape and len(kinds) == 1:

@@ -13,7 +13,7 @@ LAYOUTS = ("transposed", "stepped", "padded", MISALIGNED)
 
 
 def axis_order(library: Library, array: Array) -> Shape:
-    """From the outermost in memory to the innermost, so that channels-last stays so."""
+    """The axes from the outermost in memory to the innermost, so that channels-last is kept."""
     strides = library.strides_of(array)
     steps = [step for step, size in zip(strides, array.shape, strict=True) if size > 1]
     if 0 in steps or steps == sorted(steps, reverse=True):
@@ -27,7 +27,7 @@ def changes_memory(layout: str, shape: Shape) -> bool:
 
 
 def upload(library: Library, values: Array, order: Shape = (), layout: str = "") -> Array:
-    """A new array. All that a kernel would read by ignoring its strides is allocated."""
+    """A new array in this layout. All that a kernel would read by ignoring strides is allocated."""
     order = order or tuple(range(values.ndim))
     if not values.size or (not layout and list(order) == sorted(order)):
         return library.from_numpy(values)

@@ -23,10 +23,10 @@ from .example import GRAD, CallError, Example
 
 _GAIN = 64
 """Makes the steps of `sensitivity` outlast a reference's own cast to float32."""
-_MOST_LOSS = 1 / 16
-"""Of the largest result. If a reference loses more, to match it shows nothing."""
+_MAX_LOSS = 1 / 16
+"""The largest share of the top result that a reference may lose and still be worth matching."""
 _LARGE = 2**14
-_SHAKES = 4
+_PERTURBATIONS = 4
 _SINGLE = {"float64": np.dtype("float32"), "complex128": np.dtype("complex64")}
 
 
@@ -47,8 +47,8 @@ def _eps(dtype: DType) -> float:
     return float(float_info(dtype).eps)
 
 
-def _least(dtype: DType) -> float:
-    """Devices may flush numbers below the smallest normal of their arithmetic to zero."""
+def _underflow_floor(dtype: DType) -> float:
+    """The absolute floor of a limit, since devices may flush subnormal numbers to zero."""
     tiny = float(np.finfo(compute_dtype(dtype)).tiny)
     return max(tiny, float(float_info(dtype).smallest_subnormal) / 2)
 
@@ -76,7 +76,7 @@ class Expectation:
         self._last_limit: Array = 0
 
     def _evaluate(self, inputs: Named) -> Named:
-        """A step may leave the reference's domain, and then shows nothing."""
+        """The reference's results, or the exact ones if a step has left its domain."""
         with contextlib.suppress(CallError):
             found = self._run(inputs).results
             if all(found[name].shape == x.shape for name, x in self.exact.items()):
@@ -135,7 +135,7 @@ class Expectation:
         if step not in self._spreads:
             rng, spreads = np.random.default_rng(0), dict.fromkeys(self.exact, np.zeros(()))
             floats = {k: x for k, x in self._wide.items() if is_inexact(x.dtype)}
-            for _ in range(_SHAKES if floats else 0):
+            for _ in range(_PERTURBATIONS if floats else 0):
                 steps = {k: step * rng.standard_normal(x.shape) for k, x in floats.items()}
                 for sign in (1, -1):
                     moved = {k: np.asarray(x * (1 + sign * steps[k])) for k, x in floats.items()}
@@ -145,16 +145,19 @@ class Expectation:
         return _finite(self._spreads[step][name])
 
     def _growth(self, name: str) -> float:
-        """Of the longest sum that the function might take one term at a time."""
+        """The error growth of the longest sum that the function might take one term at a time."""
         inputs = [x for x in self._wide.values() if is_inexact(x.dtype)] or [np.zeros(1)]
         terms = max(max(*x.shape, 1, x.size // self.exact[name].size) for x in inputs)
         distinct = max(np.unique(x.ravel()[: 4 * _LARGE]).size for x in inputs)
         return max(1, summation_growth(terms, distinct))
 
     def _rounding(self, name: str, dtype: DType) -> Array:
-        """Of the result itself. The reference may round its own too, even for float64 inputs."""
+        """The error of rounding the result.
+
+        The reference may round its own too, even in float64.
+        """
         sizes = _finite(np.abs(self.exact[name]))
-        return sizes * (_eps(dtype) + _eps(self._given[name].dtype)) / 2 + _least(dtype)
+        return sizes * (_eps(dtype) + _eps(self._given[name].dtype)) / 2 + _underflow_floor(dtype)
 
     def _loss(self, name: str, dtype: DType) -> Array:
         seen = _finite(self._losses.get(name, 0) - self._rounding(name, dtype)).clip(0)
@@ -165,7 +168,7 @@ class Expectation:
         )
 
     def _cancellation(self, name: str, eps: float, *, is_seen: bool) -> Array:
-        """For terms that cancel however the inputs are rounded, which `sensitivity` cannot see."""
+        """The allowance for terms that cancel for any input, which `sensitivity` cannot see."""
         scale = self._scales[name]
         if not name.endswith(GRAD):
             # As in 1 + erf(x). Unless the reference does so too, half of the digits must be right.
@@ -180,13 +183,15 @@ class Expectation:
         sizes = _finite(np.abs(self.exact[name]))
         kinds = [x for x in (dtype, self._example.narrowest) if x is not None]
         working = max(map(compute_dtype, kinds), key=_eps)
-        rounding = self._rounding(name, dtype) + (NARROW_ROUNDINGS * _least(dtype) if narrow else 0)
+        rounding = self._rounding(name, dtype) + (
+            NARROW_ROUNDINGS * _underflow_floor(dtype) if narrow else 0
+        )
         per_scale = ROUNDINGS * _eps(working) * self._growth(name) + NARROW_ROUNDINGS * narrow
         if sizes.size > _LARGE and self._is_derived:  # the small cases judge the small elements
             yield rounding + per_scale * (sizes + _typical(sizes))
         arithmetic = per_scale * self._scales[name]
         yield rounding + arithmetic
-        loss = np.minimum(self._loss(name, dtype), _MOST_LOSS * sizes.max())
+        loss = np.minimum(self._loss(name, dtype), _MAX_LOSS * sizes.max())
         is_seen = bool((loss > HEADROOM * arithmetic).any())
         arithmetic = np.maximum(arithmetic, loss)
         arithmetic += self._cancellation(name, _eps(working), is_seen=is_seen)
@@ -220,7 +225,7 @@ class Expectation:
         return worst
 
     def differs_only_at_ties(self, name: str, actual: Array) -> bool:
-        """Of an integer result, such as the indices of a top-k among equal values."""
+        """Is an integer result wrong only at ties, such as a top-k's indices among equal values?"""
         if is_inexact(actual.dtype):
             return False
         step = ROUNDINGS * _eps(compute_dtype(self._example.narrowest or np.dtype(np.float64)))

@@ -8,11 +8,11 @@ from .judge import Judge, Verdict
 from .sizes import Axis, Inputs, Resizer, Sizes
 
 _LEAST_COST = 2**17
-"""In elements. Even a small trial runs the reference many times, and may compile."""
+"""The least cost of a trial, in elements. Even a small one runs the reference many times."""
 
 
 def _kind(verdict: Verdict) -> str:
-    """A small input may raise for another reason. Numbers in a message change with the sizes."""
+    """A key for the kind of failure. An exception goes by its message, without the numbers."""
     if verdict.check != "exception":
         return verdict.check
     return re.sub(r"\d+", "0", verdict.message.partition("\n")[0])

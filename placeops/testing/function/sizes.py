@@ -23,12 +23,12 @@ Sizes: TypeAlias = Mapping[int, int]
 _MULTIPLES = (1, 2, 4, 8, 16, 32, 64, 128)
 _POOL = 4096
 _COSTLY = 2**17
-"""Elements of an example whose sizes are tried at short lengths first."""
+"""Above this many elements, an example's sizes are tried at short lengths first."""
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """Of one case, on the host."""
+    """One case's inputs, on the host."""
 
     arrays: Named
     sizes: Sizes = field(default_factory=dict)
@@ -48,7 +48,7 @@ class Axis:
 
     name: str
     sizes: tuple[int, ...]
-    """In the example."""
+    """The sizes as they are in the example."""
     multiple: int = 1
     """What their common divisor must stay a multiple of."""
 
@@ -76,7 +76,7 @@ class Resizer:
         self.example, self.unchecked = example, list[str]()
         self._shapes = [x.shape for x in (*example.arrays.values(), *results.values())]
         self.names: dict[int, str] = {}
-        """Each size that may change, by the first axis that has it."""
+        """For each size that may change, the name of the first axis that has it."""
         for name, x in example.arrays.items():
             for axis, size in enumerate(x.shape):
                 self.names.setdefault(size, f"{name}.shape[{axis}]")
@@ -99,11 +99,11 @@ class Resizer:
         return tuple(sizes.get(size, size) for size in self.example.arrays[name].shape)
 
     def elements(self, sizes: Sizes) -> int:
-        """Of the largest input or result, whose sizes are taken to follow the equal ones."""
+        """The elements in the largest input or result. A result's sizes follow equal inputs'."""
         return max(math.prod(sizes.get(size, size) for size in shape) for shape in self._shapes)
 
     def resized(self, sizes: Sizes) -> Inputs:
-        """With new values, distributed as the example's, in each input that has to change."""
+        """The inputs at these sizes. One that changes gets new values, distributed as before."""
         arrays = dict(self.example.arrays)
         for name, x in self.example.arrays.items():
             shape, found = self.shape(name, sizes), self.indices.get(name)

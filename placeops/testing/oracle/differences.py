@@ -12,7 +12,7 @@ from ..compare import Deviation, Expectation, worst_deviation
 from ..samples import Sample, widen
 
 _ELEMENTS = 8
-"""Elements probed in each input: the first, the last, and random ones."""
+"""The number of elements probed in each input: the first, the last, and random ones."""
 _RELATIVE_STEP, _STEP_SIZES = 2.0**-13, 4
 _AGREEMENT = 1e-5
 _EPS = float(np.finfo(np.float64).eps)

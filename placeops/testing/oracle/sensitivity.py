@@ -12,7 +12,7 @@ from placeops.registry import Array, is_inexact
 
 _TRIALS = 5
 _STEP = 2.0**-26
-"""Relative. Far above float64's own rounding, and small enough to cross few jumps."""
+"""The relative step: far above float64's rounding, and small enough to cross few jumps."""
 _JUMP = 2.0**13
 """A response this many times the largest value is a jump, as of floor, and is left out."""
 _REACH = 8

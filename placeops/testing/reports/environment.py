@@ -12,7 +12,10 @@ _PACKAGES = ("numpy", "numba", "ml_dtypes", "pyopencl", "cupy-cuda12x", "cupy-cu
 
 @functools.cache
 def _versions() -> dict[str, str]:
-    """Once: the search is slow, and opens archives whose finalizers would swallow a Ctrl-C."""
+    """The packages' versions.
+
+    They are cached: the search is slow, and opens archives whose finalizers would swallow a Ctrl-C.
+    """
     found = {"placeops": sys.modules["placeops"].__version__, "python": platform.python_version()}
     for name in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

@@ -37,7 +37,7 @@ def save_junit(reports: Iterable[Report], path: str | os.PathLike[str]) -> None:
 
 
 def _text(text: object) -> str:
-    """On one line, with nothing left that Markdown or HTML would read."""
+    """The text on one line, with all that Markdown or HTML would read escaped."""
     return re.sub(
         r"([^\w\s.,;]|_)",
         lambda x: f"\\{x[1]}" if x[1].isascii() else x[1],

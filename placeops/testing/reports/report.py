@@ -17,7 +17,7 @@ from ..runners.jobs import Job
 
 FORMAT_VERSION = 1
 STATUSES = ("skipped", "unsupported", "passed", "known", "failed")
-"""The worst last."""
+"""The statuses of a result, the worst last."""
 
 
 @dataclass
@@ -97,7 +97,7 @@ class Report:
 
     @property
     def checked_something(self) -> bool:
-        """Refusing an invalid call needs no kernel, so only a comparison counts."""
+        """Did any comparison pass? Refusing an invalid call needs no kernel, so does not count."""
         return any(r.status == "passed" and r.ratio is not None for r in self.results)
 
     @property

@@ -148,7 +148,7 @@ class IsolatedRunner:
 
 
 def _exit_with(parent: int) -> None:
-    """A parent that is killed cannot end a kernel that hangs."""
+    """Exits when the parent does, since a parent that is killed cannot end a hung kernel."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)

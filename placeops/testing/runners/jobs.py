@@ -28,7 +28,7 @@ from ..samples import cases_for
 NO_CASES = "no-cases"
 """Stands in for the cases of an op that has none, and fails."""
 CALL = "call-"
-"""With its number, the name of a recorded call."""
+"""The prefix of a recorded call's name, before its number."""
 _GENERIC = ("reference", "composite")
 _FUZZ = re.compile(r"fuzz-([0-9]{1,9})")
 _SEEDED = re.compile(r"(.*)@([0-9]{1,18})")
@@ -56,7 +56,7 @@ class Job(NamedTuple):
 
 
 def as_list(names: Any) -> list[Any]:
-    """An option that takes several values, which may also be given one."""
+    """An option's values as a list. It may have been given a single one."""
     return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
 
 
@@ -96,7 +96,7 @@ class Scope:
         return [(shortest_name(op), dtype) for op, dtype in lacking if self.is_required(op, dtype)]
 
     def _is_within_reach(self, op: OpDef, case: Case) -> bool:
-        """A case that takes a further dtype is only for a device that has the op in that too."""
+        """Does the device have the op in every further dtype that this case needs?"""
         forward = op.forward or op
         if forward.also_needs is None or case.kind == "invalid":
             return True
@@ -200,6 +200,6 @@ class ModelScope(Scope):
 
 
 def matches(job: Job, pattern: str) -> bool:
-    """A pattern is an id, and may hold the wildcards * and ?. Without a seed it covers them all."""
+    """Does a job match an id, which may hold wildcards? An id with no seed matches every seed."""
     ids = job.id, job._replace(seed=0).id
     return any(fnmatch.fnmatchcase(each, pattern.replace("[", "[[]")) for each in ids)

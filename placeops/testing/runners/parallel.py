@@ -14,7 +14,9 @@ from .jobs import Job
 def results_of(
     jobs: Sequence[Job], runners: Sequence[Any], run: Callable[[Any, Job], Result]
 ) -> Generator[Result, None, None]:
-    """As they come. An op's jobs in one dtype stay with one runner, which compiles for them.
+    """Yields results as they come.
+
+    One runner takes all of an op's jobs in a dtype, to compile once.
 
     Each runner gets a thread, so it must do its work in another process.
     """

@@ -33,7 +33,7 @@ def judge(job: Job, trial: Trial, oracle: Oracle) -> Result:
 
 
 def _culprit(sample: Sample, place: str) -> str:
-    """A device's author did not write the composite, so name the first of its ops that is wrong."""
+    """A sentence that names the first wrong op in a composite, or an empty string."""
     try:
         with shadow() as watcher:
             sample.run(place=place, variant="composite")
@@ -55,7 +55,7 @@ class Runner:
     _last: tuple[Job, Oracle] | None = field(default=None, init=False)
 
     def _oracle(self, job: Job) -> Oracle:
-        """Variants of a case come one after another, and share it."""
+        """The oracle for a job's case. The last is kept, since a case's variants run in a row."""
         key = job._replace(variant="")
         if self._last is None or self._last[0] != key:
             self._last = None  # or two large cases would be held at once

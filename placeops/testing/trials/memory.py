@@ -32,9 +32,9 @@ from .strides import CONTIGUOUS, MISALIGNED, STRIDED, strides_for
 T = TypeVar("T")
 
 NAN, LARGE = 0xFF, 0x7B
-"""Bytes that give such a value in every float dtype. It takes both, since fmax drops a NaN."""
+"""Fill bytes that read as NaN or a huge value in any float dtype. fmax would drop a NaN."""
 
-_MOST_HELD_BYTES = 2**28
+_MAX_HELD_BYTES = 2**28
 
 
 def same_bits(a: NDArray[Any] | None, b: NDArray[Any] | None) -> bool:
@@ -92,7 +92,7 @@ class DebugMemory:
         return view
 
     def upload(self, name: str, values: NDArray[Any], layout: str = CONTIGUOUS) -> Array:
-        """That view if there is one, and else a plain copy."""
+        """An input on the device: a view between bands if there is one, and else a plain copy."""
         view = self.view(name, values, layout) if values.size else None
         return to_place(np.copy(values), self._place) if view is None else view
 
@@ -122,7 +122,7 @@ class DebugMemory:
         self._allocations.append(guarded)
         self._held_bytes += values.nbytes
         # Nothing says when scratch is done with, so the oldest is checked early if memory is short.
-        while self._held_bytes > _MOST_HELD_BYTES and len(self._allocations) > 1:
+        while self._held_bytes > _MAX_HELD_BYTES and len(self._allocations) > 1:
             self._check_bands(oldest := self._allocations.popleft())
             self._held_bytes -= oldest.end - oldest.start
         return view
@@ -135,7 +135,10 @@ class DebugMemory:
         )
 
     def damage(self) -> Damage | None:
-        """Ask once the call has ended, and its inputs are downloaded."""
+        """The first write to a guard band.
+
+        Call it after the call, once its inputs are downloaded.
+        """
         for guarded in self._allocations:
             self._check_bands(guarded)
         return next(iter(self._damage), None)

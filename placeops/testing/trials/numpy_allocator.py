@@ -16,7 +16,7 @@ from typing import Any
 from placeops.registry import FallbackWarning, delay_fork, reason_of
 
 GUARD_BYTES = 512
-"""A multiple of every device's alignment, so that a band changes no kernel's path."""
+"""A band's size: a multiple of every device's alignment, so that it changes no kernel's path."""
 SENTINEL = 0xA5
 """Fills the bands of an allocation. It is no NaN, as what is read past an input's end would be."""
 
@@ -172,7 +172,7 @@ class _Handler(ctypes.Structure):
 
 
 class _State(ctypes.Structure):
-    """`underrun` and `overrun` are the size of a block whose band was written to, or 0."""
+    """The handler's state. `underrun` and `overrun` are the size of a damaged block, or 0."""
 
     _fields_ = (
         *((name, c_void_p) for name in ("last", "first")),
@@ -190,7 +190,7 @@ _CAPSULE_NAME = b"mem_handler"
 
 
 def _keep_forever(*objects: object) -> None:
-    """An array calls its handler when it is freed, which may be after every module is gone."""
+    """Leaks the objects, since an array may call its handler after every module is gone."""
     ctypes.pythonapi.Py_IncRef(py_object(objects))
 
 
@@ -234,7 +234,7 @@ class _Library:
         self._own = threading.local()
 
     def handler(self) -> tuple[object, _State]:
-        """One to a thread, so that checks in several threads keep their findings apart."""
+        """This thread's handler and state, so that concurrent checks keep their findings apart."""
         if not hasattr(self._own, "handler"):
             state = _State()
             state.first = state.last = ctypes.addressof(state)
@@ -246,7 +246,7 @@ class _Library:
 
 @functools.cache
 def _library() -> _Library | str:
-    """Or why there is none: it rests on a private name of NumPy's, and on llvmlite."""
+    """The compiled handler, or why there is none: it needs llvmlite and a private NumPy name."""
     try:
         with delay_fork():
             return _Library()

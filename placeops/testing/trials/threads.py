@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _LIBRARIES = sys.stdlib_module_names | {"placeops", "numpy", "numba"}
-_MOST_STEPS, _MOST_STALLS = 500, 5
+_MAX_STEPS, _MAX_STALLS = 500, 5
 _STALLED_SECONDS, _STEP_SECONDS, _START_SECONDS, _IDLE_SECONDS = 0.001, 0.025, 1, 5
 
 _idle: list[SimpleQueue[Callable[[], None]]] = []
@@ -68,7 +68,7 @@ class _Lockstep:
         self._is_over = False
 
     def meet(self, side: int, seconds: float) -> None:
-        """The other thread may be waiting for a lock that this one holds. It then catches up."""
+        """Waits for the other thread, but not for long: it may be blocked on this one's lock."""
         steps, other = self._steps, 1 - side
         steps[side] += 1
         self._arrivals[side].put(None)
@@ -80,7 +80,7 @@ class _Lockstep:
                 self._stalled_at[other] = steps[other]
                 self._stalls += not is_stalled
                 break
-        if steps[side] >= _MOST_STEPS or self._stalls >= _MOST_STALLS:
+        if steps[side] >= _MAX_STEPS or self._stalls >= _MAX_STALLS:
             self._end(side)
 
     def run(self, side: int, call: Callable[[], T]) -> T:

@@ -37,11 +37,11 @@ Outputs: TypeAlias = dict[str, Array]
 
 SMOOTH = ("ordinary", "ragged")
 RECORDED, LONG = "recorded", "long"
-_MOST_COMBINATIONS, _MOST_ALONE, _MOST_COMPARED = 64, 8, 4
+_MAX_COMBINATIONS, _MAX_ALONE, _MAX_COMPARED = 64, 8, 4
 _MIDSIZED_ELEMENTS = 150_000
-"""Long enough for vector paths and for races, and short enough for several more calls."""
+"""A size long enough for vector paths and races, and short enough for several more calls."""
 _RACING_ELEMENTS, _FULL_SPEED_SECONDS = 2**15, 0.002
-"""Shorter calls would hardly overlap in native code, and ordinary cases cover a kernel's Python."""
+"""The fewest elements at which two calls overlap in native code, and how long they are raced."""
 _CAUSES = (
     (
         "poison",
@@ -112,7 +112,7 @@ class Oracle:
 
 
 def _reversed(sample: Sample) -> Sample:
-    """Offsets and segment ids must still rise."""
+    """The call with each input reversed, but for offsets and segment ids, which must still rise."""
     return replace(
         sample,
         inputs={
@@ -123,9 +123,9 @@ def _reversed(sample: Sample) -> Sample:
 
 
 def _subsets(names: list[str]) -> Iterator[tuple[str, ...]]:
-    """Those that are not empty, the small ones first."""
+    """The non-empty subsets of the names, the small ones first."""
     sized = (itertools.combinations(names, size) for size in range(1, len(names) + 1))
-    return itertools.islice(itertools.chain.from_iterable(sized), _MOST_COMBINATIONS)
+    return itertools.islice(itertools.chain.from_iterable(sized), _MAX_COMBINATIONS)
 
 
 def _differing(a: Outputs, b: Outputs) -> list[str]:
@@ -137,7 +137,7 @@ class Trial:
     place: str
     variant: str
     announce: Callable[[str], None] = lambda step: None
-    """Told of each step before it starts, in case the kernel kills the process."""
+    """Called before each step starts, in case the kernel kills the process."""
     _latest: dict[str, Array] = field(default_factory=dict, init=False)
     """The last call's outputs, on the device."""
 
@@ -156,11 +156,11 @@ class Trial:
         return next((each for each in kernels if each.name == self.variant), None)
 
     def _declared(self, sample: Sample) -> Kernel | type[Kernel]:
-        """A composite can run some calls where it is not listed. The class has the defaults."""
+        """The Kernel with this variant's declarations, or the class, for an unlisted composite."""
         return self._kernel(sample) or Kernel
 
     def refuses(self, sample: Sample, words: str) -> None:
-        """For an invalid case."""
+        """Checks that an invalid call is refused, with these words in the message."""
         try:
             run_op(
                 sample.op,
@@ -209,7 +209,7 @@ class Trial:
         return ratio
 
     def _repeat(self, oracle: Oracle, outputs: Outputs) -> None:
-        """With other bytes in the memory that it must not read, which costs no further call."""
+        """Repeats the call, with other bytes in the memory that the kernel must not read."""
         sample, step = oracle.sample, "repeating the call"
         again = self._call(sample, step, poison=LARGE, padding=LARGE)
         if not (differing := _differing(outputs, again)):
@@ -268,7 +268,7 @@ class Trial:
         names = [name for name in sample.inputs if name not in sample.op.shape_only]
         trials = [dict.fromkeys(names, MISALIGNED)]
         if is_small and len(names) > 1:  # a kernel may test one address, and assume the others
-            trials += [{name: MISALIGNED} for name in names[:_MOST_ALONE]]
+            trials += [{name: MISALIGNED} for name in names[:_MAX_ALONE]]
         if is_small and self._declared(sample).strided:
             trials += [dict.fromkeys(names, layout) for layout in STRIDED]
             trials += [dict(zip(names, itertools.cycle(STRIDED)))] if len(names) > 1 else []
@@ -286,7 +286,7 @@ class Trial:
                 self._compare(check, oracle.expectation, outputs, step)
 
     def _in_two_threads(self, oracle: Oracle, passed: Outputs, other: Outputs | None) -> None:
-        """Each thread must get what its call gave alone, or else a result within the limits."""
+        """Runs two calls at once. Each must give what it gave alone, or stay within the limits."""
         step = "called from two threads at once, which may share scratch memory"
         try:
             samples = oracle.sample, oracle.other_sample
@@ -308,7 +308,7 @@ class Trial:
             seconds = _FULL_SPEED_SECONDS if oracle.kind == LONG else 0
             results = run_together([functools.partial(call, side) for side in (0, 1)], seconds)
         for side, found in enumerate(results):
-            suspects = list(filter(None, found))[:_MOST_COMPARED]
+            suspects = list(filter(None, found))[:_MAX_COMPARED]
             if not suspects:
                 continue
             expectation = oracle.with_other_values if side else oracle.expectation
