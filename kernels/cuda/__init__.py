@@ -15,7 +15,7 @@ from placeops.opdefs import PRIMITIVES
 from placeops.program import Program, Step
 from placeops.registry import Array, Backend, DebugAllocator, Shape, get_op, register_kernel
 
-from .availability import describe_gpu, refuse_forked_child
+from .runtime.availability import describe_gpu, refuse_forked_child
 
 _DLPACK_CUDA = (2, 13)  # kDLCUDA, kDLCUDAManaged
 
@@ -53,18 +53,18 @@ class CudaBackend(Backend):
         return int(array.data.device_id)
 
     def on_device(self, index: int) -> AbstractContextManager[None]:
-        from .device import on_device
+        from .runtime.device import on_device
 
         return on_device(index)
 
     def from_numpy(self, array: NDArray[Any], index: int) -> Array:
-        from .transfer import upload
+        from .runtime.transfer import upload
 
         return upload(array, index)
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
         self.probe()
-        from .transfer import download
+        from .runtime.transfer import download
 
         return download(array)
 
@@ -74,22 +74,22 @@ class CudaBackend(Backend):
         if not (is_dlpack or hasattr(foreign, "__cuda_array_interface__")):
             return None
         self.probe()
-        from .borrowed import from_cuda_array_interface, from_dlpack
+        from .runtime.foreign_arrays import from_cuda_array_interface, from_dlpack
 
         return from_dlpack(foreign, index) if is_dlpack else from_cuda_array_interface(foreign)
 
     def contiguous(self, array: Array) -> Array:
-        from .transfer import contiguous
+        from .runtime.transfer import contiguous
 
         return contiguous(array)
 
     def synchronize(self, index: int) -> None:
-        from .transfer import synchronize
+        from .runtime.transfer import synchronize
 
         synchronize(index)
 
     def compile_program(self, program: Program, steps: Sequence[Step]) -> Sequence[Step]:
-        from .graphs import compile_program
+        from .graphs.replay import compile_program
 
         return compile_program(program, steps)
 
@@ -100,7 +100,7 @@ class CudaBackend(Backend):
         return self.cupy.ndarray(shape, base.dtype, memptr=base.data + offset, strides=strides)
 
     def using_allocator(self, allocator: DebugAllocator) -> AbstractContextManager[None]:
-        from .memory import using_allocator
+        from .runtime.memory import using_allocator
 
         return using_allocator(allocator)
 

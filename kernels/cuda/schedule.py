@@ -51,13 +51,13 @@ class Launch(NamedTuple):
     scalars: bytes
 
 
-class Fill(NamedTuple):
+class Memset(NamedTuple):
     """Sets every byte to zero."""
 
     target: Buffer
 
 
-class Copy(NamedTuple):
+class Memcpy(NamedTuple):
     source: Buffer
     target: Buffer
 
@@ -84,7 +84,7 @@ class Schedule:
     ) -> None:
         self.multiprocessors = multiprocessors
         self.buffers: list[Buffer | None] = []
-        self.steps: list[Launch | Fill | Copy | LibraryCall] = []
+        self.steps: list[Launch | Memset | Memcpy | LibraryCall] = []
         alignments = alignments or [VECTOR_BYTES] * len(inputs)
         self.inputs = tuple(map(self._add, inputs, alignments))
         self.outputs = tuple(map(self._add, outputs))
@@ -101,11 +101,11 @@ class Schedule:
         return buffer
 
     def zero(self, *buffers: Buffer | None) -> None:
-        self.steps += [Fill(each) for each in buffers if each and each.size]
+        self.steps += [Memset(each) for each in buffers if each and each.size]
 
     def copy(self, source: Buffer, target: Buffer | None) -> None:
         if target and target.size:
-            self.steps.append(Copy(source, target))
+            self.steps.append(Memcpy(source, target))
 
     def launch(
         self, source: Source, kernel: str, blocks: int, threads: int, /, **fields: Any
@@ -149,6 +149,6 @@ def vector_width(dtype: DType, length: int, *buffers: Buffer | None) -> int:
     return 1
 
 
-def power_of_two(at_least: int, low: int, high: int) -> int:
+def next_power_of_two(at_least: int, low: int, high: int) -> int:
     """The smallest power of two that reaches `at_least`, kept between `low` and `high`."""
     return max(low, min(high, 1 << max(at_least - 1, 0).bit_length()))

@@ -33,7 +33,7 @@ def module(place, name):
 @contextlib.contextmanager
 def watching(place):
     """Gives the segments that are compiled meanwhile, and the graph of each launch."""
-    graphs, seen = module(place, "graphs"), SimpleNamespace(segments=[], launches=[])
+    graphs, seen = module(place, "graphs.replay"), SimpleNamespace(segments=[], launches=[])
     runtime, segment_type = graphs.runtime, graphs.GraphedSegment
 
     class Runtime:
@@ -244,7 +244,7 @@ def each_stream_has_its_own_arena(place):
         assert_same(on_host(results[0]), expected[0])
     assert len(set(seen.launches)) >= 2
     assert len({each.memory.data.ptr for each in seen.segments[0].arenas.values()}) == 2
-    most = module(place, "graphs").MAX_ARENAS
+    most = module(place, "graphs.replay").MAX_ARENAS
     for stream in [cupy.cuda.Stream(non_blocking=True) for _ in range(most)]:
         with stream:
             assert_same(on_host(captured(inputs[0])), expected[0])

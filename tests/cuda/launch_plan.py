@@ -37,7 +37,7 @@ def plan(workload, multiprocessors=MULTIPROCESSORS):
 
 
 def steps_of(schedule):
-    return [each for each in schedule.steps if not isinstance(each, module("schedule").Fill)]
+    return [each for each in schedule.steps if not isinstance(each, module("schedule").Memset)]
 
 
 def full_size(schedule):

@@ -24,7 +24,7 @@ class Compiled(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def compiled(source, architecture="sm_90"):
-    compiler = importlib.import_module("placeops.kernels.cuda.compiler")
+    compiler = importlib.import_module("placeops.kernels.cuda.runtime.compiler")
     binary, ptx, log = compiler.run_nvrtc(source.text(), architecture, "--ptxas-options=-v")
     return Compiled(binary, ptx.decode(), log)
 

@@ -58,7 +58,7 @@ def keep_busy(stream):
 
 
 def copy_by_way_of_scratch(x):
-    @module("launch").Scheduled
+    @module("runtime.launch").Scheduled
     def kernel(schedule, x):
         scratch = schedule.scratch(x.size, x.dtype)
         schedule.copy(x, scratch)
@@ -88,7 +88,7 @@ class InterfaceProducer:
 
 def a_host_array_may_be_refilled_right_after_the_call(place):
     with side_stream(place) as (cupy, stream):
-        for size in (64, module("transfer").MAX_STAGED_BYTES // 4 + 1):
+        for size in (64, module("runtime.transfer").MAX_STAGED_BYTES // 4 + 1):
             pinned = np.frombuffer(cupy.cuda.alloc_pinned_memory(4 * size), np.float32, size)
             for host in (pinned, np.empty(size, np.float32)):
                 host[:] = 1
@@ -104,7 +104,7 @@ def a_replay_changes_nothing_but_its_results(place):
         stream.begin_capture()
         out = run_op("silu", copy_by_way_of_scratch(x))
         run_op("silu", x)  # a dropped output
-        with module("memory").cupy_on(0):  # a temporary of CuPy's own functions
+        with module("runtime.memory").cupy_on(0):  # a temporary of CuPy's own functions
             cupy.empty_like(x).data.memset_async(0, x.nbytes)
         graph = stream.end_capture()
         synchronize(place)  # which releases what it can

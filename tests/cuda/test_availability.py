@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 import placeops
-from placeops.kernels.cuda import CudaBackend, availability
+from placeops.kernels.cuda import CudaBackend
+from placeops.kernels.cuda.runtime import availability
 from placeops.registry import backends
 from tests.support import OPS, randn
 

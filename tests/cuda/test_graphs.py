@@ -86,7 +86,7 @@ def test_one_launch_is_not_worth_a_graph(pooled):
 
 
 def test_graphs_are_few_and_end_with_their_function(pooled):
-    most = module("graphs").MAX_GRAPHS
+    most = module("graphs.replay").MAX_GRAPHS
     inputs = [to_place(X, pooled) for _ in range(2 * most)]
     gc.collect()
     captured, before = warmed_up(chain, inputs[0]), len(driver.graphs) - 1
@@ -112,7 +112,7 @@ def test_a_failure_ends_the_capture_and_the_next_call_works(pooled, monkeypatch)
         captured(x)
         before = len(driver.graphs)
         with monkeypatch.context() as patch:
-            patch.setattr(module("cublas"), "call", lambda *_: bytearray(2**62))
+            patch.setattr(module("runtime.cublas"), "call", lambda *_: bytearray(2**62))
             with pytest.raises(placeops.OutOfMemoryError):
                 captured(x)
         assert len(driver.graphs) <= before
@@ -123,7 +123,7 @@ def test_a_failure_ends_the_capture_and_the_next_call_works(pooled, monkeypatch)
 
 @pytest.mark.parametrize("seed", range(5))
 def test_buffers_that_are_live_together_do_not_overlap(seed):
-    arena, rng = module("arena"), np.random.default_rng(seed)
+    arena, rng = module("graphs.arena"), np.random.default_rng(seed)
     drawn = rng.integers([0, 0, 0], [5000, 40, 8], (80, 3)).tolist()
     buffers = [arena.Lifetime(nbytes, first, first + span) for nbytes, first, span in drawn]
     offsets, size = arena.plan_arena(buffers)

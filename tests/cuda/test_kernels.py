@@ -56,8 +56,8 @@ def test_every_function_that_the_stand_in_lends_exists_in_cupy(emulated, missing
 def test_launch_arguments_are_held_to_the_kernels_struct(changes, words):
     tiling, x = module("fused.rowwise.tiling"), TensorMeta((1, 4), "float32")
     schedule = module("schedule").Schedule([x], [TensorMeta((1, 1), "float64")], 1)
-    family = tiling.Family.of("cos_sim", as_dtype("float32"), 4, inputs=2, state=5)
-    geometry = tiling.whole_rows(family, 1, 4).geometry
+    kernels = tiling.KernelSet.of("cos_sim", as_dtype("float32"), 4, inputs=2, state=5)
+    geometry = tiling.whole_rows(kernels, 1, 4).geometry
     buffers = {"x": schedule.inputs[0], "out": schedule.outputs[0]}
     fields = {"x": None, "y": None, "out": None, "partials": None, "broadcast": False}
     fields |= {"geometry": geometry, "threads": 32}
@@ -66,7 +66,7 @@ def test_launch_arguments_are_held_to_the_kernels_struct(changes, words):
             buffers[value] if name in buffers else value
         )
     with pytest.raises(placeops.KernelError, match=words):
-        schedule.launch(family.source, "cos_sim_small", 1, fields.pop("threads"), **fields)
+        schedule.launch(kernels.source, "cos_sim_small", 1, fields.pop("threads"), **fields)
 
 
 def test_a_grid_past_the_limit_is_out_of_memory(emulated):

@@ -27,7 +27,7 @@ def steps_of(op, shapes, dtype, **attrs):
     attrs = {each.name: each.default for each in definition.attrs} | attrs
     outputs = definition.unpack(placeops.infer_shape(op, *inputs, **attrs)).values()
     steps = kernel.schedule(inputs, list(outputs), attrs, H100).steps
-    return [each for each in steps if not isinstance(each, module("schedule").Fill)]
+    return [each for each in steps if not isinstance(each, module("schedule").Memset)]
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_on_a_gpu(place, check):
 
 def test_the_opposite_schedule_on_many_multiprocessors(emulated, monkeypatch, replanned):
     monkeypatch.setattr(emulator.settings, "reversed", True)
-    monkeypatch.setattr(module("launch"), "multiprocessors", lambda device: H100)
+    monkeypatch.setattr(module("runtime.launch"), "multiprocessors", lambda device: H100)
     linalg_checks.eigvalsh_on_each_side_of_every_width(emulated, ["complex64"])
     linalg_checks.eigvalsh_of_more_matrices_than_blocks(emulated)
     linalg_checks.spectral_norm_in_every_geometry(emulated, ["float32"])
@@ -97,7 +97,7 @@ def test_a_larger_batch_is_one_call_to_cusolver(emulated, monkeypatch):
     ],
 )
 def test_a_batch_beyond_cusolvers_limits_is_cut(emulated, monkeypatch, replanned, limit, value):
-    monkeypatch.setattr(module("solver"), limit, value)
+    monkeypatch.setattr(module("runtime.cusolver"), limit, value)
     monkeypatch.setattr(emulator.cusolver.solver, "batches", [])
     checked("eigvalsh", matrices(7, 65, "complex64"), place=emulated)
     assert emulator.cusolver.solver.batches == [3, 3, 1]
@@ -124,13 +124,13 @@ def test_a_status_of_cusolver_is_an_error(emulated, monkeypatch, status, error):
 
 
 def test_cusolver_is_refused_in_a_capture(emulated, monkeypatch):
-    monkeypatch.setattr(module("solver"), "capture_on", lambda stream: True)
+    monkeypatch.setattr(module("runtime.cusolver"), "capture_on", lambda stream: True)
     with pytest.raises(placeops.InvalidArgumentError, match="cannot capture n = 65"):
         run_op("eigvalsh", matrices(2, 65, "float32"), place=emulated)
 
 
 def test_an_old_cusolver_is_named(emulated, monkeypatch):
-    solver = module("solver")
+    solver = module("runtime.cusolver")
     finder = SimpleNamespace(load_nvidia_dynamic_lib=lambda name: SimpleNamespace(abs_path=None))
     monkeypatch.setattr(solver, "importlib", SimpleNamespace(import_module=lambda name: finder))
     with pytest.raises(placeops.BackendUnavailableError, match=r"CUDA 12\.6\.2 or later"):
@@ -138,7 +138,7 @@ def test_an_old_cusolver_is_named(emulated, monkeypatch):
 
 
 def test_calls_to_cusolver_match_their_prototypes(emulated, monkeypatch, replanned):
-    solver, counts = module("solver"), {}
+    solver, counts = module("runtime.cusolver"), {}
     call = solver._call
 
     def counting(name, *arguments):

@@ -100,7 +100,7 @@ def test_a_broadcast_matmul_is_one_call_of_cublas(emulated, batches, size, align
     )
     schedule = kernel.schedule([x, y], [out], attrs, H100_MULTIPROCESSORS, [alignment, 16])
     steps = [type(step).__name__ for step in schedule.steps]
-    assert steps == ["Copy"] * (alignment < 16) + ["Launch", "Gemm"] + ["Launch"] * (size != 8)
+    assert steps == ["Memcpy"] * (alignment < 16) + ["Launch", "Gemm"] + ["Launch"] * (size != 8)
 
 
 def test_concat_is_one_launch_for_each_batch_of_its_flat_inputs(emulated):

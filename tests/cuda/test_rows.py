@@ -64,7 +64,7 @@ def test_the_geometries_launch_every_kernel_in_the_opposite_schedule(emulated, m
     ["float32", *(pytest.param(x, marks=pytest.mark.slow) for x in ("bfloat16", "float64"))],
 )
 def test_the_geometries_on_many_multiprocessors(emulated, monkeypatch, scratch_registry, dtype):
-    monkeypatch.setattr(module("launch"), "multiprocessors", lambda device: 132)
+    monkeypatch.setattr(module("runtime.launch"), "multiprocessors", lambda device: 132)
     placeops.registry.forget_plans()
     for check in row_checks.GEOMETRIES:
         check(emulated, [dtype])

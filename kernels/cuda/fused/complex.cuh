@@ -26,7 +26,7 @@ INLINE Real magnitude(T a) {
 }
 
 // A power of two that brings a matrix's largest magnitude near 1, or NaN if that is infinite.
-INLINE Real unit_for(Real peak) {
+INLINE Real scale_for(Real peak) {
   const int exponent = min(exponent_of(peak) + 1, MAX_EXPONENT<Real>);
   return peak - peak == 0 ? power_of_two<Real>(-exponent) : not_a_number();
 }

@@ -7,9 +7,9 @@ from typing import Any
 from placeops.kernels.common import ceil_div
 from placeops.opdefs.common.windows import Window, nchw, windows_of
 
-from ..launch import Scheduled
 from ..primitives.blas import gemm
 from ..primitives.transpose import transpose
+from ..runtime.launch import Scheduled
 from ..schedule import Buffer, Schedule
 from ..sources import Source
 

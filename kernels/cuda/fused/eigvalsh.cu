@@ -18,42 +18,44 @@ struct Matrix {
   INLINE T& operator()(int row, int column) { return columns[column][row]; }
 };
 
-// A vector that is spread over a matrix's lanes.
-template <class Value> using Spread = Array<Value, ROWS>;
+// One lane's registers of a vector that is distributed over a matrix's lanes.
+template <class Value> using Fragment = Array<Value, ROWS>;
 
 INLINE int lane() { return threadIdx.x % LANES; }
-#define FOR_OWN(r, index) UNROLL for (int r = 0, index = lane(); r < ROWS; ++r, index += LANES)
 
-INLINE Real from_lane(Real a, int source) { return __shfl_sync(ALL_LANES, a, source, LANES); }
-INLINE Pair from_lane(Pair a, int source) { return {from_lane(a.re, source), from_lane(a.im, source)}; }
+// Loops over a Fragment: `r` is the register, and `index` its element's index in the whole vector.
+#define FOR_FRAGMENT(r, index) UNROLL for (int r = 0, index = lane(); r < ROWS; ++r, index += LANES)
 
-// All of a matrix's lanes must ask for the same index.
+INLINE Real shuffle(Real a, int source) { return __shfl_sync(ALL_LANES, a, source, LANES); }
+INLINE Pair shuffle(Pair a, int source) { return {shuffle(a.re, source), shuffle(a.im, source)}; }
+
+// Gives one element of the vector to all of a matrix's lanes, which must ask for the same index.
 template <class Value>
-INLINE Value entry(const Spread<Value>& vector, int index) {
+INLINE Value broadcast(const Fragment<Value>& vector, int index) {
   static_assert(ROWS <= 2);
   const Value low = vector[0], high = vector[ROWS - 1];
-  return from_lane(index < LANES ? low : high, index);
+  return shuffle(index < LANES ? low : high, index);
 }
 
 template <class Value, class Combine>
-INLINE Value over_lanes(Value value, Combine combine) { return warp_reduce(value, combine, 1, LANES); }
+INLINE Value reduce_lanes(Value value, Combine combine) { return warp_reduce(value, combine, 1, LANES); }
 
 // Leaves the diagonal in d and the subdiagonal in e. Column k keeps the v of reflection k below
 // the diagonal, and its tau on it.
-INLINE void tridiagonalize(Matrix& a, int n, Spread<Real>& d, Spread<Real>& e) {
+INLINE void tridiagonalize(Matrix& a, int n, Fragment<Real>& d, Fragment<Real>& e) {
 #pragma unroll 1
   for (int k = 0; k + 1 < n; ++k) {
     // H = I - tau v vᴴ takes the column below the diagonal to (beta, 0, ...), with beta real.
-    Spread<T> v, w = {};
+    Fragment<T> v, w = {};
     Real length = 0;
-    FOR_OWN(r, row) v[r] = row > k && row < n ? a(row, k) : element(0), length += square(v[r]);
-    length = over_lanes(length, Sum());
+    FOR_FRAGMENT(r, row) v[r] = row > k && row < n ? a(row, k) : element(0), length += square(v[r]);
+    length = reduce_lanes(length, Sum());
     const bool skip = length < NEGLIGIBLE;
-    const T alpha = entry(v, k + 1);
+    const T alpha = broadcast(v, k + 1);
     const Real beta = skip ? 0 : -copysign(sqrt(length), re(alpha));
     const T gap = alpha - element(beta), tau = skip ? element(0) : gap * (-1 / beta);
     const T over_gap = skip ? element(0) : conjugate(gap) * (1 / square(gap));
-    FOR_OWN(r, row) {
+    FOR_FRAGMENT(r, row) {
       v[r] = row == k + 1 ? element(1) : v[r] * over_gap;
       if (row == k) d[r] = re(a(k, k)), e[r] = beta;
       if (row >= k) a(row, k) = row == k ? tau : v[r];
@@ -63,19 +65,19 @@ INLINE void tridiagonalize(Matrix& a, int n, Spread<Real>& d, Spread<Real>& e) {
     // Hᴴ A H = A - v wᴴ - w vᴴ
 #pragma unroll 2
     for (int j = k + 1; j < n; ++j) {
-      FOR_OWN(r, row) w[r] = w[r] + a(row, j) * a(j, k);
+      FOR_FRAGMENT(r, row) w[r] = w[r] + a(row, j) * a(j, k);
     }
     T overlap = element(0);
-    FOR_OWN(r, row) w[r] = row > k && row < n ? tau * w[r] : element(0), overlap = overlap + conjugate(w[r]) * v[r];
-    const Real shift = re(tau * over_lanes(overlap, Sum())) / 2;
-    FOR_OWN(r, row) w[r] = w[r] - v[r] * shift;
+    FOR_FRAGMENT(r, row) w[r] = row > k && row < n ? tau * w[r] : element(0), overlap = overlap + conjugate(w[r]) * v[r];
+    const Real shift = re(tau * reduce_lanes(overlap, Sum())) / 2;
+    FOR_FRAGMENT(r, row) w[r] = w[r] - v[r] * shift;
 #pragma unroll 2
     for (int j = k + 1; j < n; ++j) {
-      const T v_j = conjugate(a(j, k)), w_j = conjugate(entry(w, j));
-      FOR_OWN(r, row) a(row, j) = a(row, j) - v[r] * w_j - w[r] * v_j;
+      const T v_j = conjugate(a(j, k)), w_j = conjugate(broadcast(w, j));
+      FOR_FRAGMENT(r, row) a(row, j) = a(row, j) - v[r] * w_j - w[r] * v_j;
     }
   }
-  FOR_OWN(r, row) if (row == n - 1) d[r] = re(a(row, row));
+  FOR_FRAGMENT(r, row) if (row == n - 1) d[r] = re(a(row, row));
 }
 
 // Replaces the reflections by their product, from the last one back, as LAPACK's orgtr does.
@@ -84,10 +86,10 @@ INLINE void accumulate_reflections(Matrix& a, int n) {
 #pragma unroll 1
   for (int k = n - 2; k >= -1; --k) {
     __syncwarp();
-    FOR_OWN(r, i) if (i > k) a(i, k + 1) = a(k + 1, i) = element(i == k + 1);
+    FOR_FRAGMENT(r, i) if (i > k) a(i, k + 1) = a(k + 1, i) = element(i == k + 1);
     __syncwarp();
     if (k < 0) break;
-    FOR_OWN(r, column) {
+    FOR_FRAGMENT(r, column) {
       if (column <= k || column >= n) continue;
       T overlap = element(0);
 #pragma unroll 2
@@ -100,11 +102,11 @@ INLINE void accumulate_reflections(Matrix& a, int n) {
 }
 
 // The first row from l on whose subdiagonal element is negligible.
-INLINE int end_of_block(int l, int n, const Spread<Real>& d, const Spread<Real>& e) {
+INLINE int end_of_block(int l, int n, const Fragment<Real>& d, const Fragment<Real>& e) {
   int end = WIDTH;
-  FOR_OWN(r, row) {
+  FOR_FRAGMENT(r, row) {
     const Real low = d[r], high = d[ROWS - 1];
-    const Real next = from_lane(lane() == 0 ? high : low, lane() + 1);
+    const Real next = shuffle(lane() == 0 ? high : low, lane() + 1);
     const bool ends = row >= n - 1 || fabs(e[r]) <= EPSILON / 2 * (Real(0.25) + fabs(d[r]) + fabs(next));
     const unsigned votes = __ballot_sync(ALL_LANES, ends && row >= l) >> (threadIdx.x - lane());
     if (votes) end = min(end, r * LANES + __ffs(votes) - 1);
@@ -113,7 +115,7 @@ INLINE int end_of_block(int l, int n, const Spread<Real>& d, const Spread<Real>&
 }
 
 // Turns d into the eigenvalues, and may rotate the columns of z with them. False if it gives up.
-INLINE bool diagonalize(Matrix& z, bool with_vectors, int n, Spread<Real>& d, Spread<Real>& e) {
+INLINE bool diagonalize(Matrix& z, bool with_vectors, int n, Fragment<Real>& d, Fragment<Real>& e) {
   bool converged = true;
 #pragma unroll 1
   for (int l = 0; l + 1 < n; ++l) {
@@ -124,14 +126,14 @@ INLINE bool diagonalize(Matrix& z, bool with_vectors, int n, Spread<Real>& d, Sp
       const bool active = m > l && converged;
       if (!__any_sync(ALL_LANES, active)) break;
 
-      const Real d_l = entry(d, l), e_l = entry(e, l);
-      const Real half = (entry(d, l + 1) - d_l) / 2;  // for Wilkinson's shift
-      Real d_next = entry(d, m);
+      const Real d_l = broadcast(d, l), e_l = broadcast(e, l);
+      const Real half = (broadcast(d, l + 1) - d_l) / 2;  // for Wilkinson's shift
+      Real d_next = broadcast(d, m);
       Real g = d_next - d_l + e_l * e_l / (half + copysign(sqrt(half * half + e_l * e_l), half));
       Real s = 1, c = 1, p = 0;
 #pragma unroll 1
       for (int i = MATRICES == 1 ? m - 1 : n - 2; i >= l; --i) {
-        const Real e_i = entry(e, i), d_i = entry(d, i);
+        const Real e_i = broadcast(e, i), d_i = broadcast(d, i);
         if (!active || i >= m) continue;
         const Real f = s * e_i, b = c * e_i, radius2 = f * f + g * g;
         const bool skip = radius2 < NEGLIGIBLE;
@@ -141,7 +143,7 @@ INLINE bool diagonalize(Matrix& z, bool with_vectors, int n, Spread<Real>& d, Sp
         g = d_next - p;
         const Real t = (d_i - g) * s + 2 * c * b;
         p = s * t;
-        FOR_OWN(r, row) {
+        FOR_FRAGMENT(r, row) {
           if (row == i + 1) d[r] = g + p, e[r] = row == m ? 0 : radius;
           if (!with_vectors) continue;
           const T left = z(row, i), right = z(row, i + 1);
@@ -151,7 +153,7 @@ INLINE bool diagonalize(Matrix& z, bool with_vectors, int n, Spread<Real>& d, Sp
         g = c * t - b;
         d_next = d_i;
       }
-      FOR_OWN(r, row) if (active && row == l) d[r] -= p, e[r] = g;
+      FOR_FRAGMENT(r, row) if (active && row == l) d[r] -= p, e[r] = g;
     }
   }
   return converged;
@@ -190,7 +192,7 @@ KERNEL(solve, Arguments, WARP, 8) {
   const int own = threadIdx.x / LANES, n = int(args.n.value);
   Matrix& a = matrices[own];
   for (i64 first = i64(blockIdx.x) * MATRICES; first < args.batch; first += i64(gridDim.x) * MATRICES) {
-    for (int j = 0; j < n; ++j) FOR_OWN(r, row) a(row, j) = element(0);
+    for (int j = 0; j < n; ++j) FOR_FRAGMENT(r, row) a(row, j) = element(0);
     for_elements(args, first, [&](i64 at, int matrix, int i, int j) {
       if (i != j && (i > j) != bool(args.lower)) return;
       const T value = i == j ? element(re(args.x[at])) : args.x[at];
@@ -199,26 +201,26 @@ KERNEL(solve, Arguments, WARP, 8) {
     });
 
     Real peak = 0;
-    for (int j = 0; j < n; ++j) FOR_OWN(r, row) peak = fmax(peak, magnitude(a(row, j)));
-    const Real unit = unit_for(over_lanes(peak, Max()));
-    bool sound = unit == unit;
-    for (int j = 0; j < n; ++j) FOR_OWN(r, row) a(row, j) = sound ? a(row, j) * unit : element(0);
+    for (int j = 0; j < n; ++j) FOR_FRAGMENT(r, row) peak = fmax(peak, magnitude(a(row, j)));
+    const Real unit = scale_for(reduce_lanes(peak, Max()));
+    bool is_valid = unit == unit;
+    for (int j = 0; j < n; ++j) FOR_FRAGMENT(r, row) a(row, j) = is_valid ? a(row, j) * unit : element(0);
 
-    Spread<Real> d = {}, e = {};
+    Fragment<Real> d = {}, e = {};
     tridiagonalize(a, n, d, e);
     if (args.vectors) accumulate_reflections(a, n);
-    sound &= diagonalize(a, args.vectors, n, d, e);
+    is_valid &= diagonalize(a, args.vectors, n, d, e);
 
-    Spread<int> rank = {};
+    Fragment<int> rank = {};
     for (int j = 0; j < n; ++j) {
-      const Real other = entry(d, j);
-      FOR_OWN(r, row) rank[r] += other < d[r] || (other == d[r] && j < row);
+      const Real other = broadcast(d, j);
+      FOR_FRAGMENT(r, row) rank[r] += other < d[r] || (other == d[r] && j < row);
     }
-    const Real spoil = sound ? 1 : not_a_number();
-    FOR_OWN(r, row) {
-      ranks[own][row] = rank[r] = sound ? rank[r] : row;
-      if (args.values && row < n && first + own < args.batch) args.values[(first + own) * n + rank[r]] = d[r] / unit * spoil;
-      for (int j = 0; j < (sound ? 0 : n); ++j) a(row, j) = a(row, j) * spoil;
+    const Real one_or_nan = is_valid ? 1 : not_a_number();
+    FOR_FRAGMENT(r, row) {
+      ranks[own][row] = rank[r] = is_valid ? rank[r] : row;
+      if (args.values && row < n && first + own < args.batch) args.values[(first + own) * n + rank[r]] = d[r] / unit * one_or_nan;
+      for (int j = 0; j < (is_valid ? 0 : n); ++j) a(row, j) = a(row, j) * one_or_nan;
     }
     if (!args.vectors) continue;
     for_elements(args, first, [&](i64 at, int matrix, int i, int j) {

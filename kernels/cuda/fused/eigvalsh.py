@@ -4,10 +4,10 @@ from typing import Any
 from placeops.kernels.common import ceil_div
 from placeops.registry import DType, real_dtype
 
-from ..launch import Scheduled
 from ..primitives.blas import gemm
+from ..runtime.cusolver import SyevBatched
+from ..runtime.launch import Scheduled
 from ..schedule import MAX_BLOCKS, WARP, Buffer, Schedule
-from ..solver import SyevBatched
 from ..sources import Source
 
 _WIDTHS = (4, 8, 16, 32, 64)

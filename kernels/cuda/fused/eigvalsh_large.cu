@@ -35,7 +35,7 @@ KERNEL(prepare, PrepareArguments, THREADS, 2) {
   };
   Real peak = 0;
   for_elements(args.n, [&](i64, i64 i, i64 j) { peak = fmax(peak, magnitude(hermitian(i, j))); });
-  const Real unit = unit_for(block_reduce(peak, Max()));
+  const Real unit = scale_for(block_reduce(peak, Max()));
   for_elements(args.n, [&](i64 at, i64 j, i64 i) {
     args.matrices[start + at] = unit == unit ? hermitian(i, j) * unit : element(0);
   });
@@ -56,6 +56,8 @@ KERNEL(finish, FinishArguments, THREADS, 2) {
   const Real unit = args.info[blockIdx.x] ? not_a_number() : args.units[blockIdx.x];
   for (i64 i = threadIdx.x; i < n; i += THREADS) args.values[blockIdx.x * n + i] /= unit;
   if (!args.vectors) return;
-  const Real spoil = unit == unit ? 1 : unit;
-  for_elements(args.n, [&](i64 at, i64 i, i64 j) { args.vectors[start + at] = args.matrices[start + j * n + i] * spoil; });
+  const Real one_or_nan = unit == unit ? 1 : unit;
+  for_elements(args.n, [&](i64 at, i64 i, i64 j) {
+    args.vectors[start + at] = args.matrices[start + j * n + i] * one_or_nan;
+  });
 }

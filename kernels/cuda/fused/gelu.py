@@ -1,6 +1,6 @@
 from placeops.opdefs.activations.gelu import TANH_CUBIC, TANH_LINEAR
 
-from ..launch import Scheduled
+from ..runtime.launch import Scheduled
 from ..schedule import Buffer, Schedule
 from .activation import activation
 

@@ -3,12 +3,12 @@ from typing import Any
 from placeops.kernels.common import ceil_div
 from placeops.registry import compute_dtype
 
-from ..launch import Scheduled
-from ..schedule import WARP, Buffer, Schedule, power_of_two, vector_width
+from ..runtime.launch import Scheduled
+from ..schedule import WARP, Buffer, Schedule, next_power_of_two, vector_width
 from .rowwise import tiling
-from .rowwise.norms import norm_family, norm_grad_family, norm_scalars
+from .rowwise.norms import norm_grad_kernels, norm_kernels, norm_scalars
 from .rowwise.passes import column_sums, launch, over_rows, partials_for, sums_for, two_passes
-from .rowwise.tiling import LARGE_THREADS, THREADS, Family, Grid, Strips
+from .rowwise.tiling import LARGE_THREADS, THREADS, ColumnTiling, Grid, KernelSet
 
 _SHARED_BYTES = 40 * 1024
 """For the sums of each vector of a group, in group_norm_grad.cu."""
@@ -29,18 +29,20 @@ class _Sizes:
             "threads_per_channel": threads_per_channel
         }
 
-    def strips(self, family: Family, multiprocessors: int) -> tuple[Grid, int]:
+    def channels_last_grid(self, kernels: KernelSet, multiprocessors: int) -> tuple[Grid, int]:
         """The grid of ChannelsLast, and the number of its partials."""
         shape, size = (self.samples, self.positions, self.channels), self.channels_per_group
-        columns = tiling.line_columns(family.vector_bytes)
-        strips = Strips.of(shape, family.width, columns, 2 * family.small, padded=True)
-        channels = strips.columns * family.width
+        columns = tiling.line_columns(kernels.vector_bytes)
+        column_tiling = ColumnTiling.of(
+            shape, kernels.width, columns, 2 * kernels.small, padded=True
+        )
+        channels = column_tiling.columns * kernels.width
         pieces = min(ceil_div(size - 1, channels) + 1, ceil_div(self.channels, channels))
         groups = min(ceil_div(channels, size), self.groups)
         grid = tiling.column_parts(
-            family, strips, multiprocessors, groups * pieces / strips.columns
+            kernels, column_tiling, multiprocessors, groups * pieces / column_tiling.columns
         )
-        threads = min(WARP, max(1, grid.threads // power_of_two(groups, 1, grid.threads)))
+        threads = min(WARP, max(1, grid.threads // next_power_of_two(groups, 1, grid.threads)))
         grid.geometry.update(
             channels_per_group=size, groups=self.groups, pieces=pieces, threads_per_group=threads
         )
@@ -68,12 +70,17 @@ def normalize(
     fields |= {"mean": mean, "variance": variance, **norm_scalars(sizes.length, epsilon)}
     if sizes.channels_last:
         width = vector_width(x.dtype, sizes.channels, x, scale, bias)
-        family = norm_family("group_norm_nhwc", width, x, scale, bias, silu=silu)
-        two_passes(schedule, family, *sizes.strips(family, schedule.multiprocessors), **fields)
+        kernels = norm_kernels("group_norm_nhwc", width, x, scale, bias, silu=silu)
+        two_passes(
+            schedule,
+            kernels,
+            *sizes.channels_last_grid(kernels, schedule.multiprocessors),
+            **fields,
+        )
     else:
         width = vector_width(x.dtype, sizes.positions, x)
-        family = norm_family("group_norm", width, x, scale, bias, silu=silu)
-        over_rows(schedule, family, sizes.rows, sizes.length, sizes.channels_first(), **fields)
+        kernels = norm_kernels("group_norm", width, x, scale, bias, silu=silu)
+        over_rows(schedule, kernels, sizes.rows, sizes.length, sizes.channels_first(), **fields)
 
 
 group_norm = Scheduled(normalize)
@@ -99,42 +106,42 @@ def group_norm_grad(
     (x_grad, *affine), sizes = schedule.outputs, _Sizes(x, groups, data_layout)
     real, multiprocessors = compute_dtype(x.dtype), schedule.multiprocessors
     fields: dict[str, Any] = {"x": x, "y_grad": y_grad, "scale": scale, "x_grad": x_grad}
-    fields |= {"mean": mean, "spread": variance, **norm_scalars(sizes.length, epsilon)}
+    fields |= {"mean": mean, "variance_or_inv_rms": variance, **norm_scalars(sizes.length, epsilon)}
     if sizes.channels_last:
         width = vector_width(x.dtype, sizes.channels, x, y_grad, scale)
         items = 24 // width  # each lane also holds its group's statistics, and two sums
-        family = norm_grad_family(
+        kernels = norm_grad_kernels(
             "group_norm_nhwc_grad", width, x, scale, centered=True, most_items=items
         )
-        first, states = sizes.strips(family, multiprocessors)
+        first, states = sizes.channels_last_grid(kernels, multiprocessors)
         grids = [first, first._replace(kernel="apply")]
     else:
         width = vector_width(x.dtype, sizes.positions, x, y_grad)
         items = _SHARED_BYTES // (LARGE_THREADS * 2 * real.itemsize)
-        family = norm_grad_family(
+        kernels = norm_grad_kernels(
             "group_norm_grad", width, x, scale, centered=True, most_items=items
         )
-        grids = _channels_first_grids(family, sizes, multiprocessors)
+        grids = _channels_first_grids(kernels, sizes, multiprocessors)
         states = grids[0].blocks
-    partials = partials_for(schedule, family, states) if len(grids) > 1 else None
+    partials = partials_for(schedule, kernels, states) if len(grids) > 1 else None
     sums = sums_for(schedule, affine, sizes.samples * grids[-1].geometry["parts"], real)
     for grid in grids:
-        launch(schedule, family, grid, partials=partials, sums=sums, **fields)
+        launch(schedule, kernels, grid, partials=partials, sums=sums, **fields)
     column_sums(schedule, sums, affine)
 
 
-def _channels_first_grids(family: Family, sizes: _Sizes, multiprocessors: int) -> list[Grid]:
-    vectors = sizes.positions // family.width
-    if whole := tiling.whole_rows(family, sizes.rows, sizes.length):
+def _channels_first_grids(kernels: KernelSet, sizes: _Sizes, multiprocessors: int) -> list[Grid]:
+    vectors = sizes.positions // kernels.width
+    if whole := tiling.whole_rows(kernels, sizes.rows, sizes.length):
         share = whole.geometry["group_size"] // sizes.channels_per_group
-        whole.geometry.update(sizes.channels_first(power_of_two(min(share, vectors), 1, WARP)))
+        whole.geometry.update(sizes.channels_first(next_power_of_two(min(share, vectors), 1, WARP)))
         return [whole]
-    first = tiling.row_parts(family, sizes.rows, sizes.length, multiprocessors)
+    first = tiling.row_parts(kernels, sizes.rows, sizes.length, multiprocessors)
     first.geometry.update(sizes.channels_first())
     # The second launch cuts each channel into parts, no longer than those of the first.
     parts = ceil_div(sizes.positions, first.geometry["chunk"])
-    size = min(THREADS, tiling.group_size(family, ceil_div(vectors, parts), family.small))
-    chunk = ceil_div(vectors, parts * size) * size * family.width
+    size = min(THREADS, tiling.group_size(kernels, ceil_div(vectors, parts), kernels.small))
+    chunk = ceil_div(vectors, parts * size) * size * kernels.width
     parts = ceil_div(sizes.positions, chunk)
     geometry = first.geometry | {"chunk": chunk, "parts": parts, "group_size": size}
     return [first, tiling.over_groups("apply", sizes.samples * sizes.channels * parts, geometry)]

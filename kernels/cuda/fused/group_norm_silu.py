@@ -1,6 +1,6 @@
 from typing import Any
 
-from ..launch import Scheduled
+from ..runtime.launch import Scheduled
 from ..schedule import Buffer, Schedule
 from .group_norm import normalize
 

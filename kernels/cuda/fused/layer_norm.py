@@ -1,8 +1,8 @@
 from placeops.opdefs.common.rows import matrix_shape
 
-from ..launch import Scheduled
+from ..runtime.launch import Scheduled
 from ..schedule import Buffer, Schedule, vector_width
-from .rowwise.norms import norm_family, norm_scalars, row_norm_grad
+from .rowwise.norms import norm_kernels, norm_scalars, row_norm_grad
 from .rowwise.passes import over_rows
 
 
@@ -22,9 +22,9 @@ def layer_norm(
     y, mean, variance = schedule.outputs
     rows, length = matrix_shape(x, begin_norm_axis)
     width = vector_width(x.dtype, length, x, scale, bias)
-    family = norm_family("layer_norm", width, x, scale, bias)
+    kernels = norm_kernels("layer_norm", width, x, scale, bias)
     buffers = {"x": x, "scale": scale, "bias": bias, "y": y, "mean": mean, "variance": variance}
-    over_rows(schedule, family, rows, length, **buffers, **norm_scalars(length, epsilon))
+    over_rows(schedule, kernels, rows, length, **buffers, **norm_scalars(length, epsilon))
 
 
 @Scheduled
@@ -48,5 +48,5 @@ def layer_norm_grad(
         y_grad=y_grad,
         scale=scale,
         mean=mean,
-        spread=variance,
+        variance_or_inv_rms=variance,
     )

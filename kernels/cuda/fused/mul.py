@@ -1,8 +1,8 @@
 import math
 from dataclasses import replace
 
-from ..launch import Scheduled
 from ..primitives.blas import gemm
+from ..runtime.launch import Scheduled
 from ..schedule import Buffer, Schedule
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from placeops.kernels.common import ceil_div
 from placeops.opdefs.images.pool2d import PoolAxis, pool_axes
 
-from ..launch import Scheduled
 from ..primitives.reduce import reduce_max, reduce_sum
+from ..runtime.launch import Scheduled
 from ..schedule import Buffer, Schedule
 from ..sources import Source
 

@@ -1,10 +1,10 @@
 from placeops.opdefs.common.rows import matrix_shape
 
-from ..launch import Scheduled
+from ..runtime.launch import Scheduled
 from ..schedule import Buffer, Schedule, vector_width
 from .rowwise.norms import norm_scalars, row_norm_grad
 from .rowwise.passes import over_rows
-from .rowwise.tiling import Family
+from .rowwise.tiling import KernelSet
 
 
 @Scheduled
@@ -16,9 +16,9 @@ def rms_norm(
     if rows == 0:  # a row of no elements still has its inv_rms
         return
     width = vector_width(x.dtype, length, x, scale)
-    family = Family.of("rms_norm", x.dtype, width, inputs=1, state=2, Scale=(scale or x).dtype)
+    kernels = KernelSet.of("rms_norm", x.dtype, width, inputs=1, state=2, Scale=(scale or x).dtype)
     buffers = {"x": x, "scale": scale, "y": y, "inv_rms": inv_rms}
-    over_rows(schedule, family, rows, length, **buffers, **norm_scalars(length, epsilon))
+    over_rows(schedule, kernels, rows, length, **buffers, **norm_scalars(length, epsilon))
 
 
 @Scheduled
@@ -40,5 +40,5 @@ def rms_norm_grad(
         y_grad=y_grad,
         scale=scale,
         mean=None,
-        spread=inv_rms,
+        variance_or_inv_rms=inv_rms,
     )

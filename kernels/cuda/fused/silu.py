@@ -1,4 +1,4 @@
-from ..launch import Scheduled
+from ..runtime.launch import Scheduled
 from ..schedule import Buffer, Schedule
 from .activation import activation
 

@@ -1,8 +1,8 @@
 from placeops.opdefs.common.rows import matrix_shape
 
-from ..launch import Scheduled
+from ..runtime.launch import Scheduled
 from ..schedule import Buffer, Schedule, vector_width
-from .rowwise.norms import norm_family, norm_scalars
+from .rowwise.norms import norm_kernels, norm_scalars
 from .rowwise.passes import over_rows
 
 
@@ -22,7 +22,7 @@ def skip_layernorm(
     out, total = schedule.outputs
     rows, length = matrix_shape(x, begin_norm_axis)
     width = vector_width(x.dtype, length, x, y, scale, bias)
-    family = norm_family("skip_layernorm", width, x, scale, bias, inputs=2)
+    kernels = norm_kernels("skip_layernorm", width, x, scale, bias, inputs=2)
     buffers = {"x": x, "y": y, "scale": scale, "bias": bias, "out": out, "sum": total}
     buffers |= {"mean": None, "variance": None}
-    over_rows(schedule, family, rows, length, **buffers, **norm_scalars(length, epsilon))
+    over_rows(schedule, kernels, rows, length, **buffers, **norm_scalars(length, epsilon))

@@ -1,12 +1,12 @@
 import math
 
-from ..launch import Scheduled
+from ..runtime.launch import Scheduled
 from ..schedule import Buffer, Schedule, vector_width
 from .rowwise.passes import over_columns, over_rows
-from .rowwise.tiling import Family
+from .rowwise.tiling import KernelSet
 
 
-def _along(
+def _launch_along_axis(
     schedule: Schedule, name: str, axis: int, inputs: dict[str, Buffer], output: str, state: int
 ) -> None:
     (result,) = schedule.outputs
@@ -16,20 +16,22 @@ def _along(
     outer, length, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
     width = vector_width(result.dtype, length if inner == 1 else inner, *inputs.values())
     geometry = "Rows" if inner == 1 else "Columns"
-    family = Family.of(
+    kernels = KernelSet.of(
         name, result.dtype, width, inputs=len(inputs), state=state, Geometry=geometry
     )
     if inner == 1:
-        over_rows(schedule, family, outer, length, **buffers)
+        over_rows(schedule, kernels, outer, length, **buffers)
     else:
-        over_columns(schedule, family, (outer, length, inner), **buffers)
+        over_columns(schedule, kernels, (outer, length, inner), **buffers)
 
 
 @Scheduled
 def softmax(schedule: Schedule, x: Buffer, *, axis: int) -> None:
-    _along(schedule, "softmax", axis, {"x": x}, "out", state=2)
+    _launch_along_axis(schedule, "softmax", axis, {"x": x}, "out", state=2)
 
 
 @Scheduled
 def softmax_grad(schedule: Schedule, out: Buffer, out_grad: Buffer, *, axis: int) -> None:
-    _along(schedule, "softmax_grad", axis, {"out": out, "out_grad": out_grad}, "x_grad", state=1)
+    _launch_along_axis(
+        schedule, "softmax_grad", axis, {"out": out, "out_grad": out_grad}, "x_grad", state=1
+    )

@@ -92,7 +92,7 @@ struct ProductArguments {
 };
 
 // True in the one block that arrives last, which then sees what all the others wrote.
-INLINE bool arrives_last(unsigned* finished) {
+INLINE bool is_last_block_done(unsigned* finished) {
   __shared__ bool is_last;
   __threadfence();
   __syncthreads();
@@ -150,7 +150,7 @@ KERNEL(multiply_rows, ProductArguments, THREADS, MIN_BLOCKS) {
       });
   const Scalar total = sum.total_over(group);
   if (row < height && group.rank() == 0) store_sum(args.sums, split * height + row, total);
-  if (arrives_last(args.finished)) normalize(args, args.given_left, args.iterated + matrix.width, height);
+  if (is_last_block_done(args.finished)) normalize(args, args.given_left, args.iterated + matrix.width, height);
 }
 
 // right = Mᵀ left, with a block per tile of columns.
@@ -173,7 +173,7 @@ KERNEL(multiply_columns, ProductArguments, THREADS, MIN_BLOCKS) {
       store_sum(args.sums, split * matrix.width + column + k, scalar(totals.mantissas[k], totals.exponent));
     }
   }
-  if (arrives_last(args.finished)) normalize(args, args.given_right, args.iterated, matrix.width);
+  if (is_last_block_done(args.finished)) normalize(args, args.given_right, args.iterated, matrix.width);
 }
 
 struct SigmaArguments {

@@ -4,8 +4,8 @@ from typing import Any
 from placeops.kernels.common import ceil_div
 from placeops.registry import compute_dtype
 
-from ..launch import Scheduled
-from ..schedule import WARP, Buffer, Schedule, power_of_two, vector_width
+from ..runtime.launch import Scheduled
+from ..schedule import WARP, Buffer, Schedule, next_power_of_two, vector_width
 from ..sources import Source
 
 _THREADS, _BLOCKS_PER_MULTIPROCESSOR, _LOADS_IN_FLIGHT = 512, 2, 4
@@ -53,13 +53,13 @@ class _PowerIteration:
         """For the product that gives one side's vector: its group, tiles and splits."""
         vectors = self.width // self.lanes
         if side == "left":
-            group = power_of_two(ceil_div(vectors, _LOADS_IN_FLIGHT), 1, WARP)
+            group = next_power_of_two(ceil_div(vectors, _LOADS_IN_FLIGHT), 1, WARP)
             too_few_rows = self.height * group < self.schedule.multiprocessors * _THREADS
             group = _THREADS if too_few_rows and vectors >= _THREADS else group
             tiles, loads = ceil_div(self.height * group, _THREADS), vectors // group
         else:
             line = _CACHE_LINE_BYTES // (self.lanes * self.weight.dtype.itemsize)
-            group = power_of_two(vectors, 1, min(WARP, line))
+            group = next_power_of_two(vectors, 1, min(WARP, line))
             tiles, loads = ceil_div(vectors, group), self.height * group // _THREADS
         return group, tiles, max(1, min(self.resident // tiles, loads // _LOADS_IN_FLIGHT))
 
@@ -85,7 +85,7 @@ class _PowerIteration:
                 finished=finished,
                 splits=splits,
                 group=group,
-                split_group=power_of_two(ceil_div(splits, _LOADS_IN_FLIGHT), 1, WARP),
+                split_group=next_power_of_two(ceil_div(splits, _LOADS_IN_FLIGHT), 1, WARP),
                 eps=eps,
             )
             self.fields[f"given_{side}"] = None

@@ -8,7 +8,7 @@ from placeops.kernels.common import broadcast_strides
 from placeops.opdefs.primitives.indexing import ranges_of
 from placeops.registry import Array, Context, Shape, Staged, TensorMeta
 
-from ..launch import Scheduled
+from ..runtime.launch import Scheduled
 from ..schedule import Buffer, Schedule
 from . import blas, concat, elementwise, fill, gather, reduce, scatter_add, transpose
 

@@ -10,9 +10,9 @@ import numpy as np
 from placeops.kernels.common import Axis, broadcast_strides, ceil_div, coalesce
 from placeops.registry import DType, compute_dtype, require
 
-from .. import cublas
 from ..offsets import MAX_RANK, offset_calculator
-from ..schedule import VECTOR_BYTES, Buffer, Schedule, power_of_two
+from ..runtime import cublas
+from ..schedule import VECTOR_BYTES, Buffer, Schedule, next_power_of_two
 from ..sources import Source
 from .elementwise import strided_copy
 
@@ -107,7 +107,7 @@ def gemm(
         f"cuBLAS takes sizes below 2**31, got {a.shape} by {b.shape}.",
     )
     # It holds the partial sums of a product that is split along k.
-    room = power_of_two(64 * out.nbytes, *_WORKSPACE_BYTES)
+    room = next_power_of_two(64 * out.nbytes, *_WORKSPACE_BYTES)
     workspace = schedule.scratch(room + cublas.WORKSPACE_ALIGNMENT, "uint8")
 
     def queue(function: str, operands: list[Operand], *batch: int) -> None:

@@ -10,7 +10,7 @@ from cupy.cuda import runtime
 from placeops.kernels.composite.array_primitives import require_indices
 from placeops.registry import require
 
-from ..capture import capture_on
+from ..runtime.stream_capture import capture_on
 from ..schedule import Buffer, Schedule
 
 

@@ -11,7 +11,7 @@ from placeops.kernels.common import Axis, broadcast_strides, ceil_div, coalesce
 from placeops.registry import DType, Shape, as_dtype, compute_dtype, is_inexact, real_dtype
 
 from ..offsets import MAX_RANK, offset_calculator
-from ..schedule import VECTOR_BYTES, WARP, Buffer, Schedule, power_of_two
+from ..schedule import VECTOR_BYTES, WARP, Buffer, Schedule, next_power_of_two
 from ..sources import Source
 from .fill import fill
 
@@ -133,13 +133,15 @@ def _separate(shape: Shape, axes: Shape) -> tuple[list[Axis], list[Axis], bool]:
 def _inner_block(loads: int, to_fill_gpu: int, per_line: int) -> tuple[int, int]:
     """The threads for each output, and in a block. Merging costs, so a row gets few if it can."""
     wanted = max(per_line, to_fill_gpu, loads // _LOADS_TO_SPLIT)
-    group = power_of_two(min(wanted, ceil_div(loads, _LOADS_IN_FLIGHT)), 1, _THREADS)
+    group = next_power_of_two(min(wanted, ceil_div(loads, _LOADS_IN_FLIGHT)), 1, _THREADS)
     return group, group if group > WARP else _THREADS
 
 
 def _outer_block(loads: int, to_fill_gpu: int, per_line: int, length: int) -> tuple[int, int]:
     """The same. Rows of x that are shorter than a cache line are read several at a time."""
-    columns = power_of_two(length, 1, WARP)
+    columns = next_power_of_two(length, 1, WARP)
     wanted = max(per_line // columns, to_fill_gpu)
-    group = power_of_two(min(wanted, ceil_div(loads, _LOADS_IN_FLIGHT)), 1, _THREADS // columns)
+    group = next_power_of_two(
+        min(wanted, ceil_div(loads, _LOADS_IN_FLIGHT)), 1, _THREADS // columns
+    )
     return group, _THREADS if group == 1 else min(group * WARP, _THREADS)

@@ -6,7 +6,7 @@ from placeops.kernels.common import broadcast_strides, ceil_div, coalesce
 from placeops.registry import Shape
 
 from ..offsets import MAX_RANK, offset_calculator
-from ..schedule import VECTOR_BYTES, Buffer, Schedule, power_of_two
+from ..schedule import VECTOR_BYTES, Buffer, Schedule, next_power_of_two
 from ..sources import Source
 from .elementwise import as_bits, strided_copy
 
@@ -31,8 +31,10 @@ def transpose(schedule: Schedule, x: Buffer, out: Buffer, perm: Shape) -> None:
     batch.remove(columns)
 
     # Square, unless the matrix is narrower than that in one direction.
-    side = power_of_two(math.isqrt(tile), 1, tile)
-    height = power_of_two(rows.size, _MIN_SIDE, tile // power_of_two(columns.size, _MIN_SIDE, side))
+    side = next_power_of_two(math.isqrt(tile), 1, tile)
+    height = next_power_of_two(
+        rows.size, _MIN_SIDE, tile // next_power_of_two(columns.size, _MIN_SIDE, side)
+    )
     width = tile // height
     row_tiles, column_tiles = ceil_div(rows.size, height), ceil_div(columns.size, width)
     vector = VECTOR_BYTES // x.dtype.itemsize

@@ -8,10 +8,10 @@ import cupy as cp
 
 from placeops.registry import Array, Context, compute_dtype
 
-from ..memory import cupy_on
+from ..runtime.memory import cupy_on
 
 
-def plain(kernel: Callable[..., Any], *, handles_empty: bool = False) -> Callable[..., Any]:
+def in_float64(kernel: Callable[..., Any], *, handles_empty: bool = False) -> Callable[..., Any]:
     """Run on the place's device, widen the inputs, and give each output its shape and dtype.
 
     An empty first input gives zeros, unless the kernel `handles_empty`.
@@ -41,7 +41,7 @@ def plain(kernel: Callable[..., Any], *, handles_empty: bool = False) -> Callabl
     return run
 
 
-def over_peak(values: Array, axis: Any = None) -> tuple[Array, Array]:
+def scaled_by_max_abs(values: Array, axis: Any = None) -> tuple[Array, Array]:
     """values / peak, whose squares stay in range, and the peak; 1 stands in for a peak of 0."""
     peak = cp.abs(values).max(axis, keepdims=axis is not None)
     peak = cp.where(peak == 0, 1, peak)

@@ -6,7 +6,7 @@ import numpy as np
 
 from placeops.registry import Array, real_dtype
 
-from .common import plain
+from .common import in_float64
 
 
 def _eigh(x: Array, uplo: str, *, with_vectors: bool) -> tuple[Array, Array]:
@@ -21,11 +21,11 @@ def _eigh(x: Array, uplo: str, *, with_vectors: bool) -> tuple[Array, Array]:
     lower = cp.where(cp.eye(n, dtype=bool), lower.real, lower)
     # Scaled, so that the solver's squares stay in range.
     peak = cp.maximum(cp.abs(lower.real), cp.abs(lower.imag)).max((1, 2), keepdims=True)
-    sound = cp.isfinite(lower).all((1, 2), keepdims=True)
-    peak = cp.where(sound & (peak > 0), peak, cp.ones_like(peak))
+    is_finite = cp.isfinite(lower).all((1, 2), keepdims=True)
+    peak = cp.where(is_finite & (peak > 0), peak, cp.ones_like(peak))
     # Complex division goes by way of 1 / peak, which must not be flushed to zero.
     peak = cp.minimum(peak, 0.25 / float(np.finfo(peak.dtype).tiny))
-    lower = cp.where(sound, lower / peak, cp.zeros_like(peak))
+    lower = cp.where(is_finite, lower / peak, cp.zeros_like(peak))
     values = cp.full(batch.shape[:2], np.nan, real_dtype(x.dtype))
     vectors = cp.full(batch.shape, np.nan, x.dtype) if with_vectors else None
     with cupyx.errstate(linalg="raise"):  # by default CuPy ignores the failure code
@@ -37,16 +37,16 @@ def _eigh(x: Array, uplo: str, *, with_vectors: bool) -> tuple[Array, Array]:
                     values[k], vectors[k] = cp.linalg.eigh(lower[k], "L")
             except np.linalg.LinAlgError:
                 continue
-    spoil = cp.where(sound, cp.ones_like(peak), cp.full_like(peak, np.nan))
-    values = (values * (peak * spoil)[:, 0]).reshape(x.shape[:-1])
-    return values, None if vectors is None else (vectors * spoil).reshape(x.shape)
+    one_or_nan = cp.where(is_finite, cp.ones_like(peak), cp.full_like(peak, np.nan))
+    values = (values * (peak * one_or_nan)[:, 0]).reshape(x.shape[:-1])
+    return values, None if vectors is None else (vectors * one_or_nan).reshape(x.shape)
 
 
-@plain
+@in_float64
 def eigvalsh(x: Array, *, uplo: str, is_test: bool) -> Any:
     return _eigh(x, uplo, with_vectors=not is_test)
 
 
-@plain
+@in_float64
 def eigvalsh_grad(eigenvectors: Array, eigenvalues_grad: Array, **_: Any) -> Array:
     return (eigenvectors * eigenvalues_grad[..., None, :]) @ eigenvectors.conj().swapaxes(-1, -2)

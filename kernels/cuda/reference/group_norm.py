@@ -4,7 +4,7 @@ import cupy as cp
 
 from placeops.registry import Array
 
-from .common import over_peak, plain
+from .common import in_float64, scaled_by_max_abs
 
 
 def _grouped(x: Array, groups: int, data_layout: str) -> Array:
@@ -21,7 +21,7 @@ def _group_mean(x: Array) -> Array:
     return x.mean((2, 3), keepdims=True)
 
 
-@plain
+@in_float64
 def group_norm(
     x: Array, scale: Array, bias: Array, *, groups: int, epsilon: float, data_layout: str
 ) -> Any:
@@ -30,7 +30,7 @@ def group_norm(
     rough = first + _group_mean(x - first)
     residual = _group_mean(x - rough)
     centred = (x - rough) - residual
-    scaled, peak = over_peak(centred, (2, 3))
+    scaled, peak = scaled_by_max_abs(centred, (2, 3))
     variance = _group_mean(scaled * scaled) * peak * peak
     y = centred / cp.sqrt(variance + epsilon)
     y = y if scale is None else y * scale.reshape(groups, -1, 1)
@@ -38,7 +38,7 @@ def group_norm(
     return _ungrouped(y, data_layout), rough + residual, variance
 
 
-@plain
+@in_float64
 def group_norm_grad(
     x: Array,
     scale: Array,

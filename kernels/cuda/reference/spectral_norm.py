@@ -5,16 +5,16 @@ import cupy as cp
 
 from placeops.registry import Array
 
-from .common import over_peak, plain
+from .common import in_float64, scaled_by_max_abs
 
 
 def _iterate(weight: Array, u: Array, v: Array, dim: int, power_iters: int, eps: float) -> Any:
     """weight / sigma, then peak / sigma (0 if sigma is), the weight's peak, u and v."""
-    weight, peak = over_peak(weight)
+    weight, peak = scaled_by_max_abs(weight)
     matrix, u, v = cp.moveaxis(weight, dim, 0).reshape(u.size, v.size), u.ravel(), v.ravel()
 
     def normalized(product: Array, old: Array) -> Array:
-        scaled, size = over_peak(product)
+        scaled, size = scaled_by_max_abs(product)
         norm = cp.sqrt((scaled * scaled).sum())
         return cp.where(norm == 0, old, scaled / (norm + eps / peak / size))
 
@@ -26,7 +26,7 @@ def _iterate(weight: Array, u: Array, v: Array, dim: int, power_iters: int, eps:
     return weight * inverse, inverse, peak, u, v
 
 
-@functools.partial(plain, handles_empty=True)
+@functools.partial(in_float64, handles_empty=True)
 def spectral_norm(
     weight: Array, u: Array, v: Array, *, dim: int, power_iters: int, eps: float
 ) -> Any:
@@ -36,7 +36,7 @@ def spectral_norm(
     return out, u, v
 
 
-@plain
+@in_float64
 def spectral_norm_grad(
     weight: Array, u: Array, v: Array, out_grad: Array, *, dim: int, power_iters: int, eps: float
 ) -> Array:

@@ -108,4 +108,4 @@ library = Cublas()
 
 def install(cupy, backend):
     """Put the stand-in where `backend`, the emulator's copy of kernels/cuda, looks for cuBLAS."""
-    backend.cublas.library = lambda: library
+    backend.runtime.cublas.library = lambda: library

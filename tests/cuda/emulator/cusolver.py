@@ -87,4 +87,4 @@ library = SimpleNamespace(
 def install(cupy, backend):
     """Put the stand-in where `backend`, the emulator's copy of kernels/cuda, looks for cuSOLVER."""
     cupy.linalg = linalg
-    backend.solver.library = lambda: library
+    backend.runtime.cusolver.library = lambda: library

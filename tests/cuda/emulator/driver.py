@@ -129,10 +129,10 @@ def pool():
 
 def install(backend):
     """Put the stand-ins where `backend`, the emulator's copy of kernels/cuda, bypasses CuPy."""
-    backend.compiler.binary_for = _binary_for
-    backend.libcuda.retain_primary_context = lambda index: CONTEXT
-    backend.libcuda.relaxed_capture_mode = contextlib.nullcontext
-    backend.cublas.call = with_queued_products(backend.cublas.call, _enqueue)
+    backend.runtime.compiler.binary_for = _binary_for
+    backend.runtime.libcuda.retain_primary_context = lambda index: CONTEXT
+    backend.runtime.libcuda.relaxed_capture_mode = contextlib.nullcontext
+    backend.runtime.cublas.call = with_queued_products(backend.runtime.cublas.call, _enqueue)
 
 
 cuda = SimpleNamespace(

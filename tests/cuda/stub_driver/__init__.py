@@ -113,7 +113,7 @@ def install(*models):
     )
     os.environ["CUPY_CACHE_DIR"] = str(Path(_library()._name).parents[1] / "stub_driver")
 
-    from placeops.kernels.cuda import compiler, cublas
+    from placeops.kernels.cuda.runtime import compiler, cublas
 
     def binary_for(source, capability, real=compiler.binary_for):
         gpus.compiled.source, gpus.compiled.binary = source, real(source, capability)

@@ -8,7 +8,7 @@ struct ChannelsFirst : Rows {
   i64 threads_per_channel;  // that add up a channel's terms from shared memory
 
   template <class Element>
-  INLINE Array<AccT, 1> weights(const Element* values, AccT absent, const Slice& slice, i64 position) const {
+  INLINE Array<AccT, 1> weights(const Element* values, AccT absent, const ThreadSlice& slice, i64 position) const {
     const i64 channel = groups.remainder(slice.line) * channels_per_group.value + positions.quotient(position);
     return load_or<1>(values, channel, absent);
   }

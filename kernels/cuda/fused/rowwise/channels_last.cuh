@@ -21,7 +21,7 @@ struct ChannelsLast : Columns {
   }
 
   INLINE i64 strip_of(i64 channel) const { return channel >> (__ffs(int(columns) * V) - 1); }
-  INLINE i64 first_partial(const Slice& slice, i64 group) const { return (slice.line * groups + group) * pieces * parts.value; }
+  INLINE i64 first_partial(const ThreadSlice& slice, i64 group) const { return (slice.line * groups + group) * pieces * parts.value; }
 
   // For each of a strip's groups, a few threads combine read(group, j) for j below count(group).
   template <class Value, class Combine, class Count, class Read, class Write>
@@ -42,7 +42,7 @@ struct ChannelsLast : Columns {
   }
 
   template <class Value, class Combine>
-  INLINE void store_partial(void* partials, unsigned block, const Slice& slice, const Array<Value, V>& state,
+  INLINE void store_partial(void* partials, unsigned block, const ThreadSlice& slice, const Array<Value, V>& state,
                             Lanewise<Combine> combine) const {
     group().reduce(state, combine);
     const Strip own = strip(block);
@@ -61,9 +61,9 @@ struct ChannelsLast : Columns {
   }
 
   template <class State, class Combine>
-  INLINE State combine_partials(const void* partials, unsigned block, const Slice& slice, Lanewise<Combine>) const {
+  INLINE State combine_partials(const void* partials, unsigned block, const ThreadSlice& slice, Lanewise<Combine>) const {
     using Value = decltype(Combine()(State()[0], State()[0]));
-    Value* of_group = ColumnGroup::cells<Value>();
+    Value* of_group = ColumnGroup::shared_storage<Value>();
     const Strip own = strip(block);
     const i64 size = channels_per_group.value;
     reduce_groups<Value, Combine>(
@@ -75,16 +75,16 @@ struct ChannelsLast : Columns {
     return generate<V>([&](int k) { return of_group[channels_per_group.quotient(channel + k) - own.first_group]; });
   }
 
-  INLINE i64 statistic(const Slice& slice, int lane) const {
+  INLINE i64 statistic(const ThreadSlice& slice, int lane) const {
     return slice.line * groups + channels_per_group.quotient(slice.column + lane);
   }
 
-  INLINE bool owns_statistic(const Slice& slice, int lane) const {
-    return slice.leads && channels_per_group.remainder(slice.column + lane) == 0;
+  INLINE bool owns_statistic(const ThreadSlice& slice, int lane) const {
+    return slice.is_leader && channels_per_group.remainder(slice.column + lane) == 0;
   }
 
   template <class Element>
-  INLINE Vector weights(const Element* values, AccT absent, const Slice& slice, i64) const {
+  INLINE Vector weights(const Element* values, AccT absent, const ThreadSlice& slice, i64) const {
     return load_or<V>(values, slice.column, absent);
   }
 };

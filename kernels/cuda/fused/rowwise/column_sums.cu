@@ -11,7 +11,7 @@ struct ColumnSums {
 
 KERNEL(column_sums, ColumnSums, STRIP_THREADS, 4) {
   const Columns& geometry = args.geometry;
-  const Slice slice = geometry.part_slice(blockIdx.x);
+  const ThreadSlice slice = geometry.part_slice(blockIdx.x);
   Vector sums = {};
   for_each_tile<ITEMS>(Inputs<1>{{args.terms + slice.origin}}, slice, [&](const auto& tile) {
     Vector of_tile = {};

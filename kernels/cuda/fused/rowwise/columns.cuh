@@ -15,14 +15,14 @@ struct ColumnGroup {
   INLINE int size() const { return blockDim.x >> (__ffs(columns) - 1); }
 
   template <class Value>
-  static INLINE Value* cells() {
+  static INLINE Value* shared_storage() {
     __shared__ Value storage[V * STRIP_THREADS];
     return storage;
   }
 
   // What `reduce` last gave for a lane of any column.
   template <class Value>
-  INLINE Value& total(int column, int lane) const { return cells<Value>()[lane * STRIP_THREADS + column]; }
+  INLINE Value& total(int column, int lane) const { return shared_storage<Value>()[lane * STRIP_THREADS + column]; }
 
   // Shared memory transposes the work: a warp combines one lane of all threads, so that each
   // value is combined once and not once per shuffle.
@@ -57,7 +57,7 @@ struct Columns {
   INLINE ColumnGroup group() const { return {int(columns)}; }
 
   // A thread past the last column gets an empty slice of the first.
-  INLINE Slice slice(i64 strip, i64 part) const {
+  INLINE ThreadSlice slice(i64 strip, i64 part) const {
     const i64 index = strip * columns + group().column();
     const i64 line = width.quotient(index), column = (index - line * width.value) * V;
     const bool inside = line < outer && column < inner;
@@ -66,18 +66,18 @@ struct Columns {
             inside && first == 0};
   }
 
-  INLINE Slice whole_slice() const { return slice(blockIdx.x, 0); }
-  INLINE Slice part_slice(unsigned block) const { return slice(parts.quotient(block), parts.remainder(block)); }
+  INLINE ThreadSlice whole_slice() const { return slice(blockIdx.x, 0); }
+  INLINE ThreadSlice part_slice(unsigned block) const { return slice(parts.quotient(block), parts.remainder(block)); }
 
   // Partials are [strips, parts, columns].
   template <class State, class Combine>
-  INLINE void store_partial(void* partials, unsigned block, const Slice&, State state, Combine combine) const {
+  INLINE void store_partial(void* partials, unsigned block, const ThreadSlice&, State state, Combine combine) const {
     state = group().reduce(state, combine);
     if (threadIdx.x < columns) static_cast<State*>(partials)[block * columns + threadIdx.x] = state;
   }
 
   template <class State, class Combine>
-  INLINE State combine_partials(const void* partials, unsigned block, const Slice& slice, Combine combine) const {
+  INLINE State combine_partials(const void* partials, unsigned block, const ThreadSlice& slice, Combine combine) const {
     const State* of_strip = static_cast<const State*>(partials) + (block - slice.part) * columns;
     State state = {};
 #pragma unroll 1

@@ -24,18 +24,18 @@ struct CosSimGrad {
     AccT out_grad;
   };
 
-  INLINE Inputs<2> open(const Slice& slice) const { return {{x + slice.origin, broadcast ? y : y + slice.origin}}; }
+  INLINE Inputs<2> open(const ThreadSlice& slice) const { return {{x + slice.origin, broadcast ? y : y + slice.origin}}; }
 
   template <class Tile, class Group>
-  INLINE State reduce(const Inputs<2>&, const Tile& tile, const Slice&, Group group) const { return products(tile, group); }
+  INLINE State reduce(const Inputs<2>&, const Tile& tile, const ThreadSlice&, Group group) const { return products(tile, group); }
 
-  INLINE Result finish(const Inputs<2>&, const State& state, const Slice& slice) const {
+  INLINE Result finish(const Inputs<2>&, const State& state, const ThreadSlice& slice) const {
     return {Angle(state), load_scalar(out_grad + slice.line)};
   }
 
   INLINE bool needs_apply() const { return true; }
 
-  INLINE Terms apply(const Result& row, const Item<2>& item, const Slice& slice) const {
+  INLINE Terms apply(const Result& row, const Item<2>& item, const ThreadSlice& slice) const {
     const Angle& angle = row.angle;
     const Vector a = item.values[0] * angle.x.unit * angle.x.inverse, b = item.values[1] * angle.y.unit * angle.y.inverse;
     const Vector of_y = (a - b * angle.cosine) * row.out_grad * angle.y.inverse * angle.y.unit;

@@ -22,7 +22,7 @@ INLINE void grid_stride_pass(const Op& op) {
   typename Op::Terms sums[ITEMS] = {};
 #pragma unroll 1
   for (int round = 0; round < geometry.rows_per_group; ++round) {
-    const Slice slice = slice_of(first_row + round * geometry.row_stride);
+    const ThreadSlice slice = slice_of(first_row + round * geometry.row_stride);
     const auto row = op.open(slice);
     const auto tile = load_tile<ITEMS>(row, slice);
     const auto result = SPLIT ? finish_parts(op, row, slice) : op.finish(row, op.reduce(row, tile, slice, group), slice);
@@ -34,7 +34,7 @@ INLINE void grid_stride_pass(const Op& op) {
 
   // The groups of a warp add their sums into one.
   const int shift = group.is_block() ? 0 : __ffs(WARP) - __ffs(group.size);
-  const Slice slice = slice_of(0);
+  const ThreadSlice slice = slice_of(0);
   constexpr int TERMS = sizeof(typename Op::Terms) / sizeof(Vector);
   UNROLL for (int i = 0; i < ITEMS; ++i) {
     const i64 position = slice.first + i * slice.step;

@@ -22,7 +22,7 @@ INLINE void one_pass_with_sums(const NormGrad& op) {
   __shared__ Pair of_vector[ITEMS * THREADS];
   const ChannelsFirst& geometry = op.geometry;
   const ThreadGroup group = geometry.group();
-  const Slice slice = geometry.whole_slice();
+  const ThreadSlice slice = geometry.whole_slice();
   const auto row = op.open(slice);
   const auto tile = load_tile<ITEMS>(row, slice);
   const auto result = op.finish(row, op.reduce(row, tile, slice, group), slice);
@@ -57,7 +57,7 @@ KERNEL(group_norm_grad_apply, NormGrad, 256, 2) {
   const i64 plane = geometry.parts.quotient(index), part = index - plane * geometry.parts.value;
   const i64 line = geometry.channels_per_group.quotient(plane), begin = (plane - line * size) * geometry.positions.value;
   const i64 end = begin + min((part + 1) * geometry.chunk, geometry.positions.value);
-  const Slice slice = geometry.slice(line, part, begin + part * geometry.chunk, end);
+  const ThreadSlice slice = geometry.slice(line, part, begin + part * geometry.chunk, end);
   const auto row = args.open(slice);
 
   // A channel may have only one thread, so the whole block combines a row's partials for it.

@@ -7,7 +7,7 @@ KERNEL(group_norm_nhwc_grad_reduce, NormGrad, STRIP_THREADS, 2) { reduce_pass<SM
 
 KERNEL(group_norm_nhwc_grad_apply, NormGrad, STRIP_THREADS, 2) {
   const ChannelsLast& geometry = args.geometry;
-  const Slice slice = geometry.part_slice(block_from_end());
+  const ThreadSlice slice = geometry.part_slice(block_from_end());
   const auto row = args.open(slice);
   const auto result = finish_parts(args, row, slice);
   NormGrad::Terms sums = {};

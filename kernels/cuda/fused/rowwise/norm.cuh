@@ -24,14 +24,14 @@ struct Norm : NormIO {
   };
 
   template <class Tile>
-  INLINE State reduce(const Inputs<INPUTS>& row, const Tile& tile, const Slice&, ThreadGroup group) const {
+  INLINE State reduce(const Inputs<INPUTS>& row, const Tile& tile, const ThreadSlice&, ThreadGroup group) const {
     Array<AccT, 1> firsts[INPUTS];
     UNROLL for (int n = 0; n < INPUTS; ++n) firsts[n] = load<1>(row.origins[n]);
     return moments(tile, sum_inputs(firsts), inverse_count, 1, group);
   }
 
   template <class Tile>
-  INLINE State reduce(const Inputs<INPUTS>&, const Tile& tile, const Slice&, SingleThread thread) const {
+  INLINE State reduce(const Inputs<INPUTS>&, const Tile& tile, const ThreadSlice&, SingleThread thread) const {
     Vector firsts[INPUTS];
     UNROLL for (int n = 0; n < INPUTS; ++n) firsts[n] = unpack(tile.packed[0][n]);
     const Vector first = sum_inputs(firsts);
@@ -40,7 +40,7 @@ struct Norm : NormIO {
     return moments(tile, generate<LANES>([&](int k) { return first[k]; }), inverse_count, count * inverse_count, thread);
   }
 
-  INLINE Result finish(const Inputs<INPUTS>&, const State& state, const Slice& slice) const {
+  INLINE Result finish(const Inputs<INPUTS>&, const State& state, const ThreadSlice& slice) const {
     Result result;
     UNROLL for (int k = 0; k < LANES; ++k) {
       const Welford& all = state[k];
@@ -56,7 +56,7 @@ struct Norm : NormIO {
     return result;
   }
 
-  INLINE void apply(const Result& row, const Item<INPUTS>& item, const Slice& slice) const {
+  INLINE void apply(const Result& row, const Item<INPUTS>& item, const ThreadSlice& slice) const {
     const Vector value = sum_inputs(item.values), normalized = (value - row.mean) * row.rstd + row.offset;
     const auto gain = geometry.weights(scale, 1, slice, item.position);
     write(slice.offset(item.position), value, normalized * gain + geometry.weights(bias, 0, slice, item.position));

@@ -12,7 +12,7 @@ struct NormGrad {
   const T* y_grad;
   const Scale* scale;
   const AccT* mean;
-  const AccT* spread;  // the variance, or rms_norm's inv_rms
+  const AccT* variance_or_inv_rms;  // the variance if CENTERED
   T* x_grad;
   AccT* sums;
   void* partials;
@@ -35,18 +35,19 @@ struct NormGrad {
     Lanes offset, constant, slope;
   };
 
-  INLINE Row open(const Slice& slice) const {
+  INLINE Row open(const ThreadSlice& slice) const {
     Row row = {{{x + slice.origin, y_grad + slice.origin}}};
     UNROLL for (int k = 0; k < LANES; ++k) {
       const i64 index = geometry.statistic(slice, k);
       row.mean[k] = CENTERED ? load_scalar(mean + index) : 0;
-      row.rstd[k] = CENTERED ? inverse_std(load_scalar(spread + index), root_epsilon) : load_scalar(spread + index);
+      const AccT saved = load_scalar(variance_or_inv_rms + index);
+      row.rstd[k] = CENTERED ? inverse_std(saved, root_epsilon) : saved;
     }
     return row;
   }
 
   template <class Tile, class Group>
-  INLINE State reduce(const Row& row, const Tile& tile, const Slice& slice, Group group) const {
+  INLINE State reduce(const Row& row, const Tile& tile, const ThreadSlice& slice, Group group) const {
     Lanes e_sum = {}, g_sum = {}, product_sum = {};
     tile.for_each([&](const Item<2>& item) {
       const Vector e = row.standardized(item.values[0]);
@@ -59,14 +60,14 @@ struct NormGrad {
                         Combine());
   }
 
-  INLINE Result finish(const Row& row, const State& state, const Slice&) const {
+  INLINE Result finish(const Row& row, const State& state, const ThreadSlice&) const {
     const auto average = [&](int term) { return generate<LANES>([&](int k) { return state[k][term] * inverse_count; }); };
     if (!CENTERED) return {row, {}, {}, average(2)};
     const Lanes offset = average(0) * AccT(-1), slope = average(2) + offset * average(1);
     return {row, offset, average(1) + offset * slope, slope};
   }
 
-  INLINE Terms apply(const Result& row, const Item<2>& item, const Slice& slice) const {
+  INLINE Terms apply(const Result& row, const Item<2>& item, const ThreadSlice& slice) const {
     const Vector e = row.standardized(item.values[0]), dy = item.values[1];
     const Vector g = dy * geometry.weights(scale, 1, slice, item.position);
     if (x_grad) store(x_grad + slice.offset(item.position), (g - (row.constant + row.slope * e)) * row.rstd);

@@ -9,7 +9,7 @@ struct NormIO {
 
   static constexpr int INPUTS = 1;
 
-  INLINE Inputs<1> open(const Slice& slice) const { return {{x + slice.origin}}; }
+  INLINE Inputs<1> open(const ThreadSlice& slice) const { return {{x + slice.origin}}; }
   INLINE bool needs_apply() const { return y; }
 
   INLINE void write(i64 offset, const Vector&, const Vector& result) const {

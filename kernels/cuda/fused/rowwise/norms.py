@@ -9,14 +9,14 @@ from placeops.registry import compute_dtype
 
 from ...schedule import Buffer, Schedule, vector_width
 from .passes import over_rows_and_columns
-from .tiling import Family
+from .tiling import KernelSet
 
 
 def norm_scalars(count: int, epsilon: float) -> dict[str, float]:
     return {"inverse_count": 1 / max(count, 1), "root_epsilon": math.sqrt(epsilon)}
 
 
-def norm_family(
+def norm_kernels(
     name: str,
     width: int,
     x: Buffer,
@@ -25,19 +25,19 @@ def norm_family(
     *,
     inputs: int = 1,
     silu: bool = False,
-) -> Family:
+) -> KernelSet:
     """Kernels on norm.cuh. A scale that is absent takes the kernels of one in x's dtype."""
     types: dict[str, Any] = {"Scale": (scale or x).dtype, "Bias": (bias or x).dtype}
     activation: dict[str, Any] = {"SILU": silu, "SATURATED": int(SATURATED)}
-    return Family.of(name, x.dtype, width, inputs=inputs, state=4, **types, **activation)
+    return KernelSet.of(name, x.dtype, width, inputs=inputs, state=4, **types, **activation)
 
 
-def norm_grad_family(
+def norm_grad_kernels(
     name: str, width: int, x: Buffer, scale: Buffer | None, *, centered: bool, **sizes: Any
-) -> Family:
+) -> KernelSet:
     """Kernels on norm_grad.cuh."""
     parameters = {"Scale": (scale or x).dtype, "CENTERED": centered, **sizes}
-    return Family.of(name, x.dtype, width, inputs=2, state=3, **parameters)
+    return KernelSet.of(name, x.dtype, width, inputs=2, state=3, **parameters)
 
 
 def row_norm_grad(
@@ -49,21 +49,27 @@ def row_norm_grad(
     y_grad: Buffer,
     scale: Buffer | None,
     mean: Buffer | None,
-    spread: Buffer,
+    variance_or_inv_rms: Buffer,
 ) -> None:
-    """With no mean this is rms_norm's gradient, and `spread` is inv_rms and not the variance."""
+    """Queues layer_norm's gradient, given a mean and a variance, or rms_norm's, given inv_rms."""
     if x.size == 0:
         schedule.zero(*schedule.outputs)
         return
     x_grad, *affine = schedule.outputs
     rows, length = matrix_shape(x, begin_norm_axis)
     width = vector_width(x.dtype, length, x, y_grad, scale)
-    family = norm_grad_family(
+    kernels = norm_grad_kernels(
         "row_norm_grad", width, x, scale, centered=mean is not None, column_sums=len(affine)
     )
-    fields = {"x": x, "y_grad": y_grad, "scale": scale, "mean": mean, "spread": spread}
+    fields = {
+        "x": x,
+        "y_grad": y_grad,
+        "scale": scale,
+        "mean": mean,
+        "variance_or_inv_rms": variance_or_inv_rms,
+    }
     fields |= {"x_grad": x_grad}
     scalars = norm_scalars(length, epsilon)
     over_rows_and_columns(
-        schedule, family, rows, length, affine, compute_dtype(x.dtype), **fields, **scalars
+        schedule, kernels, rows, length, affine, compute_dtype(x.dtype), **fields, **scalars
     )

@@ -11,7 +11,7 @@
 // A row that fits its group's registers is read once.
 template <int ITEMS, class Op>
 INLINE void one_pass(const Op& op) {
-  const Slice slice = op.geometry.whole_slice();
+  const ThreadSlice slice = op.geometry.whole_slice();
   const auto row = op.open(slice);
   const auto tile = load_tile<ITEMS>(row, slice);
   const auto result = op.finish(row, op.reduce(row, tile, slice, op.geometry.group()), slice);
@@ -23,7 +23,7 @@ INLINE void one_pass(const Op& op) {
 template <int ITEMS, class Op>
 INLINE void reduce_pass(const Op& op) {
   static_assert(sizeof(typename Op::State) == STATE_BYTES * Op::LANES);
-  const Slice slice = op.geometry.part_slice(blockIdx.x);
+  const ThreadSlice slice = op.geometry.part_slice(blockIdx.x);
   const auto row = op.open(slice);
   const typename Op::Combine combine;
   typename Op::State state = {};
@@ -37,7 +37,7 @@ INLINE void reduce_pass(const Op& op) {
 INLINE unsigned block_from_end() { return gridDim.x - 1 - blockIdx.x; }
 
 template <class Op, class Row>
-INLINE auto finish_parts(const Op& op, const Row& row, const Slice& slice) {
+INLINE auto finish_parts(const Op& op, const Row& row, const ThreadSlice& slice) {
   const auto state = op.geometry.template combine_partials<typename Op::State>(
       op.partials, block_from_end(), slice, typename Op::Combine());
   return op.finish(row, state, slice);
@@ -45,7 +45,7 @@ INLINE auto finish_parts(const Op& op, const Row& row, const Slice& slice) {
 
 template <int ITEMS, class Op>
 INLINE void apply_pass(const Op& op) {
-  const Slice slice = op.geometry.part_slice(block_from_end());
+  const ThreadSlice slice = op.geometry.part_slice(block_from_end());
   const auto row = op.open(slice);
   const auto result = finish_parts(op, row, slice);
   if (!op.needs_apply()) return;

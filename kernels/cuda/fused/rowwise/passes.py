@@ -8,64 +8,68 @@ from placeops.registry import DType
 from ...schedule import WARP, Buffer, Schedule, vector_width
 from ...sources import Source
 from . import tiling
-from .tiling import THREADS, Family, Grid, Strips
+from .tiling import THREADS, ColumnTiling, Grid, KernelSet
 
 _SUM_ITEMS = 8
 _MOST_SERIAL_TERMS = 256
 """That one thread adds up in turn. More would let rounding errors build up."""
 
 
-def launch(schedule: Schedule, family: Family, grid: Grid, /, **fields: Any) -> None:
-    name = f"{family.name}_{grid.kernel}"
+def launch(schedule: Schedule, kernels: KernelSet, grid: Grid, /, **fields: Any) -> None:
+    name = f"{kernels.name}_{grid.kernel}"
     schedule.launch(
-        family.source, name, grid.blocks, grid.threads, geometry=grid.geometry, **fields
+        kernels.source, name, grid.blocks, grid.threads, geometry=grid.geometry, **fields
     )
 
 
-def partials_for(schedule: Schedule, family: Family, states: int) -> Buffer:
-    return schedule.scratch(states * family.state_bytes, "uint8")
+def partials_for(schedule: Schedule, kernels: KernelSet, states: int) -> Buffer:
+    return schedule.scratch(states * kernels.state_bytes, "uint8")
 
 
 def two_passes(
-    schedule: Schedule, family: Family, grid: Grid, states: int, /, **fields: Any
+    schedule: Schedule, kernels: KernelSet, grid: Grid, states: int, /, **fields: Any
 ) -> None:
-    partials = partials_for(schedule, family, states)
+    partials = partials_for(schedule, kernels, states)
     for kernel in ("reduce", "apply"):
-        launch(schedule, family, grid._replace(kernel=kernel), partials=partials, **fields)
+        launch(schedule, kernels, grid._replace(kernel=kernel), partials=partials, **fields)
 
 
 def over_rows(
     schedule: Schedule,
-    family: Family,
+    kernels: KernelSet,
     rows: int,
     length: int,
     more_geometry: dict[str, int] | None = None,
     /,
     **fields: Any,
 ) -> None:
-    whole = tiling.whole_rows(family, rows, length)
-    grid = whole or tiling.row_parts(family, rows, length, schedule.multiprocessors)
+    whole = tiling.whole_rows(kernels, rows, length)
+    grid = whole or tiling.row_parts(kernels, rows, length, schedule.multiprocessors)
     grid.geometry.update(more_geometry or {})
     if whole:
-        launch(schedule, family, grid, partials=None, **fields)
+        launch(schedule, kernels, grid, partials=None, **fields)
     else:
-        two_passes(schedule, family, grid, grid.blocks, **fields)
+        two_passes(schedule, kernels, grid, grid.blocks, **fields)
 
 
 def over_columns(
-    schedule: Schedule, family: Family, shape: tuple[int, int, int], /, **fields: Any
+    schedule: Schedule, kernels: KernelSet, shape: tuple[int, int, int], /, **fields: Any
 ) -> None:
-    if whole := tiling.whole_columns(family, shape):
-        launch(schedule, family, whole, partials=None, **fields)
+    if whole := tiling.whole_columns(kernels, shape):
+        launch(schedule, kernels, whole, partials=None, **fields)
         return
-    strips = Strips.of(shape, family.width, tiling.line_columns(family.vector_bytes), family.small)
-    grid = tiling.column_parts(family, strips, schedule.multiprocessors, family.width)
-    two_passes(schedule, family, grid, grid.blocks * strips.columns * family.width, **fields)
+    column_tiling = ColumnTiling.of(
+        shape, kernels.width, tiling.line_columns(kernels.vector_bytes), kernels.small
+    )
+    grid = tiling.column_parts(kernels, column_tiling, schedule.multiprocessors, kernels.width)
+    two_passes(
+        schedule, kernels, grid, grid.blocks * column_tiling.columns * kernels.width, **fields
+    )
 
 
 def over_rows_and_columns(
     schedule: Schedule,
-    family: Family,
+    kernels: KernelSet,
     rows: int,
     length: int,
     results: list[Buffer | None],
@@ -75,13 +79,13 @@ def over_rows_and_columns(
 ) -> None:
     """A gradient by rows that also sums each of its terms down the columns, into `results`."""
     multiprocessors, partials = schedule.multiprocessors, None
-    grid = tiling.whole_rows(family, rows, length)
+    grid = tiling.whole_rows(kernels, rows, length)
     if grid is None:
-        first = tiling.row_parts(family, rows, length, multiprocessors)
+        first = tiling.row_parts(kernels, rows, length, multiprocessors)
         first.geometry.update(row_stride=0, rows_per_group=0)
-        partials = partials_for(schedule, family, first.blocks)
-        launch(schedule, family, first, partials=partials, sums=None, **fields)
-        tile = THREADS * family.small * family.width
+        partials = partials_for(schedule, kernels, first.blocks)
+        launch(schedule, kernels, first, partials=partials, sums=None, **fields)
+        tile = THREADS * kernels.small * kernels.width
         tiles = {"chunk": tile, "parts": ceil_div(length, tile)}
         grid = Grid("apply", 0, THREADS, first.geometry | tiles)
 
@@ -96,7 +100,7 @@ def over_rows_and_columns(
     grid = grid._replace(blocks=row_stride * parts // per_block, geometry=geometry)
     partial_rows = row_stride * min(size, WARP) // WARP
     sums = sums_for(schedule, results, partial_rows, accumulator)
-    launch(schedule, family, grid, partials=partials, sums=sums, **fields)
+    launch(schedule, kernels, grid, partials=partials, sums=sums, **fields)
     column_sums(schedule, sums, results)
 
 
@@ -117,8 +121,8 @@ def column_sums(schedule: Schedule, sums: Buffer | None, results: list[Buffer | 
     shape = (len(results), sums.size // (len(results) * wanted.size), wanted.size)
     width = vector_width(sums.dtype, wanted.size)
     columns = tiling.SECTOR_BYTES // (width * sums.dtype.itemsize)
-    strips = Strips.of(shape, width, columns, _SUM_ITEMS)
-    grid = strips.grid("column_sums", min(strips.steps, _MOST_SERIAL_TERMS))
+    column_tiling = ColumnTiling.of(shape, width, columns, _SUM_ITEMS)
+    grid = column_tiling.grid("column_sums", min(column_tiling.steps, _MOST_SERIAL_TERMS))
     parts = grid.geometry["parts"]
     partial_sums = sums_for(schedule, results, parts, sums.dtype) if parts > 1 else None
     types = {"First": (first or wanted).dtype, "Second": (second or wanted).dtype}

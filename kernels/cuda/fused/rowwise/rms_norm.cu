@@ -15,10 +15,10 @@ struct RmsNorm {
   using State = SumOfSquares;
   using Combine = Sum;
 
-  INLINE Inputs<1> open(const Slice& slice) const { return {{x + slice.origin}}; }
+  INLINE Inputs<1> open(const ThreadSlice& slice) const { return {{x + slice.origin}}; }
 
   template <class Tile, class Group>
-  INLINE State reduce(const Inputs<1>&, const Tile& tile, const Slice&, Group group) const {
+  INLINE State reduce(const Inputs<1>&, const Tile& tile, const ThreadSlice&, Group group) const {
     const auto sum_of_squares = [&](AccT unit) {
       Array<AccT, 1> sum = {};
       tile.for_each([&](const Item<1>& item) { accumulate(sum, (item.values[0] * unit) * (item.values[0] * unit)); });
@@ -31,16 +31,16 @@ struct RmsNorm {
     return {sum_of_squares(power_of_two(-exponent)), exponent};
   }
 
-  INLINE AccT finish(const Inputs<1>&, const State& squares, const Slice& slice) const {
+  INLINE AccT finish(const Inputs<1>&, const State& squares, const ThreadSlice& slice) const {
     const AccT nan_if_infinite = squares.sum - squares.sum;
     const AccT inverse = inverse_root({squares.sum * inverse_count, squares.exponent}, root_epsilon) + nan_if_infinite;
-    if (inv_rms && slice.leads) inv_rms[slice.line] = inverse;
+    if (inv_rms && slice.is_leader) inv_rms[slice.line] = inverse;
     return inverse;
   }
 
   INLINE bool needs_apply() const { return y; }
 
-  INLINE void apply(AccT inverse, const Item<1>& item, const Slice& slice) const {
+  INLINE void apply(AccT inverse, const Item<1>& item, const ThreadSlice& slice) const {
     store(y + slice.offset(item.position), item.values[0] * inverse * geometry.weights(scale, 1, slice, item.position));
   }
 };

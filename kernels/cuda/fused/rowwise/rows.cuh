@@ -16,25 +16,25 @@ struct Rows {
   INLINE i64 group_index(unsigned block) const { return i64(block) * group().per_block() + group().index_in_block(); }
 
   // A group past the last row gets an empty slice of that row, since it must join the shuffles.
-  INLINE Slice slice(i64 row, i64 part, i64 begin, i64 end) const {
+  INLINE ThreadSlice slice(i64 row, i64 part, i64 begin, i64 end) const {
     const bool inside = row < rows;
     const i64 line = min(row, rows - 1), first = begin + group().rank() * V;
     return {line, 0, part, line * length, 1, first, inside ? end : first, group_size * V, inside && first == 0};
   }
 
-  INLINE Slice slice(i64 row, i64 part) const { return slice(row, part, part * chunk, min((part + 1) * chunk, length)); }
-  INLINE Slice whole_slice() const { return slice(group_index(blockIdx.x), 0, 0, length); }
-  INLINE Slice part_slice(unsigned block) const { return slice(parts.quotient(block), parts.remainder(block)); }
+  INLINE ThreadSlice slice(i64 row, i64 part) const { return slice(row, part, part * chunk, min((part + 1) * chunk, length)); }
+  INLINE ThreadSlice whole_slice() const { return slice(group_index(blockIdx.x), 0, 0, length); }
+  INLINE ThreadSlice part_slice(unsigned block) const { return slice(parts.quotient(block), parts.remainder(block)); }
 
   // Partials are [rows, parts]. Here a group is a whole block.
   template <class State, class Combine>
-  INLINE void store_partial(void* partials, unsigned block, const Slice&, State state, Combine combine) const {
+  INLINE void store_partial(void* partials, unsigned block, const ThreadSlice&, State state, Combine combine) const {
     state = block_reduce(state, combine);
     if (threadIdx.x == 0) static_cast<State*>(partials)[block] = state;
   }
 
   template <class State, class Combine>
-  INLINE State combine_partials(const void* partials, unsigned, const Slice& slice, Combine combine) const {
+  INLINE State combine_partials(const void* partials, unsigned, const ThreadSlice& slice, Combine combine) const {
     return combine_row<State>(partials, slice.line, group(), combine);
   }
 
@@ -48,12 +48,12 @@ struct Rows {
   }
 
   // Where a lane's mean and variance are, and whether this thread writes them.
-  INLINE i64 statistic(const Slice& slice, int) const { return slice.line; }
-  INLINE bool owns_statistic(const Slice& slice, int) const { return slice.leads; }
+  INLINE i64 statistic(const ThreadSlice& slice, int) const { return slice.line; }
+  INLINE bool owns_statistic(const ThreadSlice& slice, int) const { return slice.is_leader; }
 
   // A scale or bias with one value for each position.
   template <class Element>
-  INLINE Vector weights(const Element* values, AccT absent, const Slice&, i64 position) const {
+  INLINE Vector weights(const Element* values, AccT absent, const ThreadSlice&, i64 position) const {
     return load_or<V>(values, position, absent);
   }
 };

@@ -9,7 +9,7 @@ struct NormIO {
 
   static constexpr int INPUTS = 2;
 
-  INLINE Inputs<2> open(const Slice& slice) const { return {{x + slice.origin, y + slice.origin}}; }
+  INLINE Inputs<2> open(const ThreadSlice& slice) const { return {{x + slice.origin, y + slice.origin}}; }
   INLINE bool needs_apply() const { return out || sum; }
 
   INLINE void write(i64 offset, const Vector& value, const Vector& result) const {

@@ -40,10 +40,10 @@ struct Softmax {
     return generate<V>([&](int k) { return exponential(values[k]); });
   }
 
-  INLINE Inputs<1> open(const Slice& slice) const { return {{x + slice.origin}}; }
+  INLINE Inputs<1> open(const ThreadSlice& slice) const { return {{x + slice.origin}}; }
 
   template <class Tile, class Group>
-  INLINE State reduce(const Inputs<1>&, const Tile& tile, const Slice&, Group group) const {
+  INLINE State reduce(const Inputs<1>&, const Tile& tile, const ThreadSlice&, Group group) const {
     // The maximum starts finite, so that a masked element adds exp(-inf) = 0 and not NaN.
     Lanes max = filled<LANES>(by_precision<AccT>(-0x1.fffffep127, -0x1.fffffffffffffp1023)), sum = {};
     tile.for_each([&](const Item<1>& item) { max = Lanewise<Max>()(max, fold<LANES>(item.values[0], Max())); });
@@ -53,13 +53,13 @@ struct Softmax {
     return generate<LANES>([&](int k) { return ExpSum{max[k], sum[k]}; });
   }
 
-  INLINE Result finish(const Inputs<1>&, const State& state, const Slice&) const {
+  INLINE Result finish(const Inputs<1>&, const State& state, const ThreadSlice&) const {
     return {generate<LANES>([&](int k) { return state[k].max; }), generate<LANES>([&](int k) { return 1 / state[k].sum; })};
   }
 
   INLINE bool needs_apply() const { return true; }
 
-  INLINE void apply(const Result& row, const Item<1>& item, const Slice& slice) const {
+  INLINE void apply(const Result& row, const Item<1>& item, const ThreadSlice& slice) const {
     store(out + slice.offset(item.position), exponentials(item.values[0] - row.max) * row.inverse_sum);
   }
 };

@@ -14,19 +14,19 @@ struct SoftmaxGrad {
   using State = Array<AccT, LANES>;
   using Combine = Lanewise<Sum>;
 
-  INLINE Inputs<2> open(const Slice& slice) const { return {{out + slice.origin, out_grad + slice.origin}}; }
+  INLINE Inputs<2> open(const ThreadSlice& slice) const { return {{out + slice.origin, out_grad + slice.origin}}; }
 
   template <class Tile, class Group>
-  INLINE State reduce(const Inputs<2>&, const Tile& tile, const Slice&, Group group) const {
+  INLINE State reduce(const Inputs<2>&, const Tile& tile, const ThreadSlice&, Group group) const {
     State sum = {};
     tile.for_each([&](const Item<2>& item) { accumulate(sum, item.values[0] * item.values[1]); });
     return group.reduce(sum, Combine());
   }
 
-  INLINE State finish(const Inputs<2>&, const State& sum, const Slice&) const { return sum; }
+  INLINE State finish(const Inputs<2>&, const State& sum, const ThreadSlice&) const { return sum; }
   INLINE bool needs_apply() const { return true; }
 
-  INLINE void apply(const State& sum, const Item<2>& item, const Slice& slice) const {
+  INLINE void apply(const State& sum, const Item<2>& item, const ThreadSlice& slice) const {
     store(x_grad + slice.offset(item.position), item.values[0] * (item.values[1] - sum));
   }
 };

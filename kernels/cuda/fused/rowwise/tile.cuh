@@ -43,14 +43,14 @@ INLINE Array<AccT, N> load_or(const Element* values, i64 index, AccT absent) {
 }
 
 // One thread's share of a reduction: the vectors at positions first, first + step, ... below stop.
-struct Slice {
+struct ThreadSlice {
   i64 line;    // the row, or the index along the outer axes
   i64 column;  // the index along the inner axes
   i64 part;    // of a reduction that is cut over several blocks
   i64 origin, pitch;
   i64 first, stop;
   int step;
-  bool leads;  // does this thread write the results that are not per element?
+  bool is_leader;  // does this thread write the results that are not per element?
 
   INLINE i64 offset(i64 position) const { return origin + position * pitch; }
 };
@@ -75,7 +75,7 @@ struct Tile {
   i64 first;
   int step, remaining;
 
-  INLINE Tile(const Inputs<INPUTS>& inputs, const Slice& slice)
+  INLINE Tile(const Inputs<INPUTS>& inputs, const ThreadSlice& slice)
       : first(slice.first), step(slice.step), remaining(int(min(slice.stop - slice.first, i64(1) << 30))) {
     UNROLL for (int i = 0; i < ITEMS; ++i) {
       if (!has(i)) break;
@@ -99,12 +99,12 @@ struct Tile {
 };
 
 template <int ITEMS, int INPUTS>
-INLINE Tile<ITEMS, INPUTS> load_tile(const Inputs<INPUTS>& inputs, const Slice& slice) {
+INLINE Tile<ITEMS, INPUTS> load_tile(const Inputs<INPUTS>& inputs, const ThreadSlice& slice) {
   return {inputs, slice};
 }
 
 template <int ITEMS, int INPUTS, class Visit>
-INLINE void for_each_tile(const Inputs<INPUTS>& inputs, Slice slice, Visit visit) {
+INLINE void for_each_tile(const Inputs<INPUTS>& inputs, ThreadSlice slice, Visit visit) {
 #pragma unroll 1
   for (; slice.first < slice.stop; slice.first += ITEMS * slice.step) visit(load_tile<ITEMS>(inputs, slice));
 }

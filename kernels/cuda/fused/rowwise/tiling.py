@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from placeops.kernels.common import ceil_div
 from placeops.registry import DType, compute_dtype
 
-from ...schedule import WARP, power_of_two
+from ...schedule import WARP, next_power_of_two
 from ...sources import Source
 
 THREADS, LARGE_THREADS = 256, 512
@@ -15,7 +15,7 @@ SECTOR_BYTES, LINE_BYTES = 32, 128
 
 
 @dataclass(frozen=True)
-class Family:
+class KernelSet:
     """The kernels of one .cu file: `<name>_small`, `_large`, `_reduce` and `_apply`.
 
     The first two hold a row in registers, in up to `small` or `large` vectors a thread.
@@ -42,7 +42,7 @@ class Family:
         column_sums: int = 0,
         most_items: int = 32,
         **parameters: DType | int | str,
-    ) -> "Family":
+    ) -> "KernelSet":
         """`state` and `column_sums` count accumulators: for a reduction, and for a column."""
         accumulator = compute_dtype(dtype).itemsize
         registers = inputs * ceil_div(width * dtype.itemsize, 4)
@@ -65,13 +65,13 @@ class Grid(NamedTuple):
     geometry: dict[str, Any]
 
 
-def group_size(family: Family, vectors: int, items: int) -> int:
+def group_size(kernels: KernelSet, vectors: int, items: int) -> int:
     """The threads that hold a row. It depends on the row alone, and so do the result's bits."""
     threads = ceil_div(vectors, items)
     if threads > WARP:
         return ceil_div(threads, WARP) * WARP
-    sector = min(vectors, SECTOR_BYTES // family.vector_bytes)
-    return power_of_two(max(threads, sector), 1, WARP)
+    sector = min(vectors, SECTOR_BYTES // kernels.vector_bytes)
+    return next_power_of_two(max(threads, sector), 1, WARP)
 
 
 def over_groups(kernel: str, groups: int, geometry: dict[str, Any]) -> Grid:
@@ -80,16 +80,16 @@ def over_groups(kernel: str, groups: int, geometry: dict[str, Any]) -> Grid:
     return Grid(kernel, ceil_div(groups * size, threads), threads, geometry)
 
 
-def whole_rows(family: Family, rows: int, length: int) -> Grid | None:
+def whole_rows(kernels: KernelSet, rows: int, length: int) -> Grid | None:
     """None if a row does not fit a block's registers."""
-    vectors = length // family.width
+    vectors = length // kernels.width
     for kernel, items, threads in (
-        ("small", family.small, THREADS),
-        ("large", family.large, LARGE_THREADS),
+        ("small", kernels.small, THREADS),
+        ("large", kernels.large, LARGE_THREADS),
     ):
         if vectors <= items * threads:
             geometry = {"rows": rows, "length": length, "chunk": length, "parts": 1}
-            geometry |= {"partials_per_row": 0, "group_size": group_size(family, vectors, items)}
+            geometry |= {"partials_per_row": 0, "group_size": group_size(kernels, vectors, items)}
             return over_groups(kernel, rows, geometry)
     return None
 
@@ -106,9 +106,9 @@ def steps_per_part(steps: int, lines: int, multiprocessors: int, step_over_state
     return ceil_div(steps, max(1, to_fill, int(cheap)))
 
 
-def row_parts(family: Family, rows: int, length: int, multiprocessors: int) -> Grid:
-    step = THREADS * family.width
-    ratio = THREADS * family.vector_bytes / family.state_bytes
+def row_parts(kernels: KernelSet, rows: int, length: int, multiprocessors: int) -> Grid:
+    step = THREADS * kernels.width
+    ratio = THREADS * kernels.vector_bytes / kernels.state_bytes
     chunk = step * steps_per_part(ceil_div(length, step), rows, multiprocessors, ratio)
     parts = ceil_div(length, chunk)
     geometry = {"rows": rows, "length": length, "chunk": chunk, "parts": parts}
@@ -116,7 +116,7 @@ def row_parts(family: Family, rows: int, length: int, multiprocessors: int) -> G
     return Grid("reduce", rows * parts, THREADS, geometry)
 
 
-class Strips(NamedTuple):
+class ColumnTiling(NamedTuple):
     """[outer, length, inner] as strips of `columns` vectors, with `depth` threads a column."""
 
     outer: int
@@ -136,19 +136,19 @@ class Strips(NamedTuple):
         items: int,
         *,
         padded: bool = False,
-    ) -> "Strips":
+    ) -> "ColumnTiling":
         """As deep as gives a thread `items` vectors. No `padded` strip spans two outer indices."""
         outer, length, inner = shape
         vectors = inner // lanes
-        depth = power_of_two(
-            ceil_div(length, items), 1, THREADS // power_of_two(vectors, 1, least_columns)
+        depth = next_power_of_two(
+            ceil_div(length, items), 1, THREADS // next_power_of_two(vectors, 1, least_columns)
         )
-        columns = power_of_two(vectors * (1 if padded else outer), 1, THREADS // depth)
+        columns = next_power_of_two(vectors * (1 if padded else outer), 1, THREADS // depth)
         width = ceil_div(vectors, columns) * columns if padded else vectors
         return cls(outer, length, inner, width, columns, max(depth, WARP // columns))
 
     @property
-    def total(self) -> int:
+    def strips(self) -> int:
         return ceil_div(self.outer * self.width, self.columns)
 
     @property
@@ -159,7 +159,7 @@ class Strips(NamedTuple):
         parts = ceil_div(self.steps, steps_per_part)
         geometry = self._asdict() | {"chunk": steps_per_part * self.depth, "parts": parts}
         del geometry["depth"]
-        return Grid(kernel, self.total * parts, self.columns * self.depth, geometry)
+        return Grid(kernel, self.strips * parts, self.columns * self.depth, geometry)
 
 
 def line_columns(vector_bytes: int) -> int:
@@ -167,21 +167,23 @@ def line_columns(vector_bytes: int) -> int:
     return min(WARP, LINE_BYTES // vector_bytes)
 
 
-def whole_columns(family: Family, shape: tuple[int, int, int]) -> Grid | None:
+def whole_columns(kernels: KernelSet, shape: tuple[int, int, int]) -> Grid | None:
     """None if a strip of half a cache line does not fit a block's registers."""
-    columns = line_columns(family.vector_bytes)
+    columns = line_columns(kernels.vector_bytes)
     for kernel, items, least_columns in (
-        ("small", family.small, columns),
-        ("large", family.large, columns // 2),
+        ("small", kernels.small, columns),
+        ("large", kernels.large, columns // 2),
     ):
-        strips = Strips.of(shape, family.width, least_columns, items)
-        if strips.steps <= items:
-            return strips.grid(kernel, strips.steps)
+        column_tiling = ColumnTiling.of(shape, kernels.width, least_columns, items)
+        if column_tiling.steps <= items:
+            return column_tiling.grid(kernel, column_tiling.steps)
     return None
 
 
 def column_parts(
-    family: Family, strips: Strips, multiprocessors: int, states_per_column: float
+    kernels: KernelSet, column_tiling: ColumnTiling, multiprocessors: int, states_per_column: float
 ) -> Grid:
-    ratio = strips.depth * family.vector_bytes / (states_per_column * family.state_bytes)
-    return strips.grid("reduce", steps_per_part(strips.steps, strips.total, multiprocessors, ratio))
+    ratio = column_tiling.depth * kernels.vector_bytes / (states_per_column * kernels.state_bytes)
+    return column_tiling.grid(
+        "reduce", steps_per_part(column_tiling.steps, column_tiling.strips, multiprocessors, ratio)
+    )

@@ -12,18 +12,18 @@ from cupy.cuda import driver, get_current_stream, runtime
 
 from placeops.registry import Array, Context, Staged, TensorMeta
 
-from .borrowed import loans
+from ..schedule import VECTOR_BYTES, Launch, LibraryCall, Memcpy, Memset, Schedule
 from .compiler import load_kernel
 from .device import multiprocessors, on_device, primary_context
-from .memory import allocator_for, eager, record_reads
-from .schedule import VECTOR_BYTES, Copy, Fill, Launch, LibraryCall, Schedule
+from .foreign_arrays import foreign_arrays
+from .memory import allocator_for, eager_allocator, record_reads
 
-Step: TypeAlias = Callable[[Sequence[int], int], None]
+BoundStep: TypeAlias = Callable[[Sequence[int], int], None]
 """Queues work, given the address of each of a schedule's buffers, and the stream."""
 InputMeta: TypeAlias = TensorMeta | tuple[TensorMeta, ...] | None
 
 
-def _bind_launch(launch: Launch, device: int) -> Step:
+def _bind_launch(launch: Launch, device: int) -> BoundStep:
     source, name, blocks, threads, buffers, scalars = launch
     function = load_kernel(source, name, device).ptr
     pointers = struct.Struct("".join("P" if each else "8x" for each in buffers))
@@ -57,14 +57,14 @@ def _bind_launch(launch: Launch, device: int) -> Step:
     return step
 
 
-def bind(step: Launch | Fill | Copy | LibraryCall, device: int) -> Step:
+def bind(step: Launch | Memset | Memcpy | LibraryCall, device: int) -> BoundStep:
     """Compile and load what a step needs. The device must be current."""
     if isinstance(step, Launch):
         return _bind_launch(step, device)
-    if isinstance(step, Fill):
+    if isinstance(step, Memset):
         slot, size = step.target.slot, step.target.nbytes
         return lambda addresses, stream: runtime.memsetAsync(addresses[slot], 0, size, stream)
-    if isinstance(step, Copy):
+    if isinstance(step, Memcpy):
         source, slot, size = step.source.slot, step.target.slot, step.target.nbytes
         return lambda addresses, stream: runtime.memcpyAsync(
             addresses[slot], addresses[source], size, runtime.memcpyDeviceToDevice, stream
@@ -122,8 +122,8 @@ class Scheduled(Staged):
                 "current_context": driver.ctxGetCurrent,
                 "get_current_stream": get_current_stream,
                 "allocator_for": allocator_for,
-                "eager": eager,
-                "loans": loans,
+                "eager_allocator": eager_allocator,
+                "foreign_arrays": foreign_arrays,
                 "record_reads": record_reads,
                 "switch_device": switch_device,
                 "realign": realign,
@@ -154,14 +154,14 @@ def run({inputs}):
     addresses = {addresses}
     for step in steps:
         step(addresses, stream)
-    if loans or allocate is not eager:
+    if foreign_arrays or allocate is not eager_allocator:
         record_reads([{given}], stream)
     return {results}
 """
 
 
 def _unrolled(
-    schedule: Schedule, steps: list[Step], several: bool, names: dict[str, Any]
+    schedule: Schedule, steps: list[BoundStep], several: bool, names: dict[str, Any]
 ) -> Callable[..., Any]:
     """A call, written out for its buffers. Loops over them would double its time in Python."""
     count = len(schedule.inputs)

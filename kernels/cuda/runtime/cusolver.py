@@ -14,10 +14,10 @@ from cupy.cuda import runtime
 
 from placeops.registry import BackendUnavailableError, as_dtype, reason_of, require
 
-from .capture import capture_on
+from ..schedule import Buffer
 from .cublas import DATA_TYPES, error_for
 from .memory import allocator_for
-from .schedule import Buffer
+from .stream_capture import capture_on
 
 # handle, params, jobz, uplo, n; A's type, A, lda; W's type, W; the type of the arithmetic
 _PROBLEM = [c_void_p, c_void_p, c_int, c_int, c_int64, c_int, c_void_p, c_int64]

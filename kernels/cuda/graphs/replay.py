@@ -15,13 +15,13 @@ from cupy.cuda import Stream, driver, get_current_stream, runtime
 from placeops.program import Program, Step
 from placeops.registry import Array, as_dtype, delay_fork
 
-from . import libcuda
-from .availability import is_forked_child
-from .borrowed import loans
-from .device import on_device, primary_context, stream_key
-from .launch import bind
-from .memory import allocator_for, eager, record_reads
-from .schedule import VECTOR_BYTES
+from ..runtime import libcuda
+from ..runtime.availability import is_forked_child
+from ..runtime.device import on_device, primary_context, stream_key
+from ..runtime.foreign_arrays import foreign_arrays
+from ..runtime.launch import bind
+from ..runtime.memory import allocator_for, eager_allocator, record_reads
+from ..schedule import VECTOR_BYTES
 from .segments import Segment, split
 
 MAX_GRAPHS = 16
@@ -40,7 +40,7 @@ def compile_program(program: Program, steps: Sequence[Step]) -> list[Step]:
         ]
 
 
-class Graph:
+class CudaGraph:
     """What `queue(stream)` queues, ready to be launched on any stream of the current device."""
 
     def __init__(self, queue: Callable[[int], None], device: int) -> None:
@@ -72,7 +72,7 @@ class Arena(NamedTuple):
     """A stream orders its calls, so they can all use the same memory."""
 
     memory: Array
-    graphs: OrderedDict[tuple[int, ...], Graph | None]
+    graphs: OrderedDict[tuple[int, ...], CudaGraph | None]
     """None for addresses that have been seen once, and may never come again."""
 
 
@@ -104,7 +104,8 @@ class GraphedSegment:
                 return self(*inputs)
         stream = get_current_stream().ptr
         allocate = allocator_for(stream)
-        if allocate is not eager:  # the caller's own graph could run beside us, in the same arena
+        if allocate is not eager_allocator:
+            # The caller is capturing, and its graph could later run beside ours in the same arena.
             return self._step_by_step(inputs)
         made = [allocate(shape, dtype) for shape, dtype in self._allocated]
         addresses = tuple([each.data.ptr for each in (*inputs[: segment.variable_count], *made)])
@@ -120,7 +121,7 @@ class GraphedSegment:
                 return self._step_by_step(inputs)
             else:
                 self._launch_uncached((*inputs, *made), addresses, stream)
-        if loans:
+        if foreign_arrays:
             record_reads(inputs, stream)
         if self._has_views:
             arrays = (*inputs, *made)
@@ -133,7 +134,7 @@ class GraphedSegment:
         """Makes plain launches, or the graph if the addresses have been seen before."""
         segment, key = self.segment, stream_key(stream)
         arena = self.arenas.get(key) or Arena(
-            eager((segment.arena_bytes,), as_dtype("uint8")), OrderedDict()
+            eager_allocator((segment.arena_bytes,), as_dtype("uint8")), OrderedDict()
         )
         _put(self.arenas, key, arena, MAX_ARENAS)
         bases = [0, *(each.data.ptr for each in (arena.memory, *arrays))]
@@ -144,7 +145,7 @@ class GraphedSegment:
                 for launch in launches:
                     launch(buffers, stream)
 
-        graph = Graph(queue, segment.device) if addresses in arena.graphs else None
+        graph = CudaGraph(queue, segment.device) if addresses in arena.graphs else None
         _put(arena.graphs, addresses, graph, MAX_GRAPHS)
         if graph:
             runtime.graphLaunch(graph.executable, stream)

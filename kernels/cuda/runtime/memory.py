@@ -13,20 +13,22 @@ from cupy.cuda import runtime
 
 from placeops.registry import Array, DebugAllocator, DType, Shape, as_dtype
 
-from .borrowed import loans, record_use
-from .capture import capture_on
 from .device import on_device
+from .foreign_arrays import foreign_arrays, record_use
+from .stream_capture import capture_on
 
 Allocate: TypeAlias = Callable[[Shape, DType], Array]
 
 _LEGACY_STREAM = runtime.streamLegacy
-eager: Allocate = cp.ndarray
+eager_allocator: Allocate = cp.ndarray
 """What `allocator_for` gives outside a capture."""
 
 
 def allocator_for(stream: int) -> Allocate:
     """What allocates for work on this stream, which is the current one."""
-    return _captured if stream > _LEGACY_STREAM and runtime.streamIsCapturing(stream) else eager
+    if stream > _LEGACY_STREAM and runtime.streamIsCapturing(stream):
+        return _capture_allocator
+    return eager_allocator
 
 
 @contextlib.contextmanager
@@ -35,7 +37,7 @@ def using_allocator(allocator: DebugAllocator) -> Iterator[None]:
 
     def malloc(size: int) -> Any:
         # `allocator` fills its memory by a copy from the host, which a capture cannot hold.
-        if not size or allocator_for(cp.cuda.get_current_stream().ptr) is not eager:
+        if not size or allocator_for(cp.cuda.get_current_stream().ptr) is not eager_allocator:
             return usual(size)
         with cp.cuda.using_allocator(usual):
             return allocator.empty((size,), as_dtype("uint8")).data
@@ -47,17 +49,17 @@ def using_allocator(allocator: DebugAllocator) -> Iterator[None]:
 def record_reads(arrays: Sequence[Array | None], stream: int) -> None:
     """Keep arrays alive for the work that was just queued on this stream, which is the current one.
 
-    There is nothing to do outside a capture while `borrowed.loans` is empty.
+    There is nothing to do outside a capture while `foreign_arrays` is empty.
     """
     memories = [each.data.mem for each in arrays if each is not None]
-    capture = None if allocator_for(stream) is eager else capture_on(stream)
+    capture = None if allocator_for(stream) is eager_allocator else capture_on(stream)
     if capture and not _allocator_knows_captures():
         for memory in memories:
             capture.keep_input(memory)
     record_use(memories, stream, capture)
 
 
-def _captured(shape: Shape, dtype: DType) -> Array:
+def _capture_allocator(shape: Shape, dtype: DType) -> Array:
     with _safe_in_a_capture():
         return cp.ndarray(shape, dtype)
 
@@ -68,7 +70,9 @@ def cupy_on(index: int, *inputs: Array | None) -> Iterator[None]:
     with on_device(index):
         with _safe_in_a_capture():
             yield
-        if inputs and (loans or allocator_for(cp.cuda.get_current_stream().ptr) is not eager):
+        if inputs and (
+            foreign_arrays or allocator_for(cp.cuda.get_current_stream().ptr) is not eager_allocator
+        ):
             record_reads(inputs, cp.cuda.get_current_stream().ptr)
 
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from placeops.program import Instruction, Program, Step
 from placeops.registry import Shape, TensorMeta
 
+from ..primitives import KERNELS
+from ..runtime.device import multiprocessors
+from ..runtime.launch import Scheduled
+from ..schedule import Schedule
 from .arena import Lifetime, plan_arena
-from .device import multiprocessors
-from .launch import Scheduled
-from .primitives import KERNELS
-from .schedule import Schedule
 
 _FEWEST_LAUNCHES = 2
 """A graph of one launch would cost the host more than that launch."""

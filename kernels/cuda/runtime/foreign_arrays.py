@@ -19,21 +19,22 @@ from placeops.registry import Array
 
 from . import libcuda
 from .availability import is_forked_child
-from .capture import Capture, capture_on, release_destroyed_graphs
 from .device import on_device, stream_key
+from .stream_capture import StreamCapture, capture_on, release_destroyed_graphs
 
 
 @dataclass
-class Loan:
-    foreign: Any
+class ForeignArray:
+    owner: Any
+    """The other library's array."""
     device: int
     stream: Any
     """The one that was current when the array came in."""
     events: dict[Hashable, Any] = field(default_factory=dict)
-    """One after the latest use on each other stream, which may be gone when the loan ends."""
+    """An event after the latest use on each other stream, since that stream may be gone later."""
 
 
-loans: dict[int, Loan] = {}
+foreign_arrays: dict[int, ForeignArray] = {}
 """Of each borrowed array that is alive, by the id of the memory that it and its views share."""
 _in_flight: deque[tuple[Any, Any]] = deque()
 
@@ -47,7 +48,7 @@ def from_dlpack(foreign: Any, index: int) -> Array:
             capsule = foreign.__dlpack__(stream=stream, max_version=(1, 0))
         except TypeError:  # a producer from before DLPack 1.0, which cannot export read-only memory
             capsule = foreign.__dlpack__(stream=stream)
-        return _borrowed(cp.from_dlpack(capsule), foreign, index)
+        return _tracked(cp.from_dlpack(capsule), foreign, index)
 
 
 def from_cuda_array_interface(foreign: Any) -> Array:
@@ -67,17 +68,17 @@ def from_cuda_array_interface(foreign: Any) -> Array:
             event = cp.cuda.Event(disable_timing=True)
             runtime.eventRecord(event.ptr, producer)
             stream.wait_event(event)
-        return _borrowed(array, foreign, index)
+        return _tracked(array, foreign, index)
 
 
-def _borrowed(array: Array, foreign: Any, index: int) -> Array:
+def _tracked(array: Array, foreign: Any, index: int) -> Array:
     _require_aligned(array)
     stream = get_current_stream()
     if capture := capture_on(stream.ptr):
         capture.kept.append(foreign)
     release_finished()
-    loans[id(array.data.mem)] = Loan(foreign, index, stream)
-    weakref.finalize(array, _end_loan, array.data.mem).atexit = False
+    foreign_arrays[id(array.data.mem)] = ForeignArray(foreign, index, stream)
+    weakref.finalize(array, _on_collected, array.data.mem).atexit = False
     return array
 
 
@@ -92,27 +93,27 @@ def _require_aligned(array: Array) -> None:
         )
 
 
-def record_use(memories: Sequence[Any], stream: int, capture: Capture | None) -> None:
+def record_use(memories: Sequence[Any], stream: int, capture: StreamCapture | None) -> None:
     """Note that work which reads these memories was just queued on the current stream."""
     event = None
     for memory in memories:
-        if (loan := loans.get(id(memory))) is None:
+        if (entry := foreign_arrays.get(id(memory))) is None:
             continue
         if capture:
-            capture.kept.append(loan.foreign)
-        # The loan may end on another thread, which cannot reach this one's default stream.
-        elif stream != loan.stream.ptr or stream == runtime.streamPerThread:
+            capture.kept.append(entry.owner)
+        # Another thread may drop the array, and it cannot reach this thread's default stream.
+        elif stream != entry.stream.ptr or stream == runtime.streamPerThread:
             event = event or get_current_stream().record(cp.cuda.Event(disable_timing=True))
-            loan.events[stream_key(stream)] = event
+            entry.events[stream_key(stream)] = event
 
 
-def _end_loan(memory: Any) -> None:
-    loan = loans.pop(id(memory))
+def _on_collected(memory: Any) -> None:
+    entry = foreign_arrays.pop(id(memory))
     if is_forked_child():
         return
-    foreign, stream = loan.foreign, loan.stream
-    _in_flight.extend([(event, foreign) for event in loan.events.values()])
-    with on_device(loan.device):
+    foreign, stream = entry.owner, entry.stream
+    _in_flight.extend([(event, foreign) for event in entry.events.values()])
+    with on_device(entry.device):
         # An event that is recorded in a capture can never be queried.
         if capture := capture_on(get_current_stream().ptr) or capture_on(stream.ptr):
             capture.kept.append(foreign)

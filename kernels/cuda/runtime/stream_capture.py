@@ -24,7 +24,7 @@ _release = PYFUNCTYPE(None, c_void_p)(("PyThread_release_lock", ctypes.pythonapi
 _free_lock = PYFUNCTYPE(None, c_void_p)(("PyThread_free_lock", ctypes.pythonapi))
 
 
-class Capture:
+class StreamCapture:
     """What one graph keeps alive. It is also the CuPy allocator for the work in that graph."""
 
     is_capture_safe = True
@@ -46,7 +46,7 @@ class Capture:
             block = self._allocate(size)
             self.kept.append(block)
             self._addresses.add(block.ptr)
-        owner = _Lease(block, weakref.ref(self), key)
+        owner = _BlockHandle(block, weakref.ref(self), key)
         memory = cp.cuda.UnownedMemory(block.ptr, size, owner, block.device_id)
         return cp.cuda.MemoryPointer(memory, 0)
 
@@ -57,11 +57,11 @@ class Capture:
 
 
 @dataclass
-class _Lease:
+class _BlockHandle:
     """An array's hold on a block, which may outlast the graph."""
 
     block: Any
-    capture: weakref.ref[Capture]
+    capture: weakref.ref[StreamCapture]
     key: tuple[int, int]
 
     def __del__(self) -> None:
@@ -69,12 +69,12 @@ class _Lease:
             capture.free_blocks[self.key].append(self.block)
 
 
-_captures: dict[int, Capture] = {}
+_captures: dict[int, StreamCapture] = {}
 _locks: dict[int, int] = {}
 """By capture id, as above. Each is held until the graph is destroyed."""
 
 
-def capture_on(stream: int) -> Capture | None:
+def capture_on(stream: int) -> StreamCapture | None:
     """The capture that a stream of the current device is in, if any."""
     if stream <= runtime.streamLegacy:  # which CUDA cannot capture
         return None
@@ -82,10 +82,10 @@ def capture_on(stream: int) -> Capture | None:
     if status == runtime.streamCaptureStatusNone:
         return None
     if status == runtime.streamCaptureStatusInvalidated:  # nothing of it will ever run
-        return Capture()
+        return StreamCapture()
     if number not in _captures:
         release_destroyed_graphs()
-        new = Capture()
+        new = StreamCapture()
         if _captures.setdefault(number, new) is new:  # threads may share a capture
             lock = _new_lock()
             _acquire(lock, 0)

@@ -14,9 +14,9 @@ from cupy.cuda import Module, driver, nvrtc
 
 from placeops.registry import BackendUnavailableError, KernelError
 
+from ..sources import Source
 from . import libcuda
 from .device import compute_capability
-from .sources import Source
 
 OPTIONS = ("--std=c++17",)
 

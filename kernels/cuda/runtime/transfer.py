@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from placeops.registry import Array, require
 
-from .borrowed import release_finished
-from .capture import capture_on
 from .device import on_device
+from .foreign_arrays import release_finished
 from .memory import cupy_on
+from .stream_capture import capture_on
 
 MAX_STAGED_BYTES = 4 << 20
 """CuPy stages an upload in pinned memory, rounded up to a power of two, and never unpins it."""

@@ -1,0 +1,1 @@
+"""Replays a captured Program as CUDA graphs, with its intermediate values in an arena."""

@@ -1,0 +1,1 @@
+"""All that talks to CUDA: devices, NVRTC, launches, memory, transfers, cuBLAS and cuSOLVER."""
