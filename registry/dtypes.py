@@ -103,7 +103,7 @@ ANY = DTypeRule(
     "as InferShape says",
     lambda key: (key, *map(as_dtype, (*FLOAT_DTYPES, *COMPLEX_DTYPES, *INT_DTYPES, "bool"))),
 )
-"""For an output whose dtype InferShape gives, as cast's is."""
+"""The rule for an output whose dtype InferShape gives, such as cast's."""
 
 
 def fixed_dtype(*names: str) -> DTypeRule:

@@ -11,16 +11,24 @@ from placeops.registry import (
     NotFoundError,
     Place,
     PlaceopsError,
+    check_call,
     place_of,
     require,
     to_numpy,
 )
-from placeops.registry.internal import CallStack, Observer, observe
+from placeops.registry.internal import CallStack, Observer, observe, parse_place, select
 
 from .compare import Expectation, require_within_limits
 from .oracle.differences import FiniteDifferences
 from .runners.jobs import as_list
 from .samples import Sample, random_gradient_sample
+
+
+def _rounds_intermediates(sample: Sample, place: str | Place, variant: str | None) -> bool:
+    """Does the kernel that runs this call declare `rounds_intermediates`?"""
+    call = check_call(sample.op, (), {**sample.inputs, **sample.attrs})[0]
+    kernel = select(call, parse_place(place).device, variant).kernel
+    return kernel is not None and kernel.rounds_intermediates
 
 
 def assert_parity(
@@ -38,7 +46,9 @@ def assert_parity(
     sample = Sample.of(op, *inputs, **arguments)
     expectation, findings = Expectation(sample), []
     for place in places:
-        deviations = expectation.deviations(sample.run(place=place, variant=variant))
+        outputs = sample.run(place=place, variant=variant)
+        rounds = _rounds_intermediates(sample, place, variant)
+        deviations = expectation.deviations(outputs, rounds_intermediates=rounds)
         findings += [
             f"{sample.op.name} on {place}: {each}" for each in deviations if each.ratio > 1
         ]
@@ -67,8 +77,10 @@ def check_grad(
         place = next(map(place_of, given), "cpu")
     sample = random_gradient_sample(origin, np.random.default_rng(0))
     expectation, gradients = Expectation(sample), sample.run(place=place, variant=variant)
-    require_within_limits(f"{sample.op.name} on {place}", expectation.deviations(gradients))
-    slopes = FiniteDifferences(expectation).deviations(gradients)
+    rounds = _rounds_intermediates(sample, place, variant)
+    values = expectation.deviations(gradients, rounds_intermediates=rounds)
+    require_within_limits(f"{sample.op.name} on {place}", values)
+    slopes = FiniteDifferences(expectation).deviations(gradients, rounds_intermediates=rounds)
     require_within_limits(f"{sample.op.name} on {place}, against finite differences", slopes)
 
 
@@ -120,7 +132,9 @@ class Shadow(Observer):
             return
         self.checked += 1
         outputs = {name: x for name, x in sample.op.unpack(result).items() if x is not None}
-        if beyond := [each for each in expectation.deviations(outputs) if each.ratio > 1]:
+        rounds = plan.kernel.rounds_intermediates
+        deviations = expectation.deviations(outputs, rounds_intermediates=rounds)
+        if beyond := [each for each in deviations if each.ratio > 1]:
             within = self._stack.frames()
             inside = f", inside {' > '.join(within)}" if within else ""
             shapes = ", ".join(f"{name} {array.shape}" for name, array in sample.inputs.items())

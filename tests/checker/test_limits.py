@@ -1,12 +1,15 @@
 """Sound kernels of other kinds pass, and bugs of the same kernels do not."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 from placeops import Input, Output, register_kernel, register_op, run_op
 from placeops.opdefs.casekit import normal, ordinary
 from placeops.registry import FLOAT_DTYPES, fixed_dtype
-from placeops.testing import check_backend
+from placeops.testing import assert_parity, check_backend, check_grad, shadow
+from tests.support import randn
 
 pytestmark = pytest.mark.usefixtures("scratch_registry")
 HALF = ["float16", "bfloat16"]
@@ -68,6 +71,34 @@ def test_a_norm_that_rounds_before_its_scale(op, kernel, bug, dtype):
 
     assert failures(op, wrong, dtype, SMOOTH[:2], rounds_intermediates=True)
     assert any("would pass" not in x.message for x in failures(op, wrong, dtype, SMOOTH[:2]))
+
+
+def under_shadow(op, *inputs):
+    with shadow():
+        run_op(op, *inputs)
+
+
+@pytest.mark.parametrize(
+    ("op", "kernel", "bug", "check"),
+    [
+        ("rms_norm", llama, {"count": lambda n: n / 2}, partial(assert_parity, places=["cpu"])),
+        ("rms_norm", llama, {"count": lambda n: n / 2}, under_shadow),
+        ("rms_norm_grad", llama_grad, {"slope": 0.75}, check_grad),
+    ],
+    ids=["assert_parity", "shadow", "check_grad"],
+)
+def test_the_declaration_holds_on_the_user_s_own_data(op, kernel, bug, check):
+    def check_with(options, *, declared):
+        register = partial(register_kernel, op, device="cpu", dtypes=["bfloat16"], name="mine")
+        register(priority=1, replace=True, rounds_intermediates=declared)(
+            lambda ctx, *inputs, **attrs: kernel(*inputs, **attrs, **options)
+        )
+        check("rms_norm", randn(8, 64, dtype="bfloat16"), randn(64, dtype="bfloat16"))
+
+    check_with({}, declared=True)
+    for options, declared in [({}, False), (bug, True)]:
+        with pytest.raises(AssertionError, match="expected"):
+            check_with(options, declared=declared)
 
 
 @pytest.mark.parametrize("dtype", HALF)

@@ -115,6 +115,15 @@ def test_a_long_failure_shrinks_to_its_threshold(tmp_path):
     assert replay(failure.saved).check == "values"
 
 
+def test_a_preferred_kernel_for_long_rows_alone_is_run():
+    def has_long_rows(x, *, axis):
+        return x.shape[axis] > 8192
+
+    spoiling("softmax", lambda out, x, axis: 0 * out, supports=has_long_rows, priority=9)
+    report = check_backend("cpu", cases=["softmax/float32/mine/rows*"], fail_fast=True)
+    assert [(each.case, each.check) for each in report.failures] == [("rows+x.1=12301", "values")]
+
+
 def test_a_kernel_that_never_ran_is_not_ok(tmp_path):
     spoiling("abs", lambda out, x: 0 * out, supports=lambda x: x.size > 10**9, priority=9)
     report = check_backend("cpu", ["abs"], ["float32"], quick=True)

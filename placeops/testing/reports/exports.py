@@ -18,7 +18,7 @@ def _add(parent: ElementTree.Element, tag: str, /, **attributes: object) -> Elem
 
 
 def save_junit(reports: Iterable[Report], path: str | os.PathLike[str]) -> None:
-    """One suite for each place, and one test for each result."""
+    """Write JUnit XML, with one suite for each place and one test for each result."""
     root = ElementTree.Element("testsuites")
     for report in reports:
         suite = _add(root, "testsuite", name=report.place)

@@ -9,7 +9,7 @@ from placeops.registry import InvalidArgumentError, reason_of, require
 
 
 def import_modules(names: Iterable[str]) -> None:
-    """Each is a module's name, or the path of a .py file."""
+    """Imports modules, each given by its name or as the path of a .py file."""
     for name in names:
         path = Path(name).resolve() if name.endswith(".py") else None
         require(path is None or path.is_file(), f"cannot import {name}: there is no such file.")
