@@ -8,7 +8,7 @@ import importlib
 import os
 from pathlib import Path
 
-from placeops.program.capture import require_switch
+from placeops.program.fusion import check_optimize
 from placeops.registry import InvalidArgumentError, delay_fork, reason_of, require
 
 from .graph import Graph, text
@@ -34,7 +34,7 @@ def load(path: str | os.PathLike[str], *, optimize: bool = True) -> Model:
 
     Unless `optimize` is False, passes fold, fuse and choose the layout for each place.
     """
-    require_switch(optimize)
+    check_optimize(optimize)
     require(isinstance(path, str | os.PathLike), f"load takes a path, got {type(path).__name__}.")
     file = Path(path)
     suffix = file.suffix.lower()

@@ -18,10 +18,10 @@ from placeops.registry import Array, TensorMeta, is_inexact, require
 from placeops.registry.internal import HOST, observe
 
 MAX_READ_ELEMENTS = 4096
-"""Of a tensor whose values decide a shape or an attribute."""
+"""The most elements in a tensor whose values decide a shape or an attribute."""
 MAX_MADE_BYTES = 2**30
-"""Of all the constants that one trace makes on the host."""
-_MOST_FOLDED = 2**20
+"""The limit on the total size of the constants that one trace makes on the host."""
+_MAX_FOLDED_ELEMENTS = 2**20
 
 
 class NeedsValues(Exception):  # noqa: N818 - a request to the Model, which then traces again
@@ -39,11 +39,11 @@ class FoldingTracer(Tracer):
         super().__init__()
         self.inputs = [self.new(meta) for meta in metas]
         self.source: object = None
-        """For the instructions that are recorded next."""
+        """The node being converted, which becomes the source of each recorded instruction."""
         self._weights: set[int] = set()
         self._made_bytes = 0
         self._input_masks = {x.value: 1 << k for k, x in enumerate(self.inputs)}
-        """For each value, a bit for each input that it depends on."""
+        """Maps each value to a bit mask of the inputs that it depends on."""
         self._computed: dict[int, Array] = {}
 
     def close(self) -> None:
@@ -74,7 +74,7 @@ class FoldingTracer(Tracer):
     ) -> list[Tensor | None]:
         values = [x.value for x in inputs if x is not None]
         is_constant = all(x in self._constants and x not in self._weights for x in values)
-        if not is_constant or sum(x.size for x in outputs if x) > _MOST_FOLDED:
+        if not is_constant or sum(x.size for x in outputs if x) > _MAX_FOLDED_ELEMENTS:
             results = super().record(like._replace(source=self.source), inputs, outputs)
             mask = functools.reduce(operator.or_, (self._input_masks.get(x, 0) for x in values), 0)
             self._input_masks |= {x.value: mask for x in results if x is not None}
@@ -90,7 +90,10 @@ class FoldingTracer(Tracer):
         return self._constants.get(tensor.value)
 
     def value_of(self, tensor: Tensor) -> NDArray[Any]:
-        """For a shape or an attribute. An input that it depends on joins the signature."""
+        """Compute a tensor's values now, for use as a shape or an attribute.
+
+        If they depend on an input, that input's values become part of the model's signature.
+        """
         require(
             tensor.size <= MAX_READ_ELEMENTS,
             f"a shape has {tensor.size:,} elements, and the limit is {MAX_READ_ELEMENTS:,}.",
@@ -107,13 +110,13 @@ class FoldingTracer(Tracer):
         return np.asarray(self._computed[tensor.value])
 
     def _program_for(self, result: int) -> Program:
-        """For a value that depends on weights. The rest of the trace adds nothing to its cost."""
+        """Extract just the instructions that compute one value from the weights."""
         constants, positions, pending = {}, set(), [result]
         while pending:
             value = pending.pop()
             if (array := self._constants.get(value, self._computed.get(value))) is not None:
                 constants[value] = array
-            elif (position := self._makers[value]) not in positions:
+            elif (position := self._producers[value]) not in positions:
                 positions.add(position)
                 pending += self._instructions[position].reads()
         instructions = tuple(self._instructions[position] for position in sorted(positions))

@@ -40,17 +40,17 @@ class Node(NamedTuple):
 
 @dataclass(frozen=True)
 class Graph:
-    """It pickles, so `convert` is a module's function, or a partial of one."""
+    """A model as its file describes it. It must pickle, so `convert` cannot be a closure."""
 
     inputs: Mapping[str, tuple[Key, TensorMeta]]
-    """By name. A size of -1 may change from call to call."""
+    """The key, shape and dtype of each input, by name. A size of -1 may change between calls."""
     outputs: Mapping[str, Key]
     weights: Mapping[Key, Array]
     nodes: Sequence[Node]
     convert: Callable[[FoldingTracer, Node, list[Any]], Sequence[Any]]
-    """From a Tensor, or None, for each input, to a value for each output."""
+    """Traces one node. It takes a Tensor or None for each input, and returns the outputs."""
     size_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """For an input, the file's name for each of its sizes, or an empty string."""
+    """Maps an input to the file's name for each of its sizes, which may be an empty string."""
 
     def trace(self, tracer: FoldingTracer, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         values: dict[Key, Any] = {key: tracer.weight(x) for key, x in self.weights.items()}

@@ -1,4 +1,4 @@
-"""Inputs for a model that a user has given few or none for."""
+"""Makes random values for the inputs of a model that the user has not given."""
 
 import math
 from collections.abc import Mapping
@@ -28,11 +28,10 @@ _BATCH, _LENGTH = 1, 32
 def seeded_inputs(
     model: Model, given: Mapping[str, Any], shapes: Mapping[str, Shape], seed: int
 ) -> dict[str, Array]:
-    """Those given, and random ones for the rest.
+    """Return the given inputs, with random ones for the rest.
 
-    A size that may change is 1 on the first axis and 32 on others, unless `shapes` says or
-    a given input has a size of that name. Integers
-    are 0 or 1, which suits ids, masks and segments alike.
+    A size that may change is 1 on the first axis and 32 on others, unless `shapes` sets it or a
+    given input has a size of that name. Integers are 0 or 1, which suits ids, masks and segments.
     """
     for name in (*given, *shapes):
         names = listed(map(text, model.inputs))

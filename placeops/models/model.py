@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 from placeops.program import Program
-from placeops.program.capture import RecentlyUsed, Traced
+from placeops.program.cache import LRUCache
+from placeops.program.capture import Traced
 from placeops.program.fusion import DerivedConstants, optimized
 from placeops.program.passes import with_defaults
 from placeops.program.storage import WeightStore, page_out
@@ -54,7 +55,7 @@ Inputs: TypeAlias = Mapping[str, Any] | Sequence[Any]
 class _Bound(NamedTuple):
     run: Callable[[Sequence[Array]], Any]
     program: Program
-    """It keeps what the passes derived from the weights, for other signatures to find."""
+    """Holding the Program keeps its derived weights cached for other signatures."""
 
 
 class Model:
@@ -76,9 +77,9 @@ class Model:
         self.size_names = graph.size_names
         self._read: frozenset[str] = frozenset()
         """The inputs whose values decide a shape, and so are part of the signature."""
-        self._programs = RecentlyUsed[Program]()
+        self._programs = LRUCache[Program]()
         self._derived = DerivedConstants(store) if optimize else None
-        self._runs = RecentlyUsed[_Bound]()
+        self._runs = LRUCache[_Bound]()
         self._weights = set(map(id, self._graph.weights.values()))
         self._resident: dict[tuple[Place, int], tuple[Array, weakref.ref[Array]]] = {}
         self._moving = threading.Lock()
@@ -123,7 +124,7 @@ class Model:
         return program if place is None else self._fitted(program, parse_place(place), None)
 
     def checked(self, inputs: Inputs) -> dict[str, Array]:
-        """As arrays, by name and in the file's order."""
+        """Check the inputs, and return them as arrays by name, in the file's order."""
         names = listed(map(text, self.inputs))
         if not isinstance(inputs, Mapping | list | tuple):
             got = brief(inputs)

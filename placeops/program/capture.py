@@ -1,8 +1,7 @@
 """`capture`: a function that is traced once for each signature, and then replayed."""
 
-import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, TypeVar, overload
+from typing import Any, overload
 
 import numpy as np
 
@@ -21,7 +20,6 @@ from placeops.registry.internal import (
     brief,
     check_options,
     choose_place,
-    lock,
     open_place,
     parse_place,
     plan_cache,
@@ -31,7 +29,8 @@ from placeops.registry.internal import (
     signature_of,
 )
 
-from .fusion import DerivedConstants, optimized
+from .cache import LRUCache
+from .fusion import DerivedConstants, check_optimize, optimized
 from .ir import Program
 from .passes import with_defaults, with_sources
 from .replay import Replay
@@ -40,33 +39,7 @@ from .tracer import Tracer, trace
 from .trees import flatten, flatten_call, other_leaves, unflatten
 from .wrapper import FunctionWrapper
 
-MAX_SIGNATURES = 64
-"""That one captured function keeps. The least recently used is dropped first."""
-
-
 _PLAIN_RESULTS = (int, float, complex, str, bytes, type(None), np.dtype, Place)
-Entry = TypeVar("Entry")
-
-
-class RecentlyUsed(Generic[Entry]):
-    """A bounded cache whose readers take no lock."""
-
-    def __init__(self) -> None:
-        self._entries: dict[Hashable, list[Any]] = {}
-        self._clock = itertools.count()
-
-    def get(self, key: Hashable) -> Entry | None:
-        if (found := self._entries.get(key)) is None:
-            return None
-        found[0] = next(self._clock)
-        entry: Entry = found[1]
-        return entry
-
-    def put(self, key: Hashable, entry: Entry) -> None:
-        with lock:
-            self._entries[key] = [next(self._clock), entry]
-            if len(self._entries) > MAX_SIGNATURES:
-                del self._entries[min(self._entries, key=lambda each: self._entries[each][0])]
 
 
 class Traced:
@@ -99,7 +72,7 @@ class Traced:
 
     @classmethod
     def listing(cls, program: Program) -> "Traced":
-        """For a program whose result is the list of its outputs."""
+        """Wrap a Program so that its result is the list of its outputs."""
         return cls(program, flatten([np.empty(0)] * len(program.outputs), []))
 
     def bind(
@@ -110,9 +83,10 @@ class Traced:
         once: bool = False,
         derived: DerivedConstants | None = None,
     ) -> Callable[[Sequence[Array]], Any]:
-        """The function of arrays like these. Within a trace, it adds to that trace.
+        """Return a function that runs the Program on arrays with the same signature as these.
 
-        Given somewhere to keep `derived` constants, it runs the passes.
+        Inside another trace, that function inlines the Program instead. The passes run only if
+        `derived` is given, to hold the constants that they compute.
         """
         program, result = self.program, self.result
         if recorder_of([*arrays, *self.enclosing]):
@@ -144,12 +118,8 @@ class Traced:
         return run
 
 
-def require_switch(optimize: object) -> None:
-    require(isinstance(optimize, bool), f"optimize must be True or False, got {brief(optimize)}.")
-
-
 class Captured(FunctionWrapper):
-    """What `capture` returns."""
+    """The callable that `capture` returns. It holds a Program for each signature."""
 
     def __init__(
         self,
@@ -160,13 +130,13 @@ class Captured(FunctionWrapper):
     ) -> None:
         require(callable(function), f"capture takes a function, got {brief(function)}.")
         check_options(None, fallback)
-        require_switch(optimize)
+        check_optimize(optimize)
         super().__init__(function, place, fallback, optimize)
         self._fallback = fallback
         self._place = None if place is None else parse_place(place)
         self._derived = DerivedConstants() if optimize else None
-        self._traces = RecentlyUsed[Traced]()
-        self._runs = RecentlyUsed[Callable[[Sequence[Array]], Any]]()
+        self._traces = LRUCache[Traced]()
+        self._runs = LRUCache[Callable[[Sequence[Array]], Any]]()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arrays: list[Array] = []

@@ -68,7 +68,7 @@ class TracedComposite(Composite):
 
     @functools.cache  # noqa: B019
     def _needs(self, dtype: str) -> Sequence[Need]:
-        """All that it calls for the op's smooth cases."""
+        """The ops and dtypes that the composite calls on the op's smooth cases."""
         calls = (each for call in _example_calls(self.op, dtype) for each in self.calls(call) or ())
         needs = [need for each in calls for need in needs_of(each)]
         forward = self.op.forward

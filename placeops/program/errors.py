@@ -19,7 +19,7 @@ def sources_between(program: Program, inputs: Values, outputs: Values) -> list[s
 
 
 def name_sources(error: Exception, sources: Sequence[str]) -> None:
-    """In front of our own message, so that it gets no more lines. Other errors get a note."""
+    """Prefix a PlaceopsError's message with where it arose. Any other error gets a note."""
     if not sources:
         return
     where = sources[0] if len(sources) == 1 else f"between {sources[0]} and {sources[-1]}"

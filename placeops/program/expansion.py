@@ -37,21 +37,21 @@ class TraceContext:
 
 
 def read_inputs(call: Inferred) -> list[int]:
-    """The positions of those that are inputs of its Program."""
+    """The positions of the inputs whose values are read. They are the inputs of its Program."""
     pairs = enumerate(zip(call.op.input_names, call.inputs, strict=True))
     return [k for k, (name, meta) in pairs if meta and name not in call.op.shape_only]
 
 
 @dataclass(frozen=True)
 class _Signature:
-    """A call that hashes, whatever its attributes are."""
+    """A hashable key for a call, whose attributes may not be hashable themselves."""
 
     key: Any
     call: Inferred = field(compare=False)
 
 
 def expansion(composite: Composite, call: Inferred) -> Program:
-    """One that is not traced otherwise can be too, if it reads no values."""
+    """The composite's Program for a call. An eager composite has one if it reads no values."""
     try:
         return _expansion(composite, _Signature(call.signature(), call))
     except MemoryError as error:
@@ -111,7 +111,7 @@ def _as_declared(tracer: Tracer, op: OpDef, name: str, value: Any, meta: TensorM
 
 
 def _summed_back(gradient: Tensor, meta: TensorMeta) -> Tensor:
-    """Broadcasting and summing are each other's transposes."""
+    """Sum or broadcast a gradient to its input's shape: each is the other's transpose."""
     rank = max(gradient.ndim, meta.ndim)
     own, target = ((1,) * (rank - len(each)) + each for each in (gradient.shape, meta.shape))
     if not all(1 in pair or pair[0] == pair[1] for pair in zip(own, target, strict=True)):

@@ -36,7 +36,7 @@ def value_and_grad(
 
 
 class ValueAndGrad(FunctionWrapper):
-    """What `value_and_grad` returns."""
+    """The callable that `value_and_grad` returns."""
 
     def __init__(
         self,
@@ -91,7 +91,7 @@ def _array_count(tree: Any) -> int:
 
 
 def _chosen(args: Sequence[Any], starts: Sequence[int], position: int) -> tuple[Any, range]:
-    """An argument's form, and the numbers of its arrays among those of all."""
+    """Check an argument in `wrt`, and return its structure and the indices of its arrays."""
     require(
         -len(args) <= position < len(args),
         f"value_and_grad: wrt names argument {position}, but {len(args)} came by position.",

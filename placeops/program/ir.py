@@ -26,7 +26,7 @@ class Instruction(NamedTuple):
     """What an error names: a model's node, or the instruction as it was before the passes."""
 
     def __str__(self) -> str:
-        """Enough to find its line in the printed Program."""
+        """A short form of the instruction, which identifies its line in the printed Program."""
         outputs = ", ".join(f"%{value}" for value in self.outputs if value is not None)
         inputs = ", ".join(_named(self.inputs))
         return f"{shorten(outputs, 60)} = {shortest_name(self.op)}({shorten(inputs, 60)})"
@@ -50,7 +50,7 @@ class Program:
     instructions: tuple[Instruction, ...]
     outputs: Values
     metas: Sequence[TensorMeta]
-    """Of each value."""
+    """The shape and dtype of each value, indexed by its number."""
 
     def metas_of(self, values: Values) -> tuple[TensorMeta | None, ...]:
         return tuple(None if value is None else self.metas[value] for value in values)

@@ -13,7 +13,7 @@ Rewrite = Callable[[Tracer, Instruction, list[Any]], Sequence[Any] | None]
 
 
 def rewritten(program: Program, rewrite: Rewrite) -> Program:
-    """With other tensors for the outputs of each instruction that `rewrite` gives them for."""
+    """Trace a Program again. Where `rewrite` returns tensors, they replace the instruction."""
 
     def outputs(tracer: Tracer, inputs: list[Tensor]) -> list[Any]:
         tensors = tracer.evaluate(program, inputs, lambda *call: rewrite(tracer, *call))
@@ -23,7 +23,7 @@ def rewritten(program: Program, rewrite: Rewrite) -> Program:
 
 
 def with_defaults(program: Program, **options: Any) -> Program:
-    """With these options of `run_op`, or this source, for each instruction that has none."""
+    """Set these options of `run_op`, or this source, on each instruction that has none."""
     if not any(options.values()):
         return program
     instructions = tuple(
@@ -34,13 +34,13 @@ def with_defaults(program: Program, **options: Any) -> Program:
 
 
 def with_sources(program: Program) -> Program:
-    """With each instruction as its own source, unless it has one."""
+    """Make each instruction that has no source its own source, so that errors can name it."""
     instructions = tuple(each._replace(source=each.source or each) for each in program.instructions)
     return replace(program, instructions=instructions)
 
 
 def owners_of_outputs(program: Program) -> list[int | None]:
-    """For each result, the value that it is a view of, or else itself."""
+    """Return the value that owns each result's memory: the base of a view, or the result."""
     owners: dict[int | None, int | None] = {}
     for each in program.instructions:
         if each.op.returns_view:
@@ -49,7 +49,7 @@ def owners_of_outputs(program: Program) -> list[int | None]:
 
 
 def with_own_outputs(program: Program, may_view_inputs: Sequence[bool]) -> Program:
-    """With a copy for each result that would share memory with a constant, an input or another."""
+    """Copy each result that would share memory with a constant, an input or another result."""
     inputs, taken, shared = set(program.inputs), set[int | None](program.constants), []
     for owner, may_view in zip(owners_of_outputs(program), may_view_inputs, strict=True):
         shared.append(not may_view if owner in inputs else owner is not None and owner in taken)

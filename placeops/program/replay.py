@@ -41,13 +41,13 @@ Run: TypeAlias = Callable[[Sequence[Array]], list[Array]]
 
 
 class Step(NamedTuple):
-    """`function(*inputs)` gives the one output, or a sequence of several."""
+    """One call of a replay. `function(*inputs)` gives the one output, or a sequence of several."""
 
     function: Callable[..., Any]
     inputs: Values
     outputs: Values
     kernel: Kernel | None = None
-    """The instruction's, if it runs on the program's place and nothing is copied for it."""
+    """The instruction's kernel, if it runs on the program's place and no input is copied for it."""
     place: Place | None = None
     """Where that kernel runs."""
 
@@ -56,7 +56,7 @@ class Replay:
     """A function from contiguous arrays on the place to the program's results.
 
     The first call checks each kernel's results. With `compile`, the back end then gets the steps.
-    One that will run only `once` need not wait for its constants to arrive.
+    A replay that will run only `once` does not synchronize after it uploads its constants.
     """
 
     def __init__(
@@ -149,7 +149,7 @@ def link(
     results, arguments = _getter(program.outputs, absent), program.inputs
 
     def with_source(error: Exception, fetch: object, inputs: Sequence[Array]) -> Exception:
-        """Each step has its own `fetch`, so the loop below need keep no count."""
+        """Name the failed step in the error. Its `fetch` identifies it, so `run` keeps no index."""
         step = next(step for step, line in zip(steps, code, strict=True) if line[1] is fetch)
         sources = sources_between(program, step.inputs, step.outputs)
         if len(sources) > 1 and unmerged and isinstance(error, InvalidArgumentError):
@@ -183,7 +183,7 @@ def link(
 
 
 def _paging_out(constants: Mapping[int, Array], steps: Sequence[Step]) -> list[Step]:
-    """For the first runs, in which kernels pack weights. One that is read again comes back."""
+    """Make each step page out its mapped weights, which kernels pack in the first two runs."""
 
     def paging(step: Step) -> Step:
         weights = [x for k in step.inputs if k is not None and is_mapped(x := constants.get(k))]
@@ -207,9 +207,9 @@ def _getter(values: Values, absent: int) -> Callable[[list[Array]], Sequence[Arr
 
 
 def places_of(program: Program, place: Place) -> Iterator[tuple[Place, dict[int | None, Place]]]:
-    """Where each instruction runs, and where the values are by then.
+    """Yield each instruction's place, and the places of the values computed before it.
 
-    It runs where its inputs are, or on the program's place if they are on several.
+    An instruction runs where its inputs are, or on the program's place if they differ.
     """
     places: dict[int | None, Place] = dict.fromkeys((*program.inputs, *program.constants), place)
     for each in program.instructions:
@@ -220,7 +220,7 @@ def places_of(program: Program, place: Place) -> Iterator[tuple[Place, dict[int 
 
 
 def _flattened(program: Program, place: Place) -> Program:
-    """With each op that would run as a traced composite replaced by that composite's ops."""
+    """Inline each op that would run as a traced composite, until none is left."""
     targets, changed = (target for target, _ in places_of(program, place)), []
 
     def inline(tracer: Tracer, each: Instruction, inputs: list[Any]) -> list[Any] | None:
@@ -286,7 +286,7 @@ class _Checked:
 
 
 def _bare_step(plan: Plan, step: Step) -> Step:
-    """With nothing between the replay and the kernel, if the first call showed that to be safe."""
+    """Call the kernel directly, without its plan, if the first run showed that to be safe."""
     checked, kernel = step.function, plan.bare_kernel()
     assert isinstance(checked, _Checked)
     if kernel is None or checked.shapes or checked.had_to_copy:

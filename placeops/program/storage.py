@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from placeops.registry import Array
 from placeops.registry.internal import lock
 
-_SMALLEST_MAPPED = 64 * 1024
+_MIN_MAPPED_BYTES = 64 * 1024
 _SEGMENT_BYTES = 256 * 2**20
 _CAN_MAP = hasattr(mmap, "MADV_DONTNEED") and hasattr(os, "pwrite")
 
@@ -29,7 +29,7 @@ class _Segment(mmap.mmap):
     address: int
     used: int
     writer: int
-    """A forked child shares the file, so it must not add to it."""
+    """The id of the process that may append. A forked child shares the file, so it must not."""
 
     @classmethod
     def create(cls, size: int) -> "_Segment":
@@ -52,9 +52,9 @@ class WeightStore:
         self._segment: _Segment | None = None
 
     def keep(self, array: NDArray[Any]) -> NDArray[Any]:
-        """A frozen array of its values. With no room for a file, that is one in memory."""
+        """Return a frozen array with these values, mapped from a file if it is large and fits."""
         array = frozen(array)
-        if not _CAN_MAP or array.nbytes < _SMALLEST_MAPPED or is_mapped(array):
+        if not _CAN_MAP or array.nbytes < _MIN_MAPPED_BYTES or is_mapped(array):
             return array
         try:
             segment, offset = self._reserve(array.nbytes)
@@ -88,13 +88,13 @@ def page_out(array: Array) -> None:
 
 
 def is_frozen(array: NDArray[Any]) -> bool:
-    """Can nothing change its values?"""
+    """Whether the array is read-only, and is not a view of memory that can be written."""
     is_alone = array.flags.owndata or isinstance(array.base, bytes | _Segment)
     return is_alone and not array.flags.writeable
 
 
 def frozen(array: Any) -> NDArray[Any]:
-    """Such an array, so that no trace takes a copy of it."""
+    """Make a contiguous array for which `is_frozen` holds, so that no trace copies it."""
     dense: NDArray[Any] = np.require(array, requirements=("C", "A"))
     if not is_frozen(dense):
         dense = np.require(dense, requirements="O")

@@ -59,13 +59,11 @@ _REFLECTED = {ufunc: f"__r{name}__" for ufunc, name in _OPERATORS.items()} | {
 
 
 @functools.lru_cache(maxsize=1024)
-def _scalar(number: complex, spelling: str, dtype: DType) -> Array:
-    """One array for each number, so that traces share it. `spelling` tells -0.0 from 0.0."""
+def _scalar(number: complex, text: str, dtype: DType) -> Array:
+    """One array for each number, so that traces share it. `text` tells -0.0 from 0.0."""
     array = np.array(rounded(number.real if dtype.kind != "c" else number, dtype))
     fits = is_inexact(dtype) and (dtype.kind == "c" or not isinstance(number, complex))
-    require(
-        fits or array == number, f"{dtype} cannot hold {spelling}; convert the tensor with astype."
-    )
+    require(fits or array == number, f"{dtype} cannot hold {text}; convert the tensor with astype.")
     array.flags.writeable = False
     return array
 
@@ -174,7 +172,7 @@ class Tensor(Symbolic):
         return self._reversed().max(axis, keepdims=keepdims)._reversed()
 
     def _reversed(self) -> "Tensor":
-        """With the order of values turned round. -1 - x cannot overflow, as -x can."""
+        """Map the values so that their order is reversed. -1 - x cannot overflow, as -x can."""
         return -self if is_inexact(self.dtype) else ~self if self.dtype == bool else -1 - self
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> "Tensor":
@@ -298,7 +296,7 @@ class Tensor(Symbolic):
         return self._call("gather", self, indices, axis=axis)
 
     def __getitem__(self, index: Any) -> "Tensor":
-        """Integers, slices, None and ..., or one array of indices from 0."""
+        """Index by integers, slices, None and ..., or by one array of non-negative indices."""
         items = list(index) if isinstance(index, tuple) else [index]
         taken = sum(item is not None and item is not ... for item in items)
         dots = [k for k, item in enumerate(items) if item is ...] or [len(items)]
@@ -377,7 +375,7 @@ def _is_mask(index: Any) -> bool:
 
 
 def _sizes(arguments: tuple[Any, ...]) -> Shape:
-    """Of a method that takes them one by one, or as one sequence."""
+    """The sizes or axes that a method was given, either one by one or as one sequence."""
     is_sequence = len(arguments) == 1 and isinstance(
         arguments[0], list | tuple | range | np.ndarray
     )

@@ -36,12 +36,13 @@ class Tracer(Recorder):
         self._lifted: dict[int, Tensor] = {}
         self._snapshots: dict[int, Array] = {}
         self._instructions: list[Instruction] = []
-        self._repeats: dict[Any, int] = {}
-        self._makers: dict[int | None, int] = {}
-        """For each value, the position of its instruction."""
+        self._cse_table: dict[Any, int] = {}
+        """The position of each distinct call, for common subexpression elimination."""
+        self._producers: dict[int | None, int] = {}
+        """The position of the instruction that computes each value."""
 
     def close(self) -> None:
-        """Its tensors refer to it, and in such a cycle its constants would outlive the Program."""
+        """End the trace, and break the reference cycle that would keep its constants alive."""
         self.is_open = False
         self._lifted.clear()
 
@@ -63,7 +64,7 @@ class Tracer(Recorder):
         return self._lifted[id(array)]
 
     def _snapshot(self, array: Array) -> Array:
-        """The array's values now, since the traced function may go on to change them."""
+        """Copy the array's current values, since the traced function may go on to change them."""
         last = self._snapshots.get(id(array))
         if (
             last is None
@@ -76,7 +77,7 @@ class Tracer(Recorder):
 
     def forget_calls(self) -> None:
         """Let the next call be made even if it repeats an earlier one."""
-        self._repeats.clear()
+        self._cse_table.clear()
 
     def call(
         self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
@@ -84,7 +85,7 @@ class Tracer(Recorder):
         op = get_op(op)
         with name_in_errors(op):
             op, given, attrs = bind(op, args, kwargs)
-            given = [_admitted(*pair) for pair in zip(op.input_names, given, strict=True)]
+            given = [_checked_input(*pair) for pair in zip(op.input_names, given, strict=True)]
             tensors = [self._input(each) for each in fill_literals(op, given)]
             call = infer(op, tuple(None if each is None else each.meta for each in tensors), attrs)
             wanted = with_outputs(call, options.get("outputs")).outputs
@@ -110,17 +111,17 @@ class Tracer(Recorder):
         numbers = _numbers(inputs)
         # A repeated call is made once. A user's op is spared that, since it might be random.
         key = like.op, numbers, repr(like.attrs), *like.options().values()
-        position = self._repeats.get(key, len(self._instructions))
+        position = self._cse_table.get(key, len(self._instructions))
         if position == len(self._instructions):
             self._instructions.append(like._replace(inputs=numbers, outputs=(None,) * len(outputs)))
             if like.op.opset:
-                self._repeats[key] = position
+                self._cse_table[key] = position
         made = [
             self.new(meta).value if meta and value is None else value
             for meta, value in zip(outputs, self._instructions[position].outputs, strict=True)
         ]
         self._instructions[position] = self._instructions[position]._replace(outputs=tuple(made))
-        self._makers |= dict.fromkeys(made, position)
+        self._producers |= dict.fromkeys(made, position)
         return [
             None if meta is None or value is None else Tensor(self, value, meta)
             for meta, value in zip(outputs, made, strict=True)
@@ -174,7 +175,7 @@ def trace(
 
 
 def without_dead_code(program: Program) -> Program:
-    """Without the instructions, constants and single outputs that no result depends on."""
+    """Drop the instructions, constants and single outputs that no result depends on."""
     live, kept = set(program.outputs) - {None}, []
     for each in reversed(program.instructions):
         if not live.isdisjoint(each.outputs):
@@ -186,7 +187,7 @@ def without_dead_code(program: Program) -> Program:
     return replace(program, constants=constants, instructions=tuple(reversed(kept)))
 
 
-def _admitted(name: str, given: Any) -> Any:
+def _checked_input(name: str, given: Any) -> Any:
     is_plain = given is None or is_literal(given) or isinstance(given, Tensor | TensorMeta)
     require(
         not (

@@ -10,10 +10,10 @@ from typing import Any
 
 
 class FunctionWrapper(ABC):
-    """Has the function's name, binds as a method, and pickles without what it has traced."""
+    """A wrapper that has its function's name, binds as a method, and pickles without its traces."""
 
     def __init__(self, function: Callable[..., Any], *options: Any) -> None:
-        """`options` are the subclass's other arguments."""
+        """`options` are the subclass's other constructor arguments, which pickle passes back."""
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
 

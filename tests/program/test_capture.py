@@ -11,7 +11,7 @@ import pytest
 import placeops
 from placeops import InvalidArgumentError, capture, run_op, to_numpy, to_place
 from placeops.program import Step
-from placeops.program.capture import MAX_SIGNATURES
+from placeops.program.cache import MAX_SIGNATURES
 from placeops.testing import DivergenceError, shadow
 from tests.support import Boxed, randn
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from placeops.program.capture import RecentlyUsed
+from placeops.program.cache import LRUCache
 from placeops.registry import (
     InvalidArgumentError,
     NotFoundError,
@@ -51,7 +51,7 @@ class Binding(NamedTuple):
     """Will autograd record the call, and save outputs for its grad op?"""
 
 
-_bindings = RecentlyUsed[Binding]()
+_bindings = LRUCache[Binding]()
 
 
 def bound(

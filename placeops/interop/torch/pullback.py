@@ -8,14 +8,14 @@ import torch
 
 from placeops.program import Instruction, Program
 from placeops.program.autodiff import pull_back
-from placeops.program.capture import RecentlyUsed
+from placeops.program.cache import LRUCache
 from placeops.program.tracer import Tracer, trace
 from placeops.registry import Array, TensorMeta, is_bfloat16, run_op
 from placeops.registry.internal import infer, parse_place, plan_cache
 
 from .call import Call, Tensors, numpy_dtype, specialized, stand_in, torch_dtype
 
-_programs = RecentlyUsed[Program]()
+_programs = LRUCache[Program]()
 
 
 def _traced(

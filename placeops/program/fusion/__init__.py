@@ -6,7 +6,8 @@
 
 from contextlib import closing
 
-from placeops.registry import Place
+from placeops.registry import Place, require
+from placeops.registry.internal import brief
 
 from ..ir import Program
 from .affine import fold_affine, precompute_batch_norm
@@ -24,11 +25,16 @@ from .recognition import (
     recognize_softmax,
 )
 
-__all__ = ["DerivedConstants", "optimized"]
+__all__ = ["DerivedConstants", "check_optimize", "optimized"]
+
+
+def check_optimize(optimize: object) -> None:
+    """Check the option of `capture` and `load` that turns the passes on or off."""
+    require(isinstance(optimize, bool), f"optimize must be True or False, got {brief(optimize)}.")
 
 
 def optimized(program: Program, place: Place, constants: DerivedConstants) -> Program:
-    """The Program for a place."""
+    """Run all the passes, and return the Program that they make for a place."""
     with closing(Graph(program, place, constants)) as graph:
         _run_passes(graph)
         return graph.program() if graph.is_changed else program

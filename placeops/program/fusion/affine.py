@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from placeops.registry import DType, TensorMeta
 
 from .graph import Call, Graph, Rewrite, Value
-from .patterns import along
+from .patterns import varies_along
 
-_LONGEST_CHAIN = 8
-_WIDEST_SCALE = 2.0**40
-"""Beyond it, and below its reciprocal, a scaled weight might leave float32's range."""
+_MAX_CHAIN_LENGTH = 8
+_MAX_SCALE = 2.0**40
+"""A scale above this, or below its reciprocal, might take a weight out of float32's range."""
 
 Affine: TypeAlias = NDArray[np.float64]
 """A row of scales and a row of shifts, with a column for each channel."""
@@ -26,7 +26,7 @@ class _Step(NamedTuple):
 
 
 def channel_axis(call: Call) -> int:
-    """Of its first output."""
+    """The channel axis of the call's first output."""
     is_first = call.attrs.get("data_format", call.attrs.get("data_layout")) == "NCHW"
     return 1 if is_first else int(call.outputs[0].ndim) - 1
 
@@ -35,10 +35,10 @@ def fold_affine(graph: Graph, call: Call) -> Iterator[Rewrite]:
     """(x W) s + b = x (W s) + b. In 16 bits that would cost the weights range and digits."""
     out = value = call.outputs[0]
     steps: list[_Step] = []
-    while value and len(steps) < _LONGEST_CHAIN and (step := _step(value)):
+    while value and len(steps) < _MAX_CHAIN_LENGTH and (step := _step(value)):
         steps.insert(0, step)
         value = step.x
-    product = value.maker if steps and value.meta == out.meta else None
+    product = value.producer if steps and value.meta == out.meta else None
     if not product or product.op.name not in ("conv2d", "matmul"):
         return
     names, (x, weight) = [step.call.op.name for step in steps], product.inputs
@@ -51,15 +51,18 @@ def fold_affine(graph: Graph, call: Call) -> Iterator[Rewrite]:
     affine = derive(_identity, out.shape[axis])
     for name, step in zip(names, steps, strict=True):
         operands = (each and each.constant for each in step.operands)
-        affine = derive(_then, affine, name, step.call.attrs, *operands)
+        affine = derive(_compose, affine, name, step.call.attrs, *operands)
     scale, shift = known = affine.array()
     sizes = abs(scale[scale != 0])
-    if not np.isfinite(known).all() or (abs(np.log2(sizes)) > np.log2(_WIDEST_SCALE)).any():
+    if not np.isfinite(known).all() or (abs(np.log2(sizes)) > np.log2(_MAX_SCALE)).any():
         return
     if (scale != 1).any():
         if not weight.constant or len(weight.readers) > 1:  # a shared one would be held twice
             return
-        if float(derive(_peak, weight.constant).array()) * abs(scale).max() > np.finfo(dtype).max:
+        if (
+            float(derive(_max_abs, weight.constant).array()) * abs(scale).max()
+            > np.finfo(dtype).max
+        ):
             return
         filters = 0 if product.op.name == "conv2d" else -2 if product.attrs["transpose_y"] else -1
         weight = Value(weight.meta, constant=derive(_scaled, weight.constant, affine, filters))
@@ -71,7 +74,7 @@ def fold_affine(graph: Graph, call: Call) -> Iterator[Rewrite]:
 
 
 def precompute_batch_norm(graph: Graph, call: Call) -> Iterator[Rewrite]:
-    """One that no product took is (x - mean) * gain + bias, which is one elementwise pass.
+    """Rewrite a batch_norm that was not folded as (x - mean) * gain + bias, which is one pass.
 
     The mean is not moved into the bias, where it would cancel if it is far above the spread.
     """
@@ -91,8 +94,8 @@ def precompute_batch_norm(graph: Graph, call: Call) -> Iterator[Rewrite]:
 
 
 def _step(value: Value) -> _Step | None:
-    """How a value is a constant affine function of another."""
-    if not (call := value.maker):
+    """The call that makes a value, if that is an affine function with constant coefficients."""
+    if not (call := value.producer):
         return None
     op, inputs = call.op.name, call.inputs
     if op in ("add", "multiply") and inputs[0].constant:
@@ -107,7 +110,7 @@ def _step(value: Value) -> _Step | None:
 def _is_per_channel(step: _Step, axis: int) -> bool:
     if step.call.op.name == "batch_norm":
         return channel_axis(step.call) == axis
-    return all(x.size == 1 or along(x, step.x.shape, [axis]) for x in step.operands)
+    return all(x.size == 1 or varies_along(x, step.x.shape, [axis]) for x in step.operands)
 
 
 def _identity(channels: int) -> Affine:
@@ -119,7 +122,7 @@ def _gain(variance: NDArray[Any], scale: NDArray[Any] | None, epsilon: float) ->
     return np.asarray(gain, variance.dtype)
 
 
-def _then(affine: Affine, op: str, attrs: Mapping[str, Any], *operands: Any) -> Affine:
+def _compose(affine: Affine, op: str, attrs: Mapping[str, Any], *operands: Any) -> Affine:
     vectors: list[Any] = [x if x is None else x.astype(np.float64).ravel() for x in operands]
     before: Any = 0
     if op == "batch_norm":
@@ -136,7 +139,7 @@ def _then(affine: Affine, op: str, attrs: Mapping[str, Any], *operands: Any) -> 
     return np.stack([affine[0] * factor, (affine[1] + before) * factor + after])
 
 
-def _peak(weight: NDArray[Any]) -> NDArray[Any]:
+def _max_abs(weight: NDArray[Any]) -> NDArray[Any]:
     return np.array(max(weight.max(initial=0), -weight.min(initial=0)))
 
 

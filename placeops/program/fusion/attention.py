@@ -11,12 +11,12 @@ import numpy as np
 from placeops.registry import compute_dtype, float_info
 
 from .graph import Call, Graph, Rewrite, Value, number_like
-from .patterns import Number, Op, Var, is_real, matches, spelling
+from .patterns import Number, Op, Var, canonical_op, is_real, matches
 
-_HIDES = -1e30
-"""A score that is this far down has no weight, beside any that is not."""
+_MASKED_SCORE = -1e30
+"""A score at or below this counts as masked out: softmax gives it no weight beside others."""
 _ARITHMETIC = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
-_DEEPEST_MASK = 8
+_MAX_MASK_DEPTH = 8
 
 _product = Number("scale") * Op(
     "matmul",
@@ -27,8 +27,8 @@ _product = Number("scale") * Op(
 )
 _scores = (
     _product + Var("bias")
-    | Op("where", Var("is_seen"), _product, Number("fill"))
-    | Op("where", Var("is_hidden"), Number("fill"), _product)
+    | Op("where", Var("is_attended"), _product, Number("fill"))
+    | Op("where", Var("is_masked"), Number("fill"), _product)
     | _product
 )
 _softmax = Op("softmax", _scores, axis=Var("axis"))
@@ -38,7 +38,7 @@ _guarded = Op("where", Op("isnan", Var("weights")), 0, Var("weights"))
 class _Mask(NamedTuple):
     value: Value | None = None
     is_causal: bool = False
-    may_blind: bool = False
+    may_mask_whole_row: bool = False
     """Whether it may hide every key from a query."""
 
 
@@ -46,20 +46,22 @@ def recognize_attention(graph: Graph, call: Call) -> Iterator[Rewrite]:
     if call.op.name != "matmul" or call.attrs["transpose_x"] or call.attrs["transpose_y"]:
         return
     out, (weights, value) = call.outputs[0], call.inputs
-    if not (weights.maker and out.ndim <= 4 and out.size and is_real(out)):
+    if not (weights.producer and out.ndim <= 4 and out.size and is_real(out)):
         return
     guard: tuple[Call, ...] = ()
-    for found, calls in matches(_guarded, weights.maker):
+    for found, calls in matches(_guarded, weights.producer):
         weights, guard = found["weights"], calls
-    for found, calls in matches(_softmax, weights.maker) if weights.maker else ():
+    for found, calls in matches(_softmax, weights.producer) if weights.producer else ():
         query, key, fill = found["query"], found["key"], found.get("fill", -math.inf)
         scale = found["scale"] * found["query_scale"] * found["key_scale"]
-        if found["axis"] != weights.ndim - 1 or not (0 < scale < math.inf and fill <= _HIDES):
+        if found["axis"] != weights.ndim - 1 or not (
+            0 < scale < math.inf and fill <= _MASKED_SCORE
+        ):
             continue
         if any(x.shape[:-2] != out.shape[:-2] for x in (query, key, value)):
             continue
         # Of three axes the first is the batch, unless a transpose has just brought heads there.
-        op, _, attrs = spelling(query)
+        op, _, attrs = canonical_op(query)
         is_one_head = out.ndim == 3 and not (op == "transpose" and attrs["perm"][0])
         mask = _mask(graph, found, weights)
         masks = mask.value and _with_heads(graph, mask.value, is_one_head)
@@ -74,13 +76,13 @@ def recognize_attention(graph: Graph, call: Call) -> Iterator[Rewrite]:
             scale=scale,
             origin=weights.call,
         )
-        if masks and mask.may_blind and not (guard and fill == -math.inf):
-            new = _as_softmax_when_blind(graph, new, masks, v, fill)
+        if masks and mask.may_mask_whole_row and not (guard and fill == -math.inf):
+            new = _fill_fully_masked_rows(graph, new, masks, v, fill)
         yield Rewrite({out: graph.reshape(_swap_heads(graph, new), out.shape)}, (*guard, *calls))
 
 
 def _with_heads(graph: Graph, x: Value, is_one_head: bool) -> Value:
-    """As [batch, heads, rows, columns]."""
+    """Reshape `x` to [batch, heads, rows, columns]."""
     shape = (1,) * (4 - x.ndim) + x.shape
     return graph.reshape(x, (shape[1], 1, *shape[2:]) if is_one_head else shape)
 
@@ -90,30 +92,32 @@ def _swap_heads(graph: Graph, x: Value) -> Value:
 
 
 def _mask(graph: Graph, found: Mapping[str, Any], weights: Value) -> _Mask:
-    mask = found.get("bias") or found.get("is_seen")
-    if "is_hidden" in found:
-        mask = graph.op("logical_not", found["is_hidden"])
+    mask = found.get("bias") or found.get("is_attended")
+    if "is_masked" in found:
+        mask = graph.op("logical_not", found["is_masked"])
     if mask is None:
         return _Mask()
     if not mask.constant:
-        return _Mask(mask, may_blind="bias" not in found or not _bounds(mask, _DEEPEST_MASK))
+        return _Mask(
+            mask, may_mask_whole_row="bias" not in found or not _bounds(mask, _MAX_MASK_DEPTH)
+        )
     values = np.atleast_2d(mask.constant.array())
     if "bias" in found:
         values = values.astype(compute_dtype(values.dtype), copy=False)
-        plain, hidden, gone = values == 0, values <= _HIDES, values == -math.inf
+        unmasked, masked, is_minus_inf = values == 0, values <= _MASKED_SCORE, values == -math.inf
     else:
-        plain, hidden, gone = values, ~values, ~values
-    if plain.all():
+        unmasked, masked, is_minus_inf = values, ~values, ~values
+    if unmasked.all():
         return _Mask()
     is_whole = values.shape[-2:] == weights.shape[-2:]
-    if is_whole and np.where(np.tri(*weights.shape[-2:], dtype=np.bool_), plain, hidden).all():
+    if is_whole and np.where(np.tri(*weights.shape[-2:], dtype=np.bool_), unmasked, masked).all():
         return _Mask(is_causal=True)
-    return _Mask(mask, may_blind=bool(gone.all(-1).any()))
+    return _Mask(mask, may_mask_whole_row=bool(is_minus_inf.all(-1).any()))
 
 
 def _bounds(value: Value, depth: int) -> tuple[float, float] | None:
-    """Finite ones, if it is plain arithmetic on constants and on flags that are 0 or 1."""
-    op, inputs, _ = spelling(value) if depth else ("", (), {})
+    """Finite bounds on a value, if it is plain arithmetic on constants and on 0/1 flags."""
+    op, inputs, _ = canonical_op(value) if depth else ("", (), {})
     if value.constant:
         array = value.constant.array()
         ends = [float(array.min()), float(array.max())] if array.size else [0]
@@ -131,7 +135,7 @@ def _bounds(value: Value, depth: int) -> tuple[float, float] | None:
     return (min(ends), max(ends)) if all(abs(x) <= largest for x in ends) else None
 
 
-def _as_softmax_when_blind(
+def _fill_fully_masked_rows(
     graph: Graph, out: Value, mask: Value, value: Value, fill: float
 ) -> Value:
     """A query that sees no key gets zeros from the op, as it does from torch's guard.
@@ -141,9 +145,9 @@ def _as_softmax_when_blind(
     is_bias = is_real(mask)
     scores = mask if is_bias else graph.op("cast", mask, dtype=out.meta.dtype.name)
     top = graph.op("reduce_max", scores, axes=[3], keep_dims=True)
-    is_blind = graph.op("equal", top, number_like(top, -math.inf if is_bias else 0))
+    is_fully_masked = graph.op("equal", top, number_like(top, -math.inf if is_bias else 0))
     if fill == -math.inf:
         row = number_like(out, math.nan)
     else:
         row = graph.op("reduce_mean", value, axes=[1], keep_dims=True)
-    return graph.op("where", _swap_heads(graph, is_blind), row, out)
+    return graph.op("where", _swap_heads(graph, is_fully_masked), row, out)

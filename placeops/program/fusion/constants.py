@@ -12,8 +12,8 @@ from placeops.registry.internal import HOST, observe, own_kernels
 
 from ..storage import WeightStore, frozen, page_out
 
-_KEYED_BY_VALUE = 4096
-"""Bytes. Each trace makes its small constants anew, so their identity says nothing."""
+_MAX_BYTES_KEYED_BY_VALUE = 4096
+"""Small constants are compared by value, because each trace makes them anew."""
 
 
 class Constant(NamedTuple):
@@ -25,7 +25,7 @@ class Constant(NamedTuple):
 
 
 class _Identity:
-    """Keeps its array alive, so that no other can get the same id."""
+    """A key that compares arrays by identity. It keeps its array, so the id is never reused."""
 
     def __init__(self, array: NDArray[Any]) -> None:
         self.array = array
@@ -37,28 +37,28 @@ class _Identity:
         return isinstance(other, _Identity) and self.array is other.array
 
 
-def given(array: NDArray[Any]) -> Constant:
-    if array.nbytes > _KEYED_BY_VALUE:
+def as_constant(array: NDArray[Any]) -> Constant:
+    if array.nbytes > _MAX_BYTES_KEYED_BY_VALUE:
         return Constant(_Identity(array), lambda: array)
     return Constant((array.dtype, array.shape, array.tobytes()), lambda: array)
 
 
 class DerivedConstants:
-    """Those of one model or captured function. An array lives as long as a Program has it."""
+    """A cache of the constants that passes compute for one model or captured function.
+
+    An array stays in it for as long as some Program holds that array.
+    """
 
     def __init__(self, store: WeightStore | None = None) -> None:
         self._keep = store.keep if store else frozen
         self._arrays: weakref.WeakValueDictionary[Hashable, NDArray[Any]]
         self._arrays = weakref.WeakValueDictionary()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return DerivedConstants, ()
-
     def arrays(self) -> list[NDArray[Any]]:
         return [x for reference in self._arrays.valuerefs() if (x := reference()) is not None]
 
     def derive(self, function: Callable[..., Any], *arguments: Any) -> Constant:
-        """`function` gets an array for each Constant. Other arguments go by their text."""
+        """A lazy `function(*arguments)`. Arguments that are not Constants are keyed by repr."""
         key = function, *(x.key if isinstance(x, Constant) else repr(x) for x in arguments)
 
         def array() -> NDArray[Any]:
@@ -75,7 +75,7 @@ class DerivedConstants:
 
 
 def evaluate(op: OpDef, arrays: Sequence[Array], attrs: Mapping[str, Any]) -> dict[str, Array]:
-    """A call on constants. It is made once, so a reference kernel beats compiling a tuned one."""
+    """Run a call on constants. It runs once, so the reference kernel is used: it needs no JIT."""
     kernels = own_kernels(op, HOST.device, op.dtypes[0])
     variant = "reference" if any(x.name == "reference" for x in kernels) else None
     with observe(None):

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from .affine import channel_axis
 from .graph import Call, Graph, Rewrite, Value
-from .patterns import along, spelling
+from .patterns import canonical_op, varies_along
 
-_DEEPEST_EPILOGUE = 6
+_MAX_EPILOGUE_DEPTH = 6
 
 
 class _Sum(NamedTuple):
@@ -19,17 +19,17 @@ class _Sum(NamedTuple):
 
 
 def fuse_epilogue(graph: Graph, call: Call) -> Iterator[Rewrite]:
-    """activation(conv2d or matmul + bias + residual)."""
+    """Fuse activation(product + bias + residual), where the product is conv2d or matmul."""
     if not (out := call.outputs[0]):
         return
-    activation, inputs, attrs = spelling(out)
+    activation, inputs, attrs = canonical_op(out)
     if activation == "add":
         activation, inputs = "identity", [out]
     elif activation == "gelu" and attrs["approximate"]:
         activation = "gelu_tanh"
     elif activation not in ("relu", "relu6", "hardswish", "silu", "gelu"):
         return
-    for product, biases, residual, calls in _sums(inputs[0], _DEEPEST_EPILOGUE):
+    for product, biases, residual, calls in _sums(inputs[0], _MAX_EPILOGUE_DEPTH):
         x, weight = product.inputs
         vectors = [graph.reshape(each, [each.size]) for each in biases]
         bias = functools.reduce(functools.partial(graph.op, "add"), vectors) if biases else None
@@ -47,9 +47,9 @@ def fuse_epilogue(graph: Graph, call: Call) -> Iterator[Rewrite]:
 
 def _sums(value: Value, depth: int) -> Iterator[_Sum]:
     """Each way to see a value as a product plus other terms."""
-    if not (depth and value.size and (call := value.maker)):
+    if not (depth and value.size and (call := value.producer)):
         return
-    op, inputs, attrs = spelling(value)
+    op, inputs, attrs = canonical_op(value)
     if op == "conv2d" or (op == "matmul" and inputs[1].ndim == 2 and not attrs["transpose_x"]):
         yield _Sum(call)
     elif op == "reshape" and inputs[0].shape[-1:] == value.shape[-1:]:
@@ -65,25 +65,25 @@ def _sums(value: Value, depth: int) -> Iterator[_Sum]:
                 is_conv = found.product.op.name == "conv2d"
                 axis = channel_axis(found.product) if is_conv else value.ndim - 1
                 is_whole = term.shape == value.shape and not found.residual
-                if along(term, value.shape, [axis]) and not (is_whole and found.biases):
+                if varies_along(term, value.shape, [axis]) and not (is_whole and found.biases):
                     yield longer._replace(biases=(*found.biases, term))
                 elif is_whole:
                     yield longer._replace(residual=term)
 
 
 def fuse_group_norm_silu(graph: Graph, call: Call) -> Iterator[Rewrite]:
-    if call.op.name in ("silu", "swish") and spelling(call.inputs[0]).op == "group_norm":
+    if call.op.name in ("silu", "swish") and canonical_op(call.inputs[0]).op == "group_norm":
         norm = call.inputs[0].call
         new = graph.fused("group_norm_silu", *norm.inputs, origin=norm, **norm.attrs)
         yield Rewrite({call.outputs[0]: new}, [norm])
 
 
 def fuse_skip_layernorm(graph: Graph, call: Call) -> Iterator[Rewrite]:
-    """The sum is an output too, so it may have other readers if they come later."""
+    """Fuse add and layer_norm. The sum is an output too, so later calls may read it."""
     if call.op.name != "layer_norm" or not call.outputs[0]:
         return
     total, scale, bias = call.inputs
-    op, terms, _ = spelling(total)
+    op, terms, _ = canonical_op(total)
     if op != "add" or terms[0].meta != terms[1].meta or total in (scale, bias):
         return
     if any(reader.order < call.order for reader in total.readers):

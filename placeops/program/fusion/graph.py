@@ -1,4 +1,4 @@
-"""A Program while passes edit it: values that know their maker and their readers.
+"""A Program while passes edit it: values that know their producer and their readers.
 
 A rule builds new calls and proposes them as a `Rewrite`. `Graph.sweep` applies it only if it is
 safe, so a rule states the algebra and nothing else.
@@ -25,12 +25,12 @@ from placeops.registry.internal import NAMESPACE, Inferred, bind, infer
 from ..ir import Instruction, Program
 from ..replay import places_of
 from ..storage import frozen
-from .constants import Constant, DerivedConstants, evaluate, given
+from .constants import Constant, DerivedConstants, as_constant, evaluate
 from .target import Target
 
-_MOST_FOLDED_STEPS = 64
-_SMALL = 4096
-"""Elements. A folded constant has no more than this, or than its inputs."""
+_MAX_FOLDED_STEPS = 64
+_SMALL_CONSTANT_SIZE = 4096
+"""A folded constant may have this many elements, or as many as its inputs if that is more."""
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -38,11 +38,11 @@ class Value:
     meta: TensorMeta
     call: "Call | None" = None
     constant: Constant | None = None
-    """If its values are known on the host."""
+    """Its contents, if they are known on the host."""
     readers: dict["Call", list[int]] = field(default_factory=dict)
-    """With its positions among the inputs of each."""
+    """Each call that reads it, and its positions among that call's inputs."""
     transposes: list["Call"] = field(default_factory=list)
-    """Those that have read it. They spare a search through all readers."""
+    """The transposes that have ever read it, which spare a search through all its readers."""
 
     @property
     def shape(self) -> Shape:
@@ -57,7 +57,7 @@ class Value:
         return self.meta.size
 
     @property
-    def maker(self) -> "Call | None":
+    def producer(self) -> "Call | None":
         """The call whose first output this is, if a pass may touch that."""
         call = self.call
         return call if call and not call.is_pinned and call.outputs[0] is self else None
@@ -68,7 +68,7 @@ class Value:
             self.transposes.append(call)
 
     def owner(self) -> "Value":
-        """The value whose memory it has."""
+        """The value that owns its memory: the base of a view, or else the value itself."""
         value = self
         while value.call and value.call.op.returns_view:
             value = value.call.inputs[0]
@@ -76,26 +76,26 @@ class Value:
 
 
 def number_like(value: Value, number: float) -> Value:
-    """A constant of rank 0 in its dtype."""
+    """A constant of rank 0 that holds the number in the value's dtype."""
     with np.errstate(over="ignore"):
         array = frozen(np.array(number, value.meta.dtype))
-    return Value(TensorMeta.of(array), constant=given(array))
+    return Value(TensorMeta.of(array), constant=as_constant(array))
 
 
 @dataclass(eq=False, slots=True, repr=False)
 class Call:
     op: OpDef
     inputs: list[Any]
-    """A Value, or None for one that is absent. So are the outputs."""
+    """Each input, like each output, is a Value, or None if it is absent."""
     attrs: Mapping[str, Any]
     outputs: list[Any]
     options: Mapping[str, Any]
     order: tuple[int, ...]
     """Calls run in this order. A new one extends that of the call that it replaces."""
     source: object
-    """That of the instruction that it stands for."""
+    """The source of the instruction that it stands for, which an error names."""
     is_pinned: bool = False
-    """A user's op, or a call with its own variant or place. No pass touches it."""
+    """Set for a user's op, or a call with its own variant or place. No pass touches those."""
     is_fused: bool = False
 
     def reads(self) -> list[Value]:
@@ -111,7 +111,7 @@ class Call:
 
 class Rewrite(NamedTuple):
     values: Mapping[Value, Value]
-    """What takes the place of each."""
+    """The replacement for each old value."""
     absorbed: Sequence[Call] = ()
     """Calls that must disappear with it. One that has another reader forbids the rewrite."""
 
@@ -125,11 +125,11 @@ class Graph:
         values = [Value(meta) for meta in program.metas]
         self._arrays = {values[number]: x for number, x in program.constants.items()}
         for value, array in self._arrays.items():
-            value.constant = given(array) if type(array) is np.ndarray else None
+            value.constant = as_constant(array) if type(array) is np.ndarray else None
         self._inputs = [values[number] for number in program.inputs]
         self._results = [None if x is None else values[x] for x in program.outputs]
         self._calls: dict[Call, None] = {}
-        self._ever_made: list[Call] = []
+        self._all_calls: list[Call] = []
         located = zip(program.instructions, places_of(program, place), strict=True)
         for position, (each, (target, places)) in enumerate(located):
             reads = set(each.reads())
@@ -143,7 +143,7 @@ class Graph:
             call = Call(
                 each.op, inputs, each.attrs, outputs, each.options(), (position,), each.source
             )
-            self._ever_made.append(call)
+            self._all_calls.append(call)
             call.is_pinned = bool(
                 each.place or each.variant or target != place or not each.op.opset
             )
@@ -157,8 +157,8 @@ class Graph:
         self._root: Call
 
     def close(self) -> None:
-        """Calls and values form cycles, in which weights would live on until a full collection."""
-        for call in self._ever_made:
+        """Break the cycles of calls and values, which would keep weights until a collection."""
+        for call in self._all_calls:
             call.inputs, call.outputs = [], []
 
     def calls(self) -> list[Call]:
@@ -202,9 +202,9 @@ class Graph:
         definition, values, attrs = bind(get_op(NAMESPACE + op), inputs, attrs)
         found = infer(definition, tuple(x and x.meta for x in values), attrs)
         root = self._root
-        order, source = (*root.order, len(self._ever_made)), (origin or root).source
+        order, source = (*root.order, len(self._all_calls)), (origin or root).source
         call = Call(found.op, values, found.attrs, [], root.options, order, source)
-        self._ever_made.append(call)
+        self._all_calls.append(call)
         call.outputs = [meta and Value(meta, call) for meta in found.outputs]
         return call
 
@@ -216,21 +216,21 @@ class Graph:
         return first
 
     def fused(self, op: str, /, *inputs: Any, **attrs: Any) -> Value:
-        """As `op`, for one that is of use only where the place has its own kernel for the call."""
+        """As `op`, but the rewrite applies only if the place has a tuned kernel for the call."""
         value = self.op(op, *inputs, **attrs)
         if value.call:
             value.call.is_fused = True
         return value
 
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
-        while x.shape != tuple(shape) and x.maker and x.maker.op.name == "reshape":
-            x = x.maker.inputs[0]
+        while x.shape != tuple(shape) and x.producer and x.producer.op.name == "reshape":
+            x = x.producer.inputs[0]
         return x if x.shape == tuple(shape) else self.op("reshape", x, shape=tuple(shape))
 
     def transpose(self, x: Value, perm: Sequence[int]) -> Value:
-        """It cancels against the one that made `x`, and an earlier one of `x` is not repeated."""
-        if x.maker and x.maker.op.name == "transpose":
-            x, perm = x.maker.inputs[0], [x.maker.attrs["perm"][axis] for axis in perm]
+        """Transpose `x`. This merges with a transpose that made `x`, or reuses an equal one."""
+        if x.producer and x.producer.op.name == "transpose":
+            x, perm = x.producer.inputs[0], [x.producer.attrs["perm"][axis] for axis in perm]
         if list(perm) == sorted(perm):
             return x
         for call in x.transposes:
@@ -241,13 +241,15 @@ class Graph:
         return self.op("transpose", x, perm=tuple(perm))
 
     def folded(self, call: Call) -> list[Any] | None:
-        """A constant for each output, if each input is one and nothing is blown up."""
+        """A constant for each output, if all inputs are constants and the outputs are small."""
         reads = call.reads()
         if not all(x.constant for x in reads):
             return None
         steps = sum(x.constant.steps for x in reads if x.constant)
         size = sum(x.size for x in call.outputs if x)
-        if steps >= _MOST_FOLDED_STEPS or size > max(_SMALL, sum(x.size for x in reads)):
+        if steps >= _MAX_FOLDED_STEPS or size > max(
+            _SMALL_CONSTANT_SIZE, sum(x.size for x in reads)
+        ):
             return None
         arguments = call.op, call.attrs, *(x and x.constant for x in call.inputs)
         return [
@@ -274,32 +276,32 @@ class Graph:
         values = rewrite.values
         if any(old.meta != new.meta for old, new in values.items()):
             return False
-        fresh = self._fresh(values.values())
-        dying = self._dying(values, {*values.values(), *(x for c in fresh for x in c.reads())})
-        if not dying.issuperset([self._root, *rewrite.absorbed]) or any(c.is_pinned for c in dying):
+        added = self._new_calls(values.values())
+        dead = self._dead_calls(values, {*values.values(), *(x for c in added for x in c.reads())})
+        if not dead.issuperset([self._root, *rewrite.absorbed]) or any(c.is_pinned for c in dead):
             return False
         # A result that had memory of its own must keep that.
         owners = [(old.owner(), new.owner()) for old, new in values.items()]
         returned = [new for old, new in owners if old is not new and old in self._returned_memory]
         if any(not x.call or x in self._returned_memory for x in returned):
             return False
-        new = {call: call.inferred() for call in fresh}
-        fused = [new[call] for call in fresh if call.is_fused]
-        if not self.target.allows([call.inferred() for call in dying], new.values(), fused):
+        new = {call: call.inferred() for call in added}
+        fused = [new[call] for call in added if call.is_fused]
+        if not self.target.allows([call.inferred() for call in dead], new.values(), fused):
             return False
-        for call in dying:
+        for call in dead:
             del self._calls[call]
             for value in call.reads():
                 value.readers.pop(call, None)
         for pair in values.items():
             self._redirect(*pair)
-        for call in fresh:
+        for call in added:
             self._link(call)
         self._returned_memory.update(returned)
         self.is_changed = True
         return True
 
-    def _fresh(self, values: Iterable[Value]) -> list[Call]:
+    def _new_calls(self, values: Iterable[Value]) -> list[Call]:
         """The calls behind these values that are not yet in the graph."""
         found: dict[Call, None] = {}
         pending = list(values)
@@ -310,21 +312,21 @@ class Graph:
                 pending += call.reads()
         return list(found)
 
-    def _dying(self, replaced: Mapping[Value, Value], kept: set[Value]) -> set[Call]:
-        dying: set[Call] = set()
+    def _dead_calls(self, replaced: Mapping[Value, Value], kept: set[Value]) -> set[Call]:
+        dead: set[Call] = set()
 
         def is_unread(x: Value) -> bool:
-            return x not in kept and x not in self._result_positions and x.readers.keys() <= dying
+            return x not in kept and x not in self._result_positions and x.readers.keys() <= dead
 
         pending = list(replaced)
         while pending:
             call = pending.pop().call
-            if not call or call in dying:
+            if not call or call in dead:
                 continue
             if all(x in replaced or is_unread(x) for x in call.outputs if x):
-                dying.add(call)
+                dead.add(call)
                 pending += call.reads()
-        return dying
+        return dead
 
     def _redirect(self, old: Value, new: Value) -> None:
         for call, positions in old.readers.items():

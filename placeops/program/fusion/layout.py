@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .graph import Call, Graph, Rewrite, Value
-from .patterns import Op, Var, matches, spelling
+from .patterns import Op, Var, canonical_op, matches
 
 CONVOLUTIONS = ("conv2d", "fused_conv2d_add_act")
 # fmt: off
@@ -37,7 +37,7 @@ _SHUFFLE = Op("reshape", Op("transpose", Op("reshape", Var("x"))))
 
 
 def wants_nhwc(graph: Graph) -> bool:
-    """Not with gradients, whose ops would read each value in the other layout."""
+    """Whether to convert to NHWC. Grad ops rule it out, as they would read each value in NCHW."""
     calls = graph.calls()
     return (
         graph.target.backend.prefers_nhwc
@@ -57,7 +57,7 @@ def to_nhwc(graph: Graph, call: Call) -> Iterator[Rewrite]:
     rank = out.ndim if op in _ELEMENTWISE else inputs[0].ndim
     axes = _to_last(rank)
     if op in _ELEMENTWISE or op in _AXIS_ATTRS:
-        if not _pays(call.reads(), rank):
+        if not _saves_transposes(call.reads(), rank):
             return
         inputs = [_channels_last(graph, x, rank) for x in inputs]
         if op in _AXIS_ATTRS:
@@ -74,7 +74,9 @@ def to_nhwc(graph: Graph, call: Call) -> Iterator[Rewrite]:
     elif op == "pad" and len(attrs["paddings"]) == 2 * rank:
         attrs["paddings"] = [attrs["paddings"][2 * axis + end] for axis in axes for end in (0, 1)]
         inputs[0] = _channels_last(graph, inputs[0], rank)
-    elif spelling(out).op == "reshape" and out.ndim > 2 and out.shape[:2] == inputs[0].shape[:2]:
+    elif (
+        canonical_op(out).op == "reshape" and out.ndim > 2 and out.shape[:2] == inputs[0].shape[:2]
+    ):
         axes, x = _to_last(out.ndim), _channels_last(graph, inputs[0], rank)
         moved = graph.reshape(x, [out.shape[axis] for axis in axes])
         yield Rewrite({out: graph.transpose(moved, _inverse(axes))})
@@ -110,8 +112,8 @@ def _inverse(perm: Sequence[int]) -> list[int]:
 
 
 def _is_channels_last(x: Value) -> bool:
-    """Is it the transpose of a value that has them last?"""
-    op, _, attrs = spelling(x)
+    """Whether `x` is the transpose of a value whose channels are last."""
+    op, _, attrs = canonical_op(x)
     return op == "transpose" and x.ndim > 2 and list(attrs["perm"]) == _inverse(_to_last(x.ndim))
 
 
@@ -121,8 +123,8 @@ def _channels_last(graph: Graph, x: Value, rank: int) -> Value:
     return graph.transpose(graph.reshape(x, (1,) * (rank - x.ndim) + x.shape), _to_last(rank))
 
 
-def _pays(inputs: Sequence[Value], rank: int) -> bool:
-    """Does it save at least as much transposing as it causes?"""
+def _saves_transposes(inputs: Sequence[Value], rank: int) -> bool:
+    """Whether running an op in NHWC saves at least as much transposing as it causes."""
     ready = [x for x in inputs if x.ndim == rank and _is_channels_last(x)]
     saved = sum(x.size for x in ready)
     caused = sum(x.size for x in inputs if not x.constant) - saved
@@ -132,7 +134,10 @@ def _pays(inputs: Sequence[Value], rank: int) -> bool:
 def _renumber_axes(
     attrs: dict[str, Any], name: str, axes: list[int], *, keeps_rank: bool
 ) -> list[int]:
-    """Gives the old axis behind each one of the new output. A reduction over () takes all."""
+    """Permute the axis attribute in place, and return the old axis of each new output axis.
+
+    A reduction over () reduces all axes.
+    """
     old = attrs[name]
     if isinstance(old, int):
         attrs[name] = axes.index(old)

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from .graph import Call, Graph, Rewrite, Value
-from .patterns import spelling
+from .patterns import canonical_op
 
-_LONGEST_CHAIN = 8
+_MAX_CHAIN_LENGTH = 8
 
 Run: TypeAlias = tuple[int, int]
 """A size, and its stride in the chain's first value."""
@@ -19,11 +19,13 @@ def fold_constants(graph: Graph, call: Call) -> Iterator[Rewrite]:
 
 
 def merge_moves(graph: Graph, call: Call) -> Iterator[Rewrite]:
-    """A chain of transposes and reshapes, as at most one transpose between two reshapes."""
+    """Reduce a chain of transposes and reshapes to at most one transpose between two reshapes."""
     out = source = call.outputs[0]
     chain: list[Call] = []
     while (
-        source and len(chain) < _LONGEST_CHAIN and spelling(source).op in ("reshape", "transpose")
+        source
+        and len(chain) < _MAX_CHAIN_LENGTH
+        and canonical_op(source).op in ("reshape", "transpose")
     ):
         chain.append(source.call)
         source = source.call.inputs[0]
@@ -86,7 +88,10 @@ def _coalesced(runs: Sequence[Run]) -> list[Run]:
 
 
 def transpose_weight_in_matmul(graph: Graph, call: Call) -> Iterator[Rewrite]:
-    """Ahead of folding, which would copy it: a tied embedding may be half of a model."""
+    """Turn a transposed weight into `transpose_y`.
+
+    This runs before folding, which would copy the weight: a tied embedding may be half of a model.
+    """
     if call.op.name == "matmul" and (y := _swapped(call.inputs[1])) and y.constant:
         attrs = {**call.attrs, "transpose_y": not call.attrs["transpose_y"]}
         yield Rewrite({call.outputs[0]: graph.op("matmul", call.inputs[0], y, **attrs)})
@@ -102,6 +107,6 @@ def transpose_in_matmul(graph: Graph, call: Call) -> Iterator[Rewrite]:
 
 def _swapped(value: Value) -> Value | None:
     """The value of which this is the transpose in its last two axes."""
-    op, inputs, attrs = spelling(value)
+    op, inputs, attrs = canonical_op(value)
     swap = *range(value.ndim - 2), value.ndim - 1, value.ndim - 2
     return inputs[0] if op == "transpose" and tuple(attrs["perm"]) == swap else None

@@ -15,39 +15,41 @@ from placeops.registry import float_info, is_inexact
 from .graph import Call, Value, number_like
 
 _RESHAPES = ("flatten", "squeeze", "unsqueeze")
-_DEEPEST_PRODUCT = 4
+_MAX_PRODUCT_DEPTH = 4
 
 
-class Spelling(NamedTuple):
+class CanonicalOp(NamedTuple):
+    """A call in canonical form, where equivalent ops such as swish and silu have one name."""
+
     op: str
     inputs: Sequence[Any] = ()
     attrs: Mapping[str, Any] = {}
 
 
-def spelling(value: Value) -> Spelling:
-    """How a value is made, with one name for ops that mean the same. No name if that is hidden."""
-    if not (call := value.maker):
-        return Spelling("")
+def canonical_op(value: Value) -> CanonicalOp:
+    """The call that makes a value. Its `op` is empty if there is none that a pass may touch."""
+    if not (call := value.producer):
+        return CanonicalOp("")
     op, inputs, attrs = call.op.name, call.inputs, call.attrs
     if op in _RESHAPES:
-        return Spelling("reshape", inputs)
+        return CanonicalOp("reshape", inputs)
     if op == "swish":
-        return Spelling("silu", inputs)
+        return CanonicalOp("silu", inputs)
     if op in ("sum", "mean", "max"):
         axes = attrs["axis"] or range(inputs[0].ndim)
-        return Spelling(f"reduce_{op}", inputs, {"axes": axes, "keep_dims": attrs["keepdim"]})
+        return CanonicalOp(f"reduce_{op}", inputs, {"axes": axes, "keep_dims": attrs["keepdim"]})
     if op in ("clip", "hardtanh") and tuple(attrs.values()) in ((0, 6), (0, math.inf)):
-        return Spelling("relu6" if 6 in attrs.values() else "relu", inputs)
+        return CanonicalOp("relu6" if 6 in attrs.values() else "relu", inputs)
     if op == "maximum" and number_in(inputs[1]) == 0 and inputs[0].shape == value.shape:
-        return Spelling("relu", inputs[:1])
+        return CanonicalOp("relu", inputs[:1])
     if op == "minimum" and number_in(inputs[1]) == 6 and inputs[0].shape == value.shape:
-        inner = inputs[0].maker  # ONNX's Clip
-        if inner and inner.op.name != "minimum" and spelling(inputs[0]).op == "relu":
-            return Spelling("relu6", inner.inputs[:1])
+        inner = inputs[0].producer  # ONNX's Clip
+        if inner and inner.op.name != "minimum" and canonical_op(inputs[0]).op == "relu":
+            return CanonicalOp("relu6", inner.inputs[:1])
     if op == "scale" and is_real(value) and (attrs["scale"] == 1 or attrs["bias"] == 0):
         op, number = ("multiply", attrs["scale"]) if attrs["bias"] == 0 else ("add", attrs["bias"])
-        return Spelling(op, [inputs[0], number_like(value, number)])
-    return Spelling(op, inputs, attrs)
+        return CanonicalOp(op, [inputs[0], number_like(value, number)])
+    return CanonicalOp(op, inputs, attrs)
 
 
 def is_real(value: Value) -> bool:
@@ -55,7 +57,7 @@ def is_real(value: Value) -> bool:
 
 
 def number_in(value: Value) -> float | None:
-    """That of a constant with one real element."""
+    """The number that a constant with one real element holds, or None for any other value."""
     is_number = value.constant and value.size == 1 and is_real(value)
     return float(value.constant.array().item()) if value.constant and is_number else None
 
@@ -68,8 +70,8 @@ def is_close(found: float | None, number: float, like: Value) -> bool:
     return math.isclose(found, number, rel_tol=steps * float(float_info(like.meta.dtype).eps))
 
 
-def along(value: Value, shape: Sequence[int], axes: Sequence[int]) -> bool:
-    """Does it have the sizes of `shape` on these axes, and broadcast along all others?"""
+def varies_along(value: Value, shape: Sequence[int], axes: Sequence[int]) -> bool:
+    """Whether the value has the sizes of `shape` on these axes, and broadcasts along the rest."""
     wanted = tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
     return (1,) * (len(shape) - value.ndim) + value.shape == wanted
 
@@ -94,7 +96,7 @@ Operand: TypeAlias = "Pattern | float"
 class Pattern(ABC):
     @abstractmethod
     def match(self, value: Value, so_far: Match) -> Iterator[Match]:
-        """Each way in which it matches."""
+        """Yield each way in which the pattern matches the value."""
 
     def __add__(self, other: Operand) -> "Pattern":
         return Op("add", self, other) | Op("add", other, self)
@@ -115,7 +117,7 @@ class Pattern(ABC):
 
 
 class Var(Pattern):
-    """Any value, and the same wherever the name appears."""
+    """Matches any value, which must be the same one wherever the name appears."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -125,7 +127,7 @@ class Var(Pattern):
 
 
 class Number(Pattern):
-    """A constant that is this number. Given a name, it is any number, and is bound to that."""
+    """Matches a constant that is this number. Given a name, it matches any number and binds it."""
 
     def __init__(self, number: float | str) -> None:
         self.number = number
@@ -151,14 +153,14 @@ class Either(Pattern):
 
 
 class Op(Pattern):
-    """A call. An attribute is a number, a Var, or anything that it must equal."""
+    """Matches a call of an op. Each attribute is given as a Var, or as the value it must have."""
 
     def __init__(self, op: str, /, *inputs: Operand, **attrs: Any) -> None:
         self.op, self.attrs = op, attrs
         self.inputs = [x if isinstance(x, Pattern) else Number(x) for x in inputs]
 
     def match(self, value: Value, so_far: Match) -> Iterator[Match]:
-        op, inputs, attrs = spelling(value)
+        op, inputs, attrs = canonical_op(value)
         if op != self.op:
             return
         matches = [so_far.through(value.call)]
@@ -175,7 +177,7 @@ class Op(Pattern):
 
 
 class Product(Pattern):
-    """Of factors and numbers. A named Number among them takes whatever the numbers come to."""
+    """Matches a product in any order and grouping. A named Number binds the whole coefficient."""
 
     def __init__(self, *operands: Operand) -> None:
         self.operands: list[Operand] = [
@@ -187,7 +189,7 @@ class Product(Pattern):
         self.factors = [x for x in self.operands if isinstance(x, Pattern) and x not in named]
 
     def match(self, value: Value, so_far: Match) -> Iterator[Match]:
-        for number, factors, calls in _factorings(value, len(self.factors), _DEEPEST_PRODUCT):
+        for number, factors, calls in _factorings(value, len(self.factors), _MAX_PRODUCT_DEPTH):
             if len(factors) == len(self.factors):
                 for each in self.coefficient.match_number(number, value, so_far.through(*calls)):
                     for order in dict.fromkeys(itertools.permutations(factors)):
@@ -214,7 +216,7 @@ def _factorings(value: Value, most: int, depth: int) -> Iterator[Factoring]:
         return
     if not most:
         return
-    op, inputs, _ = spelling(value) if depth else Spelling("")
+    op, inputs, _ = canonical_op(value) if depth else CanonicalOp("")
     second = number_in(inputs[1]) if op in ("divide", "pow") else 2 if op == "square" else None
     if op == "multiply":
         for a, left, first in _factorings(inputs[0], most, depth - 1):
@@ -229,5 +231,5 @@ def _factorings(value: Value, most: int, depth: int) -> Iterator[Factoring]:
 
 
 def matches(pattern: Pattern, call: Call) -> Iterator[Match]:
-    """Of a call's first output."""
+    """Yield each match of the pattern against the call's first output."""
     return pattern.match(call.outputs[0], Match()) if call.outputs[0] else iter(())

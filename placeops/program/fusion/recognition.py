@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from .affine import channel_axis
 from .graph import Call, Graph, Rewrite, Value
-from .patterns import Number, Op, Pattern, Var, along, is_real, matches, spelling
+from .patterns import Number, Op, Pattern, Var, canonical_op, is_real, matches, varies_along
 
 _LAST_OPS = ("multiply", "divide", "scale")
-"""In which each of these patterns ends."""
+"""The ops in which an activation's or a norm's pattern may end."""
 
 x, axes, epsilon = Var("x"), Var("axes"), Number("epsilon")
 
@@ -40,8 +40,8 @@ _ACTIVATIONS = [
     ("hardswish", {}, x * Op("hardsigmoid", x, slope=1 / 6, offset=0.5)),
 ]
 _NORMS = [("layer_norm", _normalized(x - _reduced("reduce_mean", x))), ("rms_norm", _normalized(x))]
-_powers = Op("exp", x - _reduced("reduce_max", x))
-_SOFTMAX = _powers / _reduced("reduce_sum", _powers)
+_exponentials = Op("exp", x - _reduced("reduce_max", x))
+_SOFTMAX = _exponentials / _reduced("reduce_sum", _exponentials)
 
 
 def _may_end_a_pattern(call: Call) -> bool:
@@ -49,7 +49,10 @@ def _may_end_a_pattern(call: Call) -> bool:
 
 
 def recognize_activation(graph: Graph, call: Call) -> Iterator[Rewrite]:
-    """Even as a composite: that is more accurate in the tails, and a fused op may then take it."""
+    """Replace an activation's pieces by its op, even where that runs as a composite.
+
+    The composite is more accurate in the tails, and an epilogue may then absorb the op.
+    """
     for op, attrs, pattern in _ACTIVATIONS if _may_end_a_pattern(call) else ():
         for found, calls in matches(pattern, call):
             for build in (graph.fused, graph.op):
@@ -73,9 +76,13 @@ def recognize_softmax(graph: Graph, call: Call) -> Iterator[Rewrite]:
 
 
 def recognize_group_norm(graph: Graph, call: Call) -> Iterator[Rewrite]:
-    """An instance_norm of [N, groups, -1] that is reshaped to [N, C, ...], as torch exports it."""
+    """Match torch's export: an instance_norm of [N, groups, -1], reshaped to [N, C, ...]."""
     out = call.outputs[0]
-    if not out or spelling(out).op != "reshape" or spelling(call.inputs[0]).op != "instance_norm":
+    if (
+        not out
+        or canonical_op(out).op != "reshape"
+        or canonical_op(call.inputs[0]).op != "instance_norm"
+    ):
         return
     norm = call.inputs[0].call
     grouped, scale, bias = norm.inputs
@@ -90,15 +97,15 @@ def _is_all(value: Value | None, number: float) -> bool:
 
 
 def absorb_scale_and_bias(graph: Graph, call: Call) -> Iterator[Rewrite]:
-    """Into a norm that has none yet."""
+    """Move a following multiply or add into a norm that has no scale or bias yet."""
     slot = {"multiply": 1, "add": 2}.get(call.op.name)
     for y, term in (call.inputs, call.inputs[::-1]) if slot else ():
-        op, inputs, attrs = spelling(y)
+        op, inputs, attrs = canonical_op(y)
         if op not in ("layer_norm", "rms_norm", "group_norm") or not slot:
             continue
         first = attrs.get("begin_norm_axis")
         varying = [channel_axis(y.call)] if first is None else range(first, y.ndim)
-        if slot < len(inputs) and not any(inputs[slot:]) and along(term, y.shape, varying):
+        if slot < len(inputs) and not any(inputs[slot:]) and varies_along(term, y.shape, varying):
             inputs = [*inputs[:slot], graph.reshape(term, [term.size])]
             new = graph.fused(op, *inputs, origin=y.call, **attrs)
             yield Rewrite({call.outputs[0]: new}, [y.call])

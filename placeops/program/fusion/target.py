@@ -21,7 +21,7 @@ class Target:
     def __init__(self, place: Place) -> None:
         self.device, self.backend = place.device, get_backend(place.device)
         self._is_built_in = type(self.backend).__module__.startswith(_BUILT_IN)
-        self._has_user_kernels = any(map(is_users, kernels_of_device(self.device)))
+        self._has_user_kernels = any(map(is_user_kernel, kernels_of_device(self.device)))
         self._chosen: dict[Hashable, Kernel | None] = {}
 
     def kernel(self, call: Inferred) -> Kernel | None:
@@ -30,7 +30,7 @@ class Target:
         return self._chosen[key]
 
     def own_kernel(self, call: Inferred) -> Kernel | None:
-        """None if it would run as its composite."""
+        """The kernel that would run the call, or None if it would run as its composite."""
         kernel = self.kernel(call) if own_kernels(call.op, self.device, call.dtype.name) else None
         return kernel if kernel and kernel.name != "composite" else None
 
@@ -52,20 +52,20 @@ class Target:
         return all(x.op.name in _MOVES or self.own_kernel(x) in kept for x in old)
 
     def has_tuned_kernel(self, call: Inferred) -> bool:
-        """A built-in reference kernel is slower than the tuned pieces that it would replace."""
+        """A built-in reference kernel does not count: it is slower than the tuned pieces."""
         kernel = self.own_kernel(call)
-        return kernel is not None and (kernel.name != "reference" or is_users(kernel))
+        return kernel is not None and (kernel.name != "reference" or is_user_kernel(kernel))
 
     def _reaches_user(self, call: Inferred) -> bool:
         if kernel := self.own_kernel(call):
-            return is_users(kernel)
+            return is_user_kernel(kernel)
         composite = composite_of(call.op, call.dtype.name)
         if composite is None or self.kernel(call) is None:
             return False
         return any(map(self._reaches_user, composite.calls(call) or ()))
 
 
-def is_users(kernel: Kernel) -> bool:
+def is_user_kernel(kernel: Kernel) -> bool:
     function: Any = kernel.function
     while isinstance(function, functools.partial | Staged):
         function = function.stage if isinstance(function, Staged) else function.func

@@ -1,0 +1,33 @@
+"""The LRU cache in which captured functions, models and the torch layer keep each signature."""
+
+import itertools
+from collections.abc import Hashable
+from typing import Any, Generic, TypeVar
+
+from placeops.registry.internal import lock
+
+MAX_SIGNATURES = 64
+
+Entry = TypeVar("Entry")
+
+
+class LRUCache(Generic[Entry]):
+    """Keeps the `MAX_SIGNATURES` most recently used entries. Readers take no lock."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, list[Any]] = {}
+        """Maps a key to [the time of its last use, its entry]."""
+        self._clock = itertools.count()
+
+    def get(self, key: Hashable) -> Entry | None:
+        if (found := self._entries.get(key)) is None:
+            return None
+        found[0] = next(self._clock)
+        entry: Entry = found[1]
+        return entry
+
+    def put(self, key: Hashable, entry: Entry) -> None:
+        with lock:
+            self._entries[key] = [next(self._clock), entry]
+            if len(self._entries) > MAX_SIGNATURES:
+                del self._entries[min(self._entries, key=lambda each: self._entries[each][0])]
