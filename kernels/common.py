@@ -27,6 +27,11 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def outer_axis_inner(shape: Shape, axis: int) -> tuple[int, int, int]:
+    """The shape as three sizes: the axes before `axis`, that axis, and the axes after it."""
+    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+
 class Axis(NamedTuple):
     size: int
     strides: tuple[int, ...]

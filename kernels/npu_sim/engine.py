@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from placeops.registry import TensorMeta
 
 Buffer: TypeAlias = Any
-Program: TypeAlias = Callable[..., None]
-"""Queues one primitive: `program(allocate_scratch, *input buffers, *output buffers)`."""
+Executable: TypeAlias = Callable[..., None]
+"""Queues one primitive: `execute(allocate_scratch, *input buffers, *output buffers)`."""
 
 
 class Engine(Protocol):
@@ -34,7 +34,7 @@ class Engine(Protocol):
         inputs: Sequence[TensorMeta],
         outputs: Sequence[TensorMeta],
         attrs: Mapping[str, Any],
-    ) -> Program:
+    ) -> Executable:
         """Plan a checked call, named as in `opdefs`, or "add_scalar".
 
         concat's tensors are the inputs. Only gather and scatter_add may have an empty output.

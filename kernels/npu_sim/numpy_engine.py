@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from placeops.kernels.composite.array_primitives import run_primitive
 from placeops.registry import TensorMeta, compute_dtype, require_host_memory
 
-from .engine import Buffer, Program
+from .engine import Buffer, Executable
 
 
 def _view(buffer: Buffer, meta: TensorMeta) -> NDArray[Any]:
@@ -49,8 +49,8 @@ class NumpyEngine:
         inputs: Sequence[TensorMeta],
         outputs: Sequence[TensorMeta],
         attrs: Mapping[str, Any],
-    ) -> Program:
-        def program(allocate_scratch: Any, *buffers: Buffer) -> None:
+    ) -> Executable:
+        def execute(allocate_scratch: Any, *buffers: Buffer) -> None:
             views = list(map(_view, buffers, (*inputs, *outputs)))
             given, targets = views[: len(inputs)], views[len(inputs) :]
             with np.errstate(all="ignore"):
@@ -66,7 +66,7 @@ class NumpyEngine:
                 for target, result in zip(targets, results, strict=False):
                     target[...] = result
 
-        return program
+        return execute
 
     def finish(self) -> None:
         pass

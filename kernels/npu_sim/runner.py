@@ -18,7 +18,7 @@ from placeops.registry import (
 )
 
 from .device import Device, Stream, current_stream
-from .engine import Program
+from .engine import Executable
 from .tensor import NpuTensor
 
 _ELEMENTWISE = {
@@ -131,7 +131,7 @@ def instruction(
     """Check an instruction, and return `run(device, *tensors)` for tensors of these kinds."""
     device.require_usable()
     try:
-        program = _plan(name, device, inputs, outputs, attrs)
+        execute = _plan(name, device, inputs, outputs, attrs)
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"{name}: {error}") from None
 
@@ -142,7 +142,7 @@ def instruction(
                 raise InvalidArgumentError(
                     f"{name}: {tensor!r} is from before the engine changed; use to_numpy on it."
                 )
-        program(on.pool.allocate, *[tensor.block.buffer for tensor in tensors])
+        execute(on.pool.allocate, *[tensor.block.buffer for tensor in tensors])
 
     return run
 
@@ -153,7 +153,7 @@ def _plan(
     inputs: Sequence[TensorMeta],
     outputs: Sequence[TensorMeta],
     attrs: Mapping[str, Any],
-) -> Program:
+) -> Executable:
     if name == "Adds":
         require(set(attrs) == {"value"}, f"its one attribute is value, got {listed(attrs)}.")
         call, addend = (

@@ -1,4 +1,4 @@
-import math
+from placeops.kernels.common import outer_axis_inner
 
 from ..runtime.launch import Scheduled
 from ..schedule import Buffer, Schedule, vector_width
@@ -12,8 +12,8 @@ def _launch_along_axis(
     (result,) = schedule.outputs
     if result.size == 0:
         return
-    shape, buffers = result.shape, inputs | {output: result}
-    outer, length, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    buffers = inputs | {output: result}
+    outer, length, inner = outer_axis_inner(result.shape, axis)
     width = vector_width(result.dtype, length if inner == 1 else inner, *inputs.values())
     geometry = "Rows" if inner == 1 else "Columns"
     kernels = KernelSet.of(

@@ -1,7 +1,6 @@
-import math
 from typing import Any
 
-from placeops.kernels.common import ceil_div
+from placeops.kernels.common import ceil_div, outer_axis_inner
 from placeops.registry import compute_dtype
 
 from ..runtime.launch import Scheduled
@@ -17,19 +16,14 @@ class _PowerIteration:
 
     def __init__(self, schedule: Schedule, dim: int) -> None:
         weight, u, v, *out_grad = schedule.inputs
-        outer, inner = math.prod(weight.shape[:dim]), math.prod(weight.shape[dim + 1 :])
-        height = weight.shape[dim]
+        outer, height, inner = outer_axis_inner(weight.shape, dim)
         # With dim last, memory holds Wᵀ. Swapping the vectors' roles keeps the reads contiguous.
         self.transposed = inner == 1
         if self.transposed:
             outer, height, inner = 1, outer, height
         left, right = self.left_and_right(u, v)
-        self.schedule, self.weight, self.height, self.width = (
-            schedule,
-            weight,
-            height,
-            outer * inner,
-        )
+        self.schedule, self.weight = schedule, weight
+        self.height, self.width = height, outer * inner
         self.lanes = vector_width(weight.dtype, inner, weight, right, *out_grad)
         self.resident = _BLOCKS_PER_MULTIPROCESSOR * schedule.multiprocessors
         per_block = self.lanes * _THREADS * _LOADS_IN_FLIGHT

@@ -1,8 +1,6 @@
 """Launches scatter_add.cu, on sorted indices unless they are few."""
 
-import math
-
-from placeops.kernels.common import ceil_div
+from placeops.kernels.common import ceil_div, outer_axis_inner
 from placeops.registry import compute_dtype
 
 from ..schedule import VECTOR_BYTES, Buffer, Schedule
@@ -22,7 +20,7 @@ def scatter_add(
     if indices.size == 0:
         schedule.copy(x, out)
         return
-    axis_size, slice_size = x.shape[axis], math.prod(x.shape[axis + 1 :])
+    _, axis_size, slice_size = outer_axis_inner(x.shape, axis)
     width = VECTOR_BYTES // x.dtype.itemsize
     if slice_size % width or min(x.alignment, updates.alignment) < VECTOR_BYTES:
         width = 1

@@ -18,8 +18,8 @@ from placeops.registry import (
     require_host_memory,
 )
 
-from ..engine import Buffer, Program
-from .programs import plan, source
+from ..engine import Buffer, Executable
+from .launches import plan, source
 from .shutdown import at_exit, driver_lock, exiting
 
 _GROUP_SIZE = 8
@@ -112,7 +112,7 @@ class OpenClEngine:
         inputs: Sequence[TensorMeta],
         outputs: Sequence[TensorMeta],
         attrs: Mapping[str, Any],
-    ) -> Program:
+    ) -> Executable:
         return plan(self, op, inputs, outputs, attrs)
 
     def finish(self) -> None:

@@ -18,7 +18,7 @@ struct Products {
 template <class Tile, class Group>
 INLINE Products products(const Tile& tile, Group group) {
   const auto at = [&](int x_exponent, int y_exponent) -> Products {
-    const AccT x_unit = power_of_two(-x_exponent), y_unit = power_of_two(-y_exponent);
+    const AccT x_unit = power_of_two<AccT>(-x_exponent), y_unit = power_of_two<AccT>(-y_exponent);
     Array<Array<AccT, 1>, 3> sums = {};
     tile.for_each([&](const Item<2>& item) {
       const Vector x = item.values[0] * x_unit, y = item.values[1] * y_unit;
@@ -41,7 +41,7 @@ struct InverseNorm {
   AccT unit, inverse;
 
   INLINE explicit InverseNorm(const SumOfSquares& squares)
-      : unit(power_of_two(-squares.exponent)), inverse(squares.sum == 0 ? 0 : inverse_sqrt(squares.sum)) {}
+      : unit(power_of_two<AccT>(-squares.exponent)), inverse(squares.sum == 0 ? 0 : inverse_sqrt(squares.sum)) {}
 };
 
 struct Angle {

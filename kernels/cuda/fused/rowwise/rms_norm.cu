@@ -28,7 +28,7 @@ struct RmsNorm {
     const bool is_safe = SumOfSquares::is_safe(plain);
     if (!group.any(!is_safe)) return {plain, 0};
     const int peak = peak_exponent(tile, 0, group), exponent = is_safe ? 0 : peak;
-    return {sum_of_squares(power_of_two(-exponent)), exponent};
+    return {sum_of_squares(power_of_two<AccT>(-exponent)), exponent};
   }
 
   INLINE AccT finish(const Inputs<1>&, const State& squares, const ThreadSlice& slice) const {

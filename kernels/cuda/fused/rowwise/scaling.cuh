@@ -1,18 +1,6 @@
 // Sums of squares that neither overflow nor underflow: the terms are first scaled by a power of two.
+#include "exponent.cuh"
 #include "tile.cuh"
-
-[[maybe_unused]] constexpr int EXPONENT_BIAS = sizeof(AccT) == 4 ? 127 : 1023;
-
-// floor(log2 |value|), kept to where the power of two and its inverse are both normal.
-INLINE int exponent_of(float value) { return max(-126, min(126, int(__float_as_uint(value) >> 23 & 0xff) - 127)); }
-INLINE int exponent_of(double value) { return max(-1022, min(1022, int(__double_as_longlong(value) >> 52 & 0x7ff) - 1023)); }
-
-// 2^exponent, or 0 below the normal range.
-INLINE AccT power_of_two(int exponent) {
-  const int biased = max(0, min(exponent + EXPONENT_BIAS, 2 * EXPONENT_BIAS));
-  if constexpr (sizeof(AccT) == 4) return __uint_as_float(unsigned(biased) << 23);
-  else return AccT(__longlong_as_double(i64(biased) << 52));
-}
 
 INLINE float inverse_sqrt(float value) { return __frsqrt_rn(value); }
 INLINE double inverse_sqrt(double value) { return rsqrt(value); }
@@ -28,8 +16,9 @@ struct SumOfSquares {
     return sum > 1 / LIMIT && sum < LIMIT;
   }
 
-  // What x is multiplied by to go from this exponent to one that is no smaller.
-  INLINE AccT factor_to(int target) const { return power_of_two(exponent - target); }
+  // What x is multiplied by to go from this exponent to `target`. Only a sum of 0 goes to a smaller
+  // exponent, and its factor need only be finite.
+  INLINE AccT factor_to(int target) const { return power_of_two<AccT>(min(exponent - target, MAX_EXPONENT<AccT>)); }
   INLINE AccT sum_at(int target) const { return sum * factor_to(target) * factor_to(target); }
 
   INLINE SumOfSquares operator+(const SumOfSquares& other) const {
@@ -50,12 +39,12 @@ INLINE int peak_exponent(const Tile& tile, int input, Group group) {
 
 // 1 / sqrt(squares + epsilon). Epsilon comes as its root, since it may itself be out of range.
 INLINE AccT inverse_root(const SumOfSquares& squares, AccT root_epsilon) {
-  const int exponent = max(squares.sum == 0 ? 1 - EXPONENT_BIAS : squares.exponent, exponent_of(root_epsilon));
-  const AccT unit = power_of_two(-exponent), root = root_epsilon * unit;
+  const int exponent = max(squares.sum == 0 ? -MAX_EXPONENT<AccT> : squares.exponent, exponent_of(root_epsilon));
+  const AccT unit = power_of_two<AccT>(-exponent), root = root_epsilon * unit;
   return inverse_sqrt(squares.sum_at(exponent) + root * root) * unit;
 }
 
 INLINE AccT inverse_std(AccT variance, AccT root_epsilon) {
   const int exponent = exponent_of(variance) >> 1;
-  return inverse_root({variance * power_of_two(-2 * exponent), exponent}, root_epsilon);
+  return inverse_root({variance * power_of_two<AccT>(-2 * exponent), exponent}, root_epsilon);
 }

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy import float32, int32, int64
 
-from placeops.kernels.common import ceil_div
+from placeops.kernels.common import Axis, broadcast_strides, ceil_div, coalesce, outer_axis_inner
 from placeops.kernels.composite.array_primitives import require_indices
 from placeops.opdefs.primitives.indexing import ranges_of
 from placeops.registry import Shape, TensorMeta, compute_dtype, require, rounded
 
-from ..engine import Buffer, Program
+from ..engine import Buffer, Executable
 
 _FILES = ("common.cl", "elementwise.cl", "indexing.cl", "reduce.cl", "matmul.cl", "eigh.cl")
 _KINDS = ("float32", "float16", "bool", "int32", "int64")
@@ -46,14 +46,14 @@ def plan(
     inputs: Sequence[TensorMeta],
     outputs: Sequence[TensorMeta],
     attrs: Mapping[str, Any],
-) -> Program:
+) -> Executable:
     if op in _ELEMENTWISE:
         return _elementwise(engine, op, inputs, outputs[0], attrs.get("value", 0))
     if op.startswith("reduce_"):
         return _reduce(engine, op, inputs[0], attrs["axes"])
     if op == "concat":
         return _concat(engine, inputs, outputs[0], **attrs)
-    planners: dict[str, Callable[..., Program]] = {
+    planners: dict[str, Callable[..., Executable]] = {
         "transpose": _transpose,
         "slice": _slice,
         "gather": _gather,
@@ -69,34 +69,13 @@ def _kind(meta: TensorMeta) -> Any:
     return int32(_KINDS.index(meta.dtype.name))
 
 
-def _strides(shape: Shape, rank: int) -> list[int]:
-    """In elements, for a tensor broadcast to this rank."""
-    own = [0 if size == 1 else math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape)]
-    return [0] * (rank - len(shape)) + own
-
-
-def _merged_axes(shape: Shape, *strides: Sequence[int]) -> list[list[int]]:
-    """[size, *strides] for each axis, the last first, with neighbours merged where they can be."""
-    axes: list[list[int]] = []
-    for size, *steps in reversed(list(zip(shape, *strides, strict=True))):
-        if axes and steps == [step * axes[-1][0] for step in axes[-1][1:]]:
-            axes[-1][0] *= size
-        elif size != 1:
-            axes.append([size, *steps])
-    return axes or [[1] + [0] * len(strides)]
-
-
-def _as_long8(axes: list[list[int]], columns: int) -> list[Any]:
-    """The sizes, and each operand's strides, for `offset_of`."""
+def _as_long8(axes: Sequence[Axis], operands: int) -> list[Any]:
+    """Packs the sizes, and then each operand's strides, as the vectors that `offset_of` takes."""
     require(len(axes) <= _MAX_AXES, f"the NPU can interleave only {_MAX_AXES} axes.")
-    table = np.zeros((columns, _MAX_AXES), int64)
-    table[:, : len(axes)] = np.reshape(axes, (-1, columns)).T
+    table = np.zeros((1 + operands, _MAX_AXES), int64)
+    for column, (size, strides) in enumerate(axes):
+        table[:, column] = size, *strides
     return list(table)
-
-
-def _around(shape: Shape, axis: int) -> tuple[int, int, int]:
-    """The shape as [outer, size, inner]."""
-    return math.prod(shape[:axis]), math.prod(shape[axis : axis + 1]), math.prod(shape[axis + 1 :])
 
 
 def _strided(
@@ -104,25 +83,28 @@ def _strided(
     op: str,
     inputs: Sequence[TensorMeta],
     out: TensorMeta,
-    axes: list[list[int]],
+    axes: Sequence[Axis],
     *,
     value: float = 0,
     first: int = 0,
     out_first: int = 0,
     out_pitch: int | None = None,
 ) -> Callable[..., None]:
-    """A launch on the inputs' buffers and then the output's. `axes` is as from `_merged_axes`."""
+    """Plans a launch that takes the inputs' buffers and then the output's.
+
+    The axes are listed innermost first, as `coalesce` gives them.
+    """
     unused = 3 - len(inputs)
-    (length, *steps), *rows = ([*axis, *[0] * unused] for axis in axes)
+    (length, steps), *rows = (Axis(size, strides + (0,) * unused) for size, strides in axes)
     has_integers = any(each.dtype.kind == "i" for each in (*inputs, out))
     launch = engine.launcher(
         "elementwise_integers" if has_integers else "elementwise",
-        math.prod(row[0] for row in rows) * ceil_div(length, _CHUNK),
+        math.prod(row.size for row in rows) * ceil_div(length, _CHUNK),
         rounded(value, np.dtype(int64 if has_integers else float32)),
         *(int32(_ELEMENTWISE.index(op)), int32(len(inputs))),
         np.array([*map(_kind, inputs), *[0] * unused, _kind(out)], int32),
         *map(int64, (length, first, out_first, out_pitch or length)),
-        *(np.array([*steps, 0], int64), *_as_long8(rows, 4)),
+        *(np.array([*steps, 0], int64), *_as_long8(rows, 3)),
     )
     padding = [None] * unused
     return lambda *buffers: launch(*buffers[: len(inputs)], *padding, buffers[-1])
@@ -130,49 +112,49 @@ def _strided(
 
 def _elementwise(
     engine: Any, op: str, inputs: Sequence[TensorMeta], out: TensorMeta, value: float = 0
-) -> Program:
+) -> Executable:
     if op == "full_like":  # on its way to float16 through float32, it would be rounded twice
         inputs, value = [], rounded(value, out.dtype).item()
-    axes = _merged_axes(out.shape, *(_strides(each.shape, out.ndim) for each in inputs))
+    axes = coalesce(out.shape, *(broadcast_strides(each.shape, out.shape) for each in inputs))
     launch = _strided(engine, op, inputs, out, axes, value=value)
     return lambda _, *buffers: launch(*buffers)
 
 
-def _transpose(engine: Any, x: TensorMeta, out: TensorMeta, *, perm: Shape) -> Program:
-    strides = _strides(x.shape, x.ndim)
-    axes = _merged_axes(out.shape, [strides[axis] for axis in perm])
+def _transpose(engine: Any, x: TensorMeta, out: TensorMeta, *, perm: Shape) -> Executable:
+    strides = broadcast_strides(x.shape, x.shape)
+    axes = coalesce(out.shape, [strides[axis] for axis in perm])
     launch = _strided(engine, "cast", [x], out, axes)
     return lambda _, *buffers: launch(*buffers)
 
 
-def _slice(engine: Any, x: TensorMeta, out: TensorMeta, **attrs: Any) -> Program:
-    pairs = list(zip(ranges_of(x.shape, **attrs), _strides(x.shape, x.ndim), strict=True))
-    axes = _merged_axes(out.shape, [taken.step * stride for taken, stride in pairs])
+def _slice(engine: Any, x: TensorMeta, out: TensorMeta, **attrs: Any) -> Executable:
+    pairs = list(zip(ranges_of(x.shape, **attrs), broadcast_strides(x.shape, x.shape), strict=True))
+    axes = coalesce(out.shape, [taken.step * stride for taken, stride in pairs])
     first = sum(taken.start * stride for taken, stride in pairs)
     launch = _strided(engine, "cast", [x], out, axes, first=first)
     return lambda _, *buffers: launch(*buffers)
 
 
-def _concat(engine: Any, parts: Sequence[TensorMeta], out: TensorMeta, *, axis: int) -> Program:
+def _concat(engine: Any, parts: Sequence[TensorMeta], out: TensorMeta, *, axis: int) -> Executable:
     """Each part is a range of columns in the output, taken as [outer, pitch]."""
     outer, pitch = math.prod(out.shape[:axis]), math.prod(out.shape[axis:])
     launches, column = [], 0
     for part in parts:
         length = part.size // outer
-        axes = [[length, 1], [outer, length]]
+        axes = [Axis(length, (1,)), Axis(outer, (length,))]
         launches.append(
             _strided(engine, "cast", [part], out, axes, out_first=column, out_pitch=pitch)
         )
         column += length
 
-    def program(_: Any, *buffers: Buffer) -> None:
+    def execute(_: Any, *buffers: Buffer) -> None:
         for launch, part in zip(launches, buffers[:-1], strict=True):
             launch(part, buffers[-1])
 
-    return program
+    return execute
 
 
-def _reduce(engine: Any, op: str, x: TensorMeta, axes: Shape) -> Program:
+def _reduce(engine: Any, op: str, x: TensorMeta, axes: Shape) -> Executable:
     """A tree of launches for each run of neighbouring axes, the longest run first."""
     sizes: list[int] = []
     reduced: list[bool] = []
@@ -183,9 +165,11 @@ def _reduce(engine: Any, op: str, x: TensorMeta, axes: Shape) -> Program:
             sizes.append(size)
             reduced.append(axis in axes)
     runs = sorted((k for k, flag in enumerate(reduced) if flag), key=lambda k: -sizes[k])
+    if not runs:  # nothing is reduced, which is the same as reducing a last axis of size 1
+        runs, sizes = [len(sizes)], [*sizes, 1]
     levels = []
-    for k in runs or [len(sizes)]:
-        outer, size, inner = _around(tuple(sizes), k)
+    for k in runs:
+        outer, size, inner = outer_axis_inner(tuple(sizes), k)
         chunk = _TERMS_PER_LANE * (_LANES if inner == 1 else 1)
         count = float(max(size, 1))
         while True:
@@ -196,7 +180,7 @@ def _reduce(engine: Any, op: str, x: TensorMeta, axes: Shape) -> Program:
             levels.append((outer, size, inner, parts, chunk, divisor))
             if (size := parts) == 1:
                 break
-        sizes[k : k + 1] = [1]
+        sizes[k] = 1
 
     partial = TensorMeta((), float32 if x.dtype.kind == "f" else int64)
     lowest = np.iinfo(x.dtype).min if x.dtype.kind == "i" else 0
@@ -214,7 +198,7 @@ def _reduce(engine: Any, op: str, x: TensorMeta, axes: Shape) -> Program:
             launch = engine.launcher("reduce_integers", results, *scalars, identity)
         launches.append((launch, results * partial.dtype.itemsize))
 
-    def program(allocate: Any, source: Buffer, out: Buffer) -> None:
+    def execute(allocate: Any, source: Buffer, out: Buffer) -> None:
         scratch = [allocate(size) for _, size in launches[:-1]]
         for (launch, _), target in zip(
             launches, [*(each.buffer for each in scratch), out], strict=True
@@ -222,11 +206,13 @@ def _reduce(engine: Any, op: str, x: TensorMeta, axes: Shape) -> Program:
             launch(source, target)
             source = target
 
-    return program
+    return execute
 
 
-def _argmax(engine: Any, x: TensorMeta, out: TensorMeta, *, axis: int | None, **_: Any) -> Program:
-    sizes = (x.size, 1) if axis is None else _around(x.shape, axis)[1:]
+def _argmax(
+    engine: Any, x: TensorMeta, out: TensorMeta, *, axis: int | None, **_: Any
+) -> Executable:
+    sizes = (x.size, 1) if axis is None else outer_axis_inner(x.shape, axis)[1:]
     launch = engine.launcher("argmax", out.size, _kind(x), _kind(out), *map(int64, sizes))
     return lambda _, *buffers: launch(*buffers)
 
@@ -239,16 +225,16 @@ def _check_indices(engine: Any, op: str, buffer: Buffer, indices: TensorMeta, si
 
 def _gather(
     engine: Any, x: TensorMeta, indices: TensorMeta, out: TensorMeta, *, axis: int
-) -> Program:
-    outer, size, inner = _around(x.shape, axis)
+) -> Executable:
+    outer, size, inner = outer_axis_inner(x.shape, axis)
     sizes = map(int64, (size, indices.size, inner * x.dtype.itemsize))
     launch = engine.launcher("gather", outer * indices.size, _kind(indices), *sizes)
 
-    def program(_: Any, *buffers: Buffer) -> None:
+    def execute(_: Any, *buffers: Buffer) -> None:
         _check_indices(engine, "gather", buffers[1], indices, size)
         launch(*buffers)
 
-    return program
+    return execute
 
 
 def _scatter_add(
@@ -259,14 +245,14 @@ def _scatter_add(
     out: TensorMeta,
     *,
     axis: int,
-) -> Program:
-    outer, size, inner = _around(x.shape, axis)
+) -> Executable:
+    outer, size, inner = outer_axis_inner(x.shape, axis)
     sums = TensorMeta(x.shape, compute_dtype(x.dtype))
     start, narrow = (_elementwise(engine, "cast", [a], b) for a, b in ((x, sums), (sums, out)))
     scalars = (_kind(x), _kind(indices), *map(int64, (size, indices.size, inner)))
     add = engine.launcher("scatter_add", outer * ceil_div(inner, _LANES), *scalars)
 
-    def program(allocate: Any, table: Buffer, rows: Buffer, slices: Buffer, result: Buffer) -> None:
+    def execute(allocate: Any, table: Buffer, rows: Buffer, slices: Buffer, result: Buffer) -> None:
         _check_indices(engine, "scatter_add", rows, indices, size)
         scratch = None if sums == out else allocate(sums.size * sums.dtype.itemsize)
         target = scratch.buffer if scratch else result
@@ -275,7 +261,7 @@ def _scatter_add(
         if scratch:
             narrow(allocate, target, result)
 
-    return program
+    return execute
 
 
 def _matmul(
@@ -286,7 +272,7 @@ def _matmul(
     *,
     transpose_x: bool,
     transpose_y: bool,
-) -> Program:
+) -> Executable:
     if math.prod(y.shape[:-2]) == 1 and not transpose_x:  # one tall product fills its tiles
         x, out = (TensorMeta((math.prod(m.shape[:-1]), m.shape[-1]), m.dtype) for m in (x, out))
         y = TensorMeta(y.shape[-2:], y.dtype)
@@ -304,28 +290,30 @@ def _matmul(
     pack_x, x_bytes = packer(x, _TILE_ROWS, rows, not transpose_x)
     pack_y, y_bytes = packer(y, _LANES, columns, transpose_y)
     tiles = math.prod(batch) * ceil_div(rows, _TILE_ROWS) * ceil_div(columns, _LANES)
-    axes = _merged_axes(batch, *(_strides(each.shape, out.ndim)[:-2] for each in (x, y)))
+    axes = coalesce(batch, *(broadcast_strides(each.shape, out.shape)[:-2] for each in (x, y)))
     multiply = engine.launcher(
-        "multiply", tiles, _kind(out), *map(int64, (rows, columns, terms)), *_as_long8(axes, 3)
+        "multiply", tiles, _kind(out), *map(int64, (rows, columns, terms)), *_as_long8(axes, 2)
     )
 
-    def program(allocate: Any, x: Buffer, y: Buffer, out: Buffer) -> None:
+    def execute(allocate: Any, x: Buffer, y: Buffer, out: Buffer) -> None:
         a, b = allocate(x_bytes), allocate(y_bytes)
         pack_x(x, a.buffer)
         pack_y(y, b.buffer)
         multiply(a.buffer, b.buffer, out)
 
-    return program
+    return execute
 
 
-def _eigh(engine: Any, x: TensorMeta, values: TensorMeta, *, uplo: str, is_test: bool) -> Program:
+def _eigh(
+    engine: Any, x: TensorMeta, values: TensorMeta, *, uplo: str, is_test: bool
+) -> Executable:
     n = x.shape[-1]
     launch = engine.launcher(
         "eigh", values.size // n, int64(n), int32(uplo == "L"), int32(not is_test)
     )
 
-    def program(allocate: Any, x: Buffer, eigenvalues: Buffer, eigenvectors: Buffer = None) -> None:
+    def execute(allocate: Any, x: Buffer, eigenvalues: Buffer, eigenvectors: Buffer = None) -> None:
         scratch = allocate(4 * values.size * (2 * n + 3))
         launch(x, eigenvalues, eigenvectors, scratch.buffer)
 
-    return program
+    return execute
