@@ -16,12 +16,7 @@ _WIDE_EPSILON = bool(nn.functional.rms_norm(_SMALL, (1,)) > 0.5)
 """Does this torch give a 16-bit RMSNorm float32's epsilon by default? 2.6 does not."""
 
 
-class _Layer:
-    place: str | None = None
-    __prepare_scriptable__ = staticmethod(refuse_scripting)
-
-
-def _require_tensor(layer: _Layer, input: Any) -> None:
+def _require_tensor(layer: nn.Module, input: Any) -> None:
     if not isinstance(input, torch.Tensor):
         raise InvalidArgumentError(f"{type(layer).__name__}: the input {problem_with(input)}.")
 
@@ -42,8 +37,11 @@ def _first_axis(layer: Any, input: torch.Tensor) -> int:
     return -len(row)
 
 
-class GroupNorm(_Layer, nn.GroupNorm):
+class GroupNorm(nn.GroupNorm):
     """`torch.nn.GroupNorm` on the op group_norm. A channels-last input is not copied."""
+
+    place: str | None = None
+    __prepare_scriptable__ = staticmethod(refuse_scripting)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         _require_tensor(self, input)
@@ -60,8 +58,11 @@ class GroupNorm(_Layer, nn.GroupNorm):
         return run_op("group_norm", *inputs, place=self.place, outputs=_Y, **attrs).y
 
 
-class LayerNorm(_Layer, nn.LayerNorm):
+class LayerNorm(nn.LayerNorm):
     """`torch.nn.LayerNorm` on the op layer_norm."""
+
+    place: str | None = None
+    __prepare_scriptable__ = staticmethod(refuse_scripting)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         _require_tensor(self, input)
@@ -70,8 +71,11 @@ class LayerNorm(_Layer, nn.LayerNorm):
         return run_op("layer_norm", *inputs, place=self.place, outputs=_Y, **attrs).y
 
 
-class RMSNorm(_Layer, nn.RMSNorm):
+class RMSNorm(nn.RMSNorm):
     """`torch.nn.RMSNorm` on the op rms_norm."""
+
+    place: str | None = None
+    __prepare_scriptable__ = staticmethod(refuse_scripting)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         _require_tensor(self, x)
@@ -83,8 +87,11 @@ class RMSNorm(_Layer, nn.RMSNorm):
         return run_op("rms_norm", x, weight, place=self.place, outputs=_Y, **attrs).y
 
 
-class GELU(_Layer, nn.GELU):
+class GELU(nn.GELU):
     """`torch.nn.GELU` on the op gelu."""
+
+    place: str | None = None
+    __prepare_scriptable__ = staticmethod(refuse_scripting)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         _require_tensor(self, input)
@@ -94,8 +101,11 @@ class GELU(_Layer, nn.GELU):
         return run_op("gelu", input, place=self.place, approximate=self.approximate == "tanh")
 
 
-class SiLU(_Layer, nn.SiLU):
+class SiLU(nn.SiLU):
     """`torch.nn.SiLU` on the op silu. No op works in place, so `inplace` costs copies."""
+
+    place: str | None = None
+    __prepare_scriptable__ = staticmethod(refuse_scripting)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         _require_tensor(self, input)
