@@ -162,7 +162,8 @@ class Tensor(Symbolic):
         return self
 
     def __neg__(self) -> "Tensor":
-        return self * -1
+        # A complex product would make NaN of 0 * inf.
+        return complex(-0.0, -0.0) - self if self.dtype.kind == "c" else self * -1
 
     def __pow__(self, exponent: Operand) -> "Tensor":
         is_square = isinstance(exponent, int | float) and exponent == 2  # which every device has
@@ -290,6 +291,8 @@ class Tensor(Symbolic):
         )
         if math.prod(shape) == self.size:
             return self.reshape(shape)
+        if self.dtype.kind == "c":  # a product would make NaN of 0 * inf, and a sum would lose -0.0
+            return self - self.full(0, shape)
         return self & self.full(1, shape) if self.dtype == bool else self * self.full(1, shape)
 
     def take(self, indices: Operand, axis: int) -> "Tensor":

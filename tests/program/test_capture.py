@@ -1,15 +1,19 @@
 """`capture`: what is traced, what is replayed, and whose the results are."""
 
 import collections
+import enum
+import pickle
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
+from fractions import Fraction
 
 import numpy as np
 import pytest
 
 import placeops
-from placeops import InvalidArgumentError, capture, run_op, to_numpy, to_place
+from placeops import InvalidArgumentError, capture, run_op, to_numpy, to_place, value_and_grad
 from placeops.program import Step
 from placeops.program.cache import MAX_SIGNATURES
 from placeops.testing import DivergenceError, shadow
@@ -72,6 +76,92 @@ def test_other_arguments_are_told_apart_by_type_and_sign():
     assert [divide(np.ones(1), y)[0] for y in (0.0, -0.0, 0.0)] == [np.inf, -np.inf, np.inf]
     with pytest.raises(InvalidArgumentError, match="hashable"):
         divide(np.ones(1), {1})
+
+
+EQUAL_VALUES = [
+    (1, True, 1.0, 1 + 0j, Fraction(1)),
+    (0.0, -0.0, Decimal("0"), Decimal("-0")),
+    ((1, (0.0,)), (True, (0.0,)), (1, (-0.0,))),
+    (frozenset({1}), frozenset({True})),
+    ("a", enum.StrEnum("Letter", "a").a),
+]
+
+
+@pytest.mark.parametrize("values", [*EQUAL_VALUES, (1, np.int8(1), np.True_)], ids=repr)
+def test_equal_keys_of_other_types_are_told_apart(values):
+    captured = capture(lambda tree: {key: x + 1 for key, x in tree.items()})
+    for key in values * 2:
+        assert repr(list(captured({key: np.ones(1)}))) == repr([key])
+
+
+@pytest.mark.parametrize("values", EQUAL_VALUES, ids=repr)
+def test_equal_arguments_of_other_types_are_told_apart(values):
+    captured = capture(repr)
+    assert list(map(captured, values * 2)) == list(map(repr, values * 2))
+
+
+class Named(dict):
+    def __init__(self, name, **items):
+        super().__init__(items)
+        self.name = name
+
+
+class Slotted(dict):
+    __slots__ = ("name",)
+
+    def __init__(self, name, **items):
+        super().__init__(items)
+        self.name = name
+
+
+class OwnAttributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class Mirrored(collections.OrderedDict):
+    """Each item is an attribute too, as in the results of Hugging Face's models."""
+
+    def __setitem__(self, key, value):
+        super().__setitem__(key, value)
+        setattr(self, key, value)
+
+
+def reordered(**items):
+    tree = collections.OrderedDict(reversed(items.items()))
+    tree.move_to_end("b")
+    return tree
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [
+        (reordered, lambda tree: tree.popitem(last=False)[1]),
+        (lambda **items: collections.defaultdict(int, items), lambda tree: tree["a"] + tree["z"]),
+        (collections.Counter, lambda tree: tree["a"] + tree["z"]),
+        (lambda **items: Named("a", **items), lambda tree: tree[tree.name]),
+        (lambda **items: Slotted("a", **items), lambda tree: tree[tree.name]),
+        (OwnAttributes, lambda tree: tree.a),
+        (Mirrored, lambda tree: tree.a),
+    ],
+)
+def test_a_dict_keeps_its_class(make, read):
+    def loss(tree):
+        return (read(tree) ** 2).sum()
+
+    a, b = np.float32([3]), np.float32([5])
+    kind, identity = type(make(a=a, b=b)), capture(lambda tree: tree)
+    identity({"a": a, "b": b})
+    same, (value, gradient) = identity(make(a=a, b=b)), value_and_grad(loss)(make(a=a, b=b))
+    assert (type(same), list(same), read(same)) == (kind, ["a", "b"], 3)
+    assert (type(gradient), value, gradient["b"], read(gradient)) == (kind, 9, 0, 6)
+
+
+def test_the_attributes_of_a_dict_are_arguments_too():
+    captured = capture(lambda tree: tree["x"] * tree.name)
+    for factor in (2, 3, np.float32(4), np.float32(5)):
+        assert captured(Named(factor, x=np.float32(1))) == factor
 
 
 def test_a_method_can_be_captured():
@@ -303,3 +393,53 @@ def test_a_number_goes_where_the_arrays_are():
 def test_a_result_in_an_unknown_container_is_refused():
     with pytest.raises(InvalidArgumentError, match="returned a deque"):
         capture(lambda x: collections.deque([x]))(randn(1))
+
+
+def product(x, y):
+    return (x * y).sum(), x
+
+
+@capture
+@value_and_grad
+def decorated(x):
+    return (x * x).sum()
+
+
+class Scaler:
+    def __init__(self, factor):
+        self.factor = factor
+
+    @capture
+    def scale(self, x):
+        return x * self.factor
+
+
+def test_a_wrapper_pickles_with_its_options_and_without_its_traces():
+    x, y = np.float32([2, 3]), np.float32([5, 7])
+    step = capture(value_and_grad(product, (1,), has_aux=True), place="npu", optimize=False)
+    unused = pickle.dumps(step)
+    step(x, y)
+    assert pickle.dumps(step) == unused
+    (value, _), (gradient,) = pickle.loads(unused)(x, y)
+    assert (placeops.place_of(value), to_numpy(value)) == ("npu", 31)
+    np.testing.assert_array_equal(to_numpy(gradient), x)
+
+
+def test_a_decorated_function_or_method_pickles_by_name():
+    assert pickle.loads(pickle.dumps(decorated)) is decorated
+    assert pickle.loads(pickle.dumps(Scaler(3).scale))(np.float32(2)) == 6
+
+
+@pytest.mark.parametrize("count", [64, 65, 129, 1500])
+def test_each_of_many_inputs_is_part_of_the_signature(count):
+    """Python compares nested tuples by recursion, and its limit is 1,000."""
+    traced = counted(lambda arrays: run_op("concat", [arrays[0], arrays[-2], arrays[-1]]))
+    captured, arrays = capture(traced), [np.float32([k]) for k in range(count)]
+    for position in (0, -2, -1):
+        arrays[position] = np.float32([7, 8])
+        for _ in range(2):
+            expected = np.concatenate([arrays[0], *arrays[-2:]])
+            np.testing.assert_array_equal(captured(arrays), expected)
+    assert traced.calls == 3
+    for _ in range(2):
+        np.testing.assert_array_equal(run_op("concat", arrays), np.concatenate(arrays))

@@ -40,6 +40,17 @@ def test_expression(expression):
     np.testing.assert_allclose(capture(function)(X), function(X), rtol=1e-13, strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["complex64", "complex128", "float32"])
+def test_moving_or_negating_keeps_infinities_and_signed_zeros(dtype):
+    parts = [np.inf, -np.inf, 0.0, -0.0, 1.0]
+    x = np.array([[a, b] for a in parts for b in parts], np.finfo(dtype).dtype).view(dtype)
+    shape = (2, *x.shape)
+    captured = capture(lambda x: (x.broadcast_to(shape), -x, x.copy()))
+    for _ in range(3):
+        for found, expected in zip(captured(x), (np.broadcast_to(x, shape), -x, x), strict=True):
+            assert found.tobytes() == expected.tobytes()
+
+
 @settings(max_examples=150)
 @given(basic_indices(X.shape, allow_newaxis=True))
 def test_indexing_and_its_gradient(index):
