@@ -1,4 +1,4 @@
-"""Einstein summation in transposes, sums and matmul, for both readers."""
+"""Einstein summation for both readers, composed of transposes, sums and matmul."""
 
 import math
 import re
@@ -7,44 +7,57 @@ from collections.abc import Sequence
 from placeops.program import Tensor
 from placeops.registry import NotFoundError, require
 
+from .formulas import in_compute_dtype
 from .graph import text
 
-_LEADING = "0123456789"
-"""Labels for the axes of an ellipsis, which align at their last."""
+_ELLIPSIS_LABELS = "0123456789"
+"""The axes of an ellipsis are labelled from the last one, so that they broadcast."""
 
 
 def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
-    """As NumPy's, from left to right, but with no label twice in one operand."""
-    left, arrow, wanted = equation.replace(" ", "").partition("->")
+    """Contract from left to right, as `numpy.einsum`. No label may occur twice in one operand."""
+    left, arrow, output = equation.replace(" ", "").partition("->")
     terms = left.split(",")
-    is_valid = all(re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", x) for x in (*terms, wanted))
+    is_valid = all(re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", x) for x in (*terms, output))
     require(is_valid and len(terms) == len(operands), f"equation={text(equation)} is not valid.")
-    spare = [
+    ellipsis_ranks = [
         x.ndim - len(term) + 3 if "." in term else 0
         for term, x in zip(terms, operands, strict=True)
     ]
-    terms = [term.replace("...", _LEADING[:n][::-1]) for term, n in zip(terms, spare, strict=True)]
+    terms = [
+        term.replace("...", _ELLIPSIS_LABELS[:n][::-1])
+        for term, n in zip(terms, ellipsis_ranks, strict=True)
+    ]
     once = sorted(label for label in left if label.isalpha() and left.count(label) == 1)
-    wanted = (wanted if arrow else "..." + "".join(once)).replace(
-        "...", _LEADING[: max(spare)][::-1]
+    output = (output if arrow else "..." + "".join(once)).replace(
+        "...", _ELLIPSIS_LABELS[: max(ellipsis_ranks)][::-1]
     )
-    if any(len(set(x)) < len(x) for x in (*terms, wanted)):
+    if any(len(set(x)) < len(x) for x in (*terms, output)):
         raise NotFoundError(f"equation={text(equation)} repeats a label, which is not supported.")
-    fits = [*map(len, terms)] == [x.ndim for x in operands] and set(wanted) <= set("".join(terms))
+    fits = [*map(len, terms)] == [x.ndim for x in operands] and set(output) <= set("".join(terms))
     require(fits, f"equation={text(equation)} does not fit the operands' ranks.")
-    x, labels = operands[0], terms[0]
-    for position in range(1, len(terms)):
-        later = wanted + "".join(terms[position + 1 :])
-        x, labels = _contracted(x, labels, operands[position], terms[position], later)
-    return _arranged(x, labels, wanted)
+
+    def contract_all(*operands: Tensor) -> Tensor:
+        x, labels = operands[0], terms[0]
+        for position in range(1, len(terms)):
+            later = output + "".join(terms[position + 1 :])
+            x, labels = _contract(x, labels, operands[position], terms[position], later)
+        return _sum_and_transpose(x, labels, output)
+
+    # One sum or one matmul rounds once as it is, and a device's 16-bit matmul is its fastest.
+    has_own_sum = any("".join([*terms, output]).count(label) == 1 for label in "".join(terms))
+    has_several_steps = len(terms) - 1 + has_own_sum > 1
+    return (in_compute_dtype(contract_all) if has_several_steps else contract_all)(*operands)
 
 
-def _contracted(x: Tensor, a: str, y: Tensor, b: str, later: str) -> tuple[Tensor, str]:
+def _contract(x: Tensor, a: str, y: Tensor, b: str, later: str) -> tuple[Tensor, str]:
+    """Multiply x and y, which have the labels a and b, and sum over the labels not in `later`."""
     batch, inner = (
         "".join(k for k in a if k in b and (k in later) == kept) for kept in (True, False)
     )
     rows, columns = ("".join(k for k in own if k in later and k not in batch) for own in (a, b))
-    x, y = _arranged(x, a, batch + rows + inner), _arranged(y, b, batch + inner + columns)
+    x = _sum_and_transpose(x, a, batch + rows + inner)
+    y = _sum_and_transpose(y, b, batch + inner + columns)
     m, n = x.shape[len(batch) :][: len(rows)], y.shape[len(batch + inner) :]
     terms = x.shape[len(batch + rows) :]
     require(terms == y.shape[len(batch) :][: len(inner)], f"the sizes of {inner} differ.")
@@ -53,9 +66,9 @@ def _contracted(x: Tensor, a: str, y: Tensor, b: str, later: str) -> tuple[Tenso
     return product.reshape(*product.shape[:-2], *m, *n), batch + rows + columns
 
 
-def _arranged(x: Tensor, labels: str, wanted: str) -> Tensor:
-    """With the wanted axes in order, and the others summed."""
-    if summed := [axis for axis, label in enumerate(labels) if label not in wanted]:
+def _sum_and_transpose(x: Tensor, labels: str, output: str) -> Tensor:
+    """Sum over the axes that are not in `output`, and put the others in its order."""
+    if summed := [axis for axis, label in enumerate(labels) if label not in output]:
         x = x.sum(summed)
-    kept = [label for label in labels if label in wanted]
-    return x.transpose([kept.index(label) for label in wanted])
+    kept = [label for label in labels if label in output]
+    return x.transpose([kept.index(label) for label in output])

@@ -50,6 +50,7 @@ LAYERS = {
         "nn.AdaptiveAvgPool2D([3, 4])", "nn.AdaptiveAvgPool2D(2, 'NHWC')",
         "nn.AdaptiveAvgPool2D([None, 9])", "nn.AdaptiveMaxPool2D([3, 4])",
         "nn.AvgPool2D(2, divisor_override=3)", "nn.LPPool2D(2.0, 3, 2, 1)",
+        "nn.LPPool2D(float('inf'), 3, 2, 1, ceil_mode=True)",
         "nn.MaxPool2D(3, 2, 1, return_mask=True)", "nn.AdaptiveMaxPool2D([3, 4], True)",
         "F.max_unpool2d(*F.max_pool2d(x, 2, return_mask=True), 2)",
         "nn.FractionalMaxPool2D(3, random_u=0.3)",

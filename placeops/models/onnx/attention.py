@@ -7,10 +7,12 @@ from typing import Any, Literal
 from placeops.program import Tensor
 from placeops.registry import require
 
-from .common import DTYPES, Call, Flag, op, operator, padded, positions
+from ..lowering import op, positions
+from .common import DTYPES, Call, Flag, operator, padded
 
 
-def _heads_first(x: Tensor, heads: int | None, name: str) -> Tensor:
+def _split_heads(x: Tensor, heads: int | None, name: str) -> Tensor:
+    """Return x as [batch, heads, positions, width]."""
     if x.ndim == 4:
         require(heads in (None, x.shape[1]), f"{name} is {heads}, but the shape is {x.shape}.")
         return x
@@ -18,17 +20,17 @@ def _heads_first(x: Tensor, heads: int | None, name: str) -> Tensor:
         x.ndim == 3 and heads and x.shape[2] % heads == 0,
         f"shape {x.shape} cannot be split into heads with {name}={heads}.",
     )
-    return _swapped(x.reshape(*x.shape[:2], heads, x.shape[2] // (heads or 1)))
+    return _transpose_heads(x.reshape(*x.shape[:2], heads, x.shape[2] // (heads or 1)))
 
 
-def _swapped(x: Tensor) -> Tensor:
+def _transpose_heads(x: Tensor) -> Tensor:
     return x.transpose(0, 2, 1, 3)
 
 
-def _visible(
+def _position_masks(
     call: Call, queries: int, keys: int, past: int, lengths: Tensor | None, left: int, right: int
 ) -> list[Tensor]:
-    """Masks of the keys that a query sees. A reach of -1 is unbounded."""
+    """Return the masks for padding and for the sliding window. A size of -1 is unbounded."""
     key, query = call.constant(positions(keys)), call.constant(positions(queries)[:, None] + past)
     masks = []
     if lengths is not None:  # the queries are the last of each sequence's real positions
@@ -41,8 +43,10 @@ def _visible(
     return masks
 
 
-def _bias(like: Tensor, mask: Tensor | None, visible: list[Tensor], keys: int) -> Tensor | None:
-    """All masks as one term of the scores."""
+def _additive_mask(
+    like: Tensor, mask: Tensor | None, visible: list[Tensor], keys: int
+) -> Tensor | None:
+    """Combine all masks into one bias that is added to the scores."""
     if mask is not None:
         is_bool = mask.dtype == bool
         mask = like.constant(0).where(mask, -math.inf) if is_bool else mask.astype(like.dtype)
@@ -53,10 +57,10 @@ def _bias(like: Tensor, mask: Tensor | None, visible: list[Tensor], keys: int) -
     return (like.constant(0) if mask is None else mask).where(seen, -math.inf)
 
 
-def _stages(
+def _score_stages(
     q: Tensor, k: Tensor, bias: Tensor | None, scale: float, softcap: float, precision: Any
 ) -> list[Tensor]:
-    """The product, and that after the cap, the mask and softmax, each rounded as ONNX says."""
+    """Return the scores for each qk_matmul_output_mode, each rounded as ONNX specifies."""
     root = math.sqrt(abs(scale))
     product = (q * math.copysign(root, scale)).matmul(k * root, transpose_y=True)
     capped = (product / softcap).tanh() * softcap if softcap else product
@@ -67,7 +71,7 @@ def _stages(
     return [product, capped, masked, weights]
 
 
-def _repeated(x: Tensor, heads: int) -> Tensor:
+def _repeat_kv(x: Tensor, heads: int) -> Tensor:
     require(heads % x.shape[1] == 0, f"{heads} heads are no multiple of {x.shape[1]}.")
     return x if heads == x.shape[1] else x.take(positions(heads) // (heads // x.shape[1]), 1)
 
@@ -93,8 +97,8 @@ def attention(
     softcap: float = 0.0,
     softmax_precision: Literal[None, 1, 10, 11, 16] = None,
 ) -> list[Any]:
-    q = _heads_first(query, q_num_heads, "q_num_heads")
-    k, v = (_heads_first(each, kv_num_heads, "kv_num_heads") for each in (key, value))
+    q = _split_heads(query, q_num_heads, "q_num_heads")
+    k, v = (_split_heads(each, kv_num_heads, "kv_num_heads") for each in (key, value))
     require(min(left_window_size, right_window_size) >= -1, "a window's size must be -1 or more.")
     require(softcap >= 0, f"softcap must not be negative, got {softcap}.")
     require((past_key is None) == (past_value is None), "past_key and past_value go together.")
@@ -106,19 +110,21 @@ def attention(
     (_, heads, queries, width), keys = q.shape, k.shape[2]
     scale = width**-0.5 if scale is None else scale
     precision = DTYPES[softmax_precision] if softmax_precision else q.dtype.name
-    is_fused = not (softcap or call.wants(3)) and precision in (q.dtype.name, "float32")
-    reach = left_window_size, 0 if is_causal else right_window_size
-    is_triangle = reach == (-1, 0) and not past and nonpad_kv_seqlen is None
-    is_triangle = is_triangle and is_fused and attn_mask is None
-    visible = [] if is_triangle else _visible(call, queries, keys, past, nonpad_kv_seqlen, *reach)
-    bias, stage = _bias(q, attn_mask, visible, keys), None
+    is_fused = not (softcap or call.has_output(3)) and precision in (q.dtype.name, "float32")
+    window = left_window_size, 0 if is_causal else right_window_size
+    is_plain_causal = window == (-1, 0) and not past and nonpad_kv_seqlen is None
+    is_plain_causal = is_plain_causal and is_fused and attn_mask is None
+    visible = []
+    if not is_plain_causal:
+        visible = _position_masks(call, queries, keys, past, nonpad_kv_seqlen, *window)
+    bias, stage = _additive_mask(q, attn_mask, visible, keys), None
     if is_fused:
-        inputs = *map(_swapped, (q, k, v)), bias
-        y = op("scaled_dot_product_attention", *inputs, is_causal=is_triangle, scale=scale)
+        inputs = *map(_transpose_heads, (q, k, v)), bias
+        y = op("scaled_dot_product_attention", *inputs, is_causal=is_plain_causal, scale=scale)
     else:
-        stages = _stages(q, _repeated(k, heads), bias, scale, softcap, precision)
-        y, stage = _swapped(stages[3] @ _repeated(v, heads)), stages[qk_matmul_output_mode]
-    y = _swapped(y) if query.ndim == 4 else y.reshape(len(y), queries, heads * v.shape[3])
+        stages = _score_stages(q, _repeat_kv(k, heads), bias, scale, softcap, precision)
+        y, stage = _transpose_heads(stages[3] @ _repeat_kv(v, heads)), stages[qk_matmul_output_mode]
+    y = _transpose_heads(y) if query.ndim == 4 else y.reshape(len(y), queries, heads * v.shape[3])
     return [y, k, v, stage]
 
 
@@ -133,8 +139,8 @@ def rotary_embedding(
     interleaved: Flag = 0,
     num_heads: int | None = None,
     rotary_embedding_dim: int = 0,
-) -> Any:
-    heads = _heads_first(x, num_heads or None, "num_heads")
+) -> Tensor:
+    heads = _split_heads(x, num_heads or None, "num_heads")
     width = rotary_embedding_dim or heads.shape[3]
     require(0 <= width <= heads.shape[3], f"rotary_embedding_dim={width} does not fit {x.shape}.")
     if position_ids is not None:
@@ -143,4 +149,4 @@ def rotary_embedding(
     y = op("rotary_embedding", heads[..., :width], *angles, interleaved=bool(interleaved))
     if width < heads.shape[3]:
         y = op("concat", [y, heads[..., width:]], axis=3)
-    return y if x.ndim == 4 else _swapped(y).reshape(x.shape)
+    return y if x.ndim == 4 else _transpose_heads(y).reshape(x.shape)

@@ -1,4 +1,4 @@
-"""What the converters share.
+"""The table of ONNX's converters, and the tools that only they use.
 
 A converter takes a `Call`, the node's inputs in order, and its attributes by name, in lower case.
 Its signature says what is implemented: an attribute that it does not name, or a value outside a
@@ -8,15 +8,12 @@ Its signature says what is implemented: an attribute that it does not name, or a
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from placeops.program import Tensor
-from placeops.program.storage import frozen
-from placeops.registry import Shape, compute_dtype, is_inexact, require, run_op
+from placeops.registry import Shape, require
 
 from ..folding import FoldingTracer
 from ..graph import Node
+from ..lowering import axis_of, constant, host_number, host_values, op
 
 DTYPES = {
     1: "float32",
@@ -27,13 +24,11 @@ DTYPES = {
     11: "float64",
     16: "bfloat16",
 }
-"""By their numbers in TensorProto."""
-MAX_TABLE_ELEMENTS = 2**24
-"""Of the positions or weights that a converter works out on the host."""
+"""The supported dtypes, by their numbers in TensorProto."""
 
 Flag: TypeAlias = Literal[0, 1]
 Ints: TypeAlias = Tensor | Shape | None
-"""An input, which older opsets may have as an attribute."""
+"""A list of integers that is an input in newer opsets, and an attribute in older ones."""
 Pads: TypeAlias = Sequence[tuple[int, int]]
 _Converter = TypeVar("_Converter", bound=Callable[..., Any])
 
@@ -41,33 +36,27 @@ OPERATORS: dict[str, Callable[..., Any]] = {}
 
 
 class Call(NamedTuple):
+    """The node that is being converted, with its opset."""
+
     tracer: FoldingTracer
     node: Node
     opset: int
 
-    def wants(self, output: int) -> bool:
+    def has_output(self, output: int) -> bool:
         return output < len(self.node.outputs) and self.node.outputs[output] is not None
 
     def ints(self, given: Ints) -> Shape:
-        """Empty if it is absent."""
+        """Read integers on the host. An absent input has none."""
         if not isinstance(given, Tensor):
             return given or ()
         require(given.dtype.kind == "i", f"sizes and axes must be integers, got {given.dtype}.")
-        return tuple(self.values(given))
-
-    def values(self, given: Tensor | None) -> list[Any]:
-        return (
-            [] if given is None or not given.size else self.tracer.value_of(given).ravel().tolist()
-        )
+        return tuple(host_values(given))
 
     def number(self, given: Tensor | None, default: Any = None) -> Any:
-        if given is None:
-            return default
-        require(given.size == 1, f"expected one number, got shape {given.shape}.")
-        return self.values(given)[0]
+        return default if given is None else host_number(given)
 
     def constant(self, values: Any, dtype: Any = None) -> Tensor:
-        return self.tracer.lift(frozen(np.asarray(values, dtype)))
+        return constant(self.tracer, values, dtype)
 
 
 def operator(*kinds: str) -> Callable[[_Converter], _Converter]:
@@ -78,53 +67,14 @@ def operator(*kinds: str) -> Callable[[_Converter], _Converter]:
     return register
 
 
-def op(name: str, /, *inputs: Any, **attrs: Any) -> Any:
-    return run_op(f"placeops::{name}", *inputs, **attrs)
-
-
-def widened(x: Tensor) -> Tensor:
-    """For a formula of several steps, so that a 16-bit result is rounded once."""
-    return x.astype(compute_dtype(x.dtype))
-
-
-def require_float(x: Tensor) -> None:
-    require(is_inexact(x.dtype), f"it is implemented for floats, not for dtype {x.dtype}.")
-
-
-def require_table(elements: float) -> None:
-    require(
-        elements <= MAX_TABLE_ELEMENTS,
-        f"it needs a table of {elements:,} elements; the limit is {MAX_TABLE_ELEMENTS:,}.",
-    )
-
-
-def positions(count: int) -> NDArray[np.int64]:
-    require_table(count)
-    return np.arange(count, dtype=np.int64)
-
-
-def axis_of(axis: int, rank: int) -> int:
-    require(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}.")
-    return axis % rank
-
-
 def axes_of(axes: Sequence[int], rank: int) -> list[int]:
     found = [axis_of(axis, rank) for axis in axes]
     require(len(set(found)) == len(found), f"the axes {list(axes)} repeat.")
     return found
 
 
-def along(axis: int, index: Any) -> tuple[Any, ...]:
-    return (*[slice(None)] * axis, index)
-
-
-def on_axis(vector: Any, axis: int, rank: int) -> Any:
-    """Shaped to broadcast along one axis."""
-    return vector.reshape(vector.size, *[1] * (rank - axis - 1))
-
-
 def padded(x: Tensor, pads: Pads, value: Any = 0, mode: str = "constant") -> Tensor:
-    """Along the last axes. A negative amount crops."""
+    """Pad the last axes. A negative amount crops."""
     pads = [*[(0, 0)] * (x.ndim - len(pads)), *pads]
     sizes = [n + before + after for n, (before, after) in zip(x.shape, pads, strict=True)]
     require(min(sizes, default=0) >= 0, f"the pads {pads} crop more than shape {x.shape} has.")

@@ -8,10 +8,12 @@ from typing import Any, Literal
 from placeops.program import Tensor
 from placeops.registry import NotFoundError, is_inexact
 
-from .common import DTYPES, OPERATORS, Call, Flag, op, operator, widened
+from ..formulas import add_n, expm1, in_compute_dtype, log1p, tan, widened
+from ..lowering import op
+from .common import DTYPES, OPERATORS, Call, Flag, operator
 
 # fmt: off
-_SAME = {
+_ONE_TO_ONE = {
     "Abs": "abs", "Ceil": "ceil", "Cos": "cos", "Erf": "erf", "Exp": "exp", "Floor": "floor",
     "Log": "log", "Reciprocal": "reciprocal", "Round": "round", "Sign": "sign", "Sin": "sin",
     "Sqrt": "sqrt", "Tanh": "tanh", "IsNaN": "isnan",
@@ -25,19 +27,20 @@ _SAME = {
 # fmt: on
 
 
-def _same_as(name: str) -> Callable[..., Any]:
+def _converter_to(name: str) -> Callable[..., Any]:
     return lambda call, *inputs: op(name, *inputs)
 
 
-OPERATORS.update({kind: _same_as(name) for kind, name in _SAME.items()})
+OPERATORS.update({kind: _converter_to(name) for kind, name in _ONE_TO_ONE.items()})
 OPERATORS.update(
     Identity=lambda call, x: x,
     Neg=lambda call, x: -x,
-    Tan=lambda call, x: (widened(x).sin() / widened(x).cos()).astype(x.dtype),
+    Tan=lambda call, x: tan(x),
+    Log1p=lambda call, x: log1p(x),
+    Expm1=lambda call, x: expm1(x),
     Max=lambda call, *inputs: functools.reduce(Tensor.maximum, inputs),
     Min=lambda call, *inputs: functools.reduce(Tensor.minimum, inputs),
-    Sum=lambda call, *inputs: functools.reduce(Tensor.__add__, inputs),
-    Mean=lambda call, *inputs: functools.reduce(Tensor.__add__, inputs) / len(inputs),
+    Sum=lambda call, *inputs: add_n(*inputs),
     PRelu=lambda call, x, slope: op("prelu", x, slope),
     LeakyRelu=lambda call, x, *, alpha=0.01: op("leaky_relu", x, negative_slope=alpha),
     Elu=lambda call, x, *, alpha=1.0: op("elu", x, alpha=alpha),
@@ -45,8 +48,14 @@ OPERATORS.update(
 )
 
 
+@operator("Mean")
+@in_compute_dtype
+def mean(call: Call, *inputs: Tensor) -> Tensor:
+    return add_n(*inputs) / len(inputs)
+
+
 def _fmod(x: Tensor, y: Tensor) -> Tensor:
-    """C's remainder, with the sign of x."""
+    """Return C's remainder, which has the sign of x."""
     if is_inexact(x.dtype):
         size = abs(x) % abs(y)
         return (-size).where(x < 0, size)
@@ -54,10 +63,14 @@ def _fmod(x: Tensor, y: Tensor) -> Tensor:
     return (rest - y).where((rest != 0) & ((x < 0) != (y < 0)), rest)
 
 
+def truncated_divide(x: Tensor, y: Tensor) -> Tensor:
+    """Divide integers as C does, rounding toward 0."""
+    return (x - _fmod(x, y)) // y
+
+
 @operator("Div")
 def divide(call: Call, x: Tensor, y: Tensor) -> Tensor:
-    """Integers are rounded toward 0."""
-    return x / y if is_inexact(x.dtype) else (x - _fmod(x, y)) // y
+    return x / y if is_inexact(x.dtype) else truncated_divide(x, y)
 
 
 @operator("Mod")
@@ -82,23 +95,6 @@ def power(call: Call, x: Tensor, y: Tensor) -> Tensor:
     return (base ** y.astype(base.dtype)).astype(x.dtype)
 
 
-@operator("Log1p")
-def log1p(call: Call, x: Tensor) -> Tensor:
-    """log(u) x / (u - 1) makes up for the rounding of u = 1 + x."""
-    wide = widened(x)
-    u = wide + 1
-    is_same = (u == 1) | (u == math.inf)
-    ratio = wide / u.constant(1).where(is_same, u - 1)  # 0 / 0 would reach the gradient
-    return wide.where(is_same, u.log() * ratio).astype(x.dtype)
-
-
-@operator("Expm1")
-def expm1(call: Call, x: Tensor) -> Tensor:
-    """e^x - 1 = tanh(x / 2) (e^x + 1), in which nothing cancels."""
-    wide = widened(x)
-    return ((wide * 0.5).tanh() * (wide.exp() + 1)).astype(x.dtype)
-
-
 @operator("Clip")
 def clip(call: Call, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     x = x if low is None else x.maximum(low.reshape(()))
@@ -106,29 +102,31 @@ def clip(call: Call, x: Tensor, low: Tensor | None = None, high: Tensor | None =
 
 
 @operator("IsInf")
-def is_inf(call: Call, x: Tensor, *, detect_negative: Flag = 1, detect_positive: Flag = 1) -> Any:
+def is_inf(
+    call: Call, x: Tensor, *, detect_negative: Flag = 1, detect_positive: Flag = 1
+) -> Tensor:
     if detect_negative and detect_positive:
         return op("isinf", x)
     return x == (-math.inf if detect_negative else math.inf if detect_positive else math.nan)
 
 
 @operator("HardSigmoid")
-def hard_sigmoid(call: Call, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Any:
+def hard_sigmoid(call: Call, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return op("hardsigmoid", x, slope=alpha, offset=beta)
 
 
 @operator("Selu")
-def selu(call: Call, x: Tensor, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Any:
+def selu(call: Call, x: Tensor, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Tensor:
     return op("selu", x, scale=gamma, alpha=alpha)
 
 
 @operator("Gelu")
-def gelu(call: Call, x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Any:
+def gelu(call: Call, x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     return op("gelu", x, approximate=approximate == "tanh")
 
 
 @operator("Swish")
-def swish(call: Call, x: Tensor, *, alpha: float = 1.0) -> Any:
+def swish(call: Call, x: Tensor, *, alpha: float = 1.0) -> Tensor:
     if alpha == 1:
         return op("silu", x)
     return (widened(x) * op("sigmoid", widened(x) * alpha)).astype(x.dtype)
@@ -158,4 +156,4 @@ def dropout(
 ) -> list[Tensor]:
     if call.number(training_mode) and (not isinstance(ratio, Tensor) or call.number(ratio)):
         raise NotFoundError("training_mode with a ratio above 0 is not implemented: it is random.")
-    return [x, call.constant(True).full(1, x.shape)] if call.wants(1) else [x]
+    return [x, call.constant(True).full(1, x.shape)] if call.has_output(1) else [x]

@@ -1,45 +1,48 @@
 """Normalizations, softmax and losses."""
 
 import math
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 from placeops.program import Tensor
 from placeops.registry import compute_dtype, require
 
-from .common import Call, Flag, axis_of, op, operator, widened
-from .elementwise import log1p
+from ..formulas import in_compute_dtype, log1p, widened
+from ..lowering import axis_of, op, op_outputs
+from .common import Call, Flag, operator
 
 _Reduction: TypeAlias = Literal["none", "sum", "mean"]
 
 
-def _softmax(call: Call, x: Tensor, axis: int) -> Any:
+def _softmax(x: Tensor, axis: int) -> Tensor:
     return op("softmax", x, axis=axis)
 
 
-def _log_softmax(call: Call, x: Tensor, axis: int) -> Any:
-    """ONNX holds a result near 0 to a relative error, and our op only to an absolute one.
+@in_compute_dtype
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    """Keep results near 0 to a relative error, as ONNX's tests ask.
 
-    So the one class that may have most of the probability gets log(1 - that of the others).
+    Our op bounds only the absolute error, so a class that has most of the probability gets
+    log1p(-(the probability of the others)).
     """
-    logs = op("log_softmax", widened(x), axis=axis)
+    logs = op("log_softmax", x, axis=axis)
     is_top = logs > -0.5
     others = logs.constant(0).where(is_top, logs.exp()).sum(axis, keepdims=True)
-    return log1p(call, 0 - others.minimum(0.5)).where(is_top, logs).astype(x.dtype)
+    return log1p(0 - others.minimum(0.5)).where(is_top, logs)
 
 
 @operator("Softmax", "LogSoftmax")
-def softmax(call: Call, x: Tensor, *, axis: int | None = None) -> Any:
-    normalized = _softmax if call.node.kind == "Softmax" else _log_softmax
+def softmax(call: Call, x: Tensor, *, axis: int | None = None) -> Tensor:
+    normalize = _softmax if call.node.kind == "Softmax" else _log_softmax
     if call.opset >= 13:
-        return normalized(call, x, -1 if axis is None else axis)
-    # Until then, it was over all axes from this one on.
+        return normalize(x, -1 if axis is None else axis)
+    # Before opset 13, it is over all axes from this one on.
     axis = axis_of(1 if axis is None else axis, x.ndim)
     rows = x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))
-    return normalized(call, rows, -1).reshape(x.shape)
+    return normalize(rows, -1).reshape(x.shape)
 
 
-def _per_column(x: Tensor, axis: int, vectors: list[Tensor]) -> list[Tensor] | None:
-    """In the shape of a row, as the fused ops take them, unless they differ from row to row."""
+def _affine_parameters(x: Tensor, axis: int, vectors: list[Tensor]) -> list[Tensor] | None:
+    """Reshape a norm's scale and bias for our ops. Return None if they vary from row to row."""
     row = x.shape[axis:]
     if any(math.prod(each.shape[: -len(row)]) != 1 for each in vectors):
         return None
@@ -58,10 +61,13 @@ def layer_norm(
     stash_type: Literal[1] = 1,
 ) -> list[Tensor]:
     axis = axis_of(axis, x.ndim)
-    fused = _per_column(x, axis, [scale] if bias is None else [scale, bias])
-    y, mean, variance = op("layer_norm", x, *fused or (), begin_norm_axis=axis, epsilon=epsilon)
+    fused = _affine_parameters(x, axis, [scale] if bias is None else [scale, bias])
+    source = x if fused else widened(x)
+    attrs = {"begin_norm_axis": axis, "epsilon": epsilon}
+    y, mean, variance = op_outputs("layer_norm", source, *fused or (), **attrs)
     if not fused:
-        y = y * scale if bias is None else y * scale + bias
+        y = y * widened(scale)
+        y = (y if bias is None else y + widened(bias)).astype(x.dtype)
     kept = (*x.shape[:axis], *[1] * (x.ndim - axis))
     statistics = mean, 1 / (variance + epsilon).sqrt()
     return [y, *(each.reshape(kept).astype("float32") for each in statistics)]
@@ -76,10 +82,10 @@ def rms_norm(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: Literal[1] = 1,
-) -> Any:
+) -> Tensor:
     axis = axis_of(axis, x.ndim)
-    fused = _per_column(x, axis, [scale]) if scale.dtype == x.dtype else None
-    y = op("rms_norm", x, *fused or (), begin_norm_axis=axis, epsilon=epsilon).y
+    fused = _affine_parameters(x, axis, [scale]) if scale.dtype == x.dtype else None
+    y = op("rms_norm", x, *fused or (), begin_norm_axis=axis, epsilon=epsilon)
     return y if fused else y.astype(scale.dtype) * scale
 
 
@@ -93,17 +99,17 @@ def group_norm(
     num_groups: int,
     epsilon: float = 1e-5,
     stash_type: Literal[1] = 1,
-) -> Any:
-    if call.opset < 21:  # they had a value for each group
+) -> Tensor:
+    if call.opset < 21:  # scale and bias then had one value for each group
         groups = num_groups, x.shape[1] // num_groups
         scale, bias = (each[:, None].broadcast_to(groups).reshape(-1) for each in (scale, bias))
-    return op("group_norm", x, scale, bias, groups=num_groups, epsilon=epsilon).y
+    return op("group_norm", x, scale, bias, groups=num_groups, epsilon=epsilon)
 
 
 @operator("InstanceNormalization")
 def instance_norm(
     call: Call, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
-) -> Any:
+) -> Tensor:
     return op("instance_norm", x, scale, bias, epsilon=epsilon)
 
 
@@ -121,7 +127,7 @@ def batch_norm(
     training_mode: Flag = 0,
 ) -> list[Tensor]:
     vectors = [each.astype(compute_dtype(x.dtype)) for each in (mean, variance, scale, bias)]
-    y, *running = op(
+    y, *running = op_outputs(
         "batch_norm",
         x[:, None] if x.ndim == 1 else x,
         *vectors,
@@ -145,15 +151,17 @@ def nll_loss(
 ) -> Tensor:
     expected = (x.shape[0], *x.shape[2:])
     require(labels.shape == expected, f"labels must have shape {expected}, got {labels.shape}.")
-    counts = call.constant(True) if ignore_index is None else labels != ignore_index
-    labels = labels.where(counts, 0)
+    is_counted = call.constant(True) if ignore_index is None else labels != ignore_index
+    labels = labels.where(is_counted, 0)
     losses = -widened(op("take_along_axis", x, labels[:, None], axis=1)[:, 0])
-    shares = losses.full(1) if weights is None else widened(weights).take(labels, 0)
-    losses = (losses * shares).where(counts, 0)
+    class_weights = losses.full(1) if weights is None else widened(weights).take(labels, 0)
+    losses = (losses * class_weights).where(is_counted, 0)
     if reduction == "none":
         return losses.astype(x.dtype)
     total: Tensor = losses.sum()
-    return (total if reduction == "sum" else total / shares.where(counts, 0).sum()).astype(x.dtype)
+    if reduction == "mean":
+        total = total / class_weights.where(is_counted, 0).sum()
+    return total.astype(x.dtype)
 
 
 @operator("SoftmaxCrossEntropyLoss")
@@ -166,6 +174,6 @@ def cross_entropy(
     ignore_index: int | None = None,
     reduction: _Reduction = "mean",
 ) -> list[Tensor]:
-    log_prob = _log_softmax(call, x, 1)
+    log_prob = _log_softmax(widened(x), 1)
     loss = nll_loss(call, log_prob, labels, weights, ignore_index=ignore_index, reduction=reduction)
-    return [loss, log_prob]
+    return [loss.astype(x.dtype), log_prob.astype(x.dtype)]

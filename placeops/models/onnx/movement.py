@@ -1,4 +1,4 @@
-"""Shapes, indexing, and tensors made from nothing. Shapes are constants while tracing."""
+"""Operators that create, reshape and index tensors. Shapes are constants while tracing."""
 
 import math
 from typing import Any, Literal
@@ -7,10 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placeops.program import Tensor
-from placeops.registry import Shape, broadcast_shapes, is_inexact, require, rounded
+from placeops.registry import Shape, broadcast_shapes, is_inexact, require
 
+from .. import indexing
 from ..einsum import einsum
-from .common import Call, Flag, Ints, axes_of, axis_of, op, operator, padded, positions
+from ..lowering import arange, axis_of, host_values, op, op_outputs, positions, require_sizes
+from .common import Call, Flag, Ints, axes_of, operator, padded
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 
@@ -32,15 +34,10 @@ def constant_of_shape(call: Call, shape: Tensor, *, value: NDArray[Any] | None =
 
 
 @operator("Range")
-def arange(
+def range_of(
     call: Call, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: Literal[1] = 1
 ) -> Tensor:
-    first, last, step = map(call.number, (start, limit, delta))
-    require(step, "delta must not be 0.")
-    count = (
-        math.ceil((last - first) / step) if is_inexact(start.dtype) else -((first - last) // step)
-    )
-    return call.constant(rounded(first + step * positions(max(count, 0)), start.dtype))
+    return call.constant(arange(*map(call.number, (start, limit, delta))), start.dtype)
 
 
 @operator("Reshape")
@@ -80,7 +77,7 @@ def transpose(call: Call, x: Tensor, *, perm: Shape = ()) -> Tensor:
 
 
 def _expanded(x: Tensor, shape: Shape) -> Tensor:
-    require(min(shape, default=0) >= 0, f"the shape {list(shape)} has a negative size.")
+    require_sizes(shape)
     shape = broadcast_shapes(x.shape, shape)
     return x.reshape(shape) if math.prod(shape) == x.size > 0 else op("expand", x, shape=shape)
 
@@ -91,14 +88,14 @@ def expand(call: Call, x: Tensor, shape: Tensor) -> Tensor:
 
 
 @operator("Tile")
-def tile(call: Call, x: Tensor, repeats: Tensor) -> Any:
+def tile(call: Call, x: Tensor, repeats: Tensor) -> Tensor:
     times = call.ints(repeats)
     require(len(times) == x.ndim, f"repeats must have {x.ndim} values, got {list(times)}.")
     return op("tile", x, repeat_times=times)
 
 
 @operator("Concat")
-def concat(call: Call, *inputs: Tensor, axis: int) -> Any:
+def concat(call: Call, *inputs: Tensor, axis: int) -> Tensor:
     return op("concat", list(inputs), axis=axis)
 
 
@@ -113,70 +110,39 @@ def split(
         require(num_outputs or length % count == 0, f"{length} is not {count} equal parts.")
         sizes = tuple(min(part, max(length - k * part, 0)) for k in range(count))
     require(len(sizes) == count and min(sizes) >= 0, f"split {list(sizes)} is not {count} sizes.")
-    return op("split", x, num_or_sections=sizes, axis=axis)
+    return op_outputs("split", x, num_or_sections=sizes, axis=axis)
 
 
 @operator("Slice")
 def slice_of(
     call: Call, x: Tensor, starts: Tensor, ends: Tensor, axes: Ints = None, steps: Ints = None
 ) -> Tensor:
-    first, last, index = call.ints(starts), call.ints(ends), [slice(None)] * x.ndim
+    first, last = call.ints(starts), call.ints(ends)
     cut = axes_of(call.ints(axes) or range(len(first)), x.ndim)
-    strides = call.ints(steps) or [1] * len(first)
-    require(
-        len(first) == len(last) == len(cut) == len(strides) and 0 not in strides,
-        "starts, ends, axes and steps must have one length, and no step may be 0.",
-    )
-    for axis, start, end, step in zip(cut, first, last, strides, strict=True):
-        # Going backwards from before the first element, ONNX takes that one and Python none.
-        index[axis] = slice(max(start, -x.shape[axis]), end, step)
-    return x[tuple(index)]
-
-
-def _from_zero(call: Call, indices: Tensor, size: int) -> Tensor:
-    """ONNX counts a negative index from the end, and our ops refuse it."""
-    require(indices.dtype.kind == "i", f"indices must be integers, got {indices.dtype}.")
-    if (known := call.tracer.known(indices)) is None:
-        return (indices + size).where(indices < 0, indices)
-    require(
-        ((-size <= known) & (known < size)).all(),
-        f"an index is out of range for an axis of {size}.",
-    )
-    return call.constant(known % size, known.dtype) if (known < 0).any() else indices
+    require(len(cut) == len(first), "starts and axes must have one length.")
+    # Going backwards from before the first element, ONNX takes that one and Python none.
+    clamped = [max(start, -x.shape[axis]) for axis, start in zip(cut, first, strict=True)]
+    return x[indexing.slices(x, cut, clamped, last, call.ints(steps) or [1] * len(first))]
 
 
 @operator("Gather")
-def gather(call: Call, x: Tensor, indices: Tensor, *, axis: int = 0) -> Any:
+def gather(call: Call, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis, known = axis_of(axis, x.ndim), call.tracer.known
     is_table = known(x) is not None and x.ndim == 2 and axis == 0 and is_inexact(x.dtype)
     if is_table and known(indices) is None:
         # Ids are not wrapped, or every language model would need integer arithmetic on the device.
         return op("embedding", indices, x)
-    return x.take(_from_zero(call, indices, x.shape[axis]), axis)
+    return indexing.gather(x, indices, axis)
 
 
 @operator("GatherElements")
-def gather_elements(call: Call, x: Tensor, indices: Tensor, *, axis: int = 0) -> Any:
-    axis = axis_of(axis, x.ndim)
-    require(indices.ndim == x.ndim, f"indices must have rank {x.ndim}, got {indices.shape}.")
-    x = x[tuple(slice(None if k == axis else size) for k, size in enumerate(indices.shape))]
-    return op("take_along_axis", x, _from_zero(call, indices, x.shape[axis]), axis=axis)
+def gather_elements(call: Call, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return indexing.take_along_axis(x, indices, axis)
 
 
 @operator("GatherND")
 def gather_nd(call: Call, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
-    batch, end = x.shape[:batch_dims], batch_dims + indices.shape[-1]
-    require(
-        0 <= batch_dims < indices.ndim and indices.shape[:batch_dims] == batch and end <= x.ndim,
-        f"indices {indices.shape} with batch_dims={batch_dims} cannot index {x.shape}.",
-    )
-    rows = positions(math.prod(batch)).reshape(*batch, *[1] * (indices.ndim - 1 - batch_dims), 1)
-    flat = call.constant(rows)[..., 0]
-    for k, size in enumerate(x.shape[batch_dims:end]):
-        # Looking it up refuses an index out of range, which would else reach into the next row.
-        index = _from_zero(call, indices[..., k], size)
-        flat = flat * size + call.constant(positions(size)).take(index, 0)
-    return x.reshape(math.prod(x.shape[:end]), *x.shape[end:]).take(flat, 0)
+    return indexing.gather_nd(x, indices, batch_dims)
 
 
 @operator("ScatterND")
@@ -187,17 +153,19 @@ def scatter_nd(
     updates: Tensor,
     *,
     reduction: Literal["none", "add"] = "none",
-) -> Any:
-    """Without a reduction, ONNX lets no index repeat."""
+) -> Tensor:
+    """ONNX forbids repeated indices unless there is a reduction."""
     sizes = x.shape[: indices.shape[-1]]
     rows = call.constant(positions(math.prod(sizes)).reshape(sizes))
-    chosen, flat = gather_nd(call, rows, indices), x.reshape(rows.size, *x.shape[len(sizes) :])
+    chosen, flat = indexing.gather_nd(rows, indices), x.reshape(rows.size, *x.shape[len(sizes) :])
     if reduction == "add":
         return op("scatter_add", flat, chosen, updates).reshape(x.shape)
-    # Each row learns which update is its own, counted from 1, so that values are only moved.
+    # Scatter the updates' numbers, from 1, and then gather. Values are moved and never added.
     numbers = call.constant(positions(chosen.size).reshape(chosen.shape) + 1)
-    own = op("scatter_add", rows.full(0, (rows.size,)), chosen, numbers)
-    source = call.constant(positions(rows.size)).where(own == 0, own + (rows.size - 1))
+    update_of_row = op("scatter_add", rows.full(0, (rows.size,)), chosen, numbers)
+    source = call.constant(positions(rows.size)).where(
+        update_of_row == 0, update_of_row + (rows.size - 1)
+    )
     both = op("concat", [flat, updates.reshape(chosen.size, *flat.shape[1:])])
     return both.take(source, 0).reshape(x.shape)
 
@@ -208,7 +176,7 @@ def einsum_of(call: Call, *operands: Tensor, equation: str) -> Tensor:
 
 
 @operator("Trilu")
-def trilu(call: Call, x: Tensor, k: Tensor | None = None, *, upper: Flag = 1) -> Any:
+def trilu(call: Call, x: Tensor, k: Tensor | None = None, *, upper: Flag = 1) -> Tensor:
     return op("triu" if upper else "tril", x, diagonal=call.number(k, 0))
 
 
@@ -228,7 +196,7 @@ def pad(
     for k, axis in enumerate(chosen):
         pairs[axis] = amounts[k], amounts[k + len(chosen)]
     if mode == "constant":
-        return padded(x, pairs, float(next(iter(call.values(constant_value)), 0)))
+        return padded(x, pairs, float(next(iter(host_values(constant_value)), 0)))
     x = padded(x, [(min(before, 0), min(after, 0)) for before, after in pairs])
     pairs = [(max(before, 0), max(after, 0)) for before, after in pairs]
     return padded(x, pairs, mode=_PAD_MODES[mode])
@@ -238,21 +206,11 @@ def pad(
 def depth_to_space(
     call: Call, x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR"
 ) -> Tensor:
-    (n, channels, h, w), b = x.shape, blocksize
-    c = channels // b**2
-    if mode == "DCR":
-        x = x.reshape(n, b, b, c, h, w).transpose(0, 3, 4, 1, 5, 2)
-    else:
-        x = x.reshape(n, c, b, b, h, w).transpose(0, 1, 4, 2, 5, 3)
-    return x.reshape(n, c, h * b, w * b)
+    return indexing.depth_to_space(x, blocksize, mode)
 
 
 @operator("SpaceToDepth")
 def space_to_depth(
     call: Call, x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR"
 ) -> Tensor:
-    (n, c, h, w), b = x.shape, blocksize
-    perm = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
-    return (
-        x.reshape(n, c, h // b, b, w // b, b).transpose(perm).reshape(n, c * b * b, h // b, w // b)
-    )
+    return indexing.space_to_depth(x, blocksize, mode)

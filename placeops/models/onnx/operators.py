@@ -1,4 +1,4 @@
-"""The whole table of converters, and the Graph's way into it."""
+"""Imports every converter, and applies the right one to a node."""
 
 import functools
 import inspect
@@ -15,7 +15,7 @@ from .common import OPERATORS, Call
 __all__ = ["OPERATORS", "OPSET", "convert", "refused_attributes"]
 
 OPSET = "@opset"
-"""Among a node's attributes, since a function's body may have another than the graph."""
+"""The attribute that holds a node's opset. A function may have another opset than the graph."""
 
 
 def convert(tracer: FoldingTracer, node: Node, inputs: list[Any]) -> Sequence[Any]:

@@ -1,4 +1,4 @@
-"""Finds LogSoftmax in pieces. That is for accuracy, so it holds even with `optimize=False`."""
+"""Recognises a decomposed LogSoftmax. This is for accuracy, so `optimize=False` leaves it on."""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,20 +8,20 @@ from ..graph import Key, Node
 from .operators import OPSET
 
 
-def with_log_softmax(nodes: Sequence[Node], weights: Mapping[Key, Array]) -> list[Node]:
-    """x - log(sum(exp(x))) rounds a sum near 1, so the likeliest class would get exactly 0.
+def fuse_log_softmax(nodes: Sequence[Node], weights: Mapping[Key, Array]) -> list[Node]:
+    """Replace x - log(sum(exp(x))), in which the likeliest class would round to exactly 0.
 
-    The pieces stay for any other reader, and tracing drops those that have none.
+    The other nodes stay in case something else reads them, and tracing drops them if nothing does.
     """
-    makers = {key: node for node in nodes for key in node.outputs}
+    producers = {key: node for node in nodes for key in node.outputs}
 
-    def maker(node: Node | None, position: int, kind: str) -> Node | None:
-        found = node and makers.get(node.inputs[position])
+    def producer(node: Node | None, position: int, kind: str) -> Node | None:
+        found = node and producers.get(node.inputs[position])
         return found if found and found.kind == kind else None
 
     def fused(node: Node) -> Node:
-        total = maker(maker(node, 1, "Log"), 0, "ReduceSum") if node.kind == "Sub" else None
-        exp = maker(total, 0, "Exp")
+        total = producer(producer(node, 1, "Log"), 0, "ReduceSum") if node.kind == "Sub" else None
+        exp = producer(total, 0, "Exp")
         if not (total and exp and exp.inputs == node.inputs[:1] and total.attrs.get("keepdims", 1)):
             return node
         given = weights.get(total.inputs[1]) if len(total.inputs) > 1 else None

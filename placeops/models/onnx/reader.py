@@ -1,4 +1,4 @@
-"""From a ModelProto to a Graph: functions are inlined, and all that we lack is listed at once."""
+"""Turns a ModelProto into a Graph. It inlines functions, and lists all that is unsupported."""
 
 import functools
 import itertools
@@ -25,16 +25,16 @@ from placeops.registry import (
 
 from ..graph import Graph, Key, Node, text
 from .operators import OPERATORS, OPSET, convert, refused_attributes
-from .patterns import with_log_softmax
+from .patterns import fuse_log_softmax
 from .tensors import MAX_RANK, TensorReader, dtype_of
 
 OLDEST_OPSET, NEWEST_OPSET = 11, 29
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's own limit
 MAX_NODES = 250_000
 MAX_FUNCTION_DEPTH = 32
-_MOST_LISTED = 100
+MAX_LISTED = 100
 _CONTROL_FLOW = {"If", "Loop", "Scan", "SequenceMap"}
-_LISTS = {
+_LIST_FIELDS = {
     AttributeProto.INTS: "ints",
     AttributeProto.FLOATS: "floats",
     AttributeProto.STRINGS: "strings",
@@ -45,10 +45,10 @@ class _Attribute(NamedTuple):
     type: int
     value: Any
     reference: str = ""
-    """In a function's body, the attribute of the caller that gives the value."""
+    """ONNX's ref_attr_name: in a function's body, the caller's attribute that gives the value."""
 
 
-class _Statement(NamedTuple):
+class _DecodedNode(NamedTuple):
     """A NodeProto, decoded once however often the function that has it is called."""
 
     domain: str
@@ -65,12 +65,12 @@ class _Function(NamedTuple):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     defaults: Mapping[str, _Attribute]
-    body: Sequence[_Statement]
+    body: Sequence[_DecodedNode]
 
 
 def read_graph(path: Path) -> Graph:
     try:
-        return _Reader(path.parent).graph(_parsed(path))
+        return _Reader(path.parent).graph(_parse(path))
     except OSError:
         raise
     except Exception as error:  # protobuf and NumPy have their own, for what a file may hold
@@ -80,7 +80,7 @@ def read_graph(path: Path) -> Graph:
         raise kind(f"cannot load {text(path)}: {reason}") from error
 
 
-def _parsed(path: Path) -> onnx.ModelProto:
+def _parse(path: Path) -> onnx.ModelProto:
     size = path.stat().st_size
     require(path.is_file(), "it is not a regular file.")
     require(
@@ -116,43 +116,44 @@ class _Reader:
     def __init__(self, folder: Path) -> None:
         self._tensor = TensorReader(folder)
         self._functions: dict[tuple[str, str, str], _Function] = {}
-        self._definitions: dict[tuple[str, int], _Function] = {}
+        self._schema_functions: dict[tuple[str, int], _Function] = {}
         self._weights: dict[Key, Array] = {}
         self._literals: dict[tuple[str, int], tuple[Any, Array]] = {}
-        """One array for all calls of a function. Holding the numbers keeps their id unique."""
+        """All calls of a function share a Constant's array. The value is kept to pin its id."""
         self._nodes: list[Node] = []
-        self._lacking: dict[str, None] = {}
+        self._unsupported: dict[str, None] = {}
         self._keys = itertools.count()
 
     def graph(self, model: onnx.ModelProto) -> Graph:
         graph = model.graph
         stated = len(graph.node) + sum(1 + len(each.node) for each in model.functions)
-        _require_few(stated)
+        _check_node_count(stated)
         for each in model.functions:
             self._functions[_domain(each.domain), each.name, each.overload] = self._function(each)
-        body = self._statements(graph.node, model.opset_import)
-        _require_few(self._count(body, 0, {}))
+        body = self._decode_nodes(graph.node, model.opset_import)
+        _check_node_count(self._inlined_size(body, 0, {}))
 
         scope: dict[str, Key | None] = {}
         for tensor in graph.initializer:
             self._weights[self._define(scope, tensor.name)] = self._array(tensor)
         for sparse in graph.sparse_initializer:
             self._define(scope, sparse.values.name)
-            self._lack("sparse initializers")
+            self._refuse("sparse initializers")
         # Older exporters list every weight as an input too.
         given = [each for each in graph.input if each.name not in scope]
         inputs = {each.name: (self._define(scope, each.name), self._meta(each)) for each in given}
         self._inline(body, scope, {}, 0)
         outputs = {each.name: _look_up(scope, each.name) for each in graph.output}
-        if self._lacking:
-            names = listed(sorted(self._lacking), _MOST_LISTED)
+        if self._unsupported:
+            names = listed(sorted(self._unsupported), MAX_LISTED)
             raise NotFoundError(f"it uses what is not implemented:\n{names}.")
-        nodes = with_log_softmax(self._nodes, self._weights)
+        nodes = fuse_log_softmax(self._nodes, self._weights)
         names_of = {x.name: [dim.dim_param for dim in x.type.tensor_type.shape.dim] for x in given}
         return Graph(inputs, outputs, self._weights, nodes, convert, names_of)
 
-    def _lack(self, what: object) -> None:
-        self._lacking[str(what)] = None
+    def _refuse(self, what: object) -> None:
+        """Note something unsupported and go on reading, so that one error can list it all."""
+        self._unsupported[str(what)] = None
 
     def _define(self, scope: dict[str, Key | None], name: str) -> Key:
         require(name not in scope, f"the value {text(name)} is made twice.")
@@ -163,21 +164,21 @@ class _Reader:
         try:
             return self._tensor(proto)
         except NotFoundError as error:
-            return self._lack(error)
+            return self._refuse(error)
 
     def _dtype(self, code: int) -> Any:
         try:
             return dtype_of(code)
         except NotFoundError as error:
-            return self._lack(error)
+            return self._refuse(error)
 
     def _meta(self, info: onnx.ValueInfoProto) -> Any:
         kind, tensor = info.type.WhichOneof("value"), info.type.tensor_type
         require(kind, f"the input {text(info.name)} has no type.")
         if kind != "tensor_type":
-            return self._lack(f"inputs of {kind}")
+            return self._refuse(f"inputs of {kind}")
         if not tensor.HasField("shape"):
-            return self._lack(f"an input of unknown rank ({text(info.name)})")
+            return self._refuse(f"an input of unknown rank ({text(info.name)})")
         sizes = tensor.shape.dim
         require(len(sizes) <= MAX_RANK, f"the input {text(info.name)} has over {MAX_RANK} axes.")
         shape = (max(x.dim_value, UNKNOWN) if x.HasField("dim_value") else UNKNOWN for x in sizes)
@@ -187,12 +188,12 @@ class _Reader:
     # Decoding
 
     def _attribute(self, proto: AttributeProto) -> _Attribute:
-        """One of a type that no operator of ours takes, such as a graph, has the value None."""
+        """Decode an attribute. Its value is None if no converter takes its type, as for a graph."""
         value: Any = None
         if proto.ref_attr_name:
             return _Attribute(proto.type, None, proto.ref_attr_name)
-        if proto.type in _LISTS:
-            value = tuple(getattr(proto, _LISTS[proto.type]))
+        if proto.type in _LIST_FIELDS:
+            value = tuple(getattr(proto, _LIST_FIELDS[proto.type]))
         elif proto.type in (AttributeProto.INT, AttributeProto.FLOAT):
             value = proto.i if proto.type == AttributeProto.INT else proto.f
         elif proto.type == AttributeProto.STRING:
@@ -201,10 +202,10 @@ class _Reader:
             value = self._array(proto.t)
         return _Attribute(proto.type, value)
 
-    def _statements(self, nodes: Iterable[Any], imports: Iterable[Any]) -> list[_Statement]:
+    def _decode_nodes(self, nodes: Iterable[Any], imports: Iterable[Any]) -> list[_DecodedNode]:
         opsets = {_domain(each.domain): each.version for each in imports}
         return [
-            _Statement(
+            _DecodedNode(
                 _domain(node.domain),
                 node.op_type,
                 node.overload,
@@ -219,30 +220,34 @@ class _Reader:
 
     def _function(self, proto: onnx.FunctionProto) -> _Function:
         defaults = {each.name: self._attribute(each) for each in proto.attribute_proto}
-        body = self._statements(proto.node, proto.opset_import)
+        body = self._decode_nodes(proto.node, proto.opset_import)
         return _Function(tuple(proto.input), tuple(proto.output), defaults, body)
 
-    def _definition(self, schema: Any) -> _Function:
-        """ONNX's own definition of an operator in other operators."""
-        if (key := (schema.name, schema.since_version)) not in self._definitions:
+    def _schema_function(self, schema: Any) -> _Function:
+        """Return the function body by which ONNX defines an operator in terms of others."""
+        if (key := (schema.name, schema.since_version)) not in self._schema_functions:
             function = self._function(schema.function_body)
             attrs = {k: x.default_value for k, x in schema.attributes.items()}
             defaults = {k: self._attribute(x) for k, x in attrs.items() if x.type}
-            self._definitions[key] = function._replace(defaults=defaults)
-        return self._definitions[key]
+            self._schema_functions[key] = function._replace(defaults=defaults)
+        return self._schema_functions[key]
 
     # Inlining
 
-    def _count(self, body: Sequence[_Statement], depth: int, counts: dict[Any, int]) -> int:
-        """The nodes after inlining, found without it: they may double at every level.
+    def _inlined_size(
+        self, body: Sequence[_DecodedNode], depth: int, counts: dict[Any, int]
+    ) -> int:
+        """Count the nodes that inlining would give, since they may double at every level.
 
         Inlining copies names and attributes too, so every 16 of those count as one more.
         """
-        _require_shallow(depth)
+        _check_depth(depth)
         for key in (each[:3] for each in body):
             if key in self._functions and key not in counts:
                 *names, inner = self._functions[key]
-                counts[key] = self._count(inner, depth + 1, counts) + sum(map(len, names)) // 16
+                counts[key] = (
+                    self._inlined_size(inner, depth + 1, counts) + sum(map(len, names)) // 16
+                )
         return sum(
             1 + (len(x.inputs) + len(x.outputs) + len(x.attrs)) // 16 + counts.get(x[:3], 0)
             for x in body
@@ -250,12 +255,12 @@ class _Reader:
 
     def _inline(
         self,
-        body: Sequence[_Statement],
+        body: Sequence[_DecodedNode],
         scope: dict[str, Key | None],
         given: Mapping[str, _Attribute],
         depth: int,
     ) -> None:
-        _require_shallow(depth)
+        _check_depth(depth)
         for each in body:
             attrs = {
                 name: given[x.reference] if x.reference else x
@@ -264,17 +269,17 @@ class _Reader:
             }
             inputs = [_look_up(scope, name) if name else None for name in each.inputs]
             if function := self._functions.get(each[:3]):
-                made = self._call(each, function, inputs, attrs, depth)
+                made = self._inline_function(each, function, inputs, attrs, depth)
             else:
-                made = self._operator(each, inputs, attrs, depth)
+                made = self._add_node(each, inputs, attrs, depth)
             for name, key in itertools.zip_longest(each.outputs, made[: len(each.outputs)]):
                 if name:
                     self._define(scope, name)
                     scope[name] = scope[name] if key is None else key
 
-    def _call(
+    def _inline_function(
         self,
-        node: _Statement,
+        node: _DecodedNode,
         function: _Function,
         inputs: Sequence[Key | None],
         attrs: Mapping[str, _Attribute],
@@ -288,62 +293,62 @@ class _Reader:
         self._inline(function.body, scope, {**function.defaults, **attrs}, depth + 1)
         return [_look_up(scope, name) for name in function.outputs]
 
-    def _operator(
+    def _add_node(
         self,
-        node: _Statement,
+        node: _DecodedNode,
         inputs: list[Key | None],
         attrs: Mapping[str, _Attribute],
         depth: int,
     ) -> Sequence[Key | None]:
-        """The keys of its outputs, or none if we lack it."""
-        if (schema := self._known_schema(node)) is None:
+        """Add an operator's node and return the keys of its outputs, or none if it is refused."""
+        if (schema := self._supported_schema(node)) is None:
             return ()
-        _check(node, schema, inputs, attrs)
+        _check_against_schema(node, schema, inputs, attrs)
         values = {name: x.value for name, x in attrs.items()}
         if node.kind == "Constant":
             return self._constant(node, values)
         if node.kind not in OPERATORS:
-            before, self._lacking = self._lacking, {}
-            made = self._call(node, self._definition(schema), inputs, attrs, depth)
-            is_lacking, self._lacking = bool(self._lacking), before
-            if is_lacking:
-                self._lack(text(node.kind))
+            before, self._unsupported = self._unsupported, {}
+            made = self._inline_function(node, self._schema_function(schema), inputs, attrs, depth)
+            is_unsupported, self._unsupported = bool(self._unsupported), before
+            if is_unsupported:
+                self._refuse(text(node.kind))
             return made
         if node.kind == "Cast":
             self._dtype(values["to"])
         for refused in refused_attributes(node.kind, values):
-            self._lack(f"{text(node.kind)} with {refused}")
+            self._refuse(f"{text(node.kind)} with {refused}")
         while inputs and inputs[-1] is None:
             inputs.pop()
         outputs = tuple(next(self._keys) if name else None for name in node.outputs)
         values[OPSET] = node.opset
         self._nodes.append(Node(node.kind, node.name, tuple(inputs), outputs, values))
-        _require_few(len(self._nodes))
+        _check_node_count(len(self._nodes))
         return outputs
 
-    def _known_schema(self, node: _Statement) -> Any:
+    def _supported_schema(self, node: _DecodedNode) -> Any:
         kind, opset = text(node.kind), node.opset
         if node.domain:
-            return self._lack(f"{kind} of the domain {text(node.domain)}")
+            return self._refuse(f"{kind} of the domain {text(node.domain)}")
         if node.kind in _CONTROL_FLOW:
-            return self._lack(f"{kind} (control flow)")
+            return self._refuse(f"{kind} (control flow)")
         if opset is None:
             raise InvalidArgumentError(f"{_label(node)} has no opset.")
         if opset > (newest := defs.onnx_opset_version()):
-            return self._lack(f"opset {opset} (the installed onnx knows up to {newest})")
+            return self._refuse(f"opset {opset} (the installed onnx knows up to {newest})")
         schema = _schema(node.kind, opset)
         if not schema or not (
             node.kind in OPERATORS or node.kind == "Constant" or schema.has_function
         ):
-            return self._lack(kind)
+            return self._refuse(kind)
         # Outside our range, an operator will do if it is the same as at the nearer end.
         nearest = _schema(node.kind, min(max(opset, OLDEST_OPSET), NEWEST_OPSET))
         if not nearest or nearest.since_version != schema.since_version:
-            return self._lack(f"{kind} of opset {opset} (not {OLDEST_OPSET} to {NEWEST_OPSET})")
+            return self._refuse(f"{kind} of opset {opset} (not {OLDEST_OPSET} to {NEWEST_OPSET})")
         return schema
 
-    def _constant(self, node: _Statement, values: Mapping[str, Any]) -> Sequence[Key]:
-        """A weight like any other, so that a large one goes to a place once."""
+    def _constant(self, node: _DecodedNode, values: Mapping[str, Any]) -> Sequence[Key]:
+        """Make a Constant a weight, so that a large one is copied to a place only once."""
         require(len(values) == 1, f"{_label(node)} must have one attribute, got {len(values)}.")
         ((name, value),) = values.items()
         if name.startswith(("value_int", "value_float")):
@@ -352,12 +357,12 @@ class _Reader:
                 self._literals[spelling] = value, frozen(array)
             value = self._literals[spelling][1]
         elif name != "value":
-            self._lack(f"'Constant' with {name}")
+            self._refuse(f"'Constant' with {name}")
         self._weights[key := next(self._keys)] = value
         return [key]
 
 
-def _label(node: _Statement) -> str:
+def _label(node: _DecodedNode) -> str:
     return f"node {text(node.name)} of kind {text(node.kind)}"
 
 
@@ -367,21 +372,21 @@ def _look_up(scope: Mapping[str, Key | None], name: str) -> Any:
     return scope[name]
 
 
-def _require_few(nodes: int) -> None:
+def _check_node_count(nodes: int) -> None:
     require(nodes <= MAX_NODES, f"it has over {MAX_NODES:,} nodes, with its functions inlined.")
 
 
-def _require_shallow(depth: int) -> None:
+def _check_depth(depth: int) -> None:
     require(
         depth <= MAX_FUNCTION_DEPTH,
         f"its functions call themselves, or nest more than {MAX_FUNCTION_DEPTH} deep.",
     )
 
 
-def _check(
-    node: _Statement, schema: Any, inputs: Sequence[Key | None], attrs: Mapping[str, _Attribute]
+def _check_against_schema(
+    node: _DecodedNode, schema: Any, inputs: Sequence[Key | None], attrs: Mapping[str, _Attribute]
 ) -> None:
-    """That the node is as its opset defines the operator."""
+    """Check a node's inputs, outputs and attributes against its opset's definition."""
     label, declared = _label(node), schema.attributes
     require(
         schema.min_input <= len(inputs) <= schema.max_input

@@ -1,4 +1,4 @@
-"""Resize. It is separable: along each axis, a weighted sum of gathers from tables on the host."""
+"""Resize is separable: it runs one axis at a time, with taps and weights computed on the host."""
 
 import math
 from typing import Any, Literal, NamedTuple
@@ -9,20 +9,11 @@ from numpy.typing import NDArray
 from placeops.program import Tensor
 from placeops.registry import Shape, is_inexact, require
 
-from .common import (
-    Call,
-    Flag,
-    axes_of,
-    on_axis,
-    op,
-    operator,
-    positions,
-    require_float,
-    require_table,
-    widened,
-)
+from ..formulas import resample, scaled_size, widened
+from ..lowering import host_values, on_axis, op, positions, require_float
+from .common import Call, Flag, axes_of, operator
 
-_ROUNDINGS: dict[str, Any] = {
+_NEAREST_MODES: dict[str, Any] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
     "floor": np.floor,
@@ -38,7 +29,7 @@ class _Axis(NamedTuple):
     end: float
 
     def sources(self, transformation: str) -> NDArray[Any]:
-        """Where in the input each output lies."""
+        """Return each output's coordinate in the input."""
         size, out, scale, start, end = self
         at = positions(out)
         match transformation:
@@ -58,10 +49,10 @@ class _Axis(NamedTuple):
         return (at + 0.5) / scale - 0.5
 
 
-def _axes(
-    call: Call, x: Tensor, chosen: list[int], given: tuple[Tensor | None, ...], policy: str
+def _resized_axes(
+    x: Tensor, chosen: list[int], given: tuple[Tensor | None, ...], policy: str
 ) -> dict[int, _Axis]:
-    roi, scales, sizes = map(call.values, given)
+    roi, scales, sizes = map(host_values, given)
     lengths, count = [x.shape[axis] for axis in chosen], len(chosen)
     require(
         sorted([len(scales), len(sizes)]) == [0, count] and len(roi) in (0, 2 * count),
@@ -69,8 +60,7 @@ def _axes(
     )
     require(all(0 < n < math.inf for n in scales or sizes), "scales and sizes must be positive.")
     if scales:
-        # In the scales' own float32, as onnxruntime: 10 * float32(0.7) is 6.9999999 in float64.
-        sizes = [int(np.float32(n * scale)) for n, scale in zip(lengths, scales, strict=True)]
+        sizes = list(map(scaled_size, lengths, scales))
     else:
         scales = [out / n for out, n in zip(sizes, lengths, strict=True)]
         if policy != "stretch":
@@ -82,8 +72,10 @@ def _axes(
     return {k: each for k, each in pairs if each != (each.size, each.size, 1, 0, 1)}
 
 
-def _fused(x: Tensor, axes: dict[int, _Axis], mode: str, transformation: str, rounding: str) -> Any:
-    """The upsampling of images that most models have, or None."""
+def _as_interp_op(
+    x: Tensor, axes: dict[int, _Axis], mode: str, transformation: str, rounding: str
+) -> Tensor | None:
+    """Resize with nearest_interp or bilinear_interp if one of them fits, or else return None."""
     is_whole = all(each.out > 1 and each.out == each.size * each.scale for each in axes.values())
     if not (x.ndim == 4 and is_inexact(x.dtype) and axes.keys() == {2, 3} and is_whole):
         return None
@@ -96,18 +88,6 @@ def _fused(x: Tensor, axes: dict[int, _Axis], mode: str, transformation: str, ro
     if mode == "linear" and transformation in ("half_pixel", "pytorch_half_pixel", "align_corners"):
         return op("bilinear_interp", x, **attrs, align_mode=0)
     return None
-
-
-def _filter(at: NDArray[Any], cubic_a: float | None, stretch: float) -> tuple[Any, Any]:
-    """[taps, out] positions and weights, of the triangle or of Keys' cubic."""
-    reach = math.ceil((1 if cubic_a is None else 2) * stretch)
-    require_table(2 * reach * max(len(at), 1))
-    taps = np.floor(at).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
-    d = abs(taps - at) / stretch
-    if (a := cubic_a) is None:
-        return taps, np.maximum(1 - d, 0)
-    near, far = ((a + 2) * d - a - 3) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
-    return taps, np.where(d <= 1, near, np.where(d < 2, far, 0))
 
 
 @operator("Resize")
@@ -137,14 +117,17 @@ def resize(
     nearest_mode: Literal[
         "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"
     ] = "round_prefer_floor",
-) -> Any:
+) -> Tensor:
     transformation = coordinate_transformation_mode
     crops = transformation == "tf_crop_and_resize"
     given, chosen = (roi if crops else None, scales, sizes), axes_of(axes or range(x.ndim), x.ndim)
-    resized = _axes(call, x, chosen, given, keep_aspect_ratio_policy)
+    resized = _resized_axes(x, chosen, given, keep_aspect_ratio_policy)
     if mode != "nearest":
         require_float(x)
-    if not antialias and (y := _fused(x, resized, mode, transformation, nearest_mode)) is not None:
+    if (
+        not antialias
+        and (y := _as_interp_op(x, resized, mode, transformation, nearest_mode)) is not None
+    ):
         return y
     y = x if mode == "nearest" else widened(x)
     sources = {axis: each.sources(transformation) for axis, each in resized.items()}
@@ -152,14 +135,16 @@ def resize(
         last = x.shape[axis] - 1
         if mode == "nearest":
             near = (at + 0.5).astype(np.float32) - 0.5  # so that 0.5 / float32(1 / 3) is 1.5
-            y = y.take(_ROUNDINGS[nearest_mode](near).clip(0, last).astype(np.int64), axis)
+            y = y.take(_NEAREST_MODES[nearest_mode](near).clip(0, last).astype(np.int64), axis)
             continue
-        stretch = max(1 / resized[axis].scale, 1) if antialias else 1
-        inside = at.clip(0, last) if crops else at
-        taps, weights = _filter(inside, cubic_coeff_a if mode == "cubic" else None, stretch)
-        weights = weights * ((taps >= 0) & (taps <= last)) if exclude_outside else weights
-        weights = (weights / weights.sum(0)).reshape(*taps.shape, *[1] * (x.ndim - axis - 1))
-        y = (y.take(taps.clip(0, last), axis) * call.constant(weights, y.dtype)).sum(axis)
+        y = resample(
+            y,
+            axis,
+            at.clip(0, last) if crops else at,
+            cubic_a=cubic_coeff_a if mode == "cubic" else None,
+            stretch=max(1 / resized[axis].scale, 1) if antialias else 1,
+            exclude_outside=bool(exclude_outside),
+        )
     for axis, at in sources.items() if crops else ():
         is_inside = on_axis((at >= 0) & (at <= x.shape[axis] - 1), axis, x.ndim)
         y = y.where(is_inside, extrapolation_value)

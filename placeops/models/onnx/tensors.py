@@ -1,4 +1,4 @@
-"""A file's TensorProtos as arrays. Each size is checked against the file before any allocation."""
+"""Reads TensorProtos as arrays. Each size is checked against the file before any allocation."""
 
 import math
 import os
@@ -50,14 +50,14 @@ class TensorReader:
                 len(raw) == size * dtype.itemsize,
                 f"the tensor {label} is {dtype}{brief(list(shape))}, but has {len(raw):,} bytes.",
             )
-            return self._kept(np.ndarray(shape, dtype, raw))
+            return self._keep(np.ndarray(shape, dtype, raw))
         fields = proto.float_data, proto.double_data, proto.int32_data, proto.int64_data
         held = sum(map(len, fields))
         require(
             held == size,
             f"the tensor {label} is {dtype}{brief(list(shape))}, but has {held:,} values.",
         )
-        return self._kept(numpy_helper.to_array(proto))
+        return self._keep(numpy_helper.to_array(proto))
 
     def _external(self, proto: TensorProto, dtype: DType, shape: tuple[int, ...]) -> NDArray[Any]:
         entries = {entry.key: entry.value for entry in proto.external_data}
@@ -79,7 +79,7 @@ class TensorReader:
         )
         file = status.st_dev, status.st_ino
         if (key := (file, offset, dtype, shape)) not in self._shared:
-            # Or a small model could have one file read into memory any number of times.
+            # Otherwise a small model could have one file read into memory any number of times.
             self._bytes_read[file] = self._bytes_read.get(file, 0) + needed
             require(self._bytes_read[file] <= status.st_size, f"{label} overlaps another tensor's.")
             require_host_memory(needed)
@@ -88,9 +88,9 @@ class TensorReader:
                 stream.seek(offset)
                 count = stream.readinto(array.reshape(-1).view(np.uint8).data)
             require(count == needed, f"{label} was cut short while it was read.")
-            self._shared[key] = self._kept(array)
+            self._shared[key] = self._keep(array)
         return self._shared[key]
 
-    def _kept(self, array: NDArray[Any]) -> NDArray[Any]:
-        """Kernels take a bool to be 0 or 1."""
+    def _keep(self, array: NDArray[Any]) -> NDArray[Any]:
+        """Store a weight. Bools are normalized, because kernels take them to be 0 or 1."""
         return self._store.keep(array.view(np.uint8) != 0 if array.dtype == bool else array)

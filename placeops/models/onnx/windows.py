@@ -1,4 +1,4 @@
-"""Convolution and pooling. One spatial axis runs as two, and three or more on gathered patches."""
+"""Convolution and pooling. The 1-D forms use our 2-D ops, and 3-D and higher use im2col."""
 
 import math
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -9,25 +9,23 @@ from placeops.opdefs.common.windows import patches
 from placeops.program import Tensor
 from placeops.registry import NotFoundError, Shape, require
 
-from .common import (
-    Call,
-    Flag,
-    Pads,
+from ..formulas import widened
+from ..lowering import (
     on_axis,
     op,
-    operator,
-    padded,
     positions,
     require_float,
     require_table,
-    widened,
+    same_padding,
+    window_taps,
 )
+from .common import Call, Flag, Pads, operator, padded
 
 _AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
 
 class _Window(NamedTuple):
-    """In the order that `patches` takes them."""
+    """A sliding window. The fields are in the order of the arguments of `patches`."""
 
     kernel: Shape
     strides: Shape
@@ -38,15 +36,15 @@ class _Window(NamedTuple):
     def spans(self) -> list[int]:
         return [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True)]
 
-    def planar(self) -> dict[str, Any]:
-        """As attributes of the 2-D ops."""
+    def attrs_2d(self) -> dict[str, Any]:
+        """Return the strides and paddings as our 2-D ops take them."""
         return {
             "strides": (1, *self.strides)[-2:],
             "paddings": [n for pair in [(0, 0), *self.pads][-2:] for n in pair],
         }
 
 
-def _halves(total: int, auto_pad: str) -> tuple[int, int]:
+def _split_padding(total: int, auto_pad: str) -> tuple[int, int]:
     small = total // 2
     return (small, total - small) if auto_pad == "SAME_UPPER" else (total - small, small)
 
@@ -75,16 +73,16 @@ def _window(
     window = _Window(kernel, strides, dilations, list(zip(pads[:rank], pads[rank:], strict=True)))
     if auto_pad.startswith("SAME"):
         axes = zip(x.shape[2:], strides, window.spans, strict=True)
-        totals = (max((n - 1) // stride * stride + span - n, 0) for n, stride, span in axes)
-        return window._replace(pads=[_halves(total, auto_pad) for total in totals])
+        totals = (same_padding(*axis) for axis in axes)
+        return window._replace(pads=[_split_padding(total, auto_pad) for total in totals])
     return window
 
 
-def _planar(x: Tensor) -> Tensor:
+def _as_nchw(x: Tensor) -> Tensor:
     return x[:, :, None] if x.ndim == 3 else x
 
 
-def _kernel_of(w: Tensor, kernel_shape: Shape) -> Shape:
+def _kernel_shape(w: Tensor, kernel_shape: Shape) -> Shape:
     require(
         kernel_shape in ((), w.shape[2:]),
         f"kernel_shape {list(kernel_shape)} is not that of the weight {w.shape}.",
@@ -92,17 +90,17 @@ def _kernel_of(w: Tensor, kernel_shape: Shape) -> Shape:
     return w.shape[2:]
 
 
-def _biased(y: Tensor, bias: Tensor | None) -> Tensor:
+def _add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
     if bias is None:
         return y
     require(bias.shape == y.shape[1:2], f"B must have shape {y.shape[1:2]}, got {bias.shape}.")
     return y + bias.reshape(len(bias), *[1] * (y.ndim - 2))
 
 
-def _convolved(x: Tensor, w: Tensor, window: _Window, groups: int) -> Any:
+def _conv(x: Tensor, w: Tensor, window: _Window, groups: int) -> Tensor:
     if x.ndim <= 4:
-        attrs = window.planar() | {"dilations": (1, *window.dilations)[-2:], "groups": groups}
-        y = op("conv2d", _planar(x), _planar(w), **attrs)
+        attrs = window.attrs_2d() | {"dilations": (1, *window.dilations)[-2:], "groups": groups}
+        y = op("conv2d", _as_nchw(x), _as_nchw(w), **attrs)
         return y[:, :, 0] if x.ndim == 3 else y
     columns = patches(x, *window, 0)
     n, out, depth = len(x), columns.shape[3:], math.prod(w.shape[1:])
@@ -124,16 +122,16 @@ def conv(
     pads: Shape = (),
     strides: Shape = (),
 ) -> Tensor:
-    window = _window(x, _kernel_of(w, kernel_shape), strides, dilations, pads, auto_pad)
-    return _biased(_convolved(x, w, window, group), bias)
+    window = _window(x, _kernel_shape(w, kernel_shape), strides, dilations, pads, auto_pad)
+    return _add_bias(_conv(x, w, window, group), bias)
 
 
-def _transposed(x: Tensor, w: Tensor, window: _Window, groups: int) -> Any:
-    """A negative pad adds zeros."""
+def _conv_transpose(x: Tensor, w: Tensor, window: _Window, groups: int) -> Tensor:
+    """Here a pad crops the output, and a negative one extends it with zeros."""
     if x.ndim <= 4:
         inner = window._replace(pads=[(max(a, 0), max(b, 0)) for a, b in window.pads])
-        attrs = inner.planar() | {"dilations": (1, *window.dilations)[-2:], "groups": groups}
-        y = op("conv2d_transpose", _planar(x), _planar(w), **attrs)
+        attrs = inner.attrs_2d() | {"dilations": (1, *window.dilations)[-2:], "groups": groups}
+        y = op("conv2d_transpose", _as_nchw(x), _as_nchw(w), **attrs)
         outer = [(max(-a, 0), max(-b, 0)) for a, b in window.pads]
         return padded(y[:, :, 0] if x.ndim == 3 else y, outer)
     # A convolution with the mirrored filter, of x with stride - 1 zeros after each element.
@@ -145,7 +143,7 @@ def _transposed(x: Tensor, w: Tensor, window: _Window, groups: int) -> Any:
     x = padded(x, [(span - 1 - a, span - stride - b) for span, stride, (a, b) in axes])
     w = w.reshape(groups, c // groups, w.shape[1], -1)[..., ::-1].transpose(0, 2, 1, 3)
     plain = window._replace(strides=(1,) * len(sizes), pads=[(0, 0)] * len(sizes))
-    return _convolved(x, w.reshape(-1, c // groups, *window.kernel), plain, groups)
+    return _conv(x, w.reshape(-1, c // groups, *window.kernel), plain, groups)
 
 
 @operator("ConvTranspose")
@@ -164,7 +162,7 @@ def conv_transpose(
     pads: Shape = (),
     strides: Shape = (),
 ) -> Tensor:
-    window = _window(x, _kernel_of(w, kernel_shape), strides, dilations, pads, auto_pad)
+    window = _window(x, _kernel_shape(w, kernel_shape), strides, dilations, pads, auto_pad)
     sizes, crops = x.shape[2:], []
     extras = output_padding or (0,) * len(sizes)
     require(
@@ -176,13 +174,13 @@ def conv_transpose(
         if output_shape or auto_pad.startswith("SAME"):
             wanted = output_shape[k] if output_shape else size * stride
             total = (size - 1) * stride + window.spans[k] + extra - wanted
-            before, after = _halves(total, auto_pad) if total > 0 else (0, total)
+            before, after = _split_padding(total, auto_pad) if total > 0 else (0, total)
         crops.append((before, after - extra))
-    return _biased(_transposed(x, w, window._replace(pads=crops), group), bias)
+    return _add_bias(_conv_transpose(x, w, window._replace(pads=crops), group), bias)
 
 
-def _covering(x: Tensor, window: _Window, ceil_mode: int) -> tuple[Shape, _Window]:
-    """The output's sizes, and the window with the padding that gives those when rounding down."""
+def _apply_ceil_mode(x: Tensor, window: _Window, ceil_mode: int) -> tuple[Shape, _Window]:
+    """Return the output's sizes, and a window padded so as to give them without ceil_mode."""
     out, pads = [], []
     for n, span, stride, (a, b) in zip(
         x.shape[2:], window.spans, window.strides, window.pads, strict=True
@@ -196,21 +194,21 @@ def _covering(x: Tensor, window: _Window, ceil_mode: int) -> tuple[Shape, _Windo
     return tuple(out), window._replace(pads=pads)
 
 
-def _is_pool2d(x: Tensor, window: _Window) -> bool:
+def _fits_pool2d(x: Tensor, window: _Window) -> bool:
     has_input = all(max(pair) < k for pair, k in zip(window.pads, window.kernel, strict=True))
     return x.ndim <= 4 and max(window.dilations) == 1 and has_input
 
 
-def _pool2d(x: Tensor, window: _Window, **attrs: Any) -> Any:
-    y = op("pool2d", _planar(x), kernel_size=(1, *window.kernel)[-2:], **window.planar(), **attrs)
+def _pool2d(x: Tensor, window: _Window, **attrs: Any) -> Tensor:
+    attrs |= window.attrs_2d()
+    y = op("pool2d", _as_nchw(x), kernel_size=(1, *window.kernel)[-2:], **attrs)
     return y[:, :, 0] if x.ndim == 3 else y
 
 
 def _taps(window: _Window, out: Shape, axis: int) -> Any:
-    """[kernel, out]: the positions in x that the windows read along one spatial axis."""
-    require_table(window.kernel[axis] * out[axis])
-    starts = positions(out[axis]) * window.strides[axis] - window.pads[axis][0]
-    return positions(window.kernel[axis])[:, None] * window.dilations[axis] + starts
+    """Return the [kernel, out] positions in x that the windows read along one spatial axis."""
+    taps = window_taps(out[axis], window.strides[axis], window.kernel[axis], window.dilations[axis])
+    return taps.T - window.pads[axis][0]
 
 
 @operator("AveragePool")
@@ -225,9 +223,9 @@ def average_pool(
     dilations: Shape = (),
     pads: Shape = (),
     strides: Shape = (),
-) -> Any:
+) -> Tensor:
     stated = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    out, window = _covering(x, stated, ceil_mode)
+    out, window = _apply_ceil_mode(x, stated, ceil_mode)
     # What ceil_mode adds beyond the stated padding is never counted.
     overhangs = any(ours[1] > its[1] for ours, its in zip(window.pads, stated.pads, strict=True))
     if overhangs and count_include_pad and max(window.dilations) > 1:
@@ -238,7 +236,7 @@ def average_pool(
     counts_pads = bool(count_include_pad) and any(map(any, stated.pads))
     # pool2d, as Paddle's, counts no more padding at the end than at the start.
     is_uneven = overhangs or any(after > before for before, after in window.pads)
-    if _is_pool2d(x, window) and not (counts_pads and is_uneven):
+    if _fits_pool2d(x, window) and not (counts_pads and is_uneven):
         return _pool2d(x, window, pooling_type="avg", exclusive=not counts_pads)
     total = widened(patches(x, *window, 0)).sum(2)
     for axis, size in enumerate(x.shape[2:]):
@@ -264,11 +262,11 @@ def max_pool(
 ) -> list[Tensor]:
     require_float(x)
     stated = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    out, window = _covering(x, stated, ceil_mode)
-    if _is_pool2d(x, window) and not call.wants(1):
+    out, window = _apply_ceil_mode(x, stated, ceil_mode)
+    if _fits_pool2d(x, window) and not call.has_output(1):
         return [_pool2d(x, window, pooling_type="max")]
     windows = patches(x, *window, -math.inf)
-    if not call.wants(1):
+    if not call.has_output(1):
         return [windows.max(2)]
     sizes, rank = x.shape[2:], x.ndim - 2
     require_table(math.prod(windows.shape[2:]))

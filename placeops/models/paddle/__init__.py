@@ -10,13 +10,11 @@ from pathlib import Path
 from placeops.registry import PlaceopsError
 
 from ..graph import Graph, text
-from . import arithmetic, creation, entries, indexing, layers, movement, resizing, windows
+from . import arithmetic, creation, entries, indexing, layers, movement, resizing, windows  # noqa: F401
 from .program import read_program
 from .weights import read_weights
 
 __all__ = ["read"]
-
-_TABLES = arithmetic, creation, indexing, layers, movement, resizing, windows
 
 
 def read(path: Path) -> Graph:

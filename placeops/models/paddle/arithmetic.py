@@ -1,40 +1,42 @@
 """Elementwise arithmetic, reductions and products."""
 
-import functools
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from placeops.program import Tensor
-from placeops.registry import is_inexact
+from placeops.registry import is_inexact, rounded
 
+from .. import formulas
 from ..einsum import einsum
+from ..formulas import in_compute_dtype, widened
+from ..lowering import axis_of, op
 from .encoding import dtype_named
-from .entries import Int, Ints, axis_of, entry, number_or_tensor, op, same
+from .entries import Int, Ints, entry, number_or_tensor, one_to_one
 
-same("add subtract multiply divide floor_divide remainder maximum minimum")
-same("abs sqrt rsqrt square reciprocal exp log sin cos tanh erf sign isnan isinf")
-same("equal not_equal less_equal greater_than greater_equal where")
-same("less_than", ours="less")
-same("elementwise_pow", ours="pow")
-entry("pow")(lambda x, *, y: x**y)
+one_to_one("add subtract multiply divide floor_divide remainder maximum minimum")
+one_to_one("abs sqrt rsqrt square reciprocal exp log sin cos tanh erf sign isnan isinf")
+one_to_one("equal not_equal less_equal greater_than greater_equal where")
+one_to_one("less_than", ours="less")
+one_to_one("elementwise_pow", ours="pow")
 entry("floor")(lambda x: x.floor() if is_inexact(x.dtype) else x)
 entry("ceil")(lambda x: op("ceil", x) if is_inexact(x.dtype) else x)
 entry("round", decimals=[0])(lambda x: op("round", x) if is_inexact(x.dtype) else x)
 entry("trunc")(lambda x: op("ceil", x).where(x < 0, x.floor()) if is_inexact(x.dtype) else x)
 entry("isfinite")(lambda x: ~(op("isnan", x) | op("isinf", x)))
-entry("tan")(lambda x: x.sin() / x.cos())
-entry("cosh")(lambda x: (x.exp() + (-x).exp()) / 2)
-entry("sinh")(lambda x: x.tanh() * (x.exp() + (-x).exp()) / 2)
-entry("log2")(lambda x: x.log() / math.log(2))
-entry("log10")(lambda x: x.log() / math.log(10))
+entry("tan")(formulas.tan)
+entry("cosh")(formulas.cosh)
+entry("sinh")(formulas.sinh)
+entry("expm1")(formulas.expm1)
+entry("log1p")(formulas.log1p)
+entry("log2")(lambda x: formulas.log(x, 2))
+entry("log10")(lambda x: formulas.log(x, 10))
 entry("conj")(lambda x: x.conj())
 entry("real")(lambda x: x.real)
 entry("cast")(lambda x, *, dtype: x.astype(dtype_named(dtype)))
-entry("add_n")(lambda terms: functools.reduce(operator.add, terms))
+entry("add_n")(lambda terms: formulas.add_n(*terms))
 entry("logical_not")(lambda x: ~x.astype(bool))
 entry("logical_and")(lambda x, y: x.astype(bool) & y.astype(bool))
 entry("logical_or")(lambda x, y: x.astype(bool) | y.astype(bool))
@@ -47,26 +49,23 @@ entry("bitwise_xor")(lambda x, y: ~x != ~y)
 entry("masked_fill")(lambda x, mask, value: value.astype(x.dtype).where(mask, x))
 
 
-@entry("expm1")
-def _expm1(x: Tensor) -> Tensor:
-    return (x / 2).tanh() * (x.exp() + 1)  # with no cancellation near 0
-
-
-@entry("log1p")
-def _log1p(x: Tensor) -> Tensor:
-    # The ratio makes up for the rounding of 1 + x.
-    u = 1 + x
-    return x.where((u == 1) | (u == math.inf), u.log() * (x / (u - 1)))
+@entry("pow")
+def _pow(x: Tensor, *, y: float) -> Tensor:
+    # A number takes the tensor's dtype, and rounding an exponent costs log(x) times its error.
+    is_exact = rounded(y, x.dtype).item() == y
+    return x**y if is_exact else (widened(x) ** y).astype(x.dtype)
 
 
 @entry("scale")
-def _scale(x: Tensor, factor: Tensor, *, bias: float, bias_after_scale: bool) -> Any:
-    scale = number_or_tensor(factor, x)
+def _scale(x: Tensor, factor: Tensor, *, bias: float, bias_after_scale: bool) -> Tensor:
+    wide = widened(x)
+    scale = number_or_tensor(factor, wide)
     if not is_inexact(x.dtype):  # Paddle casts both to x's dtype
         scale, bias = scale if isinstance(scale, Tensor) else int(scale), int(bias)
     elif not isinstance(scale, Tensor) and x.dtype.kind != "c" and math.isfinite(scale + bias):
         return op("scale", x, scale=scale, bias=bias, bias_after_scale=bias_after_scale)
-    return x * scale + bias if bias_after_scale else (x + bias) * scale
+    y: Tensor = wide * scale + bias if bias_after_scale else (wide + bias) * scale
+    return y.astype(x.dtype)
 
 
 @entry("clip")
@@ -91,15 +90,15 @@ def _axes(x: Tensor, axis: list[int], reduce_all: bool = False) -> list[int]:
     return [axis_of(each, x.ndim) for each in axis]
 
 
-def _accumulating(x: Tensor, dtype: str) -> Tensor:
+def _cast_for_sum(x: Tensor, dtype: str) -> Tensor:
     if not dtype.startswith("Undefined"):
         return x.astype(dtype_named(dtype))
     return x if is_inexact(x.dtype) else x.astype("int64")
 
 
 @entry("sum")
-def _sum(x: Tensor, axis: Ints, *, dtype: str, keepdim: bool) -> Any:
-    return _accumulating(x, dtype).sum(_axes(x, axis), keepdims=keepdim)
+def _sum(x: Tensor, axis: Ints, *, dtype: str, keepdim: bool) -> Tensor:
+    return _cast_for_sum(x, dtype).sum(_axes(x, axis), keepdims=keepdim)
 
 
 @entry("prod")
@@ -107,33 +106,37 @@ def _prod(x: Tensor, axis: Ints, *, keepdim: bool, reduce_all: bool) -> Tensor:
     return op("prod", x, axis=_axes(x, axis, reduce_all), keepdim=keepdim) if x.ndim else x
 
 
-def _reduction(kind: str, with_attribute: str | None, method: Callable[..., Tensor]) -> None:
+def _register_reduction(
+    kind: str, attribute_kind: str | None, method: Callable[..., Tensor]
+) -> None:
+    """`kind` takes its axes as an input, and `attribute_kind` takes them as an attribute."""
+
     @entry(kind)
     def reduce(x: Tensor, axis: Ints, *, keepdim: bool) -> Tensor:
         return method(x, _axes(x, axis), keepdims=keepdim)
 
-    if with_attribute:
-        entry(with_attribute)(lambda x, *, axis, keepdim: reduce(x, axis, keepdim=keepdim))
+    if attribute_kind:
+        entry(attribute_kind)(lambda x, *, axis, keepdim: reduce(x, axis, keepdim=keepdim))
 
 
-_reduction("mean", None, Tensor.mean)
-_reduction("max", "amax", Tensor.max)
-_reduction("min", "amin", Tensor.min)
+_register_reduction("mean", None, Tensor.mean)
+_register_reduction("max", "amax", Tensor.max)
+_register_reduction("min", "amin", Tensor.min)
 entry("any")(lambda x, *, axis, keepdim: x.astype(bool).max(_axes(x, axis), keepdims=keepdim))
 entry("all")(lambda x, *, axis, keepdim: x.astype(bool).min(_axes(x, axis), keepdims=keepdim))
 
 
-def _extreme(name: str) -> None:
+def _register_arg_reduction(name: str) -> None:
     @entry(name, dtype=["int32", "int64"])
-    def position(x: Tensor, axis: Int, *, keepdims: bool, flatten: bool, dtype: str) -> Tensor:
+    def reduce(x: Tensor, axis: Int, *, keepdims: bool, flatten: bool, dtype: str) -> Tensor:
         if flatten or not x.ndim:
             flat = op(name, x.reshape(x.size), axis=0)
             return flat.reshape([1] * x.ndim if keepdims else []).astype(dtype)
         return op(name, x, axis=axis, keepdim=keepdims).astype(dtype)
 
 
-_extreme("argmax")
-_extreme("argmin")
+_register_arg_reduction("argmax")
+_register_arg_reduction("argmin")
 
 
 @entry("cumsum")
@@ -143,48 +146,32 @@ def _cumsum(x: Tensor, axis: Int, *, flatten: bool, exclusive: bool, reverse: bo
 
 
 @entry("logsumexp")
-def _logsumexp(x: Tensor, *, axis: list[int], keepdim: bool, reduce_all: bool) -> Any:
-    axes = _axes(x, axis, reduce_all)
-    top = x.max(axes, keepdims=True)
-    top = top.where(~op("isinf", top), 0)
-    total = (x - top).exp().sum(axes, keepdims=keepdim)
-    return total.log() + top.reshape(total.shape)
+def _logsumexp(x: Tensor, *, axis: list[int], keepdim: bool, reduce_all: bool) -> Tensor:
+    return formulas.logsumexp(x, _axes(x, axis, reduce_all), keepdim)
 
 
-def _norm(x: Tensor, order: float, axes: list[int], keepdim: bool) -> Any:
-    if math.isinf(order):
-        return (x.abs().max if order > 0 else x.abs().min)(axes, keepdims=keepdim)
-    if order == 0:
-        return (x != 0).astype(x.dtype).sum(axes, keepdims=keepdim)
-    total = (x.abs() if order == 1 else x.abs() ** order).sum(axes, keepdims=keepdim)
-    return total if order == 1 else total.sqrt() if order == 2 else total ** (1 / order)
-
-
-@entry("p_norm", epsilon=None)  # which is for the gradient
-def _p_norm(x: Tensor, *, porder: float, axis: int, keepdim: bool, asvector: bool) -> Any:
-    return _norm(x, porder, _axes(x, [axis], asvector), keepdim)
+@entry("p_norm", epsilon=None)  # epsilon is only for Paddle's gradient
+def _p_norm(x: Tensor, *, porder: float, axis: int, keepdim: bool, asvector: bool) -> Tensor:
+    return formulas.norm(x, porder, _axes(x, [axis], asvector), keepdim)
 
 
 @entry("frobenius_norm")
-def _frobenius_norm(x: Tensor, axis: Ints, *, keep_dim: bool, reduce_all: bool) -> Any:
-    return _norm(x, 2, _axes(x, axis, reduce_all), keep_dim)
+def _frobenius_norm(x: Tensor, axis: Ints, *, keep_dim: bool, reduce_all: bool) -> Tensor:
+    return formulas.norm(x, 2, _axes(x, axis, reduce_all), keep_dim)
 
 
 # Products
 
-same("bmm", ours="matmul")
-same("matmul_with_flatten", "x_num_col_dims y_num_col_dims", ours="mul")
-entry("dot")(lambda x, y: (x * y).sum(-1))
-entry("addmm")(lambda input, x, y, *, beta, alpha: beta * input + alpha * (x @ y))
+one_to_one("bmm", ours="matmul")
+one_to_one("matmul_with_flatten", "x_num_col_dims y_num_col_dims", ours="mul")
+entry("dot")(in_compute_dtype(lambda x, y: (x * y).sum(-1)))
+entry("addmm")(lambda input, x, y, *, beta, alpha: formulas.gemm(x, y, input, alpha, beta))
 entry("eigvalsh", is_test=None)(lambda x, *, uplo: op("eigvalsh", x, uplo=uplo, is_test=True))
 
 
 @entry("matmul")
 def _matmul(x: Tensor, y: Tensor, *, transpose_x: bool, transpose_y: bool) -> Tensor:
-    if min(x.ndim, y.ndim) > 1:
-        return x.matmul(y, transpose_x=transpose_x, transpose_y=transpose_y)
-    # A vector is never transposed.
-    return (x.mT if transpose_x and x.ndim > 1 else x) @ (y.mT if transpose_y and y.ndim > 1 else y)
+    return formulas.matmul(x, y, transpose_x, transpose_y)
 
 
 @entry("einsum")

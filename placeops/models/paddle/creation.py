@@ -1,32 +1,31 @@
 """Ops that make a tensor from attributes or from another's shape. Small ones fold to constants."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from placeops.program import Tensor
-from placeops.registry import require
 
 from ..folding import FoldingTracer
+from ..lowering import arange, constant, require_sizes, require_table, tracer_of
 from .encoding import dtype_named
-from .entries import Float, Int, Ints, entry, positions, require_small, tracer_of
+from .entries import Float, Int, Ints, entry
 
 
 def _constant(tracer: FoldingTracer, values: Any, dtype: str) -> Tensor:
-    return tracer.lift(np.asarray(values).astype(dtype_named(dtype)))
+    return constant(tracer, values, dtype_named(dtype))
 
 
 @entry("full")
 def _full(*, tracer: FoldingTracer, shape: Sequence[int], value: float, dtype: str) -> Tensor:
-    require(min(shape, default=0) >= 0, f"the shape {shape} has a negative size.")
+    require_sizes(shape)
     return _constant(tracer, value, dtype).broadcast_to(tuple(shape))
 
 
 @entry("full_with_tensor")
 def _full_with_tensor(value: Tensor, shape: Ints, *, dtype: str) -> Tensor:
-    require(min(shape, default=0) >= 0, f"the shape {shape} has a negative size.")
+    require_sizes(shape)
     return value.reshape(()).astype(dtype_named(dtype)).broadcast_to(tuple(shape))
 
 
@@ -67,21 +66,19 @@ def _assign_value(
 
 @entry("arange")
 def _arange(start: Float, end: Float, step: Float, *, tracer: FoldingTracer, dtype: str) -> Tensor:
-    require(step, "step must not be 0.")
-    steps = positions(max(0, math.ceil((end - start) / step)))
-    return _constant(tracer, start + step * steps, dtype)
+    return _constant(tracer, arange(start, end, step), dtype)
 
 
 @entry("linspace")
 def _linspace(
     start: Float, stop: Float, count: Int, *, tracer: FoldingTracer, dtype: str
 ) -> Tensor:
-    require_small(count)
+    require_table(count)
     return _constant(tracer, np.linspace(start, stop, count), dtype)
 
 
 @entry("eye")
 def _eye(rows: Int, columns: Int, *, tracer: FoldingTracer, dtype: str) -> Tensor:
     columns = rows if columns == -1 else columns
-    require_small(rows, columns)
+    require_table(rows, columns)
     return _constant(tracer, np.eye(rows, columns, dtype=bool), dtype)

@@ -1,4 +1,4 @@
-"""How Paddle spells types and attributes in JSON. Nothing about a file is taken on trust."""
+"""Decodes the types and attributes in Paddle's JSON, and validates every field that it reads."""
 
 import json
 import math
@@ -39,7 +39,7 @@ DTYPES = {
     "complex128": ("0.t_c128", 24),
 }
 _BY_TAG = {tag: name for name, (tag, _) in DTYPES.items()}
-_PLAIN = {"0.a_bool": bool, "0.a_i32": int, "0.a_i64": int, "0.a_str": str, "1.a_dtype": str}
+_SCALAR_TAGS = {"0.a_bool": bool, "0.a_i32": int, "0.a_i64": int, "0.a_str": str, "1.a_dtype": str}
 _NOT_FINITE = {"INF": math.inf, "-INF": -math.inf, "NaN": math.nan}
 
 
@@ -56,7 +56,7 @@ def parse(path: Path) -> Any:
 
 
 def _limit_nesting(data: bytes) -> None:
-    """Before the parser, which recurses, and needs 60 bytes or more for each list or object."""
+    """Check depth and size first: the parser recurses, and uses 60 bytes or more for each list."""
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     others = bytes(set(range(256)) - set(b'"[]{}'))
     marks = np.frombuffer(unescaped.translate(bytes.maketrans(b"{}", b"[]"), others), np.uint8)
@@ -93,13 +93,13 @@ def dtype_named(name: str) -> DType:
 
 
 def type_of(result: Any) -> TensorMeta | None:
-    """None for a list of tensors."""
-    spelled = field(result, "TT", dict)
-    if (kind := field(spelled, "#", str)) == "0.t_vec":
+    """Return the type of an op's result, or None if it is a list of tensors."""
+    encoded = field(result, "TT", dict)
+    if (kind := field(encoded, "#", str)) == "0.t_vec":
         return None
     if kind != "0.t_dtensor":
         raise NotFoundError(f"only dense tensors are supported, not {text(kind)}.")
-    parts = field(spelled, "D", list)
+    parts = field(encoded, "D", list)
     tag, shape = field(field(parts, 0, dict), "#", str), items(parts, 1, int)
     require(len(shape) <= MAX_RANK, f"a tensor has {len(shape):,} axes; the limit is {MAX_RANK}.")
     require(all(abs(size) < 2**63 for size in shape), "a tensor's size does not fit in 64 bits.")
@@ -108,15 +108,15 @@ def type_of(result: Any) -> TensorMeta | None:
     return TensorMeta(shape, dtype_named(_BY_TAG.get(tag, tag.removeprefix("0.t_"))))
 
 
-def attribute(name: str, spelled: Any) -> Any:
-    tag = field(spelled, "#", str)
-    if tag in _PLAIN:
-        return field(spelled, "D", _PLAIN[tag])
+def attribute(name: str, encoded: Any) -> Any:
+    tag = field(encoded, "#", str)
+    if tag in _SCALAR_TAGS:
+        return field(encoded, "D", _SCALAR_TAGS[tag])
     if tag in ("0.a_f32", "0.a_f64"):
-        special = _NOT_FINITE.get(str(spelled.get("VD")))
-        return field(spelled, "D", float) if special is None else special
+        special = _NOT_FINITE.get(str(encoded.get("VD")))
+        return field(encoded, "D", float) if special is None else special
     if tag == "0.a_array":
-        return [attribute(name, each) for each in field(spelled, "D", list)]
+        return [attribute(name, each) for each in field(encoded, "D", list)]
     if tag == "1.a_intarray":
-        return items(spelled, "D", int)
+        return items(encoded, "D", int)
     raise NotFoundError(f"the attribute {text(name)} has the unsupported type {text(tag)}.")

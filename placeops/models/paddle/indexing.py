@@ -8,25 +8,18 @@ import numpy as np
 from placeops.program import Tensor
 from placeops.registry import require
 
-from .entries import Int, Ints, along, axis_of, entry, op, positions, tracer_of
+from ..indexing import gather, gather_nd, slices, take_along_axis
+from ..lowering import axis_of, constant, on_axis, op, positions, tracer_of
+from .entries import Int, Ints, entry
 from .movement import squeeze
-
-
-def _slices(
-    x: Tensor, axes: list[int], starts: list[int], ends: list[int], steps: list[int]
-) -> tuple[slice, ...]:
-    index = [slice(None)] * x.ndim
-    for axis, *bounds in zip(axes, starts, ends, steps, strict=True):
-        index[axis_of(axis, x.ndim)] = slice(*bounds)
-    return tuple(index)
 
 
 @entry("strided_slice")
 def _strided_slice(x: Tensor, starts: Ints, ends: Ints, steps: Ints, *, axes: list[int]) -> Tensor:
-    return x[_slices(x, axes, starts, ends, steps)]
+    return x[slices(x, axes, starts, ends, steps)]
 
 
-@entry("slice", infer_flags=None)  # which bounds were known when the program was saved
+@entry("slice", infer_flags=None)  # infer_flags says which bounds were known when saving
 def _slice(
     x: Tensor, starts: Ints, ends: Ints, *, axes: list[int], decrease_axis: list[int]
 ) -> Tensor:
@@ -35,48 +28,22 @@ def _slice(
         x.shape[axis] if (start, end) == (-1, 0) and axis in decrease_axis else end
         for axis, start, end in zip(axes, starts, ends, strict=True)
     ]
-    part = x[_slices(x, axes, starts, ends, [1] * len(axes))]
+    part = x[slices(x, axes, starts, ends, [1] * len(axes))]
     require(all(part.shape[k] == 1 for k in decrease_axis), f"an index is outside {x.shape}.")
     return squeeze(part, decrease_axis) if decrease_axis else part
 
 
-def _from_zero(index: Tensor, size: int) -> Tensor:
-    return (index + size).where(index < 0, index)
-
-
-def flat_index(indices: list[Tensor], sizes: tuple[int, ...]) -> Tensor:
-    """Row-major. It is -1, which gather and scatter_add refuse, where any index is out of range."""
-    flat = indices[0].astype("int64")
-    for index, size in zip(indices[1:], sizes[1:], strict=True):
-        flat = (flat * size + index.astype("int64")).where((index >= 0) & (index < size), -1)
-    return flat
-
-
 @entry("gather")
 def _gather(x: Tensor, index: Tensor, axis: Int) -> Tensor:
-    index = squeeze(index, [1]) if index.ndim == 2 else index
-    return x.take(_from_zero(index, x.shape[axis]), axis)
+    return gather(x, squeeze(index, [1]) if index.ndim == 2 else index, axis)
 
 
-entry("index_select")(lambda x, index, *, axis: x.take(_from_zero(index, x.shape[axis]), axis))
+entry("index_select")(lambda x, index, *, axis: gather(x, index, axis))
+entry("take_along_axis")(lambda x, index, *, axis: take_along_axis(x, index, axis))
+entry("gather_nd")(lambda x, index: gather_nd(x, index))
 
 
-@entry("take_along_axis")
-def _take_along_axis(x: Tensor, index: Tensor, *, axis: int) -> Tensor:
-    axis = axis_of(axis, x.ndim)
-    x = x[tuple(slice(None if k == axis else size) for k, size in enumerate(index.shape))]
-    return op("take_along_axis", x, _from_zero(index, x.shape[axis]), axis=axis)
-
-
-@entry("gather_nd")
-def _gather_nd(x: Tensor, index: Tensor) -> Tensor:
-    sizes, rest = x.shape[: index.shape[-1]], x.shape[index.shape[-1] :]
-    require(0 < index.shape[-1] <= x.ndim, f"an index of {index.shape} does not fit {x.shape}.")
-    flat = flat_index([_from_zero(index[..., k], size) for k, size in enumerate(sizes)], sizes)
-    return x.reshape(math.prod(sizes), *rest).take(flat, 0)
-
-
-@entry("embedding", sparse=None)  # which is for the gradient
+@entry("embedding", sparse=None)  # sparse is only for the gradient
 def _embedding(x: Tensor, weight: Tensor, *, padding_idx: int) -> Tensor:
     rows = op("embedding", x, weight)
     return rows if padding_idx == -1 else rows.where((x != padding_idx)[..., None], 0)
@@ -84,7 +51,7 @@ def _embedding(x: Tensor, weight: Tensor, *, padding_idx: int) -> Tensor:
 
 @entry("one_hot")
 def _one_hot(x: Tensor, depth: Int) -> Tensor:
-    classes = tracer_of(x).lift(positions(depth))
+    classes = constant(tracer_of(x), positions(depth))
     return (classes.take(x, 0)[..., None] == classes).astype("float32")  # take checks the range
 
 
@@ -100,7 +67,7 @@ def _set_value_with_tensor(
     decrease_axes: list[int],
     none_axes: list[int],
 ) -> Tensor:
-    index = _slices(x, axes, starts, ends, steps)
+    index = slices(x, axes, starts, ends, steps)
     region = x[index].shape
     if not math.prod(region):
         return x
@@ -116,7 +83,7 @@ def _set_value_with_tensor(
         source = np.full_like(positions(x.shape[axis]), -1)
         source[index[axis]] = positions(region[axis])
         value = value.take(source.clip(0), axis)
-        inside &= along(source >= 0, axis, x.ndim)
+        inside &= on_axis(source >= 0, axis, x.ndim)
     return value.where(inside, x)
 
 
@@ -133,7 +100,7 @@ def _set_value(
     shape: list[int],
     values: Any,
 ) -> Tensor:
-    value = x.constant(np.reshape(values, shape).astype(x.dtype))
+    value = constant(tracer_of(x), np.reshape(values, shape), x.dtype)
     return _set_value_with_tensor(
         x, value, starts, ends, steps, axes=axes, decrease_axes=decrease_axes, none_axes=none_axes
     )

@@ -1,31 +1,37 @@
 """Activations, normalization, dropout and losses."""
 
-from typing import Any
-
 from placeops.program import Tensor
-from placeops.registry import run_op
 
-from .entries import LAYOUTS, Float, axis_of, entry, op, same
+from ..formulas import in_compute_dtype, widened
+from ..lowering import axis_of, op, op_outputs
+from .entries import LAYOUTS, Float, entry, one_to_one
 
-same("relu relu6 sigmoid logsigmoid silu swish hardswish softsign")
-same("softmax log_softmax", "axis")
-same("gelu", "approximate")
-same("leaky_relu", "negative_slope")
-same("elu celu", "alpha")
-same("selu", "scale alpha")
-same("hardsigmoid", "slope offset")
-same("hardtanh", "t_min t_max")
-same("softplus", "beta threshold")
-entry("tanh_shrink")(lambda x: x - x.tanh())
+one_to_one("relu relu6 sigmoid logsigmoid silu swish hardswish softsign")
+one_to_one("softmax log_softmax", "axis")
+one_to_one("gelu", "approximate")
+one_to_one("leaky_relu", "negative_slope")
+one_to_one("elu celu", "alpha")
+one_to_one("selu", "scale alpha")
+one_to_one("hardsigmoid", "slope offset")
+one_to_one("hardtanh", "t_min t_max")
+one_to_one("softplus", "beta threshold")
+entry("tanh_shrink")(in_compute_dtype(lambda x: x - x.tanh()))
 entry("hardshrink")(lambda x, *, threshold: x.where(~(x.abs() <= threshold), 0))
-entry("softshrink")(lambda x, *, threshold: x - x.maximum(-threshold).minimum(threshold))
 entry("thresholded_relu")(lambda x, *, threshold, value=0: x.where(x > threshold, value))
+
+
+@entry("softshrink")
+@in_compute_dtype
+def _softshrink(x: Tensor, *, threshold: float) -> Tensor:
+    return x - x.maximum(-threshold).minimum(threshold)
 
 
 @entry("mish")
 def _mish(x: Tensor, *, lambda_: float) -> Tensor:
-    # Above 20, tanh(softplus(x)) rounds to 1 with or without the threshold.
-    return op("mish", x) if lambda_ >= 20 else x * op("softplus", x, threshold=lambda_).tanh()
+    if lambda_ >= 20:  # there tanh(softplus(x)) rounds to 1, with or without the threshold
+        return op("mish", x)
+    wide = widened(x)
+    return (wide * op("softplus", wide, threshold=lambda_).tanh()).astype(x.dtype)
 
 
 @entry("rrelu", is_test=[True])
@@ -41,7 +47,7 @@ def _prelu(x: Tensor, alpha: Tensor, *, data_format: str, mode: str) -> Tensor:
 
 
 @entry("maxout")
-def _maxout(x: Tensor, *, groups: int, axis: int) -> Any:
+def _maxout(x: Tensor, *, groups: int, axis: int) -> Tensor:
     axis = axis_of(axis, x.ndim)
     shape = *x.shape[:axis], x.shape[axis] // groups, groups, *x.shape[axis + 1 :]
     return x.reshape(shape).max(axis + 1)
@@ -55,12 +61,12 @@ def _maxout(x: Tensor, *, groups: int, axis: int) -> Any:
     fix_seed=None,
 )
 def _dropout(x: Tensor, _seed: Tensor | None, p: Float, *, mode: str) -> Tensor:
-    return x if mode == "upscale_in_train" else x * (1 - p)
+    return x if mode == "upscale_in_train" else op("scale", x, scale=1 - p)
 
 
-same("layer_norm", "epsilon begin_norm_axis")
-same("instance_norm", "epsilon")
-same("spectral_norm", "dim power_iters eps")
+one_to_one("layer_norm", "epsilon begin_norm_axis")
+one_to_one("instance_norm", "epsilon")
+one_to_one("spectral_norm", "dim power_iters eps")
 
 
 def _layout(data_format: str) -> str:
@@ -97,7 +103,8 @@ def _rms_norm(
 
 
 @entry("bilinear")
-def _bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+@in_compute_dtype
+def _bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out = ((x @ weight) * y).sum(-1).T
     return out if bias is None else out + bias
 
@@ -105,12 +112,9 @@ def _bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
 @entry("cross_entropy_with_softmax", use_softmax=[True], numeric_stable_mode=None)
 def _cross_entropy_with_softmax(
     x: Tensor, label: Tensor, *, soft_label: bool, ignore_index: int, axis: int
-) -> Any:
+) -> tuple[Tensor, ...]:
     if soft_label:
-        loss = -(label * op("log_softmax", x, axis=axis)).sum(axis, keepdims=True)
-        return op("softmax", x, axis=axis), loss
-    return tuple(
-        run_op(
-            "placeops::cross_entropy_with_softmax", x, label, ignore_index=ignore_index, axis=axis
-        )
-    )
+        terms = widened(label) * op("log_softmax", widened(x), axis=axis)
+        return op("softmax", x, axis=axis), (-terms.sum(axis, keepdims=True)).astype(x.dtype)
+    attrs = {"ignore_index": ignore_index, "axis": axis}
+    return tuple(op_outputs("cross_entropy_with_softmax", x, label, **attrs))

@@ -4,19 +4,19 @@ import functools
 import math
 
 from placeops.program import Tensor
-from placeops.registry import broadcast_shapes, require, run_op
+from placeops.registry import broadcast_shapes, require
 
+from ..indexing import depth_to_space, space_to_depth
+from ..lowering import axis_of, op, op_outputs
 from .entries import (
     LAYOUTS,
     Float,
     Int,
     Ints,
-    axis_of,
     channels_first,
     entry,
-    in_layout,
-    op,
-    same,
+    from_channels_first,
+    one_to_one,
 )
 
 entry("builtin.combine")(lambda *parts: list(parts))
@@ -24,8 +24,8 @@ entry("assign share_data_")(lambda x: x)
 entry("transpose")(lambda x, *, perm: x.transpose([axis_of(each, x.ndim) for each in perm]))
 entry("stack")(lambda parts, *, axis: op("stack", parts, axis=axis))
 entry("expand_as", target_shape=None)(lambda x, y: x.broadcast_to(y.shape))
-same("flip", "axis")
-same("triu tril", "diagonal")
+one_to_one("flip", "axis")
+one_to_one("triu tril", "diagonal")
 
 
 @entry("reshape")
@@ -41,14 +41,14 @@ def _flatten(x: Tensor, *, start_axis: int, stop_axis: int) -> Tensor:
 
 @entry("squeeze")
 def squeeze(x: Tensor, axis: Ints) -> Tensor:
-    """An axis whose size is not 1 stays."""
+    """Drop the axes of size 1 among those given. Paddle leaves the others without an error."""
     axes = [axis_of(each, max(x.ndim, 1)) for each in axis] or range(x.ndim)
     return x.reshape([size for k, size in enumerate(x.shape) if size != 1 or k not in axes])
 
 
 @entry("unsqueeze")
 def _unsqueeze(x: Tensor, axis: Ints) -> Tensor:
-    """One after another, where NumPy counts all of them in the result."""
+    """Insert the axes one after another. NumPy and ONNX count them all in the result."""
     shape = list(x.shape)
     for each in axis:
         shape.insert(axis_of(each, len(shape) + 1), 1)
@@ -60,18 +60,18 @@ def _concat(parts: list[Tensor], axis: Int) -> Tensor:
     return op("concat", parts, axis=axis)
 
 
-def _cut(x: Tensor, sections: int | list[int], axis: int) -> list[Tensor]:
-    return list(run_op("placeops::split", x, num_or_sections=sections, axis=axis))
+def _split_sections(x: Tensor, sections: int | list[int], axis: int) -> list[Tensor]:
+    return list(op_outputs("split", x, num_or_sections=sections, axis=axis))
 
 
 @entry("split")
 def _split(x: Tensor, sections: Ints, axis: Int) -> list[Tensor]:
-    return _cut(x, sections, axis)
+    return _split_sections(x, sections, axis)
 
 
 @entry("split_with_num")
 def _split_with_num(x: Tensor, axis: Int, *, num: int) -> list[Tensor]:
-    return _cut(x, num, axis)
+    return _split_sections(x, num, axis)
 
 
 @entry("builtin.split")
@@ -82,7 +82,7 @@ def _unpack(parts: list[Tensor]) -> tuple[Tensor, ...]:
 
 @entry("unbind unstack")
 def _unstack(x: Tensor, *, axis: int, num: int = 0) -> list[Tensor]:
-    return [squeeze(part, [axis]) for part in _cut(x, num or x.shape[axis], axis)]
+    return [squeeze(part, [axis]) for part in _split_sections(x, num or x.shape[axis], axis)]
 
 
 @entry("expand")
@@ -123,7 +123,7 @@ def _roll(x: Tensor, shifts: Ints, *, axis: list[int]) -> Tensor:
         return _roll(x.reshape(x.size), shifts, axis=[0]).reshape(x.shape)
     for shift, each in zip(shifts, axis, strict=True):
         if x.size and (shift := shift % x.shape[each]):
-            x = op("concat", _cut(x, [-1, shift], each)[::-1], axis=each)
+            x = op("concat", _split_sections(x, [-1, shift], each)[::-1], axis=each)
     return x
 
 
@@ -142,22 +142,20 @@ def _pad3d(x: Tensor, paddings: Ints, *, mode: str, pad_value: float, data_forma
 
 @entry("pixel_shuffle", data_format=LAYOUTS)
 def _pixel_shuffle(x: Tensor, *, upscale_factor: int, data_format: str) -> Tensor:
-    x, r = channels_first(x, data_format), upscale_factor
-    n, c, h, w = x.shape
-    x = x.reshape(n, c // r**2, r, r, h, w).transpose(0, 1, 4, 2, 5, 3)
-    return in_layout(x.reshape(n, c // r**2, h * r, w * r), data_format)
+    return from_channels_first(
+        depth_to_space(channels_first(x, data_format), upscale_factor), data_format
+    )
 
 
 @entry("pixel_unshuffle", data_format=LAYOUTS)
 def _pixel_unshuffle(x: Tensor, *, downscale_factor: int, data_format: str) -> Tensor:
-    x, r = channels_first(x, data_format), downscale_factor
-    n, c, h, w = x.shape
-    x = x.reshape(n, c, h // r, r, w // r, r).transpose(0, 1, 3, 5, 2, 4)
-    return in_layout(x.reshape(n, c * r**2, h // r, w // r), data_format)
+    return from_channels_first(
+        space_to_depth(channels_first(x, data_format), downscale_factor), data_format
+    )
 
 
 @entry("channel_shuffle", data_format=LAYOUTS)
 def _channel_shuffle(x: Tensor, *, groups: int, data_format: str) -> Tensor:
     x = channels_first(x, data_format)
     grouped = x.reshape(len(x), groups, x.shape[1] // groups, math.prod(x.shape[2:]))
-    return in_layout(grouped.transpose(0, 2, 1, 3).reshape(x.shape), data_format)
+    return from_channels_first(grouped.transpose(0, 2, 1, 3).reshape(x.shape), data_format)

@@ -1,4 +1,4 @@
-"""NAME.json: its inputs, outputs, parameters and ops, all checked before a weight is read."""
+"""Reads NAME.json. Its inputs, outputs, parameters and ops are checked before any weight."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,12 +11,19 @@ from .encoding import attribute, field, items, parse, type_of
 from .entries import ENTRIES
 
 MAX_OPS = 100_000
-_MOST_LISTED = 200
+MAX_LISTED = 200
 _VERSIONS = range(1, 5)
-_STRUCTURAL = ("p", "data", "fetch")
+_IO_KINDS = ("p", "data", "fetch")
 _CONTROL_FLOW = {"if", "while", "pylayer"}
-# Where Paddle ran an op, what it called it, and what it would differentiate. None changes a value.
-_REMARKS = {"place", "struct_name", "stop_gradient", "persistable", "op_callstack", "op_namescope"}
+# These say where Paddle ran an op, what it called it, and what it would differentiate.
+_METADATA_ATTRS = {
+    "place",
+    "struct_name",
+    "stop_gradient",
+    "persistable",
+    "op_callstack",
+    "op_namescope",
+}
 # Of the ops whose name ends in _, these leave their first input as it is.
 _NOT_IN_PLACE = {"batch_norm_", "sync_batch_norm_", "share_data_"}
 
@@ -29,11 +36,11 @@ class SavedProgram:
         self.weights: dict[Key, str] = {}
         self.nodes: list[Node] = []
         self.types: dict[Key, TensorMeta | None] = {}
-        self._read = {key for op in ops for key in _operands(op)}
+        self._used = {key for op in ops for key in _operands(op)}
         self._buffer: dict[int, int] = {}
-        """For each value, the first that was in its memory."""
+        """Maps a value to its buffer, which is named by the first value that was stored in it."""
         self._latest: dict[int, int] = {}
-        """For each of those, the last."""
+        """Maps a buffer to the value that in-place ops have left in it."""
         self._columns: dict[str, int] = {}
         for position, op in enumerate(ops):
             self._add(position, op)
@@ -49,8 +56,10 @@ class SavedProgram:
             require(known == meta, f"two parameters are named {text(name)}.")
             self.weights[key] = name
             return
-        spelled = {field(each, "N", str): each.get("AT") for each in items(op, "A", dict)}
-        attrs = {name: attribute(name, x) for name, x in spelled.items() if name not in _REMARKS}
+        encoded = {field(each, "N", str): each.get("AT") for each in items(op, "A", dict)}
+        attrs = {
+            name: attribute(name, x) for name, x in encoded.items() if name not in _METADATA_ATTRS
+        }
         inputs, results = tuple(map(self._current, _operands(op))), items(op, "O", dict)
         if kind == "data":
             name = field(attrs, "name", str)
@@ -63,12 +72,12 @@ class SavedProgram:
             self.outputs[name], self._columns[name] = key, field(attrs, "col", int)
         else:
             # Ops have by-products, such as dropout's uint8 mask, that nothing reads.
-            outputs = [self._new(x) if field(x, "%", int) in self._read else None for x in results]
+            outputs = [self._new(x) if field(x, "%", int) in self._used else None for x in results]
             if kind == "share_data_" and (view := next(iter(outputs), None)):
                 self._buffer[view] = self._buffer[field(inputs, 0, int)]
             elif kind.endswith("_") and kind not in _NOT_IN_PLACE:
                 outputs[:1] = [self._overwrite(kind, inputs, results, outputs)]
-            layer = field(spelled["struct_name"], "D", str) if "struct_name" in spelled else ""
+            layer = field(encoded["struct_name"], "D", str) if "struct_name" in encoded else ""
             self.nodes.append(Node(kind, f"{layer}{position}", inputs, tuple(outputs), attrs))
 
     def _new(self, result: dict[str, Any]) -> int:
@@ -91,7 +100,7 @@ class SavedProgram:
         return self._latest[self._buffer[key]]
 
     def _overwrite(self, kind: str, inputs: Any, results: Any, outputs: list[int | None]) -> int:
-        """From here on, whatever reads an in-place op's input gets its result."""
+        """Record an in-place op, so that later readers of its input get its result."""
         buffer, result = self._buffer[field(inputs, 0, int)], field(results, 0, dict)
         if buffer in self.weights:
             raise NotFoundError(
@@ -114,9 +123,11 @@ def read_program(path: Path) -> SavedProgram:
     require(len(blocks[0]) <= MAX_OPS, f"it has {len(blocks[0]):,} ops; the limit is {MAX_OPS:,}.")
     _refuse_unknown_ops(blocks[0])
     program = SavedProgram(blocks[0])
-    faults = {x: None for node in program.nodes for x in ENTRIES[node.kind].refusals(node)}
-    if faults:
-        raise NotFoundError(f"these attributes are not supported:\n{_some(list(faults))}.")
+    refused = {
+        x: None for node in program.nodes for x in ENTRIES[node.kind].refused_attributes(node)
+    }
+    if refused:
+        raise NotFoundError(f"these attributes are not supported:\n{listed(refused, MAX_LISTED)}.")
     return program
 
 
@@ -140,7 +151,7 @@ def _blocks(parent: dict[str, Any]) -> Iterator[list[dict[str, Any]]]:
 def _unknown_ops(ops: list[dict[str, Any]]) -> Iterator[str]:
     for op in ops:
         kind = _kind(op)
-        if "regions" in op or not (kind in ENTRIES or kind in _STRUCTURAL):
+        if "regions" in op or not (kind in ENTRIES or kind in _IO_KINDS):
             yield kind
         for block in _blocks(op) if "regions" in op else ():
             yield from (each for each in _unknown_ops(block) if not each.endswith(".yield"))
@@ -148,11 +159,7 @@ def _unknown_ops(ops: list[dict[str, Any]]) -> Iterator[str]:
 
 def _refuse_unknown_ops(ops: list[dict[str, Any]]) -> None:
     if kinds := sorted(set(_unknown_ops(ops))):
-        message = f"these ops are not supported:\n{_some(list(map(text, kinds)))}."
+        message = f"these ops are not supported:\n{listed(map(text, kinds), MAX_LISTED)}."
         if _CONTROL_FLOW.intersection(kinds):
             message += "\nControl flow is not supported: save a model that takes one path."
         raise NotFoundError(message)
-
-
-def _some(names: list[str]) -> str:
-    return listed(names, _MOST_LISTED)

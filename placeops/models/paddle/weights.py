@@ -1,4 +1,4 @@
-"""NAME.pdiparams: one record for each parameter, in the order of their names, with no names."""
+"""Reads NAME.pdiparams, which has one unnamed record for each parameter, sorted by name."""
 
 import math
 import struct
@@ -16,7 +16,7 @@ from ..graph import text
 from .encoding import DTYPES, MAX_RANK
 
 _HEADER = struct.Struct("<IQII")  # version, levels of detail, version, size of the TensorDesc
-_MOST_DESCRIBED = 11 * (1 + MAX_RANK)  # a tag and a varint, for the dtype and for each size
+_MAX_DESC_BYTES = 11 * (1 + MAX_RANK)  # a tag and a varint, for the dtype and for each size
 _DATA_TYPE, _DIMS = 0x08, 0x10  # protobuf's tags for the two fields of a TensorDesc
 _BY_NUMBER = {number: name for name, (_, number) in DTYPES.items()}
 _MISMATCH = "It is damaged, or belongs to another model."
@@ -56,7 +56,7 @@ def _check_record(file: BinaryIO, name: str, meta: TensorMeta) -> None:
 
     invalid = f"the weights file has no valid record for {text(name)}.\n{_MISMATCH}"
     *zeros, length = _HEADER.unpack(take(_HEADER.size))
-    require(not any(zeros) and length <= _MOST_DESCRIBED, invalid)
+    require(not any(zeros) and length <= _MAX_DESC_BYTES, invalid)
     numbers = list(_varints(take(length)))
     tags, values = numbers[::2], numbers[1::2]
     require(tags == [_DATA_TYPE] + [_DIMS] * (len(values) - 1) and values, invalid)

@@ -9,66 +9,54 @@ from numpy.typing import NDArray
 from placeops.program import Tensor
 from placeops.registry import NotFoundError, require
 
-from .entries import (
-    LAYOUTS,
-    Ints,
-    along,
-    channels_first,
-    entry,
-    in_layout,
-    op,
-    positions,
-    require_small,
-    tracer_of,
-)
-from .indexing import flat_index
+from ..formulas import in_compute_dtype, root, widened
+from ..indexing import flat_index
+from ..lowering import constant, on_axis, op, positions, same_padding, tracer_of, window_taps
+from .entries import LAYOUTS, Ints, channels_first, entry, from_channels_first
 
 Table = NDArray[np.int64]
 
-_PADDED = {"data_format": LAYOUTS, "padding_algorithm": ("EXPLICIT", "SAME", "VALID")}
-_CONV = _PADDED | dict.fromkeys(("strides", "paddings", "dilations", "groups"))
-_POOL = _PADDED | dict.fromkeys(("strides", "paddings", "ceil_mode", "exclusive", "adaptive"))
-_POOL |= {"global_pooling": None, "pooling_type": ("max", "avg")}
+_PADDING_ATTRS = {"data_format": LAYOUTS, "padding_algorithm": ("EXPLICIT", "SAME", "VALID")}
+_CONV_ATTRS = _PADDING_ATTRS | dict.fromkeys(("strides", "paddings", "dilations", "groups"))
+_POOL_ATTRS = _PADDING_ATTRS | dict.fromkeys(
+    ("strides", "paddings", "ceil_mode", "exclusive", "adaptive")
+)
+_POOL_ATTRS |= {"global_pooling": None, "pooling_type": ("max", "avg")}
 
 
-def _pads(sizes: Any, kernel: Any, strides: Any, paddings: list[int], algorithm: str) -> list[int]:
-    """Before and after, for each spatial axis."""
+def _resolve_paddings(
+    sizes: Any, kernel: Any, strides: Any, paddings: list[int], algorithm: str
+) -> list[int]:
+    """Return the padding before and after each spatial axis, as one flat list."""
     require(min(*kernel, *strides) > 0, "kernel sizes and strides must be positive.")
     if algorithm == "SAME":
         each = zip(sizes, kernel, strides, strict=True)
-        totals = [max((-(-n // stride) - 1) * stride + k - n, 0) for n, k, stride in each]
+        totals = [same_padding(n, stride, k) for n, k, stride in each]
         return [pad for total in totals for pad in (total // 2, total - total // 2)]
     require(len(paddings) in (len(sizes), 2 * len(sizes)), "paddings has the wrong length.")
-    pairs = paddings if len(paddings) > len(sizes) else [pad for pad in paddings for _ in "ba"]
+    pairs = paddings if len(paddings) > len(sizes) else [pad for pad in paddings for _ in range(2)]
     return pairs if algorithm == "EXPLICIT" else [0] * len(pairs)
 
 
-def _taps(count: int, stride: int, kernel: int, dilation: int) -> Table:
-    """[count, kernel]: where each window reads."""
-    require(min(count, stride, kernel, dilation) > 0, "no window fits in the input.")
-    require_small(count, kernel)
-    return positions(count)[:, None] * stride + positions(kernel) * dilation
-
-
-def _count(size: int, stride: int, kernel: int, dilation: int = 1, ceil: bool = False) -> int:
+def _output_size(size: int, stride: int, kernel: int, dilation: int = 1, ceil: bool = False) -> int:
     return (size - dilation * (kernel - 1) - 1 + ceil * (stride - 1)) // stride + 1
 
 
 # Convolution
 
 
-@entry("conv2d depthwise_conv2d", **_CONV)
+@entry("conv2d depthwise_conv2d", **_CONV_ATTRS)
 def _conv2d(x: Tensor, filter: Tensor, **attrs: Any) -> Tensor:
     return op("conv2d", x, filter, **attrs)
 
 
-@entry("conv2d_transpose depthwise_conv2d_transpose", **_CONV, output_padding=None)
+@entry("conv2d_transpose depthwise_conv2d_transpose", **_CONV_ATTRS, output_padding=None)
 def _conv2d_transpose(x: Tensor, filter: Tensor, output_size: Ints, **attrs: Any) -> Tensor:
     return op("conv2d_transpose", x, filter, output_size=output_size, **attrs)
 
 
-def _by_planes(name: str, x: Tensor, planes: Table, filter: Tensor, **attrs: Any) -> Tensor:
-    """A 2-D convolution for each output depth, whose channels hold the planes that it reads."""
+def _conv_by_depth(name: str, x: Tensor, planes: Table, filter: Tensor, **attrs: Any) -> Tensor:
+    """Run a 2-D convolution for each output depth, with the planes that it reads as channels."""
     n, c, depth, h, w = x.shape
     count, kernel = planes.shape
     zero = op("pad", x, paddings=[0, 0, 0, 0, 0, 1, 0, 0, 0, 0])
@@ -78,59 +66,64 @@ def _by_planes(name: str, x: Tensor, planes: Table, filter: Tensor, **attrs: Any
     return out.reshape(n, count, *out.shape[1:]).transpose(0, 2, 1, 3, 4)
 
 
-def _geometry(x: Tensor, filter: Tensor, attrs: Any) -> tuple[int, int, list[int], dict[str, Any]]:
-    """The depth's stride, dilation and pads, and the attributes of the other two axes."""
+def _split_depth_attrs(
+    x: Tensor, filter: Tensor, attrs: Any
+) -> tuple[int, int, list[int], dict[str, Any]]:
+    """Return the depth's stride, dilation and pads, and the attributes for height and width."""
     strides, algorithm = attrs["strides"], attrs["padding_algorithm"]
     dilations = [1, 1, 1] if algorithm == "SAME" else attrs["dilations"]  # as Paddle does
-    pads = _pads(x.shape[2:], filter.shape[2:], strides, attrs["paddings"], algorithm)
+    pads = _resolve_paddings(x.shape[2:], filter.shape[2:], strides, attrs["paddings"], algorithm)
     rest = {"strides": strides[1:], "dilations": dilations[1:], "paddings": pads[2:]}
     return strides[0], dilations[0], pads[:2], rest | {"groups": attrs["groups"]}
 
 
-@entry("conv3d", **_CONV)
+@entry("conv3d", **_CONV_ATTRS)
 def _conv3d(x: Tensor, filter: Tensor, **attrs: Any) -> Tensor:
     x = channels_first(x, attrs["data_format"])
-    stride, dilation, pads, rest = _geometry(x, filter, attrs)
+    stride, dilation, pads, rest = _split_depth_attrs(x, filter, attrs)
     outputs, inputs, kernel, h, w = filter.shape
-    count = _count(x.shape[2] + sum(pads), stride, kernel, dilation)
-    planes = _taps(count, stride, kernel, dilation) - pads[0]
-    out = _by_planes("conv2d", x, planes, filter.reshape(outputs, inputs * kernel, h, w), **rest)
-    return in_layout(out, attrs["data_format"])
+    count = _output_size(x.shape[2] + sum(pads), stride, kernel, dilation)
+    planes = window_taps(count, stride, kernel, dilation) - pads[0]
+    out = _conv_by_depth(
+        "conv2d", x, planes, filter.reshape(outputs, inputs * kernel, h, w), **rest
+    )
+    return from_channels_first(out, attrs["data_format"])
 
 
-@entry("conv3d_transpose", **_CONV, output_padding=None, output_size=None)
+@entry("conv3d_transpose", **_CONV_ATTRS, output_padding=None, output_size=None)
 def _conv3d_transpose(x: Tensor, filter: Tensor, **attrs: Any) -> Tensor:
     x = channels_first(x, attrs["data_format"])
-    stride, dilation, pads, rest = _geometry(x, filter, attrs)
+    stride, dilation, pads, rest = _split_depth_attrs(x, filter, attrs)
     inputs, outputs, kernel, h, w = filter.shape
     extra, size = attrs["output_padding"], attrs["output_size"]
     count = (x.shape[2] - 1) * stride + dilation * (kernel - 1) + 1 - sum(pads) + sum(extra[:1])
     # Plane i reaches the output at depth i * stride + k * dilation - pad.
-    spread = _taps(size[0] if size else count, 1, kernel, dilation)[:, :1]
+    spread = window_taps(size[0] if size else count, 1, kernel, dilation)[:, :1]
     spread = spread + pads[0] - positions(kernel) * dilation
     planes = np.where(spread % stride == 0, spread // stride, -1)
     filter = filter.transpose(0, 2, 1, 3, 4).reshape(inputs * kernel, outputs, h, w)
     rest |= {"output_padding": extra[1:], "output_size": size[1:]}
-    return in_layout(
-        _by_planes("conv2d_transpose", x, planes, filter, **rest), attrs["data_format"]
+    return from_channels_first(
+        _conv_by_depth("conv2d_transpose", x, planes, filter, **rest), attrs["data_format"]
     )
 
 
 # Pooling
 
 
-@entry("pool2d", **_POOL)
+@entry("pool2d", **_POOL_ATTRS)
 def _pool2d(x: Tensor, kernel_size: Ints, **attrs: Any) -> Tensor:
     return op("pool2d", x, kernel_size=kernel_size, **attrs)
 
 
-@entry("pool3d", **_POOL, kernel_size=None)
+@entry("pool3d", **_POOL_ATTRS, kernel_size=None)
 def _pool3d(x: Tensor, **attrs: Any) -> Tensor:
-    """A maximum or a mean over a box is one over its planes, and then one over its depth."""
+    """Pool over height and width, and then over depth. Both maximum and mean are separable."""
     layout, kernel, strides = map(attrs.pop, ("data_format", "kernel_size", "strides"))
-    x = channels_first(x, layout)
+    dtype, x = x.dtype, channels_first(x, layout)
+    x = widened(x) if attrs["pooling_type"] == "avg" else x
     n, c, depth, h, w = x.shape
-    pads = _pads(
+    pads = _resolve_paddings(
         x.shape[2:], kernel, strides, attrs.pop("paddings"), attrs.pop("padding_algorithm")
     )
     x = x.reshape(n, c * depth, h, w)
@@ -141,17 +134,18 @@ def _pool3d(x: Tensor, **attrs: Any) -> Tensor:
     window = [kernel[0], size if attrs["adaptive"] else 1]
     x = x.reshape(n, c, depth, size)
     x = _pool2d(x, window, strides=[strides[0], 1], paddings=[*pads[:2], 0, 0], **attrs)
-    return in_layout(x.reshape(*x.shape[:3], *plane), layout)
+    return from_channels_first(x.reshape(*x.shape[:3], *plane).astype(dtype), layout)
 
 
 @entry(
     "lp_pool2d",
-    **_PADDED,
+    **_PADDING_ATTRS,
     pooling_type=["lp"],
     global_pooling=[False],
     adaptive=[False],
     exclusive=None,  # nothing is divided by a count
 )
+@in_compute_dtype
 def _lp_pool2d(
     x: Tensor,
     *,
@@ -163,26 +157,34 @@ def _lp_pool2d(
     padding_algorithm: str,
     norm_type: float,
 ) -> Tensor:
-    x = channels_first(x, data_format) ** norm_type
-    pads = _pads(x.shape[2:], kernel_size, strides, paddings, padding_algorithm)
+    x = channels_first(x, data_format)
+    pads = _resolve_paddings(x.shape[2:], kernel_size, strides, paddings, padding_algorithm)
+    if norm_type == math.inf:  # Paddle takes the maximum of x, not of |x|
+        attrs = {"strides": strides, "paddings": pads, "ceil_mode": ceil_mode}
+        return from_channels_first(
+            _pool2d(x, kernel_size, **attrs, pooling_type="max"), data_format
+        )
     # With these zeros every window is whole, so its sum is its mean times its size.
     pads[1::2] = [pad + ceil_mode * (s - 1) for pad, s in zip(pads[1::2], strides, strict=True)]
-    x = op("pad", x, paddings=[0, 0, 0, 0, *pads])
+    x = op("pad", x**norm_type, paddings=[0, 0, 0, 0, *pads])
     total = _pool2d(x, kernel_size, strides=strides, pooling_type="avg") * math.prod(kernel_size)
-    return in_layout(total ** (1 / norm_type), data_format)
+    return from_channels_first(root(total, norm_type), data_format)
 
 
 def _max_with_index(x: Tensor, windows: list[tuple[Table, Table]]) -> tuple[Tensor, Tensor]:
-    """Over [start, end) on each spatial axis. The last goes first, so a tie goes to the first."""
+    """Return the maximum and its flat index over the windows [start, end) of each spatial axis.
+
+    The last axis is reduced first, so that a tie goes to the first element in row-major order.
+    """
     index, step = x.constant(np.zeros((), np.int64)), 1
     for axis, (starts, ends) in reversed(list(enumerate(windows, 2))):
         size = x.shape[axis]
         starts, ends = starts.clip(0), ends.clip(None, size)
         require((starts < ends).all(), "a window holds only padding.")
-        offsets = _taps(len(starts), 1, int((ends - starts).max()), 1)[0]
+        offsets = window_taps(len(starts), 1, int((ends - starts).max()), 1)[0]
         taps = np.minimum(starts[:, None] + offsets, ends[:, None] - 1)
         values = x.take(taps, axis)
-        chosen = values.argmax(axis + 1) + along(starts, axis, x.ndim)
+        chosen = values.argmax(axis + 1) + on_axis(starts, axis, x.ndim)
         if index.ndim:
             index = op("take_along_axis", index, chosen, axis=axis)
         x, index, step = values.max(axis + 1), index + chosen * step, step * size
@@ -204,7 +206,9 @@ def _max_pool_with_index(
         if adaptive:
             windows.append((positions(k) * size // k, -(-(positions(k) + 1) * size // k)))
         else:
-            starts = positions(_count(size + 2 * pad, stride, k, ceil=ceil_mode)) * stride - pad
+            starts = (
+                positions(_output_size(size + 2 * pad, stride, k, ceil=ceil_mode)) * stride - pad
+            )
             windows.append((starts, starts + k))
     return _max_with_index(x, windows)
 
@@ -234,8 +238,8 @@ def _unpool(x: Tensor, index: Tensor, size: list[int], ksize: Any, strides: Any)
     if any(k > stride for k, stride in zip(ksize, strides, strict=True)):
         raise NotFoundError("ksize above strides is not supported: two values could share a place.")
     planes, area = math.prod(x.shape[:2]), math.prod(size)
-    plane = tracer_of(x).lift(positions(planes)[:, None])
-    flat = flat_index([plane, index.reshape(planes, -1)], (planes, area))
+    plane = constant(tracer_of(x), positions(planes)[:, None])
+    flat = flat_index(plane, [index.reshape(planes, -1)], [area])
     out = op("scatter_add", x.full(0, (planes * area,)), flat, x.reshape(planes, -1), axis=0)
     return out.reshape(*x.shape[:2], *size)
 
@@ -256,7 +260,7 @@ def _unpool3d(x: Tensor, index: Tensor, *, output_size: Any, ksize: Any, strides
 
 def _patch_taps(sizes: Any, kernel_sizes: Any, strides: Any, dilations: Any) -> list[Table]:
     each = zip(sizes, strides, kernel_sizes, dilations, strict=True)
-    return [_taps(_count(size, *window), *window).T for size, *window in each]
+    return [window_taps(_output_size(size, *window), *window).T for size, *window in each]
 
 
 @entry("unfold")

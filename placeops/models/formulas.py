@@ -1,0 +1,203 @@
+"""Functions that the readers compose from several ops.
+
+Each computes 16-bit input in float32, so that no intermediate overflows and the result is rounded
+once. A branch that `where` discards is kept finite, or its zero cotangent would become NaN.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec
+
+import numpy as np
+from numpy.typing import NDArray
+
+from placeops.program import Tensor
+from placeops.registry import compute_dtype, require
+
+from .lowering import constant, positions, require_table, tracer_of
+
+_Params = ParamSpec("_Params")
+
+
+def widened(x: Tensor) -> Tensor:
+    """Cast a 16-bit float to float32, and leave any other dtype as it is."""
+    return x.astype(compute_dtype(x.dtype))
+
+
+def in_compute_dtype(formula: Callable[_Params, Tensor]) -> Callable[_Params, Tensor]:
+    """Widen a formula's positional tensors, and round its result to their dtype."""
+
+    @functools.wraps(formula)
+    def wrapper(*args: _Params.args, **kwargs: _Params.kwargs) -> Tensor:
+        dtypes = {x.dtype for x in args if isinstance(x, Tensor)}
+        if len(dtypes) != 1:  # the ops refuse mixed dtypes, and widening would hide them
+            return formula(*args, **kwargs)
+        wide: Any = [widened(x) if isinstance(x, Tensor) else x for x in args]
+        return formula(*wide, **kwargs).astype(*dtypes)
+
+    return wrapper
+
+
+# Elementwise
+
+
+@in_compute_dtype
+def tan(x: Tensor) -> Tensor:
+    return x.sin() / x.cos()
+
+
+@in_compute_dtype
+def cosh(x: Tensor) -> Tensor:
+    # e^x overflows before e^x / 2 does, so a large x gets e^(x - 1) e / 2, where x - 1 is exact.
+    is_large = abs(x) > 20
+    shift, factor = x.constant(1).where(is_large, 0), x.constant(math.e / 2).where(is_large, 0.5)
+    return ((x - shift).exp() + (-x - shift).exp()) * factor
+
+
+@in_compute_dtype
+def sinh(x: Tensor) -> Tensor:
+    # e^x - e^-x would cancel near 0. Beyond 20, tanh rounds to 1 and its gradient could overflow.
+    return x.maximum(-20).minimum(20).tanh() * cosh(x)
+
+
+@in_compute_dtype
+def expm1(x: Tensor) -> Tensor:
+    # Nothing cancels in tanh(x / 2) (e^x + 1), but far below 0 the terms of its derivative do.
+    is_small = abs(x) < 1
+    small = x.where(is_small, 0)
+    return ((small * 0.5).tanh() * (small.exp() + 1)).where(is_small, x.exp() - 1)
+
+
+@in_compute_dtype
+def log1p(x: Tensor) -> Tensor:
+    # log(1 + x) = log(u) + e / u, where e is what rounding u = 1 + x lost. e has no derivative.
+    u = x + 1
+    correction = ((x - (u - 1)) / u).detach()
+    y = u.log() + correction.where(abs(correction) < math.inf, 0)
+    return x.where(x == 0, y)  # for the sign of -0
+
+
+@in_compute_dtype
+def log(x: Tensor, base: float) -> Tensor:
+    return x.log() / math.log(base)
+
+
+def add_n(*terms: Tensor) -> Tensor:
+    def total(*terms: Tensor) -> Tensor:
+        result: Tensor = functools.reduce(operator.add, terms)
+        return result
+
+    return (in_compute_dtype(total) if len(terms) > 2 else total)(*terms)
+
+
+# Reductions
+
+
+@in_compute_dtype
+def logsumexp(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
+    peak = x.max(axes, keepdims=True).detach()  # the result does not depend on the shift
+    peak = peak.where(abs(peak) < math.inf, 0)
+    total = (x - peak).exp().sum(axes, keepdims=keepdims)
+    return total.log() + peak.reshape(total.shape)
+
+
+def root(total: Tensor, order: float) -> Tensor:
+    """Return total^(1 / order), with a gradient of 0 and not infinity where total is 0."""
+    total = total.constant(0).where(total == 0, total)
+    return total.sqrt() if order == 2 else total ** (1 / order)
+
+
+@in_compute_dtype
+def norm(x: Tensor, order: float, axes: Sequence[int], keepdims: bool) -> Tensor:
+    """Return the vector norm over some axes, with the orders of `numpy.linalg.norm`."""
+    if order == 0:
+        return (x != 0).astype(x.dtype).sum(axes, keepdims=keepdims)
+    if order == 1:
+        return abs(x).sum(axes, keepdims=keepdims)
+    if order == 2:
+        return root((x * x).sum(axes, keepdims=keepdims), 2)
+    dominant = abs(x).max if order > 0 else abs(x).min
+    if math.isinf(order):
+        return dominant(axes, keepdims=keepdims)
+    # High powers of ordinary numbers overflow, so the dominant term is scaled to 1.
+    scale = dominant(axes, keepdims=True).detach()
+    scale = scale.where((scale > 0) & (scale < math.inf), 1)
+    total = ((abs(x) / scale) ** order).sum(axes, keepdims=keepdims)
+    return root(total, order) * scale.reshape(total.shape)
+
+
+# Products
+
+
+def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:
+    """Multiply as NumPy's @ does. An operand that is a vector is never transposed."""
+    rows, columns = x[None] if x.ndim == 1 else x, y[:, None] if y.ndim == 1 else y
+    product = rows.matmul(
+        columns, transpose_x=transpose_x and x.ndim > 1, transpose_y=transpose_y and y.ndim > 1
+    )
+    *batch, m, n = product.shape
+    return product.reshape(*batch, *[m] * (x.ndim > 1), *[n] * (y.ndim > 1))
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None,
+    alpha: float,
+    beta: float,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+) -> Tensor:
+    """Return alpha a b + beta c. As in BLAS, c is not read if beta is 0."""
+
+    def formula(a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
+        y = matmul(a, b, transpose_a, transpose_b)
+        y = y if alpha == 1 else y * alpha
+        if c is None or beta == 0:
+            return y
+        total = y + (c if beta == 1 else c * beta)
+        require(total.shape == y.shape, f"the addend {c.shape} does not broadcast to {y.shape}.")
+        return total
+
+    # A plain linear layer stays in 16 bits, so that the passes can fuse its bias.
+    is_plain = alpha == 1 and (c is None or beta in (0, 1))
+    return (formula if is_plain else in_compute_dtype(formula))(a, b, c)
+
+
+# Resizing
+
+
+def scaled_size(size: int, scale: float) -> int:
+    """Multiply in float32, like Paddle and onnxruntime. In float64, 10 * float32(0.7) < 7."""
+    return int(np.float32(size) * np.float32(scale))
+
+
+def resample(
+    x: Tensor,
+    axis: int,
+    sources: NDArray[Any],
+    *,
+    cubic_a: float | None = None,
+    stretch: float = 1,
+    exclude_outside: bool = False,
+) -> Tensor:
+    """Interpolate x at fractional positions along one axis. The caller widens x once for all axes.
+
+    The filter is the triangle, or Keys' cubic with the coefficient `cubic_a`. Antialiasing makes it
+    `stretch` times as wide. A tap outside x reads the edge, unless such taps are excluded.
+    """
+    reach, last = math.ceil((1 if cubic_a is None else 2) * stretch), x.shape[axis] - 1
+    require_table(2 * reach, len(sources))
+    taps = np.floor(sources).astype(np.int64) + (positions(2 * reach) + 1 - reach)[:, None]
+    d = abs(taps - sources) / stretch
+    if (a := cubic_a) is None:
+        weights = np.maximum(1 - d, 0)
+    else:
+        near, far = ((a + 2) * d - a - 3) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
+        weights = np.where(d <= 1, near, np.where(d < 2, far, 0))
+    if exclude_outside:
+        weights = weights * ((taps >= 0) & (taps <= last))
+    weights = (weights / weights.sum(0)).reshape(*taps.shape, *[1] * (x.ndim - axis - 1))
+    return (x.take(taps.clip(0, last), axis) * constant(tracer_of(x), weights, x.dtype)).sum(axis)

@@ -1,0 +1,104 @@
+"""What both readers use to lower a file's nodes to our ops: calls, constants, axes and limits."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from placeops.program import Tensor
+from placeops.program.storage import frozen
+from placeops.registry import as_dtype, is_inexact, require, rounded, run_op
+from placeops.registry.internal import brief
+
+from .folding import FoldingTracer
+
+MAX_TABLE_ELEMENTS = 2**24
+"""The most indices or weights that a node may compute on the host in one table."""
+
+
+def op_outputs(name: str, /, *inputs: Any, **attrs: Any) -> Any:
+    """Call a built-in op, even if a user's op has taken its name."""
+    return run_op(f"placeops::{name}", *inputs, **attrs)
+
+
+def op(name: str, /, *inputs: Any, **attrs: Any) -> Tensor:
+    """Call a built-in op, and return its first output."""
+    result = op_outputs(name, *inputs, **attrs)
+    return cast(Tensor, result[0] if isinstance(result, tuple) else result)
+
+
+def require_float(x: Tensor) -> None:
+    require(is_inexact(x.dtype), f"it is implemented for floats, not for dtype {x.dtype}.")
+
+
+# Values on the host
+
+
+def tracer_of(x: Tensor) -> FoldingTracer:
+    return cast(FoldingTracer, x.recorder)
+
+
+def constant(tracer: FoldingTracer, values: Any, dtype: Any = None) -> Tensor:
+    array = np.asarray(values) if dtype is None else rounded(values, as_dtype(dtype))
+    return tracer.lift(frozen(array))
+
+
+def host_values(x: Tensor | None) -> list[Any]:
+    """Read a tensor that decides a shape or an attribute. An absent one has no values."""
+    return [] if x is None or not x.size else tracer_of(x).value_of(x).ravel().tolist()
+
+
+def host_number(x: Tensor) -> Any:
+    require(x.size == 1, f"expected one number, got a tensor of shape {x.shape}.")
+    return host_values(x)[0]
+
+
+def require_sizes(shape: Sequence[int]) -> None:
+    require(min(shape, default=0) >= 0, f"the shape {brief(list(shape))} has a negative size.")
+
+
+def require_table(*shape: int) -> None:
+    require_sizes(shape)
+    require(
+        max(*shape, math.prod(shape)) <= MAX_TABLE_ELEMENTS,
+        f"it needs a table of shape {brief(shape)}; the limit is {MAX_TABLE_ELEMENTS:,} elements.",
+    )
+
+
+def positions(count: int) -> NDArray[np.int64]:
+    require_table(count)
+    return np.arange(count, dtype=np.int64)
+
+
+def arange(start: float, stop: float, step: float) -> NDArray[Any]:
+    require(step, "the step must not be 0.")
+    is_whole = all(isinstance(each, int) for each in (start, stop, step))
+    count = -((start - stop) // step) if is_whole else math.ceil((stop - start) / step)
+    return start + step * positions(max(int(count), 0))
+
+
+def window_taps(count: int, stride: int, kernel: int, dilation: int) -> NDArray[np.int64]:
+    """Return the [count, kernel] positions that sliding windows read along one padded axis."""
+    require(min(count, stride, kernel, dilation) > 0, "no window fits in the input.")
+    require_table(count, kernel)
+    return positions(count)[:, None] * stride + positions(kernel) * dilation
+
+
+def same_padding(size: int, stride: int, span: int) -> int:
+    """Return the padding of both ends together that gives ceil(size / stride) windows."""
+    return max((size - 1) // stride * stride + span - size, 0)
+
+
+# Axes
+
+
+def axis_of(axis: int, rank: int) -> int:
+    require(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}.")
+    return axis % rank
+
+
+def on_axis(vector: Any, axis: int, rank: int) -> Any:
+    """Reshape a vector so that it broadcasts along one axis."""
+    return vector.reshape(vector.size, *[1] * (rank - axis - 1))
