@@ -8,8 +8,11 @@ A kernel takes part through its `into(*inputs, out)`. That keeps no argument. Wh
 from its arrays in Python must reach a launch as a new array, or it must call `needs_python`.
 """
 
+import bisect
 import contextlib
+import heapq
 import itertools
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -82,17 +85,30 @@ def _is_view(step: Step) -> bool:
 def _offsets(program: Program, spans: dict[int, tuple[int, int]]) -> tuple[dict[int, int], int]:
     """In the order of the steps, each value takes the lowest gap that fits it."""
     offsets, size = {}, 0
-    alive: list[tuple[int, int, int]] = []
+    gaps = [(0, sys.maxsize)]
+    alive: list[tuple[int, int, int]] = []  # a heap of (last step, start, stop)
     for value, (first, last) in spans.items():
-        alive = sorted(each for each in alive if each[2] >= first)
+        while alive and alive[0][0] < first:
+            _free(gaps, *heapq.heappop(alive)[1:])
         at, needed = 0, _bytes(program.metas[value])
-        for start, stop, _ in alive:
-            if at + needed <= start:
-                break
-            at = stop
-        alive.append((at, at + needed, last))
+        if needed:
+            k = next(k for k, (start, stop) in enumerate(gaps) if start + needed <= stop)
+            at, stop = gaps[k]
+            gaps[k : k + 1] = [(at + needed, stop)] if at + needed < stop else []
+            heapq.heappush(alive, (last, at, at + needed))
         offsets[value], size = at, max(size, at + needed)
     return offsets, size
+
+
+def _free(gaps: list[tuple[int, int]], start: int, stop: int) -> None:
+    """Add a range to the sorted free list, and coalesce it with its neighbours."""
+    k = bisect.bisect(gaps, (start, stop))
+    if gaps[k][0] == stop:
+        stop = gaps.pop(k)[1]
+    if k and gaps[k - 1][1] == start:
+        k -= 1
+        start = gaps.pop(k)[0]
+    gaps.insert(k, (start, stop))
 
 
 class _Memory:
@@ -134,8 +150,8 @@ class _Memory:
         from .tuned.runtime.recording import Recording, record
 
         made, held, key = [step.outputs[0] for step in steps], self.held, object()
-        read = dict.fromkeys(value for step in steps for value in step.inputs)
-        inputs, outputs = tuple(x for x in read if x not in made), tuple(later.intersection(made))
+        read, own = dict.fromkeys(value for step in steps for value in step.inputs), set(made)
+        inputs, outputs = tuple(x for x in read if x not in own), tuple(own & later)
 
         def first_run(known: dict[Any, Any], arrays: Sequence[Array]) -> tuple[Recording, Any]:
             values, launches = known | dict(zip(inputs, arrays, strict=True)), []
@@ -192,7 +208,8 @@ def with_arena(program: Program, steps: Sequence[Step]) -> Sequence[Step]:
     for is_same_each_time, group in itertools.groupby(steps, is_fixed):
         end += len(run := list(group))
         if is_same_each_time:
-            result.append(memory.recorded(run, {x for x, k in last_use.items() if k >= end}))
+            later = {step.outputs[0] for step in run if last_use.get(step.outputs[0], 0) >= end}
+            result.append(memory.recorded(run, later))
         else:
             result += [memory.placed(step) if step.outputs[0] in spans else step for step in run]
     result[0] = _around(result[0], memory.acquire, None)
