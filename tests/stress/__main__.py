@@ -1,19 +1,22 @@
 """The long forms of the stress tests. pytest runs the quick ones."""
 
 import argparse
+import importlib.util
+import itertools
 import sys
 import time
 
 from placeops.registry.state import plan_cache
 
-from . import places
+from . import depth as deep
+from . import places, programs
 from .campaign import run_cases
 from .crowd import THREADS, run_crowd
 from .huge import run_huge
 from .soak import distinct_calls, soak
 
 _MIB = 2**20
-_STAGES, _REPEATS = 10, 10
+_STAGES, _REPEATS, _FORKS = 10, 10, 30
 _ALLOWED_GROWTH = 16 * _MIB
 """Over a million calls, this is a leak of 20 bytes a call."""
 
@@ -49,13 +52,45 @@ def huge(options, names):
     return True
 
 
+def depth(options, names):
+    """Times are only printed. The counts of lines and bytes decide."""
+    passed = True
+    subjects = [x for x in deep.SUBJECTS if x != "onnx" or importlib.util.find_spec("onnx")]
+    for name, subject in itertools.product(names, subjects):
+        place, ops = places.enter(name), options.ops
+        lines, peaks = (deep.growth(subject, ops, x, place) for x in deep.MAX_GROWTH)
+        times = [deep.costs(subject, n, deep.cpu_seconds, place) for n in (ops, deep.FACTOR * ops)]
+        print(f"{name}: {subject}, from {ops:,} to {deep.FACTOR * ops:,} ops")
+        for stage in lines:
+            print(
+                f"  {stage:24} lines x{lines[stage]:<5.1f} bytes x{peaks[stage]:<5.1f} "
+                f"CPU ms {1e3 * times[0][stage]:7.1f} to {1e3 * times[1][stage]:7.1f}",
+                flush=True,
+            )
+        for ratios, limit in zip((lines, peaks), deep.MAX_GROWTH.values(), strict=True):
+            passed &= max(ratios.values()) <= limit
+    return passed
+
+
+def forks(options, names):
+    """OpenCL and CUDA cannot be used in a forked child."""
+    passed = True
+    for name in (x for x in names if x in ("cpu", "npu-numpy")):
+        right = programs.run_forks(places.enter(name), _FORKS)
+        print(f"{name}: {right} of {_FORKS} children were right")
+        passed &= right == _FORKS
+    return passed
+
+
 def threads(options, names):
     for name in names:
+        rounds = programs.run_threads(places.enter(name), 10)
+        print(f"{name}: {rounds:,} runs of a captured function, its gradient and a model")
         print(f"{name}: {run_crowd(places.enter(name), 30):,} calls from {THREADS} threads")
     return True
 
 
-PARTS = {part.__name__: part for part in (properties, memory, huge, threads)}
+PARTS = {part.__name__: part for part in (properties, memory, huge, depth, forks, threads)}
 
 
 def main():
@@ -66,11 +101,14 @@ def main():
     add("--cases", type=int, default=100_000, help="how many property cases (%(default)s)")
     add("--first", type=int, default=0, help="the number of the first property case")
     add("--shapes", type=int, default=100_000, help="for memory, with 10 calls each (%(default)s)")
+    add("--ops", type=int, default=300, help="for depth, in the shallow networks (%(default)s)")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown part {min(unknown)!r}; choose from {', '.join(PARTS)}")
     if options.cases < 1 or options.first < 0 or options.shapes < 50:
         parser.error("--cases must be at least 1, --first at least 0, and --shapes at least 50")
+    if options.ops < 50:
+        parser.error("--ops must be at least 50")
     names, failed = options.place or places.usable(), False
     for name, part in PARTS.items():  # in this order, since threads leaves its registrations
         if name in options.parts or not options.parts:

@@ -1,5 +1,6 @@
 """Eight threads that call every op while they register ops, kernels and back ends."""
 
+import contextlib
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,16 @@ from .workload import samples
 
 THREADS = 8
 _ON_CPU = {"device": "cpu", "dtypes": ["float32"]}
+
+
+@contextlib.contextmanager
+def switching_often():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def _define(name):
@@ -64,13 +75,8 @@ def run_crowd(place, rounds):
             assert_matches(sample, outputs)
         return wins
 
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-4)
-    try:
-        with ThreadPoolExecutor(THREADS) as pool:
-            wins = sum(pool.map(work, range(THREADS)))
-    finally:
-        sys.setswitchinterval(interval)
+    with switching_often(), ThreadPoolExecutor(THREADS) as pool:
+        wins = sum(pool.map(work, range(THREADS)))
     assert wins == rounds, "each contested name must go to exactly one thread"
     assert len(placeops.list_kernels(prefix, "cpu")) == rounds, "a registration was lost"
     return THREADS * (rounds + 1) * len(inputs[0])

@@ -19,7 +19,7 @@ SUBJECTS = (*NETWORKS, *model_files.WRITERS)
 
 
 def lines_run(stage):
-    """Of Python. Unlike calls, these count each turn of a loop or a comprehension."""
+    """Count lines of Python. Unlike calls, these count each turn of a loop or comprehension."""
     count, before = 0, sys.gettrace()
 
     def counter(frame, event, argument):
@@ -48,6 +48,11 @@ def cpu_seconds(stage):
     start = time.thread_time()
     stage()
     return time.thread_time() - start
+
+
+FACTOR = 10
+MAX_GROWTH = {lines_run: 12, peak_bytes: 20}
+"""For FACTOR times the depth. A hash table may have just doubled, so bytes get twice the factor."""
 
 
 def _calls(call, prefix=""):
@@ -91,3 +96,10 @@ def costs(subject, ops, measure, place="cpu"):
             return {name: measure(stage) for name, stage in stages.items()}
         finally:
             gc.enable()
+
+
+def growth(subject, ops, measure, place="cpu"):
+    """How many times as much each stage costs at FACTOR times the depth."""
+    costs(subject, ops, cpu_seconds, place)  # loading kernels would inflate the shallow costs
+    shallow, deep = (costs(subject, n, measure, place) for n in (ops, FACTOR * ops))
+    return {stage: deep[stage] / shallow[stage] for stage in shallow}

@@ -1,5 +1,6 @@
 """Networks of any depth on tiny tensors. Each is `network(weights, x)`, and also runs eagerly."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -75,5 +76,9 @@ NETWORKS = {
 }
 
 
+def _mean_square(forward, weights, x):
+    return (forward(weights, x) ** 2).mean()
+
+
 def loss_of(forward):
-    return lambda weights, x: (forward(weights, x) ** 2).mean()
+    return functools.partial(_mean_square, forward)  # which pickles, unlike a closure
