@@ -1,6 +1,8 @@
 """The place "gpu" on the real CuPy: over a stubbed driver, and on a GPU if there is one."""
 
+import gc
 import textwrap
+import weakref
 
 import pytest
 
@@ -31,6 +33,21 @@ def test_on_the_stub(on_the_stub, check):
 @pytest.mark.parametrize("check", runtime_checks.ON_A_GPU)
 def test_on_a_gpu(place, check):
     check(place)
+
+
+def test_a_finalizer_cannot_reorder_the_stubs_work():
+    stream, done = stub_driver.gpus.Stream(0, blocking=False), []
+
+    def first():
+        garbage = type("Graph", (), {})  # a class is in a cycle, so only the collector frees it
+        weakref.finalize(garbage, stream.mark())
+        del garbage
+        _ = [[] for _ in range(3 * gc.get_threshold()[0])]  # enough to start the collector
+        done.append("first")
+
+    stream.queue.extend([first, lambda: done.append("second")])
+    stream.mark()()
+    assert done == ["first", "second"]
 
 
 def test_work_on_gpu_1_makes_no_context_on_gpu_0(on_the_stub):

@@ -7,6 +7,7 @@ Each method with a CUDA name stands in for that C function. An argument that is 
 
 import ctypes
 import functools
+import gc
 import itertools
 import mmap
 import threading
@@ -42,9 +43,17 @@ class Stream:
         return functools.partial(self.run, self.started + len(self.queue))
 
     def run(self, until):
-        while self.started < until:
-            self.started += 1
-            self.queue.popleft()()
+        # A finalizer may free memory or destroy a graph, which finishes all queued work. If the
+        # collector called one in the midst of a kernel, the later kernels would overtake that one.
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            while self.started < until:
+                self.started += 1
+                self.queue.popleft()()
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 class Gpus:
