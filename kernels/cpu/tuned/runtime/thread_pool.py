@@ -22,7 +22,7 @@ from numba import types
 
 from placeops.registry import FLOAT_DTYPES, DType
 
-from ...threads import MAX_THREADS, borrowed_threads, get_num_threads, recorder
+from ...threads import MAX_THREADS, borrowed_threads, get_num_threads, recorder, start_native_thread
 from .jit import CALLEE, compile_entry, helper, numba_signature
 from .native import (
     acquire_lock,
@@ -156,15 +156,14 @@ class _Pool:
             # No thread can start at interpreter exit or at a process limit; the caller does more.
             with self.growing, contextlib.suppress(RuntimeError):
                 while self.workers < wanted:
-                    worker = threading.Thread(
-                        target=lambda number, _kept_alive: serve(self.queue, number),
-                        args=(self.workers + 1, self.words),
-                        name="placeops-cpu",
-                        daemon=True,
-                    )
-                    worker.start()
+                    # A method, so that the worker keeps the queue's words alive.
+                    work = functools.partial(self._serve, serve, self.workers + 1)
+                    start_native_thread(work, "placeops-cpu")
                     self.workers += 1
         return wanted
+
+    def _serve(self, serve: Callable[[int, int], None], number: int) -> None:
+        serve(self.queue, number)
 
 
 class _Pools(dict[int, _Pool]):
