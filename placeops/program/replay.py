@@ -173,8 +173,9 @@ def link(
                     values[value] = None
         except Exception as error:
             if isinstance(error, MemoryError) and not isinstance(error, OutOfMemoryError):
-                ours = OutOfMemoryError(f"out of memory in a replay.\n{reason_of(error)}")
-                raise with_source(ours, fetch, inputs) from error
+                # A local name for the new error would make a cycle that keeps `values` alive.
+                message = f"out of memory in a replay.\n{reason_of(error)}"
+                raise with_source(OutOfMemoryError(message), fetch, inputs) from error
             with_source(error, fetch, inputs)
             raise
         return list(results(values))
