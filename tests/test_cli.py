@@ -41,7 +41,7 @@ def test_ops_shows_one_schema(command):
     assert re.search(r"attribute +groups +an integer >= 1; required", text)
     assert "[N, groups]" in text
     assert re.search(r"cpu +reference", text)
-    assert "Did you mean 'group_norm'?" in command("ops", "groupnorm", status=2)
+    assert "Did you mean 'group_norm' or" in command("ops", "groupnorm", status=2)
 
 
 def test_demo_runs_both_directions(command, box):
@@ -51,6 +51,7 @@ def test_demo_runs_both_directions(command, box):
     assert "box has no float32 kernel" in text
 
 
+@pytest.mark.thorough
 def test_demo_fails_on_a_wrong_kernel(command, scratch_registry):
     @placeops.register_kernel("group_norm", device="cpu", dtypes=["float32"], name="wrong")
     def wrong(ctx, *inputs, epsilon, **attrs):

@@ -16,7 +16,12 @@ FOLDERS = ("placeops", "registry", "opdefs", "kernels", "tests", "examples", "be
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in PAGES if "```python" in TEXTS[name] and name not in WITH_PEERS]
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.thorough] * (name != "README.md"))
+        for name in PAGES
+        if "```python" in TEXTS[name] and name not in WITH_PEERS
+    ],
 )
 def test_examples_run(name, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", TEXTS[name], re.DOTALL)

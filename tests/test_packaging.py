@@ -67,6 +67,7 @@ def files_under(folder):
     }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_install(checkout, tmp_path, source):
     expected = files_under(checkout / "placeops") | {

@@ -27,6 +27,7 @@ def toy(tmp_path_factory):
     return folder / "site"
 
 
+@pytest.mark.thorough
 def test_the_example_runs_every_op(toy):
     code = f"""
         import placeops.testing
@@ -47,6 +48,7 @@ def plug_in(folder, source):
     return folder
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("source", "reason"),
     [

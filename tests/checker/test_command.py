@@ -61,6 +61,7 @@ def test_a_failure_can_be_rerun_and_replayed(command, tmp_path):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
@@ -91,13 +92,17 @@ def test_a_kernel_that_kills_or_hangs_costs_one_case(command, tmp_path, fault, w
     assert report.results[-1].status == "passed"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
         (["check", "--place", "cpy"], "Did you mean 'cpu'"),
         (["check", "--place", "cpu", "--op", "mull"], "Did you mean 'mul'"),
         (["check", "--place", "cpu", "--dtype", "f33"], "not a dtype"),
-        (["check", "--place", "cpu", "--case", "mul/float32/reference/od"], "reference/odd'?"),
+        (
+            ["check", "--place", "cpu", "--case", "mul/float32/reference/od"],
+            "mean 'mul/float32/reference/odd'",
+        ),
         (["check", "--place", "cpu", "--fuzz", "-1"], "fuzz must be"),
         (["check", "--place", "cpu", "--html", "no/such/folder.html"], "cannot write"),
         (["check", "--place", "cpu", "--import", "nothing.py"], "cannot import nothing.py"),
@@ -172,6 +177,7 @@ def test_the_report_survives_a_closed_pipe(tmp_path):
     assert [report.ok for report in load_json(tmp_path / "r.json")] == [True, True]
 
 
+@pytest.mark.thorough
 def test_the_report_survives_ctrl_c(scratch_registry, tmp_path):
     @placeops.register_kernel("exp", device="cpu", dtypes=["float32"], name="interrupted")
     def kernel(ctx, x):

@@ -52,6 +52,7 @@ def llama_grad(x, scale, inv_rms, y_grad, *, slope=1, **attrs):
     return x_grad.astype(x.dtype), scale_grad.astype(x.dtype)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", HALF)
 @pytest.mark.parametrize(
     ("op", "kernel", "bug"),
@@ -144,6 +145,7 @@ def attention(q, k, v, *, stored=None, tile=1):
     return (wide(weights.astype(stored or q.dtype)) @ wide(v) / total).astype(q.dtype)
 
 
+@pytest.mark.thorough
 def test_bfloat16_attention():
     shapes = {"q": normal(24, 16), "k": normal(61, 16), "v": normal(61, 8)}
     define("attend", attention, lambda q, k, v: (q.shape[0], v.shape[1]), **shapes)

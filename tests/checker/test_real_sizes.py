@@ -85,6 +85,7 @@ FAULTS = {
 # fmt: on
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("fault", FAULTS)
 def test_only_real_sizes_show_it(fault):
     op, spoil = FAULTS[fault]

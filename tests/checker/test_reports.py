@@ -191,6 +191,7 @@ def test_the_page_keeps_users_text_as_text(scratch_registry, tmp_path):
     assert ("td", [("class", "failed")]) in tags
 
 
+@pytest.mark.thorough
 def test_an_outside_package_gets_the_cases_as_pytest_tests(pytester, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("FAULT", "tail")

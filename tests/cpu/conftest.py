@@ -14,7 +14,8 @@ def threads():
 @pytest.hookimpl(tryfirst=True)  # before -m reads the marks
 def pytest_collection_modifyitems(items):
     """Each dtype is a compile, and float16 differs from bfloat16 only in its loads and stores."""
+    tiers = {"bfloat16": "thorough", "float64": "thorough", "float16": "slow"}
     for item in items:
         dtype = getattr(item, "callspec", None) and item.callspec.params.get("dtype")
-        if item.path.parent.name == "cpu" and isinstance(dtype, str) and dtype == "float16":
-            item.add_marker(pytest.mark.slow)
+        if item.path.parent.name == "cpu" and isinstance(dtype, str) and dtype in tiers:
+            item.add_marker(tiers[dtype])

@@ -7,6 +7,8 @@ import subprocess
 import sys
 import termios
 
+import pytest
+
 from tests.support import ROOT
 
 FIRST_CALL = """
@@ -41,6 +43,7 @@ def on_a_terminal(cache):
     return written.decode()
 
 
+@pytest.mark.thorough
 def test_a_terminal_sees_one_line_while_caches_are_cold_and_nothing_later(tmp_path):
     *lines, last = filter(None, on_a_terminal(tmp_path).split("\r"))
     assert lines[0].startswith("placeops: compiling ")
@@ -50,7 +53,7 @@ def test_a_terminal_sees_one_line_while_caches_are_cold_and_nothing_later(tmp_pa
 
 
 def test_a_log_gets_none_of_it(tmp_path):
-    smallest = "from placeops.kernels.cpu.tuned import pool; pool.compile_worker()"
+    smallest = "import placeops.kernels.cpu.tuned.runtime.thread_pool as p; p.compile_worker()"
     with start(smallest, tmp_path, subprocess.PIPE) as process:
         assert process.communicate() == (b"", b"")
     assert list(tmp_path.rglob("*.nbc"))

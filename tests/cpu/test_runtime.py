@@ -72,6 +72,7 @@ def test_a_call_at_interpreter_exit_works():
     assert run_python(f"{CALL}\nimport atexit; atexit.register(lambda: print(call().ndim))") == "4"
 
 
+@pytest.mark.thorough
 def test_kernels_compile_once_and_survive_a_damaged_cache(tmp_path):
     def compiles():
         return run_python(COUNT_COMPILES, NUMBA_CACHE_DIR=tmp_path) == "True"
@@ -127,6 +128,7 @@ def test_processes_fill_a_cold_cache_together_with_only_what_they_need(tmp_path)
     assert len(list(tmp_path.rglob("*.nbc"))) == 4  # with the probe
 
 
+@pytest.mark.thorough
 def test_an_install_with_nowhere_to_write_works(tmp_path):
     """A file in the place of each cache folder stops even root."""
     package = shutil.copytree(

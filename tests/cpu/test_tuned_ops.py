@@ -30,6 +30,7 @@ def test_cos_sim_schedules(threads, count, dtype, rows, length, y_rows):
     both_ways("cpu", "cos_sim", [(rows, length), (y_rows, length)], dtype)
 
 
+@pytest.mark.thorough
 @COUNTS
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("power_iters", [0, 2])
@@ -70,6 +71,7 @@ def test_eigvalsh_schedules(threads, count, shape):
     checked("eigvalsh", randn(*shape), is_test=True, uplo="U")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("in_lanes", [True, False])
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
 def test_each_eigensolver_on_every_case(monkeypatch, scratch_registry, in_lanes, dtype):
@@ -122,6 +124,7 @@ def before_a_guard_page(shape, dtype):
     return np.ndarray(shape, dtype, memory, usable - size)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", OPS)
 def test_nothing_beyond_an_array_is_touched(monkeypatch, scratch_registry, name):
     op = placeops.get_op(name)

@@ -57,6 +57,7 @@ def slow(check):
     return pytest.param(check, marks=pytest.mark.slow)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "check",
     [
@@ -81,7 +82,7 @@ def test_clean_under_sanitizers(run_emulated, check):
 
 def test_a_planted_overrun_is_caught(run_emulated):
     """The extra store changes no result, so only ASan can see it."""
-    fault = ("if (slice.leads) out[", "out[geometry.rows] = T(0); if (slice.leads) out[")
+    fault = ("if (slice.is_leader) out[", "out[geometry.rows] = T(0); if (slice.is_leader) out[")
     assert "heap-buffer-overflow" in run_emulated(COS_SIM, fault, sanitize=True).stderr
 
 

@@ -23,6 +23,7 @@ def test_on_a_gpu(place, check):
     check(place)
 
 
+@pytest.mark.thorough
 def test_the_opposite_schedule(emulated, monkeypatch):
     monkeypatch.setattr(emulator.settings, "reversed", True)
     checks.fused_kernels_on_their_cases(emulated, ["float32", "complex64"])

@@ -11,6 +11,7 @@ _BROADCASTS = 0.1
 """A norm's warps each load a row's first element, on top of the row."""
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "row",
     [
@@ -41,6 +42,7 @@ def test_a_second_read_is_counted(emulated):
     assert launch_plan.traffic(schedule) == (2, 2)
 
 
+@pytest.mark.thorough
 def test_the_tool_prints_a_row(emulated, nvrtc, capsys):
     launch_plan.main(["tiny"])
     _, _, workload, launch = capsys.readouterr().out.splitlines()

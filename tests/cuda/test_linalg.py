@@ -37,6 +37,7 @@ def replanned():
     placeops.registry.forget_plans()
 
 
+@pytest.mark.thorough_on(emulator.PLACE)
 @pytest.mark.places("gpu", emulator.PLACE)
 @pytest.mark.parametrize(
     "check",
@@ -55,6 +56,7 @@ def test_on_a_gpu(place, check):
     check(place)
 
 
+@pytest.mark.thorough
 def test_the_opposite_schedule_on_many_multiprocessors(emulated, monkeypatch, replanned):
     monkeypatch.setattr(emulator.settings, "reversed", True)
     monkeypatch.setattr(module("runtime.launch"), "multiprocessors", lambda device: H100)
@@ -161,6 +163,7 @@ def instances(op, dtype):
     return list(dict.fromkeys(step.source for step in steps if hasattr(step, "source")))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("op", "dtype"),
     [

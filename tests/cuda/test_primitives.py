@@ -37,6 +37,7 @@ def launches(emulated, monkeypatch):
     return emulator.settings.launches
 
 
+@pytest.mark.thorough_on(emulator.PLACE)
 @pytest.mark.places("gpu", emulator.PLACE)
 @pytest.mark.parametrize(
     "check",
@@ -192,6 +193,7 @@ def test_a_new_shape_compiles_nothing(emulated, op):
     assert len(instances(op)) == len(dtypes)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("breadth", ["one", slow("the_rest")])
 @pytest.mark.parametrize("op", [op for op in (*PRIMITIVES, *ACTIVATIONS) if op != "reshape"])
 def test_instances_compile_cleanly(nvrtc, op, breadth, architecture):

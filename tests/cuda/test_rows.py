@@ -44,6 +44,7 @@ def sources(family, dtype, rows, length):
     return {launch.source for call in calls for launch in launches_of(schedule_of(call))}
 
 
+@pytest.mark.thorough_on(emulator.PLACE)
 @pytest.mark.places("gpu", emulator.PLACE)
 @pytest.mark.parametrize("check", row_checks.ANYWHERE)
 def test_anywhere(place, check):
@@ -59,6 +60,7 @@ def test_the_geometries_launch_every_kernel_in_the_opposite_schedule(emulated, m
     assert set(emulator.settings.launches) == {name for each in every for name in each.kernels()}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "dtype",
     ["float32", *(pytest.param(x, marks=pytest.mark.slow) for x in ("bfloat16", "float64"))],
@@ -92,6 +94,7 @@ def test_a_new_shape_compiles_nothing(family):
     assert all(each == found[0] for each in found)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("dtype", "length"),
     [

@@ -23,6 +23,7 @@ def on_the_stub(missing):
     return run
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("check", runtime_checks.ON_THE_STUB)
 def test_on_the_stub(on_the_stub, check):
     on_the_stub(f"{check.__name__}('gpu')")
@@ -81,6 +82,7 @@ def test_a_planned_call_asks_cuda_for_nothing_but_its_launch(on_the_stub):
     """)
 
 
+@pytest.mark.thorough
 def test_a_large_upload_pins_nothing(on_the_stub):
     on_the_stub("""
         host = np.arange(5 * 2**20, dtype=np.float32)
@@ -89,6 +91,7 @@ def test_a_large_upload_pins_nothing(on_the_stub):
     """)
 
 
+@pytest.mark.thorough
 def test_a_child_of_another_librarys_cuda_is_told_to_spawn(on_the_stub):
     on_the_stub("""
         import cupy
@@ -112,6 +115,7 @@ INFO = """
 """
 
 
+@pytest.mark.thorough
 def test_info_names_the_fix_for_a_gpu_that_is_too_old(on_the_stub):
     alone, beside = on_the_stub(INFO, "V100"), on_the_stub(INFO, "H100, V100")
     assert alone.startswith("gpu False gpu:0 is a Tesla V100")
@@ -120,6 +124,7 @@ def test_info_names_the_fix_for_a_gpu_that_is_too_old(on_the_stub):
     assert all("pip install '.[cuda12]'" in each for each in (alone, beside))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("folder", [None, "/cuda/include"])
 def test_info_names_the_fix_for_missing_headers(on_the_stub, folder):
     text = on_the_stub(f"""

@@ -14,6 +14,7 @@ from placeops import Input, NotFoundError, Output, Split
 from placeops.testing import Sample, assert_matches
 from tests.support import CONVNET, ROOT, randn
 
+pytestmark = pytest.mark.thorough
 PATIENCE = 240
 
 

@@ -40,6 +40,7 @@ def test_which_ops_split():
     assert set(OPS) - set(SPLITTING) == {"spectral_norm", "spectral_norm_grad"}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "name", [x if x in OPS else pytest.param(x, marks=pytest.mark.slow) for x in SPLITTING]
 )

@@ -177,6 +177,7 @@ def test_names_follow_the_call(da, lazy):
     assert len({name(), *others}) == 1 + len(others)
 
 
+@pytest.mark.thorough
 def test_names_are_the_same_in_another_process(lazy):
     code = """
         import dask.array as da, numpy as np

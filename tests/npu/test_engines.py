@@ -64,6 +64,7 @@ def test_a_tensor_outlives_a_change_of_engine(opencl):
         placeops.run_op("sqrt", old)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("engine", "before", "in_child"),
     [
@@ -237,6 +238,7 @@ def oclgrind(opencl, missing, tmp_path):
     return run
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "ops",
     [("matmul", "scatter_add", "slice"), pytest.param((), marks=pytest.mark.slow)],
@@ -248,6 +250,7 @@ def test_the_kernels_run_clean_under_oclgrind(oclgrind, ops):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("fault", "finding"),
     [

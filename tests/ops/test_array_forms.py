@@ -46,6 +46,7 @@ FORMS = {
 }
 
 
+@pytest.mark.thorough_on("emulated_cuda", "npu-opencl")
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("name", OPS)
 def test_same_result_as_a_clean_copy(place, name, form):
@@ -120,7 +121,7 @@ def test_a_list_is_not_blamed_for_an_array_s_dtype(dtype):
         ([[1j], [1]], "complex"),
         ([[1e9], [1]], "cannot represent"),
         ([[1e-20], [1]], "cannot represent"),
-        ([np.ma.masked_array([1.0]), [1]], "numbers"),
+        ([np.ma.masked_array([1.0]), [1]], "masked"),
         ("12", "must be an array"),
         ({1: 2}, "must be an array"),
     ],

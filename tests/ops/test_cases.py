@@ -55,6 +55,7 @@ def has_own_kernel(op):
     return op in PRIMITIVES or op in ("conv2d", "pool2d")
 
 
+@pytest.mark.thorough_on(emulator.PLACE)
 @pytest.mark.parametrize("op", list(filter(has_own_kernel, OTHERS)))
 @pytest.mark.slow_on("npu-numpy")
 def test_primitives_and_windows(place, op):
@@ -66,9 +67,17 @@ def test_primitives_and_windows(place, op):
 
 
 @pytest.mark.places("cpu", "gpu")
+@pytest.mark.parametrize(
+    "dtypes",
+    [
+        pytest.param(["float32"], id="float32"),
+        pytest.param(
+            ["bfloat16", "int64", "bool", "complex64"], id="others", marks=pytest.mark.thorough
+        ),
+    ],
+)
 @pytest.mark.parametrize("op", [op for op in OTHERS if not has_own_kernel(op)])
-def test_rules_and_composed_ops(place, op):
-    dtypes = ["bfloat16", "float32", "int64", "bool", "complex64"]
+def test_rules_and_composed_ops(place, op, dtypes):
     assert not check_all_that_exist(place, op, dtypes).missing
 
 
@@ -87,6 +96,7 @@ def refused(report):
     return [x for x in report.results if x.status == "skipped" and "too long" not in x.message]
 
 
+@pytest.mark.thorough_on("cpu")
 @pytest.mark.places("cpu", "gpu")
 @pytest.mark.parametrize("op", OPS)
 def test_the_default_kernels_at_real_sizes(place, op):

@@ -79,6 +79,7 @@ def meta(array):
     return None if array is None else TensorMeta.of(array)
 
 
+@pytest.mark.thorough
 @pytest.mark.slow_on("emulated_cuda", "npu-opencl")
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 @settings(max_examples=60)

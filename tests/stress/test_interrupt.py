@@ -56,6 +56,7 @@ def stalled_check(tmp_path):
             check.communicate()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("moment", "options"), [("starting", []), ("running", []), ("running", ["--in-process"])]
 )
@@ -67,6 +68,7 @@ def test_ctrl_c_ends_the_command_and_its_child(stalled_check, moment, options):
     assert check.returncode == 130
 
 
+@pytest.mark.thorough
 def test_the_child_does_not_outlive_a_killed_command(stalled_check):
     check = stalled_check("running")
     check.kill()

@@ -3,6 +3,7 @@ import pytest
 from tests.support import run_python
 
 
+@pytest.mark.thorough
 @pytest.mark.places("cpu", "npu", "emulated_cuda")
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_pool_started_after_the_parent_ran_kernels(place_name, method):
