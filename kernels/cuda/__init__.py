@@ -21,7 +21,7 @@ _DLPACK_CUDA = (2, 13)  # kDLCUDA, kDLCUDAManaged
 
 
 class CudaBackend(Backend):
-    """Work is queued on the caller's current stream. What imports CuPy is imported on first use."""
+    """Queues work on the caller's current stream. Modules that need CuPy load at first use."""
 
     name = "gpu"
     aliases = ("cuda",)
@@ -29,7 +29,10 @@ class CudaBackend(Backend):
 
     @functools.cached_property
     def layout_of(self) -> Any:  # type: ignore[override]
-        """Each call reads this for each input, and the public flag costs ten times as much."""
+        """Reads an array's layout. It prefers CuPy's private flag, which is ten times as fast.
+
+        Every call reads this for every input.
+        """
         has_shortcut = hasattr(self.cupy.ndarray, "_c_contiguous")
         contiguous = "_c_contiguous" if has_shortcut else "flags.c_contiguous"
         return operator.attrgetter("shape", "dtype", "data.device_id", contiguous)

@@ -9,7 +9,7 @@ MAX_RANK = 32
 
 
 def offset_calculator(axes: Sequence[Axis]) -> dict[str, Any]:
-    """The fields of an OffsetCalculator."""
+    """Returns the fields of the struct OffsetCalculator for these axes."""
     axes = axes or [Axis(1, ())]
     return {
         "rank": len(axes),

@@ -47,7 +47,7 @@ class Launch(NamedTuple):
     blocks: int
     threads: int
     buffers: tuple[Buffer | None, ...]
-    """One for each pointer in the kernel's arguments."""
+    """There is a buffer, or None, for each pointer in the kernel's arguments."""
     scalars: bytes
 
 
@@ -63,13 +63,13 @@ class Memcpy(NamedTuple):
 
 
 class LibraryCall(Protocol):
-    """Any other step, such as a product by cuBLAS."""
+    """A step that brings its own code, such as a matrix product by cuBLAS."""
 
     waits: bool
     """Does the host wait for the device? Then no CUDA graph can hold it."""
 
     def bind(self, device: int) -> Callable[[Sequence[int], int], None]:
-        """A function of the call's addresses and its stream. The device is current for both."""
+        """Returns `step(addresses, stream)`. The device is current here and when that runs."""
 
 
 class Schedule:
@@ -88,7 +88,7 @@ class Schedule:
         alignments = alignments or [VECTOR_BYTES] * len(inputs)
         self.inputs = tuple(map(self._add, inputs, alignments))
         self.outputs = tuple(map(self._add, outputs))
-        """None for an output that is not wanted."""
+        """An output that is not wanted is None."""
 
     def _add(self, meta: TensorMeta | None, alignment: int = VECTOR_BYTES) -> Any:
         buffer = Buffer(len(self.buffers), meta.shape, meta.dtype, alignment) if meta else None
@@ -96,7 +96,7 @@ class Schedule:
         return buffer
 
     def scratch(self, size: int, dtype: DType | str) -> Buffer:
-        """Uninitialized memory that lasts for the call."""
+        """Adds a buffer of uninitialized memory that lasts for the call."""
         buffer: Buffer = self._add(TensorMeta((size,), as_dtype(dtype)))
         return buffer
 
@@ -134,7 +134,7 @@ class Schedule:
 
 
 def vector_width(dtype: DType, length: int, *buffers: Buffer | None) -> int:
-    """The most elements per load that divide `length` and suit the buffers' addresses.
+    """Returns the most elements per load that divide `length` and suit the buffers' addresses.
 
     Beside 16 bytes and one element there are four 16-bit elements, which fit a 14x14 image.
     """
@@ -150,5 +150,5 @@ def vector_width(dtype: DType, length: int, *buffers: Buffer | None) -> int:
 
 
 def next_power_of_two(at_least: int, low: int, high: int) -> int:
-    """The smallest power of two that reaches `at_least`, kept between `low` and `high`."""
+    """Rounds `at_least` up to a power of two, and clamps that between `low` and `high`."""
     return max(low, min(high, 1 << max(at_least - 1, 0).bit_length()))

@@ -41,9 +41,9 @@ _CONSTANT = re.compile(r"constexpr int (\w+) = (\d+);")
 
 class Pointer(NamedTuple):
     name: str
-    """As in C: `x`, or `inputs[3]` for one of an array."""
+    """The field as C writes it: `x`, or `inputs[3]` for an element of an array."""
     dtype: DType | None
-    """None for `void*`."""
+    """It is None for `void*`."""
     is_written: bool
 
 
@@ -56,7 +56,7 @@ class Arguments(NamedTuple):
     """The whole struct, as a ctypes class."""
 
     def packed(self, scalars: Mapping[str, Any]) -> bytes:
-        """The bytes that follow the pointers. Nested structs are dicts, and arrays are lists."""
+        """Returns the bytes after the pointers. Nested structs are dicts, and arrays are lists."""
         names = (each.name.partition("[") for each in self.pointers)
         nulls = {name: () if bracket else 0 for name, bracket, _ in names}
         whole = _filled(self.layout, {**scalars, **nulls}, self.name)
@@ -87,7 +87,7 @@ class Source:
         return _signatures(self)
 
     def text(self) -> str:
-        """All that the compiler reads. It ends by checking our layout of the arguments."""
+        """Returns all that the compiler reads, ending in checks of the arguments' layout."""
         checks = []
         for name, _, layout in dict.fromkeys(each.arguments for each in self.kernels().values()):
             checks.append(f"static_assert(sizeof({name}) == {ctypes.sizeof(layout)});")
@@ -111,7 +111,7 @@ def _code(source: Source) -> str:
 
 
 def _expanded(path: Path, seen: set[Path]) -> str:
-    """A file with its headers pasted in, each once, so that the cache sees a change to one."""
+    """Pastes each header into a file once, so that a change to one changes the cache's key."""
     if path in seen:
         return ""
     seen.add(path)
@@ -171,13 +171,16 @@ def _signatures(source: Source) -> dict[str, Signature]:
 
 
 def divisor(value: int) -> dict[str, int]:
-    """The fields of a Divisor: n // value = (n + (n * multiplier >> 64)) >> shift for n < 2**63."""
+    """Returns a Divisor's fields.
+
+    For n < 2**63, n // value = (n + (n * multiplier >> 64)) >> shift.
+    """
     shift = (value - 1).bit_length()
     return {"value": value, "multiplier": (2**shift - value << 64) // value + 1, "shift": shift}
 
 
 def _filled(layout: Any, value: Any, path: str) -> Any:
-    """A ctypes value. ctypes alone would let a field be left out, or an integer wrap around."""
+    """Builds a ctypes value. ctypes alone would let a field be left out, or an integer wrap."""
     if issubclass(layout, ctypes.Structure):
         value = divisor(operator.index(value)) if layout.__name__ == "Divisor" else value
         kinds = {name: kind for name, kind, *_ in layout._fields_}

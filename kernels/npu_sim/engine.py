@@ -17,7 +17,7 @@ class Engine(Protocol):
     description: str
     memory_bytes: int
     alignment: int
-    """In bytes. A sub-buffer starts at a multiple of it."""
+    """A sub-buffer starts at a multiple of this many bytes."""
 
     def allocate(self, size: int) -> Buffer:
         """Raises MemoryError if it cannot."""

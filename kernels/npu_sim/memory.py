@@ -32,7 +32,7 @@ class Block:
     __slots__ = ("__weakref__", "buffer", "parent", "size")
 
     def __init__(self, buffer: Buffer, size: int, parent: "Block | None" = None) -> None:
-        """A part of a block keeps that `parent` out of the pool."""
+        """A sub-buffer's block holds on to its `parent`, so that the pool does not reuse that."""
         self.buffer, self.size, self.parent = buffer, size, parent
 
 
@@ -41,7 +41,7 @@ def using_allocator(allocator: DebugAllocator | None) -> AbstractContextManager[
 
 
 def _size_class(size: int) -> int:
-    """Rounded up by at most an eighth, so that nearby sizes share blocks."""
+    """Rounds a size up by at most an eighth, so that nearby sizes share blocks."""
     step = max(_SMALLEST_BLOCK, 1 << max(size.bit_length() - 4, 0))
     return max(step, ceil_div(size, step) * step)
 

@@ -19,9 +19,9 @@ def _view(buffer: Buffer, meta: TensorMeta) -> NDArray[Any]:
 
 def _eigh(x: NDArray[Any], *, uplo: str, is_test: bool) -> list[NDArray[Any]]:
     lower = np.tril(x if uplo == "L" else x.swapaxes(-1, -2))
-    spoil = np.where(np.isfinite(lower).all((-2, -1), keepdims=True), 1, np.nan)
-    values, vectors = np.linalg.eigh(np.where(spoil == 1, lower, 0))
-    return [values * spoil[..., 0], vectors * spoil]
+    one_or_nan = np.where(np.isfinite(lower).all((-2, -1), keepdims=True), 1, np.nan)
+    values, vectors = np.linalg.eigh(np.where(one_or_nan == 1, lower, 0))
+    return [values * one_or_nan[..., 0], vectors * one_or_nan]
 
 
 class NumpyEngine:

@@ -60,13 +60,13 @@ INSTRUCTIONS = _ELEMENTWISE | {
     "MatMul": "matmul",
     "SelfAdjointEig": "eigvalsh",
 }
-"""Each takes the inputs and attributes of this op. "Adds" is the one more: x + value."""
+"""Each instruction takes the inputs and attributes of its op. "Adds", x + value, has no op."""
 
 _ADDEND = FloatAttr("value", finite=False)
 
 
 def definition_of(name: str) -> OpDef:
-    """The built-in op of an instruction, even if a user's op has taken its bare name."""
+    """Returns an instruction's built-in op, even if a user's op has taken its bare name."""
     return get_op(f"placeops::{INSTRUCTIONS[name]}")
 
 

@@ -15,7 +15,10 @@ from ..sources import Source
 
 _THREADS = 256
 _MOST_DIRECT_TAPS = 1024
-"""One thread adds them all. A filter gradient has far more, and few outputs, which suits cuBLAS."""
+"""In the depthwise kernel, one thread adds up all the taps of an output.
+
+A filter gradient has far more taps and few outputs, so it goes to cuBLAS.
+"""
 
 
 def _fields(window: Window) -> dict[str, int]:

@@ -68,7 +68,10 @@ INLINE void tridiagonalize(Matrix& a, int n, Fragment<Real>& d, Fragment<Real>& 
       FOR_FRAGMENT(r, row) w[r] = w[r] + a(row, j) * a(j, k);
     }
     T overlap = element(0);
-    FOR_FRAGMENT(r, row) w[r] = row > k && row < n ? tau * w[r] : element(0), overlap = overlap + conjugate(w[r]) * v[r];
+    FOR_FRAGMENT(r, row) {
+      w[r] = row > k && row < n ? tau * w[r] : element(0);
+      overlap = overlap + conjugate(w[r]) * v[r];
+    }
     const Real shift = re(tau * reduce_lanes(overlap, Sum())) / 2;
     FOR_FRAGMENT(r, row) w[r] = w[r] - v[r] * shift;
 #pragma unroll 2
@@ -219,7 +222,9 @@ KERNEL(solve, Arguments, WARP, 8) {
     const Real one_or_nan = is_valid ? 1 : not_a_number();
     FOR_FRAGMENT(r, row) {
       ranks[own][row] = rank[r] = is_valid ? rank[r] : row;
-      if (args.values && row < n && first + own < args.batch) args.values[(first + own) * n + rank[r]] = d[r] / unit * one_or_nan;
+      if (args.values && row < n && first + own < args.batch) {
+        args.values[(first + own) * n + rank[r]] = d[r] / unit * one_or_nan;
+      }
       for (int j = 0; j < (is_valid ? 0 : n); ++j) a(row, j) = a(row, j) * one_or_nan;
     }
     if (!args.vectors) continue;

@@ -13,7 +13,7 @@ from ..sources import Source
 _WIDTHS = (4, 8, 16, 32, 64)
 _SHARED_MEMORY_BYTES = 48 * 1024
 _WORKSPACES_PER_MULTIPROCESSOR = 4
-"""Few enough for the matrices that are too large for shared memory to stay in the L2 cache."""
+"""Matrices too large for shared memory go to a workspace. This few of them stay in the L2 cache."""
 _LARGE_THREADS, _GRADIENT_THREADS, _GRADIENT_TILE = 512, 256, 32 * 33
 
 

@@ -11,7 +11,7 @@ from .rowwise.passes import column_sums, launch, over_rows, partials_for, sums_f
 from .rowwise.tiling import LARGE_THREADS, THREADS, ColumnTiling, Grid, KernelSet
 
 _SHARED_BYTES = 40 * 1024
-"""For the sums of each vector of a group, in group_norm_grad.cu."""
+"""group_norm_grad.cu has this much shared memory, for the sums of each vector of a group."""
 
 
 class _Sizes:
@@ -23,14 +23,14 @@ class _Sizes:
         self.channels_last = data_layout == "NHWC" and self.positions > 1
 
     def channels_first(self, threads_per_channel: int = 1) -> dict[str, int]:
-        """What ChannelsFirst adds to Rows."""
+        """Returns the fields that the struct ChannelsFirst adds to Rows."""
         names = ("positions", "groups", "channels_per_group")
         return {name: getattr(self, name) for name in names} | {
             "threads_per_channel": threads_per_channel
         }
 
     def channels_last_grid(self, kernels: KernelSet, multiprocessors: int) -> tuple[Grid, int]:
-        """The grid of ChannelsLast, and the number of its partials."""
+        """Returns the grid for the geometry ChannelsLast, and its number of partial results."""
         shape, size = (self.samples, self.positions, self.channels), self.channels_per_group
         columns = tiling.line_columns(kernels.vector_bytes)
         column_tiling = ColumnTiling.of(
@@ -60,7 +60,7 @@ def normalize(
     data_layout: str,
     silu: bool = False,
 ) -> None:
-    """With `silu`, y is the only output."""
+    """Queues group_norm. With `silu` it queues group_norm_silu, whose only output is y."""
     if x.size == 0:
         schedule.zero(*schedule.outputs)
         return
@@ -71,12 +71,8 @@ def normalize(
     if sizes.channels_last:
         width = vector_width(x.dtype, sizes.channels, x, scale, bias)
         kernels = norm_kernels("group_norm_nhwc", width, x, scale, bias, silu=silu)
-        two_passes(
-            schedule,
-            kernels,
-            *sizes.channels_last_grid(kernels, schedule.multiprocessors),
-            **fields,
-        )
+        grid, states = sizes.channels_last_grid(kernels, schedule.multiprocessors)
+        two_passes(schedule, kernels, grid, states, **fields)
     else:
         width = vector_width(x.dtype, sizes.positions, x)
         kernels = norm_kernels("group_norm", width, x, scale, bias, silu=silu)

@@ -2,7 +2,7 @@
 // the channels belong to the planes in NCHW, and are the inner axis in NHWC.
 #include "images.cuh"
 
-// As PoolAxis in opdefs/images/pool2d.py.
+// This mirrors PoolAxis in opdefs/images/pool2d.py.
 struct PoolAxis {
   Divisor out_size;
   i64 size, kernel, stride, before;

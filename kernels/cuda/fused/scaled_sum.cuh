@@ -14,7 +14,7 @@ struct alignas(2 * sizeof(AccT)) Scaled {
 
 using Scalar = Scaled<1>;
 
-// With the largest mantissa near 1.
+// Scales the values so that the largest mantissa is near 1.
 template <int N>
 INLINE Scaled<N> scaled(Array<AccT, N> values) {
   AccT peak = fabs(values[0]);

@@ -28,7 +28,7 @@ class _PowerIteration:
         self.resident = _BLOCKS_PER_MULTIPROCESSOR * schedule.multiprocessors
         per_block = self.lanes * _THREADS * _LOADS_IN_FLIGHT
         self.blocks = min(self.resident, ceil_div(weight.size, per_block))
-        """For a pass in the order of memory."""
+        """The number of blocks for a pass that reads the weight in memory order."""
         self.fields: dict[str, Any] = {
             "given_left": left,
             "given_right": right,
@@ -44,7 +44,7 @@ class _PowerIteration:
         self.schedule.launch(source, kernel, blocks, _THREADS, **self.fields, **fields)
 
     def _geometry(self, side: str) -> tuple[int, int, int]:
-        """For the product that gives one side's vector: its group, tiles and splits."""
+        """Returns the group size, tiles and splits of the product that gives one side's vector."""
         vectors = self.width // self.lanes
         if side == "left":
             group = next_power_of_two(ceil_div(vectors, _LOADS_IN_FLIGHT), 1, WARP)
@@ -58,7 +58,7 @@ class _PowerIteration:
         return group, tiles, max(1, min(self.resident // tiles, loads // _LOADS_IN_FLIGHT))
 
     def iterate(self, power_iters: int, eps: float) -> None:
-        """Afterwards the first of `sums` is sigma, if there was an iteration."""
+        """Queues the iterations. If there is at least one, it leaves sigma first in `sums`."""
         schedule, wide = self.schedule, compute_dtype(self.weight.dtype)
         lengths = {"left": self.height, "right": self.width}
         geometry = {side: self._geometry(side) for side in lengths if power_iters}

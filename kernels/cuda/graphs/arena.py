@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 ALIGNMENT = 256
-"""That of cudaMalloc. cuBLAS chooses its kernel by it, so less could change a result's bits."""
+"""cudaMalloc's alignment. cuBLAS picks its kernel by alignment, so less could change a result."""
 
 
 class Lifetime(NamedTuple):
@@ -15,7 +15,7 @@ class Lifetime(NamedTuple):
 
 
 def plan_arena(buffers: Sequence[Lifetime]) -> tuple[list[int], int]:
-    """Each buffer's offset, and the arena's size.
+    """Returns each buffer's offset, and the arena's size.
 
     The best layout is NP-hard. This is greedy by size: the largest goes first, at the lowest offset
     that is free for all its life.

@@ -25,9 +25,9 @@ from ..schedule import VECTOR_BYTES
 from .segments import Segment, split
 
 MAX_GRAPHS = 16
-"""The tuples of addresses that an arena remembers. The least recently used is dropped first."""
+"""An arena remembers this many tuples of addresses, and drops the least recently used."""
 MAX_ARENAS = 8
-"""The streams on which a segment keeps an arena, likewise."""
+"""A segment keeps an arena for this many streams, and drops the least recently used."""
 
 
 def compile_program(program: Program, steps: Sequence[Step]) -> list[Step]:
@@ -41,7 +41,7 @@ def compile_program(program: Program, steps: Sequence[Step]) -> list[Step]:
 
 
 class CudaGraph:
-    """What `queue(stream)` queues, ready to be launched on any stream of the current device."""
+    """Captures what `queue(stream)` queues, to be launched on any stream of the current device."""
 
     def __init__(self, queue: Callable[[int], None], device: int) -> None:
         # The caller's stream may be the legacy one, or have other threads' work coming to it.
@@ -62,22 +62,25 @@ class CudaGraph:
 
 
 def _destroy(executable: int, device: int) -> None:
-    """CUDA lets queued launches finish. The collector may call this in the midst of a capture."""
+    """Destroys a graph. CUDA lets its queued launches finish.
+
+    The garbage collector may call this in the midst of a capture.
+    """
     if not is_forked_child():
         with on_device(device), libcuda.relaxed_capture_mode():
             runtime.graphExecDestroy(executable)
 
 
 class Arena(NamedTuple):
-    """A stream orders its calls, so they can all use the same memory."""
+    """A segment's memory and graphs on one stream, whose calls run in order and can share them."""
 
     memory: Array
     graphs: OrderedDict[tuple[int, ...], CudaGraph | None]
-    """None for addresses that have been seen once, and may never come again."""
+    """The graph for each tuple of addresses. It is None for one that has been seen only once."""
 
 
 class GraphedSegment:
-    """The function of the Step that stands for a segment."""
+    """Runs a segment. It is the function of the Step that replaces the segment's steps."""
 
     def __init__(self, segment: Segment) -> None:
         self.segment, self._context = segment, primary_context(segment.device)
@@ -131,7 +134,7 @@ class GraphedSegment:
     def _launch_uncached(
         self, arrays: Sequence[Array], addresses: tuple[int, ...], stream: int
     ) -> None:
-        """Makes plain launches, or the graph if the addresses have been seen before."""
+        """Launches the kernels one by one, or builds a graph if the addresses were seen before."""
         segment, key = self.segment, stream_key(stream)
         arena = self.arenas.get(key) or Arena(
             eager_allocator((segment.arena_bytes,), as_dtype("uint8")), OrderedDict()

@@ -21,7 +21,7 @@ _NULL, _ARENA, _ARRAYS = 0, 1, 2
 class Node(NamedTuple):
     step: Step
     schedule: Schedule | None
-    """None for a view, which queues nothing."""
+    """It is None for a view, which queues nothing."""
 
 
 class Segment:
@@ -60,7 +60,7 @@ class Segment:
 
         self.schedules = [schedule for _, schedule in nodes if schedule]
         self.locations, self.arena_bytes = self._place_buffers(nodes, arrays)
-        """For each buffer of each schedule: which base address, and the offset from it."""
+        """Each buffer of each schedule is located by the index of a base address, and an offset."""
 
     def _owner(self, value: int | None) -> int | None:
         return self._owners.get(value, value)
@@ -89,7 +89,7 @@ class Segment:
 
 
 def split(program: Program, steps: Sequence[Step]) -> Iterator[Step | Segment]:
-    """The steps in order, with each longest run that suits a graph as one Segment."""
+    """Yields the steps in order, with each longest run that a graph can hold as one Segment."""
     last_read = {value: k for k, step in enumerate(steps) for value in step.inputs}
     last_read |= dict.fromkeys(program.outputs, len(steps))
     nodes = [_node(program, *pair) for pair in zip(program.instructions, steps, strict=True)]
@@ -106,7 +106,7 @@ def split(program: Program, steps: Sequence[Step]) -> Iterator[Step | Segment]:
 
 
 def _node(program: Program, instruction: Instruction, step: Step) -> Node | None:
-    """None for a step that waits, or whose kernel may do anything, as a user's may."""
+    """Returns None for a step that no graph can hold: one that waits, or a user's kernel."""
     if step.kernel is None or step.place is None:
         return None
     kernel = step.kernel.load()

@@ -82,7 +82,8 @@ struct ThreadGroup {
     return is_block() ? block_reduce(value, combine) : warp_reduce(value, combine, 1, size);
   }
 
-  // Of a condition that is the same throughout a group: must this thread join a reduction for it?
+  // True if any group of this warp has the condition, which must be the same throughout a group.
+  // All of the warp must then join the reduction that depends on it.
   INLINE bool any(bool condition) const { return __any_sync(ALL_LANES, condition); }
 };
 

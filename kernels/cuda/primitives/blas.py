@@ -18,7 +18,7 @@ from .elementwise import strided_copy
 
 _LARGEST_SIZE = 2**31 - 1
 _WORKSPACE_BYTES = 4 << 20, 32 << 20
-"""What NVIDIA recommends before Hopper, and from it on."""
+"""NVIDIA recommends the first size before Hopper, and the second from Hopper on."""
 _THREADS = 128
 
 
@@ -26,7 +26,7 @@ class Operand(NamedTuple):
     buffer: Buffer
     """The matrices, or for cublasGemmBatchedEx the pointers to them."""
     offset: int
-    """In bytes."""
+    """The operand starts this many bytes into the buffer."""
     layout: tuple[int, ...]
     """The leading dimension and, for cublasGemmStridedBatchedEx, the stride between matrices."""
 
@@ -138,7 +138,7 @@ def gemm(
 
 
 def _aligned(schedule: Schedule, x: Buffer) -> Buffer:
-    """x, or a copy of it if it is a view that starts off a 16-byte boundary."""
+    """Returns x, or a copy of it if it is a view that starts off a 16-byte boundary."""
     if x.alignment >= VECTOR_BYTES:
         return x
     copy = schedule.scratch(x.size, x.dtype)
@@ -149,7 +149,7 @@ def _aligned(schedule: Schedule, x: Buffer) -> Buffer:
 def _pointer_table(
     schedule: Schedule, buffers: Sequence[Buffer], axes: list[Axis], count: int
 ) -> Buffer:
-    """The address of each matrix of a batch, for one operand after another."""
+    """Queues a launch that lists the address of each matrix, for one operand after another."""
     table, (a, b, c) = schedule.scratch(3 * count, "uint64"), buffers
     schedule.launch(
         Source.of("primitives/gemm_pointers.cu", OPERANDS=3, MAX_RANK=MAX_RANK),

@@ -10,7 +10,7 @@ from ..sources import Source
 
 _THREADS, _WORDS_PER_THREAD = 256, 4
 _BATCH = 64
-"""The largest power of two whose arguments fit a kernel's 4 KB."""
+"""A launch takes this many inputs, the largest power of two that fits 4 KB of arguments."""
 _SOURCE = Source.of("primitives/concat.cu", BATCH=_BATCH, WORDS_PER_THREAD=_WORDS_PER_THREAD)
 
 

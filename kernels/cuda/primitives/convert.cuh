@@ -9,7 +9,7 @@ INLINE float round_to_odd(double value) {
   return __uint_as_float(truncated | (double(nearest) != value));
 }
 
-// The same with no float64, which could not hold every int64 either.
+// Rounds an int64 to odd directly, since a float64 could not hold every value.
 INLINE float round_to_odd(i64 value) {
   const u64 size = u64(absolute(value));
   const float nearest = float(size);

@@ -38,14 +38,17 @@ EXPRESSIONS = {
     "where": "x ? y : z",
     "cast": "convert<Out>(x)",
 }
-"""In CUDA. The inputs are x, y and z, in order; 16-bit ones are floats, and others as stored."""
+"""Each primitive as a CUDA C++ expression of its inputs x, y and z.
+
+A 16-bit input has been widened to float. The others have the type in which they are stored.
+"""
 
 _THREADS, _VECTORS_PER_THREAD = 256, 2
 _OF_SIZE = {1: "uint8", 2: "uint16", 4: "uint32", 8: "uint64", 16: "complex128"}
 
 
 def as_bits(buffer: Buffer) -> Buffer:
-    """For a kernel that only moves elements, so that dtypes of one size share an instance."""
+    """Views a buffer as raw bits, so that a kernel that only moves them compiles once per size."""
     return replace(buffer, dtype=as_dtype(_OF_SIZE[buffer.dtype.itemsize]))
 
 

@@ -6,7 +6,7 @@ INLINE void check_index(i64 index, i64 axis_size, i64* extremes) {
   if (index >= axis_size) atomicMax(extremes + 1, index);
 }
 
-// For a kernel that takes int32 and int64 indices in one instance.
+// Chooses the index type at run time, so that one instance of a kernel takes int32 and int64.
 template <class Args>
 INLINE i64 load_index(const Args& args, i64 at) {
   return args.is_int64 ? __ldg(static_cast<const i64*>(args.indices) + at)

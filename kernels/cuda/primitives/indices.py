@@ -16,7 +16,10 @@ from ..schedule import Buffer, Schedule
 
 @dataclass
 class RefuseCapture:
-    """A wait would invalidate a capture. As the first step, this leaves the capture as it was."""
+    """Raises if the stream is being captured, since a wait would invalidate the capture.
+
+    It is the first step, so the capture is left as it was.
+    """
 
     op: str
     waits: bool = True
@@ -52,7 +55,10 @@ class CheckIndices:
 
 @contextlib.contextmanager
 def checking_indices(schedule: Schedule, op: str, axis_size: int) -> Iterator[Buffer]:
-    """Around all of a kernel's steps. Gives the buffer for `check_index` in indices.cuh."""
+    """Wraps a kernel's steps in a check of its indices.
+
+    Yields the buffer that `check_index` in indices.cuh writes to.
+    """
     extremes = schedule.scratch(2, "int64")
     schedule.steps.append(RefuseCapture(op))
     schedule.zero(extremes)

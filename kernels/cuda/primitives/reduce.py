@@ -25,7 +25,7 @@ _CACHE_LINE = 128
 
 class Reducer(NamedTuple):
     name: str
-    """Of its struct in reducers.cuh."""
+    """The name of its struct in reducers.cuh."""
     nbytes: int
 
 
@@ -122,7 +122,10 @@ def _reduce(
 
 
 def _separate(shape: Shape, axes: Shape) -> tuple[list[Axis], list[Axis], bool]:
-    """The kept and the reduced axes with their strides in x, and whether the last is reduced."""
+    """Returns the kept axes, the reduced axes, and whether the innermost axis is reduced.
+
+    Each axis has its stride in x.
+    """
     out_shape = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
     merged = coalesce(shape, broadcast_strides(shape, shape), broadcast_strides(out_shape, shape))
     kept = [Axis(size, (in_x,)) for size, (in_x, in_out) in merged if in_out]
@@ -131,14 +134,20 @@ def _separate(shape: Shape, axes: Shape) -> tuple[list[Axis], list[Axis], bool]:
 
 
 def _inner_block(loads: int, to_fill_gpu: int, per_line: int) -> tuple[int, int]:
-    """The threads for each output, and in a block. Merging costs, so a row gets few if it can."""
+    """Returns the threads per output and per block, when the innermost axis is reduced.
+
+    Merging the threads' results takes time, so a row gets few threads if it can.
+    """
     wanted = max(per_line, to_fill_gpu, loads // _LOADS_TO_SPLIT)
     group = next_power_of_two(min(wanted, ceil_div(loads, _LOADS_IN_FLIGHT)), 1, _THREADS)
     return group, group if group > WARP else _THREADS
 
 
 def _outer_block(loads: int, to_fill_gpu: int, per_line: int, length: int) -> tuple[int, int]:
-    """The same. Rows of x that are shorter than a cache line are read several at a time."""
+    """Returns the threads per output and per block, when the innermost axis is kept.
+
+    Rows of x that are shorter than a cache line are read several at a time.
+    """
     columns = next_power_of_two(length, 1, WARP)
     wanted = max(per_line // columns, to_fill_gpu)
     group = next_power_of_two(

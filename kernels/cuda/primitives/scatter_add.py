@@ -11,7 +11,7 @@ from .sort_indices import sort_indices
 
 _THREADS, _CHUNK = 256, 256
 _MOST_UNSORTED = 32
-"""Below `_CHUNK`, since only sorted indices have chunks."""
+"""More indices than this are sorted. It must be below `_CHUNK`, as only sorted ones have chunks."""
 
 
 def scatter_add(

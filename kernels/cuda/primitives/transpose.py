@@ -13,7 +13,7 @@ from .elementwise import as_bits, strided_copy
 _THREADS = 256
 _TILE_ELEMENTS, _TILE_BYTES, _MIN_SIDE = 4096, 16384, 4
 _SPARSEST_TILE = 8
-"""A matrix that fills less than one part in this many of a tile is quicker to copy directly."""
+"""A matrix smaller than a tile divided by this is quicker to copy directly."""
 
 
 def transpose(schedule: Schedule, x: Buffer, out: Buffer, perm: Shape) -> None:

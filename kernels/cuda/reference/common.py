@@ -42,7 +42,10 @@ def in_float64(kernel: Callable[..., Any], *, handles_empty: bool = False) -> Ca
 
 
 def scaled_by_max_abs(values: Array, axis: Any = None) -> tuple[Array, Array]:
-    """values / peak, whose squares stay in range, and the peak; 1 stands in for a peak of 0."""
+    """Returns values / peak and the peak, which is the largest magnitude, or 1 if that is 0.
+
+    The squares of the scaled values stay in range.
+    """
     peak = cp.abs(values).max(axis, keepdims=axis is not None)
     peak = cp.where(peak == 0, 1, peak)
     return values / peak, peak

@@ -8,7 +8,7 @@ from .common import in_float64, scaled_by_max_abs
 
 
 def _unit_rows(x: Array) -> tuple[Array, Array, Array]:
-    """Unit rows, peak / norm, and the peak of each row. A zero row gives zeros."""
+    """Returns the unit rows, and each row's peak / norm and peak. A zero row stays zero."""
     rows, peak = scaled_by_max_abs(x.reshape(len(x), -1), 1)
     norm = cp.sqrt((rows * rows).sum(1, keepdims=True))
     inverse = cp.where(norm == 0, 0, 1 / norm)

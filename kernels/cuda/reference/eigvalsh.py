@@ -10,7 +10,7 @@ from .common import in_float64
 
 
 def _eigh(x: Array, uplo: str, *, with_vectors: bool) -> tuple[Array, Array]:
-    """Eigenvalues and vectors (or None) of a non-empty batch, by CuPy, which waits for the device.
+    """Returns a non-empty batch's eigenvalues, and its vectors or None. CuPy waits for the GPU.
 
     Matrices go one at a time: given a batch, CuPy switches to a Jacobi solver, whose workspace
     overflows for large batches, and reports one failure code for all.

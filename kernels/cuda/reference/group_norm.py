@@ -8,7 +8,7 @@ from .common import in_float64, scaled_by_max_abs
 
 
 def _grouped(x: Array, groups: int, data_layout: str) -> Array:
-    """[N, groups, channels per group, spatial]."""
+    """Reshapes x to [N, groups, channels per group, spatial]."""
     x = x if data_layout == "NCHW" else cp.moveaxis(x, -1, 1)
     return x.reshape(x.shape[0], groups, x.shape[1] // groups, -1)
 

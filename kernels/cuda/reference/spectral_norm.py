@@ -9,7 +9,7 @@ from .common import in_float64, scaled_by_max_abs
 
 
 def _iterate(weight: Array, u: Array, v: Array, dim: int, power_iters: int, eps: float) -> Any:
-    """weight / sigma, then peak / sigma (0 if sigma is), the weight's peak, u and v."""
+    """Returns weight / sigma, peak / sigma (0 if sigma is 0), the weight's peak, u and v."""
     weight, peak = scaled_by_max_abs(weight)
     matrix, u, v = cp.moveaxis(weight, dim, 0).reshape(u.size, v.size), u.ravel(), v.ravel()
 

@@ -85,7 +85,7 @@ def _device_names(runtime: Any) -> list[str]:
 
 
 def _too_old(names: list[str]) -> list[str]:
-    """A sentence for each GPU that NVRTC cannot compile for."""
+    """Returns a sentence for each GPU that NVRTC cannot compile for."""
     from .compiler import architecture
     from .device import compute_capability
 
@@ -99,7 +99,7 @@ def _too_old(names: list[str]) -> list[str]:
 
 
 def _has_headers() -> bool:
-    """The question that CuPy asks before it compiles one of its own kernels."""
+    """Looks for the CUDA headers, as CuPy does before it compiles one of its own kernels."""
     pathfinder = importlib.import_module("cuda.pathfinder")
     return pathfinder.find_nvidia_header_directory("cudart") is not None
 

@@ -22,7 +22,7 @@ OPTIONS = ("--std=c++17",)
 
 
 def architecture(capability: int) -> str:
-    """NVRTC's name for a GPU. One that it does not know gets PTX, which the driver compiles."""
+    """Returns NVRTC's target for a GPU. An unknown GPU gets PTX, which the driver compiles."""
     older = [each for each in nvrtc.getSupportedArchs() if each <= capability]
     if not older:
         raise BackendUnavailableError(
@@ -33,7 +33,7 @@ def architecture(capability: int) -> str:
 
 
 def run_nvrtc(text: str, target: str, *options: str) -> tuple[bytes, bytes, str]:
-    """The binary for the target, with the last byte that CuPy cuts off; the PTX; and the log."""
+    """Returns the binary (with the last byte, which CuPy cuts off), the PTX and the log."""
     program = nvrtc.createProgram(text, "kernel.cu", [], [])
     try:
         nvrtc.compileProgram(program, [*OPTIONS, f"-arch={target}", *options])
@@ -47,7 +47,10 @@ def run_nvrtc(text: str, target: str, *options: str) -> tuple[bytes, bytes, str]
 
 
 def binary_for(source: Source, capability: int) -> bytes:
-    """Kept in CuPy's cache folder, behind a checksum: the driver would trust a damaged file."""
+    """Compiles a source, or reads its binary from CuPy's cache folder.
+
+    The file starts with a checksum, since the driver would trust a damaged one.
+    """
     text, target = source.text(), architecture(capability)
     key = hashlib.sha256(repr((text, target, OPTIONS, nvrtc.getVersion())).encode()).hexdigest()
     folder = Path(os.environ.get("CUPY_CACHE_DIR") or os.path.expanduser("~/.cupy/kernel_cache"))
@@ -66,7 +69,7 @@ def binary_for(source: Source, capability: int) -> bytes:
 
 
 _modules: dict[tuple[Source, int], Any] = {}
-"""Never unloaded, since a CUDA graph may hold a kernel after its plan is gone."""
+"""A module is never unloaded, since a CUDA graph may hold its kernel after the plan is gone."""
 
 
 def _load(source: Source, device: int) -> Any:
@@ -80,7 +83,7 @@ def _load(source: Source, device: int) -> Any:
 
 
 def load_kernel(source: Source, name: str, device: int) -> Any:
-    """A CuPy Function on the device, which must be current."""
+    """Returns the kernel as a CuPy Function on the device, which must be current."""
     if (source, device) not in _modules:
         _modules.setdefault((source, device), _load(source, device))  # another thread may be first
     return _modules[source, device].get_function(name)

@@ -43,7 +43,7 @@ PROTOTYPES = {
 }
 
 idle_handles: defaultdict[int, list[int]] = defaultdict(list)
-"""By device. A call takes a handle out while it runs, so no two threads ever share one."""
+"""Each device's unused handles. A call takes one out while it runs, so threads never share one."""
 
 
 @functools.cache
@@ -70,7 +70,10 @@ def call(name: str, *arguments: int) -> None:
 
 
 def error_for(library_name: str, problem: str, status: int, alloc_failed: int) -> Exception:
-    """For cuSOLVER too, which differs only in the status of a failed allocation."""
+    """Returns the exception for a status of cuBLAS or cuSOLVER.
+
+    The two differ only in the status of a failed allocation.
+    """
     if status == alloc_failed:
         return MemoryError(problem)
     if status == _NOT_INITIALIZED:
@@ -82,7 +85,7 @@ def error_for(library_name: str, problem: str, status: int, alloc_failed: int) -
 
 
 def take_handle(device: int) -> int:
-    """A handle on the current device, with neither TF32 nor 16-bit partial sums.
+    """Returns a handle on the current device, with TF32 and 16-bit partial sums turned off.
 
     The caller puts it into `idle_handles` afterwards.
     """

@@ -71,7 +71,7 @@ def _create(name: str) -> int:
 
 @contextlib.contextmanager
 def _handle(device: int) -> Iterator[tuple[int, int]]:
-    """A handle and its parameters on the current device, which no other thread has meanwhile."""
+    """Yields a handle and its parameters on the current device, for this thread's sole use."""
     try:
         taken = _idle_handles[device].pop()
     except IndexError:
@@ -105,7 +105,7 @@ class SyevBatched:
         batch, buffers = self.info.size, (self.matrices, self.values, self.info)
 
         def workspace_bytes(count: int) -> tuple[int, int]:
-            """On the device and on the host."""
+            """Returns the workspace that `count` matrices need, on the device and on the host."""
             sizes = c_size_t(), c_size_t()
             with _handle(device) as handle:
                 arguments = *handle, *self._problem(0, 0), *map(ctypes.addressof, sizes), count

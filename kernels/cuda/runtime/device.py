@@ -15,13 +15,13 @@ _MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
 
 @functools.cache
 def primary_context(index: int) -> int:
-    """The context that CuPy and torch use for a device."""
+    """Returns the context that CuPy and torch use for a device."""
     return libcuda.retain_primary_context(index)
 
 
 @contextlib.contextmanager
 def on_device(index: int) -> Iterator[None]:
-    """As `with cupy.cuda.Device(index)`, but it switches only if it must.
+    """Makes a device current, like `with cupy.cuda.Device(index)`, but switches only if it must.
 
     It sets the context, since cudaSetDevice can be undone only by a second cudaSetDevice, and that
     would create a context on a GPU that the program may never use.
@@ -43,7 +43,7 @@ def on_device(index: int) -> Iterator[None]:
 
 
 def stream_key(stream: int) -> Hashable:
-    """Tells a device's streams apart. All threads' default streams have one handle."""
+    """Returns a key that tells streams apart, though all per-thread streams share one handle."""
     return threading.current_thread() if stream == runtime.streamPerThread else stream
 
 
@@ -53,7 +53,7 @@ def multiprocessors(index: int) -> int:
 
 
 def compute_capability(index: int) -> int:
-    """90 for an H100."""
+    """Returns 10 * major + minor, which is 90 for an H100."""
     major, minor = (
         runtime.deviceGetAttribute(each, index) for each in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR)
     )

@@ -25,17 +25,18 @@ from .stream_capture import StreamCapture, capture_on, release_destroyed_graphs
 
 @dataclass
 class ForeignArray:
+    """Another library's array that we use in place, and the streams that may still read it."""
+
     owner: Any
-    """The other library's array."""
     device: int
     stream: Any
-    """The one that was current when the array came in."""
+    """The stream that was current when the array came in."""
     events: dict[Hashable, Any] = field(default_factory=dict)
     """An event after the latest use on each other stream, since that stream may be gone later."""
 
 
 foreign_arrays: dict[int, ForeignArray] = {}
-"""Of each borrowed array that is alive, by the id of the memory that it and its views share."""
+"""The foreign arrays that are alive, by the id of the memory that each shares with its views."""
 _in_flight: deque[tuple[Any, Any]] = deque()
 
 
@@ -83,7 +84,7 @@ def _tracked(array: Array, foreign: Any, index: int) -> Array:
 
 
 def _require_aligned(array: Array) -> None:
-    """A misaligned load is an error from which the CUDA context never recovers."""
+    """Refuses a misaligned array, since a CUDA context never recovers from a misaligned load."""
     size = array.dtype.itemsize
     strides = [step for step, length in zip(array.strides, array.shape, strict=True) if length > 1]
     if array.size and any(each % size for each in (array.data.ptr, *strides)):

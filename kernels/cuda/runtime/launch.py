@@ -36,7 +36,7 @@ def _bind_launch(launch: Launch, device: int) -> BoundStep:
     launch_kernel = driver.launchKernel
 
     def new_table() -> tuple[Callable[..., None], int]:
-        """cuLaunchKernel's list of one pointer, followed by the struct that it points to."""
+        """Allocates cuLaunchKernel's list of one pointer, followed by the struct it points to."""
         table = ctypes.create_string_buffer(bytes(8 + pointers.size) + scalars)
         struct.pack_into("P", table, 0, ctypes.addressof(table) + 8)
         return functools.partial(pointers.pack_into, table, 8), ctypes.addressof(table)
@@ -163,7 +163,7 @@ def run({inputs}):
 def _unrolled(
     schedule: Schedule, steps: list[BoundStep], several: bool, names: dict[str, Any]
 ) -> Callable[..., Any]:
-    """A call, written out for its buffers. Loops over them would double its time in Python."""
+    """Generates a call's Python code, unrolled over its buffers. Loops would double its time."""
     count = len(schedule.inputs)
     given = [each for each in schedule.inputs if each]
     made = [each for each in schedule.buffers[count:] if each]

@@ -28,7 +28,7 @@ def check(status: int) -> None:
 
 
 def retain_primary_context(index: int) -> int:
-    """Unlike cudaSetDevice, this leaves the thread's current device as it is."""
+    """Returns a device's context. Unlike cudaSetDevice, it does not make the device current."""
     device, context = c_int(), c_void_p()
     check(_library().cuDeviceGet(byref(device), index))
     check(_library().cuDevicePrimaryCtxRetain(byref(context), device))
@@ -36,7 +36,7 @@ def retain_primary_context(index: int) -> int:
 
 
 def device_of_address(address: int) -> int | None:
-    """None for memory that CUDA does not know."""
+    """Returns the index of the address's device, or None for memory that CUDA does not know."""
     index = c_int()
     get = _library().cuPointerGetAttribute
     status = get(byref(index), _POINTER_DEVICE_ORDINAL, c_uint64(address))
@@ -47,7 +47,7 @@ def device_of_address(address: int) -> int | None:
 
 
 def capture_info(stream: int) -> tuple[int, int, int]:
-    """The stream's capture status and, if that is active, the capture's id and its graph."""
+    """Returns the stream's capture status and, if that is active, the capture's id and graph."""
     status, number, graph = c_int(), c_uint64(), c_void_p()
     get = _library().cuStreamGetCaptureInfo_v2
     check(get(c_void_p(stream), byref(status), byref(number), byref(graph), None, None))

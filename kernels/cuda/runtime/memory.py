@@ -21,11 +21,11 @@ Allocate: TypeAlias = Callable[[Shape, DType], Array]
 
 _LEGACY_STREAM = runtime.streamLegacy
 eager_allocator: Allocate = cp.ndarray
-"""What `allocator_for` gives outside a capture."""
+"""`allocator_for` returns this when the stream is not being captured."""
 
 
 def allocator_for(stream: int) -> Allocate:
-    """What allocates for work on this stream, which is the current one."""
+    """Returns the allocator for work on this stream, which must be the current one."""
     if stream > _LEGACY_STREAM and runtime.streamIsCapturing(stream):
         return _capture_allocator
     return eager_allocator
@@ -66,7 +66,10 @@ def _capture_allocator(shape: Shape, dtype: DType) -> Array:
 
 @contextlib.contextmanager
 def cupy_on(index: int, *inputs: Array | None) -> Iterator[None]:
-    """For calls of CuPy's own functions: sets the device, and covers their temporaries too."""
+    """Wraps calls of CuPy's own functions.
+
+    It makes the device current, and keeps their inputs and temporaries alive as it does ours.
+    """
     with on_device(index):
         with _safe_in_a_capture():
             yield

@@ -25,7 +25,7 @@ _free_lock = PYFUNCTYPE(None, c_void_p)(("PyThread_free_lock", ctypes.pythonapi)
 
 
 class StreamCapture:
-    """What one graph keeps alive. It is also the CuPy allocator for the work in that graph."""
+    """Keeps one graph's memory alive. It is also the CuPy allocator for the work in that graph."""
 
     is_capture_safe = True
 
@@ -51,14 +51,14 @@ class StreamCapture:
         return cp.cuda.MemoryPointer(memory, 0)
 
     def keep_input(self, memory: Any) -> None:
-        """The graph's own blocks are kept already, and a hold on one would prevent its reuse."""
+        """Keeps an input alive, unless it is our own block, which could not then be reused."""
         if memory.ptr not in self._addresses:
             self._inputs[id(memory)] = memory
 
 
 @dataclass
 class _BlockHandle:
-    """An array's hold on a block, which may outlast the graph."""
+    """Holds an array's block, and then frees it for reuse. It may outlast the graph."""
 
     block: Any
     capture: weakref.ref[StreamCapture]
@@ -71,11 +71,11 @@ class _BlockHandle:
 
 _captures: dict[int, StreamCapture] = {}
 _locks: dict[int, int] = {}
-"""By capture id, as above. Each is held until the graph is destroyed."""
+"""A lock for each capture id, which is held until that capture's graph is destroyed."""
 
 
 def capture_on(stream: int) -> StreamCapture | None:
-    """The capture that a stream of the current device is in, if any."""
+    """Returns the capture that a stream of the current device is in, or None."""
     if stream <= runtime.streamLegacy:  # which CUDA cannot capture
         return None
     status, number, graph = libcuda.capture_info(stream)

@@ -19,7 +19,10 @@ from .memory import cupy_on
 from .stream_capture import capture_on
 
 MAX_STAGED_BYTES = 4 << 20
-"""CuPy stages an upload in pinned memory, rounded up to a power of two, and never unpins it."""
+"""Only an upload of up to this size goes through CuPy's pinned staging memory.
+
+CuPy rounds that memory up to a power of two, and never unpins it.
+"""
 
 
 def _eager_stream(action: str, fix: str) -> int:
@@ -29,7 +32,7 @@ def _eager_stream(action: str, fix: str) -> int:
 
 
 def upload(host: NDArray[Any], index: int) -> Array:
-    """The caller may overwrite `host` as soon as this returns."""
+    """Copies an array to a GPU. The caller may overwrite `host` as soon as this returns."""
     with cupy_on(index):
         if host.ndim == 0 and capture_on(get_current_stream().ptr):
             return _scalar_in_a_graph(host)
@@ -47,7 +50,7 @@ def upload(host: NDArray[Any], index: int) -> Array:
 
 
 def _scalar_in_a_graph(host: NDArray[Any]) -> Array:
-    """A memset node holds its value, whereas a copy would read the host at every launch."""
+    """Uploads a scalar by memset nodes, which hold its value. A copy would reread the host."""
     array, stream = cp.ndarray((), host.dtype), get_current_stream().ptr
     for offset, byte in enumerate(host.tobytes()):
         runtime.memsetAsync(array.data.ptr + offset, byte, 1, stream)

@@ -1,6 +1,6 @@
 """Keeps damaged cache files away from PoCL, which would abort the process on reading one.
 
-PoCL gets a folder of ours. Each file that it has compiled there is sealed with a checksum, and one
+PoCL gets a folder of ours. Each file that it has compiled there gets a checksum file, and one
 that no longer matches is removed, so that PoCL compiles it again.
 
 No library does this job: PoCL writes and reads these files itself, so neither pyopencl's cache nor
@@ -24,8 +24,8 @@ from .shutdown import at_exit
 _GRACE_SECONDS = 60
 
 
-def _compiled(folder: Path) -> Iterator[tuple[Path, Path]]:
-    """Each file and its seal. Those at the top of the folder are PoCL's drafts."""
+def _compiled_files(folder: Path) -> Iterator[tuple[Path, Path]]:
+    """Yields each compiled file and its checksum's path. PoCL's temporary files are skipped."""
     for pattern in ("*/*/program.bc", "*/*/*/*/*.so"):
         yield from ((file, file.with_suffix(".sha256")) for file in folder.glob(pattern))
 
@@ -34,26 +34,28 @@ def _checksum(file: Path) -> bytes:
     return hashlib.sha256(file.read_bytes()).digest()
 
 
-def _remove_unproven(folder: Path, started: float) -> None:
-    for file, seal in _compiled(folder):
+def _remove_unverified(folder: Path, started: float) -> None:
+    for file, checksum_file in _compiled_files(folder):
         with contextlib.suppress(OSError):  # removed by another process
-            if seal.exists():
-                sound = seal.read_bytes() == _checksum(file)
+            if checksum_file.exists():
+                is_intact = checksum_file.read_bytes() == _checksum(file)
             else:  # its writer was killed, or is still at work and about to load it
-                sound = file.stat().st_size > 0 and started - file.stat().st_mtime < _GRACE_SECONDS
-            if not sound:
+                is_intact = (
+                    file.stat().st_size > 0 and started - file.stat().st_mtime < _GRACE_SECONDS
+                )
+            if not is_intact:
                 file.unlink()
-                seal.unlink()
+                checksum_file.unlink()
 
 
-def _seal(folder: Path, started: float) -> None:
-    """Only what was written during this process's life: of older files nothing is known."""
-    for file, seal in _compiled(folder):
+def _write_checksums(folder: Path, started: float) -> None:
+    """Writes checksums for the files made since `started`. Older ones may already be damaged."""
+    for file, checksum_file in _compiled_files(folder):
         with contextlib.suppress(OSError):
-            if not seal.exists() and file.stat().st_mtime >= started:
+            if not checksum_file.exists() and file.stat().st_mtime >= started:
                 draft = file.with_name(f"{uuid.uuid4().hex}.tmp")
                 draft.write_bytes(_checksum(file))
-                draft.replace(seal)
+                draft.replace(checksum_file)
 
 
 def _why_unwritable(folder: Path) -> str:
@@ -74,7 +76,7 @@ def _temporary_folder() -> Path | None:
 
 @contextlib.contextmanager
 def guarded_caches() -> Iterator[str]:
-    """For loading pyopencl and PoCL, which read these settings once. A user's own settings win.
+    """Sets the cache variables while pyopencl and PoCL load and read them. A user's own win.
 
     Yields what is wrong with the cache folder, if anything. Without one, PoCL lists no device.
     """
@@ -87,7 +89,7 @@ def guarded_caches() -> Iterator[str]:
     wanted = {"POCL_CACHE_DIR": str(folder), "PYOPENCL_NO_CACHE": "1"}
     added = {name: value for name, value in wanted.items() if name not in os.environ}
     started = time.time()
-    _remove_unproven(folder, started)
+    _remove_unverified(folder, started)
     os.environ.update(added)
     try:
         yield problem
@@ -102,5 +104,5 @@ def guarded_caches() -> Iterator[str]:
             del os.environ[name]
         if temporary:
             at_exit(lambda: shutil.rmtree(temporary, ignore_errors=True))
-    _seal(folder, started)
-    at_exit(lambda: _seal(folder, started))  # a kernel is compiled at its first launch
+    _write_checksums(folder, started)
+    at_exit(lambda: _write_checksums(folder, started))  # a kernel is compiled at its first launch

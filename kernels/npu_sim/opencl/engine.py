@@ -23,13 +23,16 @@ from .launches import plan, source
 from .shutdown import at_exit, driver_lock, exiting
 
 _GROUP_SIZE = 8
-"""Fixed, because PoCL compiles a kernel again for each new size."""
+"""The work-group size is fixed, because PoCL compiles a kernel again for each new size."""
 _LONGEST_QUEUE = 1024
-"""Each waiting launch holds host memory, and a caller can queue faster than the device runs."""
+"""The host waits after this many launches, since each one that is queued holds host memory."""
 
 
 def _call_driver(function: Callable[..., Any], *arguments: Any) -> Any:
-    """A driver may run out of memory in any call, and pyopencl's error is no MemoryError."""
+    """Calls the driver under its lock, and raises OutOfMemoryError if the driver runs out.
+
+    That can happen in any call, and pyopencl's own error is no MemoryError.
+    """
     try:
         with driver_lock:
             return function(*arguments)
@@ -87,7 +90,7 @@ class OpenClEngine:
         return array.reshape(meta.shape)
 
     def launcher(self, name: str, items: int, *scalars: Any) -> Callable[..., None]:
-        """A kernel's parameters are its buffers, `items`, and `scalars`, which are NumPy values."""
+        """Binds a kernel's `items` and `scalars` (NumPy values). The result takes its buffers."""
         kernel, size = self._kernels[name], (ceil_div(items, _GROUP_SIZE) * _GROUP_SIZE,)
         packed = [value.tobytes() for value in (np.int64(items), *scalars)]
 
@@ -118,8 +121,8 @@ class OpenClEngine:
     def finish(self) -> None:
         _call_driver(self._queue.finish)
 
-    def try_out(self) -> None:
-        """Some installations list a device, and then fail to build or run anything on it."""
+    def self_test(self) -> None:
+        """Runs a test kernel, since some drivers list a device that cannot run anything."""
         meta, buffer = TensorMeta((3,), "float32"), self.allocate(12)
         self.upload(buffer, np.array([1, 4, 9], np.float32))
         self.prepare("sqrt", [meta], [meta], {})(None, buffer, buffer)
@@ -144,7 +147,7 @@ def open_engine() -> OpenClEngine:
         for device in devices:
             try:
                 engine = OpenClEngine(device)
-                engine.try_out()
+                engine.self_test()
             except Exception as error:  # a broken driver fails in ways of its own
                 failures.append(f"{device.name}: {reason_of(error)}")
             else:

@@ -155,7 +155,7 @@ def _concat(engine: Any, parts: Sequence[TensorMeta], out: TensorMeta, *, axis: 
 
 
 def _reduce(engine: Any, op: str, x: TensorMeta, axes: Shape) -> Executable:
-    """A tree of launches for each run of neighbouring axes, the longest run first."""
+    """Plans a tree of launches for each run of neighbouring axes, the longest run first."""
     sizes: list[int] = []
     reduced: list[bool] = []
     for axis, size in enumerate(x.shape):

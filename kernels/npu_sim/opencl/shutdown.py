@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 
 driver_lock = threading.RLock()
-"""Held during every call into the driver. The exiting thread takes it for good."""
+"""Every call into the driver holds this lock. The exiting thread takes it for good."""
 exiting = threading.Event()
 
 _callbacks: list[Callable[[], object]] = []
@@ -22,7 +22,10 @@ def at_exit(callback: Callable[[], object]) -> None:
 
 
 class _AfterExitHandlers:
-    """atexit drops its handlers once all have run, and any of them may wait for a thread's call."""
+    """Runs the callbacks after every atexit handler, since a handler may wait for a thread's call.
+
+    atexit drops its handlers only once all of them have run, which calls `__del__`.
+    """
 
     def __init__(self) -> None:
         self.pid, self.is_due = os.getpid(), False

@@ -21,7 +21,9 @@ struct ChannelsLast : Columns {
   }
 
   INLINE i64 strip_of(i64 channel) const { return channel >> (__ffs(int(columns) * V) - 1); }
-  INLINE i64 first_partial(const ThreadSlice& slice, i64 group) const { return (slice.line * groups + group) * pieces * parts.value; }
+  INLINE i64 first_partial(const ThreadSlice& slice, i64 group) const {
+    return (slice.line * groups + group) * pieces * parts.value;
+  }
 
   // For each of a strip's groups, a few threads combine read(group, j) for j below count(group).
   template <class Value, class Combine, class Count, class Read, class Write>
@@ -61,7 +63,8 @@ struct ChannelsLast : Columns {
   }
 
   template <class State, class Combine>
-  INLINE State combine_partials(const void* partials, unsigned block, const ThreadSlice& slice, Lanewise<Combine>) const {
+  INLINE State combine_partials(const void* partials, unsigned block, const ThreadSlice& slice,
+                                Lanewise<Combine>) const {
     using Value = decltype(Combine()(State()[0], State()[0]));
     Value* of_group = ColumnGroup::shared_storage<Value>();
     const Strip own = strip(block);

@@ -14,10 +14,14 @@ struct CosSim {
   using State = Products;
   using Combine = Sum;
 
-  INLINE Inputs<2> open(const ThreadSlice& slice) const { return {{x + slice.origin, broadcast ? y : y + slice.origin}}; }
+  INLINE Inputs<2> open(const ThreadSlice& slice) const {
+    return {{x + slice.origin, broadcast ? y : y + slice.origin}};
+  }
 
   template <class Tile, class Group>
-  INLINE State reduce(const Inputs<2>&, const Tile& tile, const ThreadSlice&, Group group) const { return products(tile, group); }
+  INLINE State reduce(const Inputs<2>&, const Tile& tile, const ThreadSlice&, Group group) const {
+    return products(tile, group);
+  }
 
   INLINE AccT finish(const Inputs<2>&, const State& sums, const ThreadSlice& slice) const {
     const AccT cosine = Angle(sums).cosine;

@@ -24,10 +24,14 @@ struct CosSimGrad {
     AccT out_grad;
   };
 
-  INLINE Inputs<2> open(const ThreadSlice& slice) const { return {{x + slice.origin, broadcast ? y : y + slice.origin}}; }
+  INLINE Inputs<2> open(const ThreadSlice& slice) const {
+    return {{x + slice.origin, broadcast ? y : y + slice.origin}};
+  }
 
   template <class Tile, class Group>
-  INLINE State reduce(const Inputs<2>&, const Tile& tile, const ThreadSlice&, Group group) const { return products(tile, group); }
+  INLINE State reduce(const Inputs<2>&, const Tile& tile, const ThreadSlice&, Group group) const {
+    return products(tile, group);
+  }
 
   INLINE Result finish(const Inputs<2>&, const State& state, const ThreadSlice& slice) const {
     return {Angle(state), load_scalar(out_grad + slice.line)};

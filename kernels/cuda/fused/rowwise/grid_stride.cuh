@@ -10,7 +10,7 @@ struct GridStrideRows : Rows {
   i64 rows_per_group;
 };
 
-// With SPLIT a part is one tile, and `reduce_pass` has already run.
+// If SPLIT, each row is cut into parts of one tile, and `reduce_pass` has already run.
 template <int ITEMS, bool SPLIT, class Op>
 INLINE void grid_stride_pass(const Op& op) {
   const GridStrideRows& geometry = op.geometry;

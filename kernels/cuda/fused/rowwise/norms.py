@@ -26,7 +26,7 @@ def norm_kernels(
     inputs: int = 1,
     silu: bool = False,
 ) -> KernelSet:
-    """Kernels on norm.cuh. A scale that is absent takes the kernels of one in x's dtype."""
+    """Returns the kernels of a file built on norm.cuh. An absent scale or bias has x's dtype."""
     types: dict[str, Any] = {"Scale": (scale or x).dtype, "Bias": (bias or x).dtype}
     activation: dict[str, Any] = {"SILU": silu, "SATURATED": int(SATURATED)}
     return KernelSet.of(name, x.dtype, width, inputs=inputs, state=4, **types, **activation)
@@ -35,7 +35,7 @@ def norm_kernels(
 def norm_grad_kernels(
     name: str, width: int, x: Buffer, scale: Buffer | None, *, centered: bool, **sizes: Any
 ) -> KernelSet:
-    """Kernels on norm_grad.cuh."""
+    """Returns the kernels of a file built on norm_grad.cuh."""
     parameters = {"Scale": (scale or x).dtype, "CENTERED": centered, **sizes}
     return KernelSet.of(name, x.dtype, width, inputs=2, state=3, **parameters)
 
@@ -61,14 +61,8 @@ def row_norm_grad(
     kernels = norm_grad_kernels(
         "row_norm_grad", width, x, scale, centered=mean is not None, column_sums=len(affine)
     )
-    fields = {
-        "x": x,
-        "y_grad": y_grad,
-        "scale": scale,
-        "mean": mean,
-        "variance_or_inv_rms": variance_or_inv_rms,
-    }
-    fields |= {"x_grad": x_grad}
+    fields = {"x": x, "y_grad": y_grad, "scale": scale, "x_grad": x_grad}
+    fields |= {"mean": mean, "variance_or_inv_rms": variance_or_inv_rms}
     scalars = norm_scalars(length, epsilon)
     over_rows_and_columns(
         schedule, kernels, rows, length, affine, compute_dtype(x.dtype), **fields, **scalars

@@ -12,7 +12,7 @@ from .tiling import THREADS, ColumnTiling, Grid, KernelSet
 
 _SUM_ITEMS = 8
 _MOST_SERIAL_TERMS = 256
-"""That one thread adds up in turn. More would let rounding errors build up."""
+"""One thread adds up at most this many terms in turn, so that rounding errors stay small."""
 
 
 def launch(schedule: Schedule, kernels: KernelSet, grid: Grid, /, **fields: Any) -> None:
@@ -58,13 +58,11 @@ def over_columns(
     if whole := tiling.whole_columns(kernels, shape):
         launch(schedule, kernels, whole, partials=None, **fields)
         return
-    column_tiling = ColumnTiling.of(
-        shape, kernels.width, tiling.line_columns(kernels.vector_bytes), kernels.small
-    )
+    columns = tiling.line_columns(kernels.vector_bytes)
+    column_tiling = ColumnTiling.of(shape, kernels.width, columns, kernels.small)
     grid = tiling.column_parts(kernels, column_tiling, schedule.multiprocessors, kernels.width)
-    two_passes(
-        schedule, kernels, grid, grid.blocks * column_tiling.columns * kernels.width, **fields
-    )
+    states = grid.blocks * column_tiling.columns * kernels.width
+    two_passes(schedule, kernels, grid, states, **fields)
 
 
 def over_rows_and_columns(
@@ -77,7 +75,7 @@ def over_rows_and_columns(
     /,
     **fields: Any,
 ) -> None:
-    """A gradient by rows that also sums each of its terms down the columns, into `results`."""
+    """Queues a row-wise gradient that also sums its terms down the columns, into `results`."""
     multiprocessors, partials = schedule.multiprocessors, None
     grid = tiling.whole_rows(kernels, rows, length)
     if grid is None:
@@ -89,7 +87,8 @@ def over_rows_and_columns(
         tiles = {"chunk": tile, "parts": ceil_div(length, tile)}
         grid = Grid("apply", 0, THREADS, first.geometry | tiles)
 
-    # As many blocks as run at once, and several rows a group, keep the partial sums small.
+    # To keep the partial sums few, launch only the blocks that run at once, and give each group
+    # several rows.
     parts, size = grid.geometry["parts"], grid.geometry["group_size"]
     per_block = grid.threads // size
     resident = multiprocessors * (2 * THREADS // grid.threads) * per_block
@@ -107,13 +106,13 @@ def over_rows_and_columns(
 def sums_for(
     schedule: Schedule, results: list[Buffer | None], partial_rows: int, accumulator: DType
 ) -> Buffer | None:
-    """Scratch of [results, partial_rows, columns], unless no result is wanted."""
+    """Allocates scratch of [results, partial_rows, columns], or None if no result is wanted."""
     wanted = next(filter(None, results), None)
     return wanted and schedule.scratch(len(results) * partial_rows * wanted.size, accumulator)
 
 
 def column_sums(schedule: Schedule, sums: Buffer | None, results: list[Buffer | None]) -> None:
-    """Adds up the partial rows of `sums_for`."""
+    """Queues the launches that add up the partial rows in the scratch from `sums_for`."""
     if sums is None:
         return
     wanted = next(filter(None, results))

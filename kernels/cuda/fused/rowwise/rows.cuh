@@ -22,7 +22,9 @@ struct Rows {
     return {line, 0, part, line * length, 1, first, inside ? end : first, group_size * V, inside && first == 0};
   }
 
-  INLINE ThreadSlice slice(i64 row, i64 part) const { return slice(row, part, part * chunk, min((part + 1) * chunk, length)); }
+  INLINE ThreadSlice slice(i64 row, i64 part) const {
+    return slice(row, part, part * chunk, min((part + 1) * chunk, length));
+  }
   INLINE ThreadSlice whole_slice() const { return slice(group_index(blockIdx.x), 0, 0, length); }
   INLINE ThreadSlice part_slice(unsigned block) const { return slice(parts.quotient(block), parts.remainder(block)); }
 

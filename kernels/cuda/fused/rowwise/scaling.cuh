@@ -10,7 +10,7 @@ struct SumOfSquares {
   AccT sum;
   int exponent;
 
-  // Of a sum with exponent 0: did no square that matters leave the range?
+  // True if an unscaled sum shows that no square that matters overflowed or underflowed.
   static INLINE bool is_safe(AccT sum) {
     constexpr AccT LIMIT = by_precision<AccT>(0x1p64, 0x1p900);
     return sum > 1 / LIMIT && sum < LIMIT;

@@ -18,7 +18,8 @@ SECTOR_BYTES, LINE_BYTES = 32, 128
 class KernelSet:
     """The kernels of one .cu file: `<name>_small`, `_large`, `_reduce` and `_apply`.
 
-    The first two hold a row in registers, in up to `small` or `large` vectors a thread.
+    The first two hold a row in registers, in up to `small` or `large` vectors per thread.
+    The other two are the passes over a longer row. A vector has `width` elements.
     """
 
     name: str
@@ -28,7 +29,7 @@ class KernelSet:
     small: int
     large: int
     state_bytes: int
-    """Of one reduction."""
+    """The size of one reduction's State."""
 
     @classmethod
     def of(
@@ -43,11 +44,16 @@ class KernelSet:
         most_items: int = 32,
         **parameters: DType | int | str,
     ) -> "KernelSet":
-        """`state` and `column_sums` count accumulators: for a reduction, and for a column."""
+        """Sizes the tiles to fit the registers.
+
+        `state` is the number of accumulators in a reduction's State, and `column_sums` the number
+        of sums that are kept for each column.
+        """
         accumulator = compute_dtype(dtype).itemsize
         registers = inputs * ceil_div(width * dtype.itemsize, 4)
         registers += column_sums * width * accumulator // 4
-        # Of 80 and 128 registers a thread; the rest are for arithmetic, which float64 doubles.
+        # A thread has 80 registers in `_small` and 128 in `_large`. These budgets are the tile's;
+        # the rest are for arithmetic, which takes twice as many in float64.
         budgets = (48, 72) if column_sums else (32, 80)
         most_items = min(most_items, 10) if column_sums else most_items  # each keeps an address
         small = min(budgets[0] // registers, most_items, 16)
@@ -59,14 +65,17 @@ class KernelSet:
 
 class Grid(NamedTuple):
     kernel: str
-    """The end of its name."""
+    """The suffix of the kernel's name, such as "small"."""
     blocks: int
     threads: int
     geometry: dict[str, Any]
 
 
 def group_size(kernels: KernelSet, vectors: int, items: int) -> int:
-    """The threads that hold a row. It depends on the row alone, and so do the result's bits."""
+    """Returns how many threads share a row.
+
+    It does not depend on the number of rows, so neither do the bits of a row's result.
+    """
     threads = ceil_div(vectors, items)
     if threads > WARP:
         return ceil_div(threads, WARP) * WARP
@@ -81,7 +90,7 @@ def over_groups(kernel: str, groups: int, geometry: dict[str, Any]) -> Grid:
 
 
 def whole_rows(kernels: KernelSet, rows: int, length: int) -> Grid | None:
-    """None if a row does not fit a block's registers."""
+    """Returns the grid that reads each row once, or None if a row outgrows a block's registers."""
     vectors = length // kernels.width
     for kernel, items, threads in (
         ("small", kernels.small, THREADS),
@@ -95,7 +104,10 @@ def whole_rows(kernels: KernelSet, rows: int, length: int) -> Grid | None:
 
 
 def steps_per_part(steps: int, lines: int, multiprocessors: int, step_over_state: float) -> int:
-    """How to cut each of `lines` reductions, which would take one block `steps` loads a thread.
+    """Returns how many steps each part of a long reduction gets. A step is one load per thread.
+
+    There are `lines` reductions of `steps` steps each. `step_over_state` is the bytes that a block
+    loads in one step, over those of a part's state.
 
     Many blocks keep every multiprocessor busy to the end. But each block of the second launch
     reads the states of all its line's parts, which should stay below a sixteenth of its data:
@@ -117,13 +129,16 @@ def row_parts(kernels: KernelSet, rows: int, length: int, multiprocessors: int) 
 
 
 class ColumnTiling(NamedTuple):
-    """[outer, length, inner] as strips of `columns` vectors, with `depth` threads a column."""
+    """Cuts [outer, length, inner] into strips for a reduction along `length`, as in columns.cuh.
+
+    A block takes a strip that is `columns` vectors wide, with `depth` threads for each column.
+    """
 
     outer: int
     length: int
     inner: int
     width: int
-    """Columns for each outer index, with any padding."""
+    """The number of columns for each outer index, padding included."""
     columns: int
     depth: int
 
@@ -137,7 +152,10 @@ class ColumnTiling(NamedTuple):
         *,
         padded: bool = False,
     ) -> "ColumnTiling":
-        """As deep as gives a thread `items` vectors. No `padded` strip spans two outer indices."""
+        """Chooses the depth at which a thread has about `items` vectors.
+
+        If `padded`, no strip spans two outer indices.
+        """
         outer, length, inner = shape
         vectors = inner // lanes
         depth = next_power_of_two(
@@ -163,12 +181,15 @@ class ColumnTiling(NamedTuple):
 
 
 def line_columns(vector_bytes: int) -> int:
-    """The columns that span a cache line."""
+    """Returns how many columns span a cache line."""
     return min(WARP, LINE_BYTES // vector_bytes)
 
 
 def whole_columns(kernels: KernelSet, shape: tuple[int, int, int]) -> Grid | None:
-    """None if a strip of half a cache line does not fit a block's registers."""
+    """Returns the grid that reads each column once.
+
+    It is None if a strip that is half a cache line wide does not fit a block's registers.
+    """
     columns = line_columns(kernels.vector_bytes)
     for kernel, items, least_columns in (
         ("small", kernels.small, columns),
@@ -184,6 +205,5 @@ def column_parts(
     kernels: KernelSet, column_tiling: ColumnTiling, multiprocessors: int, states_per_column: float
 ) -> Grid:
     ratio = column_tiling.depth * kernels.vector_bytes / (states_per_column * kernels.state_bytes)
-    return column_tiling.grid(
-        "reduce", steps_per_part(column_tiling.steps, column_tiling.strips, multiprocessors, ratio)
-    )
+    steps = steps_per_part(column_tiling.steps, column_tiling.strips, multiprocessors, ratio)
+    return column_tiling.grid("reduce", steps)

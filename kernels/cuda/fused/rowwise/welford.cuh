@@ -9,7 +9,7 @@ struct Welford {
   AccT m2;              // their squared deviations from it, summed, over n
 };
 
-// Of a weight. Its error reaches only terms that are corrections.
+// An approximate reciprocal is enough, since its error reaches only terms that are corrections.
 INLINE float inverse_weight(float weight) { return fast_reciprocal(weight); }
 INLINE double inverse_weight(double weight) { return 1 / weight; }
 
