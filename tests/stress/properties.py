@@ -1,5 +1,6 @@
 """The property: a call gives the right answer, or a PlaceopsError that names the cause."""
 
+import functools
 import re
 import reprlib
 import traceback
@@ -17,6 +18,10 @@ from .forms import disguise
 
 def rerun_line(number, place_name):
     return f"python -m tests.stress properties --place {place_name} --first {number} --cases 1"
+
+
+_CAPTURED = 0.15
+"""The share of the cases that also run as a captured function."""
 
 
 def _describe(case, forms):
@@ -70,6 +75,12 @@ def _require_good_reason(case, error, place):
     assert "runs: kernel" not in str(account), f"there is a kernel, and yet: {error}"
 
 
+def _replays(op, given, options):
+    """The results of a captured call's second run, which is compiled, and of a plain replay."""
+    captured = placeops.capture(functools.partial(run_op, op, **options), place=options["place"])
+    return [op.unpack(captured(*map(given.get, op.input_names))) for _ in range(3)][1:]
+
+
 def _judge(case, given, place, rng):
     sample, op = case.sample, case.sample.op
     wanted = [name for name in op.output_names if rng.random() < 0.8] or list(op.output_names)
@@ -82,8 +93,11 @@ def _judge(case, given, place, rng):
         plain = np.asarray(array)
         native = plain if plain.dtype.isnative else plain.byteswap()
         assert native.tobytes() == sample.inputs[name].tobytes(), f"{name} was written"
-    outputs = {name: result[name] for name in wanted}
-    if case.consistent:
+    if not case.consistent:
+        return
+    results = [result, *(_replays(op, given, options) if rng.random() < _CAPTURED else ())]
+    for each in results:
+        outputs = {name: each[name] for name in wanted}
         assert_matches(sample, outputs, analytic_only=(place, case.variant) == ("cpu", _oracle(op)))
 
 

@@ -123,7 +123,8 @@ def _value_of(attr, rank, rng):
         if rng.random() < 0.3:
             axes.insert(rng.integers(len(axes) + 1), _integer(attr, rng))
         return one_of(rng, list, tuple)(axes)
-    raise NotImplementedError(f"no values for {type(attr).__name__}")
+    # An op's own kind of attribute, such as a resize's scale, so none of these is large.
+    return one_of(rng, 0, -1, 2, 0.75, math.nan, [], [2], [1.5, 0.5], (2, 0), [1, 2, 3])
 
 
 def other_attribute(sample, rng):

@@ -65,7 +65,7 @@ def use_onnx_model(folder, place):
 
 
 def held():
-    """The bytes of host arrays, the bytes on the NPU, and the open files that mapped weights use."""
+    """The bytes of host arrays, the bytes on the NPU, and the open files, for mapped weights."""
     placeops.synchronize("npu")
     traces = tracemalloc.take_snapshot().traces if tracemalloc.is_tracing() else ()
     arrays = sum(each.size for each in traces if each.domain == np.lib.tracemalloc_domain)

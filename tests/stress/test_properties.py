@@ -11,9 +11,11 @@ import pytest
 
 import placeops
 from placeops import InvalidArgumentError, register_kernel, run_op
-from placeops.registry import as_dtype
-from tests.stress import forms
+from placeops.program import Step
+from placeops.registry import as_dtype, get_backend
+from tests.stress import forms, properties, spoil
 from tests.stress.campaign import run_cases
+from tests.stress.cases import pick_kernel
 from tests.stress.properties import rerun_line, run_case
 from tests.support import ROOT, checked, randn
 
@@ -26,6 +28,19 @@ def test_a_slice_of_the_cases(place, place_name):
         except AssertionError as error:
             pytest.fail(f"{error}\n{rerun_line(number, place_name)}", pytrace=False)
     assert {"right", "refused"} <= outcomes
+
+
+@pytest.mark.slow
+def test_the_cases_reach_every_op_of_every_set():
+    drawn = {pick_kernel("cpu", np.random.default_rng(number))[0].name for number in range(4000)}
+    assert drawn == set(placeops.list_ops())
+
+
+def test_every_attribute_can_be_spoiled():
+    rng = np.random.default_rng(0)
+    for name in placeops.list_ops():
+        for attr in placeops.get_op(name).attrs:
+            assert spoil._value_of(attr, 3, rng) is not None
 
 
 def test_the_printed_line_runs_one_case():
@@ -72,6 +87,19 @@ def test_a_planted_fault_is_found(scratch_registry, fault, finding):
     number = first_case_of_tuned_mul()
     plant(fault)
     with pytest.raises(AssertionError, match=finding):
+        run_case(number, "cpu")
+
+
+@pytest.mark.thorough
+def test_a_fault_in_a_replay_is_found(monkeypatch):
+    def forgetful(self, program, steps):
+        (meta,) = program.metas_of(program.outputs)
+        return [Step(lambda: np.zeros(meta.shape, meta.dtype), (), program.outputs)]
+
+    number = first_case_of_tuned_mul()
+    monkeypatch.setattr(properties, "_CAPTURED", 1)
+    monkeypatch.setattr(type(get_backend("cpu")), "compile_program", forgetful)
+    with pytest.raises(AssertionError, match="expected"):
         run_case(number, "cpu")
 
 
