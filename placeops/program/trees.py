@@ -4,7 +4,7 @@ A tree's structure is `_ARRAY`, `(None, leaf, tag)` for any other leaf, or `(kin
 """
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -59,7 +59,7 @@ def _storage_class(kind: type) -> Any:
     return OrderedDict if issubclass(kind, OrderedDict) else dict
 
 
-def _tag(value: Any) -> Hashable:
+def _tag(value: Any) -> tuple[Any, ...]:
     """Tells apart values that are equal, as 1, 1.0 and True are, or 0.0 and -0.0."""
     if isinstance(value, tuple):
         return type(value), *map(_tag, value)

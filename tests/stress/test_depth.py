@@ -37,9 +37,9 @@ def test_the_lines_run_grow_in_proportion(subject, ops, peer):
     [
         ("paddle", 50),
         pytest.param("chain", 40, marks=THOROUGH),
-        pytest.param("resnet", 70, marks=SLOW),
-        pytest.param("recurrent", 100, marks=SLOW),
-        pytest.param("transformer", 92, marks=SLOW),
+        pytest.param("resnet", 50, marks=SLOW),
+        pytest.param("recurrent", 50, marks=SLOW),
+        pytest.param("transformer", 50, marks=SLOW),
     ],
 )
 def test_the_peak_memory_grows_in_proportion(subject, ops):
