@@ -44,6 +44,8 @@ HEADROOM = 4
 NARROW_ROUNDINGS = 2
 """The allowance for `rounds_intermediates`, in eps of the input's dtype: four half units."""
 _LARGE = 2**14
+_NEAR_OVERFLOW = 2.0**992
+"""Above this, a result times the growth of its sum may overflow float64."""
 
 
 @dataclass(frozen=True)
@@ -207,12 +209,15 @@ class Expectation:
             # Nothing vouches for a reference's own formula, which may cancel where another
             # does not, so it is held only to the largest of its results.
             scale = np.maximum(scale, sizes.max(initial=0)) if analytic_only else scale
+        overflowed = (sizes > _NEAR_OVERFLOW) & ~np.isfinite(scale)
         # An infinite input can make the scale of a finite element infinite or NaN.
         scale = _finite_or(scale, sizes)
         # Devices may flush numbers below the smallest normal of their arithmetic to zero.
         floor = max(float(working.tiny), float(stored.smallest_subnormal) / 2)
         rounding = sizes * (float(stored.eps) / 2) + floor
         arithmetic = ROUNDINGS * float(working.eps) * scale
+        if overflowed.any():  # the growth fits once it is multiplied by eps
+            arithmetic = np.where(overflowed, arithmetic * self._growth(name), arithmetic)
         if not (analytic_only or least):
             seen = np.abs(self._unique(name, self._same_precision[name]) - exact) - rounding
             # Per unit of scale, so that one ill-conditioned element loosens no other.

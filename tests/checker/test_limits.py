@@ -195,6 +195,16 @@ def test_one_huge_output_excuses_no_other():
     assert failures("grow", lambda x: np.exp(x) * (x > 9), "float32", ["small"])
 
 
+def test_a_scale_that_overflows_float64_still_allows_for_the_sum():
+    def one_by_one(x, lost=0):
+        return np.cumsum(x[lost:])[-1:].copy()
+
+    terms = np.full(4000, 4e304 / 3)
+    define("total", lambda x: x.sum(keepdims=True), lambda x: (1,), x=lambda rng, dtype: terms)
+    assert not failures("total", one_by_one, "float64", ["small"])
+    assert failures("total", partial(one_by_one, lost=1), "float64", ["small"])
+
+
 def test_a_sum_by_atomics():
     order = np.random.default_rng(0)
 

@@ -107,7 +107,7 @@ def test_an_edit_recompiles_only_the_kernels_that_are_built_from_that_file(tmp_p
     assert compiled_after_editing("linalg/cos_sim.py") == []
     assert compiled_after_editing("norms/rms_norm.py") == ["rms_norm"]
     assert compiled_after_editing("activations/elementwise.py") == ["silu"]
-    assert compiled_after_editing("../../../opdefs/common/activation.py") == ["silu"]
+    assert compiled_after_editing("../../../opdefs/common/rows.py") == ["rms_norm"]
 
 
 @pytest.mark.slow
