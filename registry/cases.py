@@ -47,7 +47,8 @@ class Accuracy:
     Without it, each element's scale is how far rounding the inputs moves it.
 
     `unique_form[name](call, value)` turns an output that has many right values into an array
-    that has one, which is compared in its place.
+    that has one, which is compared in its place. For an output named in `residuals` that
+    value is 0, so the kernel is not charged with the reference's own residual.
 
     With `exact_specials`, a NaN may not stand for an infinity, nor the other way round.
 
@@ -61,3 +62,4 @@ class Accuracy:
     )
     bounds: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     exact_specials: bool = False
+    residuals: tuple[str, ...] = ()

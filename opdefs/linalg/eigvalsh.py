@@ -219,7 +219,11 @@ register_op(
     split=split,
     cases=_CASES,
     fuzz=_fuzz,
-    accuracy=Accuracy(_error_scale, unique_form={"eigenvectors": _residual_and_overlap}),
+    accuracy=Accuracy(
+        _error_scale,
+        unique_form={"eigenvectors": _residual_and_overlap},
+        residuals=("eigenvectors",),
+    ),
     gradient=Gradient(
         doc="x_grad = V diag(eigenvalues_grad) Vᴴ, the full Hermitian matrix whatever uplo is.",
         of=["eigenvalues"],

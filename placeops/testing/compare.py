@@ -150,6 +150,11 @@ class Expectation:
         with np.errstate(all="ignore"):
             return form(self._call, wide) if form else wide
 
+    def _expected(self, name: str) -> Array:
+        exact = self._unique(name, self.exact[name])
+        is_residual = name in self.sample.op.accuracy.residuals
+        return np.where(np.isfinite(exact), 0, exact) if is_residual else exact
+
     @functools.cached_property
     def _same_precision(self) -> dict[str, Array]:
         try:
@@ -191,7 +196,7 @@ class Expectation:
         return self._limits[key]
 
     def _limit(self, name: str, analytic_only: bool, least: bool) -> Array:
-        meta, exact = self.metas[name], self._unique(name, self.exact[name])
+        meta, exact = self.metas[name], self._expected(name)
         assert meta is not None
         is_declared = name in self._scales
         if not is_inexact(meta.dtype):
@@ -284,7 +289,7 @@ class Expectation:
     def _worst(self, name: str, actual: Array, limit: Array) -> Deviation:
         accuracy, meta = self.sample.op.accuracy, self.metas[name]
         assert meta is not None
-        exact = self._unique(name, self.exact[name])
+        exact = self._expected(name)
         if name in accuracy.bounds:
             low, high = accuracy.bounds[name]
             if (outside := (actual < low) | (actual > high)).any():

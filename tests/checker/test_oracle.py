@@ -31,3 +31,10 @@ def test_an_error_scale_runs_references(scratch_registry):
     limit = Expectation(sample).limit(output)
     spoil("conv2d")
     np.testing.assert_array_equal(Expectation(sample).limit(output), limit)
+
+
+def test_a_kernel_is_not_charged_with_the_reference_s_residual():
+    expectation = Expectation(Sample.of("eigvalsh", randn(50, 3, 3).astype(np.float64)))
+    (own,) = expectation.deviations({"eigenvectors": expectation.exact["eigenvectors"]})
+    assert own.expected == 0
+    assert 0 < own.ratio < 1
