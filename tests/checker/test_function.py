@@ -155,6 +155,40 @@ def test_offsets_and_scales():
     assert "tiny-x" in str(quickly(no_epsilon, reference=rms_norm, examples=[(10 * X, W)]))
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_clamp_just_beyond_the_examples_values(seed):
+    def clamped(x):
+        return np.where(abs(x) > 5, np.sign(x), np.tanh(x))
+
+    report = quickly(clamped, reference=np.tanh, examples=[(randn(4, 50, seed=seed),)])
+    assert "moderate-x" in [each.case for each in report.failures]
+
+
+def test_an_intermediate_may_underflow():
+    def silu(x):
+        return x * np.exp(-np.logaddexp(0, -x))
+
+    example = (np.linspace(-95, -85, 21, dtype=np.float32),)
+    assert quickly(lambda x: x / (1 + np.exp(-x)), reference=silu, examples=[example]).ok
+    assert not quickly(lambda x: silu(x) * (x > -70), reference=silu, examples=[(X - 75,)]).ok
+
+
+def test_a_row_of_zeros():
+    def unit(x, least=1e-12):
+        return x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), least)
+
+    report = quickly(functools.partial(unit, least=0), reference=unit, examples=[(X,)])
+    assert only_failure(report).case == "zero_row-x"
+
+
+def test_a_row_of_zeros_may_break_its_ties_either_way():
+    def last_maximum(x):
+        return x.shape[-1] - 1 - x[..., ::-1].argmax(-1)
+
+    report = quickly(last_maximum, reference=lambda x: x.argmax(-1), examples=[(X,)])
+    assert {x.status for x in report.results if x.case == "zero_row-x"} == {"passed"}
+
+
 def test_small_elements_are_judged_beside_a_huge_one():
     x = np.float32([[16, 0.5, -1.5, 0.25, -0.75]])
     report = quickly(lambda x: np.exp(x) * (x > 9), reference=np.exp, examples=[(x,)])

@@ -39,6 +39,22 @@ def attention(q, k, v):
     return (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v
 
 
+def test_a_gradient_may_cancel_where_every_element_saturates(torch):
+    def sigmoid(x):
+        return 1 / (1 + (-x).exp())
+
+    example = (torch.tensor([0.06, 0.07, 0.15, 0.3, 1.0], requires_grad=True),)
+    report = quickly(torch.sigmoid, reference=sigmoid, examples=[example])
+    assert report.ok, report
+
+
+def test_a_row_of_zeros_may_take_either_slope_at_a_kink(torch, tensor):
+    report = quickly(
+        torch.relu, reference=lambda x: x.clamp(0), examples=[(tensor(3, 7, grad=True),)]
+    )
+    assert report.ok, report
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_llamas_rms_norm_and_its_gradient(tensor, dtype):
     example = tensor(4, 64, dtype=dtype, grad=True), tensor(64, dtype=dtype, grad=True)

@@ -26,8 +26,8 @@ _MARGIN = 4
 """A case runs the reference many times, so `is_affordable` is asked about a greater length."""
 _OFFSETS = {2: 100, 4: 300}
 """Offsets by item size, else 1,000. exp overflows there, but not in float64, and digits remain."""
-_SCALES = {"large": 2.0**8, "tiny": 2.0**-10}
-"""Factors at which squares overflow float16, and at which an epsilon matters."""
+_SCALES = {"moderate": 2.0**3, "large": 2.0**8, "tiny": 2.0**-10}
+"""Factors at which approximations clamp, squares overflow float16, and an epsilon matters."""
 
 
 class Cases:
@@ -64,6 +64,7 @@ class Cases:
         self._layouts(inputs)
         for name in self._example.floats:
             self._values(name, inputs)
+            self._zero_row(name, inputs)
         for axis in () if quick else axes:
             self._long(axis, axes)
         for name in self._example.floats:
@@ -215,6 +216,13 @@ class Cases:
             narrow = rounded(values, dtype)
             if np.isfinite(narrow).sum() == finite.size:
                 self._run(f"{kind}-{name}", inputs.with_array(name, narrow))
+
+    def _zero_row(self, name: str, inputs: Inputs) -> None:
+        """A row of padding, at which an unguarded norm or scale divides 0 by 0."""
+        x = inputs.arrays[name].copy()
+        if x.size:
+            x[(0,) * (x.ndim - 1)] = 0
+            self._run(f"zero_row-{name}", replace(inputs.with_array(name, x), has_ties=True))
 
     def _masks(self, name: str, inputs: Inputs, axes: list[Axis]) -> None:
         """Masks an input with -inf, along each axis on which the reference gives that a meaning."""

@@ -39,12 +39,14 @@ class Judge:
     rounds_intermediates: bool
     deterministic: bool
     _last: tuple[object, Expectation] | None = None
+    _usual_gradient: float = 0
 
     def expectation(self, inputs: Inputs) -> Expectation:
         """The reference's results. The last are kept, for the cases that differ only in layout."""
         if self._last is None or self._last[0] is not inputs.arrays:
-            is_derived = inputs.arrays is not self.example.arrays
-            made = Expectation(self.example, self.reference, inputs.arrays, is_derived=is_derived)
+            made = Expectation(self.example, self.reference, inputs.arrays, self._usual_gradient)
+            if inputs.arrays is self.example.arrays:
+                self._usual_gradient = made.largest_gradient
             self._last = inputs.arrays, made
         return self._last[1]
 
@@ -65,7 +67,7 @@ class Judge:
             return _failed("exception", str(error) + _DECLINING * is_guard)
         if first.written:
             return _failed("inputs", f"the function wrote to {listed(first.written)}")
-        verdict = self._compare(first, expected)
+        verdict = self._compare(first, expected, inputs)
         differing = [
             name
             for name, x in first.results.items()
@@ -73,7 +75,7 @@ class Judge:
         ]
         if verdict.status != "passed" or not differing:
             return verdict
-        if (verdict := self._compare(second, expected)).status != "passed":
+        if (verdict := self._compare(second, expected, inputs)).status != "passed":
             return verdict._replace(message=f"on a second call, {verdict.message}")
         if not self.deterministic:
             return verdict
@@ -91,7 +93,7 @@ class Judge:
             self.function, inputs.arrays, inputs.layouts, poison=poison, watch_inputs=True
         )
 
-    def _compare(self, outcome: Outcome, expected: Expectation) -> Verdict:
+    def _compare(self, outcome: Outcome, expected: Expectation, inputs: Inputs) -> Verdict:
         if outcome.results.keys() != expected.exact.keys():
             given, wanted = (listed(each) for each in (outcome.results, expected.exact))
             return _failed("shape", f"the function gives {given}, and the reference {wanted}")
@@ -101,7 +103,8 @@ class Judge:
         for name, actual in outcome.results.items():
             if problem := self._wrong_form(name, actual, expected):
                 return _failed("shape", problem)
-            if not actual.size:
+            is_ambiguous = inputs.has_ties and (name.endswith(GRAD) or not is_inexact(actual.dtype))
+            if is_ambiguous or not actual.size:
                 continue
             worst = expected.deviation(name, actual, rounds_intermediates=self.rounds_intermediates)
             if worst.ratio <= 1:

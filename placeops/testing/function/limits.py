@@ -25,6 +25,8 @@ _GAIN = 64
 """Makes the steps of `sensitivity` outlast a reference's own cast to float32."""
 _MAX_LOSS = 1 / 16
 """The largest share of the top result that a reference may lose and still be worth matching."""
+_RESCALED = 2**10
+"""An intermediate that underflows may then be multiplied, as silu's sigmoid is by x = -700."""
 _LARGE = 2**14
 _PERTURBATIONS = 4
 _SINGLE = {"float64": np.dtype("float32"), "complex128": np.dtype("complex64")}
@@ -54,12 +56,19 @@ def _underflow_floor(dtype: DType) -> float:
 
 
 class Expectation:
-    """The reference's results for some inputs. It raises CallError if that refuses them."""
+    """The reference's results for some inputs. It raises CallError if that refuses them.
+
+    `usual_gradient` is the largest element of a gradient on the example itself.
+    """
 
     def __init__(
-        self, example: Example, reference: Callable[..., Any], arrays: Named, *, is_derived: bool
+        self, example: Example, reference: Callable[..., Any], arrays: Named, usual_gradient: float
     ) -> None:
+        is_derived = arrays is not example.arrays
         self._example, self._arrays, self._is_derived = example, arrays, is_derived
+        # The gradient of a mean shrinks as its input grows, so the example's would excuse too much.
+        has_grown = any(x.size > example.arrays[name].size for name, x in arrays.items())
+        self._usual_gradient = 0 if has_grown else usual_gradient
         self._run = functools.partial(example.run, reference)
         self._wide = {name: widen(x) for name, x in arrays.items()}
         outcome = self._run(self._wide)
@@ -74,6 +83,10 @@ class Expectation:
         }
         self._spreads: dict[float, Named] = {}
         self._last_limit: Array = 0
+
+    @property
+    def largest_gradient(self) -> float:
+        return max((_peak(x) for key, x in self.exact.items() if key.endswith(GRAD)), default=0)
 
     def _evaluate(self, inputs: Named) -> Named:
         """The reference's results, or the exact ones if a step has left its domain."""
@@ -175,9 +188,10 @@ class Expectation:
             floor = ROUNDINGS * eps * _typical(scale)
             return floor if is_seen else np.minimum(floor, math.sqrt(eps) * scale)
         # A saturated softmax leaves one gradient near 0, so the others must give the terms' size.
-        largest = max(_peak(x) for key, x in self.exact.items() if key.endswith(GRAD))
         inputs = max(_peak(self._wide[key]) for key in self._example.floats)
-        return largest * max(ROUNDINGS * eps * max(1, inputs), 0 if scale.any() else math.sqrt(eps))
+        share = max(ROUNDINGS * eps * max(1, inputs), 0 if scale.any() else math.sqrt(eps))
+        # Where all of them saturate, as in a sigmoid's y (1 - y), the example must give it.
+        return max(share * self.largest_gradient, ROUNDINGS * eps * self._usual_gradient)
 
     def _float_limits(self, name: str, dtype: DType, narrow: float, step: float) -> Iterator[Array]:
         sizes = _finite(np.abs(self.exact[name]))
@@ -195,6 +209,7 @@ class Expectation:
         is_seen = bool((loss > HEADROOM * arithmetic).any())
         arithmetic = np.maximum(arithmetic, loss)
         arithmetic += self._cancellation(name, _eps(working), is_seen=is_seen)
+        arithmetic += _RESCALED * _underflow_floor(working)
         yield rounding + arithmetic
         yield rounding + np.maximum(arithmetic, self._spread(name, step) * (1 + per_scale))
 

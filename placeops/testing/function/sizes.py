@@ -33,6 +33,8 @@ class Inputs:
     arrays: Named
     sizes: Sizes = field(default_factory=dict)
     layouts: Mapping[str, str] = field(default_factory=dict)
+    has_ties: bool = False
+    """Values tie or lie on a kink, so an index or a gradient has several right answers."""
 
     def __str__(self) -> str:
         shapes = listed(f"{name} {x.dtype}{list(x.shape)}" for name, x in self.arrays.items())
@@ -122,7 +124,7 @@ class Resizer:
             if found := self.indices.get(name):
                 size = sizes.get(found.size, found.size)
                 arrays[name] = found.fitted(arrays[name], size, self.example.rng(name))
-        return Inputs(arrays, sizes, inputs.layouts)
+        return replace(inputs, arrays=arrays, sizes=sizes)
 
     def find_axes(self, accepts: Callable[[Axis, Sizes], bool]) -> list[Axis]:
         """For each size, the loosest rule whose next length is accepted."""
