@@ -71,16 +71,18 @@ def as_array(name: str, value: Any) -> Array:
     load_plugins()
     if locate(value) is not None:
         return value
+    variable = name if name.isidentifier() else "array"
     if _requires_grad(value):
         is_torch = isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
         fix = "Use placeops.interop.torch.run_op, or pass" if is_torch else "Pass"
         raise InvalidArgumentError(
-            f"{name} requires grad, and the result would not be tracked.\n{fix} {name}.detach()."
+            f"{name} requires grad, and the result would not be tracked.\n"
+            f"{fix} {variable}.detach()."
         )
     require(
         not _is_dask_collection(value),
         f"{name} is a Dask collection, and would be loaded whole.\n"
-        f"Use placeops.interop.dask.run_op, or pass {name}.compute().",
+        f"Use placeops.interop.dask.run_op, or pass {variable}.compute().",
     )
     for backend in known_backends():
         try:
@@ -93,7 +95,7 @@ def as_array(name: str, value: Any) -> Array:
     require(
         not hasattr(value, "__array__"),
         f"{name} is a {type(value).__name__}, which has no DLPack memory that a back end can read."
-        f"\nPass numpy.asarray({name}).",
+        f"\nPass numpy.asarray({variable}).",
     )
     raise InvalidArgumentError(
         f"{name} must be an array, a DLPack producer or a nested list of numbers, "

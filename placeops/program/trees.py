@@ -15,7 +15,7 @@ from placeops.registry.internal import Symbolic, as_array, locate, plan_cache
 
 _ARRAY = "array"
 _PLAIN = frozenset({int, float, complex, bool, str, type(None)})
-_PROTOCOLS = ("__dlpack__", "__cuda_array_interface__", "__dask_graph__")
+_PROTOCOLS = ("__array__", "__dlpack__", "__cuda_array_interface__", "__dask_graph__")
 
 
 class _DictSubclass(NamedTuple):

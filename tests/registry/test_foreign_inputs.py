@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from placeops import InvalidArgumentError, to_numpy, to_place
+from placeops import InvalidArgumentError, capture, to_numpy, to_place, value_and_grad
 
 
 class Labelled:
@@ -27,6 +27,16 @@ def test_labelled_arrays_in_memory_are_not_taken_for_lazy_or_masked_ones():
     assert to_numpy([row, row]).tolist() == [[1, 2], [1, 2]]
     with pytest.raises(InvalidArgumentError, match=r"is a Labelled, .*\nPass numpy.asarray"):
         to_numpy(row)
+
+
+@pytest.mark.parametrize("transform", [capture, value_and_grad])
+def test_a_transform_gives_the_same_advice(transform):
+    class Series:
+        def __array__(self, dtype=None, copy=None):
+            return np.ones(2, dtype)
+
+    with pytest.raises(InvalidArgumentError, match=r"Pass numpy.asarray\(array\)"):
+        transform(lambda x: x.sum())(Series())
 
 
 def test_labelled_arrays_on_dask_are_not_loaded(peer):
