@@ -2,7 +2,6 @@
 
 import functools
 import re
-import runpy
 
 import pytest
 
@@ -10,7 +9,7 @@ from placeops import register_kernel, run_op
 from placeops.libraries import Jax, LibraryBackend
 from placeops.registry.table import temporary_backend
 from placeops.testing import check_function
-from tests.support import ROOT, randn
+from tests.support import ROOT, randn, run_python
 
 pytestmark = [pytest.mark.peers, pytest.mark.usefixtures("torch_on_one_thread")]
 quickly = functools.partial(check_function, quick=True)
@@ -178,32 +177,31 @@ def test_a_jax_function_against_an_op(jax):
     assert report.ok, report
 
 
-@pytest.fixture
-def triton_softmax(torch, peer, monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
+def test_triton_kernels(peer):
+    """In a new process: Triton reads TRITON_INTERPRET on import, and torch.compile imports it."""
     peer("triton")
-    return runpy.run_path(ROOT / "tests" / "peers" / "triton_softmax.py")["softmax"]
-
-
-@pytest.mark.parametrize(
-    ("fault", "case"),
-    [
-        (None, None),
-        ("strides", "transposed-x"),
-        ("masked", "masked_prefix-x-axis1"),
-        ("tail", "example"),
-    ],
-)
-def test_triton_kernels(triton_softmax, tensor, fault, case):
-    report = quickly(
-        functools.partial(triton_softmax, fault=fault),
-        reference=lambda x: x.softmax(-1),
-        examples=[(tensor(2, 70),)],
-        keep_sizes=[2],
-        skip=["tiles"],
-    )
-    assert report.ok == (fault is None), report
-    assert next((each.case for each in report.failures), None) == case
+    code = """
+        import functools, torch
+        from placeops.testing import check_function
+        from tests.peers.triton_softmax import softmax
+        from tests.support import randn
+        for fault in (None, "strides", "masked", "tail"):
+            report = check_function(
+                functools.partial(softmax, fault=fault),
+                reference=lambda x: x.softmax(-1),
+                examples=[(torch.from_numpy(randn(2, 70)),)],
+                keep_sizes=[2],
+                skip=["tiles"],
+                quick=True,
+            )
+            print(report.ok, *(f"{x.case} {x.check}" for x in report.failures[:1]))
+    """
+    assert run_python(code, TRITON_INTERPRET=1).splitlines() == [
+        "True",
+        "False transposed-x values",
+        "False masked_prefix-x-axis1 values",
+        "False example values",
+    ]
 
 
 def test_the_manuals_examples_run(scratch_registry):
