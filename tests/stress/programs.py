@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from numpy.testing import assert_equal  # now, since a fork would copy a lazy import's lock
 
 from placeops import capture, load, to_numpy, value_and_grad
 
@@ -67,7 +68,7 @@ def run_threads(place, rounds):
             ]
         expected = _alone(path, place, range(THREADS * calls))
     for each in found:
-        np.testing.assert_equal(list(itertools.chain(*each)), expected)
+        assert_equal(list(itertools.chain(*each)), expected)
     return rounds * THREADS * calls
 
 
@@ -85,11 +86,11 @@ def run_forks(place, forks):
     def keep_busy():
         while not done.is_set():
             current[0] = workload = Workload(path, place)
-            np.testing.assert_equal([workload.run(seed) for seed in seeds], expected)
+            assert_equal([workload.run(seed) for seed in seeds], expected)
 
     def child():
         for workload in (current[0], pickle.loads(pickle.dumps(current[0]))):
-            np.testing.assert_equal([workload.run(seed) for seed in seeds], expected)
+            assert_equal([workload.run(seed) for seed in seeds], expected)
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool, switching_often():
         path = _write_model(folder)
