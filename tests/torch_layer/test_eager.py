@@ -123,6 +123,28 @@ def test_large_calls_run_on_torchs_threads(torch):
     assert subprocess.check_output(command, cwd=ROOT, text=True, timeout=300).split() == ["1", "0"]
 
 
+def test_torchs_threads_do_not_keep_the_callers_flush_mode(torch):
+    script = """
+        import numpy as np, torch, placeops
+        from placeops.interop.torch import run_op
+
+        torch.set_num_threads(2)
+        placeops.set_num_threads(2)
+        x = torch.from_numpy(np.ones((2000, 1000), np.float32))  # starts no thread
+        tiny = torch.from_numpy(np.full(1_000_000, 1e-40, np.float32))
+        for _ in ("our op starts the threads", "they exist already"):
+            torch.set_flush_denormal(True)
+            for _ in range(20):
+                run_op("softmax", x)
+            print(int(tiny[:1] * 2 == 0))
+            torch.set_flush_denormal(False)
+            print(np.count_nonzero((tiny * 2).numpy() == 0))
+    """
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    printed = subprocess.check_output(command, cwd=ROOT, text=True, timeout=300)
+    assert printed.split() == ["1", "0", "1", "0"]
+
+
 @pytest.mark.parametrize("check", torch_checks.ANYWHERE)
 def test_on_the_cpu(torch, check):
     check("cpu")

@@ -1,6 +1,8 @@
 """What the thread pool needs below Numba's level: atomics, locks and function pointers."""
 
+import ctypes
 import os
+import sys
 from typing import Any
 
 from llvmlite import ir
@@ -23,6 +25,23 @@ set_float_modes = types.ExternalFunction("fesetenv", types.int32(types.intp))
 allocate_lock = types.ExternalFunction("PyThread_allocate_lock", types.intp())
 acquire_lock = types.ExternalFunction("PyThread_acquire_lock", types.int32(types.intp, types.int32))
 release_lock = types.ExternalFunction("PyThread_release_lock", types.void(types.intp))
+
+
+def default_float_modes() -> int:
+    """FE_DFL_ENV, for `set_float_modes`. It is a symbol on macOS, and -1 in glibc and musl."""
+    if sys.platform == "darwin":
+        return ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(None), "_FE_DFL_ENV"))
+    return -1
+
+
+@intrinsic
+def stack_fenv(_: Any) -> Any:
+    """The address of room for any platform's fenv_t, on the caller's stack."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ptrtoint(cgutils.alloca_once(builder, ir.ArrayType(_WORD, 14)), _WORD)
+
+    return types.intp(), emit
 
 
 def _word(builder: Any, base: Any, index: Any) -> Any:

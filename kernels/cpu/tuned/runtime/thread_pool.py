@@ -32,18 +32,20 @@ from .native import (
     call_parallel,
     closure_maker,
     compare_exchange,
+    default_float_modes,
     exchange,
     fetch_add,
     get_float_modes,
     release_lock,
     set_float_modes,
+    stack_fenv,
     yield_core,
 )
 
 # The queue's words. Each thread then has a cache line, the caller first: the count of unclaimed
 # tasks in its share, and its lock while it sleeps on it.
 _IN_USE, _UNFINISHED, _FAILED, _TASKS, _FUNCTION, _BOUND, _THREADS, _OPENMP, _JOINED = range(9)
-_FLOAT_MODES = 10  # with room for any platform's fenv_t
+_DEFAULT_MODES, _FLOAT_MODES = 9, 10  # with room for any platform's fenv_t
 _LINE, _UNCLAIMED, _SLEEPER = 8, 24, 25
 
 _SPIN_COUNT = 256
@@ -96,7 +98,11 @@ def _worker_loop(queue: int, thread: int) -> None:
 
 @helper
 def _join(_: int, queue: int) -> None:
+    """Work on a borrowed thread, and leave its float modes as they were."""
+    own_modes = stack_fenv()
+    get_float_modes(own_modes)
     _work(queue, fetch_add(queue, _JOINED, 1))
+    set_float_modes(own_modes)
 
 
 _make_joining = closure_maker(_join)
@@ -126,7 +132,10 @@ def _run_all(queue: int, helpers: int, tasks: int, function: int, bound: int) ->
     if openmp:
         exchange(queue, _JOINED, 0)
         join, saved = _make_joining((queue,))
+        # OpenMP may start its threads here, and they keep the modes that they start with.
+        set_float_modes(atomic_load(queue, _DEFAULT_MODES))
         call_parallel(openmp, join, saved)
+        set_float_modes(queue + 8 * _FLOAT_MODES)
     _work(queue, 0)
     while atomic_load(queue, _UNFINISHED):
         yield_core()
@@ -145,6 +154,7 @@ class _Pool:
         """Given an OpenMP runtime, it starts no threads of its own."""
         self.words = np.zeros(_UNCLAIMED + MAX_THREADS * _LINE, np.int64)
         self.queue, self.words[_OPENMP] = self.words.ctypes.data, openmp
+        self.words[_DEFAULT_MODES] = default_float_modes()
         self.workers = MAX_THREADS if openmp else 0
         self.growing = threading.Lock()
 
