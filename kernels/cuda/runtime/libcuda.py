@@ -10,7 +10,7 @@ from typing import Any
 
 from cupy.cuda import driver
 
-_INVALID_VALUE, _OUT_OF_MEMORY = 1, 2
+_INVALID_VALUE, OUT_OF_MEMORY = 1, 2
 _POINTER_DEVICE_ORDINAL = 9
 _CAPTURE_MODE_RELAXED = 2
 _NO_DESTRUCTOR_SYNC = _USER_OBJECT_MOVE = 1
@@ -22,7 +22,7 @@ def _library() -> Any:
 
 
 def check(status: int) -> None:
-    if status == _OUT_OF_MEMORY:
+    if status == OUT_OF_MEMORY:
         raise MemoryError("the GPU has no room for the CUDA driver's own data.")
     driver.check_status(status)
 

@@ -5,6 +5,9 @@ capture the graph keeps the memory, unless the allocator has a true `is_capture_
 """
 
 import contextlib
+import functools
+import gc
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -13,6 +16,8 @@ from cupy.cuda import runtime
 
 from placeops.registry import Array, DebugAllocator, DType, Shape, as_dtype
 
+from . import libcuda
+from .availability import is_forked_child
 from .device import on_device
 from .foreign_arrays import foreign_arrays, record_use
 from .stream_capture import capture_on
@@ -44,6 +49,56 @@ def using_allocator(allocator: DebugAllocator) -> Iterator[None]:
 
     with cp.cuda.using_allocator(malloc):
         yield
+
+
+@contextlib.contextmanager
+def lasting_memory(index: int) -> Iterator[None]:
+    """A block in which this thread allocates memory that outlasts any one call, such as a constant.
+
+    If the current stream is being captured, the block runs beside the capture on another stream.
+    So it may upload and synchronize, and the graph holds none of its work.
+    """
+    allocate = functools.partial(_allocate_lasting, cp.cuda.get_allocator())
+    with on_device(index), libcuda.relaxed_capture_mode(), cp.cuda.using_allocator(allocate):
+        is_capturing = capture_on(cp.cuda.get_current_stream().ptr)
+        with cp.cuda.Stream(non_blocking=True) if is_capturing else contextlib.nullcontext():
+            yield
+
+
+class _LastingBlock:
+    """Memory straight from cudaMalloc, which any stream may read.
+
+    A pool would hand a freed block out again at once, in the order of the one stream that allocated
+    it. cudaFree first waits for the work on all streams.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.address, self.device = runtime.malloc(size) if size else 0, runtime.getDevice()
+        if size:
+            weakref.finalize(self, _free, self.address, self.device).atexit = False
+
+
+def _allocate_lasting(usual: Any, size: int) -> Any:
+    for is_last_try in (False, True):
+        try:
+            block = _LastingBlock(size)
+            memory = cp.cuda.UnownedMemory(block.address, size, block, block.device)
+            return cp.cuda.MemoryPointer(memory, 0)
+        except runtime.CUDARuntimeError as error:
+            if error.status != libcuda.OUT_OF_MEMORY:
+                raise
+        if not is_last_try:  # the pools may be caching the GPU's free memory
+            gc.collect()
+            for pool in (cp.get_default_memory_pool(), getattr(usual, "__self__", usual)):
+                getattr(pool, "free_all_blocks", lambda: None)()
+    raise MemoryError(f"the GPU has no room for {size:,} more bytes.")
+
+
+def _free(address: int, device: int) -> None:
+    """The garbage collector may call this in the midst of a capture."""
+    if not is_forked_child():
+        with on_device(device), libcuda.relaxed_capture_mode():
+            runtime.free(address)
 
 
 def record_reads(arrays: Sequence[Array | None], stream: int) -> None:

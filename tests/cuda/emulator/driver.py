@@ -132,6 +132,7 @@ def install(backend):
     backend.runtime.compiler.binary_for = _binary_for
     backend.runtime.libcuda.retain_primary_context = lambda index: CONTEXT
     backend.runtime.libcuda.relaxed_capture_mode = contextlib.nullcontext
+    backend.runtime.memory._allocate_lasting = lambda usual, size: arrays.malloc(size)
     backend.runtime.cublas.call = with_queued_products(backend.runtime.cublas.call, _enqueue)
 
 
