@@ -37,11 +37,26 @@ def _first_axis(layer: Any, input: torch.Tensor) -> int:
     return -len(row)
 
 
-class GroupNorm(nn.GroupNorm):
-    """`torch.nn.GroupNorm` on the op group_norm. A channels-last input is not copied."""
-
+class _Layer(nn.Module):
     place: str | None = None
     __prepare_scriptable__ = staticmethod(refuse_scripting)
+
+    # `swap` sets these two for a model's own class, whose settings may still be changed.
+    _epsilon_names: tuple[str, ...] = ()
+    _fixed_attributes: frozenset[str] = frozenset()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._fixed_attributes and value != getattr(self, name, None):
+            raise InvalidArgumentError(
+                f"{type(self).__name__}: {name} was read by this module's forward before swap, "
+                "and a change would be lost.\nSet it before you call swap."
+            )
+        for each in self._epsilon_names if name in self._epsilon_names else (name,):
+            super().__setattr__(each, value)
+
+
+class GroupNorm(_Layer, nn.GroupNorm):
+    """`torch.nn.GroupNorm` on the op group_norm. A channels-last input is not copied."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         _require_tensor(self, input)
@@ -58,11 +73,8 @@ class GroupNorm(nn.GroupNorm):
         return run_op("group_norm", *inputs, place=self.place, outputs=_Y, **attrs).y
 
 
-class LayerNorm(nn.LayerNorm):
+class LayerNorm(_Layer, nn.LayerNorm):
     """`torch.nn.LayerNorm` on the op layer_norm."""
-
-    place: str | None = None
-    __prepare_scriptable__ = staticmethod(refuse_scripting)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         _require_tensor(self, input)
@@ -71,11 +83,8 @@ class LayerNorm(nn.LayerNorm):
         return run_op("layer_norm", *inputs, place=self.place, outputs=_Y, **attrs).y
 
 
-class RMSNorm(nn.RMSNorm):
+class RMSNorm(_Layer, nn.RMSNorm):
     """`torch.nn.RMSNorm` on the op rms_norm."""
-
-    place: str | None = None
-    __prepare_scriptable__ = staticmethod(refuse_scripting)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         _require_tensor(self, x)
@@ -87,11 +96,8 @@ class RMSNorm(nn.RMSNorm):
         return run_op("rms_norm", x, weight, place=self.place, outputs=_Y, **attrs).y
 
 
-class GELU(nn.GELU):
+class GELU(_Layer, nn.GELU):
     """`torch.nn.GELU` on the op gelu."""
-
-    place: str | None = None
-    __prepare_scriptable__ = staticmethod(refuse_scripting)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         _require_tensor(self, input)
@@ -101,11 +107,8 @@ class GELU(nn.GELU):
         return run_op("gelu", input, place=self.place, approximate=self.approximate == "tanh")
 
 
-class SiLU(nn.SiLU):
+class SiLU(_Layer, nn.SiLU):
     """`torch.nn.SiLU` on the op silu. No op works in place, so `inplace` costs copies."""
-
-    place: str | None = None
-    __prepare_scriptable__ = staticmethod(refuse_scripting)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         _require_tensor(self, input)
