@@ -59,6 +59,8 @@ class Kernel:
 
 _table: dict[tuple[str, str, str], tuple[Kernel, ...]] = {}
 _setup_errors: dict[str, str | None] = {}
+_consulted: set[str] = set()
+"""The columns that were ever read. No plan depends on another, so filling it drops none."""
 
 
 def register_kernel(
@@ -111,7 +113,8 @@ def register_kernel(
                 ranked = sorted([kernel, *others], key=lambda each: -each.priority)
                 changes[key, column, dtype] = tuple(ranked)
             _table.update(changes)
-            plan_cache.invalidate()
+            if column in _consulted:
+                plan_cache.invalidate()
         return function
 
     return register
@@ -222,12 +225,13 @@ def temporary_backend(backend: Backend) -> Iterator[None]:
 
 def own_kernels(op: OpDef, device: str, dtype: str) -> tuple[Kernel, ...]:
     """The kernels that a device registered for an op and dtype, the preferred one first."""
-    return _table.get((op.full_name, _column(device), dtype), ())
+    _consulted.add(column := _column(device))
+    return _table.get((op.full_name, column, dtype), ())
 
 
 def kernels_of_device(device: str) -> list[Kernel]:
     """The kernels that a device registered. Unlike `list_kernels`, this traces no composite."""
-    column = _column(device)
+    _consulted.add(column := _column(device))
     return [x for key, kernels in list(_table.items()) if key[1] == column for x in kernels]
 
 
