@@ -16,6 +16,8 @@ from .sources import Source
 WARP = 32
 VECTOR_BYTES = 16
 MAX_BLOCKS = 2**31 - 1
+OPS_THAT_WAIT = frozenset({"eigvalsh", "gather", "scatter_add"})
+"""The ops whose schedule can have a step that `waits`."""
 
 
 @dataclass(frozen=True)

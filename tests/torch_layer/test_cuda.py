@@ -7,7 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from placeops.registry import OutOfMemoryError, get_backend, register_kernel, to_numpy
+import placeops
+from placeops import Input, Output
+from placeops.program.composite import _call_of_case
+from placeops.registry import Case, OutOfMemoryError, get_backend, register_kernel, to_numpy
+from placeops.registry.internal import composite_of, own_kernels
+from placeops.testing.samples import cases_for
+from tests.cuda.schedules import gradient_call, schedule_of
 
 pytestmark = pytest.mark.peers
 
@@ -132,3 +138,74 @@ def test_no_room_for_a_lazy_tensor_is_out_of_memory(torch, monkeypatch):
         to_numpy(lazy)
     with pytest.raises(torch.OutOfMemoryError, match=r"^silu: .*the pool is full"):
         importlib.import_module("placeops.interop.torch").run_op("silu", lazy)
+
+
+def waits(call):
+    """Does this very call, or one that its composite makes, have a step that waits on gpu?"""
+    op, dtype = call.op.generic or call.op, call.dtype.name
+    if not own_kernels(op, "gpu", dtype):
+        return any(map(waits, composite_of(op, dtype).calls(call)))
+    steps = () if op.name == "reshape" or not any(call.outputs) else schedule_of(call).steps
+    return any(getattr(step, "waits", False) for step in steps)
+
+
+def calls_of(op):
+    for dtype in {op.dtypes[0], op.dtypes[-1]}:
+        for case in cases_for(op.forward or op, dtype):
+            if case.kind != "invalid":
+                call = _call_of_case(op.forward or op, case, dtype)
+                if not op.forward:
+                    yield call
+                elif not call.attrs.get("is_test"):  # which leaves out what a gradient reads
+                    yield gradient_call(call)
+
+
+def is_tagged(torch, ours, op):
+    lists = {x.name: 2 for x in (*op.inputs, *op.outputs) if x.variadic}
+    return torch.Tag.cudagraph_unsafe in ours.torch_op(op, **lists).tags
+
+
+def test_the_ops_that_wait_are_kept_out_of_inductors_graphs(torch, ours):
+    ops = [op for op in map(placeops.get_op, placeops.list_ops()) if op.inputs and op.opset]
+    waiting = {op.name for op in ops if any(map(waits, calls_of(op)))}
+    tagged = {op.name for op in ops if is_tagged(torch, ours, op)}
+    assert {"eigvalsh", "embedding", "conv2d_grad"} <= waiting <= tagged
+    assert {name.removesuffix("_grad") for name in tagged - waiting} <= waiting
+
+
+def test_a_users_op_is_kept_out_unless_it_is_known_not_to_wait(torch, ours, scratch_registry):
+    case = Case("small", "ordinary", {"x": [1.0, 2.0]})
+
+    def define(name, composite=None, cases=(case,)):
+        schema = {"inputs": [Input("x")], "outputs": [Output("out")], "cases": cases}
+        return placeops.register_op(
+            name, dtypes=["float32"], infer_shape=lambda x: x.shape, composite=composite, **schema
+        )
+
+    def relu(x):
+        return placeops.run_op("relu", x)
+
+    def padded(x):
+        return placeops.run_op("pad", x, paddings=[1, 0], mode="reflect")[1:]
+
+    own = define("with_a_kernel", relu)
+    register_kernel(own, device="gpu", dtypes=["float32"])(lambda ctx, x: x)
+    unsafe = [
+        own,
+        define("calls_that", lambda x: placeops.run_op(own, x)),
+        define("gathers", padded),
+        define("has_no_case", relu, cases=()),
+        define("only_on_the_host"),
+    ]
+    assert all(is_tagged(torch, ours, op) for op in unsafe)
+    assert not is_tagged(torch, ours, define("launches", relu))
+    assert composite_of(unsafe[2], "float32").needs("float32")  # it is not merely unknown
+
+
+def test_a_torch_that_lacks_the_tag_still_gets_the_op(torch, ours, define, monkeypatch):
+    known = SimpleNamespace(pt2_compliant_tag=torch.Tag.pt2_compliant_tag)
+    registration = importlib.import_module("placeops.interop.torch.registration")
+    monkeypatch.setattr(registration, "torch", SimpleNamespace(**vars(torch) | {"Tag": known}))
+    define("on_an_old_torch", lambda ctx, x: -x)
+    op = ours.torch_op("on_an_old_torch")
+    assert (op.tags, op(torch.ones(1).double()).item()) == ([known.pt2_compliant_tag], -1)

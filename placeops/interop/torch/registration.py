@@ -14,6 +14,7 @@ from . import autograd, batching
 from .call import device_of, torch_dtype
 from .exchange import in_dual_level, run_on_tensors
 from .library import call_from, received, returned, schema_of
+from .waits import may_wait
 
 _LIBRARIES = {x: torch.library.Library(x, "FRAGMENT") for x in ("placeops", "placeops_user")}
 _defined: dict[OpDef, Any] = {}
@@ -45,13 +46,20 @@ def _has_lists(op: OpDef) -> bool:
     return any(slot.variadic for slot in (*op.inputs, *op.outputs))
 
 
+def _tags(op: OpDef) -> list[Any]:
+    tags = [torch.Tag.pt2_compliant_tag]
+    if hasattr(torch.Tag, "cudagraph_unsafe") and may_wait(op):  # torch 2.6 lacks the tag
+        tags.append(torch.Tag.cudagraph_unsafe)
+    return tags
+
+
 def _define(op: OpDef) -> Any:
     namespace = "placeops" if op.opset else "placeops_user"
     library, taken = _LIBRARIES[namespace], getattr(torch.ops, namespace)
     stem = "_".join([op.name, *map(str, op.lengths.values())])
     names = itertools.chain([stem], (f"{stem}_v{number}" for number in itertools.count(2)))
     name = next(each for each in names if not hasattr(taken, each))
-    library.define(name + schema_of(op), tags=[torch.Tag.pt2_compliant_tag])
+    library.define(name + schema_of(op), tags=_tags(op))
     library.impl(name, functools.partial(_kernel, op), "CompositeExplicitAutograd")
     overload = getattr(taken, name).default
     torch.library.register_fake(overload, functools.partial(_fake_kernel, op), lib=library)
