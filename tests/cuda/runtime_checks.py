@@ -4,8 +4,10 @@ They need no pytest. Those in ON_THE_STUB also run with no GPU, over `stub_drive
 """
 
 import contextlib
+import functools
 import gc
 import importlib
+import itertools
 import os
 import time
 import weakref
@@ -15,7 +17,7 @@ import numpy as np
 
 import placeops
 from placeops import TensorMeta, run_op, synchronize, to_numpy, to_place
-from placeops.registry import Context, get_backend
+from placeops.registry import Context, forget_plans, get_backend
 from placeops.registry.backends import parse_place
 from placeops.testing import Sample, assert_matches
 from tests.support import randn
@@ -82,8 +84,49 @@ class DLPackProducer:
 
 class InterfaceProducer:
     def __init__(self, array, **changes):
-        self.array = array
-        self.__cuda_array_interface__ = array.__cuda_array_interface__ | changes
+        self.array, self.interface = array, array.__cuda_array_interface__ | changes
+
+    @property
+    def __cuda_array_interface__(self):
+        return self.interface
+
+
+def private_pool(cupy):
+    """An allocator that knows captures, as torch's does, and its pool."""
+    pool = cupy.cuda.MemoryPool()
+
+    def allocate(size):
+        with module("runtime.libcuda").relaxed_capture_mode():
+            return pool.malloc(size)
+
+    allocate.is_capture_safe = True
+    return allocate, pool
+
+
+@contextlib.contextmanager
+def strict_capture(cupy, stream, graphs):
+    """Captures in torch's mode, which refuses cudaMalloc and cudaFree, and appends the graph."""
+    stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+    yield
+    graphs.append(stream.end_capture())
+
+
+def functions_with_constants():
+    """A composite and a captured function, each with its result for X."""
+    weights = randn(64) + 3
+    captured = placeops.capture(lambda x: x * weights + weights, optimize=False)
+    return [
+        (functools.partial(run_op, "relu"), np.maximum(X, 0)),
+        (captured, X * weights + weights),
+    ]
+
+
+def overwrite_free_memory(place):
+    """Returns arrays of 100s, in whatever blocks of a constant's size are free."""
+    hosts = [np.full(size, 100, np.float32) for size in (1, 64) for _ in range(8)]
+    with module("runtime.memory").lasting_memory(0):
+        arrays = [to_place(each, place) for each in hosts]
+    return arrays + [to_place(each, place) for each in hosts]
 
 
 def a_host_array_may_be_refilled_right_after_the_call(place):
@@ -138,18 +181,164 @@ def a_graph_reuses_its_memory_and_gives_it_back(place):
 
 def an_allocator_that_knows_captures_is_left_alone(place):
     with side_stream(place) as (cupy, stream):
-        pool, x = cupy.cuda.MemoryPool(), to_place(X, place)
-
-        def allocate(size):
-            return pool.malloc(size)
-
-        allocate.is_capture_safe = True
+        (allocate, pool), x = private_pool(cupy), to_place(X, place)
         stream.begin_capture()
         with cupy.cuda.using_allocator(allocate):
             copy_by_way_of_scratch(x)
         graph = stream.end_capture()
         assert (pool.used_bytes(), pool.total_bytes()) == (0, 2 * x.nbytes)
         del graph
+
+
+def lasting_memory_is_in_no_pool_and_no_graph(place):
+    with side_stream(place) as (cupy, stream):
+        (allocate, pool), graphs = private_pool(cupy), []
+        with cupy.cuda.using_allocator(allocate), strict_capture(cupy, stream, graphs):
+            with module("runtime.memory").lasting_memory(0):
+                kept, scalar, dropped = (to_place(x, place) for x in (X, X[0, 0], X))
+                synchronize(place)
+                with raises(MemoryError, "no room"):
+                    cupy.empty(2**50, "uint8")
+            del dropped
+        assert pool.total_bytes() == 0
+        np.testing.assert_array_equal(to_numpy(kept), X)  # the graph has not run
+        assert to_numpy(scalar) == X[0, 0]
+
+
+def a_graph_keeps_the_constants_that_it_reads(place):
+    """The warm-up, if there is one, is on another stream than the capture."""
+    with side_stream(place) as (cupy, stream):
+        x = to_place(X, place)
+        synchronize(place)
+        allocators = cupy.cuda.get_allocator(), private_pool(cupy)[0], cupy.cuda.malloc_async
+        for allocate, warm_ups in itertools.product(allocators, range(3)):
+            functions, graphs = functions_with_constants(), []
+            with cupy.cuda.using_allocator(allocate):
+                with cupy.cuda.Stream(non_blocking=True):
+                    outs = [function(x) for function, _ in functions * warm_ups]
+                    synchronize(place)
+                    del outs
+                with strict_capture(cupy, stream, graphs):
+                    outs = [(function(x), expected) for function, expected in functions]
+                del functions
+                forget_plans()
+                gc.collect()
+                synchronize(place)
+                bystanders = overwrite_free_memory(place)
+                graphs[0].launch(stream)
+                for out, expected in outs:
+                    np.testing.assert_array_equal(to_numpy(out), expected)
+                del outs, out, bystanders
+
+
+def a_constant_outlives_the_work_that_reads_it_on_any_stream(place):
+    with side_stream(place) as (cupy, _):
+        x, functions = to_place(X, place), functions_with_constants()
+        outs = [function(x) for function, _ in functions * 3]
+        synchronize(place)
+        with cupy.cuda.Stream(non_blocking=True) as other:
+            keep_busy(other)
+            outs = [(function(x), expected) for function, expected in functions]
+        del functions
+        forget_plans()
+        gc.collect()
+        bystanders = overwrite_free_memory(place)
+        synchronize(place)
+        with other:
+            for out, expected in outs:
+                np.testing.assert_array_equal(to_numpy(out), expected)
+        del bystanders
+
+
+class BothProtocols(InterfaceProducer, DLPackProducer):
+    def __init__(self, array):
+        InterfaceProducer.__init__(self, array)
+        DLPackProducer.__init__(self, array)
+
+
+def assert_in_order(place, theirs, x, foreign, call):
+    """`x` is the memory of `foreign`, whose library works on `theirs`. `call` is silu.
+
+    Whichever stream is behind, the call must see the write before it and not the one after it.
+    """
+    cupy, source = get_backend(place).cupy, to_place(X, place)
+    synchronize(place)
+    with cupy.cuda.Stream(non_blocking=True) as ours:
+        for given in (foreign, to_place(foreign, place)):
+            for _ in range(3):  # so that the later calls compile nothing
+                call(given)
+            for behind in (ours, theirs):
+                keep_busy(behind)
+                x.data.copy_from_device_async(source.data, x.nbytes, theirs)
+                out = call(given)
+                x.data.memset_async(0, x.nbytes, theirs)
+                assert not behind.done  # the host has not waited
+                (theirs if behind is ours else ours).synchronize()
+                assert_silu(out)
+                theirs.synchronize()
+
+
+def a_producers_writes_are_ordered_around_our_reads(place):
+    silu = functools.partial(run_op, "silu")
+    graphed = placeops.capture(lambda x: silu(x.T).T, optimize=False)
+    for producer, call in itertools.product((InterfaceProducer, BothProtocols), (silu, graphed)):
+        with side_stream(place) as (_, theirs):
+            x = to_place(X, place)
+            assert_in_order(place, theirs, x, producer(x), call)
+
+
+def an_adopted_array_is_downloaded_after_its_producers_writes(place):
+    with side_stream(place) as (cupy, theirs):
+        foreign = InterfaceProducer(to_place(X, place))
+        with cupy.cuda.Stream(non_blocking=True):
+            adopted = to_place(foreign, place)
+            keep_busy(theirs)
+            foreign.array.data.memset_async(0, X.nbytes, theirs)
+            assert not to_numpy(adopted).any()
+
+
+def work_that_we_cannot_see_is_ordered_when_its_input_is_dropped(place):
+    with side_stream(place) as (cupy, theirs):
+        foreign, out = InterfaceProducer(to_place(X, place)), to_place(0 * X, place)
+        with cupy.cuda.Stream(non_blocking=True) as ours:
+            keep_busy(ours)
+            out.data.copy_from_device_async((x := to_place(foreign, place)).data, X.nbytes)
+            del x
+            foreign.array.data.memset_async(0, X.nbytes, theirs)
+            theirs.synchronize()
+            np.testing.assert_array_equal(to_numpy(out), X)
+
+
+def a_producers_capture_is_joined_or_refused(place):
+    with side_stream(place) as (cupy, theirs):
+        foreign, graphs = InterfaceProducer(to_place(X, place)), []
+        adopted = to_place(foreign, place)
+        with strict_capture(cupy, theirs, graphs):
+            with cupy.cuda.Stream.null:
+                for given in (foreign, adopted):
+                    with raises(placeops.InvalidArgumentError, "default stream cannot join"):
+                        run_op("silu", given)
+            with (ours := cupy.cuda.Stream(non_blocking=True)):
+                out = run_op("silu", adopted)
+        out.data.memset_async(0, X.nbytes, ours)
+        ours.synchronize()
+        graphs[0].launch(theirs)
+        assert_silu(out)
+
+
+def torchs_writes_are_ordered_around_our_reads(place, device="cuda"):
+    import torch
+
+    with side_stream(place) as (cupy, theirs):
+        tensor = torch.tensor(X, device=device)
+        memory = cupy.cuda.UnownedMemory(tensor.data_ptr(), X.nbytes, tensor, 0)
+        x = cupy.ndarray(X.shape, X.dtype, cupy.cuda.MemoryPointer(memory, 0))
+        early = to_place(tensor, place)  # while torch is on another stream
+        with torch.cuda.stream(torch.cuda.ExternalStream(theirs.ptr)):
+            assert_in_order(place, theirs, x, tensor, functools.partial(run_op, "silu"))
+            assert_in_order(place, theirs, x, early, functools.partial(run_op, "silu"))
+            late = to_place(tensor, place)
+        assert_in_order(place, theirs, x, late, functools.partial(run_op, "silu"))
 
 
 def foreign_arrays_are_captured_and_kept(place):
@@ -160,8 +349,6 @@ def foreign_arrays_are_captured_and_kept(place):
             early = to_place(xs[0], place)
             keep_busy(stream)
             run_op("silu", xs[1])  # leaves an event, which a strict capture may not query
-            warm = [cupy.empty(X.shape, X.dtype) for _ in xs]  # nor may it call cudaMalloc
-            del warm
             stream.begin_capture(cupy.cuda.runtime.streamCaptureModeThreadLocal)
             outs = [run_op("silu", each) for each in (early, *xs[1:])]
             del xs, early
@@ -189,8 +376,9 @@ def a_borrowed_temporary_outlives_the_work_that_reads_it(place):
 
 
 def a_borrowed_array_outlives_its_use_on_any_stream(place):
+    """The producers name no stream. If one did, to wait for that would be to wait for the use."""
     cupy = get_backend(place).cupy
-    for producer in (DLPackProducer, InterfaceProducer):
+    for producer in (DLPackProducer, functools.partial(InterfaceProducer, stream=None)):
         foreign = producer(to_place(X, place))
         x, alive = to_place(foreign, place), weakref.ref(foreign)
         synchronize(place)
@@ -400,6 +588,13 @@ ON_THE_STUB = [
     a_replay_changes_nothing_but_its_results,
     a_graph_reuses_its_memory_and_gives_it_back,
     an_allocator_that_knows_captures_is_left_alone,
+    lasting_memory_is_in_no_pool_and_no_graph,
+    a_graph_keeps_the_constants_that_it_reads,
+    a_constant_outlives_the_work_that_reads_it_on_any_stream,
+    a_producers_writes_are_ordered_around_our_reads,
+    an_adopted_array_is_downloaded_after_its_producers_writes,
+    work_that_we_cannot_see_is_ordered_when_its_input_is_dropped,
+    a_producers_capture_is_joined_or_refused,
     foreign_arrays_are_captured_and_kept,
     a_borrowed_temporary_outlives_the_work_that_reads_it,
     a_borrowed_array_outlives_its_use_on_any_stream,
@@ -416,5 +611,6 @@ ON_THE_STUB = [
 ON_A_GPU = [
     *ON_THE_STUB,
     lazy_torch_tensors_are_read_by_value,
+    torchs_writes_are_ordered_around_our_reads,
     cupys_own_kernels_are_safe_in_a_capture,
 ]

@@ -74,11 +74,32 @@ def test_work_on_gpu_1_makes_no_context_on_gpu_0(on_the_stub):
 def test_a_planned_call_asks_cuda_for_nothing_but_its_launch(on_the_stub):
     on_the_stub("""
         x = to_place(X, "gpu")
-        for _ in range(2):  # the first call registers the kernels, which drops its plan
-            run_op("silu", x)
+        run_op("silu", x)
+        run_op("silu", X, variant="reference")  # neither place's first call drops a plan
         gpus.calls.clear()
         run_op("silu", x)
         assert gpus.calls == {"cuLaunchKernel": 1}, gpus.calls
+    """)
+
+
+@pytest.mark.thorough
+def test_a_constant_is_freed_with_its_last_reader(on_the_stub):
+    on_the_stub("""
+        with side_stream("gpu") as (cupy, stream):
+            x, graphs = to_place(X, "gpu"), []
+            functions = functions_with_constants()
+            with cupy.cuda.using_allocator(private_pool(cupy)[0]):
+                with strict_capture(cupy, stream, graphs):
+                    outs = [function(x) for function, _ in functions]
+            constants = set(module("runtime.memory")._lasting)
+            del functions
+            forget_plans()
+            gc.collect()
+            synchronize("gpu")
+            assert len(constants) == 2 and constants <= gpus.blocks.keys()
+            graphs.clear()
+            synchronize("gpu")
+            assert not constants & gpus.blocks.keys()
     """)
 
 
@@ -141,10 +162,8 @@ def test_lazy_tensors_on_the_host(torch):
     runtime_checks.lazy_torch_tensors_are_read_by_value("cpu", "cpu")
 
 
-@pytest.mark.peers
-def test_lazy_tensors_that_claim_to_be_on_a_gpu(torch, on_the_stub):
-    on_the_stub("""
-        import torch
+TORCH_ON_THE_STUB = """
+        import contextlib, torch, types
         from placeops.kernels.cpu.dlpack import _capsule_pointer, _TensorHeader
 
         def labelled_cuda(tensor, stream, export=torch.Tensor.__dlpack__):
@@ -153,5 +172,55 @@ def test_lazy_tensors_that_claim_to_be_on_a_gpu(torch, on_the_stub):
             return capsule
 
         torch.Tensor.__dlpack__, torch.Tensor.__dlpack_device__ = labelled_cuda, lambda _: (2, 0)
+        streams = [0]
+
+        @contextlib.contextmanager
+        def on_stream(handle):
+            streams.append(handle)
+            yield
+            streams.pop()
+
+        torch.cuda.current_stream = lambda device: types.SimpleNamespace(cuda_stream=streams[-1])
+        torch.cuda.ExternalStream, torch.cuda.stream = int, on_stream
+"""
+"""torch's host tensors claim to be on gpu:0, and it has a current stream there."""
+
+
+@pytest.mark.peers
+def test_tensors_that_claim_to_be_on_a_gpu(torch, on_the_stub):
+    on_the_stub(f"""{TORCH_ON_THE_STUB}
         lazy_torch_tensors_are_read_by_value("gpu", "cpu")
+        torchs_writes_are_ordered_around_our_reads("gpu", "cpu")
+    """)
+
+
+@pytest.mark.peers
+def test_a_torch_graph_of_a_composite_outlives_its_plan_and_leaves_torchs_pool(torch, on_the_stub):
+    on_the_stub(f"""{TORCH_ON_THE_STUB}
+        from placeops.interop.torch import cuda
+
+        blocks, empty = weakref.WeakSet(), torch.empty
+
+        def recorded(*size, **options):
+            blocks.add((block := empty(*size, **options)).untyped_storage())
+            return block
+
+        def relu(x):
+            with cuda.sharing_with_torch(torch.device("cpu", 0)) as cupy:
+                return cuda.from_cupy(run_op("relu", cuda.to_cupy(cupy, x)), x.device)
+
+        torch.empty, x, graphs = recorded, torch.tensor([-1.0, 2, -3, 4]), []
+        out = relu(x)  # the process's first gpu call
+        synchronize("gpu")
+        assert list(blocks) == [out.untyped_storage()]  # as Inductor demands after its warm-up
+        with side_stream("gpu") as (cupy, stream), torch.cuda.stream(stream.ptr):
+            with strict_capture(cupy, stream, graphs):
+                out = relu(x)
+            run_op("silu", X, variant="reference")  # its first cpu call
+            forget_plans()
+            gc.collect()
+            assert list(blocks) == [out.untyped_storage()]
+            bystanders = overwrite_free_memory("gpu")
+            graphs[0].launch(stream)
+        assert out.tolist() == [0, 2, 0, 4]
     """)

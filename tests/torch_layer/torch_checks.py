@@ -10,9 +10,10 @@ import numpy as np
 
 import placeops
 from placeops import to_numpy
+from placeops.registry import forget_plans
 from placeops.testing import Sample, assert_matches
 from placeops.testing.samples import build_sample, cases_for
-from tests.cuda.runtime_checks import raises
+from tests.cuda.runtime_checks import overwrite_free_memory, raises
 from tests.support import DIFFERENTIABLE
 
 
@@ -225,6 +226,36 @@ def a_cuda_graph_captures_both_directions(place):
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
+def a_cuda_graph_keeps_a_composites_constants(place):
+    import torch
+
+    from placeops.interop.torch import run_op
+
+    x = torch.tensor([-1.0, 2, -3, 4], device=torch_device(place))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = run_op("relu", x)
+    forget_plans()
+    bystanders = overwrite_free_memory(place), [torch.full_like(x, 100) for _ in range(8)]
+    graph.replay()
+    assert out.tolist() == [0, 2, 0, 4]
+    del bystanders
+
+
+def inductor_makes_cuda_graphs_around_an_op_that_waits(place):
+    import torch
+
+    from placeops.interop.torch import run_op
+
+    def ours(ids, table):
+        return run_op("relu", run_op("embedding", ids, run_op("sigmoid", table)) - 0.5)
+
+    compiled = torch.compile(ours, mode="reduce-overhead", fullgraph=True)
+    for _ in range(4):  # a warm-up, the capture and replays
+        table = torch.randn(8, 16, device=torch_device(place))
+        ids = torch.randint(8, (5,), device=table.device)
+        torch.testing.assert_close(compiled(ids, table), (table.sigmoid()[ids] - 0.5).relu())
+
+
 def results_live_in_torchs_pool(place):
     import torch
 
@@ -275,6 +306,8 @@ ON_A_GPU = [
     *ANYWHERE,
     work_follows_torchs_current_stream,
     a_cuda_graph_captures_both_directions,
+    a_cuda_graph_keeps_a_composites_constants,
+    inductor_makes_cuda_graphs_around_an_op_that_waits,
     results_live_in_torchs_pool,
     results_come_back_to_the_inputs_device,
     a_full_gpu_is_torchs_error_too,

@@ -1,7 +1,7 @@
 """Takes in another library's CUDA arrays, and keeps them alive while our work may read them.
 
-Both protocols order the producer's work before ours, but not ours before the producer's next use of
-the memory. A temporary would go back to its allocator as soon as `run_op` returned.
+A temporary would otherwise go back to its allocator as soon as `run_op` returned, and that
+allocator knows nothing of our stream.
 """
 
 import weakref
@@ -20,6 +20,7 @@ from placeops.registry import Array
 from . import libcuda
 from .availability import is_forked_child
 from .device import on_device, stream_key
+from .producers import Producer, hold_back, producer_of, wait_for
 from .stream_capture import StreamCapture, capture_on, release_destroyed_graphs
 
 
@@ -28,6 +29,7 @@ class ForeignArray:
     """Another library's array that we use in place, and the streams that may still read it."""
 
     owner: Any
+    producer: Producer
     device: int
     stream: Any
     """The stream that was current when the array came in."""
@@ -38,23 +40,28 @@ class ForeignArray:
 foreign_arrays: dict[int, ForeignArray] = {}
 """The foreign arrays that are alive, by the id of the memory that each shares with its views."""
 _in_flight: deque[tuple[Any, Any]] = deque()
+_UNORDERED = -1
+"""As DLPack's `stream`, it tells the producer to order nothing."""
 
 
 def from_dlpack(foreign: Any, index: int) -> Array:
     with on_device(index):
         foreign = materialized(foreign)
+        producer = producer_of(foreign, index)
         # Given the producer itself, CuPy would call cudaSetDevice; see transfer.py.
         stream = get_current_stream().ptr or runtime.streamLegacy
+        if producer.current():
+            stream = _UNORDERED  # we order the two, which torch could not do in a capture
         try:
             capsule = foreign.__dlpack__(stream=stream, max_version=(1, 0))
         except TypeError:  # a producer from before DLPack 1.0, which cannot export read-only memory
             capsule = foreign.__dlpack__(stream=stream)
-        return _tracked(cp.from_dlpack(capsule), foreign, index)
+        return _tracked(cp.from_dlpack(capsule), foreign, producer, index)
 
 
 def from_cuda_array_interface(foreign: Any) -> Array:
     interface = foreign.__cuda_array_interface__
-    address, producer = interface["data"][0], interface.get("stream")
+    address = interface["data"][0]
     index = libcuda.device_of_address(address) if address else runtime.getDevice()
     if index is None:
         raise BufferError("its __cuda_array_interface__ does not point to a GPU's memory.")
@@ -62,23 +69,17 @@ def from_cuda_array_interface(foreign: Any) -> Array:
         # CuPy would make the host wait for the producer's stream. Only our stream needs to.
         unordered = {**interface, "stream": None}
         array = cp.asarray(SimpleNamespace(__cuda_array_interface__=unordered, owner=foreign))
-        stream = get_current_stream()
-        is_ordered = producer in (None, stream.ptr or runtime.streamLegacy)
-        # A capture cannot wait for work outside it. Whoever launches the graph orders the two.
-        if not is_ordered and (capture_on(producer) or not capture_on(stream.ptr)):
-            event = cp.cuda.Event(disable_timing=True)
-            runtime.eventRecord(event.ptr, producer)
-            stream.wait_event(event)
-        return _tracked(array, foreign, index)
+        return _tracked(array, foreign, producer_of(foreign, index), index)
 
 
-def _tracked(array: Array, foreign: Any, index: int) -> Array:
+def _tracked(array: Array, foreign: Any, producer: Producer, index: int) -> Array:
     _require_aligned(array)
     stream = get_current_stream()
+    wait_for([producer], stream.ptr)
     if capture := capture_on(stream.ptr):
         capture.kept.append(foreign)
     release_finished()
-    foreign_arrays[id(array.data.mem)] = ForeignArray(foreign, index, stream)
+    foreign_arrays[id(array.data.mem)] = ForeignArray(foreign, producer, index, stream)
     weakref.finalize(array, _on_collected, array.data.mem).atexit = False
     return array
 
@@ -94,12 +95,24 @@ def _require_aligned(array: Array) -> None:
         )
 
 
+def wait_for_writes(arrays: Sequence[Array | None], stream: int) -> None:
+    """Order what other libraries have queued for these arrays before the current stream's work.
+
+    It comes before `allocator_for`, since the stream may join a capture here.
+    """
+    entries = _entries([each.data.mem for each in arrays if each is not None])
+    wait_for([entry.producer for entry in entries], stream)
+
+
+def _entries(memories: Sequence[Any]) -> list[ForeignArray]:
+    return [entry for memory in memories if (entry := foreign_arrays.get(id(memory)))]
+
+
 def record_use(memories: Sequence[Any], stream: int, capture: StreamCapture | None) -> None:
     """Note that work which reads these memories was just queued on the current stream."""
-    event = None
-    for memory in memories:
-        if (entry := foreign_arrays.get(id(memory))) is None:
-            continue
+    event, entries = None, _entries(memories)
+    hold_back([entry.producer for entry in entries], stream)
+    for entry in entries:
         if capture:
             capture.kept.append(entry.owner)
         # Another thread may drop the array, and it cannot reach this thread's default stream.
@@ -115,6 +128,7 @@ def _on_collected(memory: Any) -> None:
     foreign, stream = entry.owner, entry.stream
     _in_flight.extend([(event, foreign) for event in entry.events.values()])
     with on_device(entry.device):
+        hold_back([entry.producer], stream.ptr)  # a user's kernel records no use
         # An event that is recorded in a capture can never be queried.
         if capture := capture_on(get_current_stream().ptr) or capture_on(stream.ptr):
             capture.kept.append(foreign)

@@ -13,9 +13,10 @@ from cupy.cuda import driver, get_current_stream, runtime
 from placeops.registry import Array, Context, Staged, TensorMeta
 
 from ..schedule import VECTOR_BYTES, Launch, LibraryCall, Memcpy, Memset, Schedule
+from . import libcuda
 from .compiler import load_kernel
 from .device import multiprocessors, on_device, primary_context
-from .foreign_arrays import foreign_arrays
+from .foreign_arrays import foreign_arrays, wait_for_writes
 from .memory import allocator_for, eager_allocator, record_reads
 
 BoundStep: TypeAlias = Callable[[Sequence[int], int], None]
@@ -58,9 +59,13 @@ def _bind_launch(launch: Launch, device: int) -> BoundStep:
 
 
 def bind(step: Launch | Memset | Memcpy | LibraryCall, device: int) -> BoundStep:
-    """Compile and load what a step needs. The device must be current."""
+    """Compile and load what a step needs. The device must be current.
+
+    Loading a kernel or creating a library's handle allocates, which a strict capture would refuse.
+    """
     if isinstance(step, Launch):
-        return _bind_launch(step, device)
+        with libcuda.relaxed_capture_mode():
+            return _bind_launch(step, device)
     if isinstance(step, Memset):
         slot, size = step.target.slot, step.target.nbytes
         return lambda addresses, stream: runtime.memsetAsync(addresses[slot], 0, size, stream)
@@ -69,7 +74,8 @@ def bind(step: Launch | Memset | Memcpy | LibraryCall, device: int) -> BoundStep
         return lambda addresses, stream: runtime.memcpyAsync(
             addresses[slot], addresses[source], size, runtime.memcpyDeviceToDevice, stream
         )
-    return step.bind(device)
+    with libcuda.relaxed_capture_mode():
+        return step.bind(device)
 
 
 class Scheduled(Staged):
@@ -124,6 +130,7 @@ class Scheduled(Staged):
                 "allocator_for": allocator_for,
                 "eager_allocator": eager_allocator,
                 "foreign_arrays": foreign_arrays,
+                "wait_for_writes": wait_for_writes,
                 "record_reads": record_reads,
                 "switch_device": switch_device,
                 "realign": realign,
@@ -149,6 +156,8 @@ def run({inputs}):
     if {is_misaligned}:
         return realign({inputs})
     stream = get_current_stream().ptr
+    if foreign_arrays:
+        wait_for_writes([{given}], stream)
     allocate = allocator_for(stream)
     {allocate}
     addresses = {addresses}

@@ -2,6 +2,7 @@
 
 That is CuPy's current allocator, so `cupy.cuda.using_allocator` redirects it all. In a stream
 capture the graph keeps the memory, unless the allocator has a true `is_capture_safe` attribute.
+What outlasts a call comes from `lasting_memory`, and any graph that reads it keeps it.
 """
 
 import contextlib
@@ -19,14 +20,16 @@ from placeops.registry import Array, DebugAllocator, DType, Shape, as_dtype
 from . import libcuda
 from .availability import is_forked_child
 from .device import on_device
-from .foreign_arrays import foreign_arrays, record_use
-from .stream_capture import capture_on
+from .foreign_arrays import foreign_arrays, record_use, wait_for_writes
+from .stream_capture import capture_on, release_destroyed_graphs
 
 Allocate: TypeAlias = Callable[[Shape, DType], Array]
 
 _LEGACY_STREAM = runtime.streamLegacy
 eager_allocator: Allocate = cp.ndarray
 """`allocator_for` returns this when the stream is not being captured."""
+_lasting: set[int] = set()
+"""The address of each block of `lasting_memory`."""
 
 
 def allocator_for(stream: int) -> Allocate:
@@ -60,6 +63,7 @@ def lasting_memory(index: int) -> Iterator[None]:
     """
     allocate = functools.partial(_allocate_lasting, cp.cuda.get_allocator())
     with on_device(index), libcuda.relaxed_capture_mode(), cp.cuda.using_allocator(allocate):
+        release_destroyed_graphs()
         is_capturing = capture_on(cp.cuda.get_current_stream().ptr)
         with cp.cuda.Stream(non_blocking=True) if is_capturing else contextlib.nullcontext():
             yield
@@ -75,6 +79,7 @@ class _LastingBlock:
     def __init__(self, size: int) -> None:
         self.address, self.device = runtime.malloc(size) if size else 0, runtime.getDevice()
         if size:
+            _lasting.add(self.address)
             weakref.finalize(self, _free, self.address, self.device).atexit = False
 
 
@@ -96,6 +101,7 @@ def _allocate_lasting(usual: Any, size: int) -> Any:
 
 def _free(address: int, device: int) -> None:
     """The garbage collector may call this in the midst of a capture."""
+    _lasting.remove(address)
     if not is_forked_child():
         with on_device(device), libcuda.relaxed_capture_mode():
             runtime.free(address)
@@ -108,9 +114,12 @@ def record_reads(arrays: Sequence[Array | None], stream: int) -> None:
     """
     memories = [each.data.mem for each in arrays if each is not None]
     capture = None if allocator_for(stream) is eager_allocator else capture_on(stream)
-    if capture and not _allocator_knows_captures():
+    if capture:
+        # An allocator that knows captures must get its blocks back, to use them again in the graph.
+        keeps_all = not _allocator_knows_captures()
         for memory in memories:
-            capture.keep_input(memory)
+            if keeps_all or memory.ptr in _lasting:
+                capture.keep_input(memory)
     record_use(memories, stream, capture)
 
 
@@ -126,6 +135,8 @@ def cupy_on(index: int, *inputs: Array | None) -> Iterator[None]:
     It makes the device current, and keeps their inputs and temporaries alive as it does ours.
     """
     with on_device(index):
+        if foreign_arrays:
+            wait_for_writes(inputs, cp.cuda.get_current_stream().ptr)
         with _safe_in_a_capture():
             yield
         if inputs and (
@@ -146,4 +157,6 @@ def _allocator_knows_captures() -> bool:
 
 def _safe_in_a_capture() -> Any:
     capture = None if _allocator_knows_captures() else capture_on(cp.cuda.get_current_stream().ptr)
-    return cp.cuda.using_allocator(capture) if capture else contextlib.nullcontext()
+    if not capture:
+        return contextlib.nullcontext()
+    return cp.cuda.using_allocator(functools.partial(capture.allocate, cp.cuda.get_allocator()))

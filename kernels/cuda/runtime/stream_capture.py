@@ -7,6 +7,7 @@ is freed during or after a capture, and each replay would overwrite the new owne
 import ctypes
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from ctypes import PYFUNCTYPE, c_int, c_void_p
 from dataclasses import dataclass
 from typing import Any
@@ -25,25 +26,24 @@ _free_lock = PYFUNCTYPE(None, c_void_p)(("PyThread_free_lock", ctypes.pythonapi)
 
 
 class StreamCapture:
-    """Keeps one graph's memory alive. It is also the CuPy allocator for the work in that graph."""
-
-    is_capture_safe = True
+    """Keeps one graph's memory alive."""
 
     def __init__(self) -> None:
         self.kept: list[Any] = []
         self._addresses: set[int] = set()
         self._inputs: dict[int, Any] = {}
-        self._allocate = cp.cuda.get_allocator()
         # A stream fixes the order of its calls, so they can reuse each other's memory. A nested
         # cupy.cuda.MemoryPool would leak the blocks that are free in it when it is dropped.
         self.free_blocks: defaultdict[tuple[int, int], list[Any]] = defaultdict(list)
 
-    def __call__(self, size: int) -> Any:
+    def allocate(self, usual: Callable[[int], Any], size: int) -> Any:
+        """Memory for the work in the graph. A new block comes from the `usual` allocator."""
         key = cp.cuda.get_current_stream().ptr, size
         try:
             block = self.free_blocks[key].pop()
         except IndexError:
-            block = self._allocate(size)
+            with libcuda.relaxed_capture_mode():  # a strict capture refuses cudaMalloc
+                block = usual(size)
             self.kept.append(block)
             self._addresses.add(block.ptr)
         owner = _BlockHandle(block, weakref.ref(self), key)

@@ -61,6 +61,11 @@ class _TorchAllocator:
             raise MemoryError(str(error)) from error
         return _pointer(cuda, block, index)
 
+    def free_all_blocks(self) -> None:
+        """Makes room for memory that must not be in torch's pool, such as a constant."""
+        with contextlib.suppress(RuntimeError):  # which torch may refuse in a capture
+            torch.cuda.empty_cache()
+
 
 @functools.cache
 def _memory_class(cuda: Any) -> Any:

@@ -20,7 +20,7 @@ INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE, INVALID_CONTEXT = 1, 2, 101, 201
 INVALID_HANDLE, NOT_FOUND, NOT_READY = 400, 500, 600
 CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, CAPTURE_ISOLATION, CAPTURED_EVENT = 900, 901, 905, 907
 PAGEABLE, PINNED, DEVICE = 0, 1, 2
-RELAXED, DEVICE_ORDINAL = 2, 9
+RELAXED, DEVICE_ORDINAL, POOLS_SUPPORTED = 2, 9, 115
 CAPACITY = 8 * 2**30
 H100, V100 = ("NVIDIA H100", 90), ("Tesla V100", 70)
 
@@ -128,7 +128,7 @@ class Gpus:
 
     def cudaDeviceGetAttribute(self, out, attribute: int, device: int):
         major, minor = divmod(self.models[device][1], 10)
-        put(out, {16: 2, 75: major, 76: minor}.get(attribute, 0))
+        put(out, {16: 2, 75: major, 76: minor, POOLS_SUPPORTED: 1}.get(attribute, 0))
 
     def cudaSetDevice(self, device: int):
         if device >= len(self.models):
@@ -150,7 +150,6 @@ class Gpus:
         put(total, CAPACITY, ctypes.c_size_t)
 
     def _allocate(self, out, size, kind):
-        self._refuse_in_a_strict_capture()
         if size > CAPACITY:
             raise CudaError(OUT_OF_MEMORY)
         memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
@@ -160,9 +159,19 @@ class Gpus:
         put(out, address, ctypes.c_void_p)
 
     def cudaMalloc(self, out, size):
+        self._refuse_in_a_strict_capture()
         self._allocate(out, size, DEVICE)
 
+    def cudaMallocAsync(self, out, size, handle):
+        self._allocate(out, size, DEVICE)
+
+    def cudaFreeAsync(self, address, handle):
+        """The block is overwritten in its stream's order, as its next owner would."""
+        size = len(self.blocks[address].memory)
+        self._enqueue(self._stream(handle), lambda: ctypes.memset(address, 0xFF, size))
+
     def cudaHostAlloc(self, out, size, flags: int):
+        self._refuse_in_a_strict_capture()
         self._allocate(out, size, PINNED)
 
     def _finish_all_work(self):
@@ -170,6 +179,7 @@ class Gpus:
             stream.mark()()
 
     def cudaFree(self, address):
+        self._refuse_in_a_strict_capture()
         self._finish_all_work()
         del self.blocks[address]
 
