@@ -16,7 +16,6 @@ from .attrs import (
     IntAttr,
     IntListAttr,
 )
-from .autodiff import vjp
 from .backends import (
     Backend,
     DebugAllocator,
@@ -79,6 +78,7 @@ from .meta import (
 from .ops import get_op, list_ops, register_op
 from .plan import Context, Staged
 from .preview import check_call, explain, infer_shape
+from .pullback import vjp
 from .schema import Gradient, Input, OpDef, Output
 from .split import Split
 from .state import delay_fork, forget_plans

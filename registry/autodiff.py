@@ -1,20 +1,126 @@
-"""`vjp`: a forward call, and a function that runs its grad op."""
+"""Chooses how a call is differentiated, and says how it feeds its grad op.
+
+`vjp`, `value_and_grad`, torch and Dask all follow this choice. Each only runs it in its own way.
+"""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+import inspect
+from collections.abc import Collection, Mapping
+from typing import Any, Literal, NamedTuple
 
-from .arrays import locate, move, place_of
-from .backends import Place
-from .dispatch import prepare, run_op
-from .errors import InvalidArgumentError, NotFoundError, listed, require
-from .grad_ops import grad_aliases
-from .inference import Inferred, infer, name_in_errors, wanted_outputs, with_outputs
+from .composites import composite_of
+from .dtypes import DType
+from .errors import InvalidArgumentError, NotFoundError, listed
+from .inference import Inferred, infer
 from .meta import TensorMeta
-from .ops import get_op, grad_op_of
-from .preview import check_call
-from .schema import Gradient, OpDef, Output, result_type
-from .symbolic import recorder_of
+from .ops import grad_op_of
+from .schema import Gradient, OpDef
+
+
+class Term(NamedTuple):
+    """One block of a call's Jacobian, and what differentiates it."""
+
+    method: Literal["grad_op", "saved_rule", "composite"]
+    of: tuple[str, ...]
+    wrt: tuple[str, ...]
+
+
+class GradientChoice(NamedTuple):
+    """How the cotangents of the outputs `of` reach the inputs `wrt`: as the sum of the `terms`."""
+
+    op: OpDef
+    of: tuple[str, ...]
+    wrt: tuple[str, ...]
+    terms: tuple[Term, ...]
+    reads: tuple[str, ...]
+    """The inputs and outputs whose values the terms read."""
+    needed_outputs: tuple[str, ...]
+    """The outputs that are read, or whose cotangents the grad op takes, if only as zeros."""
+    is_grad_op: bool
+    """Is the grad op the only term?"""
+
+    def is_possible(self, dtype: DType) -> bool:
+        return self._impossible_term(dtype) is None
+
+    def require_possible(self, dtype: DType) -> None:
+        if term := self._impossible_term(dtype):
+            raise no_derivative(self.op, term, "it has no composite")
+
+    def _impossible_term(self, dtype: DType) -> Term | None:
+        gradient = self.op.gradient
+        for term in self.terms:
+            # What a gradient holds constant, the composite would differentiate.
+            unheld = gradient and gradient.substitute and term.wrt[0] not in gradient.wrt
+            if term.method == "composite" and (unheld or not composite_of(self.op, dtype.name)):
+                return term
+        return None
+
+
+def constant_outputs(op: OpDef) -> Collection[str]:
+    """The outputs through which no gradient flows, by the op's own declaration."""
+    if op.stop_gradient:
+        return op.output_names
+    return tuple(op.gradient.substitute.values()) if op.gradient else ()
+
+
+@functools.lru_cache(maxsize=1024)
+def choose_gradient(op: OpDef, of: tuple[str, ...], wrt: tuple[str, ...]) -> GradientChoice:
+    """The choice for a call in which the outputs `of` have cotangents, and `wrt` is asked for.
+
+    The grad op gives the block that the `Gradient` declares. The other outputs, such as a saved
+    statistic, go through the saved rule if there is one, and all else through the composite.
+    """
+    gradient = op.gradient or Gradient()
+    of = tuple(name for name in of if name not in constant_outputs(op))
+    wrt = tuple(name for name in wrt if name not in op.shape_only)
+    (declared_of, other_of), (declared_wrt, other_wrt) = (
+        _partition(of, gradient.of),
+        _partition(wrt, gradient.wrt),
+    )
+    blocks = (
+        Term("grad_op", declared_of, declared_wrt),
+        Term("saved_rule" if gradient.saved_rule else "composite", other_of, declared_wrt),
+        Term("composite", of, other_wrt),
+    )
+    terms = tuple(term for term in blocks if term.of and term.wrt)
+    read = {name for term in terms for name in _read_by(op, term)}
+    reads = tuple(name for name in op.input_names + op.output_names if name in read)
+    needed = {*read, *(gradient.of if blocks[0] in terms else ())}
+    outputs = tuple(name for name in op.output_names if name in needed)
+    return GradientChoice(op, of, wrt, terms, reads, outputs, terms == blocks[:1])
+
+
+def _partition(
+    names: tuple[str, ...], declared: Collection[str]
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    return tuple(x for x in names if x in declared), tuple(x for x in names if x not in declared)
+
+
+def _read_by(op: OpDef, term: Term) -> Collection[str]:
+    if term.method == "composite":
+        return set(op.input_names) - op.shape_only
+    wiring = wiring_of(op)
+    if term.method == "saved_rule" and wiring.gradient.saved_rule:
+        return inspect.signature(wiring.gradient.saved_rule).parameters
+    return set(wiring.sources) - set(wiring.gradient.shape_only)
+
+
+def no_derivative(op: OpDef, term: Term, why: str) -> NotFoundError:
+    if op.forward:
+        return NotFoundError(
+            f"{op.forward.name}: there is no second derivative through {op.name}: {why}.\n"
+            "Give it a traced composite, or detach the first derivative."
+        )
+    gradient = op.gradient
+    has = f"one only of {listed(gradient.of)} in {listed(gradient.wrt)}" if gradient else "none"
+    return NotFoundError(
+        f"{op.name}: the loss needs the gradient of {listed(term.of)} in {listed(term.wrt)}, "
+        f"but this op declares {has}.\nDeclare a Gradient, or detach() what should be constant."
+    )
+
+
+def no_vjp(op: OpDef) -> NotFoundError:
+    return NotFoundError(f"{op.name}: this op declares no gradient, so it has no vjp.")
 
 
 class Wiring(NamedTuple):
@@ -26,10 +132,6 @@ class Wiring(NamedTuple):
     sources: tuple[str, ...]
     """The forward inputs and outputs that the grad op takes before the cotangents."""
     saved_outputs: tuple[str, ...]
-    gradients: tuple[Output, ...]
-    """`<input>_grad` for every forward input, as a pullback returns them."""
-    result_type: Any
-    """The named tuple type of those gradients."""
 
     def saved(self, known: Mapping[str, Any]) -> list[Any]:
         """The values for `sources`.
@@ -43,36 +145,6 @@ class Wiring(NamedTuple):
             for name in self.sources
         ]
 
-    def asked_of_pullback(
-        self, cotangents: Sequence[Any], outputs: Sequence[str] | None
-    ) -> tuple[list[Any], list[str]]:
-        """Checks a pullback's arguments.
-
-        Returns the flat cotangents, and the outputs to compute.
-        """
-        declared = (self.forward.generic or self.forward).gradient
-        assert declared is not None
-        if outputs is None and not self.forward.members and len(cotangents) == len(declared.of):
-            return list(cotangents), list(self.grad_op.output_names)  # the usual call, kept cheap
-        with name_in_errors(self.grad_op):
-            require(
-                len(cotangents) == len(declared.of),
-                f"the pullback takes one cotangent for each of {listed(declared.of)}, "
-                f"got {len(cotangents)}.",
-            )
-            for name, given in zip(declared.of, cotangents, strict=True):
-                count = len(self.forward.members.get(name, ()))
-                is_list = isinstance(given, list | tuple) and len(given) == count
-                require(is_list or not count, f"{name}_grad must be a list of {count} tensors.")
-            asked = wanted_outputs(outputs, self.gradients)
-        flat = self.forward.spread(dict(zip(declared.of, cotangents, strict=True)))
-        members = self.grad_op.spread(dict.fromkeys(asked))
-        return list(flat.values()), [name for name in self.grad_op.output_names if name in members]
-
-    def pack_gradients(self, found: Mapping[str, Any]) -> Any:
-        values = self.forward.grouped([found.get(f"{x}_grad") for x in self.forward.input_names])
-        return self.result_type(*values)
-
     def grad_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """The grad op's options: the forward call's, less the variant if the gradient is a rule."""
         return {**options, **({"variant": None} if self.gradient.rule else {})}
@@ -81,10 +153,10 @@ class Wiring(NamedTuple):
         return {**attrs, **self.gradient.override}
 
     def require_saved(
-        self, outputs: Mapping[str, Any], attrs: Mapping[str, Any], caller: str
+        self, computed: Collection[str], attrs: Mapping[str, Any], caller: str
     ) -> None:
         """Refuse attributes that turn off an output which the grad op reads."""
-        if missing := [name for name in self.saved_outputs if outputs[name] is None]:
+        if missing := [name for name in self.saved_outputs if name not in computed]:
             settings = listed(f"{name}={value!r}" for name, value in attrs.items())
             raise InvalidArgumentError(
                 f"{self.forward.name}: {caller} needs {listed(missing)}, "
@@ -96,15 +168,11 @@ class Wiring(NamedTuple):
 def wiring_of(forward: OpDef) -> Wiring:
     gradient = forward.gradient
     if gradient is None:
-        raise NotFoundError(f"{forward.name}: this op declares no gradient, so it has no vjp.")
+        raise no_vjp(forward)
     sources = tuple(gradient.substitute.get(name, name) for name in gradient.reads)
     sources += tuple(gradient.shape_only)
     saved_outputs = tuple(name for name in sources if name in forward.output_names)
-    declared = (forward.generic or forward).inputs
-    gradients = tuple(Output(f"{x.name}_grad", aliases=grad_aliases(x)) for x in declared)
-    grad_op = grad_op_of(forward)
-    result = result_type(grad_op.name, tuple(x.name for x in gradients))
-    return Wiring(forward, gradient, grad_op, sources, saved_outputs, gradients, result)
+    return Wiring(forward, gradient, grad_op_of(forward), sources, saved_outputs)
 
 
 def gradient_call(call: Inferred, attrs: Mapping[str, Any]) -> Inferred:
@@ -113,54 +181,3 @@ def gradient_call(call: Inferred, attrs: Mapping[str, Any]) -> Inferred:
     known = dict(zip(op.input_names + op.output_names, call.inputs + call.outputs, strict=True))
     inputs = tuple(known[name] for name in (*wiring.sources, *wiring.gradient.of))
     return infer(wiring.grad_op, inputs, attrs)
-
-
-def vjp(
-    op: str | OpDef,
-    /,
-    *inputs: Any,
-    place: str | Place | None = None,
-    outputs: Sequence[str] | None = None,
-    variant: str | None = None,
-    fallback: str | None = None,
-    **arguments: Any,
-) -> tuple[Any, Callable[..., Any]]:
-    """Run an op as `run_op` does, and return its result with a pullback.
-
-    `pullback(*cotangents, outputs=None)` takes one cotangent per differentiable output, and
-    returns a named tuple with `<input>_grad` for each input, None where there is none. It holds
-    the forward arrays, not copies, so they must not change before it is called.
-    """
-    definition = get_op(op)
-    wiring_of(definition)  # refuses an op with no gradient, whatever its arguments
-    with name_in_errors(definition):
-        if recorder_of((*inputs, *arguments.values())):
-            call, arrays = check_call(definition, inputs, arguments)
-        else:
-            plan, given = prepare(definition, inputs, arguments, place, None, variant, fallback)
-            call, place = plan.call, plan.place
-            arrays = [_on(plan.ctx.place, array) for array in given]  # once, for both directions
-        shown = with_outputs(call, outputs).outputs
-    wiring = wiring_of(forward := call.op)
-    inferred = dict(zip(forward.output_names, call.outputs, strict=True))
-    wiring.require_saved(inferred, call.attrs, "vjp")
-    options: dict[str, Any] = {"place": place, "variant": variant, "fallback": fallback}
-    computed = [name for name, meta in zip(forward.output_names, shown, strict=True) if meta]
-    computed += wiring.saved_outputs
-    results = forward.unpack(run_op(forward, *arrays, outputs=computed, **options, **call.attrs))
-    saved = wiring.saved(dict(zip(forward.input_names, arrays, strict=True)) | results)
-    grad_op, keywords = wiring.grad_op, wiring.grad_options(options) | wiring.grad_attrs(call.attrs)
-
-    def pullback(*cotangents: Any, outputs: Sequence[str] | None = None) -> Any:
-        flat, wanted = wiring.asked_of_pullback(cotangents, outputs)
-        result = run_op(grad_op, *saved, *flat, outputs=wanted, **keywords)
-        return wiring.pack_gradients(grad_op.unpack(result))
-
-    visible = [meta and value for meta, value in zip(shown, results.values(), strict=True)]
-    return forward.pack(visible), pullback
-
-
-def _on(place: Place, array: Any) -> Any:
-    if array is None or (source := locate(array, place) or place_of(array)) == place:
-        return array
-    return move(array, source, place)

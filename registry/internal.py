@@ -13,7 +13,15 @@ from .arrays import (
     locate,
     preparation,
 )
-from .autodiff import gradient_call, wiring_of
+from .autodiff import (
+    GradientChoice,
+    Term,
+    choose_gradient,
+    constant_outputs,
+    gradient_call,
+    no_derivative,
+    wiring_of,
+)
 from .backends import HOST, broken_plugins, open_place, opt_in_backends, parse_place
 from .composites import Composite, Need, composite_of, needs_of
 from .dispatch import plan_for, signature_of
@@ -33,6 +41,7 @@ from .meta import SymbolicSize
 from .observers import CallStack, Observer, observe, watching
 from .ops import find_op, grad_op_of, shortest_name
 from .plan import Plan
+from .pullback import Pullback
 from .schema import NAMESPACE
 from .selection import check_options, choose_place, lacking, no_kernel, select
 from .split import Labels, label_axes
@@ -46,14 +55,17 @@ __all__ = [
     "NAMESPACE",
     "CallStack",
     "Composite",
+    "GradientChoice",
     "Inferred",
     "Labels",
     "Need",
     "Observer",
     "Plan",
+    "Pullback",
     "Recorder",
     "Symbolic",
     "SymbolicSize",
+    "Term",
     "as_array",
     "as_c_array",
     "axis_order",
@@ -62,8 +74,10 @@ __all__ = [
     "broken_plugins",
     "call_rule",
     "check_options",
+    "choose_gradient",
     "choose_place",
     "composite_of",
+    "constant_outputs",
     "fill_literals",
     "find_op",
     "from_literal",
@@ -82,6 +96,7 @@ __all__ = [
     "lock",
     "name_in_errors",
     "needs_of",
+    "no_derivative",
     "no_kernel",
     "observe",
     "open_place",

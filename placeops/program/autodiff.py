@@ -1,11 +1,19 @@
 """Reverse-mode derivatives of a Program, by each op's grad op, or else through its composite."""
 
 import inspect
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
-from placeops.registry import InvalidArgumentError, NotFoundError, is_inexact, listed
-from placeops.registry.internal import call_rule, composite_of, wiring_of
+from placeops.registry import InvalidArgumentError, is_inexact
+from placeops.registry.internal import (
+    Term,
+    call_rule,
+    choose_gradient,
+    composite_of,
+    constant_outputs,
+    no_derivative,
+    wiring_of,
+)
 
 from .expansion import expansion, read_inputs
 from .ir import Instruction, Program
@@ -40,9 +48,7 @@ def pull_back(
         outputs = zip(each.op.output_names, each.outputs, strict=True)
         if given := {name: totals.pop(value) for name, value in outputs if value in totals}:
             inputs = dict(zip(each.op.input_names, each.inputs, strict=True))
-            asked = [
-                x for x, value in inputs.items() if value in active and x not in each.op.shape_only
-            ]
+            asked = tuple(name for name, value in inputs.items() if value in active)
             terms = _Call(tracer, program, each, tensors).gradients(given, asked)
             accumulate((inputs[name], term) for name, term in terms)
     return totals
@@ -53,9 +59,9 @@ def _depending_on(program: Program, inputs: Collection[int]) -> set[int]:
     active = set(inputs)
     for each in program.instructions:
         op = each.op
-        if op.stop_gradient or active.isdisjoint(each.reads()):
+        if active.isdisjoint(each.reads()):
             continue
-        held = op.gradient.substitute.values() if op.gradient else ()
+        held = constant_outputs(op)
         for name, value in zip(op.output_names, each.outputs, strict=True):
             if value is not None and name not in held and is_inexact(program.metas[value].dtype):
                 active.add(value)
@@ -78,18 +84,16 @@ class _Call:
         self.inputs = [tensors.get(value, meta) for value, meta in pairs]
         self.made = [tensors[value] for value in instruction.outputs]
 
-    def gradients(self, given: dict[str, Tensor], asked: Sequence[str]) -> Cotangents:
-        gradient = self.op.gradient
-        if gradient is None or not set(asked) <= set(gradient.wrt):
-            if gradient and gradient.substitute:  # its composite would not hold those constant
-                raise self._no_derivative(given, asked)
-            return self._by_composite(given, asked)
-        terms = [*self._by_grad_op(given, asked)] if set(given) & set(gradient.of) else []
-        # A grad op that reads a saved statistic depends on x through it, too.
-        if others := {name: each for name, each in given.items() if name not in gradient.of}:
-            by = self._by_saved_rule if gradient.saved_rule else self._by_composite
-            terms += by(others, asked)
-        return terms
+    def gradients(self, given: dict[str, Tensor], asked: tuple[str, ...]) -> Cotangents:
+        choice = choose_gradient(self.op, tuple(given), asked)
+        choice.require_possible(self.call.dtype)
+        methods = {
+            "grad_op": self._by_grad_op,
+            "saved_rule": self._by_saved_rule,
+            "composite": self._by_composite,
+        }
+        for term in choice.terms:
+            yield from methods[term.method]({name: given[name] for name in term.of}, term)
 
     def _known(self, outputs: Collection[str]) -> dict[str, Any]:
         """The call's tensors by name. Outputs that the program left out are computed after all."""
@@ -101,21 +105,22 @@ class _Call:
             known |= {name: made[name] for name in outputs}
         return known
 
-    def _by_grad_op(self, given: Mapping[str, Tensor], asked: Sequence[str]) -> Cotangents:
+    def _by_grad_op(self, given: Mapping[str, Tensor], term: Term) -> Cotangents:
         wiring, like = wiring_of(self.op), self.instruction
         unused = [name for name in wiring.gradient.of if name not in given]
         known = self._known([*wiring.saved_outputs, *unused])
-        wiring.require_saved(known, like.attrs, "value_and_grad")
+        computed = [name for name, x in known.items() if x is not None]
+        wiring.require_saved(computed, like.attrs, "value_and_grad")
         cotangents = [given[x] if x in given else known[x].full(0) for x in wiring.gradient.of]
         options = {
             **wiring.grad_options(like.options()),
-            "outputs": [f"{name}_grad" for name in asked],
+            "outputs": [f"{name}_grad" for name in term.wrt],
         }
         inputs, attrs = [*wiring.saved(known), *cotangents], wiring.grad_attrs(like.attrs)
         found = wiring.grad_op.unpack(self.tracer.call(wiring.grad_op, inputs, attrs, options))
-        return [(name, found[f"{name}_grad"]) for name in asked]
+        return [(name, found[f"{name}_grad"]) for name in term.wrt]
 
-    def _by_saved_rule(self, given: Mapping[str, Tensor], asked: Sequence[str]) -> Cotangents:
+    def _by_saved_rule(self, given: Mapping[str, Tensor], term: Term) -> Cotangents:
         gradient = self.op.gradient
         assert gradient is not None
         assert gradient.saved_rule is not None
@@ -125,14 +130,13 @@ class _Call:
         found = call_rule(gradient.saved_rule, known, self.instruction.attrs)
         return zip(gradient.wrt, found if len(gradient.wrt) > 1 else [found], strict=True)
 
-    def _by_composite(self, given: Mapping[str, Tensor], asked: Sequence[str]) -> Cotangents:
+    def _by_composite(self, given: Mapping[str, Tensor], term: Term) -> Cotangents:
         op, composite = self.op, composite_of(self.op, self.call.dtype.name)
-        if composite is None:
-            raise self._no_derivative(given, asked)
+        assert composite is not None
         try:
             inner = expansion(composite, self.call)
         except (InvalidArgumentError, AttributeError, TypeError) as error:
-            raise self._no_derivative(given, asked, "its composite cannot be traced") from error
+            raise no_derivative(op, term, "its composite cannot be traced") from error
         read = read_inputs(self.call)
         values = {op.input_names[k]: value for k, value in zip(read, inner.inputs, strict=True)}
         inner = with_defaults(
@@ -140,20 +144,5 @@ class _Call:
         )
         tensors = self.tracer.evaluate(inner, [self.inputs[k] for k in read])
         seeds = zip(inner.outputs, map(given.get, op.output_names), strict=True)
-        found = pull_back(self.tracer, inner, tensors, [values[name] for name in asked], seeds)
-        return [(name, found.get(values[name])) for name in asked]
-
-    def _no_derivative(
-        self, given: Iterable[str], asked: Sequence[str], why: str = "it has no composite"
-    ) -> NotFoundError:
-        op, gradient = self.op, self.op.gradient
-        if op.forward:
-            return NotFoundError(
-                f"{op.forward.name}: there is no second derivative through {op.name}: {why}.\n"
-                "Give it a traced composite, or detach the first derivative."
-            )
-        has = f"one only of {listed(gradient.of)} in {listed(gradient.wrt)}" if gradient else "none"
-        return NotFoundError(
-            f"{op.name}: the loss needs the gradient of {listed(given)} in {listed(asked)}, "
-            f"but this op declares {has}.\nDeclare a Gradient, or detach() what should be constant."
-        )
+        found = pull_back(self.tracer, inner, tensors, [values[name] for name in term.wrt], seeds)
+        return [(name, found.get(values[name])) for name in term.wrt]

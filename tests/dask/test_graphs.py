@@ -409,3 +409,20 @@ def test_a_rule_sums_its_broadcasting_back_over_chunks(da, lazy):
     x, y = da.ones((6, 4), chunks=2), np.ones(4)
     gradients = lazy.vjp("add", x, y, variant="reference")[1](2 * x)
     np.testing.assert_array_equal(gradients.y_grad.compute(scheduler="sync"), [12] * 4)
+
+
+def test_a_graph_holds_the_values_that_a_plain_array_had(lazy):
+    x = randn(4, 3)
+    expected, (out, pullback) = np.cos(x), lazy.vjp("sin", x, variant="reference")
+    x.fill(0)
+    gradient = pullback(cotangent := np.ones(out.shape, "f")).x_grad
+    cotangent.fill(0)
+    np.testing.assert_allclose(gradient.compute(), expected, rtol=1e-6)
+
+
+def test_a_lazy_pullback_refuses_what_the_grad_op_does_not_give(da, lazy):
+    x, ones = da.ones((4, 3), chunks=2), np.ones(3)
+    with pytest.raises(NotFoundError, match="runs only the grad op"):
+        lazy.vjp("layer_norm", x)[1](x, mean_grad=np.ones(4))
+    with pytest.raises(NotFoundError, match="gives the gradients in x, scale, bias"):
+        lazy.vjp("batch_norm", x, ones, ones, is_test=True)[1](x, outputs=["mean_grad"])

@@ -39,7 +39,7 @@ def test_results_and_gradients_are_those_of_vjp(torch, run_op, name):
         for output, array in expected.items():
             if array is not None:
                 torch.testing.assert_close(ours[output], as_tensor(array), rtol=0, atol=0)
-                assert ours[output].requires_grad == (output in op.gradient.of)
+                assert ours[output].requires_grad == (output not in ("u_out", "v_out"))
         cotangents = [expected[output] for output in op.gradient.of]
         outputs = [ours[output] for output in op.gradient.of]
         torch.autograd.backward(outputs, list(map(as_tensor, cotangents)))
@@ -172,7 +172,8 @@ def test_keywords_aliases_and_outputs(torch, run_op, leaf):
         *(torch.autograd.grad(y, [x, bias], y_grad) for y in (result.y, expected))
     )
     y, mean, _ = run_op("group_norm", x, groups=1, outputs=["mean"])
-    assert (y, mean.requires_grad) == (None, False)
+    assert y is None
+    torch.testing.assert_close(torch.autograd.grad(mean.sum(), x)[0], torch.full_like(x, 1 / 12))
     torch.testing.assert_close(mean[:, 0], x.mean((1, 2)))
 
 

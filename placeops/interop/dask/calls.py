@@ -19,11 +19,14 @@ from placeops.registry import (
     TensorMeta,
     check_call,
     get_op,
+    listed,
     place_of,
     require,
 )
 from placeops.registry.internal import (
+    GradientChoice,
     Inferred,
+    Pullback,
     as_array,
     bind,
     check_options,
@@ -82,21 +85,30 @@ def vjp(
         require(grad_op.split, f"{grad_op.name} cannot be split, so there is no lazy vjp.")
         shown = shown_outputs(forward, outputs)
         options = _options(place, places, variant, fallback)
+        pullback = _LazyPullback(call, options._asdict())
         tensors = build_graph(call, arrays, {*shown, *wiring.saved_outputs}, options)
-    wiring.require_saved({name: tensors.get(name) for name in wiring.sources}, call.attrs, "vjp")
     # Assigning to a Dask array changes that object's graph. A copy shares only the tasks.
-    saved = [copy.copy(tensors[name]) if name in tensors else None for name in wiring.sources]
-    attrs = wiring.grad_attrs(call.attrs)
-    grad_options = Options(**wiring.grad_options(options._asdict()))
-
-    def pullback(*cotangents: Any, outputs: Sequence[str] | None = None) -> Any:
-        flat, wanted = wiring.asked_of_pullback(cotangents, outputs)
-        with name_in_errors(grad_op):
-            call, arrays, _ = _check(grad_op, [*saved, *flat], attrs)
-            return wiring.pack_gradients(build_graph(call, arrays, wanted, grad_options))
-
+    pullback.known = {name: copy.copy(tensors.get(name)) for name in wiring.sources}
     visible = [tensors.get(name) if name in shown else None for name in forward.output_names]
     return forward.pack(visible), pullback
+
+
+class _LazyPullback(Pullback):
+    def by_grad_op(self, given: Mapping[str, Any], wrt: Sequence[str]) -> dict[str, Any]:
+        wiring = wiring_of(self.call.op)
+        inputs = [*map(self.known.get, wiring.sources), *map(given.get, wiring.gradient.of)]
+        options = Options(**wiring.grad_options(self.options))
+        with name_in_errors(wiring.grad_op):
+            call, arrays, _ = _check(wiring.grad_op, inputs, wiring.grad_attrs(self.call.attrs))
+            return build_graph(call, arrays, [f"{name}_grad" for name in wrt], options)
+
+    def by_program(self, given: Mapping[str, Any], choice: GradientChoice) -> dict[str, Any]:
+        gradient = wiring_of(choice.op).gradient
+        raise NotFoundError(
+            f"{choice.op.name}: a lazy pullback runs only the grad op, which takes the cotangents "
+            f"of {listed(gradient.of)} and gives the gradients in {listed(gradient.wrt)}.\n"
+            "Compute the inputs, and use placeops.vjp."
+        )
 
 
 def _check(

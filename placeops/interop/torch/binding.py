@@ -19,7 +19,7 @@ from placeops.registry.internal import (
     bind,
     brief,
     check_options,
-    composite_of,
+    choose_gradient,
     fill_literals,
     is_literal,
     name_in_errors,
@@ -30,9 +30,9 @@ from placeops.registry.internal import (
     wiring_of,
 )
 
-from .autograd import is_tracked
+from .autograd import is_tracked, tracked_names
 from .call import Call, Tensors, device_of, inferred, meta_of, torch_dtype
-from .exchange import PLAIN_TYPES, is_traced
+from .exchange import PLAIN_TYPES, is_traced, is_wrapper
 from .pullback import as_tensor
 
 _FLOAT = as_dtype("float32")
@@ -45,10 +45,8 @@ class Binding(NamedTuple):
     call: Call
     shown: set[str]
     """The outputs that the caller asked for. The call also computes those that autograd saves."""
-    constants: set[str]
-    """The shown outputs that the op's gradient does not cover, such as a norm's mean."""
     saves: bool
-    """Will autograd record the call, and save outputs for its grad op?"""
+    """Will autograd save an output for the grad op that an attribute may turn off?"""
 
 
 _bindings = LRUCache[Binding]()
@@ -84,7 +82,10 @@ def _signature(
     for x in args:
         if x is not None and type(x) not in PLAIN_TYPES:
             return None
-        key.append(x is not None and (x.dtype, x.requires_grad, x.device, x.layout, x.is_nested))
+        key.append(
+            x is not None
+            and (x.dtype, x.requires_grad, x.device, x.layout, x.is_nested, is_wrapper(x))
+        )
     if is_traced(args) or torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
         return None
     return signature_of(tuple(key), (), kwargs, outputs)
@@ -108,18 +109,20 @@ def _bind(
         if any(slot.variadic for slot in op.outputs):
             op = inferred(op, inputs, attrs).op
         shown = shown_outputs(op, outputs)
-    computed, constants = set(shown), set[str]()
+    computed, saves = set(shown), False
     if is_recorded := is_tracked(op, inputs):
-        _require_derivatives(op, inputs)
-    # A traced program may be differentiated later, whatever requires grad now.
-    if op.gradient and (is_recorded or is_traced(inputs)):
-        constants = set(op.output_names) - set(op.gradient.of)
-        if shown - constants:
-            computed.update(wiring_of(op).saved_outputs, op.gradient.of)
+        _require_derivatives(op, inputs, attrs)
+    # A traced program may be differentiated later, and vmap's tensors hide that they require grad.
+    if op.gradient and (is_recorded or is_traced(inputs) or any(map(is_wrapper, inputs))):
+        of = tuple(name for name in op.output_names if name in shown)
+        choice = choose_gradient(op, of, tuple(op.gradient.wrt))
+        computed.update(choice.needed_outputs)
+        optional = {slot.name for slot in op.outputs if slot.optional}
+        by_grad_op = is_recorded and not shown.isdisjoint(op.gradient.of)
+        saves = by_grad_op and not optional.isdisjoint(wiring_of(op).saved_outputs)
     options = {"place": place, "variant": variant, "fallback": fallback}
     call = Call(op, attrs, options, [name for name in op.output_names if name in computed])
-    saves = bool(is_recorded and constants and shown - constants)
-    return Binding(call, shown, constants & shown, saves), inputs
+    return Binding(call, shown, saves), inputs
 
 
 def _tensors(op: OpDef, values: Sequence[Any]) -> Tensors:
@@ -172,15 +175,13 @@ def _autocast(op: OpDef, inputs: Tensors, attrs: dict[str, Any]) -> Tensors:
     return inputs
 
 
-def _require_derivatives(op: OpDef, inputs: Tensors) -> None:
-    """Raises if an input requires a gradient that the op cannot give, rather than giving 0."""
+def _require_derivatives(op: OpDef, inputs: Tensors, attrs: dict[str, Any]) -> None:
+    """Refuses now, and not only in the backward pass, an input whose gradient cannot be had."""
     gradient = op.gradient
-    if not any(is_inexact(slot.dtype.allowed(_FLOAT)[0]) for slot in op.outputs):
-        return  # a mask or an index has no gradient to miss
-    for name, x in zip(op.input_names, inputs, strict=True):
-        if x is None or not x.requires_grad or (gradient and name in gradient.wrt):
-            continue
-        if (gradient and gradient.substitute) or not composite_of(op, meta_of(x).dtype.name):
+    floats = [slot.name for slot in op.outputs if is_inexact(slot.dtype.allowed(_FLOAT)[0])]
+    for name in tracked_names(op, inputs):
+        choice = choose_gradient(op, tuple(gradient.of if gradient else floats), (name,))
+        if not (choice.is_grad_op or choice.is_possible(inferred(op, inputs, attrs).dtype)):
             has = f"a gradient only for {listed(gradient.wrt)}" if gradient else "no gradient"
             raise NotFoundError(
                 f"{op.name}: {name} requires grad, but this op declares {has}.\n"

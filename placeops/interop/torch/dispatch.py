@@ -80,10 +80,8 @@ def _run_bound(binding: Binding, inputs: Tensors) -> Any:
     call, op = binding.call, binding.call.op
     results = dict(zip(op.output_names, _applied(call, inputs), strict=True))
     if binding.saves:
-        wiring_of(op).require_saved(results, call.attrs, "autograd")
-    # Second derivatives pass through a saved statistic, but the caller's is a constant.
-    for name in binding.constants:
-        results[name] = None if results[name] is None else results[name].detach()
+        computed = [name for name, x in results.items() if x is not None]
+        wiring_of(op).require_saved(computed, call.attrs, "autograd")
     return op.pack([x if name in binding.shown else None for name, x in results.items()])
 
 

@@ -1,48 +1,16 @@
-"""One call's derivative as a Program, and that Program run on tensors."""
+"""Runs the Program of one call's derivative on tensors, op by op."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from placeops.program import Instruction, Program
-from placeops.program.autodiff import pull_back
-from placeops.program.cache import LRUCache
-from placeops.program.tracer import Tracer, trace
+from placeops.program import Program
+from placeops.program.pullback import backward_program
 from placeops.registry import Array, TensorMeta, is_bfloat16, run_op
-from placeops.registry.internal import infer, parse_place, plan_cache
+from placeops.registry.internal import infer, with_outputs
 
 from .call import Call, Tensors, numpy_dtype, specialized, stand_in, torch_dtype
-
-_programs = LRUCache[Program]()
-
-
-def _traced(
-    call: Call,
-    metas: Mapping[str, TensorMeta],
-    known: Sequence[str],
-    given: Sequence[str],
-    asked: Sequence[str],
-) -> Program:
-    """Traces the Program from the `known` tensors and the `given` cotangents to the gradients."""
-    op, number = call.op, {name: value for value, name in enumerate(metas)}
-    attrs = infer(op, tuple(map(metas.get, op.input_names)), call.attrs).attrs
-    inputs, outputs = (tuple(map(number.get, x)) for x in (op.input_names, op.output_names))
-    place, variant, fallback = call.options.values()
-    only = Instruction(
-        op, inputs, attrs, outputs, parse_place(place) if place else None, variant, fallback
-    )
-    forward = Program((), {}, (only,), outputs, list(metas.values()))
-
-    def backward(tracer: Tracer, arguments: list[Any]) -> list[Any]:
-        tensors = {None: None} | {number[name]: tracer.new(meta) for name, meta in metas.items()}
-        tensors |= dict(zip(map(number.get, known), arguments, strict=False))
-        seeds = zip(map(number.get, given), arguments[len(known) :], strict=True)
-        found = pull_back(tracer, forward, tensors, [number[name] for name in asked], seeds)
-        return [found.get(number[name]) for name in asked]
-
-    return trace(backward, [metas[name] for name in (*known, *given)])
 
 
 def as_tensor(array: Array, device: torch.device) -> torch.Tensor:
@@ -94,11 +62,10 @@ def pull_back_on_tensors(
     `forms` has the shape and dtype of each input and output, and `known` the saved tensors.
     """
     metas = {k: TensorMeta(map(int, shape), numpy_dtype(x)) for k, (shape, x) in forms.items()}
-    call = replace(call, attrs={name: specialized(x) for name, x in call.attrs.items()})
+    op, attrs = call.op, {name: specialized(x) for name, x in call.attrs.items()}
+    checked = infer(op, tuple(map(metas.get, op.input_names)), attrs)
+    checked = with_outputs(checked, [name for name in op.output_names if name in metas])
     known = {name: x for name, x in known.items() if x is not None}
-    names = tuple(known), tuple(given), tuple(asked)
-    key = call.op, repr((call.attrs, call.options)), *metas.items(), names, plan_cache.generation
-    if (program := _programs.get(key)) is None:
-        _programs.put(key, program := _traced(call, metas, *names))
+    program = backward_program(checked, call.options, list(known), list(given), asked)
     found = _evaluated(apply, program, [*known.values(), *given.values()])
     return dict(zip(asked, found, strict=True))

@@ -1,0 +1,82 @@
+"""The derivative of one call as a Program, for `vjp` and torch, which have no trace around it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from placeops.registry import Array
+from placeops.registry.internal import (
+    Inferred,
+    Pullback,
+    parse_place,
+    plan_cache,
+    preparation,
+    recorder_of,
+)
+
+from .autodiff import pull_back
+from .cache import LRUCache
+from .ir import Instruction, Program
+from .passes import with_own_outputs
+from .replay import Replay
+from .tracer import Tracer, trace
+
+_programs = LRUCache[Program]()
+
+
+def backward_program(
+    call: Inferred,
+    options: Mapping[str, Any],
+    known: Sequence[str],
+    given: Sequence[str],
+    wrt: Sequence[str],
+) -> Program:
+    """From the `known` tensors and the `given` outputs' cotangents to the gradients in `wrt`."""
+    names = tuple(known), tuple(given), tuple(wrt)
+    key = call.signature(), repr(options), names, plan_cache.generation
+    if (program := _programs.get(key)) is None:
+        _programs.put(key, program := _traced(call, options, *names))
+    return program
+
+
+def _traced(
+    call: Inferred,
+    options: Mapping[str, Any],
+    known: Sequence[str],
+    given: Sequence[str],
+    wrt: Sequence[str],
+) -> Program:
+    op, place = call.op, options["place"] and parse_place(options["place"])
+    pairs = zip(op.input_names + op.output_names, call.inputs + call.outputs, strict=True)
+    metas = {name: meta for name, meta in pairs if meta}
+    number = {name: value for value, name in enumerate(metas)}
+    inputs, outputs = (tuple(map(number.get, x)) for x in (op.input_names, op.output_names))
+    only = Instruction(op, inputs, call.attrs, outputs, **{**options, "place": place})
+    forward = Program((), {}, (only,), outputs, list(metas.values()))
+
+    def backward(tracer: Tracer, arguments: list[Any]) -> list[Any]:
+        tensors = {None: None} | {number[name]: tracer.new(meta) for name, meta in metas.items()}
+        tensors |= dict(zip(map(number.get, known), arguments, strict=False))
+        seeds = zip(map(number.get, given), arguments[len(known) :], strict=True)
+        found = pull_back(tracer, forward, tensors, [number[name] for name in wrt], seeds)
+        return [found.get(number[name]) for name in wrt]
+
+    return trace(backward, [metas[name] for name in (*known, *given)])
+
+
+def run_backward_program(
+    call: Inferred,
+    options: Mapping[str, Any],
+    known: Mapping[str, Array],
+    given: Mapping[str, Array],
+    wrt: Sequence[str],
+) -> dict[str, Any]:
+    program = backward_program(call, options, list(known), list(given), wrt)
+    arrays, place = [*known.values(), *given.values()], options["place"]
+    if isinstance(tracer := recorder_of(arrays), Tracer):
+        return dict(zip(wrt, tracer.inline(program, arrays), strict=True))
+    ready = [fit(x) if (fit := preparation(x, place, named=place)) else x for x in arrays]
+    replay = Replay(with_own_outputs(program, [False] * len(wrt)), place, once=True)
+    return dict(zip(wrt, replay(ready), strict=True))
+
+
+Pullback.run_program = run_backward_program

@@ -1,0 +1,57 @@
+"""Keeps an array for a backward pass, so that an edit in between gives no wrong gradient."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .arrays import locate
+from .backends import HOST, Place, get_backend
+from .dispatch import run_op
+from .meta import Array
+from .ops import get_op
+from .table import variants
+
+_WHOLE_BYTES = 2**20
+_SAMPLES = 4096
+"""A larger array is sampled, since reading all of it would take nearly as long as its grad op."""
+
+
+class Fingerprint(NamedTuple):
+    """A host array, and the bytes that it held: all, or those of evenly spaced elements."""
+
+    array: NDArray[Any]
+    expected: bytearray
+
+    def matches(self) -> bool:
+        return bool(self.expected == _bytes_of(self.array))  # a memcmp, with no copy
+
+
+def fingerprint(array: Array) -> Fingerprint | None:
+    """None if the array is not in host memory, where reading it would wait for its device."""
+    host = get_backend(HOST.device).adopt(array)
+    return None if host is None else Fingerprint(host, bytearray(_bytes_of(host)))
+
+
+def copy_on_device(array: Array, named: Place | None) -> Array:
+    """A copy by the device's own cast. Without one it is the array, which nothing can guard."""
+    place, cast = locate(array, named), get_op("placeops::cast")
+    if place is None or not variants(cast, place.device, array.dtype.name):
+        return array
+    return run_op(cast, array, dtype=array.dtype.name, place=place)
+
+
+def _bytes_of(array: NDArray[Any]) -> memoryview:
+    if not array.flags.c_contiguous:  # it may be so with its axes in their order in memory
+        array = array.transpose(np.argsort(array.strides)[::-1])
+    if array.nbytes > _WHOLE_BYTES:
+        array = (array.ravel() if array.flags.c_contiguous else array.flat)[:: _step(array.size)]
+    return array.ravel().view(np.uint8).data
+
+
+@functools.lru_cache(maxsize=256)
+def _step(size: int) -> int:
+    """It shares no factor with any axis, so the samples fall on every column in turn."""
+    return next(step for step in range(size // _SAMPLES, 0, -1) if math.gcd(step, size) == 1)
