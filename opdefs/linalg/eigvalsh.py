@@ -189,10 +189,15 @@ def _eigenvectors_rule(
 ) -> Tensor:
     """x's gradient through the eigenvectors.
 
-    To first order dV = V (Vᴴ dx V / (w_j - w_i)), off the diagonal. Equal eigenvalues add nothing.
+    To first order dV = V (Vᴴ dx V / (w_j - w_i)), off the diagonal. Where two eigenvalues are
+    equal their vectors have no derivative, so a cotangent for either gives NaN, as in torch.
     """
     gaps = eigenvalues[..., None, :] - eigenvalues[..., :, None]
-    inverse = gaps.constant(1).div_no_nan(gaps).astype(eigenvectors.dtype)
+    used = (eigenvectors_grad * eigenvectors_grad.conj()).real.sum(-2, keepdims=True)
+    off_diagonal = gaps.constant(~np.eye(gaps.shape[-1], dtype=bool))
+    is_tied = (gaps == 0) & off_diagonal & (used + used.mT > 0)
+    inverse = gaps.constant(np.nan).where(is_tied, gaps.constant(1).div_no_nan(gaps))
+    inverse = inverse.astype(eigenvectors.dtype)
     conjugate = eigenvectors.conj()
     inner = conjugate.matmul(eigenvectors_grad, transpose_x=True) * inverse
     x_grad = eigenvectors.matmul(inner).matmul(conjugate, transpose_y=True)

@@ -147,6 +147,15 @@ def test_a_second_derivative_far_in_the_tails(op):
     assert np.abs(second).max() < 1e-25
 
 
+def test_eigenvectors_of_equal_eigenvalues_give_nan_only_if_the_loss_reads_them():
+    def curvature(part):
+        first = value_and_grad(lambda x: (run_op("eigvalsh", x).eigenvalues[part] ** 2).sum())
+        return value_and_grad(lambda x: first(x)[1].sum())(np.diag([1.0, 1, 3]))[1]
+
+    assert np.isnan(curvature(slice(0, 3))[0, 1])  # the limit is 2, which no eigenvector tells
+    np.testing.assert_allclose(curvature(slice(2, 3)), [[0, 0, 3], [0, 0, 3], [3, 3, 2]])
+
+
 def test_a_third_derivative():
     def derivative(function):
         return lambda x: value_and_grad(function)(x)[1]
