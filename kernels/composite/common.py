@@ -1,3 +1,4 @@
+from placeops.opdefs.composed.common import call
 from placeops.program import Tensor
 
 
@@ -12,4 +13,5 @@ def total(x: Tensor, *axes: int) -> Tensor:
 
 
 def average(x: Tensor, *axes: int) -> Tensor:
-    return x.mean(axes, keepdims=True)
+    """The mean, which unlike `x.mean` is 0 of nothing."""
+    return call("reduce_mean", x, axes=axes, keep_dims=True)

@@ -64,10 +64,6 @@ def _sum_scale(call: SimpleNamespace) -> Array:
     return sum_error_scale(call.x, call.axis, keepdims=call.keepdim)
 
 
-def _mean(x: Tensor, *, axis: Shape, keepdim: bool) -> Tensor:
-    return x.mean(axis) if _count(x.shape, axis) else x.sum(axis).full(math.nan)
-
-
 def _extremum_rule(x: Tensor, out: Tensor, out_grad: Tensor, axis: Shape, keepdim: bool) -> Tensor:
     """The gradient of max or min. reduce_max's serves both: it finds the elements equal to out."""
     return call("reduce_max_grad", x, out, out_grad, axes=axis, keep_dims=keepdim)
@@ -181,7 +177,7 @@ NAMES = (
     ),
     _reduction(
         "mean", "The mean; NaN of nothing.",
-        _mean,
+        lambda x, axis, keepdim: x.mean(axis, keepdims=keepdim),
         lambda x_shape, out_grad, axis: _kept(out_grad, x_shape, axis) / max(_count(x_shape, axis), 1),
         accuracy=Accuracy(lambda call: {"out": _sum_scale(call) / max(_count(call.x.shape, call.axis), 1)}),
     ),

@@ -155,7 +155,7 @@ class Tensor(Symbolic):
     abs = __abs__ = _unary("abs")
     sqrt, exp, log, erf = _unary("sqrt"), _unary("exp"), _unary("log"), _unary("erf")
     sin, cos, tanh, floor = _unary("sin"), _unary("cos"), _unary("tanh"), _unary("floor")
-    sum, mean, max = _reduction("reduce_sum"), _reduction("reduce_mean"), _reduction("reduce_max")
+    sum, max, _mean = _reduction("reduce_sum"), _reduction("reduce_max"), _reduction("reduce_mean")
     detach = _unary("stop_gradient")
 
     def __pos__(self) -> "Tensor":
@@ -168,6 +168,11 @@ class Tensor(Symbolic):
     def __pow__(self, exponent: Operand) -> "Tensor":
         is_square = isinstance(exponent, int | float) and exponent == 2  # which every device has
         return self * self if is_square else self._call("pow", self, self._operand(exponent))
+
+    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> "Tensor":
+        """The mean of nothing is NaN, where the primitive gives 0."""
+        mean = self._mean(axis, keepdims=keepdims)
+        return mean + math.nan if mean.size and not self.size else mean
 
     def min(self, axis: Axes = None, *, keepdims: bool = False) -> "Tensor":
         return self._reversed().max(axis, keepdims=keepdims)._reversed()

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis.extra.numpy import basic_indices
 
-from placeops import InvalidArgumentError, capture, value_and_grad
+from placeops import InvalidArgumentError, capture, to_numpy, value_and_grad
 from tests.support import randn
 
 X, ROW = randn(3, 4, 5, dtype="float64"), randn(5, dtype="float64")
@@ -81,3 +81,34 @@ def test_indexing_and_its_gradient(index):
 def test_refusal(expression, words):
     with pytest.raises(InvalidArgumentError, match=words):
         capture(eval(f"lambda x: {expression}"))(X)
+
+
+EMPTY = [
+    *(
+        f"x.{method}({axes})"
+        for method in ("sum", "mean")
+        for axes in ("", "0", "1", "()", "(0, 1), keepdims=True", "0, keepdims=True")
+    ),
+    "x.max(1) + x.min(1)",
+    "x.argmax(1)",
+    "x.T @ x",
+    "x @ x.T",
+    "x[:, 0] @ x[:, 1]",
+    "(x - x.mean(0)).sum(0) + (x * x).mean(0)",
+    "(abs(-x) ** 2 // 3 % 2 <= x).astype('float32')[::-1, None, 1:].reshape(-1, 2)",
+]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, for the mean of nothing
+@pytest.mark.parametrize("expression", EMPTY)
+@pytest.mark.places("cpu", "npu")
+def test_expression_on_nothing(place, expression):
+    function, x = eval(f"lambda x: {expression}"), np.zeros((0, 3), np.float32)
+    found = to_numpy(capture(function, place=place)(x))
+    np.testing.assert_array_equal(found, function(x), strict=True)
+
+
+def test_the_mean_of_nothing_has_an_empty_gradient():
+    mean, grad = value_and_grad(lambda x: x.mean())(np.zeros((0, 3)))
+    assert np.isnan(mean)
+    assert grad.shape == (0, 3)
