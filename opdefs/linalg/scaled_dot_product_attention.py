@@ -85,6 +85,12 @@ def factor(query: Array, scale: float | None) -> float:
     return 1 / math.sqrt(max(query.shape[3], 1)) if scale is None else scale
 
 
+def factors(query: Array, scale: float | None) -> tuple[float, float]:
+    """The factors for the query and for its products. One above 1 could overflow the query."""
+    whole = factor(query, scale)
+    return (whole, 1.0) if abs(whole) <= 1 else (1.0, whole)
+
+
 def grouped(x: Array, key: Array) -> Array:
     """An array or a Tensor as [batch, key's heads, rows, dim].
 
@@ -108,16 +114,24 @@ def traced_weights(
     query: Tensor, key: Tensor, mask: Tensor | None, *, is_causal: bool, scale: float | None
 ) -> Tensor:
     """The attention weights, with their rows laid out as by `grouped`."""
-    rows: Tensor = grouped(query * factor(query, scale), key)
+
+    def masked(scores: Tensor) -> Tensor:
+        if mask is not None:
+            scores = scores.where(mask, -math.inf) if mask.dtype == bool else scores + mask
+        return scores.where(triangle(scores, 0, upper=False), -math.inf) if is_causal else scores
+
+    before, after = factors(query, scale)
+    rows: Tensor = grouped(query * before, key)
     products = rows.matmul(grouped(key, key), transpose_y=True)
-    scores = products.reshape(scores_shape(query, key))
-    if mask is not None:
-        scores = scores.where(mask, -math.inf) if mask.dtype == bool else scores + mask
-    if is_causal:
-        scores = scores.where(triangle(scores, 0, upper=False), -math.inf)
+    scores = masked(
+        (products if after == 1 else products * after).reshape(scores_shape(query, key))
+    )
     if mask is None:  # every query sees the first key
         return call("softmax", scores).reshape(products.shape)
-    is_blind, zero = scores.max(3, keepdims=True) == -math.inf, scores.constant(0)
+    bias = masked(scores.full(0, (1, 1, scores.shape[2] if is_causal else 1, scores.shape[3])))
+    # Only the mask makes a query blind. Scores that are -inf of themselves give NaN.
+    top = scores.max(3, keepdims=True).where(bias.max(3, keepdims=True) == -math.inf, 0)
+    is_blind, zero = top == -math.inf, scores.constant(0)
     weights = zero.where(is_blind, call("softmax", zero.where(is_blind, scores)))
     return weights.reshape(products.shape)
 
@@ -126,14 +140,21 @@ def host_weights(
     query: Array, key: Array, mask: Array, *, is_causal: bool, scale: float | None
 ) -> Array:
     """`traced_weights` in NumPy, for the reference and the error scales."""
-    products = grouped(query * factor(query, scale), key) @ grouped(key, key).mT
-    scores = products.reshape(scores_shape(query, key))
-    if mask is not None:
-        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
-    if is_causal:
-        scores = np.where(np.tri(*scores.shape[2:], dtype=np.bool_), scores, -np.inf)
+
+    def masked(scores: Array) -> Array:
+        if mask is not None:
+            scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+        if is_causal:
+            scores = np.where(np.tri(*scores.shape[2:], dtype=np.bool_), scores, -np.inf)
+        return scores
+
+    before, after = factors(query, scale)
+    products = grouped(query * before, key) @ grouped(key, key).mT
+    products *= after
+    scores = masked(products.reshape(scores_shape(query, key)))
+    bias = masked(np.zeros((1, 1, *scores.shape[2:]), scores.dtype))
     top = scores.max(3, keepdims=True, initial=-np.inf)
-    is_blind = (top == -np.inf) & (mask is not None)
+    is_blind = (top == -np.inf) & (bias == -np.inf).all(3, keepdims=True)
     powers = np.exp(scores - np.where(is_blind, 0, top))
     powers /= np.where(is_blind, 1, powers.sum(3, keepdims=True))
     return powers.reshape(products.shape)

@@ -1,7 +1,7 @@
 """Attention with an online softmax, as in FlashAttention: only ROWS by _KEYS scores ever exist.
 
-For each query it keeps the largest score so far, and the sums of exp(score - largest) and of those
-times the values. A block of keys that raises the largest scales both sums down.
+For each query it keeps the largest score so far, the sum of exp(score - largest), and the mean of
+the values under those weights. Unlike FlashAttention's sum of the values, a mean cannot overflow.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from placeops.kernels.common import broadcast_strides, ceil_div
-from placeops.opdefs.linalg.scaled_dot_product_attention import factor, scores_shape
+from placeops.opdefs.linalg.scaled_dot_product_attention import factors, scores_shape
 from placeops.registry import Array, TensorMeta
 
 from ..runtime.jit import Bools, In, Out, helper
@@ -42,6 +42,9 @@ from .gemm.widening import in_float32
 
 _KEYS = 256
 _NO_BOOLS = np.empty(0, np.bool_)
+_MODERATE = 2.0**60
+_HIDDEN = -16 * _MODERATE
+"""With moderate scores, a key with this bias has no weight beside one with a moderate bias."""
 
 
 @over_vectors
@@ -55,8 +58,14 @@ def _add(at: int, count: int, _: None, source: In, target: Out) -> None:
 
 
 @over_vectors
-def _nan_if_nonfinite(at: int, count: int, terms: Vector, source: In) -> Vector:
-    return terms + 0 * load(source, at, count)
+def _add_squares(at: int, count: int, sums: Vector, source: In) -> Vector:
+    terms = load(source, at, count)
+    return sums + terms * terms
+
+
+@helper
+def _norm(source: In, count: int) -> float:
+    return math.sqrt(horizontal_sum(_add_squares(0, count, zeros(source), source)))
 
 
 @helper
@@ -100,10 +109,40 @@ def _mask(scores: Out, count: int, bias: In, visible: Bools, at: int, step: int)
 
 
 @helper
-def _exponentiate(scores: Out, seen: int, count: int, top: float) -> tuple[float, float, float]:
-    """Of `count` scores, all but the first `seen` are hidden.
+def _sees_a_key(count: int, bias: In, visible: Bools, at: int, step: int) -> bool:
+    seen = 0
+    if bias.size:
+        for k in range(count):
+            seen += bias[at + k * step] != -math.inf
+    elif visible.size:
+        for k in range(count):
+            seen += visible[at + k * step]
+    return seen > 0 or bias.size + visible.size == 0
 
-    Gives the new largest score, the factor for the earlier sums, and the sum of the new terms.
+
+@helper
+def _weighted_keys(bias: In, count: int, top: float) -> int:
+    """How many keys are left without the last ones, to which the bias leaves no weight.
+
+    `top` is the largest score of the earlier blocks. This block's scores must be moderate.
+    """
+    used = count
+    while used >= LANES:
+        if horizontal_sum(maximum(load(bias, used - LANES, LANES), _HIDDEN) - _HIDDEN) != 0:
+            break
+        used -= LANES
+    while used and bias[used - 1] <= _HIDDEN:
+        used -= 1
+    return used if top > -_MODERATE or (used and bias[used - 1] > -_MODERATE) else count
+
+
+@helper
+def _softmax(
+    scores: Out, seen: int, count: int, top: float, total: float
+) -> tuple[float, float, float]:
+    """Turn `count` scores into weights. All but the first `seen` are hidden.
+
+    Gives the new largest score and sum, and the share of that sum which the earlier keys have.
     """
     for k in range(seen, whole_vectors(count)):
         scores[np.uint64(k)] = -math.inf
@@ -116,8 +155,11 @@ def _exponentiate(scores: Out, seen: int, count: int, top: float) -> tuple[float
         powers = exp_nonpositive(load(scores, at, LANES) - shift)
         store(scores, at, LANES, powers)
         sums += powers
-    decay = 0.0 if top == -math.inf else math.exp(top - shift)
-    return new_top, decay, horizontal_sum(sums)
+    earlier = total * (0.0 if top == -math.inf else math.exp(top - shift))
+    total = earlier + horizontal_sum(sums)
+    inverse = 1 / total if total else 0.0
+    _scale(0, whole_vectors(count), None, scores, inverse, scores)
+    return new_top, total, earlier * inverse
 
 
 @Tasks.for_dtypes("float32")
@@ -126,7 +168,8 @@ def _attend(
     tasks: int,
     sizes: Table,
     mask_strides: Table,
-    scale: float,
+    query_scale: float,
+    score_scale: float,
     query: In,
     key: In,
     value: In,
@@ -137,6 +180,7 @@ def _attend(
     batch, queries, heads, dim = sizes[0], sizes[1], sizes[2], sizes[3]
     keys, kv_heads, value_dim, parts = sizes[4], sizes[5], sizes[6], sizes[7]
     is_causal, block = sizes[8], min(_KEYS, whole_vectors(keys))
+    bias_may_hide = bias.size > 0 and mask_strides[3] == 1 and not is_causal
     packed_keys = scratch_row(block * dim, np.float32)
     packed_values = scratch_row(block * whole_vectors(value_dim), np.float32)
     scores, scaled = scratch_row(ROWS * block, np.float32), scratch_row(ROWS * dim, np.float32)
@@ -149,6 +193,8 @@ def _attend(
         sample, head = divide(rest, heads)
         own_query = advance(query, (sample * queries * heads + head) * dim)
         own_out = advance(out, (sample * queries * heads + head) * value_dim)
+        own_mask = sample * mask_strides[0] + head * mask_strides[1]
+        tops[:], sums[:] = -math.inf, 0.0
         for start in range(0, keys, block):
             count = min(keys - start, block)
             at = (sample * keys + start) * kv_heads + head // (heads // kv_heads)
@@ -156,42 +202,55 @@ def _attend(
             values, stride = advance(value, at * value_dim), kv_heads * value_dim
             pack(values, stride, False, count, 1, value_dim, square, packed_values)
             # A hidden value that is not finite still gives NaN, so it must not be skipped.
-            size = count * whole_vectors(value_dim) if is_causal else 0
-            skips = (
-                is_causal
-                and horizontal_sum(_nan_if_nonfinite(0, size, zeros(value), packed_values)) == 0
-            )
-            mask_at = sample * mask_strides[0] + head * mask_strides[1] + start * mask_strides[3]
+            size = count * whole_vectors(value_dim)
+            skips = (is_causal or bias_may_hide) and _norm(packed_values, size) < math.inf
+            size = whole_vectors(count) * dim if bias_may_hide else 0
+            key_norm = _norm(packed_keys, size) * abs(score_scale)
             # The parts take turns, since later queries of a causal call have more to do.
             for row in range(turn * ROWS, queries, parts * ROWS):
                 height, target = min(queries - row, ROWS), advance(own_out, row * pitch)
-                used = min(count, row + height - start) if skips else count
+                used = min(count, row + height - start) if skips and is_causal else count
                 if used <= 0:
                     continue
                 for r in range(height):
                     source = advance(own_query, (row + r) * heads * dim)
-                    _scale(0, dim, None, source, scale, advance(scaled, r * dim))
+                    _scale(0, dim, None, source, query_scale, advance(scaled, r * dim))
+                mask_at = own_mask + row * mask_strides[2] + start * mask_strides[3]
+                if skips and bias_may_hide:
+                    needed = 0
+                    for r in range(height):
+                        own_bias = advance(bias, mask_at + r * mask_strides[2])
+                        needed = max(needed, _weighted_keys(own_bias, count, tops[row + r]))
+                    # No score is larger than the product of the norms.
+                    if needed < count and _norm(scaled, height * dim) * key_norm < _MODERATE:
+                        used = needed
+                    if not used:
+                        continue
                 columns = whole_vectors(min(count, -(-used // PANEL) * PANEL))
                 a, b = (scaled, dim), (packed_keys, dim)
                 _multiply(height, a, dim, b, columns, work, out[:0], scores, block)
                 for r in range(height):
                     line, position = advance(scores, r * block), row + r
-                    at = mask_at + position * mask_strides[2]
-                    _mask(line, used, bias, visible, at, mask_strides[3])
+                    if score_scale != 1:
+                        _scale(0, used, None, line, score_scale, line)
+                    _mask(line, used, bias, visible, mask_at + r * mask_strides[2], mask_strides[3])
                     seen = max(min(used, position + 1 - start), 0) if is_causal else used
-                    top, earlier = (tops[position], sums[position]) if start else (-math.inf, 0.0)
-                    tops[position], decay, added = _exponentiate(line, seen, used, top)
-                    sums[position] = earlier * decay + added
+                    tops[position], sums[position], share = _softmax(
+                        line, seen, used, tops[position], sums[position]
+                    )
                     if start:
                         so_far = advance(target, r * pitch)
-                        _scale(0, value_dim, None, so_far, decay, so_far)
+                        _scale(0, value_dim, None, so_far, share, so_far)
                 a, b, addend = (scores, block), (packed_values, count), target if start else out[:0]
                 _multiply(height, a, used, b, value_dim, work, addend, target, pitch)
         for row in range(turn * ROWS, queries, parts * ROWS):
             for position in range(row, min(row + ROWS, queries)):
-                is_blind = sums[position] == 0 and bias.size + visible.size > 0
-                target = advance(own_out, position * pitch)
-                _scale(0, value_dim, None, target, 1.0 if is_blind else 1 / sums[position], target)
+                seen = min(keys, position + 1) if is_causal else keys
+                at = own_mask + position * mask_strides[2]
+                # Scores that are all -inf give NaN, unless the mask made them so.
+                if sums[position] == 0 and _sees_a_key(seen, bias, visible, at, mask_strides[3]):
+                    target = advance(own_out, position * pitch)
+                    _scale(0, value_dim, None, target, math.nan, target)
 
 
 @in_float32
@@ -213,7 +272,9 @@ def scaled_dot_product_attention(
     sizes = *query.shape, *value.shape[1:], parts, is_causal
     strides = broadcast_strides(attn_mask.shape if attn_mask else (), scores)
     tables = (np.array(each, np.int64) for each in (sizes, strides))
-    attend = _attend.bind(FLOAT32, min(tasks, batch * heads * parts), *tables, factor(query, scale))
+    attend = _attend.bind(
+        FLOAT32, min(tasks, batch * heads * parts), *tables, *factors(query, scale)
+    )
     is_bool = attn_mask is not None and attn_mask.dtype == bool
 
     def launch(query: Array, key: Array, value: Array, mask: Array, out: Array) -> None:
