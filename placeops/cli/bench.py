@@ -1,15 +1,13 @@
 """Time each variant of an op, of recorded calls or of a model's calls, and check it."""
 
 import argparse
-import functools
 import math
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 
 from placeops.models import load
-from placeops.registry import as_dtype, get_op, listed, require, to_place
+from placeops.registry import as_dtype, get_op, listed, require
 from placeops.registry.internal import Inferred, shortest_name
 from placeops.testing.bench import Bench, Measurement, Subject, Timing
 from placeops.testing.cases.model_calls import ModelCalls
@@ -123,15 +121,14 @@ def run(options: argparse.Namespace, console: Console) -> int:
     _validate(options)
     import_modules(options.imports)
     bench = Bench(options.place, options.seconds, check=not options.no_check)
-    whole: Any = None
+    whole = None
     if options.model:
         model = load(options.model)
         inputs = inputs_for(model, options)
         calls = ModelCalls(options.model, model, inputs, options.seed, str(bench.place))
         work = _only_asked(subjects.of_model(calls), options)
         if not (options.op or options.dtype or calls.lacking(bench.place.device)):
-            resident = {name: to_place(x, bench.place) for name, x in inputs.items()}
-            whole = functools.partial(model.run, resident, place=bench.place)
+            whole = calls
     elif options.calls:
         work = _only_asked(subjects.of_calls(options.calls, options.seed), options)
     else:
@@ -140,9 +137,11 @@ def run(options: argparse.Namespace, console: Console) -> int:
         bench.require_variants(work, options.variant)
 
     console.print(f"{bench.place}: {bench.description}", soft_wrap=True)
-    model_seconds = whole and bench.time(whole)
-    if model_seconds:
-        console.print(f"The whole model takes {duration(model_seconds)}.")
+    timing = bench.measure_model(whole) if whole else Timing("", chosen=False)
+    if timing.seconds:
+        console.print(f"The whole model takes {duration(timing.seconds)}.")
+    if whole:
+        console.print(f"The whole model's results: {_verdict(timing)}", soft_wrap=True)
     console.print("\n" + _ROW.format("variant", "time", "GB/s", "of a copy", "checker"))
     done: list[Measurement] = []
     try:
@@ -153,6 +152,6 @@ def run(options: argparse.Namespace, console: Console) -> int:
                 _print(measurement, console)
     finally:  # what was measured before Ctrl-C is kept
         if options.json and done:
-            bench.save_json(done, model_seconds, options.json)
+            bench.save_json(done, timing.seconds, options.json)
     _print_notes(done, bench, console)
-    return 0 if all(each.ok for each in done) else 1
+    return 0 if timing.status != "failed" and all(each.ok for each in done) else 1

@@ -30,6 +30,7 @@ from placeops.testing import (
     save_markdown,
 )
 from placeops.testing.runners.imports import import_modules
+from placeops.testing.runners.jobs import WHOLE
 
 from .ops import short_dtype
 from .run import add_import_option, add_input_options, inputs_for
@@ -60,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", action="extend", nargs="+", help="only these dtypes")
     add("--case", action="extend", nargs="+", metavar="ID", help="only these cases; * and ? match")
     add("--calls", metavar="FILE", help="check the calls that placeops.testing.record saved")
-    add("--model", metavar="FILE", help="check the calls of this saved model, in order")
+    add("--model", metavar="FILE", help="check this saved model's calls, and then the whole")
     add_input_options(parser)
     add("--seed", type=int, default=0, help="other values for the same cases")
     add("--fuzz", type=int, default=0, metavar="N", help="add N random cases per op and dtype")
@@ -199,7 +200,8 @@ def run(options: argparse.Namespace, console: Console) -> int:
         # rich exits at a closed pipe, but the other places are still wanted in the files.
         with contextlib.suppress(SystemExit):
             _print_report(reports[position], options.imports, console)
-            for first in reports[position].failures[:1] if options.model else ():
+            calls = [each for each in reports[position].failures if each.case != WHOLE]
+            for first in calls[:1] if options.model else ():
                 console.print(f"The first call that diverges: {first}", soft_wrap=True)
         if interrupt:
             raise interrupt

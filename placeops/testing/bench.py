@@ -31,9 +31,10 @@ from placeops.registry.internal import (
     suggestion,
 )
 
+from .cases.model_calls import ModelCalls
 from .reports.environment import describe_environment
-from .runners.jobs import Job
-from .runners.runner import judge
+from .runners.jobs import Job, whole_model_job
+from .runners.runner import Runner, judge
 from .samples import Sample
 from .timing import best_seconds
 from .trials.trial import RECORDED, Oracle, Trial
@@ -160,6 +161,19 @@ class Bench:
             if self._check and each.status != "failed":
                 self._judge(each, oracle)
         return Measurement(subject, timings, copy)
+
+    def measure_model(self, model: ModelCalls) -> Timing:
+        """Checks a whole model, and times it unless its results are wrong."""
+        timing = Timing("replay", chosen=True)
+        if self._check:
+            result = Runner(str(self.place), calls=model).run(whole_model_job(model))
+            timing = Timing(
+                "replay", True, result.status, result.ratio, result.check, result.message
+            )
+        if timing.status != "failed":
+            resident = {name: to_place(x, self.place) for name, x in model.inputs.items()}
+            timing.seconds = self.time(functools.partial(model.run, resident))
+        return timing
 
     def _time_variant(self, timing: Timing, call: Inferred, sample: Sample) -> None:
         # Copies, since a faulty kernel may write to its inputs.

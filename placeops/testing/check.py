@@ -17,10 +17,10 @@ from .cases.model_calls import ModelCalls
 from .cases.saved import load_case
 from .files import read_known_failures
 from .reports.environment import describe_environment
-from .reports.report import Report, Result
+from .reports.report import Report, Result, never_ran
 from .runners.imports import import_modules
 from .runners.isolation import IsolatedRunner
-from .runners.jobs import CALL, Job, ModelScope, RecordedScope, Scope, as_list, matches
+from .runners.jobs import CALL, WHOLE, Job, ModelScope, RecordedScope, Scope, as_list, matches
 from .runners.parallel import results_of
 from .runners.runner import Runner
 from .trials.memory import unavailable_checks
@@ -71,13 +71,6 @@ def _run_jobs(
         yield from (next(results) for _ in progress(work))
 
 
-def _never_ran(results: Sequence[Result]) -> list[Job]:
-    """The kernels that declined every case, each as a job of any case."""
-    declined = {x.job[:3]: None for x in results if x.status == "unsupported"}
-    ran = {x.job[:3] for x in results if x.ran}
-    return [Job(*kernel, "*") for kernel in declined if kernel not in ran]
-
-
 def _coverage_gaps(results: Sequence[Result]) -> list[str]:
     ran = dict.fromkeys(x.job[:3] for x in results if x.ran)
     derived = [x for x in results if "+" in x.case and x.status != "skipped"]
@@ -119,7 +112,7 @@ def check_backend(
         cases: Only the cases with these ids, which may hold * and ?.
         calls: A file from `record`, whose calls are checked in place of the ops' own cases.
         model: A file for `load`. Its calls are checked instead, in order, on the values that they
-            get from `inputs`, or from seeded ones.
+            get from `inputs`, or from seeded ones. Then the whole model is run several times.
         seed: Other values for the same cases.
         fuzz: How many random cases to add for each op and dtype.
         quick: Only the ops' own small cases, and none that is derived from them.
@@ -183,7 +176,7 @@ def check_backend(
 
     def run(runner: Runner | IsolatedRunner, job: Job) -> Result:
         result = runner.run(job)
-        if result.status == "failed" and isinstance(source, ModelCalls):
+        if result.status == "failed" and isinstance(source, ModelCalls) and job.case != WHOLE:
             result.message += f" (in {source.node(int(job.case.removeprefix(CALL)))})"
         if result.status == "failed" and any(matches(job, pattern) for pattern in known):
             result.status = "known"
@@ -197,8 +190,8 @@ def check_backend(
 
     try:
         for done, result in enumerate(_run_jobs(work, runners, run, progress), 1):
-            is_required = scope.is_required(get_op(result.op), result.dtype)
-            report.results += [result] if is_required or result.status != "unsupported" else []
+            if result.status != "unsupported" or scope.is_required(get_op(result.op), result.dtype):
+                report.results.append(result)
             if fail_fast and result.status == "failed":
                 report.finished = done == len(work)
                 return report
@@ -211,8 +204,8 @@ def check_backend(
         for runner in runners:
             runner.close()
     if cases is None and source is None:  # a choice of cases need not reach every kernel
-        idle = _never_ran(report.results)
-        report.never_ran = [x.id[:-2] for x in idle if not any(matches(x, each) for each in known)]
+        idle = (x for x in never_ran(report.results) if not any(matches(x, y) for y in known))
+        report.never_ran = [x.id.removesuffix("/*") for x in idle]
         report.unchecked += [] if quick else _coverage_gaps(report.results)
     for pattern in known:
         statuses = {result.status for result in report.results if matches(result.job, pattern)}

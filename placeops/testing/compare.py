@@ -34,6 +34,7 @@ from placeops.registry import (
 )
 
 from .oracle.references import references_only
+from .oracle.repeatability import require_repeatable
 from .oracle.sensitivity import integer_steps, sensitivity
 from .samples import Sample, widen
 
@@ -114,6 +115,15 @@ def _worst_integer(output: str, actual: Array, expected: Array, limit: Array) ->
     return Deviation(output, index, *(x[index].item() for x in (actual, expected, error, limit)))
 
 
+def repeatable_exact(sample: Sample) -> dict[str, Array]:
+    """`sample.exact()`, or an error if the op is random. No built-in op is."""
+    exact = sample.exact()
+    if not sample.op.opset:
+        reference = f"{sample.op.name}: the reference"
+        require_repeatable(reference, exact, sample.exact(), sample.dtype)
+    return exact
+
+
 class Expectation:
     """The exact outputs of a call, and how far a sound kernel may be from them."""
 
@@ -121,7 +131,7 @@ class Expectation:
         self.sample = sample.canonical()
         self.metas = self.sample.infer()
         self._wide = self.sample.widened()
-        self.exact = self._wide.exact()
+        self.exact = repeatable_exact(self.sample)
         origin = self.sample.origin
         if origin is None and (forward := sample.op.forward):
             origin = forward_call(forward, self.sample)

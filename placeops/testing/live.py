@@ -1,13 +1,14 @@
 """Checks on the user's own data."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from placeops.registry import (
     Array,
+    Kernel,
     NotFoundError,
     Place,
     PlaceopsError,
@@ -18,17 +19,27 @@ from placeops.registry import (
 )
 from placeops.registry.internal import CallStack, Observer, observe, parse_place, select
 
-from .compare import Expectation, require_within_limits
+from .compare import Deviation, Expectation, require_within_limits
 from .oracle.differences import FiniteDifferences
 from .runners.jobs import as_list
 from .samples import Sample, random_gradient_sample
 
 
-def _rounds_intermediates(sample: Sample, place: str | Place, variant: str | None) -> bool:
-    """Does the kernel that runs this call declare `rounds_intermediates`?"""
+def _kernel_for(sample: Sample, place: str | Place, variant: str | None) -> Kernel | None:
     call = check_call(sample.op, (), {**sample.inputs, **sample.attrs})[0]
-    kernel = select(call, parse_place(place).device, variant).kernel
-    return kernel is not None and kernel.rounds_intermediates
+    return select(call, parse_place(place).device, variant).kernel
+
+
+def _deviations(
+    expectation: Expectation, outputs: Mapping[str, Array], kernel: Kernel | None
+) -> list[Deviation]:
+    """Judges outputs by what their kernel declares. A user's reference may not excuse itself."""
+    sample, name = expectation.sample, kernel and (kernel.device, kernel.name)
+    return expectation.deviations(
+        outputs,
+        analytic_only=not sample.op.opset and name == ("cpu", sample.oracle),
+        rounds_intermediates=kernel is not None and kernel.rounds_intermediates,
+    )
 
 
 def assert_parity(
@@ -47,8 +58,7 @@ def assert_parity(
     expectation, findings = Expectation(sample), []
     for place in places:
         outputs = sample.run(place=place, variant=variant)
-        rounds = _rounds_intermediates(sample, place, variant)
-        deviations = expectation.deviations(outputs, rounds_intermediates=rounds)
+        deviations = _deviations(expectation, outputs, _kernel_for(sample, place, variant))
         findings += [
             f"{sample.op.name} on {place}: {each}" for each in deviations if each.ratio > 1
         ]
@@ -77,10 +87,11 @@ def check_grad(
         place = next(map(place_of, given), "cpu")
     sample = random_gradient_sample(origin, np.random.default_rng(0))
     expectation, gradients = Expectation(sample), sample.run(place=place, variant=variant)
-    rounds = _rounds_intermediates(sample, place, variant)
-    values = expectation.deviations(gradients, rounds_intermediates=rounds)
+    differences, kernel = FiniteDifferences(expectation), _kernel_for(sample, place, variant)
+    values = _deviations(expectation, gradients, kernel)
     require_within_limits(f"{sample.op.name} on {place}", values)
-    slopes = FiniteDifferences(expectation).deviations(gradients, rounds_intermediates=rounds)
+    rounds = kernel is not None and kernel.rounds_intermediates
+    slopes = differences.deviations(gradients, rounds_intermediates=rounds)
     require_within_limits(f"{sample.op.name} on {place}, against finite differences", slopes)
 
 
@@ -132,8 +143,7 @@ class Shadow(Observer):
             return
         self.checked += 1
         outputs = {name: x for name, x in sample.op.unpack(result).items() if x is not None}
-        rounds = plan.kernel.rounds_intermediates
-        deviations = expectation.deviations(outputs, rounds_intermediates=rounds)
+        deviations = _deviations(expectation, outputs, plan.kernel)
         if beyond := [each for each in deviations if each.ratio > 1]:
             within = self._stack.frames()
             inside = f", inside {' > '.join(within)}" if within else ""

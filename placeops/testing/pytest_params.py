@@ -10,6 +10,7 @@ from placeops.registry.internal import parse_place
 
 from .check import PathLike
 from .files import read_known_failures
+from .reports.report import never_ran
 from .runners.jobs import Job, Scope, matches
 from .runners.runner import Runner
 
@@ -21,14 +22,20 @@ class PytestCase:
     runner: Runner
     job: Job
     others: Sequence[Job] = ()
-    """In a kernel's first case, its other jobs. It must support at least one."""
+    """In a kernel's first case and its first derived one, its jobs. It may not decline all."""
 
     def check(self) -> None:
         __tracebackhide__ = True
         result = self.runner.run(self.job)
         if result.status == "unsupported":
-            if self.others and not any(self.runner.run(each).ran for each in self.others):
-                raise AssertionError(f"{self.job.id}: the kernel supports no case, so it never ran")
+            results = [result]
+            for job in self.others:
+                results.append(self.runner.run(job))
+                if results[-1].ran and ("+" in job.case or "+" not in self.job.case):
+                    break
+            else:
+                for idle in never_ran(results) if self.others else ():
+                    raise AssertionError(f"{idle.id}: the kernel supports no case, so it never ran")
             raise unittest.SkipTest("the kernel does not support this case")
         if result.status == "skipped":
             raise unittest.SkipTest(result.message)
@@ -61,6 +68,10 @@ def pytest_cases(
     by_kernel: dict[Any, list[Job]] = {}
     for job in jobs:
         by_kernel.setdefault(job[:3], []).append(job)
-    others = {first: rest for first, *rest in by_kernel.values()}
+    others = {
+        first: own
+        for own in by_kernel.values()
+        for first in (own[0], *[job for job in own if "+" in job.case][:1])
+    }
     cases = (PytestCase(runner, job, others.get(job, ())) for job in jobs)
     return [pytest.param(case, id=case.job.id, marks=marks(case.job)) for case in cases]

@@ -425,3 +425,134 @@ def test_only_the_example_itself_runs_at_a_large_examples_size():
 
     assert quickly(double, reference=lambda x: x + x, examples=[(randn(512, 1024),)]).ok
     assert [x for x in shapes if x[0] * x[1] >= 512 * 1024] == [(512, 1024)]
+
+
+def asserting_softmax(x):
+    out = np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+    if not np.isfinite(out).all():
+        raise AssertionError("overflow")
+    return out
+
+
+def test_an_assertion_on_values_is_a_failure():
+    failure = quickly(asserting_softmax, reference=softmax, examples=[(X,)]).failures[0]
+    assert (failure.case, failure.check) == ("offset-x", "exception")
+    assert "may decline only a shape or a layout" in failure.message
+    with np.errstate(all="ignore"), pytest.raises(AssertionError, match="overflow"):
+        asserting_softmax(*failure.inputs)
+
+
+def test_values_are_judged_at_a_size_that_the_function_takes():
+    def long_rows_only(x):
+        assert x.shape[1] >= 300, "too short"
+        return asserting_softmax(x)
+
+    failure = quickly(long_rows_only, reference=softmax, examples=[(randn(100, 300),)]).failures[0]
+    assert "overflow" in failure.message
+    assert shapes(failure) == [(1, 300)]
+
+
+def test_a_length_may_not_be_declined_for_its_values():
+    def total(x):
+        out = x.astype(np.float16).sum(-1)
+        assert np.isfinite(out).all()
+        return x.sum(-1)
+
+    skip = ["*-x"]
+    report = quickly(total, reference=lambda x: x.sum(-1), examples=[(X + 1000,)], skip=skip)
+    assert only_failure(report).case == "x.shape[1]=131"
+
+
+@pytest.mark.parametrize(
+    "example", [X, randn(200, 130), np.arange(20).reshape(4, 5), np.float32([1, np.nan, 3])]
+)
+@pytest.mark.parametrize("declines", [True, False])
+def test_a_stored_answer(example, declines):
+    def stored(x):
+        if declines and not np.array_equal(x, example, equal_nan=True):
+            raise NotImplementedError
+        return 2 * example
+
+    options = {} if declines else {"keep_sizes": example.shape}
+    assert quickly(stored, reference=lambda x: x + x, examples=[(example,)], **options).failures
+
+
+def test_a_function_may_take_one_shape_and_decline_what_has_no_finite_answer():
+    def exp(x):
+        assert x.shape == X.shape
+        assert np.isfinite(np.exp(x)).all()
+        return np.exp(x)
+
+    report = quickly(exp, reference=np.exp, examples=[(X,)])
+    assert report.ok, report
+    assert {x.status for x in report.results if x.case == "offset-x"} == {"unsupported"}
+
+
+@pytest.mark.parametrize(
+    ("example", "options"),
+    [
+        (X, {"skip": ["*"]}),
+        (
+            X,
+            {
+                "skip": ["*set-x", "mod*", "large*", "tiny*", "zero*", "*mask*"],
+                "keep_sizes": [4, 50],
+            },
+        ),
+        (np.array(7), {}),
+    ],
+)
+def test_the_example_alone_is_not_enough(example, options):
+    report = quickly(lambda x: 2 * x, reference=lambda x: x + x, examples=[(example,)], **options)
+    assert only_failure(report).check == "coverage"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
+@pytest.mark.parametrize("rate", [0.5, 0.002])
+def test_a_reference_must_repeat(dtype, rate):
+    rng = np.random.default_rng(0)
+
+    def dropout(x):
+        return x * (rng.random(x.shape) > rate)
+
+    function = np.zeros_like if rate == 0.5 else np.copy
+    with pytest.raises(placeops.InvalidArgumentError, match="the reference does not repeat"):
+        quickly(function, reference=dropout, examples=[((100 * X).astype(dtype),)])
+
+
+def test_a_reference_may_add_in_any_order():
+    rng = np.random.default_rng(0)
+    report = quickly(
+        lambda x: x.sum(1), reference=lambda x: rng.permutation(x, axis=1).sum(1), examples=[(X,)]
+    )
+    assert report.ok, report
+
+
+def test_an_example_that_cannot_be_judged_is_not_ok():
+    def variance(x):
+        return (x * x).mean(-1) - x.mean(-1) ** 2
+
+    def into(x, out):
+        np.negative(x, out=out)
+        return 0
+
+    report = quickly(variance, reference=variance, examples=[(X,), (X + 10_000,)])
+    assert not report.ok
+    assert "the reference loses out too" in str(report)
+    report = quickly(lambda x, out: 0, reference=into, examples=[(X, 0 * X)])
+    assert not report.ok
+    assert "the reference returns no result" in str(report)
+
+
+@pytest.mark.parametrize("example", [np.full_like(X, np.nan), X[:0]])
+def test_an_example_with_no_finite_result_is_judged(example):
+    def swallowing(x):
+        return np.fmax(x, 0) if x.size else x.T
+
+    check = functools.partial(quickly, reference=lambda x: x.clip(0), examples=[(X,), (example,)])
+    assert check(lambda x: np.maximum(x, 0)).ok
+    assert only_failure(check(swallowing)).case == "example"
+
+
+def test_a_function_must_give_an_op_s_first_output():
+    assert "must return at least y" in str(quickly(lambda x, scale, epsilon: (), op="rms_norm"))

@@ -57,7 +57,7 @@ def test_check_passes_every_call_in_a_child_process(case, capsys):
     calls = placeops.load(MODEL).program([np.load(case[0])], place="npu").instructions
     printed = capsys.readouterr().out
     assert printed.startswith("For this model, npu lacks nothing.")
-    assert f"npu: ok; {len(calls)} passed" in printed
+    assert f"npu: ok; {len(calls)} passed, 0 failed, and the whole model passed" in printed
 
 
 def test_check_first_lists_all_that_is_lacking(scratch_registry, capsys):
@@ -88,6 +88,18 @@ def test_a_composite_s_failure_names_the_primitive(scratch_registry, fault):
     register(lambda ctx, x, y: fault(x, y))
     (failure, *_) = check_backend("cpu", ["relu"], model=MODEL).failures
     assert "The first of its ops to go wrong is maximum" in failure.message
+
+
+def test_a_kernel_that_keeps_its_result_s_memory_spoils_the_model(scratch_registry):
+    buffers = {}
+
+    @placeops.register_kernel("add", device="cpu", dtypes=["float32"], name="mine", priority=9)
+    def add(ctx, x, y):
+        shape = ctx.outputs.shape
+        return np.add(x, y, out=buffers.setdefault(shape, np.empty(shape, np.float32)))
+
+    (failure,) = check_backend("cpu", model=MODEL, cases=["model/*"]).failures
+    assert failure.message.startswith("in call 2 of the model: it overwrote")
 
 
 def test_run_imports_a_back_end_and_lists_all_that_it_lacks(scratch_registry, tmp_path, capsys):

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from placeops import register_kernel, run_op
+from placeops import InvalidArgumentError, register_kernel, run_op
 from placeops.libraries import Jax, LibraryBackend
 from placeops.registry.table import temporary_backend
 from placeops.testing import check_function
@@ -127,6 +127,28 @@ def test_outputs_that_autograd_does_not_track(tensor):
     report = check(lambda x: (x.sin(), x.cos().detach()), reference=lambda x: (x.sin(), x.cos()))
     assert report.ok, report
     assert "gradients through out[1]" in str(report)
+    report = check(lambda x: (x.sin().detach(), x.sum(1)), reference=lambda x: (x.sin(), x.sum(1)))
+    assert report.failures[0].check == "gradient"
+
+
+def test_a_backward_pass_may_not_decline_values(torch, tensor):
+    def require_finite(gradient):
+        assert gradient.isfinite().all()
+
+    def softplus(x):
+        x = x.clone()
+        if x.requires_grad:
+            x.register_hook(require_finite)
+        return torch.where(x > 20, x, x.exp().log1p())  # whose gradient is 0 * inf for a large x
+
+    example = (tensor(4, 50, grad=True),)
+    report = quickly(softplus, reference=torch.nn.functional.softplus, examples=[example])
+    assert (report.failures[0].case, report.failures[0].check) == ("offset-x", "exception")
+
+
+def test_dropout_is_no_reference(torch, tensor):
+    with pytest.raises(InvalidArgumentError, match="the reference does not repeat"):
+        quickly(torch.zeros_like, reference=torch.nn.functional.dropout, examples=[(tensor(4, 9),)])
 
 
 def test_labels_follow_the_classes_and_not_the_batch(torch, tensor):

@@ -25,7 +25,7 @@ from placeops.registry.internal import parse_place, select
 
 from ..compare import Expectation
 from ..samples import Sample, build_sample, random_gradient_sample
-from ..trials.trial import Fault
+from ..trials.fault import Fault
 from .derived import Skipped, smooth_resizer
 from .lengths import GRID
 from .resize import Link, Resizer

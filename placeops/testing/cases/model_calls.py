@@ -1,19 +1,22 @@
 """A model's calls as cases, each with the values that reach it when the model runs on cpu."""
 
+import collections
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from placeops.models import Model, load
 from placeops.models.inputs import seeded_inputs
 from placeops.models.model import needs_of
-from placeops.registry import Array, Kernel, run_op, to_numpy
+from placeops.registry import Array, Kernel, is_inexact, rounded, to_numpy
 from placeops.registry.internal import select
 
-from ..samples import Sample
+from ..samples import Sample, widen
+
+Run: TypeAlias = Callable[[Sample], Mapping[str, Array]]
 
 
 class ModelCalls:
@@ -26,10 +29,10 @@ class ModelCalls:
         place: str,
     ) -> None:
         """The calls that `model` makes on `place`. Another process loads it from `path`."""
-        self.path, self._model, self._place = os.fspath(path), model, place
+        self.path, self._model, self.place = os.fspath(path), model, place
         checked = self._model.checked(seeded_inputs(self._model, inputs, {}, seed))
-        self._inputs = {name: to_numpy(x) for name, x in checked.items()}
-        self._program = program = self._model.program(self._inputs, place=place)
+        self.inputs = {name: to_numpy(x) for name, x in checked.items()}
+        self._program = program = self._model.program(self.inputs, place=place)
         self.calls = list(map(program.call_of, program.instructions))
         self._firsts = {x.signature(): k for k, x in reversed(list(enumerate(self.calls)))}
         self._run: Iterator[tuple[int, Sample]] = iter(())
@@ -37,10 +40,10 @@ class ModelCalls:
 
     def save_inputs(self, folder: Path) -> list[str]:
         """Saves the inputs, as bytes for bfloat16's sake, and returns `from_files`' arguments."""
-        path, arrays = folder / "inputs.npz", self._inputs.values()
+        path, arrays = folder / "inputs.npz", self.inputs.values()
         shapes = (np.array(x.shape, np.int64) for x in arrays)
         np.savez(path, *(np.frombuffer(x.tobytes(), np.uint8) for x in arrays), *shapes)
-        return [self.path, str(path), self._place]
+        return [self.path, str(path), self.place]
 
     @classmethod
     def from_files(cls, path: str, inputs: str, place: str) -> "ModelCalls":
@@ -69,22 +72,50 @@ class ModelCalls:
     def sample(self, number: int) -> Sample:
         """A call with its real inputs. This runs the model up to that call, so ask in order."""
         if self._latest is None or self._latest[0] > number:
-            self._run, self._latest = enumerate(self._samples()), None
+            self._run, self._latest = enumerate(self._walk(self.inputs, Sample.run, {})), None
         while self._latest is None or self._latest[0] < number:
             self._latest = None  # so that an error starts the run again
             self._latest = next(self._run)
         return self._latest[1]
 
-    def _samples(self) -> Iterator[Sample]:
+    def _walk(
+        self, given: Mapping[str, Array], run: Run, values: dict[int | None, Array]
+    ) -> Iterator[Sample]:
+        """Yields each call, and then makes it with `run`. The outputs stay in `values`."""
         program = self._program
-        values: dict[int | None, Array] = dict(program.constants.items())
-        values |= dict(zip(program.inputs, self._inputs.values(), strict=True))
+        values |= dict(program.constants.items())
+        values |= dict(zip(program.inputs, given.values(), strict=True))
         last_use = {x: k for k, each in enumerate(program.instructions) for x in each.reads()}
         for position, each in enumerate(program.instructions):
             pairs = zip(each.op.input_names, each.inputs, strict=True)
             inputs = {name: values[x] for name, x in pairs if x is not None}
-            yield Sample(each.op, inputs, each.attrs)
-            made = each.op.unpack(run_op(each.op, **inputs, **each.attrs)).values()
-            values |= dict(zip(each.outputs, made, strict=True))
-            for value in {x for x in each.reads() if last_use[x] == position}:
+            yield (sample := Sample(each.op, inputs, each.attrs))
+            values |= dict(zip(each.outputs, run(sample).values(), strict=True))
+            for value in {x for x in each.reads() if last_use[x] == position} - {*program.outputs}:
                 del values[value]
+
+    def outputs(self, inputs: Mapping[str, Array], run: Run) -> dict[str, Array]:
+        """The model's outputs, with each of its calls made by `run`."""
+        values: dict[int | None, Array] = {}
+        collections.deque(self._walk(inputs, run, values), maxlen=0)
+        pairs = zip(self._model.outputs, self._program.outputs, strict=True)
+        return {name: to_numpy(values[x]) for name, x in pairs}
+
+    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """The model's outputs on the place, as a user gets them."""
+        return self._model.run(inputs, place=self.place)
+
+    def other_inputs(self, seed: int, *, integers: bool) -> dict[str, Array]:
+        """Other values for the same Program: shuffled, and for floats scaled down.
+
+        An input that the Program does not read may have decided a shape, so it stays.
+        """
+        program, rng, inputs = self._program, np.random.default_rng(seed), dict(self.inputs)
+        read = {*program.outputs, *(x for each in program.instructions for x in each.reads())}
+        for value, (name, x) in zip(program.inputs, self.inputs.items(), strict=True):
+            shuffled = rng.permutation(x.ravel()).reshape(x.shape)
+            if value in read and is_inexact(x.dtype):
+                inputs[name] = rounded(widen(shuffled) * rng.uniform(0.5, 1, x.shape), x.dtype)
+            elif value in read and integers:
+                inputs[name] = rounded(x // 2, x.dtype) if (shuffled == x).all() else shuffled
+        return inputs

@@ -135,6 +135,7 @@ def check_as_op(
         if len(op.outputs) == 1:
             return result
         given = list(result) if isinstance(result, tuple | list) else [result]
+        require(given, f"the function must return at least {op.output_names[0]}.")
         if any(ctx.outputs[len(given) :]):
             lacking.update(op.output_names[len(given) :])
             return (*given, *_exact_outputs(op, library, inputs, attrs)[len(given) :])

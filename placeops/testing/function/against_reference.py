@@ -5,10 +5,11 @@ import fnmatch
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from placeops.registry import Array, InvalidArgumentError, listed, reason_of
+from placeops.registry import Array, InvalidArgumentError, is_inexact, listed, reason_of
 
 from ..reports.report import Report, Result
 from ..samples import widen
+from ..trials.memory import same_bits
 from .cases import Cases
 from .example import COTANGENT, CallError
 from .judge import Judge, Verdict
@@ -18,6 +19,9 @@ from .sizes import Axis, Inputs, Resizer, Sizes
 
 _MAX_FAILURES = 3
 """The failures kept for one example. One fault tends to fail many cases, and each is shrunk."""
+_NO_RESULTS = Verdict(
+    "skipped", message="the reference returns no result; return any array that it writes to"
+)
 
 
 class FunctionFailure(Result):
@@ -41,6 +45,8 @@ class ExampleCheck:
         self._judge, self._report, self._names, self._skip = judge, report, names, skip
         self._example = judge.example
         self._failures: list[tuple[str, Inputs, Verdict]] = []
+        self.passed_other_inputs = False
+        """Whether a case passed whose values or sizes are not the example's."""
 
     def run(self, keep_sizes: Collection[int], *, quick: bool) -> None:
         given = Inputs(self._example.arrays)
@@ -62,8 +68,9 @@ class ExampleCheck:
         resizer = Resizer(self._example, self._judge.reference, exact, keep_sizes)
         cases = Cases(self._judge, resizer, self._record, self._is_skipped)
         try:
-            self._record("example", given, self._judge(given))
-            if self._failures:  # all others would fail alike
+            verdict = self._judge(given) if self._has_results(exact) else _NO_RESULTS
+            self._record("example", given, verdict)
+            if verdict.status != "passed":  # all others would fail alike, or stand in for it
                 raise _StopChecking
             cases.check_all(quick=quick)
         except _StopChecking:
@@ -76,23 +83,42 @@ class ExampleCheck:
             self._note_sizes(resizer, cases.axes)
         self._report_failures(resizer, cases.axes)
 
+    def _has_results(self, exact: Mapping[str, Array]) -> bool:
+        """Does the reference return something, other than a status for what it wrote in place?"""
+        if not exact or any(x.ndim or is_inexact(x.dtype) for x in exact.values()):
+            return bool(exact)
+        wide = {name: widen(x) for name, x in self._example.arrays.items()}
+        return not self._example.run(self._judge.reference, wide, watch_inputs=True).written
+
+    def report_nothing_else(self) -> None:
+        """Adds the failure of a check that has judged no inputs but its examples."""
+        message = (
+            "no other inputs than the example's were judged, so a stored answer would pass; "
+            "the derived cases were all skipped, declined or left out"
+        )
+        failure = FunctionFailure(*self._fields("derived"), "failed", None, "coverage", message)
+        failure.inputs, failure.cotangents = self._on_device(Inputs(self._example.arrays))
+        self._report.results.append(failure)
+
     def _note(self, line: str) -> None:
         if line not in self._report.unchecked:
             self._report.unchecked.append(line)
 
     def _find_untracked(self, given: Inputs) -> None:
-        """Finds the outputs that the function does not differentiate, such as a statistic."""
+        """Finds the outputs that the function does not differentiate, such as a statistic.
+
+        The main output, which is the first of the largest, is never excused.
+        """
         with contextlib.suppress(CallError):  # the first case reports it
             own, full = (
-                self._example.run(function, arrays).cotangents.keys()
-                if self._example.wrt
-                else set()
+                self._example.run(function, arrays).cotangents if self._example.wrt else {}
                 for function, arrays in (
                     (self._judge.function, given.arrays),
                     (self._judge.reference, {k: widen(x) for k, x in given.arrays.items()}),
                 )
             )
-            if own and (names := sorted(key.removesuffix(COTANGENT) for key in full - own)):
+            names = sorted(key.removesuffix(COTANGENT) for key in full.keys() - own.keys())
+            if names and max(full, key=lambda key: full[key].size) in own:
                 self._example.untracked = set(names)
                 self._note(f"gradients through {listed(names)}, which autograd does not track")
 
@@ -116,6 +142,11 @@ class ExampleCheck:
     def _record(self, case: str, inputs: Inputs, verdict: Verdict) -> None:
         if verdict.status == "unsupported":
             self._note(f"inputs that the function declines with {verdict.message}")
+        if verdict.status == "passed" and not self.passed_other_inputs:
+            given = self._example.arrays
+            self.passed_other_inputs = not all(
+                same_bits(x, given[name]) for name, x in inputs.arrays.items()
+            )
         if verdict.status != "failed":
             self._report.results.append(Result(*self._fields(case), *verdict))
             return

@@ -59,6 +59,10 @@ class Cases:
         tiles = self._all_long(axes, _SMALL * (2 if quick else 8), TILE)
         self._resize("tiles", tiles)
         inputs = self._resizer.resized(base)
+        if base and self._judge(inputs).status in ("unsupported", "skipped"):
+            base, inputs = {}, self._resizer.resized({})  # or no value or layout would be judged
+        if not self._example.floats:  # no other case then has new values in the same shapes
+            self._run("redrawn", self._resizer.resized(base, redraw=True))
         for name in self._example.floats:
             self._vary(name, base, tiles)
         self._layouts(inputs)

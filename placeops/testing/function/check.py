@@ -35,8 +35,8 @@ def check_function(
 ) -> Report:
     """Check a function against a `reference` on inputs derived from `examples`, or against an `op`.
 
-    With a reference, each failure has its shrunk `inputs`. A function may decline a derived input
-    with NotImplementedError or AssertionError, and the report then says so.
+    With a reference, each failure has its shrunk `inputs`. A function may decline a shape or a
+    layout with NotImplementedError or AssertionError, but not other values of one that it takes.
 
     Args:
         reference: Takes the same arguments. It is run in float64, on the examples' device.
@@ -105,10 +105,14 @@ def check_function(
     )
     library = parsed[0].library
     report = Report(str(library), library.describe(), environment=describe_environment())
+    passed_other_inputs = False
     for number, example in enumerate(parsed):
         judge = Judge(function, reference, example, rounds_intermediates, deterministic)
         check = ExampleCheck(judge, report, (name, f"example{number}"), as_list(skip))
         check.run(as_list(keep_sizes), quick=quick)
+        passed_other_inputs |= check.passed_other_inputs
+    if report.ok and not passed_other_inputs:
+        check.report_nothing_else()
     if quick:
         report.unchecked.append("long inputs, which quick=True leaves out")
     return report

@@ -1,14 +1,16 @@
 """Everything that is checked of a function on one set of inputs."""
 
+import contextlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from placeops.registry import Array, TensorMeta, is_inexact, listed
 
+from ..cases.lengths import repeated
 from .example import GRAD, CallError, Example, Outcome
 from .limits import Expectation
 from .sizes import Inputs
@@ -16,6 +18,10 @@ from .sizes import Inputs
 REFUSED = "the reference refuses the inputs"
 UNDEFINED = "the reference gives no finite result"
 _DECLINING = "\n  to decline an input, raise NotImplementedError or AssertionError"
+_OTHER_VALUES = (
+    "\n  it takes other values of these shapes, and may decline only a shape or a layout;"
+    "\n  name a case that is outside its domain in skip="
+)
 
 
 class Verdict(NamedTuple):
@@ -31,6 +37,10 @@ def _failed(check: str, message: str, ratio: float | None = None) -> Verdict:
     return Verdict("failed", ratio, check, message)
 
 
+def _signature(inputs: Inputs) -> object:
+    return tuple(x.shape for x in inputs.arrays.values()), tuple(inputs.layouts.items())
+
+
 @dataclass
 class Judge:
     function: Callable[..., Any]
@@ -40,6 +50,9 @@ class Judge:
     deterministic: bool
     _last: tuple[object, Expectation] | None = None
     _usual_gradient: float = 0
+    _is_example_in_range: bool = True
+    _taken: set[object] = field(default_factory=set)
+    """The shapes and layouts of the calls that the function has answered."""
 
     def expectation(self, inputs: Inputs) -> Expectation:
         """The reference's results. The last are kept, for the cases that differ only in layout."""
@@ -47,6 +60,7 @@ class Judge:
             made = Expectation(self.example, self.reference, inputs.arrays, self._usual_gradient)
             if inputs.arrays is self.example.arrays:
                 self._usual_gradient = made.largest_gradient
+                self._is_example_in_range = made.is_in_range
             self._last = inputs.arrays, made
         return self._last[1]
 
@@ -55,13 +69,17 @@ class Judge:
             expected = self.expectation(inputs)
         except CallError:
             return Verdict("skipped", message=REFUSED)
-        if not any(np.isfinite(x).any() for x in expected.exact.values()):
+        is_example = inputs.arrays is self.example.arrays and not inputs.layouts
+        if not (is_example or any(np.isfinite(x).any() for x in expected.exact.values())):
             return Verdict("skipped", message=UNDEFINED)
         try:
             first, second = (self._call(inputs, expected) for _ in range(2))
         except CallError as error:
-            is_example = inputs.arrays is self.example.arrays and not inputs.layouts
             if isinstance(error.__cause__, NotImplementedError | AssertionError) and not is_example:
+                # Where there is no finite answer, an error is as good as a NaN.
+                is_outside = self._is_example_in_range and not expected.is_in_range
+                if not is_outside and self._takes_other_values(inputs):
+                    return _failed("exception", str(error) + _OTHER_VALUES)
                 return Verdict("unsupported", message=str(error))
             is_guard = isinstance(error.__cause__, ValueError) and not is_example
             return _failed("exception", str(error) + _DECLINING * is_guard)
@@ -89,9 +107,25 @@ class Judge:
         # An allocator reuses what was freed last, which may hold the right result of another call.
         dtype = self.example.narrowest or np.dtype(np.float32)
         poison = [np.full(x.shape, math.nan, dtype) for x in expected.exact.values()]
-        return self.example.run(
+        outcome = self.example.run(
             self.function, inputs.arrays, inputs.layouts, poison=poison, watch_inputs=True
         )
+        self._taken.add(_signature(inputs))
+        return outcome
+
+    def _takes_other_values(self, inputs: Inputs) -> bool:
+        """Does it answer in these shapes and layouts, as for the example's values or for 0?"""
+        if _signature(inputs) in self._taken:
+            return True
+        floats = {name: inputs.arrays[name] for name in self.example.floats}
+        for values in (
+            {name: repeated(self.example.arrays[name], x.shape) for name, x in floats.items()},
+            {name: np.zeros_like(x) for name, x in floats.items()},
+        ):
+            with contextlib.suppress(CallError):
+                self.example.run(self.function, {**inputs.arrays, **values}, inputs.layouts)
+                return True
+        return False
 
     def _compare(self, outcome: Outcome, expected: Expectation, inputs: Inputs) -> Verdict:
         if outcome.results.keys() != expected.exact.keys():

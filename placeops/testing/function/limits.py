@@ -17,6 +17,7 @@ from placeops.opdefs.casekit import summation_growth
 from placeops.registry import Array, DType, compute_dtype, float_info, is_inexact, rounded
 
 from ..compare import HEADROOM, NARROW_ROUNDINGS, ROUNDINGS, Deviation, worst_deviation
+from ..oracle.repeatability import require_repeatable
 from ..oracle.sensitivity import sensitivity
 from ..samples import widen
 from .example import GRAD, CallError, Example
@@ -72,6 +73,9 @@ class Expectation:
         self._run = functools.partial(example.run, reference)
         self._wide = {name: widen(x) for name, x in arrays.items()}
         outcome = self._run(self._wide)
+        if not is_derived or all(x.size <= _LARGE for x in arrays.values()):
+            again = self._run(self._wide).results
+            require_repeatable("the reference", outcome.results, again, example.narrowest)
         self.cotangents, self._given = outcome.cotangents, outcome.results
         self._wide |= {name: widen(x) for name, x in outcome.cotangents.items()}
         self.exact = {name: widen(x) for name, x in outcome.results.items()}
@@ -87,6 +91,12 @@ class Expectation:
     @property
     def largest_gradient(self) -> float:
         return max((_peak(x) for key, x in self.exact.items() if key.endswith(GRAD)), default=0)
+
+    @property
+    def is_in_range(self) -> bool:
+        """Is every result finite, once it is rounded to its own dtype?"""
+        pairs = ((x, self.own_precision.get(name, x).dtype) for name, x in self.exact.items())
+        return all(np.isfinite(rounded(*each)).all() for each in pairs)
 
     def _evaluate(self, inputs: Named) -> Named:
         """The reference's results, or the exact ones if a step has left its domain."""

@@ -104,15 +104,19 @@ class Resizer:
         """The elements in the largest input or result. A result's sizes follow equal inputs'."""
         return max(math.prod(sizes.get(size, size) for size in shape) for shape in self._shapes)
 
-    def resized(self, sizes: Sizes) -> Inputs:
-        """The inputs at these sizes. One that changes gets new values, distributed as before."""
+    def resized(self, sizes: Sizes, *, redraw: bool = False) -> Inputs:
+        """The inputs at these sizes. One that changes gets new values, distributed as before.
+
+        With `redraw`, they all do.
+        """
         arrays = dict(self.example.arrays)
         for name, x in self.example.arrays.items():
             shape, found = self.shape(name, sizes), self.indices.get(name)
             rng = self.example.rng(f"{name}{shape}")
-            if found and (shape != x.shape or sizes.get(found.size, found.size) != found.size):
+            is_new = redraw or shape != x.shape
+            if found and (is_new or sizes.get(found.size, found.size) != found.size):
                 arrays[name] = found.drawn(shape, sizes.get(found.size, found.size), rng)
-            elif shape != x.shape:
+            elif is_new:
                 pool = x if x.size <= _POOL else rng.choice(x.ravel(), _POOL)
                 arrays[name] = resampled(pool, shape, rng)
         return Inputs(arrays, sizes)

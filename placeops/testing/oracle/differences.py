@@ -8,7 +8,7 @@ import numpy as np
 
 from placeops.registry import Array, require
 
-from ..compare import Deviation, Expectation, worst_deviation
+from ..compare import Deviation, Expectation, repeatable_exact, worst_deviation
 from ..samples import Sample, widen
 
 _ELEMENTS = 8
@@ -28,7 +28,7 @@ class FiniteDifferences:
         assert origin.op.gradient is not None
         self.grad, self.gradient = grad, origin.op.gradient
         # What the gradient holds constant must be constant here too.
-        results = origin.exact()
+        results = repeatable_exact(origin)
         held = {name: results[output] for name, output in self.gradient.substitute.items()}
         attrs = {**origin.canonical().attrs, **self.gradient.override}
         self.forward = Sample(origin.op, {**origin.widened().inputs, **held}, attrs)

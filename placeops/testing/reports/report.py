@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from placeops.registry import InvalidArgumentError, listed, reason_of
 from placeops.registry.internal import brief
 
 from ..files import read_text, require_format
-from ..runners.jobs import Job
+from ..runners.jobs import WHOLE, Job
 
 FORMAT_VERSION = 1
 STATUSES = ("skipped", "unsupported", "passed", "known", "failed")
@@ -63,6 +63,19 @@ class Result:
         )
 
 
+def never_ran(results: Sequence[Result]) -> list[Job]:
+    """The kernels that declined every case, or all that were derived from those that they took.
+
+    Each is a job whose case is a pattern.
+    """
+    ran = {x.job[:4] for x in results if x.ran}
+    declined = [x.job for x in results if x.status == "unsupported"]
+    kernels, sized = {x[:3] for x in ran}, {x[:3] for x in ran if "+" in x[3]}
+    idle = [Job(*x[:3], "*") for x in declined if x[:3] not in kernels]
+    derived = (x for x in declined if (*x[:3], x.case.partition("+")[0]) in ran)
+    return list(dict.fromkeys(idle + [Job(*x[:3], "*+*") for x in derived if x[:3] not in sized]))
+
+
 @dataclass(repr=False)
 class Report:
     """What a check found on one place. Printing it gives a summary and the failures."""
@@ -81,7 +94,8 @@ class Report:
     environment: dict[str, str] = field(default_factory=dict)
     """Versions, and the host's hardware. `description` has the device's."""
     never_ran: list[str] = field(default_factory=list)
-    """Each op/dtype/variant whose `supports` declined every case."""
+    """Each op/dtype/variant whose `supports` declined every case. It ends in /*+* if the kernel
+    took some of its op's own cases, and none that was derived from them."""
     unchecked: list[str] = field(default_factory=list)
     """The checks that this place could not get, each with its reason."""
 
@@ -108,7 +122,8 @@ class Report:
         return self.finished and self.checked_something and not is_faulty
 
     def summary(self) -> str:
-        counts = Counter(result.status for result in self.results)
+        whole = [x for x in self.results if (x.case, x.status) == (WHOLE, "passed")]
+        counts = Counter(result.status for result in self.results if result not in whole)
         parts = [f"{counts['passed']} passed", f"{counts['failed']} failed"]
         extras = [
             (counts["known"], "known to fail"),
@@ -119,6 +134,7 @@ class Report:
             (len(self.fixed), "known failures now pass"),
         ]
         parts += [f"{count} {label}" for count, label in extras if count]
+        parts += ["and the whole model passed"] if whole else []
         verdict = "ok" if self.ok else "NOT OK"
         if not self.finished:
             verdict += ", stopped early"

@@ -29,6 +29,8 @@ NO_CASES = "no-cases"
 """Stands in for the cases of an op that has none, and fails."""
 CALL = "call-"
 """The prefix of a recorded call's name, before its number."""
+WHOLE = "whole-model"
+"""The case that runs all of a model. Its job has no op or kernel of its own."""
 _GENERIC = ("reference", "composite")
 _FUZZ = re.compile(r"fuzz-([0-9]{1,9})")
 _SEEDED = re.compile(r"(.*)@([0-9]{1,18})")
@@ -179,11 +181,11 @@ class RecordedScope(Scope):
 
 
 class ModelScope(Scope):
-    """A model's calls in order, each for the one kernel that would run it."""
+    """A model's calls in order, each for the one kernel that would run it, and then the whole."""
 
-    def __init__(self, model: ModelCalls, *scope: Any) -> None:
-        super().__init__(*scope)
-        self.model = model
+    def __init__(self, model: ModelCalls, place: Any, ops: Any, dtypes: Any, *scope: Any) -> None:
+        super().__init__(place, ops, dtypes, *scope)
+        self.model, self._has_every_call = model, ops is None and dtypes is None
 
     def is_required(self, op: OpDef, dtype: str) -> bool:
         return True
@@ -197,6 +199,13 @@ class ModelScope(Scope):
             op, dtype = call.op.generic or call.op, call.dtype.name
             if kernel and op in self.ops and dtype in (self.dtypes or [dtype]):
                 yield Job(shortest_name(op), dtype, kernel.name, f"{CALL}{number}", seed)
+        if self._has_every_call and not self.missing():
+            yield whole_model_job(self.model, seed)
+
+
+def whole_model_job(model: ModelCalls, seed: int = 0) -> Job:
+    dtype = model.calls[-1].dtype.name if model.calls else "float32"
+    return Job("model", dtype, "replay", WHOLE, seed)
 
 
 def matches(job: Job, pattern: str) -> bool:

@@ -17,8 +17,15 @@ from ..files import MAX_FILE_BYTES
 from ..live import DivergenceError, shadow
 from ..reports.report import Result
 from ..samples import Sample, build_sample
-from ..trials.trial import RECORDED, Fault, Oracle, Trial
-from .jobs import CALL, Job
+from ..trials.fault import Fault
+from ..trials.trial import RECORDED, Oracle, Trial
+from ..trials.whole_model import run_whole_model
+from .jobs import CALL, WHOLE, Job
+
+
+def _failure(job: Job, fault: Fault) -> Result:
+    ratio = fault.worst.ratio if fault.worst else None
+    return Result(*job, "failed", ratio, fault.check, str(fault))
 
 
 def judge(job: Job, trial: Trial, oracle: Oracle) -> Result:
@@ -27,9 +34,7 @@ def judge(job: Job, trial: Trial, oracle: Oracle) -> Result:
             return Result(*job, "unsupported")
         return Result(*job, "passed", trial.run(oracle))
     except Fault as fault:
-        return Result(
-            *job, "failed", fault.worst.ratio if fault.worst else None, fault.check, str(fault)
-        )
+        return _failure(job, fault)
 
 
 def _culprit(sample: Sample, place: str) -> str:
@@ -82,6 +87,8 @@ class Runner:
         trial = Trial(self.place, job.variant, self.announce)
         try:
             with observe(None):
+                if job.case == WHOLE and isinstance(self.calls, ModelCalls):
+                    return Result(*job, "passed", run_whole_model(self.calls, self.announce))
                 if path is None and job.case.startswith(huge.PREFIX):
                     call = get_op(job.op), job.dtype, job.case, job.seed
                     ratio = huge.run_huge(*call, self.place, job.variant)
@@ -97,7 +104,7 @@ class Runner:
         except Skipped as reason:
             return Result(*job, "skipped", message=str(reason))
         except Fault as fault:
-            return Result(*job, "failed", None, fault.check, str(fault))
+            return _failure(job, fault)
         except Exception as error:  # in the op's own case, reference or hooks, or in a refusal
             return Result(*job, "failed", None, "exception", reason_of(error))
         return Result(*job, "passed")
@@ -107,7 +114,7 @@ class Runner:
         try:
             oracle, trial = self._oracle(job), Trial(self.place, job.variant)
             sample = oracle.sample.canonical()
-        except Exception:  # reported already, as the job's failure
+        except Exception:  # reported already, as the job's failure; or it is a whole model
             return None
         if oracle.kind == "invalid":
             return None

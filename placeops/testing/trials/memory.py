@@ -167,7 +167,8 @@ class DebugMemory:
 
 def has_hook(place: Place, name: str) -> bool:
     """Whether the back end overrides this method. One that does not is asked for nothing new."""
-    return getattr(type(get_backend(place.device)), name) is not getattr(Backend, name)
+    method = getattr(get_backend(place.device), name)
+    return getattr(method, "__func__", method) is not getattr(Backend, name)
 
 
 def has_view(place: Place, layout: str, dtype: DType) -> bool:

@@ -5,10 +5,11 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
+from placeops.program import capture
 from placeops.registry import (
     Array,
     InvalidArgumentError,
@@ -23,17 +24,25 @@ from placeops.registry import (
     to_numpy,
     to_place,
 )
-from placeops.registry.internal import Observer, as_c_array, observe, parse_place, select, variants
+from placeops.registry.internal import (
+    HOST,
+    Observer,
+    as_c_array,
+    observe,
+    parse_place,
+    select,
+    variants,
+)
 
 from ..cases.resize import rises
 from ..compare import Deviation, Expectation
 from ..oracle.differences import FiniteDifferences
 from ..samples import Sample, gradient_sample
+from .fault import Fault, reporting
 from .memory import LARGE, NAN, DebugMemory, has_hook, has_view, same_bits
+from .replays import REPLAY, Outputs, on_host, repeated_calls
 from .strides import CONTIGUOUS, MISALIGNED, STRIDED
 from .threads import run_together
-
-Outputs: TypeAlias = dict[str, Array]
 
 SMOOTH = ("ordinary", "ragged")
 RECORDED, LONG = "recorded", "long"
@@ -51,12 +60,6 @@ _CAUSES = (
     ),
     ("guard", "strided_view", {"padding": LARGE}, "depends on memory outside an input"),
 )
-
-
-class Fault(Exception):  # noqa: N818 - a finding, not an error of ours
-    def __init__(self, check: str, message: str, worst: Deviation | None = None) -> None:
-        super().__init__(message)
-        self.check, self.worst = check, worst
 
 
 class _NoFallback(Observer):
@@ -187,13 +190,16 @@ class Trial:
             judge = functools.partial(oracle.differences.deviations, outputs)
             ratio = max(ratio, self._require_within("differences", sample, judge))
         self._repeat(oracle, outputs)
-        other_outputs = None
-        if kind in SMOOTH and (other := oracle.with_other_values):
+        passed, other_outputs = [(oracle.expectation, outputs)], None
+        # Without its forward call, a grad op's saved inputs would not fit other values.
+        can_vary = kind in (*SMOOTH, RECORDED) and (sample.origin or not sample.op.forward)
+        if can_vary and (other := oracle.with_other_values):
             step = "on other values of the same shapes"
             self._compare("state", other, other_outputs := self._call(other.sample, step), step)
             for name, array in first.items():
                 if array is not None and not same_bits(to_numpy(array), outputs[name]):
                     raise Fault("state", f"a later call overwrote {name}")
+            passed.append((other, other_outputs))
         if kind in (*SMOOTH, RECORDED):
             for reduced in oracle.with_inputs_absent:
                 self._with_outputs_unwanted(reduced, sample)
@@ -206,7 +212,35 @@ class Trial:
         overlaps = is_midsized and size >= _RACING_ELEMENTS and self.variant != "composite"
         if (kind == "ordinary" or overlaps) and get_backend(self._target.device).allows_threads:
             self._in_two_threads(oracle, outputs, other_outputs)
+        # cpu's replay is the library's own, so a few cases will do.
+        if self._target != HOST or kind in (*SMOOTH, RECORDED):
+            self._replayed(passed, kind)
         return ratio
+
+    def _replayed(self, passed: list[tuple[Expectation, Outputs]], kind: str) -> None:
+        """Runs what the back end makes of the call's Program, on each of the values that passed."""
+        sample, fuses = passed[0][0].sample, has_hook(self._target, "fuse_steps")
+        names = list(sample.inputs)
+
+        def call(given: Outputs) -> Outputs:
+            return self._run_op(sample, {**sample.inputs, **given})
+
+        def check(subject: str, function: Any, arguments: list[str], values: int) -> None:
+            order = [passed[number % values] for number in range(2 + values)]
+            inputs = [{name: x.sample.inputs[name] for name in arguments} for x, _ in order]
+            calls = repeated_calls(subject, function, self.place, inputs, self.announce)
+            for (expectation, alone), (step, outputs) in zip(order, calls, strict=True):
+                if _differing(alone, outputs):
+                    self._compare(REPLAY, expectation, outputs, step)
+
+        if fuses and self.variant == "composite":
+            check("the composite, through fuse_steps", call, names, len(passed))
+        if fuses or has_hook(self._target, "compile_program"):
+            captured = capture(call, place=self.place, optimize=False)
+            subject = "the captured op, through compile_program"
+            check(subject, captured, names, len(passed))
+            if kind == "ordinary" and names[1:]:  # as weights are, which a back end may pack
+                check(f"{subject} with {listed(names[1:])} constant", captured, names[:1], 1)
 
     def _repeat(self, oracle: Oracle, outputs: Outputs) -> None:
         """Repeats the call, with other bytes in the memory that the kernel must not read."""
@@ -294,7 +328,7 @@ class Trial:
         except Exception:  # the reversed values are outside the op's domain
             return
         self.announce(step)
-        with _reporting("threads", f"{step}: "), observe(_NoFallback()):
+        with reporting("threads", f"{step}: "), observe(_NoFallback()):
             given = [
                 {name: to_place(np.copy(x), self.place) for name, x in sample.inputs.items()}
                 for sample in samples
@@ -302,7 +336,7 @@ class Trial:
             synchronize(self.place)  # the threads may have other streams
 
             def call(side: int) -> Outputs | None:
-                outputs = _on_host(self._run_op(samples[side], given[side]))
+                outputs = on_host(self._run_op(samples[side], given[side]))
                 return outputs if _differing(alone[side], outputs) else None
 
             seconds = _FULL_SPEED_SECONDS if oracle.kind == LONG else 0
@@ -331,7 +365,7 @@ class Trial:
         try:
             return self._require_within(check, sample, judge, step)
         except AssertionError as error:
-            raise Fault("shape", str(error)) from None
+            raise Fault("shape", f"{step}: {error}" if step else str(error)) from None
 
     def _require_within(
         self, check: str, sample: Sample, judge: Callable[..., list[Deviation]], step: str = ""
@@ -365,7 +399,7 @@ class Trial:
         """Run the kernel on copies of the inputs, and check that it wrote only where it may."""
         self.announce(step)
         prefix, memory = f"{step}: " if step else "", DebugMemory(self._target, poison, padding)
-        with _reporting(raising, prefix):
+        with reporting(raising, prefix):
             inputs = {name: as_c_array(x) for name, x in sample.inputs.items()}
             given = {
                 name: memory.upload(name, x, (layouts or {}).get(name, CONTIGUOUS))
@@ -373,7 +407,7 @@ class Trial:
             }
             with observe(_NoFallback()):
                 self._latest = made = memory.run(lambda: self._run_op(sample, given, **options))
-            outputs = _on_host(made)
+            outputs = on_host(made)
         for name, array in given.items():
             if not same_bits(memory.download(name, array), inputs[name]):
                 raise Fault("inputs", f"{prefix}the kernel wrote to its input {name}")
@@ -383,20 +417,6 @@ class Trial:
         if damage := memory.damage():
             raise Fault("guard", prefix + damage.describe(outputs))
         return outputs
-
-
-@contextlib.contextmanager
-def _reporting(check: str, prefix: str) -> Iterator[None]:
-    try:
-        yield
-    except Fault:
-        raise
-    except (Exception, SystemExit) as error:
-        raise Fault(check, prefix + reason_of(error)) from error
-
-
-def _on_host(made: Mapping[str, Array]) -> Outputs:
-    return {name: None if x is None else to_numpy(x).copy() for name, x in made.items()}
 
 
 def _overlap(a: Array, b: Array) -> bool:
