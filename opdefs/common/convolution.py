@@ -15,7 +15,7 @@ from .windows import SpatialAttr, Window, channels_first
 
 GROUPS = IntAttr("groups", "The channels form this many separate runs.", default=1, minimum=1)
 DILATIONS = SpatialAttr(
-    "dilations", "As in Paddle, SAME padding sets them to 1.", minimum=1, default=(1, 1)
+    "dilations", "The steps between taps; 1 with SAME padding.", minimum=1, default=(1, 1)
 )
 
 
@@ -85,7 +85,7 @@ def terms_per_column(call: SimpleNamespace) -> int:
 
 
 def random_attrs(rng: Any) -> dict[str, Any]:
-    return {
+    attrs = {
         "strides": rng.integers(1, 4, 2).tolist(),
         "paddings": rng.integers(0, 3, one_of(rng, 2, 4)).tolist(),
         "padding_algorithm": one_of(rng, "EXPLICIT", "EXPLICIT", "SAME", "VALID"),
@@ -93,3 +93,4 @@ def random_attrs(rng: Any) -> dict[str, Any]:
         "groups": one_of(rng, 1, 1, 2, 5),
         "data_format": one_of(rng, "NCHW", "NHWC"),
     }
+    return attrs | {"dilations": [1, 1]} if attrs["padding_algorithm"] == "SAME" else attrs

@@ -12,6 +12,7 @@ from placeops.registry import (
     Array,
     ChoiceAttr,
     IntListAttr,
+    InvalidArgumentError,
     Shape,
     TensorMeta,
     require,
@@ -112,15 +113,20 @@ def windows_of(
     padding_algorithm: str,
     dilations: Shape = (1, 1),
 ) -> list[Window]:
-    """Paddle's attributes, resolved for each axis. Its SAME also sets the dilations to 1."""
+    """Paddle's attributes, resolved for each axis."""
     windows = []
     for axis, (size, taps, stride) in enumerate(zip(sizes, kernel, strides, strict=True)):
         pads = paddings[2 * axis : 2 * axis + 2] if len(paddings) == 4 else (paddings[axis],) * 2
-        dilation = 1 if padding_algorithm == "SAME" else dilations[axis]
+        if padding_algorithm == "SAME" and dilations[axis] > 1 and taps > 1:
+            raise InvalidArgumentError(
+                f"padding_algorithm='SAME' takes no dilations, got {tuple(dilations)}.\n"
+                "Paddle ignores them there, and torch and ONNX apply them.\n"
+                "Give dilations=(1, 1) for Paddle's result, or explicit paddings to dilate."
+            )
         if padding_algorithm != "EXPLICIT":
             total = max(taps - 1 - (size - 1) % stride, 0) if padding_algorithm == "SAME" else 0
             pads = total // 2, total - total // 2
-        windows.append(Window(size, taps, stride, dilation, *pads))
+        windows.append(Window(size, taps, stride, dilations[axis], *pads))
     return windows
 
 

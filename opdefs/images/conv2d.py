@@ -128,6 +128,7 @@ _CASES = [
     invalid("channels", "takes 3 in each", input=normal(1, 2, 4, 4), filter=normal(3, 3, 3, 3)),
     invalid("groups", "must divide", input=normal(1, 2, 4, 4), filter=normal(3, 1, 3, 3), groups=2),
     invalid("filter_too_large", "spans 5", input=normal(1, 1, 4, 4), filter=normal(1, 1, 3, 3), dilations=(2, 1)),
+    invalid("same_with_dilations", "takes no dilations", input=normal(1, 1, 6, 6), filter=normal(1, 1, 3, 3), dilations=(1, 2), padding_algorithm="SAME"),
     invalid("three_paddings", "2 or 4 integers", input=normal(1, 1, 4, 4), filter=normal(1, 1, 3, 3), paddings=(1, 1, 1)),
 ]
 # fmt: on

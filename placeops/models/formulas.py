@@ -103,10 +103,16 @@ def logsumexp(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
     return total.log() + peak.reshape(total.shape)
 
 
-def root(total: Tensor, order: float) -> Tensor:
-    """Return total^(1 / order), with a gradient of 0 and not infinity where total is 0."""
+def root_of_powers(x: Tensor, order: float, axes: Sequence[int], keepdims: bool) -> Tensor:
+    """Return (sum of x^order)^(1 / order), with a gradient of 0 and not infinity at the origin."""
+    if order == 1:
+        return x.sum(axes, keepdims=keepdims)
+    # Powers overflow and underflow long before the root does, so the dominant term is scaled to 1.
+    scale = (abs(x).max if order > 0 else abs(x).min)(axes, keepdims=True).detach()
+    scale = scale.where((scale > 0) & (scale < math.inf), 1)
+    total = ((x / scale) ** order).sum(axes, keepdims=keepdims)
     total = total.constant(0).where(total == 0, total)
-    return total.sqrt() if order == 2 else total ** (1 / order)
+    return (total.sqrt() if order == 2 else total ** (1 / order)) * scale.reshape(total.shape)
 
 
 @in_compute_dtype
@@ -114,18 +120,10 @@ def norm(x: Tensor, order: float, axes: Sequence[int], keepdims: bool) -> Tensor
     """Return the vector norm over some axes, with the orders of `numpy.linalg.norm`."""
     if order == 0:
         return (x != 0).astype(x.dtype).sum(axes, keepdims=keepdims)
-    if order == 1:
-        return abs(x).sum(axes, keepdims=keepdims)
-    if order == 2:
-        return root((x * x).sum(axes, keepdims=keepdims), 2)
-    dominant = abs(x).max if order > 0 else abs(x).min
     if math.isinf(order):
-        return dominant(axes, keepdims=keepdims)
-    # High powers of ordinary numbers overflow, so the dominant term is scaled to 1.
-    scale = dominant(axes, keepdims=True).detach()
-    scale = scale.where((scale > 0) & (scale < math.inf), 1)
-    total = ((abs(x) / scale) ** order).sum(axes, keepdims=keepdims)
-    return root(total, order) * scale.reshape(total.shape)
+        return (abs(x).max if order > 0 else abs(x).min)(axes, keepdims=keepdims)
+    # Through abs, the second derivative of a square would be 0 at 0.
+    return root_of_powers(x if order == 2 else abs(x), order, axes, keepdims)
 
 
 # Products
@@ -167,11 +165,6 @@ def gemm(
 
 
 # Resizing
-
-
-def scaled_size(size: int, scale: float) -> int:
-    """Multiply in float32, like Paddle and onnxruntime. In float64, 10 * float32(0.7) < 7."""
-    return int(np.float32(size) * np.float32(scale))
 
 
 def resample(

@@ -164,7 +164,6 @@ def test_weights_keep_their_dtype_and_bits(paddle, dtype, tmp_path):
         (["x.topk(2)", "x.argsort()", "x.exp()"], "not supported:\n'argsort', 'topk'.$"),
         (["p.round(x, 2)"], "decimals=2 of round"),
         (["x.astype('uint8')"], "dtype 'ui8' is not supported"),
-        (["F.max_unpool2d(*F.max_pool2d(x, 3, 2, return_mask=True), 3, 2)"], "ksize above strides"),
         (["nn.FractionalMaxPool2D(3)"], "random_u=0"),
     ],
 )

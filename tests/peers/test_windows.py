@@ -43,6 +43,8 @@ def random_convolution(op, rng, *, for_paddle=False):
         "groups": groups,
         "data_format": pick(rng, "NCHW", "NHWC"),
     }
+    if attrs["padding_algorithm"] == "SAME":
+        attrs["dilations"] = [1, 1]
     if op == "conv2d":
         sizes, channels = ints(rng, 10, 13), (groups * filters, depth)
     else:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from placeops.program import Tensor
 from placeops.registry import Shape, is_inexact, require
 
-from ..formulas import resample, scaled_size, widened
+from ..formulas import resample, widened
 from ..lowering import host_values, on_axis, op, positions, require_float
 from .common import Call, Flag, axes_of, operator
 
@@ -60,7 +60,8 @@ def _resized_axes(
     )
     require(all(0 < n < math.inf for n in scales or sizes), "scales and sizes must be positive.")
     if scales:
-        sizes = list(map(scaled_size, lengths, scales))
+        # In float32, as onnxruntime does. In float64, 10 * float32(0.7) is below 7.
+        sizes = [int(n) for n in np.float32(lengths) * np.float32(scales)]
     else:
         scales = [out / n for out, n in zip(sizes, lengths, strict=True)]
         if policy != "stretch":

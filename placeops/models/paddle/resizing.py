@@ -1,58 +1,75 @@
-"""Interpolation. It is separable, so the 1-D and 3-D forms are made of our 2-D ops."""
+"""Interpolation. What our 2-D ops do not cover is separable, and runs one axis at a time."""
 
-import functools
-import math
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from placeops.program import Tensor
 from placeops.registry import require
 
-from ..formulas import in_compute_dtype, resample, scaled_size
+from ..formulas import in_compute_dtype, resample
 from ..lowering import op, positions, require_float
 from .entries import LAYOUTS, Floats, Ints, channels_first, entry, from_channels_first
 
 
 def _interp_2d(name: str, x: Tensor, sizes: list[int], scales: list[float], **attrs: Any) -> Tensor:
-    """Resize the last two axes, by `scales` if there are any and otherwise to `sizes`."""
+    """Resize images by `scales` if there are any, and otherwise to `sizes`."""
     if scales:
         return op(name, x, scale=scales, **attrs)
     return op(name, x, out_h=sizes[0], out_w=sizes[1], **attrs)
 
 
-def _interp_nd(name: str, x: Tensor, sizes: list[int], scales: list[float], **attrs: Any) -> Tensor:
+def _steps(x: Tensor, sizes: list[int], scales: list[float], align_corners: bool) -> list[float]:
+    """Return the input pixels per output pixel, for each spatial axis."""
+    pairs = zip(x.shape[2:], sizes, strict=True)
+    if align_corners:
+        return [(length - 1) / max(size - 1, 1) for length, size in pairs]
+    return [1 / scale for scale in scales] or [length / size for length, size in pairs]
+
+
+def _sources(size: int, step: float, half_pixel: bool) -> NDArray[Any]:
+    return (positions(size) + half_pixel / 2) * step - half_pixel / 2
+
+
+def _nearest(x: Tensor, sizes: list[int], scales: list[float], **attrs: Any) -> Tensor:
     if x.ndim == 4:
-        return _interp_2d(name, x, sizes, scales, **attrs)
-    n, c, length, *plane = x.shape
-    if plane:
-        x = _interp_2d(name, x.reshape(n, c * length, *plane), sizes[1:], scales[1:], **attrs)
-    area = math.prod(sizes[1:])
-    x = x.reshape(n, c, length, area)
-    return _interp_2d(name, x, [sizes[0], area], scales and [scales[0], 1], **attrs).reshape(
-        n, c, *sizes
-    )
+        return _interp_2d("nearest_interp", x, sizes, scales, **attrs)
+    for axis, step in enumerate(_steps(x, sizes, scales, attrs["align_corners"]), 2):
+        # In float32, as in Paddle: at a pixel's edge, rounding decides.
+        at = positions(sizes[axis - 2]).astype(np.float32) * np.float32(step)
+        nearest = (at.astype(np.float64) + attrs["align_corners"] / 2).astype(np.int64)
+        x = x.take(np.minimum(nearest, x.shape[axis] - 1), axis)
+    return x
 
 
-def _linear(x: Tensor, sizes: list[int], scales: list[float], **attrs: Any) -> Tensor:
-    resize = functools.partial(_interp_nd, "bilinear_interp")
-    # A volume takes two passes, and is not rounded between them.
-    return (in_compute_dtype(resize) if x.ndim == 5 else resize)(x, sizes, scales, **attrs)
+def _bilinear(x: Tensor, sizes: list[int], scales: list[float], **attrs: Any) -> Tensor:
+    return _interp_2d("bilinear_interp", x, sizes, scales, **attrs)
+
+
+@in_compute_dtype
+def _linear(
+    x: Tensor, sizes: list[int], scales: list[float], *, align_corners: bool, align_mode: int
+) -> Tensor:
+    require_float(x)
+    for axis, step in enumerate(_steps(x, sizes, scales, align_corners), 2):
+        if (sizes[axis - 2], step) != (x.shape[axis], 1):
+            at = _sources(sizes[axis - 2], step, not (align_corners or align_mode))
+            x = resample(x, axis, at)
+    return x
 
 
 @in_compute_dtype
 def _bicubic(
     x: Tensor, sizes: list[int], scales: list[float], *, align_corners: bool, align_mode: int
 ) -> Tensor:
-    """Paddle ignores align_mode here: it applies only to the linear forms."""
+    """Paddle ignores align_mode here, and as in its other 2-D forms, a lone pixel has no step."""
     require_float(x)
-    for axis, size in enumerate(sizes, 2):
-        length, out = x.shape[axis], positions(size)
-        if align_corners:
-            source = out * (length - 1) / max(size - 1, 1)
-        else:
-            ratio = 1 / scales[axis - 2] if scales else length / size
-            source = (out + 0.5) * (ratio if size > 1 else 0) - 0.5
-        x = resample(x, axis, source, cubic_a=-0.75)
+    for axis, step in enumerate(_steps(x, sizes, scales, align_corners), 2):
+        size = sizes[axis - 2]
+        at = _sources(size, step if size > 1 else 0, not align_corners)
+        x = resample(x, axis, at, cubic_a=-0.75)
     return x
 
 
@@ -79,7 +96,7 @@ def _register_interp(method: str, resize: Callable[..., Tensor]) -> None:
         scales = scales * rank if len(scales) == 1 else scales
         if scales:
             pairs = zip(x.shape[2:], scales, strict=True)
-            sizes = [scaled_size(size, factor) for size, factor in pairs]
+            sizes = [int(size * factor) for size, factor in pairs]
         sizes = sizes or [out_d, out_h, out_w][-rank:]
         require(len(sizes) == rank and min(sizes) > 0, f"{x.shape} cannot be resized to {sizes}.")
         if tuple(sizes) != x.shape[2:]:
@@ -87,7 +104,8 @@ def _register_interp(method: str, resize: Callable[..., Tensor]) -> None:
         return from_channels_first(x, data_format)
 
 
-_register_interp("nearest", functools.partial(_interp_nd, "nearest_interp"))
+_register_interp("nearest", _nearest)
+_register_interp("linear", _linear)
+_register_interp("bilinear", _bilinear)
+_register_interp("trilinear", _linear)
 _register_interp("bicubic", _bicubic)
-for _method in ("linear", "bilinear", "trilinear"):
-    _register_interp(_method, _linear)

@@ -6,16 +6,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from placeops.opdefs.common.windows import patches
 from placeops.program import Tensor
 from placeops.registry import NotFoundError, require
 
-from ..formulas import in_compute_dtype, root, widened
-from ..indexing import flat_index
+from ..formulas import in_compute_dtype, root_of_powers, widened
+from ..indexing import flat_index, is_last_write
 from ..lowering import constant, on_axis, op, positions, same_padding, tracer_of, window_taps
 from .entries import LAYOUTS, Ints, channels_first, entry, from_channels_first
 
 Table = NDArray[np.int64]
 
+_LOWEST = float(np.finfo(np.float32).min)
 _PADDING_ATTRS = {"data_format": LAYOUTS, "padding_algorithm": ("EXPLICIT", "SAME", "VALID")}
 _CONV_ATTRS = _PADDING_ATTRS | dict.fromkeys(("strides", "paddings", "dilations", "groups"))
 _POOL_ATTRS = _PADDING_ATTRS | dict.fromkeys(
@@ -45,14 +47,20 @@ def _output_size(size: int, stride: int, kernel: int, dilation: int = 1, ceil: b
 # Convolution
 
 
+def _as_paddle_runs(attrs: dict[str, Any]) -> dict[str, Any]:
+    """Paddle saves a layer's dilations with SAME padding too, and then runs with 1."""
+    is_same = attrs["padding_algorithm"] == "SAME"
+    return attrs | {"dilations": [1] * len(attrs["strides"])} if is_same else attrs
+
+
 @entry("conv2d depthwise_conv2d", **_CONV_ATTRS)
 def _conv2d(x: Tensor, filter: Tensor, **attrs: Any) -> Tensor:
-    return op("conv2d", x, filter, **attrs)
+    return op("conv2d", x, filter, **_as_paddle_runs(attrs))
 
 
 @entry("conv2d_transpose depthwise_conv2d_transpose", **_CONV_ATTRS, output_padding=None)
 def _conv2d_transpose(x: Tensor, filter: Tensor, output_size: Ints, **attrs: Any) -> Tensor:
-    return op("conv2d_transpose", x, filter, output_size=output_size, **attrs)
+    return op("conv2d_transpose", x, filter, output_size=output_size, **_as_paddle_runs(attrs))
 
 
 def _conv_by_depth(name: str, x: Tensor, planes: Table, filter: Tensor, **attrs: Any) -> Tensor:
@@ -71,7 +79,7 @@ def _split_depth_attrs(
 ) -> tuple[int, int, list[int], dict[str, Any]]:
     """Return the depth's stride, dilation and pads, and the attributes for height and width."""
     strides, algorithm = attrs["strides"], attrs["padding_algorithm"]
-    dilations = [1, 1, 1] if algorithm == "SAME" else attrs["dilations"]  # as Paddle does
+    dilations = _as_paddle_runs(attrs)["dilations"]
     pads = _resolve_paddings(x.shape[2:], filter.shape[2:], strides, attrs["paddings"], algorithm)
     rest = {"strides": strides[1:], "dilations": dilations[1:], "paddings": pads[2:]}
     return strides[0], dilations[0], pads[:2], rest | {"groups": attrs["groups"]}
@@ -111,13 +119,37 @@ def _conv3d_transpose(x: Tensor, filter: Tensor, **attrs: Any) -> Tensor:
 # Pooling
 
 
+def _fill_empty_windows(y: Tensor, x: Tensor, attrs: dict[str, Any]) -> Tensor:
+    """Where a window holds no pixel, Paddle leaves the lowest float32, or may divide 0 by 0."""
+    if attrs.get("adaptive") or attrs.get("global_pooling"):
+        return y
+    kernel, strides, is_max = attrs["kernel_size"], attrs["strides"], attrs["pooling_type"] == "max"
+    first = 1 if attrs["data_format"][-1] == "C" else 2
+    sizes = x.shape[first : first + len(kernel)]
+    pads = _resolve_paddings(sizes, kernel, strides, attrs["paddings"], attrs["padding_algorithm"])
+    axes = zip(sizes, kernel, strides, pads[::2], strict=True)
+    for axis, (size, taps, stride, before) in enumerate(axes, first):
+        start = positions(y.shape[axis]) * stride - before
+        stop = np.minimum(start + taps, size + before)
+        count = stop.clip(None, size) - start.clip(0)
+        is_empty = count <= 0 if is_max else (count if attrs["exclusive"] else stop - start) == 0
+        if is_empty.any():
+            y = y.where(on_axis(~is_empty, axis, y.ndim), _LOWEST if is_max else math.nan)
+    return y
+
+
 @entry("pool2d", **_POOL_ATTRS)
 def _pool2d(x: Tensor, kernel_size: Ints, **attrs: Any) -> Tensor:
-    return op("pool2d", x, kernel_size=kernel_size, **attrs)
+    attrs["kernel_size"] = kernel_size
+    return _fill_empty_windows(op("pool2d", x, **attrs), x, attrs)
 
 
 @entry("pool3d", **_POOL_ATTRS, kernel_size=None)
 def _pool3d(x: Tensor, **attrs: Any) -> Tensor:
+    return _fill_empty_windows(_pool_in_two_passes(x, **attrs), x, attrs)
+
+
+def _pool_in_two_passes(x: Tensor, **attrs: Any) -> Tensor:
     """Pool over height and width, and then over depth. Both maximum and mean are separable."""
     layout, kernel, strides = map(attrs.pop, ("data_format", "kernel_size", "strides"))
     dtype, x = x.dtype, channels_first(x, layout)
@@ -127,13 +159,14 @@ def _pool3d(x: Tensor, **attrs: Any) -> Tensor:
         x.shape[2:], kernel, strides, attrs.pop("paddings"), attrs.pop("padding_algorithm")
     )
     x = x.reshape(n, c * depth, h, w)
-    x = _pool2d(x, kernel[1:], strides=strides[1:], paddings=pads[2:], **attrs)
+    x = op("pool2d", x, kernel_size=kernel[1:], strides=strides[1:], paddings=pads[2:], **attrs)
     plane, size = x.shape[2:], math.prod(x.shape[2:])
     if attrs.pop("global_pooling"):
         kernel, pads, attrs["adaptive"] = [depth], [0, 0], False
     window = [kernel[0], size if attrs["adaptive"] else 1]
     x = x.reshape(n, c, depth, size)
-    x = _pool2d(x, window, strides=[strides[0], 1], paddings=[*pads[:2], 0, 0], **attrs)
+    attrs |= {"kernel_size": window, "strides": [strides[0], 1], "paddings": [*pads[:2], 0, 0]}
+    x = op("pool2d", x, **attrs)
     return from_channels_first(x.reshape(*x.shape[:3], *plane).astype(dtype), layout)
 
 
@@ -161,14 +194,14 @@ def _lp_pool2d(
     pads = _resolve_paddings(x.shape[2:], kernel_size, strides, paddings, padding_algorithm)
     if norm_type == math.inf:  # Paddle takes the maximum of x, not of |x|
         attrs = {"strides": strides, "paddings": pads, "ceil_mode": ceil_mode}
-        return from_channels_first(
-            _pool2d(x, kernel_size, **attrs, pooling_type="max"), data_format
-        )
-    # With these zeros every window is whole, so its sum is its mean times its size.
-    pads[1::2] = [pad + ceil_mode * (s - 1) for pad, s in zip(pads[1::2], strides, strict=True)]
-    x = op("pad", x**norm_type, paddings=[0, 0, 0, 0, *pads])
-    total = _pool2d(x, kernel_size, strides=strides, pooling_type="avg") * math.prod(kernel_size)
-    return from_channels_first(root(total, norm_type), data_format)
+        plain = {"pooling_type": "max", "data_format": "NCHW", "padding_algorithm": "EXPLICIT"}
+        return from_channels_first(_pool2d(x, kernel_size, **attrs, **plain), data_format)
+    # Each window has a scale of its own, so they are gathered. The padding's power is 0.
+    ends = [pad + ceil_mode * (s - 1) for pad, s in zip(pads[1::2], strides, strict=True)]
+    pairs, fill = list(zip(pads[::2], ends, strict=True)), 0 if norm_type > 0 else math.inf
+    windows = patches(x, kernel_size, strides, (1, 1), pairs, fill)
+    require(min(windows.shape[3:]), f"kernel_size {kernel_size} does not fit in {x.shape}.")
+    return from_channels_first(root_of_powers(windows, norm_type, [2], False), data_format)
 
 
 def _max_with_index(x: Tensor, windows: list[tuple[Table, Table]]) -> tuple[Tensor, Tensor]:
@@ -234,25 +267,25 @@ def _fractional_max_pool(
     return _max_with_index(x, windows)
 
 
-def _unpool(x: Tensor, index: Tensor, size: list[int], ksize: Any, strides: Any) -> Tensor:
-    if any(k > stride for k, stride in zip(ksize, strides, strict=True)):
-        raise NotFoundError("ksize above strides is not supported: two values could share a place.")
+def _unpool(x: Tensor, index: Tensor, size: list[int]) -> Tensor:
+    """Windows that overlap can name one place twice. As in Paddle, the last value stays."""
     planes, area = math.prod(x.shape[:2]), math.prod(size)
     plane = constant(tracer_of(x), positions(planes)[:, None])
-    flat = flat_index(plane, [index.reshape(planes, -1)], [area])
-    out = op("scatter_add", x.full(0, (planes * area,)), flat, x.reshape(planes, -1), axis=0)
+    flat = flat_index(plane, [index.reshape(planes, math.prod(x.shape[2:]))], [area])
+    values = x.reshape(flat.shape).where(is_last_write(flat, planes * area), 0)
+    out = op("scatter_add", x.full(0, (planes * area,)), flat, values, axis=0)
     return out.reshape(*x.shape[:2], *size)
 
 
-# The padding is already in the output's size.
-@entry("unpool", data_format=["NCHW"], padding=None)
-def _unpool2d(x: Tensor, index: Tensor, size: Ints, *, ksize: Any, strides: Any) -> Tensor:
-    return _unpool(x, index, size, ksize, strides)
+# The windows are already in the indices and the output's size.
+@entry("unpool", data_format=["NCHW"], ksize=None, strides=None, padding=None)
+def _unpool2d(x: Tensor, index: Tensor, size: Ints) -> Tensor:
+    return _unpool(x, index, size)
 
 
-@entry("unpool3d", data_format=["NCDHW"], paddings=None)
-def _unpool3d(x: Tensor, index: Tensor, *, output_size: Any, ksize: Any, strides: Any) -> Tensor:
-    return _unpool(x, index, output_size, ksize, strides)
+@entry("unpool3d", data_format=["NCDHW"], ksize=None, strides=None, paddings=None)
+def _unpool3d(x: Tensor, index: Tensor, *, output_size: Any) -> Tensor:
+    return _unpool(x, index, output_size)
 
 
 # Patches. Their paddings are top, left, bottom, right.
