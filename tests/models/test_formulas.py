@@ -15,7 +15,7 @@ from placeops.models.paddle import entries
 from placeops.registry import as_dtype, float_info, rounded
 
 
-def run(kind, inputs, attrs, place=None):
+def run(kind, inputs, attrs, place=None, outputs=("y",)):
     """Run one node. ONNX's kinds start with a capital. A tuple is Paddle's list of tensors."""
     metas, weights, nodes = {}, {}, []
 
@@ -34,7 +34,7 @@ def run(kind, inputs, attrs, place=None):
         return key
 
     keys = tuple(map(key_of, inputs))
-    outputs = ("softmax", "y") if kind == "cross_entropy_with_softmax" else ("y",)
+    outputs = ("softmax", "y") if kind == "cross_entropy_with_softmax" else outputs
     if kind[0].isupper():
         convert, attrs = operators.convert, attrs | {operators.OPSET: 21}
     else:

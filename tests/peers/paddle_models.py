@@ -149,6 +149,24 @@ LAYERS = {
         "nn.Upsample(scale_factor=1.5, mode='bilinear')", "nn.GroupNorm(2, 4)", "2**x",
         "x.flatten(2).transpose([0, 2, 1])",
     ]),
+    "edges": ([(1, 2, 10, 90)], [
+        "F.conv2d(x, x[:, :, :2, :3], padding='SAME', dilation=2)",
+        "F.conv2d_transpose(x[:, :1], x[:, :, :2, :3], padding='SAME', dilation=2)",
+        *(f"F.interpolate(x / 8, scale_factor={scale}, mode={mode!r})"
+          for mode in ("nearest", "bilinear", "bicubic") for scale in ("0.7", "p.full([2], 0.7)")),
+        *(f"F.interpolate(x[None] / 8, {size}, mode={mode!r}, data_format='NCDHW')"
+          for mode in ("nearest", "trilinear")
+          for size in ("[1, 7, 1]", "scale_factor=[1.3, 2, 0.7]", "scale_factor=[2, 1.05, 1.01]")),
+        *(f"F.interpolate(x[0] / 8, {size}, mode='linear', data_format='NCW')" for size in ("[1]", "scale_factor=0.7")),
+        *(f"p.arange({bounds}, 'int64')" for bounds in ("0, 5, 1.5", "-0.5, 3.7, 1.2", "5, 0, -1.5", "0, 4.5, 1")),
+        "p.arange(1, 1.3, 0.1)", "p.arange(0, 2.1, 0.3)", "p.linspace(-10, 74, 78, 'int64')", "p.linspace(2, 3, 1)",
+        "F.hardshrink(x.round(), 1.0)", "F.thresholded_relu(x.sqrt())",
+        "F.cross_entropy(x[0, 0].clip(min=0).log(), F.relu(x[0, 0]) / 80, soft_label=True)",
+        "F.max_unpool2d(*F.max_pool2d(x, 3, 2, return_mask=True), 3, 2, output_size=[10, 90])",
+        "F.max_unpool2d(x[..., :9], (x[..., :9] * 9).abs().astype('int32'), 2)",
+        "F.max_pool2d(x, 1, 5, ceil_mode=True)", "F.avg_pool2d(x, 1, 5, ceil_mode=True)",
+        "F.avg_pool3d(x[None], 1, 5, ceil_mode=True)", "F.lp_pool2d(x, -2, 3, 2, 1)",
+    ]),
     "attention": ([TOKENS, MEMORY], [
         "nn.TransformerDecoderLayer(8, 2, 16, normalize_before=True)",
         "nn.Transformer(8, 2, 2, 1, 16, activation='gelu')",

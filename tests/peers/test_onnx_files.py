@@ -1,5 +1,6 @@
 """What an ONNX file may hold besides nodes, and files that are bad."""
 
+import hashlib
 import os
 import pickle
 import subprocess
@@ -148,6 +149,15 @@ def test_external_data_outside_the_folder(folder, location):
 def test_external_data_that_is_not_there(folder, entries, match):
     os.mkfifo(folder / "pipe")
     refusal(external(folder, **{"location": "data.bin"} | entries), match)
+
+
+def test_a_stated_checksum_is_verified(folder):
+    data = (folder / "data.bin").read_bytes()
+    digest = hashlib.sha1(data).hexdigest().upper()
+    path = external(folder, location="data.bin", offset=8, checksum=digest)
+    np.testing.assert_array_equal(outputs_of(path, X), [X + W])
+    (folder / "data.bin").write_bytes(data[:12] + bytes(len(data) - 12))
+    refusal(path, "does not match its checksum")
 
 
 def test_external_data_may_be_shared_but_not_overlap(onnx, folder):

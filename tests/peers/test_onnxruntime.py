@@ -81,6 +81,8 @@ NODES = [
     (11, 'y = Pad(x, w)  y2 = Pad<mode = "reflect">(x, w)  y3 = Pad<mode = "edge">(x, v)', IMAGE, {"w": [0, 0, 2, -1, 0, 0, -1, 3], "v": [0, 1, 9, 0, 0, 0, 0, 7]}),
     (19, 'y = Pad<mode = "wrap">(x, w, "", v)', IMAGE, {"w": [2, 1, 13, 0], "v": [-1, 1]}),
     (13, "b = Less(x, z)  p = Pad(b, w, v)  y = Cast<to = 1>(p)", WHOLE, {"z": 0, "w": [1, 2], "v": True}),
+    (19, 'y = Pad<mode = "wrap">(x, w)  y2 = Pad<mode = "edge">(x, w)  y3 = Pad<mode = "reflect">(x, w)', WHOLE, {"w": [-9, 5]}),
+    (13, "y = MeanVarianceNormalization(x)  y2 = MeanVarianceNormalization<axes = [-1]>(x)", IMAGE, {}),
     # Windows.
     (11, "y = Conv<group = 2, strides = [2], dilations = [2], pads = [3, 0]>(x, w, a)", normal(2, 4, 9), {"w": normal(4, 2, 3), "a": normal(4)}),
     (11, 'y = Conv<auto_pad = "SAME_LOWER", strides = [2, 1]>(x, w)', IMAGE, {"w": normal(3, 4, 2, 4)}),

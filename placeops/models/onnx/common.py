@@ -74,7 +74,7 @@ def axes_of(axes: Sequence[int], rank: int) -> list[int]:
 
 
 def padded(x: Tensor, pads: Pads, value: Any = 0, mode: str = "constant") -> Tensor:
-    """Pad the last axes. A negative amount crops."""
+    """Pad the last axes. A negative amount crops, after the other end is padded."""
     pads = [*[(0, 0)] * (x.ndim - len(pads)), *pads]
     sizes = [n + before + after for n, (before, after) in zip(x.shape, pads, strict=True)]
     require(min(sizes, default=0) >= 0, f"the pads {pads} crop more than shape {x.shape} has.")

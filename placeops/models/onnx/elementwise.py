@@ -5,11 +5,14 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal
 
+import numpy as np
+
 from placeops.program import Tensor
 from placeops.registry import NotFoundError, is_inexact
 
+from ..folding import MAX_READ_ELEMENTS
 from ..formulas import add_n, expm1, in_compute_dtype, log1p, tan, widened
-from ..lowering import op
+from ..lowering import host_values, op
 from .common import DTYPES, OPERATORS, Call, Flag, operator
 
 # fmt: off
@@ -51,7 +54,9 @@ OPERATORS.update(
 @operator("Mean")
 @in_compute_dtype
 def mean(call: Call, *inputs: Tensor) -> Tensor:
-    return add_n(*inputs) / len(inputs)
+    plain = add_n(*inputs) / len(inputs)
+    # Dividing first cannot overflow, but it rounds more often, and it can underflow.
+    return plain.where(abs(plain) < math.inf, add_n(*(x / len(inputs) for x in inputs)))
 
 
 def _fmod(x: Tensor, y: Tensor) -> Tensor:
@@ -78,6 +83,28 @@ def mod(call: Call, x: Tensor, y: Tensor, *, fmod: Flag = 0) -> Tensor:
     return _fmod(x, y) if fmod else x % y
 
 
+def _float_to_integer_power(call: Call, x: Tensor, y: Tensor) -> Tensor:
+    """Split y into two parts that x's dtype holds exactly, or an odd y could round to an even one.
+
+    Both have y's sign, so neither power overflows unless their product does. Beyond 2^40, where
+    float32 rounds the high part, that part stays even and its power is 0, 1 or infinity.
+    """
+    low = _fmod(y, y.constant(2**16))
+    high, result = y - low, x ** low.astype(x.dtype)
+    known = call.tracer.known(high)
+    return result if known is not None and not known.any() else result * x ** high.astype(x.dtype)
+
+
+def _integer_to_float_power(x: Tensor, y: Tensor) -> Tensor:
+    """A whole power stays in integers: 3^6 in floats may be 728.99, which would be cut to 728."""
+    exact = x ** y.astype(x.dtype)
+    # Other powers need float64. Reading y spares a device without it, if there is none.
+    if y.size <= MAX_READ_ELEMENTS and all(n % 1 == 0 and abs(n) < 64 for n in host_values(y)):
+        return exact
+    inexact = x.astype("float64") ** y.astype("float64")
+    return exact.where((y == y.floor()) & (abs(y) < 64), inexact.astype(x.dtype))
+
+
 @operator("Pow")
 def power(call: Call, x: Tensor, y: Tensor) -> Tensor:
     """The result has the dtype of x, whatever that of y."""
@@ -85,14 +112,15 @@ def power(call: Call, x: Tensor, y: Tensor) -> Tensor:
     if known is not None and known.item() in (2, 3):  # as in a norm or a gelu
         wide = widened(x)
         return (wide * wide if known.item() == 2 else wide * wide * wide).astype(x.dtype)
-    if is_inexact(y.dtype) and not is_inexact(x.dtype):
-        # A whole power stays exact: 3^6 in floats may be 728.99, which would be cut to 728.
-        y = widened(y)
-        return (x ** y.astype(x.dtype)).where(
-            y == y.floor(), (x.astype(y.dtype) ** y).astype(x.dtype)
-        )
-    base = x if x.dtype == y.dtype else widened(x)
-    return (base ** y.astype(base.dtype)).astype(x.dtype)
+    if x.dtype == y.dtype:
+        return x**y
+    base, y = widened(x), widened(y)
+    if is_inexact(x.dtype) == is_inexact(y.dtype):
+        wider = np.promote_types(base.dtype, y.dtype)
+        return (base.astype(wider) ** y.astype(wider)).astype(x.dtype)
+    if is_inexact(x.dtype):
+        return _float_to_integer_power(call, base, y).astype(x.dtype)
+    return _integer_to_float_power(x, y)
 
 
 @operator("Clip")

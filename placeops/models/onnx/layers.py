@@ -1,14 +1,15 @@
 """Normalizations, softmax and losses."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from placeops.program import Tensor
-from placeops.registry import compute_dtype, require
+from placeops.registry import Shape, compute_dtype, require
 
-from ..formulas import in_compute_dtype, log1p, widened
+from ..formulas import in_compute_dtype, log1p, norm, widened
 from ..lowering import axis_of, op, op_outputs
-from .common import Call, Flag, operator
+from .common import Call, Flag, axes_of, operator
 
 _Reduction: TypeAlias = Literal["none", "sum", "mean"]
 
@@ -41,6 +42,23 @@ def softmax(call: Call, x: Tensor, *, axis: int | None = None) -> Tensor:
     return normalize(rows, -1).reshape(x.shape)
 
 
+def _root_mean_square(x: Tensor, axes: Sequence[int]) -> Tensor:
+    count = math.prod(x.shape[axis] for axis in axes)
+    return norm(x / math.sqrt(count), 2, axes, True)
+
+
+@operator("MeanVarianceNormalization")
+@in_compute_dtype
+def mean_variance_norm(
+    call: Call, x: Tensor, *, axes: Shape = (0, 2, 3), epsilon: float = 1e-9
+) -> Tensor:
+    """ONNX's own function takes E[x^2] - E[x]^2, which cancels when the mean is large."""
+    chosen = axes_of(axes or range(x.ndim), x.ndim)
+    centred = x - x.mean(chosen, keepdims=True)
+    centred = centred - centred.mean(chosen, keepdims=True)  # what rounding the mean left
+    return centred / (_root_mean_square(centred, chosen) + epsilon)
+
+
 def _affine_parameters(x: Tensor, axis: int, vectors: list[Tensor]) -> list[Tensor] | None:
     """Reshape a norm's scale and bias for our ops. Return None if they vary from row to row."""
     row = x.shape[axis:]
@@ -69,8 +87,12 @@ def layer_norm(
         y = y * widened(scale)
         y = (y if bias is None else y + widened(bias)).astype(x.dtype)
     kept = (*x.shape[:axis], *[1] * (x.ndim - axis))
-    statistics = mean, 1 / (variance + epsilon).sqrt()
-    return [y, *(each.reshape(kept).astype("float32") for each in statistics)]
+    mean, variance = mean.reshape(kept), variance.reshape(kept)
+    deviation = (variance + epsilon).sqrt()
+    if call.has_output(2):  # the variance overflows long before its root does
+        large = _root_mean_square(widened(x) - mean, range(axis, x.ndim))
+        deviation = deviation.where(variance < math.inf, large)
+    return [y, mean.astype("float32"), (1 / deviation).astype("float32")]
 
 
 @operator("RMSNormalization")

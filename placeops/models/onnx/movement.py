@@ -154,14 +154,16 @@ def scatter_nd(
     *,
     reduction: Literal["none", "add"] = "none",
 ) -> Tensor:
-    """ONNX forbids repeated indices unless there is a reduction."""
+    """Without a reduction, the last of repeated indices wins, as in ONNX's own loop."""
     sizes = x.shape[: indices.shape[-1]]
     rows = call.constant(positions(math.prod(sizes)).reshape(sizes))
     chosen, flat = indexing.gather_nd(rows, indices), x.reshape(rows.size, *x.shape[len(sizes) :])
     if reduction == "add":
         return op("scatter_add", flat, chosen, updates).reshape(x.shape)
     # Scatter the updates' numbers, from 1, and then gather. Values are moved and never added.
-    numbers = call.constant(positions(chosen.size).reshape(chosen.shape) + 1)
+    chosen = chosen.reshape(chosen.size)
+    is_last = indexing.is_last_write(chosen, rows.size)
+    numbers = call.constant(positions(chosen.size) + 1).where(is_last, 0)
     update_of_row = op("scatter_add", rows.full(0, (rows.size,)), chosen, numbers)
     source = call.constant(positions(rows.size)).where(
         update_of_row == 0, update_of_row + (rows.size - 1)
@@ -197,8 +199,9 @@ def pad(
         pairs[axis] = amounts[k], amounts[k + len(chosen)]
     if mode == "constant":
         return padded(x, pairs, float(next(iter(host_values(constant_value)), 0)))
-    x = padded(x, [(min(before, 0), min(after, 0)) for before, after in pairs])
-    pairs = [(max(before, 0), max(after, 0)) for before, after in pairs]
+    if mode == "wrap":  # which joins the ends that a crop leaves
+        x = padded(x, [(min(before, 0), min(after, 0)) for before, after in pairs])
+        pairs = [(max(before, 0), max(after, 0)) for before, after in pairs]
     return padded(x, pairs, mode=_PAD_MODES[mode])
 
 

@@ -8,9 +8,8 @@ from placeops.registry import is_inexact, require
 
 from .. import formulas
 from ..formulas import in_compute_dtype, logsumexp, norm
-from ..lowering import axis_of, op
+from ..lowering import axis_of, op, require_float
 from .common import OPERATORS, Call, Flag, Ints, axes_of, operator
-from .elementwise import truncated_divide
 
 
 def _sum(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
@@ -20,8 +19,20 @@ def _sum(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
 def _mean(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
     if is_inexact(x.dtype):
         return x.mean(axes, keepdims=keepdims) if axes else x
-    count = math.prod(x.shape[axis] for axis in axes)
-    return truncated_divide(_sum(x, axes, keepdims), x.constant(count))
+    # Quotients and remainders are summed apart, since the plain sum may overflow.
+    count, wide = math.prod(x.shape[axis] for axis in axes), x.astype("int64")
+    rest = _sum(wide % count, axes, keepdims)
+    floor = _sum(wide // count, axes, keepdims) + rest // count
+    return (floor + 1).where((floor < 0) & (rest % count != 0), floor).astype(x.dtype)
+
+
+@in_compute_dtype
+def _log_sum(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
+    require_float(x)
+    total = _sum(x, axes, keepdims)
+    fits = total < math.inf  # if not, its logarithm may still
+    total = total.where(fits, _sum(x * 2.0**-64, axes, keepdims))
+    return total.log() + total.constant(0).where(fits, 64 * math.log(2))
 
 
 def _prod(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
@@ -52,7 +63,7 @@ OPERATORS.update(
     ReduceL1=_reduction(lambda x, axes, keep: norm(x, 1, axes, keep)),
     ReduceL2=_reduction(lambda x, axes, keep: norm(x, 2, axes, keep)),
     ReduceSumSquare=_reduction(in_compute_dtype(lambda x, axes, keep: _sum(x * x, axes, keep))),
-    ReduceLogSum=_reduction(in_compute_dtype(lambda x, axes, keep: _sum(x, axes, keep).log())),
+    ReduceLogSum=_reduction(_log_sum),
     ReduceLogSumExp=_reduction(logsumexp),
     MatMul=lambda call, x, y: x @ y,
 )

@@ -1,5 +1,6 @@
 """Reads TensorProtos as arrays. Each size is checked against the file before any allocation."""
 
+import hashlib
 import math
 import os
 from pathlib import Path
@@ -33,6 +34,7 @@ class TensorReader:
         self._store = WeightStore()
         self._shared: dict[tuple[Any, ...], NDArray[Any]] = {}
         self._bytes_read: dict[tuple[int, int], int] = {}
+        self._digests: dict[Path, str] = {}
 
     def __call__(self, proto: TensorProto) -> NDArray[Any]:
         dtype, shape, label = dtype_of(proto.data_type), tuple(proto.dims), text(proto.name)
@@ -77,6 +79,12 @@ class TensorReader:
             f"offset is {brief(offset)}, the length {text(entries.get('length', 'not given'))}, "
             f"and the file has {status.st_size:,} bytes.",
         )
+        if stated := entries.get("checksum"):
+            require(
+                stated.lower() == self._digest(path),
+                f"{label} does not match its checksum: it is damaged, or another model's.\n"
+                f"The model states {text(stated)}, and the file's SHA-1 is {self._digest(path)}.",
+            )
         file = status.st_dev, status.st_ino
         if (key := (file, offset, dtype, shape)) not in self._shared:
             # Otherwise a small model could have one file read into memory any number of times.
@@ -90,6 +98,13 @@ class TensorReader:
             require(count == needed, f"{label} was cut short while it was read.")
             self._shared[key] = self._keep(array)
         return self._shared[key]
+
+    def _digest(self, path: Path) -> str:
+        """ONNX's checksum is of the whole file, however many tensors it holds."""
+        if path not in self._digests:
+            with path.open("rb") as stream:
+                self._digests[path] = hashlib.file_digest(stream, "sha1").hexdigest()
+        return self._digests[path]
 
     def _keep(self, array: NDArray[Any]) -> NDArray[Any]:
         """Store a weight. Bools are normalized, because kernels take them to be 0 or 1."""

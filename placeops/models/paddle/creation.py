@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from placeops.program import Tensor
+from placeops.registry import compute_dtype, is_inexact, rounded
 
 from ..folding import FoldingTracer
-from ..lowering import arange, constant, require_sizes, require_table, tracer_of
+from ..lowering import arange, constant, positions, require_sizes, require_table, tracer_of
 from .encoding import dtype_named
 from .entries import Float, Int, Ints, entry
 
@@ -66,15 +67,20 @@ def _assign_value(
 
 @entry("arange")
 def _arange(start: Float, end: Float, step: Float, *, tracer: FoldingTracer, dtype: str) -> Tensor:
-    return _constant(tracer, arange(start, end, step), dtype)
+    """Paddle converts the three numbers to the dtype first, and counts the elements in it."""
+    wide = compute_dtype(dtype_named(dtype))
+    numbers = [rounded(x, wide)[()] if is_inexact(wide) else int(x) for x in (start, end, step)]
+    return _constant(tracer, arange(*numbers), dtype)
 
 
 @entry("linspace")
 def _linspace(
     start: Float, stop: Float, count: Int, *, tracer: FoldingTracer, dtype: str
 ) -> Tensor:
-    require_table(count)
-    return _constant(tracer, np.linspace(start, stop, count), dtype)
+    """As in Paddle, each half is counted from its own end, which decides how an integer is cut."""
+    k, step = positions(count), (stop - start) / max(count - 1, 1)
+    values = np.where(k < max(count // 2, 1), start + step * k, stop - step * k[::-1])
+    return _constant(tracer, values, dtype)
 
 
 @entry("eye")

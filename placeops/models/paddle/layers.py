@@ -1,5 +1,7 @@
 """Activations, normalization, dropout and losses."""
 
+import math
+
 from placeops.program import Tensor
 
 from ..formulas import in_compute_dtype, widened
@@ -16,8 +18,10 @@ one_to_one("hardsigmoid", "slope offset")
 one_to_one("hardtanh", "t_min t_max")
 one_to_one("softplus", "beta threshold")
 entry("tanh_shrink")(in_compute_dtype(lambda x: x - x.tanh()))
-entry("hardshrink")(lambda x, *, threshold: x.where(~(x.abs() <= threshold), 0))
-entry("thresholded_relu")(lambda x, *, threshold, value=0: x.where(x > threshold, value))
+entry("hardshrink")(lambda x, *, threshold: x.constant(0).where(x.abs() < threshold, x))
+entry("thresholded_relu")(
+    lambda x, *, threshold, value=0: x.constant(value).where(x <= threshold, x)
+)
 
 
 @entry("softshrink")
@@ -114,7 +118,9 @@ def _cross_entropy_with_softmax(
     x: Tensor, label: Tensor, *, soft_label: bool, ignore_index: int, axis: int
 ) -> tuple[Tensor, ...]:
     if soft_label:
-        terms = widened(label) * op("log_softmax", widened(x), axis=axis)
+        logs = op("log_softmax", widened(x), axis=axis)
+        is_masked = (label == 0) & (logs == -math.inf)  # 0 log 0 is 0
+        terms = widened(label) * logs.where(~is_masked, 0)
         return op("softmax", x, axis=axis), (-terms.sum(axis, keepdims=True)).astype(x.dtype)
     attrs = {"ignore_index": ignore_index, "axis": axis}
     return tuple(op_outputs("cross_entropy_with_softmax", x, label, **attrs))
