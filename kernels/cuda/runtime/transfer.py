@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from placeops.registry import Array, require
 
 from .device import on_device
-from .foreign_arrays import release_finished, wait_for_writes
+from .foreign_arrays import foreign_arrays, release_finished, wait_for_writes
 from .memory import cupy_on
 from .stream_capture import capture_on
 
@@ -59,7 +59,8 @@ def _scalar_in_a_graph(host: NDArray[Any]) -> Array:
 
 def download(array: Array) -> NDArray[Any]:
     with on_device(array.data.device_id):
-        wait_for_writes([array], get_current_stream().ptr)
+        if foreign_arrays:
+            wait_for_writes([array], get_current_stream().ptr)
         stream = _eager_stream("copy to the host", "Read the result after the graph has run.")
         array, host = contiguous(array), np.empty(array.shape, array.dtype)
         if host.size:
