@@ -4,7 +4,7 @@ import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -96,6 +96,10 @@ class Backend(ABC):
 
     def synchronize(self, index: int) -> None:  # noqa: B027 - optional hook
         """Wait for the work queued on a device."""
+
+    def lasting_memory(self, index: int) -> AbstractContextManager[None]:
+        """A block in which this thread allocates memory that outlasts a call, as for a constant."""
+        return nullcontext()
 
     def compile_program(self, program: Any, steps: Sequence[Any]) -> Sequence[Any]:
         """The Steps that replay a captured Program, given one for each of its instructions.

@@ -91,6 +91,11 @@ class CudaBackend(Backend):
 
         synchronize(index)
 
+    def lasting_memory(self, index: int) -> AbstractContextManager[None]:
+        from .runtime.memory import lasting_memory
+
+        return lasting_memory(index)
+
     def compile_program(self, program: Program, steps: Sequence[Step]) -> Sequence[Step]:
         from .graphs.replay import compile_program
 

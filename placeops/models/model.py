@@ -1,8 +1,5 @@
-"""A loaded model: one Program for each signature of its inputs, and its weights on each place."""
+"""A loaded model: one Program for each signature of its inputs, all on the same weights."""
 
-import functools
-import threading
-import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
@@ -10,25 +7,22 @@ from typing import Any, NamedTuple, TypeAlias
 from placeops.program import Program
 from placeops.program.cache import LRUCache
 from placeops.program.capture import Traced
+from placeops.program.constants import interned
 from placeops.program.fusion import DerivedConstants, optimized
 from placeops.program.passes import with_defaults
-from placeops.program.storage import WeightStore, page_out
+from placeops.program.storage import mapped
 from placeops.registry import (
     Array,
     NotFoundError,
     Place,
     TensorMeta,
-    delay_fork,
     listed,
     place_of,
     require,
     shapes_agree,
-    synchronize,
     to_numpy,
-    to_place,
 )
 from placeops.registry.internal import (
-    HOST,
     Symbolic,
     as_array,
     brief,
@@ -38,7 +32,6 @@ from placeops.registry.internal import (
     is_literal,
     lacking,
     lock,
-    observe,
     parse_place,
     plan_cache,
     select,
@@ -54,8 +47,7 @@ Inputs: TypeAlias = Mapping[str, Any] | Sequence[Any]
 
 class _Bound(NamedTuple):
     run: Callable[[Sequence[Array]], Any]
-    program: Program
-    """Holding the Program keeps its derived weights cached for other signatures."""
+    generation: int
 
 
 class Model:
@@ -69,8 +61,8 @@ class Model:
     outputs: tuple[str, ...]
 
     def __init__(self, graph: Graph, optimize: bool = True) -> None:
-        store, distinct = WeightStore(), {id(x): x for x in graph.weights.values()}
-        kept = {number: store.keep(x) for number, x in distinct.items()}
+        distinct = {id(x): x for x in graph.weights.values()}
+        kept = {number: mapped(x) for number, x in distinct.items()}
         self._graph = replace(graph, weights={key: kept[id(x)] for key, x in graph.weights.items()})
         self.inputs = {name: meta for name, (_, meta) in graph.inputs.items()}
         self.outputs = tuple(graph.outputs)
@@ -78,11 +70,9 @@ class Model:
         self._read: frozenset[str] = frozenset()
         """The inputs whose values decide a shape, and so are part of the signature."""
         self._programs = LRUCache[Program]()
-        self._derived = DerivedConstants(store) if optimize else None
+        self._derived = DerivedConstants(mapped) if optimize else None
         self._runs = LRUCache[_Bound]()
-        self._weights = set(map(id, self._graph.weights.values()))
-        self._resident: dict[tuple[Place, int], tuple[Array, weakref.ref[Array]]] = {}
-        self._moving = threading.Lock()
+        self._workspace: dict[Hashable, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self._graph, self._derived is not None)
@@ -110,7 +100,9 @@ class Model:
             return signature_of(key, arrays, {}, None)
 
         if (bound := self._runs.get(signature())) is None:
-            bound = self._bind(given, target, fallback)
+            run, generation = self._bind(given, target, fallback), plan_cache.generation
+            bound = _Bound(run, generation)
+            self._runs.keep_only(lambda each: each.generation == generation)
             if (key := signature()) is not None:  # there is none within a trace
                 self._runs.put(key, bound)
         return dict(zip(self.outputs, bound.run(arrays), strict=True))
@@ -176,7 +168,7 @@ class Model:
                 continue
             finally:
                 tracer.close()
-            self._programs.put(key, program)
+            self._programs.put(key, program := interned(program)[0])
             return program
 
     def _readable(self, given: Mapping[str, Array], positions: Sequence[int]) -> frozenset[str]:
@@ -195,38 +187,16 @@ class Model:
 
     def _bind(
         self, given: Mapping[str, Array], place: Place | None, fallback: str | None
-    ) -> _Bound:
+    ) -> Callable[[Sequence[Array]], Any]:
         program, arrays = self._program(given), [*given.values()]
         if any(isinstance(x, Symbolic) for x in arrays):  # the enclosing trace gets the passes
-            program = moved = with_defaults(program, fallback=fallback)
+            program = with_defaults(program, fallback=fallback)
         else:
             placed = (x for name, x in given.items() if x.shape and name not in self._read)
             place = choose_place(place, map(place_of, placed))
             program = self._fitted(program, place, fallback)
             _require_kernels(program, place, fallback)
-            shared = self._weights | set(map(id, self._derived.arrays() if self._derived else ()))
-            constants = {
-                value: self._on(place, x) if place != HOST and id(x) in shared else x
-                for value, x in program.constants.items()
-            }
-            moved = replace(program, constants=constants)
-        return _Bound(Traced.listing(moved).bind(arrays, place), program)
-
-    def _on(self, place: Place, weight: Array) -> Array:
-        """A weight, or what is derived from one, is copied to a place once for all signatures."""
-        with delay_fork(), self._moving, observe(None):
-            if (key := (place, id(weight))) not in self._resident:
-                moved = to_place(weight, place)
-                synchronize(place)  # the next call may come on another stream
-                page_out(weight)
-                forget = functools.partial(_forget_copy, weakref.ref(self), key)
-                self._resident[key] = moved, weakref.ref(weight, forget)
-            return self._resident[key][0]
-
-
-def _forget_copy(owner: "weakref.ref[Model]", key: tuple[Place, int], _: object) -> None:
-    if model := owner():
-        del model._resident[key]
+        return Traced.listing(program).bind(arrays, place, self._workspace)
 
 
 def needs_of(program: Program, device: str) -> list[tuple[str, str]]:

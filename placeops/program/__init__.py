@@ -2,19 +2,31 @@
 
 Read in this order: `ir`, `tracer` and `tensor` make one; `expansion`, `passes` and `autodiff` make
 one from another; `fusion` fits one to a place, and `replay` runs it. `composite`, `capture` and
-`gradient` are the three uses.
+`gradient` are the three uses. `constants` and `guards` keep one version of what a function reads
+from outside, and `liveness` says when a value's memory is free.
 """
 
 from placeops.registry.internal import Composite
 
+from . import pullback  # noqa: F401 - it completes `vjp`
 from .capture import capture
 from .composite import TracedComposite
 from .gradient import value_and_grad
 from .ir import Instruction, Program
+from .liveness import Liveness
 from .replay import Step
 from .storage import page_out
 from .tensor import Tensor
 
-__all__ = ["Instruction", "Program", "Step", "Tensor", "capture", "page_out", "value_and_grad"]
+__all__ = [
+    "Instruction",
+    "Liveness",
+    "Program",
+    "Step",
+    "Tensor",
+    "capture",
+    "page_out",
+    "value_and_grad",
+]
 
 Composite.traced = TracedComposite

@@ -1,7 +1,7 @@
 """The LRU cache in which captured functions, models and the torch layer keep each signature."""
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 from placeops.registry.internal import lock
@@ -31,3 +31,13 @@ class LRUCache(Generic[Entry]):
             self._entries[key] = [next(self._clock), entry]
             if len(self._entries) > MAX_SIGNATURES:
                 del self._entries[min(self._entries, key=lambda each: self._entries[each][0])]
+
+    def items(self) -> list[tuple[Hashable, Entry]]:
+        with lock:
+            return [(key, entry) for key, (_, entry) in list(self._entries.items())]
+
+    def keep_only(self, is_current: Callable[[Entry], bool]) -> None:
+        for key, entry in self.items():
+            if not is_current(entry):
+                with lock:
+                    self._entries.pop(key, None)

@@ -20,6 +20,7 @@ from placeops.registry import (
 )
 from placeops.registry.internal import Composite, Inferred, brief
 
+from .constants import interned
 from .ir import Program
 from .tensor import Tensor
 from .tracer import Tracer, trace
@@ -87,7 +88,7 @@ def _expansion(composite: Composite, signature: _Signature) -> Program:
             for name, meta in zip(op.output_names, call.outputs, strict=True)
         ]
 
-    return trace(outputs, [meta for position in read if (meta := call.inputs[position])])
+    return interned(trace(outputs, [x for position in read if (x := call.inputs[position])]))[0]
 
 
 def _as_declared(tracer: Tracer, op: OpDef, name: str, value: Any, meta: TensorMeta) -> Tensor:

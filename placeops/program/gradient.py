@@ -81,7 +81,7 @@ class ValueAndGrad(FunctionWrapper):
             return results
 
         program = trace(both_passes, [forward.program.metas[x] for x in forward.program.inputs])
-        return Traced(program, forms[0]).bind(arrays, self._place, once=True)(arrays)
+        return Traced(program, forms[0]).bind(arrays, self._place)(arrays)
 
 
 def _array_count(tree: Any) -> int:

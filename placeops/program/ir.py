@@ -1,7 +1,7 @@
 """The Program: op calls on numbered values, whose shapes and dtypes are all known."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from textwrap import shorten
 from typing import Any, NamedTuple, TypeAlias
 
@@ -51,6 +51,9 @@ class Program:
     outputs: Values
     metas: Sequence[TensorMeta]
     """The shape and dtype of each value, indexed by its number."""
+    workspace: dict[Hashable, Any] = field(default_factory=dict)
+    """Where `compile_program` keeps what serves all signatures of the function or model, such as
+    an arena. It goes when that is dropped."""
 
     def metas_of(self, values: Values) -> tuple[TensorMeta | None, ...]:
         return tuple(None if value is None else self.metas[value] for value in values)

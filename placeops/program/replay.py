@@ -1,7 +1,8 @@
 """Runs a Program on a place. Kernels are chosen once, and values are freed after their last use."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 from placeops.registry import (
@@ -23,16 +24,16 @@ from placeops.registry.internal import (
     Plan,
     as_c_array,
     composite_of,
-    observe,
     plan_for,
-    preparation,
     select,
     watching,
 )
 
+from .constants import Copy, resident
 from .errors import name_sources, sources_between
 from .expansion import expansion, read_inputs
 from .ir import Instruction, Program, Values
+from .liveness import Liveness
 from .passes import owners_of_outputs, rewritten, with_defaults, with_own_outputs
 from .storage import is_mapped, page_out
 from .tracer import Tracer
@@ -41,7 +42,10 @@ Run: TypeAlias = Callable[[Sequence[Array]], list[Array]]
 
 
 class Step(NamedTuple):
-    """One call of a replay. `function(*inputs)` gives the one output, or a sequence of several."""
+    """One call of a replay. `function(*inputs)` gives the one output, or a sequence of several.
+
+    A back end's steps may pass each other values of their own, numbered from `len(program.metas)`.
+    """
 
     function: Callable[..., Any]
     inputs: Values
@@ -55,15 +59,20 @@ class Step(NamedTuple):
 class Replay:
     """A function from contiguous arrays on the place to the program's results.
 
-    The first call checks each kernel's results. With `compile`, the back end then gets the steps.
-    A replay that will run only `once` does not synchronize after it uploads its constants.
+    The first call checks each kernel's results. Given the `workspace` of a function or model, the
+    back end then compiles the steps. A replay that will run only `once` shares no constant's copy.
     """
 
     def __init__(
-        self, program: Program, place: Place, *, compile: bool = False, once: bool = False
+        self,
+        program: Program,
+        place: Place,
+        *,
+        workspace: dict[Hashable, Any] | None = None,
+        once: bool = False,
     ) -> None:
-        self.program, self.place, self._compile, self._once = program, place, compile, once
-        self._moved: dict[int, tuple[Array, Array]] = {}
+        self.program, self.place, self._workspace, self._once = program, place, workspace, once
+        self._copies: list[Copy] = []
         # Only a result that the program itself makes a view of an input may be one.
         inputs = set(program.inputs)
         self._may_share = [owner in inputs for owner in owners_of_outputs(program)]
@@ -105,25 +114,18 @@ class Replay:
     ) -> list[Array]:
         steps: Sequence[Step] = list(map(_bare_step, plans, checked))
         backend = get_backend(self.place.device)
-        merge = backend.compile_program if self._compile else backend.fuse_steps
         with delay_fork():
-            steps = merge(program, steps)
+            if self._workspace is None:
+                steps = backend.fuse_steps(program, steps)
+            else:
+                steps = backend.compile_program(replace(program, workspace=self._workspace), steps)
         self._run = self._link(program, steps, checked)
         return self._link(program, _paging_out(program.constants, steps), checked)(inputs)
 
     def _link(self, program: Program, steps: Sequence[Step], unmerged: Sequence[Step] = ()) -> Run:
-        constants = {value: self._resident(array) for value, array in program.constants.items()}
-        return link(program, constants, steps, unmerged)
-
-    def _resident(self, constant: Array) -> Array:
-        if id(constant) not in self._moved:
-            prepare = preparation(constant, self.place)
-            with observe(None):  # it is no part of any one call
-                moved = prepare(constant) if prepare else constant
-            if prepare and not self._once:  # the next call may come on another stream
-                get_backend(self.place.device).synchronize(self.place.index)
-            self._moved[id(constant)] = constant, moved
-        return self._moved[id(constant)][1]
+        copies = {k: resident(x, self.place, once=self._once) for k, x in program.constants.items()}
+        self._copies += copies.values()
+        return link(program, {value: x.array for value, x in copies.items()}, steps, unmerged)
 
 
 def link(
@@ -136,16 +138,15 @@ def link(
 
     If a step that merges several calls refuses its input, the `unmerged` steps find out which did.
     """
-    absent, unwanted = len(program.metas), len(program.metas) + 1
+    made = (x for step in steps for x in step.outputs if x is not None)
+    absent = max(len(program.metas), max(made, default=0) + 1)
+    unwanted, code = absent + 1, []
     template = [constants.get(value) for value in range(unwanted + 1)]
-    last_use = {x: k for k, step in enumerate(steps) for x in (*step.outputs, *step.inputs)}
-    code, returned = [], set(program.outputs)
-    for position, (function, inputs, outputs, *_) in enumerate(steps):
-        targets = [unwanted if value is None else value for value in outputs]
-        dead = [x for x in {*inputs, *outputs} if x is not None and last_use[x] == position]
-        dead = [x for x in dead if x not in returned] + [unwanted] * (None in outputs)
+    for step, dead in zip(steps, Liveness(steps, program.outputs).dead(), strict=True):
+        targets = [unwanted if value is None else value for value in step.outputs]
+        dead += [unwanted] * (None in step.outputs)
         target = targets[0] if len(targets) == 1 else None
-        code.append((function, _getter(inputs, absent), target, targets, dead))
+        code.append((step.function, _getter(step.inputs, absent), target, targets, dead))
     results, arguments = _getter(program.outputs, absent), program.inputs
 
     def with_source(error: Exception, fetch: object, inputs: Sequence[Array]) -> Exception:

@@ -1,102 +1,97 @@
-"""Where constants are kept: read-only arrays, and a model's large weights in a mapped file.
+"""Where constants are kept on the host: read-only arrays, and a model's large weights in files.
 
 Kernels read packed copies of weights, and devices their own. The original is still needed for the
 next signature or place, but in a file it takes no memory until then. The model's own file would not
 do: its tensors are not aligned, and writing over it would crash the process.
 """
 
-import contextlib
+import ctypes
+import functools
 import mmap
 import os
 import tempfile
-from typing import Any, BinaryIO
+import weakref
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from placeops.registry import Array
-from placeops.registry.internal import lock
 
 _MIN_MAPPED_BYTES = 64 * 1024
-_SEGMENT_BYTES = 256 * 2**20
-_CAN_MAP = hasattr(mmap, "MADV_DONTNEED") and hasattr(os, "pwrite")
+_MAX_MAPPINGS = 16384
+"""Linux allows a process 65,530, and malloc needs them too."""
+_CAN_MAP = hasattr(mmap, "MADV_DONTNEED")
+
+_frozen: weakref.WeakValueDictionary[int, NDArray[Any]] = weakref.WeakValueDictionary()
+"""The arrays that nobody can write to, by id. A user's read-only flag is no proof of that."""
+_mapped: weakref.WeakValueDictionary[int, NDArray[Any]] = weakref.WeakValueDictionary()
 
 
-class _Segment(mmap.mmap):
-    """A sparse file with no name, which goes with its last array. Arrays share its descriptor."""
-
-    file: BinaryIO
-    address: int
-    used: int
-    writer: int
-    """The id of the process that may append. A forked child shares the file, so it must not."""
-
-    @classmethod
-    def create(cls, size: int) -> "_Segment":
-        with contextlib.ExitStack() as on_failure:
-            file = on_failure.enter_context(tempfile.TemporaryFile(buffering=0))
-            file.truncate(size)
-            segment = cls(file.fileno(), size, access=mmap.ACCESS_READ)
-            on_failure.pop_all()
-        segment.file, segment.used, segment.writer = file, 0, os.getpid()
-        segment.address = np.frombuffer(segment, np.uint8).ctypes.data
-        return segment
-
-    def __del__(self) -> None:
-        if hasattr(self, "file"):
-            self.file.close()
-
-
-class WeightStore:
-    def __init__(self) -> None:
-        self._segment: _Segment | None = None
-
-    def keep(self, array: NDArray[Any]) -> NDArray[Any]:
-        """Return a frozen array with these values, mapped from a file if it is large and fits."""
-        array = frozen(array)
-        if not _CAN_MAP or array.nbytes < _MIN_MAPPED_BYTES or is_mapped(array):
-            return array
-        try:
-            segment, offset = self._reserve(array.nbytes)
-            data, written = array.reshape(-1).view(np.uint8).data, 0
-            while written < len(data):
-                written += os.pwrite(segment.file.fileno(), data[written:], offset + written)
-        except OSError:
-            return array
-        return np.ndarray(array.shape, array.dtype, segment, offset)
-
-    def _reserve(self, size: int) -> tuple[_Segment, int]:
-        size = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-        with lock:
-            last = self._segment
-            if last is None or last.writer != os.getpid() or last.used + size > len(last):
-                last = self._segment = _Segment.create(max(size, _SEGMENT_BYTES))
-            last.used += size
-            return last, last.used - size
+def is_frozen(array: Array) -> bool:
+    return id(array) in _frozen
 
 
 def is_mapped(array: Array) -> bool:
-    return type(array) is np.ndarray and isinstance(array.base, _Segment)
+    return id(array) in _mapped
+
+
+def frozen(array: Any) -> NDArray[Any]:
+    """Take over a new array as a contiguous constant, which no trace needs to copy."""
+    if not is_frozen(array):
+        array = np.require(array, requirements=("C", "A", "O", "E"))
+        array.flags.writeable = False
+        _frozen[id(array)] = array
+    constant: NDArray[Any] = array
+    return constant
+
+
+def mapped(array: NDArray[Any]) -> NDArray[Any]:
+    """As `frozen`, but a large array goes into a file of its own, if there is room."""
+    is_large = array.nbytes >= _MIN_MAPPED_BYTES
+    if not (_CAN_MAP and is_large and len(_mapped) < _MAX_MAPPINGS) or is_mapped(array):
+        return frozen(array)
+    try:
+        mapping = _Mapping(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    except OSError:
+        return frozen(array)
+    kept: NDArray[Any] = np.ndarray(array.shape, array.dtype, np.asarray(mapping))
+    _frozen[id(kept)] = _mapped[id(kept)] = kept
+    return kept
 
 
 def page_out(array: Array) -> None:
     """Give a mapped array's memory back. Whoever reads it later gets it from the file."""
-    if is_mapped(array):
-        segment = array.base
-        with contextlib.suppress(OSError):  # as when the process has locked its pages
-            segment.madvise(mmap.MADV_DONTNEED, array.ctypes.data - segment.address, array.nbytes)
+    if is_mapped(array):  # a process that has locked its pages keeps them
+        _libc().madvise(array.ctypes.data, array.nbytes, mmap.MADV_DONTNEED)
 
 
-def is_frozen(array: NDArray[Any]) -> bool:
-    """Whether the array is read-only, and is not a view of memory that can be written."""
-    is_alone = array.flags.owndata or isinstance(array.base, bytes | _Segment)
-    return is_alone and not array.flags.writeable
+class _Mapping:
+    """Bytes in a file with no name, which the system deletes when no process maps it any more.
+
+    Python's own `mmap` would hold a descriptor for each.
+    """
+
+    def __init__(self, data: memoryview) -> None:
+        libc, size = _libc(), len(data)
+        with tempfile.TemporaryFile() as file:
+            file.write(data)
+            file.flush()
+            address = libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+        if address == ctypes.c_void_p(-1).value:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        weakref.finalize(self, libc.munmap, address, size).atexit = False
+        self.__array_interface__ = {"data": (address, True), "shape": (size,), "typestr": "|u1"}
 
 
-def frozen(array: Any) -> NDArray[Any]:
-    """Make a contiguous array for which `is_frozen` holds, so that no trace copies it."""
-    dense: NDArray[Any] = np.require(array, requirements=("C", "A"))
-    if not is_frozen(dense):
-        dense = np.require(dense, requirements="O")
-        dense.flags.writeable = False
-    return dense
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc, span = ctypes.CDLL(None, use_errno=True), (ctypes.c_void_p, ctypes.c_size_t)
+    libc.mmap.argtypes = *span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
+    libc.mmap.restype = ctypes.c_void_p
+    libc.munmap.argtypes, libc.madvise.argtypes = span, (*span, ctypes.c_int)
+    return libc
+
+
+class WeightStore:
+    keep = staticmethod(mapped)

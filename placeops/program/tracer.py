@@ -22,7 +22,7 @@ from placeops.registry.internal import (
 )
 
 from .ir import Instruction, Program, Values
-from .storage import is_frozen
+from .storage import frozen, is_frozen
 from .tensor import Tensor
 
 _depths = itertools.count()
@@ -56,23 +56,24 @@ class Tracer(Recorder):
             _require_open(array.recorder)
             if array.recorder is self:
                 return array
-        if type(array) is np.ndarray and not is_frozen(array):
-            array = self._snapshot(array)
+        elif not is_frozen(array):
+            given, array = array, as_array("a constant", array)
+            if type(array) is np.ndarray:
+                array = self._snapshot(id(given), array)
         if id(array) not in self._lifted:
             self._lifted[id(array)] = tensor = self.new(TensorMeta.of(array))
             self._constants[tensor.value] = array
         return self._lifted[id(array)]
 
-    def _snapshot(self, array: Array) -> Array:
+    def _snapshot(self, key: int, array: Array) -> Array:
         """Copy the array's current values, since the traced function may go on to change them."""
-        last = self._snapshots.get(id(array))
+        last = self._snapshots.get(key)
         if (
             last is None
             or TensorMeta.of(last) != TensorMeta.of(array)
             or last.tobytes() != array.tobytes()
         ):
-            last = self._snapshots[id(array)] = np.array(array, order="C")
-            last.flags.writeable = False
+            last = self._snapshots[key] = frozen(np.array(array, order="C"))
         return last
 
     def forget_calls(self) -> None:

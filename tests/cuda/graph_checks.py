@@ -16,7 +16,7 @@ import numpy as np
 import placeops
 from placeops import capture, run_op, synchronize, to_numpy, to_place, value_and_grad
 from placeops.registry import get_backend
-from tests.support import randn
+from tests.support import checked, checked_gradient, randn
 
 from .runtime_checks import InterfaceProducer, keep_busy, raises, side_stream
 
@@ -44,8 +44,8 @@ def watching(place):
             seen.launches.append(graph)
             runtime.graphLaunch(graph, stream)
 
-    def new_segment(segment):
-        seen.segments.append(made := segment_type(segment))
+    def new_segment(*arguments):
+        seen.segments.append(made := segment_type(*arguments))
         return made
 
     graphs.runtime, graphs.GraphedSegment = Runtime(), new_segment
@@ -53,6 +53,24 @@ def watching(place):
         yield seen
     finally:
         graphs.runtime, graphs.GraphedSegment = runtime, segment_type
+
+
+@contextlib.contextmanager
+def counting_memory(place):
+    """Gives a function for the bytes in use: in the current pool, and as new lasting memory."""
+    memory, sizes = module(place, "runtime.memory"), {}
+    pool, allocate = get_backend(place).cupy.cuda.get_allocator().__self__, memory._allocate_lasting
+
+    def counted(usual, size):
+        pointer = allocate(usual, size)
+        sizes[pointer.ptr] = size
+        return pointer
+
+    memory._allocate_lasting = counted
+    try:
+        yield lambda: pool.used_bytes() + sum(sizes.get(each, 0) for each in memory._lasting)
+    finally:
+        memory._allocate_lasting = allocate
 
 
 def chain(x):
@@ -164,6 +182,82 @@ def the_arena_is_the_peak_of_the_live_values(place):
     assert 3 * odd.nbytes <= segment.arena_bytes < 3 * (odd.nbytes + 256)  # around each add
 
 
+def all_segments_and_signatures_share_one_arena(place):
+    def function(x, indices):
+        for _ in range(2):
+            x = run_op("gather", chain(x), indices, axis=0)
+        return chain(x)
+
+    captured = capture(function)
+    with watching(place) as seen:
+        for rows in (4, 2, 9, 4):  # the third outgrows the arena that the first has graphs in
+            inputs = to_place(randn(rows, 64), place), to_place(np.arange(rows)[::-1], place)
+            for _ in range(CALLS):
+                seen.launches.clear()
+                assert_same(on_host(captured(*inputs)), on_host(function(*inputs)))
+            assert seen.launches
+    assert len(seen.segments) == 9
+    (arenas,) = {each.arenas for each in seen.segments}
+    (arena,) = arenas.by_stream.values()
+    assert arena.memory.size == max(each.segment.arena_bytes for each in seen.segments)
+
+
+def group_norm_step(x, scale, bias, y_grad):
+    y, mean, variance = run_op("group_norm", x, scale, bias, groups=32)
+    return y, *run_op("group_norm_grad", x, scale, bias, mean, variance, y_grad, groups=32)
+
+
+def group_norm_inputs(shape, dtype="float32"):
+    shapes = shape, shape[1:2], shape[1:2], shape
+    return [randn(*each, dtype=dtype, seed=seed) for seed, each in enumerate(shapes)]
+
+
+def group_norm_is_right_eagerly_and_captured(place, shapes=((2, 320, 64, 64),), calls=CALLS):
+    """The fused kernels match float64, and one captured function gives their bits at each shape."""
+    captured = capture(group_norm_step)
+    for shape in shapes:
+        x, scale, bias, y_grad = hosts = group_norm_inputs(shape)
+        checked_gradient("group_norm", [x, scale, bias], y_grad, place=place, groups=32)
+        checked("group_norm", x, scale, bias, groups=32, place=place)
+        inputs = [to_place(each, place) for each in hosts]
+        with placeops.trace() as trace:
+            eager = on_host(group_norm_step(*inputs))
+        kernels = [(x.name, x.kernel) for x in trace.events if x.name != "copy"]
+        assert kernels == [("group_norm", "default"), ("group_norm_grad", "default")], kernels
+        for _ in range(calls):
+            assert_same(on_host(captured(*inputs)), eager)
+
+
+def group_norm_holds_level_memory_over_64_shapes(place):
+    """Gives the bytes that are held after each shape, which are those of a UNet's first level."""
+
+    def loss(scale, bias, x):
+        return run_op("silu", run_op("group_norm", x, scale, bias, groups=32).y).mean()
+
+    with side_stream(place) as (cupy, _), counting_memory(place) as in_use, watching(place) as seen:
+        step, held = capture(value_and_grad(loss, wrt=(0, 1, 2))), []
+        scale = to_place(np.ones(320, np.float32), place)
+        for height in [*range(33, 97)] * 2:
+            x = cupy.ndarray((2, 320, height, 64), np.float32)
+            cupy.cuda.runtime.memsetAsync(
+                x.data.ptr, 0, x.nbytes, cupy.cuda.get_current_stream().ptr
+            )
+            seen.launches.clear()
+            for _ in range(CALLS):
+                step(scale, scale, x)
+                group_norm_step(x, scale, scale, x)
+            assert seen.launches
+            largest = x.nbytes
+            del x
+            held.append(in_use())
+        assert max(held) < 4 * largest, (held, largest)
+        assert len(set(held[63:])) == 1, held
+        seen.segments.clear()
+        del step
+        assert in_use() < 2**16
+    return held
+
+
 def a_misaligned_input_takes_the_plain_steps(place):
     x = to_place(X, place)
     shifted = to_place(np.append(X[0, :1], X), place)[1:].reshape(X.shape)
@@ -221,7 +315,7 @@ def threads_share_a_captured_function(place):
             for done in [thread.submit(work, k) for k, thread in enumerate(threads)]:
                 done.result()
     assert seen.launches
-    assert len(seen.segments[0].arenas) == 5
+    assert len(seen.segments[0].arenas.by_stream) == 5
 
 
 def each_stream_has_its_own_arena(place):
@@ -243,12 +337,13 @@ def each_stream_has_its_own_arena(place):
     with streams[0]:
         assert_same(on_host(results[0]), expected[0])
     assert len(set(seen.launches)) >= 2
-    assert len({each.memory.data.ptr for each in seen.segments[0].arenas.values()}) == 2
-    most = module(place, "graphs.replay").MAX_ARENAS
+    arenas = seen.segments[0].arenas.by_stream
+    assert len({each.memory.data.ptr for each in arenas.values()}) == 2
+    most = module(place, "graphs.arena").MAX_ARENAS
     for stream in [cupy.cuda.Stream(non_blocking=True) for _ in range(most)]:
         with stream:
             assert_same(on_host(captured(inputs[0])), expected[0])
-    assert len(seen.segments[0].arenas) == most
+    assert len(arenas) == most
 
 
 def a_users_own_capture_takes_the_plain_steps(place):
@@ -258,8 +353,7 @@ def a_users_own_capture_takes_the_plain_steps(place):
         seen.launches.clear()
         stream.begin_capture()
         out = captured(x)
-        with raises(placeops.InvalidArgumentError, "is being captured"):
-            capture(lambda x: x + 0.5)(x)  # its constant would exist only once the graph has run
+        shifted = capture(lambda x: x + X)(x)  # the graph alone keeps its constant
         graph = stream.end_capture()
         assert not seen.launches
         seen.segments.clear()
@@ -267,20 +361,20 @@ def a_users_own_capture_takes_the_plain_steps(place):
         gc.collect()
         bystanders = [to_place(np.full_like(X, 7), place) for _ in range(8)]
         graph.launch(stream)
-        assert_same(on_host(out), expected)
+        assert_same(on_host((out, shifted)), [*expected, X + X])
         assert all(np.all(to_numpy(each) == 7) for each in bystanders)
 
 
 def a_dropped_function_gives_back_its_memory_even_in_a_strict_capture(place):
-    with side_stream(place) as (cupy, stream):
-        pool, x = cupy.cuda.get_allocator().__self__, to_place(X, place)
-        before = pool.used_bytes()
+    with side_stream(place) as (cupy, stream), counting_memory(place) as in_use:
+        x = to_place(X, place)
+        before = in_use()
         captured = warmed_up(chain, x)
-        assert pool.used_bytes() > before
+        assert in_use() > before
         stream.begin_capture(cupy.cuda.runtime.streamCaptureModeThreadLocal)
         del captured
         gc.collect()
-        assert pool.used_bytes() == before
+        assert in_use() == before
         out = run_op("silu", x)
         graph = stream.end_capture()
         graph.launch(stream)
@@ -314,14 +408,20 @@ ANYWHERE = [
     an_earlier_result_is_not_overwritten,
     other_allocations_are_untouched,
     the_arena_is_the_peak_of_the_live_values,
+    all_segments_and_signatures_share_one_arena,
     a_misaligned_input_takes_the_plain_steps,
     a_gradient_step_is_one_graph,
 ]
-ON_THE_STUB = ON_A_GPU = [
+ON_THE_STUB = [
     *ANYWHERE,
     threads_share_a_captured_function,
     each_stream_has_its_own_arena,
     a_users_own_capture_takes_the_plain_steps,
     a_dropped_function_gives_back_its_memory_even_in_a_strict_capture,
     a_borrowed_input_outlives_the_graph_that_reads_it,
+]
+ON_A_GPU = [
+    *ON_THE_STUB,
+    group_norm_is_right_eagerly_and_captured,
+    group_norm_holds_level_memory_over_64_shapes,
 ]

@@ -1,9 +1,7 @@
 """Captured functions as CUDA graphs: on the emulator, over the stubbed driver, and on a GPU."""
 
 import gc
-import itertools
 
-import numpy as np
 import pytest
 
 import placeops
@@ -41,6 +39,26 @@ def test_on_the_stub(on_the_stub):
 @pytest.mark.parametrize("check", graph_checks.ON_A_GPU)
 def test_on_a_gpu(place, check):
     check(place)
+
+
+@pytest.mark.thorough
+def test_group_norm_at_real_size(pooled):
+    graph_checks.group_norm_is_right_eagerly_and_captured(pooled, calls=3)
+
+
+@pytest.mark.thorough
+def test_group_norm_over_64_shapes(pooled):
+    shapes = [(1, 32, height, 4) for height in range(1, 65)]
+    graph_checks.group_norm_is_right_eagerly_and_captured(pooled, shapes, calls=3)
+
+
+@pytest.mark.thorough
+def test_group_norm_holds_level_memory_at_real_size(on_the_stub):
+    on_the_stub("""
+        from tests.cuda import graph_checks
+        launch_nothing()
+        graph_checks.group_norm_holds_level_memory_over_64_shapes("gpu")
+    """)
 
 
 def test_a_training_loop_asks_cuda_for_nothing_but_one_graph_launch_a_step(on_the_stub):
@@ -119,18 +137,3 @@ def test_a_failure_ends_the_capture_and_the_next_call_works(pooled, monkeypatch)
         assert not driver.captures
         assert_same(on_host(captured(x)), expected)
     assert len(seen.launches) == 1
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_buffers_that_are_live_together_do_not_overlap(seed):
-    arena, rng = module("graphs.arena"), np.random.default_rng(seed)
-    drawn = rng.integers([0, 0, 0], [5000, 40, 8], (80, 3)).tolist()
-    buffers = [arena.Lifetime(nbytes, first, first + span) for nbytes, first, span in drawn]
-    offsets, size = arena.plan_arena(buffers)
-    placed = list(zip(buffers, offsets, strict=True))
-    assert all(at % arena.ALIGNMENT == 0 and at + x.nbytes <= size for x, at in placed)
-    for (a, at_a), (b, at_b) in itertools.combinations(placed, 2):
-        if a.first <= b.last and b.first <= a.last:
-            assert at_a + a.nbytes <= at_b or at_b + b.nbytes <= at_a
-    live = ([x for x in buffers if x.first <= now <= x.last] for now in range(48))
-    assert size <= 1.15 * max(sum(x.nbytes + arena.ALIGNMENT for x in each) for each in live)

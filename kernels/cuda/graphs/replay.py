@@ -4,40 +4,41 @@ A graph holds bare addresses, and nothing is copied into or out of it. So it ser
 input and output addresses. In a loop, the memory pool soon hands out the same ones again.
 """
 
-import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from cupy.cuda import Stream, driver, get_current_stream, runtime
 
-from placeops.program import Program, Step
-from placeops.registry import Array, as_dtype, delay_fork
+from placeops.program import Liveness, Program, Step
+from placeops.registry import Array, delay_fork
 
 from ..runtime import libcuda
 from ..runtime.availability import is_forked_child
-from ..runtime.device import on_device, primary_context, stream_key
-from ..runtime.foreign_arrays import foreign_arrays
+from ..runtime.device import on_device, primary_context
+from ..runtime.foreign_arrays import foreign_arrays, wait_for_writes
 from ..runtime.launch import bind
 from ..runtime.memory import allocator_for, eager_allocator, record_reads
 from ..schedule import VECTOR_BYTES
+from .arena import Arena, Arenas, put
 from .segments import Segment, split
 
 MAX_GRAPHS = 16
-"""An arena remembers this many tuples of addresses, and drops the least recently used."""
-MAX_ARENAS = 8
-"""A segment keeps an arena for this many streams, and drops the least recently used."""
+"""A segment remembers this many tuples of addresses on a stream: those most recently used."""
 
 
 def compile_program(program: Program, steps: Sequence[Step]) -> list[Step]:
     with delay_fork():
-        return [
-            Step(GraphedSegment(each), each.inputs, each.outputs)
-            if isinstance(each, Segment)
-            else each
-            for each in split(program, steps)
-        ]
+        parts = list(split(program, steps))
+        # All segments ask for the most that any needs, so that the arena grows at most once.
+        size = max((x.arena_bytes for x in parts if isinstance(x, Segment)), default=0)
+
+        def graphed(segment: Segment) -> Step:
+            arenas = program.workspace.setdefault((Arenas, segment.device), Arenas(segment.device))
+            return Step(GraphedSegment(segment, arenas, size), segment.inputs, segment.outputs)
+
+        return [graphed(each) if isinstance(each, Segment) else each for each in parts]
 
 
 class CudaGraph:
@@ -71,22 +72,12 @@ def _destroy(executable: int, device: int) -> None:
             runtime.graphExecDestroy(executable)
 
 
-class Arena(NamedTuple):
-    """A segment's memory and graphs on one stream, whose calls run in order and can share them."""
-
-    memory: Array
-    graphs: OrderedDict[tuple[int, ...], CudaGraph | None]
-    """The graph for each tuple of addresses. It is None for one that has been seen only once."""
-
-
 class GraphedSegment:
     """Runs a segment. It is the function of the Step that replaces the segment's steps."""
 
-    def __init__(self, segment: Segment) -> None:
+    def __init__(self, segment: Segment, arenas: Arenas, arena_bytes: int) -> None:
         self.segment, self._context = segment, primary_context(segment.device)
-        self.arenas: OrderedDict[Hashable, Arena] = OrderedDict()
-        # Threads on one stream share an arena, so their launches must not interleave.
-        self._lock = threading.Lock()
+        self.arenas, self._arena_bytes = arenas, arena_bytes
         self._allocated = [(meta.shape, meta.dtype) for meta in segment.allocated]
         self._has_views = len(segment.results) > len(segment.allocated)
         with on_device(segment.device):
@@ -94,11 +85,7 @@ class GraphedSegment:
                 [bind(step, segment.device) for step in schedule.steps]
                 for schedule in segment.schedules
             ]
-        last_read = {x: k for k, step in enumerate(segment.steps) for x in step.inputs}
-        self._dead = [
-            {x for x in step.inputs if x is not None and last_read[x] == k} - {*segment.outputs}
-            for k, step in enumerate(segment.steps)
-        ]
+        self._dead = Liveness(segment.steps, segment.outputs).dead()
 
     def __call__(self, *inputs: Array) -> Any:
         segment = self.segment
@@ -106,24 +93,25 @@ class GraphedSegment:
             with on_device(segment.device):
                 return self(*inputs)
         stream = get_current_stream().ptr
-        allocate = allocator_for(stream)
+        if foreign_arrays:
+            wait_for_writes(inputs, stream)
+        allocate, arenas = allocator_for(stream), self.arenas
         if allocate is not eager_allocator:
             # The caller is capturing, and its graph could later run beside ours in the same arena.
             return self._step_by_step(inputs)
         made = [allocate(shape, dtype) for shape, dtype in self._allocated]
         addresses = tuple([each.data.ptr for each in (*inputs[: segment.variable_count], *made)])
-        key = stream_key(stream)
-        with self._lock:
-            arena = self.arenas.get(key)
-            if arena and (graph := arena.graphs.get(addresses)):
-                self.arenas.move_to_end(key)
-                arena.graphs.move_to_end(addresses)
-                runtime.graphLaunch(graph.executable, stream)
-            elif any(each.data.ptr % VECTOR_BYTES for each in inputs):
-                del made  # each op has other kernels for such inputs
-                return self._step_by_step(inputs)
-            else:
-                self._launch_uncached((*inputs, *made), addresses, stream)
+        is_queued = False
+        with arenas.lock:
+            if not arenas.is_launching:
+                try:
+                    arenas.is_launching = True
+                    is_queued = self._launch(inputs, made, addresses, stream)
+                finally:
+                    arenas.is_launching = False
+        if not is_queued:
+            del made
+            return self._step_by_step(inputs)
         if foreign_arrays:
             record_reads(inputs, stream)
         if self._has_views:
@@ -131,15 +119,26 @@ class GraphedSegment:
             made = [arrays[k] if x is None else arrays[k].reshape(x) for k, x in segment.results]
         return made[0] if len(made) == 1 else made
 
+    def _launch(
+        self, inputs: Sequence[Array], made: list[Array], addresses: tuple[int, ...], stream: int
+    ) -> bool:
+        """Queues the segment, unless an input is misaligned: each op has other kernels for that."""
+        arena = self.arenas.on(stream, self._arena_bytes)
+        graphs = arena.graphs.get(self)
+        if graphs and (graph := graphs.get(addresses)):
+            graphs.move_to_end(addresses)
+            runtime.graphLaunch(graph.executable, stream)
+        elif any(each.data.ptr % VECTOR_BYTES for each in inputs):
+            return False
+        else:
+            self._launch_uncached(arena, (*inputs, *made), addresses, stream)
+        return True
+
     def _launch_uncached(
-        self, arrays: Sequence[Array], addresses: tuple[int, ...], stream: int
+        self, arena: Arena, arrays: Sequence[Array], addresses: tuple[int, ...], stream: int
     ) -> None:
         """Launches the kernels one by one, or builds a graph if the addresses were seen before."""
-        segment, key = self.segment, stream_key(stream)
-        arena = self.arenas.get(key) or Arena(
-            eager_allocator((segment.arena_bytes,), as_dtype("uint8")), OrderedDict()
-        )
-        _put(self.arenas, key, arena, MAX_ARENAS)
+        segment, graphs = self.segment, arena.graphs.setdefault(self, OrderedDict())
         bases = [0, *(each.data.ptr for each in (arena.memory, *arrays))]
 
         def queue(stream: int) -> None:
@@ -148,8 +147,8 @@ class GraphedSegment:
                 for launch in launches:
                     launch(buffers, stream)
 
-        graph = CudaGraph(queue, segment.device) if addresses in arena.graphs else None
-        _put(arena.graphs, addresses, graph, MAX_GRAPHS)
+        graph = CudaGraph(queue, segment.device) if addresses in graphs else None
+        put(graphs, addresses, graph, MAX_GRAPHS)
         if graph:
             runtime.graphLaunch(graph.executable, stream)
         else:
@@ -165,10 +164,3 @@ class GraphedSegment:
                 del values[value]
         results = [values[value] for value in segment.outputs]
         return results[0] if len(results) == 1 else results
-
-
-def _put(cache: OrderedDict[Any, Any], key: Hashable, entry: Any, capacity: int) -> None:
-    cache[key] = entry
-    cache.move_to_end(key)
-    if len(cache) > capacity:
-        cache.popitem(last=False)

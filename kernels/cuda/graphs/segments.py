@@ -2,16 +2,16 @@
 
 import itertools
 from collections.abc import Container, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from placeops.program import Instruction, Program, Step
+from placeops.program import Instruction, Liveness, Program, Step
 from placeops.registry import Shape, TensorMeta
 
 from ..primitives import KERNELS
 from ..runtime.device import multiprocessors
 from ..runtime.launch import Scheduled
 from ..schedule import Schedule
-from .arena import Lifetime, plan_arena
+from .arena import ALIGNMENT
 
 _FEWEST_LAUNCHES = 2
 """A graph of one launch would cost the host more than that launch."""
@@ -41,57 +41,52 @@ class Segment:
         self.variable_count = len(read - program.constants.keys())
         """The inputs after these are constants, which never move."""
         self.outputs = tuple(x for x in made if x in needed)
-        self._owners: dict[int | None, int | None] = {}
+        self._bases: dict[Any, Any] = {}
         for step, schedule in nodes:
             if schedule is None:
-                self._owners[step.outputs[0]] = self._owner(step.inputs[0])
+                self._bases[step.outputs[0]] = self._base(step.inputs[0])
 
         self.allocated: list[TensorMeta] = []
         self.results: list[tuple[int, Shape | None]] = []
         """Each output's array, among `inputs` and `allocated`, and its shape if it is a view."""
         arrays: dict[int | None, int] = {value: k for k, value in enumerate(self.inputs)}
         for value in self.outputs:
-            owner, meta = self._owner(value), program.metas[value]
-            is_view = owner in arrays
+            base, meta = self._base(value), program.metas[value]
+            is_view = base in arrays
             if not is_view:
-                arrays[owner] = len(arrays)
+                arrays[base] = len(arrays)
                 self.allocated.append(meta)
-            self.results.append((arrays[owner], meta.shape if is_view else None))
+            self.results.append((arrays[base], meta.shape if is_view else None))
 
         self.schedules = [schedule for _, schedule in nodes if schedule]
         self.locations, self.arena_bytes = self._place_buffers(nodes, arrays)
         """Each buffer of each schedule is located by the index of a base address, and an offset."""
 
-    def _owner(self, value: int | None) -> int | None:
-        return self._owners.get(value, value)
+    def _base(self, value: int | None) -> Any:
+        return self._bases.get(value, value)
 
     def _place_buffers(
         self, nodes: Sequence[Node], arrays: dict[int | None, int]
     ) -> tuple[list[list[tuple[int, int]]], int]:
-        bases = {None: _NULL} | {value: _ARRAYS + k for value, k in arrays.items()}
-        scratch_names = itertools.count(-1, -1)  # no value has a negative number
-        lifetimes: dict[int | None, Lifetime] = {}
-        rows: list[list[int | None]] = []
-        for now, (step, schedule) in enumerate(nodes):
-            if schedule is None:
-                continue
-            names = [self._owner(value) for value in (*step.inputs, *step.outputs)]
-            names += itertools.islice(scratch_names, len(schedule.buffers) - len(names))
-            for name, buffer in zip(names, schedule.buffers, strict=True):
-                if buffer and name not in bases:
-                    first = lifetimes[name].first if name in lifetimes else now
-                    lifetimes[name] = Lifetime(buffer.nbytes, first, now)
-            rows.append(names)
-        offsets, size = plan_arena(list(lifetimes.values()))
-        where = {name: (base, 0) for name, base in bases.items()}
-        where |= {name: (_ARENA, at) for name, at in zip(lifetimes, offsets, strict=True)}
-        return [[where[name] for name in names] for names in rows], size
+        where = {None: (_NULL, 0)} | {value: (_ARRAYS + k, 0) for value, k in arrays.items()}
+        numbers = itertools.count(-1, -1)  # for scratch, since no value has a negative number
+        steps, rows, sizes = [], [], {}
+        for step, schedule in nodes:
+            if schedule:
+                count = len(schedule.buffers) - len(step.inputs) - len(step.outputs)
+                step = step._replace(outputs=(*step.outputs, *itertools.islice(numbers, count)))
+                rows.append([self._base(value) for value in (*step.inputs, *step.outputs)])
+                pairs = zip(rows[-1], schedule.buffers, strict=True)
+                sizes |= {value: x.nbytes for value, x in pairs if x and value not in where}
+            steps.append(step)
+        offsets, size = Liveness(steps).plan_arena(sizes, self._bases, ALIGNMENT)
+        where |= {value: (_ARENA, at) for value, at in offsets.items()}
+        return [[where[value] for value in row] for row in rows], size
 
 
 def split(program: Program, steps: Sequence[Step]) -> Iterator[Step | Segment]:
     """Yields the steps in order, with each longest run that a graph can hold as one Segment."""
-    last_read = {value: k for k, step in enumerate(steps) for value in step.inputs}
-    last_read |= dict.fromkeys(program.outputs, len(steps))
+    liveness = Liveness(steps, program.outputs)
     nodes = [_node(program, *pair) for pair in zip(program.instructions, steps, strict=True)]
     end = 0
     for _, group in itertools.groupby(nodes, key=lambda node: node is None):
@@ -102,7 +97,7 @@ def split(program: Program, steps: Sequence[Step]) -> Iterator[Step | Segment]:
             yield from steps[start:end]
         else:
             made = (x for node in run for x in node.step.outputs if x is not None)
-            yield Segment(program, run, {x for x in made if last_read.get(x, 0) >= end})
+            yield Segment(program, run, {x for x in made if liveness.outlives(x, end - 1)})
 
 
 def _node(program: Program, instruction: Instruction, step: Step) -> Node | None:

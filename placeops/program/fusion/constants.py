@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from placeops.registry import Array, OpDef, run_op
 from placeops.registry.internal import HOST, observe, own_kernels
 
-from ..storage import WeightStore, frozen, page_out
+from ..storage import frozen, page_out
 
 _MAX_BYTES_KEYED_BY_VALUE = 4096
-"""Small constants are compared by value, because each trace makes them anew."""
+"""Small constants are compared by value, because the passes make them anew."""
 
 
 class Constant(NamedTuple):
@@ -49,13 +49,10 @@ class DerivedConstants:
     An array stays in it for as long as some Program holds that array.
     """
 
-    def __init__(self, store: WeightStore | None = None) -> None:
-        self._keep = store.keep if store else frozen
+    def __init__(self, keep: Callable[[NDArray[Any]], NDArray[Any]] = frozen) -> None:
+        self._keep = keep
         self._arrays: weakref.WeakValueDictionary[Hashable, NDArray[Any]]
         self._arrays = weakref.WeakValueDictionary()
-
-    def arrays(self) -> list[NDArray[Any]]:
-        return [x for reference in self._arrays.valuerefs() if (x := reference()) is not None]
 
     def derive(self, function: Callable[..., Any], *arguments: Any) -> Constant:
         """A lazy `function(*arguments)`. Arguments that are not Constants are keyed by repr."""

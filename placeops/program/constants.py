@@ -1,0 +1,103 @@
+"""Holds each constant once: one array for equal values, and one copy of it on each place.
+
+The tables here are weak. A captured function or a model owns its constants through its Programs
+and replays, so their memory comes back when it is dropped.
+"""
+
+import hashlib
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from placeops.registry import Array, Place, delay_fork, get_backend, place_of, to_numpy
+from placeops.registry.internal import HOST, Symbolic, observe, plan_cache, preparation
+
+from .ir import Program
+from .storage import is_mapped, page_out
+
+
+@dataclass(eq=False)
+class Copy:
+    """An array on a device. It is shared for as long as anything holds this object."""
+
+    array: Array
+    original: Array = None
+    """The array whose id is its key."""
+
+
+_arrays: weakref.WeakValueDictionary[Hashable, NDArray[Any]] = weakref.WeakValueDictionary()
+_copies: weakref.WeakValueDictionary[Hashable, Copy] = weakref.WeakValueDictionary()
+_copying = threading.RLock()
+
+
+def on_host(array: Array) -> NDArray[Any]:
+    """Read a constant in order to compare it. That is no part of any call."""
+    with observe(None):
+        return to_numpy(array)
+
+
+def digest(array: NDArray[Any]) -> Hashable:
+    """Equal digests mean equal bits."""
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    return array.shape, array.dtype, hashlib.sha256(data).digest()
+
+
+def same_work(a: Program, b: Program) -> bool:
+    """Whether two traces have the same calls, on constants with the same values."""
+    pairs = zip(a.constants.values(), b.constants.values(), strict=True)
+    return str(a) == str(b) and all(
+        x is y or digest(on_host(x)) == digest(on_host(y)) for x, y in pairs
+    )
+
+
+def interned(program: Program) -> tuple[Program, list[Copy]]:
+    """Replace each constant of a new trace by the one with the same values that is already held.
+
+    A device's array is still the user's, who may write to it. So it is replaced by a copy, which
+    the caller must hold.
+    """
+    constants, copies = dict(program.constants), []
+    for value, array in program.constants.items():
+        if isinstance(array, Symbolic) or is_mapped(array):
+            continue
+        if (place := place_of(array)) == HOST:
+            constants[value] = _arrays.setdefault(digest(array), array)
+        else:
+            host = on_host(array)
+            copies.append(copy := _copy(digest(host), host, place))
+            constants[value] = copy.array
+    return replace(program, constants=constants), copies
+
+
+def resident(constant: Array, place: Place, *, once: bool) -> Copy:
+    """A constant as a contiguous array on a place. A copy for use only `once` is not shared."""
+    prepare = preparation(constant, place)
+    if prepare is None:
+        return Copy(constant)
+    if once:
+        with observe(None):
+            return _copies.get(_key(id(constant), place)) or Copy(prepare(constant))
+    return _copy(id(constant), constant, place, original=constant)
+
+
+def _key(name: Hashable, place: Place) -> Hashable:
+    return name, place, plan_cache.generation  # a setting or a registration may replace a device
+
+
+def _copy(name: Hashable, source: Array, place: Place, original: Array = None) -> Copy:
+    key, backend = _key(name, place), get_backend(place.device)
+    prepare: Callable[[Array], Array] | None = preparation(source, place)
+    assert prepare is not None
+    with delay_fork(), _copying:
+        if (copy := _copies.get(key)) is None:
+            with observe(None), backend.lasting_memory(place.index):  # it is no part of one call
+                copy = Copy(prepare(source), original)
+                backend.synchronize(place.index)  # the next call may come on another stream
+            _copies[key] = copy
+            page_out(source)
+        return copy

@@ -1,0 +1,326 @@
+"""What a function reads from outside: one version of it, held once, until the function goes."""
+
+import dataclasses
+import functools
+import gc
+import tracemalloc
+import types
+
+import numpy as np
+import pytest
+
+import placeops
+from placeops import InvalidArgumentError, capture, load, run_op, to_numpy, to_place, value_and_grad
+from tests.stress import model_files
+from tests.support import Boxed, randn
+
+W = randn(256, 256)
+
+
+def held_by(work):
+    """The bytes of host arrays that are left once `work()` is over, and its result."""
+    tracemalloc.start()
+    try:
+        kept, traces = work(), tracemalloc.take_snapshot().traces
+    finally:
+        tracemalloc.stop()
+    return sum(x.size for x in traces if x.domain == np.lib.tracemalloc_domain), kept
+
+
+@pytest.fixture
+def uploads(place, monkeypatch):
+    """The size of each array that is copied to the place."""
+    backend, sizes = placeops.registry.get_backend(place), []
+    upload = backend.from_numpy
+    monkeypatch.setattr(backend, "from_numpy", lambda x, k: sizes.append(x.size) or upload(x, k))
+    return sizes
+
+
+READS = {
+    "itself": lambda x: x @ W,
+    "a view": lambda x: x @ W.T,
+    "a temporary": lambda x: x @ (W * 2),
+    "a folded one": lambda x: x @ W * 0.5,
+    "in a gradient": value_and_grad(lambda x: (x @ W).sum()),
+    "in another function": lambda x: capture(lambda y: y @ W)(x),
+}
+
+
+@pytest.mark.parametrize("name", READS)
+def test_many_signatures_hold_one_copy_and_one_packed_form(name):
+    def work():
+        captured = capture(READS[name])
+        for rows in range(1, 17):
+            for _ in range(3):
+                captured(randn(rows, 256))
+        return captured
+
+    work()  # to fill the plan cache
+    # The original, what the passes derive from it, and a packed form for each direction.
+    assert W.nbytes <= held_by(work)[0] < 4 * W.nbytes
+
+
+@pytest.mark.places("npu", "emulated_cuda", "gpu")
+@pytest.mark.parametrize("name", READS)
+def test_many_signatures_upload_a_constant_once(place, uploads, name):
+    captured = capture(READS[name], place=place)
+    for rows in (1, 2, 3):
+        captured(randn(rows, 256))
+    assert uploads.count(W.size) == 1
+
+
+@pytest.mark.places("npu")
+def test_a_model_is_uploaded_once_for_all_that_run_it(place, uploads, tmp_path):
+    model = load(model_files.write_paddle(tmp_path, [W]))
+    captured = capture(lambda x: model.run([x])["y"].sum(0), place=place)
+    for rows in range(1, 7):
+        x = randn(rows, 256)
+        expected = model_files.expected([W], x)
+        np.testing.assert_allclose(to_numpy(captured(x)), expected.sum(0), atol=1e-3)
+        np.testing.assert_allclose(to_numpy(model.run([x], place=place)["y"]), expected, atol=1e-3)
+    assert uploads.count(W.size) == 1
+
+
+@pytest.mark.places("npu")
+def test_what_is_derived_from_a_devices_array_is_held_once(place):
+    weight = to_place(W, place)
+    captured = capture(lambda x: x @ run_op("transpose", weight, perm=(1, 0)), place=place)
+    before = placeops.npu.memory_info().in_use
+    for rows in range(1, 7):
+        captured(randn(rows, 256))
+    assert placeops.npu.memory_info().in_use - before == W.nbytes
+    del captured
+    assert placeops.npu.memory_info().in_use == before
+
+
+@pytest.mark.places("npu")
+def test_a_model_follows_the_npu_to_another_engine(place, tmp_path):
+    model, x = load(model_files.write_paddle(tmp_path, [W])), randn(2, 256)
+    for engine in (None, "numpy"):
+        placeops.npu.configure(engine=engine)
+        found = to_numpy(model.run([x], place=place)["y"])
+        np.testing.assert_allclose(found, model_files.expected([W], x), atol=1e-3)
+
+
+def test_an_arena_goes_with_its_function_while_others_run():
+    def chain(x):
+        return run_op("softmax", run_op("softmax", run_op("softmax", x)))
+
+    small, x = capture(chain), randn(1024, 256)
+
+    def work():
+        large = capture(chain)
+        for _ in range(3):
+            large(x)
+        del large
+        for _ in range(3):
+            small(x[:1])
+
+    assert held_by(work)[0] < x.nbytes / 16
+
+
+# Another object in the same place
+
+
+class Net:
+    default = np.float32([1])
+
+    def __init__(self):
+        self.w, self.scale, self.training = np.float32([1]), 1.0, False
+        self.layers = [types.SimpleNamespace(w=np.float32([1]))]
+        self.table = {"w": np.float32([1])}
+
+    def forward(self, x):
+        return x * self.hidden
+
+    @property
+    def hidden(self):
+        return self.w
+
+    def __call__(self, x):
+        for layer in self.layers:
+            x = x * layer.w
+        return x
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Slots:
+    w: np.ndarray
+
+
+TWO = np.float32([2])
+CHANGES = {
+    "attribute": (lambda net, x: x * net.w, lambda net: setattr(net, "w", TWO)),
+    "temporary": (lambda net, x: x * (net.w + 0), lambda net: setattr(net, "w", TWO)),
+    "method": (lambda net, x: net.forward(x), lambda net: setattr(net, "w", TWO)),
+    "nested": (lambda net, x: net(x), lambda net: setattr(net.layers[0], "w", TWO)),
+    "appended": (lambda net, x: net(x), lambda net: net.layers.append(Slots(TWO))),
+    "item": (lambda net, x: x * net.table["w"], lambda net: net.table.update(w=TWO)),
+    "number": (lambda net, x: x * net.scale, lambda net: setattr(net, "scale", 2.0)),
+    "flag": (lambda net, x: x + net.training, lambda net: setattr(net, "training", True)),
+    "class": (lambda net, x: x * net.default, lambda net: setattr(net, "default", TWO)),
+    "by name": (lambda net, x: x * vars(net)["w"], lambda net: setattr(net, "w", TWO)),
+    "gradient": (
+        lambda net, x: value_and_grad(lambda y: (y * net.w).sum())(x)[1],
+        lambda net: setattr(net, "w", TWO),
+    ),
+}
+ROUTES = {
+    "argument": lambda function, net: functools.partial(capture(function), net),
+    "closure": lambda function, net: capture(lambda x: function(net, x)),
+    "default": lambda function, net: capture(lambda x, net=net: function(net, x)),
+    "method": lambda function, net: capture(types.MethodType(function, net)),
+    "partial": lambda function, net: capture(functools.partial(function, net)),
+    "inner capture": lambda function, net: capture(functools.partial(capture(function), net)),
+}
+
+
+def results(captured, sizes):
+    return {float(value) for size in sizes for value in to_numpy(captured(np.ones(size, "f")))}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("name", CHANGES)
+def test_every_signature_gets_what_is_assigned_later(name, route):
+    (function, change), net = CHANGES[name], Net()
+    captured = ROUTES[route](function, net)
+    assert results(captured, [1, 1, 1, 2]) == {1}
+    change(net)
+    assert results(captured, [1, 3, 2, 1]) == {2}
+
+
+def test_a_variable_or_a_slot_may_be_assigned_later(monkeypatch):
+    w, slots = np.float32([1]), Slots(np.float32([1]))
+    captured = capture(lambda x: x * w * slots.w * TWO)
+    assert results(captured, [1, 1]) == {2}
+    w = w * 3
+    assert results(captured, [1, 2]) == {6}
+    slots.w = slots.w * 5
+    assert results(captured, [3, 1]) == {30}
+    monkeypatch.setitem(globals(), "TWO", TWO * 7)
+    assert results(captured, [1, 3]) == {210}
+
+
+def test_an_old_version_is_freed():
+    net, x = Net(), randn(2, 256)
+
+    def work():
+        captured = capture(lambda x: x @ net.w)
+        for step in range(12):
+            net.w = W + step
+            for _ in range(3):
+                captured(x[: 1 + step % 2])
+        return captured
+
+    assert held_by(work)[0] < 4 * W.nbytes
+
+
+def test_what_it_does_not_read_or_only_writes_causes_no_trace():
+    net, log = Net(), []
+    net.traces = 0
+
+    @capture
+    def function(x):
+        net.traces += 1
+        log.append(x.shape)
+        net.mask = np.arange(len(x), dtype="f")
+        return x * net.w * net.scale + net.mask
+
+    for _ in range(2):
+        results(function, [1, 2, 3])
+    traces = net.traces
+    for step in range(3):
+        net.table, net.scale, net.loss = {}, float("1"), np.float32([step])
+        log.clear()
+        assert results(function, [1, 2, 3]) == {1, 2, 3}
+    assert net.traces == traces
+
+
+# The same object with other values
+
+
+def in_a_file(folder):
+    array = np.memmap(folder / "w", np.float32, "w+", shape=(2, 2))
+    array[:] = 1
+    return array, array
+
+
+def read_only(folder):
+    owner = np.ones((2, 2), np.float32)
+    view, owner.flags.writeable = owner[:], False
+    return owner, view
+
+
+def on_the_box(folder):
+    boxed = Boxed(np.ones((2, 2), np.float32))
+    return boxed, boxed.data
+
+
+def assert_one_version(w, memory):
+    @capture
+    def function(x):
+        return run_op("mul", x, w), run_op("mul", x, run_op("mul", w, w)), x.constant(w)
+
+    x = to_place(np.ones((1, 2), "f"), placeops.place_of(w))
+    for _ in range(4):
+        assert [to_numpy(each).max() for each in function(x)] == [2, 4, 1]
+        memory[:] = 9
+    with pytest.raises(InvalidArgumentError, match="changed in place"):
+        function(to_place(np.ones((3, 2), "f"), placeops.place_of(w)))
+
+
+@pytest.mark.parametrize("make", [lambda _: [np.ones((2, 2), "f")] * 2, in_a_file, read_only])
+def test_every_op_keeps_the_values_of_the_trace(make, tmp_path):
+    assert_one_version(*make(tmp_path))
+
+
+def test_so_does_every_op_on_a_device(box):
+    @placeops.register_kernel("multiply", device="box", dtypes=["float32"])
+    def multiply(ctx, x, y):
+        return Boxed(x.data * y.data)
+
+    assert_one_version(*on_the_box(None))
+
+
+@pytest.mark.peers
+def test_a_torch_tensor_is_a_constant_like_any_other(torch):
+    w = torch.ones(2, 2)
+    assert_one_version(w, w)
+    assert capture(lambda x: x * w + x @ w)(np.ones((2, 2), "f")).max() == 27
+
+
+@pytest.mark.peers
+def test_a_torch_modules_weight_is_watched(torch):
+    layer = torch.nn.Linear(1, 1)
+    captured = capture(lambda x: x * layer.weight.detach()[0])
+    for value in (2, 3):
+        layer.weight = torch.nn.Parameter(torch.full((1, 1), float(value)))
+        assert results(captured, [1, 2]) == {value}
+    torch.nn.init.zeros_(layer.weight)
+    with pytest.raises(InvalidArgumentError, match="changed in place"):
+        results(captured, [3])
+
+
+def test_an_array_that_is_not_read_or_is_overwritten_may_change():
+    state = {"w": np.float32([2]), "batch": np.zeros(4), "scratch": np.zeros(4, "f")}
+
+    @capture
+    def function(x):
+        state["scratch"][:] = len(x)
+        return x * state["w"] * state["scratch"][: len(x)]
+
+    for size in (1, 2, 3, 1):
+        state["batch"] += 1
+        assert results(function, [size]) == {2 * size}
+
+
+def test_the_guards_do_not_keep_a_function_alive():
+    net = Net()
+    gc.disable()
+    try:
+        captured = capture(lambda x: net(x) @ W)
+        assert held_by(lambda: [captured(randn(2, 256)).shape for _ in range(3)])[0] >= W.nbytes
+        held, _ = held_by(lambda: [capture(lambda x: net(x) @ (W + 1))(randn(2, 256)).shape])
+    finally:
+        gc.enable()
+    assert held < W.nbytes / 16
