@@ -154,7 +154,7 @@ def _after_fork_in_child() -> None:
     global _forked_after_opencl
     _forked_after_opencl = "pyopencl" in sys.modules
     if _device is not None:
-        _device.pool.lock = threading.Lock()
+        _device.pool.lock = threading.RLock()
     if _forked_after_opencl:  # releasing an OpenCL object could hang, even at exit
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((_device, _opencl_engine)))
 

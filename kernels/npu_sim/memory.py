@@ -4,9 +4,10 @@ A freed block can be handed out at once, even if work that uses it is still queu
 stream runs in order.
 """
 
+import contextlib
 import threading
 import weakref
-from collections import defaultdict, deque
+from collections import deque
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -17,11 +18,13 @@ from placeops.registry import DebugAllocator, OutOfMemoryError, as_dtype
 from .engine import Buffer, Engine
 
 _SMALLEST_BLOCK = 256
+_ALWAYS_CACHED = 32 * 2**20
+"""Before the pool grows, it cuts its free blocks to this, or to the bytes in use if more."""
 _debug_allocator: ContextVar[DebugAllocator | None] = ContextVar("debug_allocator", default=None)
 
 
 class MemoryInfo(NamedTuple):
-    """In bytes. `cached` is free, and goes back to the engine when the capacity requires."""
+    """In bytes. `cached` is free, and goes back to the engine before the pool grows far."""
 
     in_use: int
     cached: int
@@ -53,22 +56,29 @@ def _mebibytes(size: int) -> str:
 class Pool:
     def __init__(self, engine: Engine, capacity: int) -> None:
         self.engine, self.capacity = engine, capacity
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
+        """A signal handler may enter at any call, so nothing relies on an earlier check."""
         self._in_use = self._cached = 0
-        self._free: defaultdict[int, list[Buffer]] = defaultdict(list)
+        self._free: dict[int, list[Buffer]] = {}
+        """By size, with the size that was freed longest ago first."""
         self._lent: dict[weakref.ref[Block], tuple[int, Buffer]] = {}
         self._freed: deque[weakref.ref[Block]] = deque()
 
     def _collect(self) -> None:
-        while self._freed:
-            size, buffer = self._lent.pop(self._freed.popleft())
-            self._free[size].append(buffer)
-            self._in_use, self._cached = self._in_use - size, self._cached + size
+        with contextlib.suppress(IndexError):
+            for _ in range(len(self._freed)):
+                size, buffer = self._lent.pop(self._freed.popleft())
+                others = self._free.pop(size, [])
+                self._free.setdefault(size, []).extend([*others, buffer])
+                self._in_use, self._cached = self._in_use - size, self._cached + size
 
-    def _release_cached(self) -> None:
-        self.engine.finish()
-        self._free.clear()
-        self._cached = 0
+    def _release_cached(self, keep: int = 0) -> None:
+        if self._cached > keep:
+            self.engine.finish()
+        for size in list(self._free):
+            if self._cached > keep:
+                released = size * len(self._free.pop(size, ()))
+                self._cached -= released
 
     def allocate(self, wanted: int) -> Block:
         if allocator := _debug_allocator.get():
@@ -78,10 +88,12 @@ class Pool:
         size = _size_class(wanted)
         with self.lock:
             self._collect()
-            if self._free.get(size):
+            try:
                 buffer = self._free[size].pop()
                 self._cached -= size
-            else:
+            except LookupError:
+                buffer = None
+            if buffer is None:
                 buffer = self._from_engine(size)
             block = Block(buffer, size)
             # Not __del__: Python drops a KeyboardInterrupt that arrives inside one.
@@ -96,8 +108,8 @@ class Pool:
                 f"The NPU {state}, of {_mebibytes(self.capacity)}. "
                 "Drop some tensors, or raise it with placeops.npu.configure(capacity=...)."
             )
-        if self._in_use + self._cached + size > self.capacity:
-            self._release_cached()
+        room = self.capacity - self._in_use - size
+        self._release_cached(keep=min(room, max(_ALWAYS_CACHED, self._in_use)))
         try:
             return self.engine.allocate(size)
         except MemoryError as error:

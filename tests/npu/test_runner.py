@@ -151,6 +151,13 @@ def test_freed_blocks_are_reused(place):
     assert before.cached > 0
 
 
+def test_the_pool_levels_off_over_growing_sizes(place):
+    in_use = npu.memory_info().in_use
+    for rows in range(1, 521):
+        npu.empty((rows, 2**14), "float32")
+    assert npu.memory_info().cached <= max(in_use, 32 * 2**20) + 1.125 * 520 * 2**16
+
+
 def drop_plans():
     """A composite's plan keeps its constants on the device."""
     forget_plans()

@@ -56,9 +56,10 @@ class OpenClEngine:
         options = ["-w", *(["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else [])]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
-            program = cl.Program(self._context, source()).build(options)
-        self._kernels = {kernel.function_name: kernel for kernel in program.all_kernels()}
-        self._typed: set[str] = set()
+            self._program = cl.Program(self._context, source()).build(options)
+        self._idle_kernels: dict[str, list[Any]] = {}
+        """A kernel object holds its arguments, so it serves one launch at a time. A second is made
+        only if a signal handler interrupts a launch."""
         self._launches = 0
 
     def allocate(self, size: int) -> Buffer:
@@ -91,18 +92,22 @@ class OpenClEngine:
 
     def launcher(self, name: str, items: int, *scalars: Any) -> Callable[..., None]:
         """Binds a kernel's `items` and `scalars` (NumPy values). The result takes its buffers."""
-        kernel, size = self._kernels[name], (ceil_div(items, _GROUP_SIZE) * _GROUP_SIZE,)
+        idle, size = (
+            self._idle_kernels.setdefault(name, []),
+            (ceil_div(items, _GROUP_SIZE) * _GROUP_SIZE,),
+        )
         packed = [value.tobytes() for value in (np.int64(items), *scalars)]
 
-        if name not in self._typed:  # or pyopencl tries each possible type in turn, at every launch
-            with driver_lock:
-                types = [np.dtype((np.void, len(value))) for value in packed]
-                kernel.set_scalar_arg_dtypes([None] * (kernel.num_args - len(types)) + types)
-                self._typed.add(name)
-
-        # A kernel object holds its arguments, so setting them and launching is one locked step.
         def launch(*buffers: Buffer) -> None:
+            try:
+                kernel = idle.pop()
+            except IndexError:
+                kernel = cl.Kernel(self._program, name)
+                # Or pyopencl would try each possible type in turn, at every launch.
+                types = [np.dtype((np.void, len(value))) for value in packed]
+                kernel.set_scalar_arg_dtypes([None] * len(buffers) + types)
             kernel(self._queue, size, (_GROUP_SIZE,), *buffers, *packed)
+            idle.append(kernel)
             self._launches += 1
             if self._launches % _LONGEST_QUEUE == 0 or exiting.is_set():
                 self._queue.finish()
