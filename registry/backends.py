@@ -101,6 +101,10 @@ class Backend(ABC):
         """A block in which this thread allocates memory that outlasts a call, as for a constant."""
         return nullcontext()
 
+    def wrap_kernel(self, kernel: Any, run: Callable[..., Any], index: int) -> Callable[..., Any]:
+        """What a plan calls in place of `run`, which is the Kernel as a function of its inputs."""
+        return run
+
     def compile_program(self, program: Any, steps: Sequence[Any]) -> Sequence[Any]:
         """The Steps that replay a captured Program, given one for each of its instructions.
 

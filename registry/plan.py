@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .arrays import locate, move, preparation
-from .backends import HOST, Place
+from .backends import HOST, Place, get_backend
 from .errors import KernelError, OutOfMemoryError, brief, listed, reason_of
 from .host_memory import CHECKED_FROM, require_host_memory
 from .inference import Inferred, Metas
@@ -92,7 +92,8 @@ class Plan:
             bound = function.stage(self.ctx, *op.grouped(self.call.inputs), **attrs)
         else:
             bound = functools.partial(function, self.ctx, **attrs)
-        return taking_flat_inputs(op, bound)
+        run, place = taking_flat_inputs(op, bound), self.ctx.place
+        return get_backend(place.device).wrap_kernel(self.kernel, run, place.index)
 
     def _preparation(self, name: str, source: Any) -> Callable[[Array], Array] | None:
         if source is None or isinstance(source, TensorMeta):

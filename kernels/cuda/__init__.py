@@ -4,7 +4,7 @@ import functools
 import importlib
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -95,6 +95,26 @@ class CudaBackend(Backend):
         from .runtime.memory import lasting_memory
 
         return lasting_memory(index)
+
+    def wrap_kernel(self, kernel: Any, run: Callable[..., Any], index: int) -> Callable[..., Any]:
+        """Orders a kernel that calls CuPy and keeps its memory alive, as a Schedule does."""
+        from .primitives import KERNELS
+        from .runtime.launch import Scheduled
+        from .runtime.memory import cupy_on
+
+        function = kernel.load()
+        if (
+            kernel.name == "composite"
+            or function is KERNELS.reshape
+            or isinstance(function, Scheduled)
+        ):
+            return run
+
+        def wrapped(*inputs: Any) -> Any:
+            with cupy_on(index, *filter(self.owns, inputs)):
+                return run(*inputs)
+
+        return wrapped
 
     def compile_program(self, program: Program, steps: Sequence[Step]) -> Sequence[Step]:
         from .graphs.replay import compile_program

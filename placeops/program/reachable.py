@@ -7,6 +7,7 @@ through the functions that it finds there. None of the user's code is run for it
 import contextlib
 import dis
 import functools
+import inspect
 import sys
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -69,7 +70,7 @@ class Reachable:
             return
         if kind in _PARTS:
             yield from (getattr(x, name) for name in _PARTS[kind])
-        elif hasattr(kind, "__dlpack__") or hasattr(kind, "__cuda_array_interface__") or locate(x):
+        elif _is_array(x):
             self.arrays[id(x)] = x
         elif issubclass(kind, type):
             for base in x.__mro__:
@@ -127,6 +128,13 @@ class Reachable:
             else:
                 yield from self._follow(own, name, dict.get, own, name)
         yield kind
+
+
+def _is_array(x: Any) -> bool:
+    protocols = ("__dlpack__", "__cuda_array_interface__")
+    return not isinstance(x, type) and bool(
+        any(inspect.getattr_static(x, name, None) for name in protocols) or locate(x)
+    )
 
 
 def _package(module: object) -> str:

@@ -68,6 +68,12 @@ def _tag(value: Any) -> tuple[Any, ...]:
     return type(value), repr(value) if isinstance(value, Number) else None
 
 
+def _has_protocol(value: Any) -> bool:
+    """An instance may hold `__cuda_array_interface__` itself. A class is never an array."""
+    own = () if isinstance(value, type) else getattr(value, "__dict__", ())
+    return "__cuda_array_interface__" in own or any(hasattr(type(value), x) for x in _PROTOCOLS)
+
+
 def flatten(tree: Any, arrays: list[Array]) -> Any:
     """Append the tree's arrays, and return its structure, which hashes if the other leaves do."""
     kind = type(tree)
@@ -87,7 +93,7 @@ def flatten(tree: Any, arrays: list[Array]) -> Any:
         arrays.append(tree)
     elif isinstance(tree, tuple) and hasattr(kind, "_make"):
         return kind._make, None, tuple([flatten(each, arrays) for each in tree])
-    elif isinstance(tree, np.generic) or any(hasattr(kind, name) for name in _PROTOCOLS):
+    elif isinstance(tree, np.generic) or _has_protocol(tree):
         arrays.append(as_array("an argument", tree))
     else:
         return None, tree, _tag(tree)

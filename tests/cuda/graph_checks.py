@@ -382,7 +382,7 @@ def a_dropped_function_gives_back_its_memory_even_in_a_strict_capture(place):
 
 
 def a_borrowed_input_outlives_the_graph_that_reads_it(place):
-    cupy, foreign = get_backend(place).cupy, InterfaceProducer(to_place(X, place))
+    cupy, foreign = get_backend(place).cupy, InterfaceProducer(to_place(X, place), stream=None)
     x, alive = to_place(foreign, place), weakref.ref(foreign)
     synchronize(place)
     with cupy.cuda.Stream(non_blocking=True) as stream, watching(place) as seen:

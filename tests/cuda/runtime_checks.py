@@ -84,11 +84,8 @@ class DLPackProducer:
 
 class InterfaceProducer:
     def __init__(self, array, **changes):
-        self.array, self.interface = array, array.__cuda_array_interface__ | changes
-
-    @property
-    def __cuda_array_interface__(self):
-        return self.interface
+        self.array = array
+        self.__cuda_array_interface__ = array.__cuda_array_interface__ | changes
 
 
 def private_pool(cupy):
@@ -285,6 +282,44 @@ def a_producers_writes_are_ordered_around_our_reads(place):
         with side_stream(place) as (_, theirs):
             x = to_place(X, place)
             assert_in_order(place, theirs, x, producer(x), call)
+
+
+@functools.cache
+def users_copy():
+    """An op that copies its second input, with a kernel that calls CuPy alone."""
+    op = placeops.register_op(
+        "users_copy",
+        inputs=[placeops.Input("unread"), placeops.Input("x")],
+        outputs=[placeops.Output("out")],
+        dtypes=["float32"],
+        infer_shape=lambda unread, x: x.shape,
+    )
+
+    @placeops.register_kernel(op, device="gpu", dtypes=["float32"])
+    def kernel(ctx, unread, x):
+        out = get_backend("gpu").cupy.empty(x.shape, x.dtype)
+        out.data.copy_from_device_async(x.data, x.nbytes)
+        return out
+
+    return functools.partial(run_op, op)
+
+
+def a_users_kernel_has_its_inputs_ordered_and_kept(place):
+    copy = users_copy()
+    with side_stream(place) as (cupy, stream):
+        x, graphs = to_place(X, place), []
+        function = placeops.capture(lambda x: copy(x, X[0]), optimize=False)
+        with cupy.cuda.using_allocator(private_pool(cupy)[0]), strict_capture(cupy, stream, graphs):
+            out = function(x)
+        del function
+        forget_plans()
+        gc.collect()
+        bystanders = overwrite_free_memory(place)
+        graphs[0].launch(stream)
+        np.testing.assert_array_equal(to_numpy(out), X[0])
+        del bystanders
+        foreign = InterfaceProducer(x)
+        assert_in_order(place, stream, x, foreign, lambda x: run_op("silu", copy(x, x)))
 
 
 def an_adopted_array_is_downloaded_after_its_producers_writes(place):
@@ -592,6 +627,7 @@ ON_THE_STUB = [
     a_graph_keeps_the_constants_that_it_reads,
     a_constant_outlives_the_work_that_reads_it_on_any_stream,
     a_producers_writes_are_ordered_around_our_reads,
+    a_users_kernel_has_its_inputs_ordered_and_kept,
     an_adopted_array_is_downloaded_after_its_producers_writes,
     work_that_we_cannot_see_is_ordered_when_its_input_is_dropped,
     a_producers_capture_is_joined_or_refused,

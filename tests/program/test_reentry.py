@@ -54,7 +54,7 @@ def test_both_calls_are_right_wherever_the_handler_runs(place, warm_calls):
 def test_a_handler_whose_call_fails_leaves_the_outer_one_right(place):
     captured = capture(lambda x, ids: block(block(x).take(ids, 0)))
     x, good, failures = randn(4, 16), np.arange(4), []
-    expected = [captured(x, good) for _ in range(4)][0]
+    expected, *_ = (captured(x, good) for _ in range(4))
 
     def handler():
         with pytest.raises(ValueError, match="gather") as caught:
