@@ -61,7 +61,7 @@ def _resized_axes(
     require(all(0 < n < math.inf for n in scales or sizes), "scales and sizes must be positive.")
     if scales:
         # In float32, as onnxruntime does. In float64, 10 * float32(0.7) is below 7.
-        sizes = [int(n) for n in np.float32(lengths) * np.float32(scales)]
+        sizes = [int(n) for n in np.multiply(lengths, scales, dtype=np.float32)]
     else:
         scales = [out / n for out, n in zip(sizes, lengths, strict=True)]
         if policy != "stretch":
