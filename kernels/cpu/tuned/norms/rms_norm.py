@@ -44,32 +44,32 @@ from .partial_sums import reducer
 
 
 @helper
-def _rescaled_inv_rms(row: In, length: int, epsilon: float) -> float:
-    """inv_rms from the row over its peak, so that no square leaves the range."""
+def _rescaled_factors(row: In, length: int, epsilon: float) -> tuple[Any, Any]:
+    """The first factor is 1 / peak, so that no square leaves the range."""
     zero = rounded(0, row)
     peak = np.finfo(zero).tiny
     for at in range(length):
-        size = abs(read(row, at))
-        if not size < math.inf:
-            return math.nan
-        peak = max(peak, size)
+        peak = max(peak, abs(read(row, at)))
     unit = rounded(max(1 / peak, np.finfo(zero).tiny), row)
     square = shifted_sums(row, 0, length, zero, unit)[1] / max(length, 1)
-    return 1 / math.hypot(math.sqrt(square) / unit, math.sqrt(epsilon))
+    return unit, rounded(1 / math.hypot(math.sqrt(square), math.sqrt(epsilon) * unit), row)
 
 
 @inlined
-def _inverse(row: In, length: int, squares: float, epsilon: float) -> float:
+def _factors(row: In, length: int, squares: float, epsilon: float) -> tuple[Any, Any]:
+    """inv_rms as two factors, which are in range even where it is not."""
     square = squares / length + epsilon
-    in_range = np.finfo(rounded(0, row)).tiny * 2.0**24 < square < math.inf
-    return 1 / math.sqrt(square) if in_range else _rescaled_inv_rms(row, length, epsilon)
+    if np.finfo(rounded(0, row)).tiny * 2.0**24 < square < math.inf:
+        return rounded(1, row), rounded(1 / math.sqrt(square), row)
+    return _rescaled_factors(row, length, epsilon)
 
 
 @over_vectors
 def _write(
-    at: int, count: int, _: None, x: In, y: Out, scale: WideIn, inv_rms: Any, streams: bool
+    at: int, count: int, _: None, x: In, y: Out, scale: WideIn, factors: Any, streams: bool
 ) -> None:
-    store_output(y, at, count, load(x, at, count) * inv_rms * load(scale, at, count), streams)
+    normalized = load(x, at, count) * factors[0] * factors[1]
+    store_output(y, at, count, normalized * load(scale, at, count), streams)
 
 
 @inlined
@@ -82,12 +82,10 @@ def _short_rows(
     for k in range(first, last):
         prefetch(x, k * length + PREFETCH_DISTANCE)
         row = mask_tail(load(x, k * length, LANES), length)
-        inverse = rounded(
-            _inverse(advance(x, k * length), length, horizontal_sum(row * row), epsilon), x
-        )
-        write(inv_rms, k, inverse)
+        unit, inverse = _factors(advance(x, k * length), length, horizontal_sum(row * row), epsilon)
+        write(inv_rms, k, unit * inverse)
         if y.size:
-            store_output(y, k * length, LANES, row * inverse * scales, False)
+            store_output(y, k * length, LANES, row * unit * inverse * scales, False)
 
 
 @Tasks
@@ -110,20 +108,28 @@ def _forward(
     for k in range(first, last):
         row = advance(x, k * length)
         squares = shifted_sums(row, 0, length, rounded(0, x), rounded(1, x))[1]
-        inv_rms[k] = _inverse(row, length, squares, epsilon)
+        factors = _factors(row, length, squares, epsilon)
+        inv_rms[k] = factors[0] * factors[1]
         if y.size:
-            _write(0, length, None, row, advance(y, k * length), scale, inv_rms[k], streams)
+            _write(0, length, None, row, advance(y, k * length), scale, factors, streams)
+
+
+@inlined
+def _loss_scale(inv_rms: Any) -> float:
+    """A power of two for y_grad, since a large inv_rms would magnify what underflows in g."""
+    return 2.0 ** math.floor(math.log2(inv_rms) - 12) if inv_rms > 2.0**12 else 1.0
 
 
 @over_vectors
 def _add_terms(
-    at: int, count: int, sums: Any, x: In, y_grad: In, scale: WideIn, inv_rms: Any, recent: WideOut
+    at: int, count: int, sums: Any, x: In, y_grad: In, scale: WideIn, row: Any, recent: WideOut
 ) -> Any:
     prefetch(x, at + PREFETCH_DISTANCE)
     prefetch(y_grad, at + PREFETCH_DISTANCE)
-    terms = load(y_grad, at, count) * (load(x, at, count) * inv_rms)
-    add_to(recent, at, count, terms)
-    return sums + terms * load(scale, at, count)
+    inv_rms, loss_scale = row
+    dy, xn = load(y_grad, at, count), load(x, at, count) * inv_rms
+    add_to(recent, at, count, dy * xn)
+    return sums + dy * loss_scale * load(scale, at, count) * xn
 
 
 @over_vectors
@@ -138,9 +144,9 @@ def _write_gradient(
     row: Any,
     streams: bool,
 ) -> None:
-    inv_rms, slope = row
-    g = load(y_grad, at, count) * load(scale, at, count)
-    store_output(x_grad, at, count, (g - load(x, at, count) * inv_rms * slope) * inv_rms, streams)
+    inv_rms, loss_scale, slope, factor = row
+    g = load(y_grad, at, count) * loss_scale * load(scale, at, count)
+    store_output(x_grad, at, count, (g - load(x, at, count) * inv_rms * slope) * factor, streams)
 
 
 @Tasks
@@ -162,13 +168,16 @@ def _backward(
     first, last = split_range(inv_rms.size, task, tasks)
     for k in range(first, last):
         row, dy, slope = advance(x, k * length), advance(y_grad, k * length), 0.0
+        inverse = inv_rms[k] if inv_rms[k] < math.inf else rounded(math.nan, x)
+        loss_scale = rounded(_loss_scale(inverse), x)
         for start in range(0, length, BLOCK):
             stop = min(start + BLOCK, length)
             slope += horizontal_sum(
-                _add_terms(start, stop, zeros(x), row, dy, scale, inv_rms[k], fresh)
+                _add_terms(start, stop, zeros(x), row, dy, scale, (inverse, loss_scale), fresh)
             )
         if x_grad.size:
-            factors = inv_rms[k], rounded(slope / length, x)
+            slope = slope / length + 0 * slope  # NaN if it overflowed, since x_grad may be finite
+            factors = inverse, loss_scale, rounded(slope, x), inverse / loss_scale
             out = advance(x_grad, k * length)
             _write_gradient(0, length, None, row, dy, out, scale, factors, streams)
         if k == last - 1 or (k + 1 - first) % BLOCK_ROWS == 0:

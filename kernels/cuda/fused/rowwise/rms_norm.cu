@@ -15,6 +15,11 @@ struct RmsNorm {
   using State = SumOfSquares;
   using Combine = Sum;
 
+  // inv_rms as two factors, which are in range even where it overflows.
+  struct Factors {
+    AccT unit, inverse;
+  };
+
   INLINE Inputs<1> open(const ThreadSlice& slice) const { return {{x + slice.origin}}; }
 
   template <class Tile, class Group>
@@ -31,17 +36,19 @@ struct RmsNorm {
     return {sum_of_squares(power_of_two<AccT>(-exponent)), exponent};
   }
 
-  INLINE AccT finish(const Inputs<1>&, const State& squares, const ThreadSlice& slice) const {
-    const AccT nan_if_infinite = squares.sum - squares.sum;
-    const AccT inverse = inverse_root({squares.sum * inverse_count, squares.exponent}, root_epsilon) + nan_if_infinite;
-    if (inv_rms && slice.is_leader) inv_rms[slice.line] = inverse;
-    return inverse;
+  INLINE Factors finish(const Inputs<1>&, const State& squares, const ThreadSlice& slice) const {
+    const int exponent = min(0, max(squares.exponent, exponent_of(root_epsilon)));
+    const AccT unit = power_of_two<AccT>(-exponent);
+    const AccT inverse = inverse_root({squares.sum * inverse_count, squares.exponent - exponent}, root_epsilon * unit);
+    if (inv_rms && slice.is_leader) inv_rms[slice.line] = unit * inverse;
+    return {unit, inverse};
   }
 
   INLINE bool needs_apply() const { return y; }
 
-  INLINE void apply(AccT inverse, const Item<1>& item, const ThreadSlice& slice) const {
-    store(y + slice.offset(item.position), item.values[0] * inverse * geometry.weights(scale, 1, slice, item.position));
+  INLINE void apply(const Factors& row, const Item<1>& item, const ThreadSlice& slice) const {
+    const auto normalized = item.values[0] * row.unit * row.inverse;
+    store(y + slice.offset(item.position), normalized * geometry.weights(scale, 1, slice, item.position));
   }
 };
 
