@@ -224,9 +224,7 @@ MASKS = {
     "padding": (SEEN.astype("int64"), lambda scores, mask: scores + (1 - mask.astype("float32")) * LOWEST),
     "two paddings overflow": (SEEN.astype("int64"), lambda scores, mask: scores + ((y := (1 - mask.astype("float32")) * LOWEST) + y.mT)),
     "where -inf": (SEEN, lambda scores, mask: scores.where(mask, -math.inf)),
-    "where lowest": (SEEN, lambda scores, mask: scores.where(mask, LOWEST)),
     "masked_fill -inf": (~SEEN, lambda scores, mask: scores.constant(-math.inf).where(mask, scores)),
-    "masked_fill lowest": (~SEEN, lambda scores, mask: scores.constant(LOWEST).where(mask, scores)),
 }
 # fmt: on
 
@@ -250,9 +248,17 @@ def test_attention_keeps_the_rows_that_see_no_key(kind, guard, is_constant):
     assert ATTENTION in found
     assert not {"softmax", "matmul"} & set(found)
     transposed = (x.inputs[0] for x in program.instructions if x.op.name == "transpose")
-    assert all(program.metas[x].dtype == bool for x in transposed)  # a flag for each query
-    if kind == "padding" or (kind == "-inf" and guard):  # what exports have needs no mending
+    assert all(program.metas[x].shape[-1] == 1 for x in transposed)  # a flag for each query
+    if MASKS[kind][0].dtype != bool and not guard:  # a bias needs no pass over the result
         assert found[-1] == ATTENTION
+
+
+def test_layers_share_a_mended_bias():
+    def function(x, mask):
+        return attention(attention(x, lambda scores: scores + mask), lambda scores: scores + mask)
+
+    found = names(fitted(function, TOKENS, MASKS["-inf"][0]))
+    assert (found.count(ATTENTION), found.count("reduce_max")) == (2, 1)
 
 
 @pytest.mark.parametrize("kind", MASKS)
@@ -268,7 +274,6 @@ def test_those_rows_with_the_tuned_kernel(place, kind):
     [
         (lambda scores: scores, False),
         (lambda scores: scores + np.zeros(5, "f"), False),
-        (lambda scores: scores + bias(CAUSAL, LOWEST), True),
         (lambda scores: scores.where(CAUSAL, -math.inf), True),
         (lambda scores: scores.constant(-math.inf).where(~CAUSAL, scores), True),
     ],
@@ -304,10 +309,20 @@ def test_attention_on_three_axes(heads_first):
         lambda x: attention(x, axis=2),
         lambda x: attention(x, lambda scores: scores.tanh()),
         lambda x: attention(x, lambda scores: scores.where(CAUSAL, -3)),
+        lambda x: attention(x, lambda scores: scores.where(SEEN, LOWEST)),
+        lambda x: attention(x, lambda scores: scores.constant(LOWEST).where(~SEEN, scores)),
         lambda x: [(weights := op("softmax", x @ x.mT)) @ x, weights],
         lambda x: op("softmax", x @ x[:1].mT) @ x[:1],
     ],
-    ids=["over queries", "capped", "a mild fill", "weights returned", "shared keys"],
+    ids=[
+        "over queries",
+        "capped",
+        "a mild fill",
+        "where lowest",
+        "masked_fill lowest",
+        "weights returned",
+        "shared keys",
+    ],
 )
 def test_near_misses_of_attention(function):
     assert ATTENTION not in names(fitted(function, TOKENS))

@@ -1,5 +1,6 @@
 """Folds batch_norm, and constant scales and shifts, into the convolution or matmul before them."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,8 +13,9 @@ from .graph import Call, Graph, Rewrite, Value
 from .patterns import varies_along
 
 _MAX_CHAIN_LENGTH = 8
-_MAX_SCALE = 2.0**40
-"""A scale above this, or below its reciprocal, might take a weight out of float32's range."""
+_MAX_SCALE = 2.0**12
+"""Scaled terms that cancel can overflow before they do. This keeps that at the end of the range."""
+_CHUNK = 2**16
 
 Affine: TypeAlias = NDArray[np.float64]
 """A row of scales and a row of shifts, with a column for each channel."""
@@ -32,7 +34,10 @@ def channel_axis(call: Call) -> int:
 
 
 def fold_affine(graph: Graph, call: Call) -> Iterator[Rewrite]:
-    """(x W) s + b = x (W s) + b. In 16 bits that would cost the weights range and digits."""
+    """(x W) s + b = x (W s) + b, if W s neither overflows nor underflows.
+
+    In 16 bits that would cost the weights digits.
+    """
     out = value = call.outputs[0]
     steps: list[_Step] = []
     while value and len(steps) < _MAX_CHAIN_LENGTH and (step := _step(value)):
@@ -52,17 +57,17 @@ def fold_affine(graph: Graph, call: Call) -> Iterator[Rewrite]:
     for name, step in zip(names, steps, strict=True):
         operands = (each and each.constant for each in step.operands)
         affine = derive(_compose, affine, name, step.call.attrs, *operands)
-    scale, shift = known = affine.array()
-    sizes = abs(scale[scale != 0])
-    if not np.isfinite(known).all() or (abs(np.log2(sizes)) > np.log2(_MAX_SCALE)).any():
+    scale, shift = affine.array()
+    limits = np.finfo(dtype)
+    if not ((abs(scale) <= _MAX_SCALE).all() and (abs(shift) <= limits.max).all()):
         return
     if (scale != 1).any():
         if not weight.constant or len(weight.readers) > 1:  # a shared one would be held twice
             return
-        if (
-            float(derive(_max_abs, weight.constant).array()) * abs(scale).max()
-            > np.finfo(dtype).max
-        ):
+        sizes = abs(scale[scale != 0])
+        low = float(limits.tiny) / float(sizes.min(initial=math.inf))
+        high = float(limits.max) / float(sizes.max(initial=1))
+        if not derive(_is_zero_or_between, weight.constant, low, high).array():
             return
         filters = 0 if product.op.name == "conv2d" else -2 if product.attrs["transpose_y"] else -1
         weight = Value(weight.meta, constant=derive(_scaled, weight.constant, affine, filters))
@@ -77,6 +82,7 @@ def precompute_batch_norm(graph: Graph, call: Call) -> Iterator[Rewrite]:
     """Rewrite a batch_norm that was not folded as (x - mean) * gain + bias, which is one pass.
 
     The mean is not moved into the bias, where it would cancel if it is far above the spread.
+    A gain that overflows or underflows is left to the op.
     """
     out = call.outputs[0]
     if call.op.name != "batch_norm" or not (out and _step(out)) or out.meta.dtype.itemsize < 4:
@@ -88,6 +94,10 @@ def precompute_batch_norm(graph: Graph, call: Call) -> Iterator[Rewrite]:
     gain = graph.constants.derive(
         _gain, variance.constant, scale and scale.constant, call.attrs["epsilon"]
     )
+    sizes, limits = abs(gain.array()), np.finfo(variance.meta.dtype)
+    is_zero = scale.constant.array() == 0 if scale else False
+    if not ((sizes <= limits.max) & ((sizes >= limits.tiny) | is_zero)).all():
+        return
     new = graph.op("subtract", x, graph.reshape(mean, shape))
     new = graph.op("multiply", new, graph.reshape(Value(variance.meta, constant=gain), shape))
     yield Rewrite({out: graph.op("add", new, graph.reshape(bias, shape)) if bias else new})
@@ -136,11 +146,16 @@ def _compose(affine: Affine, op: str, attrs: Mapping[str, Any], *operands: Any) 
         factor, after = 1, vectors[0] if op == "add" else -vectors[0]
     else:
         factor, after = vectors[0] if op == "multiply" else 1 / vectors[0], 0
-    return np.stack([affine[0] * factor, (affine[1] + before) * factor + after])
+    scale = affine[0] * factor
+    underflows = (abs(scale) < np.finfo(float).tiny) & (affine[0] != 0) & (factor != 0)
+    scale[underflows] = math.nan  # which forbids the fold
+    return np.stack([scale, (affine[1] + before) * factor + after])
 
 
-def _max_abs(weight: NDArray[Any]) -> NDArray[Any]:
-    return np.array(max(weight.max(initial=0), -weight.min(initial=0)))
+def _is_zero_or_between(weight: NDArray[Any], low: float, high: float) -> NDArray[np.bool_]:
+    """Of all its magnitudes but NaN. It takes a chunk at a time, so the weight is never copied."""
+    chunks = map(abs, np.array_split(weight.ravel(), weight.size // _CHUNK + 1))
+    return np.array(not any((((x < low) & (x > 0)) | (x > high)).any() for x in chunks))
 
 
 def _scaled(weight: NDArray[Any], affine: Affine, axis: int) -> NDArray[Any]:

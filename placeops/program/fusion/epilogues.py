@@ -4,9 +4,11 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from placeops.registry import float_info
+
 from .affine import channel_axis
 from .graph import Call, Graph, Rewrite, Value
-from .patterns import canonical_op, varies_along
+from .patterns import canonical_op, is_real, varies_along
 
 _MAX_EPILOGUE_DEPTH = 6
 
@@ -65,10 +67,22 @@ def _sums(value: Value, depth: int) -> Iterator[_Sum]:
                 is_conv = found.product.op.name == "conv2d"
                 axis = channel_axis(found.product) if is_conv else value.ndim - 1
                 is_whole = term.shape == value.shape and not found.residual
-                if varies_along(term, value.shape, [axis]) and not (is_whole and found.biases):
+                # The op adds one bias, and then the residual.
+                is_bias = varies_along(term, value.shape, [axis]) and (
+                    not (found.biases or found.residual) or _is_moderate(term)
+                )
+                if is_bias and not (is_whole and found.biases):
                     yield longer._replace(biases=(*found.biases, term))
                 elif is_whole:
                     yield longer._replace(residual=term)
+
+
+def _is_moderate(term: Value) -> bool:
+    """Whether it is a constant too small to make a sum overflow, so that it may be added early."""
+    if not (term.constant and is_real(term)):
+        return False
+    limits = float_info(term.meta.dtype)
+    return float(abs(term.constant.array()).max()) < float(limits.max) * float(limits.eps) / 4
 
 
 def fuse_group_norm_silu(graph: Graph, call: Call) -> Iterator[Rewrite]:

@@ -47,8 +47,9 @@ def canonical_op(value: Value) -> CanonicalOp:
         if inner and inner.op.name != "minimum" and canonical_op(inputs[0]).op == "relu":
             return CanonicalOp("relu6", inner.inputs[:1])
     if op == "scale" and is_real(value) and (attrs["scale"] == 1 or attrs["bias"] == 0):
-        op, number = ("multiply", attrs["scale"]) if attrs["bias"] == 0 else ("add", attrs["bias"])
-        return CanonicalOp(op, [inputs[0], number_like(value, number)])
+        plain, number = ("add", attrs["bias"]) if attrs["bias"] else ("multiply", attrs["scale"])
+        if is_close(number_in(constant := number_like(value, number)), number, value):
+            return CanonicalOp(plain, [inputs[0], constant])
     return CanonicalOp(op, inputs, attrs)
 
 

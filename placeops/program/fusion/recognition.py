@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 
+from placeops.registry import compute_dtype, float_info
+
 from .affine import channel_axis
 from .graph import Call, Graph, Rewrite, Value
 from .patterns import Number, Op, Pattern, Var, canonical_op, is_real, matches, varies_along
@@ -63,7 +65,10 @@ def recognize_norm(graph: Graph, call: Call) -> Iterator[Rewrite]:
     for op, pattern in _NORMS if _may_end_a_pattern(call) else ():
         for found, calls in matches(pattern, call):
             first = found["x"].ndim - len(found["axes"])
-            if found["axes"][:1] == (first,):
+            # layer_norm's kernels may give NaN where a term of the variance underflows.
+            tiny = float(float_info(compute_dtype(found["x"].meta.dtype)).tiny)
+            least = 2 * math.prod(found["x"].shape[first:]) * tiny if op == "layer_norm" else 0
+            if found["axes"][:1] == (first,) and found["epsilon"] >= least:
                 new = graph.fused(op, found["x"], epsilon=found["epsilon"], begin_norm_axis=first)
                 yield Rewrite({call.outputs[0]: new}, calls)
 
