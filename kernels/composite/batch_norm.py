@@ -7,6 +7,7 @@ from placeops.opdefs.norms.batch_norm import (
     by_channel,
     is_training,
     running_std,
+    times_gain,
 )
 from placeops.program import Tensor
 
@@ -22,8 +23,7 @@ def batch_norm(
 ) -> Any:
     x = by_channel(x, attrs["data_format"])
     if not is_training(**attrs):
-        gain = (1 if scale is None else scale) / running_std(variance, attrs["epsilon"])
-        out = (x - mean[:, None]) * gain[:, None]
+        out = times_gain(x - mean[:, None], scale, running_std(variance, attrs["epsilon"]))
         return out if bias is None else out + bias[:, None], None, None, None, None
     if not x.size:
         return None, mean, variance, None, None

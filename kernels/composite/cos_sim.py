@@ -1,5 +1,6 @@
 from typing import Any
 
+from placeops.opdefs.common.ranges import one_for_zero
 from placeops.program import Tensor
 
 from .common import rescaled, total
@@ -24,7 +25,12 @@ def cos_sim_grad(ctx: Any, x: Tensor, y: Tensor, out: Tensor, out_grad: Tensor) 
     (x, x_norm, x_peak), (y, y_norm, y_peak) = _rows(x), _rows(y)
     x, y = x.div_no_nan(x_norm), y.div_no_nan(y_norm)
     cosine = total(x * y, 1)  # a 16-bit `out` is too coarse to use
-    x_grad = (y - cosine * x) * out_grad.div_no_nan(x_norm)
-    terms = (x - cosine * y) * out_grad.div_no_nan(y_norm)
-    y_grad = terms if y.shape == x.shape else total(terms, 0)
-    return x_grad.div_no_nan(x_peak), y_grad.div_no_nan(y_peak)
+    root = one_for_zero(abs(out_grad)).sqrt().detach()
+
+    def gradient(own: Tensor, other: Tensor, norm: Tensor, peak: Tensor) -> Tensor:
+        # out_grad / peak may be out of range where the gradient is not, so it goes in by its roots.
+        first = out_grad.div_no_nan(root).div_no_nan(peak.sqrt()).div_no_nan(norm)
+        return (other - cosine * own) * first * root.div_no_nan(peak.sqrt())
+
+    terms = gradient(y, x, y_norm, y_peak)
+    return gradient(x, y, x_norm, x_peak), terms if y.shape == x.shape else total(terms, 0)

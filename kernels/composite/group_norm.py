@@ -1,7 +1,9 @@
 import math
 from typing import Any
 
+from placeops.opdefs.common.ranges import SMALL_EPSILON, finite_or_nan, loss_scale, normal_or_nan
 from placeops.program import Tensor
+from placeops.registry import float_info
 
 from .common import average
 
@@ -31,9 +33,15 @@ class _Groups:
         residual = average(deviations, *self.within)
         return deviations - self.spread(residual), rough_mean + residual
 
-    def std(self, variance: Tensor, epsilon: float) -> Tensor:
-        # The bound holds even for an epsilon that rounds to 0.
-        return self.spread((variance + epsilon).sqrt().maximum(math.sqrt(epsilon)))
+
+def _std(mean_square: Tensor, unit: Tensor, epsilon: float) -> Tensor:
+    """sqrt(mean_square * unit² + epsilon), where either term may be out of range.
+
+    It is NaN below the normal range, where the mean's own rounding spoils the deviations.
+    """
+    larger = unit.maximum(math.sqrt(epsilon))
+    ratio, root = unit / larger, math.sqrt(epsilon) / larger
+    return normal_or_nan((mean_square * ratio * ratio + root * root).sqrt() * larger)
 
 
 def group_norm(
@@ -56,8 +64,9 @@ def group_norm(
     # Beside the largest, their squares neither overflow nor vanish.
     peak = deviations.max(view.within, keepdims=True).detach()
     scaled = deviations.div_no_nan(view.spread(peak))
-    variance = average(scaled * scaled, *view.within) * peak * peak
-    y = deviations / view.std(variance, epsilon)
+    mean_square = average(scaled * scaled, *view.within)
+    variance = mean_square * peak * peak
+    y = deviations / view.spread(_std(mean_square, peak, epsilon))
     y = y if scale is None else y * scale.reshape(*view.per_channel)
     return y if bias is None else y + bias.reshape(*view.per_channel), mean, variance
 
@@ -78,9 +87,19 @@ def group_norm_grad(
     if 0 in x.shape:
         return None, None, None
     view = _Groups(x, groups, data_layout)
-    std = view.std(variance.reshape(*view.per_group), epsilon)
-    xn = view.centred(x.reshape(*view.shape), mean.reshape(*view.per_group))[0] / std
-    y_grad = y_grad.reshape(*view.shape)
-    g = y_grad if scale is None else y_grad * scale.reshape(*view.per_channel)
-    g_mean, slope = (view.spread(average(each, *view.within)) for each in (g, g * xn))
-    return (g - g_mean - xn * slope) / std, (y_grad * xn).sum(view.across), y_grad.sum(view.across)
+    deviations = view.centred(x.reshape(*view.shape), mean.reshape(*view.per_group))[0]
+    # A variance that has overflowed tells nothing, and one that has underflowed only a bound.
+    std = finite_or_nan((variance.reshape(*view.per_group) + epsilon).sqrt())
+    if epsilon < (tiny := float(float_info(x.dtype).tiny)):
+        unit = std.maximum(tiny**0.625).detach()
+        scaled = deviations / view.spread(unit)
+        std = _std(average(scaled * scaled, *view.within), unit, epsilon)
+    xn = deviations / view.spread(std)
+    g = y_grad = y_grad.reshape(*view.shape)
+    if epsilon < SMALL_EPSILON:
+        factor = loss_scale(std)
+        g, std = g * view.spread(factor), std * factor
+    g = g if scale is None else g * scale.reshape(*view.per_channel)
+    g_mean, slope = (view.spread(finite_or_nan(average(v, *view.within))) for v in (g, g * xn))
+    x_grad = (g - g_mean - xn * slope) / view.spread(std)
+    return x_grad, (y_grad * xn).sum(view.across), y_grad.sum(view.across)

@@ -37,6 +37,7 @@ from ..casekit import (
     uniform,
 )
 from ..common.channels import as_group_norm, infer_channels, normalized_grad, per_channel
+from ..common.ranges import SMALL_EPSILON, finite_or_nan, loss_scale, one_for_zero
 from ..common.rows import EPSILON
 from . import group_norm
 
@@ -71,9 +72,19 @@ def as_batch(sample: Tensor, shape: Shape) -> Tensor:
 
 
 def running_std(variance: Tensor, epsilon: float) -> Tensor:
-    # The bound holds even for an epsilon that rounds to 0.
-    std = (variance + epsilon).sqrt()
-    return std.maximum(math.sqrt(epsilon)) if 0 < epsilon < 1e-37 else std
+    if epsilon == 0 or 1e-30 < epsilon < 1e30:
+        return (variance + epsilon).sqrt()
+    # This epsilon may round to 0, or overflow the sum.
+    unit = variance.maximum(0).sqrt().maximum(math.sqrt(epsilon)).detach()
+    return (variance / unit / unit + (math.sqrt(epsilon) / unit) ** 2).sqrt() * unit
+
+
+def times_gain(x: Tensor, scale: Tensor | None, std: Tensor) -> Tensor:
+    """x * scale / std for [outer, C, inner]. The quotient may be out of range, but not its root."""
+    if scale is None:
+        return x / std[:, None]
+    scale_root, std_root = one_for_zero(scale.maximum(-scale)).sqrt().detach(), std.sqrt()
+    return x * (scale / scale_root / std_root)[:, None] * (scale_root / std_root)[:, None]
 
 
 def infer_shape(x: TensorMeta, *vectors: TensorMeta | None, **attrs: Any) -> Any:
@@ -104,9 +115,11 @@ def _rule(
         x_grad, *others = normalized_grad(sample, scale, bias, y_grad, attrs["epsilon"], layout)
         return as_batch(x_grad, x.shape), *others
     std = running_std(variance, attrs["epsilon"])
-    gain = (1 if scale is None else scale) / std
-    scale_grad = (out_grad * (x - mean[:, None])).sum((0, 2)) / std
-    return out_grad * gain[:, None], scale_grad, out_grad.sum((0, 2))
+    x_grad, bias_grad = times_gain(out_grad, scale, std), out_grad.sum((0, 2))
+    if attrs["epsilon"] < SMALL_EPSILON:
+        factor = loss_scale(std)
+        out_grad, std = out_grad * factor[:, None], std * factor
+    return x_grad, finite_or_nan((out_grad * (x - mean[:, None])).sum((0, 2))) / std, bias_grad
 
 
 class _Channels:

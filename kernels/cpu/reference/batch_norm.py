@@ -1,9 +1,20 @@
 from typing import Any
 
+import numpy as np
+
 from placeops.opdefs.norms.batch_norm import by_channel, is_training
 from placeops.registry import Array, Context
 
-from .common import centre, formula, mean_square, shifted_mean, std_of
+from .common import centre, formula, mean_square, row_std, shifted_mean, std_of
+
+
+def _gains(scale: Array, std: Array) -> list[Array]:
+    """scale / std, as two factors of one size if any quotient is out of range."""
+    gain, info = scale / std, np.finfo(std.dtype)
+    if not (lost := (scale != 0) & (abs(gain) < info.tiny) | np.isinf(gain)).any():
+        return [gain]
+    root = np.sqrt(abs(scale)) / np.sqrt(std)
+    return [np.where(lost, np.copysign(root, scale), gain), np.where(lost, root, 1)]
 
 
 @formula
@@ -17,13 +28,17 @@ def batch_norm(
         batch_mean = shifted_mean(rows)
         deviations = centre(rows, batch_mean)
         out = deviations.reshape(channels, outer, inner).swapaxes(0, 1)
-        batch = batch_mean[:, 0], mean_square(deviations)[:, 0]
+        batch_variance = mean_square(deviations)
+        batch = batch_mean[:, 0], batch_variance[:, 0]
         kept = attrs["momentum"] if x.size else 1
         running = mean * kept + batch[0] * (1 - kept), variance * kept + batch[1] * (1 - kept)
-        statistics, variance = (*running, *batch), batch[1]
+        statistics = *running, *batch
+        std = row_std(deviations, batch_variance, attrs["epsilon"])[:, 0]
     else:
         out, statistics = x - mean[:, None], (None,) * 4
-    out *= ((1 if scale is None else scale) / std_of(variance, attrs["epsilon"], x))[:, None]
+        std = std_of(variance, attrs["epsilon"], x)
+    for gain in _gains(np.ones_like(std) if scale is None else scale, std):
+        out *= gain[:, None]
     if bias is not None:
         out += bias[:, None]
     return out, *statistics

@@ -1,6 +1,7 @@
 """Precision and range, handled once so that each kernel is left with its formula."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -40,6 +41,14 @@ def split_exponent(values: Array, axis: int | None = None) -> tuple[Array, Array
     return np.ldexp(values, -exponent), exponent
 
 
+def scaled_product(*factors: Array, axis: Any = None) -> tuple[Array, Array]:
+    """The elementwise product in the form of `split_exponent`, even if it is out of range."""
+    mantissas, exponents = zip(*map(np.frexp, factors), strict=True)
+    product, own = functools.reduce(np.multiply, mantissas), functools.reduce(np.add, exponents)
+    exponent = own.max(axis, keepdims=axis is not None, where=product != 0, initial=-(2**16))
+    return np.ldexp(product, own - exponent), exponent
+
+
 def row_mean(values: Array) -> Array:
     """The mean over the last axis, which is 0 if that is empty."""
     return values.sum(-1, keepdims=True) / max(values.shape[-1], 1)
@@ -60,6 +69,19 @@ def mean_square(rows: Array) -> Array:
 def std_of(variance: Array, epsilon: float, like: Array) -> Array:
     """sqrt(variance + epsilon), where the sum may lie outside the range of `like`."""
     return np.sqrt(variance.astype(np.float64) + epsilon).astype(like.dtype)
+
+
+def row_std(deviations: Array, variance: Array, epsilon: float) -> Array:
+    """`std_of`, but from the deviations where the variance's dtype cannot hold what is needed.
+
+    It is NaN below the normal range, where the mean's own rounding spoils the deviations.
+    """
+    std, total = std_of(variance, epsilon, deviations), variance.astype(np.float64) + epsilon
+    if (lost := (total < np.finfo(variance.dtype).tiny) | np.isinf(total)).any():
+        scaled, exponent = split_exponent(deviations, -1)
+        spread = np.ldexp(np.sqrt(row_mean(scaled * scaled)), exponent)
+        std = np.where(lost, np.hypot(spread, math.sqrt(epsilon)), std)
+    return np.where(std < np.finfo(std.dtype).tiny, np.nan, std)
 
 
 def shifted_mean(rows: Array) -> Array:

@@ -27,7 +27,7 @@ def cos_sim_grad(
     x, x_inverse, x_exponent = _unit_rows(x)
     y, y_inverse, y_exponent = _unit_rows(y)
     cosine = (x * y).sum(-1, keepdims=True)  # a 16-bit `out` is too coarse to use
-    x_grad, y_grad = out_grad * (y - cosine * x), out_grad * (x - cosine * y)
-    if len(y) != len(x):
-        y_grad = column_sums(y_grad)
-    return np.ldexp(x_grad * x_inverse, x_exponent), np.ldexp(y_grad * y_inverse, y_exponent)
+    out_grad, exponent = np.frexp(out_grad)
+    x_grad = np.ldexp(out_grad * (y - cosine * x) * x_inverse, exponent + x_exponent)
+    y_grad = np.ldexp(out_grad * (x - cosine * y) * y_inverse, exponent + y_exponent)
+    return x_grad, y_grad if len(y) == len(x) else column_sums(y_grad)

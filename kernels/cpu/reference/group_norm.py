@@ -5,7 +5,16 @@ import numpy as np
 
 from placeops.registry import Array, Context, Shape
 
-from .common import centre, column_sums, formula, mean_square, row_mean, shifted_mean, std_of
+from .common import (
+    centre,
+    column_sums,
+    formula,
+    mean_square,
+    row_mean,
+    row_std,
+    scaled_product,
+    shifted_mean,
+)
 
 
 class _Layout:
@@ -39,7 +48,7 @@ def normalize(
     mean = shifted_mean(rows)
     deviations = centre(rows, mean)
     variance = mean_square(deviations)
-    y = (deviations / std_of(variance, epsilon, x)).reshape(layout.by_channel)
+    y = (deviations / row_std(deviations, variance, epsilon)).reshape(layout.by_channel)
     if scale is not None:
         y = y * scale[:, None]
     if bias is not None:
@@ -67,10 +76,13 @@ def group_norm_grad(
     data_layout: str,
 ) -> tuple[Array, Array, Array]:
     layout = _Layout(x.shape, groups, data_layout)
-    std = std_of(variance[..., None], epsilon, x)
-    xn = centre(layout.channels(x).reshape(layout.by_group), mean[..., None]) / std
-    y_grad = layout.channels(y_grad)
-    g = (y_grad if scale is None else y_grad * scale[:, None]).reshape(layout.by_group)
-    x_grad = (g - row_mean(g) - xn * row_mean(g * xn)) / std
+    deviations = centre(layout.channels(x).reshape(layout.by_group), mean[..., None])
+    std = row_std(deviations, variance[..., None], epsilon)
+    xn, y_grad = deviations / std, layout.channels(y_grad)
+    # g may be out of range where g / std is not.
+    scales = [] if scale is None else [scale.repeat(y_grad.shape[2]).reshape(layout.by_group[1:])]
+    g, exponent = scaled_product(y_grad.reshape(layout.by_group), *scales, axis=-1)
+    std, std_exponent = np.frexp(std)
+    x_grad = np.ldexp((g - row_mean(g) - xn * row_mean(g * xn)) / std, exponent - std_exponent)
     scale_grad = _channel_sums(y_grad * xn.reshape(layout.by_channel))
     return layout.restore(x_grad), scale_grad, _channel_sums(y_grad)

@@ -2,33 +2,37 @@ import numpy as np
 
 from placeops.registry import Array, Context
 
-from .common import formula, split_exponent
+from .common import formula, scaled_product, split_exponent
 
 
-def _normalized_product(
-    matrix: Array, exponent: Array, vector: Array, old: Array, eps: float
-) -> Array:
-    """p / (‖p‖ + eps) for p = 2**exponent * matrix @ vector, or `old` if p is zero."""
-    vector, vector_exponent = split_exponent(vector)
-    product, product_exponent = split_exponent(matrix @ vector)
-    norm = np.linalg.norm(product)
-    scaled_eps = np.ldexp(eps, -(exponent + vector_exponent + product_exponent))
-    return old if norm == 0 else product / (norm + scaled_eps.astype(norm.dtype))
+def _scaled_sum(*factors: Array, axis: int | None = None) -> tuple[Array, Array]:
+    """The sum of a product, as numbers up to 1 and their common exponent."""
+    terms, exponent = scaled_product(*factors)
+    sums, own_exponent = split_exponent(terms.sum(axis))
+    return sums, exponent + own_exponent
+
+
+def _normalized_product(matrix: Array, vector: Array, old: Array, eps: float) -> Array:
+    """p / (‖p‖ + eps) for p = matrix @ vector: `old` if p is zero, and NaN if it underflows."""
+    plain, info = matrix @ vector, np.finfo(vector.dtype)
+    in_range = np.sqrt(info.tiny) < np.abs(plain).max(initial=0) < np.inf
+    product, exponent = split_exponent(plain) if in_range else _scaled_sum(matrix, vector, axis=1)
+    if (norm := np.linalg.norm(product)) == 0:
+        return old
+    new = product / (norm + np.ldexp(eps, -exponent).astype(norm.dtype))
+    return new * np.nan if np.abs(new).max() < info.tiny else new
 
 
 def _iterate(
     weight: Array, u: Array, v: Array, dim: int, power_iters: int, eps: float
 ) -> tuple[Array, Array, Array, Array]:
     """Returns u, v, and sigma as a number near 1 times 2**exponent."""
-    weight, exponent = split_exponent(weight)
     matrix = np.moveaxis(weight, dim, 0).reshape(u.size, v.size)
     u, v = u.flatten(), v.flatten()
     for _ in range(power_iters):
-        v = _normalized_product(matrix.T, exponent, u, v, eps)
-        u = _normalized_product(matrix, exponent, v, u, eps)
-    (left, left_exponent), (right, right_exponent) = split_exponent(u), split_exponent(v)
-    sigma, own_exponent = np.frexp(left @ (matrix @ right))
-    return u, v, 2 * sigma, exponent + left_exponent + right_exponent + own_exponent - 1
+        v = _normalized_product(matrix.T, u, v, eps)
+        u = _normalized_product(matrix, v, u, eps)
+    return u, v, *_scaled_sum(u[:, None], matrix, v)
 
 
 @formula
@@ -55,7 +59,8 @@ def spectral_norm_grad(
     if sigma == 0:
         return np.zeros_like(weight)
     # out and u vᵀ can each be out of range where their product is not.
-    (u, u_exponent), (v, v_exponent) = split_exponent(u), split_exponent(v)
-    projection = np.sum(out_grad * np.ldexp(weight, u_exponent + v_exponent - exponent)) / sigma
-    outer = np.moveaxis(np.outer(u, v).reshape(np.moveaxis(weight, dim, 0).shape), 0, dim)
-    return np.ldexp((out_grad - projection * outer) / sigma, -exponent)
+    overlap, overlap_exponent = _scaled_sum(out_grad, weight)
+    outer, outer_exponent = scaled_product(overlap / sigma, u[:, None], v)
+    outer = np.moveaxis(outer.reshape(np.moveaxis(weight, dim, 0).shape), 0, dim)
+    projected = np.ldexp(outer, outer_exponent + overlap_exponent - 2 * exponent)
+    return (np.ldexp(out_grad, -exponent) - projected) / sigma

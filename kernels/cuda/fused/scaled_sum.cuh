@@ -21,7 +21,7 @@ INLINE Scaled<N> scaled(Array<AccT, N> values) {
   UNROLL for (int k = 1; k < N; ++k) peak = fmax(peak, fabs(values[k]));
   const int exponent = exponent_of(peak);
   UNROLL for (int k = 0; k < N; ++k) values[k] *= power_of_two<AccT>(-exponent);
-  return {values, exponent};
+  return {values, peak == 0 ? EXPONENT_OF_ZERO : exponent};
 }
 
 // value * 2^exponent, with its mantissa near 1.
@@ -35,11 +35,23 @@ INLINE Scalar operator*(Scalar a, Scalar b) {
   return {{a.mantissas[0] * b.mantissas[0]}, a.exponent + b.exponent};
 }
 
+INLINE AccT mantissa_at(Scalar a, int larger) { return a.mantissas[0] * power_of_two<AccT>(a.exponent - larger); }
+
+// If the plain sum is out of range, or nearly so, it is taken again beside its largest term.
 template <int N>
-INLINE Scalar dot(const Scaled<N>& a, const Scaled<N>& b) {
+INLINE Scalar dot(Array<AccT, N> a, Array<AccT, N> b) {
   AccT sum = 0;
-  UNROLL for (int k = 0; k < N; ++k) sum += a.mantissas[k] * b.mantissas[k];
-  return {{sum}, a.exponent + b.exponent};
+  UNROLL for (int k = 0; k < N; ++k) sum += a[k] * b[k];
+  if (exponent_of(sum) > 24 - MAX_EXPONENT<AccT> && exponent_of(sum) < MAX_EXPONENT<AccT>) return scalar(sum);
+  Scalar total = scalar(0);
+#pragma unroll 1
+  for (int left = N; left > 0; --left) {  // the lanes move down, since registers cannot be indexed
+    const Scalar term = scalar(a[0]) * scalar(b[0]);
+    UNROLL for (int k = 1; k < N; ++k) a[k - 1] = a[k], b[k - 1] = b[k];
+    const int top = max(total.exponent, term.exponent);
+    total = {{mantissa_at(total, top) + mantissa_at(term, top)}, top};
+  }
+  return total;
 }
 
 // Multiplies by a Scalar in three equal steps, so that only the result has to be in range.

@@ -88,7 +88,7 @@ struct ProductArguments {
   Divisor splits;  // blocks that share a sum, where there are too few sums to fill the GPU
   int group;  // threads per row, or vectors across a tile of columns
   int split_group;  // threads that add up the parts of one sum
-  AccT eps;
+  AccT root_eps;  // eps itself may be out of range
 };
 
 // True in the one block that arrives last, which then sees what all the others wrote.
@@ -106,7 +106,7 @@ INLINE bool is_last_block_done(unsigned* finished) {
 }
 
 // Sets `target` to p / (‖p‖ + eps) for the product p, and sigma to target · p.
-// If p is zero the vector stays as it was.
+// If p is zero the vector stays as it was. If eps shrinks it below the normal range, it is NaN.
 INLINE void normalize(const ProductArguments& args, const T* given, AccT* target, i64 length) {
   if (args.splits.value > 1) {
     const ThreadGroup group = {args.split_group};
@@ -120,13 +120,13 @@ INLINE void normalize(const ProductArguments& args, const T* given, AccT* target
   const auto product = [&](i64 i) { return load_sum(args.sums, i); };
   ScaledSum<1> squares;
   pipelined(threadIdx.x, length, THREADS, product, [&](i64, Scalar p) { squares.add(p, p); });
-  const Scalar square = squares.total_over({THREADS}), eps = scalar(args.eps);
+  const Scalar square = squares.total_over({THREADS}), eps = scalar(args.root_eps) * scalar(args.root_eps);
   const bool is_zero = square.mantissas[0] == 0;
 
   const AccT norm = sqrt(square.mantissas[0] * (1 + (square.exponent & 1)));
   const int own = square.exponent >> 1, top = max(own, eps.exponent);
-  const AccT denominator = norm * power_of_two<AccT>(own - top) + eps.mantissas[0] * power_of_two<AccT>(eps.exponent - top);
-  const Scalar inverse = scalar(is_zero ? 0 : 1 / denominator, -top);
+  const AccT shrunk = mantissa_at({{norm}, own}, top), denominator = shrunk + mantissa_at(eps, top);
+  const Scalar inverse = scalar(is_zero ? 0 : shrunk / shrunk / denominator, -top);  // 0 / 0 on underflow
   pipelined(threadIdx.x, length, THREADS, product, [&](i64 i, Scalar p) {
     const Scalar quotient = p * inverse;
     if (!is_zero) target[i] = Multiplier(quotient)(1);
@@ -142,11 +142,11 @@ KERNEL(multiply_rows, ProductArguments, THREADS, MIN_BLOCKS) {
   const i64 height = matrix.height.value, tile = args.splits.quotient(blockIdx.x);
   const i64 split = blockIdx.x - tile * args.splits.value, row = tile * group.per_block() + group.index_in_block();
   ScaledSum<1> sum;
-  pipelined(
+  pipelined<(V < 8 ? LOADS_IN_FLIGHT : 3)>(  // eight weights and their factors leave few registers
       (split * group.size + group.rank()) * V, row < height ? matrix.width : 0, args.splits.value * group.size * V,
       [&](i64 column) { return load_packed<V>(args.weight + matrix.offset(row, column)); },
       [&](i64 column, const Packed<T, V>& weights) {
-        sum.add(dot(scaled(unpack(weights)), scaled(load_right<V>(args, column))));
+        sum.add(dot(unpack(weights), load_right<V>(args, column)));
       });
   const Scalar total = sum.total_over(group);
   if (row < height && group.rank() == 0) store_sum(args.sums, split * height + row, total);
@@ -200,9 +200,9 @@ KERNEL(partial_sigma, SigmaArguments, THREADS, MIN_BLOCKS) {
       [&](i64 at, const Pair& pair) {
         i64 row, column;
         args.matrix.locate(at, row, column);
-        const Scaled<V> weights = scaled(unpack(pair[0]));
-        sigma.add(dot(weights, scaled(load_right<V>(args, column))), scaled(load_left(args, row)));
-        if (args.out_grad) overlap.add(dot(weights, scaled(unpack(pair[1]))));
+        const Array<AccT, V> weights = unpack(pair[0]);
+        sigma.add(dot(weights, load_right<V>(args, column)), scaled(load_left(args, row)));
+        if (args.out_grad) overlap.add(dot(weights, unpack(pair[1])));
       });
   const Scalar first = sigma.total_over({THREADS}), second = overlap.total_over({THREADS});
   if (threadIdx.x == 0) store_sum(args.sums, blockIdx.x, first), store_sum(args.sums, gridDim.x + blockIdx.x, second);
@@ -255,10 +255,10 @@ struct GradientArguments {
   int parts;
 };
 
-// weight_grad = (out_grad - projection * left rightᵀ) / sigma, where projection = Σ out_grad * out.
+// weight_grad = out_grad / sigma - projection * left rightᵀ, where projection = Σ out_grad * out / sigma.
 KERNEL(write_gradient, GradientArguments, THREADS, MIN_BLOCKS) {
   const Scalar inverse = inverse_sigma(args.sums, args.parts);
-  const Scalar projection = total_of(args.sums, args.parts, args.parts, 1, {THREADS}) * inverse;
+  const Scalar projection = total_of(args.sums, args.parts, args.parts, 1, {THREADS}) * inverse * inverse;
   const Multiplier over_sigma(inverse);
   grid_stride<V, LOADS_IN_FLIGHT / 2>(
       args.matrix.size(), [&](i64 at) { return load_packed<V>(args.out_grad + at); },
@@ -268,7 +268,7 @@ KERNEL(write_gradient, GradientArguments, THREADS, MIN_BLOCKS) {
         const Scaled<V> right = scaled(load_right<V>(args, column));
         const AccT factor = Multiplier(projection * scaled(load_left(args, row)) * Scalar{{1}, right.exponent})(1);
         Array<AccT, V> values = unpack(cotangents);
-        UNROLL for (int k = 0; k < V; ++k) values[k] = over_sigma(values[k] - factor * right.mantissas[k]);
+        UNROLL for (int k = 0; k < V; ++k) values[k] = over_sigma(values[k]) - factor * right.mantissas[k];
         store(args.weight_grad + at, values);
       });
 }

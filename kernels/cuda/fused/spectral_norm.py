@@ -1,3 +1,4 @@
+import math
 from typing import Any
 
 from placeops.kernels.common import ceil_div, outer_axis_inner
@@ -80,7 +81,7 @@ class _PowerIteration:
                 splits=splits,
                 group=group,
                 split_group=next_power_of_two(ceil_div(splits, _LOADS_IN_FLIGHT), 1, WARP),
-                eps=eps,
+                root_eps=math.sqrt(eps),
             )
             self.fields[f"given_{side}"] = None
 

@@ -41,11 +41,14 @@ def in_float64(kernel: Callable[..., Any], *, handles_empty: bool = False) -> Ca
     return run
 
 
-def scaled_by_max_abs(values: Array, axis: Any = None) -> tuple[Array, Array]:
-    """Returns values / peak and the peak, which is the largest magnitude, or 1 if that is 0.
+def scaled_product(*factors: Array, axis: Any = None) -> tuple[Array, Array]:
+    """Returns the elementwise product, even one out of range, as (scaled, binary exponent).
 
-    The squares of the scaled values stay in range.
+    The largest of the scaled values along `axis` is near 1.
     """
-    peak = cp.abs(values).max(axis, keepdims=axis is not None)
-    peak = cp.where(peak == 0, 1, peak)
-    return values / peak, peak
+    product: Any = 1
+    own: Any = 0
+    for mantissa, exponent in map(cp.frexp, factors):
+        product, own = product * mantissa, own + exponent
+    exponent = cp.where(product == 0, -(2**16), own).max(axis, keepdims=axis is not None)
+    return cp.ldexp(product, own - exponent), exponent

@@ -90,9 +90,21 @@ def _forward(task: int, tasks: int, length: int, y_step: int, x: In, y: In, out:
 
 
 @inlined
+def _factors(x: In, unit: Any, inverse: float, out_grad: Any) -> tuple[Any, Any, Any, Any]:
+    """A row's unit and inverse norm, and out_grad / ‖row‖ as two factors that are in range."""
+    first, second = rounded(out_grad * inverse, x), unit
+    if unit != 1 or abs(first) == math.inf:
+        mantissa, exponent = math.frexp(out_grad)
+        exponent += math.frexp(unit)[1] - 1
+        first = rounded(math.ldexp(mantissa * inverse, exponent - exponent // 2), x)
+        second = rounded(math.ldexp(1.0, exponent // 2), x)
+    return unit, rounded(inverse, x), first, second
+
+
+@inlined
 def _gradient(own: Any, other: Any, cosine: Any, factors: Any) -> Any:
-    """From unit rows. `factors` are the row's unit, its inverse norm, and that times out_grad."""
-    return (other - own * cosine) * factors[2] * factors[0]
+    """From unit rows, and the `_factors` of the first."""
+    return (other - own * cosine) * factors[2] * factors[3]
 
 
 @over_vectors
@@ -139,8 +151,7 @@ def _backward(
         at, g = row * length, read(out_grad, row)
         xs, ys = advance(x, at), advance(y, row * y_step)
         x_unit, x_inverse, y_unit, y_inverse, cosine = _measure(xs, ys, length)
-        of_x = x_unit, rounded(x_inverse, x), rounded(g * x_inverse, x)
-        of_y = y_unit, rounded(y_inverse, x), rounded(g * y_inverse, x)
+        of_x, of_y = _factors(x, x_unit, x_inverse, g), _factors(x, y_unit, y_inverse, g)
         sums = advance(y_sums, task * length)
         _write_gradients(
             0,

@@ -13,9 +13,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..activations.functions import silu_of
-from ..runtime.jit import In, Out, WideIn, helper, inlined
+from ..runtime.jit import In, Out, helper, inlined
 from ..vector.loops import BLOCK, PREFETCH_DISTANCE, over_vectors
-from ..vector.simd import Vector, horizontal_sum, load, mask_tail, prefetch, read, rounded, zeros
+from ..vector.simd import horizontal_sum, load, mask_tail, prefetch, read, rounded, zeros
 from ..vector.streaming import store_output
 
 Mode: TypeAlias = tuple[bool, bool]
@@ -58,18 +58,23 @@ def shifted_sums(x: In, start: int, stop: int, shift: Any, unit: Any) -> tuple[f
 
 
 @helper
-def _rescaled_moments(x: In, rows: int, stride: int, length: int) -> tuple[Any, float, float]:
-    """Shift, mean(d) and variance in three passes, scaled so that no square leaves the range."""
-    shift = read(x, 0)
-    peak = np.finfo(shift).tiny
+def _rescaled_moments(
+    x: In, rows: int, stride: int, length: int, epsilon: float
+) -> tuple[Any, float, float, float]:
+    """Shift, mean(d), variance and rstd in three passes, scaled so that no square leaves the range.
+
+    rstd is NaN for a subnormal std, where the mean's own rounding spoils the deviations.
+    """
+    shift = low = high = read(x, 0)
     for row in range(rows):
         for at in range(row * stride, row * stride + length):
-            distance = abs(read(x, at) - shift)
-            if not distance < math.inf:
-                return shift, math.nan, math.nan
-            peak = max(peak, distance)
-    unit = rounded(1 / peak, x)
-    offset = variance = 0.0
+            value = read(x, at)
+            low, high = min(low, value), max(high, value)
+            if value != value or not high - low < math.inf:
+                return shift, math.nan, math.nan, math.nan
+    tiny = np.finfo(shift).tiny
+    unit = rounded(1 / max(high - shift, shift - low, tiny), x)
+    offset = spread = 0.0
     for _ in range(2):
         shift = rounded(shift + offset, x)
         linear = square = 0.0
@@ -77,8 +82,9 @@ def _rescaled_moments(x: In, rows: int, stride: int, length: int) -> tuple[Any, 
             sums = shifted_sums(x, row * stride, row * stride + length, shift, unit)
             linear += sums[0] / (rows * length)
             square += sums[1] / (rows * length)
-        offset, variance = linear / unit, max(square - linear * linear, 0.0) / unit / unit
-    return shift, offset, variance
+        offset, spread = linear / unit, max(square - linear * linear, 0.0)
+    std = math.hypot(math.sqrt(spread) / unit, math.sqrt(epsilon))
+    return shift, offset, spread / unit / unit, 1 / std if std >= tiny else math.nan
 
 
 @inlined
@@ -101,38 +107,24 @@ def finish_moments(
     variance = square - offset * offset
     underflows = variance + epsilon < np.finfo(shift).tiny * 2.0**24
     if underflows or not square <= 4 * variance < math.inf:
-        shift, offset, variance = _rescaled_moments(x, rows, stride, length)
+        shift, offset, variance, rstd = _rescaled_moments(x, rows, stride, length, epsilon)
+    else:
+        rstd = 1 / math.sqrt(variance + epsilon)
     mean = rounded(shift + offset, x)
-    rstd = 1 / math.sqrt(variance + epsilon)
     residual = (np.float64(mean) - shift) - offset
     return mean, rounded(rstd, x), rounded(residual * rstd, x), variance
 
 
-@inlined
-def _store_result(y: Out, at: int, count: int, result: Vector, mode: Mode) -> None:
-    silu, streams = mode
-    store_output(y, at, count, silu_of(result) if silu else result, streams)
-
-
 @over_vectors
 def write_normalized(
-    at: int, count: int, _: None, x: In, y: Out, mean: Any, gain: Any, intercept: Any, mode: Mode
+    at: int, count: int, _: None, x: In, y: Out, group: Any, scale: Any, bias: Any, mode: Mode
 ) -> None:
-    """gain = rstd * scale, and intercept = offset * scale + bias."""
+    """`group` is mean, rstd and offset. rstd * scale may be out of range, so it is not formed."""
+    (mean, rstd, offset), (silu, streams) = group, mode
     centred = load(x, at, count) - load(mean, at, count)
-    result = centred * load(gain, at, count) + load(intercept, at, count)
-    _store_result(y, at, count, result, mode)
-
-
-@over_vectors
-def write_affine(
-    at: int, count: int, _: None, x: In, y: Out, group: Any, scale: WideIn, bias: WideIn, mode: Mode
-) -> None:
-    """The same for a scale and bias that vary along the run. `group` is mean, rstd and offset."""
-    mean, rstd, offset = group
-    xn = (load(x, at, count) - mean) * rstd + offset
+    xn = centred * load(rstd, at, count) + offset
     result = xn * load(scale, at, count) + load(bias, at, count)
-    _store_result(y, at, count, result, mode)
+    store_output(y, at, count, silu_of(result) if silu else result, streams)
 
 
 @over_vectors
@@ -167,4 +159,5 @@ def projection_of(x: In, count: int, e_sum: float, g_sum: float, ge_sum: float) 
     weight = 1 / count
     offset, g_mean = -e_sum * weight, g_sum * weight
     slope = ge_sum * weight + offset * g_mean
-    return offset, (rounded(g_mean + offset * slope, x), rounded(slope, x))
+    overflowed = 0 * rounded(abs(g_sum) + abs(ge_sum), x)  # NaN, since x_grad may be finite
+    return offset, (rounded(g_mean + offset * slope + overflowed, x), rounded(slope, x))

@@ -19,7 +19,7 @@ from ..vector.loops import PREFETCH_DISTANCE, over_vectors, split_range
 from ..vector.scratch import scratch_row
 from ..vector.simd import LANES, advance, horizontal_sum, load, prefetch, rounded, store, zeros
 from ..vector.streaming import should_stream
-from .normalize import finish_moments, shifted_sums, write_affine
+from .normalize import finish_moments, shifted_sums, write_normalized
 from .operands import affine_or_default
 
 
@@ -61,7 +61,7 @@ def _forward(
                 row, 1, 0, length, shift, linear, square, epsilon
             )
             group = mean, rstd, offset
-            write_affine(
+            write_normalized(
                 0, length, None, row, advance(out, at), group, scale, bias, (False, streams)
             )
 

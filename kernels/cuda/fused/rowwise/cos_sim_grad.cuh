@@ -21,7 +21,7 @@ struct CosSimGrad {
 
   struct Result {
     Angle angle;
-    AccT out_grad;
+    AccT out_grad, unit;  // their product is the cotangent
   };
 
   INLINE Inputs<2> open(const ThreadSlice& slice) const {
@@ -34,7 +34,10 @@ struct CosSimGrad {
   }
 
   INLINE Result finish(const Inputs<2>&, const State& state, const ThreadSlice& slice) const {
-    return {Angle(state), load_scalar(out_grad + slice.line)};
+    // A small cotangent is scaled up, so that nothing underflows before a row's unit magnifies it.
+    const AccT cotangent = load_scalar(out_grad + slice.line);
+    const int exponent = min(exponent_of(cotangent) + (sizeof(AccT) == 4 ? 24 : 53), 0);
+    return {Angle(state), cotangent * power_of_two<AccT>(-exponent), power_of_two<AccT>(exponent)};
   }
 
   INLINE bool needs_apply() const { return true; }
@@ -42,9 +45,9 @@ struct CosSimGrad {
   INLINE Terms apply(const Result& row, const Item<2>& item, const ThreadSlice& slice) const {
     const Angle& angle = row.angle;
     const Vector a = item.values[0] * angle.x.unit * angle.x.inverse, b = item.values[1] * angle.y.unit * angle.y.inverse;
-    const Vector of_y = (a - b * angle.cosine) * row.out_grad * angle.y.inverse * angle.y.unit;
+    const Vector of_y = (a - b * angle.cosine) * row.out_grad * angle.y.inverse * angle.y.unit * row.unit;
     const i64 offset = slice.offset(item.position);
-    if (x_grad) store(x_grad + offset, (b - a * angle.cosine) * row.out_grad * angle.x.inverse * angle.x.unit);
+    if (x_grad) store(x_grad + offset, (b - a * angle.cosine) * row.out_grad * angle.x.inverse * angle.x.unit * row.unit);
     if (y_grad) store(y_grad + offset, of_y);
     return {{of_y}};
   }

@@ -23,11 +23,14 @@ struct Norm : NormIO {
     Lanes mean, rstd, offset;
   };
 
+  // Whether epsilon is too small to hide an underflow of the variance.
+  INLINE bool may_underflow() const { return root_epsilon * root_epsilon * inverse_count < 2 * LEAST_NORMAL; }
+
   template <class Tile>
   INLINE State reduce(const Inputs<INPUTS>& row, const Tile& tile, const ThreadSlice&, ThreadGroup group) const {
     Array<AccT, 1> firsts[INPUTS];
     UNROLL for (int n = 0; n < INPUTS; ++n) firsts[n] = load<1>(row.origins[n]);
-    return moments(tile, sum_inputs(firsts), inverse_count, 1, group);
+    return moments(tile, sum_inputs(firsts), inverse_count, 1, may_underflow(), group);
   }
 
   template <class Tile>
@@ -37,7 +40,8 @@ struct Norm : NormIO {
     const Vector first = sum_inputs(firsts);
     int count = 0;
     tile.for_each([&](const auto&) { count += V / LANES; });
-    return moments(tile, generate<LANES>([&](int k) { return first[k]; }), inverse_count, count * inverse_count, thread);
+    const Lanes pivot = generate<LANES>([&](int k) { return first[k]; });
+    return moments(tile, pivot, inverse_count, count * inverse_count, may_underflow(), thread);
   }
 
   INLINE Result finish(const Inputs<INPUTS>&, const State& state, const ThreadSlice& slice) const {
@@ -46,7 +50,8 @@ struct Norm : NormIO {
       const Welford& all = state[k];
       const AccT rounded = all.mean + all.residual, m2 = all.m2 < 0 ? 0 : all.m2;
       result.mean[k] = rounded;
-      result.rstd[k] = inverse_std(m2, root_epsilon) + (m2 - m2);  // NaN, not 0, past the range
+      const AccT rstd = inverse_std(m2, root_epsilon);
+      result.rstd[k] = rstd + nan_if(m2 > 0 && variance_underflows(rstd, inverse_count));
       result.offset[k] = ((rounded - all.mean) - all.residual) * result.rstd[k];
       if (geometry.owns_statistic(slice, k)) {
         if (mean) mean[geometry.statistic(slice, k)] = rounded;

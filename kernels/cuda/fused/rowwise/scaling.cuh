@@ -44,7 +44,16 @@ INLINE AccT inverse_root(const SumOfSquares& squares, AccT root_epsilon) {
   return inverse_sqrt(squares.sum_at(exponent) + root * root) * unit;
 }
 
+// NaN, not 0, for a variance that has overflowed.
 INLINE AccT inverse_std(AccT variance, AccT root_epsilon) {
   const int exponent = exponent_of(variance) >> 1;
-  return inverse_root({variance * power_of_two<AccT>(-2 * exponent), exponent}, root_epsilon);
+  return inverse_root({variance * power_of_two<AccT>(-2 * exponent), exponent}, root_epsilon) + variance * 0;
 }
+
+constexpr AccT LEAST_NORMAL = by_precision<AccT>(0x1p-126, 0x1p-1022);
+
+// True if variance + epsilon is so small that the variance's terms may have underflowed. Then only
+// a constant row is known to be right.
+INLINE bool variance_underflows(AccT rstd, AccT inverse_count) { return rstd * LEAST_NORMAL * rstd > inverse_count; }
+
+INLINE AccT nan_if(bool condition) { return condition ? __uint_as_float(0x7fc00000u) : 0.0f; }

@@ -9,6 +9,12 @@ struct Welford {
   AccT m2;              // their squared deviations from it, summed, over n
 };
 
+// The least m2 of elements that are not all equal, so that an underflow does not pass for equality.
+INLINE AccT at_least_subnormal(AccT m2) {
+  const AccT least = by_precision<AccT>(0x1p-149, 0x1p-1074);
+  return m2 < least ? least : m2;
+}
+
 // An approximate reciprocal is enough, since its error reaches only terms that are corrections.
 INLINE float inverse_weight(float weight) { return fast_reciprocal(weight); }
 INLINE double inverse_weight(double weight) { return 1 / weight; }
@@ -19,8 +25,8 @@ struct WelfordCombine {  // Chan, Golub and LeVeque's update
     if (b.weight == 0) return a;
     const AccT weight = a.weight + b.weight, share = b.weight * inverse_weight(weight);
     const AccT gap = (b.mean - a.mean) + (b.residual - a.residual), shift = a.residual + gap * share;
-    const AccT mean = a.mean + shift;
-    return {weight, mean, shift - (mean - a.mean), a.m2 + b.m2 + gap * a.weight * share * gap};
+    const AccT mean = a.mean + shift, m2 = a.m2 + b.m2 + gap * a.weight * share * gap;
+    return {weight, mean, shift - (mean - a.mean), gap != 0 ? at_least_subnormal(m2) : m2};
   }
 };
 
@@ -33,9 +39,10 @@ INLINE Value sum_inputs(const Value (&values)[INPUTS]) {
 
 // Two passes over registers: the mean, and then the sums about it. The first sums differences
 // from `pivot`, one of the elements, so that equal elements have a variance of exactly 0.
+// With `may_underflow`, a third makes sure that no others do.
 template <int N, class Tile, class Group>
 INLINE Array<Welford, N> moments(const Tile& tile, const Array<AccT, N>& pivot, AccT inverse_count, AccT weight,
-                                 Group group) {
+                                 bool may_underflow, Group group) {
   using Lanes = Array<AccT, N>;
   const AccT inverse = weight == 1 ? 1 : inverse_weight(weight);
   Lanes shift = {};
@@ -49,6 +56,17 @@ INLINE Array<Welford, N> moments(const Tile& tile, const Array<AccT, N>& pivot, 
     accumulate(sums[1], weighted * deviation);
   });
   sums = group.reduce(sums, Lanewise<Sum>());
-  const Lanes residual = sums[0] * inverse, m2 = sums[1] - sums[0] * residual;
+  const Lanes residual = sums[0] * inverse;
+  Lanes m2 = sums[1] - sums[0] * residual;
+
+  if (may_underflow) {
+    Lanes gap = {};
+    tile.for_each([&](const auto& item) {
+      const Vector deviation = sum_inputs(item.values) - mean;
+      accumulate(gap, generate<V>([&](int k) { return fabs(deviation[k]); }));
+    });
+    gap = group.reduce(gap, Lanewise<Sum>());
+    UNROLL for (int k = 0; k < N; ++k) m2[k] = gap[k] > 0 ? at_least_subnormal(m2[k]) : m2[k];
+  }
   return generate<N>([&](int k) { return Welford{weight, mean[k], residual[k], m2[k]}; });
 }

@@ -1,4 +1,7 @@
-"""group_norm and its gradient: picks the loops for the layout, and allocates."""
+"""group_norm and its gradient: picks the loops for the layout, and allocates.
+
+A gradient that comes near the limits of the dtype is left to the reference's scaled formula.
+"""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -9,6 +12,7 @@ import numpy as np
 from placeops.kernels.common import all_zeros
 from placeops.registry import Array, Context, Staged, TensorMeta, compute_dtype
 
+from ....reference import group_norm as scaled
 from ....threads import affordable_tasks, task_count
 from ...runtime.memory import allocator, as_outputs, with_first_output
 from ...vector.folding import folded_width
@@ -18,6 +22,7 @@ from ...vector.streaming import should_stream
 from ..operands import affine_or_default
 from ..partial_sums import reducer
 from . import few_rows, nchw, nhwc
+from .grad_range import check_range
 from .schedule import bind_passes, schedule
 
 _SILU_COST = 8
@@ -124,9 +129,7 @@ def _few_rows_grad(
     write_columns = few_rows.backward.bind(meta.dtype, tasks, True, epsilon)
     new_x_grad = allocator(ctx.outputs.x_grad, meta.dtype)
 
-    def run(
-        x: Array, scale: Array, bias: Array, mean: Array, variance: Array, y_grad: Array
-    ) -> Any:
+    def run(x: Array, scale: Array, mean: Array, variance: Array, y_grad: Array) -> Any:
         x_grad, sums = new_x_grad(), [np.empty(layout.channels, wide) for _ in range(2)]
         arrays = x, y_grad, _expand(scale, 1, layout, meta), mean, variance, x_grad, *sums
         row_terms = np.empty(rows * few_rows.ROW_TERMS, wide)
@@ -137,12 +140,9 @@ def _few_rows_grad(
     return run
 
 
-@Staged
-def group_norm_grad(
-    ctx: Context, x: TensorMeta, *_: Any, groups: int, epsilon: float, data_layout: str
+def _bind_backward(
+    ctx: Context, x: TensorMeta, *, groups: int, epsilon: float, data_layout: str
 ) -> Callable[..., Any]:
-    if x.size == 0:
-        return all_zeros(ctx)
     meta, layout = x, _layout(x, groups, data_layout)
     work = 3 * x.size * x.dtype.itemsize
     if groups == 1 and x.size == x.shape[0] * layout.channels and x.shape[0] <= BLOCK_ROWS:
@@ -155,14 +155,36 @@ def group_norm_grad(
     new_x_grad = allocator(ctx.outputs.x_grad, x.dtype)
     affine_grads = reducer(ctx.outputs[1:], layout.channels, layout.repeats)
 
-    def run(
-        x: Array, scale: Array, bias: Array, mean: Array, variance: Array, y_grad: Array
-    ) -> Any:
+    def run(x: Array, scale: Array, mean: Array, variance: Array, y_grad: Array) -> Any:
         x_grad = new_x_grad()
         sums = np.empty((tasks, 2, layout.channels, layout.repeats))
         saved = np.empty(tasks * (layout.saved_sums + _PADDING))
         recent, scale = np.empty(by_lanes * sums.size, wide), _expand(scale, 1, layout, meta)
         launch(x, y_grad, scale, mean, variance, x_grad, sums, recent, saved)
         return x_grad, *affine_grads(sums)
+
+    return run
+
+
+@Staged
+def group_norm_grad(ctx: Context, x: TensorMeta, *_: Any, **attrs: Any) -> Callable[..., Any]:
+    if x.size == 0:
+        return all_zeros(ctx)
+    meta, channels = x, x.shape[1 if attrs["data_layout"] == "NCHW" else -1]
+    check, backward = (
+        check_range.bind(x.dtype, 1, attrs["epsilon"]),
+        _bind_backward(ctx, x, **attrs),
+    )
+
+    def run(
+        x: Array, scale: Array, bias: Array, mean: Array, variance: Array, y_grad: Array
+    ) -> Any:
+        scale, in_range = affine_or_default(scale, 1, channels, meta.dtype), np.empty(1)
+        check(variance, scale, y_grad, in_range)
+        if in_range[0]:
+            return backward(x, scale, mean, variance, y_grad)
+        x, y_grad = x.reshape(meta.shape), y_grad.reshape(meta.shape)  # layer_norm's are not
+        saved = mean.reshape(len(x), -1), variance.reshape(len(x), -1)
+        return scaled.group_norm_grad(ctx, x, scale.ravel(), None, *saved, y_grad, **attrs)
 
     return run

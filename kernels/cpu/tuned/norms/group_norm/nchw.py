@@ -38,7 +38,6 @@ from ..normalize import (
     projection_of,
     sample_shift,
     shifted_sums,
-    write_affine,
     write_gradient,
     write_normalized,
 )
@@ -51,14 +50,12 @@ def _write(
 ) -> None:
     scale, bias = affine
     if span == 1:
-        write_affine(start, stop, None, x, y, group, scale, bias, mode)
+        write_normalized(start, stop, None, x, y, group, scale, bias, mode)
         return
-    mean, rstd, offset = group
     k = start // span if start else 0
     while start < stop:
-        end, factor = min((k + 1) * span, stop), read(scale, k)
-        gain, intercept = rstd * factor, offset * factor + read(bias, k)
-        write_normalized(start, end, None, x, y, mean, gain, intercept, mode)
+        end = min((k + 1) * span, stop)
+        write_normalized(start, end, None, x, y, group, read(scale, k), read(bias, k), mode)
         start, k = end, k + 1
 
 

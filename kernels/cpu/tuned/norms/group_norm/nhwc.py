@@ -13,7 +13,7 @@ from typing import Any
 from ...runtime.jit import In, Out, Sums, WideIn, WideOut, helper, inlined
 from ...runtime.thread_pool import Tasks
 from ...vector.folding import fold, repeat
-from ...vector.loops import accumulate, over_vectors, split_range
+from ...vector.loops import accumulate, copy, over_vectors, split_range
 from ...vector.scratch import scratch_row
 from ...vector.simd import (
     LANES,
@@ -22,11 +22,9 @@ from ...vector.simd import (
     load,
     mask_tail,
     prefetch,
-    read,
     rounded,
     store,
     widen,
-    write,
     zeros,
 )
 from ..normalize import (
@@ -63,13 +61,12 @@ def _group_sum(row: Sums, group: int, size: int, weights: Any) -> Any:
 
 
 @over_vectors
-def _fold_affine(
-    at: int, count: int, _: None, rstds: WideOut, offsets: WideOut, scale: WideIn, bias: WideIn
+def _fold_offsets(
+    at: int, count: int, _: None, offsets: WideOut, scale: WideIn, bias: WideIn
 ) -> None:
-    """Turn the two into the gains and intercepts of `write_normalized`."""
-    factor = load(scale, at, count)
-    store(rstds, at, count, load(rstds, at, count) * factor)
-    store(offsets, at, count, load(offsets, at, count) * factor + load(bias, at, count))
+    """Turn the offsets into biases, which leaves `write_normalized` one row fewer to load."""
+    scaled = load(offsets, at, count) * load(scale, at, count)
+    store(offsets, at, count, scaled + load(bias, at, count))
 
 
 @inlined
@@ -114,12 +111,13 @@ def _shifted_sums(x: In, start: int, stop: int, channels: int, shifts: WideOut, 
 
 
 @helper
-def _write(x: In, y: Out, start: int, stop: int, rows: Any, mode: Mode) -> None:
-    means, gains, intercepts = rows
+def _write(x: In, y: Out, start: int, stop: int, rows: Any, scales: WideOut, mode: Mode) -> None:
+    means, rstds, intercepts = rows
+    group = means, rstds, rounded(-0.0, x)
     while start < stop:
         width = min(means.size, stop - start)
         run, out = advance(x, start), advance(y, start)
-        write_normalized(0, width, None, run, out, means, gains, intercepts, mode)
+        write_normalized(0, width, None, run, out, group, scales, intercepts, mode)
         start += width
 
 
@@ -155,7 +153,10 @@ def forward(
     length, size = x.size // samples, channels // groups
     positions = length // channels
     shifts, centres = scratch_row(width, scale.dtype), scratch_row(width, scale.dtype)
-    gains, intercepts = scratch_row(width, scale.dtype), scratch_row(width, scale.dtype)
+    rstds, intercepts = scratch_row(width, scale.dtype), scratch_row(width, scale.dtype)
+    scales = scratch_row(width, scale.dtype)
+    copy(0, channels, None, scale, scales)
+    repeat(scales, channels)
     linears, squares = scratch_row(width, partials.dtype), scratch_row(width, partials.dtype)
     first, last, part = task_range(task, tasks, samples, parts)
     start, stop = _rows_of_part(length, width, part, parts)
@@ -185,14 +186,14 @@ def forward(
             if part == 0 and means.size:
                 means[unit * groups + group], variances[unit * groups + group] = mean, variance
             _spread(centres, group, size, mean)
-            _spread(gains, group, size, rstd)
+            _spread(rstds, group, size, rstd)
             _spread(intercepts, group, size, offset)
         if writes and y.size:
-            _fold_affine(0, channels, None, gains, intercepts, scale, bias)
-            rows = centres, gains, intercepts
+            _fold_offsets(0, channels, None, intercepts, scale, bias)
+            rows = centres, rstds, intercepts
             for row in rows:
                 repeat(row, channels)
-            _write(sample, advance(y, unit * length), start, stop, rows, (silu, streams))
+            _write(sample, advance(y, unit * length), start, stop, rows, scales, (silu, streams))
 
 
 @over_vectors
@@ -292,13 +293,13 @@ def backward(
     length, size = x.size // samples, channels // groups
     saved = scratch_row(width, scale.dtype), scratch_row(width, scale.dtype)
     projections = scratch_row(width, scale.dtype), scratch_row(width, scale.dtype)
-    scales, offsets = scratch_row(width, scale.dtype), scratch_row(channels, partials.dtype)
+    scales = scratch_row(width, scale.dtype)
+    copy(0, channels, None, scale, scales)
+    repeat(scales, channels)
+    offsets = scratch_row(channels, partials.dtype)
     es, dys = scratch_row(width, partials.dtype), scratch_row(width, partials.dtype)
     dyes = scratch_row(width, partials.dtype)
     columns = es, dys, dyes
-    for at in range(channels):
-        write(scales, at, read(scale, at))
-    repeat(scales, channels)
     first, last, part = task_range(task, tasks, samples, parts)
     start, stop = _rows_of_part(length, width, part, parts)
     own = advance(affine_grads, 2 * channels * task)

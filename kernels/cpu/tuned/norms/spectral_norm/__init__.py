@@ -94,7 +94,7 @@ def spectral_norm_grad(
 
     def run(weight: Array, u: Array, v: Array, out_grad: Array) -> Array:
         u_out, v_out, sigma, dot = iterate(weight, u, v, out_grad)
-        underflowed = abs(dot) < largest**-0.75 and out_grad.any()
+        underflowed = abs(dot) < largest**-0.6 and out_grad.any()
         if underflowed or not abs(dot / sigma) < math.sqrt(largest):
             return scaled.spectral_norm_grad(ctx, weight, u, v, out_grad, **attrs)
         weight_grad, vectors = new_grad(), (u_out, v_out) if inner > 1 else (v_out, u_out)

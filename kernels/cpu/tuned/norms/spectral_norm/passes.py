@@ -205,9 +205,12 @@ def update_vectors(
             write(v, k, read(t, k) * v_factor)
         for k in range(height):
             write(u, k, read(partials, k) * u_factor)
-        sigma = (p_norm * u_factor) * (p_norm * v_factor)
+        u_norm, v_norm = p_norm * u_factor, t_norm * v_factor
+        sigma = u_norm * (p_norm * v_factor)
     else:
+        u_norm, v_norm = math.sqrt(_dot(u, u, height)), math.sqrt(_dot(v, v, v.size))
         sigma = _dot(t, v, t.size)
+    in_range &= 2.0**-12 < u_norm < 2.0**12 and 2.0**-12 < v_norm < 2.0**12
     results[0] = sigma if in_range and 1 / bound < abs(sigma) < bound else math.nan
     results[1] = partials[height]
 
