@@ -14,7 +14,7 @@ from .inference import Inferred, name_in_errors, wanted_outputs, with_outputs
 from .meta import TensorMeta
 from .ops import get_op
 from .preview import check_call
-from .saved import Fingerprint, copy_on_device, fingerprint
+from .saved import Fingerprint, device_copy, fingerprint
 from .schema import OpDef, Output, result_type
 from .symbolic import Symbolic, recorder_of
 
@@ -44,13 +44,13 @@ def vjp(
             call, given = check_call(definition, inputs, arguments)
             arrays = list(given)
         else:
-            plan, given = prepare(definition, inputs, arguments, place, None, variant, fallback)
+            plan, passed = prepare(definition, inputs, arguments, place, None, variant, fallback)
             call, place = plan.call, plan.place
-            given += (None,) * (len(call.inputs) - len(given))
+            given = [*passed, *[None] * (len(call.inputs) - len(passed))]
             arrays = [_on(plan.ctx.place, array) for array in given]  # once, for both directions
         shown = with_outputs(call, outputs).outputs
-    forward, options = call.op, {"place": place, "variant": variant, "fallback": fallback}
-    pullback = Pullback(call, options)
+    options: dict[str, Any] = {"place": place, "variant": variant, "fallback": fallback}
+    forward, pullback = call.op, Pullback(call, options)
     visible = [name for name, meta in zip(forward.output_names, shown, strict=True) if meta]
     computed = [x for x in forward.output_names if x in visible or x in pullback.reads]
     results = forward.unpack(run_op(forward, *arrays, outputs=computed, **options, **call.attrs))
@@ -99,16 +99,17 @@ class Pullback:
 
     def save(self, known: Mapping[str, Any], callers: Mapping[str, Any]) -> None:
         """Keeps what a gradient may read. `callers` has the arrays that the caller can change."""
-        named = self.options["place"] and parse_place(self.options["place"])
+        place = self.options["place"]
+        named = parse_place(place) if isinstance(place, str) else place
         for name, array in known.items():
             if name not in self.reads:
                 array = self._metas.get(name)
             elif array is None or isinstance(array, Symbolic):
                 pass
+            elif array is callers[name] and (copy := device_copy(array, named)) is not None:
+                array = copy
             elif found := fingerprint(array):
                 self._fingerprints[name] = found
-            elif array is callers[name]:
-                array = copy_on_device(array, named)
             self.known[name] = array
 
     def __call__(

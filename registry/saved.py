@@ -14,6 +14,7 @@ from .meta import Array
 from .ops import get_op
 from .table import variants
 
+_CAST = "placeops::cast"
 _WHOLE_BYTES = 2**20
 _SAMPLES = 4096
 """A larger array is sampled, since reading all of it would take nearly as long as its grad op."""
@@ -35,12 +36,12 @@ def fingerprint(array: Array) -> Fingerprint | None:
     return None if host is None else Fingerprint(host, bytearray(_bytes_of(host)))
 
 
-def copy_on_device(array: Array, named: Place | None) -> Array:
-    """A copy by the device's own cast. Without one it is the array, which nothing can guard."""
-    place, cast = locate(array, named), get_op("placeops::cast")
-    if place is None or not variants(cast, place.device, array.dtype.name):
-        return array
-    return run_op(cast, array, dtype=array.dtype.name, place=place)
+def device_copy(array: Array, named: Place | None) -> Array | None:
+    """A copy by the device's own cast. None on the host, or if the device has no cast."""
+    place = locate(array, named) or HOST
+    if place == HOST or not variants(get_op(_CAST), place.device, array.dtype.name):
+        return None
+    return run_op(_CAST, array, dtype=array.dtype.name, place=place)
 
 
 def _bytes_of(array: NDArray[Any]) -> memoryview:

@@ -128,8 +128,8 @@ def _candidates(module: Any) -> Iterator[Form]:
         return
     shape = tuple(module.weight.shape)
     for name in (x for x in _EPSILON_NAMES if getattr(module, x, None) is not None):
-        common = {"eps": float(getattr(module, name))}
-        common |= {} if "bias" in parameters else dict.fromkeys(["bias"])
+        common: dict[str, Any] = {"eps": float(getattr(module, name))}
+        common |= {} if "bias" in parameters else {"bias": None}
         row = common | {"normalized_shape": shape, "elementwise_affine": True}
         yield from (Form(kind, row, name) for kind in (nn.LayerNorm, nn.RMSNorm))
         if hasattr(module, "num_groups"):
