@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from .arrays import locate
 from .backends import HOST, Place, get_backend
 from .dispatch import run_op
+from .dtypes import as_dtype
 from .meta import Array
 from .ops import get_op
 from .table import variants
 
-_CAST = "placeops::cast"
 _WHOLE_BYTES = 2**20
 _SAMPLES = 4096
 """A larger array is sampled, since reading all of it would take nearly as long as its grad op."""
@@ -39,9 +39,11 @@ def fingerprint(array: Array) -> Fingerprint | None:
 def device_copy(array: Array, named: Place | None) -> Array | None:
     """A copy by the device's own cast. None on the host, or if the device has no cast."""
     place = locate(array, named) or HOST
-    if place == HOST or not variants(get_op(_CAST), place.device, array.dtype.name):
+    if place == HOST:
         return None
-    return run_op(_CAST, array, dtype=array.dtype.name, place=place)
+    cast, dtype = get_op("placeops::cast"), as_dtype(array.dtype).name
+    has_cast = variants(cast, place.device, dtype)
+    return run_op(cast, array, dtype=dtype, place=place) if has_cast else None
 
 
 def _bytes_of(array: NDArray[Any]) -> memoryview:
