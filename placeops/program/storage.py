@@ -91,7 +91,3 @@ def _libc() -> ctypes.CDLL:
     libc.mmap.restype = ctypes.c_void_p
     libc.munmap.argtypes, libc.madvise.argtypes = span, (*span, ctypes.c_int)
     return libc
-
-
-class WeightStore:
-    keep = staticmethod(mapped)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto, numpy_helper
 
-from placeops.program.storage import WeightStore
+from placeops.program.storage import mapped
 from placeops.registry import DType, NotFoundError, as_dtype, require, require_host_memory
 from placeops.registry.internal import brief
 
@@ -31,7 +31,6 @@ def dtype_of(code: int) -> DType:
 class TensorReader:
     def __init__(self, folder: Path) -> None:
         self._folder = Path(os.path.realpath(folder))
-        self._store = WeightStore()
         self._shared: dict[tuple[Any, ...], NDArray[Any]] = {}
         self._bytes_read: dict[tuple[int, int], int] = {}
         self._digests: dict[Path, str] = {}
@@ -108,4 +107,4 @@ class TensorReader:
 
     def _keep(self, array: NDArray[Any]) -> NDArray[Any]:
         """Store a weight. Bools are normalized, because kernels take them to be 0 or 1."""
-        return self._store.keep(array.view(np.uint8) != 0 if array.dtype == bool else array)
+        return mapped(array.view(np.uint8) != 0 if array.dtype == bool else array)

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from placeops.program.storage import WeightStore
+from placeops.program.storage import mapped
 from placeops.registry import InvalidArgumentError, OutOfMemoryError, TensorMeta, require
 
 from ..graph import text
@@ -44,8 +44,9 @@ def read_weights(path: Path, parameters: Mapping[str, TensorMeta]) -> dict[str, 
             not extra,
             f"the weights file has {extra:,} bytes after the last parameter.\n{_MISMATCH}",
         )
-        keep = WeightStore().keep
-        return {name: keep(_array(file, at, name, parameters[name])) for name, at in starts.items()}
+        return {
+            name: mapped(_array(file, at, name, parameters[name])) for name, at in starts.items()
+        }
 
 
 def _check_record(file: BinaryIO, name: str, meta: TensorMeta) -> None:
