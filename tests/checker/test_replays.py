@@ -88,6 +88,12 @@ def test_a_weight_that_is_packed_wrongly():
     assert "with y constant" in failure.message
 
 
+def test_a_compiler_that_assumes_finite_values():
+    register("compile_program", lambda: np.nan_to_num)
+    report = check_backend("toy", ["exp"], ["float32"], quick=True)
+    assert {each.check for each in report.failures} == {"replay"}
+
+
 def test_such_a_failure_is_saved(tmp_path):
     register("fuse_steps", slightly_off)
     report = check_backend("toy", cases=["silu/float32/*/matrix"], save_to=tmp_path)

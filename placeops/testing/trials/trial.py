@@ -154,6 +154,11 @@ class Trial:
         call = check_call(sample.op, (), {**sample.inputs, **sample.attrs})[0]
         return select(call, self._target.device, self.variant).kernel is not None
 
+    def _is_picked(self, sample: Sample) -> bool:
+        call = check_call(sample.op, (), {**sample.inputs, **sample.attrs})[0]
+        kernel = select(call, self._target.device, None).kernel
+        return kernel is not None and kernel.name == self.variant
+
     def _kernel(self, sample: Sample) -> Kernel | None:
         kernels = variants(sample.op.generic or sample.op, self._target.device, sample.dtype.name)
         return next((each for each in kernels if each.name == self.variant), None)
@@ -212,8 +217,8 @@ class Trial:
         overlaps = is_midsized and size >= _RACING_ELEMENTS and self.variant != "composite"
         if (kind == "ordinary" or overlaps) and get_backend(self._target.device).allows_threads:
             self._in_two_threads(oracle, outputs, other_outputs)
-        # cpu's replay is the library's own, so a few cases will do.
-        if self._target != HOST or kind in (*SMOOTH, RECORDED):
+        # A few cases will do for cpu's own replay, and for a variant that no Program would pick.
+        if kind in (*SMOOTH, RECORDED) or (self._target != HOST and self._is_picked(sample)):
             self._replayed(passed, kind)
         return ratio
 

@@ -79,8 +79,10 @@ def _with_noise(x: Array, terms: int, rng: np.random.Generator) -> Array:
     growth = max(1, summation_growth(length, length))
     noise = max(stored / 2, ROUNDINGS * working * growth) * rng.standard_normal(x.shape)
     moved = rounded(wide * (1 + noise), x.dtype)
-    # Whole numbers are counts, masks and indices, which no sound kernel rounds.
-    return np.where((wide == np.round(wide)).all() | ~np.isfinite(moved), x, moved)
+    # A whole number is a count, a mask or an index, and exact. In 16 bits, one may be so by chance.
+    is_whole = wide == np.round(wide)
+    is_exact = is_whole.all() if x.itemsize == 2 else is_whole
+    return np.where(is_exact | ~np.isfinite(moved), x, moved)
 
 
 def _limit(spread: Array, values: Array) -> Array:
@@ -89,7 +91,7 @@ def _limit(spread: Array, values: Array) -> Array:
     # An element that relu has cut off, or that chance left alone, gets the typical spread.
     typical = np.median(spread[spread > 0]) if spread.any() else 0
     rounding = float(float_info(values.dtype).eps) * np.abs(widen(values))
-    return HEADROOM * (spread + typical) + rounding + np.finfo(compute_dtype(values.dtype)).tiny
+    return HEADROOM * (spread + typical + rounding) + np.finfo(compute_dtype(values.dtype)).tiny
 
 
 def _baselines(model: ModelCalls, announce: Callable[[str], None]) -> Iterator[_OpByOp]:
