@@ -1,7 +1,7 @@
 """What the sliding-window ops share: attributes, geometry, and windows as gathers of a Tensor."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,6 +13,7 @@ from placeops.registry import (
     ChoiceAttr,
     IntListAttr,
     InvalidArgumentError,
+    OpDef,
     Shape,
     TensorMeta,
     require,
@@ -102,6 +103,12 @@ class Window(NamedTuple):
         taps, out_index = (np.arange(n, dtype=np.int64) for n in (self.kernel, self.out_size))
         at = taps[:, None] * self.dilation + out_index * self.stride - self.before
         return np.where((at >= 0) & (at < self.size), at, self.size)
+
+
+def migrated_attrs(op: OpDef, attrs: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored call's attributes. In files of version 1, SAME padding sets the dilations to 1."""
+    is_ignored = op.opset and "dilations" in attrs and attrs.get("padding_algorithm") == "SAME"
+    return {**attrs, "dilations": (1, 1)} if is_ignored else dict(attrs)
 
 
 def windows_of(

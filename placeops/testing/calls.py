@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from placeops.opdefs.common.windows import migrated_attrs
 from placeops.registry import (
     Array,
     InvalidArgumentError,
@@ -158,7 +159,8 @@ def _checked(entry: Any) -> Inferred:
         all(count <= len(metas) + MAX_CALLS for count in entry["lengths"].values()),
         "a list is too long.",
     )
-    return check_call(find_op(entry["op"], entry["lengths"]), (), metas | entry["attrs"])[0]
+    op = find_op(entry["op"], entry["lengths"])
+    return check_call(op, (), metas | migrated_attrs(op, entry["attrs"]))[0]
 
 
 def list_calls(path: str | os.PathLike[str]) -> list[Inferred]:

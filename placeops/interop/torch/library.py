@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from placeops.opdefs.common.windows import migrated_attrs
 from placeops.registry import (
     Attr,
     BoolAttr,
@@ -63,6 +64,8 @@ def call_from(op: OpDef, keywords: Mapping[str, Any]) -> Call:
             if (value := keywords.get(attr.name)) is not None:
                 attrs[attr.name] = attr.check(value if _type_of(attr) else json.loads(value))
         shown = shown_outputs(op, None if names is None else [*filter(None, names.split(","))])
+    if names is not None:  # as in a saved program, where `run_op` wrote the keywords
+        attrs = migrated_attrs(op, attrs)
     options = {name: keywords.get(name) for name in OPTIONS}
     return Call(op, attrs, options, [name for name in op.output_names if name in shown])
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from placeops.opdefs.common.windows import migrated_attrs
 from placeops.registry import InvalidArgumentError, as_dtype, is_bfloat16, reason_of
 from placeops.registry.internal import find_op
 
@@ -97,6 +98,7 @@ def load_case(path: str | os.PathLike[str]) -> SavedCase:
         return {key.removeprefix(group): x for key, x in arrays.items() if key.startswith(group)}
 
     op = find_op(name, lengths)
+    attrs = attrs if about["kind"] == "invalid" else migrated_attrs(op, attrs)
     origin = (
         Sample(op.forward, inputs("origin/"), attrs) if op.forward and inputs("origin/") else None
     )
