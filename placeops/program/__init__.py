@@ -6,14 +6,14 @@ one from another; `fusion` fits one to a place, and `replay` runs it. `composite
 from outside, and `liveness` says when a value's memory is free.
 """
 
-from placeops.registry.internal import Composite
+from placeops.registry.internal import Composite, Pullback
 
-from . import pullback  # noqa: F401 - it completes `vjp`
 from .capture import capture
 from .composite import TracedComposite
 from .gradient import value_and_grad
 from .ir import Instruction, Program
 from .liveness import Liveness
+from .pullback import run_backward_program
 from .replay import Step
 from .storage import page_out
 from .tensor import Tensor
@@ -30,3 +30,4 @@ __all__ = [
 ]
 
 Composite.traced = TracedComposite
+Pullback.run_program = run_backward_program

@@ -6,7 +6,6 @@ from typing import Any
 from placeops.registry import Array
 from placeops.registry.internal import (
     Inferred,
-    Pullback,
     parse_place,
     plan_cache,
     preparation,
@@ -77,6 +76,3 @@ def run_backward_program(
     ready = [fit(x) if (fit := preparation(x, place, named=place)) else x for x in arrays]
     replay = Replay(with_own_outputs(program, [False] * len(wrt)), place, once=True)
     return dict(zip(wrt, replay(ready), strict=True))
-
-
-Pullback.run_program = run_backward_program

@@ -122,7 +122,8 @@ class Reachable:
             if not _is_library(base.__module__)
             for name in vars(base).keys() & names
         }
-        for name in (own.keys() & names) | inherited.keys():  # the instance may come to hide these
+        # The instance may come to hide what it inherits, except from Python's own look-ups.
+        for name in (own.keys() & names) | (inherited.keys() - _IMPLICIT_NAMES):
             if isinstance(slot := inherited.get(name), types.MemberDescriptorType):
                 yield from self._follow(x, name, slot.__get__, x)
             else:

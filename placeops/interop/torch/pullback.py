@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from placeops.program import Program
+from placeops.program import Liveness, Program
 from placeops.program.pullback import backward_program
 from placeops.registry import Array, TensorMeta, is_bfloat16, run_op
 from placeops.registry.internal import infer, with_outputs
@@ -23,14 +23,14 @@ def _evaluated(apply: Callable[..., Tensors], program: Program, inputs: Sequence
     device = inputs[-1].device
     values: dict[int | None, Any] = {k: as_tensor(x, device) for k, x in program.constants.items()}
     values |= dict(zip(program.inputs, inputs, strict=True))
-    last_use = {x: each for each in program.instructions for x in each.inputs}
+    liveness = Liveness(program.instructions, program.outputs)
 
     def operand(value: int | None, is_read: bool) -> Any:
         if value is None or is_read:
             return None if value is None else values[value]
         return stand_in(program.metas[value].shape, torch_dtype(program.metas[value].dtype), device)
 
-    for each in program.instructions:
+    for each, dead in zip(program.instructions, liveness.dead(), strict=True):
         op, options = each.op, {k: v and str(v) for k, v in each.options().items()}
         if op.inputs:
             wanted = [
@@ -43,9 +43,8 @@ def _evaluated(apply: Callable[..., Tensors], program: Program, inputs: Sequence
         else:
             results = [as_tensor(x, device) for x in op.unpack(run_op(op, **each.attrs)).values()]
         values |= dict(zip(each.outputs, results, strict=True))
-        for value in each.inputs:
-            if last_use[value] is each and value not in program.outputs:
-                values.pop(value, None)
+        for value in dead:
+            values.pop(value, None)  # one that is read only for its shape may never have been made
     return [None if value is None else values[value] for value in program.outputs]
 
 

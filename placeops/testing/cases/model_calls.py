@@ -11,6 +11,7 @@ import numpy as np
 from placeops.models import Model, load
 from placeops.models.inputs import seeded_inputs
 from placeops.models.model import needs_of
+from placeops.program import Liveness
 from placeops.registry import Array, Kernel, is_inexact, rounded, to_numpy
 from placeops.registry.internal import select
 
@@ -85,13 +86,13 @@ class ModelCalls:
         program = self._program
         values |= dict(program.constants.items())
         values |= dict(zip(program.inputs, given.values(), strict=True))
-        last_use = {x: k for k, each in enumerate(program.instructions) for x in each.reads()}
-        for position, each in enumerate(program.instructions):
+        liveness = Liveness(program.instructions, program.outputs)
+        for each, dead in zip(program.instructions, liveness.dead(), strict=True):
             pairs = zip(each.op.input_names, each.inputs, strict=True)
             inputs = {name: values[x] for name, x in pairs if x is not None}
             yield (sample := Sample(each.op, inputs, each.attrs))
             values |= dict(zip(each.outputs, run(sample).values(), strict=True))
-            for value in {x for x in each.reads() if last_use[x] == position} - {*program.outputs}:
+            for value in dead:
                 del values[value]
 
     def outputs(self, inputs: Mapping[str, Array], run: Run) -> dict[str, Array]:
