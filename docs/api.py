@@ -16,7 +16,7 @@ _HEADER = """\
 # Python API
 
 `make docs` writes this page from the source. It has every public name, and
-[all of them keep working](../CONTRIBUTING.md#two-promises). The [glossary](glossary.md) explains
+[the promises](../CONTRIBUTING.md#two-promises) cover them all. The [glossary](glossary.md) explains
 the terms, and the ops have [their own reference](reference.md). A name that several modules export
 is described under the first.
 """

@@ -8,7 +8,7 @@ import placeops
 from docs import api, generate
 from tests.support import ROOT, run_python
 
-FILES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+FILES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 PAGES = {page.name: page for page in FILES}
 TEXTS = {name: page.read_text(encoding="utf-8") for name, page in PAGES.items()}
 WITH_PEERS = ("torch.md",)  # tests/torch_layer runs these
