@@ -359,6 +359,24 @@ def test_at_the_ends_of_the_range(place, name, x, y_grad, scale, epsilon):
         judge_case(name, Sized([x, y_grad, scale], epsilon), place=place, variant=variant)
 
 
+@pytest.mark.thorough_on(emulator.PLACE, "npu-opencl")
+@pytest.mark.parametrize(
+    ("weight", "u", "v", "attrs", "expected"),
+    [
+        pytest.param([1e30, 1e-20], [0, 1], [1, 0], {"eps": 0}, [np.inf, 1], id="a lost term"),
+        pytest.param([0, 1], [1e30, 1e-30], [1e30, 1], {"power_iters": 0}, [0, 1e30], id="in u"),
+        pytest.param([1e-35, 0], [1, 0], [1, 0], {}, [np.inf, 0], id="eps shrinks u to nothing"),
+        pytest.param([1e-20, 0], [1, 0], [1, 0], {"power_iters": 5}, [np.inf, 0], id="by rounds"),
+    ],
+)
+def test_spectral_norm_of_a_diagonal(place, weight, u, v, attrs, expected):
+    inputs = np.diag(np.float32(weight)), np.float32(u), np.float32(v)
+    for variant in variants(place, "spectral_norm", "float32"):
+        out = run_op("spectral_norm", *inputs, **attrs, place=place, variant=variant).out
+        diagonal = to_numpy(out).diagonal()
+        assert np.isnan(diagonal).all() or np.allclose(diagonal, expected, atol=0), variant
+
+
 @pytest.mark.parametrize(("size", "epsilon"), [(1e20, 1e-5), (1e37, 1e-5), (1e-30, 0)])
 def test_cpu_needs_no_saved_variance(size, epsilon):
     draws = Sized([size, 1, 1], epsilon)

@@ -12,6 +12,7 @@ from placeops.kernels.common import all_zeros
 from placeops.registry import Array, Context, Staged, TensorMeta
 
 from ...threads import affordable_tasks, task_count
+from ..norms.normalize import largest_magnitude
 from ..norms.partial_sums import reducer
 from ..runtime.jit import In, Out, Sums, helper, inlined
 from ..runtime.memory import allocator, with_output
@@ -19,10 +20,8 @@ from ..runtime.thread_pool import Tasks
 from ..vector.loops import BLOCK, PREFETCH_DISTANCE, accumulate, over_vectors, split_range
 from ..vector.simd import (
     advance,
-    horizontal_max,
     horizontal_sum,
     load,
-    maximum,
     prefetch,
     read,
     rounded,
@@ -54,16 +53,11 @@ def _products(x: In, y: In, length: int, x_unit: Any, y_unit: Any) -> tuple[floa
     return xx, yy, xy
 
 
-@over_vectors
-def _running_max(at: int, count: int, peaks: Any, x: In) -> Any:
-    return maximum(peaks, abs(load(x, at, count)))
-
-
 @helper
 def _unit(x: In, length: int) -> Any:
     """A normal power of two that brings the row's largest magnitude near 1."""
     limit = -np.finfo(rounded(0, x)).minexp
-    exponent = math.frexp(horizontal_max(_running_max(0, length, zeros(x), x)))[1]
+    exponent = math.frexp(largest_magnitude(x, length))[1]
     return rounded(math.ldexp(1.0, -max(-limit, min(limit, exponent))), x)
 
 

@@ -15,7 +15,17 @@ import numpy as np
 from ..activations.functions import silu_of
 from ..runtime.jit import In, Out, helper, inlined
 from ..vector.loops import BLOCK, PREFETCH_DISTANCE, over_vectors
-from ..vector.simd import horizontal_sum, load, mask_tail, prefetch, read, rounded, zeros
+from ..vector.simd import (
+    horizontal_max,
+    horizontal_sum,
+    load,
+    mask_tail,
+    maximum,
+    prefetch,
+    read,
+    rounded,
+    zeros,
+)
 from ..vector.streaming import store_output
 
 Mode: TypeAlias = tuple[bool, bool]
@@ -36,6 +46,16 @@ def sample_shift(x: In, rows: int, stride: int, length: int) -> Any:
         at = (_SAMPLE_ROWS[k] * rows >> 16) * stride + (_SAMPLE_COLUMNS[k] * length >> 16)
         offsets += read(x, at) - first
     return first + offsets * rounded(1 / _SAMPLES, x)
+
+
+@over_vectors
+def _running_max(at: int, count: int, peaks: Any, x: In) -> Any:
+    return maximum(peaks, abs(load(x, at, count)))
+
+
+@inlined
+def largest_magnitude(x: In, length: int) -> Any:
+    return horizontal_max(_running_max(0, length, zeros(x), x))
 
 
 @over_vectors

@@ -49,13 +49,24 @@ struct NormGrad {
   // Up to this rstd, an error of half the least subnormal stays below the least normal number.
   static constexpr AccT HARMLESS_RSTD = 0x1p20;
 
-  // Past it, NaN for each element at which the variance or g may have lost what matters, and else 0.
-  INLINE Vector underflows(const Row& row, const Item<2>& item, const Vector& weights) const {
-    return generate<V>([&](int k) {
-      const AccT x = item.values[0][k], dy = item.values[1][k], rstd = row.rstd[k % LANES];
-      const bool in_variance = CENTERED && x != row.mean[k % LANES] && variance_underflows(rstd, inverse_count);
-      const bool in_g = dy != 0 && weights[k] != 0 && fabs(dy * weights[k]) * inverse_count < LEAST_NORMAL;
-      return nan_if(in_variance || (in_g && rstd > HARMLESS_RSTD));
+  // Past it, NaN for each lane in which the variance or g may have lost what matters, and else 0.
+  // It loads the tile again, a vector at a time, so that it takes no registers from the usual path.
+  template <int ITEMS>
+  INLINE Lanes nan_if_underflowed(const Row& row, const Tile<ITEMS, 2>& tile, const ThreadSlice& slice) const {
+    unsigned varies = 0, has_tiny_g = 0;  // a bit for each lane
+#pragma unroll 1
+    for (int i = 0; i < ITEMS && tile.has(i); ++i) {
+      const i64 position = tile.first + i * tile.step, at = position * slice.pitch;
+      const Vector x = load<V>(row.origins[0] + at), dy = load<V>(row.origins[1] + at);
+      const Vector weights = filled<V>(AccT(1)) * geometry.weights(scale, 1, slice, position);
+      UNROLL for (int k = 0; k < V; ++k) {
+        varies |= (CENTERED && x[k] != row.mean[k % LANES]) << k % LANES;
+        has_tiny_g |= (dy[k] != 0 && weights[k] != 0 && fabs(dy[k] * weights[k]) * inverse_count < LEAST_NORMAL) << k % LANES;
+      }
+    }
+    return generate<LANES>([&](int k) {
+      return nan_if((varies >> k & 1 && variance_underflows(row.rstd[k], inverse_count)) ||
+                    (has_tiny_g >> k & 1 && row.rstd[k] > HARMLESS_RSTD));
     });
   }
 
@@ -69,10 +80,8 @@ struct NormGrad {
       accumulate(product_sum, g * e);
     });
     if (fold<1>(row.rstd, Max())[0] > HARMLESS_RSTD) {
-      tile.for_each([&](const Item<2>& item) {
-        const Vector weights = filled<V>(AccT(1)) * geometry.weights(scale, 1, slice, item.position);
-        accumulate(CENTERED ? e_sum : product_sum, underflows(row, item, weights));
-      });
+      Lanes& sum = CENTERED ? e_sum : product_sum;
+      sum = sum + nan_if_underflowed(row, tile, slice);
     }
     if (!CENTERED) return {{{{0, 0, group.reduce(product_sum[0], Sum())}}}};
     return group.reduce(generate<LANES>([&](int k) { return Array<AccT, 3>{{e_sum[k], g_sum[k], product_sum[k]}}; }),

@@ -9,6 +9,7 @@ import numpy as np
 from ...runtime.jit import In, Sums, WideIn, helper
 from ...runtime.thread_pool import Tasks
 from ...vector.simd import read, rounded
+from ..normalize import largest_magnitude
 
 _HARMLESS_GAIN = 2.0**16
 """Times this, an error of half the least subnormal stays far below the least normal number."""
@@ -35,12 +36,11 @@ def check_range(
     in_range: Sums,
 ) -> None:
     """The saved variances must be in range, and no term that underflows may be magnified."""
-    low, high, gain, tiny = math.inf, 0.0, 1.0, np.finfo(rounded(0, scale)).tiny
+    low, high, tiny = math.inf, 0.0, np.finfo(rounded(0, scale)).tiny
     for at in range(variances.size):
         total = variances[at] + epsilon
         low, high = total if total < low else low, total if total > high else high
-    for at in range(scale.size):
-        gain = abs(scale[at]) if abs(scale[at]) > gain else gain
     in_range[0] = low >= tiny and high < math.inf
+    gain = max(1.0, largest_magnitude(scale, scale.size))
     if in_range[0] and gain > _HARMLESS_GAIN * math.sqrt(low):
         in_range[0] = _least_magnitude(y_grad) * _least_magnitude(scale) > tiny * 2.0**40
