@@ -96,7 +96,7 @@ def _mask(graph: Graph, found: Mapping[str, Any], weights: Value) -> tuple[Value
     values, shape = mask.constant.array(), weights.shape[-2:]
     if is_real(mask):  # never `is_causal`, which would hide a NaN or a huge score that a bias keeps
         return mask if (values != 0).any() else None, False
-    is_causal = mask.shape[-2:] == shape and bool((values == np.tri(*shape, dtype=bool)).all())
+    is_causal = mask.shape[-2:] == shape and bool((values == np.tri(*shape, dtype=np.bool_)).all())
     return None if is_causal or values.all() else mask, is_causal
 
 
