@@ -30,6 +30,8 @@ from placeops.registry.internal import (
     unreadable,
 )
 
+from .storage import frozen
+
 if TYPE_CHECKING:
     from .tracer import Tracer
 
@@ -64,8 +66,7 @@ def _scalar(number: complex, text: str, dtype: DType) -> Array:
     array = np.array(rounded(number.real if dtype.kind != "c" else number, dtype))
     fits = is_inexact(dtype) and (dtype.kind == "c" or not isinstance(number, complex))
     require(fits or array == number, f"{dtype} cannot hold {text}; convert the tensor with astype.")
-    array.flags.writeable = False
-    return array
+    return frozen(array)
 
 
 def _binary(op: str, *, reflected: bool = False) -> Callable[["Tensor", Operand], "Tensor"]:

@@ -253,6 +253,19 @@ def test_attention_keeps_the_rows_that_see_no_key(kind, guard, is_constant):
         assert found[-1] == ATTENTION
 
 
+def test_a_weight_that_is_split_is_folded_and_a_cropped_mask_is_still_known():
+    weight, triangle = randn(128, 3 * 256), np.tri(400, dtype=bool)
+
+    def function(x):
+        q, k, v = (x @ x.constant(weight)[:, start : start + 256] for start in (0, 256, 512))
+        mask = x.recorder.lift(triangle)[:200, :200]
+        return op("softmax", (q @ k.mT).where(mask, -math.inf)) @ v
+
+    program = fitted(function, randn(1, 200, 128) / 16)
+    assert "slice" not in names(program)
+    assert [x.attrs["is_causal"] for x in program.instructions if x.op.name == ATTENTION] == [True]
+
+
 def test_layers_share_a_mended_bias():
     def function(x, mask):
         return attention(attention(x, lambda scores: scores + mask), lambda scores: scores + mask)

@@ -68,6 +68,20 @@ def test_models_hold_no_descriptor_and_map_only_their_weights():
     assert mapped_bytes() == before
 
 
+def cropped(tracer, node, inputs):
+    x, table = inputs
+    return [(x + table[: len(x)][None]) @ table[:512, :512].T]
+
+
+def test_a_weight_that_is_cropped_by_length_is_held_once():
+    table = randn(2048, 512)
+    model, before = linear_model(table.copy(), cropped), mapped_bytes()
+    for rows in range(1000, 1008):
+        y = model.run([np.zeros((rows, 512), np.float32)])["y"]
+        np.testing.assert_allclose(y[0], table[:rows] @ table[:512].T, atol=2e-3)
+    assert mapped_bytes() == before
+
+
 def test_a_forked_child_keeps_a_weight_that_its_parent_drops():
     code = """
     import os, numpy as np

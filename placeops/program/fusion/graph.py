@@ -38,7 +38,7 @@ class Value:
     meta: TensorMeta
     call: "Call | None" = None
     constant: Constant | None = None
-    """Its contents, if they are known on the host."""
+    """Its contents, if they are known on the host. With a `call`, a replay still computes them."""
     readers: dict["Call", list[int]] = field(default_factory=dict)
     """Each call that reads it, and its positions among that call's inputs."""
     transposes: list["Call"] = field(default_factory=list)
@@ -175,7 +175,7 @@ class Graph:
         constants = {
             numbered([x])[0]: x.constant.array() if x.constant else self._arrays[x]
             for x in read
-            if x and (x.constant or x in self._arrays)
+            if x and not x.call and (x.constant or x in self._arrays)
         }
         for call in calls:
             arguments, outputs = numbered(call.inputs), numbered(self._wanted(call))

@@ -8,14 +8,37 @@ from .graph import Call, Graph, Rewrite, Value
 from .patterns import canonical_op
 
 _MAX_CHAIN_LENGTH = 8
+_MAX_FOLDED_CROP = 2**14
 
 Run: TypeAlias = tuple[int, int]
 """A size, and its stride in the chain's first value."""
 
 
 def fold_constants(graph: Graph, call: Call) -> Iterator[Rewrite]:
-    if constants := graph.folded(call):
-        yield Rewrite({old: new for old, new in zip(call.outputs, constants, strict=True) if old})
+    """Fold calls on constants, except a large crop and what is computed from one.
+
+    A crop may follow an input's length, and each signature would then hold a copy of its own. It
+    stays a call, whose values other rules still know. Slices that together take all of a constant,
+    as those of a joint weight for q, k and v do, are no crops.
+    """
+    calls, is_crop = [call], any(x.call for x in call.reads())
+    if call.op.name == "slice" and (whole := call.inputs[0]).constant:
+        slices = [x for x in whole.readers if x.op is call.op and not x.is_pinned]
+        if sum(x.outputs[0].size for x in slices) >= whole.size:
+            calls = slices
+        else:
+            is_crop = True
+    values = {
+        old: new
+        for each in calls
+        for old, new in zip(each.outputs, graph.folded(each) or (), strict=False)
+        if old
+    }
+    if is_crop and any(x.size > _MAX_FOLDED_CROP for x in values):
+        for old, new in values.items():
+            old.constant = new.constant
+    elif values:
+        yield Rewrite(values)
 
 
 def merge_moves(graph: Graph, call: Call) -> Iterator[Rewrite]:
