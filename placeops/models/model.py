@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from placeops.program import Program
 from placeops.program.cache import LRUCache
-from placeops.program.capture import Traced
 from placeops.program.constants import interned
 from placeops.program.fusion import DerivedConstants, optimized
 from placeops.program.passes import with_defaults
 from placeops.program.storage import mapped
+from placeops.program.traced import Traced
 from placeops.registry import (
     Array,
     NotFoundError,

@@ -2,8 +2,8 @@
 
 Read in this order: `ir`, `tracer` and `tensor` make one; `expansion`, `passes` and `autodiff` make
 one from another; `fusion` fits one to a place, and `replay` runs it. `composite`, `capture` and
-`gradient` are the three uses. `constants` and `guards` keep one version of what a function reads
-from outside, and `liveness` says when a value's memory is free.
+`gradient` are the three uses. `constants` and `trace_cache` keep one version of what a function
+reads from outside, and `liveness` says when a value's memory is free.
 """
 
 from placeops.registry.internal import Composite, Pullback

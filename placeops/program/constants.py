@@ -47,12 +47,16 @@ def digest(array: NDArray[Any]) -> Hashable:
     return array.shape, array.dtype, hashlib.sha256(data).digest()
 
 
-def same_work(a: Program, b: Program) -> bool:
-    """Whether two traces have the same calls, on constants with the same values."""
-    pairs = zip(a.constants.values(), b.constants.values(), strict=True)
-    return str(a) == str(b) and all(
-        x is y or digest(on_host(x)) == digest(on_host(y)) for x, y in pairs
-    )
+def differences(a: Program, b: Program) -> set[int | None]:
+    """The constants whose values differ between two traces, or None if their calls do."""
+    calls = [(str(replace(x, constants={})), x.constants.keys()) for x in (a, b)]
+    if calls[0] != calls[1]:
+        return {None}
+    return {
+        value
+        for value, x in a.constants.items()
+        if x is not (y := b.constants[value]) and digest(on_host(x)) != digest(on_host(y))
+    }
 
 
 def interned(program: Program) -> tuple[Program, list[Copy]]:

@@ -8,8 +8,8 @@ from placeops.registry import Array, Place, is_inexact, is_integer, require
 from placeops.registry.internal import brief, parse_place
 
 from .autodiff import pull_back
-from .capture import Traced
 from .tensor import Tensor
+from .traced import Traced
 from .tracer import Tracer, trace
 from .trees import flatten, other_leaves, unflatten
 from .wrapper import FunctionWrapper

@@ -10,20 +10,25 @@ import functools
 import inspect
 import sys
 import types
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from placeops.registry import Array
 from placeops.registry.internal import Symbolic, locate
 
+Key: TypeAlias = tuple[int, Hashable]
+"""The id of a holder, and a name or key in it. A container's length has the key `len`."""
+
 PLAIN = (int, float, complex, str, bytes, type(None), np.generic)
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "placeops", "numpy", "torch", "cupy", "jax"})
 """Their code and globals hold nothing of the user's, and change on their own."""
-_IMPLICIT_NAMES = frozenset({"__call__", "__getattr__", "__getitem__", "__iter__", "__wrapped__"})
-_LOOKUPS = frozenset({"getattr", "vars", "__dict__"})
-"""Code that names one of these may read any attribute."""
+_RECORDS = frozenset({"argparse", "collections", "types"})
+"""The libraries whose objects are there to hold the user's values."""
+_LOOKUPS = frozenset({"getattr", "hasattr", "vars", "__dict__", "asdict", "astuple", "MATCH_CLASS"})
+"""Code that has one of these may read any attribute."""
 _PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
     staticmethod: ("__func__",),
@@ -32,8 +37,10 @@ _PARTS: dict[type, tuple[str, ...]] = {
     functools.cached_property: ("func",),
     functools.partial: ("func", "args", "keywords"),
 }
-_MAX_ITEMS = 4096
-"""Only the length of a longer list or dict is followed, since each call checks every reference."""
+_MAPPINGS, _SEQUENCES = (dict, types.MappingProxyType), (list, deque)
+_MAX_ITEMS, _MAX_DATA_ITEMS = 4096, 64
+"""Each call checks every reference. So the items of a longer container are left out, and past the
+second limit those that are plain data, as in a vocabulary."""
 
 
 class Reference(NamedTuple):
@@ -41,18 +48,20 @@ class Reference(NamedTuple):
 
     read: Callable[[], Any]
     value: Any
+    is_guess: bool
+    """It is not named in the user's own code, but lies where a loop or a look-up could find it."""
 
 
 class Reachable:
     """The references and the arrays that can be reached from some objects, at one moment."""
 
     def __init__(self, roots: Sequence[Any]) -> None:
-        self.references: dict[tuple[int, Hashable], Reference] = {}
-        """By the id of its holder, and its name or key. A container's length has the key `len`."""
+        self.references: dict[Key, Reference] = {}
         self.arrays: dict[int, Array] = {}
-        self._names, count = set(_IMPLICIT_NAMES), 0
-        while count < len(self._names):  # a function may name attributes of an object seen earlier
-            count, seen, pending = len(self._names), {}, list(roots)
+        self._attribute_names, self._own_words, count = {"__wrapped__"}, set[str](), 0
+        # A function may name attributes of an object that was seen earlier.
+        while count < (count := len(self._attribute_names) + len(self._own_words)):
+            seen, pending = {}, list(roots)
             while pending:
                 if id(each := pending.pop()) not in seen:
                     seen[id(each)] = each
@@ -61,8 +70,9 @@ class Reachable:
     def _follow(self, holder: Any, key: Hashable, read: Any, *arguments: Any) -> Iterator[Any]:
         read = functools.partial(read, *arguments)
         with contextlib.suppress(LookupError, AttributeError, ValueError):  # it is not bound
-            self.references[id(holder), key] = reference = Reference(read, read())
-            yield reference.value
+            value = read()
+            self.references[id(holder), key] = Reference(read, value, key not in self._own_words)
+            yield value
 
     def _children(self, x: Any) -> Iterator[Any]:
         kind = type(x)
@@ -70,60 +80,80 @@ class Reachable:
             return
         if kind in _PARTS:
             yield from (getattr(x, name) for name in _PARTS[kind])
+        elif issubclass(kind, type):
+            names = self._class_attributes(x)
+            for base in _own_classes(x):  # any of them may come to hide a later one's
+                for name in names:
+                    if _is_special(name):
+                        yield vars(base).get(name)
+                    else:
+                        yield from self._follow(base, name, vars(base).get, name)
         elif _is_array(x):
             self.arrays[id(x)] = x
-        elif issubclass(kind, type):
-            for base in x.__mro__:
-                for name in () if _is_library(base.__module__) else self._names & vars(base).keys():
-                    yield from self._follow(base, name, vars(base).get, name)
         else:
             yield from self._variables(x) if kind is types.FunctionType else self._items(x)
             yield from self._attributes(x)
 
     def _variables(self, function: types.FunctionType) -> Iterator[Any]:
-        scope = function.__globals__
-        if _is_library(scope.get("__name__")):
+        scope, code = function.__globals__, function.__code__
+        if _package(scope.get("__name__")) in _LIBRARIES:
             return
-        variables, attributes = _names_in(function.__code__)
-        self._names |= attributes | (variables & _LOOKUPS)
-        for name in variables & scope.keys():
+        names = _names_in(code)
+        self._attribute_names |= names["attribute"] | (names["variable"] & _LOOKUPS)
+        if "-packages" not in code.co_filename:  # an installed package, such as a progress bar
+            self._own_words.update(*names.values(), code.co_freevars)
+        spelled = names["text"] if "globals" in names["variable"] else set()
+        for name in (names["variable"] | spelled) & scope.keys():
             yield from self._follow(scope, name, scope.get, name)
-        for cell in function.__closure__ or ():
-            yield from self._follow(cell, None, getattr, cell, "cell_contents")
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            yield from self._follow(cell, name, getattr, cell, "cell_contents")
+        yield from map(sys.modules.get, names["module"])
         yield from (function.__defaults__, function.__kwdefaults__)
 
     def _items(self, x: Any) -> Iterator[Any]:
         if issubclass(type(x), tuple):
             yield from tuple.__getitem__(x, slice(_MAX_ITEMS))
-        elif issubclass(type(x), dict | list):
-            base: Any = dict if issubclass(type(x), dict) else list
-            yield from self._follow(x, len, base.__len__, x)
-            if (count := base.__len__(x)) <= _MAX_ITEMS:
-                for key in list(dict.keys(x)) if base is dict else range(count):
-                    yield from self._follow(x, key, base.__getitem__, x, key)
+        base: Any
+        for base in (*_MAPPINGS, *_SEQUENCES, set):
+            if issubclass(type(x), base):
+                yield from self._follow(x, len, base.__len__, x)
+                if base is set or (count := base.__len__(x)) > _MAX_ITEMS:
+                    return
+                items = list(base.items(x) if base in _MAPPINGS else enumerate(base.__iter__(x)))
+                for key, item in items:
+                    if count <= _MAX_DATA_ITEMS or key in self._own_words or not _is_data(item):
+                        yield from self._follow(x, key, base.__getitem__, x, key)
+
+    def _class_attributes(self, kind: type) -> dict[str, Any]:
+        """Those that some code names, and the special methods, which Python calls by itself."""
+        return {
+            name: x
+            for base in reversed(_own_classes(kind))
+            for name, x in list(vars(base).items())
+            if (inspect.isfunction(x) if _is_special(name) else name in self._attribute_names)
+            and name not in ("__repr__", "__str__")
+        }
 
     def _attributes(self, x: Any) -> Iterator[Any]:
-        kind, names = type(x), self._names
+        kind, names, package = type(x), self._attribute_names, _package(type(x).__module__)
         own: dict[str, Any] = {}
         with contextlib.suppress(AttributeError):
             own = object.__getattribute__(x, "__dict__")
+        looks_up = not names.isdisjoint(_LOOKUPS)
         if issubclass(kind, types.ModuleType):
-            names = set() if _is_library(own.get("__name__")) else names
-        elif _package(kind.__module__) == "placeops":
+            is_library = _package(own.get("__name__")) in _LIBRARIES
+            names = set() if is_library else names | self._own_words if looks_up else names
+        elif package == "placeops":
             names = {"__wrapped__"}
-        elif hasattr(kind, "__getattr__") or (
-            not names.isdisjoint(_LOOKUPS)
-            and (kind is types.SimpleNamespace or not _is_library(kind.__module__))
+        elif (
+            hasattr(kind, "__getattr__")
+            or package == "collections"
+            or (looks_up and (package in _RECORDS or package not in _LIBRARIES))
         ):
-            names = names | own.keys()
-        inherited = {
-            name: vars(base)[name]
-            for base in reversed(kind.__mro__)
-            if not _is_library(base.__module__)
-            for name in vars(base).keys() & names
-        }
-        # The instance may come to hide what it inherits, except from Python's own look-ups.
-        for name in (own.keys() & names) | (inherited.keys() - _IMPLICIT_NAMES):
+            names = {*names, *own}
+            yield from self._follow(own, len, len, own)
+        inherited = {k: y for k, y in self._class_attributes(kind).items() if not _is_special(k)}
+        for name in (own.keys() & names) | inherited.keys():  # the instance may come to hide those
             if isinstance(slot := inherited.get(name), types.MemberDescriptorType):
                 yield from self._follow(x, name, slot.__get__, x)
             else:
@@ -131,32 +161,45 @@ class Reachable:
         yield kind
 
 
+def _is_special(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
+def _own_classes(kind: type) -> list[type]:
+    return [base for base in kind.__mro__ if _package(base.__module__) not in _LIBRARIES]
+
+
+def _is_data(x: Any) -> bool:
+    return all(isinstance(each, PLAIN) for each in (x if type(x) in (tuple, list) else [x]))
+
+
 def _is_array(x: Any) -> bool:
     protocols = ("__dlpack__", "__cuda_array_interface__")
-    return not isinstance(x, type) and bool(
-        any(inspect.getattr_static(x, name, None) for name in protocols) or locate(x)
-    )
+    return any(inspect.getattr_static(x, name, None) for name in protocols) or bool(locate(x))
 
 
 def _package(module: object) -> str:
     return str(module).partition(".")[0]
 
 
-def _is_library(module: object) -> bool:
-    return _package(module) in _LIBRARIES
+_KINDS = {
+    **dict.fromkeys(["LOAD_GLOBAL", "LOAD_NAME"], "variable"),
+    **dict.fromkeys(["LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"], "attribute"),
+    "IMPORT_NAME": "module",
+    "LOAD_CONST": "text",
+}
 
 
 @functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """The globals and the attributes that some code loads, or that the functions within it do."""
-    variables, attributes = set[str](), set[str]()
+def _names_in(code: types.CodeType) -> dict[str, set[str]]:
+    """The names of each kind that some code loads, or that the functions within it do."""
+    names = {kind: set[str]() for kind in _KINDS.values()}
     for each in dis.get_instructions(code):
-        if each.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            variables.add(each.argval)
-        elif each.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
-            attributes.add(each.argval)
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            variables |= _names_in(inner)[0]
-            attributes |= _names_in(inner)[1]
-    return frozenset(variables), frozenset(attributes)
+        if each.opname in _KINDS and isinstance(each.argval, str):
+            names[_KINDS[each.opname]].add(each.argval)
+        elif each.opname in _LOOKUPS:
+            names["attribute"].add(each.opname)
+        elif isinstance(each.argval, types.CodeType):
+            for kind, inner in _names_in(each.argval).items():
+                names[kind] |= inner
+    return names

@@ -1,5 +1,7 @@
 """What a function reads from outside: one version of it, held once, until the function goes."""
 
+import argparse
+import collections
 import dataclasses
 import functools
 import gc
@@ -199,6 +201,97 @@ def test_a_variable_or_a_slot_may_be_assigned_later(monkeypatch):
     assert results(captured, [3, 1]) == {30}
     monkeypatch.setitem(globals(), "TWO", TWO * 7)
     assert results(captured, [1, 3]) == {210}
+
+
+@dataclasses.dataclass
+class Scale:
+    w: np.ndarray
+
+    def __rmul__(self, x):
+        return x * self.w
+
+
+def assign(holder):
+    holder["w"] = TWO
+
+
+def set_w(holder):
+    holder.w = TWO
+
+
+ONE = np.float32([1])
+HOLDERS = {
+    "UserDict": (lambda: collections.UserDict(w=ONE), lambda h: h["w"], assign),
+    "ChainMap": (lambda: collections.ChainMap({"w": ONE}), lambda h: h["w"], assign),
+    "deque": (lambda: collections.deque([ONE]), lambda h: h[-1], lambda h: h.append(TWO)),
+    "Namespace": (lambda: argparse.Namespace(w=ONE), lambda h: max(vars(h).values()), set_w),
+    "astuple": (lambda: Scale(ONE), lambda h: dataclasses.astuple(h)[0], set_w),
+    "operator": (lambda: Scale(ONE), lambda h: 1 * h, set_w),
+    "absent": (types.SimpleNamespace, lambda h: getattr(h, "w", 1), set_w),
+    "its own default": (dict, lambda h: h.setdefault("w", 1), assign),
+    "beside a write": (lambda: {"w": 1}, lambda h: h["w"] + h.setdefault("bias", 0), assign),
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_other_holders_are_watched(name):
+    make, read, change = HOLDERS[name]
+    holder = make()
+    captured = capture(lambda x: x * read(holder))
+    assert results(captured, [1, 1]) == {1}
+    change(holder)
+    assert results(captured, [1, 2]) == {2}
+
+
+@pytest.mark.parametrize("noise", [0, 1])
+def test_neighbours_that_change_at_every_step_stop_causing_traces(noise):
+    state = {"w": np.float32([2]), "step": 0, "losses": [], "tokens": np.zeros(64)}
+    traces, rng = [], np.random.default_rng(0)
+
+    @capture
+    def function(x):
+        traces.append(len(x))
+        return x * state["w"], x * rng.random(1, np.float32) * noise if noise else None
+
+    def run(steps, size_of):
+        for step in steps:
+            state["step"] += 1
+            state["losses"].append(step)
+            state["tokens"][step % 64] += 1
+            assert function(np.ones(size_of(step), "f"))[0].max() == state["w"]
+        return len(traces)
+
+    settled = run(range(12), lambda step: 1 + step % 2)
+    assert run(range(12), lambda step: 1 + step % 2) == settled
+    assert run(range(20), lambda step: 3 + step) <= settled + 3 * 20
+    state["w"] = np.float32([5])
+    run(range(4), lambda step: 1 + step)
+
+
+def test_a_step_count_that_it_names_is_always_checked():
+    state = {"step": 0}
+    captured = capture(lambda x: x * (state["step"] >= 10))
+    for step in range(12):
+        state["step"] = step
+        assert results(captured, [1]) == {step >= 10}
+
+
+def test_copies_with_the_same_values_do_not_end_the_watch():
+    weights = [np.float32([1])]
+    captured = capture(lambda x: x * weights[0])
+    for _ in range(6):
+        weights[0] = weights[0].copy()
+        assert results(captured, [1]) == {1}
+    weights[0] = TWO
+    assert results(captured, [1]) == {2}
+
+
+def test_a_new_signature_brings_the_others_up_to_date():
+    counts = [0]
+    captured = capture(lambda x: x * (counts[0] >= 10))
+    for counts[0] in range(12):
+        results(captured, [1])
+    assert results(captured, [2, 1]) == {1}
 
 
 def test_an_old_version_is_freed():

@@ -70,7 +70,7 @@ class Segment:
     ) -> tuple[list[list[tuple[int, int]]], int]:
         where = {None: (_NULL, 0)} | {value: (_ARRAYS + k, 0) for value, k in arrays.items()}
         numbers = itertools.count(-1, -1)  # for scratch, since no value has a negative number
-        steps, rows, sizes = [], [], {}
+        steps, rows, sizes = [], [], dict[int, int]()
         for step, schedule in nodes:
             if schedule:
                 count = len(schedule.buffers) - len(step.inputs) - len(step.outputs)
