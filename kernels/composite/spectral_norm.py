@@ -89,6 +89,7 @@ def spectral_norm_grad(
     peak = one_for_zero(abs(out_grad).max().detach())
     out_grad = out_grad.reshape(*found.weight.values.shape) / peak
     projection = total(out_grad * found.weight.values, 0, 1, 2).div_no_nan(found.sigma)
-    root = normal_or_nan(peak.sqrt() / found.weight.root) / normal_or_nan(found.root)
+    # peak / sigma may be out of range where the gradient is not, so it goes in by its roots.
+    root = peak.sqrt() / found.weight.root / normal_or_nan(found.root)
     root = found.sigma.where(found.sigma == 0, finite_or_nan(root)).detach()
     return (out_grad - projection * found.left * found.right) * root.div_no_nan(found.sigma) * root

@@ -38,10 +38,13 @@ class Draws:
         near, anywhere = landmark + self.rng.uniform(-8, 3), self.rng.uniform(bottom, top)
         return WIDE(2) ** self.one_of(0, near, anywhere)
 
-    def tensor(self, *shape, kinds=("normal", "offset", "sparse", "mixed", "constant", "zero")):
+    def tensor(self, *shape, kinds=("offset", "sparse", "mixed", "halves", "constant", "zero")):
         values, kind = WIDE(self.rng.standard_normal(shape)), self.one_of("normal", *kinds)
         if kind == "mixed":
             values *= np.where(self.rng.random(shape) < 0.5, self.size(), self.size())
+        elif kind == "halves":
+            for half in np.array_split(values.reshape(-1), 2):
+                half *= self.size()
         else:
             sparse = values * (self.rng.random(shape) < 0.3)
             forms = {"offset": 1 + values / 256, "sparse": sparse, "constant": 1, "zero": 0}
