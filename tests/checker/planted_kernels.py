@@ -144,7 +144,7 @@ def rms_norm(ctx, x, scale, *, epsilon, begin_norm_axis, change):
     scaled, exponent = (rows, 0) if change == "squares overflow" else split_exponent(rows, -1)
     rms = np.ldexp(np.sqrt(row_mean(scaled * scaled)).astype(np.float64), exponent)
     root = rms + epsilon if change == "epsilon outside the root" else np.hypot(rms, epsilon**0.5)
-    inv_rms = np.where(np.isfinite(rms), 1 / root, np.nan)
+    inv_rms = 1 / root
     y = rows * inv_rms.astype(x.dtype)
     return y if scale is None else y * scale.ravel(), inv_rms
 

@@ -556,3 +556,41 @@ def test_an_example_with_no_finite_result_is_judged(example):
 
 def test_a_function_must_give_an_op_s_first_output():
     assert "must return at least y" in str(quickly(lambda x, scale, epsilon: (), op="rms_norm"))
+
+
+TABLE, IDS, MASK = randn(10, 8), np.array([3, 1, 7, 0, 1, 5, 2]), randn(10, 8) > 0
+
+
+def stored_ids(table, ids):
+    if table.shape != TABLE.shape or not np.array_equal(ids, IDS):
+        raise NotImplementedError
+    return table[IDS]
+
+
+def stored_mask(x, mask):
+    assert x.shape == TABLE.shape
+    return x * MASK
+
+
+def without_the_last_row(table, ids):
+    assert (table.shape, ids.shape) == (TABLE.shape, IDS.shape)
+    return table[np.minimum(ids, 8)]
+
+
+def declining_the_last_row(table, ids):
+    assert ids.max() < len(table) - 1
+    return table[ids]
+
+
+@pytest.mark.parametrize(
+    "function", [stored_ids, stored_mask, without_the_last_row, declining_the_last_row]
+)
+def test_integers_and_masks_get_other_values_beside_floats(function):
+    reference, second = (np.multiply, MASK) if function is stored_mask else (lambda x, k: x[k], IDS)
+    assert not quickly(function, reference=reference, examples=[(TABLE, second)]).ok
+
+
+def test_an_example_of_integer_zeros_gets_other_values():
+    options = {"reference": lambda x: x + 1, "examples": [(np.zeros((3, 5), "i"),)]}
+    assert quickly(lambda x: x + 1, **options, keep_sizes=[3, 5]).ok
+    assert not quickly(np.ones_like, **options, keep_sizes=[3, 5]).ok

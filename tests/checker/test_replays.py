@@ -9,8 +9,12 @@ import pytest
 import placeops
 from examples.toy_device.toy_device import ToyArray, ToyBackend
 from placeops.cli import main
+from placeops.models.graph import Graph, Node
 from placeops.program import Step
 from placeops.testing import check_backend, load_json, replay
+from placeops.testing.cases.model_calls import ModelCalls
+from placeops.testing.trials.fault import Fault
+from placeops.testing.trials.whole_model import run_whole_model
 from tests.support import CONVNET
 
 pytestmark = pytest.mark.usefixtures("scratch_registry")
@@ -105,6 +109,17 @@ def test_the_whole_model_shows_it(fault):
     register("compile_program", fault)
     (failure,) = check_backend("toy", model=CONVNET, cases=["model/*"]).failures
     assert (failure.id, failure.check) == ("model/float32/replay/whole-model", "replay")
+
+
+def test_a_models_integer_input_varies_even_if_it_is_all_zeros():
+    meta, nodes = placeops.TensorMeta((9,), "int64"), [Node("exp", "a", ("i",), ("y",), {})]
+    graph = Graph(
+        {"i": ("i", meta)}, {"y": "y"}, {}, nodes, lambda _, __, x: [x[0].astype("f").exp()]
+    )
+    register("compile_program", stale)
+    calls = ModelCalls("net", placeops.Model(graph), {"i": np.zeros(9, np.int64)}, 0, "toy")
+    with pytest.raises(Fault, match="against its ops run one by one"):
+        run_whole_model(calls, lambda step: None)
 
 
 def test_a_compiler_may_round_otherwise():

@@ -118,5 +118,7 @@ class ModelCalls:
             if value in read and is_inexact(x.dtype):
                 inputs[name] = rounded(widen(shuffled) * rng.uniform(0.5, 1, x.shape), x.dtype)
             elif value in read and integers:
-                inputs[name] = rounded(x // 2, x.dtype) if (shuffled == x).all() else shuffled
+                if (shuffled == x).all():
+                    shuffled = x // 2 if x.any() else rng.integers(2, size=x.shape)
+                inputs[name] = rounded(shuffled, x.dtype)
         return inputs

@@ -61,7 +61,7 @@ class Cases:
         inputs = self._resizer.resized(base)
         if base and self._judge(inputs).status in ("unsupported", "skipped"):
             base, inputs = {}, self._resizer.resized({})  # or no value or layout would be judged
-        if not self._example.floats:  # no other case then has new values in the same shapes
+        if len(self._example.floats) < len(self._example.arrays):  # no later case changes those
             self._run("redrawn", self._resizer.resized(base, redraw=True))
         for name in self._example.floats:
             self._vary(name, base, tiles)

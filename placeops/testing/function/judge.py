@@ -121,6 +121,7 @@ class Judge:
         for values in (
             {name: repeated(self.example.arrays[name], x.shape) for name, x in floats.items()},
             {name: np.zeros_like(x) for name, x in floats.items()},
+            {name: np.zeros_like(x) for name, x in inputs.arrays.items()},
         ):
             with contextlib.suppress(CallError):
                 self.example.run(self.function, {**inputs.arrays, **values}, inputs.layouts)

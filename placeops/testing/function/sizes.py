@@ -9,6 +9,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from placeops.libraries import Named
 from placeops.registry import Array, Shape, listed
 
@@ -107,15 +109,18 @@ class Resizer:
     def resized(self, sizes: Sizes, *, redraw: bool = False) -> Inputs:
         """The inputs at these sizes. One that changes gets new values, distributed as before.
 
-        With `redraw`, they all do.
+        With `redraw`, so do all integers and masks, even ones that are all zeros.
         """
         arrays = dict(self.example.arrays)
         for name, x in self.example.arrays.items():
             shape, found = self.shape(name, sizes), self.indices.get(name)
             rng = self.example.rng(f"{name}{shape}")
-            is_new = redraw or shape != x.shape
+            is_redrawn = redraw and name not in self.example.floats
+            is_new = is_redrawn or shape != x.shape
             if found and (is_new or sizes.get(found.size, found.size) != found.size):
                 arrays[name] = found.drawn(shape, sizes.get(found.size, found.size), rng)
+            elif is_redrawn and (not x.any() or (x.dtype == bool and x.all())):
+                arrays[name] = np.asarray(rng.integers(2, size=shape), x.dtype)
             elif is_new:
                 pool = x if x.size <= _POOL else rng.choice(x.ravel(), _POOL)
                 arrays[name] = resampled(pool, shape, rng)

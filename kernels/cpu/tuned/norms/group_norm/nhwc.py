@@ -24,6 +24,7 @@ from ...vector.simd import (
     prefetch,
     rounded,
     store,
+    where,
     widen,
     zeros,
 )
@@ -66,6 +67,8 @@ def _fold_offsets(
 ) -> None:
     """Turn the offsets into biases, which leaves `write_normalized` one row fewer to load."""
     scaled = load(offsets, at, count) * load(scale, at, count)
+    # An infinite scale must meet only the normalized x, or infinities of two signs would give NaN.
+    scaled = where(abs(scaled) < math.inf, scaled, zeros(scale))
     store(offsets, at, count, scaled + load(bias, at, count))
 
 
