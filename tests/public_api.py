@@ -57,7 +57,7 @@ INTERNAL = {
     "Trace": ["(", ".on_"],
 }
 """Constructors and members that only placeops itself may use."""
-_UNNAMED = ("object", "Observer", "Slot", "Symbolic")
+_UNNAMED = ("object", "_Layer", "Observer", "Slot", "Symbolic")
 RETURNED = (Captured, Recording, MemoryInfo, PytestCase, Shadow)
 """Classes with no public name, whose objects users get."""
 

@@ -171,7 +171,8 @@ def test_a_driver_that_runs_out_of_memory_late_raises_our_error(opencl, monkeypa
         patch.setattr(engine, "_in_host_memory", False)  # as a GPU, which allocates at first use
         npu.empty((54_321,), "int64")
         if failing == "launch":
-            patch.setitem(engine._kernels, "elementwise", fail)
+            idle = engine._idle_kernels["elementwise"]
+            idle.append(fail)  # the failed launch takes it for good
         else:
             patch.setattr(cl, failing, fail)
         with pytest.raises(placeops.OutOfMemoryError, match="ALLOCATION_FAILURE"):  # noqa: PT012
