@@ -45,13 +45,17 @@ class Guards:
 
     def _watch(self, references: dict[Key, Reference]) -> None:
         self._watched = references
-        self._checks = [x.read for x in references.values()], [x.value for x in references.values()]
+        self._checks = (
+            [operator.eq if name is len else operator.is_ for _, name in references],
+            [each.read for each in references.values()],
+            [each.value for each in references.values()],
+        )
 
     def hold(self) -> bool:
         """Whether every variable, attribute and item still holds the same object or number."""
-        reads, values = self._checks
+        tests, reads, values = self._checks
         try:
-            if all(map(operator.is_, map(operator.call, reads), values)):
+            if all(map(operator.call, tests, map(operator.call, reads), values)):
                 return not self.is_revoked
         except (LookupError, AttributeError, ValueError):  # it was deleted
             return False

@@ -14,6 +14,7 @@ import pytest
 import placeops
 from placeops import InvalidArgumentError, capture, load, run_op, to_numpy, to_place, value_and_grad
 from tests.stress import model_files
+from tests.stress.depth import lines_run
 from tests.support import Boxed, randn
 
 W = randn(256, 256)
@@ -266,6 +267,16 @@ def test_neighbours_that_change_at_every_step_stop_causing_traces(noise):
     assert run(range(20), lambda step: 3 + step) <= settled + 3 * 20
     state["w"] = np.float32([5])
     run(range(4), lambda step: 1 + step)
+
+
+def test_a_call_runs_no_python_for_each_weight():
+    def lines_for(count):
+        weights = [np.float32([k]) for k in range(count)]
+        captured = capture(lambda x: x * weights[1])
+        results(captured, [1, 1, 1])
+        return lines_run(lambda: captured(TWO))
+
+    assert lines_for(1000) == lines_for(2)
 
 
 def test_a_step_count_that_it_names_is_always_checked():
