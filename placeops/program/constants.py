@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from placeops.registry import Array, Place, delay_fork, get_backend, place_of, to_numpy
+from placeops.registry import Array, Place, TensorMeta, delay_fork, get_backend, place_of, to_numpy
 from placeops.registry.internal import HOST, Symbolic, observe, plan_cache, preparation
 
 from .ir import Program
@@ -57,6 +57,13 @@ def differences(a: Program, b: Program) -> set[int | None]:
         for value, x in a.constants.items()
         if x is not (y := b.constants[value]) and digest(on_host(x)) != digest(on_host(y))
     }
+
+
+def may_be_versions(a: Program, b: Program) -> bool:
+    """Whether two traces each have an array that the other lacks, of one shape and dtype."""
+    x, y = ({id(each): TensorMeta.of(each) for each in p.constants.values()} for p in (a, b))
+    own = {x[key] for key in x.keys() - y.keys()}
+    return any(y[key].size > 1 and y[key] in own for key in y.keys() - x.keys())
 
 
 def interned(program: Program) -> tuple[Program, list[Copy]]:

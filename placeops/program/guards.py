@@ -1,6 +1,7 @@
 """Tells whether what a trace may have read from outside has changed since."""
 
 import contextlib
+import math
 import operator
 from collections import Counter
 from collections.abc import Hashable
@@ -12,7 +13,8 @@ from .constants import digest, on_host
 from .ir import Program
 from .reachable import PLAIN, Key, Reachable, Reference
 
-_ALWAYS_DIGESTED_BYTES = 2**24
+_ALWAYS_DIGESTED_SIZE = 2**22
+"""An array with more elements than this and than every constant may be a data set on disk."""
 _IDLE_CHANGES = 3
 """After this many changes that left the trace as it was, a guess is no longer checked at a call."""
 
@@ -21,18 +23,22 @@ class Guards:
     """What a function could reach, from just before one of its traces and just after."""
 
     def __init__(self, before: Reachable, after: Reachable, program: Program) -> None:
-        sizes = [x.size * x.dtype.itemsize for x in program.metas_of((*program.constants,)) if x]
-        self.constant_bytes, self.is_revoked = sum(sizes), False
-        limit = max([_ALWAYS_DIGESTED_BYTES, *sizes])
-        self._contents = {key: (x, limit, _contents(x, limit)) for key, x in after.arrays.items()}
+        sizes = [x.size for x in program.metas_of((*program.constants,)) if x]
+        self.constant_size, self.is_revoked = sum(sizes), False
+        limit = max([_ALWAYS_DIGESTED_SIZE, *sizes])
+        self._arrays = after.arrays
+        self._contents = {key: _contents(x) for key, x in after.arrays.items() if _size(x) <= limit}
         self._idle_changes = Counter[Key]()
 
         def is_rewritten(key: Key) -> bool:
             old, new = before.references.get(key), after.references.get(key)
             if old is None or new is None or old.value is None:
                 return False
-            return not _is_same(old.value, new.value)
+            return not _is_same(key, old.value, new.value)
 
+        self._is_abridged = len(self._contents) < len(after.arrays) or not all(
+            is_rewritten((holder, len)) for holder in after.abridged
+        )
         # A counter that the function itself raises, or a log that it extends, is no input of it.
         self._watch(
             {
@@ -57,20 +63,21 @@ class Guards:
         try:
             if all(map(operator.call, tests, map(operator.call, reads), values)):
                 return not self.is_revoked
-        except (LookupError, AttributeError, ValueError):  # it was deleted
+        except Exception:  # it was deleted, or a new key cannot be compared with an old one
             return False
         return not (self.is_revoked or self._changed())
 
     def _changed(self) -> dict[Key, Reference]:
         changed = dict(self._watched)
         for key, each in list(changed.items()):
-            with contextlib.suppress(LookupError, AttributeError, ValueError):
-                if _is_same(each.read(), each.value):
+            with contextlib.suppress(Exception):
+                if _is_same(key, each.read(), each.value):
                     del changed[key]
         return changed
 
     def only_guesses_changed(self) -> bool:
-        return all(x.is_guess and isinstance(x.value, PLAIN) for x in self._changed().values())
+        changed = self._changed().items()
+        return all(x.is_guess and (k[1] is len or isinstance(x.value, PLAIN)) for k, x in changed)
 
     def revoke(self) -> None:
         self.is_revoked = True
@@ -97,34 +104,40 @@ class Guards:
         """The arrays whose elements were changed between these guards and later ones."""
         return [
             x
-            for key, (x, limit, contents) in self._contents.items()
-            if (now := later._contents.get(key))
-            and contents != (now[2] if now[1] == limit else _contents(x, limit))
+            for key, contents in self._contents.items()
+            if (x := later._arrays.get(key)) is not None
+            and contents != (later._contents.get(key) or _contents(x))
         ]
 
     def is_in_doubt(self, later: "Guards") -> bool:
         """Whether something may have changed that `hold` does not check."""
         is_lax = max(self._idle_changes.values(), default=0) >= _IDLE_CHANGES
-        return is_lax or bool(self.overwritten(later))
+        return is_lax or self._is_abridged or bool(self.overwritten(later))
 
 
-def _is_same(a: Any, b: Any) -> bool:
+def _is_same(key: Key, a: Any, b: Any) -> bool:
     """Equal numbers are the same if they also print alike, which 0.0 and -0.0 do not."""
-    return a is b or (type(a) is type(b) and isinstance(a, PLAIN) and repr(a) == repr(b))
+    if a is b or type(a) is not type(b):
+        return a is b
+    if key[1] is len and type(a) is tuple:
+        return len(a) == len(b) and all(_is_same(key, *x) for x in zip(a, b, strict=True))
+    return isinstance(a, PLAIN) and repr(a) == repr(b)
+
+
+def _size(array: Any) -> int:
+    with contextlib.suppress(Exception):  # it is another library's, and may have no shape
+        return math.prod(array.shape)
+    return 0
 
 
 def _digests(reference: Reference) -> set[Hashable]:
     arrays = Reachable([reference.value]).arrays.values()
-    return {_contents(x, _ALWAYS_DIGESTED_BYTES) for x in arrays}
+    return {_contents(x) for x in arrays if _size(x) <= _ALWAYS_DIGESTED_SIZE}
 
 
-def _contents(array: Any, limit: int) -> Hashable:
-    """A digest of an array, or None if no op could read it either.
-
-    Evenly spaced elements stand for one above `limit` bytes, which may be a data set on disk.
-    """
+def _contents(array: Any) -> Hashable:
+    """A digest of an array, or None if no op could read it either."""
     try:
-        host = on_host(array.detach() if getattr(array, "requires_grad", False) else array)
-        return digest(host if host.nbytes <= limit else host.flat[:: host.size // 65_521 | 1])
+        return digest(on_host(array.detach() if getattr(array, "requires_grad", False) else array))
     except Exception:  # it is another library's, and may never be read
         return None

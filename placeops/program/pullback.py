@@ -30,20 +30,9 @@ def backward_program(
     wrt: Sequence[str],
 ) -> Program:
     """From the `known` tensors and the `given` outputs' cotangents to the gradients in `wrt`."""
-    names = tuple(known), tuple(given), tuple(wrt)
-    key = call.signature(), repr(options), names, plan_cache.generation
-    if (program := _programs.get(key)) is None:
-        _programs.put(key, program := _traced(call, options, *names))
-    return program
-
-
-def _traced(
-    call: Inferred,
-    options: Mapping[str, Any],
-    known: Sequence[str],
-    given: Sequence[str],
-    wrt: Sequence[str],
-) -> Program:
+    key = call.signature(), repr(options), *map(tuple, (known, given, wrt)), plan_cache.generation
+    if (program := _programs.get(key)) is not None:
+        return program
     op, place = call.op, options["place"] and parse_place(options["place"])
     pairs = zip(op.input_names + op.output_names, call.inputs + call.outputs, strict=True)
     metas = {name: meta for name, meta in pairs if meta}
@@ -59,7 +48,8 @@ def _traced(
         found = pull_back(tracer, forward, tensors, [number[name] for name in wrt], seeds)
         return [found.get(number[name]) for name in wrt]
 
-    return trace(backward, [metas[name] for name in (*known, *given)])
+    _programs.put(key, program := trace(backward, [metas[name] for name in (*known, *given)]))
+    return program
 
 
 def run_backward_program(

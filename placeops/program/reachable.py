@@ -5,12 +5,15 @@ through the functions that it finds there. None of the user's code is run for it
 """
 
 import contextlib
+import contextvars
 import dis
 import functools
 import inspect
 import sys
+import threading
 import types
-from collections import deque
+import weakref
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -20,7 +23,7 @@ from placeops.registry import Array
 from placeops.registry.internal import Symbolic, locate
 
 Key: TypeAlias = tuple[int, Hashable]
-"""The id of a holder, and a name or key in it. A container's length has the key `len`."""
+"""The id of a holder, and a name or key in it. A container's keys, or its length, have `len`."""
 
 PLAIN = (int, float, complex, str, bytes, type(None), np.generic)
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "placeops", "numpy", "torch", "cupy", "jax"})
@@ -37,7 +40,7 @@ _PARTS: dict[type, tuple[str, ...]] = {
     functools.cached_property: ("func",),
     functools.partial: ("func", "args", "keywords"),
 }
-_MAPPINGS, _SEQUENCES = (dict, types.MappingProxyType), (list, deque)
+_MAPPINGS, _SEQUENCES = (OrderedDict, dict, types.MappingProxyType), (list, deque)
 _MAX_ITEMS, _MAX_DATA_ITEMS = 4096, 64
 """Each call checks every reference. So the items of a longer container are left out, and past the
 second limit those that are plain data, as in a vocabulary."""
@@ -58,6 +61,8 @@ class Reachable:
     def __init__(self, roots: Sequence[Any]) -> None:
         self.references: dict[Key, Reference] = {}
         self.arrays: dict[int, Array] = {}
+        self.abridged: set[int] = set()
+        """The ids of the containers that have items with no reference."""
         self._attribute_names, self._own_words, count = {"__wrapped__"}, set[str](), 0
         # A function may name attributes of an object that was seen earlier.
         while count < (count := len(self._attribute_names) + len(self._own_words)):
@@ -80,6 +85,10 @@ class Reachable:
             return
         if kind in _PARTS:
             yield from (getattr(x, name) for name in _PARTS[kind])
+        elif kind is weakref.ref:
+            yield x()
+        elif kind is contextvars.ContextVar:
+            yield from self._follow(x, x.name, x.get, None)
         elif issubclass(kind, type):
             names = self._class_attributes(x)
             for base in _own_classes(x):  # any of them may come to hide a later one's
@@ -111,18 +120,28 @@ class Reachable:
         yield from (function.__defaults__, function.__kwdefaults__)
 
     def _items(self, x: Any) -> Iterator[Any]:
-        if issubclass(type(x), tuple):
-            yield from tuple.__getitem__(x, slice(_MAX_ITEMS))
-        base: Any
-        for base in (*_MAPPINGS, *_SEQUENCES, set):
-            if issubclass(type(x), base):
-                yield from self._follow(x, len, base.__len__, x)
-                if base is set or (count := base.__len__(x)) > _MAX_ITEMS:
-                    return
-                items = list(base.items(x) if base in _MAPPINGS else enumerate(base.__iter__(x)))
-                for key, item in items:
-                    if count <= _MAX_DATA_ITEMS or key in self._own_words or not _is_data(item):
-                        yield from self._follow(x, key, base.__getitem__, x, key)
+        kinds = (*_MAPPINGS, *_SEQUENCES, tuple, set)
+        base: Any = next((each for each in kinds if issubclass(type(x), each)), None)
+        if base is None:
+            return
+        count, is_mapping = base.__len__(x), base in _MAPPINGS
+        items = base.items(x) if is_mapping else enumerate(base.__iter__(x))
+        kept = [
+            (key, item)
+            for key, item in (list(items) if count <= _MAX_ITEMS else ())
+            if count <= _MAX_DATA_ITEMS or key in self._own_words or not _is_data(item)
+        ]
+        if len(kept) < count and (base is not tuple or count > _MAX_ITEMS):
+            self.abridged.add(id(x))
+        if base is tuple:
+            yield from (item for _, item in kept)
+            return
+        if len(kept) == count and base not in _SEQUENCES:  # a loop sees the order of the keys
+            yield from self._follow(x, len, tuple, base.keys(x) if is_mapping else x)
+        else:
+            yield from self._follow(x, len, base.__len__, x)
+        for key, _ in kept if base is not set else ():
+            yield from self._follow(x, key, base.__getitem__, x, key)
 
     def _class_attributes(self, kind: type) -> dict[str, Any]:
         """Those that some code names, and the special methods, which Python calls by itself."""
@@ -136,6 +155,11 @@ class Reachable:
 
     def _attributes(self, x: Any) -> Iterator[Any]:
         kind, names, package = type(x), self._attribute_names, _package(type(x).__module__)
+        if issubclass(kind, threading.local):  # each thread has a dict of its own
+            here = functools.partial(threading.local.__getattribute__, x, "__dict__")
+            yield from self._follow(x, len, lambda: tuple(here()))
+            for name in names & here().keys():
+                yield from self._follow(x, name, lambda name: here()[name], name)
         own: dict[str, Any] = {}
         with contextlib.suppress(AttributeError):
             own = object.__getattribute__(x, "__dict__")

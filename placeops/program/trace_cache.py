@@ -2,14 +2,14 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from placeops.registry import Array, InvalidArgumentError, TensorMeta, reason_of
-from placeops.registry.internal import brief, lock
+from placeops.registry.internal import brief, lock, recorder_of
 
 from .cache import LRUCache
-from .constants import Copy, differences, interned
+from .constants import Copy, differences, interned, may_be_versions
 from .guards import Guards
 from .passes import with_defaults
 from .reachable import Reachable
@@ -33,6 +33,8 @@ class TraceCache:
         self._recent = LRUCache[GuardedTrace]()
         self._alive = weakref.WeakSet[GuardedTrace]()
         """Also has those that only a replay still holds."""
+        self._enclosing_depth = -1
+        """Identifies the last enclosing trace for which the others were checked."""
 
     def get(self, structure: Hashable, arrays: Sequence[Array]) -> GuardedTrace:
         metas = tuple(map(TensorMeta.of, arrays))
@@ -43,6 +45,8 @@ class TraceCache:
                 "an argument of a captured function that is not an array is part of its signature, "
                 f"and so must be hashable.\n{reason_of(error)}"
             ) from None
+        if found and found.guards.hold() and (enclosing := recorder_of(arrays)):
+            self._check_for(enclosing.depth, found)
         if found and found.guards.hold():
             return found
         new = self._trace(structure, metas)
@@ -57,6 +61,16 @@ class TraceCache:
                 self._alive.add(new)
         return new
 
+    def _check_for(self, enclosing_depth: int, found: GuardedTrace) -> None:
+        """An enclosing trace takes today's values of all else that it reads."""
+        if enclosing_depth != self._enclosing_depth:
+            now = self._reachable(found.structure)
+            self._require_one_version(replace(found, guards=Guards(now, now, found.traced.program)))
+            self._enclosing_depth = enclosing_depth
+
+    def _reachable(self, structure: Hashable) -> Reachable:
+        return Reachable([self._function, *other_leaves(structure)])
+
     def _current(self) -> list[GuardedTrace]:
         with lock:
             return [each for each in self._alive if not each.guards.is_revoked]
@@ -68,12 +82,12 @@ class TraceCache:
 
     def _trace(self, structure: Hashable, metas: tuple[TensorMeta, ...]) -> GuardedTrace:
         others = [each for each in self._current() if each.guards.hold()]
-        before = Reachable(roots := [self._function, *other_leaves(structure)])
+        before = self._reachable(structure)
         traced = Traced.of(self._function, structure, metas)
         for each in others:
             each.guards.forget_changed()  # the function itself has written those
         traced.program, copies = interned(with_defaults(traced.program, fallback=self._fallback))
-        guards = Guards(before, Reachable(roots), traced.program)
+        guards = Guards(before, self._reachable(structure), traced.program)
         return GuardedTrace(structure, metas, traced, guards, copies)
 
     def _confirms(self, new: GuardedTrace, old: GuardedTrace) -> bool:
@@ -91,21 +105,28 @@ class TraceCache:
     def _require_one_version(self, new: GuardedTrace) -> None:
         """Check the earlier traces whose guards cannot vouch for them, by tracing some again.
 
-        Among those with the same other arguments, the one with the most constants stands for all.
+        Among those with the same other arguments and the same kinds of op, the one with the most
+        constants stands for all.
         """
         doubted: dict[Hashable, list[GuardedTrace]] = {}
         for each in self._current():
-            if not each.guards.hold() or each.guards.is_in_doubt(new.guards):
-                doubted.setdefault(each.structure, []).append(each)
+            program, is_sibling = each.traced.program, each.structure == new.structure
+            if (
+                not each.guards.hold()
+                or each.guards.is_in_doubt(new.guards)
+                or (is_sibling and may_be_versions(program, new.traced.program))
+            ):
+                ops = frozenset(instruction.op for instruction in program.instructions)
+                doubted.setdefault((each.structure, ops), []).append(each)
         for traces in doubted.values():
-            old = max(traces, key=lambda each: each.guards.constant_bytes)
+            old = max(traces, key=lambda each: each.guards.constant_size)
             overwritten = old.guards.overwritten(new.guards) if old.guards.hold() else []
             if self._confirms(self._trace(old.structure, old.metas), old):
                 continue
             if overwritten:
                 raise InvalidArgumentError(
                     f"{brief(overwritten[0])}, which this function reads from outside, was changed "
-                    "in place after a trace took its values, so a new signature would get others."
+                    "in place after a trace took its values, so a new trace would get others."
                     "\nPass it as an argument, assign a new array to its name, or capture again."
                 )
             self._revoke(traces)

@@ -2,11 +2,15 @@
 
 import argparse
 import collections
+import concurrent.futures
+import contextvars
 import dataclasses
 import functools
 import gc
+import threading
 import tracemalloc
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -220,6 +224,15 @@ def set_w(holder):
     holder.w = TWO
 
 
+def weakly():
+    weakly.held = Scale(ONE)
+    return weakref.ref(weakly.held)
+
+
+def first(holder):
+    return next(iter(holder.values()))
+
+
 ONE = np.float32([1])
 HOLDERS = {
     "UserDict": (lambda: collections.UserDict(w=ONE), lambda h: h["w"], assign),
@@ -229,6 +242,12 @@ HOLDERS = {
     "astuple": (lambda: Scale(ONE), lambda h: dataclasses.astuple(h)[0], set_w),
     "operator": (lambda: Scale(ONE), lambda h: 1 * h, set_w),
     "absent": (types.SimpleNamespace, lambda h: getattr(h, "w", 1), set_w),
+    "thread's own": (threading.local, lambda h: getattr(h, "w", 1), set_w),
+    "context": (lambda: contextvars.ContextVar("w"), lambda h: h.get(1), lambda h: h.set(TWO)),
+    "weak": (weakly, lambda h: h().w, lambda h: set_w(h())),
+    "set": (lambda: {1}, max, lambda h: h.symmetric_difference_update({1, 2})),
+    "order": (lambda: {"a": 1, "b": 2}, first, lambda h: h.update(a=h.pop("a"))),
+    "moved": (lambda: collections.OrderedDict(a=1, b=2), first, lambda h: h.move_to_end("a")),
     "its own default": (dict, lambda h: h.setdefault("w", 1), assign),
     "beside a write": (lambda: {"w": 1}, lambda h: h["w"] + h.setdefault("bias", 0), assign),
 }
@@ -242,6 +261,58 @@ def test_other_holders_are_watched(name):
     assert results(captured, [1, 1]) == {1}
     change(holder)
     assert results(captured, [1, 2]) == {2}
+
+
+def test_each_thread_gets_its_own_value():
+    local = threading.local()
+    captured = capture(lambda x: x * local.w)
+
+    def work(value):
+        local.w = np.float32([value])
+        return results(captured, [1, 2] * 10)
+
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(work, range(6))) == [{value} for value in range(6)]
+
+
+def cached(folder):
+    get = functools.cache(lambda: np.ones(2, "f"))
+    return lambda x: x * x.constant(get()).max(), lambda: get().fill(2)
+
+
+def saved(folder):
+    np.save(path := folder / "w.npy", np.ones(2, "f"))
+    return lambda x: x * x.constant(np.load(path)).max(), lambda: np.save(path, np.full(2, 2, "f"))
+
+
+def one_of(items):
+    return lambda x: x * items[1], lambda: items.__setitem__(1, 2)
+
+
+UNWATCHED = {
+    "a compiled holder": cached,
+    "a file": saved,
+    "many numbers": lambda _: one_of([1] * 100),
+    "many arrays": lambda _: one_of(dict.fromkeys(range(5000), ONE)),
+    "a data set": lambda _: one_of(np.ones(2**22 + 1, "f")),
+}
+
+
+@pytest.mark.parametrize("name", UNWATCHED)
+def test_what_a_call_cannot_check_is_checked_for_a_new_signature(name, tmp_path):
+    function, change = UNWATCHED[name](tmp_path)
+    captured = capture(function)
+    assert results(captured, [1, 2, 1]) == {1}
+    change()
+    assert results(captured, [3, 1, 2]) == {2}
+
+
+def test_a_branch_with_fewer_constants_is_checked_too():
+    numbers, wide = [1] * 100, np.ones(8, "f")
+    captured = capture(lambda x: x * numbers[1] if len(x) > 1 else x * x.constant(wide).max())
+    assert results(captured, [1, 2]) == {1}
+    numbers[1] = 2
+    assert results(captured, [3, 2]) == {2}
 
 
 @pytest.mark.parametrize("noise", [0, 1])
@@ -403,6 +474,25 @@ def test_a_torch_modules_weight_is_watched(torch):
     torch.nn.init.zeros_(layer.weight)
     with pytest.raises(InvalidArgumentError, match="changed in place"):
         results(captured, [3])
+
+
+@pytest.mark.parametrize("outer", [capture, value_and_grad])
+def test_an_enclosing_trace_gets_no_old_values(outer):
+    w, traces = np.float32([2]), []
+    inner = capture(lambda x: traces.append(0) or x * w)
+
+    def difference(x):
+        return (inner(x) + inner(x) - 2 * x * w).sum()
+
+    assert inner(ONE) == 2
+    assert outer(difference)(ONE) in (0, (0, 0))
+    assert len(traces) == 1
+    w *= 3
+    with pytest.raises(InvalidArgumentError, match="changed in place"):
+        outer(difference)(ONE)
+    w = w.copy()
+    assert outer(difference)(ONE) in (0, (0, 0))
+    assert inner(ONE) == 6
 
 
 def test_an_array_that_is_not_read_or_is_overwritten_may_change():
