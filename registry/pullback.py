@@ -34,7 +34,7 @@ def vjp(
     `pullback(*cotangents, outputs=None, **by_name)` takes one cotangent for each output in the
     op's `Gradient`, and that of any output as `<output>_grad=`. It returns a named tuple with
     `<input>_grad` for each input, None where there is none or it is not asked for. It raises if it
-    finds that a host array which it reads has changed. Of a device's array it holds a copy.
+    finds that an array which it reads has changed, unless it holds a copy, as it does on a device.
     """
     definition = get_op(op)
     if not definition.gradient and (definition.forward or definition.stop_gradient):
@@ -108,7 +108,7 @@ class Pullback:
                 pass
             elif array is callers[name] and (copy := device_copy(array, named)) is not None:
                 array = copy
-            elif found := fingerprint(array):
+            elif found := fingerprint(array, may_download=array is callers[name]):
                 self._fingerprints[name] = found
             self.known[name] = array
 

@@ -2,12 +2,13 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import locate
+from .arrays import locate, to_numpy
 from .backends import HOST, Place, get_backend
 from .dispatch import run_op
 from .dtypes import as_dtype
@@ -21,19 +22,22 @@ _SAMPLES = 4096
 
 
 class Fingerprint(NamedTuple):
-    """A host array, and the bytes that it held: all, or those of evenly spaced elements."""
+    """How to read an array, and the bytes that it held: all, or those of evenly spaced elements."""
 
-    array: NDArray[Any]
+    read: Callable[[], NDArray[Any]]
     expected: bytearray
 
     def matches(self) -> bool:
-        return bool(self.expected == _bytes_of(self.array))  # a memcmp, with no copy
+        return bool(self.expected == _bytes_of(self.read()))  # a memcmp, with no copy
 
 
-def fingerprint(array: Array) -> Fingerprint | None:
-    """None if the array is not in host memory, where reading it would wait for its device."""
+def fingerprint(array: Array, *, may_download: bool) -> Fingerprint | None:
+    """None if the array is not in host memory, and may not be read from its device."""
     host = get_backend(HOST.device).adopt(array)
-    return None if host is None else Fingerprint(host, bytearray(_bytes_of(host)))
+    if host is None and not may_download:
+        return None
+    read = functools.partial(to_numpy, array) if host is None else lambda: host
+    return Fingerprint(read, bytearray(_bytes_of(read())))
 
 
 def device_copy(array: Array, named: Place | None) -> Array | None:

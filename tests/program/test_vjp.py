@@ -15,7 +15,7 @@ from placeops import (
 from placeops.npu import NpuOpRunner
 from placeops.opdefs.casekit import elementwise
 from tests.program.derivatives import SEVERAL_OUTPUTS, SINGLE_OUTPUT, blocks_of
-from tests.support import randn
+from tests.support import Boxed, randn
 
 CHANGED = "was changed in place after vjp"
 
@@ -127,6 +127,23 @@ def test_a_device_array_that_changes_leaves_the_gradient_right(place):
             overwrite(array, ones)
         assert (to_numpy(x) == 1).all()
         np.testing.assert_allclose(to_numpy(pullback(ones).x_grad), slope, rtol=1e-5)
+
+
+def test_a_device_with_no_cast_is_guarded_too(box):
+    for op, function in {"sin": np.sin, "sin_grad": lambda x, grad: np.cos(x) * grad}.items():
+        placeops.register_kernel(op, device="box", dtypes=["float32"])(
+            lambda ctx, *arrays, function=function: Boxed(function(*(x.data for x in arrays)))
+        )
+    host = randn(4, 5)
+    x, ones = to_place(host, "box"), to_place(np.ones_like(host), "box")
+    pullback = vjp("sin", x)[1]
+    np.testing.assert_allclose(to_numpy(pullback(ones).x_grad), np.cos(host), rtol=1e-6)
+    x.data[:] = 0
+    with pytest.raises(InvalidArgumentError, match=f"sin: x {CHANGED}"):
+        pullback(ones)
+    with placeops.trace() as trace:  # the caller cannot change what vjp itself has uploaded
+        vjp("sin", host, place="box")[1](ones)
+    assert [event.name for event in trace.events].count("copy") == 1
 
 
 def overwrite(array, source):
