@@ -44,7 +44,7 @@ OPERATORS.update(
     Max=lambda call, *inputs: functools.reduce(Tensor.maximum, inputs),
     Min=lambda call, *inputs: functools.reduce(Tensor.minimum, inputs),
     Sum=lambda call, *inputs: add_n(*inputs),
-    PRelu=lambda call, x, slope: op("prelu", x, slope),
+    PRelu=lambda call, x, slope: x * slope.where(x < 0, 1),  # prelu would multiply 0 by the slope
     LeakyRelu=lambda call, x, *, alpha=0.01: op("leaky_relu", x, negative_slope=alpha),
     Elu=lambda call, x, *, alpha=1.0: op("elu", x, alpha=alpha),
     Celu=lambda call, x, *, alpha=1.0: op("celu", x, alpha=alpha),

@@ -106,6 +106,14 @@ def _prod(x: Tensor, axis: Ints, *, keepdim: bool, reduce_all: bool) -> Tensor:
     return op("prod", x, axis=_axes(x, axis, reduce_all), keepdim=keepdim) if x.ndim else x
 
 
+def _mean(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
+    if is_inexact(x.dtype):
+        return x.mean(axes, keepdims=keepdims)
+    # As in Paddle. It is cut to an integer, so a kernel's product with 1 / count would not do.
+    total = x.astype("float32").sum(axes, keepdims=keepdims)
+    return (total / math.prod(x.shape[axis] for axis in axes)).astype(x.dtype)
+
+
 def _register_reduction(
     kind: str, attribute_kind: str | None, method: Callable[..., Tensor]
 ) -> None:
@@ -119,7 +127,7 @@ def _register_reduction(
         entry(attribute_kind)(lambda x, *, axis, keepdim: reduce(x, axis, keepdim=keepdim))
 
 
-_register_reduction("mean", None, Tensor.mean)
+_register_reduction("mean", None, _mean)
 _register_reduction("max", "amax", Tensor.max)
 _register_reduction("min", "amin", Tensor.min)
 entry("any")(lambda x, *, axis, keepdim: x.astype(bool).max(_axes(x, axis), keepdims=keepdim))

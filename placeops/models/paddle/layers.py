@@ -47,7 +47,7 @@ def _rrelu(x: Tensor, *, lower: float, upper: float) -> Tensor:
 def _prelu(x: Tensor, alpha: Tensor, *, data_format: str, mode: str) -> Tensor:
     channel = [-1] if data_format[-1] == "C" else [-1, *[1] * (x.ndim - 2)]
     alpha = alpha.reshape({"all": (), "channel": channel, "element": x.shape[1:]}[mode])
-    return x.where(x > 0, x * alpha)
+    return op("prelu", x, alpha)
 
 
 @entry("maxout")
