@@ -13,6 +13,8 @@ from typing import Any, ParamSpec
 import numpy as np
 from numpy.typing import NDArray
 
+from placeops.opdefs.common.windows import unfold
+from placeops.opdefs.primitives.indexing import concat
 from placeops.program import Tensor
 from placeops.registry import compute_dtype, require
 
@@ -164,6 +166,41 @@ def gemm(
     return (formula if is_plain else in_compute_dtype(formula))(a, b, c)
 
 
+def conv_transpose_by_depth(
+    x: Tensor,
+    w: Tensor,
+    of_planes: Callable[[Tensor, Tensor], Tensor],
+    size: int,
+    stride: int,
+    dilation: int,
+    before: int,
+) -> Tensor:
+    """Give the transposed convolution `of_planes` one more axis, whose output has this `size`.
+
+    Tap k of plane i lands at i * stride + k * dilation - before. Outputs that the same taps reach
+    are one call, with those taps as channels. Zeros for the others would make NaN of an infinite w.
+    """
+    require(size > 0, f"the paddings crop all of the output, and leave a size of {size}.")
+    (n, c, depth), kernel, rest = x.shape[:3], w.shape[2], range(3, x.ndim)
+    require_table(size, kernel)
+    at = positions(size)[:, None] + before - positions(kernel) * dilation
+    planes, missed = divmod(at, stride)
+    is_reached = (missed == 0) & (planes >= 0) & (planes < depth)
+    kinds, kind_of = np.unique(is_reached, axis=0, return_inverse=True)
+    parts = []
+    for kind, taps in enumerate(map(np.flatnonzero, kinds)):
+        read = planes[kind_of == kind][:, taps]
+        stacked = x.take(read, 2).transpose(0, 2, 1, *range(3, x.ndim + 1))
+        filters = w.take(taps, 2).transpose(0, 2, 1, *rest)
+        y = of_planes(
+            stacked.reshape(n * len(read), c * len(taps), *x.shape[3:]),
+            filters.reshape(len(w) * len(taps), w.shape[1], *w.shape[3:]),
+        )
+        parts.append(y.reshape(n, len(read), *y.shape[1:]))
+    order = kind_of.argsort(kind="stable").argsort()
+    return concat(parts, 1).take(order, 1).transpose(0, 2, 1, *rest)
+
+
 # Resizing
 
 
@@ -183,7 +220,8 @@ def resample(
     """
     reach, last = math.ceil((1 if cubic_a is None else 2) * stretch), x.shape[axis] - 1
     require_table(2 * reach, len(sources))
-    taps = np.floor(sources).astype(np.int64) + (positions(2 * reach) + 1 - reach)[:, None]
+    offsets = positions(2 * reach)[:, None]
+    taps = np.floor(sources).astype(np.int64) + offsets + 1 - reach
     d = abs(taps - sources) / stretch
     if (a := cubic_a) is None:
         weights = np.maximum(1 - d, 0)
@@ -192,5 +230,10 @@ def resample(
         weights = np.where(d <= 1, near, np.where(d < 2, far, 0))
     if exclude_outside:
         weights = weights * ((taps >= 0) & (taps <= last))
-    weights = (weights / weights.sum(0)).reshape(*taps.shape, *[1] * (x.ndim - axis - 1))
-    return (x.take(taps.clip(0, last), axis) * constant(tracer_of(x), weights, x.dtype)).sum(axis)
+    # An infinite pixel must meet neither weights of both signs, nor one that is 0 but for rounding.
+    taps, merged = taps.clip(0, last), np.zeros_like(weights)
+    np.add.at(merged, (taps - taps[0], positions(len(sources))), weights / weights.sum(0))
+    is_read = ~(abs(merged) < 2.0**-50 * (last + 1) / stretch)
+    pixels = unfold(x, axis, np.where(is_read, taps[0] + offsets, last + 1), 0)
+    merged = merged.reshape(*taps.shape, *[1] * (x.ndim - axis - 1))
+    return (pixels * constant(tracer_of(x), merged, x.dtype)).sum(axis)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from placeops import to_numpy, value_and_grad
-from tests.models.test_formulas import ROWS, gradient, p_norm, run, window
+from tests.models.test_formulas import ROWS, gradient, normal, p_norm, resized, run, window
 
 pytestmark = pytest.mark.places("cpu", "npu")
 
@@ -124,3 +124,90 @@ def test_an_update_that_is_overwritten_has_no_gradient():
 def test_no_updates_leave_the_data():
     x = np.float32([1, 2])
     assert run("ScatterND", [x, np.zeros((0, 1), int), x[:0]], {}).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("as_operand", [np.array, list], ids=["input", "weight"])
+def test_prelu_reads_its_slope_only_below_0(place, as_operand):
+    x, slope = np.float32([[0], [-0.0], [2], [-2]]), np.float32([np.inf, np.nan, -1])
+    x = x.repeat(3, 1)
+    ours = to_numpy(run("PRelu", [x, as_operand(slope)], {}, place))
+    np.testing.assert_array_equal(ours, [*x[:3], -2 * slope])
+    np.testing.assert_array_equal(np.signbit(ours[:3]), np.signbit(x[:3]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "attrs"), [("PRelu", {}), ("prelu", {"data_format": "NCHW", "mode": "channel"})]
+)
+def test_the_gradient_of_prelu_above_0_does_not_read_its_slope(kind, attrs):
+    assert gradient(kind, np.array([[1.0, 2]]), attrs, [np.inf, np.nan]).tolist() == [[1, 1]]
+
+
+def assert_an_infinity_reaches_only_its_own(linear, shape, elements):
+    """A linear map's weights for one element are its result for a 1 there, and 0 elsewhere."""
+    for element in elements:
+        x, unit = normal(*shape).astype("float32"), np.zeros(shape, "float32")
+        x.flat[element], unit.flat[element] = 0, 1
+        rest, weights = to_numpy(linear(x)), to_numpy(linear(unit))
+        x.flat[element] = np.inf
+        exact = np.where(abs(weights) > 1e-6, np.copysign(np.inf, weights), rest)
+        np.testing.assert_allclose(to_numpy(linear(x)), exact, 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+@pytest.mark.parametrize(
+    ("sizes", "attrs"),
+    [
+        ([6, 10], {}),
+        ([5, 197], {"coordinate_transformation_mode": "align_corners"}),  # 49 * (1 / 49) < 1
+        ([9, 7], {"coordinate_transformation_mode": "asymmetric", "exclude_outside": 1}),
+        ([2, 3], {"antialias": 1}),
+    ],
+)
+def test_resize_spreads_an_infinity_only_where_it_has_weight(place, mode, sizes, attrs):
+    def resize(x):
+        return run("Resize", [x, None, None, [1, 1, *sizes]], attrs | {"mode": mode}, place)
+
+    assert_an_infinity_reaches_only_its_own(resize, (1, 1, 3, 5), [0, 1, 7, 14])
+
+
+@pytest.mark.parametrize(
+    ("method", "layout"), [("linear", "NCW"), ("bicubic", "NCHW"), ("trilinear", "NCDHW")]
+)
+def test_paddles_interpolations_do_so_too(method, layout):
+    def resize(x):
+        attrs = resized(method, layout, 5, 3, 99) | {"align_corners": True}
+        return run(f"{method}_interp", [x, None, None, None], attrs)
+
+    assert_an_infinity_reaches_only_its_own(resize, (1, 1, *[3] * (len(layout) - 2)), range(3))
+
+
+@pytest.mark.parametrize("kind", ["ConvTranspose", "conv3d_transpose"])
+@pytest.mark.parametrize(("stride", "dilation", "pad"), [(1, 1, 0), (2, 1, 1), (4, 2, 0)])
+def test_an_infinite_weight_of_a_3d_transposed_convolution(place, kind, stride, dilation, pad):
+    x = np.float32(1 + abs(normal(2, 2, 3, 2, 2)))
+    attrs = {"strides": (stride,) * 3, "dilations": (dilation,) * 3}
+    if kind == "ConvTranspose":
+        attrs |= {"pads": (pad,) * 6}
+    else:
+        attrs |= {"paddings": [pad] * 3, "padding_algorithm": "EXPLICIT", "data_format": "NCDHW"}
+        attrs |= {"groups": 1, "output_padding": [], "output_size": []}
+    assert_an_infinity_reaches_only_its_own(
+        lambda w: run(kind, [x, w], attrs, place), (2, 2, 3, 2, 2), [0, 19, 47]
+    )
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64", "bool"])
+def test_paddles_mean_of_integers_is_that_of_float32_cut_toward_0(place, dtype):
+    x = np.array([[1, 2, 2], [-7, 2, 1], [0, 0, 1], [0, 0, 0], [2**24 + 1] * 3]).astype(dtype)
+    exact = [1, 1, 1, 0, 1] if dtype == "bool" else [1, -1, 0, 0, 2**24]
+    ours = to_numpy(run("mean", [x, [1]], {"keepdim": False}, place))
+    np.testing.assert_array_equal(ours, np.array(exact, dtype), strict=True)
+    ones = np.ones(41, dtype)  # 41 * (1 / 41) < 1
+    assert to_numpy(run("mean", [ones, [0]], {"keepdim": False}, place)) == 1
+
+
+@pytest.mark.parametrize("rank", [1, 3])
+def test_a_transposed_convolution_that_leaves_only_its_output_padding(rank):
+    x, w = (np.ones((1, 1, *[n] * rank), "float32") for n in (1, 2))
+    attrs = {"strides": (4,) * rank, "pads": (2,) * 2 * rank, "output_padding": (3,) * rank}
+    np.testing.assert_array_equal(run("ConvTranspose", [x, w], attrs), 0 * x, strict=True)

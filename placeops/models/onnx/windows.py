@@ -1,5 +1,6 @@
-"""Convolution and pooling. The 1-D forms use our 2-D ops, and 3-D and higher use im2col."""
+"""Convolution and pooling. The 1-D forms use our 2-D ops, and most higher ones use im2col."""
 
+import functools
 import math
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -9,7 +10,7 @@ from placeops.opdefs.common.windows import patches
 from placeops.program import Tensor
 from placeops.registry import NotFoundError, Shape, require
 
-from ..formulas import widened
+from ..formulas import conv_transpose_by_depth, widened
 from ..lowering import (
     on_axis,
     op,
@@ -129,21 +130,17 @@ def conv(
 def _conv_transpose(x: Tensor, w: Tensor, window: _Window, groups: int) -> Tensor:
     """Here a pad crops the output, and a negative one extends it with zeros."""
     if x.ndim <= 4:
-        inner = window._replace(pads=[(max(a, 0), max(b, 0)) for a, b in window.pads])
+        # An axis that is extended is cropped afterwards, since the crop alone may leave nothing.
+        inner = window._replace(pads=[(0, 0) if min(pair) < 0 else pair for pair in window.pads])
         attrs = inner.attrs_2d() | {"dilations": (1, *window.dilations)[-2:], "groups": groups}
         y = op("conv2d_transpose", _as_nchw(x), _as_nchw(w), **attrs)
-        outer = [(max(-a, 0), max(-b, 0)) for a, b in window.pads]
+        outer = [(-a, -b) if min(a, b) < 0 else (0, 0) for a, b in window.pads]
         return padded(y[:, :, 0] if x.ndim == 3 else y, outer)
-    # A convolution with the mirrored filter, of x with stride - 1 zeros after each element.
-    n, c, *sizes = x.shape
-    x = x.reshape(n, c, *(each for size in sizes for each in (size, 1)))
-    x = padded(x, [pair for stride in window.strides for pair in ((0, 0), (0, stride - 1))])
-    x = x.reshape(n, c, *(size * s for size, s in zip(sizes, window.strides, strict=True)))
-    axes = zip(window.spans, window.strides, window.pads, strict=True)
-    x = padded(x, [(span - 1 - a, span - stride - b) for span, stride, (a, b) in axes])
-    w = w.reshape(groups, c // groups, w.shape[1], -1)[..., ::-1].transpose(0, 2, 1, 3)
-    plain = window._replace(strides=(1,) * len(sizes), pads=[(0, 0)] * len(sizes))
-    return _conv(x, w.reshape(-1, c // groups, *window.kernel), plain, groups)
+    stride, dilation, (before, after) = window.strides[0], window.dilations[0], window.pads[0]
+    size = (x.shape[2] - 1) * stride + window.spans[0] - before - after
+    rest = _Window._make(each[1:] for each in window)
+    of_planes = functools.partial(_conv_transpose, window=rest, groups=groups)
+    return conv_transpose_by_depth(x, w, of_planes, size, stride, dilation, before)
 
 
 @operator("ConvTranspose")

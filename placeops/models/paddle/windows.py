@@ -1,16 +1,17 @@
 """Convolution and pooling. Paddle saves the 1-D forms as 2-D ones, and the 3-D ones become 2-D."""
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from placeops.opdefs.common.windows import patches
+from placeops.opdefs.common.windows import patches, unfold
 from placeops.program import Tensor
 from placeops.registry import NotFoundError, require
 
-from ..formulas import in_compute_dtype, root_of_powers, widened
+from ..formulas import conv_transpose_by_depth, in_compute_dtype, root_of_powers, widened
 from ..indexing import flat_index, is_last_write
 from ..lowering import constant, on_axis, op, positions, same_padding, tracer_of, window_taps
 from .entries import LAYOUTS, Ints, channels_first, entry, from_channels_first
@@ -63,17 +64,6 @@ def _conv2d_transpose(x: Tensor, filter: Tensor, output_size: Ints, **attrs: Any
     return op("conv2d_transpose", x, filter, output_size=output_size, **_as_paddle_runs(attrs))
 
 
-def _conv_by_depth(name: str, x: Tensor, planes: Table, filter: Tensor, **attrs: Any) -> Tensor:
-    """Run a 2-D convolution for each output depth, with the planes that it reads as channels."""
-    n, c, depth, h, w = x.shape
-    count, kernel = planes.shape
-    zero = op("pad", x, paddings=[0, 0, 0, 0, 0, 1, 0, 0, 0, 0])
-    stacked = zero.take(np.where((planes >= 0) & (planes < depth), planes, depth), 2)
-    stacked = stacked.transpose(0, 2, 1, 3, 4, 5).reshape(n * count, c * kernel, h, w)
-    out = op(name, stacked, filter, **attrs)
-    return out.reshape(n, count, *out.shape[1:]).transpose(0, 2, 1, 3, 4)
-
-
 def _split_depth_attrs(
     x: Tensor, filter: Tensor, attrs: Any
 ) -> tuple[int, int, list[int], dict[str, Any]]:
@@ -87,14 +77,16 @@ def _split_depth_attrs(
 
 @entry("conv3d", **_CONV_ATTRS)
 def _conv3d(x: Tensor, filter: Tensor, **attrs: Any) -> Tensor:
+    """Run a 2-D convolution for each output depth, with the planes that it reads as channels."""
     x = channels_first(x, attrs["data_format"])
     stride, dilation, pads, rest = _split_depth_attrs(x, filter, attrs)
-    outputs, inputs, kernel, h, w = filter.shape
-    count = _output_size(x.shape[2] + sum(pads), stride, kernel, dilation)
+    (n, c, depth, *plane), (outputs, inputs, kernel, h, w) = x.shape, filter.shape
+    count = _output_size(depth + sum(pads), stride, kernel, dilation)
     planes = window_taps(count, stride, kernel, dilation) - pads[0]
-    out = _conv_by_depth(
-        "conv2d", x, planes, filter.reshape(outputs, inputs * kernel, h, w), **rest
-    )
+    stacked = unfold(x, 2, np.where((planes >= 0) & (planes < depth), planes, depth), 0)
+    stacked = stacked.transpose(0, 2, 1, 3, 4, 5).reshape(n * count, c * kernel, *plane)
+    out = op("conv2d", stacked, filter.reshape(outputs, inputs * kernel, h, w), **rest)
+    out = out.reshape(n, count, *out.shape[1:]).transpose(0, 2, 1, 3, 4)
     return from_channels_first(out, attrs["data_format"])
 
 
@@ -102,18 +94,13 @@ def _conv3d(x: Tensor, filter: Tensor, **attrs: Any) -> Tensor:
 def _conv3d_transpose(x: Tensor, filter: Tensor, **attrs: Any) -> Tensor:
     x = channels_first(x, attrs["data_format"])
     stride, dilation, pads, rest = _split_depth_attrs(x, filter, attrs)
-    inputs, outputs, kernel, h, w = filter.shape
     extra, size = attrs["output_padding"], attrs["output_size"]
-    count = (x.shape[2] - 1) * stride + dilation * (kernel - 1) + 1 - sum(pads) + sum(extra[:1])
-    # Plane i reaches the output at depth i * stride + k * dilation - pad.
-    spread = window_taps(size[0] if size else count, 1, kernel, dilation)[:, :1]
-    spread = spread + pads[0] - positions(kernel) * dilation
-    planes = np.where(spread % stride == 0, spread // stride, -1)
-    filter = filter.transpose(0, 2, 1, 3, 4).reshape(inputs * kernel, outputs, h, w)
+    span = dilation * (filter.shape[2] - 1) + 1
+    depth = size[0] if size else (x.shape[2] - 1) * stride + span - sum(pads) + sum(extra[:1])
     rest |= {"output_padding": extra[1:], "output_size": size[1:]}
-    return from_channels_first(
-        _conv_by_depth("conv2d_transpose", x, planes, filter, **rest), attrs["data_format"]
-    )
+    of_planes = functools.partial(op, "conv2d_transpose", **rest)
+    out = conv_transpose_by_depth(x, filter, of_planes, depth, stride, dilation, pads[0])
+    return from_channels_first(out, attrs["data_format"])
 
 
 # Pooling
