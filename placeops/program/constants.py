@@ -43,8 +43,18 @@ def on_host(array: Array) -> NDArray[Any]:
 
 def digest(array: NDArray[Any]) -> Hashable:
     """Equal digests mean equal bits."""
-    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-    return array.shape, array.dtype, hashlib.sha256(data).digest()
+    return array.shape, array.dtype, hashlib.sha256(_bytes_of(array).data).digest()
+
+
+def has_digest(array: NDArray[Any], expected: Hashable) -> bool:
+    """Where a constant has that digest, comparing with it is several times faster than hashing."""
+    if (held := _arrays.get(expected)) is None or TensorMeta.of(held) != TensorMeta.of(array):
+        return digest(array) == expected
+    return np.array_equal(_bytes_of(held), _bytes_of(array))
+
+
+def _bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def differences(a: Program, b: Program) -> set[int | None]:
@@ -57,13 +67,6 @@ def differences(a: Program, b: Program) -> set[int | None]:
         for value, x in a.constants.items()
         if x is not (y := b.constants[value]) and digest(on_host(x)) != digest(on_host(y))
     }
-
-
-def may_be_versions(a: Program, b: Program) -> bool:
-    """Whether two traces each have an array that the other lacks, of one shape and dtype."""
-    x, y = ({id(each): TensorMeta.of(each) for each in p.constants.values()} for p in (a, b))
-    own = {x[key] for key in x.keys() - y.keys()}
-    return any(y[key].size > 1 and y[key] in own for key in y.keys() - x.keys())
 
 
 def interned(program: Program) -> tuple[Program, list[Copy]]:

@@ -4,12 +4,12 @@ import contextlib
 import math
 import operator
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from placeops.registry import Array
 
-from .constants import digest, on_host
+from .constants import digest, has_digest, on_host
 from .ir import Program
 from .reachable import PLAIN, Key, Reachable, Reference
 
@@ -26,28 +26,34 @@ class Guards:
         sizes = [x.size for x in program.metas_of((*program.constants,)) if x]
         self.constant_size, self.is_revoked = sum(sizes), False
         limit = max([_ALWAYS_DIGESTED_SIZE, *sizes])
-        self._arrays = after.arrays
+        self.arrays = after.arrays
         self._contents = {key: _contents(x) for key, x in after.arrays.items() if _size(x) <= limit}
         self._idle_changes = Counter[Key]()
-
-        def is_rewritten(key: Key) -> bool:
-            old, new = before.references.get(key), after.references.get(key)
-            if old is None or new is None or old.value is None:
-                return False
-            return not _is_same(key, old.value, new.value)
-
-        self._is_abridged = len(self._contents) < len(after.arrays) or not all(
-            is_rewritten((holder, len)) for holder in after.abridged
+        self._rewritten = {
+            key
+            for key, new in after.references.items()
+            if (old := before.references.get(key))
+            and old.value is not None
+            and not _is_same(key, old.value, new.value)
+        }
+        self._is_abridged = len(self._contents) < len(after.arrays) or any(
+            (holder, len) not in self._rewritten for holder in after.abridged
         )
-        # A counter that the function itself raises, or a log that it extends, is no input of it.
-        self._watch(
-            {
-                key: each
-                for key, each in after.references.items()
-                if id(each.value) in after.arrays
-                or not (is_rewritten(key) or (type(key[1]) is int and is_rewritten((key[0], len))))
-            }
-        )
+        self._watch(dict(self._inputs(before, after)))
+
+    def _inputs(self, before: Reachable, after: Reachable) -> Iterator[tuple[Key, Reference]]:
+        """A counter or a log of the function's own is no input. A table that it builds may be."""
+        for key, each in after.references.items():
+            holder, name = key
+            is_log = (name is len or type(name) is int) and (holder, len) in self._rewritten
+            if key not in self._rewritten:
+                if not is_log or id(each.value) in after.arrays:
+                    yield key, each
+            elif type(name) is str and not (each.is_guess or name in after.assigned):
+                # Another thread assigned it, perhaps after the function had read it.
+                yield key, before.references[key]._replace(is_guess=True)
+            elif not (is_log or type(each.value) is int):
+                yield key, each._replace(is_guess=True)
 
     def _watch(self, references: dict[Key, Reference]) -> None:
         self._watched = references
@@ -76,16 +82,21 @@ class Guards:
         return changed
 
     def only_guesses_changed(self) -> bool:
-        changed = self._changed().items()
-        return all(x.is_guess and (k[1] is len or isinstance(x.value, PLAIN)) for k, x in changed)
+        return all(
+            each.is_guess
+            and (key[1] is len or key in self._rewritten or isinstance(each.value, PLAIN))
+            for key, each in self._changed().items()
+        )
 
     def revoke(self) -> None:
         self.is_revoked = True
 
-    def forget_changed(self) -> None:
-        if not self.hold():
-            changed = self._changed()
-            self._watch({key: x for key, x in self._watched.items() if key not in changed})
+    def follow(self, later: "Guards") -> None:
+        """Accept what a later trace has put in a variable that this one assigned too."""
+        if shared := self._rewritten & later._rewritten & later._watched.keys():
+            self._watch(
+                {k: later._watched[k] if k in shared else x for k, x in self._watched.items()}
+            )
 
     def succeeding(self, old: "Guards") -> "Guards":
         """These guards, in place of ones whose trace came out the same although they failed.
@@ -94,19 +105,19 @@ class Guards:
         """
         counts = self._idle_changes = old._idle_changes
         for key, reference in old._changed().items():
-            new = self._watched.get(key)
-            if new and reference.is_guess and _digests(reference).isdisjoint(_digests(new)):
-                counts[key] += 1
+            if reference.is_guess and (new := self._watched.get(key)):
+                counts[key] += key in self._rewritten or not _is_copy(reference.value, new.value)
         self._watch({key: x for key, x in self._watched.items() if counts[key] < _IDLE_CHANGES})
         return self
 
     def overwritten(self, later: "Guards") -> list[Array]:
-        """The arrays whose elements were changed between these guards and later ones."""
+        """The arrays that both can reach, and whose elements have changed since these guards."""
+        known = {} if later is self else later._contents
         return [
             x
             for key, contents in self._contents.items()
-            if (x := later._arrays.get(key)) is not None
-            and contents != (later._contents.get(key) or _contents(x))
+            if contents and (x := later.arrays.get(key)) is not None
+            if not (known[key] == contents if key in known else has_digest(_on_host(x), contents))
         ]
 
     def is_in_doubt(self, later: "Guards") -> bool:
@@ -130,14 +141,20 @@ def _size(array: Any) -> int:
     return 0
 
 
-def _digests(reference: Reference) -> set[Hashable]:
-    arrays = Reachable([reference.value]).arrays.values()
-    return {_contents(x) for x in arrays if _size(x) <= _ALWAYS_DIGESTED_SIZE}
+def _is_copy(a: Any, b: Any) -> bool:
+    """Whether both hold arrays with the same values. A trace shows nothing about such a change."""
+    reached = (Reachable([each]).arrays.values() for each in (a, b))
+    x, y = ({_contents(x) for x in each if _size(x) <= _ALWAYS_DIGESTED_SIZE} for each in reached)
+    return bool(x) and x == y
+
+
+def _on_host(array: Any) -> Array:
+    return on_host(array.detach() if getattr(array, "requires_grad", False) else array)
 
 
 def _contents(array: Any) -> Hashable:
     """A digest of an array, or None if no op could read it either."""
     try:
-        return digest(on_host(array.detach() if getattr(array, "requires_grad", False) else array))
+        return digest(_on_host(array))
     except Exception:  # it is another library's, and may never be read
         return None

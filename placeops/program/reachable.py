@@ -8,6 +8,7 @@ import contextlib
 import contextvars
 import dis
 import functools
+import gc
 import inspect
 import sys
 import threading
@@ -32,14 +33,19 @@ _RECORDS = frozenset({"argparse", "collections", "types"})
 """The libraries whose objects are there to hold the user's values."""
 _LOOKUPS = frozenset({"getattr", "hasattr", "vars", "__dict__", "asdict", "astuple", "MATCH_CLASS"})
 """Code that has one of these may read any attribute."""
+_INDIRECT = {"getattr", "open", "load", "load_file", "loadtxt", "fromfile", "environ", "getenv"}
+"""Code that has one of these may read what no name leads to, such as a file."""
 _PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
+    types.BuiltinMethodType: ("__self__",),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
     property: ("fget",),
     functools.cached_property: ("func",),
     functools.partial: ("func", "args", "keywords"),
 }
+_SEALED = frozenset(map(type, [{}.keys(), {}.values(), {}.items(), functools.cache(len)]))
+"""Only the garbage collector sees the dict that one of these holds."""
 _MAPPINGS, _SEQUENCES = (OrderedDict, dict, types.MappingProxyType), (list, deque)
 _MAX_ITEMS, _MAX_DATA_ITEMS = 4096, 64
 """Each call checks every reference. So the items of a longer container are left out, and past the
@@ -62,8 +68,11 @@ class Reachable:
         self.references: dict[Key, Reference] = {}
         self.arrays: dict[int, Array] = {}
         self.abridged: set[int] = set()
-        """The ids of the containers that have items with no reference."""
-        self._attribute_names, self._own_words, count = {"__wrapped__"}, set[str](), 0
+        """The ids of the objects through which the function may read what has no reference."""
+        self.assigned: set[str] = set()
+        """The names and keys that the code may assign to, outside constructors."""
+        self._attribute_names = {"__wrapped__", "forward"}  # torch's code calls the second
+        self._own_words, self._named, count = set[str](), set[int](), 0
         # A function may name attributes of an object that was seen earlier.
         while count < (count := len(self._attribute_names) + len(self._own_words)):
             seen, pending = {}, list(roots)
@@ -76,7 +85,12 @@ class Reachable:
         read = functools.partial(read, *arguments)
         with contextlib.suppress(LookupError, AttributeError, ValueError):  # it is not bound
             value = read()
-            self.references[id(holder), key] = Reference(read, value, key not in self._own_words)
+            # A list of numbers is named for their sake. A dict has unrelated items.
+            is_in_named_list = id(holder) in self._named and isinstance(value, PLAIN)
+            is_named = key in self._own_words or is_in_named_list
+            if is_named and type(value) in _SEQUENCES:
+                self._named.add(id(value))
+            self.references[id(holder), key] = Reference(read, value, not is_named)
             yield value
 
     def _children(self, x: Any) -> Iterator[Any]:
@@ -87,6 +101,11 @@ class Reachable:
             yield from (getattr(x, name) for name in _PARTS[kind])
         elif kind is weakref.ref:
             yield x()
+        elif kind in weakref.ProxyTypes:
+            with contextlib.suppress(ReferenceError, AttributeError):
+                yield x.__init__.__self__
+        elif kind in _SEALED:
+            yield from gc.get_referents(x)
         elif kind is contextvars.ContextVar:
             yield from self._follow(x, x.name, x.get, None)
         elif issubclass(kind, type):
@@ -99,6 +118,8 @@ class Reachable:
                         yield from self._follow(base, name, vars(base).get, name)
         elif _is_array(x):
             self.arrays[id(x)] = x
+            if kind is np.ndarray and x.dtype.hasobject:
+                self.abridged.add(id(x))
         else:
             yield from self._variables(x) if kind is types.FunctionType else self._items(x)
             yield from self._attributes(x)
@@ -106,11 +127,16 @@ class Reachable:
     def _variables(self, function: types.FunctionType) -> Iterator[Any]:
         scope, code = function.__globals__, function.__code__
         if _package(scope.get("__name__")) in _LIBRARIES:
+            yield vars(function).get("registry")  # that of a `singledispatch`
             return
         names = _names_in(code)
+        self.assigned |= set() if code.co_name.endswith("init__") else names["assigned"]
         self._attribute_names |= names["attribute"] | (names["variable"] & _LOOKUPS)
         if "-packages" not in code.co_filename:  # an installed package, such as a progress bar
-            self._own_words.update(*names.values(), code.co_freevars)
+            loaded = names["variable"] | names["attribute"]
+            self._own_words.update(loaded, names["text"], code.co_freevars)
+            if loaded & _INDIRECT:
+                self.abridged.add(id(function))
         spelled = names["text"] if "globals" in names["variable"] else set()
         for name in (names["variable"] | spelled) & scope.keys():
             yield from self._follow(scope, name, scope.get, name)
@@ -145,11 +171,13 @@ class Reachable:
 
     def _class_attributes(self, kind: type) -> dict[str, Any]:
         """Those that some code names, and the special methods, which Python calls by itself."""
+        names = self._attribute_names
+        names = names if names.isdisjoint(_LOOKUPS) else names | self._own_words
         return {
             name: x
             for base in reversed(_own_classes(kind))
             for name, x in list(vars(base).items())
-            if (inspect.isfunction(x) if _is_special(name) else name in self._attribute_names)
+            if (inspect.isfunction(x) if _is_special(name) else name in names)
             and name not in ("__repr__", "__str__")
         }
 
@@ -209,6 +237,7 @@ def _package(module: object) -> str:
 _KINDS = {
     **dict.fromkeys(["LOAD_GLOBAL", "LOAD_NAME"], "variable"),
     **dict.fromkeys(["LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"], "attribute"),
+    **dict.fromkeys(["STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"], "assigned"),
     "IMPORT_NAME": "module",
     "LOAD_CONST": "text",
 }
@@ -216,9 +245,9 @@ _KINDS = {
 
 @functools.lru_cache(maxsize=4096)
 def _names_in(code: types.CodeType) -> dict[str, set[str]]:
-    """The names of each kind that some code loads, or that the functions within it do."""
+    """The names of each kind that some code uses, or that the functions within it do."""
     names = {kind: set[str]() for kind in _KINDS.values()}
-    for each in dis.get_instructions(code):
+    for each in (instructions := list(dis.get_instructions(code))):
         if each.opname in _KINDS and isinstance(each.argval, str):
             names[_KINDS[each.opname]].add(each.argval)
         elif each.opname in _LOOKUPS:
@@ -226,4 +255,6 @@ def _names_in(code: types.CodeType) -> dict[str, set[str]]:
         elif isinstance(each.argval, types.CodeType):
             for kind, inner in _names_in(each.argval).items():
                 names[kind] |= inner
+    if "setattr" in names["variable"] or any(x.opname == "STORE_SUBSCR" for x in instructions):
+        names["assigned"] |= names["text"]
     return names

@@ -224,9 +224,20 @@ def set_w(holder):
     holder.w = TWO
 
 
-def weakly():
+def weakly(make):
     weakly.held = Scale(ONE)
-    return weakref.ref(weakly.held)
+    return make(weakly.held)
+
+
+def cached():
+    return functools.cache(functools.partial(next, iter([ONE, TWO])))
+
+
+def dispatched():
+    function, holder = functools.singledispatch(abs), Scale(ONE)
+    function.register(int, lambda _: holder.w)
+    function.change = lambda: set_w(holder)
+    return function
 
 
 def first(holder):
@@ -244,7 +255,12 @@ HOLDERS = {
     "absent": (types.SimpleNamespace, lambda h: getattr(h, "w", 1), set_w),
     "thread's own": (threading.local, lambda h: getattr(h, "w", 1), set_w),
     "context": (lambda: contextvars.ContextVar("w"), lambda h: h.get(1), lambda h: h.set(TWO)),
-    "weak": (weakly, lambda h: h().w, lambda h: set_w(h())),
+    "weak": (lambda: weakly(weakref.ref), lambda h: h().w, lambda h: set_w(h())),
+    "proxy": (lambda: weakly(weakref.proxy), lambda h: h.w, set_w),
+    "cache": (cached, lambda h: h(), lambda h: h.cache_clear()),
+    "singledispatch": (dispatched, lambda h: h(0), lambda h: h.change()),
+    "bound": (lambda: {"w": ONE}.get, lambda h: h("w"), lambda h: assign(h.__self__)),
+    "class": (lambda: type("Config", (), {"w": ONE}), lambda h: getattr(h(), "w", 0), set_w),
     "set": (lambda: {1}, max, lambda h: h.symmetric_difference_update({1, 2})),
     "order": (lambda: {"a": 1, "b": 2}, first, lambda h: h.update(a=h.pop("a"))),
     "moved": (lambda: collections.OrderedDict(a=1, b=2), first, lambda h: h.move_to_end("a")),
@@ -275,9 +291,13 @@ def test_each_thread_gets_its_own_value():
         assert list(pool.map(work, range(6))) == [{value} for value in range(6)]
 
 
-def cached(folder):
-    get = functools.cache(lambda: np.ones(2, "f"))
-    return lambda x: x * x.constant(get()).max(), lambda: get().fill(2)
+def by_a_computed_name(folder):
+    class Layer:
+        def in_training(self, x):
+            return x * scales["in training"]
+
+    scales, layer, mode = {"in training": 1}, Layer(), "training"
+    return lambda x: getattr(layer, f"in_{mode}")(x), lambda: scales.update({"in training": 2})
 
 
 def saved(folder):
@@ -290,7 +310,8 @@ def one_of(items):
 
 
 UNWATCHED = {
-    "a compiled holder": cached,
+    "a computed name": by_a_computed_name,
+    "an array of objects": lambda _: one_of(np.array([None, 1])),
     "a file": saved,
     "many numbers": lambda _: one_of([1] * 100),
     "many arrays": lambda _: one_of(dict.fromkeys(range(5000), ONE)),
@@ -340,6 +361,81 @@ def test_neighbours_that_change_at_every_step_stop_causing_traces(noise):
     run(range(4), lambda step: 1 + step)
 
 
+def traces_in(loop, function):
+    traces = []
+    loop(capture(lambda *args: traces.append(0) or function(*args)))
+    return len(traces)
+
+
+def test_the_traces_that_check_others_are_no_more_than_the_signatures():
+    rates = [1.0] * 100
+    count = traces_in(lambda f: [f(ONE, t) for t in range(20)], lambda x, t: x * rates[t])
+    assert count < 2 * 20
+
+
+def test_parameters_that_are_passed_in_stop_causing_traces_if_one_is_frozen():
+    state = {"rate": 0.5, "parameters": (ONE, TWO)}
+
+    def train(step):
+        for _ in range(12):
+            state["parameters"] = ONE, step(state["parameters"])
+
+    assert traces_in(train, lambda parameters: parameters[1] * state["rate"]) <= 4
+
+
+def test_two_functions_that_assign_one_attribute_settle():
+    net, traces = Net(), []
+
+    def masked(x):
+        traces.append(0)
+        net.mask = np.ones(len(x), "f")
+        return x * net.mask
+
+    functions = capture(masked), capture(masked)
+    counts = [[each(ONE) for each in functions] and len(traces) for _ in range(12)]
+    assert counts[6] == counts[-1]
+
+
+def test_a_table_that_it_builds_on_demand_may_be_assigned_later():
+    net = types.SimpleNamespace(table=np.ones(0, "f"))
+
+    @capture
+    def function(x):
+        if len(net.table) < len(x):
+            net.table = np.ones(len(x), "f")
+        return x * net.table[: len(x)]
+
+    assert results(function, range(1, 8)) == {1}
+    net.table = np.full(9, 2, "f")
+    assert results(function, range(1, 9)) == {2}
+
+
+@pytest.mark.parametrize("earlier", [[], [1]])
+def test_another_thread_may_assign_during_a_trace(earlier):
+    net, has_read, has_assigned = Net(), threading.Event(), threading.Event()
+
+    @capture
+    def function(x):
+        y = x * net.w
+        if len(x) == 2:
+            has_read.set()
+            has_assigned.wait(60)
+        return y
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        first = pool.submit(results, function, [*earlier, 2])
+        has_read.wait(60)
+        net.w = TWO
+        has_assigned.set()
+        assert first.result() == {1}
+    assert results(function, [2, 1]) == {2}
+
+
+def test_a_dead_proxy_that_it_does_not_use_is_no_error():
+    dead = weakref.proxy(Net())
+    assert capture(lambda x: x if len(x) else dead.w)(ONE) == 1
+
+
 def test_a_call_runs_no_python_for_each_weight():
     def lines_for(count):
         weights = [np.float32([k]) for k in range(count)]
@@ -350,11 +446,17 @@ def test_a_call_runs_no_python_for_each_weight():
     assert lines_for(1000) == lines_for(2)
 
 
-def test_a_step_count_that_it_names_is_always_checked():
-    state = {"step": 0}
-    captured = capture(lambda x: x * (state["step"] >= 10))
+@pytest.mark.parametrize("name", ["item", "index", "length"])
+def test_a_step_count_that_it_names_is_always_checked(name):
+    state, counts, history = {"step": 0}, [0], []
+    read = {
+        "item": lambda: state["step"],
+        "index": lambda: counts[0],
+        "length": lambda: len(history),
+    }[name]
+    captured = capture(lambda x: x * (read() >= 10))
     for step in range(12):
-        state["step"] = step
+        state["step"], counts[0], history[:] = step, step, [None] * step
         assert results(captured, [1]) == {step >= 10}
 
 
@@ -369,7 +471,7 @@ def test_copies_with_the_same_values_do_not_end_the_watch():
 
 
 def test_a_new_signature_brings_the_others_up_to_date():
-    counts = [0]
+    counts = {0: 0}
     captured = capture(lambda x: x * (counts[0] >= 10))
     for counts[0] in range(12):
         results(captured, [1])
@@ -474,6 +576,38 @@ def test_a_torch_modules_weight_is_watched(torch):
     torch.nn.init.zeros_(layer.weight)
     with pytest.raises(InvalidArgumentError, match="changed in place"):
         results(captured, [3])
+
+
+@pytest.mark.peers
+def test_a_torch_modules_forward_is_followed(torch):
+    class Warmed(torch.nn.Module):
+        def forward(self, x):
+            return x * (self.epoch >= 5) * gain
+
+    net, gain = Warmed(), 1
+    captured = capture(net)
+    for net.epoch in range(8):
+        assert results(captured, [1]) == {net.epoch >= 5}
+    gain = 2
+    assert results(captured, [1, 2]) == {2}
+
+
+def test_each_object_of_a_captured_method_is_checked_in_an_enclosing_trace():
+    forward, nets = capture(Net.forward), [Net(), Net()]
+    outer = value_and_grad(lambda x: forward(nets[1], forward(nets[0], x)).sum())
+    assert outer(ONE) == (1, 1)
+    nets[1].w *= 2
+    with pytest.raises(InvalidArgumentError, match="changed in place"):
+        outer(ONE)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_coin_is_not_taken_for_a_change_in_place(seed):
+    weights, rng = {"w": np.float32([1])}, np.random.default_rng(seed)
+    captured = capture(lambda w, x: x * w * len(weights) * (1 + (rng.random() < 0.5)))
+    for size in range(1, 5):
+        weights["w"] += 1
+        assert captured(weights["w"], np.ones(size, "f"))[0] / weights["w"][0] in (1, 2)
 
 
 @pytest.mark.parametrize("outer", [capture, value_and_grad])
