@@ -12,9 +12,8 @@ from .arrays import locate, to_numpy
 from .backends import HOST, Place, get_backend
 from .dispatch import run_op
 from .dtypes import as_dtype
+from .errors import NotFoundError
 from .meta import Array
-from .ops import get_op
-from .table import variants
 
 _WHOLE_BYTES = 2**20
 _SAMPLES = 4096
@@ -41,13 +40,14 @@ def fingerprint(array: Array, *, may_download: bool) -> Fingerprint | None:
 
 
 def device_copy(array: Array, named: Place | None) -> Array | None:
-    """A copy by the device's own cast. None on the host, or if the device has no cast."""
+    """A copy by the device's own cast. None on the host, or if no such kernel takes the call."""
     place = locate(array, named) or HOST
     if place == HOST:
         return None
-    cast, dtype = get_op("placeops::cast"), as_dtype(array.dtype).name
-    has_cast = variants(cast, place.device, dtype)
-    return run_op(cast, array, dtype=dtype, place=place) if has_cast else None
+    try:
+        return run_op("placeops::cast", array, dtype=as_dtype(array.dtype).name, place=place)
+    except NotFoundError:
+        return None
 
 
 def _bytes_of(array: NDArray[Any]) -> memoryview:

@@ -129,7 +129,11 @@ def test_a_device_array_that_changes_leaves_the_gradient_right(place):
         np.testing.assert_allclose(to_numpy(pullback(ones).x_grad), slope, rtol=1e-5)
 
 
-def test_a_device_with_no_cast_is_guarded_too(box):
+@pytest.mark.parametrize("cast", ["absent", "declines"])
+def test_a_device_with_no_cast_is_guarded_too(box, cast):
+    if cast == "declines":
+        never = lambda *args, **attrs: False  # noqa: E731
+        placeops.register_kernel("cast", device="box", dtypes=["float32"], supports=never)(never)
     for op, function in {"sin": np.sin, "sin_grad": lambda x, grad: np.cos(x) * grad}.items():
         placeops.register_kernel(op, device="box", dtypes=["float32"])(
             lambda ctx, *arrays, function=function: Boxed(function(*(x.data for x in arrays)))
