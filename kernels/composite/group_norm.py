@@ -34,13 +34,13 @@ class _Groups:
         return deviations - self.spread(residual), rough_mean + residual
 
 
-def _std(mean_square: Tensor, unit: Tensor, epsilon: float) -> Tensor:
-    """sqrt(mean_square * unit² + epsilon), where either term may be out of range.
+def _std(mean_square: Tensor, unit: Tensor, floor: Tensor | float) -> Tensor:
+    """sqrt(mean_square * unit² + floor²), where either term may be out of range.
 
     It is NaN below the normal range, where the mean's own rounding spoils the deviations.
     """
-    larger = unit.maximum(math.sqrt(epsilon))
-    ratio, root = unit / larger, math.sqrt(epsilon) / larger
+    larger = unit.maximum(floor)
+    ratio, root = unit / larger, floor / larger
     return normal_or_nan((mean_square * ratio * ratio + root * root).sqrt() * larger)
 
 
@@ -58,15 +58,22 @@ def group_norm(
         return None, None, None
     view = _Groups(x, groups, data_layout)
     x = x.reshape(*view.shape)
+    # Times this power of two, no difference overflows, nor a sum of them.
+    shrink: Tensor | float = 2.0 ** -(4 * view.count).bit_length()
+    if epsilon < float(float_info(x.dtype).tiny):  # it would not hide what that rounds away
+        width = x.max(view.within, keepdims=True) - x.min(view.within, keepdims=True)
+        shrink = (1 - (width.detach() - 2.0**64).maximum(0)).maximum(shrink)  # 1 up to 2^64
+    x = x * shrink
     # Measured from one of its own elements, a constant group is exactly 0, however large.
     top = x.max(view.within, keepdims=True).detach()
-    deviations, mean = view.centred(x, top + average(x - view.spread(top), *view.within))
+    gap = average(view.spread(top) - x, *view.within)
+    deviations, mean = view.centred(x, top - gap)
     # Beside the largest, their squares neither overflow nor vanish.
-    peak = deviations.max(view.within, keepdims=True).detach()
+    peak = gap.detach()
     scaled = deviations.div_no_nan(view.spread(peak))
     mean_square = average(scaled * scaled, *view.within)
-    variance = mean_square * peak * peak
-    y = deviations / view.spread(_std(mean_square, peak, epsilon))
+    y = deviations / view.spread(_std(mean_square, peak, math.sqrt(epsilon) * shrink))
+    mean, variance = mean / shrink, mean_square * (peak / shrink) * (peak / shrink)
     y = y if scale is None else y * scale.reshape(*view.per_channel)
     return y if bias is None else y + bias.reshape(*view.per_channel), mean, variance
 
@@ -93,7 +100,7 @@ def group_norm_grad(
     if epsilon < (tiny := float(float_info(x.dtype).tiny)):
         unit = std.maximum(tiny**0.625).detach()
         scaled = deviations / view.spread(unit)
-        std = _std(average(scaled * scaled, *view.within), unit, epsilon)
+        std = _std(average(scaled * scaled, *view.within), unit, math.sqrt(epsilon))
     xn = deviations / view.spread(std)
     g = y_grad = y_grad.reshape(*view.shape)
     if epsilon < SMALL_EPSILON:

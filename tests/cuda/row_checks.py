@@ -106,7 +106,9 @@ def a_variance_near_the_largest_number(place):
     x = np.float32([[4e19, 0, 0, 0, 0, 0, 0, 0], [1.8e19, -1.8e19] * 4])
     checked("layer_norm", x, place=place)
     checked("group_norm", x.reshape(2, 2, 4), groups=1, place=place)
-    assert np.isnan(to_numpy(run_op("layer_norm", 2 * x[1:], place=place).y)).all()
+    y, _, variance = map(to_numpy, run_op("layer_norm", 2 * x[1:], place=place))
+    np.testing.assert_allclose(y, np.sign(x[1:]), rtol=1e-6)
+    assert variance == np.inf
 
 
 def constant_rows_have_no_variance(place):
@@ -126,6 +128,9 @@ def squares_out_of_range_at_every_length(place):
         y, cotangent = randn(5, length, seed=1), randn(5, length, seed=2)
         for epsilon in (1e-60, 1e-5, 1e38):
             checked("rms_norm", x, epsilon=epsilon, place=place)
+        rows = x.astype(float) - x.mean(1, dtype=float, keepdims=True)
+        exact = rows / np.sqrt(rows.var(1, keepdims=True) + 1e-5)
+        np.testing.assert_allclose(to_numpy(run_op("layer_norm", x, place=place).y), exact, 0, 2e-6)
         checked_gradient("rms_norm", [x, y[0]], cotangent, place=place)
         for pair in ([x, y], [y, x], [x, x[3:4]]):
             checked("cos_sim", *pair, place=place)

@@ -179,20 +179,15 @@ def with_rounding(rng):
     )
 
 
-def with_overflow(place):
+def with_overflow():
     """NaN where the magnitudes of a product's terms, times the factors after it, pass the range.
 
-    Whether such a sum overflows before it cancels is a matter of its order. A centred row is NaN
-    too beyond the range of the place's layer_norm, where the pieces overflow to a wrong 0.
+    Whether such a sum overflows before it cancels is a matter of its order.
     """
-    sizes, means, widest = {}, set(), F32.max / 2 if place.startswith("cpu") else F32.max**0.5
+    sizes = {}
 
     def run(each, operands):
         name, result, size = each.op.name, exactly(each, operands), sizes.get(each.inputs[0])
-        if name == "reduce_mean":
-            means.add(each.outputs[0])
-        if name == "subtract" and each.inputs[1] in means:
-            return np.where(abs(result) > widest, NAN, result)
         if name in ("matmul", "conv2d"):
             size = exactly(each, [np.nan_to_num(abs(x), posinf=0) for x in operands])
         elif size is None or name not in ("add", "subtract", "multiply", "divide", "batch_norm"):
@@ -215,7 +210,7 @@ def spoiled(seed, patterns, place):
     program = capture(seeded_graph(seed, patterns, is_exact=True)[0]).program(*inputs)
     with np.errstate(all="ignore"):
         with without_numba():
-            runs = exactly, with_overflow(place), *[with_rounding(np.random.default_rng(seed))] * 6
+            runs = exactly, with_overflow(), *[with_rounding(np.random.default_rng(seed))] * 6
             exact, overflowed, *rounded = (in_float64(program, inputs, run) for run in runs)
         limit = 32 * abs(rounded - exact).max(0) + F32.tiny
         is_beyond = ~(abs(exact) + np.nan_to_num(limit) < F32.max)

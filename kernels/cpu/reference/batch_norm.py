@@ -5,7 +5,7 @@ import numpy as np
 from placeops.opdefs.norms.batch_norm import by_channel, is_training
 from placeops.registry import Array, Context
 
-from .common import centre, formula, mean_square, row_std, shifted_mean, std_of
+from .common import formula, moments, std_of
 
 
 def _gains(scale: Array, std: Array) -> list[Array]:
@@ -25,15 +25,12 @@ def batch_norm(
     outer, channels, inner = x.shape
     if is_training(**attrs):
         rows = x.swapaxes(0, 1).copy().reshape(channels, outer * inner)
-        batch_mean = shifted_mean(rows)
-        deviations = centre(rows, batch_mean)
+        deviations, std, *batch = moments(rows, attrs["epsilon"])
         out = deviations.reshape(channels, outer, inner).swapaxes(0, 1)
-        batch_variance = mean_square(deviations)
-        batch = batch_mean[:, 0], batch_variance[:, 0]
+        std, batch = std[:, 0], [each[:, 0] for each in batch]
         kept = attrs["momentum"] if x.size else 1
         running = mean * kept + batch[0] * (1 - kept), variance * kept + batch[1] * (1 - kept)
         statistics = *running, *batch
-        std = row_std(deviations, batch_variance, attrs["epsilon"])[:, 0]
     else:
         out, statistics = x - mean[:, None], (None,) * 4
         std = std_of(variance, attrs["epsilon"], x)

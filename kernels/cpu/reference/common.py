@@ -1,7 +1,6 @@
 """Precision and range, handled once so that each kernel is left with its formula."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -66,12 +65,12 @@ def mean_square(rows: Array) -> Array:
     return np.ldexp(row_mean(scaled * scaled).astype(np.float64), 2 * exponent)
 
 
-def std_of(variance: Array, epsilon: float, like: Array) -> Array:
+def std_of(variance: Array, epsilon: Array | float, like: Array) -> Array:
     """sqrt(variance + epsilon), where the sum may lie outside the range of `like`."""
     return np.sqrt(variance.astype(np.float64) + epsilon).astype(like.dtype)
 
 
-def row_std(deviations: Array, variance: Array, epsilon: float) -> Array:
+def row_std(deviations: Array, variance: Array, epsilon: Array | float) -> Array:
     """`std_of`, but from the deviations where the variance's dtype cannot hold what is needed.
 
     It is NaN below the normal range, where the mean's own rounding spoils the deviations.
@@ -80,7 +79,7 @@ def row_std(deviations: Array, variance: Array, epsilon: float) -> Array:
     if (lost := (total < np.finfo(variance.dtype).tiny) | np.isinf(total)).any():
         scaled, exponent = split_exponent(deviations, -1)
         spread = np.ldexp(np.sqrt(row_mean(scaled * scaled)), exponent)
-        std = np.where(lost, np.hypot(spread, math.sqrt(epsilon)), std)
+        std = np.where(lost, np.hypot(spread, np.sqrt(epsilon).astype(spread.dtype)), std)
     return np.where(std < np.finfo(std.dtype).tiny, np.nan, std)
 
 
@@ -89,6 +88,18 @@ def shifted_mean(rows: Array) -> Array:
     first = rows[..., :1] if rows.shape[-1] else 0
     rough = first + row_mean(rows - first)
     return rough + row_mean(rows - rough)
+
+
+def moments(rows: Array, epsilon: Array | float, *, may_shrink: bool = True) -> tuple[Array, ...]:
+    """Each row's deviations and std, both times one power of two, and its mean and variance."""
+    mean = shifted_mean(rows)
+    variance = mean_square(deviations := centre(rows, mean))
+    if not may_shrink or (fits := np.isfinite(variance)).all():
+        return deviations, row_std(deviations, variance, epsilon), mean, variance
+    shrink = np.where(fits, 1, 2.0**-64)
+    shrunk = rows * shrink.astype(rows.dtype)
+    deviations, std, mean, variance = moments(shrunk, epsilon * shrink**2, may_shrink=False)
+    return deviations, std, mean / shrink, variance / shrink**2
 
 
 def column_sums(matrix: Array) -> Array:

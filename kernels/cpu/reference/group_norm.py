@@ -5,16 +5,7 @@ import numpy as np
 
 from placeops.registry import Array, Context, Shape
 
-from .common import (
-    centre,
-    column_sums,
-    formula,
-    mean_square,
-    row_mean,
-    row_std,
-    scaled_product,
-    shifted_mean,
-)
+from .common import centre, column_sums, formula, moments, row_mean, row_std, scaled_product
 
 
 class _Layout:
@@ -44,11 +35,8 @@ def normalize(
     x: Array, scale: Array, bias: Array, *, groups: int, epsilon: float, data_layout: str
 ) -> tuple[Array, Array, Array]:
     layout = _Layout(x.shape, groups, data_layout)
-    rows = layout.channels(x).reshape(layout.by_group)
-    mean = shifted_mean(rows)
-    deviations = centre(rows, mean)
-    variance = mean_square(deviations)
-    y = (deviations / row_std(deviations, variance, epsilon)).reshape(layout.by_channel)
+    deviations, std, mean, variance = moments(layout.channels(x).reshape(layout.by_group), epsilon)
+    y = (deviations / std).reshape(layout.by_channel)
     if scale is not None:
         y = y * scale[:, None]
     if bias is not None:

@@ -23,11 +23,11 @@ def _group_mean(x: Array) -> Array:
     return x.mean((2, 3), keepdims=True)
 
 
-def _variance_and_std(centred: Array, epsilon: float) -> tuple[Array, Array]:
+def _variance_and_std(centred: Array, floor: Array | float) -> tuple[Array, Array]:
     """std is NaN below the normal range, where the mean's own rounding spoils the deviations."""
     scaled, exponent = scaled_product(centred, axis=(2, 3))
     mean_square = _group_mean(scaled * scaled)
-    std = cp.hypot(cp.ldexp(cp.sqrt(mean_square), exponent), math.sqrt(epsilon))
+    std = cp.hypot(cp.ldexp(cp.sqrt(mean_square), exponent), floor)
     return cp.ldexp(mean_square, 2 * exponent), cp.where(std < np.finfo("f8").tiny, np.nan, std)
 
 
@@ -36,15 +36,19 @@ def group_norm(
     x: Array, scale: Array, bias: Array, *, groups: int, epsilon: float, data_layout: str
 ) -> Any:
     x = _grouped(x, groups, data_layout)
+    # Times this power of two, no difference overflows, nor a sum of them.
+    width = x.max((2, 3), keepdims=True) - x.min((2, 3), keepdims=True)
+    shrink = cp.where(width > 2.0**512, 2.0**-64, 1.0)
+    x = x * shrink
     first = x[:, :, :1, :1]
     rough = first + _group_mean(x - first)
     residual = _group_mean(x - rough)
     centred = (x - rough) - residual
-    variance, std = _variance_and_std(centred, epsilon)
+    variance, std = _variance_and_std(centred, math.sqrt(epsilon) * shrink)
     y = centred / std
     y = y if scale is None else y * scale.reshape(groups, -1, 1)
     y = y if bias is None else y + bias.reshape(groups, -1, 1)
-    return _ungrouped(y, data_layout), rough + residual, variance
+    return _ungrouped(y, data_layout), (rough + residual) / shrink, variance / shrink / shrink
 
 
 @in_float64
@@ -65,7 +69,7 @@ def group_norm_grad(
     centred, total = centred - _group_mean(centred), (variance + epsilon)[..., None, None]
     # The variance may have been saved in float32, and have left its range.
     lost = (total < np.finfo("f4").tiny) | cp.isinf(total)
-    std = cp.where(lost, _variance_and_std(centred, epsilon)[1], cp.sqrt(total))
+    std = cp.where(lost, _variance_and_std(centred, math.sqrt(epsilon))[1], cp.sqrt(total))
     xn, scales = centred / std, [] if scale is None else [scale.reshape(groups, -1, 1)]
     (g, exponent), (std, std_exponent) = scaled_product(y_grad, *scales, axis=(2, 3)), cp.frexp(std)
     x_grad = (g - _group_mean(g) - xn * _group_mean(g * xn)) / std

@@ -16,6 +16,7 @@ from ..activations.functions import silu_of
 from ..runtime.jit import In, Out, helper, inlined
 from ..vector.loops import BLOCK, PREFETCH_DISTANCE, over_vectors
 from ..vector.simd import (
+    advance,
     horizontal_max,
     horizontal_sum,
     load,
@@ -61,13 +62,13 @@ def largest_magnitude(x: In, length: int) -> Any:
 @over_vectors
 def _add_shifted(at: int, count: int, sums: Any, x: In, shift: Any, unit: Any) -> Any:
     prefetch(x, at + PREFETCH_DISTANCE)
-    d = mask_tail((load(x, at, count) - shift) * unit, count)
+    d = mask_tail(load(x, at, count) * unit - shift, count)
     return sums[0] + d, sums[1] + d * d
 
 
 @inlined
 def shifted_sums(x: In, start: int, stop: int, shift: Any, unit: Any) -> tuple[float, float]:
-    """Σd and Σd², for d = (x - shift) * unit."""
+    """Σd and Σd², for d = x * unit - shift."""
     linear = square = 0.0
     while start < stop:
         sums = _add_shifted(start, min(start + BLOCK, stop), (zeros(x), zeros(x)), x, shift, unit)
@@ -81,30 +82,26 @@ def shifted_sums(x: In, start: int, stop: int, shift: Any, unit: Any) -> tuple[f
 def _rescaled_moments(
     x: In, rows: int, stride: int, length: int, epsilon: float
 ) -> tuple[Any, float, float, float]:
-    """Shift, mean(d), variance and rstd in three passes, scaled so that no square leaves the range.
+    """Shift, mean(d), variance and gain in three passes, scaled so that no square leaves the range.
 
-    rstd is NaN for a subnormal std, where the mean's own rounding spoils the deviations.
+    gain is NaN for a subnormal std, where the mean's own rounding spoils the deviations.
     """
-    shift = low = high = read(x, 0)
+    peak = tiny = np.finfo(rounded(0, x)).tiny
     for row in range(rows):
-        for at in range(row * stride, row * stride + length):
-            value = read(x, at)
-            low, high = min(low, value), max(high, value)
-            if value != value or not high - low < math.inf:
-                return shift, math.nan, math.nan, math.nan
-    tiny = np.finfo(shift).tiny
-    unit = rounded(1 / max(high - shift, shift - low, tiny), x)
-    offset = spread = 0.0
+        peak = max(peak, largest_magnitude(advance(x, row * stride), length))
+    unit = rounded(max(math.ldexp(1.0, -math.frexp(peak)[1]), tiny), x)
+    shift, linear, square = read(x, 0) * unit, 0.0, 0.0
     for _ in range(2):
-        shift = rounded(shift + offset, x)
+        shift = rounded(shift + linear, x)
         linear = square = 0.0
         for row in range(rows):
             sums = shifted_sums(x, row * stride, row * stride + length, shift, unit)
             linear += sums[0] / (rows * length)
             square += sums[1] / (rows * length)
-        offset, spread = linear / unit, max(square - linear * linear, 0.0)
-    std = math.hypot(math.sqrt(spread) / unit, math.sqrt(epsilon))
-    return shift, offset, spread / unit / unit, 1 / std if std >= tiny else math.nan
+    spread = max(square - linear * linear, 0.0)
+    half_std = math.hypot(math.sqrt(spread) / 2 / unit, math.sqrt(epsilon) / 2)
+    gain = 1 / half_std if 2 * half_std >= tiny else math.nan
+    return shift / unit, linear / unit, spread / unit / unit, gain
 
 
 @inlined
@@ -118,31 +115,32 @@ def finish_moments(
     square: float,
     epsilon: float,
 ) -> tuple[Any, Any, Any, float]:
-    """From a group's shifted sums: its rounded mean, rstd, offset and variance.
+    """From a group's shifted sums: its rounded mean, gain = 2 / std, offset and variance.
 
-    The normalized x is (x - mean) * rstd + offset, where offset makes up for the mean's rounding.
+    The normalized x is (x / 2 - mean / 2) * gain + offset. Halves cannot overflow, and offset makes
+    up for the mean's rounding.
     """
     weight = 1 / (rows * length)
     offset, square = linear * weight, square * weight
     variance = square - offset * offset
     underflows = variance + epsilon < np.finfo(shift).tiny * 2.0**24
     if underflows or not square <= 4 * variance < math.inf:
-        shift, offset, variance, rstd = _rescaled_moments(x, rows, stride, length, epsilon)
+        shift, offset, variance, gain = _rescaled_moments(x, rows, stride, length, epsilon)
     else:
-        rstd = 1 / math.sqrt(variance + epsilon)
+        gain = 2 / math.sqrt(variance + epsilon)
     mean = rounded(shift + offset, x)
     residual = (np.float64(mean) - shift) - offset
-    return mean, rounded(rstd, x), rounded(residual * rstd, x), variance
+    return mean, rounded(gain, x), rounded(residual / 2 * gain, x), variance
 
 
 @over_vectors
 def write_normalized(
     at: int, count: int, _: None, x: In, y: Out, group: Any, scale: Any, bias: Any, mode: Mode
 ) -> None:
-    """`group` is mean, rstd and offset. rstd * scale may be out of range, so it is not formed."""
-    (mean, rstd, offset), (silu, streams) = group, mode
-    centred = load(x, at, count) - load(mean, at, count)
-    xn = centred * load(rstd, at, count) + offset
+    """`group` is mean / 2, gain and offset. gain * scale may be out of range, so is not formed."""
+    (half_mean, gain, offset), (silu, streams) = group, mode
+    centred = load(x, at, count) * rounded(0.5, x) - load(half_mean, at, count)
+    xn = centred * load(gain, at, count) + offset
     result = xn * load(scale, at, count) + load(bias, at, count)
     store_output(y, at, count, silu_of(result) if silu else result, streams)
 

@@ -57,10 +57,10 @@ def _forward(
         if out.size:
             shift = rounded(horizontal_sum(terms) * (1 / length), x)
             linear, square = shifted_sums(row, 0, length, shift, rounded(1, x))
-            mean, rstd, offset, _ = finish_moments(
+            mean, gain, offset, _ = finish_moments(
                 row, 1, 0, length, shift, linear, square, epsilon
             )
-            group = mean, rstd, offset
+            group = mean * rounded(0.5, x), gain, offset
             write_normalized(
                 0, length, None, row, advance(out, at), group, scale, bias, (False, streams)
             )

@@ -18,9 +18,10 @@ struct Norm : NormIO {
   using State = Array<Welford, LANES>;
   using Combine = Lanewise<WelfordCombine>;
 
-  // The normalized x is (x - mean) * rstd + offset, where offset makes up for the mean's rounding.
+  // The normalized x is (x / 2 - half_mean) * gain + offset. Halves cannot overflow, and offset
+  // makes up for the mean's rounding.
   struct Result {
-    Lanes mean, rstd, offset;
+    Lanes half_mean, gain, offset;
   };
 
   // Whether epsilon is too small to hide an underflow of the variance.
@@ -49,21 +50,23 @@ struct Norm : NormIO {
     UNROLL for (int k = 0; k < LANES; ++k) {
       const Welford& all = state[k];
       const AccT rounded = all.mean + all.residual, m2 = all.m2 < 0 ? 0 : all.m2;
-      result.mean[k] = rounded;
-      const AccT rstd = inverse_std(m2, root_epsilon);
-      result.rstd[k] = rstd + nan_if(m2 > 0 && variance_underflows(rstd, inverse_count));
-      result.offset[k] = ((rounded - all.mean) - all.residual) * result.rstd[k];
+      const AccT unit = all.is_shrunk() ? SHRINK : 1, inverse_unit = all.is_shrunk() ? 1 / SHRINK : 1;
+      AccT rstd = inverse_std(m2, root_epsilon * unit);
+      rstd += nan_if(m2 > 0 && variance_underflows(rstd, inverse_count));
+      result.half_mean[k] = rounded * (inverse_unit / 2);
+      result.gain[k] = rstd * (2 * unit);
+      result.offset[k] = ((rounded - all.mean) - all.residual) * rstd;
       if (geometry.owns_statistic(slice, k)) {
-        if (mean) mean[geometry.statistic(slice, k)] = rounded;
-        if (variance) variance[geometry.statistic(slice, k)] = m2;
+        if (mean) mean[geometry.statistic(slice, k)] = rounded * inverse_unit;
+        if (variance) variance[geometry.statistic(slice, k)] = m2 * inverse_unit * inverse_unit;
       }
     }
     return result;
   }
 
   INLINE void apply(const Result& row, const Item<INPUTS>& item, const ThreadSlice& slice) const {
-    const Vector value = sum_inputs(item.values), normalized = (value - row.mean) * row.rstd + row.offset;
-    const auto gain = geometry.weights(scale, 1, slice, item.position);
-    write(slice.offset(item.position), value, normalized * gain + geometry.weights(bias, 0, slice, item.position));
+    const Vector value = sum_inputs(item.values), normalized = (value * AccT(0.5) - row.half_mean) * row.gain + row.offset;
+    const auto weights = geometry.weights(scale, 1, slice, item.position);
+    write(slice.offset(item.position), value, normalized * weights + geometry.weights(bias, 0, slice, item.position));
   }
 };

@@ -1,13 +1,23 @@
 // Mean and variance that lose nothing to an offset in the data.
 #include "tile.cuh"
 
+// Times this, no deviation's square overflows.
+constexpr AccT SHRINK = by_precision<AccT>(0x1p-66, 0x1p-514);
+
 // Some of a reduction's n elements. Sums are divided by n as they are taken, so that they overflow
-// only if the variance does.
+// only if the variance does. Then they are those of the elements times SHRINK.
 struct Welford {
-  AccT weight;          // their number, over n
+  AccT weight;          // their number, over n; negated if they are shrunk, which spares a register
   AccT mean, residual;  // their mean is the sum of these two
   AccT m2;              // their squared deviations from it, summed, over n
+
+  INLINE bool is_shrunk() const { return weight < 0; }
+  INLINE Welford shrunk() const {
+    return is_shrunk() ? *this : Welford{-weight, mean * SHRINK, residual * SHRINK, m2 * SHRINK * SHRINK};
+  }
 };
+
+INLINE bool nears_overflow(AccT m2) { return !(m2 < by_precision<AccT>(0x1p126, 0x1p1022)); }
 
 // The least m2 of elements that are not all equal, so that an underflow does not pass for equality.
 INLINE AccT at_least_subnormal(AccT m2) {
@@ -20,12 +30,14 @@ INLINE float inverse_weight(float weight) { return fast_reciprocal(weight); }
 INLINE double inverse_weight(double weight) { return 1 / weight; }
 
 struct WelfordCombine {  // Chan, Golub and LeVeque's update
-  INLINE Welford operator()(const Welford& a, const Welford& b) const {
+  INLINE Welford operator()(Welford a, Welford b) const {
     if (a.weight == 0) return b;
     if (b.weight == 0) return a;
+    const AccT bound = a.m2 + b.m2 + (b.mean - a.mean) * (b.mean - a.mean);
+    if (a.is_shrunk() || b.is_shrunk() || nears_overflow(bound)) a = a.shrunk(), b = b.shrunk();
     const AccT weight = a.weight + b.weight, share = b.weight * inverse_weight(weight);
     const AccT gap = (b.mean - a.mean) + (b.residual - a.residual), shift = a.residual + gap * share;
-    const AccT mean = a.mean + shift, m2 = a.m2 + b.m2 + gap * a.weight * share * gap;
+    const AccT mean = a.mean + shift, m2 = a.m2 + b.m2 + gap * fabs(a.weight) * share * gap;
     return {weight, mean, shift - (mean - a.mean), gap != 0 ? at_least_subnormal(m2) : m2};
   }
 };
@@ -45,28 +57,37 @@ INLINE Array<Welford, N> moments(const Tile& tile, const Array<AccT, N>& pivot, 
                                  bool may_underflow, Group group) {
   using Lanes = Array<AccT, N>;
   const AccT inverse = weight == 1 ? 1 : inverse_weight(weight);
-  Lanes shift = {};
-  tile.for_each([&](const auto& item) { shift = shift + fold<N>(sum_inputs(item.values) - pivot, Sum()) * inverse_count; });
-  const Lanes mean = pivot + group.reduce(shift, Lanewise<Sum>()) * inverse;
+  const auto of_elements_times = [&](const Lanes& unit) {
+    const auto about = [&](const Lanes& centre, const auto& item) { return sum_inputs(item.values) * unit - centre; };
+    Lanes shift = {};
+    tile.for_each([&](const auto& item) { shift = shift + fold<N>(about(pivot * unit, item), Sum()) * inverse_count; });
+    const Lanes mean = pivot * unit + group.reduce(shift, Lanewise<Sum>()) * inverse;
 
-  Array<Lanes, 2> sums = {};
-  tile.for_each([&](const auto& item) {
-    const Vector deviation = sum_inputs(item.values) - mean, weighted = deviation * inverse_count;
-    accumulate(sums[0], weighted);
-    accumulate(sums[1], weighted * deviation);
-  });
-  sums = group.reduce(sums, Lanewise<Sum>());
-  const Lanes residual = sums[0] * inverse;
-  Lanes m2 = sums[1] - sums[0] * residual;
+    Array<Lanes, 2> sums = {};
+    tile.for_each([&](const auto& item) {
+      const Vector deviation = about(mean, item), weighted = deviation * inverse_count;
+      accumulate(sums[0], weighted);
+      accumulate(sums[1], weighted * deviation);
+    });
+    sums = group.reduce(sums, Lanewise<Sum>());
+    const Lanes residual = sums[0] * inverse, m2 = sums[1] - sums[0] * residual;
+    return generate<N>([&](int k) { return Welford{unit[k] < 1 ? -weight : weight, mean[k], residual[k], m2[k]}; });
+  };
+  auto state = of_elements_times(filled<N>(AccT(1)));
+  const Lanes unit = generate<N>([&](int k) { return nears_overflow(state[k].m2) ? SHRINK : 1; });
+  bool overflowed = false;
+  UNROLL for (int k = 0; k < N; ++k) overflowed |= unit[k] < 1;
+  if (group.any(overflowed)) state = of_elements_times(unit);
 
   if (may_underflow) {
+    const Lanes mean = generate<N>([&](int k) { return state[k].mean; });
     Lanes gap = {};
     tile.for_each([&](const auto& item) {
       const Vector deviation = sum_inputs(item.values) - mean;
       accumulate(gap, generate<V>([&](int k) { return fabs(deviation[k]); }));
     });
     gap = group.reduce(gap, Lanewise<Sum>());
-    UNROLL for (int k = 0; k < N; ++k) m2[k] = gap[k] > 0 ? at_least_subnormal(m2[k]) : m2[k];
+    UNROLL for (int k = 0; k < N; ++k) state[k].m2 = gap[k] > 0 ? at_least_subnormal(state[k].m2) : state[k].m2;
   }
-  return generate<N>([&](int k) { return Welford{weight, mean[k], residual[k], m2[k]}; });
+  return state;
 }

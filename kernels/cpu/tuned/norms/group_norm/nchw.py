@@ -98,13 +98,13 @@ def forward(
         else:
             linear = sum_partials(partials, unit, parts, 2, 0)
             square = sum_partials(partials, unit, parts, 2, 1)
-        mean, rstd, offset, variance = finish_moments(
+        mean, gain, offset, variance = finish_moments(
             run, 1, 0, length, shift, linear, square, epsilon
         )
         if part == 0 and means.size:
             means[unit], variances[unit] = mean, variance
         if y.size:
-            out, group = advance(y, unit * length), (mean, rstd, offset)
+            out, group = advance(y, unit * length), (mean * rounded(0.5, x), gain, offset)
             affine = advance(scale, base), advance(bias, base)
             _write(run, out, start, stop, span, group, affine, (silu, streams))
 

@@ -115,10 +115,10 @@ def _shifted_sums(x: In, start: int, stop: int, channels: int, shifts: WideOut, 
 
 @helper
 def _write(x: In, y: Out, start: int, stop: int, rows: Any, scales: WideOut, mode: Mode) -> None:
-    means, rstds, intercepts = rows
-    group = means, rstds, rounded(-0.0, x)
+    centres, gains, intercepts = rows
+    group = centres, gains, rounded(-0.0, x)
     while start < stop:
-        width = min(means.size, stop - start)
+        width = min(centres.size, stop - start)
         run, out = advance(x, start), advance(y, start)
         write_normalized(0, width, None, run, out, group, scales, intercepts, mode)
         start += width
@@ -156,7 +156,7 @@ def forward(
     length, size = x.size // samples, channels // groups
     positions = length // channels
     shifts, centres = scratch_row(width, scale.dtype), scratch_row(width, scale.dtype)
-    rstds, intercepts = scratch_row(width, scale.dtype), scratch_row(width, scale.dtype)
+    gains, intercepts = scratch_row(width, scale.dtype), scratch_row(width, scale.dtype)
     scales = scratch_row(width, scale.dtype)
     copy(0, channels, None, scale, scales)
     repeat(scales, channels)
@@ -183,17 +183,17 @@ def forward(
                 linear = sum_partials(partials, unit, parts, 2 * groups, 2 * group)
                 square = sum_partials(partials, unit, parts, 2 * groups, 2 * group + 1)
             members, shift = advance(sample, group * size), shifts[group * size]
-            mean, rstd, offset, variance = finish_moments(
+            mean, gain, offset, variance = finish_moments(
                 members, positions, channels, size, shift, linear, square, epsilon
             )
             if part == 0 and means.size:
                 means[unit * groups + group], variances[unit * groups + group] = mean, variance
-            _spread(centres, group, size, mean)
-            _spread(rstds, group, size, rstd)
+            _spread(centres, group, size, mean * rounded(0.5, x))
+            _spread(gains, group, size, gain)
             _spread(intercepts, group, size, offset)
         if writes and y.size:
             _fold_offsets(0, channels, None, intercepts, scale, bias)
-            rows = centres, rstds, intercepts
+            rows = centres, gains, intercepts
             for row in rows:
                 repeat(row, channels)
             _write(sample, advance(y, unit * length), start, stop, rows, scales, (silu, streams))
