@@ -91,5 +91,7 @@ def spectral_norm_grad(
     projection = total(out_grad * found.weight.values, 0, 1, 2).div_no_nan(found.sigma)
     # peak / sigma may be out of range where the gradient is not, so it goes in by its roots.
     root = peak.sqrt() / found.weight.root / normal_or_nan(found.root)
-    root = found.sigma.where(found.sigma == 0, finite_or_nan(root)).detach()
+    # A float16 u_out or v_out may have been rounded to 0. Then this is 0 / 0.
+    zero = found.sigma / found.root if ctx.outputs.dtype == "float16" else found.sigma
+    root = zero.where(found.sigma == 0, finite_or_nan(root)).detach()
     return (out_grad - projection * found.left * found.right) * root.div_no_nan(found.sigma) * root

@@ -32,7 +32,10 @@ def _iterate(
     for _ in range(power_iters):
         v = _normalized_product(matrix.T, u, v, eps)
         u = _normalized_product(matrix, v, u, eps)
-    return u, v, *_scaled_sum(u[:, None], matrix, v)
+    # What underflows in matrix @ v is magnified by u.
+    plain, least = u @ (matrix @ v), np.sqrt(np.finfo(u.dtype).tiny) * np.abs(u).max(initial=1)
+    in_range = least < abs(plain) < np.inf
+    return u, v, *(split_exponent(plain) if in_range else _scaled_sum(u[:, None], matrix, v))
 
 
 @formula
@@ -56,8 +59,9 @@ def spectral_norm_grad(
     eps: float,
 ) -> Array:
     u, v, sigma, exponent = _iterate(weight, u, v, dim, power_iters, eps)
-    if sigma == 0:
-        return np.zeros_like(weight)
+    if sigma == 0:  # perhaps only because a float16 u_out or v_out was rounded to 0
+        is_lost = ctx.outputs.dtype == "float16" and not (u.any() and v.any())
+        return np.full_like(weight, np.nan if is_lost else 0)
     # out and u vᵀ can each be out of range where their product is not.
     overlap, overlap_exponent = _scaled_sum(out_grad, weight)
     outer, outer_exponent = scaled_product(overlap / sigma, u[:, None], v)

@@ -255,9 +255,18 @@ struct GradientArguments {
   int parts;
 };
 
+INLINE bool has_a_zero_vector(const GradientArguments& args) {
+  AccT left = 0, right = 0;
+  for (i64 i = threadIdx.x; i < args.matrix.height.value; i += THREADS) left += fabs(load_left(args, i)[0]);
+  for (i64 i = threadIdx.x; i < args.matrix.width; i += THREADS) right += fabs(load_right<1>(args, i)[0]);
+  return block_reduce(left, Sum()) == 0 || block_reduce(right, Sum()) == 0;
+}
+
 // weight_grad = out_grad / sigma - projection * left rightᵀ, where projection = Σ out_grad * out / sigma.
 KERNEL(write_gradient, GradientArguments, THREADS, MIN_BLOCKS) {
-  const Scalar inverse = inverse_sigma(args.sums, args.parts);
+  Scalar inverse = inverse_sigma(args.sums, args.parts);
+  // A float16 u_out or v_out may have been rounded to 0. Then this is 0 / 0.
+  if (is_same<T, Half> && inverse.mantissas[0] == 0 && has_a_zero_vector(args)) inverse.mantissas[0] /= inverse.mantissas[0];
   const Scalar projection = total_of(args.sums, args.parts, args.parts, 1, {THREADS}) * inverse * inverse;
   const Multiplier over_sigma(inverse);
   grid_stride<V, LOADS_IN_FLIGHT / 2>(

@@ -4,7 +4,7 @@ from typing import Any
 import cupy as cp
 import numpy as np
 
-from placeops.registry import Array
+from placeops.registry import Array, Context
 
 from .common import in_float64, scaled_product
 
@@ -43,11 +43,17 @@ def spectral_norm(
     return cp.ldexp(weight, exponent) * inverse, u, v
 
 
+def spectral_norm_grad(ctx: Context, *inputs: Array, **attrs: Any) -> Array:
+    return _gradient(ctx, *inputs, is_float16=ctx.outputs.dtype == "float16", **attrs)
+
+
 @in_float64
-def spectral_norm_grad(
-    weight: Array, u: Array, v: Array, out_grad: Array, *, dim: int, power_iters: int, eps: float
+def _gradient(
+    weight: Array, u: Array, v: Array, out_grad: Array, *, is_float16: bool, dim: int, **attrs: Any
 ) -> Array:
-    u, v, inverse, exponent = _iterate(weight, u, v, dim, power_iters, eps)
+    u, v, inverse, exponent = _iterate(weight, u, v, dim, **attrs)
+    if is_float16:  # u_out or v_out may have been rounded to 0
+        inverse = cp.where(abs(u).max() * abs(v).max() == 0, np.nan, inverse)
     overlap, overlap_exponent = _scaled_sum(out_grad, weight)
     outer, outer_exponent = scaled_product(overlap * inverse, u[:, None], v)
     outer = cp.moveaxis(outer.reshape(cp.moveaxis(weight, dim, 0).shape), 0, dim)
