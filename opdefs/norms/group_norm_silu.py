@@ -19,7 +19,7 @@ from placeops.registry import (
 )
 
 from ..casekit import empty, full, hard, invalid, normal, ordinary, planted, ragged
-from ..common.ranges import SMALL_EPSILON, finite_or_nan, loss_scale
+from ..common.ranges import SMALL_EPSILON, finite_or_nan
 from . import group_norm
 
 
@@ -32,18 +32,11 @@ def _rule(
         normed_grad = run_op("placeops::silu_grad", normed, y_grad)
         return run_op("placeops::group_norm_grad", x, scale, bias, *saved, normed_grad, **attrs)
 
-    x_grad, *affine = pullback(y_grad)
-    if attrs["epsilon"] < SMALL_EPSILON and x.size:
-        # 1 / std would magnify what underflows in silu's gradient. A factor of 1 / eps is enough.
-        std = saved[1].sqrt().maximum(2.0**-12 * float(float_info(x.dtype).eps))
-        batch, groups = std.shape
-        grouped = (batch, 1, groups, -1)
-        if attrs["data_layout"] == "NHWC":
-            grouped = (batch, -1, groups, x.shape[-1] // groups)
-        factor = loss_scale(std).reshape(batch, 1, groups, 1)
-        x_grad = pullback((y_grad.reshape(grouped) * factor).reshape(x.shape))[0]
-        x_grad = finite_or_nan(x_grad).reshape(grouped) / factor
-    return x_grad, *affine
+    if attrs["epsilon"] >= SMALL_EPSILON:
+        return pullback(y_grad)
+    # 1 / std would magnify what underflows in silu's gradient. A factor of 1 / eps is enough.
+    eps = float(float_info(x.dtype).eps)
+    return tuple(g if g is None else finite_or_nan(g) * eps for g in pullback(y_grad / eps))
 
 
 def _norm(call: SimpleNamespace) -> SimpleNamespace:
