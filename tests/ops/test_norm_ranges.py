@@ -5,6 +5,7 @@ float64s. A result may be NaN only outside the ranges that docs/ops.md gives.
 """
 
 import functools
+import itertools
 from types import SimpleNamespace
 
 import numpy as np
@@ -99,8 +100,8 @@ def exact_group_norm(draws, x, scale, bias, y_grad, groups, epsilon):
     scales = group_norm.error_scale(call) | group_norm.grad_error_scale(call)
     is_normal = std**2 > 2 * rows.shape[2] * draws.tiny
     forward = np.all(is_normal | (variance == 0) & (std > 2 * draws.tiny))
-    forward &= np.all(variance < draws.largest / 2) and draws.has_room(deviations)
-    backward = forward and draws.has_room(g, g / std, y_grad, y_grad / std.min())
+    backward = forward and np.all(variance < draws.largest / 2)
+    backward &= draws.has_room(deviations, g, g / std, y_grad, y_grad / std.min())
     backward &= np.all((std > 2.0**-20) | (g == 0) | (abs(g) > 2 * rows.shape[2] * draws.tiny))
     return {
         name: (value, scales[name], backward if name.endswith("_grad") else forward)
@@ -362,6 +363,50 @@ def test_at_the_ends_of_the_range(place, name, x, y_grad, scale, epsilon):
         judge_case(name, Sized([x, y_grad, scale], epsilon), place=place, variant=variant)
 
 
+HUGE = {
+    "both ends": lambda z: np.sign(z),
+    "an outlier": lambda z: np.where(z == z.max(), 1, -1),
+    "an outlier below zeros": lambda z: np.where(z == z.max(), -1, 0),
+    "an offset": lambda z: 1 - abs(z) / 2**18,
+    "constant": lambda z: -np.ones_like(z),
+    "beside ordinary values": lambda z: np.tanh(z) * np.where(np.indices(z.shape)[1] < 2, 1, 1e-38),
+}
+
+
+class Huge(Draws):
+    """x is a pattern of `HUGE` times the largest number, and the other tensors are ordinary."""
+
+    def __init__(self, dtype, pattern, epsilon):
+        super().__init__(dtype, len(pattern))
+        self.patterns, self.epsilon = [HUGE[pattern]], lambda: epsilon
+
+    def tensor(self, *shape, kinds=()):
+        z = self.rng.standard_normal(shape)
+        values = self.patterns.pop()(z) * float(self.stored.max) if self.patterns else z
+        return values.astype(self.dtype)
+
+
+@pytest.mark.thorough_on(emulator.PLACE, "npu-opencl")
+@pytest.mark.parametrize(
+    "dtype",
+    ["float32", *(pytest.param(x, marks=pytest.mark.thorough) for x in ("bfloat16", "float64"))],
+)
+@pytest.mark.parametrize(
+    "name", ["layer_norm", "group_norm", "skip_layernorm", "batch_norm training"]
+)
+def test_y_is_right_up_to_the_largest_number(place, name, dtype):
+    for variant in variants(place, name, dtype):
+        for pattern, epsilon in itertools.product(HUGE, [1e-60, 1e-5]):
+            judge_case(name, Huge(dtype, pattern, epsilon), place=place, variant=variant)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["layer_norm", "group_norm"])
+def test_y_is_right_up_to_the_largest_number_in_long_rows(place, name):
+    for pattern, shape in itertools.product(HUGE, LONG[name]["shapes"]):
+        judge_case(name, Huge("float32", pattern, 1e-5), place=place, shapes=[shape])
+
+
 @pytest.mark.thorough_on(emulator.PLACE, "npu-opencl")
 @pytest.mark.parametrize(
     ("weight", "u", "v", "attrs", "expected"),
@@ -378,6 +423,17 @@ def test_spectral_norm_of_a_diagonal(place, weight, u, v, attrs, expected):
         out = run_op("spectral_norm", *inputs, **attrs, place=place, variant=variant).out
         diagonal = to_numpy(out).diagonal()
         assert np.isnan(diagonal).all() or np.allclose(diagonal, expected, atol=0), variant
+
+
+@pytest.mark.thorough_on(emulator.PLACE, "npu-opencl")
+@pytest.mark.parametrize(("size", "expected"), [(1e-5, np.nan), (0, 0)])
+def test_spectral_norm_s_gradient_where_float16_loses_u(place, size, expected):
+    """eps shrinks u_out to 1e-10, but not if the weight is 0."""
+    weight, ones = np.float16([[2 * size, 0], [0, size]]), np.ones((2, 2), np.float16)
+    for variant in variants(place, "spectral_norm", "float16"):
+        inputs, options = (weight, *ones), {"eps": 1, "place": place, "variant": variant}
+        gradient = to_numpy(both_ways("spectral_norm", inputs, ones, **options)["weight_grad"])
+        np.testing.assert_array_equal(gradient, expected, variant)
 
 
 @pytest.mark.parametrize(("size", "epsilon"), [(1e20, 1e-5), (1e37, 1e-5), (1e-30, 0)])
