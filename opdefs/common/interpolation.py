@@ -107,7 +107,8 @@ Taps = Callable[..., Sequence[tuple[Array, Array]]]
 def weighted(x: Tensor, weights: Array, axis: int) -> Tensor:
     if weights is None:
         return x
-    return x * x.constant(weights.astype(x.dtype).reshape(-1, *[1] * (x.ndim - axis - 1)))
+    weights = weights.astype(x.dtype).reshape(-1, *[1] * (x.ndim - axis - 1))
+    return (x * x.constant(weights)).where(weights != 0, 0)  # 0 * inf is NaN
 
 
 def resampled(x: Tensor, taps: Taps, attrs: dict[str, Any]) -> Tensor:

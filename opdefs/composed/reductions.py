@@ -15,11 +15,13 @@ from placeops.registry import (
     Array,
     AxisAttr,
     BoolAttr,
+    FloatAttr,
     Gradient,
     Shape,
     Split,
     TensorMeta,
     is_inexact,
+    require,
 )
 
 from ..casekit import (
@@ -129,6 +131,28 @@ def _prod_rule(x: Tensor, out_grad: Tensor, axis: Shape) -> Tensor:
     return others.transpose(np.argsort(perm).tolist()) * _kept(out_grad, x.shape, axis)
 
 
+def _scaled_root(x: Tensor, order: float, axis: Shape) -> tuple[Tensor, Tensor]:
+    """The root of x / scale, and that scale. Powers leave the range long before their root does."""
+    scale = (abs(x).max if order > 0 else abs(x).min)(axis, keepdims=True).detach()
+    scale = scale.where((scale > 0) & (scale < math.inf), 1)
+    total = ((x / scale) ** order).sum(axis, keepdims=True)
+    total = total.constant(0).where(total == 0, total)
+    return total.sqrt() if order == 2 else total ** (1 / order), scale
+
+
+def _root_rule(x: Tensor, out_grad: Tensor, order: float, axis: Shape) -> Tensor:
+    """out_grad (x / out)^(order - 1). The chain rule would form out_grad * scale on the way."""
+    root, scale = _scaled_root(x, order, axis)
+    share = (x / scale / root.where(root != 0, 1)).where(root != 0, 1)
+    slope = share if order == 2 else share ** (order - 1)
+    return slope * _kept(out_grad, x.shape, axis).where(root != 0, 0)
+
+
+def _infer_root(x: TensorMeta, *, order: float, axis: Shape, keepdim: bool) -> Shape:
+    require(order, "order must not be 0.")
+    return infer_shape(x, axes=axis, keep_dims=keepdim)
+
+
 def _argmin(x: Tensor, **attrs: Any) -> Tensor:
     return call("argmax", -x if is_inexact(x.dtype) else -1 - x, **attrs)  # -x could overflow
 
@@ -194,6 +218,21 @@ NAMES = (
         dtypes=ORDERED, widen=False, accuracy=EXACT,
     ),
     _reduction("prod", "The product; 1 of nothing.", _prod, _prod_rule, dtypes=NUMBERS),
+    _reduction(
+        "root_of_powers", "(sum of x^order)^(1 / order), with a gradient of 0 where that is 0. Of abs(x), it is the p-norm.",
+        lambda x, order, axis, keepdim: operator.mul(*_scaled_root(x, order, axis)),
+        _root_rule,
+        attrs=[FloatAttr("order", "The power; not 0.", default=2), *_ATTRS],
+        infer_shape=_infer_root, split=lambda x, order, **attrs: _split(x, **attrs),
+        cases=[  # a negative x has no real result for most orders
+            ordinary("last_axis", x=uniform(4, 16, low=0.5, high=2), axis=-1),
+            ragged("cubes_apart", x=uniform(3, 2, 5, low=0.5, high=2), order=3, axis=(2, 0), keepdim=True),
+            hard("signs_and_zeros", x=[[3, -4, 0], [0, 0, 0]], axis=1),
+            hard("not_finite", x=_NOT_FINITE, axis=1),
+            empty("no_terms", x=normal(2, 0), axis=1),
+            invalid("order", "not be 0", x=normal(2), order=0),
+        ],
+    ),
     composed(
         "argmin", "The position of the first NaN, or else of the first minimum.",
         _argmin,

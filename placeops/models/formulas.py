@@ -18,7 +18,7 @@ from placeops.opdefs.primitives.indexing import concat
 from placeops.program import Tensor
 from placeops.registry import compute_dtype, require
 
-from .lowering import constant, positions, require_table, tracer_of
+from .lowering import constant, op, positions, require_table, tracer_of
 
 _Params = ParamSpec("_Params")
 
@@ -109,12 +109,9 @@ def root_of_powers(x: Tensor, order: float, axes: Sequence[int], keepdims: bool)
     """Return (sum of x^order)^(1 / order), with a gradient of 0 and not infinity at the origin."""
     if order == 1:
         return x.sum(axes, keepdims=keepdims)
-    # Powers overflow and underflow long before the root does, so the dominant term is scaled to 1.
-    scale = (abs(x).max if order > 0 else abs(x).min)(axes, keepdims=True).detach()
-    scale = scale.where((scale > 0) & (scale < math.inf), 1)
-    total = ((x / scale) ** order).sum(axes, keepdims=keepdims)
-    total = total.constant(0).where(total == 0, total)
-    return (total.sqrt() if order == 2 else total ** (1 / order)) * scale.reshape(total.shape)
+    if not axes:  # the op reads [] as all axes
+        return root_of_powers(x[None], order, [0], False)
+    return op("root_of_powers", x, order=order, axis=axes, keepdim=keepdims)
 
 
 @in_compute_dtype

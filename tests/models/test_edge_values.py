@@ -24,6 +24,16 @@ def test_a_2_norm_and_its_gradient_need_no_square_to_fit(kind, attrs, others, dt
     np.testing.assert_allclose(gradient(kind, x, attrs, *others), [[0.6, -0.8]] * 3, tolerance)
 
 
+@pytest.mark.parametrize("order", [2.0, 3.0, 0.5, -2.0])
+@pytest.mark.parametrize(("dtype", "far"), [("float32", 1e30), ("float64", 1e300)])
+def test_the_gradient_of_a_norm_needs_no_product_with_its_cotangent_to_fit(order, dtype, far):
+    sizes, row = np.array([far, far, 1 / far, 1 / far]), np.array([3, -4])
+    x, cotangent = np.outer(sizes, row).astype(dtype), np.roll(sizes, 1).astype(dtype)
+    ours = value_and_grad(lambda x: (run("p_norm", [x], p_norm(order)) * cotangent).sum())(x)[1]
+    slope = np.sign(row) * (abs(row) / np.linalg.norm(row, order)) ** (order - 1)
+    np.testing.assert_allclose(ours, np.outer(cotangent, slope), 8 * np.finfo(dtype).eps)
+
+
 def test_the_second_derivative_of_a_2_norm_at_a_zero_element():
     def slope(x):
         return gradient("p_norm", x, p_norm(2.0))[0, 0]
@@ -179,6 +189,14 @@ def test_paddles_interpolations_do_so_too(method, layout):
         return run(f"{method}_interp", [x, None, None, None], attrs)
 
     assert_an_infinity_reaches_only_its_own(resize, (1, 1, *[3] * (len(layout) - 2)), range(3))
+
+
+def test_the_op_bilinear_interp_does_so_too(place):
+    def resize(x):
+        attrs = resized("bilinear", "NCHW", -1, 6, 9)
+        return run("bilinear_interp", [x, None, None, None], attrs, place)
+
+    assert_an_infinity_reaches_only_its_own(resize, (1, 1, 3, 3), range(9))
 
 
 @pytest.mark.parametrize("kind", ["ConvTranspose", "conv3d_transpose"])

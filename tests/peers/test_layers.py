@@ -141,6 +141,7 @@ FORMULAS = {
     "max": reduction("amax"),
     "min": reduction("amin"),
     "prod": prod,
+    "root_of_powers": lambda t, x, order, axis, keepdim: x.norm(order, axis, keepdim),
     "argmin": lambda t, x, axis, keepdim, dtype: x.argmin(axis, keepdim).to(getattr(t, dtype)),
     "cumsum": cumsum,
     "flatten": same("flatten", start_axis="start_dim", stop_axis="end_dim"),

@@ -17,5 +17,6 @@ def bilinear_interp(ctx: Context, x: Array, **attrs: Any) -> Array:
         fraction, whole = np.modf(source.clip(0, axis.size - 1))
         low, high = (x.take(whole.astype(np.intp) + k, axis.dim, mode="clip") for k in (0, 1))
         fraction = fraction.reshape(-1, *[1] * (3 - axis.dim))
+        high = np.where(fraction == 0, 0, high)  # 0 * inf is NaN
         x = low * (1 - fraction).astype(x.dtype) + high * fraction.astype(x.dtype)
     return x
