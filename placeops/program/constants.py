@@ -53,13 +53,21 @@ def has_digest(array: NDArray[Any], expected: Hashable) -> bool:
     return np.array_equal(_bytes_of(held), _bytes_of(array))
 
 
+def is_constant_of(program: Program, digest: Hashable) -> bool:
+    held = _arrays.get(digest)
+    return held is not None and any(held is each for each in program.constants.values())
+
+
 def _bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def differences(a: Program, b: Program) -> set[int | None]:
-    """The constants whose values differ between two traces, or None if their calls do."""
-    calls = [(str(replace(x, constants={})), x.constants.keys()) for x in (a, b)]
+    """The constants whose values differ between two traces, or None if calls or shapes do."""
+    calls = [
+        (str(replace(x, constants={})), x.constants.keys(), x.metas_of((*x.constants,)))
+        for x in (a, b)
+    ]
     if calls[0] != calls[1]:
         return {None}
     return {

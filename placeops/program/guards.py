@@ -9,14 +9,24 @@ from typing import Any
 
 from placeops.registry import Array
 
-from .constants import digest, has_digest, on_host
+from .constants import digest, has_digest, is_constant_of, on_host
 from .ir import Program
-from .reachable import PLAIN, Key, Reachable, Reference
+from .reachable import PLAIN, Key, Names, Reachable, Reference
 
 _ALWAYS_DIGESTED_SIZE = 2**22
 """An array with more elements than this and than every constant may be a data set on disk."""
-_IDLE_CHANGES = 3
-"""After this many changes that left the trace as it was, a guess is no longer checked at a call."""
+_IDLE_CHANGES, _IDLE_CHANGES_OF_HOLDER = 3, 9
+
+
+class IdleChanges(Counter[Key | int]):
+    """How often a guess, or any in a holder, has changed and left a trace as it was."""
+
+    def skips(self, key: Key, is_guess: bool) -> bool:
+        """A step count beside a weight in a dict would otherwise have every call traced again."""
+        return self[key] >= _IDLE_CHANGES or (is_guess and self[key[0]] >= _IDLE_CHANGES_OF_HOLDER)
+
+    def may_skip(self) -> bool:
+        return max(self.values(), default=0) >= _IDLE_CHANGES
 
 
 class Guards:
@@ -24,11 +34,13 @@ class Guards:
 
     def __init__(self, before: Reachable, after: Reachable, program: Program) -> None:
         sizes = [x.size for x in program.metas_of((*program.constants,)) if x]
-        self.constant_size, self.is_revoked = sum(sizes), False
+        self.constant_size, self.is_revoked, self.is_suspect = sum(sizes), False, False
         limit = max([_ALWAYS_DIGESTED_SIZE, *sizes])
         self.arrays = after.arrays
         self._contents = {key: _contents(x) for key, x in after.arrays.items() if _size(x) <= limit}
-        self._idle_changes = Counter[Key]()
+        self.taken = {key for key, x in self._contents.items() if is_constant_of(program, x)}
+        """The ids of the arrays that are constants of the trace as they stand."""
+        self.idle_changes = IdleChanges()
         self._rewritten = {
             key
             for key, new in after.references.items()
@@ -36,9 +48,10 @@ class Guards:
             and old.value is not None
             and not _is_same(key, old.value, new.value)
         }
-        self._is_abridged = len(self._contents) < len(after.arrays) or any(
+        self.is_abridged = len(self._contents) < len(after.arrays) or any(
             (holder, len) not in self._rewritten for holder in after.abridged
         )
+        """Whether the function may read something that `hold` does not check."""
         self._watch(dict(self._inputs(before, after)))
 
     def _inputs(self, before: Reachable, after: Reachable) -> Iterator[tuple[Key, Reference]]:
@@ -49,10 +62,10 @@ class Guards:
             if key not in self._rewritten:
                 if not is_log or id(each.value) in after.arrays:
                     yield key, each
-            elif type(name) is str and not (each.is_guess or name in after.assigned):
+            elif type(name) is str and not each.is_guess:
                 # Another thread assigned it, perhaps after the function had read it.
                 yield key, before.references[key]._replace(is_guess=True)
-            elif not (is_log or type(each.value) is int):
+            elif not (is_log or _is_next(before.references[key].value, each.value)):
                 yield key, each._replace(is_guess=True)
 
     def _watch(self, references: dict[Key, Reference]) -> None:
@@ -68,10 +81,10 @@ class Guards:
         tests, reads, values = self._checks
         try:
             if all(map(operator.call, tests, map(operator.call, reads), values)):
-                return not self.is_revoked
+                return not (self.is_revoked or self.is_suspect)
         except Exception:  # it was deleted, or a new key cannot be compared with an old one
             return False
-        return not (self.is_revoked or self._changed())
+        return not (self.is_revoked or self.is_suspect or self._changed())
 
     def _changed(self) -> dict[Key, Reference]:
         changed = dict(self._watched)
@@ -88,8 +101,11 @@ class Guards:
             for key, each in self._changed().items()
         )
 
-    def revoke(self) -> None:
-        self.is_revoked = True
+    def suspect(self) -> None:
+        """Have the trace made again before it next serves, and let go of what it could reach."""
+        self.idle_changes, self.is_suspect = self.counting_changes(), True
+        self.arrays = {}
+        self._watch({})
 
     def follow(self, later: "Guards") -> None:
         """Accept what a later trace has put in a variable that this one assigned too."""
@@ -98,17 +114,16 @@ class Guards:
                 {k: later._watched[k] if k in shared else x for k, x in self._watched.items()}
             )
 
-    def succeeding(self, old: "Guards") -> "Guards":
-        """These guards, in place of ones whose trace came out the same although they failed.
-
-        A step count beside a weight in a dict would otherwise have every call traced again.
-        """
-        counts = self._idle_changes = old._idle_changes
-        for key, reference in old._changed().items():
-            if reference.is_guess and (new := self._watched.get(key)):
-                counts[key] += key in self._rewritten or not _is_copy(reference.value, new.value)
-        self._watch({key: x for key, x in self._watched.items() if counts[key] < _IDLE_CHANGES})
-        return self
+    def counting_changes(self) -> IdleChanges:
+        """What `idle_changes` becomes if a new trace comes out as this one."""
+        keys = {
+            key
+            for key, each in self._changed().items()
+            if each.is_guess and (key in self._rewritten or not _is_copy(each))
+        }
+        counts = IdleChanges(self.idle_changes)
+        counts.update([*keys, *{holder for holder, _ in keys}])
+        return counts
 
     def overwritten(self, later: "Guards") -> list[Array]:
         """The arrays that both can reach, and whose elements have changed since these guards."""
@@ -120,11 +135,6 @@ class Guards:
             if not (known[key] == contents if key in known else has_digest(_on_host(x), contents))
         ]
 
-    def is_in_doubt(self, later: "Guards") -> bool:
-        """Whether something may have changed that `hold` does not check."""
-        is_lax = max(self._idle_changes.values(), default=0) >= _IDLE_CHANGES
-        return is_lax or self._is_abridged or bool(self.overwritten(later))
-
 
 def _is_same(key: Key, a: Any, b: Any) -> bool:
     """Equal numbers are the same if they also print alike, which 0.0 and -0.0 do not."""
@@ -135,17 +145,26 @@ def _is_same(key: Key, a: Any, b: Any) -> bool:
     return isinstance(a, PLAIN) and repr(a) == repr(b)
 
 
+def _is_next(a: Any, b: Any) -> bool:
+    return type(a) is type(b) is int and b == a + 1
+
+
 def _size(array: Any) -> int:
     with contextlib.suppress(Exception):  # it is another library's, and may have no shape
         return math.prod(array.shape)
     return 0
 
 
-def _is_copy(a: Any, b: Any) -> bool:
-    """Whether both hold arrays with the same values. A trace shows nothing about such a change."""
-    reached = (Reachable([each]).arrays.values() for each in (a, b))
-    x, y = ({_contents(x) for x in each if _size(x) <= _ALWAYS_DIGESTED_SIZE} for each in reached)
-    return bool(x) and x == y
+def _is_copy(reference: Reference) -> bool:
+    """Whether it now holds other arrays with the same values. No trace shows if it reads those."""
+    with contextlib.suppress(LookupError, AttributeError, ValueError):
+        both = (
+            Reachable([each], Names()).arrays.values()
+            for each in (reference.value, reference.read())
+        )
+        x, y = ({_contents(x) for x in each if _size(x) <= _ALWAYS_DIGESTED_SIZE} for each in both)
+        return bool(x) and x == y
+    return False
 
 
 def _on_host(array: Any) -> Array:

@@ -1,15 +1,16 @@
 """Finds what a function may read from outside, since Python does not say what it did read.
 
 This follows the names in its code: through globals, closures, attributes and containers, and on
-through the functions that it finds there. None of the user's code is run for it.
+through the functions that it finds there. None of the user's code is run for it. Another installed
+package's globals are left out, since they lead to thousands of functions.
 """
 
 import contextlib
 import contextvars
-import dis
 import functools
 import gc
 import inspect
+import operator
 import sys
 import threading
 import types
@@ -23,16 +24,17 @@ import numpy as np
 from placeops.registry import Array
 from placeops.registry.internal import Symbolic, locate
 
+from .bytecode import LOOKUPS, names_in
+
 Key: TypeAlias = tuple[int, Hashable]
 """The id of a holder, and a name or key in it. A container's keys, or its length, have `len`."""
 
 PLAIN = (int, float, complex, str, bytes, type(None), np.generic)
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "placeops", "numpy", "torch", "cupy", "jax"})
 """Their code and globals hold nothing of the user's, and change on their own."""
-_RECORDS = frozenset({"argparse", "collections", "types"})
-"""The libraries whose objects are there to hold the user's values."""
-_LOOKUPS = frozenset({"getattr", "hasattr", "vars", "__dict__", "asdict", "astuple", "MATCH_CLASS"})
-"""Code that has one of these may read any attribute."""
+_RECORDS, _CONTAINERS = frozenset({"argparse", "types"}), frozenset({"collections", "functools"})
+"""The libraries whose objects hold the user's values: under the user's names, or their own."""
+_CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 _INDIRECT = {"getattr", "open", "load", "load_file", "loadtxt", "fromfile", "environ", "getenv"}
 """Code that has one of these may read what no name leads to, such as a file."""
 _PARTS: dict[type, tuple[str, ...]] = {
@@ -58,38 +60,59 @@ class Reference(NamedTuple):
     read: Callable[[], Any]
     value: Any
     is_guess: bool
-    """It is not named in the user's own code, but lies where a loop or a look-up could find it."""
+    """The user's own code assigns it, or does not name it but could find it by a loop."""
+
+
+class Names:
+    """Those in the code that was found. Kept from one search to the next, they spare it rounds."""
+
+    def __init__(self) -> None:
+        self.attributes = {"__wrapped__", "forward"}  # of all code; torch's calls the second
+        self.read, self.called, self.assigned = set[str](), set[str](), set[str]()  # of the user's
+
+    def __len__(self) -> int:
+        return sum(map(len, vars(self).values()))
 
 
 class Reachable:
     """The references and the arrays that can be reached from some objects, at one moment."""
 
-    def __init__(self, roots: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        roots: Sequence[Any],
+        names: Names,
+        skips: Callable[[Key, bool], bool] = lambda key, is_guess: False,
+    ) -> None:
         self.references: dict[Key, Reference] = {}
         self.arrays: dict[int, Array] = {}
         self.abridged: set[int] = set()
         """The ids of the objects through which the function may read what has no reference."""
-        self.assigned: set[str] = set()
-        """The names and keys that the code may assign to, outside constructors."""
-        self._attribute_names = {"__wrapped__", "forward"}  # torch's code calls the second
-        self._own_words, self._named, count = set[str](), set[int](), 0
+        self._skips, self._packages = skips, set(map(_package_of, roots))
+        self._names, self._named_lists, count = names, set[int](), 0
         # A function may name attributes of an object that was seen earlier.
-        while count < (count := len(self._attribute_names) + len(self._own_words)):
-            seen, pending = {}, list(roots)
+        while count < (count := len(names)):
+            self._seen: dict[int, Any] = {}
+            pending = list(roots)
             while pending:
-                if id(each := pending.pop()) not in seen:
-                    seen[id(each)] = each
+                if id(each := pending.pop()) not in self._seen:
+                    self._seen[id(each)] = each
                     pending += self._children(each)
 
     def _follow(self, holder: Any, key: Hashable, read: Any, *arguments: Any) -> Iterator[Any]:
-        read = functools.partial(read, *arguments)
+        read, own = functools.partial(read, *arguments), self._names
         with contextlib.suppress(LookupError, AttributeError, ValueError):  # it is not bound
             value = read()
-            # A list of numbers is named for their sake. A dict has unrelated items.
-            is_in_named_list = id(holder) in self._named and isinstance(value, PLAIN)
-            is_named = key in self._own_words or is_in_named_list
+            is_named = key not in own.assigned and (
+                key in own.read
+                or (key in own.called and callable(value))
+                # A list of numbers is named for their sake. A dict has unrelated items.
+                or (id(holder) in self._named_lists and isinstance(value, PLAIN))
+            )
+            if self._skips((id(holder), key), not is_named):
+                self.abridged.add(id(holder))
+                return
             if is_named and type(value) in _SEQUENCES:
-                self._named.add(id(value))
+                self._named_lists.add(id(value))
             self.references[id(holder), key] = Reference(read, value, not is_named)
             yield value
 
@@ -99,8 +122,10 @@ class Reachable:
             return
         if kind in _PARTS:
             yield from (getattr(x, name) for name in _PARTS[kind])
-        elif kind is weakref.ref:
-            yield x()
+        elif issubclass(kind, weakref.ref):
+            yield weakref.ref.__call__(x)
+        elif kind is operator.attrgetter:
+            self._names.attributes.add("attrgetter")
         elif kind in weakref.ProxyTypes:
             with contextlib.suppress(ReferenceError, AttributeError):
                 yield x.__init__.__self__
@@ -108,14 +133,9 @@ class Reachable:
             yield from gc.get_referents(x)
         elif kind is contextvars.ContextVar:
             yield from self._follow(x, x.name, x.get, None)
-        elif issubclass(kind, type):
-            names = self._class_attributes(x)
-            for base in _own_classes(x):  # any of them may come to hide a later one's
-                for name in names:
-                    if _is_special(name):
-                        yield vars(base).get(name)
-                    else:
-                        yield from self._follow(base, name, vars(base).get, name)
+        elif issubclass(kind, type):  # unlike an instance's class, it may be called
+            yield from (vars(base).get(name) for base in _own_classes(x) for name in _CONSTRUCTORS)
+            yield from self._class_parts(x)
         elif _is_array(x):
             self.arrays[id(x)] = x
             if kind is np.ndarray and x.dtype.hasobject:
@@ -129,20 +149,22 @@ class Reachable:
         if _package(scope.get("__name__")) in _LIBRARIES:
             yield vars(function).get("registry")  # that of a `singledispatch`
             return
-        names = _names_in(code)
-        self.assigned |= set() if code.co_name.endswith("init__") else names["assigned"]
-        self._attribute_names |= names["attribute"] | (names["variable"] & _LOOKUPS)
-        if "-packages" not in code.co_filename:  # an installed package, such as a progress bar
-            loaded = names["variable"] | names["attribute"]
-            self._own_words.update(loaded, names["text"], code.co_freevars)
-            if loaded & _INDIRECT:
-                self.abridged.add(id(function))
-        spelled = names["text"] if "globals" in names["variable"] else set()
-        for name in (names["variable"] | spelled) & scope.keys():
-            yield from self._follow(scope, name, scope.get, name)
+        names = names_in(code)
+        self._names.attributes |= names["attribute"] | names["method"]
+        self._names.attributes |= names["variable"] & LOOKUPS
+        loaded, is_foreign = names["variable"] | names["attribute"], self._is_foreign(function)
+        if is_foreign or _INDIRECT & (loaded | names["method"]):
+            self.abridged.add(id(function))
+        if not is_foreign:
+            self._names.read.update(loaded, names["text"], code.co_freevars)
+            self._names.called |= names["method"]
+            self._names.assigned |= set() if code.co_name in _CONSTRUCTORS else names["assigned"]
+            spelled = names["text"] if "globals" in names["variable"] else set()
+            for name in (names["variable"] | spelled) & scope.keys():
+                yield from self._follow(scope, name, scope.get, name)
+            yield from map(sys.modules.get, names["module"])
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             yield from self._follow(cell, name, getattr, cell, "cell_contents")
-        yield from map(sys.modules.get, names["module"])
         yield from (function.__defaults__, function.__kwdefaults__)
 
     def _items(self, x: Any) -> Iterator[Any]:
@@ -155,7 +177,7 @@ class Reachable:
         kept = [
             (key, item)
             for key, item in (list(items) if count <= _MAX_ITEMS else ())
-            if count <= _MAX_DATA_ITEMS or key in self._own_words or not _is_data(item)
+            if count <= _MAX_DATA_ITEMS or key in self._names.read or not _is_data(item)
         ]
         if len(kept) < count and (base is not tuple or count > _MAX_ITEMS):
             self.abridged.add(id(x))
@@ -169,20 +191,35 @@ class Reachable:
         for key, _ in kept if base is not set else ():
             yield from self._follow(x, key, base.__getitem__, x, key)
 
+    def _is_foreign(self, x: Any) -> bool:
+        """Whether it is from an installed package, other than the captured function's own."""
+        package = _package_of(x)
+        file = getattr(sys.modules.get(package), "__file__", None)
+        return "-packages" in str(file) and package not in self._packages | _LIBRARIES
+
+    def _class_parts(self, kind: type) -> Iterator[Any]:
+        names = self._class_attributes(kind)
+        for base in _own_classes(kind):  # any of them may come to hide a later one's
+            for name in names:
+                if _is_special(name):
+                    yield vars(base).get(name)
+                else:
+                    yield from self._follow(base, name, vars(base).get, name)
+
     def _class_attributes(self, kind: type) -> dict[str, Any]:
         """Those that some code names, and the special methods, which Python calls by itself."""
-        names = self._attribute_names
-        names = names if names.isdisjoint(_LOOKUPS) else names | self._own_words
+        names = self._names.attributes
+        texts = () if names.isdisjoint(LOOKUPS) else self._names.read
         return {
             name: x
             for base in reversed(_own_classes(kind))
             for name, x in list(vars(base).items())
-            if (inspect.isfunction(x) if _is_special(name) else name in names)
-            and name not in ("__repr__", "__str__")
+            if (callable(x) if _is_special(name) else name in names or name in texts)
+            and name not in ("__repr__", "__str__", "__init_subclass__", *_CONSTRUCTORS)
         }
 
     def _attributes(self, x: Any) -> Iterator[Any]:
-        kind, names, package = type(x), self._attribute_names, _package(type(x).__module__)
+        kind, names, package = type(x), self._names.attributes, _package_of(type(x))
         if issubclass(kind, threading.local):  # each thread has a dict of its own
             here = functools.partial(threading.local.__getattribute__, x, "__dict__")
             yield from self._follow(x, len, lambda: tuple(here()))
@@ -191,15 +228,16 @@ class Reachable:
         own: dict[str, Any] = {}
         with contextlib.suppress(AttributeError):
             own = object.__getattribute__(x, "__dict__")
-        looks_up = not names.isdisjoint(_LOOKUPS)
+        looks_up = not names.isdisjoint(LOOKUPS)
         if issubclass(kind, types.ModuleType):
             is_library = _package(own.get("__name__")) in _LIBRARIES
-            names = set() if is_library else names | self._own_words if looks_up else names
+            names = set() if is_library else names | self._names.read if looks_up else names
         elif package == "placeops":
             names = {"__wrapped__"}
         elif (
             hasattr(kind, "__getattr__")
-            or package == "collections"
+            or any(_package_of(base) in _CONTAINERS for base in kind.__mro__)
+            or self._is_foreign(kind)
             or (looks_up and (package in _RECORDS or package not in _LIBRARIES))
         ):
             names = {*names, *own}
@@ -210,7 +248,9 @@ class Reachable:
                 yield from self._follow(x, name, slot.__get__, x)
             else:
                 yield from self._follow(own, name, dict.get, own, name)
-        yield kind
+        if ~id(kind) not in self._seen:  # apart from the class as a value
+            self._seen[~id(kind)] = kind
+            yield from self._class_parts(kind)
 
 
 def _is_special(name: str) -> bool:
@@ -218,7 +258,7 @@ def _is_special(name: str) -> bool:
 
 
 def _own_classes(kind: type) -> list[type]:
-    return [base for base in kind.__mro__ if _package(base.__module__) not in _LIBRARIES]
+    return [base for base in kind.__mro__ if _package_of(base) not in _LIBRARIES]
 
 
 def _is_data(x: Any) -> bool:
@@ -234,27 +274,9 @@ def _package(module: object) -> str:
     return str(module).partition(".")[0]
 
 
-_KINDS = {
-    **dict.fromkeys(["LOAD_GLOBAL", "LOAD_NAME"], "variable"),
-    **dict.fromkeys(["LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"], "attribute"),
-    **dict.fromkeys(["STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"], "assigned"),
-    "IMPORT_NAME": "module",
-    "LOAD_CONST": "text",
-}
-
-
-@functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> dict[str, set[str]]:
-    """The names of each kind that some code uses, or that the functions within it do."""
-    names = {kind: set[str]() for kind in _KINDS.values()}
-    for each in (instructions := list(dis.get_instructions(code))):
-        if each.opname in _KINDS and isinstance(each.argval, str):
-            names[_KINDS[each.opname]].add(each.argval)
-        elif each.opname in _LOOKUPS:
-            names["attribute"].add(each.opname)
-        elif isinstance(each.argval, types.CodeType):
-            for kind, inner in _names_in(each.argval).items():
-                names[kind] |= inner
-    if "setattr" in names["variable"] or any(x.opname == "STORE_SUBSCR" for x in instructions):
-        names["assigned"] |= names["text"]
-    return names
+def _package_of(x: Any) -> str:
+    """That of a function, a class or an instance's class."""
+    while isinstance(x, functools.partial):
+        x = x.func
+    has_module = isinstance(x, type | types.FunctionType | types.MethodType)
+    return _package(x.__module__ if has_module else inspect.getattr_static(x, "__module__", None))

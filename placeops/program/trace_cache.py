@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,9 @@ from placeops.registry.internal import brief, lock, recorder_of
 
 from .cache import LRUCache
 from .constants import Copy, differences, interned
-from .guards import Guards
+from .guards import Guards, IdleChanges
 from .passes import with_defaults
-from .reachable import Reachable
+from .reachable import Names, Reachable
 from .traced import Traced
 from .trees import other_leaves
 
@@ -35,7 +35,7 @@ class GuardedTrace:
 
 class TraceCache:
     def __init__(self, function: Callable[..., Any], fallback: str | None) -> None:
-        self._function, self._fallback = function, fallback
+        self._function, self._fallback, self._names = function, fallback, Names()
         self._recent = LRUCache[GuardedTrace]()
         self._alive = weakref.WeakSet[GuardedTrace]()
         """Also has those that only a replay still holds."""
@@ -50,17 +50,16 @@ class TraceCache:
                 f"and so must be hashable.\n{reason_of(error)}"
             ) from None
         if found and found.guards.hold() and (enclosing := recorder_of(arrays)):
-            if found.checked_for != enclosing.depth and found.guards.is_in_doubt(found.guards):
-                self._check([found], found.guards)
+            if found.checked_for != enclosing.depth:
+                self._require_one_version([found], found.guards)
             found.checked_for = enclosing.depth
         if found and found.guards.hold():
             return found
-        new = self._trace(structure, metas)
-        if found and self._confirms(new, found):
-            return found
-        if found:
-            self._revoke([x for x in self._current() if not x.guards.hold()])
-        self._require_one_version(new)
+        new = self._instead_of(found) if found else self._trace(structure, metas)
+        self._drop_outdated(is_changed=new is not found if found else None)
+        if new is found:
+            return new
+        self._require_one_version(self._current(), new.guards)
         if not new.traced.enclosing:
             self._recent.put((structure, metas), new)
             with lock:
@@ -71,60 +70,73 @@ class TraceCache:
         with lock:
             return [each for each in self._alive if not each.guards.is_revoked]
 
-    def _revoke(self, traces: Sequence[GuardedTrace]) -> None:
-        for each in traces:
-            each.guards.revoke()
-        self._recent.keep_only(lambda each: not each.guards.is_revoked)
-
-    def _trace(self, structure: Hashable, metas: tuple[TensorMeta, ...]) -> GuardedTrace:
+    def _trace(
+        self, structure: Hashable, metas: tuple[TensorMeta, ...], idle: IdleChanges | None = None
+    ) -> GuardedTrace:
+        roots, idle = [self._function, *other_leaves(structure)], idle or IdleChanges()
         others = [each for each in self._current() if each.guards.hold()]
-        before = Reachable(roots := [self._function, *other_leaves(structure)])
+        before = Reachable(roots, self._names, idle.skips)
         traced = Traced.of(self._function, structure, metas)
         traced.program, copies = interned(with_defaults(traced.program, fallback=self._fallback))
-        guards = Guards(before, Reachable(roots), traced.program)
+        guards = Guards(before, Reachable(roots, self._names, idle.skips), traced.program)
+        guards.idle_changes = idle
         for each in others:
             each.guards.follow(guards)
         return GuardedTrace(structure, metas, traced, guards, copies)
 
-    def _confirms(self, new: GuardedTrace, old: GuardedTrace) -> bool:
-        """Whether a new trace shows that an old one of its signature still serves."""
-        if new.traced.enclosing:
-            return False
-        changed = _differences(old, new)
-        if changed and old.guards.only_guesses_changed():  # it may just draw random numbers
-            changed -= _differences(new, self._trace(old.structure, old.metas))
-        if not changed:
-            old.guards = new.guards.succeeding(old.guards)
-        return not changed
-
-    def _require_one_version(self, new: GuardedTrace) -> None:
-        """Check the earlier traces whose guards cannot vouch for them.
-
-        One stands for all that have the new one's other arguments and the same kinds of op, and
-        one for the rest. So the number of traces stays proportional to that of the signatures.
-        """
-        doubted: dict[Hashable, list[GuardedTrace]] = {}
-        for each in self._current():
-            if not each.guards.hold() or each.guards.is_in_doubt(new.guards):
-                ops = frozenset(x.op for x in each.traced.program.instructions)
-                doubted.setdefault(each.structure == new.structure and ops, []).append(each)
-        for traces in doubted.values():
-            self._check(traces, new.guards)
-
-    def _check(self, traces: Sequence[GuardedTrace], now: Guards) -> None:
-        """Trace the one with the most constants again, and revoke all if it has changed."""
-        old = max(traces, key=lambda each: each.guards.constant_size)
-        overwritten = old.guards.overwritten(now) if old.guards.hold() else []
+    def _instead_of(self, old: GuardedTrace) -> GuardedTrace:
+        """Trace again. If that shows that the old trace still serves, give it, with new guards."""
         again = functools.partial(self._trace, old.structure, old.metas)
-        if self._confirms(new := again(), old):
-            return
-        if overwritten and not any(_differences(new, again()) for _ in range(_REPEATS)):
+        idle = old.guards.counting_changes()
+        changed = _differences(old, new := again(idle))
+        if changed and old.guards.only_guesses_changed():  # it may just draw random numbers
+            changed -= _differences(new, again(idle))
+        if not (changed or new.traced.enclosing):
+            old.guards = new.guards
+            return old
+        return again() if idle.may_skip() else new  # it may read what was skipped
+
+    def _drop_outdated(self, *, is_changed: bool | None) -> None:
+        """Free the old version if there is a new one. If that is not known, one trace tells."""
+        failing = [x for x in self._current() if not (x.guards.is_suspect or x.guards.hold())]
+        if is_changed is None and failing:
+            old = max(failing, key=lambda each: each.guards.constant_size)
+            is_changed = self._instead_of(old) is not old
+        for each in failing:
+            if not each.guards.hold():
+                each.guards.suspect()
+        if is_changed:
+            for each in self._current():
+                each.guards.is_revoked |= each.guards.is_suspect
+            self._recent.keep_only(lambda each: not each.guards.is_revoked)
+
+    def _require_one_version(self, traces: Sequence[GuardedTrace], now: Guards) -> None:
+        """See that none of these serves another version than a trace that is made now.
+
+        One whose guards cannot vouch for it is traced again before its next call.
+        """
+        overwritten = {x: x.guards.overwritten(now) for x in traces if x.guards.hold()}
+        if any(overwritten.values()):
+            self._refuse_if_read(overwritten)
+        for each, arrays in overwritten.items():
+            if arrays or each.guards.is_abridged:
+                each.guards.suspect()
+
+    def _refuse_if_read(self, overwritten: Mapping[GuardedTrace, Sequence[Array]]) -> None:
+        """Raise if the likeliest reader of an array that was written to now has other constants."""
+        old, array = max(
+            ((each, array) for each, arrays in overwritten.items() for array in arrays),
+            key=lambda pair: (id(pair[1]) in pair[0].guards.taken, pair[0].guards.constant_size),
+        )
+        again = functools.partial(self._trace, old.structure, old.metas)
+        changed = _differences(old, new := again())
+        is_in_values = changed and all(type(each) is int for each in changed)
+        if is_in_values and not any(_differences(new, again()) for _ in range(_REPEATS)):
             raise InvalidArgumentError(
-                f"{brief(overwritten[0])}, which this function reads from outside, was changed "
+                f"{brief(array)}, which this function reads from outside, was changed "
                 "in place after a trace took its values, so a new trace would get others."
                 "\nPass it as an argument, assign a new array to its name, or capture again."
             )
-        self._revoke(traces)
 
 
 def _differences(a: GuardedTrace, b: GuardedTrace) -> set[Hashable]:

@@ -7,6 +7,9 @@ import contextvars
 import dataclasses
 import functools
 import gc
+import importlib
+import operator
+import sys
 import threading
 import tracemalloc
 import types
@@ -229,6 +232,19 @@ def weakly(make):
     return make(weakly.held)
 
 
+class Called:
+    w = np.float32([1])
+
+    @capture
+    def __call__(self, x):
+        return self.w * x
+
+
+def clamped(holder):
+    holder.k = -1 if holder.k == 0 else holder.k
+    return abs(holder.k)
+
+
 def cached():
     return functools.cache(functools.partial(next, iter([ONE, TWO])))
 
@@ -259,6 +275,15 @@ HOLDERS = {
     "proxy": (lambda: weakly(weakref.proxy), lambda h: h.w, set_w),
     "cache": (cached, lambda h: h(), lambda h: h.cache_clear()),
     "singledispatch": (dispatched, lambda h: h(0), lambda h: h.change()),
+    "subclass": (
+        lambda: type("Table", (collections.UserDict,), {})(w=ONE),
+        lambda h: h["w"],
+        assign,
+    ),
+    "attrgetter": (lambda: Scale(ONE), operator.attrgetter("w"), set_w),
+    "its own attrgetter": (lambda: Scale(ONE), lambda h: operator.attrgetter("w")(h), set_w),
+    "captured __call__": (Called, lambda h: h(1), set_w),
+    "clamped": (lambda: types.SimpleNamespace(k=0), clamped, lambda h: setattr(h, "k", 2)),
     "bound": (lambda: {"w": ONE}.get, lambda h: h("w"), lambda h: assign(h.__self__)),
     "class": (lambda: type("Config", (), {"w": ONE}), lambda h: getattr(h(), "w", 0), set_w),
     "set": (lambda: {1}, max, lambda h: h.symmetric_difference_update({1, 2})),
@@ -367,10 +392,10 @@ def traces_in(loop, function):
     return len(traces)
 
 
-def test_the_traces_that_check_others_are_no_more_than_the_signatures():
+def test_a_new_signature_does_not_trace_all_the_others():
     rates = [1.0] * 100
     count = traces_in(lambda f: [f(ONE, t) for t in range(20)], lambda x, t: x * rates[t])
-    assert count < 2 * 20
+    assert count == 20
 
 
 def test_parameters_that_are_passed_in_stop_causing_traces_if_one_is_frozen():
@@ -381,6 +406,95 @@ def test_parameters_that_are_passed_in_stop_causing_traces_if_one_is_frozen():
             state["parameters"] = ONE, step(state["parameters"])
 
     assert traces_in(train, lambda parameters: parameters[1] * state["rate"]) <= 4
+
+
+def test_a_trainer_whose_other_methods_name_its_parameters_is_traced_once():
+    class Trainer:
+        def __init__(self):
+            self.parameters, self.step, self.schedule = [ONE], 0, types.SimpleNamespace(step=abs)
+            self.velocity, self.update = [0 * x for x in self.parameters], capture(self.updated)
+
+        def updated(self, parameters):
+            traces.append(0)
+            return [x * self.schedule.step(-2) for x in parameters]
+
+    traces, trainer = [], Trainer()
+    for trainer.step in range(12):
+        trainer.parameters = trainer.update(trainer.parameters)
+    assert trainer.parameters == [2**12]
+    assert len(traces) <= 4  # `step` is also the name of a method
+
+
+def test_an_unread_ring_buffer_stops_causing_traces():
+    state = {"w": TWO, "ring": [ONE] * 100}
+
+    def fill(function):
+        for slot in range(100):
+            state["ring"][slot] = function(TWO)
+
+    assert traces_in(fill, lambda x: x * state["w"]) <= 10
+
+
+def test_many_signatures_settle_and_keep_no_old_parameters():
+    state, versions, traces = {"frozen": TWO, "parameters": np.float32([1])}, [], []
+    step = capture(lambda w, x: traces.append(0) or w + (x * state["frozen"]).sum())
+
+    def train(sizes):
+        for size in sizes:
+            state["parameters"] = step(state["parameters"], np.ones(size, "f"))
+            versions.append(weakref.ref(state["parameters"]))
+        assert sum(each() is not None for each in versions) <= 3
+        return len(traces)
+
+    train(range(1, 9))
+    assert train([*range(1, 9)] * 4) == train(range(1, 9))
+
+
+def test_each_signature_is_checked_for_itself():
+    rates = [1] * 100
+    captured = capture(lambda x, t: x * rates[t])
+    assert [captured(ONE, t) for t in range(4)] == [1] * 4
+    rates[2:] = [5] * 98
+    assert [captured(ONE, t) for t in (4, 0, 1, 2, 3)] == [5, 1, 1, 5, 5]
+
+
+def test_a_table_that_grows_is_not_blamed_on_a_cache():
+    state = {"table": np.ones(2, "f"), "cache": np.zeros(8, "f")}
+
+    @capture
+    def function(x, position):
+        if len(state["table"]) < len(x):
+            state["table"] = np.ones(len(x), "f")
+        return x * x.constant(state["table"]).take(position, 0)
+
+    for size in (3, 5, 8):
+        state["cache"][:size] += 1
+        assert function(state["cache"][:size], np.int64([0]))[0] == state["cache"][0]
+
+
+@pytest.fixture
+def installed(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "layers.py").write_text(
+        "gain = 1\n"
+        "def scaled(layer, x): return x * layer.w * gain\n"
+        "class Layer:\n"
+        "    def __call__(self, x): return scaled(self, x)\n"
+    )
+    monkeypatch.syspath_prepend(folder)
+    yield importlib.import_module("layers")
+    del sys.modules["layers"]
+
+
+@pytest.mark.parametrize("is_root", [False, True])
+def test_an_installed_package_is_followed_whole_only_if_it_is_captured(installed, is_root):
+    layer = installed.Layer()
+    captured = capture(layer if is_root else lambda x: layer(x))
+    for layer.w in (ONE, TWO):
+        assert results(captured, [1, 1]) == {layer.w[0]}
+    installed.gain = 3
+    assert results(captured, [1]) == {6 if is_root else 2}
+    assert results(captured, [2, 1]) == {6}
 
 
 def test_two_functions_that_assign_one_attribute_settle():
@@ -627,6 +741,15 @@ def test_an_enclosing_trace_gets_no_old_values(outer):
     w = w.copy()
     assert outer(difference)(ONE) in (0, (0, 0))
     assert inner(ONE) == 6
+
+
+def test_the_error_does_not_depend_on_which_signature_read_the_array():
+    weights = {"a": np.ones(4, "f"), "b": np.full(2, 2, "f"), "c": np.full(4, 3, "f")}
+    captured = capture(lambda x, names: sum(x * x.constant(weights[k]).max() for k in names))
+    assert [captured(ONE, name) for name in "abc"] == [1, 2, 3]
+    weights["b"] *= 10
+    with pytest.raises(InvalidArgumentError, match=r"float32\[2\].* changed in place"):
+        captured(ONE, "ab")
 
 
 def test_an_array_that_is_not_read_or_is_overwritten_may_change():
