@@ -109,6 +109,7 @@ def a_variance_near_the_largest_number(place):
     y, _, variance = map(to_numpy, run_op("layer_norm", 2 * x[1:], place=place))
     np.testing.assert_allclose(y, np.sign(x[1:]), rtol=1e-6)
     assert variance == np.inf
+    assert np.isnan(to_numpy(run_op("layer_norm", np.float32([[np.inf]]), place=place).variance))
 
 
 def constant_rows_have_no_variance(place):

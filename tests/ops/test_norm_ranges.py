@@ -401,9 +401,11 @@ def test_y_is_right_up_to_the_largest_number(place, name, dtype):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", ["layer_norm", "group_norm"])
-def test_y_is_right_up_to_the_largest_number_in_long_rows(place, name):
-    for pattern, shape in itertools.product(HUGE, LONG[name]["shapes"]):
+@pytest.mark.parametrize(
+    ("name", "one_block"), [("layer_norm", (1, 40_000)), ("group_norm", (1, 4, 18_000))]
+)
+def test_y_is_right_up_to_the_largest_number_in_long_rows(place, name, one_block):
+    for pattern, shape in itertools.product(HUGE, [*LONG[name]["shapes"], one_block]):
         judge_case(name, Huge("float32", pattern, 1e-5), place=place, shapes=[shape])
 
 

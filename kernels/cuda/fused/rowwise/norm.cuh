@@ -28,28 +28,29 @@ struct Norm : NormIO {
   INLINE bool may_underflow() const { return root_epsilon * root_epsilon * inverse_count < 2 * LEAST_NORMAL; }
 
   template <class Tile>
-  INLINE State reduce(const Inputs<INPUTS>& row, const Tile& tile, const ThreadSlice&, ThreadGroup group) const {
+  INLINE State reduce(const Inputs<INPUTS>& row, const Tile& tile, const ThreadSlice& slice, ThreadGroup group) const {
     Array<AccT, 1> firsts[INPUTS];
     UNROLL for (int n = 0; n < INPUTS; ++n) firsts[n] = load<1>(row.origins[n]);
-    return moments(tile, sum_inputs(firsts), inverse_count, 1, may_underflow(), group);
+    return moments(row, tile, slice, sum_inputs(firsts), inverse_count, 1, may_underflow(), group);
   }
 
   template <class Tile>
-  INLINE State reduce(const Inputs<INPUTS>&, const Tile& tile, const ThreadSlice&, SingleThread thread) const {
+  INLINE State reduce(const Inputs<INPUTS>& row, const Tile& tile, const ThreadSlice& slice, SingleThread thread) const {
     Vector firsts[INPUTS];
     UNROLL for (int n = 0; n < INPUTS; ++n) firsts[n] = unpack(tile.packed[0][n]);
     const Vector first = sum_inputs(firsts);
     int count = 0;
     tile.for_each([&](const auto&) { count += V / LANES; });
     const Lanes pivot = generate<LANES>([&](int k) { return first[k]; });
-    return moments(tile, pivot, inverse_count, count * inverse_count, may_underflow(), thread);
+    return moments(row, tile, slice, pivot, inverse_count, count * inverse_count, may_underflow(), thread);
   }
 
   INLINE Result finish(const Inputs<INPUTS>&, const State& state, const ThreadSlice& slice) const {
     Result result;
     UNROLL for (int k = 0; k < LANES; ++k) {
       const Welford& all = state[k];
-      const AccT rounded = all.mean + all.residual, m2 = all.m2 < 0 ? 0 : all.m2;
+      const AccT zero = all.mean * 0;  // NaN for a lone element that is not finite
+      const AccT rounded = all.mean + all.residual + zero, m2 = (all.m2 < 0 ? 0 : all.m2) + zero;
       const AccT unit = all.is_shrunk() ? SHRINK : 1, inverse_unit = all.is_shrunk() ? 1 / SHRINK : 1;
       AccT rstd = inverse_std(m2, root_epsilon * unit);
       rstd += nan_if(m2 > 0 && variance_underflows(rstd, inverse_count));

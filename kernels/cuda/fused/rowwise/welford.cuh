@@ -27,7 +27,11 @@ INLINE AccT at_least_subnormal(AccT m2) {
 
 // An approximate reciprocal is enough, since its error reaches only terms that are corrections.
 INLINE float inverse_weight(float weight) { return fast_reciprocal(weight); }
-INLINE double inverse_weight(double weight) { return 1 / weight; }
+INLINE double inverse_weight(double weight) {  // by Newton's method, since a division takes many registers
+  double inverse = fast_reciprocal(float(weight));
+  UNROLL for (int step = 0; step < 2; ++step) inverse += inverse * (1 - weight * inverse);
+  return inverse;
+}
 
 struct WelfordCombine {  // Chan, Golub and LeVeque's update
   INLINE Welford operator()(Welford a, Welford b) const {
@@ -51,43 +55,39 @@ INLINE Value sum_inputs(const Value (&values)[INPUTS]) {
 
 // Two passes over registers: the mean, and then the sums about it. The first sums differences
 // from `pivot`, one of the elements, so that equal elements have a variance of exactly 0.
-// With `may_underflow`, a third makes sure that no others do.
-template <int N, class Tile, class Group>
-INLINE Array<Welford, N> moments(const Tile& tile, const Array<AccT, N>& pivot, AccT inverse_count, AccT weight,
-                                 bool may_underflow, Group group) {
+template <int N, int ITEMS, int INPUTS, class Group>
+INLINE Array<Welford, N> moments(const Inputs<INPUTS>& row, const Tile<ITEMS, INPUTS>& tile, const ThreadSlice& slice,
+                                 const Array<AccT, N>& pivot, AccT inverse_count, AccT weight, bool may_underflow,
+                                 Group group) {
   using Lanes = Array<AccT, N>;
   const AccT inverse = weight == 1 ? 1 : inverse_weight(weight);
-  const auto of_elements_times = [&](const Lanes& unit) {
-    const auto about = [&](const Lanes& centre, const auto& item) { return sum_inputs(item.values) * unit - centre; };
-    Lanes shift = {};
-    tile.for_each([&](const auto& item) { shift = shift + fold<N>(about(pivot * unit, item), Sum()) * inverse_count; });
-    const Lanes mean = pivot * unit + group.reduce(shift, Lanewise<Sum>()) * inverse;
+  Lanes shift = {};
+  tile.for_each([&](const auto& item) { shift = shift + fold<N>(sum_inputs(item.values) - pivot, Sum()) * inverse_count; });
+  const Lanes mean = pivot + group.reduce(shift, Lanewise<Sum>()) * inverse;
 
-    Array<Lanes, 2> sums = {};
-    tile.for_each([&](const auto& item) {
-      const Vector deviation = about(mean, item), weighted = deviation * inverse_count;
-      accumulate(sums[0], weighted);
-      accumulate(sums[1], weighted * deviation);
-    });
-    sums = group.reduce(sums, Lanewise<Sum>());
-    const Lanes residual = sums[0] * inverse, m2 = sums[1] - sums[0] * residual;
-    return generate<N>([&](int k) { return Welford{unit[k] < 1 ? -weight : weight, mean[k], residual[k], m2[k]}; });
-  };
-  auto state = of_elements_times(filled<N>(AccT(1)));
-  const Lanes unit = generate<N>([&](int k) { return nears_overflow(state[k].m2) ? SHRINK : 1; });
-  bool overflowed = false;
-  UNROLL for (int k = 0; k < N; ++k) overflowed |= unit[k] < 1;
-  if (group.any(overflowed)) state = of_elements_times(unit);
+  Array<Lanes, 2> sums = {};
+  tile.for_each([&](const auto& item) {
+    const Vector deviation = sum_inputs(item.values) - mean, weighted = deviation * inverse_count;
+    accumulate(sums[0], weighted);
+    accumulate(sums[1], weighted * deviation);
+  });
+  sums = group.reduce(sums, Lanewise<Sum>());
+  const Lanes residual = sums[0] * inverse, m2 = sums[1] - sums[0] * residual;
 
-  if (may_underflow) {
-    const Lanes mean = generate<N>([&](int k) { return state[k].mean; });
-    Lanes gap = {};
-    tile.for_each([&](const auto& item) {
-      const Vector deviation = sum_inputs(item.values) - mean;
-      accumulate(gap, generate<V>([&](int k) { return fabs(deviation[k]); }));
-    });
-    gap = group.reduce(gap, Lanewise<Sum>());
-    UNROLL for (int k = 0; k < N; ++k) state[k].m2 = gap[k] > 0 ? at_least_subnormal(state[k].m2) : state[k].m2;
+  // Where m2 has left the range, the elements are combined one by one. They are loaded again, so
+  // that this takes no registers from the usual path.
+  bool is_lost = false;
+  UNROLL for (int k = 0; k < N; ++k) is_lost |= nears_overflow(m2[k]) || (may_underflow && m2[k] <= 0);
+  const auto state = generate<N>([&](int k) { return Welford{weight, mean[k], residual[k], m2[k]}; });
+  if (!group.any(is_lost)) return state;
+  Array<Welford, N> again = {};
+#pragma unroll 1
+  for (unsigned j = 0; j < ITEMS * V && tile.has(j / V); j += N) {
+    const i64 at = (tile.first + j / V * tile.step) * slice.pitch + j % V;
+    Lanes values[INPUTS];
+    UNROLL for (int n = 0; n < INPUTS; ++n) values[n] = load<N>(row.origins[n] + at);
+    UNROLL for (int k = 0; k < N; ++k) again[k] = WelfordCombine()(again[k], {inverse_count, sum_inputs(values)[k], 0, 0});
   }
-  return state;
+  again = group.reduce(again, Lanewise<WelfordCombine>());
+  return is_lost ? again : state;
 }
