@@ -1,7 +1,6 @@
 import math
 from typing import Any
 
-from placeops.opdefs.common.ranges import SMALL_EPSILON, finite_or_nan, loss_scale
 from placeops.opdefs.common.rows import matrix_shape
 from placeops.program import Tensor
 from placeops.registry import float_info
@@ -33,11 +32,21 @@ def rms_norm_grad(
     begin_norm_axis: int,
 ) -> Any:
     rows, columns = matrix_shape(x, begin_norm_axis)
-    inv_rms = finite_or_nan(inv_rms.reshape(rows, 1))
+    inv_rms, y_grad = inv_rms.reshape(rows, 1), y_grad.reshape(rows, columns)
+    inv_rms, limits = _nan_if_infinite(inv_rms, inv_rms), float_info(x.dtype)
     xn = x.reshape(rows, columns) * inv_rms
-    g = y_grad = y_grad.reshape(rows, columns)
-    if epsilon < SMALL_EPSILON:
-        factor = loss_scale(1 / inv_rms)
-        g, inv_rms = g * factor, inv_rms / factor
-    g = g if scale is None else g * scale.reshape(columns)
-    return (g - xn * finite_or_nan(average(g * xn, 1))) * inv_rms, (y_grad * xn).sum(0)
+    # With so small an epsilon, inv_rms would magnify what underflows in g, and so it goes first.
+    # Then a scale above 1 / eps would do that, and gives NaN.
+    goes_first = epsilon < float(limits.eps) ** 2
+    g = y_grad * inv_rms if goes_first else y_grad
+    if scale is not None:
+        scale, excess = scale.reshape(columns), float(limits.max * limits.eps)
+        g = g * (_nan_if_infinite(scale, scale * excess) if goes_first else scale)
+    slope = average(g * xn, 1)
+    x_grad = g - xn * _nan_if_infinite(slope, slope)
+    return x_grad if goes_first else x_grad * inv_rms, (y_grad * xn).sum(0)
+
+
+def _nan_if_infinite(x: Tensor, test: Tensor) -> Tensor:
+    """`finite_or_nan` and `loss_scale` add, which a device need not do for this gradient."""
+    return x - test.detach() * 0
