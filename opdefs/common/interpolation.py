@@ -42,6 +42,13 @@ class Axis(NamedTuple):
     ratio: float
     """Input pixels per output pixel."""
 
+    def within(self, source: Array) -> Array:
+        """Clips positions. One that misses a pixel only by rounding is put on it."""
+        source = source.clip(0, self.size - 1)
+        return np.where(
+            abs(source - source.round()) < 2.0**-50 * (source + 1), source.round(), source
+        )
+
 
 class _Scale(Attr):
     allowed = "a factor above 0, or a list of those for the height and the width"

@@ -16,7 +16,7 @@ def taps(
     axis: Axis, *, align_corners: bool, align_mode: int, **_: Any
 ) -> list[tuple[Array, Array]]:
     shift = 0.0 if align_corners or align_mode else 0.5
-    source = ((positions_in(range(axis.out)) + shift) * axis.ratio - shift).clip(0, axis.size - 1)
+    source = axis.within((positions_in(range(axis.out)) + shift) * axis.ratio - shift)
     low = source.astype(np.int64)
     return [(low, 1 - (source - low)), (np.minimum(low + 1, axis.size - 1), source - low)]
 

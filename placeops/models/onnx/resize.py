@@ -73,10 +73,22 @@ def _resized_axes(
     return {k: each for k, each in pairs if each != (each.size, each.size, 1, 0, 1)}
 
 
-def _repeats_pixels(x: Tensor, axes: dict[int, _Axis]) -> bool:
+def _as_interp_op(
+    x: Tensor, axes: dict[int, _Axis], mode: str, transformation: str, rounding: str
+) -> Tensor | None:
+    """Resize with nearest_interp or bilinear_interp if one of them fits, or else return None."""
+    is_whole = all(each.out > 1 and each.out == each.size * each.scale for each in axes.values())
+    if not (x.ndim == 4 and is_inexact(x.dtype) and axes.keys() == {2, 3} and is_whole):
+        return None
+    attrs = {"out_h": axes[2].out, "out_w": axes[3].out}
+    attrs["align_corners"] = transformation == "align_corners"
     # nearest_interp finds positions in float32, as Paddle does, which first misses at a factor 41.
-    is_whole = all(each.scale in range(2, 41) for each in axes.values())
-    return x.ndim == 4 and is_inexact(x.dtype) and axes.keys() == {2, 3} and is_whole
+    is_repeat = all(x.out % x.size == 0 and x.out <= 40 * x.size for x in axes.values())
+    if (mode, transformation, rounding) == ("nearest", "asymmetric", "floor") and is_repeat:
+        return op("nearest_interp", x, **attrs)
+    if mode == "linear" and transformation in ("half_pixel", "pytorch_half_pixel", "align_corners"):
+        return op("bilinear_interp", x, **attrs, align_mode=0)
+    return None
 
 
 @operator("Resize")
@@ -113,10 +125,11 @@ def resize(
     resized = _resized_axes(x, chosen, given, keep_aspect_ratio_policy)
     if mode != "nearest":
         require_float(x)
-    is_floor = (mode, transformation, nearest_mode) == ("nearest", "asymmetric", "floor")
-    if is_floor and _repeats_pixels(x, resized):
-        h, w = resized[2].out, resized[3].out
-        return op("nearest_interp", x, out_h=h, out_w=w, align_corners=False)
+    if (
+        not antialias
+        and (y := _as_interp_op(x, resized, mode, transformation, nearest_mode)) is not None
+    ):
+        return y
     y = x if mode == "nearest" else widened(x)
     sources = {axis: each.sources(transformation) for axis, each in resized.items()}
     for axis, at in sources.items():
