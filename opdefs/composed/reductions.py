@@ -132,9 +132,9 @@ def _prod_rule(x: Tensor, out_grad: Tensor, axis: Shape) -> Tensor:
 
 
 def _scaled_root(x: Tensor, order: float, axis: Shape) -> tuple[Tensor, Tensor]:
-    """The root of x / scale, and that scale. Powers leave the range long before their root does."""
+    """The root of x / scale, and that scale. Powers above 1 leave the range before their root."""
     scale = (abs(x).max if order > 0 else abs(x).min)(axis, keepdims=True).detach()
-    scale = scale.where((scale > 0) & (scale < math.inf), 1)
+    scale = scale.where((scale > 0) & (scale < math.inf), 1) if abs(order) >= 1 else x.constant(1)
     total = ((x / scale) ** order).sum(axis, keepdims=True)
     total = total.constant(0).where(total == 0, total)
     return total.sqrt() if order == 2 else total ** (1 / order), scale

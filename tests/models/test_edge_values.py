@@ -34,6 +34,12 @@ def test_the_gradient_of_a_norm_needs_no_product_with_its_cotangent_to_fit(order
     np.testing.assert_allclose(ours, np.outer(cotangent, slope), 8 * np.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize(("order", "row"), [(0.05, [1e-10] * 100), (0.01, [1e-30, 1e20])])
+def test_a_norm_of_a_small_order_may_be_far_above_its_elements(order, row):
+    found = run("p_norm", [np.float32([row])], p_norm(order))
+    np.testing.assert_allclose(found, np.linalg.norm(row, order), 1e-4)
+
+
 def test_the_second_derivative_of_a_2_norm_at_a_zero_element():
     def slope(x):
         return gradient("p_norm", x, p_norm(2.0))[0, 0]
