@@ -15,15 +15,15 @@ from .reachable import PLAIN, Key, Names, Reachable, Reference
 
 _ALWAYS_DIGESTED_SIZE = 2**22
 """An array with more elements than this and than every constant may be a data set on disk."""
-_IDLE_CHANGES, _IDLE_CHANGES_OF_HOLDER = 3, 9
+_IDLE_CHANGES, _IDLE_CHANGES_OF_LIST = 3, 9
 
 
 class IdleChanges(Counter[Key | int]):
-    """How often a guess, or any in a holder, has changed and left a trace as it was."""
+    """How often a guess, or any in a long list, has changed and left a trace as it was."""
 
-    def skips(self, key: Key, is_guess: bool) -> bool:
+    def skips(self, key: Key, is_crowded: bool) -> bool:
         """A step count beside a weight in a dict would otherwise have every call traced again."""
-        return self[key] >= _IDLE_CHANGES or (is_guess and self[key[0]] >= _IDLE_CHANGES_OF_HOLDER)
+        return self[key] >= _IDLE_CHANGES or (is_crowded and self[key[0]] >= _IDLE_CHANGES_OF_LIST)
 
     def may_skip(self) -> bool:
         return max(self.values(), default=0) >= _IDLE_CHANGES
@@ -156,14 +156,15 @@ def _size(array: Any) -> int:
 
 
 def _is_copy(reference: Reference) -> bool:
-    """Whether it now holds other arrays with the same values. No trace shows if it reads those."""
+    """Whether it now holds another object with the same values. No trace shows if it reads that."""
+
+    def values_in(root: Any) -> set[Hashable]:
+        found = Reachable([root], Names())
+        arrays = (x for x in found.arrays.values() if _size(x) <= _ALWAYS_DIGESTED_SIZE)
+        return {*map(_contents, arrays), *map(repr, found.plain)}
+
     with contextlib.suppress(LookupError, AttributeError, ValueError):
-        both = (
-            Reachable([each], Names()).arrays.values()
-            for each in (reference.value, reference.read())
-        )
-        x, y = ({_contents(x) for x in each if _size(x) <= _ALWAYS_DIGESTED_SIZE} for each in both)
-        return bool(x) and x == y
+        return bool(old := values_in(reference.value)) and old == values_in(reference.read())
     return False
 
 

@@ -81,10 +81,11 @@ class Reachable:
         self,
         roots: Sequence[Any],
         names: Names,
-        skips: Callable[[Key, bool], bool] = lambda key, is_guess: False,
+        skips: Callable[[Key, bool], bool] = lambda key, is_crowded: False,
     ) -> None:
         self.references: dict[Key, Reference] = {}
         self.arrays: dict[int, Array] = {}
+        self.plain: list[Any] = []
         self.abridged: set[int] = set()
         """The ids of the objects through which the function may read what has no reference."""
         self._skips, self._packages = skips, set(map(_package_of, roots))
@@ -108,7 +109,8 @@ class Reachable:
                 # A list of numbers is named for their sake. A dict has unrelated items.
                 or (id(holder) in self._named_lists and isinstance(value, PLAIN))
             )
-            if self._skips((id(holder), key), not is_named):
+            is_crowded = type(holder) in _SEQUENCES and len(holder) > _MAX_DATA_ITEMS
+            if self._skips((id(holder), key), is_crowded and not is_named):
                 self.abridged.add(id(holder))
                 return
             if is_named and type(value) in _SEQUENCES:
@@ -118,9 +120,11 @@ class Reachable:
 
     def _children(self, x: Any) -> Iterator[Any]:
         kind = type(x)
-        if issubclass(kind, (*PLAIN, Symbolic)):
+        if issubclass(kind, Symbolic):
             return
-        if kind in _PARTS:
+        if issubclass(kind, PLAIN):
+            self.plain.append(x)
+        elif kind in _PARTS:
             yield from (getattr(x, name) for name in _PARTS[kind])
         elif issubclass(kind, weakref.ref):
             yield weakref.ref.__call__(x)
@@ -188,6 +192,9 @@ class Reachable:
             yield from self._follow(x, len, tuple, base.keys(x) if is_mapping else x)
         else:
             yield from self._follow(x, len, base.__len__, x)
+        if is_mapping and (id(x), len) not in self.references:  # a key that it names may yet come
+            for word in [each for each in list(self._names.read) if not base.__contains__(x, each)]:
+                yield from self._follow(x, word, base.__contains__, x, word)
         for key, _ in kept if base is not set else ():
             yield from self._follow(x, key, base.__getitem__, x, key)
 

@@ -584,6 +584,29 @@ def test_copies_with_the_same_values_do_not_end_the_watch():
     assert results(captured, [1]) == {2}
 
 
+def test_nor_do_equal_settings():
+    groups = [{"rate": 1.0}]
+    captured = capture(lambda x: x * groups[0]["rate"])
+    for rate in [1.0] * 6 + [0.5]:
+        groups[0] = {"rate": rate}
+        assert results(captured, [1]) == {rate}
+
+
+def test_nor_do_the_changes_of_its_neighbours():
+    heads = dict.fromkeys("abcde", ONE)
+    captured = capture(lambda x, task: x * heads[task] * heads.get("gain", 1))
+    for step, name in enumerate("bcde" * 4 + "fghij"):
+        heads[name] = np.float32([step + 2])
+        assert captured(ONE, "a") == 1
+    heads["gain"] = 3
+    assert captured(ONE, "a") == 3
+    for step, name in enumerate("bcde" * 4):
+        heads[name] = np.float32([step + 2])
+        assert captured(ONE, "a") == 3
+    heads["a"] = TWO
+    assert captured(ONE, "a") == 6
+
+
 def test_a_new_signature_brings_the_others_up_to_date():
     counts = {0: 0}
     captured = capture(lambda x: x * (counts[0] >= 10))
