@@ -53,9 +53,8 @@ def has_digest(array: NDArray[Any], expected: Hashable) -> bool:
     return np.array_equal(_bytes_of(held), _bytes_of(array))
 
 
-def is_constant_of(program: Program, digest: Hashable) -> bool:
-    held = _arrays.get(digest)
-    return held is not None and any(held is each for each in program.constants.values())
+def interned_with(digest: Hashable) -> NDArray[Any] | None:
+    return _arrays.get(digest)
 
 
 def _bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from placeops.registry import Array
 
-from .constants import digest, has_digest, is_constant_of, on_host
+from .constants import digest, has_digest, interned_with, on_host
 from .ir import Program
 from .reachable import PLAIN, Key, Names, Reachable, Reference
 
@@ -38,7 +38,8 @@ class Guards:
         limit = max([_ALWAYS_DIGESTED_SIZE, *sizes])
         self.arrays = after.arrays
         self._contents = {key: _contents(x) for key, x in after.arrays.items() if _size(x) <= limit}
-        self.taken = {key for key, x in self._contents.items() if is_constant_of(program, x)}
+        constants = set(map(id, program.constants.values()))
+        self.taken = {key for key, x in self._contents.items() if id(interned_with(x)) in constants}
         """The ids of the arrays that are constants of the trace as they stand."""
         self.idle_changes = IdleChanges()
         self._rewritten = {
