@@ -126,6 +126,7 @@ def test_an_arena_goes_with_its_function_while_others_run():
         for _ in range(3):
             small(x[:1])
 
+    chain(x)  # Numba and the thread pool allocate at their first use
     assert held_by(work)[0] < x.nbytes / 16
 
 
