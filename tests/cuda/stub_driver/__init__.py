@@ -1,25 +1,26 @@
 """Runs the real CuPy, and so the real place "gpu", on a driver that is a stub.
 
 `install` must come before anything uses CUDA, and cannot be undone, so it needs a new process.
-CuPy finds a libcuda.so.1 of ours, and the functions of the CUDA runtime that is linked into it
-jump to `gpus.py`. All of CuPy's own code runs. Our kernels are compiled by NVRTC and loaded, and
-a launch runs the emulator's build of the same source. cuBLAS is the emulator's stand-in, and
+placeops finds a libcuda.so.1 of ours, and CuPy calls CUDA through cuda-bindings. The functions of
+both jump to `gpus.py`. All of CuPy's own code runs. Our kernels are compiled by NVRTC and loaded,
+and a launch runs the emulator's build of the same source. cuBLAS is the emulator's stand-in, and
 CuPy's own kernels do not run.
 """
 
 import atexit
 import ctypes
 import functools
-import importlib.util
 import inspect
 import os
 import platform
 import shutil
-import subprocess
 import sys
 import threading
 import traceback
+from importlib import metadata
 from pathlib import Path
+
+from packaging.version import Version
 
 from ..emulator import cublas as cublas_stand_in
 from ..emulator import driver, modules
@@ -35,9 +36,11 @@ def problem():
     """Why the stub cannot be used here, or None."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         return "it needs Linux on x86-64"
-    if not shutil.which("g++") or not shutil.which("nm"):
-        return "it needs g++ and nm"
-    return None if importlib.util.find_spec("cupy") else "it needs CuPy"
+    if not shutil.which("g++"):
+        return "it needs g++"
+    builds = [x for cuda in (12, 13) for x in metadata.distributions(name=f"cupy-cuda{cuda}x")]
+    is_recent = any(Version(each.version) >= Version("14.3") for each in builds)
+    return None if is_recent else "it needs CuPy 14.3 or later"
 
 
 @functools.cache
@@ -51,22 +54,26 @@ def _address(function):
 
 
 @functools.cache
-def _runtime_functions():
-    """By name, the addresses of the functions in CuPy's own copy of the CUDA runtime."""
-    from cupy_backends.cuda.api import runtime
+def _bindings():
+    """By name, the addresses of the C functions that cuda-bindings exports to Cython modules."""
+    from cuda.bindings import cydriver, cyruntime
 
-    lines = subprocess.check_output(["nm", "--defined-only", runtime.__file__], text=True)
-    offsets = {line.split()[-1]: int(line.split()[0], 16) for line in lines.splitlines()}
-    base = _address(ctypes.CDLL(runtime.__file__).PyInit_runtime) - offsets["PyInit_runtime"]
-    addresses = {name: base + offset for name, offset in offsets.items()}
-    return {name.removesuffix("_v2"): address for name, address in addresses.items()} | addresses
+    capsule, text = ctypes.py_object, ctypes.c_char_p
+    name_of = ctypes.PYFUNCTYPE(text, capsule)(("PyCapsule_GetName", ctypes.pythonapi))
+    get = ctypes.PYFUNCTYPE(ctypes.c_void_p, capsule, text)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    capsules = cydriver.__pyx_capi__ | cyruntime.__pyx_capi__
+    return {name: get(each, name_of(each)) for name, each in capsules.items()}
+
+
+def _jump(address, target):
+    if _library().redirect(ctypes.c_void_p(address), ctypes.c_void_p(_address(target))):
+        raise OSError("cannot write to a function's code")
 
 
 def _redirect(name, target):
-    is_runtime = name.startswith("cuda")
-    function = _runtime_functions()[name] if is_runtime else _address(_library()[name])
-    if _library().redirect(ctypes.c_void_p(function), ctypes.c_void_p(_address(target))):
-        raise OSError(f"cannot redirect {name}")
+    _jump(_bindings()[name] if name.startswith("cuda") else _address(_library()[name]), target)
 
 
 def _flag(name):
@@ -102,6 +109,9 @@ def _callback(gpus, name, lock):
 def install(*models):
     """Returns the GPUs: two H100s, or the given models."""
     gpus, lock = Gpus(_library(), models or (H100, H100)), threading.RLock()
+    for name, address in _bindings().items():
+        if hasattr(_library(), name):
+            _jump(address, _library()[name])
     _redirect("cudaGetDevice", _library().get_device)
     for name in vars(Gpus):
         if name.startswith("cu"):

@@ -1,4 +1,4 @@
-// The part of the stub that must be native: the names that CuPy looks up in libcuda.so.1, and the
+// The part of the stub that must be native: the functions of libcuda.so.1, and the
 // calls on the launch path, which are timed. `gpus.py` has the rest.
 #include <cstdint>
 #include <cstring>
