@@ -36,19 +36,17 @@ def watching(place):
     graphs, seen = module(place, "graphs.replay"), SimpleNamespace(segments=[], launches=[])
     runtime, segment_type = graphs.runtime, graphs.GraphedSegment
 
-    class Runtime:
-        def __getattr__(self, name):
-            return getattr(runtime, name)
-
-        def graphLaunch(self, graph, stream):  # noqa: N802
-            seen.launches.append(graph)
-            runtime.graphLaunch(graph, stream)
+    def launch(graph, stream):
+        seen.launches.append(graph)
+        runtime.graphLaunch(graph, stream)
 
     def new_segment(*arguments):
         seen.segments.append(made := segment_type(*arguments))
         return made
 
-    graphs.runtime, graphs.GraphedSegment = Runtime(), new_segment
+    # No class here: its cycle would free the segments' arena in the midst of a later check.
+    graphs.runtime = SimpleNamespace(**vars(runtime) | {"graphLaunch": launch})
+    graphs.GraphedSegment = new_segment
     try:
         yield seen
     finally:
