@@ -48,7 +48,7 @@ def digest(array: NDArray[Any]) -> Hashable:
 
 def has_digest(array: NDArray[Any], expected: Hashable) -> bool:
     """Where a constant has that digest, comparing with it is several times faster than hashing."""
-    if (held := _arrays.get(expected)) is None or TensorMeta.of(held) != TensorMeta.of(array):
+    if (held := interned_with(expected)) is None or TensorMeta.of(held) != TensorMeta.of(array):
         return digest(array) == expected
     return np.array_equal(_bytes_of(held), _bytes_of(array))
 

@@ -95,13 +95,6 @@ class Guards:
                     del changed[key]
         return changed
 
-    def only_guesses_changed(self) -> bool:
-        return all(
-            each.is_guess
-            and (key[1] is len or key in self._rewritten or isinstance(each.value, PLAIN))
-            for key, each in self._changed().items()
-        )
-
     def suspect(self) -> None:
         """Have the trace made again before it next serves, and let go of what it could reach."""
         self.idle_changes, self.is_suspect = self.counting_changes(), True

@@ -34,6 +34,8 @@ _LIBRARIES = frozenset({*sys.stdlib_module_names, "placeops", "numpy", "torch", 
 """Their code and globals hold nothing of the user's, and change on their own."""
 _RECORDS, _CONTAINERS = frozenset({"argparse", "types"}), frozenset({"collections", "functools"})
 """The libraries whose objects hold the user's values: under the user's names, or their own."""
+_RESULTS = {"concurrent": "_result", "_asyncio": "_result", "multiprocessing": "_value"}
+"""Where each library's futures hold their results."""
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 _INDIRECT = {"getattr", "open", "load", "load_file", "loadtxt", "fromfile", "environ", "getenv"}
 """Code that has one of these may read what no name leads to, such as a file."""
@@ -232,6 +234,8 @@ class Reachable:
             yield from self._follow(x, len, lambda: tuple(here()))
             for name in names & here().keys():
                 yield from self._follow(x, name, lambda name: here()[name], name)
+        for name in {_RESULTS.get(_package_of(base), "") for base in kind.__mro__} - {""}:
+            yield from self._follow(x, name, object.__getattribute__, x, name)
         own: dict[str, Any] = {}
         with contextlib.suppress(AttributeError):
             own = object.__getattribute__(x, "__dict__")

@@ -49,17 +49,24 @@ class TraceCache:
                 "an argument of a captured function that is not an array is part of its signature, "
                 f"and so must be hashable.\n{reason_of(error)}"
             ) from None
-        if found and found.guards.hold() and (enclosing := recorder_of(arrays)):
-            if found.checked_for != enclosing.depth:
-                self._require_one_version([found], found.guards)
-            found.checked_for = enclosing.depth
         if found and found.guards.hold():
-            return found
+            if (enclosing := recorder_of(arrays)) and found.checked_for != enclosing.depth:
+                self._require_one_version([found], found.guards)
+                found.checked_for = enclosing.depth
+            if not found.guards.is_suspect:
+                return found
         new = self._instead_of(found) if found else self._trace(structure, metas)
-        self._drop_outdated(is_changed=new is not found if found else None)
         if new is found:
+            self._drop_outdated(is_changed=False)
             return new
-        self._require_one_version(self._current(), new.guards)
+        # Other random numbers are no new version, or signatures would outdate each other for ever.
+        is_redrawn = False
+        if found and found.guards.is_suspect:
+            first, new = new, self._trace(structure, metas)
+            is_redrawn = _differences(found, new) <= _differences(first, new)
+            found.guards.is_revoked = True
+        self._drop_outdated(is_changed=not is_redrawn if found else None)
+        self._require_one_version(self._current(), new.guards, trusts_abridged=is_redrawn)
         if not new.traced.enclosing:
             self._recent.put((structure, metas), new)
             with lock:
@@ -87,11 +94,8 @@ class TraceCache:
     def _instead_of(self, old: GuardedTrace) -> GuardedTrace:
         """Trace again. If that shows that the old trace still serves, give it, with new guards."""
         again = functools.partial(self._trace, old.structure, old.metas)
-        idle = old.guards.counting_changes()
-        changed = _differences(old, new := again(idle))
-        if changed and old.guards.only_guesses_changed():  # it may just draw random numbers
-            changed -= _differences(new, again(idle))
-        if not (changed or new.traced.enclosing):
+        new = again(idle := old.guards.counting_changes())
+        if not (_differences(old, new) or new.traced.enclosing):
             old.guards = new.guards
             return old
         return again() if idle.may_skip() else new  # it may read what was skipped
@@ -110,7 +114,9 @@ class TraceCache:
                 each.guards.is_revoked |= each.guards.is_suspect
             self._recent.keep_only(lambda each: not each.guards.is_revoked)
 
-    def _require_one_version(self, traces: Sequence[GuardedTrace], now: Guards) -> None:
+    def _require_one_version(
+        self, traces: Sequence[GuardedTrace], now: Guards, *, trusts_abridged: bool = False
+    ) -> None:
         """See that none of these serves another version than a trace that is made now.
 
         One whose guards cannot vouch for it is traced again before its next call.
@@ -119,7 +125,7 @@ class TraceCache:
         if any(overwritten.values()):
             self._refuse_if_read(overwritten)
         for each, arrays in overwritten.items():
-            if arrays or each.guards.is_abridged:
+            if arrays or (each.guards.is_abridged and not trusts_abridged):
                 each.guards.suspect()
 
     def _refuse_if_read(self, overwritten: Mapping[GuardedTrace, Sequence[Array]]) -> None:

@@ -1,6 +1,7 @@
 """What a function reads from outside: one version of it, held once, until the function goes."""
 
 import argparse
+import asyncio
 import collections
 import concurrent.futures
 import contextvars
@@ -8,6 +9,7 @@ import dataclasses
 import functools
 import gc
 import importlib
+import multiprocessing.pool
 import operator
 import sys
 import threading
@@ -261,8 +263,33 @@ def first(holder):
     return next(iter(holder.values()))
 
 
+def done(future):
+    future.set_result(Scale(ONE))
+    return future
+
+
+def awaited():
+    async def make():
+        return done(asyncio.Future())
+
+    return asyncio.run(make())
+
+
+def pooled():
+    with multiprocessing.pool.ThreadPool(1) as pool:
+        (result := pool.apply_async(Scale, [ONE])).wait()
+    return result
+
+
 ONE = np.float32([1])
 HOLDERS = {
+    "future": (
+        lambda: done(concurrent.futures.Future()),
+        lambda h: h.result().w,
+        lambda h: set_w(h.result()),
+    ),
+    "asyncio's future": (awaited, lambda h: h.result().w, lambda h: set_w(h.result())),
+    "a pool's result": (pooled, lambda h: h.get().w, lambda h: set_w(h.get())),
     "UserDict": (lambda: collections.UserDict(w=ONE), lambda h: h["w"], assign),
     "ChainMap": (lambda: collections.ChainMap({"w": ONE}), lambda h: h["w"], assign),
     "deque": (lambda: collections.deque([ONE]), lambda h: h[-1], lambda h: h.append(TWO)),
@@ -362,22 +389,16 @@ def test_a_branch_with_fewer_constants_is_checked_too():
     assert results(captured, [3, 2]) == {2}
 
 
-@pytest.mark.parametrize("noise", [0, 1])
-def test_neighbours_that_change_at_every_step_stop_causing_traces(noise):
-    state = {"w": np.float32([2]), "step": 0, "losses": [], "tokens": np.zeros(64)}
-    traces, rng = [], np.random.default_rng(0)
-
-    @capture
-    def function(x):
-        traces.append(len(x))
-        return x * state["w"], x * rng.random(1, np.float32) * noise if noise else None
+def test_neighbours_that_change_at_every_step_stop_causing_traces():
+    state, traces = {"w": np.float32([2]), "step": 0, "losses": [], "tokens": np.zeros(64)}, []
+    function = capture(lambda x: traces.append(len(x)) or x * state["w"])
 
     def run(steps, size_of):
         for step in steps:
             state["step"] += 1
             state["losses"].append(step)
             state["tokens"][step % 64] += 1
-            assert function(np.ones(size_of(step), "f"))[0].max() == state["w"]
+            assert function(np.ones(size_of(step), "f")).max() == state["w"]
         return len(traces)
 
     settled = run(range(12), lambda step: 1 + step % 2)
@@ -391,6 +412,60 @@ def traces_in(loop, function):
     traces = []
     loop(capture(lambda *args: traces.append(0) or function(*args)))
     return len(traces)
+
+
+def noisy(read):
+    """A function in which one constant is what `read` gives, plus a little noise."""
+    rng = np.random.default_rng(0)
+    return lambda x: x * np.float32(read() + rng.uniform(0, 0.1, 1))
+
+
+def rounded(captured, sizes):
+    return set(map(round, results(captured, sizes)))
+
+
+@pytest.mark.parametrize("length", [1, 2**22 + 1])
+def test_noise_does_not_hide_a_change_in_place(length):
+    w = np.ones(length, "f")
+    captured = capture(noisy(lambda: w[0]))
+    assert rounded(captured, [1, 2, 1]) == {1}
+    for size in (3, 4):
+        w *= 2
+        assert rounded(captured, [size, 1, 2, 3]) == {w[0]}
+
+
+def test_nor_one_between_the_new_traces_of_two_signatures():
+    w = np.float32([1])
+    captured = capture(noisy(lambda: w))
+    results(captured, [1, 2])
+    w *= 2
+    assert rounded(captured, [3, 1]) == {2}
+    w *= 2
+    assert rounded(captured, [2, 1, 3]) == {4}
+
+
+def test_nor_a_number_that_it_does_not_name():
+    settings = {"mean": 0}
+    captured = capture(noisy(lambda: first(settings)))
+    for settings["mean"] in range(12):
+        assert rounded(captured, [1, 2]) == {settings["mean"]}
+
+
+def test_signatures_that_draw_random_numbers_do_not_outdate_each_other():
+    means = [1] * 100
+    captured = capture(noisy(lambda: means[1]))
+    results(captured, [1, 2, 3, 4])
+    drawn = results(captured, [1, 2, 3, 4])
+    assert len(drawn) == 4
+    assert results(captured, [4, 1, 3, 2] * 3) == drawn
+
+
+def test_but_another_constant_of_theirs_does():
+    scales, noise = [1] * 100, noisy(lambda: 0)
+    captured = capture(lambda x: x * scales[1] + noise(x))
+    results(captured, [1, 2])
+    scales[1] = 2
+    assert rounded(captured, [1, 2]) == {2}
 
 
 def test_a_new_signature_does_not_trace_all_the_others():
