@@ -41,13 +41,23 @@ class Guards:
         constants = set(map(id, program.constants.values()))
         self.taken = {key for key, x in self._contents.items() if id(interned_with(x)) in constants}
         """The ids of the arrays that are constants of the trace as they stand."""
-        self.idle_changes = IdleChanges()
+        self.idle_changes, self.has_noise = IdleChanges(), False
+        self._written = {
+            key: new
+            for key, new in after.references.items()
+            if (old := before.references.get(key)) and not _is_same(key, old.value, new.value)
+        }
+        """What changed during the trace."""
+        self._bound = set[Key]()
+        """What changed or appeared, if that brought other arrays within reach."""
+        if before.arrays.keys() != after.arrays.keys():
+            self._bound = self._written.keys() | (
+                after.references.keys() - before.references.keys()
+            )
         self._rewritten = {
             key
-            for key, new in after.references.items()
-            if (old := before.references.get(key))
-            and old.value is not None
-            and not _is_same(key, old.value, new.value)
+            for key, new in self._written.items()
+            if before.references[key].value is not None or _is_anothers(key, new)
         }
         self.is_abridged = len(self._contents) < len(after.arrays) or any(
             (holder, len) not in self._rewritten for holder in after.abridged
@@ -63,8 +73,7 @@ class Guards:
             if key not in self._rewritten:
                 if not is_log or id(each.value) in after.arrays:
                     yield key, each
-            elif type(name) is str and not each.is_guess:
-                # Another thread assigned it, perhaps after the function had read it.
+            elif _is_anothers(key, each):  # the function may have read it first
                 yield key, before.references[key]._replace(is_guess=True)
             elif not (is_log or _is_next(before.references[key].value, each.value)):
                 yield key, each._replace(is_guess=True)
@@ -95,25 +104,42 @@ class Guards:
                     del changed[key]
         return changed
 
+    def may_have_raced(self, earlier: "Guards | None") -> bool:
+        """Whether another thread may have put in a weight after the function read the old one.
+
+        What two traces in a row have changed is taken for the function's own work.
+        """
+        is_own = earlier and earlier._bound and self._written.keys() <= earlier._bound
+        return bool(self._bound) and not is_own
+
+    def is_assigned(self) -> bool:
+        """Whether anything has changed that the trace did not write itself."""
+        return not self._changed().keys() <= self._rewritten
+
     def suspect(self) -> None:
         """Have the trace made again before it next serves, and let go of what it could reach."""
         self.idle_changes, self.is_suspect = self.counting_changes(), True
         self.arrays = {}
         self._watch({})
 
-    def follow(self, later: "Guards") -> None:
-        """Accept what a later trace has put in a variable that this one assigned too."""
-        if shared := self._rewritten & later._rewritten & later._watched.keys():
-            self._watch(
-                {k: later._watched[k] if k in shared else x for k, x in self._watched.items()}
-            )
+    def follow(self, later: "Guards", *, is_repeat: bool) -> None:
+        """Accept what a later trace has written, if it only repeats one or this wrote there too."""
+        accepted = {
+            key: self._watched[key]._replace(value=each.value)
+            for key, each in later._written.items()
+            if key in self._watched and not _is_anothers(key, each)
+            if is_repeat or key in self._rewritten
+        }
+        if accepted:
+            self._watch(self._watched | accepted)
 
     def counting_changes(self) -> IdleChanges:
         """What `idle_changes` becomes if a new trace comes out as this one."""
         keys = {
             key
             for key, each in self._changed().items()
-            if each.is_guess and (key in self._rewritten or not _is_copy(each))
+            if each.is_guess  # noise hides whether a trace reads it
+            if key in self._rewritten or not (self.has_noise or _is_copy(each))
         }
         counts = IdleChanges(self.idle_changes)
         counts.update([*keys, *{holder for holder, _ in keys}])
@@ -137,6 +163,11 @@ def _is_same(key: Key, a: Any, b: Any) -> bool:
     if key[1] is len and type(a) is tuple:
         return len(a) == len(b) and all(_is_same(key, *x) for x in zip(a, b, strict=True))
     return isinstance(a, PLAIN) and repr(a) == repr(b)
+
+
+def _is_anothers(key: Key, written: Reference) -> bool:
+    """What the function names and never assigns, another thread must have written."""
+    return type(key[1]) is str and not written.is_guess
 
 
 def _is_next(a: Any, b: Any) -> bool:

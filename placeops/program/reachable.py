@@ -34,8 +34,14 @@ _LIBRARIES = frozenset({*sys.stdlib_module_names, "placeops", "numpy", "torch", 
 """Their code and globals hold nothing of the user's, and change on their own."""
 _RECORDS, _CONTAINERS = frozenset({"argparse", "types"}), frozenset({"collections", "functools"})
 """The libraries whose objects hold the user's values: under the user's names, or their own."""
-_RESULTS = {"concurrent": "_result", "_asyncio": "_result", "multiprocessing": "_value"}
-"""Where each library's futures hold their results."""
+_STATE: dict[str, dict[str, Callable[[Any], Any]]] = {
+    "Future": {"done": lambda x: x.done(), "result": lambda x: x._result},
+    "ApplyResult": {"ready": lambda x: x.ready(), "get": lambda x: vars(x).get("_value")},
+    "Event": {"is_set": lambda x: x.is_set()},
+    "Synchronized": {"value": lambda x: x.value},
+    "_SimpleCData": {"value": lambda x: x.value},
+}
+"""How to read, without waiting, what the standard library's classes hand from thread to thread."""
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 _INDIRECT = {"getattr", "open", "load", "load_file", "loadtxt", "fromfile", "environ", "getenv"}
 """Code that has one of these may read what no name leads to, such as a file."""
@@ -164,7 +170,9 @@ class Reachable:
         if not is_foreign:
             self._names.read.update(loaded, names["text"], code.co_freevars)
             self._names.called |= names["method"]
-            self._names.assigned |= set() if code.co_name in _CONSTRUCTORS else names["assigned"]
+            if code.co_name not in _CONSTRUCTORS:
+                self._names.assigned |= names["assigned"]
+                self._names.assigned |= names["text"] if "setattr" in loaded else set()
             spelled = names["text"] if "globals" in names["variable"] else set()
             for name in (names["variable"] | spelled) & scope.keys():
                 yield from self._follow(scope, name, scope.get, name)
@@ -234,8 +242,12 @@ class Reachable:
             yield from self._follow(x, len, lambda: tuple(here()))
             for name in names & here().keys():
                 yield from self._follow(x, name, lambda name: here()[name], name)
-        for name in {_RESULTS.get(_package_of(base), "") for base in kind.__mro__} - {""}:
-            yield from self._follow(x, name, object.__getattribute__, x, name)
+        for base in kind.__mro__:
+            for name, read in _STATE.get(base.__name__, {}).items():
+                if name in names and _package_of(base) in sys.stdlib_module_names:
+                    state = Reference(functools.partial(read, x), read(x), is_guess=False)
+                    self.references[id(x), name] = state
+                    yield state.value
         own: dict[str, Any] = {}
         with contextlib.suppress(AttributeError):
             own = object.__getattribute__(x, "__dict__")

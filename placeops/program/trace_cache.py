@@ -1,6 +1,6 @@
 """A captured function's traces, all of which have one version of what it reads from outside."""
 
-import functools
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -39,6 +39,8 @@ class TraceCache:
         self._recent = LRUCache[GuardedTrace]()
         self._alive = weakref.WeakSet[GuardedTrace]()
         """Also has those that only a replay still holds."""
+        self._noise = set[Hashable]()
+        """Where traces differ although nothing has changed, as those with random numbers do."""
 
     def get(self, structure: Hashable, arrays: Sequence[Array]) -> GuardedTrace:
         metas = tuple(map(TensorMeta.of, arrays))
@@ -55,18 +57,17 @@ class TraceCache:
                 found.checked_for = enclosing.depth
             if not found.guards.is_suspect:
                 return found
-        new = self._instead_of(found) if found else self._trace(structure, metas)
+        is_changed: bool | None = None
+        if found:
+            new, is_changed = self._instead_of(found)
+            found.guards.is_revoked = new is not found
+        else:
+            new = self._trace(structure, metas)
+        self._drop_outdated(is_changed=is_changed)
         if new is found:
-            self._drop_outdated(is_changed=False)
             return new
-        # Other random numbers are no new version, or signatures would outdate each other for ever.
-        is_redrawn = False
-        if found and found.guards.is_suspect:
-            first, new = new, self._trace(structure, metas)
-            is_redrawn = _differences(found, new) <= _differences(first, new)
-            found.guards.is_revoked = True
-        self._drop_outdated(is_changed=not is_redrawn if found else None)
-        self._require_one_version(self._current(), new.guards, trusts_abridged=is_redrawn)
+        # Signatures that only draw other numbers would have each other traced again for ever.
+        self._require_one_version(self._current(), new.guards, trusts_abridged=is_changed is False)
         if not new.traced.enclosing:
             self._recent.put((structure, metas), new)
             with lock:
@@ -78,37 +79,55 @@ class TraceCache:
             return [each for each in self._alive if not each.guards.is_revoked]
 
     def _trace(
-        self, structure: Hashable, metas: tuple[TensorMeta, ...], idle: IdleChanges | None = None
+        self,
+        structure: Hashable,
+        metas: tuple[TensorMeta, ...],
+        earlier: Guards | None = None,
+        idle: IdleChanges | None = None,
     ) -> GuardedTrace:
         roots, idle = [self._function, *other_leaves(structure)], idle or IdleChanges()
         others = [each for each in self._current() if each.guards.hold()]
+        has_threads = threading.active_count() > 1
         before = Reachable(roots, self._names, idle.skips)
         traced = Traced.of(self._function, structure, metas)
         traced.program, copies = interned(with_defaults(traced.program, fallback=self._fallback))
-        guards = Guards(before, Reachable(roots, self._names, idle.skips), traced.program)
-        guards.idle_changes = idle
-        for each in others:
-            each.guards.follow(guards)
+        after = Reachable(roots, self._names, idle.skips)
+        guards = Guards(before, after, traced.program)
+        guards.idle_changes, guards.has_noise = idle, bool(self._noise)
+        guards.is_suspect = has_threads and guards.may_have_raced(earlier)
+        for each in () if guards.is_suspect else others:
+            each.guards.follow(guards, is_repeat=earlier is not None)
         return GuardedTrace(structure, metas, traced, guards, copies)
 
-    def _instead_of(self, old: GuardedTrace) -> GuardedTrace:
-        """Trace again. If that shows that the old trace still serves, give it, with new guards."""
-        again = functools.partial(self._trace, old.structure, old.metas)
-        new = again(idle := old.guards.counting_changes())
-        if not (_differences(old, new) or new.traced.enclosing):
+    def _again(self, old: GuardedTrace, idle: IdleChanges | None = None) -> GuardedTrace:
+        return self._trace(old.structure, old.metas, old.guards, idle)
+
+    def _instead_of(self, old: GuardedTrace) -> tuple[GuardedTrace, bool]:
+        """Trace again, and tell whether that is a new version. The old trace stays if it serves."""
+        is_assigned, idle = old.guards.is_assigned(), old.guards.counting_changes()
+        new = self._again(old, idle)
+        changed = _differences(old, new)
+        if not (changed or new.traced.enclosing):
             old.guards = new.guards
-            return old
-        return again() if idle.may_skip() else new  # it may read what was skipped
+            return old, False
+        if old.guards.is_suspect and new.guards.hold() and not changed <= self._noise:
+            first, new = new, self._again(new, idle)
+            self._noise |= _differences(first, new) if new.guards.hold() else set()
+        if changed and changed <= self._noise:
+            return new, is_assigned
+        new.guards.idle_changes = IdleChanges()
+        return self._again(new) if idle.may_skip() else new, True  # it may read what was skipped
 
     def _drop_outdated(self, *, is_changed: bool | None) -> None:
         """Free the old version if there is a new one. If that is not known, one trace tells."""
         failing = [x for x in self._current() if not (x.guards.is_suspect or x.guards.hold())]
-        if is_changed is None and failing:
-            old = max(failing, key=lambda each: each.guards.constant_size)
-            is_changed = self._instead_of(old) is not old
         for each in failing:
-            if not each.guards.hold():
-                each.guards.suspect()
+            each.guards.suspect()
+        if is_changed is None and failing:
+            try:
+                _, is_changed = self._instead_of(max(failing, key=lambda x: x.guards.constant_size))
+            except Exception:  # that signature no longer fits, and this call did not ask for it
+                is_changed = True
         if is_changed:
             for each in self._current():
                 each.guards.is_revoked |= each.guards.is_suspect
@@ -134,10 +153,15 @@ class TraceCache:
             ((each, array) for each, arrays in overwritten.items() for array in arrays),
             key=lambda pair: (id(pair[1]) in pair[0].guards.taken, pair[0].guards.constant_size),
         )
-        again = functools.partial(self._trace, old.structure, old.metas)
-        changed = _differences(old, new := again())
-        is_in_values = changed and all(type(each) is int for each in changed)
-        if is_in_values and not any(_differences(new, again()) for _ in range(_REPEATS)):
+        try:
+            changed = _differences(old, new := self._again(old))
+            is_read = changed and all(type(each) is int for each in changed)
+            is_read = is_read and not any(
+                _differences(new, self._again(old)) for _ in range(_REPEATS)
+            )
+        except Exception:  # that signature's own next call will say why
+            return
+        if is_read:
             raise InvalidArgumentError(
                 f"{brief(array)}, which this function reads from outside, was changed "
                 "in place after a trace took its values, so a new trace would get others."

@@ -5,12 +5,15 @@ import asyncio
 import collections
 import concurrent.futures
 import contextvars
+import ctypes
 import dataclasses
 import functools
 import gc
 import importlib
+import itertools
 import multiprocessing.pool
 import operator
+import queue
 import sys
 import threading
 import tracemalloc
@@ -263,6 +266,10 @@ def first(holder):
     return next(iter(holder.values()))
 
 
+def set_value(holder):
+    holder.value = 2
+
+
 def done(future):
     future.set_result(Scale(ONE))
     return future
@@ -289,6 +296,9 @@ HOLDERS = {
         lambda h: set_w(h.result()),
     ),
     "asyncio's future": (awaited, lambda h: h.result().w, lambda h: set_w(h.result())),
+    "event": (threading.Event, lambda h: 1 + h.is_set(), lambda h: h.set()),
+    "shared value": (lambda: multiprocessing.Value("f", 1), lambda h: h.value, set_value),
+    "ctypes": (lambda: ctypes.c_float(1), lambda h: h.value, set_value),
     "a pool's result": (pooled, lambda h: h.get().w, lambda h: set_w(h.get())),
     "UserDict": (lambda: collections.UserDict(w=ONE), lambda h: h["w"], assign),
     "ChainMap": (lambda: collections.ChainMap({"w": ONE}), lambda h: h["w"], assign),
@@ -460,6 +470,62 @@ def test_signatures_that_draw_random_numbers_do_not_outdate_each_other():
     assert results(captured, [4, 1, 3, 2] * 3) == drawn
 
 
+def settles(*functions, sizes=range(1, 5), rounds=12):
+    """Whether a round of calls comes that traces nothing."""
+    traces = []
+    captured = [capture(lambda x, f=f: traces.append(0) or f(x)) for f in functions]
+    for _ in range(rounds):
+        traces.clear()
+        for size, each in itertools.product(sizes, captured):
+            each(np.ones(size, "f"))
+        if not traces:
+            return True
+    return False
+
+
+def test_nor_do_those_that_often_draw_the_same():
+    scales, rng = [2] * 100, np.random.default_rng(0)
+
+    def with_dropped_layers(x):
+        for _ in range(4):
+            x = x if rng.random() < 0.1 else x * scales[1]
+        return x + 1
+
+    assert settles(with_dropped_layers, sizes=range(1, 33), rounds=4)
+
+
+BOOKS = {
+    "a list of counts": lambda books, n: books.counts.__setitem__(n, books.counts[n] + 1),
+    "a counter": lambda books, n: books.counter.update([n]),
+    "the last size": lambda books, n: setattr(books, "last", (n,)),
+    "a total": lambda books, n: setattr(books, "total", books.total + 0.5),
+    "an array": lambda books, n: setattr(books, "last", np.arange(n)),
+}
+
+
+@pytest.mark.parametrize("has_noise", [False, True])
+@pytest.mark.parametrize("name", BOOKS)
+def test_nor_does_their_own_bookkeeping(name, has_noise):
+    books = types.SimpleNamespace(counts=[0] * 5, counter=collections.Counter(), last=None, total=0)
+    note, scale = BOOKS[name], noisy(lambda: 1) if has_noise else abs
+
+    def function(x):
+        note(books, len(x))
+        return scale(x) if books.last is not books else x
+
+    assert settles(function)
+
+
+def test_nor_that_of_another_function_with_noise():
+    books, scale = types.SimpleNamespace(total=0), noisy(lambda: 1)
+
+    def function(x):
+        books.total += 0.5
+        return scale(x)
+
+    assert settles(function, function)
+
+
 def test_but_another_constant_of_theirs_does():
     scales, noise = [1] * 100, noisy(lambda: 0)
     captured = capture(lambda x: x * scales[1] + noise(x))
@@ -619,6 +685,72 @@ def test_another_thread_may_assign_during_a_trace(earlier):
         has_assigned.set()
         assert first.result() == {1}
     assert results(function, [2, 1]) == {2}
+
+
+def polled(future):
+    return future.result() if future.done() else 1
+
+
+LOADS = {
+    "from None": (lambda: Scale(None), lambda h: 1 if h.w is None else h.w, set_w),
+    "a number from None": (lambda: Scale(None), lambda h: h.w or 1, lambda h: setattr(h, "w", 2)),
+    "a new attribute": (types.SimpleNamespace, lambda h: h.w if hasattr(h, "w") else 1, set_w),
+    "a list's item": (lambda: [ONE], max, lambda h: h.__setitem__(0, TWO)),
+    "appended": (lambda: [ONE], max, lambda h: h.append(TWO)),
+    "an item that it does not name": (lambda: {"w": ONE}, first, assign),
+    "a future": (concurrent.futures.Future, polled, lambda h: h.set_result(2)),
+}
+
+
+@pytest.mark.parametrize("name", LOADS)
+def test_a_load_may_end_after_a_trace_has_read_the_old_value(name):
+    make, read, load = LOADS[name]
+    holder, steps = make(), queue.Queue()
+
+    def work():
+        steps.get()
+        load(holder)
+        steps.task_done()
+
+    def function(x):
+        y = x * read(holder)
+        next(once, None)
+        return y
+
+    once = (steps.put(0) or steps.join() for _ in range(1))
+    threading.Thread(target=work).start()
+    captured = capture(function)
+    assert results(captured, [1]) == {1}
+    assert results(captured, [1, 2, 1]) == {2}
+
+
+def test_a_job_may_end_after_a_trace():
+    go = threading.Event()
+    with multiprocessing.pool.ThreadPool(1) as pool:
+        job = pool.apply_async(lambda: go.wait() and TWO)
+        captured = capture(lambda x: x * (job.get() if job.ready() else 1))
+        before = results(captured, [1])
+        go.set()
+        job.wait()
+    assert (before, results(captured, [1, 2])) == ({1}, {2})
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_an_old_signature_that_no_longer_fits_fails_alone(in_place):
+    table = {"a": np.float32([1]), "b": np.float32([3])}
+
+    def function(x, name):
+        return x * table[name] * {1: 1, 3: 1}[int(table[name][0])]
+
+    captured = capture(function)
+    assert captured(ONE, "a") == 1
+    if in_place:
+        table["a"] += 1
+    else:
+        del table["a"]
+    assert captured(ONE, "b") == 3
+    with pytest.raises(KeyError):
+        captured(ONE, "a")
 
 
 def test_a_dead_proxy_that_it_does_not_use_is_no_error():
