@@ -61,38 +61,24 @@ def _bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def differences(a: Program, b: Program) -> set[int | None]:
-    """The constants whose values differ between two traces, or None if calls or shapes do."""
-    calls = [
-        (str(replace(x, constants={})), x.constants.keys(), x.metas_of((*x.constants,)))
-        for x in (a, b)
-    ]
-    if calls[0] != calls[1]:
-        return {None}
-    return {
-        value
-        for value, x in a.constants.items()
-        if x is not (y := b.constants[value]) and digest(on_host(x)) != digest(on_host(y))
-    }
-
-
-def interned(program: Program) -> tuple[Program, list[Copy]]:
+def interned(program: Program) -> tuple[Program, list[Copy], dict[int, Hashable]]:
     """Replace each constant of a new trace by the one with the same values that is already held.
 
     A device's array is still the user's, who may write to it. So it is replaced by a copy, which
-    the caller must hold.
+    the caller must hold. Also gives each constant's digest, or its id where that is not read.
     """
-    constants, copies = dict(program.constants), []
+    constants, copies, digests = dict(program.constants), [], dict[int, Hashable]()
     for value, array in program.constants.items():
         if isinstance(array, Symbolic) or is_mapped(array):
-            continue
-        if (place := place_of(array)) == HOST:
-            constants[value] = _arrays.setdefault(digest(array), array)
+            digests[value] = id(array)
+        elif (place := place_of(array)) == HOST:
+            digests[value] = digest(array)
+            constants[value] = _arrays.setdefault(digests[value], array)
         else:
-            host = on_host(array)
-            copies.append(copy := _copy(digest(host), host, place))
+            digests[value] = digest(host := on_host(array))
+            copies.append(copy := _copy(digests[value], host, place))
             constants[value] = copy.array
-    return replace(program, constants=constants), copies
+    return replace(program, constants=constants), copies, digests
 
 
 def resident(constant: Array, place: Place, *, once: bool) -> Copy:

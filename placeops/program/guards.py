@@ -11,59 +11,85 @@ from placeops.registry import Array
 
 from .constants import digest, has_digest, interned_with, on_host
 from .ir import Program
-from .reachable import PLAIN, Key, Names, Reachable, Reference
+from .reachable import PLAIN, Key, Names, Reachable, Reference, is_data
 
 _ALWAYS_DIGESTED_SIZE = 2**22
 """An array with more elements than this and than every constant may be a data set on disk."""
 _IDLE_CHANGES, _IDLE_CHANGES_OF_LIST = 3, 9
+_RACE, _MADE = "a change during the trace", "a change in an object that the trace made"
+"""Each is counted as one guess, since its key may be another at each trace."""
 
 
-class IdleChanges(Counter[Key | int]):
+class IdleChanges(Counter[Hashable]):
     """How often a guess, or any in a long list, has changed and left a trace as it was."""
 
     def skips(self, key: Key, is_crowded: bool) -> bool:
         """A step count beside a weight in a dict would otherwise have every call traced again."""
         return self[key] >= _IDLE_CHANGES or (is_crowded and self[key[0]] >= _IDLE_CHANGES_OF_LIST)
 
-    def may_skip(self) -> bool:
-        return max(self.values(), default=0) >= _IDLE_CHANGES
+    def skipped(self) -> set[Hashable]:
+        return {
+            key
+            for key, count in self.items()
+            if count >= (_IDLE_CHANGES_OF_LIST if type(key) is int else _IDLE_CHANGES)
+        }
 
 
 class Guards:
     """What a function could reach, from just before one of its traces and just after."""
 
-    def __init__(self, before: Reachable, after: Reachable, program: Program) -> None:
+    def __init__(
+        self, before: Reachable, after: Reachable, program: Program, idle: IdleChanges
+    ) -> None:
         sizes = [x.size for x in program.metas_of((*program.constants,)) if x]
-        self.constant_size, self.is_revoked, self.is_suspect = sum(sizes), False, False
+        self.constant_size, self.idle_changes = sum(sizes), idle
         limit = max([_ALWAYS_DIGESTED_SIZE, *sizes])
         self.arrays = after.arrays
         self._contents = {key: _contents(x) for key, x in after.arrays.items() if _size(x) <= limit}
         constants = set(map(id, program.constants.values()))
         self.taken = {key for key, x in self._contents.items() if id(interned_with(x)) in constants}
         """The ids of the arrays that are constants of the trace as they stand."""
-        self.idle_changes, self.has_noise = IdleChanges(), False
+        old, new = before.references, after.references
         self._written = {
-            key: new
-            for key, new in after.references.items()
-            if (old := before.references.get(key)) and not _is_same(key, old.value, new.value)
+            key: each.value
+            for key, each in new.items()
+            if key in old and not _is_same(key, old[key].value, each.value)
         }
-        """What changed during the trace."""
-        self._bound = set[Key]()
-        """What changed or appeared, if that brought other arrays within reach."""
-        if before.arrays.keys() != after.arrays.keys():
-            self._bound = self._written.keys() | (
-                after.references.keys() - before.references.keys()
-            )
-        self._rewritten = {
-            key
-            for key, new in self._written.items()
-            if before.references[key].value is not None or _is_anothers(key, new)
-        }
-        self.is_abridged = len(self._contents) < len(after.arrays) or any(
-            (holder, len) not in self._rewritten for holder in after.abridged
+        self._rewritten = {key for key in self._written if old[key].value is not None}
+        self._made = new.keys() - old.keys()
+        self._moves_arrays = before.arrays.keys() != after.arrays.keys()
+        self.is_revoked = False
+        self.is_suspect = _RACE not in idle.skipped() and self._may_have_raced(before, after)
+        self._own_changes: dict[Hashable, Hashable] = {_RACE: _RACE} if self.is_suspect else {}
+        """What the function itself has changed since, and the name under which that is counted."""
+        self._other_changes: dict[Key, bool] = {}
+        """What else had changed when this was suspected, and whether it is a guess."""
+        skipped = self._made if _MADE in idle.skipped() else set()
+        self.is_abridged = (
+            len(self._contents) < len(after.arrays)
+            or bool(skipped)
+            or any((holder, len) not in self._rewritten for holder in after.abridged)
         )
         """Whether the function may read something that `hold` does not check."""
-        self._watch(dict(self._inputs(before, after)))
+        self._watch({key: x for key, x in self._inputs(before, after) if key not in skipped})
+
+    def _may_have_raced(self, before: Reachable, after: Reachable) -> bool:
+        """Whether another thread may have assigned something after the function had read it."""
+        old, new = before.references, after.references
+        texts = [key for key in self._written if type(key[1]) is str]
+        if not all(new[key].is_guess for key in texts):  # its code names that and never assigns it
+            return True
+        keys = [key for key in texts if not _is_next(old[key].value, new[key].value)]
+        if self._moves_arrays:
+            items = (key for key in old.keys() ^ new.keys() if (key[0], len) in self._written)
+            keys += [
+                key
+                for key in (*self._written, *items)
+                if key[1] is not len
+                and not all(is_data(x[key].value) for x in (old, new) if key in x)
+            ]
+        has_threads = before.has_threads or after.has_threads
+        return has_threads and not all(after.is_assigned(name) for _, name in keys)
 
     def _inputs(self, before: Reachable, after: Reachable) -> Iterator[tuple[Key, Reference]]:
         """A counter or a log of the function's own is no input. A table that it builds may be."""
@@ -73,8 +99,8 @@ class Guards:
             if key not in self._rewritten:
                 if not is_log or id(each.value) in after.arrays:
                     yield key, each
-            elif _is_anothers(key, each):  # the function may have read it first
-                yield key, before.references[key]._replace(is_guess=True)
+            elif type(name) is str and not each.is_guess:
+                yield key, each
             elif not (is_log or _is_next(before.references[key].value, each.value)):
                 yield key, each._replace(is_guess=True)
 
@@ -94,9 +120,9 @@ class Guards:
                 return not (self.is_revoked or self.is_suspect)
         except Exception:  # it was deleted, or a new key cannot be compared with an old one
             return False
-        return not (self.is_revoked or self.is_suspect or self._changed())
+        return not (self.is_revoked or self.is_suspect or self.changed())
 
-    def _changed(self) -> dict[Key, Reference]:
+    def changed(self) -> dict[Key, Reference]:
         changed = dict(self._watched)
         for key, each in list(changed.items()):
             with contextlib.suppress(Exception):
@@ -104,45 +130,43 @@ class Guards:
                     del changed[key]
         return changed
 
-    def may_have_raced(self, earlier: "Guards | None") -> bool:
-        """Whether another thread may have put in a weight after the function read the old one.
+    def follow(self, later: "Guards", *, is_idle: bool) -> None:
+        """Accept what a later trace of the function has written, where that is its bookkeeping.
 
-        What two traces in a row have changed is taken for the function's own work.
+        It is if this trace wrote there too, or has come out the same after several such writes.
+        An array may be a new weight, unless the later trace is `is_idle`: it came out as before.
         """
-        is_own = earlier and earlier._bound and self._written.keys() <= earlier._bound
-        return bool(self._bound) and not is_own
-
-    def is_assigned(self) -> bool:
-        """Whether anything has changed that the trace did not write itself."""
-        return not self._changed().keys() <= self._rewritten
+        accepted, watched = {}, self._watched
+        for key in () if later.is_suspect else later._written.keys() & watched.keys():
+            name = "written", key if type(key[1]) is str else key[0]
+            is_shared = key in self._rewritten and (is_idle or not later._moves_arrays)
+            if is_shared or self.idle_changes[name] >= _IDLE_CHANGES:
+                accepted[key] = watched[key]._replace(value=later._written[key])
+                self.is_abridged |= not is_shared
+            else:
+                self._own_changes[key] = name
+        if accepted:
+            self._watch(watched | accepted)
 
     def suspect(self) -> None:
         """Have the trace made again before it next serves, and let go of what it could reach."""
-        self.idle_changes, self.is_suspect = self.counting_changes(), True
-        self.arrays = {}
+        for key, each in self.changed().items():
+            if key in self._made or (key in self._rewritten and each.is_guess):
+                self._own_changes.setdefault(key, _MADE if key in self._made else key)
+            elif key not in self._own_changes:
+                self._other_changes[key] = each.is_guess and not _is_copy(each)
+        self.is_suspect, self.arrays, self._written = True, {}, {}
         self._watch({})
 
-    def follow(self, later: "Guards", *, is_repeat: bool) -> None:
-        """Accept what a later trace has written, if it only repeats one or this wrote there too."""
-        accepted = {
-            key: self._watched[key]._replace(value=each.value)
-            for key, each in later._written.items()
-            if key in self._watched and not _is_anothers(key, each)
-            if is_repeat or key in self._rewritten
-        }
-        if accepted:
-            self._watch(self._watched | accepted)
+    def changed_only_itself(self) -> bool:
+        return not self._other_changes
 
-    def counting_changes(self) -> IdleChanges:
-        """What `idle_changes` becomes if a new trace comes out as this one."""
-        keys = {
-            key
-            for key, each in self._changed().items()
-            if each.is_guess  # noise hides whether a trace reads it
-            if key in self._rewritten or not (self.has_noise or _is_copy(each))
-        }
+    def counting_changes(self, *, only_own: bool = False) -> IdleChanges:
+        """What `idle_changes` becomes if a new trace comes out as this suspected one."""
+        others = {} if only_own else dict(self._other_changes)  # another thread may add to them
+        keys = [key for key, is_guess in others.items() if is_guess]
         counts = IdleChanges(self.idle_changes)
-        counts.update([*keys, *{holder for holder, _ in keys}])
+        counts.update({*self._own_changes.values(), *keys, *(holder for holder, _ in keys)})
         return counts
 
     def overwritten(self, later: "Guards") -> list[Array]:
@@ -163,11 +187,6 @@ def _is_same(key: Key, a: Any, b: Any) -> bool:
     if key[1] is len and type(a) is tuple:
         return len(a) == len(b) and all(_is_same(key, *x) for x in zip(a, b, strict=True))
     return isinstance(a, PLAIN) and repr(a) == repr(b)
-
-
-def _is_anothers(key: Key, written: Reference) -> bool:
-    """What the function names and never assigns, another thread must have written."""
-    return type(key[1]) is str and not written.is_guess
 
 
 def _is_next(a: Any, b: Any) -> bool:

@@ -38,7 +38,7 @@ _STATE: dict[str, dict[str, Callable[[Any], Any]]] = {
     "Future": {"done": lambda x: x.done(), "result": lambda x: x._result},
     "ApplyResult": {"ready": lambda x: x.ready(), "get": lambda x: vars(x).get("_value")},
     "Event": {"is_set": lambda x: x.is_set()},
-    "Synchronized": {"value": lambda x: x.value},
+    "Synchronized": {"value": lambda x: x.get_obj().value},
     "_SimpleCData": {"value": lambda x: x.value},
 }
 """How to read, without waiting, what the standard library's classes hand from thread to thread."""
@@ -96,6 +96,7 @@ class Reachable:
         self.plain: list[Any] = []
         self.abridged: set[int] = set()
         """The ids of the objects through which the function may read what has no reference."""
+        self.has_threads = threading.active_count() > 1
         self._skips, self._packages = skips, set(map(_package_of, roots))
         self._names, self._named_lists, count = names, set[int](), 0
         # A function may name attributes of an object that was seen earlier.
@@ -107,13 +108,19 @@ class Reachable:
                     self._seen[id(each)] = each
                     pending += self._children(each)
 
-    def _follow(self, holder: Any, key: Hashable, read: Any, *arguments: Any) -> Iterator[Any]:
+    def is_assigned(self, name: Hashable) -> bool:
+        """Whether the user's code that was found assigns to this name."""
+        return name in self._names.assigned
+
+    def _follow(
+        self, holder: Any, key: Hashable, read: Any, *arguments: Any, is_method: bool = False
+    ) -> Iterator[Any]:
         read, own = functools.partial(read, *arguments), self._names
         with contextlib.suppress(LookupError, AttributeError, ValueError):  # it is not bound
             value = read()
             is_named = key not in own.assigned and (
                 key in own.read
-                or (key in own.called and callable(value))
+                or (key in own.called and (is_method or callable(value)))
                 # A list of numbers is named for their sake. A dict has unrelated items.
                 or (id(holder) in self._named_lists and isinstance(value, PLAIN))
             )
@@ -191,7 +198,7 @@ class Reachable:
         kept = [
             (key, item)
             for key, item in (list(items) if count <= _MAX_ITEMS else ())
-            if count <= _MAX_DATA_ITEMS or key in self._names.read or not _is_data(item)
+            if count <= _MAX_DATA_ITEMS or key in self._names.read or not is_data(item)
         ]
         if len(kept) < count and (base is not tuple or count > _MAX_ITEMS):
             self.abridged.add(id(x))
@@ -245,9 +252,7 @@ class Reachable:
         for base in kind.__mro__:
             for name, read in _STATE.get(base.__name__, {}).items():
                 if name in names and _package_of(base) in sys.stdlib_module_names:
-                    state = Reference(functools.partial(read, x), read(x), is_guess=False)
-                    self.references[id(x), name] = state
-                    yield state.value
+                    yield from self._follow(x, name, read, x, is_method=name != "value")
         own: dict[str, Any] = {}
         with contextlib.suppress(AttributeError):
             own = object.__getattribute__(x, "__dict__")
@@ -284,7 +289,7 @@ def _own_classes(kind: type) -> list[type]:
     return [base for base in kind.__mro__ if _package_of(base) not in _LIBRARIES]
 
 
-def _is_data(x: Any) -> bool:
+def is_data(x: Any) -> bool:
     return all(isinstance(each, PLAIN) for each in (x if type(x) in (tuple, list) else [x]))
 
 

@@ -1,16 +1,17 @@
 """A captured function's traces, all of which have one version of what it reads from outside."""
 
-import threading
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from placeops.registry import Array, InvalidArgumentError, TensorMeta, reason_of
 from placeops.registry.internal import brief, lock, recorder_of
 
 from .cache import LRUCache
-from .constants import Copy, differences, interned
+from .constants import Copy, interned
+from .fingerprint import FORM, Fingerprint
 from .guards import Guards, IdleChanges
 from .passes import with_defaults
 from .reachable import Names, Reachable
@@ -27,16 +28,24 @@ class GuardedTrace:
     metas: tuple[TensorMeta, ...]
     traced: Traced
     guards: Guards
+    fingerprint: Fingerprint
     copies: list[Copy]
     """Those of its constants that are on a device."""
     checked_for: int = -1
     """The depth of the last enclosing trace that was sure to get today's values from it."""
 
 
+class _Retired(NamedTuple):
+    """What is kept of an outdated trace, to tell from the next one which changes mattered."""
+
+    guards: Guards
+    fingerprint: Fingerprint
+
+
 class TraceCache:
     def __init__(self, function: Callable[..., Any], fallback: str | None) -> None:
         self._function, self._fallback, self._names = function, fallback, Names()
-        self._recent = LRUCache[GuardedTrace]()
+        self._recent, self._retired = LRUCache[GuardedTrace](), LRUCache[_Retired]()
         self._alive = weakref.WeakSet[GuardedTrace]()
         """Also has those that only a replay still holds."""
         self._noise = set[Hashable]()
@@ -57,21 +66,38 @@ class TraceCache:
                 found.checked_for = enclosing.depth
             if not found.guards.is_suspect:
                 return found
-        is_changed: bool | None = None
-        if found:
-            new, is_changed = self._instead_of(found)
-            found.guards.is_revoked = new is not found
-        else:
-            new = self._trace(structure, metas)
-        self._drop_outdated(is_changed=is_changed)
-        if new is found:
-            return new
-        # Signatures that only draw other numbers would have each other traced again for ever.
-        self._require_one_version(self._current(), new.guards, trusts_abridged=is_changed is False)
+        new = self._renew(structure, metas, found or self._retired.get((structure, metas)))
         if not new.traced.enclosing:
             self._recent.put((structure, metas), new)
             with lock:
                 self._alive.add(new)
+        return new
+
+    def _renew(
+        self,
+        structure: Hashable,
+        metas: tuple[TensorMeta, ...],
+        old: GuardedTrace | _Retired | None,
+    ) -> GuardedTrace:
+        """Trace a signature, and bring the others to the version that it gets."""
+        others = [each.guards for each in self._current() if each.guards.hold()]
+        if old:
+            new, is_changed = self._again(structure, metas, old)
+            is_idle = not is_changed
+        else:
+            new, is_changed, is_idle = self._trace(structure, metas), False, False
+        for each in others:
+            each.follow(new.guards, is_idle=is_idle)
+        is_same = old and not (old.fingerprint.differences(new.fingerprint) or new.traced.enclosing)
+        if is_same and isinstance(old, GuardedTrace):  # it is already bound
+            old.guards, new = new.guards, old
+        elif old:
+            old.guards.is_revoked = True
+            self._retired.keep_only(lambda each: each is not old)
+        self._retire_outdated(new, is_changed=is_changed)
+        if not is_same:
+            # Signatures that only draw other numbers would have each other traced again for ever.
+            self._require_one_version(self._current(), new.guards, trusts_abridged=is_idle)
         return new
 
     def _current(self) -> list[GuardedTrace]:
@@ -79,59 +105,46 @@ class TraceCache:
             return [each for each in self._alive if not each.guards.is_revoked]
 
     def _trace(
-        self,
-        structure: Hashable,
-        metas: tuple[TensorMeta, ...],
-        earlier: Guards | None = None,
-        idle: IdleChanges | None = None,
+        self, structure: Hashable, metas: tuple[TensorMeta, ...], idle: IdleChanges | None = None
     ) -> GuardedTrace:
         roots, idle = [self._function, *other_leaves(structure)], idle or IdleChanges()
-        others = [each for each in self._current() if each.guards.hold()]
-        has_threads = threading.active_count() > 1
         before = Reachable(roots, self._names, idle.skips)
         traced = Traced.of(self._function, structure, metas)
-        traced.program, copies = interned(with_defaults(traced.program, fallback=self._fallback))
-        after = Reachable(roots, self._names, idle.skips)
-        guards = Guards(before, after, traced.program)
-        guards.idle_changes, guards.has_noise = idle, bool(self._noise)
-        guards.is_suspect = has_threads and guards.may_have_raced(earlier)
-        for each in () if guards.is_suspect else others:
-            each.guards.follow(guards, is_repeat=earlier is not None)
-        return GuardedTrace(structure, metas, traced, guards, copies)
+        program = with_defaults(traced.program, fallback=self._fallback)
+        traced.program, copies, digests = interned(program)
+        guards = Guards(before, Reachable(roots, self._names, idle.skips), traced.program, idle)
+        return GuardedTrace(structure, metas, traced, guards, Fingerprint(traced, digests), copies)
 
-    def _again(self, old: GuardedTrace, idle: IdleChanges | None = None) -> GuardedTrace:
-        return self._trace(old.structure, old.metas, old.guards, idle)
+    def _again(
+        self, structure: Hashable, metas: tuple[TensorMeta, ...], old: GuardedTrace | _Retired
+    ) -> tuple[GuardedTrace, bool]:
+        """Trace a signature again, and tell whether that gives a new version."""
+        trace, guards = functools.partial(self._trace, structure, metas), old.guards
+        guards.suspect()
+        new = trace(idle := guards.counting_changes())
+        if not (changed := old.fingerprint.differences(new.fingerprint)):
+            return new, False
+        if not changed <= self._noise and guards.changed_only_itself() and new.guards.hold():
+            first, new = new, trace(idle)
+            if new.guards.hold():
+                self._noise |= first.fingerprint.differences(new.fingerprint)
+        # Noise hides whether the function reads what has changed, so only its own writes count.
+        is_changed = not changed <= self._noise
+        counted = IdleChanges() if is_changed else guards.counting_changes(only_own=True)
+        if counted.skipped() != idle.skipped():
+            new = trace(counted)
+        new.guards.idle_changes = counted
+        return new, is_changed
 
-    def _instead_of(self, old: GuardedTrace) -> tuple[GuardedTrace, bool]:
-        """Trace again, and tell whether that is a new version. The old trace stays if it serves."""
-        is_assigned, idle = old.guards.is_assigned(), old.guards.counting_changes()
-        new = self._again(old, idle)
-        changed = _differences(old, new)
-        if not (changed or new.traced.enclosing):
-            old.guards = new.guards
-            return old, False
-        if old.guards.is_suspect and new.guards.hold() and not changed <= self._noise:
-            first, new = new, self._again(new, idle)
-            self._noise |= _differences(first, new) if new.guards.hold() else set()
-        if changed and changed <= self._noise:
-            return new, is_assigned
-        new.guards.idle_changes = IdleChanges()
-        return self._again(new) if idle.may_skip() else new, True  # it may read what was skipped
-
-    def _drop_outdated(self, *, is_changed: bool | None) -> None:
-        """Free the old version if there is a new one. If that is not known, one trace tells."""
-        failing = [x for x in self._current() if not (x.guards.is_suspect or x.guards.hold())]
-        for each in failing:
-            each.guards.suspect()
-        if is_changed is None and failing:
-            try:
-                _, is_changed = self._instead_of(max(failing, key=lambda x: x.guards.constant_size))
-            except Exception:  # that signature no longer fits, and this call did not ask for it
-                is_changed = True
-        if is_changed:
-            for each in self._current():
-                each.guards.is_revoked |= each.guards.is_suspect
-            self._recent.keep_only(lambda each: not each.guards.is_revoked)
+    def _retire_outdated(self, new: GuardedTrace, *, is_changed: bool) -> None:
+        """Free the traces that may have an old version, if anything has changed."""
+        doubtful = [each for each in self._current() if each is not new and not each.guards.hold()]
+        if is_changed or any(each.guards.changed() for each in doubtful):
+            for each in doubtful:
+                (guards := each.guards).suspect()
+                guards.is_revoked = True
+                self._retired.put((each.structure, each.metas), _Retired(guards, each.fingerprint))
+        self._recent.keep_only(lambda each: not each.guards.is_revoked)
 
     def _require_one_version(
         self, traces: Sequence[GuardedTrace], now: Guards, *, trusts_abridged: bool = False
@@ -153,12 +166,14 @@ class TraceCache:
             ((each, array) for each, arrays in overwritten.items() for array in arrays),
             key=lambda pair: (id(pair[1]) in pair[0].guards.taken, pair[0].guards.constant_size),
         )
+
+        def again() -> Fingerprint:
+            return self._trace(old.structure, old.metas).fingerprint
+
         try:
-            changed = _differences(old, new := self._again(old))
-            is_read = changed and all(type(each) is int for each in changed)
-            is_read = is_read and not any(
-                _differences(new, self._again(old)) for _ in range(_REPEATS)
-            )
+            changed = old.fingerprint.differences(new := again())
+            is_in_values = changed and changed.isdisjoint(FORM)
+            is_read = is_in_values and not any(new.differences(again()) for _ in range(_REPEATS))
         except Exception:  # that signature's own next call will say why
             return
         if is_read:
@@ -167,8 +182,3 @@ class TraceCache:
                 "in place after a trace took its values, so a new trace would get others."
                 "\nPass it as an argument, assign a new array to its name, or capture again."
             )
-
-
-def _differences(a: GuardedTrace, b: GuardedTrace) -> set[Hashable]:
-    in_result = {"result"} if a.traced.result != b.traced.result else set()
-    return {*differences(a.traced.program, b.traced.program), *in_result}

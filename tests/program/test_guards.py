@@ -481,6 +481,7 @@ LOADS = {
     "a list's item": (lambda: [ONE], max, lambda h: h.__setitem__(0, TWO)),
     "appended": (lambda: [ONE], max, lambda h: h.append(TWO)),
     "an item that it does not name": (lambda: {"w": ONE}, first, assign),
+    "a number that it does not name": (lambda: {"w": 1.0}, first, lambda h: h.update(w=2.0)),
     "a future": (concurrent.futures.Future, polled, lambda h: h.set_result(2)),
 }
 
@@ -505,6 +506,91 @@ def test_a_load_may_end_after_a_trace_has_read_the_old_value(name):
     captured = capture(function)
     assert results(captured, [1]) == {1}
     assert results(captured, [1, 2, 1]) == {2}
+
+
+def test_loads_may_overtake_many_traces_in_a_row():
+    weights, versions = {"w": ONE}, iter(np.arange(2, 8, dtype="f")[:, None])
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        loads = (pool.submit(weights.update, w=each).result() for each in versions)
+        captured = capture(lambda x: (x * first(weights), next(loads, None))[0])
+        assert [captured(ONE).item() for _ in range(9)] == [1, 2, 3, 4, 5, 6, 7, 7, 7]
+
+
+class Rope:
+    """Its frequencies follow the longest sequence since the last reset."""
+
+    def __init__(self, make):
+        self.make = make
+        self.reset()
+
+    def reset(self):
+        self.longest, self.frequency = 4, self.make(1)
+
+    def __call__(self, x):
+        if len(x) > self.longest:
+            self.longest, self.frequency = len(x), self.make(4 / len(x))
+        return x * self.frequency
+
+
+@pytest.mark.parametrize("make", [float, lambda x: np.float32([x])])
+@pytest.mark.parametrize("sessions", [[[8], [3, 3]], [[8], [8], [2, 8, 2]]])
+def test_what_one_signature_writes_reaches_another_as_in_eager_calls(make, sessions):
+    rope, eager = Rope(make), Rope(make)
+    captured = capture(rope)
+    for sizes in sessions:
+        assert [results(captured, [n]) for n in sizes] == [results(eager, [n]) for n in sizes]
+        rope.reset()
+        eager.reset()
+
+
+def test_a_weight_that_it_swaps_in_itself_reaches_every_signature():
+    net, updates = Net(), queue.SimpleQueue()
+
+    @capture
+    def function(x):
+        if not updates.empty():
+            net.w = updates.get()
+        return x * net.w
+
+    for size in (2, 3):
+        updates.put(np.float32([size]))
+        results(function, [size])
+    assert results(function, [2, 3]) == {3}
+
+
+def test_a_weight_that_it_loads_itself_is_held_once():
+    net = Scale(None)
+
+    @capture
+    def function(x):
+        net.w = W.copy() if net.w is None else net.w
+        return x @ net.w
+
+    def work():
+        for rows in range(1, 12):
+            net.w = None
+            function.program(randn(rows, 256))
+
+    assert held_by(work)[0] < 3 * W.nbytes
+
+
+def test_signatures_in_doubt_keep_no_old_version():
+    net, scales = Scale(W), [1] * 100
+    captured = capture(lambda x: x @ net.w * scales[1])
+
+    def work():
+        for rows in range(1, 24):
+            net.w = W + rows if rows % 2 else net.w
+            captured.program(randn(rows, 256))
+
+    assert held_by(work)[0] < 3 * W.nbytes
+
+
+def test_a_call_does_not_wait_for_a_shared_values_lock():
+    shared = multiprocessing.Value("f", 2)
+    captured = capture(lambda x, reads: x * shared.value if reads else x)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, shared.get_lock():
+        assert pool.submit(captured, ONE, False).result(60) == 1
 
 
 def test_a_job_may_end_after_a_trace():

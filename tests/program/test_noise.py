@@ -1,7 +1,9 @@
 """Functions whose traces never agree still follow what they read, and stop being traced."""
 
 import collections
+import concurrent.futures
 import itertools
+import multiprocessing
 import types
 
 import numpy as np
@@ -58,7 +60,7 @@ def test_signatures_that_draw_random_numbers_do_not_outdate_each_other():
     assert results(captured, [4, 1, 3, 2] * 3) == drawn
 
 
-def settles(*functions, sizes=range(1, 5), rounds=12):
+def settles(*functions, sizes=range(1, 5), rounds=12, between=int):
     """Whether a round of calls comes that traces nothing."""
     traces = []
     captured = [capture(lambda x, f=f: traces.append(0) or f(x)) for f in functions]
@@ -66,6 +68,7 @@ def settles(*functions, sizes=range(1, 5), rounds=12):
         traces.clear()
         for size, each in itertools.product(sizes, captured):
             each(np.ones(size, "f"))
+            between()
         if not traces:
             return True
     return False
@@ -102,6 +105,61 @@ def test_nor_does_their_own_bookkeeping(name, has_noise):
         return scale(x) if books.last is not books else x
 
     assert settles(function)
+
+
+def test_nor_does_a_shared_counter():
+    count = multiprocessing.Value("i")
+
+    def function(x):
+        count.value += 1
+        return -x
+
+    assert settles(function)
+
+
+def test_nor_a_job_that_it_starts_or_a_ring_of_arrays_beside_another_thread():
+    state = types.SimpleNamespace(job=None, ring=[None] * 8, n=0)
+
+    def prefetching(x):
+        if state.job and not state.job.done():
+            state.job.set_result(None)
+        state.job = concurrent.futures.Future()
+        return -x
+
+    def end_job():
+        if not state.job.done():
+            state.job.set_result(None)
+
+    def recording(x):
+        state.n += 1
+        state.ring[state.n % 8] = np.array(x.shape)
+        return -x
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        assert settles(prefetching, between=end_job)
+        assert settles(recording)
+
+
+def test_noise_in_training_does_not_count_afterwards():
+    state, scales, dropout = {"w": 1, "step": 0}, [1] * 100, noisy(lambda: 1)
+    net = types.SimpleNamespace(training=True)
+    traces = []
+
+    @capture
+    def function(x):
+        traces.append(0)
+        return (dropout(x) if net.training else x) * np.float32([state["w"] * scales[1]])
+
+    results(function, [1, 2, 3] * 3)
+    net.training = False
+    results(function, [1, 2])
+    scales[1] = 2
+    assert results(function, [1, 2]) == {2}
+    for state["step"] in range(8):
+        traces.clear()
+        results(function, [1, 2])
+    assert not traces
 
 
 def test_nor_that_of_another_function_with_noise():
