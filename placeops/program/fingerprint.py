@@ -18,7 +18,7 @@ class Fingerprint:
         # So a constant has one name in all signatures that call the same ops, and only in those.
         ops = hash(tuple(each.op.name for each in program.instructions))
         self._parts: dict[Hashable, Hashable] = {(ops, k): x for k, x in digests.items()}
-        self._parts["result"] = traced.result
+        self._parts["result"] = repr(traced.result)  # in which NaN equals NaN
 
     @functools.cached_property
     def _text(self) -> str:

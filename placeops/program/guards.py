@@ -5,7 +5,7 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from placeops.registry import Array
 
@@ -35,6 +35,30 @@ class IdleChanges(Counter[Hashable]):
         }
 
 
+class _Values(NamedTuple):
+    """Stands for an object without keeping it alive."""
+
+    address: int
+    contents: frozenset[Hashable]
+
+    @classmethod
+    def of(cls, root: Any, names: Names) -> "_Values":
+        found = Reachable([root], names)
+        arrays = (x for x in found.arrays.values() if _size(x) <= _ALWAYS_DIGESTED_SIZE)
+        return cls(id(root), frozenset([*map(_contents, arrays), *map(repr, found.plain)]))
+
+    def is_like(self, other: "_Values") -> bool:
+        return self.contents == other.contents and (bool(self.contents) or self == other)
+
+
+class _Change(NamedTuple):
+    name: Hashable
+    """Under which it is counted as idle. None if it never is."""
+    is_own: bool
+    old: _Values | None = None
+    """If these are back by the next trace, that does not show whether it reads them."""
+
+
 class Guards:
     """What a function could reach, from just before one of its traces and just after."""
 
@@ -42,7 +66,7 @@ class Guards:
         self, before: Reachable, after: Reachable, program: Program, idle: IdleChanges
     ) -> None:
         sizes = [x.size for x in program.metas_of((*program.constants,)) if x]
-        self.constant_size, self.idle_changes = sum(sizes), idle
+        self.constant_size, self.idle_changes, self._names = sum(sizes), idle, after.names
         limit = max([_ALWAYS_DIGESTED_SIZE, *sizes])
         self.arrays = after.arrays
         self._contents = {key: _contents(x) for key, x in after.arrays.items() if _size(x) <= limit}
@@ -60,10 +84,10 @@ class Guards:
         self._moves_arrays = before.arrays.keys() != after.arrays.keys()
         self.is_revoked = False
         self.is_suspect = _RACE not in idle.skipped() and self._may_have_raced(before, after)
-        self._own_changes: dict[Hashable, Hashable] = {_RACE: _RACE} if self.is_suspect else {}
-        """What the function itself has changed since, and the name under which that is counted."""
-        self._other_changes: dict[Key, bool] = {}
-        """What else had changed when this was suspected, and whether it is a guess."""
+        self._changes: dict[Key | str, _Change] = {}
+        """What has changed since, as far as `follow` and `suspect` have seen."""
+        if self.is_suspect:
+            self._changes[_RACE] = _Change(_RACE, is_own=True)
         skipped = self._made if _MADE in idle.skipped() else set()
         self.is_abridged = (
             len(self._contents) < len(after.arrays)
@@ -72,6 +96,8 @@ class Guards:
         )
         """Whether the function may read something that `hold` does not check."""
         self._watch({key: x for key, x in self._inputs(before, after) if key not in skipped})
+        self._own = new.keys() - self._watched.keys()
+        """The references that are no inputs."""
 
     def _may_have_raced(self, before: Reachable, after: Reachable) -> bool:
         """Whether another thread may have assigned something after the function had read it."""
@@ -89,7 +115,7 @@ class Guards:
                 and not all(is_data(x[key].value) for x in (old, new) if key in x)
             ]
         has_threads = before.has_threads or after.has_threads
-        return has_threads and not all(after.is_assigned(name) for _, name in keys)
+        return has_threads and any(name not in after.names.assigned for _, name in keys)
 
     def _inputs(self, before: Reachable, after: Reachable) -> Iterator[tuple[Key, Reference]]:
         """A counter or a log of the function's own is no input. A table that it builds may be."""
@@ -111,6 +137,13 @@ class Guards:
             [each.read for each in references.values()],
             [each.value for each in references.values()],
         )
+
+    def keep_to(self, fewer: Reachable) -> None:
+        """Watch what a search finds that skips more: less, but the named keys of a skipped dict."""
+        self.is_abridged |= bool(fewer.abridged)
+        self.arrays = {key: x for key, x in self.arrays.items() if key in fewer.arrays}
+        found, watched = fewer.references, self._watched
+        self._watch({k: watched.get(k, x) for k, x in found.items() if k not in self._own})
 
     def hold(self) -> bool:
         """Whether every variable, attribute and item still holds the same object or number."""
@@ -144,29 +177,42 @@ class Guards:
                 accepted[key] = watched[key]._replace(value=later._written[key])
                 self.is_abridged |= not is_shared
             else:
-                self._own_changes[key] = name
+                old = _Values.of(watched[key].value, self._names) if type(key[1]) is str else None
+                self._changes[key] = _Change(name, is_own=True, old=old)
         if accepted:
             self._watch(watched | accepted)
 
     def suspect(self) -> None:
         """Have the trace made again before it next serves, and let go of what it could reach."""
         for key, each in self.changed().items():
+            if key in self._changes:
+                continue
             if key in self._made or (key in self._rewritten and each.is_guess):
-                self._own_changes.setdefault(key, _MADE if key in self._made else key)
-            elif key not in self._own_changes:
-                self._other_changes[key] = each.is_guess and not _is_copy(each)
+                self._changes[key] = _Change(_MADE if key in self._made else key, is_own=True)
+            elif each.is_guess:
+                old = _Values.of(each.value, self._names)
+                self._changes[key] = _Change(key, is_own=False, old=old)
+            else:
+                self._changes[key] = _Change(None, is_own=False)
         self.is_suspect, self.arrays, self._written = True, {}, {}
         self._watch({})
 
     def changed_only_itself(self) -> bool:
-        return not self._other_changes
+        return all(each.is_own for each in list(self._changes.values()))
 
-    def counting_changes(self, *, only_own: bool = False) -> IdleChanges:
-        """What `idle_changes` becomes if a new trace comes out as this suspected one."""
-        others = {} if only_own else dict(self._other_changes)  # another thread may add to them
-        keys = [key for key, is_guess in others.items() if is_guess]
+    def counting_changes(self, later: "Guards", *, only_own: bool) -> IdleChanges:
+        """What `idle_changes` becomes, now that a later trace has come out as this one."""
+        names, now = set[Hashable](), later._watched
+        for key, each in list(self._changes.items()):
+            if each.name is None or (only_own and not each.is_own):
+                continue
+            if each.old and (
+                key not in now or each.old.is_like(_Values.of(now[key].value, self._names))
+            ):
+                continue
+            names |= {each.name} if each.is_own else {each.name, key[0]}
         counts = IdleChanges(self.idle_changes)
-        counts.update({*self._own_changes.values(), *keys, *(holder for holder, _ in keys)})
+        counts.update(names)
         return counts
 
     def overwritten(self, later: "Guards") -> list[Array]:
@@ -197,19 +243,6 @@ def _size(array: Any) -> int:
     with contextlib.suppress(Exception):  # it is another library's, and may have no shape
         return math.prod(array.shape)
     return 0
-
-
-def _is_copy(reference: Reference) -> bool:
-    """Whether it now holds another object with the same values. No trace shows if it reads that."""
-
-    def values_in(root: Any) -> set[Hashable]:
-        found = Reachable([root], Names())
-        arrays = (x for x in found.arrays.values() if _size(x) <= _ALWAYS_DIGESTED_SIZE)
-        return {*map(_contents, arrays), *map(repr, found.plain)}
-
-    with contextlib.suppress(LookupError, AttributeError, ValueError):
-        return bool(old := values_in(reference.value)) and old == values_in(reference.read())
-    return False
 
 
 def _on_host(array: Any) -> Array:

@@ -98,7 +98,7 @@ class Reachable:
         """The ids of the objects through which the function may read what has no reference."""
         self.has_threads = threading.active_count() > 1
         self._skips, self._packages = skips, set(map(_package_of, roots))
-        self._names, self._named_lists, count = names, set[int](), 0
+        self.names, self._named_lists, count = names, set[int](), 0
         # A function may name attributes of an object that was seen earlier.
         while count < (count := len(names)):
             self._seen: dict[int, Any] = {}
@@ -108,14 +108,10 @@ class Reachable:
                     self._seen[id(each)] = each
                     pending += self._children(each)
 
-    def is_assigned(self, name: Hashable) -> bool:
-        """Whether the user's code that was found assigns to this name."""
-        return name in self._names.assigned
-
     def _follow(
         self, holder: Any, key: Hashable, read: Any, *arguments: Any, is_method: bool = False
     ) -> Iterator[Any]:
-        read, own = functools.partial(read, *arguments), self._names
+        read, own = functools.partial(read, *arguments), self.names
         with contextlib.suppress(LookupError, AttributeError, ValueError):  # it is not bound
             value = read()
             is_named = key not in own.assigned and (
@@ -144,7 +140,7 @@ class Reachable:
         elif issubclass(kind, weakref.ref):
             yield weakref.ref.__call__(x)
         elif kind is operator.attrgetter:
-            self._names.attributes.add("attrgetter")
+            self.names.attributes.add("attrgetter")
         elif kind in weakref.ProxyTypes:
             with contextlib.suppress(ReferenceError, AttributeError):
                 yield x.__init__.__self__
@@ -169,17 +165,17 @@ class Reachable:
             yield vars(function).get("registry")  # that of a `singledispatch`
             return
         names = names_in(code)
-        self._names.attributes |= names["attribute"] | names["method"]
-        self._names.attributes |= names["variable"] & LOOKUPS
+        self.names.attributes |= names["attribute"] | names["method"]
+        self.names.attributes |= names["variable"] & LOOKUPS
         loaded, is_foreign = names["variable"] | names["attribute"], self._is_foreign(function)
         if is_foreign or _INDIRECT & (loaded | names["method"]):
             self.abridged.add(id(function))
         if not is_foreign:
-            self._names.read.update(loaded, names["text"], code.co_freevars)
-            self._names.called |= names["method"]
+            self.names.read.update(loaded, names["text"], code.co_freevars)
+            self.names.called |= names["method"]
             if code.co_name not in _CONSTRUCTORS:
-                self._names.assigned |= names["assigned"]
-                self._names.assigned |= names["text"] if "setattr" in loaded else set()
+                self.names.assigned |= names["assigned"]
+                self.names.assigned |= names["text"] if "setattr" in loaded else set()
             spelled = names["text"] if "globals" in names["variable"] else set()
             for name in (names["variable"] | spelled) & scope.keys():
                 yield from self._follow(scope, name, scope.get, name)
@@ -198,7 +194,7 @@ class Reachable:
         kept = [
             (key, item)
             for key, item in (list(items) if count <= _MAX_ITEMS else ())
-            if count <= _MAX_DATA_ITEMS or key in self._names.read or not is_data(item)
+            if count <= _MAX_DATA_ITEMS or key in self.names.read or not is_data(item)
         ]
         if len(kept) < count and (base is not tuple or count > _MAX_ITEMS):
             self.abridged.add(id(x))
@@ -210,7 +206,7 @@ class Reachable:
         else:
             yield from self._follow(x, len, base.__len__, x)
         if is_mapping and (id(x), len) not in self.references:  # a key that it names may yet come
-            for word in [each for each in list(self._names.read) if not base.__contains__(x, each)]:
+            for word in [each for each in list(self.names.read) if not base.__contains__(x, each)]:
                 yield from self._follow(x, word, base.__contains__, x, word)
         for key, _ in kept if base is not set else ():
             yield from self._follow(x, key, base.__getitem__, x, key)
@@ -232,8 +228,8 @@ class Reachable:
 
     def _class_attributes(self, kind: type) -> dict[str, Any]:
         """Those that some code names, and the special methods, which Python calls by itself."""
-        names = self._names.attributes
-        texts = () if names.isdisjoint(LOOKUPS) else self._names.read
+        names = self.names.attributes
+        texts = () if names.isdisjoint(LOOKUPS) else self.names.read
         return {
             name: x
             for base in reversed(_own_classes(kind))
@@ -243,7 +239,7 @@ class Reachable:
         }
 
     def _attributes(self, x: Any) -> Iterator[Any]:
-        kind, names, package = type(x), self._names.attributes, _package_of(type(x))
+        kind, names, package = type(x), self.names.attributes, _package_of(type(x))
         if issubclass(kind, threading.local):  # each thread has a dict of its own
             here = functools.partial(threading.local.__getattribute__, x, "__dict__")
             yield from self._follow(x, len, lambda: tuple(here()))
@@ -259,7 +255,7 @@ class Reachable:
         looks_up = not names.isdisjoint(LOOKUPS)
         if issubclass(kind, types.ModuleType):
             is_library = _package(own.get("__name__")) in _LIBRARIES
-            names = set() if is_library else names | self._names.read if looks_up else names
+            names = set() if is_library else names | self.names.read if looks_up else names
         elif package == "placeops":
             names = {"__wrapped__"}
         elif (

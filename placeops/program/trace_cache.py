@@ -46,6 +46,7 @@ class TraceCache:
     def __init__(self, function: Callable[..., Any], fallback: str | None) -> None:
         self._function, self._fallback, self._names = function, fallback, Names()
         self._recent, self._retired = LRUCache[GuardedTrace](), LRUCache[_Retired]()
+        """The second's keys are hashes, since a signature may hold a whole model."""
         self._alive = weakref.WeakSet[GuardedTrace]()
         """Also has those that only a replay still holds."""
         self._noise = set[Hashable]()
@@ -66,7 +67,7 @@ class TraceCache:
                 found.checked_for = enclosing.depth
             if not found.guards.is_suspect:
                 return found
-        new = self._renew(structure, metas, found or self._retired.get((structure, metas)))
+        new = self._renew(structure, metas, found or self._retired.get(hash((structure, metas))))
         if not new.traced.enclosing:
             self._recent.put((structure, metas), new)
             with lock:
@@ -88,14 +89,17 @@ class TraceCache:
             new, is_changed, is_idle = self._trace(structure, metas), False, False
         for each in others:
             each.follow(new.guards, is_idle=is_idle)
-        is_same = old and not (old.fingerprint.differences(new.fingerprint) or new.traced.enclosing)
-        if is_same and isinstance(old, GuardedTrace):  # it is already bound
-            old.guards, new = new.guards, old
+        if (
+            isinstance(old, GuardedTrace)
+            and not old.fingerprint.differences(new.fingerprint)
+            and not new.traced.enclosing
+        ):
+            old.guards, new = new.guards, old  # it is already bound
         elif old:
             old.guards.is_revoked = True
             self._retired.keep_only(lambda each: each is not old)
         self._retire_outdated(new, is_changed=is_changed)
-        if not is_same:
+        if new is not old:
             # Signatures that only draw other numbers would have each other traced again for ever.
             self._require_one_version(self._current(), new.guards, trusts_abridged=is_idle)
         return new
@@ -104,15 +108,17 @@ class TraceCache:
         with lock:
             return [each for each in self._alive if not each.guards.is_revoked]
 
+    def _reachable(self, structure: Hashable, idle: IdleChanges) -> Reachable:
+        return Reachable([self._function, *other_leaves(structure)], self._names, idle.skips)
+
     def _trace(
         self, structure: Hashable, metas: tuple[TensorMeta, ...], idle: IdleChanges | None = None
     ) -> GuardedTrace:
-        roots, idle = [self._function, *other_leaves(structure)], idle or IdleChanges()
-        before = Reachable(roots, self._names, idle.skips)
+        before = self._reachable(structure, idle := idle or IdleChanges())
         traced = Traced.of(self._function, structure, metas)
         program = with_defaults(traced.program, fallback=self._fallback)
         traced.program, copies, digests = interned(program)
-        guards = Guards(before, Reachable(roots, self._names, idle.skips), traced.program, idle)
+        guards = Guards(before, self._reachable(structure, idle), traced.program, idle)
         return GuardedTrace(structure, metas, traced, guards, Fingerprint(traced, digests), copies)
 
     def _again(
@@ -121,20 +127,24 @@ class TraceCache:
         """Trace a signature again, and tell whether that gives a new version."""
         trace, guards = functools.partial(self._trace, structure, metas), old.guards
         guards.suspect()
-        new = trace(idle := guards.counting_changes())
-        if not (changed := old.fingerprint.differences(new.fingerprint)):
-            return new, False
+        new = trace(idle := guards.idle_changes)
+        changed = old.fingerprint.differences(new.fingerprint)
         if not changed <= self._noise and guards.changed_only_itself() and new.guards.hold():
             first, new = new, trace(idle)
-            if new.guards.hold():
+            first.guards.follow(new.guards, is_idle=True)
+            first.guards.suspect()
+            if first.guards.changed_only_itself() and new.guards.hold():
                 self._noise |= first.fingerprint.differences(new.fingerprint)
-        # Noise hides whether the function reads what has changed, so only its own writes count.
-        is_changed = not changed <= self._noise
-        counted = IdleChanges() if is_changed else guards.counting_changes(only_own=True)
-        if counted.skipped() != idle.skipped():
-            new = trace(counted)
-        new.guards.idle_changes = counted
-        return new, is_changed
+        if not changed <= self._noise:  # it may now read what was skipped
+            new = trace() if idle.skipped() else new
+            new.guards.idle_changes = IdleChanges()
+            return new, True
+        # Noise hides whether it reads what has changed, so then only its own writes count.
+        counts = guards.counting_changes(new.guards, only_own=bool(changed))
+        new.guards.idle_changes = counts
+        if counts.skipped() != idle.skipped():
+            new.guards.keep_to(self._reachable(structure, counts))
+        return new, False
 
     def _retire_outdated(self, new: GuardedTrace, *, is_changed: bool) -> None:
         """Free the traces that may have an old version, if anything has changed."""
@@ -143,7 +153,8 @@ class TraceCache:
             for each in doubtful:
                 (guards := each.guards).suspect()
                 guards.is_revoked = True
-                self._retired.put((each.structure, each.metas), _Retired(guards, each.fingerprint))
+                key = hash((each.structure, each.metas))
+                self._retired.put(key, _Retired(guards, each.fingerprint))
         self._recent.keep_only(lambda each: not each.guards.is_revoked)
 
     def _require_one_version(

@@ -533,7 +533,10 @@ class Rope:
 
 
 @pytest.mark.parametrize("make", [float, lambda x: np.float32([x])])
-@pytest.mark.parametrize("sessions", [[[8], [3, 3]], [[8], [8], [2, 8, 2]]])
+@pytest.mark.parametrize(
+    "sessions",
+    [[[8], [3, 3]], [[8], [8], [2, 8, 2]], [*([2, n] for n in range(8, 14)), [2, 16, 2]]],
+)
 def test_what_one_signature_writes_reaches_another_as_in_eager_calls(make, sessions):
     rope, eager = Rope(make), Rope(make)
     captured = capture(rope)
@@ -591,6 +594,49 @@ def test_a_call_does_not_wait_for_a_shared_values_lock():
     captured = capture(lambda x, reads: x * shared.value if reads else x)
     with concurrent.futures.ThreadPoolExecutor(1) as pool, shared.get_lock():
         assert pool.submit(captured, ONE, False).result(60) == 1
+
+
+@pytest.mark.parametrize("restore", [lambda x: x, np.copy])
+def test_a_weight_that_is_put_back_stays_watched(restore):
+    weights = [ONE]
+    captured = capture(lambda x: x * max(weights))
+    for _ in range(6):
+        assert results(captured, [1]) == {1}
+        weights[0] = TWO
+        assert results(captured, [2]) == {2}
+        weights[0] = restore(ONE)
+    weights[0] = np.float32([100])
+    assert results(captured, [1, 2]) == {100}
+
+
+def test_a_write_that_restores_the_values_of_a_dropped_trace_is_seen():
+    net = Scale(np.float32([2]))
+    captured = capture(lambda x: x * net.w)
+    results(captured, [1])
+    net.w = net.w * 5
+    results(captured, [2])
+    net.w[:] = 2
+    with pytest.raises(InvalidArgumentError, match="changed in place"):
+        results(captured, [1])
+
+
+def test_a_nan_in_the_result_is_no_change():
+    state = {"w": ONE, "step": 0}
+
+    def loop(captured):
+        for state["step"] in range(40):
+            captured(ONE)
+
+    assert traces_in(loop, lambda x: (x * state["w"], float("nan"))) < 8
+
+
+def test_a_dropped_trace_lets_go_of_its_arguments():
+    settings, nets = types.SimpleNamespace(scale=0), weakref.WeakSet()
+    captured = capture(lambda net, x: x * net.w * settings.scale)
+    for settings.scale in range(5):
+        nets.add(net := Net())
+        captured(net, ONE)
+    assert len(nets) == 1
 
 
 def test_a_job_may_end_after_a_trace():

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from placeops import capture
+from placeops.program.trace_cache import TraceCache
 
 from .test_guards import first, results
 
@@ -160,6 +161,24 @@ def test_noise_in_training_does_not_count_afterwards():
         traces.clear()
         results(function, [1, 2])
     assert not traces
+
+
+def test_an_assignment_between_two_traces_is_not_taken_for_noise(monkeypatch):
+    net, scales = types.SimpleNamespace(w=1), [1] * 100
+    captured = capture(lambda x: x * (net.w * scales[1]))
+    results(captured, [1, 2])
+    scales[1], trace = 2, TraceCache._trace
+
+    def overtaken(*arguments):
+        net.w += 1
+        return trace(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(TraceCache, "_trace", overtaken)
+        results(captured, [1])
+    results(captured, [2, 3])
+    scales[1] = 3
+    assert results(captured, [1, 2, 3]) == {3 * net.w}
 
 
 def test_nor_that_of_another_function_with_noise():
