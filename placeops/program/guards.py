@@ -81,6 +81,7 @@ class Guards:
         }
         self._rewritten = {key for key in self._written if old[key].value is not None}
         self._made = new.keys() - old.keys()
+        self._evicted = {key for key in old.keys() - new.keys() if (key[0], len) in self._written}
         self._moves_arrays = before.arrays.keys() != after.arrays.keys()
         self.is_revoked = False
         self.is_suspect = _RACE not in idle.skipped() and self._may_have_raced(before, after)
@@ -107,10 +108,10 @@ class Guards:
             return True
         keys = [key for key in texts if not _is_next(old[key].value, new[key].value)]
         if self._moves_arrays:
-            items = (key for key in old.keys() ^ new.keys() if (key[0], len) in self._written)
+            added = (key for key in self._made if (key[0], len) in self._written)
             keys += [
                 key
-                for key in (*self._written, *items)
+                for key in (*self._written, *added, *self._evicted)
                 if key[1] is not len
                 and not all(is_data(x[key].value) for x in (old, new) if key in x)
             ]
@@ -169,18 +170,25 @@ class Guards:
         It is if this trace wrote there too, or has come out the same after several such writes.
         An array may be a new weight, unless the later trace is `is_idle`: it came out as before.
         """
-        accepted, watched = {}, self._watched
-        for key in () if later.is_suspect else later._written.keys() & watched.keys():
+        if later.is_suspect or not (later._written.keys() | later._evicted) & self._watched.keys():
+            return
+        watched = dict(self._watched)
+        for key in later._written.keys() & watched.keys():
             name = "written", key if type(key[1]) is str else key[0]
             is_shared = key in self._rewritten and (is_idle or not later._moves_arrays)
             if is_shared or self.idle_changes[name] >= _IDLE_CHANGES:
-                accepted[key] = watched[key]._replace(value=later._written[key])
+                watched[key] = watched[key]._replace(value=later._written[key])
                 self.is_abridged |= not is_shared
             else:
                 old = _Values.of(watched[key].value, self._names) if type(key[1]) is str else None
                 self._changes[key] = _Change(name, is_own=True, old=old)
-        if accepted:
-            self._watch(watched | accepted)
+        for key in later._evicted & watched.keys():  # as from a cache that it fills again
+            if self.idle_changes[name := ("written", key[0])] >= _IDLE_CHANGES:
+                del watched[key]
+                self.is_abridged = True
+            else:
+                self._changes[key] = _Change(name, is_own=True)
+        self._watch(watched)
 
     def suspect(self) -> None:
         """Have the trace made again before it next serves, and let go of what it could reach."""

@@ -108,6 +108,19 @@ def test_nor_does_their_own_bookkeeping(name, has_noise):
     assert settles(function)
 
 
+def test_nor_does_a_cache_that_is_too_small_for_all():
+    tables = {}
+
+    def function(x):
+        if len(x) not in tables:
+            if len(tables) == 2:
+                del tables[next(iter(tables))]
+            tables[len(x)] = np.arange(len(x), dtype="f")
+        return x * tables[len(x)]
+
+    assert settles(function, sizes=[1, 2, 3])
+
+
 def test_nor_does_a_shared_counter():
     count = multiprocessing.Value("i")
 
