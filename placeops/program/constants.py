@@ -65,12 +65,14 @@ def interned(program: Program) -> tuple[Program, list[Copy], dict[int, Hashable]
     """Replace each constant of a new trace by the one with the same values that is already held.
 
     A device's array is still the user's, who may write to it. So it is replaced by a copy, which
-    the caller must hold. Also gives each constant's digest, or its id where that is not read.
+    the caller must hold. Also gives each constant's digest, or its identity where it is not read.
     """
     constants, copies, digests = dict(program.constants), [], dict[int, Hashable]()
     for value, array in program.constants.items():
-        if isinstance(array, Symbolic) or is_mapped(array):
+        if isinstance(array, Symbolic):
             digests[value] = id(array)
+        elif is_mapped(array):  # a later array may get its id, but not its weak reference
+            digests[value] = id(reference := weakref.ref(array)), reference
         elif (place := place_of(array)) == HOST:
             digests[value] = digest(array)
             constants[value] = _arrays.setdefault(digests[value], array)

@@ -7,6 +7,8 @@ import pytest
 
 import placeops
 from placeops import capture, load, run_op, to_numpy, to_place, value_and_grad
+from placeops.program.constants import interned
+from placeops.program.storage import is_mapped
 from tests.stress import model_files
 from tests.support import randn
 
@@ -63,6 +65,18 @@ def test_many_signatures_upload_a_constant_once(place, uploads, name):
     for rows in (1, 2, 3):
         captured(randn(rows, 256))
     assert uploads.count(W.size) == 1
+
+
+def test_a_mapped_weight_is_not_taken_for_an_earlier_one_at_its_address(tmp_path):
+    def digest_of(weight, folder):
+        folder.mkdir()
+        model = load(model_files.write_paddle(folder, [weight]))
+        program = capture(lambda x: model.run([x])["y"]).program(randn(1, 256))
+        return [x for k, x in interned(program)[2].items() if is_mapped(program.constants[k])]
+
+    digests = [digest_of(W + k, tmp_path / str(k)) for k in range(20)]
+    assert all(digests)
+    assert all(digests.count(each) == 1 for each in digests)
 
 
 @pytest.mark.places("npu")
