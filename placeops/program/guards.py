@@ -90,12 +90,11 @@ class Guards:
         if self.is_suspect:
             self._changes[_RACE] = _Change(_RACE, is_own=True)
         skipped = self._made if _MADE in idle.skipped() else set()
-        self.is_abridged = (
-            len(self._contents) < len(after.arrays)
-            or bool(skipped)
-            or any((holder, len) not in self._rewritten for holder in after.abridged)
-        )
-        """Whether the function may read something that `hold` does not check."""
+        logs = {holder for holder, name in self._rewritten if name is len}
+        self.is_abridged = len(self._contents) < len(after.arrays) or bool(after.abridged - logs)
+        """Whether the function may read something that `hold` cannot check."""
+        self.skips = bool(skipped or after.skipped - logs)
+        """Whether `hold` leaves out something that has changed often, to no effect."""
         self._watch({key: x for key, x in self._inputs(before, after) if key not in skipped})
         self._own = new.keys() - self._watched.keys()
         """The references that are no inputs."""
@@ -141,7 +140,7 @@ class Guards:
 
     def keep_to(self, fewer: Reachable) -> None:
         """Watch what a search finds that skips more: less, but the named keys of a skipped dict."""
-        self.is_abridged |= bool(fewer.abridged)
+        self.skips |= bool(fewer.skipped)
         self.arrays = {key: x for key, x in self.arrays.items() if key in fewer.arrays}
         found, watched = fewer.references, self._watched
         self._watch({k: watched.get(k, x) for k, x in found.items() if k not in self._own})
@@ -178,14 +177,14 @@ class Guards:
             is_shared = key in self._rewritten and (is_idle or not later._moves_arrays)
             if is_shared or self.idle_changes[name] >= _IDLE_CHANGES:
                 watched[key] = watched[key]._replace(value=later._written[key])
-                self.is_abridged |= not is_shared
+                self.skips |= not is_shared
             else:
                 old = _Values.of(watched[key].value, self._names) if type(key[1]) is str else None
                 self._changes[key] = _Change(name, is_own=True, old=old)
         for key in later._evicted & watched.keys():  # as from a cache that it fills again
             if self.idle_changes[name := ("written", key[0])] >= _IDLE_CHANGES:
                 del watched[key]
-                self.is_abridged = True
+                self.skips = True
             else:
                 self._changes[key] = _Change(name, is_own=True)
         self._watch(watched)

@@ -96,6 +96,8 @@ class Reachable:
         self.plain: list[Any] = []
         self.abridged: set[int] = set()
         """The ids of the objects through which the function may read what has no reference."""
+        self.skipped: set[int] = set()
+        """The ids of the holders in which `skips` left out a reference."""
         self.has_threads = threading.active_count() > 1
         self._skips, self._packages = skips, set(map(_package_of, roots))
         self.names, self._named_lists, count = names, set[int](), 0
@@ -122,7 +124,7 @@ class Reachable:
             )
             is_crowded = type(holder) in _SEQUENCES and len(holder) > _MAX_DATA_ITEMS
             if self._skips((id(holder), key), is_crowded and not is_named):
-                self.abridged.add(id(holder))
+                self.skipped.add(id(holder))
                 return
             if is_named and type(value) in _SEQUENCES:
                 self._named_lists.add(id(value))

@@ -100,8 +100,7 @@ class TraceCache:
             self._retired.keep_only(lambda each: each is not old)
         self._retire_outdated(new, is_changed=is_changed)
         if new is not old:
-            # Signatures that only draw other numbers would have each other traced again for ever.
-            self._require_one_version(self._current(), new.guards, trusts_abridged=is_idle)
+            self._require_one_version(self._current(), new.guards, trusts_skips=is_idle)
         return new
 
     def _current(self) -> list[GuardedTrace]:
@@ -158,17 +157,18 @@ class TraceCache:
         self._recent.keep_only(lambda each: not each.guards.is_revoked)
 
     def _require_one_version(
-        self, traces: Sequence[GuardedTrace], now: Guards, *, trusts_abridged: bool = False
+        self, traces: Sequence[GuardedTrace], now: Guards, *, trusts_skips: bool = False
     ) -> None:
         """See that none of these serves another version than a trace that is made now.
 
-        One whose guards cannot vouch for it is traced again before its next call.
+        One whose guards cannot vouch for it is traced again before its next call. Without
+        `trusts_skips`, the bookkeeping of a function with noise would keep that up for ever.
         """
         overwritten = {x: x.guards.overwritten(now) for x in traces if x.guards.hold()}
         if any(overwritten.values()):
             self._refuse_if_read(overwritten)
         for each, arrays in overwritten.items():
-            if arrays or (each.guards.is_abridged and not trusts_abridged):
+            if arrays or each.guards.is_abridged or (each.guards.skips and not trusts_skips):
                 each.guards.suspect()
 
     def _refuse_if_read(self, overwritten: Mapping[GuardedTrace, Sequence[Array]]) -> None:

@@ -284,6 +284,16 @@ def test_what_a_call_cannot_check_is_checked_for_a_new_signature(name, tmp_path)
     assert results(captured, [3, 1, 2]) == {2}
 
 
+def test_so_is_one_that_goes_back_to_the_values_of_a_dropped_trace():
+    net, scales = Scale(ONE), [1] * 100
+    captured = capture(lambda x: x * (net.w * scales[1]))
+    results(captured, [1])
+    net.w, scales[1] = ONE.copy(), 2
+    results(captured, [2])
+    scales[1] = 1
+    assert results(captured, [1, 2]) == {1}
+
+
 def test_a_branch_with_fewer_constants_is_checked_too():
     numbers, wide = [1] * 100, np.ones(8, "f")
     captured = capture(lambda x: x * numbers[1] if len(x) > 1 else x * x.constant(wide).max())

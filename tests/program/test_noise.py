@@ -35,6 +35,14 @@ def test_noise_does_not_hide_a_change_in_place(length):
         assert rounded(captured, [size, 1, 2, 3]) == {w[0]}
 
 
+def test_nor_one_in_a_file(tmp_path):
+    np.save(path := tmp_path / "w.npy", np.float32([1]))
+    captured = capture(noisy(lambda: np.load(path)))
+    results(captured, [1, 2])
+    np.save(path, np.float32([5]))
+    assert rounded(captured, [1, 2, 1, 2]) == {5}
+
+
 def test_nor_one_between_the_new_traces_of_two_signatures():
     w = np.float32([1])
     captured = capture(noisy(lambda: w))
@@ -53,9 +61,14 @@ def test_nor_a_number_that_it_does_not_name():
 
 
 def test_signatures_that_draw_random_numbers_do_not_outdate_each_other():
-    means = [1] * 100
-    captured = capture(noisy(lambda: means[1]))
-    results(captured, [1, 2, 3, 4])
+    counts, scale = [0] * 5, noisy(lambda: 1)
+
+    @capture
+    def captured(x):
+        counts[len(x)] += 1
+        return scale(x)
+
+    results(captured, [1, 2, 3, 4] * 12)
     drawn = results(captured, [1, 2, 3, 4])
     assert len(drawn) == 4
     assert results(captured, [4, 1, 3, 2] * 3) == drawn
@@ -76,14 +89,19 @@ def settles(*functions, sizes=range(1, 5), rounds=12, between=int):
 
 
 def test_nor_do_those_that_often_draw_the_same():
-    scales, rng = [2] * 100, np.random.default_rng(0)
+    counts, rng = [0] * 33, np.random.default_rng(0)
 
     def with_dropped_layers(x):
         for _ in range(4):
-            x = x if rng.random() < 0.1 else x * scales[1]
+            x = x if rng.random() < 0.1 else x * 2
         return x + 1
 
+    def counted(x):
+        counts[len(x)] += 1
+        return with_dropped_layers(x)
+
     assert settles(with_dropped_layers, sizes=range(1, 33), rounds=4)
+    assert settles(counted, sizes=range(1, 33))
 
 
 BOOKS = {
