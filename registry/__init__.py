@@ -76,10 +76,11 @@ from .meta import (
     sizes_agree,
 )
 from .ops import get_op, list_ops, register_op
-from .plan import Context, Staged
+from .plan import Context, Staged, StagedCall
 from .preview import check_call, explain, infer_shape
 from .pullback import vjp
 from .schema import Gradient, Input, OpDef, Output
+from .sizes import always_equal, is_symbolic, size_hint
 from .split import Split
 from .state import delay_fork, forget_plans
 from .table import Kernel, list_kernels, register_composite, register_kernel
@@ -129,7 +130,9 @@ __all__ = [
     "Shape",
     "Split",
     "Staged",
+    "StagedCall",
     "TensorMeta",
+    "always_equal",
     "as_dtype",
     "available_cores",
     "broadcast_shapes",
@@ -146,6 +149,7 @@ __all__ = [
     "is_bfloat16",
     "is_inexact",
     "is_integer",
+    "is_symbolic",
     "list_devices",
     "list_kernels",
     "list_ops",
@@ -165,6 +169,7 @@ __all__ = [
     "rounded",
     "run_op",
     "shapes_agree",
+    "size_hint",
     "sizes_agree",
     "synchronize",
     "to_numpy",

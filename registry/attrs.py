@@ -10,6 +10,7 @@ import numpy as np
 from .dtypes import as_dtype, is_bfloat16
 from .errors import InvalidArgumentError, brief, listed, require
 from .meta import TensorMeta, as_integer, is_integer
+from .sizes import Size, localized
 
 REQUIRED: Any = object()
 """The default of an attribute that every call must give."""
@@ -123,10 +124,10 @@ class FloatAttr(Attr):
         if not (is_float or is_integer(value)):
             return None
         try:
-            number = float(value)
+            number: Any = value if type(value := localized(value)) is Size else float(value)
         except OverflowError:
             return None
-        if self.finite and not math.isfinite(number):
+        if self.finite and type(number) is float and not math.isfinite(number):
             return None
         return number if _within(number, self.minimum, self.maximum) else None
 

@@ -50,6 +50,11 @@ class Backend(ABC):
     """Whether the checker may call my kernels from two threads at once."""
     prefers_nhwc: bool = False
     """Whether a Program's convolutions, and the ops between them, should have channels last."""
+    passes: Sequence[Callable[[Any, "Place"], Any]] = ()
+    """Functions from a Program and a place to a Program, which run once before it is replayed.
+
+    They come after the built-in passes, with composites inlined. Sizes may be symbolic.
+    """
 
     @abstractmethod
     def owns(self, array: Any) -> bool:

@@ -21,6 +21,7 @@ from .schema import OpDef
 from .selection import check_options, choose_place, no_kernel, select
 from .state import delay_fork, plan_cache
 from .symbolic import recorder_of
+from .table import Kernel
 
 _PLAIN_TYPES = frozenset({int, float, bool, str, type(None)})
 _MAX_RANK = 32
@@ -159,15 +160,17 @@ def plan_for(
     place: Place,
     variant: str | None,
     fallback: str | None,
+    kernel: Kernel | None = None,
 ) -> Plan:
-    """The plan for a checked call on contiguous arrays, given where each is."""
-    signature = call.signature(), sources, place, variant, fallback
+    """The plan for a checked call on contiguous arrays, given where each is.
+
+    A `kernel` takes the place of the one that the table has.
+    """
+    signature = call.signature(), sources, place, variant, fallback, kernel
     generation, plan = plan_cache.generation, _plans.get(signature)
     if plan is None:
         with name_in_errors(call.op):
-            plan = make_plan(
-                infer(call.op, call.inputs, call.attrs), call, sources, place, variant, fallback
-            )
+            plan = make_plan(call, call, sources, place, variant, fallback, kernel)
         plan_cache.store(signature, (_family(plan), sources), plan, generation)
     return plan
 
@@ -185,6 +188,7 @@ def make_plan(
     place: Place,
     variant: str | None,
     fallback: str | None,
+    kernel: Kernel | None = None,
 ) -> Plan:
     """Selects a kernel and builds the plan.
 
@@ -196,7 +200,7 @@ def make_plan(
             _require_addressable(name, meta)
     with delay_fork():
         open_place(place)
-        kernel, runs_on = select(wanted, place.device, variant).kernel, place
+        kernel, runs_on = kernel or select(wanted, place.device, variant).kernel, place
         if kernel is None and fallback is not None:
             kernel, runs_on = select(wanted, HOST.device, variant).kernel, HOST
         if kernel is None:

@@ -9,6 +9,7 @@ from .dtypes import DType, as_dtype
 from .errors import InvalidArgumentError, KernelError, brief, listed, require, suggestion
 from .meta import TensorMeta, is_integer
 from .schema import OpDef, Output
+from .sizes import is_symbolic, printing_symbols
 from .variadic import with_lengths
 
 _OPTIONS = ("place", "outputs", "variant", "fallback")
@@ -25,11 +26,18 @@ class Inferred(NamedTuple):
     attrs: dict[str, Any]
     outputs: Metas
 
+    def is_symbolic(self) -> bool:
+        return is_symbolic([self.attrs, *(x.shape for x in self.inputs + self.outputs if x)])
+
     def signature(self) -> Hashable:
         """A hashable key.
 
-        Attributes go by their repr, which always hashes and tells -0.0 from 0.0.
+        Attributes go by their repr, which always hashes and tells -0.0 from 0.0. So do symbolic
+        shapes, whose key means something only within their own ShapeEnv.
         """
+        if self.is_symbolic():
+            with printing_symbols():
+                return self.op, repr((self.inputs, self.attrs, self.outputs))
         return self.op, self.inputs, repr(self.attrs), self.outputs
 
 

@@ -44,6 +44,7 @@ from .plan import Plan
 from .pullback import Pullback
 from .schema import NAMESPACE
 from .selection import check_options, choose_place, lacking, no_kernel, select
+from .sizes import MIN_SYMBOL, Guard, ShapeEnv, Size, Sizes, map_sizes, printing_symbols
 from .split import Labels, label_axes
 from .state import lock, plan_cache
 from .symbolic import Recorder, Symbolic, recorder_of, unreadable
@@ -52,10 +53,12 @@ from .variadic import with_lengths
 
 __all__ = [
     "HOST",
+    "MIN_SYMBOL",
     "NAMESPACE",
     "CallStack",
     "Composite",
     "GradientChoice",
+    "Guard",
     "Inferred",
     "Labels",
     "Need",
@@ -63,6 +66,9 @@ __all__ = [
     "Plan",
     "Pullback",
     "Recorder",
+    "ShapeEnv",
+    "Size",
+    "Sizes",
     "Symbolic",
     "SymbolicSize",
     "Term",
@@ -94,6 +100,7 @@ __all__ = [
     "lacking",
     "locate",
     "lock",
+    "map_sizes",
     "name_in_errors",
     "needs_of",
     "no_derivative",
@@ -106,6 +113,7 @@ __all__ = [
     "plan_cache",
     "plan_for",
     "preparation",
+    "printing_symbols",
     "recorder_of",
     "select",
     "set_up",

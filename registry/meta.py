@@ -11,6 +11,7 @@ import numpy as np
 
 from .dtypes import DType, as_dtype
 from .errors import InvalidArgumentError, brief, require
+from .sizes import Size, localized
 
 Shape: TypeAlias = tuple[int, ...]
 """A tensor's sizes."""
@@ -34,7 +35,9 @@ def is_integer(value: object) -> bool:
 
 def as_integer(value: Any) -> Any:
     """A Python int, unless it is symbolic."""
-    return value if type(value) is int or isinstance(value, SymbolicSize) else int(value)
+    if type(value) is int or type(value) is Size:
+        return localized(value)
+    return value if isinstance(value, SymbolicSize) else int(value)
 
 
 @dataclass(frozen=True, init=False, repr=False, slots=True)
@@ -45,12 +48,11 @@ class TensorMeta:
     dtype: DType
 
     def __init__(self, shape: Iterable[int], dtype: Any) -> None:
-        sizes = tuple(shape) if isinstance(shape, Iterable) else None
-        if sizes is None or not all(is_integer(size) and size >= UNKNOWN for size in sizes):
-            raise InvalidArgumentError(
-                f"a shape is a sequence of sizes, with -1 for unknown; got {brief(shape)}."
-            )
-        object.__setattr__(self, "shape", tuple(map(as_integer, sizes)))
+        for size in shape if type(shape) is tuple else [None]:
+            if type(size) is not int or size < UNKNOWN:
+                shape = _checked_shape(shape)
+                break
+        object.__setattr__(self, "shape", shape)
         object.__setattr__(self, "dtype", as_dtype(dtype))
 
     @classmethod
@@ -67,6 +69,15 @@ class TensorMeta:
 
     def __repr__(self) -> str:
         return f"TensorMeta({self.shape}, {self.dtype})"
+
+
+def _checked_shape(shape: Iterable[int]) -> Shape:
+    sizes = tuple(shape) if isinstance(shape, Iterable) else None
+    if sizes is None or not all(is_integer(size) and size >= UNKNOWN for size in sizes):
+        raise InvalidArgumentError(
+            f"a shape is a sequence of sizes, with -1 for unknown; got {brief(shape)}."
+        )
+    return tuple(map(as_integer, sizes))
 
 
 def metas_of(arrays: Iterable[Array]) -> tuple[TensorMeta | None, ...]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from .arrays import locate, move, preparation
 from .backends import HOST, Place, get_backend
@@ -33,20 +33,37 @@ class Context:
         self.run_op = functools.partial(run_op, place=str(place))
 
 
+class StagedCall(NamedTuple):
+    """What a `Staged` kernel may return in place of its function, to tell a replay more."""
+
+    run: Callable[..., Any]
+    """The kernel as a function of its inputs."""
+    write: Callable[..., None] | None = None
+    """`write(*inputs, out)` fills a contiguous `out` with the first output, which is the only one
+    that is wanted. It keeps none of its arguments."""
+    is_recordable: bool = False
+    """Whether `write` only launches work, and the same for the same arrays whatever they hold.
+    A back end may then record those launches once, and repeat them without calling it."""
+
+
 class Staged:
     """Decorates a kernel that does its planning once per signature.
 
     `stage(ctx, *inputs, **attrs)` sees each input as a TensorMeta or None, and returns the
-    function of the input arrays that every call with this signature runs.
+    function of the input arrays that every call with this signature runs, or a `StagedCall`.
     """
 
-    def __init__(self, stage: Callable[..., Callable[..., Any]]) -> None:
+    def __init__(self, stage: Callable[..., Callable[..., Any] | StagedCall]) -> None:
         self.stage = stage
         functools.update_wrapper(self, stage)
 
     def __call__(self, ctx: Context, /, *inputs: Array, **attrs: Any) -> Any:
         metas = (metas_of(x) if isinstance(x, tuple) else metas_of([x])[0] for x in inputs)
-        return self.stage(ctx, *metas, **attrs)(*inputs)
+        return self.staged(ctx, *metas, **attrs).run(*inputs)
+
+    def staged(self, ctx: Context, /, *metas: Any, **attrs: Any) -> StagedCall:
+        made = self.stage(ctx, *metas, **attrs)
+        return made if isinstance(made, StagedCall) else StagedCall(made)
 
 
 class Plan:
@@ -66,6 +83,7 @@ class Plan:
         self.call, self.outputs, self.kernel, self.ctx = call, outputs, kernel, ctx
         self.place = place
         """Where the results go. It differs from `ctx.place` in a fallback."""
+        self.staged: StagedCall | None = None
         try:
             self._function = self._bind_kernel()
         except MemoryError as error:
@@ -89,7 +107,8 @@ class Plan:
             return lambda *_: self.ctx.outputs
         op, attrs, function = self.call.op, self.call.attrs, self.kernel.load()
         if isinstance(function, Staged):
-            bound = function.stage(self.ctx, *op.grouped(self.call.inputs), **attrs)
+            self.staged = function.staged(self.ctx, *op.grouped(self.call.inputs), **attrs)
+            bound = self.staged.run
         else:
             bound = functools.partial(function, self.ctx, **attrs)
         run, place = taking_flat_inputs(op, bound), self.ctx.place

@@ -14,7 +14,7 @@ from .gradient import value_and_grad
 from .ir import Instruction, Program
 from .liveness import Liveness
 from .pullback import run_backward_program
-from .replay import Step
+from .replay import Step, kernels_of
 from .storage import page_out
 from .tensor import Tensor
 
@@ -25,6 +25,7 @@ __all__ = [
     "Step",
     "Tensor",
     "capture",
+    "kernels_of",
     "page_out",
     "value_and_grad",
 ]

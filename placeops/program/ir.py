@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from textwrap import shorten
 from typing import Any, NamedTuple, TypeAlias
 
-from placeops.registry import Array, OpDef, Place, TensorMeta
+from placeops.registry import Array, Kernel, OpDef, Place, TensorMeta
 from placeops.registry.internal import Inferred, shortest_name
 
 Values: TypeAlias = tuple[int | None, ...]
@@ -24,6 +24,8 @@ class Instruction(NamedTuple):
     fallback: str | None = None
     source: object = None
     """What an error names: a model's node, or the instruction as it was before the passes."""
+    kernel: Kernel | None = None
+    """Set by a back end's pass, for an op of its own that the table need not have."""
 
     def __str__(self) -> str:
         """A short form of the instruction, which identifies its line in the printed Program."""

@@ -9,10 +9,11 @@ from placeops.registry import (
     Array,
     InvalidArgumentError,
     Kernel,
+    OpDef,
     OutOfMemoryError,
     Place,
     PlaceopsError,
-    Staged,
+    StagedCall,
     TensorMeta,
     delay_fork,
     get_backend,
@@ -54,6 +55,8 @@ class Step(NamedTuple):
     """The instruction's kernel, if it runs on the program's place and no input is copied for it."""
     place: Place | None = None
     """Where that kernel runs."""
+    staged: StagedCall | None = None
+    """What that kernel returned, if it is `Staged`."""
 
 
 class Replay:
@@ -99,6 +102,8 @@ class Replay:
 
     def _first_run(self, inputs: Sequence[Array]) -> list[Array]:
         program = with_own_outputs(_flattened(self.program, self.place), self._may_share)
+        for each in () if self._once else get_backend(self.place.device).passes:
+            program = each(program, self.place)
         plans = _plans(program, self.place)
         checked = _checked_steps(program, plans, self.place)
         results = self._link(program, _paging_out(program.constants, checked))(inputs)
@@ -208,6 +213,23 @@ def _getter(values: Values, absent: int) -> Callable[[list[Array]], Sequence[Arr
     return operator.itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
 
 
+def kernels_of(
+    program: Program, place: Place, among: Callable[[OpDef], bool]
+) -> list[Kernel | None]:
+    """For each instruction whose op is `among` some, the kernel that would run it on the place.
+
+    It is None for the others, and for one that runs elsewhere or has an input there.
+    """
+    kernels = []
+    for each, (target, places) in zip(program.instructions, places_of(program, place), strict=True):
+        is_asked = among(each.op) and all(places[x] == target == place for x in each.reads())
+        found = is_asked and (
+            each.kernel or select(program.call_of(each), place.device, each.variant).kernel
+        )
+        kernels.append(found or None)
+    return kernels
+
+
 def places_of(program: Program, place: Place) -> Iterator[tuple[Place, dict[int | None, Place]]]:
     """Yield each instruction's place, and the places of the values computed before it.
 
@@ -251,7 +273,7 @@ def _plans(program: Program, place: Place) -> list[Plan]:
             for name, value, meta in zip(each.op.input_names, each.inputs, call.inputs, strict=True)
         )
         try:
-            plans.append(plan_for(call, sources, target, each.variant, each.fallback))
+            plans.append(plan_for(call, sources, target, each.variant, each.fallback, each.kernel))
         except PlaceopsError as error:
             name_sources(error, sources_between(program, each.inputs, each.outputs))
             raise
@@ -266,7 +288,8 @@ def _checked_steps(program: Program, plans: Sequence[Plan], place: Place) -> lis
         inputs = tuple(None if k in shapes else value for k, value in enumerate(each.inputs))
         is_here = plan.ctx.place == plan.place == place and not plan.moves_inputs
         step = Step(_Checked(plan, shapes), inputs, each.outputs)
-        steps.append(step._replace(kernel=plan.kernel, place=place) if is_here else step)
+        known: Any = {"kernel": plan.kernel, "place": place, "staged": plan.staged}
+        steps.append(step._replace(**known) if is_here else step)
     return steps
 
 
@@ -293,7 +316,7 @@ def _bare_step(plan: Plan, step: Step) -> Step:
     assert isinstance(checked, _Checked)
     if kernel is None or checked.shapes or checked.had_to_copy:
         return step
-    if isinstance(plan.kernel.load(), Staged):  # its results' layout is fixed by the signature
+    if plan.staged:  # its results' layout is fixed by the signature
         return step._replace(function=kernel)
     if len(step.outputs) > 1:
         return step

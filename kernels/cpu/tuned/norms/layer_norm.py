@@ -1,6 +1,5 @@
 """layer_norm is group_norm of [rows, columns] with one group. Its loops read arrays flat."""
 
-from collections.abc import Callable
 from typing import Any
 
 from placeops.opdefs.common.rows import matrix_shape
@@ -12,7 +11,7 @@ from .group_norm import group_norm, group_norm_grad
 def _with_one_group(grouped: Staged) -> Staged:
     def stage(
         ctx: Context, x: TensorMeta, *others: Any, epsilon: float, begin_norm_axis: int
-    ) -> Callable[..., Any]:
+    ) -> Any:
         rows = TensorMeta(matrix_shape(x, begin_norm_axis), x.dtype)
         return grouped.stage(ctx, rows, *others, groups=1, epsilon=epsilon, data_layout="NCHW")
 
