@@ -74,6 +74,7 @@ from .meta import (
     require_shape,
     shapes_agree,
     sizes_agree,
+    slice_span,
 )
 from .ops import get_op, list_ops, register_op
 from .plan import Context, Staged, StagedCall
@@ -171,6 +172,7 @@ __all__ = [
     "shapes_agree",
     "size_hint",
     "sizes_agree",
+    "slice_span",
     "synchronize",
     "to_numpy",
     "to_place",

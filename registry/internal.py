@@ -44,7 +44,7 @@ from .plan import Plan
 from .pullback import Pullback
 from .schema import NAMESPACE
 from .selection import check_options, choose_place, lacking, no_kernel, select
-from .sizes import MIN_SYMBOL, Guard, ShapeEnv, Size, Sizes, map_sizes, printing_symbols
+from .sizes import SYMBOL_RANGE, Guard, ShapeEnv, Size, Sizes, map_sizes, printing_symbols
 from .split import Labels, label_axes
 from .state import lock, plan_cache
 from .symbolic import Recorder, Symbolic, recorder_of, unreadable
@@ -53,8 +53,8 @@ from .variadic import with_lengths
 
 __all__ = [
     "HOST",
-    "MIN_SYMBOL",
     "NAMESPACE",
+    "SYMBOL_RANGE",
     "CallStack",
     "Composite",
     "GradientChoice",

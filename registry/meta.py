@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from abc import ABC
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -91,7 +92,7 @@ def product(sizes: Sequence[int]) -> int:
 
 def sizes_agree(a: int, b: int) -> bool:
     """Are they equal, or is either unknown?"""
-    return a == b or UNKNOWN in (a, b)
+    return UNKNOWN in (a, b) or a == b
 
 
 def shapes_agree(a: Shape, b: Shape) -> bool:
@@ -111,6 +112,26 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     return tuple(reversed(result))
 
 
+def slice_span(size: int, item: slice) -> tuple[int, int, int]:
+    """The first position, the count and the step of `range(size)[item]`. Sizes stay symbolic."""
+    step = 1 if item.step is None else operator.index(item.step)
+    require(step, "the step of a slice must not be 0.")
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def clamped(bound: Any, default: int) -> int:
+        if bound is None:
+            return default
+        index: int = as_integer(bound) if is_integer(bound) else operator.index(bound)
+        if index < 0:
+            return index + size if index + size >= low else low
+        return index if index <= high else high
+
+    first, last = (low, high) if step > 0 else (high, low)
+    start, stop = clamped(item.start, first), clamped(item.stop, last)
+    count = (stop - start + step - (1 if step > 0 else -1)) // step
+    return start, count if count >= 0 else 0, step
+
+
 def require_rank(name: str, tensor: TensorMeta, *, at_least: int) -> None:
     """Refuse a tensor with too few axes. `name` is for the message."""
     require(
@@ -125,4 +146,4 @@ def require_shape(name: str, tensor: TensorMeta, shape: Shape, why: str) -> Shap
         shapes_agree(tensor.shape, shape),
         f"{name} must have shape {shape} ({why}), got {tensor.shape}.",
     )
-    return tuple(map(max, tensor.shape, shape))
+    return tuple(b if a == UNKNOWN else a for a, b in zip(tensor.shape, shape, strict=True))

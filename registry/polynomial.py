@@ -56,11 +56,13 @@ def divmod_by(a: Polynomial, divisor: int) -> tuple[Polynomial, Polynomial]:
     return quotient, add(a, quotient, -divisor)
 
 
-def lower_bound(a: Polynomial, lows: Mapping[str, int]) -> float:
-    """The least value, given that of each variable, which must not be negative."""
-    if any(x < 0 for monomial, x in a.items() if monomial):
-        return -math.inf
-    return sum(x * math.prod(map(lows.__getitem__, monomial)) for monomial, x in a.items())
+def bounds(a: Polynomial, ranges: Mapping[str, tuple[int, int]]) -> tuple[int, int]:
+    """Two numbers between which it lies, given those of each variable, which is never negative."""
+    low = high = 0
+    for monomial, x in a.items():
+        ends = sorted(x * math.prod(ranges[name][end] for name in monomial) for end in (0, 1))
+        low, high = low + ends[0], high + ends[1]
+    return low, high
 
 
 def text(a: Polynomial) -> str:

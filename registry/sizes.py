@@ -21,8 +21,8 @@ import numpy as np
 from . import polynomial
 from .polynomial import Polynomial
 
-MIN_SYMBOL = 2
-"""0 and 1 are never symbolic, since almost every op branches on them."""
+SYMBOL_RANGE = range(2, 2**31)
+"""The values of a symbol. 0 and 1 are never symbolic, since almost every op branches on them."""
 _MAX_TEXT = 600
 """A longer expression gives way to its value. Nested remainders double the length at each step."""
 _RELATIONS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge, "<=": operator.le}
@@ -83,7 +83,8 @@ class ShapeEnv:
         self.origin: object = None
         """What new guards name, in place of the caller's line."""
         self.is_open = False
-        self._lows: dict[str, int] = {}
+        self.ranges: dict[str, tuple[int, int]] = {}
+        """The least and the greatest value of each variable."""
         self._quotients: dict[str, tuple[Polynomial, int]] = {}
 
     def __enter__(self) -> "ShapeEnv":
@@ -103,7 +104,7 @@ class ShapeEnv:
     def symbol(self, name: str, hint: int) -> Any:
         """The Size of this name, which must be an identifier."""
         if name not in self.symbols:
-            self._lows[name] = MIN_SYMBOL
+            self.ranges[name] = SYMBOL_RANGE[0], SYMBOL_RANGE[-1]
             self.symbols[name] = Size(self, {(name,): 1}, hint)
         return self.symbols[name]
 
@@ -126,12 +127,9 @@ class ShapeEnv:
                 return polynomial.add(whole, self.quotient(merged, by * divisor))
         name = f"({_operand(rest)} // {divisor})"
         self._quotients[name] = rest, divisor
-        low = int(polynomial.lower_bound(rest, self._lows)) // divisor
-        return polynomial.add(whole, self.variable(name, low))
-
-    def variable(self, expression: str, low: int) -> Polynomial:
-        self._lows[expression] = low
-        return {(expression,): 1}
+        low, high = polynomial.bounds(rest, self.ranges)
+        self.ranges[name] = low // divisor, high // divisor
+        return polynomial.add(whole, {(name,): 1})
 
     def assume(self, terms: Polynomial, relation: str) -> None:
         """Guard that `terms relation 0`, which is true of the hints, unless it is always true."""
@@ -145,11 +143,10 @@ class ShapeEnv:
         terms = {monomial: x // factor for monomial, x in terms.items()}
         relation = "<=" if relation == ">=" and factor < 0 else relation
         number = -(-number // factor) if relation == ">=" else number // factor
-        low = polynomial.lower_bound(terms, self._lows)
-        if (relation == ">=" and number <= low) or (relation == "!=" and number < low):
-            return
-        expression = polynomial.text(terms)
-        self.add(Guard(expression, relation, number, ""))
+        low, high = polynomial.bounds(terms, self.ranges)
+        is_proved = {">=": number <= low, "<=": number >= high, "!=": not low <= number <= high}
+        if not is_proved.get(relation):
+            self.add(Guard(polynomial.text(terms), relation, number, ""))
 
     def add(self, guard: Guard) -> None:
         """Of the bounds on one side of an expression, only the tightest is kept."""
@@ -159,9 +156,6 @@ class ShapeEnv:
             known.number != guard.number and _RELATIONS[guard.relation](guard.number, known.number)
         ):
             self.guards[key] = guard._replace(origin=guard.origin or str(self.origin or _caller()))
-
-    def low_of(self, terms: Polynomial) -> float:
-        return polynomial.lower_bound(terms, self._lows)
 
 
 def _caller() -> str:
@@ -230,7 +224,8 @@ def _floor_quotient(env: ShapeEnv, a: "Size", b: "Size") -> Any:
     if b < 0 or a < 0:  # no variable may be negative
         return int(a) // int(b)
     expression = f"({_operand(a.terms)} // {_operand(b.terms)})"
-    return _unless_long(Size(env, env.variable(expression, 0), hint))
+    env.ranges[expression] = 0, polynomial.bounds(a.terms, env.ranges)[1]
+    return _unless_long(Size(env, {(expression,): 1}, hint))
 
 
 def _remainder(env: ShapeEnv, a: "Size", b: "Size") -> Any:
@@ -271,8 +266,8 @@ class Size:
     __slots__ = ("_text", "env", "hint", "low", "terms")
 
     def __init__(self, env: ShapeEnv, terms: Polynomial, hint: int) -> None:
-        self.env, self.terms, self.hint, self.low = env, terms, hint, env.low_of(terms)
-        self._text = ""
+        self.env, self.terms, self.hint, self._text = env, terms, hint, ""
+        self.low = polynomial.bounds(terms, env.ranges)[0]
 
     @property
     def text(self) -> str:

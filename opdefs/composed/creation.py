@@ -15,6 +15,7 @@ from placeops.registry import (
     Output,
     Shape,
     as_dtype,
+    is_symbolic,
     require,
     rounded,
 )
@@ -42,8 +43,12 @@ def _bounds(start: float, end: float | None) -> tuple[float, float]:
 def _infer_arange(*, start: float, end: float | None, step: float, dtype: str) -> Shape:
     require(step, "step must not be 0.")
     start, end = _bounds(start, end)
-    require(math.isfinite((end - start) / step), f"steps of {step} are too small to count.")
-    count = max(0, math.ceil((end - start) / step))
+    if is_symbolic([start, end]) and all(x % 1 == 0 for x in (start, end, step)):
+        start, end, step = map(math.floor, (start, end, step))
+        count = max(-((start - end) // step), 0)
+    else:
+        require(math.isfinite((end - start) / step), f"steps of {step} are too small to count.")
+        count = max(0, math.ceil((end - start) / step))
     for name, value in {
         "start": start,
         "step": step,

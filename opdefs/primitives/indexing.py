@@ -27,6 +27,7 @@ from placeops.registry import (
     require_shape,
     run_op,
     shapes_agree,
+    slice_span,
 )
 
 from ..casekit import (
@@ -99,8 +100,8 @@ def _infer_slice(x: TensorMeta, *, axes: Shape, **bounds: Any) -> Shape:
         0 not in (bounds["strides"] or ()),
         f"none of the strides may be 0, got {bounds['strides']}.",
     )
-    pairs = zip(x.shape, ranges_of(x.shape, axes=axes, **bounds), strict=True)
-    return tuple(size if size == UNKNOWN else len(taken) for size, taken in pairs)
+    pairs = zip(x.shape, slices_of(x.ndim, axes=axes, **bounds), strict=True)
+    return tuple(size if size == UNKNOWN else slice_span(size, item)[1] for size, item in pairs)
 
 
 def _slice_by_gather(x: Tensor, **attrs: Any) -> Tensor:
@@ -136,14 +137,14 @@ def _slice_rule(x_shape: Shape, out_grad: Tensor, **attrs: Any) -> Tensor | None
 
 
 def _infer_concat(x: Sequence[TensorMeta], *, axis: int) -> Shape:
-    shape = x[0].shape
+    shape = (*x[0].shape[:axis], UNKNOWN, *x[0].shape[axis + 1 :])
     for each in x:
         require(
             shapes_agree(each.shape, (*shape[:axis], UNKNOWN, *shape[axis + 1 :])),
             f"the tensors must agree in every size but that of axis {axis}, "
             f"got {x[0].shape} and {each.shape}.",
         )
-        shape = tuple(map(max, shape, each.shape))
+        shape = tuple(b if a == UNKNOWN else a for a, b in zip(shape, each.shape, strict=True))
     sizes = [each.shape[axis] for each in x]
     return (*shape[:axis], UNKNOWN if UNKNOWN in sizes else sum(sizes), *shape[axis + 1 :])
 

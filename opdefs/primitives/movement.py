@@ -39,7 +39,7 @@ def require_representable(name: str, value: float, dtype: DType) -> None:
     """Refuses a value that an integer or bool dtype cannot hold exactly. A float dtype rounds."""
     if not is_inexact(dtype):
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        fits = max(low, 1 - 2**53) <= value <= min(high, 2**53 - 1) and value == int(value)
+        fits = max(low, 1 - 2**53) <= value <= min(high, 2**53 - 1) and value % 1 == 0
         require(fits, f"{dtype} cannot hold {name} = {value}, or it is not below 2^53.")
 
 

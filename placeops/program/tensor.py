@@ -13,19 +13,23 @@ from placeops.registry import (
     InvalidArgumentError,
     Shape,
     TensorMeta,
+    always_equal,
     as_dtype,
     broadcast_shapes,
     compute_dtype,
     is_inexact,
     is_integer,
+    is_symbolic,
     require,
     rounded,
+    slice_span,
 )
 from placeops.registry.internal import (
     NAMESPACE,
     Symbolic,
     brief,
     from_literal,
+    printing_symbols,
     recorder_of,
     unreadable,
 )
@@ -116,6 +120,8 @@ class Tensor(Symbolic):
 
     def _operand(self, other: Operand) -> Any:
         other = int(other) if isinstance(other, np.integer) else other
+        if isinstance(other, int) and is_symbolic(other):
+            return self._call("full", shape=(), fill_value=other, dtype=self.dtype)
         if isinstance(other, int | float | complex):  # np.float64 too, as from np.sqrt(2)
             return _scalar(other, repr(other), self.dtype)
         return other
@@ -141,7 +147,8 @@ class Tensor(Symbolic):
         return self.shape[0]
 
     def __repr__(self) -> str:
-        return f"Tensor({self.dtype}{list(self.shape)})"
+        with printing_symbols():
+            return f"Tensor({self.dtype}{list(self.shape)})"
 
     # Arithmetic
 
@@ -271,7 +278,7 @@ class Tensor(Symbolic):
 
     def reshape(self, *shape: Any) -> "Tensor":
         shape = _sizes(shape)
-        return self if shape == self.shape else self._call("reshape", self, shape=shape)
+        return self if always_equal(shape, self.shape) else self._call("reshape", self, shape=shape)
 
     def transpose(self, *perm: Any) -> "Tensor":
         perm = _sizes(perm) or tuple(reversed(range(self.ndim)))
@@ -291,10 +298,8 @@ class Tensor(Symbolic):
 
     def broadcast_to(self, shape: Shape) -> "Tensor":
         shape = tuple(shape)
-        require(
-            broadcast_shapes(self.shape, shape) == shape,
-            f"{self.shape} does not broadcast to {shape}.",
-        )
+        if broadcast_shapes(self.shape, shape) != shape:
+            raise InvalidArgumentError(f"{self.shape} does not broadcast to {shape}.")
         if math.prod(shape) == self.size:
             return self.reshape(shape)
         if self.dtype.kind == "c":  # a product would make NaN of 0 * inf, and a sum would lose -0.0
@@ -309,42 +314,48 @@ class Tensor(Symbolic):
         items = list(index) if isinstance(index, tuple) else [index]
         taken = sum(item is not None and item is not ... for item in items)
         dots = [k for k, item in enumerate(items) if item is ...] or [len(items)]
-        require(
-            taken <= self.ndim and len(dots) == 1,
-            f"{brief(index)} cannot index shape {self.shape}.",
-        )
+        if taken > self.ndim or len(dots) > 1:  # not `require`: printing a size reads its value
+            raise InvalidArgumentError(f"{brief(index)} cannot index shape {self.shape}.")
         items[dots[0] : dots[0] + 1] = [slice(None)] * (self.ndim - taken)
         arrays = [x for x in items if not (x is None or isinstance(x, slice) or is_integer(x))]
         require(
             not arrays or len(arrays) + sum(map(is_integer, items)) == 1,
             "an array of indices goes only with slices; index in two steps.",
         )
-        ranges, shape, sizes, axis = [], [], iter(self.shape), 0
+        spans, shape, sizes, axis = [], [], iter(self.shape), 0
         for item in items:
             if item is None:
                 shape.append(1)
                 continue
             size = next(sizes)
             if is_integer(item):
-                require(
-                    -size <= item < size, f"index {item} is out of range for an axis of {size}."
-                )
-                ranges.append(range(size)[item : item + 1 or None])
+                if not -size <= item < size:
+                    raise InvalidArgumentError(
+                        f"index {item} is out of range for an axis of {size}."
+                    )
+                spans.append((slice_span(size, slice(item, None))[0], 1, 1))
                 continue
             axis = axis if isinstance(item, slice) else len(shape)
-            ranges.append(range(size)[item if isinstance(item, slice) else slice(None)])
-            shape.append(len(ranges[-1]))
-        result = self._sliced(ranges).reshape(shape)
+            spans.append(slice_span(size, item if isinstance(item, slice) else slice(None)))
+            shape.append(spans[-1][1])
+        result = self._sliced(spans).reshape(shape)
         if arrays and _is_mask(arrays[0]):
             raise unreadable("indexing by a mask")
         return result.take(arrays[0], axis) if arrays else result
 
-    def _sliced(self, ranges: Sequence[range]) -> "Tensor":
-        cut = {k: each or range(0) for k, each in enumerate(ranges) if each != range(self.shape[k])}
+    def _sliced(self, spans: Sequence[tuple[int, int, int]]) -> "Tensor":
+        """Take a (start, count, step) along each axis."""
+        cut = {}
+        for axis, (size, (start, count, step)) in enumerate(zip(self.shape, spans, strict=True)):
+            if not (always_equal(count, size) and (step > 0 or size <= 1)):
+                end = start + (count - 1) * step + (1 if step > 0 else -1)
+                is_to_the_front = step < 0 and end < 0
+                cut[axis] = (
+                    (start, -1 - size if is_to_the_front else end, step) if count else (0, 0, 1)
+                )
         if not cut:
             return self
-        starts, strides = [x.start for x in cut.values()], [x.step for x in cut.values()]
-        ends = [x.stop if x.stop >= 0 else -1 - self.shape[k] for k, x in cut.items()]
+        starts, ends, strides = zip(*cut.values(), strict=True)
         return self._call("slice", self, axes=list(cut), starts=starts, ends=ends, strides=strides)
 
     def __iter__(self) -> Iterator["Tensor"]:

@@ -11,7 +11,7 @@ import threading
 import numpy as np
 import pytest
 
-from placeops.registry import always_equal, size_hint
+from placeops.registry import always_equal, size_hint, slice_span
 from placeops.registry.internal import ShapeEnv, Size, Sizes, printing_symbols
 
 ARITHMETIC = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, min, max]
@@ -100,3 +100,10 @@ def test_a_size_is_an_int_in_another_thread_and_after_its_trace():
     assert [type(found[0]), type(m + 1), m + 1] == [int, int, 4]
     assert list(map(str, env.guards.values())) == ["n == 7"]
     assert next(iter(env.guards.values())).origin.startswith("test_sizes.py:")
+
+
+def test_a_slice_takes_what_python_takes():
+    bounds = [None, *range(-6, 7)]
+    for size, *item in itertools.product(range(5), bounds, bounds, [None, 2, 3, -1, -2]):
+        start, count, step = slice_span(size, slice(*item))
+        assert [start + k * step for k in range(count)] == list(range(size))[slice(*item)]
