@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placeops.program import Instruction, Program, Tensor
-from placeops.program.fusion.constants import evaluate
+from placeops.program.folding import evaluate
 from placeops.program.passes import rewritten
 from placeops.program.replay import Replay
 from placeops.program.storage import frozen

@@ -9,10 +9,10 @@ from contextlib import closing
 from placeops.registry import Place, require
 from placeops.registry.internal import brief
 
+from ..folding import DerivedConstants
 from ..ir import Program
 from .affine import fold_affine, precompute_batch_norm
 from .attention import recognize_attention
-from .constants import DerivedConstants
 from .epilogues import fuse_epilogue, fuse_group_norm_silu, fuse_skip_layernorm
 from .graph import Graph
 from .layout import shuffle_to_nhwc, to_nhwc, wants_nhwc

@@ -22,10 +22,10 @@ from placeops.registry import (
 )
 from placeops.registry.internal import NAMESPACE, Inferred, bind, infer
 
+from ..folding import Constant, DerivedConstants, as_constant, evaluate
 from ..ir import Instruction, Program
 from ..replay import places_of
 from ..storage import frozen
-from .constants import Constant, DerivedConstants, as_constant, evaluate
 from .target import Target
 
 _MAX_FOLDED_STEPS = 64
