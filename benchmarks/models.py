@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import placeops
 
+from . import shapes
 from .tables import duration, print_header, print_row
 from .timing import Race, contenders, race
-from .zoo import MODELS, ModelRun, fetch
+from .zoo import MODELS, RUNTIMES, ModelRun, chosen_peers, fetch
 
 TARGET, LOWEST, MEMORY_RATIO, FIRST_SECONDS = 1.0, 0.8, 1.5, 3
-_PACKAGE = "benchmarks.runtimes"
 _ROUND_SECONDS = 0.2
 _SMALL = ("resnet18", "mobilenet_v2", "mobilenet_v3_small")
 
@@ -47,14 +47,14 @@ TABLES = {
 def warm(runs: list[ModelRun], threads: int) -> None:
     """The first result is timed with our kernels in Numba's cache. A failure shows later."""
     print("Compiling what the models need", file=sys.stderr)
-    with contenders(_PACKAGE, ["ours"], threads) as field:
+    with contenders(RUNTIMES, ["ours"], threads) as field:
         for run in runs:
             race(run, [field["ours"]], (), 0, with_memory=True)
 
 
 def measure(run: ModelRun, peers: list[str], threads: int, rounds: int) -> Race:
     """In fresh processes, so that the first result and the peak memory are this run's alone."""
-    with contenders(_PACKAGE, ["ours", *peers], threads) as field:
+    with contenders(RUNTIMES, ["ours", *peers], threads) as field:
         entrants = list(field.values())
         return race(run, entrants, peers, rounds, _ROUND_SECONDS, elements=None, with_memory=True)
 
@@ -97,7 +97,7 @@ def report(runs: list[ModelRun], options: argparse.Namespace) -> bool:
     )
     results, problems = [], []
     for run in runs:
-        peers = [x for x in MODELS[run.model].peers if options.peers is None or x in options.peers]
+        peers = chosen_peers(run.model, options.peers)
         result = measure(run, peers, options.threads, options.rounds)
         problems += [f"{x} on {run.model}, {run.label}: {y}" for x, y in result.problems.items()]
         if "ours" in result.seconds:
@@ -135,9 +135,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     add, peers = parser.add_argument, sorted({x for each in MODELS.values() for x in each.peers})
     add("models", nargs="*", metavar="MODEL", help=f"of {', '.join(MODELS)}")
-    add("--table", choices=TABLES, default="models")
+    add("--table", choices=[*TABLES, *shapes.TABLES], default="models")
     add("--batch", type=int, nargs="+")
-    add("--size", type=int, help="an image's side, or the tokens of a sequence")
+    add("--size", type=int, help="an image's side, a line's width, or the tokens of a sequence")
     add("--peers", nargs="*", choices=peers, help="only these, or none")
     add("--place", default="cpu", help="where placeops runs")
     add("--rounds", type=int, default=5)
@@ -145,6 +145,8 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.models) - MODELS.keys():
         parser.error(f"no model {min(unknown)}; there are: {', '.join(MODELS)}")
+    if options.table in shapes.TABLES:
+        return 0 if shapes.report(parser, options) else 1
     runs = chosen(options)
     for run in runs:
         if min(run.batch, run.size, options.rounds, options.threads) < 1:

@@ -119,6 +119,13 @@ class Race:
         """Those that ran, the fastest first."""
         return sorted(self.seconds.keys() & peers, key=self.seconds.__getitem__)
 
+    def compare(self, name: str, ours: Sequence[Any], theirs: Sequence[Any], dtype: str) -> None:
+        if problem := disagreement(ours, theirs, dtype):
+            self.problems[name] = problem
+        else:
+            largest = max(float(abs(x - y).max()) for x, y in zip(ours, theirs, strict=True))
+            self.differences[name] = max(largest, self.differences.get(name, 0))
+
     @contextlib.contextmanager
     def turn_of(self, name: str) -> Iterator[None]:
         """One that fails is out of this race, and the run goes on."""
@@ -166,11 +173,7 @@ def race(
         if ours not in times:
             return result
     for name in times.keys() & peers:
-        if problem := disagreement(samples[ours], samples[name], job.least_dtype):
-            result.problems[name] = problem
-        else:
-            pairs = zip(samples[ours], samples[name], strict=True)
-            result.differences[name] = max(float(abs(x - y).max()) for x, y in pairs)
+        result.compare(name, samples[ours], samples[name], job.least_dtype)
     limit = np.inf
     for done in range(rounds):
         for each in entrants:

@@ -7,7 +7,7 @@ import resource
 import sys
 import time
 import tracemalloc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,28 @@ from typing import Any
 import numpy as np
 
 
+def _sample(x: Any, elements: int | None) -> Any:
+    step = np.size(x) // elements | 1 if elements else 1
+    return np.ravel(x)[::step].astype(np.float64)
+
+
+def _memory(field: str) -> int:
+    """Linux's figure in bytes. Other systems give only the peak."""
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, getrusage includes the parent's peak at the time of the fork.
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
 class Worker:
-    """Its module has `prepare(job, threads)` and `as_arrays(job, result)`."""
+    """Its module has `prepare(job, threads)` and `as_arrays(job, result)`, and may have `load`."""
 
     def __init__(self, module: str, threads: int) -> None:
         self._module: Any = importlib.import_module(module)
         self._threads = threads
         self._call: Callable[[], Any] = lambda: None
+        self._model: Callable[[Any], list[Any]] = lambda inputs: []
+        self._cache: list[Any] = []
 
     def ready(self) -> None:
         """Answered once the imports are done."""
@@ -33,10 +48,24 @@ class Worker:
         self._call = self._module.prepare(job, self._threads)
         result = self._call()
         seconds = time.perf_counter() - start
-        samples = []
-        for x in self._module.as_arrays(job, result):
-            step = np.size(x) // elements | 1 if elements else 1
-            samples.append(np.ravel(x)[::step].astype(np.float64))
+        return seconds, [_sample(x, elements) for x in self._module.as_arrays(job, result)]
+
+    def load(self, run: Any) -> float:
+        """The seconds that it takes to load a model with its sizes open."""
+        start = time.perf_counter()
+        self._model = self._module.load(run, self._threads)
+        return time.perf_counter() - start
+
+    def time_each(self, runs: Sequence[Any]) -> tuple[float, list[Any]]:
+        """The total seconds of one call for each run, and a sample of each call's first output."""
+        seconds, samples = 0.0, []
+        for run in runs:
+            inputs = run.inputs(self._cache)
+            start = time.perf_counter()
+            first, *self._cache = self._model(inputs)
+            del inputs  # freeing the old cache is part of a call's cost
+            seconds += time.perf_counter() - start
+            samples.append(_sample(first, 2**16))
         return seconds, samples
 
     def settle(self) -> None:
@@ -66,10 +95,10 @@ class Worker:
         """Of the process, after two more calls, since a runtime may plan its buffers in those."""
         for _ in range(2):
             self._call()
-        if sys.platform != "linux":
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        # On Linux, getrusage includes the parent's peak at the time of the fork.
-        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+        return _memory("VmHWM")
+
+    def resident_memory(self) -> int:
+        return _memory("VmRSS")
 
 
 def serve(module: str, threads: int, pipe: Connection) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import placeops
-from benchmarks import models, workloads
+from benchmarks import models, shapes, workloads
 from benchmarks.__main__ import Figures, print_summary, run_row
 from benchmarks.chart import save_chart
 from benchmarks.contenders import ours
@@ -112,6 +112,56 @@ def test_the_models_summary(capsys):
         ["1.20", "yes |"],
         ["4.00", "**no** |"],
     ]
+
+
+@pytest.mark.parametrize("model", shapes.ROWS)
+def test_no_shape_comes_twice_in_a_process(model):
+    cases = [([1], shapes.WARM_UP + shapes.CALLS)]
+    if batches := shapes.ROWS[model].batches:
+        cases.append((batches, shapes.MARKS[-1]))
+    for batches, count in cases:
+        runs = shapes.drawn(model, batches, count, 0, "cpu")
+        assert len({(x.batch, x.size, x.past) for x in runs}) == len(runs) == count
+
+
+class Scripted:
+    """A contender whose call takes as many seconds as its size, but for one that goes wrong."""
+
+    def __init__(self, name, odd_size=None, fault=None):
+        self.name, self.odd_size, self.fault, self.seen = name, odd_size, fault, []
+
+    def ask(self, method, runs):
+        if method == "load":
+            return 1000
+        self.seen += runs
+        fault = self.fault if self.odd_size in runs else None
+        if fault == "crash":
+            raise RuntimeError("its process died")
+        samples = [np.full(3, x + (fault == "wrong")) for x in runs]
+        return sum(runs) + 2500 * (fault == "slow"), samples
+
+
+def test_a_round_times_and_compares_every_call_after_the_warm_up():
+    sizes = [100] * shapes.WARM_UP + list(range(1, 26))
+    field = [Scripted("ours"), *(Scripted(x, 17, x) for x in ("slow", "wrong", "crash"))]
+    result = shapes.one_round(sizes, field)
+    assert [x.seen for x in field[:3]] == [sizes] * 3
+    assert result.seconds == pytest.approx({"ours": 13, "slow": 113, "wrong": 13})
+    assert result.first_seconds["ours"] == 1000 + 100 * shapes.WARM_UP
+    assert list(result.problems) == ["crash", "wrong"]
+
+
+def test_the_ratio_at_new_shapes_is_the_median_of_pairs_with_the_fastest_peer(capsys):
+    rounds = [
+        Race({"ours": ours, "slow": 50, "fast": fast}, {"ours": 3, "slow": 2, "fast": 1})
+        for ours, fast in [(1, 0.5), (2, 6), (10, 7)]
+    ]
+    shapes.print_rounds("minilm", rounds)
+    shapes.print_rounds("minilm", [*rounds, Race({"fast": 1})])
+    sound, failed = capsys.readouterr().out.splitlines()
+    assert "| 0.70 | 0.50 to 3.00 | **no** | slow " in sound
+    assert sound.endswith("| 3.00 / 1.00 |")
+    assert ("**failed**" in failed, failed.count("|")) == (True, sound.count("|"))
 
 
 def test_a_peer_s_peak_memory_does_not_include_placeops():

@@ -1,3 +1,4 @@
+import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,11 @@ def session(model: Path | bytes, threads: int, sizes: Mapping[str, int]) -> Any:
 
 
 def prepare(run: ModelRun, threads: int, suffix: str = ".onnx") -> Callable[[], Any]:
-    sizes = dict.fromkeys(["batch", "batch_size"], run.batch)
-    sizes |= dict.fromkeys(["tokens", "sequence_length"], run.size)
+    sizes = dict.fromkeys(["batch", "batch_size", "DynamicDimension.0"], run.batch)
+    sizes |= dict.fromkeys(["tokens", "sequence_length", "DynamicDimension.1"], run.size)
     made, inputs = session(run.file(suffix), threads, sizes), run.inputs()
     return lambda: made.run(None, inputs)
+
+
+def load(run: ModelRun, threads: int, suffix: str = ".onnx") -> Callable[[Any], list[Any]]:
+    return functools.partial(session(run.file(suffix), threads, {}).run, None)
