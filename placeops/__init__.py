@@ -30,6 +30,7 @@ from .registry import (
     IntListAttr,
     InvalidArgumentError,
     KernelError,
+    LayoutAttr,
     NotFoundError,
     OutOfMemoryError,
     Output,
@@ -38,6 +39,7 @@ from .registry import (
     Split,
     Staged,
     TensorMeta,
+    Trait,
     explain,
     get_op,
     infer_shape,
@@ -57,6 +59,7 @@ from .registry import (
     vjp,
 )
 from .registry.internal import opt_in_backends as _opt_in_backends
+from .registry.internal import seal_builtins as _seal_builtins
 from .tracing import trace
 
 __version__ = "0.1.0"
@@ -80,6 +83,7 @@ __all__ = [
     "IntListAttr",
     "InvalidArgumentError",
     "KernelError",
+    "LayoutAttr",
     "Model",
     "NotFoundError",
     "NpuOpRunner",
@@ -92,6 +96,7 @@ __all__ = [
     "Staged",
     "Tensor",
     "TensorMeta",
+    "Trait",
     "capture",
     "explain",
     "get_num_threads",
@@ -118,8 +123,9 @@ __all__ = [
     "vjp",
 ]
 
-register_backend(_CpuBackend())
-register_backend(_CudaBackend())
-register_backend(_NpuBackend())
+for _backend in (_CpuBackend(), _CudaBackend(), _NpuBackend()):
+    _backend.builtin = True
+    register_backend(_backend)
 _opt_in_backends.update({backend.name: backend for backend in _OPT_IN_BACKENDS})
 _register_composites()
+_seal_builtins()

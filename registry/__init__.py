@@ -15,6 +15,7 @@ from .attrs import (
     FloatAttr,
     IntAttr,
     IntListAttr,
+    LayoutAttr,
 )
 from .backends import (
     Backend,
@@ -80,7 +81,7 @@ from .ops import get_op, list_ops, register_op
 from .plan import Context, Staged, StagedCall
 from .preview import check_call, explain, infer_shape
 from .pullback import vjp
-from .schema import Gradient, Input, OpDef, Output
+from .schema import Gradient, Input, OpDef, Output, Trait
 from .sizes import always_equal, is_symbolic, size_hint
 from .split import Split
 from .state import delay_fork, forget_plans
@@ -121,6 +122,7 @@ __all__ = [
     "InvalidArgumentError",
     "Kernel",
     "KernelError",
+    "LayoutAttr",
     "NotFoundError",
     "OpDef",
     "OutOfMemoryError",
@@ -133,6 +135,7 @@ __all__ = [
     "Staged",
     "StagedCall",
     "TensorMeta",
+    "Trait",
     "always_equal",
     "as_dtype",
     "available_cores",

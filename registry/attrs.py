@@ -165,6 +165,20 @@ class ChoiceAttr(Attr):
         return self._by_lowercase.get(value.lower()) if isinstance(value, str) else None
 
 
+class LayoutAttr(ChoiceAttr):
+    """NCHW or NHWC: whether the channels of the first input and output are axis 1 or the last."""
+
+    def __init__(
+        self,
+        name: str,
+        doc: str = "Whether the channels are axis 1 or the last axis.",
+        *,
+        default: str = "NCHW",
+        **common: Any,
+    ) -> None:
+        super().__init__(name, doc, choices=["NCHW", "NHWC"], default=default, **common)
+
+
 class AxisAttr(IntAttr):
     """An axis of the input `of`. It may count from the end; kernels get it non-negative."""
 

@@ -43,6 +43,8 @@ class Backend(ABC):
 
     name: str
     aliases: Sequence[str] = ()
+    builtin: bool = False
+    """Whether it comes with placeops and has kernels of its own. A subclass's instance does not."""
     layout_of: Callable[[Array], tuple[Shape, DType, int, bool]] | None = None
     """Optional, for cheaper calls: an array's shape, dtype, device index, and whether it is
     contiguous. A back end that has it must own its arrays by their type alone."""

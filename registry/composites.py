@@ -19,6 +19,7 @@ class Composite:
     function: Callable[..., Any] | str
     declared: tuple[Need, ...] = ()
     widen: bool = field(default=True, kw_only=True)
+    builtin: bool = field(default=False, kw_only=True)
 
     traced: ClassVar[type["Composite"]]
     """The subclass for a traced composite. `placeops.program` sets it."""

@@ -12,7 +12,7 @@ from .dtypes import ANY, COMPLEX_DTYPES, FLOAT32, FLOAT_DTYPES, is_inexact
 from .errors import listed, require
 from .inference import infer_outputs
 from .meta import TensorMeta, require_shape
-from .schema import Gradient, Input, OpDef, Output, Slot
+from .schema import Gradient, Input, OpDef, Output, Slot, Trait
 from .split import derive_grad_split
 
 _INEXACT = FLOAT_DTYPES + COMPLEX_DTYPES
@@ -121,6 +121,8 @@ def derive_grad_op(forward: OpDef, gradient: Gradient) -> OpDef:
         forward=forward,
         cases=(*inherited, *gradient.cases),
         accuracy=gradient.accuracy,
+        traits=forward.traits & Trait.PURE,
+        builtin=forward.builtin,
         # Rules came with the second set of ops.
         opset=forward.opset and max(forward.opset, 2 if gradient.rule else 1),
         later_dtypes=forward.later_dtypes,

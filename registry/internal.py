@@ -39,7 +39,7 @@ from .inference import (
 from .memory_order import axis_order, in_order, is_elementwise
 from .meta import SymbolicSize
 from .observers import CallStack, Observer, observe, watching
-from .ops import find_op, grad_op_of, shortest_name
+from .ops import find_op, grad_op_of, seal_builtins, shortest_name
 from .plan import Plan
 from .pullback import Pullback
 from .schema import NAMESPACE
@@ -115,6 +115,7 @@ __all__ = [
     "preparation",
     "printing_symbols",
     "recorder_of",
+    "seal_builtins",
     "select",
     "set_up",
     "shortest_name",

@@ -10,6 +10,7 @@ from .backends import Backend
 from .errors import InvalidArgumentError
 from .inference import Inferred, infer
 from .meta import Array, Shape, TensorMeta
+from .schema import Trait
 from .split import label_axes
 
 
@@ -28,10 +29,13 @@ def _is_aligned(call: Inferred) -> bool:
 
 
 def is_elementwise(call: Inferred) -> bool:
+    """Is it declared so? If not, as for a grad op that may have to sum, its split rule tells."""
     op, out = call.op, next(filter(None, call.outputs), None)
-    if not (op.split and out and out.ndim > 1) or op.returns_view or op.shape_only:
+    if not (out and out.ndim > 1) or op.returns_view or op.shape_only:
         return False
-    if any(meta and meta.ndim > out.ndim for meta in call.inputs):
+    if Trait.ELEMENTWISE in op.traits:
+        return True
+    if not op.split or any(meta and meta.ndim > out.ndim for meta in call.inputs):
         return False
     # With sizes of 1, even matmul can look elementwise. So it must also do so with none.
     full = tuple(x and TensorMeta(range(2, 2 + out.ndim), x.dtype) for x in call.inputs)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from .attrs import Attr, DTypeAttr
+from .attrs import Attr, AxesAttr, AxisAttr, DTypeAttr
 from .backends import load_plugins
 from .cases import CASE_KINDS, Accuracy, Case
 from .composites import Composite, composites
@@ -16,7 +16,7 @@ from .dtypes import FLOAT_DTYPES, as_dtype
 from .errors import InvalidArgumentError, NotFoundError, brief, listed, require, unknown_name
 from .grad_ops import apply_rule, derive_grad_op, wired
 from .inference import name_in_errors
-from .schema import NAMESPACE, Gradient, Input, OpDef, Output
+from .schema import NAMESPACE, Gradient, Input, OpDef, Output, Trait
 from .split import Split
 from .state import lock, plan_cache
 from .variadic import with_lengths
@@ -24,6 +24,17 @@ from .variadic import with_lengths
 RESERVED_WORDS = ("place", "places", "outputs", "variant", "fallback", "stream", "into", "ctx")
 
 _ops: dict[str, OpDef] = {}
+_is_sealed = False
+
+
+def seal_builtins() -> None:
+    """Ends `import placeops`. The ops and composites registered so far are the built-in ones."""
+    global _is_sealed
+    _is_sealed = True
+
+
+def defining_builtins() -> bool:
+    return not _is_sealed
 
 
 def register_op(
@@ -35,6 +46,7 @@ def register_op(
     infer_shape: Callable[..., Any],
     attrs: Sequence[Attr] = (),
     key: str | None = None,
+    traits: Trait = Trait.NONE,
     split: Callable[..., Split] | None = None,
     gradient: Gradient | None = None,
     cases: Sequence[Case] = (),
@@ -59,7 +71,7 @@ def register_op(
     memory, unless the op `returns_view`. `fuzz(rng)` gives the arguments of a random case; without
     it, the checker resizes the op's own cases. `split` takes the arguments of `infer_shape`, and
     returns a `Split` that says along which axes the op can run in pieces; without it, the op
-    cannot.
+    cannot. `traits` tells the passes what they may assume; see `Trait`.
 
     `composite(*inputs, **attrs)` computes the op from others, on Tensors; see `register_composite`.
     With `stop_gradient`, derivatives take the outputs for constants. `also_needs(**attrs)` names
@@ -85,6 +97,7 @@ def register_op(
         isinstance(gradient, Gradient | None) and isinstance(accuracy, Accuracy | None),
         f"{name}: gradient must be a Gradient, and accuracy an Accuracy.",
     )
+    require(isinstance(traits, Trait), f"{name}: traits must be Traits, joined with |.")
     require(outputs, f"{name}: an op needs at least one output.")
     require(inputs or key, f"{name}: an op with no input needs a DTypeAttr, named by key=.")
     require(composite is None or callable(composite), f"{name}: composite must be a function.")
@@ -106,6 +119,8 @@ def register_op(
         accuracy=accuracy or Accuracy(),
         stop_gradient=stop_gradient,
         also_needs=also_needs,
+        traits=traits,
+        builtin=defining_builtins(),
         opset=opset,
         later_dtypes=later_dtypes or {},
     )
@@ -143,7 +158,7 @@ def _add_to_table(family: Sequence[OpDef]) -> None:
 
 
 def _add_composite(op: OpDef, function: Callable[..., Any], widen: bool) -> None:
-    traced = Composite.traced(op, function, widen=widen)
+    traced = Composite.traced(op, function, widen=widen, builtin=op.builtin)
     composites.update({(op.full_name, dtype): traced for dtype in op.dtypes})
 
 
@@ -202,6 +217,11 @@ def _check_schema(op: OpDef) -> None:
     require(
         op.key in required,
         f"key {op.key!r} must be a required input or a DTypeAttr: {listed(required)}.",
+    )
+    require(
+        not op.traits & (Trait.REDUCTION | Trait.ALONG_AXES)
+        or sum(isinstance(attr, AxisAttr | AxesAttr) for attr in op.attrs) == 1,
+        "an op with the trait REDUCTION or ALONG_AXES needs one AxisAttr or AxesAttr.",
     )
     for slot in (*op.inputs, *op.outputs):
         taken = [name for name in names if name.rstrip(string.digits) == slot.name != name]

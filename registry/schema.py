@@ -1,6 +1,7 @@
 """What an op is: inputs, attributes, outputs, InferShape and gradient wiring."""
 
 import contextlib
+import enum
 import functools
 import pkgutil
 from collections import namedtuple
@@ -16,6 +17,22 @@ from .errors import require
 from .meta import Array
 
 NAMESPACE = "placeops::"
+
+
+class Trait(enum.Flag):
+    """What an op declares about its meaning. The passes rely on it, and do not check it."""
+
+    NONE = 0
+    PURE = enum.auto()
+    """Its results depend only on its inputs and attributes, so calls may be merged or moved."""
+    ELEMENTWISE = enum.auto()
+    """Each element of a result depends only on that element of each input, after broadcasting."""
+    VIEW = enum.auto()
+    """Its result is an index map of its first input. It may still copy: see `returns_view`."""
+    REDUCTION = enum.auto()
+    """It reduces its input along the axes that its AxisAttr or AxesAttr names, or all for None."""
+    ALONG_AXES = enum.auto()
+    """It treats all axes alike, except those that its AxisAttr or AxesAttr names."""
 
 
 @dataclass(frozen=True)
@@ -126,6 +143,9 @@ class OpDef:
     accuracy: Accuracy = field(default_factory=Accuracy)
     stop_gradient: bool = False
     also_needs: Callable[..., Sequence[str]] | None = None
+    traits: Trait = Trait.NONE
+    builtin: bool = False
+    """Whether it comes with placeops."""
     opset: int | None = None
     later_dtypes: Mapping[str, int] = field(default_factory=dict)
     generic: "OpDef | None" = None

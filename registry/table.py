@@ -17,7 +17,7 @@ from .backends import (
 from .composites import Composite, Need, composite_of, composites
 from .errors import BackendUnavailableError, brief, listed, reason_of, require
 from .meta import is_integer
-from .ops import dtype_names, get_op, list_ops
+from .ops import defining_builtins, dtype_names, get_op, list_ops
 from .schema import NAMESPACE, OpDef
 from .state import lock, plan_cache
 
@@ -40,6 +40,8 @@ class Kernel:
     strided: bool = field(default=False, repr=False)
     rounds_intermediates: bool = field(default=False, repr=False)
     deterministic: bool = field(default=True, repr=False)
+    builtin: bool = field(default=False, repr=False)
+    """Whether it comes with placeops, from a back end's `register_kernels` or as a composite."""
 
     def __str__(self) -> str:
         return f"kernel {self.name!r} for {self.dtype} on {self.device}"
@@ -59,6 +61,8 @@ class Kernel:
 
 _table: dict[tuple[str, str, str], tuple[Kernel, ...]] = {}
 _setup_errors: dict[str, str | None] = {}
+_setting_up: set[str] = set()
+"""The devices whose `register_kernels` is running, in the thread that holds the lock."""
 _consulted: set[str] = set()
 """The columns that were ever read. No plan depends on another, so filling it drops none."""
 
@@ -88,21 +92,23 @@ def register_kernel(
     `deterministic`, as with atomic adds, need not give the same bits twice.
     """
     definition = get_op(op)
-    key, device = definition.full_name, get_backend(device).name
+    backend = get_backend(device)
+    key, device = definition.full_name, backend.name
     op, names = definition.name, _kernel_dtypes(definition, dtypes)
     require(
         isinstance(name, str) and name, f"{op}: a kernel's name is a string, got {brief(name)}."
     )
     require(is_integer(priority), f"{op}: priority must be an integer, got {brief(priority)}.")
     require(supports is None or callable(supports), f"{op}: supports must be a function.")
-    traits = strided, rounds_intermediates, deterministic
 
     def register(function: Function) -> Function:
         _require_function(op, function)
         with lock:
             column, changes = _column(device), {}
+            builtin = backend.builtin and device in _setting_up
+            flags = strided, rounds_intermediates, deterministic, builtin
             for dtype in names:
-                kernel = Kernel(op, device, dtype, name, priority, function, supports, *traits)
+                kernel = Kernel(op, device, dtype, name, priority, function, supports, *flags)
                 present = _table.get((key, column, dtype), ())
                 others = [each for each in present if each.name != name]
                 require(
@@ -148,7 +154,7 @@ def register_composite(
     def register(function: Function) -> Function:
         _require_function(op, function)
         kind = Composite.traced if needs is None else Composite
-        composite = kind(definition, function, pairs, widen=widen)
+        composite = kind(definition, function, pairs, widen=widen, builtin=defining_builtins())
         with lock:
             for dtype in names:
                 require(
@@ -184,6 +190,7 @@ def set_up(device: str) -> None:
         if device not in _setup_errors:
             _setup_errors[device] = None
             try:
+                _setting_up.add(device)
                 get_backend(device).register_kernels()
             except BaseException as error:
                 for key in [key for key in _table if key[1] == device]:
@@ -192,6 +199,8 @@ def set_up(device: str) -> None:
                     del _setup_errors[device]
                     raise
                 _setup_errors[device] = reason_of(error)
+            finally:
+                _setting_up.discard(device)
         if _setup_errors[device] is not None:
             raise BackendUnavailableError(
                 f"place {device!r} is not usable.\n"
@@ -240,7 +249,10 @@ def composite_kernel(op: OpDef, device: str, dtype: str) -> Kernel | None:
     composite = composite_of(op, dtype)
     if composite is None or any(x.name == "composite" for x in own_kernels(op, device, dtype)):
         return None
-    return Kernel(op.name, device, dtype, "composite", _COMPOSITE_PRIORITY, composite.kernel())
+    function, builtin = composite.kernel(), composite.builtin
+    return Kernel(
+        op.name, device, dtype, "composite", _COMPOSITE_PRIORITY, function, builtin=builtin
+    )
 
 
 def unmet(needs: Iterable[Need], device: str, within: tuple[Need, ...] = ()) -> list[Need]:

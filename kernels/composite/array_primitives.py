@@ -34,6 +34,8 @@ def run_primitive(name: str, out: TensorMeta, *inputs: Any, **attrs: Any) -> Arr
     """Runs a primitive. The result is a new, contiguous array, except that reshape gives a view."""
     if name == "reshape":
         return inputs[0].reshape(out.shape)
+    if name == "expand":
+        return np.broadcast_to(inputs[0], out.shape).copy()
     if name not in _MOVING:
         require_room_to_widen(*inputs, out)
         inputs = tuple(x.astype(compute_dtype(x.dtype), copy=False) for x in inputs)

@@ -47,6 +47,24 @@ def _eigvalsh(ctx: Context, x: TensorMeta, *, uplo: str, is_test: bool) -> Calla
     return run
 
 
+@Staged
+def _expand(ctx: Context, x: TensorMeta, **_: Any) -> Callable[..., Any]:
+    """No instruction only broadcasts, so this selects x by a mask with the sizes that x lacks."""
+    device, shape = current_device(), ctx.outputs.shape
+    pairs = zip((1,) * (len(shape) - x.ndim) + x.shape, shape, strict=True)
+    meta = TensorMeta([size if own == 1 else 1 for own, size in pairs], "bool")
+    fill = instruction("Fills", device, [meta], [meta], attrs={"value": 1})
+    select = _stage("SelectV2", ctx, meta, x, x)
+
+    def run(x: NpuTensor) -> Any:
+        device.require_usable()
+        mask = device.empty(meta)
+        fill(device, mask, mask)
+        return select(mask, x, x)
+
+    return run
+
+
 def _reshape(ctx: Context, x: NpuTensor, **_: Any) -> NpuTensor:
     return NpuTensor(x.device, x.block, ctx.outputs)
 
@@ -58,6 +76,7 @@ def _can_cast(x: TensorMeta, *, dtype: str) -> bool:
 
 def register_primitives(device: str) -> None:
     register_kernel("placeops::reshape", device=device, dtypes=DTYPES)(_reshape)
+    register_kernel("placeops::expand", device=device, dtypes=DTYPES)(_expand)
     register_kernel("placeops::eigvalsh", device=device, dtypes=["float32"])(_eigvalsh)
     for name, op in INSTRUCTIONS.items():
         if op != "eigvalsh":

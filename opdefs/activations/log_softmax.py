@@ -14,6 +14,7 @@ from placeops.registry import (
     Gradient,
     Input,
     Output,
+    Trait,
     register_op,
 )
 
@@ -51,6 +52,7 @@ def _rule(x: Tensor, out_grad: Tensor, axis: int) -> Tensor:
 
 register_op(
     "log_softmax",
+    traits=Trait.PURE | Trait.ALONG_AXES,
     opset=2,
     doc="out = x - log(sum(exp(x))) along an axis.",
     inputs=[Input("x", "Rank 1 or more; -inf masks an element out.")],

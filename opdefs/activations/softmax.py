@@ -16,6 +16,7 @@ from placeops.registry import (
     Output,
     Split,
     TensorMeta,
+    Trait,
     register_op,
 )
 
@@ -110,6 +111,7 @@ def _fuzz(rng: Any) -> dict[str, Any]:
 
 register_op(
     "softmax",
+    traits=Trait.PURE | Trait.ALONG_AXES,
     opset=1,
     doc="out = exp(x) / sum(exp(x)) along an axis.",
     inputs=[Input("x", "Rank 1 or more; -inf masks an element out.", aliases=["X"])],

@@ -17,6 +17,7 @@ from placeops.registry import (
     Input,
     Output,
     Split,
+    Trait,
     register_op,
 )
 
@@ -76,6 +77,7 @@ def register_activation(
     register_op(
         name,
         doc=doc,
+        traits=Trait.PURE | Trait.ELEMENTWISE,
         opset=1,
         inputs=[Input("x", "Any shape.", aliases=["X"])],
         attrs=switches,

@@ -13,6 +13,7 @@ from placeops.registry import (
     ChoiceAttr,
     IntListAttr,
     InvalidArgumentError,
+    LayoutAttr,
     OpDef,
     Shape,
     TensorMeta,
@@ -61,12 +62,7 @@ PADDING_ALGORITHM = ChoiceAttr(
     choices=["EXPLICIT", "SAME", "VALID"],
     default="EXPLICIT",
 )
-DATA_FORMAT = ChoiceAttr(
-    "data_format",
-    "Whether the channels are axis 1 or the last axis.",
-    choices=["NCHW", "NHWC"],
-    default="NCHW",
-)
+DATA_FORMAT = LayoutAttr("data_format")
 
 
 class Window(NamedTuple):

@@ -9,7 +9,7 @@ zero cotangent would make NaN of an infinity in a second derivative.
 import math
 
 from placeops.program import Tensor
-from placeops.registry import FloatAttr, Input, Shape, TensorMeta, require
+from placeops.registry import FloatAttr, Input, Shape, TensorMeta, Trait, require
 
 from ..casekit import elementwise, invalid, normal
 from ..common.activation import ACCURACY, GRAD_ACCURACY, SATURATED
@@ -125,6 +125,7 @@ NAMES = (
         lambda x, alpha: _leaky(x, alpha),
         lambda x, alpha, out_grad: (_leaky_rule(x, out_grad, alpha), out_grad * x.minimum(0)),
         **elementwise("x", Input("alpha", "The slopes below 0; [C, 1, 1] for NCHW channels.")),
+        traits=Trait.ELEMENTWISE,
     ),
     unary(
         "elu", "x above 0, and alpha * (exp(x) - 1) elsewhere.",

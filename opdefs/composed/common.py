@@ -12,6 +12,7 @@ from placeops.registry import (
     Input,
     Output,
     Shape,
+    Trait,
     is_integer,
     register_composite,
     register_op,
@@ -27,6 +28,7 @@ def moved(name: str, doc: str, composite: Callable[..., Any], **fields: Any) -> 
         "inputs": [Input("x", "Any shape.")],
         "outputs": [Output("out", "Like x.")],
     }
+    fields["traits"] = Trait.PURE | fields.get("traits", Trait.NONE)
     op = register_op(name, doc=doc, opset=2, **defaults | fields)
     register_composite(op, widen=False)(composite)
     return name
@@ -51,6 +53,7 @@ def composed(
         "dtypes": FLOAT_DTYPES,
         "gradient": rule and Gradient(rule=rule, widen=widen),
     }
+    fields["traits"] = Trait.PURE | fields.get("traits", Trait.NONE)
     op = register_op(name, doc=doc, opset=2, **defaults | fields)
     register_composite(op, widen=widen)(lambda ctx, *inputs, **attrs: composite(*inputs, **attrs))
     return name
@@ -79,7 +82,7 @@ UNARY_CASES = [
     hard("extremes", x=EXTREMES).only(*FLOAT_DTYPES),
     empty("no_elements", x=normal(2, 0)),
 ]
-UNARY: dict[str, Any] = elementwise("x") | {"cases": UNARY_CASES}
+UNARY: dict[str, Any] = elementwise("x") | {"cases": UNARY_CASES, "traits": Trait.ELEMENTWISE}
 
 
 def unary(name: str, doc: str, *formulas: Any, other: Any = None, **fields: Any) -> str:

@@ -20,6 +20,7 @@ from placeops.registry import (
     Shape,
     Split,
     TensorMeta,
+    Trait,
     is_inexact,
     require,
 )
@@ -185,6 +186,7 @@ def _reduction(name: str, doc: str, *formulas: Any, **fields: Any) -> str:
         "outputs": [REDUCED],
         "infer_shape": lambda x, axis, keepdim: infer_shape(x, axes=axis, keep_dims=keepdim),
         "split": _split,
+        "traits": Trait.REDUCTION | Trait.ALONG_AXES,
         "cases": _CASES,
     }
     return composed(name, doc, *formulas, **defaults | fields)
@@ -257,7 +259,7 @@ NAMES = (
             BoolAttr("exclusive", "Leave each element out of its own sum.", default=False),
             BoolAttr("reverse", "Sum from the end.", default=False),
         ],
-        dtypes=NUMBERS, infer_shape=lambda x, **_: x.shape, split=_split_cumsum,
+        dtypes=NUMBERS, infer_shape=lambda x, **_: x.shape, split=_split_cumsum, traits=Trait.ALONG_AXES,
         accuracy=Accuracy(lambda call: {"out": _cumsum_scale(call, call.x, reverse=call.reverse)}),
         cases=[
             ordinary("last_axis", x=uniform(4, 8, high=9)),

@@ -16,6 +16,7 @@ from placeops.registry import (
     Shape,
     Split,
     TensorMeta,
+    Trait,
     is_integer,
     product,
     require,
@@ -70,20 +71,12 @@ def _view(name: str, doc: str, **fields: Any) -> str:
         lambda ctx, x, **_: ctx.run_op("placeops::reshape", x, shape=ctx.outputs.shape),
         outputs=[Output("out", "The elements of x, in the same order.")],
         dtypes=EVERY_DTYPE,
+        traits=Trait.VIEW,
         returns_view=True,
         accuracy=EXACT,
         gradient=moving(lambda out_grad: out_grad),
         **fields,
     )
-
-
-def _infer_expand(x: TensorMeta, *, shape: Shape) -> Shape:
-    new = len(shape) - x.ndim
-    problem = f"x {x.shape} does not expand to {shape}."
-    require(new >= 0 and -1 not in shape[:new], problem)
-    pairs = list(zip(x.shape, shape[new:], strict=True))
-    require(all(size == -1 or own in (1, size, UNKNOWN) for own, size in pairs), problem)
-    return (*shape[:new], *(own if size == -1 else size for own, size in pairs))
 
 
 def _aligned(shape: Shape, repeat_times: Shape) -> list[tuple[int, int]]:
@@ -154,18 +147,6 @@ NAMES = (
         attrs=[_NewAxes("axis", "Each counts in the shape that it makes.")],
         infer_shape=_infer_unsqueeze,
         cases=[ordinary("ends", x=normal(4, 8), axis=(0, -1)), invalid("axis", "cannot be inserted", x=normal(2), axis=2)],
-    ),
-    moved(
-        "expand", "A copy of x, broadcast to a shape.",
-        lambda ctx, x, shape: x.broadcast_to(ctx.outputs.shape),
-        attrs=[IntListAttr("shape", "-1 keeps a size of x.", minimum=-1)],
-        outputs=[Output("out", "Of that shape.")],
-        dtypes=ORDERED, infer_shape=_infer_expand, accuracy=EXACT, gradient=moving(lambda out_grad: out_grad),
-        cases=[
-            ordinary("new_and_old_axes", x=normal(4, 1), shape=(2, -1, 8)),
-            empty("no_elements", x=normal(2, 1), shape=(2, 0)),
-            invalid("size", "does not expand", x=normal(2), shape=(3,)),
-        ],
     ),
     composed(
         "tile", "x repeated along each axis, as by numpy.tile.",

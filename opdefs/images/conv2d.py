@@ -17,6 +17,7 @@ from placeops.registry import (
     Shape,
     Split,
     TensorMeta,
+    Trait,
     product,
     register_op,
     require,
@@ -145,6 +146,7 @@ def fuzz(rng: Any) -> dict[str, Any]:
 
 register_op(
     "conv2d",
+    traits=Trait.PURE,
     opset=2,
     aliases=["depthwise_conv2d"],
     doc="The cross-correlation of zero-padded images with each filter, summed over its channels.",

@@ -14,6 +14,7 @@ from placeops.registry import (
     Shape,
     Split,
     TensorMeta,
+    Trait,
     register_op,
     run_op,
 )
@@ -82,6 +83,7 @@ def _fuzz(rng: Any) -> dict[str, Any]:
 
 register_op(
     "fused_conv2d_add_act",
+    traits=Trait.PURE,
     opset=2,
     doc="out = activation(conv2d(input, filter) + bias + residual_data), rounded once.",
     inputs=[

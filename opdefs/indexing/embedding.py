@@ -13,6 +13,7 @@ from placeops.registry import (
     Shape,
     Split,
     TensorMeta,
+    Trait,
     fixed_dtype,
     register_op,
     require,
@@ -57,6 +58,7 @@ def _fuzz(rng: Any) -> dict[str, Any]:
 
 register_op(
     "embedding",
+    traits=Trait.PURE,
     opset=1,
     doc="out = weight[x]. An id out of range is an error, so a device may wait.",
     inputs=[

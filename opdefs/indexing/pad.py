@@ -22,6 +22,7 @@ from placeops.registry import (
     Shape,
     Split,
     TensorMeta,
+    Trait,
     register_op,
     require,
 )
@@ -107,6 +108,7 @@ _CASES = [
 
 register_op(
     "pad",
+    traits=Trait.PURE,
     opset=2,
     doc="A copy of x, extended at both ends of each axis.",
     inputs=[Input("x", "Any shape.")],

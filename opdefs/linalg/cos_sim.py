@@ -17,6 +17,7 @@ from placeops.registry import (
     Shape,
     Split,
     TensorMeta,
+    Trait,
     register_op,
     require,
     require_rank,
@@ -148,6 +149,7 @@ def _fuzz(rng: Any) -> dict[str, Any]:
 
 register_op(
     "cos_sim",
+    traits=Trait.PURE,
     opset=1,
     doc="out = x·y / (‖x‖ ‖y‖) for each row, where a row is all axes but the first.",
     inputs=[

@@ -15,6 +15,7 @@ from placeops.registry import (
     Shape,
     Split,
     TensorMeta,
+    Trait,
     register_op,
     require,
 )
@@ -64,6 +65,7 @@ _CASES = [
 
 register_op(
     "fused_gemm_epilogue",
+    traits=Trait.PURE,
     opset=2,
     doc="out = activation(x y + bias + residual), rounded once.",
     inputs=[

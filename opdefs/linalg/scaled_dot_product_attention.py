@@ -22,6 +22,7 @@ from placeops.registry import (
     Shape,
     Split,
     TensorMeta,
+    Trait,
     register_op,
     require,
     require_shape,
@@ -246,6 +247,7 @@ _CASES = [
 
 register_op(
     "scaled_dot_product_attention",
+    traits=Trait.PURE,
     opset=2,
     doc="out = softmax(query key^T * scale + attn_mask) value, for each head. "
     "A query that sees no key gives zeros.",

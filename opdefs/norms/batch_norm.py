@@ -13,14 +13,15 @@ from placeops.registry import (
     Accuracy,
     Array,
     BoolAttr,
-    ChoiceAttr,
     FloatAttr,
     Gradient,
     Input,
+    LayoutAttr,
     Output,
     Shape,
     Split,
     TensorMeta,
+    Trait,
     register_op,
 )
 
@@ -197,6 +198,7 @@ _CASES = [
 
 register_op(
     "batch_norm",
+    traits=Trait.PURE,
     opset=2,
     doc="out = (x - mean) / sqrt(variance + epsilon) * scale + bias, for each channel. Training "
     "takes the batch's mean and variance, and also gives the statistics, which are otherwise None.",
@@ -211,11 +213,8 @@ register_op(
         BoolAttr("is_test", "Inference: use the given mean and variance.", default=False),
         FloatAttr("momentum", "The old statistics' share.", default=0.9, minimum=0, maximum=1),
         EPSILON,
-        ChoiceAttr(
+        LayoutAttr(
             "data_format",
-            "Whether the channels are axis 1 or the last axis.",
-            default="NCHW",
-            choices=["NCHW", "NHWC"],
             synonyms=dict.fromkeys(["NC", "NCL", "NCDHW"], "NCHW")
             | dict.fromkeys(["NLC", "NDHWC"], "NHWC"),
             aliases=["data_layout"],

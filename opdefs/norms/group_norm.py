@@ -13,14 +13,15 @@ from placeops.registry import (
     WIDENED,
     Accuracy,
     Array,
-    ChoiceAttr,
     Gradient,
     Input,
     IntAttr,
+    LayoutAttr,
     Output,
     Shape,
     Split,
     TensorMeta,
+    Trait,
     register_op,
     require,
     require_rank,
@@ -240,11 +241,8 @@ INPUTS = [
 ATTRS = [
     IntAttr("groups", "Divides C; a group is C/groups neighbouring channels.", minimum=1),
     EPSILON,
-    ChoiceAttr(
+    LayoutAttr(
         "data_layout",
-        "Whether the channels are axis 1 or the last axis.",
-        default="NCHW",
-        choices=["NCHW", "NHWC"],
         synonyms={"NCL": "NCHW", "NCDHW": "NCHW", "NLC": "NHWC", "NDHWC": "NHWC"},
         aliases=["data_format"],
     ),
@@ -252,6 +250,7 @@ ATTRS = [
 
 register_op(
     "group_norm",
+    traits=Trait.PURE,
     opset=1,
     doc="y = (x - mean) / sqrt(variance + epsilon) * scale + bias, over groups of channels.",
     inputs=INPUTS,

@@ -13,6 +13,7 @@ from placeops.registry import (
     Gradient,
     Output,
     Split,
+    Trait,
     float_info,
     register_op,
     run_op,
@@ -81,6 +82,7 @@ _CASES = [
 
 register_op(
     "group_norm_silu",
+    traits=Trait.PURE,
     opset=2,
     doc="y = silu(group_norm(x)).",
     inputs=group_norm.INPUTS,

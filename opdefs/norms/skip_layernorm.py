@@ -15,6 +15,7 @@ from placeops.registry import (
     Output,
     Shape,
     TensorMeta,
+    Trait,
     register_op,
     require_shape,
     run_op,
@@ -113,6 +114,7 @@ _CASES = [
 
 register_op(
     "skip_layernorm",
+    traits=Trait.PURE,
     opset=2,
     doc="sum = x + y, and out = layer_norm(sum). With 16-bit input, the sum is normalized before "
     "it is rounded.",

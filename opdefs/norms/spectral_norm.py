@@ -17,6 +17,7 @@ from placeops.registry import (
     Output,
     Shape,
     TensorMeta,
+    Trait,
     product,
     register_op,
     require,
@@ -150,6 +151,7 @@ def _fuzz(rng: Any) -> dict[str, Any]:
 
 register_op(
     "spectral_norm",
+    traits=Trait.PURE,
     opset=1,
     doc="out = weight / sigma, where sigma = uᵀWv after power iteration from u and v.",
     inputs=[

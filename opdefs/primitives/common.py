@@ -15,6 +15,7 @@ from placeops.registry import (
     Gradient,
     Input,
     Output,
+    Trait,
     register_op,
     require_host_memory,
 )
@@ -57,4 +58,5 @@ def primitive(
         "opset": 1 if first else 2,
         "later_dtypes": {each: 2 for each in dtypes if each not in first},
     }
+    fields["traits"] = Trait.PURE | fields.get("traits", Trait.NONE)
     return register_op(name, doc=doc, dtypes=dtypes, **sets, **defaults | fields).name

@@ -23,6 +23,7 @@ from placeops.registry import (
     Gradient,
     Input,
     Output,
+    Trait,
     fixed_dtype,
     float_info,
     register_composite,
@@ -109,7 +110,12 @@ _WHERE_CASES = [
 
 def _register(name: str, doc: str, rule: Any, inputs: list[str | Input], **changes: Any) -> str:
     gradient = Gradient(rule=rule) if callable(rule) else rule
-    fields: dict[str, Any] = {"dtypes": FLOAT_DTYPES, "accuracy": _RELATIVE, "gradient": gradient}
+    fields: dict[str, Any] = {
+        "dtypes": FLOAT_DTYPES,
+        "accuracy": _RELATIVE,
+        "gradient": gradient,
+        "traits": Trait.ELEMENTWISE,
+    }
     return primitive(name, doc, **elementwise(*inputs) | fields | changes)
 
 

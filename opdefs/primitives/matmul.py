@@ -16,6 +16,7 @@ from placeops.registry import (
     Shape,
     Split,
     TensorMeta,
+    Trait,
     broadcast_shapes,
     compute_dtype,
     register_op,
@@ -105,6 +106,7 @@ NAMES = (
         split=split,
         accuracy=Accuracy(_error_scale),
         gradient=Gradient(rule=_gradient, widen=False),
+        traits=Trait.PURE,
         opset=1,
         cases=[
             ordinary("matrices", x=normal(16, 32), y=normal(32, 16)),

@@ -20,6 +20,7 @@ from placeops.registry import (
     Output,
     Shape,
     TensorMeta,
+    Trait,
     is_inexact,
     product,
     register_composite,
@@ -72,6 +73,26 @@ def _infer_transpose(x: TensorMeta, *, perm: Shape) -> Shape:
     return tuple(x.shape[axis] for axis in perm)
 
 
+def _infer_expand(x: TensorMeta, *, shape: Shape) -> Shape:
+    new = len(shape) - x.ndim
+    problem = f"x {x.shape} does not expand to {shape}."
+    require(new >= 0 and -1 not in shape[:new], problem)
+    pairs = list(zip(x.shape, shape[new:], strict=True))
+    require(all(size == -1 or own in (1, size, UNKNOWN) for own, size in pairs), problem)
+    return (*shape[:new], *(own if size == -1 else size for own, size in pairs))
+
+
+def _expand_by_arithmetic(x: Tensor, *, shape: Shape) -> Tensor:
+    """expand without a kernel: an exact operation whose other operand has the sizes that x lacks."""
+    shape = _infer_expand(x.meta, shape=shape)
+    own = (1,) * (len(shape) - x.ndim) + x.shape
+    lacking = tuple(size if mine == 1 else 1 for mine, size in zip(own, shape, strict=True))
+    if x.dtype == bool:  # which a device may have only in `where`
+        return x.constant(np.ones((), np.float32)).full(1, lacking).where(x, 0) == 1
+    # A complex product would make NaN of 0 * inf, and a sum would lose -0.0.
+    return x - x.full(0, lacking) if x.dtype.kind == "c" else x * x.full(1, lacking)
+
+
 _ROUNDING = [1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-8, 65520, 1e-7, -0.0, math.inf, math.nan]
 # Rounding by adding to the bits would carry the first two into the sign, and cutting them would
 # leave an infinity of the last.
@@ -109,6 +130,7 @@ NAMES = (
         attrs=[DTypeAttr("dtype", "The result's dtype; complex if x is.", choices=EVERY_DTYPE)],
         outputs=[Output("out", "In x's shape.", dtype=ANY)],
         infer_shape=_infer_cast,
+        traits=Trait.ELEMENTWISE,
         split=elementwise("x")["split"],
         also_needs=lambda dtype: [] if dtype in INEXACT else [dtype],
         gradient=moving(lambda out_grad: out_grad),
@@ -131,6 +153,7 @@ NAMES = (
         attrs=[IntListAttr("shape", "One size may be -1, to be worked out.", minimum=-1)],
         outputs=[Output("out", "The elements of x, in row-major order.")],
         infer_shape=_infer_reshape,
+        traits=Trait.VIEW,
         returns_view=True,
         gradient=moving(lambda out_grad: out_grad),
         cases=[
@@ -147,6 +170,7 @@ NAMES = (
         attrs=[AxesAttr("perm", "Each axis of x, once.", of="x")],
         outputs=[Output("out", "The sizes of x, in the order of perm.")],
         infer_shape=_infer_transpose,
+        traits=Trait.VIEW,
         gradient=moving(lambda out_grad, perm: out_grad.transpose(np.argsort(perm).tolist())),
         cases=[
             ordinary("matrix", x=normal(16, 32), perm=(1, 0)),
@@ -156,6 +180,29 @@ NAMES = (
             empty("no_elements", x=normal(2, 0), perm=(1, 0)),
             invalid("repeated", "twice", x=normal(2, 3), perm=(1, -1)),
             invalid("short", "each axis", x=normal(2, 3), perm=(0,)),
+        ],
+    ),
+    primitive(
+        "expand",
+        "A copy of x, broadcast to a shape.",
+        attrs=[IntListAttr("shape", "-1 keeps a size of x.", minimum=-1)],
+        outputs=[Output("out", "Of that shape.")],
+        dtypes=EVERY_DTYPE,
+        infer_shape=_infer_expand,
+        traits=Trait.VIEW,
+        accuracy=EXACT,
+        composite=_expand_by_arithmetic,
+        gradient=moving(lambda out_grad: out_grad),
+        cases=[
+            ordinary("new_and_old_axes", x=normal(4, 1), shape=(2, -1, 8)),
+            ordinary("rows", x=normal(32), shape=(4, -1)),
+            ragged("interleaved", x=normal(3, 1, 5, 1), shape=(2, -1, 7, -1, 3)),
+            ragged("scalar", x=normal(), shape=(3, 37)),
+            ragged("same_shape", x=normal(3, 5), shape=(-1, -1)),
+            hard("special_values", x=[[0], [-0.0], [math.inf], [-math.inf], [math.nan]], shape=(-1, 3)).only(*INEXACT),
+            hard("beyond_float64", x=[2**60 + 1, -(2**63)], shape=(3, -1)).only("int64").forward_only(),
+            empty("no_elements", x=normal(2, 1), shape=(2, 0)),
+            invalid("size", "does not expand", x=normal(2), shape=(3,)),
         ],
     ),
 )

@@ -21,6 +21,7 @@ from placeops.registry import (
     Shape,
     Split,
     TensorMeta,
+    Trait,
     fixed_dtype,
     require,
 )
@@ -104,6 +105,7 @@ def _register(
         ],
         outputs=[REDUCED],
         first=FLOAT_DTYPES,
+        traits=Trait.REDUCTION | Trait.ALONG_AXES,
         infer_shape=infer_shape,
         cases=_CASES,
         accuracy=Accuracy(lambda call: {"out": error_scale(call)}, exact_specials=True),
@@ -153,6 +155,7 @@ ARG_REDUCTION: dict[str, Any] = {
         )
     ],
     "dtypes": NUMBERS,
+    "traits": Trait.REDUCTION,
     "infer_shape": _infer_argmax,
     "split": _split_argmax,
     "accuracy": EXACT,

@@ -300,11 +300,9 @@ class Tensor(Symbolic):
         shape = tuple(shape)
         if broadcast_shapes(self.shape, shape) != shape:
             raise InvalidArgumentError(f"{self.shape} does not broadcast to {shape}.")
-        if math.prod(shape) == self.size:
+        if (1,) * (len(shape) - self.ndim) + self.shape == shape:
             return self.reshape(shape)
-        if self.dtype.kind == "c":  # a product would make NaN of 0 * inf, and a sum would lose -0.0
-            return self - self.full(0, shape)
-        return self & self.full(1, shape) if self.dtype == bool else self * self.full(1, shape)
+        return self._call("expand", self, shape=shape)
 
     def take(self, indices: Operand, axis: int) -> "Tensor":
         return self._call("gather", self, indices, axis=axis)

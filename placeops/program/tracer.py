@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from placeops.registry import Array, InvalidArgumentError, TensorMeta, get_op, require
+from placeops.registry import Array, InvalidArgumentError, TensorMeta, Trait, get_op, require
 from placeops.registry.internal import (
     Recorder,
     as_array,
@@ -110,12 +110,12 @@ class Tracer(Recorder):
         """Add a checked call, with the op, attributes and options of `like`."""
         _require_open(self)
         numbers = _numbers(inputs)
-        # A repeated call is made once. A user's op is spared that, since it might be random.
+        # A repeated call is made once, unless the op might be random.
         key = like.op, numbers, repr(like.attrs), *like.options().values()
         position = self._cse_table.get(key, len(self._instructions))
         if position == len(self._instructions):
             self._instructions.append(like._replace(inputs=numbers, outputs=(None,) * len(outputs)))
-            if like.op.opset:
+            if Trait.PURE in like.op.traits:
                 self._cse_table[key] = position
         made = [
             self.new(meta).value if meta and value is None else value

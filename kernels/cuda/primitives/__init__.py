@@ -48,6 +48,12 @@ def _transpose(schedule: Schedule, x: Buffer, *, perm: Shape) -> None:
 
 
 @Scheduled
+def _expand(schedule: Schedule, x: Buffer, *, shape: Shape) -> None:
+    out = schedule.outputs[0]
+    elementwise.strided_copy(schedule, x, out, broadcast_strides(x.shape, out.shape))
+
+
+@Scheduled
 def _gather(schedule: Schedule, x: Buffer, indices: Buffer, *, axis: int) -> None:
     gather.gather(schedule, x, indices, schedule.outputs[0], axis)
 
@@ -92,6 +98,7 @@ KERNELS = SimpleNamespace(
     full_like=_full_like,
     reshape=_reshape,
     transpose=_transpose,
+    expand=_expand,
     gather=_gather,
     scatter_add=_scatter_add,
     slice=_slice,

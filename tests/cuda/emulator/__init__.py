@@ -73,6 +73,7 @@ def package():
 def register():
     class EmulatedCuda(package().CudaBackend):
         name, aliases, cupy = PLACE, (), globals()["cupy"]
+        builtin = True
 
         def owns(self, array):
             return isinstance(array, arrays.DeviceArray)
