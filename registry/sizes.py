@@ -10,6 +10,7 @@ import functools
 import math
 import numbers
 import operator
+import re
 import traceback
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
@@ -54,6 +55,9 @@ class Sizes(dict[str, Any]):
     def __missing__(self, expression: str) -> Any:
         value = self[expression] = eval(_compiled(expression), {"__builtins__": {}}, self)
         return value
+
+    def of(self, size: Any) -> Any:
+        return self[size.text] if type(size) is Size else size
 
     def satisfy(self, guard: Guard) -> bool:
         return bool(_RELATIONS[guard.relation](self[guard.expression], guard.number))
@@ -274,6 +278,9 @@ class Size:
         """Its expression. Sizes with the same one are always equal."""
         self._text = self._text or polynomial.text(self.terms)
         return self._text
+
+    def mentions(self, symbol: str) -> bool:
+        return symbol in re.findall(r"\w+", self.text)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -1,7 +1,7 @@
 """Saved models as Programs.
 
-A reader (`paddle`, `onnx`) turns a file into a `graph.Graph`. A `Model` traces that for each
-signature of its inputs, with shapes worked out on the host by `folding`, and replays it.
+A reader (`paddle`, `onnx`) turns a file into a `graph.Graph`. A `Model` traces that with a symbol
+for each open size, and replays it. `tracer` works out the shapes that the file computes.
 """
 
 import importlib

@@ -15,7 +15,7 @@ from placeops.registry import (
     reason_of,
 )
 
-from .folding import FoldingTracer, NeedsValues
+from .tracer import ModelTracer, NeedsValues
 
 Key: TypeAlias = Hashable
 """The file's name or number for a value."""
@@ -47,16 +47,21 @@ class Graph:
     outputs: Mapping[str, Key]
     weights: Mapping[Key, Array]
     nodes: Sequence[Node]
-    convert: Callable[[FoldingTracer, Node, list[Any]], Sequence[Any]]
+    convert: Callable[[ModelTracer, Node, list[Any]], Sequence[Any]]
     """Traces one node. It takes a Tensor or None for each input, and returns the outputs."""
     size_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """Maps an input to the file's name for each of its sizes, which may be an empty string."""
+    weight_keys: Mapping[str, Key] = field(default_factory=dict)
+    """The key of each weight that a user may read and replace, by its name in the file."""
 
-    def trace(self, tracer: FoldingTracer, inputs: Mapping[str, Tensor]) -> list[Tensor]:
-        values: dict[Key, Any] = {key: tracer.weight(x) for key, x in self.weights.items()}
-        values |= {self.inputs[name][0]: x for name, x in inputs.items()}
+    def trace(self, tracer: ModelTracer, given: Mapping[Key, Tensor]) -> list[Tensor]:
+        """`given` has the inputs, and any tensors that stand in for weights."""
+        values: dict[Key, Any] = {
+            k: tracer.weight(given.get(k, x)) for k, x in self.weights.items()
+        }
+        values |= given
         for node in self.nodes:
-            tracer.source = node
+            tracer.begin(node)
             try:
                 results = self.convert(tracer, node, [_value(values, key) for key in node.inputs])
                 if any(key is not None for key in node.outputs[len(results) :]):

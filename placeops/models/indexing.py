@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from placeops.program import Tensor
-from placeops.registry import require
+from placeops.registry import is_symbolic, require
 
-from .lowering import axis_of, constant, op, positions, tracer_of
+from .lowering import axis_of, constant, iota, op, positions, tracer_of
 
 
 def slices(
@@ -32,11 +32,13 @@ def wrap_negative(indices: Tensor, size: int) -> Tensor:
     tracer = tracer_of(indices)
     if (known := tracer.known(indices)) is None:
         return (indices + size).where(indices < 0, indices)
-    require(
-        ((-size <= known) & (known < size)).all(),
-        f"an index is out of range for an axis of {size}.",
-    )
-    return constant(tracer, known % size, known.dtype) if (known < 0).any() else indices
+    lowest, highest = int(known.min(initial=0)), int(known.max(initial=-1))
+    require(-size <= lowest and highest < size, f"an index is out of range for an axis of {size}.")
+    if lowest == 0:
+        return indices
+    if is_symbolic(size):
+        return (indices + size).where(indices < 0, indices)
+    return constant(tracer, known % size, known.dtype)
 
 
 def flat_index(outer: Tensor, indices: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
@@ -72,9 +74,11 @@ def gather_nd(x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
     )
     batch, end = x.shape[:batch_dims], batch_dims + indices.shape[-1]
     sizes = x.shape[batch_dims:end]
-    rows = positions(math.prod(batch)).reshape(batch + (1,) * (indices.ndim - 1 - batch_dims))
+    rows = iota(tracer_of(x), math.prod(batch)).reshape(
+        batch + (1,) * (indices.ndim - 1 - batch_dims)
+    )
     parts = [wrap_negative(indices[..., k], size) for k, size in enumerate(sizes)]
-    flat = flat_index(constant(tracer_of(x), rows), parts, sizes)
+    flat = flat_index(rows, parts, sizes)
     return x.reshape(math.prod(x.shape[:end]), *x.shape[end:]).take(flat, 0)
 
 

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from placeops.program import Tensor
 from placeops.program.storage import frozen
-from placeops.registry import as_dtype, is_inexact, require, rounded, run_op
+from placeops.registry import as_dtype, is_inexact, is_symbolic, require, rounded, run_op
 from placeops.registry.internal import brief
 
-from .folding import FoldingTracer
+from .tracer import ModelTracer
 
 MAX_TABLE_ELEMENTS = 2**24
 """The most indices or weights that a node may compute on the host in one table."""
@@ -36,18 +36,41 @@ def require_float(x: Tensor) -> None:
 # Values on the host
 
 
-def tracer_of(x: Tensor) -> FoldingTracer:
-    return cast(FoldingTracer, x.recorder)
+def tracer_of(x: Tensor) -> ModelTracer:
+    return cast(ModelTracer, x.recorder)
 
 
-def constant(tracer: FoldingTracer, values: Any, dtype: Any = None) -> Tensor:
+def constant(tracer: ModelTracer, values: Any, dtype: Any = None) -> Tensor:
+    if is_symbolic(values):
+        return _sizes(tracer, values, dtype)
     array = np.asarray(values) if dtype is None else rounded(values, as_dtype(dtype))
     return tracer.lift(frozen(array))
 
 
+def _sizes(tracer: ModelTracer, sizes: Any, dtype: Any) -> Tensor:
+    """A symbolic size, or a shape that has one, as a tensor."""
+    like = constant(tracer, 0, dtype)
+    if not isinstance(sizes, tuple | list):
+        return like.full(sizes, ())
+    return op("concat", [like.full(size, (1,)) for size in sizes])
+
+
+def iota(tracer: ModelTracer, count: int) -> Tensor:
+    """0 to count - 1, in int64."""
+    return range_of(tracer, 0, count, 1, "int64")
+
+
+def range_of(tracer: ModelTracer, start: Any, stop: Any, step: Any, dtype: Any) -> Tensor:
+    if not is_symbolic([start, stop]):
+        return constant(tracer, arange(start, stop, step), dtype)
+    values = op("arange", start=start, end=stop, step=step, dtype=dtype)
+    require_table(values.size)
+    return values
+
+
 def host_values(x: Tensor | None) -> list[Any]:
     """Read a tensor that decides a shape or an attribute. An absent one has no values."""
-    return [] if x is None or not x.size else tracer_of(x).value_of(x).ravel().tolist()
+    return [] if x is None or not x.size else tracer_of(x).values_of(x)
 
 
 def host_number(x: Tensor) -> Any:
@@ -56,13 +79,15 @@ def host_number(x: Tensor) -> Any:
 
 
 def require_sizes(shape: Sequence[int]) -> None:
-    require(min(shape, default=0) >= 0, f"the shape {brief(list(shape))} has a negative size.")
+    require(
+        all(size >= 0 for size in shape), f"the shape {brief(list(shape))} has a negative size."
+    )
 
 
 def require_table(*shape: int) -> None:
     require_sizes(shape)
     require(
-        max(*shape, math.prod(shape)) <= MAX_TABLE_ELEMENTS,
+        all(size <= MAX_TABLE_ELEMENTS for size in (*shape, math.prod(shape))),
         f"it needs a table of shape {brief(shape)}; the limit is {MAX_TABLE_ELEMENTS:,} elements.",
     )
 

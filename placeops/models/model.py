@@ -1,26 +1,35 @@
-"""A loaded model: one Program for each signature of its inputs, all on the same weights."""
+"""A loaded model: a Program with a symbol for each open size, and its weights."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from placeops.program import Program
 from placeops.program.cache import LRUCache
 from placeops.program.constants import interned
-from placeops.program.fusion import DerivedConstants, optimized
+from placeops.program.folding import DerivedConstants, folded
 from placeops.program.passes import with_defaults
+from placeops.program.shapes import SizeHistory
 from placeops.program.storage import mapped
-from placeops.program.traced import Traced
+from placeops.program.symbolic import with_symbols
+from placeops.program.traced import Shared, Traced
 from placeops.registry import (
     Array,
+    InvalidArgumentError,
     NotFoundError,
     Place,
+    Shape,
     TensorMeta,
+    is_symbolic,
     listed,
     place_of,
     require,
     shapes_agree,
     to_numpy,
+    unknown_name,
 )
 from placeops.registry.internal import (
     Symbolic,
@@ -34,13 +43,14 @@ from placeops.registry.internal import (
     lock,
     parse_place,
     plan_cache,
+    printing_symbols,
     select,
     shortest_name,
     signature_of,
 )
 
-from .folding import MAX_READ_ELEMENTS, FoldingTracer, NeedsValues
-from .graph import Graph, text
+from .graph import Graph, Key, text
+from .tracer import MAX_READ_ELEMENTS, ModelTracer, NeedsValues
 
 Inputs: TypeAlias = Mapping[str, Any] | Sequence[Any]
 
@@ -48,6 +58,12 @@ Inputs: TypeAlias = Mapping[str, Any] | Sequence[Any]
 class _Bound(NamedTuple):
     run: Callable[[Sequence[Array]], Any]
     generation: int
+
+
+class _Trace(NamedTuple):
+    key: Hashable
+    """The weights that are replaced, the values that were read, and the fallback."""
+    traced: Traced
 
 
 class Model:
@@ -67,36 +83,54 @@ class Model:
         self.inputs = {name: meta for name, (_, meta) in graph.inputs.items()}
         self.outputs = tuple(graph.outputs)
         self.size_names = graph.size_names
-        self._read: frozenset[str] = frozenset()
+        self._labels = {key: f"the input {text(name)}" for name, (key, _) in graph.inputs.items()}
+        self._labels |= {key: f"the weight {text(name)}" for name, key in graph.weight_keys.items()}
+        self._read: frozenset[Key] = frozenset()
         """The inputs whose values decide a shape, and so are part of the signature."""
-        self._programs = LRUCache[Program]()
-        self._derived = DerivedConstants(mapped) if optimize else None
-        self._runs = LRUCache[_Bound]()
-        self._workspace: dict[Hashable, Any] = {}
+        names = [
+            name or (position, axis)
+            for position, (x, meta) in enumerate(self.inputs.items())
+            for axis, name in enumerate(self.size_names.get(x) or [""] * meta.ndim)
+        ]
+        self._history = SizeHistory([x.shape for x in self.inputs.values()], names)
+        self._traces, self._runs = LRUCache[_Trace](), LRUCache[_Bound]()
+        self._constants = DerivedConstants(mapped)
+        self._shared = Shared(self._constants if optimize else None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._graph, self._derived is not None)
+        return Model, (self._graph, self._shared.derived is not None)
 
     def __repr__(self) -> str:
         inputs = (f"{text(name)}: {x.dtype}{list(x.shape)}" for name, x in self.inputs.items())
         return f"<Model ({listed(inputs)}) -> {listed(map(text, self.outputs))}>"
 
+    @property
+    def weights(self) -> dict[str, Array]:
+        """The file's float tensors by name, as read-only NumPy arrays, in a new dict."""
+        return {name: self._graph.weights[key] for name, key in self._graph.weight_keys.items()}
+
     def run(
-        self, inputs: Inputs, *, place: str | Place | None = None, fallback: str | None = None
+        self,
+        inputs: Inputs,
+        *,
+        weights: Mapping[str, Any] | None = None,
+        place: str | Place | None = None,
+        fallback: str | None = None,
     ) -> dict[str, Array]:
         """The outputs by name, in the file's order, as arrays on the place.
 
         Args:
             inputs: A dict by name, or a list in the file's order. Nothing is cast.
+            weights: Arrays that take the place of some of `weights`, in this call only.
             place: Where to run. By default, where the inputs live.
             fallback: As for `run_op`, for every op.
         """
         check_options(None, fallback)
-        given = self.checked(inputs)
+        given = self._given(inputs, weights)
         arrays, target = list(given.values()), None if place is None else parse_place(place)
 
         def signature() -> Hashable:
-            key = self._values_read(given), target, fallback, plan_cache.generation
+            key = self._key(given, fallback), target, plan_cache.generation
             return signature_of(key, arrays, {}, None)
 
         if (bound := self._runs.get(signature())) is None:
@@ -105,98 +139,169 @@ class Model:
             self._runs.keep_only(lambda each: each.generation == generation)
             if (key := signature()) is not None:  # there is none within a trace
                 self._runs.put(key, bound)
-        return dict(zip(self.outputs, bound.run(arrays), strict=True))
+        try:
+            return dict(zip(self.outputs, bound.run(arrays), strict=True))
+        except NotFoundError:
+            if fallback is None:
+                place = self._place_for(given, target)
+                _require_kernels(self._program_at(given, place), place)
+            raise
 
     def program(self, inputs: Inputs, *, place: str | Place | None = None) -> Program:
-        """The Program for these inputs. Print it to see one line for each op.
+        """The Program that serves these inputs. Print it to see one line for each op.
 
         It is as the file has it, or given a `place`, as it runs there after the passes.
         """
-        program = self._program(self.checked(inputs))
-        return program if place is None else self._fitted(program, parse_place(place), None)
+        traced = self._traced(given := self._given(inputs, None), None)
+        sizes, target = (
+            traced.sizes_of([*given.values()]),
+            None if place is None else parse_place(place),
+        )
+        return traced.shown(sizes, target, self._shared)
+
+    def why_traced(self) -> list[str]:
+        """The reason for each of its latest traces, the oldest first."""
+        return list(self._shared.log)
 
     def checked(self, inputs: Inputs) -> dict[str, Array]:
         """Check the inputs, and return them as arrays by name, in the file's order."""
-        names = listed(map(text, self.inputs))
-        if not isinstance(inputs, Mapping | list | tuple):
-            got = brief(inputs)
-            require(
-                False, f"inputs must be a dict or a list of arrays, got {got}.\nInputs: {names}."
-            )
-        if not isinstance(inputs, Mapping):
-            require(
-                len(inputs) == len(self.inputs),
-                f"got {len(inputs)} inputs.\nThe model takes: {names}.",
-            )
-            inputs = dict(zip(self.inputs, inputs, strict=True))
-        if inputs.keys() != self.inputs.keys():
-            require(
-                False, f"got the inputs {listed(map(text, inputs))}.\nThe model takes: {names}."
-            )
-        arrays = {}
-        for name, meta in self.inputs.items():
-            x, label = inputs[name], f"the input {text(name)}"
-            if not isinstance(x, Symbolic):
-                x = from_literal(label, x, meta.dtype) if is_literal(x) else as_array(label, x)
-            if x.dtype.name != meta.dtype.name or not shapes_agree(tuple(x.shape), meta.shape):
-                require(
-                    False,
-                    f"{label} is {x.dtype.name}{list(x.shape)}, but the model takes "
-                    f"{meta.dtype}{list(meta.shape)}.\nInputs are never cast, and -1 is any size.",
-                )
-            arrays[name] = x
-        return arrays
+        return dict(zip(self.inputs, self._given(inputs, None).values(), strict=True))
 
-    def _values_read(self, given: Mapping[str, Array]) -> Hashable:
-        return tuple((name, to_numpy(given[name]).tobytes()) for name in self._read)
+    def _given(self, inputs: Inputs, weights: Mapping[str, Any] | None) -> dict[Key, Array]:
+        """The checked inputs, and then the weights that are replaced, by their keys."""
+        inputs, graph = self._by_name(inputs), self._graph
+        given = {
+            key: self._checked(key, inputs[name], meta)
+            for name, (key, meta) in graph.inputs.items()
+        }
+        if weights is None:
+            return given
+        require(
+            isinstance(weights, Mapping), f"weights must be a dict, got {type(weights).__name__}."
+        )
+        for name in weights.keys() - graph.weight_keys.keys():
+            raise InvalidArgumentError(unknown_name("weight", name, graph.weight_keys, "`weights`"))
+        return given | {
+            key: self._checked(key, weights[name], TensorMeta.of(graph.weights[key]))
+            for name, key in graph.weight_keys.items()
+            if name in weights
+        }
 
-    def _program(self, given: Mapping[str, Array]) -> Program:
-        metas = tuple(map(TensorMeta.of, given.values()))
+    def _by_name(self, inputs: Inputs) -> Mapping[str, Any]:
+        if isinstance(inputs, Mapping):
+            if inputs.keys() == self.inputs.keys():
+                return inputs
+            problem = f"got the inputs {listed(map(text, inputs))}.\nThe model takes"
+        elif isinstance(inputs, list | tuple):
+            if len(inputs) == len(self.inputs):
+                return dict(zip(self.inputs, inputs, strict=True))
+            problem = f"got {len(inputs)} inputs.\nThe model takes"
+        else:
+            problem = f"inputs must be a dict or a list of arrays, got {brief(inputs)}.\nInputs"
+        raise InvalidArgumentError(f"{problem}: {listed(map(text, self.inputs))}.")
+
+    def _checked(self, key: Key, x: Any, meta: TensorMeta) -> Array:
+        label = self._labels[key]
+        if type(x) is not np.ndarray and not isinstance(x, Symbolic):
+            x = from_literal(label, x, meta.dtype) if is_literal(x) else as_array(label, x)
+        has_dtype = x.dtype == meta.dtype or x.dtype.name == meta.dtype.name  # in either byte order
+        if not (has_dtype and shapes_agree(tuple(x.shape), meta.shape)):
+            raise InvalidArgumentError(
+                f"{label} is {x.dtype.name}{list(x.shape)}, but the model takes "
+                f"{meta.dtype}{list(meta.shape)}.\nInputs are never cast, and -1 is any size."
+            )
+        return x
+
+    def _key(self, given: Mapping[Key, Array], fallback: str | None) -> Hashable:
+        """What a trace depends on, apart from the sizes."""
+        read = [(key, to_numpy(given[key]).tobytes()) for key in self._read if key in given]
+        return *list(given)[len(self.inputs) :], tuple(read), fallback
+
+    def _traced(self, given: Mapping[Key, Array], fallback: str | None) -> Traced:
+        shapes = [tuple(x.shape) for x in given.values()]
         while True:
-            read, key = self._read, (metas, self._values_read(given))
-            if (program := self._programs.get(key)) is not None:
-                return program
-            tracer = FoldingTracer(metas)
-            tensors = dict(zip(given, tracer.inputs, strict=True))
-            tensors |= {name: tracer.lift(to_numpy(given[name])) for name in read}
+            read, key = self._read, self._key(given, fallback)
+            if not is_symbolic(shapes) and (
+                found := self._traces.find(lambda x: x.key == key and _admits(x.traced, shapes))  # noqa: B023
+            ):
+                return found.traced
             try:
-                program = tracer.finish(tracer.inputs, self._graph.trace(tracer, tensors))
+                return self._trace(given, read, key, fallback)
             except NeedsValues as request:
-                names = self._readable(given, request.inputs)
-                with lock:  # if another thread's name were lost, one Program would serve all values
-                    self._read |= names
-                continue
-            finally:
-                tracer.close()
-            self._programs.put(key, program := interned(program)[0])
-            return program
+                keys = self._readable(given, request.inputs)
+                with lock:  # if another thread's key were lost, one Program would serve all values
+                    self._read |= keys
 
-    def _readable(self, given: Mapping[str, Array], positions: Sequence[int]) -> frozenset[str]:
-        names = frozenset(list(given)[position] for position in positions)
-        for name in names:
+    def _trace(
+        self, given: Mapping[Key, Array], read: frozenset[Key], key: Hashable, fallback: str | None
+    ) -> Traced:
+        metas, log = list(map(TensorMeta.of, given.values())), self._shared.log
+        shapes, count = [x.shape for x in metas], len(self.inputs)
+
+        @printing_symbols()
+        def make(metas: Sequence[TensorMeta]) -> Program:
+            with closing(ModelTracer(metas)) as tracer:
+                tensors = dict(zip(given, tracer.inputs, strict=True))
+                for each in read & given.keys():
+                    shape = tuple(map(int, tensors[each].shape))  # which leaves a guard
+                    tensors[each] = tracer.lift(to_numpy(given[each]).reshape(shape))
+                program = tracer.finish(tracer.inputs, self._graph.trace(tracer, tensors))
+            return with_defaults(interned(folded(program, self._constants))[0], fallback=fallback)
+
+        if is_symbolic(shapes):  # an enclosing trace has the symbols, and gets the guards
+            return Traced.listing(make(metas))
+        reason = self._reason(given, key)
+        pattern = (*self._history.pattern(shapes[:count]), *shapes[count:])
+        traced = Traced.listing(with_symbols(make, metas, pattern, log))
+        log.append(reason)
+        self._traces.put(traced, _Trace(key, traced))
+        return traced
+
+    def _reason(self, given: Mapping[Key, Array], key: Hashable) -> str:
+        if (
+            latest := self._traces.find(lambda each: each.key == key)
+        ) and latest.traced.program.domain:
+            shapes, labels = [x.shape for x in given.values()], [self._labels[x] for x in given]
+            return latest.traced.program.domain.why_not(shapes, labels)
+        if not self._traces.items():
+            return "the first call"
+        return "the replaced weights, the fallback, or an input whose values decide a shape are new"
+
+    def _readable(self, given: Mapping[Key, Array], positions: Sequence[int]) -> frozenset[Key]:
+        keys = frozenset(list(given)[position] for position in positions)
+        for key in keys:
             require(
-                TensorMeta.of(given[name]).size <= MAX_READ_ELEMENTS,
-                f"a shape in this model depends on the values of the input {text(name)}.\n"
+                TensorMeta.of(given[key]).size <= MAX_READ_ELEMENTS,
+                f"a shape in this model depends on the values of {self._labels[key]}.\n"
                 f"Such an input may have at most {MAX_READ_ELEMENTS:,} elements.",
             )
-        return names
+        return keys
 
-    def _fitted(self, traced: Program, place: Place, fallback: str | None) -> Program:
-        program = with_defaults(traced, fallback=fallback)
-        return program if self._derived is None else optimized(program, place, self._derived)
+    def _place_for(self, given: Mapping[Key, Array], place: Place | None) -> Place:
+        placed = (x for key, x in given.items() if x.shape and key not in self._read)
+        return choose_place(place, map(place_of, placed))
 
     def _bind(
-        self, given: Mapping[str, Array], place: Place | None, fallback: str | None
+        self, given: Mapping[Key, Array], place: Place | None, fallback: str | None
     ) -> Callable[[Sequence[Array]], Any]:
-        program, arrays = self._program(given), [*given.values()]
-        if any(isinstance(x, Symbolic) for x in arrays):  # the enclosing trace gets the passes
-            program = with_defaults(program, fallback=fallback)
-        else:
-            placed = (x for name, x in given.items() if x.shape and name not in self._read)
-            place = choose_place(place, map(place_of, placed))
-            program = self._fitted(program, place, fallback)
-            _require_kernels(program, place, fallback)
-        return Traced.listing(program).bind(arrays, place, self._workspace)
+        traced, arrays = self._traced(given, fallback), [*given.values()]
+        if not any(isinstance(x, Symbolic) for x in arrays):  # or the enclosing trace chooses
+            place = self._place_for(given, place)
+        return traced.bind(arrays, place, self._shared)
+
+    def _program_at(self, given: Mapping[Key, Array], place: Place) -> Program:
+        traced = self._traced(given, None)
+        sizes = traced.sizes_of([*given.values()])
+        return traced.fitted(place, sizes, self._shared).program_at(sizes)
+
+
+def _admits(traced: Traced, shapes: Sequence[Shape]) -> bool:
+    return traced.program.domain is not None and traced.program.domain.admits(shapes)
+
+
+def calls_on(model: Model, inputs: Inputs, place: Place) -> Program:
+    """What a place runs for these inputs: a Program with no symbols, and none of their arithmetic."""
+    return model._program_at(model._given(inputs, None), place)
 
 
 def needs_of(program: Program, device: str) -> list[tuple[str, str]]:
@@ -208,10 +313,10 @@ def needs_of(program: Program, device: str) -> list[tuple[str, str]]:
     )
 
 
-def _require_kernels(program: Program, place: Place, fallback: str | None) -> None:
-    if fallback is None and (needs := needs_of(program, place.device)):
+def _require_kernels(program: Program, place: Place) -> None:
+    if needs := needs_of(program, place.device):
         raise NotFoundError(
             f"{place} has no kernel for {listed(f'{op} in {dtype}' for op, dtype in needs)}, "
             "which this model needs.\n"
             "Register those, or pass fallback='cpu' to run them on the host."
-        )
+        ) from None

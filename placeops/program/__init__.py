@@ -13,8 +13,9 @@ from .composite import TracedComposite
 from .gradient import value_and_grad
 from .ir import Instruction, Program
 from .liveness import Liveness
+from .lowering import kernels_of
 from .pullback import run_backward_program
-from .replay import Step, kernels_of
+from .replay import Step
 from .storage import page_out
 from .tensor import Tensor
 

@@ -12,6 +12,7 @@ from placeops.registry.internal import (
     composite_of,
     constant_outputs,
     no_derivative,
+    printing_symbols,
     wiring_of,
 )
 
@@ -25,6 +26,7 @@ Cotangents: TypeAlias = Iterable[tuple[Any, Tensor | None]]
 """Terms of the loss's gradient, each with the value, or the name of the slot, that it is for."""
 
 
+@printing_symbols()
 def pull_back(
     tracer: Tracer,
     program: Program,

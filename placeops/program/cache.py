@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from placeops.registry.internal import lock
 
@@ -25,6 +25,14 @@ class LRUCache(Generic[Entry]):
         found[0] = next(self._clock)
         entry: Entry = found[1]
         return entry
+
+    def find(self, is_wanted: Callable[[Entry], object]) -> Entry | None:
+        """The most recently used entry that is wanted."""
+        for found in sorted(list(self._entries.values()), key=lambda each: -each[0]):  # noqa: C414
+            if is_wanted(entry := cast(Entry, found[1])):
+                found[0] = next(self._clock)
+                return entry
+        return None
 
     def put(self, key: Hashable, entry: Entry) -> None:
         with lock:

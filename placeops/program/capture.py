@@ -1,4 +1,4 @@
-"""`capture`: a function that is traced once for each signature, and then replayed."""
+"""`capture`: a function that is traced once, and then replayed."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, overload
@@ -7,9 +7,11 @@ from placeops.registry import Array, Place, require
 from placeops.registry.internal import brief, check_options, parse_place, plan_cache, signature_of
 
 from .cache import LRUCache
-from .fusion import DerivedConstants, check_optimize, optimized
+from .folding import DerivedConstants
+from .fusion import check_optimize
 from .ir import Program
 from .trace_cache import GuardedTrace, TraceCache
+from .traced import Shared
 from .trees import flatten, flatten_call
 from .wrapper import FunctionWrapper
 
@@ -21,7 +23,7 @@ class _Bound(NamedTuple):
 
 
 class Captured(FunctionWrapper):
-    """The callable that `capture` returns. It holds a Program for each signature."""
+    """The callable that `capture` returns. It holds the function's Programs."""
 
     def __init__(
         self,
@@ -35,9 +37,8 @@ class Captured(FunctionWrapper):
         check_optimize(optimize)
         super().__init__(function, place, fallback, optimize)
         self._place = None if place is None else parse_place(place)
-        self._derived = DerivedConstants() if optimize else None
-        self._workspace: dict[Hashable, Any] = {}
-        self._traces = TraceCache(function, fallback)
+        self._shared = Shared(DerivedConstants() if optimize else None)
+        self._traces = TraceCache(function, fallback, self._shared.log)
         self._runs = LRUCache[_Bound]()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -57,16 +58,23 @@ class Captured(FunctionWrapper):
 
     def program(self, /, *args: Any, **kwargs: Any) -> Program:
         """The Program for these arguments. Print it to see one line for each op."""
-        arrays: list[Array] = []
-        return self._traces.get(flatten((args, kwargs), arrays), arrays).traced.program
+        return self._program(None, args, kwargs)
 
     def program_on(self, place: str | Place, /, *args: Any, **kwargs: Any) -> Program:
         """As `program`, but after the passes: what a call with these arguments runs on a place."""
-        program, target = self.program(*args, **kwargs), parse_place(place)
-        return program if self._derived is None else optimized(program, target, self._derived)
+        return self._program(parse_place(place), args, kwargs)
+
+    def why_traced(self) -> list[str]:
+        """The reason for each of its latest traces, the oldest first."""
+        return list(self._shared.log)
+
+    def _program(self, place: Place | None, args: Any, kwargs: Any) -> Program:
+        arrays: list[Array] = []
+        traced = self._traces.get(flatten((args, kwargs), arrays), arrays).traced
+        return traced.shown(traced.sizes_of(arrays), place, self._shared)
 
     def _bind(self, trace: GuardedTrace, structure: Hashable, arrays: Sequence[Array]) -> _Bound:
-        run = trace.traced.bind(arrays, self._place, self._workspace, self._derived)
+        run = trace.traced.bind(arrays, self._place, self._shared)
         bound = _Bound(run, trace, generation := plan_cache.generation)
         self._runs.keep_only(lambda x: x.generation == generation and not x.trace.guards.is_revoked)
         signature = signature_of((structure, generation), arrays, {}, None)
@@ -100,11 +108,12 @@ def capture(
     fallback: str | None = None,
     optimize: bool = True,
 ) -> Any:
-    """Trace a function on symbolic tensors once for each signature, and replay its ops after that.
+    """Trace a function on symbolic tensors, and replay its ops after that.
 
     Arguments and results may be arrays, or tuples, lists and dicts of them. Other arguments are
     part of the signature. An array that the function reads from outside is a constant, until
-    another is assigned to its name.
+    another is assigned to its name. A size that changes becomes a symbol, so that one more trace
+    serves all its values.
 
     Args:
         place: Where to run; arguments are copied there. By default, where they live.

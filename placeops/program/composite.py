@@ -16,6 +16,7 @@ from placeops.registry import (
     TensorMeta,
     as_dtype,
     check_call,
+    size_hint,
 )
 from placeops.registry.internal import (
     Composite,
@@ -27,7 +28,7 @@ from placeops.registry.internal import (
 )
 
 from .expansion import expansion, read_inputs
-from .ir import Program
+from .ir import Program, call_at
 from .passes import with_own_outputs
 from .replay import Replay
 
@@ -57,7 +58,7 @@ class TracedComposite(Composite):
     def calls(self, call: Inferred) -> Sequence[Inferred] | None:
         if any(UNKNOWN in meta.shape for meta in call.inputs if meta):
             return None
-        program = self._standalone(call)
+        program = self._standalone(call_at(call, size_hint))
         return [program.call_of(each) for each in program.instructions]
 
     def needs(self, dtype: str) -> Sequence[Need]:

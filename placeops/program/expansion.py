@@ -1,5 +1,6 @@
 """Traces a composite, for one call, into a Program."""
 
+import contextlib
 import functools
 import pkgutil
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from placeops.registry import (
     listed,
     reason_of,
 )
-from placeops.registry.internal import Composite, Inferred, brief
+from placeops.registry.internal import Composite, Inferred, ShapeEnv, brief, printing_symbols
 
 from .constants import interned
 from .ir import Program
@@ -54,17 +55,41 @@ class _Signature:
 def expansion(composite: Composite, call: Inferred) -> Program:
     """The composite's Program for a call. An eager composite has one if it reads no values."""
     try:
-        return _expansion(composite, _Signature(call.signature(), call))
+        if not (call.is_symbolic() and (env := ShapeEnv.current())):
+            return _cached_expansion(composite, _Signature(call.signature(), call))
+        if (key := (composite, call.signature())) not in env.cache:
+            env.cache[key] = _expansion(composite, call)
+        program: Program = env.cache[key]
+        return program
     except MemoryError as error:
         raise OutOfMemoryError(
             f"{call.op.name}: out of memory for a constant.\n{reason_of(error)}"
         ) from error
 
 
+def expansion_for_all_sizes(composite: Composite, call: Inferred) -> Program | None:
+    """The expansion of a symbolic call. If that would fix a size, it is None and leaves no guard."""
+    env = ShapeEnv.current()
+    assert env is not None
+    if (key := ("for all sizes", composite, call.signature())) not in env.cache:
+        guards, cache, program = dict(env.guards), dict(env.cache), None
+        with contextlib.suppress(Exception):  # it may need a real int; if not, its plan will fail
+            program = expansion(composite, call)
+        if not program or any(env.guards[x].relation == "==" for x in env.guards.keys() - guards):
+            env.guards, env.cache, program = guards, cache, None
+        env.cache[key] = program
+    found: Program | None = env.cache[key]
+    return found
+
+
 @functools.lru_cache(maxsize=512)
-def _expansion(composite: Composite, signature: _Signature) -> Program:
-    call, function = signature.call, composite.function
-    op, read = call.op, read_inputs(call)
+def _cached_expansion(composite: Composite, signature: _Signature) -> Program:
+    return _expansion(composite, signature.call)
+
+
+@printing_symbols()
+def _expansion(composite: Composite, call: Inferred) -> Program:
+    op, read, function = call.op, read_inputs(call), composite.function
     with delay_fork():
         formula = pkgutil.resolve_name(function) if isinstance(function, str) else function
     widen = composite.widen and isinstance(composite, Composite.traced)

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 from placeops.registry import Array
+from placeops.registry.internal import brief
 
 from .constants import digest, has_digest, interned_with, on_host
 from .ir import Program
@@ -162,6 +163,13 @@ class Guards:
                 if _is_same(key, each.read(), each.value):
                     del changed[key]
         return changed
+
+    def changed_names(self) -> list[str]:
+        """For a message: the variables, attributes and keys that have changed."""
+        keys = [*self.changed(), *(key for key in list(self._changes) if type(key) is tuple)]
+        return list(
+            dict.fromkeys(brief(name) if name is not len else "a length" for _, name in keys)
+        )
 
     def follow(self, later: "Guards", *, is_idle: bool) -> None:
         """Accept what a later trace of the function has written, where that is its bookkeeping.

@@ -1,12 +1,14 @@
-"""The Program: op calls on numbered values, whose shapes and dtypes are all known."""
+"""The Program: op calls on numbered values, whose dtypes are known and whose sizes may be symbols."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from textwrap import shorten
 from typing import Any, NamedTuple, TypeAlias
 
-from placeops.registry import Array, Kernel, OpDef, Place, TensorMeta
-from placeops.registry.internal import Inferred, shortest_name
+from placeops.registry import Array, FloatAttr, Kernel, OpDef, Place, TensorMeta, is_symbolic
+from placeops.registry.internal import Inferred, Sizes, map_sizes, printing_symbols, shortest_name
+
+from .shapes import Domain
 
 Values: TypeAlias = tuple[int | None, ...]
 """Value numbers, with None for an absent input or an output that is not wanted."""
@@ -56,6 +58,20 @@ class Program:
     workspace: dict[Hashable, Any] = field(default_factory=dict)
     """Where `compile_program` keeps what serves all signatures of the function or model, such as
     an arena. It goes when that is dropped."""
+    domain: Domain | None = None
+    """The input shapes for which it holds, if it is that of a captured function or a model."""
+
+    def at(self, sizes: Mapping[str, Any]) -> "Program":
+        """The Program with a value for each of its symbols. The guards are not checked."""
+        if not sizes:
+            return self
+        known = sizes if isinstance(sizes, Sizes) else Sizes(sizes)
+        instructions = tuple(
+            each._replace(attrs=_attrs_at(each.op, each.attrs, known.of))
+            for each in self.instructions
+        )
+        metas = [_meta_at(each, known.of) for each in self.metas]
+        return replace(self, instructions=instructions, metas=metas, domain=None)
 
     def metas_of(self, values: Values) -> tuple[TensorMeta | None, ...]:
         return tuple(None if value is None else self.metas[value] for value in values)
@@ -66,12 +82,14 @@ class Program:
         key = None if op.key_position is None else inputs[op.key_position]
         return Inferred(op, (key or TensorMeta((), attrs[op.key])).dtype, inputs, attrs, outputs)
 
+    @printing_symbols()
     def __str__(self) -> str:
         def typed(values: Values) -> str:
             pairs = zip(_named(values), self.metas_of(values), strict=True)
             return ", ".join(f"{name}: {x.dtype}{list(x.shape)}" if x else "_" for name, x in pairs)
 
         lines = [f"program({typed(self.inputs)}):"]
+        lines += [f"  guard {x}" for x in (self.domain.guards if self.domain else ())]
         for value, array in self.constants.items():
             is_number = array.shape == () and hasattr(array, "item")
             lines.append(f"  {typed((value,))} = constant({array.item() if is_number else '...'})")
@@ -83,6 +101,32 @@ class Program:
         return "\n".join([*lines, f"  return {', '.join(_named(self.outputs))}"])
 
     __repr__ = __str__
+
+
+def call_at(call: Inferred, value_of: Callable[[Any], Any]) -> Inferred:
+    """The call with each symbolic size replaced by its value."""
+    inputs, outputs = (
+        tuple([x and _meta_at(x, value_of) for x in metas]) for metas in (call.inputs, call.outputs)
+    )
+    return Inferred(call.op, call.dtype, inputs, _attrs_at(call.op, call.attrs, value_of), outputs)
+
+
+def _meta_at(meta: TensorMeta, value_of: Callable[[Any], Any]) -> TensorMeta:
+    if not is_symbolic(meta.shape):
+        return meta
+    return TensorMeta(map_sizes(value_of, meta.shape), meta.dtype)
+
+
+def _attrs_at(
+    op: OpDef, attrs: Mapping[str, Any], value_of: Callable[[Any], Any]
+) -> dict[str, Any]:
+    found = dict(attrs)
+    for name, value in attrs.items():
+        if is_symbolic(value):
+            value = map_sizes(value_of, value)
+            is_float = type(value) is int and isinstance(op.keywords[name], FloatAttr)
+            found[name] = float(value) if is_float else value
+    return found
 
 
 def _named(values: Values) -> list[str]:

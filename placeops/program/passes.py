@@ -1,11 +1,11 @@
 """Functions from Program to Program."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from .ir import Instruction, Program
+from .ir import Instruction, Program, Values
 from .tensor import Tensor
 from .tracer import Tracer, trace
 
@@ -20,6 +20,28 @@ def rewritten(program: Program, rewrite: Rewrite) -> Program:
         return [tensors[value] for value in program.outputs]
 
     return trace(outputs, [program.metas[value] for value in program.inputs])
+
+
+def extracted(
+    program: Program, instructions: Sequence[Instruction], inputs: Sequence[int], outputs: Values
+) -> Program:
+    """Some of a Program's instructions as a Program of their own, with its values numbered anew."""
+    numbers: dict[int, int] = {}
+
+    def numbered(values: Iterable[int | None]) -> Any:
+        return tuple(x if x is None else numbers.setdefault(x, len(numbers)) for x in values)
+
+    arguments = numbered(inputs)
+    calls = tuple(
+        each._replace(inputs=numbered(each.inputs), outputs=numbered(each.outputs))
+        for each in instructions
+    )
+    results = numbered(outputs)
+    constants = {
+        new: program.constants[old] for old, new in numbers.items() if old in program.constants
+    }
+    metas = [program.metas[old] for old in numbers]
+    return Program(arguments, constants, calls, results, metas, domain=program.domain)
 
 
 def with_defaults(program: Program, **options: Any) -> Program:
@@ -46,6 +68,11 @@ def owners_of_outputs(program: Program) -> list[int | None]:
         if each.op.returns_view:
             owners |= dict.fromkeys(each.outputs, owners.get(each.inputs[0], each.inputs[0]))
     return [value if value is None else owners.get(value, value) for value in program.outputs]
+
+
+def views_of(program: Program, values: Iterable[int]) -> list[bool]:
+    """For each result, whether it is one of these values or a view of one."""
+    return list(map(set(values).__contains__, owners_of_outputs(program)))
 
 
 def with_own_outputs(program: Program, may_view_inputs: Sequence[bool]) -> Program:

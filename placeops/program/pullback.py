@@ -31,7 +31,8 @@ def backward_program(
 ) -> Program:
     """From the `known` tensors and the `given` outputs' cotangents to the gradients in `wrt`."""
     key = call.signature(), repr(options), *map(tuple, (known, given, wrt)), plan_cache.generation
-    if (program := _programs.get(key)) is not None:
+    is_shared = not call.is_symbolic()  # symbols, and their guards, belong to one trace
+    if is_shared and (program := _programs.get(key)) is not None:
         return program
     op, place = call.op, options["place"] and parse_place(options["place"])
     pairs = zip(op.input_names + op.output_names, call.inputs + call.outputs, strict=True)
@@ -48,7 +49,9 @@ def backward_program(
         found = pull_back(tracer, forward, tensors, [number[name] for name in wrt], seeds)
         return [found.get(number[name]) for name in wrt]
 
-    _programs.put(key, program := trace(backward, [metas[name] for name in (*known, *given)]))
+    program = trace(backward, [metas[name] for name in (*known, *given)])
+    if is_shared:
+        _programs.put(key, program)
     return program
 
 

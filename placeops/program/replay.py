@@ -1,43 +1,38 @@
 """Runs a Program on a place. Kernels are chosen once, and values are freed after their last use."""
 
 import operator
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from placeops.registry import (
     Array,
     InvalidArgumentError,
     Kernel,
-    OpDef,
     OutOfMemoryError,
     Place,
     PlaceopsError,
     StagedCall,
-    TensorMeta,
     delay_fork,
     get_backend,
     reason_of,
 )
 from placeops.registry.internal import (
     HOST,
-    Composite,
+    Inferred,
     Plan,
     as_c_array,
-    composite_of,
     plan_for,
-    select,
     watching,
 )
 
 from .constants import Copy, resident
 from .errors import name_sources, sources_between
-from .expansion import expansion, read_inputs
 from .ir import Instruction, Program, Values
 from .liveness import Liveness
-from .passes import owners_of_outputs, rewritten, with_defaults, with_own_outputs
+from .lowering import flattened, lowered, places_of
+from .passes import views_of, with_own_outputs
 from .storage import is_mapped, page_out
-from .tracer import Tracer
 
 Run: TypeAlias = Callable[[Sequence[Array]], list[Array]]
 
@@ -77,9 +72,8 @@ class Replay:
         self.program, self.place, self._workspace, self._once = program, place, workspace, once
         self._copies: list[Copy] = []
         # Only a result that the program itself makes a view of an input may be one.
-        inputs = set(program.inputs)
-        self._may_share = [owner in inputs for owner in owners_of_outputs(program)]
-        self._checked: tuple[Program, list[Plan], list[Step]] | None = None
+        self._may_share = views_of(program, program.inputs)
+        self._checked: tuple[Program, list[Step]] | None = None
         self._run: Run | None = None
         self._observed: Run | None = None
 
@@ -101,23 +95,21 @@ class Replay:
         return self._observed(inputs)
 
     def _first_run(self, inputs: Sequence[Array]) -> list[Array]:
-        program = with_own_outputs(_flattened(self.program, self.place), self._may_share)
-        for each in () if self._once else get_backend(self.place.device).passes:
-            program = each(program, self.place)
-        plans = _plans(program, self.place)
-        checked = _checked_steps(program, plans, self.place)
-        results = self._link(program, _paging_out(program.constants, checked))(inputs)
-        self._checked = program, plans, checked
+        if self._once:  # the back end's passes would not pay
+            program = with_own_outputs(flattened(self.program, self.place), self._may_share)
+        else:
+            program = lowered(self.program, self.place, self._may_share)
+        checked = _checked_steps(program, _plans(program, self.place), self.place)
+        results = self._link(program, paging_out(program.constants, checked))(inputs)
+        self._checked = program, checked
         return results
 
     def _second_run(
-        self,
-        inputs: Sequence[Array],
-        program: Program,
-        plans: Sequence[Plan],
-        checked: Sequence[Step],
+        self, inputs: Sequence[Array], program: Program, checked: Sequence[Step]
     ) -> list[Array]:
-        steps: Sequence[Step] = list(map(_bare_step, plans, checked))
+        steps: Sequence[Step] = [
+            step._replace(function=cast(CheckedCall, step.function).bare()) for step in checked
+        ]
         backend = get_backend(self.place.device)
         with delay_fork():
             if self._workspace is None:
@@ -125,7 +117,7 @@ class Replay:
             else:
                 steps = backend.compile_program(replace(program, workspace=self._workspace), steps)
         self._run = self._link(program, steps, checked)
-        return self._link(program, _paging_out(program.constants, steps), checked)(inputs)
+        return self._link(program, paging_out(program.constants, steps), checked)(inputs)
 
     def _link(self, program: Program, steps: Sequence[Step], unmerged: Sequence[Step] = ()) -> Run:
         copies = {k: resident(x, self.place, once=self._once) for k, x in program.constants.items()}
@@ -189,7 +181,7 @@ def link(
     return run
 
 
-def _paging_out(constants: Mapping[int, Array], steps: Sequence[Step]) -> list[Step]:
+def paging_out(constants: Mapping[int, Array], steps: Sequence[Step]) -> list[Step]:
     """Make each step page out its mapped weights, which kernels pack in the first two runs."""
 
     def paging(step: Step) -> Step:
@@ -213,112 +205,74 @@ def _getter(values: Values, absent: int) -> Callable[[list[Array]], Sequence[Arr
     return operator.itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
 
 
-def kernels_of(
-    program: Program, place: Place, among: Callable[[OpDef], bool]
-) -> list[Kernel | None]:
-    """For each instruction whose op is `among` some, the kernel that would run it on the place.
-
-    It is None for the others, and for one that runs elsewhere or has an input there.
-    """
-    kernels = []
-    for each, (target, places) in zip(program.instructions, places_of(program, place), strict=True):
-        is_asked = among(each.op) and all(places[x] == target == place for x in each.reads())
-        found = is_asked and (
-            each.kernel or select(program.call_of(each), place.device, each.variant).kernel
-        )
-        kernels.append(found or None)
-    return kernels
-
-
-def places_of(program: Program, place: Place) -> Iterator[tuple[Place, dict[int | None, Place]]]:
-    """Yield each instruction's place, and the places of the values computed before it.
-
-    An instruction runs where its inputs are, or on the program's place if they differ.
-    """
-    places: dict[int | None, Place] = dict.fromkeys((*program.inputs, *program.constants), place)
-    for each in program.instructions:
-        computed = {places[value] for value in each.reads() if value not in program.constants}
-        target = each.place or (computed.pop() if len(computed) == 1 else place)
-        yield target, places
-        places |= dict.fromkeys(each.outputs, target)
-
-
-def _flattened(program: Program, place: Place) -> Program:
-    """Inline each op that would run as a traced composite, until none is left."""
-    targets, changed = (target for target, _ in places_of(program, place)), []
-
-    def inline(tracer: Tracer, each: Instruction, inputs: list[Any]) -> list[Any] | None:
-        call, target = program.call_of(each), next(targets)
-        composite = composite_of(each.op, call.dtype.name)
-        if not isinstance(composite, Composite.traced):
-            return None
-        kernel = select(call, target.device, each.variant).kernel
-        if kernel is None or kernel.function is not composite.kernel():
-            return None
-        changed.append(each)
-        own_place = each.place if target == place else target
-        inner = with_defaults(expansion(composite, call), place=own_place, source=each.source)
-        return tracer.inline(inner, [inputs[position] for position in read_inputs(call)])
-
-    flat = rewritten(program, inline)
-    return _flattened(flat, place) if changed else program
-
-
 def _plans(program: Program, place: Place) -> list[Plan]:
-    plans = []
-    for each, (target, places) in zip(program.instructions, places_of(program, place), strict=True):
-        call = program.call_of(each)
-        sources = tuple(
-            meta if meta is None or name in each.op.shape_only else places[value]
-            for name, value, meta in zip(each.op.input_names, each.inputs, call.inputs, strict=True)
-        )
-        try:
-            plans.append(plan_for(call, sources, target, each.variant, each.fallback, each.kernel))
-        except PlaceopsError as error:
-            name_sources(error, sources_between(program, each.inputs, each.outputs))
-            raise
-    return plans
+    located = zip(program.instructions, places_of(program, place), strict=True)
+    return [
+        plan_of(program, each, program.call_of(each), target, [*map(places.get, each.inputs)])
+        for each, (target, places) in located
+    ]
+
+
+def plan_of(
+    program: Program,
+    each: Instruction,
+    call: Inferred,
+    place: Place,
+    input_places: Sequence[Place | None],
+) -> Plan:
+    sources = tuple(
+        meta if meta is None or name in each.op.shape_only else source
+        for name, source, meta in zip(each.op.input_names, input_places, call.inputs, strict=True)
+    )
+    try:
+        return plan_for(call, sources, place, each.variant, each.fallback, each.kernel)
+    except PlaceopsError as error:
+        name_sources(error, sources_between(program, each.inputs, each.outputs))
+        raise
+
+
+def operands(each: Instruction) -> Values:
+    """The inputs that its step gets, which are None where only the shape is read."""
+    pairs = zip(each.op.input_names, each.inputs, strict=True)
+    return tuple(None if name in each.op.shape_only else value for name, value in pairs)
 
 
 def _checked_steps(program: Program, plans: Sequence[Plan], place: Place) -> list[Step]:
     steps = []
     for each, plan in zip(program.instructions, plans, strict=True):
-        names = each.op.input_names
-        shapes = {k: plan.call.inputs[k] for k, x in enumerate(names) if x in each.op.shape_only}
-        inputs = tuple(None if k in shapes else value for k, value in enumerate(each.inputs))
-        is_here = plan.ctx.place == plan.place == place and not plan.moves_inputs
-        step = Step(_Checked(plan, shapes), inputs, each.outputs)
-        known: Any = {"kernel": plan.kernel, "place": place, "staged": plan.staged}
-        steps.append(step._replace(**known) if is_here else step)
+        step = Step(CheckedCall(plan), operands(each), each.outputs)
+        if plan.ctx.place == plan.place == place and not plan.moves_inputs:
+            step = step._replace(kernel=plan.kernel, place=place, staged=plan.staged)
+        steps.append(step)
     return steps
 
 
-class _Checked:
+class CheckedCall:
     """Runs a plan in full, and makes its results contiguous, as the next plans take for granted."""
 
-    def __init__(self, plan: Plan, shapes: Mapping[int, TensorMeta | None]) -> None:
-        self.plan, self.shapes, self.had_to_copy = plan, shapes, False
-        self.contiguous = (
+    def __init__(self, plan: Plan) -> None:
+        op, metas = plan.call.op, plan.call.inputs
+        self._shapes = {k: metas[k] for k, x in enumerate(op.input_names) if x in op.shape_only}
+        self._plan, self._had_to_copy = plan, False
+        self._contiguous = (
             as_c_array if plan.place == HOST else get_backend(plan.place.device).contiguous
         )
 
     def __call__(self, *inputs: Array) -> Any:
-        arrays = tuple(self.shapes.get(k, array) for k, array in enumerate(inputs))
-        made = list(self.plan.call.op.unpack(self.plan.run(arrays)).values())
-        results = [None if each is None else self.contiguous(each) for each in made]
-        self.had_to_copy |= any(map(operator.is_not, made, results))
+        if self._shapes:
+            inputs = tuple(self._shapes.get(k, array) for k, array in enumerate(inputs))
+        made = list(self._plan.call.op.unpack(self._plan.run(inputs)).values())
+        results = [None if each is None else self._contiguous(each) for each in made]
+        self._had_to_copy |= any(map(operator.is_not, made, results))
         return results if len(results) > 1 else results[0]
 
-
-def _bare_step(plan: Plan, step: Step) -> Step:
-    """Call the kernel directly, without its plan, if the first run showed that to be safe."""
-    checked, kernel = step.function, plan.bare_kernel()
-    assert isinstance(checked, _Checked)
-    if kernel is None or checked.shapes or checked.had_to_copy:
-        return step
-    if plan.staged:  # its results' layout is fixed by the signature
-        return step._replace(function=kernel)
-    if len(step.outputs) > 1:
-        return step
-    contiguous = checked.contiguous
-    return step._replace(function=lambda *inputs: contiguous(kernel(*inputs)))
+    def bare(self) -> Callable[..., Any]:
+        """The kernel without its plan, if the first run showed that to be safe."""
+        kernel, contiguous = self._plan.bare_kernel(), self._contiguous
+        if kernel is None or self._shapes or self._had_to_copy:
+            return self
+        if self._plan.staged:  # its results' layout is fixed by the signature
+            return kernel
+        if len(self._plan.outputs) > 1:
+            return self
+        return lambda *inputs: contiguous(kernel(*inputs))

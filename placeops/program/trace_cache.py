@@ -6,15 +6,26 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from placeops.registry import Array, InvalidArgumentError, TensorMeta, reason_of
+from placeops.registry import (
+    Array,
+    InvalidArgumentError,
+    Shape,
+    TensorMeta,
+    is_symbolic,
+    listed,
+    reason_of,
+)
 from placeops.registry.internal import brief, lock, recorder_of
 
 from .cache import LRUCache
 from .constants import Copy, interned
 from .fingerprint import FORM, Fingerprint
 from .guards import Guards, IdleChanges
+from .ir import Program
 from .passes import with_defaults
 from .reachable import Names, Reachable
+from .shapes import Domain, Pattern, SizeHistory
+from .symbolic import Log, with_symbols
 from .traced import Traced
 from .trees import other_leaves
 
@@ -22,10 +33,26 @@ _REPEATS = 8
 """A function whose traces agree so often does not draw random numbers."""
 
 
-@dataclass(eq=False)
-class GuardedTrace:
+class _Signature(NamedTuple):
+    """What a function is traced for."""
+
     structure: Hashable
     metas: tuple[TensorMeta, ...]
+    pattern: Pattern | None
+    """None if the sizes are symbols of an enclosing trace, which then gets the guards."""
+
+    @property
+    def kind(self) -> Hashable:
+        """All but the sizes."""
+        return self.structure, *((x.dtype, x.ndim) for x in self.metas)
+
+
+@dataclass(eq=False)
+class GuardedTrace:
+    signature: _Signature
+    key: int
+    """The hash of its kind."""
+    domain: Domain
     traced: Traced
     guards: Guards
     fingerprint: Fingerprint
@@ -38,55 +65,77 @@ class GuardedTrace:
 class _Retired(NamedTuple):
     """What is kept of an outdated trace, to tell from the next one which changes mattered."""
 
+    key: int
+    """The hash of its kind, since a signature may hold a whole model."""
+    domain: Domain
     guards: Guards
     fingerprint: Fingerprint
 
 
 class TraceCache:
-    def __init__(self, function: Callable[..., Any], fallback: str | None) -> None:
-        self._function, self._fallback, self._names = function, fallback, Names()
+    def __init__(self, function: Callable[..., Any], fallback: str | None, log: Log) -> None:
+        self._function, self._fallback, self._log, self._names = function, fallback, log, Names()
         self._recent, self._retired = LRUCache[GuardedTrace](), LRUCache[_Retired]()
-        """The second's keys are hashes, since a signature may hold a whole model."""
+        self._histories = LRUCache[SizeHistory]()
         self._alive = weakref.WeakSet[GuardedTrace]()
         """Also has those that only a replay still holds."""
         self._noise = set[Hashable]()
         """Where traces differ although nothing has changed, as those with random numbers do."""
 
     def get(self, structure: Hashable, arrays: Sequence[Array]) -> GuardedTrace:
-        metas = tuple(map(TensorMeta.of, arrays))
+        signature = _Signature(structure, tuple(map(TensorMeta.of, arrays)), None)
+        shapes, kind = [x.shape for x in signature.metas], signature.kind
         try:
-            found = self._recent.get((structure, metas))
+            key = hash(kind)
         except TypeError as error:
             raise InvalidArgumentError(
                 "an argument of a captured function that is not an array is part of its signature, "
                 f"and so must be hashable.\n{reason_of(error)}"
             ) from None
+        if is_symbolic(shapes):
+            return self._renew(signature, None)
+        found = self._recent.find(
+            lambda x: x.key == key and x.domain.admits(shapes) and x.signature.kind == kind
+        )
         if found and found.guards.hold():
             if (enclosing := recorder_of(arrays)) and found.checked_for != enclosing.depth:
                 self._require_one_version([found], found.guards)
                 found.checked_for = enclosing.depth
             if not found.guards.is_suspect:
                 return found
-        new = self._renew(structure, metas, found or self._retired.get(hash((structure, metas))))
+        old = found or self._retired.find(lambda x: x.key == key and x.domain.admits(shapes))
+        if not (history := self._histories.get(key)):
+            self._histories.put(key, history := SizeHistory(shapes))
+        self._log.append(self._reason(key, shapes, old))
+        pattern = old.domain.pattern if old else history.pattern(shapes)
+        new = self._renew(signature._replace(pattern=pattern), old)
         if not new.traced.enclosing:
-            self._recent.put((structure, metas), new)
+            self._recent.put(new, new)
             with lock:
                 self._alive.add(new)
         return new
 
-    def _renew(
-        self,
-        structure: Hashable,
-        metas: tuple[TensorMeta, ...],
-        old: GuardedTrace | _Retired | None,
-    ) -> GuardedTrace:
+    def _reason(
+        self, key: int, shapes: Sequence[Shape], old: GuardedTrace | _Retired | None
+    ) -> str:
+        if old and (names := old.guards.changed_names()):
+            return f"what it can read from outside has changed: {listed(names, 3)}"
+        if old:
+            return "what it can read from outside may have changed"
+        if latest := self._recent.find(lambda each: each.key == key):
+            return latest.domain.why_not(shapes, [f"array {k}" for k in range(len(shapes))])
+        if self._log:
+            return "a dtype, a rank, or an argument that is not an array is new"
+        return "the first call"
+
+    def _renew(self, signature: _Signature, old: GuardedTrace | _Retired | None) -> GuardedTrace:
         """Trace a signature, and bring the others to the version that it gets."""
         others = [each.guards for each in self._current() if each.guards.hold()]
         if old:
-            new, is_changed = self._again(structure, metas, old)
+            new, is_changed = self._again(signature, old)
             is_idle = not is_changed
         else:
-            new, is_changed, is_idle = self._trace(structure, metas), False, False
+            new, is_changed, is_idle = self._trace(signature), False, False
         for each in others:
             each.follow(new.guards, is_idle=is_idle)
         if (
@@ -110,21 +159,28 @@ class TraceCache:
     def _reachable(self, structure: Hashable, idle: IdleChanges) -> Reachable:
         return Reachable([self._function, *other_leaves(structure)], self._names, idle.skips)
 
-    def _trace(
-        self, structure: Hashable, metas: tuple[TensorMeta, ...], idle: IdleChanges | None = None
-    ) -> GuardedTrace:
-        before = self._reachable(structure, idle := idle or IdleChanges())
-        traced = Traced.of(self._function, structure, metas)
-        program = with_defaults(traced.program, fallback=self._fallback)
+    def _trace(self, signature: _Signature, idle: IdleChanges | None = None) -> GuardedTrace:
+        structure, metas, pattern = signature
+        before, results = self._reachable(structure, idle := idle or IdleChanges()), []
+
+        def make(metas: Sequence[TensorMeta]) -> Program:
+            results.append((traced := Traced.of(self._function, structure, metas)).result)
+            return with_defaults(traced.program, fallback=self._fallback)
+
+        program = make(metas) if pattern is None else with_symbols(make, metas, pattern, self._log)
+        traced = Traced(program, results[-1])
         traced.program, copies, digests = interned(program)
         guards = Guards(before, self._reachable(structure, idle), traced.program, idle)
-        return GuardedTrace(structure, metas, traced, guards, Fingerprint(traced, digests), copies)
+        key, domain = hash(signature.kind), program.domain or Domain(())
+        return GuardedTrace(
+            signature, key, domain, traced, guards, Fingerprint(traced, digests), copies
+        )
 
     def _again(
-        self, structure: Hashable, metas: tuple[TensorMeta, ...], old: GuardedTrace | _Retired
+        self, signature: _Signature, old: GuardedTrace | _Retired
     ) -> tuple[GuardedTrace, bool]:
         """Trace a signature again, and tell whether that gives a new version."""
-        trace, guards = functools.partial(self._trace, structure, metas), old.guards
+        trace, guards = functools.partial(self._trace, signature), old.guards
         guards.suspect()
         new = trace(idle := guards.idle_changes)
         changed = old.fingerprint.differences(new.fingerprint)
@@ -142,7 +198,7 @@ class TraceCache:
         counts = guards.counting_changes(new.guards, only_own=bool(changed))
         new.guards.idle_changes = counts
         if counts.skipped() != idle.skipped():
-            new.guards.keep_to(self._reachable(structure, counts))
+            new.guards.keep_to(self._reachable(signature.structure, counts))
         return new, False
 
     def _retire_outdated(self, new: GuardedTrace, *, is_changed: bool) -> None:
@@ -152,8 +208,8 @@ class TraceCache:
             for each in doubtful:
                 (guards := each.guards).suspect()
                 guards.is_revoked = True
-                key = hash((each.structure, each.metas))
-                self._retired.put(key, _Retired(guards, each.fingerprint))
+                retired = _Retired(each.key, each.domain, guards, each.fingerprint)
+                self._retired.put((each.key, each.domain), retired)
         self._recent.keep_only(lambda each: not each.guards.is_revoked)
 
     def _require_one_version(
@@ -179,7 +235,7 @@ class TraceCache:
         )
 
         def again() -> Fingerprint:
-            return self._trace(old.structure, old.metas).fingerprint
+            return self._trace(old.signature).fingerprint
 
         try:
             changed = old.fingerprint.differences(new := again())

@@ -1,6 +1,9 @@
-"""A Python function's Program for one signature, and how that is bound to a place."""
+"""The Program of a function or a model, and how that is bound to a place and to shapes."""
 
+import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -8,18 +11,24 @@ import numpy as np
 from placeops.registry import Array, Place, TensorMeta, place_of, require
 from placeops.registry.internal import (
     HOST,
+    ShapeEnv,
+    Sizes,
     Symbolic,
     choose_place,
     open_place,
+    plan_cache,
     preparation,
     recorder_of,
     set_up,
 )
 
-from .fusion import DerivedConstants, optimized
+from .folding import DerivedConstants, folded
+from .fusion import optimized
 from .ir import Program
 from .passes import with_defaults, with_sources
-from .replay import Replay
+from .replay import Replay, Run
+from .symbolic import Log, Variants, new_log, transformed
+from .symbolic_replay import SymbolicReplay
 from .tensor import Tensor
 from .tracer import Tracer, trace
 from .trees import flatten, other_leaves, unflatten
@@ -27,17 +36,28 @@ from .trees import flatten, other_leaves, unflatten
 _PLAIN_RESULTS = (int, float, complex, str, bytes, type(None), np.dtype, Place)
 
 
+@dataclass(eq=False)
+class Shared:
+    """What all the traces of one function or model have in common."""
+
+    derived: DerivedConstants | None
+    """Holds what the passes compute. With None, they do not run."""
+    workspace: dict[Hashable, Any] = field(default_factory=dict)
+    log: Log = field(default_factory=new_log)
+
+
 class Traced:
-    """A function's Program for one signature, and the form of its result."""
+    """A function's Program, and the form of its result."""
 
     def __init__(self, program: Program, result: Hashable) -> None:
         self.program, self.result = program, result
         self.enclosing = [x for x in program.constants.values() if isinstance(x, Symbolic)]
         """The tensors of an enclosing trace that the function reads."""
+        self._fitted: dict[tuple[Place, int], Variants[SymbolicReplay]] = {}
 
     @classmethod
     def of(
-        cls, function: Callable[..., Any], structure: Hashable, arrays: Sequence[Array]
+        cls, function: Callable[..., Any], structure: Hashable, arrays: Sequence[Array | TensorMeta]
     ) -> "Traced":
         forms = []
 
@@ -60,38 +80,41 @@ class Traced:
         """Wrap a Program so that its result is the list of its outputs."""
         return cls(program, flatten([np.empty(0)] * len(program.outputs), []))
 
+    def sizes_of(self, arrays: Sequence[Array]) -> Sizes:
+        """The value of each symbol for these arrays, which must be in the Program's domain."""
+        domain = self.program.domain
+        return domain.sizes_of([x.shape for x in arrays]) if domain else Sizes()
+
+    def shown(self, sizes: Sizes, place: Place | None, shared: Shared) -> Program:
+        """The Program for a user to read, whose symbols stand for these sizes."""
+        passes = _passes(place, shared) if place else lambda program: program
+        program = self.program
+        return transformed(program, sizes, passes, new_log()) if program.domain else passes(program)
+
     def bind(
         self,
         arrays: Sequence[Array],
         place: Place | None,
-        workspace: dict[Hashable, Any] | None = None,
-        derived: DerivedConstants | None = None,
+        shared: Shared | None = None,
     ) -> Callable[[Sequence[Array]], Any]:
         """Return a function that runs the Program on arrays with the same signature as these.
 
-        Inside another trace, that function inlines the Program instead. With no `workspace`, it is
-        for one call. The passes run only if `derived` is given, to hold what they compute.
+        Inside another trace, that function inlines the Program instead. With nothing `shared`, it is
+        for one call.
         """
-        program, result = self.program, self.result
-        if recorder_of([*arrays, *self.enclosing]):
-            placed = with_defaults(program, place=place)
+        result, sizes = self.result, self.sizes_of(arrays)
+        if self._enclosing_tracer(arrays):
+            placed = with_defaults(self.program.at(sizes), place=place)
+            placed = folded(placed, DerivedConstants()) if sizes else placed
 
             def record(tensors: Sequence[Array]) -> Any:
-                tracer = recorder_of([*tensors, *self.enclosing])
+                tracer = self._enclosing_tracer(tensors)
                 assert isinstance(tracer, Tracer)
                 return unflatten(result, iter(tracer.inline(placed, tensors)))
 
             return record
-        # Numbers, and constants on the host, have no say in the place.
-        given = [x for x in arrays if x.shape or place_of(x) != HOST]
-        given += [x for x in program.constants.values() if place_of(x) != HOST]
-        target = choose_place(place, map(place_of, given))
-        open_place(target)
-        set_up(target.device)
-        program = with_sources(program)
-        if derived is not None:
-            program = optimized(program, target, derived)
-        replay = Replay(program, target, workspace=workspace, once=workspace is None)
+        target = self._place_for(arrays, place)
+        replay = self._replay(target, sizes, shared)
         steps = [(k, step) for k, x in enumerate(arrays) if (step := preparation(x, target))]
 
         def run(arrays: Any) -> Any:
@@ -100,3 +123,41 @@ class Traced:
             return unflatten(result, iter(replay(arrays)))
 
         return run
+
+    def _enclosing_tracer(self, arrays: Sequence[Array]) -> Any:
+        """The trace whose tensors or sizes the Program reads, if there is one."""
+        program, env = self.program, ShapeEnv.current()
+        calls = map(program.call_of, program.instructions if env and not program.domain else ())
+        has_sizes = env and env.symbols and any(call.is_symbolic() for call in calls)
+        return recorder_of([*arrays, *self.enclosing]) or (env.recorder if has_sizes else None)
+
+    def _place_for(self, arrays: Sequence[Array], place: Place | None) -> Place:
+        # Numbers, and constants on the host, have no say in the place.
+        given = (x for x in arrays if x.shape or place_of(x) != HOST)
+        held = (x for x in self.program.constants.values() if type(x) is not np.ndarray)
+        target = choose_place(place, map(place_of, itertools.chain(given, held)))
+        open_place(target)
+        set_up(target.device)
+        return target
+
+    def _replay(self, place: Place, sizes: Sizes, shared: Shared | None) -> Run:
+        if shared is None:
+            return Replay(with_sources(self.program), place, once=True)
+        return self.fitted(place, sizes, shared).at(sizes)
+
+    def fitted(self, place: Place, sizes: Sizes, shared: Shared) -> SymbolicReplay:
+        """The replay of what the passes make of it, for a place and these sizes."""
+        generation = plan_cache.generation  # a registration may change the kernels
+        if (variants := self._fitted.get((place, generation))) is None:
+            build = functools.partial(SymbolicReplay, place, shared.workspace, shared.log)
+            variants = Variants(
+                with_sources(self.program), _passes(place, shared), build, shared.log
+            )
+            current = {key: x for key, x in list(self._fitted.items()) if key[1] == generation}
+            self._fitted = current | {(place, generation): variants}
+        return variants.get(sizes)
+
+
+def _passes(place: Place, shared: Shared) -> Callable[[Program], Program]:
+    derived = shared.derived
+    return lambda program: program if derived is None else optimized(program, place, derived)

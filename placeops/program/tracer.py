@@ -7,17 +7,31 @@ from typing import Any
 
 import numpy as np
 
-from placeops.registry import Array, InvalidArgumentError, TensorMeta, Trait, get_op, require
+from placeops.registry import (
+    Array,
+    FloatAttr,
+    IntAttr,
+    IntListAttr,
+    InvalidArgumentError,
+    OpDef,
+    TensorMeta,
+    Trait,
+    get_op,
+    require,
+)
 from placeops.registry.internal import (
     Recorder,
+    ShapeEnv,
     as_array,
     bind,
     check_options,
     fill_literals,
     infer,
     is_literal,
+    map_sizes,
     name_in_errors,
     parse_place,
+    printing_symbols,
     with_outputs,
 )
 
@@ -31,6 +45,9 @@ _depths = itertools.count()
 class Tracer(Recorder):
     def __init__(self) -> None:
         self.depth, self.is_open = next(_depths), True
+        self._env = env = ShapeEnv.current()
+        if env:
+            self._outer, env.recorder = env.recorder, self
         self._metas: list[TensorMeta] = []
         self._constants: dict[int, Array] = {}
         self._lifted: dict[int, Tensor] = {}
@@ -43,6 +60,8 @@ class Tracer(Recorder):
 
     def close(self) -> None:
         """End the trace, and break the reference cycle that would keep its constants alive."""
+        if self._env:
+            self._env.recorder, self._outer, self._env = self._outer, None, None
         self.is_open = False
         self._lifted.clear()
 
@@ -84,8 +103,8 @@ class Tracer(Recorder):
         self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
     ) -> Any:
         op = get_op(op)
-        with name_in_errors(op):
-            op, given, attrs = bind(op, args, kwargs)
+        with name_in_errors(op), printing_symbols():
+            op, given, attrs = bind(op, args, _with_known_symbols(op, kwargs))
             given = [_checked_input(*pair) for pair in zip(op.input_names, given, strict=True)]
             tensors = [self._input(each) for each in fill_literals(op, given)]
             call = infer(op, tuple(None if each is None else each.meta for each in tensors), attrs)
@@ -111,7 +130,8 @@ class Tracer(Recorder):
         _require_open(self)
         numbers = _numbers(inputs)
         # A repeated call is made once, unless the op might be random.
-        key = like.op, numbers, repr(like.attrs), *like.options().values()
+        with printing_symbols():
+            key = like.op, numbers, repr(like.attrs), *like.options().values()
         position = self._cse_table.get(key, len(self._instructions))
         if position == len(self._instructions):
             self._instructions.append(like._replace(inputs=numbers, outputs=(None,) * len(outputs)))
@@ -186,6 +206,15 @@ def without_dead_code(program: Program) -> Program:
             live.update(each.reads())
     constants = {value: array for value, array in program.constants.items() if value in live}
     return replace(program, constants=constants, instructions=tuple(reversed(kept)))
+
+
+def _with_known_symbols(op: OpDef, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A user's kind of attribute gets integers: it might keep a size where `at` cannot find it."""
+    kinds = IntAttr, IntListAttr, FloatAttr
+    return {
+        word: x if isinstance(op.keywords.get(word), kinds) else map_sizes(int, x)
+        for word, x in kwargs.items()
+    }
 
 
 def _checked_input(name: str, given: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from placeops.registry import Array
-from placeops.registry.internal import Symbolic, as_array, locate, plan_cache
+from placeops.registry.internal import Size, Symbolic, as_array, locate, plan_cache
 
 _ARRAY = "array"
 _PLAIN = frozenset({int, float, complex, bool, str, type(None)})
@@ -84,6 +84,8 @@ def flatten(tree: Any, arrays: list[Array]) -> Any:
         return kind, None, tuple([flatten(each, arrays) for each in tree])
     if kind in _PLAIN:  # their repr does the work of `_tag`, and is cheaper
         return None, tree, repr(tree)
+    if kind is Size:
+        return flatten(int(tree), arrays)
     if isinstance(tree, dict):
         items = tree.items() if kind is dict else _storage_class(kind).items(tree)
         keys = tuple([(key, type(key) is str or _tag(key)) for key, _ in items])

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from placeops.program import Tensor
 from placeops.registry import require
 
-from ..lowering import op, positions
+from ..lowering import iota, op, positions
 from .common import DTYPES, Call, Flag, operator, padded
 
 
@@ -31,7 +31,7 @@ def _position_masks(
     call: Call, queries: int, keys: int, past: int, lengths: Tensor | None, left: int, right: int
 ) -> list[Tensor]:
     """Return the masks for padding and for the sliding window. A size of -1 is unbounded."""
-    key, query = call.constant(positions(keys)), call.constant(positions(queries)[:, None] + past)
+    key, query = iota(call.tracer, keys), iota(call.tracer, queries)[:, None] + past
     masks = []
     if lengths is not None:  # the queries are the last of each sequence's real positions
         lengths = lengths.reshape(-1, 1, 1, 1)
@@ -124,7 +124,11 @@ def attention(
     else:
         stages = _score_stages(q, _repeat_kv(k, heads), bias, scale, softcap, precision)
         y, stage = _transpose_heads(stages[3] @ _repeat_kv(v, heads)), stages[qk_matmul_output_mode]
-    y = _transpose_heads(y) if query.ndim == 4 else y.reshape(len(y), queries, heads * v.shape[3])
+    y = (
+        _transpose_heads(y)
+        if query.ndim == 4
+        else y.reshape(y.shape[0], queries, heads * v.shape[3])
+    )
     return [y, k, v, stage]
 
 

@@ -11,9 +11,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 from placeops.program import Tensor
 from placeops.registry import Shape, require
 
-from ..folding import FoldingTracer
 from ..graph import Node
 from ..lowering import axis_of, constant, host_number, host_values, op
+from ..tracer import ModelTracer
 
 DTYPES = {
     1: "float32",
@@ -38,7 +38,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {}
 class Call(NamedTuple):
     """The node that is being converted, with its opset."""
 
-    tracer: FoldingTracer
+    tracer: ModelTracer
     node: Node
     opset: int
 
@@ -77,7 +77,7 @@ def padded(x: Tensor, pads: Pads, value: Any = 0, mode: str = "constant") -> Ten
     """Pad the last axes. A negative amount crops, after the other end is padded."""
     pads = [*[(0, 0)] * (x.ndim - len(pads)), *pads]
     sizes = [n + before + after for n, (before, after) in zip(x.shape, pads, strict=True)]
-    require(min(sizes, default=0) >= 0, f"the pads {pads} crop more than shape {x.shape} has.")
+    require(all(n >= 0 for n in sizes), f"the pads {pads} crop more than shape {x.shape} has.")
     if any(added := [max(n, 0) for pair in pads for n in pair]):
         x = op("pad", x, paddings=added, pad_value=value, mode=mode)
     starts = (max(-before, 0) for before, _ in pads)

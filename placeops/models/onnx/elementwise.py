@@ -10,9 +10,9 @@ import numpy as np
 from placeops.program import Tensor
 from placeops.registry import NotFoundError, is_inexact
 
-from ..folding import MAX_READ_ELEMENTS
 from ..formulas import add_n, expm1, in_compute_dtype, log1p, tan, widened
 from ..lowering import host_values, op
+from ..tracer import MAX_READ_ELEMENTS
 from .common import DTYPES, OPERATORS, Call, Flag, operator
 
 # fmt: off
@@ -70,7 +70,9 @@ def _fmod(x: Tensor, y: Tensor) -> Tensor:
 
 def truncated_divide(x: Tensor, y: Tensor) -> Tensor:
     """Divide integers as C does, rounding toward 0."""
-    return (x - _fmod(x, y)) // y
+    # Where the signs differ, this moves x toward 0 by |y| - 1, which cannot overflow.
+    step = (y + 1).where(y < 0, y - 1)
+    return (x + step).where((x < 0) != (y < 0), x) // y
 
 
 @operator("Div")

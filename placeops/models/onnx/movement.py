@@ -1,4 +1,4 @@
-"""Operators that create, reshape and index tensors. Shapes are constants while tracing."""
+"""Operators that create, reshape and index tensors."""
 
 import math
 from typing import Any, Literal
@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placeops.program import Tensor
-from placeops.registry import Shape, broadcast_shapes, is_inexact, require
+from placeops.registry import Shape, always_equal, broadcast_shapes, is_inexact, require
 
 from .. import indexing
 from ..einsum import einsum
-from ..lowering import arange, axis_of, host_values, op, op_outputs, positions, require_sizes
+from ..lowering import axis_of, host_values, op, op_outputs, positions, range_of, require_sizes
 from .common import Call, Flag, Ints, axes_of, operator, padded
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
@@ -34,10 +34,10 @@ def constant_of_shape(call: Call, shape: Tensor, *, value: NDArray[Any] | None =
 
 
 @operator("Range")
-def range_of(
+def range_between(
     call: Call, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: Literal[1] = 1
 ) -> Tensor:
-    return call.constant(arange(*map(call.number, (start, limit, delta))), start.dtype)
+    return range_of(call.tracer, *map(call.number, (start, limit, delta)), dtype=start.dtype)
 
 
 @operator("Reshape")
@@ -57,9 +57,12 @@ def flatten(call: Call, x: Tensor, *, axis: int = 1) -> Tensor:
 
 @operator("Squeeze")
 def squeeze(call: Call, x: Tensor, axes: Ints = None) -> Tensor:
-    ones = [axis for axis, size in enumerate(x.shape) if size == 1]
-    dropped = ones if axes is None else axes_of(call.ints(axes), x.ndim)
-    require(set(dropped) <= set(ones), f"the axes {dropped} of {x.shape} are not all of size 1.")
+    ones = (axis for axis, size in enumerate(x.shape) if size == 1)
+    dropped = list(ones) if axes is None else axes_of(call.ints(axes), x.ndim)
+    require(
+        all(x.shape[axis] == 1 for axis in dropped),
+        f"the axes {dropped} of {x.shape} are not all of size 1.",
+    )
     return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
@@ -79,7 +82,11 @@ def transpose(call: Call, x: Tensor, *, perm: Shape = ()) -> Tensor:
 def _expanded(x: Tensor, shape: Shape) -> Tensor:
     require_sizes(shape)
     shape = broadcast_shapes(x.shape, shape)
-    return x.reshape(shape) if math.prod(shape) == x.size > 0 else op("expand", x, shape=shape)
+    return (
+        x.reshape(shape)
+        if always_equal(math.prod(shape), x.size) and x.size
+        else op("expand", x, shape=shape)
+    )
 
 
 @operator("Expand")
@@ -109,7 +116,10 @@ def split(
     if not sizes:
         require(num_outputs or length % count == 0, f"{length} is not {count} equal parts.")
         sizes = tuple(min(part, max(length - k * part, 0)) for k in range(count))
-    require(len(sizes) == count and min(sizes) >= 0, f"split {list(sizes)} is not {count} sizes.")
+    require(
+        len(sizes) == count and all(n >= 0 for n in sizes),
+        f"split {list(sizes)} is not {count} sizes.",
+    )
     return op_outputs("split", x, num_or_sections=sizes, axis=axis)
 
 
@@ -127,9 +137,9 @@ def slice_of(
 
 @operator("Gather")
 def gather(call: Call, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    axis, known = axis_of(axis, x.ndim), call.tracer.known
-    is_table = known(x) is not None and x.ndim == 2 and axis == 0 and is_inexact(x.dtype)
-    if is_table and known(indices) is None:
+    axis, tracer = axis_of(axis, x.ndim), call.tracer
+    is_table = x.value in tracer.stored and x.ndim == 2 and axis == 0 and is_inexact(x.dtype)
+    if is_table and tracer.reads_inputs(indices):
         # Ids are not wrapped, or every language model would need integer arithmetic on the device.
         return op("embedding", indices, x)
     return indexing.gather(x, indices, axis)

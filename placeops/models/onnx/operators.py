@@ -7,8 +7,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from placeops.program import Tensor
 
-from ..folding import FoldingTracer
 from ..graph import Node, text
+from ..tracer import ModelTracer
 from . import attention, elementwise, layers, movement, reductions, resize, windows  # noqa: F401
 from .common import OPERATORS, Call
 
@@ -18,7 +18,7 @@ OPSET = "@opset"
 """The attribute that holds a node's opset. A function may have another opset than the graph."""
 
 
-def convert(tracer: FoldingTracer, node: Node, inputs: list[Any]) -> Sequence[Any]:
+def convert(tracer: ModelTracer, node: Node, inputs: list[Any]) -> Sequence[Any]:
     attrs = {name.lower(): value for name, value in node.attrs.items()}
     made = OPERATORS[node.kind](Call(tracer, node, attrs.pop(OPSET)), *inputs, **attrs)
     return [made] if isinstance(made, Tensor) else made

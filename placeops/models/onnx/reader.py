@@ -18,6 +18,7 @@ from placeops.registry import (
     NotFoundError,
     PlaceopsError,
     TensorMeta,
+    is_inexact,
     listed,
     reason_of,
     require,
@@ -29,6 +30,8 @@ from .patterns import fuse_log_softmax
 from .tensors import MAX_RANK, TensorReader, dtype_of
 
 OLDEST_OPSET, NEWEST_OPSET = 11, 29
+_TAKE_SETTINGS = ("Dropout", "Pad", "Resize")
+"""Their later inputs are no weights, even where they are floats."""
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's own limit
 MAX_NODES = 250_000
 MAX_FUNCTION_DEPTH = 32
@@ -149,7 +152,14 @@ class _Reader:
             raise NotFoundError(f"it uses what is not implemented:\n{names}.")
         nodes = fuse_log_softmax(self._nodes, self._weights)
         names_of = {x.name: [dim.dim_param for dim in x.type.tensor_type.shape.dim] for x in given}
-        return Graph(inputs, outputs, self._weights, nodes, convert, names_of)
+        settings = {x for node in nodes if node.kind in _TAKE_SETTINGS for x in node.inputs[1:]}
+        weights = {
+            name: key
+            for name, key in scope.items()
+            if key in self._weights and key not in settings
+            if is_inexact(self._weights[key].dtype) and self._weights[key].ndim
+        }
+        return Graph(inputs, outputs, self._weights, nodes, convert, names_of, weights)
 
     def _refuse(self, what: object) -> None:
         """Note something unsupported and go on reading, so that one error can list it all."""

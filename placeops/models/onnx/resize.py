@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placeops.program import Tensor
-from placeops.registry import Shape, is_inexact, require
+from placeops.registry import Shape, is_inexact, require, size_hint
 
 from ..formulas import resample, widened
 from ..lowering import host_values, on_axis, op, positions, require_float
@@ -49,6 +49,18 @@ class _Axis(NamedTuple):
         return (at + 0.5) / scale - 0.5
 
 
+def _scaled(size: int, scale: float) -> int:
+    if isinstance(scale, int) and size * scale <= 2**24:
+        return size * scale
+    # In float32, as onnxruntime does. In float64, 10 * float32(0.7) is below 7.
+    return int(np.multiply(size, scale, dtype=np.float32))
+
+
+def _ratio(out: int, size: int) -> float:
+    whole = size_hint(out) // size_hint(size)
+    return whole if out == whole * size else out / size
+
+
 def _resized_axes(
     x: Tensor, chosen: list[int], given: tuple[Tensor | None, ...], policy: str
 ) -> dict[int, _Axis]:
@@ -60,10 +72,10 @@ def _resized_axes(
     )
     require(all(0 < n < math.inf for n in scales or sizes), "scales and sizes must be positive.")
     if scales:
-        # In float32, as onnxruntime does. In float64, 10 * float32(0.7) is below 7.
-        sizes = [int(n) for n in np.multiply(lengths, scales, dtype=np.float32)]
+        scales = [int(x) if x % 1 == 0 else x for x in scales]  # so that sizes stay symbolic
+        sizes = list(map(_scaled, lengths, scales))
     else:
-        scales = [out / n for out, n in zip(sizes, lengths, strict=True)]
+        scales = list(map(_ratio, sizes, lengths))
         if policy != "stretch":
             scales = [(min if policy == "not_larger" else max)(scales)] * count
             sizes = [int(n * scales[0] + 0.5) for n in lengths]

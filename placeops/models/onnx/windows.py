@@ -8,7 +8,7 @@ import numpy as np
 
 from placeops.opdefs.common.windows import patches
 from placeops.program import Tensor
-from placeops.registry import NotFoundError, Shape, require
+from placeops.registry import NotFoundError, Shape, is_symbolic, require
 
 from ..formulas import conv_transpose_by_depth, widened
 from ..lowering import (
@@ -104,7 +104,7 @@ def _conv(x: Tensor, w: Tensor, window: _Window, groups: int) -> Tensor:
         y = op("conv2d", _as_nchw(x), _as_nchw(w), **attrs)
         return y[:, :, 0] if x.ndim == 3 else y
     columns = patches(x, *window, 0)
-    n, out, depth = len(x), columns.shape[3:], math.prod(w.shape[1:])
+    n, out, depth = x.shape[0], columns.shape[3:], math.prod(w.shape[1:])
     y = w.reshape(groups, -1, depth) @ columns.reshape(n, groups, depth, math.prod(out))
     return y.reshape(n, len(w), *out)
 
@@ -187,7 +187,8 @@ def _apply_ceil_mode(x: Tensor, window: _Window, ceil_mode: int) -> tuple[Shape,
             last -= 1
         require(last >= 0, f"a window of {span} does not fit in {n} with pads of {a} and {b}.")
         out.append(last + 1)
-        pads.append((a, max(last * stride + span - n - a, 0)))
+        is_open = is_symbolic(n) and not ceil_mode  # what is read of b depends on n % stride
+        pads.append((a, b if is_open else max(last * stride + span - n - a, 0)))
     return tuple(out), window._replace(pads=pads)
 
 

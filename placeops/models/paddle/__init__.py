@@ -7,7 +7,7 @@ modules fill.
 from functools import partial
 from pathlib import Path
 
-from placeops.registry import PlaceopsError
+from placeops.registry import PlaceopsError, is_inexact
 
 from ..graph import Graph, text
 from . import arithmetic, creation, entries, indexing, layers, movement, resizing, windows  # noqa: F401
@@ -25,4 +25,5 @@ def read(path: Path) -> Graph:
         raise type(error)(f"cannot load {text(path)}: {error}") from error
     weights = {key: arrays[name] for key, name in program.weights.items()}
     convert = partial(entries.convert, program.types)
-    return Graph(program.inputs, program.outputs, weights, program.nodes, convert)
+    keys = {name: key for key, name in program.weights.items() if is_inexact(arrays[name].dtype)}
+    return Graph(program.inputs, program.outputs, weights, program.nodes, convert, weight_keys=keys)

@@ -1,5 +1,6 @@
-"""Ops that make a tensor from attributes or from another's shape. Small ones fold to constants."""
+"""Ops that make a tensor from attributes or from another's shape."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,18 +9,18 @@ import numpy as np
 from placeops.program import Tensor
 from placeops.registry import compute_dtype, is_inexact, rounded
 
-from ..folding import FoldingTracer
-from ..lowering import arange, constant, positions, require_sizes, require_table, tracer_of
+from ..lowering import constant, positions, range_of, require_sizes, require_table, tracer_of
+from ..tracer import ModelTracer
 from .encoding import dtype_named
 from .entries import Float, Int, Ints, entry
 
 
-def _constant(tracer: FoldingTracer, values: Any, dtype: str) -> Tensor:
+def _constant(tracer: ModelTracer, values: Any, dtype: str) -> Tensor:
     return constant(tracer, values, dtype_named(dtype))
 
 
 @entry("full")
-def _full(*, tracer: FoldingTracer, shape: Sequence[int], value: float, dtype: str) -> Tensor:
+def _full(*, tracer: ModelTracer, shape: Sequence[int], value: float, dtype: str) -> Tensor:
     require_sizes(shape)
     return _constant(tracer, value, dtype).broadcast_to(tuple(shape))
 
@@ -60,23 +61,23 @@ entry("numel")(lambda x: _constant(tracer_of(x), x.size, "int64"))
 
 @entry("assign_value assign_value_")
 def _assign_value(
-    _: Tensor | None = None, *, tracer: FoldingTracer, shape: list[int], dtype: str, values: Any
+    _: Tensor | None = None, *, tracer: ModelTracer, shape: list[int], dtype: str, values: Any
 ) -> Tensor:
     return _constant(tracer, np.reshape(values, shape), dtype)
 
 
 @entry("arange")
-def _arange(start: Float, end: Float, step: Float, *, tracer: FoldingTracer, dtype: str) -> Tensor:
+def _arange(start: Float, end: Float, step: Float, *, tracer: ModelTracer, dtype: str) -> Tensor:
     """Paddle converts the three numbers to the dtype first, and counts the elements in it."""
     wide = compute_dtype(dtype_named(dtype))
-    numbers = [rounded(x, wide)[()] if is_inexact(wide) else int(x) for x in (start, end, step)]
-    return _constant(tracer, arange(*numbers), dtype)
+    numbers = [
+        rounded(x, wide)[()] if is_inexact(wide) else math.trunc(x) for x in (start, end, step)
+    ]
+    return range_of(tracer, *numbers, dtype=dtype_named(dtype))
 
 
 @entry("linspace")
-def _linspace(
-    start: Float, stop: Float, count: Int, *, tracer: FoldingTracer, dtype: str
-) -> Tensor:
+def _linspace(start: Float, stop: Float, count: Int, *, tracer: ModelTracer, dtype: str) -> Tensor:
     """As in Paddle, each half is counted from its own end, which decides how an integer is cut."""
     k, step = positions(count), (stop - start) / max(count - 1, 1)
     values = np.where(k < max(count // 2, 1), start + step * k, stop - step * k[::-1])
@@ -84,7 +85,7 @@ def _linspace(
 
 
 @entry("eye")
-def _eye(rows: Int, columns: Int, *, tracer: FoldingTracer, dtype: str) -> Tensor:
+def _eye(rows: Int, columns: Int, *, tracer: ModelTracer, dtype: str) -> Tensor:
     columns = rows if columns == -1 else columns
     require_table(rows, columns)
     return _constant(tracer, np.eye(rows, columns, dtype=bool), dtype)

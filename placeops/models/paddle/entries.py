@@ -7,6 +7,7 @@ inputs; one annotated `Int`, `Ints`, `Float` or `Floats` is read on the host.
 
 import inspect
 import keyword
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Annotated, Any, TypeAlias, TypeVar
 
@@ -16,9 +17,9 @@ from placeops.program import Tensor
 from placeops.registry import TensorMeta, require
 from placeops.registry.internal import brief
 
-from ..folding import FoldingTracer, NeedsValues
 from ..graph import Key, Node, text
-from ..lowering import host_number, host_values, op
+from ..lowering import host_number, host_values, op, tracer_of
+from ..tracer import ModelTracer
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -30,9 +31,9 @@ def _numbers(given: Tensor | list[Tensor] | None) -> list[Any]:
     return [number for x in parts for number in host_values(x)]
 
 
-Ints: TypeAlias = Annotated[list[int], lambda given: list(map(int, _numbers(given)))]
+Ints: TypeAlias = Annotated[list[int], lambda given: list(map(math.trunc, _numbers(given)))]
 Floats: TypeAlias = Annotated[list[float], _numbers]
-Int: TypeAlias = Annotated[int, lambda given: int(host_number(given))]
+Int: TypeAlias = Annotated[int, lambda given: math.trunc(host_number(given))]
 Float: TypeAlias = Annotated[float, host_number]
 
 
@@ -56,7 +57,7 @@ class Entry:
             elif self.allowed.get(name) is not None and value not in self.allowed[name]:
                 yield f"{name}={brief(value)} of {node.kind}"
 
-    def __call__(self, tracer: FoldingTracer, inputs: list[Any], attrs: Mapping[str, Any]) -> Any:
+    def __call__(self, tracer: ModelTracer, inputs: list[Any], attrs: Mapping[str, Any]) -> Any:
         inputs = [self.readers[k](x) if k in self.readers else x for k, x in enumerate(inputs)]
         named = {_parameter_name(name): value for name, value in attrs.items()}
         if not self.takes_kwargs:
@@ -98,7 +99,7 @@ def one_to_one(kinds: str, attributes: str = "", *, ours: str | None = None) -> 
 
 
 def convert(
-    types: Mapping[Key, TensorMeta | None], tracer: FoldingTracer, node: Node, inputs: list[Any]
+    types: Mapping[Key, TensorMeta | None], tracer: ModelTracer, node: Node, inputs: list[Any]
 ) -> Sequence[Any]:
     """Apply a node's entry, which returns a tuple for several outputs, or a list of tensors."""
     if not any(node.outputs):
@@ -121,10 +122,7 @@ def _check_declared_type(x: Any, meta: TensorMeta | None) -> None:
 
 def number_or_tensor(x: Tensor, like: Tensor) -> Any:
     """Read a scalar operand on the host, unless it depends on the model's inputs."""
-    try:
-        return host_number(x)
-    except NeedsValues:
-        return x.reshape(()).astype(like.dtype)
+    return x.reshape(()).astype(like.dtype) if tracer_of(x).reads_inputs(x) else host_number(x)
 
 
 def channels_first(x: Tensor, data_format: str) -> Tensor:

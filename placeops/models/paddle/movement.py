@@ -43,7 +43,7 @@ def _flatten(x: Tensor, *, start_axis: int, stop_axis: int) -> Tensor:
 def squeeze(x: Tensor, axis: Ints) -> Tensor:
     """Drop the axes of size 1 among those given. Paddle leaves the others without an error."""
     axes = [axis_of(each, max(x.ndim, 1)) for each in axis] or range(x.ndim)
-    return x.reshape([size for k, size in enumerate(x.shape) if size != 1 or k not in axes])
+    return x.reshape([size for k, size in enumerate(x.shape) if k not in axes or size != 1])
 
 
 @entry("unsqueeze")
@@ -157,5 +157,5 @@ def _pixel_unshuffle(x: Tensor, *, downscale_factor: int, data_format: str) -> T
 @entry("channel_shuffle", data_format=LAYOUTS)
 def _channel_shuffle(x: Tensor, *, groups: int, data_format: str) -> Tensor:
     x = channels_first(x, data_format)
-    grouped = x.reshape(len(x), groups, x.shape[1] // groups, math.prod(x.shape[2:]))
+    grouped = x.reshape(x.shape[0], groups, x.shape[1] // groups, math.prod(x.shape[2:]))
     return from_channels_first(grouped.transpose(0, 2, 1, 3).reshape(x.shape), data_format)

@@ -24,7 +24,7 @@ from placeops.registry.internal import NAMESPACE, Inferred, bind, infer
 
 from ..folding import Constant, DerivedConstants, as_constant, evaluate
 from ..ir import Instruction, Program
-from ..replay import places_of
+from ..lowering import places_of
 from ..storage import frozen
 from .target import Target
 

@@ -1,0 +1,181 @@
+"""Runs a Program whose sizes are symbols, at any shape.
+
+Its steps are linked once. Each run of calls that have no symbol is a Replay, which the back end
+compiles as usual. The other calls get their kernels from a table, which a new shape fills with one
+plan for each distinct call. A shape that keeps coming gets a Replay of the whole Program.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from placeops.registry import Array, Place, TensorMeta, is_symbolic
+from placeops.registry.internal import HOST, Inferred, Sizes, observe, watching
+
+from .constants import interned, resident
+from .folding import size_only
+from .ir import Instruction, Program, call_at
+from .liveness import Liveness
+from .lowering import lowered, places_of, with_reference_kernels
+from .passes import extracted, views_of
+from .replay import CheckedCall, Replay, Run, Step, link, operands, plan_of
+from .storage import frozen
+from .symbolic import Log, Variants
+
+CALLS_BEFORE_COMPILING = 16
+"""Compiling a shape costs about as much as it then saves in this many calls."""
+_SHORTEST_STATIC_RUN = 4
+
+
+class SymbolicReplay:
+    def __init__(
+        self, place: Place, workspace: dict[Hashable, Any], log: Log, program: Program
+    ) -> None:
+        self._place, self._workspace, self._is_used = place, workspace, False
+        self._tables, self._main = tables, main = _split_off_tables(program)
+        self._is_open = any(is_symbolic(program.metas[x].shape) for x in program.inputs)
+        self._only: Replay | None = None
+        self._input_count = count = len(program.inputs)
+        partial, may_view = functools.partial, views_of(main, main.inputs[:count])
+        self._host_steps = Variants(
+            tables, with_reference_kernels, partial(_Linked, HOST, None), log
+        )
+        passes = partial(lowered, place=place, may_view_inputs=may_view)
+        self._steps = Variants(main, passes, partial(_Linked, place, workspace), log)
+
+    def at(self, sizes: Sizes) -> Run:
+        """A function that runs it at these sizes. The first shape is often the only one."""
+        if self._only:
+            return self._only
+        if not (self._is_used and self._is_open):
+            replay = Replay(self.program_at(sizes), self._place, workspace=self._workspace)
+            self._is_used, self._only = True, None if self._is_open else replay
+            return replay
+        tables = self._tables_at(sizes)
+        calls, general = itertools.count(1), self._steps.get(sizes).at(sizes)
+        copies = [resident(x, self._place, once=False) for x in tables]
+
+        @functools.cache
+        def compiled() -> Replay:
+            return Replay(self._specialized(sizes, tables), self._place, workspace=self._workspace)
+
+        def run(inputs: Sequence[Array]) -> list[Array]:
+            if watching or next(calls) > CALLS_BEFORE_COMPILING:
+                return compiled()(inputs)
+            return general([*inputs, *[x.array for x in copies]])
+
+        return run
+
+    def program_at(self, sizes: Sizes) -> Program:
+        """The Program for one shape, in which what depends on sizes alone is a constant."""
+        return self._specialized(sizes, self._tables_at(sizes))
+
+    def _tables_at(self, sizes: Sizes) -> list[Array]:
+        if not self._tables.outputs:
+            return []
+        with observe(None):
+            return list(map(frozen, self._host_steps.get(sizes).at(sizes)([])))
+
+    def _specialized(self, sizes: Sizes, tables: Sequence[Array]) -> Program:
+        program, count = self._main.at(sizes), self._input_count
+        made = replace(program, constants=dict(zip(program.inputs[count:], tables, strict=True)))
+        constants = {**program.constants, **interned(made)[0].constants}
+        return replace(program, inputs=program.inputs[:count], constants=constants)
+
+
+def _split_off_tables(program: Program) -> tuple[Program, Program]:
+    """Cut a Program in two: what it computes from sizes alone, and the rest, with that as inputs.
+
+    The first has ranges, masks and the like. It runs on the host, since it often needs int64.
+    """
+    if not (program.domain and program.domain.symbols):
+        return Program((), {}, (), (), (), domain=program.domain), program
+    positions = size_only(program)
+    parts: tuple[list[Instruction], list[Instruction]] = [], []
+    for position, each in enumerate(program.instructions):
+        parts[position not in positions].append(each)
+    read = {*program.outputs, *(value for each in parts[1] for value in each.reads())}
+    values = [x for each in parts[0] for x in each.outputs if x is not None and x in read]
+    main = extracted(program, parts[1], [*program.inputs, *values], program.outputs)
+    return extracted(program, parts[0], [], values), main
+
+
+class _Linked:
+    """The steps of a lowered Program. Their last input is the table of one shape's kernels."""
+
+    def __init__(
+        self, place: Place, workspace: dict[Hashable, Any] | None, program: Program
+    ) -> None:
+        self._program, self._table = program, len(program.metas)
+        self._calls: list[tuple[Instruction, Inferred, Place, list[Place | None]]] = []
+        self._numbers: dict[Hashable, int] = {}
+        located = [
+            (position, each, target, [*map(places.get, operands(each))])
+            for position, (each, (target, places)) in enumerate(
+                zip(program.instructions, places_of(program, place), strict=True)
+            )
+        ]
+
+        def is_static(line: Any) -> bool:
+            _, each, target, sources = line
+            is_here = {target, *sources} <= {place, None}
+            return is_here and not program.call_of(each).is_symbolic()
+
+        steps, planned = [], []
+        liveness = Liveness(program.instructions, program.outputs)
+        for has_no_symbols, group in itertools.groupby(located, is_static):
+            lines = list(group)
+            if has_no_symbols and len(lines) >= _SHORTEST_STATIC_RUN:
+                run, end = [line[1] for line in lines], lines[-1][0]
+                made = dict.fromkeys(x for each in run for x in each.outputs)
+                read = dict.fromkeys(x for each in run for x in each.reads() if x not in made)
+                inputs = [x for x in read if x not in program.constants]
+                outputs = tuple(x for x in made if liveness.outlives(x, end))
+                replay = Replay(
+                    extracted(program, run, inputs, outputs), place, workspace=workspace
+                )
+                steps.append(Step(_as_step(replay), tuple(inputs), outputs))
+            else:
+                steps += [self._planned(*line[1:]) for line in lines]
+                planned += [line[1] for line in lines]
+        read = dict.fromkeys([*program.outputs, *(x for step in steps for x in step.inputs)])
+        constants = {k: x for k, x in program.constants.items() if k in read}
+        self._copies = {k: resident(x, place, once=False) for k, x in constants.items()}
+        # An error in a static run is named by its own Replay.
+        outer = replace(
+            program,
+            inputs=(*program.inputs, self._table),
+            instructions=tuple(planned),
+            metas=[*program.metas, TensorMeta((), bool)],
+        )
+        arrays = {value: copy.array for value, copy in self._copies.items()}
+        self._run = link(outer, arrays, steps)
+
+    def _planned(self, each: Instruction, target: Place, sources: list[Place | None]) -> Step:
+        call = self._program.call_of(each)
+        key = call.signature(), target, *sources, each.variant, each.fallback, each.kernel
+        if (number := self._numbers.setdefault(key, len(self._calls))) == len(self._calls):
+            self._calls.append((each, call, target, sources))
+
+        def run(table: list[Any], *inputs: Array) -> Any:
+            result = (function := table[number])(*inputs)
+            if type(function) is CheckedCall:
+                table[number] = function.bare()
+            return result
+
+        return Step(run, (self._table, *operands(each)), each.outputs)
+
+    def at(self, sizes: Sizes) -> Run:
+        table: list[Any] = [
+            CheckedCall(plan_of(self._program, each, call_at(call, sizes.of), target, sources))
+            for each, call, target, sources in self._calls
+        ]
+        return lambda inputs: self._run([*inputs, table])
+
+
+def _as_step(replay: Replay) -> Callable[..., Any]:
+    if len(replay.program.outputs) == 1:
+        return lambda *inputs: replay(inputs)[0]
+    return lambda *inputs: replay(inputs)
