@@ -148,6 +148,8 @@ class ShapeEnv:
         relation = "<=" if relation == ">=" and factor < 0 else relation
         number = -(-number // factor) if relation == ">=" else number // factor
         low, high = polynomial.bounds(terms, self.ranges)
+        if relation == "!=" and number == low:  # as a bound, it merges with others
+            relation, number = ">=", low + 1
         is_proved = {">=": number <= low, "<=": number >= high, "!=": not low <= number <= high}
         if not is_proved.get(relation):
             self.add(Guard(polynomial.text(terms), relation, number, ""))

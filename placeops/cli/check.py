@@ -16,7 +16,7 @@ from rich.progress import track
 from rich.text import Text
 
 from placeops.models import load
-from placeops.models.model import needs_of
+from placeops.models.model import calls_on, needs_of
 from placeops.registry import require
 from placeops.registry.internal import parse_place
 from placeops.testing import (
@@ -147,7 +147,7 @@ def _announce_needs(place: str, options: argparse.Namespace, console: Console) -
     model = load(options.model)
     inputs = inputs_for(model, options)
     import_modules(options.imports)
-    needs = needs_of(model.program(inputs, place=place), parse_place(place).device)
+    needs = needs_of(calls_on(model, inputs, parse_place(place)), parse_place(place).device)
     lacks = "; ".join(f"{op} for {dtype}" for op, dtype in needs) or "nothing"
     console.print(f"For this model, {place} lacks {lacks}.", soft_wrap=True)
     return inputs

@@ -1,7 +1,7 @@
 """What both readers use to lower a file's nodes to our ops: calls, constants, axes and limits."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -57,10 +57,11 @@ def _sizes(tracer: ModelTracer, sizes: Any, dtype: Any) -> Tensor:
 
 def iota(tracer: ModelTracer, count: int) -> Tensor:
     """0 to count - 1, in int64."""
-    return range_of(tracer, 0, count, 1, "int64")
+    return range_of(tracer, (0, count, 1), "int64")
 
 
-def range_of(tracer: ModelTracer, start: Any, stop: Any, step: Any, dtype: Any) -> Tensor:
+def range_of(tracer: ModelTracer, numbers: Iterable[Any], dtype: Any) -> Tensor:
+    start, stop, step = numbers
     if not is_symbolic([start, stop]):
         return constant(tracer, arange(start, stop, step), dtype)
     values = op("arange", start=start, end=stop, step=step, dtype=dtype)

@@ -300,7 +300,7 @@ def _admits(traced: Traced, shapes: Sequence[Shape]) -> bool:
 
 
 def calls_on(model: Model, inputs: Inputs, place: Place) -> Program:
-    """What a place runs for these inputs: a Program with no symbols, and none of their arithmetic."""
+    """What a place runs for these inputs: a Program with no arithmetic on sizes."""
     return model._program_at(model._given(inputs, None), place)
 
 

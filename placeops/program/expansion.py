@@ -68,7 +68,7 @@ def expansion(composite: Composite, call: Inferred) -> Program:
 
 
 def expansion_for_all_sizes(composite: Composite, call: Inferred) -> Program | None:
-    """The expansion of a symbolic call. If that would fix a size, it is None and leaves no guard."""
+    """The expansion of a symbolic call. It is None, with no guard, if it would fix a size."""
     env = ShapeEnv.current()
     assert env is not None
     if (key := ("for all sizes", composite, call.signature())) not in env.cache:

@@ -1,4 +1,4 @@
-"""The Program: op calls on numbered values, whose dtypes are known and whose sizes may be symbols."""
+"""The Program: op calls on numbered values, with known dtypes and sizes that may be symbols."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace

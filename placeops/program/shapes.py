@@ -98,7 +98,7 @@ class SizeHistory:
         self._groups = groups = [numbers.setdefault(pair, len(numbers)) for pair in pairs]
         symbols: dict[Hashable, str] = {}
 
-        def entry(size: int, fixed: int, group: Hashable, name: Hashable) -> Any:
+        def entry(size: int, fixed: int, group: Hashable, name: Any) -> Any:
             if fixed != UNKNOWN or size not in SYMBOL_RANGE:
                 return size
             if group not in symbols:

@@ -30,7 +30,7 @@ def with_symbols(
     """Trace for inputs like these, with the pattern's symbols."""
 
     def traced(sizes: Sizes) -> Program:
-        shapes = ([sizes[x] if type(x) is str else x for x in shape] for shape in pattern)
+        shapes = ([sizes[x] if isinstance(x, str) else x for x in shape] for shape in pattern)
         return make([TensorMeta(shape, x.dtype) for shape, x in zip(shapes, metas, strict=True)])
 
     domain = Domain(pattern)

@@ -99,7 +99,7 @@ def _split_off_tables(program: Program) -> tuple[Program, Program]:
     read = {*program.outputs, *(value for each in parts[1] for value in each.reads())}
     values = [x for each in parts[0] for x in each.outputs if x is not None and x in read]
     main = extracted(program, parts[1], [*program.inputs, *values], program.outputs)
-    return extracted(program, parts[0], [], values), main
+    return extracted(program, parts[0], [], tuple(values)), main
 
 
 class _Linked:
@@ -140,8 +140,8 @@ class _Linked:
             else:
                 steps += [self._planned(*line[1:]) for line in lines]
                 planned += [line[1] for line in lines]
-        read = dict.fromkeys([*program.outputs, *(x for step in steps for x in step.inputs)])
-        constants = {k: x for k, x in program.constants.items() if k in read}
+        used = {*program.outputs, *(x for step in steps for x in step.inputs)}
+        constants = {k: x for k, x in program.constants.items() if k in used}
         self._copies = {k: resident(x, place, once=False) for k, x in constants.items()}
         # An error in a static run is named by its own Replay.
         outer = replace(

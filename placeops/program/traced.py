@@ -99,8 +99,8 @@ class Traced:
     ) -> Callable[[Sequence[Array]], Any]:
         """Return a function that runs the Program on arrays with the same signature as these.
 
-        Inside another trace, that function inlines the Program instead. With nothing `shared`, it is
-        for one call.
+        Inside another trace, that function inlines the Program instead. With nothing `shared`,
+        it is for one call.
         """
         result, sizes = self.result, self.sizes_of(arrays)
         if self._enclosing_tracer(arrays):
@@ -127,9 +127,14 @@ class Traced:
     def _enclosing_tracer(self, arrays: Sequence[Array]) -> Any:
         """The trace whose tensors or sizes the Program reads, if there is one."""
         program, env = self.program, ShapeEnv.current()
-        calls = map(program.call_of, program.instructions if env and not program.domain else ())
-        has_sizes = env and env.symbols and any(call.is_symbolic() for call in calls)
-        return recorder_of([*arrays, *self.enclosing]) or (env.recorder if has_sizes else None)
+        is_inside = env and env.symbols and not program.domain
+        if (
+            env
+            and is_inside
+            and any(program.call_of(x).is_symbolic() for x in program.instructions)
+        ):
+            return env.recorder
+        return recorder_of([*arrays, *self.enclosing])
 
     def _place_for(self, arrays: Sequence[Array], place: Place | None) -> Place:
         # Numbers, and constants on the host, have no say in the place.

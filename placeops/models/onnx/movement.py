@@ -37,7 +37,7 @@ def constant_of_shape(call: Call, shape: Tensor, *, value: NDArray[Any] | None =
 def range_between(
     call: Call, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: Literal[1] = 1
 ) -> Tensor:
-    return range_of(call.tracer, *map(call.number, (start, limit, delta)), dtype=start.dtype)
+    return range_of(call.tracer, map(call.number, (start, limit, delta)), start.dtype)
 
 
 @operator("Reshape")

@@ -73,7 +73,7 @@ def _arange(start: Float, end: Float, step: Float, *, tracer: ModelTracer, dtype
     numbers = [
         rounded(x, wide)[()] if is_inexact(wide) else math.trunc(x) for x in (start, end, step)
     ]
-    return range_of(tracer, *numbers, dtype=dtype_named(dtype))
+    return range_of(tracer, numbers, dtype_named(dtype))
 
 
 @entry("linspace")

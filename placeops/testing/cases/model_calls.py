@@ -10,10 +10,10 @@ import numpy as np
 
 from placeops.models import Model, load
 from placeops.models.inputs import seeded_inputs
-from placeops.models.model import needs_of
+from placeops.models.model import calls_on, needs_of
 from placeops.program import Liveness
 from placeops.registry import Array, Kernel, is_inexact, rounded, to_numpy
-from placeops.registry.internal import select
+from placeops.registry.internal import parse_place, select
 
 from ..samples import Sample, widen
 
@@ -33,7 +33,7 @@ class ModelCalls:
         self.path, self._model, self.place = os.fspath(path), model, place
         checked = self._model.checked(seeded_inputs(self._model, inputs, {}, seed))
         self.inputs = {name: to_numpy(x) for name, x in checked.items()}
-        self._program = program = self._model.program(self.inputs, place=place)
+        self._program = program = calls_on(model, self.inputs, parse_place(place))
         self.calls = list(map(program.call_of, program.instructions))
         self._firsts = {x.signature(): k for k, x in reversed(list(enumerate(self.calls)))}
         self._run: Iterator[tuple[int, Sample]] = iter(())
