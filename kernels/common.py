@@ -4,7 +4,7 @@ import contextlib
 import math
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +16,7 @@ from placeops.registry import (
     FallbackWarning,
     OutOfMemoryError,
     Shape,
+    StagedCall,
     reason_of,
     require_host_memory,
 )
@@ -40,8 +41,11 @@ class Axis(NamedTuple):
 
 def broadcast_strides(shape: Shape, to: Shape) -> tuple[int, ...]:
     """The strides that show a row-major array in the shape `to`."""
-    own = (0 if size == 1 else math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape))
-    return (0,) * (len(to) - len(shape)) + tuple(own)
+    strides, stride = [], 1
+    for size in reversed(shape):
+        strides.append(0 if size == 1 else stride)
+        stride *= size
+    return (0,) * (len(to) - len(shape)) + tuple(reversed(strides))
 
 
 def coalesce(shape: Shape, *strides: Sequence[int]) -> list[Axis]:
@@ -50,13 +54,15 @@ def coalesce(shape: Shape, *strides: Sequence[int]) -> list[Axis]:
     There is always at least one.
     """
     axes: list[Axis] = []
-    for size, *steps in reversed(list(zip(shape, *strides, strict=True))):
+    for size, steps in reversed(list(zip(shape, zip(*strides, strict=True), strict=True))):
         if size == 1:
             continue
-        if axes and steps == [axes[-1].size * each for each in axes[-1].strides]:
-            axes[-1] = Axis(axes[-1].size * size, axes[-1].strides)
-        else:
-            axes.append(Axis(size, tuple(steps)))
+        if axes:
+            inner, own = axes[-1]
+            if steps == tuple([inner * each for each in own]):
+                axes[-1] = Axis(inner * size, own)
+                continue
+        axes.append(Axis(size, steps))
     return axes or [Axis(1, (0,) * len(strides))]
 
 
@@ -81,11 +87,12 @@ def require_room_to_widen(*tensors: Array) -> None:
     require_host_memory(sum(4 * x.size for x in tensors if x is not None and x.dtype.itemsize == 2))
 
 
-def all_zeros(ctx: Context) -> Callable[..., Any]:
+def all_zeros(ctx: Context) -> StagedCall:
     """The kernel for an empty input, whose every sum is 0."""
-    if isinstance(ctx.outputs, tuple):
-        return lambda *_: tuple(meta and np.zeros(meta.shape, meta.dtype) for meta in ctx.outputs)
-    return lambda *_: np.zeros(ctx.outputs.shape, ctx.outputs.dtype)
+    out = ctx.outputs
+    if isinstance(out, tuple):
+        return StagedCall(lambda *_: tuple(x and np.zeros(x.shape, x.dtype) for x in out))
+    return StagedCall(lambda *_: np.zeros(out.shape, out.dtype))
 
 
 def materialized(foreign: Any) -> Any:

@@ -27,7 +27,7 @@ from . import constants
 from .arena import with_arena
 from .dlpack import from_dlpack, is_host_producer
 from .threads import get_num_threads
-from .tuned import primitives
+from .tuned.primitives.chain import fuse_chains
 from .tuned.registration import register_tuned
 from .tuned.runtime.memory import unpadded
 
@@ -36,6 +36,7 @@ class CpuBackend(Backend):
     name = "cpu"
     allows_threads = True
     prefers_nhwc = True
+    passes = (constants.declare_all, fuse_chains)
 
     def owns(self, array: Any) -> bool:
         return type(array) is np.ndarray
@@ -59,9 +60,6 @@ class CpuBackend(Backend):
     def probe(self) -> str:
         return f"NumPy {np.__version__}, {get_num_threads()} threads"
 
-    def fuse_steps(self, program: Any, steps: Sequence[Any]) -> Sequence[Any]:
-        return primitives.fuse_chains(program, steps)
-
     def strides_of(self, array: NDArray[Any]) -> Shape:
         return tuple(array.strides)
 
@@ -84,8 +82,7 @@ class CpuBackend(Backend):
         register_tuned(self.name)
 
     def compile_program(self, program: Program, steps: Sequence[Step]) -> Sequence[Step]:
-        constants.declare(program.constants.values())
-        return with_arena(program, self.fuse_steps(program, steps))
+        return with_arena(program, steps)
 
 
 def _primitive(name: str, ctx: Context, /, *inputs: NDArray[Any], **attrs: Any) -> Any:

@@ -4,22 +4,20 @@ Left to malloc, large values are given back to the system and fault in again on 
 value takes the place of a dead one, which is likely to be in the cache. Steps that touch only the
 arena and constants are the same on each call, so they are recorded once and then replayed.
 
-A kernel takes part through its `into(*inputs, out)`. That keeps no argument. Whatever it computes
-from its arrays in Python must reach a launch as a new array, or it must call `needs_python`.
+A kernel takes part through the `write` and `is_recordable` of its `StagedCall`.
 """
 
 import contextlib
 import itertools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from placeops.program import Liveness, Program, Step
-from placeops.registry import Array, require_host_memory
+from placeops.registry import Array, OpDef, require_host_memory
 
-from .threads import recorder
 from .tuned.runtime.memory import CACHE_LINE
 
 
@@ -32,6 +30,8 @@ class _Arena:
 
 _Frame: TypeAlias = tuple[dict[Any, Any], _Arena]
 """What one call holds: the array of each value and the recording of each run, and their arena."""
+_Writes: TypeAlias = Mapping[int | None, Callable[..., None]]
+"""For each value that its kernel can put in a given array, `write(*inputs, out)`."""
 
 
 class _Layout:
@@ -41,8 +41,10 @@ class _Layout:
     one that interrupts it, as from a signal handler, takes another.
     """
 
-    def __init__(self, program: Program, offsets: Mapping[int, int], size: int) -> None:
-        self.metas, self.offsets, self.size = program.metas, offsets, size
+    def __init__(
+        self, program: Program, writes: _Writes, offsets: Mapping[int, int], size: int
+    ) -> None:
+        self.metas, self.writes, self.offsets, self.size = program.metas, writes, offsets, size
         self.frame = len(program.metas)
         self.idle: list[_Arena] = program.workspace.setdefault(_Arena, [])
         self.known = weakref.WeakKeyDictionary[_Arena, dict[Any, Any]]()
@@ -55,8 +57,6 @@ class _Layout:
         return _Arena(self.size)
 
     def acquire(self) -> _Frame:
-        if record := recorder.get():  # this call interrupts a recording, which must not keep it
-            record(None)
         if (arena := self._arena()) not in self.known:
             metas = self.metas
             self.known[arena] = {
@@ -69,11 +69,11 @@ class _Layout:
         self.idle.append(frame[1])
 
     def placed(self, step: Step) -> Step:
-        into, (value, *others) = _into(step), step.outputs
-        unwanted = (None,) * len(others)
+        value, *others = step.outputs
+        write, unwanted = self.writes[value], (None,) * len(others)
 
         def run(frame: _Frame, *inputs: Array) -> Any:
-            into(*inputs, out := frame[0][value])
+            write(*inputs, out := frame[0][value])
             return (out, *unwanted) if unwanted else out
 
         return step._replace(function=run, inputs=(self.frame, *step.inputs))
@@ -89,8 +89,9 @@ class _Layout:
             values, launches = known | dict(zip(inputs, arrays, strict=True)), []
             for step, value in zip(steps, made, strict=True):
                 operands = [values[each] for each in step.inputs]
-                if _into(step):
-                    launches += record(_into(step), *operands, values[value])
+                if step.staged and (write := self.writes.get(value)):
+                    operands.append(values[value])
+                    launches += record(write, operands, is_recordable=step.staged.is_recordable)
                 else:
                     values[value] = step.function(*operands)
             results = [values[value] for value in outputs]
@@ -107,35 +108,45 @@ class _Layout:
         return Step(run, (self.frame, *inputs), outputs)
 
 
-def _into(step: Step) -> Any:
-    return getattr(step.function, "into", None)
+def _write_of(op: OpDef, step: Step) -> Callable[..., None] | None:
+    """The kernel's `write`, for the step's inputs. Those lack any that is read for its shape."""
+    if not (step.staged and (write := step.staged.write)) or op.shape_only:
+        return None
+    return (lambda *arrays: write(*op.grouped(arrays[:-1]), arrays[-1])) if op.members else write
 
 
-def _is_view(step: Step) -> bool:
-    kernel = step.kernel
-    return kernel is not None and (kernel.op, kernel.name) == ("reshape", "reference")
+def _is_view(op: OpDef, step: Step) -> bool:
+    """A user's kernel for such an op might also keep its input."""
+    return op.returns_view and step.kernel is not None and step.kernel.builtin
 
 
-def _private_values(program: Program, steps: Sequence[Step]) -> dict[int, int]:
+def _private_values(program: Program, steps: Sequence[Step], writes: _Writes) -> dict[int, int]:
     """The values that no caller and no other kernel can get hold of, each with its base."""
     bases: dict[int, int] = {}
     escaped = set()
-    for step in steps:
+    for each, step in zip(program.instructions, steps, strict=True):
         read, made = [bases[value] for value in step.inputs if value in bases], step.outputs[0]
-        if not (_into(step) or _is_view(step)):
+        if made is not None and made in writes:
+            bases[made] = made
+        elif made is not None and read and _is_view(each.op, step):
+            bases[made] = read[0]
+        else:
             escaped.update(read)
-        elif made is not None and (_into(step) or read):
-            bases[made] = made if _into(step) else read[0]
     escaped.update(bases[value] for value in program.outputs if value in bases)
     return {value: base for value, base in bases.items() if base not in escaped}
 
 
 def with_arena(program: Program, steps: Sequence[Step]) -> Sequence[Step]:
-    if not (bases := _private_values(program, steps)):
+    writes = {
+        step.outputs[0]: write
+        for each, step in zip(program.instructions, steps, strict=True)
+        if (write := _write_of(each.op, step))
+    }
+    if not (bases := _private_values(program, steps, writes)):
         return steps
     metas, liveness = program.metas, Liveness(steps, program.outputs)
     sizes = {value: metas[value].size * metas[value].dtype.itemsize for value in bases.values()}
-    layout = _Layout(program, *liveness.plan_arena(sizes, bases, CACHE_LINE))
+    layout = _Layout(program, writes, *liveness.plan_arena(sizes, bases, CACHE_LINE))
     fixed = {None, *program.constants, *bases}
 
     def is_fixed(step: Step) -> bool:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 from placeops.kernels.common import setting
-from placeops.program import page_out
-from placeops.registry import Array
+from placeops.program import Program, page_out
+from placeops.registry import Array, Place
 
 from .threads import recorder
 
@@ -21,6 +21,12 @@ def declare(constants: Iterable[Array]) -> None:
         if id(array) not in _derived:
             weakref.finalize(array, _derived.pop, id(array), None)
             _derived[id(array)] = {}
+
+
+def declare_all(program: Program, place: Place) -> Program:
+    """A pass, so that it also serves the calls that are planned anew for each shape."""
+    declare(program.constants.values())
+    return program
 
 
 def is_constant(array: Array) -> bool:

@@ -92,6 +92,11 @@ class Schedule:
         self.outputs = tuple(map(self._add, outputs))
         """An output that is not wanted is None."""
 
+    @property
+    def waits(self) -> bool:
+        """Does the host wait for the device in one of the steps?"""
+        return any(not isinstance(x, Launch | Memset | Memcpy) and x.waits for x in self.steps)
+
     def _add(self, meta: TensorMeta | None, alignment: int = VECTOR_BYTES) -> Any:
         buffer = Buffer(len(self.buffers), meta.shape, meta.dtype, alignment) if meta else None
         self.buffers.append(buffer)

@@ -1,5 +1,6 @@
 """From its second call a replay keeps its values in an arena, and repeats recorded launches."""
 
+import inspect
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 from placeops import InvalidArgumentError, capture, register_kernel, register_op, run_op
+from placeops.kernels.cpu.tuned.runtime.recording import Recording
 from placeops.registry import Input, Output
 from tests.support import randn
 
@@ -56,6 +58,30 @@ def test_each_call_reads_its_own_inputs_and_owns_its_results(name):
     results = [replay(x) for x in inputs(5)]
     for found, x in zip(results, inputs(5), strict=True):
         np.testing.assert_array_equal(found, function(x))
+
+
+@pytest.mark.parametrize("name", ["product", "depthwise", "attention", "pool2d", "concat", "view"])
+def test_a_recorded_run_has_no_python_between_its_launches(name, monkeypatch):
+    recordings, replay = [], Recording.replay
+    monkeypatch.setattr(Recording, "replay", lambda self: recordings.append(self) or replay(self))
+    function = capture(between_other_steps(MIDDLES[name]), optimize=False)
+    for x in inputs(3):
+        function(x)
+    ((launches, _),) = recordings
+    assert len(launches) >= 2
+    assert not any(inspect.isfunction(entry) for entry, _ in launches)
+
+
+def test_a_users_reshape_is_not_taken_for_a_view(scratch_registry):
+    kept = []
+    register = register_kernel(
+        "reshape", device="cpu", dtypes=["float32"], name="reference", replace=True
+    )
+    register(lambda ctx, x, shape: kept.append(x) or x.reshape(ctx.outputs.shape))
+    replay = capture(between_other_steps(MIDDLES["view"]), optimize=False)
+    for x in inputs(4):
+        replay(x)
+    np.testing.assert_array_equal(kept, [run_op("softmax", x, axis=1) for x in inputs(4)])
 
 
 def test_a_recorded_run_still_checks_its_indices():

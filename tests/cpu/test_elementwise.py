@@ -5,9 +5,13 @@ import math
 import numpy as np
 import pytest
 
-from placeops import capture, run_op
+from placeops import capture, place_of, register_kernel, run_op
+from placeops import trace as trace_calls
 from placeops.kernels.cpu.tuned.primitives import elementwise
-from placeops.registry import as_dtype, forget_plans, rounded
+from placeops.kernels.cpu.tuned.primitives.chain import fuse_chains
+from placeops.program.tracer import trace
+from placeops.registry import TensorMeta, as_dtype, forget_plans, is_symbolic, rounded
+from placeops.registry.sizes import ShapeEnv
 from tests.cpu.views import views_of
 from tests.support import randn
 
@@ -107,22 +111,24 @@ def test_every_broadcast(shape, dtype, threads):
 @pytest.fixture
 def chains(monkeypatch):
     """The ops of each chain of several that is staged."""
-    seen, stage = [], elementwise.stage_chain
+    seen, bind = [], elementwise.bind_chain
 
-    def recording(inputs, nodes):
+    def recording(out, inputs, nodes):
         seen.extend([[node.op for node in nodes]] * (len(nodes) > 1))
-        return stage(inputs, nodes)
+        return bind(out, inputs, nodes)
 
-    monkeypatch.setattr(elementwise, "stage_chain", recording)
+    monkeypatch.setattr(elementwise, "bind_chain", recording)
     forget_plans()
     return seen
 
 
 def assert_replays_keep_their_bits(function, *inputs):
-    """The first call runs each op by itself."""
-    first, _, later = (function(*inputs) for _ in range(3))
-    for expected, actual in zip(first, later, strict=True):
-        assert actual.tobytes() == expected.tobytes()
+    """A call that is traced runs each op by itself."""
+    with trace_calls():
+        alone = function(*inputs)
+    for _ in range(3):
+        for expected, actual in zip(alone, function(*inputs), strict=True):
+            assert actual.tobytes() == expected.tobytes()
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
@@ -161,13 +167,45 @@ def test_a_long_chain_with_many_inputs_is_cut(chains):
 
     terms = [randn(999, seed=k) > -2 if k % 2 else randn(999, seed=k) for k in range(141)]
     assert_replays_keep_their_bits(function, *terms)
-    assert sorted(map(len, chains)) == [8, 31, 31]
+    assert sorted(map(len, chains)) == [8, 31]  # the two of 31 share a plan
 
 
 def test_an_eager_composed_op_is_one_pass(chains):
     x = randn(70, 33)
     assert_replays_keep_their_bits(lambda: [run_op("sigmoid", x)])
     assert chains == [["multiply", "exp", "add", "divide"]]
+
+
+def fused(function, *shapes):
+    program = trace(lambda _, x: [function(*x)], [TensorMeta(x, "float32") for x in shapes])
+    return fuse_chains(program, place_of(np.empty(0))).instructions
+
+
+def test_chains_are_found_once_for_all_sizes():
+    def function(x, row):
+        return (x * x + row.exp()).tanh() + x
+
+    with ShapeEnv() as env:
+        n, width = env.symbol("n", 5), env.symbol("width", 5)
+        alone, chain = fused(function, (n, width), (width,))
+    assert not env.guards
+    assert alone.op.name == "exp"
+    assert [node.op for node in chain.attrs["nodes"]] == ["multiply", "add", "tanh", "add"]
+    assert not is_symbolic([tuple(node) for node in chain.attrs["nodes"]])
+
+
+@pytest.mark.parametrize("option", [{"variant": "tuned"}, {"place": "cpu"}, {"fallback": "cpu"}])
+def test_a_call_with_options_of_its_own_joins_no_chain(option):
+    calls = fused(lambda x: abs(run_op("exp", (x * x).tanh(), **option)), (9,))
+    assert [each.op.name for each in calls] == ["elementwise_chain", "exp", "abs"]
+
+
+def test_a_users_kernel_joins_no_chain(scratch_registry):
+    register = register_kernel("exp", device="cpu", dtypes=["float32"], name="tuned", replace=True)
+    register(lambda ctx, x: np.ones_like(x))
+    replay = capture(lambda x: (x * x).exp() * 3)
+    for _ in range(3):
+        assert (replay(randn(9)) == 3).all()
 
 
 @np.errstate(all="ignore")

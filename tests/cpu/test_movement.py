@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from placeops import InvalidArgumentError, run_op
+from tests.support import randn
 
 DTYPES = ["float16", "float32", "float64"]
 
@@ -67,3 +68,13 @@ def test_gather(shape, threads):
     for wrong in (-1, shape[1], 2**40):
         with pytest.raises(InvalidArgumentError, match=f"index {wrong} is out of range"):
             run_op("gather", x, [0, wrong], axis=1)
+
+
+@pytest.mark.parametrize("kind", ["bool", "float16", "float32", "int64", "complex128"])
+@pytest.mark.parametrize("shape", [(2, 3, 5), (301, 49, 7), (3, 2, 30_001), (5000, 3, 33)])
+def test_expand(shape, kind, threads):
+    threads(3)
+    for kept in np.ndindex(2, 2, 2):
+        x = (randn(*np.where(kept, shape, 1)) * 3).round().astype(kind)
+        found = run_op("expand", x, shape=shape, variant="tuned")
+        np.testing.assert_array_equal(found, np.broadcast_to(x, shape), strict=True)

@@ -150,10 +150,19 @@ def test_values_that_are_not_finite_reach_just_the_outputs_that_they_should(bad,
     np.testing.assert_allclose(run_op("conv2d", *inputs, **attrs), exact, atol=1e-3)
 
 
+@pytest.mark.parametrize("bad", [np.inf, np.nan])
+def test_a_depthwise_tap_that_is_not_finite_counts_in_any_line_of_the_padding(bad):
+    x, w = normal(1, 2, 5, 20), normal(20, 1, 3, 3)
+    w[1, 0, 0, 1] = w[2, 0, 1, 0] = w[17, 0, 2, 2] = bad
+    attrs = {"paddings": (6, 1), "dilations": (2, 1), "data_format": "NHWC", "groups": 20}
+    exact = run_op("conv2d", wide(x), wide(w), **attrs)
+    np.testing.assert_allclose(run_op("conv2d", x, w, **attrs), exact, atol=1e-5)
+
+
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("mask", [None, (2, 1, 1, -1), (4, 1), (-2, -1), "bool"])
 @pytest.mark.parametrize(
-    ("queries", "keys", "dim", "value_dim"), [(7, 5, 3, 70), (300, 530, 40, 9)]
+    ("queries", "keys", "dim", "value_dim"), [(7, 5, 3, 70), (300, 530, 40, 9), (1, 531, 40, 70)]
 )
 def test_attention(queries, keys, dim, value_dim, mask, is_causal):
     q, k, v = normal(2, queries, 4, dim), normal(2, keys, 2, dim), normal(2, keys, 2, value_dim)
@@ -167,6 +176,20 @@ def test_attention(queries, keys, dim, value_dim, mask, is_causal):
     exact = run_op(op, *map(wide, (q, k, v, mask)), is_causal=is_causal)
     found = run_op(op, q, k, v, mask, is_causal=is_causal, variant="default")
     np.testing.assert_allclose(found, exact, atol=32 * EPS)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("bad", [np.inf, -np.inf, np.nan, 1e30])
+@pytest.mark.parametrize("where", range(4))
+def test_one_query_meets_extreme_values_as_the_first_of_two_does(where, bad, is_causal):
+    for spoiled in (np.s_[0, 0], np.s_[0, -1], np.s_[...]):
+        inputs = [normal(1, 1, 2, 8), normal(1, 300, 1, 8), normal(1, 300, 1, 5), normal(1, 300)]
+        inputs[where][spoiled] = bad
+        one, two = (
+            run_op("scaled_dot_product_attention", q, *inputs[1:], is_causal=is_causal)[:, :1]
+            for q in (inputs[0], inputs[0].repeat(2, 1))
+        )
+        np.testing.assert_allclose(one, two, rtol=32 * EPS, atol=32 * EPS)
 
 
 def test_attention_with_very_wide_heads():
@@ -195,8 +218,8 @@ def test_threads_and_packed_weights_change_no_bit(name, threads):
 def test_packed_weights_go_with_their_program():
     w, before = normal(300, 70), set(constants._derived)
     replay = capture(lambda x: run_op("matmul", x, w))
-    for _ in range(3):
-        replay(normal(4, 300))
+    for rows in (4, 4, 4, 9, 1, 70):
+        replay(normal(rows, 300))
     (own,) = set(constants._derived) - before
     assert len(constants._derived[own]) == 1
     del replay

@@ -112,5 +112,4 @@ def _node(program: Program, instruction: Instruction, step: Step) -> Node | None
     call = program.call_of(instruction)
     inputs, count = call.op.grouped(call.inputs), multiprocessors(step.place.index)
     schedule = kernel.schedule(inputs, call.outputs, dict(call.attrs), count)
-    waits = any(getattr(each, "waits", False) for each in schedule.steps)
-    return None if waits else Node(step, schedule)
+    return None if schedule.waits else Node(step, schedule)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from placeops.registry import Array, TensorMeta
+from placeops.registry import StagedCall, TensorMeta
 
 from ...threads import task_count
 from ..runtime.jit import In, Out, prefixed
@@ -55,7 +55,9 @@ class Activation:
         self.forward, self.backward = Tasks(forward), Tasks(backward)
 
 
-def elementwise(kernel: Tasks, *inputs: TensorMeta) -> Callable[..., Array]:
+def elementwise(kernel: Tasks, *inputs: TensorMeta) -> StagedCall:
     x = inputs[0]
     tasks = task_count(_COST * x.size * x.dtype.itemsize)
-    return with_output(x, kernel.bind(x.dtype, tasks, should_stream(x, len(inputs) + 1)))
+    return with_output(
+        x, kernel.bind(x.dtype, tasks, should_stream(x, len(inputs) + 1)), is_recordable=True
+    )

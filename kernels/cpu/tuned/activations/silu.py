@@ -1,6 +1,4 @@
-from collections.abc import Callable
-
-from placeops.registry import Array, Context, Staged, TensorMeta
+from placeops.registry import Context, Staged, StagedCall, TensorMeta
 
 from .elementwise import Activation, elementwise
 from .functions import silu_of, silu_slope
@@ -9,10 +7,10 @@ _SILU = Activation(silu_of, silu_slope)
 
 
 @Staged
-def silu(ctx: Context, x: TensorMeta) -> Callable[..., Array]:
+def silu(ctx: Context, x: TensorMeta) -> StagedCall:
     return elementwise(_SILU.forward, x)
 
 
 @Staged
-def silu_grad(ctx: Context, x: TensorMeta, out_grad: TensorMeta) -> Callable[..., Array]:
+def silu_grad(ctx: Context, x: TensorMeta, out_grad: TensorMeta) -> StagedCall:
     return elementwise(_SILU.backward, x, out_grad)

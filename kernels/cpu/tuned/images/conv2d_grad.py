@@ -38,7 +38,7 @@ def _stage_filter_grad(problem: ConvProblem) -> Callable[[Array, Array], Array]:
     starts = sum(np.ix_(*(np.arange(windows[k]) * windows[k + 3] for k in range(3))))
     gemm = stage_gemm(rows, np.ravel(starts), 1, columns, batch=[Axis(groups, (depth, columns))])
     by_taps = TensorMeta((groups, problem.taps, depth, columns), FLOAT32)
-    by_filters = stage_transpose(by_taps, (0, 3, 2, 1))
+    by_filters = stage_transpose(by_taps, (0, 3, 2, 1)).run
 
     def run(x: Array, grad: Array) -> Array:
         gemm(filters, pad(x), grad, ABSENT, ABSENT, found := aligned(by_taps.shape, FLOAT32))
@@ -119,7 +119,7 @@ def _stage_input_grad(ctx: Context, problem: ConvProblem) -> Callable[[Array, Ar
     is_cropped = min(back.h.before, back.h.after, back.w.before, back.w.after) < 0
     if is_cropped or h.stride * w.stride > (4 if depthwise.is_applicable(problem) else 1):
         return scattered
-    convolve, spread_shape = stage_nhwc(back), (batch, back.h.size, back.w.size, filters)
+    convolve, spread_shape = stage_nhwc(back)[0], (batch, back.h.size, back.w.size, filters)
 
     def run(grad: Array, filter: Array) -> Array:
         if not np.isfinite(filter).all():  # its products with the zeros must not count
@@ -146,7 +146,7 @@ def conv2d_grad(
     of_filter = stage(problem) if wants_filter else None
 
     def moved(meta: TensorMeta, perm: tuple[int, ...]) -> Callable[[Array], Array]:
-        return stage_transpose(meta, perm) if attrs["data_format"] == "NCHW" else lambda x: x
+        return stage_transpose(meta, perm).run if attrs["data_format"] == "NCHW" else lambda x: x
 
     last = TensorMeta(tuple(input.shape[axis] for axis in TO_LAST), FLOAT32)
     move_input, move_grad, move_back = (

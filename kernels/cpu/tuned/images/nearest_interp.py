@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from placeops.kernels.common import all_zeros
 from placeops.opdefs.common.interpolation import spatial_axes
 from placeops.opdefs.images.nearest_interp import taps
-from placeops.registry import Array, Context, Staged, TensorMeta
+from placeops.registry import Context, Staged, StagedCall, TensorMeta
 
 from ...threads import task_count
 from ..runtime.jit import In, Out
@@ -52,7 +51,7 @@ def _resize(
 
 
 @Staged
-def nearest_interp(ctx: Context, x: TensorMeta, **attrs: Any) -> Callable[..., Array]:
+def nearest_interp(ctx: Context, x: TensorMeta, **attrs: Any) -> StagedCall:
     out = ctx.outputs
     if out.size == 0:
         return all_zeros(ctx)
@@ -60,6 +59,5 @@ def nearest_interp(ctx: Context, x: TensorMeta, **attrs: Any) -> Callable[..., A
     channels = math.prod(x.shape[width.dim + 1 :])
     sources = (taps(axis, **attrs)[0][0] for axis in (height, width))
     tasks = min(task_count(2 * out.size * x.dtype.itemsize), out.size // (width.out * channels))
-    return with_output(
-        out, _resize.bind(x.dtype, tasks, height.size, width.size, channels, *sources)
-    )
+    resize = _resize.bind(x.dtype, tasks, height.size, width.size, channels, *sources)
+    return with_output(out, resize, is_recordable=True)

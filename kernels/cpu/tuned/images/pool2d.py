@@ -7,19 +7,18 @@ of scratch, and that is then pooled across. Sums are in float64, so no window is
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from placeops.kernels.common import all_zeros
 from placeops.opdefs.images.pool2d import PoolAxis, pool_axes
-from placeops.registry import Array, Context, Staged, TensorMeta
+from placeops.registry import Context, Staged, StagedCall, TensorMeta
 
 from ...threads import task_count
 from ..runtime.jit import In, Out, WideOut, inlined
 from ..runtime.memory import with_output
-from ..runtime.pointers import Table
+from ..runtime.pointers import Table, divide
 from ..runtime.thread_pool import Tasks
 from ..vector.loops import over_vectors, split_range
 from ..vector.simd import (
@@ -68,10 +67,17 @@ def _pool(at: int, count: int, _: None, x: In, out: Out, step: int, taps: int, w
 
 
 @inlined
-def _window(windows: Table, out_index: int, is_max: bool) -> tuple[int, int, float]:
-    """Its start, its taps and its weight."""
-    at = 3 * out_index
-    return windows[at], windows[at + 1], 0.0 if is_max else 1 / windows[at + 2]
+def _window(along: Table, out_index: int) -> tuple[int, int, int]:
+    """Its start, its taps and its divisor, as by `PoolAxis.bounds`. `along` has those fields."""
+    size, out_size, kernel, stride, before = along[1], along[2], along[3], along[4], along[5]
+    if along[6]:
+        start = divide(out_index * size, out_size)[0]
+        stop = divide((out_index + 1) * size + out_size - 1, out_size)[0]
+    else:
+        start = out_index * stride - before
+        stop = min(start + kernel, size + before)
+    first, last = min(max(start, 0), size), min(max(stop, 0), size)
+    return first, last - first, max(last - first if along[7] else stop - start, 1)
 
 
 @inlined
@@ -79,10 +85,11 @@ def _subsample(
     dense: WideOut, out: Out, columns: Table, stride: int, taps: int, is_max: bool
 ) -> None:
     """Take the windows' own positions. Only those at the ends divide by other than `taps`."""
-    for out_index in range(columns.size // 3):
-        value, divisor = dense[np.uintp(out_index * stride)], columns[np.uintp(3 * out_index + 2)]
-        if not is_max and divisor != taps:
-            value = rounded(value * (taps / divisor), dense)
+    size, out_size, before = columns[1], columns[2], columns[5]
+    for out_index in range(out_size):
+        value = dense[np.uintp(out_index * stride)]
+        if not (is_max or before <= out_index * stride <= before + size - taps):
+            value = rounded(value * (taps / _window(columns, out_index)[2]), dense)
         write(out, out_index, value)
 
 
@@ -90,8 +97,6 @@ def _subsample(
 def _images(
     task: int,
     tasks: int,
-    height: int,
-    width: int,
     channels: int,
     is_max: bool,
     rows: Table,
@@ -102,15 +107,19 @@ def _images(
     x: In,
     out: Out,
 ) -> None:
-    """The last three settings are the width's, or zeros if it is not to be pooled densely."""
-    length, out_height, out_width = width * channels, rows.size // 3, columns.size // 3
+    """`rows` and `columns` are PoolAxis fields.
+
+    The last three settings are the width's, or zeros if it is not to be pooled densely.
+    """
+    height, length, out_height, out_width = rows[1], columns[1] * channels, rows[2], columns[2]
     span = -(-out_width * stride // LANES) * LANES
     padded = np.full(before + max(length, span + kernel), rounded(-math.inf if is_max else 0, x))
     row, dense = advance(padded, before), np.full(span, rounded(0, x))
     first, last = split_range(out.size // (out_width * channels), task, tasks)
     image, y = divmod(first, out_height)
     for number in range(first, last):
-        top, taps, weight = _window(rows, y, is_max)
+        top, taps, divisor = _window(rows, y)
+        weight = 0.0 if is_max else 1 / divisor
         _pool(
             0, length, None, advance(x, (image * height + top) * length), row, length, taps, weight
         )
@@ -122,7 +131,8 @@ def _images(
             _subsample(dense, target, columns, stride, kernel, is_max)
         else:
             for out_index in range(out_width):
-                left, taps, weight = _window(columns, out_index, is_max)
+                left, taps, divisor = _window(columns, out_index)
+                weight = 0.0 if is_max else 1 / divisor
                 pixels = advance(row, left * channels), advance(target, out_index * channels)
                 _pool(0, channels, None, *pixels, channels, taps, weight)
         image, y = (image, y + 1) if y + 1 < out_height else (image + 1, 0)
@@ -153,10 +163,10 @@ def _planes(task: int, tasks: int, size: int, is_max: bool, x: In, out: Out) -> 
         write(out, plane, value)
 
 
-def window_table(along: PoolAxis) -> Array:
-    """A row for each window: its start, its taps and its divisor."""
-    start, stop, divisor = along.bounds()
-    return np.stack([start, stop - start, divisor], 1)
+def _is_whole(along: PoolAxis) -> bool:
+    """Is there one window, which takes all of the axis and divides by its size?"""
+    has_all = along.kernel - along.before >= along.size and (along.exclusive or not along.before)
+    return along.out_size == 1 and (along.adaptive or has_all)
 
 
 def _sliding_window_params(along: PoolAxis) -> tuple[int, int, int]:
@@ -169,22 +179,18 @@ def _sliding_window_params(along: PoolAxis) -> tuple[int, int, int]:
 
 
 @Staged
-def pool2d(ctx: Context, x: TensorMeta, *, pooling_type: str, **attrs: Any) -> Callable[..., Array]:
+def pool2d(ctx: Context, x: TensorMeta, *, pooling_type: str, **attrs: Any) -> StagedCall:
     out, is_max = ctx.outputs, pooling_type == "max"
     if out.size == 0:
         return all_zeros(ctx)
     height, width = pool_axes(x.shape, **attrs)
     channels = math.prod(x.shape[width.axis + 1 :])
-    rows, columns = window_table(height), window_table(width)
     tasks = task_count(_COST * max(x.size, out.size) * x.dtype.itemsize)
-    is_whole = all(
-        table.tolist() == [[0, along.size, along.size]]
-        for table, along in ((rows, height), (columns, width))
-    )
-    if is_whole and channels == 1:
-        size = height.size * width.size
-        return with_output(out, _planes.bind(x.dtype, min(tasks, out.size), size, is_max))
-    tasks = min(tasks, out.size // (width.out_size * channels))
-    dense = _sliding_window_params(width) if channels == 1 else (0, 0, 0)
-    settings = height.size, width.size, channels, is_max, rows, columns, *dense
-    return with_output(out, _images.bind(x.dtype, tasks, *settings))
+    if channels == 1 and _is_whole(height) and _is_whole(width):
+        launch = _planes.bind(x.dtype, min(tasks, out.size), height.size * width.size, is_max)
+    else:
+        tasks = min(tasks, out.size // (width.out_size * channels))
+        dense = _sliding_window_params(width) if channels == 1 else (0, 0, 0)
+        rows, columns = np.array(height, np.int64), np.array(width, np.int64)
+        launch = _images.bind(x.dtype, tasks, channels, is_max, rows, columns, *dense)
+    return with_output(out, launch, is_recordable=True)

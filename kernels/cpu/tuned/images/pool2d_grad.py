@@ -6,13 +6,12 @@ Each window adds to its pixels, so an image is never cut between tasks.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from placeops.opdefs.images.pool2d import pool_axes
-from placeops.registry import Array, Context, Staged, TensorMeta
+from placeops.opdefs.images.pool2d import PoolAxis, pool_axes
+from placeops.registry import Array, Context, Staged, StagedCall, TensorMeta
 
 from ...threads import task_count
 from ..runtime.jit import In, Out, inlined
@@ -21,7 +20,6 @@ from ..runtime.pointers import Table
 from ..runtime.thread_pool import Tasks
 from ..vector.loops import over_vectors, split_range
 from ..vector.simd import LANES, advance, load, store, where, zeros
-from .pool2d import window_table
 
 
 @over_vectors
@@ -104,14 +102,21 @@ def _pool_backward(
                             _add_share(0, channels, None, own, weight, advance(target, pixel))
 
 
+def _window_table(along: PoolAxis) -> Array:
+    """A row for each window: its start, its taps and its divisor."""
+    start, stop, divisor = along.bounds()
+    return np.stack([start, stop - start, divisor], 1)
+
+
 @Staged
 def pool2d_grad(
     ctx: Context, x: TensorMeta, out_grad: TensorMeta, *, pooling_type: str, **attrs: Any
-) -> Callable[..., Array]:
+) -> StagedCall:
     height, width = pool_axes(x.shape, **attrs)
     channels = math.prod(x.shape[width.axis + 1 :])
     pitch = width.size * channels
     tasks = min(task_count(16 * x.size), x.size // (height.size * pitch))
     settings = height.size * pitch, pitch, channels, pooling_type == "max"
-    tables = map(window_table, (height, width))
-    return with_output(ctx.outputs, _pool_backward.bind(x.dtype, tasks, *settings, *tables))
+    tables = map(_window_table, (height, width))
+    launch = _pool_backward.bind(x.dtype, tasks, *settings, *tables)
+    return with_output(ctx.outputs, launch, is_recordable=True)

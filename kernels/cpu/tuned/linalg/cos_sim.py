@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from placeops.kernels.common import all_zeros
-from placeops.registry import Array, Context, Staged, TensorMeta
+from placeops.registry import Array, Context, Staged, StagedCall, TensorMeta
 
 from ...threads import affordable_tasks, task_count
 from ..norms.normalize import largest_magnitude
@@ -175,16 +174,17 @@ def _sizes(x: TensorMeta, y: TensorMeta) -> tuple[int, int, int]:
 
 
 @Staged
-def cos_sim(ctx: Context, x: TensorMeta, y: TensorMeta) -> Callable[..., Any]:
+def cos_sim(ctx: Context, x: TensorMeta, y: TensorMeta) -> StagedCall:
     if x.size == 0:
         return all_zeros(ctx)
     length, y_step, work = _sizes(x, y)
     tasks = min(task_count(work), x.shape[0])
-    return with_output(ctx.outputs, _forward.bind(x.dtype, tasks, length, y_step))
+    launch = _forward.bind(x.dtype, tasks, length, y_step)
+    return with_output(ctx.outputs, launch, is_recordable=True)
 
 
 @Staged
-def cos_sim_grad(ctx: Context, x: TensorMeta, y: TensorMeta, *_: TensorMeta) -> Callable[..., Any]:
+def cos_sim_grad(ctx: Context, x: TensorMeta, y: TensorMeta, *_: TensorMeta) -> StagedCall:
     if x.size == 0:
         return all_zeros(ctx)
     length, y_step, work = _sizes(x, y)
@@ -202,4 +202,4 @@ def cos_sim_grad(ctx: Context, x: TensorMeta, y: TensorMeta, *_: TensorMeta) -> 
         launch(x, y, out_grad, x_grad, y_grad, y_sums)
         return x_grad, summed_y_grad(y_sums)[0] if summed else y_grad
 
-    return run
+    return StagedCall(run)

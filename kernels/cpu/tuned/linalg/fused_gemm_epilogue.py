@@ -1,7 +1,6 @@
-from collections.abc import Callable
+from placeops.registry import StagedCall, TensorMeta
 
-from placeops.registry import TensorMeta
-
+from ..runtime.memory import with_output
 from .gemm.matrices import stage_product
 from .gemm.widening import in_float32
 
@@ -14,5 +13,6 @@ def fused_gemm_epilogue(
     *_: TensorMeta | None,
     trans_y: bool,
     activation: str,
-) -> Callable[..., None]:
-    return stage_product(x.shape, y.shape, out.shape, transpose_y=trans_y, activation=activation)
+) -> StagedCall:
+    product = stage_product(x.shape, y.shape, out.shape, transpose_y=trans_y, activation=activation)
+    return with_output(out, product, is_recordable=True)

@@ -43,7 +43,7 @@ def _staged(rows: int, depth: int, columns: int, transpose_y: bool, _threads: in
 
 @functools.lru_cache(256)
 def _band(rows: int, depth: int, stride: int, _threads: int) -> Callable[[Array], Array]:
-    return copy_view(TensorMeta((rows, depth), FLOAT32), (1, stride))
+    return copy_view(TensorMeta((rows, depth), FLOAT32), (1, stride)).run
 
 
 def _multiply(a: Array, b: Array) -> Array:

@@ -7,20 +7,19 @@ the values under those weights. Unlike FlashAttention's sum of the values, a mea
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from placeops.kernels.common import broadcast_strides, ceil_div
 from placeops.opdefs.linalg.scaled_dot_product_attention import factors, scores_shape
-from placeops.registry import Array, TensorMeta
+from placeops.registry import Array, StagedCall, TensorMeta
 
 from ..runtime.jit import Bools, In, Out, helper
-from ..runtime.memory import FLOAT32
+from ..runtime.memory import FLOAT32, with_output
 from ..runtime.pointers import Table, divide
 from ..runtime.thread_pool import Tasks
-from ..vector.loops import over_vectors, split_range
+from ..vector.loops import BLOCK, over_vectors, split_range
 from ..vector.scratch import scratch_row
 from ..vector.simd import (
     LANES,
@@ -30,7 +29,9 @@ from ..vector.simd import (
     horizontal_sum,
     load,
     maximum,
+    read,
     store,
+    write,
     zeros,
 )
 from ..vector.special import exp_nonpositive
@@ -253,6 +254,73 @@ def _attend(
                     _scale(0, value_dim, None, target, math.nan, target)
 
 
+@over_vectors
+def _add_products(at: int, count: int, sums: Vector, a: In, b: In) -> Vector:
+    return sums + load(a, at, count) * load(b, at, count)
+
+
+@over_vectors
+def _add_weighted(
+    at: int, count: int, _: None, weights: In, rows: int, values: In, stride: int, out: Out
+) -> None:
+    """out += weights @ values, in four chains of sums so that none waits for another."""
+    s0 = s1 = s2 = s3 = zeros(out)
+    for k in range(0, rows - 3, 4):
+        s0 += load(values, k * stride + at, count) * read(weights, k)
+        s1 += load(values, (k + 1) * stride + at, count) * read(weights, k + 1)
+        s2 += load(values, (k + 2) * stride + at, count) * read(weights, k + 2)
+        s3 += load(values, (k + 3) * stride + at, count) * read(weights, k + 3)
+    for k in range(rows & -4, rows):
+        s0 += load(values, k * stride + at, count) * read(weights, k)
+    store(out, at, count, load(out, at, count) + ((s0 + s1) + (s2 + s3)))
+
+
+@Tasks.for_dtypes("float32")
+def _decode(
+    task: int,
+    tasks: int,
+    sizes: Table,
+    mask_strides: Table,
+    query_scale: float,
+    score_scale: float,
+    query: In,
+    key: In,
+    value: In,
+    bias: In,
+    visible: Bools,
+    out: Out,
+) -> None:
+    """`_attend` for one query. It reads each key and value once, so packing would not pay."""
+    batch, heads, dim, keys = sizes[0], sizes[2], sizes[3], sizes[4]
+    kv_heads, value_dim, step = sizes[5], sizes[6], mask_strides[3]
+    seen = 1 if sizes[8] else keys
+    scores, scaled = scratch_row(_KEYS, np.float32), scratch_row(dim, np.float32)
+    first, last = split_range(batch * heads, task, tasks)
+    for item in range(first, last):
+        sample, head = divide(item, heads)
+        own_mask = sample * mask_strides[0] + head * mask_strides[1]
+        mean, top, total = out[item * value_dim : (item + 1) * value_dim], -math.inf, 0.0
+        mean[:] = 0
+        _scale(0, dim, None, advance(query, item * dim), query_scale, scaled)
+        for start in range(0, keys, _KEYS):
+            count = min(keys - start, _KEYS)
+            at = (sample * keys + start) * kv_heads + head // (heads // kv_heads)
+            for k in range(count):
+                own_key = advance(key, (at + k * kv_heads) * dim)
+                write(scores, k, horizontal_sum(_add_products(0, dim, zeros(key), scaled, own_key)))
+            if score_scale != 1:
+                _scale(0, count, None, scores, score_scale, scores)
+            _mask(scores, count, bias, visible, own_mask + start * step, step)
+            top, total, share = _softmax(
+                scores, max(min(seen - start, count), 0), count, top, total
+            )
+            _scale(0, value_dim, None, mean, share, mean)
+            values = advance(value, at * value_dim)
+            _add_weighted(0, value_dim, None, scores, count, values, kv_heads * value_dim, mean)
+        if total == 0 and _sees_a_key(seen, bias, visible, own_mask, step):
+            _scale(0, value_dim, None, mean, math.nan, mean)
+
+
 @in_float32
 def scaled_dot_product_attention(
     out: TensorMeta,
@@ -263,7 +331,7 @@ def scaled_dot_product_attention(
     *,
     is_causal: bool,
     scale: float | None,
-) -> Callable[..., None]:
+) -> StagedCall:
     batch, queries, heads, dim = query.shape
     scores = scores_shape(query, key)
     flops = math.prod(scores) * (2 * (dim + value.shape[3]) + 64)
@@ -272,7 +340,8 @@ def scaled_dot_product_attention(
     sizes = *query.shape, *value.shape[1:], parts, is_causal
     strides = broadcast_strides(attn_mask.shape if attn_mask else (), scores)
     tables = (np.array(each, np.int64) for each in (sizes, strides))
-    attend = _attend.bind(
+    kernel = _decode if queries == 1 and dim <= BLOCK else _attend
+    attend = kernel.bind(
         FLOAT32, min(tasks, batch * heads * parts), *tables, *factors(query, scale)
     )
     is_bool = attn_mask is not None and attn_mask.dtype == bool
@@ -281,4 +350,4 @@ def scaled_dot_product_attention(
         masks = (ABSENT, mask) if is_bool else (ABSENT if mask is None else mask, _NO_BOOLS)
         attend(query, key, value, *masks, out)
 
-    return launch
+    return with_output(out, launch, is_recordable=True)

@@ -1,8 +1,7 @@
-from collections.abc import Callable
 from typing import Any
 
 from placeops.kernels.common import all_zeros
-from placeops.registry import Array, Context, Staged, TensorMeta
+from placeops.registry import Context, Staged, StagedCall, TensorMeta
 
 from ..runtime.memory import with_output
 from .group_norm import bind_forward
@@ -11,7 +10,8 @@ from .group_norm import bind_forward
 @Staged
 def group_norm_silu(
     ctx: Context, x: TensorMeta, *affine: TensorMeta | None, **attrs: Any
-) -> Callable[..., Array]:
+) -> StagedCall:
     if x.size == 0:
         return all_zeros(ctx)
-    return with_output(ctx.outputs, bind_forward(x, *affine, **attrs, silu=True))
+    launch, is_recordable = bind_forward(x, *affine, **attrs, silu=True)
+    return with_output(ctx.outputs, launch, is_recordable=is_recordable)

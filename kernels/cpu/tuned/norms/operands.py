@@ -2,7 +2,13 @@
 
 import numpy as np
 
-from placeops.registry import Array, DType, compute_dtype
+from placeops.registry import Array, DType, TensorMeta, compute_dtype
+
+
+def are_ready(dtype: DType, *vectors: TensorMeta | None) -> bool:
+    """Are they all given in the dtype of the arithmetic, so that NumPy need not make any?"""
+    wide = compute_dtype(dtype)
+    return all(each and each.dtype == wide for each in vectors)
 
 
 def affine_or_default(vector: Array, absent: float, length: int, dtype: DType) -> Array:

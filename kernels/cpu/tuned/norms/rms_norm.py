@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from placeops.kernels.common import all_zeros
 from placeops.opdefs.common.rows import matrix_shape
-from placeops.registry import Array, Context, Staged, TensorMeta, compute_dtype
+from placeops.registry import Array, Context, Staged, StagedCall, TensorMeta, compute_dtype
 
 from ...threads import affordable_tasks, task_count
 from ..runtime.jit import In, Out, Sums, WideIn, WideOut, helper, inlined
@@ -39,7 +38,7 @@ from ..vector.simd import (
 )
 from ..vector.streaming import should_stream, store_output
 from .normalize import shifted_sums
-from .operands import affine_or_default
+from .operands import affine_or_default, are_ready
 from .partial_sums import reducer
 
 
@@ -186,8 +185,8 @@ def _backward(
 
 @Staged
 def rms_norm(
-    ctx: Context, x: TensorMeta, _: Any, *, epsilon: float, begin_norm_axis: int
-) -> Callable[..., Any]:
+    ctx: Context, x: TensorMeta, scale: TensorMeta | None, *, epsilon: float, begin_norm_axis: int
+) -> StagedCall:
     meta, (rows, length) = x, matrix_shape(x, begin_norm_axis)
     tasks = min(task_count(2 * x.size * x.dtype.itemsize), max(rows, 1))
     forward = _forward.bind(x.dtype, tasks, epsilon, should_stream(x, 2, length))
@@ -203,13 +202,15 @@ def rms_norm(
         y = new_y()
         return y, launch(x, scale, y)
 
-    return run if ctx.outputs.inv_rms else with_first_output(ctx.outputs, launch)
+    if ctx.outputs.inv_rms:
+        return StagedCall(run)
+    return with_first_output(ctx.outputs, launch, is_recordable=are_ready(x.dtype, scale))
 
 
 @Staged
 def rms_norm_grad(
     ctx: Context, x: TensorMeta, *_: Any, epsilon: float, begin_norm_axis: int
-) -> Callable[..., Any]:
+) -> StagedCall:
     if x.size == 0:
         return all_zeros(ctx)
     meta, (rows, length), wide = x, matrix_shape(x, begin_norm_axis), compute_dtype(x.dtype)
@@ -225,4 +226,4 @@ def rms_norm_grad(
         launch(x, y_grad, scale, inv_rms, x_grad, sums, recent)
         return x_grad, *scale_grad(sums)
 
-    return run
+    return StagedCall(run)

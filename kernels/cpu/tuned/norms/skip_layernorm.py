@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from placeops.kernels.common import all_zeros
 from placeops.opdefs.common.rows import matrix_shape
-from placeops.registry import Array, Context, Staged, TensorMeta
+from placeops.registry import Array, Context, Staged, StagedCall, TensorMeta
 
 from ...threads import task_count
 from ..runtime.jit import In, Out, WideIn, WideOut
@@ -20,7 +19,7 @@ from ..vector.scratch import scratch_row
 from ..vector.simd import LANES, advance, horizontal_sum, load, prefetch, rounded, store, zeros
 from ..vector.streaming import should_stream
 from .normalize import finish_moments, shifted_sums, write_normalized
-from .operands import affine_or_default
+from .operands import affine_or_default, are_ready
 
 
 @over_vectors
@@ -68,8 +67,13 @@ def _forward(
 
 @Staged
 def skip_layernorm(
-    ctx: Context, x: TensorMeta, *_: TensorMeta | None, epsilon: float, begin_norm_axis: int
-) -> Callable[..., Any]:
+    ctx: Context,
+    x: TensorMeta,
+    y: TensorMeta,
+    *affine: TensorMeta | None,
+    epsilon: float,
+    begin_norm_axis: int,
+) -> StagedCall:
     if x.size == 0:
         return all_zeros(ctx)
     dtype, (rows, length) = x.dtype, matrix_shape(x, begin_norm_axis)
@@ -90,7 +94,7 @@ def skip_layernorm(
         )
 
     if ctx.outputs.sum is None:
-        return with_first_output(ctx.outputs, launch)
+        return with_first_output(ctx.outputs, launch, is_recordable=are_ready(dtype, *affine))
     new_out, new_sum = (allocator(meta, dtype) for meta in ctx.outputs)
 
     def run(x: Array, y: Array, scale: Array, bias: Array) -> tuple[Array, Array]:
@@ -98,4 +102,4 @@ def skip_layernorm(
         launch(x, y, scale, bias, *outputs)
         return outputs
 
-    return run
+    return StagedCall(run)

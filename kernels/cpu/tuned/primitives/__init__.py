@@ -1,10 +1,6 @@
 """The tuned primitives. Importing this file alone does not import Numba."""
 
-from placeops.registry import FLOAT_DTYPES, INT_DTYPES
-
-from .chain import fuse_chains
-
-__all__ = ["DTYPES", "KERNELS", "STRIDED", "fuse_chains"]
+from placeops.registry import COMPLEX_DTYPES, FLOAT_DTYPES, INT_DTYPES
 
 _ELEMENTWISE = (
     *("cast", "add", "subtract", "multiply", "divide", "div_no_nan", "floor_divide", "remainder"),
@@ -15,7 +11,7 @@ _REDUCTIONS = ("reduce_sum", "reduce_mean", "reduce_max")
 STRIDED = (*_ELEMENTWISE, *_REDUCTIONS)
 _MODULES = {
     "strided:": ("transpose", "slice"),
-    "copy_rows:": ("concat", "gather"),
+    "copy_rows:": ("concat", "expand", "gather"),
     "reductions:": _REDUCTIONS,
     "elementwise:kernels.": _ELEMENTWISE,
 }
@@ -24,4 +20,5 @@ KERNELS = {op: f"{__name__}.{where}{op}" for where, ops in _MODULES.items() for 
 DTYPES: dict[str, tuple[str, ...]] = dict.fromkeys(KERNELS, FLOAT_DTYPES)
 DTYPES |= dict.fromkeys(["maximum", "minimum", "equal"], (*FLOAT_DTYPES, "bool"))
 DTYPES["cast"] = (*FLOAT_DTYPES, *INT_DTYPES, "bool")
+DTYPES["expand"] = (*DTYPES["cast"], *COMPLEX_DTYPES)
 DTYPES["pow"] = ("float16", "bfloat16", "float32")  # it needs a wider float to work in

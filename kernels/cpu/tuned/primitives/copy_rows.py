@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from placeops.kernels.common import Axis
+from placeops.kernels.common import Axis, broadcast_strides, coalesce
 from placeops.kernels.composite.array_primitives import require_indices
-from placeops.registry import Array, Context, Staged, TensorMeta
+from placeops.registry import Array, Context, Shape, Staged, StagedCall, TensorMeta
 
 from ..runtime.jit import inlined
 from ..runtime.memory import with_output
@@ -24,6 +24,7 @@ _ROW_COST = 64
 """Starting a row takes about as long as streaming this many bytes."""
 _BAND_BYTES = 2048
 """concat fills this many bytes of short rows part by part."""
+_REPEATED_BYTES = 8192
 
 
 def _task_count(rows: int, size: int) -> int:
@@ -38,6 +39,17 @@ def _part(rows: int, width: int, task: int, tasks: int) -> tuple[int, int, int, 
     return (*split_range(rows, task, tasks), 0, width)
 
 
+@inlined
+def _repeat(target: int, source: int, width: int, total: int) -> None:
+    """Fill `total` bytes with a row. Each copy doubles what is there, while that fits L1."""
+    copy_bytes(target, source, width)
+    done = width
+    while done < total:
+        copy_bytes(target + done, target, min(width, total - done))
+        done += width
+        width = done if done <= _REPEATED_BYTES else width
+
+
 @Tasks.for_dtypes(_BYTES.name)
 def _copy_strided(
     task: int, tasks: int, rows: int, width: int, start: int, axes: Table, arrays: Addresses
@@ -48,8 +60,11 @@ def _copy_strided(
         source, target = offsets_of(row, axes)
         source, target = arrays[0] + start + source + low, arrays[1] + target + low
         run = min(length - divide(row, length)[1], last - row)
-        for k in range(run):
-            copy_bytes(target + k * width, source + k * stride, high - low)
+        if stride == 0 and high - low == width:
+            _repeat(target, source, width, run * width)
+        else:
+            for k in range(run):
+                copy_bytes(target + k * width, source + k * stride, high - low)
         row += run
 
 
@@ -63,6 +78,15 @@ def copy_rows(axes: Sequence[Axis], start: int, itemsize: int) -> Callable[..., 
     tasks = _task_count(rows, rows * width)
     launch = _copy_strided.bind(_BYTES, tasks, rows, width, start * itemsize, table)
     return lambda *arrays: launch(arrays)
+
+
+@Staged
+def expand(ctx: Context, x: TensorMeta, *, shape: Shape) -> StagedCall:
+    out = ctx.outputs
+    if out.size == 0:
+        return with_output(out, lambda *_: None, is_recordable=True)
+    axes = coalesce(out.shape, *(broadcast_strides(each.shape, out.shape) for each in (x, out)))
+    return with_output(out, copy_rows(axes, 0, x.dtype.itemsize), is_recordable=True)
 
 
 @Tasks.for_dtypes(_BYTES.name)
@@ -86,22 +110,24 @@ def _join(task: int, tasks: int, rows: int, pitch: int, edges: Table, arrays: Ad
 
 
 @Staged
-def concat(ctx: Context, x: Sequence[TensorMeta], *, axis: int) -> Callable[..., Array]:
+def concat(ctx: Context, x: Sequence[TensorMeta], *, axis: int) -> StagedCall:
     rows = math.prod(x[0].shape[:axis])
-    widths = (math.prod(each.shape[axis:]) * each.dtype.itemsize for each in x)
-    edges = np.array([*itertools.accumulate(widths, initial=0)], np.int64)
+    itemsize = x[0].dtype.itemsize
+    edges = [0, *itertools.accumulate([math.prod(each.shape[axis:]) * itemsize for each in x])]
     launches = []
     for first in range(0, len(x), MAX_ARRAYS - 1):
         own = edges[first : first + MAX_ARRAYS]
-        tasks = _task_count(rows * (own.size - 1), rows * int(own[-1] - own[0]))
-        launch = _join.bind(_BYTES, tasks, rows if edges[-1] else 0, int(edges[-1]), own)
-        launches.append((launch, slice(first, first + MAX_ARRAYS - 1)))
+        tasks = _task_count(rows * (len(own) - 1), rows * (own[-1] - own[0]))
+        settings = rows if edges[-1] else 0, edges[-1], np.array(own, np.int64)
+        launches.append(
+            (_join.bind(_BYTES, tasks, *settings), slice(first, first + MAX_ARRAYS - 1))
+        )
 
     def join(parts: Sequence[Array], out: Array) -> None:
         for launch, taken in launches:
             launch((*parts[taken], out))
 
-    return with_output(ctx.outputs, join)
+    return with_output(ctx.outputs, join, is_recordable=True)
 
 
 @Tasks.for_dtypes(_BYTES.name)
@@ -135,10 +161,10 @@ def checked_indices(indices: Array, length: int, op: str) -> Array:
 
 
 @Staged
-def gather(ctx: Context, x: TensorMeta, indices: TensorMeta, *, axis: int) -> Callable[..., Array]:
+def gather(ctx: Context, x: TensorMeta, indices: TensorMeta, *, axis: int) -> StagedCall:
     launch, length = take_rows(x, axis, indices.size), x.shape[axis]
 
     def take(x: Array, indices: Array, out: Array) -> None:
         launch(checked_indices(indices, length, "gather"), (x, out))
 
-    return with_output(ctx.outputs, take)
+    return with_output(ctx.outputs, take, is_recordable=False)  # NumPy checks the indices

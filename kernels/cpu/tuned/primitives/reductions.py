@@ -15,12 +15,11 @@ from numba.extending import intrinsic
 
 from placeops.kernels.common import broadcast_strides, ceil_div
 from placeops.kernels.composite.array_primitives import run_primitive
-from placeops.registry import Array, Context, DType, Shape, Staged, TensorMeta
+from placeops.registry import Array, Context, DType, Shape, Staged, StagedCall, TensorMeta
 
 from ..runtime.jit import In, Out, Sums, helper, inlined, prefixed
 from ..runtime.memory import with_output
 from ..runtime.pointers import divide
-from ..runtime.recording import needs_python
 from ..runtime.thread_pool import Tasks
 from ..vector.codegen import lane_reduction
 from ..vector.loops import BLOCK, split_range
@@ -38,7 +37,7 @@ from ..vector.simd import (
     zeros,
 )
 from .chain import Node
-from .elementwise import stage_chain
+from .elementwise import bind_chain
 from .formulas import add, cast, maximum
 from .task_counts import stream_tasks
 from .views import packer, with_any_strides
@@ -251,9 +250,8 @@ def _passes(
     elif dtype == out.dtype:
         return lambda x, out: launch(x, out, _NO_SUMS)
     else:
-        finish = vars(stage_chain([TensorMeta(out.shape, _FLOAT64)], [Node("cast", (0,), out)]))[
-            "into"
-        ]
+        cast = Node("cast", (0,), out.dtype.name)
+        finish = bind_chain(out, [TensorMeta(out.shape, _FLOAT64)], (cast,))
 
     def run(x: Array, out: Array) -> None:
         sums = np.empty(size)
@@ -265,9 +263,10 @@ def _passes(
 
 def _reducer(
     kernel: Tasks, x: TensorMeta, axes: Shape, out: TensorMeta, divisor: float
-) -> Callable[[Array, Array], None]:
+) -> StagedCall:
     if x.size == 0:
-        return lambda _, out: out.fill(0 if kernel is _sum else -math.inf)
+        identity = 0 if kernel is _sum else -math.inf
+        return with_output(out, lambda _, out: out.fill(identity), is_recordable=False)
     merged = _merged([_Axis(size, k in axes) for k, size in enumerate(x.shape)])
     if x.size == out.size:
         merged.insert(0, _Axis(1, True))
@@ -275,18 +274,19 @@ def _reducer(
 
     def without_overflow(x: Array, result: Array) -> None:
         """Only in float64 can the sum overflow where the mean does not."""
-        needs_python()
         launch(x, result)
         if not np.isfinite(result).all():
             result[...] = run_primitive("reduce_mean", out, x, axes=axes, keep_dims=False)
 
-    return without_overflow if divisor != 1 and x.dtype == _FLOAT64 else launch
+    if divisor != 1 and x.dtype == _FLOAT64:
+        return with_output(out, without_overflow, is_recordable=False)
+    return with_output(out, launch, is_recordable=True)
 
 
 def _stage(
     kernel: Tasks, x: TensorMeta, axes: Shape, out: TensorMeta, divisor: float = 1
-) -> Callable[..., Array]:
-    packed = with_output(out, _reducer(kernel, x, axes, out, divisor))
+) -> StagedCall:
+    packed = _reducer(kernel, x, axes, out, divisor)
 
     def stage_view(strides: Shape) -> Callable[..., Array]:
         """A transposed array is reduced as it lies, if that keeps the order of the other axes."""
@@ -295,32 +295,24 @@ def _stage(
         kept = [axis for axis in order if axis not in axes and x.shape[axis] > 1]
         is_dense = broadcast_strides(stored.shape, stored.shape) == tuple(strides[k] for k in order)
         if is_dense and kept == sorted(kept):
-            run = with_output(
-                out, _reducer(kernel, stored, tuple(map(order.index, axes)), out, divisor)
-            )
+            run = _reducer(kernel, stored, tuple(map(order.index, axes)), out, divisor).run
             return lambda view: run(view.transpose(order))
         pack = packer(x, strides)
-        return lambda view: packed(pack(view))
+        return lambda view: packed.run(pack(view))
 
     return with_any_strides(packed, stage_view)
 
 
 @Staged
-def reduce_sum(
-    ctx: Context, x: TensorMeta, *, axes: Shape, keep_dims: bool
-) -> Callable[..., Array]:
+def reduce_sum(ctx: Context, x: TensorMeta, *, axes: Shape, keep_dims: bool) -> StagedCall:
     return _stage(_sum, x, axes, ctx.outputs)
 
 
 @Staged
-def reduce_max(
-    ctx: Context, x: TensorMeta, *, axes: Shape, keep_dims: bool
-) -> Callable[..., Array]:
+def reduce_max(ctx: Context, x: TensorMeta, *, axes: Shape, keep_dims: bool) -> StagedCall:
     return _stage(_max, x, axes, ctx.outputs)
 
 
 @Staged
-def reduce_mean(
-    ctx: Context, x: TensorMeta, *, axes: Shape, keep_dims: bool
-) -> Callable[..., Array]:
+def reduce_mean(ctx: Context, x: TensorMeta, *, axes: Shape, keep_dims: bool) -> StagedCall:
     return _stage(_sum, x, axes, ctx.outputs, math.prod(x.shape[axis] for axis in axes))

@@ -17,7 +17,7 @@ from numba.extending import intrinsic
 
 from placeops.kernels.common import broadcast_strides, ceil_div, coalesce
 from placeops.opdefs.primitives.indexing import ranges_of
-from placeops.registry import Array, Context, Shape, Staged, TensorMeta
+from placeops.registry import Context, Shape, Staged, StagedCall, TensorMeta
 
 from ..runtime.jit import In, Out
 from ..runtime.memory import with_output
@@ -152,15 +152,15 @@ def _transpose(
                     out[np.uint64(written + k * length[2])] = x[np.uint64(read + k * length[1])]
 
 
-def copy_view(out: TensorMeta, strides: Sequence[int], start: int = 0) -> Callable[..., Array]:
-    """A function, with `into`, that copies the view with these strides from element `start`."""
+def copy_view(out: TensorMeta, strides: Sequence[int], start: int = 0) -> StagedCall:
+    """Copies the view with these strides from element `start`."""
     if out.size == 0:
-        return with_output(out, lambda *_: None)
+        return with_output(out, lambda *_: None, is_recordable=True)
     axes = coalesce(out.shape, strides, broadcast_strides(out.shape, out.shape))
     rows, *batch = axes
     columns = next((axis for axis in batch if axis.strides[0] == 1), None)
     if columns is None or start or rows.strides[0] == 1:
-        return with_output(out, copy_rows(axes, start, out.dtype.itemsize))
+        return with_output(out, copy_rows(axes, start, out.dtype.itemsize), is_recordable=True)
     batch.remove(columns)
     height, width = (_SIDE * max(_SIDE // axis.size, 1) for axis in (columns, rows))
     counts = ceil_div(rows.size, height), ceil_div(columns.size, width)
@@ -168,25 +168,24 @@ def copy_view(out: TensorMeta, strides: Sequence[int], start: int = 0) -> Callab
     blocks = math.prod(counts) * math.prod(axis.size for axis in batch)
     tasks = min(stream_tasks(3 * out.size * out.dtype.itemsize), blocks)
     tables = (np.array(each, np.int64) for each in (matrix, [(n, *steps) for n, steps in batch]))
-    return with_output(
-        out, _transpose.bind(np.dtype(f"i{out.dtype.itemsize}"), tasks, blocks, *tables)
-    )
+    launch = _transpose.bind(np.dtype(f"i{out.dtype.itemsize}"), tasks, blocks, *tables)
+    return with_output(out, launch, is_recordable=True)
 
 
-def stage_transpose(x: TensorMeta, perm: Shape) -> Callable[..., Array]:
-    """A function, with `into`, that transposes contiguous floats. `perm` has no negative axis."""
+def stage_transpose(x: TensorMeta, perm: Shape) -> StagedCall:
+    """Transposes contiguous floats. `perm` has no negative axis."""
     strides = broadcast_strides(x.shape, x.shape)
     out = TensorMeta(tuple(x.shape[axis] for axis in perm), x.dtype)
     return copy_view(out, [strides[axis] for axis in perm])
 
 
 @Staged
-def transpose(ctx: Context, x: TensorMeta, *, perm: Shape) -> Callable[..., Array]:
+def transpose(ctx: Context, x: TensorMeta, *, perm: Shape) -> StagedCall:
     return stage_transpose(x, perm)
 
 
 @Staged
-def slice(ctx: Context, x: TensorMeta, **attrs: Any) -> Callable[..., Array]:
+def slice(ctx: Context, x: TensorMeta, **attrs: Any) -> StagedCall:
     axes = list(zip(ranges_of(x.shape, **attrs), broadcast_strides(x.shape, x.shape), strict=True))
     start = sum(taken.start * stride for taken, stride in axes)
     return copy_view(ctx.outputs, [taken.step * stride for taken, stride in axes], start)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from placeops.kernels.common import broadcast_strides, coalesce
-from placeops.registry import Array, Shape, TensorMeta, require_host_memory
+from placeops.registry import Array, Shape, StagedCall, TensorMeta, require_host_memory
 
 from ..runtime.memory import with_output
 from .copy_rows import copy_rows
@@ -14,21 +14,22 @@ from .strided import copy_view
 Kernel: TypeAlias = Callable[..., Array]
 
 
-def with_any_strides(packed: Kernel, stage: Callable[..., Kernel]) -> Kernel:
-    """`packed` for contiguous inputs, and otherwise `stage(*strides)`.
+def with_any_strides(packed: StagedCall, stage: Callable[..., Kernel]) -> StagedCall:
+    """`packed` for contiguous inputs, which are all that `write` gets, or else `stage(*strides)`.
 
     A signature has no strides, so those plans are made at a call.
     """
-    staged = functools.lru_cache(maxsize=8)(stage)
+    run_packed, staged = packed.run, None
 
     def run(*inputs: Array) -> Array:
+        nonlocal staged
         for x in inputs:
             if not x.flags.c_contiguous:
+                staged = staged or functools.lru_cache(maxsize=8)(stage)
                 return staged(*map(_strides_of, inputs))(*inputs)
-        return packed(*inputs)
+        return run_packed(*inputs)
 
-    vars(run).update(vars(packed))
-    return run
+    return StagedCall(run, packed.write, packed.is_recordable)
 
 
 def _strides_of(x: Array) -> Shape:
@@ -47,6 +48,6 @@ def packer(x: TensorMeta, strides: Sequence[int]) -> Kernel:
 
     def pack(view: Array) -> Array:
         require_host_memory(view.nbytes)  # a broadcast or mapped array takes none until now
-        return copy(view)
+        return copy.run(view)
 
     return pack

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from placeops.kernels.common import setting
-from placeops.registry import Array, DType, TensorMeta
+from placeops.registry import Array, DType, StagedCall, TensorMeta
 
 FLOAT32 = np.dtype(np.float32)
 CACHE_LINE = 64
@@ -50,35 +50,32 @@ def allocator(meta: TensorMeta | None, dtype: DType) -> Callable[[], Array]:
     return functools.partial(aligned, meta.shape, meta.dtype, alignment)
 
 
-def with_output(meta: TensorMeta, launch: Callable[..., None]) -> Callable[..., Array]:
-    """The whole kernel, if `launch` takes the inputs and then the one output.
-
-    A replay that has a buffer for the output calls the kernel's `into`, which is `launch`.
-    """
+def with_output(
+    meta: TensorMeta, write: Callable[..., None], *, is_recordable: bool = False
+) -> StagedCall:
+    """The whole kernel, if `write` takes the inputs and then the one output."""
     new_out = allocator(meta, meta.dtype)
 
     def run(*inputs: Array) -> Array:
         out = new_out()
-        launch(*inputs, out)
+        write(*inputs, out)
         return out
 
-    vars(run)["into"] = launch
-    return run
+    return StagedCall(run, write, is_recordable)
 
 
 def with_first_output(
-    outputs: Sequence[TensorMeta], launch: Callable[..., Any]
-) -> Callable[..., Any]:
+    outputs: Sequence[TensorMeta], write: Callable[..., Any], *, is_recordable: bool = False
+) -> StagedCall:
     """`with_output` for an op with several outputs, of which only the first is wanted."""
     new_out, others = allocator(outputs[0], outputs[0].dtype), (None,) * (len(outputs) - 1)
 
     def run(*inputs: Array) -> tuple[Array, ...]:
         out = new_out()
-        launch(*inputs, out)
+        write(*inputs, out)
         return out, *others
 
-    vars(run)["into"] = launch
-    return run
+    return StagedCall(run, write, is_recordable)
 
 
 def as_outputs(totals: Iterable[Array], outputs: Sequence[TensorMeta | None]) -> list[Array]:

@@ -1,10 +1,9 @@
 """softmax and its gradient, on x as [outer, length, inner]: picks the loops, and allocates."""
 
 import math
-from collections.abc import Callable
 
 from placeops.kernels.common import all_zeros, ceil_div
-from placeops.registry import Array, Context, Staged, TensorMeta
+from placeops.registry import Context, Staged, StagedCall, TensorMeta
 
 from ....threads import task_count
 from ...runtime.memory import with_output
@@ -15,7 +14,7 @@ from . import columns, rows
 
 def _plan(
     ctx: Context, axis: int, along_rows: Tasks, down_columns: Tasks, *settings: bool, passes: int
-) -> Callable[..., Array]:
+) -> StagedCall:
     """An element takes about as long as `passes` passes over memory."""
     meta = ctx.outputs
     if meta.size == 0:
@@ -29,17 +28,15 @@ def _plan(
         width = columns.tile_width(outer, length, inner, tasks)
         tasks = min(tasks, outer * ceil_div(inner, width))
         launch = down_columns.bind(meta.dtype, tasks, length, inner, width, *settings)
-    return with_output(meta, launch)
+    return with_output(meta, launch, is_recordable=True)
 
 
 @Staged
-def softmax(ctx: Context, x: TensorMeta, *, axis: int) -> Callable[..., Array]:
+def softmax(ctx: Context, x: TensorMeta, *, axis: int) -> StagedCall:
     return _plan(ctx, axis, rows.forward, columns.forward, passes=8)
 
 
 @Staged
-def softmax_grad(
-    ctx: Context, out: TensorMeta, _: TensorMeta, *, axis: int
-) -> Callable[..., Array]:
+def softmax_grad(ctx: Context, out: TensorMeta, _: TensorMeta, *, axis: int) -> StagedCall:
     streams = should_stream(out, 3, math.prod(out.shape[axis + 1 :] or out.shape[axis:]))
     return _plan(ctx, axis, rows.backward, columns.backward, streams, passes=3)

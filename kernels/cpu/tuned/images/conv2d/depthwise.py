@@ -19,6 +19,7 @@ from ...linalg.gemm.epilogue import (
     store_with_epilogue,
 )
 from ...linalg.gemm.microkernel import Epilogue
+from ...linalg.gemm.packing import packed_size, whole_vectors
 from ...runtime.jit import In, Out, inlined
 from ...runtime.memory import FLOAT32, aligned
 from ...runtime.pointers import Table, divide
@@ -39,12 +40,20 @@ def _pixel(line: In, column: int, width: int, channels: int, count: int) -> Vect
 
 @over_vectors
 def _convolve(
-    at: int, count: int, _: None, x: In, weights: In, sizes: Any, pixels: int, epilogue: Epilogue
+    at: int,
+    count: int,
+    _: None,
+    x: In,
+    weights: In,
+    padding: In,
+    sizes: Any,
+    pixels: int,
+    epilogue: Epilogue,
 ) -> None:
     """Up to four `pixels`. Taps that are a stride apart read the same columns, moved up by one."""
     lines, line_step, left, width, channels, kernel, stride, dilation, pitch = sizes
     period = min(stride, kernel) if dilation == 1 else kernel
-    s0 = s1 = s2 = s3 = zeros(x)
+    s0 = s1 = s2 = s3 = load(padding, at, LANES) if padding.size else zeros(x)
     # The hardware prefetcher misses this pattern, so prefetch the next pixels in memory order.
     ahead = 4 * (at + max(2 * channels, 128))
     for k in range(0, 4 * LANES, LANES):
@@ -88,16 +97,23 @@ def _depthwise(
     """`h` and `w` are [size, kernel, stride, dilation, before, output size]."""
     height, width, kernel, stride, dilation, out_width = h[0], w[0], w[1], w[2], w[3], w[5]
     pitch, length, (low, high) = (
-        weights.size // (h[1] * kernel),
+        whole_vectors(channels),
         out_width * channels,
         clamp_bounds(activation),
     )
+    is_finite = weights[weights.size - 1] == 0
+    padding = np.empty(0 if is_finite else pitch, np.float32)
     first, last = split_range(out.size // length, task, tasks)
     for index in range(first, last):
         image, line = divide(index, h[5])
         top = line * h[2] - h[4]
         start = max(-(top // h[3]), 0)  # lines in the padding are left out
         lines = min(-((top - height) // h[3]), h[1]) - start
+        for channel in range(padding.size):  # unless a tap there makes NaN of the zeros
+            padding[channel] = 0
+            for tap in range(h[1] * kernel):
+                if not start * kernel <= tap < (start + lines) * kernel:
+                    padding[channel] += 0 * weights[tap * pitch + channel]
         source = advance(x, (image * height + top + start * h[3]) * width * channels)
         taps, line_step = advance(weights, start * kernel * pitch), h[3] * width * channels
         for out_column in range(0, out_width, 4):
@@ -107,17 +123,25 @@ def _depthwise(
                 min(out_width - out_column, 4),
             )
             sizes = lines, line_step, left, width, channels, kernel, stride, dilation, pitch
-            _convolve(0, channels, None, source, taps, sizes, pixels, epilogue)
+            _convolve(0, channels, None, source, taps, padding, sizes, pixels, epilogue)
         activate(activation, advance(out, index * length), 1, length, 0)
 
 
-def _pack_depthwise_filter(filter: Array) -> Array | None:
-    """None if a tap is not finite, since its product with the padding would then count."""
-    if not np.isfinite(filter).all():
-        return None
-    channels = len(filter)
-    weights = aligned((filter[0].size, channels + -channels % LANES), FLOAT32)
-    weights[:, :channels], weights[:, channels:] = filter.reshape(channels, -1).T, 0
+@Tasks.for_dtypes("float32")
+def _pack(task: int, tasks: int, channels: int, filter: In, weights: Out) -> None:
+    """A row of whole vectors for each tap. The last element is 0 only if all taps are finite."""
+    taps, pitch, is_finite = filter.size // channels, whole_vectors(channels), True
+    for tap in range(taps):
+        for channel in range(pitch):
+            weight = filter[channel * taps + tap] if channel < channels else np.float32(0)
+            weights[tap * pitch + channel] = weight
+            is_finite &= np.isfinite(weight)
+    weights[taps * pitch] = not is_finite
+
+
+def _pack_filter(filter: Array) -> Array:
+    weights = aligned((packed_size(filter[0].size, len(filter)) + 1,), FLOAT32)
+    _pack.bind(FLOAT32, 1, len(filter))(filter, weights)
     return weights
 
 
@@ -125,17 +149,14 @@ def is_applicable(problem: ConvProblem) -> bool:
     return 1 < problem.channels == problem.filters == problem.groups and problem.taps <= _MOST_TAPS
 
 
-def stage(problem: ConvProblem, activation: str) -> Callable[..., bool]:
+def stage(problem: ConvProblem, activation: str) -> Callable[..., None]:
     batch, channels, _, _, h, w = problem
     size = batch * h.out_size * w.out_size * max(channels, LANES)
     tasks = min(task_count(size * (16 + problem.taps)), batch * h.out_size)
-    windows = (np.array(each._replace(after=each.out_size), np.int64) for each in (h, w))
+    windows = [np.array((*each[:-1], each.out_size), np.int64) for each in (h, w)]
     convolve = _depthwise.bind(FLOAT32, tasks, channels, ACTIVATION_CODES[activation], *windows)
 
-    def attempt(x: Array, filter: Array, bias: Array, residual: Array, out: Array) -> bool:
-        weights = derived(filter, "by taps", _pack_depthwise_filter)
-        if weights is not None:
-            convolve(x, weights, bias, residual, out)
-        return weights is not None
+    def launch(x: Array, filter: Array, bias: Array, residual: Array, out: Array) -> None:
+        convolve(x, derived(filter, "by taps", _pack_filter), bias, residual, out)
 
-    return attempt
+    return launch

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-
-import numpy as np
 
 from placeops.kernels.common import Axis
 from placeops.registry import Array, require_host_memory
@@ -12,7 +11,7 @@ from placeops.registry import Array, require_host_memory
 from ....constants import derived
 from ....threads import task_count
 from ...linalg.gemm.blocked import Rows, stage_gemm
-from ...linalg.gemm.packing import packed_size, packer
+from ...linalg.gemm.packing import packed, packed_size
 from ...runtime.jit import In, Out
 from ...runtime.memory import FLOAT32, aligned
 from ...runtime.pointers import divide
@@ -68,25 +67,28 @@ def stage_padding(problem: ConvProblem) -> tuple[Callable[[Array], Array], Rows]
     return run, rows
 
 
-def filter_packer(problem: ConvProblem) -> Callable[[Array], Array]:
+def pack_filter(problem: ConvProblem, filter: Array) -> Array:
     taps, groups = problem.taps, problem.groups
     depth = taps * problem.channels // groups
-    return packer(groups, depth, problem.filters // groups, transposed=True, taps=taps)
+    return packed(filter, groups, depth, problem.filters // groups, transposed=True, taps=taps)
 
 
 def stage(problem: ConvProblem, activation: str) -> Callable[..., None]:
     _, channels, filters, groups, h, w = problem
-    (pad, rows), pack = stage_padding(problem), filter_packer(problem)
+    (pad, rows), pack = stage_padding(problem), functools.partial(pack_filter, problem)
     pitch = rows.line_stride // h.stride
-    runs, depth = np.arange(h.kernel) * (h.dilation * pitch), channels // groups
+    runs, depth = [i * h.dilation * pitch for i in range(h.kernel)], channels // groups
     if groups == w.dilation == 1:  # a line of the window is one run
         length = w.kernel * channels
     else:
-        runs, length = np.add.outer(runs, np.arange(w.kernel) * (w.dilation * channels)), depth
+        runs, length = (
+            [at + j * w.dilation * channels for at in runs for j in range(w.kernel)],
+            depth,
+        )
     columns = filters // groups
-    each = Axis(groups, (depth, packed_size(runs.size * length, columns)))
+    each = Axis(groups, (depth, packed_size(len(runs) * length, columns)))
     gemm = stage_gemm(
-        rows, runs.ravel(), length, columns, batch=[each], side_by_side=True, activation=activation
+        rows, runs, length, columns, batch=[each], side_by_side=True, activation=activation
     )
     layout = "filters", groups
 

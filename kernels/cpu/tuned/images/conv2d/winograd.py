@@ -49,7 +49,7 @@ from ...vector.simd import (
     store,
     zeros,
 )
-from .direct import filter_packer
+from . import direct
 from .problem import ConvProblem
 
 _FEWEST_CHANNELS, _MOST_CHANNELS = 64, 1024
@@ -303,11 +303,9 @@ def is_applicable(problem: ConvProblem) -> bool:
     )
 
 
-def stage(problem: ConvProblem, activation: str) -> Callable[..., bool]:
+def stage(problem: ConvProblem, activation: str) -> Callable[..., None]:
     _, channels, filters, _, h, w = problem
-    tiles, pack = _tiles(problem), filter_packer(problem)
-    tasks = min(task_count(200 * channels * filters), ceil_div(filters, PANEL))
-    transform = _transform_filters.bind(FLOAT32, tasks, channels, filters)
+    tiles = _tiles(problem)
     _, *parts = partition(1, tiles, filters, 16 * channels)
     sizes = h.size, w.size, channels, filters, h.out_size, w.out_size, h.before, w.before, tiles
     table = np.array([*sizes, *parts, ACTIVATION_CODES[activation]], np.int64)
@@ -315,13 +313,16 @@ def stage(problem: ConvProblem, activation: str) -> Callable[..., bool]:
 
     def transformed(filter: Array) -> Array | None:
         u, declined = aligned((16 * channels * filters,), FLOAT32), np.zeros(1, FLOAT32)
-        transform(pack(filter), u, declined)
+        tasks = min(task_count(200 * channels * filters), ceil_div(filters, PANEL))
+        transform = _transform_filters.bind(FLOAT32, tasks, channels, filters)
+        transform(direct.pack_filter(problem, filter), u, declined)
         return None if declined[0] else u
 
-    def attempt(x: Array, filter: Array, bias: Array, residual: Array, out: Array) -> bool:
+    def launch(x: Array, filter: Array, bias: Array, residual: Array, out: Array) -> None:
         u, declined = derived(filter, "winograd", transformed), np.zeros(1, FLOAT32)
         if u is not None:
             convolve(x, u, bias, residual, out, declined)
-        return u is not None and not declined[0]
+        if u is None or declined[0]:
+            direct.stage(problem, activation)(x, filter, bias, residual, out)
 
-    return attempt
+    return launch

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from placeops.kernels.common import all_zeros, ceil_div, warn_of_loss
-from placeops.registry import Array, Context, Staged, TensorMeta, real_dtype
+from placeops.registry import Array, Context, Staged, StagedCall, TensorMeta, real_dtype
 
 from ....reference import eigvalsh as plain
 from ....threads import task_count
@@ -60,13 +60,13 @@ def _with_lapack(ctx: Context, x: TensorMeta, uplo: str, is_test: bool) -> Calla
 
 
 @Staged
-def eigvalsh(ctx: Context, x: TensorMeta, *, uplo: str, is_test: bool) -> Callable[..., Any]:
+def eigvalsh(ctx: Context, x: TensorMeta, *, uplo: str, is_test: bool) -> StagedCall:
     if x.size == 0:
         return all_zeros(ctx)
     n = x.shape[-1]
     batch = x.size // (n * n)
     if not _batched_is_faster(batch, n, ctx.outputs.eigenvectors is not None):
-        return _with_lapack(ctx, x, uplo, is_test)
+        return StagedCall(_with_lapack(ctx, x, uplo, is_test))
     tasks = min(task_count(x.size * x.dtype.itemsize * (24 + n)), ceil_div(batch, LANES))
     launch = solve.bind(x.dtype, tasks, n, uplo == "L")
     new_values = allocator(TensorMeta(x.shape[:-1], real_dtype(x.dtype)), x.dtype)
@@ -77,7 +77,7 @@ def eigvalsh(ctx: Context, x: TensorMeta, *, uplo: str, is_test: bool) -> Callab
         launch(x, values, vectors)
         return values, vectors
 
-    return run
+    return StagedCall(run)
 
 
 def _hermitian_grad(vectors: Array, values_grad: Array) -> Array:

@@ -6,6 +6,7 @@ Each block of terms is summed from zero and added to the output, which keeps lon
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -200,7 +201,7 @@ def stage_gemm(
     A row of A is `length` terms at each offset in `runs`. The axes of `batch` have a stride for A
     and one for B. The products follow each other in `out`, or lie `side_by_side` in each row.
     """
-    matrices = int(np.prod([axis.size for axis in batch]))
+    matrices = math.prod([axis.size for axis in batch])
     height, depth = rows.images * rows.lines * rows.pixels, len(runs) * length
     blocks = _blocks(len(runs), length)
     terms = (blocks[0][1] - blocks[0][0]) * blocks[0][3]
@@ -208,11 +209,12 @@ def stage_gemm(
     tasks, *parts = partition(matrices, height, columns, depth)
     layout = (matrices * columns, columns) if side_by_side else (columns, height * columns)
     sizes = matrices, height, columns, depth, *parts, span, terms, *layout
-    tables = (
-        (*sizes, transposed, ACTIVATION_CODES[activation]),
-        rows,
-        runs,
-        blocks,
-        [(size, *strides) for size, strides in batch],
+    return _gemm.bind(
+        FLOAT32,
+        tasks,
+        np.array((*sizes, transposed, ACTIVATION_CODES[activation]), np.int64),
+        np.array(rows[:], np.int64),
+        np.array(runs, np.int64),
+        np.array(blocks, np.int64),
+        np.array([(size, *strides) for size, strides in batch], np.int64),
     )
-    return _gemm.bind(FLOAT32, tasks, *(np.array(each, np.int64) for each in tables))

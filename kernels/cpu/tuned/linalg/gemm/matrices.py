@@ -11,7 +11,7 @@ from ...primitives.strided import stage_transpose
 from ...runtime.memory import FLOAT32
 from .blocked import Rows, stage_gemm
 from .epilogue import ABSENT
-from .packing import packer
+from .packing import packed
 
 
 def stage_product(
@@ -36,17 +36,20 @@ def stage_product(
     gemm = stage_gemm(
         rows, [0], depth, columns, batch=batch, transposed=transpose_y, activation=activation
     )
-    rank, pack = len(x), packer(1, depth, columns, transposed=transpose_y)
+    rank = len(x)
     by_rows = transpose_x and stage_transpose(
         TensorMeta(x, FLOAT32), (*range(rank - 2), rank - 1, rank - 2)
     )
     layout, stride = ("panels", depth, transpose_y), y[-1]
 
+    def pack(y: Array) -> Array:
+        return packed(y, 1, depth, columns, transposed=transpose_y)
+
     def launch(x: Array, y: Array, bias: Array, residual: Array, out: Array) -> None:
         is_packed = is_shared and is_constant(y)
         gemm(
             0 if is_packed else stride,
-            by_rows(x) if by_rows else x,
+            by_rows.run(x) if by_rows else x,
             derived(y, layout, pack) if is_packed else y,
             ABSENT if bias is None else bias,
             ABSENT if residual is None else residual,

@@ -5,7 +5,6 @@ The last panel is only as many vectors wide as it needs, and zeros fill its last
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from placeops.kernels.common import ceil_div
-from placeops.registry import Array, TensorMeta
+from placeops.registry import Array
 
 from ....threads import task_count
 from ...runtime.jit import In, Out, helper, inlined
@@ -137,17 +136,11 @@ def packed_size(depth: int, columns: int) -> int:
     return depth * ceil_div(columns, LANES) * LANES
 
 
-def packer(
-    matrices: int, depth: int, columns: int, *, transposed: bool, taps: int = 1
-) -> Callable[[Array], Array]:
-    """A function that packs whole matrices."""
-    meta = TensorMeta((matrices * packed_size(depth, columns),), FLOAT32)
-    tasks = min(task_count(12 * meta.size), matrices * ceil_div(columns, PANEL))
-    launch = _pack_all.bind(FLOAT32, tasks, transposed, depth, taps, columns)
-
-    def run(b: Array) -> Array:
-        panels = aligned(meta.shape, FLOAT32)
-        launch(b, panels)
-        return panels
-
-    return run
+def packed(
+    b: Array, matrices: int, depth: int, columns: int, *, transposed: bool, taps: int = 1
+) -> Array:
+    """Whole matrices, packed."""
+    panels = aligned((matrices * packed_size(depth, columns),), FLOAT32)
+    tasks = min(task_count(12 * panels.size), matrices * ceil_div(columns, PANEL))
+    _pack_all.bind(FLOAT32, tasks, transposed, depth, taps, columns)(b, panels)
+    return panels

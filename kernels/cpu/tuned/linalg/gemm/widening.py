@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from placeops.kernels.common import require_room_to_widen
-from placeops.registry import Array, Context, Staged, TensorMeta
+from placeops.registry import Array, Context, Staged, StagedCall, TensorMeta
 
 from ....constants import declare, derived, is_constant
 from ....threads import task_count
@@ -47,31 +47,21 @@ def _is_narrow(x: Any) -> bool:
     return x is not None and x.dtype.itemsize == 2
 
 
-def stage_in_float32(
-    stage: Callable[..., Callable[..., None]], out: TensorMeta, *inputs: Any, **attrs: Any
-) -> Callable[..., Array]:
-    """`stage(out, *inputs, **attrs)` sees float32, and gives a function of (*inputs, out)."""
-    if not _is_narrow(out):
-        return with_output(out, stage(out, *inputs, **attrs))
-    metas = (TensorMeta(x.shape, FLOAT32) if _is_narrow(x) else x for x in (out, *inputs))
-    compute = stage(*metas, **attrs)
-
-    def launch(*arrays: Array) -> None:
-        require_room_to_widen(*arrays)
-        wide = aligned(out.shape, FLOAT32)
-        compute(
-            *(derived(x, "wide", to_float32) if _is_narrow(x) else x for x in arrays[:-1]), wide
-        )
-        narrow_into(wide, arrays[-1])
-
-    return with_output(out, launch)
-
-
-def in_float32(stage: Callable[..., Callable[..., None]]) -> Staged:
-    """Decorates such a `stage`, for an op with one output."""
+def in_float32(stage: Callable[..., StagedCall]) -> Staged:
+    """Decorates `stage(out, *inputs, **attrs)`, which sees float32, for an op with one output."""
 
     @functools.wraps(stage)
-    def kernel(ctx: Context, *inputs: Any, **attrs: Any) -> Callable[..., Array]:
-        return stage_in_float32(stage, ctx.outputs, *inputs, **attrs)
+    def kernel(ctx: Context, *inputs: Any, **attrs: Any) -> StagedCall:
+        if not _is_narrow(out := ctx.outputs):
+            return stage(out, *inputs, **attrs)
+        metas = (TensorMeta(x.shape, FLOAT32) if _is_narrow(x) else x for x in (out, *inputs))
+        compute = stage(*metas, **attrs).run
+
+        def write(*arrays: Array) -> None:
+            require_room_to_widen(*arrays)
+            wide = (derived(x, "wide", to_float32) if _is_narrow(x) else x for x in arrays[:-1])
+            narrow_into(compute(*wide), arrays[-1])
+
+        return with_output(out, write, is_recordable=False)
 
     return Staged(kernel)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from placeops.kernels.common import all_zeros
-from placeops.registry import Array, Context, Staged, TensorMeta, compute_dtype
+from placeops.registry import Array, Context, Staged, StagedCall, TensorMeta, compute_dtype
 
 from ....reference import group_norm as scaled
 from ....threads import affordable_tasks, task_count
@@ -19,7 +19,7 @@ from ...vector.folding import folded_width
 from ...vector.loops import BLOCK_ROWS
 from ...vector.simd import LANES
 from ...vector.streaming import should_stream
-from ..operands import affine_or_default
+from ..operands import affine_or_default, are_ready
 from ..partial_sums import reducer
 from . import few_rows, nchw, nhwc
 from .grad_range import check_range
@@ -74,15 +74,18 @@ def bind_forward(
     epsilon: float,
     data_layout: str,
     silu: bool = False,
-) -> Callable[..., None]:
-    """`launch(x, scale, bias, y)`, which also fills a mean and a variance if they follow."""
+) -> tuple[Callable[..., None], bool]:
+    """`launch(x, scale, bias, y)`, and whether that is recordable.
+
+    It also fills a mean and a variance if they follow.
+    """
     meta, wide, layout = x, compute_dtype(x.dtype), _layout(x, groups, data_layout)
     size = x.size * x.dtype.itemsize
     most = max(size // _SMALLEST_PART_BYTES, 2, layout.units)
     tasks, parts = schedule(layout.units, (_SILU_COST if silu else 2) * size, most)
     settings = groups, layout.step, epsilon, layout.units, silu, should_stream(x, 2, layout.run)
     passes = bind_passes(layout.loops.forward, x.dtype, tasks, parts, *settings)
-    ready = layout.repeats == 1 and all(each and each.dtype == wide for each in affine)
+    ready = layout.repeats == 1 and are_ready(x.dtype, *affine)
     unwanted, unused = np.empty(0, wide), np.empty(0)
 
     def launch(
@@ -98,19 +101,18 @@ def bind_forward(
         partials = unused if parts == 1 else np.empty(2 * tasks * groups)
         passes(x, scale, bias, y, mean, variance, partials)
 
-    return launch
+    return launch, ready
 
 
 @Staged
-def group_norm(
-    ctx: Context, x: TensorMeta, *affine: TensorMeta | None, **attrs: Any
-) -> Callable[..., Any]:
+def group_norm(ctx: Context, x: TensorMeta, *affine: TensorMeta | None, **attrs: Any) -> StagedCall:
     if x.size == 0:
         return all_zeros(ctx)
-    launch, new_y = bind_forward(x, *affine, **attrs), allocator(ctx.outputs.y, x.dtype)
+    launch, is_recordable = bind_forward(x, *affine, **attrs)
     statistic = ctx.outputs.mean or ctx.outputs.variance
     if statistic is None:
-        return with_first_output(ctx.outputs, launch)
+        return with_first_output(ctx.outputs, launch, is_recordable=is_recordable)
+    new_y = allocator(ctx.outputs.y, x.dtype)
     empty, shape, wide = np.empty, statistic.shape, statistic.dtype
 
     def run(x: Array, scale: Array, bias: Array) -> tuple[Array, Array, Array]:
@@ -118,7 +120,7 @@ def group_norm(
         launch(x, scale, bias, y, mean, variance)
         return y, mean, variance
 
-    return run
+    return StagedCall(run)
 
 
 def _few_rows_grad(
@@ -167,7 +169,7 @@ def _bind_backward(
 
 
 @Staged
-def group_norm_grad(ctx: Context, x: TensorMeta, *_: Any, **attrs: Any) -> Callable[..., Any]:
+def group_norm_grad(ctx: Context, x: TensorMeta, *_: Any, **attrs: Any) -> StagedCall:
     if x.size == 0:
         return all_zeros(ctx)
     meta, channels = x, x.shape[1 if attrs["data_layout"] == "NCHW" else -1]
@@ -187,4 +189,4 @@ def group_norm_grad(ctx: Context, x: TensorMeta, *_: Any, **attrs: Any) -> Calla
         saved = mean.reshape(len(x), -1), variance.reshape(len(x), -1)
         return scaled.group_norm_grad(ctx, x, scale.ravel(), None, *saved, y_grad, **attrs)
 
-    return run
+    return StagedCall(run)
