@@ -22,7 +22,7 @@ def grad_aliases(slot: Slot) -> tuple[str, ...]:
     return tuple(f"{alias}@GRAD" for alias in slot.aliases)
 
 
-def wired(forward: OpDef, gradient: Gradient) -> Gradient:
+def with_implied_fields(forward: OpDef, gradient: Gradient) -> Gradient:
     """The gradient with the fields that its rule implies."""
     if gradient.rule is None:
         return gradient
@@ -123,9 +123,6 @@ def derive_grad_op(forward: OpDef, gradient: Gradient) -> OpDef:
         accuracy=gradient.accuracy,
         traits=forward.traits & Trait.PURE,
         builtin=forward.builtin,
-        # Rules came with the second set of ops.
-        opset=forward.opset and max(forward.opset, 2 if gradient.rule else 1),
-        later_dtypes=forward.later_dtypes,
     )
 
 

@@ -14,7 +14,7 @@ from .cases import CASE_KINDS, Accuracy, Case
 from .composites import Composite, composites
 from .dtypes import FLOAT_DTYPES, as_dtype
 from .errors import InvalidArgumentError, NotFoundError, brief, listed, require, unknown_name
-from .grad_ops import apply_rule, derive_grad_op, wired
+from .grad_ops import apply_rule, derive_grad_op, with_implied_fields
 from .inference import name_in_errors
 from .schema import NAMESPACE, Gradient, Input, OpDef, Output, Trait
 from .split import Split
@@ -55,10 +55,9 @@ def register_op(
     aliases: Sequence[str] = (),
     returns_view: bool = False,
     composite: Callable[..., Any] | None = None,
+    widen: bool = True,
     stop_gradient: bool = False,
     also_needs: Callable[..., Sequence[str]] | None = None,
-    opset: int | None = None,
-    later_dtypes: Mapping[str, int] | None = None,
     doc: str = "",
 ) -> OpDef:
     """Define an op and, given a `gradient`, the op `<name>_grad`.
@@ -73,13 +72,13 @@ def register_op(
     returns a `Split` that says along which axes the op can run in pieces; without it, the op
     cannot. `traits` tells the passes what they may assume; see `Trait`.
 
-    `composite(*inputs, **attrs)` computes the op from others, on Tensors; see `register_composite`.
-    With `stop_gradient`, derivatives take the outputs for constants. `also_needs(**attrs)` names
-    further dtypes in which a device must have this op, for it to take a call.
+    `composite(*inputs, **attrs)` computes the op from others, on Tensors; see `register_composite`
+    for that and for `widen`. With `stop_gradient`, derivatives take the outputs for constants.
+    `also_needs(**attrs)` names further dtypes in which a device must have this op, for it to take a
+    call.
 
-    A built-in op has the `opset` that it came with, and `later_dtypes` gives that of each dtype
-    that came afterwards. Your op may take the name of one from after the first set. Calls by that
-    name then go to yours, and "placeops::<name>" is still the built-in one.
+    Your op may take the name of a built-in one. Calls by that name then go to yours, and
+    "placeops::<name>" is still the built-in one.
     """
     for field, items, kind in [
         ("inputs", inputs, Input),
@@ -121,19 +120,17 @@ def register_op(
         also_needs=also_needs,
         traits=traits,
         builtin=defining_builtins(),
-        opset=opset,
-        later_dtypes=later_dtypes or {},
     )
     with name_in_errors(op), lock:
         family = [op]
         if gradient is not None:
-            op = replace(op, gradient=(gradient := wired(op, gradient)))
+            op = replace(op, gradient=(gradient := with_implied_fields(op, gradient)))
             family = [op, derive_grad_op(op, gradient)]
         for member in family:
             _check_schema(member)
         _add_to_table(family)
         if composite is not None:
-            _add_composite(op, lambda ctx, *inputs, **attrs: composite(*inputs, **attrs), True)
+            _add_composite(op, lambda ctx, *inputs, **attrs: composite(*inputs, **attrs), widen)
         if gradient is not None and gradient.rule is not None:
             _add_composite(family[1], functools.partial(apply_rule, family[1]), gradient.widen)
         plan_cache.invalidate()
@@ -145,26 +142,16 @@ def _add_to_table(family: Sequence[OpDef]) -> None:
         for word in (op.name, *op.aliases):
             # A built-in grad op goes with its forward op, whose name this one is taking.
             stale = _ops.get(f"{word}_grad")
-            if (
-                stale
-                and stale.forward
-                and _is_overridable(stale.forward)
-                and stale.forward is _ops[word]
-            ):
+            if stale and stale.builtin and stale.forward and stale.forward is _ops[word]:
                 del _ops[f"{word}_grad"]
             _ops[word] = op
-        if op.opset:
-            _ops[NAMESPACE + op.name] = op
+            if op.builtin:
+                _ops[NAMESPACE + word] = op
 
 
 def _add_composite(op: OpDef, function: Callable[..., Any], widen: bool) -> None:
     traced = Composite.traced(op, function, widen=widen, builtin=op.builtin)
     composites.update({(op.full_name, dtype): traced for dtype in op.dtypes})
-
-
-def _is_overridable(op: OpDef) -> bool:
-    """May a user's op take its name? Only if that name was free in the first release."""
-    return op.full_name != op.name
 
 
 def dtype_names(op: str, dtypes: Sequence[Any]) -> tuple[str, ...]:
@@ -196,7 +183,7 @@ def _check_schema(op: OpDef) -> None:
                 "use a Python identifier with no leading underscore."
             )
     for word in (op.name, *op.aliases):
-        is_free = word not in _ops or (_is_overridable(_ops[word]) and not op.opset)
+        is_free = word not in _ops or (_ops[word].builtin and not op.builtin)
         require(is_free, f"an op named {word!r} is already registered.")
     for word in (*op.keywords, *op.output_names):
         require(
@@ -239,7 +226,7 @@ def get_op(name: str | OpDef) -> OpDef:
         return name
     if isinstance(name, str):
         # A plug-in may have an op of this name, unless that is in the built-in ones' namespace.
-        if name not in _ops or (_is_overridable(_ops[name]) and not name.startswith(NAMESPACE)):
+        if name not in _ops or (_ops[name].builtin and not name.startswith(NAMESPACE)):
             load_plugins()
         if name in _ops:
             return _ops[name]
@@ -253,8 +240,7 @@ def find_op(name: str, lengths: Mapping[str, int]) -> OpDef:
 
 def grad_op_of(forward: OpDef) -> OpDef:
     """The op's own grad op, even if a user's op has taken its name."""
-    name = f"{NAMESPACE if forward.opset else ''}{forward.name}_grad"
-    return with_lengths(_ops[name], forward.lengths)
+    return with_lengths(_ops[f"{forward.full_name}_grad"], forward.lengths)
 
 
 def shortest_name(op: OpDef) -> str:

@@ -146,8 +146,6 @@ class OpDef:
     traits: Trait = Trait.NONE
     builtin: bool = False
     """Whether it comes with placeops."""
-    opset: int | None = None
-    later_dtypes: Mapping[str, int] = field(default_factory=dict)
     generic: "OpDef | None" = None
     """For a call with lists of tensors: the op as declared. This one has a slot for each tensor."""
     members: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
@@ -168,10 +166,7 @@ class OpDef:
     @_cached_property
     def full_name(self) -> str:
         """The name that finds this op even if a user's op has taken its `name`."""
-        return f"{NAMESPACE}{self.name}" if (self.opset or 1) > 1 else self.name
-
-    def opset_of(self, dtype: str) -> int | None:
-        return self.opset and max(self.opset, self.later_dtypes.get(dtype, 1))
+        return f"{NAMESPACE}{self.name}" if self.builtin else self.name
 
     @_cached_property
     def input_names(self) -> tuple[str, ...]:

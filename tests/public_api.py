@@ -143,7 +143,7 @@ def ops():
         )
 
     for op in map(placeops.get_op, placeops.list_ops()):
-        if op.opset:
+        if op.builtin:
             attrs = (
                 spelled(a) + ("" if a.default is REQUIRED else f"={a.default!r}") for a in op.attrs
             )

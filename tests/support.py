@@ -11,10 +11,11 @@ import numpy as np
 import placeops
 from placeops.registry import as_dtype
 from placeops.testing import Sample, assert_matches
+from placeops.testing.opsets import OPSET_1
 
 ROOT = Path(__file__).parent.parent
 CONVNET = ROOT / "tests" / "models" / "convnet.json"
-FIRST_OPS = tuple(x for x in placeops.opdefs.KERNEL_OPS if placeops.get_op(x).opset == 1)
+FIRST_OPS = tuple(x for x in placeops.opdefs.KERNEL_OPS if x in OPSET_1)
 """Those that have kernels of their own on cpu and gpu."""
 DIFFERENTIABLE = tuple(name for name in FIRST_OPS if name != "embedding")
 """Those whose grad op has kernels of its own."""

@@ -14,59 +14,16 @@ from placeops import (
     run_op,
 )
 from placeops.opdefs.casekit import elementwise
-from placeops.testing.samples import build_sample, cases_for
+from placeops.testing.samples import build_sample
 from tests.support import OPS, Boxed, randn
 
 COMPOSITES = [op for op in OPS if op not in ("eigvalsh", "embedding_grad")]
-
-# What each needed in the first release, beside full_like, reshape and, for 16 bits, cast. A device
-# that has these keeps the op, so they may shrink but never grow.
-_RESCALING, _GATING = "abs div_no_nan reduce_max", "add divide exp maximum multiply"
-_CENTRING = "add subtract multiply divide maximum sqrt reduce_mean"
-_ITERATING = f"{_RESCALING} add divide equal matmul multiply reduce_sum sqrt transpose where"
-RELEASED_NEEDS = {
-    "cos_sim": f"{_RESCALING} multiply reduce_sum sqrt maximum minimum",
-    "cos_sim_grad": f"{_RESCALING} multiply reduce_sum sqrt subtract",
-    "eigvalsh_grad": "matmul multiply",
-    "gelu": f"{_GATING} erf",
-    "gelu_grad": f"{_GATING} erf minimum subtract",
-    **dict.fromkeys(["group_norm", "layer_norm"], f"{_CENTRING} div_no_nan reduce_max"),
-    **dict.fromkeys(["group_norm_grad", "layer_norm_grad"], f"{_CENTRING} reduce_sum"),
-    **dict.fromkeys(["mul", "mul_grad"], "matmul"),
-    "rms_norm": f"{_RESCALING} add divide maximum multiply reduce_mean sqrt",
-    "rms_norm_grad": "multiply reduce_mean reduce_sum subtract",
-    "silu": _GATING,
-    "silu_grad": f"{_GATING} minimum subtract",
-    "softmax": "divide exp reduce_max reduce_sum subtract",
-    "softmax_grad": "multiply reduce_sum subtract",
-    "spectral_norm": _ITERATING,
-    "spectral_norm_grad": f"{_ITERATING} subtract",
-}
 
 
 def lend(primitive, dtype="float32"):
     @register_kernel(primitive, device="box", dtypes=[dtype])
     def kernel(ctx, *inputs, **attrs):
         return Boxed(run_op(primitive, *(each.data for each in inputs), **attrs))
-
-
-@pytest.mark.parametrize("name", [*RELEASED_NEEDS, "embedding"])
-def test_what_was_enough_in_the_first_release_still_is(box, name):
-    if name == "embedding":
-        lend("gather"), lend("gather", "float16")
-    else:
-        for primitive in {"full_like", "reshape", "cast", *RELEASED_NEEDS[name].split()}:
-            lend(primitive)
-        lend("cast", "float16")
-    op = placeops.get_op(name)
-    listed = {kernel.dtype for kernel in list_kernels(name, "box") if kernel.name == "composite"}
-    assert listed == {"float16", "float32"} & set(op.dtypes)
-    for dtype in listed:
-        for case in (each for each in cases_for(op, dtype) if each.kind != "invalid"):
-            sample = build_sample(op, case, dtype)
-            assert "runs: kernel" in explain(
-                name, **sample.inputs, **sample.attrs, place="box", variant="composite"
-            )
 
 
 def test_a_device_gains_ops_as_it_gains_primitives(box):

@@ -66,7 +66,7 @@ def test_generated_pages_are_current_and_every_public_name_has_a_docstring():
 
 
 def test_every_op_says_what_its_inputs_attributes_and_outputs_mean():
-    ops = [op for op in map(placeops.get_op, placeops.list_ops()) if op.opset]
+    ops = [op for op in map(placeops.get_op, placeops.list_ops()) if op.builtin]
     parts = [(op, each) for op in ops for each in (op, *op.inputs, *op.attrs, *op.outputs)]
     assert [(op.name, each.name) for op, each in parts if not each.doc] == []
 

@@ -39,7 +39,7 @@ register_backend(PaddleBackend())
 
 def kernel(supports: Any = None) -> Any:
     def register(function: Any) -> Any:
-        op = function.__name__
+        op = f"placeops::{function.__name__}"
 
         def run(ctx: Context, *inputs: Held | None, **attrs: Any) -> Any:
             arrays = [each and each.array for each in inputs]

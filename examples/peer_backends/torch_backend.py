@@ -11,7 +11,8 @@ from placeops import Context, register_kernel
 
 
 def kernel(function: Any) -> Any:
-    register = register_kernel(function.__name__, device="torch", dtypes=["float32", "float64"])
+    op = f"placeops::{function.__name__}"
+    register = register_kernel(op, device="torch", dtypes=["float32", "float64"])
     return register(function)
 
 

@@ -121,4 +121,4 @@ class ToyBackend(Backend):
             # With casts, float32 primitives also give the 16-bit forms of each op.
             dtypes = [x for x in op.dtypes if x in DTYPES or name in ("cast", "real")]
             register_kernel(op, device="toy", dtypes=dtypes)(as_kernel(primitive))
-        register_kernel("eigvalsh", device="toy", dtypes=["float32"])(eigvalsh)
+        register_kernel("placeops::eigvalsh", device="toy", dtypes=["float32"])(eigvalsh)

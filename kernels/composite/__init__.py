@@ -1,7 +1,5 @@
 """Each op written once in primitives, for any device that has them.
 
-What a composite calls may shrink in a later release but never grow, or a device would lose an op.
-
 Two modules are not composites. `array_primitives` computes the primitives themselves in NumPy, with
 `erf` as its helper. They are here because several back ends use them, and none may import another.
 """
@@ -9,11 +7,11 @@ Two modules are not composites. `array_primitives` computes the primitives thems
 from placeops.kernels.discovery import kernels_in
 from placeops.registry import register_composite
 
-_MOVING = ("embedding", "nearest_interp", "pad")
-"""Ops that only move values, and are not widened: a lookup must not copy a whole 16-bit table."""
+_NOT_WIDENED = ("embedding", "nearest_interp", "pad")
+"""Ops that only copy values: a lookup must not copy a whole 16-bit table."""
 
 
 def register_composites() -> None:
     for op, path in kernels_in(__name__):
         if op.name != "eigvalsh":  # a device brings its own eigensolver
-            register_composite(op, widen=op.name not in _MOVING)(path)
+            register_composite(op, widen=op.name not in _NOT_WIDENED)(path)

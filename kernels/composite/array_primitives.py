@@ -36,10 +36,10 @@ def run_primitive(name: str, out: TensorMeta, *inputs: Any, **attrs: Any) -> Arr
         return inputs[0].reshape(out.shape)
     if name == "expand":
         return np.broadcast_to(inputs[0], out.shape).copy()
-    if name not in _MOVING:
+    if name not in _COPYING:
         require_room_to_widen(*inputs, out)
         inputs = tuple(x.astype(compute_dtype(x.dtype), copy=False) for x in inputs)
-    function = _MOVING.get(name) or _COMPUTING.get(name) or getattr(np, name)
+    function = _COPYING.get(name) or _COMPUTING.get(name) or getattr(np, name)
     with np.errstate(all="ignore"):
         result = np.asarray(function(*inputs, **attrs))
     result = result if result.dtype == out.dtype else rounded(result, out.dtype)
@@ -109,7 +109,7 @@ def _concat(x: Sequence[Array], *, axis: int) -> Array:
     return np.concatenate(x, axis)
 
 
-_MOVING: dict[str, Callable[..., Array]] = {
+_COPYING: dict[str, Callable[..., Array]] = {
     "full_like": _full_like,
     "cast": _cast,
     "transpose": lambda x, perm: x.transpose(perm).copy(),

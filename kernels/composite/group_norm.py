@@ -25,7 +25,8 @@ class _Groups:
 
     def spread(self, statistic: Tensor) -> Tensor:
         """Expands a group's statistic to its channels in NHWC, where whole rows go faster."""
-        return statistic + statistic.full(0, self.per_channel) if self.channels_last else statistic
+        shape = (*statistic.shape[:-1], self.shape[-1])
+        return statistic.broadcast_to(shape) if self.channels_last else statistic
 
     def centred(self, x: Tensor, rough_mean: Tensor) -> tuple[Tensor, Tensor]:
         """(x - mean, mean). It centres twice, since a large mean's own rounding matters."""
@@ -62,7 +63,7 @@ def group_norm(
     shrink: Tensor | float = 2.0 ** -(4 * view.count).bit_length()
     if epsilon < float(float_info(x.dtype).tiny):  # it would not hide what that rounds away
         width = x.max(view.within, keepdims=True) - x.min(view.within, keepdims=True)
-        shrink = (1 - (width.detach() - 2.0**64).maximum(0)).maximum(shrink)  # 1 up to 2^64
+        shrink = x.constant(shrink).where(width > 2.0**64, 1)
     x = x * shrink
     # Measured from one of its own elements, a constant group is exactly 0, however large.
     top = x.max(view.within, keepdims=True).detach()

@@ -1,6 +1,7 @@
 import math
 from typing import Any
 
+from placeops.opdefs.common.ranges import finite_or_nan
 from placeops.opdefs.common.rows import matrix_shape
 from placeops.program import Tensor
 from placeops.registry import float_info
@@ -14,7 +15,7 @@ def rms_norm(
     x, floor = x.reshape(*matrix_shape(x, begin_norm_axis)), math.sqrt(epsilon)
     # Beside the larger of the peak and sqrt(epsilon), no square that matters leaves the range.
     peak = abs(x).max(1, keepdims=True).maximum(floor).detach()
-    peak = -(-peak).maximum(-float(float_info(x.dtype).max))  # so that inf / peak is inf
+    peak = peak.minimum(float(float_info(x.dtype).max))  # so that inf / peak is inf
     scaled, small = x.div_no_nan(peak), x.constant(floor).div_no_nan(peak)
     inverse = 1 / (average(scaled * scaled, 1) + small * small).sqrt()
     y = scaled * inverse
@@ -33,7 +34,7 @@ def rms_norm_grad(
 ) -> Any:
     rows, columns = matrix_shape(x, begin_norm_axis)
     inv_rms, y_grad = inv_rms.reshape(rows, 1), y_grad.reshape(rows, columns)
-    inv_rms, limits = _nan_if_infinite(inv_rms, inv_rms), float_info(x.dtype)
+    inv_rms, limits = finite_or_nan(inv_rms), float_info(x.dtype)
     xn = x.reshape(rows, columns) * inv_rms
     # With so small an epsilon, inv_rms would magnify what underflows in g, and so it goes first.
     # Then a scale above 1 / eps would do that, and gives NaN.
@@ -41,12 +42,7 @@ def rms_norm_grad(
     g = y_grad * inv_rms if goes_first else y_grad
     if scale is not None:
         scale, excess = scale.reshape(columns), float(limits.max * limits.eps)
-        g = g * (_nan_if_infinite(scale, scale * excess) if goes_first else scale)
+        g = g * (scale + (scale * excess).detach() * 0 if goes_first else scale)
     slope = average(g * xn, 1)
-    x_grad = g - xn * _nan_if_infinite(slope, slope)
+    x_grad = g - xn * finite_or_nan(slope)
     return x_grad if goes_first else x_grad * inv_rms, (y_grad * xn).sum(0)
-
-
-def _nan_if_infinite(x: Tensor, test: Tensor) -> Tensor:
-    """`finite_or_nan` and `loss_scale` add, which a device need not do for this gradient."""
-    return x - test.detach() * 0

@@ -117,7 +117,6 @@ _CASES = [
 register_op(
     "cross_entropy_with_softmax",
     traits=Trait.PURE,
-    opset=2,
     doc="loss = -sum(target * log_softmax(input)), where the target puts 1 - label_smoothing on "
     "the label and spreads the rest evenly. A label out of range is an error, so a device may wait.",
     inputs=[

@@ -53,7 +53,6 @@ def _rule(x: Tensor, out_grad: Tensor, axis: int) -> Tensor:
 register_op(
     "log_softmax",
     traits=Trait.PURE | Trait.ALONG_AXES,
-    opset=2,
     doc="out = x - log(sum(exp(x))) along an axis.",
     inputs=[Input("x", "Rank 1 or more; -inf masks an element out.")],
     attrs=[AxisAttr("axis", "The axis of the sum.", of="x", default=-1)],

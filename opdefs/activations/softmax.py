@@ -112,7 +112,6 @@ def _fuzz(rng: Any) -> dict[str, Any]:
 register_op(
     "softmax",
     traits=Trait.PURE | Trait.ALONG_AXES,
-    opset=1,
     doc="out = exp(x) / sum(exp(x)) along an axis.",
     inputs=[Input("x", "Rank 1 or more; -inf masks an element out.", aliases=["X"])],
     attrs=[AxisAttr("axis", "The axis that sums to 1.", of="x", default=-1)],

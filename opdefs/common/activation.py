@@ -78,7 +78,6 @@ def register_activation(
         name,
         doc=doc,
         traits=Trait.PURE | Trait.ELEMENTWISE,
-        opset=1,
         inputs=[Input("x", "Any shape.", aliases=["X"])],
         attrs=switches,
         outputs=[Output("out", "Like x; 0 at -inf.", aliases=["Out"])],

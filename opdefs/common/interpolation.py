@@ -162,7 +162,6 @@ def register_interp(name: str, doc: str, taps: Taps, cases: list[Case], accuracy
         name,
         doc=doc,
         traits=Trait.PURE,
-        opset=2,
         inputs=[Input("x", "[N, C, H, W], or [N, H, W, C].")],
         attrs=_ATTRS,
         outputs=[Output("out", "The resized images, in x's layout.")],

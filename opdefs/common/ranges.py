@@ -1,4 +1,4 @@
-"""How the norms' composites keep to the range of their dtype, with plain arithmetic alone."""
+"""How the norms' composites keep to the range of their dtype."""
 
 from placeops.program import Tensor
 from placeops.registry import float_info
@@ -17,7 +17,7 @@ def normal_or_nan(x: Tensor) -> Tensor:
 
 
 def one_for_zero(x: Tensor) -> Tensor:
-    return x - (x.div_no_nan(x) - 1)
+    return x.constant(1).where(x == 0, x)
 
 
 def loss_scale(std: Tensor) -> Tensor:

@@ -103,7 +103,7 @@ class Window(NamedTuple):
 
 def migrated_attrs(op: OpDef, attrs: Mapping[str, Any]) -> dict[str, Any]:
     """A stored call's attributes. In files of version 1, SAME padding sets the dilations to 1."""
-    is_ignored = op.opset and "dilations" in attrs and attrs.get("padding_algorithm") == "SAME"
+    is_ignored = op.builtin and "dilations" in attrs and attrs.get("padding_algorithm") == "SAME"
     return {**attrs, "dilations": (1, 1)} if is_ignored else dict(attrs)
 
 

@@ -9,13 +9,14 @@ zero cotangent would make NaN of an infinity in a second derivative.
 import math
 
 from placeops.program import Tensor
-from placeops.registry import FloatAttr, Input, Shape, TensorMeta, Trait, require
+from placeops.registry import FloatAttr, Gradient, Input, Shape, TensorMeta, Trait, require
 
 from ..casekit import elementwise, invalid, normal
 from ..common.activation import ACCURACY, GRAD_ACCURACY, SATURATED
-from ..primitives.common import EXACT, NUMBERS, moving
+from ..common.shorthand import define
+from ..primitives.common import EXACT, NUMBERS
 from .arithmetic import between, clip
-from .common import UNARY_CASES, call, composed, unary
+from .common import UNARY, call, cases_with
 
 
 def _expm1(x: Tensor) -> Tensor:
@@ -96,99 +97,104 @@ _ALPHA = FloatAttr("alpha", "Far below 0, the result tends to -alpha.", default=
 
 # fmt: off
 NAMES = (
-    unary(
+    define(
         "relu", "max(x, 0).",
         lambda x: x.maximum(0),
         lambda out, out_grad: out.constant(0).where(out == 0, out_grad),
-        dtypes=NUMBERS, widen=False, accuracy=EXACT,
+        like=UNARY, dtypes=NUMBERS, widen=False, accuracy=EXACT,
     ),
-    unary(
+    define(
         "relu6", "x, clipped to [0, 6].",
         lambda x: clip(x, 0, 6),
         lambda out, out_grad: between(out, 0, 6, out_grad),
-        widen=False, accuracy=EXACT,
+        like=UNARY, widen=False, accuracy=EXACT,
     ),
-    unary(
+    define(
         "hardtanh", "x, clipped to [t_min, t_max].",
         lambda x, t_min, t_max: clip(x, t_min, t_max),
         lambda x, out_grad, t_min, t_max: between(x, t_min, t_max, out_grad),
-        attrs=[FloatAttr("t_min", "The lower bound.", default=0), FloatAttr("t_max", "The upper bound.", default=24)], other={"t_min": -1, "t_max": 1.5},
+        like=UNARY, attrs=[FloatAttr("t_min", "The lower bound.", default=0), FloatAttr("t_max", "The upper bound.", default=24)], cases=cases_with(t_min=-1, t_max=1.5),
     ),
-    unary(
+    define(
         "leaky_relu", "x above 0, and negative_slope * x elsewhere.",
         _leaky,
         _leaky_rule,
-        attrs=[FloatAttr("negative_slope", "The slope below 0.", default=0.02)], other={"negative_slope": 1.5},
+        like=UNARY, attrs=[FloatAttr("negative_slope", "The slope below 0.", default=0.02)], cases=cases_with(negative_slope=1.5),
     ),
-    composed(
+    define(
         "prelu", "x above 0, and alpha * x elsewhere. The two broadcast as in NumPy.",
         lambda x, alpha: _leaky(x, alpha),
         lambda x, alpha, out_grad: (_leaky_rule(x, out_grad, alpha), out_grad * x.minimum(0)),
         **elementwise("x", Input("alpha", "The slopes below 0; [C, 1, 1] for NCHW channels.")),
         traits=Trait.ELEMENTWISE,
     ),
-    unary(
+    define(
         "elu", "x above 0, and alpha * (exp(x) - 1) elsewhere.",
         _elu,
         lambda x, out_grad, alpha: out_grad * _elu_slope(x, alpha),
-        attrs=[_ALPHA], other={"alpha": 0.3},
+        like=UNARY, attrs=[_ALPHA], cases=cases_with(alpha=0.3),
     ),
-    unary(
+    define(
         "celu", "x above 0, and alpha * (exp(x / alpha) - 1) elsewhere.",
         lambda x, alpha: _elu(x, alpha, alpha),
         lambda x, out_grad, alpha: out_grad * _elu_slope(x, alpha, alpha),
-        attrs=[_ALPHA], other={"alpha": 2.5}, infer_shape=_infer_celu,
-        cases=[*UNARY_CASES, invalid("alpha", "above 0", x=normal(2), alpha=0)],
+        like=UNARY, attrs=[_ALPHA], infer_shape=_infer_celu,
+        cases=[*cases_with(alpha=2.5), invalid("alpha", "above 0", x=normal(2), alpha=0)],
     ),
-    unary(
+    define(
         "selu", "scale * elu(x, alpha).",
         lambda x, scale, alpha: scale * _elu(x, alpha),
         lambda x, out_grad, scale, alpha: out_grad * scale * _elu_slope(x, alpha),
-        attrs=[FloatAttr("scale", "The slope above 0.", default=1.0507009873554805), FloatAttr("alpha", "As in elu.", default=1.6732632423543772)],
+        like=UNARY, attrs=[FloatAttr("scale", "The slope above 0.", default=1.0507009873554805), FloatAttr("alpha", "As in elu.", default=1.6732632423543772)],
     ),
-    unary(
+    define(
         "hardsigmoid", "slope * x + offset, clipped to [0, 1].",
         lambda x, slope, offset: clip(x * slope + offset, 0, 1),
         lambda x, out_grad, slope, offset: between(x * slope + offset, 0, 1, out_grad * slope),
-        attrs=[FloatAttr("slope", "The slope between the bounds.", default=0.2), FloatAttr("offset", "The value at 0.", default=0.5)], other={"slope": 0.125, "offset": 0.25},
+        like=UNARY, attrs=[FloatAttr("slope", "The slope between the bounds.", default=0.2), FloatAttr("offset", "The value at 0.", default=0.5)], cases=cases_with(slope=0.125, offset=0.25),
     ),
-    unary(
+    define(
         "hardswish", "x * relu6(x + 3) / 6.",
         lambda x: x.maximum(-3) * (clip(x + 3, 0, 6) / 6),
         _hardswish_rule,
+        like=UNARY,
     ),
-    unary(
+    define(
         "sigmoid", "1 / (1 + exp(-x)).",
         lambda x: 1 / (1 + (-x).exp()),
         lambda x, out_grad: out_grad * _sigmoid(x) * _sigmoid(-x),  # 1 - out would cancel
+        like=UNARY,
     ),
-    unary(
+    define(
         "logsigmoid", "log(sigmoid(x)).",
         lambda x: x.minimum(0) - log1p((-abs(x)).exp()),
         lambda x, out_grad: out_grad * _sigmoid(-x),
+        like=UNARY,
     ),
-    unary(
+    define(
         "swish", "x * sigmoid(x), which is silu.",
         lambda x: call("silu", x),
-        gradient=moving(lambda x, out_grad: call("silu_grad", x, out_grad), accuracy=GRAD_ACCURACY),
+        like=UNARY, gradient=Gradient(rule=lambda x, out_grad: call("silu_grad", x, out_grad), widen=False, accuracy=GRAD_ACCURACY),
         widen=False, accuracy=ACCURACY,
     ),
-    unary(
+    define(
         "softplus", "log(1 + exp(beta * x)) / beta, and x where beta * x is above threshold.",
         _softplus,
         _softplus_rule,
-        attrs=[FloatAttr("beta", "The sharpness of the bend; not 0.", default=1), FloatAttr("threshold", "Where the function turns linear.", default=20, finite=False)],
-        other={"beta": 0.5, "threshold": math.inf}, infer_shape=_infer_softplus,
+        like=UNARY, attrs=[FloatAttr("beta", "The sharpness of the bend; not 0.", default=1), FloatAttr("threshold", "Where the function turns linear.", default=20, finite=False)],
+        cases=cases_with(beta=0.5, threshold=math.inf), infer_shape=_infer_softplus,
     ),
-    unary(
+    define(
         "softsign", "x / (1 + |x|).",
         _softsign,
         lambda x, out_grad: out_grad / (1 + abs(x)) / (1 + abs(x)),
+        like=UNARY,
     ),
-    unary(
+    define(
         "mish", "x * tanh(softplus(x)).",
         lambda x: x.maximum(-SATURATED) * _mish_gate(x)[0],
         _mish_rule,
+        like=UNARY,
     ),
 )
 # fmt: on

@@ -6,9 +6,10 @@ from placeops.program import Tensor
 from placeops.registry import FLOAT_DTYPES, INT_DTYPES, BoolAttr, FloatAttr, Shape, TensorMeta
 
 from ..casekit import hard, invalid, normal, ordinary, uniform
+from ..common.shorthand import define
 from ..primitives.common import EXACT, NUMBERS
 from ..primitives.movement import require_representable
-from .common import UNARY_CASES, unary
+from .common import UNARY, UNARY_CASES, cases_with
 
 
 def clip(x: Tensor, low: float, high: float) -> Tensor:
@@ -60,42 +61,42 @@ _POSITIVE_CASES = [ordinary("matrix", x=uniform(4, 32, low=0.1, high=4)), *UNARY
 
 # fmt: off
 NAMES = (
-    unary(
+    define(
         "clip", "minimum(maximum(x, min), max). The gradient at a bound is 0.",
         lambda x, **bounds: clip(x, bounds["min"], bounds["max"]),
         lambda x, out_grad, **bounds: between(x, bounds["min"], bounds["max"], out_grad),
-        attrs=[FloatAttr("min", "The lower bound.", default=-math.inf, finite=False), FloatAttr("max", "The upper bound.", default=math.inf, finite=False)],
-        other={"min": -1, "max": 2}, dtypes=NUMBERS, infer_shape=_infer_clip, accuracy=EXACT,
-        cases=[*UNARY_CASES, invalid("fraction", "cannot hold", x=normal(2), min=0.5).only(*INT_DTYPES)],
+        like=UNARY, attrs=[FloatAttr("min", "The lower bound.", default=-math.inf, finite=False), FloatAttr("max", "The upper bound.", default=math.inf, finite=False)],
+        dtypes=NUMBERS, infer_shape=_infer_clip, accuracy=EXACT,
+        cases=[*cases_with(min=-1, max=2), invalid("fraction", "cannot hold", x=normal(2), min=0.5).only(*INT_DTYPES)],
     ),
-    unary(
+    define(
         "scale", "x * scale + bias; or, without bias_after_scale, (x + bias) * scale.",
         _scale,
         lambda out_grad, scale: out_grad * scale,
-        attrs=[FloatAttr("scale", "The factor; whole for an integer x.", default=1, finite=False), FloatAttr("bias", "The term; whole for an integer x.", default=0, finite=False), BoolAttr("bias_after_scale", "Multiply first, and then add.", default=True)],
-        other={"scale": -3, "bias": 2, "bias_after_scale": False}, dtypes=NUMBERS, infer_shape=_infer_scale,
-        cases=[*UNARY_CASES, ordinary("affine", x=normal(32), scale=0.3, bias=0.7).only(*FLOAT_DTYPES)],
+        like=UNARY, attrs=[FloatAttr("scale", "The factor; whole for an integer x.", default=1, finite=False), FloatAttr("bias", "The term; whole for an integer x.", default=0, finite=False), BoolAttr("bias_after_scale", "Multiply first, and then add.", default=True)],
+        dtypes=NUMBERS, infer_shape=_infer_scale,
+        cases=[*cases_with(scale=-3, bias=2, bias_after_scale=False), ordinary("affine", x=normal(32), scale=0.3, bias=0.7).only(*FLOAT_DTYPES)],
     ),
-    unary(
+    define(
         "square", "x * x.",
         lambda x: x * x,
         lambda x, out_grad: out_grad * x * 2,
-        dtypes=NUMBERS,
+        like=UNARY, dtypes=NUMBERS,
     ),
-    unary(
+    define(
         "reciprocal", "1 / x.",
         lambda x: 1 / x,
         lambda x, out_grad: -out_grad / x / x,
-        cases=_POSITIVE_CASES,
+        like=UNARY, cases=_POSITIVE_CASES,
     ),
-    unary(
+    define(
         "rsqrt", "1 / sqrt(x).",
         lambda x: 1 / x.sqrt(),
         lambda x, out_grad: out_grad * -0.5 / x.sqrt() / x,
-        cases=_POSITIVE_CASES,
+        like=UNARY, cases=_POSITIVE_CASES,
     ),
-    unary("sign", "-1, 0 or 1, and NaN for NaN.", _sign, dtypes=NUMBERS, widen=False, stop_gradient=True, accuracy=EXACT),
-    unary("ceil", "The smallest whole number that is not below x.", lambda x: -(-x).floor(), widen=False, stop_gradient=True, accuracy=EXACT),
-    unary("round", "The nearest whole number; of two, the even one.", _round, stop_gradient=True, accuracy=EXACT, cases=[*UNARY_CASES, _HALVES]),
+    define("sign", "-1, 0 or 1, and NaN for NaN.", _sign, like=UNARY, dtypes=NUMBERS, widen=False, stop_gradient=True, accuracy=EXACT),
+    define("ceil", "The smallest whole number that is not below x.", lambda x: -(-x).floor(), like=UNARY, widen=False, stop_gradient=True, accuracy=EXACT),
+    define("round", "The nearest whole number; of two, the even one.", _round, like=UNARY, stop_gradient=True, accuracy=EXACT, cases=[*UNARY_CASES, _HALVES]),
 )
 # fmt: on

@@ -1,62 +1,20 @@
 """What the composed ops' definitions share."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from placeops.program import Tensor
 from placeops.registry import (
     FLOAT_DTYPES,
     AxesAttr,
-    Gradient,
-    Input,
-    Output,
+    Case,
     Shape,
     Trait,
     is_integer,
-    register_composite,
-    register_op,
     run_op,
 )
 
 from ..casekit import elementwise, empty, hard, normal, ordinary, ragged
-
-
-def moved(name: str, doc: str, composite: Callable[..., Any], **fields: Any) -> str:
-    """Registers an op whose `composite(ctx, ...)` only moves values, so needs no wider dtype."""
-    defaults: dict[str, Any] = {
-        "inputs": [Input("x", "Any shape.")],
-        "outputs": [Output("out", "Like x.")],
-    }
-    fields["traits"] = Trait.PURE | fields.get("traits", Trait.NONE)
-    op = register_op(name, doc=doc, opset=2, **defaults | fields)
-    register_composite(op, widen=False)(composite)
-    return name
-
-
-def composed(
-    name: str,
-    doc: str,
-    composite: Callable[..., Any],
-    rule: Callable[..., Any] | None = None,
-    *,
-    widen: bool = True,
-    **fields: Any,
-) -> str:
-    """Registers an op on floats, from `composite(*inputs, **attrs)` and its gradient's rule.
-
-    One that only moves or compares values need not `widen` 16-bit input.
-    """
-    defaults: dict[str, Any] = {
-        "inputs": [Input("x", "Any shape.")],
-        "outputs": [Output("out", "Like x.")],
-        "dtypes": FLOAT_DTYPES,
-        "gradient": rule and Gradient(rule=rule, widen=widen),
-    }
-    fields["traits"] = Trait.PURE | fields.get("traits", Trait.NONE)
-    op = register_op(name, doc=doc, opset=2, **defaults | fields)
-    register_composite(op, widen=widen)(lambda ctx, *inputs, **attrs: composite(*inputs, **attrs))
-    return name
 
 
 def call(op: str, /, *inputs: Any, **attrs: Any) -> Tensor:
@@ -85,8 +43,6 @@ UNARY_CASES = [
 UNARY: dict[str, Any] = elementwise("x") | {"cases": UNARY_CASES, "traits": Trait.ELEMENTWISE}
 
 
-def unary(name: str, doc: str, *formulas: Any, other: Any = None, **fields: Any) -> str:
-    """Registers an elementwise op of one input. `other` holds attributes for one more case."""
-    more = [ragged("attributes", x=normal(3, 37, std=4), **other)] if other else []
-    fields["cases"] = [*fields.get("cases", UNARY_CASES), *more]
-    return composed(name, doc, *formulas, **UNARY | fields)
+def cases_with(**attrs: Any) -> list[Case]:
+    """UNARY's cases, and one with these attributes."""
+    return [*UNARY_CASES, ragged("attributes", x=normal(3, 37, std=4), **attrs)]

@@ -16,24 +16,20 @@ from placeops.registry import (
     Shape,
     as_dtype,
     is_symbolic,
+    register_composite,
     require,
     rounded,
 )
 
 from ..casekit import empty, hard, invalid, ordinary, ragged
+from ..common.shorthand import define
 from ..primitives.common import EVERY_DTYPE, EXACT, NUMBERS, positions_in
 from ..primitives.movement import require_representable
-from .common import moved
 
 
 def _infer_full(*, shape: Shape, fill_value: float, dtype: str) -> Shape:
     require_representable("fill_value", fill_value, as_dtype(dtype))
     return shape
-
-
-def _full(ctx: Any, *, shape: Shape, fill_value: float, dtype: str) -> Tensor:
-    like: Tensor = ctx.constant(np.zeros((), as_dtype(dtype)))
-    return like.full(fill_value, shape)
 
 
 def _bounds(start: float, end: float | None) -> tuple[float, float]:
@@ -58,18 +54,11 @@ def _infer_arange(*, start: float, end: float | None, step: float, dtype: str) -
     return (count,)
 
 
-def _arange(ctx: Any, *, start: float, end: float | None, step: float, dtype: str) -> Any:
-    start, steps = _bounds(start, end)[0], positions_in(range(ctx.outputs.size))
-    values = int(start) + int(step) * steps if dtype in INT_DTYPES else start + step * steps
-    return rounded(values, as_dtype(dtype))
-
-
 # fmt: off
 NAMES = (
-    moved(
+    define(
         "full",
         "A tensor filled with one value.",
-        _full,
         inputs=[],
         attrs=[IntListAttr("shape", "The result's shape.", minimum=0), FloatAttr("fill_value", "The value of every element.", finite=False), DTypeAttr("dtype", "The result's dtype.", choices=EVERY_DTYPE, default="float32")],
         outputs=[Output("out", "Of that shape and dtype.")],
@@ -84,10 +73,9 @@ NAMES = (
             invalid("fraction", "cannot hold", shape=(2,), fill_value=0.5).only(*INT_DTYPES, "bool"),
         ],
     ),
-    moved(
+    define(
         "arange",
         "start, start + step, ... before end. With no end, it counts from 0 to start.",
-        _arange,
         inputs=[],
         attrs=[FloatAttr("start", "The first value.", default=0), FloatAttr("end", "The bound, which is left out.", default=None), FloatAttr("step", "Not 0; a negative one counts down.", default=1), DTypeAttr("dtype", "The result's dtype.", choices=NUMBERS, default="int64")],
         outputs=[Output("out", "A vector of ceil((end - start) / step) values, or of none.")],
@@ -105,3 +93,16 @@ NAMES = (
     ),
 )
 # fmt: on
+
+
+@register_composite("placeops::full", widen=False)
+def _full(ctx: Any, *, shape: Shape, fill_value: float, dtype: str) -> Tensor:
+    like: Tensor = ctx.constant(np.zeros((), as_dtype(dtype)))
+    return like.full(fill_value, shape)
+
+
+@register_composite("placeops::arange", widen=False)
+def _arange(ctx: Any, *, start: float, end: float | None, step: float, dtype: str) -> Any:
+    start, steps = _bounds(start, end)[0], positions_in(range(ctx.outputs.size))
+    values = int(start) + int(step) * steps if dtype in INT_DTYPES else start + step * steps
+    return rounded(values, as_dtype(dtype))

@@ -29,9 +29,9 @@ from ..common.channels import (
     per_channel,
 )
 from ..common.rows import EPSILON
+from ..common.shorthand import define
 from ..norms.group_norm import error_scale, grad_error_scale
 from ..primitives.indexing import concat
-from .common import composed
 
 
 def _infer_instance_norm(
@@ -83,7 +83,7 @@ def _rotary_rule(x: Tensor, sin: Tensor, cos: Tensor, out_grad: Tensor, interlea
 
 # fmt: off
 NAMES = (
-    composed(
+    define(
         "instance_norm", "group_norm with one channel to a group.",
         lambda x, scale, bias, epsilon: normalized(x, scale, bias, epsilon).y,
         gradient=Gradient(
@@ -104,7 +104,7 @@ NAMES = (
             invalid("scale_shape", "scale must have shape", x=normal(2, 3, 4), scale=normal(4)),
         ],
     ),
-    composed(
+    define(
         "rotary_embedding", "Each pair (a, b) of x's last axis becomes (a cos - b sin, b cos + a sin).",
         _rotated,
         _rotary_rule,

@@ -1,16 +1,14 @@
 """Ops that give masks. As in IEEE 754, only not_equal is true of NaN."""
 
 import math
-import operator
-from collections.abc import Callable
-from typing import Any
 
 from placeops.program import Tensor
-from placeops.registry import FLOAT_DTYPES, Output, fixed_dtype
+from placeops.registry import FLOAT_DTYPES
 
 from ..casekit import elementwise, empty, hard, normal, ordinary
-from ..primitives.common import EXACT, ORDERED
-from .common import UNARY, composed
+from ..common.shorthand import define
+from ..primitives.common import EXACT, MASK, ORDERED
+from .common import UNARY
 
 _SPECIAL = [0, -0.0, 1, math.inf, -math.inf, math.nan]
 _CASES = [
@@ -19,30 +17,22 @@ _CASES = [
     hard("beyond_float64", x=[2**60, 2**60 + 1], y=[[2**60], [2**60 + 1]]).only("int64"),
     empty("no_elements", x=normal(2, 0), y=normal(2, 1)),
 ]
-_MASK = Output("out", "True at each element for which that holds.", dtype=fixed_dtype("bool"))
-
-
-def _unary_mask(
-    name: str, doc: str, formula: Callable[..., Tensor], dtypes: Any, **fields: Any
-) -> str:
-    fields |= {"dtypes": dtypes, "outputs": [_MASK], "accuracy": EXACT}
-    return composed(name, doc, formula, widen=False, **UNARY | fields)
-
-
-def _binary_mask(name: str, doc: str, formula: Callable[..., Tensor], dtypes: Any = ORDERED) -> str:
-    fields: dict[str, Any] = elementwise("x", "y") | {"dtypes": dtypes, "cases": _CASES}
-    return _unary_mask(name, doc, formula, **fields)
-
-
-NAMES = (
-    _binary_mask("greater_than", "x > y.", operator.gt),
-    _binary_mask("greater_equal", "x >= y.", operator.ge),
-    _binary_mask("less_equal", "x <= y.", operator.le),
-    _binary_mask("not_equal", "x != y.", operator.ne),
-    _binary_mask("logical_and", "x and y.", operator.and_, ["bool"]),
-    _binary_mask("logical_or", "x or y.", operator.or_, ["bool"]),
-    _binary_mask("logical_xor", "x or y, but not both.", operator.ne, ["bool"]),
-    _unary_mask("logical_not", "Not x.", operator.invert, ["bool"]),
-    _unary_mask("isnan", "Is x NaN?", lambda x: x != x, FLOAT_DTYPES),
-    _unary_mask("isinf", "Is x infinite?", lambda x: abs(x) == math.inf, FLOAT_DTYPES),
+_PREDICATE = UNARY | {"outputs": [MASK], "accuracy": EXACT, "widen": False}
+_COMPARISON = (
+    _PREDICATE | elementwise("x", "y") | {"outputs": [MASK], "dtypes": ORDERED, "cases": _CASES}
 )
+
+# fmt: off
+NAMES = (
+    define("greater_than", "x > y.", lambda x, y: y < x, like=_COMPARISON),
+    define("greater_equal", "x >= y.", lambda x, y: (y < x) | (x == y), like=_COMPARISON),
+    define("less_equal", "x <= y.", lambda x, y: (x < y) | (x == y), like=_COMPARISON),
+    define("not_equal", "x != y.", lambda x, y: ~(x == y), like=_COMPARISON),
+    define("logical_and", "x and y.", Tensor.minimum, like=_COMPARISON, dtypes=["bool"]),
+    define("logical_or", "x or y.", Tensor.maximum, like=_COMPARISON, dtypes=["bool"]),
+    define("logical_xor", "x or y, but not both.", lambda x, y: x != y, like=_COMPARISON, dtypes=["bool"]),
+    define("logical_not", "Not x.", lambda x: x == x.constant(False), like=_PREDICATE, dtypes=["bool"]),
+    define("isnan", "Is x NaN?", lambda x: x != x, like=_PREDICATE),
+    define("isinf", "Is x infinite?", lambda x: abs(x) == math.inf, like=_PREDICATE),
+)
+# fmt: on

@@ -26,9 +26,10 @@ from placeops.registry import (
 )
 
 from ..casekit import empty, hard, invalid, normal, ordinary, ragged
-from ..primitives.common import EVERY_DTYPE, EXACT, ORDERED, moving, positions_in
+from ..common.shorthand import define
+from ..primitives.common import EVERY_DTYPE, EXACT, ORDERED, positions_in
 from ..primitives.indexing import concat, cut, scatter_rule
-from .common import Axes, composed, moved
+from .common import Axes, call
 
 _MAX_PARTS = 10_000
 
@@ -60,7 +61,7 @@ def _infer_split(x: TensorMeta, *, num_or_sections: int | Shape, axis: int) -> l
     return [(*x.shape[:axis], size, *x.shape[axis + 1 :]) for size in sizes]
 
 
-def _split(ctx: Any, x: Tensor, *, num_or_sections: int | Shape, axis: int) -> list[Tensor]:
+def _split(x: Tensor, *, num_or_sections: int | Shape, axis: int) -> list[Tensor]:
     return cut(x, axis, _sizes(x.shape[axis], num_or_sections))
 
 
@@ -92,7 +93,7 @@ def _register_triangle(name: str, *, upper: bool) -> str:
     def keep(x: Tensor, diagonal: int) -> Tensor:
         return x.where(triangle(x, diagonal, upper=upper), 0)
 
-    return composed(
+    return define(
         name,
         f"The matrices in x, with 0 {'below' if upper else 'above'} a diagonal.",
         keep,
@@ -144,17 +145,18 @@ def _take_along_rule(arr_shape: Shape, indices: Tensor, out_grad: Tensor, axis: 
 
 # fmt: off
 NAMES = (
-    moved(
+    define(
         "split",
         "x cut along an axis, as a tuple of copies.",
         _split,
+        lambda out_grad, axis: concat(out_grad, axis),
         attrs=[_Sections("num_or_sections", "One size may be -1, for the rest.", minimum=-1), AxisAttr("axis", "The axis to cut.", of="x", default=0)],
         outputs=[Output("out", "The parts, in order.", variadic=True)],
         dtypes=ORDERED,
         infer_shape=_infer_split,
         traits=Trait.ALONG_AXES,
         accuracy=EXACT,
-        gradient=moving(lambda out_grad, axis: concat(out_grad, axis)),
+        widen=False,
         cases=[
             ordinary("halves", x=normal(8, 32), num_or_sections=2),
             ragged("sizes", x=normal(3, 11, 5), num_or_sections=(2, -1, 0, 1), axis=1),
@@ -164,7 +166,7 @@ NAMES = (
             invalid("sum", "do not add up", x=normal(5), num_or_sections=(2, 2)),
         ],
     ),
-    composed(
+    define(
         "flip", "A copy of x, reversed along the axes.",
         _flip,
         lambda out_grad, axis: _flip(out_grad, axis=axis),
@@ -174,7 +176,7 @@ NAMES = (
     ),
     _register_triangle("triu", upper=True),
     _register_triangle("tril", upper=False),
-    composed(
+    define(
         "take_along_axis", "As NumPy's: along the other axes, arr and indices broadcast. An index out of range is an error.",
         lambda arr, indices, axis: arr.reshape(arr.size).take(_flat_indices(arr.shape, indices, axis), 0),
         _take_along_rule,
@@ -190,10 +192,11 @@ NAMES = (
             invalid("ranks", "the rank of arr", arr=normal(2, 3), indices=[0], axis=1),
         ],
     ),
-    moved(
+    define(
         "stop_gradient",
         "x, as a constant for derivatives. It may be a view.",
-        lambda ctx, x: ctx.run_op("reshape", x, shape=x.shape),
+        lambda x: call("reshape", x, shape=x.shape),
+        widen=False,
         dtypes=EVERY_DTYPE,
         infer_shape=lambda x: x,
         traits=Trait.ELEMENTWISE,

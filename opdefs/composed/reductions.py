@@ -37,10 +37,11 @@ from ..casekit import (
     summation_growth,
     uniform,
 )
+from ..common.shorthand import define
 from ..primitives.common import EXACT, NUMBERS, ORDERED, along
 from ..primitives.indexing import concat
 from ..primitives.reductions import ARG_REDUCTION, REDUCED, infer_shape
-from .common import Axes, call, composed
+from .common import Axes, call
 
 
 class _AxesOrAll(Axes):
@@ -178,53 +179,48 @@ _CASES = [
     empty("no_terms", x=normal(2, 0), axis=1),
     invalid("axis", "names axis 2", x=normal(2, 3), axis=2),
 ]
-
-
-def _reduction(name: str, doc: str, *formulas: Any, **fields: Any) -> str:
-    defaults: dict[str, Any] = {
-        "attrs": _ATTRS,
-        "outputs": [REDUCED],
-        "infer_shape": lambda x, axis, keepdim: infer_shape(x, axes=axis, keep_dims=keepdim),
-        "split": _split,
-        "traits": Trait.REDUCTION | Trait.ALONG_AXES,
-        "cases": _CASES,
-    }
-    return composed(name, doc, *formulas, **defaults | fields)
-
+_REDUCTION = {
+    "attrs": _ATTRS,
+    "outputs": [REDUCED],
+    "infer_shape": lambda x, axis, keepdim: infer_shape(x, axes=axis, keep_dims=keepdim),
+    "split": _split,
+    "traits": Trait.REDUCTION | Trait.ALONG_AXES,
+    "cases": _CASES,
+}
 
 # fmt: off
 NAMES = (
-    _reduction(
+    define(
         "sum", "The sum, in x's dtype; 0 of nothing.",
         lambda x, axis, keepdim: x.sum(axis, keepdims=keepdim),
         lambda x_shape, out_grad, axis: _kept(out_grad, x_shape, axis),
-        dtypes=NUMBERS, widen=False, split=lambda x, **attrs: _split(x, **attrs, sums=True),
+        like=_REDUCTION, dtypes=NUMBERS, widen=False, split=lambda x, **attrs: _split(x, **attrs, sums=True),
         accuracy=Accuracy(lambda call: {"out": _sum_scale(call)}),
     ),
-    _reduction(
+    define(
         "mean", "The mean; NaN of nothing.",
         lambda x, axis, keepdim: x.mean(axis, keepdims=keepdim),
         lambda x_shape, out_grad, axis: _kept(out_grad, x_shape, axis) / max(_count(x_shape, axis), 1),
-        accuracy=Accuracy(lambda call: {"out": _sum_scale(call) / max(_count(call.x.shape, call.axis), 1)}),
+        like=_REDUCTION, accuracy=Accuracy(lambda call: {"out": _sum_scale(call) / max(_count(call.x.shape, call.axis), 1)}),
     ),
-    _reduction(
+    define(
         "max", "The maximum, or NaN if there is one; of nothing, the dtype's lowest value.",
         lambda x, axis, keepdim: x.max(axis, keepdims=keepdim),
         _extremum_rule,
-        dtypes=ORDERED, widen=False, accuracy=EXACT,
+        like=_REDUCTION, dtypes=ORDERED, widen=False, accuracy=EXACT,
     ),
-    _reduction(
+    define(
         "min", "The minimum, or NaN if there is one; of nothing, the dtype's highest value.",
         lambda x, axis, keepdim: x.min(axis, keepdims=keepdim),
         _extremum_rule,
-        dtypes=ORDERED, widen=False, accuracy=EXACT,
+        like=_REDUCTION, dtypes=ORDERED, widen=False, accuracy=EXACT,
     ),
-    _reduction("prod", "The product; 1 of nothing.", _prod, _prod_rule, dtypes=NUMBERS),
-    _reduction(
+    define("prod", "The product; 1 of nothing.", _prod, _prod_rule, like=_REDUCTION, dtypes=NUMBERS),
+    define(
         "root_of_powers", "(sum of x^order)^(1 / order), with a gradient of 0 where that is 0. Of abs(x), it is the p-norm.",
         lambda x, order, axis, keepdim: operator.mul(*_scaled_root(x, order, axis)),
         _root_rule,
-        attrs=[FloatAttr("order", "The power; not 0.", default=2), *_ATTRS],
+        like=_REDUCTION, attrs=[FloatAttr("order", "The power; not 0.", default=2), *_ATTRS],
         infer_shape=_infer_root, split=lambda x, order, **attrs: _split(x, **attrs),
         cases=[  # a negative x has no real result for most orders
             ordinary("last_axis", x=uniform(4, 16, low=0.5, high=2), axis=-1),
@@ -235,10 +231,10 @@ NAMES = (
             invalid("order", "not be 0", x=normal(2), order=0),
         ],
     ),
-    composed(
+    define(
         "argmin", "The position of the first NaN, or else of the first minimum.",
         _argmin,
-        **ARG_REDUCTION, widen=False,
+        like=ARG_REDUCTION, widen=False,
         cases=[
             ragged("middle_axis", x=normal(3, 37, 5), axis=1, keepdim=True, dtype="int32"),
             hard("ties", x=[[3, 1], [1, 2]]),
@@ -247,7 +243,7 @@ NAMES = (
             invalid("no_terms", "no elements", x=normal(2, 0), axis=1),
         ],
     ),
-    composed(
+    define(
         "cumsum", "The running sum along an axis, in x's dtype.",
         lambda x, **attrs: _scan(x, operator.add, 0, **attrs),
         gradient=Gradient(

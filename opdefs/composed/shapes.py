@@ -24,9 +24,10 @@ from placeops.registry import (
 )
 
 from ..casekit import empty, invalid, normal, ordinary, ragged
-from ..primitives.common import EVERY_DTYPE, EXACT, ORDERED, moving
+from ..common.shorthand import define
+from ..primitives.common import EVERY_DTYPE, EXACT, ORDERED
 from ..primitives.indexing import concat, cut
-from .common import Axes, composed, moved
+from .common import Axes
 
 
 class _NewAxes(IntListAttr):
@@ -64,19 +65,16 @@ def _infer_unsqueeze(x: TensorMeta, *, axis: Shape) -> Shape:
     return shape
 
 
-def _view(name: str, doc: str, **fields: Any) -> str:
-    return moved(
-        name,
-        f"{doc} It may be a view.",
-        lambda ctx, x, **_: ctx.run_op("placeops::reshape", x, shape=ctx.outputs.shape),
-        outputs=[Output("out", "The elements of x, in the same order.")],
-        dtypes=EVERY_DTYPE,
-        traits=Trait.VIEW,
-        returns_view=True,
-        accuracy=EXACT,
-        gradient=moving(lambda out_grad: out_grad),
-        **fields,
-    )
+_RESHAPE = {
+    "composite": lambda x, **_: x,  # a composite's result is reshaped to what InferShape says
+    "gradient": Gradient(rule=lambda out_grad: out_grad, widen=False),
+    "outputs": [Output("out", "The elements of x, in the same order.")],
+    "dtypes": EVERY_DTYPE,
+    "traits": Trait.VIEW,
+    "returns_view": True,
+    "widen": False,
+    "accuracy": EXACT,
+}
 
 
 def _aligned(shape: Shape, repeat_times: Shape) -> list[tuple[int, int]]:
@@ -126,9 +124,9 @@ def _stack(x: Sequence[Tensor], *, axis: int) -> Tensor:
 
 # fmt: off
 NAMES = (
-    _view(
-        "flatten", "x with the axes from start_axis to stop_axis joined.",
-        attrs=[AxisAttr("start_axis", "The first axis to join.", of="x", default=0), AxisAttr("stop_axis", "The last axis to join.", of="x", default=-1)],
+    define(
+        "flatten", "x with the axes from start_axis to stop_axis joined. It may be a view.",
+        like=_RESHAPE, attrs=[AxisAttr("start_axis", "The first axis to join.", of="x", default=0), AxisAttr("stop_axis", "The last axis to join.", of="x", default=-1)],
         infer_shape=_infer_flatten,
         cases=[
             ordinary("middle", x=normal(2, 4, 8, 3), start_axis=1, stop_axis=-2),
@@ -136,19 +134,19 @@ NAMES = (
             invalid("order", "is after", x=normal(2, 3), start_axis=1, stop_axis=0),
         ],
     ),
-    _view(
-        "squeeze", "x without those of the axes that have size 1.",
-        attrs=[Axes("axis", "By default, all.", of="x", default=())],
+    define(
+        "squeeze", "x without those of the axes that have size 1. It may be a view.",
+        like=_RESHAPE, attrs=[Axes("axis", "By default, all.", of="x", default=())],
         infer_shape=_infer_squeeze,
         cases=[ordinary("all", x=normal(1, 4, 1)), ragged("some", x=normal(1, 3, 1), axis=(-1, 1))],
     ),
-    _view(
-        "unsqueeze", "x with axes of size 1 inserted, one after another.",
-        attrs=[_NewAxes("axis", "Each counts in the shape that it makes.")],
+    define(
+        "unsqueeze", "x with axes of size 1 inserted, one after another. It may be a view.",
+        like=_RESHAPE, attrs=[_NewAxes("axis", "Each counts in the shape that it makes.")],
         infer_shape=_infer_unsqueeze,
         cases=[ordinary("ends", x=normal(4, 8), axis=(0, -1)), invalid("axis", "cannot be inserted", x=normal(2), axis=2)],
     ),
-    composed(
+    define(
         "tile", "x repeated along each axis, as by numpy.tile.",
         _tile,
         gradient=Gradient(rule=_tile_rule),
@@ -162,7 +160,7 @@ NAMES = (
             empty("no_repeats", x=normal(2, 3), repeat_times=(2, 0)),
         ],
     ),
-    composed(
+    define(
         "stack", "The tensors in x, joined along a new axis.",
         _stack,
         lambda x_shape, out_grad, axis: cut(out_grad, axis % out_grad.ndim, [1] * len(x_shape)),

@@ -147,7 +147,6 @@ def fuzz(rng: Any) -> dict[str, Any]:
 register_op(
     "conv2d",
     traits=Trait.PURE,
-    opset=2,
     aliases=["depthwise_conv2d"],
     doc="The cross-correlation of zero-padded images with each filter, summed over its channels.",
     inputs=INPUTS,

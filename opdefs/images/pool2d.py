@@ -253,7 +253,6 @@ def _fuzz(rng: Any) -> dict[str, Any]:
 register_op(
     "pool2d",
     traits=Trait.PURE,
-    opset=2,
     doc="The maximum or the average of each window. One with no pixel gives -inf or 0.",
     inputs=[Input("x", "[N, C, H, W], or [N, H, W, C].", aliases=["X"])],
     attrs=[

@@ -8,6 +8,7 @@ import numpy as np
 from placeops.registry import (
     FLOAT_DTYPES,
     Accuracy,
+    Gradient,
     Input,
     Output,
     Shape,
@@ -20,7 +21,6 @@ from placeops.registry import (
 )
 
 from ..casekit import empty, hard, invalid, normal, ordinary, ragged, random_shape, random_size
-from ..primitives.common import moving
 from ..primitives.indexing import scatter_rule
 
 
@@ -59,7 +59,6 @@ def _fuzz(rng: Any) -> dict[str, Any]:
 register_op(
     "embedding",
     traits=Trait.PURE,
-    opset=1,
     doc="out = weight[x]. An id out of range is an error, so a device may wait.",
     inputs=[
         Input(
@@ -79,5 +78,8 @@ register_op(
     cases=_CASES,
     fuzz=_fuzz,
     accuracy=Accuracy(lambda call: {"out": 0.0}, exact_specials=True),
-    gradient=moving(lambda x, weight_shape, out_grad: scatter_rule(weight_shape, x, out_grad, 0)),
+    gradient=Gradient(
+        rule=lambda x, weight_shape, out_grad: scatter_rule(weight_shape, x, out_grad, 0),
+        widen=False,
+    ),
 )

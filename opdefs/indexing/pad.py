@@ -109,7 +109,6 @@ _CASES = [
 register_op(
     "pad",
     traits=Trait.PURE,
-    opset=2,
     doc="A copy of x, extended at both ends of each axis.",
     inputs=[Input("x", "Any shape.")],
     attrs=[

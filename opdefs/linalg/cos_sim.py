@@ -150,7 +150,6 @@ def _fuzz(rng: Any) -> dict[str, Any]:
 register_op(
     "cos_sim",
     traits=Trait.PURE,
-    opset=1,
     doc="out = x·y / (‖x‖ ‖y‖) for each row, where a row is all axes but the first.",
     inputs=[
         Input("x", "[N, ...], of rank 2 or more.", aliases=["X"]),

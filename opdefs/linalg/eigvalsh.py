@@ -208,7 +208,6 @@ def _eigenvectors_rule(
 register_op(
     "eigvalsh",
     traits=Trait.PURE,
-    opset=1,
     doc="The eigenvalues and eigenvectors of Hermitian matrices, given by one triangle.",
     inputs=[Input("x", "[..., n, n]; of the diagonal only the real part is read.", aliases=["X"])],
     attrs=[

@@ -66,7 +66,6 @@ _CASES = [
 register_op(
     "fused_gemm_epilogue",
     traits=Trait.PURE,
-    opset=2,
     doc="out = activation(x y + bias + residual), rounded once.",
     inputs=[
         Input("x", "[..., rows, K]."),

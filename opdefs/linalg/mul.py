@@ -120,7 +120,6 @@ def _fuzz(rng: Any) -> dict[str, Any]:
 register_op(
     "mul",
     traits=Trait.PURE,
-    opset=1,
     aliases=["matmul_with_flatten"],
     doc="The matrix product of x flattened to [M, K] and y flattened to [K, N].",
     inputs=[

@@ -248,7 +248,6 @@ _CASES = [
 register_op(
     "scaled_dot_product_attention",
     traits=Trait.PURE,
-    opset=2,
     doc="out = softmax(query key^T * scale + attn_mask) value, for each head. "
     "A query that sees no key gives zeros.",
     inputs=[

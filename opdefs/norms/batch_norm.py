@@ -199,7 +199,6 @@ _CASES = [
 register_op(
     "batch_norm",
     traits=Trait.PURE,
-    opset=2,
     doc="out = (x - mean) / sqrt(variance + epsilon) * scale + bias, for each channel. Training "
     "takes the batch's mean and variance, and also gives the statistics, which are otherwise None.",
     inputs=[

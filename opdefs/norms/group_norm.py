@@ -251,7 +251,6 @@ ATTRS = [
 register_op(
     "group_norm",
     traits=Trait.PURE,
-    opset=1,
     doc="y = (x - mean) / sqrt(variance + epsilon) * scale + bias, over groups of channels.",
     inputs=INPUTS,
     attrs=ATTRS,

@@ -83,7 +83,6 @@ _CASES = [
 register_op(
     "group_norm_silu",
     traits=Trait.PURE,
-    opset=2,
     doc="y = silu(group_norm(x)).",
     inputs=group_norm.INPUTS,
     attrs=group_norm.ATTRS,

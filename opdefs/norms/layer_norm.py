@@ -114,7 +114,6 @@ _GRAD_CASES = [
 register_op(
     "layer_norm",
     traits=Trait.PURE,
-    opset=1,
     doc="y = (x - mean) / sqrt(variance + epsilon) * scale + bias, over each row.",
     inputs=[Input("x", "Rank 1 or more.", aliases=["X"]), per_column("scale"), per_column("bias")],
     attrs=ATTRS,

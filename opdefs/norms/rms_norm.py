@@ -109,7 +109,6 @@ _GRAD_CASES = [
 register_op(
     "rms_norm",
     traits=Trait.PURE,
-    opset=1,
     doc="y = x * inv_rms * scale, where inv_rms = 1 / sqrt(mean(x²) + epsilon) over each row.",
     inputs=[Input("x", "Rank 1 or more.", aliases=["X"]), per_column("scale")],
     attrs=ATTRS,

@@ -115,7 +115,6 @@ _CASES = [
 register_op(
     "skip_layernorm",
     traits=Trait.PURE,
-    opset=2,
     doc="sum = x + y, and out = layer_norm(sum). With 16-bit input, the sum is normalized before "
     "it is rounded.",
     inputs=[

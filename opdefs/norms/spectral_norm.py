@@ -152,7 +152,6 @@ def _fuzz(rng: Any) -> dict[str, Any]:
 register_op(
     "spectral_norm",
     traits=Trait.PURE,
-    opset=1,
     doc="out = weight / sigma, where sigma = uᵀWv after power iteration from u and v.",
     inputs=[
         Input("weight", "W is this with dim first, flattened to [h, w].", aliases=["Weight"]),

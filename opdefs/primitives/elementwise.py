@@ -20,7 +20,6 @@ from placeops.registry import (
     Accuracy,
     Array,
     DType,
-    Gradient,
     Input,
     Output,
     Trait,
@@ -40,9 +39,9 @@ from ..casekit import (
     toward_limit,
     uniform,
 )
-from .common import EXACT, INEXACT, NUMBERS, ORDERED, moving, only_for, primitive
+from ..common.shorthand import define
+from .common import EXACT, INEXACT, MASK, NUMBERS, ORDERED, only_for
 
-_MASK = fixed_dtype("bool")
 _RELATIVE = Accuracy(lambda call: {"out": np.abs(call.out)}, exact_specials=True)
 _SPECIAL = [0, -0.0, 1, -2, math.inf, -math.inf, math.nan]
 
@@ -108,28 +107,13 @@ _WHERE_CASES = [
 # fmt: on
 
 
-def _register(name: str, doc: str, rule: Any, inputs: list[str | Input], **changes: Any) -> str:
-    gradient = Gradient(rule=rule) if callable(rule) else rule
-    fields: dict[str, Any] = {
-        "dtypes": FLOAT_DTYPES,
-        "accuracy": _RELATIVE,
-        "gradient": gradient,
-        "traits": Trait.ELEMENTWISE,
-    }
-    return primitive(name, doc, **elementwise(*inputs) | fields | changes)
-
-
-def _unary(name: str, doc: str, rule: Any = None, **changes: Any) -> str:
-    return _register(name, doc, rule, ["x"], **{"cases": _UNARY_CASES} | changes)
-
-
-def _binary(name: str, doc: str, rule: Any = None, **changes: Any) -> str:
-    return _register(name, doc, rule, ["x", "y"], **{"cases": _BINARY_CASES} | changes)
-
-
-def _comparison(name: str, doc: str, **changes: Any) -> str:
-    outputs = [Output("out", "True at each element for which that holds.", dtype=_MASK)]
-    return _binary(name, doc, dtypes=ORDERED, outputs=outputs, accuracy=EXACT, **changes)
+_UNARY = elementwise("x") | {
+    "traits": Trait.ELEMENTWISE,
+    "accuracy": _RELATIVE,
+    "cases": _UNARY_CASES,
+}
+_BINARY = _UNARY | elementwise("x", "y") | {"cases": _BINARY_CASES}
+_COMPARISON = _BINARY | {"dtypes": ORDERED, "outputs": [MASK], "accuracy": EXACT}
 
 
 def _quotient_rule(divide: Callable[[Tensor, Tensor], Tensor]) -> Any:
@@ -143,7 +127,7 @@ def _min_max_rule(x: Tensor, y: Tensor, out: Tensor, out_grad: Tensor) -> tuple[
 
 
 def _abs_rule(x: Tensor, out_grad: Tensor) -> Tensor:
-    return x.constant(0).where(x == 0, out_grad.where(abs(x) == x, -out_grad))
+    return x.constant(0).where(x == 0, out_grad.where(x > 0, -out_grad))
 
 
 def _power_rule(x: Tensor, y: Tensor, out_grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -162,8 +146,9 @@ def _power_scale(call: SimpleNamespace) -> dict[str, Array]:
 
 
 def _less(x: Tensor, y: Tensor) -> Tensor:
+    """less without a kernel. A device may have bool only in `where`."""
     zero, one = x.constant(0), x.constant(1)
-    return zero.where(x == y, one.where(x <= y, 0)) == 1
+    return zero.where(x == y, one.where(x.minimum(y) == x, 0)) == 1
 
 
 _SUMMABLE = NUMBERS + COMPLEX_DTYPES
@@ -173,38 +158,35 @@ _TRIG_ACCURACY = Accuracy(
 
 # fmt: off
 NAMES = (
-    _binary("add", "x + y.", moving(lambda out_grad: (out_grad, out_grad)), dtypes=_SUMMABLE, first=FLOAT_DTYPES),
-    _binary("subtract", "x - y.", moving(lambda out_grad: (out_grad, -out_grad)), dtypes=_SUMMABLE, first=FLOAT_DTYPES),
-    _binary("multiply", "x * y.", lambda x, y, out_grad: (out_grad * y.conj(), out_grad * x.conj()), dtypes=INEXACT + INT_DTYPES, first=INEXACT),
-    _binary("divide", "x / y.", _quotient_rule(Tensor.__truediv__), first=FLOAT_DTYPES),
-    _binary("div_no_nan", "x / y, and 0 where y is 0.", _quotient_rule(Tensor.div_no_nan), first=FLOAT_DTYPES),
-    _binary("floor_divide", "Python's x // y. An integer over 0 is 0.", dtypes=NUMBERS, stop_gradient=True),
-    _binary("remainder", "Python's x % y, with the sign of y. An integer's by 0 is 0.", lambda x, y, out_grad: (out_grad, -out_grad * (x // y)), dtypes=NUMBERS),
-    _binary("pow", "x to the power y. For integers, rounded toward 0, and 0 for 0 to a negative power.", _power_rule, dtypes=NUMBERS, cases=_POWER_CASES, accuracy=Accuracy(_power_scale)),
-    _binary("maximum", "The larger of x and y, or NaN if either is. Of masks, or.", _min_max_rule, dtypes=ORDERED, first=FLOAT_DTYPES),
-    _binary("minimum", "The smaller of x and y, or NaN if either is. Of masks, and.", _min_max_rule, dtypes=ORDERED, first=FLOAT_DTYPES),
-    _comparison("equal", "x == y.", first=FLOAT_DTYPES),
-    _comparison("less", "x < y.", aliases=["less_than"], composite=_less),
-    _unary("abs", "|x|.", moving(_abs_rule), dtypes=NUMBERS, first=FLOAT_DTYPES),
-    _unary("floor", "The largest whole number that is not above x.", stop_gradient=True, accuracy=EXACT),
-    _unary("sqrt", "The square root.", lambda x, out_grad: out_grad * 0.5 / x.sqrt(), first=FLOAT_DTYPES),
-    _unary("exp", "e to the power x.", lambda out, out_grad: out_grad * out, first=FLOAT_DTYPES),
-    _unary("log", "The natural logarithm.", lambda x, out_grad: out_grad / x, cases=_LOG_CASES),
-    _unary("sin", "The sine.", lambda x, out_grad: out_grad * x.cos(), accuracy=_TRIG_ACCURACY),
-    _unary("cos", "The cosine.", lambda x, out_grad: -out_grad * x.sin(), accuracy=_TRIG_ACCURACY),
-    _unary("erf", "The error function.", lambda x, out_grad: out_grad * (-x * x).exp() * (2 / math.sqrt(math.pi)), first=FLOAT_DTYPES),
-    _unary("tanh", "The hyperbolic tangent.", lambda out, out_grad: out_grad * (1 - out) * (1 + out), first=FLOAT_DTYPES),
-    _unary("conj", "The complex conjugate.", lambda out_grad: out_grad.conj(), dtypes=COMPLEX_DTYPES, first=COMPLEX_DTYPES),
-    _unary("real", "The real part.", lambda out_grad: out_grad, dtypes=COMPLEX_DTYPES, outputs=[Output("out", "In x's shape.", dtype=REAL)]),
-    _register(
+    define("add", "x + y.", like=_BINARY, rule=lambda out_grad: (out_grad, out_grad), widen=False, dtypes=_SUMMABLE),
+    define("subtract", "x - y.", like=_BINARY, rule=lambda out_grad: (out_grad, -out_grad), widen=False, dtypes=_SUMMABLE),
+    define("multiply", "x * y.", like=_BINARY, rule=lambda x, y, out_grad: (out_grad * y.conj(), out_grad * x.conj()), dtypes=INEXACT + INT_DTYPES),
+    define("divide", "x / y.", like=_BINARY, rule=_quotient_rule(Tensor.__truediv__)),
+    define("div_no_nan", "x / y, and 0 where y is 0.", like=_BINARY, rule=_quotient_rule(Tensor.div_no_nan)),
+    define("floor_divide", "Python's x // y. An integer over 0 is 0.", like=_BINARY, dtypes=NUMBERS, stop_gradient=True),
+    define("remainder", "Python's x % y, with the sign of y. An integer's by 0 is 0.", like=_BINARY, rule=lambda x, y, out_grad: (out_grad, -out_grad * (x // y)), dtypes=NUMBERS),
+    define("pow", "x to the power y. For integers, rounded toward 0, and 0 for 0 to a negative power.", like=_BINARY, rule=_power_rule, dtypes=NUMBERS, cases=_POWER_CASES, accuracy=Accuracy(_power_scale)),
+    define("maximum", "The larger of x and y, or NaN if either is. Of masks, or.", like=_BINARY, rule=_min_max_rule, dtypes=ORDERED),
+    define("minimum", "The smaller of x and y, or NaN if either is. Of masks, and.", like=_BINARY, rule=_min_max_rule, dtypes=ORDERED),
+    define("equal", "x == y.", like=_COMPARISON),
+    define("less", "x < y.", like=_COMPARISON, aliases=["less_than"], composite=_less),
+    define("abs", "|x|.", like=_UNARY, rule=_abs_rule, widen=False, dtypes=NUMBERS),
+    define("floor", "The largest whole number that is not above x.", like=_UNARY, stop_gradient=True, accuracy=EXACT),
+    define("sqrt", "The square root.", like=_UNARY, rule=lambda x, out_grad: out_grad * 0.5 / x.sqrt()),
+    define("exp", "e to the power x.", like=_UNARY, rule=lambda out, out_grad: out_grad * out),
+    define("log", "The natural logarithm.", like=_UNARY, rule=lambda x, out_grad: out_grad / x, cases=_LOG_CASES),
+    define("sin", "The sine.", like=_UNARY, rule=lambda x, out_grad: out_grad * x.cos(), accuracy=_TRIG_ACCURACY),
+    define("cos", "The cosine.", like=_UNARY, rule=lambda x, out_grad: -out_grad * x.sin(), accuracy=_TRIG_ACCURACY),
+    define("erf", "The error function.", like=_UNARY, rule=lambda x, out_grad: out_grad * (-x * x).exp() * (2 / math.sqrt(math.pi))),
+    define("tanh", "The hyperbolic tangent.", like=_UNARY, rule=lambda out, out_grad: out_grad * (1 - out) * (1 + out)),
+    define("conj", "The complex conjugate.", like=_UNARY, rule=lambda out_grad: out_grad.conj(), dtypes=COMPLEX_DTYPES),
+    define("real", "The real part.", like=_UNARY, rule=lambda out_grad: out_grad, dtypes=COMPLEX_DTYPES, outputs=[Output("out", "In x's shape.", dtype=REAL)]),
+    define(
         "where",
         "x where the condition holds, and y elsewhere.",
-        moving(lambda condition, out_grad: (out_grad.where(condition, 0), out_grad.constant(0).where(condition, out_grad))),
-        [Input("condition", "True chooses x.", dtype=_MASK), "x", "y"],
-        cases=_WHERE_CASES,
-        key="x",
-        dtypes=ORDERED,
-        first=FLOAT_DTYPES,
+        rule=lambda condition, out_grad: (out_grad.where(condition, 0), out_grad.constant(0).where(condition, out_grad)),
+        like=_BINARY | elementwise(Input("condition", "True chooses x.", dtype=fixed_dtype("bool")), "x", "y"),
+        key="x", dtypes=ORDERED, widen=False, cases=_WHERE_CASES,
     ),
 )
 # fmt: on
@@ -213,9 +195,9 @@ NAMES = (
 def _through_floats(op: str) -> None:
     """Registers the op on bool through float32, for a device that has bool only in `where`."""
 
-    @register_composite(op, dtypes=["bool"])
+    @register_composite(f"placeops::{op}", dtypes=["bool"])
     def composite(ctx: Any, *masks: Tensor) -> Tensor:
-        result: Tensor = ctx.run_op(op, *(each.astype("float32") for each in masks))
+        result: Tensor = ctx.run_op(f"placeops::{op}", *(each.astype("float32") for each in masks))
         return result if op == "equal" else result == 1
 
 

@@ -16,6 +16,7 @@ from placeops.registry import (
     Array,
     AxesAttr,
     AxisAttr,
+    Gradient,
     Input,
     IntListAttr,
     Output,
@@ -42,7 +43,8 @@ from ..casekit import (
     ragged,
     summation_growth,
 )
-from .common import EXACT, NUMBERS, ORDERED, along, moving, positions_in, primitive
+from ..common.shorthand import define
+from .common import EXACT, NUMBERS, ORDERED, along, positions_in
 
 _INDICES = Input(
     "indices",
@@ -175,17 +177,16 @@ def cut(x: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
 
 # fmt: off
 NAMES = (
-    primitive(
+    define(
         "gather",
         "The slices of x at the given indices. One out of range is an error, so a device may wait.",
         inputs=[Input("x", "The tensor to read."), _INDICES],
         attrs=[_INDEXED_AXIS],
         outputs=[Output("out", "x's shape, with that of indices in place of the axis.")],
         dtypes=ORDERED,
-        first=FLOAT_DTYPES,
         infer_shape=_infer_gather,
         accuracy=EXACT,
-        gradient=moving(lambda x_shape, indices, out_grad, axis: scatter_rule(x_shape, indices, out_grad, axis)),
+        gradient=Gradient(rule=lambda x_shape, indices, out_grad, axis: scatter_rule(x_shape, indices, out_grad, axis), widen=False),
         cases=[
             ordinary("rows", x=normal(8, 32), indices=[[7, 0], [3, 3]]),
             ragged("middle_axis", x=normal(2, 5, 19), indices=np.array([4, 0, 1], np.int32), axis=1),
@@ -195,7 +196,7 @@ NAMES = (
             invalid("index_negative", "out of range", x=normal(3, 0), indices=[-1]),
         ],
     ),
-    primitive(
+    define(
         "scatter_add",
         "x, with each slice of updates added at its index: the transpose of gather. 16-bit input is "
         "summed in at least float32. An index out of range is an error, so a device may wait.",
@@ -204,7 +205,7 @@ NAMES = (
         dtypes=NUMBERS,
         infer_shape=_infer_scatter,
         accuracy=Accuracy(_scatter_scale, exact_specials=True),
-        gradient=moving(lambda indices, out_grad, axis: (out_grad, out_grad.take(indices, axis))),
+        gradient=Gradient(rule=lambda indices, out_grad, axis: (out_grad, out_grad.take(indices, axis)), widen=False),
         cases=[
             ordinary("rows", x=normal(8, 32), indices=[[7, 0], [3, 3]], updates=normal(2, 2, 32)),
             ragged("middle_axis", x=normal(2, 5, 19), indices=np.array([4, 0, 4], np.int32), updates=normal(2, 3, 19), axis=1),
@@ -217,7 +218,7 @@ NAMES = (
             invalid("updates_shape", "updates must have shape", x=normal(3, 2), indices=[0], updates=normal(2)),
         ],
     ),
-    primitive(
+    define(
         "slice",
         "A copy of x[start:end:stride] along each of the axes, by Python's rules.",
         attrs=[AxesAttr("axes", "The axes to cut; the others are kept whole.", of="x"), IntListAttr("starts", "The first position on each."), IntListAttr("ends", "The position to stop before, on each."), IntListAttr("strides", "By default, 1.", default=None)],
@@ -228,7 +229,7 @@ NAMES = (
         traits=Trait.VIEW | Trait.ALONG_AXES,
         accuracy=EXACT,
         composite=_slice_by_gather,
-        gradient=moving(_slice_rule),
+        gradient=Gradient(rule=_slice_rule, widen=False),
         cases=[
             ordinary("block", x=normal(8, 32), axes=(0, 1), starts=(2, 8), ends=(6, 24)),
             ragged("strided", x=normal(5, 3, 19), axes=(-1, 0), starts=(1, -4), ends=(2**62, -1), strides=(4, 2)),
@@ -239,7 +240,7 @@ NAMES = (
             invalid("lengths", "one value for each", x=normal(3), axes=(0,), starts=(0, 1), ends=(2,)),
         ],
     ),
-    primitive(
+    define(
         "concat",
         "The tensors in x, joined along an axis.",
         inputs=[Input("x", "Tensors that agree in every size but that of the axis.", variadic=True)],
@@ -251,7 +252,7 @@ NAMES = (
         split=_split_concat,
         accuracy=EXACT,
         composite=_concat_by_gather,
-        gradient=moving(lambda x_shape, out_grad, axis: cut(out_grad, axis, [each[axis] for each in x_shape])),
+        gradient=Gradient(rule=lambda x_shape, out_grad, axis: cut(out_grad, axis, [each[axis] for each in x_shape]), widen=False),
         cases=[
             ordinary("rows", x=[normal(4, 32), normal(8, 32)]),
             ragged("middle_axis", x=[normal(2, 1, 7), normal(2, 0, 7), normal(2, 5, 7), normal(2, 3, 7)], axis=1),

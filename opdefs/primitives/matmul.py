@@ -107,7 +107,6 @@ NAMES = (
         accuracy=Accuracy(_error_scale),
         gradient=Gradient(rule=_gradient, widen=False),
         traits=Trait.PURE,
-        opset=1,
         cases=[
             ordinary("matrices", x=normal(16, 32), y=normal(32, 16)),
             ordinary("batch", x=normal(2, 8, 8), y=normal(2, 8, 8), transpose_y=True),

@@ -16,6 +16,7 @@ from placeops.registry import (
     DType,
     DTypeAttr,
     FloatAttr,
+    Gradient,
     IntListAttr,
     Output,
     Shape,
@@ -29,11 +30,10 @@ from placeops.registry import (
 )
 
 from ..casekit import elementwise, empty, hard, invalid, normal, ordinary, ragged
-from .common import EVERY_DTYPE, EXACT, INEXACT, ORDERED, moving, only_for, primitive
+from ..common.shorthand import define
+from .common import EVERY_DTYPE, EXACT, INEXACT, ORDERED, only_for
 
-
-def _register(name: str, doc: str, **fields: Any) -> str:
-    return primitive(name, doc, dtypes=EVERY_DTYPE, first=INEXACT, accuracy=EXACT, **fields)
+_ANY_DTYPE = {"dtypes": EVERY_DTYPE, "accuracy": EXACT, "widen": False}
 
 
 def require_representable(name: str, value: float, dtype: DType) -> None:
@@ -101,9 +101,10 @@ _SATURATING = [0.9, -0.9, -2.5, 0, 6e4, 2.0**31, -(2.0**40), 2.0**63, math.inf, 
 
 # fmt: off
 NAMES = (
-    _register(
+    define(
         "full_like",
         "A new tensor with x's dtype and place, filled with one value.",
+        like=_ANY_DTYPE,
         attrs=[
             FloatAttr("value", "The value of every element.", finite=False),
             IntListAttr("shape", "By default, that of x.", minimum=0, default=None),
@@ -123,17 +124,18 @@ NAMES = (
             invalid("negative_size", "shape must be", x=normal(2), value=1, shape=(-1,)),
         ],
     ),
-    _register(
+    define(
         "cast",
         "A copy in another dtype. To a float it is rounded to nearest. A float goes to an integer "
         "toward 0, stopping at the ends of its range, with NaN as 0; int64 wraps around to int32.",
+        like=_ANY_DTYPE,
         attrs=[DTypeAttr("dtype", "The result's dtype; complex if x is.", choices=EVERY_DTYPE)],
         outputs=[Output("out", "In x's shape.", dtype=ANY)],
         infer_shape=_infer_cast,
         traits=Trait.ELEMENTWISE,
         split=elementwise("x")["split"],
         also_needs=lambda dtype: [] if dtype in INEXACT else [dtype],
-        gradient=moving(lambda out_grad: out_grad),
+        rule=lambda out_grad: out_grad,
         cases=[
             *(ragged(f"to_{dtype}", x=normal(3, 37), dtype=dtype).only(*ORDERED) for dtype in FLOAT_DTYPES),
             *(ragged(f"to_{dtype}", x=normal(3, 37), dtype=dtype).only(*INEXACT) for dtype in COMPLEX_DTYPES),
@@ -147,15 +149,16 @@ NAMES = (
             invalid("to_real", "imaginary", x=normal(2), dtype="float32").only(*COMPLEX_DTYPES),
         ],
     ),
-    _register(
+    define(
         "reshape",
         "The same elements in another shape. It may be a view.",
+        like=_ANY_DTYPE,
         attrs=[IntListAttr("shape", "One size may be -1, to be worked out.", minimum=-1)],
         outputs=[Output("out", "The elements of x, in row-major order.")],
         infer_shape=_infer_reshape,
         traits=Trait.VIEW,
         returns_view=True,
-        gradient=moving(lambda out_grad: out_grad),
+        rule=lambda out_grad: out_grad,
         cases=[
             ordinary("flatten", x=normal(2, 4, 8), shape=(2, -1)),
             ragged("to_scalar", x=normal(1, 1), shape=()),
@@ -164,14 +167,15 @@ NAMES = (
             invalid("two_unknown", "only one", x=normal(2, 3), shape=(-1, -1)),
         ],
     ),
-    _register(
+    define(
         "transpose",
         "A copy whose axis k is axis perm[k] of x.",
+        like=_ANY_DTYPE,
         attrs=[AxesAttr("perm", "Each axis of x, once.", of="x")],
         outputs=[Output("out", "The sizes of x, in the order of perm.")],
         infer_shape=_infer_transpose,
         traits=Trait.VIEW,
-        gradient=moving(lambda out_grad, perm: out_grad.transpose(np.argsort(perm).tolist())),
+        rule=lambda out_grad, perm: out_grad.transpose(np.argsort(perm).tolist()),
         cases=[
             ordinary("matrix", x=normal(16, 32), perm=(1, 0)),
             ordinary("identity", x=normal(4, 8), perm=(0, 1)),
@@ -182,7 +186,7 @@ NAMES = (
             invalid("short", "each axis", x=normal(2, 3), perm=(0,)),
         ],
     ),
-    primitive(
+    define(
         "expand",
         "A copy of x, broadcast to a shape.",
         attrs=[IntListAttr("shape", "-1 keeps a size of x.", minimum=-1)],
@@ -192,7 +196,7 @@ NAMES = (
         traits=Trait.VIEW,
         accuracy=EXACT,
         composite=_expand_by_arithmetic,
-        gradient=moving(lambda out_grad: out_grad),
+        gradient=Gradient(rule=lambda out_grad: out_grad, widen=False),
         cases=[
             ordinary("new_and_old_axes", x=normal(4, 1), shape=(2, -1, 8)),
             ordinary("rows", x=normal(32), shape=(4, -1)),
@@ -209,7 +213,7 @@ NAMES = (
 # fmt: on
 
 
-@register_composite("cast", dtypes=["bool"])
+@register_composite("placeops::cast", dtypes=["bool"])
 def _cast_a_mask(ctx: Any, x: Tensor, *, dtype: str) -> Tensor:
     """A cast from bool, for a device that has bool only in `where`."""
     one: Tensor = ctx.constant(np.ones((), np.float32))

@@ -1,7 +1,6 @@
 """Primitives that reduce over axes. 16-bit input is summed in at least float32."""
 
 import math
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,7 +15,6 @@ from placeops.registry import (
     AxisAttr,
     BoolAttr,
     DTypeAttr,
-    Gradient,
     Output,
     Shape,
     Split,
@@ -38,7 +36,8 @@ from ..casekit import (
     toward_limit,
     uniform,
 )
-from .common import EXACT, NUMBERS, ORDERED, moving, only_for, primitive
+from ..common.shorthand import define
+from .common import EXACT, NUMBERS, ORDERED, only_for
 
 REDUCED = Output("out", "x's shape without the reduced axes, unless they are kept.")
 
@@ -60,12 +59,13 @@ def _split_sum(x: TensorMeta, *, axes: Shape, keep_dims: bool) -> Split:
     return Split({"x": range(x.ndim), "out": out}, sums=["out"])
 
 
-def _sum_scale(call: SimpleNamespace) -> Array:
-    return sum_error_scale(call.x, call.axes, keepdims=call.keep_dims)
+def _sum_scale(call: SimpleNamespace) -> dict[str, Array]:
+    return {"out": sum_error_scale(call.x, call.axes, keepdims=call.keep_dims)}
 
 
-def _mean_scale(call: SimpleNamespace) -> Array:
-    return _sum_scale(call) / max(math.prod(call.x.shape[axis] for axis in call.axes), 1)
+def _mean_scale(call: SimpleNamespace) -> dict[str, Array]:
+    count = math.prod(call.x.shape[axis] for axis in call.axes)
+    return {"out": _sum_scale(call)["out"] / max(count, 1)}
 
 
 _CASES = [
@@ -92,25 +92,17 @@ _CASES = [
 ]
 
 
-def _register(
-    name: str, doc: str, error_scale: Callable[[SimpleNamespace], Array], **fields: Any
-) -> str:
-    fields.setdefault("split", _split_others)
-    return primitive(
-        name,
-        doc,
-        attrs=[
-            AxesAttr("axes", "The axes to reduce; an empty list reduces none.", of="x"),
-            BoolAttr("keep_dims", "Keep the axes, with size 1.", default=False),
-        ],
-        outputs=[REDUCED],
-        first=FLOAT_DTYPES,
-        traits=Trait.REDUCTION | Trait.ALONG_AXES,
-        infer_shape=infer_shape,
-        cases=_CASES,
-        accuracy=Accuracy(lambda call: {"out": error_scale(call)}, exact_specials=True),
-        **fields,
-    )
+_REDUCTION = {
+    "attrs": [
+        AxesAttr("axes", "The axes to reduce; an empty list reduces none.", of="x"),
+        BoolAttr("keep_dims", "Keep the axes, with size 1.", default=False),
+    ],
+    "outputs": [REDUCED],
+    "traits": Trait.REDUCTION | Trait.ALONG_AXES,
+    "infer_shape": infer_shape,
+    "split": _split_others,
+    "cases": _CASES,
+}
 
 
 def _sum_rule(x_shape: Shape, out_grad: Tensor, axes: Shape) -> Tensor:
@@ -163,13 +155,13 @@ ARG_REDUCTION: dict[str, Any] = {
 
 # fmt: off
 NAMES = (
-    _register("reduce_sum", "The sum; 0 of nothing.", _sum_scale, split=_split_sum, dtypes=NUMBERS + COMPLEX_DTYPES, gradient=moving(_sum_rule)),
-    _register("reduce_mean", "The mean; 0 of nothing.", _mean_scale, dtypes=FLOAT_DTYPES, gradient=Gradient(rule=_mean_rule)),
-    _register("reduce_max", "The maximum, or NaN if there is one; of nothing, the dtype's lowest value.", lambda _: 0.0, dtypes=ORDERED, gradient=Gradient(rule=_max_rule)),
-    primitive(
+    define("reduce_sum", "The sum; 0 of nothing.", like=_REDUCTION, rule=_sum_rule, widen=False, split=_split_sum, dtypes=NUMBERS + COMPLEX_DTYPES, accuracy=Accuracy(_sum_scale, exact_specials=True)),
+    define("reduce_mean", "The mean; 0 of nothing.", like=_REDUCTION, rule=_mean_rule, accuracy=Accuracy(_mean_scale, exact_specials=True)),
+    define("reduce_max", "The maximum, or NaN if there is one; of nothing, the dtype's lowest value.", like=_REDUCTION, rule=_max_rule, dtypes=ORDERED, accuracy=EXACT),
+    define(
         "argmax",
         "The position of the first NaN, or else of the first maximum.",
-        **ARG_REDUCTION,
+        like=ARG_REDUCTION,
         cases=[
             ordinary("last_axis", x=normal(4, 64), axis=-1),
             ragged("middle_axis", x=normal(3, 67, 5), axis=1, keepdim=True, dtype="int32"),

@@ -24,9 +24,11 @@ def _calls() -> list[Expectation]:
     rng = np.random.default_rng(0)
     x, y_grad = rng.standard_normal((2, *_SHAPE), np.float32)
     scale, bias = rng.standard_normal((2, _SHAPE[1]), np.float32)
-    forward = Expectation(Sample.of("group_norm", x, scale, bias, groups=_GROUPS))
+    forward = Expectation(Sample.of("placeops::group_norm", x, scale, bias, groups=_GROUPS))
     saved = (forward.exact[name].astype(np.float32) for name in ("mean", "variance"))
-    backward = Sample.of("group_norm_grad", x, scale, bias, *saved, y_grad, groups=_GROUPS)
+    backward = Sample.of(
+        "placeops::group_norm_grad", x, scale, bias, *saved, y_grad, groups=_GROUPS
+    )
     return [forward, Expectation(backward)]
 
 
@@ -36,7 +38,7 @@ def _time(sample: Sample, place: str) -> tuple[Any, float]:
     seconds = []
     for _ in range(1 + _TIMED_CALLS):
         start = time.perf_counter()
-        result = placeops.run_op(sample.op.name, *inputs, **sample.attrs)
+        result = placeops.run_op(sample.op, *inputs, **sample.attrs)
         placeops.synchronize(place)
         seconds.append(time.perf_counter() - start)
     return result, statistics.median(seconds[1:])

@@ -4,7 +4,8 @@ import argparse
 
 from rich.console import Console
 
-from placeops.testing import load_json
+from placeops.testing import Report, load_json
+from placeops.testing.files import in_format_1
 
 _RANKS = {"failed": 0, "known": 1, "absent": 1, "unsupported": 1, "skipped": 1, "passed": 2}
 
@@ -14,10 +15,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("new", metavar="NEW")
 
 
+def _rename_overridden(old: Report, new: Report) -> None:
+    """A built-in op has its bare name in a report from before a user's op took that name."""
+    added = {x.op for x in new.results} - {x.op for x in old.results}
+    renamed = {in_format_1(name): name for name in added if in_format_1(name) != name}
+    for each in old.results:
+        each.op = renamed.get(each.op, each.op)
+
+
 def run(options: argparse.Namespace, console: Console) -> int:
     old, new = ({each.place: each for each in load_json(x)} for x in (options.old, options.new))
     worse = better = 0
     for place in old | new:
+        if place in old and place in new:
+            _rename_overridden(old[place], new[place])
         facts, results = [], []
         for report in (old.get(place), new.get(place)):
             facts.append({"device": report.description, **report.environment} if report else {})

@@ -102,7 +102,7 @@ def evaluate(op: OpDef, arrays: Sequence[Array], attrs: Mapping[str, Any]) -> di
 def can_evaluate(instruction: Instruction) -> bool:
     """Whether the host can compute a call ahead of time, and the call leaves that open."""
     op = instruction.op
-    if not op.opset or instruction.place or instruction.variant or instruction.kernel:
+    if not op.builtin or instruction.place or instruction.variant or instruction.kernel:
         return False
     return all(own_kernels(op, HOST.device, x) or composite_of(op, x) for x in op.dtypes[:1])
 

@@ -174,7 +174,7 @@ class Tensor(Symbolic):
         return complex(-0.0, -0.0) - self if self.dtype.kind == "c" else self * -1
 
     def __pow__(self, exponent: Operand) -> "Tensor":
-        is_square = isinstance(exponent, int | float) and exponent == 2  # which every device has
+        is_square = isinstance(exponent, int | float) and exponent == 2  # pow rounds more
         return self * self if is_square else self._call("pow", self, self._operand(exponent))
 
     def mean(self, axis: Axes = None, *, keepdims: bool = False) -> "Tensor":
@@ -218,28 +218,21 @@ class Tensor(Symbolic):
     __eq__ = _binary("equal")  # type: ignore[assignment]
     __hash__ = object.__hash__
     __lt__, __gt__ = _binary("less"), _binary("less", reflected=True)
-
-    def __ne__(self, other: Operand) -> "Tensor":  # type: ignore[override]
-        return ~(self == other)
-
-    def __le__(self, other: Operand) -> "Tensor":
-        return self.minimum(other) == self
-
-    def __ge__(self, other: Operand) -> "Tensor":
-        return self.maximum(other) == self
+    __le__, __ge__ = _binary("less_equal"), _binary("greater_equal")
+    __ne__ = _binary("not_equal")  # type: ignore[assignment]
 
     def _mask(self, operator: str) -> "Tensor":
         require(self.dtype == bool, f"{operator} takes bool tensors, got {self.dtype}.")
         return self
 
     def __invert__(self) -> "Tensor":
-        return self._mask("~") == False  # noqa: E712
+        return self._call("logical_not", self._mask("~"))
 
     def __and__(self, other: Operand) -> "Tensor":
-        return self._mask("&").minimum(other)
+        return self._call("logical_and", self._mask("&"), self._operand(other))
 
     def __or__(self, other: Operand) -> "Tensor":
-        return self._mask("|").maximum(other)
+        return self._call("logical_or", self._mask("|"), self._operand(other))
 
     __rand__, __ror__ = __and__, __or__
 
@@ -261,9 +254,7 @@ class Tensor(Symbolic):
         return self._call("full_like", self.constant(0), value=value, shape=shape)
 
     def copy(self) -> "Tensor":
-        # Every device that has a float of 32 bits or more can multiply it.
-        is_wide = self.dtype.kind == "f" and self.dtype.itemsize > 2
-        return self * 1 if is_wide else self._call("cast", self, dtype=self.dtype)
+        return self._call("cast", self, dtype=self.dtype)
 
     def astype(self, dtype: Any) -> "Tensor":
         """As NumPy's with copy=False."""
@@ -283,8 +274,8 @@ class Tensor(Symbolic):
     def transpose(self, *perm: Any) -> "Tensor":
         perm = _sizes(perm) or tuple(reversed(range(self.ndim)))
         if sorted(perm) == list(range(self.ndim)):
-            moved = [axis for axis in perm if self.shape[axis] != 1]
-            if moved == sorted(moved):
+            kept = [axis for axis in perm if self.shape[axis] != 1]
+            if kept == sorted(kept):
                 return self.reshape([self.shape[axis] for axis in perm])
         return self._call("transpose", self, perm=perm)
 

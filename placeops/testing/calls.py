@@ -1,6 +1,6 @@
 """The distinct calls of a user's run, saved so that any place can be checked on them.
 
-Format 1 is an .npz file with no pickle. "about" is a JSON string with the format and, for each
+Format 2 is an .npz file with no pickle. "about" is a JSON string with the format and, for each
 call, its op, attributes, and inputs' shapes and dtypes. "N/NAME" is an input of call N, flat: all
 of its values, or a sample with its extremes and its first that is not finite. bfloat16 is stored as
 uint16.
@@ -35,10 +35,10 @@ from placeops.registry.internal import CallStack, Inferred, Observer, find_op, o
 
 from .cases.saved import restored
 from .compare import forward_call
-from .files import MAX_FILE_BYTES, require_format, require_size
+from .files import MAX_FILE_BYTES, migrated_name, require_format, require_size
 from .samples import Sample, gradient_sample, widen
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_CALLS = 2000
 _SAMPLE_SIZE, _EXTREMES = 1024, 3
 
@@ -143,6 +143,8 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[list[Any], Any]]:
             about = json.loads(str(stored["about"]))
             require_format(path, about, FORMAT_VERSION)
             require(len(about["calls"]) <= MAX_CALLS, f"{path} has over {MAX_CALLS} calls.")
+            for entry in about["calls"]:
+                entry["op"] = migrated_name(entry["op"], about["format"])
             yield about["calls"], stored
     except PlaceopsError:
         raise

@@ -16,17 +16,17 @@ from .cases.derived import gaps
 from .cases.model_calls import ModelCalls
 from .cases.saved import load_case
 from .files import read_known_failures
+from .opsets import OPSETS
 from .reports.environment import describe_environment
 from .reports.report import Report, Result, never_ran
 from .runners.imports import import_modules
 from .runners.isolation import IsolatedRunner
-from .runners.jobs import CALL, WHOLE, Job, ModelScope, RecordedScope, Scope, as_list, matches
+from .runners.jobs import CALL, WHOLE, Job, ModelScope, RecordedScope, Scope, as_list, is_listed
 from .runners.parallel import results_of
 from .runners.runner import Runner
 from .trials.memory import unavailable_checks
 
 PathLike: TypeAlias = str | os.PathLike[str]
-OPSETS = (1, 2)
 
 
 def _runner(
@@ -76,7 +76,7 @@ def _coverage_gaps(results: Sequence[Result]) -> list[str]:
     derived = [x for x in results if "+" in x.case and x.status != "skipped"]
     small = {x.job[:3] for x in derived} - {x.job[:3] for x in derived if x.ran}
     lines = [f"real sizes of {'/'.join(x)}: it supports none" for x in ran if x in small]
-    sized = dict.fromkeys(x.job[:2] for x in results if "+" in x.case or not get_op(x.op).opset)
+    sized = dict.fromkeys(x.job[:2] for x in results if "+" in x.case or not get_op(x.op).builtin)
     return list(
         dict.fromkeys([*lines, *(x for op, dtype in sized for x in gaps(get_op(op), dtype))])
     )
@@ -178,7 +178,7 @@ def check_backend(
         result = runner.run(job)
         if result.status == "failed" and isinstance(source, ModelCalls) and job.case != WHOLE:
             result.message += f" (in {source.node(int(job.case.removeprefix(CALL)))})"
-        if result.status == "failed" and any(matches(job, pattern) for pattern in known):
+        if result.status == "failed" and any(is_listed(job, pattern) for pattern in known):
             result.status = "known"
         elif result.status == "failed" and save_to is not None:
             # One fault fails at every length, and would shrink to the same input each time.
@@ -204,11 +204,11 @@ def check_backend(
         for runner in runners:
             runner.close()
     if cases is None and source is None:  # a choice of cases need not reach every kernel
-        idle = (x for x in never_ran(report.results) if not any(matches(x, y) for y in known))
+        idle = (x for x in never_ran(report.results) if not any(is_listed(x, y) for y in known))
         report.never_ran = [x.id.removesuffix("/*") for x in idle]
         report.unchecked += [] if quick else _coverage_gaps(report.results)
     for pattern in known:
-        statuses = {result.status for result in report.results if matches(result.job, pattern)}
+        statuses = {result.status for result in report.results if is_listed(result.job, pattern)}
         if statuses - {"unsupported", "skipped"} == {"passed"}:
             report.fixed.append(pattern)
     return report

@@ -118,7 +118,7 @@ def _worst_integer(output: str, actual: Array, expected: Array, limit: Array) ->
 def repeatable_exact(sample: Sample) -> dict[str, Array]:
     """`sample.exact()`, or an error if the op is random. No built-in op is."""
     exact = sample.exact()
-    if not sample.op.opset:
+    if not sample.op.builtin:
         reference = f"{sample.op.name}: the reference"
         require_repeatable(reference, exact, sample.exact(), sample.dtype)
     return exact

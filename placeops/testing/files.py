@@ -6,6 +6,9 @@ import re
 from typing import Any
 
 from placeops.registry import InvalidArgumentError, reason_of, require
+from placeops.registry.internal import NAMESPACE
+
+from .opsets import OPSET_1
 
 MAX_FILE_BYTES = 256 * 2**20
 
@@ -38,6 +41,16 @@ def require_format(path: str | os.PathLike[str], document: Any, newest: int) -> 
         version in range(1, newest + 1),
         f"{path} has format {version!r}, but this placeops reads up to {newest}; upgrade it.",
     )
+
+
+def migrated_name(op: str, version: int) -> str:
+    """A stored op's full name. Format 1 has the built-in ops of set 1 under their bare names."""
+    return NAMESPACE + op if version == 1 and op in OPSET_1 else op
+
+
+def in_format_1(op: str) -> str:
+    """The inverse of `migrated_name`."""
+    return bare if (bare := op.removeprefix(NAMESPACE)) in OPSET_1 else op
 
 
 def read_known_failures(path: str | os.PathLike[str] | None) -> list[str]:

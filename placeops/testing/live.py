@@ -37,7 +37,7 @@ def _deviations(
     sample, name = expectation.sample, kernel and (kernel.device, kernel.name)
     return expectation.deviations(
         outputs,
-        analytic_only=not sample.op.opset and name == ("cpu", sample.oracle),
+        analytic_only=not sample.op.builtin and name == ("cpu", sample.oracle),
         rounds_intermediates=kernel is not None and kernel.rounds_intermediates,
     )
 

@@ -11,7 +11,7 @@ from placeops.registry.internal import parse_place
 from .check import PathLike
 from .files import read_known_failures
 from .reports.report import never_ran
-from .runners.jobs import Job, Scope, matches
+from .runners.jobs import Job, Scope, is_listed
 from .runners.runner import Runner
 
 
@@ -60,7 +60,7 @@ def pytest_cases(
 
     def marks(job: Job) -> list[Any]:
         # Only an exact id promises that this very case fails.
-        listed = (pattern for pattern in known if matches(job, pattern))
+        listed = (pattern for pattern in known if is_listed(job, pattern))
         return [
             pytest.mark.xfail(reason=f"listed as {each}", strict=each == job.id) for each in listed
         ]

@@ -8,7 +8,7 @@ from placeops import get_op, list_ops, run_op, value_and_grad
 from placeops.testing.samples import build_sample, cases_for
 from tests.support import randn
 
-_OPS = [op for op in map(get_op, list_ops()) if op.opset and not (op.forward or op.stop_gradient)]
+_OPS = [op for op in map(get_op, list_ops()) if op.builtin and not (op.forward or op.stop_gradient)]
 _OPS = [op for op in _OPS if op.gradient or op.name.startswith("fused_")]
 _OPS = [op for op in _OPS if "float64" in op.dtypes and op.name != "cast"]  # for the differences
 SEVERAL_OUTPUTS = [op.name for op in _OPS if op.outputs[1:]]

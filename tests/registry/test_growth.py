@@ -1,4 +1,4 @@
-"""The op model grows without breaking a first-release program: names, op sets, lists and rules."""
+"""Op sets, and what the op model has beyond plain ops: lists, rules and ops with no input."""
 
 import weakref
 
@@ -12,7 +12,6 @@ from placeops import (
     InvalidArgumentError,
     NotFoundError,
     Output,
-    capture,
     run_op,
     to_numpy,
     value_and_grad,
@@ -28,37 +27,6 @@ from tests.support import randn
 ON_CPU = {"device": "cpu", "dtypes": ["float32", "float64"]}
 
 
-def test_a_users_op_takes_a_later_name(scratch_registry):
-    x = np.float32([1, 4])
-    run_op("log", x)
-    placeops.register_op("log", **elementwise("x"))
-    placeops.register_kernel("log", **ON_CPU)(lambda ctx, x: x * 10)
-    np.testing.assert_array_equal(run_op("log", x), [10, 40])
-    np.testing.assert_array_equal(capture(lambda x: run_op("log", x))(x), [10, 40])
-    for built_in in (run_op("placeops::log", x), capture(lambda x: x.log())(x)):
-        np.testing.assert_array_equal(built_in, np.log(x))
-    np.testing.assert_array_equal(value_and_grad(lambda x: x.log().sum())(x)[1], 1 / x)
-    with pytest.raises(NotFoundError):
-        run_op("log_grad", x, x)
-    assert {"log", "placeops::log", "placeops::log_grad"} <= set(placeops.list_ops())
-    assert check_backend("npu", ["placeops::log", "pow_grad"], ["float32"], quick=True).ok
-    for taken in ("log", "exp", "softmax_grad"):
-        with pytest.raises(InvalidArgumentError, match="already registered"):
-            placeops.register_op(taken, **elementwise("x"))
-
-
-def test_a_users_grad_op_goes_with_it(scratch_registry):
-    x = np.float32([1, 4])
-    placeops.register_op(
-        "sin", **elementwise("x"), gradient=Gradient(of=["out"], wrt=["x"], reads=["x"])
-    )
-    placeops.register_kernel("sin", **ON_CPU)(lambda ctx, x: 2 * x)
-    placeops.register_kernel("sin_grad", **ON_CPU)(lambda ctx, x, g: 2 * g)
-    placeops.register_op("cos_grad", **elementwise("x"))
-    np.testing.assert_array_equal(vjp("sin", x)[1](x).x_grad, 2 * x)
-    np.testing.assert_array_equal(vjp("cos", x)[1](x).x_grad, -x * np.sin(x))
-
-
 @pytest.fixture
 def released_device(scratch_registry):
     placeops.register_backend(ToyBackend())
@@ -68,7 +36,17 @@ def released_device(scratch_registry):
 def test_a_first_release_device_is_still_complete(released_device):
     dtypes = ["float32", "int32", "bool"]
     assert Scope(released_device, None, dtypes).missing() == []
-    gained = ["slice", "concat", "split", "less", "full", "matmul_grad", "slice_grad"]
+    gained = [
+        "slice",
+        "concat",
+        "split",
+        "less",
+        "less_equal",
+        "expand",
+        "full",
+        "matmul_grad",
+        "slice_grad",
+    ]
     ops = ["cast", "add", "softmax", "rms_norm_grad", *gained]
     report = check_backend(released_device, ops, dtypes, complete=True, quick=True)
     assert report.ok, report

@@ -166,7 +166,7 @@ def is_tagged(torch, ours, op):
 
 
 def test_the_ops_that_wait_are_kept_out_of_inductors_graphs(torch, ours):
-    ops = [op for op in map(placeops.get_op, placeops.list_ops()) if op.inputs and op.opset]
+    ops = [op for op in map(placeops.get_op, placeops.list_ops()) if op.inputs and op.builtin]
     waiting = {op.name for op in ops if any(map(waits, calls_of(op)))}
     tagged = {op.name for op in ops if is_tagged(torch, ours, op)}
     assert {"eigvalsh", "embedding", "conv2d_grad"} <= waiting <= tagged

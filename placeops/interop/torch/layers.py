@@ -70,7 +70,7 @@ class GroupNorm(_Layer, nn.GroupNorm):
     def _normalize(self, x: torch.Tensor, layout: str) -> torch.Tensor:
         attrs = {"groups": self.num_groups, "epsilon": self.eps, "data_layout": layout}
         inputs = x, _widened(self.weight, x), _widened(self.bias, x)
-        return run_op("group_norm", *inputs, place=self.place, outputs=_Y, **attrs).y
+        return run_op("placeops::group_norm", *inputs, place=self.place, outputs=_Y, **attrs).y
 
 
 class LayerNorm(_Layer, nn.LayerNorm):
@@ -80,7 +80,7 @@ class LayerNorm(_Layer, nn.LayerNorm):
         _require_tensor(self, input)
         attrs = {"epsilon": self.eps, "begin_norm_axis": _first_axis(self, input)}
         inputs = input, _widened(self.weight, input), _widened(self.bias, input)
-        return run_op("layer_norm", *inputs, place=self.place, outputs=_Y, **attrs).y
+        return run_op("placeops::layer_norm", *inputs, place=self.place, outputs=_Y, **attrs).y
 
 
 class RMSNorm(_Layer, nn.RMSNorm):
@@ -93,7 +93,7 @@ class RMSNorm(_Layer, nn.RMSNorm):
             eps = torch.finfo(torch.float32 if _WIDE_EPSILON and x.itemsize == 2 else x.dtype).eps
         attrs = {"epsilon": eps, "begin_norm_axis": _first_axis(self, x)}
         weight = _widened(self.weight, x)
-        return run_op("rms_norm", x, weight, place=self.place, outputs=_Y, **attrs).y
+        return run_op("placeops::rms_norm", x, weight, place=self.place, outputs=_Y, **attrs).y
 
 
 class GELU(_Layer, nn.GELU):
@@ -104,7 +104,9 @@ class GELU(_Layer, nn.GELU):
         if self.approximate not in ("none", "tanh"):
             got = self.approximate
             raise InvalidArgumentError(f"GELU: approximate must be 'none' or 'tanh', got {got!r}.")
-        return run_op("gelu", input, place=self.place, approximate=self.approximate == "tanh")
+        return run_op(
+            "placeops::gelu", input, place=self.place, approximate=self.approximate == "tanh"
+        )
 
 
 class SiLU(_Layer, nn.SiLU):
@@ -113,9 +115,9 @@ class SiLU(_Layer, nn.SiLU):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         _require_tensor(self, input)
         if not self.inplace:
-            return run_op("silu", input, place=self.place)
+            return run_op("placeops::silu", input, place=self.place)
         kept = input.clone() if input.requires_grad else input  # for the backward pass
-        return input.copy_(run_op("silu", kept, place=self.place))
+        return input.copy_(run_op("placeops::silu", kept, place=self.place))
 
 
 LAYERS: dict[type[nn.Module], type[nn.Module]] = {

@@ -54,7 +54,7 @@ def _tags(op: OpDef) -> list[Any]:
 
 
 def _define(op: OpDef) -> Any:
-    namespace = "placeops" if op.opset else "placeops_user"
+    namespace = "placeops" if op.builtin else "placeops_user"
     library, taken = _LIBRARIES[namespace], getattr(torch.ops, namespace)
     stem = "_".join([op.name, *map(str, op.lengths.values())])
     names = itertools.chain([stem], (f"{stem}_v{number}" for number in itertools.count(2)))

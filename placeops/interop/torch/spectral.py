@@ -76,7 +76,13 @@ class _SpectralNorm(nn.Module):
         # torch updates u first and the op v, so the op gets the transpose, with the two swapped.
         # torch's eps is a floor under each norm. The op's is added, so 0 is what agrees with it.
         out, v, u = run_op(
-            "spectral_norm", matrix, self._v, self._u, dim=1, power_iters=iterations, eps=0.0
+            "placeops::spectral_norm",
+            matrix,
+            self._v,
+            self._u,
+            dim=1,
+            power_iters=iterations,
+            eps=0.0,
         )
         if iterations:
             # In place, for DataParallel. Earlier calls saved their own outputs, not these buffers.

@@ -10,7 +10,7 @@ def may_wait(op: OpDef, within: tuple[OpDef, ...] = ()) -> bool:
     """What cannot be seen into may wait: a user's kernel, or a composite with no traced case."""
     op = op.generic or op
     kernels = [own_kernels(op, cuda.CudaBackend.name, dtype) for dtype in op.dtypes]
-    if any(not str(x.function).startswith(f"{cuda.__name__}.") for each in kernels for x in each):
+    if any(not x.builtin for each in kernels for x in each):
         return True
     if all(kernels):
         return op.name in OPS_THAT_WAIT

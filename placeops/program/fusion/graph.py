@@ -145,7 +145,7 @@ class Graph:
             )
             self._all_calls.append(call)
             call.is_pinned = bool(
-                each.place or each.variant or target != place or not each.op.opset
+                each.place or each.variant or target != place or not each.op.builtin
             )
             for value in filter(None, outputs):
                 value.call = call

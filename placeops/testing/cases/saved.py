@@ -1,6 +1,6 @@
 """A failing call as an .npz file, with no pickle.
 
-Format 1: "about" is a JSON string. "inputs/NAME" are the op's inputs and, for a grad op,
+Format 2: "about" is a JSON string. "inputs/NAME" are the op's inputs and, for a grad op,
 "origin/NAME" those of its forward call. bfloat16 is stored as uint16; "about" has every dtype.
 The tensors of a list x are x0, x1 and so on, and "about" then has its length.
 """
@@ -18,10 +18,10 @@ from placeops.opdefs.common.windows import migrated_attrs
 from placeops.registry import InvalidArgumentError, as_dtype, is_bfloat16, reason_of
 from placeops.registry.internal import find_op
 
-from ..files import require_format, require_size
+from ..files import migrated_name, require_format, require_size
 from ..samples import Sample
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MAX_TENSORS = 10_000
 
 
@@ -83,7 +83,7 @@ def load_case(path: str | os.PathLike[str]) -> SavedCase:
                     key: restored(key, stored[key], dtype) for key, dtype in about["dtypes"].items()
                 }
         fields = [str(about[key]) for key in ("id", "place", "variant", "kind")]
-        name, attrs = about["op"], dict(about["attrs"])
+        name, attrs = migrated_name(about["op"], about["format"]), dict(about["attrs"])
         lengths = {str(key): int(count) for key, count in about.get("lengths", {}).items()}
         if any(not 0 < count <= _MAX_TENSORS for count in lengths.values()):
             raise ValueError("a list of tensors has an impossible length")

@@ -23,6 +23,8 @@ from ..cases import huge
 from ..cases.derived import derived_cases
 from ..cases.fuzz import random_case
 from ..cases.model_calls import ModelCalls
+from ..files import in_format_1
+from ..opsets import is_in_opset
 from ..samples import cases_for
 
 NO_CASES = "no-cases"
@@ -90,8 +92,8 @@ class Scope:
                     yield op, dtype, [kernel.name for kernel in variants(op, self.device, dtype)]
 
     def is_required(self, op: OpDef, dtype: str) -> bool:
-        """Must a complete device have it? A user's own op is in every set."""
-        return (op.opset_of(dtype) or 1) <= self.opset
+        """Must a complete device have it?"""
+        return is_in_opset(op, dtype, self.opset)
 
     def missing(self) -> list[tuple[str, str]]:
         lacking = ((op, dtype) for op, dtype, kernels in self.keys() if not kernels)
@@ -146,7 +148,7 @@ class Scope:
             stand_in = [] if own or (self.device, *kernels) == ("cpu", "composite") else kernels[:1]
             # On cpu a built-in composite adds only its primitives, which get their own.
             sized = [
-                x for x in kernels if not (op.opset and (self.device, x) == ("cpu", "composite"))
+                x for x in kernels if not (op.builtin and (self.device, x) == ("cpu", "composite"))
             ]
             derived = derived_cases(op, dtype) if sized and self.sizes != "quick" else {}
             for name, each in derived.items():
@@ -212,3 +214,8 @@ def matches(job: Job, pattern: str) -> bool:
     """Does a job match an id, which may hold wildcards? An id with no seed matches every seed."""
     ids = job.id, job._replace(seed=0).id
     return any(fnmatch.fnmatchcase(each, pattern.replace("[", "[[]")) for each in ids)
+
+
+def is_listed(job: Job, pattern: str) -> bool:
+    """Does a known failure's line cover it, even if a user's op has since taken its name?"""
+    return matches(job, pattern) or matches(job._replace(op=in_format_1(job.op)), pattern)
