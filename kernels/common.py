@@ -54,16 +54,12 @@ def coalesce(shape: Shape, *strides: Sequence[int]) -> list[Axis]:
     There is always at least one.
     """
     axes: list[Axis] = []
-    for size, steps in reversed(list(zip(shape, zip(*strides, strict=True), strict=True))):
-        if size == 1:
-            continue
-        if axes:
-            inner, own = axes[-1]
-            if steps == tuple([inner * each for each in own]):
-                axes[-1] = Axis(inner * size, own)
-                continue
-        axes.append(Axis(size, steps))
-    return axes or [Axis(1, (0,) * len(strides))]
+    for size, steps in zip(shape, zip(*strides, strict=True), strict=True):
+        if size != 1:
+            if axes and axes[-1].strides == tuple([size * each for each in steps]):
+                size *= axes.pop().size
+            axes.append(Axis(size, steps))
+    return axes[::-1] or [Axis(1, (0,) * len(strides))]
 
 
 @contextlib.contextmanager

@@ -228,7 +228,7 @@ def _stage_views(
 
 def _stage(op: str, ctx: Context, /, *inputs: TensorMeta, **attrs: Any) -> StagedCall:
     out = ctx.outputs
-    node = Node(op, tuple(range(len(inputs))), out.dtype.name)
+    node = Node(op, tuple(range(len(inputs))), out.dtype.type.__name__)  # `name` is slow
     packed = with_output(out, bind_chain(out, inputs, (node,)), is_recordable=True)
     if out.size == 0:
         return packed

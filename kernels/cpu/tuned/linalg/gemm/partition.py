@@ -34,6 +34,8 @@ def partition(matrices: int, height: int, columns: int, depth: int) -> tuple[int
     elements = matrices * ((height + columns) * depth + height * columns)
     most = tasks_for(2 * matrices * height * columns * depth, elements)
     room, threads = ceil_div(most, matrices), thread_count()
+    if room == 1:
+        return most, 1, 1
     heights, best = _cuts(height, ROWS, room), (math.inf, 1, 1)
     for across, wide in _cuts(columns, PANEL, room):
         for down, high in heights:
