@@ -1,3 +1,4 @@
+import itertools
 import math
 from typing import Any
 
@@ -60,7 +61,8 @@ def group_norm(
     view = _Groups(x, groups, data_layout)
     x = x.reshape(*view.shape)
     # Times this power of two, no difference overflows, nor a sum of them.
-    shrink: Tensor | float = 2.0 ** -(4 * view.count).bit_length()
+    bits = next(k for k in itertools.count() if 4 * view.count < 2**k)  # bit_length fixes a size
+    shrink: Tensor | float = 2.0**-bits
     if epsilon < float(float_info(x.dtype).tiny):  # it would not hide what that rounds away
         width = x.max(view.within, keepdims=True) - x.min(view.within, keepdims=True)
         shrink = x.constant(shrink).where(width > 2.0**64, 1)

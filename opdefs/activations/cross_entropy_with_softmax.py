@@ -29,7 +29,7 @@ from placeops.registry import (
 
 from ..casekit import empty, hard, invalid, normal, ordinary, ragged
 from ..composed.common import call
-from ..primitives.common import positions_in
+from ..primitives.common import arange
 from .log_softmax import log_error_scale
 
 
@@ -61,7 +61,7 @@ def masks(logits: Tensor, label: Tensor, ignore_index: int, axis: int) -> tuple[
     """
     label = label.reshape(per_row(logits.shape, axis))
     ignored = label == ignore_index
-    classes = label.constant(positions_in(range(logits.shape[axis])).astype(label.dtype))
+    classes = arange(label, 0, logits.shape[axis], dtype=label.dtype)
     checked = classes.take(label.constant(0).where(ignored, label), 0)
     return ignored, checked == classes.reshape(-1, *[1] * (logits.ndim - axis - 1))
 
@@ -75,8 +75,10 @@ def _rule(
     label_smoothing: float,
 ) -> Tensor:
     ignored, is_label = masks(input, label, ignore_index, axis)
-    spread, zero = label_smoothing / input.shape[axis], input.constant(0)
-    target = input.constant(1 - label_smoothing + spread).where(is_label, spread)
+    zero = input.constant(0)
+    target = input.constant(1 - label_smoothing).where(is_label, 0)
+    if label_smoothing:
+        target = target + input.constant(label_smoothing) / input.shape[axis]
     shares = call("softmax", zero.where(ignored, input), axis=axis)
     return zero.where(ignored, (shares - target) * loss_grad.reshape(ignored.shape))
 

@@ -26,6 +26,7 @@ from placeops.registry import (
     Split,
     TensorMeta,
     Trait,
+    is_symbolic,
     register_op,
     require,
 )
@@ -62,20 +63,28 @@ class _Scale(Attr):
         return valid if len(valid) == len(factors) and len(valid) in (0, 2) else None
 
 
-def spatial_axes(
-    shape: Shape,
-    *,
-    out_h: int,
-    out_w: int,
-    scale: tuple[float, ...],
-    data_format: str,
-    align_corners: bool,
-    **_: Any,
-) -> list[Axis]:
+def _scaled(size: int, factor: float) -> int:
+    """int(size * factor). A symbolic size stays so if the factor is a simple fraction p / q."""
+    if is_symbolic(size) and factor < 1000:
+        q = next((q for q in range(1, 101) if round(factor * q) / q == factor), 0)
+        p, (top, bottom) = round(factor * q), factor.as_integer_ratio()
+        # A factor that was rounded down can take a whole product to just below itself.
+        if q and (top * q >= p * bottom or size * p % q):
+            return size * p // q
+    return size if size == UNKNOWN else int(size * factor)
+
+
+def _resized(
+    shape: Shape, *, out_h: int, out_w: int, scale: tuple[float, ...], data_format: str, **_: Any
+) -> tuple[Shape, list[int], list[int]]:
+    """The spatial axes, with their sizes before and after."""
     indices = (2, 3) if data_format == "NCHW" else (1, 2)
-    sizes, outs = [shape[index] for index in indices], [out_h, out_w]
-    if scale:
-        outs = [n if n == UNKNOWN else int(n * each) for n, each in zip(sizes, scale, strict=True)]
+    sizes = [shape[index] for index in indices]
+    return indices, sizes, list(map(_scaled, sizes, scale)) if scale else [out_h, out_w]
+
+
+def spatial_axes(shape: Shape, *, align_corners: bool, **attrs: Any) -> list[Axis]:
+    (indices, sizes, outs), scale = _resized(shape, **attrs), attrs["scale"]
 
     def ratio(k: int) -> float:
         """The step. As in Paddle, a lone output pixel is the first, and an equal shape a copy."""
@@ -96,10 +105,10 @@ def infer_shape(x: TensorMeta, **attrs: Any) -> Shape:
         f"give either out_h and out_w, or scale; got {sizes} and {attrs['scale']}.",
     )
     shape = list(x.shape)
-    for axis in spatial_axes(x.shape, **attrs):
-        require(axis.size, f"x {x.shape} has no pixels to interpolate.")
-        require(axis.out, f"scale {attrs['scale']} leaves no pixels of x {x.shape}.")
-        shape[axis.dim] = axis.out
+    for axis, size, out in zip(*_resized(x.shape, **attrs), strict=True):
+        require(size, f"x {x.shape} has no pixels to interpolate.")
+        require(out, f"scale {attrs['scale']} leaves no pixels of x {x.shape}.")
+        shape[axis] = out
     return tuple(shape)
 
 

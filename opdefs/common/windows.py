@@ -127,7 +127,9 @@ def windows_of(
                 "Give dilations=(1, 1) for Paddle's result, or explicit paddings to dilate."
             )
         if padding_algorithm != "EXPLICIT":
-            total = max(taps - 1 - (size - 1) % stride, 0) if padding_algorithm == "SAME" else 0
+            is_padded = padding_algorithm == "SAME" and taps != 1
+            total = taps - 1 - (size - 1) % stride if is_padded else 0
+            total = total if taps >= stride else max(total, 0)  # which spares a guard
             pads = total // 2, total - total // 2
         windows.append(Window(size, taps, stride, dilations[axis], *pads))
     return windows

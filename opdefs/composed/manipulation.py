@@ -18,6 +18,7 @@ from placeops.registry import (
     Split,
     TensorMeta,
     Trait,
+    always_equal,
     broadcast_shapes,
     fixed_dtype,
     is_integer,
@@ -27,7 +28,7 @@ from placeops.registry import (
 
 from ..casekit import empty, hard, invalid, normal, ordinary, ragged
 from ..common.shorthand import define
-from ..primitives.common import EVERY_DTYPE, EXACT, ORDERED, positions_in
+from ..primitives.common import EVERY_DTYPE, EXACT, ORDERED, arange
 from ..primitives.indexing import concat, cut, scatter_rule
 from .common import Axes, call
 
@@ -77,10 +78,10 @@ def _split_flip(x: TensorMeta, *, axis: Shape) -> Split:
 def triangle(x: Tensor, diagonal: int, *, upper: bool) -> Tensor:
     """The mask of a triangle of x's last two axes, made on the device from two vectors."""
     rows, columns = x.shape[-2:]
-    dtype = np.float32 if rows + columns <= 2**24 else np.int64  # every device compares floats
-    diagonal = min(max(diagonal, -rows), columns)
-    edge = x.constant(positions_in(range(diagonal, diagonal + rows)).astype(dtype)[:, None])
-    column = x.constant(positions_in(range(columns)).astype(dtype))
+    dtype = "float32" if rows + columns <= 2**24 else "int64"  # a device may have no integers
+    diagonal = min(max(diagonal, -(2**40)), 2**40)
+    edge = arange(x, diagonal, diagonal + rows, dtype=dtype)[:, None]
+    column = arange(x, 0, columns, dtype=dtype)
     return column >= edge if upper else column <= edge
 
 
@@ -130,11 +131,12 @@ def _split_take_along(arr: TensorMeta, indices: TensorMeta, *, axis: int) -> Spl
 
 def _flat_indices(shape: Shape, indices: Tensor, axis: int) -> Tensor:
     """Indices into the flat array. Offsets along `axis` are gathered, which refuses a bad index."""
-    offsets = [positions_in(range(n)) * math.prod(shape[k + 1 :]) for k, n in enumerate(shape)]
-    flat = indices.constant(offsets[axis]).take(indices, 0)
+    strides = [math.prod(shape[k + 1 :]) or 1 for k in range(len(shape))]
+    offsets = [arange(indices, 0, n * step, step) for n, step in zip(shape, strides, strict=True)]
+    flat = offsets[axis].take(indices, 0)
     for k, each in enumerate(offsets):
-        if k != axis and len(each) != 1:
-            flat = flat + each.reshape(-1, *[1] * (len(shape) - k - 1))
+        if k != axis and not always_equal(shape[k], 1):
+            flat = flat + each.reshape(shape[k], *[1] * (len(shape) - k - 1))
     return flat
 
 

@@ -81,7 +81,7 @@ def infer_shape(
         f"x {x.shape} has {channels} channels in {data_format}, "
         f"but filter {filter.shape} takes {filter.shape[0]}.",
     )
-    channels = max(channels, filter.shape[0])
+    channels = filter.shape[0] if channels == UNKNOWN else channels
     require(
         channels == UNKNOWN or channels % groups == 0,
         f"groups={groups} must divide the {channels} channels of x {x.shape}.",

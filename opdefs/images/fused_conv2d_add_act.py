@@ -49,7 +49,7 @@ def _split(*inputs: TensorMeta, groups: int, data_format: str, **attrs: Any) -> 
 
 def per_channel(bias: Array | None, data_format: str) -> Array | None:
     """The bias, an array or a Tensor, reshaped to broadcast against the output."""
-    return None if bias is None else bias.reshape(in_format((1, len(bias), 1, 1), data_format))
+    return None if bias is None else bias.reshape(in_format((1, bias.size, 1, 1), data_format))
 
 
 def _error_scale(call: SimpleNamespace) -> dict[str, Array]:

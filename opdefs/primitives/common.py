@@ -1,9 +1,11 @@
 """What the primitives' definitions share."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from placeops.program import Tensor
 from placeops.registry import (
     COMPLEX_DTYPES,
     FLOAT_DTYPES,
@@ -13,7 +15,9 @@ from placeops.registry import (
     Case,
     Output,
     fixed_dtype,
+    is_symbolic,
     require_host_memory,
+    run_op,
 )
 
 INEXACT = FLOAT_DTYPES + COMPLEX_DTYPES
@@ -28,6 +32,13 @@ def positions_in(taken: range) -> Array:
     """The range as an int64 array, after checking that a few such arrays fit in memory."""
     require_host_memory(4 * 8 * len(taken))
     return np.arange(taken.start, taken.stop, taken.step, dtype=np.int64)
+
+
+def arange(like: Tensor, start: int, end: int, step: int = 1, dtype: Any = "int64") -> Tensor:
+    """A range in the trace of `like`: a constant, or an instruction if a size in it is symbolic."""
+    if not is_symbolic([start, end, step]):
+        return like.constant(positions_in(range(start, end, step)).astype(dtype))
+    return like.constant(run_op("placeops::arange", start=start, end=end, step=step, dtype=dtype))
 
 
 def along(axis: int, *bounds: int | None) -> tuple[slice, ...]:

@@ -24,6 +24,7 @@ from placeops.registry import (
     Split,
     TensorMeta,
     Trait,
+    always_equal,
     fixed_dtype,
     require,
     require_shape,
@@ -44,7 +45,7 @@ from ..casekit import (
     summation_growth,
 )
 from ..common.shorthand import define
-from .common import EXACT, NUMBERS, ORDERED, along, positions_in
+from .common import EXACT, NUMBERS, ORDERED, along, arange, positions_in
 
 _INDICES = Input(
     "indices",
@@ -108,14 +109,16 @@ def _infer_slice(x: TensorMeta, *, axes: Shape, **bounds: Any) -> Shape:
 
 
 def _slice_by_gather(x: Tensor, **attrs: Any) -> Tensor:
-    for axis, taken in enumerate(ranges_of(x.shape, **attrs)):
-        if taken != range(x.shape[axis]):
-            x = x.take(positions_in(taken), axis)
+    for axis, item in enumerate(slices_of(x.ndim, **attrs)):
+        start, count, step = slice_span(x.shape[axis], item)
+        if step < 0 or not always_equal(count, x.shape[axis]):
+            step = 1 if always_equal(count, 1) else step  # a huge one would overflow
+            x = x.take(arange(x, start, start + count * step, step), axis)
     return x
 
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
-    parts = [each for each in parts if each.shape[axis]] or parts[:1]
+    parts = [each for each in parts if not always_equal(each.shape[axis], 0)] or parts[:1]
     return parts[0] if len(parts) == 1 else run_op("placeops::concat", parts, axis=axis)
 
 
@@ -128,14 +131,15 @@ def _slice_rule(x_shape: Shape, out_grad: Tensor, **attrs: Any) -> Tensor | None
     if out_grad.size == 0:
         return None
     grad = out_grad
-    for axis, taken in enumerate(ranges_of(x_shape, **attrs)):
-        if taken.step < 0:
-            grad, taken = grad[along(axis, None, None, -1)], taken[::-1]
-        span, outer, inner = taken[-1] + 1 - taken[0], grad.shape[:axis], grad.shape[axis + 1 :]
-        if span > len(taken):  # zeros after each element, and then none after the last
-            spaced = _zero_padded(grad.reshape(*outer, -1, 1, *inner), axis + 1, 0, taken.step - 1)
-            grad = spaced.reshape(*outer, -1, *inner)[along(axis, span)]
-        grad = _zero_padded(grad, axis, taken[0], x_shape[axis] - taken[0] - span)
+    for axis, item in enumerate(slices_of(len(x_shape), **attrs)):
+        start, count, step = slice_span(x_shape[axis], item)
+        if step < 0:
+            grad, start, step = grad[along(axis, None, None, -1)], start + (count - 1) * step, -step
+        span, outer, inner = (count - 1) * step + 1, grad.shape[:axis], grad.shape[axis + 1 :]
+        if not always_equal(span, count):  # zeros after each element, and then none after the last
+            spaced = _zero_padded(grad.reshape(*outer, count, 1, *inner), axis + 1, 0, step - 1)
+            grad = spaced.reshape(*outer, count * step, *inner)[along(axis, span)]
+        grad = _zero_padded(grad, axis, start, x_shape[axis] - start - span)
     return grad
 
 

@@ -17,6 +17,7 @@ from placeops.registry import (
     Split,
     TensorMeta,
     Trait,
+    always_equal,
     broadcast_shapes,
     compute_dtype,
     register_op,
@@ -86,9 +87,10 @@ def _gradient(
     narrow = _rule(x, y, out_grad, transpose_x, transpose_y)
     x32, y32, g32 = (each.astype(compute_dtype(each.dtype)) for each in (x, y, out_grad))
     wide = _rule(x32, y32, g32, transpose_x, transpose_y)
-    return (narrow if narrow[0].size == x.size else wide)[0], (
-        narrow if narrow[1].size == y.size else wide
-    )[1]
+    return (
+        narrow[0] if always_equal(narrow[0].size, x.size) else wide[0],
+        narrow[1] if always_equal(narrow[1].size, y.size) else wide[1],
+    )
 
 
 NAMES = (

@@ -274,7 +274,7 @@ class Tensor(Symbolic):
     def transpose(self, *perm: Any) -> "Tensor":
         perm = _sizes(perm) or tuple(reversed(range(self.ndim)))
         if sorted(perm) == list(range(self.ndim)):
-            kept = [axis for axis in perm if self.shape[axis] != 1]
+            kept = [axis for axis in perm if not always_equal(self.shape[axis], 1)]
             if kept == sorted(kept):
                 return self.reshape([self.shape[axis] for axis in perm])
         return self._call("transpose", self, perm=perm)
@@ -291,7 +291,7 @@ class Tensor(Symbolic):
         shape = tuple(shape)
         if broadcast_shapes(self.shape, shape) != shape:
             raise InvalidArgumentError(f"{self.shape} does not broadcast to {shape}.")
-        if (1,) * (len(shape) - self.ndim) + self.shape == shape:
+        if always_equal((1,) * (len(shape) - self.ndim) + self.shape, shape):
             return self.reshape(shape)
         return self._call("expand", self, shape=shape)
 
