@@ -89,7 +89,7 @@ class Traced:
         """The Program for a user to read, whose symbols stand for these sizes."""
         passes = _passes(place, shared) if place else lambda program: program
         program = self.program
-        return transformed(program, sizes, passes, new_log()) if program.domain else passes(program)
+        return transformed(program, sizes, passes, new_log()) if sizes else passes(program)
 
     def bind(
         self,

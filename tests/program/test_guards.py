@@ -275,6 +275,7 @@ UNWATCHED = {
 }
 
 
+@pytest.mark.usefixtures("a_trace_for_each_shape")
 @pytest.mark.parametrize("name", UNWATCHED)
 def test_what_a_call_cannot_check_is_checked_for_a_new_signature(name, tmp_path):
     function, change = UNWATCHED[name](tmp_path)
@@ -837,6 +838,7 @@ def test_a_torch_tensor_is_a_constant_like_any_other(torch):
 
 
 @pytest.mark.peers
+@pytest.mark.usefixtures("a_trace_for_each_shape")
 def test_a_torch_modules_weight_is_watched(torch):
     layer = torch.nn.Linear(1, 1)
     captured = capture(lambda x: x * layer.weight.detach()[0])

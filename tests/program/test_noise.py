@@ -26,6 +26,7 @@ def rounded(captured, sizes):
 
 
 @pytest.mark.parametrize("length", [1, 2**22 + 1])
+@pytest.mark.usefixtures("a_trace_for_each_shape")
 def test_noise_does_not_hide_a_change_in_place(length):
     w = np.ones(length, "f")
     captured = capture(noisy(lambda: w[0]))
@@ -43,6 +44,7 @@ def test_nor_one_in_a_file(tmp_path):
     assert rounded(captured, [1, 2, 1, 2]) == {5}
 
 
+@pytest.mark.usefixtures("a_trace_for_each_shape")
 def test_nor_one_between_the_new_traces_of_two_signatures():
     w = np.float32([1])
     captured = capture(noisy(lambda: w))
