@@ -270,10 +270,14 @@ class Model:
     def _readable(self, given: Mapping[Key, Array], positions: Sequence[int]) -> frozenset[Key]:
         keys = frozenset(list(given)[position] for position in positions)
         for key in keys:
+            problem = f"a shape in this model depends on the values of {self._labels[key]}.\n"
+            require(
+                not isinstance(given[key], Symbolic),
+                f"{problem}So it must be an array, and not an argument that is being traced.",
+            )
             require(
                 TensorMeta.of(given[key]).size <= MAX_READ_ELEMENTS,
-                f"a shape in this model depends on the values of {self._labels[key]}.\n"
-                f"Such an input may have at most {MAX_READ_ELEMENTS:,} elements.",
+                f"{problem}Such an input may have at most {MAX_READ_ELEMENTS:,} elements.",
             )
         return keys
 

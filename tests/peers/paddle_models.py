@@ -8,7 +8,7 @@ import random
 
 import numpy as np
 
-# A size of -1 is saved as unknown, and is run at two values.
+# A size of -1 is saved as unknown, and is run at several values.
 ROW, LINE, IMAGE, VOLUME = (-1, 6), (-1, 4, 9), (-1, 4, 7, 6), (-1, 4, 5, 4, 6)
 TOKENS, MEMORY = (-1, -1, 8), (-1, 3, 8)
 

@@ -260,7 +260,7 @@ def test_a_new_shape_plans_only_the_calls_that_have_a_symbol(scratch_registry):
 
     def stage(function, ctx, x, **attrs):
         staged.append(x.shape)
-        return lambda x: Boxed(function(x.memory, *attrs.values()))
+        return lambda x: Boxed(function(x.data, *attrs.values()))
 
     placeops.register_backend(Counting())
     for name, function in {"tanh": np.tanh, "reduce_sum": lambda x, axes, _: x.sum(axes)}.items():
