@@ -56,7 +56,7 @@ class Program:
     metas: Sequence[TensorMeta]
     """The shape and dtype of each value, indexed by its number."""
     workspace: dict[Hashable, Any] = field(default_factory=dict)
-    """Where `compile_program` keeps what serves all signatures of the function or model, such as
+    """Where `compile_program` keeps what serves all shapes of the function or model, such as
     an arena. It goes when that is dropped."""
     domain: Domain | None = None
     """The input shapes for which it holds, if it is that of a captured function or a model."""

@@ -10,7 +10,7 @@ import pytest
 import placeops
 from examples.toy_device import toy_device
 from placeops import InvalidArgumentError, Model, TensorMeta, load, to_numpy, value_and_grad
-from placeops.models import folding
+from placeops.models import tracer
 from placeops.models.einsum import einsum
 from placeops.models.graph import Graph, Node
 from placeops.models.inputs import seeded_inputs
@@ -44,7 +44,7 @@ def test_a_device_of_primitives_runs_it(scratch_registry, device):
 
 def scaled(tracer, node, inputs):
     x, other = inputs
-    return [x * other if node.kind == "scale" else x.reshape(tracer.value_of(other + 0).tolist())]
+    return [x * other if node.kind == "scale" else x.reshape(tracer.values_of(other + 0))]
 
 
 def small_model(shape_size=2):
@@ -179,7 +179,7 @@ def test_seeded_inputs_share_a_named_size():
 
 
 def test_computed_constants_have_a_limit(monkeypatch):
-    monkeypatch.setattr(folding, "MAX_MADE_BYTES", 20)
+    monkeypatch.setattr(tracer, "MAX_MADE_BYTES", 20)
     with pytest.raises(InvalidArgumentError, match="computed constants"):
         small_model().run([randn(2, 4), [2, 4]])
 
