@@ -1,15 +1,16 @@
 """Programs: straight lists of op calls, made by running Python on symbolic tensors.
 
 Read in this order: `ir`, `tracer` and `tensor` make one; `expansion`, `passes` and `autodiff` make
-one from another; `fusion` fits one to a place, and `replay` runs it. `composite`, `capture` and
-`gradient` are the three uses. `constants` and `trace_cache` keep one version of what a function
-reads from outside, and `liveness` says when a value's memory is free.
+one from another; `fusion` fits one to a place, with `editor` and `folding`, and `replay` runs it.
+`composite`, `capture` and `gradient` are the three uses. `constants` and `trace_cache` keep one
+version of what a function reads from outside, and `liveness` says when a value's memory is free.
 """
 
 from placeops.registry.internal import Composite, Pullback
 
 from .capture import capture
 from .composite import TracedComposite
+from .editor import Editor, Rewrite, Value
 from .gradient import value_and_grad
 from .ir import Instruction, Program
 from .liveness import Liveness
@@ -20,11 +21,14 @@ from .storage import page_out
 from .tensor import Tensor
 
 __all__ = [
+    "Editor",
     "Instruction",
     "Liveness",
     "Program",
+    "Rewrite",
     "Step",
     "Tensor",
+    "Value",
     "capture",
     "kernels_of",
     "page_out",

@@ -14,12 +14,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from placeops.registry import Array, OpDef, PlaceopsError, TensorMeta, is_inexact, run_op, size_hint
-from placeops.registry.internal import HOST, composite_of, observe, own_kernels
+from placeops.registry import (
+    Array,
+    OpDef,
+    PlaceopsError,
+    TensorMeta,
+    Trait,
+    is_inexact,
+    run_op,
+    size_hint,
+)
+from placeops.registry.internal import HOST, observe, own_kernels, select
 
 from .constants import digest
 from .errors import name_sources
-from .ir import Instruction, Program
+from .ir import Instruction, Program, call_at
 from .storage import frozen, page_out
 from .tracer import without_dead_code
 
@@ -28,6 +37,7 @@ SMALL_SIZE = 4096
 MAX_FOLDED_SIZE = 2**20
 MAX_MADE_BYTES = 2**30
 """`folded` holds no more at a time. A call that would pass this stays a call."""
+_MAX_LAZY_STEPS = 64
 _MAX_BYTES_KEYED_BY_VALUE = 4096
 """Small constants are compared by value, because the passes make them anew."""
 
@@ -71,8 +81,8 @@ class DerivedConstants:
         self._arrays = weakref.WeakValueDictionary()
 
     def derive(self, function: Callable[..., Any], *arguments: Any) -> Constant:
-        """A lazy `function(*arguments)`. Arguments that are not Constants are keyed by repr."""
-        key = function, *(x.key if isinstance(x, Constant) else repr(x) for x in arguments)
+        """A lazy `function(*arguments)`. It gets an array for each Constant."""
+        key = function, *map(_key, arguments)
 
         def array() -> NDArray[Any]:
             if (found := self._arrays.get(key)) is not None:
@@ -86,9 +96,29 @@ class DerivedConstants:
 
         return Constant(key, array, 1 + sum(x.steps for x in arguments if isinstance(x, Constant)))
 
+    def results_of(
+        self, program: Program, call: Instruction, known: Mapping[int, Constant]
+    ) -> list[Constant] | None:
+        """A call's lazy results, if its inputs are known and they are small or no larger."""
+        if not (all(x in known for x in call.reads()) and _is_concrete(program, call)):
+            return None
+        steps = sum(known[x].steps for x in call.reads())
+        most = max(SMALL_SIZE, sum(program.metas[x].size for x in call.reads()))
+        size = sum(x.size for x in program.metas_of(call.outputs) if x)
+        if steps >= _MAX_LAZY_STEPS or size > most or not _can_evaluate(program, call):
+            return None
+        arguments = call.op, call.attrs, *_arguments(program, call, known)
+        return [self.derive(_output, name, *arguments) for name in call.op.output_names]
+
     def shared(self, array: NDArray[Any]) -> NDArray[Any]:
         """The array with these values that some Program already holds, or else this one."""
         return self._arrays.setdefault(digest(array), array)
+
+
+def _key(argument: Any) -> Hashable:
+    if isinstance(argument, Constant):
+        return argument.key
+    return argument if isinstance(argument, OpDef) else repr(argument)  # two ops may share a name
 
 
 def evaluate(op: OpDef, arrays: Sequence[Array], attrs: Mapping[str, Any]) -> dict[str, Array]:
@@ -99,17 +129,31 @@ def evaluate(op: OpDef, arrays: Sequence[Array], attrs: Mapping[str, Any]) -> di
         return op.unpack(run_op(op, *arrays, **attrs, variant=variant))
 
 
-def can_evaluate(instruction: Instruction) -> bool:
+def _output(name: str, op: OpDef, attrs: Mapping[str, Any], *arrays: Array) -> Array:
+    return evaluate(op, arrays, attrs)[name]
+
+
+def _arguments(program: Program, call: Instruction, known: Mapping[int, Any]) -> list[Any]:
+    """An input that is not known is taken for its shape alone."""
+    return [x if x is None else known.get(x, program.metas[x]) for x in call.inputs]
+
+
+def _is_concrete(program: Program, call: Instruction) -> bool:
+    return not program.call_of(call).is_symbolic()
+
+
+def _can_evaluate(program: Program, call: Instruction) -> bool:
     """Whether the host can compute a call ahead of time, and the call leaves that open."""
-    op = instruction.op
-    if not op.builtin or instruction.place or instruction.variant or instruction.kernel:
+    if Trait.PURE not in call.op.traits or call.place or call.variant or call.kernel:
         return False
-    return all(own_kernels(op, HOST.device, x) or composite_of(op, x) for x in op.dtypes[:1])
+    return call.op.builtin or bool(
+        select(call_at(program.call_of(call), size_hint), HOST.device, None).kernel
+    )
 
 
 def folded(program: Program, constants: DerivedConstants) -> Program:
     """Replace each call that depends on no input, weight or symbolic size by its results."""
-    positions = _foldable(program, lambda each: not program.call_of(each).is_symbolic())
+    positions = _foldable(program, lambda each: _is_concrete(program, each))
     if not positions:
         return program
     arrays, kept, reads = dict(program.constants), [], _read_counts(program)
@@ -117,7 +161,7 @@ def folded(program: Program, constants: DerivedConstants) -> Program:
         if position not in positions:
             kept.append(each)
             continue
-        inputs = [x if x is None else arrays.get(x, program.metas[x]) for x in each.inputs]
+        inputs = _arguments(program, each, arrays)
         try:
             made = zip(each.outputs, evaluate(each.op, inputs, each.attrs).values(), strict=True)
         except PlaceopsError as error:
@@ -139,7 +183,8 @@ def _foldable(program: Program, is_ready: Callable[[Instruction], bool]) -> set[
     known = {k: 0 for k, x in program.constants.items() if _is_table(x)}  # and the bytes made
     reads, held, positions = _read_counts(program), 0, []
     for position, each in enumerate(program.instructions):
-        if not (all(x in known for x in each.reads()) and can_evaluate(each) and is_ready(each)):
+        is_known = all(x in known for x in each.reads())
+        if not (is_known and _can_evaluate(program, each) and is_ready(each)):
             continue
         sizes = {x: _size(program.metas[x]) for x in each.outputs if x is not None}
         made = {x: size * program.metas[x].dtype.itemsize for x, size in sizes.items()}
@@ -165,7 +210,8 @@ def _is_table(constant: Array) -> bool:
 
 def _is_large_fill(program: Program, instruction: Instruction) -> bool:
     """A device writes one faster than it reads it, but may have no kernel for masks and indices."""
-    return instruction.op.name in ("full", "full_like", "expand") and all(
+    is_fill = instruction.op.builtin and instruction.op.name in ("full", "full_like", "expand")
+    return is_fill and all(
         x and is_inexact(x.dtype) and _size(x) > SMALL_SIZE
         for x in program.metas_of(instruction.outputs)
     )

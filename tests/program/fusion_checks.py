@@ -6,8 +6,12 @@ from unittest import mock
 import numpy as np
 
 from placeops import capture, run_op, to_numpy
+from placeops.program.fusion import DerivedConstants, optimized
 from placeops.program.replay import Replay
-from placeops.registry import state
+from placeops.program.symbolic import new_log, transformed, with_symbols
+from placeops.program.traced import Traced
+from placeops.program.trees import flatten
+from placeops.registry import TensorMeta, state
 from placeops.registry.backends import HOST
 from tests.support import randn
 
@@ -71,6 +75,29 @@ def fitted(function, *inputs, tolerance=1e-5):
     with without_numba():
         assert_same(*(Replay(x, HOST, once=True)(inputs) for x in programs), tolerance)
     return programs[0]
+
+
+def fitted_with_symbols(function, pattern, *inputs, others=(), tolerance=1e-5):
+    """As `fitted`, where the pattern names some sizes. The passes must add no guard.
+
+    The results are compared at the inputs' own sizes, and at each of the `others`.
+    """
+    structure, log = flatten((inputs, {}), []), new_log()
+    metas = list(map(TensorMeta.of, inputs))
+    plain = with_symbols(lambda x: Traced.of(function, structure, x).program, metas, pattern, log)
+    hints = plain.domain.sizes_of([x.shape for x in inputs])
+    program = transformed(plain, hints, lambda x: optimized(x, HOST, DerivedConstants()), log)
+    assert not log, log
+    added = set(map(str, program.domain.guards)) - set(map(str, plain.domain.guards))
+    assert not added, added
+    for sizes in ({}, *others):
+        shapes = [tuple({**hints, **sizes}.get(x, x) for x in shape) for shape in pattern]
+        assert program.domain.admits(shapes), program.domain.guards
+        arrays = [np.resize(x, shape) for x, shape in zip(inputs, shapes, strict=True)]
+        pair = (x.at(x.domain.sizes_of(shapes)) for x in (program, plain))
+        with without_numba():
+            assert_same(*(Replay(x, HOST, once=True)(arrays) for x in pair), tolerance)
+    return program
 
 
 def assert_same_on(place, function, *inputs, tolerance=1e-5):

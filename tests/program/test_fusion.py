@@ -12,7 +12,8 @@ import placeops
 from examples.toy_device import toy_device
 from placeops import InvalidArgumentError, capture, load, run_op, value_and_grad
 from placeops.cli import main
-from placeops.program.fusion.graph import Graph
+from placeops.program import Editor
+from placeops.registry import Trait
 from placeops.testing import DivergenceError, check_backend, shadow
 from tests.program.fusion_checks import (
     CONV,
@@ -22,6 +23,7 @@ from tests.program.fusion_checks import (
     batch_norm,
     conv,
     fitted,
+    fitted_with_symbols,
     linear,
     names,
     op,
@@ -192,16 +194,42 @@ def test_a_kernel_that_is_registered_later_takes_over(scratch_registry):
         assert_same(captured(IMAGES), 2 * before)
 
 
-def test_a_user_s_op_with_a_built_in_name_is_left_alone(scratch_registry):
+def register_negation(name, traits):
     placeops.register_op(
-        "relu",
+        name,
         inputs=[placeops.Input("x")],
         outputs=[placeops.Output("out")],
         dtypes=["float32"],
         infer_shape=lambda x: x.shape,
+        traits=traits,
     )
-    placeops.register_kernel("relu", device="cpu", dtypes=["float32"])(lambda ctx, x: -x)
-    assert names(fitted(lambda x: op("relu", linear(x)), IMAGES)) == ["matmul", "relu"]
+    placeops.register_kernel(name, device="cpu", dtypes=["float32"])(lambda ctx, x: -x)
+
+
+@pytest.mark.parametrize("traits", [Trait.NONE, Trait.PURE | Trait.ELEMENTWISE])
+@pytest.mark.parametrize("name", ["relu", "transpose", "expand", "slice", "layer_norm"])
+def test_a_user_s_op_with_a_built_in_name_is_left_alone(scratch_registry, name, traits):
+    register_negation(name, traits)
+    assert names(fitted(lambda x: op(name, linear(x)).sin(), IMAGES)) == ["matmul", name, "sin"]
+
+
+def test_its_folded_result_is_not_the_built_in_one_s(scratch_registry):
+    register_negation("abs", Trait.PURE)
+
+    def function(x):
+        return x * op("abs", row := x.constant(randn(5))) + op("placeops::abs", row)
+
+    assert names(fitted(function, IMAGES)) == ["multiply", "add"]
+
+
+@pytest.mark.parametrize(
+    ("traits", "transposes"),
+    [(Trait.NONE, 4), (Trait.PURE, 4), (Trait.PURE | Trait.ELEMENTWISE, 2)],
+)
+def test_a_user_s_op_changes_its_layout_by_its_traits(scratch_registry, traits, transposes):
+    register_negation("negate", traits)
+    program = fitted(lambda x: conv(op("negate", conv(x))), IMAGES)
+    assert names(program).count("transpose") == transposes
 
 
 class ChannelsLast(toy_device.ToyBackend):
@@ -258,7 +286,7 @@ def test_gradients_are_the_same_in_either_nesting():
 # Random programs
 
 
-def random_program(seed):
+def random_program(seed, batches=2):
     """Each step reads earlier values of IMAGES' shape, so chains branch and join anywhere."""
 
     def function(x):
@@ -266,7 +294,9 @@ def random_program(seed):
         pick = rng.choice
 
         def constant():
-            shape = pick([(), (5,), (4, 1, 1), (1, 4, 1, 1), (6, 1), (2, 4, 1, 1), x.shape])
+            shape = pick(
+                [(), (5,), (4, 1, 1), (1, 4, 1, 1), (6, 1), (batches, 4, 1, 1), (batches, 4, 6, 5)]
+            )
             return np.asarray(1 + randn(*shape, seed=len(values)) ** 2 / 4, x.dtype)
 
         steps = [
@@ -293,10 +323,10 @@ def random_program(seed):
             lambda y: op("pool2d", y, kernel_size=[3, 3], paddings=[1, 1], pooling_type=pick(["max", "avg"])),
             lambda y: op("concat", [y[:, 1:], pick(values)[:, :1]], axis=1),
             lambda y: op("concat", run_op("split", y, num_or_sections=2, axis=(axis := pick([1, 2])))[::-1], axis=axis),
-            lambda y: op(pick(["flip", "sum", "max"]), y, axis=[pick([2, 3])]).reshape(2, 4, -1).mean(2)[..., None, None] + y,
-            lambda y: y.reshape(2, 2, 2, 6, 5).transpose(0, *rng.sample(range(1, 5), 4)).reshape(y.shape),
+            lambda y: op(pick(["flip", "sum", "max"]), y, axis=[pick([2, 3])]).reshape(y.shape[0], 4, -1).mean(2)[..., None, None] + y,
+            lambda y: y.reshape(-1, 2, 2, 6, 5).transpose(0, *rng.sample(range(1, 5), 4)).reshape(y.shape),
             lambda y: y.transpose(rng.sample(range(4), 4)).reshape(y.shape),
-            lambda y: y.reshape(pick([(2, 4, 30), (8, 6, 5), (2, 2, 60)])).transpose(rng.sample(range(3), 3)).reshape(y.shape),
+            lambda y: y.reshape(pick([(-1, 4, 30), (-1, 6, 5), (-1, 2, 60)])).transpose(rng.sample(range(3), 3)).reshape(y.shape),
         ]  # fmt: skip
         for _ in range(14):
             values.append(pick(steps)(values[-1] if rng.random() < 0.85 else pick(values)))
@@ -315,6 +345,16 @@ def test_random_programs(first):
     assert {CONV, GEMM} <= seen
 
 
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(20 * k, marks=pytest.mark.slow) for k in range(1, 10))]
+)
+def test_random_programs_with_a_symbolic_batch(first):
+    for seed in range(first, first + 20):
+        function = random_program(seed, batches=1)
+        pattern, others = [("n", 4, 6, 5)], [{"n": 3}, {"n": 4}]
+        fitted_with_symbols(function, pattern, IMAGES, others=others, tolerance=2e-5)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_random_programs_with_a_place_s_own_kernels(place, seed):
@@ -322,8 +362,8 @@ def test_random_programs_with_a_place_s_own_kernels(place, seed):
 
 
 def test_the_work_is_in_proportion_to_depth(monkeypatch):
-    built, call = [], Graph.call
-    monkeypatch.setattr(Graph, "call", lambda *a, **k: built.append(1) or call(*a, **k))
+    built, call = [], Editor.call
+    monkeypatch.setattr(Editor, "call", lambda *a, **k: built.append(1) or call(*a, **k))
 
     def calls_built(depth):
         def deep(x):

@@ -15,6 +15,7 @@ from tests.program.fusion_checks import (
     batch_norm,
     conv,
     fitted,
+    fitted_with_symbols,
     linear,
     names,
     op,
@@ -46,7 +47,7 @@ def layer_norm(x):
 def grouped(x, scale=1):
     """group_norm, as torch exports it."""
     affine = np.full(2, scale, "f"), np.zeros(2, "f")
-    return op("instance_norm", x.reshape(len(x), 2, -1), *affine).reshape(x.shape)
+    return op("instance_norm", x.reshape(x.shape[0], 2, -1), *affine).reshape(x.shape)
 
 
 def squeeze_excite(x):
@@ -90,7 +91,7 @@ FUSED = {
     "linear": (ROWS, lambda x: COLUMNS + linear(x), [GEMM]),
     "linear, residual and gelu": (ROWS, lambda x: op("gelu", linear(x) + COLUMNS + x, approximate=True), [GEMM]),
     "residual before bias": (ROWS, lambda x: op("silu", x + linear(x) + COLUMNS + randn(8, seed=1)), [GEMM]),
-    "linear on flat rows": (ROWS, lambda x: op("relu", (linear(x.reshape(10, 8)) + COLUMNS).reshape(x.shape) + x), [GEMM]),
+    "linear on flat rows": (ROWS, lambda x: op("relu", (linear(x.reshape(-1, 8)) + COLUMNS).reshape(x.shape) + x), [GEMM]),
     "transposed weight": (ROWS, lambda x: x @ x.constant(randn(3, 8)).T + randn(3), [GEMM]),
     "scaled linear": (ROWS, lambda x: ((linear(x) + COLUMNS) * COLUMNS - 1) / 3, [GEMM]),
     "scaled transposed weight": (ROWS, lambda x: x.matmul(randn(8, 8), transpose_y=True) * COLUMNS + 1, [GEMM]),
@@ -110,15 +111,18 @@ FUSED = {
     "pad and slice": (IMAGES, lambda x: conv(op("pad", conv(x), paddings=[0, 0, 1, 0, 2, 0, 0, 3])[:, 1:, ::2]), nhwc("conv2d", "pad", "slice", "conv2d")),
     "instance_norm": (IMAGES, lambda x: conv(op("instance_norm", conv(x), randn(4))), nhwc("conv2d", "group_norm", "conv2d")),
     "batch_norm before conv": (IMAGES, lambda x: conv(batch_norm(conv(x).sin())), nhwc("conv2d", "sin", "subtract", "multiply", "add", "conv2d")),
-    "channel shuffle": (IMAGES, lambda x: conv(conv(x, 6).reshape(2, 2, 3, 6, 5).transpose(0, 2, 1, 3, 4).reshape(2, 6, 6, 5)), nhwc("conv2d", "transpose", "conv2d")),
-    "pixel shuffle": (IMAGES, lambda x: conv(conv(x, 8).reshape(2, 2, 2, 2, 6, 5).transpose(0, 1, 4, 2, 5, 3).reshape(2, 2, 12, 10)), nhwc("conv2d", "transpose", "conv2d")),
+    "channel shuffle": (IMAGES, lambda x: conv(conv(x, 6).reshape(-1, 2, 3, 6, 5).transpose(0, 2, 1, 3, 4).reshape(-1, 6, 6, 5)), nhwc("conv2d", "transpose", "conv2d")),
+    "pixel shuffle": (IMAGES, lambda x: conv(conv(x, 8).reshape(-1, 2, 2, 2, 6, 5).transpose(0, 1, 4, 2, 5, 3).reshape(-1, 2, 12, 10)), nhwc("conv2d", "transpose", "conv2d")),
     "a mean over pixels": (IMAGES, lambda x: conv(x).mean((2, 3)), ["transpose", "conv2d", "reduce_mean"]),
-    "pixels as tokens": (IMAGES, lambda x: conv(x).reshape(2, 4, 30).mT.sin(), ["transpose", "conv2d", "sin"]),
+    "pixels as tokens": (IMAGES, lambda x: conv(x).reshape(-1, 4, 30).mT.sin(), ["transpose", "conv2d", "sin"]),
     "channels that were last": (IMAGES, lambda x: conv(x.transpose(0, 3, 1, 2)).transpose(0, 2, 3, 1), ["conv2d"]),
     "transposes cancel": (ROWS, lambda x: x.sin().transpose(1, 2, 0).transpose(2, 0, 1), ["sin"]),
-    "transposes merge": (IMAGES, lambda x: x.transpose(0, 2, 1, 3).reshape(12, 4, 5).mT, ["transpose"]),
+    "transposes merge": (IMAGES, lambda x: x.transpose(0, 2, 1, 3).reshape(-1, 4, 5).mT, ["transpose"]),
     "a transpose of ones": (ROWS[:1], lambda x: x.sin().transpose(1, 0, 2), ["sin"]),
     "a transpose into matmul": (ROWS, lambda x: x.mT @ x, ["matmul"]),
+    "a broadcast operand": (ROWS, lambda x: x.sin() * x.max(1, keepdims=True).broadcast_to(x.shape), ["sin", "reduce_max", "multiply"]),
+    "a broadcast bias": (ROWS, lambda x: linear(x) + x.constant(COLUMNS).broadcast_to(x.shape), [GEMM]),
+    "a broadcast comes last": (ROWS, lambda x: x.max(1, keepdims=True).broadcast_to(x.shape).sin() * 2, ["reduce_max", "sin", "multiply", "expand"]),
     "constants": (ROWS, lambda x: x * (x.constant(COLUMNS).exp() + 1).sqrt(), ["multiply"]),
 }
 NEAR_MISSES = {
@@ -160,6 +164,27 @@ def test_what_is_fused(case):
 def test_near_misses(case):
     x, function, absent = NEAR_MISSES[case]
     assert absent not in names(fitted(function, np.ascontiguousarray(x)))
+
+
+@pytest.mark.parametrize("case", FUSED)
+def test_a_symbolic_batch_is_fused_alike(case):
+    x, function, expected = FUSED[case]
+    axis = int(len(x) == 1)
+    pattern = [(*x.shape[:axis], "n", *x.shape[axis + 1 :])]
+    assert names(fitted_with_symbols(function, pattern, x, others=[{"n": 4}])) == expected
+
+
+@pytest.mark.parametrize("case", FUSED)
+def test_so_is_every_size_that_no_weight_fixes(case):
+    x, function, expected = FUSED[case]
+    pattern = [[1 if size == 1 else f"s{axis}" for axis, size in enumerate(x.shape)]]
+    assert names(fitted_with_symbols(function, pattern, x)) == expected
+
+
+@pytest.mark.parametrize("case", NEAR_MISSES)
+def test_near_misses_with_a_symbolic_batch(case):
+    x, function, absent = NEAR_MISSES[case]
+    assert absent not in names(fitted_with_symbols(function, [("n", *x.shape[1:])], x))
 
 
 @pytest.mark.slow
@@ -204,8 +229,17 @@ SEEN = np.array([[1, 1, 0, 1, 0], [0, 0, 0, 0, 0]], bool).reshape(2, 1, 1, 5)
 CAUSAL, LOWEST = np.tri(5, dtype=bool), float(np.finfo("f").min)
 
 
+def heads(x, width=4):
+    return x.reshape(*x.shape[:2], -1, width).transpose(0, 2, 1, 3)
+
+
+def attention_in(program):
+    (call,) = (x for x in program.instructions if x.op.name == ATTENTION)
+    return call
+
+
 def attention(x, masked=lambda scores: scores, *, guard=False, axis=-1):
-    q, k, v = (each.reshape(2, 5, 3, 4).transpose(0, 2, 1, 3) for each in (x, x.sin(), x.cos()))
+    q, k, v = map(heads, (x, x.sin(), x.cos()))
     weights = op("softmax", masked(q @ k.mT / 2), axis=axis)
     if guard:
         weights = x.constant(0).where(op("isnan", weights), weights)
@@ -344,3 +378,102 @@ def test_near_misses_of_attention(function):
 def test_a_fused_op_needs_a_kernel_that_is_more_than_a_reference():
     x = TOKENS.astype("float64")
     assert ATTENTION not in names(capture(attention).program_on("cpu", x))
+
+
+@pytest.mark.parametrize("guard", [False, True], ids=["bare", "guarded"])
+@pytest.mark.parametrize("kind", [kind for kind in MASKS if kind != "relative"])
+def test_a_length_that_equals_the_number_of_heads_changes_nothing(kind, guard):
+    function, x, mask = masked_attention(kind, guard, is_constant=False)
+    pattern, others = [("b", "n", 12), ("b", 1, 1, "n")], [{"b": 3, "n": 4}, {"n": 12}]
+    program = fitted_with_symbols(function, pattern, x[:, :3], mask[..., :3], others=others)
+    assert names(program) == names(fitted(function, x, mask))
+
+
+def positions(scores, start=0):
+    length = scores.shape[-1]
+    return scores.recorder.call("arange", (), {"start": start, "end": start + length}, {})
+
+
+def ones(scores, dtype="bool"):
+    return scores.constant(np.ones((), dtype)).full(1, scores.shape[-2:])
+
+
+def cropped(scores, array, start=0):
+    end = start + scores.shape[-1]
+    return scores.constant(array[None, None])[:, :, start:end][..., : scores.shape[-1]]
+
+
+# fmt: off
+TRIANGLES = {
+    "tril": (lambda s: op("tril", ones(s)), True),
+    "not triu": (lambda s: op("logical_not", op("triu", ones(s), diagonal=1)), True),
+    "triu == 0": (lambda s: op("triu", ones(s, "f"), diagonal=1) == 0, True),
+    "tril for each head": (lambda s: op("tril", ones(s, "f")).astype(bool)[None].broadcast_to(s.shape), True),
+    "columns <= rows": (lambda s: positions(s) <= positions(s)[:, None], True),
+    "rows >= columns": (lambda s: positions(s)[:, None] >= positions(s)[None], True),
+    "greater_equal": (lambda s: op("greater_equal", positions(s)[:, None], positions(s)), True),
+    "not rows < columns": (lambda s: ~(positions(s)[:, None] < positions(s)), True),
+    "columns < rows + 1": (lambda s: positions(s) < (positions(s) + 1)[:, None], True),
+    "a crop": (lambda s: cropped(s, np.tri(200, dtype=bool)), True),
+    "a crop != 0": (lambda s: ~(cropped(s, np.tri(200, dtype="f")) == 0), True),
+    "a wider tril": (lambda s: op("tril", ones(s), diagonal=1), False),
+    "triu": (lambda s: op("triu", ones(s)), False),
+    "a transposed tril": (lambda s: op("tril", ones(s)).mT, False),
+    "columns < rows": (lambda s: positions(s) < positions(s)[:, None], False),
+    "rows <= columns": (lambda s: positions(s)[:, None] <= positions(s), False),
+    "later rows": (lambda s: positions(s) < positions(s, 2)[:, None], False),
+    "the diagonal": (lambda s: positions(s) == positions(s)[:, None], False),
+    "the first row for all": (lambda s: op("tril", ones(s))[:1], False),
+    "a later crop": (lambda s: cropped(s, np.tri(200, dtype=bool), 1), False),
+    "a crop of a window": (lambda s: cropped(s, np.tri(200, dtype=bool) & ~np.tri(200, k=-7, dtype=bool)), False),
+}
+# fmt: on
+
+
+@pytest.mark.parametrize("case", TRIANGLES)
+def test_a_triangle_that_is_built_from_sizes(case):
+    make, is_causal = TRIANGLES[case]
+
+    def function(x):
+        return attention(x, lambda scores: scores.where(make(scores), -math.inf))
+
+    program = fitted_with_symbols(function, [("b", "n", 12)], TOKENS, others=[{"n": 9}])
+    assert attention_in(program).attrs["is_causal"] == is_causal
+    assert (names(program) == ["sin", "cos", ATTENTION]) == is_causal
+
+
+def test_a_causal_bias_is_known_to_hide_no_row():
+    def function(x):
+        return attention(x, lambda s: s + op("triu", s.full(-math.inf, s.shape[2:]), diagonal=1))
+
+    program = fitted_with_symbols(function, [("b", "n", 12)], TOKENS, others=[{"n": 9}])
+    assert names(program) == ["sin", "cos", "full_like", "triu", ATTENTION]
+
+
+def repeated(x, axis=2, count=6):
+    """Llama's repeat_kv. With axis 1, the whole list of heads is repeated instead."""
+    shape = [*x.shape[:axis], count // x.shape[1], *x.shape[axis:]]
+    wide = op("unsqueeze", x, axis=[axis]).broadcast_to(shape)
+    return wide.reshape(x.shape[0], count, *x.shape[2:])
+
+
+@pytest.mark.parametrize("form", ["bare", "guarded", "the op"])
+@pytest.mark.parametrize(
+    ("shared", "axes", "kept"), [(2, (2, 2), 2), (1, (2, 2), 1), (2, (1, 1), 6), (2, (2, 1), 6)]
+)
+def test_attention_shares_heads_and_broadcasts_its_mask(form, shared, axes, kept):
+    def function(x, mask):
+        q, few = heads(x, 2), x[..., : 2 * shared]
+        k, v = map(repeated, (heads(few.sin(), 2), heads(few.cos(), 2)), axes)
+        mask = mask.broadcast_to((*q.shape[:3], q.shape[2]))
+        if form == "the op":
+            return op(ATTENTION, *(y.transpose(0, 2, 1, 3) for y in (q, k, v)), mask)
+        weights = op("softmax", q @ k.mT + mask)
+        guarded = x.constant(0).where(op("isnan", weights), weights)
+        return (weights if form == "bare" else guarded) @ v
+
+    inputs, pattern = (TOKENS, MASKS["-inf"][0]), [("b", "n", 12), ("b", 1, 1, "n")]
+    symbolic = fitted_with_symbols(function, pattern, *inputs, others=[{"b": 3, "n": 6}])
+    for program in (fitted(function, *inputs), symbolic):
+        _, k, v, mask = program.metas_of(attention_in(program).inputs)
+        assert (k.shape[2], v.shape[2], mask.shape[1:3]) == (kept, kept, (1, 1))

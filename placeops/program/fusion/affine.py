@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from placeops.registry import DType, TensorMeta
+from placeops.registry import DType, TensorMeta, is_symbolic
 
-from .graph import Call, Graph, Rewrite, Value
-from .patterns import varies_along
+from ..editor import Editor, Rewrite, Value, builtin_name, same_shape
+from ..ir import Instruction
+from .patterns import canonical_op, layout_attr, varies_along
 
 _MAX_CHAIN_LENGTH = 8
 _MAX_SCALE = 2.0**12
@@ -22,104 +23,112 @@ Affine: TypeAlias = NDArray[np.float64]
 
 
 class _Step(NamedTuple):
-    call: Call
+    out: Value
+    op: str
+    attrs: Mapping[str, Any]
     x: Value
     operands: Sequence[Any]
 
 
-def channel_axis(call: Call) -> int:
-    """The channel axis of the call's first output."""
-    is_first = call.attrs.get("data_format", call.attrs.get("data_layout")) == "NCHW"
-    return 1 if is_first else int(call.outputs[0].ndim) - 1
+def channel_axis(value: Value) -> int:
+    """By the layout of the call that makes it, or else the last."""
+    call = value.producer
+    is_first = call and (name := layout_attr(call.op)) and call.attrs[name] == "NCHW"
+    return 1 if is_first else value.ndim - 1
 
 
-def fold_affine(graph: Graph, call: Call) -> Iterator[Rewrite]:
+def fold_affine(editor: Editor, call: Instruction) -> Iterator[Rewrite]:
     """(x W) s + b = x (W s) + b, if W s neither overflows nor underflows.
 
     In 16 bits that would cost the weights digits.
     """
-    out = value = call.outputs[0]
+    out = value = editor.outputs(call)[0]
     steps: list[_Step] = []
     while value and len(steps) < _MAX_CHAIN_LENGTH and (step := _step(value)):
         steps.insert(0, step)
         value = step.x
-    product = value.producer if steps and value.meta == out.meta else None
-    if not product or product.op.name not in ("conv2d", "matmul"):
+    if not (steps and same_shape(value.shape, out.shape)):
         return
-    names, (x, weight) = [step.call.op.name for step in steps], product.inputs
-    axis, dtype = channel_axis(product), out.meta.dtype
-    if names == ["add"] or dtype.name not in ("float32", "float64") or not out.size:
+    product, inputs, attrs = canonical_op(value)
+    if product not in ("conv2d", "matmul") or [step.op for step in steps] == ["add"]:
+        return
+    (x, weight), axis, dtype = inputs, channel_axis(value), out.dtype
+    if dtype.name not in ("float32", "float64") or not out.size:
         return
     if not all(_is_per_channel(step, axis) for step in steps):
         return
-    derive = graph.constants.derive
-    affine = derive(_identity, out.shape[axis])
-    for name, step in zip(names, steps, strict=True):
+    derive, channels = editor.derived.derive, out.shape[axis]
+    if is_symbolic(channels):
+        channels = max((x.size for step in steps for x in step.operands if x), default=1)
+    affine = derive(_identity, channels)
+    for step in steps:
         operands = (each and each.constant for each in step.operands)
-        affine = derive(_compose, affine, name, step.call.attrs, *operands)
+        affine = derive(_compose, affine, step.op, step.attrs, *operands)
     scale, shift = affine.array()
     limits = np.finfo(dtype)
     if not ((abs(scale) <= _MAX_SCALE).all() and (abs(shift) <= limits.max).all()):
         return
     if (scale != 1).any():
-        if not weight.constant or len(weight.readers) > 1:  # a shared one would be held twice
+        if not weight.constant or weight.is_shared:  # a shared one would be held twice
             return
         sizes = abs(scale[scale != 0])
         low = float(limits.tiny) / float(sizes.min(initial=math.inf))
         high = float(limits.max) / float(sizes.max(initial=1))
         if not derive(_is_zero_or_between, weight.constant, low, high).array():
             return
-        filters = 0 if product.op.name == "conv2d" else -2 if product.attrs["transpose_y"] else -1
-        weight = Value(weight.meta, constant=derive(_scaled, weight.constant, affine, filters))
-    new = graph.op(product.op.name, x, weight, origin=product, **product.attrs)
+        filters = 0 if product == "conv2d" else -2 if attrs["transpose_y"] else -1
+        weight = editor.constant(derive(_scaled, weight.constant, affine, filters), weight.meta)
+    new = editor.op(product, x, weight, origin=value, **attrs)
     if shift.any():
         meta = TensorMeta((len(shift), *[1] * (out.ndim - 1 - axis)), dtype)
-        new = graph.op("add", new, Value(meta, constant=derive(_shift, affine, meta.shape, dtype)))
-    yield Rewrite({out: new}, [product, *(step.call for step in steps)])
+        new = editor.op(
+            "add", new, editor.constant(derive(_shift, affine, meta.shape, dtype), meta)
+        )
+    yield Rewrite({out: new}, [value, *(step.out for step in steps)])
 
 
-def precompute_batch_norm(graph: Graph, call: Call) -> Iterator[Rewrite]:
+def precompute_batch_norm(editor: Editor, call: Instruction) -> Iterator[Rewrite]:
     """Rewrite a batch_norm that was not folded as (x - mean) * gain + bias, which is one pass.
 
     The mean is not moved into the bias, where it would cancel if it is far above the spread.
     A gain that overflows or underflows is left to the op.
     """
-    out = call.outputs[0]
-    if call.op.name != "batch_norm" or not (out and _step(out)) or out.meta.dtype.itemsize < 4:
+    out = editor.outputs(call)[0]
+    if builtin_name(call) != "batch_norm" or not (out and _step(out)) or out.dtype.itemsize < 4:
         return
-    if graph.target.has_tuned_kernel(call.inferred()):
+    if editor.has_tuned_kernel(call):
         return
-    x, mean, variance, scale, bias = call.inputs
-    shape = (mean.size, *[1] * (x.ndim - 1 - channel_axis(call)))
-    gain = graph.constants.derive(
+    x, mean, variance, scale, bias = editor.inputs(call)
+    shape = (mean.size, *[1] * (x.ndim - 1 - channel_axis(out)))
+    gain = editor.derived.derive(
         _gain, variance.constant, scale and scale.constant, call.attrs["epsilon"]
     )
-    sizes, limits = abs(gain.array()), np.finfo(variance.meta.dtype)
+    sizes, limits = abs(gain.array()), np.finfo(variance.dtype)
     is_zero = scale.constant.array() == 0 if scale else False
     if not ((sizes <= limits.max) & ((sizes >= limits.tiny) | is_zero)).all():
         return
-    new = graph.op("subtract", x, graph.reshape(mean, shape))
-    new = graph.op("multiply", new, graph.reshape(Value(variance.meta, constant=gain), shape))
-    yield Rewrite({out: graph.op("add", new, graph.reshape(bias, shape)) if bias else new})
+    new = editor.op("subtract", x, editor.reshape(mean, shape))
+    new = editor.op("multiply", new, editor.reshape(editor.constant(gain, variance.meta), shape))
+    yield Rewrite({out: editor.op("add", new, editor.reshape(bias, shape)) if bias else new})
 
 
 def _step(value: Value) -> _Step | None:
     """The call that makes a value, if that is an affine function with constant coefficients."""
-    if not (call := value.producer):
+    if not (call := value.producer) or is_symbolic(dict(call.attrs)):
         return None
-    op, inputs = call.op.name, call.inputs
+    op, inputs = builtin_name(call), value.editor.inputs(call)
     if op in ("add", "multiply") and inputs[0].constant:
         inputs = inputs[::-1]
     is_inference = op == "batch_norm" and (call.attrs["is_test"] or call.attrs["use_global_stats"])
     is_affine = is_inference or op in ("add", "subtract", "multiply", "divide", "scale")
     if is_affine and all(x.constant for x in inputs[1:] if x):
-        return _Step(call, inputs[0], inputs[1:])
+        return _Step(value, op, call.attrs, inputs[0], inputs[1:])
     return None
 
 
 def _is_per_channel(step: _Step, axis: int) -> bool:
-    if step.call.op.name == "batch_norm":
-        return channel_axis(step.call) == axis
+    if step.op == "batch_norm":
+        return channel_axis(step.out) == axis
     return all(x.size == 1 or varies_along(x, step.x.shape, [axis]) for x in step.operands)
 
 

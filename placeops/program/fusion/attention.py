@@ -5,11 +5,17 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from placeops.registry import compute_dtype, float_info
+from placeops.registry import always_equal, compute_dtype, float_info
 
-from .graph import Call, Graph, Rewrite, Value, number_like
+from ..editor import Editor, Rewrite, Value, builtin_name, same_shape
+from ..ir import Instruction
+from .masks import sides_of
+from .movement import by_axis, divides, moves_to, rearranged, runs_of, stored_order, unexpanded
 from .patterns import Number, Op, Var, canonical_op, is_real, matches
+
+_ATTENTION = "scaled_dot_product_attention"
 
 _product = Number("scale") * Op(
     "matmul",
@@ -29,102 +35,147 @@ _softmax = Op("softmax", _scores, axis=Var("axis"))
 _guarded = Op("where", Op("isnan", Var("weights")), 0, Var("weights"))
 
 
-def recognize_attention(graph: Graph, call: Call) -> Iterator[Rewrite]:
-    if call.op.name != "matmul" or call.attrs["transpose_x"] or call.attrs["transpose_y"]:
+def recognize_attention(editor: Editor, call: Instruction) -> Iterator[Rewrite]:
+    if builtin_name(call) != "matmul" or call.attrs["transpose_x"] or call.attrs["transpose_y"]:
         return
-    out, (weights, value) = call.outputs[0], call.inputs
+    out, (weights, value) = editor.outputs(call)[0], editor.inputs(call)
     if not (weights.producer and out.ndim <= 4 and out.size and is_real(out)):
         return
-    guard: tuple[Call, ...] = ()
-    for found, calls in matches(_guarded, weights.producer):
-        weights, guard = found["weights"], calls
-    limits = float_info(compute_dtype(out.meta.dtype))
-    for found, calls in matches(_softmax, weights.producer) if weights.producer else ():
+    guard: tuple[Value, ...] = ()
+    for found, inner in matches(_guarded, weights):
+        weights, guard = found["weights"], inner
+    limits = float_info(compute_dtype(out.dtype))
+    for found, inner in matches(_softmax, weights):
         query, key = found["query"], found["key"]
         scale = found["scale"] * found["query_scale"] * found["key_scale"]
         is_normal = float(limits.tiny) <= scale <= float(limits.max)
         if found["axis"] != weights.ndim - 1 or not is_normal:
             continue
-        if any(x.shape[:-2] != out.shape[:-2] for x in (query, key, value)):
+        if not all(same_shape(x.shape[:-2], out.shape[:-2]) for x in (query, key, value)):
             continue
         # Of three axes the first is the batch, unless a transpose has just brought heads there.
         op, _, attrs = canonical_op(query)
         is_one_head = out.ndim == 3 and not (op == "transpose" and attrs["perm"][0])
-        mask, is_causal = _mask(graph, found, weights)
+        mask, is_causal = _mask(editor, found, weights)
         # A query that sees no key gets zeros from the op, but NaN from a softmax with no guard.
         needs_nan = not guard and mask and _may_hide_all_keys(mask)
         if needs_nan and mask and is_real(mask):
-            mask, needs_nan = _nan_in_hidden_rows(graph, mask, call), False
-        mask = mask and _with_heads(graph, mask, is_one_head)
-        q, k, v = (_with_heads(graph, x, is_one_head) for x in (query, key, value))
-        new = graph.fused(
-            "scaled_dot_product_attention",
-            _swap_heads(graph, q),
-            _swap_heads(graph, k) if found["transpose_key"] else graph.transpose(k, (0, 3, 1, 2)),
-            v := _swap_heads(graph, v),
-            mask,
-            is_causal=is_causal,
-            scale=scale,
-            origin=weights.call,
-        )
-        if guard:
-            new = _with_guard(graph, new, v)
-        elif needs_nan:
-            flags = graph.op("cast", mask, dtype=out.meta.dtype.name)
-            top = _swap_heads(graph, graph.op("reduce_max", flags, axes=[3], keep_dims=True))
-            new = graph.op("divide", new, top)  # 0 / 0 for such a query
-        yield Rewrite({out: graph.reshape(_swap_heads(graph, new), out.shape)}, (*guard, *calls))
+            mask, needs_nan = _nan_in_hidden_rows(editor, mask, out), False
+        mask = mask and _with_heads(editor, mask, is_one_head)
+        q, k, v = (_with_heads(editor, x, is_one_head) for x in (query, key, value))
+        q, v = _swap_heads(editor, q), _swap_heads(editor, v)
+        k = _swap_heads(editor, k) if found["transpose_key"] else editor.transpose(k, (0, 3, 1, 2))
+        for keys, values in (*_shared_heads(k, v), (k, v)):
+            attrs = {"is_causal": is_causal, "scale": scale}
+            new = editor.fused(_ATTENTION, q, keys, values, mask, origin=weights, **attrs)
+            if guard:
+                new = _with_guard(editor, new, values)
+            elif needs_nan:
+                flags = editor.op("cast", mask, dtype=out.dtype.name)
+                top = editor.op("reduce_max", flags, axes=[3], keep_dims=True)
+                new = editor.op("divide", new, _swap_heads(editor, top))  # 0 / 0 for such a query
+            new = editor.reshape(_swap_heads(editor, new), out.shape)
+            yield Rewrite({out: new}, (*guard, *inner))
 
 
-def _with_heads(graph: Graph, x: Value, is_one_head: bool) -> Value:
+def drop_expands_in_attention(editor: Editor, call: Instruction) -> Iterator[Rewrite]:
+    """The op broadcasts its mask, and shares heads of keys and values, by itself."""
+    if builtin_name(call) == _ATTENTION:
+        q, k, v, mask = inputs = editor.inputs(call)
+        for keys, values in (*_shared_heads(k, v), (k, v)):
+            if (fewer := [q, keys, values, mask and unexpanded(mask)]) != inputs:
+                yield Rewrite(
+                    {editor.outputs(call)[0]: editor.op(_ATTENTION, *fewer, **call.attrs)}
+                )
+
+
+def _shared_heads(key: Value, value: Value) -> Iterator[tuple[Value, Value]]:
+    """Keys and values before their heads were repeated, if both were."""
+    if (
+        (k := _unrepeated(key))
+        and (v := _unrepeated(value))
+        and always_equal(k.shape[2], v.shape[2])
+    ):
+        yield k, v
+
+
+def _unrepeated(x: Value) -> Value | None:
+    """[batch, rows, heads, columns] with each head once, if an expand had repeated it in place."""
+    source = unexpanded(whole := (chain := moves_to(x))[-1])
+    own = (1,) * (whole.ndim - source.ndim) + source.shape
+    grown = [k for k, size in enumerate(whole.shape) if not always_equal(size, own[k])]
+    if not (len(grown) == 1 and x.size and (runs := runs_of(chain))):
+        return None
+    repeats, stride = whole.shape[grown[0]], math.prod(whole.shape[grown[0] + 1 :])
+    if not ((axes := by_axis(runs, x.shape)) and axes[2]):
+        return None
+    if not (always_equal(axes[2][-1][1], stride) and divides(repeats, axes[2][-1][0])):
+        return None
+    runs = [run for axis in axes for run in axis]
+    sizes = [size // repeats if always_equal(step, stride) else size for size, step in runs]
+    shape = *x.shape[:2], x.shape[2] // repeats, x.shape[3]
+    return rearranged(source, sizes, stored_order(runs), shape)
+
+
+def _with_heads(editor: Editor, x: Value, is_one_head: bool) -> Value:
     """Reshape `x` to [batch, heads, rows, columns]."""
     shape = (1,) * (4 - x.ndim) + x.shape
-    return graph.reshape(x, (shape[1], 1, *shape[2:]) if is_one_head else shape)
+    return editor.reshape(x, (shape[1], 1, *shape[2:]) if is_one_head else shape)
 
 
-def _swap_heads(graph: Graph, x: Value) -> Value:
-    return graph.transpose(x, (0, 2, 1, 3))
+def _swap_heads(editor: Editor, x: Value) -> Value:
+    return editor.transpose(x, (0, 2, 1, 3))
 
 
-def _mask(graph: Graph, found: Mapping[str, Any], weights: Value) -> tuple[Value | None, bool]:
+def _mask(editor: Editor, found: Mapping[str, Any], weights: Value) -> tuple[Value | None, bool]:
     """The op's `attn_mask` and `is_causal`."""
     mask = found.get("bias") or found.get("is_attended")
     if "is_masked" in found:
-        mask = graph.op("logical_not", found["is_masked"])
-    if not (mask and mask.constant):
+        mask = editor.op("logical_not", found["is_masked"])
+    if not mask or (values := _known_values(mask)) is None:
         return mask, False
-    values, shape = mask.constant.array(), weights.shape[-2:]
     if is_real(mask):  # never `is_causal`, which would hide a NaN or a huge score that a bias keeps
         return mask if (values != 0).any() else None, False
-    is_causal = mask.shape[-2:] == shape and bool((values == np.tri(*shape, dtype=np.bool_)).all())
+    sides = sides_of(mask) if same_shape(mask.shape[-2:], weights.shape[-2:]) else None
+    is_causal = sides is not None and sides.tolist() == [True, False]
     return None if is_causal or values.all() else mask, is_causal
 
 
+def _known_values(mask: Value) -> NDArray[Any] | None:
+    return mask.constant.array() if mask.constant else sides_of(mask)
+
+
 def _may_hide_all_keys(mask: Value) -> bool:
-    if not mask.constant:
+    if (values := _known_values(mask)) is None:
         return True
-    values = np.atleast_1d(mask.constant.array())
-    return bool((values == -math.inf if is_real(mask) else ~values).all(-1).any())
+    # Each row of a triangle begins on its lower side.
+    rows = np.atleast_1d(values) if mask.constant else values[:1]
+    return bool((rows == -math.inf if is_real(mask) else ~rows).all(-1).any())
 
 
-def _nan_in_hidden_rows(graph: Graph, bias: Value, before: Call) -> Value:
+def _nan_in_hidden_rows(editor: Editor, bias: Value, before: Value) -> Value:
     """bias + max(bias) * 0, which turns a row of -inf into NaN. Layers share one."""
     keys = tuple(range(bias.ndim)[-1:])
     pattern = Op("add", Var("x"), Op("reduce_max", Var("x"), axes=keys, keep_dims=True) * 0)
     for reader in bias.readers:
-        is_ready = reader.order < before.order and reader.inputs[0] is bias
-        if is_ready and any(matches(pattern, reader)):
-            shared: Value = reader.outputs[0]
+        shared: Value | None = editor.outputs(reader)[0]
+        is_ready = shared and shared.position < before.position and reader.inputs[0] == bias.number
+        if shared and is_ready and any(matches(pattern, shared)):
             return shared
-    top = graph.op("reduce_max", bias, axes=keys, keep_dims=True)
-    return graph.op("add", bias, graph.op("multiply", top, number_like(top, 0)))
+    top = editor.op("reduce_max", bias, axes=keys, keep_dims=True)
+    return editor.op("add", bias, editor.op("multiply", top, editor.scalar(0, top.dtype)))
 
 
-def _with_guard(graph: Graph, out: Value, value: Value) -> Value:
+def _with_guard(editor: Editor, out: Value, value: Value) -> Value:
     """torch's guard turns a row of NaN weights into zeros, which gives the sum of 0 * value.
 
     Any other NaN in `out` comes from a value that is not finite, and there that sum is NaN too.
     """
-    terms = graph.op("multiply", value, number_like(value, 0))
-    unweighted = graph.op("reduce_sum", terms, axes=[1], keep_dims=True)
-    return graph.op("where", graph.op("equal", out, out), out, unweighted)
+    terms = editor.op("multiply", value, editor.scalar(0, value.dtype))
+    unweighted = editor.op("reduce_sum", terms, axes=[1], keep_dims=True)
+    (batch, _, heads, dim), shared = out.shape, value.shape[2]
+    if not always_equal(shared, heads):
+        each = editor.reshape(unweighted, (batch, 1, shared, 1, dim))
+        each = editor.op("expand", each, shape=(batch, 1, shared, heads // shared, dim))
+        unweighted = editor.reshape(each, (batch, 1, heads, dim))
+    return editor.op("where", editor.op("equal", out, out), out, unweighted)

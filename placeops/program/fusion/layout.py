@@ -7,100 +7,92 @@ can work in either layout, until it cancels against the one before the next conv
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .graph import Call, Graph, Rewrite, Value
-from .patterns import Op, Var, canonical_op, matches
+from placeops.registry import AxesAttr, AxisAttr, OpDef, Trait, always_equal, size_hint
 
-CONVOLUTIONS = ("conv2d", "fused_conv2d_add_act")
-# fmt: off
-_ELEMENTWISE = frozenset({
-    "abs", "add", "cast", "ceil", "celu", "clip", "cos", "div_no_nan", "divide", "elu", "equal",
-    "erf", "exp", "floor", "floor_divide", "gelu", "greater_equal", "greater_than", "hardsigmoid",
-    "hardswish", "hardtanh", "isinf", "isnan", "leaky_relu", "less", "less_equal", "log",
-    "logical_and", "logical_not", "logical_or", "logical_xor", "logsigmoid", "maximum", "minimum",
-    "mish", "multiply", "not_equal", "pow", "prelu", "reciprocal", "relu", "relu6", "remainder",
-    "round", "rsqrt", "scale", "selu", "sigmoid", "sign", "silu", "sin", "softplus", "softsign",
-    "sqrt", "square", "stop_gradient", "subtract", "swish", "tanh", "where",
-})
-_LAYOUT_ATTRS = {
-    "batch_norm": "data_format", "bilinear_interp": "data_format", "conv2d": "data_format",
-    "conv2d_transpose": "data_format", "fused_conv2d_add_act": "data_format",
-    "group_norm": "data_layout", "group_norm_silu": "data_layout",
-    "nearest_interp": "data_format", "pool2d": "data_format",
-}
-_AXIS_ATTRS = {
-    "concat": "axis", "cumsum": "axis", "flip": "axis", "log_softmax": "axis", "max": "axis",
-    "mean": "axis", "min": "axis", "prod": "axis", "reduce_max": "axes", "reduce_mean": "axes",
-    "reduce_sum": "axes", "slice": "axes", "softmax": "axis", "split": "axis", "sum": "axis",
-}
-# fmt: on
+from ..editor import Editor, Rewrite, Value, builtin_name
+from ..ir import Instruction
+from .patterns import Op, Var, canonical_op, layout_attr, matches
+
 _SHUFFLE = Op("reshape", Op("transpose", Op("reshape", Var("x"))))
 
 
-def wants_nhwc(graph: Graph) -> bool:
+def wants_nhwc(editor: Editor) -> bool:
     """Whether to convert to NHWC. Grad ops rule it out, as they would read each value in NCHW."""
-    calls = graph.calls()
+    calls = editor.instructions()
     return (
-        graph.target.backend.prefers_nhwc
-        and any(x.op.name in CONVOLUTIONS and x.attrs.get("data_format") == "NCHW" for x in calls)
+        editor.target.backend.prefers_nhwc
+        and any(_is_convolution(x.op) and _is_nchw(x) for x in calls)
         and not any(x.op.forward for x in calls)
     )
 
 
-def to_nhwc(graph: Graph, call: Call) -> Iterator[Rewrite]:
-    op, attrs, inputs = call.op.name, dict(call.attrs), list(call.inputs)
-    if op not in CONVOLUTIONS and not any(map(_is_channels_last, call.reads())):
+def to_nhwc(editor: Editor, call: Instruction) -> Iterator[Rewrite]:
+    inputs, outputs = editor.inputs(call), editor.outputs(call)
+    if not (_is_convolution(call.op) or any(x and _is_channels_last(x) for x in inputs)):
         return
-    out = next(x for x in call.outputs if x)
-    if op == "transpose":  # the Program's own may cancel ours
-        yield Rewrite({out: graph.transpose(inputs[0], attrs["perm"])})
+    op: OpDef | str = call.op.generic or call.op
+    name, traits, attrs = builtin_name(call), call.op.traits, dict(call.attrs)
+    out, x = next(filter(None, outputs)), inputs[0]
+    if name == "transpose":  # the Program's own may cancel ours
+        yield Rewrite({out: editor.transpose(x, attrs["perm"])})
         return
-    rank = out.ndim if op in _ELEMENTWISE else inputs[0].ndim
-    axes = _to_last(rank)
-    if op in _ELEMENTWISE or op in _AXIS_ATTRS:
-        if not _saves_transposes(call.reads(), rank):
+    rank = out.ndim if Trait.ELEMENTWISE in traits or not x else x.ndim
+    axes, has_statistics = _to_last(rank), False
+    if traits & (Trait.ELEMENTWISE | Trait.ALONG_AXES):
+        if not _saves_transposes(list(filter(None, inputs)), rank):
             return
-        inputs = [_channels_last(graph, x, rank) for x in inputs]
-        if op in _AXIS_ATTRS:
-            axes = _renumber_axes(attrs, _AXIS_ATTRS[op], axes, keeps_rank=out.ndim == rank)
-    elif not (op in CONVOLUTIONS or _is_channels_last(inputs[0])):
+        if Trait.ELEMENTWISE not in traits and any(x and x.ndim != rank for x in inputs):
+            return
+        inputs = [x and _channels_last(editor, x, rank) for x in inputs]
+        if Trait.ALONG_AXES in traits:
+            named = _renumber_axes(call.op, attrs, axes)
+            if Trait.REDUCTION in traits and out.ndim < rank:
+                axes = [axis for axis in axes if named and axis not in named]
+    elif not (x and (_is_convolution(call.op) or _is_channels_last(x))):
         return
-    elif op in _LAYOUT_ATTRS and attrs[_LAYOUT_ATTRS[op]] == "NCHW":
-        attrs[_LAYOUT_ATTRS[op]], inputs[0] = "NHWC", _channels_last(graph, inputs[0], rank)
-        if op == "fused_conv2d_add_act" and inputs[3]:
-            inputs[3] = _channels_last(graph, inputs[3], rank)
-    elif op == "instance_norm":
-        op, inputs[0] = "group_norm", _channels_last(graph, inputs[0], rank)
-        attrs |= {"groups": out.shape[1], "data_layout": "NHWC"}
-    elif op == "pad" and len(attrs["paddings"]) == 2 * rank:
+    elif (layout := layout_attr(call.op)) and _is_nchw(call):
+        attrs[layout], inputs[0], has_statistics = "NHWC", _channels_last(editor, x, rank), True
+        if name == "fused_conv2d_add_act" and inputs[3]:
+            inputs[3] = _channels_last(editor, inputs[3], rank)
+    elif name == "instance_norm":
+        op, inputs[0], has_statistics = "group_norm", _channels_last(editor, x, rank), True
+        attrs |= {"groups": x.shape[1], "data_layout": "NHWC"}
+    elif name == "pad" and len(attrs["paddings"]) == 2 * rank:
         attrs["paddings"] = [attrs["paddings"][2 * axis + end] for axis in axes for end in (0, 1)]
-        inputs[0] = _channels_last(graph, inputs[0], rank)
-    elif (
-        canonical_op(out).op == "reshape" and out.ndim > 2 and out.shape[:2] == inputs[0].shape[:2]
-    ):
-        axes, x = _to_last(out.ndim), _channels_last(graph, inputs[0], rank)
-        moved = graph.reshape(x, [out.shape[axis] for axis in axes])
-        yield Rewrite({out: graph.transpose(moved, _inverse(axes))})
-        return
+        inputs[0] = _channels_last(editor, x, rank)
     else:
+        is_reshape = canonical_op(out).op == "reshape" and out.ndim > 2
+        if is_reshape and always_equal(out.shape[:2], x.shape[:2]):
+            axes = _to_last(out.ndim)
+            last = editor.reshape(_channels_last(editor, x, rank), [out.shape[k] for k in axes])
+            yield Rewrite({out: editor.transpose(last, _inverse(axes))})
         return
-    new = graph.call(op, *call.op.grouped(inputs), **attrs)
-    values = {old: x for old, x in zip(call.outputs, new.outputs, strict=False) if old}
-    wanted = set(values.values())
-    new.outputs = [x if x in wanted else None for x in new.outputs]
-    for old, x in values.items():
-        is_statistic = op in _LAYOUT_ATTRS and old is not call.outputs[0]
-        values[old] = x if is_statistic else graph.transpose(x, _inverse(axes))
-    yield Rewrite(values)
+    made = editor.outputs(editor.call(op, *call.op.grouped(inputs), **attrs))
+    yield Rewrite(
+        {
+            old: new if k and has_statistics else editor.transpose(new, _inverse(axes))
+            for k, (old, new) in enumerate(zip(outputs, made, strict=False))
+            if old
+        }
+    )
 
 
-def shuffle_to_nhwc(graph: Graph, call: Call) -> Iterator[Rewrite]:
+def shuffle_to_nhwc(editor: Editor, call: Instruction) -> Iterator[Rewrite]:
     """A channel or pixel shuffle gets a transpose there and back, and `merge_moves` takes one."""
-    for found, _ in matches(_SHUFFLE, call) if call.op.name == "reshape" else ():
-        x, out = found["x"], call.outputs[0]
-        if _is_channels_last(x) and (x.ndim, x.shape[0]) == (out.ndim, out.shape[0]):
-            axes, again = _to_last(out.ndim), graph.op("reshape", call.inputs[0], shape=out.shape)
-            last = graph.op("transpose", again, perm=axes)
-            yield Rewrite({out: graph.op("transpose", last, perm=_inverse(axes))})
+    for found, (out, shuffled, _) in matches(_SHUFFLE, editor.outputs(call)[0]):
+        x = found["x"]
+        if _is_channels_last(x) and x.ndim == out.ndim and always_equal(x.shape[0], out.shape[0]):
+            axes, again = _to_last(out.ndim), editor.op("reshape", shuffled, shape=out.shape)
+            last = editor.op("transpose", again, perm=axes)
+            yield Rewrite({out: editor.op("transpose", last, perm=_inverse(axes))})
+
+
+def _is_convolution(op: OpDef) -> bool:
+    return "filter" in op.input_names and bool(layout_attr(op))
+
+
+def _is_nchw(call: Instruction) -> bool:
+    return any(call.attrs[name] == "NCHW" for name in [layout_attr(call.op)] if name)
 
 
 def _to_last(rank: int) -> list[int]:
@@ -117,30 +109,25 @@ def _is_channels_last(x: Value) -> bool:
     return op == "transpose" and x.ndim > 2 and list(attrs["perm"]) == _inverse(_to_last(x.ndim))
 
 
-def _channels_last(graph: Graph, x: Value, rank: int) -> Value:
-    if x.size == 1 and x.ndim < rank:
+def _channels_last(editor: Editor, x: Value, rank: int) -> Value:
+    if always_equal(x.size, 1) and x.ndim < rank:
         return x
-    return graph.transpose(graph.reshape(x, (1,) * (rank - x.ndim) + x.shape), _to_last(rank))
+    return editor.transpose(editor.reshape(x, (1,) * (rank - x.ndim) + x.shape), _to_last(rank))
 
 
 def _saves_transposes(inputs: Sequence[Value], rank: int) -> bool:
     """Whether running an op in NHWC saves at least as much transposing as it causes."""
     ready = [x for x in inputs if x.ndim == rank and _is_channels_last(x)]
-    saved = sum(x.size for x in ready)
-    caused = sum(x.size for x in inputs if not x.constant) - saved
+    saved = sum(size_hint(x.size) for x in ready)
+    caused = sum(size_hint(x.size) for x in inputs if not x.constant) - saved
     return bool(ready) and caused <= saved
 
 
-def _renumber_axes(
-    attrs: dict[str, Any], name: str, axes: list[int], *, keeps_rank: bool
-) -> list[int]:
-    """Permute the axis attribute in place, and return the old axis of each new output axis.
-
-    A reduction over () reduces all axes.
-    """
-    old = attrs[name]
-    if isinstance(old, int):
+def _renumber_axes(op: OpDef, attrs: dict[str, Any], axes: list[int]) -> Sequence[int]:
+    """Permute the axis attribute in place, and return the axes that it named. None means all."""
+    name = next(each.name for each in op.attrs if isinstance(each, AxisAttr | AxesAttr))
+    if isinstance(old := attrs[name], int):
         attrs[name] = axes.index(old)
-        return axes
-    attrs[name] = [axes.index(axis) for axis in old]
-    return axes if keeps_rank else [axis for axis in axes if old and axis not in old]
+        return [old]
+    attrs[name] = old and [axes.index(axis) for axis in old]
+    return old or ()

@@ -10,11 +10,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from placeops.registry import float_info, is_inexact
+from placeops.registry import LayoutAttr, OpDef, Trait, float_info, is_inexact, is_symbolic
 
-from .graph import Call, Value, number_like
+from ..editor import Value, builtin_name, same_shape
 
-_RESHAPES = ("flatten", "squeeze", "unsqueeze")
 _MAX_PRODUCT_DEPTH = 4
 
 
@@ -27,12 +26,14 @@ class CanonicalOp(NamedTuple):
 
 
 def canonical_op(value: Value) -> CanonicalOp:
-    """The call that makes a value. Its `op` is empty if there is none that a pass may touch."""
-    if not (call := value.producer):
+    """The call that makes a value. Its `op` is empty unless that is built in, and not pinned."""
+    if not ((call := value.producer) and (op := builtin_name(call))):
         return CanonicalOp("")
-    op, inputs, attrs = call.op.name, call.inputs, call.attrs
-    if op in _RESHAPES:
+    inputs, attrs = value.editor.inputs(call), call.attrs
+    if call.op.returns_view and Trait.VIEW in call.op.traits:  # every value is contiguous
         return CanonicalOp("reshape", inputs)
+    if is_symbolic(dict(attrs)):
+        return CanonicalOp(op, inputs, attrs)
     if op == "swish":
         return CanonicalOp("silu", inputs)
     if op in ("sum", "mean", "max"):
@@ -40,21 +41,25 @@ def canonical_op(value: Value) -> CanonicalOp:
         return CanonicalOp(f"reduce_{op}", inputs, {"axes": axes, "keep_dims": attrs["keepdim"]})
     if op in ("clip", "hardtanh") and tuple(attrs.values()) in ((0, 6), (0, math.inf)):
         return CanonicalOp("relu6" if 6 in attrs.values() else "relu", inputs)
-    if op == "maximum" and number_in(inputs[1]) == 0 and inputs[0].shape == value.shape:
+    if op == "maximum" and number_in(inputs[1]) == 0 and same_shape(inputs[0].shape, value.shape):
         return CanonicalOp("relu", inputs[:1])
-    if op == "minimum" and number_in(inputs[1]) == 6 and inputs[0].shape == value.shape:
-        inner = inputs[0].producer  # ONNX's Clip
-        if inner and inner.op.name != "minimum" and canonical_op(inputs[0]).op == "relu":
+    if op == "minimum" and number_in(inputs[1]) == 6 and same_shape(inputs[0].shape, value.shape):
+        is_minimum = builtin_name(inputs[0].producer) == "minimum"  # which spares a recursion
+        if not is_minimum and (inner := canonical_op(inputs[0])).op == "relu":  # ONNX's Clip
             return CanonicalOp("relu6", inner.inputs[:1])
     if op == "scale" and is_real(value) and (attrs["scale"] == 1 or attrs["bias"] == 0):
         plain, number = ("add", attrs["bias"]) if attrs["bias"] else ("multiply", attrs["scale"])
-        if is_close(number_in(constant := number_like(value, number)), number, value):
+        if is_close(number_in(constant := value.editor.scalar(number, value.dtype)), number, value):
             return CanonicalOp(plain, [inputs[0], constant])
     return CanonicalOp(op, inputs, attrs)
 
 
+def layout_attr(op: OpDef) -> str | None:
+    return next((each.name for each in op.attrs if isinstance(each, LayoutAttr)), None)
+
+
 def is_real(value: Value) -> bool:
-    return is_inexact(value.meta.dtype) and value.meta.dtype.kind != "c"
+    return is_inexact(value.dtype) and value.dtype.kind != "c"
 
 
 def number_in(value: Value) -> float | None:
@@ -67,28 +72,29 @@ def is_close(found: float | None, number: float, like: Value) -> bool:
     if found is None or not is_real(like):
         return False
     # Exporters write 1 / 6 as 0.1666667, which is almost two steps away in float32.
-    steps = 2 if like.meta.dtype.itemsize > 2 else 0.5
-    return math.isclose(found, number, rel_tol=steps * float(float_info(like.meta.dtype).eps))
+    steps = 2 if like.dtype.itemsize > 2 else 0.5
+    return math.isclose(found, number, rel_tol=steps * float(float_info(like.dtype).eps))
 
 
 def varies_along(value: Value, shape: Sequence[int], axes: Sequence[int]) -> bool:
     """Whether the value has the sizes of `shape` on these axes, and broadcasts along the rest."""
     wanted = tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
-    return (1,) * (len(shape) - value.ndim) + value.shape == wanted
+    return same_shape((1,) * (len(shape) - value.ndim) + value.shape, wanted)
 
 
 class Match(NamedTuple):
     names: Mapping[str, Any] = {}
-    calls: tuple[Any, ...] = ()
+    inner: tuple[Value, ...] = ()
+    """The values that the matched calls make."""
 
     def bind(self, name: str, found: Any) -> Iterator["Match"]:
         if name not in self.names:
-            yield Match({**self.names, name: found}, self.calls)
+            yield Match({**self.names, name: found}, self.inner)
         elif self.names[name] == found:
             yield self
 
-    def through(self, *calls: Call | None) -> "Match":
-        return Match(self.names, (*self.calls, *calls))
+    def through(self, *values: Value) -> "Match":
+        return Match(self.names, (*self.inner, *values))
 
 
 Operand: TypeAlias = "Pattern | float"
@@ -164,12 +170,12 @@ class Op(Pattern):
         op, inputs, attrs = canonical_op(value)
         if op != self.op:
             return
-        matches = [so_far.through(value.call)]
+        matches = [so_far.through(value)]
         for name, wanted in self.attrs.items():
             found: Any = tuple(sorted(attrs[name])) if name == "axes" else attrs[name]
             if isinstance(wanted, Var):
                 matches = [new for old in matches for new in old.bind(wanted.name, found)]
-            elif not (
+            elif is_symbolic(found) or not (
                 found == wanted or (type(wanted) is float and is_close(found, wanted, value))
             ):
                 return
@@ -190,9 +196,9 @@ class Product(Pattern):
         self.factors = [x for x in self.operands if isinstance(x, Pattern) and x not in named]
 
     def match(self, value: Value, so_far: Match) -> Iterator[Match]:
-        for number, factors, calls in _factorings(value, len(self.factors), _MAX_PRODUCT_DEPTH):
+        for number, factors, inner in _factorings(value, len(self.factors), _MAX_PRODUCT_DEPTH):
             if len(factors) == len(self.factors):
-                for each in self.coefficient.match_number(number, value, so_far.through(*calls)):
+                for each in self.coefficient.match_number(number, value, so_far.through(*inner)):
                     for order in dict.fromkeys(itertools.permutations(factors)):
                         yield from _match_all(self.factors, order, each)
 
@@ -207,7 +213,7 @@ def _match_all(
         yield from _match_all(patterns[1:], values[1:], each)
 
 
-Factoring: TypeAlias = tuple[float, tuple[Value, ...], tuple[Call | None, ...]]
+Factoring: TypeAlias = tuple[float, tuple[Value, ...], tuple[Value, ...]]
 
 
 def _factorings(value: Value, most: int, depth: int) -> Iterator[Factoring]:
@@ -222,15 +228,15 @@ def _factorings(value: Value, most: int, depth: int) -> Iterator[Factoring]:
     if op == "multiply":
         for a, left, first in _factorings(inputs[0], most, depth - 1):
             for b, right, rest in _factorings(inputs[1], most - len(left), depth - 1):
-                yield a * b, left + right, (value.call, *first, *rest)
+                yield a * b, left + right, (value, *first, *rest)
     elif op == "divide" and second:
-        for a, factors, calls in _factorings(inputs[0], most, depth - 1):
-            yield a / second, factors, (value.call, *calls)
+        for a, factors, inner in _factorings(inputs[0], most, depth - 1):
+            yield a / second, factors, (value, *inner)
     elif op != "divide" and second in (2, 3) and second <= most:
-        yield 1, (inputs[0],) * int(second), (value.call,)
+        yield 1, (inputs[0],) * int(second), (value,)
     yield 1, (value,), ()
 
 
-def matches(pattern: Pattern, call: Call) -> Iterator[Match]:
-    """Yield each match of the pattern against the call's first output."""
-    return pattern.match(call.outputs[0], Match()) if call.outputs[0] else iter(())
+def matches(pattern: Pattern, value: Value | None) -> Iterator[Match]:
+    """Yield each match of the pattern against a value."""
+    return pattern.match(value, Match()) if value else iter(())

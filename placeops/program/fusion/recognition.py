@@ -1,16 +1,15 @@
 """Finds activations, norms and softmax where a Program spells them in pieces."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
-from placeops.registry import compute_dtype, float_info
+from placeops.registry import Trait, always_equal, compute_dtype, float_info
 
+from ..editor import Editor, Rewrite, Value, builtin_name
+from ..ir import Instruction
 from .affine import channel_axis
-from .graph import Call, Graph, Rewrite, Value
 from .patterns import Number, Op, Pattern, Var, canonical_op, is_real, matches, varies_along
-
-_LAST_OPS = ("multiply", "divide", "scale")
-"""The ops in which an activation's or a norm's pattern may end."""
 
 x, axes, epsilon = Var("x"), Var("axes"), Number("epsilon")
 
@@ -44,73 +43,74 @@ _ACTIVATIONS = [
 _NORMS = [("layer_norm", _normalized(x - _reduced("reduce_mean", x))), ("rms_norm", _normalized(x))]
 _exponentials = Op("exp", x - _reduced("reduce_max", x))
 _SOFTMAX = _exponentials / _reduced("reduce_sum", _exponentials)
+_GROUP_NORM = Op("reshape", Op("instance_norm", x, Var("scale"), Var("bias")))
 
 
-def _may_end_a_pattern(call: Call) -> bool:
-    return call.op.name in _LAST_OPS and is_real(call.outputs[0])
+def _last_of_pieces(editor: Editor, call: Instruction) -> Value | None:
+    """The call's result, if the pieces of an activation, a norm or softmax may end in it."""
+    out: Value | None = editor.outputs(call)[0]
+    return out if out and Trait.ELEMENTWISE in call.op.traits and is_real(out) else None
 
 
-def recognize_activation(graph: Graph, call: Call) -> Iterator[Rewrite]:
+def recognize_activation(editor: Editor, call: Instruction) -> Iterator[Rewrite]:
     """Replace an activation's pieces by its op, even where that runs as a composite.
 
     The composite is more accurate in the tails, and an epilogue may then absorb the op.
     """
-    for op, attrs, pattern in _ACTIVATIONS if _may_end_a_pattern(call) else ():
-        for found, calls in matches(pattern, call):
-            for build in (graph.fused, graph.op):
-                yield Rewrite({call.outputs[0]: build(op, found["x"], **attrs)}, calls)
+    if out := _last_of_pieces(editor, call):
+        for op, attrs, pattern in _ACTIVATIONS:
+            for found, inner in matches(pattern, out):
+                for build in (editor.fused, editor.op):
+                    yield Rewrite({out: build(op, found["x"], **attrs)}, inner)
 
 
-def recognize_norm(graph: Graph, call: Call) -> Iterator[Rewrite]:
-    for op, pattern in _NORMS if _may_end_a_pattern(call) else ():
-        for found, calls in matches(pattern, call):
-            first = found["x"].ndim - len(found["axes"])
-            # layer_norm's kernels may give NaN where a term of the variance underflows.
-            tiny = float(float_info(compute_dtype(found["x"].meta.dtype)).tiny)
-            least = 2 * math.prod(found["x"].shape[first:]) * tiny if op == "layer_norm" else 0
-            if found["axes"][:1] == (first,) and found["epsilon"] >= least:
-                new = graph.fused(op, found["x"], epsilon=found["epsilon"], begin_norm_axis=first)
-                yield Rewrite({call.outputs[0]: new}, calls)
-
-
-def recognize_softmax(graph: Graph, call: Call) -> Iterator[Rewrite]:
-    for found, calls in matches(_SOFTMAX, call) if call.op.name == "divide" else ():
-        if len(found["axes"]) == 1:
-            new = graph.fused("softmax", found["x"], axis=found["axes"][0])
-            yield Rewrite({call.outputs[0]: new}, calls)
-
-
-def recognize_group_norm(graph: Graph, call: Call) -> Iterator[Rewrite]:
-    """Match torch's export: an instance_norm of [N, groups, -1], reshaped to [N, C, ...]."""
-    out = call.outputs[0]
-    if (
-        not out
-        or canonical_op(out).op != "reshape"
-        or canonical_op(call.inputs[0]).op != "instance_norm"
-    ):
+def recognize_norm(editor: Editor, call: Instruction) -> Iterator[Rewrite]:
+    if not (out := _last_of_pieces(editor, call)):
         return
-    norm = call.inputs[0].call
-    grouped, scale, bias = norm.inputs
-    if out.shape[:1] == grouped.shape[:1] and _is_all(scale, 1) and _is_all(bias, 0):
-        whole, groups = graph.reshape(grouped, out.shape), grouped.shape[1]
-        new = graph.fused("group_norm", whole, groups=groups, origin=norm, **norm.attrs)
-        yield Rewrite({out: new}, [norm])
+    for op, pattern in _NORMS:
+        for found, inner in matches(pattern, out):
+            x, epsilon = found["x"], found["epsilon"]
+            first = x.ndim - len(found["axes"])
+            if not (found["axes"][:1] == (first,) and epsilon >= 0):
+                continue
+            # layer_norm's kernels may give NaN where a term of the variance underflows.
+            longest = min(epsilon / (2 * float(float_info(compute_dtype(x.dtype)).tiny)), 2**200)
+            if op != "layer_norm" or math.prod(x.shape[first:]) <= int(longest):
+                new = editor.fused(op, x, epsilon=epsilon, begin_norm_axis=first)
+                yield Rewrite({out: new}, inner)
+
+
+def recognize_softmax(editor: Editor, call: Instruction) -> Iterator[Rewrite]:
+    for found, inner in matches(_SOFTMAX, out := editor.outputs(call)[0]):
+        if len(found["axes"]) == 1:
+            yield Rewrite({out: editor.fused("softmax", found["x"], axis=found["axes"][0])}, inner)
+
+
+def recognize_group_norm(editor: Editor, call: Instruction) -> Iterator[Rewrite]:
+    """Match torch's export: an instance_norm of [N, groups, -1], reshaped to [N, C, ...]."""
+    for found, inner in matches(_GROUP_NORM, out := editor.outputs(call)[0]):
+        grouped, norm = found["x"], inner[-1]
+        is_plain = _is_all(found["scale"], 1) and _is_all(found["bias"], 0)
+        if is_plain and always_equal(out.shape[:1], grouped.shape[:1]):
+            whole, attrs = editor.reshape(grouped, out.shape), canonical_op(norm).attrs
+            new = editor.fused("group_norm", whole, groups=grouped.shape[1], origin=norm, **attrs)
+            yield Rewrite({out: new}, inner)
 
 
 def _is_all(value: Value | None, number: float) -> bool:
     return value is None or bool(value.constant and (value.constant.array() == number).all())
 
 
-def absorb_scale_and_bias(graph: Graph, call: Call) -> Iterator[Rewrite]:
+def absorb_scale_and_bias(editor: Editor, call: Instruction) -> Iterator[Rewrite]:
     """Move a following multiply or add into a norm that has no scale or bias yet."""
-    slot = {"multiply": 1, "add": 2}.get(call.op.name)
-    for y, term in (call.inputs, call.inputs[::-1]) if slot else ():
+    slot = {"multiply": 1, "add": 2}.get(builtin_name(call))
+    for y, term in itertools.permutations(editor.inputs(call)) if slot else ():
         op, inputs, attrs = canonical_op(y)
         if op not in ("layer_norm", "rms_norm", "group_norm") or not slot:
             continue
         first = attrs.get("begin_norm_axis")
-        varying = [channel_axis(y.call)] if first is None else range(first, y.ndim)
+        varying = [channel_axis(y)] if first is None else range(first, y.ndim)
         if slot < len(inputs) and not any(inputs[slot:]) and varies_along(term, y.shape, varying):
-            inputs = [*inputs[:slot], graph.reshape(term, [term.size])]
-            new = graph.fused(op, *inputs, origin=y.call, **attrs)
-            yield Rewrite({call.outputs[0]: new}, [y.call])
+            inputs = [*inputs[:slot], editor.reshape(term, [term.size])]
+            new = editor.fused(op, *inputs, origin=y, **attrs)
+            yield Rewrite({editor.outputs(call)[0]: new}, [y])
