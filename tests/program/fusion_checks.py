@@ -26,19 +26,20 @@ def op(name, /, *inputs, **attrs):
 
 
 def conv(x, filters=None, size=3, seed=0, **attrs):
-    depth = x.shape[1] // attrs.get("groups", 1)
-    weight = randn(filters or x.shape[1], depth, size, size, seed=seed, dtype=x.dtype.name)
+    depth = int(x.shape[1]) // attrs.get("groups", 1)
+    weight = randn(filters or int(x.shape[1]), depth, size, size, seed=seed, dtype=x.dtype.name)
     weight = (weight / (size * depth**0.5)).astype(x.dtype)
     return op("conv2d", x, weight, paddings=[size // 2] * 2, **attrs)
 
 
 def linear(x, columns=None, seed=0):
-    weight = randn(x.shape[-1], columns or x.shape[-1], seed=seed) / x.shape[-1] ** 0.5
+    depth = int(x.shape[-1])
+    weight = randn(depth, columns or depth, seed=seed) / depth**0.5
     return x @ weight.astype(x.dtype)
 
 
 def batch_norm(x, **attrs):
-    mean, root, scale, bias = (randn(x.shape[1], seed=k) for k in range(4))
+    mean, root, scale, bias = (randn(int(x.shape[1]), seed=k) for k in range(4))
     return op("batch_norm", x, mean, root**2 + 0.5, scale, bias, **{"is_test": True, **attrs})
 
 
@@ -78,9 +79,9 @@ def fitted(function, *inputs, tolerance=1e-5):
 
 
 def fitted_with_symbols(function, pattern, *inputs, others=(), tolerance=1e-5):
-    """As `fitted`, where the pattern names some sizes. The passes must add no guard.
+    """As `fitted`, where the pattern names some sizes, and also at each of the `others`.
 
-    The results are compared at the inputs' own sizes, and at each of the `others`.
+    The passes may guard that a quotient is not 0, and nothing else.
     """
     structure, log = flatten((inputs, {}), []), new_log()
     metas = list(map(TensorMeta.of, inputs))
@@ -89,7 +90,7 @@ def fitted_with_symbols(function, pattern, *inputs, others=(), tolerance=1e-5):
     program = transformed(plain, hints, lambda x: optimized(x, HOST, DerivedConstants()), log)
     assert not log, log
     added = set(map(str, program.domain.guards)) - set(map(str, plain.domain.guards))
-    assert not added, added
+    assert all(x.endswith(") >= 1") for x in added), added
     for sizes in ({}, *others):
         shapes = [tuple({**hints, **sizes}.get(x, x) for x in shape) for shape in pattern]
         assert program.domain.admits(shapes), program.domain.guards

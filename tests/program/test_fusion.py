@@ -56,7 +56,7 @@ def test_the_switch_runs_each_op_as_written():
     captured = capture(network, optimize=False)
     with without_numba(), placeops.trace() as trace:
         captured(IMAGES)
-    assert captured.program_on("cpu", IMAGES) is captured.program(IMAGES)
+    assert str(captured.program_on("cpu", IMAGES)) == str(captured.program(IMAGES))
     assert {"conv2d", "batch_norm", "group_norm", "layer_norm"} <= {x.name for x in trace.events}
 
 

@@ -91,7 +91,7 @@ FUSED = {
     "linear": (ROWS, lambda x: COLUMNS + linear(x), [GEMM]),
     "linear, residual and gelu": (ROWS, lambda x: op("gelu", linear(x) + COLUMNS + x, approximate=True), [GEMM]),
     "residual before bias": (ROWS, lambda x: op("silu", x + linear(x) + COLUMNS + randn(8, seed=1)), [GEMM]),
-    "linear on flat rows": (ROWS, lambda x: op("relu", (linear(x.reshape(-1, 8)) + COLUMNS).reshape(x.shape) + x), [GEMM]),
+    "linear on flat rows": (ROWS, lambda x: op("relu", (linear(x.reshape(-1, x.shape[2])) + COLUMNS).reshape(x.shape) + x), [GEMM]),
     "transposed weight": (ROWS, lambda x: x @ x.constant(randn(3, 8)).T + randn(3), [GEMM]),
     "scaled linear": (ROWS, lambda x: ((linear(x) + COLUMNS) * COLUMNS - 1) / 3, [GEMM]),
     "scaled transposed weight": (ROWS, lambda x: x.matmul(randn(8, 8), transpose_y=True) * COLUMNS + 1, [GEMM]),

@@ -11,7 +11,7 @@ from placeops.registry import DType, TensorMeta, is_symbolic
 
 from ..editor import Editor, Rewrite, Value, builtin_name, same_shape
 from ..ir import Instruction
-from .patterns import canonical_op, layout_attr, varies_along
+from .patterns import canonical_op, is_empty, layout_attr, varies_along
 
 _MAX_CHAIN_LENGTH = 8
 _MAX_SCALE = 2.0**12
@@ -53,7 +53,7 @@ def fold_affine(editor: Editor, call: Instruction) -> Iterator[Rewrite]:
     if product not in ("conv2d", "matmul") or [step.op for step in steps] == ["add"]:
         return
     (x, weight), axis, dtype = inputs, channel_axis(value), out.dtype
-    if dtype.name not in ("float32", "float64") or not out.size:
+    if dtype.name not in ("float32", "float64") or is_empty(out):
         return
     if not all(_is_per_channel(step, axis) for step in steps):
         return

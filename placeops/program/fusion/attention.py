@@ -13,7 +13,7 @@ from ..editor import Editor, Rewrite, Value, builtin_name, same_shape
 from ..ir import Instruction
 from .masks import sides_of
 from .movement import by_axis, divides, moves_to, rearranged, runs_of, stored_order, unexpanded
-from .patterns import Number, Op, Var, canonical_op, is_real, matches
+from .patterns import Number, Op, Var, canonical_op, is_empty, is_real, matches
 
 _ATTENTION = "scaled_dot_product_attention"
 
@@ -39,7 +39,7 @@ def recognize_attention(editor: Editor, call: Instruction) -> Iterator[Rewrite]:
     if builtin_name(call) != "matmul" or call.attrs["transpose_x"] or call.attrs["transpose_y"]:
         return
     out, (weights, value) = editor.outputs(call)[0], editor.inputs(call)
-    if not (weights.producer and out.ndim <= 4 and out.size and is_real(out)):
+    if not (weights.producer and out.ndim <= 4 and is_real(out) and not is_empty(out)):
         return
     guard: tuple[Value, ...] = ()
     for found, inner in matches(_guarded, weights):
@@ -104,13 +104,14 @@ def _unrepeated(x: Value) -> Value | None:
     source = unexpanded(whole := (chain := moves_to(x))[-1])
     own = (1,) * (whole.ndim - source.ndim) + source.shape
     grown = [k for k, size in enumerate(whole.shape) if not always_equal(size, own[k])]
-    if not (len(grown) == 1 and x.size and (runs := runs_of(chain))):
+    if not (len(grown) == 1 and not is_empty(x) and (runs := runs_of(chain))):
         return None
     repeats, stride = whole.shape[grown[0]], math.prod(whole.shape[grown[0] + 1 :])
     if not ((axes := by_axis(runs, x.shape)) and axes[2]):
         return None
     if not (always_equal(axes[2][-1][1], stride) and divides(repeats, axes[2][-1][0])):
         return None
+    axes[0] = axes[0] or [(1, whole.size)]  # a batch of 1 keeps its axis, which spares two reshapes
     runs = [run for axis in axes for run in axis]
     sizes = [size // repeats if always_equal(step, stride) else size for size, step in runs]
     shape = *x.shape[:2], x.shape[2] // repeats, x.shape[3]

@@ -7,7 +7,7 @@ from placeops.registry import Trait, always_equal, is_symbolic, size_hint
 
 from ..editor import Editor, Rewrite, Value, builtin_name, same_shape
 from ..ir import Instruction
-from .patterns import canonical_op
+from .patterns import canonical_op, is_empty
 
 _MAX_CHAIN_LENGTH = 8
 _MAX_FOLDED_CROP = 2**14
@@ -60,20 +60,22 @@ def sink_expand(editor: Editor, call: Instruction) -> Iterator[Rewrite]:
 
 def merge_moves(editor: Editor, call: Instruction) -> Iterator[Rewrite]:
     """Reduce a chain of transposes and reshapes to at most one transpose between two reshapes."""
-    if not ((out := editor.outputs(call)[0]) and len(chain := moves_to(out)) > 1 and out.size):
+    out = editor.outputs(call)[0]
+    if not out or len(chain := moves_to(out)) == 1 or is_empty(out):
         return
     moves = chain[:-1]
+    transposes = [canonical_op(x).op == "transpose" for x in moves]
     alone = next((k for k, each in enumerate(moves) if k and each.is_shared), len(moves))
     for length in range(len(moves), 0, -1):
-        if (runs := runs_of(chain[: length + 1])) is None:
+        if (runs := runs_of(chain[: length + 1]) if any(transposes[:length]) else []) is None:
             continue
         source, sizes, order = chain[length], [size for size, _ in runs], stored_order(runs)
         shapes = [source.shape, out.shape]
         if is_transposed := order != sorted(order):
             shapes[1:1] = [tuple(sizes[k] for k in order), tuple(sizes)]
         new = is_transposed, sum(not x for x in map(always_equal, shapes[::2], shapes[1::2]))
-        transposes = sum(canonical_op(x).op == "transpose" for x in chain[: min(length, alone)])
-        old = transposes, min(length, alone) - transposes
+        gone = transposes[: min(length, alone)]
+        old = gone.count(True), gone.count(False)
         if new < old or (new == old and length > alone):
             yield Rewrite({out: rearranged(source, sizes, order, out.shape)})
 
@@ -110,9 +112,9 @@ def by_axis(runs: Sequence[Run], shape: Sequence[int]) -> list[list[Run]] | None
             if not pending:
                 return None
             size, stride = pending.pop()
-            if not (divides(size, left) or divides(left, size)):
+            taken, whole = (size, left) if size_hint(size) <= size_hint(left) else (left, size)
+            if not divides(taken, whole):
                 return None
-            taken = size if divides(size, left) else left
             rest, left = size // taken, left // taken
             axes[-1].append((taken, stride * rest))
             pending += [] if always_equal(rest, 1) else [(rest, stride)]
@@ -121,6 +123,8 @@ def by_axis(runs: Sequence[Run], shape: Sequence[int]) -> list[list[Run]] | None
 
 def divides(a: int, b: int) -> bool:
     """Whether a divides b at all sizes."""
+    if a is b or always_equal(a, 1):
+        return True
     return size_hint(b) % size_hint(a) == 0 and always_equal(b // a * a, b)
 
 

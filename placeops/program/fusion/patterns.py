@@ -10,7 +10,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from placeops.registry import LayoutAttr, OpDef, Trait, float_info, is_inexact, is_symbolic
+from placeops.registry import (
+    LayoutAttr,
+    OpDef,
+    Trait,
+    float_info,
+    is_inexact,
+    is_symbolic,
+    size_hint,
+)
 
 from ..editor import Value, builtin_name, same_shape
 
@@ -56,6 +64,11 @@ def canonical_op(value: Value) -> CanonicalOp:
 
 def layout_attr(op: OpDef) -> str | None:
     return next((each.name for each in op.attrs if isinstance(each, LayoutAttr)), None)
+
+
+def is_empty(value: Value) -> bool:
+    """With the present sizes. Rules that ask are right for empty values too, but gain nothing."""
+    return 0 in size_hint(value.shape)
 
 
 def is_real(value: Value) -> bool:
