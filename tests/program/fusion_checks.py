@@ -81,7 +81,7 @@ def fitted(function, *inputs, tolerance=1e-5):
 def fitted_with_symbols(function, pattern, *inputs, others=(), tolerance=1e-5):
     """As `fitted`, where the pattern names some sizes, and also at each of the `others`.
 
-    The passes may guard that a quotient is not 0, and nothing else.
+    The passes must add no guard.
     """
     structure, log = flatten((inputs, {}), []), new_log()
     metas = list(map(TensorMeta.of, inputs))
@@ -90,7 +90,7 @@ def fitted_with_symbols(function, pattern, *inputs, others=(), tolerance=1e-5):
     program = transformed(plain, hints, lambda x: optimized(x, HOST, DerivedConstants()), log)
     assert not log, log
     added = set(map(str, program.domain.guards)) - set(map(str, plain.domain.guards))
-    assert all(x.endswith(") >= 1") for x in added), added
+    assert not added, added
     for sizes in ({}, *others):
         shapes = [tuple({**hints, **sizes}.get(x, x) for x in shape) for shape in pattern]
         assert program.domain.admits(shapes), program.domain.guards
