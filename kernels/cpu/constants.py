@@ -33,6 +33,14 @@ def is_constant(array: Array) -> bool:
     return id(array) in _derived
 
 
+def is_reused(array: Array) -> bool:
+    """Is it a constant that this was asked of before? Packing one does not pay in a single run."""
+    if (known := _derived.get(id(array))) is None:
+        return False
+    known["reused"] = is_known = "reused" in known
+    return is_known
+
+
 def derived(array: Array, key: Hashable, derive: Callable[[Array], T]) -> T:
     """derive(array), which must not refer to the array. For a constant it is made once per key."""
     if (known := _derived.get(id(array))) is None:

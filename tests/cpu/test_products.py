@@ -218,10 +218,18 @@ def test_threads_and_packed_weights_change_no_bit(name, threads):
 def test_packed_weights_go_with_their_program():
     w, before = normal(300, 70), set(constants._derived)
     replay = capture(lambda x: run_op("matmul", x, w))
-    for rows in (4, 4, 4, 9, 1, 70):
-        replay(normal(rows, 300))
+    replay(normal(4, 300))
     (own,) = set(constants._derived) - before
-    assert len(constants._derived[own]) == 1
+
+    def copies():
+        return [id(x) for x in constants._derived[own].values() if isinstance(x, np.ndarray)]
+
+    assert not copies()  # which would delay the first result
+    replay(normal(4, 300))
+    (packed,) = copies()
+    for rows in (4, 9, 1, 70):
+        replay(normal(rows, 300))
+        assert copies() == [packed]
     del replay
     gc.collect()
     assert own not in constants._derived

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from placeops.kernels.common import broadcast_strides, coalesce
 from placeops.registry import Array, Shape, TensorMeta
 
-from ....constants import derived, is_constant
+from ....constants import derived, is_reused
 from ...primitives.strided import stage_transpose
 from ...runtime.memory import FLOAT32
 from .blocked import Rows, stage_gemm
@@ -46,7 +46,7 @@ def stage_product(
         return packed(y, 1, depth, columns, transposed=transpose_y)
 
     def launch(x: Array, y: Array, bias: Array, residual: Array, out: Array) -> None:
-        is_packed = is_shared and is_constant(y)
+        is_packed = is_shared and is_reused(y)
         gemm(
             0 if is_packed else stride,
             by_rows.run(x) if by_rows else x,
