@@ -219,13 +219,14 @@ def plan_of(
     call: Inferred,
     place: Place,
     input_places: Sequence[Place | None],
+    make: Callable[..., Plan] = plan_for,
 ) -> Plan:
     sources = tuple(
         meta if meta is None or name in each.op.shape_only else source
         for name, source, meta in zip(each.op.input_names, input_places, call.inputs, strict=True)
     )
     try:
-        return plan_for(call, sources, place, each.variant, each.fallback, each.kernel)
+        return make(call, sources, place, each.variant, each.fallback, each.kernel)
     except PlaceopsError as error:
         name_sources(error, sources_between(program, each.inputs, each.outputs))
         raise

@@ -9,14 +9,15 @@ import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from placeops.registry import Array, Place, TensorMeta, is_symbolic
-from placeops.registry.internal import HOST, Inferred, Sizes, observe, watching
+from placeops.registry.internal import HOST, Inferred, Sizes, map_sizes, new_plan, observe, watching
 
+from .cache import LRUCache
 from .constants import interned, resident
 from .folding import size_only
-from .ir import Instruction, Program, call_at
+from .ir import Instruction, Program, Values, call_at
 from .liveness import Liveness
 from .lowering import lowered, places_of, with_reference_kernels
 from .passes import extracted, views_of
@@ -102,62 +103,61 @@ def _split_off_tables(program: Program) -> tuple[Program, Program]:
     return extracted(program, parts[0], [], tuple(values)), main
 
 
+class _Located(NamedTuple):
+    instruction: Instruction
+    call: Inferred
+    place: Place
+    sources: tuple[Place | None, ...]
+    """Where each input is."""
+
+
 class _Linked:
     """The steps of a lowered Program. Their last input is the table of one shape's kernels."""
 
     def __init__(
         self, place: Place, workspace: dict[Hashable, Any] | None, program: Program
     ) -> None:
-        self._program, self._table = program, len(program.metas)
-        self._calls: list[tuple[Instruction, Inferred, Place, list[Place | None]]] = []
+        self._table = len(program.metas)
         self._numbers: dict[Hashable, int] = {}
-        located = [
-            (position, each, target, [*map(places.get, operands(each))])
-            for position, (each, (target, places)) in enumerate(
-                zip(program.instructions, places_of(program, place), strict=True)
-            )
+        self._calls: list[_OpenCall] = []
+        pairs = zip(program.instructions, places_of(program, place), strict=True)
+        lines = [
+            _Located(each, program.call_of(each), target, (*map(places.get, operands(each)),))
+            for each, (target, places) in pairs
         ]
 
-        def is_static(line: Any) -> bool:
-            _, each, target, sources = line
-            is_here = {target, *sources} <= {place, None}
-            return is_here and not program.call_of(each).is_symbolic()
+        def is_static(line: _Located) -> bool:
+            return {line.place, *line.sources} <= {place, None} and not line.call.is_symbolic()
 
-        steps, planned = [], []
+        steps, planned, end = list[Step](), list[Instruction](), -1
         liveness = Liveness(program.instructions, program.outputs)
-        for has_no_symbols, group in itertools.groupby(located, is_static):
-            lines = list(group)
-            if has_no_symbols and len(lines) >= _SHORTEST_STATIC_RUN:
-                run, end = [line[1] for line in lines], lines[-1][0]
-                made = dict.fromkeys(x for each in run for x in each.outputs)
-                read = dict.fromkeys(x for each in run for x in each.reads() if x not in made)
-                inputs = [x for x in read if x not in program.constants]
+        for has_no_symbols, group in itertools.groupby(lines, is_static):
+            end += len(run := list(group))
+            instructions = [line.instruction for line in run]
+            if has_no_symbols and len(run) >= _SHORTEST_STATIC_RUN:
+                made = (x for each in instructions for x in each.outputs)
                 outputs = tuple(x for x in made if liveness.outlives(x, end))
-                replay = Replay(
-                    extracted(program, run, inputs, outputs), place, workspace=workspace
-                )
-                steps.append(Step(_as_step(replay), tuple(inputs), outputs))
+                steps.append(_static_step(program, instructions, outputs, place, workspace))
             else:
-                steps += [self._planned(*line[1:]) for line in lines]
-                planned += [line[1] for line in lines]
+                steps += [self._open_step(program, line) for line in run]
+                planned += instructions
         used = {*program.outputs, *(x for step in steps for x in step.inputs)}
         constants = {k: x for k, x in program.constants.items() if k in used}
         self._copies = {k: resident(x, place, once=False) for k, x in constants.items()}
-        # An error in a static run is named by its own Replay.
+        arrays = {value: copy.array for value, copy in self._copies.items()}
         outer = replace(
             program,
             inputs=(*program.inputs, self._table),
-            instructions=tuple(planned),
+            instructions=tuple(planned),  # a static run names its own errors
             metas=[*program.metas, TensorMeta((), bool)],
         )
-        arrays = {value: copy.array for value, copy in self._copies.items()}
         self._run = link(outer, arrays, steps)
 
-    def _planned(self, each: Instruction, target: Place, sources: list[Place | None]) -> Step:
-        call = self._program.call_of(each)
-        key = call.signature(), target, *sources, each.variant, each.fallback, each.kernel
+    def _open_step(self, program: Program, line: _Located) -> Step:
+        each, call, *places = line
+        key = call.signature(), *places, each.variant, each.fallback, each.kernel
         if (number := self._numbers.setdefault(key, len(self._calls))) == len(self._calls):
-            self._calls.append((each, call, target, sources))
+            self._calls.append(_OpenCall(program, line))
 
         def run(table: list[Any], *inputs: Array) -> Any:
             result = (function := table[number])(*inputs)
@@ -168,14 +168,41 @@ class _Linked:
         return Step(run, (self._table, *operands(each)), each.outputs)
 
     def at(self, sizes: Sizes) -> Run:
-        table: list[Any] = [
-            CheckedCall(plan_of(self._program, each, call_at(call, sizes.of), target, sources))
-            for each, call, target, sources in self._calls
-        ]
+        table = [each.at(sizes) for each in self._calls]
         return lambda inputs: self._run([*inputs, table])
 
 
-def _as_step(replay: Replay) -> Callable[..., Any]:
-    if len(replay.program.outputs) == 1:
-        return lambda *inputs: replay(inputs)[0]
-    return lambda *inputs: replay(inputs)
+class _OpenCall:
+    """A call with symbolic sizes, and its plans for the values that those have lately had."""
+
+    def __init__(self, program: Program, line: _Located) -> None:
+        self._program, self._line, self._plans = program, line, LRUCache[CheckedCall]()
+        call, texts = line.call, dict[str, None]()
+        shapes = [x.shape for x in call.inputs + call.outputs if x]
+        map_sizes(lambda size: texts.setdefault(size.text), [call.attrs, shapes])
+        self._texts = list(texts)
+
+    def at(self, sizes: Sizes) -> Callable[..., Any]:
+        if known := self._plans.get(key := tuple([sizes[text] for text in self._texts])):
+            return known.bare()
+        each, call, place, sources = self._line
+        plan = plan_of(self._program, each, call_at(call, sizes.of), place, sources, new_plan)
+        self._plans.put(key, made := CheckedCall(plan))
+        return made
+
+
+def _static_step(
+    program: Program,
+    instructions: Sequence[Instruction],
+    outputs: Values,
+    place: Place,
+    workspace: dict[Hashable, Any] | None,
+) -> Step:
+    inside = {*program.constants, *(x for each in instructions for x in each.outputs)}
+    inputs = tuple(
+        dict.fromkeys(x for each in instructions for x in each.reads() if x not in inside)
+    )
+    replay = Replay(extracted(program, instructions, inputs, outputs), place, workspace=workspace)
+    if len(outputs) == 1:
+        return Step(lambda *arrays: replay(arrays)[0], inputs, outputs)
+    return Step(lambda *arrays: replay(arrays), inputs, outputs)

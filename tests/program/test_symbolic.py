@@ -12,7 +12,7 @@ import placeops
 from placeops import InvalidArgumentError, PlaceopsError, capture, run_op, to_numpy, value_and_grad
 from placeops.program.symbolic_replay import CALLS_BEFORE_COMPILING
 from tests.stress.networks import NETWORKS, WIDTH, loss_of
-from tests.support import Boxed, BoxBackend, randn
+from tests.support import BoxBackend, Boxed, randn
 
 from .random_programs import random_arguments, random_function
 
