@@ -1,7 +1,6 @@
 """A loaded model: a Program with a symbol for each open size, and its weights."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,26 +8,19 @@ import numpy as np
 
 from placeops.program import Program
 from placeops.program.cache import LRUCache
-from placeops.program.constants import interned
-from placeops.program.folding import DerivedConstants, folded
-from placeops.program.passes import with_defaults
-from placeops.program.shapes import SizeHistory
+from placeops.program.folding import DerivedConstants
 from placeops.program.storage import mapped
-from placeops.program.symbolic import with_symbols
 from placeops.program.traced import Shared, Traced
 from placeops.registry import (
     Array,
     InvalidArgumentError,
     NotFoundError,
     Place,
-    Shape,
     TensorMeta,
-    is_symbolic,
     listed,
     place_of,
     require,
     shapes_agree,
-    to_numpy,
     unknown_name,
 )
 from placeops.registry.internal import (
@@ -40,30 +32,24 @@ from placeops.registry.internal import (
     from_literal,
     is_literal,
     lacking,
-    lock,
     parse_place,
     plan_cache,
-    printing_symbols,
+    recorder_of,
     select,
     shortest_name,
     signature_of,
 )
 
 from .graph import Graph, Key, text
-from .tracer import MAX_READ_ELEMENTS, ModelTracer, NeedsValues
+from .traces import Given, ModelTraces
 
 Inputs: TypeAlias = Mapping[str, Any] | Sequence[Any]
 
 
 class _Bound(NamedTuple):
     run: Callable[[Sequence[Array]], Any]
-    generation: int
-
-
-class _Trace(NamedTuple):
-    key: Hashable
-    """The weights that are replaced, the values that were read, and the fallback."""
     traced: Traced
+    generation: int
 
 
 class Model:
@@ -83,19 +69,10 @@ class Model:
         self.inputs = {name: meta for name, (_, meta) in graph.inputs.items()}
         self.outputs = tuple(graph.outputs)
         self.size_names = graph.size_names
-        self._labels = {key: f"the input {text(name)}" for name, (key, _) in graph.inputs.items()}
-        self._labels |= {key: f"the weight {text(name)}" for name, key in graph.weight_keys.items()}
-        self._read: frozenset[Key] = frozenset()
-        """The inputs whose values decide a shape, and so are part of the signature."""
-        names = [
-            name or (position, axis)
-            for position, (x, meta) in enumerate(self.inputs.items())
-            for axis, name in enumerate(self.size_names.get(x) or [""] * meta.ndim)
-        ]
-        self._history = SizeHistory([x.shape for x in self.inputs.values()], names)
-        self._traces, self._runs = LRUCache[_Trace](), LRUCache[_Bound]()
-        self._constants = DerivedConstants(mapped)
-        self._shared = Shared(self._constants if optimize else None)
+        constants = DerivedConstants(mapped)
+        self._shared = Shared(constants if optimize else None)
+        self._traces = ModelTraces(self._graph, constants, self._shared.log)
+        self._runs = LRUCache[_Bound]()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self._graph, self._shared.derived is not None)
@@ -130,21 +107,25 @@ class Model:
         arrays, target = list(given.values()), None if place is None else parse_place(place)
 
         def signature() -> Hashable:
-            key = self._key(given, fallback), target, plan_cache.generation
+            key = self._traces.key(given, fallback), target, plan_cache.generation
             return signature_of(key, arrays, {}, None)
 
-        if (bound := self._runs.get(signature())) is None:
-            run, generation = self._bind(given, target, fallback), plan_cache.generation
-            bound = _Bound(run, generation)
-            self._runs.keep_only(lambda each: each.generation == generation)
-            if (key := signature()) is not None:  # there is none within a trace
-                self._runs.put(key, bound)
+        bound = self._runs.get(signature())
+        traced = bound.traced if bound else self._traces.get(given, fallback)
         try:
+            if bound is None:
+                bound = self._bind(traced, given, target, signature())
             return dict(zip(self.outputs, bound.run(arrays), strict=True))
-        except NotFoundError:
-            if fallback is None:
-                place = self._place_for(given, target)
-                _require_kernels(self._program_at(given, place), place)
+        except (NotFoundError, InvalidArgumentError) as error:
+            # These checks are slow, but say more: all that the place lacks, or the node at fault.
+            try:
+                if isinstance(error, InvalidArgumentError) and traced.program.domain.symbols:
+                    self._traces.trace_without_symbols(given)
+                elif isinstance(error, NotFoundError) and fallback is None:
+                    place = self._place_for(given, target)
+                    _require_kernels(self._program_at(given, place), place)
+            except (NotFoundError, InvalidArgumentError) as clearer:
+                raise clearer from None
             raise
 
     def program(self, inputs: Inputs, *, place: str | Place | None = None) -> Program:
@@ -152,7 +133,7 @@ class Model:
 
         It is as the file has it, or given a `place`, as it runs there after the passes.
         """
-        traced = self._traced(given := self._given(inputs, None), None)
+        traced = self._traces.get(given := self._given(inputs, None), None)
         sizes, target = (
             traced.sizes_of([*given.values()]),
             None if place is None else parse_place(place),
@@ -201,7 +182,7 @@ class Model:
         raise InvalidArgumentError(f"{problem}: {listed(map(text, self.inputs))}.")
 
     def _checked(self, key: Key, x: Any, meta: TensorMeta) -> Array:
-        label = self._labels[key]
+        label = self._traces.labels[key]
         if type(x) is not np.ndarray and not isinstance(x, Symbolic):
             x = from_literal(label, x, meta.dtype) if is_literal(x) else as_array(label, x)
         has_dtype = x.dtype == meta.dtype or x.dtype.name == meta.dtype.name  # in either byte order
@@ -212,95 +193,25 @@ class Model:
             )
         return x
 
-    def _key(self, given: Mapping[Key, Array], fallback: str | None) -> Hashable:
-        """What a trace depends on, apart from the sizes."""
-        read = [(key, to_numpy(given[key]).tobytes()) for key in self._read if key in given]
-        return *list(given)[len(self.inputs) :], tuple(read), fallback
-
-    def _traced(self, given: Mapping[Key, Array], fallback: str | None) -> Traced:
-        shapes = [tuple(x.shape) for x in given.values()]
-        while True:
-            read, key = self._read, self._key(given, fallback)
-            if not is_symbolic(shapes) and (
-                found := self._traces.find(lambda x: x.key == key and _admits(x.traced, shapes))  # noqa: B023
-            ):
-                return found.traced
-            try:
-                return self._trace(given, read, key, fallback)
-            except NeedsValues as request:
-                keys = self._readable(given, request.inputs)
-                with lock:  # if another thread's key were lost, one Program would serve all values
-                    self._read |= keys
-
-    def _trace(
-        self, given: Mapping[Key, Array], read: frozenset[Key], key: Hashable, fallback: str | None
-    ) -> Traced:
-        metas, log = list(map(TensorMeta.of, given.values())), self._shared.log
-        shapes, count = [x.shape for x in metas], len(self.inputs)
-
-        @printing_symbols()
-        def make(metas: Sequence[TensorMeta]) -> Program:
-            with closing(ModelTracer(metas)) as tracer:
-                tensors = dict(zip(given, tracer.inputs, strict=True))
-                for each in read & given.keys():
-                    shape = tuple(map(int, tensors[each].shape))  # which leaves a guard
-                    tensors[each] = tracer.lift(to_numpy(given[each]).reshape(shape))
-                program = tracer.finish(tracer.inputs, self._graph.trace(tracer, tensors))
-            return with_defaults(interned(folded(program, self._constants))[0], fallback=fallback)
-
-        if is_symbolic(shapes):  # an enclosing trace has the symbols, and gets the guards
-            return Traced.listing(make(metas))
-        reason = self._reason(given, key)
-        pattern = (*self._history.pattern(shapes[:count]), *shapes[count:])
-        traced = Traced.listing(with_symbols(make, metas, pattern, log))
-        log.append(reason)
-        self._traces.put(traced, _Trace(key, traced))
-        return traced
-
-    def _reason(self, given: Mapping[Key, Array], key: Hashable) -> str:
-        if (
-            latest := self._traces.find(lambda each: each.key == key)
-        ) and latest.traced.program.domain:
-            shapes, labels = [x.shape for x in given.values()], [self._labels[x] for x in given]
-            return latest.traced.program.domain.why_not(shapes, labels)
-        if not self._traces.items():
-            return "the first call"
-        return "the replaced weights, the fallback, or an input whose values decide a shape are new"
-
-    def _readable(self, given: Mapping[Key, Array], positions: Sequence[int]) -> frozenset[Key]:
-        keys = frozenset(list(given)[position] for position in positions)
-        for key in keys:
-            problem = f"a shape in this model depends on the values of {self._labels[key]}.\n"
-            require(
-                not isinstance(given[key], Symbolic),
-                f"{problem}So it must be an array, and not an argument that is being traced.",
-            )
-            require(
-                TensorMeta.of(given[key]).size <= MAX_READ_ELEMENTS,
-                f"{problem}Such an input may have at most {MAX_READ_ELEMENTS:,} elements.",
-            )
-        return keys
-
-    def _place_for(self, given: Mapping[Key, Array], place: Place | None) -> Place:
-        placed = (x for key, x in given.items() if x.shape and key not in self._read)
+    def _place_for(self, given: Given, place: Place | None) -> Place:
+        placed = (x for key, x in given.items() if x.shape and key not in self._traces.read)
         return choose_place(place, map(place_of, placed))
 
-    def _bind(
-        self, given: Mapping[Key, Array], place: Place | None, fallback: str | None
-    ) -> Callable[[Sequence[Array]], Any]:
-        traced, arrays = self._traced(given, fallback), [*given.values()]
-        if not any(isinstance(x, Symbolic) for x in arrays):  # or the enclosing trace chooses
+    def _bind(self, traced: Traced, given: Given, place: Place | None, key: Hashable) -> _Bound:
+        """Within a trace there is no `key`, and that trace chooses the place."""
+        arrays, generation = [*given.values()], plan_cache.generation
+        if recorder_of(arrays) is None:
             place = self._place_for(given, place)
-        return traced.bind(arrays, place, self._shared)
+        bound = _Bound(traced.bind(arrays, place, self._shared), traced, generation)
+        self._runs.keep_only(lambda each: each.generation == generation)
+        if key is not None:
+            self._runs.put(key, bound)
+        return bound
 
-    def _program_at(self, given: Mapping[Key, Array], place: Place) -> Program:
-        traced = self._traced(given, None)
+    def _program_at(self, given: Given, place: Place) -> Program:
+        traced = self._traces.get(given, None)
         sizes = traced.sizes_of([*given.values()])
         return traced.fitted(place, sizes, self._shared).program_at(sizes)
-
-
-def _admits(traced: Traced, shapes: Sequence[Shape]) -> bool:
-    return traced.program.domain is not None and traced.program.domain.admits(shapes)
 
 
 def calls_on(model: Model, inputs: Inputs, place: Place) -> Program:
@@ -323,4 +234,4 @@ def _require_kernels(program: Program, place: Place) -> None:
             f"{place} has no kernel for {listed(f'{op} in {dtype}' for op, dtype in needs)}, "
             "which this model needs.\n"
             "Register those, or pass fallback='cpu' to run them on the host."
-        ) from None
+        )

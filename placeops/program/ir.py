@@ -58,8 +58,8 @@ class Program:
     workspace: dict[Hashable, Any] = field(default_factory=dict)
     """Where `compile_program` keeps what serves all shapes of the function or model, such as
     an arena. It goes when that is dropped."""
-    domain: Domain | None = None
-    """The input shapes for which it holds, if it is that of a captured function or a model."""
+    domain: Domain = field(default_factory=Domain)
+    """Its symbols and guards, if it is that of a captured function or a model."""
 
     def at(self, sizes: Mapping[str, Any]) -> "Program":
         """The Program with a value for each of its symbols. The guards are not checked."""
@@ -71,7 +71,7 @@ class Program:
             for each in self.instructions
         )
         metas = [_meta_at(each, known.of) for each in self.metas]
-        return replace(self, instructions=instructions, metas=metas, domain=None)
+        return replace(self, instructions=instructions, metas=metas, domain=Domain())
 
     def metas_of(self, values: Values) -> tuple[TensorMeta | None, ...]:
         return tuple(None if value is None else self.metas[value] for value in values)
@@ -89,7 +89,7 @@ class Program:
             return ", ".join(f"{name}: {x.dtype}{list(x.shape)}" if x else "_" for name, x in pairs)
 
         lines = [f"program({typed(self.inputs)}):"]
-        lines += [f"  guard {x}" for x in (self.domain.guards if self.domain else ())]
+        lines += [f"  guard {x}" for x in self.domain.guards]
         for value, array in self.constants.items():
             is_number = array.shape == () and hasattr(array, "item")
             lines.append(f"  {typed((value,))} = constant({array.item() if is_number else '...'})")

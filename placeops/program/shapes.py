@@ -19,7 +19,7 @@ Pattern: TypeAlias = tuple[tuple[int | str, ...], ...]
 class Domain:
     """The input shapes for which a Program holds."""
 
-    pattern: Pattern
+    pattern: Pattern = ()
     guards: tuple[Guard, ...] = ()
 
     @functools.cached_property

@@ -46,7 +46,6 @@ def transformed(
         with printing_symbols():
             return function(program.at(symbols))
 
-    assert program.domain is not None
     return _guarded(apply, program.domain, sizes, log)
 
 
@@ -109,6 +108,5 @@ class Variants(Generic[T]):
         if latest := self._known.find(lambda _: True):
             self._log.append(f"the passes ran again: {latest[0].why_not_at(sizes)}")
         program = transformed(self._program, sizes, self._passes, self._log)
-        assert program.domain is not None
         self._known.put(program.domain, (program.domain, built := self._build(program)))
         return built

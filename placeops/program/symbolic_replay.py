@@ -91,8 +91,8 @@ def _split_off_tables(program: Program) -> tuple[Program, Program]:
 
     The first has ranges, masks and the like. It runs on the host, since it often needs int64.
     """
-    if not (program.domain and program.domain.symbols):
-        return Program((), {}, (), (), (), domain=program.domain), program
+    if not program.domain.symbols:
+        return Program((), {}, (), (), ()), program
     positions = size_only(program)
     parts: tuple[list[Instruction], list[Instruction]] = [], []
     for position, each in enumerate(program.instructions):

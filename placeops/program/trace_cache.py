@@ -171,7 +171,7 @@ class TraceCache:
         traced = Traced(program, results[-1])
         traced.program, copies, digests = interned(program)
         guards = Guards(before, self._reachable(structure, idle), traced.program, idle)
-        key, domain = hash(signature.kind), program.domain or Domain(())
+        key, domain = hash(signature.kind), program.domain
         return GuardedTrace(
             signature, key, domain, traced, guards, Fingerprint(traced, digests), copies
         )

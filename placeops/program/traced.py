@@ -82,8 +82,7 @@ class Traced:
 
     def sizes_of(self, arrays: Sequence[Array]) -> Sizes:
         """The value of each symbol for these arrays, which must be in the Program's domain."""
-        domain = self.program.domain
-        return domain.sizes_of([x.shape for x in arrays]) if domain else Sizes()
+        return self.program.domain.sizes_of([x.shape for x in arrays])
 
     def shown(self, sizes: Sizes, place: Place | None, shared: Shared) -> Program:
         """The Program for a user to read, whose symbols stand for these sizes."""
@@ -127,7 +126,7 @@ class Traced:
     def _enclosing_tracer(self, arrays: Sequence[Array]) -> Any:
         """The trace whose tensors or sizes the Program reads, if there is one."""
         program, env = self.program, ShapeEnv.current()
-        is_inside = env and env.symbols and not program.domain
+        is_inside = env and env.symbols and not program.domain.symbols
         if (
             env
             and is_inside
