@@ -9,6 +9,7 @@ from placeops.program import Tensor
 from placeops.registry import (
     COMPLEX_DTYPES,
     REAL,
+    UNKNOWN,
     Accuracy,
     Array,
     BoolAttr,
@@ -49,7 +50,8 @@ def _square_shape(name: str, matrices: TensorMeta) -> Shape:
     require_rank(name, matrices, at_least=2)
     *batch, rows, columns = matrices.shape
     require(sizes_agree(rows, columns), f"{name} must be [..., n, n], got {matrices.shape}.")
-    return (*batch, max(rows, columns), max(rows, columns))
+    size = columns if rows == UNKNOWN else rows
+    return (*batch, size, size)
 
 
 def infer_shape(x: TensorMeta, *, uplo: str, is_test: bool) -> tuple[Shape, Shape | None]:
