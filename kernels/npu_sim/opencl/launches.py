@@ -115,7 +115,8 @@ def _elementwise(
 ) -> Executable:
     if op == "full_like":  # on its way to float16 through float32, it would be rounded twice
         inputs, value = [], rounded(value, out.dtype).item()
-    axes = coalesce(out.shape, *(broadcast_strides(each.shape, out.shape) for each in inputs))
+    strides = [broadcast_strides(each.shape, out.shape) for each in inputs]
+    axes = coalesce(out.shape, *strides) if strides else [Axis(out.size, ())]
     launch = _strided(engine, op, inputs, out, axes, value=value)
     return lambda _, *buffers: launch(*buffers)
 
