@@ -175,7 +175,10 @@ def folded(program: Program, constants: DerivedConstants) -> Program:
 
 
 def size_only(program: Program) -> set[int]:
-    """The positions of the instructions that `folded` would fold if each size were its hint."""
+    """The positions of the instructions that `folded` would fold if each size were its hint.
+
+    Within a ShapeEnv, this leaves the guards under which their results stay small.
+    """
     return _foldable(program, lambda each: True)
 
 
@@ -186,9 +189,11 @@ def _foldable(program: Program, is_ready: Callable[[Instruction], bool]) -> set[
         is_known = all(x in known for x in each.reads())
         if not (is_known and _can_evaluate(program, each) and is_ready(each)):
             continue
-        sizes = {x: _size(program.metas[x]) for x in each.outputs if x is not None}
-        made = {x: size * program.metas[x].dtype.itemsize for x, size in sizes.items()}
-        if sum(sizes.values()) <= MAX_FOLDED_SIZE and held + sum(made.values()) <= MAX_MADE_BYTES:
+        metas = {x: program.metas[x] for x in each.outputs if x is not None}
+        made = {x: _size(meta) * meta.dtype.itemsize for x, meta in metas.items()}
+        size = sum(meta.size for meta in metas.values())
+        is_small = (size_hint(size) if _is_large_fill(program, each) else size) <= MAX_FOLDED_SIZE
+        if is_small and held + sum(made.values()) <= MAX_MADE_BYTES:
             positions.append(position)
             known |= made
             held += sum(made.values()) - sum(known[x] for x in _last_read_by(each, reads))

@@ -22,7 +22,7 @@ from placeops.registry.internal import (
     set_up,
 )
 
-from .folding import DerivedConstants, folded
+from .folding import DerivedConstants, folded, size_only
 from .fusion import optimized
 from .ir import Program
 from .passes import with_defaults, with_sources
@@ -86,7 +86,7 @@ class Traced:
 
     def shown(self, sizes: Sizes, place: Place | None, shared: Shared) -> Program:
         """The Program for a user to read, whose symbols stand for these sizes."""
-        passes = _passes(place, shared) if place else lambda program: program
+        passes = functools.partial(_fitted, place, shared.derived) if place else lambda x: x
         program = self.program
         return transformed(program, sizes, passes, new_log()) if sizes else passes(program)
 
@@ -154,14 +154,15 @@ class Traced:
         generation = plan_cache.generation  # a registration may change the kernels
         if (variants := self._fitted.get((place, generation))) is None:
             build = functools.partial(SymbolicReplay, place, shared.workspace, shared.log)
-            variants = Variants(
-                with_sources(self.program), _passes(place, shared), build, shared.log
-            )
+            passes = functools.partial(_fitted, place, shared.derived)
+            variants = Variants(with_sources(self.program), passes, build, shared.log)
             current = {key: x for key, x in list(self._fitted.items()) if key[1] == generation}
             self._fitted = current | {(place, generation): variants}
         return variants.get(sizes)
 
 
-def _passes(place: Place, shared: Shared) -> Callable[[Program], Program]:
-    derived = shared.derived
-    return lambda program: program if derived is None else optimized(program, place, derived)
+def _fitted(place: Place, derived: DerivedConstants | None, program: Program) -> Program:
+    program = program if derived is None else optimized(program, place, derived)
+    if (env := ShapeEnv.current()) and env.symbols:
+        size_only(program)  # for its guards: each shape will hold what these calls make
+    return program

@@ -3,6 +3,7 @@
 import gc
 import math
 import pickle
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -280,6 +281,22 @@ def test_a_new_shape_plans_only_the_calls_that_have_a_symbol(scratch_registry):
     for _ in range(CALLS_BEFORE_COMPILING + 1):
         captured(x)
     assert len(compiled[1]) == 7
+
+
+def test_a_table_that_grows_large_is_not_held_for_each_shape():
+    def function(x):
+        at = x.constant(run_op("arange", end=x.shape[0], dtype="float32"))
+        return (at[:, None] + at) @ x
+
+    captured = capture(function)
+    for n in (2, 3, 4, 2000):
+        captured(np.ones(n, "f"))
+    tracemalloc.start()
+    for n in range(2001, 2005):
+        assert captured(np.ones(n, "f"))[0] == n * (n - 1) // 2
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 4 * 2000**2
 
 
 def test_every_size_gets_one_version_of_a_constant():

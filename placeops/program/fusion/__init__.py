@@ -29,7 +29,7 @@ from .recognition import (
     recognize_softmax,
 )
 
-__all__ = ["DerivedConstants", "check_optimize", "optimized"]
+__all__ = ["check_optimize", "optimized"]
 
 
 def check_optimize(optimize: object) -> None:
