@@ -20,7 +20,7 @@ from ...linalg.gemm.epilogue import (
 )
 from ...linalg.gemm.microkernel import Epilogue
 from ...linalg.gemm.packing import packed_size, whole_vectors
-from ...runtime.jit import In, Out, inlined
+from ...runtime.jit import In, Out, helper, inlined
 from ...runtime.memory import FLOAT32, aligned
 from ...runtime.pointers import Table, divide
 from ...runtime.thread_pool import Tasks
@@ -40,20 +40,12 @@ def _pixel(line: In, column: int, width: int, channels: int, count: int) -> Vect
 
 @over_vectors
 def _convolve(
-    at: int,
-    count: int,
-    _: None,
-    x: In,
-    weights: In,
-    padding: In,
-    sizes: Any,
-    pixels: int,
-    epilogue: Epilogue,
+    at: int, count: int, _: None, x: In, weights: In, sizes: Any, pixels: int, epilogue: Epilogue
 ) -> None:
     """Up to four `pixels`. Taps that are a stride apart read the same columns, moved up by one."""
     lines, line_step, left, width, channels, kernel, stride, dilation, pitch = sizes
     period = min(stride, kernel) if dilation == 1 else kernel
-    s0 = s1 = s2 = s3 = load(padding, at, LANES) if padding.size else zeros(x)
+    s0 = s1 = s2 = s3 = zeros(x)
     # The hardware prefetcher misses this pattern, so prefetch the next pixels in memory order.
     ahead = 4 * (at + max(2 * channels, 128))
     for k in range(0, 4 * LANES, LANES):
@@ -80,6 +72,17 @@ def _convolve(
         s0, s1, s2 = s1, s2, s3
 
 
+@helper
+def _count_padding(weights: In, used: tuple[int, int], channels: int, line: Out) -> None:
+    """The taps outside `used` met zeros, of which a weight that is not finite makes NaN."""
+    pitch = whole_vectors(channels)
+    for tap in range(weights.size // pitch):
+        for channel in range(0 if used[0] <= tap < used[1] else channels):
+            if not np.isfinite(weights[tap * pitch + channel]):
+                for at in range(channel, line.size, channels):
+                    line[at] = np.nan
+
+
 @Tasks.for_dtypes("float32")
 def _depthwise(
     task: int,
@@ -102,18 +105,12 @@ def _depthwise(
         clamp_bounds(activation),
     )
     is_finite = weights[weights.size - 1] == 0
-    padding = np.empty(0 if is_finite else pitch, np.float32)
     first, last = split_range(out.size // length, task, tasks)
     for index in range(first, last):
         image, line = divide(index, h[5])
         top = line * h[2] - h[4]
         start = max(-(top // h[3]), 0)  # lines in the padding are left out
         lines = min(-((top - height) // h[3]), h[1]) - start
-        for channel in range(padding.size):  # unless a tap there makes NaN of the zeros
-            padding[channel] = 0
-            for tap in range(h[1] * kernel):
-                if not start * kernel <= tap < (start + lines) * kernel:
-                    padding[channel] += 0 * weights[tap * pitch + channel]
         source = advance(x, (image * height + top + start * h[3]) * width * channels)
         taps, line_step = advance(weights, start * kernel * pitch), h[3] * width * channels
         for out_column in range(0, out_width, 4):
@@ -123,8 +120,11 @@ def _depthwise(
                 min(out_width - out_column, 4),
             )
             sizes = lines, line_step, left, width, channels, kernel, stride, dilation, pitch
-            _convolve(0, channels, None, source, taps, padding, sizes, pixels, epilogue)
+            _convolve(0, channels, None, source, taps, sizes, pixels, epilogue)
         activate(activation, advance(out, index * length), 1, length, 0)
+        if not is_finite:
+            used = start * kernel, (start + lines) * kernel
+            _count_padding(weights, used, channels, out[index * length : (index + 1) * length])
 
 
 @Tasks.for_dtypes("float32")
