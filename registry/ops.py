@@ -183,6 +183,7 @@ def _check_schema(op: OpDef) -> None:
                 "use a Python identifier with no leading underscore."
             )
     for word in (op.name, *op.aliases):
+        require(not word.startswith(NAMESPACE), f"{NAMESPACE} is kept for the built-in ops.")
         is_free = word not in _ops or (_ops[word].builtin and not op.builtin)
         require(is_free, f"an op named {word!r} is already registered.")
     for word in (*op.keywords, *op.output_names):

@@ -102,7 +102,7 @@ def test_a_recording_has_the_outer_calls_of_asyncio_s_threads(overlapping, tmp_p
         overlapping()
     with np.load(tmp_path / "calls.npz") as saved:
         calls = json.loads(saved["about"].item())["calls"]
-        assert [each["op"] for each in calls] == ["abs"] * 2
+        assert [each["op"] for each in calls] == ["placeops::abs"] * 2
         for number, call in enumerate(calls):
             np.testing.assert_array_equal(
                 saved[f"{number}/x"], randn(*call["inputs"]["x"][0]).ravel()

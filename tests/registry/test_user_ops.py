@@ -55,7 +55,7 @@ def test_a_user_op_is_tested_on_its_own_cases(axpy):
 @pytest.mark.parametrize(
     ("name", "changes", "words"),
     [
-        ("mul", {}, "already registered"),
+        ("op", {"aliases": ["placeops::mul"]}, "kept for the built-in ops"),
         ("a-b", {}, "identifier"),
         ("op", {"attrs": [FloatAttr("stream")]}, "reserved"),
         ("op", {"attrs": [FloatAttr("alpha", aliases=["place"])]}, "reserved"),
