@@ -50,8 +50,9 @@ def test_a_symbolic_size_stops_folding_but_not_size_only():
         guards = dict(env.guards)
         program = folded(program, DerivedConstants())
         assert names(program) == ["arange", "cast", "sin", "multiply", "multiply"]
-        assert size_only(program) == {0, 1, 2}
         assert env.guards == guards
+        assert size_only(program) == {0, 1, 2}
+        assert list(map(str, env.guards.values())) == [f"n <= {2**20}"]
 
 
 def test_programs_share_a_table():
