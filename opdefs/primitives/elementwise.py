@@ -147,6 +147,8 @@ def _power_scale(call: SimpleNamespace) -> dict[str, Array]:
 
 def _less(x: Tensor, y: Tensor) -> Tensor:
     """less without a kernel. A device may have bool only in `where`."""
+    if x.dtype == bool:
+        x, y = x.astype("float32"), y.astype("float32")
     zero, one = x.constant(0), x.constant(1)
     return zero.where(x == y, one.where(x.minimum(y) == x, 0)) == 1
 
