@@ -169,15 +169,10 @@ def plan_for(
     signature = call.signature(), sources, place, variant, fallback, kernel
     generation, plan = plan_cache.generation, _plans.get(signature)
     if plan is None:
-        plan = new_plan(call, sources, place, variant, fallback, kernel)
+        with name_in_errors(call.op):
+            plan = make_plan(call, call, sources, place, variant, fallback, kernel)
         plan_cache.store(signature, (_family(plan), sources), plan, generation)
     return plan
-
-
-def new_plan(call: Inferred, *options: Any) -> Plan:
-    """As `plan_for`, for a caller that keeps its own plans."""
-    with name_in_errors(call.op):
-        return make_plan(call, call, *options)
 
 
 def _family(plan: Plan) -> Hashable:

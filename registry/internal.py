@@ -24,7 +24,7 @@ from .autodiff import (
 )
 from .backends import HOST, broken_plugins, open_place, opt_in_backends, parse_place
 from .composites import Composite, Need, composite_of, needs_of
-from .dispatch import new_plan, plan_for, signature_of
+from .dispatch import plan_for, signature_of
 from .errors import brief, suggestion
 from .grad_ops import call_rule
 from .inference import (
@@ -103,7 +103,6 @@ __all__ = [
     "map_sizes",
     "name_in_errors",
     "needs_of",
-    "new_plan",
     "no_derivative",
     "no_kernel",
     "observe",

@@ -1,6 +1,7 @@
 """A call whose checks are done and whose kernel is chosen: what the signature cache holds."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -83,9 +84,9 @@ class Plan:
         self.call, self.outputs, self.kernel, self.ctx = call, outputs, kernel, ctx
         self.place = place
         """Where the results go. It differs from `ctx.place` in a fallback."""
-        self.staged: StagedCall | None = None
+        self._loaded = kernel.load() if any(outputs) else None
         try:
-            self._function = self._bind_kernel()
+            self.staged, self._function = self._bind_kernel(call, ctx)
         except MemoryError as error:
             raise self._out_of_memory(error) from error
         self._absent = (None,) * (len(op.inputs) - len(sources))
@@ -101,18 +102,18 @@ class Plan:
         self.runs = 0
         """The number of runs, counted up to `_HOT`. The cache evicts rarely used plans first."""
 
-    def _bind_kernel(self) -> Callable[..., Any]:
-        """The kernel as a function of the input arrays alone."""
-        if not any(self.outputs):
-            return lambda *_: self.ctx.outputs
-        op, attrs, function = self.call.op, self.call.attrs, self.kernel.load()
+    def _bind_kernel(
+        self, call: Inferred, ctx: Context
+    ) -> tuple[StagedCall | None, Callable[..., Any]]:
+        """What a Staged kernel returns, and the kernel as a function of the input arrays alone."""
+        op, function, staged = call.op, self._loaded, None
+        if function is None:
+            return None, lambda *_: ctx.outputs
         if isinstance(function, Staged):
-            self.staged = function.staged(self.ctx, *op.grouped(self.call.inputs), **attrs)
-            bound = self.staged.run
-        else:
-            bound = functools.partial(function, self.ctx, **attrs)
-        run, place = taking_flat_inputs(op, bound), self.ctx.place
-        return get_backend(place.device).wrap_kernel(self.kernel, run, place.index)
+            staged = function.staged(ctx, *op.grouped(call.inputs), **call.attrs)
+        bound = staged.run if staged else functools.partial(function, ctx, **call.attrs)
+        run, place = taking_flat_inputs(op, bound), ctx.place
+        return staged, get_backend(place.device).wrap_kernel(self.kernel, run, place.index)
 
     def _preparation(self, name: str, source: Any) -> Callable[[Array], Array] | None:
         if source is None or isinstance(source, TensorMeta):
@@ -123,8 +124,29 @@ class Plan:
 
     def bare_kernel(self) -> Callable[..., Any] | None:
         """The function of all the inputs, if `run` would do no more than call it."""
-        is_plain = self.runs and self.place == self.ctx.place and not self.call.op.members
+        op = self.call.op
+        gives_list = op.members and not op.members.keys().isdisjoint(
+            (op.generic or op).output_names
+        )
+        is_plain = self.runs and self.place == self.ctx.place and not gives_list
         return self._function if is_plain and not (self._steps or self._absent) else None
+
+    def restaged(self, call: Inferred, rivals: Sequence[Kernel]) -> Callable[..., Any] | None:
+        """`bare_kernel` for the same call at other sizes, in a fraction of a new plan's time.
+
+        It is None if those sizes need a plan: for its checks of memory, or because its kernel
+        declines them, or one of the `rivals` that rank above it accepts them.
+        """
+        for meta in call.inputs + call.outputs:
+            if meta and not 0 < math.prod(meta.shape) * meta.dtype.itemsize < CHECKED_FROM:
+                return None
+        inputs, own = call.op.grouped(call.inputs), self.kernel
+        for each in (*rivals, own):
+            if bool(not each.supports or each.supports(*inputs, **call.attrs)) != (each is own):
+                return None
+        return self._bind_kernel(
+            call, Context(self.place, call.op.pack(call.outputs), self.ctx.run_op)
+        )[1]
 
     def _least_host_bytes(self, steps: Sequence[object]) -> int:
         """The bytes that a host call allocates whatever its kernel: input copies and outputs."""

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from placeops.kernels.composite.array_primitives import run_primitive
 from placeops.kernels.discovery import kernels_in
 from placeops.opdefs import PRIMITIVES
+from placeops.opdefs.composed.creation import arange_on_host
 from placeops.program import Program, Step
 from placeops.registry import (
     Backend,
@@ -79,6 +80,8 @@ class CpuBackend(Backend):
             op = get_op(f"placeops::{name}")
             register = register_kernel(op, device=self.name, dtypes=op.dtypes, name="reference")
             register(functools.partial(_primitive, name))
+        op = get_op("placeops::arange")  # whose composite would be traced for each length
+        register_kernel(op, device=self.name, dtypes=op.dtypes, name="reference")(arange_on_host)
         register_tuned(self.name)
 
     def compile_program(self, program: Program, steps: Sequence[Step]) -> Sequence[Step]:

@@ -101,7 +101,7 @@ def infer_shape(x: TensorMeta, **attrs: Any) -> Shape:
     require(x.ndim == 4, f"x must have rank 4, got shape {x.shape}.")
     sizes = attrs["out_h"], attrs["out_w"]
     require(
-        max(sizes) <= 0 if attrs["scale"] else min(sizes) > 0,
+        all(size <= 0 if attrs["scale"] else size > 0 for size in sizes),
         f"give either out_h and out_w, or scale; got {sizes} and {attrs['scale']}.",
     )
     shape = list(x.shape)

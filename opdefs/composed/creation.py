@@ -102,7 +102,8 @@ def _full(ctx: Any, *, shape: Shape, fill_value: float, dtype: str) -> Tensor:
 
 
 @register_composite("placeops::arange", widen=False)
-def _arange(ctx: Any, *, start: float, end: float | None, step: float, dtype: str) -> Any:
+def arange_on_host(ctx: Any, *, start: float, end: float | None, step: float, dtype: str) -> Any:
+    """cpu's kernel. As a composite, it makes a constant."""
     start, steps = _bounds(start, end)[0], positions_in(range(ctx.outputs.size))
     values = int(start) + int(step) * steps if dtype in INT_DTYPES else start + step * steps
     return rounded(values, as_dtype(dtype))

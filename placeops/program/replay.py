@@ -219,14 +219,13 @@ def plan_of(
     call: Inferred,
     place: Place,
     input_places: Sequence[Place | None],
-    make: Callable[..., Plan] = plan_for,
 ) -> Plan:
     sources = tuple(
         meta if meta is None or name in each.op.shape_only else source
         for name, source, meta in zip(each.op.input_names, input_places, call.inputs, strict=True)
     )
     try:
-        return make(call, sources, place, each.variant, each.fallback, each.kernel)
+        return plan_for(call, sources, place, each.variant, each.fallback, each.kernel)
     except PlaceopsError as error:
         name_sources(error, sources_between(program, each.inputs, each.outputs))
         raise
@@ -254,7 +253,7 @@ class CheckedCall:
     def __init__(self, plan: Plan) -> None:
         op, metas = plan.call.op, plan.call.inputs
         self._shapes = {k: metas[k] for k, x in enumerate(op.input_names) if x in op.shape_only}
-        self._plan, self._had_to_copy = plan, False
+        self.plan, self._had_to_copy = plan, False
         self._contiguous = (
             as_c_array if plan.place == HOST else get_backend(plan.place.device).contiguous
         )
@@ -262,18 +261,24 @@ class CheckedCall:
     def __call__(self, *inputs: Array) -> Any:
         if self._shapes:
             inputs = tuple(self._shapes.get(k, array) for k, array in enumerate(inputs))
-        made = list(self._plan.call.op.unpack(self._plan.run(inputs)).values())
+        made = list(self.plan.call.op.unpack(self.plan.run(inputs)).values())
         results = [None if each is None else self._contiguous(each) for each in made]
         self._had_to_copy |= any(map(operator.is_not, made, results))
         return results if len(results) > 1 else results[0]
 
     def bare(self) -> Callable[..., Any]:
         """The kernel without its plan, if the first run showed that to be safe."""
-        kernel, contiguous = self._plan.bare_kernel(), self._contiguous
+        return self._bare(self.plan.bare_kernel()) or self
+
+    def restaged(self, call: Inferred, rivals: Sequence[Kernel]) -> Callable[..., Any] | None:
+        """`bare` for the same call at other sizes. A user's kernel is checked at each."""
+        is_trusted = self.plan.kernel.builtin and self.plan.kernel.name != "composite"
+        return self._bare(self.plan.restaged(call, rivals)) if is_trusted else None
+
+    def _bare(self, kernel: Callable[..., Any] | None) -> Callable[..., Any] | None:
         if kernel is None or self._shapes or self._had_to_copy:
-            return self
-        if self._plan.staged:  # its results' layout is fixed by the signature
+            return None
+        if self.plan.staged:  # its results' layout is fixed by the signature
             return kernel
-        if len(self._plan.outputs) > 1:
-            return self
-        return lambda *inputs: contiguous(kernel(*inputs))
+        contiguous = self._contiguous
+        return None if len(self.plan.outputs) > 1 else lambda *xs: contiguous(kernel(*xs))

@@ -9,12 +9,19 @@ import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from placeops.registry import Array, Place, TensorMeta, is_symbolic
-from placeops.registry.internal import HOST, Inferred, Sizes, map_sizes, new_plan, observe, watching
+from placeops.registry import Array, Kernel, Place, TensorMeta, delay_fork, is_symbolic
+from placeops.registry.internal import (
+    HOST,
+    Inferred,
+    Sizes,
+    map_sizes,
+    observe,
+    own_kernels,
+    watching,
+)
 
-from .cache import LRUCache
 from .constants import interned, resident
 from .folding import size_only
 from .ir import Instruction, Program, Values, call_at
@@ -55,17 +62,24 @@ class SymbolicReplay:
             self._is_used, self._only = True, None if self._is_open else replay
             return replay
         tables = self._tables_at(sizes)
-        calls, general = itertools.count(1), self._steps.get(sizes).at(sizes)
+        calls, linked = itertools.count(1), self._steps.get(sizes)
         copies = [resident(x, self._place, once=False) for x in tables]
 
-        @functools.cache
-        def compiled() -> Replay:
-            return Replay(self._specialized(sizes, tables), self._place, workspace=self._workspace)
+        kept: Run | None = None
 
         def run(inputs: Sequence[Array]) -> list[Array]:
-            if watching or next(calls) > CALLS_BEFORE_COMPILING:
-                return compiled()(inputs)
-            return general([*inputs, *[x.array for x in copies]])
+            nonlocal kept
+            count, function = next(calls), kept
+            if watching or count > CALLS_BEFORE_COMPILING:
+                if not isinstance(function, Replay):
+                    program = self._specialized(sizes, tables)
+                    kept = function = Replay(program, self._place, workspace=self._workspace)
+            if isinstance(function, Replay):
+                return function(inputs)
+            # Most shapes never come again, and keeping their plans would slow the garbage collector.
+            function = function or linked.at(sizes)
+            kept = function if count > 1 else None
+            return function([*inputs, *[x.array for x in copies]])
 
         return run
 
@@ -158,37 +172,57 @@ class _Linked:
         key = call.signature(), *places, each.variant, each.fallback, each.kernel
         if (number := self._numbers.setdefault(key, len(self._calls))) == len(self._calls):
             self._calls.append(_OpenCall(program, line))
+        after_first_run = self._calls[number].after_first_run
 
         def run(table: list[Any], *inputs: Array) -> Any:
             result = (function := table[number])(*inputs)
             if type(function) is CheckedCall:
-                table[number] = function.bare()
+                table[number] = after_first_run(function)
             return result
 
         return Step(run, (self._table, *operands(each)), each.outputs)
 
     def at(self, sizes: Sizes) -> Run:
-        table = [each.at(sizes) for each in self._calls]
+        with delay_fork():  # a stage may compile
+            table = [each.at(sizes) for each in self._calls]
         return lambda inputs: self._run([*inputs, table])
 
 
 class _OpenCall:
-    """A call with symbolic sizes, and its plans for the values that those have lately had."""
+    """A call with symbolic sizes. Its latest plan is the model for the next."""
 
     def __init__(self, program: Program, line: _Located) -> None:
-        self._program, self._line, self._plans = program, line, LRUCache[CheckedCall]()
+        self._program, self._line = program, line
         call, texts = line.call, dict[str, None]()
         shapes = [x.shape for x in call.inputs + call.outputs if x]
         map_sizes(lambda size: texts.setdefault(size.text), [call.attrs, shapes])
         self._texts = list(texts)
+        self._latest: tuple[Any, Any] = None, None
+        """The values of its sizes at the last shape, and its function there."""
+        self._model: tuple[CheckedCall, Sequence[Kernel]] | None = None
 
     def at(self, sizes: Sizes) -> Callable[..., Any]:
-        if known := self._plans.get(key := tuple([sizes[text] for text in self._texts])):
-            return known.bare()
-        each, call, place, sources = self._line
-        plan = plan_of(self._program, each, call_at(call, sizes.of), place, sources, new_plan)
-        self._plans.put(key, made := CheckedCall(plan))
-        return made
+        (known, function), key = self._latest, [sizes[text] for text in self._texts]
+        if key != known:
+            call, model = call_at(self._line.call, sizes.of), self._model
+            function = (model and model[0].restaged(call, model[1])) or self._planned(call)
+            self._latest = key, function
+        return cast(Callable[..., Any], function)
+
+    def _planned(self, call: Inferred) -> CheckedCall:
+        each, _, place, sources = self._line
+        return CheckedCall(plan_of(self._program, each, call, place, sources))
+
+    def after_first_run(self, checked: CheckedCall) -> Callable[..., Any]:
+        if (function := checked.bare()) is not checked:
+            kernel, each = checked.plan.kernel, self._line.instruction
+            ranked = (
+                ()
+                if each.kernel or each.variant
+                else own_kernels(each.op, kernel.device, kernel.dtype)
+            )
+            self._model = checked, [*itertools.takewhile(lambda x: x is not kernel, ranked)]
+        return function
 
 
 def _static_step(

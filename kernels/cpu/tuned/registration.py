@@ -17,7 +17,6 @@ def register_tuned(device: str) -> None:
     for op, kernel in kernels_in(__package__):
         options: dict[str, Any] = {"dtypes": op.dtypes, "supports": _can_compile}
         register_kernel(op, device=device, **options | _OPTIONS.get(op.name, {}))(kernel)
-    # "default" stays free: released programs may register their own primitives under it.
     register = functools.partial(register_kernel, device=device, name="tuned")
     for name, kernel in primitives.KERNELS.items():
         register(

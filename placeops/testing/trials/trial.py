@@ -224,7 +224,8 @@ class Trial:
 
     def _replayed(self, passed: list[tuple[Expectation, Outputs]], kind: str) -> None:
         """Runs what the back end makes of the call's Program, on each of the values that passed."""
-        sample, fuses = passed[0][0].sample, has_hook(self._target, "fuse_steps")
+        sample, hooks = passed[0][0].sample, ["fuse_steps"] * has_hook(self._target, "fuse_steps")
+        hooks += ["passes"] * bool(get_backend(self._target.device).passes)
         names = list(sample.inputs)
 
         def call(given: Outputs) -> Outputs:
@@ -238,9 +239,9 @@ class Trial:
                 if _differing(alone, outputs):
                     self._compare(REPLAY, expectation, outputs, step)
 
-        if fuses and self.variant == "composite":
-            check("the composite, through fuse_steps", call, names, len(passed))
-        if fuses or has_hook(self._target, "compile_program"):
+        if hooks and self.variant == "composite":
+            check(f"the composite, through {' and '.join(hooks)}", call, names, len(passed))
+        if hooks or has_hook(self._target, "compile_program"):
             captured = capture(call, place=self.place, optimize=False)
             subject = "the captured op, through compile_program"
             check(subject, captured, names, len(passed))
