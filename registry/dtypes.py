@@ -22,6 +22,8 @@ INT_DTYPES = ("int32", "int64")
 
 def as_dtype(spec: Any) -> DType:
     """The native-order NumPy dtype that a name, scalar type or dtype stands for."""
+    if isinstance(spec, np.dtype) and spec.isnative:
+        return spec
     if type(spec).__module__ == "torch":
         spec = str(spec).removeprefix("torch.")
     if isinstance(spec, str) and spec == "bfloat16":

@@ -144,9 +144,9 @@ class Plan:
         for each in (*rivals, own):
             if bool(not each.supports or each.supports(*inputs, **call.attrs)) != (each is own):
                 return None
-        return self._bind_kernel(
-            call, Context(self.place, call.op.pack(call.outputs), self.ctx.run_op)
-        )[1]
+        ctx = object.__new__(Context)
+        ctx.place, ctx.outputs, ctx.run_op = self.place, call.op.pack(call.outputs), self.ctx.run_op
+        return self._bind_kernel(call, ctx)[1]
 
     def _least_host_bytes(self, steps: Sequence[object]) -> int:
         """The bytes that a host call allocates whatever its kernel: input copies and outputs."""

@@ -67,7 +67,7 @@ class Program:
             return self
         known = sizes if isinstance(sizes, Sizes) else Sizes(sizes)
         instructions = tuple(
-            each._replace(attrs=_attrs_at(each.op, each.attrs, known.of))
+            each._replace(attrs=attrs_at(each.op, each.attrs, known.of))
             for each in self.instructions
         )
         metas = [_meta_at(each, known.of) for each in self.metas]
@@ -108,7 +108,7 @@ def call_at(call: Inferred, value_of: Callable[[Any], Any]) -> Inferred:
     inputs, outputs = (
         tuple([x and _meta_at(x, value_of) for x in metas]) for metas in (call.inputs, call.outputs)
     )
-    return Inferred(call.op, call.dtype, inputs, _attrs_at(call.op, call.attrs, value_of), outputs)
+    return Inferred(call.op, call.dtype, inputs, attrs_at(call.op, call.attrs, value_of), outputs)
 
 
 def _meta_at(meta: TensorMeta, value_of: Callable[[Any], Any]) -> TensorMeta:
@@ -117,9 +117,7 @@ def _meta_at(meta: TensorMeta, value_of: Callable[[Any], Any]) -> TensorMeta:
     return TensorMeta(map_sizes(value_of, meta.shape), meta.dtype)
 
 
-def _attrs_at(
-    op: OpDef, attrs: Mapping[str, Any], value_of: Callable[[Any], Any]
-) -> dict[str, Any]:
+def attrs_at(op: OpDef, attrs: Mapping[str, Any], value_of: Callable[[Any], Any]) -> dict[str, Any]:
     found = dict(attrs)
     for name, value in attrs.items():
         if is_symbolic(value):

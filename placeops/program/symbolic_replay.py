@@ -9,22 +9,22 @@ import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from placeops.registry import Array, Kernel, Place, TensorMeta, delay_fork, is_symbolic
 from placeops.registry.internal import (
     HOST,
     Inferred,
     Sizes,
-    map_sizes,
     observe,
     own_kernels,
+    printing_symbols,
     watching,
 )
 
 from .constants import interned, resident
 from .folding import size_only
-from .ir import Instruction, Program, Values, call_at
+from .ir import Instruction, Program, Values, attrs_at
 from .liveness import Liveness
 from .lowering import lowered, places_of, with_reference_kernels
 from .passes import extracted, views_of
@@ -70,13 +70,12 @@ class SymbolicReplay:
         def run(inputs: Sequence[Array]) -> list[Array]:
             nonlocal kept
             count, function = next(calls), kept
-            if watching or count > CALLS_BEFORE_COMPILING:
-                if not isinstance(function, Replay):
-                    program = self._specialized(sizes, tables)
-                    kept = function = Replay(program, self._place, workspace=self._workspace)
+            if (watching or count > CALLS_BEFORE_COMPILING) and not isinstance(function, Replay):
+                program = self._specialized(sizes, tables)
+                kept = function = Replay(program, self._place, workspace=self._workspace)
             if isinstance(function, Replay):
                 return function(inputs)
-            # Most shapes never come again, and keeping their plans would slow the garbage collector.
+            # Most shapes never come again, and keeping their plans makes the collector run.
             function = function or linked.at(sizes)
             kept = function if count > 1 else None
             return function([*inputs, *[x.array for x in copies]])
@@ -193,21 +192,28 @@ class _OpenCall:
 
     def __init__(self, program: Program, line: _Located) -> None:
         self._program, self._line = program, line
-        call, texts = line.call, dict[str, None]()
-        shapes = [x.shape for x in call.inputs + call.outputs if x]
-        map_sizes(lambda size: texts.setdefault(size.text), [call.attrs, shapes])
-        self._texts = list(texts)
+        call, metas = line.call, line.call.inputs + line.call.outputs
+        with printing_symbols():
+            texts = [x and is_symbolic(x.shape) and repr(x.shape) for x in metas]
+        self._shapes = [(k, text) for k, text in enumerate(texts) if text]
+        """Each symbolic shape as one expression, which a new shape evaluates once for all calls."""
+        self._metas, self._has_open_attrs = metas, is_symbolic(call.attrs)
         self._latest: tuple[Any, Any] = None, None
         """The values of its sizes at the last shape, and its function there."""
         self._model: tuple[CheckedCall, Sequence[Kernel]] | None = None
 
-    def at(self, sizes: Sizes) -> Callable[..., Any]:
-        (known, function), key = self._latest, [sizes[text] for text in self._texts]
-        if key != known:
-            call, model = call_at(self._line.call, sizes.of), self._model
+    def at(self, sizes: Sizes) -> Any:
+        call, (known, function) = self._line.call, self._latest
+        attrs = attrs_at(call.op, call.attrs, sizes.of) if self._has_open_attrs else call.attrs
+        if (key := ([sizes[text] for _, text in self._shapes], attrs)) != known:
+            metas: list[Any] = list(self._metas)
+            for (k, _), shape in zip(self._shapes, key[0], strict=True):
+                metas[k] = TensorMeta(shape, metas[k].dtype)
+            inputs, outputs = metas[: len(call.inputs)], metas[len(call.inputs) :]
+            call, model = Inferred(call.op, call.dtype, (*inputs,), attrs, (*outputs,)), self._model
             function = (model and model[0].restaged(call, model[1])) or self._planned(call)
             self._latest = key, function
-        return cast(Callable[..., Any], function)
+        return function
 
     def _planned(self, call: Inferred) -> CheckedCall:
         each, _, place, sources = self._line

@@ -34,9 +34,11 @@ def _can_compile(first: TensorMeta, /, *others: Any, **attrs: Any) -> bool:
     """It needs Numba and, for float16, a CPU with float16 conversions."""
     if numba_problem() is not None:
         return False
+    if first.dtype.type is not np.float16:
+        return True
     from .runtime.jit import has_float16_instructions
 
-    return first.dtype != np.float16 or has_float16_instructions()
+    return has_float16_instructions()
 
 
 def _can_compile_primitive(*inputs: Any, **attrs: Any) -> bool:
