@@ -154,7 +154,7 @@ class Place:
         return str(self) == other if isinstance(other, str) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(str(self))
+        return hash(str(self) if self.index else self.device)
 
 
 HOST = Place("cpu")

@@ -81,4 +81,7 @@ def _numbered(op: OpDef, lengths: tuple[tuple[str, int], ...]) -> OpDef:
 
 def taking_flat_inputs(op: OpDef, kernel: Callable[..., Any]) -> Callable[..., Any]:
     """Adapts a kernel that takes the op's declared inputs to take its numbered ones."""
+    declared = (op.generic or op).inputs
+    if len(declared) == 1 and declared[0].name in op.members:  # as concat's, which is common
+        return lambda *inputs: kernel(inputs)
     return (lambda *inputs: kernel(*op.grouped(inputs))) if op.members else kernel

@@ -10,15 +10,18 @@ A kernel takes part through the `write` and `is_recordable` of its `StagedCall`.
 import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from placeops.program import Liveness, Program, Step
-from placeops.registry import Array, OpDef, require_host_memory
+from placeops.registry import Array, OpDef, TensorMeta, require_host_memory
 
 from .tuned.runtime.memory import CACHE_LINE
+
+_MOST_COPIED_BYTES, _FEWEST_STEPS_FOR_COPIES = 16 * 1024, 8
 
 
 class _Arena:
@@ -120,33 +123,83 @@ def _is_view(op: OpDef, step: Step) -> bool:
     return op.returns_view and step.kernel is not None and step.kernel.builtin
 
 
-def _private_values(program: Program, steps: Sequence[Step], writes: _Writes) -> dict[int, int]:
+def _private_values(
+    steps: Sequence[Step], writes: _Writes, views: Container[int], results: Iterable[int | None]
+) -> dict[int, int]:
     """The values that no caller and no other kernel can get hold of, each with its base."""
     bases: dict[int, int] = {}
     escaped = set()
-    for each, step in zip(program.instructions, steps, strict=True):
+    for step in steps:
         read, made = [bases[value] for value in step.inputs if value in bases], step.outputs[0]
         if made is not None and made in writes:
             bases[made] = made
-        elif made is not None and read and _is_view(each.op, step):
+        elif made is not None and read and made in views:
             bases[made] = read[0]
         else:
             escaped.update(read)
-    escaped.update(bases[value] for value in program.outputs if value in bases)
+    escaped.update(bases[value] for value in results if value in bases)
     return {value: base for value, base in bases.items() if base not in escaped}
 
 
+def _small_ends(program: Program, steps: Sequence[Step], views: Mapping[Any, Any]) -> list[int]:
+    """The inputs and results to copy through the arena, so that their steps can be recorded.
+
+    A copy of a few KiB takes far less time than the Python around one launch.
+    """
+
+    def base(value: int | None) -> int | None:
+        while value in views:
+            value = views[value]
+        return value
+
+    recordable = [x for x in steps if x.staged and x.staged.is_recordable]
+    read = {base(value) for x in recordable for value in x.inputs}
+    written = {x.outputs[0] for x in recordable}
+    ends = [x for x in program.inputs if x in read]
+    ends += [x for x in program.outputs if x is not None and base(x) in written]
+    return [x for x in dict.fromkeys(ends) if _bytes(program.metas[x]) <= _MOST_COPIED_BYTES]
+
+
+def _with_copies(
+    steps: Sequence[Step], inner: Mapping[Any, int], inputs: Container[int]
+) -> list[Step]:
+    """The steps with an `inner` value in place of some inputs and results."""
+
+    def renamed(values: Sequence[int | None]) -> tuple[int | None, ...]:
+        return tuple(inner.get(value, value) for value in values)
+
+    return [
+        *(Step(np.ndarray.copy, (x,), (inner[x],)) for x in inner if x in inputs),
+        *(x._replace(inputs=renamed(x.inputs), outputs=renamed(x.outputs)) for x in steps),
+        *(Step(np.ndarray.copy, (inner[x],), (x,)) for x in inner if x not in inputs),
+    ]
+
+
+def _copy(x: Array, out: Array) -> None:
+    out[...] = x
+
+
+def _bytes(meta: TensorMeta) -> int:
+    return meta.size * meta.dtype.itemsize
+
+
 def with_arena(program: Program, steps: Sequence[Step]) -> Sequence[Step]:
-    writes = {
-        step.outputs[0]: write
-        for each, step in zip(program.instructions, steps, strict=True)
-        if (write := _write_of(each.op, step))
-    }
-    if not (bases := _private_values(program, steps, writes)):
+    pairs = [(each.op, step) for each, step in zip(program.instructions, steps, strict=True)]
+    views = {step.outputs[0]: step.inputs[0] for op, step in pairs if _is_view(op, step)}
+    writes = {step.outputs[0]: write for op, step in pairs if (write := _write_of(op, step))}
+    small = _small_ends(program, steps, views) if len(steps) >= _FEWEST_STEPS_FOR_COPIES else []
+    inner: dict[Any, int] = {value: k for k, value in enumerate(small, len(program.metas))}
+    metas = [*program.metas, *(program.metas[value] for value in small)]
+    steps = _with_copies(steps, inner, program.inputs)
+    views = {inner.get(value, value): base for value, base in views.items()}
+    writes = {inner.get(value, value): write for value, write in writes.items()}
+    writes |= {step.outputs[0]: _copy for step in steps if step.function is np.ndarray.copy}
+    if not (bases := _private_values(steps, writes, views, program.outputs)):
         return steps
-    metas, liveness = program.metas, Liveness(steps, program.outputs)
-    sizes = {value: metas[value].size * metas[value].dtype.itemsize for value in bases.values()}
-    layout = _Layout(program, writes, *liveness.plan_arena(sizes, bases, CACHE_LINE))
+    liveness = Liveness(steps, program.outputs)
+    sizes = {value: _bytes(metas[value]) for value in bases.values()}
+    plan = liveness.plan_arena(sizes, bases, CACHE_LINE)
+    layout = _Layout(replace(program, metas=metas), writes, *plan)
     fixed = {None, *program.constants, *bases}
 
     def is_fixed(step: Step) -> bool:

@@ -68,8 +68,10 @@ class Replay:
         *,
         workspace: dict[Hashable, Any] | None = None,
         once: bool = False,
+        is_lowered: bool = False,
     ) -> None:
         self.program, self.place, self._workspace, self._once = program, place, workspace, once
+        self._has_passes = not (once or is_lowered)  # which would not pay in a single run
         self._copies: list[Copy] = []
         # Only a result that the program itself makes a view of an input may be one.
         self._may_share = views_of(program, program.inputs)
@@ -95,10 +97,10 @@ class Replay:
         return self._observed(inputs)
 
     def _first_run(self, inputs: Sequence[Array]) -> list[Array]:
-        if self._once:  # the back end's passes would not pay
-            program = with_own_outputs(flattened(self.program, self.place), self._may_share)
-        else:
+        if self._has_passes:
             program = lowered(self.program, self.place, self._may_share)
+        else:
+            program = with_own_outputs(flattened(self.program, self.place), self._may_share)
         checked = _checked_steps(program, _plans(program, self.place), self.place)
         results = self._link(program, paging_out(program.constants, checked))(inputs)
         self._checked = program, checked
@@ -150,7 +152,8 @@ def link(
         """Name the failed step in the error. Its `fetch` identifies it, so `run` keeps no index."""
         step = next(step for step, line in zip(steps, code, strict=True) if line[1] is fetch)
         sources = sources_between(program, step.inputs, step.outputs)
-        if len(sources) > 1 and unmerged and isinstance(error, InvalidArgumentError):
+        is_one_call = len(sources) == 1 and any(step.outputs == x.outputs for x in unmerged)
+        if unmerged and not is_one_call and isinstance(error, InvalidArgumentError):
             link(program, constants, unmerged)(inputs)
         name_sources(error, sources)
         return error

@@ -242,7 +242,8 @@ def _static_step(
     inputs = tuple(
         dict.fromkeys(x for each in instructions for x in each.reads() if x not in inside)
     )
-    replay = Replay(extracted(program, instructions, inputs, outputs), place, workspace=workspace)
+    part = extracted(program, instructions, inputs, outputs)
+    replay = Replay(part, place, workspace=workspace, is_lowered=True)
     if len(outputs) == 1:
         return Step(lambda *arrays: replay(arrays)[0], inputs, outputs)
     return Step(lambda *arrays: replay(arrays), inputs, outputs)
