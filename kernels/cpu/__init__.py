@@ -1,8 +1,9 @@
 """The host: NumPy arrays, reference kernels in NumPy and tuned kernels in Numba."""
 
 import functools
+import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -19,6 +20,7 @@ from placeops.registry import (
     Context,
     DebugAllocator,
     Shape,
+    Staged,
     get_op,
     register_kernel,
     require,
@@ -79,13 +81,19 @@ class CpuBackend(Backend):
         for name in PRIMITIVES:
             op = get_op(f"placeops::{name}")
             register = register_kernel(op, device=self.name, dtypes=op.dtypes, name="reference")
-            register(functools.partial(_primitive, name))
+            register(_reshape if name == "reshape" else functools.partial(_primitive, name))
         op = get_op("placeops::arange")  # whose composite would be traced for each length
         register_kernel(op, device=self.name, dtypes=op.dtypes, name="reference")(arange_on_host)
         register_tuned(self.name)
 
     def compile_program(self, program: Program, steps: Sequence[Step]) -> Sequence[Step]:
         return with_arena(program, steps)
+
+
+@Staged
+def _reshape(ctx: Context, x: Any, *, shape: Shape) -> Callable[..., Any]:
+    """A third of a model's calls may be these, so they run no Python."""
+    return operator.methodcaller("reshape", ctx.outputs.shape)
 
 
 def _primitive(name: str, ctx: Context, /, *inputs: NDArray[Any], **attrs: Any) -> Any:

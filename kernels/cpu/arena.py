@@ -124,7 +124,7 @@ def _is_view(op: OpDef, step: Step) -> bool:
 
 
 def _private_values(
-    steps: Sequence[Step], writes: _Writes, views: Container[int], results: Iterable[int | None]
+    steps: Sequence[Step], writes: _Writes, views: Container[Any], results: Iterable[int | None]
 ) -> dict[int, int]:
     """The values that no caller and no other kernel can get hold of, each with its base."""
     bases: dict[int, int] = {}

@@ -31,6 +31,8 @@ def wrap_negative(indices: Tensor, size: int) -> Tensor:
     require(indices.dtype.kind == "i", f"indices must be integers, got {indices.dtype}.")
     tracer = tracer_of(indices)
     if (known := tracer.known(indices)) is None:
+        if tracer.is_never_negative(indices):
+            return indices
         return (indices + size).where(indices < 0, indices)
     lowest, highest = int(known.min(initial=0)), int(known.max(initial=-1))
     require(-size <= lowest and highest < size, f"an index is out of range for an axis of {size}.")

@@ -14,7 +14,7 @@ from placeops.program.expansion import expansion
 from placeops.program.folding import evaluate
 from placeops.program.ir import Program, call_at
 from placeops.program.tracer import Tracer
-from placeops.registry import Array, TensorMeta, is_inexact, is_symbolic, require
+from placeops.registry import Array, TensorMeta, Trait, is_inexact, is_symbolic, require
 from placeops.registry.internal import Inferred, composite_of
 
 MAX_READ_ELEMENTS = 4096
@@ -114,6 +114,18 @@ class ModelTracer(Tracer):
     def known(self, tensor: Tensor) -> NDArray[Any] | None:
         """A tensor's values, if they are the same in every call and cheap to get."""
         return None if tensor.value in self._unknown else self._array(tensor.value)
+
+    def is_never_negative(self, tensor: Tensor) -> bool:
+        """Whether it is a view of a range or a table with no negative value, as positions are."""
+        value: Any = tensor.value
+        while value in self._unknown and value in self._producers:
+            each = self._instructions[self._producers[value]]
+            if each.op.name == "arange":
+                return bool(each.attrs["step"] > 0 and each.attrs["start"] >= 0)
+            if Trait.VIEW not in each.op.traits:
+                return False
+            value = each.inputs[0]
+        return value not in self._unknown and bool((self._array(value) >= 0).all())
 
     def values_of(self, tensor: Tensor) -> list[Any]:
         """Compute a tensor's values now, for use as a shape or an attribute. They may be symbolic.

@@ -1,6 +1,7 @@
 """Allocates outputs where they are cheapest to fill."""
 
 import contextlib
+import ctypes
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -32,7 +33,10 @@ def aligned(shape: tuple[int, ...], dtype: DType, alignment: int = CACHE_LINE) -
     if not _may_pad.get():
         return np.empty(shape, dtype)
     block = np.empty(math.prod(shape) * dtype.itemsize + alignment, np.uint8)
-    return np.ndarray(shape, dtype, block, -block.ctypes.data % alignment)
+    address = ctypes.addressof(
+        ctypes.c_char.from_buffer(block.data)
+    )  # `block.ctypes` is far slower
+    return np.ndarray(shape, dtype, block, -address % alignment)
 
 
 def allocator(meta: TensorMeta | None, dtype: DType) -> Callable[[], Array]:
