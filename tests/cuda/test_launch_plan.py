@@ -23,7 +23,7 @@ def test_a_row_keeps_to_its_plan(emulated, row):
     for workload in row.workloads:
         schedule = launch_plan.plan(workload)
         assert len(launch_plan.steps_of(schedule)) <= row.plan.launches, workload
-        assert not any(getattr(step, "waits", False) for step in schedule.steps), workload
+        assert not schedule.waits, workload
         if row.plan.reads is None:
             assert not launches_of(schedule), "cuBLAS must get the operands as they are"
             continue

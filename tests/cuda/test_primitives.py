@@ -127,12 +127,7 @@ def test_a_failure_of_cublas_is_our_error(emulated, monkeypatch, status, error):
 
 
 def test_only_the_ops_that_check_indices_wait(emulated):
-    waiting = {
-        op
-        for op in PRIMITIVES
-        for schedule in schedules(op)
-        if any(getattr(step, "waits", False) for step in schedule.steps)
-    }
+    waiting = {op for op in PRIMITIVES for schedule in schedules(op) if schedule.waits}
     assert waiting == {"gather", "scatter_add"}
 
 

@@ -52,7 +52,7 @@ def test_the_other_dtypes(place):
 def test_only_a_dense_window_makes_a_patch_matrix(filter, attrs, kernels):
     planned = schedule("conv2d", [(8, 64, 56, 56), filter], attrs)
     assert [launch.kernel for launch in launches_of(planned)] == kernels
-    assert not any(getattr(step, "waits", False) for step in planned.steps)
+    assert not planned.waits
 
 
 @pytest.mark.parametrize(
