@@ -15,6 +15,7 @@ import numpy as np
 
 import placeops
 from placeops import capture, run_op, synchronize, to_numpy, to_place, value_and_grad
+from placeops.program.symbolic_replay import CALLS_BEFORE_COMPILING
 from placeops.registry import get_backend
 from tests.support import checked, checked_gradient, randn
 
@@ -190,7 +191,7 @@ def all_segments_and_signatures_share_one_arena(place):
     with watching(place) as seen:
         for rows in (4, 2, 9, 4):  # the third outgrows the arena that the first has graphs in
             inputs = to_place(randn(rows, 64), place), to_place(np.arange(rows)[::-1], place)
-            for _ in range(CALLS):
+            for _ in range(CALLS_BEFORE_COMPILING + CALLS):
                 seen.launches.clear()
                 assert_same(on_host(captured(*inputs)), on_host(function(*inputs)))
             assert seen.launches
@@ -198,6 +199,20 @@ def all_segments_and_signatures_share_one_arena(place):
     (arenas,) = {each.arenas for each in seen.segments}
     (arena,) = arenas.by_stream.values()
     assert arena.memory.size == max(each.segment.arena_bytes for each in seen.segments)
+
+
+def calls_with_no_symbol_keep_their_graph_at_new_shapes(place):
+    def function(x, rows):
+        return chain(x) + (rows / rows.shape[0]).sum(0)
+
+    captured, x = capture(function), to_place(X, place)
+    with watching(place) as seen:
+        for count in range(2, 4 + CALLS):
+            seen.launches.clear()
+            rows = to_place(randn(count, 64), place)
+            assert_same(on_host(captured(x, rows)), on_host(capture(function)(x, rows)))
+        assert seen.launches
+    assert len(seen.segments) == 1
 
 
 def group_norm_step(x, scale, bias, y_grad):
@@ -407,6 +422,7 @@ ANYWHERE = [
     other_allocations_are_untouched,
     the_arena_is_the_peak_of_the_live_values,
     all_segments_and_signatures_share_one_arena,
+    calls_with_no_symbol_keep_their_graph_at_new_shapes,
     a_misaligned_input_takes_the_plain_steps,
     a_gradient_step_is_one_graph,
 ]

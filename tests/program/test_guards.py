@@ -827,6 +827,8 @@ def test_so_does_every_op_on_a_device(box):
     def multiply(ctx, x, y):
         return Boxed(x.data * y.data)
 
+    copy = placeops.register_kernel("cast", device="box", dtypes=["float32"])
+    copy(lambda ctx, x, dtype: Boxed(x.data.astype(dtype)))
     assert_one_version(*on_the_box(None))
 
 
