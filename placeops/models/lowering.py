@@ -49,10 +49,11 @@ def constant(tracer: ModelTracer, values: Any, dtype: Any = None) -> Tensor:
 
 def _sizes(tracer: ModelTracer, sizes: Any, dtype: Any) -> Tensor:
     """A symbolic size, or a shape that has one, as a tensor."""
-    like = constant(tracer, 0, dtype)
-    if not isinstance(sizes, tuple | list):
-        return like.full(sizes, ())
-    return op("concat", [like.full(size, (1,)) for size in sizes])
+    if (key := (repr(sizes), dtype)) not in tracer.size_tensors:  # every layer asks for the same
+        like, is_shape = constant(tracer, 0, dtype), isinstance(sizes, tuple | list)
+        parts = [like.full(size, (1,)) for size in sizes] if is_shape else []
+        tracer.size_tensors[key] = op("concat", parts) if is_shape else like.full(sizes, ())
+    return tracer.size_tensors[key]
 
 
 def iota(tracer: ModelTracer, count: int) -> Tensor:

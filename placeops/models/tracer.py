@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,7 @@ class ModelTracer(Tracer):
         self._node: object = None
         self.stored: set[int] = set()
         """The values that the file stores, also where an input stands in for one."""
+        self.size_tensors: dict[Hashable, Tensor] = {}
         self._made_bytes = 0
         self._input_masks = {x.value: 1 << k for k, x in enumerate(self.inputs)}
         """Maps each value to a bit mask of the inputs that it depends on."""
@@ -65,7 +66,7 @@ class ModelTracer(Tracer):
     def close(self) -> None:
         self.begin(None)
         super().close()
-        self.inputs = []
+        self.inputs, self.size_tensors = [], {}
 
     def begin(self, node: object) -> None:
         """The instructions and guards that follow are this node's."""

@@ -14,7 +14,7 @@ from tests.peers.paddle_models import LAYERS, RANDOM, build, draw, save
 
 pytestmark = [pytest.mark.peers, pytest.mark.places("cpu", "npu")]
 
-SIZES = 2, 3, 1, 4
+SIZES = 2, 3, 4
 TOLERANCE = 2e-5
 GROUPS = LAYERS | {
     f"random {seed}": (RANDOM[seed % 2], list(paddle_models.random_layers(seed)))

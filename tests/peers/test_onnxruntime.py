@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from placeops import PlaceopsError, load, to_numpy
+from placeops.models.model import calls_on
+from placeops.registry.internal import parse_place
 from tests.peers.onnx_files import model_of, saved
 
 pytestmark = [pytest.mark.peers, pytest.mark.places("cpu", "npu")]
@@ -222,11 +224,10 @@ def test_batch_and_sequence_change_from_call_to_call(place, compare, decoder):
         check(ids=rng.integers(11, size=shape))
 
 
-def test_shapes_leave_no_integer_arithmetic_in_the_program(compare, decoder):
-    program = compare(decoder())[0].program([np.zeros((2, 5), np.int64)])
-    made = {
-        x.dtype.name for each in program.instructions for x in program.metas_of(each.outputs) if x
-    }
+def test_shapes_leave_no_integer_arithmetic_to_the_place(compare, decoder, place):
+    model, inputs = compare(decoder())[0], [np.zeros((2, 5), np.int64)]
+    program, run = model.program(inputs), calls_on(model, inputs, parse_place(place))
+    made = {x.dtype.name for each in run.instructions for x in run.metas_of(each.outputs) if x}
     assert made == {"float32"}
     assert {"embedding", "layer_norm", "softmax"} <= {x.op.name for x in program.instructions}
 
