@@ -19,6 +19,7 @@ from .ops import get_op
 from .plan import Context, Plan
 from .schema import OpDef
 from .selection import check_options, choose_place, no_kernel, select
+from .sizes import map_sizes
 from .state import delay_fork, plan_cache
 from .symbolic import recorder_of
 from .table import Kernel
@@ -133,7 +134,8 @@ def prepare(
     op = get_op(name)
     generation = plan_cache.generation
     with name_in_errors(op):
-        op, values, attrs = bind(op, args, kwargs)
+        # With no tensor the call runs at once, even in a trace, so it needs the sizes' values.
+        op, values, attrs = bind(op, args, map_sizes(int, kwargs))
         named = None if place is None else parse_place(place)
         arrays, places = adopt_inputs(op, values, named)
         check_options(variant, fallback)

@@ -4,6 +4,8 @@ import reprlib
 from collections.abc import Iterable
 from typing import Any
 
+from .sizes import printing_symbols
+
 _MOST_LISTED = 20
 
 
@@ -56,7 +58,8 @@ class _Brief(reprlib.Repr):
 
 def brief(value: object) -> str:
     """A repr that fits inside one line of a message, however large the value."""
-    return one_line(_Brief().repr(value), 80)
+    with printing_symbols():  # a message that is never shown must not fix a size
+        return one_line(_Brief().repr(value), 80)
 
 
 def reason_of(error: BaseException) -> str:

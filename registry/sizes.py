@@ -82,8 +82,6 @@ class ShapeEnv:
         self.guards: dict[Hashable, Guard] = {}
         self.cache: dict[Hashable, Any] = {}
         """For what was computed from its Sizes, and holds only under its guards."""
-        self.recorder: Any = None
-        """The innermost trace, which takes a call that has a Size but no tensor."""
         self.origin: object = None
         """What new guards name, in place of the caller's line."""
         self.is_open = False
@@ -97,7 +95,7 @@ class ShapeEnv:
 
     def __exit__(self, *error: object) -> None:
         _current.reset(self._token)
-        self.is_open, self.recorder, self.origin = False, None, None
+        self.is_open, self.origin = False, None
         self.symbols, self.cache = {}, {}  # which would be cycles
         del self._token
 
@@ -194,7 +192,7 @@ def _symbolic(function: Callable[..., Any], rule: Callable[..., Any]) -> tuple[A
         a, b = localized(a), localized(b)
         if type(a) is not Size and type(b) is not Size:
             return function(a, b) if _are_numbers(a, b) else NotImplemented
-        if not all(isinstance(x, int | np.integer) for x in (a, b)):
+        if not all(isinstance(x, int) for x in (a, b)):  # NumPy's integers have a dtype
             return function(_value(a), _value(b)) if _are_numbers(a, b) else NotImplemented
         env = (a if type(a) is Size else b).env
         return rule(env, *(x if type(x) is Size else _fixed(env, int(x)) for x in (a, b)))
@@ -261,7 +259,8 @@ def _comparison(function: Callable[..., Any], rule: Callable[..., bool]) -> Call
         is_decided = other is self or (type(other) is int and other < self.low)
         if is_decided or (type(other) is float and not math.isfinite(other)):
             return function(self.hint, self.hint if other is self else other)
-        return compare(self, int(other) if type(other) is float and other % 1 == 0 else other)
+        is_whole = isinstance(other, np.integer) or (type(other) is float and other % 1 == 0)
+        return compare(self, int(other) if is_whole else other)
 
     return method
 

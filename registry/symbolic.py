@@ -6,7 +6,6 @@ from typing import Any
 
 from .errors import InvalidArgumentError
 from .meta import TensorMeta
-from .sizes import Size, localized
 
 
 class Recorder(ABC):
@@ -31,13 +30,11 @@ class Symbolic:
 
 
 def recorder_of(arguments: Iterable[Any]) -> Recorder | None:
-    found: Recorder | None = None
+    found = None
     for argument in arguments:
         for value in argument if type(argument) in (list, tuple) else (argument,):
             if isinstance(value, Symbolic) and not (found and found.depth > value.recorder.depth):
                 found = value.recorder
-            elif type(value) is Size and type(localized(value)) is Size:
-                found = value.env.recorder or found
     return found
 
 

@@ -63,7 +63,7 @@ class _Scale(Attr):
         return valid if len(valid) == len(factors) and len(valid) in (0, 2) else None
 
 
-def _scaled(size: int, factor: float) -> int:
+def scaled_size(size: int, factor: float) -> int:
     """int(size * factor). A symbolic size stays so if the factor is a simple fraction p / q."""
     if is_symbolic(size) and factor < 1000:
         q = next((q for q in range(1, 101) if round(factor * q) / q == factor), 0)
@@ -80,7 +80,7 @@ def _resized(
     """The spatial axes, with their sizes before and after."""
     indices = (2, 3) if data_format == "NCHW" else (1, 2)
     sizes = [shape[index] for index in indices]
-    return indices, sizes, list(map(_scaled, sizes, scale)) if scale else [out_h, out_w]
+    return indices, sizes, list(map(scaled_size, sizes, scale)) if scale else [out_h, out_w]
 
 
 def spatial_axes(shape: Shape, *, align_corners: bool, **attrs: Any) -> list[Axis]:

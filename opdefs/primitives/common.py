@@ -17,7 +17,6 @@ from placeops.registry import (
     fixed_dtype,
     is_symbolic,
     require_host_memory,
-    run_op,
 )
 
 INEXACT = FLOAT_DTYPES + COMPLEX_DTYPES
@@ -38,7 +37,7 @@ def arange(like: Tensor, start: int, end: int, step: int = 1, dtype: Any = "int6
     """A range in the trace of `like`: a constant, or an instruction if a size in it is symbolic."""
     if not is_symbolic([start, end, step]):
         return like.constant(positions_in(range(start, end, step)).astype(dtype))
-    return like.constant(run_op("placeops::arange", start=start, end=end, step=step, dtype=dtype))
+    return like.arange(start, end, step, dtype=dtype)
 
 
 def along(axis: int, *bounds: int | None) -> tuple[slice, ...]:

@@ -65,7 +65,7 @@ def range_of(tracer: ModelTracer, numbers: Iterable[Any], dtype: Any) -> Tensor:
     start, stop, step = numbers
     if not is_symbolic([start, stop]):
         return constant(tracer, arange(start, stop, step), dtype)
-    values = op("arange", start=start, end=stop, step=step, dtype=dtype)
+    values = constant(tracer, 0, dtype).arange(start, stop, step)
     require_table(values.size)
     return values
 

@@ -15,7 +15,7 @@ from placeops.program.folding import evaluate
 from placeops.program.ir import Program, call_at
 from placeops.program.tracer import Tracer
 from placeops.registry import Array, TensorMeta, Trait, is_inexact, is_symbolic, require
-from placeops.registry.internal import Inferred, composite_of
+from placeops.registry.internal import Inferred, ShapeEnv, composite_of
 
 MAX_READ_ELEMENTS = 4096
 """The most elements in a tensor whose values decide a shape or an attribute."""
@@ -71,8 +71,8 @@ class ModelTracer(Tracer):
     def begin(self, node: object) -> None:
         """The instructions and guards that follow are this node's."""
         self._node = node
-        if self._env:
-            self._env.origin = node
+        if env := ShapeEnv.current():
+            env.origin = node
 
     def lift(self, array: Array) -> Tensor:
         count, tensor = len(self._constants), super().lift(array)

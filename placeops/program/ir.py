@@ -5,8 +5,27 @@ from dataclasses import dataclass, field, replace
 from textwrap import shorten
 from typing import Any, NamedTuple, TypeAlias
 
-from placeops.registry import Array, FloatAttr, Kernel, OpDef, Place, TensorMeta, is_symbolic
-from placeops.registry.internal import Inferred, Sizes, map_sizes, printing_symbols, shortest_name
+from placeops.registry import (
+    Array,
+    FloatAttr,
+    InvalidArgumentError,
+    Kernel,
+    OpDef,
+    Place,
+    TensorMeta,
+    is_symbolic,
+    listed,
+    require,
+)
+from placeops.registry.internal import (
+    SYMBOL_RANGE,
+    Inferred,
+    Sizes,
+    brief,
+    map_sizes,
+    printing_symbols,
+    shortest_name,
+)
 
 from .shapes import Domain
 
@@ -62,16 +81,16 @@ class Program:
     """Its symbols and guards, if it is that of a captured function or a model."""
 
     def at(self, sizes: Mapping[str, Any]) -> "Program":
-        """The Program with a value for each of its symbols. The guards are not checked."""
-        if not sizes:
-            return self
-        known = sizes if isinstance(sizes, Sizes) else Sizes(sizes)
-        instructions = tuple(
-            each._replace(attrs=attrs_at(each.op, each.attrs, known.of))
-            for each in self.instructions
+        """The Program for one value of each symbol. Those must meet its guards."""
+        known, symbols = Sizes(sizes), self.domain.symbols
+        require(
+            known.keys() == symbols.keys()
+            and all(type(x) is int and x in SYMBOL_RANGE for x in known.values()),
+            f"give a size from 2 for each of the symbols {listed(symbols)}; got {brief(sizes)}.",
         )
-        metas = [_meta_at(each, known.of) for each in self.metas]
-        return replace(self, instructions=instructions, metas=metas, domain=Domain())
+        if self.domain.failed_guard(known):
+            raise InvalidArgumentError(f"{self.domain.why_not_at(known)}.")
+        return substituted(self, known)
 
     def metas_of(self, values: Values) -> tuple[TensorMeta | None, ...]:
         return tuple(None if value is None else self.metas[value] for value in values)
@@ -101,6 +120,18 @@ class Program:
         return "\n".join([*lines, f"  return {', '.join(_named(self.outputs))}"])
 
     __repr__ = __str__
+
+
+def substituted(program: Program, sizes: Sizes) -> Program:
+    """The Program with a number, or another Size, for each symbol. No guard is checked."""
+    if not sizes:
+        return program
+    instructions = tuple(
+        each._replace(attrs=attrs_at(each.op, each.attrs, sizes.of))
+        for each in program.instructions
+    )
+    metas = [_meta_at(each, sizes.of) for each in program.metas]
+    return replace(program, instructions=instructions, metas=metas, domain=Domain())
 
 
 def call_at(call: Inferred, value_of: Callable[[Any], Any]) -> Inferred:

@@ -9,7 +9,7 @@ from placeops.registry import TensorMeta, reason_of
 from placeops.registry.internal import Guard, ShapeEnv, Size, Sizes, printing_symbols
 
 from .cache import MAX_SIGNATURES, LRUCache
-from .ir import Program
+from .ir import Program, substituted
 from .shapes import Domain, Pattern
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ def transformed(
 
     def apply(symbols: Sizes) -> Program:
         with printing_symbols():
-            return function(program.at(symbols))
+            return function(substituted(program, symbols))
 
     return _guarded(apply, program.domain, sizes, log)
 
@@ -85,7 +85,7 @@ def _solved(program: Program, env: ShapeEnv) -> Program:
                 sizes = Sizes(symbols | {name: rest})
                 solution = {key: sizes.of(x) for key, x in solution.items()}
                 break
-    return program if solution is symbols else program.at(solution)
+    return program if solution is symbols else substituted(program, Sizes(solution))
 
 
 class Variants(Generic[T]):

@@ -24,7 +24,7 @@ from placeops.registry.internal import (
 
 from .constants import interned, resident
 from .folding import size_only
-from .ir import Instruction, Program, Values, attrs_at
+from .ir import Instruction, Program, Values, attrs_at, substituted
 from .liveness import Liveness
 from .lowering import lowered, places_of, with_reference_kernels
 from .passes import extracted, views_of
@@ -93,7 +93,7 @@ class SymbolicReplay:
             return list(map(frozen, self._host_steps.get(sizes).at(sizes)([])))
 
     def _specialized(self, sizes: Sizes, tables: Sequence[Array]) -> Program:
-        program, count = self._main.at(sizes), self._input_count
+        program, count = substituted(self._main, sizes), self._input_count
         made = replace(program, constants=dict(zip(program.inputs[count:], tables, strict=True)))
         constants = {**program.constants, **interned(made)[0].constants}
         return replace(program, inputs=program.inputs[:count], constants=constants)

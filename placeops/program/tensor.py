@@ -253,6 +253,12 @@ class Tensor(Symbolic):
         shape = self.shape if shape is None else shape
         return self._call("full_like", self.constant(0), value=value, shape=shape)
 
+    def arange(
+        self, start: float, end: float | None = None, step: float = 1, *, dtype: Any = None
+    ) -> "Tensor":
+        """As NumPy's, and by default in this dtype. Its bounds may be symbolic sizes."""
+        return self._call("arange", start=start, end=end, step=step, dtype=dtype or self.dtype)
+
     def copy(self) -> "Tensor":
         return self._call("cast", self, dtype=self.dtype)
 

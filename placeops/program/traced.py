@@ -15,6 +15,7 @@ from placeops.registry.internal import (
     Sizes,
     Symbolic,
     choose_place,
+    map_sizes,
     open_place,
     plan_cache,
     preparation,
@@ -24,7 +25,7 @@ from placeops.registry.internal import (
 
 from .folding import DerivedConstants, folded, size_only
 from .fusion import optimized
-from .ir import Program
+from .ir import Program, substituted
 from .passes import with_defaults, with_sources
 from .replay import Replay, Run
 from .symbolic import Log, Variants, new_log, transformed
@@ -102,12 +103,12 @@ class Traced:
         it is for one call.
         """
         result, sizes = self.result, self.sizes_of(arrays)
-        if self._enclosing_tracer(arrays):
-            placed = with_defaults(self.program.at(sizes), place=place)
+        if recorder_of([*arrays, *self.enclosing]):
+            placed = with_defaults(substituted(self.program, sizes), place=place)
             placed = folded(placed, DerivedConstants()) if sizes else placed
 
             def record(tensors: Sequence[Array]) -> Any:
-                tracer = self._enclosing_tracer(tensors)
+                tracer = recorder_of([*tensors, *self.enclosing])
                 assert isinstance(tracer, Tracer)
                 return unflatten(result, iter(tracer.inline(placed, tensors)))
 
@@ -123,18 +124,6 @@ class Traced:
 
         return run
 
-    def _enclosing_tracer(self, arrays: Sequence[Array]) -> Any:
-        """The trace whose tensors or sizes the Program reads, if there is one."""
-        program, env = self.program, ShapeEnv.current()
-        is_inside = env and env.symbols and not program.domain.symbols
-        if (
-            env
-            and is_inside
-            and any(program.call_of(x).is_symbolic() for x in program.instructions)
-        ):
-            return env.recorder
-        return recorder_of([*arrays, *self.enclosing])
-
     def _place_for(self, arrays: Sequence[Array], place: Place | None) -> Place:
         # Numbers, and constants on the host, have no say in the place.
         given = (x for x in arrays if x.shape or place_of(x) != HOST)
@@ -146,7 +135,7 @@ class Traced:
 
     def _replay(self, place: Place, sizes: Sizes, shared: Shared | None) -> Run:
         if shared is None:
-            return Replay(with_sources(self.program), place, once=True)
+            return Replay(with_sources(_without_symbols(self.program)), place, once=True)
         return self.fitted(place, sizes, shared).at(sizes)
 
     def fitted(self, place: Place, sizes: Sizes, shared: Shared) -> SymbolicReplay:
@@ -159,6 +148,14 @@ class Traced:
             current = {key: x for key, x in list(self._fitted.items()) if key[1] == generation}
             self._fitted = current | {(place, generation): variants}
         return variants.get(sizes)
+
+
+def _without_symbols(program: Program) -> Program:
+    """A function of arrays alone runs at once, so it needs the sizes that it took from a trace."""
+    env, calls = ShapeEnv.current(), map(program.call_of, program.instructions)
+    if not (env and env.symbols and any(call.is_symbolic() for call in calls)):
+        return program
+    return substituted(program, Sizes(map_sizes(int, env.symbols)))
 
 
 def _fitted(place: Place, derived: DerivedConstants | None, program: Program) -> Program:

@@ -21,7 +21,6 @@ from placeops.registry import (
 )
 from placeops.registry.internal import (
     Recorder,
-    ShapeEnv,
     as_array,
     bind,
     check_options,
@@ -45,9 +44,6 @@ _depths = itertools.count()
 class Tracer(Recorder):
     def __init__(self) -> None:
         self.depth, self.is_open = next(_depths), True
-        self._env = env = ShapeEnv.current()
-        if env:
-            self._outer, env.recorder = env.recorder, self
         self._metas: list[TensorMeta] = []
         self._constants: dict[int, Array] = {}
         self._lifted: dict[int, Tensor] = {}
@@ -60,8 +56,6 @@ class Tracer(Recorder):
 
     def close(self) -> None:
         """End the trace, and break the reference cycle that would keep its constants alive."""
-        if self._env:
-            self._env.recorder, self._outer, self._env = self._outer, None, None
         self.is_open = False
         self._lifted.clear()
 
@@ -209,8 +203,11 @@ def without_dead_code(program: Program) -> Program:
 
 
 def _with_known_symbols(op: OpDef, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """A user's kind of attribute gets integers: it might keep a size where `at` cannot find it."""
-    kinds = IntAttr, IntListAttr, FloatAttr
+    """A user's kind of attribute gets integers: it might keep a size where `at` cannot find it.
+
+    A user's FloatAttr does too, since it has promised a float.
+    """
+    kinds = (IntAttr, IntListAttr, FloatAttr) if op.builtin else (IntAttr, IntListAttr)
     return {
         word: x if isinstance(op.keywords.get(word), kinds) else map_sizes(int, x)
         for word, x in kwargs.items()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from placeops.registry import Array
-from placeops.registry.internal import Size, Symbolic, as_array, locate, plan_cache
+from placeops.registry.internal import Size, Symbolic, as_array, locate, map_sizes, plan_cache
 
 _ARRAY = "array"
 _PLAIN = frozenset({int, float, complex, bool, str, type(None)})
@@ -68,6 +68,11 @@ def _tag(value: Any) -> tuple[Any, ...]:
     return type(value), repr(value) if isinstance(value, Number) else None
 
 
+def _key(key: Any) -> tuple[Any, Any]:
+    key = map_sizes(int, key)
+    return key, _tag(key)
+
+
 def _has_protocol(value: Any) -> bool:
     """An instance may hold `__cuda_array_interface__` itself. A class is never an array."""
     own = () if isinstance(value, type) else getattr(value, "__dict__", ())
@@ -88,7 +93,7 @@ def flatten(tree: Any, arrays: list[Array]) -> Any:
         return flatten(int(tree), arrays)
     if isinstance(tree, dict):
         items = tree.items() if kind is dict else _storage_class(kind).items(tree)
-        keys = tuple([(key, type(key) is str or _tag(key)) for key, _ in items])
+        keys = tuple([(key, True) if type(key) is str else _key(key) for key, _ in items])
         children = tuple([flatten(each, arrays) for _, each in items])
         return dict if kind is dict else _DictSubclass.of(tree, arrays), keys, children
     if isinstance(tree, Symbolic) or locate(tree):

@@ -9,7 +9,7 @@ import placeops
 from placeops import InvalidArgumentError, TensorMeta, run_op
 from placeops.program.composite import _call_of_case
 from placeops.program.expansion import expansion, read_inputs
-from placeops.program.ir import call_at
+from placeops.program.ir import call_at, substituted
 from placeops.registry import rounded
 from placeops.registry.internal import (
     ShapeEnv,
@@ -126,7 +126,9 @@ def test_composite(op):
         call_with = functools.partial(resized, op, forward, batch_only=op.name in WITH_TABLES)
         for values, concrete, program in traced(forward, call_with, expand):
             pairs = zip(
-                run(program.at(values), concrete), run(expand(concrete), concrete), strict=True
+                run(substituted(program, Sizes(values)), concrete),
+                run(expand(concrete), concrete),
+                strict=True,
             )
             for found, expected in pairs:
                 np.testing.assert_array_equal(found, expected, strict=True)

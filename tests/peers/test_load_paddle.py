@@ -99,6 +99,20 @@ def test_the_example_device_runs_resnet18(saved, scratch_registry):
     test_vision_models(saved, "resnet18", "toy")
 
 
+def test_images_of_any_size_take_one_trace(paddle, place, tmp_path):
+    pools = "MaxPool2D(3, 2, 1)", "AvgPool2D(2)", "AdaptiveAvgPool2D(1)", "Conv2D(4, 2, 3, 2)"
+    resizes = "Upsample(scale_factor=2)", "Upsample(scale_factor=2, mode='bilinear')"
+    with warnings.catch_warnings(action="ignore"), paddle.no_grad():
+        layer = build(paddle, [f"nn.{each}" for each in (*pools, *resizes)])
+        runs = [draw([shape], 0) for shape in [(2, 4, 9, 12), (3, 4, 10, 7), (4, 4, 8, 8)]]
+        runs = [(inputs, layer(paddle.to_tensor(*inputs))) for inputs in runs]
+        model = placeops.load(save(paddle, layer, [(-1, 4, -1, -1)], tmp_path / "model"))
+    for inputs, expected in runs:
+        for ours, (theirs,) in zip(results(model, inputs, place), expected, strict=True):
+            assert_close(ours, theirs)
+    assert model.why_traced() == ["the first call"]
+
+
 def test_a_language_model_takes_any_batch_and_length(paddle, place, tmp_path):
     nn = paddle.nn
 

@@ -157,3 +157,15 @@ def test_settings_are_no_weights(tmp_path, peer):
     assert list(
         load(saved(tmp_path, model_of(graph, **{x: WEIGHTS[x] for x in names}))).weights
     ) == ["filters"]
+
+
+def test_constant_nodes_are_weights_only_in_a_file_with_no_others(tmp_path, peer):
+    peer("onnx")
+    graph = """g (float[n, 4] x) => (float[n, 4] y) {{
+        half = Constant<value=float[1] {{0.5}}>()
+        a = Mul(x, half)
+        y = {}
+    }}"""
+    both = model_of(graph.format("MatMul(a, matrix)"), matrix=WEIGHTS["matrix"])
+    assert list(load(saved(tmp_path, both)).weights) == ["matrix"]
+    assert list(load(saved(tmp_path, model_of(graph.format("Relu(a)")))).weights) == ["half"]

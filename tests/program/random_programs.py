@@ -40,8 +40,7 @@ def heads(x, y, k):
 
 
 def positions(x, y, k):
-    at = run_op("arange", start=y.shape[1], end=y.shape[1] + x.shape[1], dtype="float32")
-    return x + x.constant(at).sin()[:, None]
+    return x + x.arange(y.shape[1], y.shape[1] + x.shape[1]).sin()[:, None]
 
 
 STEPS = [

@@ -112,6 +112,12 @@ def test_a_program_prints_its_symbols_and_guards():
     program = captured.program(randn(9, 2), randn(4, 2))
     assert program.metas_of(program.outputs) == (placeops.TensorMeta((26,), "float32"),)
     assert "float32[14] = reshape" in str(program.at({"s0": 3, "s1": 5}))
+    for sizes, message in [
+        ({"s0": 3}, "each of the symbols s0, s1"),
+        ({"s0": 3, "s1": 3}, "s1 >= 4"),
+    ]:
+        with pytest.raises(InvalidArgumentError, match=message):
+            program.at(sizes)
 
 
 def test_it_says_why_it_traced_again():
@@ -136,6 +142,13 @@ def test_it_says_why_it_traced_again():
     ]
 
 
+def scaled_in_place(x):
+    weights = run_op("full", shape=x.shape, fill_value=1)
+    head = weights[:1]
+    head *= 3
+    return x * weights
+
+
 READS = {
     "len": lambda x: x * len(x),
     "a loop": lambda x: sum(x[k] for k in range(x.shape[0])),
@@ -151,6 +164,9 @@ READS = {
     "an array from sizes": lambda x: (
         x * run_op("arange", end=x.shape[0], dtype="float32").tolist()[-1]
     ),
+    "such an array, changed in place": scaled_in_place,
+    "its dtype": lambda x: x * (run_op("arange", end=x.shape[0], dtype="int32").sum().itemsize),
+    "an integer of NumPy's": lambda x: x * (x.shape[0] * np.int16(2)).itemsize,
     "an inner capture": lambda x: capture(lambda y: y * x.shape[0])(np.ones(1, "f")) * x,
     "an inner argument": lambda x: capture(lambda y, n: y * n)(x, x.shape[0]),
     "an inner gradient": lambda x: (
@@ -167,16 +183,34 @@ def test_code_that_reads_a_size_gets_the_right_one(name):
         np.testing.assert_allclose(captured(x), capture(READS[name])(x), rtol=1e-6)
 
 
+GENERAL = {
+    "a gradient": value_and_grad(lambda x: (x * x).sum()),
+    "with more": value_and_grad(lambda x: ((x * x).mean(), x), has_aux=True),
+    "a pullback": lambda x: placeops.vjp("softsign", x)[1](x),
+    "an inner capture": lambda x: capture(lambda y: y[1:] / y.shape[0])(x),
+    "printing a tensor": lambda x: x * len(str(x).partition("[")[0]),
+}
+
+
+@pytest.mark.parametrize("name", GENERAL)
+def test_placeops_itself_reads_no_size(name):
+    captured = capture(GENERAL[name])
+    for x in map(randn, [3, 7, 4, 5]):
+        np.testing.assert_equal(captured(x), capture(GENERAL[name])(x))
+    assert len(captured.why_traced()) == 2, captured.why_traced()
+
+
 def test_a_size_that_is_returned_or_kept_is_a_number():
     kept = []
 
     def function(x):
         kept.append(x.shape[0])
-        return x * kept[min(1, len(kept) - 1)], x.shape
+        return x * kept[min(1, len(kept) - 1)], x.shape, {x.shape[0]: 0}
 
     captured = capture(function)
     for n in (2, 3, 4, 5):
-        y, shape = captured(np.ones(n, "f"))
+        y, shape, (key,) = captured(np.ones(n, "f"))
+        assert type(key) is int
         assert (y[0], shape, type(shape[0])) == (min(n, 3), (n,), int)
     assert pickle.loads(pickle.dumps(kept[:2])) == [2, 3]
 
@@ -235,7 +269,7 @@ def test_a_shape_gives_the_same_bits_before_and_after_it_is_compiled():
     weights = NETWORKS["transformer"].arguments(2)[0]
 
     def function(x):
-        at = x.constant(run_op("arange", end=x.shape[1], dtype="float32"))
+        at = x.arange(x.shape[1])
         return NETWORKS["transformer"].forward(weights, x + (at / 7).cos()[:, None]), at
 
     captured, x = capture(function), randn(1, 9, WIDTH)
@@ -285,7 +319,7 @@ def test_a_new_shape_plans_only_the_calls_that_have_a_symbol(scratch_registry):
 
 def test_a_table_that_grows_large_is_not_held_for_each_shape():
     def function(x):
-        at = x.constant(run_op("arange", end=x.shape[0], dtype="float32"))
+        at = x.arange(x.shape[0])
         return (at[:, None] + at) @ x
 
     captured = capture(function)
@@ -312,7 +346,7 @@ def test_every_size_gets_one_version_of_a_constant():
 
 def test_a_dropped_function_is_freed_without_a_collection():
     weight = randn(64, 64)
-    captured = capture(lambda x: x @ weight + run_op("arange", end=x.shape[0], dtype="f")[:, None])
+    captured = capture(lambda x: x @ weight + x.arange(x.shape[0])[:, None])
     gc.collect()
     gc.disable()
     try:

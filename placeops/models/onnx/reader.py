@@ -153,12 +153,14 @@ class _Reader:
         nodes = fuse_log_softmax(self._nodes, self._weights)
         names_of = {x.name: [dim.dim_param for dim in x.type.tensor_type.shape.dim] for x in given}
         settings = {x for node in nodes if node.kind in _TAKE_SETTINGS for x in node.inputs[1:]}
-        weights = {
+        floats = {
             name: key
             for name, key in scope.items()
             if key in self._weights and key not in settings
             if is_inexact(self._weights[key].dtype) and self._weights[key].ndim
         }
+        # Constant nodes are an exporter's own numbers, unless it keeps the weights in them too.
+        weights = {x.name: floats[x.name] for x in graph.initializer if x.name in floats} or floats
         return Graph(inputs, outputs, self._weights, nodes, convert, names_of, weights)
 
     def _refuse(self, what: object) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from placeops.opdefs.common.interpolation import scaled_size
 from placeops.program import Tensor
 from placeops.registry import require
 
@@ -95,10 +96,10 @@ def _register_interp(method: str, resize: Callable[..., Tensor]) -> None:
         scales = [] if sizes else scale_tensor or scale
         scales = scales * rank if len(scales) == 1 else scales
         if scales:
-            pairs = zip(x.shape[2:], scales, strict=True)
-            sizes = [int(size * factor) for size, factor in pairs]
+            sizes = [scaled_size(*pair) for pair in zip(x.shape[2:], scales, strict=True)]
         sizes = sizes or [out_d, out_h, out_w][-rank:]
-        require(len(sizes) == rank and min(sizes) > 0, f"{x.shape} cannot be resized to {sizes}.")
+        is_valid = len(sizes) == rank and all(size > 0 for size in sizes)
+        require(is_valid, f"{x.shape} cannot be resized to {sizes}.")
         if tuple(sizes) != x.shape[2:]:
             x = resize(x, sizes, scales, align_corners=align_corners, align_mode=align_mode)
         return from_channels_first(x, data_format)

@@ -116,6 +116,8 @@ def _fill_empty_windows(y: Tensor, x: Tensor, attrs: dict[str, Any]) -> Tensor:
     pads = _resolve_paddings(sizes, kernel, strides, attrs["paddings"], attrs["padding_algorithm"])
     axes = zip(sizes, kernel, strides, pads[::2], strict=True)
     for axis, (size, taps, stride, before) in enumerate(axes, first):
+        if size and taps > before and (y.shape[axis] - 1) * stride - before < size:
+            continue  # the first and the last window hold one, so no size need be read
         start = positions(y.shape[axis]) * stride - before
         stop = np.minimum(start + taps, size + before)
         count = stop.clip(None, size) - start.clip(0)
