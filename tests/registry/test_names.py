@@ -10,7 +10,7 @@ from examples.toy_device.toy_device import ToyBackend
 from placeops import Gradient, InvalidArgumentError, NotFoundError, capture, get_op, run_op, vjp
 from placeops.cli import main
 from placeops.opdefs.casekit import elementwise
-from placeops.program.expansion import _expansion
+from placeops.program.expansion import _cached_expansion
 from placeops.registry.composites import composite_of
 from placeops.testing import check_backend, load_json, record, replay, save_json
 from placeops.testing.calls import list_calls
@@ -67,7 +67,7 @@ def test_an_alias_is_taken_alone(scratch_registry):
 
 @pytest.mark.thorough
 def test_no_composite_or_rule_reaches_a_users_op(all_taken):
-    _expansion.cache_clear()
+    _cached_expansion.cache_clear()
     for op in BUILT_IN:
         for dtype in {op.dtypes[0], op.dtypes[-1]}:
             composite = composite_of(op, dtype)
