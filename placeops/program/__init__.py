@@ -1,9 +1,10 @@
 """Programs: straight lists of op calls, made by running Python on symbolic tensors.
 
-Read in this order: `ir`, `tracer` and `tensor` make one; `expansion`, `passes` and `autodiff` make
-one from another; `fusion` fits one to a place, with `editor` and `folding`, and `replay` runs it.
-`composite`, `capture` and `gradient` are the three uses. `constants` and `trace_cache` keep one
-version of what a function reads from outside, and `liveness` says when a value's memory is free.
+Read in this order: `ir`, `tracer` and `tensor` make one; `expansion`, `passes`, `folding` and
+`autodiff` make one from another; `editor` and `fusion` fit one to a place; `lowering` and `replay`
+run it. `shapes`, `symbolic` and `symbolic_replay` do all that for sizes that change. `composite`,
+`capture` and `gradient` are the three uses. `constants` and `trace_cache` keep one version of what
+a function reads from outside, and `liveness` says when a value's memory is free.
 """
 
 from placeops.registry.internal import Composite, Pullback
