@@ -256,6 +256,8 @@ def group_norm_holds_level_memory_over_64_shapes(place):
                 x.data.ptr, 0, x.nbytes, cupy.cuda.get_current_stream().ptr
             )
             seen.launches.clear()
+            for _ in range(CALLS_BEFORE_COMPILING):
+                step(scale, scale, x)
             for _ in range(CALLS):
                 step(scale, scale, x)
                 group_norm_step(x, scale, scale, x)
