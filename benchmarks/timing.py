@@ -143,7 +143,8 @@ def disagreement(ours: Sequence[Any], theirs: Sequence[Any], dtype: str) -> str:
     if [x.shape for x in ours] != [x.shape for x in theirs]:
         return "its results have other sizes than ours"
     for x, y in zip(ours, theirs, strict=True):
-        error, norm = np.linalg.norm(x - y), np.linalg.norm(x)
+        # Not by BLAS, whose threads would go on spinning, and take a core from the next contender.
+        error, norm = (np.sqrt(np.square(each).sum()) for each in (x - y, x))
         if not error <= _TOLERANCE[dtype] * norm:
             return f"its result is {error:.2g} from ours, whose norm is {norm:.2g}"
     return ""

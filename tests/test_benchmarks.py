@@ -151,6 +151,14 @@ def test_a_round_times_and_compares_every_call_after_the_warm_up():
     assert list(result.problems) == ["crash", "wrong"]
 
 
+def test_comparing_results_does_not_wake_the_threads_of_blas(monkeypatch):
+    for name in ("linalg.norm", "dot", "vdot", "inner", "matmul"):
+        monkeypatch.setattr(f"numpy.{name}", None)
+    ours = np.array([3.0, 4.0])
+    assert not disagreement([ours], [ours + 1e-3], "float32")
+    assert disagreement([ours], [ours * 3], "float32").endswith("10 from ours, whose norm is 5")
+
+
 def test_the_ratio_at_new_shapes_is_the_median_of_pairs_with_the_fastest_peer(capsys):
     rounds = [
         Race({"ours": ours, "slow": 50, "fast": fast}, {"ours": 3, "slow": 2, "fast": 1})
