@@ -228,6 +228,9 @@ class _OpenCall:
                 else own_kernels(each.op, kernel.device, kernel.dtype)
             )
             self._model = checked, [*itertools.takewhile(lambda x: x is not kernel, ranked)]
+            key, latest = self._latest
+            if latest is checked:  # or a call whose sizes stay would be checked at every shape
+                self._latest = key, function
         return function
 
 

@@ -11,6 +11,7 @@ import pytest
 
 import placeops
 from placeops import InvalidArgumentError, PlaceopsError, capture, run_op, to_numpy, value_and_grad
+from placeops.program.replay import CheckedCall
 from placeops.program.symbolic_replay import CALLS_BEFORE_COMPILING
 from tests.stress.networks import NETWORKS, WIDTH, loss_of
 from tests.support import BoxBackend, Boxed, randn
@@ -315,6 +316,14 @@ def test_a_new_shape_plans_only_the_calls_that_have_a_symbol(scratch_registry):
     for _ in range(CALLS_BEFORE_COMPILING + 1):
         captured(x)
     assert len(compiled[1]) == 7
+
+
+def test_a_call_whose_sizes_stay_is_not_checked_at_each_shape(monkeypatch):
+    captured = capture(lambda x, y: (x.tanh(), y.exp()))
+    for n in (2, 3, 4, 5):
+        captured(randn(n, 3), randn(7))
+    monkeypatch.setattr(CheckedCall, "__call__", None)
+    np.testing.assert_allclose(captured(randn(6, 3), randn(7))[1], np.exp(randn(7)), rtol=1e-6)
 
 
 def test_a_table_that_grows_large_is_not_held_for_each_shape():
