@@ -65,6 +65,7 @@ def larger_samples(name, dtype):
         yield Sample.of(f"placeops::{name}", *(randn(*x, dtype=dtype) for x in shapes), **attrs)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("name", "dtype"), [x for x in TUNED if x[1] != "bfloat16"])
 def test_a_recordable_kernel_follows_its_inputs(name, dtype):
     kernel, op = TUNED[name, dtype], get_op(f"placeops::{name}")

@@ -21,7 +21,7 @@ def usual_dtypes(place, op):
     return ["float32", *others, *(narrow if op in ("softmax", "layer_norm_grad", "mul") else [])]
 
 
-@pytest.mark.thorough_on(emulator.PLACE)
+@pytest.mark.thorough_on(emulator.PLACE, "npu-opencl")
 @pytest.mark.slow_on("npu-numpy")
 @pytest.mark.parametrize("op", OPS)
 def test_check(place, op):

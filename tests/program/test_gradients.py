@@ -124,6 +124,7 @@ SECOND_DERIVATIVES = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", SECOND_DERIVATIVES)
 def test_a_second_derivative(name):
     function, shapes = SECOND_DERIVATIVES[name]

@@ -20,6 +20,7 @@ from tests.stress.properties import rerun_line, run_case
 from tests.support import ROOT, checked, randn
 
 
+@pytest.mark.thorough
 def test_a_slice_of_the_cases(place, place_name):
     outcomes = set()
     for number in range(400):
