@@ -164,7 +164,7 @@ class ShapeEnv:
 
 def _caller() -> str:
     for frame, line in traceback.walk_stack(None):
-        if not frame.f_code.co_filename.startswith(_OWN_FOLDERS):
+        if not frame.f_code.co_filename.startswith((*_OWN_FOLDERS, contextlib.__file__)):
             return f"{Path(frame.f_code.co_filename).name}:{line}"
     return ""
 
@@ -223,10 +223,12 @@ def _floor_quotient(env: ShapeEnv, a: "Size", b: "Size") -> Any:
     if not any(b.terms):
         terms = a.terms if b.hint > 0 else polynomial.add({}, a.terms, -1)
         return _unless_long(env.size(env.quotient(terms, abs(b.hint)), hint))
-    if b > 0 and (exact := polynomial.exact_quotient(a.terms, b.terms)) is not None:
+    if b <= 0:
+        return -a // -b
+    if (exact := polynomial.exact_quotient(a.terms, b.terms)) is not None:
         return env.size(exact, hint)
-    if b < 0 or a < 0:  # no variable may be negative
-        return int(a) // int(b)
+    if a < 0:  # no variable may be negative
+        return -((b - 1 - a) // b)
     expression = f"({_operand(a.terms)} // {_operand(b.terms)})"
     env.ranges[expression] = 0, polynomial.bounds(a.terms, env.ranges)[1]
     return _unless_long(Size(env, {(expression,): 1}, hint))

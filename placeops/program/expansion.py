@@ -73,8 +73,10 @@ def expansion_for_all_sizes(composite: Composite, call: Inferred) -> Program | N
     assert env is not None
     if (key := ("for all sizes", composite, call.signature())) not in env.cache:
         guards, cache, program = dict(env.guards), dict(env.cache), None
+        origin, env.origin = env.origin, f"the composite of {call.op.name}"
         with contextlib.suppress(Exception):  # it may need a real int; if not, its plan will fail
             program = expansion(composite, call)
+        env.origin = origin
         if not program or any(env.guards[x].relation == "==" for x in env.guards.keys() - guards):
             env.guards, env.cache, program = guards, cache, None
         env.cache[key] = program

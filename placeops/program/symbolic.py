@@ -46,10 +46,12 @@ def transformed(
         with printing_symbols():
             return function(substituted(program, symbols))
 
-    return _guarded(apply, program.domain, sizes, log)
+    return _guarded(apply, program.domain, sizes, log, "the passes")
 
 
-def _guarded(make: Callable[[Sizes], Program], domain: Domain, hints: Sizes, log: Log) -> Program:
+def _guarded(
+    make: Callable[[Sizes], Program], domain: Domain, hints: Sizes, log: Log, asker: str = ""
+) -> Program:
     """Call `make` with a Size for each symbol, and give its Program the guards that this leaves.
 
     If that fails, it is called with integers. It then works, if it only needed a real int, or else
@@ -58,6 +60,7 @@ def _guarded(make: Callable[[Sizes], Program], domain: Domain, hints: Sizes, log
     values = {name: hints[name] for name in domain.symbols}
     try:
         with ShapeEnv() as env:
+            env.origin = asker
             for guard in domain.guards:
                 env.add(guard)
             program = make(Sizes({name: env.symbol(name, x) for name, x in values.items()}))

@@ -121,6 +121,15 @@ def test_a_program_prints_its_symbols_and_guards():
             program.at(sizes)
 
 
+@pytest.mark.places("npu")
+@pytest.mark.slow_on("npu-opencl")
+def test_a_composites_guard_names_its_op(place):
+    captured = capture(lambda x: run_op("group_norm", x, groups=2).y, place=place)
+    for n in (2, 3, 4, 40):
+        captured(randn(2, 4, n, 2))
+    assert captured.why_traced()[-1].endswith("from the composite of group_norm")
+
+
 def test_it_says_why_it_traced_again():
     def function(x, y, name="a"):
         return (x * scale if x.shape[0] > 6 else x) + y.sum()

@@ -54,6 +54,7 @@ def test_the_arithmetic_of_layers_needs_no_guard():
         assert always_equal((n + 1) * m * 384 // ((n + 1) * 12), 32 * m)
         assert always_equal(((n - 1) // 2 + 1 - 1) // 2 + 1, (n + 3) // 4)
         assert always_equal(6 * n % 3, 0)
+        assert type(-2 % n) is type(n // -m) is Size
         assert 1 < n * m < math.inf
         assert not always_equal(n, 37)
     assert not env.guards
