@@ -1,12 +1,13 @@
 """Seeded ONNX models that compute with their open sizes, as exporters write them."""
 
+import itertools
 import random
 import re
 
 import numpy as np
 import pytest
 
-from placeops import PlaceopsError, load, to_numpy
+from placeops import InvalidArgumentError, PlaceopsError, load, to_numpy
 from tests.program.test_symbolic import seeds
 
 from .onnx_files import model_of, saved
@@ -132,6 +133,37 @@ def test_random_models(first, place, tmp_path, peer):
     count = 30 if place == "cpu" else 8
     numbers = range(30 * first, 30 * first + count)
     assert sum(check(seed, place, tmp_path, peer("onnxruntime")) for seed in numbers) > 2 * count
+
+
+@pytest.mark.places("cpu", "npu")
+@pytest.mark.slow_on("npu-opencl")
+@pytest.mark.parametrize("node", ["MaxPool<", "AveragePool<", "AveragePool<count_include_pad=1, "])
+def test_a_pool_with_ceil_mode_is_traced_once(node, place, tmp_path, peer):
+    for kernel, stride in itertools.product([1, 2, 3], repeat=2):
+        for pads in itertools.product(range(kernel), repeat=2):
+            attrs = f"kernel_shape=[{kernel}], strides=[{stride}], pads={list(pads)}, ceil_mode=1"
+            text = f"g (float[1, 2, n] x) => (float[1, 2, ?] y) {{y = {node}{attrs}>(x)}}"
+            proto = model_of(text, opset=22)
+            model = load(saved(tmp_path, proto))
+            session = peer("onnxruntime").InferenceSession(proto.SerializeToString())
+            for n in range(7, 13):
+                inputs = {"x": _rng.standard_normal((1, 2, n), np.float32)}
+                found, (expected,) = outcome(model, inputs, place), session.run(None, inputs)
+                np.testing.assert_allclose(found, expected, 0, 1e-6, err_msg=text, strict=True)
+            if pads[0] == pads[1] or "count" not in node:  # or else it needs a table of counts
+                assert model.why_traced() == ["the first call"], text
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+def test_a_resize_by_sizes_keeps_an_empty_axis_and_cannot_fill_one(mode, tmp_path, peer):
+    peer("onnx")
+    text = f"""g (float[b, 2, h, w] x) => (float[b, 2, 4, 4] y) {{
+        a = Shape<end=2>(x)  s = Concat<axis=0>(a, v4, v4)  y = Resize<mode="{mode}">(x, "", "", s)
+    }}"""
+    model = load(saved(tmp_path, model_of(text, **WEIGHTS)))
+    assert model.run([np.ones((0, 2, 5, 2), "f")])["y"].shape == (0, 2, 4, 4)
+    with pytest.raises(InvalidArgumentError, match="an axis of 0 cannot become 4"):
+        model.run([np.ones((1, 2, 0, 2), "f")])
 
 
 def test_a_files_name_for_a_size_is_never_run(tmp_path, peer):

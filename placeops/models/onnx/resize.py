@@ -57,6 +57,9 @@ def _scaled(size: int, scale: float) -> int:
 
 
 def _ratio(out: int, size: int) -> float:
+    require(out >= 0 and (out == 0) == (size == 0), f"an axis of {size} cannot become {out}.")
+    if size == 0:
+        return 1
     whole = size_hint(out) // size_hint(size)
     return whole if out == whole * size else out / size
 
@@ -70,7 +73,7 @@ def _resized_axes(
         sorted([len(scales), len(sizes)]) == [0, count] and len(roi) in (0, 2 * count),
         f"one of scales and sizes must have {count} values, and roi twice as many or none.",
     )
-    require(all(0 < n < math.inf for n in scales or sizes), "scales and sizes must be positive.")
+    require(all(0 < n < math.inf for n in scales), "scales must be positive.")
     if scales:
         scales = [int(x) if x % 1 == 0 else x for x in scales]  # so that sizes stay symbolic
         sizes = list(map(_scaled, lengths, scales))

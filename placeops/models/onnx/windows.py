@@ -182,13 +182,13 @@ def _apply_ceil_mode(x: Tensor, window: _Window, ceil_mode: int) -> tuple[Shape,
     for n, span, stride, (a, b) in zip(
         x.shape[2:], window.spans, window.strides, window.pads, strict=True
     ):
-        last = (n + a + b - span + (stride - 1 if ceil_mode else 0)) // stride
-        if ceil_mode and last * stride >= n + a:  # no window starts in the padding at the end
-            last -= 1
+        # With ceil_mode the last window may overhang, unless it starts in the padding.
+        end = min(b + stride, max(span, b)) - 1 if ceil_mode else b
+        last = (n + a + end - span) // stride
         require(last >= 0, f"a window of {span} does not fit in {n} with pads of {a} and {b}.")
         out.append(last + 1)
-        is_open = is_symbolic(n) and not ceil_mode  # what is read of b depends on n % stride
-        pads.append((a, b if is_open else max(last * stride + span - n - a, 0)))
+        # How much of it is read depends on n % stride.
+        pads.append((a, end if is_symbolic(n) else max(last * stride + span - n - a, 0)))
     return tuple(out), window._replace(pads=pads)
 
 
@@ -232,8 +232,9 @@ def average_pool(
             "passes the padding: ONNX's tests and onnxruntime divide by different counts there."
         )
     counts_pads = bool(count_include_pad) and any(map(any, stated.pads))
-    # pool2d, as Paddle's, counts no more padding at the end than at the start.
-    is_uneven = overhangs or any(after > before for before, after in window.pads)
+    # pool2d, as Paddle's, counts as much padding at the end as there is at the start.
+    pairs = zip(stated.pads, window.pads, strict=True)
+    is_uneven = any(min(a, read) != min(b, read) for (a, b), (_, read) in pairs)
     if _fits_pool2d(x, window) and not (counts_pads and is_uneven):
         return _pool2d(x, window, pooling_type="avg", exclusive=not counts_pads)
     total = widened(patches(x, *window, 0)).sum(2)
