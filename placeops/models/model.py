@@ -24,6 +24,7 @@ from placeops.registry import (
     unknown_name,
 )
 from placeops.registry.internal import (
+    HOST,
     Symbolic,
     as_array,
     brief,
@@ -194,8 +195,12 @@ class Model:
         return x
 
     def _place_for(self, given: Given, place: Place | None) -> Place:
-        placed = (x for key, x in given.items() if x.shape and key not in self._traces.read)
-        return choose_place(place, map(place_of, placed))
+        placed = {
+            k: place_of(x) for k, x in given.items() if x.shape and k not in self._traces.read
+        }
+        inputs = {key for key, _ in self._graph.inputs.values()}
+        # Weights on the host have no say, since the model's own are there too.
+        return choose_place(place, (x for k, x in placed.items() if k in inputs or x != HOST))
 
     def _bind(self, traced: Traced, given: Given, place: Place | None, key: Hashable) -> _Bound:
         """Within a trace there is no `key`, and that trace chooses the place."""

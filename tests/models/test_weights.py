@@ -5,7 +5,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from placeops import InvalidArgumentError, capture, load, to_numpy, to_place, value_and_grad
+from placeops import (
+    InvalidArgumentError,
+    capture,
+    load,
+    place_of,
+    to_numpy,
+    to_place,
+    value_and_grad,
+)
 from tests.stress import model_files
 from tests.support import randn
 
@@ -75,7 +83,19 @@ def test_one_that_decides_a_shape_has_no_gradient(stored):
         value_and_grad(lambda w: model.run([randn(2, WIDTH)], weights=w)["y"].sum())(model.weights)
 
 
-def test_a_convolutional_model_learns():
+@pytest.mark.places("npu")
+def test_weights_on_the_host_go_where_the_inputs_are(stored, place):
+    model, matrices = stored
+    y = model.run([to_place(x := randn(3, WIDTH), place)], weights=model.weights)["y"]
+    assert place_of(y).device == "npu"
+    np.testing.assert_allclose(to_numpy(y), model_files.expected(matrices.values(), x), 1e-5, 1e-5)
+    with pytest.raises(InvalidArgumentError, match="different places"):
+        model.run([x], weights={name: to_place(w, place) for name, w in model.weights.items()})
+
+
+@pytest.mark.places("cpu", "npu")
+@pytest.mark.slow_on("npu-opencl")
+def test_a_convolutional_model_learns(place):
     model = load(Path(__file__).with_name("convnet.json"))
     ((name, meta),) = model.inputs.items()
     x = randn(*(4 if size < 0 else size for size in meta.shape))
@@ -83,10 +103,13 @@ def test_a_convolutional_model_learns():
     def loss(weights):
         return sum((y**2).mean() for y in model.run({name: x}, weights=weights).values())
 
-    step, weights, losses = capture(value_and_grad(loss)), model.weights, []
+    def update(weights):
+        value, gradients = value_and_grad(loss)(weights)
+        return value, {name: each - 0.01 * gradients[name] for name, each in weights.items()}
+
+    step, weights, losses = capture(update, place=place), model.weights, []
     for _ in range(10):
-        value, gradients = step(weights)
-        weights = {name: each - 0.01 * gradients[name] for name, each in weights.items()}
-        losses.append(float(value))
+        value, weights = step(weights)
+        losses.append(float(to_numpy(value)))
     assert losses == sorted(losses, reverse=True)
     assert losses[-1] < losses[0]
