@@ -46,7 +46,7 @@ from .schema import NAMESPACE
 from .selection import check_options, choose_place, lacking, no_kernel, select
 from .sizes import SYMBOL_RANGE, Guard, ShapeEnv, Size, Sizes, map_sizes, printing_symbols
 from .split import Labels, label_axes
-from .state import lock, plan_cache
+from .state import cached_property, lock, plan_cache
 from .symbolic import Recorder, Symbolic, recorder_of, unreadable
 from .table import has_op, kernels_of_device, own_kernels, set_up, temporary_backend, variants
 from .variadic import with_lengths
@@ -78,6 +78,7 @@ __all__ = [
     "bind",
     "brief",
     "broken_plugins",
+    "cached_property",
     "call_rule",
     "check_options",
     "choose_gradient",

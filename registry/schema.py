@@ -1,6 +1,5 @@
 """What an op is: inputs, attributes, outputs, InferShape and gradient wiring."""
 
-import contextlib
 import enum
 import functools
 import pkgutil
@@ -8,13 +7,14 @@ from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any
 
 from .attrs import Attr
 from .cases import Accuracy, Case
 from .dtypes import SAME, DTypeRule
 from .errors import require
 from .meta import Array
+from .state import cached_property
 
 NAMESPACE = "placeops::"
 
@@ -110,17 +110,6 @@ class Gradient:
     accuracy: Accuracy = field(default_factory=Accuracy)
 
 
-T = TypeVar("T")
-
-
-class _cached_property(functools.cached_property[T]):  # noqa: N801
-    """A cached property without Python 3.11's lock, which a fork could copy while it is held."""
-
-    def __init__(self, function: Callable[[Any], T]) -> None:
-        super().__init__(function)
-        self.lock = contextlib.nullcontext()
-
-
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class OpDef:
     """A registered op. `register_op` documents the fields."""
@@ -163,31 +152,31 @@ class OpDef:
         """It pickles by name, so the other process must have registered it too."""
         return pkgutil.resolve_name(f"{__package__}.ops:find_op"), (self.full_name, self.lengths)
 
-    @_cached_property
+    @cached_property
     def full_name(self) -> str:
         """The name that finds this op even if a user's op has taken its `name`."""
         return f"{NAMESPACE}{self.name}" if self.builtin else self.name
 
-    @_cached_property
+    @cached_property
     def input_names(self) -> tuple[str, ...]:
         return tuple(slot.name for slot in self.inputs)
 
-    @_cached_property
+    @cached_property
     def output_names(self) -> tuple[str, ...]:
         return tuple(slot.name for slot in self.outputs)
 
-    @_cached_property
+    @cached_property
     def key_position(self) -> int | None:
         """The position of the key among the inputs, or None if the key is an attribute."""
         return self.input_names.index(self.key) if self.key in self.input_names else None
 
-    @_cached_property
+    @cached_property
     def shape_only(self) -> frozenset[str]:
         """The inputs whose values are never read."""
         gradient = self.forward and self.forward.gradient
         return frozenset(gradient.shape_only if gradient else ())
 
-    @_cached_property
+    @cached_property
     def keywords(self) -> dict[str, Input | Attr]:
         """Every spelling of every input and attribute."""
         parameters: tuple[Input | Attr, ...] = (*self.inputs, *self.attrs)

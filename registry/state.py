@@ -1,11 +1,13 @@
 """The lock that guards the registry's tables, also across a fork, and the cache of plans."""
 
 import contextlib
+import functools
 import os
 import threading
-from collections.abc import Hashable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 lock = threading.RLock()
 
 _busy_threads: list[int] = []
@@ -36,6 +38,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_before_fork, after_in_parent=lock.release, after_in_child=lock.release
     )
+
+
+class cached_property(functools.cached_property[T]):  # noqa: N801, TID251
+    """A cached property without Python 3.11's lock, which a fork could copy while it is held."""
+
+    def __init__(self, function: Callable[[Any], T]) -> None:
+        super().__init__(function)
+        self.lock = contextlib.nullcontext()
 
 
 class PlanCache:

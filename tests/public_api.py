@@ -98,7 +98,8 @@ def members(name, cls):
         if not member.startswith("_"):
             value = getattr(cls, member, None)
             is_method = inspect.isroutine(value) and not isinstance(
-                value, functools.cached_property
+                value,
+                functools.cached_property,  # noqa: TID251
             )
             is_method = is_method and member not in fields
             yield f"{name}.{member}" + (signature(value) if is_method else "")

@@ -27,7 +27,7 @@ class CudaBackend(Backend):
     aliases = ("cuda",)
     allows_threads = True
 
-    @functools.cached_property
+    @functools.cached_property  # noqa: TID251 (CUDA does not survive a fork anyway)
     def layout_of(self) -> Any:  # type: ignore[override]
         """Reads an array's layout. It prefers CuPy's private flag, which is ten times as fast.
 

@@ -11,7 +11,7 @@ from placeops.program.constants import interned
 from placeops.program.folding import DerivedConstants, folded
 from placeops.program.passes import with_defaults
 from placeops.program.shapes import Domain, SizeHistory
-from placeops.program.symbolic import Log, with_symbols
+from placeops.program.symbolic import NOT_READY, Log, with_symbols
 from placeops.program.traced import Traced
 from placeops.registry import Array, Shape, TensorMeta, is_symbolic, require, to_numpy
 from placeops.registry.internal import Symbolic, lock, printing_symbols
@@ -97,7 +97,7 @@ class ModelTraces:
 
     def _reason(self, given: Given, key: Hashable, shapes: Sequence[Shape]) -> str:
         if latest := self._recent.find(lambda each: each.key == key):
-            return latest.domain.why_not(shapes, [self.labels[each] for each in given])
+            return latest.domain.why_not(shapes, [self.labels[each] for each in given]) or NOT_READY
         if not self._recent.items():
             return "the first call"
         return "the replaced weights, the fallback, or an input whose values decide a shape are new"

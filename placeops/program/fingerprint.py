@@ -1,8 +1,9 @@
 """Compares two traces without holding their constants."""
 
-import functools
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
+
+from placeops.registry.internal import cached_property
 
 from .traced import Traced
 
@@ -20,7 +21,7 @@ class Fingerprint:
         self._parts: dict[Hashable, Hashable] = {(ops, k): x for k, x in digests.items()}
         self._parts["result"] = repr(traced.result)  # in which NaN equals NaN
 
-    @functools.cached_property
+    @cached_property
     def _text(self) -> str:
         return str(self._program)
 

@@ -88,8 +88,8 @@ class Program:
             and all(type(x) is int and x in SYMBOL_RANGE for x in known.values()),
             f"give a size from 2 for each of the symbols {listed(symbols)}; got {brief(sizes)}.",
         )
-        if self.domain.failed_guard(known):
-            raise InvalidArgumentError(f"{self.domain.why_not_at(known)}.")
+        if reason := self.domain.why_not_at(known):
+            raise InvalidArgumentError(f"{reason}.")
         return substituted(self, known)
 
     def metas_of(self, values: Values) -> tuple[TensorMeta | None, ...]:

@@ -51,7 +51,7 @@ _PARTS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
     property: ("fget",),
-    functools.cached_property: ("func",),
+    functools.cached_property: ("func",),  # noqa: TID251
     functools.partial: ("func", "args", "keywords"),
 }
 _SEALED = frozenset(map(type, [{}.keys(), {}.values(), {}.items(), functools.cache(len)]))

@@ -1,6 +1,5 @@
 """Which sizes of a call are symbols, and which shapes the Program that is traced for it takes."""
 
-import functools
 import itertools
 import keyword
 import re
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from placeops.registry import UNKNOWN, Shape
-from placeops.registry.internal import SYMBOL_RANGE, Guard, Sizes
+from placeops.registry.internal import SYMBOL_RANGE, Guard, Sizes, cached_property
 
 Pattern: TypeAlias = tuple[tuple[int | str, ...], ...]
 """The shape of each input, in which a size is a number or the name of a symbol."""
@@ -22,7 +21,7 @@ class Domain:
     pattern: Pattern = ()
     guards: tuple[Guard, ...] = ()
 
-    @functools.cached_property
+    @cached_property
     def symbols(self) -> dict[str, tuple[int, int]]:
         """An input and an axis that has each symbol."""
         return {
@@ -46,7 +45,7 @@ class Domain:
         return next(itertools.filterfalse(sizes.satisfy, self.guards), None)
 
     def why_not(self, shapes: Sequence[Shape], labels: Sequence[str]) -> str:
-        """Say what puts these shapes outside it."""
+        """Say what puts these shapes outside it, which is "" if it admits them."""
         sizes = Sizes()
         if not (mismatch := self._mismatch(shapes, sizes)):
             return self.why_not_at(sizes)
@@ -59,8 +58,8 @@ class Domain:
         return f"{found}, which is never symbolic"
 
     def why_not_at(self, sizes: Sizes) -> str:
-        guard = self.failed_guard(sizes)
-        assert guard is not None
+        if not (guard := self.failed_guard(sizes)):
+            return ""
         names = dict.fromkeys(re.findall(r"[A-Za-z]\w*", guard.expression))
         values = ", ".join(f"{name} = {sizes[name]}" for name in names)
         return f"{values} fails the guard {guard}, from {guard.origin}"

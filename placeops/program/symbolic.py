@@ -15,6 +15,8 @@ from .shapes import Domain, Pattern
 T = TypeVar("T")
 Log: TypeAlias = collections.deque[str]
 """Why each of the latest traces and runs of the passes was needed."""
+NOT_READY = "the last attempt failed, was dropped, or was still under way in another thread"
+"""The reason that is left when no earlier result rules the call out."""
 
 
 def new_log() -> Log:
@@ -109,7 +111,7 @@ class Variants(Generic[T]):
         if found := self._known.find(lambda each: not each[0].failed_guard(sizes)):
             return found[1]
         if latest := self._known.find(lambda _: True):
-            self._log.append(f"the passes ran again: {latest[0].why_not_at(sizes)}")
+            self._log.append(f"the passes ran again: {latest[0].why_not_at(sizes) or NOT_READY}")
         program = transformed(self._program, sizes, self._passes, self._log)
         self._known.put(program.domain, (program.domain, built := self._build(program)))
         return built

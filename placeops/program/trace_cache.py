@@ -25,7 +25,7 @@ from .ir import Program
 from .passes import with_defaults
 from .reachable import Names, Reachable
 from .shapes import Domain, Pattern, SizeHistory
-from .symbolic import Log, with_symbols
+from .symbolic import NOT_READY, Log, with_symbols
 from .traced import Traced
 from .trees import other_leaves
 
@@ -104,9 +104,9 @@ class TraceCache:
             if not found.guards.is_suspect:
                 return found
         old = found or self._retired.find(lambda x: x.key == key and x.domain.admits(shapes))
+        self._log.append(self._reason(key, shapes, old))
         if not (history := self._histories.get(key)):
             self._histories.put(key, history := SizeHistory(shapes))
-        self._log.append(self._reason(key, shapes, old))
         pattern = old.domain.pattern if old else history.pattern(shapes)
         new = self._renew(signature._replace(pattern=pattern), old)
         if not new.traced.enclosing:
@@ -123,7 +123,10 @@ class TraceCache:
         if old:
             return "what it can read from outside may have changed"
         if latest := self._recent.find(lambda each: each.key == key):
-            return latest.domain.why_not(shapes, [f"array {k}" for k in range(len(shapes))])
+            labels = [f"array {k}" for k in range(len(shapes))]
+            return latest.domain.why_not(shapes, labels) or NOT_READY
+        if self._histories.get(key):
+            return NOT_READY
         if self._log:
             return "a dtype, a rank, or an argument that is not an array is new"
         return "the first call"

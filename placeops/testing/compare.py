@@ -10,7 +10,6 @@ gets one from `sensitivity`. Integers must be equal, unless such an op makes the
 """
 
 import cmath
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -32,6 +31,7 @@ from placeops.registry import (
     to_numpy,
     unknown_name,
 )
+from placeops.registry.internal import cached_property
 
 from .oracle.references import references_only
 from .oracle.repeatability import require_repeatable
@@ -150,7 +150,7 @@ class Expectation:
     def _evaluate(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         return replace(self._wide, inputs=inputs).exact()
 
-    @functools.cached_property
+    @cached_property
     def _sensitivity(self) -> dict[str, Array]:
         return sensitivity(self._evaluate, self._wide.inputs, self.exact)
 
@@ -165,7 +165,7 @@ class Expectation:
         is_residual = name in self.sample.op.accuracy.residuals
         return np.where(np.isfinite(exact), 0, exact) if is_residual else exact
 
-    @functools.cached_property
+    @cached_property
     def _same_precision(self) -> dict[str, Array]:
         try:
             with references_only():

@@ -12,6 +12,7 @@ import pytest
 import placeops
 from placeops import InvalidArgumentError, PlaceopsError, capture, run_op, to_numpy, value_and_grad
 from placeops.program.replay import CheckedCall
+from placeops.program.symbolic import NOT_READY
 from placeops.program.symbolic_replay import CALLS_BEFORE_COMPILING
 from tests.stress.networks import NETWORKS, WIDTH, loss_of
 from tests.support import BoxBackend, Boxed, randn
@@ -150,6 +151,21 @@ def test_it_says_why_it_traced_again():
         "a dtype, a rank, or an argument that is not an array is new",
         "what it can read from outside has changed: 'scale'",
     ]
+
+
+def test_a_trace_after_a_failed_one_does_not_blame_the_arguments():
+    problems = [KeyError("not yet")]
+
+    @capture
+    def function(x):
+        if problems:
+            raise problems.pop()
+        return x + 1
+
+    with pytest.raises(KeyError):
+        function(randn(2))
+    function(randn(2))
+    assert function.why_traced() == ["the first call", NOT_READY]
 
 
 def scaled_in_place(x):

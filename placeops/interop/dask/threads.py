@@ -1,7 +1,6 @@
 """Keeps a piece on one core, since Dask already runs as many tasks as it has cores for."""
 
 import contextlib
-import functools
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from threadpoolctl import ThreadpoolController
 
 from placeops.kernels.cpu.threads import calling_thread_only
+from placeops.registry.internal import cached_property
 
 
 class _SerialBlas:
@@ -19,7 +19,7 @@ class _SerialBlas:
         self._running = 0
         self._original: Any = None
 
-    @functools.cached_property
+    @cached_property
     def _blas(self) -> Any:
         return ThreadpoolController().select(user_api="blas")
 

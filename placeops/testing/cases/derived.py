@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from placeops.registry import Array, Attr, AxisAttr, Case, OpDef, listed, reason_of
-from placeops.registry.internal import plan_cache
+from placeops.registry.internal import cached_property, plan_cache
 
 from ..samples import Sample, build_sample, cases_for, random_gradient_sample
 from ..trials.trial import Oracle
@@ -55,7 +55,7 @@ class Derived:
     def kind(self) -> str:
         return "long" if self.stretched else "derived"
 
-    @functools.cached_property
+    @cached_property
     def is_large(self) -> bool:
         return self.resizer.elements(self.lengths) > _LARGE
 

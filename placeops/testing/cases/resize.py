@@ -4,7 +4,6 @@ Which sizes depend on each other is found by trial: InferShape and the reference
 refuse it. So is the range of an index that declares no domain.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from placeops.registry import SAME, Array, AxesAttr, AxisAttr, Shape, TensorMeta
-from placeops.registry.internal import Inferred, infer
+from placeops.registry.internal import Inferred, cached_property, infer
 
 from ..samples import Sample
 from .lengths import repeated, resampled
@@ -174,7 +173,7 @@ class Resizer:
             self.resized(self.sample, lengths, repeated)
         )
 
-    @functools.cached_property
+    @cached_property
     def small(self) -> dict[Link, int]:
         """The smallest lengths that are valid together and leave at least two of everything."""
         lengths: dict[Link, int] = {}

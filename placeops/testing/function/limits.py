@@ -15,6 +15,7 @@ import numpy as np
 from placeops.libraries import Named
 from placeops.opdefs.casekit import summation_growth
 from placeops.registry import Array, DType, compute_dtype, float_info, is_inexact, rounded
+from placeops.registry.internal import cached_property
 
 from ..compare import HEADROOM, NARROW_ROUNDINGS, ROUNDINGS, Deviation, worst_deviation
 from ..oracle.repeatability import require_repeatable
@@ -106,7 +107,7 @@ class Expectation:
                 return {name: widen(x) for name, x in found.items()}
         return self.exact
 
-    @functools.cached_property
+    @cached_property
     def _scales(self) -> Named:
         floats = {name: x for name, x in self.exact.items() if is_inexact(x.dtype)}
 
@@ -123,7 +124,7 @@ class Expectation:
         # in attention's first row. Those are of the gradient's typical size.
         return {k: x + x.mean() if k.endswith(GRAD) and x.size else x for k, x in scales.items()}
 
-    @functools.cached_property
+    @cached_property
     def own_precision(self) -> Named:
         """What the reference gives in the example's dtypes; nothing if it refuses those."""
         with contextlib.suppress(CallError):
@@ -135,7 +136,7 @@ class Expectation:
             }
         return {}
 
-    @functools.cached_property
+    @cached_property
     def _losses(self) -> Named:
         """The reference's own error. In float64, that is scaled down from its error in float32."""
         narrowest, found, factor = self._example.narrowest, {}, 1.0

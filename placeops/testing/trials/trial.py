@@ -28,6 +28,7 @@ from placeops.registry.internal import (
     HOST,
     Observer,
     as_c_array,
+    cached_property,
     observe,
     parse_place,
     select,
@@ -75,16 +76,16 @@ class Oracle:
     def __init__(self, sample: Sample, kind: str) -> None:
         self.sample, self.kind = sample, kind
 
-    @functools.cached_property
+    @cached_property
     def expectation(self) -> Expectation:
         return Expectation(self.sample)
 
-    @functools.cached_property
+    @cached_property
     def differences(self) -> FiniteDifferences | None:
         applies = self.kind in SMOOTH and self.sample.origin is not None
         return FiniteDifferences(self.expectation) if applies else None
 
-    @functools.cached_property
+    @cached_property
     def other_sample(self) -> Sample:
         """A call of the same signature, with the elements of each input in reverse order."""
         sample, origin = self.sample, self.sample.origin
@@ -94,14 +95,14 @@ class Oracle:
         cotangents = {name: x for name, x in sample.inputs.items() if name not in saved}
         return gradient_sample(sample.op, _reversed(origin), cotangents)
 
-    @functools.cached_property
+    @cached_property
     def with_other_values(self) -> Expectation | None:
         try:
             return Expectation(self.other_sample)
         except Exception:  # they are outside the op's domain
             return None
 
-    @functools.cached_property
+    @cached_property
     def with_inputs_absent(self) -> list[Expectation]:
         """The call with each combination of its optional inputs left out, the full call first."""
         slots = self.sample.op.inputs
@@ -144,7 +145,7 @@ class Trial:
     _latest: dict[str, Array] = field(default_factory=dict, init=False)
     """The last call's outputs, on the device."""
 
-    @functools.cached_property
+    @cached_property
     def _target(self) -> Place:
         return parse_place(self.place)
 

@@ -5,7 +5,6 @@ results move when every op's inputs and outputs get random errors of a few round
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
@@ -13,7 +12,7 @@ import numpy as np
 
 from placeops.opdefs.casekit import summation_growth
 from placeops.registry import Array, TensorMeta, compute_dtype, float_info, is_inexact, rounded
-from placeops.registry.internal import Observer, observe
+from placeops.registry.internal import Observer, cached_property, observe
 
 from ..cases.model_calls import ModelCalls
 from ..compare import HEADROOM, ROUNDINGS, Deviation, worst_deviation
@@ -42,7 +41,7 @@ class _OpByOp:
         with observe(Observer()):  # so that no composite is fused
             return self._model.outputs(self.inputs, announced)
 
-    @functools.cached_property
+    @cached_property
     def _limits(self) -> Outputs:
         rng, plain = np.random.default_rng(0), self._run(Sample.run)
 
