@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .errors import InvalidArgumentError, brief
+from .state import delay_fork
 
 DType: TypeAlias = np.dtype[Any]
 """A NumPy dtype. bfloat16 is that of ml_dtypes."""
@@ -27,7 +28,8 @@ def as_dtype(spec: Any) -> DType:
     if type(spec).__module__ == "torch":
         spec = str(spec).removeprefix("torch.")
     if isinstance(spec, str) and spec == "bfloat16":
-        import ml_dtypes  # only now: it can take longer to import than NumPy
+        with delay_fork():
+            import ml_dtypes  # only now: it can take longer to import than NumPy
 
         spec = ml_dtypes.bfloat16
     try:

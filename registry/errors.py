@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .sizes import printing_symbols
+from .state import delay_fork
 
 _MOST_LISTED = 20
 
@@ -77,7 +78,8 @@ def listed(names: Iterable[object], most: int = _MOST_LISTED) -> str:
 
 def suggestion(name: object, known: Iterable[str], most: int = 1) -> str:
     """A closing line that gives the nearest known names, or nothing."""
-    import difflib
+    with delay_fork():
+        import difflib
 
     by_lowercase = {candidate.lower(): candidate for candidate in reversed(list(known))}
     nearest = difflib.get_close_matches(str(name).lower(), by_lowercase, n=most)

@@ -7,6 +7,7 @@ from .backends import HOST, Place, parse_place
 from .composites import Need, composite_of, needs_of
 from .errors import NotFoundError, brief, listed, one_line, require, suggestion
 from .inference import Inferred
+from .state import delay_fork
 from .table import Kernel, composite_kernel, list_kernels, own_kernels, unmet
 
 
@@ -75,8 +76,11 @@ def _refusal(kernel: Kernel, call: Inferred) -> str:
     for op, dtype in needs_of(call)[1:]:
         if not own_kernels(op, kernel.device, dtype):
             return f"{kernel.device} has no {op.name} for {dtype}"
-    if kernel.supports is None or kernel.supports(*call.op.grouped(call.inputs), **call.attrs):
+    if kernel.supports is None:
         return ""
+    with delay_fork():  # it may import a compiler
+        if kernel.supports(*call.op.grouped(call.inputs), **call.attrs):
+            return ""
     condition = (kernel.supports.__doc__ or "").strip().partition("\n")[0].rstrip(".")
     return "it does not support this call" + (f" ({one_line(condition)})" if condition else "")
 

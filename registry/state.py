@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging  # noqa: F401 (for the order of the fork hooks)
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterator
@@ -34,6 +35,7 @@ def _before_fork() -> None:
     _one_less_busy.wait_for(lambda: set(_busy_threads) <= own, _LONGEST_FORK_DELAY)
 
 
+# Later hooks run first. If logging's took its lock before this wait, a compile could never end.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_before_fork, after_in_parent=lock.release, after_in_child=lock.release

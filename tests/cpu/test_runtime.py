@@ -54,16 +54,22 @@ for _ in range(20):
     assert run_python(code) == "0" * 20
 
 
-def test_a_fork_during_another_thread_s_first_call_works():
-    code = f"""{CALL}
-import os, signal, sys, threading, time
-threading.Thread(target=call).start()
-while "numba" not in sys.modules:
-    time.sleep(0.001)
-if (child := os.fork()) == 0:
-    signal.alarm(60)
-    os._exit(call().ndim - 4)
-print(os.waitpid(child, 0)[1])
+@pytest.mark.parametrize(
+    ("call", "module"),
+    [
+        ("call()", "numba.core"),
+        ("placeops.capture(lambda x: (x * 2 + 1).tanh())(x)", "numba.core"),
+        ("placeops.capture(lambda x: x.astype('bfloat16'))(x)", "ml_dtypes._finfo"),
+    ],
+)
+def test_a_fork_during_another_thread_s_first_call_works(call, module):
+    """The thread stops in an import until the fork has begun, and then logs, as Numba does."""
+    code = f"""
+import sys
+from tests.cpu.forking import fork_during_import
+assert "logging" not in sys.modules
+{CALL}
+print(fork_during_import({module!r}, lambda: {call}))
 """
     assert run_python(code) == "0"
 
