@@ -21,7 +21,7 @@ def test_new_shapes_leave_nothing_behind(place):
     def blocks_after_more_shapes():
         soak(place, calls, SHAPES, repeats=2)
         state.forget_plans()  # that cache's bound is tested with the registry
-        expansion._expansion.cache_clear()  # and these are bounded too
+        expansion._cached_expansion.cache_clear()  # and these are bounded too
         tensor._scalar.cache_clear()
         gc.collect()
         return sys.getallocatedblocks()
