@@ -8,7 +8,7 @@ import time
 
 
 def fork_during_import(module, call):
-    """The status of a child that makes the call too."""
+    """The status of a child that makes the call too, whose result must have four axes."""
     parent, importing, forking = os.getpid(), threading.Event(), threading.Event()
 
     def on_event(event, arguments):
@@ -27,6 +27,5 @@ def fork_during_import(module, call):
     signal.alarm(60)
     if (child := os.fork()) == 0:
         signal.alarm(50)
-        call()
-        os._exit(0)
+        os._exit(call().ndim - 4)
     return os.waitpid(child, 0)[1]
