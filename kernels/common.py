@@ -1,12 +1,10 @@
 """Small things that several back ends need."""
 
-import contextlib
 import math
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,8 +18,6 @@ from placeops.registry import (
     reason_of,
     require_host_memory,
 )
-
-T = TypeVar("T")
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -60,17 +56,6 @@ def coalesce(shape: Shape, *strides: Sequence[int]) -> list[Axis]:
                 size *= axes.pop().size
             axes.append(Axis(size, steps))
     return axes[::-1] or [Axis(1, (0,) * len(strides))]
-
-
-@contextlib.contextmanager
-def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
-    """Ctrl-C can leave the block to be ended by the collector, which is in another context."""
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(ValueError):
-            variable.reset(token)
 
 
 def warn_of_loss(consequence: str, error: Exception) -> None:

@@ -82,6 +82,7 @@ from .plan import Context, Staged, StagedCall
 from .preview import check_call, explain, infer_shape
 from .pullback import vjp
 from .schema import Gradient, Input, OpDef, Output, Trait
+from .scoped import ScopedValue
 from .sizes import always_equal, is_symbolic, size_hint
 from .split import Split
 from .state import delay_fork, forget_plans
@@ -130,6 +131,7 @@ __all__ = [
     "Place",
     "PlaceopsError",
     "Recipe",
+    "ScopedValue",
     "Shape",
     "Split",
     "Staged",

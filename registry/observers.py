@@ -4,14 +4,15 @@ Work that inherits the block's context is watched too, such as an asyncio task o
 So an observer may be called from several threads at once.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sized
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 from .backends import Place
 from .meta import Array
+from .scoped import ScopedValue
 
 T = TypeVar("T")
 
@@ -32,30 +33,21 @@ class Observer:
         return proceed()
 
 
-watching: list[Observer] = []
+_observers = ScopedValue[Observer]()
+watching: Sized = _observers.by_block
 """The observers of all threads. While it is empty, a call pays only for looking at it."""
-_own: ContextVar[tuple[Observer, ...]] = ContextVar("observers", default=())
 
 
-@contextlib.contextmanager
-def observe(observer: Observer | None) -> Iterator[None]:
+def observe(observer: Observer | None) -> AbstractContextManager[object]:
     """Add an observer for a block. None hides the block from all, as for their own calls."""
-    token = _own.set(() if observer is None else (*_own.get(), observer))
-    if observer is not None:
-        watching.append(observer)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(ValueError):  # after Ctrl-C, the collector may end it elsewhere
-            _own.reset(token)
-        if observer is not None:
-            watching.remove(observer)
+    return _observers.bind(observer)
 
 
 def notify(event: str, proceed: Callable[[], Any], *details: Any) -> Any:
-    for observer in reversed(_own.get()):
-        if observer in watching:  # a task may outlive the block in which it was started
-            proceed = functools.partial(getattr(observer, event), *details, proceed)
+    for observer in _observers.all():
+        if observer is None:
+            break
+        proceed = functools.partial(getattr(observer, event), *details, proceed)
     return proceed()
 
 

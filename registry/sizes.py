@@ -5,15 +5,14 @@ products and floor division stay symbolic. Anything else is answered from the hi
 guard, so code that takes a Size for an int is never wrong. It only holds for fewer shapes.
 """
 
-import contextlib
 import functools
 import math
 import numbers
 import operator
 import re
 import traceback
-from collections.abc import Callable, Hashable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +20,7 @@ import numpy as np
 
 from . import polynomial
 from .polynomial import Polynomial
+from .scoped import ScopedValue
 
 SYMBOL_RANGE = range(2, 2**31)
 """The values of a symbol. 0 and 1 are never symbolic, since almost every op branches on them."""
@@ -33,8 +33,8 @@ _OWN_FOLDERS = tuple(
     for name in ("registry", "opdefs", "kernels", "program", "placeops")
 )
 
-_current: ContextVar["ShapeEnv | None"] = ContextVar("shape_env", default=None)
-_prints_symbols = ContextVar("prints_symbols", default=False)
+_current = ScopedValue["ShapeEnv"]()
+_prints_symbols = ScopedValue[bool]()
 
 
 class Guard(NamedTuple):
@@ -71,10 +71,10 @@ def _compiled(expression: str) -> Any:
 
 
 class ShapeEnv:
-    """The symbols and guards of one trace. Within its `with` block, its Sizes are symbolic.
+    """The symbols and guards of one trace. Where it is current, its Sizes are symbolic.
 
     Anywhere else, as in another thread or an inner trace with symbols of its own, they are read as
-    integers. After the block they are just their hints.
+    integers. After its own `with` block they are just their hints.
     """
 
     def __init__(self) -> None:
@@ -90,14 +90,15 @@ class ShapeEnv:
         self._quotients: dict[str, tuple[Polynomial, int]] = {}
 
     def __enter__(self) -> "ShapeEnv":
-        self.is_open, self._token = True, _current.set(self)
+        self.is_open = True
         return self
 
     def __exit__(self, *error: object) -> None:
-        _current.reset(self._token)
         self.is_open, self.origin = False, None
         self.symbols, self.cache = {}, {}  # which would be cycles
-        del self._token
+
+    def as_current(self) -> AbstractContextManager[object]:
+        return _current.bind(self)
 
     @staticmethod
     def current() -> "ShapeEnv | None":
@@ -164,7 +165,7 @@ class ShapeEnv:
 
 def _caller() -> str:
     for frame, line in traceback.walk_stack(None):
-        if not frame.f_code.co_filename.startswith((*_OWN_FOLDERS, contextlib.__file__)):
+        if not frame.f_code.co_filename.startswith(_OWN_FOLDERS):
             return f"{Path(frame.f_code.co_filename).name}:{line}"
     return ""
 
@@ -419,11 +420,6 @@ def always_equal(a: Any, b: Any) -> bool:
     return bool(map_sizes(text, a) == map_sizes(text, b))
 
 
-@contextlib.contextmanager
-def printing_symbols() -> Iterator[None]:
+def printing_symbols() -> AbstractContextManager[object]:
     """A block in which a Size prints as its expression, with no guard: for messages and keys."""
-    token = _prints_symbols.set(True)
-    try:
-        yield
-    finally:
-        _prints_symbols.reset(token)
+    return _prints_symbols.bind(True)

@@ -5,34 +5,30 @@ import functools
 import logging  # noqa: F401 (for the order of the fork hooks)
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterator
+import time
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
+
+from .scoped import ScopedValue
 
 T = TypeVar("T")
 lock = threading.RLock()
 
-_busy_threads: list[int] = []
-_one_less_busy = threading.Condition(lock)
+_busy_threads = ScopedValue[int]()
 _LONGEST_FORK_DELAY = 120
 
 
-@contextlib.contextmanager
-def delay_fork() -> Iterator[None]:
+def delay_fork() -> contextlib.AbstractContextManager[object]:
     """Make a fork in another thread wait. For imports and compiles, whose locks it would copy."""
     with lock:
-        _busy_threads.append(threading.get_ident())
-    try:
-        yield
-    finally:
-        with lock:
-            _busy_threads.remove(threading.get_ident())
-            _one_less_busy.notify_all()
+        return _busy_threads.bind(threading.get_ident())
 
 
 def _before_fork() -> None:
     lock.acquire()
-    own = {threading.get_ident()}
-    _one_less_busy.wait_for(lambda: set(_busy_threads) <= own, _LONGEST_FORK_DELAY)
+    own, deadline = {threading.get_ident()}, time.monotonic() + _LONGEST_FORK_DELAY
+    while set(_busy_threads.by_block.values()) - own and time.monotonic() < deadline:
+        threading.Condition(lock).wait(0.001)  # a sleep without the lock
 
 
 # Later hooks run first. If logging's took its lock before this wait, a compile could never end.

@@ -34,7 +34,7 @@ def test_primitives_and_copies_nest_under_their_op():
     assert outer.start <= inner.start < inner.start + inner.seconds <= outer.start + outer.seconds
     assert str(recorded).splitlines()[4].split()[:3] == ["matmul", "npu", "default"]
     assert "float32[2,2] float32[2,2]" in str(recorded)
-    assert observers.watching == []
+    assert not observers.watching
 
 
 def test_a_fallback_shows(box):

@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
-from placeops.kernels.common import setting
 from placeops.program import Program, page_out
 from placeops.registry import Array, Place
 
@@ -46,7 +45,7 @@ def derived(array: Array, key: Hashable, derive: Callable[[Array], T]) -> T:
     if (known := _derived.get(id(array))) is None:
         return derive(array)
     if key not in known:
-        with setting(recorder, None):  # it is no part of any one call
+        with recorder.bind(None):  # it is no part of any one call
             known[key] = derive(array)
         page_out(array)
     result: T = known[key]

@@ -9,8 +9,7 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
-from placeops.kernels.common import setting
-from placeops.registry import available_cores, forget_plans, is_integer, require
+from placeops.registry import ScopedValue, available_cores, forget_plans, is_integer, require
 
 MAX_THREADS = 1024
 _TASKS_PER_THREAD = 4
@@ -27,8 +26,8 @@ def _default_thread_count() -> int:
 
 
 _thread_count = min(_default_thread_count(), MAX_THREADS)
-_unhelped = ContextVar("unhelped", default=False)
-recorder: ContextVar[Callable[[Any], None] | None] = ContextVar("recorder", default=None)
+_unhelped = ScopedValue[bool]()
+recorder = ScopedValue[Callable[[Any], None]]()
 """It is told of each launch that this thread makes; see `tuned/runtime/recording.py`."""
 borrowed_threads = ContextVar("borrowed_threads", default=0)
 """If it is set to `loaded_openmp()`, tasks run on the threads of that OpenMP runtime."""
@@ -81,9 +80,9 @@ def set_num_threads(count: int) -> None:
     forget_plans()
 
 
-def calling_thread_only() -> AbstractContextManager[None]:
+def calling_thread_only() -> AbstractContextManager[object]:
     """Have this thread run all of its kernels' tasks. They are cut as before, so plans hold."""
-    return setting(_unhelped, True)
+    return _unhelped.bind(True)
 
 
 def thread_count() -> int:

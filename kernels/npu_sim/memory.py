@@ -9,18 +9,17 @@ import threading
 import weakref
 from collections import deque
 from contextlib import AbstractContextManager
-from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from placeops.kernels.common import ceil_div, setting
-from placeops.registry import DebugAllocator, OutOfMemoryError, as_dtype
+from placeops.kernels.common import ceil_div
+from placeops.registry import DebugAllocator, OutOfMemoryError, ScopedValue, as_dtype
 
 from .engine import Buffer, Engine
 
 _SMALLEST_BLOCK = 256
 _ALWAYS_CACHED = 32 * 2**20
 """Before the pool grows, it cuts its free blocks to this, or to the bytes in use if more."""
-_debug_allocator: ContextVar[DebugAllocator | None] = ContextVar("debug_allocator", default=None)
+_debug_allocator = ScopedValue[DebugAllocator]()
 
 
 class MemoryInfo(NamedTuple):
@@ -39,8 +38,8 @@ class Block:
         self.buffer, self.size, self.parent = buffer, size, parent
 
 
-def using_allocator(allocator: DebugAllocator | None) -> AbstractContextManager[None]:
-    return setting(_debug_allocator, allocator)
+def using_allocator(allocator: DebugAllocator | None) -> AbstractContextManager[Any]:
+    return _debug_allocator.bind(allocator)
 
 
 def _size_class(size: int) -> int:

@@ -83,17 +83,17 @@ class ModelTraces:
         self._recent.put(traced, _Trace(key, traced.program.domain, traced))
         return traced
 
-    @printing_symbols()
     def _program(
         self, given: Given, read: frozenset[Key], fallback: str | None, metas: Sequence[TensorMeta]
     ) -> Program:
-        with closing(ModelTracer(metas)) as tracer:
-            tensors = dict(zip(given, tracer.inputs, strict=True))
-            for key in read & given.keys():
-                shape = tuple(map(int, tensors[key].shape))  # which leaves a guard
-                tensors[key] = tracer.lift(to_numpy(given[key]).reshape(shape))
-            program = tracer.finish(tracer.inputs, self._graph.trace(tracer, tensors))
-        return with_defaults(interned(folded(program, self._constants))[0], fallback=fallback)
+        with printing_symbols():
+            with closing(ModelTracer(metas)) as tracer:
+                tensors = dict(zip(given, tracer.inputs, strict=True))
+                for key in read & given.keys():
+                    shape = tuple(map(int, tensors[key].shape))  # which leaves a guard
+                    tensors[key] = tracer.lift(to_numpy(given[key]).reshape(shape))
+                program = tracer.finish(tracer.inputs, self._graph.trace(tracer, tensors))
+            return with_defaults(interned(folded(program, self._constants))[0], fallback=fallback)
 
     def _reason(self, given: Given, key: Hashable, shapes: Sequence[Shape]) -> str:
         if latest := self._recent.find(lambda each: each.key == key):

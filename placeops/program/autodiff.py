@@ -26,7 +26,6 @@ Cotangents: TypeAlias = Iterable[tuple[Any, Tensor | None]]
 """Terms of the loss's gradient, each with the value, or the name of the slot, that it is for."""
 
 
-@printing_symbols()
 def pull_back(
     tracer: Tracer,
     program: Program,
@@ -45,14 +44,15 @@ def pull_back(
             if value in active and term is not None:
                 totals[value] = totals[value] + term if value in totals else term
 
-    accumulate(seeds)
-    for each in reversed(program.instructions):
-        outputs = zip(each.op.output_names, each.outputs, strict=True)
-        if given := {name: totals.pop(value) for name, value in outputs if value in totals}:
-            inputs = dict(zip(each.op.input_names, each.inputs, strict=True))
-            asked = tuple(name for name, value in inputs.items() if value in active)
-            terms = _Call(tracer, program, each, tensors).gradients(given, asked)
-            accumulate((inputs[name], term) for name, term in terms)
+    with printing_symbols():
+        accumulate(seeds)
+        for each in reversed(program.instructions):
+            outputs = zip(each.op.output_names, each.outputs, strict=True)
+            if given := {name: totals.pop(value) for name, value in outputs if value in totals}:
+                inputs = dict(zip(each.op.input_names, each.inputs, strict=True))
+                asked = tuple(name for name, value in inputs.items() if value in active)
+                terms = _Call(tracer, program, each, tensors).gradients(given, asked)
+                accumulate((inputs[name], term) for name, term in terms)
     return totals
 
 

@@ -89,7 +89,6 @@ def _cached_expansion(composite: Composite, signature: _Signature) -> Program:
     return _expansion(composite, signature.call)
 
 
-@printing_symbols()
 def _expansion(composite: Composite, call: Inferred) -> Program:
     op, read, function = call.op, read_inputs(call), composite.function
     with delay_fork():
@@ -115,7 +114,9 @@ def _expansion(composite: Composite, call: Inferred) -> Program:
             for name, meta in zip(op.output_names, call.outputs, strict=True)
         ]
 
-    return interned(trace(outputs, [x for position in read if (x := call.inputs[position])]))[0]
+    metas = [x for position in read if (x := call.inputs[position])]
+    with printing_symbols():
+        return interned(trace(outputs, metas))[0]
 
 
 def _as_declared(tracer: Tracer, op: OpDef, name: str, value: Any, meta: TensorMeta) -> Tensor:

@@ -101,8 +101,11 @@ class Program:
         key = None if op.key_position is None else inputs[op.key_position]
         return Inferred(op, (key or TensorMeta((), attrs[op.key])).dtype, inputs, attrs, outputs)
 
-    @printing_symbols()
     def __str__(self) -> str:
+        with printing_symbols():
+            return self._listing()
+
+    def _listing(self) -> str:
         def typed(values: Values) -> str:
             pairs = zip(_named(values), self.metas_of(values), strict=True)
             return ", ".join(f"{name}: {x.dtype}{list(x.shape)}" if x else "_" for name, x in pairs)

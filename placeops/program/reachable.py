@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from placeops.registry import Array
+from placeops.registry import Array, ScopedValue
 from placeops.registry.internal import Symbolic, locate
 
 from .bytecode import LOOKUPS, names_in
@@ -150,6 +150,8 @@ class Reachable:
             yield from gc.get_referents(x)
         elif kind is contextvars.ContextVar:
             yield from self._follow(x, x.name, x.get, None)
+        elif kind is ScopedValue:
+            yield from self._follow(x, "value", x.get)
         elif issubclass(kind, type):  # unlike an instance's class, it may be called
             yield from (vars(base).get(name) for base in _own_classes(x) for name in _CONSTRUCTORS)
             yield from self._class_parts(x)

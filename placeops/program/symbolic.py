@@ -61,7 +61,7 @@ def _guarded(
     """
     values = {name: hints[name] for name in domain.symbols}
     try:
-        with ShapeEnv() as env:
+        with ShapeEnv() as env, env.as_current():
             env.origin = asker
             for guard in domain.guards:
                 env.add(guard)
@@ -72,7 +72,7 @@ def _guarded(
         if not values:
             raise
         origin = f"a failure with symbols ({reason_of(error)})"
-    with ShapeEnv():
+    with ShapeEnv() as env, env.as_current():
         program = make(Sizes(values))
     log.append(f"the sizes were fixed, after {origin}")
     guards = (*domain.guards, *(Guard(name, "==", x, origin) for name, x in values.items()))

@@ -185,7 +185,7 @@ def test_chains_are_found_once_for_all_sizes():
     def function(x, row):
         return (x * x + row.exp()).tanh() + x
 
-    with ShapeEnv() as env:
+    with ShapeEnv() as env, env.as_current():
         n, width = env.symbol("n", 5), env.symbol("width", 5)
         alone, chain = fused(function, (n, width), (width,))
     assert not env.guards

@@ -70,7 +70,7 @@ def traced(forward, call_with, function):
     """
     sizes = {n for x in forward.inputs if x for n in x.shape if n > 1}
     free = [n for n in sorted(sizes) if accepts(call_with, {n: n + 1})]
-    with ShapeEnv() as env, printing_symbols():
+    with ShapeEnv() as env, env.as_current(), printing_symbols():
         result = function(call_with({n: env.symbol(f"s{n}", n) for n in free}))
     for n in free:
         tried = (Sizes({f"s{k}": new if k == n else k for k in free}) for new in range(2, n + 9))
@@ -138,7 +138,7 @@ def test_composite(op):
 def test_a_scaled_size_is_that_of_floating_point(factor):
     op, attrs = placeops.get_op("nearest_interp"), {"scale": (1.0, float(factor))}
     for hint in (100, 101):
-        with ShapeEnv() as env, printing_symbols():
+        with ShapeEnv() as env, env.as_current(), printing_symbols():
             x = TensorMeta((1, 1, 1, env.symbol("s", hint)), "float32")
             width = infer(op, (x,), attrs).outputs[0].shape[3]
         for n in range(2, 1000):

@@ -45,7 +45,7 @@ def test_a_symbolic_size_stops_folding_but_not_size_only():
         table = arange(x, x.shape[0]).astype("float32").sin()
         return x * table * (x.constant(2).sqrt() + 1)
 
-    with ShapeEnv() as env:
+    with ShapeEnv() as env, env.as_current():
         program = traced(square, env.symbol("n", 5))
         guards = dict(env.guards)
         program = folded(program, DerivedConstants())

@@ -34,7 +34,7 @@ def test_a_formula_holds_wherever_its_guards_do():
     served = 0
     for seed in range(400):
         hints = random.Random(seed).choices(range(2, 12), k=2)
-        with ShapeEnv() as env:
+        with ShapeEnv() as env, env.as_current():
             traced = formula(seed, *map(env.symbol, "ab", hints))
         assert size_hint(traced) == formula(seed, *hints)
         for point in itertools.product(range(2, 12), repeat=2):
@@ -49,7 +49,7 @@ def test_a_formula_holds_wherever_its_guards_do():
 
 
 def test_the_arithmetic_of_layers_needs_no_guard():
-    with ShapeEnv() as env:
+    with ShapeEnv() as env, env.as_current():
         n, m = env.symbol("n", 37), env.symbol("m", 5)
         assert always_equal((n + 1) * m * 384 // ((n + 1) * 12), 32 * m)
         assert always_equal(((n - 1) // 2 + 1 - 1) // 2 + 1, (n + 3) // 4)
@@ -81,7 +81,7 @@ def test_the_arithmetic_of_layers_needs_no_guard():
     ],
 )
 def test_reading_the_value_gives_what_an_int_gives_and_a_guard(read):
-    with ShapeEnv() as env:
+    with ShapeEnv() as env, env.as_current():
         found = read(env.symbol("n", 7))
     assert type(found) is type(read(7))
     assert repr(found) == repr(read(7))
@@ -90,7 +90,7 @@ def test_reading_the_value_gives_what_an_int_gives_and_a_guard(read):
 
 def test_a_size_is_an_int_in_another_thread_and_after_its_trace():
     found = []
-    with ShapeEnv() as env:
+    with ShapeEnv() as env, env.as_current():
         n, m = env.symbol("n", 7), env.symbol("m", 3)
         assert isinstance(n, int)
         thread = threading.Thread(target=lambda: found.append(n + 1))

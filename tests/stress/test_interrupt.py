@@ -1,7 +1,5 @@
-"""Ctrl-C in the middle of a check."""
+"""Ctrl-C in the middle of a check, a trace or a replay."""
 
-import contextvars
-import gc
 import os
 import signal
 import subprocess
@@ -10,9 +8,6 @@ import sys
 import pytest
 
 import placeops
-from placeops.kernels.cpu.threads import calling_thread_only
-from placeops.kernels.npu_sim.memory import using_allocator
-from placeops.registry.observers import observe
 from tests.support import ROOT, run_python
 
 STALLING = """
@@ -102,21 +97,31 @@ def test_no_interrupt_is_lost_and_the_place_works_afterwards(place_name):
     assert run_python(code, timeout=900) == "[]"
 
 
-@pytest.mark.parametrize(
-    "block", [lambda: using_allocator(object()), calling_thread_only, lambda: observe(None)]
-)
-def test_a_block_that_an_interrupt_left_open_changes_no_other_context(block):
-    def interrupted():
-        blocks = [block(), block()]
-        for each in blocks:
-            each.__enter__()
-        return blocks
+def points_interrupted(call):
+    return int(run_python(f"from tests.stress.interrupts import *; print({call})", timeout=3000))
 
-    before, left_open = dict(contextvars.copy_context()), contextvars.Context().run(interrupted)
-    while left_open:
-        del left_open[0]
-    gc.collect()
-    assert dict(contextvars.copy_context()) == before
+
+@pytest.mark.parametrize(
+    ("make", "earlier"),
+    [
+        pytest.param("captured", [], marks=pytest.mark.slow),
+        pytest.param("captured", [2], marks=pytest.mark.thorough),
+        pytest.param("captured", [2, 3], marks=pytest.mark.slow),
+        pytest.param("loaded", [], marks=pytest.mark.slow),
+        pytest.param("loaded", [2], marks=pytest.mark.slow),
+        pytest.param("loaded", [2, 3], marks=pytest.mark.thorough),
+    ],
+    ids=str,
+)
+@pytest.mark.slow_on("npu-opencl", "emulated_cuda")
+def test_a_program_is_right_after_an_interrupt_anywhere(place_name, make, earlier, tmp_path):
+    call = f"interrupt_a_program({place_name!r}, {make}({str(tmp_path)!r}), {earlier})"
+    assert points_interrupted(call) > 100
+
+
+@pytest.mark.slow
+def test_so_is_a_check(place_name):
+    assert points_interrupted(f"interrupt_a_check({place_name!r})") > 100
 
 
 @pytest.mark.places("npu")

@@ -101,15 +101,16 @@ def host_arrays(inputs: Sequence[Any]) -> list[Array] | None:
 
 def as_torch_kernel(op: OpDef, run: Callable[..., Any], /, *arguments: Any) -> Any:
     """`run(*arguments)` on torch's threads, and with torch's error if memory runs out."""
-    token = borrowed_threads.set(_OPENMP)
+    outer = borrowed_threads.get()
     try:
+        borrowed_threads.set(_OPENMP)  # within the `try`, in case Ctrl-C comes next
         return run(*arguments)
     except MemoryError as error:
         message = str(error) if isinstance(error, OutOfMemoryError) else reason_of(error)
         prefix = f"{op.name}: "
         raise TorchOutOfMemoryError(prefix + message.removeprefix(prefix)) from error
     finally:
-        borrowed_threads.reset(token)
+        borrowed_threads.set(outer)
 
 
 def run_on_tensors(call: Call, inputs: Tensors) -> Any:

@@ -24,6 +24,6 @@ class _References(Observer):
         return proceed()
 
 
-def references_only() -> AbstractContextManager[None]:
+def references_only() -> AbstractContextManager[object]:
     """Have a block's calls on cpu run references, down through composites and error scales."""
     return observe(_References())

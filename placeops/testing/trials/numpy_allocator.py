@@ -266,7 +266,8 @@ def problem() -> str | None:
 def debug_handler(poison: int, on_damage: Callable[[int, bool], None]) -> Iterator[None]:
     """Fill this context's new arrays with the byte `poison`, and check their bands at the end.
 
-    `on_damage(nbytes, is_past_the_end)` is told of an array whose band was written to.
+    `on_damage(nbytes, is_past_the_end)` is told of an array whose band was written to. An error
+    leaves the handler installed, so use a context of its own.
     """
     library = _library()
     assert isinstance(library, _Library)
@@ -274,10 +275,9 @@ def debug_handler(poison: int, on_damage: Callable[[int, bool], None]) -> Iterat
     library.sweep(ctypes.addressof(state))  # what a call that raised has left
     state.poison, state.underrun, state.overrun = poison, 0, 0
     previous = library.set_handler(handler)
-    try:
-        yield
-    finally:
-        library.set_handler(previous)
+    yield
+    # No `finally`: after Ctrl-C the collector would run it in some other context.
+    library.set_handler(previous)
     library.sweep(ctypes.addressof(state))
     if state.underrun or state.overrun:
         on_damage(state.overrun or state.underrun, bool(state.overrun))

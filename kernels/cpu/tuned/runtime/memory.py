@@ -5,13 +5,11 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
-from placeops.kernels.common import setting
-from placeops.registry import Array, DType, StagedCall, TensorMeta
+from placeops.registry import Array, DType, ScopedValue, StagedCall, TensorMeta
 
 FLOAT32 = np.dtype(np.float32)
 CACHE_LINE = 64
@@ -19,18 +17,18 @@ _WORTH_ALIGNING = 256 * 1024
 _HUGE_PAGE = 2 * 1024 * 1024
 _FRESHLY_MAPPED = 6 * _HUGE_PAGE
 """From about this size malloc tends to give freed blocks back, so that every page faults anew."""
-_may_pad = ContextVar("may_pad", default=True)
+_is_unpadded = ScopedValue[bool]()
 
 
 @contextlib.contextmanager
 def unpadded(debug_allocator: contextlib.AbstractContextManager[None]) -> Iterator[None]:
     """Under the checker's allocator, spare bytes would hide a write past an output's end."""
-    with debug_allocator, setting(_may_pad, False):
+    with debug_allocator, _is_unpadded.bind(True):
         yield
 
 
 def aligned(shape: tuple[int, ...], dtype: DType, alignment: int = CACHE_LINE) -> Array:
-    if not _may_pad.get():
+    if _is_unpadded.get():
         return np.empty(shape, dtype)
     block = np.empty(math.prod(shape) * dtype.itemsize + alignment, np.uint8)
     address = ctypes.addressof(

@@ -6,7 +6,6 @@ The Python around a launch is slow in a model, since each kernel pushes it out o
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from placeops.kernels.common import setting
 from placeops.registry import Array
 
 from ...threads import recorder
@@ -26,7 +25,7 @@ def _takes(arguments: tuple[Any, ...], array: Array) -> bool:
 def launches_of(write: Callable[..., None], arrays: Sequence[Array]) -> list[Launch]:
     """Run `write(*arrays)`, and give each launch that this thread made meanwhile."""
     launches: list[Launch] = []
-    with setting(recorder, launches.append):
+    with recorder.bind(launches.append):
         write(*arrays)
     return launches
 
