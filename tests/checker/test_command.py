@@ -47,6 +47,7 @@ def test_a_sound_device_passes_unless_it_must_be_complete(command, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.thorough
 def test_a_failure_can_be_rerun_and_replayed(command, tmp_path):
     arguments = ["check", *DEVICE, "--place", "box", "--case", f"{ODD}@7", "--save-to", "it's here"]
     lines = command(*arguments, fault="tail", status=1).splitlines()

@@ -24,6 +24,7 @@ def test_parity_names_the_place_that_is_wrong(box):
         assert_parity("mul", A, B, places=[])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("op", "inputs", "attrs"),
     [

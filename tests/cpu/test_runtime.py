@@ -54,6 +54,7 @@ for _ in range(20):
     assert run_python(code) == "0" * 20
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("call", "module"),
     [
@@ -167,6 +168,7 @@ def test_a_cpu_without_float16_conversions_uses_the_reference():
     assert "runs: kernel 'reference'" in run_python(code, NUMBA_CPU_NAME="generic")
 
 
+@pytest.mark.thorough
 def test_import_and_listing_load_nothing_heavy():
     code = """
         import sys, placeops

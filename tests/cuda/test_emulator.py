@@ -80,6 +80,7 @@ def test_clean_under_sanitizers(run_emulated, check):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.thorough
 def test_a_planted_overrun_is_caught(run_emulated):
     """The extra store changes no result, so only ASan can see it."""
     fault = ("if (slice.is_leader) out[", "out[geometry.rows] = T(0); if (slice.is_leader) out[")

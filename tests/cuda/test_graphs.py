@@ -27,6 +27,7 @@ def test_on_the_emulator(pooled, check):
     check(pooled)
 
 
+@pytest.mark.thorough
 def test_on_the_stub(on_the_stub):
     on_the_stub("""
         from tests.cuda import graph_checks

@@ -53,6 +53,7 @@ def test_on_a_gpu(place, check):
     check(place)
 
 
+@pytest.mark.thorough
 def test_the_layouts_launch_every_kernel_in_the_opposite_schedule(emulated, launches, monkeypatch):
     monkeypatch.setattr(emulator.settings, "reversed", True)
     for check in primitive_checks.LAYOUTS:

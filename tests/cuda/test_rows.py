@@ -51,6 +51,7 @@ def test_anywhere(place, check):
     check(place)
 
 
+@pytest.mark.thorough
 def test_the_geometries_launch_every_kernel_in_the_opposite_schedule(emulated, monkeypatch):
     monkeypatch.setattr(emulator.settings, "reversed", True)
     monkeypatch.setattr(emulator.settings, "launches", [])

@@ -319,6 +319,7 @@ def mutate_weights(net, rng):
     net.weights = mutated_bytes(WEIGHTS, rng)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("count", [150, pytest.param(2000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "mutate", [mutate_tree, mutate_number, mutate_kind, mutate_text, mutate_weights]

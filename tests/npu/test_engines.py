@@ -33,6 +33,7 @@ def opencl(missing):
         missing("opencl", error)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("sabotage", "reason"),
     [

@@ -85,6 +85,7 @@ def test_a_long_cumsum_takes_log_n_steps():
     assert sum(event.name == "add" for event in trace.events[0].children) == 10
 
 
+@pytest.mark.thorough
 @pytest.mark.places("cpu", "npu")
 def test_the_faults_of_other_libraries(place):
     def run(op, *inputs, **attrs):
@@ -168,6 +169,7 @@ def test_a_users_op_wins_its_name_and_built_in_code_keeps_its_own(scratch_regist
     np.testing.assert_equal(built_in_results(), before)
 
 
+@pytest.mark.thorough
 def test_a_first_release_device_gets_the_layers_that_need_no_logarithm(scratch_registry):
     placeops.register_backend(ToyBackend())
     ops = ["relu", "hardswish", "mish", "cumsum", "tile", "tril", "batch_norm", "pad", ATTENTION]

@@ -299,7 +299,7 @@ def variants(place, name, dtype):
     return [each.name for each in kernels_on(place, name.split()[0]) if each.dtype == dtype]
 
 
-@pytest.mark.thorough_on(emulator.PLACE, "npu-opencl")
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", CASES)
 def test_right_or_nan(place, name):
     variant = variants(place, name, "float32")[0]

@@ -85,6 +85,7 @@ def test_group_norm_of_a_constant_is_the_bias(place, layout):
     assert (np.moveaxis(y, axis, -1) == bias).all()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("size", "epsilon"), [(300, 1e-5), (0, 1e-12)])
 def test_group_norm_float16_stays_finite(place, size, epsilon):
     x = randn(2, 4, 8, 8, dtype="float16") * size

@@ -30,6 +30,7 @@ def interrupted(work, handler, is_due):
         sys.setprofile(previous)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("warm_calls", [1, 4])
 def test_both_calls_are_right_wherever_the_handler_runs(place, warm_calls):
     x, other = (to_place(randn(4, 16, seed=seed), place) for seed in range(2))

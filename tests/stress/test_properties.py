@@ -108,6 +108,7 @@ def plant_crash():
     plant(lambda out: os.kill(os.getpid(), signal.SIGKILL))
 
 
+@pytest.mark.thorough
 def test_a_crash_costs_one_case():
     number = first_case_of_tuned_mul()
     tally = run_cases(range(number, number + 2), ["cpu"], prepare=plant_crash)
