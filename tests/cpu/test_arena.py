@@ -137,6 +137,7 @@ def test_a_deep_chain_allocates_only_its_result():
         return x
 
     replay, (x,) = capture(deep), inputs(1, (4096, 40))
+    capture(deep)(x)  # to load the kernels
     tracemalloc.start()
     for _ in range(4):
         replay(x)

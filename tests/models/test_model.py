@@ -108,6 +108,7 @@ def test_another_signature_holds_no_copy_of_the_weights():
     weight, meta = randn(1, 2**20), TensorMeta((-1, 1), "float32")
     nodes = [Node("scale", "a", ("x", "w"), ("y",), {})]
     model = Model(Graph({"x": ("x", meta)}, {"y": "y"}, {"w": weight}, nodes, scaled))
+    placeops.run_op("multiply", randn(2, 1), weight)  # to load the kernel
     tracemalloc.start()
     for rows in (1, 2, 3):
         model.run([randn(rows, 1)])
