@@ -24,24 +24,32 @@ class ScopedValue(Generic[T]):
         self._blocks = ContextVar[tuple[_Block, ...]]("blocks", default=())
 
     def bind(self, value: T | None) -> AbstractContextManager[object]:
-        """A block in which this thread, and the tasks that it starts, get this value."""
+        """A block in which this thread, and the tasks that it starts, get this value.
+
+        Call it in the `with` statement itself: a block nests where it was made.
+        """
         lock = threading.Lock()
-        if value is None:
-            block = weakref.ref(lock)
-        else:
-            self.by_block[block := weakref.ref(lock, self.by_block.pop)] = value
-        self._blocks.set((block, *[outer for outer in self._blocks.get() if outer()]))
-        return lock
+        try:
+            if value is None:
+                block = weakref.ref(lock)
+            else:
+                self.by_block[block := weakref.ref(lock, self.by_block.pop)] = value
+            self._blocks.set((block, *[outer for outer in self._blocks.get() if outer()]))
+            return lock
+        finally:
+            del lock  # which an interrupt's traceback would keep
 
     def get(self) -> T | None:
         """The innermost block's value."""
         if self.by_block:
-            for block in self._blocks.get():
-                if (lock := block()) and lock.locked():
-                    return self.by_block.get(block)
+            for block in filter(_is_open, self._blocks.get()):
+                return self.by_block.get(block)
         return None
 
     def all(self) -> list[T | None]:
         """The value of each block around the caller, the innermost first."""
-        blocks = self._blocks.get()
-        return [self.by_block.get(x) for x in blocks if (lock := x()) and lock.locked()]
+        return [self.by_block.get(block) for block in self._blocks.get() if _is_open(block)]
+
+
+def _is_open(block: _Block) -> bool:
+    return getattr(block(), "locked", bool)()  # with no variable for a traceback to keep

@@ -19,7 +19,10 @@ _LONGEST_FORK_DELAY = 120
 
 
 def delay_fork() -> contextlib.AbstractContextManager[object]:
-    """Make a fork in another thread wait. For imports and compiles, whose locks it would copy."""
+    """Make a fork in another thread wait. For imports and compiles, whose locks it would copy.
+
+    Call it in the `with` statement itself: a fork waits for as long as the block is referred to.
+    """
     with lock:
         return _busy_threads.bind(threading.get_ident())
 
@@ -69,13 +72,20 @@ class PlanCache:
         with lock:
             if generation != self.generation or signature in self.plans:
                 return
-            if len(members := self._families.get(family, [])) >= self.FAMILY_SIZE:
-                older = members[: self.FAMILY_SIZE // 2]
-                self._drop(min(older, key=lambda each: self.plans[each].runs))
-            elif len(self.plans) >= self.capacity:
-                self._drop(next(iter(self.plans)))
-            self.plans[signature], self._family_of[signature] = plan, family
-            self._families.setdefault(family, []).append(signature)
+            try:
+                self._add(signature, family, plan)
+            except BaseException:  # Ctrl-C, after which the tables may disagree
+                self.invalidate()
+                raise
+
+    def _add(self, signature: Hashable, family: Hashable, plan: Any) -> None:
+        if len(members := self._families.get(family, [])) >= self.FAMILY_SIZE:
+            older = members[: self.FAMILY_SIZE // 2]
+            self._drop(min(older, key=lambda each: self.plans[each].runs))
+        elif len(self.plans) >= self.capacity:
+            self._drop(next(iter(self.plans)))
+        self.plans[signature], self._family_of[signature] = plan, family
+        self._families.setdefault(family, []).append(signature)
 
     def _drop(self, signature: Hashable) -> None:
         family = self._family_of.pop(signature)
@@ -87,10 +97,9 @@ class PlanCache:
     def invalidate(self) -> None:
         with lock:
             self.generation += 1
+            self._families, self._family_of = {}, {}
             self.plans.clear()
             self.layout_readers.clear()
-            self._families.clear()
-            self._family_of.clear()
 
 
 plan_cache = PlanCache(capacity=4096)

@@ -1,5 +1,6 @@
 """Keeps what kernels derive from a Program's constants, such as packed weights, while they live."""
 
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
@@ -18,8 +19,10 @@ def declare(constants: Iterable[Array]) -> None:
     """These arrays never change."""
     for array in constants:
         if id(array) not in _derived:
-            weakref.finalize(array, _derived.pop, id(array), None)
-            _derived[id(array)] = {}
+            # The callback is in C. Ctrl-C could stop one in Python, and so leave this entry to the
+            # next array with this id.
+            forget = functools.partial(_derived.pop, id(array))
+            _derived[id(array)] = {"reference": weakref.ref(array, forget)}
 
 
 def declare_all(program: Program, place: Place) -> Program:

@@ -426,3 +426,9 @@ def test_a_lazy_pullback_refuses_what_the_grad_op_does_not_give(da, lazy):
         lazy.vjp("layer_norm", x)[1](x, mean_grad=np.ones(4))
     with pytest.raises(NotFoundError, match="gives the gradients in x, scale, bias"):
         lazy.vjp("batch_norm", x, ones, ones, is_test=True)[1](x, outputs=["mean_grad"])
+
+
+@pytest.mark.thorough
+def test_a_piece_gives_the_threads_back_after_an_interrupt_anywhere():
+    code = "from tests.stress.interrupts import *; print(interrupt_a_dask_piece())"
+    assert int(run_python(code)) > 50

@@ -6,6 +6,7 @@ Python runs a signal's handler as a function starts or resumes, and as a functio
 import contextlib
 import dis
 import gc
+import itertools
 import sys
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import numpy as np
 import placeops
 from placeops.registry import ScopedValue, forget_plans
 from placeops.registry.internal import lock
+from placeops.registry.state import plan_cache
 from placeops.testing import check_backend
 from tests.support import ROOT, randn
 
@@ -29,7 +31,8 @@ SOURCE = (
 def interrupt_at_a_new_point(call, seen):
     """The KeyboardInterrupt from the first point that is not `seen`, or None if all are."""
 
-    def on_event(frame, event, _):
+    def on_event(frame, event, callee):
+        del callee  # a real interrupt's traceback would not hold it
         code = frame.f_code
         if event not in ("call", "c_return") or not code.co_filename.startswith(SOURCE):
             return
@@ -64,14 +67,12 @@ def check_every_point(prepare):
         # A notebook keeps the last exception, and so every frame that it came through.
         if not (interrupt := interrupt_at_a_new_point(call, seen)):
             break
-        if lock._is_owned() or any(x.all() for x in scoped):
+        if lock._is_owned() or any(x.all() or x.by_block for x in scoped):
             raise AssertionError("a block was left open") from interrupt
         try:
             check()
         except Exception as error:
             raise error from interrupt
-    gc.collect()
-    assert not any(x.by_block for x in scoped)
     return len(seen)
 
 
@@ -106,6 +107,23 @@ def interrupt_a_program(place_name, new, earlier):
     return check_every_point(prepare)
 
 
+def interrupt_a_change_of_weights(place_name):
+    place = places.enter(place_name)
+
+    def prepare():
+        def run(*sizes):
+            for x in (randn(rows, 4) for rows in sizes):
+                found = placeops.to_numpy(function(placeops.to_place(x, place)))
+                np.testing.assert_allclose(found, np.float64(x) @ weight, 1e-5, 1e-5)
+
+        weight, function = WEIGHTS[0], placeops.capture(lambda x: x @ weight)
+        run(1, 2, 2, 3)
+        weight = weight + 1
+        return lambda: run(2), lambda: run(1, 3, 2, 2)
+
+    return check_every_point(prepare)
+
+
 def interrupt_a_check(place_name):
     place = places.enter(place_name)
 
@@ -115,3 +133,38 @@ def interrupt_a_check(place_name):
         assert report.results
 
     return check_every_point(lambda: (check, check))
+
+
+def interrupt_a_full_plan_cache(capacity, changing):
+    """Each call has a new `size` or a new `float`, and so pushes out a plan."""
+    plan_cache.capacity, plan_cache.FAMILY_SIZE, numbers = capacity, 4, itertools.count(1)
+
+    def call():
+        number = next(numbers)
+        size, value = (number, 1.0) if changing == "size" else (1, float(number))
+        found = placeops.run_op("full_like", np.ones(size), value=value, variant="reference")
+        np.testing.assert_array_equal(found, np.full(size, value))
+
+    def prepare():
+        for _ in range(12):
+            call()
+        assert len(plan_cache.plans) <= capacity
+        return call, prepare
+
+    return check_every_point(prepare)
+
+
+def interrupt_a_dask_piece():
+    import dask.array as da
+    from threadpoolctl import ThreadpoolController
+
+    from placeops.interop.dask import run_op
+
+    (blas := ThreadpoolController().select(user_api="blas")).limit(limits=2)
+    placeops.set_num_threads(2)
+    lazy = run_op("abs", da.ones(2), variant="reference")
+
+    def check():
+        assert {placeops.get_num_threads(), *(x["num_threads"] for x in blas.info())} == {2}
+
+    return check_every_point(lambda: (lambda: lazy.compute(scheduler="sync"), check))

@@ -5,9 +5,11 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import placeops
+from placeops.kernels.cpu import constants
 from tests.support import ROOT, run_python
 
 STALLING = """
@@ -120,8 +122,30 @@ def test_a_program_is_right_after_an_interrupt_anywhere(place_name, make, earlie
 
 
 @pytest.mark.slow
+def test_so_is_one_whose_weight_has_changed(place_name):
+    assert points_interrupted(f"interrupt_a_change_of_weights({place_name!r})") > 100
+
+
+@pytest.mark.slow
 def test_so_is_a_check(place_name):
     assert points_interrupted(f"interrupt_a_check({place_name!r})") > 100
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("changing", ["size", "float"])
+def test_so_is_a_new_plan_when_the_cache_is_full(changing):
+    assert points_interrupted(f"interrupt_a_full_plan_cache(8, {changing!r})") > 100
+
+
+def test_no_interrupt_can_leave_packed_weights_to_the_next_array_with_their_id():
+    constants.declare([weight := np.ones(3)])
+    constants.derived(weight, "packed", np.negative)
+    address, calls = id(weight), []
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
+    del weight
+    sys.setprofile(None)
+    assert calls == []
+    assert address not in constants._derived
 
 
 @pytest.mark.places("npu")

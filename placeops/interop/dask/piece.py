@@ -28,7 +28,7 @@ from placeops.registry.internal import (
     parse_place,
 )
 
-from .threads import one_core
+from .threads import on_one_core
 
 
 class Options(NamedTuple):
@@ -74,9 +74,8 @@ class Piece:
                 for part, chunk in zip(self.inputs, chunks, strict=True)
             }
         wanted = [part.name for part in self.outputs]
-        with one_core():
-            result = run_op(op, **inputs, **self.attrs, outputs=wanted, **self.options._asdict())
-        results = op.unpack(result)
+        options: dict[str, Any] = self.options._asdict() | {"outputs": wanted}
+        results = op.unpack(on_one_core(lambda: run_op(op, **inputs, **self.attrs, **options)))
         for part in self.outputs:
             if not shapes_agree(shape := tuple(results[part.name].shape), part.shape(sizes)):
                 raise KernelError(

@@ -1,14 +1,15 @@
 """Keeps a piece on one core, since Dask already runs as many tasks as it has cores for."""
 
-import contextlib
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
 
 from placeops.kernels.cpu.threads import calling_thread_only
 from placeops.registry.internal import cached_property
+
+T = TypeVar("T")
 
 
 class _SerialBlas:
@@ -16,35 +17,46 @@ class _SerialBlas:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._running = 0
+        self._running: set[object] = set()
         self._original: Any = None
 
     @cached_property
     def _blas(self) -> Any:
         return ThreadpoolController().select(user_api="blas")
 
-    def __enter__(self) -> None:
+    def run(self, call: Callable[[], T]) -> T:
+        piece = object()
+        try:
+            try:
+                self._start(piece)
+                return call()
+            finally:
+                self._finish(piece)
+        except KeyboardInterrupt:  # which may have stopped that
+            self._finish(piece)
+            raise
+
+    def _start(self, piece: object) -> None:
         with self._lock:
-            limiter = self._blas.limit(limits=1)  # each time: some builds count per thread
+            self._running.add(piece)
+            self._original = self._original or self._blas.limit()
+            self._blas.limit(limits=1)  # each time: some builds count per thread
             # threadpoolctl ignores other threads until this one has left a `with` block.
             with self._blas.limit():
                 pass
-            if self._running == 0:
-                self._original = limiter
-            self._running += 1
 
-    def __exit__(self, *_: object) -> None:
+    def _finish(self, piece: object) -> None:
         with self._lock:
-            self._running -= 1
-            if self._running == 0:
+            self._running.discard(piece)
+            if self._original and not self._running:
                 with self._original:  # leaving it restores the counts
                     pass
+                self._original = None
 
 
 _serial_blas = _SerialBlas()
 
 
-@contextlib.contextmanager
-def one_core() -> Iterator[None]:
-    with calling_thread_only(), _serial_blas:
-        yield
+def on_one_core(call: Callable[[], T]) -> T:
+    with calling_thread_only():
+        return _serial_blas.run(call)
