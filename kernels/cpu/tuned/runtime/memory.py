@@ -5,11 +5,12 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
-from placeops.registry import Array, DType, ScopedValue, StagedCall, TensorMeta
+from placeops.registry import Array, DType, StagedCall, TensorMeta
 
 FLOAT32 = np.dtype(np.float32)
 CACHE_LINE = 64
@@ -17,18 +18,20 @@ _WORTH_ALIGNING = 256 * 1024
 _HUGE_PAGE = 2 * 1024 * 1024
 _FRESHLY_MAPPED = 6 * _HUGE_PAGE
 """From about this size malloc tends to give freed blocks back, so that every page faults anew."""
-_is_unpadded = ScopedValue[bool]()
+_may_pad = ContextVar("may_pad", default=True)
 
 
 @contextlib.contextmanager
 def unpadded(debug_allocator: contextlib.AbstractContextManager[None]) -> Iterator[None]:
     """Under the checker's allocator, spare bytes would hide a write past an output's end."""
-    with debug_allocator, _is_unpadded.bind(True):
+    with debug_allocator:
+        token = _may_pad.set(False)
         yield
+        _may_pad.reset(token)  # after an error, the checker drops this whole context
 
 
 def aligned(shape: tuple[int, ...], dtype: DType, alignment: int = CACHE_LINE) -> Array:
-    if _is_unpadded.get():
+    if not _may_pad.get():
         return np.empty(shape, dtype)
     block = np.empty(math.prod(shape) * dtype.itemsize + alignment, np.uint8)
     address = ctypes.addressof(
