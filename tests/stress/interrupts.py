@@ -20,8 +20,8 @@ from placeops.testing import check_backend
 from tests.support import ROOT, randn
 
 from . import model_files, places
+from .test_overtaking import WEIGHTS, captured, loaded
 
-WEIGHTS = model_files.weights_of(1, 4)
 SOURCE = (
     *(f"{ROOT}/{folder}/" for folder in ("placeops", "registry", "opdefs", "kernels")),
     contextlib.__file__,
@@ -76,22 +76,10 @@ def check_every_point(prepare):
     return len(seen)
 
 
-def captured(folder):
-    return lambda: placeops.capture(lambda x: x + (x @ WEIGHTS[0]).maximum(0))
-
-
-def loaded(folder):
-    def new():
-        model = placeops.load(path)
-        return lambda x: model.run([x])[model.outputs[0]]
-
-    path = model_files.write_paddle(Path(folder), WEIGHTS)
-    return new
-
-
-def interrupt_a_program(place_name, new, earlier):
-    """Interrupt a call of `new()` at a new size, after calls at the `earlier` ones."""
+def interrupt_a_program(place_name, kind, folder, earlier):
+    """Interrupt a call at a new size, after calls at the `earlier` ones."""
     place = places.enter(place_name)
+    new = {"captured": captured, "loaded": loaded}[kind](Path(folder))
 
     def run(function, *sizes):
         for rows in sizes:

@@ -117,7 +117,7 @@ def points_interrupted(call):
 )
 @pytest.mark.slow_on("npu-opencl", "emulated_cuda")
 def test_a_program_is_right_after_an_interrupt_anywhere(place_name, make, earlier, tmp_path):
-    call = f"interrupt_a_program({place_name!r}, {make}({str(tmp_path)!r}), {earlier})"
+    call = f"interrupt_a_program({place_name!r}, {make!r}, {str(tmp_path)!r}, {earlier})"
     assert points_interrupted(call) > 100
 
 
@@ -137,24 +137,26 @@ def test_so_is_a_new_plan_when_the_cache_is_full(changing):
     assert points_interrupted(f"interrupt_a_full_plan_cache(8, {changing!r})") > 100
 
 
-def test_no_interrupt_can_leave_packed_weights_to_the_next_array_with_their_id():
-    constants.declare([weight := np.ones(3)])
-    constants.derived(weight, "packed", np.negative)
-    address, calls = id(weight), []
+def calls_while_emptying(holder):
+    """The Python functions that run as its items are freed. An interrupt would stop one."""
+    calls = []
     sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
-    del weight
+    holder.clear()
     sys.setprofile(None)
-    assert calls == []
+    return calls
+
+
+def test_no_interrupt_can_leave_packed_weights_to_the_next_array_with_their_id():
+    constants.declare(weights := [np.ones(3)])
+    constants.derived(weights[0], "packed", np.negative)
+    address = id(weights[0])
+    assert calls_while_emptying(weights) == []
     assert address not in constants._derived
 
 
 @pytest.mark.places("npu")
 def test_freeing_an_npu_tensor_runs_no_code_that_could_swallow_an_interrupt(place):
-    tensor, calls = placeops.npu.empty((3,), "float32"), []
-    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
-    del tensor
-    sys.setprofile(None)
-    assert calls == []
+    assert calls_while_emptying([placeops.npu.empty((3,), "float32")]) == []
 
 
 def test_ctrl_c_inside_a_finalizer_of_the_compiler_is_not_lost(tmp_path):
