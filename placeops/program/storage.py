@@ -80,7 +80,8 @@ class _Mapping:
             address = libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
         if address == ctypes.c_void_p(-1).value:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        weakref.finalize(self, libc.munmap, address, size).atexit = False
+        # A callback in C, which no Ctrl-C can stop.
+        self._unmap = weakref.ref(self, functools.partial(libc.munmap, address, size))
         self.__array_interface__ = {"data": (address, True), "shape": (size,), "typestr": "|u1"}
 
 
@@ -89,5 +90,6 @@ def _libc() -> ctypes.CDLL:
     libc, span = ctypes.CDLL(None, use_errno=True), (ctypes.c_void_p, ctypes.c_size_t)
     libc.mmap.argtypes = *span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
     libc.mmap.restype = ctypes.c_void_p
-    libc.munmap.argtypes, libc.madvise.argtypes = span, (*span, ctypes.c_int)
+    libc.munmap.argtypes = *span, ctypes.py_object  # the weak reference, which it ignores
+    libc.madvise.argtypes = *span, ctypes.c_int
     return libc

@@ -10,6 +10,7 @@ import pytest
 
 import placeops
 from placeops.kernels.cpu import constants
+from placeops.program import storage
 from tests.support import ROOT, run_python
 
 STALLING = """
@@ -152,6 +153,10 @@ def test_no_interrupt_can_leave_packed_weights_to_the_next_array_with_their_id()
     address = id(weights[0])
     assert calls_while_emptying(weights) == []
     assert address not in constants._derived
+
+
+def test_nor_leave_their_file_mapped():
+    assert calls_while_emptying([np.asarray(storage._Mapping(memoryview(b"weights")))]) == []
 
 
 @pytest.mark.places("npu")
