@@ -23,6 +23,8 @@ from placeops.registry import (
     float_info,
 )
 
+from .common.rounding import Sums, product_growth
+
 __all__ = [
     "elementwise",
     "empty",
@@ -174,27 +176,26 @@ def summation_growth(terms: int, distinct: int | None = None) -> float:
     return terms / math.sqrt(max(min(terms, distinct or terms), 1)) / 16
 
 
-def distinct_terms(terms: Array, axis: Any) -> int:
-    """The most distinct terms in a sum along `axis`, sampled at the first, middle and last sum."""
-    axes = range(terms.ndim) if axis is None else np.atleast_1d(axis).astype(int).tolist()
-    rows = np.moveaxis(terms, axes, range(-len(axes), 0))
-    sums = rows.shape[: rows.ndim - len(axes)]
-    chosen = {0, math.prod(sums) // 2, math.prod(sums) - 1} if terms.size else ()
-    return max((np.unique(rows[np.unravel_index(k, sums)]).size for k in chosen), default=1)
+def sum_growth(terms: Array, axis: Any) -> Array:
+    """`summation_growth` for each sum of these very terms, shaped as the sums with `keepdims`.
+
+    It is that of different terms, unless some are equal, nearly equal, or too small to move the sum.
+    """
+    return Sums(terms, axis).growth()
 
 
 def sum_error_scale(terms: Array, axis: Any, *, keepdims: bool = False) -> Array:
     """The error scale of `terms.sum(axis)`."""
-    total = np.abs(terms.sum(axis, keepdims=keepdims))
-    growth = summation_growth(terms.size // max(total.size, 1), distinct_terms(terms, axis))
-    return np.abs(terms).sum(axis, keepdims=keepdims) + growth * total
+    sums = Sums(terms, axis)
+    growth, total = sums.growth(), np.abs(terms.sum(axis, keepdims=True))
+    scale = np.abs(terms).sum(axis, keepdims=True) + growth * total
+    # A sum that climbs and then cancels has rounded at the size that it reached.
+    scale = np.maximum(scale, growth * sums.reach)
+    return scale if keepdims else scale.squeeze(axis)
 
 
 def product_error_scale(a: Array, b: Array) -> Array:
     """The error scale of `a @ b`."""
-    # A term repeats only where a column of a and the matching row of b both do.
-    columns, rows = (
-        np.nan_to_num(x).sum(tuple(range(x.ndim - 1))) for x in (a, b.swapaxes(-1, -2))
-    )
-    growth = summation_growth(a.shape[-1], np.unique(np.abs(columns) + 1j * np.abs(rows)).size)
-    return np.abs(a) @ np.abs(b) + growth * np.abs(a @ b)
+    rows, columns = Sums(a, -1), Sums(b, -2)
+    sizes, total = np.abs(a) @ np.abs(b), np.abs(a @ b)
+    return sizes + product_growth(rows, columns, total, sizes) * total

@@ -84,7 +84,7 @@ def _rule(
 
 
 def _error_scale(call: SimpleNamespace) -> dict[str, Array]:
-    terms = log_error_scale(call.input, np.log(call.softmax), call.axis)
+    terms = log_error_scale(np.log(call.softmax), call.axis)
     growth = terms.min(call.axis).reshape(call.loss.shape)
     # Only with smoothing is the loss a sum over the classes.
     loss = np.abs(call.loss) * (1 + call.label_smoothing * growth) + growth

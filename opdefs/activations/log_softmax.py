@@ -19,7 +19,6 @@ from placeops.registry import (
 )
 
 from ..casekit import (
-    distinct_terms,
     empty,
     hard,
     invalid,
@@ -27,20 +26,20 @@ from ..casekit import (
     ordinary,
     ragged,
     sum_error_scale,
-    summation_growth,
+    sum_growth,
 )
 from ..composed.common import call
 from .softmax import split
 
 
-def log_error_scale(x: Array, logs: Array, axis: int) -> Array:
+def log_error_scale(logs: Array, axis: int) -> Array:
     """log_softmax's error scale. The log turns the sum's relative error into an absolute one."""
-    growth = summation_growth(x.shape[axis], distinct_terms(x, axis))
+    growth = sum_growth(np.exp(logs), axis)
     return np.where(np.isfinite(logs), np.abs(logs), 0) + 1 + growth
 
 
 def _grad_error_scale(call: SimpleNamespace) -> dict[str, Array]:
-    shares = np.exp(call.out) * log_error_scale(call.x, call.out, call.axis)
+    shares = np.exp(call.out) * log_error_scale(call.out, call.axis)
     total = sum_error_scale(call.out_grad, call.axis, keepdims=True)
     return {"x_grad": np.abs(call.out_grad) + shares * total}
 
@@ -70,7 +69,7 @@ register_op(
         invalid("axis", "names axis 2", x=normal(2, 3), axis=2),
     ],
     accuracy=Accuracy(
-        lambda call: {"out": log_error_scale(call.x, call.out, call.axis)},
+        lambda call: {"out": log_error_scale(call.out, call.axis)},
         bounds={"out": (-math.inf, 0)},
     ),
     gradient=Gradient(rule=_rule, accuracy=Accuracy(_grad_error_scale)),

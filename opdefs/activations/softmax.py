@@ -21,7 +21,6 @@ from placeops.registry import (
 )
 
 from ..casekit import (
-    distinct_terms,
     empty,
     full,
     hard,
@@ -33,7 +32,7 @@ from ..casekit import (
     ragged,
     random_shape,
     sum_error_scale,
-    summation_growth,
+    sum_growth,
     toward_limit,
     uniform,
 )
@@ -47,7 +46,7 @@ def split(x: TensorMeta, *, axis: int) -> Split:
 def _error_scale(call: SimpleNamespace) -> dict[str, Array]:
     # Rounding x - max changes its exponential in proportion to its size, about -log(out).
     distance = -np.log(np.where(call.out > 0, call.out, 1))
-    growth = summation_growth(call.x.shape[call.axis], distinct_terms(call.x, call.axis))
+    growth = sum_growth(call.out, call.axis)
     return {"out": call.out * (1 + distance + growth)}
 
 

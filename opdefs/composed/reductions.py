@@ -26,7 +26,6 @@ from placeops.registry import (
 )
 
 from ..casekit import (
-    distinct_terms,
     empty,
     hard,
     invalid,
@@ -34,7 +33,7 @@ from ..casekit import (
     ordinary,
     ragged,
     sum_error_scale,
-    summation_growth,
+    sum_growth,
     uniform,
 )
 from ..common.shorthand import define
@@ -103,7 +102,7 @@ def _scan(
 
 def _cumsum_scale(call: SimpleNamespace, terms: Array, *, reverse: bool) -> Array:
     order = along(call.axis, None, None, -1 if reverse else 1)
-    growth = summation_growth(terms.shape[call.axis], distinct_terms(terms, call.axis))
+    growth = sum_growth(terms[order], call.axis)
     # A sum passes through every earlier one, and rounds there.
     peaks = np.maximum.accumulate(np.abs(np.cumsum(terms[order], call.axis)), call.axis)
     return (np.cumsum(np.abs(terms[order]), call.axis) + growth * peaks)[order]

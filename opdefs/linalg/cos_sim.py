@@ -26,7 +26,6 @@ from placeops.registry import (
 )
 
 from ..casekit import (
-    distinct_terms,
     empty,
     full,
     hard,
@@ -38,7 +37,7 @@ from ..casekit import (
     ragged,
     random_shape,
     random_size,
-    summation_growth,
+    sum_growth,
     toward_limit,
     uniform,
 )
@@ -69,22 +68,21 @@ def _unit_sizes(tensor: Array) -> tuple[Array, Array]:
     return rows / np.where(peak == 0, 1, norm), np.where(peak == 0, 0, 1 / norm / peak)
 
 
-def _growth(x: Array, y: Array) -> float:
-    return 1 + summation_growth(x.shape[1], distinct_terms(x * y, 1))
-
-
-def _cosine_scale(x: Array, y: Array) -> Array:
-    return (x * y).sum(1, keepdims=True) * _growth(x, y)
+def _growth(x: Array, y: Array) -> Array:
+    """Of the product's sum, or of the norms', whose roots halve their errors."""
+    norms = (sum_growth(x * x, 1) + sum_growth(y * y, 1)) / 2
+    return 1 + np.maximum(sum_growth(x * y, 1), norms)
 
 
 def _error_scale(call: SimpleNamespace) -> dict[str, Array]:
-    return {"out": _cosine_scale(_unit_sizes(call.x)[0], _unit_sizes(call.y)[0])}
+    x, y = _unit_sizes(call.x)[0], _unit_sizes(call.y)[0]
+    return {"out": (x * y).sum(1, keepdims=True) * _growth(x, y)}
 
 
 def _grad_error_scale(call: SimpleNamespace) -> dict[str, Array]:
     (x, x_inverse), (y, y_inverse) = _unit_sizes(call.x), _unit_sizes(call.y)
-    cosine = _cosine_scale(x, y)
-    weight = np.abs(call.out_grad) * _growth(x, y)
+    growth = _growth(x, y)
+    cosine, weight = (x * y).sum(1, keepdims=True) * growth, np.abs(call.out_grad) * growth
     x_scale, y_scale = weight * (y + cosine * x) * x_inverse, weight * (x + cosine * y) * y_inverse
     if len(y) != len(x):
         y_scale = y_scale.sum(0)

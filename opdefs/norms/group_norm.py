@@ -30,7 +30,6 @@ from placeops.registry import (
 )
 
 from ..casekit import (
-    distinct_terms,
     empty,
     full,
     hard,
@@ -43,7 +42,7 @@ from ..casekit import (
     random_shape,
     random_size,
     sum_error_scale,
-    summation_growth,
+    sum_growth,
     toward_limit,
 )
 from ..common.rows import EPSILON, require_epsilon
@@ -88,10 +87,12 @@ class _Grouped:
         self.shape = (batch, call.groups, channels // call.groups, math.prod(spatial))
         self.count = max(self.shape[2] * self.shape[3], 1)
         x = self.split(call.x)
-        self.growth = 1 + summation_growth(self.count, distinct_terms(x, (2, 3)))
         self.rstd = 1 / np.sqrt(call.variance + call.epsilon)[..., None, None]
+        xn = (x - call.mean[..., None, None]) * self.rstd
+        # The variance's terms. Values that are alike, as the mean's terms, have squares alike.
+        self.growth = 1 + sum_growth(xn * xn, (2, 3))
         # xn is off by eps relative to itself, and by eps absolutely through the mean.
-        self.xn = np.abs(x - call.mean[..., None, None]) * self.rstd + 1
+        self.xn = np.abs(xn) + 1
         self.scale = self.per_channel(call.scale, absent=1.0)
 
     def split(self, tensor: Array) -> Array:
@@ -120,8 +121,8 @@ def error_scale(call: SimpleNamespace) -> dict[str, Array]:
     view = _Grouped(call)
     return {
         "y": view.join(view.growth * view.xn * view.scale + view.per_channel(call.bias, 0.0)),
-        "mean": np.abs(call.mean) + view.growth * np.sqrt(call.variance),
-        "variance": view.growth * call.variance,
+        "mean": np.abs(call.mean) + view.growth[..., 0, 0] * np.sqrt(call.variance),
+        "variance": view.growth[..., 0, 0] * call.variance,
     }
 
 

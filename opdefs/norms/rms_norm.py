@@ -19,7 +19,6 @@ from placeops.registry import (
 )
 
 from ..casekit import (
-    distinct_terms,
     empty,
     full,
     hard,
@@ -29,7 +28,7 @@ from ..casekit import (
     planted,
     ragged,
     sum_error_scale,
-    summation_growth,
+    sum_growth,
     toward_limit,
 )
 from ..common.rows import (
@@ -51,13 +50,17 @@ def infer_shape(
     return x.shape, x.shape[:begin_norm_axis]
 
 
-def _growth(call: SimpleNamespace) -> float:
-    rows = call.x.reshape(matrix_shape(call.x, call.begin_norm_axis))
-    return 1 + summation_growth(rows.shape[1], distinct_terms(rows, 1))
+def _growth(call: SimpleNamespace) -> Array:
+    xn = call.x.reshape(matrix_shape(call.x, call.begin_norm_axis)) * call.inv_rms.reshape(-1, 1)
+    return 1 + sum_growth(xn * xn, 1)
 
 
 def _error_scale(call: SimpleNamespace) -> dict[str, Array]:
-    return {"y": _growth(call) * np.abs(call.y), "inv_rms": _growth(call) * call.inv_rms}
+    growth, y = _growth(call), call.y.reshape(matrix_shape(call.x, call.begin_norm_axis))
+    return {
+        "y": (growth * np.abs(y)).reshape(call.y.shape),
+        "inv_rms": growth.reshape(call.inv_rms.shape) * call.inv_rms,
+    }
 
 
 def _grad_error_scale(call: SimpleNamespace) -> dict[str, Array]:

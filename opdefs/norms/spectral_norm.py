@@ -26,7 +26,6 @@ from placeops.registry import (
 )
 
 from ..casekit import (
-    distinct_terms,
     empty,
     full,
     hard,
@@ -37,7 +36,7 @@ from ..casekit import (
     planted,
     ragged,
     random_shape,
-    summation_growth,
+    sum_growth,
     toward_limit,
     uniform,
 )
@@ -65,7 +64,7 @@ def _condition(call: SimpleNamespace) -> Any:
     """The condition number of sigma = uᵀWv, whose sum cancels by |u|ᵀ|W||v| / |sigma|."""
     matrix = np.abs(np.moveaxis(call.out, call.dim, 0)).reshape(call.u.size, call.v.size)
     cancellation = np.abs(call.u_out.ravel()) @ matrix @ np.abs(call.v_out.ravel())
-    sums = (summation_growth(n, distinct_terms(matrix, k)) for k, n in enumerate(matrix.shape))
+    sums = (sum_growth(matrix, axis).max(initial=0) for axis in (0, 1))
     growth = max(1, *sums)
     return growth * (1 + cancellation) * np.sqrt(1 + call.power_iters)
 

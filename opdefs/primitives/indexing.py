@@ -34,7 +34,6 @@ from placeops.registry import (
 )
 
 from ..casekit import (
-    distinct_terms,
     empty,
     full,
     hard,
@@ -42,7 +41,7 @@ from ..casekit import (
     normal,
     ordinary,
     ragged,
-    summation_growth,
+    sum_growth,
 )
 from ..common.shorthand import define
 from .common import EXACT, NUMBERS, ORDERED, along, arange, positions_in
@@ -72,12 +71,24 @@ def _infer_scatter(x: TensorMeta, indices: TensorMeta, updates: TensorMeta, *, a
     return x.shape
 
 
+def _scatter_growth(call: SimpleNamespace) -> Array:
+    """Each element's sum starts from x, and takes the updates that name it."""
+    x, indices = np.moveaxis(call.x, call.axis, 0), call.indices.ravel()
+    before, after = call.x.shape[: call.axis], call.x.shape[call.axis + 1 :]
+    updates = np.moveaxis(call.updates.reshape(*before, indices.size, *after), call.axis, 0)
+    counts, order = np.bincount(indices, minlength=len(x)), np.argsort(indices, kind="stable")
+    growth, starts = np.zeros(x.shape), np.cumsum(counts) - counts
+    for count in np.unique(counts[counts > 0]):
+        rows = np.flatnonzero(counts == count)
+        terms = updates[order[starts[rows, None] + np.arange(count)]]
+        growth[rows] = sum_growth(np.concatenate([x[rows, None], terms], 1), 1)[:, 0]
+    return np.moveaxis(growth, 0, call.axis)
+
+
 def _scatter_scale(call: SimpleNamespace) -> dict[str, Array]:
     scale = np.abs(call.x, dtype=float)
     np.add.at(scale, (slice(None),) * call.axis + (call.indices,), np.abs(call.updates))
-    terms = int(np.bincount(call.indices.ravel()).max(initial=0))
-    distinct = distinct_terms(call.updates, range(call.axis, call.axis + call.indices.ndim))
-    return {"out": scale + summation_growth(terms, distinct) * np.abs(call.out)}
+    return {"out": scale + _scatter_growth(call) * np.abs(call.out)}
 
 
 def slices_of(
