@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from rich.console import Console
 
 import placeops
+from placeops.testing.reports.termination import Terminated
 
 from . import bench, check, demo, diff, info, ops, replay, run, warmup
+from .tables import console_width
 
 _COMMANDS = {
     "info": info,
@@ -41,12 +43,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     options = build_parser().parse_args(argv)
     # Names and messages come from users and drivers, so none of it is read as markup.
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = Console(markup=False, emoji=False, highlight=False, width=console_width())
     try:
         status: int = _COMMANDS[options.command].run(options, console)
     except (placeops.PlaceopsError, OSError) as error:
         print(f"placeops: {error}", file=sys.stderr)
         return 2
+    except Terminated:
+        print("placeops: terminated", file=sys.stderr)
+        return 143
     except KeyboardInterrupt:
         print("placeops: interrupted", file=sys.stderr)
         return 130

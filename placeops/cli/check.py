@@ -2,17 +2,13 @@
 
 import argparse
 import contextlib
-import functools
 import os
 import shlex
-import sys
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from rich.console import Console
-from rich.progress import track
 from rich.text import Text
 
 from placeops.models import load
@@ -29,6 +25,8 @@ from placeops.testing import (
     save_junit,
     save_markdown,
 )
+from placeops.testing.reports.progress import show_progress
+from placeops.testing.reports.termination import Terminated, terminating_as_interrupt
 from placeops.testing.runners.imports import import_modules
 from placeops.testing.runners.jobs import WHOLE
 
@@ -36,8 +34,9 @@ from .ops import short_dtype
 from .run import add_import_option, add_input_options, inputs_for
 from .tables import table
 
+Progress: TypeAlias = Callable[[list[Any]], Iterator[Any]]
+
 _FAILURES_SHOWN = 20
-_PROGRESS_SECONDS = 10
 _WRITERS: dict[str, Callable[[list[Report], Path], None]] = {
     "json": save_json,
     "html": save_html,
@@ -91,9 +90,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_process_options(parser)
 
 
-def _print_failure(result: Result, imports: list[str], console: Console) -> None:
+def _print_failure(result: Result, imports: list[str], console: Console, seen: set[str]) -> None:
     console.print(Text(result.id, "bold"), soft_wrap=True)
-    console.print(f"  {result.check}: {result.message}", soft_wrap=True)
+    console.print(f"  {result.check}: " + "\n    ".join(result.lines), soft_wrap=True)
+    if result.traceback:
+        lines = ["(the same traceback as above)"] if result.traceback in seen else None
+        for line in lines or result.traceback.splitlines():
+            console.print(Text(f"    {line}", "dim"), soft_wrap=True)
+        seen.add(result.traceback)
     if result.saved:
         options = [word for name in imports for word in ("--import", name)]
         path = os.path.join(".", result.saved) if result.saved.startswith("-") else result.saved
@@ -109,8 +113,9 @@ def _print_report(report: Report, imports: list[str], console: Console) -> None:
             *(Text(str(cell), _STYLES.get(cell.status, "dim")) if cell else "" for cell in cells),
         )
     console.print(f"{report.place}: {report.description}\n", grid, "")
+    tracebacks: set[str] = set()
     for result in report.failures[:_FAILURES_SHOWN]:
-        _print_failure(result, imports, console)
+        _print_failure(result, imports, console, tracebacks)
     if len(report.failures) > _FAILURES_SHOWN:
         console.print(
             f"... and {len(report.failures) - _FAILURES_SHOWN} more; --json and --html list all."
@@ -128,18 +133,11 @@ def _print_report(report: Report, imports: list[str], console: Console) -> None:
     console.print(Text(report.summary(), "green" if report.ok else "bold red"), soft_wrap=True)
 
 
-def _progress(work: list[Any], console: Console) -> Iterator[Any]:
-    """Yields the jobs, with a progress bar on a terminal, or else a periodic line on stderr."""
-    if console.is_terminal:
-        yield from track(work, "Checking", console=console, transient=True)
-        return
-    shown = time.monotonic()
-    for done, job in enumerate(work):
-        if time.monotonic() - shown > _PROGRESS_SECONDS:
-            shown = time.monotonic()
-            with contextlib.suppress(OSError):  # a closed pipe must not cost the report
-                print(f"{done} of {len(work)} cases; now {job.op}", file=sys.stderr, flush=True)
-        yield job
+@contextlib.contextmanager
+def _progress() -> Iterator[Progress]:
+    """Erases the bar on the way out, when an exception's frames may still hold its iterator."""
+    with contextlib.ExitStack() as bars:
+        yield lambda work: bars.enter_context(contextlib.closing(show_progress(work)))
 
 
 def _announce_needs(place: str, options: argparse.Namespace, console: Console) -> dict[str, Any]:
@@ -153,7 +151,7 @@ def _announce_needs(place: str, options: argparse.Namespace, console: Console) -
     return inputs
 
 
-def _check(place: str, options: argparse.Namespace, console: Console) -> Report:
+def _check(place: str, options: argparse.Namespace, console: Console, progress: Progress) -> Report:
     require(options.model or not (options.input or options.shape), "inputs are for a --model.")
     inputs = _announce_needs(place, options, console) if options.model else None
     return check_backend(
@@ -177,11 +175,21 @@ def _check(place: str, options: argparse.Namespace, console: Console) -> Report:
         timeout=options.timeout,
         jobs=options.jobs,
         fail_fast=options.fail_fast,
-        progress=functools.partial(_progress, console=console),
+        progress=progress,
     )
 
 
 def run(options: argparse.Namespace, console: Console) -> int:
+    with terminating_as_interrupt() as termination:
+        try:
+            return _run(options, console)
+        except KeyboardInterrupt:
+            if termination.came:
+                raise Terminated from None
+            raise
+
+
+def _run(options: argparse.Namespace, console: Console) -> int:
     files = [(Path(x), save) for name, save in _WRITERS.items() if (x := getattr(options, name))]
     for path, _ in files:  # before the work, not after
         require(path.parent.is_dir() and not path.is_dir(), f"cannot write a file at {path}.")
@@ -190,7 +198,8 @@ def run(options: argparse.Namespace, console: Console) -> int:
     for position, place in enumerate(options.place):
         interrupt = None
         try:
-            reports[position] = _check(place, options, console)
+            with _progress() as progress:
+                reports[position] = _check(place, options, console, progress)
         except KeyboardInterrupt as error:
             interrupt = error
             if isinstance(error, CheckInterrupted):

@@ -1,5 +1,14 @@
+import sys
+
 from rich import box
 from rich.table import Column, Table
+
+_UNBOUNDED = 10_000
+
+
+def console_width() -> int | None:
+    """None for a terminal's own. A pipe or a file has no edge, so there each row is one line."""
+    return None if sys.stdout is not None and sys.stdout.isatty() else _UNBOUNDED
 
 
 def table(*headers: str) -> Table:

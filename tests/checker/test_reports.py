@@ -1,8 +1,10 @@
 """What counts as ok, and the files that a check reads and writes."""
 
+import dataclasses
 import json
 from html.parser import HTMLParser
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -10,8 +12,19 @@ import pytest
 import placeops
 from placeops import Input, InvalidArgumentError, Output, register_kernel
 from placeops.opdefs.casekit import normal, ordinary
-from placeops.testing import check_backend, load_json, replay, save_html, save_json
+from placeops.testing import (
+    Report,
+    Result,
+    check_backend,
+    load_json,
+    replay,
+    save_html,
+    save_json,
+    save_junit,
+    save_markdown,
+)
 from placeops.testing.cases.saved import SavedCase, load_case, save_case
+from placeops.testing.reports.error_map import error_map
 from placeops.testing.samples import build_sample
 from tests.support import ROOT, Boxed
 
@@ -210,3 +223,79 @@ def test_an_outside_package_gets_the_cases_as_pytest_tests(pytester, monkeypatch
     result = pytester.runpytest_subprocess()
     result.stdout.fnmatch_lines(["FAILED*/square*", "FAILED*/dot*"])
     assert result.parseoutcomes() == {"passed": 15, "failed": 2, "xfailed": 3}
+
+
+def failure(case="odd", **fields):
+    return Result("exp", "float32", "default", case, 0, "failed", 9.0, "values", **fields)
+
+
+def page_of(report, tmp_path):
+    """The tags with their attributes, and the text."""
+    save_html([report], tmp_path / "page.html")
+    tags, texts, parser = [], [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda *tag: tags.append(tag), texts.append
+    parser.feed((tmp_path / "page.html").read_text(encoding="utf-8"))
+    return tags, "".join(texts)
+
+
+def test_a_report_of_format_1_loses_nothing(tmp_path):
+    (old,) = json.loads((STORED / "report.json").read_text("utf-8"))["reports"]
+    save_json(load_json(STORED / "report.json"), tmp_path / "new.json")
+    document = json.loads((tmp_path / "new.json").read_text("utf-8"))
+    (new,) = document["reports"]
+    added = {"traceback": "", "shape": None, "error_map": None}
+    assert new["results"] == [each | added for each in old.pop("results")]
+    assert (document["format"], new["declared"], {key: new[key] for key in old}) == (2, [], old)
+
+
+def test_every_format_shows_the_lines_and_the_traceback(tmp_path):
+    trace = 'File "k.py", line 3\n    ```<b>\x00\nKeyError: 1\n'
+    result = failure(message="worst\n  <b>pattern", traceback=trace, shape=[2], error_map=[".3"])
+    report = Report("cpu", "", [result], unchecked=["x"], declared=["exp: rtol=0.1"])
+    assert str(report).splitlines()[:6] == [
+        "exp/float32/default/odd [values] worst",
+        "  <b>pattern",
+        *(f"  {line}" for line in trace.splitlines()),
+        "Held to what it declares: exp: rtol=0.1",
+    ]
+    save_json([report], tmp_path / "r.json")
+    assert load_json(tmp_path / "r.json") == [report]
+
+    save_junit([report], tmp_path / "r.xml")
+    element = ElementTree.parse(tmp_path / "r.xml").find(".//failure")
+    assert element.get("message") == "worst"
+    assert element.text == "worst\n<b>pattern\n" + trace.strip().replace("\0", "\ufffd")
+
+    save_markdown([report], tmp_path / "r.md")
+    lines = (tmp_path / "r.md").read_text("utf-8").splitlines()
+    assert lines[-6:] == [r"  - \<b\>pattern", "  ````", *str(result).splitlines()[2:], "  ````"]
+
+    tags, text = page_of(report, tmp_path)
+    assert "worst\n<b>pattern" in text
+    assert trace in text
+    assert "axis 0 of [2]" in text
+    assert ("details", [("open", None)]) in tags
+    assert [name for name, _ in tags].count("b") == 1  # the summary
+
+
+@pytest.mark.parametrize(
+    "bad", ["<script>", ["<script>"], [], [""], ["1", "12"], [[1]], {"1": 1}, 7, [-1], [9**99] * 60]
+)
+@pytest.mark.parametrize("name", ["shape", "error_map"])
+def test_a_malformed_picture_is_left_out(tmp_path, name, bad):
+    result = failure(**{"shape": [2], "error_map": [".3"], name: bad})
+    save_json([Report("cpu", "", [result])], tmp_path / "r.json")
+    tags, text = page_of(*load_json(tmp_path / "r.json"), tmp_path)
+    assert "script" not in repr(tags) + text
+    assert (("figure", []) in tags) == (name == "shape")
+
+
+def test_thousands_of_failures_make_a_small_page(tmp_path):
+    noise = error_map(10 ** np.random.default_rng(0).uniform(-1, 7, (48, 96)))
+    results = [failure(f"case{k}", shape=[48, 96], error_map=noise) for k in range(5000)]
+    results.append(dataclasses.replace(results[0], op="log"))
+    tags, text = page_of(Report("cpu", "", results), tmp_path)
+    assert (tmp_path / "page.html").stat().st_size < 2**21
+    assert "case4999" in text
+    assert ("details", [("open", None)]) not in tags
+    assert ("figure", []) in tags[-40:]  # the other op's

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 
-from .report import Report
+from .report import Report, Result
 
 _FAILURES_SHOWN = 50
+_TRACEBACKS_SHOWN = 5  # a pull request's comment has a limited length
 _NOT_XML = re.compile("[^\t\n\r -\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
@@ -25,7 +26,9 @@ def save_junit(reports: Iterable[Report], path: str | os.PathLike[str]) -> None:
         for result in report.results:
             test = _add(suite, "testcase", classname=f"{report.place}.{result.op}", name=result.id)
             if result.status == "failed":
-                _add(test, "failure", type=result.check, message=result.message)
+                failure = _add(test, "failure", type=result.check, message=result.lines[0])
+                text = "\n".join(result.lines + result.traceback.splitlines())
+                failure.text = _NOT_XML.sub("\ufffd", text)
             elif result.status != "passed":
                 _add(test, "skipped", message=result.status)
         if not (report.ok or report.failures):  # as when it was cut short, or is not complete
@@ -45,6 +48,16 @@ def _text(text: object) -> str:
     )
 
 
+def _failure(result: Result, *, with_traceback: bool) -> Iterator[str]:
+    first, *rest = result.lines
+    yield f"- {_text(f'{result.id} [{result.check}] {first}')}"
+    yield from (f"  - {_text(line)}" for line in rest if line.strip())
+    if with_traceback:
+        # No run of backticks inside may be long enough to close the fence.
+        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", result.traceback))])
+        yield from (f"  {line}" for line in (fence, *result.traceback.splitlines(), fence))
+
+
 def _section(report: Report) -> Iterator[str]:
     dtypes, rows = report.grid()
     yield f"## {_text(report.place)}\n"
@@ -54,7 +67,11 @@ def _section(report: Report) -> Iterator[str]:
     yield from (f"| {' | '.join(row)} |" for row in table)
     yield ""
     yield from (f"- {_text(note)}" for note in report.notes())
-    yield from (f"- {_text(result)}" for result in report.failures[:_FAILURES_SHOWN])
+    seen = {""}
+    for result in report.failures[:_FAILURES_SHOWN]:
+        is_new = result.traceback not in seen and len(seen) <= _TRACEBACKS_SHOWN
+        yield from _failure(result, with_traceback=is_new)
+        seen.add(result.traceback)
     if len(report.failures) > _FAILURES_SHOWN:
         yield f"- and {len(report.failures) - _FAILURES_SHOWN} more"
 

@@ -15,7 +15,7 @@ from placeops.registry.internal import brief
 from ..files import read_text, require_format
 from ..runners.jobs import WHOLE, Job
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STATUSES = ("skipped", "unsupported", "passed", "known", "failed")
 """The statuses of a result, the worst last."""
 
@@ -37,8 +37,16 @@ class Result:
     check: str = ""
     """The check that failed."""
     message: str = ""
+    """What is wrong. Any further lines are indented by two spaces."""
     saved: str | None = None
     """The file for `placeops replay`."""
+    traceback: str = ""
+    """Where the kernel raised, if it did."""
+    shape: list[int] | None = None
+    """The shape of the wrong output."""
+    error_map: list[str] | None = None
+    """Where that output is wrong: a string for each row, with leading axes flattened. A cell is
+    "." within its limit, a digit k up to 10^k times that (7 for the rest), or "!" if not finite."""
 
     def __post_init__(self) -> None:
         if self.ratio is not None and not math.isfinite(self.ratio):
@@ -57,10 +65,15 @@ class Result:
     def id(self) -> str:
         return self.job.id
 
+    @property
+    def lines(self) -> list[str]:
+        """The message's lines, of which there is at least one, without their common indent."""
+        return [line.removeprefix("  ") for line in self.message.splitlines()] or [""]
+
     def __str__(self) -> str:
-        return (
-            f"{self.id} [{self.check}] {self.message}" if self.check else f"{self.id} {self.status}"
-        )
+        if not self.check:
+            return f"{self.id} {self.status}"
+        return f"{self.id} [{self.check}] " + "\n  ".join(self.lines + self.traceback.splitlines())
 
 
 def never_ran(results: Sequence[Result]) -> list[Job]:
@@ -98,6 +111,8 @@ class Report:
     took some of its op's own cases, and none that was derived from them."""
     unchecked: list[str] = field(default_factory=list)
     """The checks that this place could not get, each with its reason."""
+    declared: list[str] = field(default_factory=list)
+    """Each kernel that was held to limits of its own, as in "exp/float32/default: rtol=0.0001"."""
 
     @property
     def failures(self) -> list[Result]:
@@ -143,9 +158,10 @@ class Report:
         return f"{self.place}: {verdict}; {', '.join(parts)}"
 
     def notes(self) -> list[str]:
-        """What was left unchecked, a line each."""
+        """What was declared or left unchecked, a line each."""
         skipped = Counter(each.message for each in self.results if each.status == "skipped")
         return [
+            *(f"Held to what it declares: {each}" for each in self.declared),
             *(f"Never ran, since it supports no case: {each}" for each in self.never_ran),
             *(f"Not checked: {each}" for each in self.unchecked),
             *(f"Skipped {count}: {reason}" for reason, count in skipped.items()),
@@ -212,6 +228,10 @@ def load_json(path: str | os.PathLike[str]) -> list[Report]:
         ]
         if unknown := {each.status for each in rows} - set(STATUSES):
             raise ValueError(f"{brief(unknown.pop())} is not a status; use {listed(STATUSES)}")
+        if not all(isinstance(text, str) for x in rows for text in (x.message, x.traceback)):
+            raise ValueError("a message or a traceback is not text")
+        if not isinstance(fields.get("declared", []), list):
+            raise ValueError("declared is not a list")
         return Report(results=rows, missing=[(op, dtype) for op, dtype in missing], **fields)
 
     text = read_text(path)

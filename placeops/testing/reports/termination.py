@@ -1,0 +1,52 @@
+"""Treats SIGTERM as Ctrl-C, so that a check that a CI server cancels still leaves its report."""
+
+import contextlib
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+
+_GRACE_SECONDS = 5
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, under `terminating_as_interrupt`."""
+
+
+class Termination:
+    """The handler. It remembers the signal, since the exception may be replaced on its way up."""
+
+    def __init__(self) -> None:
+        self.came, self._raised_at = False, -math.inf
+
+    def __call__(self, number: int, frame: object) -> None:
+        # `timeout` signals the process and then its group, and the second must not cut the report.
+        if time.monotonic() - self._raised_at > _GRACE_SECONDS:
+            self.came, self._raised_at = True, time.monotonic()
+            raise Terminated
+
+
+def _restore() -> None:
+    if isinstance(signal.getsignal(signal.SIGTERM), Termination):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+if hasattr(os, "register_at_fork"):  # a child that hangs in a kernel would never run the handler
+    os.register_at_fork(after_in_child=_restore)
+
+
+@contextlib.contextmanager
+def terminating_as_interrupt() -> Iterator[Termination]:
+    """Has SIGTERM raise `Terminated`, if this is the main thread and nothing else handles it."""
+    handler = signal.getsignal(signal.SIGTERM)
+    termination = handler if isinstance(handler, Termination) else Termination()
+    if threading.current_thread() is not threading.main_thread() or handler != signal.SIG_DFL:
+        yield termination
+        return
+    try:
+        signal.signal(signal.SIGTERM, termination)
+        yield termination
+    finally:
+        _restore()
