@@ -19,6 +19,8 @@ COMPLEX_DTYPES = ("complex64", "complex128")
 """The names of the complex dtypes."""
 INT_DTYPES = ("int32", "int64")
 """The names of the integer dtypes that built-in ops take."""
+_ML_FLOATS = ("bfloat16", "float8_")
+"""How the names of ml_dtypes' floats start. No op takes float8, but a checked function may."""
 
 
 def as_dtype(spec: Any) -> DType:
@@ -27,11 +29,11 @@ def as_dtype(spec: Any) -> DType:
         return spec
     if type(spec).__module__ == "torch":
         spec = str(spec).removeprefix("torch.")
-    if isinstance(spec, str) and spec == "bfloat16":
+    if isinstance(spec, str) and spec.startswith(_ML_FLOATS):
         with delay_fork():
             import ml_dtypes  # only now: it can take longer to import than NumPy
 
-        spec = ml_dtypes.bfloat16
+        spec = getattr(ml_dtypes, spec, spec)
     try:
         dtype: DType = np.dtype(spec)
     except (TypeError, ValueError, SyntaxError):
@@ -48,13 +50,13 @@ def is_bfloat16(dtype: DType) -> bool:
 
 
 def is_inexact(dtype: DType) -> bool:
-    """Is it a real or complex floating-point dtype, bfloat16 included?"""
-    return dtype.kind in "fc" or is_bfloat16(dtype)
+    """Is it a real or complex floating-point dtype, bfloat16 and float8 included?"""
+    return dtype.kind in "fc" or dtype.type.__name__.startswith(_ML_FLOATS)
 
 
 def float_info(dtype: DType) -> Any:
-    """`numpy.finfo`, for bfloat16 too."""
-    if not is_bfloat16(dtype):
+    """`numpy.finfo`, for bfloat16 and float8 too."""
+    if not dtype.type.__name__.startswith(_ML_FLOATS):
         return np.finfo(dtype)
     import ml_dtypes
 
@@ -62,8 +64,8 @@ def float_info(dtype: DType) -> Any:
 
 
 def compute_dtype(dtype: DType) -> DType:
-    """The dtype in which kernels do arithmetic: float32 for the 16-bit floats."""
-    return FLOAT32 if dtype.itemsize == 2 and is_inexact(dtype) else dtype
+    """The dtype in which kernels do arithmetic: float32 for the narrower floats."""
+    return FLOAT32 if dtype.itemsize <= 2 and is_inexact(dtype) else dtype
 
 
 def rounded(values: Any, dtype: DType) -> Any:

@@ -49,11 +49,13 @@ from .split import Labels, label_axes
 from .state import cached_property, lock, plan_cache
 from .symbolic import Recorder, Symbolic, recorder_of, unreadable
 from .table import has_op, kernels_of_device, own_kernels, set_up, temporary_backend, variants
+from .tolerance import PRECISIONS, Tolerance
 from .variadic import with_lengths
 
 __all__ = [
     "HOST",
     "NAMESPACE",
+    "PRECISIONS",
     "SYMBOL_RANGE",
     "CallStack",
     "Composite",
@@ -72,6 +74,7 @@ __all__ = [
     "Symbolic",
     "SymbolicSize",
     "Term",
+    "Tolerance",
     "as_array",
     "as_c_array",
     "axis_order",

@@ -16,10 +16,12 @@ from .backends import (
 )
 from .composites import Composite, Need, composite_of, composites
 from .errors import BackendUnavailableError, brief, listed, reason_of, require
+from .inference import name_in_errors
 from .meta import is_integer
 from .ops import defining_builtins, dtype_names, get_op, list_ops
 from .schema import NAMESPACE, OpDef
 from .state import lock, plan_cache
+from .tolerance import Tolerance
 
 Function = TypeVar("Function", bound=Callable[..., Any] | str)
 
@@ -38,10 +40,15 @@ class Kernel:
     function: Callable[..., Any] | str = field(repr=False)
     supports: Callable[..., bool] | None = field(default=None, repr=False)
     strided: bool = field(default=False, repr=False)
-    rounds_intermediates: bool = field(default=False, repr=False)
     deterministic: bool = field(default=True, repr=False)
     builtin: bool = field(default=False, repr=False)
     """Whether it comes with placeops, from a back end's `register_kernels` or as a composite."""
+    tolerance: Tolerance = field(default=Tolerance(), repr=False)
+    """The error that it declares: `rtol`, `atol`, `precision` and `rounds_intermediates`."""
+
+    @property
+    def rounds_intermediates(self) -> bool:
+        return self.tolerance.rounds_intermediates
 
     def __str__(self) -> str:
         return f"kernel {self.name!r} for {self.dtype} on {self.device}"
@@ -77,6 +84,9 @@ def register_kernel(
     supports: Callable[..., bool] | None = None,
     strided: bool = False,
     replace: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
+    precision: str | None = None,
     rounds_intermediates: bool = False,
     deterministic: bool = True,
 ) -> Callable[[Function], Function]:
@@ -87,9 +97,11 @@ def register_kernel(
     `supports(*inputs, **attrs)` accepts the call; it sees each input as a TensorMeta or None.
     A `strided` kernel gets inputs with whatever strides they have.
 
-    Two declarations are for the checker. With `rounds_intermediates`, a kernel may round a few
-    intermediate values to its input's dtype, though it still sums in float32. One that is not
-    `deterministic`, as with atomic adds, need not give the same bits twice.
+    The other declarations are for the checker, which holds the kernel to them. It may be off by
+    `atol` plus `rtol` times the exact result. `precision` is what it rounds its operands to:
+    "tf32", "float16" or "bfloat16". With `rounds_intermediates`, it may round a few intermediate
+    values to its input's dtype, though it still sums in float32. One that is not `deterministic`,
+    as with atomic adds, need not give the same bits twice.
     """
     definition = get_op(op)
     backend = get_backend(device)
@@ -100,13 +112,17 @@ def register_kernel(
     )
     require(is_integer(priority), f"{op}: priority must be an integer, got {brief(priority)}.")
     require(supports is None or callable(supports), f"{op}: supports must be a function.")
+    with name_in_errors(definition):
+        tolerance = Tolerance(
+            rtol=rtol, atol=atol, precision=precision, rounds_intermediates=rounds_intermediates
+        )
 
     def register(function: Function) -> Function:
         _require_function(op, function)
         with lock:
             column, changes = _column(device), {}
             builtin = backend.builtin and device in _setting_up
-            flags = strided, rounds_intermediates, deterministic, builtin
+            flags = strided, deterministic, builtin, tolerance
             for dtype in names:
                 kernel = Kernel(op, device, dtype, name, priority, function, supports, *flags)
                 present = _table.get((key, column, dtype), ())

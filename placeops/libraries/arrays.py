@@ -13,8 +13,16 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from placeops.registry import Array, InvalidArgumentError, Shape, as_dtype, get_backend, is_bfloat16
-from placeops.registry.internal import HOST, brief
+from placeops.registry import (
+    Array,
+    DebugAllocator,
+    InvalidArgumentError,
+    Shape,
+    as_dtype,
+    get_backend,
+    is_inexact,
+)
+from placeops.registry.internal import brief
 
 Named: TypeAlias = Mapping[str, Array]
 Pullback: TypeAlias = Callable[[Named], Sequence[Array]]
@@ -29,6 +37,7 @@ class Library(ABC):
     index: int = 0
     name: ClassVar[str]
     array_type: ClassVar[str]
+    has_views: ClassVar[bool] = True
 
     def __str__(self) -> str:
         return ":".join(str(part) for part in (self.name, self.kind, self.index) if part)
@@ -78,8 +87,21 @@ class Library(ABC):
         """The array's strides, in any unit."""
         return tuple(array.strides)
 
+    def address_of(self, array: Array) -> int:
+        """The address of the array's first element, for a C function."""
+        raise InvalidArgumentError(f"a C function cannot take {self.name} arrays; use NumPy's.")
+
     def synchronize(self) -> None:  # noqa: B027 - most wait at a copy to the host
         pass
+
+    def using_allocator(self, allocator: DebugAllocator) -> AbstractContextManager[None] | None:
+        """As `Backend.using_allocator`."""
+        return None
+
+    def count_elements(self, function: Callable[[Named], Named], arrays: Named) -> int:
+        """How many elements the function makes in this library, outside NumPy's memory."""
+        function(arrays)
+        return 0
 
     def with_64_bits(self) -> AbstractContextManager[Any]:
         """A block in which float64 and int64 stay what they are."""
@@ -111,6 +133,12 @@ class NumPy(Library):
     def strided_view(self, base: Array, shape: Shape, offset: int, strides: Shape) -> Array:
         return np.ndarray(shape, base.dtype, base, offset, strides)
 
+    def address_of(self, array: Array) -> int:
+        return int(array.ctypes.data)
+
+    def using_allocator(self, allocator: DebugAllocator) -> AbstractContextManager[None] | None:
+        return allocator.in_numpy()
+
 
 class CuPy(Library):
     name, array_type = "cupy", "ndarray"
@@ -136,6 +164,24 @@ class CuPy(Library):
         with base.device:
             return self.module.ndarray(shape, base.dtype, base.data + offset, strides)
 
+    def address_of(self, array: Array) -> int:
+        return int(array.data.ptr)
+
+    def using_allocator(self, allocator: DebugAllocator) -> AbstractContextManager[None] | None:
+        return get_backend("gpu").using_allocator(allocator)
+
+    def count_elements(self, function: Callable[[Named], Named], arrays: Named) -> int:
+        cuda, sizes = self.module.cuda, list[int]()
+        allocate = cuda.get_allocator()
+
+        def counted(size: int) -> Any:
+            sizes.append(size)
+            return allocate(size)
+
+        with cuda.using_allocator(counted):
+            function(arrays)
+        return sum(sizes) // 8
+
 
 def tensor_sharing(torch: Any, array: NDArray[Any]) -> Array:
     """A tensor on the array's own memory, or on a copy if torch cannot describe that memory."""
@@ -145,11 +191,11 @@ def tensor_sharing(torch: Any, array: NDArray[Any]) -> Array:
     try:
         return torch.from_numpy(array)
     except TypeError:
-        if not is_bfloat16(array.dtype):
+        if not (is_inexact(array.dtype) and array.itemsize <= 2):  # bfloat16 and float8
             raise
-    bits = torch.from_numpy(array.view(np.int16))
+    bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
     # Not a view, which could not be edited in place once an autograd.Function has returned it.
-    out = torch.empty(0, dtype=torch.bfloat16, device="cpu")
+    out = torch.empty(0, dtype=getattr(torch, array.dtype.name), device="cpu")
     return out.set_(bits.untyped_storage(), 0, bits.shape, bits.stride())
 
 
@@ -185,8 +231,9 @@ class Torch(Library):
         return torch.empty(array.shape, dtype=shared.dtype, device=self._device).copy_(shared)
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
-        host = self.module.empty(array.shape, dtype=array.dtype, device="cpu")
-        return np.asarray(get_backend(HOST.device).adopt(host.copy_(array.detach())))
+        host = np.empty(array.shape, as_dtype(array.dtype))
+        tensor_sharing(self.module, host).copy_(array.detach())
+        return host
 
     def contiguous(self, array: Array) -> Array:
         return array.resolve_conj().resolve_neg().contiguous()
@@ -198,8 +245,23 @@ class Torch(Library):
     def strides_of(self, array: Array) -> Shape:
         return tuple(array.stride())
 
+    def address_of(self, array: Array) -> int:
+        return int(array.data_ptr())
+
     def synchronize(self) -> None:
         self.module.get_device_module(self.kind or "cpu").synchronize(self._device)
+
+    def using_allocator(self, allocator: DebugAllocator) -> AbstractContextManager[None] | None:
+        from .torch_modes import Allocating
+
+        return Allocating(allocator, self.owns) if Allocating.IS_USABLE else None
+
+    def count_elements(self, function: Callable[[Named], Named], arrays: Named) -> int:
+        from .torch_modes import Counting
+
+        with Counting() as mode:
+            function(arrays)
+        return int(mode.elements)
 
     def vjp(
         self, function: Callable[..., Named], primals: Sequence[Array]
@@ -220,7 +282,7 @@ class Torch(Library):
 
 
 class Jax(Library):
-    name, array_type = "jax", "Array"
+    name, array_type, has_views = "jax", "Array", False
 
     @classmethod
     def is_array(cls, value: Any) -> bool:
@@ -264,6 +326,18 @@ class Jax(Library):
 
     def synchronize(self) -> None:
         self.module.block_until_ready(self.module.live_arrays(self._devices()[0].platform))
+
+    def count_elements(self, function: Callable[[Named], Named], arrays: Named) -> int:
+        jax = self.module
+
+        def count(jaxpr: Any) -> int:
+            own = sum(getattr(x.aval, "size", 0) for each in jaxpr.eqns for x in each.outvars)
+            inner = (getattr(x, "jaxpr", x) for each in jaxpr.eqns for x in each.params.values())
+            return own + sum(count(each) for each in inner if hasattr(each, "eqns"))
+
+        with contextlib.suppress(jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+            return count(jax.make_jaxpr(function)(arrays).jaxpr)
+        return super().count_elements(function, arrays)
 
     def with_64_bits(self) -> AbstractContextManager[Any]:
         block: AbstractContextManager[Any] = self.module.enable_x64(True)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from placeops.registry import Array, Backend, BackendUnavailableError, DebugAllocator, Shape
 
-from .arrays import Library, NumPy, Torch
+from .arrays import Library, Torch
 
 
 class LibraryBackend(Backend):
@@ -59,4 +59,4 @@ class LibraryBackend(Backend):
         return self.library.strided_view(base, shape, offset, strides)
 
     def using_allocator(self, allocator: DebugAllocator) -> AbstractContextManager[None] | None:
-        return allocator.in_numpy() if isinstance(self.library, NumPy) else None
+        return self.library.using_allocator(allocator)

@@ -1,7 +1,7 @@
 """Checks kernels against float64 and finite differences, on the ops' cases or on your own data."""
 
 from .calls import record
-from .check import CheckInterrupted, check_backend, replay
+from .check import check_backend, replay
 from .compare import assert_matches
 from .function import FunctionFailure, check_function
 from .live import DivergenceError, assert_parity, check_grad, shadow
@@ -9,6 +9,7 @@ from .pytest_params import pytest_cases
 from .reports.exports import save_junit, save_markdown
 from .reports.page import save_html
 from .reports.report import Report, Result, load_json, save_json
+from .runners.sweep import CheckInterrupted
 from .samples import Sample
 
 __all__ = [

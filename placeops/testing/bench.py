@@ -32,12 +32,14 @@ from placeops.registry.internal import (
 )
 
 from .cases.model_calls import ModelCalls
+from .oracle.oracle import RECORDED, Oracle
 from .reports.environment import describe_environment
 from .runners.jobs import Job, whole_model_job
-from .runners.runner import Runner, judge
+from .runners.runner import Runner
 from .samples import Sample
 from .timing import best_seconds
-from .trials.trial import RECORDED, Oracle, Trial
+from .trials.kernel import KernelTrial
+from .trials.verdict import judge
 
 FORMAT_VERSION = 1
 
@@ -195,7 +197,7 @@ class Bench:
     def _judge(self, timing: Timing, oracle: Oracle) -> None:
         sample = oracle.sample
         job = Job(shortest_name(sample.op), sample.dtype.name, timing.variant, "bench")
-        result = judge(job, Trial(str(self.place), timing.variant), oracle)
+        result = judge(job, KernelTrial(str(self.place), timing.variant), oracle).result
         timing.status, timing.ratio = result.status, result.ratio
         timing.check, timing.message = result.check, result.message
 

@@ -2,28 +2,27 @@
 
 import contextlib
 import os
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from placeops.models import load
-from placeops.registry import Place, get_op, is_integer, listed, require
+from placeops.registry import Place, is_integer, listed, require
 from placeops.registry.internal import open_place, parse_place, shortest_name
 
 from .calls import list_calls
-from .cases.derived import gaps
 from .cases.model_calls import ModelCalls
 from .cases.saved import load_case
 from .files import read_known_failures
 from .opsets import OPSETS
 from .reports.environment import describe_environment
-from .reports.report import Report, Result, never_ran
+from .reports.report import Report, Result
+from .runners.children import LocalRunner, spawned
 from .runners.imports import import_modules
-from .runners.isolation import IsolatedRunner
-from .runners.jobs import CALL, WHOLE, Job, ModelScope, RecordedScope, Scope, as_list, is_listed
-from .runners.parallel import results_of
+from .runners.isolation import RunnerHandle, require_timeout
+from .runners.jobs import Job, ModelScope, RecordedScope, Scope, as_list
 from .runners.runner import Runner
+from .runners.sweep import Sweep
 from .trials.memory import unavailable_checks
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -36,50 +35,15 @@ def _runner(
     timeout: float,
     calls: PathLike | ModelCalls | None = None,
     jobs: int = 1,
-) -> Runner | IsolatedRunner:
-    require(
-        isinstance(timeout, int | float) and timeout > 0,
-        f"timeout must be above 0, got {timeout!r}.",
-    )
+) -> RunnerHandle:
+    require_timeout(timeout)
     modules = [str(each) for each in as_list(imports)]
     import_modules(modules)
     name = str(parse_place(place))
     path = calls if isinstance(calls, ModelCalls | None) else os.fspath(calls)
     if isolate:
-        return IsolatedRunner(name, modules, min(timeout, threading.TIMEOUT_MAX), path, jobs)
-    return Runner(name, calls=path)
-
-
-class CheckInterrupted(KeyboardInterrupt):
-    """Ctrl-C during a check. `report` has the results so far."""
-
-    def __init__(self, report: Report) -> None:
-        super().__init__(report)
-        self.report = report
-
-
-def _run_jobs(
-    work: list[Job],
-    runners: Sequence[Any],
-    run: Callable[[Any, Job], Result],
-    progress: Callable[[list[Any]], Iterable[Any]],
-) -> Iterator[Result]:
-    if len(runners) == 1:
-        yield from (run(runners[0], job) for job in progress(work))
-        return
-    with contextlib.closing(results_of(work, runners, run)) as results:
-        yield from (next(results) for _ in progress(work))
-
-
-def _coverage_gaps(results: Sequence[Result]) -> list[str]:
-    ran = dict.fromkeys(x.job[:3] for x in results if x.ran)
-    derived = [x for x in results if "+" in x.case and x.status != "skipped"]
-    small = {x.job[:3] for x in derived} - {x.job[:3] for x in derived if x.ran}
-    lines = [f"real sizes of {'/'.join(x)}: it supports none" for x in ran if x in small]
-    sized = dict.fromkeys(x.job[:2] for x in results if "+" in x.case or not get_op(x.op).builtin)
-    return list(
-        dict.fromkeys([*lines, *(x for op, dtype in sized for x in gaps(get_op(op), dtype))])
-    )
+        return spawned(name, modules, timeout, path, jobs)
+    return LocalRunner(Runner(name, calls=path))
 
 
 def check_backend(
@@ -129,7 +93,7 @@ def check_backend(
         progress: Wraps the list of jobs, which are opaque, as a progress bar does.
 
     Raises:
-        CheckInterrupted: At Ctrl-C. It is a KeyboardInterrupt, whose `report` has what was done.
+        CheckInterrupted: At Ctrl-C or SIGTERM. It is a KeyboardInterrupt, with the `report` so far.
     """
     for name, value in (("seed", seed), ("fuzz", fuzz)):
         require(is_integer(value) and value >= 0, f"{name} must be an integer >= 0, got {value!r}.")
@@ -167,50 +131,12 @@ def check_backend(
     report.unchecked = unavailable_checks(str(target))
     if isinstance(source, ModelCalls) and (count := source.kernels(target.device).count(None)):
         report.unchecked.append(f"{count} of the model's calls, which have no kernel")
-    report.environment, work = (
-        describe_environment(),
-        scope.jobs(cases, seed=int(seed), fuzz=int(fuzz)),
-    )
-
-    saved: set[tuple[Any, ...]] = set()
-
-    def run(runner: Runner | IsolatedRunner, job: Job) -> Result:
-        result = runner.run(job)
-        if result.status == "failed" and isinstance(source, ModelCalls) and job.case != WHOLE:
-            result.message += f" (in {source.node(int(job.case.removeprefix(CALL)))})"
-        if result.status == "failed" and any(is_listed(job, pattern) for pattern in known):
-            result.status = "known"
-        elif result.status == "failed" and save_to is not None:
-            # One fault fails at every length, and would shrink to the same input each time.
-            kind = (*job[:3], result.check, job.case.partition("+")[0])
-            if kind not in saved:
-                saved.add(kind)
-                result.saved = runner.save(job, result.check, save_to)
-        return result
-
-    try:
-        for done, result in enumerate(_run_jobs(work, runners, run, progress), 1):
-            if result.status != "unsupported" or scope.is_required(get_op(result.op), result.dtype):
-                report.results.append(result)
-            if fail_fast and result.status == "failed":
-                report.finished = done == len(work)
-                return report
-    except KeyboardInterrupt:
-        report.finished = False
-        raise CheckInterrupted(report) from None
-    finally:
-        order = {job: position for position, job in enumerate(work)}
-        report.results.sort(key=lambda result: order[result.job])
-        for runner in runners:
-            runner.close()
-    if cases is None and source is None:  # a choice of cases need not reach every kernel
-        idle = (x for x in never_ran(report.results) if not any(is_listed(x, y) for y in known))
-        report.never_ran = [x.id.removesuffix("/*") for x in idle]
-        report.unchecked += [] if quick else _coverage_gaps(report.results)
-    for pattern in known:
-        statuses = {result.status for result in report.results if is_listed(result.job, pattern)}
-        if statuses - {"unsupported", "skipped"} == {"passed"}:
-            report.fixed.append(pattern)
+    report.environment = describe_environment()
+    sweep = Sweep(report, scope, known, save_to=save_to, shrinks=save_to is not None)
+    work = scope.jobs(cases, seed=int(seed), fuzz=int(fuzz))
+    # A choice of cases need not reach every kernel.
+    if sweep.run(work, runners, progress, fail_fast=fail_fast) and cases is None and not source:
+        sweep.note_coverage()
     return report
 
 

@@ -1,14 +1,13 @@
 """Checks on the user's own data."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from placeops.registry import (
     Array,
-    Kernel,
     NotFoundError,
     Place,
     PlaceopsError,
@@ -17,29 +16,19 @@ from placeops.registry import (
     require,
     to_numpy,
 )
-from placeops.registry.internal import CallStack, Observer, observe, parse_place, select
+from placeops.registry.internal import CallStack, Observer, Tolerance, observe, parse_place, select
 
-from .compare import Deviation, Expectation, require_within_limits
+from .compare import STRICT, Expectation, require_within_limits
 from .oracle.differences import FiniteDifferences
 from .runners.jobs import as_list
 from .samples import Sample, random_gradient_sample
 
 
-def _kernel_for(sample: Sample, place: str | Place, variant: str | None) -> Kernel | None:
+def _tolerance(sample: Sample, place: str | Place, variant: str | None) -> Tolerance:
+    """The error that the call's kernel declares."""
     call = check_call(sample.op, (), {**sample.inputs, **sample.attrs})[0]
-    return select(call, parse_place(place).device, variant).kernel
-
-
-def _deviations(
-    expectation: Expectation, outputs: Mapping[str, Array], kernel: Kernel | None
-) -> list[Deviation]:
-    """Judges outputs by what their kernel declares. A user's reference may not excuse itself."""
-    sample, name = expectation.sample, kernel and (kernel.device, kernel.name)
-    return expectation.deviations(
-        outputs,
-        analytic_only=not sample.op.builtin and name == ("cpu", sample.oracle),
-        rounds_intermediates=kernel is not None and kernel.rounds_intermediates,
-    )
+    kernel = select(call, parse_place(place).device, variant).kernel
+    return kernel.tolerance if kernel else STRICT
 
 
 def assert_parity(
@@ -58,7 +47,7 @@ def assert_parity(
     expectation, findings = Expectation(sample), []
     for place in places:
         outputs = sample.run(place=place, variant=variant)
-        deviations = _deviations(expectation, outputs, _kernel_for(sample, place, variant))
+        deviations = expectation.deviations(outputs, _tolerance(sample, place, variant))
         findings += [
             f"{sample.op.name} on {place}: {each}" for each in deviations if each.ratio > 1
         ]
@@ -87,11 +76,10 @@ def check_grad(
         place = next(map(place_of, given), "cpu")
     sample = random_gradient_sample(origin, np.random.default_rng(0))
     expectation, gradients = Expectation(sample), sample.run(place=place, variant=variant)
-    differences, kernel = FiniteDifferences(expectation), _kernel_for(sample, place, variant)
-    values = _deviations(expectation, gradients, kernel)
+    differences, tolerance = FiniteDifferences(expectation), _tolerance(sample, place, variant)
+    values = expectation.deviations(gradients, tolerance)
     require_within_limits(f"{sample.op.name} on {place}", values)
-    rounds = kernel is not None and kernel.rounds_intermediates
-    slopes = differences.deviations(gradients, rounds_intermediates=rounds)
+    slopes = differences.deviations(gradients, tolerance)
     require_within_limits(f"{sample.op.name} on {place}, against finite differences", slopes)
 
 
@@ -143,7 +131,7 @@ class Shadow(Observer):
             return
         self.checked += 1
         outputs = {name: x for name, x in sample.op.unpack(result).items() if x is not None}
-        deviations = _deviations(expectation, outputs, plan.kernel)
+        deviations = expectation.deviations(outputs, plan.kernel.tolerance)
         if beyond := [each for each in deviations if each.ratio > 1]:
             within = self._stack.frames()
             inside = f", inside {' > '.join(within)}" if within else ""

@@ -61,6 +61,9 @@ class Sample:
     def infer(self) -> dict[str, TensorMeta | None]:
         return self.op.unpack(infer_shape(self.op, **self.inputs, **self.attrs))
 
+    def is_gradient(self, output: str) -> bool:
+        return self.op.forward is not None
+
     def canonical(self) -> "Sample":
         """The same call with every attribute, in the form that kernels get."""
         return replace(Sample.of(self.op, **self.inputs, **self.attrs), origin=self.origin)
@@ -95,6 +98,11 @@ class Sample:
         names = [each.name for each in variants(op, "cpu", dtype)]
         return names[-1] if names else "reference"
 
+    def with_other_values(self) -> "Sample":
+        """The call with each input reversed, but for sorted ones, as offsets and bin edges are."""
+        inputs = {name: np.array(np.flip(x), order="C") for name, x in self.inputs.items()}
+        return replace(self, inputs=inputs | {k: x for k, x in self.inputs.items() if rises(x)})
+
     def without(self, absent: Collection[str]) -> "Sample":
         inputs = {name: array for name, array in self.inputs.items() if name not in absent}
         return replace(self, inputs=inputs, origin=self.origin and self.origin.without(absent))
@@ -110,6 +118,15 @@ def widen(array: Array) -> Array:
         return array
     with np.errstate(invalid="ignore"):
         return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def rises(values: Array) -> bool:
+    """Is it a sorted list? A few floats may be so by chance."""
+    least = 6 if is_inexact(values.dtype) else 2
+    if values.ndim != 1 or values.size <= least or values.dtype.kind in "bc":
+        return False
+    with np.errstate(invalid="ignore"):
+        return bool((values[1:] >= values[:-1]).all())
 
 
 def cases_for(op: OpDef, dtype: str) -> Iterator[Case]:

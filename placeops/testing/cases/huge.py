@@ -21,7 +21,7 @@ from placeops.registry import (
     run_op,
     to_numpy,
 )
-from placeops.registry.internal import parse_place, select
+from placeops.registry.internal import Tolerance, parse_place, select
 
 from ..compare import Expectation
 from ..samples import Sample, build_sample, random_gradient_sample
@@ -137,10 +137,12 @@ def run_huge(op: OpDef, dtype: str, case: str, seed: int, place: str, variant: s
         raise Skipped(f"not enough memory for {HUGE_ELEMENTS:,} elements of {dtype}") from error
     except Exception as error:
         raise Fault("exception", reason_of(error)) from error
-    return _worst_ratio(Expectation(periodic.block), outputs, kernel.rounds_intermediates)
+    return _worst_ratio(Expectation(periodic.block), outputs, kernel.tolerance)
 
 
-def _worst_ratio(expectation: Expectation, outputs: Mapping[str, Array], rounds: bool) -> float:
+def _worst_ratio(
+    expectation: Expectation, outputs: Mapping[str, Array], tolerance: Tolerance
+) -> float:
     worst = 0.0
     for name, whole in outputs.items():
         shape, last = expectation.exact[name].shape, None
@@ -149,9 +151,10 @@ def _worst_ratio(expectation: Expectation, outputs: Mapping[str, Array], rounds:
             part = whole[(*(slice(k, k + size) for k, size in zip(start, shape, strict=True)), ...)]
             if (bits := part.tobytes()) != last:
                 last = bits
-                (found,) = expectation.deviations({name: part}, rounds_intermediates=rounds)
+                (found,) = expectation.deviations({name: part}, tolerance)
                 if found.ratio > 1:
-                    found = replace(found, index=tuple(np.add(found.index, start).tolist()))
+                    index = tuple(np.add(found.index, start).tolist())
+                    found = replace(found, index=index, ratios=None)
                     raise Fault("values", str(found), found)
                 worst = max(worst, found.ratio)
     return worst

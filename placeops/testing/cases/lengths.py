@@ -1,8 +1,6 @@
 """The lengths at which kernels break, and values to fill tensors of those lengths."""
 
 import math
-import timeit
-from collections.abc import Callable
 
 import numpy as np
 
@@ -13,9 +11,7 @@ LENGTHS = (TILE, BLOCK, ALIGNED, SHARED_MEMORY, GRID)
 """Just past 128, 1,024, 4,096, 48 KiB of float32, and 65,536. ALIGNED is a multiple of 128, for the
 vectorized paths that an odd length never takes."""
 MANY_ELEMENTS = 2**20
-
-REFERENCE_SECONDS = 2
-_PROBES = (512, 2048)
+MAX_ELEMENTS = 2 * MANY_ELEMENTS
 
 
 def resampled(values: Array, shape: Shape, rng: np.random.Generator) -> Array:
@@ -42,29 +38,3 @@ def repeated(values: Array, shape: Shape) -> Array:
         if old != new:
             values = values.take((2 * np.arange(new) + 1) * old // (2 * new), axis)
     return values
-
-
-def is_affordable(prepare: Callable[[int], Callable[[], object]], length: int) -> bool:
-    """Would a reference take at most REFERENCE_SECONDS at this length?
-
-    `prepare(length)` gives the call. It is timed at two short lengths, since one that is quadratic,
-    as attention's is, would run out of memory before it could be stopped.
-    """
-    short, long = _PROBES
-    if length <= long:
-        return True
-    before = _seconds(prepare(short))
-    while True:
-        seconds = _seconds(prepare(long))
-        power = max(1, round(math.log(seconds / before, long / short)))
-        if seconds * (length / long) ** power <= REFERENCE_SECONDS:
-            return True
-        # Short times are noisy, so go on while the next one is cheap too.
-        if seconds * 4 ** min(power, 2) > REFERENCE_SECONDS / 4:
-            return False
-        short, long, before = long, 4 * long, seconds
-
-
-def _seconds(call: Callable[[], object]) -> float:
-    """The shorter time of two calls, since a first call may trace or compile."""
-    return min(timeit.repeat(call, number=1, repeat=2))

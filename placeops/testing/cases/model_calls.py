@@ -3,7 +3,6 @@
 import collections
 import os
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -39,21 +38,8 @@ class ModelCalls:
         self._run: Iterator[tuple[int, Sample]] = iter(())
         self._latest: tuple[int, Sample] | None = None
 
-    def save_inputs(self, folder: Path) -> list[str]:
-        """Saves the inputs, as bytes for bfloat16's sake, and returns `from_files`' arguments."""
-        path, arrays = folder / "inputs.npz", self.inputs.values()
-        shapes = (np.array(x.shape, np.int64) for x in arrays)
-        np.savez(path, *(np.frombuffer(x.tobytes(), np.uint8) for x in arrays), *shapes)
-        return [self.path, str(path), self.place]
-
-    @classmethod
-    def from_files(cls, path: str, inputs: str, place: str) -> "ModelCalls":
-        with np.load(inputs) as stored:
-            arrays = [stored[f"arr_{k}"] for k in range(len(stored))]
-        model = load(path)
-        parts = zip(model.inputs.items(), arrays, arrays[len(model.inputs) :], strict=False)
-        given = {name: x.view(meta.dtype).reshape(shape) for (name, meta), x, shape in parts}
-        return cls(path, model, given, 0, place)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _loaded, (self.path, self.inputs, self.place)
 
     def kernels(self, device: str) -> list[Kernel | None]:
         """The kernel that would run each call, or None."""
@@ -122,3 +108,7 @@ class ModelCalls:
                     shuffled = x // 2 if x.any() else rng.integers(2, size=x.shape)
                 inputs[name] = rounded(shuffled, x.dtype)
         return inputs
+
+
+def _loaded(path: str, inputs: Mapping[str, Array], place: str) -> ModelCalls:
+    return ModelCalls(path, load(path), inputs, 0, place)

@@ -17,8 +17,9 @@ import numpy as np
 from placeops.registry import SAME, Array, AxesAttr, AxisAttr, Shape, TensorMeta
 from placeops.registry.internal import Inferred, cached_property, infer
 
-from ..samples import Sample
+from ..samples import Sample, rises
 from .lengths import repeated, resampled
+from .work import work_of
 
 Dim: TypeAlias = tuple[str, int | None]
 """An input and an axis, or an attribute that holds a size and its position in a list."""
@@ -33,9 +34,10 @@ class Link(NamedTuple):
     size: int
     step: int
     """The size stays a multiple of this, as channels do of groups."""
+    label: str = ""
 
     def __str__(self) -> str:
-        return ".".join(str(part) for part in self.dims[0] if part is not None)
+        return self.label or ".".join(str(part) for part in self.dims[0] if part is not None)
 
     def at_least(self, length: float) -> int:
         return math.ceil(length / self.step) * self.step
@@ -57,7 +59,7 @@ class Resizer:
     """Resizes one forward call, or any other with the same shapes and attributes."""
 
     def __init__(self, sample: Sample) -> None:
-        self.sample = sample = sample.canonical()
+        self.sample = sample
         self._sizes: dict[Dim, int] = {
             (name, axis): size
             for name, x in sample.inputs.items()
@@ -69,16 +71,18 @@ class Resizer:
         self._offsets: dict[str, tuple[str, int]] = {}
         self._offsets = dict(self._find_offsets())
         self._permutations = [name for name in sample.inputs if self._must_permute(name)]
+        self._work: dict[frozenset[tuple[Link, int]], int] = {}
+        self.unknown: list[str] = []
+        """The integer inputs whose whole range could not be found."""
+        known = (*self._domains, *self._offsets, *self._permutations)
+        integers = [name for name, x in sample.inputs.items() if x.dtype.kind in "iu" and x.size]
+        self._unbounded = [name for name in integers if name not in known]
         found = self._find_links()
         self.links = [x for x in found if self._is_a_size(x)]
         self.windows = [x for x in found if x not in self.links]
         """Attributes that change an output's shape without being a size of it, as a stride does."""
-        self.unknown: list[str] = []
-        """The integer inputs whose whole range could not be found."""
-        for name, x in sample.inputs.items():
-            is_known = name in (*self._domains, *self._offsets, *self._permutations)
-            if x.dtype.kind in "iu" and x.size and not is_known:
-                self._domains |= self._find_domain(name)
+        for name in self._unbounded:
+            self._domains |= self._find_domain(name)
 
     @property
     def fixed(self) -> list[str]:
@@ -99,12 +103,18 @@ class Resizer:
                 return tuple(sizes.get((name, k), each) for k, each in enumerate(old))
             return type(old)(sizes[name, None]) if (name, None) in sizes else old
 
-        op, inputs = self.sample.op, self.sample.inputs
-        metas = {name: TensorMeta(changed(name, x.shape), x.dtype) for name, x in inputs.items()}
+        inputs, attrs = self.sample.inputs.items(), self.sample.attrs.items()
+        metas = {name: TensorMeta(changed(name, x.shape), x.dtype) for name, x in inputs}
         if any(metas[name].size < 2 for name in self._offsets):
             return None
+        return self._infer(metas, {name: changed(name, x) for name, x in attrs}, lengths)
+
+    def _infer(
+        self, metas: Mapping[str, TensorMeta], attrs: dict[str, Any], lengths: Lengths
+    ) -> Inferred | None:
+        op = self.sample.op
         try:
-            attrs = {x.name: x.check(changed(x.name, self.sample.attrs[x.name])) for x in op.attrs}
+            attrs = {x.name: x.check(attrs[x.name]) for x in op.attrs}
             return infer(op, tuple(map(metas.get, op.input_names)), attrs)
         except Exception:
             return None
@@ -114,16 +124,35 @@ class Resizer:
         call = self.call(lengths)
         return max(x.size for x in (*call.inputs, *call.outputs) if x) if call else math.inf
 
+    def work(self, lengths: Lengths) -> int:
+        """The work of one call with these lengths, in elements; 0 if there is no such call."""
+        if (key := frozenset(lengths.items())) not in self._work:
+            try:
+                self._work[key] = self._work_of(self.resized(self.sample, lengths, repeated))
+            except Exception:  # the case then says that it is refused
+                self._work[key] = 0
+        return self._work[key]
+
+    def _work_of(self, sample: Sample) -> int:
+        return work_of(sample.exact)
+
     def resized(
-        self, sample: Sample, lengths: Lengths, fill: Callable[[Array, Shape], Array]
+        self,
+        sample: Sample,
+        lengths: Lengths,
+        fill: Callable[[Array, Shape], Array],
+        before: Lengths | None = None,
     ) -> Sample:
-        """The sample resized by `fill(values, shape)`, with indices clipped to their new range."""
+        """The sample resized by `fill(values, shape)`, with indices clipped to their new range.
+
+        `before` has the sample's present lengths, if those are not the first one's.
+        """
         call = self.call(lengths)
         if call is None:
             raise ValueError(f"InferShape refuses the sizes {list(lengths.values())}")
         shapes = {x: y.shape for x, y in zip(call.op.input_names, call.inputs, strict=True) if y}
         inputs = {}
-        for name, values in sample.inputs.items():
+        for name, values in ((x, y) for x, y in sample.inputs.items() if x in shapes):
             if name in self._offsets:
                 owner, axis = self._offsets[name]
                 positions = np.linspace(0, values.size - 1, shapes[name][0])
@@ -134,27 +163,32 @@ class Resizer:
             if name in self._permutations:
                 x = np.argsort(np.argsort(x, kind="stable")).astype(x.dtype)
             elif valid := self.domain(name, lengths):
-                is_beyond = _inside(x, self.domain(name, {})) & ~_inside(x, valid)
+                is_beyond = _inside(x, self.domain(name, before or {})) & ~_inside(x, valid)
                 x = np.where(is_beyond, x.dtype.type(valid[-1]), x)
             inputs[name] = x
-        return Sample(call.op, inputs, call.attrs)
+        return replace(sample, op=call.op, inputs=inputs, attrs=call.attrs, origin=None)
 
-    def redrawn(self, sample: Sample, lengths: Lengths, rng: np.random.Generator) -> Sample:
+    def redrawn(
+        self, sample: Sample, lengths: Lengths, rng: np.random.Generator, *, every: bool = False
+    ) -> Sample:
         """The sample resized with new values like the old.
 
-        Indices reach both ends of their range.
+        Indices reach both ends of their range. With `every`, so do those that keep their shape.
         """
 
         def fill(values: Array, shape: Shape) -> Array:
             is_mask = values.dtype == bool or not np.isfinite(values).all()
             keeps = is_mask or values.shape == shape
-            return repeated(values, shape) if keeps else resampled(values, shape, rng)
+            if keeps:
+                return repeated(values, shape)
+            drawn = resampled(values, shape, rng)
+            return np.sort(drawn) if rises(values) else drawn
 
         new = self.resized(sample, lengths, fill)
         inputs = dict(new.inputs)
         for name, old in sample.inputs.items():
             before, valid = self.domain(name, {}), self.domain(name, lengths)
-            if valid and (before, old.shape) != (valid, inputs[name].shape):
+            if valid and (every or (before, old.shape) != (valid, inputs[name].shape)):
                 inputs[name] = _spread(old, before, inputs[name], valid, rng)
         return replace(new, inputs=inputs)
 
@@ -178,12 +212,22 @@ class Resizer:
         """The smallest lengths that are valid together and leave at least two of everything."""
         lengths: dict[Link, int] = {}
         for position, link in enumerate(self.links):
-            tried = {link.at_least(n) for n in (2 + position % 2, 4, 8, 16)}
+            tried = {link.at_least(n) for n in self._short_lengths(link, 2 + position % 2)}
             for length in sorted(n for n in tried if n < link.size):
                 if link.dims[0][0] in self.sample.inputs and self.accepts(lengths | {link: length}):
                     lengths[link] = length
                     break
         return lengths
+
+    def _short_lengths(self, link: Link, least: int) -> list[int]:
+        return [least, 4, 8, 16]
+
+    def shortest(self, link: Link, others: Lengths) -> int:
+        """The least length that is valid beside these others: an image must hold its filter."""
+        length = link.step
+        while length < link.size and not self.accepts({**others, link: length}):
+            length *= 2
+        return min(length, link.size)
 
     def _find_offsets(self) -> Iterator[tuple[str, tuple[str, int]]]:
         """Inputs that rise from 0 to the size of another's axis, and so cut it into segments."""
@@ -200,7 +244,7 @@ class Resizer:
 
     def _must_permute(self, name: str) -> bool:
         sample, x = self.sample, self.sample.inputs[name]
-        if name in self._domains or not _is_permutation(x):
+        if name in self._domains or not is_permutation(x):
             return False
         return not is_accepted(replace(sample, inputs={**sample.inputs, name: np.zeros_like(x)}))
 
@@ -298,11 +342,7 @@ class Resizer:
         }
 
 
-def rises(values: Array) -> bool:
-    return bool(values.ndim == 1 and values.size > 2 and (values[1:] >= values[:-1]).all())
-
-
-def _is_permutation(values: Array) -> bool:
+def is_permutation(values: Array) -> bool:
     is_list = values.dtype.kind in "iu" and values.ndim == 1 and values.size > 2
     return bool(is_list and (np.sort(values) == np.arange(values.size)).all())
 
@@ -313,7 +353,7 @@ def _inside(values: Array, valid: range) -> Array:
 
 def _spread(old: Array, before: range, new: Array, valid: range, rng: np.random.Generator) -> Array:
     """Indices over their whole range. One that was outside it, such as a label to ignore, stays."""
-    if _is_permutation(old) and (old.size, new.size) == (len(before), len(valid)):
+    if is_permutation(old) and (old.size, new.size) == (len(before), len(valid)):
         return rng.permutation(valid).astype(new.dtype).reshape(new.shape)
     flat = new.flatten()
     chosen = _inside(flat, before) | _inside(flat, valid)

@@ -9,7 +9,9 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +33,8 @@ class SavedCase(NamedTuple):
     variant: str
     kind: str
     sample: Sample
+    usual: Mapping[str, float] = MappingProxyType({})
+    """See `Limits`."""
 
 
 def save_case(case: SavedCase, folder: str | os.PathLike[str]) -> Path:
@@ -45,6 +49,7 @@ def save_case(case: SavedCase, folder: str | os.PathLike[str]) -> Path:
         "op": sample.op.full_name,
         "lengths": sample.op.lengths,
         "attrs": sample.attrs,
+        "usual": dict(case.usual),
     }
     del about["sample"]
     about["dtypes"] = {key: x.dtype.name for key, x in arrays.items()}
@@ -84,6 +89,7 @@ def load_case(path: str | os.PathLike[str]) -> SavedCase:
                 }
         fields = [str(about[key]) for key in ("id", "place", "variant", "kind")]
         name, attrs = migrated_name(about["op"], about["format"]), dict(about["attrs"])
+        usual = {str(key): float(size) for key, size in about.get("usual", {}).items()}
         lengths = {str(key): int(count) for key, count in about.get("lengths", {}).items()}
         if any(not 0 < count <= _MAX_TENSORS for count in lengths.values()):
             raise ValueError("a list of tensors has an impossible length")
@@ -103,4 +109,4 @@ def load_case(path: str | os.PathLike[str]) -> SavedCase:
         Sample(op.forward, inputs("origin/"), attrs) if op.forward and inputs("origin/") else None
     )
     sample = Sample(op, inputs("inputs/"), attrs, origin).canonical()
-    return SavedCase(fields[0], fields[1], fields[2], fields[3], sample)
+    return SavedCase(fields[0], fields[1], fields[2], fields[3], sample, usual)

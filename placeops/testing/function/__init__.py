@@ -1,7 +1,8 @@
 """`check_function`: any function against a slow, right version of it, or against an op.
 
-With a reference, `cases` derives inputs from an `example`, with `sizes`, `indices` and `layouts`.
-`judge` holds each call to its `limits`, and `against_reference` shrinks and reports.
+With a reference, an `example` stands in for an op's declaration, and `resize` infers the rest of
+it. `callee` fits the arguments to a function, a module or a C function. From there on the cases,
+limits, trials and shrinking are those of any op.
 """
 
 from .against_reference import FunctionFailure

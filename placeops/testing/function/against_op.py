@@ -3,7 +3,8 @@
 import contextlib
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
+import mmap
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,9 +29,14 @@ from placeops.registry import (
 )
 from placeops.registry.internal import observe, temporary_backend
 
-from ..check import check_backend
+from ..reports.environment import describe_environment
 from ..reports.report import Report
+from ..runners.isolation import RunnerHandle
+from ..runners.jobs import Scope
+from ..runners.runner import Runner
+from ..runners.sweep import Sweep
 from ..samples import Sample
+from ..trials.memory import unavailable_checks
 
 _numbers = itertools.count()
 
@@ -121,9 +127,14 @@ def check_as_op(
     library: Library,
     dtypes: Sequence[Any],
     declarations: dict[str, Any],
-    options: dict[str, Any],
+    start: Callable[[Runner, Library, Report], RunnerHandle],
+    progress: Callable[[list[Any]], Iterable[Any]],
+    *,
+    quick: bool,
+    seed: int,
 ) -> Report:
-    binding, lacking = _Binding(function, op), set[str]()
+    # Shared with a forked child, which is where the function runs.
+    binding, is_lacking = _Binding(function, op), mmap.mmap(-1, len(op.outputs))
 
     def kernel(ctx: Context, /, *inputs: Any, **attrs: Any) -> Any:
         flat = (x for each in inputs for x in (each if isinstance(each, tuple) else [each]))
@@ -137,7 +148,7 @@ def check_as_op(
         given = list(result) if isinstance(result, tuple | list) else [result]
         require(given, f"the function must return at least {op.output_names[0]}.")
         if any(ctx.outputs[len(given) :]):
-            lacking.update(op.output_names[len(given) :])
+            is_lacking[len(given) :] = bytes([True]) * (len(op.outputs) - len(given))
             return (*given, *_exact_outputs(op, library, inputs, attrs)[len(given) :])
         return (*given, *[None] * (len(op.outputs) - len(given)))
 
@@ -153,16 +164,19 @@ def check_as_op(
             op, device=backend.name, dtypes=dtypes, supports=binding.supports, **declarations
         )
         register(kernel)
-        report = check_backend(
-            Place(backend.name, library.index), [op.full_name], dtypes, **options
-        )
-    # A grad op's rule, or a composite of no ops, is a variant of every device.
-    report.results = [each for each in report.results if each.variant == declarations["name"]]
+        place = str(Place(backend.name, library.index))
+        scope = Scope(place, [op.full_name], dtypes, sizes="quick" if quick else "real")
+        # A grad op's rule, or a composite of no ops, is a variant of every device.
+        work = [job for job in scope.jobs(seed=seed) if job.variant == declarations["name"]]
+        report = Report(str(library), library.describe(), environment=describe_environment())
+        report.unchecked, sweep = unavailable_checks(place), Sweep(report, scope)
+        sweep.run(work, [start(Runner(place), library, report)], progress)
+        sweep.note_coverage()
     for result in report.results:
         result.message = result.message.replace(backend.name, str(library))
     unchecked = [line.replace(backend.name, str(library)) for line in report.unchecked]
-    if lacking:
+    if lacking := list(itertools.compress(op.output_names, is_lacking[:])):
         unchecked.append(f"{listed(sorted(lacking))}, which the function does not return")
     if binding.left_out and any(each.status == "unsupported" for each in report.results):
         unchecked.append(f"calls that set {listed(binding.left_out)}, which it does not take")
-    return replace(report, place=str(library), unchecked=unchecked)
+    return replace(report, unchecked=unchecked)

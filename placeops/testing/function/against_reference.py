@@ -2,26 +2,36 @@
 
 import contextlib
 import fnmatch
-from collections.abc import Collection, Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import fields, replace
+from typing import Any, NamedTuple
 
-from placeops.registry import Array, InvalidArgumentError, is_inexact, listed, reason_of
+import numpy as np
 
+from placeops.registry import Array, is_inexact, reason_of
+
+from ..cases.derived import Skipped, Source, seeded
+from ..cases.resize import Lengths
+from ..cases.shrink import shrink, with_inputs
+from ..cases.sizes import Sized
+from ..compare import STRICT
+from ..oracle.oracle import Oracle
 from ..reports.report import Report, Result
-from ..samples import widen
+from ..runners.isolation import HUNG, ChildLostError, RunnerHandle
+from ..runners.jobs import Job
+from ..samples import Sample
 from ..trials.memory import same_bits
-from .cases import Cases
-from .example import COTANGENT, CallError
-from .judge import Judge, Verdict
-from .layouts import upload
-from .shrink import shrink
-from .sizes import Axis, Inputs, Resizer, Sizes
+from ..trials.strides import CONTIGUOUS
+from ..trials.verdict import Verdict
+from .cases import SMALL, Cases, small_lengths
+from .example import COTANGENT, Example
+from .resize import Calls, FunctionResizer
+from .signature import Probe, infer_signature
 
 _MAX_FAILURES = 3
 """The failures kept for one example. One fault tends to fail many cases, and each is shrunk."""
-_NO_RESULTS = Verdict(
-    "skipped", message="the reference returns no result; return any array that it writes to"
-)
+_IF_ALWAYS_ONE = "\n  if the example's sizes of 1 never change, pass keep_sizes=[1]"
 
 
 class FunctionFailure(Result):
@@ -31,64 +41,63 @@ class FunctionFailure(Result):
     """The inputs in the example's form: a tuple of arguments, or a dict of keywords."""
     cotangents: Mapping[str, Array]
     """The cotangents by the name of their output, if gradients were checked."""
+    parameters: Mapping[str, Array]
+    """A module's parameters and buffers, for `torch.func.functional_call`."""
 
 
-class _StopChecking(Exception):  # noqa: N818 - no error
-    pass
+class _Failure(NamedTuple):
+    position: int
+    """Of its result in the report."""
+    oracle: Oracle
+    verdict: Verdict
+
+
+class _StopChecking(BaseException):
+    """It is no Exception, so that nothing takes it for a reference's refusal."""
 
 
 class ExampleCheck:
     def __init__(
-        self, judge: Judge, report: Report, names: tuple[str, str], skip: Collection[str]
+        self,
+        example: Example,
+        label: str,
+        runner: RunnerHandle,
+        report: Report,
+        skip: Collection[str],
     ) -> None:
-        """`names` are the function's and the example's."""
-        self._judge, self._report, self._names, self._skip = judge, report, names, skip
-        self._example = judge.example
-        self._failures: list[tuple[str, Inputs, Verdict]] = []
+        self._example, self._label, self._runner = example, label, runner
+        self._report, self._skip = report, skip
+        self._failures: list[_Failure] = []
+        self._resizer: FunctionResizer | None = None
+        self._latest: tuple[Oracle, Lengths, Verdict] | None = None
+        self._is_recording = True
+        self._recorded: set[str] = set()
         self.passed_other_inputs = False
         """Whether a case passed whose values or sizes are not the example's."""
 
-    def run(self, keep_sizes: Collection[int], *, quick: bool) -> None:
-        given = Inputs(self._example.arrays)
-        self._find_untracked(given)
+    def run(
+        self,
+        wrt: Sequence[int | str] | None,
+        writes: Sequence[int | str],
+        keep_sizes: Collection[int],
+        quick: bool,
+        progress: Callable[[list[Any]], Iterable[Any]],
+    ) -> None:
         try:
-            exact = self._judge.expectation(given).exact
-        except CallError as error:
-            if isinstance(error.__cause__, InvalidArgumentError):  # which says all
-                raise error.__cause__ from None
-            try:
-                self._example.run(self._judge.reference, given.arrays)
-            except CallError as plain:  # so float64 is not the cause
-                problem = f"the reference fails on {self._names[1]}: {plain}"
-                raise InvalidArgumentError(problem) from plain.__cause__
-            raise InvalidArgumentError(
-                f"the reference fails on {self._names[1]} in float64: {error}\n"
-                "Its floating-point arrays are widened, so pass any weights as arguments too."
-            ) from error.__cause__
-        resizer = Resizer(self._example, self._judge.reference, exact, keep_sizes)
-        cases = Cases(self._judge, resizer, self._record, self._is_skipped)
-        try:
-            verdict = self._judge(given) if self._has_results(exact) else _NO_RESULTS
-            self._record("example", given, verdict)
-            if verdict.status != "passed":  # all others would fail alike, or stand in for it
-                raise _StopChecking
-            cases.check_all(quick=quick)
+            for line in infer_signature(self._example, self._label, wrt, writes, self._probe):
+                self._note(line)
+            self._runner.close()  # so that a forked child knows the signature
+            self._check_example()
+            self._check_derived(keep_sizes, quick, progress)
         except _StopChecking:
             self._report.finished = False
         except Exception:  # a kernel's fault may have ended its CUDA context
             if not self._failures:
                 raise
             self._report.finished = False
-        if cases.axes is not None:
-            self._note_sizes(resizer, cases.axes)
-        self._report_failures(resizer, cases.axes)
-
-    def _has_results(self, exact: Mapping[str, Array]) -> bool:
-        """Does the reference return something, other than a status for what it wrote in place?"""
-        if not exact or any(x.ndim or is_inexact(x.dtype) for x in exact.values()):
-            return bool(exact)
-        wide = {name: widen(x) for name, x in self._example.arrays.items()}
-        return not self._example.run(self._judge.reference, wide, watch_inputs=True).written
+        self._is_recording = False
+        for failure in self._failures:
+            self._shrink(failure, keep_sizes)
 
     def report_nothing_else(self) -> None:
         """Adds the failure of a check that has judged no inputs but its examples."""
@@ -96,94 +105,163 @@ class ExampleCheck:
             "no other inputs than the example's were judged, so a stored answer would pass; "
             "the derived cases were all skipped, declined or left out"
         )
-        failure = FunctionFailure(*self._fields("derived"), "failed", None, "coverage", message)
-        failure.inputs, failure.cotangents = self._on_device(Inputs(self._example.arrays))
-        self._report.results.append(failure)
+        result = Result(*self._job("derived"), "failed", None, "coverage", message)
+        self._report.results.append(self._with_arrays(result, Oracle(self._example.sample, "")))
+
+    def _job(self, case: str) -> Job:
+        example = self._example
+        return Job(example.function.name, example.dtype.name, self._label, case, example.seed)
 
     def _note(self, line: str) -> None:
         if line not in self._report.unchecked:
             self._report.unchecked.append(line)
 
-    def _find_untracked(self, given: Inputs) -> None:
-        """Finds the outputs that the function does not differentiate, such as a statistic.
+    def _call(self, method: str, case: str, sample: Sample, *arguments: Any) -> Any:
+        """Runs the function outside any case. A crash there is a failure all the same."""
+        job = self._job(case)
+        try:
+            return self._runner.call(method, job, *arguments)
+        except ChildLostError as error:
+            crash = Verdict(Result(*job, "failed", None, "crash", str(error)))
+            self._record(case, Oracle(sample, ""), {}, crash)
+            raise _StopChecking from None
 
-        The main output, which is the first of the largest, is never excused.
-        """
-        with contextlib.suppress(CallError):  # the first case reports it
-            own, full = (
-                self._example.run(function, arrays).cotangents if self._example.wrt else {}
-                for function, arrays in (
-                    (self._judge.function, given.arrays),
-                    (self._judge.reference, {k: widen(x) for k, x in given.arrays.items()}),
-                )
-            )
-            names = sorted(key.removesuffix(COTANGENT) for key in full.keys() - own.keys())
-            if names and max(full, key=lambda key: full[key].size) in own:
-                self._example.untracked = set(names)
-                self._note(f"gradients through {listed(names)}, which autograd does not track")
+    def _probe(self) -> Probe | None:
+        self._runner.close()  # so that a forked child has the example as it is now
+        found: Probe | None = self._call("probe", "example", self._example.sample)
+        return found
 
-    def _note_sizes(self, resizer: Resizer, axes: list[Axis]) -> None:
-        rules = {size: axis for axis in axes for size in axis.sizes}
-        for line in resizer.unchecked:
+    def _check_example(self) -> None:
+        oracle = Oracle(self._example.sample.canonical(), "ordinary")
+        expectation = oracle.expectation  # which raises if the reference is random
+        verdict = self._runner.judge(self._job("example"), oracle)
+        floats = [k for k, x in expectation.exact.items() if is_inexact(x.dtype) and x.any()]
+        is_small = all(x.size <= SMALL for x in oracle.sample.inputs.values())
+        if not expectation.exact:
+            verdict = self._skipped("example", "the reference returns no result")
+        elif verdict.result.status == "passed" and floats and is_small:
+            zeros = {k: np.zeros(x.shape, x.dtype) for k, x in expectation.metas.items() if x}
+            if all(x.ratio <= 1 for x in expectation.deviations(zeros, STRICT)):
+                reason = "rounding the example's inputs moves its results by all of their size"
+                verdict = self._skipped("example", reason)
+        self._record("example", oracle, {}, verdict)
+        if verdict.result.status != "passed":  # all others would fail alike, or stand in for it
+            raise _StopChecking
+
+    def _check_derived(
+        self,
+        keep_sizes: Collection[int],
+        quick: bool,
+        progress: Callable[[list[Any]], Iterable[Any]],
+    ) -> None:
+        resizer = self._find_sizes(keep_sizes)
+        for line in resizer.notes:
             self._note(line)
-        for size, name in resizer.names.items():
-            if size not in rules:
-                self._note(f"{name} other than {size}, which the function or its reference refuses")
-            elif rules[size].name == name and (step := rules[size].step) > 1:
-                self._note(f"{name} other than multiples of {step}, which are all that is accepted")
+        for name in resizer.unknown:
+            self._note(f"large values of {name}: the reference does not show its range")
+        base = small_lengths(resizer)
+        base = base if base and resizer.accepts(base) else {}  # or no value would be judged
+        for case in progress(Cases(self._example, resizer, base).all(quick=quick)):
+            if case.id in self._recorded:
+                continue
+            try:
+                if self._is_skipped(case.id):
+                    raise Skipped("named in skip=")
+                oracle = case.make()
+            except Skipped as reason:
+                self._report.results.append(self._skipped(case.id, str(reason)).result)
+            else:
+                self._record(
+                    case.id, oracle, case.lengths, self._runner.judge(self._job(case.id), oracle)
+                )
+
+    def _find_sizes(self, keep_sizes: Collection[int]) -> FunctionResizer:
+        def status(resizer: FunctionResizer, lengths: Lengths) -> str:
+            name = ",".join(f"{link}={n}" for link, n in lengths.items())
+            try:
+                source = Source(resizer, self._example.sample, usual)
+                oracle = source.resized(Sized(lengths), seeded(self._example.seed, name))
+            except Skipped:
+                return "skipped"
+            verdict = self._runner.judge(self._job(name), oracle, self._is_recording)
+            self._latest = oracle, lengths, verdict
+            if verdict.result.status == "unsupported":
+                self._note(f"inputs that the function declines with {verdict.result.message}")
+            if HUNG in verdict.result.message:  # no other reading is worth the wait
+                keep(name)
+                raise _StopChecking
+            return verdict.result.status
+
+        def keep(case: str) -> None:
+            assert self._latest is not None
+            if self._is_recording and case not in self._recorded and not self._is_skipped(case):
+                self._record(case, *self._latest)
+
+        def work(sample: Sample) -> int:
+            return int(self._call("work", "derived", sample, sample))
+
+        oracle = Oracle(self._example.sample.canonical(), "")
+        is_small = all(x.size <= SMALL for x in oracle.sample.inputs.values())
+        usual = oracle.typical_scales() if is_small else {}
+        self._resizer = FunctionResizer(self._example, keep_sizes, Calls(status, keep, work))
+        return self._resizer
 
     def _is_skipped(self, case: str) -> bool:
         return any(fnmatch.fnmatchcase(case, each.replace("[", "[[]")) for each in self._skip)
 
-    def _fields(self, case: str) -> tuple[str, str, str, str, int]:
-        dtype = self._example.narrowest or next(iter(self._example.arrays.values())).dtype
-        return self._names[0], dtype.name, self._names[1], case, self._example.seed
+    def _skipped(self, case: str, reason: str) -> Verdict:
+        return Verdict(Result(*self._job(case), "skipped", message=reason))
 
-    def _record(self, case: str, inputs: Inputs, verdict: Verdict) -> None:
-        if verdict.status == "unsupported":
-            self._note(f"inputs that the function declines with {verdict.message}")
-        if verdict.status == "passed" and not self.passed_other_inputs:
-            given = self._example.arrays
-            self.passed_other_inputs = not all(
-                same_bits(x, given[name]) for name, x in inputs.arrays.items()
-            )
-        if verdict.status != "failed":
-            self._report.results.append(Result(*self._fields(case), *verdict))
+    def _record(self, case: str, oracle: Oracle, lengths: Lengths, verdict: Verdict) -> None:
+        result, results = replace(verdict.result, case=case), self._report.results
+        self._recorded.add(case)
+        if result.status == "unsupported":
+            self._note(f"inputs that the function declines with {result.message}")
+        if result.status == "passed" and not self.passed_other_inputs:
+            given, inputs = self._example.sample.inputs, oracle.sample.inputs
+            self.passed_other_inputs = not all(same_bits(x, inputs[k]) for k, x in given.items())
+        if result.status != "failed":
+            results.append(result)
             return
-        self._failures.append((case, inputs, verdict))
-        if len(self._failures) == _MAX_FAILURES:
+        result.message += _IF_ALWAYS_ONE * any(x.size == 1 and f"{x}=" in case for x in lengths)
+        # At once, so that an interrupt while it shrinks does not lose it.
+        self._failures.append(_Failure(len(results), oracle, verdict._replace(result=result)))
+        results.append(with_inputs(result, oracle, (oracle, result)))
+        if len(self._failures) == _MAX_FAILURES or HUNG in result.message:
             raise _StopChecking
 
-    def _report_failures(self, resizer: Resizer, axes: list[Axis] | None) -> None:
-        def is_accepted(axis: Axis, sizes: Sizes) -> bool:
-            with contextlib.suppress(CallError):
-                return bool(self._judge.expectation(resizer.resized(sizes)))
-            return False
+    def _shrink(self, failure: _Failure, keep_sizes: Collection[int]) -> None:
+        position, oracle, verdict = failure
+        shrunk = oracle, verdict.result
+        try:
+            if HUNG not in verdict.result.message:
+                resizer = self._resizer or self._find_sizes(keep_sizes)
+                judge = functools.partial(self._runner.judge, verdict.result.job, advises=False)
+                shrunk = shrink(oracle, verdict, judge, resizer, resizer.lengths_of(oracle.sample))
+        except (Exception, _StopChecking) as error:  # as above; the finding must not be lost
+            self._note(f"smaller inputs for {verdict.result.case}: {reason_of(error)}")
+        result = with_inputs(verdict.result, oracle, shrunk)
+        self._report.results[position] = self._with_arrays(result, shrunk[0])
 
-        for case, inputs, verdict in self._failures:
-            arguments, cotangents, label = None, dict[str, Array](), "inputs"
-            try:
-                axes = resizer.find_axes(is_accepted) if axes is None else axes
-                smaller, verdict = shrink(inputs, verdict, axes, self._judge, resizer)
-                label, inputs = label if smaller is inputs else "shrunk to", smaller
-                arguments, cotangents = self._on_device(inputs)
-            except Exception as error:  # as above; the finding must not be lost
-                self._note(f"smaller inputs for {case}, since that raised {reason_of(error)}")
-            message = f"{verdict.message}\n  {label}: {inputs}"
-            failure = FunctionFailure(*self._fields(case), *verdict._replace(message=message))
-            failure.inputs, failure.cotangents = arguments, cotangents
-            self._report.results.append(failure)
-
-    def _on_device(self, inputs: Inputs) -> tuple[Any, dict[str, Array]]:
-        example, cotangents = self._example, {}
-        given = example.upload(inputs.arrays, inputs.layouts)
-        for name in (each for each in example.wrt if hasattr(given[each], "requires_grad")):
-            given[name].requires_grad = True
-        with contextlib.suppress(CallError):  # the failure may be just that
-            drawn = (
-                example.run(self._judge.function, inputs.arrays).cotangents if example.wrt else {}
-            )
-            for key, values in drawn.items():
-                array = upload(example.library, values, (), inputs.layouts.get(key, ""))
-                cotangents[key.removesuffix(COTANGENT)] = array
-        return example.arguments(given), cotangents
+    def _with_arrays(self, result: Result, oracle: Oracle) -> FunctionFailure:
+        example, sample = self._example, oracle.sample
+        failure = FunctionFailure(
+            **{each.name: getattr(result, each.name) for each in fields(result)}
+        )
+        failure.inputs, failure.cotangents, failure.parameters = None, {}, {}
+        with contextlib.suppress(Exception):  # as above
+            layouts = dict.fromkeys(sample.inputs, CONTIGUOUS) | dict(oracle.layouts)
+            given = {
+                name: example.upload(name, x, layouts[name]) for name, x in sample.inputs.items()
+            }
+            for name in (each for each in example.wrt if hasattr(given[each], "requires_grad")):
+                given[name].requires_grad = True
+            arguments = example.arguments(example.function, given, sample.attrs)
+            failure.inputs = arguments if example.by_keyword else tuple(arguments.values())
+            failure.parameters = {own: given[name] for name, own in example.state.items()}
+            failure.cotangents = {
+                name.removesuffix(COTANGENT): x
+                for name, x in given.items()
+                if name.endswith(COTANGENT)
+            }
+        return failure

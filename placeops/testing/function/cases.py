@@ -1,279 +1,223 @@
-"""The cases that are derived from one example, the small ones first."""
+"""The cases of one example, the small ones first. Most are those that any op gets."""
 
 import contextlib
 import functools
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from placeops.registry import Array, rounded
+from placeops.registry import Array, Shape, is_integer, rounded
 
-from ..cases.lengths import ALIGNED, BLOCK, GRID, LENGTHS, MANY_ELEMENTS, TILE, is_affordable
-from ..samples import widen
-from .example import CallError
-from .judge import REFUSED, Judge, Verdict
-from .layouts import LAYOUTS, changes_memory, has_views
-from .sizes import Axis, Inputs, Resizer, Sizes
+from ..cases.derived import Skipped, Source, seeded
+from ..cases.lengths import ALIGNED, TILE
+from ..cases.resize import Lengths
+from ..cases.sizes import TILED_ELEMENTS, Sized, every_size, stretched
+from ..cases.values import Variation, hard_values, masked, masked_axes, with_input
+from ..oracle.oracle import Oracle
+from ..samples import Sample, widen
+from ..trials.strides import MISALIGNED, STRIDED
+from .example import Example
+from .resize import FunctionResizer
 
-_RAGGED = (37, 5, 3, 7, 11)
-_SMALL, _LONG, _MAX = 2**14, 2**18, 2**23
-"""The element budgets of a case about values or strides, of a long axis, and of any case."""
-_VECTOR = 8
-"""An innermost axis keeps this length, so that a long case takes the vectorized path."""
-_MARGIN = 4
-"""A case runs the reference many times, so `is_affordable` is asked about a greater length."""
-_OFFSETS = {2: 100, 4: 300}
-"""Offsets by item size, else 1,000. exp overflows there, but not in float64, and digits remain."""
-_SCALES = {"moderate": 2.0**3, "large": 2.0**8, "tiny": 2.0**-10}
-"""Factors at which approximations clamp, squares overflow float16, and an epsilon matters."""
+SMALL = 2**14
+"""The most elements in a case about values, scalars or strides."""
+_MAX_ELEMENTS = 5 * 2**20
+"""The most in any tensor. A module's rows cannot be cut, and 64 × 65,539 must fit."""
+_SHORT = 64
+
+
+class Case(NamedTuple):
+    id: str
+    lengths: Lengths
+    make: Callable[[], Oracle]
+    """It may raise Skipped."""
+
+
+def small_lengths(resizer: FunctionResizer) -> Lengths:
+    """The example's lengths, with the longest halved until the arrays are small."""
+    lengths = {link: link.size for link in resizer.links}
+    while resizer.elements(lengths) > SMALL:
+        halves = {
+            x: x.at_least(n // 2) for x, n in lengths.items() if n >= 2 * resizer.small.get(x, n)
+        }
+        if not halves:
+            break
+        longest = max(halves, key=halves.__getitem__)
+        lengths[longest] = halves[longest]
+    return {link: length for link, length in lengths.items() if length != link.size}
 
 
 class Cases:
-    """Judges each case, and gives `record` its name, inputs and verdict."""
+    def __init__(self, example: Example, resizer: FunctionResizer, base: Lengths) -> None:
+        """Values, scalars and layouts are varied at the lengths `base`."""
+        self._example, self._resizer, self._lengths = example, resizer, base
+        self._rng = functools.partial(seeded, example.seed)
+        source = Source(resizer, example.sample, {})
+        self._base = source.resized(Sized(base), self._rng("base"))
+        self._base.usual = self._base.typical_scales()
+        self._source = replace(source, usual=self._base.usual)
+        fixed = example.constants | set(example.state)
+        self._arguments = [name for name in example.sample.inputs if name not in fixed]
 
-    def __init__(
-        self,
-        judge: Judge,
-        resizer: Resizer,
-        record: Callable[[str, Inputs, Verdict], None],
-        is_skipped: Callable[[str], bool],
-    ) -> None:
-        self._judge, self._resizer, self._record = judge, resizer, record
-        self._example, self._is_skipped = judge.example, is_skipped
-        self.axes: list[Axis] | None = None
-        self._tried: set[frozenset[tuple[int, int]]] = {frozenset()}
-        self._least: dict[Axis, int] = {}
-        self._longest: dict[Axis, int] = {}
-
-    def check_all(self, *, quick: bool) -> None:
-        self.axes = axes = self._resizer.find_axes(self._is_accepted)
-        self._least = {axis: self._shortest(axis) for axis in axes}
-        base = self._fitted({}, axes, _SMALL)
-        self._resize("ragged", self._each_at(axes, lambda k: _RAGGED[k % len(_RAGGED)]))
-        for axis in axes:
-            for length in (self._least[axis], TILE):
-                others = [each for each in axes if each != axis]
-                self._stretch(axis, self._fitted(axis.at(length), others, _SMALL))
-        tiles = self._all_long(axes, _SMALL * (2 if quick else 8), TILE)
-        self._resize("tiles", tiles)
-        inputs = self._resizer.resized(base)
-        if base and self._judge(inputs).status in ("unsupported", "skipped"):
-            base, inputs = {}, self._resizer.resized({})  # or no value or layout would be judged
-        if len(self._example.floats) < len(self._example.arrays):  # no later case changes those
-            self._run("redrawn", self._resizer.resized(base, redraw=True))
-        for name in self._example.floats:
-            self._vary(name, base, tiles)
-        self._layouts(inputs)
-        for name in self._example.floats:
-            self._values(name, inputs)
-            self._zero_row(name, inputs)
-        for axis in () if quick else axes:
-            self._long(axis, axes)
-        for name in self._example.floats:
-            self._masks(name, inputs, axes)
-        if axes and not quick:
-            self._large(axes)
-
-    def _run(self, name: str, inputs: Inputs) -> None:
-        if self._is_skipped(name):
-            self._skip(name, "named in skip=")
-        else:
-            self._record(name, inputs, self._judge(inputs))
-
-    def _skip(self, name: str, reason: str) -> None:
-        self._record(name, Inputs({}), Verdict("skipped", message=reason))
-
-    def _is_new(self, sizes: Sizes) -> bool:
-        key, count = frozenset(x for x in sizes.items() if x[0] != x[1]), len(self._tried)
-        self._tried.add(key)
-        return len(self._tried) > count
-
-    def _resize(self, name: str, sizes: Sizes) -> None:
-        if self._is_new(sizes):
-            self._run(name, self._resizer.resized(sizes))
-
-    def _stretch(self, axis: Axis, sizes: Sizes) -> None:
-        self._resize(f"{axis.name}={axis.length(sizes)}", sizes)
-
-    def _is_accepted(self, axis: Axis, sizes: Sizes) -> bool:
-        inputs = self._resizer.resized(sizes)
-        name, verdict = f"{axis.name}={axis.length(sizes)}", self._judge(inputs)
-        if (
-            verdict.status in ("passed", "failed")
-            and not self._is_skipped(name)
-            and self._is_new(sizes)
-        ):
-            self._record(name, inputs, verdict)
-        return verdict.status != "unsupported" and verdict.message != REFUSED
-
-    @staticmethod
-    def _each_at(axes: list[Axis], length: Callable[[int], int]) -> Sizes:
-        """Sizes with the kth axis at `length(k)`, counting from the example's longest axis."""
-        return {k: x for n, axis in enumerate(axes[::-1]) for k, x in axis.at(length(n)).items()}
-
-    def _shortest(self, axis: Axis) -> int:
-        """The shortest length that the reference takes; an image must hold its filter."""
-        length = axis.step
-        while (
-            length < axis.sizes[0] and self._forward(self._resizer.resized(axis.at(length))) is None
-        ):
-            length *= 2
-        return min(length, axis.sizes[0])
-
-    def _fitted(self, sizes: Sizes, axes: list[Axis], elements: int) -> Sizes:
-        """Halve the longest of these axes until the arrays are that small."""
-        while self._resizer.elements(sizes) > elements:
-            lengths = {x: x.length(sizes) for x in axes if x.length(sizes) >= 2 * self._least[x]}
-            if not lengths:
-                break
-            axis = max(lengths, key=lengths.__getitem__)
-            sizes = {**sizes, **axis.at(lengths[axis] // 2)}
-        return sizes
-
-    def _all_long(self, axes: list[Axis], elements: int, most: int = _MAX) -> Sizes:
-        """Sizes that are all odd, unequal and about as long, with just over this many elements."""
-        length = 1
-        while True:
-            sizes = self._each_at(axes, lambda k: min(length, most) + 2 * k)  # noqa: B023
-            if length >= most or self._resizer.elements(sizes) > elements:
-                return sizes
-            length += 2 * (1 + length // 64)
-
-    def _one_long_axis(self, axis: Axis, axes: list[Axis], length: int) -> Sizes:
-        """Sizes with one axis at `length`, and the others short."""
-        innermost = {x.shape[-1] for x in self._example.arrays.values() if x.ndim > 1}
-        sizes, others = axis.at(length), [each for each in axes if each != axis]
-        for other in others:
-            short = _VECTOR if innermost & set(other.sizes) else 2
-            sizes |= other.at(min(max(short, self._least[other]), other.sizes[0]))
-        return self._fitted(sizes, [x for x in others if not innermost & set(x.sizes)], _LONG)
-
-    def _time_check(self, sizes_at: Callable[[int], Sizes]) -> Callable[[int], bool]:
-        """A predicate that says whether the reference would be quick enough at a length."""
-
-        @functools.cache
-        def prepare(length: int) -> Callable[[], object]:
-            wide = {k: widen(x) for k, x in self._resizer.resized(sizes_at(length)).arrays.items()}
-            return lambda: self._example.run(self._judge.reference, wide)
-
-        def affords(length: int) -> bool:
-            if self._resizer.elements(sizes_at(length)) > _MAX:
-                return False
-            # Only a linear reference gets as far as GRID, and a busy machine must not cost it that.
-            asked = min(_MARGIN * length, GRID) if length in LENGTHS else _MARGIN * length
-            with contextlib.suppress(CallError):  # the case then says that it is refused
-                return length <= BLOCK or is_affordable(prepare, asked)
-            return True
-
-        return affords
-
-    def _long(self, axis: Axis, axes: list[Axis]) -> None:
-        affords = self._time_check(functools.partial(self._one_long_axis, axis, axes))
-        for length in LENGTHS[1:]:
-            if not affords(length):
-                reason = f"the reference would take too long with {axis.name} >= {length}"
-                self._skip(f"{axis.name}={length}", reason)
-                break
-            self._longest[axis] = length
-            self._stretch(axis, self._one_long_axis(axis, axes, length))
-
-    def _large(self, axes: list[Axis]) -> None:
-        unit = 16  # elements, so that the short lengths of `is_affordable` can be timed
-        affords = self._time_check(lambda length: self._all_long(axes, unit * length))
-        if affords(MANY_ELEMENTS // unit):
-            self._resize("large", self._all_long(axes, MANY_ELEMENTS))
-        else:
-            self._skip("large", "the reference would take too long with 2^20 elements")
-
-    def _layouts(self, inputs: Inputs) -> None:
-        arrays = dict(inputs.arrays)
-        with contextlib.suppress(CallError):
-            arrays |= self._judge.expectation(inputs).cotangents
-        for name, x in arrays.items():
-            if has_views(self._example.libraries.get(name, self._example.library)):
-                for layout in (each for each in LAYOUTS if changes_memory(each, x.shape)):
-                    self._run(f"{layout}-{name}", replace(inputs, layouts={name: layout}))
-
-    def _vary(self, name: str, base: Sizes, tiles: Sizes) -> None:
-        """Varies a constant input, such as a new layer's weight, which would hide a wrong index."""
-        given = widen(self._example.arrays[name])
-        if given.size < 2 or not np.isfinite(level := given.flat[0]) or (given != level).any():
-            return
-        for kind, sizes in {"varied": base, "varied_tiles": tiles}.items():
-            inputs = self._resizer.resized(sizes)
-            x = inputs.arrays[name]
-            values = (level or 1) * self._example.rng(name).uniform(0.25, 1, x.shape)
-            self._run(f"{kind}-{name}", inputs.with_array(name, rounded(values, x.dtype)))
-
-    def _values(self, name: str, inputs: Inputs) -> None:
-        dtype, x = inputs.arrays[name].dtype, widen(inputs.arrays[name])
-        finite = x[np.isfinite(x)]
-        if not finite.size:
-            return
-        with np.errstate(all="ignore"):
-            offset = _OFFSETS.get(dtype.itemsize, 1000) * max(1, finite.std())
-            changed = {"offset": x + offset, "negative_offset": x - offset}
-            changed |= {kind: x * scale for kind, scale in _SCALES.items()}
-        for kind, values in changed.items():
-            narrow = rounded(values, dtype)
-            if np.isfinite(narrow).sum() == finite.size:
-                self._run(f"{kind}-{name}", inputs.with_array(name, narrow))
-
-    def _zero_row(self, name: str, inputs: Inputs) -> None:
-        """A row of padding, at which an unguarded norm or scale divides 0 by 0."""
-        x = inputs.arrays[name].copy()
-        if x.size:
-            x[(0,) * (x.ndim - 1)] = 0
-            self._run(f"zero_row-{name}", replace(inputs.with_array(name, x), has_ties=True))
-
-    def _masks(self, name: str, inputs: Inputs, axes: list[Axis]) -> None:
-        """Masks an input with -inf, along each axis on which the reference gives that a meaning."""
-        x = inputs.arrays[name]
-        for position, size in enumerate(x.shape if x.dtype.kind != "c" else ()):
-            prefix = _masked(inputs, name, position, np.arange(size) < size // 2)
-            if size < 2 or not self._takes_mask(prefix, name):
-                continue
-            label = f"{name}-axis{position}"
-            self._run(f"masked_prefix-{label}", prefix)
-            rng = self._example.rng(label)
-            kept = np.arange(size) == rng.integers(size)
-            self._run(
-                f"masked-{label}", _masked(inputs, name, position, (rng.random(size) < 0.5) & ~kept)
+    def all(self, *, quick: bool) -> list[Case]:
+        small, large = [], []
+        for name, sized in dict(every_size(self._resizer)).items():
+            is_long = any(sized.lengths[x] > x.at_least(TILE) for x in sized.stretched)
+            is_large = self._resizer.elements(sized.lengths) > TILED_ELEMENTS
+            (large if is_large or (is_long and "=" in name) else small).append(
+                self._sized(name, sized)
             )
-            original = self._example.arrays[name].shape[position]
-            for axis in (each for each in axes if original in each.sizes):
-                length = min(self._longest.get(axis, TILE), ALIGNED)
-                long = self._resizer.resized(self._one_long_axis(axis, axes, length))
-                last = long.arrays[name].shape[position] - 3
-                self._run(
-                    f"long_masked_prefix-{label}",
-                    _masked(long, name, position, np.arange(last + 3) < last),
+        tiles = next((each for each in small if each.id == "tiles"), small[-1] if small else None)
+        cases = [*small, *self._integers(), *self._constants(tiles), *self._scalars()]
+        cases += [*self._layouts(), *self._values(quick=quick)]
+        return (
+            cases
+            if quick
+            else cases + sorted(large, key=lambda x: self._resizer.elements(x.lengths))
+        )
+
+    def _sized(self, name: str, sized: Sized) -> Case:
+        def make() -> Oracle:
+            if self._resizer.elements(sized.lengths) > _MAX_ELEMENTS:
+                raise Skipped("a tensor would have too many elements")
+            is_long = any(sized.lengths[link] > _SHORT for link in sized.stretched)
+            if is_long and not sized.is_affordable(self._resizer):
+                raise Skipped("the function and its reference would take too long")
+            return self._source.resized(sized, self._rng(name))
+
+        return Case(name, sized.lengths, make)
+
+    def _varied(self, name: str, variation: Variation, base: Oracle | None = None) -> Case:
+        make = functools.partial(
+            self._source.varied, base or self._base, variation, self._rng(name)
+        )
+        return Case(name, self._lengths, make)
+
+    def _integers(self) -> Iterator[Case]:
+        """Other indices and masks in the same shapes, and data at the ends of its dtype."""
+        sample, resizer, rng = self._base.sample, self._resizer, self._rng("redrawn")
+        names = [name for name in self._arguments if name not in self._example.floats]
+        redrawn = resizer.redrawn(self._example.sample, self._lengths, rng, every=True).inputs
+        changed = {name: redrawn[name] for name in names}
+        for name in (each for each in names if not resizer.is_bounded(each)):
+            x = sample.inputs[name]
+            is_mask = x.size and 0 <= x.min() <= x.max() <= 1
+            is_constant = is_mask and (x.dtype == bool or not x.any()) and x.min() == x.max()
+            drawn = rng.integers(2, size=x.shape) if is_constant else rng.permutation(x.ravel())
+            changed[name] = drawn.reshape(x.shape).astype(x.dtype)
+            if x.size and not is_mask and self._is_data(name):
+                info, ends = np.iinfo(x.dtype), x.copy()
+                ends.flat[::3], ends.flat[1::7] = info.min, info.max
+                yield self._varied(f"extremes-{name}", Variation({name: ends}))
+        if names:
+            yield self._varied("redrawn", Variation(changed))
+
+    def _is_data(self, name: str) -> bool:
+        """Wide integers may be positions or counts, whose ends would exhaust digits or memory."""
+        sample, x = self._base.sample, self._base.sample.inputs[name]
+        if x.itemsize > 2 and self._example.floats:
+            return False
+        with contextlib.suppress(Exception):
+            larger = with_input(sample, name, np.where(x == x.max(), x.max() // 2 + 64, x))
+            return larger.infer() == sample.infer()
+        return False
+
+    def _constants(self, tiles: Case | None) -> Iterator[Case]:
+        """Varies an input that is constant, as a new layer's weight is: it hides a wrong index."""
+        example = self._example
+
+        def varied(names: list[str], make: Callable[[], Oracle]) -> Oracle:
+            oracle = make()
+            inputs = dict(oracle.sample.inputs)
+            for name in names:
+                level, x = widen(example.sample.inputs[name]).flat[0] or 1, inputs[name]
+                inputs[name] = rounded(level * self._rng(name).uniform(0.25, 1, x.shape), x.dtype)
+            return self._source.varied(oracle, Variation(inputs, "ragged"), self._rng(""))
+
+        groups: dict[str, list[str]] = {}
+        for name in (each for each in example.floats if each not in example.constants):
+            x = widen(example.sample.inputs[name])
+            if (
+                x.size > (name not in example.state)
+                and np.isfinite(x.flat[0])
+                and (x == x.flat[0]).all()
+            ):
+                groups.setdefault("parameters" if name in example.state else name, []).append(name)
+        for label, names in groups.items():
+            yield Case(
+                f"varied-{label}",
+                self._lengths,
+                functools.partial(varied, names, lambda: self._base),
+            )
+            if tiles:
+                yield Case(
+                    f"varied_tiles-{label}",
+                    tiles.lengths,
+                    functools.partial(varied, names, tiles.make),
                 )
 
-    def _forward(self, inputs: Inputs, *, backward: bool = False) -> list[Array] | None:
-        """The reference's results, or None if it refuses."""
-        wide = {name: widen(x) for name, x in inputs.arrays.items()}
-        with contextlib.suppress(CallError):
-            outcome = self._example.run(self._judge.reference, wide, backward=backward)
-            return [widen(x) for x in outcome.results.values()]
-        return None
+    def _scalars(self) -> Iterator[Case]:
+        """Other values for each scalar, where the reference takes them and gives another result."""
+        sample = self._base.sample
+        for name, value in sample.attrs.items():
+            if name in self._resizer.followers or (
+                isinstance(value, int) and type(value) not in (int, bool)
+            ):
+                continue
+            others: list[Any] = [0.75 * float(value), 0.375]
+            if isinstance(value, bool):
+                others = [not value]
+            elif is_integer(value):
+                others = [int(value) + 1, int(value) - 1, 2 * int(value)]
+            for other in dict.fromkeys(others):
+                changed = replace(
+                    sample, attrs={**sample.attrs, name: other}, inputs=self._forward(sample)
+                )
+                with contextlib.suppress(Exception):
+                    results = zip(changed.exact().values(), sample.exact().values(), strict=True)
+                    if not all(np.array_equal(*each, equal_nan=True) for each in results):
+                        label = f"{name}={other:g}" if type(other) is float else f"{name}={other}"
+                        yield self._varied(
+                            label, Variation({}), replace(self._base, sample=changed)
+                        )
 
-    def _takes_mask(self, inputs: Inputs, name: str) -> bool:
-        """Are the results finite, or -inf only where the input is, as for log_softmax?"""
-        results, mask = (
-            self._forward(inputs, backward=True),
-            widen(inputs.arrays[name]) == -math.inf,
+    def _forward(self, sample: Sample) -> dict[str, Array]:
+        """The inputs without the cotangents."""
+        return {name: sample.inputs[name] for name in self._example.sample.inputs}
+
+    def _layouts(self) -> Iterator[Case]:
+        example = self._example
+        layouts = (
+            (MISALIGNED,) if example.function.is_c else (*sorted(STRIDED, reverse=True), MISALIGNED)
         )
-        return results is not None and all(
-            np.isfinite(x).all()
-            or (x.shape == mask.shape and (np.isfinite(x) | (mask & (x.real < 0))).all())
-            for x in results
-        )
+        for name, x in self._base.sample.inputs.items():
+            if name not in example.state and example.libraries.get(name, example.library).has_views:
+                for layout in (each for each in layouts if _changes_memory(each, x.shape)):
+                    make = functools.partial(replace, self._base, layouts={name: layout})
+                    yield Case(f"{layout}-{name}", self._lengths, make)
+
+    def _values(self, *, quick: bool) -> Iterator[Case]:
+        base, rng = self._base, self._rng("values")
+        for name, variation in hard_values(base.sample, self._arguments, rng):
+            yield self._varied(name, variation)
+        for name in (each for each in self._arguments if each in self._example.floats):
+            for axis in masked_axes(base.sample, name):
+                for link in (each for each in self._resizer.links if (name, axis) in each.dims):
+                    lengths = (TILE,) if quick else (ALIGNED, TILE)
+                    sizes = (x for n in lengths for _, x in stretched(self._resizer, link, n))
+                    if sized := next((x for x in sizes if x.is_affordable(self._resizer)), None):
+                        make = functools.partial(self._long_masked_prefix, name, axis, sized)
+                        yield Case(f"long_masked_prefix-{name}-axis{axis}", sized.lengths, make)
+
+    def _long_masked_prefix(self, name: str, axis: int, sized: Sized) -> Oracle:
+        long = self._source.resized(sized, rng := self._rng(name))
+        x = long.sample.inputs[name]
+        mask = np.arange(x.shape[axis]) < x.shape[axis] - 3
+        return self._source.varied(long, Variation({name: masked(x, axis, mask)}), rng)
 
 
-def _masked(inputs: Inputs, name: str, axis: int, mask: Array) -> Inputs:
-    values = inputs.arrays[name].copy()
-    np.moveaxis(values, axis, 0)[mask] = -math.inf
-    return inputs.with_array(name, values)
+def _changes_memory(layout: str, shape: Shape) -> bool:
+    long_axes = sum(size > 1 for size in shape)
+    return 0 not in shape and long_axes >= {MISALIGNED: 0, "stepped": 1}.get(layout, 2)

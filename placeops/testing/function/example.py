@@ -1,83 +1,57 @@
-"""One example's arguments taken apart, so that a function can be called on other arrays."""
+"""One example call taken apart. It stands in for the declaration of an op."""
 
 import contextlib
 import functools
-import inspect
+import math
 import warnings
-import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from placeops.libraries import Named, library_of
+from placeops.libraries import Library, Named, library_of
 from placeops.registry import (
     Array,
     DType,
+    Input,
     InvalidArgumentError,
+    OpDef,
     Shape,
+    TensorMeta,
     as_dtype,
     float_info,
     is_inexact,
     listed,
-    reason_of,
     require,
     rounded,
 )
-from placeops.registry.internal import brief
+from placeops.registry.internal import brief, cached_property
 
-from ..samples import widen
-from .layouts import axis_order, upload
+from ..cases.derived import seeded
+from ..samples import Sample, widen
+from ..trials.strides import CONTIGUOUS, strides_for
+from .callee import C_SCALAR, Callee, leaves, replaced
 
 GRAD, COTANGENT = ".grad", ".cotangent"
 
+_examples: "weakref.WeakValueDictionary[int, Example]" = weakref.WeakValueDictionary()
+"""By id, which is the same in a forked child."""
 
-class CallError(Exception):
-    """The function, its backward pass, or the reading of its results raised `__cause__`."""
 
-
-@dataclass
-class Outcome:
-    """What one call gave. All arrays are on the host."""
-
-    results: dict[str, Array]
+class Outcome(NamedTuple):
+    results: dict[str, Any]
     """The outputs, and then the gradients."""
-    cotangents: dict[str, Array] = field(default_factory=dict)
-    written: list[str] = field(default_factory=list)
+    cotangents: dict[str, Array]
+    """Those that had to be drawn, on the host."""
+    tracked: set[str]
+    """The outputs that autograd follows."""
 
 
-def _leaves(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(tree, Mapping | tuple | list):
-        for key, each in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-            yield from _leaves(f"{name}[{key!r}]", each)
-    else:
-        yield name, tree
-
-
-def _replaced(name: str, tree: Any, arrays: Named) -> Any:
-    if name in arrays or not any(leaf in arrays for leaf, _ in _leaves(name, tree)):
-        return arrays.get(name, tree)
-    if isinstance(tree, Mapping):
-        return {key: _replaced(f"{name}[{key!r}]", each, arrays) for key, each in tree.items()}
-    items = [_replaced(f"{name}[{key}]", each, arrays) for key, each in enumerate(tree)]
-    return getattr(type(tree), "_make", type(tree))(items)
-
-
-def _parameter_names(functions: Sequence[Callable[..., Any]], count: int) -> list[str]:
-    """Names for `count` positional arguments, from the first function that names them all."""
-    for function in functions:
-        with contextlib.suppress(TypeError, ValueError):  # a built-in has no signature
-            parameters = inspect.signature(function).parameters.values()
-            names = [each.name for each in parameters if each.kind < each.VAR_POSITIONAL]
-            if len(names) >= count:
-                return names[:count]
-    return [f"args[{position}]" for position in range(count)]
-
-
-def _download(name: str, value: Any) -> Array:
+def download(name: str, value: Any) -> Array:
+    """A copy on the host."""
     if library := library_of(value):
-        require("float8" not in str(value.dtype), f"{name} is float8, which cannot be checked.")
         array = library.to_numpy(value)
     elif isinstance(value, np.generic | int | float | complex):
         array = np.asarray(value)
@@ -90,133 +64,252 @@ def _download(name: str, value: Any) -> Array:
     return array
 
 
+def _axis_order(library: Library, array: Array) -> Shape:
+    """The axes from the outermost in memory to the innermost, so that channels-last is kept.
+
+    It is empty for row-major order.
+    """
+    strides = library.strides_of(array)
+    steps = [step for step, size in zip(strides, array.shape, strict=True) if size > 1]
+    if 0 in steps or steps == sorted(steps, reverse=True):
+        return ()
+    return tuple(sorted(range(array.ndim), key=lambda axis: -abs(strides[axis])))
+
+
 class Example:
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        reference: Callable[..., Any],
-        given: Any,
-        wrt: Sequence[int | str] | None,
-        seed: int,
-    ) -> None:
+    """`signature.py` fills in what only running the two sides can tell."""
+
+    def __init__(self, function: Any, reference: Any, given: Any, seed: int) -> None:
         require(
             isinstance(given, tuple | list | dict),
             f"an example is a tuple of arguments or a dict of keywords, got {type(given).__name__}."
             "\nWrite examples=[(x,)] or examples=[(x, w)].",
         )
+        self.function, self.reference = sides = Callee(function), Callee(reference)
         self.by_keyword, self.seed = isinstance(given, dict), seed
-        names = (
-            list(given) if self.by_keyword else _parameter_names((function, reference), len(given))
-        )
+        named = filter(None, (each.positional_names(len(given)) for each in sides))
+        names = list(given) if self.by_keyword else next(named, None)
+        names = names or [f"args[{position}]" for position in range(len(given))]
         self.tree = given if self.by_keyword else dict(zip(names, given, strict=True))
-        leaves = dict(leaf for each in self.tree.items() for leaf in _leaves(*each))
-        self.libraries = {name: found for name, x in leaves.items() if (found := library_of(x))}
+        self.function.takes = self.reference.takes = names
+        self.leaves = dict(leaf for each in self.tree.items() for leaf in leaves(*each))
+        scalars = {k: x.value if isinstance(x, C_SCALAR) else x for k, x in self.leaves.items()}
+        self.scalars = {k: x for k, x in scalars.items() if isinstance(x, int | float | np.number)}
+
+        tensors = self.reference.tensors() or self.function.tensors()
+        own_names = {name: f"self.{name}" if name in self.leaves else name for name in tensors}
+        self.state = {own_names[name]: name for name in tensors}
+        """The inputs that are a module's tensors, and its names for them."""
+        self.leaves |= {own_names[name]: x for name, x in tensors.items()}
+        for side in sides:
+            side.take_state(tensors, own_names)
+        self.constants = set() if all(side.state for side in sides) else set(self.state)
+        """The inputs that keep their values, since one side has its own or none reads them."""
+        self.buffers = {k for k in self.state if type(self.leaves[k]).__name__ != "Parameter"}
+
+        self.libraries = {k: found for k, x in self.leaves.items() if (found := library_of(x))}
         require(self.libraries, "an example must hold a NumPy, CuPy, torch or JAX array.")
-        self.arrays = {name: _download(name, leaves[name]) for name in self.libraries}
-        self.orders = {name: axis_order(x, leaves[name]) for name, x in self.libraries.items()}
-        self.floats = [name for name, x in self.arrays.items() if is_inexact(x.dtype)]
-        self.wrt = [name for name in self.floats if getattr(leaves[name], "requires_grad", False)]
-        if wrt is not None:
-            self.wrt = [leaf for each in wrt for leaf in self._floats_in(each)]
-        self.library = self.libraries[(self.wrt or self.floats or list(self.arrays))[0]]
-        self._reference = reference
-        self._exact = self.library.compiled(functools.partial(self._outputs, self._reference))
+        arrays = {name: download(name, self.leaves[name]) for name in self.libraries}
+        self.orders = {
+            name: _axis_order(x, self.leaves[name]) for name, x in self.libraries.items()
+        }
+        self.floats = [name for name, x in arrays.items() if is_inexact(x.dtype)]
+        self.library = self.libraries[(self.floats or list(arrays))[0]]
+        dtypes = [arrays[name].dtype for name in self.floats]
+        self.dtype: DType = max(
+            dtypes,
+            key=lambda x: float(float_info(x).eps),
+            default=next(iter(arrays.values())).dtype,
+        )
+        """The floating-point input dtype with the least precision."""
+
+        self.wrt: list[str] = []
         self.untracked: set[str] = set()
         """Outputs that get no cotangent, since the function does not differentiate them."""
+        self.writes: list[str] = []
+        """The inputs that the function may write to."""
+        self.written: list[str] = []
+        """Those of them that are results."""
+        self.returned_instead: list[str] = []
+        """Those of them that the reference returns, and does not write."""
+        self.blank: set[str] = set()
+        """Those of them whose earlier values do not matter."""
+        self.drops_status = False
+        """Whether an integer that the function returns is no result."""
+        self.result_dtypes: dict[str, DType] = {}
 
-    def _floats_in(self, argument: int | str) -> list[str]:
+        op = OpDef(
+            name=self.function.name,
+            doc="",
+            inputs=tuple(map(Input, arrays)),
+            attrs=(),
+            outputs=(),
+            dtypes=(self.dtype.name,),
+            key=next(iter(arrays)),
+            infer_shape=NotImplemented,
+            returns_view=True,
+        )
+        self.sample = FunctionSample(op, arrays, self.scalars, example=self)
+        self._compiled: dict[str, Any] = {}
+        _examples[id(self)] = self
+
+    def arrays_in(self, argument: int | str, option: str, among: Sequence[str]) -> list[str]:
+        """The inputs, of those `among`, that an argument's position or name stands for."""
         name = dict(enumerate(self.tree)).get(argument, argument)  # type: ignore[arg-type]
-        found = [leaf for leaf, _ in _leaves(name, self.tree.get(name)) if leaf in self.floats]
+        found = [leaf for leaf, _ in leaves(str(name), self.tree.get(name)) if leaf in among]
         require(
             found,
-            f"wrt names {brief(argument)}, which is no floating-point argument.\n"
-            f"Give positions or names, of: {listed(self.floats)}.",
+            f"{option} names {brief(argument)}, which is no such argument.\n"
+            f"Give positions or names, of: {listed(among)}.",
         )
-        return list(dict.fromkeys(found))
-
-    @property
-    def narrowest(self) -> DType | None:
-        """The floating-point input dtype with the least precision."""
-        dtypes = (self.arrays[name].dtype for name in self.floats)
-        return max(dtypes, key=lambda dtype: float(float_info(dtype).eps), default=None)
-
-    def rng(self, purpose: str) -> np.random.Generator:
-        return np.random.default_rng([self.seed, zlib.crc32(purpose.encode())])
+        return found
 
     def upload(
-        self, arrays: Named, layouts: Mapping[str, str], *, on_host: bool = False
-    ) -> dict[str, Array]:
+        self, name: str, values: Array, layout: str = CONTIGUOUS, host: bool = False
+    ) -> Array:
+        """A new array, with the example's order in memory and no guard bands."""
+        library, order = self.libraries.get(name, self.library), self.orders.get(name, ())
+        library = library.on_host() if host else library
+        if not values.size or (layout == CONTIGUOUS and not order):
+            return library.from_numpy(values)
+        strides, span = strides_for(layout, values.shape, values.itemsize, order)
+        offset = values.itemsize * (layout == "misaligned")
+        gap = math.nan if is_inexact(values.dtype) else 0
+        base = np.full(span // values.itemsize + 1, gap, values.dtype)
+        np.ndarray(values.shape, values.dtype, base, offset, strides)[...] = values
+        return library.strided_view(library.from_numpy(base), values.shape, offset, strides)
+
+    def arguments(self, side: Callee, given: Named, scalars: Mapping[str, Any]) -> dict[str, Any]:
+        """The example's arguments, with these arrays and scalars."""
+        values = dict(given)
+        for name, x in scalars.items():
+            is_plain = side is self.reference and isinstance(self.leaves[name], C_SCALAR)
+            is_kept = not is_plain and x == self.scalars[name]
+            kind = type(self.scalars[name] if is_plain else self.leaves[name])
+            values[name] = self.leaves[name] if is_kept else kind(x)
+        return {name: replaced(name, each, values) for name, each in self.tree.items()}
+
+    def returns(self, side: Callee, given: Named, scalars: Mapping[str, Any]) -> dict[str, Any]:
+        """What a side returns, but for the arguments that it was to write to."""
+        result = side(self.arguments(side, given, scalars), given, by_keyword=self.by_keyword)
+        own = [given[name] for name in self.writes if name in given and name not in self.state]
+        if side is self.reference:
+            own = [given[x] for x in self.written if x not in self.returned_instead]
+        found = leaves("result" if "out" in self.writes else "out", result)
         return {
-            name: upload(x.on_host() if on_host else x, arrays[name], order, layouts.get(name, ""))
-            for (name, x), order in zip(self.libraries.items(), self.orders.values(), strict=True)
+            name: x
+            for name, x in found
+            if x is not None and not any(x is each for each in own)
+            if not (self.drops_status and isinstance(x, int))
         }
 
-    def arguments(self, given: Named) -> Any:
-        """The arrays as arguments in the example's form: a tuple, or a dict of keywords."""
-        tree = {name: _replaced(name, each, given) for name, each in self.tree.items()}
-        return tree if self.by_keyword else tuple(tree.values())
+    def _results(self, side: Callee, scalars: Mapping[str, Any], given: Named) -> Named:
+        # Autograd lets no leaf be written to.
+        given = {**given, **{x: given[x].clone() for x in self.writes if x in self.wrt}}
+        returned = self.returns(side, given, scalars)
+        written = {name: given[name] for name in self.written}
+        if not self.returned_instead:
+            return returned | written
+        rest = list(returned.values())
+        written |= {x: rest.pop(0) for x in self.returned_instead if side is self.reference}
+        return written | {f"result[{position}]": x for position, x in enumerate(rest)}
 
-    def _outputs(self, function: Callable[..., Any], given: Named) -> Named:
-        arguments = self.arguments(given)
-        result = function(**arguments) if self.by_keyword else function(*arguments)
-        return {name: leaf for name, leaf in _leaves("out", result) if leaf is not None}
-
-    def cotangent(self, name: str, shape: Shape) -> Array:
-        assert self.narrowest is not None
-        return widen(rounded(self.rng(name).standard_normal(shape), self.narrowest))
-
-    def run(
-        self,
-        function: Callable[..., Any],
-        arrays: Named,
-        layouts: Mapping[str, str] | None = None,
-        *,
-        backward: bool = True,
-        on_host: bool = False,
-        poison: Sequence[Array] = (),
-        watch_inputs: bool = False,
+    def call(
+        self, side: Callee, given: Named, scalars: Mapping[str, Any], *, backward: bool = True
     ) -> Outcome:
-        """Calls a function on new copies. A missing cotangent is drawn, the same each time."""
-        layouts, outcome = layouts or {}, Outcome({})
-        given = self.upload(arrays, layouts, on_host=on_host)
-        list(map(self.library.from_numpy, poison))  # allocated and freed just before the call
-        has_float64 = any(arrays[name].dtype in ("float64", "complex128") for name in self.floats)
-        precision = self.library.with_64_bits() if has_float64 else contextlib.nullcontext()
-        is_exact = has_float64 and function is self._reference
-        call = self._exact if is_exact else functools.partial(self._outputs, function)
+        """Calls a side on the device's arrays. A missing cotangent is drawn, the same each time."""
+        results = functools.partial(self._results, side, scalars)
+        is_wide = any(as_dtype(given[x].dtype) in ("float64", "complex128") for x in self.floats)
+        if is_wide and side is self.reference:
+            results = self._compiled.setdefault(repr(scalars), self.library.compiled(results))
+        precision = self.library.with_64_bits() if is_wide else contextlib.nullcontext()
         # Hard inputs make a sound function warn, and a test's filter would turn that into an error.
         with precision, np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            try:
-                if self.wrt and backward:
-                    self._forward_and_backward(call, arrays, layouts, given, outcome)
-                else:
-                    outcome.results = {name: _download(name, x) for name, x in call(given).items()}
-            except Exception as error:
-                raise CallError(reason_of(error)) from error
-        if watch_inputs:
-            before = {**arrays, **outcome.cotangents}
-            after = {name: _download(name, x).tobytes() for name, x in given.items()}
-            outcome.written = [name for name in given if after[name] != before[name].tobytes()]
-        return outcome
+            if not (self.wrt and backward):
+                return Outcome(dict(results(given)), {}, set())
+            outputs, pullback, tracked = self.library.vjp(
+                lambda *primals: results({**given, **dict(zip(self.wrt, primals, strict=True))}),
+                [given[name] for name in self.wrt],
+            )
+            outcome, cotangents = Outcome(dict(outputs), {}, tracked), {}
+            for name in (each for each in outputs if each in tracked - self.untracked):
+                key, meta = name + COTANGENT, TensorMeta.of(outputs[name])
+                if key not in given:
+                    drawn = seeded(self.seed, key).standard_normal(meta.shape)
+                    outcome.cotangents[key] = rounded(
+                        drawn, self.result_dtypes.get(name, meta.dtype)
+                    )
+                elif TensorMeta.of(given[key]) == meta:
+                    cotangents[name] = given[key]
+                    continue
+                values = outcome.cotangents[key] if key not in given else download(key, given[key])
+                if values.shape != meta.shape:  # which is the output's fault
+                    return outcome
+                cotangents[name] = self.library.from_numpy(rounded(widen(values), meta.dtype))
+            gradients = zip(self.wrt, pullback(cotangents), strict=True)
+            outcome.results.update({name + GRAD: x for name, x in gradients})
+            return outcome
 
-    def _forward_and_backward(
-        self,
-        call: Callable[[Named], Named],
-        arrays: Named,
-        layouts: Mapping[str, str],
-        given: dict[str, Array],
-        outcome: Outcome,
-    ) -> None:
-        def forward(*primals: Array) -> Named:
-            return call(given | dict(zip(self.wrt, primals, strict=True)))
+    def run(
+        self, side: Callee, sample: Sample, *, backward: bool = True, host: bool = False
+    ) -> Outcome:
+        """Calls a side on new copies of a sample's inputs. The results are on the host."""
+        given = {name: self.upload(name, x, host=host) for name, x in sample.inputs.items()}
+        outcome = self.call(side, given, sample.attrs, backward=backward)
+        return outcome._replace(results={k: download(k, x) for k, x in outcome.results.items()})
 
-        outputs, pullback, tracked = self.library.vjp(forward, [given[name] for name in self.wrt])
-        outcome.results = {name: _download(name, x) for name, x in outputs.items()}
-        cotangents = {}
-        for name in (each for each in outputs if each in tracked - self.untracked):
-            key, output = name + COTANGENT, outputs[name]
-            values = arrays[key] if key in arrays else self.cotangent(key, output.shape)
-            outcome.cotangents[key] = values = rounded(values, as_dtype(output.dtype))
-            given[key] = cotangents[name] = upload(self.library, values, (), layouts.get(key, ""))
-        for name, gradient in zip(self.wrt, pullback(cotangents), strict=True):
-            outcome.results[name + GRAD] = _download(name + GRAD, gradient)
+
+@dataclass(frozen=True)
+class FunctionSample(Sample):
+    """A call of a function. Its attributes are the scalar arguments, and its results include the
+    gradients. The reference says what InferShape would."""
+
+    example: Example = field(kw_only=True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (id(self.example), self.inputs, self.attrs, vars(self).get("_outcome"))
+
+    @cached_property
+    def _outcome(self) -> Outcome:
+        return self.example.run(self.example.reference, self.widened())
+
+    @property
+    def dtype(self) -> DType:
+        return self.example.dtype
+
+    def widened(self) -> "FunctionSample":
+        return replace(self, inputs={name: widen(x) for name, x in self.inputs.items()})
+
+    def exact(self) -> dict[str, Array]:
+        return self._outcome.results
+
+    def infer(self) -> dict[str, TensorMeta | None]:
+        dtypes = self.example.result_dtypes
+        return {k: TensorMeta(x.shape, dtypes.get(k, x.dtype)) for k, x in self.exact().items()}
+
+    def is_gradient(self, output: str) -> bool:
+        return output.endswith(GRAD)
+
+    def canonical(self) -> "FunctionSample":
+        """The call with its cotangents, and with each blank argument in its result's shape."""
+        example, outcome, inputs = self.example, self._outcome, dict(self.inputs)
+        for name in example.blank.intersection(example.returned_instead):
+            inputs[name] = np.zeros(outcome.results[name].shape, inputs[name].dtype)
+        known = outcome._replace(cotangents={})
+        return _restored(id(example), inputs | outcome.cotangents, self.attrs, known)
+
+    def with_other_values(self) -> "FunctionSample":
+        """Also scaled, which a cached maximum would not survive. A buffer may be a fixed table."""
+        example, inputs = self.example, dict(super().with_other_values().inputs)
+        for name in example.floats:
+            x = widen(inputs[name])
+            is_whole = x.dtype.kind == "f" and (x == np.rint(x)).all() and name not in example.state
+            inputs[name] = inputs[name] if is_whole else rounded(x * 0.75, inputs[name].dtype)
+        kept = {name: self.inputs[name] for name in example.constants | example.buffers}
+        return replace(self, inputs=inputs | kept)
+
+
+def _restored(key: int, inputs: Named, attrs: Any, outcome: Outcome | None) -> FunctionSample:
+    sample = replace(_examples[key].sample, inputs=inputs, attrs=attrs)
+    vars(sample).update({} if outcome is None else {"_outcome": outcome})
+    return sample

@@ -7,8 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from placeops.registry import Array, require
+from placeops.registry.internal import Tolerance
 
-from ..compare import Deviation, Expectation, repeatable_exact, worst_deviation
+from ..compare import STRICT, Deviation, Expectation, repeatable_exact, worst_deviation
 from ..samples import Sample, widen
 
 _ELEMENTS = 8
@@ -106,18 +107,18 @@ class FiniteDifferences:
             return (rise + fall) / (2 * width), (rise - fall) / width, 16 * _EPS * size / width
 
     def deviations(
-        self, gradients: Mapping[str, Array], *, rounds_intermediates: bool = False
+        self, gradients: Mapping[str, Array], tolerance: Tolerance = STRICT
     ) -> list[Deviation]:
         found = []
         for name, (positions, slopes, errors) in self.probes.items():
             if (value := gradients.get(name)) is None or not positions.size:
                 continue
-            limit = self.grad.limit(name, rounds_intermediates=rounds_intermediates)
+            limit = self.grad.limit(name, tolerance)
             limit = np.broadcast_to(limit, value.shape).ravel()[positions] + errors
             moved = self.grad.exact[name].flat[positions] - self.unrounded[name].flat[positions]
             worst = worst_deviation(
                 name, widen(value).ravel()[positions], slopes + moved, limit, value.dtype
             )
             index = np.unravel_index(positions[worst.index[0]], value.shape)
-            found.append(replace(worst, index=tuple(map(int, index))))
+            found.append(replace(worst, index=tuple(map(int, index)), ratios=None))
         return found

@@ -1,7 +1,6 @@
-"""Runs jobs in a child process, so that a kernel that crashes or hangs costs only its own case.
+"""Runs a Runner in a child process, so that a kernel that crashes or hangs costs only its case.
 
-The two speak JSON lines over the child's standard input and output. It is started afresh, not
-forked, since OpenCL and CUDA do not survive a fork.
+The two exchange pickles over pipes. `children.py` starts the child.
 
 No process library serves: multiprocessing's spawn, and pebble on top of it, run the user's script
 again unless it has a `__main__` guard, and loky's pool has no timeout for a task and leaves a hung
@@ -9,103 +8,126 @@ worker behind when its parent is killed.
 """
 
 import contextlib
-import io
-import json
 import os
+import pickle
 import queue
 import signal
-import subprocess
 import sys
-import tempfile
 import threading
 import time
-from collections.abc import Sequence
-from dataclasses import asdict
-from pathlib import Path
-from typing import IO, Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import IO, Any, Protocol
 
-from placeops.registry import BackendUnavailableError, PlaceopsError
-from placeops.registry.internal import open_place, parse_place
+from placeops.registry import reason_of, require
 
-from ..cases.model_calls import ModelCalls
+from ..oracle.oracle import Oracle
 from ..reports.report import Result
-from .imports import import_modules
+from ..trials.verdict import Verdict
 from .jobs import Job
 from .runner import Runner
 
+HUNG = "no answer within"
+_READY = b"placeops is ready\n"
+"""The child's first line. What comes before it was printed at start-up."""
 _START_SECONDS = 300
-_CHILD = f"""
-import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)  # first: the parent ends the run
-import json, sys; sys.path[:] = json.loads(input())
-from {__name__} import serve; serve()
-"""
 
 
-class _ChildLostError(Exception):
-    pass
+class Child(Protocol):
+    """The part of `subprocess.Popen` that is used."""
+
+    stdin: Any
+    stdout: Any
+
+    def kill(self) -> None: ...
+
+    def wait(self) -> int: ...
 
 
-def _forward(lines: IO[str], messages: "queue.SimpleQueue[Any]") -> None:
-    with lines:
-        for line in lines:
-            with contextlib.suppress(ValueError):  # printed at start-up, or cut short by a crash
-                messages.put(json.loads(line)["placeops"])
+class ChildLostError(Exception):
+    """The child died or hung."""
+
+
+def require_timeout(timeout: float) -> None:
+    is_valid = isinstance(timeout, int | float) and timeout > 0
+    require(is_valid, f"timeout must be above 0, got {timeout!r}.")
+
+
+def _forward(stream: IO[bytes], messages: "queue.SimpleQueue[Any]") -> None:
+    with stream, contextlib.suppress(Exception):  # its end, or a message cut short by a crash
+        while stream.readline() not in (_READY, b""):
+            pass
+        while True:
+            messages.put(pickle.load(stream))
     messages.put(None)
 
 
-class IsolatedRunner:
+class RunnerHandle(ABC):
+    """A Runner, wherever it is. A crash or a hang becomes its job's result."""
+
+    @abstractmethod
+    def call(self, method: str, job: Job, *arguments: Any) -> Any:
+        """Calls a method of the Runner."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def run(self, job: Job, path: str | None = None) -> Result:
+        try:
+            result: Result = self.call("run", job, path)
+        except ChildLostError as error:
+            return Result(*job, "failed", None, "crash", str(error))
+        return result
+
+    def judge(self, job: Job, oracle: Oracle, advises: bool = True) -> Verdict:
+        try:
+            verdict: Verdict = self.call("judge", job, oracle, advises)
+        except ChildLostError as error:
+            return Verdict(Result(*job, "failed", None, "crash", str(error)))
+        return verdict
+
+
+class IsolatedRunner(RunnerHandle):
+    """It starts a child at the first call, and after one is lost."""
+
     def __init__(
         self,
-        place: str,
-        imports: Sequence[str],
+        start: Callable[[], Child],
         timeout: float,
-        calls: str | ModelCalls | None,
-        jobs: int,
+        refusal: Callable[[str], Exception] = ChildLostError,
     ) -> None:
-        # BLAS's threads spin while they wait, and would take the cores of the other children.
-        self._defaults = {"OPENBLAS_NUM_THREADS": "1"} if jobs > 1 else {}
-        self.place, self.imports, self.timeout, self.calls = place, list(imports), timeout, calls
-        self._child: Any = None
+        """`refusal` makes the error for a child that cannot get ready."""
+        self._start, self._refusal = start, refusal
+        self._timeout = min(timeout, threading.TIMEOUT_MAX)
+        self._child: Child | None = None
 
-    def _start(self) -> None:
-        command = [sys.executable, "-c", _CHILD]
-        self._child = subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env=self._defaults | dict(os.environ),
-        )
-        self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        threading.Thread(
-            target=_forward, args=(self._child.stdout, self._messages), daemon=True
-        ).start()
-        self._child.stdin.write(json.dumps(list(map(str, sys.path))) + "\n")
-        try:
-            with tempfile.TemporaryDirectory() as folder:
-                calls: Any = self.calls
-                calls = calls.save_inputs(Path(folder)) if isinstance(calls, ModelCalls) else calls
-                problem = self._ask([self.place, self.imports, calls], _START_SECONDS)
-        except _ChildLostError as error:
-            problem = str(error)
-        if problem:
-            self.close()
-            raise BackendUnavailableError(
-                f"a new process cannot use {self.place}; import what registers it.\n{problem}"
-            )
-
-    def _ask(self, request: Any, timeout: float) -> Any:
+    def call(self, method: str, job: Job, *arguments: Any) -> Any:
+        """What the method raises is a RuntimeError here."""
+        request = pickle.dumps((method, (job, *arguments)), pickle.HIGHEST_PROTOCOL)
+        if self._child is None:
+            self._child, self._messages = self._start(), queue.SimpleQueue[Any]()
+            ends = self._child.stdout, self._messages
+            threading.Thread(target=_forward, args=ends, daemon=True).start()
+            try:
+                self._reply(_START_SECONDS)
+            except (ChildLostError, RuntimeError) as error:
+                self.close()
+                raise self._refusal(str(error)) from None
         with contextlib.suppress(OSError):  # if it has died, the end of its output says so
-            self._child.stdin.write(json.dumps(request) + "\n")
+            self._child.stdin.write(request)
             self._child.stdin.flush()
+        return self._reply(self._timeout)
+
+    def _reply(self, timeout: float) -> Any:
         step = ""
         while True:
             try:
                 message = self._messages.get(timeout=timeout)
             except queue.Empty:
                 self.close()
-                raise _ChildLostError(f"{step}no answer within {timeout:g} seconds") from None
+                raise ChildLostError(f"{step}{HUNG} {timeout:g} seconds") from None
             if message is None:
+                assert self._child is not None
                 status = self._child.wait()
                 self.close()
                 how = (
@@ -113,30 +135,13 @@ class IsolatedRunner:
                     if status < 0
                     else f"exited with status {status}"
                 )
-                raise _ChildLostError(f"{step}the process {how}")
-            if "step" not in message:
-                return message["reply"]
-            step = message["step"] and f"{message['step']}: "
-
-    def _call(self, *request: Any) -> Any:
-        if self._child is None:
-            self._start()
-        return self._ask(request, self.timeout)
-
-    def run(self, job: Job, path: str | None = None) -> Result:
-        try:
-            result = Result(**self._call("run", job, path))
-        except _ChildLostError as error:
-            return Result(*job, "failed", None, "crash", str(error))
-        return result
-
-    def save(self, job: Job, check: str | None, folder: str | os.PathLike[str]) -> str | None:
-        if check != "crash":
-            with contextlib.suppress(_ChildLostError):
-                saved: str | None = self._call("save", job, check, os.fspath(folder))
-                return saved
-        # As it is, which runs no kernel of theirs.
-        return Runner(self.place, calls=self.calls).save(job, None, folder)
+                raise ChildLostError(f"{step}the process {how}")
+            kind, content = message
+            if kind == "error":
+                raise RuntimeError(content)
+            if kind == "reply":
+                return content
+            step = content and f"{content}: "
 
     def close(self) -> None:
         child, self._child = self._child, None
@@ -154,39 +159,29 @@ def _exit_with(parent: int) -> None:
     os._exit(1)
 
 
-class _Log(io.FileIO):
-    """Standard error. A kernel that prints is not at fault if nobody reads that any more."""
-
-    def write(self, data: Any) -> int:
-        with contextlib.suppress(BrokenPipeError):
-            return super().write(data)
-        return len(data)
-
-
-def serve() -> None:
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # what a kernel prints must not reach the parent as a reply
-    log = _Log(2, "w", closefd=False)
-    sys.stdout = sys.stderr = io.TextIOWrapper(log, errors="backslashreplace", line_buffering=True)
+def serve(make_runner: Callable[[], Runner], requests: IO[bytes], replies: IO[bytes]) -> None:
+    """The child's side."""
     threading.Thread(target=_exit_with, args=(os.getppid(),), daemon=True).start()
 
-    def send(**message: Any) -> None:
-        print("\n" + json.dumps({"placeops": message}), file=replies, flush=True)
+    def send(kind: str, content: Any) -> None:
+        replies.write(pickle.dumps((kind, content), pickle.HIGHEST_PROTOCOL))
+        replies.flush()
 
-    place, imports, calls = json.loads(input())
-    try:
-        import_modules(imports)
-        open_place(parse_place(place))
-        calls = ModelCalls.from_files(*calls) if isinstance(calls, list) else calls
-    except PlaceopsError as error:
-        send(reply=str(error))
-        return
-    send(reply=None)
-    runner = Runner(place, lambda step: send(step=step), calls)
-    for line in sys.stdin:
-        action, fields, *rest = json.loads(line)
-        send(
-            reply=asdict(runner.run(Job(*fields), *rest))
-            if action == "run"
-            else runner.save(Job(*fields), *rest)
-        )
+    def answer(work: Callable[[], Any]) -> None:
+        try:
+            reply = work()
+            for stream in (sys.stdout, sys.stderr):  # since the child ends by a kill
+                with contextlib.suppress(Exception):
+                    stream.flush()
+            send("reply", reply)
+        except Exception as error:
+            send("error", reason_of(error))
+
+    runners: list[Runner] = []
+    replies.write(b"\n" + _READY)
+    answer(lambda: runners.append(make_runner()))
+    for runner in runners:
+        runner.announce = lambda step: send("step", step)
+        while requests.peek(1):  # type: ignore[attr-defined]
+            method, arguments = pickle.load(requests)
+            answer(lambda: getattr(runner, method)(*arguments))  # noqa: B023

@@ -20,8 +20,6 @@ from placeops.registry import (
     as_dtype,
     get_backend,
     listed,
-    to_numpy,
-    to_place,
 )
 from placeops.registry.internal import open_place, parse_place
 
@@ -75,31 +73,38 @@ class Damage(NamedTuple):
 class DebugMemory:
     """A DebugAllocator whose new memory holds the byte `poison`, with `padding` around inputs."""
 
-    def __init__(self, place: Place, poison: int = NAN, padding: int = NAN) -> None:
-        self._place, self._backend = place, get_backend(place.device)
+    def __init__(self, backend: Backend, index: int, poison: int = NAN, padding: int = NAN) -> None:
+        self._backend, self._index = backend, index
         self._poison, self._padding = poison, padding
         self._inputs: dict[str, _Guarded] = {}
         self._allocations: deque[_Guarded] = deque()
         self._held_bytes = 0
         self._damage: list[Damage] = []
 
-    def view(self, name: str, values: NDArray[Any], layout: str) -> Array | None:
+    def view(self, name: str, values: NDArray[Any], layout: str, order: Shape = ()) -> Array | None:
         """An input between bands, or None if the device has no view with this layout."""
-        if not has_hook(self._place, "strided_view"):
+        if not has_hook(self._backend, "strided_view"):
             return None
-        view, guarded = self._embed(values, layout, self._padding)
+        # A kernel that ignores strides reads the gaps, and 0 is an index that does no harm.
+        band = 0 if layout in STRIDED and values.dtype.kind in "iu" else self._padding
+        view, guarded = self._embed(values, layout, band, order)
         self._inputs |= {} if view is None else {name: guarded}
         return view
 
-    def upload(self, name: str, values: NDArray[Any], layout: str = CONTIGUOUS) -> Array:
+    def upload(self, name: str, values: NDArray[Any], layout: str, order: Shape = ()) -> Array:
         """An input on the device: a view between bands if there is one, and else a plain copy."""
-        view = self.view(name, values, layout) if values.size else None
-        return to_place(np.copy(values), self._place) if view is None else view
+        view = self.view(name, values, layout, order) if values.size else None
+        return self._backend.from_numpy(np.copy(values), self._index) if view is None else view
 
-    def download(self, name: str, given: Array) -> NDArray[Any]:
+    def poisoned(self, shape: Sequence[int], dtype: DType) -> NDArray[Any]:
+        """What new memory holds."""
+        element = np.full(np.dtype(dtype).itemsize, self._poison, np.uint8).view(dtype)
+        return np.broadcast_to(element.reshape(()), shape)
+
+    def download(self, name: str, given: Array, to_host: Callable[[Array], Array]) -> Array:
         """What an input holds after the call. Its bands are checked on the way."""
         if (guarded := self._inputs.get(name)) is None:
-            return to_numpy(given)
+            return to_host(given)
         host = self._check_bands(guarded, name)
         return np.ndarray(given.shape, as_dtype(given.dtype), host, guarded.start, guarded.strides)
 
@@ -114,11 +119,10 @@ class DebugMemory:
         return contextvars.copy_context().run(allocating)
 
     def empty(self, shape: Sequence[int], dtype: DType) -> Array:
-        element = np.full(np.dtype(dtype).itemsize, self._poison, np.uint8).view(dtype)
-        values = np.broadcast_to(element.reshape(()), shape)
+        values = self.poisoned(shape, dtype)
         view, guarded = self._embed(values, CONTIGUOUS, SENTINEL)
         if view is None:
-            return self._backend.from_numpy(values.copy(), self._place.index)
+            return self._backend.from_numpy(values.copy(), self._index)
         self._allocations.append(guarded)
         self._held_bytes += values.nbytes
         # Nothing says when scratch is done with, so the oldest is checked early if memory is short.
@@ -143,16 +147,18 @@ class DebugMemory:
             self._check_bands(guarded)
         return next(iter(self._damage), None)
 
-    def _embed(self, values: NDArray[Any], layout: str, band: int) -> tuple[Array | None, _Guarded]:
+    def _embed(
+        self, values: NDArray[Any], layout: str, band: int, order: Shape = ()
+    ) -> tuple[Array | None, _Guarded]:
         shape, itemsize = values.shape, values.itemsize
-        strides, _ = strides_for(layout, shape, itemsize)
+        strides, _ = strides_for(layout, shape, itemsize, order)
         start = GUARD_BYTES + (itemsize if layout == MISALIGNED else 0)
         last = sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
         end = start + (last + itemsize if values.size else 0)
         host = np.empty(end + GUARD_BYTES, np.uint8)
         host[: end if layout in STRIDED else start] = host[end:] = band
         np.ndarray(shape, values.dtype, host, start, strides)[...] = values
-        base = self._backend.from_numpy(host.view(values.dtype), self._place.index)
+        base = self._backend.from_numpy(host.view(values.dtype), self._index)
         view = self._backend.strided_view(base, shape, start, strides)
         return view, _Guarded(base, start, end, strides, band)
 
@@ -165,14 +171,15 @@ class DebugMemory:
         return host
 
 
-def has_hook(place: Place, name: str) -> bool:
+def has_hook(backend: Backend, name: str) -> bool:
     """Whether the back end overrides this method. One that does not is asked for nothing new."""
-    method = getattr(get_backend(place.device), name)
+    method = getattr(backend, name)
     return getattr(method, "__func__", method) is not getattr(Backend, name)
 
 
 def has_view(place: Place, layout: str, dtype: DType) -> bool:
-    return DebugMemory(place).view("x", np.zeros((2, 2), dtype), layout) is not None
+    memory = DebugMemory(get_backend(place.device), place.index)
+    return memory.view("x", np.zeros((2, 2), dtype), layout) is not None
 
 
 def unavailable_checks(place: str | Place) -> list[str]:
@@ -182,7 +189,7 @@ def unavailable_checks(place: str | Place) -> list[str]:
     backend, device = get_backend(target.device), target.device
 
     def lacks_view(layout: str) -> str | None:
-        if not has_hook(target, "strided_view"):
+        if not has_hook(backend, "strided_view"):
             return f"{device} does not define Backend.strided_view"
         with contextlib.suppress(Exception):  # no float32: each case then asks in its own dtype
             if not has_view(target, layout, as_dtype("float32")):
@@ -190,9 +197,9 @@ def unavailable_checks(place: str | Place) -> list[str]:
         return None
 
     lacks_allocator = None
-    if not has_hook(target, "using_allocator"):
+    if not has_hook(backend, "using_allocator"):
         lacks_allocator = f"{device} does not define Backend.using_allocator"
-    elif backend.using_allocator(DebugMemory(target)) is None:
+    elif backend.using_allocator(DebugMemory(backend, target.index)) is None:
         why = numpy_allocator.problem()
         lacks_allocator = "Backend.using_allocator gives None" + (f" ({why})" if why else "")
     lacks_bands = lacks_view(CONTIGUOUS)

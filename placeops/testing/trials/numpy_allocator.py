@@ -5,6 +5,7 @@ A ctypes callback would swallow Ctrl-C, and could not free an array while the in
 """
 
 import contextlib
+import contextvars
 import ctypes
 import functools
 import threading
@@ -27,7 +28,7 @@ _HEADER_BYTES = 32
 # bands are checked: when it is freed, or else at the sweep. The GIL guards the list.
 _SOURCE = """
 %Header = type {{ ptr, ptr, i64 }}              ; previous, next, size
-%State = type {{ ptr, ptr, i64, i64, i64 }}     ; as _State
+%State = type {{ ptr, ptr, i64, i64, i64, i64 }}  ; as _State
 @band = constant [{guard} x i8] c"{band}"
 declare ptr @memset(ptr, i32, i64)
 declare ptr @memcpy(ptr, ptr, i64)
@@ -54,6 +55,10 @@ define ptr @allocate(ptr %state, i64 %size, i32 %fill) {{
 none:
   ret ptr null
 prepare:
+  %counter = getelementptr %State, ptr %state, i32 0, i32 5
+  %counted = load i64, ptr %counter
+  %sum = add i64 %counted, %size
+  store i64 %sum, ptr %counter
   %field = getelementptr %Header, ptr %block, i32 0, i32 2
   store i64 %size, ptr %field
   %last = load ptr, ptr %state
@@ -176,7 +181,7 @@ class _State(ctypes.Structure):
 
     _fields_ = (
         *((name, c_void_p) for name in ("last", "first")),
-        *((name, c_int64) for name in ("poison", "underrun", "overrun")),
+        *((name, c_int64) for name in ("poison", "underrun", "overrun", "allocated")),
     )
 
 
@@ -281,3 +286,19 @@ def debug_handler(poison: int, on_damage: Callable[[int, bool], None]) -> Iterat
     library.sweep(ctypes.addressof(state))
     if state.underrun or state.overrun:
         on_damage(state.overrun or state.underrun, bool(state.overrun))
+
+
+def bytes_allocated(call: Callable[[], object]) -> int:
+    """All that NumPy allocates in the call, freed or not; 0 if there is a `problem`."""
+    if isinstance(library := _library(), str):
+        call()
+        return 0
+    _, state = library.handler()
+    before = state.allocated
+
+    def counted() -> None:
+        with debug_handler(0, lambda *_: None):
+            call()
+
+    contextvars.copy_context().run(counted)
+    return int(state.allocated - before)

@@ -15,13 +15,16 @@ from placeops.registry import Array, TensorMeta, compute_dtype, float_info, is_i
 from placeops.registry.internal import Observer, cached_property, observe
 
 from ..cases.model_calls import ModelCalls
-from ..compare import HEADROOM, ROUNDINGS, Deviation, worst_deviation
+from ..compare import Deviation, worst_deviation
+from ..oracle.limits import ROUNDINGS
 from ..samples import Sample, widen
 from .fault import Fault, reporting
 from .memory import same_bits
 from .replays import REPLAY, Outputs, on_host, repeated_calls
 
 _VALUES, _CALLS, _NOISY_RUNS = 3, 9, 3
+_HEADROOM = 4
+"""How much further than the noisy runs another sound order of operations may move a result."""
 
 
 class _OpByOp:
@@ -90,7 +93,7 @@ def _limit(spread: Array, values: Array) -> Array:
     # An element that relu has cut off, or that chance left alone, gets the typical spread.
     typical = np.median(spread[spread > 0]) if spread.any() else 0
     rounding = float(float_info(values.dtype).eps) * np.abs(widen(values))
-    return HEADROOM * (spread + typical + rounding) + np.finfo(compute_dtype(values.dtype)).tiny
+    return _HEADROOM * (spread + typical + rounding) + np.finfo(compute_dtype(values.dtype)).tiny
 
 
 def _baselines(model: ModelCalls, announce: Callable[[str], None]) -> Iterator[_OpByOp]:

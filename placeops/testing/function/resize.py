@@ -1,0 +1,372 @@
+"""Infers which of an example's sizes may change together, and the range of its integers.
+
+An op's InferShape says the first at no cost. A function has none, so here a size is known by its
+value: equal ones stay equal. Where that leaves several readings, the one that the function gets
+right is taken.
+"""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from placeops.registry import Array, Shape, TensorMeta, is_integer
+from placeops.registry.internal import Inferred
+
+from ..cases.derived import seeded
+from ..cases.lengths import TILE, repeated, resampled
+from ..cases.resize import Dim, Domain, Lengths, Link, Resizer, is_permutation
+from ..cases.work import work_of
+from ..samples import Sample
+from .example import Example
+
+_MULTIPLES = (1, 2, 4, 8, 16, 32, 64, 128)
+_COSTLY = 2**17
+"""Above this many elements, an example's sizes are tried at short lengths."""
+_VECTOR = 8
+"""An innermost axis keeps this length, so that a long case takes the vectorized path."""
+_MAX_READINGS = 12
+_BACKWARD = 3
+"""The work of a forward and a backward pass, over that of the first."""
+
+
+class Span(NamedTuple):
+    """Neighbouring axes of an input. A scalar argument may be the product of their sizes."""
+
+    input: str
+    start: int
+    stop: int
+
+
+class Calls(NamedTuple):
+    """The function's side, which may be in another process."""
+
+    status: Callable[["FunctionResizer", Lengths], str]
+    """The status of its check at these lengths. Nothing is recorded."""
+    keep: Callable[[str], None]
+    """Records the last of those checks that was not declined, under this name."""
+    work: Callable[[Sample], int]
+
+
+class FunctionResizer(Resizer):
+    def __init__(self, example: Example, keep_sizes: Collection[int], calls: Calls) -> None:
+        self._example, self._calls, self._kept = example, calls, {0, *keep_sizes}
+        self._follows: dict[str, Span] = {}
+        self._results = [x.shape for x in example.sample.exact().values()]
+        self._slopes: dict[Link, list[list[float]]] = {}
+        """For each link: how much of each result's each size it adds, for each unit of its own."""
+        self._cut: dict[Link, int] = {}
+        """The short lengths at which a large example's further sizes are tried."""
+        self.links: list[Link] = []
+        self.notes: list[str] = []
+        super().__init__(example.sample)
+
+    @property
+    def followers(self) -> Collection[str]:
+        """The scalar arguments that hold sizes."""
+        return self._follows.keys()
+
+    def accepts(self, lengths: Lengths) -> bool:
+        status = self._calls.status(self, lengths)
+        if status == "failed":
+            self._calls.keep(",".join(f"{link}={n}" for link, n in lengths.items()))
+        return status in ("passed", "failed")
+
+    def lengths_of(self, sample: Sample) -> Lengths:
+        """The lengths of a call that this resizer made."""
+        return {x: sample.inputs[x.dims[0][0]].shape[x.dims[0][1] or 0] for x in self.links}
+
+    def is_bounded(self, name: str) -> bool:
+        """Is this integer input an index, a length or an offset, and not data?"""
+        return name in (*self._domains, *self._offsets, *self._permutations)
+
+    def _infer(
+        self, metas: Mapping[str, TensorMeta], attrs: dict[str, Any], lengths: Lengths
+    ) -> Inferred | None:
+        """The results' sizes are estimated, for the budget alone."""
+        factors = [[1.0] * len(shape) for shape in self._results]
+        for link, length in lengths.items():
+            for own, slopes in zip(factors, self._slopes.get(link, ()), strict=False):
+                changes = (max(slope, 0) * (length - link.size) for slope in slopes)
+                own[:] = (factor * max(1 + x, 0) for factor, x in zip(own, changes, strict=True))
+        shapes = (
+            [max(round(size * factor), 1) for size, factor in zip(*each, strict=True)]
+            for each in zip(self._results, factors, strict=True)
+        )
+        sizes = {k: math.prod(metas[x].shape[a:b]) for k, (x, a, b) in self._follows.items()}
+        dtype, attrs = self.sample.dtype, {**self.sample.attrs, **sizes}
+        outputs = tuple(TensorMeta(shape, dtype) for shape in shapes)
+        return Inferred(self.sample.op, dtype, tuple(metas.values()), attrs, outputs)
+
+    def _work_of(self, sample: Sample) -> int:
+        example = self._example
+        given = {name: example.upload(name, x) for name, x in sample.widened().inputs.items()}
+
+        def forward(arrays: Mapping[str, Array]) -> Mapping[str, Array]:
+            return example.call(example.reference, arrays, sample.attrs, backward=False).results
+
+        with example.library.with_64_bits():
+            own = work_of(lambda: example.library.count_elements(forward, given))
+        return own * (_BACKWARD if example.wrt else 1) + self._calls.work(sample.canonical())
+
+    def _short_lengths(self, link: Link, least: int) -> list[int]:
+        inputs = self.sample.inputs
+        is_innermost = any(0 < axis == inputs[x].ndim - 1 for x, axis in link.dims)  # type: ignore[operator]
+        return [n for n in (least, 4, 8, 16, 64, 256) if n >= _VECTOR or not is_innermost]
+
+    def _is_a_size(self, link: Link) -> bool:
+        return True
+
+    def _must_permute(self, name: str) -> bool:
+        """One that is a permutation stays one: a scatter by repeated indices has no one result."""
+        return is_permutation(self.sample.inputs[name])
+
+    def _find_links(self) -> list[Link]:
+        example, inputs = self._example, self.sample.inputs
+        dims = [dim for dim in self._sizes if dim[0] in inputs and dim[0] not in example.state]
+        dims = [dim for dim in dims if self._sizes[dim] not in self._kept]
+        # What only an output has is no size of the problem.
+        leaders = [dim for dim in dims if dim[0] not in example.blank]
+        self._domains |= {name: self._within_all(name, dims) for name in self._unbounded}
+        free = sorted({self._sizes[dim] for dim in leaders} - {1})
+        while free:
+            size = free.pop(0)
+            link = self._first_that_holds(self._rules(size, free, dims))
+            name = _label(next(dim for dim in leaders if self._sizes[dim] == size))
+            if link is None:
+                self.notes.append(
+                    f"{name} other than {size}, which the function or its reference refuses"
+                )
+            elif link.step > 1:
+                self.notes.append(
+                    f"{name} other than multiples of {link.step}, which are all that is accepted"
+                )
+            taken = {self._sizes[dim] for dim in link.dims} if link else ()
+            free = [each for each in free if each not in taken]
+        self._link_ones([dim for dim in dims if self._sizes[dim] == 1])
+        return self.links
+
+    def _rules(self, size: int, larger: Sequence[int], dims: list[Dim]) -> Iterator[list[Link]]:
+        """Sizes that keep their ratio, as a head's and half of it do, and their steps; loosest first."""
+        related = [each for each in larger if each % size == 0]
+        groups = dict.fromkeys([(size,), *((size, each) for each in related), (size, *related)])
+        members = [
+            [dim for each in group for dim in dims if self._sizes[dim] == each] for group in groups
+        ]
+        if any(size in self.sample.inputs[name].shape for name in self._example.state):
+            # A module's tensors keep their shapes, and a batch may be of their size by chance.
+            members += [[x for x in members[0] if x[1] == axis] for _, axis in members[0]]
+        for group in dict.fromkeys(map(tuple, members)):
+            for step in dict.fromkeys(x for x in (*_MULTIPLES, size) if size % x == 0):
+                yield [Link(group, size, step, _label(group[0]))]
+
+    def _link_ones(self, ones: list[Dim]) -> None:
+        """A size of 1 may be a broadcast. So it is wrong at others only if it is in every reading."""
+        inputs = self.sample.inputs
+
+        def readings(leader: Dim) -> list[Link]:
+            def depth(dim: Dim) -> int:
+                return inputs[dim[0]].ndim - (dim[1] or 0)
+
+            others = [dim for dim in ones if dim[0] != leader[0]]
+            aligned = [dim for dim in others if depth(dim) == depth(leader)]
+            leading = [dim for dim in others if dim[1] == leader[1]]
+            alike = [dim for dim in leading if inputs[dim[0]].shape == inputs[leader[0]].shape]
+            ranked = [dim for dim in leading if dim in aligned]
+            sets = (alike, ranked, leading, aligned, [], *([dim] for dim in others), others)
+            distinct = list(dict.fromkeys(map(tuple, sets)))[:_MAX_READINGS]
+            return [Link((leader, *each), 1, 1, _label(leader)) for each in distinct]
+
+        for must_pass in (True, False):
+            for leader in list(ones):
+                if leader in ones and leader[0] not in self._example.writes:
+                    if link := self._first_that_holds([readings(leader)], must_pass=must_pass):
+                        ones = [dim for dim in ones if dim not in link.dims]
+
+    def _first_that_holds(
+        self, rules: Iterator[list[Link]] | list[list[Link]], *, must_pass: bool = False
+    ) -> Link | None:
+        """Adopts the first rule that is accepted at its next length, in its best reading."""
+        settled = dict(self._follows)
+        for links in rules:
+            readings = [
+                (link, follows) for link in links for follows in self._scalar_readings(link)
+            ]
+            failed = None
+            for link, follows in [*readings, (None, {})]:
+                if link is None and (failed is None or must_pass):
+                    break
+                link, follows = (link, follows) if link else failed  # type: ignore[misc]
+                self._follows = settled | follows
+                for lengths in self._next_lengths(link):
+                    status = self._calls.status(self, lengths)
+                    if status == "passed" or (status == "failed" and (link, follows) == failed):
+                        self._calls.keep(f"{link}={lengths[link]}")
+                        self._adopt(link, lengths)
+                        return link
+                    if status == "failed":
+                        failed = failed or (link, follows)
+                        break
+            self._follows = settled
+        return None
+
+    def _next_lengths(self, link: Link) -> Iterator[Lengths]:
+        """Odd multiples of the step, which no stricter rule would give."""
+        if link.size == 1:  # beside the earlier ones, and unlike every other size
+            taken = {*self._sizes.values(), *self._cut.values()}
+            yield self._cut | {link: next(n for n in itertools.count(3, 2) if n not in taken)}
+            return
+        short, longer = (
+            (n | 1) * link.step for n in (TILE // link.step, link.size // link.step + 1)
+        )
+        if self.elements(self._cut) > _COSTLY and short < link.size:
+            yield self._cut | {link: short}
+        yield self._cut | {link: longer}
+
+    def _adopt(self, link: Link, lengths: Lengths) -> None:
+        before, after = (
+            self.resized(self.sample, each, repeated).exact() for each in (self._cut, lengths)
+        )
+        distance = lengths[link] - link.size
+        self._slopes[link] = [
+            [(new / old - 1) / distance if old else 0 for old, new in zip(x.shape, y.shape)]  # noqa: B905
+            if x.ndim == y.ndim == len(shape)
+            else [0.0] * len(shape)
+            for x, y, shape in zip(before.values(), after.values(), self._results, strict=True)
+        ]
+        self.links.append(link)
+        if distance < 0 or link.size == 1:
+            self._cut[link] = lengths[link]
+
+    def _scalar_readings(self, link: Link) -> list[dict[str, Span]]:
+        """An integer argument that equals these sizes may hold them, as a C function's do."""
+        found: dict[str, Span] = {}
+        shapes = {name: self.sample.inputs[name].shape for name, _ in link.dims}
+        for attr, value in self.sample.attrs.items():
+            spans = (
+                Span(name, start, start + count)
+                for count in range(1, 1 + max(map(len, shapes.values())))
+                for name, axis in link.dims
+                for start in range(max((axis or 0) - count + 1, 0), (axis or 0) + 1)
+                if len(part := shapes[name][start : start + count]) == count
+                if math.prod(part) == value
+            )
+            if is_integer(value) and attr not in self._follows and (span := next(spans, None)):
+                found[attr] = span
+        unread = {attr: span for attr, span in found.items() if not self.reads(attr)}
+        return list({str(each): each for each in (unread, found, {})}.values())
+
+    def reads(self, attr: str) -> bool:
+        """Does the reference mind if this scalar is one larger?"""
+        attrs = {**self.sample.attrs, attr: self.sample.attrs[attr] + 1}
+        return _bits(replace(self.sample, attrs=attrs)) != _bits(self.sample)
+
+    def _within_all(self, name: str, dims: Sequence[Dim], *, grows: bool = False) -> Domain:
+        """The values that are within every size that the example's were within."""
+        values = self.sample.inputs[name]
+        top = int(values.max())
+        above = [dim for dim in dims if self._sizes[dim] >= top > 0 and dim[0] != name]
+        start = int(values[values >= 0].min(initial=max(top, 0)))
+
+        def domain(call: SimpleNamespace) -> range:
+            sizes = (getattr(call, x).shape[k] - (self._sizes[x, k] > top) for x, k in above)
+            most = min(sizes, default=top)
+            most = most if grows else min(most, top)
+            return range(min(start, most), most + 1)
+
+        return domain
+
+    def _find_domain(self, name: str) -> dict[str, Domain]:
+        """An input is bounded by a size, or by a product of two, as a paged cache's lengths are.
+
+        That is so if the reference takes the values below it, and fails, clamps or wraps beyond.
+        This runs on the host, since an index out of range would end a CUDA context.
+        """
+        values, example = self.sample.inputs[name], self._example
+        top, dims = int(values.max()), [dim for link in self.links for dim in link.dims]
+        is_counting = top >= 0 and np.unique(values[values < 0]).size < 2
+        cautious = self._domains.pop(name)
+        if not is_counting or name in example.constants | example.buffers:
+            return {}
+        if _bits(self.sample, host=True) is None:
+            self.notes.append(f"other values of {name}, since the reference fails on the host")
+            return {name: cautious}
+        self._domains[name] = cautious
+
+        def result(value: int, lengths: Lengths) -> bytes | None:
+            if value > np.iinfo(values.dtype).max:
+                return None
+            sample = self.resized(self.sample, lengths, _new_values)
+            x = sample.inputs[name]
+            moved = np.where(x == x.max(), x.dtype.type(value), x)
+            return _bits(replace(sample, inputs={**sample.inputs, name: moved}), host=True)
+
+        def ends_at(stop: int, lengths: Lengths) -> bool:
+            last, beyond = (result(value, lengths) for value in (max(stop - 1, top), stop + 1))
+            is_read = stop < 2 or last != result(stop - 2, lengths)
+            ends = beyond is None or beyond in (result(stop + 2, lengths), result(1, lengths))
+            return last is not None and ends and (is_read or beyond is None)
+
+        axes = {
+            self._sizes[dim]: dim for dim in reversed(self._sizes) if dim[0] in self.sample.inputs
+        }
+        bounds = [(dim,) for dim in axes.values()] + list(itertools.combinations(axes.values(), 2))
+        for bound in sorted(bounds, key=lambda each: (len(each), self._product(each))):
+            stop = self._product(bound)
+            if not (top <= stop <= np.iinfo(values.dtype).max and ends_at(stop, {})):
+                continue
+            # Another size may be equal to a product by chance.
+            doubled = ({x: 2 * x.size} for x in self.links if set(x.dims) & set(bound))
+            if self.elements({}) > _COSTLY or all(ends_at(2 * stop, each) for each in doubled):
+                # A length may equal its bound, and is not 0.
+                start, extra = int(top == stop and values.min() > 0), int(top == stop)
+                start = start or int(
+                    values.min() > 0 and result(stop, {}) not in (None, result(stop - 1, {}))
+                )
+                return {
+                    name: lambda call: range(
+                        start,
+                        math.prod(getattr(call, x).shape[k] for x, k in bound) + extra,  # noqa: B023
+                    )
+                }
+        del self._domains[name]
+        is_data = values.itemsize <= 2 or values.ndim > 1 or not example.floats
+        if is_data and result(
+            np.iinfo(values.dtype).max if values.itemsize <= 2 else 4 * top + 64, {}
+        ):
+            return {}
+        self.unknown.append(name)
+        # A few positive numbers are likely lengths, which the reference does not check.
+        return {
+            name: self._within_all(
+                name, dims, grows=values.ndim < 2 and values.min() > 0 and top > 4
+            )
+        }
+
+    def _product(self, dims: Sequence[Dim]) -> int:
+        return math.prod(self._sizes[dim] for dim in dims)
+
+
+def _label(dim: Dim) -> str:
+    return f"{dim[0]}.shape[{dim[1]}]"
+
+
+def _new_values(values: Array, shape: Shape) -> Array:
+    """Distinct floats, so that a result shows which of them were read."""
+    if values.shape == shape or values.dtype.kind in "biu":
+        return repeated(values, shape)
+    return resampled(values, shape, seeded(0, ""))
+
+
+def _bits(sample: Any, *, host: bool = False) -> bytes | None:
+    """The reference's outputs, or None if it refuses the call."""
+    example = sample.example
+    with contextlib.suppress(Exception):
+        outcome = example.run(example.reference, sample.widened(), backward=False, host=host)
+        return b"!".join(x.tobytes() for x in outcome.results.values()) + b"!"
+    return None

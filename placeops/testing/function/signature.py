@@ -1,0 +1,211 @@
+"""Infers what an op would declare: which arguments are results, and what is differentiated.
+
+It runs the reference and the function once each on the example.
+"""
+
+import contextlib
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from placeops.registry import (
+    Array,
+    DType,
+    InvalidArgumentError,
+    as_dtype,
+    is_inexact,
+    listed,
+    reason_of,
+)
+
+from ..samples import Sample, widen
+from ..trials.memory import same_bits
+from .callee import Callee
+from .example import COTANGENT, GRAD, Example, download
+
+
+class Probe(NamedTuple):
+    """What a side gave on the example."""
+
+    dtypes: dict[str, DType | type]
+    """The dtype of each value that it returns, or the type of a Python number."""
+    tracked: set[str]
+
+    @property
+    def arrays(self) -> int:
+        return sum(each is not int for each in self.dtypes.values())
+
+
+def probe(example: Example, side: Callee, sample: Sample) -> Probe | None:
+    """None if it raises: the example's case will then say so."""
+    with contextlib.suppress(Exception):
+        given = {name: example.upload(name, x) for name, x in sample.inputs.items()}
+        results, _, tracked = example.call(side, given, sample.attrs)
+        dtypes = {
+            k: as_dtype(x.dtype) if hasattr(x, "dtype") else type(x) for k, x in results.items()
+        }
+        return Probe({k: x for k, x in dtypes.items() if not k.endswith(GRAD)}, tracked)
+    return None
+
+
+def infer_signature(
+    example: Example,
+    label: str,
+    wrt: Sequence[int | str] | None,
+    writes: Sequence[int | str],
+    probe_function: Callable[[], Probe | None],
+) -> Iterator[str]:
+    """Completes the example, and yields a line for each thing that will not be checked."""
+    for each in writes:
+        is_cotangent = isinstance(each, str) and each.endswith(COTANGENT)
+        among = list(example.libraries)
+        example.writes += [each] if is_cotangent else example.arrays_in(each, "writes", among)  # type: ignore[list-item]
+    _bind_reference(example, label)
+    _find_written(example, probe_function)
+    example.wrt, optional = _chosen(example, wrt)
+    found = probe_function()
+    if optional and example.wrt == optional and not (found and found.tracked):
+        example.wrt, found = [], None
+        yield "the parameters' gradients, which autograd does not track"
+        found = probe_function()
+    exact = example.run(example.reference, example.sample.widened())
+    if found and (names := exact.tracked - found.tracked):
+        # Such as a statistic. The main output, which is the first of the largest, is never excused.
+        tracked = (name for name in exact.results if name in exact.tracked)
+        if max(tracked, key=lambda name: exact.results[name].size) in found.tracked:
+            example.untracked = names
+            yield f"gradients through {listed(sorted(names))}, which autograd does not track"
+    _choose_dtypes(example, exact.results, found)
+    if unshared := [name for name in example.state if name in example.constants]:
+        yield f"other values of {listed(unshared)}: the two sides do not have the same tensors"
+    zeros = {name: np.zeros_like(example.sample.inputs[name]) for name in example.blank}
+    example.sample = replace(example.sample, inputs={**example.sample.inputs, **zeros})
+
+
+def _reference_on(
+    example: Example, inputs: dict[str, Array]
+) -> tuple[dict[str, Array], list[Array]]:
+    """The reference's inputs after a call in float64, and what it returned."""
+    given = {name: example.upload(name, widen(x)) for name, x in inputs.items()}
+    with example.library.with_64_bits(), np.errstate(all="ignore"):
+        returned = example.returns(example.reference, given, example.scalars)
+    after = {name: download(name, x) for name, x in given.items()}
+    return after, [download(name, x) for name, x in returned.items()]
+
+
+def _bind_reference(example: Example, label: str) -> None:
+    """Finds which arguments the reference takes. It may lack the outputs, and a C function's sizes."""
+    reference, names, inputs = example.reference, list(example.tree), dict(example.sample.inputs)
+    choices = [names]
+    if example.writes or example.function.is_c:
+        own = [each.name for each in reference.parameters or ()]
+        inward = [name for name in names if name not in example.writes]
+        sizes = {n for x in inputs.values() for n in (*x.shape, x.size)}
+        sizeless = [name for name in inward if example.scalars.get(name, math.nan) not in sizes]
+        by_name = [name for name in own if name in names]
+        choices = [by_name, names, inward, sizeless, inward[: len(reference.required)]]
+        if reference.parameters is not None:  # or an output might be taken for an optional `axis`
+            counts = (len(reference.required), len(reference.required) - len(example.state))
+            exact = [x for x in choices[1:] if len(x) in counts]
+            choices = [by_name] * (set(reference.required) <= set(by_name)) + exact + choices[2:]
+    errors: list[Exception] = []
+    for reference.takes in filter(None, choices) if names else [[]]:
+        try:
+            _reference_on(example, inputs)
+        except InvalidArgumentError:  # which says all
+            raise
+        except Exception as error:
+            errors.append(error)
+        else:
+            return
+    problem, reference.takes = f"the reference fails on {label}", next(filter(None, choices), [])
+    try:
+        example.run(reference, example.sample)
+    except Exception as plain:  # so float64 is not the cause
+        raise InvalidArgumentError(f"{problem}: {reason_of(plain)}") from plain
+    raise InvalidArgumentError(
+        f"{problem} in float64: {reason_of(errors[0])}\n"
+        "Its floating-point arrays are widened, so pass any weights as arguments too."
+    ) from errors[0]
+
+
+def _find_written(example: Example, probe_function: Callable[[], Probe | None]) -> None:
+    """Sorts the arguments that may be written to into results and scratch."""
+    inputs = dict(example.sample.inputs)
+    named = [name for name in example.writes if name in inputs]
+    after, returned = _reference_on(example, inputs)
+    changed = [name for name, x in inputs.items() if not same_bits(after[name], widen(x))]
+    # As batch_norm's statistics are. A module's counters are no result.
+    updated = [name for name in changed if name in example.buffers - example.constants]
+    example.writes += updated
+    if stray := [name for name in changed if name not in (*example.writes, *example.state)]:
+        if not any(x.ndim or is_inexact(x.dtype) for x in returned):
+            raise InvalidArgumentError(
+                f"the reference writes to {listed(stray)}, and returns no result.\n"
+                f"Say so with writes={stray[0]!r}."
+            )
+    fills = {}
+    for name in named:
+        with contextlib.suppress(Exception):  # it reads them, and refuses these
+            filled = (inputs | {name: np.full_like(inputs[name], value)} for value in (0, 3))
+            fills[name] = [_reference_on(example, each) for each in filled]
+            changed += [name] * (fills[name][1][0][name] != inputs[name].dtype.type(3)).any().item()
+    example.written = [x for x in named if x in changed] + [
+        x for x in updated if x in example.floats
+    ]
+    if not named:
+        return
+    theirs = probe(example, example.reference, example.sample.widened())
+    ours = probe_function()
+    assert theirs is not None
+    spare = [name for name in named if name not in changed]
+    surplus = theirs.arrays - (ours.arrays if ours else len(example.written))
+    example.returned_instead = spare[: max(surplus, 0)]
+    example.drops_status = theirs.arrays - len(example.written) <= len(example.returned_instead)
+    example.written += example.returned_instead
+    for name in (each for each in example.written if each in fills):
+        (one, first), (two, second) = fills[name]
+        if name in changed:
+            first, second = ([each[x] for x in changed] for each in (one, two))
+        if all(map(same_bits, first, second)):
+            example.blank.add(name)
+    example.constants |= example.blank | (set(named) - set(example.written)) & {
+        name for name, ((_, a), (_, b)) in fills.items() if all(map(same_bits, a, b))
+    }
+
+
+def _chosen(example: Example, wrt: Sequence[int | str] | None) -> tuple[list[str], list[str]]:
+    """The inputs to differentiate, and those of them that nobody asked for."""
+    if wrt is not None:
+        found = (leaf for each in wrt for leaf in example.arrays_in(each, "wrt", example.floats))
+        return list(dict.fromkeys(found)), []
+    floats = (name for name in example.floats if name not in example.constants)
+    marked = [name for name in floats if getattr(example.leaves[name], "requires_grad", False)]
+    parameters = [name for name in marked if name in example.state]
+    if parameters and not sys.modules["torch"].is_grad_enabled():
+        return [name for name in marked if name not in parameters], []
+    return marked, parameters
+
+
+def _choose_dtypes(example: Example, exact: dict[str, Array], found: Probe | None) -> None:
+    """A result has the dtype that the reference gives, or a narrower one that an input has."""
+    inputs = example.sample.inputs
+    own = probe(example, example.reference, example.sample)
+    given = {inputs[name].dtype for name in inputs}
+    # From float8 or integers alone, a reference cannot tell which float is meant.
+    is_open = own is None or example.dtype.itemsize == 1 or not example.floats
+    dtypes: dict[str, Any] = {name + GRAD: inputs[name].dtype for name in example.wrt}
+    for name, x in exact.items():
+        wanted = own.dtypes.get(name, x.dtype) if own else x.dtype
+        actual = found.dtypes.get(name, wanted) if found else wanted
+        is_number = isinstance(actual, type) or isinstance(wanted, type)
+        actual, wanted = map(as_dtype, (actual, wanted))
+        is_alike = len({"c" if y.kind == "c" else is_inexact(y) for y in (actual, x.dtype)}) == 1
+        is_narrower = actual in given and (len(given) == 1 or actual.itemsize < wanted.itemsize)
+        is_free = is_open or is_number or name in example.written or not is_inexact(actual)
+        dtypes.setdefault(name, actual if is_alike and (is_free or is_narrower) else wanted)
+    example.result_dtypes = dtypes

@@ -1,0 +1,232 @@
+"""The one rule for how far an element may be from its exact value. docs/limits.md explains it.
+
+    limit = half a unit in its last place + 8 eps * its error scale + what the kernel declares
+
+Only the reference's float64 results enter it, and never its own error in a narrower dtype.
+"""
+
+import contextlib
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from placeops.opdefs.casekit import sum_growth
+from placeops.registry import (
+    Array,
+    DType,
+    TensorMeta,
+    as_dtype,
+    compute_dtype,
+    float_info,
+    is_inexact,
+    rounded,
+)
+from placeops.registry.internal import PRECISIONS, Tolerance, cached_property
+
+from ..samples import Sample, widen
+from .sensitivity import Sensitivity
+
+ROUNDINGS = 8
+"""A short formula rounds about this many times on the way to each term."""
+NARROW_ROUNDINGS = 2
+"""The allowance for rounding to a narrower format, in its eps: four half units."""
+_NEAR_OVERFLOW = 2.0**992
+"""Above this, a result times the growth of its sum may overflow float64."""
+_RESCALED = 2**10
+"""An intermediate that underflows may then be multiplied, as silu's sigmoid is by x = -700."""
+_VANISHED = 2.0**-40
+"""A result this far below the call's others is float64's noise around 0."""
+_SAMPLED = 2**14
+
+
+def finite_or(values: Array, other: Array) -> Array:
+    finite = np.isfinite(values)
+    return values if finite.all() else np.where(finite, values, other)
+
+
+def typical(sizes: Array) -> float:
+    """The upper quartile of the sizes above 0, which one huge element does not move."""
+    sizes = np.ravel(sizes)
+    sizes = sizes[(sizes > 0) & (sizes < math.inf)]
+    return float(np.quantile(sizes[:: sizes.size // _SAMPLED | 1], 0.75)) if sizes.size else 0.0
+
+
+def _eps(dtype: DType) -> float:
+    return float(float_info(dtype).eps)
+
+
+class Limits:
+    """The limits of one call's outputs.
+
+    `exact` has the reference's results, `expected` the form of them that is compared, and `scales`
+    the error scales that the op declares. `usual` has, for a derived case, the typical scale of
+    each output on the ordinary inputs that it came from.
+    """
+
+    def __init__(
+        self,
+        sample: Sample,
+        metas: Mapping[str, TensorMeta | None],
+        exact: Mapping[str, Array],
+        expected: Mapping[str, Array],
+        scales: Mapping[str, Array],
+        usual: Mapping[str, float],
+    ) -> None:
+        self._sample, self._metas, self._exact = sample, metas, exact
+        self._expected, self._scales, self._usual = expected, scales, usual
+        self._wide = sample.widened()
+        # A built-in op declares the terms that no input shows, and no sound kernel moves its jumps.
+        self._is_inferred = not sample.op.builtin
+        self._growths: dict[int, float] = {}
+
+    def limit(self, name: str, tolerance: Tolerance, *, least: bool = False) -> Array:
+        """The largest error allowed in each element.
+
+        `least` gives a lower bound, which takes no further run of the reference.
+        """
+        meta, rtol, atol = self._metas[name], tolerance.rtol, tolerance.atol or 0
+        assert meta is not None
+        with np.errstate(all="ignore"):
+            sizes = self._sizes(name)
+            declared = atol + rtol * sizes if rtol else atol
+            working = self._working(meta.dtype)
+            # A tolerance below the usual rounding is stricter than none: rtol=0 asks for exactness.
+            share = min(ROUNDINGS * _eps(working), math.inf if rtol is None else rtol)
+            narrow = 0 if least else NARROW_ROUNDINGS * self._narrow_eps(tolerance)
+            if not is_inexact(meta.dtype):
+                is_exact = least or name in self._scales or not max(share, narrow)
+                moved = 0 if is_exact else self._sensitivity.movement(name, max(share, narrow))
+                return np.asarray(declared + moved, np.float64)
+            limit = self._rounding(name, meta.dtype, working) + declared
+            if share:
+                limit = limit + self._arithmetic(name, share, working, least=least)
+            return limit + self._narrow_rounding(name, narrow, tolerance) if narrow else limit
+
+    def typical_scale(self, name: str) -> float:
+        """The error scale of a typical element of a floating-point output."""
+        step = ROUNDINGS * _eps(self._working(self._exact[name].dtype))
+        with np.errstate(all="ignore"):
+            return typical(self._sizes(name) + self._sensitivity.movement(name, step) / step)
+
+    def _sizes(self, name: str) -> Array:
+        return finite_or(np.abs(1.0 * self._expected[name]), 0)
+
+    def _working(self, dtype: DType) -> DType:
+        """The dtype of the arithmetic behind a result."""
+        kinds = [dtype, self._sample.dtype] if self._is_inferred else [dtype]
+        floats = (compute_dtype(each) for each in kinds if is_inexact(each))
+        return max(floats, key=_eps, default=np.dtype(np.float64))
+
+    def _rounding(self, name: str, stored: DType, working: DType) -> Array:
+        # A user's reference may round its own result, even when it is given float64.
+        given = self._exact[name].dtype
+        own = _eps(given) if self._is_inferred and is_inexact(given) and given.itemsize > 1 else 0
+        # Devices may flush numbers below the smallest normal of their arithmetic to zero.
+        subnormal = float(float_info(stored).smallest_subnormal)
+        floor = max(float(np.finfo(working).tiny), subnormal / 2)
+        return self._sizes(name) * ((_eps(stored) + own) / 2) + floor
+
+    def _arithmetic(self, name: str, share: float, working: DType, *, least: bool) -> Array:
+        """`share` times the error scale."""
+        sizes = self._sizes(name)
+        if name in self._scales:
+            scale = np.asarray(self._scales[name], np.float64)
+            # An infinite input can make the scale of a finite element infinite or NaN.
+            error = share * finite_or(scale, sizes)
+            overflowed = (sizes > _NEAR_OVERFLOW) & ~np.isfinite(scale)
+            if overflowed.any():  # the growth fits once it is multiplied by eps
+                return np.where(overflowed, error * self._growth(name), error)
+            return error
+        if name in self._sample.op.accuracy.unique_form:
+            return share * sizes.max(initial=0)
+        step = share * self._growth(name)
+        error = step * sizes if least else step * sizes + self._sensitivity.movement(name, step)
+        if not self._is_inferred:
+            return error
+        # Terms that cancel for any input, as in 1 + erf(x), move no result. They are typical ones.
+        hidden = max(typical(error), share * self._hidden(name))
+        return error + hidden + _RESCALED * float(np.finfo(working).tiny)
+
+    def _hidden(self, name: str) -> float:
+        """The size of a result's terms where all of its elements cancel, as at saturation."""
+        others = max(self._typical_sizes.values())
+        has_vanished = self._typical_sizes[name] <= _VANISHED * others
+        return max(self._usual.get(name, 0), others if has_vanished else 0)
+
+    @cached_property
+    def _typical_sizes(self) -> dict[str, float]:
+        floats = (x for x, meta in self._metas.items() if meta and is_inexact(meta.dtype))
+        return {name: typical(self._sizes(name)) for name in floats}
+
+    def _growth(self, name: str) -> float:
+        """The error growth of the longest sum that a kernel might take one term at a time."""
+        count = max(self._exact[name].size, 1)
+        if count not in self._growths:
+            floats = [x for x in self._wide.inputs.values() if is_inexact(x.dtype) and x.ndim]
+            terms = [max(*x.shape, x.size // count) for x in floats]
+            # The terms are products of the inputs, so they are alike only if each factor's are.
+            growths = (
+                sum_growth(x, int(np.argmax(x.shape)) if n in x.shape else None).max(initial=0)
+                * math.sqrt(n / x.size if n not in x.shape else 1)
+                for x, n in zip(floats, terms, strict=True)
+                if n == max(terms) and x.size
+            )
+            self._growths[count] = max(1.0, float(min(growths, default=0)))
+        return self._growths[count]
+
+    def _narrow_eps(self, tolerance: Tolerance) -> float:
+        """The eps of the narrowest format that the kernel says it rounds to, or 0."""
+        eps = PRECISIONS.get(tolerance.precision or "", 0)
+        if tolerance.rounds_intermediates:
+            tensors = (*self._sample.inputs.values(), *filter(None, self._metas.values()))
+            halves = {x.dtype for x in tensors if x.dtype.itemsize == 2 and is_inexact(x.dtype)}
+            eps = max([eps, *map(_eps, halves)])
+        return eps
+
+    def _narrow_rounding(self, name: str, step: float, tolerance: Tolerance) -> Array:
+        """The further error of rounding operands or intermediates, but not sums, by `step`."""
+        if name in self._sample.op.accuracy.unique_form:
+            return 0
+        sizes = self._sizes(name)
+        error = step * sizes + self._sensitivity.movement(name, step)
+        if name in self._scales:  # which knows of terms that always cancel, and if there are none
+            mean = (sizes / max(sizes.size, 1)).sum()
+            error = np.fmin(step * self._scales[name], error + step * mean)
+        elif self._is_inferred and self._sample.is_gradient(name):
+            error = error + max(typical(error), step * self._hidden(name))
+        elif self._is_inferred:
+            error = error + step * self._typical_sizes[name]
+        # A subnormal intermediate loses more, and may then be scaled up.
+        dtype = self._sample.dtype
+        tiny = float(float_info(dtype).tiny) if is_inexact(dtype) and dtype.itemsize > 1 else 0
+        error = error + (error > 0) * 4 * step * tiny
+        return error + self._out_of_range(name) if tolerance.precision == "float16" else error
+
+    def _out_of_range(self, name: str) -> Array:
+        """What operands lose to float16's range. A result that they overflow has no limit."""
+        inputs = {
+            key: widen(rounded(x, as_dtype("float16"))) if x.dtype == np.float64 else x
+            for key, x in self._wide.inputs.items()
+        }
+        with contextlib.suppress(Exception):  # the reference may refuse infinity
+            lost = np.abs(widen(self.evaluate(inputs)[name]) - self._expected[name])
+            return np.where(np.isfinite(self._expected[name]), finite_or(lost, np.inf), 0)
+        return 0
+
+    def evaluate(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """The reference's results for other float64 inputs."""
+        return replace(self._wide, inputs=inputs).exact()
+
+    @cached_property
+    def _sensitivity(self) -> Sensitivity:
+        inputs = self._wide.inputs
+        # Whole numbers are labels, masks or counts, even in a floating-point dtype.
+        exact = [
+            name
+            for name, x in inputs.items()
+            if not self._is_inferred or (x.dtype == np.float64 and (x == np.rint(x)).all())
+        ]
+        results = {name: widen(x) for name, x in self._exact.items() if x is not None}
+        return Sensitivity(self.evaluate, inputs, results, exact)
