@@ -35,7 +35,7 @@ def checked(op, *inputs, place="cpu", variant=None, **arguments):
     """The outputs of a call on the host, once they have matched float64."""
     sample = Sample.of(op, *inputs, **arguments)
     outputs = sample.run(place=place, variant=variant)
-    assert_matches(sample, outputs, analytic_only=True)
+    assert_matches(sample, outputs)
     return sample.op.pack(list(outputs.values()))
 
 

@@ -153,7 +153,7 @@ def replay(
     import_modules(map(str, as_list(imports)))
     saved = load_case(path)
     runner, sample = _runner(place or saved.place, imports, isolate, timeout), saved.sample
-    open_place(parse_place(runner.place))
+    open_place(parse_place(place or saved.place))
     job = Job(
         shortest_name(sample.op),
         sample.dtype.name,

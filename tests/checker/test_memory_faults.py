@@ -14,11 +14,12 @@ from placeops import npu, register_kernel
 from placeops.opdefs.casekit import normal
 from placeops.registry import Case, get_op
 from placeops.testing.runners.jobs import Job
-from placeops.testing.runners.runner import judge
 from placeops.testing.samples import build_sample
 from placeops.testing.trials import numpy_allocator
 from placeops.testing.trials.memory import unavailable_checks
-from placeops.testing.trials.trial import Oracle, Trial
+from placeops.testing.oracle.oracle import Oracle
+from placeops.testing.trials.kernel import KernelTrial
+from placeops.testing.trials.verdict import judge
 from tests.cuda import emulator
 from tests.support import BoxBackend, Boxed, run_python
 
@@ -63,7 +64,7 @@ def check(place, kernel, kind="ordinary", shape=(6, 8), dtype="float32", **decla
     )
     case = Case("case", "ordinary", {"x": normal(*shape), "y": normal(*shape)})
     oracle = Oracle(build_sample(get_op("add"), case, dtype), kind)
-    return judge(Job("add", dtype, "mine", "case"), Trial(place, "mine"), oracle)
+    return judge(Job("add", dtype, "mine", "case"), KernelTrial(place, "mine"), oracle).result
 
 
 @pytest.fixture(params=DEVICES)

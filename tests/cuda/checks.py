@@ -48,7 +48,7 @@ def views_at_any_address(place, dtypes=("float32",)):
                 padded = np.concatenate([np.zeros(offset, array.dtype), array.ravel()])
                 inputs[name] = to_place(padded, place)[offset:].reshape(array.shape)
             result = run_op(sample.op.name, **inputs, **sample.attrs)
-            assert_matches(sample, sample.op.unpack(result), analytic_only=True)
+            assert_matches(sample, sample.op.unpack(result))
 
 
 def strided_device_arrays(place):

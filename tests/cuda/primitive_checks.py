@@ -315,7 +315,7 @@ def every_batch_broadcast(place, dtypes=("bfloat16", "float32", "complex64")):
         attrs = {"transpose_x": flag[0], "transpose_y": flag[1]}
         for offset in (0, 1):
             result = run_op("matmul", shifted(x, place, offset), to_place(y, place), **attrs)
-            assert_matches(Sample.of("matmul", x, y, **attrs), {"out": result}, analytic_only=True)
+            assert_matches(Sample.of("matmul", x, y, **attrs), {"out": result})
 
 
 ACTIVATIONS = [("gelu", {}), ("gelu", {"approximate": True}), ("silu", {})]

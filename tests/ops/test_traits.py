@@ -90,7 +90,7 @@ def test_an_op_along_axes_commutes_with_a_transpose(op):
         mirrored = [rank - 1 - axis for axis in axes]
         value = mirrored[0] if isinstance(sample.attrs[name], int) else mirrored
         found = run(sample, np.transpose, **{name: value})
-        assert_matches(sample, {name: x.T for name, x in found.items()}, analytic_only=True)
+        assert_matches(sample, {name: x.T for name, x in found.items()})
 
 
 @each_of(op for op in OPS if not op.forward and any(isinstance(x, LayoutAttr) for x in op.attrs))
@@ -100,7 +100,7 @@ def test_a_layout_moves_the_channels_of_the_first_input_and_output(op):
     images = {op.input_names[0], "residual_data", "residual"}
     inputs = {k: np.moveaxis(x, 1, -1) if k in images else x for k, x in sample.inputs.items()}
     found, first = run(replace(sample, inputs=inputs), **{name: "NHWC"}), op.output_names[0]
-    assert_matches(sample, found | {first: np.moveaxis(found[first], -1, 1)}, analytic_only=True)
+    assert_matches(sample, found | {first: np.moveaxis(found[first], -1, 1)})
 
 
 @pytest.mark.parametrize(("traits", "calls"), [(Trait.NONE, 2), (Trait.PURE, 1)])

@@ -98,7 +98,7 @@ def _judge(case, given, place, rng):
     results = [result, *(_replays(op, given, options) if rng.random() < _CAPTURED else ())]
     for each in results:
         outputs = {name: each[name] for name in wanted}
-        assert_matches(sample, outputs, analytic_only=(place, case.variant) == ("cpu", _oracle(op)))
+        assert_matches(sample, outputs)
 
 
 def run_case(number, place):
