@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo bytecode test test-thorough test-peers test-all test-seeds stress lint docs bench bench-models bench-swap
+.PHONY: demo bytecode test test-thorough test-peers test-all test-seeds stress lint docs bench bench-models bench-swap bench-checker
 
 demo: $(VENV)/has-package
 	$(BIN)/placeops demo
@@ -45,6 +45,9 @@ bench-models: bytecode $(VENV)/has-bench
 
 bench-swap: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.swap $(ARGS)
+
+bench-checker: $(VENV)/has-bench
+	$(BIN)/python -m benchmarks.checker $(ARGS)
 
 # Tests start many processes, which would each compile the source if Python may not cache it.
 bytecode: $(VENV)/has-package
