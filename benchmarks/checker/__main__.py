@@ -22,6 +22,7 @@ from .verdicts import Inputs, assert_close_objection, decide, decide_crash
 _SETS = {
     "planted": ["planted_numpy", "planted_c", "planted_torch"],
     "torch": ["torch_modules"],
+    "liger": ["liger"],
 }
 _JUDGES = ("check_function", "assert_close")
 _ROW_KERNELS = {
