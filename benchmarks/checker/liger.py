@@ -59,7 +59,9 @@ def rope_example(draw: Draw) -> tuple[Tensor, ...]:
 
 def jsd(log_q: Tensor, log_p: Tensor) -> Tensor:
     log_mean = torch.logaddexp(log_q, log_p) - torch.tensor(2, dtype=log_q.dtype).log()
-    return sum((x.exp() * (x - log_mean)).sum() for x in (log_q, log_p)) / 2 / len(log_q)
+    # A probability of 0 adds nothing, where the plain product would be NaN.
+    terms = [x.exp() * (x - log_mean).masked_fill(x.isneginf(), 0) for x in (log_q, log_p)]
+    return sum(terms).sum() / 2 / len(log_q)
 
 
 def of_logits(loss: Function, first: Function, second: Function) -> Function:
