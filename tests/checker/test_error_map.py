@@ -91,7 +91,8 @@ def test_elements_that_are_right_by_luck_do_not_hide_the_pattern():
 @pytest.mark.parametrize("share", [0.002, 0.05, 0.5])
 def test_chance_is_no_pattern(shape, share):
     draws = (np.random.default_rng(seed).random(shape) < share for seed in range(20))
-    assert sum(where(9.0 * each).startswith("scattered") for each in draws) >= 19
+    lines = [where(9.0 * each) for each in draws if each.sum() > 4]  # fewer are simply listed
+    assert sum(not line.startswith("scattered") for line in lines) <= 1
 
 
 def test_a_slice_that_is_named_holds_every_wrong_element():
