@@ -119,8 +119,8 @@ def _projections(mask: Array) -> list[Array]:
     hits = []
     for length in mask.shape:
         mask = mask.reshape(length, -1)
-        hits.append(mask.any(1))
-        mask = mask.any(0)
+        hits.append(np.asarray(mask.any(1)))
+        mask = np.asarray(mask.any(0))
     return hits
 
 
@@ -161,8 +161,8 @@ def _outside(name: str, wrong: Array, count: int) -> Iterator[_Region]:
 def _in_matrix(name: str, wrong: Array) -> Iterator[_Region]:
     """Shapes in the last two axes: all but a corner, a triangle, or a band."""
     rows, columns = wrong.shape[-2:]
-    matrix, batch = wrong.reshape(-1, rows, columns).any(0), wrong.size // (rows * columns)
-    row, has_any, choices = np.arange(rows), matrix.any(1), math.log(rows * columns)
+    matrix, batch = np.asarray(wrong.reshape(-1, rows, columns).any(0)), math.prod(wrong.shape[:-2])
+    row, has_any, choices = np.arange(rows), np.asarray(matrix.any(1)), math.log(rows * columns)
     first = np.where(has_any, matrix.argmax(1), columns)
     last = columns - 1 - matrix[:, ::-1].argmax(1)
 
