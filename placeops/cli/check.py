@@ -1,4 +1,4 @@
-"""Check every kernel of a place against float64 and finite differences."""
+"""Check every kernel of a place, or a pair of KernelBench files, against float64."""
 
 import argparse
 import contextlib
@@ -13,7 +13,7 @@ from rich.text import Text
 
 from placeops.models import load
 from placeops.models.model import calls_on, needs_of
-from placeops.registry import require
+from placeops.registry import listed, require
 from placeops.registry.internal import parse_place
 from placeops.testing import (
     CheckInterrupted,
@@ -25,6 +25,7 @@ from placeops.testing import (
     save_junit,
     save_markdown,
 )
+from placeops.testing.kernelbench import check_files
 from placeops.testing.reports.progress import show_progress
 from placeops.testing.reports.termination import Terminated, terminating_as_interrupt
 from placeops.testing.runners.imports import import_modules
@@ -46,25 +47,26 @@ _WRITERS: dict[str, Callable[[list[Report], Path], None]] = {
 _STYLES = {"passed": "green", "failed": "bold red", "known": "magenta"}
 
 
-def add_process_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+def _add_isolation_options(add: Callable[..., object]) -> None:
     add("--timeout", type=float, default=300, metavar="SECONDS", help="for one call (%(default)s)")
     add("--in-process", action="store_true", help="use no child process, as for a debugger")
+
+
+def add_process_options(parser: argparse.ArgumentParser) -> None:
+    _add_isolation_options(parser.add_argument)
     add_import_option(parser)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def _add_place_options(parser: Any) -> None:
     add = parser.add_argument
-    add("--place", required=True, action="extend", nargs="+", help="one or more places")
+    add("--place", action="extend", nargs="+", help="one or more places")
     add("--op", action="extend", nargs="+", help="only these ops")
     add("--dtype", action="extend", nargs="+", help="only these dtypes")
     add("--case", action="extend", nargs="+", metavar="ID", help="only these cases; * and ? match")
     add("--calls", metavar="FILE", help="check the calls that placeops.testing.record saved")
     add("--model", metavar="FILE", help="check this saved model's calls, and then the whole")
     add_input_options(parser)
-    add("--seed", type=int, default=0, help="other values for the same cases")
     add("--fuzz", type=int, default=0, metavar="N", help="add N random cases per op and dtype")
-    add("--quick", action="store_true", help="only the ops' own small cases")
     add("--huge", action="store_true", help="add cases with over 2^31 elements")
     add("--complete", action="store_true", help="fail if a kernel is missing")
     add(
@@ -81,13 +83,59 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="for failing inputs (%(default)s)",
     )
+    add("--jobs", type=int, default=1, metavar="N", help="child processes that share the work")
+    add("--fail-fast", action="store_true", help="stop at the first failure")
+    add_import_option(parser)
+
+
+def _add_file_options(parser: Any) -> None:
+    add, many = parser.add_argument, {"action": "extend", "nargs": "+", "default": []}
+    add("--rtol", type=float, help="a relative tolerance that the kernel declares")
+    add("--atol", type=float, help="an absolute tolerance that the kernel declares")
+    add("--precision", choices=["tf32", "float16", "bfloat16"], help="what the kernel computes in")
+    add("--rounds-intermediates", action="store_true", help="it stores steps in 16 bits")
+    add("--nondeterministic", action="store_true", help="it need not give the same bits twice")
+    add("--keep-size", **many, type=int, metavar="N", help="never change these sizes")
+    add("--skip", **many, metavar="CASE", help="leave out these cases; * and ? match")
+    add("--full-size", action="store_true", help="do not scale a large example down")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "reference",
+        nargs="?",
+        metavar="REFERENCE.py",
+        help="has Model, get_inputs and get_init_inputs",
+    )
+    add("kernel", nargs="?", metavar="KERNEL.py", help="has ModelNew; by default the same file")
+    add("--seed", type=int, default=0, help="other values for the same cases")
+    add("--quick", action="store_true", help="only small cases")
     add("--json", metavar="FILE", help="write the results as JSON")
     add("--html", metavar="FILE", help="write the results as one HTML page")
     add("--junit", metavar="FILE", help="write the results as JUnit XML")
     add("--markdown", metavar="FILE", help="write a summary in Markdown")
-    add("--jobs", type=int, default=1, metavar="N", help="child processes that share the work")
-    add("--fail-fast", action="store_true", help="stop at the first failure")
-    add_process_options(parser)
+    _add_isolation_options(add)
+    _add_place_options(parser.add_argument_group("for a place"))
+    _add_file_options(parser.add_argument_group("for files"))
+
+
+def _require_one_mode(options: argparse.Namespace) -> None:
+    require(
+        options.place or options.reference,
+        "check needs --place PLACE, or the files REFERENCE.py KERNEL.py.",
+    )
+    other = argparse.ArgumentParser()
+    (_add_place_options if options.reference else _add_file_options)(other)
+    stray = [
+        "--import" if name == "imports" else f"--{name.replace('_', '-')}"
+        for name, default in vars(other.parse_args([])).items()
+        if getattr(options, name) != default
+    ]
+    mode = (
+        f"a file such as {options.reference}" if options.reference else "--place, only with files"
+    )
+    require(not stray, f"{listed(stray)} cannot be used with {mode}.")
 
 
 def _print_failure(result: Result, imports: list[str], console: Console, seen: set[str]) -> None:
@@ -151,7 +199,29 @@ def _announce_needs(place: str, options: argparse.Namespace, console: Console) -
     return inputs
 
 
+def _check_files(options: argparse.Namespace, progress: Progress) -> Report:
+    return check_files(
+        options.reference,
+        options.kernel,
+        full_size=options.full_size,
+        keep_sizes=options.keep_size,
+        skip=options.skip,
+        rtol=options.rtol,
+        atol=options.atol,
+        precision=options.precision,
+        rounds_intermediates=options.rounds_intermediates,
+        deterministic=not options.nondeterministic,
+        seed=options.seed,
+        quick=options.quick,
+        isolate=False if options.in_process else None,
+        timeout=options.timeout,
+        progress=progress,
+    )
+
+
 def _check(place: str, options: argparse.Namespace, console: Console, progress: Progress) -> Report:
+    if options.reference:
+        return _check_files(options, progress)
     require(options.model or not (options.input or options.shape), "inputs are for a --model.")
     inputs = _announce_needs(place, options, console) if options.model else None
     return check_backend(
@@ -180,6 +250,7 @@ def _check(place: str, options: argparse.Namespace, console: Console, progress: 
 
 
 def run(options: argparse.Namespace, console: Console) -> int:
+    _require_one_mode(options)
     with terminating_as_interrupt() as termination:
         try:
             return _run(options, console)
@@ -194,8 +265,9 @@ def _run(options: argparse.Namespace, console: Console) -> int:
     for path, _ in files:  # before the work, not after
         require(path.parent.is_dir() and not path.is_dir(), f"cannot write a file at {path}.")
     # A place that is never reached shows in the files as unfinished.
-    reports = [Report(place, "", finished=False) for place in options.place]
-    for position, place in enumerate(options.place):
+    places = options.place or ["torch"]
+    reports = [Report(place, "", finished=False) for place in places]
+    for position, place in enumerate(places):
         interrupt = None
         try:
             with _progress() as progress:
