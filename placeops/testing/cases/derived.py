@@ -11,6 +11,7 @@ import numpy as np
 from placeops.registry import Array, Attr, AxisAttr, Case, OpDef, listed, reason_of
 from placeops.registry.internal import cached_property, plan_cache
 
+from ..oracle.ambiguity import SPECIAL
 from ..oracle.oracle import DERIVED, LONG, SMOOTH, Oracle
 from ..samples import Sample, build_sample, cases_for, random_gradient_sample
 from .lengths import GRID, MANY_ELEMENTS, MAX_ELEMENTS, repeated
@@ -31,6 +32,10 @@ class Skipped(Exception):  # noqa: N818 - not a fault of the kernel's
 
 def seeded(seed: int, purpose: str) -> np.random.Generator:
     return np.random.default_rng([seed, zlib.crc32(purpose.encode())])
+
+
+def has_finite(results: Mapping[str, Array]) -> bool:
+    return any(x is not None and np.isfinite(x).any() for x in results.values())
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,8 @@ class Source:
         except Exception as error:
             name = self.sample.op.name
             raise Skipped(f"the reference of {name} refuses it: {reason_of(error)}") from error
+        if variation.kind != SPECIAL and not has_finite(exact):
+            raise Skipped(f"the reference of {self.sample.op.name} gives no finite result")
         usual = {name: size * variation.gain for name, size in base.usual.items()}
         return self._finished(Oracle(sample, variation.kind, usual), rng, exact)
 

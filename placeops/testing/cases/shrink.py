@@ -72,7 +72,8 @@ def with_inputs(result: Result, original: Oracle, shrunk: tuple[Oracle, Result])
     """The original failure, with a line on its inputs, and what it shrank to."""
     lines = [f"inputs: {original}"]
     if shrunk[0] is not original:
-        lines += [f"shrunk to: {shrunk[0]}", *(f"  {line}" for line in shrunk[1].lines[:2])]
+        said = shrunk[1].lines[:2]
+        lines += [f"shrunk to: {shrunk[0]}", *(f"  {x}" for x in said if x not in result.lines[1:])]
     return replace(result, message="\n  ".join([result.message, *lines]))
 
 

@@ -11,11 +11,12 @@ import numpy as np
 
 from placeops.registry import Array, is_inexact, reason_of
 
-from ..cases.derived import Skipped, Source, seeded
+from ..cases.derived import Skipped, Source, has_finite, seeded
 from ..cases.resize import Lengths
 from ..cases.shrink import shrink, with_inputs
 from ..cases.sizes import Sized
 from ..compare import STRICT
+from ..oracle.ambiguity import SPECIAL
 from ..oracle.oracle import Oracle
 from ..reports.report import Report, Result
 from ..runners.isolation import HUNG, ChildLostError, RunnerHandle
@@ -217,7 +218,8 @@ class ExampleCheck:
         self._recorded.add(case)
         if result.status == "unsupported":
             self._note(f"inputs that the function declines with {result.message}")
-        if result.status == "passed" and not self.passed_other_inputs:
+        is_evidence = result.status == "passed" and oracle.kind != SPECIAL
+        if is_evidence and not self.passed_other_inputs and has_finite(oracle.sample.exact()):
             given, inputs = self._example.sample.inputs, oracle.sample.inputs
             self.passed_other_inputs = not all(same_bits(x, inputs[k]) for k, x in given.items())
         if result.status != "failed":

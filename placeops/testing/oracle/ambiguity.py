@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from placeops.registry import Array, is_inexact
+from placeops.registry import Array, Shape
 
 from ..samples import widen
 
@@ -60,31 +60,39 @@ def open_to_specials(
 def tied_indices(
     name: str, actual: Array, exact: Array, inputs: Mapping[str, Array], evaluate: Evaluate
 ) -> Array:
-    """Where an index differs from the reference's, and picks an equal value, as in a top-k.
-
-    A result indexes an input's axis if it picks the same values once that axis is reversed.
-    """
+    """Where an index is not the reference's, but picks an equal value, as in a 16-bit top-k."""
     for key, x in inputs.items():
-        for axis in range(x.ndim if is_inexact(x.dtype) else 0):
-            shape = (*x.shape[:axis], -1, *x.shape[axis + 1 :])
-            if exact.shape != (*x.shape[:axis], *x.shape[axis + 1 :]) and not (
-                exact.ndim == x.ndim and all(n in (-1, m) for n, m in zip(shape, exact.shape))  # noqa: B905
-            ):
-                continue
-            with contextlib.suppress(Exception):  # they are not indices along this axis
-                flipped = np.array(np.flip(x, axis))
-                again = evaluate({**inputs, key: flipped})[name].reshape(shape)
-                own, right = actual.reshape(shape), exact.reshape(shape)
-                for measure in (np.positive, np.abs):
-                    picked = np.take_along_axis(measure(x), right, axis)
-                    if (picked == np.take_along_axis(measure(flipped), again, axis)).all() and (
-                        (again != right).any() and right.min() >= 0
-                    ):
-                        inside = own.clip(0, x.shape[axis] - 1)
-                        is_tied = np.take_along_axis(measure(x), inside, axis) == picked
-                        # No index may come twice.
-                        is_set = (np.diff(np.sort(own, axis), axis=axis) != 0).all(
-                            axis, keepdims=True
-                        )
-                        return (is_tied & is_set & (own == inside)).reshape(exact.shape)
+
+        def indices(values: Array, key: str = key) -> Array:
+            return evaluate({**inputs, key: values})[name]
+
+        for axis in range(x.ndim if x.dtype == np.float64 else 0):
+            before, after = x.shape[:axis], x.shape[axis + 1 :]
+            if exact.shape in (before + after, before + exact.shape[axis : axis + 1] + after):
+                with contextlib.suppress(Exception):  # they are no indices along this axis
+                    own, right = (each.reshape(*before, -1, *after) for each in (actual, exact))
+                    if (keys := _sort_keys(x, axis, right.shape, indices)) is not None:
+                        return _is_tied(keys, axis, own, right).reshape(exact.shape)
     return np.zeros(exact.shape, bool)
+
+
+def _sort_keys(
+    x: Array, axis: int, shape: Shape, indices: Callable[[Array], Array]
+) -> Array | None:
+    """The values by which the reference picks along this axis; None if it does not.
+
+    It does if its indices follow distinct values when those move on by one place.
+    """
+    distinct = np.random.default_rng(0).standard_normal(x.shape)
+    distinct = distinct if (x < 0).any() else np.abs(distinct)
+    first, moved = (indices(np.roll(distinct, k, axis)).reshape(shape) for k in (0, 1))
+    if x.shape[axis] < 2 or (np.sort(moved, axis) != np.sort((first + 1) % x.shape[axis], axis)).any():
+        return None
+    return np.abs(x) if (indices(-distinct).reshape(shape) == first).all() else x
+
+
+def _is_tied(keys: Array, axis: int, own: Array, right: Array) -> Array:
+    inside = own.clip(0, keys.shape[axis] - 1)
+    is_equal = np.take_along_axis(keys, inside, axis) == np.take_along_axis(keys, right, axis)
+    is_each_once = (np.diff(np.sort(own, axis), axis=axis) != 0).all(axis, keepdims=True)
+    return is_equal & is_each_once & (own == inside)

@@ -45,8 +45,10 @@ class Sensitivity:
             self._slopes = self._moved(self._exact, _SMOOTH_STEP, (1,), most)
         if step not in self._movements:  # each step both ways, so that one of them crosses a jump
             self._movements[step] = self._moved(self._rounded, step, (1, -1), np.inf)
-        is_float = is_inexact(self._results[name].dtype)
-        return self._movements[step][name] + self._slopes[name] * (is_float * step / _SMOOTH_STEP)
+        moved, dtype = self._movements[step][name], self._results[name].dtype
+        if dtype.kind in "iu":  # a quantizer's quotient may be a half, however exact its operands
+            return moved + self._moved(self._exact, step, (1, -1), np.inf)[name].clip(max=1)
+        return moved + self._slopes[name] * (is_inexact(dtype) * step / _SMOOTH_STEP)
 
     def _moved(
         self, names: list[str], step: float, signs: tuple[int, ...], most: float
