@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from .entry import Function, Subject
 
 _TOLERANCE = 1e-3
+_ROUNDING = 8 * torch.finfo(torch.float32).eps
 _SECONDS_TO_HANG = 60
 
 
@@ -138,6 +139,11 @@ def _largest(x: Tensor) -> float:
     return float(x.abs().max()) if x.numel() else 0.0
 
 
+def _largest_result(exact: Run) -> float:
+    """One scale for all results: a gradient that is all cancellation has none of its own."""
+    return max(_largest(x[x.isfinite()]) for x in exact.results.values())
+
+
 def _errors(found: Run, exact: Run) -> dict[str, float]:
     """Each result's largest error where float64 is finite. It is inf for a NaN there."""
     errors = {}
@@ -163,18 +169,21 @@ def decide(subject: Subject, inputs: Inputs) -> Decision:
         return Decision(True, f"it raises {error!r:.200}")
     if undeclared := [name for name in found.written if name not in _declared(subject)]:
         return Decision(True, f"it writes to {', '.join(undeclared)}")
-    # One scale for all results: a gradient that is all cancellation has none of its own.
-    largest = max(_largest(x[x.isfinite()]) for x in exact.results.values())
+    largest = _largest_result(exact)
+    # Shrinking may leave only a result near 0, as in GELU's tail, where any rounding looks large.
+    usual = _largest_result(run(subject.reference, Inputs(subject.example), widens=True))
+    limit = max(_TOLERANCE * largest, _ROUNDING * usual)
     name, error = max(_errors(found, exact).items(), key=lambda pair: pair[1])
     if error == math.inf:
         reason = f"{name} is NaN, inf or misshapen where float64 is finite"
     else:
-        reason = f"{name} errs by {error:.3g}, and the largest float64 result is {largest:.3g}"
+        reason = f"{name} errs by {error:.3g} for a limit of {limit:.3g}"
+        reason += f", and the largest float64 result is {largest:.3g}"
     # For the reader only. If it is as large, float32 is to blame rather than this kernel.
     with contextlib.suppress(Exception):
         own = _errors(run(subject.reference, inputs), exact)[name]
         reason += f" (the reference in float32 errs by {own:.3g})"
-    return Decision(error > _TOLERANCE * largest, reason)
+    return Decision(error > limit, reason)
 
 
 def decide_crash(subject: Subject, inputs: Inputs) -> Decision:
