@@ -226,11 +226,15 @@ class Torch(Library):
 
     def from_numpy(self, array: NDArray[Any]) -> Array:
         torch = self.module
+        if array.dtype == bool:  # as bytes, since torch would make 1 of a guard band's
+            return self.from_numpy(array.view(np.uint8)).view(torch.bool)
         shared = tensor_sharing(torch, array)
         # Into torch's own memory, whose alignment a kernel may count on.
         return torch.empty(array.shape, dtype=shared.dtype, device=self._device).copy_(shared)
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
+        if array.dtype == self.module.bool:
+            return self.to_numpy(array.view(self.module.uint8)).view(bool)
         host = np.empty(array.shape, as_dtype(array.dtype))
         tensor_sharing(self.module, host).copy_(array.detach())
         return host

@@ -1,7 +1,7 @@
 """The one comparison: a kernel's results against the reference's in float64, element by element."""
 
 import cmath
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
@@ -12,6 +12,7 @@ from placeops.registry import (
     Array,
     DType,
     InvalidArgumentError,
+    Shape,
     TensorMeta,
     is_inexact,
     rounded,
@@ -21,7 +22,7 @@ from placeops.registry import (
 from placeops.registry.internal import Tolerance
 
 from .oracle.ambiguity import SPECIAL, TIED, VALUES, open_to_specials, tied_indices, undefined
-from .oracle.limits import Limits, finite_or
+from .oracle.limits import Effort, Limits, finite_or
 from .oracle.references import references_only
 from .oracle.repeatability import require_repeatable
 from .reports.error_map import describe_errors
@@ -91,8 +92,7 @@ def worst_deviation(
             error = np.where(agree, 0, np.where(np.isnan(error), np.inf, error))
             ratio = np.where(error == 0, 0, error / limit)
     index = tuple(map(int, np.unravel_index(np.argmax(ratio), ratio.shape)))
-    values = (array[index].item() for array in (actual, expected, error, limit))
-    return Deviation(output, index, *values, ratios=ratio if ratio[index] > 1 else None)
+    return _deviation(output, index, (actual, expected, error, limit), ratio)
 
 
 def _worst_integer(output: str, actual: Array, expected: Array, limit: Array) -> Deviation:
@@ -102,9 +102,14 @@ def _worst_integer(output: str, actual: Array, expected: Array, limit: Array) ->
         error = np.asarray(high - low, np.float64)
     limit = np.broadcast_to(limit, error.shape)
     index = tuple(map(int, np.unravel_index(np.argmax(error - limit), error.shape)))
-    values = (array[index].item() for array in (actual, expected, error, limit))
-    ratios = np.where(error > limit, 1 + error - limit, 0) if error[index] > limit[index] else None
-    return Deviation(output, index, *values, ratios=ratios)
+    ratio = np.where(error > limit, 1 + error - limit, 0)
+    return _deviation(output, index, (actual, expected, error, limit), ratio)
+
+
+def _deviation(output: str, index: Shape, arrays: Sequence[Array], ratio: Array) -> Deviation:
+    actual, expected, error, limit = (array[index].item() for array in arrays)
+    ratios = ratio if ratio[index] > 1 else None
+    return Deviation(output, index, actual, expected, error, limit, ratios)
 
 
 def repeatable_exact(sample: Sample) -> dict[str, Array]:
@@ -146,7 +151,9 @@ class Expectation:
         )
         self._limits: dict[Any, Array] = {}
         tensors = (*self.sample.inputs.values(), *self.exact.values())
-        self._is_costly = not op.builtin or any(x is not None and x.size > _LARGE for x in tensors)
+        is_large = any(x is not None and x.size > _LARGE for x in tensors)
+        # The full limit costs several runs of the reference, and is rarely needed.
+        self._efforts = list(Effort) if not op.builtin else [Effort.SIZES] * is_large + [Effort.FULL]
 
     def _unique(self, name: str, value: Array) -> Array:
         form = self.sample.op.accuracy.unique_form.get(name)
@@ -159,9 +166,9 @@ class Expectation:
         is_residual = name in self.sample.op.accuracy.residuals
         return np.where(np.isfinite(exact), 0, exact) if is_residual else exact
 
-    def limit(self, name: str, tolerance: Tolerance = STRICT, *, least: bool = False) -> Array:
-        if (key := (name, tolerance, least)) not in self._limits:
-            self._limits[key] = self.limits.limit(name, tolerance, least=least)
+    def limit(self, name: str, tolerance: Tolerance = STRICT, effort: Effort = Effort.FULL) -> Array:
+        if (key := (name, tolerance, effort)) not in self._limits:
+            self._limits[key] = self.limits.limit(*key)
         return self._limits[key]
 
     def deviations(
@@ -179,10 +186,10 @@ class Expectation:
             if meta != (given := None if value is None else TensorMeta.of(value)):
                 raise AssertionError(f"{name} is {given}, expected {meta}")
             if meta is not None:
-                actual = self._judged(name, value)
-                # The full limit costs several runs of the reference, and is rarely needed.
-                for least in (True, False) if self._is_costly else (False,):
-                    worst = self._worst(name, actual, self.limit(name, tolerance, least=least))
+                actual, is_strict = self._judged(name, value)
+                for effort in self._efforts:
+                    limit = self.limit(name, tolerance, effort)
+                    worst = self._worst(name, actual, limit * ~is_strict if is_strict.any() else limit)
                     if worst.ratio <= 1:
                         break
                 found.append(worst)
@@ -192,17 +199,20 @@ class Expectation:
         """How far each element is beyond its limit, and the size of its exact value."""
         exact, limit = self._expected[name], self.limit(name, tolerance)
         with np.errstate(all="ignore"):
-            error = finite_or(np.abs(1.0 * self._judged(name, value) - exact), 0)
+            error = finite_or(np.abs(1.0 * self._judged(name, value)[0] - exact), 0)
         return np.atleast_1d(error - limit), np.atleast_1d(np.abs(1.0 * exact))
 
-    def _judged(self, name: str, value: Array) -> Array:
-        """The form of a result that is compared. Where it is one of several right ones, it is
-        replaced by the reference's."""
+    def _judged(self, name: str, value: Array) -> tuple[Array, Array]:
+        """The form of a result that is compared, and where it must be exact.
+
+        Where it is one of several right ones, it is replaced by the reference's.
+        """
         actual, exact, kind = self._unique(name, value), self._expected[name], self._kind
+        is_open: Array = np.False_
+        is_strict, is_float = is_open, is_inexact(exact.dtype)
         if self.sample.op.builtin:  # which says what it gives at a tie, and lists its own values
-            return actual
-        call, is_open = (name, actual, exact, self._inputs, self.limits.evaluate), np.False_
-        is_float = is_inexact(exact.dtype)
+            return actual, is_strict
+        call = name, actual, exact, self._inputs, self.limits.evaluate
         with np.errstate(all="ignore"):
             if kind == SPECIAL:
                 is_plain = is_float and not self.sample.is_gradient(name)
@@ -210,10 +220,10 @@ class Expectation:
             elif kind == TIED and (self.sample.is_gradient(name) or not is_float):
                 is_open = np.isfinite(actual) | undefined(exact, self._inputs)
             elif not is_float and exact.dtype != bool and (actual != exact).any():
-                is_open = tied_indices(*call)
+                is_open, is_strict = tied_indices(*call)
             elif kind in (VALUES, TIED):
                 is_open = undefined(exact, self._inputs)
-        return np.where(is_open, exact, actual) if is_open.any() else actual
+        return np.where(is_open, exact, actual) if is_open.any() else actual, is_strict
 
     def _worst(self, name: str, actual: Array, limit: Array) -> Deviation:
         accuracy, meta = self.sample.op.accuracy, self.metas[name]

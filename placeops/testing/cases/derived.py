@@ -12,8 +12,9 @@ from placeops.registry import Array, Attr, AxisAttr, Case, OpDef, listed, reason
 from placeops.registry.internal import cached_property, plan_cache
 
 from ..oracle.ambiguity import SPECIAL
+from ..oracle.limits import finite_or
 from ..oracle.oracle import DERIVED, LONG, SMOOTH, Oracle
-from ..samples import Sample, build_sample, cases_for, random_gradient_sample
+from ..samples import Sample, build_sample, cases_for, random_gradient_sample, widen
 from .lengths import GRID, MANY_ELEMENTS, MAX_ELEMENTS, repeated
 from .ranks import RankRaiser, higher_ranks
 from .resize import Resizer
@@ -63,13 +64,14 @@ class Source:
                 else:
                     sample = resizer.redrawn(self.sample, lengths, rng)
                 sample = (raise_rank(sample, rng) if raise_rank else sample).canonical()
-                oracle = Oracle(sample, LONG if sized.stretched else DERIVED, self.usual_at(sized))
+                oracle = Oracle(sample, LONG if sized.stretched else DERIVED)
                 is_kept = sample.op.builtin and not self.is_backward  # and so worked out once
                 exact = oracle.expectation.exact if is_kept else sample.exact()
                 problem = "gives NaN for it" if self._has_lost_values(exact) else ""
             except Exception as error:
                 problem = f"refuses it: {reason_of(error)}"
             if not problem:
+                oracle.usual = self._usual_at(sized, exact)
                 return self._finished(oracle, rng, exact)
         raise Skipped(f"the reference of {self.sample.op.name} {problem}")
 
@@ -85,17 +87,17 @@ class Source:
         usual = {name: size * variation.gain for name, size in base.usual.items()}
         return self._finished(Oracle(sample, variation.kind, usual), rng, exact)
 
-    def usual_at(self, sized: Sized) -> dict[str, float]:
-        """The results of a softmax, and the gradient of a mean, shrink as their input grows."""
+    def _usual_at(self, sized: Sized, exact: Mapping[str, Array]) -> dict[str, float]:
         if not self.usual:
             return {}
+        # The results of a softmax, and the gradient of a mean, shrink as their input grows.
         share = min(1, self.resizer.elements({}) / max(self.resizer.elements(sized.lengths), 1))
-        is_short = any(length < min(_FEW, x.size) for x, length in sized.lengths.items())
-        gradients = [x for x in self.usual if self.is_backward or self.sample.is_gradient(x)]
-        return {
-            name: size * share * (_CANCELLED if is_short and name in gradients else 1)
-            for name, size in self.usual.items()
-        }
+        usual = {name: size * share for name, size in self.usual.items()}
+        if any(length < min(_FEW, x.size) for x, length in sized.lengths.items()):
+            for name in (x for x in usual if self.is_backward or self.sample.is_gradient(x)):
+                peak = np.abs(finite_or(widen(exact.get(name, np.zeros(()))), 0)).max(initial=0)
+                usual[name] = max(usual[name] * _CANCELLED, float(peak))
+        return usual
 
     def _finished(
         self, oracle: Oracle, rng: np.random.Generator, exact: Mapping[str, Array]

@@ -203,6 +203,11 @@ class Resizer:
         return range(valid.start, stop, valid.step)
 
     def accepts(self, lengths: Lengths) -> bool:
+        """Are these lengths worth a case?"""
+        return self.takes(lengths)
+
+    def takes(self, lengths: Lengths) -> bool:
+        """Does the reference take them?"""
         return self.call(lengths) is not None and is_accepted(
             self.resized(self.sample, lengths, repeated)
         )

@@ -23,7 +23,7 @@ _MULTIPLES = {
 }
 """For each case: a unit, and how many of it the axes get in turn, by the first choice that fits.
 A kernel's fast path needs all sizes aligned at once, and is the one that runs in production."""
-_ALL_AXES = 4096
+_ALL_AXES = 128
 """The length that stands for a case that is long in several axes, when its work is counted."""
 
 
@@ -33,14 +33,16 @@ class Sized(NamedTuple):
     """The long axes."""
 
     def is_affordable(self, resizer: Resizer) -> bool:
-        full = self.lengths[self.stretched[0]] if len(self.stretched) == 1 else _ALL_AXES
+        # With several long axes the work rises more steeply, so it is counted in smaller steps.
+        is_one = len(self.stretched) == 1
+        full, factor = (self.lengths[self.stretched[0]], 4) if is_one else (_ALL_AXES, 2)
 
         def work_at(length: int) -> int:
             scaled = {x: x.at_least(self.lengths[x] * length / full) for x in self.stretched}
             least = {x: max(n, resizer.small.get(x, x.size)) for x, n in scaled.items()}
             return resizer.work({**self.lengths, **least})
 
-        return not self.stretched or is_affordable(work_at, full)
+        return not self.stretched or is_affordable(work_at, full, factor)
 
 
 Cases: TypeAlias = Iterator[tuple[str, Sized]]
@@ -118,7 +120,7 @@ def _ragged(length: int, links: Sequence[Link]) -> dict[Link, int]:
 def _short(resizer: Resizer, links: Sequence[Link]) -> Cases:
     by_size = sorted(links, key=lambda link: -link.size)
     ragged = {x: x.at_least(n) for x, n in zip(by_size, itertools.cycle(_RAGGED))}
-    if ragged and resizer.elements(ragged) <= TILED_ELEMENTS and resizer.accepts(ragged):
+    if ragged and resizer.elements(ragged) <= TILED_ELEMENTS and resizer.takes(ragged):
         yield "ragged", Sized(ragged)
     others = {} if resizer.elements({}) <= _FEW_ELEMENTS else resizer.small
     for link in links[:MAX_AXES]:
@@ -133,9 +135,9 @@ def _every_length(resizer: Resizer, link: Link) -> Cases:
     def count(length: int) -> float:
         return resizer.elements(resizer.small | {link: link.at_least(length)})
 
-    if not MANY_ELEMENTS < count(GRID) <= MAX_ELEMENTS:
-        if length := _length_for(MANY_ELEMENTS, count):
-            yield from stretched(resizer, link, -(-length // 8) * 8)
+    is_reached = MANY_ELEMENTS < count(GRID) <= MAX_ELEMENTS
+    if not is_reached and (length := _length_for(MANY_ELEMENTS, count)):
+        yield from stretched(resizer, link, -(-length // 8) * 8)
 
 
 def _all_long(resizer: Resizer, free: list[Link]) -> Cases:

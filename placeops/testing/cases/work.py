@@ -39,24 +39,24 @@ def work_of(call: Callable[[], Any]) -> int:
     return made + _LINE * lines + (own if isinstance(own, int) else 0)
 
 
-def is_affordable(work_at: Callable[[int], int], length: int) -> bool:
+def is_affordable(work_at: Callable[[int], int], length: int, factor: int) -> bool:
     """Would a call be within the budget at this length?
 
-    Its work is counted at short lengths, each four times the last, and extrapolated. One that is
-    quadratic, as attention is, would run out of memory before it could be stopped.
+    Its work is counted at short lengths, each `factor` times the last, and extrapolated. One that
+    is quadratic, as attention is, would run out of memory before it could be stopped.
     """
-    top, works = 4 * _FIRST, [work_at(_FIRST), work_at(4 * _FIRST)]
+    top, works = factor * _FIRST, [work_at(_FIRST), work_at(factor * _FIRST)]
 
     def predicted(at: int) -> float:
         # The steps show the highest power sooner than the totals, which have a constant part.
         first, step = works[-2] - works[-3] if works[2:] else 0, max(works[-1] - works[-2], 0)
         growths = [b / a for a, b in ((first, step), works[-2:]) if a > 0]
-        power = max(1, round(math.log(max([1, *growths]), 4)))
-        return float(works[-1] + step * ((at / top) ** power - 1) / (1 - 4**-power))
+        power = min(max(1, round(math.log(max([1, *growths]), factor))), 12 // factor)
+        return float(works[-1] + step * ((at / top) ** power - 1) / (1 - factor**-power))
 
     while True:
-        fits = predicted(length) <= BUDGET
-        if 4 * top >= length or (fits and top >= _TRUSTED) or predicted(4 * top) > BUDGET / 8:
+        fits, following = predicted(length) <= BUDGET, factor * top
+        if following >= length or (fits and top >= _TRUSTED) or predicted(following) > BUDGET / 8:
             return fits
-        top *= 4
+        top = following
         works.append(work_at(top))

@@ -27,7 +27,7 @@ from ..trials.strides import CONTIGUOUS
 from ..trials.verdict import Verdict
 from .cases import SMALL, Cases, small_lengths
 from .example import COTANGENT, Example
-from .resize import Calls, FunctionResizer
+from .resize import Calls, FunctionResizer, case_name
 from .signature import Probe, infer_signature
 
 _MAX_FAILURES = 3
@@ -125,7 +125,9 @@ class ExampleCheck:
         except ChildLostError as error:
             crash = Verdict(Result(*job, "failed", None, "crash", str(error)))
             self._record(case, Oracle(sample, ""), {}, crash)
-            raise _StopChecking from None
+            if method == "probe":  # the example itself
+                raise _StopChecking from None
+        return None
 
     def _probe(self) -> Probe | None:
         self._runner.close()  # so that a forked child has the example as it is now
@@ -178,7 +180,7 @@ class ExampleCheck:
 
     def _find_sizes(self, keep_sizes: Collection[int]) -> FunctionResizer:
         def status(resizer: FunctionResizer, lengths: Lengths) -> str:
-            name = ",".join(f"{link}={n}" for link, n in lengths.items())
+            name = case_name(lengths)
             try:
                 source = Source(resizer, self._example.sample, usual)
                 oracle = source.resized(Sized(lengths), seeded(self._example.seed, name))
@@ -198,8 +200,9 @@ class ExampleCheck:
             if self._is_recording and case not in self._recorded and not self._is_skipped(case):
                 self._record(case, *self._latest)
 
-        def work(sample: Sample) -> int:
-            return int(self._call("work", "derived", sample, sample))
+        def work(sample: Sample, lengths: Lengths) -> int:
+            name = case_name(dict(sorted(lengths.items(), key=lambda each: each[1] / each[0].size)))
+            return int(self._call("work", name, sample, sample) or 0)
 
         oracle = Oracle(self._example.sample.canonical(), "")
         is_small = all(x.size <= SMALL for x in oracle.sample.inputs.values())

@@ -8,7 +8,7 @@ right is taken.
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -30,7 +30,8 @@ _COSTLY = 2**17
 """Above this many elements, an example's sizes are tried at short lengths."""
 _VECTOR = 8
 """An innermost axis keeps this length, so that a long case takes the vectorized path."""
-_MAX_READINGS = 12
+_MAX_READINGS = 8
+_ACCEPTED = ("passed", "failed")
 _BACKWARD = 3
 """The work of a forward and a backward pass, over that of the first."""
 
@@ -50,7 +51,7 @@ class Calls(NamedTuple):
     """The status of its check at these lengths. Nothing is recorded."""
     keep: Callable[[str], None]
     """Records the last of those checks that was not declined, under this name."""
-    work: Callable[[Sample], int]
+    work: Callable[[Sample, Lengths], int]
 
 
 class FunctionResizer(Resizer):
@@ -74,8 +75,8 @@ class FunctionResizer(Resizer):
     def accepts(self, lengths: Lengths) -> bool:
         status = self._calls.status(self, lengths)
         if status == "failed":
-            self._calls.keep(",".join(f"{link}={n}" for link, n in lengths.items()))
-        return status in ("passed", "failed")
+            self._calls.keep(case_name(lengths))
+        return status in _ACCEPTED
 
     def lengths_of(self, sample: Sample) -> Lengths:
         """The lengths of a call that this resizer made."""
@@ -112,7 +113,7 @@ class FunctionResizer(Resizer):
 
         with example.library.with_64_bits():
             own = work_of(lambda: example.library.count_elements(forward, given))
-        return own * (_BACKWARD if example.wrt else 1) + self._calls.work(sample.canonical())
+        return own * (_BACKWARD if example.wrt else 1) + self._calls.work(sample.canonical(), self.lengths_of(sample))
 
     def _short_lengths(self, link: Link, least: int) -> list[int]:
         inputs = self.sample.inputs
@@ -166,53 +167,59 @@ class FunctionResizer(Resizer):
                 yield [Link(group, size, step, _label(group[0]))]
 
     def _link_ones(self, ones: list[Dim]) -> None:
-        """A size of 1 may be a broadcast. So it is wrong at others only if it is in every reading."""
+        """Sizes of 1 at the same axis of inputs of one rank stay equal, if the reference allows.
+
+        Any other may be a broadcast, so both readings are tried.
+        """
         inputs = self.sample.inputs
 
-        def readings(leader: Dim) -> list[Link]:
+        def readings(leader: Dim) -> list[list[Link]]:
             def depth(dim: Dim) -> int:
                 return inputs[dim[0]].ndim - (dim[1] or 0)
 
             others = [dim for dim in ones if dim[0] != leader[0]]
             aligned = [dim for dim in others if depth(dim) == depth(leader)]
             leading = [dim for dim in others if dim[1] == leader[1]]
-            alike = [dim for dim in leading if inputs[dim[0]].shape == inputs[leader[0]].shape]
-            ranked = [dim for dim in leading if dim in aligned]
-            sets = (alike, ranked, leading, aligned, [], *([dim] for dim in others), others)
-            distinct = list(dict.fromkeys(map(tuple, sets)))[:_MAX_READINGS]
-            return [Link((leader, *each), 1, 1, _label(leader)) for each in distinct]
+            equal = [dim for dim in leading if dim in aligned]
+            alike = [dim for dim in equal if inputs[dim[0]].shape == inputs[leader[0]].shape]
+            with_equal = [equal, leading, aligned, *([*equal, x] for x in others if x not in equal), others]
+            without = [alike, [], *([dim] for dim in equal)]
+            return [
+                [Link((leader, *each), 1, 1, _label(leader)) for each in distinct[:_MAX_READINGS]]
+                for distinct in (list(dict.fromkeys(map(tuple, x))) for x in (with_equal, without))
+            ]
 
         for must_pass in (True, False):
-            for leader in list(ones):
-                if leader in ones and leader[0] not in self._example.writes:
-                    if link := self._first_that_holds([readings(leader)], must_pass=must_pass):
-                        ones = [dim for dim in ones if dim not in link.dims]
+            for leader in [dim for dim in ones if dim[0] not in self._example.blank]:
+                link = leader in ones and self._first_that_holds(readings(leader), must_pass)
+                ones = [dim for dim in ones if not (link and dim in link.dims)]
 
-    def _first_that_holds(
-        self, rules: Iterator[list[Link]] | list[list[Link]], *, must_pass: bool = False
-    ) -> Link | None:
-        """Adopts the first rule that is accepted at its next length, in its best reading."""
-        settled = dict(self._follows)
-        for links in rules:
-            readings = [
-                (link, follows) for link in links for follows in self._scalar_readings(link)
-            ]
-            failed = None
-            for link, follows in [*readings, (None, {})]:
-                if link is None and (failed is None or must_pass):
+    def _first_that_holds(self, rules: Iterable[list[Link]], must_pass: bool = False) -> Link | None:
+        """Adopts the first rule that is accepted at its next length, in a reading that passes.
+
+        If none passes, it is adopted in the first one, and that is a failure.
+        """
+        settled = self._follows
+
+        def status(link: Link, follows: dict[str, Span]) -> tuple[str, Lengths]:
+            self._follows, found = settled | follows, ("skipped", self._cut)
+            for lengths in self._next_lengths(link):
+                if (found := (self._calls.status(self, lengths), lengths))[0] in _ACCEPTED:
                     break
-                link, follows = (link, follows) if link else failed  # type: ignore[misc]
-                self._follows = settled | follows
-                for lengths in self._next_lengths(link):
-                    status = self._calls.status(self, lengths)
-                    if status == "passed" or (status == "failed" and (link, follows) == failed):
-                        self._calls.keep(f"{link}={lengths[link]}")
-                        self._adopt(link, lengths)
-                        return link
-                    if status == "failed":
-                        failed = failed or (link, follows)
-                        break
-            self._follows = settled
+            return found
+
+        for links in rules:
+            self._follows, failed = settled, []
+            for reading in [(link, each) for link in links for each in self._scalar_readings(link)]:
+                found, lengths = status(*reading)
+                if found == "passed":
+                    return self._adopt(reading[0], lengths)
+                failed += [reading] * (found == "failed")
+            if failed and not must_pass:
+                return self._adopt(failed[0][0], status(*failed[0])[1])
+            if failed:
+                break
+        self._follows = settled
         return None
 
     def _next_lengths(self, link: Link) -> Iterator[Lengths]:
@@ -228,7 +235,8 @@ class FunctionResizer(Resizer):
             yield self._cut | {link: short}
         yield self._cut | {link: longer}
 
-    def _adopt(self, link: Link, lengths: Lengths) -> None:
+    def _adopt(self, link: Link, lengths: Lengths) -> Link:
+        self._calls.keep(case_name(lengths))
         before, after = (
             self.resized(self.sample, each, repeated).exact() for each in (self._cut, lengths)
         )
@@ -242,6 +250,7 @@ class FunctionResizer(Resizer):
         self.links.append(link)
         if distance < 0 or link.size == 1:
             self._cut[link] = lengths[link]
+        return link
 
     def _scalar_readings(self, link: Link) -> list[dict[str, Span]]:
         """An integer argument that equals these sizes may hold them, as a C function's do."""
@@ -350,6 +359,11 @@ class FunctionResizer(Resizer):
 
     def _product(self, dims: Sequence[Dim]) -> int:
         return math.prod(self._sizes[dim] for dim in dims)
+
+
+def case_name(lengths: Lengths) -> str:
+    """The name of a call that is no listed case, after the axis that was changed last."""
+    return "=".join(map(str, next(reversed([*lengths.items()]), ["example"])))
 
 
 def _label(dim: Dim) -> str:

@@ -2,8 +2,8 @@
 
 import contextlib
 import ctypes
-import os
 import re
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -43,7 +43,7 @@ def why_not_raced(example: Example) -> str | None:
     """Why two threads may not call the function at once, if so."""
     if example.state:
         return "a module holds one set of tensors at a time"
-    if os.environ.get("TRITON_INTERPRET") == "1":
+    if "triton.runtime.interpreter" in sys.modules:
         return "Triton's interpreter runs one kernel at a time"
     return None
 
@@ -183,7 +183,6 @@ class FunctionRunner(Runner):
         return probe(self._example, self._example.function, self._example.sample)
 
     def work(self, job: Job, sample: Sample) -> int:
-        self.announce(f"counting its work on {Oracle(sample, '')}")
         with contextlib.suppress(Exception):  # a case will find it
             return work_of(lambda: self._example.run(self._example.function, sample))
         return 0

@@ -48,19 +48,22 @@ def open_to_specials(
     def rows(special: Array) -> Array:
         return special.any(tuple(range(special.ndim > 1, special.ndim)), keepdims=True)
 
-    must_spread = ~np.isfinite(exact) & depends_on(lambda special: special)
-    if not any(np.isnan(x).any() for x in inputs.values()):
-        must_spread &= ~np.isnan(exact)  # inf * 0 is NaN, and its limit is as right
-    may_spread = depends_on(rows)
+    depends, may_spread = depends_on(lambda special: special), depends_on(rows)
     for x in inputs.values():
         may_spread = may_spread | (~np.isfinite(x) if x.shape == exact.shape else False)
+    must_spread = ~np.isfinite(exact) & depends
+    if not any(np.isnan(x).any() for x in inputs.values()):
+        must_spread &= ~np.isnan(exact)  # inf * 0 is NaN, and its limit is as right
+        if not np.isnan(exact).any():  # then a limit, such as relu's at -inf, must be reached
+            may_spread = may_spread & ~depends
     return np.where(np.isfinite(exact), may_spread & np.isnan(actual), ~must_spread)
 
 
 def tied_indices(
     name: str, actual: Array, exact: Array, inputs: Mapping[str, Array], evaluate: Evaluate
-) -> Array:
-    """Where an index is not the reference's, but picks an equal value, as in a 16-bit top-k."""
+) -> tuple[Array, Array]:
+    """Where an index picks a value equal to the reference's, as in a 16-bit top-k; and where it is
+    among indices that repeat, which no tie excuses."""
     for key, x in inputs.items():
 
         def indices(values: Array, key: str = key) -> Array:
@@ -72,8 +75,9 @@ def tied_indices(
                 with contextlib.suppress(Exception):  # they are no indices along this axis
                     own, right = (each.reshape(*before, -1, *after) for each in (actual, exact))
                     if (keys := _sort_keys(x, axis, right.shape, indices)) is not None:
-                        return _is_tied(keys, axis, own, right).reshape(exact.shape)
-    return np.zeros(exact.shape, bool)
+                        is_tied, repeats = _ties(keys, axis, own, right)
+                        return is_tied.reshape(exact.shape), repeats.reshape(exact.shape)
+    return np.False_, np.False_
 
 
 def _sort_keys(
@@ -91,8 +95,8 @@ def _sort_keys(
     return np.abs(x) if (indices(-distinct).reshape(shape) == first).all() else x
 
 
-def _is_tied(keys: Array, axis: int, own: Array, right: Array) -> Array:
+def _ties(keys: Array, axis: int, own: Array, right: Array) -> tuple[Array, Array]:
     inside = own.clip(0, keys.shape[axis] - 1)
     is_equal = np.take_along_axis(keys, inside, axis) == np.take_along_axis(keys, right, axis)
-    is_each_once = (np.diff(np.sort(own, axis), axis=axis) != 0).all(axis, keepdims=True)
-    return is_equal & is_each_once & (own == inside)
+    repeats = (np.diff(np.sort(own, axis), axis=axis) == 0).any(axis, keepdims=True)
+    return is_equal & ~repeats & (own == inside), np.broadcast_to(repeats, own.shape)

@@ -6,13 +6,14 @@ Only the reference's float64 results enter it, and never its own error in a narr
 """
 
 import contextlib
+import enum
 import math
 from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from placeops.opdefs.casekit import sum_growth
+from placeops.opdefs.casekit import sum_growth, summation_growth
 from placeops.registry import (
     Array,
     DType,
@@ -57,6 +58,24 @@ def _eps(dtype: DType) -> float:
     return float(float_info(dtype).eps)
 
 
+def _growth(x: Array, terms: int) -> float:
+    """The error growth of a sum of this many of an input's elements."""
+    if x.dtype.kind in "iu":
+        return summation_growth(terms, np.unique(x.ravel()[:_SAMPLED]).size)
+    if terms in x.shape:
+        return float(sum_growth(x, x.shape.index(terms)).max())
+    return float(sum_growth(x.ravel()[:terms], 0).max())
+
+
+class Effort(enum.IntEnum):
+    """How much of an estimated scale is worked out. Less gives a lower bound on the limit."""
+
+    SIZES = 0
+    GROWTH = 1
+    ONE_STEP = 2
+    FULL = 3
+
+
 class Limits:
     """The limits of one call's outputs.
 
@@ -81,11 +100,8 @@ class Limits:
         self._is_inferred = not sample.op.builtin
         self._growths: dict[int, float] = {}
 
-    def limit(self, name: str, tolerance: Tolerance, *, least: bool = False) -> Array:
-        """The largest error allowed in each element.
-
-        `least` gives a lower bound, which takes no further run of the reference.
-        """
+    def limit(self, name: str, tolerance: Tolerance, effort: Effort) -> Array:
+        """The largest error allowed in each element."""
         meta, rtol, atol = self._metas[name], tolerance.rtol, tolerance.atol or 0
         assert meta is not None
         with np.errstate(all="ignore"):
@@ -94,15 +110,18 @@ class Limits:
             working = self._working(meta.dtype)
             # A tolerance below the usual rounding is stricter than none: rtol=0 asks for exactness.
             share = min(ROUNDINGS * _eps(working), math.inf if rtol is None else rtol)
-            narrow = 0 if least else NARROW_ROUNDINGS * self._narrow_eps(tolerance)
+            narrow = NARROW_ROUNDINGS * self._narrow_eps(tolerance)
             if not is_inexact(meta.dtype):
-                is_exact = least or name in self._scales or not max(share, narrow)
-                moved = 0 if is_exact else self._sensitivity.movement(name, max(share, narrow))
+                is_exact = name in self._scales or not max(share, narrow)
+                moved = 0 if is_exact else self._movement(name, max(share, narrow), effort)
                 return np.asarray(declared + moved, np.float64)
             limit = self._rounding(name, meta.dtype, working) + declared
             if share:
-                limit = limit + self._arithmetic(name, share, working, least=least)
-            return limit + self._narrow_rounding(name, narrow, tolerance) if narrow else limit
+                limit = limit + self._arithmetic(name, share, working, effort)
+            if narrow and name not in self._sample.op.accuracy.unique_form:
+                limit = limit + self._narrow_rounding(name, narrow, effort)
+            is_short_of_range = tolerance.precision == "float16" and effort == Effort.FULL
+            return limit + self._out_of_range(name) if is_short_of_range else limit
 
     def typical_scale(self, name: str) -> float:
         """The error scale of a typical element of a floating-point output."""
@@ -128,7 +147,7 @@ class Limits:
         floor = max(float(np.finfo(working).tiny), subnormal / 2)
         return self._sizes(name) * ((_eps(stored) + own) / 2) + floor
 
-    def _arithmetic(self, name: str, share: float, working: DType, *, least: bool) -> Array:
+    def _arithmetic(self, name: str, share: float, working: DType, effort: Effort) -> Array:
         """`share` times the error scale."""
         sizes = self._sizes(name)
         if name in self._scales:
@@ -141,13 +160,18 @@ class Limits:
             return error
         if name in self._sample.op.accuracy.unique_form:
             return share * sizes.max(initial=0)
-        step = share * self._growth(name)
-        error = step * sizes if least else step * sizes + self._sensitivity.movement(name, step)
+        step = share * (self._growth(name) if effort else 1)
+        error = step * sizes + self._movement(name, step, effort)
         if not self._is_inferred:
             return error
         # Terms that cancel for any input, as in 1 + erf(x), move no result. They are typical ones.
         hidden = max(typical(error), share * self._hidden(name))
         return error + hidden + _RESCALED * float(np.finfo(working).tiny)
+
+    def _movement(self, name: str, step: float, effort: Effort) -> Array:
+        if effort < Effort.ONE_STEP:
+            return 0
+        return self._sensitivity.movement(name, step, once=effort < Effort.FULL)
 
     def _hidden(self, name: str) -> float:
         """The size of a result's terms where all of its elements cancel, as at saturation."""
@@ -164,16 +188,13 @@ class Limits:
         """The error growth of the longest sum that a kernel might take one term at a time."""
         count = max(self._exact[name].size, 1)
         if count not in self._growths:
-            floats = [x for x in self._wide.inputs.values() if is_inexact(x.dtype) and x.ndim]
-            terms = [max(*x.shape, x.size // count) for x in floats]
+            # Indices may repeat the few terms of a table, as in a paged cache.
+            kinds = "fciu" if self._is_inferred else "fc"
+            inputs = [x for x in self._wide.inputs.values() if x.dtype.kind in kinds and x.size]
+            terms = [max(*x.shape, 1, x.size // count) for x in inputs]
             # The terms are products of the inputs, so they are alike only if each factor's are.
-            growths = (
-                sum_growth(x, int(np.argmax(x.shape)) if n in x.shape else None).max(initial=0)
-                * math.sqrt(n / x.size if n not in x.shape else 1)
-                for x, n in zip(floats, terms, strict=True)
-                if n == max(terms) and x.size
-            )
-            self._growths[count] = max(1.0, float(min(growths, default=0)))
+            longest = (x for x, n in zip(inputs, terms, strict=True) if n == max(terms))
+            self._growths[count] = max(1.0, min((_growth(x, max(terms)) for x in longest), default=0))
         return self._growths[count]
 
     def _narrow_eps(self, tolerance: Tolerance) -> float:
@@ -185,12 +206,10 @@ class Limits:
             eps = max([eps, *map(_eps, halves)])
         return eps
 
-    def _narrow_rounding(self, name: str, step: float, tolerance: Tolerance) -> Array:
+    def _narrow_rounding(self, name: str, step: float, effort: Effort) -> Array:
         """The further error of rounding operands or intermediates, but not sums, by `step`."""
-        if name in self._sample.op.accuracy.unique_form:
-            return 0
         sizes = self._sizes(name)
-        error = step * sizes + self._sensitivity.movement(name, step)
+        error = step * sizes + self._movement(name, step, effort)
         if name in self._scales:  # which knows of terms that always cancel, and if there are none
             mean = (sizes / max(sizes.size, 1)).sum()
             error = np.fmin(step * self._scales[name], error + step * mean)
@@ -201,8 +220,7 @@ class Limits:
         # A subnormal intermediate loses more, and may then be scaled up.
         dtype = self._sample.dtype
         tiny = float(float_info(dtype).tiny) if is_inexact(dtype) and dtype.itemsize > 1 else 0
-        error = error + (error > 0) * 4 * step * tiny
-        return error + self._out_of_range(name) if tolerance.precision == "float16" else error
+        return error + (error > 0) * 4 * step * tiny
 
     def _out_of_range(self, name: str) -> Array:
         """What operands lose to float16's range. A result that they overflow has no limit."""

@@ -5,10 +5,12 @@ form each element. It belongs to the mathematics: every spelling of a reference 
 """
 
 from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 import numpy as np
 
 from placeops.registry import Array, is_inexact
+from placeops.registry.internal import cached_property
 
 from ..samples import widen
 
@@ -31,41 +33,48 @@ class Sensitivity:
         self._evaluate, self._inputs = evaluate, inputs
         self._results = {name: x for name, x in results.items() if x is not None}
         floats = [name for name, x in inputs.items() if is_inexact(x.dtype)]
-        self._exact = [name for name in floats if name in exact_inputs]
-        self._rounded = [name for name in floats if name not in exact_inputs]
-        self._slopes: dict[str, Array] | None = None
-        self._movements: dict[float, dict[str, Array]] = {}
+        self._exact = tuple(name for name in floats if name in exact_inputs)
+        self._rounded = tuple(name for name in floats if name not in exact_inputs)
+        self._found: dict[Any, dict[str, Array]] = {}
 
-    def movement(self, name: str, step: float) -> Array:
-        """How far each element of a result moves, for random relative steps of this size."""
-        if self._slopes is None:
-            tensors = (*self._inputs.values(), *self._results.values())
-            sizes = (np.abs(x[np.isfinite(x)]) for x in tensors if is_inexact(x.dtype))
-            most = _JUMP * _SMOOTH_STEP * max((x.max(initial=0) for x in sizes), default=0)
-            self._slopes = self._moved(self._exact, _SMOOTH_STEP, (1,), most)
-        if step not in self._movements:  # each step both ways, so that one of them crosses a jump
-            self._movements[step] = self._moved(self._rounded, step, (1, -1), np.inf)
-        moved, dtype = self._movements[step][name], self._results[name].dtype
+    def movement(self, name: str, step: float, *, once: bool = False) -> Array:
+        """How far each element of a result moves, for random relative steps of this size.
+
+        With `once`, only the first step is taken, which gives a lower bound.
+        """
+        dtype, signs = self._results[name].dtype, (1,) if once else (1, -1)
+        # Each step both ways, so that one of them crosses a jump.
+        moved = self._moved(self._rounded, step, signs, once, np.inf)[name]
         if dtype.kind in "iu":  # a quantizer's quotient may be a half, however exact its operands
-            return moved + self._moved(self._exact, step, (1, -1), np.inf)[name].clip(max=1)
-        return moved + self._slopes[name] * (is_inexact(dtype) * step / _SMOOTH_STEP)
+            return moved + self._moved(self._exact, step, signs, once, np.inf)[name].clip(max=1)
+        if dtype.kind == "b" or not self._exact:
+            return moved
+        slopes = self._moved(self._exact, _SMOOTH_STEP, (1,), once, self._least_jump)[name]
+        return moved + slopes * (step / _SMOOTH_STEP)
+
+    @cached_property
+    def _least_jump(self) -> float:
+        tensors = (*self._inputs.values(), *self._results.values())
+        sizes = (np.abs(x[np.isfinite(x)]) for x in tensors if is_inexact(x.dtype))
+        return float(_JUMP * _SMOOTH_STEP * max((x.max(initial=0) for x in sizes), default=0))
 
     def _moved(
-        self, names: list[str], step: float, signs: tuple[int, ...], most: float
+        self, names: tuple[str, ...], step: float, signs: tuple[int, ...], once: bool, most: float
     ) -> dict[str, Array]:
-        rng, total = np.random.default_rng(0), dict.fromkeys(self._results, np.zeros(()))
+        if (key := (names, step, signs, once)) in self._found:
+            return self._found[key]
+        total = dict.fromkeys(self._results, np.zeros(()))
         # In groups, so that a jump in one input hides few others' slopes.
-        for group in filter(None, (names[k::_GROUPS] for k in range(_GROUPS))):
-            furthest = dict.fromkeys(self._results, np.zeros(()))
-            for _ in range(_TRIALS):
+        for number, group in enumerate(filter(None, (names[k::_GROUPS] for k in range(_GROUPS)))):
+            rng, furthest = np.random.default_rng(number), dict.fromkeys(total, np.zeros(()))
+            for _ in range(1 if once else _TRIALS):
                 steps = {x: step * rng.standard_normal(self._inputs[x].shape) for x in group}
                 for sign in signs:
                     moved = {x: np.asarray(self._inputs[x] * (1 + sign * steps[x])) for x in group}
-                    for name, change in self._changes(moved).items():
-                        furthest[name] = np.maximum(
-                            furthest[name], np.where(change < most, change, 0)
-                        )
+                    for name, x in self._changes(moved).items():
+                        furthest[name] = np.maximum(furthest[name], np.where(x < most, x, 0))
             total = {name: x + furthest[name] for name, x in total.items()}
+        self._found[key] = total
         return total
 
     def _changes(self, moved: Mapping[str, Array]) -> dict[str, Array]:

@@ -147,8 +147,14 @@ class _Forked:
         # Shrinking a crash repeats it many times.
         faulthandler.disable()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+        def prepared() -> Runner:
+            if torch := sys.modules.get("torch"):  # which sets up a new thread only at some ops
+                torch.get_num_threads()
+            return runner
+
         # In a new thread, since OpenMP would wait for the workers that this one had.
-        ends = lambda: runner, os.fdopen(requests, "rb"), os.fdopen(replies, "wb")
+        ends = prepared, os.fdopen(requests, "rb"), os.fdopen(replies, "wb")
         thread = threading.Thread(target=contextvars.copy_context().run, args=(serve, *ends))
         thread.start()
         thread.join()
