@@ -34,7 +34,7 @@ from .softmax import split
 
 def log_error_scale(logs: Array, axis: int) -> Array:
     """log_softmax's error scale. The log turns the sum's relative error into an absolute one."""
-    growth = sum_growth(np.exp(logs), axis)
+    growth = sum_growth(np.exp(logs - logs.max(axis, keepdims=True, initial=-np.inf)), axis)
     return np.where(np.isfinite(logs), np.abs(logs), 0) + 1 + growth
 
 

@@ -46,7 +46,7 @@ def split(x: TensorMeta, *, axis: int) -> Split:
 def _error_scale(call: SimpleNamespace) -> dict[str, Array]:
     # Rounding x - max changes its exponential in proportion to its size, about -log(out).
     distance = -np.log(np.where(call.out > 0, call.out, 1))
-    growth = sum_growth(call.out, call.axis)
+    growth = sum_growth(call.out / call.out.max(call.axis, keepdims=True, initial=0), call.axis)
     return {"out": call.out * (1 + distance + growth)}
 
 

@@ -10,7 +10,8 @@ import numpy as np
 from placeops.program import Tensor
 from placeops.registry import Array, IntAttr, TensorMeta, get_op, require, run_op
 
-from ..casekit import one_of, summation_growth
+from ..casekit import one_of
+from .rounding import SHORT, Sums, product_growth
 from .windows import SpatialAttr, Window, channels_first
 
 GROUPS = IntAttr("groups", "The channels form this many separate runs.", default=1, minimum=1)
@@ -68,9 +69,16 @@ def error_scale(name: str, call: SimpleNamespace, **terms: int) -> dict[str, Arr
     for output, count in terms.items():
         if (exact := getattr(call, output)) is not None:
             factors = (x for x, key in zip(inputs, op.input_names) if output != f"{key}_grad")  # noqa: B905
-            distinct = max(np.unique(x.flat[:count]).size for x in factors)
-            scales[output] = sizes[output] + summation_growth(count, distinct) * np.abs(exact)
+            left, right = (_runs(x, count) for x in factors)
+            growth = product_growth(left, right, np.abs(exact), sizes[output])
+            scales[output] = sizes[output] + growth * np.abs(exact)
     return scales
+
+
+def _runs(factor: Array, count: int) -> Sums:
+    """The worst run of `count` neighbours, which stands in for any window of a factor."""
+    runs = -(-factor.size // count) if count > SHORT else 0
+    return Sums(np.resize(factor, (max(runs, 1), count)), 1).worst()
 
 
 def terms_per_row(call: SimpleNamespace) -> int:

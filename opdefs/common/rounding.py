@@ -4,6 +4,7 @@ Each addition rounds its term to the grid of the running sum. Independent roundi
 add up like √n roundings that go the same way. The counts here are in that unit, from √n to n.
 """
 
+import copy
 import math
 from typing import Any
 
@@ -16,6 +17,8 @@ SHORT = 16
 _EPS32, _EPS64 = 2.0**-23, 2.0**-52
 _CHANCE = 3
 """n random unit vectors add up to over 3√n once in 8,000 times."""
+_MARGIN = 1.25
+"""On a measured count, since a kernel computes its own terms and these differ a little."""
 _BLOCK = 2**16
 """Elements to work on at once, so that the many passes stay in the cache."""
 
@@ -28,7 +31,7 @@ class Sums:
     alike: Array
     """The count from terms that are equal, or closer than the grid."""
     dropped: Array
-    """The count from terms below half a step of the grid, which are lost whole."""
+    """The count from terms that are small beside the running sum, from either end."""
     seen: Array
     """The count that the worst prefix of a float32 sum in order does show."""
 
@@ -48,10 +51,17 @@ class Sums:
                         np.maximum(block, _measure(part[start : start + step]), out=block)
         self.reach, self.alike, self.dropped, self.seen = fields.reshape(4, *shape)
 
+    def worst(self) -> "Sums":
+        """One sum with the largest of each field."""
+        worst = copy.copy(self)
+        worst.reach, worst.alike, worst.dropped, worst.seen = (
+            x.max(initial=0) for x in (self.reach, self.alike, self.dropped, self.seen)
+        )
+        return worst
+
     def growth(self) -> Array:
         """A rounding is at most eps / 2 of the reach, a sixteenth of the 8 eps that a scale gets."""
-        # `seen` is of one order and exact, so it needs only a margin for terms that were computed.
-        count = np.maximum(np.maximum(self.alike, self.dropped), 1.25 * self.seen)
+        count = np.maximum(np.maximum(self.alike, self.dropped), self.seen)
         return np.minimum(count, self.length) / 16
 
 
@@ -60,7 +70,7 @@ def product_growth(left: Sums, right: Sums, total: Array, sizes: Array) -> Array
     # Products are alike only where both factors are, but one small factor makes a small product.
     # What is dropped adds up only as far as the signs agree.
     dropped = np.maximum(left.dropped, right.dropped) * (total / np.where(sizes > 0, sizes, 1))
-    return np.fmax(np.minimum(left.alike, right.alike), dropped) / 16
+    return np.fmax(np.minimum(left.alike, right.alike), np.minimum(dropped, left.length)) / 16
 
 
 def _measure(rows: Array) -> tuple[Array, Array, Array, Array]:
@@ -75,19 +85,30 @@ def _measure(rows: Array) -> tuple[Array, Array, Array, Array]:
     narrow = rows.astype(np.float32)
     prefixes = np.cumsum(narrow, 1, np.float64)
     reach = prefixes.max(1, initial=0) - prefixes.min(1, initial=0)
-    prefixes -= np.cumsum(narrow, 1)
     grid = _EPS32 * np.where(reach > 0, reach, 1)
-    seen = np.abs(prefixes, out=prefixes).max(1) / (grid / 2)
+    seen = np.abs(prefixes - np.cumsum(narrow, 1)).max(1) / (grid / 2)
 
     steps = narrow * (1 / grid).astype(np.float32)[:, None]
     halves = 2 * np.abs(steps)
-    dropped = np.einsum("ij,ij->i", halves, halves < 1)
+    running = (prefixes * (_EPS32 / grid)[:, None]).astype(np.float32)
+    dropped = np.maximum(
+        _drift(steps, running), _drift(steps, running[:, -1:] - running + steps * _EPS32)
+    )
     if (is_tiny := halves < _EPS64 / _EPS32).any():  # the kernel may as well be a float64 one
         dropped_wide = np.einsum("ij,ij->i", halves, is_tiny) * (_EPS32 / _EPS64)
         dropped = np.maximum(dropped, dropped_wide)
         narrow[is_tiny] = 0
     alike = np.maximum(_nearly_equal(rows, grid, np.minimum(halves, 1)), _equal(narrow))
-    return reach * unit, alike, dropped, seen
+    return reach * unit, alike, _MARGIN * dropped, _MARGIN * seen
+
+
+def _drift(steps: Array, running: Array) -> Array:
+    """The count on the coarsest grid that each term may meet. `running` is a share of the reach."""
+    local = steps / running
+    errors = np.where(np.abs(local) < 8, (local - np.rint(local)) * running, 0)
+    # Larger terms walk at random. The √n is for a steady climb, on which this comes to 0.7 √n.
+    walk = 1.2 * np.sqrt(np.einsum("ij,ij->i", running, running))
+    return np.maximum(2 * np.abs(errors.sum(1)), walk)
 
 
 def _equal(rows: Array) -> Array:

@@ -38,7 +38,7 @@ from ..casekit import (
     ordinary,
     ragged,
     random_size,
-    summation_growth,
+    sum_growth,
 )
 from ..common.windows import (
     DATA_FORMAT,
@@ -190,13 +190,26 @@ def _on_magnitudes(name: str, call: SimpleNamespace, *inputs: Array) -> Array:
     return run_op(op, *inputs, place="cpu", **{x.name: getattr(call, x.name) for x in op.attrs})
 
 
+def _growth(call: SimpleNamespace) -> Array:
+    """The growth of each window's sum. Windows that mostly overlap share one's."""
+    attrs = {x.name: getattr(call, x.name) for x in get_op("placeops::pool2d").attrs}
+    del attrs["pooling_type"]
+    height, width = axes = pool_axes(call.x.shape, **attrs)
+    windows = np.pad(call.x, [(0, int(k in (height.axis, width.axis))) for k in range(4)])
+    steps = [max(min(each.kernel, each.size) // (2 * each.stride), 1) for each in axes]
+    for each, step in zip(axes[::-1], steps[::-1], strict=True):
+        windows = windows.take(each.positions()[:, ::step], each.axis)
+    taps = height.axis, width.axis + 1
+    growth = sum_growth(windows, taps).squeeze(taps)
+    for each, step in zip(axes, steps, strict=True):
+        growth = growth.take(np.arange(each.out_size) // step, each.axis)
+    return growth
+
+
 def _error_scale(call: SimpleNamespace) -> dict[str, Any]:
     if call.pooling_type == "max":
         return {"out": 0.0}
-    is_sliding = not (call.adaptive or call.global_pooling)
-    terms = math.prod(call.kernel_size) if is_sliding else call.x.size // max(call.out.size, 1)
-    terms = min(terms, call.x.size)
-    growth = summation_growth(terms, np.unique(call.x.flat[:terms]).size)
+    growth = _growth(call) if call.x.size and call.out.size else 0
     return {"out": _on_magnitudes("pool2d", call, np.abs(call.x)) + growth * np.abs(call.out)}
 
 

@@ -29,7 +29,17 @@ from placeops.registry import (
     sizes_agree,
 )
 
-from ..casekit import empty, hard, invalid, normal, ordinary, planted, ragged, summation_growth
+from ..casekit import (
+    empty,
+    hard,
+    invalid,
+    normal,
+    ordinary,
+    planted,
+    ragged,
+    sum_growth,
+    summation_growth,
+)
 from ..composed.common import call
 from ..composed.manipulation import triangle
 
@@ -189,7 +199,9 @@ def _weight_scales(call: SimpleNamespace) -> tuple[Array, Array]:
     if mask is not None and mask.dtype != bool:
         terms = (terms.reshape(scores_shape(query, key)) + np.abs(mask)).reshape(terms.shape)
     own = np.where(weights > 0, weights * terms, 0)
-    growth = 1 + summation_growth(max(weights.shape[2:]))
+    powers = weights / weights.max(3, keepdims=True, initial=0)
+    # The weights are summed over the keys, and in the gradient also over the queries.
+    growth = 1 + np.maximum(sum_growth(powers, 3), summation_growth(weights.shape[2]))
     return weights, own + weights * (own.sum(3, keepdims=True) + growth)
 
 

@@ -88,11 +88,12 @@ class _Grouped:
         self.count = max(self.shape[2] * self.shape[3], 1)
         x = self.split(call.x)
         self.rstd = 1 / np.sqrt(call.variance + call.epsilon)[..., None, None]
-        xn = (x - call.mean[..., None, None]) * self.rstd
-        # The variance's terms. Values that are alike, as the mean's terms, have squares alike.
-        self.growth = 1 + sum_growth(xn * xn, (2, 3))
+        deviations = x - call.mean[..., None, None]
+        # The variance's terms, kept in range by a power of two. The mean's are no more alike.
+        squares = np.square(deviations * np.ldexp(1.0, np.frexp(self.rstd)[1]))
+        self.growth = 1 + sum_growth(squares, (2, 3))
         # xn is off by eps relative to itself, and by eps absolutely through the mean.
-        self.xn = np.abs(xn) + 1
+        self.xn = np.abs(deviations) * self.rstd + 1
         self.scale = self.per_channel(call.scale, absent=1.0)
 
     def split(self, tensor: Array) -> Array:
