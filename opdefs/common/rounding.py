@@ -108,7 +108,7 @@ def _drift(steps: Array, running: Array) -> Array:
     errors = np.where(np.abs(local) < 8, (local - np.rint(local)) * running, 0)
     # Larger terms walk at random. The √n is for a steady climb, on which this comes to 0.7 √n.
     walk = 1.2 * np.sqrt(np.einsum("ij,ij->i", running, running))
-    return np.maximum(2 * np.abs(errors.sum(1)), walk)
+    return np.hypot(2 * errors.sum(1), walk)
 
 
 def _equal(rows: Array) -> Array:
