@@ -28,7 +28,9 @@ def _error_scale(call: SimpleNamespace) -> dict[str, Array]:
         low = taps(axis, **vars(call))[0][0]
         near = [scale.take(low + step, axis.dim, mode="clip") for step in (-1, 0, 1, 2)]
         scale = np.maximum.reduce(near)
-    return {"out": scale * (1 + coordinate_error(axes))}
+    # A scale that overflowed would count as unknown, though large pixels may cancel.
+    widened = np.minimum(scale * (1 + coordinate_error(axes)), np.finfo(np.float64).max)
+    return {"out": np.maximum(scale, widened)}
 
 
 # fmt: off
