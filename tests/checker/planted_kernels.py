@@ -62,7 +62,7 @@ def _variance(rows, mean, deviations, change):
             return mean_square(deviations[..., : count // 8 * 8 or None])
         case "float16 accumulation":
             return row_mean(np.float16(deviations) ** 2)
-        case "summed one by one" if count <= 50_000:  # past that, float32 drops the small terms
+        case "summed one by one":
             return _sum_one_by_one(deviations / max(count, 1) * deviations)
     return mean_square(deviations)
 
