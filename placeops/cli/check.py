@@ -251,7 +251,7 @@ def _check(place: str, options: argparse.Namespace, console: Console, progress: 
 
 def run(options: argparse.Namespace, console: Console) -> int:
     _require_one_mode(options)
-    with terminating_as_interrupt() as termination:
+    with terminating_as_interrupt(with_ctrl_c=True) as termination:
         try:
             return _run(options, console)
         except KeyboardInterrupt:

@@ -59,8 +59,9 @@ class Counting(_Mode):
         made, packet = op(*args, **kwargs or {}), getattr(op, "overloadpacket", None)
         if not getattr(op, "is_view", False):
             self.elements += sum(x.numel() for x in tree_leaves(made) if torch.is_tensor(x))
-        if "scaled_dot_product" in str(op):  # whose scores are never stored
-            self.elements += args[0].shape[:-1].numel() * args[1].shape[-2]
+        if "attention" in str(op) or "transformer" in str(op):  # whose scores are never seen
+            keys = args[1] if torch.is_tensor(args[1]) else args[0]
+            self.elements += args[0].numel() * keys.shape[-2] // 4
         elif packet in flop_registry:
             flops = flop_registry[packet](*args, **kwargs or {}, out_val=made)
             self.elements += flops // _FLOPS_PER_ELEMENT

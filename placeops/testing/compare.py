@@ -153,7 +153,9 @@ class Expectation:
         tensors = (*self.sample.inputs.values(), *self.exact.values())
         is_large = any(x is not None and x.size > _LARGE for x in tensors)
         # The full limit costs several runs of the reference, and is rarely needed.
-        self._efforts = list(Effort) if not op.builtin else [Effort.SIZES] * is_large + [Effort.FULL]
+        self._efforts = (
+            list(Effort) if not op.builtin else [Effort.SIZES] * is_large + [Effort.FULL]
+        )
 
     def _unique(self, name: str, value: Array) -> Array:
         form = self.sample.op.accuracy.unique_form.get(name)
@@ -166,7 +168,9 @@ class Expectation:
         is_residual = name in self.sample.op.accuracy.residuals
         return np.where(np.isfinite(exact), 0, exact) if is_residual else exact
 
-    def limit(self, name: str, tolerance: Tolerance = STRICT, effort: Effort = Effort.FULL) -> Array:
+    def limit(
+        self, name: str, tolerance: Tolerance = STRICT, effort: Effort = Effort.FULL
+    ) -> Array:
         if (key := (name, tolerance, effort)) not in self._limits:
             self._limits[key] = self.limits.limit(*key)
         return self._limits[key]
@@ -189,7 +193,9 @@ class Expectation:
                 actual, is_strict = self._judged(name, value)
                 for effort in self._efforts:
                     limit = self.limit(name, tolerance, effort)
-                    worst = self._worst(name, actual, limit * ~is_strict if is_strict.any() else limit)
+                    worst = self._worst(
+                        name, actual, limit * ~is_strict if is_strict.any() else limit
+                    )
                     if worst.ratio <= 1:
                         break
                 found.append(worst)

@@ -13,12 +13,12 @@ import placeops
 from placeops import npu, register_kernel
 from placeops.opdefs.casekit import normal
 from placeops.registry import Case, get_op
+from placeops.testing.oracle.oracle import Oracle
 from placeops.testing.runners.jobs import Job
 from placeops.testing.samples import build_sample
 from placeops.testing.trials import numpy_allocator
-from placeops.testing.trials.memory import unavailable_checks
-from placeops.testing.oracle.oracle import Oracle
 from placeops.testing.trials.kernel import KernelTrial
+from placeops.testing.trials.memory import unavailable_checks
 from placeops.testing.trials.verdict import judge
 from tests.cuda import emulator
 from tests.support import BoxBackend, Boxed, run_python

@@ -55,6 +55,7 @@ def _magnitudes(name: str, given: Array, rng: np.random.Generator) -> list[tuple
     with np.errstate(all="ignore"):
         spread = _OFFSETS.get(given.itemsize, 1000)
         offset = spread * max(1, finite.std())
+        changed: dict[str, tuple[Array, float]]
         changed = {"offset": (x + offset, spread), "negative_offset": (x - offset, spread)}
         changed |= {kind: (x * scale, scale) for kind, scale in _SCALES.items()}
     if x.dtype.kind != "c" and finite.any() and not finite.min() < 0 < finite.max():

@@ -56,7 +56,8 @@ def is_affordable(work_at: Callable[[int], int], length: int, factor: int) -> bo
 
     while True:
         fits, following = predicted(length) <= BUDGET, factor * top
-        if following >= length or (fits and top >= _TRUSTED) or predicted(following) > BUDGET / 8:
+        is_costly = predicted(following) - works[0] > BUDGET / 8
+        if following >= length or (fits and top >= _TRUSTED) or is_costly:
             return fits
         top = following
         works.append(work_at(top))

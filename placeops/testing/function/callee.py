@@ -71,7 +71,7 @@ class Callee:
 
         `names` has the input's name for each tensor.
         """
-        own = self.tensors() or dict.fromkeys(self.required[len(self.takes) :])
+        own: dict[str, Any] = self.tensors() or dict.fromkeys(self.required[len(self.takes) :])
         by_name = {x: x if x in own else x.replace(".", "_") for x in tensors}
         in_order = dict(zip(tensors, own, strict=False))
         for pairs in (by_name, in_order):

@@ -62,7 +62,7 @@ class Cases:
         self._arguments = [name for name in example.sample.inputs if name not in fixed]
 
     def all(self, *, quick: bool) -> list[Case]:
-        small, large = [], []
+        small, large = list[Case](), list[Case]()
         for name, sized in dict(every_size(self._resizer)).items():
             is_long = any(sized.lengths[x] > x.at_least(TILE) for x in sized.stretched)
             is_large = self._resizer.elements(sized.lengths) > TILED_ELEMENTS

@@ -6,6 +6,7 @@ right is taken.
 """
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -21,6 +22,7 @@ from placeops.registry.internal import Inferred
 from ..cases.derived import seeded
 from ..cases.lengths import TILE, repeated, resampled
 from ..cases.resize import Dim, Domain, Lengths, Link, Resizer, is_permutation
+from ..cases.values import with_input
 from ..cases.work import work_of
 from ..samples import Sample
 from .example import Example
@@ -113,7 +115,8 @@ class FunctionResizer(Resizer):
 
         with example.library.with_64_bits():
             own = work_of(lambda: example.library.count_elements(forward, given))
-        return own * (_BACKWARD if example.wrt else 1) + self._calls.work(sample.canonical(), self.lengths_of(sample))
+        own *= _BACKWARD if example.wrt else 1
+        return own + self._calls.work(sample.canonical(), self.lengths_of(sample))
 
     def _short_lengths(self, link: Link, least: int) -> list[int]:
         inputs = self.sample.inputs
@@ -144,16 +147,14 @@ class FunctionResizer(Resizer):
                     f"{name} other than {size}, which the function or its reference refuses"
                 )
             elif link.step > 1:
-                self.notes.append(
-                    f"{name} other than multiples of {link.step}, which are all that is accepted"
-                )
+                self.notes.append(f"{name} other than multiples of {link.step}, which are refused")
             taken = {self._sizes[dim] for dim in link.dims} if link else ()
             free = [each for each in free if each not in taken]
         self._link_ones([dim for dim in dims if self._sizes[dim] == 1])
         return self.links
 
     def _rules(self, size: int, larger: Sequence[int], dims: list[Dim]) -> Iterator[list[Link]]:
-        """Sizes that keep their ratio, as a head's and half of it do, and their steps; loosest first."""
+        """The sizes that keep their ratio, as a head's and its half do; the loosest rule first."""
         related = [each for each in larger if each % size == 0]
         groups = dict.fromkeys([(size,), *((size, each) for each in related), (size, *related)])
         members = [
@@ -182,7 +183,13 @@ class FunctionResizer(Resizer):
             leading = [dim for dim in others if dim[1] == leader[1]]
             equal = [dim for dim in leading if dim in aligned]
             alike = [dim for dim in equal if inputs[dim[0]].shape == inputs[leader[0]].shape]
-            with_equal = [equal, leading, aligned, *([*equal, x] for x in others if x not in equal), others]
+            with_equal = [
+                equal,
+                leading,
+                aligned,
+                *([*equal, x] for x in others if x not in equal),
+                others,
+            ]
             without = [alike, [], *([dim] for dim in equal)]
             return [
                 [Link((leader, *each), 1, 1, _label(leader)) for each in distinct[:_MAX_READINGS]]
@@ -194,7 +201,9 @@ class FunctionResizer(Resizer):
                 link = leader in ones and self._first_that_holds(readings(leader), must_pass)
                 ones = [dim for dim in ones if not (link and dim in link.dims)]
 
-    def _first_that_holds(self, rules: Iterable[list[Link]], must_pass: bool = False) -> Link | None:
+    def _first_that_holds(
+        self, rules: Iterable[list[Link]], must_pass: bool = False
+    ) -> Link | None:
         """Adopts the first rule that is accepted at its next length, in a reading that passes.
 
         If none passes, it is adopted in the first one, and that is a failure.
@@ -291,71 +300,75 @@ class FunctionResizer(Resizer):
         return domain
 
     def _find_domain(self, name: str) -> dict[str, Domain]:
-        """An input is bounded by a size, or by a product of two, as a paged cache's lengths are.
-
-        That is so if the reference takes the values below it, and fails, clamps or wraps beyond.
-        This runs on the host, since an index out of range would end a CUDA context.
-        """
+        """The reference is run on the host, since an index out of range would end a CUDA context."""
         values, example = self.sample.inputs[name], self._example
-        top, dims = int(values.max()), [dim for link in self.links for dim in link.dims]
-        is_counting = top >= 0 and np.unique(values[values < 0]).size < 2
-        cautious = self._domains.pop(name)
-        if not is_counting or name in example.constants | example.buffers:
+        top, cautious = int(values.max()), self._domains.pop(name)
+        # Indices have at most one negative value, such as a label to ignore.
+        if top < 0 or np.unique(values[values < 0]).size > 1 or name in example.constants:
             return {}
-        if _bits(self.sample, host=True) is None:
-            self.notes.append(f"other values of {name}, since the reference fails on the host")
+        if name in example.buffers or _bits(self.sample, host=True) is None:
+            self.notes.append(
+                f"other values of {name}, which the reference does not take on the host"
+            )
             return {name: cautious}
         self._domains[name] = cautious
-
-        def result(value: int, lengths: Lengths) -> bytes | None:
-            if value > np.iinfo(values.dtype).max:
-                return None
-            sample = self.resized(self.sample, lengths, _new_values)
-            x = sample.inputs[name]
-            moved = np.where(x == x.max(), x.dtype.type(value), x)
-            return _bits(replace(sample, inputs={**sample.inputs, name: moved}), host=True)
-
-        def ends_at(stop: int, lengths: Lengths) -> bool:
-            last, beyond = (result(value, lengths) for value in (max(stop - 1, top), stop + 1))
-            is_read = stop < 2 or last != result(stop - 2, lengths)
-            ends = beyond is None or beyond in (result(stop + 2, lengths), result(1, lengths))
-            return last is not None and ends and (is_read or beyond is None)
-
-        axes = {
-            self._sizes[dim]: dim for dim in reversed(self._sizes) if dim[0] in self.sample.inputs
-        }
-        bounds = [(dim,) for dim in axes.values()] + list(itertools.combinations(axes.values(), 2))
-        for bound in sorted(bounds, key=lambda each: (len(each), self._product(each))):
-            stop = self._product(bound)
-            if not (top <= stop <= np.iinfo(values.dtype).max and ends_at(stop, {})):
-                continue
-            # Another size may be equal to a product by chance.
-            doubled = ({x: 2 * x.size} for x in self.links if set(x.dims) & set(bound))
-            if self.elements({}) > _COSTLY or all(ends_at(2 * stop, each) for each in doubled):
-                # A length may equal its bound, and is not 0.
-                start, extra = int(top == stop and values.min() > 0), int(top == stop)
-                start = start or int(
-                    values.min() > 0 and result(stop, {}) not in (None, result(stop - 1, {}))
-                )
-                return {
-                    name: lambda call: range(
-                        start,
-                        math.prod(getattr(call, x).shape[k] for x, k in bound) + extra,  # noqa: B023
-                    )
-                }
-        del self._domains[name]
+        if bound := self._find_bound(name):
+            return {name: bound}
+        far = np.iinfo(values.dtype).max if values.itemsize <= 2 else 4 * top + 64
         is_data = values.itemsize <= 2 or values.ndim > 1 or not example.floats
-        if is_data and result(
-            np.iinfo(values.dtype).max if values.itemsize <= 2 else 4 * top + 64, {}
-        ):
+        if is_data and self._with_largest(name, far, {}):
+            del self._domains[name]
             return {}
         self.unknown.append(name)
         # A few positive numbers are likely lengths, which the reference does not check.
+        grows = values.ndim < 2 and values.min() > 0 and top > 4
         return {
-            name: self._within_all(
-                name, dims, grows=values.ndim < 2 and values.min() > 0 and top > 4
-            )
+            name: self._within_all(name, [x for link in self.links for x in link.dims], grows=grows)
         }
+
+    def _find_bound(self, name: str) -> Domain | None:
+        """An input is bounded by a size, or by a product of two, as a paged cache's lengths are,
+        if the reference takes the values below that, and fails, clamps or wraps beyond."""
+        values = self.sample.inputs[name]
+        top, result = int(values.max()), functools.partial(self._with_largest, name)
+
+        def ends_at(stop: int, lengths: Lengths) -> bool:
+            last, beyond = (result(value, lengths) for value in (max(stop - 1, top), stop + 1))
+            if last is None or beyond is None:
+                return last is not None
+            is_read = stop < 2 or last != result(stop - 2, lengths)
+            return is_read and beyond in (result(stop + 2, lengths), result(1, lengths))
+
+        def holds(bound: tuple[Dim, ...]) -> bool:
+            stop = self._product(bound)
+            # Another size may be equal to it by chance.
+            doubled = [{x: 2 * x.size} for x in self.links if set(x.dims) & set(bound)]
+            doubled *= self.elements({}) <= _COSTLY and 2 * stop <= np.iinfo(values.dtype).max
+            is_end = top <= stop <= np.iinfo(values.dtype).max + 1 and ends_at(stop, {})
+            return is_end and all(ends_at(2 * stop, each) for each in doubled)
+
+        dims = (dim for dim in reversed(self._sizes) if dim[0] in self.sample.inputs)
+        axes = {self._sizes[dim]: dim for dim in dims}.values()
+        bounds = [*itertools.combinations(axes, 1), *itertools.combinations(axes, 2)]
+        bound = next(filter(holds, sorted(bounds, key=lambda x: (len(x), self._product(x)))), None)
+        if bound is None:
+            return None
+        # A length is not 0, and may equal its bound. Only the example can vouch for the latter.
+        stop = self._product(bound)
+        is_length = top == stop or result(stop, {}) not in (None, result(stop - 1, {}))
+        start, extra = int(is_length and values.min() > 0), int(top == stop)
+        return lambda call: range(
+            start, math.prod(getattr(call, x).shape[k] for x, k in bound) + extra
+        )
+
+    def _with_largest(self, name: str, value: int, lengths: Lengths) -> bytes | None:
+        """The reference's results with this in place of an input's largest value, if it takes it."""
+        with contextlib.suppress(OverflowError):
+            sample = self.resized(self.sample, lengths, _new_values)
+            x = sample.inputs[name]
+            moved = np.where(x == x.max(), x.dtype.type(value), x)
+            return _bits(with_input(sample, name, moved), host=True)
+        return None
 
     def _product(self, dims: Sequence[Dim]) -> int:
         return math.prod(self._sizes[dim] for dim in dims)

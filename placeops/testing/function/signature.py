@@ -20,6 +20,7 @@ from placeops.registry import (
     is_inexact,
     listed,
     reason_of,
+    require,
 )
 
 from ..samples import Sample, widen
@@ -98,7 +99,7 @@ def _reference_on(
 
 
 def _bind_reference(example: Example, label: str) -> None:
-    """Finds which arguments the reference takes. It may lack the outputs, and a C function's sizes."""
+    """Finds the reference's arguments. It may lack the outputs, and a C function's sizes."""
     reference, names, inputs = example.reference, list(example.tree), dict(example.sample.inputs)
     choices = [names]
     if example.writes or example.function.is_c:
@@ -142,12 +143,12 @@ def _find_written(example: Example, probe_function: Callable[[], Probe | None]) 
     # As batch_norm's statistics are. A module's counters are no result.
     updated = [name for name in changed if name in example.buffers - example.constants]
     example.writes += updated
-    if stray := [name for name in changed if name not in (*example.writes, *example.state)]:
-        if not any(x.ndim or is_inexact(x.dtype) for x in returned):
-            raise InvalidArgumentError(
-                f"the reference writes to {listed(stray)}, and returns no result.\n"
-                f"Say so with writes={stray[0]!r}."
-            )
+    stray = [name for name in changed if name not in (*example.writes, *example.state)]
+    require(
+        not stray or any(x.ndim or is_inexact(x.dtype) for x in returned),
+        f"the reference writes to {listed(stray)}, and returns no result.\n"
+        "Name the arguments that are written to in writes=.",
+    )
     fills = {}
     for name in named:
         with contextlib.suppress(Exception):  # it reads them, and refuses these

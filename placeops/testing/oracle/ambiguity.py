@@ -90,7 +90,10 @@ def _sort_keys(
     distinct = np.random.default_rng(0).standard_normal(x.shape)
     distinct = distinct if (x < 0).any() else np.abs(distinct)
     first, moved = (indices(np.roll(distinct, k, axis)).reshape(shape) for k in (0, 1))
-    if x.shape[axis] < 2 or (np.sort(moved, axis) != np.sort((first + 1) % x.shape[axis], axis)).any():
+    if (
+        x.shape[axis] < 2
+        or (np.sort(moved, axis) != np.sort((first + 1) % x.shape[axis], axis)).any()
+    ):
         return None
     return np.abs(x) if (indices(-distinct).reshape(shape) == first).all() else x
 

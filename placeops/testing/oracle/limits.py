@@ -8,6 +8,7 @@ Only the reference's float64 results enter it, and never its own error in a narr
 import contextlib
 import enum
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -98,7 +99,7 @@ class Limits:
         self._wide = sample.widened()
         # A built-in op declares the terms that no input shows, and no sound kernel moves its jumps.
         self._is_inferred = not sample.op.builtin
-        self._growths: dict[int, float] = {}
+        self._growths: dict[str, float] = {}
 
     def limit(self, name: str, tolerance: Tolerance, effort: Effort) -> Array:
         """The largest error allowed in each element."""
@@ -186,16 +187,23 @@ class Limits:
 
     def _growth(self, name: str) -> float:
         """The error growth of the longest sum that a kernel might take one term at a time."""
-        count = max(self._exact[name].size, 1)
-        if count not in self._growths:
+        if name not in self._growths:
             # Indices may repeat the few terms of a table, as in a paged cache.
             kinds = "fciu" if self._is_inferred else "fc"
             inputs = [x for x in self._wide.inputs.values() if x.dtype.kind in kinds and x.size]
-            terms = [max(*x.shape, 1, x.size // count) for x in inputs]
+            terms = [self._terms(name, x) for x in inputs]
             # The terms are products of the inputs, so they are alike only if each factor's are.
             longest = (x for x, n in zip(inputs, terms, strict=True) if n == max(terms))
-            self._growths[count] = max(1.0, min((_growth(x, max(terms)) for x in longest), default=0))
-        return self._growths[count]
+            self._growths[name] = max(1, min((_growth(x, max(terms)) for x in longest), default=0))
+        return self._growths[name]
+
+    def _terms(self, name: str, x: Array) -> int:
+        """How many of an input's elements may meet in one of a result's."""
+        result = self._exact[name]
+        if self._is_inferred and self._sample.is_gradient(name) and x.size > result.size:
+            # A weight's gradient sums over every axis that the weight lacks.
+            return max(*x.shape, math.prod((Counter(x.shape) - Counter(result.shape)).elements()))
+        return int(max(*x.shape, 1, x.size // max(result.size, 1)))
 
     def _narrow_eps(self, tolerance: Tolerance) -> float:
         """The eps of the narrowest format that the kernel says it rounds to, or 0."""

@@ -93,7 +93,7 @@ def _along(hit: Array, axis: int, rank: int) -> Iterator[_Region]:
     if width in _TILES and start % width == 0:
         meaning = f"one tile of {width:,} {plural}"
     yield _Region(width, 2 * one, _span(start, stop, length), meaning)
-    if (step := int(np.gcd.reduce(np.diff(at)))) > 1 and (len(at) > 2 or length <= 2 * step):
+    if (step := int(np.gcd.reduce(np.diff(at)))) > 1 and (len(at) > 2 or length <= 2 * step <= 16):
         text = f"{start or ''}:{stop if stop + step <= length else ''}:{step}"
         suffix = "th" if step % 100 in (11, 12, 13) else _SUFFIXES.get(step % 10, "th")
         yield _Region(

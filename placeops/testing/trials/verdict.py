@@ -20,7 +20,7 @@ class Verdict(NamedTuple):
 
 def failure(job: Job, fault: Fault) -> Verdict:
     worst = fault.worst
-    result = Result(*job, "failed", worst and worst.ratio, fault.check, str(fault))
+    result = Result(*job, "failed", worst.ratio if worst else None, fault.check, str(fault))
     result.traceback = fault.traceback
     if worst is not None and worst.ratios is not None:
         result.shape, result.error_map = list(worst.ratios.shape), error_map(worst.ratios)
