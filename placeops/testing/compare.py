@@ -184,9 +184,7 @@ class Expectation:
             if name not in self.metas:
                 problem = unknown_name("output", name, self.metas)
                 raise InvalidArgumentError(f"{self.sample.op.name}: {problem}")
-            if value is not None and not isinstance(value, np.ndarray):
-                value = to_numpy(value)
-            meta = self.metas[name]
+            meta, value = self.metas[name], None if value is None else to_numpy(value)
             if meta != (given := None if value is None else TensorMeta.of(value)):
                 raise AssertionError(f"{name} is {given}, expected {meta}")
             if meta is not None:

@@ -32,10 +32,10 @@ from placeops.registry import (
     require,
 )
 
-from .check import CheckInterrupted
 from .files import read_text
 from .function import check_function
 from .reports.report import Report
+from .runners.sweep import CheckInterrupted
 
 _REFERENCE_NAMES = ("Model", "get_inputs", "get_init_inputs")
 _MOST_ELEMENTS = 2**20

@@ -51,7 +51,9 @@ def test_a_sound_device_passes_unless_it_must_be_complete(command, tmp_path):
 def test_a_failure_can_be_rerun_and_replayed(command, tmp_path):
     arguments = ["check", *DEVICE, "--place", "box", "--case", f"{ODD}@7", "--save-to", "it's here"]
     lines = command(*arguments, fault="tail", status=1).splitlines()
-    finding, replay = lines[lines.index(f"{ODD}@7") + 1 :][:2]
+    finding, *details = lines[lines.index(f"{ODD}@7") + 1 :]
+    replay = next(line for line in details if "placeops replay" in line)
+    assert any("shrunk to: x float32[1, 17]" in line for line in details)
     assert all(word in finding for word in ("values: out[", "expected", "error", "limit"))
     arguments = shlex.split(replay)[1:]
     assert load_case(tmp_path / arguments[-1]).sample.inputs["x"].shape == (1, 17)

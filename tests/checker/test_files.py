@@ -40,7 +40,7 @@ def test_a_file_that_unpacks_past_the_limit_is_not_unpacked(tmp_path, monkeypatc
 def test_a_report_that_is_too_deep_or_has_an_unknown_status(tmp_path):
     path = tmp_path / "report.json"
     save_json([Report("cpu", "", [Result("abs", "float32", "default", "odd", 0, "fine")])], path)
-    assert json.loads(path.read_text())["format"] == 1
+    assert json.loads(path.read_text())["format"] == 2
     with pytest.raises(InvalidArgumentError, match="'fine' is not a status"):
         load_json(path)
     path.write_text("[" * 100_000)
@@ -58,12 +58,12 @@ def test_a_message_stays_text_in_junit_and_markdown(tmp_path):
     failure = Result("my_op", "float32", "default", "odd", 0, "failed", None, "values", message)
     reports = [Report("cpu", "", [failure]), Report("npu", "", finished=False)]
     save_junit(reports, tmp_path / "out.xml")
-    found = [
-        each.get("message") for each in ElementTree.parse(tmp_path / "out.xml").iter("failure")
-    ]
-    assert found == [message.replace("\x00", "\ufffd"), reports[1].summary()]
+    found, verdict = ElementTree.parse(tmp_path / "out.xml").iter("failure")
+    assert found.text == message.replace("\x00", "\ufffd")
+    assert verdict.get("message") == reports[1].summary()
     save_markdown(reports, tmp_path / "out.md")
-    assert r"\[a\]\(b\) \| \`c\` \# d" in (tmp_path / "out.md").read_text("utf-8")
+    page = (tmp_path / "out.md").read_text("utf-8")
+    assert all(text in page for text in (r"\[a\]\(b\) \| \`c\`", r"- \# d"))
 
 
 def test_a_sample_and_its_error_pickle():

@@ -126,7 +126,7 @@ def test_ignored_strides_and_alignment():
         return x * (3 if x.ctypes.data % 16 else 2)
 
     strided, misaligned = (
-        only_failure(quickly(each, reference=lambda x: x + x, examples=[(X,)]))
+        quickly(each, reference=lambda x: x + x, examples=[(X,)]).failures[0]
         for each in (as_packed, aligned_only)
     )
     assert (strided.case, misaligned.case) == ("transposed-x", "misaligned-x")
@@ -168,7 +168,7 @@ def test_an_intermediate_may_underflow():
     def silu(x):
         return x * np.exp(-np.logaddexp(0, -x))
 
-    example = (np.linspace(-95, -85, 21, dtype=np.float32),)
+    example = (np.linspace(-95, -75, 41, dtype=np.float32),)
     assert quickly(lambda x: x / (1 + np.exp(-x)), reference=silu, examples=[example]).ok
     assert not quickly(lambda x: silu(x) * (x > -70), reference=silu, examples=[(X - 75,)]).ok
 
@@ -201,7 +201,7 @@ def test_rounded_intermediates_need_their_declaration():
     failure = only_failure(check(llama_rms_norm, reference=rms_norm))
     assert "would pass with rounds_intermediates=True" in failure.message
     assert check(llama_rms_norm, reference=rms_norm, rounds_intermediates=True).ok
-    assert check(llama_rms_norm, reference=llama_rms_norm).ok  # the reference loses as much
+    assert not check(llama_rms_norm, reference=llama_rms_norm).ok  # though it loses as much
 
     def wrong(x, w):
         return (llama_rms_norm(x, w) * np.sqrt(1 - 1 / x.shape[-1])).astype(x.dtype)
@@ -215,15 +215,20 @@ def test_a_reference_that_loses_everything_excuses_nothing():
 
     ones = np.ones((2, 3000), randn(dtype="bfloat16").dtype)
     report = quickly(stalling, reference=stalling, examples=[(ones,)], keep_sizes=[3000])
-    assert report.results[0].status == "skipped"
-    assert "the reference loses out too" in report.results[0].message
+    assert only_failure(report).case == "example"
 
 
-def test_no_function_fails_against_itself():
-    def slipping(x):  # a little more than the most that a reference may lose
-        return x if x.dtype == np.float64 else x * np.float32(1.08)
+def test_the_verdict_does_not_depend_on_how_the_reference_is_spelled():
+    def one_pass(x):
+        return (x * x).mean(-1) - x.mean(-1) ** 2
 
-    assert not quickly(slipping, reference=slipping, examples=[(X,)]).failures
+    def widened(x):
+        return one_pass(x.astype(np.float64)).astype(x.dtype)
+
+    for reference in (one_pass, widened, lambda x: x.var(-1)):
+        check = functools.partial(quickly, reference=reference, examples=[(X,)])
+        assert check(lambda x: x.var(-1)).ok
+        assert [each.case for each in check(one_pass).failures] == ["offset-x", "negative_offset-x"]
 
 
 def test_indices_stay_valid_and_reach_their_whole_range():
@@ -233,21 +238,22 @@ def test_indices_stay_valid_and_reach_their_whole_range():
         seen.append((ids.min(), ids.max(), len(table)))
         return table[ids.astype(np.int16)]
 
-    report = check_function(embedding, reference=lambda ids, table: table[ids], examples=examples)
+    report = check_function(
+        embedding, reference=lambda ids, table: table[ids], examples=examples, isolate=False
+    )
     assert shapes(only_failure(report)) == [(1, 1), (32_769, 1)]
     assert all(0 <= low <= high < rows for low, high, rows in seen)
     assert {(0, 0, 1), (0, 65_538, 65_539)} <= set(seen)
 
 
-def test_integers_that_index_nothing_keep_their_range():
+def test_integers_that_index_nothing_keep_their_range_but_for_one_case():
     def doubled(x):
         assert x.max() <= 3
         return 2 * x
 
-    report = quickly(
-        doubled, reference=lambda x: x + x, examples=[(np.arange(20).reshape(4, 5) % 4,)]
-    )
-    assert {each.status for each in report.results} == {"passed"}
+    examples = [(np.arange(20).reshape(4, 5) % 4,)]
+    report = quickly(doubled, reference=lambda x: x + x, examples=examples)
+    assert {each.case for each in report.results if each.status != "passed"} == {"extremes-x"}
 
 
 def test_integers_compare_as_integers():
@@ -266,7 +272,7 @@ def test_a_quantizer_may_differ_only_at_a_half():
 
 def test_a_written_input():
     report = quickly(lambda x: np.negative(x, out=x), reference=np.negative, examples=[(X,)])
-    assert only_failure(report).message.startswith("the function wrote to x")
+    assert only_failure(report).message.startswith("the kernel wrote to its input x")
     assert np.array_equal(X, randn(4, 50))
 
 
@@ -403,12 +409,16 @@ def test_shrinking_keeps_the_same_exception():
     assert "to decline an input, raise NotImplementedError" in failure.message
 
 
-def test_a_tie_is_named():
-    def last_argmax(x):
-        return x.shape[1] - 1 - x[:, ::-1].argmax(1)
+@pytest.mark.parametrize("key", [np.positive, np.abs])
+def test_an_index_may_be_any_of_those_that_tie(key):
+    def last_argmax(x, slip=0):
+        return x.shape[1] - 1 - key(x)[:, ::-1].argmax(1) - slip
 
-    report = quickly(last_argmax, reference=lambda x: x.argmax(1), examples=[(np.sign(X),)])
-    assert "as at a tie" in only_failure(report).message
+    check = functools.partial(
+        quickly, reference=lambda x: key(x).argmax(1), examples=[(np.rint(X).clip(-1, 1),)]
+    )
+    assert check(last_argmax).ok
+    assert only_failure(check(functools.partial(last_argmax, slip=1))).case == "example"
 
 
 def test_a_reference_that_fails_in_any_dtype_does_not_blame_float64():
@@ -423,7 +433,9 @@ def test_only_the_example_itself_runs_at_a_large_examples_size():
         shapes.add(x.shape)
         return x * 2
 
-    assert quickly(double, reference=lambda x: x + x, examples=[(randn(512, 1024),)]).ok
+    assert quickly(
+        double, reference=lambda x: x + x, examples=[(randn(512, 1024),)], isolate=False
+    ).ok
     assert [x for x in shapes if x[0] * x[1] >= 512 * 1024] == [(512, 1024)]
 
 
@@ -437,7 +449,7 @@ def asserting_softmax(x):
 def test_an_assertion_on_values_is_a_failure():
     failure = quickly(asserting_softmax, reference=softmax, examples=[(X,)]).failures[0]
     assert (failure.case, failure.check) == ("offset-x", "exception")
-    assert "may decline only a shape or a layout" in failure.message
+    assert "may decline only a shape, a layout or a scalar" in failure.message
     with np.errstate(all="ignore"), pytest.raises(AssertionError, match="overflow"):
         asserting_softmax(*failure.inputs)
 
@@ -495,11 +507,11 @@ def test_a_function_may_take_one_shape_and_decline_what_has_no_finite_answer():
         (
             X,
             {
-                "skip": ["*set-x", "mod*", "large*", "tiny*", "zero*", "*mask*"],
+                "skip": ["*set-x", "mod*", "large*", "tiny*", "zero*", "*mask*", "inf*"],
                 "keep_sizes": [4, 50],
             },
         ),
-        (np.array(7), {}),
+        (np.array(7), {"skip": ["extremes-x"]}),
     ],
 )
 def test_the_example_alone_is_not_enough(example, options):
@@ -529,19 +541,15 @@ def test_a_reference_may_add_in_any_order():
 
 
 def test_an_example_that_cannot_be_judged_is_not_ok():
-    def variance(x):
-        return (x * x).mean(-1) - x.mean(-1) ** 2
-
     def into(x, out):
         np.negative(x, out=out)
         return 0
 
-    report = quickly(variance, reference=variance, examples=[(X,), (X + 10_000,)])
+    report = quickly(lambda x: 0 * x[:, 0], reference=lambda x: x.var(-1), examples=[(X + 1e7,)])
     assert not report.ok
-    assert "the reference loses out too" in str(report)
-    report = quickly(lambda x, out: 0, reference=into, examples=[(X, 0 * X)])
-    assert not report.ok
-    assert "the reference returns no result" in str(report)
+    assert "moves its results by all of their size" in str(report)
+    with pytest.raises(placeops.InvalidArgumentError, match="writes to out, and returns no result"):
+        quickly(lambda x, out: 0, reference=into, examples=[(X, 0 * X)])
 
 
 @pytest.mark.parametrize("example", [np.full_like(X, np.nan), X[:0]])
@@ -551,7 +559,7 @@ def test_an_example_with_no_finite_result_is_judged(example):
 
     check = functools.partial(quickly, reference=lambda x: x.clip(0), examples=[(X,), (example,)])
     assert check(lambda x: np.maximum(x, 0)).ok
-    assert only_failure(check(swallowing)).case == "example"
+    assert ("example1", "example") in [(x.variant, x.case) for x in check(swallowing).failures]
 
 
 def test_a_function_must_give_an_op_s_first_output():

@@ -340,7 +340,8 @@ def test_a_kernel_that_is_not_deterministic_is_held_to_the_limits_alone():
     assert check("cpu", off_by([0, 2**-23]), deterministic=False).status == "passed"
     for deterministic in (True, False):
         result = check("cpu", off_by([0, 0.01]), deterministic=deterministic)
-        assert (result.check, "would pass" in result.message) == ("repeat", False)
+        assert (result.check, "deterministic=False" in result.message) == ("repeat", False)
+        assert ("with rtol=0.02." in result.message) != deterministic
 
 
 def test_a_failure_says_if_rounding_intermediates_would_excuse_it():
@@ -348,6 +349,6 @@ def test_a_failure_says_if_rounding_intermediates_would_excuse_it():
         return (x + y / 2) + y / 2
 
     result = check("cpu", rounds_twice, dtype="float16")
-    assert result.message.endswith("It would pass with rounds_intermediates=True.")
+    assert result.lines[-1] == "It would pass with rounds_intermediates=True, or with rtol=0.002."
     assert check("cpu", rounds_twice, dtype="float16", rounds_intermediates=True).status == "passed"
     assert "would pass" not in check("cpu", lambda ctx, x, y: x - y, dtype="float16").message

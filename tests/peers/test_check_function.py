@@ -159,7 +159,9 @@ def test_labels_follow_the_classes_and_not_the_batch(torch, tensor):
         return torch.nn.functional.cross_entropy(logits, labels)
 
     example = tensor(5, 10, grad=True), torch.tensor([0, 3, -100, 1, 3])
-    report = quickly(loss, reference=torch.nn.functional.cross_entropy, examples=[example])
+    report = quickly(
+        loss, reference=torch.nn.functional.cross_entropy, examples=[example], isolate=False
+    )
     assert report.ok, report
     assert (130, 131) in seen
 
@@ -227,8 +229,8 @@ def test_triton_kernels(peer):
 
 
 def test_the_manuals_examples_run(scratch_registry):
-    page = (ROOT / "docs" / "check-function.md").read_text(encoding="utf-8")
-    blocks = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
+    page = (ROOT / "docs" / "checking.md").read_text(encoding="utf-8")
+    blocks = [x for x in re.findall(r"```py\n(.*?)```", page, re.DOTALL) if "torch" in x]
     assert blocks
     exec("\n".join(blocks), {})
 
@@ -241,3 +243,101 @@ def test_a_call_on_jax_arrays_can_be_traced(jax):
         register_kernel("multiply", device="traced", dtypes=["float32"])(lambda ctx, x, y: x * y)
         gradient = jax.jit(jax.vmap(jax.grad(square)))(jax.numpy.arange(3.0))
     assert gradient.tolist() == [0, 2, 4]
+
+
+@pytest.fixture
+def affine(torch):
+    class Affine(torch.nn.Module):
+        def __init__(self, slope=1):
+            super().__init__()
+            self.gain, self.shift = (torch.nn.Parameter(torch.randn(*x)) for x in ((3, 8), (3,)))
+            self.slope = slope
+
+        def forward(self, x):
+            shift = self.shift.detach() + self.slope * (self.shift - self.shift.detach())
+            return x @ self.gain.T + shift
+
+    return Affine
+
+
+def test_a_module_s_parameters_are_inputs(torch, tensor, affine):
+    linear = torch.nn.Linear(8, 3)
+    before = linear.weight.clone()
+    check = functools.partial(quickly, reference=linear, examples=[(tensor(8, 8),)])
+    assert (report := check(affine())).ok, report
+    assert "x.shape[0]=131" in [each.case for each in report.results]
+    (failure,) = check(affine(slope=2)).failures
+    assert failure.lines[0].startswith("bias.grad[")
+    assert set(failure.parameters) == {"weight", "bias"}
+    assert check(affine(slope=2), wrt=()).ok
+    assert torch.equal(linear.weight, before)
+
+
+def test_a_function_may_take_a_module_s_parameters_or_have_its_own(torch, tensor):
+    linear, example = torch.nn.Linear(8, 3), [(tensor(5, 8),)]
+    assert quickly(
+        lambda x, bias, weight: x @ weight.T + bias, reference=linear, examples=example
+    ).ok
+    assert quickly(linear, reference=lambda x, w, b: x @ w.T + b, examples=example).ok
+    report = quickly(lambda x: linear(x), reference=linear, examples=example)
+    assert report.ok, report
+    assert "other values of weight, bias" in str(report)
+
+
+def test_running_statistics_are_results(torch, tensor):
+    check = functools.partial(
+        quickly, reference=torch.nn.BatchNorm1d(6), examples=[(tensor(9, 6),)]
+    )
+    assert (report := check(kernel := torch.nn.BatchNorm1d(6))).ok, report
+    assert kernel.num_batches_tracked == 0
+    assert check(torch.nn.BatchNorm1d(6, momentum=0.2)).failures[0].lines[0].startswith("running_")
+
+
+def test_a_gradient_that_is_0_for_any_input(torch, tensor):
+    layers = torch.nn.Sequential(torch.nn.Linear(5, 6), torch.nn.BatchNorm1d(6))
+    assert (report := quickly(layers, reference=layers, examples=[(tensor(9, 5),)])).ok, report
+
+
+def test_torch_s_allocations_are_poisoned_and_guarded(torch, tensor):
+    def relu(x, fault=None):
+        out = torch.empty(x.shape, dtype=x.dtype)
+        if fault == "guard":
+            out.as_strided((x.numel() + 1,), (1,)).zero_()
+        keep = ~(x < 0) if fault == "poison" else torch.ones_like(x, dtype=torch.bool)
+        out[keep] = x.relu()[keep]
+        return out
+
+    check = functools.partial(quickly, reference=torch.relu, examples=[(tensor(4, 50),)])
+    assert check(relu).ok
+    for fault in ("poison", "guard"):
+        assert check(functools.partial(relu, fault=fault)).failures[0].check == fault
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_float8_inputs_and_results(torch, tensor, dtype):
+    narrow = getattr(torch, dtype)
+    example = tensor(4, 50, dtype=dtype), tensor(50, seed=1)
+    check = functools.partial(quickly, reference=lambda q, s: q.to(s.dtype) * s, examples=[example])
+    assert (report := check(lambda q, s: s * q.float())).ok, report
+    assert not check(lambda q, s: s * q.float() * 1.01).ok
+    check = functools.partial(
+        quickly, reference=lambda x: x.to(narrow), examples=[(tensor(4, 50),)]
+    )
+    assert (report := check(lambda x: x.to(narrow))).ok, report
+    assert not check(lambda x: (x * 0.97).to(narrow)).ok
+
+
+def test_a_forked_child_has_torch_s_threads_and_settings(peer):
+    """OpenMP's threads do not survive a fork, and a new thread starts with the default count."""
+    peer("torch")
+    code = """
+        import torch
+        from placeops.testing import check_function
+        for threads in (2, 1):
+            torch.set_num_threads(threads)
+            torch.randn(2000, 2000).exp().sum()
+            conv, x = torch.nn.Conv1d(7, 4, 5), torch.randn(3, 7, 16)
+            report = check_function(conv, reference=conv, examples=[(x,)], quick=True, timeout=60)
+            print(report.ok, "child process" in str(report))
+    """
+    assert run_python(code).splitlines() == ["True False"] * 2

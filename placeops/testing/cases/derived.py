@@ -134,7 +134,8 @@ class Derived:
         source = Source(self.resizer, sample, usual, bool(op.forward), self.base.kind == "hard")
         if self.variation:
             if variation := dict(hard_values(sample, sample.inputs, rng)).get(self.variation):
-                return source.varied(Oracle(sample, DERIVED, usual), variation, rng)
+                with np.errstate(all="ignore"):
+                    return source.varied(Oracle(sample, DERIVED, usual), variation, rng)
             raise Skipped(f"{dtype} cannot hold those values")
         is_short = len(long) == 1 and lengths[long[0]] <= _ALWAYS_AFFORDABLE
         if not (is_short or self.sized.is_affordable(self.resizer)):

@@ -54,6 +54,7 @@ class Calls(NamedTuple):
     keep: Callable[[str], None]
     """Records the last of those checks that was not declined, under this name."""
     work: Callable[[Sample, Lengths], int]
+    """Its work on this call, which has these lengths."""
 
 
 class FunctionResizer(Resizer):
@@ -116,7 +117,7 @@ class FunctionResizer(Resizer):
         with example.library.with_64_bits():
             own = work_of(lambda: example.library.count_elements(forward, given))
         own *= _BACKWARD if example.wrt else 1
-        return own + self._calls.work(sample.canonical(), self.lengths_of(sample))
+        return int(own + self._calls.work(sample.canonical(), self.lengths_of(sample)))
 
     def _short_lengths(self, link: Link, least: int) -> list[int]:
         inputs = self.sample.inputs
@@ -211,7 +212,8 @@ class FunctionResizer(Resizer):
         settled = self._follows
 
         def status(link: Link, follows: dict[str, Span]) -> tuple[str, Lengths]:
-            self._follows, found = settled | follows, ("skipped", self._cut)
+            self._follows = settled | follows
+            found: tuple[str, Lengths] = "skipped", {}
             for lengths in self._next_lengths(link):
                 if (found := (self._calls.status(self, lengths), lengths))[0] in _ACCEPTED:
                     break
@@ -300,13 +302,13 @@ class FunctionResizer(Resizer):
         return domain
 
     def _find_domain(self, name: str) -> dict[str, Domain]:
-        """The reference is run on the host, since an index out of range would end a CUDA context."""
+        """This runs on the host, since an index out of range would end a CUDA context."""
         values, example = self.sample.inputs[name], self._example
         top, cautious = int(values.max()), self._domains.pop(name)
         # Indices have at most one negative value, such as a label to ignore.
-        if top < 0 or np.unique(values[values < 0]).size > 1 or name in example.constants:
+        if top < 0 or np.unique(values[values < 0]).size > 1 or name in example.constants | example.buffers:
             return {}
-        if name in example.buffers or _bits(self.sample, host=True) is None:
+        if _bits(self.sample, host=True) is None:
             self.notes.append(
                 f"other values of {name}, which the reference does not take on the host"
             )
@@ -362,7 +364,7 @@ class FunctionResizer(Resizer):
         )
 
     def _with_largest(self, name: str, value: int, lengths: Lengths) -> bytes | None:
-        """The reference's results with this in place of an input's largest value, if it takes it."""
+        """The reference's results, if any, with this in place of an input's largest value."""
         with contextlib.suppress(OverflowError):
             sample = self.resized(self.sample, lengths, _new_values)
             x = sample.inputs[name]

@@ -12,7 +12,7 @@ from ..samples import widen
 
 Evaluate: TypeAlias = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 
-VALUES, TIED, SPECIAL = "values", "tied", "special"
+HARD_KINDS = VALUES, TIED, SPECIAL = "values", "tied", "special"
 """The kinds of case with derived values: any; ones that tie or lie on a kink; and NaN or inf."""
 
 

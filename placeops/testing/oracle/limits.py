@@ -52,7 +52,8 @@ def typical(sizes: Array) -> float:
     """The upper quartile of the sizes above 0, which one huge element does not move."""
     sizes = np.ravel(sizes)
     sizes = sizes[(sizes > 0) & (sizes < math.inf)]
-    return float(np.quantile(sizes[:: sizes.size // _SAMPLED | 1], 0.75)) if sizes.size else 0.0
+    sizes = np.sort(sizes[:: sizes.size // _SAMPLED | 1])
+    return float(sizes[(sizes.size - 1) * 3 // 4]) if sizes.size else 0.0
 
 
 def _eps(dtype: DType) -> float:
@@ -162,23 +163,30 @@ class Limits:
         if name in self._sample.op.accuracy.unique_form:
             return share * sizes.max(initial=0)
         step = share * (self._growth(name) if effort else 1)
-        error = step * sizes + self._movement(name, step, effort)
+        error = self._estimate(name, step, effort)
         if not self._is_inferred:
             return error
-        # Terms that cancel for any input, as in 1 + erf(x), move no result. They are typical ones.
-        hidden = max(typical(error), share * self._hidden(name))
+        hidden = self._hidden(name, step, share, effort)
         return error + hidden + _RESCALED * float(np.finfo(working).tiny)
+
+    def _estimate(self, name: str, step: float, effort: Effort) -> Array:
+        return step * self._sizes(name) + self._movement(name, step, effort)
 
     def _movement(self, name: str, step: float, effort: Effort) -> Array:
         if effort < Effort.ONE_STEP:
             return 0
         return self._sensitivity.movement(name, step, once=effort < Effort.FULL)
 
-    def _hidden(self, name: str) -> float:
-        """The size of a result's terms where all of its elements cancel, as at saturation."""
-        others = max(self._typical_sizes.values())
-        has_vanished = self._typical_sizes[name] <= _VANISHED * others
-        return max(self._usual.get(name, 0), others if has_vanished else 0)
+    def _hidden(self, name: str, step: float, share: float, effort: Effort) -> float:
+        """The error of terms that cancel for any input, as in 1 + erf(x), and so move no result.
+
+        They are taken to be a typical element's. If all elements cancel, as at saturation, they are
+        the ordinary case's; or, for a result that is 0 in every case, the largest result's.
+        """
+        sizes = self._typical_sizes
+        largest = max(sizes, key=sizes.__getitem__)
+        model = largest if sizes[name] <= _VANISHED * sizes[largest] else name
+        return max(typical(self._estimate(model, step, effort)), share * self._usual.get(name, 0))
 
     @cached_property
     def _typical_sizes(self) -> dict[str, float]:
@@ -217,14 +225,14 @@ class Limits:
     def _narrow_rounding(self, name: str, step: float, effort: Effort) -> Array:
         """The further error of rounding operands or intermediates, but not sums, by `step`."""
         sizes = self._sizes(name)
-        error = step * sizes + self._movement(name, step, effort)
+        error = self._estimate(name, step, effort)
         if name in self._scales:  # which knows of terms that always cancel, and if there are none
             mean = (sizes / max(sizes.size, 1)).sum()
             error = np.fmin(step * self._scales[name], error + step * mean)
         elif self._is_inferred and self._sample.is_gradient(name):
-            error = error + max(typical(error), step * self._hidden(name))
+            error = error + self._hidden(name, step, step, effort)
         elif self._is_inferred:
-            error = error + step * self._typical_sizes[name]
+            error = np.maximum(error, step * self._typical_sizes[name])
         # A subnormal intermediate loses more, and may then be scaled up.
         dtype = self._sample.dtype
         tiny = float(float_info(dtype).tiny) if is_inexact(dtype) and dtype.itemsize > 1 else 0

@@ -179,19 +179,21 @@ class LocalRunner(RunnerHandle):
 
     def __init__(self, runner: Runner, timeout: float | None = None) -> None:
         """With no `timeout`, nothing watches."""
-        self._runner, self._watcher = runner, None
-        if timeout is not None:
-            seconds = f"{min(timeout, threading.TIMEOUT_MAX / 2):g}"
-            command = [sys.executable, "-I", "-S", "-X", "utf8", "-c", _WATCHER, seconds]
-            self._watcher = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0)
+        self._runner, self._timeout = runner, timeout
+        self._watcher: Any = None
 
     def _tell(self, step: str) -> None:
-        if self._watcher and self._watcher.stdin:
-            with contextlib.suppress(OSError):
-                self._watcher.stdin.write(f"{' '.join(step.split())}\n".encode(errors="replace"))
+        if self._timeout is None:
+            return
+        if self._watcher is None:
+            seconds = f"{min(self._timeout, threading.TIMEOUT_MAX / 2):g}"
+            command = [sys.executable, "-I", "-S", "-X", "utf8", "-c", _WATCHER, seconds]
+            self._watcher = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0)
+        with contextlib.suppress(OSError):
+            self._watcher.stdin.write(f"{' '.join(step.split())}\n".encode(errors="replace"))
 
     def call(self, method: str, job: Job, *arguments: Any) -> Any:
-        case = f"{job.id} on {arguments[0]}" if self._watcher and method == "judge" else job.id
+        case = f"{job.id} on {arguments[0]}" if self._timeout and method == "judge" else job.id
         self._runner.announce = lambda step: self._tell(f"{case} {step}")
         try:
             self._tell(case)

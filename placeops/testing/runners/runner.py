@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from placeops.registry import get_op, reason_of
 from placeops.registry.internal import observe
 
@@ -12,6 +14,7 @@ from ..cases.derived import Skipped, derived_cases
 from ..cases.model_calls import ModelCalls
 from ..cases.saved import load_case
 from ..live import DivergenceError, shadow
+from ..oracle.ambiguity import HARD_KINDS
 from ..oracle.oracle import DERIVED, RECORDED, Oracle
 from ..reports.report import Result
 from ..samples import Sample, build_sample
@@ -105,7 +108,8 @@ class Runner:
         try:
             trial = self.trial(job)
             trial.advises = advises
-            with observe(None):
+            # Hard values make a sound kernel warn, and a test's filter would make that an error.
+            with observe(None), np.errstate(all="ignore" if oracle.kind in HARD_KINDS else None):
                 return judge(job, trial, oracle)
         except Exception as error:  # in the op's own reference or hooks
             return _exception(job, error)

@@ -118,7 +118,8 @@ class Trial(ABC):
         self._compare("state", other, outputs, step)
         if overwritten := differing(first, self._on_host(made)):
             raise Fault("state", f"a later call overwrote {overwritten[0]}")
-        if all(_rewrite(given[name], x) for name, x in self._uploaded(oracle.sample).items()):
+        is_mutable = all(hasattr(x, "__setitem__") for x in given.values())
+        if is_mutable and _rewrite(given, self._uploaded(oracle.sample)):
             self.announce(step := "on the same arrays, after their values changed in place")
             with reporting("state", f"{step}: "):
                 again = self._on_host(self.invoke(oracle.sample, given))
@@ -139,6 +140,7 @@ class Trial(ABC):
         deterministic, problem = self.is_deterministic(sample), step
         if deterministic:
             problem = f"the same call gave other bits in {listed(names)}"
+            self.advises = False  # it fails now, whatever its tolerance
         with self._blaming_memory(sample, outputs):
             self._compare("repeat", oracle.expectation, again, problem)
         if deterministic:
@@ -261,10 +263,11 @@ def _worst_of(deviations: list[Deviation]) -> Deviation | None:
     return max(deviations, key=lambda each: each.ratio, default=None)
 
 
-def _rewrite(array: Array, values: Array) -> bool:
-    """Gives an array other values in place, as an optimizer's step does, if its type allows."""
+def _rewrite(arrays: Outputs, values: Outputs) -> bool:
+    """Gives arrays other values in place, as an optimizer's step does, if their type allows."""
     try:
-        (array.detach() if hasattr(array, "detach") else array)[...] = values
+        for name, x in arrays.items():
+            (x.detach() if hasattr(x, "detach") else x)[...] = values[name]
     except Exception:
         return False
     return True
