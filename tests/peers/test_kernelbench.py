@@ -50,7 +50,9 @@ import torch, triton, triton.language as tl
 @triton.jit
 def relu(x, out, count, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + at, tl.maximum(tl.load(x + at, at < count), 0.0), at < count)
+    value = tl.load(x + at, at < count)
+    tl.sum(value)  # is compiled, and so fails, if Triton was imported before it was set to interpret
+    tl.store(out + at, tl.where(value < 0, 0.0, value), at < count)  # tl.maximum would drop a NaN
 class ModelNew(torch.nn.Module):
     def forward(self, x):
         x = x.contiguous()
@@ -90,7 +92,7 @@ def load(write, monkeypatch):
         assert main(["check", *write(sources, **how), *options]) == 0
         return seen
 
-    monkeypatch.setattr(kernelbench, "check_function", stand_in)
+    monkeypatch.setattr(kernelbench.check, "check_function", stand_in)
     return run
 
 
@@ -258,11 +260,16 @@ def test_bad_options(capsys, arguments, words):
     assert words in capsys.readouterr().err
 
 
+def test_the_command_starts_without_torch():
+    code = "import sys, placeops.cli, placeops.testing; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
 def test_an_interrupted_report_says_what_was_scaled(write, monkeypatch):
     def interrupted(*_, **__):
         raise CheckInterrupted(Report("torch", "", finished=False))
 
-    monkeypatch.setattr(kernelbench, "check_function", interrupted)
+    monkeypatch.setattr(kernelbench.check, "check_function", interrupted)
     assert main(["check", *write(HUGE), "--json", "r.json"]) == 130
     assert "the full sizes" in load_json("r.json")[0].unchecked[0]
 
