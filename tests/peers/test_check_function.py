@@ -1,5 +1,6 @@
 """`check_function` on torch and JAX functions, and on Triton kernels in Triton's interpreter."""
 
+import copy
 import functools
 import re
 
@@ -341,3 +342,51 @@ def test_a_forked_child_has_torch_s_threads_and_settings(peer):
             print(report.ok, "child process" in str(report))
     """
     assert run_python(code).splitlines() == ["True False"] * 2
+
+
+@pytest.mark.parametrize("norm", ["GroupNorm", "BatchNorm2d"])
+def test_a_norm_may_magnify_the_rounding_of_a_bias(torch, norm):
+    sizes = (8, 8) if norm == "GroupNorm" else (8,)
+    layers = torch.nn.Sequential(torch.nn.Conv2d(4, 8, 3), getattr(torch.nn, norm)(*sizes))
+    report = quickly(layers, reference=layers, examples=[(torch.rand(4, 4, 16, 16),)], wrt=())
+    assert report.ok, report
+
+
+@pytest.mark.parametrize("ignores", [False, True])
+def test_renamed_parameters_are_paired_by_their_values(torch, tensor, ignores):
+    class Renamed(torch.nn.Module):
+        def __init__(self, linear):
+            super().__init__()
+            self.beta, self.gamma = map(torch.nn.Parameter, (torch.zeros(6), torch.ones(6)))
+            self.linear = copy.deepcopy(linear)
+
+        def forward(self, x):
+            normed = torch.nn.functional.layer_norm(self.linear(x), [6])
+            return normed if ignores else normed * self.gamma + self.beta
+
+    layers = torch.nn.Sequential(torch.nn.Linear(5, 6), torch.nn.LayerNorm(6))
+    report = quickly(Renamed(layers[0]), reference=layers, examples=[(tensor(9, 5),)], wrt=())
+    assert report.ok != ignores, report
+    assert "1.weight as gamma" in str(report)
+
+
+def test_a_buffer_that_is_not_updated_may_be_skipped(torch, tensor):
+    class Forgetful(torch.nn.BatchNorm1d):
+        def forward(self, x):
+            return torch.nn.functional.batch_norm(x, None, None, self.weight, self.bias, True)
+
+    check = functools.partial(
+        quickly, Forgetful(6), reference=torch.nn.BatchNorm1d(6), examples=[(tensor(9, 6),)]
+    )
+    assert "name that in skip=" in check().failures[0].message
+    assert (report := check(skip=["running_*"])).ok, report
+
+
+def test_a_large_example_may_be_cut_to_where_its_result_is_0(torch, tensor):
+    def loss(logits, labels):
+        picked = logits.gather(1, labels[:, None])[:, 0]
+        return (((logits / 3 * 3).logsumexp(1)) - picked).mean()
+
+    example = tensor(300, 200), torch.arange(300) % 200
+    report = quickly(loss, reference=torch.nn.functional.cross_entropy, examples=[example])
+    assert report.ok, report

@@ -19,12 +19,12 @@ from .lengths import GRID, MANY_ELEMENTS, MAX_ELEMENTS, repeated
 from .ranks import RankRaiser, higher_ranks
 from .resize import Resizer
 from .sizes import Cases, Sized, every_size, lengths_within, one_long_axis, stretched
-from .values import Variation, hard_values
+from .values import CANCELLED, Variation, hard_values
 
 _LARGE = 40_000
 _ALWAYS_AFFORDABLE = 2048
-_FEW, _CANCELLED = 4, 256
-"""A norm over so few elements has next to no gradient, from terms that may be this much larger."""
+_FEW = 4
+"""A norm over fewer elements has next to no gradient, and over one it has no result."""
 
 
 class Skipped(Exception):  # noqa: N818 - not a fault of the kernel's
@@ -94,9 +94,12 @@ class Source:
         share = min(1, self.resizer.elements({}) / max(self.resizer.elements(sized.lengths), 1))
         usual = {name: size * share for name, size in self.usual.items()}
         if any(length < min(_FEW, x.size) for x, length in sized.lengths.items()):
-            for name in (x for x in usual if self.is_backward or self.sample.is_gradient(x)):
-                peak = np.abs(finite_or(widen(exact.get(name, np.zeros(()))), 0)).max(initial=0)
-                usual[name] = max(usual[name] * _CANCELLED, float(peak))
+            for name in usual:
+                if self.is_backward or self.sample.is_gradient(name):
+                    peak = np.abs(finite_or(widen(exact.get(name, np.zeros(()))), 0)).max(initial=0)
+                    usual[name] = max(usual[name] * CANCELLED, float(peak))
+                elif not sized.stretched:
+                    usual[name] *= CANCELLED
         return usual
 
     def _finished(

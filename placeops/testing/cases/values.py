@@ -13,6 +13,8 @@ from placeops.registry import Array, is_inexact, rounded
 from ..oracle.ambiguity import SPECIAL, TIED, VALUES
 from ..samples import Sample, widen
 
+CANCELLED = 256
+"""How much larger than usual a norm's terms may be, with next to no variance: 1 / √epsilon."""
 _OFFSETS = {1: 4, 2: 100, 4: 300}
 """Offsets by item size, else 1,000. exp overflows there, but not in float64, and digits remain."""
 _SCALES = {"moderate": 2.0**3, "large": 2.0**8, "tiny": 2.0**-10}
@@ -36,11 +38,19 @@ def hard_values(
     sample: Sample, names: Iterable[str], rng: np.random.Generator
 ) -> Iterator[tuple[str, Variation]]:
     """The named variations of these inputs, of those that hold floating-point numbers."""
+    given = (x for name, x in sample.inputs.items() if name in sample.op.input_names)
+    floats = [x for x in given if is_inexact(x.dtype)]
     for name in names:
         x = sample.inputs[name]
         if is_inexact(x.dtype) and np.isfinite(x).any():
             for kind, variation in (*_magnitudes(name, x, rng), *_specials(name, x)):
-                yield f"{kind}-{name}", variation
+                # Beside a weight and a bias, a tiny input drowns in the bias's rounding. A norm may
+                # then cancel the bias and magnify what is left, which no input's rounding shows.
+                is_drowned = kind == "tiny" and len(floats) > 2
+                yield (
+                    f"{kind}-{name}",
+                    variation._replace(gain=CANCELLED) if is_drowned else variation,
+                )
             for axis in masked_axes(sample, name):
                 size = x.shape[axis]
                 scattered = (rng.random(size) < 0.5) & (np.arange(size) != rng.integers(size))

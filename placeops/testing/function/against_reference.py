@@ -32,7 +32,9 @@ from .signature import Probe, infer_signature
 
 _MAX_FAILURES = 3
 """The failures kept for one example. One fault tends to fail many cases, and each is shrunk."""
-_IF_ALWAYS_ONE = "\n  if the example's sizes of 1 never change, pass keep_sizes=[1]"
+_IF_ALWAYS_ONE = (
+    "\n  if the example's sizes of 1 never change, pass keep_sizes=[1] or --keep-size 1"
+)
 
 
 class FunctionFailure(Result):
@@ -85,7 +87,9 @@ class ExampleCheck:
         progress: Callable[[list[Any]], Iterable[Any]],
     ) -> None:
         try:
-            for line in infer_signature(self._example, self._label, wrt, writes, self._probe):
+            for line in infer_signature(
+                self._example, self._label, wrt, writes, self._probe, self._is_skipped
+            ):
                 self._note(line)
             self._runner.close()  # so that a forked child knows the signature
             self._check_example()
@@ -188,7 +192,7 @@ class ExampleCheck:
                 return "skipped"
             verdict = self._runner.judge(self._job(name), oracle, self._is_recording)
             self._latest = oracle, lengths, verdict
-            if verdict.result.status == "unsupported":
+            if verdict.result.status == "unsupported" and self._is_recording:
                 self._note(f"inputs that the function declines with {verdict.result.message}")
             if HUNG in verdict.result.message:  # no other reading is worth the wait
                 keep(name)
@@ -204,9 +208,7 @@ class ExampleCheck:
             name = case_name(dict(sorted(lengths.items(), key=lambda each: each[1] / each[0].size)))
             return int(self._call("work", name, sample, sample) or 0)
 
-        oracle = Oracle(self._example.sample.canonical(), "")
-        is_small = all(x.size <= SMALL for x in oracle.sample.inputs.values())
-        usual = oracle.typical_scales() if is_small else {}
+        usual = Oracle(self._example.sample.canonical(), "").typical_scales()
         self._resizer = FunctionResizer(self._example, keep_sizes, Calls(status, keep, work))
         return self._resizer
 
@@ -229,6 +231,8 @@ class ExampleCheck:
             results.append(result)
             return
         result.message += _IF_ALWAYS_ONE * any(x.size == 1 and f"{x}=" in case for x in lengths)
+        if verdict.worst and verdict.worst.output in self._example.buffers:
+            result.message += "\n  if it need not keep this buffer up to date, name that in skip="
         # At once, so that an interrupt while it shrinks does not lose it.
         self._failures.append(_Failure(len(results), oracle, verdict._replace(result=result)))
         results.append(with_inputs(result, oracle, (oracle, result)))

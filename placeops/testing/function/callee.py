@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import inspect
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -67,25 +68,29 @@ class Callee:
         return dict([*module.named_parameters(), *module.named_buffers()] if self.is_module else ())
 
     def take_state(self, tensors: Mapping[str, Any], names: Mapping[str, str]) -> None:
-        """Finds where it takes a module's tensors: by name, or else in order. It takes all or none.
+        """Finds where it takes a module's tensors: by name, by value, or else in order.
 
-        `names` has the input's name for each tensor.
+        It takes all or none. `names` has the input's name for each tensor.
         """
         own: dict[str, Any] = self.tensors() or dict.fromkeys(self.required[len(self.takes) :])
-        by_name = {x: x if x in own else x.replace(".", "_") for x in tensors}
-        in_order = dict(zip(tensors, own, strict=False))
-        for pairs in (by_name, in_order):
-            if (
-                sorted(pairs.values()) == sorted(own)
-                and len(own) == len(tensors)
-                and all(
-                    own[y] is None
-                    or (own[y].shape, own[y].dtype) == (tensors[x].shape, tensors[x].dtype)
-                    for x, y in pairs.items()
-                )
-            ):
-                self.state = {names[x]: y for x, y in pairs.items()}
-                return
+
+        def fits(x: str, y: str) -> bool:
+            a, b = tensors[x], own[y]
+            if b is None or (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
+                return b is None
+            return bool(a.ndim != 2 or b.equal(a) or not b.equal(a.T))  # or it is stored transposed
+
+        rules: list[Callable[[str, str], Any]] = [
+            lambda x, y: y in (x, x.replace(".", "_")),
+            lambda x, y: own[y] is not None and own[y].equal(tensors[x]),
+            lambda x, y: True,
+        ]
+        pairs: dict[str, str] = {}
+        for rule, x, y in itertools.product(rules, tensors, own):
+            if x not in pairs and y not in pairs.values() and fits(x, y) and rule(x, y):
+                pairs[x] = y
+        if len(pairs) == len(tensors) == len(own):
+            self.state = {names[x]: y for x, y in pairs.items()}
 
     def __call__(self, arguments: Mapping[str, Any], given: Named, *, by_keyword: bool) -> Any:
         taken = {name: arguments[name] for name in self.takes}

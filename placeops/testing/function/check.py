@@ -21,7 +21,7 @@ from .against_op import check_as_op
 from .against_reference import ExampleCheck
 from .callee import Callee
 from .example import Example
-from .trial import FunctionRunner, Subject, why_not_raced
+from .trial import FunctionRunner, Subject
 
 
 def check_function(
@@ -61,7 +61,8 @@ def check_function(
         wrt: The arguments whose gradients to check, by position or name. By default, the torch
             tensors that require grad, a module's parameters included.
         keep_sizes: Sizes in the examples that must not change, such as a head's 64, or 1.
-        skip: Names of derived cases to leave out, which may hold * and ?; or "threads".
+        skip: Names of derived cases to leave out, which may hold * and ?; or "threads", or
+            a module's buffer that the function need not update.
         writes: The arguments that the function writes to. The reference writes them too, or
             returns them. Any other is scratch, and is not compared.
         op: A registered op, whose cases, reference and limits to use. The function takes its inputs
@@ -136,13 +137,11 @@ def check_function(
     report = Report(str(library), library.describe(), environment=describe_environment())
     report.declared += [f"{name}: {x}" for x in [declarations(tolerance, deterministic)] if x]
     report.unchecked += ["long inputs, which quick=True leaves out"] * bool(quick)
-    unraced = "named in skip=" if "threads" in patterns else why_not_raced(parsed[0])
-    report.unchecked += [f"threads (two calls at once): {unraced}"] * bool(unraced)
     if library.using_allocator(DebugMemory(LibraryBackend("", library), library.index)) is None:
         report.unchecked.append(f"poison and guard, for the memory that {library.name} allocates")
     chosen, checks = None if wrt is None else as_list(wrt), []
     for number, example in enumerate(parsed):
-        subject = Subject(example, tolerance, deterministic, not unraced)
+        subject = Subject(example, tolerance, deterministic)
         runner = start(FunctionRunner(subject), example.library, report)
         with keeping(report, [runner]):
             checks.append(ExampleCheck(example, f"example{number}", runner, report, patterns))

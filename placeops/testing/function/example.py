@@ -136,6 +136,8 @@ class Example:
         """Those of them whose earlier values do not matter."""
         self.drops_status = False
         """Whether an integer that the function returns is no result."""
+        self.is_raced = True
+        """Whether two threads may call the function at once."""
         self.result_dtypes: dict[str, DType] = {}
 
         op = OpDef(

@@ -306,7 +306,11 @@ class FunctionResizer(Resizer):
         values, example = self.sample.inputs[name], self._example
         top, cautious = int(values.max()), self._domains.pop(name)
         # Indices have at most one negative value, such as a label to ignore.
-        if top < 0 or np.unique(values[values < 0]).size > 1 or name in example.constants | example.buffers:
+        if (
+            top < 0
+            or np.unique(values[values < 0]).size > 1
+            or name in example.constants | example.buffers
+        ):
             return {}
         if _bits(self.sample, host=True) is None:
             self.notes.append(

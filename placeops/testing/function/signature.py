@@ -35,6 +35,8 @@ class Probe(NamedTuple):
     dtypes: dict[str, DType | type]
     """The dtype of each value that it returns, or the type of a Python number."""
     tracked: set[str]
+    is_interpreted: bool
+    """Whether Triton's interpreter has run a kernel."""
 
     @property
     def arrays(self) -> int:
@@ -49,7 +51,11 @@ def probe(example: Example, side: Callee, sample: Sample) -> Probe | None:
         dtypes = {
             k: as_dtype(x.dtype) if hasattr(x, "dtype") else type(x) for k, x in results.items()
         }
-        return Probe({k: x for k, x in dtypes.items() if not k.endswith(GRAD)}, tracked)
+        builder = getattr(
+            sys.modules.get("triton.runtime.interpreter"), "interpreter_builder", None
+        )
+        outputs = {name: x for name, x in dtypes.items() if not name.endswith(GRAD)}
+        return Probe(outputs, tracked, getattr(builder, "grid_idx", None) is not None)
     return None
 
 
@@ -59,6 +65,7 @@ def infer_signature(
     wrt: Sequence[int | str] | None,
     writes: Sequence[int | str],
     probe_function: Callable[[], Probe | None],
+    is_skipped: Callable[[str], bool],
 ) -> Iterator[str]:
     """Completes the example, and yields a line for each thing that will not be checked."""
     for each in writes:
@@ -67,6 +74,9 @@ def infer_signature(
         example.writes += [each] if is_cotangent else example.arrays_in(each, "writes", among)  # type: ignore[list-item]
     _bind_reference(example, label)
     _find_written(example, probe_function)
+    if stale := [name for name in example.written if name in example.buffers and is_skipped(name)]:
+        example.written = [name for name in example.written if name not in stale]
+        yield f"{listed(stale)}: named in skip="
     example.wrt, optional = _chosen(example, wrt)
     found = probe_function()
     if optional and example.wrt == optional and not (found and found.tracked):
@@ -83,6 +93,17 @@ def infer_signature(
     _choose_dtypes(example, exact.results, found)
     if unshared := [name for name in example.state if name in example.constants]:
         yield f"other values of {listed(unshared)}: the two sides do not have the same tensors"
+    for side in (each for each in (example.function, example.reference) if each.is_module):
+        if pairs := [f"{x} as {y}" for x, y in side.state.items() if example.state[x] != y]:
+            yield f"any other pairing of the tensors than {listed(pairs)}"
+    reasons = {
+        "named in skip=": is_skipped("threads"),
+        "a module holds one set of tensors at a time": example.state,
+        "Triton's interpreter runs one kernel at a time": found and found.is_interpreted,
+    }
+    for reason in [each for each, holds in reasons.items() if holds][:1]:
+        example.is_raced = False
+        yield f"threads (two calls at once): {reason}"
     zeros = {name: np.zeros_like(example.sample.inputs[name]) for name in example.blank}
     example.sample = replace(example.sample, inputs={**example.sample.inputs, **zeros})
 

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import re
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -39,15 +38,6 @@ _NEEDS_CONTIGUOUS = re.compile(r"must (be|have flags).{0,12}contiguous", re.IGNO
 """The refusals of TORCH_CHECK and of NumPy's ndpointer, which cannot choose their exception."""
 
 
-def why_not_raced(example: Example) -> str | None:
-    """Why two threads may not call the function at once, if so."""
-    if example.state:
-        return "a module holds one set of tensors at a time"
-    if "triton.runtime.interpreter" in sys.modules:
-        return "Triton's interpreter runs one kernel at a time"
-    return None
-
-
 @dataclass(frozen=True)
 class Subject:
     """A function with its example, and what it declares."""
@@ -55,7 +45,6 @@ class Subject:
     example: Example
     tolerance: Tolerance
     deterministic: bool
-    is_raced: bool
 
 
 class FunctionTrial(Trial):
@@ -72,7 +61,7 @@ class FunctionTrial(Trial):
         return self._subject.deterministic
 
     def is_raced(self, oracle: Oracle) -> bool:
-        return self._subject.is_raced
+        return self._example.is_raced
 
     def invoke(self, sample: Sample, given: Mapping[str, Array], **options: Any) -> Outputs:
         results = self._example.call(self._side, given, sample.attrs)

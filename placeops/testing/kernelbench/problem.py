@@ -81,5 +81,8 @@ def load(
     # check_function refuses a size that no input has, though it may have been one to scale.
     unseen = {x.value for x in sizes} | cost.given
     unseen -= {size for x in inputs if torch.is_tensor(x) for size in x.shape}
-    arguments = {"reference": model, "examples": [inputs], "keep_sizes": sorted(kept - unseen)}
+    # A problem's inner size of 1 is its point, as in a matrix-vector product. A batch's is not.
+    ones = {1} & {size for x in inputs if torch.is_tensor(x) for size in x.shape[1:]}
+    keep_sizes = sorted(kept - unseen | ones)
+    arguments = {"reference": model, "examples": [inputs], "keep_sizes": keep_sizes}
     return model_new, arguments, notes

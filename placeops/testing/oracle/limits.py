@@ -128,8 +128,10 @@ class Limits:
     def typical_scale(self, name: str) -> float:
         """The error scale of a typical element of a floating-point output."""
         step = ROUNDINGS * _eps(self._working(self._exact[name].dtype))
+        is_large = any(x.size > _SAMPLED for x in self._sample.inputs.values())
+        effort = Effort.ONE_STEP if is_large else Effort.FULL
         with np.errstate(all="ignore"):
-            return typical(self._sizes(name) + self._sensitivity.movement(name, step) / step)
+            return typical(self._estimate(name, step, effort)) / step
 
     def _sizes(self, name: str) -> Array:
         return finite_or(np.abs(1.0 * self._expected[name]), 0)
