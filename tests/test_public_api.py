@@ -48,7 +48,10 @@ def allows(new, old):
     """Does every call that the old line allowed mean the same under the new one?"""
     before, after = (re.fullmatch(r"([\w.]+)(\(.*\))", line) for line in (old, new))
     if not (before and after and before[1] == after[1]):
-        return new == old
+        return old in (
+            new,
+            new.replace("default=None", "required"),
+        )  # an option may become optional
     had, has = parameters(before[2]), parameters(after[2])
     kept = all(
         name in has and has[name][:2] == how[:2] and how[2] in (None, has[name][2])

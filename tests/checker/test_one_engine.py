@@ -133,7 +133,8 @@ def test_shrinking_does_not_slide_to_another_fault():
     )
     assert failure.inputs[0].shape == (1, 129)
     assert failure.lines[1] == (
-        "12 of 524 elements are wrong: all of out[:, 128:], the tail of axis 1 after a multiple of 128"
+        "12 of 524 elements are wrong: all of out[:, 128:], "
+        "the tail of axis 1 after a multiple of 128"
     )
     assert {"inputs: x float32[4, 131]", "shrunk to: x float32[1, 129]"} < set(failure.lines)
     assert failure.shape == [4, 131]
@@ -195,7 +196,8 @@ def test_a_crash_is_isolated_by_default_and_named_where_it_cannot_be():
     """
     assert run_python(code).splitlines() == [
         "x.shape[0]=131",
-        "placeops: lambda/float64/example0/x.shape[0]=131 on x float64[131] [crash] the process died",
+        "placeops: lambda/float64/example0/x.shape[0]=131 on x float64[131] "
+        "[crash] the process died",
     ]
 
 

@@ -84,7 +84,13 @@ class Source:
             raise Skipped(f"the reference of {name} refuses it: {reason_of(error)}") from error
         if variation.kind != SPECIAL and not has_finite(exact):
             raise Skipped(f"the reference of {self.sample.op.name} gives no finite result")
-        usual = {name: size * variation.gain for name, size in base.usual.items()}
+        usual, own = dict(base.usual), tuple(variation.inputs)
+        for name in usual:
+            # A weight's gradient multiplies the input by a gradient that has grown with it.
+            is_squared = (
+                variation.gain > 1 and sample.is_gradient(name) and not name.startswith(own)
+            )
+            usual[name] *= variation.gain ** (1 + is_squared)
         return self._finished(Oracle(sample, variation.kind, usual), rng, exact)
 
     def _usual_at(self, sized: Sized, exact: Mapping[str, Array]) -> dict[str, float]:

@@ -23,6 +23,8 @@ _SMALLER, _LARGER = 32, 1024
 def is_same_fault(first: Verdict, other: Verdict) -> bool:
     if first.result.check != other.result.check:
         return False
+    if first.result.check == "crash":  # by its signal, which may come at any step
+        return first.result.lines[0].split(": ")[-1] == other.result.lines[0].split(": ")[-1]
     if first.worst is None or other.worst is None:  # then by its words, without the numbers
         one, two = (re.sub(r"[\d,]+", "0", x.result.lines[0]) for x in (first, other))
         return one == two

@@ -131,7 +131,7 @@ class Limits:
         is_large = any(x.size > _SAMPLED for x in self._sample.inputs.values())
         effort = Effort.ONE_STEP if is_large else Effort.FULL
         with np.errstate(all="ignore"):
-            return typical(self._estimate(name, step, effort)) / step
+            return typical(self._estimate(self._model(name), step, effort)) / step
 
     def _sizes(self, name: str) -> Array:
         return finite_or(np.abs(1.0 * self._expected[name]), 0)
@@ -183,12 +183,17 @@ class Limits:
         """The error of terms that cancel for any input, as in 1 + erf(x), and so move no result.
 
         They are taken to be a typical element's. If all elements cancel, as at saturation, they are
-        the ordinary case's; or, for a result that is 0 in every case, the largest result's.
+        the ordinary case's.
         """
+        own = typical(self._estimate(self._model(name), step, effort))
+        return max(own, share * self._usual.get(name, 0))
+
+    def _model(self, name: str) -> str:
+        """The result itself; or the largest one, if it is 0 for any input, as a bias's gradient
+        before a norm is."""
         sizes = self._typical_sizes
         largest = max(sizes, key=sizes.__getitem__)
-        model = largest if sizes[name] <= _VANISHED * sizes[largest] else name
-        return max(typical(self._estimate(model, step, effort)), share * self._usual.get(name, 0))
+        return largest if sizes[name] <= _VANISHED * sizes[largest] else name
 
     @cached_property
     def _typical_sizes(self) -> dict[str, float]:
