@@ -1,5 +1,6 @@
 """NumPy kernels with planted faults, and their sound twins. Most are right on their example."""
 
+import threading
 from functools import partial
 
 import ml_dtypes
@@ -494,6 +495,7 @@ ENTRIES += family(
 
 
 def packed_matmul(a: Array, b: Array, *, fault: str, state: dict) -> Array:
+    state = state.setdefault(threading.get_ident(), {})
     if fault == "cached_by_shape":
         packed = state.setdefault(b.shape, b.T.copy())
     elif fault == "cached_by_identity":  # it holds the weight, so that no other gets its id
@@ -520,7 +522,8 @@ ENTRIES += family(
 
 
 def padded_sum(x: Array, *, fault: str, state: dict) -> Array:
-    """Pads rows to whole tiles in a workspace, which all calls share."""
+    """Pads rows to whole tiles in a workspace, which a thread's calls share."""
+    state = state.setdefault(fault == "shared_by_threads" or threading.get_ident(), {})
     rows, width = len(x), -(-x.shape[1] // 32) * 32
     if len(state.get("workspace", ())) < rows * width + rows:
         state["workspace"] = np.zeros(rows * width + rows, x.dtype)
@@ -536,7 +539,7 @@ ENTRIES += family(
     padded_sum,
     lambda x: x.sum(1),
     lambda draw: (draw.normal(4, 50),),
-    ["stale_padding", "returns_a_view"],
+    ["stale_padding", "returns_a_view", "shared_by_threads"],
 )
 
 

@@ -390,3 +390,14 @@ def test_a_large_example_may_be_cut_to_where_its_result_is_0(torch, tensor):
     example = tensor(300, 200), torch.arange(300) % 200
     report = quickly(loss, reference=torch.nn.functional.cross_entropy, examples=[example])
     assert report.ok, report
+
+
+def test_a_module_s_backward_pass_may_not_raise(torch, tensor):
+    class Broken(torch.nn.Linear):
+        def forward(self, x):
+            if (y := super().forward(x)).requires_grad:
+                y.register_hook(lambda gradient: gradient[99])
+            return y
+
+    report = quickly(Broken(8, 3), reference=torch.nn.Linear(8, 3), examples=[(tensor(5, 8),)])
+    assert report.failures[0].check == "exception"

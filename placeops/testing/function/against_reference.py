@@ -26,8 +26,9 @@ from ..trials.memory import same_bits
 from ..trials.strides import CONTIGUOUS
 from ..trials.verdict import Verdict
 from .cases import SMALL, Cases, small_lengths
-from .example import COTANGENT, Example
+from .example import Example
 from .resize import Calls, FunctionResizer, case_name
+from .sample import COTANGENT
 from .signature import Probe, infer_signature
 
 _MAX_FAILURES = 3

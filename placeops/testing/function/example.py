@@ -4,10 +4,8 @@ import contextlib
 import functools
 import math
 import warnings
-import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -27,26 +25,13 @@ from placeops.registry import (
     require,
     rounded,
 )
-from placeops.registry.internal import brief, cached_property
+from placeops.registry.internal import brief
 
 from ..cases.derived import seeded
 from ..samples import Sample, widen
-from ..trials.strides import CONTIGUOUS, strides_for
+from ..trials.strides import CONTIGUOUS, MISALIGNED, strides_for
 from .callee import C_SCALAR, Callee, leaves, replaced
-
-GRAD, COTANGENT = ".grad", ".cotangent"
-
-_examples: "weakref.WeakValueDictionary[int, Example]" = weakref.WeakValueDictionary()
-"""By id, which is the same in a forked child."""
-
-
-class Outcome(NamedTuple):
-    results: dict[str, Any]
-    """The outputs, and then the gradients."""
-    cotangents: dict[str, Array]
-    """Those that had to be drawn, on the host."""
-    tracked: set[str]
-    """The outputs that autograd follows."""
+from .sample import COTANGENT, GRAD, FunctionSample, Outcome
 
 
 def download(name: str, value: Any) -> Array:
@@ -153,7 +138,6 @@ class Example:
         )
         self.sample = FunctionSample(op, arrays, self.scalars, example=self)
         self._compiled: dict[str, Any] = {}
-        _examples[id(self)] = self
 
     def arrays_in(self, argument: int | str, option: str, among: Sequence[str]) -> list[str]:
         """The inputs, of those `among`, that an argument's position or name stands for."""
@@ -175,7 +159,7 @@ class Example:
         if not values.size or (layout == CONTIGUOUS and not order):
             return library.from_numpy(values)
         strides, span = strides_for(layout, values.shape, values.itemsize, order)
-        offset = values.itemsize * (layout == "misaligned")
+        offset = values.itemsize * (layout == MISALIGNED)
         gap = math.nan if is_inexact(values.dtype) else 0
         base = np.full(span // values.itemsize + 1, gap, values.dtype)
         np.ndarray(values.shape, values.dtype, base, offset, strides)[...] = values
@@ -217,9 +201,15 @@ class Example:
         return written | {f"result[{position}]": x for position, x in enumerate(rest)}
 
     def call(
-        self, side: Callee, given: Named, scalars: Mapping[str, Any], *, backward: bool = True
+        self,
+        side: Callee,
+        given: Named,
+        scalars: Mapping[str, Any],
+        *,
+        tracks: bool = True,
+        backward: bool = True,
     ) -> Outcome:
-        """Calls a side on the device's arrays. A missing cotangent is drawn, the same each time."""
+        """Calls a side on the device's arrays: under autograd if it `tracks`, and then backward."""
         results = functools.partial(self._results, side, scalars)
         is_wide = any(as_dtype(given[x].dtype) in ("float64", "complex128") for x in self.floats)
         if is_wide and side is self.reference:
@@ -227,91 +217,38 @@ class Example:
         precision = self.library.with_64_bits() if is_wide else contextlib.nullcontext()
         # Hard inputs make a sound function warn, and a test's filter would turn that into an error.
         with precision, np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            if not (self.wrt and backward):
+            if not (self.wrt and tracks):
                 return Outcome(dict(results(given)), {}, set())
             outputs, pullback, tracked = self.library.vjp(
                 lambda *primals: results({**given, **dict(zip(self.wrt, primals, strict=True))}),
                 [given[name] for name in self.wrt],
             )
-            outcome, cotangents = Outcome(dict(outputs), {}, tracked), {}
-            for name in (each for each in outputs if each in tracked - self.untracked):
-                key, meta = name + COTANGENT, TensorMeta.of(outputs[name])
-                if key not in given:
-                    drawn = seeded(self.seed, key).standard_normal(meta.shape)
-                    outcome.cotangents[key] = rounded(
-                        drawn, self.result_dtypes.get(name, meta.dtype)
-                    )
-                elif TensorMeta.of(given[key]) == meta:
-                    cotangents[name] = given[key]
-                    continue
-                values = outcome.cotangents[key] if key not in given else download(key, given[key])
-                if values.shape != meta.shape:  # which is the output's fault
-                    return outcome
-                cotangents[name] = self.library.from_numpy(rounded(widen(values), meta.dtype))
-            gradients = zip(self.wrt, pullback(cotangents), strict=True)
-            outcome.results.update({name + GRAD: x for name, x in gradients})
+            outcome = Outcome(dict(outputs), {}, tracked)
+            names = [name for name in outputs if backward and name in tracked - self.untracked]
+            cotangents = {name: self._cotangent(name, given, outcome) for name in names}
+            # If a shape is wrong, that is the fault to report.
+            if backward and all(x.shape == outputs[name].shape for name, x in cotangents.items()):
+                gradients = zip(self.wrt, pullback(cotangents), strict=True)
+                outcome.results.update({name + GRAD: x for name, x in gradients})
             return outcome
 
+    def _cotangent(self, name: str, given: Named, outcome: Outcome) -> Array:
+        """The given one in its output's dtype; or one that is drawn, the same each time."""
+        key, meta = name + COTANGENT, TensorMeta.of(outcome.results[name])
+        if key in given and as_dtype(given[key].dtype) == meta.dtype:
+            return given[key]
+        if key in given:
+            values = download(key, given[key])
+        else:
+            drawn = seeded(self.seed, key).standard_normal(meta.shape)
+            values = rounded(drawn, self.result_dtypes.get(name, meta.dtype))
+            outcome.cotangents[key] = values
+        return self.library.from_numpy(rounded(widen(values), meta.dtype))
+
     def run(
-        self, side: Callee, sample: Sample, *, backward: bool = True, host: bool = False
+        self, side: Callee, sample: Sample, *, tracks: bool = True, host: bool = False
     ) -> Outcome:
         """Calls a side on new copies of a sample's inputs. The results are on the host."""
         given = {name: self.upload(name, x, host=host) for name, x in sample.inputs.items()}
-        outcome = self.call(side, given, sample.attrs, backward=backward)
+        outcome = self.call(side, given, sample.attrs, tracks=tracks)
         return outcome._replace(results={k: download(k, x) for k, x in outcome.results.items()})
-
-
-@dataclass(frozen=True)
-class FunctionSample(Sample):
-    """A call of a function. Its attributes are the scalar arguments, and its results include the
-    gradients. The reference says what InferShape would."""
-
-    example: Example = field(kw_only=True)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _restored, (id(self.example), self.inputs, self.attrs, vars(self).get("_outcome"))
-
-    @cached_property
-    def _outcome(self) -> Outcome:
-        return self.example.run(self.example.reference, self.widened())
-
-    @property
-    def dtype(self) -> DType:
-        return self.example.dtype
-
-    def widened(self) -> "FunctionSample":
-        return replace(self, inputs={name: widen(x) for name, x in self.inputs.items()})
-
-    def exact(self) -> dict[str, Array]:
-        return self._outcome.results
-
-    def infer(self) -> dict[str, TensorMeta | None]:
-        dtypes = self.example.result_dtypes
-        return {k: TensorMeta(x.shape, dtypes.get(k, x.dtype)) for k, x in self.exact().items()}
-
-    def is_gradient(self, output: str) -> bool:
-        return output.endswith(GRAD)
-
-    def canonical(self) -> "FunctionSample":
-        """The call with its cotangents, and with each blank argument in its result's shape."""
-        example, outcome, inputs = self.example, self._outcome, dict(self.inputs)
-        for name in example.blank.intersection(example.returned_instead):
-            inputs[name] = np.zeros(outcome.results[name].shape, inputs[name].dtype)
-        known = outcome._replace(cotangents={})
-        return _restored(id(example), inputs | outcome.cotangents, self.attrs, known)
-
-    def with_other_values(self) -> "FunctionSample":
-        """Also scaled, which a cached maximum would not survive. A buffer may be a fixed table."""
-        example, inputs = self.example, dict(super().with_other_values().inputs)
-        for name in example.floats:
-            x = widen(inputs[name])
-            is_whole = x.dtype.kind == "f" and (x == np.rint(x)).all() and name not in example.state
-            inputs[name] = inputs[name] if is_whole else rounded(x * 0.75, inputs[name].dtype)
-        kept = {name: self.inputs[name] for name in example.constants | example.buffers}
-        return replace(self, inputs=inputs | kept)
-
-
-def _restored(key: int, inputs: Named, attrs: Any, outcome: Outcome | None) -> FunctionSample:
-    sample = replace(_examples[key].sample, inputs=inputs, attrs=attrs)
-    vars(sample).update({} if outcome is None else {"_outcome": outcome})
-    return sample

@@ -1,31 +1,25 @@
-"""Infers which of an example's sizes may change together, and the range of its integers.
+"""Infers which of an example's sizes may change together.
 
 An op's InferShape says the first at no cost. A function has none, so here a size is known by its
 value: equal ones stay equal. Where that leaves several readings, the one that the function gets
 right is taken.
 """
 
-import contextlib
-import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from placeops.registry import Array, Shape, TensorMeta, is_integer
+from placeops.registry import Array, TensorMeta, is_integer
 from placeops.registry.internal import Inferred
 
-from ..cases.derived import seeded
-from ..cases.lengths import TILE, repeated, resampled
+from ..cases.lengths import TILE, repeated
 from ..cases.resize import Dim, Domain, Lengths, Link, Resizer, is_permutation
-from ..cases.values import with_input
 from ..cases.work import work_of
 from ..samples import Sample
 from .example import Example
+from .integers import Integers, forward_bits
 
 _MULTIPLES = (1, 2, 4, 8, 16, 32, 64, 128)
 _COSTLY = 2**17
@@ -112,7 +106,7 @@ class FunctionResizer(Resizer):
         given = {name: example.upload(name, x) for name, x in sample.widened().inputs.items()}
 
         def forward(arrays: Mapping[str, Array]) -> Mapping[str, Array]:
-            return example.call(example.reference, arrays, sample.attrs, backward=False).results
+            return example.call(example.reference, arrays, sample.attrs, tracks=False).results
 
         with example.library.with_64_bits():
             own = work_of(lambda: example.library.count_elements(forward, given))
@@ -137,7 +131,7 @@ class FunctionResizer(Resizer):
         dims = [dim for dim in dims if self._sizes[dim] not in self._kept]
         # What only an output has is no size of the problem.
         leaders = [dim for dim in dims if dim[0] not in example.blank]
-        self._domains |= {name: self._within_all(name, dims) for name in self._unbounded}
+        self._domains |= {name: Integers(self, name).within(dims) for name in self._unbounded}
         free = sorted({self._sizes[dim] for dim in leaders} - {1})
         while free:
             size = free.pop(0)
@@ -177,7 +171,7 @@ class FunctionResizer(Resizer):
 
         def readings(leader: Dim) -> list[list[Link]]:
             def depth(dim: Dim) -> int:
-                return inputs[dim[0]].ndim - (dim[1] or 0)
+                return len(inputs[dim[0]].shape) - (dim[1] or 0)
 
             others = [dim for dim in ones if dim[0] != leader[0]]
             aligned = [dim for dim in others if depth(dim) == depth(leader)]
@@ -284,100 +278,24 @@ class FunctionResizer(Resizer):
     def reads(self, attr: str) -> bool:
         """Does the reference mind if this scalar is one larger?"""
         attrs = {**self.sample.attrs, attr: self.sample.attrs[attr] + 1}
-        return _bits(replace(self.sample, attrs=attrs)) != _bits(self.sample)
-
-    def _within_all(self, name: str, dims: Sequence[Dim], *, grows: bool = False) -> Domain:
-        """The values that are within every size that the example's were within."""
-        values = self.sample.inputs[name]
-        top = int(values.max())
-        above = [dim for dim in dims if self._sizes[dim] >= top > 0 and dim[0] != name]
-        start = int(values[values >= 0].min(initial=max(top, 0)))
-
-        def domain(call: SimpleNamespace) -> range:
-            sizes = (getattr(call, x).shape[k] - (self._sizes[x, k] > top) for x, k in above)
-            most = min(sizes, default=top)
-            most = most if grows else min(most, top)
-            return range(min(start, most), most + 1)
-
-        return domain
+        return forward_bits(replace(self.sample, attrs=attrs)) != forward_bits(self.sample)
 
     def _find_domain(self, name: str) -> dict[str, Domain]:
-        """This runs on the host, since an index out of range would end a CUDA context."""
-        values, example = self.sample.inputs[name], self._example
-        top, cautious = int(values.max()), self._domains.pop(name)
-        # Indices have at most one negative value, such as a label to ignore.
-        if (
-            top < 0
-            or np.unique(values[values < 0]).size > 1
-            or name in example.constants | example.buffers
-        ):
+        example, integers = self._example, Integers(self, name)
+        if name in example.constants | example.buffers or not integers.may_count:
+            del self._domains[name]
             return {}
-        if _bits(self.sample, host=True) is None:
-            self.notes.append(
-                f"other values of {name}, which the reference does not take on the host"
-            )
-            return {name: cautious}
-        self._domains[name] = cautious
-        if bound := self._find_bound(name):
+        if forward_bits(self.sample, host=True) is None:
+            self.notes.append(f"other values of {name}, since the reference fails on the host")
+            return {}
+        if bound := integers.bound(is_verified=self.elements({}) <= _COSTLY):
             return {name: bound}
-        far = np.iinfo(values.dtype).max if values.itemsize <= 2 else 4 * top + 64
-        is_data = values.itemsize <= 2 or values.ndim > 1 or not example.floats
-        if is_data and self._with_largest(name, far, {}):
+        if integers.is_data(has_floats=bool(example.floats)):
             del self._domains[name]
             return {}
         self.unknown.append(name)
-        # A few positive numbers are likely lengths, which the reference does not check.
-        grows = values.ndim < 2 and values.min() > 0 and top > 4
-        return {
-            name: self._within_all(name, [x for link in self.links for x in link.dims], grows=grows)
-        }
-
-    def _find_bound(self, name: str) -> Domain | None:
-        """An input is bounded by a size, or by a product of two, as a paged cache's lengths are,
-        if the reference takes the values below that, and fails, clamps or wraps beyond."""
-        values = self.sample.inputs[name]
-        top, result = int(values.max()), functools.partial(self._with_largest, name)
-
-        def ends_at(stop: int, lengths: Lengths) -> bool:
-            last, beyond = (result(value, lengths) for value in (max(stop - 1, top), stop + 1))
-            if last is None or beyond is None:
-                return last is not None
-            is_read = stop < 2 or last != result(stop - 2, lengths)
-            return is_read and beyond in (result(stop + 2, lengths), result(1, lengths))
-
-        def holds(bound: tuple[Dim, ...]) -> bool:
-            stop = self._product(bound)
-            # Another size may be equal to it by chance.
-            doubled = [{x: 2 * x.size} for x in self.links if set(x.dims) & set(bound)]
-            doubled *= self.elements({}) <= _COSTLY and 2 * stop <= np.iinfo(values.dtype).max
-            is_end = top <= stop <= np.iinfo(values.dtype).max + 1 and ends_at(stop, {})
-            return is_end and all(ends_at(2 * stop, each) for each in doubled)
-
-        dims = (dim for dim in reversed(self._sizes) if dim[0] in self.sample.inputs)
-        axes = {self._sizes[dim]: dim for dim in dims}.values()
-        bounds = [*itertools.combinations(axes, 1), *itertools.combinations(axes, 2)]
-        bound = next(filter(holds, sorted(bounds, key=lambda x: (len(x), self._product(x)))), None)
-        if bound is None:
-            return None
-        # A length is not 0, and may equal its bound. Only the example can vouch for the latter.
-        stop = self._product(bound)
-        is_length = top == stop or result(stop, {}) not in (None, result(stop - 1, {}))
-        start, extra = int(is_length and values.min() > 0), int(top == stop)
-        return lambda call: range(
-            start, math.prod(getattr(call, x).shape[k] for x, k in bound) + extra
-        )
-
-    def _with_largest(self, name: str, value: int, lengths: Lengths) -> bytes | None:
-        """The reference's results, if any, with this in place of an input's largest value."""
-        with contextlib.suppress(OverflowError):
-            sample = self.resized(self.sample, lengths, _new_values)
-            x = sample.inputs[name]
-            moved = np.where(x == x.max(), x.dtype.type(value), x)
-            return _bits(with_input(sample, name, moved), host=True)
-        return None
-
-    def _product(self, dims: Sequence[Dim]) -> int:
-        return math.prod(self._sizes[dim] for dim in dims)
+        dims = [dim for link in self.links for dim in link.dims]
+        return {name: integers.within(dims, grows=integers.may_be_lengths)}
 
 
 def case_name(lengths: Lengths) -> str:
@@ -387,19 +305,3 @@ def case_name(lengths: Lengths) -> str:
 
 def _label(dim: Dim) -> str:
     return f"{dim[0]}.shape[{dim[1]}]"
-
-
-def _new_values(values: Array, shape: Shape) -> Array:
-    """Distinct floats, so that a result shows which of them were read."""
-    if values.shape == shape or values.dtype.kind in "biu":
-        return repeated(values, shape)
-    return resampled(values, shape, seeded(0, ""))
-
-
-def _bits(sample: Any, *, host: bool = False) -> bytes | None:
-    """The reference's outputs, or None if it refuses the call."""
-    example = sample.example
-    with contextlib.suppress(Exception):
-        outcome = example.run(example.reference, sample.widened(), backward=False, host=host)
-        return b"!".join(x.tobytes() for x in outcome.results.values()) + b"!"
-    return None

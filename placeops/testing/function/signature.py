@@ -1,6 +1,6 @@
 """Infers what an op would declare: which arguments are results, and what is differentiated.
 
-It runs the reference and the function once each on the example.
+It finds that by running the reference and the function on the example.
 """
 
 import contextlib
@@ -26,7 +26,10 @@ from placeops.registry import (
 from ..samples import Sample, widen
 from ..trials.memory import same_bits
 from .callee import Callee
-from .example import COTANGENT, GRAD, Example, download
+from .example import Example, download
+from .sample import COTANGENT, GRAD
+
+_UNLIKELY_SEED = 2_718_281
 
 
 class Probe(NamedTuple):
@@ -44,19 +47,16 @@ class Probe(NamedTuple):
 
 
 def probe(example: Example, side: Callee, sample: Sample) -> Probe | None:
-    """None if it raises: the example's case will then say so."""
-    with contextlib.suppress(Exception):
-        given = {name: example.upload(name, x) for name, x in sample.inputs.items()}
-        results, _, tracked = example.call(side, given, sample.attrs)
-        dtypes = {
-            k: as_dtype(x.dtype) if hasattr(x, "dtype") else type(x) for k, x in results.items()
-        }
-        builder = getattr(
-            sys.modules.get("triton.runtime.interpreter"), "interpreter_builder", None
-        )
-        outputs = {name: x for name, x in dtypes.items() if not name.endswith(GRAD)}
-        return Probe(outputs, tracked, getattr(builder, "grid_idx", None) is not None)
-    return None
+    """None if its forward pass raises: the example's case will then say so."""
+    given = {name: example.upload(name, x) for name, x in sample.inputs.items()}
+    try:
+        results, _, tracked = example.call(side, given, sample.attrs, backward=False)
+    except (Exception, SystemExit):
+        return None
+    dtypes = {k: as_dtype(x.dtype) if hasattr(x, "dtype") else type(x) for k, x in results.items()}
+    interpreter = sys.modules.get("triton.runtime.interpreter")
+    last_program = getattr(getattr(interpreter, "interpreter_builder", None), "grid_idx", None)
+    return Probe(dtypes, tracked, last_program is not None)
 
 
 def infer_signature(
@@ -69,14 +69,17 @@ def infer_signature(
 ) -> Iterator[str]:
     """Completes the example, and yields a line for each thing that will not be checked."""
     for each in writes:
-        is_cotangent = isinstance(each, str) and each.endswith(COTANGENT)
-        among = list(example.libraries)
-        example.writes += [each] if is_cotangent else example.arrays_in(each, "writes", among)  # type: ignore[list-item]
+        if isinstance(each, str) and each.endswith(COTANGENT):
+            example.writes.append(each)
+        else:
+            example.writes += example.arrays_in(each, "writes", list(example.libraries))
     _bind_reference(example, label)
     _find_written(example, probe_function)
     if stale := [name for name in example.written if name in example.buffers and is_skipped(name)]:
         example.written = [name for name in example.written if name not in stale]
         yield f"{listed(stale)}: named in skip="
+    if scratch := [x for x in example.writes if x not in (*example.written, *example.state)]:
+        yield f"what it leaves in {listed(scratch)}, which the reference neither writes nor returns"
     example.wrt, optional = _chosen(example, wrt)
     found = probe_function()
     if optional and example.wrt == optional and not (found and found.tracked):
@@ -99,6 +102,7 @@ def infer_signature(
     reasons = {
         "named in skip=": is_skipped("threads"),
         "a module holds one set of tensors at a time": example.state,
+        "it seeds a generator that all threads share": _uses_a_global_generator(example),
         "Triton's interpreter runs one kernel at a time": found and found.is_interpreted,
     }
     for reason in [each for each, holds in reasons.items() if holds][:1]:
@@ -106,6 +110,25 @@ def infer_signature(
         yield f"threads (two calls at once): {reason}"
     zeros = {name: np.zeros_like(example.sample.inputs[name]) for name in example.blank}
     example.sample = replace(example.sample, inputs={**example.sample.inputs, **zeros})
+
+
+def _uses_a_global_generator(example: Example) -> bool:
+    torch = sys.modules.get("torch")
+    saved = np.random.get_state(), torch and torch.get_rng_state()
+
+    def draws_after(call: Callable[[], object]) -> tuple[float, float]:
+        np.random.seed(_UNLIKELY_SEED)
+        if torch:
+            torch.default_generator.manual_seed(_UNLIKELY_SEED)
+        call()
+        return np.random.random(), torch.rand((), device="cpu").item() if torch else 0
+
+    try:
+        return draws_after(lambda: None) != draws_after(lambda: replace(example.sample).exact())
+    finally:
+        np.random.set_state(saved[0])
+        if torch:
+            torch.set_rng_state(saved[1])
 
 
 def _reference_on(
@@ -170,34 +193,30 @@ def _find_written(example: Example, probe_function: Callable[[], Probe | None]) 
         f"the reference writes to {listed(stray)}, and returns no result.\n"
         "Name the arguments that are written to in writes=.",
     )
+    example.written = [name for name in updated if name in example.floats]
+    if not named:
+        return
+    # Two calls with other values in an argument show whether it is written, and whether it is read.
     fills = {}
     for name in named:
         with contextlib.suppress(Exception):  # it reads them, and refuses these
             filled = (inputs | {name: np.full_like(inputs[name], value)} for value in (0, 3))
             fills[name] = [_reference_on(example, each) for each in filled]
-            changed += [name] * (fills[name][1][0][name] != inputs[name].dtype.type(3)).any().item()
-    example.written = [x for x in named if x in changed] + [
-        x for x in updated if x in example.floats
-    ]
-    if not named:
-        return
-    theirs = probe(example, example.reference, example.sample.widened())
-    ours = probe_function()
-    assert theirs is not None
-    spare = [name for name in named if name not in changed]
-    surplus = theirs.arrays - (ours.arrays if ours else len(example.written))
-    example.returned_instead = spare[: max(surplus, 0)]
-    example.drops_status = theirs.arrays - len(example.written) <= len(example.returned_instead)
+    changed += [name for name, (_, (after, _)) in fills.items() if (after[name] != 3).any()]
+    example.written += [name for name in named if name in changed]
+    # What the reference returns beyond the function stands for the arguments that it left alone.
+    theirs, ours = probe(example, example.reference, example.sample.widened()), probe_function()
+    returns = theirs.arrays - len(example.written) if theirs else 0
+    surplus = returns - (ours.arrays - len(example.written) if ours else 0)
+    example.returned_instead = [name for name in named if name not in changed][: max(surplus, 0)]
+    example.drops_status = returns <= len(example.returned_instead)
     example.written += example.returned_instead
-    for name in (each for each in example.written if each in fills):
-        (one, first), (two, second) = fills[name]
+    for name, ((one, first), (two, second)) in fills.items():
         if name in changed:
             first, second = ([each[x] for x in changed] for each in (one, two))
         if all(map(same_bits, first, second)):
-            example.blank.add(name)
-    example.constants |= example.blank | (set(named) - set(example.written)) & {
-        name for name, ((_, a), (_, b)) in fills.items() if all(map(same_bits, a, b))
-    }
+            example.constants.add(name)
+    example.blank = example.constants.intersection(named, example.written)
 
 
 def _chosen(example: Example, wrt: Sequence[int | str] | None) -> tuple[list[str], list[str]]:

@@ -25,7 +25,6 @@ from ..trials.fault import Declined, Fault
 from ..trials.memory import DebugMemory
 from ..trials.replays import Outputs
 from ..trials.trial import Trial
-from .callee import Callee
 from .example import Example, download
 from .signature import Probe, probe
 
@@ -34,6 +33,10 @@ _OTHER_VALUES = (
     "\n  it takes other values of these shapes, and may decline only a shape, a layout or a scalar;"
     "\n  name a case that is outside its domain in skip="
 )
+_REMEDIES = {
+    "inputs": "if it may, name that in writes=",
+    "threads": "if only one thread ever calls it, name threads in skip=",
+}
 _NEEDS_CONTIGUOUS = re.compile(r"must (be|have flags).{0,12}contiguous", re.IGNORECASE)
 """The refusals of TORCH_CHECK and of NumPy's ndpointer, which cannot choose their exception."""
 
@@ -48,8 +51,8 @@ class Subject:
 
 
 class FunctionTrial(Trial):
-    def __init__(self, subject: Subject, side: Callee, announce: Callable[[str], None]) -> None:
-        self._subject, self._example, self._side = subject, subject.example, side
+    def __init__(self, subject: Subject, announce: Callable[[str], None]) -> None:
+        self._subject, self._example = subject, subject.example
         library, self.writes = subject.example.library, subject.example.writes
         super().__init__(LibraryBackend(library.name, library), library.index, announce)
         self._has_answered = False
@@ -64,7 +67,7 @@ class FunctionTrial(Trial):
         return self._example.is_raced
 
     def invoke(self, sample: Sample, given: Mapping[str, Array], **options: Any) -> Outputs:
-        results = self._example.call(self._side, given, sample.attrs)
+        results = self._example.call(self._example.function, given, sample.attrs)
         if self._example.wrt and not results.tracked and len(given) > len(self._example.libraries):
             raise Fault("gradient", "no result requires grad, though the reference's does")
         self._has_answered = True
@@ -85,16 +88,14 @@ class FunctionTrial(Trial):
             return super().run(oracle)
         except Fault as fault:
             error = fault.__cause__
-            if fault.check == "threads" and self._is_racy_by_nature(oracle):
-                return 0.0
             if (
                 fault.check == "values"
                 and fault.worst
                 and oracle.sample.is_gradient(fault.worst.output)
             ):
                 fault.check = "gradient"
-            elif fault.check == "inputs":
-                fault.args = (f"{fault}\n  if it may, name that in writes=",)
+            elif fault.check in _REMEDIES:
+                fault.args = (f"{fault}\n  {_REMEDIES[fault.check]}",)
             elif fault.check == "exception" and not self._is_the_example(oracle):
                 if oracle.layouts and _NEEDS_CONTIGUOUS.search(str(error)):
                     raise Declined(str(fault)) from None
@@ -122,16 +123,6 @@ class FunctionTrial(Trial):
             for k, x in given.inputs.items()
         )
         return is_same and sample.attrs == given.attrs and not oracle.layouts
-
-    def _is_racy_by_nature(self, oracle: Oracle) -> bool:
-        """Does the reference fail in two threads too, as one that seeds a global generator does?"""
-        control = FunctionTrial(self._subject, self._example.reference, self.announce)
-        control.advises, control.writes = False, list(oracle.sample.inputs)
-        try:
-            control._in_two_threads(oracle, control._call(oracle.sample))
-        except Fault as fault:
-            return fault.check == "threads"
-        return False
 
     def _may_decline(self, oracle: Oracle) -> bool:
         """It may, if there is no finite answer, or if it takes no values at all in this form."""
@@ -166,7 +157,7 @@ class FunctionRunner(Runner):
         self._subject, self._example = subject, subject.example
 
     def trial(self, job: Job) -> Trial:
-        return FunctionTrial(self._subject, self._example.function, self.announce)
+        return FunctionTrial(self._subject, self.announce)
 
     def probe(self, job: Job) -> Probe | None:
         return probe(self._example, self._example.function, self._example.sample)
