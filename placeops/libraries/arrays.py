@@ -107,6 +107,10 @@ class Library(ABC):
         """A block in which float64 and int64 stay what they are."""
         return contextlib.nullcontext()
 
+    def with_any_shapes(self) -> AbstractContextManager[Any]:
+        """A block in which a compiled function stays compiled, however many shapes it has had."""
+        return contextlib.nullcontext()
+
     def compiled(self, function: Callable[[Named], Named]) -> Callable[[Named], Named]:
         """The function, compiled if that is quicker over many shapes.
 
@@ -259,6 +263,11 @@ class Torch(Library):
         from .torch_modes import Allocating
 
         return Allocating(allocator, self.owns) if Allocating.IS_USABLE else None
+
+    def with_any_shapes(self) -> AbstractContextManager[Any]:
+        from .torch_modes import without_recompile_limit
+
+        return without_recompile_limit()
 
     def count_elements(self, function: Callable[[Named], Named], arrays: Named) -> int:
         from .torch_modes import Counting

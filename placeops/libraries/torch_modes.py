@@ -1,6 +1,7 @@
 """Dispatch modes, which see every tensor that torch makes, in C++ and in a backward pass too."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -16,6 +17,13 @@ _EMPTY = {_aten.empty, _aten.empty_like, _aten.new_empty, _aten.empty_strided}
 _FILLED = {_aten.zeros, _aten.zeros_like, _aten.new_zeros, _aten.full, _aten.full_like}
 _FLOPS_PER_ELEMENT = 32
 """A product does about this many in the time that an elementwise op takes for one element."""
+
+
+def without_recompile_limit() -> AbstractContextManager[Any]:
+    """After eight shapes torch.compile would run eagerly, and its code would go unchecked."""
+    limits = dict.fromkeys(["cache_size_limit", "accumulated_cache_size_limit"], 2**20)
+    block: AbstractContextManager[Any] = torch._dynamo.config.patch(limits)
+    return block
 
 
 class _Mode(TorchDispatchMode):

@@ -21,7 +21,15 @@ from placeops.registry import (
 )
 from placeops.registry.internal import Tolerance
 
-from .oracle.ambiguity import SPECIAL, TIED, VALUES, open_to_specials, tied_indices, undefined
+from .oracle.ambiguity import (
+    KINKED,
+    SPECIAL,
+    TIED,
+    VALUES,
+    open_to_specials,
+    tied_indices,
+    undefined,
+)
 from .oracle.limits import Effort, Limits, finite_or
 from .oracle.references import references_only
 from .oracle.repeatability import require_repeatable
@@ -176,9 +184,12 @@ class Expectation:
         return self._limits[key]
 
     def deviations(
-        self, outputs: Mapping[str, Array], tolerance: Tolerance = STRICT
+        self, outputs: Mapping[str, Array], tolerance: Tolerance = STRICT, *, fully: bool = False
     ) -> list[Deviation]:
-        """The worst element of each output. A wrong shape or dtype is an AssertionError."""
+        """The worst element of each output. A wrong shape or dtype is an AssertionError.
+
+        Unless `fully`, one that passes may have been compared with a tighter limit than its own.
+        """
         found = []
         for name, value in outputs.items():
             if name not in self.metas:
@@ -189,8 +200,9 @@ class Expectation:
                 raise AssertionError(f"{name} is {given}, expected {meta}")
             if meta is not None:
                 actual, is_strict = self._judged(name, value)
-                for effort in self._efforts:
-                    limit = self.limit(name, tolerance, effort)
+                own = self.limits.own_rounding(name, actual)
+                for effort in [Effort.FULL] if fully else self._efforts:
+                    limit = self.limit(name, tolerance, effort) + own
                     worst = self._worst(
                         name, actual, limit * ~is_strict if is_strict.any() else limit
                     )
@@ -221,11 +233,12 @@ class Expectation:
             if kind == SPECIAL:
                 is_plain = is_float and not self.sample.is_gradient(name)
                 is_open = open_to_specials(*call) if is_plain else np.True_
-            elif kind == TIED and (self.sample.is_gradient(name) or not is_float):
+            elif not is_float and (actual != exact).any():
+                ties = tied_indices(*call) if exact.dtype != bool else None
+                is_open, is_strict = ties or (np.bool_(kind in (TIED, KINKED)), is_strict)
+            elif kind == TIED or (kind == KINKED and self.sample.is_gradient(name)):
                 is_open = np.isfinite(actual) | undefined(exact, self._inputs)
-            elif not is_float and exact.dtype != bool and (actual != exact).any():
-                is_open, is_strict = tied_indices(*call)
-            elif kind in (VALUES, TIED):
+            elif kind in (VALUES, KINKED):
                 is_open = undefined(exact, self._inputs)
         return np.where(is_open, exact, actual) if is_open.any() else actual, is_strict
 

@@ -228,7 +228,10 @@ def test_the_verdict_does_not_depend_on_how_the_reference_is_spelled():
     for reference in (one_pass, widened, lambda x: x.var(-1)):
         check = functools.partial(quickly, reference=reference, examples=[(X,)])
         assert check(lambda x: x.var(-1)).ok
-        assert [each.case for each in check(one_pass).failures] == ["offset-x", "negative_offset-x"]
+        assert [each.case for each in check(one_pass).failures[:2]] == [
+            "offset-x",
+            "negative_offset-x",
+        ]
 
 
 def test_indices_stay_valid_and_reach_their_whole_range():

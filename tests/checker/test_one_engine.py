@@ -210,7 +210,7 @@ def test_the_report_survives_a_signal(number):
             yield case
 
     with pytest.raises(CheckInterrupted) as caught:
-        doubling(lambda x: 2 * x.clip(-100), progress=progress, skip=["large-x", "inf-x"])
+        doubling(lambda x: 2 * x.clip(-100), progress=progress, skip=["large-x", "far*"])
     report = caught.value.report
     assert (report.finished, [each.case for each in report.failures]) == (
         False,

@@ -401,3 +401,27 @@ def test_a_module_s_backward_pass_may_not_raise(torch, tensor):
 
     report = quickly(Broken(8, 3), reference=torch.nn.Linear(8, 3), examples=[(tensor(5, 8),)])
     assert report.failures[0].check == "exception"
+
+
+def test_a_compiled_function_stays_compiled_at_every_shape(torch, tensor):
+    def first_tile(graph, inputs):
+        return lambda x: graph(x) if x.shape[1] <= 128 else (x[:, :128].sum(-1),)
+
+    def compiled(backend):
+        torch.compiler.reset()
+        return torch.compile(lambda x: x.sum(-1), backend=backend, dynamic=False, fullgraph=False)
+
+    check = functools.partial(quickly, reference=lambda x: x.sum(1), examples=[(tensor(4, 50),)])
+    assert (report := check(compiled("eager"))).ok, report
+    assert check(compiled(first_tile)).failures[0].inputs[0].shape == (1, 129)
+
+
+def test_a_cast_may_not_truncate(torch, tensor):
+    def truncate(x):
+        return (x.contiguous().view(torch.int32) & -65536).view(torch.float32).bfloat16()
+
+    check = functools.partial(
+        quickly, reference=lambda x: x.bfloat16(), examples=[(tensor(4, 32),)]
+    )
+    assert check(lambda x: x.bfloat16()).ok
+    assert check(truncate).failures[0].case == "example"

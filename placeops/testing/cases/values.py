@@ -10,8 +10,8 @@ import numpy as np
 
 from placeops.registry import Array, is_inexact, rounded
 
-from ..oracle.ambiguity import SPECIAL, TIED, VALUES
-from ..samples import Sample, widen
+from ..oracle.ambiguity import KINKED, SPECIAL, TIED, VALUES
+from ..samples import Sample, rises, widen
 
 CANCELLED = 256
 """How much larger than usual a norm's terms may be, with next to no variance: 1 / √epsilon."""
@@ -34,29 +34,69 @@ def with_input(sample: Sample, name: str, values: Array) -> Sample:
     return replace(sample, inputs={**sample.inputs, name: values})
 
 
+def is_mask(x: Array) -> bool:
+    """Does it hold just 0 and 1, or 0 and a fill such as -1e9?"""
+    if x.size < 2 or x.dtype.kind == "c":
+        return False
+    low, high = widen(x).min(), widen(x).max()
+    is_pair = (low, high) == (0, 1) or (high == 0 and low <= -1000)
+    return bool(is_pair and ((widen(x) == low) | (widen(x) == high)).all())
+
+
+def _is_edges(x: Array) -> bool:
+    """Is it a sorted list, which another input's values may be compared with?"""
+    return x.itemsize > 2 and rises(x) and bool(x[0] < x[-1])
+
+
 def hard_values(
     sample: Sample, names: Iterable[str], rng: np.random.Generator
 ) -> Iterator[tuple[str, Variation]]:
-    """The named variations of these inputs, of those that hold floating-point numbers."""
-    given = (x for name, x in sample.inputs.items() if name in sample.op.input_names)
-    floats = [x for x in given if is_inexact(x.dtype)]
+    """The named variations of these inputs, if they are floats or masks."""
     for name in names:
         x = sample.inputs[name]
-        if is_inexact(x.dtype) and np.isfinite(x).any():
-            for kind, variation in (*_magnitudes(name, x, rng), *_specials(name, x)):
-                # Beside a weight and a bias, a tiny input drowns in the bias's rounding. A norm may
-                # then cancel the bias and magnify what is left, which no input's rounding shows.
-                is_drowned = kind == "tiny" and len(floats) > 2
-                yield (
-                    f"{kind}-{name}",
-                    variation._replace(gain=CANCELLED) if is_drowned else variation,
-                )
-            for axis in masked_axes(sample, name):
-                size = x.shape[axis]
-                scattered = (rng.random(size) < 0.5) & (np.arange(size) != rng.integers(size))
-                masks = {"masked_prefix": np.arange(size) < size // 2, "masked": scattered}
-                for kind, mask in masks.items():
-                    yield f"{kind}-{name}-axis{axis}", Variation({name: masked(x, axis, mask)})
+        if is_mask(x):
+            for kind, value in zip(("empty_row", "full_row"), np.unique(x), strict=True):
+                values = x.copy()
+                values[(0,) * (x.ndim - 1)] = value
+                yield f"{kind}-{name}", Variation({name: values}, TIED)
+        elif is_inexact(x.dtype) and np.isfinite(x).any():
+            stays_sorted = _is_edges(x) and bool(_other_floats(sample, name))
+            for label, variation in _of_floats(sample, name, rng):
+                if not stays_sorted or rises(variation.inputs[name]):
+                    yield label, variation
+
+
+def _other_floats(sample: Sample, name: str) -> list[Array]:
+    given = (x for key, x in sample.inputs.items() if key in sample.op.input_names and key != name)
+    return [x for x in given if is_inexact(x.dtype)]
+
+
+def _of_floats(
+    sample: Sample, name: str, rng: np.random.Generator
+) -> Iterator[tuple[str, Variation]]:
+    x, others = sample.inputs[name], _other_floats(sample, name)
+    for kind, variation in (*_magnitudes(name, x, rng), *_specials(name, x)):
+        # Beside a weight and a bias, a tiny input drowns in the bias's rounding. A norm may then
+        # cancel the bias and magnify what is left, which no input's rounding shows.
+        is_drowned = kind == "tiny" and len(others) > 1
+        yield f"{kind}-{name}", variation._replace(gain=CANCELLED) if is_drowned else variation
+    if any(meta and meta.dtype.kind in "iu" for meta in sample.infer().values()):  # as indices are
+        yield f"ties-{name}", Variation({name: rng.choice(rng.choice(x.ravel(), 3), x.shape)}, TIED)
+    for edges in [each for each in others if _is_edges(each)][:1]:
+        on_edges = np.where(rng.random(x.shape) < 0.5, rng.choice(edges, x.shape), x)
+        yield f"edges-{name}", Variation({name: on_edges.astype(x.dtype)})
+    for axis in masked_axes(sample, name):
+        size = x.shape[axis]
+        scattered = (rng.random(size) < 0.5) & (np.arange(size) != rng.integers(size))
+        masks = {"masked_prefix": np.arange(size) < size // 2, "masked": scattered}
+        for kind, mask in masks.items():
+            yield f"{kind}-{name}-axis{axis}", masking(sample, name, axis, mask)
+
+
+def masking(sample: Sample, name: str, axis: int, mask: Array) -> Variation:
+    """-inf where the mask says. Beside another mask, that may leave a row empty."""
+    kind = TIED if any(map(is_mask, sample.inputs.values())) else VALUES
+    return Variation({name: _masked(sample.inputs[name], axis, mask)}, kind)
 
 
 def _magnitudes(name: str, given: Array, rng: np.random.Generator) -> list[tuple[str, Variation]]:
@@ -67,6 +107,8 @@ def _magnitudes(name: str, given: Array, rng: np.random.Generator) -> list[tuple
         offset = spread * max(1, finite.std())
         changed: dict[str, tuple[Array, float]]
         changed = {"offset": (x + offset, spread), "negative_offset": (x - offset, spread)}
+        if given.itemsize > 2:  # below the -1e4 or -65,504 that stand in for -inf
+            changed["far_offset"] = x - 2**17 * max(1, finite.std()), 2**17
         changed |= {kind: (x * scale, scale) for kind, scale in _SCALES.items()}
     if x.dtype.kind != "c" and finite.any() and not finite.min() < 0 < finite.max():
         signs = rng.permutation(np.resize([-1, 1], x.size)).reshape(x.shape)
@@ -84,7 +126,7 @@ def _magnitudes(name: str, given: Array, rng: np.random.Generator) -> list[tuple
 def _specials(name: str, x: Array) -> Iterator[tuple[str, Variation]]:
     padded = x.copy()  # where an unguarded norm or scale divides 0 by 0
     padded[(0,) * (x.ndim - 1)] = 0
-    yield "zero_row", Variation({name: padded}, TIED)
+    yield "zero_row", Variation({name: padded}, KINKED)
     if not np.isfinite(x).all() or x.dtype.kind == "c":
         return
     for kind, value in {"nan": math.nan, "inf": math.inf}.items():
@@ -95,7 +137,7 @@ def _specials(name: str, x: Array) -> Iterator[tuple[str, Variation]]:
             yield kind, Variation({name: values}, SPECIAL)
 
 
-def masked(x: Array, axis: int, mask: Array, value: float = -math.inf) -> Array:
+def _masked(x: Array, axis: int, mask: Array, value: float = -math.inf) -> Array:
     values = x.copy()
     np.moveaxis(values, axis, 0)[mask] = value
     return values
@@ -108,10 +150,10 @@ def masked_axes(sample: Sample, name: str) -> list[int]:
         mask = np.arange(size) < size // 2
         with contextlib.suppress(Exception), np.errstate(all="ignore"):
             hidden, zeroed = (
-                with_input(sample, name, masked(x, axis, mask, value)).exact()
+                with_input(sample, name, _masked(x, axis, mask, value)).exact()
                 for value in (-math.inf, 0)
             )
-            is_hidden = widen(masked(x, axis, mask)) == -math.inf
+            is_hidden = widen(_masked(x, axis, mask)) == -math.inf
             results = [(widen(y), zeroed[key]) for key, y in hidden.items() if y is not None]
             # As log_softmax does, a result may be -inf where the input is.
             is_defined = all(

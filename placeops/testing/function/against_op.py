@@ -140,7 +140,7 @@ def check_as_op(
         flat = (x for each in inputs for x in (each if isinstance(each, tuple) else [each]))
         is_wide = any(x is not None and as_dtype(x.dtype).itemsize >= 8 for x in flat)
         precision = library.with_64_bits() if is_wide else contextlib.nullcontext()
-        with precision, np.errstate(all="ignore"):
+        with precision, library.with_any_shapes(), np.errstate(all="ignore"):
             result = binding.call(function, inputs, attrs)
         result = np.asarray(result) if isinstance(result, np.generic) else result
         if len(op.outputs) == 1:

@@ -76,6 +76,7 @@ class ExampleCheck:
         self._latest: tuple[Oracle, Lengths, Verdict] | None = None
         self._is_recording = True
         self._recorded: set[str] = set()
+        self.used_patterns: set[str] = set()
         self.passed_other_inputs = False
         """Whether a case passed whose values or sizes are not the example's."""
 
@@ -214,7 +215,9 @@ class ExampleCheck:
         return self._resizer
 
     def _is_skipped(self, case: str) -> bool:
-        return any(fnmatch.fnmatchcase(case, each.replace("[", "[[]")) for each in self._skip)
+        found = {x for x in self._skip if fnmatch.fnmatchcase(case, x.replace("[", "[[]"))}
+        self.used_patterns |= found
+        return bool(found)
 
     def _skipped(self, case: str, reason: str) -> Verdict:
         return Verdict(Result(*self._job(case), "skipped", message=reason))

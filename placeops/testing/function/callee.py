@@ -62,6 +62,11 @@ class Callee:
         names = [each.name for each in self.parameters or () if each.kind < each.VAR_POSITIONAL]
         return names[:count] if len(names) >= count else None
 
+    def unset(self, *, by_keyword: bool) -> set[str]:
+        """Its numbers and flags that the example leaves at their defaults."""
+        rest = list(self.parameters or ())[0 if by_keyword else len(self.takes) :]
+        return {x.name for x in rest if isinstance(x.default, int | float)} - set(self.takes)
+
     def tensors(self) -> dict[str, Any]:
         """A module's parameters and buffers."""
         module: Any = self.target

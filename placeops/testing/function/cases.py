@@ -14,7 +14,8 @@ from ..cases.derived import Skipped, Source, seeded
 from ..cases.lengths import ALIGNED, TILE
 from ..cases.resize import Lengths
 from ..cases.sizes import TILED_ELEMENTS, Sized, every_size, stretched
-from ..cases.values import Variation, hard_values, masked, masked_axes, with_input
+from ..cases.values import Variation, hard_values, is_mask, masked_axes, masking, with_input
+from ..oracle.ambiguity import TIED
 from ..oracle.oracle import Oracle
 from ..samples import Sample, widen
 from ..trials.strides import MISALIGNED, STRIDED
@@ -96,21 +97,32 @@ class Cases:
         return Case(name, self._lengths, make)
 
     def _integers(self) -> Iterator[Case]:
-        """Other indices and masks in the same shapes, and data at the ends of its dtype."""
+        """Other indices and masks in the same shapes, lengths of 0, and extreme data."""
         sample, resizer, rng = self._base.sample, self._resizer, self._rng("redrawn")
         names = [name for name in self._arguments if name not in self._example.floats]
         redrawn = resizer.redrawn(self._example.sample, self._lengths, rng, every=True).inputs
-        changed = {name: redrawn[name] for name in names}
-        for name in (each for each in names if not resizer.is_bounded(each)):
-            x = sample.inputs[name]
-            is_mask = x.size and 0 <= x.min() <= x.max() <= 1
-            is_constant = is_mask and (x.dtype == bool or not x.any()) and x.min() == x.max()
-            drawn = rng.integers(2, size=x.shape) if is_constant else rng.permutation(x.ravel())
-            changed[name] = drawn.reshape(x.shape).astype(x.dtype)
-            if x.size and not is_mask and self._is_data(name):
-                info, ends = np.iinfo(x.dtype), x.copy()
-                ends.flat[::3], ends.flat[1::7] = info.min, info.max
-                yield self._varied(f"extremes-{name}", Variation({name: ends}))
+        changed, data = {name: redrawn[name] for name in names}, dict[str, Array]()
+        for name, x in ((name, sample.inputs[name]) for name in names if sample.inputs[name].size):
+            is_flag = 0 <= x.min() <= x.max() <= 1
+            if is_flag and x.min() == x.max() and (x.dtype == bool or not x.any()):
+                drawn = rng.integers(2, size=x.shape).astype(x.dtype)
+                if x.ndim and x.shape[-1] > 1:
+                    drawn[..., 0] = x.flat[0]  # so that no row is all masked
+                changed[name] = changed[name] if resizer.is_bounded(name) else drawn
+            elif is_mask(x) or not resizer.is_bounded(name):
+                changed[name] = rng.permuted(x, axis=-1) if x.ndim else x
+                data |= {name: x} if not is_flag and self._is_data(name) else {}
+            elif x.ndim == 1 and x.min() > 0:
+                yield self._varied(f"zero-{name}", Variation({name: np.r_[x[:1] * 0, x[1:]]}, TIED))
+        for name, x in data.items():
+            info, ends = np.iinfo(x.dtype), x.copy()
+            ends.flat[2::5] = -x.flat[2::5]
+            ends.flat[::3], ends.flat[1::7] = info.min, info.max
+            yield self._varied(f"extremes-{name}", Variation({name: ends}))
+        if len(data) > 1:  # whose products saturate only if both factors are at their ends
+            ends = {k: np.iinfo(x.dtype).min or np.iinfo(x.dtype).max for k, x in data.items()}
+            filled = {name: np.full_like(x, ends[name]) for name, x in data.items()}
+            yield self._varied("extremes", Variation(filled))
         if names:
             yield self._varied("redrawn", Variation(changed))
 
@@ -170,14 +182,16 @@ class Cases:
             if isinstance(value, bool):
                 others = [not value]
             elif is_integer(value):
-                others = [int(value) + 1, int(value) - 1, 2 * int(value)]
+                others = [int(value) + 1, int(value) - 1 or 2, 2 * int(value)]
+                others += [0, -1] if name in ("axis", "dim") else []
             for other in dict.fromkeys(others):
                 changed = replace(
                     sample, attrs={**sample.attrs, name: other}, inputs=self._forward(sample)
                 )
                 with contextlib.suppress(Exception):
-                    results = zip(changed.exact().values(), sample.exact().values(), strict=True)
-                    if not all(np.array_equal(*each, equal_nan=True) for each in results):
+                    pairs = [*zip(changed.exact().values(), sample.exact().values(), strict=True)]
+                    is_defined = all(np.isfinite(a).all() >= np.isfinite(b).all() for a, b in pairs)
+                    if is_defined and not all(np.array_equal(*x, equal_nan=True) for x in pairs):
                         label = f"{name}={other:g}" if type(other) is float else f"{name}={other}"
                         yield self._varied(
                             label, Variation({}), replace(self._base, sample=changed)
@@ -203,7 +217,7 @@ class Cases:
         for name, variation in hard_values(base.sample, self._arguments, rng):
             yield self._varied(name, variation)
         for name in (each for each in self._arguments if each in self._example.floats):
-            for axis in masked_axes(base.sample, name):
+            for axis in [] if is_mask(base.sample.inputs[name]) else masked_axes(base.sample, name):
                 for link in (each for each in self._resizer.links if (name, axis) in each.dims):
                     lengths = (TILE,) if quick else (ALIGNED, TILE)
                     sizes = (x for n in lengths for _, x in stretched(self._resizer, link, n))
@@ -215,7 +229,7 @@ class Cases:
         long = self._source.resized(sized, rng := self._rng(name))
         x = long.sample.inputs[name]
         mask = np.arange(x.shape[axis]) < x.shape[axis] - 3
-        return self._source.varied(long, Variation({name: masked(x, axis, mask)}), rng)
+        return self._source.varied(long, masking(long.sample, name, axis, mask), rng)
 
 
 def _changes_memory(layout: str, shape: Shape) -> bool:

@@ -148,6 +148,9 @@ def check_function(
             checks[-1].run(chosen, as_list(writes), as_list(keep_sizes), quick, progress)
     if report.ok and not any(each.passed_other_inputs for each in checks):
         checks[-1].report_nothing_else()
+    unused = [x for x in patterns if not any(x in each.used_patterns for each in checks)]
+    if unused and report.finished:
+        report.unchecked.append(f"what skip= means by {listed(unused)}: no case has such a name")
     return report
 
 

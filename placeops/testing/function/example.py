@@ -216,7 +216,8 @@ class Example:
             results = self._compiled.setdefault(repr(scalars), self.library.compiled(results))
         precision = self.library.with_64_bits() if is_wide else contextlib.nullcontext()
         # Hard inputs make a sound function warn, and a test's filter would turn that into an error.
-        with precision, np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        quiet = np.errstate(all="ignore"), warnings.catch_warnings(action="ignore")
+        with precision, self.library.with_any_shapes(), quiet[0], quiet[1]:
             if not (self.wrt and tracks):
                 return Outcome(dict(results(given)), {}, set())
             outputs, pullback, tracked = self.library.vjp(

@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,15 +19,40 @@ from ..cases.derived import seeded
 from ..cases.lengths import repeated, resampled
 from ..cases.resize import Dim, Domain, Lengths, Resizer
 from ..cases.values import with_input
+from ..samples import Sample, widen
+from .example import Example
 
 
-def forward_bits(sample: Any, *, host: bool = False) -> bytes | None:
-    """The reference's outputs for a FunctionSample, or None if it refuses the call."""
-    example = sample.example
+def forward(sample: Any, *, host: bool = False) -> dict[str, Array]:
+    """The reference's outputs for a FunctionSample."""
+    example: Example = sample.example
+    return example.run(example.reference, sample.widened(), tracks=False, host=host).results
+
+
+def forward_bits(sample: Sample, *, host: bool = False) -> bytes | None:
+    """None if the reference refuses the call."""
     with contextlib.suppress(Exception):
-        outcome = example.run(example.reference, sample.widened(), tracks=False, host=host)
-        return b"".join(x.tobytes() for x in outcome.results.values())
+        return b"".join(x.tobytes() for x in forward(sample, host=host).values())
     return None
+
+
+def must_differ(sample: Sample, name: str) -> bool:
+    """Are these distinct indices of a scatter, whose order would matter if they repeated?"""
+    x = sample.inputs[name]
+    if x.dtype.kind not in "iu" or x.ndim != 1 or not 1 < x.size == np.unique(x).size:
+        return False
+
+    def minds_order(indices: Array) -> bool:
+        given = with_input(sample, name, indices)
+        along = {k: np.flatnonzero(np.equal(y.shape, x.size)) for k, y in given.inputs.items()}
+        turned = {k: np.flip(y, tuple(along[k])).copy() for k, y in given.inputs.items()}
+        calls = (forward(each, host=True) for each in (given, replace(given, inputs=turned)))
+        pairs = zip(*(each.values() for each in calls), strict=True)
+        return not all(np.allclose(widen(a), widen(b), equal_nan=True) for a, b in pairs)
+
+    with contextlib.suppress(Exception):
+        return not minds_order(x) and minds_order(np.full_like(x, x[0]))
+    return False
 
 
 def _size(tensors: Any, dim: Dim) -> int:
@@ -59,7 +85,7 @@ class Integers:
             most = min(
                 (_size(vars(call), x) - (_size(inputs, x) > top) for x in above), default=top
             )
-            most = most if grows else min(most, top)
+            most = max(most, 1) if grows else min(most, top)
             return range(min(start, most), most + 1)
 
         return domain
@@ -102,7 +128,7 @@ class Integers:
         stop = product(inputs, dims)
         is_length = top == stop or self._result(stop, {}) not in (None, self._result(stop - 1, {}))
         start, extra = int(is_length and self._values.min() > 0), int(top == stop)
-        return lambda call: range(start, product(vars(call), dims) + extra)
+        return lambda call: range(start, max(product(vars(call), dims) + extra, start + 1))
 
     def _ends_at(self, stop: int, lengths: Lengths) -> bool:
         """Does the reference take the values below this, and fail, clamp or wrap beyond it?"""

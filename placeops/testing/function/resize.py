@@ -11,15 +11,19 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from placeops.registry import Array, TensorMeta, is_integer
+import numpy as np
+
+from placeops.registry import Array, TensorMeta, is_integer, require
 from placeops.registry.internal import Inferred
 
+from ..cases.derived import seeded
 from ..cases.lengths import TILE, repeated
 from ..cases.resize import Dim, Domain, Lengths, Link, Resizer, is_permutation
+from ..cases.values import is_mask
 from ..cases.work import work_of
 from ..samples import Sample
 from .example import Example
-from .integers import Integers, forward_bits
+from .integers import Integers, forward_bits, must_differ
 
 _MULTIPLES = (1, 2, 4, 8, 16, 32, 64, 128)
 _COSTLY = 2**17
@@ -62,6 +66,9 @@ class FunctionResizer(Resizer):
         """The short lengths at which a large example's further sizes are tried."""
         self.links: list[Link] = []
         self.notes: list[str] = []
+        inputs = example.sample.inputs
+        self._distinct = [name for name in inputs if must_differ(example.sample, name)]
+        self._masks = [name for name, x in inputs.items() if x.ndim and is_mask(x)]
         super().__init__(example.sample)
 
     @property
@@ -78,6 +85,30 @@ class FunctionResizer(Resizer):
     def lengths_of(self, sample: Sample) -> Lengths:
         """The lengths of a call that this resizer made."""
         return {x: sample.inputs[x.dims[0][0]].shape[x.dims[0][1] or 0] for x in self.links}
+
+    def resized(self, sample: Sample, lengths: Lengths, *how: Any) -> Sample:
+        return self._as_given(super().resized(sample, lengths, *how), lengths)
+
+    def redrawn(
+        self, sample: Sample, lengths: Lengths, rng: np.random.Generator, *, every: bool = False
+    ) -> Sample:
+        return self._as_given(super().redrawn(sample, lengths, rng, every=every), lengths)
+
+    def _as_given(self, sample: Sample, lengths: Lengths) -> Sample:
+        """Restores what a kernel may count on: distinct slots, and no row that is all masked."""
+        inputs = dict(sample.inputs)
+        for name in self._distinct:
+            if np.unique(x := inputs[name]).size < x.size:
+                valid, rng = self.domain(name, lengths), seeded(0, name)
+                require(x.size <= len(valid), f"{name} has too few values to stay distinct")
+                inputs[name] = (valid.start + rng.choice(len(valid), x.size, False)).astype(x.dtype)
+        for name in self._masks:
+            given, x = self.sample.inputs[name], inputs[name].copy()
+            for position, value in zip((0, -1), np.unique(given), strict=True):
+                if (given == value).any(-1).all():
+                    x[..., position] = np.where((x == value).any(-1), x[..., position], value)
+            inputs[name] = x
+        return replace(sample, inputs=inputs)
 
     def is_bounded(self, name: str) -> bool:
         """Is this integer input an index, a length or an offset, and not data?"""

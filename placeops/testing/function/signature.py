@@ -94,11 +94,7 @@ def infer_signature(
             example.untracked = names
             yield f"gradients through {listed(sorted(names))}, which autograd does not track"
     _choose_dtypes(example, exact.results, found)
-    if unshared := [name for name in example.state if name in example.constants]:
-        yield f"other values of {listed(unshared)}: the two sides do not have the same tensors"
-    for side in (each for each in (example.function, example.reference) if each.is_module):
-        if pairs := [f"{x} as {y}" for x, y in side.state.items() if example.state[x] != y]:
-            yield f"any other pairing of the tensors than {listed(pairs)}"
+    yield from _not_varied(example)
     reasons = {
         "named in skip=": is_skipped("threads"),
         "a module holds one set of tensors at a time": example.state,
@@ -110,6 +106,19 @@ def infer_signature(
         yield f"threads (two calls at once): {reason}"
     zeros = {name: np.zeros_like(example.sample.inputs[name]) for name in example.blank}
     example.sample = replace(example.sample, inputs={**example.sample.inputs, **zeros})
+
+
+def _not_varied(example: Example) -> Iterator[str]:
+    if unshared := [name for name in example.state if name in example.constants]:
+        yield f"other values of {listed(unshared)}: the two sides do not have the same tensors"
+    for side in (each for each in (example.function, example.reference) if each.is_module):
+        if pairs := [f"{x} as {y}" for x, y in side.state.items() if example.state[x] != y]:
+            yield f"any other pairing of the tensors than {listed(pairs)}"
+    defaults = (
+        each.unset(by_keyword=example.by_keyword) for each in (example.function, example.reference)
+    )
+    if shared := sorted(set.intersection(*defaults)):
+        yield f"other values of {listed(shared)}, which the example leaves out"
 
 
 def _uses_a_global_generator(example: Example) -> bool:
@@ -142,23 +151,36 @@ def _reference_on(
     return after, [download(name, x) for name, x in returned.items()]
 
 
+def _argument_choices(example: Example) -> list[list[str]]:
+    """What the reference may take, the likeliest first. It may lack the outputs and the sizes."""
+    reference, names = example.reference, list(example.tree)
+    if not (example.writes or example.function.is_c):
+        return [names]
+    sizes = {n for x in example.sample.inputs.values() for n in (*x.shape, x.size)}
+    inward = [name for name in names if name not in example.writes]
+    sizeless = [name for name in names if example.scalars.get(name, math.nan) not in sizes]
+    neither = [name for name in inward if name in sizeless]
+    if reference.parameters is None:
+        return [names, inward, neither]
+    by_name, required = (
+        [x.name for x in reference.parameters if x.name in names],
+        reference.required,
+    )
+    # By their count, or an output might be taken for an optional `axis`.
+    counts = len(required), len(required) - len(example.state)
+    counted = [each for each in (names, neither, sizeless, inward) if len(each) in counts]
+    return [by_name] * (set(required) <= set(by_name)) + [
+        *counted,
+        neither,
+        inward[: len(required)],
+    ]
+
+
 def _bind_reference(example: Example, label: str) -> None:
-    """Finds the reference's arguments. It may lack the outputs, and a C function's sizes."""
-    reference, names, inputs = example.reference, list(example.tree), dict(example.sample.inputs)
-    choices = [names]
-    if example.writes or example.function.is_c:
-        own = [each.name for each in reference.parameters or ()]
-        inward = [name for name in names if name not in example.writes]
-        sizes = {n for x in inputs.values() for n in (*x.shape, x.size)}
-        sizeless = [name for name in inward if example.scalars.get(name, math.nan) not in sizes]
-        by_name = [name for name in own if name in names]
-        choices = [by_name, names, inward, sizeless, inward[: len(reference.required)]]
-        if reference.parameters is not None:  # or an output might be taken for an optional `axis`
-            counts = (len(reference.required), len(reference.required) - len(example.state))
-            exact = [x for x in choices[1:] if len(x) in counts]
-            choices = [by_name] * (set(reference.required) <= set(by_name)) + exact + choices[2:]
+    reference, inputs = example.reference, dict(example.sample.inputs)
+    choices = [each for each in _argument_choices(example) if each] or [[]]
     errors: list[Exception] = []
-    for reference.takes in filter(None, choices) if names else [[]]:
+    for reference.takes in choices:
         try:
             _reference_on(example, inputs)
         except InvalidArgumentError:  # which says all
@@ -167,7 +189,7 @@ def _bind_reference(example: Example, label: str) -> None:
             errors.append(error)
         else:
             return
-    problem, reference.takes = f"the reference fails on {label}", next(filter(None, choices), [])
+    problem, reference.takes = f"the reference fails on {label}", choices[0]
     try:
         example.run(reference, example.sample)
     except Exception as plain:  # so float64 is not the cause

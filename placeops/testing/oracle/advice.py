@@ -12,7 +12,7 @@ from placeops.registry.internal import Tolerance
 from ..compare import Expectation
 from .limits import typical
 
-_MOST = 1 / 16
+_MOST = 1 / 30
 """No tolerance is offered above this share of a result: that would excuse a bug."""
 
 
@@ -54,8 +54,14 @@ def advice(expectation: Expectation, outputs: Mapping[str, Array], declared: Tol
     """A sentence that says which declaration would pass these outputs."""
 
     def passes(tolerance: Tolerance) -> bool:
-        return all(each.ratio <= 1 for each in expectation.deviations(outputs, tolerance))
+        # A kernel that rounds to bfloat16 may just pass a small case as tf32, and no large one.
+        most = 0.5 if tolerance.precision == "tf32" != declared.precision else 1
+        found = expectation.deviations(outputs, tolerance, fully=most < 1)
+        return all(each.ratio <= most for each in found)
 
+    for name, (low, high) in expectation.sample.op.accuracy.bounds.items():
+        if (x := outputs.get(name)) is not None and ((x < low) | (x > high)).any():
+            return f"No declaration lets {name} leave [{low:g}, {high:g}]."
     narrow = next(filter(passes, _formats(expectation, declared)), None)
     found = [x for x in (narrow, _tolerance(expectation, outputs, declared)) if x and passes(x)]
     if not found:

@@ -12,8 +12,9 @@ from ..samples import widen
 
 Evaluate: TypeAlias = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 
-HARD_KINDS = VALUES, TIED, SPECIAL = "values", "tied", "special"
-"""The kinds of case with derived values: any; ones that tie or lie on a kink; and NaN or inf."""
+HARD_KINDS = VALUES, KINKED, TIED, SPECIAL = "values", "kinked", "tied", "special"
+"""The kinds of case with derived values: any; zeros, where a gradient need only be finite; ties and
+empty rows, where any float need only be; and NaN or infinity."""
 
 
 def undefined(exact: Array, inputs: Mapping[str, Array]) -> Array:
@@ -61,9 +62,9 @@ def open_to_specials(
 
 def tied_indices(
     name: str, actual: Array, exact: Array, inputs: Mapping[str, Array], evaluate: Evaluate
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array] | None:
     """Where an index picks a value equal to the reference's, as in a 16-bit top-k; and where it is
-    among indices that repeat, which no tie excuses."""
+    among indices that repeat, which no tie excuses. None if the result holds no indices."""
     for key, x in inputs.items():
 
         def indices(values: Array, key: str = key) -> Array:
@@ -77,7 +78,7 @@ def tied_indices(
                     if (keys := _sort_keys(x, axis, right.shape, indices)) is not None:
                         is_tied, repeats = _ties(keys, axis, own, right)
                         return is_tied.reshape(exact.shape), repeats.reshape(exact.shape)
-    return np.False_, np.False_
+    return None
 
 
 def _sort_keys(

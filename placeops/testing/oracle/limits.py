@@ -7,6 +7,7 @@ Only the reference's float64 results enter it, and never its own error in a narr
 
 import contextlib
 import enum
+import itertools
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -38,7 +39,7 @@ _NEAR_OVERFLOW = 2.0**992
 """Above this, a result times the growth of its sum may overflow float64."""
 _RESCALED = 2**10
 """An intermediate that underflows may then be multiplied, as silu's sigmoid is by x = -700."""
-_VANISHED = 2.0**-40
+_VANISHED = 2.0**-32
 """A result this far below the call's others is float64's noise around 0."""
 _SAMPLED = 2**14
 
@@ -125,6 +126,20 @@ class Limits:
             is_short_of_range = tolerance.precision == "float16" and effort == Effort.FULL
             return limit + self._out_of_range(name) if is_short_of_range else limit
 
+    def own_rounding(self, name: str, actual: Array) -> Array:
+        """Half a unit more, if a user's reference rounds its result even when given float64.
+
+        A sound kernel that rounds to the same dtype then gives the next number only near a tie, and
+        so seldom. One that truncates does so half of the time, and gets nothing.
+        """
+        given, meta = self._exact[name].dtype, self._metas[name]
+        if not (self._is_inferred and meta and is_inexact(given) and given.itemsize in (2, 4)):
+            return 0
+        is_off = np.isfinite(actual) & (actual != self._expected[name])
+        if given == meta.dtype and given.itemsize == 2 and is_off.sum() > 4 + actual.size / 8:
+            return 0
+        return self._sizes(name) * (_eps(given) / 2)
+
     def typical_scale(self, name: str) -> float:
         """The error scale of a typical element of a floating-point output."""
         step = ROUNDINGS * _eps(self._working(self._exact[name].dtype))
@@ -143,13 +158,10 @@ class Limits:
         return max(floats, key=_eps, default=np.dtype(np.float64))
 
     def _rounding(self, name: str, stored: DType, working: DType) -> Array:
-        # A user's reference may round its own result, even when it is given float64.
-        given = self._exact[name].dtype
-        own = _eps(given) if self._is_inferred and is_inexact(given) and given.itemsize > 1 else 0
         # Devices may flush numbers below the smallest normal of their arithmetic to zero.
         subnormal = float(float_info(stored).smallest_subnormal)
         floor = max(float(np.finfo(working).tiny), subnormal / 2)
-        return self._sizes(name) * ((_eps(stored) + own) / 2) + floor
+        return self._sizes(name) * (_eps(stored) / 2) + floor
 
     def _arithmetic(self, name: str, share: float, working: DType, effort: Effort) -> Array:
         """`share` times the error scale."""
@@ -263,11 +275,26 @@ class Limits:
     @cached_property
     def _sensitivity(self) -> Sensitivity:
         inputs = self._wide.inputs
-        # Whole numbers are labels, masks or counts, even in a floating-point dtype.
-        exact = [
-            name
-            for name, x in inputs.items()
-            if not self._is_inferred or (x.dtype == np.float64 and (x == np.rint(x)).all())
-        ]
         results = {name: widen(x) for name, x in self._exact.items() if x is not None}
-        return Sensitivity(self.evaluate, inputs, results, exact)
+        if not self._is_inferred:
+            return Sensitivity(self.evaluate, inputs, results, inputs, ())
+        # Whole numbers are labels, masks or counts, even in a floating-point dtype.
+        whole = {k for k, x in inputs.items() if x.dtype == np.float64 and (x == np.rint(x)).all()}
+        tied = _sharing_values(self._sample.inputs)
+        return Sensitivity(self.evaluate, inputs, results, whole | tied, whole - tied)
+
+
+def _sharing_values(inputs: Mapping[str, Array]) -> set[str]:
+    """The inputs that have values in common, as points on a bin's edge do.
+
+    Outside 16 bits that is no chance, but a test of the comparison between them.
+    """
+    floats = {k: x for k, x in inputs.items() if x.dtype.kind == "f" and x.itemsize > 2}
+    values = {k: np.unique(x[x != 0]) for k, x in floats.items() if x.size <= _SAMPLED}
+    return {
+        name
+        for pair in itertools.combinations(values, 2)
+        for a, b in [map(values.__getitem__, pair)]
+        if 10 * np.intersect1d(a, b, assume_unique=True).size > min(a.size, b.size)
+        for name in pair
+    }

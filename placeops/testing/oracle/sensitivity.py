@@ -28,13 +28,18 @@ class Sensitivity:
         inputs: Mapping[str, Array],
         results: Mapping[str, Array],
         exact_inputs: Collection[str],
+        operands: Collection[str],
     ) -> None:
-        """A jump does not count if only `exact_inputs` cause it: no kernel has rounded those."""
+        """A jump does not count if only `exact_inputs` cause it: no kernel has rounded those.
+
+        But those of them that are `operands` may move an integer by one step.
+        """
         self._evaluate, self._inputs = evaluate, inputs
         self._results = {name: x for name, x in results.items() if x is not None}
         floats = [name for name, x in inputs.items() if is_inexact(x.dtype)]
         self._exact = tuple(name for name in floats if name in exact_inputs)
         self._rounded = tuple(name for name in floats if name not in exact_inputs)
+        self._operands = tuple(name for name in self._exact if name in operands)
         self._found: dict[Any, dict[str, Array]] = {}
 
     def movement(self, name: str, step: float, *, once: bool = False) -> Array:
@@ -46,7 +51,7 @@ class Sensitivity:
         # Each step both ways, so that one of them crosses a jump.
         moved = self._moved(self._rounded, step, signs, once, np.inf)[name]
         if dtype.kind in "iu":  # a quantizer's quotient may be a half, however exact its operands
-            return moved + self._moved(self._exact, step, signs, once, np.inf)[name].clip(max=1)
+            return moved + self._moved(self._operands, step, signs, once, np.inf)[name].clip(max=1)
         if dtype.kind == "b" or not self._exact:
             return moved
         slopes = self._moved(self._exact, _SMOOTH_STEP, (1,), once, self._least_jump)[name]
