@@ -283,7 +283,8 @@ def _run(options: argparse.Namespace, console: Console) -> int:
             _print_report(reports[position], options.imports, console)
             calls = [each for each in reports[position].failures if each.case != WHOLE]
             for first in calls[:1] if options.model else ():
-                console.print(f"The first call that diverges: {first}", soft_wrap=True)
+                finding = str(first).partition("\n")[0]
+                console.print(f"The first call that diverges: {finding}", soft_wrap=True)
         if interrupt:
             raise interrupt
         if options.fail_fast and reports[position].failures:

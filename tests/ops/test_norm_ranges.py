@@ -15,7 +15,7 @@ import placeops
 from placeops import run_op, to_numpy, vjp
 from placeops.opdefs.norms import group_norm, spectral_norm
 from placeops.registry import as_dtype, compute_dtype, float_info
-from placeops.testing.compare import ROUNDINGS
+from placeops.testing.oracle.limits import ROUNDINGS
 from tests.cuda import emulator
 from tests.support import kernels_on
 

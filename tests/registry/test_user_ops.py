@@ -49,7 +49,7 @@ def test_a_user_op_runs_with_its_gradient(axpy):
 def test_a_user_op_is_tested_on_its_own_cases(axpy):
     report = check_backend("cpu", ["axpy", "axpy_grad"], fuzz=2)
     assert report.ok, report
-    assert sum("+" not in each.case for each in report.results) == 2 * 2 * 3
+    assert sum(not {"+", ":"} & set(each.case) for each in report.results) == 2 * 2 * 3
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,8 @@ class ExampleCheck:
         self._resizer: FunctionResizer | None = None
         self._latest: tuple[Oracle, Lengths, Verdict] | None = None
         self._is_recording = True
-        self._recorded: set[str] = set()
+        self._recorded: dict[str, str] = {}
+        """The status of each case so far."""
         self.used_patterns: set[str] = set()
         self.passed_other_inputs = False
         """Whether a case passed whose values or sizes are not the example's."""
@@ -203,7 +204,11 @@ class ExampleCheck:
 
         def keep(case: str) -> None:
             assert self._latest is not None
-            if self._is_recording and case not in self._recorded and not self._is_skipped(case):
+            result = self._latest[2].result
+            # The same name may come again, beside other lengths of the other axes.
+            is_new = self._recorded.get(case) not in ("failed", result.status)
+            is_wanted = HUNG in result.message or not self._is_skipped(case)
+            if self._is_recording and is_new and is_wanted:
                 self._record(case, *self._latest)
 
         def work(sample: Sample, lengths: Lengths) -> int:
@@ -224,7 +229,7 @@ class ExampleCheck:
 
     def _record(self, case: str, oracle: Oracle, lengths: Lengths, verdict: Verdict) -> None:
         result, results = replace(verdict.result, case=case), self._report.results
-        self._recorded.add(case)
+        self._recorded[case] = result.status
         if result.status == "unsupported":
             self._note(f"inputs that the function declines with {result.message}")
         is_evidence = result.status == "passed" and oracle.kind != SPECIAL

@@ -1,6 +1,7 @@
 """The arguments of `check_function`, and its choice between a reference and an op."""
 
 import functools
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -99,6 +100,7 @@ def check_function(
     require(not stray, f"{listed(stray)} cannot be used with {'op' if op else 'reference'}=.")
     require(is_integer(seed) and seed >= 0, f"seed must be an integer >= 0, got {brief(seed)}.")
     require_timeout(timeout)
+    require(not isolate or hasattr(os, "fork"), "isolate=True needs a system that can fork.")
     tolerance = Tolerance(
         rtol=rtol, atol=atol, precision=precision, rounds_intermediates=rounds_intermediates
     )

@@ -76,6 +76,12 @@ class Result:
         return f"{self.id} [{self.check}] " + "\n  ".join(self.lines + self.traceback.splitlines())
 
 
+def extended(message: str, words: str) -> str:
+    """The message with more words on its first line, which is all that a summary shows."""
+    first, newline, rest = message.partition("\n")
+    return first + words + newline + rest
+
+
 def never_ran(results: Sequence[Result]) -> list[Job]:
     """The kernels that declined every case, or all that were derived from those that they took.
 

@@ -16,7 +16,7 @@ from ..cases.saved import load_case
 from ..live import DivergenceError, shadow
 from ..oracle.ambiguity import HARD_KINDS
 from ..oracle.oracle import DERIVED, RECORDED, Oracle
-from ..reports.report import Result
+from ..reports.report import Result, extended
 from ..samples import Sample, build_sample
 from ..trials.fault import Fault
 from ..trials.kernel import KernelTrial
@@ -37,7 +37,7 @@ def _culprit(sample: Sample, place: str) -> str:
         name = watcher.raised_in or sample.op.name
     else:
         return ""
-    return "" if name == sample.op.name else f"\n  The first of its ops to go wrong is {name}"
+    return "" if name == sample.op.name else f". The first of its ops to go wrong is {name}"
 
 
 @dataclass
@@ -92,7 +92,9 @@ class Runner:
                 if oracle.kind != "invalid":
                     result = self.judge(job, oracle).result
                     if result.status == "failed" and job.variant == "composite":
-                        result.message += _culprit(oracle.sample, self.place)
+                        result.message = extended(
+                            result.message, _culprit(oracle.sample, self.place)
+                        )
                     return result
                 KernelTrial(self.place, job.variant).refuses(oracle.sample, job.find_case().error)
         except Skipped as reason:

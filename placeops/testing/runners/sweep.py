@@ -15,7 +15,7 @@ from ..cases.resize import Resizer
 from ..cases.saved import SavedCase, save_case
 from ..cases.shrink import shrink, with_inputs
 from ..files import MAX_FILE_BYTES
-from ..reports.report import Report, Result, never_ran
+from ..reports.report import Report, Result, extended, never_ran
 from ..reports.termination import terminating_as_interrupt
 from .isolation import RunnerHandle
 from .jobs import CALL, WHOLE, Job, ModelScope, Scope, is_listed
@@ -131,7 +131,8 @@ class Sweep:
         if result.status != "failed":
             return result
         if isinstance(self.scope, ModelScope) and job.case != WHOLE:
-            result.message += f"\n  in {self.scope.model.node(int(job.case.removeprefix(CALL)))}"
+            node = self.scope.model.node(int(job.case.removeprefix(CALL)))
+            result.message = extended(result.message, f" (in {node})")
         if any(is_listed(job, pattern) for pattern in self.known):
             return replace(result, status="known")
         # One fault fails at every length, and would shrink to the same input each time.
