@@ -43,7 +43,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
             if change := _RANKS[after] - _RANKS[before]:
                 # A failure that is no longer run, or is now listed, has not been mended.
                 worse, better = worse + (change < 0), better + (after == "passed")
-                why = f": {results[1][case].message}" if after == "failed" else ""
+                why = f": {results[1][case].lines[0]}" if after == "failed" else ""
                 console.print(f"{place}: {case} {before} -> {after}{why}", soft_wrap=True)
     for report in new.values():
         for kernel in report.never_ran:

@@ -170,7 +170,7 @@ class Bench:
         if self._check:
             result = Runner(str(self.place), calls=model).run(whole_model_job(model))
             timing = Timing(
-                "replay", True, result.status, result.ratio, result.check, result.message
+                "replay", True, result.status, result.ratio, result.check, result.lines[0]
             )
         if timing.status != "failed":
             resident = {name: to_place(x, self.place) for name, x in model.inputs.items()}
@@ -199,7 +199,7 @@ class Bench:
         job = Job(shortest_name(sample.op), sample.dtype.name, timing.variant, "bench")
         result = judge(job, KernelTrial(str(self.place), timing.variant), oracle).result
         timing.status, timing.ratio = result.status, result.ratio
-        timing.check, timing.message = result.check, result.message
+        timing.check, timing.message = result.check, result.lines[0]
 
     def save_json(
         self,
