@@ -260,9 +260,9 @@ class Torch(Library):
         self.module.get_device_module(self.kind or "cpu").synchronize(self._device)
 
     def using_allocator(self, allocator: DebugAllocator) -> AbstractContextManager[None] | None:
-        from .torch_modes import Allocating
+        from .torch_modes import IS_RECENT, Allocating
 
-        return Allocating(allocator, self.owns) if Allocating.IS_USABLE else None
+        return Allocating(allocator, self.owns) if IS_RECENT else None
 
     def with_any_shapes(self) -> AbstractContextManager[Any]:
         from .torch_modes import without_recompile_limit

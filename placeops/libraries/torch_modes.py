@@ -1,13 +1,12 @@
 """Dispatch modes, which see every tensor that torch makes, in C++ and in a backward pass too."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-import torch._dynamo  # a mode's first op would import it, and so would each forked child
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+import torch.compiler.config
+from torch.utils._python_dispatch import TorchDispatchMode  # where torch's manual has it
 from torch.utils.flop_counter import flop_registry
 
 from placeops.registry import DebugAllocator, as_dtype
@@ -19,16 +18,27 @@ _FLOPS_PER_ELEMENT = 32
 """A product does about this many in the time that an elementwise op takes for one element."""
 
 
+_LIMITS = "recompile_limit", "accumulated_recompile_limit"
+IS_RECENT = hasattr(TorchDispatchMode, "ignore_compile_internals") and all(
+    hasattr(torch.compiler.config, name) for name in _LIMITS
+)
+"""An older torch runs a compiled function eagerly under a mode, and after eight shapes."""
+
+
 def without_recompile_limit() -> AbstractContextManager[Any]:
-    """After eight shapes torch.compile would run eagerly, and its code would go unchecked."""
-    limits = dict.fromkeys(["cache_size_limit", "accumulated_cache_size_limit"], 2**20)
-    block: AbstractContextManager[Any] = torch._dynamo.config.patch(limits)
-    return block
+    """A block in which torch.compile does not fall back to eager, whatever the shapes."""
+    limits = dict.fromkeys(_LIMITS, 2**20)
+    return torch.compiler.config.patch(limits) if IS_RECENT else nullcontext()
+
+
+def tensors_in(tree: Any) -> list[Any]:
+    if isinstance(tree, list | tuple | dict):
+        branches = tree.values() if isinstance(tree, dict) else tree
+        return [x for each in branches for x in tensors_in(each)]
+    return [tree] if torch.is_tensor(tree) else []
 
 
 class _Mode(TorchDispatchMode):
-    IS_USABLE = hasattr(TorchDispatchMode, "ignore_compile_internals")
-    """Without that method, a compiled function would run eagerly, and so not be what is checked."""
     supports_higher_order_operators = True
 
     @classmethod
@@ -66,7 +76,7 @@ class Counting(_Mode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         made, packet = op(*args, **kwargs or {}), getattr(op, "overloadpacket", None)
         if not getattr(op, "is_view", False):
-            self.elements += sum(x.numel() for x in tree_leaves(made) if torch.is_tensor(x))
+            self.elements += sum(x.numel() for x in tensors_in(made))
         if "attention" in str(op) or "transformer" in str(op):  # whose scores are never seen
             keys = args[1] if torch.is_tensor(args[1]) else args[0]
             self.elements += args[0].numel() * keys.shape[-2] // 4
@@ -74,3 +84,7 @@ class Counting(_Mode):
             flops = flop_registry[packet](*args, **kwargs or {}, out_val=made)
             self.elements += flops // _FLOPS_PER_ELEMENT
         return made
+
+
+with Counting():  # a mode's first op imports the compiler, which each forked child would do again
+    torch.empty(0, device="cpu")

@@ -38,7 +38,9 @@ def test_no_source_file_names_a_private_part_of_torch(torch, ours):
     sources = {x: x.read_text("utf-8") for each in folders for x in (ROOT / each).rglob("*.py")}
     found = {x: set(private_names(text)) & theirs for x, text in sources.items() if "torch" in text}
     assert ROOT / "kernels" / "common.py" in found
-    assert {path: names for path, names in found.items() if names} == {}
+    # TorchDispatchMode is documented, and has no other home. Only the checker imports this file.
+    documented = {ROOT / "placeops" / "libraries" / "torch_modes.py": {"_python_dispatch"}}
+    assert {path: names for path, names in found.items() if names} == documented
 
 
 def test_zeros_with_no_memory_are_read_without_is_zerotensor(torch, run_op, leaf, monkeypatch):

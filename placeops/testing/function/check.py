@@ -141,6 +141,8 @@ def check_function(
     report.unchecked += ["long inputs, which quick=True leaves out"] * bool(quick)
     if library.using_allocator(DebugMemory(LibraryBackend("", library), library.index)) is None:
         report.unchecked.append(f"poison and guard, for the memory that {library.name} allocates")
+        if library.name == "torch":
+            report.unchecked.append("torch.compile's code past 8 shapes; both need a newer torch")
     chosen, checks = None if wrt is None else as_list(wrt), []
     for number, example in enumerate(parsed):
         subject = Subject(example, tolerance, deterministic)

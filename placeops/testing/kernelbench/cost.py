@@ -5,14 +5,13 @@ import copy
 import io
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from placeops.libraries.torch_modes import Counting
+from placeops.libraries.torch_modes import Counting, tensors_in
 
 from .files import File, is_size
 from .sizes import Resize, Sizes
@@ -76,15 +75,15 @@ class OffCuda(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return func(*map(kept, args), **{name: kept(x) for name, x in (kwargs or {}).items()})
 
 
-def moved(values: Iterable[Any], device: str) -> tuple[Any, ...]:
-    return tuple(tree_map_only(torch.Tensor, lambda x: x.to(device), list(values)))
+def moved(tree: Any, device: str) -> Any:
+    if isinstance(tree, dict):
+        return {key: moved(each, device) for key, each in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)(moved(each, device) for each in tree)
+    return tree.to(device) if torch.is_tensor(tree) else tree
 
 
-def _tensors(tree: Any) -> list[Any]:
-    return [x for x in tree_leaves(tree) if torch.is_tensor(x)]
-
-
-def _on_meta(args: Any, kwargs: Any) -> tuple[Any, ...]:
+def _on_meta(args: Any, kwargs: Any) -> Any:
     return moved([args, kwargs | ({"device": "meta"} if "device" in kwargs else {})], "meta")
 
 
@@ -96,12 +95,12 @@ class _Meter(Counting):
         self.cost, self.most_real, self.is_forward = Cost(), most_real, False
 
     def _is_real(self, op: Any, args: Any, kwargs: Any) -> bool:
-        if not self.most_real or any(x.is_meta for x in _tensors((args, kwargs))):
+        if not self.most_real or any(x.is_meta for x in tensors_in((args, kwargs))):
             return False
         with contextlib.suppress(Exception):  # its shape may depend on the values
-            if not (op.is_view or op._schema.is_mutable):
+            if not (op.is_view or op.overloadpacket.__name__.endswith("_")):
                 args, kwargs = _on_meta(args, kwargs)
-                return all(x.numel() <= self.most_real for x in _tensors(op(*args, **kwargs)))
+                return all(x.numel() <= self.most_real for x in tensors_in(op(*args, **kwargs)))
         return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -113,7 +112,7 @@ class _Meter(Counting):
         made = super().__torch_dispatch__(op, types, args, kwargs)
         if getattr(op, "is_view", False):
             return made
-        counts, name = [x.numel() for x in _tensors(made)], op.__name__
+        counts, name = [x.numel() for x in tensors_in(made)], op.__name__
         cost.work, cost.largest = self.elements, max([cost.largest, *counts])
         cost.oversized += sum(x for x in counts if x > _MOST_ELEMENTS)
         cost.calls += self.is_forward
@@ -143,7 +142,7 @@ def measure(file: File, sizes: Sizes, on_values: bool) -> Cost:
         cost.constants = {name: copy.deepcopy(x) for name, x in names.items() if is_size(x)}
         with mode():
             model, inputs = names["Model"](*names["get_init_inputs"]()), names["get_inputs"]()
-        arrays = _tensors([*inputs, *model.parameters()])
+        arrays = tensors_in([*inputs, *model.parameters()])
         cost.given = {size for x in arrays for size in x.shape}
         if not on_values:
             model, inputs, meter.most_real = model.to("meta"), moved(inputs, "meta"), 0

@@ -19,8 +19,8 @@ _MOST_UNASKED = 2**28
 
 
 def _has_dropout(model: Any) -> bool:
-    base = torch.nn.modules.dropout._DropoutNd
-    rates = (x.p if isinstance(x, base) else getattr(x, "dropout", 0) for x in model.modules())
+    modules = model.modules()
+    rates = (getattr(x, "p" if "Dropout" in type(x).__name__ else "dropout", 0) for x in modules)
     return any(isinstance(rate, int | float) and rate > 0 for rate in rates)
 
 
@@ -63,7 +63,7 @@ def load(
         torch.manual_seed(seed + 1)  # or they would repeat the first weight
         if not isinstance(inputs := names["get_inputs"](), list | tuple):
             raise TypeError(f"get_inputs must return a list, not {type(inputs).__name__}")
-        inputs = moved(inputs, device)
+        inputs = moved(tuple(inputs), device)
 
     forget_shared_siblings(reference.path.parent, kernel.path.parent)
     sys.path.insert(0, str(kernel.path.parent))
