@@ -145,11 +145,14 @@ def _largest_result(exact: Run) -> float:
 
 
 def _errors(found: Run, exact: Run) -> dict[str, float]:
-    """Each result's largest error where float64 is finite. It is inf for a NaN there."""
+    """Each result's largest error where float64 is finite. It is inf for a NaN there, and for an
+    output that hides float64's NaN."""
     errors = {}
     for name, x in exact.results.items():
         own = found.results.get(name)
         if own is None or own.shape != x.shape:
+            errors[name] = math.inf
+        elif name.startswith("out") and (x.isnan() & own.isfinite()).any():
             errors[name] = math.inf
         else:
             error = (own.double() - x)[x.isfinite()]
@@ -175,7 +178,7 @@ def decide(subject: Subject, inputs: Inputs) -> Decision:
     limit = max(_TOLERANCE * largest, _ROUNDING * usual)
     name, error = max(_errors(found, exact).items(), key=lambda pair: pair[1])
     if error == math.inf:
-        reason = f"{name} is NaN, inf or misshapen where float64 is finite"
+        reason = f"{name} is misshapen, or finite where float64 is not, or the other way round"
     else:
         reason = f"{name} errs by {error:.3g} for a limit of {limit:.3g}"
         reason += f", and the largest float64 result is {largest:.3g}"

@@ -274,7 +274,7 @@ class Torch(Library):
 
         with Counting() as mode:
             function(arrays)
-        return int(mode.elements)
+        return int(mode.elements + 2048 * mode.calls)  # an op's overhead bounds a recurrent net
 
     def vjp(
         self, function: Callable[..., Named], primals: Sequence[Array]

@@ -71,10 +71,11 @@ class Allocating(_Mode):
 class Counting(_Mode):
     """Counts the elements that ops make, and for a product, those that would take as long."""
 
-    elements = 0
+    elements = calls = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         made, packet = op(*args, **kwargs or {}), getattr(op, "overloadpacket", None)
+        self.calls += 1
         if not getattr(op, "is_view", False):
             self.elements += sum(x.numel() for x in tensors_in(made))
         if "attention" in str(op) or "transformer" in str(op):  # whose scores are never seen
