@@ -150,9 +150,8 @@ def _errors(found: Run, exact: Run) -> dict[str, float]:
     errors = {}
     for name, x in exact.results.items():
         own = found.results.get(name)
-        if own is None or own.shape != x.shape:
-            errors[name] = math.inf
-        elif name.startswith("out") and (x.isnan() & own.isfinite()).any():
+        is_misshapen = own is None or own.shape != x.shape
+        if is_misshapen or (name.startswith("out") and (x.isnan() & own.isfinite()).any()):
             errors[name] = math.inf
         else:
             error = (own.double() - x)[x.isfinite()]

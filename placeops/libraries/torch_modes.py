@@ -12,7 +12,13 @@ from torch.utils.flop_counter import flop_registry
 from placeops.registry import DebugAllocator, as_dtype
 
 _aten = torch.ops.aten
-_EMPTY = {_aten.empty, _aten.empty_like, _aten.new_empty, _aten.empty_strided}
+_EMPTY = {
+    _aten.empty,
+    _aten.empty_like,
+    _aten.new_empty,
+    _aten.empty_strided,
+    _aten.new_empty_strided,
+}
 _FILLED = {_aten.zeros, _aten.zeros_like, _aten.new_zeros, _aten.full, _aten.full_like}
 _FLOPS_PER_ELEMENT = 32
 """A product does about this many in the time that an elementwise op takes for one element."""

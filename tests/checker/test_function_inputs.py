@@ -131,3 +131,13 @@ def test_the_report_names_a_default_that_stays_and_a_pattern_that_matches_nothin
     notes = quickly(scaled, reference=scaled, examples=[(X,)], skip=["ofset*", "tiny*"]).notes()
     assert "Not checked: other values of factor, which the example leaves out" in notes
     assert "Not checked: what skip= means by ofset*: no case has such a name" in notes
+
+
+def test_an_argument_is_read_even_if_a_shift_of_it_changes_nothing():
+    def in_place(x, top=True):
+        x[...] = np.exp(x - top * x.max(1, keepdims=True))
+        x /= x.sum(1, keepdims=True)
+
+    options = {"reference": softmax, "examples": [(X,)], "writes": "x"}
+    assert failing(in_place, **options) == []
+    assert "offset-x" in failing(functools.partial(in_place, top=False), **options)

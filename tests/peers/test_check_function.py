@@ -425,3 +425,12 @@ def test_a_cast_may_not_truncate(torch, tensor):
     )
     assert check(lambda x: x.bfloat16()).ok
     assert check(truncate).failures[0].case == "example"
+
+
+def test_scratch_keeps_its_gradient_and_its_strides(torch, tensor):
+    def loss(x):
+        return x.log_softmax(1)[:, 0] + (x.stride(1) == 2) * (x - x.detach()).sum(1)
+
+    options = {"examples": [(tensor(4, 50, grad=True),)], "writes": "x"}
+    (failure,) = quickly(loss, reference=lambda x: x.log_softmax(1)[:, 0], **options).failures
+    assert (failure.case, failure.check) == ("stepped-x", "gradient")

@@ -191,7 +191,9 @@ class Example:
 
     def _results(self, side: Callee, scalars: Mapping[str, Any], given: Named) -> Named:
         # Autograd lets no leaf be written to.
-        given = {**given, **{x: given[x].clone() for x in self.writes if x in self.wrt}}
+        tracked = {name: given[name] for name in self.writes if name in self.wrt}
+        copies = {k: x.new_empty_strided(x.shape, x.stride()).copy_(x) for k, x in tracked.items()}
+        given = {**given, **copies}
         returned = self.returns(side, given, scalars)
         written = {name: given[name] for name in self.written}
         if not self.returned_instead:

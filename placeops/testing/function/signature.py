@@ -23,6 +23,7 @@ from placeops.registry import (
     require,
 )
 
+from ..cases.derived import seeded
 from ..samples import Sample, widen
 from ..trials.memory import same_bits
 from .callee import Callee
@@ -219,12 +220,15 @@ def _find_written(example: Example, probe_function: Callable[[], Probe | None]) 
     if not named:
         return
     # Two calls with other values in an argument show whether it is written, and whether it is read.
+    # They are no constants, which a softmax would not tell apart.
     fills = {}
     for name in named:
+        x, rng = inputs[name], seeded(0, name)
+        values = np.asarray(rng.integers(7, size=x.shape))
+        one, two = (np.asarray(each).astype(x.dtype) for each in (values, values**2 + 1))
         with contextlib.suppress(Exception):  # it reads them, and refuses these
-            filled = (inputs | {name: np.full_like(inputs[name], value)} for value in (0, 3))
-            fills[name] = [_reference_on(example, each) for each in filled]
-    changed += [name for name, (_, (after, _)) in fills.items() if (after[name] != 3).any()]
+            fills[name] = [_reference_on(example, inputs | {name: each}) for each in (one, two)]
+            changed += [name] * (not same_bits(fills[name][0][0][name], widen(one)))
     example.written += [name for name in named if name in changed]
     # What the reference returns beyond the function stands for the arguments that it left alone.
     theirs, ours = probe(example, example.reference, example.sample.widened()), probe_function()
@@ -233,9 +237,9 @@ def _find_written(example: Example, probe_function: Callable[[], Probe | None]) 
     example.returned_instead = [name for name in named if name not in changed][: max(surplus, 0)]
     example.drops_status = returns <= len(example.returned_instead)
     example.written += example.returned_instead
-    for name, ((one, first), (two, second)) in fills.items():
+    for name, ((left, first), (right, second)) in fills.items():
         if name in changed:
-            first, second = ([each[x] for x in changed] for each in (one, two))
+            first, second = ([each[x] for x in changed] for each in (left, right))
         if all(map(same_bits, first, second)):
             example.constants.add(name)
     example.blank = example.constants.intersection(named, example.written)
