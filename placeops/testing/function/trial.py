@@ -28,7 +28,7 @@ from ..trials.trial import Trial
 from .example import Example, download
 from .signature import Probe, probe
 
-_DECLINING = "\n  to decline an input, raise NotImplementedError or AssertionError"
+_DECLINING = "\n  to decline an input, raise NotImplementedError or AssertionError, or use skip="
 _OTHER_VALUES = (
     "\n  it takes other values of these shapes, and may decline only a shape, a layout or a scalar;"
     "\n  name a case that is outside its domain in skip="
@@ -102,7 +102,9 @@ class FunctionTrial(Trial):
                 is_refusal = isinstance(error, NotImplementedError | AssertionError)
                 if is_refusal and not self._has_answered and self._may_decline(oracle):
                     raise Declined(str(fault)) from None
-                is_guard = isinstance(error, ValueError | ctypes.ArgumentError)
+                is_guard = not is_refusal and isinstance(
+                    error, ValueError | RuntimeError | ctypes.ArgumentError
+                )
                 fault.args = (str(fault) + _OTHER_VALUES * is_refusal + _DECLINING * is_guard,)
             raise
 
