@@ -66,6 +66,7 @@ def test_a_sound_function_passes_every_kind_of_case():
     }
 
 
+@pytest.mark.thorough
 def test_a_sum_taken_one_by_one_passes_at_long_lengths():
     report = check_function(
         lambda x: np.cumsum(x, -1)[:, -1], reference=lambda x: x.sum(-1), examples=[(abs(X),)]
@@ -85,6 +86,7 @@ def test_sizes_in_a_fixed_ratio_change_together():
     assert "cos.shape[1]=131" in [each.case for each in report.results]
 
 
+@pytest.mark.thorough
 def test_a_first_tile_that_is_all_masked():
     failure = only_failure(check_function(online_softmax, reference=softmax, examples=[(X,)]))
     assert failure.case == "long_masked_prefix-x-axis1"
@@ -108,6 +110,7 @@ def test_a_matmul_that_writes_one_tile():
     ("limit", "case"),
     [(np.s_[65_535:], "x.shape[0]=65539"), (np.s_[:, 12_288:], "x.shape[1]=12301")],
 )
+@pytest.mark.thorough
 def test_faults_that_need_a_long_axis(limit, case):
     def capped(x):
         out = np.tanh(x)
@@ -234,6 +237,7 @@ def test_the_verdict_does_not_depend_on_how_the_reference_is_spelled():
         ]
 
 
+@pytest.mark.thorough
 def test_indices_stay_valid_and_reach_their_whole_range():
     examples, seen = [(np.array([[1, 2, 3], [3, 2, 0]]), randn(100, 16))], []
 

@@ -1,7 +1,6 @@
 """What functions and ops share: trials, hard values, budgets, shrinking, isolation and reports."""
 
 import functools
-import os
 import signal
 import sys
 import time
@@ -77,6 +76,7 @@ def test_every_batch_axis_goes_past_a_grid_s_limit():
         assert {f"{x}=65539" for x in cases} <= set(derived_cases(placeops.get_op(op), "float32"))
 
 
+@pytest.mark.thorough
 def test_the_clock_does_not_choose_the_cases():
     def ranks(x, seconds=0):
         time.sleep(seconds * (x.size > 500))
@@ -93,6 +93,7 @@ def test_the_clock_does_not_choose_the_cases():
     assert statuses(functools.partial(ranks, seconds=0.02)) == quick
 
 
+@pytest.mark.thorough
 def test_the_budget_counts_the_result():
     largest = []
 
@@ -105,6 +106,7 @@ def test_the_budget_counts_the_result():
     assert 10**6 < max(largest) <= 5 * 2**20
 
 
+@pytest.mark.thorough
 def test_the_budget_counts_a_slow_interpreter():
     def by_elements(x):
         out = np.empty(x.shape, x.dtype)
@@ -153,11 +155,12 @@ def test_an_exception_has_its_traceback():
 
 
 @needs_fork
+@pytest.mark.thorough
 @pytest.mark.parametrize("options", [{"reference": np.abs, "examples": [(X,)]}, {"op": "abs"}])
 def test_a_crash_names_its_case(options):
     def crashing(x):
         if x.ndim == 2 and x.shape[1] > 100:
-            os.kill(os.getpid(), signal.SIGSEGV)
+            signal.raise_signal(signal.SIGSEGV)  # in this thread, as a real one is
         return np.abs(x)
 
     report = check_function(crashing, **options, isolate=True, quick="reference" in options)
@@ -168,6 +171,7 @@ def test_a_crash_names_its_case(options):
 
 
 @needs_fork
+@pytest.mark.thorough
 def test_a_hang_names_its_case():
     def hanging(x):
         time.sleep(1000 * (len(x) == 1))
