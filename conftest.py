@@ -97,6 +97,14 @@ def place(request, missing):
     return str(target)
 
 
+@pytest.fixture
+def edge():
+    """The NPU has its edge profile for this test."""
+    placeops.npu.configure(profile="edge")
+    yield
+    placeops.npu.configure(profile="default")
+
+
 @pytest.fixture(scope="session")
 def peer(missing):
     def load(name):

@@ -86,7 +86,7 @@ from .scoped import ScopedValue
 from .sizes import always_equal, is_symbolic, size_hint
 from .split import Split
 from .state import delay_fork, forget_plans
-from .table import Kernel, list_kernels, register_composite, register_kernel
+from .table import Kernel, list_kernels, register_composite, register_kernel, reload_backend
 
 __all__ = [
     "ANY",
@@ -168,6 +168,7 @@ __all__ = [
     "register_composite",
     "register_kernel",
     "register_op",
+    "reload_backend",
     "require",
     "require_host_memory",
     "require_rank",

@@ -134,6 +134,10 @@ class Backend(ABC):
         """For the checker: a block in which this thread's kernels allocate from `allocator`."""
         return None
 
+    def child_environment(self) -> dict[str, str]:
+        """For the checker: environment variables that give a new process my present settings."""
+        return {}
+
     def register_kernels(self) -> None:  # noqa: B027 - optional hook
         """Register my kernels. Runs once, before they are looked up; imports nothing heavy."""
 
@@ -250,9 +254,13 @@ def is_open(device: str) -> bool:
     return device in _descriptions
 
 
+def forget_description(device: str) -> None:
+    _descriptions.pop(device, None)
+
+
 def drop_opt_in(device: str) -> None:
     del opt_in_backends[device]
-    _descriptions.pop(device, None)
+    forget_description(device)
 
 
 def list_devices() -> list[str]:

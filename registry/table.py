@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from .backends import (
     Backend,
     drop_opt_in,
+    forget_description,
     get_backend,
     list_devices,
     opt_in_backend,
@@ -45,6 +46,8 @@ class Kernel:
     """Whether it comes with placeops, from a back end's `register_kernels` or as a composite."""
     tolerance: Tolerance = field(default=Tolerance(), repr=False)
     """The error that it declares: `rtol`, `atol`, `precision` and `rounds_intermediates`."""
+    from_backend: bool = field(default=False, repr=False)
+    """Whether its back end's `register_kernels` registered it."""
 
     @property
     def rounds_intermediates(self) -> bool:
@@ -121,25 +124,30 @@ def register_kernel(
         _require_function(op, function)
         with lock:
             column, changes = _column(device), {}
-            builtin = backend.builtin and device in _setting_up
-            flags = strided, deterministic, builtin, tolerance
+            from_backend = device in _setting_up
+            builtin = backend.builtin and from_backend
+            flags = strided, deterministic, builtin, tolerance, from_backend
             for dtype in names:
                 kernel = Kernel(op, device, dtype, name, priority, function, supports, *flags)
                 present = _table.get((key, column, dtype), ())
-                others = [each for each in present if each.name != name]
                 require(
-                    replace or len(others) == len(present),
+                    replace or all(each.name != name for each in present),
                     f"{op}: {kernel} is already registered.\n"
                     "Give this one another name, or pass replace=True.",
                 )
-                ranked = sorted([kernel, *others], key=lambda each: -each.priority)
-                changes[key, column, dtype] = tuple(ranked)
+                changes[key, column, dtype] = _ranked(kernel, present)
             _table.update(changes)
             if column in _consulted:
                 plan_cache.invalidate()
         return function
 
     return register
+
+
+def _ranked(newest: Kernel, present: Iterable[Kernel]) -> tuple[Kernel, ...]:
+    """The variants by priority. The newest wins a tie, and replaces one of its name."""
+    others = [each for each in present if each.name != newest.name]
+    return tuple(sorted([newest, *others], key=lambda each: -each.priority))
 
 
 def register_composite(
@@ -222,6 +230,31 @@ def set_up(device: str) -> None:
                 f"place {device!r} is not usable.\n"
                 f"Its register_kernels() failed: {_setup_errors[device]}"
             )
+
+
+def reload_backend(device: str) -> None:
+    """Run a back end's `register_kernels` and `probe` again, after a setting has changed them.
+
+    Every plan is dropped. Kernels that others have registered on the device stay.
+    """
+    device = get_backend(device).name
+    with lock:
+        forget_description(device)
+        if device in _setup_errors:
+            added = {
+                key: [each for each in _table.pop(key) if not each.from_backend]
+                for key in list(_table)
+                if key[1] == device
+            }
+            del _setup_errors[device]
+            try:
+                with contextlib.suppress(BackendUnavailableError):  # each use will raise it
+                    set_up(device)
+            finally:
+                for key, kernels in added.items():
+                    for kernel in reversed(kernels):
+                        _table[key] = _ranked(kernel, _table.get(key, ()))
+        plan_cache.invalidate()
 
 
 def _column(device: str) -> str:

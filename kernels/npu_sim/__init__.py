@@ -11,7 +11,18 @@ from numpy.typing import NDArray
 
 from placeops.registry import Backend, DebugAllocator, Shape, TensorMeta
 
-from .device import Stream, configure, current_device, current_stream, empty, memory_info
+from .device import (
+    ENGINE_VARIABLE,
+    NAME,
+    PROFILE_VARIABLE,
+    Stream,
+    configure,
+    current_device,
+    current_profile,
+    current_stream,
+    empty,
+    memory_info,
+)
 from .kernels import register_primitives
 from .memory import Block, using_allocator
 from .runner import NpuOpRunner
@@ -30,15 +41,23 @@ __all__ = [
 
 
 class NpuBackend(Backend):
-    name = "npu"
+    name = NAME
     aliases = ("npu_sim",)
     allows_threads = True
+
+    @property
+    def dtypes(self) -> frozenset[str]:  # type: ignore[override]
+        return frozenset(current_profile().dtypes)
 
     def owns(self, array: Any) -> bool:
         return isinstance(array, NpuTensor)
 
     def probe(self) -> str:
-        return current_device().description
+        return f"{current_device().description}, {current_profile().name} profile"
+
+    def child_environment(self) -> dict[str, str]:
+        engine, profile = current_device().engine, current_profile()
+        return {ENGINE_VARIABLE: engine.name, PROFILE_VARIABLE: profile.name}
 
     def from_numpy(self, array: NDArray[Any], index: int) -> NpuTensor:
         tensor = empty(array.shape, array.dtype)

@@ -1,4 +1,4 @@
-"""The one device: which engine it runs on, its memory, its stream, and what a fork does to it."""
+"""The one device: its engine, profile, memory and stream, and what a fork does to it."""
 
 import ctypes
 import functools
@@ -10,23 +10,24 @@ from typing import Any
 
 from placeops.registry import (
     BackendUnavailableError,
-    NotFoundError,
     TensorMeta,
     delay_fork,
-    forget_plans,
     is_integer,
     reason_of,
+    reload_backend,
     require,
 )
 
 from .engine import Engine
 from .memory import MemoryInfo, Pool
 from .numpy_engine import NumpyEngine
+from .profiles import Profile, profile_named
 from .tensor import NpuTensor
 
+NAME = "npu"
 ENGINES = ("auto", "opencl", "numpy")
 ENGINE_VARIABLE = "PLACEOPS_NPU_ENGINE"
-DTYPES = ("float16", "float32", "int32", "int64", "bool")
+PROFILE_VARIABLE = "PLACEOPS_NPU_PROFILE"
 _DEFAULT_CAPACITY = 4 * 2**30
 _AFTER_FORK = "OpenCL hangs in a process that was forked after it was loaded"
 
@@ -60,6 +61,7 @@ class Device:
 
 
 _device: Device | None = None
+_profile: Profile | None = None
 _opening = threading.Lock()
 _forked_after_opencl = False
 
@@ -111,22 +113,38 @@ def current_device() -> Device:
     return _device
 
 
-def configure(*, engine: str | None = None, capacity: int | None = None) -> None:
-    """Choose the engine ("auto", "opencl" or "numpy"), or the memory capacity in bytes.
+def current_profile() -> Profile:
+    """This opens no device, since the kernels are registered from it."""
+    global _profile
+    if _profile is None:
+        _profile = profile_named(os.environ.get(PROFILE_VARIABLE) or "default")
+    return _profile
+
+
+def configure(
+    *, engine: str | None = None, profile: str | None = None, capacity: int | None = None
+) -> None:
+    """Choose the engine ("auto", "opencl" or "numpy"), the profile, or the capacity in bytes.
 
     Another engine is another device: older tensors can then only be copied to the host.
+    The profile is "default" or "edge", which has no int64, multiplies matrices only in float16 and
+    int8, and takes exp, erf and tanh from tables.
     """
-    global _device
+    global _device, _profile
     require(
         capacity is None or (is_integer(capacity) and capacity > 0),
         f"the NPU's capacity must be a positive number of bytes, got {capacity!r}.",
     )
+    before = _device, _profile
+    chosen = _profile if profile is None else profile_named(profile)
     if engine is not None:
         with delay_fork(), _opening:
             opened = _open(engine)
             if _device is None or _device.engine.name != opened.engine.name:
                 _device = opened
-        forget_plans()
+    _profile = chosen
+    if (_device, _profile) != before:
+        reload_backend(NAME)
     if capacity is not None:
         current_device().pool.capacity = capacity
 
@@ -145,8 +163,7 @@ def empty(shape: Iterable[int], dtype: Any) -> NpuTensor:
     """An uninitialized tensor, such as an output for `NpuOpRunner`."""
     meta = TensorMeta(shape, dtype)
     require(-1 not in meta.shape, f"a tensor needs known sizes, got {meta.shape}.")
-    if meta.dtype.name not in DTYPES:
-        raise NotFoundError(f"The NPU has no {meta.dtype}.\nIt holds {', '.join(DTYPES)}.")
+    current_profile().require_stored(meta.dtype.name)
     return current_device().empty(meta)
 
 

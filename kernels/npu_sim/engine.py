@@ -35,7 +35,7 @@ class Engine(Protocol):
         outputs: Sequence[TensorMeta],
         attrs: Mapping[str, Any],
     ) -> Executable:
-        """Plan a checked call, named as in `opdefs`, or "add_scalar".
+        """Plan a checked call, named as in `opdefs`, "add_scalar", or "table_exp" and the like.
 
         concat's tensors are the inputs. Only gather and scatter_add may have an empty output.
         """

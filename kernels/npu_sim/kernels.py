@@ -4,10 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from placeops.registry import Context, Staged, TensorMeta, register_kernel
+from placeops.registry import Context, Staged, TensorMeta, get_op, register_kernel
 
-from .device import DTYPES, current_device
-from .runner import INSTRUCTIONS, definition_of, instruction
+from .device import current_device, current_profile
+from .runner import INSTRUCTIONS, instruction
+from .tables import TABLE_RTOL
 from .tensor import NpuTensor
 
 
@@ -70,21 +71,24 @@ def _reshape(ctx: Context, x: NpuTensor, **_: Any) -> NpuTensor:
 
 
 def _can_cast(x: TensorMeta, *, dtype: str) -> bool:
-    """The NPU's floats are only float16 and float32."""
-    return dtype in DTYPES
+    """The NPU casts only to the dtypes that it stores."""
+    return dtype in current_profile().dtypes
 
 
 def register_primitives(device: str) -> None:
-    register_kernel("placeops::reshape", device=device, dtypes=DTYPES)(_reshape)
-    register_kernel("placeops::expand", device=device, dtypes=DTYPES)(_expand)
-    register_kernel("placeops::eigvalsh", device=device, dtypes=["float32"])(_eigvalsh)
-    for name, op in INSTRUCTIONS.items():
-        if op != "eigvalsh":
-            definition = definition_of(name)
-            register = register_kernel(
-                definition,
-                device=device,
-                dtypes=[dtype for dtype in DTYPES if dtype in definition.dtypes],
-                supports=_can_cast if op == "cast" else None,
-            )
-            register(_concat if op == "concat" else Staged(functools.partial(_stage, name)))
+    profile = current_profile()
+    kernels: dict[str, Callable[..., Any]] = {
+        op: Staged(functools.partial(_stage, name)) for name, op in INSTRUCTIONS.items()
+    }
+    kernels |= {"reshape": _reshape, "expand": _expand, "concat": _concat, "eigvalsh": _eigvalsh}
+    for op, kernel in kernels.items():
+        definition = get_op(f"placeops::{op}")
+        register = register_kernel(
+            definition,
+            device=device,
+            dtypes=profile.dtypes_of(definition),
+            supports=_can_cast if op == "cast" else None,
+            rtol=TABLE_RTOL if op in profile.table_ops else None,
+            atol=0 if op in profile.table_ops else None,
+        )
+        register(kernel)

@@ -11,6 +11,7 @@ from placeops.kernels.composite.array_primitives import run_primitive
 from placeops.registry import TensorMeta, compute_dtype, require_host_memory
 
 from .engine import Buffer, Executable
+from .tables import look_up
 
 
 def _view(buffer: Buffer, meta: TensorMeta) -> NDArray[Any]:
@@ -59,6 +60,8 @@ class NumpyEngine:
                 elif op == "add_scalar":
                     wide = compute_dtype(given[0].dtype)
                     results = [given[0].astype(wide) + wide.type(attrs["value"])]
+                elif op.startswith("table_"):
+                    results = [look_up(op.removeprefix("table_"), given[0].astype(np.float32))]
                 elif op == "concat":
                     results = [run_primitive(op, outputs[0], given, **attrs)]
                 else:

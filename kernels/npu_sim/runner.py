@@ -1,5 +1,6 @@
 """`NpuOpRunner`: the NPU's whole instruction set, under the names that Paddle's NPU kernels use."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from placeops.registry import (
     unknown_name,
 )
 
-from .device import Device, Stream, current_stream
+from .device import Device, Stream, current_profile, current_stream
 from .engine import Executable
 from .tensor import NpuTensor
 
@@ -97,13 +98,18 @@ class NpuOpRunner:
         _check_aliases(name, inputs, outputs)
         self.name, self._tensors = name, (*inputs, *outputs)
         metas = (tuple(tensor.meta for tensor in each) for each in (inputs, outputs))
-        self._run = instruction(name, outputs[0].device, *metas, attrs=attrs or {})
+        self._plan = functools.partial(
+            instruction, name, outputs[0].device, *metas, attrs=dict(attrs or {})
+        )
+        self._profile, self._run = current_profile(), self._plan()
 
     def run(self, stream: Stream | None = None) -> None:
         stream = current_stream() if stream is None else stream
         require(
             isinstance(stream, Stream), f"{self.name}: run takes placeops.npu.current_stream()."
         )
+        if self._profile is not current_profile():
+            self._profile, self._run = current_profile(), self._plan()
         self._run(stream.device, *self._tensors)
 
 
@@ -132,8 +138,8 @@ def instruction(
     device.require_usable()
     try:
         execute = _plan(name, device, inputs, outputs, attrs)
-    except InvalidArgumentError as error:
-        raise InvalidArgumentError(f"{name}: {error}") from None
+    except (InvalidArgumentError, NotFoundError) as error:
+        raise type(error)(f"{name}: {error}") from None
 
     def run(on: Device, *tensors: NpuTensor) -> None:
         on.require_usable()
@@ -154,6 +160,9 @@ def _plan(
     outputs: Sequence[TensorMeta],
     attrs: Mapping[str, Any],
 ) -> Executable:
+    profile = current_profile()
+    for meta in (*inputs, *outputs):
+        profile.require_stored(meta.dtype.name)
     if name == "Adds":
         require(set(attrs) == {"value"}, f"its one attribute is value, got {listed(attrs)}.")
         call, addend = (
@@ -168,11 +177,16 @@ def _plan(
         require(len(given) == len(names), f"its inputs are {listed(names)}, got {len(inputs)}.")
         call = check_call(definition, given, attrs)[0]
         op, checked = call.op.name, call.attrs
-    require(op != "eigvalsh" or call.dtype == "float32", "it takes only float32.")
+    if (taken := profile.restricted.get(op)) is not None:
+        require(
+            call.dtype.name in taken,
+            f"it takes only {listed(taken)} in the {profile.name} profile, got {call.dtype}.",
+        )
     expected = [meta for meta in call.outputs if meta is not None]
     require(
         list(outputs) == expected, f"the outputs must be {listed(expected)}, got {listed(outputs)}."
     )
     if outputs[0].size == 0 and op not in ("gather", "scatter_add"):  # which check their indices
         return lambda *_: None
+    op = f"table_{op}" if op in profile.table_ops else op
     return device.engine.prepare(op, inputs, outputs, checked)

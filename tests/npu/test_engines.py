@@ -186,9 +186,8 @@ def test_a_driver_that_runs_out_of_memory_late_raises_our_error(opencl, monkeypa
 UNDER_OCLGRIND = """
 import placeops
 from placeops.kernels.npu_sim import memory
-from placeops.kernels.npu_sim.device import DTYPES
 from placeops.kernels.npu_sim.opencl import engine
-from placeops.registry import Place
+from placeops.registry import Place, get_backend
 from placeops.registry.backends import open_place
 from placeops.testing import assert_matches
 from placeops.testing.samples import build_sample
@@ -203,7 +202,7 @@ for kernel in placeops.list_kernels(device="npu"):
         if kernel.name == "default" and case.kind != "invalid" and op.name in ({ops} or [op.name]):
             sample = build_sample(op, case, kernel.dtype)
             small = sum(array.size for array in sample.inputs.values()) < 5000
-            if small and sample.attrs.get("dtype", "float32") in DTYPES:
+            if small and sample.attrs.get("dtype", "float32") in get_backend("npu").dtypes:
                 assert_matches(sample, sample.run(place="npu"))
 """
 

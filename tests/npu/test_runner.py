@@ -127,7 +127,7 @@ def test_it_is_strict(place):
 def test_it_lacks_other_dtypes(place, dtype):
     with pytest.raises(NotFoundError, match=f"no {dtype}"):
         to_place(randn(2, dtype=dtype), place)
-    with pytest.raises(NotFoundError, match="only float16 and float32"):
+    with pytest.raises(NotFoundError, match="stores"):
         run_op("cast", B, dtype=dtype, place=place)
 
 

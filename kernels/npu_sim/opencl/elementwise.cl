@@ -44,6 +44,9 @@ INLINE float16 apply(int op, float16 a, float16 b, float16 c, float value) {
     case OP_COS: return sin_or_cos(a, op == OP_SIN);
     case OP_ERF: return erf(a);
     case OP_TANH: return tanh(a);
+    case OP_TABLE_EXP:
+    case OP_TABLE_ERF:
+    case OP_TABLE_TANH: return look_up(op, a);
     case OP_WHERE: return select(c, b, a != 0);
     case OP_FULL_LIKE: return value;
     default: return a;

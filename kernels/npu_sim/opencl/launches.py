@@ -14,30 +14,45 @@ from placeops.opdefs.primitives.indexing import ranges_of
 from placeops.registry import Shape, TensorMeta, compute_dtype, require, rounded
 
 from ..engine import Buffer, Executable
+from ..tables import EXP_LIMIT, EXP_SCALE, EXP_STEPS, ODD_STEPS, tables
 
-_FILES = ("common.cl", "elementwise.cl", "indexing.cl", "reduce.cl", "matmul.cl", "eigh.cl")
+_FILES = ("common", "tables", "elementwise", "indexing", "reduce", "matmul", "eigh")
 _KINDS = ("float32", "float16", "bool", "int32", "int64")
 _ELEMENTWISE = (
     *("add", "add_scalar", "subtract", "multiply", "divide", "div_no_nan", "floor_divide"),
     *("remainder", "pow", "maximum", "minimum", "equal", "less", "abs", "floor", "sqrt", "exp"),
     *("log", "sin", "cos", "erf", "tanh", "where", "full_like", "cast"),
+    *("table_exp", "table_erf", "table_tanh"),
 )
 _LANES, _CHUNK, _TILE_ROWS, _PACKED_TERMS = 16, 2048, 6, 256
 _TERMS_PER_LANE = 64
 _MAX_AXES = 8
 
 
+def _literal(value: Any) -> str:
+    return f"{float(value).hex()}f"
+
+
 def source() -> str:
-    constants = {
+    constants: dict[str, int | str] = {
         "LANES": _LANES,
         "CHUNK": _CHUNK,
         "TILE_ROWS": _TILE_ROWS,
         "PACKED_TERMS": _PACKED_TERMS,
+        "EXP_STEPS": EXP_STEPS,
+        "ODD_STEPS": ODD_STEPS,
+        "EXP_SCALE": _literal(EXP_SCALE),
+        "EXP_LIMIT": _literal(EXP_LIMIT),
     }
     constants |= {f"KIND_{name.upper()}": code for code, name in enumerate(_KINDS)}
     constants |= {f"OP_{name.upper()}": code for code, name in enumerate(_ELEMENTWISE)}
-    texts = (resources.files(__package__).joinpath(file).read_text("utf-8") for file in _FILES)
-    return "\n".join([*(f"#define {name} {value}" for name, value in constants.items()), *texts])
+    lines = [f"#define {name} {value}" for name, value in constants.items()]
+    for op, table in tables().items():
+        lines.append(
+            f"constant float {op.upper()}_TABLE[] = {{{', '.join(map(_literal, table))}}};"
+        )
+    folder = resources.files(__package__)
+    return "\n".join([*lines, *(folder.joinpath(f"{x}.cl").read_text("utf-8") for x in _FILES)])
 
 
 def plan(

@@ -20,7 +20,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from placeops.registry import BackendUnavailableError
+from placeops.registry import BackendUnavailableError, get_backend, require
 from placeops.registry.internal import open_place, parse_place
 
 from ..cases.model_calls import ModelCalls
@@ -67,6 +67,10 @@ class _Log(io.FileIO):
         return len(data)
 
 
+def _settings_of(place: str) -> dict[str, str]:
+    return get_backend(parse_place(place).device).child_environment()
+
+
 def spawned(
     place: str, imports: Sequence[str], timeout: float, calls: str | ModelCalls | None, jobs: int
 ) -> IsolatedRunner:
@@ -76,9 +80,12 @@ def spawned(
 
     def start() -> Child:
         command, pipe = [sys.executable, "-c", _CHILD], subprocess.PIPE
-        child: Child = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=defaults | os.environ)
+        settings = _settings_of(place)
+        environment = defaults | os.environ | settings
+        child: Child = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment)
         with contextlib.suppress(OSError):  # if it has died, the end of its output says so
-            for part in (list(map(str, sys.path)), (place, list(imports), pickle.dumps(calls))):
+            task = place, list(imports), settings, pickle.dumps(calls)
+            for part in (list(map(str, sys.path)), task):
                 pickle.dump(part, child.stdin)
             child.stdin.flush()
         return child
@@ -96,11 +103,13 @@ def serve_place() -> None:
     os.dup2(2, 1)  # what a kernel prints must not reach the parent as a reply
     log = _Log(2, "w", closefd=False)
     sys.stdout = sys.stderr = io.TextIOWrapper(log, errors="backslashreplace", line_buffering=True)
-    place, imports, calls = pickle.load(sys.stdin.buffer)
+    place, imports, settings, calls = pickle.load(sys.stdin.buffer)
 
     def make_runner() -> Runner:
         import_modules(imports)
         open_place(parse_place(place))
+        found = _settings_of(place)
+        require(found == settings, f"The imports left it with {found}, and not {settings}.")
         return Runner(place, calls=pickle.loads(calls))
 
     serve(make_runner, sys.stdin.buffer, replies)
