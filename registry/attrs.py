@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .dtypes import as_dtype, is_bfloat16
+from .dtypes import as_dtype, is_ml_float
 from .errors import InvalidArgumentError, brief, listed, require
 from .meta import TensorMeta, as_integer, is_integer
 from .sizes import Size, localized
@@ -119,7 +119,7 @@ class FloatAttr(Attr):
 
     def convert(self, value: Any) -> float | None:
         is_float = isinstance(value, float | np.floating) or (
-            isinstance(value, np.generic) and is_bfloat16(value.dtype)
+            isinstance(value, np.generic) and is_ml_float(value.dtype)
         )
         if not (is_float or is_integer(value)):
             return None

@@ -12,7 +12,7 @@ from .attrs import Attr, AxesAttr, AxisAttr, DTypeAttr
 from .backends import load_plugins
 from .cases import CASE_KINDS, Accuracy, Case
 from .composites import Composite, composites
-from .dtypes import FLOAT_DTYPES, as_dtype
+from .dtypes import DTYPES, as_dtype
 from .errors import InvalidArgumentError, NotFoundError, brief, listed, require, unknown_name
 from .grad_ops import apply_rule, derive_grad_op, with_implied_fields
 from .inference import name_in_errors
@@ -159,10 +159,9 @@ def dtype_names(op: str, dtypes: Sequence[Any]) -> tuple[str, ...]:
         raise InvalidArgumentError(
             f"{op}: dtypes must be a list such as ['float32'], got {brief(dtypes)}."
         )
-    # Resolving the name "bfloat16" would import ml_dtypes.
+    # Resolving a name of the table might import ml_dtypes.
     names = (
-        each if isinstance(each, str) and each in FLOAT_DTYPES else as_dtype(each).name
-        for each in dtypes
+        each if isinstance(each, str) and each in DTYPES else as_dtype(each).name for each in dtypes
     )
     return tuple(dict.fromkeys(names))
 

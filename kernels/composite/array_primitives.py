@@ -18,6 +18,7 @@ from placeops.registry import (
     as_dtype,
     compute_dtype,
     is_inexact,
+    is_integral,
     require,
     rounded,
 )
@@ -53,7 +54,7 @@ def _full_like(x: Array, *, value: float, shape: Shape | None) -> Array:
 def _cast(x: Array, *, dtype: str) -> Array:
     target = as_dtype(dtype)
     require_room_to_widen(x)
-    if target.kind != "i" or not is_inexact(x.dtype):
+    if not (is_integral(target) and is_inexact(x.dtype)):
         return rounded(x.astype(compute_dtype(x.dtype), copy=False), target)
     wide, limits = np.nan_to_num(x.astype(np.float64)), np.iinfo(target)
     # float64 cannot hold the largest int64, so that is chosen and not converted.

@@ -23,7 +23,7 @@ from placeops.registry import (
 
 from ..casekit import empty, hard, invalid, ordinary, ragged
 from ..common.shorthand import define
-from ..primitives.common import EVERY_DTYPE, EXACT, NUMBERS, positions_in
+from ..primitives.common import EVERY_DTYPE, EVERY_INTEGER, EXACT, NUMBERS, positions_in
 from ..primitives.movement import require_representable
 
 
@@ -70,7 +70,7 @@ NAMES = (
             ordinary("ones", shape=(4, 8), fill_value=1),
             hard("infinity", shape=(), fill_value=-math.inf).only(*FLOAT_DTYPES),
             empty("no_elements", shape=(2, 0), fill_value=0),
-            invalid("fraction", "cannot hold", shape=(2,), fill_value=0.5).only(*INT_DTYPES, "bool"),
+            invalid("fraction", "cannot hold", shape=(2,), fill_value=0.5).only(*EVERY_INTEGER, "bool"),
         ],
     ),
     define(

@@ -3,17 +3,16 @@
 import math
 
 from placeops.program import Tensor
-from placeops.registry import FLOAT_DTYPES
 
 from ..casekit import elementwise, empty, hard, normal, ordinary
 from ..common.shorthand import define
-from ..primitives.common import EXACT, MASK, ORDERED
+from ..primitives.common import EVERY_FLOAT, EXACT, MASK, ORDERED
 from .common import UNARY
 
 _SPECIAL = [0, -0.0, 1, math.inf, -math.inf, math.nan]
 _CASES = [
     ordinary("row_and_column", x=normal(9, 1), y=normal(32)),
-    hard("special_values", x=[[each] for each in _SPECIAL], y=_SPECIAL).only(*FLOAT_DTYPES),
+    hard("special_values", x=[[each] for each in _SPECIAL], y=_SPECIAL).only(*EVERY_FLOAT),
     hard("beyond_float64", x=[2**60, 2**60 + 1], y=[[2**60], [2**60 + 1]]).only("int64"),
     empty("no_elements", x=normal(2, 0), y=normal(2, 1)),
 ]

@@ -37,7 +37,7 @@ from ..casekit import (
     uniform,
 )
 from ..common.shorthand import define
-from ..primitives.common import EXACT, NUMBERS, ORDERED, along
+from ..primitives.common import EXACT, NUMBERS, NUMBERS_OR_MASKS, along
 from ..primitives.indexing import concat
 from ..primitives.reductions import ARG_REDUCTION, REDUCED, infer_shape
 from .common import Axes, call
@@ -206,13 +206,13 @@ NAMES = (
         "max", "The maximum, or NaN if there is one; of nothing, the dtype's lowest value.",
         lambda x, axis, keepdim: x.max(axis, keepdims=keepdim),
         _extremum_rule,
-        like=_REDUCTION, dtypes=ORDERED, widen=False, accuracy=EXACT,
+        like=_REDUCTION, dtypes=NUMBERS_OR_MASKS, widen=False, accuracy=EXACT,
     ),
     define(
         "min", "The minimum, or NaN if there is one; of nothing, the dtype's highest value.",
         lambda x, axis, keepdim: x.min(axis, keepdims=keepdim),
         _extremum_rule,
-        like=_REDUCTION, dtypes=ORDERED, widen=False, accuracy=EXACT,
+        like=_REDUCTION, dtypes=NUMBERS_OR_MASKS, widen=False, accuracy=EXACT,
     ),
     define("prod", "The product; 1 of nothing.", _prod, _prod_rule, like=_REDUCTION, dtypes=NUMBERS),
     define(

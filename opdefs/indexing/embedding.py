@@ -7,6 +7,7 @@ import numpy as np
 
 from placeops.registry import (
     FLOAT_DTYPES,
+    STORAGE_DTYPES,
     Accuracy,
     Gradient,
     Input,
@@ -21,6 +22,7 @@ from placeops.registry import (
 )
 
 from ..casekit import empty, hard, invalid, normal, ordinary, ragged, random_shape, random_size
+from ..primitives.common import EVERY_FLOAT
 from ..primitives.indexing import scatter_rule
 
 
@@ -38,7 +40,9 @@ _CASES = [
     ordinary("tokens", x=[[7, 0, 2], [3, 3, 1]], weight=normal(8, 32)),
     ragged("int32_ids", x=np.array([4, 0, 1], np.int32), weight=normal(5, 19)),
     ragged("one_id", x=2, weight=normal(3, 5)),
-    hard("nan_in_another_row", x=[0, 2], weight=[[1, 2], [math.nan, 3], [math.inf, 4]]),
+    hard("nan_in_another_row", x=[0, 2], weight=[[1, 2], [math.nan, 3], [math.inf, 4]]).only(
+        *EVERY_FLOAT
+    ),
     hard("one_id_many_times", x=[1] * 1000, weight=normal(3, 2)),
     empty("no_ids", x=[], weight=normal(3, 2)),
     empty("no_columns", x=[1], weight=normal(3, 0)),
@@ -72,7 +76,7 @@ register_op(
     ],
     key="weight",
     outputs=[Output("out", "x's shape, then width.", aliases=["Out"])],
-    dtypes=FLOAT_DTYPES,
+    dtypes=FLOAT_DTYPES + STORAGE_DTYPES,
     infer_shape=infer_shape,
     split=split,
     cases=_CASES,

@@ -9,7 +9,6 @@ import numpy as np
 from placeops.program import Tensor
 from placeops.registry import (
     FLOAT_DTYPES,
-    INT_DTYPES,
     UNKNOWN,
     Accuracy,
     Array,
@@ -28,7 +27,7 @@ from placeops.registry import (
 )
 
 from ..casekit import empty, hard, invalid, normal, ordinary, ragged, summation_growth
-from ..primitives.common import EXACT, ORDERED, positions_in
+from ..primitives.common import EVERY_INTEGER, EXACT, ORDERED, positions_in
 from ..primitives.indexing import scatter_rule
 from ..primitives.movement import require_representable
 
@@ -102,7 +101,7 @@ _CASES = [
     invalid("nothing_to_repeat", "empty axis", x=normal(0), paddings=(1, 0), mode="replicate"),
     invalid("length", "two sizes for each axis", x=normal(2, 3), paddings=(1, 1)),
     invalid("negative", "paddings must be", x=normal(3), paddings=(-1, 0)),
-    invalid("fraction", "cannot hold", x=normal(3), paddings=(1, 0), pad_value=0.5).only(*INT_DTYPES),
+    invalid("fraction", "cannot hold", x=normal(3), paddings=(1, 0), pad_value=0.5).only(*EVERY_INTEGER),
 ]
 # fmt: on
 

@@ -17,6 +17,7 @@ from placeops.registry import (
     FLOAT_DTYPES,
     INT_DTYPES,
     REAL,
+    STORAGE_DTYPES,
     Accuracy,
     Array,
     DType,
@@ -40,7 +41,17 @@ from ..casekit import (
     uniform,
 )
 from ..common.shorthand import define
-from .common import EXACT, INEXACT, MASK, NUMBERS, ORDERED, only_for
+from .common import (
+    EVERY_FLOAT,
+    EVERY_INTEGER,
+    EXACT,
+    INEXACT,
+    MASK,
+    NUMBERS,
+    ORDERED,
+    every_code,
+    only_for,
+)
 
 _RELATIVE = Accuracy(lambda call: {"out": np.abs(call.out)}, exact_specials=True)
 _SPECIAL = [0, -0.0, 1, -2, math.inf, -math.inf, math.nan]
@@ -52,7 +63,7 @@ def _around_one(rng: Any, dtype: DType) -> Array:
 
 def _extreme_integers(rng: Any, dtype: DType) -> Array:
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-    return np.array([low, low + 1, -3, -1, 0, 1, 2, high // 4, high - 1, high], dtype)
+    return np.array([low, low + 1, -3, -1, 0, 1, 2, high // 4, high - 1, high]).astype(dtype)
 
 
 # fmt: off
@@ -86,9 +97,13 @@ _BINARY_CASES = [
         hard("tiny", x=toward_limit(uniform(19, low=0.5), -0.9), y=toward_limit(uniform(19, low=0.5), -0.9)),
         hard("neighbours", x=[1, 1, 1], y=_around_one),
     ),
-    hard("extreme_integers", x=lambda *how: _extreme_integers(*how)[:, None], y=_extreme_integers).only(*INT_DTYPES),
+    hard("extreme_integers", x=lambda *how: _extreme_integers(*how)[:, None], y=_extreme_integers).only(*EVERY_INTEGER),
     empty("no_elements", x=normal(2, 0), y=normal(2, 1)),
     invalid("shapes", "broadcast", x=normal(2, 3), y=normal(2)),
+]
+_ORDER_CASES = [
+    *_BINARY_CASES,
+    hard("every_pair", x=lambda *how: every_code(*how)[:, None], y=every_code).only(*STORAGE_DTYPES),
 ]
 _POWER_CASES = [
     ordinary("positive_base", x=uniform(4, 32, low=0.5, high=4), y=normal(32)),
@@ -99,8 +114,8 @@ _ALTERNATING = np.arange(37) % 3 == 0
 _WHERE_CASES = [
     ordinary("same_shape", condition=_ALTERNATING, x=normal(37), y=normal(37)),
     ragged("broadcast", condition=_ALTERNATING[:, None], x=normal(2, 1, 19), y=normal()),
-    hard("hides_nan", condition=np.array([True, False]), x=[1, math.nan], y=[math.inf, 2]).only(*FLOAT_DTYPES),
-    hard("extreme_integers", condition=_ALTERNATING[:10], x=_extreme_integers, y=normal()).only(*INT_DTYPES),
+    hard("hides_nan", condition=np.array([True, False]), x=[1, math.nan], y=[math.inf, 2]).only(*EVERY_FLOAT),
+    hard("extreme_integers", condition=_ALTERNATING[:10], x=_extreme_integers, y=normal()).only(*EVERY_INTEGER),
     empty("no_elements", condition=_ALTERNATING[:0], x=normal(1), y=normal(0)),
     invalid("float_condition", "must be bool", condition=np.ones(2), x=normal(2), y=normal(2)),
 ]
@@ -113,7 +128,8 @@ _UNARY = elementwise("x") | {
     "cases": _UNARY_CASES,
 }
 _BINARY = _UNARY | elementwise("x", "y") | {"cases": _BINARY_CASES}
-_COMPARISON = _BINARY | {"dtypes": ORDERED, "outputs": [MASK], "accuracy": EXACT}
+_ORDER = _BINARY | {"dtypes": ORDERED, "cases": _ORDER_CASES}
+_COMPARISON = _ORDER | {"outputs": [MASK], "accuracy": EXACT}
 
 
 def _quotient_rule(divide: Callable[[Tensor, Tensor], Tensor]) -> Any:
@@ -168,8 +184,8 @@ NAMES = (
     define("floor_divide", "Python's x // y. An integer over 0 is 0.", like=_BINARY, dtypes=NUMBERS, stop_gradient=True),
     define("remainder", "Python's x % y, with the sign of y. An integer's by 0 is 0.", like=_BINARY, rule=lambda x, y, out_grad: (out_grad, -out_grad * (x // y)), dtypes=NUMBERS),
     define("pow", "x to the power y. For integers, rounded toward 0, and 0 for 0 to a negative power.", like=_BINARY, rule=_power_rule, dtypes=NUMBERS, cases=_POWER_CASES, accuracy=Accuracy(_power_scale)),
-    define("maximum", "The larger of x and y, or NaN if either is. Of masks, or.", like=_BINARY, rule=_min_max_rule, dtypes=ORDERED),
-    define("minimum", "The smaller of x and y, or NaN if either is. Of masks, and.", like=_BINARY, rule=_min_max_rule, dtypes=ORDERED),
+    define("maximum", "The larger of x and y, or NaN if either is. Of masks, or.", like=_ORDER, rule=_min_max_rule),
+    define("minimum", "The smaller of x and y, or NaN if either is. Of masks, and.", like=_ORDER, rule=_min_max_rule),
     define("equal", "x == y.", like=_COMPARISON),
     define("less", "x < y.", like=_COMPARISON, aliases=["less_than"], composite=_less),
     define("abs", "|x|.", like=_UNARY, rule=_abs_rule, widen=False, dtypes=NUMBERS),

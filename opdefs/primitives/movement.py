@@ -9,9 +9,14 @@ from placeops.program import Tensor
 from placeops.registry import (
     ANY,
     COMPLEX_DTYPES,
+    FLOAT8_DTYPES,
     FLOAT_DTYPES,
+    HALF_DTYPES,
     INT_DTYPES,
+    SMALL_INT_DTYPES,
+    STORAGE_DTYPES,
     UNKNOWN,
+    Array,
     AxesAttr,
     DType,
     DTypeAttr,
@@ -19,10 +24,14 @@ from placeops.registry import (
     Gradient,
     IntListAttr,
     Output,
+    Recipe,
     Shape,
     TensorMeta,
     Trait,
+    as_dtype,
+    float_info,
     is_inexact,
+    is_integral,
     product,
     register_composite,
     require,
@@ -31,7 +40,16 @@ from placeops.registry import (
 
 from ..casekit import elementwise, empty, hard, invalid, normal, ordinary, ragged
 from ..common.shorthand import define
-from .common import EVERY_DTYPE, EXACT, INEXACT, ORDERED, only_for
+from .common import (
+    EVERY_DTYPE,
+    EVERY_INTEGER,
+    EXACT,
+    INEXACT,
+    NUMBERS,
+    ORDERED,
+    every_code,
+    only_for,
+)
 
 _ANY_DTYPE = {"dtypes": EVERY_DTYPE, "accuracy": EXACT, "widen": False}
 
@@ -89,6 +107,8 @@ def _expand_by_arithmetic(x: Tensor, *, shape: Shape) -> Tensor:
     lacking = tuple(size if mine == 1 else 1 for mine, size in zip(own, shape, strict=True))
     if x.dtype == bool:  # which a device may have only in `where`
         return x.constant(np.ones((), np.float32)).full(1, lacking).where(x, 0) == 1
+    if x.dtype.name in STORAGE_DTYPES:  # which have no product, and which float32 holds exactly
+        x = x.astype("float32")
     # A complex product would make NaN of 0 * inf, and a sum would lose -0.0.
     return x - x.full(0, lacking) if x.dtype.kind == "c" else x * x.full(1, lacking)
 
@@ -98,6 +118,26 @@ _ROUNDING = [1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-8, 65520, 1e-7, -0.0, math.inf,
 # leave an infinity of the last.
 _NANS = np.array([0x7FFFFFFF, 0xFFFFFFFF, 0x7FC00000, 0x7F800001], np.uint32).view(np.float32)
 _SATURATING = [0.9, -0.9, -2.5, 0, 6e4, 2.0**31, -(2.0**40), 2.0**63, math.inf, -math.inf, math.nan]
+_SATURATING += [127.9, 128, -128.9, -129, 255.9, 256, 32767.9, 32768, -32769]
+_WRAPPING = [127, 128, -128, -129, 255, 256, -1, 32767, 32768, -32769, 65536 + 5, -(2**31)]
+
+
+def _around_ties(target: str) -> Recipe:
+    """A recipe for each value halfway between two of a float8, and for its neighbours.
+
+    The last tie is the threshold of overflow.
+    """
+
+    def recipe(rng: Any, dtype: DType) -> Array:
+        codes = every_code(rng, as_dtype(target))[:128].astype(np.float64)
+        values = codes[np.isfinite(codes)]
+        ties = values + np.diff(values, append=2 * values[-1] - values[-2]) / 2
+        step = 1 if is_integral(dtype) else ties * float(float_info(dtype).eps)
+        near = np.concatenate([ties - step, ties, ties + step])
+        return np.concatenate([near, -near])
+
+    return recipe
+
 
 # fmt: off
 NAMES = (
@@ -113,21 +153,24 @@ NAMES = (
         infer_shape=_infer_full_like,
         stop_gradient=True,
         cases=[
-            ordinary("like_x", x=normal(4, 8), value=0.1).only(*INEXACT),
+            ordinary("like_x", x=normal(4, 8), value=0.1).only(*INEXACT, *FLOAT8_DTYPES),
             ragged("other_shape", x=normal(0), value=-3, shape=(3, 37)).only(*INEXACT, *INT_DTYPES),
-            ragged("scalar", x=normal(2), value=2, shape=()).only(*INEXACT, *INT_DTYPES),
-            ragged("ones", x=normal(3, 37), value=1).only(*INT_DTYPES, "bool"),
+            ragged("scalar", x=normal(2), value=2, shape=()).only(*INEXACT, *INT_DTYPES, *STORAGE_DTYPES),
+            ragged("ones", x=normal(3, 37), value=1).only(*EVERY_INTEGER, "bool"),
             hard("beyond_float32", x=normal(3), value=2**31 - 1).only(*INT_DTYPES),
-            *only_for(INEXACT, hard("over_nan", x=[math.nan, math.inf], value=0), hard("nan", x=normal(3), value=math.nan)),
-            invalid("fraction", "cannot hold", x=normal(2), value=0.5).only(*INT_DTYPES, "bool"),
+            *only_for(INEXACT + FLOAT8_DTYPES, hard("over_nan", x=[math.nan, math.inf], value=0), hard("nan", x=normal(3), value=math.nan)),
+            invalid("out_of_range", "cannot hold", x=normal(2), value=2**15).only(*SMALL_INT_DTYPES),
+            invalid("fraction", "cannot hold", x=normal(2), value=0.5).only(*EVERY_INTEGER, "bool"),
             empty("no_elements", x=normal(2, 0), value=1),
             invalid("negative_size", "shape must be", x=normal(2), value=1, shape=(-1,)),
         ],
     ),
     define(
         "cast",
-        "A copy in another dtype. To a float it is rounded to nearest. A float goes to an integer "
-        "toward 0, stopping at the ends of its range, with NaN as 0; int64 wraps around to int32.",
+        "A copy in another dtype. To a float it is rounded once, to nearest with ties to even, "
+        "keeping subnormals and the sign of zero. What overflows is infinite, or NaN in "
+        "float8_e4m3fn, which has no infinity. A float goes to an integer toward 0, stopping at the "
+        "ends of its range, with NaN as 0. An integer wraps around to another. To bool it is x != 0.",
         like=_ANY_DTYPE,
         attrs=[DTypeAttr("dtype", "The result's dtype; complex if x is.", choices=EVERY_DTYPE)],
         outputs=[Output("out", "In x's shape.", dtype=ANY)],
@@ -139,13 +182,19 @@ NAMES = (
         cases=[
             *(ragged(f"to_{dtype}", x=normal(3, 37), dtype=dtype).only(*ORDERED) for dtype in FLOAT_DTYPES),
             *(ragged(f"to_{dtype}", x=normal(3, 37), dtype=dtype).only(*INEXACT) for dtype in COMPLEX_DTYPES),
-            *(hard(f"to_{dtype}", x=normal(3, 37, std=9), dtype=dtype).only(*ORDERED).forward_only() for dtype in (*INT_DTYPES, "bool")),
-            *(hard(f"saturating_{dtype}", x=_SATURATING, dtype=dtype).only(*FLOAT_DTYPES).forward_only() for dtype in (*INT_DTYPES, "bool")),
+            *(hard(f"to_{dtype}", x=normal(3, 37, std=9), dtype=dtype).only(*ORDERED).forward_only() for dtype in (*EVERY_INTEGER, "bool")),
+            *(hard(f"saturating_{dtype}", x=_SATURATING, dtype=dtype).only(*FLOAT_DTYPES).forward_only() for dtype in (*EVERY_INTEGER, "bool")),
             *(hard(f"large_to_{dtype}", x=[2**60 + 2**36 + 1, -(2**31) - 1, 2**32], dtype=dtype).only("int64") for dtype in ORDERED),
+            *(hard(f"wrapping_{dtype}", x=_WRAPPING, dtype=dtype).only(*INT_DTYPES) for dtype in SMALL_INT_DTYPES),
+            *(hard(f"every_code_to_{dtype}", x=every_code, dtype=dtype).only(*STORAGE_DTYPES) for dtype in ORDERED),
+            *(hard(f"to_{dtype}", x=normal(3, 37, std=9), dtype=dtype).only(*ORDERED).forward_only() for dtype in FLOAT8_DTYPES),
+            *(hard(f"ties_of_{dtype}", x=_around_ties(dtype), dtype=dtype).only(*NUMBERS).forward_only() for dtype in FLOAT8_DTYPES),
+            *(hard(f"specials_to_{dtype}", x=[*_ROUNDING, -math.inf, -1e-7], dtype=dtype).only(*FLOAT_DTYPES).forward_only() for dtype in FLOAT8_DTYPES),
             hard("rounding", x=_ROUNDING, dtype="float16").only("float32"),
-            *(hard(f"nan_payloads_{dtype}", x=_NANS, dtype=dtype).only("float32") for dtype in ("float16", "bfloat16")),
+            *(hard(f"nan_payloads_{dtype}", x=_NANS, dtype=dtype).only("float32") for dtype in HALF_DTYPES),
+            *(hard(f"nan_payloads_{dtype}", x=_NANS, dtype=dtype).only("float32").forward_only() for dtype in FLOAT8_DTYPES),
             empty("no_elements", x=normal(0), dtype="float32").only(*FLOAT_DTYPES),
-            invalid("to_integer", "dtype must be", x=normal(2), dtype="int8"),
+            invalid("to_integer", "dtype must be", x=normal(2), dtype="uint16"),
             invalid("to_real", "imaginary", x=normal(2), dtype="float32").only(*COMPLEX_DTYPES),
         ],
     ),
@@ -181,6 +230,7 @@ NAMES = (
             ordinary("identity", x=normal(4, 8), perm=(0, 1)),
             ragged("rotation", x=normal(2, 3, 19, 5), perm=(0, -1, 1, 2)),
             ragged("keeps_last", x=normal(2, 3, 1, 37), perm=(2, 1, 0, 3)),
+            hard("every_code", x=lambda *how: every_code(*how).reshape(8, 32), perm=(1, 0)).only(*STORAGE_DTYPES),
             empty("no_elements", x=normal(2, 0), perm=(1, 0)),
             invalid("repeated", "twice", x=normal(2, 3), perm=(1, -1)),
             invalid("short", "each axis", x=normal(2, 3), perm=(0,)),
@@ -203,7 +253,7 @@ NAMES = (
             ragged("interleaved", x=normal(3, 1, 5, 1), shape=(2, -1, 7, -1, 3)),
             ragged("scalar", x=normal(), shape=(3, 37)),
             ragged("same_shape", x=normal(3, 5), shape=(-1, -1)),
-            hard("special_values", x=[[0], [-0.0], [math.inf], [-math.inf], [math.nan]], shape=(-1, 3)).only(*INEXACT),
+            hard("special_values", x=[[0], [-0.0], [math.inf], [-math.inf], [math.nan]], shape=(-1, 3)).only(*INEXACT, *FLOAT8_DTYPES),
             hard("beyond_float64", x=[2**60 + 1, -(2**63)], shape=(3, -1)).only("int64").forward_only(),
             empty("no_elements", x=normal(2, 1), shape=(2, 0)),
             invalid("size", "does not expand", x=normal(2), shape=(3,)),

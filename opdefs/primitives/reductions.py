@@ -37,7 +37,7 @@ from ..casekit import (
     uniform,
 )
 from ..common.shorthand import define
-from .common import EXACT, NUMBERS, ORDERED, only_for
+from .common import EXACT, NUMBERS, NUMBERS_OR_MASKS, only_for
 
 REDUCED = Output("out", "x's shape without the reduced axes, unless they are kept.")
 
@@ -157,7 +157,7 @@ ARG_REDUCTION: dict[str, Any] = {
 NAMES = (
     define("reduce_sum", "The sum; 0 of nothing.", like=_REDUCTION, rule=_sum_rule, widen=False, split=_split_sum, dtypes=NUMBERS + COMPLEX_DTYPES, accuracy=Accuracy(_sum_scale, exact_specials=True)),
     define("reduce_mean", "The mean; 0 of nothing.", like=_REDUCTION, rule=_mean_rule, accuracy=Accuracy(_mean_scale, exact_specials=True)),
-    define("reduce_max", "The maximum, or NaN if there is one; of nothing, the dtype's lowest value.", like=_REDUCTION, rule=_max_rule, dtypes=ORDERED, accuracy=EXACT),
+    define("reduce_max", "The maximum, or NaN if there is one; of nothing, the dtype's lowest value.", like=_REDUCTION, rule=_max_rule, dtypes=NUMBERS_OR_MASKS, accuracy=EXACT),
     define(
         "argmax",
         "The position of the first NaN, or else of the first maximum.",
