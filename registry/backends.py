@@ -3,7 +3,7 @@
 import re
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -43,6 +43,8 @@ class Backend(ABC):
 
     name: str
     aliases: Sequence[str] = ()
+    dtypes: Collection[str] | None = None
+    """The names of the dtypes that it can store, or None for all. It is handed no other."""
     builtin: bool = False
     """Whether it comes with placeops and has kernels of its own. A subclass's instance does not."""
     layout_of: Callable[[Array], tuple[Shape, DType, int, bool]] | None = None

@@ -31,8 +31,8 @@ class Composite:
         """What a device must have, to be listed as having the op."""
         return self.declared
 
-    def calls(self, call: Inferred) -> Sequence[Inferred] | None:
-        """The op calls that it makes for one call, or None if only running it would tell."""
+    def calls(self, call: Inferred, device: str) -> Sequence[Inferred] | None:
+        """The calls that it makes on a device, or None if only running it would tell."""
         return None
 
 

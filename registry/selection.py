@@ -91,7 +91,7 @@ def lacking(call: Inferred, device: str, within: tuple[Need, ...] = ()) -> list[
     composite = composite_of(*own)
     if composite is None or own in within:
         return needs_of(call)[-1:]
-    calls = composite.calls(call)
+    calls = composite.calls(call, device)
     if calls is None:
         return unmet(composite.needs(own[1]), device, (*within, own))
     return [

@@ -20,6 +20,7 @@ from placeops.registry import (
     is_inexact,
     is_integral,
     require,
+    require_host_memory,
     rounded,
 )
 
@@ -37,6 +38,9 @@ def run_primitive(name: str, out: TensorMeta, *inputs: Any, **attrs: Any) -> Arr
         return inputs[0].reshape(out.shape)
     if name == "expand":
         return np.broadcast_to(inputs[0], out.shape).copy()
+    if name == "widening_matmul":
+        require_host_memory(sum(x.size for x in inputs) * out.dtype.itemsize)
+        name, inputs = "matmul", tuple(x.astype(out.dtype) for x in inputs)
     if name not in _COPYING:
         require_room_to_widen(*inputs, out)
         inputs = tuple(x.astype(compute_dtype(x.dtype), copy=False) for x in inputs)

@@ -138,5 +138,6 @@ class CudaBackend(Backend):
                 register_kernel(op, device=self.name, dtypes=op.dtypes, name=name)(kernel)
         for name in PRIMITIVES:
             op = get_op(f"placeops::{name}")
-            register = register_kernel(op, device=self.name, dtypes=op.dtypes)
+            dtypes = [x for x in op.dtypes if (name, x) != ("widening_matmul", "int8")]
+            register = register_kernel(op, device=self.name, dtypes=dtypes)
             register(f"{__name__}.primitives:KERNELS.{name}")

@@ -1,7 +1,8 @@
-"""matmul: batched matrix products."""
+"""Batched matrix products, with the result in the operands' dtype or in that of the sums."""
 
 import math
 from types import SimpleNamespace
+from typing import Any
 
 from placeops.program import Tensor
 from placeops.registry import (
@@ -10,6 +11,8 @@ from placeops.registry import (
     Accuracy,
     Array,
     BoolAttr,
+    DType,
+    DTypeRule,
     Gradient,
     Input,
     Output,
@@ -18,8 +21,10 @@ from placeops.registry import (
     TensorMeta,
     Trait,
     always_equal,
+    as_dtype,
     broadcast_shapes,
     compute_dtype,
+    register_composite,
     register_op,
     require,
     require_rank,
@@ -37,6 +42,7 @@ from ..casekit import (
     ragged,
     uniform,
 )
+from .common import only_for
 
 
 def infer_shape(x: TensorMeta, y: TensorMeta, *, transpose_x: bool, transpose_y: bool) -> Shape:
@@ -93,36 +99,70 @@ def _gradient(
     )
 
 
+def _sum_dtype(key: DType) -> tuple[DType]:
+    return (as_dtype("int32") if key == "int8" else compute_dtype(key),)
+
+
+_PRODUCT: dict[str, Any] = {
+    "inputs": [Input("x", "[..., M, K]."), Input("y", "[..., K, N].")],
+    "attrs": [
+        BoolAttr("transpose_x", "x is [..., K, M]; it is not conjugated.", default=False),
+        BoolAttr("transpose_y", "y is [..., N, K]; it is not conjugated.", default=False),
+    ],
+    "infer_shape": infer_shape,
+    "split": split,
+    "accuracy": Accuracy(_error_scale),
+    "traits": Trait.PURE,
+}
+_CASES = [
+    ordinary("matrices", x=normal(16, 32), y=normal(32, 16)),
+    ordinary("batch", x=normal(2, 8, 8), y=normal(2, 8, 8), transpose_y=True),
+    ragged("transposed", x=normal(19, 7), y=normal(37, 19), transpose_x=True, transpose_y=True),
+    ragged("broadcast", x=normal(2, 1, 7, 5), y=normal(3, 5, 17)),
+    ragged("one_matrix_for_all", x=normal(3, 5, 7), y=normal(5, 2), transpose_x=True),
+    empty("no_terms", x=normal(2, 0), y=normal(0, 3)),
+    empty("no_matrices", x=normal(0, 2, 3), y=normal(3, 2)),
+    invalid("terms", "terms to a product", x=normal(2, 3), y=normal(2, 3)),
+    invalid("vector", "rank 2", x=normal(2, 3), y=normal(3)),
+]
+_FLOAT_CASES = [
+    hard("long_positive_sum", x=uniform(2, 4099, low=0), y=uniform(4099, 1, low=0)),
+    hard("nan", x=planted(normal(4, 5), (1, 2), math.nan), y=normal(5, 3)),
+]
+
 NAMES = (
     register_op(
         "matmul",
         doc="The products of the matrices in the last two axes; the other axes broadcast.",
-        inputs=[Input("x", "[..., M, K]."), Input("y", "[..., K, N].")],
-        attrs=[
-            BoolAttr("transpose_x", "x is [..., K, M]; it is not conjugated.", default=False),
-            BoolAttr("transpose_y", "y is [..., N, K]; it is not conjugated.", default=False),
-        ],
         outputs=[Output("out", "[..., M, N].")],
         dtypes=FLOAT_DTYPES + COMPLEX_DTYPES,
-        infer_shape=infer_shape,
-        split=split,
-        accuracy=Accuracy(_error_scale),
         gradient=Gradient(rule=_gradient, widen=False),
-        traits=Trait.PURE,
-        cases=[
-            ordinary("matrices", x=normal(16, 32), y=normal(32, 16)),
-            ordinary("batch", x=normal(2, 8, 8), y=normal(2, 8, 8), transpose_y=True),
-            ragged(
-                "transposed", x=normal(19, 7), y=normal(37, 19), transpose_x=True, transpose_y=True
-            ),
-            ragged("broadcast", x=normal(2, 1, 7, 5), y=normal(3, 5, 17)),
-            ragged("one_matrix_for_all", x=normal(3, 5, 7), y=normal(5, 2), transpose_x=True),
-            hard("long_positive_sum", x=uniform(2, 4099, low=0), y=uniform(4099, 1, low=0)),
-            hard("nan", x=planted(normal(4, 5), (1, 2), math.nan), y=normal(5, 3)),
-            empty("no_terms", x=normal(2, 0), y=normal(0, 3)),
-            empty("no_matrices", x=normal(0, 2, 3), y=normal(3, 2)),
-            invalid("terms", "terms to a product", x=normal(2, 3), y=normal(2, 3)),
-            invalid("vector", "rank 2", x=normal(2, 3), y=normal(3)),
+        cases=_CASES + _FLOAT_CASES,
+        **_PRODUCT,
+    ).name,
+    register_op(
+        "widening_matmul",
+        doc="matmul as a matrix unit computes it: the sums are not rounded to the operands' dtype.",
+        outputs=[
+            Output(
+                "out",
+                "[..., M, N].",
+                dtype=DTypeRule("int32 for int8, and float32 for 16 bits", _sum_dtype),
+            )
         ],
+        dtypes=(*FLOAT_DTYPES, "int8"),
+        gradient=Gradient(rule=_rule),
+        cases=[
+            *_CASES,
+            *only_for(FLOAT_DTYPES, *_FLOAT_CASES),
+            hard("beyond_float16", x=[[300, 300, 1]], y=[[300], [300], [1]]).only(*FLOAT_DTYPES),
+            hard("extremes", x=[[-128] * 1100 + [1]], y=[[-128]] * 1100 + [[1]]).only("int8"),
+        ],
+        **_PRODUCT,
     ).name,
 )
+
+
+@register_composite("placeops::widening_matmul", dtypes=FLOAT_DTYPES)
+def _widened_first(ctx: Any, x: Tensor, y: Tensor, **transposes: bool) -> Tensor:
+    return x.matmul(y, **transposes)

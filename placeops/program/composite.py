@@ -42,7 +42,7 @@ class TracedComposite(Composite):
         call = check_call(self.op, inputs, attrs)[0]
         op = call.op
         call = call._replace(outputs=tuple(op.unpack(ctx.outputs).values()))
-        program = self._standalone(call)
+        program = self.program(call, ctx.place.device)
         replay, read = Replay(program, ctx.place), read_inputs(call)
 
         def run(*inputs: Any) -> Any:
@@ -52,13 +52,14 @@ class TracedComposite(Composite):
 
         return run
 
-    def _standalone(self, call: Inferred) -> Program:
+    def program(self, call: Inferred, device: str) -> Program:
+        """What it runs on a device, for one call."""
         return with_own_outputs(expansion(self, call), [call.op.returns_view] * len(call.outputs))
 
-    def calls(self, call: Inferred) -> Sequence[Inferred] | None:
+    def calls(self, call: Inferred, device: str) -> Sequence[Inferred] | None:
         if any(UNKNOWN in meta.shape for meta in call.inputs if meta):
             return None
-        program = self._standalone(call_at(call, size_hint))
+        program = self.program(call_at(call, size_hint), device)
         return [program.call_of(each) for each in program.instructions]
 
     def needs(self, dtype: str) -> Sequence[Need]:
@@ -70,7 +71,8 @@ class TracedComposite(Composite):
     @functools.cache  # noqa: B019
     def _needs(self, dtype: str) -> Sequence[Need]:
         """The ops and dtypes that the composite calls on the op's smooth cases."""
-        calls = (each for call in _example_calls(self.op, dtype) for each in self.calls(call) or ())
+        examples = _example_calls(self.op, dtype)
+        calls = (each for call in examples for each in self.calls(call, "cpu") or ())
         needs = [need for each in calls for need in needs_of(each)]
         forward = self.op.forward
         if forward and forward.gradient and forward.gradient.rule:  # of no use without its op

@@ -47,6 +47,8 @@ class Instruction(NamedTuple):
     """What an error names: a model's node, or the instruction as it was before the passes."""
     kernel: Kernel | None = None
     """Set by a back end's pass, for an op of its own that the table need not have."""
+    rounds: bool = False
+    """Whether it rounds to 16 bits what its composite has in float32, for the device's sake."""
 
     def __str__(self) -> str:
         """A short form of the instruction, which identifies its line in the printed Program."""

@@ -75,4 +75,4 @@ class Target:
         composite = composite_of(call.op, call.dtype.name)
         if composite is None or self.kernel(call) is None:
             return False
-        return any(map(self._reaches_user, composite.calls(call_at(call, size_hint)) or ()))
+        return any(map(self._reaches_user, composite.calls(call, self.device) or ()))

@@ -104,4 +104,5 @@ KERNELS = SimpleNamespace(
     slice=_slice,
     concat=_concat,
     matmul=_matmul,
+    widening_matmul=_matmul,
 )

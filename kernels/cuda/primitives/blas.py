@@ -25,6 +25,8 @@ _THREADS = 128
 class Operand(NamedTuple):
     buffer: Buffer
     """The matrices, or for cublasGemmBatchedEx the pointers to them."""
+    dtype: DType
+    """That of the matrices. 16-bit operands may have a float32 result."""
     offset: int
     """The operand starts this many bytes into the buffer."""
     layout: tuple[int, ...]
@@ -36,7 +38,6 @@ class Gemm:
     """One call to cuBLAS, in its own column-major terms: c = op(a) op(b)."""
 
     function: str
-    dtype: DType
     operations: tuple[str, str]
     sizes: tuple[int, int, int]
     """m, n and k."""
@@ -49,12 +50,12 @@ class Gemm:
     def bind(self, device: int) -> Callable[[Sequence[int], int], None]:
         idle = cublas.idle_handles[device]
         idle.append(cublas.take_handle(device))  # now, since a stream capture could not create one
-        wide, element = compute_dtype(self.dtype), cublas.DATA_TYPES[self.dtype.name]
+        wide = compute_dtype(self.operands[-1].dtype)
         alpha = _ONES[wide.char.lower()]
         precision = cublas.COMPUTE_64F if wide.char in "dD" else cublas.COMPUTE_32F
         head = (*(cublas.OPERATIONS[each] for each in self.operations), *self.sizes, alpha)
         tail = (*self.batch, precision, cublas.GEMM_DEFAULT)
-        a, b, c = ((element, *each.layout) for each in self.operands)
+        a, b, c = ((cublas.DATA_TYPES[x.dtype.name], *x.layout) for x in self.operands)
         starts = [(each.buffer.slot, each.offset) for each in self.operands]
         room = self.workspace.nbytes - cublas.WORKSPACE_ALIGNMENT
 
@@ -112,26 +113,28 @@ def gemm(
 
     def queue(function: str, operands: list[Operand], *batch: int) -> None:
         schedule.steps.append(
-            Gemm(function, out.dtype, (op_b, op_a), (n, m, k), tuple(operands), batch, workspace)
+            Gemm(function, (op_b, op_a), (n, m, k), (*operands,), batch, workspace)
         )
 
     if count == 1:
-        queue("cublasGemmEx", [Operand(x, 0, (x.shape[-1],)) for x in buffers])
+        queue("cublasGemmEx", [Operand(x, x.dtype, 0, (x.shape[-1],)) for x in buffers])
     elif len(axes) == 1:
         strides = zip(buffers, axes[0].strides, strict=True)
-        operands = [Operand(x, 0, (x.shape[-1], stride)) for x, stride in strides]
+        operands = [Operand(x, x.dtype, 0, (x.shape[-1], stride)) for x, stride in strides]
         queue("cublasGemmStridedBatchedEx", operands, count)
     else:
         # cuBLAS cannot see the addresses in a table, and takes all of them, those of the results
         # too, to be as aligned as k allows. k divides the size of a matrix of a or b, but results
         # may need gaps between them.
-        unit = math.gcd(VECTOR_BYTES // out.dtype.itemsize, k)
+        unit = math.gcd(VECTOR_BYTES // a.dtype.itemsize, k)
         pitch = ceil_div(m * n, unit) * unit
         padded = out if pitch == m * n else schedule.scratch(count * pitch, out.dtype)
         axes = [Axis(size, (*steps[:2], steps[2] // (m * n) * pitch)) for size, steps in axes]
         aligned = _aligned(schedule, b), _aligned(schedule, a), padded
         table = _pointer_table(schedule, aligned, axes, count)
-        operands = [Operand(table, 8 * count * i, (x.shape[-1],)) for i, x in enumerate(buffers)]
+        operands = [
+            Operand(table, x.dtype, 8 * count * i, (x.shape[-1],)) for i, x in enumerate(buffers)
+        ]
         queue("cublasGemmBatchedEx", operands, count)
         if padded is not out:
             strided_copy(schedule, padded, replace(out, shape=(count, m * n)), (pitch, 1))
@@ -161,7 +164,8 @@ def _pointer_table(
         c=c,
         table=table,
         count=count,
-        element_bytes=c.dtype.itemsize,
+        operand_bytes=a.dtype.itemsize,
+        result_bytes=c.dtype.itemsize,
         batch=offset_calculator(axes),
     )
     return table

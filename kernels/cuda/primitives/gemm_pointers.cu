@@ -7,7 +7,8 @@ struct PointerTable {
   const void* c;
   u64* table;
   i64 count;
-  int element_bytes;
+  int operand_bytes;
+  int result_bytes;
   OffsetCalculator batch;
 };
 
@@ -17,6 +18,7 @@ KERNEL(gemm_pointers, PointerTable, 128, 1) {
   const Offsets offsets = args.batch(matrix);
   const void* const starts[] = {args.a, args.b, args.c};
   UNROLL for (int n = 0; n < OPERANDS; ++n) {
-    args.table[n * args.count + matrix] = u64(starts[n]) + offsets[n] * args.element_bytes;
+    const int bytes = n < 2 ? args.operand_bytes : args.result_bytes;
+    args.table[n * args.count + matrix] = u64(starts[n]) + offsets[n] * bytes;
   }
 }

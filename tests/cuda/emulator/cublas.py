@@ -93,8 +93,9 @@ class Cublas:
         assert alpha % 16 == beta % 16 == 0
         self.last = function, m, n, k, len(matrices), *matrices[0][:2]
         for a, b, (address, data_type, leading) in matrices:
-            assert a[1] == b[1] == data_type
             dtype = as_dtype(DTYPES[data_type])
+            assert a[1] == b[1]
+            assert dtype in (operands := as_dtype(DTYPES[a[1]]), compute_dtype(operands))
             wide = compute_dtype(dtype)
             assert precision == (70 if wide.char in "dD" else 68)
             assert [_column_major(each, wide, 1, 1, 1).item() for each in (alpha, beta)] == [1, 0]
