@@ -15,6 +15,7 @@ from placeops.registry import (
     OutOfMemoryError,
     Shape,
     StagedCall,
+    is_narrow_float,
     reason_of,
     require_host_memory,
 )
@@ -64,8 +65,9 @@ def warn_of_loss(consequence: str, error: Exception) -> None:
 
 
 def require_room_to_widen(*tensors: Array) -> None:
-    """Hold the float32 copies of 16-bit arrays or TensorMetas to the host's free memory."""
-    require_host_memory(sum(4 * x.size for x in tensors if x is not None and x.dtype.itemsize == 2))
+    """Hold the float32 copies of narrow arrays or TensorMetas to the host's free memory."""
+    narrow = (x for x in tensors if x is not None and is_narrow_float(x.dtype))
+    require_host_memory(sum(4 * x.size for x in narrow))
 
 
 def all_zeros(ctx: Context) -> StagedCall:

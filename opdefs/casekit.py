@@ -21,6 +21,7 @@ from placeops.registry import (
     TensorMeta,
     broadcast_shapes,
     float_info,
+    is_integral,
 )
 
 from .common.rounding import Sums, product_growth
@@ -44,6 +45,10 @@ __all__ = [
     "toward_limit",
     "uniform",
 ]
+
+
+WIDE_RANGE = tuple(name for name in FLOAT_DTYPES if name != "float16")
+"""The floats with at least the range of float32."""
 
 
 def ordinary(name: str, /, **arguments: Any) -> Case:
@@ -78,7 +83,7 @@ def normal(*shape: int, mean: float = 0.0, std: float = 1.0) -> Recipe:
         values = rng.standard_normal(shape)
         if dtype.kind == "c":
             values = values + 1j * rng.standard_normal(shape)
-        if dtype.kind in "iu":  # a narrow spread would give only zeros
+        if is_integral(dtype):  # a narrow spread would give only zeros
             return np.rint(mean + max(std, 4) * (np.abs(values) if dtype.kind == "u" else values))
         return values > 0 if dtype.kind == "b" else mean + std * values
 

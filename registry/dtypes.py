@@ -34,8 +34,8 @@ class DTypeInfo(NamedTuple):
     """Its number in a Paddle weights file."""
     dlpack: int
     """Its DLDataTypeCode."""
-    cuda: int | None
-    """Its cudaDataType, as cuBLAS takes it."""
+    cuda: int
+    """Its cudaDataType, as cuBLAS takes it. bool has that of a byte."""
 
 
 # ruff: noqa: E501
@@ -49,7 +49,7 @@ DTYPES: Mapping[str, DTypeInfo] = MappingProxyType({
     "complex128":    DTypeInfo("complex", 128, "complex128", "Complex128",    15, "t_c128",     24,  5,    5),
     "int32":         DTypeInfo("int",      32, "int32",      "int",            6, "t_i32",       2,  0,   10),
     "int64":         DTypeInfo("int",      64, "int64",      "long long",      7, "t_i64",       3,  0,   24),
-    "bool":          DTypeInfo("bool",      8, "bool",       "bool",           9, "t_bool",      0,  6, None),
+    "bool":          DTypeInfo("bool",      8, "bool",       "bool",           9, "t_bool",      0,  6,    8),
     "int8":          DTypeInfo("int",       8, "int32",      "signed char",    3, "t_i8",       21,  0,    3),
     "uint8":         DTypeInfo("uint",      8, "int32",      "unsigned char",  2, "t_ui8",      20,  1,    8),
     "int16":         DTypeInfo("int",      16, "int32",      "short",          5, "t_i16",       1,  0,   20),

@@ -81,7 +81,7 @@ def _scatter_add(x: Array, indices: Array, updates: Array, *, axis: int) -> Arra
 
 
 def _power(x: Array, y: Array) -> Array:
-    if x.dtype.kind != "i":
+    if not is_integral(x.dtype):
         return np.power(x, y)
     return np.where(
         y >= 0, np.power(x, np.maximum(y, 0)), np.where(np.abs(x) == 1, x ** (y % 2), 0)
@@ -102,7 +102,7 @@ def _mean(x: Array, *, axes: Shape, keep_dims: bool) -> Array:
 
 
 def _max(x: Array, *, axes: Shape, keep_dims: bool) -> Array:
-    lowest = np.iinfo(x.dtype).min if x.dtype.kind == "i" else x.dtype.kind == "f" and -math.inf
+    lowest = np.iinfo(x.dtype).min if is_integral(x.dtype) else is_inexact(x.dtype) and -math.inf
     return x.max(axes, keepdims=keep_dims, initial=lowest)
 
 

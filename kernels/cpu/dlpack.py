@@ -1,33 +1,17 @@
 """Host memory from other libraries, through DLPack and without a copy."""
 
-import ctypes
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from placeops.kernels.common import materialized
-from placeops.registry import as_dtype
+from placeops.kernels.dlpack import relabel_as_bits
+from placeops.registry import DTYPES
 
 _HOST_DEVICES = (1, 3)  # kDLCPU, kDLCUDAHost (pinned)
-_UINT, _BFLOAT = 1, 4
-
-
-class _TensorHeader(ctypes.Structure):
-    """A DLTensor, as far as its dtype."""
-
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("device", ctypes.c_int32 * 2),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-    )
-
-
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+_NUMPY_CODES = (0, 1, 2, 5, 6)  # kDLInt, kDLUInt, kDLFloat, kDLComplex, kDLBool
+_NOT_IN_NUMPY = [name for name, each in DTYPES.items() if each.dlpack not in _NUMPY_CODES]
 
 
 class _Exported:
@@ -45,21 +29,20 @@ def is_host_producer(value: Any) -> bool:
 
 
 def from_capsule(capsule: Any) -> NDArray[Any]:
-    """The array in an unversioned DLPack capsule. bfloat16, which NumPy refuses, comes as bits."""
+    """The array in an unversioned DLPack capsule. A dtype that NumPy refuses comes as bits."""
     exported = _Exported()
     exported.capsule = capsule
     try:
         return np.from_dlpack(exported)
     except (BufferError, RuntimeError):  # the capsule has not been consumed
-        header = _TensorHeader.from_address(_capsule_pointer(capsule, b"dltensor"))
-        if (header.code, header.bits) != (_BFLOAT, 16):
+        if (dtype := relabel_as_bits(capsule, _NOT_IN_NUMPY)) is None:
             raise
-    header.code = _UINT
-    return np.from_dlpack(exported).view(as_dtype("bfloat16"))
+    return np.from_dlpack(exported).view(dtype)
 
 
 def from_dlpack(producer: Any) -> NDArray[Any]:
     producer = materialized(producer)
-    if "bfloat16" in str(getattr(producer, "dtype", "")):
+    label = str(getattr(producer, "dtype", ""))
+    if any(name in label for name in _NOT_IN_NUMPY):
         return from_capsule(producer.__dlpack__())
     return np.from_dlpack(producer)

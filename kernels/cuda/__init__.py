@@ -15,6 +15,7 @@ from placeops.opdefs import PRIMITIVES
 from placeops.program import Program, Step
 from placeops.registry import Array, Backend, DebugAllocator, Shape, get_op, register_kernel
 
+from .float8 import new_array
 from .runtime.availability import describe_gpu, refuse_forked_child
 
 _DLPACK_CUDA = (2, 13)  # kDLCUDA, kDLCUDAManaged
@@ -125,7 +126,7 @@ class CudaBackend(Backend):
         return tuple(array.strides)
 
     def strided_view(self, base: Array, shape: Shape, offset: int, strides: Shape) -> Array:
-        return self.cupy.ndarray(shape, base.dtype, memptr=base.data + offset, strides=strides)
+        return new_array(self.cupy, shape, base.dtype, base.data + offset, strides)
 
     def using_allocator(self, allocator: DebugAllocator) -> AbstractContextManager[None]:
         from .runtime.memory import using_allocator
@@ -138,6 +139,5 @@ class CudaBackend(Backend):
                 register_kernel(op, device=self.name, dtypes=op.dtypes, name=name)(kernel)
         for name in PRIMITIVES:
             op = get_op(f"placeops::{name}")
-            dtypes = [x for x in op.dtypes if (name, x) != ("widening_matmul", "int8")]
-            register = register_kernel(op, device=self.name, dtypes=dtypes)
+            register = register_kernel(op, device=self.name, dtypes=op.dtypes)
             register(f"{__name__}.primitives:KERNELS.{name}")

@@ -11,25 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from placeops.registry import DType, as_dtype, compute_dtype
+from placeops.registry import DTYPES, DType, as_dtype, compute_dtype
 
 _ROOT = Path(__file__).parent
-_ELEMENTS = {
-    "bool": "bool",
-    "uint8": "unsigned char",
-    "uint16": "unsigned short",
-    "uint32": "unsigned",
-    "uint64": "u64",
-    "int32": "int",
-    "int64": "i64",
-    "float16": "Half",
-    "bfloat16": "BFloat16",
-    "float32": "float",
-    "float64": "double",
-    "complex64": "Complex<float>",
-    "complex128": "Complex<double>",
-}
-_BUILT_IN = {name: dtype for dtype, name in _ELEMENTS.items() if name.isalnum() and name.islower()}
+_WORDS = {"uint16": "unsigned short", "uint32": "unsigned", "uint64": "u64"}
+"""No op takes these, but kernels move bits and count in them."""
+_ELEMENTS = {name: each.c for name, each in DTYPES.items()} | _WORDS
+_BUILT_IN = {name: dtype for dtype, name in _ELEMENTS.items() if name.islower()} | {"i64": "int64"}
 
 _INCLUDE = re.compile(r'^#include "([\w.]+)"$', re.MULTILINE)
 _KERNEL = re.compile(r"^KERNEL\((\w+), (\w+), (\w+), \w+\)", re.MULTILINE)

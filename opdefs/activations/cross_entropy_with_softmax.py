@@ -27,7 +27,7 @@ from placeops.registry import (
     shapes_agree,
 )
 
-from ..casekit import empty, hard, invalid, normal, ordinary, ragged
+from ..casekit import WIDE_RANGE, empty, hard, invalid, normal, ordinary, ragged
 from ..composed.common import call
 from ..primitives.common import arange
 from .log_softmax import log_error_scale
@@ -104,7 +104,7 @@ _CASES = [
     ordinary("rows", input=normal(4, 32), label=[[31], [0], [7], [7]]),
     ragged("smoothed_and_ignored", input=normal(3, 19, std=3), label=[4, -100, 18], label_smoothing=0.1),
     ragged("a_class_is_ignored", input=normal(2, 5, 3), label=np.array([[0, 2, 4], [2, 1, 3]], np.int32), axis=1, ignore_index=2),
-    hard("large_and_equal", input=[1e8, 1e8], label=1).only("bfloat16", "float32", "float64"),
+    hard("large_and_equal", input=[1e8, 1e8], label=1).only(*WIDE_RANGE),
     hard("wide_spread", input=normal(2, 21, mean=1000, std=60), label=[3, 20], label_smoothing=0.2),
     hard("masked_class", input=[[1, -math.inf, 2], [1, -math.inf, 2]], label=[0, 1]),
     hard("nan_in_an_ignored_row", input=[[1, math.nan], [1, 2]], label=[-100, 0], label_smoothing=0.1),

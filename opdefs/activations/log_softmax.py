@@ -19,6 +19,7 @@ from placeops.registry import (
 )
 
 from ..casekit import (
+    WIDE_RANGE,
     empty,
     hard,
     invalid,
@@ -62,7 +63,7 @@ register_op(
     cases=[
         ordinary("rows", x=normal(8, 64)),
         ragged("middle_axis", x=normal(2, 37, 3, std=3), axis=1),
-        hard("large_and_equal", x=[1e8, 1e8]).only("bfloat16", "float32", "float64"),
+        hard("large_and_equal", x=[1e8, 1e8]).only(*WIDE_RANGE),
         hard("exponentials_vanish", x=normal(4, 21, mean=-1000, std=60)),
         hard("not_finite", x=[[-math.inf, 0, 1], [-math.inf] * 3, [1, 2, math.nan]]),
         empty("no_choices", x=normal(2, 0)),

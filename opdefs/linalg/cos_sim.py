@@ -26,6 +26,7 @@ from placeops.registry import (
 )
 
 from ..casekit import (
+    WIDE_RANGE,
     empty,
     full,
     hard,
@@ -116,7 +117,7 @@ _CASES = [
     hard("squares_underflow", x=toward_limit(normal(4, 24), -0.6), y=toward_limit(normal(4, 24), -0.6)),
     hard("norm_overflows", x=toward_limit(uniform(4, 24), 1), y=normal(1, 24)),
     hard("opposite_scales", x=toward_limit(normal(4, 24), -0.8), y=toward_limit(normal(1, 24), 0.8)),
-    hard("scale_per_row", x=_every_scale, y=normal(15, 20)).only("bfloat16", "float32", "float64"),
+    hard("scale_per_row", x=_every_scale, y=normal(15, 20)).only(*WIDE_RANGE),
     hard("zero_rows", x=planted(normal(4, 9), 1, 0), y=planted(normal(4, 9), slice(1, 3), 0)),
     hard("zero_row_broadcast", x=planted(normal(4, 9), 2, 0), y=normal(1, 9)),
     hard("zero_y_broadcast", x=normal(4, 9), y=full(1, 9, value=0)),

@@ -8,6 +8,7 @@ import numpy as np
 
 from placeops.registry import (
     FLOAT_DTYPES,
+    HALF_DTYPES,
     SAME_OR_WIDENED,
     UNKNOWN,
     WIDENED,
@@ -149,7 +150,6 @@ def _channel_offsets(rng: Any, dtype: Any) -> Array:
 
 _LAST = {"data_layout": "NHWC"}
 _WIDE = ("float32", "float64")
-_HALF = ("float16", "bfloat16")
 _FLOAT32_SCALE = np.linspace(-2, 2, 8, dtype=np.float32)
 
 # fmt: off
@@ -160,7 +160,7 @@ _CASES = [
     ordinary("scale_only", x=normal(2, 4, 4, 4), scale=normal(4), groups=4),
     ordinary("bias_only", x=normal(2, 4, 4, 4), bias=normal(4), groups=1, **_LAST),
     ordinary("large_epsilon", x=normal(2, 4, 8, std=0.5), **_affine(4), groups=2, epsilon=0.5),
-    ordinary("float32_affine", x=normal(2, 8, 16), scale=_FLOAT32_SCALE, bias=normal(8), groups=2).only(*_HALF),
+    ordinary("float32_affine", x=normal(2, 8, 16), scale=_FLOAT32_SCALE, bias=normal(8), groups=2).only(*HALF_DTYPES),
     ragged("nchw_odd", x=normal(3, 6, 7, 5), **_affine(6), groups=2),
     ragged("nhwc_odd", x=normal(3, 7, 5, 6), **_affine(6), groups=2, **_LAST),
     ragged("nhwc_wide", x=normal(2, 3, 7, 150), **_affine(150), groups=10, **_LAST),
@@ -205,7 +205,7 @@ _CASES = [
     invalid("scale_for_other_layout", "scale must have shape", x=normal(2, 4, 6), scale=normal(4), groups=2, **_LAST),
     invalid("bias_rank2", "bias must have shape", x=normal(2, 4), bias=normal(4, 1), groups=2),
     invalid("integer_x", "dtype int32", x=np.ones((2, 4), np.int32), groups=2),
-    invalid("wider_scale", "scale has dtype", x=normal(2, 4), scale=np.ones(4), groups=2).only("float32", *_HALF),
+    invalid("wider_scale", "scale has dtype", x=normal(2, 4), scale=np.ones(4), groups=2).only("float32", *HALF_DTYPES),
 ]
 
 _GRAD_CASES = [

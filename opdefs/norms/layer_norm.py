@@ -9,6 +9,7 @@ import numpy as np
 
 from placeops.registry import (
     FLOAT_DTYPES,
+    HALF_DTYPES,
     WIDENED,
     Accuracy,
     Array,
@@ -68,7 +69,6 @@ def _affine(*row: int) -> dict[str, Any]:
 
 
 _WIDE = ("float32", "float64")
-_HALF = ("float16", "bfloat16")
 
 # fmt: off
 _CASES = [
@@ -76,7 +76,7 @@ _CASES = [
     ordinary("tokens", x=normal(2, 4, 32), **_affine(32), begin_norm_axis=-1),
     ordinary("flat_affine", x=normal(4, 2, 16, mean=3, std=2), **_affine(32)),
     ordinary("large_epsilon", x=normal(4, 16, std=0.5), **_affine(16), epsilon=0.5),
-    ordinary("float32_scale", x=normal(4, 8), scale=np.linspace(-2, 2, 8, dtype=np.float32), bias=normal(8)).only(*_HALF),
+    ordinary("float32_scale", x=normal(4, 8), scale=np.linspace(-2, 2, 8, dtype=np.float32), bias=normal(8)).only(*HALF_DTYPES),
     ragged("shaped_affine", x=normal(3, 2, 5, 7), scale=normal(5, 7), bias=normal(35), begin_norm_axis=2),
     ragged("whole_tensor", x=normal(3, 7), **_affine(3, 7), begin_norm_axis=0),
     ragged("many_short_rows", x=normal(531, 5), **_affine(5)),

@@ -6,6 +6,7 @@ import numpy as np
 
 from placeops.registry import (
     FLOAT_DTYPES,
+    HALF_DTYPES,
     WIDENED,
     Accuracy,
     Array,
@@ -79,7 +80,7 @@ _CASES = [
     ordinary("rows", x=normal(8, 64), scale=normal(64, mean=1)),
     ordinary("tokens", x=normal(2, 4, 32, mean=2), scale=normal(32), begin_norm_axis=-1),
     ordinary("large_epsilon", x=normal(4, 2, 8, std=0.5), scale=normal(16), epsilon=0.5),
-    ordinary("float32_scale", x=normal(4, 8), scale=np.linspace(-2, 2, 8, dtype=np.float32)).only("float16", "bfloat16"),
+    ordinary("float32_scale", x=normal(4, 8), scale=np.linspace(-2, 2, 8, dtype=np.float32)).only(*HALF_DTYPES),
     ragged("shaped_scale", x=normal(3, 2, 5, 7), scale=normal(5, 7), begin_norm_axis=2),
     ragged("whole_tensor", x=normal(3, 7), scale=normal(3, 7), begin_norm_axis=0),
     ragged("many_short_rows", x=normal(531, 5), scale=normal(5)),

@@ -26,6 +26,7 @@ from placeops.registry import (
 )
 
 from ..casekit import (
+    WIDE_RANGE,
     empty,
     full,
     hard,
@@ -93,7 +94,6 @@ def _diagonal(rng: Any, dtype: Any) -> Array:
 
 
 _FIRST_AXIS = {"u": [1, 0], "v": [1, 0]}
-_WIDE_RANGE = ("bfloat16", "float32", "float64")
 
 # fmt: off
 _CASES = [
@@ -113,9 +113,9 @@ _CASES = [
     hard("norm_overflows", weight=toward_limit(_diagonal, 0.52), **_FIRST_AXIS),
     hard("norm_underflows", weight=toward_limit(_diagonal, -0.65), **_FIRST_AXIS, eps=0),
     hard("sigma_overflows", weight=toward_limit(uniform(9, 20, low=0.1, high=0.9), 1), **_vectors(9, 20)),
-    hard("small", weight=normal(9, 20, std=1e-25), **_vectors(9, 20), eps=0).only(*_WIDE_RANGE),
+    hard("small", weight=normal(9, 20, std=1e-25), **_vectors(9, 20), eps=0).only(*WIDE_RANGE),
     hard("large_u", weight=normal(9, 20), u=toward_limit(normal(9), 0.7), v=normal(20)),
-    hard("large_vectors", weight=full(2, 2, value=1e-30), u=[1e20, 0], v=[1e20, 1e19], power_iters=0).only(*_WIDE_RANGE),
+    hard("large_vectors", weight=full(2, 2, value=1e-30), u=[1e20, 0], v=[1e20, 1e19], power_iters=0).only(*WIDE_RANGE),
     hard("zero_weight", weight=full(3, 4, value=0), **_vectors(3, 4)),
     hard("zero_u", weight=normal(3, 4), u=full(3, value=0), v=normal(4), eps=0),
     hard("nan", weight=planted(normal(3, 4), (1, 2), np.nan), **_vectors(3, 4)),
@@ -132,8 +132,8 @@ _CASES = [
 ]
 
 _GRAD_CASES = [
-    hard("projection_underflows", weight=[[2e-16, 0], [0, 1e-16]], **_FIRST_AXIS, out_grad=[[0, 0], [0, 1e-30]], eps=0).only(*_WIDE_RANGE),
-    hard("sigma_underflows", weight=[[2e-36, 0], [0, 1e-36]], u=[1e-3, 0], v=[1, 0], out_grad=[[0, 0], [0, 1e-10]], power_iters=0).only(*_WIDE_RANGE),
+    hard("projection_underflows", weight=[[2e-16, 0], [0, 1e-16]], **_FIRST_AXIS, out_grad=[[0, 0], [0, 1e-30]], eps=0).only(*WIDE_RANGE),
+    hard("sigma_underflows", weight=[[2e-36, 0], [0, 1e-36]], u=[1e-3, 0], v=[1, 0], out_grad=[[0, 0], [0, 1e-10]], power_iters=0).only(*WIDE_RANGE),
     hard("one_hot_cotangent", weight=_diagonal, **_FIRST_AXIS, out_grad=[[0, 0], [0, 1]]),
     invalid("out_grad_shape", "out_grad must have shape", weight=normal(3, 4), **_vectors(3, 4), out_grad=normal(4, 3)),
 ]

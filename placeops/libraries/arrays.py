@@ -20,7 +20,7 @@ from placeops.registry import (
     Shape,
     as_dtype,
     get_backend,
-    is_inexact,
+    is_ml_float,
 )
 from placeops.registry.internal import brief
 
@@ -195,7 +195,7 @@ def tensor_sharing(torch: Any, array: NDArray[Any]) -> Array:
     try:
         return torch.from_numpy(array)
     except TypeError:
-        if not (is_inexact(array.dtype) and array.itemsize <= 2):  # bfloat16 and float8
+        if not is_ml_float(array.dtype):
             raise
     bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
     # Not a view, which could not be edited in place once an autograd.Function has returned it.

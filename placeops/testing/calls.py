@@ -2,8 +2,8 @@
 
 Format 2 is an .npz file with no pickle. "about" is a JSON string with the format and, for each
 call, its op, attributes, and inputs' shapes and dtypes. "N/NAME" is an input of call N, flat: all
-of its values, or a sample with its extremes and its first that is not finite. bfloat16 is stored as
-uint16.
+of its values, or a sample with its extremes and its first that is not finite. bfloat16 and float8
+are stored as unsigned integers.
 """
 
 import contextlib
@@ -24,8 +24,8 @@ from placeops.registry import (
     PlaceopsError,
     TensorMeta,
     check_call,
-    is_bfloat16,
     is_integer,
+    numpy_carrier,
     reason_of,
     require,
     require_host_memory,
@@ -103,7 +103,7 @@ class Recording(Observer):
             )
             values = values if is_whole or values.size <= _SAMPLE_SIZE else _sampled(values)
             values, self._bytes = values.astype(meta.dtype), self._bytes + values.nbytes
-            arrays[name] = values.view(np.uint16) if is_bfloat16(meta.dtype) else values
+            arrays[name] = values.view(numpy_carrier(meta.dtype))
         entry = {"op": op.full_name, "lengths": op.lengths, "attrs": call.attrs, "inputs": metas}
         self._calls[call.signature()], self._arrays[call.signature()] = entry, arrays
 

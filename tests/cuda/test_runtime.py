@@ -164,11 +164,11 @@ def test_lazy_tensors_on_the_host(torch):
 
 TORCH_ON_THE_STUB = """
         import contextlib, torch, types
-        from placeops.kernels.cpu.dlpack import _capsule_pointer, _TensorHeader
+        from placeops.kernels.dlpack import header_of
 
         def labelled_cuda(tensor, stream, export=torch.Tensor.__dlpack__):
             capsule = export(tensor)
-            _TensorHeader.from_address(_capsule_pointer(capsule, b"dltensor")).device[0] = 2
+            header_of(capsule).device[0] = 2
             return capsule
 
         torch.Tensor.__dlpack__, torch.Tensor.__dlpack_device__ = labelled_cuda, lambda _: (2, 0)

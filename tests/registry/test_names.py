@@ -75,7 +75,7 @@ def test_no_composite_or_rule_reaches_a_users_op(all_taken):
                 if case.kind in ("ordinary", "ragged"):
                     sample = build_sample(op, case, dtype)
                     call = placeops.registry.check_call(sample.op, (), sample.inputs | sample.attrs)
-                    assert all(each.op.builtin for each in composite.calls(call[0])), op
+                    assert all(each.op.builtin for each in composite.calls(call[0], "cpu")), op
 
 
 @pytest.mark.thorough

@@ -8,7 +8,14 @@ import numpy as np
 from placeops.kernels.common import ceil_div, warn_of_loss
 from placeops.kernels.discovery import kernels_in
 from placeops.opdefs.images.pool2d import pool_axes
-from placeops.registry import FLOAT_DTYPES, INT_DTYPES, TensorMeta, reason_of, register_kernel
+from placeops.registry import (
+    FLOAT_DTYPES,
+    HALF_DTYPES,
+    INT_DTYPES,
+    TensorMeta,
+    reason_of,
+    register_kernel,
+)
 
 from . import primitives
 
@@ -80,7 +87,7 @@ def _can_compile_pool2d_grad(
 
 
 _PRODUCT: dict[str, Any] = {
-    "dtypes": ("float16", "bfloat16", "float32"),
+    "dtypes": (*HALF_DTYPES, "float32"),
     "supports": _can_compile_nonempty,
 }
 """The microkernel is for float32, and float64 goes to BLAS."""

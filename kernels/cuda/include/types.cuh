@@ -87,15 +87,52 @@ struct BFloat16 {
   INLINE explicit operator float() const { return __uint_as_float(unsigned(bits) << 16); }
 };
 
+// A sign, 7 - MANTISSA bits of exponent, and the mantissa. The conversions of sm_89 would saturate,
+// so these are written out.
+template <int MANTISSA, bool HAS_INFINITY>
+struct Float8 {
+  static constexpr int BIAS = (1 << (6 - MANTISSA)) - 1, DROPPED = 23 - MANTISSA;
+  static constexpr unsigned NAN_CODE = 0x7f;
+  static constexpr unsigned OVERFLOW_CODE = HAS_INFINITY ? 0x80 - (1 << MANTISSA) : NAN_CODE;
+  unsigned char bits;
+  Float8() = default;
+
+  INLINE explicit Float8(float value) {
+    const unsigned word = __float_as_uint(value), size = word & 0x7fffffffu;
+    // The last place of `shift` is the smallest subnormal, so adding it rounds to a multiple of that.
+    const unsigned shift = (127 + 1 - BIAS + DROPPED) << 23;
+    const unsigned subnormal = __float_as_uint(__uint_as_float(size) + __uint_as_float(shift)) - shift;
+    const unsigned to_even = (1u << (DROPPED - 1)) - 1 + (size >> DROPPED & 1);
+    const unsigned normal = ((size + to_even) >> DROPPED) - ((127 - BIAS) << MANTISSA);
+    const unsigned code = size < (127u + 1 - BIAS) << 23 ? subnormal
+                          : normal < OVERFLOW_CODE       ? normal
+                          : size > 0x7f800000u           ? NAN_CODE
+                                                         : OVERFLOW_CODE;
+    bits = (unsigned char)((word >> 24 & 0x80) | code);
+  }
+
+  // With the mantissas lined up, it is a float16 but for the bias, also where it is subnormal.
+  INLINE explicit operator float() const {
+    const unsigned size = bits & 0x7fu;
+    const unsigned half = !HAS_INFINITY && size == NAN_CODE ? 0x7e00u : size << (10 - MANTISSA);
+    return half_to_float((unsigned short)((bits & 0x80u) << 8 | half)) * (1 << (15 - BIAS));
+  }
+};
+using Float8E4M3 = Float8<3, false>;
+using Float8E5M2 = Float8<2, true>;
+
 template <class Real>
 struct alignas(2 * sizeof(Real)) Complex {
   Real re, im;
 };
+using Complex64 = Complex<float>;
+using Complex128 = Complex<double>;
 
 // The type that arithmetic is done in. A source with an element type T also gets AccT.
 template <class Element> struct Accumulator { using type = Element; };
 template <> struct Accumulator<Half> { using type = float; };
 template <> struct Accumulator<BFloat16> { using type = float; };
+template <int M, bool I> struct Accumulator<Float8<M, I>> { using type = float; };
 template <class Element> using acc_type = typename Accumulator<Element>::type;
 
 // One of two constants, by the precision of Real.

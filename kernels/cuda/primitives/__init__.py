@@ -6,7 +6,7 @@ from typing import Any
 
 from placeops.kernels.common import broadcast_strides
 from placeops.opdefs.primitives.indexing import ranges_of
-from placeops.registry import Array, Context, Shape, Staged, TensorMeta
+from placeops.registry import Array, Context, Shape, Staged, TensorMeta, is_integral
 
 from ..runtime.launch import Scheduled
 from ..schedule import Buffer, Schedule
@@ -86,7 +86,8 @@ def _concat(schedule: Schedule, x: tuple[Buffer, ...], *, axis: int) -> None:
 def _matmul(
     schedule: Schedule, x: Buffer, y: Buffer, *, transpose_x: bool, transpose_y: bool
 ) -> None:
-    blas.gemm(schedule, x, y, schedule.outputs[0], op_a="NT"[transpose_x], op_b="NT"[transpose_y])
+    gemm = blas.integer_gemm if is_integral(x.dtype) else blas.gemm
+    gemm(schedule, x, y, schedule.outputs[0], op_a="NT"[transpose_x], op_b="NT"[transpose_y])
 
 
 KERNELS = SimpleNamespace(

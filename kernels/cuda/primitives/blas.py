@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from placeops.kernels.common import Axis, broadcast_strides, ceil_div, coalesce
-from placeops.registry import DType, compute_dtype, require
+from placeops.registry import DTYPES, DType, compute_dtype, require
 
 from ..offsets import MAX_RANK, offset_calculator
 from ..runtime import cublas
 from ..schedule import VECTOR_BYTES, Buffer, Schedule, next_power_of_two
 from ..sources import Source
-from .elementwise import strided_copy
+from .elementwise import elementwise, strided_copy
 
 _LARGEST_SIZE = 2**31 - 1
 _WORKSPACE_BYTES = 4 << 20, 32 << 20
@@ -55,7 +55,7 @@ class Gemm:
         precision = cublas.COMPUTE_64F if wide.char in "dD" else cublas.COMPUTE_32F
         head = (*(cublas.OPERATIONS[each] for each in self.operations), *self.sizes, alpha)
         tail = (*self.batch, precision, cublas.GEMM_DEFAULT)
-        a, b, c = ((cublas.DATA_TYPES[x.dtype.name], *x.layout) for x in self.operands)
+        a, b, c = ((DTYPES[x.dtype.name].cuda, *x.layout) for x in self.operands)
         starts = [(each.buffer.slot, each.offset) for each in self.operands]
         room = self.workspace.nbytes - cublas.WORKSPACE_ALIGNMENT
 
@@ -138,6 +138,22 @@ def gemm(
         queue("cublasGemmBatchedEx", operands, count)
         if padded is not out:
             strided_copy(schedule, padded, replace(out, shape=(count, m * n)), (pitch, 1))
+
+
+def integer_gemm(
+    schedule: Schedule, a: Buffer, b: Buffer, out: Buffer, *, op_a: str = "N", op_b: str = "N"
+) -> None:
+    """`gemm` of int8 into int32, through float64, where every sum is exact.
+
+    cuBLAS's own integer product takes only some sizes and layouts.
+    """
+    wide_a, wide_b, sums = (
+        replace(schedule.scratch(x.size, "float64"), shape=x.shape) for x in (a, b, out)
+    )
+    elementwise(schedule, "double(x)", [a], wide_a)
+    elementwise(schedule, "double(x)", [b], wide_b)
+    gemm(schedule, wide_a, wide_b, sums, op_a=op_a, op_b=op_b)
+    elementwise(schedule, "int(i64(x))", [sums], out)  # it wraps around, as an int32 sum would
 
 
 def _aligned(schedule: Schedule, x: Buffer) -> Buffer:

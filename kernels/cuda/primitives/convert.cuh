@@ -1,7 +1,7 @@
 // The conversions of cast.
 #include "functions.cuh"
 
-// Truncates, and sets the last bit if anything was lost. Rounding that to 16 bits gives what
+// Truncates, and sets the last bit if anything was lost. Rounding that to fewer bits gives what
 // rounding `value` would, whereas the nearest float can land on a tie that `value` is not on.
 INLINE float round_to_odd(double value) {
   const float nearest = float(value);
@@ -20,9 +20,9 @@ INLINE float round_to_odd(i64 value) {
 // Toward 0. C++ leaves NaN, and what is out of range, undefined.
 template <class Integer, class Real>
 INLINE Integer saturate(Real value) {
-  const Integer low = lowest<Integer>();
+  const Integer low = lowest<Integer>(), high = Integer(~low);
   if (value != value) return 0;
-  return value <= Real(low) ? low : value >= -Real(low) ? ~low : Integer(value);
+  return value <= Real(low) ? low : value >= Real(high) ? high : Integer(value);
 }
 
 template <class Element> constexpr bool IS_COMPLEX = false;
@@ -31,16 +31,16 @@ template <class Real> constexpr bool IS_COMPLEX<Complex<Real>> = true;
 // The value that a store as To must be given, so that it is rounded only once.
 template <class To, class From>
 INLINE acc_type<To> convert(From value) {
-  [[maybe_unused]] constexpr bool is_16_bit = sizeof(To) == 2;
+  [[maybe_unused]] constexpr bool is_narrow_float = !is_same<acc_type<To>, To>;
   if constexpr (IS_COMPLEX<To>) {
     using Real = decltype(To::re);
     if constexpr (IS_COMPLEX<From>) return {Real(value.re), Real(value.im)};
     else return {Real(value), 0};
   } else if constexpr (IS_INTEGER<To> && (is_same<From, float> || is_same<From, double>)) {
     return saturate<To>(value);
-  } else if constexpr (is_16_bit && is_same<From, double>) {
+  } else if constexpr (is_narrow_float && is_same<From, double>) {
     return round_to_odd(value);
-  } else if constexpr (is_16_bit && IS_INTEGER<From>) {
+  } else if constexpr (is_narrow_float && IS_INTEGER<From> && sizeof(From) >= 4) {
     return round_to_odd(i64(value));
   } else {
     return acc_type<To>(value);

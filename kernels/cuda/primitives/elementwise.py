@@ -40,7 +40,7 @@ EXPRESSIONS = {
 }
 """Each primitive as a CUDA C++ expression of its inputs x, y and z.
 
-A 16-bit input has been widened to float. The others have the type in which they are stored.
+A float of 8 or 16 bits has been widened. The other inputs have the type in which they are stored.
 """
 
 _THREADS, _VECTORS_PER_THREAD = 256, 2

@@ -1,10 +1,12 @@
 // What the primitives' expressions can call, beside CUDA's own mathematics.
 
-template <class Value> constexpr bool IS_INTEGER = is_same<Value, int> || is_same<Value, i64>;
+template <class Value>
+constexpr bool IS_INTEGER = is_same<Value, int> || is_same<Value, i64> || is_same<Value, short> ||
+                            is_same<Value, signed char> || is_same<Value, unsigned char>;
 
 template <class Value>
 INLINE Value lowest() {
-  if constexpr (is_same<Value, bool>) return false;
+  if constexpr (is_same<Value, bool> || is_same<Value, unsigned char>) return 0;
   else if constexpr (IS_INTEGER<Value>) return Value(-1 - i64(~0ull >> (65 - 8 * sizeof(Value))));
   else return Value(__uint_as_float(0xff800000u));
 }

@@ -8,7 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from placeops.kernels.common import Axis, broadcast_strides, ceil_div, coalesce
-from placeops.registry import DType, Shape, as_dtype, compute_dtype, is_inexact, real_dtype
+from placeops.registry import (
+    DType,
+    Shape,
+    as_dtype,
+    compute_dtype,
+    is_inexact,
+    is_integral,
+    real_dtype,
+)
 
 from ..offsets import MAX_RANK, offset_calculator
 from ..schedule import VECTOR_BYTES, WARP, Buffer, Schedule, next_power_of_two
@@ -52,7 +60,7 @@ def reduce_max(schedule: Schedule, x: Buffer, out: Buffer, axes: Shape) -> None:
     elif is_inexact(x.dtype):
         fill(schedule, out, -math.inf)
     else:
-        fill(schedule, out, np.iinfo(x.dtype).min if x.dtype.kind == "i" else False)
+        fill(schedule, out, np.iinfo(x.dtype).min if is_integral(x.dtype) else False)
 
 
 def argmax(schedule: Schedule, x: Buffer, out: Buffer, axis: int | None) -> None:

@@ -10,14 +10,6 @@ from typing import Any
 from placeops.registry import BackendUnavailableError, KernelError, reason_of
 
 OPERATIONS = {"N": 0, "T": 1, "C": 2}
-DATA_TYPES = {
-    "float32": 0,
-    "float64": 1,
-    "float16": 2,
-    "complex64": 4,
-    "complex128": 5,
-    "bfloat16": 14,
-}
 COMPUTE_32F, COMPUTE_64F = 68, 70
 GEMM_DEFAULT = -1
 WORKSPACE_ALIGNMENT = 256

@@ -12,10 +12,10 @@ from typing import Any
 
 from cupy.cuda import runtime
 
-from placeops.registry import BackendUnavailableError, as_dtype, reason_of, require
+from placeops.registry import DTYPES, BackendUnavailableError, as_dtype, reason_of, require
 
 from ..schedule import Buffer
-from .cublas import DATA_TYPES, error_for
+from .cublas import error_for
 from .memory import allocator_for
 from .stream_capture import capture_on
 
@@ -97,7 +97,7 @@ class SyevBatched:
     waits: bool = True
 
     def _problem(self, matrices: int, values: int) -> tuple[int, ...]:
-        element, real = (DATA_TYPES[each.dtype.name] for each in (self.matrices, self.values))
+        element, real = (DTYPES[each.dtype.name].cuda for each in (self.matrices, self.values))
         mode = int(self.with_vectors), _FILL_MODE_UPPER
         return *mode, self.n, element, matrices, self.n, real, values, element
 

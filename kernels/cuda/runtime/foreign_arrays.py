@@ -15,7 +15,8 @@ import cupy as cp
 from cupy.cuda import get_current_stream, runtime
 
 from placeops.kernels.common import materialized
-from placeops.registry import Array
+from placeops.kernels.dlpack import relabel_as_bits
+from placeops.registry import FLOAT8_DTYPES, Array
 
 from . import libcuda
 from .availability import is_forked_child
@@ -56,7 +57,9 @@ def from_dlpack(foreign: Any, index: int) -> Array:
             capsule = foreign.__dlpack__(stream=stream, max_version=(1, 0))
         except TypeError:  # a producer from before DLPack 1.0, which cannot export read-only memory
             capsule = foreign.__dlpack__(stream=stream)
-        return _tracked(cp.from_dlpack(capsule), foreign, producer, index)
+        float8 = relabel_as_bits(capsule, FLOAT8_DTYPES)
+        array = _tracked(cp.from_dlpack(capsule), foreign, producer, index)
+        return array if float8 is None else array.view(float8)
 
 
 def from_cuda_array_interface(foreign: Any) -> Array:

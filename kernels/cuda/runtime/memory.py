@@ -17,6 +17,7 @@ from cupy.cuda import runtime
 
 from placeops.registry import Array, DebugAllocator, DType, Shape, as_dtype
 
+from ..float8 import new_array
 from . import libcuda
 from .availability import is_forked_child
 from .device import on_device
@@ -26,7 +27,7 @@ from .stream_capture import capture_on, release_destroyed_graphs
 Allocate: TypeAlias = Callable[[Shape, DType], Array]
 
 _LEGACY_STREAM = runtime.streamLegacy
-eager_allocator: Allocate = cp.ndarray
+eager_allocator: Allocate = functools.partial(new_array, cp)
 """`allocator_for` returns this when the stream is not being captured."""
 _lasting: set[int] = set()
 """The address of each block of `lasting_memory`."""
@@ -125,7 +126,7 @@ def record_reads(arrays: Sequence[Array | None], stream: int) -> None:
 
 def _capture_allocator(shape: Shape, dtype: DType) -> Array:
     with _safe_in_a_capture():
-        return cp.ndarray(shape, dtype)
+        return eager_allocator(shape, dtype)
 
 
 @contextlib.contextmanager

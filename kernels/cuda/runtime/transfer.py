@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from placeops.registry import Array, require
 
+from ..float8 import new_array, through_bytes
 from .device import on_device
 from .foreign_arrays import foreign_arrays, release_finished, wait_for_writes
 from .memory import cupy_on
@@ -40,9 +41,9 @@ def upload(host: NDArray[Any], index: int) -> Array:
         if host.nbytes <= MAX_STAGED_BYTES:
             # CuPy would read a pinned array later, where it lies. It would write a 0-d one with a
             # kernel of its own, which needs the CUDA headers.
-            staged = cp.asarray(np.array(host, ndmin=1))
+            staged = through_bytes(cp.asarray, np.array(host, ndmin=1))
             return staged if host.ndim else staged.reshape(())
-        array = cp.ndarray(host.shape, host.dtype)
+        array = new_array(cp, host.shape, host.dtype)
         kind = runtime.memcpyHostToDevice
         runtime.memcpyAsync(array.data.ptr, host.ctypes.data, host.nbytes, kind, stream)
         runtime.streamSynchronize(stream)
@@ -51,7 +52,7 @@ def upload(host: NDArray[Any], index: int) -> Array:
 
 def _scalar_in_a_graph(host: NDArray[Any]) -> Array:
     """Uploads a scalar by memset nodes, which hold its value. A copy would reread the host."""
-    array, stream = cp.ndarray((), host.dtype), get_current_stream().ptr
+    array, stream = new_array(cp, (), host.dtype), get_current_stream().ptr
     for offset, byte in enumerate(host.tobytes()):
         runtime.memsetAsync(array.data.ptr + offset, byte, 1, stream)
     return array
@@ -81,4 +82,4 @@ def contiguous(array: Array) -> Array:
     if array.flags.c_contiguous:
         return array
     with cupy_on(array.data.device_id, array):
-        return cp.ascontiguousarray(array)
+        return through_bytes(cp.ascontiguousarray, array)

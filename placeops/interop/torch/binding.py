@@ -31,14 +31,13 @@ from placeops.registry.internal import (
 )
 
 from .autograd import is_tracked, tracked_names
-from .call import Call, Tensors, device_of, inferred, meta_of, torch_dtype
+from .call import Call, Tensors, device_of, inferred, is_half_tensor, meta_of, torch_dtype
 from .exchange import PLAIN_TYPES, is_traced, is_wrapper
 from .pullback import as_tensor
 
 _FLOAT = as_dtype("float32")
 _SYMBOLIC = {torch.SymInt: 1, torch.SymFloat: 0.5, torch.SymBool: True}
 """A plain number for each of the compiler's symbolic ones, to stand in while a dtype is chosen."""
-_SIXTEEN_BIT = (torch.float16, torch.bfloat16)
 
 
 class Binding(NamedTuple):
@@ -171,7 +170,7 @@ def _autocast(op: OpDef, inputs: Tensors, attrs: dict[str, Any]) -> Tensors:
     try:
         inferred(op, inputs, attrs)
     except InvalidArgumentError:
-        return [x.float() if x is not None and x.dtype in _SIXTEEN_BIT else x for x in inputs]
+        return [x.float() if x is not None and is_half_tensor(x) else x for x in inputs]
     return inputs
 
 

@@ -7,13 +7,14 @@ from typing import Any, TypeAlias
 
 import torch
 
-from placeops.registry import DType, OpDef, TensorMeta, as_dtype
+from placeops.registry import HALF_DTYPES, DType, OpDef, TensorMeta, as_dtype
 from placeops.registry.internal import Inferred, SymbolicSize, infer, name_in_errors
 
 Tensors: TypeAlias = Sequence[Any]
 """A tensor or None for each input, or each output."""
 
 SymbolicSize.register(torch.SymInt)
+_HALF_DTYPES = tuple(getattr(torch, name) for name in HALF_DTYPES)
 
 
 @dataclass(slots=True)  # no tuple, which torch.func would take apart
@@ -40,6 +41,10 @@ def numpy_dtype(dtype: torch.dtype) -> DType:
 
 def torch_dtype(dtype: DType) -> torch.dtype:
     return getattr(torch, dtype.name)
+
+
+def is_half_tensor(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in _HALF_DTYPES
 
 
 def meta_of(tensor: torch.Tensor) -> TensorMeta:

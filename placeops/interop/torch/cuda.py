@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from placeops.kernels.cuda.float8 import new_array, row_major_copy
 from placeops.registry import Array, get_backend
 
 from .call import numpy_dtype, torch_dtype
@@ -88,7 +89,7 @@ def _pointer(cuda: Any, tensor: torch.Tensor, index: int) -> Any:
 def to_cupy(cupy: Any, tensor: torch.Tensor) -> Array:
     strides = [each * tensor.itemsize for each in tensor.stride()]
     pointer = _pointer(cupy.cuda, tensor, tensor.device.index or 0)
-    return cupy.ndarray(tensor.shape, numpy_dtype(tensor.dtype), pointer, strides)
+    return new_array(cupy, tensor.shape, numpy_dtype(tensor.dtype), pointer, strides)
 
 
 def from_cupy(array: Array, device: torch.device) -> torch.Tensor:
@@ -99,7 +100,7 @@ def from_cupy(array: Array, device: torch.device) -> torch.Tensor:
     if not array.size:
         return out
     if not hasattr(array.data.mem, "storage") or min(array.strides, default=1) <= 0:
-        array = array.astype(array.dtype, order="C")  # CuPy's `copy` may create a context on GPU 0
+        array = row_major_copy(array)
     memory, size = array.data.mem, array.dtype.itemsize
     offset, strides = (array.data.ptr - memory.ptr) // size, [x // size for x in array.strides]
     return out.set_(memory.storage, offset, array.shape, strides)

@@ -13,6 +13,8 @@ from torch import nn
 
 from placeops.registry import InvalidArgumentError, listed, reason_of, require
 
+from .call import is_half_tensor
+
 _EPSILON_NAMES = ("eps", "variance_epsilon", "epsilon")
 _MODULE_NAMES = frozenset(dir(nn.Module()))
 _REPLACEABLE = {"forward", "extra_repr", "__init__", "__repr__"}
@@ -163,7 +165,8 @@ def _agree(own: nn.Module, layer: Any, form: Form, trial: _Trial, read: set[str]
     for mine, theirs in zip(own.parameters(), layer.parameters(), strict=True):
         mine.data = (torch.randn(mine.shape, dtype=torch.float32) * trial.gain).to(trial.dtype)
         theirs.data = mine.data.double()
-    x, is_narrow = _input(layer, form, trial), trial.dtype.itemsize == 2
+    x = _input(layer, form, trial)
+    is_narrow = is_half_tensor(x)
     cotangent = torch.randn(x.shape, dtype=torch.float32) * (trial.cotangent or 0)
     expected = _results(layer, x.double(), trial.cotangent and cotangent.double())
     try:

@@ -12,6 +12,7 @@ from torch.utils.dlpack import to_dlpack
 from placeops.kernels.common import materialized
 from placeops.kernels.cpu.dlpack import from_capsule
 from placeops.kernels.cpu.threads import borrowed_threads, loaded_openmp
+from placeops.kernels.cuda.float8 import row_major_copy
 from placeops.libraries import tensor_sharing
 from placeops.registry import (
     Array,
@@ -155,7 +156,7 @@ def _run(
     if call.options["place"] is not None:
         results = [None if array is None else to_place(array, home) for array in results]
     if op.returns_view:  # torch would not know of the alias, and so would miss in-place edits
-        results = [None if x is None else x.astype(x.dtype, order="C") for x in results]
+        results = [None if x is None else row_major_copy(x) for x in results]
     return [None if array is None else to_tensor(array) for array in results]
 
 

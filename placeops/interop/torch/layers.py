@@ -8,6 +8,7 @@ from torch import nn
 from placeops.registry import InvalidArgumentError
 
 from .binding import problem_with
+from .call import is_half_tensor
 from .dispatch import refuse_scripting, run_op
 
 _Y = ("y",)
@@ -23,7 +24,7 @@ def _require_tensor(layer: nn.Module, input: Any) -> None:
 
 def _widened(weight: Any, x: Any) -> Any:
     """A 16-bit weight cast to a wider input's dtype, a mix that torch's RMSNorm allows."""
-    is_narrow = weight is not None and weight.itemsize == 2 and x.itemsize > 2
+    is_narrow = weight is not None and is_half_tensor(weight) and x.itemsize > 2
     return weight.to(x.dtype) if is_narrow else weight
 
 
@@ -90,7 +91,7 @@ class RMSNorm(_Layer, nn.RMSNorm):
         _require_tensor(self, x)
         eps = self.eps
         if eps is None:
-            eps = torch.finfo(torch.float32 if _WIDE_EPSILON and x.itemsize == 2 else x.dtype).eps
+            eps = torch.finfo(torch.float32 if _WIDE_EPSILON and is_half_tensor(x) else x.dtype).eps
         attrs = {"epsilon": eps, "begin_norm_axis": _first_axis(self, x)}
         weight = _widened(self.weight, x)
         return run_op("placeops::rms_norm", x, weight, place=self.place, outputs=_Y, **attrs).y

@@ -7,7 +7,7 @@ import torch
 
 from placeops.program import Liveness, Program
 from placeops.program.pullback import backward_program
-from placeops.registry import Array, TensorMeta, is_bfloat16, run_op
+from placeops.registry import Array, TensorMeta, is_ml_float, run_op
 from placeops.registry.internal import infer, with_outputs
 
 from .call import Call, Tensors, numpy_dtype, specialized, stand_in, torch_dtype
@@ -15,7 +15,7 @@ from .call import Call, Tensors, numpy_dtype, specialized, stand_in, torch_dtype
 
 def as_tensor(array: Array, device: torch.device) -> torch.Tensor:
     """A copy of a small host array, made so that torch's tracers see it."""
-    values = array.astype("float32") if is_bfloat16(array.dtype) else array
+    values = array.astype("float32") if is_ml_float(array.dtype) else array
     return torch.tensor(values, dtype=torch_dtype(array.dtype), device=device)
 
 

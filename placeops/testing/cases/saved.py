@@ -1,8 +1,8 @@
 """A failing call as an .npz file, with no pickle.
 
 Format 2: "about" is a JSON string. "inputs/NAME" are the op's inputs and, for a grad op,
-"origin/NAME" those of its forward call. bfloat16 is stored as uint16; "about" has every dtype.
-The tensors of a list x are x0, x1 and so on, and "about" then has its length.
+"origin/NAME" those of its forward call. bfloat16 and float8 are stored as unsigned integers, and
+"about" has every dtype. The tensors of a list x are x0, x1 and so on, and "about" has its length.
 """
 
 import hashlib
@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from placeops.opdefs.common.windows import migrated_attrs
-from placeops.registry import InvalidArgumentError, as_dtype, is_bfloat16, reason_of
+from placeops.registry import InvalidArgumentError, as_dtype, numpy_carrier, reason_of
 from placeops.registry.internal import find_op
 
 from ..files import migrated_name, require_format, require_size
@@ -53,9 +53,7 @@ def save_case(case: SavedCase, folder: str | os.PathLike[str]) -> Path:
     }
     del about["sample"]
     about["dtypes"] = {key: x.dtype.name for key, x in arrays.items()}
-    stored: dict[str, Any] = {
-        key: x.view(np.uint16) if is_bfloat16(x.dtype) else x for key, x in arrays.items()
-    }
+    stored: dict[str, Any] = {key: x.view(numpy_carrier(x.dtype)) for key, x in arrays.items()}
     # Ids hold users' names, so only safe characters reach the file system; a hash keeps them apart.
     label = f"{case.place}/{case.id}"
     stem = re.sub(r"[^A-Za-z0-9_]+", "-", label)[:120]
@@ -68,7 +66,7 @@ def save_case(case: SavedCase, folder: str | os.PathLike[str]) -> Path:
 def restored(key: str, array: Any, name: str) -> Any:
     """A stored array in its true dtype. The stored dtype is checked: the file may be edited."""
     dtype = as_dtype(name)
-    carrier = np.dtype(np.uint16) if is_bfloat16(dtype) else dtype
+    carrier = numpy_carrier(dtype)
     if as_dtype(array.dtype) != carrier:
         raise ValueError(f"{key} is stored as {array.dtype.name}, but 'about' says {name}")
     return array.astype(carrier, copy=False).view(dtype)

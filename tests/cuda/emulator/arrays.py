@@ -40,10 +40,18 @@ def on_device(value):
     )
 
 
+def refuse_float8(dtype):
+    """CuPy makes no such array, except as a view."""
+    if np.dtype(dtype).name.startswith("float8"):
+        raise ValueError(f"Unsupported dtype {dtype}")
+
+
 def lifted(function):
     @functools.wraps(function)
     def call(*args, **kwargs):
         assert "initial" not in kwargs, "CuPy's reductions have no `initial`"
+        for each in args:
+            refuse_float8(getattr(each, "dtype", None))
         with np.errstate(all="ignore"):
             return on_device(function(*on_host(args), **{k: on_host(v) for k, v in kwargs.items()}))
 
@@ -64,6 +72,7 @@ class DeviceArray(np.ndarray):
     device = Device()
 
     def __new__(cls, shape, dtype, memptr=None, strides=None):
+        refuse_float8(dtype)
         if memptr is None and get_allocator() is malloc:
             return empty(shape, dtype)
         if memptr is None:
@@ -131,4 +140,5 @@ def using_allocator(allocator):
 
 
 def asarray(array):
+    refuse_float8(array.dtype)
     return on_device(np.array(array, order="C"))

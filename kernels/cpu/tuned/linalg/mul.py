@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from placeops.opdefs.common.rows import matrix_shape
-from placeops.registry import Array, Context, DType, TensorMeta, require_host_memory
+from placeops.registry import Array, Context, DType, TensorMeta, is_half, require_host_memory
 
 from ...threads import thread_count
 from ..primitives.strided import copy_view
@@ -29,7 +29,7 @@ def _operand(tensor: Array, split: int) -> Array:
     matrix = tensor.reshape(matrix_shape(tensor, split))
     by_columns = matrix.size >= _COPIED_BELOW and matrix.flags.f_contiguous
     stored = matrix.T if by_columns else np.ascontiguousarray(matrix)
-    if stored.itemsize == 2:
+    if is_half(stored.dtype):
         require_host_memory(2 * stored.nbytes)
         stored = to_float32(stored)
     return stored.T if by_columns else stored

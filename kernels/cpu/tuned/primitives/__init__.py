@@ -1,6 +1,6 @@
 """The tuned primitives. Importing this file alone does not import Numba."""
 
-from placeops.registry import COMPLEX_DTYPES, FLOAT_DTYPES, INT_DTYPES
+from placeops.registry import COMPLEX_DTYPES, FLOAT_DTYPES, HALF_DTYPES, INT_DTYPES, STORAGE_DTYPES
 
 _ELEMENTWISE = (
     *("cast", "add", "subtract", "multiply", "divide", "div_no_nan", "floor_divide", "remainder"),
@@ -20,5 +20,6 @@ KERNELS = {op: f"{__name__}.{where}{op}" for where, ops in _MODULES.items() for 
 DTYPES: dict[str, tuple[str, ...]] = dict.fromkeys(KERNELS, FLOAT_DTYPES)
 DTYPES |= dict.fromkeys(["maximum", "minimum", "equal"], (*FLOAT_DTYPES, "bool"))
 DTYPES["cast"] = (*FLOAT_DTYPES, *INT_DTYPES, "bool")
-DTYPES["expand"] = (*DTYPES["cast"], *COMPLEX_DTYPES)
-DTYPES["pow"] = ("float16", "bfloat16", "float32")  # it needs a wider float to work in
+DTYPES |= dict.fromkeys(["transpose", "slice", "concat", "gather"], FLOAT_DTYPES + STORAGE_DTYPES)
+DTYPES["expand"] = (*DTYPES["cast"], *COMPLEX_DTYPES, *STORAGE_DTYPES)
+DTYPES["pow"] = (*HALF_DTYPES, "float32")  # it needs a wider float to work in

@@ -18,7 +18,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from placeops.registry import FLOAT_DTYPES, INT_DTYPES, as_dtype
+from placeops.registry import FLOAT_DTYPES, HALF_DTYPES, INT_DTYPES, as_dtype
 
 from ..runtime.internals import call_compiled
 from ..runtime.jit import CARRIERS, compile_entry
@@ -194,7 +194,7 @@ def single_ops() -> Iterator[tuple[str, ...]]:
                 yield op, wide, "bool", wide, wide
             elif wide in DTYPES[op]:
                 yield op, "bool" if op in ("equal", "less") else wide, *operands
-    yield from (("cast", "float32", each) for each in ("float16", "bfloat16"))
+    yield from (("cast", "float32", each) for each in HALF_DTYPES)
     yield from (
         (op, "bool", "bool", "bool") for op in FORMULAS if "bool" in DTYPES[op] and op != "cast"
     )

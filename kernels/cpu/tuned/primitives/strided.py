@@ -103,7 +103,7 @@ _interleave_2, _interleave_3, _interleave_4 = map(_interleaver, (2, 3, 4))
 _deinterleave_2, _deinterleave_3, _deinterleave_4 = map(_deinterleaver, (2, 3, 4))
 
 
-@Tasks.for_dtypes("int16", "int32", "int64")
+@Tasks.for_dtypes("int8", "int16", "int32", "int64")
 def _transpose(
     task: int, tasks: int, blocks: int, matrix: Table, batch: Table, x: In, out: Out
 ) -> None:
@@ -173,7 +173,7 @@ def copy_view(out: TensorMeta, strides: Sequence[int], start: int = 0) -> Staged
 
 
 def stage_transpose(x: TensorMeta, perm: Shape) -> StagedCall:
-    """Transposes contiguous floats. `perm` has no negative axis."""
+    """Transposes a contiguous array. `perm` has no negative axis."""
     strides = broadcast_strides(x.shape, x.shape)
     out = TensorMeta(tuple(x.shape[axis] for axis in perm), x.dtype)
     return copy_view(out, [strides[axis] for axis in perm])

@@ -4,11 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from placeops.kernels.common import broadcast_strides, coalesce
 from placeops.registry import Array, Shape, StagedCall, TensorMeta, require_host_memory
 
-from ..runtime.memory import with_output
-from .copy_rows import copy_rows
 from .strided import copy_view
 
 Kernel: TypeAlias = Callable[..., Array]
@@ -40,11 +37,7 @@ def _strides_of(x: Array) -> Shape:
 
 def packer(x: TensorMeta, strides: Sequence[int]) -> Kernel:
     """Makes contiguous copies of such views."""
-    if x.dtype.itemsize > 1:
-        copy = copy_view(x, strides)
-    else:  # the tiles are for floats
-        axes = coalesce(x.shape, strides, broadcast_strides(x.shape, x.shape))
-        copy = with_output(x, copy_rows(axes, 0, 1))
+    copy = copy_view(x, strides)
 
     def pack(view: Array) -> Array:
         require_host_memory(view.nbytes)  # a broadcast or mapped array takes none until now

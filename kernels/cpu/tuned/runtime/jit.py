@@ -1,7 +1,8 @@
 """How tuned kernels are compiled, and how NumPy arrays are handed to them.
 
 Numba has no 16-bit floats, so float16 travels as uint16 and bfloat16 as int16. The loads and
-stores in `simd` know that, which lets one source serve all four dtypes.
+stores in `simd` know that, which lets one source serve all four dtypes. So a real int16
+must never reach them.
 """
 
 import contextlib

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from placeops.kernels.common import require_room_to_widen
-from placeops.registry import Array, Context, Staged, StagedCall, TensorMeta
+from placeops.registry import HALF_DTYPES, Array, Context, Staged, StagedCall, TensorMeta, is_half
 
 from ....constants import declare, derived, is_constant
 from ....threads import task_count
@@ -16,16 +16,14 @@ from ...runtime.memory import FLOAT32, aligned, with_output
 from ...runtime.thread_pool import Tasks
 from ...vector.loops import copy, split_range
 
-_SIXTEEN_BIT = ("float16", "bfloat16")
 
-
-@Tasks.for_dtypes(*_SIXTEEN_BIT)
+@Tasks.for_dtypes(*HALF_DTYPES)
 def _widen(task: int, tasks: int, source: In, target: WideOut) -> None:
     start, stop = split_range(source.size, task, tasks)
     copy(start, stop, None, source, target)
 
 
-@Tasks.for_dtypes(*_SIXTEEN_BIT)
+@Tasks.for_dtypes(*HALF_DTYPES)
 def _narrow(task: int, tasks: int, source: WideIn, target: Out) -> None:
     start, stop = split_range(source.size, task, tasks)
     copy(start, stop, None, source, target)
@@ -44,7 +42,7 @@ def narrow_into(wide: Array, out: Array) -> None:
 
 
 def _is_narrow(x: Any) -> bool:
-    return x is not None and x.dtype.itemsize == 2
+    return x is not None and is_half(x.dtype)
 
 
 def in_float32(stage: Callable[..., StagedCall]) -> Staged:
