@@ -121,6 +121,7 @@ _COPYING: dict[str, Callable[..., Array]] = {
     "gather": _gather,
     "slice": lambda x, **attrs: x[(*slices_of(x.ndim, **attrs), ...)].copy(),
     "concat": _concat,
+    "where": np.where,
 }
 _COMPUTING: dict[str, Callable[..., Array]] = {
     "div_no_nan": lambda x, y: np.where(y == 0, 0, x / y),

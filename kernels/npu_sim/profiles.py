@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from placeops.registry import NotFoundError, OpDef, listed, require
+from placeops.registry import INT_DTYPES, STORAGE_DTYPES, NotFoundError, OpDef, listed, require
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,12 +28,17 @@ class Profile:
             )
 
 
-_DTYPES = ("float16", "float32", "int32", "int64", "bool")
-_DEFAULT = Profile("default", _DTYPES, {"eigvalsh": ("float32",)})
+_DTYPES = ("float16", "float32", *INT_DTYPES, "bool", *STORAGE_DTYPES)
+_DEFAULT = Profile(
+    "default",
+    _DTYPES,
+    # With a float16 one, composites would round their float32 operands in order to use it.
+    {"eigvalsh": ("float32",), "widening_matmul": ("int8",)},
+)
 _EDGE = Profile(
     "edge",
     tuple(dtype for dtype in _DTYPES if dtype != "int64"),
-    {"eigvalsh": ("float32",), "matmul": ("float16",)},
+    {"eigvalsh": ("float32",), "matmul": ("float16",), "widening_matmul": ("float16", "int8")},
     table_ops=("exp", "erf", "tanh"),
 )
 PROFILES = {profile.name: profile for profile in (_DEFAULT, _EDGE)}

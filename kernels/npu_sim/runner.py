@@ -59,6 +59,7 @@ INSTRUCTIONS = _ELEMENTWISE | {
     "GatherV2D": "gather",
     "ScatterAdd": "scatter_add",
     "MatMul": "matmul",
+    "WideningMatMul": "widening_matmul",
     "SelfAdjointEig": "eigvalsh",
 }
 """Each instruction takes the inputs and attributes of its op. "Adds", x + value, has no op."""

@@ -242,7 +242,10 @@ def oclgrind(opencl, missing, tmp_path):
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     "ops",
-    [("matmul", "scatter_add", "slice"), pytest.param((), marks=pytest.mark.slow)],
+    [
+        ("matmul", "widening_matmul", "scatter_add", "slice"),
+        pytest.param((), marks=pytest.mark.slow),
+    ],
     ids=["some", "all"],
 )
 def test_the_kernels_run_clean_under_oclgrind(oclgrind, ops):

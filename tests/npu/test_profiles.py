@@ -5,7 +5,7 @@ import pytest
 
 import placeops
 from placeops import InvalidArgumentError, NotFoundError, npu, run_op, to_numpy, to_place
-from placeops.registry import Place, get_backend
+from placeops.registry import DTYPES, Place, as_dtype, get_backend
 from placeops.registry.backends import open_place
 from placeops.testing import check_backend
 from tests.support import randn, run_python
@@ -23,10 +23,20 @@ def is_from_the_table(exp_of_x):
     return np.abs(to_numpy(exp_of_x) / np.exp(X) - 1).max() > 1e-5
 
 
-def test_it_has_no_int64(place):
-    assert "int64" not in get_backend("npu").dtypes
-    with pytest.raises(NotFoundError, match="no int64 in its edge profile"):
-        npu.empty((2,), "int64")
+@pytest.mark.parametrize("profile", ["default", "edge"])
+def test_it_holds_the_dtypes_that_it_declares_and_no_other(place, profile):
+    npu.configure(profile=profile)
+    backend, lacking = get_backend("npu"), {"bfloat16", "float64", "complex64", "complex128"}
+    lacking |= {"uint16", "uint32", "uint64", *(["int64"] if profile == "edge" else [])}
+    assert backend.dtypes == DTYPES.keys() - lacking
+    for name in backend.dtypes:
+        x = np.arange(3).astype(as_dtype(name))
+        assert to_numpy(backend.from_numpy(x, 0)).tobytes() == x.tobytes()
+    for name in lacking:  # past the registry, as a leak would come
+        with pytest.raises(NotFoundError, match=f"no {name} in its {profile} profile"):
+            backend.from_numpy(np.zeros(3, as_dtype(name)), 0)
+        with pytest.raises(NotFoundError, match=f"no {name} in its {profile} profile"):
+            npu.empty((3,), name)
 
 
 def test_an_instruction_refuses_what_the_profile_lacks(place):

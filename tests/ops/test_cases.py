@@ -4,6 +4,7 @@ import pytest
 
 import placeops
 from placeops.opdefs import PRIMITIVES
+from placeops.registry import STORAGE_DTYPES
 from placeops.testing import check_backend
 from placeops.testing.runners.jobs import Scope
 from tests.cuda import emulator
@@ -119,6 +120,7 @@ def test_everything_at_real_sizes(place, op):
 @pytest.mark.places("npu")
 def test_the_npu_has_each_op_in_its_dtypes(place):
     expected = {(op, "float32") for op in OPS} | {(op, "float16") for op in OPS if "eig" not in op}
+    expected |= {("embedding", dtype) for dtype in STORAGE_DTYPES}
     assert {(k.op, k.dtype) for k in placeops.list_kernels(device=place) if k.op in OPS} == expected
 
 

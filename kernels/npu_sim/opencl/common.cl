@@ -1,20 +1,20 @@
-// Loads and stores of up to 16 floats, halves or bools as floats, and of one integer as a long.
+// Loads and stores of up to 16 floats of any width, or bools, as floats, and of one integer as a long.
 // A work item handles a whole chunk of memory with explicit vectors, which suits a CPU device.
 // Half needs no extension this way.
-// The host defines LANES, the kinds of element and the operation codes in front.
-
-#define INLINE static inline __attribute__((always_inline))
+// The host defines LANES, INLINE, the kinds of element and the operation codes in front.
 
 INLINE float load1(global const void* data, int kind, long at) {
   if (kind == KIND_FLOAT32) return ((global const float*)data)[at];
   if (kind == KIND_FLOAT16) return vload_half(at, (global const half*)data);
-  return ((global const uchar*)data)[at];
+  if (kind == KIND_INT8) return ((global const char*)data)[at];  // for the matrix unit
+  const uchar code = ((global const uchar*)data)[at];
+  return is_float8(kind) ? from_float8(code, kind == KIND_FLOAT8_E5M2) : code;
 }
 
 INLINE void store1(global void* data, int kind, long at, float value) {
   if (kind == KIND_FLOAT32) ((global float*)data)[at] = value;
   else if (kind == KIND_FLOAT16) vstore_half(value, at, (global half*)data);
-  else ((global uchar*)data)[at] = value != 0;
+  else ((global uchar*)data)[at] = is_float8(kind) ? to_float8(value, kind == KIND_FLOAT8_E5M2) : value != 0;
 }
 
 // `count` elements `stride` apart. The other lanes hold `fill`, unless the stride is 0.
@@ -42,12 +42,15 @@ INLINE void store(global void* data, int kind, long at, long count, float16 valu
   }
 }
 
-INLINE bool is_float(int kind) { return kind == KIND_FLOAT32 || kind == KIND_FLOAT16; }
+INLINE bool is_float(int kind) { return kind == KIND_FLOAT32 || kind == KIND_FLOAT16 || is_float8(kind); }
 
 INLINE long load_integer(global const void* data, int kind, long at) {
   if (kind == KIND_INT64) return ((global const long*)data)[at];
   if (kind == KIND_INT32) return ((global const int*)data)[at];
-  return ((global const uchar*)data)[at] != 0;
+  if (kind == KIND_INT16) return ((global const short*)data)[at];
+  if (kind == KIND_INT8) return ((global const char*)data)[at];
+  const uchar code = ((global const uchar*)data)[at];
+  return kind == KIND_UINT8 ? code : code != 0;
 }
 
 // Some drivers convert through double. A sticky bit keeps that from rounding twice.
@@ -56,10 +59,12 @@ INLINE float nearest_float(long value) {
   return is_inexact ? (value & ~0x7FFL) | 0x800 : value;
 }
 
-// int32 wraps around. Half is rounded once, since float is exact throughout half's range.
+// Integers wrap around. A narrow float is rounded once, since float is exact throughout its range.
 INLINE void store_integer(global void* data, int kind, long at, long value) {
   if (kind == KIND_INT64) ((global long*)data)[at] = value;
   else if (kind == KIND_INT32) ((global uint*)data)[at] = value;
+  else if (kind == KIND_INT16) ((global ushort*)data)[at] = value;
+  else if (kind == KIND_INT8 || kind == KIND_UINT8) ((global uchar*)data)[at] = value;
   else store1(data, kind, at, nearest_float(value));
 }
 

@@ -93,9 +93,9 @@ INLINE long apply_to_integers(int op, long a, long b, long c, long value) {
 
 // Toward 0, stopping at the ends of the range, with NaN as 0.
 INLINE long saturate(float x, int kind) {
-  const long highest = kind == KIND_INT32 ? INT_MAX : LONG_MAX;
-  const float limit = kind == KIND_INT32 ? 0x1p31f : 0x1p63f;
-  return x != x ? 0 : x >= limit ? highest : x <= -limit ? -highest - 1 : (long)x;
+  const int bits = kind == KIND_INT64 ? 63 : kind == KIND_INT32 ? 31 : kind == KIND_INT16 ? 15 : kind == KIND_INT8 ? 7 : 8;
+  const long highest = (1UL << bits) - 1, lowest = kind == KIND_UINT8 ? 0 : -highest - 1;
+  return x != x ? 0 : x >= power_of_two(bits) ? highest : x <= lowest ? lowest : (long)x;
 }
 
 // The work is rows of `length`, and an item does one chunk of a row. `sizes` and the strides lead

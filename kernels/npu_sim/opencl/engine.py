@@ -82,12 +82,12 @@ class OpenClEngine:
 
     def upload(self, buffer: Buffer, array: NDArray[Any]) -> None:
         if array.size:
-            _call_driver(cl.enqueue_copy, self._queue, buffer, array.reshape(-1))
+            _call_driver(cl.enqueue_copy, self._queue, buffer, array.reshape(-1).view(np.uint8))
 
     def download(self, buffer: Buffer, meta: TensorMeta) -> NDArray[Any]:
         array = np.empty(meta.size, meta.dtype)
         if array.size:
-            _call_driver(cl.enqueue_copy, self._queue, array, buffer)
+            _call_driver(cl.enqueue_copy, self._queue, array.view(np.uint8), buffer)
         return array.reshape(meta.shape)
 
     def launcher(self, name: str, items: int, *scalars: Any) -> Callable[..., None]:

@@ -11,13 +11,22 @@ from numpy import float32, int32, int64
 from placeops.kernels.common import Axis, broadcast_strides, ceil_div, coalesce, outer_axis_inner
 from placeops.kernels.composite.array_primitives import require_indices
 from placeops.opdefs.primitives.indexing import ranges_of
-from placeops.registry import Shape, TensorMeta, compute_dtype, require, rounded
+from placeops.registry import (
+    DTYPES,
+    FLOAT8_DTYPES,
+    Shape,
+    TensorMeta,
+    compute_dtype,
+    is_integral,
+    require,
+    rounded,
+)
 
 from ..engine import Buffer, Executable
 from ..tables import EXP_LIMIT, EXP_SCALE, EXP_STEPS, ODD_STEPS, tables
 
-_FILES = ("common", "tables", "elementwise", "indexing", "reduce", "matmul", "eigh")
-_KINDS = ("float32", "float16", "bool", "int32", "int64")
+_FILES = ("float8", "common", "tables", "elementwise", "indexing", "reduce", "matmul", "eigh")
+_KINDS = tuple(DTYPES)
 _ELEMENTWISE = (
     *("add", "add_scalar", "subtract", "multiply", "divide", "div_no_nan", "floor_divide"),
     *("remainder", "pow", "maximum", "minimum", "equal", "less", "abs", "floor", "sqrt", "exp"),
@@ -35,6 +44,7 @@ def _literal(value: Any) -> str:
 
 def source() -> str:
     constants: dict[str, int | str] = {
+        "INLINE": "static inline __attribute__((always_inline))",
         "LANES": _LANES,
         "CHUNK": _CHUNK,
         "TILE_ROWS": _TILE_ROWS,
@@ -75,6 +85,7 @@ def plan(
         "scatter_add": _scatter_add,
         "argmax": _argmax,
         "matmul": _matmul,
+        "widening_matmul": _matmul,
         "eigvalsh": _eigh,
     }
     return planners[op](engine, *inputs, outputs[0], **attrs)
@@ -111,7 +122,14 @@ def _strided(
     """
     unused = 3 - len(inputs)
     (length, steps), *rows = (Axis(size, strides + (0,) * unused) for size, strides in axes)
-    has_integers = any(each.dtype.kind == "i" for each in (*inputs, out))
+    if (
+        out.dtype.name in FLOAT8_DTYPES
+        and op in ("cast", "where")
+        and inputs[-1].dtype == out.dtype
+    ):
+        codes = TensorMeta((), "uint8")  # a copy need not decode, and so keeps each NaN's bits
+        inputs, out = [codes if x.dtype == out.dtype else x for x in inputs], codes
+    has_integers = any(is_integral(each.dtype) for each in (*inputs, out))
     launch = engine.launcher(
         "elementwise_integers" if has_integers else "elementwise",
         math.prod(row.size for row in rows) * ceil_div(length, _CHUNK),

@@ -1,5 +1,6 @@
-// Both operands are first packed into float panels, which takes care of halves and transposes.
+// Both operands are first packed into float panels, which takes care of dtypes and transposes.
 // An item then multiplies TILE_ROWS rows by LANES columns.
+// int8 is exact this way: a block's sum is at most PACKED_TERMS * 2^14 = 2^22, and blocks add as int32.
 
 // A panel is `width` lines of a matrix, stored as [terms, width]. The last one is narrower rather
 // than padded, so that the panels hold no more elements than x. An item packs PACKED_TERMS terms.
@@ -20,6 +21,16 @@ kernel void pack(global const void* x, global float* panels, long items, int kin
   }
 }
 
+INLINE void store_sums(global void* out, int kind, long at, long count, uint16 sums) {
+  if (kind != KIND_INT32) {
+    store(out, kind, at, count, as_float16(sums));
+    return;
+  }
+  uint lanes[LANES];
+  vstore16(sums, 0, lanes);
+  for (int k = 0; k < count; ++k) ((global uint*)out)[at + k] = lanes[k];
+}
+
 // `sizes` and the strides broadcast the batch. A narrow panel is read as if it were whole, up to
 // LANES floats beyond its end, and the surplus sums are not stored.
 kernel void multiply(global const float* a, global const float* b, global void* out, long items, int kind,
@@ -32,7 +43,7 @@ kernel void multiply(global const float* a, global const float* b, global void* 
   const long height = min((long)TILE_ROWS, rows - row), width = min((long)LANES, columns - column);
   a += offset_of(matrix, sizes, a_strides) + row * terms;
   b += offset_of(matrix, sizes, b_strides) + column * terms;
-  float16 sums[TILE_ROWS];
+  uint16 sums[TILE_ROWS];  // the bits of floats, or of int32
 #pragma unroll
   for (int r = 0; r < TILE_ROWS; ++r) sums[r] = 0;
   for (long start = 0; start < terms; start += PACKED_TERMS) {  // in blocks, for less rounding error
@@ -45,10 +56,13 @@ kernel void multiply(global const float* a, global const float* b, global void* 
       for (int r = 0; r < TILE_ROWS; ++r) block[r] += a[k * height + r] * line;
     }
 #pragma unroll
-    for (int r = 0; r < TILE_ROWS; ++r) sums[r] += block[r];
+    for (int r = 0; r < TILE_ROWS; ++r) {
+      if (kind == KIND_INT32) sums[r] += as_uint16(convert_int16(block[r]));
+      else sums[r] = as_uint16(as_float16(sums[r]) + block[r]);
+    }
   }
 #pragma unroll
   for (int r = 0; r < TILE_ROWS; ++r) {
-    if (row + r < rows) store(out, kind, (matrix * rows + row + r) * columns + column, columns - column, sums[r]);
+    if (row + r < rows) store_sums(out, kind, (matrix * rows + row + r) * columns + column, width, sums[r]);
   }
 }

@@ -11,7 +11,7 @@ INLINE float table_exp(float x) {
   const int entry = (int)below & (EXP_STEPS - 1), exponent = ((int)below - entry) / EXP_STEPS;
   // 2^exponent as two normal factors, so that only the last product rounds or overflows.
   const int first = exponent / 2, second = exponent - first;
-  return between(EXP_TABLE, entry, position - below) * as_float((first + 127) << 23) * as_float((second + 127) << 23);
+  return between(EXP_TABLE, entry, position - below) * power_of_two(first) * power_of_two(second);
 }
 
 INLINE float table_odd(constant float* table, int size, float x) {
