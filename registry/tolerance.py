@@ -31,6 +31,11 @@ class Tolerance:
             f"precision must be one of {listed(PRECISIONS)}, got {brief(self.precision)}.",
         )
 
+    @property
+    def is_lossy(self) -> bool:
+        """Does it allow more than no declaration does? rtol=0 allows less."""
+        return bool(self.rtol or self.atol or self.precision or self.rounds_intermediates)
+
     def __str__(self) -> str:
         values = ((each.name, getattr(self, each.name)) for each in fields(self))
         return ", ".join(

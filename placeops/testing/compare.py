@@ -1,7 +1,7 @@
 """The one comparison: a kernel's results against the reference's in float64, element by element."""
 
 import cmath
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +14,7 @@ from placeops.registry import (
     InvalidArgumentError,
     Shape,
     TensorMeta,
+    float_info,
     is_inexact,
     rounded,
     to_numpy,
@@ -30,6 +31,7 @@ from .oracle.ambiguity import (
     tied_indices,
     undefined,
 )
+from .oracle.inherited import Declared, Inherited, InheritedError, inherited_error
 from .oracle.limits import Effort, Limits, finite_or
 from .oracle.references import references_only
 from .oracle.repeatability import require_repeatable
@@ -52,6 +54,8 @@ class Deviation:
     limit: float
     ratios: Array = field(default=None, repr=False, compare=False)
     """If it is beyond its limit: every element's error over its own."""
+    inherits: str = ""
+    """The kernels whose errors the limit includes, if it is a composite's."""
 
     @property
     def ratio(self) -> float:
@@ -64,6 +68,7 @@ class Deviation:
         )
         found = f"{self.output}{list(self.index)} is {actual}, expected {expected}"
         sizes = f": error {self.error:.2g}, limit {self.limit:.2g}"
+        sizes += f", which includes the errors of {self.inherits}" if self.inherits else ""
         return found + sizes if cmath.isfinite(self.expected) else found
 
     @property
@@ -158,6 +163,7 @@ class Expectation:
             self.sample, self.metas, self.exact, self._expected, scales, usual or {}
         )
         self._limits: dict[Any, Array] = {}
+        self._inherited: dict[Inherited, InheritedError | None] = {}
         tensors = (*self.sample.inputs.values(), *self.exact.values())
         is_large = any(x is not None and x.size > _LARGE for x in tensors)
         # The full limit costs several runs of the reference, and is rarely needed.
@@ -176,15 +182,47 @@ class Expectation:
         is_residual = name in self.sample.op.accuracy.residuals
         return np.where(np.isfinite(exact), 0, exact) if is_residual else exact
 
-    def limit(
-        self, name: str, tolerance: Tolerance = STRICT, effort: Effort = Effort.FULL
-    ) -> Array:
+    def limit(self, name: str, tolerance: Declared = STRICT, effort: Effort = Effort.FULL) -> Array:
+        if isinstance(tolerance, Inherited):
+            return self.limit(name, STRICT, effort) + self._inherited_limit(name, tolerance, effort)
         if (key := (name, tolerance, effort)) not in self._limits:
             self._limits[key] = self.limits.limit(*key)
         return self._limits[key]
 
+    def inherits(self, tolerance: Declared) -> str:
+        """The kernels whose errors the limit includes, in words. It is empty if there are none."""
+        return str(self._inherited_error(tolerance) or "")
+
+    def _inherited_error(self, tolerance: Declared) -> InheritedError | None:
+        if not isinstance(tolerance, Inherited):
+            return None
+        if tolerance not in self._inherited:
+            self._inherited[tolerance] = inherited_error(self.sample, tolerance.place)
+        return self._inherited[tolerance]
+
+    def _inherited_limit(self, name: str, tolerance: Declared, effort: Effort) -> Array:
+        if (error := self._inherited_error(tolerance)) is None:
+            return 0
+        limit, meta = error.limit(name, effort), self.metas[name]
+        if name in self.sample.op.accuracy.unique_form:
+            limit = np.max(limit, initial=0)
+        # The error is rounded with the result.
+        is_rounded = meta and is_inexact(meta.dtype)
+        return limit * (1 + float(float_info(meta.dtype).eps)) if meta and is_rounded else limit
+
+    def _attempts(self, tolerance: Declared) -> Iterator[tuple[Declared, Effort]]:
+        """The limits to try, from the cheapest and tightest to the full one."""
+        if not isinstance(tolerance, Inherited):
+            yield from ((tolerance, effort) for effort in self._efforts)
+            return
+        yield STRICT, self._efforts[0]
+        if self._inherited_error(tolerance) is None:
+            yield from ((STRICT, effort) for effort in self._efforts[1:])
+        else:
+            yield from ((tolerance, effort) for effort in Effort)
+
     def deviations(
-        self, outputs: Mapping[str, Array], tolerance: Tolerance = STRICT, *, fully: bool = False
+        self, outputs: Mapping[str, Array], tolerance: Declared = STRICT, *, fully: bool = False
     ) -> list[Deviation]:
         """The worst element of each output. A wrong shape or dtype is an AssertionError.
 
@@ -201,13 +239,14 @@ class Expectation:
             if meta is not None:
                 actual, is_strict = self._judged(name, value)
                 own = self.limits.own_rounding(name, actual)
-                for effort in [Effort.FULL] if fully else self._efforts:
-                    limit = self.limit(name, tolerance, effort) + own
-                    worst = self._worst(
-                        name, actual, limit * ~is_strict if is_strict.any() else limit
-                    )
+                for attempt in [(tolerance, Effort.FULL)] if fully else self._attempts(tolerance):
+                    limit = self.limit(name, *attempt) + own
+                    limit = np.where(is_strict, 0, limit) if is_strict.any() else limit
+                    worst = self._worst(name, actual, limit, self._inherited_limit(name, *attempt))
                     if worst.ratio <= 1:
                         break
+                else:
+                    worst = replace(worst, inherits=self.inherits(tolerance))
                 found.append(worst)
         return found
 
@@ -242,13 +281,14 @@ class Expectation:
                 is_open = undefined(exact, self._inputs)
         return np.where(is_open, exact, actual) if is_open.any() else actual, is_strict
 
-    def _worst(self, name: str, actual: Array, limit: Array) -> Deviation:
+    def _worst(self, name: str, actual: Array, limit: Array, inherited: Array) -> Deviation:
+        """A result may leave the op's bounds only where part of its limit is `inherited`."""
         accuracy, meta = self.sample.op.accuracy, self.metas[name]
         assert meta is not None
         exact = self._expected[name]
         if name in accuracy.bounds:
             low, high = accuracy.bounds[name]
-            if (outside := (actual < low) | (actual > high)).any():
+            if (outside := ((actual < low) | (actual > high)) & (inherited == 0)).any():
                 exact = np.where(outside, np.clip(actual, low, high), exact)
                 limit = np.where(outside, 0, limit)
         if (is_free := limit == np.inf).any():

@@ -11,24 +11,23 @@ from placeops.registry import (
     NotFoundError,
     Place,
     PlaceopsError,
-    check_call,
     place_of,
     require,
     to_numpy,
 )
-from placeops.registry.internal import CallStack, Observer, Tolerance, observe, parse_place, select
+from placeops.registry.internal import CallStack, Observer, Tolerance, observe, parse_place
 
-from .compare import STRICT, Expectation, require_within_limits
+from .compare import Expectation, require_within_limits
+from .oracle.advice import advice
 from .oracle.differences import FiniteDifferences
+from .oracle.inherited import Declared, declared_by, tolerance_of
+from .oracle.unfolding import call_of
 from .runners.jobs import as_list
 from .samples import Sample, random_gradient_sample
 
 
-def _tolerance(sample: Sample, place: str | Place, variant: str | None) -> Tolerance:
-    """The error that the call's kernel declares."""
-    call = check_call(sample.op, (), {**sample.inputs, **sample.attrs})[0]
-    kernel = select(call, parse_place(place).device, variant).kernel
-    return kernel.tolerance if kernel else STRICT
+def _tolerance(sample: Sample, place: str | Place, variant: str | None) -> Declared:
+    return tolerance_of(call_of(sample), parse_place(place), variant)
 
 
 def assert_parity(
@@ -103,6 +102,7 @@ class Shadow(Observer):
         self.raised_in: str | None = None
         """The innermost op of the first exception."""
         self._stack = CallStack[str]()
+        self._diverged: tuple[Expectation, dict[str, Array], Declared] | None = None
 
     def on_call(self, plan: Any, inputs: tuple[Array, ...], proceed: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
@@ -131,8 +131,9 @@ class Shadow(Observer):
             return
         self.checked += 1
         outputs = {name: x for name, x in sample.op.unpack(result).items() if x is not None}
-        deviations = expectation.deviations(outputs, plan.kernel.tolerance)
-        if beyond := [each for each in deviations if each.ratio > 1]:
+        tolerance = declared_by(plan.kernel, sample.op, plan.ctx.place)
+        if beyond := [x for x in expectation.deviations(outputs, tolerance) if x.ratio > 1]:
+            self._diverged = expectation, outputs, tolerance
             within = self._stack.frames()
             inside = f", inside {' > '.join(within)}" if within else ""
             shapes = ", ".join(f"{name} {array.shape}" for name, array in sample.inputs.items())
@@ -151,3 +152,17 @@ def shadow() -> Iterator[Shadow]:
     watcher = Shadow()
     with observe(watcher):
         yield watcher
+
+
+def advice_under(sample: Sample, place: Place) -> str:
+    """What to declare for a composite that fails: it has no declarations but those of its ops."""
+    with contextlib.suppress(Exception), observe(None), shadow() as watcher:
+        sample.run(place=place, variant="composite")
+    if watcher._diverged and isinstance(tolerance := watcher._diverged[2], Tolerance):
+        expectation, outputs, _ = watcher._diverged
+        on_host = {name: to_numpy(x) for name, x in outputs.items()}
+        subject = f"Its {expectation.sample.op.name} for {expectation.sample.dtype}"
+        return advice(expectation, on_host, tolerance, subject)
+    return (
+        "A composite inherits the errors that its kernels declare, and no call of those is wrong."
+    )

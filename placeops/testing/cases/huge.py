@@ -21,9 +21,10 @@ from placeops.registry import (
     run_op,
     to_numpy,
 )
-from placeops.registry.internal import Tolerance, parse_place, select
+from placeops.registry.internal import parse_place, select
 
 from ..compare import Expectation
+from ..oracle.inherited import Declared, tolerance_of
 from ..samples import Sample, build_sample, random_gradient_sample
 from ..trials.fault import Fault
 from .derived import Skipped, smooth_resizer
@@ -116,7 +117,7 @@ def run_huge(op: OpDef, dtype: str, case: str, seed: int, place: str, variant: s
         check_call(outline.op, (), {**outline.inputs, **outline.attrs})[0],
         parse_place(place).device,
     )
-    if (kernel := select(call, device, variant).kernel) is None:
+    if select(call, device, variant).kernel is None:
         return None
     try:
         require_host_memory(
@@ -137,11 +138,12 @@ def run_huge(op: OpDef, dtype: str, case: str, seed: int, place: str, variant: s
         raise Skipped(f"not enough memory for {HUGE_ELEMENTS:,} elements of {dtype}") from error
     except Exception as error:
         raise Fault("exception", reason_of(error)) from error
-    return _worst_ratio(Expectation(periodic.block), outputs, kernel.tolerance)
+    tolerance = tolerance_of(call, parse_place(place), variant)
+    return _worst_ratio(Expectation(periodic.block), outputs, tolerance)
 
 
 def _worst_ratio(
-    expectation: Expectation, outputs: Mapping[str, Array], tolerance: Tolerance
+    expectation: Expectation, outputs: Mapping[str, Array], tolerance: Declared
 ) -> float:
     worst = 0.0
     for name, whole in outputs.items():

@@ -50,7 +50,9 @@ def _tolerance(
     return None
 
 
-def advice(expectation: Expectation, outputs: Mapping[str, Array], declared: Tolerance) -> str:
+def advice(
+    expectation: Expectation, outputs: Mapping[str, Array], declared: Tolerance, subject: str = "It"
+) -> str:
     """A sentence that says which declaration would pass these outputs."""
 
     def passes(tolerance: Tolerance) -> bool:
@@ -65,5 +67,5 @@ def advice(expectation: Expectation, outputs: Mapping[str, Array], declared: Tol
     narrow = next(filter(passes, _formats(expectation, declared)), None)
     found = [x for x in (narrow, _tolerance(expectation, outputs, declared)) if x and passes(x)]
     if not found:
-        return "It is too far off for any declaration."
-    return f"It would pass with {', or with '.join(map(str, found))}."
+        return f"{subject} is too far off for any declaration."
+    return f"{subject} would pass with {', or with '.join(map(str, found))}."

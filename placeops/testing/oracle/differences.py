@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from placeops.registry import Array, require
-from placeops.registry.internal import Tolerance
 
 from ..compare import STRICT, Deviation, Expectation, repeatable_exact, worst_deviation
 from ..samples import Sample, widen
+from .inherited import Declared
 
 _ELEMENTS = 8
 """The number of elements probed in each input: the first, the last, and random ones."""
@@ -107,7 +107,7 @@ class FiniteDifferences:
             return (rise + fall) / (2 * width), (rise - fall) / width, 16 * _EPS * size / width
 
     def deviations(
-        self, gradients: Mapping[str, Array], tolerance: Tolerance = STRICT
+        self, gradients: Mapping[str, Array], tolerance: Declared = STRICT
     ) -> list[Deviation]:
         found = []
         for name, (positions, slopes, errors) in self.probes.items():
@@ -116,9 +116,9 @@ class FiniteDifferences:
             limit = self.grad.limit(name, tolerance)
             limit = np.broadcast_to(limit, value.shape).ravel()[positions] + errors
             moved = self.grad.exact[name].flat[positions] - self.unrounded[name].flat[positions]
-            worst = worst_deviation(
-                name, widen(value).ravel()[positions], slopes + moved, limit, value.dtype
-            )
+            actual = np.where(limit == np.inf, slopes + moved, widen(value).ravel()[positions])
+            worst = worst_deviation(name, actual, slopes + moved, limit, value.dtype)
             index = np.unravel_index(positions[worst.index[0]], value.shape)
-            found.append(replace(worst, index=tuple(map(int, index)), ratios=None))
+            worst = replace(worst, index=tuple(map(int, index)), ratios=None)
+            found.append(replace(worst, inherits=self.grad.inherits(tolerance)))
         return found

@@ -9,7 +9,6 @@ from placeops.registry import (
     Array,
     InvalidArgumentError,
     Kernel,
-    check_call,
     get_backend,
     listed,
     reason_of,
@@ -19,7 +18,6 @@ from placeops.registry import (
 from placeops.registry.internal import (
     HOST,
     Observer,
-    Tolerance,
     observe,
     open_place,
     parse_place,
@@ -28,7 +26,10 @@ from placeops.registry.internal import (
 )
 
 from ..compare import Expectation
+from ..live import advice_under
+from ..oracle.inherited import Declared, Inherited, is_deterministic, tolerance_of
 from ..oracle.oracle import LONG, RECORDED, SMOOTH, Oracle, subsets
+from ..oracle.unfolding import call_of
 from ..samples import Sample
 from .fault import Declined, Fault
 from .memory import has_hook, has_view
@@ -54,11 +55,16 @@ class KernelTrial(Trial):
         open_place(self._target)
         super().__init__(get_backend(self._target.device), self._target.index, announce)
 
-    def tolerance(self, sample: Sample) -> Tolerance:
-        return self._declared(sample).tolerance
+    def tolerance(self, sample: Sample) -> Declared:
+        return tolerance_of(call_of(sample), self._target, self.variant)
 
     def is_deterministic(self, sample: Sample) -> bool:
-        return self._declared(sample).deterministic
+        return is_deterministic(call_of(sample), self._target, self.variant)
+
+    def advice(self, expectation: Expectation, outputs: Outputs) -> str:
+        if isinstance(self.tolerance(expectation.sample), Inherited):
+            return advice_under(expectation.sample, self._target)
+        return super().advice(expectation, outputs)
 
     def is_raced(self, oracle: Oracle) -> bool:
         # A composite has no native code but its primitives', which get long cases of their own.
@@ -74,21 +80,15 @@ class KernelTrial(Trial):
     def _supports(self, sample: Sample) -> bool:
         if self._kernel(sample) is None:
             return True  # the call then fails, and says why
-        call = check_call(sample.op, (), {**sample.inputs, **sample.attrs})[0]
-        return select(call, self._target.device, self.variant).kernel is not None
+        return select(call_of(sample), self._target.device, self.variant).kernel is not None
 
     def _is_picked(self, sample: Sample) -> bool:
-        call = check_call(sample.op, (), {**sample.inputs, **sample.attrs})[0]
-        kernel = select(call, self._target.device, None).kernel
+        kernel = select(call_of(sample), self._target.device, None).kernel
         return kernel is not None and kernel.name == self.variant
 
     def _kernel(self, sample: Sample) -> Kernel | None:
         kernels = variants(sample.op.generic or sample.op, self._target.device, sample.dtype.name)
         return next((each for each in kernels if each.name == self.variant), None)
-
-    def _declared(self, sample: Sample) -> Kernel | type[Kernel]:
-        """The Kernel with this variant's declarations, or the class, for an unlisted composite."""
-        return self._kernel(sample) or Kernel
 
     def refuses(self, sample: Sample, words: str) -> None:
         """Checks that an invalid call is refused, with these words in the message."""
@@ -169,7 +169,7 @@ class KernelTrial(Trial):
         trials = [dict.fromkeys(names, MISALIGNED)]
         if is_small and len(names) > 1:  # a kernel may test one address, and assume the others
             trials += [{name: MISALIGNED} for name in names[:_MAX_ALONE]]
-        if is_small and self._declared(sample).strided:
+        if is_small and (kernel := self._kernel(sample)) and kernel.strided:
             trials += [dict.fromkeys(names, layout) for layout in STRIDED]
             trials += [dict(zip(names, itertools.cycle(STRIDED)))] if len(names) > 1 else []
         for layouts in trials if names else ():

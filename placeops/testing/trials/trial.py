@@ -13,6 +13,7 @@ from placeops.registry.internal import Tolerance, as_c_array
 
 from ..compare import Deviation, Expectation
 from ..oracle.advice import advice
+from ..oracle.inherited import Declared
 from ..oracle.oracle import LONG, RECORDED, SMOOTH, Oracle
 from ..samples import Sample
 from .fault import Fault, reporting
@@ -63,7 +64,7 @@ class Trial(ABC):
         """The last call's inputs and outputs, on the device."""
 
     @abstractmethod
-    def tolerance(self, sample: Sample) -> Tolerance: ...
+    def tolerance(self, sample: Sample) -> Declared: ...
 
     @abstractmethod
     def is_deterministic(self, sample: Sample) -> bool: ...
@@ -82,6 +83,12 @@ class Trial(ABC):
 
     def upload(self, memory: DebugMemory, name: str, sample: Sample, layout: str) -> Array:
         return memory.upload(name, as_c_array(sample.inputs[name]), layout)
+
+    def advice(self, expectation: Expectation, outputs: Outputs) -> str:
+        """A sentence on what a kernel that gave these outputs could declare."""
+        tolerance = self.tolerance(expectation.sample)
+        assert isinstance(tolerance, Tolerance)
+        return advice(expectation, outputs, tolerance)
 
     def run(self, oracle: Oracle) -> float:
         """Returns the worst error over its limit, or raises the first Fault, or Declined."""
@@ -219,7 +226,7 @@ class Trial(ABC):
             raise Fault("shape", f"{prefix}{error}") from None
         if worst is None or worst.ratio <= 1:
             return 0.0 if worst is None else worst.ratio
-        hint = f"\n  {advice(expectation, outputs, tolerance)}" if self.advises else ""
+        hint = f"\n  {self.advice(expectation, outputs)}" if self.advises else ""
         raise Fault(check, f"{prefix}{worst}{worst.pattern}{hint}", worst)
 
     def _on_host(self, made: Outputs) -> Outputs:
