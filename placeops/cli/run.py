@@ -1,9 +1,9 @@
-"""Run a saved model, and print its outputs and the time by op."""
+"""Run a saved model, and print its outputs, each op's place and time, and what copies cost."""
 
 import argparse
 import re
 import time
-from collections import Counter, defaultdict
+import warnings
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from placeops.models.inputs import seeded_inputs
 from placeops.registry import InvalidArgumentError, reason_of, require
 from placeops.testing.runners.imports import import_modules
 
-from .tables import table
+from .costs import print_costs
 
 
 def add_input_options(parser: argparse.ArgumentParser) -> None:
@@ -90,7 +90,9 @@ def run(options: argparse.Namespace, console: Console) -> int:
 
     def timed() -> tuple[float, dict[str, Any]]:
         start = time.perf_counter()
-        outputs = model.run(inputs, place=options.place, fallback=options.fallback)
+        with warnings.catch_warnings():  # the table names each op that falls back
+            warnings.filterwarnings("ignore", ".*: no kernel for ", placeops.FallbackWarning)
+            outputs = model.run(inputs, place=options.place, fallback=options.fallback)
         placeops.synchronize(options.place)
         return time.perf_counter() - start, outputs
 
@@ -106,16 +108,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
     for _ in range(2):  # the first traced run plans anew
         with placeops.trace() as trace:
             timed()
-    seconds: dict[tuple[str, str], float] = defaultdict(float)
-    for event in trace.events:
-        seconds[event.name, event.kernel or ""] += event.seconds
-    counts = Counter((event.name, event.kernel or "") for event in trace.events)
-    rows = table("op", "kernel", "calls", "ms", "share")
-    for key in sorted(seconds, key=lambda key: -seconds[key]):
-        share = seconds[key] / sum(seconds.values())
-        rows.add_row(*key, str(counts[key]), f"{seconds[key] * 1e3:.2f}", f"{share:.0%}")
-    console.print(
-        rows, f"\n{options.place}: {later * 1e3:.2f} ms a run; the first took {first:.2f} s"
-    )
+    print_costs(trace, console)
+    console.print(f"\n{options.place}: {later * 1e3:.2f} ms a run; the first took {first:.2f} s")
     console.print("The rows are from a traced run, which waits for each op and so takes longer.")
     return 0
