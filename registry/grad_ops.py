@@ -121,7 +121,7 @@ def derive_grad_op(forward: OpDef, gradient: Gradient) -> OpDef:
         forward=forward,
         cases=(*inherited, *gradient.cases),
         accuracy=gradient.accuracy,
-        traits=forward.traits & Trait.PURE,
+        traits=forward.traits & (Trait.PURE | Trait.PRODUCT),
         builtin=forward.builtin,
     )
 

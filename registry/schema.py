@@ -33,6 +33,8 @@ class Trait(enum.Flag):
     """It reduces its input along the axes that its AxisAttr or AxesAttr names, or all for None."""
     ALONG_AXES = enum.auto()
     """It treats all axes alike, except those that its AxisAttr or AxesAttr names."""
+    PRODUCT = enum.auto()
+    """Its work is sums of products of its required inputs, which mixed precision may round."""
 
 
 @dataclass(frozen=True)

@@ -146,7 +146,7 @@ def fuzz(rng: Any) -> dict[str, Any]:
 
 register_op(
     "conv2d",
-    traits=Trait.PURE,
+    traits=Trait.PURE | Trait.PRODUCT,
     aliases=["depthwise_conv2d"],
     doc="The cross-correlation of zero-padded images with each filter, summed over its channels.",
     inputs=INPUTS,

@@ -151,7 +151,7 @@ def _fuzz(rng: Any) -> dict[str, Any]:
 
 register_op(
     "conv2d_transpose",
-    traits=Trait.PURE,
+    traits=Trait.PURE | Trait.PRODUCT,
     aliases=["depthwise_conv2d_transpose"],
     doc="Each pixel adds its multiple of the filters to a window of the output; paddings crop that.",
     inputs=[

@@ -83,7 +83,7 @@ def _fuzz(rng: Any) -> dict[str, Any]:
 
 register_op(
     "fused_conv2d_add_act",
-    traits=Trait.PURE,
+    traits=Trait.PURE | Trait.PRODUCT,
     doc="out = activation(conv2d(input, filter) + bias + residual_data), rounded once.",
     inputs=[
         *conv2d.INPUTS,

@@ -65,7 +65,7 @@ _CASES = [
 
 register_op(
     "fused_gemm_epilogue",
-    traits=Trait.PURE,
+    traits=Trait.PURE | Trait.PRODUCT,
     doc="out = activation(x y + bias + residual), rounded once.",
     inputs=[
         Input("x", "[..., rows, K]."),

@@ -119,7 +119,7 @@ def _fuzz(rng: Any) -> dict[str, Any]:
 
 register_op(
     "mul",
-    traits=Trait.PURE,
+    traits=Trait.PURE | Trait.PRODUCT,
     aliases=["matmul_with_flatten"],
     doc="The matrix product of x flattened to [M, K] and y flattened to [K, N].",
     inputs=[

@@ -259,7 +259,7 @@ _CASES = [
 
 register_op(
     "scaled_dot_product_attention",
-    traits=Trait.PURE,
+    traits=Trait.PURE | Trait.PRODUCT,
     doc="out = softmax(query key^T * scale + attn_mask) value, for each head. "
     "A query that sees no key gives zeros.",
     inputs=[

@@ -112,7 +112,7 @@ _PRODUCT: dict[str, Any] = {
     "infer_shape": infer_shape,
     "split": split,
     "accuracy": Accuracy(_error_scale),
-    "traits": Trait.PURE,
+    "traits": Trait.PURE | Trait.PRODUCT,
 }
 _CASES = [
     ordinary("matrices", x=normal(16, 32), y=normal(32, 16)),

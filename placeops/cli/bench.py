@@ -15,7 +15,7 @@ from placeops.testing.runners.imports import import_modules
 from placeops.testing.timing import duration
 
 from . import subjects
-from .run import add_import_option, add_input_options, inputs_for
+from .run import add_import_option, add_input_options, add_precision_option, inputs_for
 
 _ROW = "  {:<14} {:>9} {:>9} {:>10}  {}"
 
@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--calls", metavar="FILE", help="time the calls that placeops.testing.record saved")
     add("--model", metavar="FILE", help="time this saved model, and each of its distinct calls")
     add_input_options(parser)
+    add_precision_option(parser)
     add("--attr", action="extend", nargs="+", default=[], metavar="NAME=VALUE", help="of the op")
     add("--dtype", help="the op's (float32); with --calls or --model, only this one")
     add("--variant", action="extend", nargs="+", default=[], help="only these variants")
@@ -39,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _validate(options: argparse.Namespace) -> None:
     require(not (options.calls and options.model), "time a model or recorded calls, not both.")
+    require(options.model or not options.precision, "--precision is for a --model.")
     if options.calls or options.model:
         require(not options.attr, "--attr is for one op; a file's calls have their own.")
         require(
@@ -123,7 +125,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
     bench = Bench(options.place, options.seconds, check=not options.no_check)
     whole = None
     if options.model:
-        model = load(options.model)
+        model = load(options.model, precision=options.precision)
         inputs = inputs_for(model, options)
         calls = ModelCalls(options.model, model, inputs, options.seed, str(bench.place))
         work = _only_asked(subjects.of_model(calls), options)

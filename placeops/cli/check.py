@@ -92,7 +92,6 @@ def _add_file_options(parser: Any) -> None:
     add, many = parser.add_argument, {"action": "extend", "nargs": "+", "default": []}
     add("--rtol", type=float, help="a relative tolerance that the kernel declares")
     add("--atol", type=float, help="an absolute tolerance that the kernel declares")
-    add("--precision", choices=["tf32", "float16", "bfloat16"], help="what the kernel computes in")
     add("--rounds-intermediates", action="store_true", help="it stores steps in 16 bits")
     add("--nondeterministic", action="store_true", help="it need not give the same bits twice")
     add("--keep-size", **many, type=int, metavar="N", help="never change these sizes")
@@ -110,6 +109,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("kernel", nargs="?", metavar="KERNEL.py", help="has ModelNew; by default the same file")
     add("--seed", type=int, default=0, help="other values for the same cases")
+    add(
+        "--precision",
+        choices=["tf32", "float16", "bfloat16"],
+        help="what KERNEL.py computes in, or what a --model's products run in",
+    )
     add("--quick", action="store_true", help="only small cases")
     add("--json", metavar="FILE", help="write the results as JSON")
     add("--html", metavar="FILE", help="write the results as one HTML page")
@@ -190,7 +194,7 @@ def _progress() -> Iterator[Progress]:
 
 def _announce_needs(place: str, options: argparse.Namespace, console: Console) -> dict[str, Any]:
     """Prints the kernels that a place lacks for the model, and returns the inputs it used."""
-    model = load(options.model)
+    model = load(options.model, precision=options.precision)
     inputs = inputs_for(model, options)
     import_modules(options.imports)
     needs = needs_of(calls_on(model, inputs, parse_place(place)), parse_place(place).device)
@@ -232,6 +236,7 @@ def _check(place: str, options: argparse.Namespace, console: Console, progress: 
         calls=options.calls,
         model=options.model,
         inputs=inputs,
+        precision=options.precision,
         seed=options.seed,
         fuzz=options.fuzz,
         quick=options.quick,

@@ -25,6 +25,12 @@ def add_input_options(parser: argparse.ArgumentParser) -> None:
     add("--shape", **many, metavar="NAME=2x3", help="the shape of a seeded input")
 
 
+def add_precision_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--precision", choices=["float16", "bfloat16"], help="run the model's products in this"
+    )
+
+
 def add_import_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--import",
@@ -44,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_import_option(parser)
     add("--seed", type=int, default=0, help="for the inputs that are not given")
     add("--fallback", choices=["cpu"], help="where to run the ops that the place lacks")
+    add_precision_option(parser)
     add("--no-optimize", action="store_true", help="run each op as the file has it, with no passes")
     add("--program", action="store_true", help="print the Program as it runs on the place")
     add("--save", metavar="FILE", help="write the outputs as .npz, in order: arr_0, arr_1, ...")
@@ -82,7 +89,9 @@ def inputs_for(model: placeops.Model, options: argparse.Namespace) -> dict[str, 
 
 def run(options: argparse.Namespace, console: Console) -> int:
     import_modules(options.imports)
-    model = placeops.load(options.model, optimize=not options.no_optimize)
+    model = placeops.load(
+        options.model, optimize=not options.no_optimize, precision=options.precision
+    )
     inputs = {x: placeops.to_place(y, options.place) for x, y in inputs_for(model, options).items()}
     if options.program:
         program = model.program(inputs, place=options.place)

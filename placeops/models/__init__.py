@@ -9,6 +9,7 @@ import os
 from pathlib import Path
 
 from placeops.program.fusion import check_optimize
+from placeops.program.precision import check_precision
 from placeops.registry import InvalidArgumentError, delay_fork, reason_of, require
 
 from .graph import Graph, text
@@ -29,12 +30,17 @@ _OTHER = (
 )
 
 
-def load(path: str | os.PathLike[str], *, optimize: bool = True) -> Model:
+def load(
+    path: str | os.PathLike[str], *, optimize: bool = True, precision: str | None = None
+) -> Model:
     """Read Paddle's NAME.json, with NAME.pdiparams beside it, or an .onnx file.
 
-    Unless `optimize` is False, passes fold, fuse and choose the layout for each place.
+    Unless `optimize` is False, passes fold, fuse and choose the layout for each place. With a
+    `precision` of "float16" or "bfloat16", float32 products run in that dtype, while inputs and
+    outputs keep theirs.
     """
     check_optimize(optimize)
+    check_precision(precision)
     require(isinstance(path, str | os.PathLike), f"load takes a path, got {type(path).__name__}.")
     file = Path(path)
     suffix = file.suffix.lower()
@@ -46,4 +52,4 @@ def load(path: str | os.PathLike[str], *, optimize: bool = True) -> Model:
         graph: Graph = reader.read(file)
     except OSError as error:
         raise InvalidArgumentError(f"cannot load {text(file)}: {reason_of(error)}") from error
-    return Model(graph, optimize)
+    return Model(graph, optimize, precision)

@@ -57,26 +57,27 @@ class Model:
     """What `load` returns. It pickles, and may be run from several threads.
 
     `inputs` has a TensorMeta for each name, with -1 for a size that may change. `outputs` has the
-    names of the results.
+    names of the results, and `precision` is what `load` was given.
     """
 
     inputs: dict[str, TensorMeta]
     outputs: tuple[str, ...]
+    precision: str | None
 
-    def __init__(self, graph: Graph, optimize: bool = True) -> None:
+    def __init__(self, graph: Graph, optimize: bool = True, precision: str | None = None) -> None:
         distinct = {id(x): x for x in graph.weights.values()}
         kept = {number: mapped(x) for number, x in distinct.items()}
         self._graph = replace(graph, weights={key: kept[id(x)] for key, x in graph.weights.items()})
         self.inputs = {name: meta for name, (_, meta) in graph.inputs.items()}
         self.outputs = tuple(graph.outputs)
-        self.size_names = graph.size_names
+        self.size_names, self.precision = graph.size_names, precision
         constants = DerivedConstants(mapped)
-        self._shared = Shared(constants if optimize else None)
-        self._traces = ModelTraces(self._graph, constants, self._shared.log)
+        self._shared = Shared(constants, optimize)
+        self._traces = ModelTraces(self._graph, constants, self._shared.log, precision)
         self._runs = LRUCache[_Bound]()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._graph, self._shared.derived is not None)
+        return Model, (self._graph, self._shared.optimize, self.precision)
 
     def __repr__(self) -> str:
         inputs = (f"{text(name)}: {x.dtype}{list(x.shape)}" for name, x in self.inputs.items())

@@ -30,7 +30,10 @@ class _Trace(NamedTuple):
 
 
 class ModelTraces:
-    def __init__(self, graph: Graph, constants: DerivedConstants, log: Log) -> None:
+    def __init__(
+        self, graph: Graph, constants: DerivedConstants, log: Log, precision: str | None
+    ) -> None:
+        self._precision = precision
         self._graph, self._constants, self._log = graph, constants, log
         self.labels = {key: f"the input {text(name)}" for name, (key, _) in graph.inputs.items()}
         self.labels |= {key: f"the weight {text(name)}" for name, key in graph.weight_keys.items()}
@@ -93,7 +96,8 @@ class ModelTraces:
                     shape = tuple(map(int, tensors[key].shape))  # which leaves a guard
                     tensors[key] = tracer.lift(to_numpy(given[key]).reshape(shape))
                 program = tracer.finish(tracer.inputs, self._graph.trace(tracer, tensors))
-            return with_defaults(interned(folded(program, self._constants))[0], fallback=fallback)
+            program = interned(folded(program, self._constants))[0]
+            return with_defaults(program, fallback=fallback, precision=self._precision)
 
     def _reason(self, given: Given, key: Hashable, shapes: Sequence[Shape]) -> str:
         if latest := self._recent.find(lambda each: each.key == key):

@@ -102,7 +102,7 @@ class _Call:
         op, like = self.op, self.instruction
         known = dict(zip(op.input_names + op.output_names, self.inputs + self.made, strict=True))
         if any(known[name] is None for name in outputs):
-            options = {**like.options(), "outputs": list(outputs)}
+            options = {**like.options(), "precision": like.precision, "outputs": list(outputs)}
             made = op.unpack(self.tracer.call(op, self.inputs, like.attrs, options))
             known |= {name: made[name] for name in outputs}
         return known
@@ -116,6 +116,7 @@ class _Call:
         cotangents = [given[x] if x in given else known[x].full(0) for x in wiring.gradient.of]
         options = {
             **wiring.grad_options(like.options()),
+            "precision": like.precision,
             "outputs": [f"{name}_grad" for name in term.wrt],
         }
         inputs, attrs = [*wiring.saved(known), *cotangents], wiring.grad_attrs(like.attrs)
@@ -141,8 +142,9 @@ class _Call:
             raise no_derivative(op, term, "its composite cannot be traced") from error
         read = read_inputs(self.call)
         values = {op.input_names[k]: value for k, value in zip(read, inner.inputs, strict=True)}
+        like = self.instruction
         inner = with_defaults(
-            inner, place=self.instruction.place, fallback=self.instruction.fallback
+            inner, place=like.place, fallback=like.fallback, precision=like.precision
         )
         tensors = self.tracer.evaluate(inner, [self.inputs[k] for k in read])
         seeds = zip(inner.outputs, map(given.get, op.output_names), strict=True)

@@ -10,6 +10,7 @@ from .cache import LRUCache
 from .folding import DerivedConstants
 from .fusion import check_optimize
 from .ir import Program
+from .precision import check_precision
 from .trace_cache import GuardedTrace, TraceCache
 from .traced import Shared
 from .trees import flatten, flatten_call
@@ -31,14 +32,18 @@ class Captured(FunctionWrapper):
         place: str | Place | None,
         fallback: str | None,
         optimize: bool = True,
+        precision: str | None = None,
     ) -> None:
         require(callable(function), f"capture takes a function, got {brief(function)}.")
         check_options(None, fallback)
         check_optimize(optimize)
-        super().__init__(function, place, fallback, optimize)
+        check_precision(precision)
+        super().__init__(function, place, fallback, optimize, precision)
         self._place = None if place is None else parse_place(place)
-        self._shared = Shared(DerivedConstants() if optimize else None)
-        self._traces = TraceCache(function, fallback, self._shared.log)
+        self._shared = Shared(DerivedConstants(), optimize)
+        self._traces = TraceCache(
+            function, self._shared.log, fallback=fallback, precision=precision
+        )
         self._runs = LRUCache[_Bound]()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -91,12 +96,17 @@ def capture(
     place: str | Place | None = None,
     fallback: str | None = None,
     optimize: bool = True,
+    precision: str | None = None,
 ) -> Captured: ...
 
 
 @overload
 def capture(
-    *, place: str | Place | None = None, fallback: str | None = None, optimize: bool = True
+    *,
+    place: str | Place | None = None,
+    fallback: str | None = None,
+    optimize: bool = True,
+    precision: str | None = None,
 ) -> Callable[[Callable[..., Any]], Captured]: ...
 
 
@@ -107,6 +117,7 @@ def capture(
     place: str | Place | None = None,
     fallback: str | None = None,
     optimize: bool = True,
+    precision: str | None = None,
 ) -> Any:
     """Trace a function on symbolic tensors, and replay its ops after that.
 
@@ -119,7 +130,9 @@ def capture(
         place: Where to run; arguments are copied there. By default, where they live.
         fallback: As for `run_op`, for every op in the function.
         optimize: Whether to fold, fuse and choose the layout. If not, each op runs as written.
+        precision: "float16" or "bfloat16" runs float32 products in that dtype. Arguments and
+            results keep theirs. "float32" keeps a function wide inside one that is not.
     """
     if function is None:
-        return lambda function: Captured(function, place, fallback, optimize)
-    return Captured(function, place, fallback, optimize)
+        return lambda function: Captured(function, place, fallback, optimize, precision)
+    return Captured(function, place, fallback, optimize, precision)

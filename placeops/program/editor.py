@@ -24,7 +24,7 @@ from placeops.registry import (
     get_op,
     size_hint,
 )
-from placeops.registry.internal import NAMESPACE, bind, infer
+from placeops.registry.internal import NAMESPACE, Inferred, bind, infer
 
 from .folding import Constant, DerivedConstants, as_constant
 from .ir import Instruction, Program, Values
@@ -221,6 +221,7 @@ class Editor:
             found.attrs,
             tuple(None if meta is None else self._new_value(meta) for meta in found.outputs),
             fallback=self._instructions[self._root].fallback,
+            precision=self._instructions[self._root].precision,
             source=self._instructions[origin.position if origin else self._root].source,
         )
         self._add(position := (*self._root, len(self._instructions)), call)
@@ -269,7 +270,7 @@ class Editor:
 
     def has_tuned_kernel(self, call: Instruction) -> bool:
         """Whether the place runs it by a kernel that is neither a composite nor a reference."""
-        return self.target.has_tuned_kernel(self._program.call_of(call))
+        return self.target.has_tuned_kernel(self._as_run(call))
 
     # Applying rules
 
@@ -299,6 +300,8 @@ class Editor:
             dead.issuperset(gone) and self._pinned.isdisjoint(dead) and kept.isdisjoint(values)
         ):
             return False
+        if len({self._instructions[position].precision for position in dead}) > 1:
+            return False
         # Each value must be computed before it is read.
         reads = [
             (new, at) for old, new in values.items() for at in self._readers[old].keys() - dead
@@ -315,8 +318,8 @@ class Editor:
             added[position] = each._replace(
                 outputs=tuple(x if x in kept else None for x in each.outputs)
             )
-        old = [self._program.call_of(self._instructions[position]) for position in dead]
-        new = {position: self._program.call_of(each) for position, each in added.items()}
+        old = [self._as_run(self._instructions[position]) for position in dead]
+        new = {position: self._as_run(each) for position, each in added.items()}
         if not self.target.allows(old, new.values(), [new[x] for x in new if x in self._fused]):
             return False
         self._live -= dead
@@ -331,6 +334,13 @@ class Editor:
         self._returned_memory.update(returned)
         self._is_changed = True
         return True
+
+    def _as_run(self, each: Instruction) -> Inferred:
+        """The call in the dtype that mixed precision, which comes later, will give it."""
+        call = self._program.call_of(each)
+        if each.precision and (Trait.PRODUCT in each.op.traits or not self.target.kernel(call)):
+            return self.target.narrowed(call, each) or call
+        return call
 
     def _added(self, values: Iterable[int]) -> dict[Position, Instruction]:
         """The instructions behind these values that are not yet in the Program."""

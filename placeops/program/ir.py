@@ -49,6 +49,8 @@ class Instruction(NamedTuple):
     """Set by a back end's pass, for an op of its own that the table need not have."""
     rounds: bool = False
     """Whether it rounds to 16 bits what its composite has in float32, for the device's sake."""
+    precision: str | None = None
+    """That of the captured function or model that made it, until the pass has chosen its dtypes."""
 
     def __str__(self) -> str:
         """A short form of the instruction, which identifies its line in the printed Program."""
@@ -118,7 +120,8 @@ class Program:
             is_number = array.shape == () and hasattr(array, "item")
             lines.append(f"  {typed((value,))} = constant({array.item() if is_number else '...'})")
         for each in self.instructions:
-            options = {name: str(value) for name, value in each.options().items() if value}
+            given = {**each.options(), "precision": each.precision}
+            options = {name: str(value) for name, value in given.items() if value}
             keywords = [f"{name}={value!r}" for name, value in {**each.attrs, **options}.items()]
             arguments = ", ".join(_named(each.inputs) + keywords)
             lines.append(f"  {typed(each.outputs)} = {shortest_name(each.op)}({arguments})")

@@ -45,7 +45,7 @@ def extracted(
 
 
 def with_defaults(program: Program, **options: Any) -> Program:
-    """Set these options of `run_op`, or this source, on each instruction that has none."""
+    """Set these fields, such as options of `run_op`, on each instruction that has none."""
     if not any(options.values()):
         return program
     instructions = tuple(

@@ -2,17 +2,29 @@
 
 from collections.abc import Collection, Hashable
 
-from placeops.registry import Kernel, Place, Trait, get_backend, size_hint
+from placeops.registry import (
+    Kernel,
+    Place,
+    TensorMeta,
+    Trait,
+    as_dtype,
+    get_backend,
+    get_op,
+    size_hint,
+)
 from placeops.registry.internal import (
     Inferred,
     composite_of,
+    infer,
     kernels_of_device,
     lacking,
     own_kernels,
     select,
 )
 
-from .ir import call_at
+from .ir import Instruction, call_at
+
+FLOAT32 = as_dtype("float32")
 
 
 class Target:
@@ -46,6 +58,22 @@ class Target:
         kernel = self.kernel(call) if own_kernels(call.op, self.device, call.dtype.name) else None
         return kernel if kernel and kernel.name != "composite" else None
 
+    def runs(self, call: Inferred, like: Instruction) -> bool:
+        """Whether it has a kernel for the call, of the variant that the instruction asks for."""
+        if like.variant:
+            return bool(select(call_at(call, size_hint), self.device, like.variant).kernel)
+        return bool(self.kernel(call))
+
+    def narrowed(self, call: Inferred, like: Instruction) -> Inferred | None:
+        """A float32 call as the place would run it in the instruction's precision, if it can."""
+        if not (narrow := narrow_call(call, like)):
+            return None
+        if call.op is get_op("placeops::matmul") and not like.variant:
+            widening = narrow._replace(op=get_op("placeops::widening_matmul"), outputs=call.outputs)
+            if self.own_kernel(widening):
+                return widening
+        return narrow if self.runs(narrow, like) else None
+
     def allows(
         self, old: Collection[Inferred], new: Collection[Inferred], fused: Collection[Inferred]
     ) -> bool:
@@ -76,3 +104,26 @@ class Target:
         if composite is None or self.kernel(call) is None:
             return False
         return any(map(self._reaches_user, composite.calls(call, self.device) or ()))
+
+
+def narrow_call(call: Inferred, like: Instruction) -> Inferred | None:
+    """A float32 call in the instruction's precision. An input that may stay float32 does so."""
+    op = call.op
+    if like.precision in (None, "float32") or like.precision not in op.dtypes:
+        return None
+    dtype, attrs = as_dtype(like.precision), call.attrs
+    if op.builtin and attrs.get("dtype") == "float32":  # a cast, a fill or a range
+        attrs = attrs | {"dtype": dtype.name}
+    elif call.dtype != FLOAT32:
+        return None
+    inputs = tuple(
+        TensorMeta(x.shape, dtype)
+        if x
+        and x.dtype == FLOAT32
+        and (k == op.key_position or FLOAT32 not in slot.dtype.allowed(dtype))
+        else x
+        for k, (slot, x) in enumerate(zip(op.inputs, call.inputs, strict=True))
+    )
+    narrow = infer(op, inputs, attrs)
+    outputs = zip(call.outputs, narrow.outputs, strict=True)
+    return narrow._replace(outputs=tuple(old and new for old, new in outputs))

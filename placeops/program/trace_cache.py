@@ -73,8 +73,9 @@ class _Retired(NamedTuple):
 
 
 class TraceCache:
-    def __init__(self, function: Callable[..., Any], fallback: str | None, log: Log) -> None:
-        self._function, self._fallback, self._log, self._names = function, fallback, log, Names()
+    def __init__(self, function: Callable[..., Any], log: Log, **defaults: Any) -> None:
+        """`defaults` are fields for the instructions that have none of their own."""
+        self._function, self._defaults, self._log, self._names = function, defaults, log, Names()
         self._recent, self._retired = LRUCache[GuardedTrace](), LRUCache[_Retired]()
         self._histories = LRUCache[SizeHistory]()
         self._alive = weakref.WeakSet[GuardedTrace]()
@@ -168,7 +169,7 @@ class TraceCache:
 
         def make(metas: Sequence[TensorMeta]) -> Program:
             results.append((traced := Traced.of(self._function, structure, metas)).result)
-            return with_defaults(traced.program, fallback=self._fallback)
+            return with_defaults(traced.program, **self._defaults)
 
         program = make(metas) if pattern is None else with_symbols(make, metas, pattern, self._log)
         traced = Traced(program, results[-1])

@@ -27,6 +27,7 @@ from .folding import DerivedConstants, folded, size_only
 from .fusion import optimized
 from .ir import Program, substituted
 from .passes import with_defaults, with_sources
+from .precision import in_mixed_precision
 from .replay import Replay, Run
 from .symbolic import Log, Variants, new_log, transformed
 from .symbolic_replay import SymbolicReplay
@@ -41,8 +42,9 @@ _PLAIN_RESULTS = (int, float, complex, str, bytes, type(None), np.dtype, Place)
 class Shared:
     """What all the traces of one function or model have in common."""
 
-    derived: DerivedConstants | None
-    """Holds what the passes compute. With None, they do not run."""
+    derived: DerivedConstants
+    """Holds what the passes compute."""
+    optimize: bool
     workspace: dict[Hashable, Any] = field(default_factory=dict)
     log: Log = field(default_factory=new_log)
 
@@ -87,7 +89,11 @@ class Traced:
 
     def shown(self, sizes: Sizes, place: Place | None, shared: Shared) -> Program:
         """The Program for a user to read, whose symbols stand for these sizes."""
-        passes = functools.partial(_fitted, place, shared.derived) if place else lambda x: x
+        passes = (
+            functools.partial(_fitted, place, shared.derived, shared.optimize)
+            if place
+            else lambda x: x
+        )
         program = self.program
         return transformed(program, sizes, passes, new_log()) if sizes else passes(program)
 
@@ -135,7 +141,8 @@ class Traced:
 
     def _replay(self, place: Place, sizes: Sizes, shared: Shared | None) -> Run:
         if shared is None:
-            return Replay(with_sources(_without_symbols(self.program)), place, once=True)
+            program = with_sources(_without_symbols(self.program))
+            return Replay(in_mixed_precision(program, place, DerivedConstants()), place, once=True)
         return self.fitted(place, sizes, shared).at(sizes)
 
     def fitted(self, place: Place, sizes: Sizes, shared: Shared) -> SymbolicReplay:
@@ -143,7 +150,7 @@ class Traced:
         generation = plan_cache.generation  # a registration may change the kernels
         if (variants := self._fitted.get((place, generation))) is None:
             build = functools.partial(SymbolicReplay, place, shared.workspace, shared.log)
-            passes = functools.partial(_fitted, place, shared.derived)
+            passes = functools.partial(_fitted, place, shared.derived, shared.optimize)
             variants = Variants(with_sources(self.program), passes, build, shared.log)
             current = {key: x for key, x in list(self._fitted.items()) if key[1] == generation}
             self._fitted = current | {(place, generation): variants}
@@ -158,8 +165,9 @@ def _without_symbols(program: Program) -> Program:
     return substituted(program, Sizes(map_sizes(int, env.symbols)))
 
 
-def _fitted(place: Place, derived: DerivedConstants | None, program: Program) -> Program:
-    program = program if derived is None else optimized(program, place, derived)
+def _fitted(place: Place, derived: DerivedConstants, optimize: bool, program: Program) -> Program:
+    program = optimized(program, place, derived) if optimize else program
+    program = in_mixed_precision(program, place, derived)
     if (env := ShapeEnv.current()) and env.symbols:
         size_only(program)  # for its guards: each shape will hold what these calls make
     return program

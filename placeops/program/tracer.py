@@ -107,6 +107,7 @@ class Tracer(Recorder):
             check_options(variant, fallback)
             place = None if place is None else parse_place(place)
         instruction = Instruction(call.op, (), call.attrs, (), place, variant, fallback)
+        instruction = instruction._replace(precision=options.get("precision"))
         return call.op.pack(self.record(instruction, tensors, wanted))
 
     def _input(self, given: Any) -> Tensor | None:
@@ -125,7 +126,7 @@ class Tracer(Recorder):
         numbers = _numbers(inputs)
         # A repeated call is made once, unless the op might be random.
         with printing_symbols():
-            key = like.op, numbers, repr(like.attrs), *like.options().values()
+            key = like.op, numbers, repr(like.attrs), like.precision, *like.options().values()
         position = self._cse_table.get(key, len(self._instructions))
         if position == len(self._instructions):
             self._instructions.append(like._replace(inputs=numbers, outputs=(None,) * len(outputs)))

@@ -55,6 +55,7 @@ def check_backend(
     calls: PathLike | None = None,
     model: PathLike | None = None,
     inputs: Mapping[str, Any] | None = None,
+    precision: str | None = None,
     seed: int = 0,
     fuzz: int = 0,
     quick: bool = False,
@@ -77,6 +78,7 @@ def check_backend(
         calls: A file from `record`, whose calls are checked in place of the ops' own cases.
         model: A file for `load`. Its calls are checked instead, in order, on the values that they
             get from `inputs`, or from seeded ones. Then the whole model is run several times.
+        precision: As for `load`, for the model.
         seed: Other values for the same cases.
         fuzz: How many random cases to add for each op and dtype.
         quick: Only the ops' own small cases, and none that is derived from them.
@@ -112,10 +114,12 @@ def check_backend(
     )
     require(calls is None or model is None, "check a model or recorded calls, not both.")
     require(model is not None or not inputs, "inputs are for a model, and none was given.")
+    require(model is not None or not precision, "a precision is for a model, and none was given.")
     source: PathLike | ModelCalls | None = calls
     if model is not None:
         import_modules([str(each) for each in as_list(imports)])  # their kernels decide the calls
-        source = ModelCalls(model, load(model), inputs or {}, seed, str(parse_place(place)))
+        loaded = load(model, precision=precision)
+        source = ModelCalls(model, loaded, inputs or {}, seed, str(parse_place(place)))
     runners = [_runner(place, imports, isolate, timeout, source, jobs) for _ in range(jobs)]
     known = read_known_failures(known_failures)
     require(source is None or not fuzz, "recorded calls cannot be fuzzed; use one or the other.")

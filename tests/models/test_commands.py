@@ -9,6 +9,7 @@ from placeops.testing import check_backend, replay
 from tests.support import CONVNET, BoxBackend
 
 MODEL = str(CONVNET)
+BENCH = ["bench", "matmul", "widening_matmul", "--seconds", "0.001", "--model"]
 
 
 @pytest.fixture
@@ -29,6 +30,23 @@ def test_run_gives_outputs_and_times(case, tmp_path, capsys):
     assert all(x in printed for x in (f"float32{list(expected.shape)}", "conv2d", "ms a run"))
 
 
+@pytest.mark.parametrize("command", [["run"], pytest.param(BENCH, marks=pytest.mark.thorough)])
+def test_precision_reaches_the_model(command):
+    with placeops.trace() as trace:
+        assert main([*command, MODEL, "--place", "npu", "--precision", "float16"]) == 0
+    products = [x for x in trace.events if x.name.endswith("matmul") and x.place == "npu"]
+    assert {x.inputs[0].dtype.name for x in products} == {"float16"}
+
+
+@pytest.mark.thorough
+def test_check_gives_its_child_process_the_precision(tmp_path):
+    path = tmp_path / "report.json"
+    options = ["--precision", "float16", "--op", "conv2d", "--json", str(path)]
+    assert main(["check", "--place", "npu", "--model", MODEL, *options]) == 0
+    assert "float16" in path.read_text()
+    assert "float32" not in path.read_text()
+
+
 def test_run_seeds_what_it_is_not_given(capsys):
     shape = next(iter(placeops.load(MODEL).inputs.values())).shape
     assert main(["run", MODEL, "--shape", "x".join(map(str, (5, *shape[1:])))]) == 0
@@ -43,6 +61,10 @@ def test_run_seeds_what_it_is_not_given(capsys):
         (["run", MODEL, "--shape", "2,3"], "written as 2x3x8"),
         (["run", MODEL, "--shape", "2x3"], "the model takes"),
         (["run", MODEL, "--shape", "999999999x999999999"], "memory"),
+        (["run", MODEL, "--place", "npu", "--precision", "bfloat16"], "no kernels in bfloat16"),
+        (["bench", "relu", "--shape", "2", "--precision", "float16"], "for a --model"),
+        (["check", "--place", "cpu", "--precision", "float16"], "for a model"),
+        (["check", "--place", "cpu", "--model", MODEL, "--precision", "tf32"], "precision must"),
         (["check", "--place", "cpu", "--shape", "2x3"], "--model"),
         (["check", "--place", "cpu", "--model", MODEL, "--fuzz", "1"], "cannot be fuzzed"),
     ],

@@ -2,9 +2,9 @@
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from placeops.registry import always_equal, float_info
+from placeops.registry import always_equal, as_dtype, float_info
 
 from ..editor import Editor, Rewrite, Value, builtin_name, same_shape
 from ..ir import Instruction
@@ -33,6 +33,8 @@ def fuse_epilogue(editor: Editor, call: Instruction) -> Iterator[Rewrite]:
     elif activation not in ("relu", "relu6", "hardswish", "silu", "gelu"):
         return
     for product, biases, residual, inner in _sums(inputs[0], _MAX_EPILOGUE_DEPTH):
+        if activation == "identity" and _needs_wide_sum(call, out, [*biases, residual]):
+            continue
         op, (x, weight), attrs = canonical_op(product)
         vectors = [editor.reshape(each, [each.size]) for each in biases]
         bias = functools.reduce(functools.partial(editor.op, "add"), vectors) if biases else None
@@ -46,6 +48,18 @@ def fuse_epilogue(editor: Editor, call: Instruction) -> Iterator[Rewrite]:
             op, x, weight, bias, residual, activation=activation, origin=product, **attrs
         )
         yield Rewrite({out: new}, [product, *inner])
+
+
+def _needs_wide_sum(call: Instruction, out: Value, terms: list[Value | None]) -> bool:
+    """The fused op would round a residual stream at each layer, and a mask's fill to infinity."""
+    is_mixed = call.precision not in (None, "float32") and out.dtype == "float32"
+    return is_mixed and not all(x.constant and _is_small(x, call.precision) for x in terms if x)
+
+
+def _is_small(term: Value, dtype: Any) -> bool:
+    """Whether a constant leaves half of a dtype's range to the product."""
+    assert term.constant is not None
+    return float(abs(term.constant.array()).max()) < float(float_info(as_dtype(dtype)).max) / 2
 
 
 def _sums(value: Value, depth: int) -> Iterator[_Sum]:

@@ -39,7 +39,7 @@ class ModelCalls:
         self._latest: tuple[int, Sample] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _loaded, (self.path, self.inputs, self.place)
+        return _loaded, (self.path, self.inputs, self.place, self._model.precision)
 
     def kernels(self, device: str) -> list[Kernel | None]:
         """The kernel that would run each call, or None."""
@@ -110,5 +110,7 @@ class ModelCalls:
         return inputs
 
 
-def _loaded(path: str, inputs: Mapping[str, Array], place: str) -> ModelCalls:
-    return ModelCalls(path, load(path), inputs, 0, place)
+def _loaded(
+    path: str, inputs: Mapping[str, Array], place: str, precision: str | None
+) -> ModelCalls:
+    return ModelCalls(path, load(path, precision=precision), inputs, 0, place)
