@@ -10,7 +10,7 @@ from placeops.models import load
 from placeops.registry import as_dtype, get_op, listed, require
 from placeops.registry.internal import Inferred, shortest_name
 from placeops.testing.bench import Bench, Measurement, Subject, Timing
-from placeops.testing.cases.model_calls import ModelCalls
+from placeops.testing.model.calls import ModelCalls
 from placeops.testing.runners.imports import import_modules
 from placeops.testing.timing import duration
 

@@ -27,6 +27,7 @@ from placeops.testing import (
 )
 from placeops.testing.kernelbench import check_files
 from placeops.testing.reports.progress import show_progress
+from placeops.testing.reports.report import MOST_OUTPUT_ROWS
 from placeops.testing.reports.termination import Terminated, terminating_as_interrupt
 from placeops.testing.runners.imports import import_modules
 from placeops.testing.runners.jobs import WHOLE
@@ -180,6 +181,8 @@ def _print_report(report: Report, imports: list[str], console: Console) -> None:
         console.print(f"No variant supports {result.id}", soft_wrap=True)
     for pattern in report.fixed:
         console.print(f"Listed as a known failure, but passes: {pattern}", soft_wrap=True)
+    for line in report.verdict.lines(MOST_OUTPUT_ROWS) if report.verdict else []:
+        console.print(Text(line, "bold red" if line.endswith("FAILED") else ""), soft_wrap=True)
     for note in report.notes():
         console.print(note, soft_wrap=True)
     console.print(Text(report.summary(), "green" if report.ok else "bold red"), soft_wrap=True)
@@ -289,7 +292,7 @@ def _run(options: argparse.Namespace, console: Console) -> int:
             calls = [each for each in reports[position].failures if each.case != WHOLE]
             for first in calls[:1] if options.model else ():
                 finding = str(first).partition("\n")[0]
-                console.print(f"The first call that diverges: {finding}", soft_wrap=True)
+                console.print(f"The call that does the most harm: {finding}", soft_wrap=True)
         if interrupt:
             raise interrupt
         if options.fail_fast and reports[position].failures:

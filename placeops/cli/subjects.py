@@ -30,7 +30,7 @@ from placeops.registry import (
 from placeops.registry.internal import Inferred
 from placeops.testing.bench import Subject
 from placeops.testing.calls import list_calls, load_call
-from placeops.testing.cases.model_calls import ModelCalls
+from placeops.testing.model.calls import ModelCalls
 from placeops.testing.samples import Sample, random_gradient_sample
 
 from .run import read_array

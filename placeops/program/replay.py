@@ -7,11 +7,13 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 from placeops.registry import (
     Array,
+    Backend,
     InvalidArgumentError,
     Kernel,
     OutOfMemoryError,
     Place,
     PlaceopsError,
+    ScopedValue,
     StagedCall,
     delay_fork,
     get_backend,
@@ -52,6 +54,10 @@ class Step(NamedTuple):
     """Where that kernel runs."""
     staged: StagedCall | None = None
     """What that kernel returned, if it is `Staged`."""
+
+
+compiler = ScopedValue[Callable[[Backend, Program, Sequence[Step]], Sequence[Step]]]()
+"""For the checker: stands in for `Backend.compile_program`, to bisect a fault of it."""
 
 
 class Replay:
@@ -117,7 +123,11 @@ class Replay:
             if self._workspace is None:
                 steps = backend.fuse_steps(program, steps)
             else:
-                steps = backend.compile_program(replace(program, workspace=self._workspace), steps)
+                shared = replace(program, workspace=self._workspace)
+                if stand_in := compiler.get():
+                    steps = stand_in(backend, shared, steps)
+                else:
+                    steps = backend.compile_program(shared, steps)
         self._run = self._link(program, steps, checked)
         return self._link(program, paging_out(program.constants, steps), checked)(inputs)
 

@@ -31,7 +31,7 @@ from placeops.registry.internal import (
     suggestion,
 )
 
-from .cases.model_calls import ModelCalls
+from .model.calls import ModelCalls
 from .oracle.oracle import RECORDED, Oracle
 from .reports.environment import describe_environment
 from .runners.jobs import Job, whole_model_job
@@ -174,7 +174,9 @@ class Bench:
             )
         if timing.status != "failed":
             resident = {name: to_place(x, self.place) for name, x in model.inputs.items()}
-            timing.seconds = self.time(functools.partial(model.run, resident))
+            timing.seconds = self.time(
+                functools.partial(model.model.run, resident, place=self.place)
+            )
         return timing
 
     def _time_variant(self, timing: Timing, call: Inferred, sample: Sample) -> None:

@@ -11,9 +11,9 @@ from placeops.registry import Place, is_integer, listed, require
 from placeops.registry.internal import open_place, parse_place, shortest_name
 
 from .calls import list_calls
-from .cases.model_calls import ModelCalls
 from .cases.saved import load_case
 from .files import read_known_failures
+from .model.calls import ModelCalls
 from .opsets import OPSETS
 from .reports.environment import describe_environment
 from .reports.report import Report, Result

@@ -12,9 +12,9 @@ from placeops.cli import main
 from placeops.models.graph import Graph, Node
 from placeops.program import Step
 from placeops.testing import check_backend, load_json, replay
-from placeops.testing.cases.model_calls import ModelCalls
+from placeops.testing.model.calls import ModelCalls
+from placeops.testing.model.trial import ModelTrial
 from placeops.testing.trials.fault import Fault
-from placeops.testing.trials.whole_model import run_whole_model
 from tests.support import CONVNET
 
 pytestmark = pytest.mark.usefixtures("scratch_registry")
@@ -118,8 +118,8 @@ def test_a_models_integer_input_varies_even_if_it_is_all_zeros():
     )
     register("compile_program", stale)
     calls = ModelCalls("net", placeops.Model(graph), {"i": np.zeros(9, np.int64)}, 0, "toy")
-    with pytest.raises(Fault, match="against its ops run one by one"):
-        run_whole_model(calls, lambda step: None)
+    with pytest.raises(Fault, match="in call 3 of the model"):
+        ModelTrial(calls, lambda step: None).run()
 
 
 def test_a_compiler_may_round_otherwise():

@@ -89,7 +89,7 @@ def test_check_first_lists_all_that_is_lacking(scratch_registry, capsys):
     assert all(f"{op} for float32" in first for op in ("matmul", "add", "reshape"))
 
 
-def test_check_names_the_first_call_that_diverges(scratch_registry, tmp_path, capsys):
+def test_check_names_the_call_that_does_the_most_harm(scratch_registry, tmp_path, capsys):
     register = placeops.register_kernel
     register("relu", device="cpu", dtypes=["float32"], name="leaky")(
         lambda ctx, x: np.maximum(x, x / 100)
@@ -97,10 +97,10 @@ def test_check_names_the_first_call_that_diverges(scratch_registry, tmp_path, ca
     options = ["--model", MODEL, "--in-process", "--save-to", str(tmp_path)]
     assert main(["check", "--place", "cpu", *options]) == 1
     last = capsys.readouterr().out.splitlines()[-1]
-    assert last.startswith("The first call that diverges: relu/float32/leaky/call-")
+    assert last.startswith("The call that does the most harm: relu/float32/leaky/call-")
     assert "of kind" in last
     failures = check_backend("cpu", model=MODEL, save_to=tmp_path).failures
-    assert {each.op for each in failures} == {"relu"}
+    assert {each.op for each in failures} == {"relu", "model"}
     assert replay(failures[0].saved).check == "values"
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 
-from .report import Report, Result
+from .model_verdict import HEADERS
+from .report import MOST_OUTPUT_ROWS, Report, Result
 
 _FAILURES_SHOWN = 50
 _TRACEBACKS_SHOWN = 5  # a pull request's comment has a limited length
@@ -62,6 +63,11 @@ def _section(report: Report) -> Iterator[str]:
     dtypes, rows = report.grid()
     yield f"## {_text(report.place)}\n"
     yield f"{_text(report.description)}\n\n**{_text(report.summary())}**\n"
+    if (verdict := report.verdict) and verdict.outputs:
+        yield f"{_text(verdict.title())}\n"
+        head, *body = ([*map(_text, row)] for row in (HEADERS, *verdict.rows(MOST_OUTPUT_ROWS)))
+        yield from (f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *body))
+        yield ""
     table = [["worst error / limit", *map(_text, dtypes)], ["---"] * (1 + len(dtypes))]
     table += [[_text(op), *(str(cell or "") for cell in cells)] for op, cells in rows.items()]
     yield from (f"| {' | '.join(row)} |" for row in table)

@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 from html import escape
 from pathlib import Path
 
-from .picture import STYLE, figure
+from ..runners.jobs import CALL
+from . import picture, plot
+from .model_verdict import HEADERS, ModelVerdict
 from .report import Cell, Report, Result
 
-_MOST_OPENED = 10
+_MOST_OPENED, _MOST_OUTPUT_ROWS = 10, 60
 _MOST_IN_FULL = 300
 """About how many failures on a page get their picture and traceback, which take kilobytes."""
 
@@ -26,6 +28,8 @@ p { margin: .3em 0 .8em }
 table { border-collapse: collapse }
 th { font-weight: 500; padding: .15em .6em; text-align: left }
 td { border: 2px solid #fff; padding: .15em .6em; text-align: center; white-space: nowrap }
+.outputs { font-size: 13px; margin-bottom: 1em }
+.outputs td { text-align: left }
 td a { color: inherit }
 .failed { background: #b3261e; color: #fff }
 .known { background: #e6d5f5 }
@@ -65,9 +69,9 @@ def _failure(result: Result, *, in_full: bool) -> str:
     known = " (known)" if result.status == "known" else ""
     finding = escape(f"{result.check}: " + "\n".join(result.lines))
     saved = f"<br>Saved as <code>{escape(result.saved)}</code>" if result.saved else ""
-    picture = figure(result.error_map, result.shape) if in_full else ""
+    figure = picture.figure(result.error_map, result.shape) if in_full else ""
     trace = f"<pre>{escape(result.traceback)}</pre>" if in_full and result.traceback else ""
-    return f"<li><code>{escape(result.id)}</code>{known}<br>{finding}{saved}{picture}{trace}</li>"
+    return f"<li><code>{escape(result.id)}</code>{known}<br>{finding}{saved}{figure}{trace}</li>"
 
 
 def _failures(op: str, bad: list[Result], anchor: str, most: int, is_open: bool) -> Iterator[str]:
@@ -82,18 +86,35 @@ def _failures(op: str, bad: list[Result], anchor: str, most: int, is_open: bool)
     yield "</details>"
 
 
+def _model(verdict: ModelVerdict, failures: list[Result]) -> Iterator[str]:
+    if verdict.outputs:
+        yield f'<p>{escape(verdict.title())}</p><div class="grid"><table class="outputs">'
+        yield f"<tr>{''.join(f'<th>{escape(each)}</th>' for each in HEADERS)}</tr>"
+        for row in verdict.rows(_MOST_OUTPUT_ROWS):
+            style = ' class="failed"' * (row[-1] == "FAILED")
+            yield f"<tr{style}>{''.join(f'<td>{escape(each)}</td>' for each in row)}</tr>"
+        yield "</table></div>"
+    numbers = (each.case.removeprefix(CALL) for each in failures)
+    yield plot.plot(verdict, [int(each) for each in numbers if each.isdecimal()])
+    for first in failures[:1]:
+        yield f"<p><b>The worst failure:</b> {escape(str(first).splitlines()[0])}</p>"
+
+
 def _section(number: int, report: Report, most_in_full: int) -> Iterator[str]:
     dtypes, rows = report.grid()
     anchors = {op: f"op-{number}-{position}" for position, op in enumerate(rows)}
     yield f"<section><h2>{escape(report.place)}</h2>"
     yield f"<p>{escape(report.description)}<br><b>{escape(report.summary())}</b></p>"
+    if report.verdict:
+        yield from _model(report.verdict, report.failures)
     yield '<div class="grid">'
     yield "<table><tr><th></th>" + "".join(f"<th>{escape(each)}</th>" for each in dtypes) + "</tr>"
     for op, cells in rows.items():
         yield f"<tr><th>{escape(op)}</th>{''.join(_cell(cell, anchors[op]) for cell in cells)}</tr>"
     yield "</table></div>"
     are_few = len(report.failures) <= _MOST_OPENED
-    for op, bad in sorted(_failing(report).items()):
+    failing = _failing(report).items()
+    for op, bad in failing if report.verdict else sorted(failing):  # a model's are ranked
         is_open = are_few and any(result.status == "failed" for result in bad)
         yield from _failures(op, bad, anchors[op], most_in_full, is_open)
     for pattern in report.fixed:
@@ -109,5 +130,5 @@ def save_html(reports: Sequence[Report], path: str | os.PathLike[str]) -> None:
     shares = range(_MOST_IN_FULL, 1, -1)
     most = next((k for k in shares if sum(min(k, x) for x in counts) <= _MOST_IN_FULL), 1)
     lines = (line for number, each in enumerate(reports) for line in _section(number, each, most))
-    page = "\n".join([_HEAD + STYLE + _INTRODUCTION, *lines, "</main></html>"])
+    page = "\n".join([_HEAD + picture.STYLE + plot.STYLE + _INTRODUCTION, *lines, "</main></html>"])
     Path(path).write_text(page, encoding="utf-8", errors="xmlcharrefreplace")

@@ -14,8 +14,10 @@ from placeops.registry.internal import brief
 
 from ..files import read_text, require_format
 from ..runners.jobs import WHOLE, Job
+from .model_verdict import ModelVerdict
 
 FORMAT_VERSION = 2
+MOST_OUTPUT_ROWS = 12
 STATUSES = ("skipped", "unsupported", "passed", "known", "failed")
 """The statuses of a result, the worst last."""
 
@@ -47,6 +49,8 @@ class Result:
     error_map: list[str] | None = None
     """Where that output is wrong: a string for each row, with leading axes flattened. A cell is
     "." within its limit, a digit k up to 10^k times that (7 for the rest), or "!" if not finite."""
+    effect: float | None = None
+    """For a model's failing call: the outputs' error if all other calls were exact."""
 
     def __post_init__(self) -> None:
         if self.ratio is not None and not math.isfinite(self.ratio):
@@ -119,6 +123,8 @@ class Report:
     """The checks that this place could not get, each with its reason."""
     declared: list[str] = field(default_factory=list)
     """Each kernel that was held to limits of its own, as in "exp/float32/default: rtol=0.0001"."""
+    verdict: ModelVerdict | None = None
+    """For a model: each output's error beside a sound device's, and the error after each call."""
 
     @property
     def failures(self) -> list[Result]:
@@ -174,7 +180,8 @@ class Report:
         ]
 
     def __str__(self) -> str:
-        return "\n".join([*map(str, self.failures), *self.notes(), self.summary()])
+        table = self.verdict.lines(MOST_OUTPUT_ROWS) if self.verdict else []
+        return "\n".join([*map(str, self.failures), *table, *self.notes(), self.summary()])
 
     __repr__ = __str__  # so that `assert report.ok, report` reads well
 
@@ -238,6 +245,8 @@ def load_json(path: str | os.PathLike[str]) -> list[Report]:
             raise ValueError("a message or a traceback is not text")
         if not isinstance(fields.get("declared", []), list):
             raise ValueError("declared is not a list")
+        if fields.get("verdict") is not None:
+            fields["verdict"] = ModelVerdict.from_json(**fields["verdict"])
         return Report(results=rows, missing=[(op, dtype) for op, dtype in missing], **fields)
 
     text = read_text(path)

@@ -23,7 +23,7 @@ from typing import Any
 from placeops.registry import BackendUnavailableError, get_backend, require
 from placeops.registry.internal import open_place, parse_place
 
-from ..cases.model_calls import ModelCalls
+from ..model.calls import ModelCalls
 from .imports import import_modules
 from .isolation import HUNG, Child, IsolatedRunner, RunnerHandle, serve
 from .jobs import Job

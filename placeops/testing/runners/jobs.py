@@ -22,8 +22,8 @@ from placeops.registry.internal import Inferred, own_kernels, parse_place, short
 from ..cases import huge
 from ..cases.derived import derived_cases
 from ..cases.fuzz import random_case
-from ..cases.model_calls import ModelCalls
 from ..files import in_format_1
+from ..model.calls import ModelCalls
 from ..opsets import is_in_opset
 from ..samples import cases_for
 

@@ -38,12 +38,15 @@ def results_of(
                         done.put(error)
                         return
 
-    for runner in runners:
-        threading.Thread(target=work, args=(runner,), daemon=True).start()
+    threads = [threading.Thread(target=work, args=(each,), daemon=True) for each in runners]
+    for thread in threads:
+        thread.start()
     try:
-        for _ in jobs:
+        for left in reversed(range(len(jobs))):
             if isinstance(outcome := done.get(), BaseException):
                 raise outcome
+            for thread in () if left else threads:  # so that the caller may use the runners again
+                thread.join()
             yield outcome
     finally:
         stopped.set()

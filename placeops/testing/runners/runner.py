@@ -1,19 +1,22 @@
 """Runs jobs in this process."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from placeops.registry import get_op, reason_of
-from placeops.registry.internal import observe
+from placeops.registry.internal import cached_property, observe
 
 from ..calls import load_call
 from ..cases import huge
 from ..cases.derived import Skipped, derived_cases
-from ..cases.model_calls import ModelCalls
 from ..cases.saved import load_case
 from ..live import DivergenceError, shadow
+from ..model.calls import ModelCalls
+from ..model.trial import ModelTrial
 from ..oracle.ambiguity import HARD_KINDS
 from ..oracle.oracle import DERIVED, RECORDED, Oracle
 from ..reports.report import Result, extended
@@ -22,7 +25,6 @@ from ..trials.fault import Fault
 from ..trials.kernel import KernelTrial
 from ..trials.trial import Trial
 from ..trials.verdict import Verdict, failure, judge
-from ..trials.whole_model import run_whole_model
 from .jobs import CALL, WHOLE, Job
 
 
@@ -75,12 +77,24 @@ class Runner:
     def trial(self, job: Job) -> Trial:
         return KernelTrial(self.place, job.variant, self.announce)
 
+    @cached_property
+    def _model_trial(self) -> ModelTrial:
+        assert isinstance(self.calls, ModelCalls)
+        self._last = None
+        return ModelTrial(self.calls, lambda step: self.announce(step))
+
+    def ask_model(self, job: Job, method: str, *arguments: Any) -> Any:
+        """Calls a method of the whole model's trial. None stands for an exception."""
+        with contextlib.suppress(Exception), observe(None):
+            return getattr(self._model_trial, method)(*arguments)
+        return None
+
     def run(self, job: Job, path: str | None = None) -> Result:
         """Run a job on its case, or on the one saved at `path`."""
         try:
             with observe(None):
                 if job.case == WHOLE and isinstance(self.calls, ModelCalls):
-                    return Result(*job, "passed", run_whole_model(self.calls, self.announce))
+                    return Result(*job, "passed", self._model_trial.run())
                 if path is None and job.case.startswith(huge.PREFIX):
                     call = get_op(job.op), job.dtype, job.case, job.seed
                     ratio = huge.run_huge(*call, self.place, job.variant)

@@ -15,6 +15,7 @@ from ..cases.resize import Resizer
 from ..cases.saved import SavedCase, save_case
 from ..cases.shrink import shrink, with_inputs
 from ..files import MAX_FILE_BYTES
+from ..model.diagnosis import add_verdict, rank_failures
 from ..reports.report import Report, Result, extended, never_ran
 from ..reports.termination import terminating_as_interrupt
 from .isolation import RunnerHandle
@@ -69,8 +70,8 @@ class Sweep:
     ) -> bool:
         """Returns whether it went through all of the work."""
         report, order = self.report, {job: position for position, job in enumerate(work)}
-        try:
-            with keeping(report, runners):
+        with keeping(report, runners):
+            try:
                 for done, result in enumerate(self._results(work, runners, progress), 1):
                     is_required = self.scope.is_required
                     if result.status != "unsupported" or is_required(
@@ -80,9 +81,11 @@ class Sweep:
                     if fail_fast and result.status == "failed":
                         report.finished = done == len(work)
                         return False
-        finally:
-            report.results.sort(key=lambda result: order[result.job])
-            report.declared = list(self._declared())
+            finally:
+                report.results.sort(key=lambda result: order[result.job])
+                report.declared = list(self._declared())
+            if isinstance(self.scope, ModelScope):
+                rank_failures(report, runners[0])
         for pattern in self.known:
             statuses = {each.status for each in report.results if is_listed(each.job, pattern)}
             if statuses - {"unsupported", "skipped"} == {"passed"}:
@@ -128,6 +131,8 @@ class Sweep:
 
     def _result(self, runner: RunnerHandle, job: Job) -> Result:
         result = runner.run(job)
+        if isinstance(self.scope, ModelScope) and job.case == WHOLE:
+            add_verdict(self.report, runner, result)
         if result.status != "failed":
             return result
         if isinstance(self.scope, ModelScope) and job.case != WHOLE:

@@ -1,0 +1,75 @@
+"""A model's calls as cases, each with the values that reach it when the model runs on cpu."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from placeops.models import Model, load
+from placeops.models.inputs import seeded_inputs
+from placeops.models.model import calls_on, needs_of
+from placeops.program import Program
+from placeops.program.ir import substituted
+from placeops.registry import Array, Kernel, to_numpy
+from placeops.registry.internal import HOST, parse_place, select
+
+from ..samples import Sample
+from . import walks
+
+
+class ModelCalls:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        model: Model,
+        inputs: Mapping[str, Any],
+        seed: int,
+        place: str,
+    ) -> None:
+        """The calls that `model` makes on `place`. Another process loads it from `path`."""
+        self.path, self.model, self.place = os.fspath(path), model, parse_place(place)
+        checked = model.checked(seeded_inputs(model, inputs, {}, seed))
+        self.inputs = {name: to_numpy(x) for name, x in checked.items()}
+        self.program = program = self.program_for(self.inputs)
+        self.calls = list(map(program.call_of, program.instructions))
+        self._firsts = {x.signature(): k for k, x in reversed(list(enumerate(self.calls)))}
+        self._walk: walks.Walk | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _loaded, (self.path, self.inputs, str(self.place), self.model.precision)
+
+    def program_for(self, inputs: Mapping[str, Array]) -> Program:
+        """The calls that the place makes for some inputs, after the passes."""
+        return calls_on(self.model, inputs, self.place)
+
+    def as_in_file(self, inputs: Mapping[str, Array]) -> Program:
+        """The calls that the file has for some inputs."""
+        program = self.model.program(inputs)
+        return substituted(program, program.domain.sizes_of([x.shape for x in inputs.values()]))
+
+    def kernels(self, device: str) -> list[Kernel | None]:
+        """The kernel that would run each call, or None."""
+        found = {k: select(self.calls[k], device, None).kernel for k in self._firsts.values()}
+        return [found[self._firsts[call.signature()]] for call in self.calls]
+
+    def lacking(self, device: str) -> list[tuple[str, str]]:
+        return needs_of(self.program, device)
+
+    def is_first_of_its_kind(self, number: int) -> bool:
+        return bool(self._firsts[self.calls[number].signature()] == number)
+
+    def node(self, number: int) -> str:
+        """The node of the model's file that made a call."""
+        return str(self.program.instructions[number].source)
+
+    def sample(self, number: int) -> Sample:
+        """A call with its real inputs. This runs the model up to that call, so ask in order."""
+        if self._walk is None or self._walk.position > number:
+            self._walk = walks.Walk(self.program, self.inputs.values())
+        self._walk.until(number, walks.on(HOST))
+        return walks.sample_of(*self._walk.next_call())
+
+
+def _loaded(
+    path: str, inputs: Mapping[str, Array], place: str, precision: str | None
+) -> ModelCalls:
+    return ModelCalls(path, load(path, precision=precision), inputs, 0, place)
