@@ -22,11 +22,12 @@ from .backends import (
     parse_place,
 )
 from .dtypes import COMPLEX_DTYPES, SAME, DType, as_dtype, is_inexact, rounded
-from .errors import InvalidArgumentError, OutOfMemoryError, brief, reason_of, require
+from .errors import InvalidArgumentError, NotFoundError, OutOfMemoryError, brief, reason_of, require
 from .host_memory import require_host_memory
 from .meta import Array, TensorMeta
 from .observers import notify
 from .schema import OpDef
+from .storage import home, in_stored_dtype, storage_limit, stored_dtype, stores
 from .symbolic import Symbolic, unreadable
 
 _LITERALS = (list, tuple, bool, int, float, complex)
@@ -251,13 +252,17 @@ def as_c_array(array: NDArray[Any]) -> NDArray[Any]:
     return np.array(array, as_dtype(array.dtype), order="C")
 
 
-def move(array: Array, source: Place, target: Place) -> Array:
-    """Copy an array to another place, by way of the host."""
+def move(array: Array, source: Place, target: Place, name: str = "an input") -> Array:
+    """Copy an array to another place, by way of the host, in the dtype that is stored there."""
+    dtype = stored_dtype(target.device, as_dtype(array.dtype))
+    if not stores(target.device, dtype):
+        raise NotFoundError(storage_limit(target.device, [dtype.name]))
 
     def copy() -> Array:
         if source != HOST:
             require_host_memory(math.prod(array.shape) * array.dtype.itemsize)
         host = array if source == HOST else get_backend(source.device).to_numpy(array)
+        host = in_stored_dtype(name, host, target.device)
         return get_backend(target.device).from_numpy(as_c_array(host), target.index)
 
     return notify("on_copy", copy, array, source, target)
@@ -279,10 +284,22 @@ def to_place(array: Any, place: str | Place) -> Array:
     open_place(target)
     named = target if target != HOST else _opt_in_accelerator(array)
     own, source = _adopt("the array", array, named)
+    if source == target:
+        return own
+    if target != HOST and (limit := storage_limit(target.device, [as_dtype(own.dtype).name])):
+        raise NotFoundError(f"{limit}\nto_place never casts; convert the array yourself.")
     try:
-        return own if source == target else move(own, source, target)
+        return move(own, source, target)
     except MemoryError as error:
         raise OutOfMemoryError(f"cannot copy to {target}: {reason_of(error)}") from error
+
+
+def as_input(array: NDArray[Any], place: str | Place) -> Array:
+    """A host array as a Program on the place holds it: there, narrowed, or still on the host."""
+    target = parse_place(place)
+    open_place(target)
+    prepare = preparation(array, target, strided=True)
+    return prepare(array) if prepare else array
 
 
 def to_numpy(array: Any) -> NDArray[Any]:
@@ -292,15 +309,22 @@ def to_numpy(array: Any) -> NDArray[Any]:
 
 
 def preparation(
-    source: Any, target: Place, *, strided: bool = False, named: Place | None = None
+    source: Any,
+    target: Place,
+    *,
+    strided: bool = False,
+    named: Place | None = None,
+    name: str = "an input",
 ) -> Callable[[Array], Array] | None:
     """The function that makes arrays like this one fit for a kernel, or None if they already are.
 
-    A Place stands for a contiguous array there.
+    A Place stands for a contiguous array there. What the target cannot store is for a fallback.
     """
     place = source if isinstance(source, Place) else locate(source, named) or place_of(source)
+    if place != target and source is not place:
+        target = home(target, stored_dtype(target.device, as_dtype(source.dtype)))
     if place != target:
-        return functools.partial(move, source=place, target=target)
+        return functools.partial(move, source=place, target=target, name=name)
     if source is place:
         return None
     if place == HOST:

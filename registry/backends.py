@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from .dtypes import DType
+from .dtypes import DTYPES, DType
 from .errors import (
     BackendUnavailableError,
     InvalidArgumentError,
@@ -182,6 +182,10 @@ def register_backend(backend: Backend) -> None:
         f"register_backend takes an instance of a Backend subclass, got {brief(backend)}.",
     )
     require(not isinstance(backend.aliases, str), "a back end's aliases must be a list of names.")
+    if not isinstance(
+        getattr(type(backend), "dtypes", None), property
+    ):  # which may open the device
+        _require_dtype_names(backend.dtypes)
     words = [getattr(backend, "name", None), *backend.aliases]
     with lock:
         for word in words:
@@ -195,6 +199,18 @@ def register_backend(backend: Backend) -> None:
         _descriptions.pop(backend.name, None)  # that of an opt-in one
         _spellings.update({str(word): backend.name for word in words})
         plan_cache.invalidate()
+
+
+def _require_dtype_names(names: object) -> None:
+    if names is None:
+        return
+    require(
+        isinstance(names, Collection) and not isinstance(names, str) and names,
+        f"a back end's dtypes must be a set of names, or None for all; got {brief(names)}.",
+    )
+    assert isinstance(names, Collection)
+    for name in names:
+        require(isinstance(name, str) and name in DTYPES, unknown_name("dtype name", name, DTYPES))
 
 
 def load_plugins() -> None:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, TypeAlias
 
 from .inference import Inferred
 from .schema import OpDef
+from .storage import unstored
 
 Need: TypeAlias = tuple[OpDef, str]
 """An op, and the dtype that keys it."""
@@ -27,7 +28,7 @@ class Composite:
     def kernel(self) -> Callable[..., Any] | str:
         return self.function
 
-    def needs(self, dtype: str) -> Sequence[Need]:
+    def needs(self, dtype: str, device: str) -> Sequence[Need]:
         """What a device must have, to be listed as having the op."""
         return self.declared
 
@@ -44,8 +45,10 @@ def composite_of(op: OpDef, dtype: str) -> Composite | None:
     return composites.get((op.full_name, dtype))
 
 
-def needs_of(call: Inferred) -> list[Need]:
-    """The (op, dtype) pairs for which one call needs a kernel."""
+def needs_of(call: Inferred, device: str) -> list[Need]:
+    """The (op, dtype) pairs for which one call needs a kernel, or that the device cannot store."""
     op = call.op.generic or call.op
     others = op.also_needs(**call.attrs) if op.also_needs else ()
-    return [(op, dtype) for dtype in (call.dtype.name, *others)]
+    return [
+        (op, dtype) for dtype in dict.fromkeys([call.dtype.name, *others, *unstored(call, device)])
+    ]

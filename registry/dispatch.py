@@ -21,6 +21,7 @@ from .schema import OpDef
 from .selection import check_options, choose_place, no_kernel, select
 from .sizes import map_sizes
 from .state import delay_fork, plan_cache
+from .storage import as_stored
 from .symbolic import recorder_of
 from .table import Kernel
 
@@ -196,6 +197,11 @@ def make_plan(
 
     `wanted` is the call with only the outputs to compute.
     """
+    given, call, wanted = (
+        call.inputs,
+        as_stored(call, place.device),
+        as_stored(wanted, place.device),
+    )
     op, outputs = call.op, wanted.outputs
     for name, meta in zip(op.input_names + op.output_names, call.inputs + outputs, strict=True):
         if meta is not None:
@@ -204,6 +210,7 @@ def make_plan(
         open_place(place)
         kernel, runs_on = kernel or select(wanted, place.device, variant).kernel, place
         if kernel is None and fallback is not None:
+            call, wanted = call._replace(inputs=given), wanted._replace(inputs=given)
             kernel, runs_on = select(wanted, HOST.device, variant).kernel, HOST
         if kernel is None:
             raise no_kernel(wanted, place.device, variant)

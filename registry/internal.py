@@ -7,6 +7,7 @@ in any release, so ops, back ends and users' code keep to `placeops.registry`.
 from .arrays import (
     as_array,
     as_c_array,
+    as_input,
     fill_literals,
     from_literal,
     is_literal,
@@ -25,6 +26,7 @@ from .autodiff import (
 from .backends import HOST, broken_plugins, open_place, opt_in_backends, parse_place
 from .composites import Composite, Need, composite_of, needs_of
 from .dispatch import plan_for, signature_of
+from .dtypes import FLOAT32
 from .errors import brief, suggestion
 from .grad_ops import call_rule
 from .inference import (
@@ -43,17 +45,47 @@ from .ops import find_op, grad_op_of, seal_builtins, shortest_name
 from .plan import Plan
 from .pullback import Pullback
 from .schema import NAMESPACE
-from .selection import check_options, choose_place, lacking, no_kernel, select
+from .selection import (
+    check_options,
+    choose_place,
+    device_limits,
+    lacking,
+    narrow_products,
+    no_kernel,
+    select,
+)
 from .sizes import SYMBOL_RANGE, Guard, ShapeEnv, Size, Sizes, map_sizes, printing_symbols
 from .split import Labels, label_axes
 from .state import cached_property, lock, plan_cache
+from .storage import (
+    INT32,
+    INT64,
+    as_stored,
+    home,
+    in_stored_dtype,
+    narrows,
+    stored_dtype,
+    stores,
+    unstored,
+)
 from .symbolic import Recorder, Symbolic, recorder_of, unreadable
-from .table import has_op, kernels_of_device, own_kernels, set_up, temporary_backend, variants
+from .table import (
+    has_op,
+    kernels_of_device,
+    own_kernels,
+    set_up,
+    temporary_backend,
+    unmet,
+    variants,
+)
 from .tolerance import PRECISIONS, Tolerance
 from .variadic import with_lengths
 
 __all__ = [
+    "FLOAT32",
     "HOST",
+    "INT32",
+    "INT64",
     "NAMESPACE",
     "PRECISIONS",
     "SYMBOL_RANGE",
@@ -77,6 +109,8 @@ __all__ = [
     "Tolerance",
     "as_array",
     "as_c_array",
+    "as_input",
+    "as_stored",
     "axis_order",
     "bind",
     "brief",
@@ -88,13 +122,16 @@ __all__ = [
     "choose_place",
     "composite_of",
     "constant_outputs",
+    "device_limits",
     "fill_literals",
     "find_op",
     "from_literal",
     "grad_op_of",
     "gradient_call",
     "has_op",
+    "home",
     "in_order",
+    "in_stored_dtype",
     "infer",
     "infer_outputs",
     "is_elementwise",
@@ -106,6 +143,8 @@ __all__ = [
     "lock",
     "map_sizes",
     "name_in_errors",
+    "narrow_products",
+    "narrows",
     "needs_of",
     "no_derivative",
     "no_kernel",
@@ -125,9 +164,13 @@ __all__ = [
     "shortest_name",
     "shown_outputs",
     "signature_of",
+    "stored_dtype",
+    "stores",
     "suggestion",
     "temporary_backend",
+    "unmet",
     "unreadable",
+    "unstored",
     "variants",
     "watching",
     "wiring_of",

@@ -13,6 +13,7 @@ from .inference import Inferred, Metas
 from .meta import Array, TensorMeta, metas_of
 from .observers import notify, watching
 from .schema import result_type
+from .storage import stores
 from .table import Kernel
 from .variadic import taking_flat_inputs
 
@@ -120,7 +121,8 @@ class Plan:
             return None
         if name in self.call.op.shape_only:
             return TensorMeta.of
-        return preparation(source, self.ctx.place, strided=self.kernel.strided, named=self.place)
+        label, strided = f"{self.call.op.name}: {name}", self.kernel.strided
+        return preparation(source, self.ctx.place, strided=strided, named=self.place, name=label)
 
     def bare_kernel(self) -> Callable[..., Any] | None:
         """The function of all the inputs, if `run` would do no more than call it."""
@@ -185,11 +187,13 @@ class Plan:
         return OutOfMemoryError(f"{name}: out of memory on {self.ctx.place}.\n{reason_of(error)}")
 
     def _finish(self, result: Any) -> Any:
-        """Drop the outputs that were not wanted, and bring back those of a fallback."""
+        """Drop the outputs that were not wanted, and bring back those of a fallback that fit."""
         values = self.call.op.unpack(result).values()
         kept = [value if meta else None for value, meta in zip(values, self.outputs, strict=True)]
         if self.place != self.ctx.place:
-            kept = [None if each is None else move(each, HOST, self.place) for each in kept]
+            for k, each in enumerate(kept):
+                if each is not None and stores(self.place.device, each.dtype):
+                    kept[k] = move(each, HOST, self.place)
         return self.call.op.pack(kept)
 
     def verify(self, result: Any) -> None:

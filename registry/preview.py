@@ -11,6 +11,7 @@ from .meta import Array, TensorMeta, metas_of
 from .ops import get_op
 from .schema import OpDef
 from .selection import check_options, choose_place, missing_primitives, no_kernel, select
+from .storage import as_stored
 from .symbolic import Symbolic
 
 
@@ -73,6 +74,7 @@ def explain(
         call, input_places = _infer_call(definition, inputs, arguments, outputs)
         check_options(variant, fallback)
         target = choose_place(place, input_places)
+        stored = as_stored(call, target.device)
 
     def tensors(names: Sequence[str], metas: Sequence[TensorMeta | None]) -> str:
         pairs = zip(names, metas, strict=True)
@@ -91,6 +93,12 @@ def explain(
         lines.append(f"  cannot run here: {one_line(error, 600)}")
     if sources := [each for each in dict.fromkeys(input_places) if each != target]:
         lines.append(f"  copies inputs from: {listed(sources)}")
+    slots = call.op.input_names + call.op.output_names
+    changes = zip(slots, call.inputs + call.outputs, stored.inputs + stored.outputs, strict=True)
+    if narrowed := [name for name, old, new in changes if old != new]:
+        lines.append(
+            f"  narrows to int32, since {target.device} stores no int64: {listed(narrowed)}"
+        )
     for device in dict.fromkeys([target.device, HOST.device] if fallback else [target.device]):
         kernel, passed_over = select(call, device, variant, to_explain=True)
         if kernel is None:

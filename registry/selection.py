@@ -1,13 +1,16 @@
 """Chooses a call's place and kernel, and keeps the reason for each kernel passed over."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .backends import HOST, Place, parse_place
 from .composites import Need, composite_of, needs_of
+from .dtypes import HALF_DTYPES
 from .errors import NotFoundError, brief, listed, one_line, require, suggestion
 from .inference import Inferred
+from .schema import Trait
 from .state import delay_fork
+from .storage import as_stored, storage_limit, unstored
 from .table import Kernel, composite_kernel, list_kernels, own_kernels, unmet
 
 
@@ -49,8 +52,10 @@ def select(
     With `to_explain`, a composite that is passed over is listed too, which takes tracing it.
     """
     chosen = None
-    passed_over = []
-    op, dtype = call.op, call.dtype.name
+    passed_over: list[tuple[Kernel, str]] = []
+    call, op, dtype = as_stored(call, device), call.op, call.dtype.name
+    if unstored(call, device):
+        return Selection(None, [])
     for kernel in own_kernels(op, device, dtype):
         if reason := _outranked(kernel, chosen, variant) or _refusal(kernel, call):
             passed_over.append((kernel, reason))
@@ -73,7 +78,7 @@ def _outranked(kernel: Kernel, chosen: Kernel | None, variant: str | None) -> st
 
 
 def _refusal(kernel: Kernel, call: Inferred) -> str:
-    for op, dtype in needs_of(call)[1:]:
+    for op, dtype in needs_of(call, kernel.device)[1:]:
         if not own_kernels(op, kernel.device, dtype):
             return f"{kernel.device} has no {op.name} for {dtype}"
     if kernel.supports is None:
@@ -87,27 +92,51 @@ def _refusal(kernel: Kernel, call: Inferred) -> str:
 
 def lacking(call: Inferred, device: str, within: tuple[Need, ...] = ()) -> list[Need]:
     """What a device lacks for this call's composite."""
-    own = needs_of(call)[0]
+    call = as_stored(call, device)
+    own = (needs := needs_of(call, device))[0]
+    if absent := unstored(call, device):
+        return [(own[0], dtype) for dtype in absent]
     composite = composite_of(*own)
     if composite is None or own in within:
-        return needs_of(call)[-1:]
+        return needs[-1:]
     calls = composite.calls(call, device)
     if calls is None:
-        return unmet(composite.needs(own[1]), device, (*within, own))
-    return [
-        need
-        for each in calls
-        if all(_refusal(kernel, each) for kernel in own_kernels(each.op, device, each.dtype.name))
-        for need in lacking(each, device, (*within, own))
-    ]
+        return unmet(composite.needs(own[1], device), device, (*within, own))
+    unserved = (each for each in calls if not _has_own_kernel(each, device))
+    return [need for each in unserved for need in lacking(each, device, (*within, own))]
+
+
+def _has_own_kernel(call: Inferred, device: str) -> bool:
+    return not all(_refusal(x, call) for x in own_kernels(call.op, device, call.dtype.name))
 
 
 def missing_primitives(call: Inferred, device: str) -> str:
     """All that a device lacks for a call's composite, as a phrase, or an empty string."""
     missing: dict[str, set[str]] = {}
-    for op, dtype in lacking(call, device) if composite_of(call.op, call.dtype.name) else ():
+    may_serve = composite_of(call.op, call.dtype.name) and not unstored(
+        as_stored(call, device), device
+    )
+    for op, dtype in lacking(call, device) if may_serve else ():
         missing.setdefault(dtype, set()).add(op.name)
     return "; ".join(f"{', '.join(sorted(ops))} for {x}" for x, ops in sorted(missing.items()))
+
+
+def narrow_products(need: Need, device: str) -> list[str]:
+    """For a float32 product: the 16-bit dtypes in which the device has that op."""
+    op, dtype = need
+    is_product = Trait.PRODUCT in op.traits and dtype == "float32"
+    return [x for x in HALF_DTYPES if is_product and own_kernels(op, device, x)]
+
+
+def device_limits(needs: Sequence[Need], device: str) -> str:
+    """Sentences on the needs that no kernel of the device is meant to meet, or an empty string."""
+    sentences = [storage_limit(device, (dtype for _, dtype in needs))]
+    if halves := [x for need in needs for x in narrow_products(need, device)]:
+        sentences.append(
+            f"{device} has products only in 16 bits; `load` and `capture` take "
+            f"precision={halves[0]!r}."
+        )
+    return " ".join(filter(None, sentences))
 
 
 def no_kernel(call: Inferred, device: str, variant: str | None) -> NotFoundError:
@@ -126,11 +155,14 @@ def no_kernel(call: Inferred, device: str, variant: str | None) -> NotFoundError
         lines.append(f"Passed over: {'; '.join(reasons)}.")
     if missing := missing_primitives(call, device):
         lines.append(f"Its composite would serve, but {device} lacks {missing}.")
+    if limits := device_limits(lacking(call, device), device):
+        lines[-1] += f" {limits}"
     dtypes_by_device: dict[str, dict[str, None]] = {}
     for kernel in list_kernels(call.op):
         dtypes_by_device.setdefault(kernel.device, {})[kernel.dtype] = None
     registered = (f"{name} ({listed(dtypes)})" for name, dtypes in dtypes_by_device.items())
     lines.append(f"Registered: {listed(registered)}.")
     if device != HOST.device and dtype in dtypes_by_device.get(HOST.device, {}):
-        lines.append(f"Register one, or pass fallback={HOST.device!r} to run it on the host.")
+        remedy = "Use those dtypes" if limits else "Register one"
+        lines.append(f"{remedy}, or pass fallback={HOST.device!r} to run it on the host.")
     return NotFoundError("\n".join(lines))

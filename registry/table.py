@@ -22,6 +22,7 @@ from .meta import is_integer
 from .ops import defining_builtins, dtype_names, get_op, list_ops
 from .schema import NAMESPACE, OpDef
 from .state import lock, plan_cache
+from .storage import stores
 from .tolerance import Tolerance
 
 Function = TypeVar("Function", bound=Callable[..., Any] | str)
@@ -282,9 +283,10 @@ def temporary_backend(backend: Backend) -> Iterator[None]:
 
 
 def own_kernels(op: OpDef, device: str, dtype: str) -> tuple[Kernel, ...]:
-    """The kernels that a device registered for an op and dtype, the preferred one first."""
+    """The kernels that a device registered for an op and a dtype that it stores, the best first."""
     _consulted.add(column := _column(device))
-    return _table.get((op.full_name, column, dtype), ())
+    kernels = _table.get((op.full_name, column, dtype), ())
+    return kernels if kernels and stores(device, dtype) else ()
 
 
 def kernels_of_device(device: str) -> list[Kernel]:
@@ -295,7 +297,7 @@ def kernels_of_device(device: str) -> list[Kernel]:
 
 def composite_kernel(op: OpDef, device: str, dtype: str) -> Kernel | None:
     """The op's composite as a kernel, whether or not the device has what it needs."""
-    composite = composite_of(op, dtype)
+    composite = composite_of(op, dtype) if stores(device, dtype) else None
     if composite is None or any(x.name == "composite" for x in own_kernels(op, device, dtype)):
         return None
     function, builtin = composite.kernel(), composite.builtin
@@ -310,17 +312,18 @@ def unmet(needs: Iterable[Need], device: str, within: tuple[Need, ...] = ()) -> 
     for need in needs:
         op, dtype = need
         if not own_kernels(op, device, dtype):
-            composite = None if need in within else composite_of(op, dtype)
-            lacking += (
-                unmet(composite.needs(dtype), device, (*within, need)) if composite else [need]
-            )
+            composite = composite_of(op, dtype)
+            if composite and need not in within and stores(device, dtype):
+                lacking += unmet(composite.needs(dtype, device), device, (*within, need))
+            else:
+                lacking.append(need)
     return lacking
 
 
 def variants(op: OpDef, device: str, dtype: str) -> tuple[Kernel, ...]:
     own, kernel = own_kernels(op, device, dtype), composite_kernel(op, device, dtype)
     composite = kernel and composite_of(op, dtype)
-    if not (kernel and composite) or unmet(composite.needs(dtype), device, ((op, dtype),)):
+    if not (kernel and composite) or unmet(composite.needs(dtype, device), device, ((op, dtype),)):
         return own
     return (*own, kernel)
 

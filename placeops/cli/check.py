@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from placeops.models import load
-from placeops.models.model import calls_on, needs_of
+from placeops.models.model import calls_on, limits_met, needs_of
 from placeops.registry import listed, require
 from placeops.registry.internal import parse_place
 from placeops.testing import (
@@ -200,9 +200,10 @@ def _announce_needs(place: str, options: argparse.Namespace, console: Console) -
     model = load(options.model, precision=options.precision)
     inputs = inputs_for(model, options)
     import_modules(options.imports)
-    needs = needs_of(calls_on(model, inputs, parse_place(place)), parse_place(place).device)
+    program, device = calls_on(model, inputs, parse_place(place)), parse_place(place).device
+    needs, limits = needs_of(program, device), limits_met(program, device)
     lacks = "; ".join(f"{op} for {dtype}" for op, dtype in needs) or "nothing"
-    console.print(f"For this model, {place} lacks {lacks}.", soft_wrap=True)
+    console.print(f"For this model, {place} lacks {lacks}. {limits}".rstrip(), soft_wrap=True)
     return inputs
 
 

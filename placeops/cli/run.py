@@ -13,6 +13,7 @@ import placeops
 from placeops.models.graph import text
 from placeops.models.inputs import seeded_inputs
 from placeops.registry import InvalidArgumentError, reason_of, require
+from placeops.registry.internal import as_input
 from placeops.testing.runners.imports import import_modules
 
 from .costs import print_costs
@@ -92,7 +93,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
     model = placeops.load(
         options.model, optimize=not options.no_optimize, precision=options.precision
     )
-    inputs = {x: placeops.to_place(y, options.place) for x, y in inputs_for(model, options).items()}
+    inputs = {x: as_input(y, options.place) for x, y in inputs_for(model, options).items()}
     if options.program:
         program = model.program(inputs, place=options.place)
         console.print(f"{program}\n", soft_wrap=True, markup=False)

@@ -9,6 +9,7 @@ import numpy as np
 from placeops.program import Program
 from placeops.program.cache import LRUCache
 from placeops.program.folding import DerivedConstants
+from placeops.program.narrowing import narrowed
 from placeops.program.storage import mapped
 from placeops.program.traced import Shared, Traced
 from placeops.registry import (
@@ -25,11 +26,13 @@ from placeops.registry import (
 )
 from placeops.registry.internal import (
     HOST,
+    Need,
     Symbolic,
     as_array,
     brief,
     check_options,
     choose_place,
+    device_limits,
     from_literal,
     is_literal,
     lacking,
@@ -39,6 +42,7 @@ from placeops.registry.internal import (
     select,
     shortest_name,
     signature_of,
+    stored_dtype,
 )
 
 from .graph import Graph, Key, text
@@ -188,6 +192,8 @@ class Model:
         if type(x) is not np.ndarray and not isinstance(x, Symbolic):
             x = from_literal(label, x, meta.dtype) if is_literal(x) else as_array(label, x)
         has_dtype = x.dtype == meta.dtype or x.dtype.name == meta.dtype.name  # in either byte order
+        if not (has_dtype or isinstance(x, Symbolic)):
+            has_dtype = x.dtype == stored_dtype(place_of(x).device, meta.dtype)
         if not (has_dtype and shapes_agree(tuple(x.shape), meta.shape)):
             raise InvalidArgumentError(
                 f"{label} is {x.dtype.name}{list(x.shape)}, but the model takes "
@@ -208,6 +214,13 @@ class Model:
         arrays, generation = [*given.values()], plan_cache.generation
         if recorder_of(arrays) is None:
             place = self._place_for(given, place)
+        for key, meta in self._graph.inputs.values():
+            x = given[key]
+            if x.dtype.name != meta.dtype.name and (recorder_of(arrays) or place_of(x) != place):
+                raise InvalidArgumentError(
+                    f"{self._traces.labels[key]} is {x.dtype}, which stands for {meta.dtype} only "
+                    f"in a run on {place_of(x)}."
+                )
         bound = _Bound(traced.bind(arrays, place, self._shared), traced, generation)
         self._runs.keep_only(lambda each: each.generation == generation)
         if key is not None:
@@ -217,7 +230,7 @@ class Model:
     def _program_at(self, given: Given, place: Place) -> Program:
         traced = self._traces.get(given, None)
         sizes = traced.sizes_of([*given.values()])
-        return traced.fitted(place, sizes, self._shared).program_at(sizes)
+        return narrowed(traced.fitted(place, sizes, self._shared).program_at(sizes), place)
 
 
 def calls_on(model: Model, inputs: Inputs, place: Place) -> Program:
@@ -225,19 +238,27 @@ def calls_on(model: Model, inputs: Inputs, place: Place) -> Program:
     return model._program_at(model._given(inputs, None), place)
 
 
+def _unmet(program: Program, device: str) -> list[Need]:
+    calls = {x.signature(): x for x in map(program.call_of, program.instructions)}.values()
+    return [
+        need for x in calls if not select(x, device, None).kernel for need in lacking(x, device)
+    ]
+
+
 def needs_of(program: Program, device: str) -> list[tuple[str, str]]:
     """Each op and dtype that a device lacks for a program, followed down through composites."""
-    calls = {x.signature(): x for x in map(program.call_of, program.instructions)}.values()
-    unserved = (x for x in calls if not select(x, device, None).kernel)
-    return sorted(
-        {(shortest_name(op), dtype) for x in unserved for op, dtype in lacking(x, device)}
-    )
+    return sorted({(shortest_name(op), dtype) for op, dtype in _unmet(program, device)})
+
+
+def limits_met(program: Program, device: str) -> str:
+    """Sentences on the device's limits that a program runs into, or an empty string."""
+    return device_limits(_unmet(program, device), device)
 
 
 def _require_kernels(program: Program, place: Place) -> None:
     if needs := needs_of(program, place.device):
         raise NotFoundError(
             f"{place} has no kernel for {listed(f'{op} in {dtype}' for op, dtype in needs)}, "
-            "which this model needs.\n"
-            "Register those, or pass fallback='cpu' to run them on the host."
+            f"which this model needs.\n{limits_met(program, place.device) or 'Register those.'}\n"
+            "With fallback='cpu', they run on the host."
         )

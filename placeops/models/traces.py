@@ -65,7 +65,12 @@ class ModelTraces:
 
     def trace_without_symbols(self, given: Given) -> None:
         """With numbers for sizes, a trace also checks the indices that follow from them."""
-        self._program(given, self.read, None, list(map(TensorMeta.of, given.values())))
+        self._program(given, self.read, None, self._metas(given))
+
+    def _metas(self, given: Given) -> list[TensorMeta]:
+        """An input has the file's dtype, also where a device holds it in a narrower one."""
+        declared = {key: meta.dtype for key, meta in self._graph.inputs.values()}
+        return [TensorMeta(x.shape, declared.get(key, x.dtype)) for key, x in given.items()]
 
     def _get(self, given: Given, fallback: str | None) -> Traced:
         read, key = self.read, self.key(given, fallback)
@@ -76,7 +81,7 @@ class ModelTraces:
         ):
             return found.traced
         make = functools.partial(self._program, given, read, fallback)
-        metas, count = list(map(TensorMeta.of, given.values())), len(self._graph.inputs)
+        metas, count = self._metas(given), len(self._graph.inputs)
         if is_inside:
             return Traced.listing(make(metas))
         reason = self._reason(given, key, shapes)
@@ -94,7 +99,8 @@ class ModelTraces:
                 tensors = dict(zip(given, tracer.inputs, strict=True))
                 for key in read & given.keys():
                     shape = tuple(map(int, tensors[key].shape))  # which leaves a guard
-                    tensors[key] = tracer.lift(to_numpy(given[key]).reshape(shape))
+                    values = to_numpy(given[key]).astype(tensors[key].dtype)
+                    tensors[key] = tracer.lift(values.reshape(shape))
                 program = tracer.finish(tracer.inputs, self._graph.trace(tracer, tensors))
             program = interned(folded(program, self._constants))[0]
             return with_defaults(program, fallback=fallback, precision=self._precision)

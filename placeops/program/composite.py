@@ -12,25 +12,32 @@ from placeops.registry import (
     Case,
     Context,
     OpDef,
+    Place,
     Staged,
     TensorMeta,
     as_dtype,
     check_call,
+    is_half,
     size_hint,
 )
 from placeops.registry.internal import (
     Composite,
     Inferred,
     Need,
+    as_stored,
     gradient_call,
     name_in_errors,
     needs_of,
+    plan_cache,
+    unstored,
 )
 
 from .expansion import expansion, read_inputs
 from .ir import Program, call_at
+from .narrowing import narrowed
 from .passes import with_own_outputs
 from .replay import Replay
+from .widths import with_narrow_products
 
 
 class TracedComposite(Composite):
@@ -54,7 +61,12 @@ class TracedComposite(Composite):
 
     def program(self, call: Inferred, device: str) -> Program:
         """What it runs on a device, for one call."""
-        return with_own_outputs(expansion(self, call), [call.op.returns_view] * len(call.outputs))
+        call = as_stored(call, device)
+        return _with_own_outputs(self.fitted(call, device), call)
+
+    def fitted(self, call: Inferred, device: str) -> Program:
+        """The expansion of a call, in the widths that a device has."""
+        return _fitted(expansion(self, call), call, device)
 
     def calls(self, call: Inferred, device: str) -> Sequence[Inferred] | None:
         if any(UNKNOWN in meta.shape for meta in call.inputs if meta):
@@ -62,22 +74,41 @@ class TracedComposite(Composite):
         program = self.program(call_at(call, size_hint), device)
         return [program.call_of(each) for each in program.instructions]
 
-    def needs(self, dtype: str) -> Sequence[Need]:
+    def needs(self, dtype: str, device: str) -> Sequence[Need]:
         try:
-            return self._needs(dtype)
+            return self._needs(dtype, device, plan_cache.generation)
         except Exception:  # it says why when it is called, and must not hide other ops
             return ()
 
-    @functools.cache  # noqa: B019
-    def _needs(self, dtype: str) -> Sequence[Need]:
+    @functools.lru_cache(maxsize=2**13)  # noqa: B019
+    def _needs(self, dtype: str, device: str, generation: int) -> Sequence[Need]:
         """The ops and dtypes that the composite calls on the op's smooth cases."""
-        examples = _example_calls(self.op, dtype)
-        calls = (each for call in examples for each in self.calls(call, "cpu") or ())
-        needs = [need for each in calls for need in needs_of(each)]
+        needs: list[Need] = []
+        for call, traced in self._examples(dtype):
+            program = _fitted(traced, call, device)
+            needs += [(self.op, x) for x in unstored(as_stored(call, device), device)]
+            needs += [
+                x for each in program.instructions for x in needs_of(program.call_of(each), device)
+            ]
         forward = self.op.forward
         if forward and forward.gradient and forward.gradient.rule:  # of no use without its op
             needs.append((forward, dtype))
         return list(dict.fromkeys(needs))
+
+    @functools.cache  # noqa: B019
+    def _examples(self, dtype: str) -> list[tuple[Inferred, Program]]:
+        calls = _example_calls(self.op, dtype)
+        return [(x, _with_own_outputs(expansion(self, x), x)) for x in calls]
+
+
+def _fitted(program: Program, call: Inferred, device: str) -> Program:
+    if is_half(call.dtype):
+        program = with_narrow_products(program, call.dtype, device)
+    return narrowed(program, Place(device))
+
+
+def _with_own_outputs(program: Program, call: Inferred) -> Program:
+    return with_own_outputs(program, [call.op.returns_view] * len(call.outputs))
 
 
 def _example_calls(op: OpDef, dtype: str) -> Iterator[Inferred]:

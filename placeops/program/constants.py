@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placeops.registry import Array, Place, TensorMeta, delay_fork, get_backend, place_of, to_numpy
-from placeops.registry.internal import HOST, Symbolic, observe, plan_cache, preparation
+from placeops.registry.internal import HOST, Symbolic, home, observe, plan_cache, preparation
 
 from .ir import Program
 from .storage import is_mapped, page_out
@@ -57,6 +57,10 @@ def interned_with(digest: Hashable) -> NDArray[Any] | None:
     return _arrays.get(digest)
 
 
+def interned_array(array: NDArray[Any]) -> NDArray[Any]:
+    return _arrays.setdefault(digest(array), array)
+
+
 def _bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
@@ -85,7 +89,7 @@ def interned(program: Program) -> tuple[Program, list[Copy], dict[int, Hashable]
 
 def resident(constant: Array, place: Place, *, once: bool) -> Copy:
     """A constant as a contiguous array on a place. A copy for use only `once` is not shared."""
-    prepare = preparation(constant, place)
+    prepare = preparation(constant, place := home(place, constant.dtype))
     if prepare is None:
         return Copy(constant)
     if once:

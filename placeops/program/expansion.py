@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import pkgutil
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,15 +68,15 @@ def expansion(composite: Composite, call: Inferred) -> Program:
         ) from error
 
 
-def expansion_for_all_sizes(composite: Composite, call: Inferred) -> Program | None:
-    """The expansion of a symbolic call. It is None, with no guard, if it would fix a size."""
+def for_all_sizes(make: Callable[[], Program], call: Inferred, device: str) -> Program | None:
+    """What `make` gives for a symbolic call. It is None, with no guard, if it would fix a size."""
     env = ShapeEnv.current()
     assert env is not None
-    if (key := ("for all sizes", composite, call.signature())) not in env.cache:
+    if (key := (device, call.signature())) not in env.cache:
         guards, cache, program = dict(env.guards), dict(env.cache), None
         origin, env.origin = env.origin, f"the composite of {call.op.name}"
         with contextlib.suppress(Exception):  # it may need a real int; if not, its plan will fail
-            program = expansion(composite, call)
+            program = make()
         env.origin = origin
         if not program or any(env.guards[x].relation == "==" for x in env.guards.keys() - guards):
             env.guards, env.cache, program = guards, cache, None

@@ -1,16 +1,20 @@
 """Takes a Program down to the calls that a place has kernels for."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from placeops.registry import Kernel, OpDef, Place, get_backend
-from placeops.registry.internal import HOST, Composite, composite_of, own_kernels, select
+from placeops.registry.internal import HOST, Composite, as_stored, composite_of, own_kernels, select
 
-from .expansion import expansion, expansion_for_all_sizes, read_inputs
+from .expansion import for_all_sizes, read_inputs
 from .ir import Instruction, Program
 from .passes import rewritten, with_defaults, with_own_outputs
 from .tracer import Tracer
+
+if TYPE_CHECKING:
+    from .composite import TracedComposite
 
 
 def lowered(program: Program, place: Place, may_view_inputs: Sequence[bool]) -> Program:
@@ -51,7 +55,10 @@ def flattened(program: Program, place: Place) -> Program:
         kernel = select(call, target.device, each.variant).kernel
         if kernel is None or kernel.function is not composite.kernel():
             return None
-        if not (inner := (expansion_for_all_sizes if is_symbolic else expansion)(composite, call)):
+        if as_stored(call, target.device) != call:  # its plan narrows the indices
+            return None
+        fitted = functools.partial(cast("TracedComposite", composite).fitted, call, target.device)
+        if not (inner := for_all_sizes(fitted, call, target.device) if is_symbolic else fitted()):
             return None
         changed.append(each)
         own_place = each.place if target == place else target

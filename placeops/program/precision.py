@@ -23,7 +23,14 @@ from placeops.registry import (
     require,
     rounded,
 )
-from placeops.registry.internal import Inferred, ShapeEnv, brief, kernels_of_device, shortest_name
+from placeops.registry.internal import (
+    FLOAT32,
+    Inferred,
+    ShapeEnv,
+    brief,
+    kernels_of_device,
+    shortest_name,
+)
 
 from .constants import on_host
 from .editor import builtin_name
@@ -33,7 +40,7 @@ from .ir import Instruction, Program
 from .lowering import places_of
 from .passes import extracted
 from .storage import page_out
-from .target import FLOAT32, Target, narrow_call
+from .target import Target, narrow_call
 from .tracer import without_dead_code
 
 PRECISIONS = ("float16", "bfloat16", "float32")

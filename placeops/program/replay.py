@@ -24,6 +24,7 @@ from placeops.registry.internal import (
     Inferred,
     Plan,
     as_c_array,
+    home,
     plan_for,
     watching,
 )
@@ -33,6 +34,7 @@ from .errors import name_sources, sources_between
 from .ir import Instruction, Program, Values
 from .liveness import Liveness
 from .lowering import flattened, lowered, places_of
+from .narrowing import narrowed
 from .passes import views_of, with_own_outputs
 from .storage import is_mapped, page_out
 
@@ -76,6 +78,7 @@ class Replay:
         once: bool = False,
         is_lowered: bool = False,
     ) -> None:
+        program = program if is_lowered else narrowed(program, place)
         self.program, self.place, self._workspace, self._once = program, place, workspace, once
         self._has_passes = not (once or is_lowered)  # which would not pay in a single run
         self._copies: list[Copy] = []
@@ -234,7 +237,7 @@ def plan_of(
     input_places: Sequence[Place | None],
 ) -> Plan:
     sources = tuple(
-        meta if meta is None or name in each.op.shape_only else source
+        meta if meta is None or name in each.op.shape_only else source and home(source, meta.dtype)
         for name, source, meta in zip(each.op.input_names, input_places, call.inputs, strict=True)
     )
     try:
@@ -267,15 +270,16 @@ class CheckedCall:
         op, metas = plan.call.op, plan.call.inputs
         self._shapes = {k: metas[k] for k, x in enumerate(op.input_names) if x in op.shape_only}
         self.plan, self._had_to_copy = plan, False
-        self._contiguous = (
-            as_c_array if plan.place == HOST else get_backend(plan.place.device).contiguous
-        )
+        places = (home(plan.place, x.dtype) if x else HOST for x in plan.outputs)
+        self._packers = [
+            as_c_array if x == HOST else get_backend(x.device).contiguous for x in places
+        ]
 
     def __call__(self, *inputs: Array) -> Any:
         if self._shapes:
             inputs = tuple(self._shapes.get(k, array) for k, array in enumerate(inputs))
         made = list(self.plan.call.op.unpack(self.plan.run(inputs)).values())
-        results = [None if each is None else self._contiguous(each) for each in made]
+        results = [x if x is None else pack(x) for pack, x in zip(self._packers, made, strict=True)]
         self._had_to_copy |= any(map(operator.is_not, made, results))
         return results if len(results) > 1 else results[0]
 
@@ -293,5 +297,5 @@ class CheckedCall:
             return None
         if self.plan.staged:  # its results' layout is fixed by the signature
             return kernel
-        contiguous = self._contiguous
+        contiguous = self._packers[0]
         return None if len(self.plan.outputs) > 1 else lambda *xs: contiguous(kernel(*xs))

@@ -27,6 +27,7 @@ from .folding import size_only
 from .ir import Instruction, Program, Values, attrs_at, substituted
 from .liveness import Liveness
 from .lowering import lowered, places_of, with_reference_kernels
+from .narrowing import narrowed, narrowed_constant
 from .passes import extracted, views_of
 from .replay import CheckedCall, Replay, Run, Step, link, operands, plan_of
 from .storage import frozen
@@ -50,7 +51,10 @@ class SymbolicReplay:
         self._host_steps = Variants(
             tables, with_reference_kernels, partial(_Linked, HOST, None), log
         )
-        passes = partial(lowered, place=place, may_view_inputs=may_view)
+
+        def passes(program: Program) -> Program:
+            return lowered(narrowed(program, place), place, may_view)
+
         self._steps = Variants(main, passes, partial(_Linked, place, workspace), log)
 
     def at(self, sizes: Sizes) -> Run:
@@ -63,7 +67,8 @@ class SymbolicReplay:
             return replay
         tables = self._tables_at(sizes)
         calls, linked = itertools.count(1), self._steps.get(sizes)
-        copies = [resident(x, self._place, once=False) for x in tables]
+        stored = (narrowed_constant(x, self._place.device) for x in tables)
+        copies = [resident(x, self._place, once=False) for x in stored]
 
         kept: Run | None = None
 

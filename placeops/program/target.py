@@ -13,6 +13,7 @@ from placeops.registry import (
     size_hint,
 )
 from placeops.registry.internal import (
+    FLOAT32,
     Inferred,
     composite_of,
     infer,
@@ -23,8 +24,6 @@ from placeops.registry.internal import (
 )
 
 from .ir import Instruction, call_at
-
-FLOAT32 = as_dtype("float32")
 
 
 class Target:

@@ -23,6 +23,7 @@ from placeops.registry import (
 )
 from placeops.registry.internal import (
     Inferred,
+    as_input,
     no_kernel,
     open_place,
     parse_place,
@@ -173,7 +174,7 @@ class Bench:
                 "replay", True, result.status, result.ratio, result.check, result.lines[0]
             )
         if timing.status != "failed":
-            resident = {name: to_place(x, self.place) for name, x in model.inputs.items()}
+            resident = {name: as_input(x, self.place) for name, x in model.inputs.items()}
             timing.seconds = self.time(
                 functools.partial(model.model.run, resident, place=self.place)
             )
@@ -182,7 +183,7 @@ class Bench:
     def _time_variant(self, timing: Timing, call: Inferred, sample: Sample) -> None:
         # Copies, since a faulty kernel may write to its inputs.
         inputs = [
-            to_place(sample.inputs[name].copy(), self.place) if name in sample.inputs else None
+            as_input(sample.inputs[name].copy(), self.place) if name in sample.inputs else None
             for name in call.op.input_names
         ]
         options = {**call.attrs, "place": self.place, "variant": timing.variant}

@@ -133,6 +133,7 @@ def check_backend(
     report = Report(str(target), open_place(target), complete=complete or source is not None)
     report.missing = scope.missing() if cases is None else []
     report.unchecked = unavailable_checks(str(target))
+    report.unchecked += scope.past_limits() if complete and cases is None else []
     if isinstance(source, ModelCalls) and (count := source.kernels(target.device).count(None)):
         report.unchecked.append(f"{count} of the model's calls, which have no kernel")
     report.environment = describe_environment()

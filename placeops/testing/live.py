@@ -21,9 +21,8 @@ from .compare import Expectation, require_within_limits
 from .oracle.advice import advice
 from .oracle.differences import FiniteDifferences
 from .oracle.inherited import Declared, declared_by, tolerance_of
-from .oracle.unfolding import call_of
 from .runners.jobs import as_list
-from .samples import Sample, random_gradient_sample
+from .samples import Sample, call_of, random_gradient_sample
 
 
 def _tolerance(sample: Sample, place: str | Place, variant: str | None) -> Declared:
@@ -42,9 +41,11 @@ def assert_parity(
     __tracebackhide__ = True
     places = as_list(places)
     require(places, "places must be a list of at least one place.")
-    sample = Sample.of(op, *inputs, **arguments)
-    expectation, findings = Expectation(sample), []
+    given = Sample.of(op, *inputs, **arguments)
+    usual, findings = Expectation(given), []
     for place in places:
+        sample = given.as_stored(parse_place(place).device)
+        expectation = usual if sample is given else Expectation(sample)
         outputs = sample.run(place=place, variant=variant)
         deviations = expectation.deviations(outputs, _tolerance(sample, place, variant))
         findings += [

@@ -26,7 +26,15 @@ from placeops.registry import (
     run_op,
     to_numpy,
 )
-from placeops.registry.internal import grad_op_of, own_kernels, variants, with_lengths
+from placeops.registry.internal import (
+    Inferred,
+    as_stored,
+    grad_op_of,
+    in_stored_dtype,
+    own_kernels,
+    variants,
+    with_lengths,
+)
 
 from .oracle.references import references_only
 
@@ -60,6 +68,13 @@ class Sample:
 
     def infer(self) -> dict[str, TensorMeta | None]:
         return self.op.unpack(infer_shape(self.op, **self.inputs, **self.attrs))
+
+    def as_stored(self, device: str) -> "Sample":
+        """The call as a device gets it, with int32 indices if it stores no int64."""
+        if (stored := as_stored(call := call_of(self), device)) == call:
+            return self
+        inputs = {name: in_stored_dtype(name, x, device) for name, x in self.inputs.items()}
+        return Sample(self.op, inputs, stored.attrs, self.origin and self.origin.as_stored(device))
 
     def is_gradient(self, output: str) -> bool:
         return self.op.forward is not None
@@ -106,6 +121,10 @@ class Sample:
     def without(self, absent: Collection[str]) -> "Sample":
         inputs = {name: array for name, array in self.inputs.items() if name not in absent}
         return replace(self, inputs=inputs, origin=self.origin and self.origin.without(absent))
+
+
+def call_of(sample: Sample) -> Inferred:
+    return check_call(sample.op, (), {**sample.inputs, **sample.attrs})[0]
 
 
 def _on_host(given: Any) -> Array:

@@ -199,7 +199,7 @@ def test_a_users_op_is_kept_out_unless_it_is_known_not_to_wait(torch, ours, scra
     ]
     assert all(is_tagged(torch, ours, op) for op in unsafe)
     assert not is_tagged(torch, ours, define("launches", relu))
-    assert composite_of(unsafe[2], "float32").needs("float32")  # it is not merely unknown
+    assert composite_of(unsafe[2], "float32").needs("float32", "gpu")  # it is not merely unknown
 
 
 def test_a_torch_that_lacks_the_tag_still_gets_the_op(torch, ours, define, monkeypatch):

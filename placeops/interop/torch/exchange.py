@@ -20,11 +20,12 @@ from placeops.registry import (
     OpDef,
     OutOfMemoryError,
     Place,
+    infer_shape,
     reason_of,
     run_op,
     to_place,
 )
-from placeops.registry.internal import open_place
+from placeops.registry.internal import narrows, open_place, parse_place
 
 from . import cuda
 from .call import Call, Tensors, device_of, meta_of
@@ -155,6 +156,10 @@ def _run(
     results = list(op.unpack(result).values())
     if call.options["place"] is not None:
         results = [None if array is None else to_place(array, home) for array in results]
+        if narrows(parse_place(call.options["place"]).device):  # torch has been promised int64
+            metas = op.unpack(infer_shape(op, *arrays, outputs=call.outputs, **call.attrs)).values()
+            pairs = zip(results, metas, strict=True)
+            results = [x if x is None else x.astype(meta.dtype, copy=False) for x, meta in pairs]
     if op.returns_view:  # torch would not know of the alias, and so would miss in-place edits
         results = [None if x is None else row_major_copy(x) for x in results]
     return [None if array is None else to_tensor(array) for array in results]

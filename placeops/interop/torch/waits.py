@@ -17,5 +17,9 @@ def may_wait(op: OpDef, within: tuple[OpDef, ...] = ()) -> bool:
     # Every op is looked at on import, and so in only one dtype.
     dtype = "float32" if "float32" in op.dtypes else op.dtypes[0]
     composite = composite_of(op, dtype)
-    needs = composite.needs(dtype) if isinstance(composite, Composite.traced) else ()
+    needs = (
+        composite.needs(dtype, cuda.CudaBackend.name)
+        if isinstance(composite, Composite.traced)
+        else ()
+    )
     return not needs or any(may_wait(x, (*within, op)) for x, _ in needs if x not in within)

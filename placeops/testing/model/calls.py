@@ -10,7 +10,7 @@ from placeops.models.model import calls_on, needs_of
 from placeops.program import Program
 from placeops.program.ir import substituted
 from placeops.registry import Array, Kernel, to_numpy
-from placeops.registry.internal import HOST, parse_place, select
+from placeops.registry.internal import HOST, in_stored_dtype, parse_place, select
 
 from ..samples import Sample
 from . import walks
@@ -29,6 +29,8 @@ class ModelCalls:
         self.path, self.model, self.place = os.fspath(path), model, parse_place(place)
         checked = model.checked(seeded_inputs(model, inputs, {}, seed))
         self.inputs = {name: to_numpy(x) for name, x in checked.items()}
+        for name, x in self.inputs.items():  # refuses a value that the place cannot hold
+            in_stored_dtype(f"the input {name}", x, self.place.device)
         self.program = program = self.program_for(self.inputs)
         self.calls = list(map(program.call_of, program.instructions))
         self._firsts = {x.signature(): k for k, x in reversed(list(enumerate(self.calls)))}

@@ -41,7 +41,8 @@ class Walk:
     def __init__(self, program: Program, inputs: Iterable[Array]) -> None:
         self._program, self.position = program, 0
         self._values: dict[int | None, Array] = dict(program.constants.items())
-        self._values |= dict(zip(program.inputs, inputs, strict=True))
+        for value, x in zip(program.inputs, inputs, strict=True):  # int64 may have been narrowed
+            self._values[value] = x.astype(program.metas[value].dtype, copy=False)
         self._dead = Liveness(program.instructions, program.outputs).dead()
 
     def next_call(self) -> tuple[Inferred, Arrays]:

@@ -14,10 +14,10 @@ import numpy as np
 from placeops.registry import Array, Kernel, OpDef, Place, as_dtype, float_info, is_inexact, rounded
 from placeops.registry.internal import PRECISIONS, Inferred, Tolerance, parse_place, select
 
-from ..samples import Sample
+from ..samples import Sample, call_of
 from .intervals import radii
 from .limits import NARROW_ROUNDINGS, Effort, finite_or
-from .unfolding import Arrays, Leaf, Unfolded, call_of, composite_behind, evaluate, kernels_under
+from .unfolding import Arrays, Leaf, Unfolded, composite_behind, evaluate, kernels_under
 
 _TRIALS = {Effort.SIZES: 1, Effort.GROWTH: 3, Effort.ONE_STEP: 6, Effort.FULL: 12}
 

@@ -15,7 +15,6 @@ from placeops.registry import (
     OpDef,
     Place,
     TensorMeta,
-    check_call,
     is_inexact,
     rounded,
     run_op,
@@ -38,10 +37,6 @@ from placeops.registry.internal import (
 from ..samples import Sample, widen
 
 Arrays: TypeAlias = dict[str, Array]
-
-
-def call_of(sample: Sample) -> Inferred:
-    return check_call(sample.op, (), {**sample.inputs, **sample.attrs})[0]
 
 
 def composite_behind(op: OpDef, kernel: Kernel | None) -> Composite | None:
@@ -98,7 +93,9 @@ def kernels_for(needs: Sequence[Need], device: str) -> Iterator[Kernel]:
                 break
         else:
             composite = composite_of(op, dtype)
-            pending += (x for x in (composite.needs(dtype) if composite else ()) if x not in seen)
+            pending += (
+                x for x in (composite.needs(dtype, device) if composite else ()) if x not in seen
+            )
             seen.update(pending)
 
 

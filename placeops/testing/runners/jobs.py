@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from placeops.registry import (
+    SAME,
     Case,
     DTypeAttr,
     InvalidArgumentError,
@@ -14,10 +15,20 @@ from placeops.registry import (
     as_dtype,
     get_op,
     list_ops,
+    listed,
     require,
     unknown_name,
 )
-from placeops.registry.internal import Inferred, own_kernels, parse_place, shortest_name, variants
+from placeops.registry.internal import (
+    Inferred,
+    narrow_products,
+    own_kernels,
+    parse_place,
+    shortest_name,
+    stores,
+    unmet,
+    variants,
+)
 
 from ..cases import huge
 from ..cases.derived import derived_cases
@@ -89,22 +100,52 @@ class Scope:
                 continue
             for dtype in op.dtypes:
                 if self.dtypes is None or dtype in self.dtypes:
-                    yield op, dtype, [kernel.name for kernel in variants(op, self.device, dtype)]
+                    kernels = variants(op, self.device, dtype) if self._can_store(op, dtype) else ()
+                    yield op, dtype, [kernel.name for kernel in kernels]
 
     def is_required(self, op: OpDef, dtype: str) -> bool:
         """Must a complete device have it?"""
-        return is_in_opset(op, dtype, self.opset)
+        return is_in_opset(op, dtype, self.opset) and not self._is_past_limits(op, dtype)
+
+    def _is_past_limits(self, op: OpDef, dtype: str) -> bool:
+        """Does the device lack it only for what it cannot store, or for its 16-bit matrix unit?"""
+        needs = unmet([(op, dtype)], self.device)
+        return all(narrow_products(x, self.device) or not self._can_store(*x) for x in needs)
+
+    def _can_store(self, op: OpDef, dtype: str) -> bool:
+        """Does the device store some dtype for each tensor that every call has?"""
+        slots = (x for x in (*op.inputs, *op.outputs) if not (x.optional or x.dtype is SAME))
+        choices = (x.dtype.allowed(as_dtype(dtype)) for x in slots)
+        return stores(self.device, dtype) and all(
+            any(stores(self.device, x) for x in each) for each in choices
+        )
+
+    def past_limits(self) -> list[str]:
+        """A line for each stored dtype in which the device's limits excuse some ops."""
+        excused: dict[str, list[str]] = {}
+        for op, dtype, kernels in self.keys():
+            is_asked = stores(self.device, dtype) and is_in_opset(op, dtype, self.opset)
+            if is_asked and not (kernels or self.is_required(op, dtype)):
+                excused.setdefault(dtype, []).append(shortest_name(op))
+        return [
+            f"{listed(ops)} in {dtype}, which the limits of {self.device} rule out"
+            for dtype, ops in excused.items()
+        ]
 
     def missing(self) -> list[tuple[str, str]]:
         lacking = ((op, dtype) for op, dtype, kernels in self.keys() if not kernels)
         return [(shortest_name(op), dtype) for op, dtype in lacking if self.is_required(op, dtype)]
 
     def _is_within_reach(self, op: OpDef, case: Case) -> bool:
-        """Does the device have the op in every further dtype that this case needs?"""
+        """Does the device store every further dtype that this case needs, and have the op in it?"""
         forward = op.forward or op
         if forward.also_needs is None or case.kind == "invalid":
             return True
         attrs = {x.name: x.check(case.arguments.get(x.name, x.default)) for x in op.attrs}
+        if not all(
+            stores(self.device, attrs[x.name]) for x in op.attrs if isinstance(x, DTypeAttr)
+        ):
+            return False
         further = [*forward.also_needs(**attrs)]
         if op.forward:  # whose cotangent has the dtype that the forward call made
             further += [attrs[x.name] for x in op.attrs if isinstance(x, DTypeAttr)]

@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from placeops.registry import get_op, reason_of
-from placeops.registry.internal import cached_property, observe
+from placeops.registry import get_backend, get_op, listed, reason_of
+from placeops.registry.internal import cached_property, observe, parse_place, unstored
 
 from ..calls import load_call
 from ..cases import huge
@@ -20,7 +20,7 @@ from ..model.trial import ModelTrial
 from ..oracle.ambiguity import HARD_KINDS
 from ..oracle.oracle import DERIVED, RECORDED, Oracle
 from ..reports.report import Result, extended
-from ..samples import Sample, build_sample
+from ..samples import Sample, build_sample, call_of
 from ..trials.fault import Fault
 from ..trials.kernel import KernelTrial
 from ..trials.trial import Trial
@@ -55,8 +55,18 @@ class Runner:
         key = job._replace(variant="")
         if self._last is None or self._last[0] != key:
             self._last = None  # or two large cases would be held at once
-            self._last = key, self._new_oracle(job)
+            self._last = key, self._as_stored(self._new_oracle(job))
         return self._last[1]
+
+    def _as_stored(self, oracle: Oracle) -> Oracle:
+        """The oracle for the call as the device gets it. An invalid call never gets that far."""
+        device = parse_place(self.place).device
+        if oracle.kind == "invalid" or get_backend(device).dtypes is None:
+            return oracle
+        sample = oracle.sample.as_stored(device)
+        if absent := unstored(call_of(sample), device):
+            raise Skipped(f"{device} stores no {listed(absent)}")
+        return oracle if sample is oracle.sample else replace(oracle, sample=sample)
 
     def _new_oracle(self, job: Job) -> Oracle:
         if isinstance(self.calls, ModelCalls):
@@ -101,7 +111,9 @@ class Runner:
                     return Result(*job, "unsupported" if ratio is None else "passed", ratio)
                 saved = None if path is None else load_case(path)
                 oracle = (
-                    Oracle(saved.sample, saved.kind, saved.usual) if saved else self.oracle(job)
+                    self._as_stored(Oracle(saved.sample, saved.kind, saved.usual))
+                    if saved
+                    else self.oracle(job)
                 )
                 if oracle.kind != "invalid":
                     result = self.judge(job, oracle).result

@@ -29,8 +29,7 @@ from ..compare import Expectation
 from ..live import advice_under
 from ..oracle.inherited import Declared, Inherited, is_deterministic, tolerance_of
 from ..oracle.oracle import LONG, RECORDED, SMOOTH, Oracle, subsets
-from ..oracle.unfolding import call_of
-from ..samples import Sample
+from ..samples import Sample, call_of
 from .fault import Declined, Fault
 from .memory import has_hook, has_view
 from .replays import REPLAY, Outputs, repeated_calls

@@ -9,7 +9,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from placeops.registry import Array, to_numpy, to_place
+from placeops.registry import Array, to_numpy
+from placeops.registry.internal import as_input
 
 from .fault import Fault, reporting
 from .memory import same_bits
@@ -37,7 +38,7 @@ def repeated_calls(
     kept: list[tuple[Outputs, Outputs]] = []
 
     def call(inputs: Mapping[str, Array], step: str) -> Outputs:
-        given = {name: to_place(np.array(x, order="C"), place) for name, x in inputs.items()}
+        given = {name: as_input(np.array(x, order="C"), place) for name, x in inputs.items()}
         outputs = on_host(made := function(given))
         for name, x in given.items():
             if not same_bits(to_numpy(x), inputs[name]):
