@@ -30,7 +30,7 @@ NAMES = (
         "require_int32",
         "x, after a check that the arithmetic which gave it has not wrapped around. "
         "It waits for the device. Programs call it on a device that stores no int64.",
-        inputs=[Input("x", "The result in int32."), Input("estimate", "The same arithmetic in float32.", dtype=fixed_dtype("float32"))],
+        inputs=[Input("x", "The result in int32."), Input("estimate", "The same arithmetic in floats.", dtype=fixed_dtype("float32", "float64"))],
         dtypes=["int32"],
         infer_shape=_infer,
         returns_view=True,
@@ -54,7 +54,7 @@ def _require_int32(ctx: Any, x: Array, estimate: Array) -> Array:
         return ctx.run_op(f"placeops::{op}", *inputs, **attrs)
 
     # A result that has wrapped is off by a multiple of 2^32, and the estimate by far less.
-    gaps = run("abs", run("subtract", run("cast", x, dtype="float32"), estimate))
+    gaps = run("abs", run("subtract", run("cast", x, dtype=estimate.dtype), estimate))
     if not to_numpy(run("reduce_max", gaps, axes=tuple(range(len(x.shape))))) < 2**30:
         raise InvalidArgumentError(
             f"an int64 result is out of range for int32, in which {ctx.place} computes it."

@@ -94,7 +94,7 @@ class Recording(Observer):
         for name, meta, array in zip(op.input_names, call.inputs, inputs, strict=False):
             if meta is None:
                 continue
-            metas[name] = meta.shape, array.dtype.name  # indices are not yet narrowed
+            metas[name] = meta.shape, meta.dtype.name
             values = np.zeros(1) if name in op.shape_only else to_numpy(array).ravel()
             # Samples alone stay far below the other half of the file's limit.
             is_whole = (

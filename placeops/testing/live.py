@@ -75,6 +75,7 @@ def check_grad(
         given = (each for each in (*inputs, *arguments.values()) if getattr(each, "shape", ()))
         place = next(map(place_of, given), "cpu")
     sample = random_gradient_sample(origin, np.random.default_rng(0))
+    sample = sample.as_stored(parse_place(place).device)
     expectation, gradients = Expectation(sample), sample.run(place=place, variant=variant)
     differences, tolerance = FiniteDifferences(expectation), _tolerance(sample, place, variant)
     values = expectation.deviations(gradients, tolerance)
@@ -120,7 +121,8 @@ class Shadow(Observer):
             self.raised_in = self.raised_in or op.name
             raise
         with observe(None):
-            self._compare(Sample(op, given, plan.call.attrs), plan, result)
+            sample = Sample(op, given, plan.call.attrs).as_stored(plan.ctx.place.device)
+            self._compare(sample, plan, result)
         return result
 
     def _compare(self, sample: Sample, plan: Any, result: Any) -> None:

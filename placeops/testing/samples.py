@@ -31,6 +31,7 @@ from placeops.registry.internal import (
     as_stored,
     grad_op_of,
     in_stored_dtype,
+    narrows,
     own_kernels,
     variants,
     with_lengths,
@@ -71,7 +72,7 @@ class Sample:
 
     def as_stored(self, device: str) -> "Sample":
         """The call as a device gets it, with int32 indices if it stores no int64."""
-        if (stored := as_stored(call := call_of(self), device)) == call:
+        if not narrows(device) or (stored := as_stored(call := call_of(self), device)) == call:
             return self
         inputs = {name: in_stored_dtype(name, x, device) for name, x in self.inputs.items()}
         return Sample(self.op, inputs, stored.attrs, self.origin and self.origin.as_stored(device))

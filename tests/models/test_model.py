@@ -15,6 +15,7 @@ from placeops.models.einsum import einsum
 from placeops.models.graph import Graph, Node
 from placeops.models.inputs import seeded_inputs
 from placeops.program.storage import is_mapped
+from tests import limited_device
 from tests.released import toy_device as released
 from tests.support import CONVNET, randn
 
@@ -56,6 +57,19 @@ def small_model(shape_size=2):
     weights = {"w": np.arange(4, dtype=np.float32)}
     inputs = {name: (name, meta) for name, meta in metas.items()}
     return Model(Graph(inputs, {"y": "y", "w": "w", "x": "x"}, weights, nodes, scaled))
+
+
+def test_a_device_with_no_int64_takes_such_an_input_from_the_host_or_as_int32(scratch_registry):
+    limited_device.register_device()
+    model, x, shape = small_model(), randn(2, 4), np.array([4, 2])
+    on_device = placeops.to_place(shape.astype("int32"), "box")
+    for given in (shape, on_device, shape):
+        y = model.run([x, given], place="box")["y"]
+        np.testing.assert_array_equal(to_numpy(y), (x * np.arange(4, dtype="f")).reshape(4, 2))
+    with pytest.raises(InvalidArgumentError, match="stands for int64 only in a run on box"):
+        model.run([x, on_device], place="cpu")
+    with pytest.raises(InvalidArgumentError, match=r"is int32.*but the model takes int64"):
+        model.run([x, shape.astype("int32")], place="box")
 
 
 def test_an_input_that_decides_a_shape_joins_the_signature():

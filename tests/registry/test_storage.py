@@ -1,12 +1,14 @@
 """A device is handed only the dtypes that it says it stores."""
 
+import functools
+
 import numpy as np
 import pytest
 
 import placeops
 from placeops import InvalidArgumentError, NotFoundError, explain, run_op, to_numpy, to_place
 from placeops.registry import Input, Output, fixed_dtype
-from placeops.testing import assert_parity, check_backend
+from placeops.testing import assert_parity, check_backend, check_grad, record, shadow
 from tests.limited_device import LimitedBackend, register_device
 from tests.support import Boxed
 
@@ -114,9 +116,19 @@ def test_the_declaration_is_checked(scratch_registry, dtypes):
         placeops.register_backend(backend)
 
 
-def test_parity_holds_for_a_call_with_int64_indices(device):
-    assert_parity("gather", TABLE, np.array([3, 0]), places=["box"])
-    assert_parity("argmax", TABLE, places=["box"])
+def test_live_checks_judge_a_call_as_the_device_gets_it(device, tmp_path):
+    labels = np.array([[0], [1], [2], [0]])
+    exp = functools.partial(device.run, "exp")  # so that a composite's limit is found by unfolding
+    placeops.register_kernel("exp", device="box", dtypes=["float32"], rtol=1e-4, replace=True)(exp)
+    assert_parity("cross_entropy_with_softmax", TABLE, labels, places=["cpu", "box"])
+    assert_parity("argmax", TABLE, places=["box", "cpu"])
+    check_grad("cross_entropy_with_softmax", TABLE, labels, place="box")
+    with record(tmp_path / "calls.npz"), shadow():
+        run_op("cross_entropy_with_softmax", TABLE, labels, place="box")
+        run_op("argmax", TABLE, place="box")
+    assert (
+        check_backend("box", calls=tmp_path / "calls.npz").summary().endswith("2 passed, 0 failed")
+    )
 
 
 @pytest.mark.parametrize(

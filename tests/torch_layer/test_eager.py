@@ -14,12 +14,22 @@ import pytest
 import placeops
 from placeops import Gradient, Input, InvalidArgumentError, NotFoundError, Output
 from placeops.registry import fixed_dtype
+from tests import limited_device
 from tests.support import ROOT
 from tests.torch_layer import torch_checks
 from tests.torch_layer.torch_checks import as_tensor, smooth_samples, tracked_inputs
 
 pytestmark = pytest.mark.peers
 each_op = pytest.mark.parametrize("name", torch_checks.differentiable_ops())
+
+
+def test_positions_are_int64_also_from_a_device_that_stores_none(torch, scratch_registry):
+    limited_device.register_device()
+    x = torch.randn(3, 5)
+    found = importlib.import_module("placeops.interop.torch").run_op(
+        "argmax", x, axis=1, place="box"
+    )
+    torch.testing.assert_close(found, x.argmax(1))
 
 
 @each_op
