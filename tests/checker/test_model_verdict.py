@@ -1,5 +1,6 @@
 """`check --model`: the verdict on a whole model, the ranking of its failures, and its reports."""
 
+import dataclasses
 import json
 import re
 import shutil
@@ -160,6 +161,18 @@ def test_errors_that_each_pass_may_add_up_to_a_failure(check):
     assert check(deep, x=x, cases=["sin/*/call-0", "sin/*/call-149"]).ok
     (failure,) = check(deep, x=x, cases=WHOLE).failures
     assert (failure.check, failure.message[:9]) == ("values", "in call 1")
+
+
+@pytest.mark.parametrize("precision", [None, "float16"])
+def test_a_wrong_pass_does_not_pass_as_a_sound_device_s_error(check, monkeypatch, precision):
+    def scaling(program, *_):
+        constants = {k: x * np.float32(1.01) for k, x in program.constants.items()}
+        return dataclasses.replace(program, constants=constants)
+
+    options = {"place": "cpu", "x": X, "cases": WHOLE, "precision": precision}
+    assert check(chain(CLASSIFIER, X.shape), **options).ok
+    monkeypatch.setattr("placeops.program.traced.optimized", scaling)
+    assert [x.check for x in check(chain(CLASSIFIER, X.shape), **options).failures] == ["passes"]
 
 
 def miscompiling(is_wrong, change=lambda out: out * np.float32(1.01)):

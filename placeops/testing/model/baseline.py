@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from placeops.models.graph import text
+from placeops.program import Program
 from placeops.registry import Array, DType, compute_dtype, float_info, is_inexact, rounded
 
 from ..oracle.unfolding import Arrays
@@ -89,9 +90,12 @@ class Output:
 class Baseline:
     """The exact outputs are those of the file's own Program, before any pass."""
 
-    def __init__(self, model: ModelCalls, inputs: Arrays, announce: Callable[[str], None]) -> None:
+    def __init__(
+        self, model: ModelCalls, inputs: Arrays, program: Program, announce: Callable[[str], None]
+    ) -> None:
+        """`program` is what the sound and the careless device run."""
         self.inputs, self._place, self._announce = inputs, model.place, announce
-        self.program, self._runs = model.program_for(inputs), 0
+        self.program, self._runs = program, 0
         exact = walks.Walk(model.as_in_file(inputs), inputs.values())
         sound = walks.Walk(self.program, inputs.values())
         results = self._finish(exact, walks.exact), self._finish(sound, walks.sound(self._place))

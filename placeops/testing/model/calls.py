@@ -8,7 +8,10 @@ from placeops.models import Model, load
 from placeops.models.inputs import seeded_inputs
 from placeops.models.model import calls_on, needs_of
 from placeops.program import Program
+from placeops.program.folding import DerivedConstants
 from placeops.program.ir import substituted
+from placeops.program.precision import in_mixed_precision
+from placeops.program.storage import mapped
 from placeops.registry import Array, Kernel, to_numpy
 from placeops.registry.internal import HOST, in_stored_dtype, parse_place, select
 
@@ -47,6 +50,10 @@ class ModelCalls:
         """The calls that the file has for some inputs."""
         program = self.model.program(inputs)
         return substituted(program, program.domain.sizes_of([x.shape for x in inputs.values()]))
+
+    def without_passes(self, inputs: Mapping[str, Array]) -> Program:
+        """The file's calls in the model's precision."""
+        return in_mixed_precision(self.as_in_file(inputs), self.place, DerivedConstants(mapped))
 
     def kernels(self, device: str) -> list[Kernel | None]:
         """The kernel that would run each call, or None."""

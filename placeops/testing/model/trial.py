@@ -33,6 +33,7 @@ from .partial import PartialCompiler
 
 FIRST, LATER, SECOND_SHAPE = "first call", "later calls", "second shape"
 _CALLS = 9
+_NEGLIGIBLE = 1e-12
 _NEW_FAULT = 10
 """After a wrong first call, a later one must be this much worse to have a fault of its own."""
 
@@ -59,15 +60,15 @@ class ModelTrial:
     @cached_property
     def _given(self) -> Baseline:
         with reporting("exception", "running the model in float64: "):
-            return Baseline(self._model, self._model.inputs, self._announce)
+            return Baseline(self._model, self._model.inputs, self._model.program, self._announce)
 
     def _first_valid(self, guesses: Iterable[Arrays]) -> Iterator[Baseline]:
         """The baseline of the first guess that the model takes, and the place has kernels for."""
         model = self._model
         for inputs in guesses:
             with contextlib.suppress(Exception):
-                if not needs_of(model.program_for(inputs), model.place.device):
-                    return iter([Baseline(model, inputs, self._announce)])
+                if not needs_of(program := model.program_for(inputs), model.place.device):
+                    return iter([Baseline(model, inputs, program, self._announce)])
         return iter(())
 
     def _with_other_values(self, first: Baseline, count: int) -> list[Baseline]:
@@ -98,7 +99,19 @@ class ModelTrial:
             raise Fault(first.check, message) from faults[max(faults)].__cause__
         if not any(each.is_comparable for each in self._given.outputs):
             raise Skipped("the model's outputs have no finite value for these inputs")
+        self._check_passes()
         return max(each.ratio for each in self._worst.values())
+
+    def _check_passes(self) -> None:
+        """The sound device runs what the passes made, so it would share an error of theirs."""
+        model, given = self._model, self._given.outputs
+        results = {each.name: x for each, x in zip(given, self._unrounded, strict=True)}
+        if all(each.judge(results[each.name]).device.error < _NEGLIGIBLE for each in given):
+            return
+        plain = Baseline(model, model.inputs, model.without_passes(model.inputs), self._announce)
+        if (worst := max(plain.judge(results), key=lambda each: each.ratio)).ratio > 1:
+            found = _finding(plain, results, worst)
+            raise Fault("passes", f"after placeops' own passes, even in float64, {found}")
 
     def _faults(self, calls: Sequence[_Call]) -> Iterator[tuple[int, Fault]]:
         """Yields the fault of call 1, and the first new one of a later call, with their numbers."""
@@ -114,7 +127,9 @@ class ModelTrial:
                 yield number, fault
                 return
             if worst.ratio > bar:
-                yield number, self._beyond_limit(call, step, outputs, worst)
+                where = f", at {_shapes(call.baseline)}" if call.group == SECOND_SHAPE else ""
+                message = f"{step}{where}: {_finding(call.baseline, outputs, worst)}"
+                yield number, Fault("values" if number == 1 else REPLAY, message)
                 # The other calls still fill in the verdict.
                 bar = _NEW_FAULT * worst.ratio if number == 1 else math.inf
             elif number == 1:
@@ -131,24 +146,6 @@ class ModelTrial:
             if found.ratio > self._worst.setdefault((found.name, call.group), found).ratio:
                 self._worst[found.name, call.group] = found
         return max(judgements, key=lambda each: each.ratio)
-
-    def _beyond_limit(self, call: _Call, step: str, outputs: Arrays, worst: Judgement) -> Fault:
-        output = next(each for each in call.baseline.outputs if each.name == worst.name)
-        device, sound, limit = worst.device, worst.sound, worst.limit
-        if device.error == math.inf:
-            found = "and float64 disagree on what is finite"
-        elif not is_inexact(output.dtype):
-            found = f"differs in {device.error:.2%} of its elements, and may in {limit.error:.2%}"
-        else:
-            k, measure = (0, "an error") if device.error > limit.error else (1, "a largest error")
-            found = (
-                f"has {measure} of {device[k]:.2g}, where a sound device has {sound[k]:.2g} "
-                f"and the limit is {limit[k]:.2g}"
-            )
-        where = f", at {_shapes(call.baseline)}" if call.group == SECOND_SHAPE else ""
-        element = output.worst_element(outputs[worst.name])
-        message = f"{step}{where}: {text(worst.name)} {found}\n  {element}"
-        return Fault("values" if call.group == FIRST else REPLAY, message)
 
     def _overflow(self, outputs: Arrays) -> Iterator[Fault]:
         """The device is not to blame, but the user's own inputs give no result."""
@@ -251,6 +248,22 @@ class ModelTrial:
                 op = shortest_name(call.op.generic or call.op)
                 found.append(CallError(op, model.node(number), *errors))
         return found
+
+
+def _finding(baseline: Baseline, outputs: Arrays, worst: Judgement) -> str:
+    output = next(each for each in baseline.outputs if each.name == worst.name)
+    device, sound, limit = worst.device, worst.sound, worst.limit
+    if device.error == math.inf:
+        found = "and float64 disagree on what is finite"
+    elif not is_inexact(output.dtype):
+        found = f"differs in {device.error:.2%} of its elements, and may in {limit.error:.2%}"
+    else:
+        k, measure = (0, "an error") if device.error > limit.error else (1, "a largest error")
+        found = (
+            f"has {measure} of {device[k]:.2g}, where a sound device has {sound[k]:.2g} "
+            f"and the limit is {limit[k]:.2g}"
+        )
+    return f"{text(worst.name)} {found}\n  {output.worst_element(outputs[worst.name])}"
 
 
 def _shapes(baseline: Baseline) -> str:
