@@ -175,6 +175,50 @@ def test_a_wrong_pass_does_not_pass_as_a_sound_device_s_error(check, monkeypatch
     assert [x.check for x in check(chain(CLASSIFIER, X.shape), **options).failures] == ["passes"]
 
 
+def attention(x, w):
+    return x + run_op("softmax", (x @ w) @ x.mT / 4) @ x
+
+
+ENCODER = [
+    ("embedding", lambda ids, table: table.take(ids + 1, 0), randn(50, 16)),
+    ("attention", attention, dense("", 16, 16)[2]),
+    dense("up", 16, 64),
+    op("gelu"),
+    dense("down", 64, 16),
+    ("pick", lambda x: x.argmax(-1)),
+]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("where", "precision"),
+    [
+        *(("cpu", x) for x in (None, "float16", "bfloat16")),
+        *(("default", x) for x in (None, "float16")),
+        ("edge", "float16"),
+    ],
+)
+def test_a_sound_device_passes(check, request, where, precision):
+    if where == "edge":
+        request.getfixturevalue("edge")
+    ids = np.random.default_rng(0).integers(49, size=(2, 12))
+    graph, place = chain(ENCODER, (-1, -1), "int64", outputs=2), "cpu" if where == "cpu" else "npu"
+    report = check(graph, place, ids, precision=precision)
+    assert report.ok, report
+    assert report.verdict.second_shapes == "'x' [3, 11]"
+    assert len(report.verdict.along) == len(report.results) - 1
+    eps = {None: 2**-23, "float16": 2**-10, "bfloat16": 2**-7}[precision]
+    states = [each for each in report.verdict.outputs if each.output == "y1"]
+    assert len(states) == 3
+    assert all(eps / 8 < each.sound_error < each.limit < 50 * eps for each in states)
+
+
+@pytest.mark.usefixtures("edge")
+def test_an_id_that_a_device_cannot_store_is_refused(check):
+    with pytest.raises(placeops.InvalidArgumentError, match="the input 'x' holds 4294967296"):
+        check(chain(ENCODER[:1], (-1,), "int64"), "npu", np.array([2**32, 1]))
+
+
 def miscompiling(is_wrong, change=lambda out: out * np.float32(1.01)):
     def compile_program(self, program, steps):
         def wrong(step):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from placeops.models import Model, load
+from placeops.models.graph import text
 from placeops.models.inputs import seeded_inputs
 from placeops.models.model import calls_on, needs_of
 from placeops.program import Program
@@ -33,7 +34,7 @@ class ModelCalls:
         checked = model.checked(seeded_inputs(model, inputs, {}, seed))
         self.inputs = {name: to_numpy(x) for name, x in checked.items()}
         for name, x in self.inputs.items():  # refuses a value that the place cannot hold
-            in_stored_dtype(f"the input {name}", x, self.place.device)
+            in_stored_dtype(f"the input {text(name)}", x, self.place.device)
         self.program = program = self.program_for(self.inputs)
         self.calls = list(map(program.call_of, program.instructions))
         self._firsts = {x.signature(): k for k, x in reversed(list(enumerate(self.calls)))}

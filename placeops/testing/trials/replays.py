@@ -39,9 +39,9 @@ def repeated_calls(
 
     def call(inputs: Mapping[str, Array], step: str) -> Outputs:
         given = {name: as_input(np.array(x, order="C"), place) for name, x in inputs.items()}
-        outputs = on_host(made := function(given))
+        before, outputs = on_host(given), on_host(made := function(given))
         for name, x in given.items():
-            if not same_bits(to_numpy(x), inputs[name]):
+            if not same_bits(to_numpy(x), before[name]):
                 raise Fault(REPLAY, f"{step}: it wrote to its input {name}")
         for number, (arrays, values) in enumerate(kept, 1):
             for name, x in arrays.items():
