@@ -21,6 +21,7 @@ from placeops.registry import (
     TensorMeta,
     broadcast_shapes,
     float_info,
+    is_complex,
     is_integral,
 )
 
@@ -81,11 +82,11 @@ def normal(*shape: int, mean: float = 0.0, std: float = 1.0) -> Recipe:
 
     def recipe(rng: Any, dtype: DType) -> Array:
         values = rng.standard_normal(shape)
-        if dtype.kind == "c":
+        if is_complex(dtype):
             values = values + 1j * rng.standard_normal(shape)
         if is_integral(dtype):  # a narrow spread would give only zeros
-            return np.rint(mean + max(std, 4) * (np.abs(values) if dtype.kind == "u" else values))
-        return values > 0 if dtype.kind == "b" else mean + std * values
+            return np.rint(mean + max(std, 4) * (values if np.iinfo(dtype).min else np.abs(values)))
+        return values > 0 if dtype.name == "bool" else mean + std * values
 
     return recipe
 

@@ -131,9 +131,19 @@ def is_half(dtype: DType) -> bool:
     return dtype.type.__name__ in HALF_DTYPES
 
 
+def is_float8(dtype: DType) -> bool:
+    """Is it an 8-bit float?"""
+    return dtype.itemsize == 1 and is_ml_float(dtype)
+
+
 def is_narrow_float(dtype: DType) -> bool:
     """Is it a float of 8 or 16 bits, which kernels widen to float32?"""
     return dtype.itemsize < 4 and is_float(dtype)
+
+
+def is_complex(dtype: DType) -> bool:
+    """Is it a complex dtype?"""
+    return dtype.kind == "c"
 
 
 def is_integral(dtype: DType) -> bool:
@@ -176,7 +186,7 @@ def rounded(values: Any, dtype: DType) -> Any:
 
 def real_dtype(dtype: DType) -> DType:
     """The dtype of a complex dtype's real part; any other stays as it is."""
-    return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
+    return np.dtype(f"f{dtype.itemsize // 2}") if is_complex(dtype) else dtype
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from .backends import (
     opt_in_backends,
 )
 from .composites import Composite, Need, composite_of, composites
+from .dtypes import STORAGE_DTYPES
 from .errors import BackendUnavailableError, brief, listed, reason_of, require
 from .inference import name_in_errors
 from .meta import is_integer
@@ -101,6 +102,9 @@ def register_kernel(
     `supports(*inputs, **attrs)` accepts the call; it sees each input as a TensorMeta or None.
     A `strided` kernel gets inputs with whatever strides they have.
 
+    A kernel may never have been written for STORAGE_DTYPES, and yet list a built-in op's `dtypes`
+    whole. So such a list covers those five only if the back end names its own `dtypes`.
+
     The other declarations are for the checker, which holds the kernel to them. It may be off by
     `atol` plus `rtol` times the exact result. `precision` is what it rounds its operands to:
     "tf32", "float16" or "bfloat16". With `rounds_intermediates`, it may round a few intermediate
@@ -111,6 +115,9 @@ def register_kernel(
     backend = get_backend(device)
     key, device = definition.full_name, backend.name
     op, names = definition.name, _kernel_dtypes(definition, dtypes)
+    is_wholesale = definition.builtin and set(STORAGE_DTYPES) < set(names)
+    if is_wholesale and not backend.builtin and backend.dtypes is None:
+        names = tuple(x for x in names if x not in STORAGE_DTYPES)
     require(
         isinstance(name, str) and name, f"{op}: a kernel's name is a string, got {brief(name)}."
     )

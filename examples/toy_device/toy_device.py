@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from placeops import Backend, Context, get_op, register_kernel, require
-from placeops.registry import DebugAllocator, rounded
+from placeops.registry import DebugAllocator, as_dtype, is_float, is_integral, rounded
 
 DTYPES = {"float32", "int32", "int64", "bool"}
 
@@ -36,23 +36,23 @@ def strided_slice(x: Any, axes: Any, starts: Any, ends: Any, strides: Any) -> An
 
 
 def cast(x: Any, dtype: str) -> Any:
-    if x.dtype.kind == "i" or not dtype.startswith("int"):
+    if is_integral(x.dtype) or not is_integral(as_dtype(dtype)):
         return x
     wide, ends = np.nan_to_num(x.astype(float)), np.iinfo(dtype)
     return np.where(wide >= ends.max, ends.max, np.maximum(wide, ends.min).astype(dtype))
 
 
 def reduce_sum(x: Any, axes: tuple[int, ...], keep_dims: bool) -> Any:
-    return x.sum(axes, float if x.dtype.kind == "f" else int, keepdims=keep_dims)
+    return x.sum(axes, float if is_float(x.dtype) else int, keepdims=keep_dims)
 
 
 def reduce_max(x: Any, axes: tuple[int, ...], keep_dims: bool) -> Any:
-    lowest = np.iinfo(x.dtype).min if x.dtype.kind == "i" else x.dtype.kind == "f" and -np.inf
+    lowest = np.iinfo(x.dtype).min if is_integral(x.dtype) else is_float(x.dtype) and -np.inf
     return x.max(axes, keepdims=keep_dims, initial=lowest)
 
 
 def power(x: Any, y: Any) -> Any:
-    is_fraction = (y < 0) & (x.dtype.kind == "i")
+    is_fraction = (y < 0) & is_integral(x.dtype)
     return np.where(is_fraction & (abs(x) != 1), 0, x ** np.where(is_fraction, y % 2, y))
 
 

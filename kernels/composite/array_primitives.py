@@ -90,7 +90,9 @@ def _power(x: Array, y: Array) -> Array:
 
 def _sum(x: Array, *, axes: Shape, keep_dims: bool) -> Array:
     # Floats in 64 bits, since NumPy adds one by one along any axis but the last.
-    return x.sum(axes, {"f": np.float64, "c": np.complex128}.get(x.dtype.kind), keepdims=keep_dims)
+    return x.sum(
+        axes, np.result_type(x, np.float64) if is_inexact(x.dtype) else None, keepdims=keep_dims
+    )
 
 
 def _mean(x: Array, *, axes: Shape, keep_dims: bool) -> Array:

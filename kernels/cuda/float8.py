@@ -7,25 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from placeops.registry import Array, DType, Shape, is_float
+from placeops.registry import Array, DType, Shape, is_float8
 
 _BYTE = np.dtype(np.uint8)
 
 
-def _is_float8(dtype: DType) -> bool:
-    return dtype.itemsize == 1 and is_float(dtype)
-
-
 def new_array(cupy: Any, shape: Shape, dtype: DType, *memory: Any) -> Array:
     """`cupy.ndarray` for any dtype. `memory` is its pointer and its strides, if it has some."""
-    if _is_float8(dtype):
+    if is_float8(dtype):
         return cupy.ndarray(shape, _BYTE, *memory).view(dtype)
     return cupy.ndarray(shape, dtype, *memory)
 
 
 def through_bytes(copy: Any, array: Array) -> Array:
     """`copy(array)`, for a function of CuPy's that keeps the dtype."""
-    if _is_float8(array.dtype):
+    if is_float8(array.dtype):
         return copy(array.view(_BYTE)).view(array.dtype)
     return copy(array)
 

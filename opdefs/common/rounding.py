@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from placeops.registry import Array
+from placeops.registry import Array, is_complex
 
 SHORT = 16
 """In any order, this many terms are off by less than 8 eps of their magnitudes' sum."""
@@ -45,7 +45,7 @@ class Sums:
             rows = np.moveaxis(terms, sorted(axes), range(-len(axes), 0)).reshape(-1, length)
             step = max(_BLOCK // length, 1)
             with np.errstate(all="ignore"):
-                for part in (rows.real, rows.imag) if rows.dtype.kind == "c" else (rows,):
+                for part in (rows.real, rows.imag) if is_complex(rows.dtype) else (rows,):
                     for start in range(0, len(rows), step):
                         block = fields[:, start : start + step]
                         np.maximum(block, _measure(part[start : start + step]), out=block)

@@ -30,6 +30,7 @@ from placeops.registry import (
     Trait,
     as_dtype,
     float_info,
+    is_complex,
     is_inexact,
     is_integral,
     product,
@@ -57,7 +58,7 @@ _ANY_DTYPE = {"dtypes": EVERY_DTYPE, "accuracy": EXACT, "widen": False}
 def require_representable(name: str, value: float, dtype: DType) -> None:
     """Refuses a value that an integer or bool dtype cannot hold exactly. A float dtype rounds."""
     if not is_inexact(dtype):
-        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        low, high = (0, 1) if dtype.name == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         fits = max(low, 1 - 2**53) <= value <= min(high, 2**53 - 1) and value % 1 == 0
         require(fits, f"{dtype} cannot hold {name} = {value}, or it is not below 2^53.")
 
@@ -69,7 +70,7 @@ def _infer_full_like(x: TensorMeta, *, value: float, shape: Shape | None) -> Sha
 
 def _infer_cast(x: TensorMeta, *, dtype: str) -> TensorMeta:
     require(
-        x.dtype.kind != "c" or dtype in COMPLEX_DTYPES,
+        not is_complex(x.dtype) or dtype in COMPLEX_DTYPES,
         f"{x.dtype} to {dtype} would lose the imaginary part.",
     )
     return TensorMeta(x.shape, dtype)
@@ -110,7 +111,7 @@ def _expand_by_arithmetic(x: Tensor, *, shape: Shape) -> Tensor:
     if x.dtype.name in STORAGE_DTYPES:  # which have no product, and which float32 holds exactly
         x = x.astype("float32")
     # A complex product would make NaN of 0 * inf, and a sum would lose -0.0.
-    return x - x.full(0, lacking) if x.dtype.kind == "c" else x * x.full(1, lacking)
+    return x - x.full(0, lacking) if is_complex(x.dtype) else x * x.full(1, lacking)
 
 
 _ROUNDING = [1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-8, 65520, 1e-7, -0.0, math.inf, math.nan]

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from placeops.opdefs.common.windows import unfold
 from placeops.opdefs.primitives.indexing import concat
 from placeops.program import Tensor
-from placeops.registry import compute_dtype, require
+from placeops.registry import DType, compute_dtype, float_info, is_float8, require
 
 from .lowering import constant, op, positions, require_table, tracer_of
 
@@ -24,8 +24,17 @@ _Params = ParamSpec("_Params")
 
 
 def widened(x: Tensor) -> Tensor:
-    """Cast a 16-bit float to float32, and leave any other dtype as it is."""
+    """Cast a narrow float to float32, and leave any other dtype as it is."""
     return x.astype(compute_dtype(x.dtype))
+
+
+def saturating_cast(x: Tensor, dtype: DType) -> Tensor:
+    """A cast that stops at the largest finite float8, even from an infinity."""
+    if is_float8(dtype) and x.dtype != dtype:
+        x = x if x.dtype == "float64" else x.astype("float32")  # exact within that range
+        largest = float(float_info(dtype).max)
+        x = x.maximum(-largest).minimum(largest)
+    return x.astype(dtype)
 
 
 def in_compute_dtype(formula: Callable[_Params, Tensor]) -> Callable[_Params, Tensor]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from placeops.program import Tensor
-from placeops.registry import is_symbolic, require
+from placeops.registry import INT_DTYPES, is_symbolic, require
 
 from .lowering import axis_of, constant, iota, op, positions, tracer_of
 
@@ -28,7 +28,9 @@ def slices(
 
 def wrap_negative(indices: Tensor, size: int) -> Tensor:
     """Count negative indices from the end, as both formats do. Our ops refuse them."""
-    require(indices.dtype.kind == "i", f"indices must be integers, got {indices.dtype}.")
+    require(
+        indices.dtype.name in INT_DTYPES, f"indices must be int32 or int64, got {indices.dtype}."
+    )
     tracer = tracer_of(indices)
     if (known := tracer.known(indices)) is None:
         if tracer.is_never_negative(indices):

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placeops.registry import (
+    INT_DTYPES,
     Array,
     OpDef,
     PlaceopsError,
@@ -209,7 +210,7 @@ def _foldable(program: Program, is_ready: Callable[[Instruction], bool]) -> set[
 def _is_table(constant: Array) -> bool:
     """Whether it is on the host and no weight, of which no signature may hold its own copy."""
     return type(constant) is np.ndarray and (
-        constant.size <= SMALL_SIZE or constant.dtype.name in ("bool", "int32", "int64")
+        constant.size <= SMALL_SIZE or constant.dtype.name in (*INT_DTYPES, "bool")
     )
 
 

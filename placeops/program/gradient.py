@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from placeops.registry import Array, Place, is_inexact, is_integer, require
+from placeops.registry import Array, Place, is_complex, is_inexact, is_integer, require
 from placeops.registry.internal import brief, parse_place
 
 from .autodiff import pull_back
@@ -128,7 +128,7 @@ def _require_a_loss(forward: Traced, has_aux: bool) -> None:
     require(
         getattr(result, "shape", None) == ()
         and is_inexact(result.dtype)
-        and result.dtype.kind != "c",
+        and not is_complex(result.dtype),
         f"value_and_grad: the function must return a real scalar, got {brief(result)}.\n"
         "Reduce it with .sum() or .mean(), or pass has_aux=True to return more beside it.",
     )

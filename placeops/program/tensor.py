@@ -17,6 +17,7 @@ from placeops.registry import (
     as_dtype,
     broadcast_shapes,
     compute_dtype,
+    is_complex,
     is_inexact,
     is_integer,
     is_symbolic,
@@ -67,8 +68,8 @@ _REFLECTED = {ufunc: f"__r{name}__" for ufunc, name in _OPERATORS.items()} | {
 @functools.lru_cache(maxsize=1024)
 def _scalar(number: complex, text: str, dtype: DType) -> Array:
     """One array for each number, so that traces share it. `text` tells -0.0 from 0.0."""
-    array = np.array(rounded(number.real if dtype.kind != "c" else number, dtype))
-    fits = is_inexact(dtype) and (dtype.kind == "c" or not isinstance(number, complex))
+    array = np.array(rounded(number.real if not is_complex(dtype) else number, dtype))
+    fits = is_inexact(dtype) and (is_complex(dtype) or not isinstance(number, complex))
     require(fits or array == number, f"{dtype} cannot hold {text}; convert the tensor with astype.")
     return frozen(array)
 
@@ -171,7 +172,7 @@ class Tensor(Symbolic):
 
     def __neg__(self) -> "Tensor":
         # A complex product would make NaN of 0 * inf.
-        return complex(-0.0, -0.0) - self if self.dtype.kind == "c" else self * -1
+        return complex(-0.0, -0.0) - self if is_complex(self.dtype) else self * -1
 
     def __pow__(self, exponent: Operand) -> "Tensor":
         is_square = isinstance(exponent, int | float) and exponent == 2  # pow rounds more
@@ -193,11 +194,11 @@ class Tensor(Symbolic):
         return self._call("argmax", self, axis=axis, keepdim=keepdims)
 
     def conj(self) -> "Tensor":
-        return self._call("conj", self) if self.dtype.kind == "c" else self
+        return self._call("conj", self) if is_complex(self.dtype) else self
 
     @property
     def real(self) -> "Tensor":
-        return self._call("real", self) if self.dtype.kind == "c" else self
+        return self._call("real", self) if is_complex(self.dtype) else self
 
     def matmul(
         self, other: Operand, *, transpose_x: bool = False, transpose_y: bool = False

@@ -15,6 +15,7 @@ from placeops.registry import (
     Shape,
     TensorMeta,
     float_info,
+    is_complex,
     is_inexact,
     rounded,
     to_numpy,
@@ -100,7 +101,7 @@ def worst_deviation(
             may_overflow = ~np.isfinite(rounded(np.abs(expected) + limit, dtype))
             # A NaN may stand for an infinity and the other way round, but a sign may not flip.
             agree = may_overflow & ~np.isfinite(actual) & ~(actual.real * expected.real < 0)
-            if exact_specials and actual.dtype.kind != "c":
+            if exact_specials and not is_complex(actual.dtype):
                 agree &= np.isnan(actual) == np.isnan(expected)
             error = np.where(agree, 0, np.where(np.isnan(error), np.inf, error))
             ratio = np.where(error == 0, 0, error / limit)

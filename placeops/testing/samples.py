@@ -21,6 +21,7 @@ from placeops.registry import (
     check_call,
     get_op,
     infer_shape,
+    is_complex,
     is_inexact,
     rounded,
     run_op,
@@ -143,7 +144,7 @@ def widen(array: Array) -> Array:
 def rises(values: Array) -> bool:
     """Is it a sorted list? A few floats may be so by chance."""
     least = 6 if is_inexact(values.dtype) else 2
-    if values.ndim != 1 or values.size <= least or values.dtype.kind in "bc":
+    if values.ndim != 1 or values.size <= least or values.dtype == bool or is_complex(values.dtype):
         return False
     with np.errstate(invalid="ignore"):
         return bool((values[1:] >= values[:-1]).all())

@@ -9,6 +9,7 @@ import pytest
 
 import placeops
 from examples.toy_device.toy_device import ToyBackend
+from placeops.registry import COMPLEX_DTYPES, DTYPES, FLOAT8_DTYPES
 from tests.peers import paddle_models
 from tests.peers.paddle_models import LAYERS, RANDOM, build, draw, save
 
@@ -154,7 +155,7 @@ def test_complex_numbers(paddle, tmp_path):
     assert_close(*results(placeops.load(path), inputs, "cpu"), expected)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "int32", "int64", "bool"])
+@pytest.mark.parametrize("dtype", [x for x in DTYPES if x not in COMPLEX_DTYPES])
 def test_weights_keep_their_dtype_and_bits(paddle, dtype, tmp_path):
     class Table(paddle.nn.Layer):
         def __init__(self):
@@ -171,13 +172,26 @@ def test_weights_keep_their_dtype_and_bits(paddle, dtype, tmp_path):
     assert (ours.dtype.name, ours.tobytes()) == (dtype, layer.rows.numpy().tobytes())
 
 
+def test_a_uint8_image_is_moved_and_cast_and_float8_saturates(paddle, tmp_path):
+    expressions = ["x.transpose([2, 0, 1])[:, 1:].astype('float32') / 255", "x.sum(0)", "x > 127"]
+    expressions += [
+        f"(x.astype('float32') * -1000).astype('{each}').astype('float32')"
+        for each in FLOAT8_DTYPES
+    ]
+    image, layer = np.arange(0, 252, 7, np.uint8).reshape(3, 4, 3), build(paddle, expressions)
+    with warnings.catch_warnings(action="ignore"):
+        expected = [each for (each,) in layer(paddle.to_tensor(image))]
+        path = save(paddle, layer, [image.shape], tmp_path / "model", ["uint8"])
+    for ours, theirs in zip(results(placeops.load(path), [image], "cpu"), expected, strict=True):
+        assert_close(ours, theirs)
+
+
 @pytest.mark.parametrize(
     ("expressions", "message"),
     [
         (["p.static.nn.cond(x.sum() > 0, x.acos, x.exp)"], "'acos', 'if'.\nControl flow"),
         (["x.topk(2)", "x.argsort()", "x.exp()"], "not supported:\n'argsort', 'topk'.$"),
         (["p.round(x, 2)"], "decimals=2 of round"),
-        (["x.astype('uint8')"], "dtype 'ui8' is not supported"),
         (["nn.FractionalMaxPool2D(3)"], "random_u=0"),
     ],
 )

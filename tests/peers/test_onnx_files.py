@@ -245,13 +245,13 @@ def test_functions_without_end(tmp_path, levels, last, match):
 def test_all_that_is_lacking_is_listed_at_once(tmp_path):
     branch = "b () => (float[3] r) { r = Neg(x) }"
     body = f"""
-        a = Acos(x)  b = local.Mine(a)  c = Cast<to = 2>(b)  d = Gelu<approximate = "cubic">(c)
+        a = Acos(x)  b = local.Mine(a)  c = Cast<to = 4>(b)  d = Gelu<approximate = "cubic">(c)
         e = If(d) <then_branch = {branch}, else_branch = {branch}>
         f, g, h = DynamicQuantizeLinear(e)  y = Nonesuch(f, w)"""
-    model = model_of(graph_of(body), 20, w=np.int8(1))
+    model = model_of(graph_of(body), 20, w=np.uint32(1))
     assert refusal(saved(tmp_path, model), "not implemented", NotFoundError).splitlines()[1] == (
         "'Acos', 'DynamicQuantizeLinear', 'Gelu' with approximate='cubic', 'If' (control flow), "
-        "'Mine' of the domain 'local', 'Nonesuch', dtype int8, dtype uint8."
+        "'Mine' of the domain 'local', 'Nonesuch', dtype uint16, dtype uint32."
     )
 
 

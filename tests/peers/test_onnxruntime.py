@@ -265,3 +265,25 @@ def test_an_input_that_decides_a_shape_may_change(place, compare):
     _, check = compare(model_of(text), place)
     for shape in [(2, 12), (-1, 3), (2, 12), (0, 6)]:
         check(x=normal(4, 6), shape=np.array(shape))
+
+
+def test_a_uint8_image_with_quantized_and_unused_weights(compare, place):
+    graph = """g (uint8[N, 4, 5, 3] x) => (float[N, 3, 4, 5] y, uint8[N, 3, 4, 5] z) {
+        t = Transpose<perm = [0, 3, 1, 2]>(x)  f = Cast<to = 1>(t)  g = Cast<to = 1>(w)
+        y = Mul(f, g)  z = Max(t, least) }"""
+    weights = {
+        "w": np.int8([-128, -1, 0, 3, 127]),
+        "least": np.uint8(130),
+        "unused": np.uint8([1, 255]),
+    }
+    _, check = compare(model_of(graph, **weights), place)
+    for batch in (1, 2):
+        check(x=np.random.default_rng(batch).integers(256, size=(batch, 4, 5, 3), dtype=np.uint8))
+
+
+@pytest.mark.parametrize("code", [17, 19], ids=["e4m3fn", "e5m2"])
+def test_a_cast_to_float8_saturates_by_default(compare, place, code):
+    x = floats(0, 1e-9, 2**-9, 1.0625, 1.1875, 447, 470, 500, 6e4, 7e4, 1e30, np.nan)
+    x = np.concatenate([x, -x])
+    _, check = compare(single(f"q = Cast<to = {code}>(x)  y = Cast<to = 1>(q)", 21, x), place)
+    check(x=x)

@@ -12,16 +12,18 @@ from placeops import (
     InvalidArgumentError,
     NotFoundError,
     Output,
+    get_op,
     run_op,
     to_numpy,
     value_and_grad,
     vjp,
 )
 from placeops.opdefs.casekit import elementwise
+from placeops.registry import DTYPES
 from placeops.registry.state import plan_cache
 from placeops.testing import check_backend, replay
 from placeops.testing.runners.jobs import Scope
-from tests.released.toy_device import ToyBackend
+from tests.released.toy_device import ToyArray, ToyBackend
 from tests.support import randn
 
 ON_CPU = {"device": "cpu", "dtypes": ["float32", "float64"]}
@@ -62,6 +64,29 @@ def test_a_first_release_device_is_still_complete(released_device):
 def test_a_first_release_device_passes_its_whole_check(released_device):
     report = check_backend(released_device, quick=True)
     assert report.ok, report
+
+
+@pytest.mark.parametrize("names_its_dtypes", [False, True])
+def test_all_of_an_ops_dtypes_are_the_stored_ones_too_only_by_name(
+    scratch_registry, names_its_dtypes
+):
+    """A cast that was registered for `op.dtypes` before there was a uint8 does not saturate it."""
+
+    class Wholesale(ToyBackend):
+        dtypes = set(DTYPES) if names_its_dtypes else None
+
+        def register_kernels(self):
+            def cast(ctx, x, *, dtype):
+                return ToyArray(x.memory.astype(dtype))
+
+            placeops.register_kernel("cast", device="toy", dtypes=get_op("cast").dtypes)(cast)
+            placeops.register_kernel("cast", device="toy", dtypes=["int16"], name="own")(cast)
+
+    placeops.register_backend(Wholesale())
+    found = {(x.dtype, x.name) for x in placeops.list_kernels("cast", device="toy")}
+    assert {("float32", "default"), ("int16", "own")} <= found
+    assert (("uint8", "default") in found) == names_its_dtypes
+    assert check_backend("toy", cases=["cast/float32/default/to_*int*"]).ok != names_its_dtypes
 
 
 def test_what_a_first_release_device_lacks_is_named(released_device):

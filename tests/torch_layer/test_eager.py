@@ -324,7 +324,7 @@ def test_what_cannot_be_run_is_named(torch, run_op):
         (x.to("meta"), "the inputs live on different devices"),
         (torch.nested.nested_tensor([x, x]), "y is a nested tensor"),
         (torch.masked.masked_tensor(x, x > 0), "y is a MaskedTensor"),
-        (x.to(torch.float8_e4m3fn), "y cannot be read"),
+        (x.to(torch.float8_e4m3fnuz), "y cannot be read"),
         (freed, "y cannot be read: .*freed"),
         (x.double(), "y has dtype float64"),
         (None, "input y is required"),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from placeops.kernels.common import Axis, broadcast_strides, ceil_div, coalesce
-from placeops.registry import DTYPES, DType, compute_dtype, require
+from placeops.registry import DTYPES, DType, compute_dtype, is_complex, require
 
 from ..offsets import MAX_RANK, offset_calculator
 from ..runtime import cublas
@@ -95,7 +95,7 @@ def gemm(
         schedule.zero(out)
         return
     (m, n), k = out.shape[-2:], a.shape[-1 if op_a == "N" else -2]
-    if out.dtype.kind != "c":
+    if not is_complex(out.dtype):
         op_a, op_b = op_a.replace("C", "T"), op_b.replace("C", "T")
     # cuBLAS sees each row-major matrix transposed, and (a b)ᵀ = bᵀ aᵀ.
     buffers = b, a, out

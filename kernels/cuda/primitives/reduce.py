@@ -13,6 +13,7 @@ from placeops.registry import (
     Shape,
     as_dtype,
     compute_dtype,
+    is_complex,
     is_inexact,
     is_integral,
     real_dtype,
@@ -49,7 +50,7 @@ def reduce_sum(
     if x.size == 0:
         fill(schedule, out, 0)
         return
-    if x.dtype.kind == "c":  # the two parts are one more axis, which is kept
+    if is_complex(x.dtype):  # the two parts are one more axis, which is kept
         x, out = (replace(z, shape=(*z.shape, 2), dtype=real_dtype(z.dtype)) for z in (x, out))
     _reduce(schedule, sum_reducer(x.dtype), x, out, axes, mean=mean)
 

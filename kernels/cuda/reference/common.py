@@ -6,7 +6,7 @@ from typing import Any
 
 import cupy as cp
 
-from placeops.registry import Array, Context, compute_dtype
+from placeops.registry import Array, Context, compute_dtype, is_complex
 
 from ..runtime.memory import cupy_on
 
@@ -18,7 +18,7 @@ def in_float64(kernel: Callable[..., Any], *, handles_empty: bool = False) -> Ca
     """
 
     def widen(x: Array) -> Array:
-        return x.astype(compute_dtype(x.dtype)).astype("c16" if x.dtype.kind == "c" else "f8")
+        return x.astype(compute_dtype(x.dtype)).astype("c16" if is_complex(x.dtype) else "f8")
 
     def narrow(value: Array, meta: Any) -> Array:
         if value is None:

@@ -8,7 +8,7 @@ from placeops.program import Tensor
 from placeops.registry import require
 
 from ..lowering import iota, op, positions
-from .common import DTYPES, Call, Flag, operator, padded
+from .common import ELEMENT_TYPES, Call, Flag, operator, padded
 
 
 def _split_heads(x: Tensor, heads: int | None, name: str) -> Tensor:
@@ -109,7 +109,7 @@ def attention(
         k, v = op("concat", [past_key, k], axis=2), op("concat", [past_value, v], axis=2)
     (_, heads, queries, width), keys = q.shape, k.shape[2]
     scale = width**-0.5 if scale is None else scale
-    precision = DTYPES[softmax_precision] if softmax_precision else q.dtype.name
+    precision = ELEMENT_TYPES[softmax_precision] if softmax_precision else q.dtype.name
     is_fused = not (softcap or call.has_output(3)) and precision in (q.dtype.name, "float32")
     window = left_window_size, 0 if is_causal else right_window_size
     is_plain_causal = window == (-1, 0) and not past and nonpad_kv_seqlen is None

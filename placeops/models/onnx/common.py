@@ -9,21 +9,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from placeops.program import Tensor
-from placeops.registry import Shape, require
+from placeops.registry import DTYPES, Shape, is_integral, require
 
 from ..graph import Node
 from ..lowering import axis_of, constant, host_number, host_values, op
 from ..tracer import ModelTracer
 
-DTYPES = {
-    1: "float32",
-    6: "int32",
-    7: "int64",
-    9: "bool",
-    10: "float16",
-    11: "float64",
-    16: "bfloat16",
-}
+ELEMENT_TYPES = {x.onnx: name for name, x in DTYPES.items() if x.kind != "complex"}
 """The supported dtypes, by their numbers in TensorProto."""
 
 Flag: TypeAlias = Literal[0, 1]
@@ -49,7 +41,7 @@ class Call(NamedTuple):
         """Read integers on the host. An absent input has none."""
         if not isinstance(given, Tensor):
             return given or ()
-        require(given.dtype.kind == "i", f"sizes and axes must be integers, got {given.dtype}.")
+        require(is_integral(given.dtype), f"sizes and axes must be integers, got {given.dtype}.")
         return tuple(host_values(given))
 
     def number(self, given: Tensor | None, default: Any = None) -> Any:

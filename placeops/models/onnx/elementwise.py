@@ -8,12 +8,12 @@ from typing import Any, Literal
 import numpy as np
 
 from placeops.program import Tensor
-from placeops.registry import NotFoundError, is_inexact
+from placeops.registry import NotFoundError, as_dtype, is_inexact
 
-from ..formulas import add_n, expm1, in_compute_dtype, log1p, tan, widened
+from ..formulas import add_n, expm1, in_compute_dtype, log1p, saturating_cast, tan, widened
 from ..lowering import host_values, op
 from ..tracer import MAX_READ_ELEMENTS
-from .common import DTYPES, OPERATORS, Call, Flag, operator
+from .common import ELEMENT_TYPES, OPERATORS, Call, Flag, operator
 
 # fmt: off
 _ONE_TO_ONE = {
@@ -162,17 +162,17 @@ def swish(call: Call, x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return (widened(x) * op("sigmoid", widened(x) * alpha)).astype(x.dtype)
 
 
-# ONNX applies `saturate` and `round_mode` only to 8-bit floats, which are refused.
+# ONNX applies `round_mode` only to float8e8m0, which is refused.
 @operator("Cast")
 def cast(call: Call, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.astype(DTYPES[to])
+    return (saturating_cast if saturate else Tensor.astype)(x, as_dtype(ELEMENT_TYPES[to]))
 
 
 @operator("CastLike")
 def cast_like(
     call: Call, x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up"
 ) -> Tensor:
-    return x.astype(like.dtype)
+    return (saturating_cast if saturate else Tensor.astype)(x, like.dtype)
 
 
 @operator("Dropout")

@@ -15,17 +15,17 @@ from placeops.registry import DType, NotFoundError, as_dtype, require, require_h
 from placeops.registry.internal import brief
 
 from ..graph import text
-from .common import DTYPES
+from .common import ELEMENT_TYPES
 
 MAX_RANK = 32
 
 
 def dtype_of(code: int) -> DType:
-    if code not in DTYPES:
+    if code not in ELEMENT_TYPES:
         is_known = code in TensorProto.DataType.values()
         name = TensorProto.DataType.Name(code).lower() if is_known else f"number {code}"
         raise NotFoundError(f"dtype {name}")
-    return as_dtype(DTYPES[code])
+    return as_dtype(ELEMENT_TYPES[code])
 
 
 class TensorReader:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from placeops.program import Tensor
-from placeops.registry import is_inexact, rounded
+from placeops.registry import DTYPES, INT_DTYPES, is_complex, is_inexact, is_integral, rounded
 
 from .. import formulas
 from ..einsum import einsum
@@ -35,7 +35,7 @@ entry("log2")(lambda x: formulas.log(x, 2))
 entry("log10")(lambda x: formulas.log(x, 10))
 entry("conj")(lambda x: x.conj())
 entry("real")(lambda x: x.real)
-entry("cast")(lambda x, *, dtype: x.astype(dtype_named(dtype)))
+entry("cast")(lambda x, *, dtype: formulas.saturating_cast(x, dtype_named(dtype)))
 entry("add_n")(lambda terms: formulas.add_n(*terms))
 entry("logical_not")(lambda x: ~x.astype(bool))
 entry("logical_and")(lambda x, y: x.astype(bool) & y.astype(bool))
@@ -62,7 +62,7 @@ def _scale(x: Tensor, factor: Tensor, *, bias: float, bias_after_scale: bool) ->
     scale = number_or_tensor(factor, wide)
     if not is_inexact(x.dtype):  # Paddle casts both to x's dtype
         scale, bias = scale if isinstance(scale, Tensor) else int(scale), int(bias)
-    elif not isinstance(scale, Tensor) and x.dtype.kind != "c" and math.isfinite(scale + bias):
+    elif not isinstance(scale, Tensor) and not is_complex(x.dtype) and math.isfinite(scale + bias):
         return op("scale", x, scale=scale, bias=bias, bias_after_scale=bias_after_scale)
     y: Tensor = wide * scale + bias if bias_after_scale else (wide + bias) * scale
     return y.astype(x.dtype)
@@ -93,12 +93,14 @@ def _axes(x: Tensor, axis: list[int], reduce_all: bool = False) -> list[int]:
 def _cast_for_sum(x: Tensor, dtype: str) -> Tensor:
     if not dtype.startswith("Undefined"):
         return x.astype(dtype_named(dtype))
-    return x if is_inexact(x.dtype) else x.astype("int64")
+    return x.astype("int64") if x.dtype.name in ("bool", "int32") else x
 
 
 @entry("sum")
 def _sum(x: Tensor, axis: Ints, *, dtype: str, keepdim: bool) -> Tensor:
-    return _cast_for_sum(x, dtype).sum(_axes(x, axis), keepdims=keepdim)
+    x = _cast_for_sum(x, dtype)
+    terms = x.astype(DTYPES[x.dtype.name].accumulator) if is_integral(x.dtype) else x
+    return terms.sum(_axes(x, axis), keepdims=keepdim).astype(x.dtype)
 
 
 @entry("prod")
@@ -135,7 +137,7 @@ entry("all")(lambda x, *, axis, keepdim: x.astype(bool).min(_axes(x, axis), keep
 
 
 def _register_arg_reduction(name: str) -> None:
-    @entry(name, dtype=["int32", "int64"])
+    @entry(name, dtype=list(INT_DTYPES))
     def reduce(x: Tensor, axis: Int, *, keepdims: bool, flatten: bool, dtype: str) -> Tensor:
         if flatten or not x.ndim:
             flat = op(name, x.reshape(x.size), axis=0)

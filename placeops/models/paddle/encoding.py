@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from placeops.registry import (
+    DTYPES,
     DType,
     InvalidArgumentError,
     NotFoundError,
@@ -26,19 +27,7 @@ MAX_DEPTH = 64
 MAX_CONTAINERS = 2_000_000
 MAX_RANK = 9  # Paddle's own
 
-# The dtype's name in a type, and its number in the weights file.
-DTYPES = {
-    "bool": ("0.t_bool", 0),
-    "int32": ("0.t_i32", 2),
-    "int64": ("0.t_i64", 3),
-    "float16": ("0.t_f16", 4),
-    "float32": ("0.t_f32", 5),
-    "float64": ("0.t_f64", 6),
-    "bfloat16": ("0.t_bf16", 22),
-    "complex64": ("0.t_c64", 23),
-    "complex128": ("0.t_c128", 24),
-}
-_BY_TAG = {tag: name for name, (tag, _) in DTYPES.items()}
+_BY_TAG = {f"0.{each.paddle}": name for name, each in DTYPES.items()}
 _SCALAR_TAGS = {"0.a_bool": bool, "0.a_i32": int, "0.a_i64": int, "0.a_str": str, "1.a_dtype": str}
 _NOT_FINITE = {"INF": math.inf, "-INF": -math.inf, "NaN": math.nan}
 

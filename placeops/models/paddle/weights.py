@@ -10,15 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placeops.program.storage import mapped
-from placeops.registry import InvalidArgumentError, OutOfMemoryError, TensorMeta, require
+from placeops.registry import DTYPES, InvalidArgumentError, OutOfMemoryError, TensorMeta, require
 
 from ..graph import text
-from .encoding import DTYPES, MAX_RANK
+from .encoding import MAX_RANK
 
 _HEADER = struct.Struct("<IQII")  # version, levels of detail, version, size of the TensorDesc
 _MAX_DESC_BYTES = 11 * (1 + MAX_RANK)  # a tag and a varint, for the dtype and for each size
 _DATA_TYPE, _DIMS = 0x08, 0x10  # protobuf's tags for the two fields of a TensorDesc
-_BY_NUMBER = {number: name for name, (_, number) in DTYPES.items()}
+_BY_NUMBER = {each.paddle_code: name for name, each in DTYPES.items()}
 _MISMATCH = "It is damaged, or belongs to another model."
 
 

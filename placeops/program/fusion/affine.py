@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from placeops.registry import DType, TensorMeta, is_symbolic
+from placeops.registry import DType, TensorMeta, is_half, is_symbolic
 
 from ..editor import Editor, Rewrite, Value, builtin_name, same_shape
 from ..ir import Instruction
@@ -94,7 +94,7 @@ def precompute_batch_norm(editor: Editor, call: Instruction) -> Iterator[Rewrite
     A gain that overflows or underflows is left to the op.
     """
     out = editor.outputs(call)[0]
-    if builtin_name(call) != "batch_norm" or not (out and _step(out)) or out.dtype.itemsize < 4:
+    if builtin_name(call) != "batch_norm" or not (out and _step(out)) or is_half(out.dtype):
         return
     if editor.has_tuned_kernel(call):
         return

@@ -11,11 +11,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from placeops.registry import (
+    FLOAT_DTYPES,
     LayoutAttr,
     OpDef,
     Trait,
     float_info,
-    is_inexact,
+    is_half,
     is_symbolic,
     size_hint,
 )
@@ -72,7 +73,7 @@ def is_empty(value: Value) -> bool:
 
 
 def is_real(value: Value) -> bool:
-    return is_inexact(value.dtype) and value.dtype.kind != "c"
+    return value.dtype.name in FLOAT_DTYPES
 
 
 def number_in(value: Value) -> float | None:
@@ -85,7 +86,7 @@ def is_close(found: float | None, number: float, like: Value) -> bool:
     if found is None or not is_real(like):
         return False
     # Exporters write 1 / 6 as 0.1666667, which is almost two steps away in float32.
-    steps = 2 if like.dtype.itemsize > 2 else 0.5
+    steps = 0.5 if is_half(like.dtype) else 2
     return math.isclose(found, number, rel_tol=steps * float(float_info(like.dtype).eps))
 
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from placeops.registry import Array, Shape, is_inexact, rounded
+from placeops.registry import Array, Shape, is_complex, is_inexact, rounded
 
 TILE, BLOCK, ALIGNED, SHARED_MEMORY, GRID = 131, 1031, 4224, 12_301, 65_539
 LENGTHS = (TILE, BLOCK, ALIGNED, SHARED_MEMORY, GRID)
@@ -16,7 +16,7 @@ MAX_ELEMENTS = 2 * MANY_ELEMENTS
 
 def resampled(values: Array, shape: Shape, rng: np.random.Generator) -> Array:
     """New values, distributed as these are and within their range. Whole numbers stay whole."""
-    if values.dtype.kind == "c":
+    if is_complex(values.dtype):
         parts = (resampled(each, shape, rng) for each in (values.real, values.imag))
         return np.asarray(next(parts) + 1j * next(parts), values.dtype)
     if not values.size:

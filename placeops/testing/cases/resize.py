@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from placeops.registry import SAME, Array, AxesAttr, AxisAttr, Shape, TensorMeta
+from placeops.registry import SAME, Array, AxesAttr, AxisAttr, Shape, TensorMeta, is_integral
 from placeops.registry.internal import Inferred, cached_property, infer
 
 from ..samples import Sample, rises
@@ -75,7 +75,7 @@ class Resizer:
         self.unknown: list[str] = []
         """The integer inputs whose whole range could not be found."""
         known = (*self._domains, *self._offsets, *self._permutations)
-        integers = [name for name, x in sample.inputs.items() if x.dtype.kind in "iu" and x.size]
+        integers = [name for name, x in sample.inputs.items() if is_integral(x.dtype) and x.size]
         self._unbounded = [name for name in integers if name not in known]
         found = self._find_links()
         self.links = [x for x in found if self._is_a_size(x)]
@@ -237,7 +237,7 @@ class Resizer:
     def _find_offsets(self) -> Iterator[tuple[str, tuple[str, int]]]:
         """Inputs that rise from 0 to the size of another's axis, and so cut it into segments."""
         for name, x in self.sample.inputs.items():
-            if x.dtype.kind in "iu" and rises(x) and x[0] == 0 < x[-1]:
+            if is_integral(x.dtype) and rises(x) and x[0] == 0 < x[-1]:
                 ends = (
                     (other, axis)
                     for (other, axis), size in self._sizes.items()
@@ -348,7 +348,7 @@ class Resizer:
 
 
 def is_permutation(values: Array) -> bool:
-    is_list = values.dtype.kind in "iu" and values.ndim == 1 and values.size > 2
+    is_list = is_integral(values.dtype) and values.ndim == 1 and values.size > 2
     return bool(is_list and (np.sort(values) == np.arange(values.size)).all())
 
 

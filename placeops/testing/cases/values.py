@@ -8,7 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from placeops.registry import Array, is_inexact, rounded
+from placeops.registry import (
+    Array,
+    is_complex,
+    is_float8,
+    is_inexact,
+    is_integral,
+    is_narrow_float,
+    rounded,
+)
 
 from ..oracle.ambiguity import KINKED, SPECIAL, TIED, VALUES
 from ..samples import Sample, rises, widen
@@ -36,7 +44,7 @@ def with_input(sample: Sample, name: str, values: Array) -> Sample:
 
 def is_mask(x: Array) -> bool:
     """Does it hold just 0 and 1, or 0 and a fill such as -1e9?"""
-    if x.size < 2 or x.dtype.kind == "c":
+    if x.size < 2 or is_complex(x.dtype):
         return False
     low, high = widen(x).min(), widen(x).max()
     is_pair = (low, high) == (0, 1) or (high == 0 and low <= -1000)
@@ -80,7 +88,7 @@ def _of_floats(
         # cancel the bias and magnify what is left, which no input's rounding shows.
         is_drowned = kind == "tiny" and len(others) > 1
         yield f"{kind}-{name}", variation._replace(gain=CANCELLED) if is_drowned else variation
-    if any(meta and meta.dtype.kind in "iu" for meta in sample.infer().values()):  # as indices are
+    if any(meta and is_integral(meta.dtype) for meta in sample.infer().values()):  # as indices are
         yield f"ties-{name}", Variation({name: rng.choice(rng.choice(x.ravel(), 3), x.shape)}, TIED)
     for edges in [each for each in others if _is_edges(each)][:1]:
         on_edges = np.where(rng.random(x.shape) < 0.5, rng.choice(edges, x.shape), x)
@@ -107,10 +115,10 @@ def _magnitudes(name: str, given: Array, rng: np.random.Generator) -> list[tuple
         offset = spread * max(1, finite.std())
         changed: dict[str, tuple[Array, float]]
         changed = {"offset": (x + offset, spread), "negative_offset": (x - offset, spread)}
-        if given.itemsize > 2:  # below the -1e4 or -65,504 that stand in for -inf
+        if not is_narrow_float(given.dtype):  # below the -1e4 or -65,504 that stand in for -inf
             changed["far_offset"] = x - 2**17 * max(1, finite.std()), 2**17
         changed |= {kind: (x * scale, scale) for kind, scale in _SCALES.items()}
-    if x.dtype.kind != "c" and finite.any() and not finite.min() < 0 < finite.max():
+    if not is_complex(x.dtype) and finite.any() and not finite.min() < 0 < finite.max():
         signs = rng.permutation(np.resize([-1, 1], x.size)).reshape(x.shape)
         changed["signs"] = np.where(np.isfinite(x), x * signs, x), 1
     narrow = {
@@ -127,7 +135,7 @@ def _specials(name: str, x: Array) -> Iterator[tuple[str, Variation]]:
     padded = x.copy()  # where an unguarded norm or scale divides 0 by 0
     padded[(0,) * (x.ndim - 1)] = 0
     yield "zero_row", Variation({name: padded}, KINKED)
-    if not np.isfinite(x).all() or x.dtype.kind == "c":
+    if not np.isfinite(x).all() or is_complex(x.dtype):
         return
     for kind, value in {"nan": math.nan, "inf": math.inf}.items():
         values = x.copy()
@@ -146,7 +154,7 @@ def _masked(x: Array, axis: int, mask: Array, value: float = -math.inf) -> Array
 def masked_axes(sample: Sample, name: str) -> list[int]:
     """The axes along which the reference gives -inf a meaning, other than that of a 0."""
     x, axes = sample.inputs[name], []
-    for axis, size in enumerate(x.shape if x.dtype.kind != "c" and x.itemsize > 1 else ()):
+    for axis, size in enumerate(x.shape if not (is_complex(x.dtype) or is_float8(x.dtype)) else ()):
         mask = np.arange(size) < size // 2
         with contextlib.suppress(Exception), np.errstate(all="ignore"):
             hidden, zeroed = (

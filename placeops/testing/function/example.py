@@ -21,6 +21,7 @@ from placeops.registry import (
     as_dtype,
     float_info,
     is_inexact,
+    is_integral,
     listed,
     require,
     rounded,
@@ -43,7 +44,7 @@ def download(name: str, value: Any) -> Array:
     else:
         raise InvalidArgumentError(f"{name} must be an array or a number, got {brief(value)}.")
     require(
-        array.dtype.kind in "biu" or is_inexact(array.dtype),
+        array.dtype == bool or is_integral(array.dtype) or is_inexact(array.dtype),
         f"{name} has dtype {array.dtype}, which cannot be checked.",
     )
     return array

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from placeops.registry import Array, Shape
+from placeops.registry import Array, Shape, is_inexact, is_integral
 
 from ..cases.derived import seeded
 from ..cases.lengths import repeated, resampled
@@ -39,7 +39,7 @@ def forward_bits(sample: Sample, *, host: bool = False) -> bytes | None:
 def must_differ(sample: Sample, name: str) -> bool:
     """Are these distinct indices of a scatter, whose order would matter if they repeated?"""
     x = sample.inputs[name]
-    if x.dtype.kind not in "iu" or x.ndim != 1 or not 1 < x.size == np.unique(x).size:
+    if not is_integral(x.dtype) or x.ndim != 1 or not 1 < x.size == np.unique(x).size:
         return False
 
     def minds_order(indices: Array) -> bool:
@@ -61,7 +61,7 @@ def _size(tensors: Any, dim: Dim) -> int:
 
 def _new_values(values: Array, shape: Shape) -> Array:
     """Distinct floats, so that a result shows which of them were read."""
-    if values.shape == shape or values.dtype.kind in "biu":
+    if values.shape == shape or not is_inexact(values.dtype):
         return repeated(values, shape)
     return resampled(values, shape, seeded(0, ""))
 

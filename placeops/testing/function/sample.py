@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from placeops.libraries import Named
-from placeops.registry import Array, DType, TensorMeta, rounded
+from placeops.registry import Array, DType, TensorMeta, is_float, rounded
 from placeops.registry.internal import cached_property
 
 from ..samples import Sample, widen
@@ -77,7 +77,7 @@ class FunctionSample(Sample):
         example, inputs = self.example, dict(super().with_other_values().inputs)
         for name in example.floats:
             x = widen(inputs[name])
-            is_whole = x.dtype.kind == "f" and (x == np.rint(x)).all() and name not in example.state
+            is_whole = is_float(x.dtype) and (x == np.rint(x)).all() and name not in example.state
             inputs[name] = inputs[name] if is_whole else rounded(x * 0.75, inputs[name].dtype)
         kept = {name: self.inputs[name] for name in example.constants | example.buffers}
         return replace(self, inputs=inputs | kept)

@@ -17,6 +17,8 @@ from placeops.registry import (
     DType,
     InvalidArgumentError,
     as_dtype,
+    is_complex,
+    is_float8,
     is_inexact,
     listed,
     reason_of,
@@ -264,14 +266,14 @@ def _choose_dtypes(example: Example, exact: dict[str, Array], found: Probe | Non
     own = probe(example, example.reference, example.sample)
     given = {inputs[name].dtype for name in inputs}
     # From float8 or integers alone, a reference cannot tell which float is meant.
-    is_open = own is None or example.dtype.itemsize == 1 or not example.floats
+    is_open = own is None or is_float8(example.dtype) or not example.floats
     dtypes: dict[str, Any] = {name + GRAD: inputs[name].dtype for name in example.wrt}
     for name, x in exact.items():
         wanted = own.dtypes.get(name, x.dtype) if own else x.dtype
         actual = found.dtypes.get(name, wanted) if found else wanted
         is_number = isinstance(actual, type) or isinstance(wanted, type)
         actual, wanted = map(as_dtype, (actual, wanted))
-        is_alike = len({"c" if y.kind == "c" else is_inexact(y) for y in (actual, x.dtype)}) == 1
+        is_alike = len({(is_complex(y), is_inexact(y)) for y in (actual, x.dtype)}) == 1
         is_narrower = actual in given and (len(given) == 1 or actual.itemsize < wanted.itemsize)
         is_free = is_open or is_number or name in example.written or not is_inexact(actual)
         dtypes.setdefault(name, actual if is_alike and (is_free or is_narrower) else wanted)

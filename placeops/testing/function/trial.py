@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from placeops.libraries import LibraryBackend
-from placeops.registry import Array, listed, rounded
+from placeops.registry import Array, is_float, listed, rounded
 from placeops.registry.internal import Tolerance
 
 from ..cases.lengths import repeated
@@ -121,8 +121,7 @@ class FunctionTrial(Trial):
     def _is_the_example(self, oracle: Oracle) -> bool:
         sample, given = oracle.sample, self._example.sample
         is_same = all(
-            np.array_equal(sample.inputs[k], x, x.dtype.kind == "f")
-            for k, x in given.inputs.items()
+            np.array_equal(sample.inputs[k], x, is_float(x.dtype)) for k, x in given.inputs.items()
         )
         return is_same and sample.attrs == given.attrs and not oracle.layouts
 

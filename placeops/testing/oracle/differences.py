@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from placeops.registry import Array, require
+from placeops.registry import Array, is_complex, require
 
 from ..compare import STRICT, Deviation, Expectation, repeatable_exact, worst_deviation
 from ..samples import Sample, widen
@@ -60,7 +60,7 @@ class FiniteDifferences:
         finite, defined = array[np.isfinite(array)], np.isfinite(self.grad.exact[f"{name}_grad"])
         peak = float(np.abs(finite).max(initial=0))
         step = _RELATIVE_STEP * (peak * float(np.std(finite / peak) or 1) if peak else 1)
-        directions = (1, 1j) if array.dtype.kind == "c" else (1,)
+        directions = (1, 1j) if is_complex(array.dtype) else (1,)
         positions, slopes, errors = [], [], []
         for position in np.unique([0, array.size - 1, *chosen]):
             found = [self._slope(name, position, step * each) for each in directions]

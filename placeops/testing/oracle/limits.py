@@ -24,6 +24,7 @@ from placeops.registry import (
     compute_dtype,
     float_info,
     is_inexact,
+    is_integral,
     rounded,
 )
 from placeops.registry.internal import PRECISIONS, Tolerance, cached_property
@@ -63,7 +64,7 @@ def _eps(dtype: DType) -> float:
 
 def _growth(x: Array, terms: int) -> float:
     """The error growth of a sum of this many of an input's elements."""
-    if x.dtype.kind in "iu":
+    if is_integral(x.dtype):
         return summation_growth(terms, np.unique(x.ravel()[:_SAMPLED]).size)
     if terms in x.shape:
         return float(sum_growth(x, x.shape.index(terms)).max())

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from placeops.registry import Array, is_inexact
+from placeops.registry import Array, is_inexact, is_integral
 from placeops.registry.internal import cached_property
 
 from ..samples import widen
@@ -50,7 +50,7 @@ class Sensitivity:
         dtype, signs = self._results[name].dtype, (1,) if once else (1, -1)
         # Each step both ways, so that one of them crosses a jump.
         moved = self._moved(self._rounded, step, signs, once, np.inf)[name]
-        if dtype.kind in "iu":  # a quantizer's quotient may be a half, however exact its operands
+        if is_integral(dtype):  # a quantizer's quotient may be a half, however exact its operands
             return moved + self._moved(self._operands, step, signs, once, np.inf)[name].clip(max=1)
         if dtype.kind == "b" or not self._exact:
             return moved

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from placeops.registry import InvalidArgumentError, listed, reason_of
+from placeops.registry import DTYPES, InvalidArgumentError, listed, reason_of
 from placeops.registry.internal import brief
 
 from ..files import read_text, require_format
@@ -190,9 +190,8 @@ class Report:
         cells: dict[tuple[str, str], Cell] = {key: Cell("missing") for key in self.missing}
         for result in self.results:
             cells.setdefault((result.op, result.dtype), Cell("unsupported")).add(result)
-        usual = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
         present = {dtype for _, dtype in cells}
-        dtypes = [each for each in usual if each in present] + sorted(present - set(usual))
+        dtypes = [each for each in DTYPES if each in present] + sorted(present - set(DTYPES))
         ops = sorted({op for op, _ in cells})
         return dtypes, {op: [cells.get((op, dtype)) for dtype in dtypes] for op in ops}
 

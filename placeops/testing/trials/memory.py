@@ -19,6 +19,7 @@ from placeops.registry import (
     Shape,
     as_dtype,
     get_backend,
+    is_integral,
     listed,
 )
 from placeops.registry.internal import open_place, parse_place
@@ -86,7 +87,7 @@ class DebugMemory:
         if not has_hook(self._backend, "strided_view"):
             return None
         # A kernel that ignores strides reads the gaps, and 0 is an index that does no harm.
-        band = 0 if layout in STRIDED and values.dtype.kind in "iu" else self._padding
+        band = 0 if layout in STRIDED and is_integral(values.dtype) else self._padding
         view, guarded = self._embed(values, layout, band, order)
         self._inputs |= {} if view is None else {name: guarded}
         return view

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from placeops.kernels.common import all_zeros, ceil_div, warn_of_loss
-from placeops.registry import Array, Context, Staged, StagedCall, TensorMeta, real_dtype
+from placeops.registry import Array, Context, Staged, StagedCall, TensorMeta, is_complex, real_dtype
 
 from ....reference import eigvalsh as plain
 from ....threads import task_count
@@ -100,7 +100,7 @@ def eigvalsh_grad(
     if n >= _HERMITIAN_GRAD_MIN_N:
         return _hermitian_grad
     # BLAS is faster on one matrix, but spreads a batch of small ones badly over its threads.
-    if batch <= n // 32 or dtype.kind == "c" or n > _SMALL_GRAD_MAX_N:
+    if batch <= n // 32 or is_complex(dtype) or n > _SMALL_GRAD_MAX_N:
         return lambda *inputs: plain.eigvalsh_grad(ctx, *inputs, **attrs)
     tasks = min(task_count(max(4, n // 8) * eigenvectors.size * dtype.itemsize), batch)
     launch, new_x_grad = small_grad.bind(dtype, tasks, n), allocator(ctx.outputs, dtype)
