@@ -21,7 +21,16 @@ from .backends import (
     opt_in_backends,
     parse_place,
 )
-from .dtypes import COMPLEX_DTYPES, SAME, DType, as_dtype, is_inexact, rounded
+from .dtypes import (
+    COMPLEX_DTYPES,
+    SAME,
+    DType,
+    as_dtype,
+    is_complex,
+    is_inexact,
+    is_integral,
+    rounded,
+)
 from .errors import InvalidArgumentError, NotFoundError, OutOfMemoryError, brief, reason_of, require
 from .host_memory import require_host_memory
 from .meta import Array, TensorMeta
@@ -130,7 +139,7 @@ def _numbers_in(name: str, value: Any) -> NDArray[Any]:
         raise InvalidArgumentError(
             f"{name} is a list with an element that cannot be read: {reason_of(error)}"
         ) from error
-    if numbers.dtype.kind not in "biu" and not is_inexact(numbers.dtype):
+    if not (numbers.dtype == bool or is_integral(numbers.dtype) or is_inexact(numbers.dtype)):
         raise InvalidArgumentError(
             f"{name} must be a nested list of numbers with rows of equal length, "
             f"got {brief(value)}."
@@ -166,14 +175,14 @@ def _require_readable(name: str, element: Any) -> None:
 
 
 def _natural_dtype(numbers: NDArray[Any]) -> DType:
-    return np.dtype(np.complex128 if numbers.dtype.kind == "c" else np.float64)
+    return np.dtype(np.complex128 if is_complex(numbers.dtype) else np.float64)
 
 
 def from_literal(name: str, value: Any, dtype: DType | None) -> NDArray[Any]:
     numbers = _numbers_in(name, value)
     dtype = _natural_dtype(numbers) if dtype is None else dtype
     require(
-        numbers.dtype.kind != "c" or dtype.kind == "c",
+        not is_complex(numbers.dtype) or is_complex(dtype),
         f"{name} holds complex numbers, but must be {dtype}.",
     )
     with np.errstate(all="ignore"):
@@ -232,7 +241,7 @@ def _key_dtype(op: OpDef, values: Sequence[Any]) -> DType | None:
     # The dtype of a mask or of indices says nothing of the key's.
     hints = [dtype.name for slot, dtype in given if is_inexact(dtype) or slot.dtype is SAME]
     for name in (*hints, natural.name, *op.dtypes):
-        if name in op.dtypes and (natural.kind != "c" or name in COMPLEX_DTYPES):
+        if name in op.dtypes and (not is_complex(natural) or name in COMPLEX_DTYPES):
             candidate = as_dtype(name)
             if all(dtype in slot.dtype.allowed(candidate) for slot, dtype in given):
                 return candidate

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from placeops.models import load
 from placeops.models.model import calls_on, limits_met, needs_of
-from placeops.registry import listed, require
+from placeops.registry import HALF_DTYPES, listed, require
 from placeops.registry.internal import parse_place
 from placeops.testing import (
     CheckInterrupted,
@@ -112,7 +112,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, help="other values for the same cases")
     add(
         "--precision",
-        choices=["tf32", "float16", "bfloat16"],
+        choices=["tf32", *HALF_DTYPES],
         help="what KERNEL.py computes in, or what a --model's products run in",
     )
     add("--quick", action="store_true", help="only small cases")

@@ -12,7 +12,7 @@ from rich.console import Console
 import placeops
 from placeops.models.graph import text
 from placeops.models.inputs import seeded_inputs
-from placeops.registry import InvalidArgumentError, reason_of, require
+from placeops.registry import HALF_DTYPES, InvalidArgumentError, reason_of, require
 from placeops.registry.internal import as_input
 from placeops.testing.runners.imports import import_modules
 
@@ -27,9 +27,7 @@ def add_input_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_precision_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--precision", choices=["float16", "bfloat16"], help="run the model's products in this"
-    )
+    parser.add_argument("--precision", choices=HALF_DTYPES, help="run the model's products in this")
 
 
 def add_import_option(parser: argparse.ArgumentParser) -> None:

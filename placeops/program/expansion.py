@@ -17,6 +17,7 @@ from placeops.registry import (
     TensorMeta,
     compute_dtype,
     delay_fork,
+    is_complex,
     listed,
     reason_of,
 )
@@ -136,7 +137,7 @@ def _as_declared(tracer: Tracer, op: OpDef, name: str, value: Any, meta: TensorM
             f"{op.name}: its composite gave {name} the shape {value.shape}, "
             f"but InferShape says {meta.shape}."
         )
-    tensor = tensor if meta.dtype.kind == "c" else tensor.real
+    tensor = tensor if is_complex(meta.dtype) else tensor.real
     return tensor.reshape(meta.shape).astype(meta.dtype)
 
 

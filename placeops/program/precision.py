@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placeops.registry import (
+    HALF_DTYPES,
     DType,
     InvalidArgumentError,
     NotFoundError,
@@ -43,7 +44,7 @@ from .storage import page_out
 from .target import Target, narrow_call
 from .tracer import without_dead_code
 
-PRECISIONS = ("float16", "bfloat16", "float32")
+PRECISIONS = (*HALF_DTYPES, "float32")
 _MAX_WEIGHT_ERROR = 2.0**-8
 """bfloat16's unit roundoff. Only a weight that is out of range loses more of its norm."""
 _SMALLEST_FILL = 1e9

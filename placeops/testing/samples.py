@@ -104,7 +104,7 @@ class Sample:
     @property
     def widened_dtype(self) -> str:
         dtype = self.dtype
-        return "complex128" if dtype.kind == "c" else "float64" if is_inexact(dtype) else dtype.name
+        return "complex128" if is_complex(dtype) else "float64" if is_inexact(dtype) else dtype.name
 
     @property
     def oracle(self) -> str:
@@ -138,7 +138,7 @@ def widen(array: Array) -> Array:
     if not is_inexact(as_dtype(array.dtype)):
         return array
     with np.errstate(invalid="ignore"):
-        return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+        return array.astype(np.complex128 if is_complex(array.dtype) else np.float64)
 
 
 def rises(values: Array) -> bool:

@@ -115,6 +115,18 @@ def test_on_cpu_a_case_passes_or_is_refused_by_name(onnx, cases, tmp_path):
     assert count_passes(onnx, cases, tmp_path / "case.onnx", "cpu", CPU_DTYPES) >= 1100
 
 
+def test_cases_that_move_compare_or_cast_a_stored_dtype_pass(onnx, cases, tmp_path):
+    kinds = {"Cast", "CastLike", "Clip", "Equal", "Greater", "Less", "Max", "Min", "Pad", "Where"}
+    dtypes = CPU_DTYPES | {"int8", "uint8", "int16", "float8e4m3fn", "float8e5m2"}
+    chosen = [
+        case
+        for case in cases
+        if (found := dtypes_in(onnx, case.model.graph)) <= dtypes and found - CPU_DTYPES
+        if {node.op_type for node in case.model.graph.node} <= kinds
+    ]
+    assert count_passes(onnx, chosen, tmp_path / "case.onnx", "cpu", dtypes) == len(chosen) >= 50
+
+
 @pytest.mark.places("npu")
 @pytest.mark.parametrize("step", [23, pytest.param(1, marks=pytest.mark.slow)])
 def test_cases_in_its_dtypes_pass_on_npu(place, onnx, cases, tmp_path, step):

@@ -52,7 +52,7 @@ def scatter_add(
                 chunks=chunks,
                 slice_vectors=max(slice_size // width, 1),
                 slices=max(slices, 1),
-                is_int64=indices.dtype.itemsize == 8,
+                is_int64=indices.dtype == "int64",
             )
 
         if is_sorted and chunks:

@@ -21,7 +21,7 @@ def sort_indices(schedule: Schedule, indices: Buffer, axis_size: int) -> tuple[B
         "order": None,
         "count": count,
         "axis_size": axis_size,
-        "is_int64": indices.dtype.itemsize == 8,
+        "is_int64": indices.dtype == "int64",
     }
     for number, shift in enumerate(shifts):
         order = alternating[number % 2]

@@ -17,6 +17,7 @@ from placeops.registry import (
     Shape,
     TensorMeta,
     compute_dtype,
+    is_float,
     is_integral,
     require,
     rounded,
@@ -216,15 +217,15 @@ def _reduce(engine: Any, op: str, x: TensorMeta, axes: Shape) -> Executable:
                 break
         sizes[k] = 1
 
-    partial = TensorMeta((), float32 if x.dtype.kind == "f" else int64)
-    lowest = np.iinfo(x.dtype).min if x.dtype.kind == "i" else 0
+    partial = TensorMeta((), float32 if is_float(x.dtype) else int64)
+    lowest = np.iinfo(x.dtype).min if is_integral(x.dtype) else 0
     is_max = op == "reduce_max"
     launches = []
     for level, (outer, size, inner, parts, chunk, divisor) in enumerate(levels):
         kinds = _kind(partial if level else x), _kind(x if level == len(levels) - 1 else partial)
         scalars = (int32(is_max), *kinds, *map(int64, (size, inner, parts, chunk)))
         results = outer * parts * inner
-        if x.dtype.kind == "f":
+        if is_float(x.dtype):
             tiles = outer * parts * ceil_div(inner, _LANES)
             launch = engine.launcher("reduce", tiles, *scalars, float32(divisor))
         else:

@@ -24,7 +24,7 @@ def _require_tensor(layer: nn.Module, input: Any) -> None:
 
 def _widened(weight: Any, x: Any) -> Any:
     """A 16-bit weight cast to a wider input's dtype, a mix that torch's RMSNorm allows."""
-    is_narrow = weight is not None and is_half_tensor(weight) and x.itemsize > 2
+    is_narrow = weight is not None and is_half_tensor(weight) and x.itemsize > weight.itemsize
     return weight.to(x.dtype) if is_narrow else weight
 
 

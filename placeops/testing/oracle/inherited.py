@@ -11,7 +11,18 @@ from typing import TypeAlias
 
 import numpy as np
 
-from placeops.registry import Array, Kernel, OpDef, Place, as_dtype, float_info, is_inexact, rounded
+from placeops.registry import (
+    Array,
+    Kernel,
+    OpDef,
+    Place,
+    as_dtype,
+    float_info,
+    is_complex,
+    is_half,
+    is_inexact,
+    rounded,
+)
 from placeops.registry.internal import PRECISIONS, Inferred, Tolerance, parse_place, select
 
 from ..samples import Sample, call_of
@@ -69,7 +80,7 @@ class _Format:
         return np.where(size > self.max, x * np.inf, x + np.sign(x) * unit * units(size))
 
     def nearest(self, x: Array) -> Array:
-        if x.dtype.kind == "c":
+        if is_complex(x.dtype):
             return self.nearest(x.real) + 1j * self.nearest(x.imag)
         unit = np.ldexp(self.eps, np.frexp(np.maximum(np.abs(x), self.tiny))[1] - 1)
         near = np.rint(x / unit) * unit
@@ -80,7 +91,7 @@ def _formats(leaf: Leaf) -> tuple[_Format | None, _Format | None]:
     """The formats that a leaf may round its operands and its results to."""
     call, tolerance = leaf.call, leaf.tolerance
     inputs, outputs = (
-        [x.dtype.name for x in metas if x and is_inexact(x.dtype) and x.dtype.itemsize == 2]
+        [x.dtype.name for x in metas if x and is_half(x.dtype)]
         for metas in (call.inputs, call.outputs)
     )
     names = [tolerance.precision] if tolerance.precision else []

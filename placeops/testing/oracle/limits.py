@@ -23,8 +23,12 @@ from placeops.registry import (
     as_dtype,
     compute_dtype,
     float_info,
+    is_float,
+    is_float8,
+    is_half,
     is_inexact,
     is_integral,
+    is_narrow_float,
     rounded,
 )
 from placeops.registry.internal import PRECISIONS, Tolerance, cached_property
@@ -134,10 +138,10 @@ class Limits:
         so seldom. One that truncates does so half of the time, and gets nothing.
         """
         given, meta = self._exact[name].dtype, self._metas[name]
-        if not (self._is_inferred and meta and is_inexact(given) and given.itemsize in (2, 4)):
+        if not (self._is_inferred and meta and (is_half(given) or given == np.float32)):
             return 0
         is_off = np.isfinite(actual) & (actual != self._expected[name])
-        if given == meta.dtype and given.itemsize == 2 and is_off.sum() > 4 + actual.size / 8:
+        if given == meta.dtype and is_half(given) and is_off.sum() > 4 + actual.size / 8:
             return 0
         return self._sizes(name) * (_eps(given) / 2)
 
@@ -217,8 +221,8 @@ class Limits:
         """The error growth of the longest sum that a kernel might take one term at a time."""
         if name not in self._growths:
             # Indices may repeat the few terms of a table, as in a paged cache.
-            kinds = "fciu" if self._is_inferred else "fc"
-            inputs = [x for x in self._wide.inputs.values() if x.dtype.kind in kinds and x.size]
+            numbers = (x for x in self._wide.inputs.values() if x.size and x.dtype != bool)
+            inputs = [x for x in numbers if self._is_inferred or is_inexact(x.dtype)]
             terms = [self._terms(name, x) for x in inputs]
             # The terms are products of the inputs, so they are alike only if each factor's are.
             longest = (x for x, n in zip(inputs, terms, strict=True) if n == max(terms))
@@ -238,7 +242,7 @@ class Limits:
         eps = PRECISIONS.get(tolerance.precision or "", 0)
         if tolerance.rounds_intermediates:
             tensors = (*self._sample.inputs.values(), *filter(None, self._metas.values()))
-            halves = {x.dtype for x in tensors if x.dtype.itemsize == 2 and is_inexact(x.dtype)}
+            halves = {x.dtype for x in tensors if is_half(x.dtype)}
             eps = max([eps, *map(_eps, halves)])
         return eps
 
@@ -255,7 +259,7 @@ class Limits:
             error = np.maximum(error, step * self._typical_sizes[name])
         # A subnormal intermediate loses more, and may then be scaled up.
         dtype = self._sample.dtype
-        tiny = float(float_info(dtype).tiny) if is_inexact(dtype) and dtype.itemsize > 1 else 0
+        tiny = float(float_info(dtype).tiny) if is_inexact(dtype) and not is_float8(dtype) else 0
         return error + (error > 0) * 4 * step * tiny
 
     def _out_of_range(self, name: str) -> Array:
@@ -290,7 +294,7 @@ def _sharing_values(inputs: Mapping[str, Array]) -> set[str]:
 
     Outside 16 bits that is no chance, but a test of the comparison between them.
     """
-    floats = {k: x for k, x in inputs.items() if x.dtype.kind == "f" and x.itemsize > 2}
+    floats = {k: x for k, x in inputs.items() if is_float(x.dtype) and not is_narrow_float(x.dtype)}
     values = {k: np.unique(x[x != 0]) for k, x in floats.items() if x.size <= _SAMPLED}
     return {
         name

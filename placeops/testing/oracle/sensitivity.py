@@ -52,7 +52,7 @@ class Sensitivity:
         moved = self._moved(self._rounded, step, signs, once, np.inf)[name]
         if is_integral(dtype):  # a quantizer's quotient may be a half, however exact its operands
             return moved + self._moved(self._operands, step, signs, once, np.inf)[name].clip(max=1)
-        if dtype.kind == "b" or not self._exact:
+        if dtype.name == "bool" or not self._exact:
             return moved
         slopes = self._moved(self._exact, _SMOOTH_STEP, (1,), once, self._least_jump)[name]
         return moved + slopes * (step / _SMOOTH_STEP)

@@ -15,6 +15,7 @@ from placeops.registry import (
     OpDef,
     Place,
     TensorMeta,
+    is_complex,
     is_inexact,
     rounded,
     run_op,
@@ -157,7 +158,7 @@ def evaluate(call: Inferred, inputs: Arrays) -> Arrays:
     """The reference's results for float64 inputs. Nothing is rounded, not even by a cast."""
     attrs = dict(call.attrs)
     if call.op.full_name == "placeops::cast" and (out := call.outputs[0]) and is_inexact(out.dtype):
-        attrs["dtype"] = "complex128" if out.dtype.kind == "c" else "float64"
+        attrs["dtype"] = "complex128" if is_complex(out.dtype) else "float64"
     results = Sample(call.op, {k: np.asarray(x) for k, x in inputs.items()}, attrs).exact()
     return {name: widen(x) for name, x in results.items() if x is not None}
 
