@@ -7,6 +7,8 @@ import numpy as np
 
 from placeops.registry import (
     FLOAT_DTYPES,
+    HALF_DTYPES,
+    SAME_OR_WIDENED,
     Accuracy,
     Array,
     Input,
@@ -69,6 +71,7 @@ _CASES = [
     ragged("depthwise", input=normal(1, 7, 9, 19), filter=normal(19, 1, 3, 3), bias=normal(19), groups=19, strides=(2, 2), paddings=(1, 1), activation="relu6", **_LAST),
     ragged("groups_without_bias", input=normal(2, 7, 5, 6), filter=normal(9, 2, 2, 3), groups=3, dilations=(3, 1), activation="silu", **_LAST),
     hard("nan_passes_relu", input=planted(normal(1, 5, 5, 2), (0, 0, 4, 0), np.nan), filter=normal(2, 2, 3, 3), paddings=(1, 1), activation="relu", **_LAST),
+    hard("float32_bias_cancels", input=[[[[16]]]], filter=[[[[16]]], [[[8]]]], bias=np.array([-256.1, -128.05], np.float32)).only(*HALF_DTYPES),
     empty("no_samples", input=normal(0, 2, 4, 4), filter=normal(3, 2, 3, 3), bias=normal(3)),
     empty("no_channels", input=normal(2, 0, 4, 4), filter=normal(3, 0, 3, 3), bias=normal(3), activation="gelu"),
     invalid("bias_length", "bias must have shape", input=normal(1, 2, 4, 4), filter=normal(3, 2, 3, 3), bias=normal(2)),
@@ -87,7 +90,7 @@ register_op(
     doc="out = activation(conv2d(input, filter) + bias + residual_data), rounded once.",
     inputs=[
         *conv2d.INPUTS,
-        Input("bias", "[filters].", optional=True),
+        Input("bias", "[filters].", optional=True, dtype=SAME_OR_WIDENED),
         Input("residual_data", "Like out.", optional=True),
     ],
     attrs=[*conv2d.ATTRS, epilogue.ACTIVATION],

@@ -7,6 +7,8 @@ import numpy as np
 
 from placeops.registry import (
     FLOAT_DTYPES,
+    HALF_DTYPES,
+    SAME_OR_WIDENED,
     Accuracy,
     Array,
     BoolAttr,
@@ -56,6 +58,7 @@ _CASES = [
     ragged("tokens", x=normal(2, 7, 19), y=normal(37, 19), bias=normal(37), trans_y=True, activation="gelu"),
     ragged("residual_alone", x=normal(1, 5), y=normal(5, 67), residual=normal(1, 67), activation="gelu_tanh"),
     *(hard(f"{name}_saturates", x=planted(normal(3, 2), (1, 0), np.nan), y=normal(2, 5), bias=[-1e4, -3, 0, 6, 1e4], activation=name) for name in ("relu6", "hardswish", "silu")),
+    hard("float32_bias_cancels", x=[[16, 1]], y=[[16, 8], [0, 1]], bias=np.array([-256.1, -129.05], np.float32)).only(*HALF_DTYPES),
     empty("no_rows", x=normal(0, 3), y=normal(3, 2), bias=normal(2)),
     empty("no_terms", x=normal(2, 0), y=normal(0, 3), bias=normal(3), activation="relu"),
     invalid("batched_y", "y must have rank 2", x=normal(2, 3), y=normal(2, 3, 4)),
@@ -70,7 +73,7 @@ register_op(
     inputs=[
         Input("x", "[..., rows, K]."),
         Input("y", "[K, N]."),
-        Input("bias", "[N].", optional=True),
+        Input("bias", "[N].", optional=True, dtype=SAME_OR_WIDENED),
         Input("residual", "Like out.", optional=True),
     ],
     attrs=[BoolAttr("trans_y", "y is [N, K].", default=False), epilogue.ACTIVATION],

@@ -1,5 +1,6 @@
 """Mixed precision: what runs narrow, what stays wide, and how close the results are."""
 
+import functools
 import pickle
 
 import numpy as np
@@ -15,7 +16,10 @@ from placeops import (
     to_place,
     value_and_grad,
 )
+from placeops.program.replay import Replay
 from placeops.registry import as_dtype, float_info
+from placeops.registry.backends import HOST
+from tests.limited_device import register_device
 from tests.program.fusion_checks import (
     ATTENTION,
     CONV,
@@ -28,7 +32,8 @@ from tests.program.fusion_checks import (
     op,
     without_numba,
 )
-from tests.support import CONVNET, randn
+from tests.program.random_programs import random_arguments, random_function
+from tests.support import CONVNET, BoxBackend, randn
 
 X, W, B = randn(5, 8), randn(8, 8, seed=1), randn(8, seed=2)
 LOWEST = float(np.finfo(np.float32).min)
@@ -100,7 +105,15 @@ def test_convolutions_fuse_with_batch_norm_and_pass_narrow_values_on():
 
     program = fused_program(net, randn(2, 4, 6, 6))
     assert [x for x in names(program) if x != "transpose"] == ["cast", CONV, "pool2d", CONV, "cast"]
-    assert {x.dtype.name for x in program.constants.values()} == {"float16"}
+    kinds = {(x.ndim, x.dtype.name) for x in program.constants.values()}
+    assert kinds == {(4, "float16"), (1, "float32")}
+
+
+def test_a_bias_that_cancels_its_product_is_not_rounded():
+    weight, bias = np.full((8, 8), 32, "f"), np.full(8, -256.1, "f")
+    program = fused_program(lambda x: x @ weight + bias, x := np.ones((2, 8), "f"))
+    assert typed(program) == [(GEMM, "float16")]
+    assert_same(Replay(program, HOST, once=True)([x]), [x @ weight + bias], 1e-3)
 
 
 def test_a_transformer_fuses_and_keeps_its_residual_and_mask_wide():
@@ -146,6 +159,18 @@ def test_a_weight_out_of_range_keeps_its_product_wide(scale, optimize):
     mixed = capture(two, precision="float16", optimize=optimize)
     assert dtypes(mixed.program_on("cpu", X)) == ["float16", "float32"]
     assert_same(mixed(X)[1], X @ (W * scale), 1e-6)
+
+
+@pytest.mark.thorough
+def test_each_place_s_own_kernels(place):
+    def step(w, x, keep):
+        return value_and_grad(lambda w: attention(x @ w, keep).tanh().sum())(w)
+
+    inputs = W / 3, randn(2, 5, 8), np.float32([[[1, 1, 1, 0, 0]], [[1] * 5]])
+    mixed, expected = capture(step, precision="float16", place=place), capture(step)(*inputs)
+    for _ in range(3):
+        assert_same(mixed(*inputs), expected, 1e-2)
+    assert set(dtypes(mixed.program_on(place, *inputs))) == {"float16"}
 
 
 def test_one_trace_serves_all_sizes():
@@ -247,11 +272,91 @@ def test_a_place_with_no_float32_product():
         assert_same(capture(huge, precision="float16", place="npu", fallback="cpu")(X), huge(X))
 
 
-def test_a_call_on_another_place_is_cast_there():
-    def on_host(x, w):
-        return run_op("matmul", x, w, place="cpu")
+@pytest.fixture
+def narrow_device(scratch_registry):
+    """It casts from float32, and computes only in float16. Its linear layer is fused."""
+    from examples.toy_device import toy_device as toy
 
-    found = capture(on_host, precision="bfloat16", place="npu")(X, W)
+    class Narrow(toy.ToyBackend):
+        def register_kernels(self):
+            kernels = toy.PRIMITIVES | {GEMM: lambda x, y, bias, *_, **attrs: x @ y + bias}
+            for name, primitive in kernels.items():
+                kernel = toy.as_kernel(primitive)
+                if name == GEMM:
+                    kernel = functools.partial(without_residual, kernel)
+                wanted = ["float16", "bool", *["float32"] * (name == "cast")]
+                dtypes = [x for x in wanted if x in placeops.get_op(name).dtypes]
+                if dtypes:
+                    placeops.register_kernel(name, device="toy", dtypes=dtypes)(kernel)
+
+    def without_residual(kernel, ctx, x, y, bias, residual, **attrs):
+        return kernel(ctx, x, y, bias, **attrs)
+
+    placeops.register_backend(Narrow())
+    return "toy"
+
+
+def test_fusion_asks_for_the_narrow_kernel(narrow_device):
+    mixed = capture(lambda x: x @ W + B, precision="float16", place=narrow_device)
+    assert typed(mixed.program_on(narrow_device, X)) == [(GEMM, "float16")]
+    assert_same(mixed(X), X @ W + B, 2e-3)
+
+
+@pytest.mark.parametrize(
+    "masked",
+    [
+        lambda x, keep: x + (1 - keep.astype("float32")) * LOWEST,
+        lambda x, keep: x.where(keep, LOWEST),
+        lambda x, keep: x.where(keep, x.full(-1e9)),
+    ],
+)
+def test_a_fill_stays_finite_where_all_is_narrow(masked, narrow_device):
+    def weights(x, keep):
+        scores = masked(x, keep)
+        powers = (scores - scores.max(1, keepdims=True)).exp()
+        return powers / powers.sum(1, keepdims=True)
+
+    x, keep = np.float32([[1, 2, 3], [-40, -40, -40]]), np.array([[1, 1, 0], [0, 0, 0]], bool)
+    mixed = capture(weights, precision="float16", place=narrow_device, optimize=False)
+    assert_same(mixed(x, keep), capture(weights)(x, keep), 2e-3)
+
+
+def test_other_constants_where_all_is_narrow(narrow_device):
+    mixed = functools.partial(capture, precision="float16", place=narrow_device)
+    assert_same(mixed(lambda x: x / (x + 1e-12))(np.float32([0, 1])), np.float32([0, 1]))
+    with pytest.raises(InvalidArgumentError, match=r"divide reads a constant of magnitude 1e\+06"):
+        mixed(lambda x: x / 1e6)(X)
+
+
+def test_a_place_whose_products_are_all_wide(scratch_registry):
+    placeops.register_backend(BoxBackend())
+    placeops.register_kernel("abs", device="box", dtypes=["float16"])(lambda ctx, x: x)
+    placeops.register_kernel("matmul", device="box", dtypes=["float32"])(lambda ctx, x, y, **_: x)
+    with pytest.raises(NotFoundError, match="box has no kernel for matmul in float16"):
+        capture(lambda x: x @ W, precision="float16", place="box")(X)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("widening", [(), ("float16",)])
+def test_random_programs_where_products_take_only_float16(widening, scratch_registry):
+    device = register_device(widening=widening)
+    for seed in range(20):
+        function = random_function(seed)
+        mixed = capture(function, precision="float16", place="box", optimize=seed % 2 == 0)
+        for arguments in random_arguments(seed, 3):
+            try:
+                expected = capture(function)(*arguments)
+            except InvalidArgumentError:  # its shapes do not go together
+                continue
+            assert_same(mixed(*arguments), expected, 1e-2)
+    assert device.products()
+
+
+def test_a_call_on_another_place_is_cast_there():
+    def on_host(x):
+        return run_op("matmul", x, W, place="cpu")
+
+    found = capture(on_host, precision="bfloat16", place="npu")(X)
     assert_same(found, (narrowed(X, "bfloat16") @ narrowed(W, "bfloat16")).astype("f"))
 
 
