@@ -50,6 +50,8 @@ _MAX_WEIGHT_ERROR = 2.0**-8
 _SMALLEST_FILL = 1e9
 """A constant so large is taken for the fill of a mask, which any huge number serves as well."""
 _SELECTIONS = {"concat", "embedding", "gather", "nearest_interp", "relu", "split", "stack"}
+_EXTREMA = {"max", "maximum", "min", "minimum", "pool2d", "reduce_max"}
+_COMPARISONS = {"equal", "greater_equal", "greater_than", "less", "less_equal", "not_equal"}
 _CHUNK = 2**16
 
 
@@ -79,6 +81,8 @@ class _MixedPrecision:
         self._instructions: list[Instruction] = []
         self._narrow: dict[int, tuple[int, Instruction]] = {}
         """What takes the place of each value that is computed in 16 bits, and its instruction."""
+        self._behind_extrema: dict[int, tuple[int, Instruction]] = {}
+        """Likewise for a value that was rounded only for a maximum or a minimum."""
         self._casts: dict[tuple[int, DType, Place | None], int] = {}
 
     def program(self) -> Program:
@@ -228,10 +232,17 @@ class _MixedPrecision:
 
     def _read(self, value: int, dtype: DType, reader: Instruction) -> int:
         if dtype == self._metas[value].dtype:
+            # A rounded maximum equals none of the exact values, which would get no gradient.
+            if value in self._behind_extrema and _compares(reader):
+                narrow, extremum = self._behind_extrema[value]
+                return self._cast(narrow, dtype, extremum)
             return self._own_dtype(value)
         if dtype == self._dtype_made(value):
             return self._narrow[value][0]
-        return self._cast(self._own_dtype(value), dtype, reader)
+        narrow = self._cast(self._own_dtype(value), dtype, reader)
+        if builtin_name(reader) in _EXTREMA:
+            self._behind_extrema[value] = narrow, reader
+        return narrow
 
     def _own_dtype(self, value: int) -> int:
         """A value in the dtype that it has in the original Program."""
@@ -272,6 +283,12 @@ def _selects(each: Instruction) -> bool:
     name = builtin_name(each)
     is_max_pool = name == "pool2d" and each.attrs["pooling_type"] == "max"
     return Trait.VIEW in each.op.traits or name in _SELECTIONS or is_max_pool
+
+
+def _compares(each: Instruction) -> bool:
+    """Whether it may look for an extremum among the values that this was taken from."""
+    is_gradient = each.op.forward is not None and each.op.forward.name in _EXTREMA
+    return is_gradient or builtin_name(each) in _COMPARISONS
 
 
 def _weights_behind(program: Program) -> dict[int | None, frozenset[int]]:

@@ -13,13 +13,15 @@ from placeops import (
     Trait,
     capture,
     run_op,
+    to_numpy,
     to_place,
     value_and_grad,
 )
+from placeops.opdefs.primitives import PRIMITIVES
 from placeops.program.replay import Replay
 from placeops.registry import as_dtype, float_info
 from placeops.registry.backends import HOST
-from tests.limited_device import register_device
+from tests.limited_device import STORED, LimitedBackend, register_device
 from tests.program.fusion_checks import (
     ATTENTION,
     CONV,
@@ -326,6 +328,23 @@ def test_other_constants_where_all_is_narrow(narrow_device):
     assert_same(mixed(lambda x: x / (x + 1e-12))(np.float32([0, 1])), np.float32([0, 1]))
     with pytest.raises(InvalidArgumentError, match=r"divide reads a constant of magnitude 1e\+06"):
         mixed(lambda x: x / 1e6)(X)
+
+
+def test_a_rounded_maximum_is_found_among_its_terms(scratch_registry):
+    placeops.register_backend(device := LimitedBackend(STORED))
+    for name in PRIMITIVES:
+        dtypes = ["float16"] if name == "reduce_max" else placeops.get_op(name).dtypes
+        kernel = functools.partial(device.run, name)
+        placeops.register_kernel(name, device="box", dtypes=dtypes)(kernel)
+
+    def top(x):
+        return run_op("reduce_max", x, axes=[1], keep_dims=True)
+
+    def both(x):
+        return x == top(x), value_and_grad(lambda x: top(x).sum())(x)[1]
+
+    for found in capture(both, precision="float16", place="box")(X):
+        np.testing.assert_array_equal(to_numpy(found), X.max(1, keepdims=True) == X)
 
 
 def test_a_place_whose_products_are_all_wide(scratch_registry):
