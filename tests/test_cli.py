@@ -30,6 +30,14 @@ def test_info_gives_a_driver_s_reason_as_it_is(command, scratch_registry):
     assert re.search(r"box +no +OSError: no \[/bold\] card :smile:", text)
 
 
+def test_info_shows_a_device_from_a_file(command, scratch_registry, tmp_path):
+    path = tmp_path / "box_for_info.py"
+    path.write_text(
+        "import placeops, tests.support as s\nplaceops.register_backend(s.BoxBackend())"
+    )
+    assert re.search(r"box +yes", command("info", "--import", str(path)))
+
+
 def test_ops_shows_the_support_table(command):
     text = command("ops")
     assert all(op in text for op in OPS)

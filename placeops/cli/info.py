@@ -11,7 +11,9 @@ from rich.text import Text
 import placeops
 from placeops.registry import Place, get_backend
 from placeops.registry.internal import broken_plugins, has_op, open_place
+from placeops.testing.runners.imports import import_modules
 
+from .run import add_import_option
 from .tables import table
 
 
@@ -37,10 +39,11 @@ def survey() -> Iterator[Device]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    add_import_option(parser)
 
 
 def run(options: argparse.Namespace, console: Console) -> int:
+    import_modules(options.imports)
     console.print(f"placeops {placeops.__version__}, Python {platform.python_version()}\n")
     devices = table("place", "usable", "detail")
     for device in survey():
