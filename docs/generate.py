@@ -7,8 +7,9 @@ from pathlib import Path
 
 import placeops
 from docs import api
-from placeops.cli.ops import SCHEMA_COLUMNS, schema_rows, support_rows
+from placeops.cli.ops import SCHEMA_COLUMNS, schema_rows, short_dtype, support_rows
 from placeops.opdefs import COMPOSED, KERNEL_OPS, PRIMITIVES
+from placeops.registry import STORAGE_DTYPES
 
 ROOT = Path(__file__).parent.parent
 DEVICES = ("cpu", "gpu", "npu")
@@ -33,7 +34,8 @@ def _support() -> list[list[str]]:
 def short_support() -> str:
     """The ops that are not primitives, with those whose support is the same on one line."""
     header, *rows = _support()
-    cells = {op: tuple(rest) for op, *rest in rows}
+    stored = "|".join(map(short_dtype, STORAGE_DTYPES))
+    cells = {op: tuple(re.sub(f" ({stored})", "", x) for x in rest) for op, *rest in rows}
     alike: dict[tuple[str, ...], list[str]] = {}
     for op in KERNEL_OPS:
         gradient = cells.get(f"{op}_grad")

@@ -214,12 +214,12 @@ class Model:
         arrays, generation = [*given.values()], plan_cache.generation
         if recorder_of(arrays) is None:
             place = self._place_for(given, place)
-        for key, meta in self._graph.inputs.values():
-            x = given[key]
+        for value, meta in self._graph.inputs.values():
+            x = given[value]
             if x.dtype.name != meta.dtype.name and (recorder_of(arrays) or place_of(x) != place):
                 raise InvalidArgumentError(
-                    f"{self._traces.labels[key]} is {x.dtype}, which stands for {meta.dtype} only "
-                    f"in a run on {place_of(x)}."
+                    f"{self._traces.labels[value]} is {x.dtype}, which stands for {meta.dtype} "
+                    f"only in a run on {place_of(x)}."
                 )
         bound = _Bound(traced.bind(arrays, place, self._shared), traced, generation)
         self._runs.keep_only(lambda each: each.generation == generation)

@@ -243,7 +243,7 @@ def test_a_report_of_format_1_loses_nothing(tmp_path):
     save_json(load_json(STORED / "report.json"), tmp_path / "new.json")
     document = json.loads((tmp_path / "new.json").read_text("utf-8"))
     (new,) = document["reports"]
-    added = {"traceback": "", "shape": None, "error_map": None}
+    added = {"traceback": "", "shape": None, "error_map": None, "effect": None}
     assert new["results"] == [each | added for each in old.pop("results")]
     assert (document["format"], new["declared"], {key: new[key] for key in old}) == (2, [], old)
 

@@ -15,6 +15,7 @@ from placeops.models.einsum import einsum
 from placeops.models.graph import Graph, Node
 from placeops.models.inputs import seeded_inputs
 from placeops.program.storage import is_mapped
+from placeops.program.traced import Traced
 from tests import limited_device
 from tests.released import toy_device as released
 from tests.support import CONVNET, randn
@@ -41,6 +42,14 @@ def test_it_matches_paddle_at_each_batch_size(place):
 def test_a_device_of_primitives_runs_it(scratch_registry, device):
     placeops.register_backend(device.ToyBackend())
     assert_right(load(CONVNET), place="toy")
+
+
+def test_a_repeated_call_is_bound_once(monkeypatch):
+    model, bind, bound = load(CONVNET), Traced.bind, []
+    monkeypatch.setattr(Traced, "bind", lambda *given: bound.append(1) or bind(*given))
+    for _ in range(3):
+        assert_right(model)
+    assert len(bound) == 1
 
 
 def scaled(tracer, node, inputs):

@@ -26,22 +26,41 @@ def usual_dtypes(place, op):
 @pytest.mark.slow_on("npu-numpy")
 @pytest.mark.parametrize("op", OPS)
 def test_check(place, op):
-    complete = not place.startswith("npu")
-    report = check_backend(
-        place, [op], usual_dtypes(place, op), fuzz=2, complete=complete, quick=True
-    )
+    report = check_backend(place, [op], usual_dtypes(place, op), fuzz=2, complete=True, quick=True)
     assert report.ok, report
+
+
+@pytest.mark.places("npu")
+@pytest.mark.usefixtures("edge")
+@pytest.mark.parametrize(
+    "quick",
+    [
+        pytest.param(True, id="own cases", marks=pytest.mark.thorough),
+        pytest.param(False, id="real sizes", marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize("op", placeops.list_ops())
+def test_the_edge_profile_is_complete(place, op, quick):
+    report = check_backend(place, [op], complete=True, opset=2, quick=quick)
+    is_ruled_out = not (report.results or report.missing) and "rule out" in str(report)
+    assert report.ok or is_ruled_out, report
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("profile", ["default", "edge"])
+def test_a_bare_complete_asks_the_npu_for_nothing_that_it_lacks(edge, profile):
+    placeops.npu.configure(profile=profile)
+    assert Scope("npu", None, None, opset=1).missing() == []
 
 
 @pytest.mark.slow
 @pytest.mark.places("cpu", "npu", emulator.PLACE)
 @pytest.mark.parametrize("op", OPS)
 def test_check_in_the_other_dtypes(place, op):
-    is_npu = place.startswith("npu")
     dtypes = [x for x in placeops.get_op(op).dtypes if x not in usual_dtypes(place, op)]
-    if is_npu:
+    if place.startswith("npu"):
         dtypes = ["float32" if "eig" in op else "float16"]
-    report = check_backend(place, [op], dtypes, fuzz=2, complete=not is_npu, quick=True)
+    report = check_backend(place, [op], dtypes, fuzz=2, complete=True, quick=True)
     assert report.ok, report
 
 

@@ -256,7 +256,7 @@ def test_check_finds_a_fault_in_a_fused_call(scratch_registry):
     placeops.register_backend(toy_device.ToyBackend())
     register_fused_convolution(fault=0.01)
     report = check_backend("toy", model=CONVNET, inputs={"x": X[:1]})
-    assert {x.op for x in report.failures} == {CONV}
+    assert {x.op for x in report.failures} == {CONV, "model"}
     with pytest.raises(DivergenceError, match=f"{CONV} diverges"), shadow():
         load(CONVNET).run([X[:1]], place="toy")
 

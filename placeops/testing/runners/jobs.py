@@ -109,7 +109,8 @@ class Scope:
 
     def _is_past_limits(self, op: OpDef, dtype: str) -> bool:
         """Does the device lack it only for what it cannot store, or for its 16-bit matrix unit?"""
-        needs = unmet([(op, dtype)], self.device)
+        if not (needs := unmet([(op, dtype)], self.device)):
+            return not self._can_store(op, dtype)
         return all(narrow_products(x, self.device) or not self._can_store(*x) for x in needs)
 
     def _can_store(self, op: OpDef, dtype: str) -> bool:
