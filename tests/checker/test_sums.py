@@ -180,3 +180,12 @@ def test_the_growth_is_finite_for_any_terms(value, shape):
         growth = sum_growth(terms, axis)
         assert np.shape(growth) == np.zeros(shape).sum(axis, keepdims=True).shape
         assert np.isfinite(growth).all()
+
+
+def test_a_jump_in_one_input_does_not_hide_the_terms_of_a_sum():
+    x, terms = np.float32([5]), np.float32([1000, 0.2, -999.9])
+    sample = Sample.of("maximum_grad", x, np.float32([1, 2, 3]), x.repeat(3), terms)
+    y_grad = np.zeros(3, np.float32)
+    assert_matches(sample, {"x_grad": terms.cumsum()[-1:], "y_grad": y_grad})
+    with pytest.raises(AssertionError, match="x_grad"):
+        assert_matches(sample, {"x_grad": terms[::2].cumsum()[-1:], "y_grad": y_grad})

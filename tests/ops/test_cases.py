@@ -42,8 +42,10 @@ def test_check(place, op):
 @pytest.mark.parametrize("op", placeops.list_ops())
 def test_the_edge_profile_is_complete(place, op, quick):
     report = check_backend(place, [op], complete=True, opset=2, quick=quick)
-    is_ruled_out = not (report.results or report.missing) and "rule out" in str(report)
-    assert report.ok or is_ruled_out, report
+    if op == "eigvalsh_grad" or op.removesuffix("_grad") in ("conj", "real"):
+        assert not (report.results or report.missing)  # it has no float32 product, and no complex
+    else:
+        assert report.ok, report
 
 
 @pytest.mark.thorough

@@ -69,16 +69,21 @@ class Sensitivity:
         if (key := (names, step, signs, once)) in self._found:
             return self._found[key]
         total = dict.fromkeys(self._results, np.zeros(()))
-        # In groups, so that a jump in one input hides few others' slopes.
-        for number, group in enumerate(filter(None, (names[k::_GROUPS] for k in range(_GROUPS)))):
+        groups = [names[k::_GROUPS] for k in range(min(_GROUPS, len(names)))]
+        for number, group in enumerate(groups):
             rng, furthest = np.random.default_rng(number), dict.fromkeys(total, np.zeros(()))
+            has_jump = False
             for _ in range(1 if once else _TRIALS):
                 steps = {x: step * rng.standard_normal(self._inputs[x].shape) for x in group}
                 for sign in signs:
                     moved = {x: np.asarray(self._inputs[x] * (1 + sign * steps[x])) for x in group}
                     for name, x in self._changes(moved).items():
                         furthest[name] = np.maximum(furthest[name], np.where(x < most, x, 0))
-            total = {name: x + furthest[name] for name, x in total.items()}
+                        has_jump |= bool(((x >= most) & (x < np.inf)).any())
+            if has_jump and len(group) > 1:  # a jump in one input hides the others' slopes
+                groups += [(x,) for x in group]
+            else:
+                total = {name: x + furthest[name] for name, x in total.items()}
         self._found[key] = total
         return total
 
