@@ -334,6 +334,17 @@ def test_what_is_finite_must_agree(check, change, tmp_path):
     assert rows[1]["error"] is None
 
 
+def test_the_plot_gives_nan_no_number(check, tmp_path):
+    toy()
+    spoil("tanh", lambda out, x: out * np.float32("nan"))
+    save_html([check(chain(CLASSIFIER), x=X)], tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text("utf-8")
+    svg = ElementTree.fromstring(re.search("<svg.*</svg>", page, re.S)[0])
+    height = float(svg.find("*[@class='failing']").get("cy"))
+    labels = [x.text for x in svg.iter("text") if abs(float(x.get("y", 0)) - height) < 5]
+    assert labels == ["NaN, ∞"]
+
+
 def test_outputs_that_are_all_nan_pass_nothing(check):
     toy()
     report = check(chain([op("log")], (9,)), x=-np.ones(9, np.float32), cases=WHOLE)

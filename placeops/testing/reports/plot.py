@@ -21,6 +21,8 @@ class _Axes:
     def __init__(self, along: Sequence[CallError]) -> None:
         errors = [x for each in along for x in (each.error, each.sound_error) if x and x > 0]
         self.top = math.floor(math.log10(max(errors, default=1e-7))) + 1
+        self.has_nan = any(None in (each.error, each.sound_error) for each in along)
+        self.top += self.has_nan  # a line of its own, above every number
         lowest = math.floor(math.log10(min(errors, default=1e-8)))
         self.bottom = max(min(lowest, self.top - 2), self.top - _MOST_DECADES)
         self.pitch = (_WIDTH - _LEFT - _RIGHT) / len(along)
@@ -42,7 +44,8 @@ def _grid(axes: _Axes, count: int) -> Iterator[str]:
     for power in range(axes.top, axes.bottom - 1, -math.ceil((axes.top - axes.bottom) / 10)):
         y = axes.y_of_power(power)
         yield f'<path d="M{_LEFT} {y}H{_WIDTH - _RIGHT}" stroke="#e4e4e4"/>'
-        yield f'<text x="{_LEFT - 6}" y="{y + 4}" text-anchor="end">1e{power}</text>'
+        label = "NaN, ∞" if axes.has_nan and power == axes.top else f"1e{power}"
+        yield f'<text x="{_LEFT - 6}" y="{y + 4}" text-anchor="end">{label}</text>'
     steps = (k * 10**power for power in range(9) for k in (1, 2, 5))
     base = _HEIGHT - _BOTTOM
     for number in range(0, count, next(x for x in steps if count <= _MOST_TICKS * x)):
