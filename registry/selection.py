@@ -134,7 +134,7 @@ def device_limits(needs: Sequence[Need], device: str) -> str:
     if halves := [x for need in needs for x in narrow_products(need, device)]:
         sentences.append(
             f"{device} has products only in 16 bits; `load` and `capture` take "
-            f"precision={halves[0]!r}."
+            f"precision={halves[0]!r}, and the commands --precision."
         )
     return " ".join(filter(None, sentences))
 

@@ -8,7 +8,7 @@ from .memory import Block
 class NpuTensor:
     """A contiguous tensor in the NPU's memory. Make one with `to_place` or `placeops.npu.empty`."""
 
-    __slots__ = ("block", "device", "dtype", "meta", "shape")
+    __slots__ = ("__weakref__", "block", "device", "dtype", "meta", "shape")
 
     def __init__(self, device: Any, block: Block, meta: TensorMeta) -> None:
         self.device, self.block, self.meta = device, block, meta

@@ -57,6 +57,6 @@ def _require_int32(ctx: Any, x: Array, estimate: Array) -> Array:
     gaps = run("abs", run("subtract", run("cast", x, dtype=estimate.dtype), estimate))
     if not to_numpy(run("reduce_max", gaps, axes=tuple(range(len(x.shape))))) < 2**30:
         raise InvalidArgumentError(
-            f"an int64 result is out of range for int32, in which {ctx.place} computes it."
+            "an int64 result is out of range for int32, which stands in on a device with no int64."
         )
     return run("reshape", x, shape=tuple(x.shape))

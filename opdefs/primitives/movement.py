@@ -31,11 +31,13 @@ from placeops.registry import (
     as_dtype,
     float_info,
     is_complex,
+    is_float8,
     is_inexact,
     is_integral,
     product,
     register_composite,
     require,
+    rounded,
     sizes_agree,
 )
 
@@ -61,6 +63,8 @@ def require_representable(name: str, value: float, dtype: DType) -> None:
         low, high = (0, 1) if dtype.name == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         fits = max(low, 1 - 2**53) <= value <= min(high, 2**53 - 1) and value % 1 == 0
         require(fits, f"{dtype} cannot hold {name} = {value}, or it is not below 2^53.")
+    elif is_float8(dtype) and not math.isnan(value):  # float8_e4m3fn overflows to NaN
+        require(not np.isnan(rounded(value, dtype)), f"{dtype} cannot hold {name} = {value}.")
 
 
 def _infer_full_like(x: TensorMeta, *, value: float, shape: Shape | None) -> Shape:

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, overload
 
-from placeops.registry import Array, Place, require
+from placeops.registry import Array, Place, TensorMeta, require
 from placeops.registry.internal import brief, check_options, parse_place, plan_cache, signature_of
 
 from .cache import LRUCache
 from .folding import DerivedConstants
 from .fusion import check_optimize
 from .ir import Program
+from .narrowing import stand_ins
 from .precision import check_precision
 from .trace_cache import GuardedTrace, TraceCache
 from .traced import Shared
@@ -50,13 +51,14 @@ class Captured(FunctionWrapper):
         arrays: list[Array] = []
         structure = flatten_call(args, kwargs, arrays)
         # A registration may change the kernels. Within a trace there is no signature.
-        signature = signature_of((structure, plan_cache.generation), arrays, {}, None)
+        key = structure, plan_cache.generation, stand_ins(arrays, self._place)
+        signature = signature_of(key, arrays, {}, None)
         try:
             bound = self._runs.get(signature)
         except TypeError:  # the trace cache says why
             bound = None
         if bound is None or not bound.trace.guards.hold():
-            trace = self._traces.get(structure, arrays)
+            trace = self._trace_for(structure, arrays, self._place)
             if bound is None or bound.trace is not trace:
                 bound = self._bind(trace, structure, arrays)
         return bound.run(arrays)
@@ -75,14 +77,22 @@ class Captured(FunctionWrapper):
 
     def _program(self, place: Place | None, args: Any, kwargs: Any) -> Program:
         arrays: list[Array] = []
-        traced = self._traces.get(flatten((args, kwargs), arrays), arrays).traced
+        traced = self._trace_for(flatten((args, kwargs), arrays), arrays, place).traced
         return traced.shown(traced.sizes_of(arrays), place, self._shared)
+
+    def _trace_for(
+        self, structure: Hashable, arrays: Sequence[Array], place: Place | None
+    ) -> GuardedTrace:
+        wide = stand_ins(arrays, place)
+        given = [TensorMeta(x.shape, "int64") if k in wide else x for k, x in enumerate(arrays)]
+        return self._traces.get(structure, given)
 
     def _bind(self, trace: GuardedTrace, structure: Hashable, arrays: Sequence[Array]) -> _Bound:
         run = trace.traced.bind(arrays, self._place, self._shared)
         bound = _Bound(run, trace, generation := plan_cache.generation)
         self._runs.keep_only(lambda x: x.generation == generation and not x.trace.guards.is_revoked)
-        signature = signature_of((structure, generation), arrays, {}, None)
+        key = structure, generation, stand_ins(arrays, self._place)
+        signature = signature_of(key, arrays, {}, None)
         if signature is not None and not trace.traced.enclosing:
             self._runs.put(signature, bound)
         return bound

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
-from placeops.registry import Kernel, OpDef, Place, get_backend
+from placeops.registry import Kernel, OpDef, Place, get_backend, size_hint
 from placeops.registry.internal import HOST, Composite, as_stored, composite_of, own_kernels, select
 
 from .expansion import for_all_sizes, read_inputs
-from .ir import Instruction, Program
+from .ir import Instruction, Program, call_at
 from .passes import rewritten, with_defaults, with_own_outputs
 from .tracer import Tracer
 
@@ -86,12 +86,27 @@ def kernels_of(
     return kernels
 
 
+def constant_places(program: Program, place: Place) -> dict[int, Place]:
+    """Where each constant is kept: on the host, if only calls that fall back read it."""
+    if not any(each.fallback for each in program.instructions):
+        return dict.fromkeys(program.constants, place)
+
+    def falls_back(each: Instruction) -> bool:
+        call, device = call_at(program.call_of(each), size_hint), (each.place or place).device
+        return bool(each.fallback) and not select(call, device, each.variant).kernel
+
+    readers = (x for x in program.instructions if not program.constants.keys().isdisjoint(x.inputs))
+    needed = set(program.outputs).union(*(x.inputs for x in readers if not falls_back(x)))
+    return {x: place if x in needed else HOST for x in program.constants}
+
+
 def places_of(program: Program, place: Place) -> Iterator[tuple[Place, dict[int | None, Place]]]:
     """Yield each instruction's place, and the places of the values computed before it.
 
     An instruction runs where its inputs are, or on the program's place if they differ.
     """
-    places: dict[int | None, Place] = dict.fromkeys((*program.inputs, *program.constants), place)
+    places: dict[int | None, Place] = dict.fromkeys(program.inputs, place)
+    places |= constant_places(program, place).items()
     for each in program.instructions:
         computed = {places[value] for value in each.reads() if value not in program.constants}
         target = each.place or (computed.pop() if len(computed) == 1 else place)

@@ -4,7 +4,10 @@ Inputs are checked as they are copied there, and constants here. Arithmetic that
 is repeated in float32, and `require_int32` compares the two results.
 """
 
+import contextlib
 import math
+import weakref
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from placeops.registry import (
@@ -15,6 +18,7 @@ from placeops.registry import (
     Place,
     TensorMeta,
     is_float,
+    place_of,
     run_op,
 )
 from placeops.registry.internal import (
@@ -26,6 +30,7 @@ from placeops.registry.internal import (
     in_stored_dtype,
     infer_outputs,
     narrows,
+    recorder_of,
     stored_dtype,
 )
 
@@ -44,7 +49,29 @@ _MAY_WRAP = frozenset([
     "scatter_add", "square", "subtract", "sum",
 ])
 # fmt: on
+_SUMS = ("cumsum", "reduce_sum", "scatter_add", "sum")
 _LAST_FLOAT32_IN_RANGE = 2**31 - 128
+_MOST_CANCELLED = 2.0**34
+"""Terms whose magnitudes add up to more may hide a wrap in the rounding of their float32 sum."""
+
+_stand_ins = weakref.WeakValueDictionary[int, Any]()
+"""The int32 results that stand for int64, by `id`."""
+
+
+def note_stand_ins(results: Iterable[Array]) -> None:
+    """So that a loop such as `state = step(state)` is checked at every step."""
+    for x in results:
+        if x.dtype == INT32:
+            with contextlib.suppress(TypeError):  # an array with no weak references
+                _stand_ins[id(x)] = x
+
+
+def stand_ins(arrays: Sequence[Array], place: Place | None) -> tuple[int, ...]:
+    """The positions of the arguments that stand for int64 in a call on this place."""
+    if not _stand_ins or recorder_of(arrays):
+        return ()
+    known = (k for k, x in enumerate(arrays) if _stand_ins.get(id(x)) is x)
+    return tuple(k for k in known if place in (None, place_of(arrays[k])))
 
 
 def narrowed(program: Program, place: Place) -> Program:
@@ -146,6 +173,9 @@ def _checked(
             estimate = floats[0].div_no_nan(floats[1])
         else:
             estimate = run_op(op, *floats, **each.attrs)
+        if op.name in _SUMS:
+            sizes = run_op(op, *(abs(x) if is_float(x.dtype) else x for x in floats), **each.attrs)
+            estimate = sizes.where(sizes > _MOST_CANCELLED, estimate)
         return [run_op("placeops::require_int32", out, estimate)]
 
     program = trace(check, [x.meta for x in results + inputs])

@@ -19,6 +19,7 @@ from placeops.registry import (
     Place,
     TensorMeta,
     Trait,
+    always_equal,
     float_info,
     get_op,
     require,
@@ -39,10 +40,11 @@ from .errors import name_sources
 from .folding import DerivedConstants, as_constant, size_only
 from .ir import Instruction, Program
 from .lowering import places_of
-from .passes import extracted
+from .passes import extracted, rewritten, with_defaults
 from .storage import page_out
 from .target import Target, narrow_call
-from .tracer import without_dead_code
+from .tensor import Tensor
+from .tracer import Tracer, trace, without_dead_code
 
 PRECISIONS = (*HALF_DTYPES, "float32")
 _MAX_WEIGHT_ERROR = 2.0**-8
@@ -52,6 +54,7 @@ _SMALLEST_FILL = 1e9
 _SELECTIONS = {"concat", "embedding", "gather", "nearest_interp", "relu", "split", "stack"}
 _EXTREMA = {"max", "maximum", "min", "minimum", "pool2d", "reduce_max"}
 _COMPARISONS = {"equal", "greater_equal", "greater_than", "less", "less_equal", "not_equal"}
+_TAKE_FILLS = {"add", "subtract", "where", "softmax", *_EXTREMA, *_COMPARISONS}
 _CHUNK = 2**16
 
 
@@ -67,7 +70,37 @@ def in_mixed_precision(program: Program, place: Place, derived: DerivedConstants
     """Choose a dtype for each instruction that has a `precision`, and put casts between them."""
     if not any(each.precision for each in program.instructions):
         return program
-    return _MixedPrecision(program, place, derived).program()
+    return _MixedPrecision(_without_outer_products(program), place, derived).program()
+
+
+def _without_outer_products(program: Program) -> Program:
+    """With one term there is no sum, and so no work for a matrix unit.
+
+    A rotary embedding's angles are made so, and 16 bits would lose their whole phase.
+    """
+
+    def is_outer(each: Instruction) -> bool:
+        if builtin_name(each) != "matmul" or each.precision not in HALF_DTYPES or each.variant:
+            return False
+        x = program.metas[next(each.reads())]
+        terms = x.shape[-2 if each.attrs["transpose_x"] else -1]
+        return x.dtype == FLOAT32 and always_equal(terms, 1)
+
+    def multiplied(tracer: Tracer, each: Instruction, inputs: list[Any]) -> list[Any] | None:
+        def product(_: Tracer, operands: list[Tensor]) -> list[Tensor]:
+            pairs = zip(operands, ("transpose_x", "transpose_y"), strict=True)
+            x, y = (x.mT if each.attrs[name] else x for x, name in pairs)
+            return [x * y]
+
+        if not is_outer(each):
+            return None
+        fields = {x: getattr(each, x) for x in ("place", "fallback", "source", "precision")}
+        inner = with_defaults(trace(product, [x.meta for x in inputs]), **fields)
+        return tracer.inline(inner, inputs)
+
+    if not any(map(is_outer, program.instructions)):
+        return program
+    return replace(rewritten(program, multiplied), domain=program.domain)
 
 
 class _MixedPrecision:
@@ -199,12 +232,18 @@ class _MixedPrecision:
                     self._errors[weight, dtype] = _rounding_error(array, dtype)
                     page_out(array)
                 error, overflow = self._errors[weight, dtype]
-                if overflow and (is_product or overflow < _SMALLEST_FILL):
+                if overflow and not (overflow >= _SMALLEST_FILL and self._fills(each, weight)):
                     return f"of magnitude {overflow:.3g}, which overflows"
                 # A product's optional inputs are added to it, so they may be as small as they like.
                 if is_product and not slot.optional and error > _MAX_WEIGHT_ERROR:
                     return f"that loses {error:.1%} of its norm by underflow in"
         return ""
+
+    def _fills(self, each: Instruction, weight: int) -> bool:
+        """Whether a call may use a constant as a mask's fill. A divisor's size always matters."""
+        if (name := builtin_name(each)) == "multiply":
+            return bool((on_host(self._original.constants[weight]) < 0).all())
+        return name in _TAKE_FILLS or _selects(each)
 
     # Writing the new Program
 

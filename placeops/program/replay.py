@@ -18,6 +18,7 @@ from placeops.registry import (
     delay_fork,
     get_backend,
     reason_of,
+    require,
 )
 from placeops.registry.internal import (
     HOST,
@@ -33,7 +34,7 @@ from .constants import Copy, resident
 from .errors import name_sources, sources_between
 from .ir import Instruction, Program, Values
 from .liveness import Liveness
-from .lowering import flattened, lowered, places_of
+from .lowering import constant_places, flattened, lowered, places_of
 from .narrowing import narrowed
 from .passes import views_of, with_own_outputs
 from .storage import is_mapped, page_out
@@ -131,13 +132,27 @@ class Replay:
                     steps = stand_in(backend, shared, steps)
                 else:
                     steps = backend.compile_program(shared, steps)
+        _require_whole(program, steps, backend.name)
         self._run = self._link(program, steps, checked)
         return self._link(program, paging_out(program.constants, steps), checked)(inputs)
 
     def _link(self, program: Program, steps: Sequence[Step], unmerged: Sequence[Step] = ()) -> Run:
-        copies = {k: resident(x, self.place, once=self._once) for k, x in program.constants.items()}
+        places = constant_places(program, self.place)
+        copies = {k: resident(x, places[k], once=self._once) for k, x in program.constants.items()}
         self._copies += copies.values()
         return link(program, {value: x.array for value, x in copies.items()}, steps, unmerged)
+
+
+def _require_whole(program: Program, steps: Sequence[Step], device: str) -> None:
+    """A value that no step makes would silently be None."""
+    hooks = f"{device}'s compile_program or fuse_steps"
+    require(isinstance(steps, Sequence), f"{hooks} must return a list of Steps.")
+    made = {None, *program.inputs, *program.constants}
+    for inputs, outputs in [*((x.inputs, x.outputs) for x in steps), (program.outputs, ())]:
+        for value in set(inputs) - made:
+            maker = next((x for x in program.instructions if value in x.outputs), f"value {value}")
+            raise InvalidArgumentError(f"{hooks} returned no step for {maker}, or one too late.")
+        made.update(outputs)
 
 
 def link(

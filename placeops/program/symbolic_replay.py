@@ -26,7 +26,7 @@ from .constants import interned, resident
 from .folding import size_only
 from .ir import Instruction, Program, Values, attrs_at, substituted
 from .liveness import Liveness
-from .lowering import lowered, places_of, with_reference_kernels
+from .lowering import constant_places, lowered, places_of, with_reference_kernels
 from .narrowing import narrowed, narrowed_constant
 from .passes import extracted, views_of
 from .replay import CheckedCall, Replay, Run, Step, link, operands, plan_of
@@ -161,7 +161,8 @@ class _Linked:
                 planned += instructions
         used = {*program.outputs, *(x for step in steps for x in step.inputs)}
         constants = {k: x for k, x in program.constants.items() if k in used}
-        self._copies = {k: resident(x, place, once=False) for k, x in constants.items()}
+        places = constant_places(program, place)
+        self._copies = {k: resident(x, places[k], once=False) for k, x in constants.items()}
         arrays = {value: copy.array for value, copy in self._copies.items()}
         outer = replace(
             program,

@@ -70,6 +70,7 @@ def _scalar(number: complex, text: str, dtype: DType) -> Array:
     """One array for each number, so that traces share it. `text` tells -0.0 from 0.0."""
     array = np.array(rounded(number.real if not is_complex(dtype) else number, dtype))
     fits = is_inexact(dtype) and (is_complex(dtype) or not isinstance(number, complex))
+    fits = fits and (array == array or number != number)  # float8_e4m3fn overflows to NaN
     require(fits or array == number, f"{dtype} cannot hold {text}; convert the tensor with astype.")
     return frozen(array)
 

@@ -21,11 +21,13 @@ from placeops.registry.internal import (
     preparation,
     recorder_of,
     set_up,
+    stored_dtype,
 )
 
 from .folding import DerivedConstants, folded, size_only
 from .fusion import optimized
 from .ir import Program, substituted
+from .narrowing import note_stand_ins
 from .passes import with_defaults, with_sources
 from .precision import in_mixed_precision
 from .replay import Replay, Run
@@ -122,11 +124,16 @@ class Traced:
         target = self._place_for(arrays, place)
         replay = self._replay(target, sizes, shared)
         steps = [(k, step) for k, x in enumerate(arrays) if (step := preparation(x, target))]
+        metas = enumerate(self.program.metas_of(self.program.outputs))
+        narrow = [k for k, x in metas if x and stored_dtype(target.device, x.dtype) != x.dtype]
 
         def run(arrays: Any) -> Any:
             for position, step in steps:
                 arrays[position] = step(arrays[position])
-            return unflatten(result, iter(replay(arrays)))
+            results = replay(arrays)
+            if narrow:
+                note_stand_ins(results[k] for k in narrow)
+            return unflatten(result, iter(results))
 
         return run
 

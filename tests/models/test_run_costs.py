@@ -44,10 +44,10 @@ def test_a_fallback_has_its_copies_under_it(toy_without_matmul, capsys):
     assert with_its_copies(printed, "relu") == ["toy"]
     assert with_its_copies(printed, "matmul") == [  # [2, 64] by [64, 5]
         "cpu (fallback)",
-        ("toy -> cpu", 2, "1.8 kB"),
+        ("toy -> cpu", 1, "512 bytes"),  # the weight stays on the host
         ("cpu -> toy", 1, "40 bytes"),
     ]
-    assert "Copies in a run: 6, of 5.8 kB, " in printed  # conv2d has 492 floats in, and 512 out
+    assert "Copies in a run: 4, of 4.1 kB, " in printed  # conv2d has 384 floats in, and 512 out
 
 
 def test_a_run_with_no_copies_shows_none(capsys):

@@ -43,7 +43,7 @@ def test_check(place, op):
 def test_the_edge_profile_is_complete(place, op, quick):
     report = check_backend(place, [op], complete=True, opset=2, quick=quick)
     if op == "eigvalsh_grad" or op.removesuffix("_grad") in ("conj", "real"):
-        assert not (report.results or report.missing)  # it has no float32 product, and no complex
+        assert report.results == report.missing == []  # no float32 product, and no complex
     else:
         assert report.ok, report
 

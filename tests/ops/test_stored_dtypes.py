@@ -189,3 +189,11 @@ def test_the_torch_layer_casts_as_torch_does_within_the_range(torch, dtype):
     assert torch.equal(narrow.float(), x.to(target).float())
     turned = run_op("transpose", run_op("reshape", narrow, shape=(127, -1)), perm=(1, 0))
     assert torch.equal(run_op("cast", turned, dtype="float32"), narrow.float().view(127, -1).T)
+
+
+@pytest.mark.parametrize("number", [1000, -np.inf])
+def test_a_number_that_float8_would_turn_into_nan_is_refused(number):
+    x = np.float32([1, -3]).astype(as_dtype("float8_e4m3fn"))
+    for function in (lambda x: x < number, lambda x: run_op("full_like", x, value=number)):
+        with pytest.raises(placeops.InvalidArgumentError, match="float8_e4m3fn cannot hold"):
+            placeops.capture(function)(x)

@@ -1,5 +1,7 @@
 """A Program's int64 values on a device that has only int32: the same numbers, or an error."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -135,3 +137,36 @@ def test_a_composite_narrows_its_own_tables():
     x = np.random.default_rng(0).normal(size=(1, 2, 5, 5)).astype("f")
     for op, attrs in [("pool2d", {"kernel_size": [3, 3]}), ("bilinear_interp", {"scale": [2, 2]})]:
         placeops.testing.assert_parity(op, x, **attrs, places=["box"])
+
+
+def test_a_result_that_comes_back_is_still_int64():
+    step = capture(lambda x: x * x + np.int64([0]), place="box")
+    state = step(step(np.int64([17])))
+    assert to_numpy(state).tolist() == [17**4]
+    for function in (step, capture(lambda x: x * x)):
+        with pytest.raises(InvalidArgumentError, match="out of range"):
+            function(state)
+    square, wrapped = capture(lambda x: x * x), np.int32([17**4]) ** 2
+    assert to_numpy(square(placeops.to_place(to_numpy(state), "box"))) == wrapped
+    with pytest.raises(InvalidArgumentError, match="out of range"):
+        square(state)
+    assert capture(lambda x: x + 1, place="cpu")(state).tolist() == [17**4 + 1]
+
+
+def test_terms_that_cancel_hide_no_wrap():
+    terms = np.repeat([2**30, 10**6, -(2**30)], [20_000, 5000, 20_000])
+    function = capture(functools.partial(run_op, "scatter_add"), place="box")
+    with pytest.raises(InvalidArgumentError, match="out of range"):
+        function(np.int64([0]), np.zeros_like(terms), terms)
+
+
+def test_a_weight_that_only_a_fallback_reads_stays_on_the_host():
+    function = capture(lambda x: (x @ TABLE).tanh() + TABLE[0], place="box", fallback="cpu")
+    for rows in (3, 3, 3, 5, 6, 6):
+        x = np.linspace(0, 0.01, rows * 10, dtype="f").reshape(rows, 10)
+        np.testing.assert_allclose(to_numpy(function(x)), np.tanh(x @ TABLE) + TABLE[0], rtol=1e-5)
+    with placeops.trace() as trace:
+        function(x)
+    copied = [event.inputs[0].shape for _, event in trace.walk() if not event.kernel]
+    assert x.shape in copied
+    assert TABLE.shape not in copied

@@ -390,3 +390,43 @@ def test_a_bad_precision(bad):
 def test_a_place_without_the_dtype(fallback):
     with pytest.raises(NotFoundError, match="npu has no kernels in bfloat16"):
         capture(lambda x: x @ W, precision="bfloat16", place="npu", fallback=fallback)(X)
+
+
+@each_precision
+@pytest.mark.parametrize("transposed", [False, True])
+def test_rotary_angles_keep_their_phase(precision, transposed):
+    rates = (1e4 ** -(np.arange(16) / 16)).astype(np.float32)[None]
+
+    def table(positions):
+        x = positions.astype("float32")
+        return (x[None] if transposed else x[:, None]).matmul(rates, transpose_x=transposed).sin()
+
+    function = capture(table, precision=precision)
+    for length in (4096, 3000, 1000):
+        expected = np.sin(np.arange(length)[:, None] * rates.astype(float))
+        np.testing.assert_allclose(function(np.arange(length)), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1e8])
+def test_attention_rounds_its_query_after_the_scale(scale):
+    def attention(q, k, v):
+        return run_op("softmax", (q * scale) @ k.mT) @ v
+
+    q, k, v = (randn(2, 3, 5, 4, seed=seed) for seed in range(3))
+    q = q / np.float32(scale)
+    assert ATTENTION in names(program := fused_program(attention, q, k, v))
+    (found,) = Replay(program, HOST, once=True)([q, k, v])
+    np.testing.assert_allclose(found, capture(attention)(q, k, v), atol=0.01)
+
+
+@pytest.mark.parametrize("function", [lambda x: x / 1e9, lambda x: x * 1e9, lambda x: 1e9 / x])
+def test_a_huge_factor_or_divisor_is_no_fill(scratch_registry, function):
+    register_device()
+    for name in ("multiply", "divide"):
+        placeops.register_kernel(
+            name, device="box", dtypes=["float32"], supports=lambda *_: False, replace=True
+        )(print)
+    masked = capture(lambda x: (x > 0).astype("float32") * -1e9, place="box", precision="float16")
+    np.testing.assert_array_equal(to_numpy(masked(X)) < -1e4, X > 0)
+    with pytest.raises(InvalidArgumentError, match=r"1e\+09, which overflows"):
+        capture(function, place="box", precision="float16")(X)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from placeops.registry import always_equal, compute_dtype, float_info
+from placeops.registry import HALF_DTYPES, always_equal, compute_dtype, float_info
 
 from ..editor import Editor, Rewrite, Value, builtin_name, same_shape
 from ..ir import Instruction
@@ -51,6 +51,8 @@ def recognize_attention(editor: Editor, call: Instruction) -> Iterator[Rewrite]:
         is_normal = float(limits.tiny) <= scale <= float(limits.max)
         if found["axis"] != weights.ndim - 1 or not is_normal:
             continue
+        if call.precision in HALF_DTYPES and (found["query_scale"], found["key_scale"]) != (1, 1):
+            continue  # the scale may be what brings an operand into the range of 16 bits
         if not all(same_shape(x.shape[:-2], out.shape[:-2]) for x in (query, key, value)):
             continue
         # Of three axes the first is the batch, unless a transpose has just brought heads there.
