@@ -129,7 +129,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
         inputs = inputs_for(model, options)
         calls = ModelCalls(options.model, model, inputs, options.seed, str(bench.place))
         work = _only_asked(subjects.of_model(calls), options)
-        if not (options.op or options.dtype or calls.lacking(bench.place.device)):
+        if not (options.op or options.dtype or calls.needs(calls.program)):
             whole = calls
     elif options.calls:
         work = _only_asked(subjects.of_calls(options.calls, options.seed), options)

@@ -33,7 +33,7 @@ from placeops.testing.runners.imports import import_modules
 from placeops.testing.runners.jobs import WHOLE
 
 from .ops import short_dtype
-from .run import add_import_option, add_input_options, inputs_for
+from .run import add_fallback_option, add_import_option, add_input_options, inputs_for
 from .tables import table
 
 Progress: TypeAlias = Callable[[list[Any]], Iterator[Any]]
@@ -67,6 +67,7 @@ def _add_place_options(parser: Any) -> None:
     add("--calls", metavar="FILE", help="check the calls that placeops.testing.record saved")
     add("--model", metavar="FILE", help="check this saved model's calls, and then the whole")
     add_input_options(parser)
+    add_fallback_option(parser)
     add("--fuzz", type=int, default=0, metavar="N", help="add N random cases per op and dtype")
     add("--huge", action="store_true", help="add cases with over 2^31 elements")
     add("--complete", action="store_true", help="fail if a kernel is missing")
@@ -200,7 +201,8 @@ def _announce_needs(place: str, options: argparse.Namespace, console: Console) -
     model = load(options.model, precision=options.precision)
     inputs = inputs_for(model, options)
     import_modules(options.imports)
-    program, device = calls_on(model, inputs, parse_place(place)), parse_place(place).device
+    target = parse_place(place)
+    program, device = calls_on(model, inputs, target, options.fallback), target.device
     needs, limits = needs_of(program, device), limits_met(program, device)
     lacks = "; ".join(f"{op} for {dtype}" for op, dtype in needs) or "nothing"
     console.print(f"For this model, {place} lacks {lacks}. {limits}".rstrip(), soft_wrap=True)
@@ -241,6 +243,7 @@ def _check(place: str, options: argparse.Namespace, console: Console, progress: 
         model=options.model,
         inputs=inputs,
         precision=options.precision,
+        fallback=options.fallback,
         seed=options.seed,
         fuzz=options.fuzz,
         quick=options.quick,
@@ -290,10 +293,10 @@ def _run(options: argparse.Namespace, console: Console) -> int:
         # rich exits at a closed pipe, but the other places are still wanted in the files.
         with contextlib.suppress(SystemExit):
             _print_report(reports[position], options.imports, console)
-            calls = [each for each in reports[position].failures if each.case != WHOLE]
-            for first in calls[:1] if options.model else ():
-                finding = str(first).partition("\n")[0]
-                console.print(f"The call that does the most harm: {finding}", soft_wrap=True)
+            for first in reports[position].failures[:1] if options.model else ():
+                lines = str(first).splitlines()
+                finding = "\n".join(lines if first.case == WHOLE else lines[:1])
+                console.print(f"What does the most harm: {finding}", soft_wrap=True)
         if interrupt:
             raise interrupt
         if options.fail_fast and reports[position].failures:

@@ -30,6 +30,10 @@ def add_precision_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--precision", choices=HALF_DTYPES, help="run the model's products in this")
 
 
+def add_fallback_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--fallback", choices=["cpu"], help="where a model's missing ops run")
+
+
 def add_import_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--import",
@@ -48,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_input_options(parser)
     add_import_option(parser)
     add("--seed", type=int, default=0, help="for the inputs that are not given")
-    add("--fallback", choices=["cpu"], help="where to run the ops that the place lacks")
+    add_fallback_option(parser)
     add_precision_option(parser)
     add("--no-optimize", action="store_true", help="run each op as the file has it, with no passes")
     add("--program", action="store_true", help="print the Program as it runs on the place")

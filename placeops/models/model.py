@@ -34,6 +34,7 @@ from placeops.registry.internal import (
     choose_place,
     device_limits,
     from_literal,
+    in_stored_dtype,
     is_literal,
     lacking,
     parse_place,
@@ -125,6 +126,9 @@ class Model:
         except (NotFoundError, InvalidArgumentError) as error:
             # These checks are slow, but say more: all that the place lacks, or the node at fault.
             try:
+                for value, x in given.items():
+                    if type(x) is np.ndarray and value not in self._traces.read and target:
+                        in_stored_dtype(self._traces.labels[value], x, target.device)
                 if isinstance(error, InvalidArgumentError) and traced.program.domain.symbols:
                     self._traces.trace_without_symbols(given)
                 elif isinstance(error, NotFoundError) and fallback is None:
@@ -227,15 +231,15 @@ class Model:
             self._runs.put(key, bound)
         return bound
 
-    def _program_at(self, given: Given, place: Place) -> Program:
-        traced = self._traces.get(given, None)
+    def _program_at(self, given: Given, place: Place, fallback: str | None = None) -> Program:
+        traced = self._traces.get(given, fallback)
         sizes = traced.sizes_of([*given.values()])
         return narrowed(traced.fitted(place, sizes, self._shared).program_at(sizes), place)
 
 
-def calls_on(model: Model, inputs: Inputs, place: Place) -> Program:
+def calls_on(model: Model, inputs: Inputs, place: Place, fallback: str | None = None) -> Program:
     """What a place runs for these inputs: a Program with no arithmetic on sizes."""
-    return model._program_at(model._given(inputs, None), place)
+    return model._program_at(model._given(inputs, None), place, fallback)
 
 
 def _unmet(program: Program, device: str) -> list[Need]:

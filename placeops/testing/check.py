@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from placeops.models import load
 from placeops.registry import Place, is_integer, listed, require
-from placeops.registry.internal import open_place, parse_place, shortest_name
+from placeops.registry.internal import check_options, open_place, parse_place, shortest_name
 
 from .calls import list_calls
 from .cases.saved import load_case
@@ -56,6 +56,7 @@ def check_backend(
     model: PathLike | None = None,
     inputs: Mapping[str, Any] | None = None,
     precision: str | None = None,
+    fallback: str | None = None,
     seed: int = 0,
     fuzz: int = 0,
     quick: bool = False,
@@ -79,6 +80,7 @@ def check_backend(
         model: A file for `load`. Its calls are checked instead, in order, on the values that they
             get from `inputs`, or from seeded ones. Then the whole model is run several times.
         precision: As for `load`, for the model.
+        fallback: As for `Model.run`. The whole model is then judged though kernels are missing.
         seed: Other values for the same cases.
         fuzz: How many random cases to add for each op and dtype.
         quick: Only the ops' own small cases, and none that is derived from them.
@@ -113,13 +115,18 @@ def check_backend(
         "several jobs need child processes; use isolate=True, not --in-process.",
     )
     require(calls is None or model is None, "check a model or recorded calls, not both.")
-    require(model is not None or not inputs, "inputs are for a model, and none was given.")
-    require(model is not None or not precision, "a precision is for a model, and none was given.")
+    for name, option in {
+        "inputs are": inputs,
+        "a precision is": precision,
+        "a fallback is": fallback,
+    }.items():
+        require(model is not None or not option, f"{name} for a model, and none was given.")
+    check_options(None, fallback)
     source: PathLike | ModelCalls | None = calls
     if model is not None:
         import_modules([str(each) for each in as_list(imports)])  # their kernels decide the calls
         loaded = load(model, precision=precision)
-        source = ModelCalls(model, loaded, inputs or {}, seed, str(parse_place(place)))
+        source = ModelCalls(model, loaded, inputs or {}, seed, str(parse_place(place)), fallback)
     runners = [_runner(place, imports, isolate, timeout, source, jobs) for _ in range(jobs)]
     known = read_known_failures(known_failures)
     require(source is None or not fuzz, "recorded calls cannot be fuzzed; use one or the other.")
@@ -136,6 +143,9 @@ def check_backend(
     report.unchecked += scope.past_limits() if complete and cases is None else []
     if isinstance(source, ModelCalls) and (count := source.kernels(target.device).count(None)):
         report.unchecked.append(f"{count} of the model's calls, which have no kernel")
+        report.unchecked += (
+            [] if fallback else ["the whole model, which needs a fallback for those"]
+        )
     report.environment = describe_environment()
     sweep = Sweep(report, scope, known, save_to=save_to, shrinks=save_to is not None)
     work = scope.jobs(cases, seed=int(seed), fuzz=int(fuzz))

@@ -123,3 +123,12 @@ def test_a_wrong_declaration_is_refused(scratch_registry, options):
         register_kernel("exp", device="cpu", dtypes=["float32"], name="wrong", **options)
     with pytest.raises(InvalidArgumentError, match=f"{next(iter(options))} must be"):
         quickly(np.exp, reference=np.exp, examples=[(X,)], **options)
+
+
+def test_a_flush_of_float16_subnormals_can_be_declared(scratch_registry):
+    def flushing(x):
+        return np.where(np.abs(x) < 2**-14, 0, x).astype(x.dtype)
+
+    x = np.linspace(1e-5, 2e-4, 30).astype(np.float16)
+    options = {"reference": lambda x: x * 1, "examples": [(x,)], "quick": True}
+    assert "would pass with atol=6.2e-05" in check_function(flushing, **options).failures[0].message

@@ -19,6 +19,7 @@ from placeops.cli import main
 from placeops.models.graph import Graph, Node
 from placeops.testing import check_backend, load_json, save_html, save_json, save_markdown
 from placeops.testing.model.distance import distance
+from tests.checker.lossy_device import truncated
 from tests.support import CONVNET, randn
 
 pytestmark = pytest.mark.usefixtures("scratch_registry")
@@ -150,7 +151,17 @@ def test_a_declared_error_is_a_sound_device_s_too(check):
     spoil("exp", drifting, rtol=1e-4)
     report = check(chain(CLASSIFIER), x=X)
     assert report.ok, report
+    assert report.declared == ["exp/float32/mine: rtol=0.0001"]
     assert all(1e-6 < x.sound_error < x.limit < 2e-3 for x in report.verdict.outputs)
+
+
+def test_a_matrix_unit_that_truncates_is_sound(check):
+    toy()
+    spoil("matmul", lambda out, x, w: truncated(x) @ truncated(w), precision="tf32")
+    layers = [x for k in range(12) for x in (dense(f"dense{k}", 64, 64, seed=k), op("abs"))]
+    report = check(chain(layers, (16, 64)), cases=WHOLE)
+    assert report.ok, report
+    assert all(4 * x.sound_error < x.error < x.limit < 5 * x.error for x in report.verdict.outputs)
 
 
 def test_errors_that_each_pass_may_add_up_to_a_failure(check):
@@ -217,6 +228,8 @@ def test_a_sound_device_passes(check, request, where, precision):
 def test_an_id_that_a_device_cannot_store_is_refused(check):
     with pytest.raises(placeops.InvalidArgumentError, match="the input 'x' holds 4294967296"):
         check(chain(ENCODER[:1], (-1,), "int64"), "npu", np.array([2**32, 1]))
+    with pytest.raises(placeops.InvalidArgumentError, match=r"'square'.*out of range"):
+        check(chain([("square", lambda x: x * x)], (-1,), "int64"), "npu", np.array([2**20, 1]))
 
 
 def miscompiling(is_wrong, change=lambda out: out * np.float32(1.01)):
@@ -252,6 +265,53 @@ def test_drift_does_not_hide_a_fault_of_compile_program(check):
     assert all(x in failure.message for x in ("in call 1 ", "And in call 2 ", "gets step 2, "))
 
 
+def test_a_fault_of_compile_program_comes_before_drift(check):
+    miscompiling(lambda program, k: k == 2)
+    spoil("tanh", drifting)
+    first, *others = check(chain(DEEP, (3, 8))).failures
+    assert (first.op, {each.op for each in others}) == ("model", {"tanh"})
+    assert first.effect > 1e-3 > others[0].effect
+
+
+def test_a_wrong_pass_of_the_back_end_is_named(check):
+    def scaling(program, place):
+        constants = {k: x * np.float32(1.01) for k, x in program.constants.items()}
+        return dataclasses.replace(program, constants=constants)
+
+    toy(passes=(scaling,))
+    (failure,) = check(chain(DEEP, (3, 8))).failures
+    assert failure.message.endswith("look in the back end's passes.")
+
+
+@pytest.mark.parametrize(
+    ("kept", "words"), [(lambda x: x[:-1], "no step for .*tanh"), (lambda x: None, "a list")]
+)
+def test_steps_that_are_not_the_whole_program_are_an_error(kept, words):
+    toy(compile_program=lambda self, program, steps: kept(steps))
+    model = placeops.Model(chain(DEEP, X.shape))
+    with pytest.raises(placeops.InvalidArgumentError, match=f"toy's compile_program .*{words}"):
+        [model.run([X], place="toy") for _ in range(3)]
+
+
+@pytest.mark.filterwarnings("ignore::placeops.FallbackWarning")
+def test_a_fallback_lets_the_whole_model_be_judged(check, monkeypatch):
+    monkeypatch.delitem(toy_device.PRIMITIVES, "tanh")
+    toy()
+    report = check(chain(CLASSIFIER), x=X)
+    assert (report.ok, report.verdict) == (False, None)
+    assert "the whole model, which needs a fallback for those" in report.unchecked
+    assert check(chain(CLASSIFIER), x=X, fallback="cpu").ok
+    spoil("matmul", drops_last_term)
+    failures = check(chain(CLASSIFIER), x=X, fallback="cpu").failures
+    assert [each.op for each in failures] == ["matmul", "model"]
+
+
+def test_a_copy_that_changes_values_is_not_blamed_on_a_kernel(check):
+    toy(from_numpy=lambda self, x, index: ToyArray(np.where(x > 2, 0, x) if x.ndim else x.copy()))
+    failure, *_ = check(chain([op("tanh")]), x=X + 2, cases=["tanh/*"]).failures
+    assert "a copy to the device and back changes x" in failure.message
+
+
 def test_a_compiler_that_is_wrong_only_at_a_second_shape(check):
     miscompiling(lambda program, k: k == 3 and program.metas[program.inputs[0]].shape[0] == 4)
     report = check(chain(DEEP), x=X, cases=WHOLE)
@@ -265,6 +325,16 @@ def test_a_kernel_that_is_wrong_only_at_a_second_shape(check):
     (failure,) = check(chain(CLASSIFIER), x=X).failures
     assert failure.message.startswith("in call 10 of the model, at 'x' [4, 8]")
     assert "matmul is wrong in node 'second'" in failure.message
+
+
+def test_drift_does_not_hide_a_kernel_that_is_wrong_at_a_second_shape(check):
+    toy()
+    spoil("exp", drifting)
+    spoil("matmul", lambda out, x, w: drops_last_term(out, x, w) if len(x) > 3 else out)
+    first, drift = check(chain(CLASSIFIER), x=X).failures
+    assert "matmul is wrong in node 'second'" in first.message
+    assert drift.op == "softmax"
+    assert "would pass with rtol" in drift.message  # and not with a matrix unit's precision
 
 
 def test_a_buffer_that_is_stale_from_its_second_use(check):
@@ -354,9 +424,20 @@ def test_outputs_that_are_all_nan_pass_nothing(check):
 def test_a_model_that_overflows_its_precision_is_not_ok(check):
     toy()
     x = np.linspace(0, 100, 101, dtype=np.float32)
-    (failure,) = check(chain([op("exp"), op("log")], (101,)), x=x, cases=WHOLE).failures
+    report = check(chain([op("exp"), op("log")], (101,)), x=x, cases=WHOLE)
+    (failure,) = report.failures
     assert failure.check == "range"
     assert failure.message.startswith("12 of 101 elements")
+    assert "first shows at log, in node 'log'" in failure.message
+    first = report.verdict.outputs[0]
+    assert (first.error, first.sound_error, first.passed) == (None, None, False)
+
+
+def test_a_model_that_underflows_its_precision_is_not_ok(check):
+    graph = chain([("shrink", lambda x: x * 1e-8), dense("product"), ("grow", lambda x: x * 1e8)])
+    assert check(graph, "cpu", X, cases=WHOLE, precision="bfloat16").ok
+    (failure,) = check(graph, "cpu", X, cases=WHOLE, precision="float16").failures
+    assert (failure.check, "in node 'product'" in failure.message) == ("range", True)
 
 
 @pytest.mark.parametrize("fill", [-1e4, -1e9, -3e38, -np.inf])

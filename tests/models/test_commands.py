@@ -97,7 +97,7 @@ def test_check_names_the_call_that_does_the_most_harm(scratch_registry, tmp_path
     options = ["--model", MODEL, "--in-process", "--save-to", str(tmp_path)]
     assert main(["check", "--place", "cpu", *options]) == 1
     last = capsys.readouterr().out.splitlines()[-1]
-    assert last.startswith("The call that does the most harm: relu/float32/leaky/call-")
+    assert last.startswith("What does the most harm: relu/float32/leaky/call-")
     assert "of kind" in last
     failures = check_backend("cpu", model=MODEL, save_to=tmp_path).failures
     assert {each.op for each in failures} == {"relu", "model"}

@@ -28,6 +28,8 @@ class Judgement(NamedTuple):
     device: Distance
     sound: Distance
     limit: Distance
+    overflows: bool
+    """Whether some elements overflow here as on a sound device. The distances leave those out."""
 
     @property
     def ratio(self) -> float:
@@ -76,7 +78,8 @@ class Output:
 
     def judge(self, x: Array) -> Judgement:
         found = distance(x, self.exact, self.dtype, self._open)
-        return Judgement(self.name, found, self.sound, self.limit)
+        lost = self.overflows & disagrees(x, self.exact, self.dtype)
+        return Judgement(self.name, found, self.sound, self.limit, bool(lost.any()))
 
     def worst_element(self, x: Array) -> str:
         with np.errstate(all="ignore"):

@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import itertools
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +12,12 @@ from ..reports.model_verdict import ModelVerdict
 from ..reports.report import Report, Result, extended
 from ..runners.isolation import HUNG, ChildLostError, RunnerHandle
 from ..runners.jobs import CALL, WHOLE
-from .trial import Probe
+from .trial import FIRST, MOST_LOST, RANGE, Probe
 
 _MOST_MEASURED = 32
 """Each effect costs a run of the model in float64."""
+_NOT_FINITE = sys.float_info.max
+"""JSON has no infinity."""
 
 Ask = Callable[..., Any]
 
@@ -39,7 +42,14 @@ def add_verdict(report: Report, runner: RunnerHandle, whole: Result) -> None:
     report.unchecked += ask("unchecked") or []
     if whole.check == "crash" or (ask("failed_at") or 0) > 1:
         whole.message += _cause(ask, verdict)
+        errors = [x.error for x in verdict.outputs if not x.passed and x.calls != FIRST]
+        whole.effect = max((_NOT_FINITE if x is None else x for x in errors), default=_NOT_FINITE)
+    elif whole.check == "values" and ask("passes_op_by_op"):
+        whole.message += "\n  Op by op it is right, so look in the back end's passes."
     verdict.along = ask("along") or []
+    lost = (x for x in verdict.along if x.sound_error is None or x.sound_error > MOST_LOST)
+    if whole.check == RANGE and (first := next(lost, None)):
+        whole.message += f"\n  The loss first shows at {first.op}, in {first.node}."
 
 
 def _cause(ask: Ask, verdict: ModelVerdict) -> str:
@@ -85,8 +95,10 @@ def rank_failures(report: Report, runner: RunnerHandle) -> None:
 
     def harm(result: Result) -> float:
         """A crash or a fault of memory has no bound."""
-        if result.status != "failed" or result.case == WHOLE:
+        if result.status != "failed":
             return -1
+        if result.case == WHOLE:  # which has an effect only for a fault that no call shows
+            return -1 if result.effect is None else result.effect
         return effects.get(result.id, least.get(result.job[:3], math.inf))
 
     report.results.sort(key=lambda each: (-harm(each), each.id not in effects))

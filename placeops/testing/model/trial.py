@@ -12,11 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from placeops.models.graph import text
-from placeops.models.model import needs_of
 from placeops.program.replay import compiler
 from placeops.program.symbolic_replay import CALLS_BEFORE_COMPILING
-from placeops.registry import Array, TensorMeta, is_inexact, listed
-from placeops.registry.internal import cached_property, shortest_name
+from placeops.registry import Array, TensorMeta, is_inexact, is_integral, listed
+from placeops.registry.internal import HOST, Inferred, cached_property, shortest_name
 
 from ..cases.derived import Skipped
 from ..live import DivergenceError, shadow
@@ -27,11 +26,14 @@ from ..trials.replays import REPLAY, repeated_calls
 from . import walks
 from .baseline import Baseline, Judgement
 from .calls import ModelCalls
-from .distance import disagrees, distance
+from .distance import Distance, disagrees, distance
 from .inputs import other_shapes, other_values
 from .partial import PartialCompiler
 
 FIRST, LATER, SECOND_SHAPE = "first call", "later calls", "second shape"
+RANGE = "range"
+MOST_LOST = 0.1
+"""An output of which a sound device loses more is of no use, and hides any fault."""
 _CALLS = 9
 _NEGLIGIBLE = 1e-12
 _NEW_FAULT = 10
@@ -56,6 +58,8 @@ class ModelTrial:
         self._model, self._announce = model, announce
         self._worst: dict[tuple[str, str], Judgement] = {}
         self._failed_at: int | None = None
+        self._unfit: set[str] = set()
+        """The outputs that no device could get right in this precision."""
 
     @cached_property
     def _given(self) -> Baseline:
@@ -67,7 +71,7 @@ class ModelTrial:
         model = self._model
         for inputs in guesses:
             with contextlib.suppress(Exception):
-                if not needs_of(program := model.program_for(inputs), model.place.device):
+                if not model.needs(program := model.program_for(inputs)):
                     return iter([Baseline(model, inputs, program, self._announce)])
         return iter(())
 
@@ -116,7 +120,8 @@ class ModelTrial:
     def _faults(self, calls: Sequence[_Call]) -> Iterator[tuple[int, Fault]]:
         """Yields the fault of call 1, and the first new one of a later call, with their numbers."""
         fresh = copy.copy(self._model.model)  # which has traced and compiled nothing
-        run, bar = functools.partial(fresh.run, place=self._model.place), 1.0
+        run = functools.partial(fresh.run, place=self._model.place, fallback=self._model.fallback)
+        bar = 1.0
         inputs = [each.baseline.inputs for each in calls]
         results = repeated_calls("the model", run, str(self._model.place), inputs, self._announce)
         for number, call in enumerate(calls, 1):
@@ -133,7 +138,7 @@ class ModelTrial:
                 # The other calls still fill in the verdict.
                 bar = _NEW_FAULT * worst.ratio if number == 1 else math.inf
             elif number == 1:
-                yield from ((1, fault) for fault in self._overflow(outputs))
+                yield from ((1, fault) for fault in [*self._out_of_range(outputs)][:1])
 
     def _judge(self, call: _Call, step: str, outputs: Arrays) -> Judgement:
         for each in call.baseline.outputs:
@@ -147,17 +152,20 @@ class ModelTrial:
                 self._worst[found.name, call.group] = found
         return max(judgements, key=lambda each: each.ratio)
 
-    def _overflow(self, outputs: Arrays) -> Iterator[Fault]:
-        """The device is not to blame, but the user's own inputs give no result."""
+    def _out_of_range(self, outputs: Arrays) -> Iterator[Fault]:
+        """The device is not to blame, but the user's own inputs give no useful result."""
         for each in self._given.outputs:
             lost = each.overflows & disagrees(outputs[each.name], each.exact, each.dtype)
             if count := np.count_nonzero(lost & np.isfinite(each.exact)):
-                yield Fault(
-                    "range",
-                    f"{count} of {lost.size} elements of {text(each.name)} are NaN or infinite, "
-                    "as on a sound device: the model's values do not fit its precision",
-                )
-                return
+                found = f"{count} of {lost.size} elements of {text(each.name)} are NaN or infinite"
+            elif is_inexact(each.dtype) and each.sound.error > MOST_LOST:
+                found = f"{text(each.name)} has an error of {each.sound.error:.2g}"
+            else:
+                continue
+            self._unfit.add(each.name)
+            yield Fault(
+                RANGE, f"{found}, as on a sound device: the model's values do not fit its precision"
+            )
 
     def failed_at(self) -> int | None:
         """The first later call that had a fault of its own in `run`, or else 1 if that failed."""
@@ -172,29 +180,43 @@ class ModelTrial:
         return Probe(fails, partial.steps)
 
     def diverging_call(self, number: int) -> str:
-        """Words on the first op that is wrong for the inputs of this call, if one is."""
+        """Words on the op that is furthest off for the inputs of this call, if one is wrong."""
         if (baseline := self._calls[number - 1].baseline) is self._given:
             return ""  # whose ops have been checked
-        walk = walks.Walk(baseline.program, baseline.inputs.values())
+        walk, run = walks.Walk(baseline.program, baseline.inputs.values()), self._model.on_place()
+        found = [(-1.0, "")]
 
-        def shadowed(*call: Array) -> Arrays:
-            with shadow():
-                return walks.on(self._model.place)(*call)
+        def judged(call: Inferred, inputs: Arrays) -> Arrays:
+            try:
+                with shadow():
+                    return run(call, inputs)
+            except DivergenceError as error:
+                node = baseline.program.instructions[walk.position].source
+                details = " ".join(str(error).splitlines()[1:])
+                words = f"On those inputs, {error.sample.op.name} is wrong in {node}. {details}"
+            made, exact = run(call, inputs), walks.exact(call, inputs)
+            found.append(
+                (max(distance(x, exact[k], x.dtype).error for k, x in made.items()), words)
+            )
+            return walks.on(HOST)(call, inputs)  # so that one error does not cause the next
 
-        try:
-            walk.finish(walks.announced(shadowed, self._announce, "running the model op by op"))
-        except DivergenceError as error:
-            node = baseline.program.instructions[walk.position].source
-            details = " ".join(str(error).splitlines()[1:])
-            return f"On those inputs, {error.sample.op.name} is wrong in {node}. {details}"
-        return ""
+        walk.finish(walks.announced(judged, self._announce, "running the model op by op"))
+        return max(found, key=lambda each: each[0])[1]
+
+    def passes_op_by_op(self) -> bool:
+        """Whether the given inputs get right outputs from the place's kernels, one at a time."""
+        model = self._model
+        run = walks.announced(model.on_place(), self._announce, "running it op by op")
+        outputs = walks.Walk(model.program, model.inputs.values()).finish(run)
+        judgements = self._given.judge(dict(zip(model.model.outputs, outputs, strict=True)))
+        return all(each.ratio <= 1 for each in judgements)
 
     def effect(self, number: int) -> float:
         """The outputs' largest error if the place makes this call, and all others are exact."""
         walk = walks.Walk(self._model.program, self._model.inputs.values())
         exact = walks.announced(walks.exact, self._announce, "running the model in float64")
         walk.until(number, exact)
-        walk.step(walks.on(self._model.place))
+        walk.step(self._model.on_place())
         triples = zip(walk.finish(exact), self._unrounded, self._given.outputs, strict=True)
         return max(distance(x, y, output.dtype).error for x, y, output in triples)
 
@@ -208,15 +230,12 @@ class ModelTrial:
         """What `run` measured."""
         order = {name: k for k, name in enumerate(self._model.model.outputs)}
         worst = sorted(self._worst.items(), key=lambda each: order[each[0][0]])
-        rows = [
-            OutputError(
-                name,
-                group,
-                *(x.device.error, x.device.cosine, x.sound.error, x.sound.cosine, x.limit.error),
-                x.ratio <= 1,
-            )
-            for (name, group), x in worst
-        ]
+        rows = []
+        for (name, group), x in worst:
+            own, sound = (Distance(math.inf),) * 2 if x.overflows else (x.device, x.sound)
+            passed = x.ratio <= 1 and not (group == FIRST and name in self._unfit)
+            errors = own.error, own.cosine, sound.error, sound.cosine, x.limit.error
+            rows.append(OutputError(name, group, *errors, passed))
         second = next((x.baseline for x in self._calls if x.group == SECOND_SHAPE), None)
         return ModelVerdict(_shapes(self._given), _shapes(second) if second else "", rows)
 
@@ -228,6 +247,9 @@ class ModelTrial:
             gaps.append(f"the model at a second shape: {why}")
         if len({each.baseline for each in self._calls if each.group != SECOND_SHAPE}) == 1:
             gaps.append("the model on other values: it took none that were tried")
+        integers = [x for x in self._model.inputs.values() if is_integral(x.dtype) and x.size]
+        if integers and all(x.min() >= 0 and x.max() <= 1 for x in integers):
+            gaps.append("real indices: the model's integer inputs hold only 0 and 1")
         for each in self._given.outputs:
             if each.exact.size and not each.is_comparable:
                 gaps.append(f"the output {text(each.name)}: it has no finite value")
@@ -238,7 +260,7 @@ class ModelTrial:
     def along(self) -> list[CallError]:
         """The error after each call, on the given inputs. It ends at a call that raises."""
         model, found = self._model, []
-        device = walks.announced(walks.on(model.place), self._announce, "running it op by op")
+        device = walks.announced(model.on_place(), self._announce, "running it op by op")
         runs = walks.exact, walks.sound(model.place), device
         lanes = [(walks.Walk(model.program, model.inputs.values()), run) for run in runs]
         with contextlib.suppress(Exception):  # which is that call's own failure

@@ -106,30 +106,31 @@ exact: Run = evaluate
 """float64, with nothing rounded."""
 
 
-def on(place: Place) -> Run:
+def on(place: Place, fallback: str | None = None) -> Run:
     """The place's own kernels, with no composite fused."""
 
     def run(call: Inferred, inputs: Arrays) -> Arrays:
         with observe(Observer()):
-            made = sample_of(call, inputs).run(place=place)
+            made = sample_of(call, inputs).run(place=place, fallback=fallback)
         return {name: x.copy() for name, x in made.items() if x is not None}
 
     return run
 
 
-def sound(place: Place, seed: int = 0) -> Run:
+def sound(place: Place, seed: int = 0, truncates: bool = False) -> Run:
     """A device that rounds each result once, and has the errors that the place declares."""
 
     def run(call: Inferred, inputs: Arrays) -> Arrays:
         # One seed for all calls, since a table's bias has the same sign in every layer.
-        return sound_outputs(sample_of(call, inputs), place, np.random.default_rng(seed))
+        rng = np.random.default_rng(seed)
+        return sound_outputs(sample_of(call, inputs), place, rng, truncates)
 
     return run
 
 
 def careless(place: Place, seed: int) -> Run:
     """The worst device that is still sound: it rounds often, and sums one term at a time."""
-    rng, declared = np.random.default_rng(seed), sound(place, seed)
+    rng, declared = np.random.default_rng(seed), sound(place, seed, truncates=True)
 
     def run(call: Inferred, inputs: Arrays) -> Arrays:
         results, growth = evaluate(call, inputs), _growth(call)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from placeops.registry import Array, compute_dtype, is_inexact
+from placeops.registry import Array, Trait, compute_dtype, is_inexact
 from placeops.registry.internal import Tolerance
 
 from ..compare import Expectation
@@ -14,6 +14,8 @@ from .limits import typical
 
 _MOST = 1 / 30
 """No tolerance is offered above this share of a result: that would excuse a bug."""
+_FLUSHED = 6.2e-5
+"""Just above the smallest normal float16."""
 
 
 def _rounded_up(value: float) -> float:
@@ -26,7 +28,9 @@ def _formats(expectation: Expectation, declared: Tolerance) -> Iterator[Toleranc
     dtype = expectation.sample.dtype
     if is_inexact(dtype) and compute_dtype(dtype) != dtype:
         yield replace(declared, rounds_intermediates=True)
-    elif dtype == np.float32:
+        if dtype == np.float16:  # a unit that flushes subnormal results
+            yield replace(declared, atol=(declared.atol or 0) + _FLUSHED)
+    elif dtype == np.float32 and Trait.ELEMENTWISE not in expectation.sample.op.traits:
         yield from (replace(declared, precision=each) for each in ("tf32", "bfloat16"))
 
 

@@ -79,11 +79,11 @@ class _Format:
         unit = np.minimum(size, self.eps * np.maximum(size, self.tiny))
         return np.where(size > self.max, x * np.inf, x + np.sign(x) * unit * units(size))
 
-    def nearest(self, x: Array) -> Array:
+    def nearest(self, x: Array, whole: Callable[[Array], Array] = np.rint) -> Array:
         if is_complex(x.dtype):
-            return self.nearest(x.real) + 1j * self.nearest(x.imag)
+            return self.nearest(x.real, whole) + 1j * self.nearest(x.imag, whole)
         unit = np.ldexp(self.eps, np.frexp(np.maximum(np.abs(x), self.tiny))[1] - 1)
-        near = np.rint(x / unit) * unit
+        near = whole(x / unit) * unit
         return np.where(np.abs(near) > self.max, x * np.inf, near)
 
 
@@ -181,18 +181,22 @@ def inherited_error(sample: Sample, place: Place) -> InheritedError | None:
 
 
 def sound_outputs(
-    sample: Sample, place: str | Place, rng: np.random.Generator
+    sample: Sample, place: str | Place, rng: np.random.Generator, truncates: bool = False
 ) -> dict[str, Array | None]:
     """What a sound device with this place's declarations might give for a call.
 
     Narrow formats are rounded to. `rtol` and `atol` are used up to their full size, half by a bias
-    and half by noise. All else is exact, until the outputs are rounded to their dtypes.
+    and half by noise. All else is exact, until the outputs are rounded to their dtypes. If it
+    `truncates`, it cuts operands short to a declared precision, as tf32 hardware does.
     """
     call, place = call_of(sample), parse_place(place)
 
     def run(leaf: Leaf, inputs: Arrays) -> Arrays:
         (operands, results), tolerance = _formats(leaf), leaf.tolerance
-        outputs = evaluate(leaf.call, _each_float(inputs, operands.nearest) if operands else inputs)
+        if operands:
+            whole = np.trunc if truncates and tolerance.precision else np.rint
+            inputs = _each_float(inputs, lambda x: operands.nearest(x, whole))
+        outputs = evaluate(leaf.call, inputs)
         if results and tolerance.rounds_intermediates:
             outputs = _each_float(outputs, lambda x: results.moved(x, lambda y: _noise(rng, y) / 2))
         if tolerance.rtol or tolerance.atol:

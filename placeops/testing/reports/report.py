@@ -50,7 +50,8 @@ class Result:
     """Where that output is wrong: a string for each row, with leading axes flattened. A cell is
     "." within its limit, a digit k up to 10^k times that (7 for the rest), or "!" if not finite."""
     effect: float | None = None
-    """For a model's failing call: the outputs' error if all other calls were exact."""
+    """For a model's failing call: the outputs' error if all other calls were exact. For the
+    whole model: their error, if its later calls have a fault of their own."""
 
     def __post_init__(self) -> None:
         if self.ratio is not None and not math.isfinite(self.ratio):

@@ -235,7 +235,7 @@ class ModelScope(Scope):
         return True
 
     def missing(self) -> list[tuple[str, str]]:
-        return self.model.lacking(self.device)
+        return self.model.needs(self.model.program)
 
     def _all(self, seed: int, fuzzed: list[str], pattern: str = "*") -> Iterator[Job]:
         pairs = zip(self.model.calls, self.model.kernels(self.device), strict=True)

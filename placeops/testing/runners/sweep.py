@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from placeops.registry import get_op
-from placeops.registry.internal import variants
+from placeops.registry.internal import composite_of, kernels_of_device, variants
 
 from ..cases.derived import gaps
 from ..cases.resize import Resizer
@@ -16,6 +16,7 @@ from ..cases.saved import SavedCase, save_case
 from ..cases.shrink import shrink, with_inputs
 from ..files import MAX_FILE_BYTES
 from ..model.diagnosis import add_verdict, rank_failures
+from ..oracle.unfolding import kernels_for
 from ..reports.report import Report, Result, extended, never_ran
 from ..reports.termination import terminating_as_interrupt
 from .isolation import RunnerHandle
@@ -83,7 +84,7 @@ class Sweep:
                         return False
             finally:
                 report.results.sort(key=lambda result: order[result.job])
-                report.declared = list(self._declared())
+                report.declared = list(dict.fromkeys(self._declared()))
             if isinstance(self.scope, ModelScope):
                 rank_failures(report, runners[0])
         for pattern in self.known:
@@ -109,13 +110,20 @@ class Sweep:
 
     def _declared(self) -> Iterator[str]:
         ran = (x.job[:3] for x in self.report.results if x.ran and x.case != WHOLE)
+        device = self.scope.device
+        has_errors = any(x.tolerance.is_lossy for x in kernels_of_device(device))
         for op, dtype, variant in dict.fromkeys(ran):
-            kernels = (
-                () if variant == "composite" else variants(get_op(op), self.scope.device, dtype)
-            )
-            for kernel in (each for each in kernels if each.name == variant):
+            if variant != "composite":
+                kernels = (x for x in variants(get_op(op), device, dtype) if x.name == variant)
+            elif has_errors and (composite := composite_of(get_op(op), dtype)):
+                under = kernels_for(composite.needs(dtype, device), device)
+                kernels = (x for x in under if x.tolerance.is_lossy)
+            else:
+                continue
+            for kernel in kernels:
                 if words := declarations(kernel.tolerance, kernel.deterministic or kernel.builtin):
-                    yield f"{op}/{dtype}/{variant}: {words}"
+                    name = kernel.op if variant == "composite" else op
+                    yield f"{name}/{kernel.dtype}/{kernel.name}: {words}"
 
     def _results(
         self,

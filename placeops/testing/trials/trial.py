@@ -257,7 +257,13 @@ class Trial(ABC):
         for name, array in given.items():
             after = memory.download(name, array, self.to_host)
             if name not in self.writes and not same_bits(after, as_c_array(sample.inputs[name])):
-                raise Fault("inputs", f"{prefix}the kernel wrote to its input {name}")
+                spare = DebugMemory(self.backend, self.index)
+                copy = self.upload(spare, name, sample, CONTIGUOUS)
+                if same_bits(
+                    spare.download(name, copy, self.to_host), as_c_array(sample.inputs[name])
+                ):
+                    raise Fault("inputs", f"{prefix}the kernel wrote to its input {name}")
+                raise Fault("inputs", f"{prefix}a copy to the device and back changes {name}")
             for output, value in made.items():
                 if not sample.op.returns_view and _overlap(value, array):
                     raise Fault("inputs", f"{prefix}{output} shares memory with the input {name}")
