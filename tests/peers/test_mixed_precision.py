@@ -15,6 +15,7 @@ from benchmarks.precision import (
     model_file,
     relative_error,
 )
+from placeops.testing import check_backend
 
 pytestmark = pytest.mark.peers
 
@@ -55,3 +56,13 @@ def test_recognition_in_bfloat16_reads_the_text(peer):
 def test_on_the_edge_npu(model, expected):
     found = in_precision(model, batches(model), "npu", "float16")
     assert_within_one_percent(found, expected(model))
+
+
+@pytest.mark.usefixtures("edge")
+def test_the_verdict_on_minilm_agrees_with_onnxruntime(expected):
+    inputs = batches("minilm")[1]
+    report = check_backend("npu", model=model_file("minilm"), inputs=inputs, precision="float16")
+    assert report.ok, report
+    (found,) = in_precision("minilm", [inputs], "npu", "float16")
+    error = relative_error(found, expected("minilm")[1])
+    assert report.verdict.outputs[0].error == pytest.approx(error, rel=0.05)

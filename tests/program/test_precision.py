@@ -414,7 +414,8 @@ def test_attention_rounds_its_query_after_the_scale(scale):
 
     q, k, v = (randn(2, 3, 5, 4, seed=seed) for seed in range(3))
     q = q / np.float32(scale)
-    assert ATTENTION in names(program := fused_program(attention, q, k, v))
+    program = fused_program(attention, q, k, v)
+    assert ATTENTION in names(program)
     (found,) = Replay(program, HOST, once=True)([q, k, v])
     np.testing.assert_allclose(found, capture(attention)(q, k, v), atol=0.01)
 
