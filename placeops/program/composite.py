@@ -17,6 +17,7 @@ from placeops.registry import (
     TensorMeta,
     as_dtype,
     check_call,
+    get_op,
     is_half,
     size_hint,
 )
@@ -28,6 +29,7 @@ from placeops.registry.internal import (
     gradient_call,
     name_in_errors,
     needs_of,
+    own_kernels,
     plan_cache,
     unstored,
 )
@@ -84,8 +86,14 @@ class TracedComposite(Composite):
     def _needs(self, dtype: str, device: str, generation: int) -> Sequence[Need]:
         """The ops and dtypes that the composite calls on the op's smooth cases."""
         needs: list[Need] = []
+        # With those it needs no 16-bit product, and asking `supports` for one may load a compiler.
+        has_wide_products = own_kernels(get_op("placeops::matmul"), device, "float32")
         for call, traced in self._examples(dtype):
-            program = _fitted(traced, call, device)
+            program = (
+                narrowed(traced, Place(device))
+                if has_wide_products
+                else _fitted(traced, call, device)
+            )
             needs += [(self.op, x) for x in unstored(as_stored(call, device), device)]
             needs += [
                 x for each in program.instructions for x in needs_of(program.call_of(each), device)

@@ -39,7 +39,7 @@ def staged(kernel, sample):
 def other_values(x):
     """Reordered, and then values at which kernels change their method."""
     yield np.roll(x, 1)
-    if x.dtype.kind not in "ib":
+    if x.dtype.kind not in "iub":
         spiked, infinite = x.copy(), x.copy()
         spiked.flat[x.size // 2 :: x.size + 1], infinite.flat[:1] = 60_000, np.inf
         yield from (spiked, infinite, np.full_like(x, 1e308 if x.dtype == "float64" else 60_000))

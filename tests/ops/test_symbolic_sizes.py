@@ -30,6 +30,8 @@ WITH_TABLES = (
 """Their composites index by tables that are made on the host, so only the batch stays open."""
 FIXING = ("concat", "cumsum", "prod", "prod_grad")
 """Their composites depend on the length of the axis in their very form."""
+UNTRACED = ("require_int32",)
+"""Its composite reads a value, so it is planned for each shape."""
 ATTRS = {"scaled_dot_product_attention": {"scale": 0.3}}
 """The default scale reads the size of a head."""
 
@@ -115,7 +117,7 @@ def run(program, call):
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     "op",
-    [op for op in OPS if composite_of(op, op.dtypes[0]) and op.name not in FIXING],
+    [op for op in OPS if composite_of(op, op.dtypes[0]) and op.name not in FIXING + UNTRACED],
     ids=lambda op: op.name,
 )
 def test_composite(op):

@@ -75,7 +75,13 @@ def test_no_composite_or_rule_reaches_a_users_op(all_taken):
                 if case.kind in ("ordinary", "ragged"):
                     sample = build_sample(op, case, dtype)
                     call = placeops.registry.check_call(sample.op, (), sample.inputs | sample.attrs)
-                    assert all(each.op.builtin for each in composite.calls(call[0], "cpu")), op
+                    calls = composite.calls(call[0], "cpu")  # None if it is not traced
+                    ops = (
+                        [x for x, _ in composite.declared]
+                        if calls is None
+                        else [x.op for x in calls]
+                    )
+                    assert all(each.builtin for each in ops), op
 
 
 @pytest.mark.thorough
