@@ -77,7 +77,7 @@ def embedding(torch, x, weight):
 def torch_outputs(torch, sample):
     forward = (sample.origin or sample).canonical().widened()
     inputs = {
-        name: torch.tensor(x, requires_grad=x.dtype.kind != "i")
+        name: torch.tensor(x, requires_grad=x.dtype.kind in "fc")
         for name, x in forward.inputs.items()
     }
     results = globals()[forward.op.name](torch, **inputs, **forward.attrs)

@@ -144,7 +144,8 @@ def waits(call):
     """Does this very call, or one that its composite makes, have a step that waits on gpu?"""
     op, dtype = call.op.generic or call.op, call.dtype.name
     if not own_kernels(op, "gpu", dtype):
-        return any(map(waits, composite_of(op, dtype).calls(call, "gpu")))
+        calls = composite_of(op, dtype).calls(call, "gpu")  # None for one that reads a value
+        return calls is None or any(map(waits, calls))
     steps = () if op.name == "reshape" or not any(call.outputs) else schedule_of(call).steps
     return any(getattr(step, "waits", False) for step in steps)
 
