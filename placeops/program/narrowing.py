@@ -70,8 +70,8 @@ def stand_ins(arrays: Sequence[Array], place: Place | None) -> tuple[int, ...]:
     """The positions of the arguments that stand for int64 in a call on this place."""
     if not _stand_ins or recorder_of(arrays):
         return ()
-    known = (k for k, x in enumerate(arrays) if _stand_ins.get(id(x)) is x)
-    return tuple(k for k in known if place in (None, place_of(arrays[k])))
+    known = ((k, place_of(x)) for k, x in enumerate(arrays) if _stand_ins.get(id(x)) is x)
+    return tuple(k for k, own in known if place in (None, own) and narrows(own.device))
 
 
 def narrowed(program: Program, place: Place) -> Program:

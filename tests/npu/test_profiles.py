@@ -82,6 +82,13 @@ def test_nothing_planned_earlier_goes_stale(place):
                 assert is_from_the_table(result) == (profile == "edge")
 
 
+def test_a_narrowed_result_is_plain_int32_once_the_device_has_int64(place):
+    double = placeops.capture(lambda x: x + x, place=place)
+    narrowed = double(np.int64([1, 2]))
+    npu.configure(profile="default")
+    np.testing.assert_array_equal(to_numpy(double(narrowed)), np.int32([4, 8]), strict=True)
+
+
 def test_a_user_s_kernels_survive(place, scratch_registry):
     def twice(ctx, x):
         return run_op("add", x, x)
