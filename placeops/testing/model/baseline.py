@@ -78,8 +78,11 @@ class Output:
 
     def judge(self, x: Array) -> Judgement:
         found = distance(x, self.exact, self.dtype, self._open)
-        lost = self.overflows & disagrees(x, self.exact, self.dtype)
-        return Judgement(self.name, found, self.sound, self.limit, bool(lost.any()))
+        return Judgement(self.name, found, self.sound, self.limit, bool(self.lost(x).any()))
+
+    def lost(self, x: Array) -> Array:
+        """The elements of a result that overflow, as they do on a sound device."""
+        return self.overflows & disagrees(x, self.exact, self.dtype)
 
     def worst_element(self, x: Array) -> str:
         with np.errstate(all="ignore"):

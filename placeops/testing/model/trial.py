@@ -26,7 +26,7 @@ from ..trials.replays import REPLAY, repeated_calls
 from . import walks
 from .baseline import Baseline, Judgement
 from .calls import ModelCalls
-from .distance import Distance, disagrees, distance
+from .distance import Distance, distance
 from .inputs import other_shapes, other_values
 from .partial import PartialCompiler
 
@@ -155,7 +155,7 @@ class ModelTrial:
     def _out_of_range(self, outputs: Arrays) -> Iterator[Fault]:
         """The device is not to blame, but the user's own inputs give no useful result."""
         for each in self._given.outputs:
-            lost = each.overflows & disagrees(outputs[each.name], each.exact, each.dtype)
+            lost = each.lost(outputs[each.name])
             if count := np.count_nonzero(lost & np.isfinite(each.exact)):
                 found = f"{count} of {lost.size} elements of {text(each.name)} are NaN or infinite"
             elif is_inexact(each.dtype) and each.sound.error > MOST_LOST:
