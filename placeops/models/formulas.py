@@ -30,7 +30,7 @@ def widened(x: Tensor) -> Tensor:
 
 def saturating_cast(x: Tensor, dtype: DType) -> Tensor:
     """A cast that stops at the largest finite float8, even from an infinity."""
-    if is_float8(dtype) and x.dtype != dtype:
+    if is_float8(dtype):
         x = x if x.dtype == "float64" else x.astype("float32")  # exact within that range
         largest = float(float_info(dtype).max)
         x = x.maximum(-largest).minimum(largest)

@@ -17,8 +17,10 @@ from placeops.registry import (
     InvalidArgumentError,
     Place,
     TensorMeta,
+    always_equal,
     is_float,
     place_of,
+    require,
     run_op,
 )
 from placeops.registry.internal import (
@@ -159,6 +161,11 @@ def _checked(
     op = each.op
     is_from_float = op.name == "cast" and is_float(wide.dtype)
     is_narrowed = op.builtin and _is_int64(wide.outputs[0]) and not _is_int64(results[0])
+    if is_narrowed and op.name in ("max", "min", "reduce_max"):
+        require(
+            not always_equal(inputs[0].size, 0) or always_equal(results[0].size, 0),
+            f"the {op.name} of no elements is an end of int64, which is out of range for int32.",
+        )
     if not (is_narrowed and (is_from_float or op.name in _MAY_WRAP)):
         return results
 

@@ -5,6 +5,7 @@ import pytest
 
 import placeops
 from placeops import InvalidArgumentError, capture, run_op, to_numpy, to_place, value_and_grad
+from placeops.models.formulas import saturating_cast
 from placeops.registry import FLOAT8_DTYPES, SMALL_INT_DTYPES, STORAGE_DTYPES, as_dtype
 from placeops.testing import check_backend, record, replay
 from placeops.testing.calls import load_call
@@ -197,3 +198,9 @@ def test_a_number_that_float8_would_turn_into_nan_is_refused(number):
     for function in (lambda x: x < number, lambda x: run_op("full_like", x, value=number)):
         with pytest.raises(placeops.InvalidArgumentError, match="float8_e4m3fn cannot hold"):
             placeops.capture(function)(x)
+
+
+def test_a_saturating_cast_to_the_same_float8_leaves_no_infinity():
+    x = np.float32([np.inf, -np.inf, 3]).astype(as_dtype("float8_e5m2"))
+    found = placeops.capture(lambda x: saturating_cast(x, x.dtype))(x)
+    assert found.astype(np.float32).tolist() == [57344, -57344, 3]

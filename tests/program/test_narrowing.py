@@ -170,3 +170,13 @@ def test_a_weight_that_only_a_fallback_reads_stays_on_the_host():
     copied = [event.inputs[0].shape for _, event in trace.walk() if not event.kernel]
     assert x.shape in copied
     assert TABLE.shape not in copied
+
+
+@pytest.mark.parametrize("name", ["max", "min"])
+def test_an_extremum_of_no_elements_does_not_fit(name):
+    function = capture(lambda x: getattr(x, name)(0), place="box")
+    for rows in (2, 3, 4):
+        assert to_numpy(function(np.ones((rows, 2), np.int64))).tolist() == [1, 1]
+    assert function(np.ones((2, 0), np.int64)).shape == (0,)
+    with pytest.raises(InvalidArgumentError, match="out of range"):
+        function(np.ones((0, 2), np.int64))

@@ -35,7 +35,11 @@ entry("log2")(lambda x: formulas.log(x, 2))
 entry("log10")(lambda x: formulas.log(x, 10))
 entry("conj")(lambda x: x.conj())
 entry("real")(lambda x: x.real)
-entry("cast")(lambda x, *, dtype: formulas.saturating_cast(x, dtype_named(dtype)))
+entry("cast")(
+    lambda x, *, dtype: (
+        x if x.dtype == (to := dtype_named(dtype)) else formulas.saturating_cast(x, to)
+    )
+)
 entry("add_n")(lambda terms: formulas.add_n(*terms))
 entry("logical_not")(lambda x: ~x.astype(bool))
 entry("logical_and")(lambda x, y: x.astype(bool) & y.astype(bool))
