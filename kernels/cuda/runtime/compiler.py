@@ -18,7 +18,8 @@ from ..sources import Source
 from . import libcuda
 from .device import compute_capability
 
-OPTIONS = ("--std=c++17",)
+OPTIONS = ("--std=c++17", "--device-as-default-execution-space")
+"""Without the second, NVRTC 13.0 takes a generic lambda for a host function, and refuses it."""
 
 
 def architecture(capability: int) -> str:
