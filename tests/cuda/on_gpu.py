@@ -2,7 +2,7 @@
 
     python -m tests.cuda.on_gpu [PART ...]
 
-It needs CuPy, NumPy, ml_dtypes and torch. First every check runs in a process of its own, on all
+It needs CuPy, NumPy, ml_dtypes and torch. First the checks run in processes of their own, on all
 cores, while the benchmark's kernels are compiled. Then the benchmark has the GPU to itself.
 Results are printed as they come.
 """
@@ -14,6 +14,7 @@ import shutil
 import signal
 import sys
 import time
+import traceback
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -41,6 +42,8 @@ _LARGE_BYTES, _MOST_LARGE = 2**31, 2
 _GRACE_SECONDS = 15
 """For the benchmark to finish a workload and print its summary."""
 _OUTPUT_LINES = 40
+_OPS_PER_JOB = 6
+"""Most ops take less time to check than a process takes to start CUDA."""
 
 
 def check_modules():
@@ -71,6 +74,18 @@ def run_check(name, place):
         assert report.ok or not report.results, report
 
 
+def run_checks(names, place):
+    """Run them all, whichever fail, and return the exit status."""
+    status = 0
+    for name in names:
+        try:
+            run_check(name, place)
+        except Exception:
+            print(f"{name} failed:\n{traceback.format_exc()}", flush=True)
+            status = 1
+    return status
+
+
 def find_sanitizer():
     toolkit = Path(os.environ.get("CUDA_PATH", "/usr/local/cuda"), "bin")
     return shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
@@ -80,8 +95,12 @@ def parallel_jobs(parts, sanitizer):
     """Tests come first: they matter most, and they fill the cache of compiled kernels."""
     jobs = []
     if "tests" in parts:
-        for name in [*find_checks("ON_A_GPU", "ANYWHERE"), *placeops.list_ops()]:
+        for name in find_checks("ON_A_GPU", "ANYWHERE"):
             jobs.append(Job("tests", name, [*_THIS, "--check", name], "billion" in name))
+        ops = placeops.list_ops()
+        for first in range(0, len(ops), _OPS_PER_JOB):
+            names = ops[first : first + _OPS_PER_JOB]
+            jobs.append(Job("tests", " ".join(names), [*_THIS, "--check", *names]))
     if "benchmark" in parts:
         for index, row in enumerate(GPU_ROWS):
             is_large = max(each.traffic() for each in row.workloads) > _LARGE_BYTES
@@ -144,7 +163,7 @@ def main(arguments=None):
         help=f"any of {', '.join(PARTS)} (default: {', '.join(DEFAULT_PARTS)})",
     )
     parser.add_argument("--seconds", type=float, default=SECONDS, help="for the whole run")
-    parser.add_argument("--check", metavar="NAME", help="run one check, as the results name it")
+    parser.add_argument("--check", nargs="+", metavar="NAME", help="as the results name them")
     parser.add_argument("--no-pool", action="store_true", help="so that a sanitizer sees overruns")
     options = parser.parse_args(arguments)
     if unknown := set(options.parts) - set(PARTS):
@@ -157,8 +176,7 @@ def main(arguments=None):
         return run_parts(options.parts or DEFAULT_PARTS, options.seconds)
     if options.no_pool:
         importlib.import_module("cupy").cuda.set_allocator(None)
-    run_check(options.check, PLACE)
-    return 0
+    return run_checks(options.check, PLACE)
 
 
 if __name__ == "__main__":

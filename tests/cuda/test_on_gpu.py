@@ -71,9 +71,9 @@ def test_the_deadline_ends_a_job_with_its_children(tmp_path):
     assert not (tmp_path / "survived").exists()
 
 
-def test_every_check_and_every_op_is_one_job():
+def test_every_check_and_every_op_is_in_one_job():
     jobs = on_gpu.parallel_jobs(["tests"], None)
-    names = [job.name for job in jobs]
+    names = [name for job in jobs for name in job.name.split()]
     assert len(set(names)) == len(names)
     assert set(placeops.list_ops()) < set(names)
     found = on_gpu.find_checks("ANYWHERE", "ON_A_GPU")
@@ -96,15 +96,15 @@ def test_a_sanitizer_runs_without_the_pool_and_only_where_present():
         assert job.command[-3:] == ["--no-pool", "--check", job.name]
 
 
-def test_a_job_runs_its_check(emulated, monkeypatch):
+def test_a_job_runs_all_its_checks(emulated, monkeypatch, capsys):
     def planted(place):
         raise AssertionError(f"ran on {place}")
 
     monkeypatch.setattr(on_gpu, "PLACE", emulated)
     monkeypatch.setattr(checks, "ON_A_GPU", [planted])
     assert on_gpu.main(["--check", "reshape"]) == 0
-    with pytest.raises(AssertionError, match=f"ran on {emulated}"):
-        on_gpu.main(["--check", "checks.planted"])
+    assert on_gpu.main(["--check", "checks.planted", "checks.planted", "reshape"]) == 1
+    assert capsys.readouterr().out.count(f"AssertionError: ran on {emulated}") == 2
 
 
 @pytest.mark.parametrize(
