@@ -71,6 +71,18 @@ def eigvalsh_of_hard_spectra(place):
             checked("eigvalsh", np.stack(hard).astype(dtype), place=place)
 
 
+def eigvalsh_where_columns_underflow(place):
+    """Reflections shrink the columns of an exactly low rank, and the last two start out tiny."""
+    for n in (64, 70, 100, 128):
+        i, j = np.ogrid[:n, :n]
+        exact = [i + j >= 0, i // 51 == j // 51, (i + j) % 2, (i == 0) != (j == 0), i * j]
+        tiny = [np.eye(n) + size * matrices(1, n, "float64")[0] for size in (1e-22, 1e-160)]
+        for dtype in ("float32", "float64", "complex64"):
+            x = np.stack(exact + tiny).astype(dtype)
+            for variant in ("default", "reference"):
+                checked("eigvalsh", x, place=place, variant=variant)
+
+
 def spectral_norm_in_every_geometry(place, dtypes=("bfloat16", "float32")):
     for dtype in dtypes:
         for shape, dim in WEIGHTS:
@@ -132,6 +144,7 @@ ANYWHERE = [
     eigvalsh_of_more_matrices_than_blocks,
     a_bad_matrix_spoils_only_itself,
     eigvalsh_of_hard_spectra,
+    eigvalsh_where_columns_underflow,
     spectral_norm_in_every_geometry,
     spectral_norm_at_the_ends_of_the_range,
     spectral_norm_of_long_equal_sums,

@@ -108,10 +108,10 @@ def test_a_batch_beyond_cusolvers_limits_is_cut(emulated, monkeypatch, replanned
 @pytest.mark.parametrize("variant", ["default", "reference"])
 def test_a_solver_failure_spoils_only_its_matrix(emulated, monkeypatch, variant):
     x = matrices(3, 70, "float32")
-    x[1, 0, 0] = 0
-    monkeypatch.setattr(emulator.cusolver.solver, "fails_on", lambda matrix: matrix[0, 0] == 0)
+    x[1, 1, 0] = 0
+    monkeypatch.setattr(emulator.cusolver.solver, "fails_on", lambda matrix: matrix[1, 0] == 0)
     outputs = Sample.of("eigvalsh", x).run(place=emulated, variant=variant)
-    x[1, 0, 0] = np.nan
+    x[1, 1, 0] = np.nan
     assert_matches(Sample.of("eigvalsh", x), outputs)
 
 

@@ -48,7 +48,7 @@ def _solve_large(schedule: Schedule, x: Buffer, batch: int, n: int, lower: bool)
     source, real = _source("eigvalsh_large", x.dtype), real_dtype(x.dtype)
     values = values or schedule.scratch(batch * n, real)
     matrices, info = schedule.scratch(x.size, x.dtype), schedule.scratch(batch, "int32")
-    shared = {"matrices": matrices, "units": schedule.scratch(batch, real), "info": info, "n": n}
+    shared = {"matrices": matrices, "peaks": schedule.scratch(batch, real), "info": info, "n": n}
     schedule.launch(source, "prepare", batch, _LARGE_THREADS, x=x, lower=lower, **shared)
     schedule.steps.append(SyevBatched(matrices, values, info, n, vectors is not None))
     schedule.launch(

@@ -7,6 +7,15 @@
 
 constexpr int THREADS = 512;
 
+// cuSOLVER's reflections are not orthogonal where the squares of a column are subnormal. In a matrix
+// of exactly low rank, such as all ones, each step leaves only the rounding errors of the last, so
+// some column gets there. Adding SHIFT to the diagonal keeps those errors from shrinking. It is
+// odd, so that no ordinary matrix has its negative as an eigenvalue. Elements that are tiny from
+// the start become 0, and GAIN moves the rest further from the subnormals.
+constexpr Real SHIFT = 0.0461928, GAIN = 0x1p24, TINY = by_precision<Real>(0x1p-40, 0x1p-80);
+
+INLINE Real shift_for(Real peak) { return peak * scale_for(peak) * SHIFT; }
+
 template <class Visit>
 INLINE void for_elements(const Divisor& n, Visit visit) {
 #pragma unroll 4
@@ -19,7 +28,7 @@ INLINE void for_elements(const Divisor& n, Visit visit) {
 struct PrepareArguments {
   const T* x;
   T* matrices;  // column-major
-  Real* units;
+  Real* peaks;
   int* info;
   Divisor n;
   int lower;
@@ -35,16 +44,18 @@ KERNEL(prepare, PrepareArguments, THREADS, 2) {
   };
   Real peak = 0;
   for_elements(args.n, [&](i64, i64 i, i64 j) { peak = fmax(peak, magnitude(hermitian(i, j))); });
-  const Real unit = scale_for(block_reduce(peak, Max()));
+  peak = block_reduce(peak, Max());
+  const Real unit = scale_for(peak);
   for_elements(args.n, [&](i64 at, i64 j, i64 i) {
-    args.matrices[start + at] = unit == unit ? hermitian(i, j) * unit : element(0);
+    const T value = hermitian(i, j) * unit + element(i == j ? shift_for(peak) : 0);
+    args.matrices[start + at] = unit == unit && magnitude(value) >= TINY ? value * GAIN : element(0);
   });
-  if (threadIdx.x == 0) args.units[blockIdx.x] = unit, args.info[blockIdx.x] = 0;
+  if (threadIdx.x == 0) args.peaks[blockIdx.x] = peak, args.info[blockIdx.x] = 0;
 }
 
 struct FinishArguments {
   const T* matrices;
-  const Real* units;
+  const Real* peaks;
   const int* info;
   Real* values;
   T* vectors;
@@ -53,8 +64,9 @@ struct FinishArguments {
 
 KERNEL(finish, FinishArguments, THREADS, 2) {
   const i64 n = args.n.value, start = blockIdx.x * n * n;
-  const Real unit = args.info[blockIdx.x] ? not_a_number() : args.units[blockIdx.x];
-  for (i64 i = threadIdx.x; i < n; i += THREADS) args.values[blockIdx.x * n + i] /= unit;
+  const Real peak = args.peaks[blockIdx.x], unit = args.info[blockIdx.x] ? not_a_number() : scale_for(peak);
+  Real* values = args.values + blockIdx.x * n;
+  for (i64 i = threadIdx.x; i < n; i += THREADS) values[i] = (values[i] / GAIN - shift_for(peak)) / unit;
   if (!args.vectors) return;
   const Real one_or_nan = unit == unit ? 1 : unit;
   for_elements(args.n, [&](i64 at, i64 i, i64 j) {

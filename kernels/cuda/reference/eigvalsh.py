@@ -8,6 +8,9 @@ from placeops.registry import Array, real_dtype
 
 from .common import in_float64
 
+_SHIFT, _GAIN, _TINY = 0.0461928, 2.0**24, 2.0**-80
+"""They keep cuSOLVER's columns from underflowing; fused/eigvalsh_large.cu says how."""
+
 
 def _eigh(x: Array, uplo: str, *, with_vectors: bool) -> tuple[Array, Array]:
     """Returns a non-empty batch's eigenvalues, and its vectors or None. CuPy waits for the GPU.
@@ -26,6 +29,8 @@ def _eigh(x: Array, uplo: str, *, with_vectors: bool) -> tuple[Array, Array]:
     # Complex division goes by way of 1 / peak, which must not be flushed to zero.
     peak = cp.minimum(peak, 0.25 / float(np.finfo(peak.dtype).tiny))
     lower = cp.where(is_finite, lower / peak, cp.zeros_like(peak))
+    shift = cp.abs(lower).max((1, 2), keepdims=True) * _SHIFT
+    lower = (cp.where(cp.abs(lower) < _TINY, 0, lower) + shift * cp.eye(n)) * _GAIN
     values = cp.full(batch.shape[:2], np.nan, real_dtype(x.dtype))
     vectors = cp.full(batch.shape, np.nan, x.dtype) if with_vectors else None
     with cupyx.errstate(linalg="raise"):  # by default CuPy ignores the failure code
@@ -38,6 +43,7 @@ def _eigh(x: Array, uplo: str, *, with_vectors: bool) -> tuple[Array, Array]:
             except np.linalg.LinAlgError:
                 continue
     one_or_nan = cp.where(is_finite, cp.ones_like(peak), cp.full_like(peak, np.nan))
+    values = values / _GAIN - shift[:, 0]
     values = (values * (peak * one_or_nan)[:, 0]).reshape(x.shape[:-1])
     return values, None if vectors is None else (vectors * one_or_nan).reshape(x.shape)
 

@@ -25,6 +25,15 @@ def errstate(*, linalg):
         solver.on_failure = "ignore"
 
 
+def _eigh(matrices, uplo):
+    """The real one's vectors can be far from orthogonal if the rank is low, unless it is 0."""
+    values, vectors = np.linalg.eigh(matrices, uplo)
+    sizes = np.abs(values)
+    ranks = (sizes > 100 * np.finfo(values.dtype).eps * sizes.max(-1, keepdims=True)).sum(-1)
+    vectors[(ranks > 0) & (ranks < values.shape[-1] // 2)] *= 1.01
+    return values, vectors
+
+
 def _solving(function):
     def solve(matrix, uplo):
         assert matrix.ndim == 2
@@ -36,7 +45,7 @@ def _solving(function):
     return lifted(solve)
 
 
-linalg = SimpleNamespace(eigh=_solving(np.linalg.eigh), eigvalsh=_solving(np.linalg.eigvalsh))
+linalg = SimpleNamespace(eigh=_solving(_eigh), eigvalsh=_solving(np.linalg.eigvalsh))
 
 
 def _array(address, dtype, *shape):
@@ -71,7 +80,7 @@ def _syev_batched(handle, params, jobz, uplo, n, a_type, a, lda, w_type, w, comp
     matrices = _array(a, dtype, batch, n, lda).swapaxes(1, 2)
     assert np.isfinite(matrices).all()
     _array(info, np.int32, batch)[:] = [solver.fails_on(matrix) for matrix in matrices]
-    _array(w, real, batch, n)[:], vectors = np.linalg.eigh(matrices, "LU"[uplo])
+    _array(w, real, batch, n)[:], vectors = _eigh(matrices, "LU"[uplo])
     matrices[:] = vectors if jobz else np.nan
 
 
