@@ -10,6 +10,7 @@ constexpr int THREADS = 512;
 constexpr int MIN_BLOCKS = 2;
 constexpr int MAX_TILE = 32;
 constexpr int LOADS_IN_FLIGHT = 4;
+constexpr int SUMS_IN_FLIGHT = 96 / sizeof(Scalar);  // in the last block, for which the whole GPU waits
 
 struct Matrix {
   Divisor height, inner;
@@ -60,6 +61,14 @@ INLINE void grid_stride(i64 stop, Fetch fetch, Use use) {
   pipelined<COUNT>((i64(blockIdx.x) * THREADS + threadIdx.x) * N, stop, i64(gridDim.x) * THREADS * N, fetch, use);
 }
 
+// Over the weight's vectors, starting with what the last launch left in the L2 cache.
+template <int COUNT = LOADS_IN_FLIGHT, class Fetch, class Use>
+INLINE void from_the_end(i64 stop, Fetch fetch, Use use) {
+  grid_stride<V, COUNT>(
+      stop, [&](i64 at) { return fetch(stop - V - at); },
+      [&](i64 at, const Packed<T, V>& fetched) { use(stop - V - at, fetched); });
+}
+
 // Past the L1 cache, since another block of this launch may have written it.
 INLINE Scalar load_sum(const void* sums, i64 index) {
   const Scalar* sum = static_cast<const Scalar*>(sums) + index;
@@ -94,9 +103,9 @@ struct ProductArguments {
 // True in the one block that arrives last, which then sees what all the others wrote.
 INLINE bool is_last_block_done(unsigned* finished) {
   __shared__ bool is_last;
-  __threadfence();
   __syncthreads();
   if (threadIdx.x == 0) {
+    __threadfence();  // after the barrier, it covers the whole block's writes
     is_last = atomicAdd(finished, 1u) == gridDim.x - 1;
     if (is_last) *finished = 0;
     __threadfence();
@@ -119,7 +128,7 @@ INLINE void normalize(const ProductArguments& args, const T* given, AccT* target
   }
   const auto product = [&](i64 i) { return load_sum(args.sums, i); };
   ScaledSum<1> squares;
-  pipelined(threadIdx.x, length, THREADS, product, [&](i64, Scalar p) { squares.add(p, p); });
+  pipelined<SUMS_IN_FLIGHT>(threadIdx.x, length, THREADS, product, [&](i64, Scalar p) { squares.add(p, p); });
   const Scalar square = squares.total_over({THREADS}), eps = scalar(args.root_eps) * scalar(args.root_eps);
   const bool is_zero = square.mantissas[0] == 0;
 
@@ -127,13 +136,20 @@ INLINE void normalize(const ProductArguments& args, const T* given, AccT* target
   const int own = square.exponent >> 1, top = max(own, eps.exponent);
   const AccT shrunk = mantissa_at({{norm}, own}, top), denominator = shrunk + mantissa_at(eps, top);
   const Scalar inverse = scalar(is_zero ? 0 : shrunk / shrunk / denominator, -top);  // 0 / 0 on underflow
-  pipelined(threadIdx.x, length, THREADS, product, [&](i64 i, Scalar p) {
+  pipelined<SUMS_IN_FLIGHT>(threadIdx.x, length, THREADS, product, [&](i64 i, Scalar p) {
     const Scalar quotient = p * inverse;
     if (!is_zero) target[i] = Multiplier(quotient)(1);
     else if (given) target[i] = load_scalar(given + i);
   });
   if (threadIdx.x == 0) store_sum(args.sums, 0, square * inverse);
 }
+
+// Fetched together, so that a thread waits for the memory once.
+template <int N>
+struct Factors {
+  Packed<T, V> weights;
+  Array<AccT, N> vector;
+};
 
 // left = M right, with a group of threads per row.
 KERNEL(multiply_rows, ProductArguments, THREADS, MIN_BLOCKS) {
@@ -142,12 +158,10 @@ KERNEL(multiply_rows, ProductArguments, THREADS, MIN_BLOCKS) {
   const i64 height = matrix.height.value, tile = args.splits.quotient(blockIdx.x);
   const i64 split = blockIdx.x - tile * args.splits.value, row = tile * group.per_block() + group.index_in_block();
   ScaledSum<1> sum;
-  pipelined<(V < 8 ? LOADS_IN_FLIGHT : 3)>(  // eight weights and their factors leave few registers
+  pipelined<(V == 8 ? 2 : sizeof(AccT) == 8 ? 3 : LOADS_IN_FLIGHT)>(  // as many as the registers hold
       (split * group.size + group.rank()) * V, row < height ? matrix.width : 0, args.splits.value * group.size * V,
-      [&](i64 column) { return load_packed<V>(args.weight + matrix.offset(row, column)); },
-      [&](i64 column, const Packed<T, V>& weights) {
-        sum.add(dot(unpack(weights), load_right<V>(args, column)));
-      });
+      [&](i64 column) { return Factors<V>{load_packed<V>(args.weight + matrix.offset(row, column)), load_right<V>(args, column)}; },
+      [&](i64, const Factors<V>& factors) { sum.add(dot(unpack(factors.weights), factors.vector)); });
   const Scalar total = sum.total_over(group);
   if (row < height && group.rank() == 0) store_sum(args.sums, split * height + row, total);
   if (is_last_block_done(args.finished)) normalize(args, args.given_left, args.iterated + matrix.width, height);
@@ -163,8 +177,8 @@ KERNEL(multiply_columns, ProductArguments, THREADS, MIN_BLOCKS) {
   pipelined<(V < 8 ? LOADS_IN_FLIGHT : 2)>(  // eight sums and their errors leave few registers
       split * across.per_block() + across.index_in_block(), column < matrix.width ? matrix.height.value : 0,
       args.splits.value * across.per_block(),
-      [&](i64 row) { return load_packed<V>(args.weight + top + row * matrix.inner.value); },
-      [&](i64 row, const Packed<T, V>& weights) { sums.add(scaled(unpack(weights)), scaled(load_left(args, row))); });
+      [&](i64 row) { return Factors<1>{load_packed<V>(args.weight + top + row * matrix.inner.value), load_left(args, row)}; },
+      [&](i64, const Factors<1>& factors) { sums.add(scaled(unpack(factors.weights)), scaled(factors.vector)); });
   const Scaled<V> totals = sums.total([=](auto value, auto combine) {
     return block_reduce<THREADS / WARP, MAX_TILE>(value, combine, across.size);
   });
@@ -229,7 +243,7 @@ struct OutputArguments {
 
 KERNEL(write_outputs, OutputArguments, THREADS, MIN_BLOCKS) {
   const Multiplier over_sigma(inverse_sigma(args.sums, args.parts));
-  grid_stride<V>(
+  from_the_end(
       args.out ? args.matrix.size() : 0, [&](i64 at) { return load_packed<V>(args.weight + at); },
       [&](i64 at, const Packed<T, V>& weights) {
         Array<AccT, V> values = unpack(weights);
@@ -269,7 +283,7 @@ KERNEL(write_gradient, GradientArguments, THREADS, MIN_BLOCKS) {
   if (is_same<T, Half> && inverse.mantissas[0] == 0 && has_a_zero_vector(args)) inverse.mantissas[0] /= inverse.mantissas[0];
   const Scalar projection = total_of(args.sums, args.parts, args.parts, 1, {THREADS}) * inverse * inverse;
   const Multiplier over_sigma(inverse);
-  grid_stride<V, LOADS_IN_FLIGHT / 2>(
+  from_the_end<LOADS_IN_FLIGHT / 2>(
       args.matrix.size(), [&](i64 at) { return load_packed<V>(args.out_grad + at); },
       [&](i64 at, const Packed<T, V>& cotangents) {
         i64 row, column;
