@@ -10,7 +10,7 @@ from placeops import run_op, to_numpy, to_place
 from placeops.registry import get_backend
 from placeops.testing import Sample, assert_matches, check_backend
 from placeops.testing.samples import build_sample, cases_for
-from tests.support import OPS, randn
+from tests.support import OPS, both_ways, randn
 
 
 def each_sample(place, dtypes=None, kinds=("ordinary", "ragged", "hard", "empty")):
@@ -85,6 +85,12 @@ def above_two_billion_elements(place):
         del x, dy
 
 
+def rows_longer_than_the_cache(place):
+    length = 2_200_000
+    both_ways(place, "layer_norm", [(3, length), (length,), (length,)], "float32")
+    both_ways(place, "group_norm", [(1, 4, length // 2), (4,), (4,)], "float32", groups=2)
+
+
 def queued_on_a_side_stream_without_waiting(place):
     """Capturing a graph fails on any wait, and misses whatever went to another stream."""
     cupy = get_backend(place).cupy
@@ -133,4 +139,5 @@ ON_A_GPU = [
     queued_on_a_side_stream_without_waiting,
     torch_tensors_are_not_copied,
     above_two_billion_elements,
+    rows_longer_than_the_cache,
 ]

@@ -1,5 +1,6 @@
 """What NVRTC makes of a source: its registers and instructions, and the rules that they keep."""
 
+import ctypes
 import functools
 import importlib
 import importlib.metadata
@@ -8,6 +9,7 @@ import subprocess
 import tempfile
 from typing import NamedTuple
 
+OLDEST_NVRTC = "nvidia-cuda-nvrtc-cu12"
 _SHARED_MEMORY_BYTES = 48 * 1024
 _USAGE = re.compile(r"entry function '(\w+)'.*?Used (\d+) registers", re.DOTALL)
 _LINE = re.compile(
@@ -41,6 +43,27 @@ def assert_compiles_cleanly(source, architecture, *, divides_integers=False, has
     )
     assert not re.search(r"\b(atom|red)\.\S*\.b?f\d\d", ptx), f"{source}: a floating-point atomic"
     assert ".f64" not in ptx or re.search("float64|complex128", str(source)), f"{source}: float64"
+
+
+def errors_of_the_oldest_nvrtc(source):
+    """CuPy must have loaded its own NVRTC already, or it would take this one."""
+    compiler = importlib.import_module("placeops.kernels.cuda.runtime.compiler")
+    paths = {each.name: each.locate() for each in importlib.metadata.files(OLDEST_NVRTC)}
+    ctypes.CDLL(paths["libnvrtc-builtins.so.12.0"])  # which NVRTC looks for by name alone
+    nvrtc, program, size = (
+        ctypes.CDLL(paths["libnvrtc.so.12"]),
+        ctypes.c_void_p(),
+        ctypes.c_size_t(),
+    )
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.text().encode(), None, 0, None, None)
+    options = [each.encode() for each in (*compiler.OPTIONS, "-arch=compute_90")]
+    status = nvrtc.nvrtcCompileProgram(
+        program, len(options), (ctypes.c_char_p * len(options))(*options)
+    )
+    nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
+    nvrtc.nvrtcGetProgramLog(program, log := ctypes.create_string_buffer(size.value))
+    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    return f"status {status}: {log.value.decode()}" if status else None
 
 
 def has_16_byte_access(source, architecture):

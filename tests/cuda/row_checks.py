@@ -53,6 +53,7 @@ def groups_of_every_size(place, dtypes=DTYPES):
         ((2, 300, 200), 1),
         ((3, 2, 2560), 2560),
         ((3, 70, 105), 7),
+        ((140, 9, 256), 32),  # enough strips that a block keeps its groups to itself
     ]
     for dtype in dtypes:
         for shape, groups in channels_first:

@@ -83,7 +83,10 @@ def test_clean_under_sanitizers(run_emulated, check):
 @pytest.mark.thorough
 def test_a_planted_overrun_is_caught(run_emulated):
     """The extra store changes no result, so only ASan can see it."""
-    fault = ("if (slice.is_leader) out[", "out[geometry.rows] = T(0); if (slice.is_leader) out[")
+    fault = (
+        "if (slice.is_leader) out[",
+        "out[geometry.rows.value] = T(0); if (slice.is_leader) out[",
+    )
     assert "heap-buffer-overflow" in run_emulated(COS_SIM, fault, sanitize=True).stderr
 
 

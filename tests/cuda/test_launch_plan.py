@@ -1,10 +1,12 @@
 """Every GPU workload keeps to its row's launches, blocks and bytes."""
 
+from importlib import metadata
+
 import pytest
 
 from benchmarks.gpu_workloads import GPU_ROWS
 from benchmarks.workloads import row_wise
-from tests.cuda import launch_plan
+from tests.cuda import launch_plan, machine_code
 from tests.cuda.schedules import launches_of
 
 _BROADCASTS = 0.1
@@ -35,6 +37,17 @@ def test_a_row_keeps_to_its_plan(emulated, row):
             assert launch_plan.fewest_blocks(schedule) >= row.plan.blocks, workload
 
 
+@pytest.mark.thorough
+def test_the_oldest_nvrtc_compiles_every_file(nvrtc):
+    """It refuses code that the newest one takes."""
+    if not any(metadata.distributions(name=machine_code.OLDEST_NVRTC)):
+        pytest.skip(f"no {machine_code.OLDEST_NVRTC}")
+    schedules = (launch_plan.plan(each) for row in GPU_ROWS for each in row.workloads)
+    sources = {x.source.file: x.source for each in schedules for x in launches_of(each)}
+    for source in sources.values():
+        assert not machine_code.errors_of_the_oldest_nvrtc(source), source
+
+
 def test_a_second_read_is_counted(emulated):
     schedule = launch_plan.plan(row_wise("softmax", (16, 1024)))
     assert launch_plan.traffic(schedule) == (1, 1)
@@ -48,5 +61,5 @@ def test_the_tool_prints_a_row(emulated, nvrtc, capsys):
     _, _, workload, launch = capsys.readouterr().out.splitlines()
     assert "launches 1, reads 1." in workload
     kernel, blocks, _, _, threads, registers, _, instructions, *_ = launch.split()
-    assert (kernel, blocks, threads) == ("group_norm_small", "1", "32")
+    assert (kernel, blocks, threads) == ("group_norm_small", "1", "64")
     assert 16 < int(registers) <= 255 < int(instructions)

@@ -68,6 +68,7 @@ def test_the_geometries_launch_every_kernel_in_the_opposite_schedule(emulated, m
 )
 def test_the_geometries_on_many_multiprocessors(emulated, monkeypatch, scratch_registry, dtype):
     monkeypatch.setattr(module("runtime.launch"), "multiprocessors", lambda device: 132)
+    monkeypatch.setattr(module("fused.rowwise.tiling"), "_CACHED_BYTES", 0)
     placeops.registry.forget_plans()
     for check in row_checks.GEOMETRIES:
         check(emulated, [dtype])

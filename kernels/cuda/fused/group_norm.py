@@ -7,7 +7,7 @@ from ..runtime.launch import Scheduled
 from ..schedule import WARP, Buffer, Schedule, next_power_of_two, vector_width
 from .rowwise import tiling
 from .rowwise.norms import norm_grad_kernels, norm_kernels, norm_scalars
-from .rowwise.passes import column_sums, launch, over_rows, partials_for, sums_for, two_passes
+from .rowwise.passes import column_sums, launch, over_rows, partials_for, sums_for
 from .rowwise.tiling import LARGE_THREADS, THREADS, ColumnTiling, Grid, KernelSet
 
 _SHARED_BYTES = 40 * 1024
@@ -29,24 +29,27 @@ class _Sizes:
             "threads_per_channel": threads_per_channel
         }
 
-    def channels_last_grid(self, kernels: KernelSet, multiprocessors: int) -> tuple[Grid, int]:
-        """Returns the grid for the geometry ChannelsLast, and its number of partial results."""
+    def channels_last_grids(
+        self, kernels: KernelSet, multiprocessors: int
+    ) -> tuple[list[Grid], int]:
+        """Returns the grids for the geometry ChannelsLast, and their number of partial results."""
         shape, size = (self.samples, self.positions, self.channels), self.channels_per_group
-        columns = tiling.line_columns(kernels.vector_bytes)
+        columns = tiling.line_columns(kernels.vector_bytes, lines=2)
         column_tiling = ColumnTiling.of(
             shape, kernels.width, columns, 2 * kernels.small, padded=True
         )
         channels = column_tiling.columns * kernels.width
         pieces = min(ceil_div(size - 1, channels) + 1, ceil_div(self.channels, channels))
+        pieces = pieces if channels % size else 1
         groups = min(ceil_div(channels, size), self.groups)
-        grid = tiling.column_parts(
-            kernels, column_tiling, multiprocessors, groups * pieces / column_tiling.columns
-        )
+        grid = tiling.column_parts(column_tiling, multiprocessors)
         threads = min(WARP, max(1, grid.threads // next_power_of_two(groups, 1, grid.threads)))
         grid.geometry.update(
             channels_per_group=size, groups=self.groups, pieces=pieces, threads_per_group=threads
         )
-        return grid, self.rows * pieces * grid.geometry["parts"]
+        states = pieces * grid.geometry["parts"]
+        names = ["both"] if states == 1 else ["reduce", "apply"]
+        return [grid._replace(kernel=name) for name in names], self.rows * states
 
 
 def normalize(
@@ -71,8 +74,10 @@ def normalize(
     if sizes.channels_last:
         width = vector_width(x.dtype, sizes.channels, x, scale, bias)
         kernels = norm_kernels("group_norm_nhwc", width, x, scale, bias, silu=silu)
-        grid, states = sizes.channels_last_grid(kernels, schedule.multiprocessors)
-        two_passes(schedule, kernels, grid, states, **fields)
+        grids, states = sizes.channels_last_grids(kernels, schedule.multiprocessors)
+        partials = partials_for(schedule, kernels, states)
+        for grid in grids:
+            launch(schedule, kernels, grid, partials=partials, **fields)
     else:
         width = vector_width(x.dtype, sizes.positions, x)
         kernels = norm_kernels("group_norm", width, x, scale, bias, silu=silu)
@@ -109,8 +114,7 @@ def group_norm_grad(
         kernels = norm_grad_kernels(
             "group_norm_nhwc_grad", width, x, scale, centered=True, most_items=items
         )
-        first, states = sizes.channels_last_grid(kernels, multiprocessors)
-        grids = [first, first._replace(kernel="apply")]
+        grids, states = sizes.channels_last_grids(kernels, multiprocessors)
     else:
         width = vector_width(x.dtype, sizes.positions, x, y_grad)
         items = _SHARED_BYTES // (LARGE_THREADS * 2 * real.itemsize)
@@ -118,8 +122,8 @@ def group_norm_grad(
             "group_norm_grad", width, x, scale, centered=True, most_items=items
         )
         grids = _channels_first_grids(kernels, sizes, multiprocessors)
-        states = grids[0].blocks
-    partials = partials_for(schedule, kernels, states) if len(grids) > 1 else None
+        states = grids[0].blocks if len(grids) > 1 else 0
+    partials = partials_for(schedule, kernels, states) if states else None
     sums = sums_for(schedule, affine, sizes.samples * grids[-1].geometry["parts"], real)
     for grid in grids:
         launch(schedule, kernels, grid, partials=partials, sums=sums, **fields)

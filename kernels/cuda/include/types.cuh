@@ -44,6 +44,9 @@ INLINE float fast_reciprocal(float value) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
 }
+
+// Starts a read into the L2 cache, which takes no register.
+INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 #endif
 
 // Two values, rounded to nearest even, in one word. From sm_80 that is one instruction.

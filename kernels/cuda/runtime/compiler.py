@@ -19,7 +19,7 @@ from . import libcuda
 from .device import compute_capability
 
 OPTIONS = ("--std=c++17", "--device-as-default-execution-space")
-"""Without the second, NVRTC 13.0 takes a generic lambda for a host function, and refuses it."""
+"""Without the second, NVRTC 12 and 13.0 refuse a generic lambda, as a host function."""
 
 
 def architecture(capability: int) -> str:

@@ -57,6 +57,7 @@ inline unsigned ballot(unsigned mask, bool vote, int line) {
 template <class Value> [[gnu::noipa]] Value __ldg(const Value* address) { return *address; }
 template <class Value> Value __ldcg(const Value* address) { return *address; }
 inline void __threadfence() {}
+inline void prefetch(const void*) {}
 inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }

@@ -9,7 +9,7 @@ struct ChannelsFirst : Rows {
 
   template <class Element>
   INLINE Array<AccT, 1> weights(const Element* values, AccT absent, const ThreadSlice& slice, i64 position) const {
-    const i64 channel = groups.remainder(slice.line) * channels_per_group.value + positions.quotient(position);
-    return load_or<1>(values, channel, absent);
+    const i64 in_group = slice.is_short ? positions.quotient32(int(position)) : positions.quotient(position);
+    return load_or<1>(values, groups.remainder(slice.line) * channels_per_group.value + in_group, absent);
   }
 };

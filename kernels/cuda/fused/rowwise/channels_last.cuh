@@ -33,11 +33,8 @@ struct ChannelsLast : Columns {
     for (int base = 0; base < strip.groups; base += threads.per_block()) {
       const bool inside = base + threads.index_in_block() < strip.groups;
       const i64 group = strip.first_group + base + threads.index_in_block();
-      Value value = {};
-#pragma unroll 1
-      for (i64 j = threads.rank(), stop = inside ? count(group) : 0; j < stop; j += threads.size) {
-        value = Combine()(value, read(group, j));
-      }
+      const auto of_group = [&](int j) { return read(group, j); };
+      Value value = combine_range<Value>(threads.rank(), inside ? int(count(group)) : 0, threads.size, of_group, Combine());
       value = warp_reduce(value, Combine(), 1, threads.size);
       if (inside && threads.rank() == 0) write(group, value);
     }

@@ -25,6 +25,11 @@ INLINE void grid_stride_pass(const Op& op) {
     const ThreadSlice slice = slice_of(first_row + round * geometry.row_stride);
     const auto row = op.open(slice);
     const auto tile = load_tile<ITEMS>(row, slice);
+    // 16-bit data takes twice the arithmetic for each byte, during which the memory would be idle.
+    if (sizeof(T) == 2 && round + 1 < geometry.rows_per_group) {
+      const ThreadSlice next = slice_of(first_row + (round + 1) * geometry.row_stride);
+      prefetch_tile<ITEMS>(op.open(next), next);
+    }
     const auto result = SPLIT ? finish_parts(op, row, slice) : op.finish(row, op.reduce(row, tile, slice, group), slice);
     tile.for_each([&](const auto& item) {
       sums[item.index] = Lanewise<Sum>()(sums[item.index], op.apply(result, item, slice));

@@ -13,7 +13,7 @@ INLINE Pair sum_lanes(const NormGrad::Terms& terms) {
 INLINE void store_sums(const NormGrad& op, i64 index, const Pair& sums) {
   const ChannelsFirst& geometry = op.geometry;
   op.sums[index] = sums[0];
-  op.sums[geometry.rows * geometry.channels_per_group.value * geometry.parts.value + index] = sums[1];
+  op.sums[geometry.rows.value * geometry.channels_per_group.value * geometry.parts.value + index] = sums[1];
 }
 
 // A thread's vectors lie in many channels, so their sums meet in shared memory.
@@ -32,7 +32,7 @@ INLINE void one_pass_with_sums(const NormGrad& op) {
   __syncthreads();
 
   const i64 first_row = i64(blockIdx.x) * group.per_block();
-  const int channels = int(min(i64(group.per_block()), geometry.rows - first_row) * geometry.channels_per_group.value);
+  const int channels = int(min(i64(group.per_block()), geometry.rows.value - first_row) * geometry.channels_per_group.value);
   const int vectors = unsigned(geometry.positions.value) / V;
   const ThreadGroup threads = {int(geometry.threads_per_channel)};
 #pragma unroll 1
@@ -63,13 +63,13 @@ KERNEL(group_norm_grad_apply, NormGrad, 256, 2) {
   // A channel may have only one thread, so the whole block combines a row's partials for it.
   const int per_block = geometry.group().per_block();
   const auto line_of = [&](i64 group) {
-    return min(geometry.channels_per_group.quotient(geometry.parts.quotient(group)), geometry.rows - 1);
+    return min(geometry.channels_per_group.quotient(geometry.parts.quotient(group)), geometry.rows.value - 1);
   };
   const i64 first_group = i64(block_from_end()) * per_block, last_line = line_of(first_group + per_block - 1);
   NormGrad::State state = {};
 #pragma unroll 1
   for (i64 each = line_of(first_group); each <= last_line; ++each) {
-    const auto of_line = geometry.combine_row<NormGrad::State>(args.partials, each, {int(blockDim.x)}, NormGrad::Combine());
+    const auto of_line = geometry.combine_row<NormGrad::State>(args.partials, each, NormGrad::Combine());
     if (each == slice.line) state = of_line;
   }
   const auto result = args.finish(row, state, slice);
@@ -82,7 +82,7 @@ KERNEL(group_norm_grad_apply, NormGrad, 256, 2) {
   if (!args.sums) return;
   sums = geometry.group().reduce(sums, Sum());
   const i64 sample = geometry.groups.quotient(line), channels = geometry.groups.value * size;
-  if (line < geometry.rows && geometry.group().rank() == 0) {
+  if (line < geometry.rows.value && geometry.group().rank() == 0) {
     store_sums(args, (sample * geometry.parts.value + part) * channels + plane - sample * channels, sums);
   }
 }

@@ -3,9 +3,7 @@
 using Geometry = ChannelsLast;
 #include "norm_grad.cuh"
 
-KERNEL(group_norm_nhwc_grad_reduce, NormGrad, STRIP_THREADS, 2) { reduce_pass<SMALL>(args); }
-
-KERNEL(group_norm_nhwc_grad_apply, NormGrad, STRIP_THREADS, 2) {
+INLINE void apply_with_sums(const NormGrad& args) {
   const ChannelsLast& geometry = args.geometry;
   const ThreadSlice slice = geometry.part_slice(block_from_end());
   const auto row = args.open(slice);
@@ -22,4 +20,13 @@ KERNEL(group_norm_nhwc_grad_apply, NormGrad, STRIP_THREADS, 2) {
       store(args.sums + partial_row * geometry.inner + slice.column, total);
     }
   }
+}
+
+KERNEL(group_norm_nhwc_grad_reduce, NormGrad, STRIP_THREADS, 2) { reduce_pass<SMALL>(args); }
+KERNEL(group_norm_nhwc_grad_apply, NormGrad, STRIP_THREADS, 2) { apply_with_sums(args); }
+
+KERNEL(group_norm_nhwc_grad_both, NormGrad, STRIP_THREADS, 2) {
+  reduce_pass<SMALL>(args, block_from_end());
+  __syncthreads();
+  apply_with_sums(args);
 }

@@ -21,16 +21,16 @@ INLINE void one_pass(const Op& op) {
 // A longer row is cut into parts. One launch reduces each part, and in a second each block
 // combines the parts' States for itself. So no block ever waits for another.
 template <int ITEMS, class Op>
-INLINE void reduce_pass(const Op& op) {
+INLINE void reduce_pass(const Op& op, unsigned block = blockIdx.x) {
   static_assert(sizeof(typename Op::State) == STATE_BYTES * Op::LANES);
-  const ThreadSlice slice = op.geometry.part_slice(blockIdx.x);
+  const ThreadSlice slice = op.geometry.part_slice(block);
   const auto row = op.open(slice);
   const typename Op::Combine combine;
   typename Op::State state = {};
   for_each_tile<ITEMS>(row, slice, [&](const auto& tile) {
     state = combine(state, op.reduce(row, tile, slice, SingleThread()));
   });
-  op.geometry.store_partial(op.partials, blockIdx.x, slice, state, combine);
+  op.geometry.store_partial(op.partials, block, slice, state, combine);
 }
 
 // The second launch starts with what the first left in the L2 cache.

@@ -60,7 +60,7 @@ def over_columns(
         return
     columns = tiling.line_columns(kernels.vector_bytes)
     column_tiling = ColumnTiling.of(shape, kernels.width, columns, kernels.small)
-    grid = tiling.column_parts(kernels, column_tiling, schedule.multiprocessors, kernels.width)
+    grid = tiling.column_parts(column_tiling, schedule.multiprocessors)
     states = grid.blocks * column_tiling.columns * kernels.width
     two_passes(schedule, kernels, grid, states, **fields)
 
@@ -83,8 +83,11 @@ def over_rows_and_columns(
         first.geometry.update(row_stride=0, rows_per_group=0)
         partials = partials_for(schedule, kernels, first.blocks)
         launch(schedule, kernels, first, partials=partials, sums=None, **fields)
-        tile = THREADS * kernels.small * kernels.width
-        tiles = {"chunk": tile, "parts": ceil_div(length, tile)}
+        parts, wave = ceil_div(length, THREADS * kernels.small * kernels.width), 2 * multiprocessors
+        if 2 * parts > wave:  # shorter tiles, so that the blocks come in full waves
+            parts = ceil_div(parts, wave) * wave
+        chunk = ceil_div(length, parts * WARP * kernels.width) * WARP * kernels.width
+        tiles = {"chunk": chunk, "parts": ceil_div(length, chunk)}
         grid = Grid("apply", 0, THREADS, first.geometry | tiles)
 
     # To keep the partial sums few, launch only the blocks that run at once, and give each group
@@ -92,7 +95,8 @@ def over_rows_and_columns(
     parts, size = grid.geometry["parts"], grid.geometry["group_size"]
     per_block = grid.threads // size
     resident = multiprocessors * (2 * THREADS // grid.threads) * per_block
-    rows_per_group = min(max(ceil_div(rows * parts, resident), 4), rows, _MOST_SERIAL_TERMS)
+    groups = max(1, resident // parts)
+    rows_per_group = min(max(ceil_div(rows, groups), 4), rows, _MOST_SERIAL_TERMS)
     rows_per_group = rows_per_group if any(results) else 1
     row_stride = ceil_div(rows, rows_per_group * per_block) * per_block
     geometry = grid.geometry | {"row_stride": row_stride, "rows_per_group": rows_per_group}

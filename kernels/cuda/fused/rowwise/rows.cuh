@@ -4,11 +4,13 @@
 #include "tile.cuh"
 
 struct Rows {
-  i64 rows, length;
+  Divisor rows;
+  i64 length;
   i64 chunk;  // elements in a part
   Divisor parts;
   int partials_per_row;
   int group_size;
+  int is_interleaved;  // do neighbouring blocks take the same part of different rows?
 
   static constexpr int LANES = 1;  // a vector's lanes all belong to one reduction
 
@@ -17,36 +19,46 @@ struct Rows {
 
   // A group past the last row gets an empty slice of that row, since it must join the shuffles.
   INLINE ThreadSlice slice(i64 row, i64 part, i64 begin, i64 end) const {
-    const bool inside = row < rows;
-    const i64 line = min(row, rows - 1), first = begin + group().rank() * V;
+    const bool inside = row < rows.value;
+    const i64 line = min(row, rows.value - 1), first = begin + group().rank() * V;
     return {line, 0, part, line * length, 1, first, inside ? end : first, group_size * V, inside && first == 0};
   }
 
   INLINE ThreadSlice slice(i64 row, i64 part) const {
     return slice(row, part, part * chunk, min((part + 1) * chunk, length));
   }
-  INLINE ThreadSlice whole_slice() const { return slice(group_index(blockIdx.x), 0, 0, length); }
-  INLINE ThreadSlice part_slice(unsigned block) const { return slice(parts.quotient(block), parts.remainder(block)); }
+
+  INLINE ThreadSlice whole_slice() const {
+    ThreadSlice whole = slice(group_index(blockIdx.x), 0, 0, length);
+    whole.is_short = true;
+    return whole;
+  }
+
+  INLINE ThreadSlice part_slice(unsigned block) const {
+    const Divisor& inner = is_interleaved ? rows : parts;
+    const i64 major = inner.quotient(block), minor = inner.remainder(block);
+    return slice(is_interleaved ? minor : major, is_interleaved ? major : minor);
+  }
 
   // Partials are [rows, parts]. Here a group is a whole block.
   template <class State, class Combine>
-  INLINE void store_partial(void* partials, unsigned block, const ThreadSlice&, State state, Combine combine) const {
+  INLINE void store_partial(void* partials, unsigned, const ThreadSlice& slice, State state, Combine combine) const {
     state = block_reduce(state, combine);
-    if (threadIdx.x == 0) static_cast<State*>(partials)[block] = state;
+    if (threadIdx.x == 0) static_cast<State*>(partials)[slice.line * partials_per_row + slice.part] = state;
   }
 
   template <class State, class Combine>
   INLINE State combine_partials(const void* partials, unsigned, const ThreadSlice& slice, Combine combine) const {
-    return combine_row<State>(partials, slice.line, group(), combine);
+    return combine_row<State>(partials, slice.line, combine);
   }
 
   template <class State, class Combine>
-  INLINE State combine_row(const void* partials, i64 row, ThreadGroup threads, Combine combine) const {
+  INLINE State combine_row(const void* partials, i64 row, Combine combine) const {
     const State* of_row = static_cast<const State*>(partials) + row * partials_per_row;
     State state = {};
 #pragma unroll 1
-    for (int part = threads.rank(); part < partials_per_row; part += threads.size) state = combine(state, of_row[part]);
-    return threads.reduce(state, combine);
+    for (int part = threadIdx.x; part < partials_per_row; part += blockDim.x) state = combine(state, of_row[part]);
+    return block_reduce(state, combine);
   }
 
   // Where a lane's mean and variance are, and whether this thread writes them.

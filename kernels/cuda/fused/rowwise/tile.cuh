@@ -42,6 +42,21 @@ INLINE Array<AccT, N> load_or(const Element* values, i64 index, AccT absent) {
   return unpack(values ? load_packed<N>(values + index) : pack<Element>(filled<N>(absent)));
 }
 
+// Combines read(j) for j = first, first + step, ... below stop. Several reads are in flight at once,
+// since a block does nothing else while it waits for them.
+template <class Value, class Read, class Combine>
+INLINE Value combine_range(int first, int stop, int step, Read read, Combine combine) {
+  constexpr int BATCH = sizeof(Value) <= 16 ? 4 : 1;
+  Value total = {};
+#pragma unroll 1
+  for (; first < stop; first += BATCH * step) {
+    Value values[BATCH];
+    UNROLL for (int k = 0; k < BATCH; ++k) if (first + k * step < stop) values[k] = read(first + k * step);
+    UNROLL for (int k = 0; k < BATCH; ++k) if (first + k * step < stop) total = combine(total, values[k]);
+  }
+  return total;
+}
+
 // One thread's share of a reduction: the vectors at positions first, first + step, ... below stop.
 struct ThreadSlice {
   i64 line;    // the row, or the index along the outer axes
@@ -51,6 +66,7 @@ struct ThreadSlice {
   i64 first, stop;
   int step;
   bool is_leader;  // does this thread write the results that are not per element?
+  bool is_short = false;  // is it known at compile time that positions fit 31 bits?
 
   INLINE i64 offset(i64 position) const { return origin + position * pitch; }
 };
@@ -101,6 +117,14 @@ struct Tile {
 template <int ITEMS, int INPUTS>
 INLINE Tile<ITEMS, INPUTS> load_tile(const Inputs<INPUTS>& inputs, const ThreadSlice& slice) {
   return {inputs, slice};
+}
+
+template <int ITEMS, int INPUTS>
+INLINE void prefetch_tile(const Inputs<INPUTS>& inputs, const ThreadSlice& slice) {
+  UNROLL for (int i = 0; i < ITEMS; ++i) {
+    const i64 position = slice.first + i * slice.step;
+    UNROLL for (int n = 0; n < INPUTS; ++n) if (position < slice.stop) prefetch(inputs.origins[n] + position * slice.pitch);
+  }
 }
 
 template <int ITEMS, int INPUTS, class Visit>

@@ -12,6 +12,10 @@ from ...sources import Source
 
 THREADS, LARGE_THREADS = 256, 512
 SECTOR_BYTES, LINE_BYTES = 32, 128
+_CACHED_BYTES = 8 << 20
+"""A longer scale would leave the L2 cache between two rows, so such rows are read side by side."""
+_BLOCK_OVERHEAD_STEPS = 8
+"""What starting and ending a strip's block costs on an H100, in loads per thread."""
 
 
 @dataclass(frozen=True)
@@ -79,8 +83,8 @@ def group_size(kernels: KernelSet, vectors: int, items: int) -> int:
     threads = ceil_div(vectors, items)
     if threads > WARP:
         return ceil_div(threads, WARP) * WARP
-    sector = min(vectors, SECTOR_BYTES // kernels.vector_bytes)
-    return next_power_of_two(max(threads, sector), 1, WARP)
+    half_line = min(vectors, LINE_BYTES // 2 // kernels.vector_bytes)
+    return next_power_of_two(max(threads, half_line), 1, WARP)
 
 
 def over_groups(kernel: str, groups: int, geometry: dict[str, Any]) -> Grid:
@@ -98,7 +102,8 @@ def whole_rows(kernels: KernelSet, rows: int, length: int) -> Grid | None:
     ):
         if vectors <= items * threads:
             geometry = {"rows": rows, "length": length, "chunk": length, "parts": 1}
-            geometry |= {"partials_per_row": 0, "group_size": group_size(kernels, vectors, items)}
+            geometry |= {"partials_per_row": 0, "is_interleaved": False}
+            geometry |= {"group_size": group_size(kernels, vectors, items)}
             return over_groups(kernel, rows, geometry)
     return None
 
@@ -114,7 +119,7 @@ def steps_per_part(steps: int, lines: int, multiprocessors: int, step_over_state
     parts * state < steps / parts * step / 16.
     """
     to_fill = min(ceil_div(2 * multiprocessors, lines), steps // 2)
-    cheap = min(math.sqrt(steps * step_over_state / 16), steps // 8, 16 * multiprocessors / lines)
+    cheap = min(math.sqrt(steps * step_over_state / 16), steps // 8, 64 * multiprocessors / lines)
     return ceil_div(steps, max(1, to_fill, int(cheap)))
 
 
@@ -125,6 +130,7 @@ def row_parts(kernels: KernelSet, rows: int, length: int, multiprocessors: int) 
     parts = ceil_div(length, chunk)
     geometry = {"rows": rows, "length": length, "chunk": chunk, "parts": parts}
     geometry |= {"partials_per_row": parts, "group_size": THREADS}
+    geometry |= {"is_interleaved": length // kernels.width * kernels.vector_bytes > _CACHED_BYTES}
     return Grid("reduce", rows * parts, THREADS, geometry)
 
 
@@ -180,9 +186,9 @@ class ColumnTiling(NamedTuple):
         return Grid(kernel, self.strips * parts, self.columns * self.depth, geometry)
 
 
-def line_columns(vector_bytes: int) -> int:
-    """Returns how many columns span a cache line."""
-    return min(WARP, LINE_BYTES // vector_bytes)
+def line_columns(vector_bytes: int, lines: int = 1) -> int:
+    """Returns how many columns span this many cache lines."""
+    return min(WARP, lines * LINE_BYTES // vector_bytes)
 
 
 def whole_columns(kernels: KernelSet, shape: tuple[int, int, int]) -> Grid | None:
@@ -201,9 +207,15 @@ def whole_columns(kernels: KernelSet, shape: tuple[int, int, int]) -> Grid | Non
     return None
 
 
-def column_parts(
-    kernels: KernelSet, column_tiling: ColumnTiling, multiprocessors: int, states_per_column: float
-) -> Grid:
-    ratio = column_tiling.depth * kernels.vector_bytes / (states_per_column * kernels.state_bytes)
-    steps = steps_per_part(column_tiling.steps, column_tiling.strips, multiprocessors, ratio)
-    return column_tiling.grid("reduce", steps)
+def column_parts(column_tiling: ColumnTiling, multiprocessors: int) -> Grid:
+    """Cuts the strips into the parts that take least time, with two blocks to a multiprocessor.
+
+    A block has a reduction for each lane to start and to end, so a few full waves are best.
+    """
+    strips, steps, wave = column_tiling.strips, column_tiling.steps, 2 * multiprocessors
+    choices = [ceil_div(steps, max(1, waves * wave // strips)) for waves in range(1, 9)]
+
+    def cost(own: int) -> int:
+        return ceil_div(strips * ceil_div(steps, own), wave) * (own + _BLOCK_OVERHEAD_STEPS)
+
+    return column_tiling.grid("reduce", min([steps, *choices], key=cost))
