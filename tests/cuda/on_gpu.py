@@ -35,9 +35,9 @@ UNSUPPORTED = "not supported here"
 
 _THIS = [sys.executable, "-m", "tests.cuda.on_gpu"]
 _BENCHMARK = [sys.executable, "-m", "benchmarks.gpu"]
-_ONE_THREAD = dict.fromkeys(
-    ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"], "1"
-)
+_ONE_THREAD = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"]
+# Without precompiled headers, CuPy spends most of a kernel's compile time on parsing them.
+_ENVIRONMENT = dict.fromkeys([*_ONE_THREAD, "CUPY_NVRTC_USE_PCH"], "1")
 _LARGE_BYTES, _MOST_LARGE = 2**31, 2
 _GRACE_SECONDS = 15
 """For the benchmark to finish a workload and print its summary."""
@@ -64,13 +64,15 @@ def find_checks(*lists):
 
 
 def run_check(name, place):
-    """One of `find_checks`, or all of an op's kernels on all of its cases."""
+    """One of `find_checks`, or all of an op's kernels on its cases. "op:dtype" takes one dtype."""
     if "." in name:
         find_checks("ANYWHERE", "ON_A_GPU")[name](place)
-    else:
-        report = check_backend(place, [name], complete=True, quick=True)
-        assert report.ok, report
-        report = check_backend(place, [name], ["float32"])
+        return
+    op, *dtypes = name.split(":")
+    report = check_backend(place, [op], dtypes or None, complete=True, quick=True)
+    assert report.ok, report
+    if dtypes in ([], ["float32"]):
+        report = check_backend(place, [op], ["float32"])
         assert report.ok or not report.results, report
 
 
@@ -95,12 +97,15 @@ def parallel_jobs(parts, sanitizer):
     """Tests come first: they matter most, and they fill the cache of compiled kernels."""
     jobs = []
     if "tests" in parts:
-        for name in find_checks("ON_A_GPU", "ANYWHERE"):
-            jobs.append(Job("tests", name, [*_THIS, "--check", name], "billion" in name))
-        ops = placeops.list_ops()
-        for first in range(0, len(ops), _OPS_PER_JOB):
-            names = ops[first : first + _OPS_PER_JOB]
-            jobs.append(Job("tests", " ".join(names), [*_THIS, "--check", *names]))
+        # A `reference` kernel takes minutes, since each of CuPy's temporaries gets guard bands.
+        kernels = [x for x in placeops.list_kernels(device=PLACE) if x.name == "reference"]
+        slow = [f"{x.op}:{x.dtype}" for x in sorted(kernels, key=lambda x: x.dtype != "float32")]
+        ops = [name for name in placeops.list_ops() if name not in {x.op for x in kernels}]
+        batches = [[name] for name in (*slow, *find_checks("ON_A_GPU", "ANYWHERE"))]
+        batches += [ops[at : at + _OPS_PER_JOB] for at in range(0, len(ops), _OPS_PER_JOB)]
+        for names in batches:
+            label = " ".join(names)
+            jobs.append(Job("tests", label, [*_THIS, "--check", *names], "billion" in label))
     if "benchmark" in parts:
         for index, row in enumerate(GPU_ROWS):
             is_large = max(each.traffic() for each in row.workloads) > _LARGE_BYTES
@@ -111,8 +116,10 @@ def parallel_jobs(parts, sanitizer):
         if sanitizer and tool in parts:
             # Libraries probe the driver with calls that may fail. Ours raise if they do.
             options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
-            command = [sanitizer, *options, *_THIS, "--no-pool", "--check"]
-            jobs += [Job(tool, name, [*command, name]) for name in names]
+            for name in names:
+                # A graph is built only when addresses repeat, which takes the pool.
+                pool = [] if name.startswith("graph_") else ["--no-pool"]
+                jobs.append(Job(tool, name, [sanitizer, *options, *_THIS, *pool, "--check", name]))
     return jobs
 
 
@@ -135,9 +142,9 @@ def run_parts(parts, seconds):
     for outcome in run_jobs(
         parallel_jobs(parts, sanitizer),
         workers=len(os.sched_getaffinity(0)),
-        seconds=seconds * (0.6 if "benchmark" in parts else 1),
+        seconds=seconds * (0.8 if "benchmark" in parts else 1),
         most_large=_MOST_LARGE,
-        environment=_ONE_THREAD,
+        environment=_ENVIRONMENT,
     ):
         tally[outcome.job.part][report(outcome)] += 1
     if "benchmark" in parts:

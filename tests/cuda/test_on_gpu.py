@@ -75,7 +75,8 @@ def test_every_check_and_every_op_is_in_one_job():
     jobs = on_gpu.parallel_jobs(["tests"], None)
     names = [name for job in jobs for name in job.name.split()]
     assert len(set(names)) == len(names)
-    assert set(placeops.list_ops()) < set(names)
+    for op in map(placeops.get_op, placeops.list_ops()):
+        assert op.name in names or {f"{op.name}:{dtype}" for dtype in op.dtypes} < set(names)
     found = on_gpu.find_checks("ANYWHERE", "ON_A_GPU")
     assert set(found) < set(names)
     assert "torch_checks.gradcheck_passes" in found
@@ -93,7 +94,8 @@ def test_a_sanitizer_runs_without_the_pool_and_only_where_present():
     assert "linalg_checks.eigvalsh_of_hard_spectra" in [job.name for job in jobs]
     for job in jobs:
         assert job.command[:5] == ["sanitizer", "--tool", "memcheck", "--error-exitcode", "1"]
-        assert job.command[-3:] == ["--no-pool", "--check", job.name]
+        assert job.command[-2:] == ["--check", job.name]
+        assert ("--no-pool" in job.command) != job.name.startswith("graph_checks.")
 
 
 def test_a_job_runs_all_its_checks(emulated, monkeypatch, capsys):
@@ -102,7 +104,7 @@ def test_a_job_runs_all_its_checks(emulated, monkeypatch, capsys):
 
     monkeypatch.setattr(on_gpu, "PLACE", emulated)
     monkeypatch.setattr(checks, "ON_A_GPU", [planted])
-    assert on_gpu.main(["--check", "reshape"]) == 0
+    assert on_gpu.main(["--check", "reshape", "real:complex64"]) == 0
     assert on_gpu.main(["--check", "checks.planted", "checks.planted", "reshape"]) == 1
     assert capsys.readouterr().out.count(f"AssertionError: ran on {emulated}") == 2
 
