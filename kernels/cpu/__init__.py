@@ -30,7 +30,7 @@ from . import constants
 from .arena import with_arena
 from .dlpack import from_dlpack, is_host_producer
 from .threads import get_num_threads
-from .tuned.primitives.chain import fuse_chains
+from .tuned.primitives import fuse_loops
 from .tuned.registration import register_tuned
 from .tuned.runtime.memory import unpadded
 
@@ -39,7 +39,7 @@ class CpuBackend(Backend):
     name = "cpu"
     allows_threads = True
     prefers_nhwc = True
-    passes = (constants.declare_all, fuse_chains)
+    passes = (constants.declare_all, fuse_loops)
 
     def owns(self, array: Any) -> bool:
         return type(array) is np.ndarray

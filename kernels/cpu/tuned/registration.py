@@ -9,10 +9,10 @@ from placeops.kernels.common import ceil_div, warn_of_loss
 from placeops.kernels.discovery import kernels_in
 from placeops.opdefs.images.pool2d import pool_axes
 from placeops.registry import (
-    FLOAT_DTYPES,
+    COMPLEX_DTYPES,
     HALF_DTYPES,
-    INT_DTYPES,
     TensorMeta,
+    get_op,
     reason_of,
     register_kernel,
 )
@@ -25,13 +25,16 @@ def register_tuned(device: str) -> None:
         options: dict[str, Any] = {"dtypes": op.dtypes, "supports": _can_compile}
         register_kernel(op, device=device, **options | _OPTIONS.get(op.name, {}))(kernel)
     register = functools.partial(register_kernel, device=device, name="tuned")
-    for name, kernel in primitives.KERNELS.items():
-        register(
-            f"placeops::{name}",
-            dtypes=primitives.DTYPES[name],
-            supports=_can_compile_cast if name == "cast" else _can_compile_primitive,
-            strided=name in primitives.STRIDED,
-        )(kernel)
+    for name in primitives.GENERATED:
+        op = get_op(f"placeops::{name}")
+        real = [dtype for dtype in op.dtypes if dtype not in COMPLEX_DTYPES]
+        register(op, dtypes=real, supports=_can_generate, strided=True)(
+            f"{primitives.__name__}.generated:kernels.{name}"
+        )
+    for name, module in primitives.COPIES.items():
+        register(f"placeops::{name}", dtypes=primitives.COPIED_DTYPES[name], supports=_has_numba)(
+            f"{primitives.__name__}.{module}:{name}"
+        )
     register("placeops::matmul", dtypes=_PRODUCT["dtypes"], supports=_can_compile_matmul)(
         f"{__package__}.linalg.matmul:matmul"
     )
@@ -48,16 +51,14 @@ def _can_compile(first: TensorMeta, /, *others: Any, **attrs: Any) -> bool:
     return has_float16_instructions()
 
 
-def _can_compile_primitive(*inputs: Any, **attrs: Any) -> bool:
-    """It needs Numba and, for float16, a CPU with float16 conversions."""
-    return all(_can_compile(x[0] if type(x) is tuple else x) for x in inputs)
+def _has_numba(*inputs: Any, **attrs: Any) -> bool:
+    """It needs Numba."""
+    return numba_problem() is None
 
 
-def _can_compile_cast(x: TensorMeta, *, dtype: str) -> bool:
-    """It needs Numba, and casts floats to real dtypes and the others to float32 or float64."""
-    targets = (*FLOAT_DTYPES, *INT_DTYPES, "bool") if x.dtype.name in FLOAT_DTYPES else ()
-    is_tuned = dtype in (*targets, "float32", "float64")
-    return is_tuned and _can_compile_primitive(x, TensorMeta((), dtype))
+def _can_generate(*inputs: TensorMeta, dtype: str = "", **attrs: Any) -> bool:
+    """It needs Numba, and gives no complex result."""
+    return dtype not in COMPLEX_DTYPES and _has_numba()
 
 
 def _can_compile_nonempty(*inputs: TensorMeta | None, **attrs: Any) -> bool:

@@ -1,25 +1,34 @@
 """The tuned primitives. Importing this file alone does not import Numba."""
 
-from placeops.registry import COMPLEX_DTYPES, FLOAT_DTYPES, HALF_DTYPES, INT_DTYPES, STORAGE_DTYPES
+from placeops.kernels.loops.fusion import fuse
+from placeops.program import Instruction, Program
+from placeops.registry import (
+    COMPLEX_DTYPES,
+    FLOAT_DTYPES,
+    INT_DTYPES,
+    STORAGE_DTYPES,
+    Kernel,
+    Place,
+)
 
-_ELEMENTWISE = (
+GENERATED = (
     *("cast", "add", "subtract", "multiply", "divide", "div_no_nan", "floor_divide", "remainder"),
     *("pow", "maximum", "minimum", "equal", "less", "where", "abs", "floor", "sqrt"),
-    *("exp", "log", "sin", "cos", "erf", "tanh"),
+    *("exp", "log", "sin", "cos", "erf", "tanh", "reduce_sum", "reduce_mean", "reduce_max"),
 )
-_REDUCTIONS = ("reduce_sum", "reduce_mean", "reduce_max")
-STRIDED = (*_ELEMENTWISE, *_REDUCTIONS)
-_MODULES = {
-    "strided:": ("transpose", "slice"),
-    "copy_rows:": ("concat", "expand", "gather"),
-    "reductions:": _REDUCTIONS,
-    "elementwise:kernels.": _ELEMENTWISE,
-}
-KERNELS = {op: f"{__name__}.{where}{op}" for where, ops in _MODULES.items() for op in ops}
+COPIES = {"transpose": "strided", "slice": "strided"}
+COPIES |= dict.fromkeys(["concat", "expand", "gather"], "copy_rows")
+"""The hand-written ones, with their modules."""
+COPIED_DTYPES: dict[str, tuple[str, ...]] = dict.fromkeys(COPIES, FLOAT_DTYPES + STORAGE_DTYPES)
+COPIED_DTYPES["expand"] += (*INT_DTYPES, "bool", *COMPLEX_DTYPES)
 
-DTYPES: dict[str, tuple[str, ...]] = dict.fromkeys(KERNELS, FLOAT_DTYPES)
-DTYPES |= dict.fromkeys(["maximum", "minimum", "equal"], (*FLOAT_DTYPES, "bool"))
-DTYPES["cast"] = (*FLOAT_DTYPES, *INT_DTYPES, "bool")
-DTYPES |= dict.fromkeys(["transpose", "slice", "concat", "gather"], FLOAT_DTYPES + STORAGE_DTYPES)
-DTYPES["expand"] = (*DTYPES["cast"], *COMPLEX_DTYPES, *STORAGE_DTYPES)
-DTYPES["pow"] = (*HALF_DTYPES, "float32")  # it needs a wider float to work in
+
+def fuse_loops(program: Program, place: Place) -> Program:
+    def joins(call: Instruction, kernel: Kernel) -> bool:
+        op = call.op.name
+        if op == "transpose" and list(call.attrs["perm"][-1:]) != [len(call.attrs["perm"]) - 1]:
+            return False  # its own kernel moves tiles, where a loop would gather
+        is_own = kernel.name == "tuned" and op != "matmul"
+        return kernel.builtin and (is_own or op == "reshape")
+
+    return fuse(program, place, f"{__name__}.generated:kernels.fused_loop", joins)

@@ -26,7 +26,7 @@ from numba.core.serialize import dumps
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _TUNED = __name__.partition("runtime.")[0]
-_IMPORT = re.compile(r"^from (\.[\w.]*|placeops\.opdefs\S*) import (\([^)]*|.*)", re.MULTILINE)
+_IMPORT = re.compile(r"^from (\.[\w.]*|placeops\.\S*) import (\([^)]*|.*)", re.MULTILINE)
 
 
 def _imports(name: str) -> set[str]:
@@ -37,7 +37,7 @@ def _imports(name: str) -> set[str]:
     for path, names in _IMPORT.findall(_text(name).decode()):
         base = importlib.util.resolve_name(path, sys.modules[name].__package__)
         found |= {base, *(f"{base}.{each}" for each in re.findall(r"\w+", names))}
-    wanted = (_TUNED, "placeops.opdefs.")
+    wanted = (_TUNED, "placeops.opdefs.", "placeops.kernels.loops.transcendental")
     return {each for each in found if each.startswith(wanted) and each in sys.modules}
 
 

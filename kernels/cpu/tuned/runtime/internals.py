@@ -23,9 +23,15 @@ _MAX_RANK = 64
 _ADAPTOR = "numba_adapt_ndarray"
 
 
+def cpu_model() -> tuple[str, str, str]:
+    """The triple, the CPU's name and the features that Numba compiles for."""
+    triple, name, features = cpu_target.target_context.codegen().magic_tuple()
+    return triple, name, features
+
+
 def cpu_features() -> str:
-    """The triple and the features that Numba compiles for, as in "x86_64-... +avx2,-avx512f"."""
-    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
+    """The triple and the features, as in "x86_64-... +avx2,-avx512f"."""
+    triple, _, features = cpu_model()
     return f"{triple} {features}"
 
 

@@ -15,6 +15,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 import numba
 from numba import types
 from numba.core.compiler import Compiler
+from numba.core.compiler_lock import global_compiler_lock
 
 from placeops.kernels.common import warn_of_loss
 from placeops.registry import DType, compute_dtype, delay_fork, real_dtype
@@ -99,6 +100,13 @@ def _delay_interrupt() -> Iterator[None]:
             handler(*held[0])
 
 
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """A block in which this thread alone uses LLVM, undisturbed by Ctrl-C or a fork."""
+    with _delay_interrupt(), delay_fork(), global_compiler_lock:
+        yield
+
+
 _cache_errors: list[Exception] = []
 
 
@@ -123,7 +131,7 @@ def compile_entry(function: Callable[..., Any], signature: tuple[Any, ...], sour
 
     Arguments are unboxed as `signature` says, with no dispatch on their types.
     """
-    with _delay_interrupt(), delay_fork(), showing_progress(source.__module__):
+    with compiling(), showing_progress(source.__module__):
         return _compile_cached(numba.njit(nogil=True, **OPTIONS)(function), signature, source)
 
 

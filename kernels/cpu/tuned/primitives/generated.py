@@ -1,0 +1,111 @@
+"""The elementwise primitives, the reductions and fused loops, as kernels of the generator."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from placeops.kernels.loops.calls import FUSED, nest_of
+from placeops.kernels.loops.ir import Nest
+from placeops.kernels.loops.plan import Plan
+from placeops.registry import (
+    Array,
+    Context,
+    Shape,
+    Staged,
+    StagedCall,
+    TensorMeta,
+    require_host_memory,
+)
+
+from ..runtime.llvm_jit import MACHINE, address_of, call_kernel, source_of
+from ..runtime.memory import allocator, with_output
+from ..runtime.pointers import Addresses, Table
+from ..runtime.thread_pool import Tasks
+from . import GENERATED
+from .strided import copy_view
+from .task_counts import stream_tasks
+
+_BYTES = np.dtype(np.uint8)
+
+
+@Tasks.for_dtypes("uint8")
+def _run_group(task: int, tasks: int, kernel: int, table: Table, arrays: Addresses) -> None:
+    call_kernel(kernel, arrays, table, task)
+
+
+def _writer(nest: Nest, arrays: int) -> Callable[..., None]:
+    """`write(*inputs, *outputs)`."""
+    plan = Plan(MACHINE, stream_tasks, arrays).add(nest)
+    launches = [
+        (_run_group.bind(_BYTES, groups, address_of(form), np.array(table, np.int64)), buffers)
+        for form, groups, table, buffers in plan.launches
+    ]
+
+    def write(*given: Array) -> None:
+        given += tuple([np.empty(size, _BYTES) for size in plan.scratch])
+        for launch, buffers in launches:
+            launch(tuple([given[k] for k in buffers]))
+
+    return write
+
+
+def _strides_of(x: Array) -> Shape:
+    return tuple(step // x.itemsize * (n > 1) for n, step in zip(x.shape, x.strides, strict=True))
+
+
+def _for_views(
+    op: str, inputs: Sequence[TensorMeta], out: TensorMeta, attrs: Any, *strides: Shape
+) -> Callable[..., Array]:
+    """Arrays are read where they lie, but for one that an elementwise op would have to transpose."""
+    copies = [
+        copy_view(x, own).run if "axes" not in attrs and 1 in own and own[-1] > 1 else None
+        for x, own in zip(inputs, strides, strict=True)
+    ]
+    if any(copies):
+        require_host_memory(sum(x.size * x.dtype.itemsize for x in inputs))
+        pairs = zip(copies, inputs, strides, strict=True)
+        strides = tuple(nest_of("cast", [x], x, {}).views[0].strides if f else own for f, x, own in pairs)
+    run = with_output(out, _writer(nest_of(op, inputs, out, attrs, strides), len(inputs) + 1)).run
+    return lambda *views: run(*(f(x) if f else x for f, x in zip(copies, views, strict=True)))
+
+
+def _stage(op: str, ctx: Context, /, *inputs: TensorMeta, **attrs: Any) -> StagedCall:
+    """A signature has no strides, so the plan for arrays that are not contiguous is made at a call."""
+    out, for_views = ctx.outputs, None
+    write = _writer(nest_of(op, inputs, out, attrs), len(inputs) + 1)
+    new_out = allocator(out, out.dtype)
+
+    def run(*arrays: Array) -> Array:
+        nonlocal for_views
+        for x in arrays:
+            if not x.flags.c_contiguous:
+                stage = functools.partial(_for_views, op, inputs, out, attrs)
+                for_views = for_views or functools.lru_cache(maxsize=8)(stage)
+                return for_views(*map(_strides_of, arrays))(*arrays)
+        write(*arrays, result := new_out())
+        return result
+
+    return StagedCall(run, write, is_recordable=True)
+
+
+def _stage_fused(ctx: Context, /, *inputs: TensorMeta, **attrs: Any) -> StagedCall:
+    outputs = ctx.outputs if isinstance(ctx.outputs, tuple) else (ctx.outputs,)
+    write = _writer(nest_of(FUSED, inputs, outputs[0], attrs), len(inputs) + len(outputs))
+    makers = [allocator(x, x.dtype) for x in outputs]
+
+    def run(*arrays: Array) -> Any:
+        write(*arrays, *(results := [make() for make in makers]))
+        return tuple(results) if results[1:] else results[0]
+
+    return StagedCall(run, write, is_recordable=True)
+
+
+kernels = SimpleNamespace(
+    **{op: Staged(functools.partial(_stage, op)) for op in GENERATED},
+    fused_loop=Staged(_stage_fused),
+)

@@ -1,0 +1,104 @@
+"""What a compiler needs spelled its own way, and what its device looks like to the templates."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    """A launch is a number of groups, which never wait for each other."""
+
+    threads: int = 1
+    """In a group: a power of two. With one, a group takes a long run of memory, as suits a CPU."""
+    lanes: int | None = 16
+    """The elements that a thread takes at once, or None for 16 bytes of the widest array."""
+    vectors: int = 1
+    """How many such vectors a thread loads before it uses one. A row that fits is read once."""
+    has_fast_float64: bool = True
+    """Whether to sum float32 in float64. If not, only a float64 array brings float64 code."""
+    specializes: bool = True
+    """Whether to compile a kernel for each way in which its operands broadcast."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect(Machine):
+    """A language that is nearly C. Change one with `dataclasses.replace`."""
+
+    prelude: str
+    """It defines the macros GLOBAL, INLINE, UNROLL and VECTORIZE; with threads SHARED and BARRIER.
+    It may define TILE, LOAD and STORE, to move a vector in a way of its own."""
+    entry: str
+    """The kernel's head, with the `{parameters}`. It must leave `table`, an array of int64."""
+    parameter: str
+    """One buffer's part of those."""
+    buffer: str = "(b{k} + offsets[{k}])"
+    """The address of buffer k."""
+    group: str = "group"
+    thread: str = "0"
+    int64: str = "long long"
+    spellings: Mapping[str, str] = field(default_factory=dict)
+    """The expression for a function of its operands `{0}`, `{1}`, ..., by its name or by that and
+    its result's dtype, as in "exp" or "exp.float32". Any other is called under its own name.
+    With "shuffle", `subgroup` threads swap values without SHARED memory."""
+    subgroup: int = 1
+
+
+def _through_a_union(source: str, target: str) -> str:
+    return f"((union {{{{ {source} from; {target} to; }}}}){{{{{{0}}}}}}).to"
+
+
+C = Dialect(
+    prelude="""\
+#include <stdbool.h>
+#include <tgmath.h>
+#define GLOBAL
+#define INLINE static inline
+#define UNROLL _Pragma("GCC unroll 16")
+#define VECTORIZE _Pragma("GCC unroll 1")""",
+    entry="""\
+void run(char* const* buffers, long long group) {{
+ {parameters}
+  const long long *offsets = (const long long*)buffers[{count}], *table = offsets + {count};""",
+    parameter=" char* b{k} = buffers[{k}];",
+    spellings={
+        "as_float32": _through_a_union("unsigned", "float"),
+        "as_uint32": _through_a_union("float", "unsigned"),
+        "as_float64": _through_a_union("unsigned long long", "double"),
+        "as_uint64": _through_a_union("double", "unsigned long long"),
+        "mul_hi": "(unsigned long long)((unsigned __int128){0} * {1} >> 64)",
+    },
+)
+"""C11 for GCC or Clang. Compile it with -ffp-contract=off, and never with -ffast-math."""
+
+OPENCL = Dialect(
+    threads=64,
+    lanes=None,
+    vectors=2,
+    has_fast_float64=False,
+    prelude="""\
+#pragma OPENCL FP_CONTRACT OFF
+#define GLOBAL global
+#define INLINE static inline
+#define UNROLL _Pragma("unroll")
+#define VECTORIZE UNROLL
+#define SHARED local
+#define BARRIER barrier(CLK_LOCAL_MEM_FENCE)""",
+    entry="""\
+kernel __attribute__((reqd_work_group_size({threads}, 1, 1)))
+void run({parameters}global const long* offsets) {{
+  global const long* table = offsets + {count};""",
+    parameter="global char* b{k}, ",
+    group="get_group_id(0)",
+    thread="get_local_id(0)",
+    int64="long",
+    spellings={
+        "as_float32": "as_float({0})",
+        "as_uint32": "as_uint({0})",
+        "as_float64": "as_double({0})",
+        "as_uint64": "as_ulong({0})",
+    },
+)
+"""OpenCL C 1.2, laid out for a GPU. It needs no extension, but for arrays of float64."""
+
+OPENCL_CPU = replace(OPENCL, threads=1, lanes=16, vectors=1)
+"""The same language, laid out for a CPU or a DSP."""

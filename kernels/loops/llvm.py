@@ -1,0 +1,252 @@
+"""The renderer for LLVM's IR, with explicit vectors. Only `transcendental` may fuse two ops.
+
+The kernel is `void run(ptr buffers, ptr table, i64 group)`, where `buffers` lists their addresses.
+"""
+
+import contextlib
+import itertools
+import struct
+from collections.abc import Iterator
+
+from .code import COMPARISONS, Code, Operand, Value, Variable, bits_of
+from .transcendental import FUNCTIONS
+
+_FLOATS = {"float16": "half", "float32": "float", "float64": "double", "bool": "i1"}
+# For floats, for signed integers, and for unsigned ones and bools.
+_INSTRUCTIONS = {
+    "+": ("fadd", "add", "add"),
+    "-": ("fsub", "sub", "sub"),
+    "*": ("fmul", "mul", "mul"),
+    "/": ("fdiv", "sdiv", "udiv"),
+    "fmod": ("frem", "", ""),
+    "&": ("", "and", "and"),
+    "|": ("", "or", "or"),
+    "^": ("", "xor", "xor"),
+    "<<": ("", "shl", "shl"),
+    ">>": ("", "ashr", "lshr"),
+    "<": ("fcmp olt", "icmp slt", "icmp ult"),
+    "<=": ("fcmp ole", "icmp sle", "icmp ule"),
+    "==": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "!=": ("fcmp une", "icmp ne", "icmp ne"),
+}
+_PREFETCH_BYTES = 1536
+"""The hardware's own prefetch pauses at each page, and while a pass reads a row again."""
+
+
+def _kind(dtype: str) -> int:
+    return 0 if dtype.startswith("float") else 1 if dtype.startswith("int") else 2
+
+
+def _scalar(dtype: str) -> str:
+    return _FLOATS.get(dtype) or f"i{dtype.lstrip('uint')}"
+
+
+class Llvm(Code):
+    """A Value's text is its type and its name, as an operand is written."""
+
+    def __init__(self, width: int, *, converts_float16: bool) -> None:
+        super().__init__(width)
+        self.spelled = ("from_float16", "to_float16") if converts_float16 else ()
+        self._entry, self._lines, self._declared = list[str](), list[str](), dict[str, str]()
+        self._numbers, self._may_contract = itertools.count(), False
+
+    def _type(self, dtype: str, is_vector: bool) -> str:
+        return f"<{self.width} x {_scalar(dtype)}>" if is_vector else _scalar(dtype)
+
+    def _emit(self, dtype: str, is_vector: bool, instruction: str) -> Value:
+        name = f"%v{next(self._numbers)}"
+        self._lines.append(f"{name} = {instruction}")
+        return Value(self, dtype, f"{self._type(dtype, is_vector)} {name}")
+
+    def _shuffle(self, x: Value, lanes: list[int]) -> Value:
+        order = f"<{self.width} x i32> <{', '.join(f'i32 {k}' for k in lanes)}>"
+        return self._emit(x.dtype, True, f"shufflevector {x.text}, {x.text}, {order}")
+
+    def _splat(self, x: Value) -> Value:
+        if x.text.startswith("<"):
+            return x
+        insert = f"insertelement {self._type(x.dtype, True)} poison, {x.text}, i32 0"
+        return self._shuffle(self._emit(x.dtype, True, insert), [0] * self.width)
+
+    def _call(self, function: str, result: str, *arguments: str) -> str:
+        types = ", ".join(each.rpartition(" ")[0] for each in arguments)
+        self._declared[function] = f"declare {result} @llvm.{function}({types})"
+        return f"call {result} @llvm.{function}({', '.join(arguments)})"
+
+    def _suffix(self, dtype: str, is_vector: bool) -> str:
+        return f"{f'v{self.width}' * is_vector}{'ifi'[dtype.startswith('float')]}{bits_of(dtype)}"
+
+    def literal(self, number: float, dtype: str) -> Value:
+        text = f"0x{struct.pack('>d', number).hex()}" if _kind(dtype) == 0 else int(number)
+        return Value(self, dtype, f"{_scalar(dtype)} {text}")
+
+    def apply(self, op: str, dtype: str, *operands: Value) -> Value:
+        if op in FUNCTIONS:
+            self._may_contract = True
+            result = FUNCTIONS[op](*operands)
+            self._may_contract = False
+            return self.apply("arithmetic.fence", dtype, result)
+        if op in self.spelled:
+            if op == "from_float16":
+                return operands[0].view("float16").to(dtype)
+            return operands[0].to("float16").view(dtype)
+        if op == "mul_hi":
+            return (operands[0].to("uint128") * operands[1].to("uint128") >> 64).to(dtype)
+        is_vector = any(x.text.startswith("<") for x in operands)
+        texts = [(self._splat(x) if is_vector else x).text for x in operands]
+        source, result = operands[0].dtype, self._type(dtype, is_vector)
+        if op in _INSTRUCTIONS:
+            flags = " contract" * (self._may_contract and _kind(dtype) == 0)
+            name, second = _INSTRUCTIONS[op][_kind(source)], texts[1].rpartition(" ")[2]
+            text = f"{name}{flags * (op not in COMPARISONS)} {texts[0]}, {second}"
+        elif op in ("select", "negate"):
+            text = f"{'select' if op == 'select' else 'fneg'} {', '.join(texts)}"
+        elif op == "convert" or op.startswith("as_"):
+            cast = _conversion(source, dtype) if op == "convert" else "bitcast"
+            text = f"{cast} {texts[0]} to {result}"
+        else:
+            function = f"{op.removeprefix('libm_')}.{self._suffix(dtype, is_vector)}"
+            text = self._call(function, result, *texts)
+        return self._emit(dtype, is_vector, text)
+
+    def _index(self, number: Operand) -> Value:
+        return number if isinstance(number, Value) else self.literal(number, "int64")
+
+    def _element(self, base: str, dtype: str, at: Operand) -> str:
+        text = f"getelementptr {_scalar(dtype)}, {base}, {self._index(at).text}"
+        return f"ptr {self._emit(dtype, False, text).text.rpartition(' ')[2]}"
+
+    def _address(self, buffer: int, dtype: str, at: Value) -> str:
+        lines = f"%a{buffer} = getelementptr ptr, ptr %buffers, i64 {buffer}"
+        if lines not in self._entry:
+            self._entry += lines, f"%b{buffer} = load ptr, ptr %a{buffer}"
+        return self._element(f"ptr %b{buffer}", dtype, at)
+
+    def argument(self, at: Operand) -> Value:
+        return self._emit("int64", False, f"load i64, {self._element('ptr %table', 'int64', at)}")
+
+    def group(self) -> Value:
+        return Value(self, "int64", "i64 %group")
+
+    def variable(self, name: str, dtype: str, *, per_lane: bool, copies: int = 0) -> Variable:
+        text = f"%{name}.{next(self._numbers)}"
+        self._entry.append(f"{text} = alloca {self._type(dtype, per_lane)}")
+        return Variable(self, dtype, f"ptr {text}", per_lane, 0)
+
+    def _whole(self, x: Variable) -> Value:
+        return self._emit(x.dtype, x.per_lane, f"load {self._type(x.dtype, x.per_lane)}, {x.text}")
+
+    def read(self, variable: Variable, flip: int) -> Value:
+        value = self._whole(variable)
+        if variable.per_lane and not self.in_lanes:
+            return self._emit(value.dtype, False, f"extractelement {value.text}, i32 0")
+        return self._shuffle(value, [k ^ flip for k in range(self.width)]) if flip else value
+
+    def write(self, variable: Variable, value: Value) -> None:
+        value = self._splat(value) if variable.per_lane else value
+        self._lines.append(f"store {value.text}, {variable.text}")
+
+    def _cases(self, dtype: str, step: Operand, count: Operand) -> Iterator[str | None]:
+        """Branches for a whole vector (""), a part of one (its mask), and single lanes (None).
+
+        Before AVX-512, only elements of 32 or 64 bits have masked moves.
+        """
+        if isinstance(step, Value) or isinstance(count, Value) or step != 1:
+            step, count = self._index(step), self._index(count)
+            is_whole = step.equals(1) & count.equals(self.width)
+            is_masked = step.equals(1) & (bits_of(dtype) >= 32)
+            with self.when(is_whole):
+                yield ""
+            with self.when(~is_whole & is_masked), self.lanes() as lane:
+                yield (lane < count.to("int32")).text
+            with self.when(~is_whole & ~is_masked):
+                yield None
+        else:
+            yield ""
+
+    def load(self, tile: Variable, buffer: int, at: Value, step: Operand, count: Operand) -> None:
+        dtype, vector = tile.dtype, self._type(tile.dtype, True)
+        if not isinstance(step, Value) and step == 0:
+            return self.write(tile, self.load_one(dtype, buffer, at))
+        address, spare = self._address(buffer, dtype, at), self.tile("lanes", dtype)
+        for mask in self._cases(dtype, step, count):
+            if mask is None:
+                self.write(spare, self.literal(0, dtype))
+                with self.loop(0, count) as k:
+                    element = self.load_one(dtype, buffer, at + k * step)
+                    self._lines.append(f"store {element.text}, {self._element(spare.text, dtype, k)}")
+                self.write(tile, self._whole(spare))
+            elif mask:
+                name, zeros = f"masked.load.{self._suffix(dtype, True)}.p0", "zeroinitializer"
+                text = self._call(name, vector, address, "i32 1", mask, f"{vector} {zeros}")
+                self.write(tile, self._emit(dtype, True, text))
+            else:
+                self.write(tile, self._emit(dtype, True, f"load {vector}, {address}, align 1"))
+        return None
+
+    def store(self, lanes: Variable, buffer: int, at: Value, step: Operand, count: Operand) -> None:
+        dtype, value = lanes.dtype, self._whole(lanes)
+        address, spare = self._address(buffer, dtype, at), self.tile("lanes", dtype)
+        for mask in self._cases(dtype, step, count):
+            if mask is None:
+                self.write(spare, value)
+                with self.loop(0, count) as k:
+                    text = f"load {_scalar(dtype)}, {self._element(spare.text, dtype, k)}"
+                    self.store_one(self._emit(dtype, False, text), buffer, at + k * step)
+            elif mask:
+                name = f"masked.store.{self._suffix(dtype, True)}.p0"
+                self._lines.append(self._call(name, "void", value.text, address, "i32 1", mask))
+            else:
+                self._lines.append(f"store {value.text}, {address}, align 1")
+
+    def load_one(self, dtype: str, buffer: int, at: Value) -> Value:
+        address = self._address(buffer, dtype, at)
+        return self._emit(dtype, False, f"load {_scalar(dtype)}, {address}, align 1")
+
+    def store_one(self, value: Value, buffer: int, at: Value) -> None:
+        self._lines.append(f"store {value.text}, {self._address(buffer, value.dtype, at)}, align 1")
+
+    @contextlib.contextmanager
+    def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
+        counter, label = self.variable("i", "int64", per_lane=False), f"loop{next(self._numbers)}"
+        counter.set(start)
+        self._lines += f"br label %{label}", f"{label}:"
+        index = counter.get()
+        with self.when(index < stop):
+            yield index
+            counter.set(index + step)
+            self._lines += f"br label %{label}", f"{label}.unreached:"
+
+    @contextlib.contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        if condition.text.startswith("<"):
+            mask = f"bitcast {condition.text} to i{self.width}"
+            condition = self._emit(f"uint{self.width}", False, mask).differs(0)
+        label = f"if{next(self._numbers)}"
+        self._lines += f"br {condition.text}, label %{label}, label %{label}.end", f"{label}:"
+        yield
+        self._lines += f"br label %{label}.end", f"{label}.end:"
+
+    @contextlib.contextmanager
+    def lanes(self) -> Iterator[Value]:
+        self.in_lanes, numbers = True, ", ".join(f"i32 {k}" for k in range(self.width))
+        yield self._emit("int32", True, f"freeze <{self.width} x i32> <{numbers}>")
+        self.in_lanes = False
+
+    def source(self, comment: str) -> str:
+        body = (x if x.endswith(":") else f"  {x}" for x in [*self._entry, *self._lines, "ret void"])
+        head = "define void @run(ptr noalias %buffers, ptr noalias %table, i64 %group) nounwind {"
+        remarks = (f"; {line}" for line in comment.splitlines())
+        return "\n".join([*remarks, *self._declared.values(), head, *body, "}\n"])
+
+
+def _conversion(source: str, target: str) -> str:
+    kinds = _kind(source), _kind(target)
+    if kinds[0] and not kinds[1]:
+        return "sitofp" if kinds[0] == 1 else "uitofp"
+    if kinds[1] and not kinds[0]:
+        return "fptosi" if kinds[1] == 1 else "fptoui"
+    old, new = (int(x.lstrip("abfilnotu") or 1) for x in (source, target))
+    if old == new:
+        return "bitcast"
+    return ("fpext", "sext", "zext")[kinds[0]] if new > old else "trunc" if kinds[0] else "fptrunc"

@@ -1,0 +1,142 @@
+"""What each reduction means: a state that takes terms, merges with another, and gives a result."""
+
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from placeops.registry import DTYPES
+
+from .code import Value, call, where
+from .formats import convert, integer_range
+from .formulas import add, maximum
+
+State: TypeAlias = Sequence[Value]
+
+
+class Reducer:
+    """A wrapping sum of integers, and the base of the others. Terms are decoded."""
+
+    def __init__(self, op: str, dtype: str) -> None:
+        self.op, self.dtype = op, dtype
+
+    def neutral(self) -> list[tuple[float, str]]:
+        """The terms that change no state, each with its dtype."""
+        return [(0, self.dtype)]
+
+    def identity(self) -> list[tuple[float, str]]:
+        return self.neutral()
+
+    def add(self, state: State, *terms: Value) -> State:
+        return self.merge(state, terms)
+
+    def merge(self, a: State, b: State) -> State:
+        return [add(a[0], b[0])]
+
+    def settle(self, state: State) -> State:
+        """Runs after every few terms."""
+        return state
+
+    def result(self, state: State, count: Value) -> Value:
+        return state[0]
+
+
+class _Maximum(Reducer):
+    def neutral(self) -> list[tuple[float, str]]:
+        is_float = self.dtype.startswith("float")
+        return [(-math.inf if is_float else integer_range(self.dtype)[0], self.dtype)]
+
+    def merge(self, a: State, b: State) -> State:
+        return [maximum(a[0], b[0])]
+
+
+class _Any(Reducer):
+    def merge(self, a: State, b: State) -> State:
+        return [a[0] | b[0]]
+
+
+class _ArgMax(_Maximum):
+    """NaN is above every number, and of equals the first wins, in whatever order they come."""
+
+    def neutral(self) -> list[tuple[float, str]]:
+        return [*super().neutral(), (2**63 - 1, "int64")]
+
+    def merge(self, a: State, b: State) -> State:
+        def is_above(x: Value, y: Value) -> Value:
+            return ~(x <= y) & y.equals(y)
+
+        takes_b = is_above(b[0], a[0]) | (b[1] < a[1]) & ~is_above(a[0], b[0])
+        return [where(takes_b, y, x) for x, y in zip(a, b, strict=True)]
+
+    def result(self, state: State, count: Value) -> Value:
+        return state[1]
+
+
+class _WideSum(Reducer):
+    """A sum of float32 in float64."""
+
+    def identity(self) -> list[tuple[float, str]]:
+        return [(0, "float64")]
+
+    def add(self, state: State, *terms: Value) -> State:
+        return [state[0] + terms[0].to("float64")]
+
+    def result(self, state: State, count: Value) -> Value:
+        return state[0] / count.to("float64") if self.op == "reduce_mean" else state[0]
+
+
+class _CompensatedSum(Reducer):
+    """The sum as high + low, where low collects each addition's exact error (Knuth's TwoSum).
+
+    That doubles the precision with no wider arithmetic. The third value is a plain sum of the
+    terms times 2^-64, which cannot overflow. It gives the result when the other is not finite.
+    """
+
+    def identity(self) -> list[tuple[float, str]]:
+        return self.neutral() * 3
+
+    @staticmethod
+    def _two_sum(a: Value, b: Value) -> tuple[Value, Value]:
+        total = a + b
+        taken = total - a
+        return total, (a - (total - taken)) + (b - taken)
+
+    def add(self, state: State, *terms: Value) -> State:
+        high, error = self._two_sum(state[0], terms[0])
+        return [high, state[1] + error, call("fma", terms[0], 2.0**-64, state[2])]
+
+    def merge(self, a: State, b: State) -> State:
+        high, error = self._two_sum(a[0], b[0])
+        return [high, (a[1] + b[1]) + error, a[2] + b[2]]
+
+    def settle(self, state: State) -> State:
+        """Keeps low small, or its own rounding errors would add up over a long run."""
+        high = state[0] + state[1]
+        return [high, state[1] - (high - state[0]), state[2]]
+
+    def result(self, state: State, count: Value) -> Value:
+        high, low, shrunk = state
+        if self.op == "reduce_mean":  # the count may have more digits than the dtype
+            n = count.to(self.dtype)
+            inverse = 1 / n
+            mean, rest = high * inverse, (count - n.to("int64")).to(self.dtype)
+            low = (call("fma", -mean, n, high) + low - mean * rest) * inverse
+            high, shrunk = mean, shrunk * inverse
+        total = high + low
+        return where(abs(total) < math.inf, total, shrunk * 2.0**64)
+
+
+def reducer_for(op: str, dtype: str, *, has_fast_float64: bool) -> Reducer:
+    """For terms of this dtype. Its own `dtype` is what they must first be converted to."""
+    if dtype == "bool":
+        return _Any(op, "int32")
+    wide = DTYPES[dtype].accumulator
+    if op in ("reduce_max", "argmax"):
+        return (_ArgMax if op == "argmax" else _Maximum)(op, wide)
+    if DTYPES[dtype].kind != "float":
+        return Reducer(op, wide)
+    return (_WideSum if has_fast_float64 and wide == "float32" else _CompensatedSum)(op, wide)
+
+
+def result_of(reducer: Reducer, state: State, count: Value, dtype: str) -> Value:
+    """Decoded. `count` is that of the terms, or 1 if there are none."""
+    return convert(reducer.result(state, count), dtype)

@@ -1,0 +1,283 @@
+"""Several calls of a Program as one nest, if one walk over a shape can compute them all.
+
+Each value gets a layout: the nest's axes, in the order in which they make up its elements. A
+reshape keeps the layout, a transpose reorders it, and an elementwise op says that its operands'
+axes are the same. An axis is split where a reshape asks for that. Sizes may be symbolic.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from placeops.opdefs.primitives.indexing import slices_of
+from placeops.program import Instruction, Program
+from placeops.registry import Shape, always_equal, is_symbolic, size_hint, slice_span
+
+from .calls import PRODUCTS, as_argument, name_of, product_nodes
+from .formulas import COSTS
+from .ir import INDEX, PRODUCT, REDUCTIONS, Loop, Nest, Node, View
+
+MOST_OPERANDS, MOST_AXES, MOST_REDUCTIONS = 24, 8, 6
+_MOST_REPEATED_COST = 32
+"""Computing values again in a later pass must not cost more than storing and loading them."""
+_LONG_ROW = 32
+
+
+class NotOneLoopError(Exception):
+    """These calls cannot be one loop, or would be slower as one."""
+
+
+def _need(condition: object) -> None:
+    if not condition:
+        raise NotOneLoopError
+
+
+class _Axis:
+    def __init__(self, size: int) -> None:
+        self.size, self.parts = size, list[_Axis]()
+        """What it has turned out to be: another axis, or two. The outer comes first."""
+
+
+Layout: TypeAlias = list[_Axis]
+
+
+def _resolved(layout: Iterable[_Axis]) -> Layout:
+    return [x for axis in layout for x in (_resolved(axis.parts) if axis.parts else [axis])]
+
+
+def _new_axes(size: int) -> Layout:
+    _need(size_hint(size) > 1 or always_equal(size, 1))  # a symbol that is 1 may be a broadcast
+    return [] if always_equal(size, 1) else [_Axis(size)]
+
+
+def _take(layout: Layout, size: int) -> Layout:
+    """Removes from a layout the outer axes that make up this size, and returns them."""
+    taken = []
+    while not always_equal(size, 1):
+        layout[:] = _resolved(layout)
+        _need(layout)
+        axis = layout[0]
+        small, large = sorted((axis.size, size), key=size_hint)
+        _need(always_equal(large // small * small, large))
+        if always_equal(small, axis.size):
+            taken.append(layout.pop(0))
+            size //= small
+        else:
+            axis.parts = [_Axis(small), _Axis(large // small)]
+    return taken
+
+
+def _unify(a: Layout, b: Layout) -> None:
+    """Makes two layouts the same. A guard or an InferShape has shown their sizes to be equal."""
+    while (a := _resolved(a)) and (b := _resolved(b)):
+        if len(a) > 1 or len(b) > 1:
+            a, b = sorted((a, b), key=lambda x: size_hint(x[0].size))
+        (axis, *a), same = a, [b.pop()] if len(a) == len(b) == 1 else _take(b, a[0].size)
+        if same != [axis]:
+            _need(axis not in same and not axis.parts)
+            axis.parts = same
+    _need(not a and not b)
+
+
+class _Region:
+    def __init__(self, program: Program, bases: Mapping[int, int]) -> None:
+        """`bases` has the value that each result of a reshape is a view of."""
+        self.metas, self.bases = program.metas, bases
+        self.members: dict[int, tuple[int, Layout]] = {}
+        """Each value that is computed here: its entry, and its layout."""
+        self.entries: list[Node | tuple[int | None, int, list[tuple[Layout, int]], str]] = []
+        """A node, or a load: its value, its offset, the stride of each run of axes, its dtype."""
+        self.spaces: list[tuple[Layout, Layout]] = []
+        """Each reduction's or product's whole layout, and the part of it that is reduced."""
+
+    def _enter(self, entry: Any) -> int:
+        self.entries.append(entry)
+        return len(self.entries) - 1
+
+    def _load(self, value: int, spans: Sequence[tuple[int, int, int]]) -> tuple[int, list[Layout]]:
+        """Of a start, a count and a step along each of its dimensions."""
+        shape, offset, runs = self.metas[value].shape, 0, []
+        for k, (start, count, step) in enumerate(spans):
+            stride = math.prod(shape[k + 1 :])
+            offset += start * stride
+            runs.append((_new_axes(count), step * stride))
+        load = self.bases.get(value, value), offset, runs, name_of(self.metas[value].dtype)
+        return self._enter(load), [axes for axes, _ in runs]
+
+    def _read(self, value: int) -> tuple[int, list[Layout]]:
+        """A value's entry, and the axes of each of its dimensions."""
+        shape = self.metas[value].shape
+        if (base := self.bases.get(value, value)) not in self.members:
+            return self._load(value, [(0, size, 1) for size in shape])
+        entry, layout = self.members[base]
+        layout = layout.copy()
+        dimensions = [_take(layout, size) for size in shape]
+        _need(not layout)
+        return entry, dimensions
+
+    def _broadcast(self, operands: Iterable[list[Layout]], shape: Shape) -> list[Layout]:
+        result: list[Layout] = [[] for _ in shape]
+        for dimensions in operands:
+            for k, axes in enumerate(dimensions, len(shape) - len(dimensions)):
+                if axes and result[k]:
+                    _unify(axes, result[k])
+                result[k] = result[k] or axes
+        return [axes or _new_axes(size) for axes, size in zip(result, shape, strict=True)]
+
+    def add(self, call: Instruction) -> None:
+        op, attrs, inputs, out = call.op.name, call.attrs, list(call.reads()), call.outputs[0]
+        assert out is not None
+        meta, dtype = self.metas[out], name_of(self.metas[out].dtype)
+        if op == "full_like":
+            _need(not is_symbolic(attrs["value"]))
+            bits = self._enter((None, as_argument(attrs["value"], meta.dtype), [], INDEX))
+            entry, dimensions = self._enter(Node("from_bits", (bits,), dtype)), self._broadcast([], meta.shape)
+        elif op == "slice":
+            shape = self.metas[inputs[0]].shape
+            _need(self.bases.get(inputs[0], inputs[0]) not in self.members)
+            spans = map(slice_span, shape, slices_of(len(shape), **attrs))
+            entry, dimensions = self._load(inputs[0], list(spans))
+        else:
+            entries, operands = zip(*map(self._read, inputs), strict=True)
+            entry, dimensions = entries[0], operands[0]
+            if op == "transpose":
+                dimensions = [dimensions[k] for k in attrs["perm"]]
+            elif op in PRODUCTS:
+                entry, dimensions = self._product(entries, operands, attrs, meta.shape, dtype)
+            elif op in REDUCTIONS:
+                entry, dimensions = self._reduction(op, entry, dimensions, attrs, dtype)
+            else:
+                dimensions = self._broadcast(operands, meta.shape)
+                entry = entry if op == "expand" else self._enter(Node(op, entries, dtype))
+        self.members[out] = entry, [axis for axes in dimensions for axis in axes]
+
+    def _reduction(
+        self, op: str, entry: int, dimensions: list[Layout], attrs: Mapping[str, Any], dtype: str
+    ) -> tuple[int, list[Layout]]:
+        axis, operands = attrs.get("axis"), (entry,)
+        axes = attrs.get("axes", range(len(dimensions)) if axis is None else [axis])
+        reduced = [x for k, own in enumerate(dimensions) if k in axes for x in own]
+        self.spaces.append(([x for own in dimensions for x in own], reduced))
+        if op == "argmax":
+            operands = (entry, self._enter((None, 0, [(reduced, 1)], INDEX)))
+        kept = [own for k, own in enumerate(dimensions) if k not in axes]
+        return self._enter(Node(op, operands, dtype)), kept
+
+    def _product(
+        self, entries: Any, operands: Any, attrs: Mapping[str, Any], shape: Shape, dtype: str
+    ) -> tuple[int, list[Layout]]:
+        _need(not any(isinstance(self.entries[x], Node) for x in entries))
+        (*x_batch, rows, terms), (*y_batch, y_terms, columns) = (
+            (*own[:-2], *own[-2:][:: -1 if attrs[flag] else 1])
+            for own, flag in zip(operands, ("transpose_x", "transpose_y"), strict=True)
+        )
+        _unify(terms, y_terms)
+        dimensions = [*self._broadcast([x_batch, y_batch], shape[:-2]), rows, columns]
+        self.spaces.append(([x for own in (*dimensions, terms) for x in own], terms))
+        self.entries += product_nodes(len(self.entries), entries, self.entries[entries[0]][-1], dtype)
+        return len(self.entries) - 1, dimensions
+
+    def _space(self) -> tuple[Layout, Layout]:
+        """All the axes, and the reduced ones. Each pass may walk a row in any order of its own."""
+        layouts = [layout for _, layout in self.members.values()]
+        layouts.sort(key=lambda x: -math.prod(size_hint(axis.size) for axis in x))
+        whole, reduced = self.spaces[0] if self.spaces else (layouts[0], [])
+        for layout in [*(x for x, _ in self.spaces), *layouts]:
+            if stray := [x for x in _resolved(layout) if x not in _resolved(whole)]:
+                sizes = (math.prod(x.size for x in _resolved(axes)) for axes in (stray, reduced))
+                _need(always_equal(*sizes))
+                _unify(stray, reduced)
+        whole, reduced = _resolved(whole), _resolved(reduced)
+        for layout in map(_resolved, [whole, *layouts]):
+            _need(len(set(layout)) == len(layout) and set(layout) <= set(whole))
+        for space in self.spaces:
+            _need([set(_resolved(x)) for x in space] == [set(whole), set(reduced)])
+        _need(len(whole) <= MOST_AXES and len(self.spaces) <= MOST_REDUCTIONS)
+        return whole, reduced
+
+    def nest(self, outputs: Sequence[int]) -> tuple[Nest, list[int]]:
+        whole, reduced = self._space()
+        kept = set(whole) - set(reduced)
+
+        def strides(runs: Iterable[tuple[Layout, int]]) -> Shape:
+            steps = {}
+            for axes, stride in runs:
+                for axis in reversed(_resolved(axes)):
+                    _need(axis not in steps)
+                    steps[axis], stride = stride, stride * axis.size
+            return tuple(steps.get(axis, 0) for axis in whole)
+
+        factors = {x for each in self.entries if each[0] == PRODUCT for x in each[1]}
+        arrays, loads, numbers = list[int](), list[tuple[View, str]](), {}
+        for k, entry in enumerate(self.entries):
+            if not isinstance(entry, Node):
+                value, offset, runs, dtype = entry
+                arrays += [value] * (value is not None and value not in arrays)
+                view = View(None if value is None else arrays.index(value), offset, strides(runs))
+                same = (
+                    numbers[x]
+                    for x in numbers
+                    if factors.isdisjoint((x, k))
+                    and always_equal((*loads[numbers[x]][0], loads[numbers[x]][1]), (*view, dtype))
+                )
+                numbers[k] = next(same, len(loads))
+                loads += [(view, dtype)] * (numbers[k] == len(loads))
+        nodes: list[Node] = []
+        for k, entry in enumerate(self.entries):
+            if isinstance(entry, Node):
+                numbers[k] = len(loads) + len(nodes)
+                nodes.append(entry._replace(operands=tuple(numbers[x] for x in entry.operands)))
+        views = [view for view, _ in loads]
+        for buffer, value in enumerate(outputs, len(arrays)):
+            entry, layout = self.members[value]
+            # Each element is stored once, by the one thread that has it.
+            _need(set(_resolved(layout)) in ([kept] if factors else [kept, set(whole)]))
+            views.append(View(buffer, 0, strides([(layout, 1)])))
+        results = tuple(numbers[self.members[value][0]] for value in outputs)
+        loop = Loop(tuple(dtype for _, dtype in loads), tuple(nodes), results)
+        axes = tuple(k for k, axis in enumerate(whole) if axis in reduced)
+        _need(len(views) <= MOST_OPERANDS)
+        if factors:
+            _need(len(self.spaces) == len(axes) == 1)
+            _need(not any(x in factors for each in self.entries if isinstance(each, Node) and each.op != PRODUCT for x in each.operands))
+        return Nest(loop, tuple(axis.size for axis in whole), axes, tuple(views)), arrays
+
+
+def _repeats_too_much(nest: Nest) -> bool:
+    """Would a costly value be computed for each element that it is broadcast to, or in each pass?"""
+    loop, shape = nest.loop, size_hint(nest.shape)
+    whole = set(range(len(shape)))
+    row = set(nest.reduced) or set(sorted(whole)[-1:])
+    is_long = math.prod(shape[k] for k in row) >= _LONG_ROW or bool(nest.reduced)
+    axes = [{k for k in whole if size_hint(x.strides[k])} for x in nest.views[: len(loop.inputs)]]
+    for op, operands, _ in loop.nodes:
+        own = set().union(*(axes[x] for x in operands))
+        axes.append(own - row if op in (*REDUCTIONS, PRODUCT) else own)
+    is_product, passes = bool(loop.numbered([PRODUCT])), loop.passes()
+    needed_in = [set[int]() for _ in passes]
+    for value in loop.outputs:
+        needed_in[value].add(passes[value])
+    repeated = 0
+    for value, (op, operands, _) in reversed(loop.numbered()):
+        is_per_row = row.isdisjoint(axes[value])
+        for x in operands:
+            needed_in[x] |= {passes[value] - 1} if op in REDUCTIONS else needed_in[value]
+        if op in COSTS and is_product:
+            repeated += math.inf if axes[value] != whole - row else 0
+        elif op in COSTS and axes[value] != whole and not (is_per_row and (is_long or not axes[value])):
+            return True
+        elif not is_per_row:
+            repeated += COSTS.get(op, 0) * (len(needed_in[value]) - 1)
+    return repeated > _MOST_REPEATED_COST
+
+
+def nest_of_calls(
+    program: Program, calls: Sequence[Instruction], bases: Mapping[int, int], outputs: Sequence[int]
+) -> tuple[Nest, list[int]]:
+    """The nest that computes these outputs, and the values that are its input buffers."""
+    region = _Region(program, bases)
+    for call in calls:
+        region.add(call)
+    nest, inputs = region.nest(outputs)
+    _need(inputs and not _repeats_too_much(nest))
+    return nest, inputs

@@ -1,0 +1,106 @@
+"""A kernel's sizes and strides, as one array of int64: `plan` packs it, and a template reads it.
+
+It is a `Header`, each column's first offset and its step from lane to lane, and then lists of axes.
+A column is an operand, or a counter that the template needs and that moves as an operand does.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from placeops.kernels.common import Axis
+
+from .code import Code, Value, magic
+
+COLUMNS = POSITION, PART, SLOT = -3, -2, -1
+"""After the operands: the position along the axis of the lanes, the number of a row's part, and
+where that part's partial results go. A product has its position down the tile in place of PART."""
+_DIVISOR = len(magic(1))
+
+
+class Header(NamedTuple):
+    """Integers when it is packed, and Values when it is read."""
+
+    items: Any
+    """An item is a part of a row, or of a vector of rows, or a tile of a product."""
+    per_group: Any
+    """The items of one group of threads."""
+    sharers: Any
+    """log2 of the threads that share an item."""
+    length: Any
+    """That of the axis of the lanes."""
+    steps: Any
+    """The vectors in a row, or the terms of a product."""
+    part_steps: Any
+    parts: Any
+    count: Any
+    """The terms of a mean, or the length of the axis down a product's tile."""
+    first_pass: Any
+    last_pass: Any
+    """The passes of this launch. The results of earlier ones are in the partials."""
+    slots: Any
+    """The partial results of one reduction."""
+    item_rank: Any
+    step_rank: Any
+
+
+def packed(
+    header: Header, starts: Sequence[int], lane_steps: Sequence[int], *lists: Sequence[Axis]
+) -> tuple[int, ...]:
+    """`lists` are the axes of the items and of the steps, innermost first.
+
+    The outermost of each needs no division, so it comes apart, at a fixed place.
+    """
+    words = [*header, *starts, *lane_steps]
+    for axes in lists:
+        words += axes[-1].strides
+    for axes in lists:
+        for size, strides in axes[:-1]:
+            words += *magic(size), *strides
+    return tuple(words)
+
+
+def most_words(operands: int, rank: int) -> int:
+    """The length of a table whose two lists have this many axes besides their outermost."""
+    columns = operands + len(COLUMNS)
+    return len(Header._fields) + 4 * columns + rank * (_DIVISOR + columns)
+
+
+class Table:
+    def __init__(self, code: Code, operands: int) -> None:
+        self.code, self.columns = code, operands + len(COLUMNS)
+        self.header = Header(*map(code.argument, range(len(Header._fields))))
+        self.starts, self.lane_steps, self._item_strides, self.step_strides = (
+            [code.argument(len(Header._fields) + k * self.columns + x) for x in range(self.columns)]
+            for k in range(4)
+        )
+        self._axes = code.constant(most_words(operands, 0), "int64")
+
+    def at_item(self, item: Value) -> list[Value]:
+        """Each column's offset at an item's first step."""
+        offsets = dict(enumerate(self.starts))
+        walked = self._walk(item, offsets, self._axes, self.header.item_rank, self._item_strides)
+        return list(walked.values())
+
+    def at_step(self, step: Value, offsets: dict[int, Value]) -> dict[int, Value]:
+        """Some columns' offsets, moved on by a number of steps along several axes."""
+        first = self._axes + self.header.item_rank * (_DIVISOR + self.columns)
+        return self._walk(step, offsets, first, self.header.step_rank, self.step_strides)
+
+    def inner_step_strides(self) -> list[Value]:
+        """Those of the steps' innermost axis, if they have two."""
+        first = self._axes + self.header.item_rank * (_DIVISOR + self.columns) + _DIVISOR
+        return [self.code.argument(first + k) for k in range(self.columns)]
+
+    def _walk(
+        self, index: Value, starts: dict[int, Value], first: Value, rank: Value, outer: list[Value]
+    ) -> dict[int, Value]:
+        code, pitch = self.code, _DIVISOR + self.columns
+        rest, offsets = code.holding(index, "rest"), {k: code.holding(starts[k], "at") for k in starts}
+        with code.loop(first, first + rank * pitch, pitch) as axis:
+            divisor = [code.argument(axis + k) for k in range(_DIVISOR)]
+            quotient, position = code.divmod(rest.get(), divisor)
+            rest.set(quotient)
+            for k, offset in offsets.items():
+                stride = code.argument(axis + (_DIVISOR + k % self.columns))
+                offset.set(offset.get() + position * stride)
+        return {k: offset.get() + rest.get() * outer[k] for k, offset in offsets.items()}

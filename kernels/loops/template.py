@@ -1,0 +1,117 @@
+"""What the templates share: the walk over items, a loop's operands, and its scalar body."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from .code import Code, Operand, Value, Variable, bits_of, where
+from .dialects import Machine
+from .formats import carrier
+from .formulas import evaluate
+from .ir import INDEX, PRODUCT, Loop
+from .table import Table
+
+
+class Form(NamedTuple):
+    """All that a kernel is compiled for. It depends on how operands lie, and on none of their sizes."""
+
+    loop: Loop
+    lane_steps: tuple[int | None, ...]
+    """Each operand's step from lane to lane: 0, 1, or None if the table has it."""
+    per_row: tuple[bool, ...]
+    """Which operands stay the same along a row."""
+    is_across: bool = False
+    """Whether the lanes are neighbouring rows, and not neighbouring elements of one."""
+    is_nested: bool = False
+    """Whether a row has several axes."""
+
+    @property
+    def is_product(self) -> bool:
+        return bool(self.loop.numbered([PRODUCT]))
+
+
+@functools.lru_cache(maxsize=4096)
+def lanes_of(loop: Loop, most: int | None) -> int:
+    arrays = [x for x in loop.inputs if x != INDEX] + [loop.dtypes[x] for x in loop.outputs]
+    return most or min(128 // max(bits_of(carrier(x)) for x in arrays), 8)
+
+
+def smaller(a: Value, b: Operand) -> Value:
+    return where(a < b, a, b)
+
+
+class Template:
+    """Operand k is buffer k. The partial results are in the buffer after the last."""
+
+    def __init__(self, code: Code, form: Form, machine: Machine) -> None:
+        self.code, self.form, self.loop, self.machine = code, form, form.loop, machine
+        self.table = Table(code, len(form.lane_steps))
+        self.header = self.table.header
+        pairs = zip(form.lane_steps, self.table.lane_steps, strict=False)
+        self.lane_steps = [given if known is None else known for known, given in pairs]
+        self.outputs = dict(enumerate(self.loop.outputs, len(self.loop.inputs)))
+        """The value that each output stores, by its operand's number."""
+
+    @contextlib.contextmanager
+    def items(self) -> Iterator[tuple[Value, Value, Value]]:
+        """Gives this thread's item, whether that exists, and its rank among those that share it.
+
+        Neighbouring threads read neighbouring memory: within a row, or across rows.
+        """
+        code, header, threads = self.code, self.header, self.machine.threads
+        first = code.group() * header.per_group
+        if threads == 1:
+            with code.loop(first, smaller(first + header.per_group, header.items)) as item:
+                yield item, code.constant(True, "bool"), item.like(0)
+            return
+        thread = code.thread().to("int64")
+        if self.form.is_across:
+            own, rank = thread & header.per_group - 1, thread >> threads.bit_length() - 1 - header.sharers
+        else:
+            own, rank = thread >> header.sharers, thread & (1 << header.sharers) - 1
+        # One with no item must still come to each barrier.
+        yield smaller(first + own, header.items - 1), first + own < header.items, rank
+
+    def inputs_of(self, values: Iterable[int], known: Iterable[int]) -> list[int]:
+        """The inputs to load for these values, if the `known` ones are at hand."""
+        needed, count, known = set(values), len(self.loop.inputs), set(known)
+        for value, node in reversed(self.loop.numbered()):
+            if value in needed and value not in known:
+                needed.update(node.operands[node.op == "gather" :])
+        return sorted(x for x in needed - known if x < count)
+
+    def new_tile(self, operand: int, copies: int = 0) -> Variable:
+        dtype = carrier(self.loop.dtypes[operand])
+        if self.loop.inputs[operand] == INDEX:
+            return self.code.variable(f"x{operand}", dtype, per_lane=True, copies=copies)
+        return self.code.tile(f"x{operand}", dtype, copies)
+
+    def load(self, tile: Variable, operand: int, at: Value, count: Operand) -> None:
+        if self.loop.inputs[operand] == INDEX:
+            with self.code.lanes() as lane:
+                tile.set(at + lane.to("int64") * self.lane_steps[operand])
+        else:
+            self.code.load(tile, operand, at, self.lane_steps[operand], count)
+
+    def evaluator(self, sources: Mapping[int, Variable], is_inside: Value | None = None) -> Callable[[int], Value]:
+        """A function that computes each value once, in the block that is open now."""
+        loop = self.loop
+
+        @functools.cache
+        def value_of(value: int) -> Value:
+            if value in sources:
+                return sources[value].get()
+            op, operands, dtype = loop.nodes[value - len(loop.inputs)]
+            if op == "gather":  # whose first operand is read at an offset that its second computes
+                at = value_of(operands[1])
+                at = at if is_inside is None else where(is_inside, at, 0)
+                return self.code.load_one(carrier(dtype), operands[0], at)
+            dtypes = [loop.dtypes[x] for x in operands]
+            return evaluate(op, list(map(value_of, operands)), dtypes, dtype)
+
+        return value_of
+
+    def new_results(self, operands: Iterable[int]) -> dict[int, Variable]:
+        dtypes = {k: carrier(self.loop.dtypes[self.outputs[k]]) for k in operands}
+        return {k: self.code.variable(f"out{k}", x, per_lane=True) for k, x in dtypes.items()}
