@@ -41,8 +41,8 @@ class StagedCall(NamedTuple):
     run: Callable[..., Any]
     """The kernel as a function of its inputs."""
     write: Callable[..., None] | None = None
-    """`write(*inputs, out)` fills a contiguous `out` with the first output, which is the only one
-    that is wanted. It keeps none of its arguments."""
+    """`write(*inputs, *outputs)` fills a contiguous array for each output that is wanted. Those
+    must be the first ones. It keeps none of its arguments."""
     is_recordable: bool = False
     """Whether `write` only launches work, and the same for the same arrays whatever they hold.
     A back end may then record those launches once, and repeat them without calling it."""

@@ -34,7 +34,7 @@ class _Arena:
 _Frame: TypeAlias = tuple[dict[Any, Any], _Arena]
 """What one call holds: the array of each value and the recording of each run, and their arena."""
 _Writes: TypeAlias = Mapping[int | None, Callable[..., None]]
-"""For each value that its kernel can put in a given array, `write(*inputs, out)`."""
+"""For each step that can fill given arrays, by its first output: `write(*inputs, *outputs)`."""
 
 
 class _Layout:
@@ -72,12 +72,12 @@ class _Layout:
         self.idle.append(frame[1])
 
     def placed(self, step: Step) -> Step:
-        value, *others = step.outputs
-        write, unwanted = self.writes[value], (None,) * len(others)
+        write, wanted = self.writes[step.outputs[0]], _wanted(step)
+        unwanted = [None] * (len(step.outputs) - len(wanted))
 
         def run(frame: _Frame, *inputs: Array) -> Any:
-            write(*inputs, out := frame[0][value])
-            return (out, *unwanted) if unwanted else out
+            write(*inputs, *(outputs := [frame[0][value] for value in wanted]))
+            return outputs + unwanted if len(step.outputs) > 1 else outputs[0]
 
         return step._replace(function=run, inputs=(self.frame, *step.inputs))
 
@@ -85,15 +85,15 @@ class _Layout:
         """One step for several, of whose results `outputs` are still needed."""
         from .tuned.runtime.recording import Recording, record
 
-        made, key = dict.fromkeys(step.outputs[0] for step in steps), object()
+        made, key = {value for step in steps for value in _wanted(step)}, object()
         inputs = tuple(dict.fromkeys(x for step in steps for x in step.inputs if x not in made))
 
         def first_run(known: dict[Any, Any], arrays: Sequence[Array]) -> tuple[Recording, Any]:
             values, launches = known | dict(zip(inputs, arrays, strict=True)), []
-            for step, value in zip(steps, made, strict=True):
-                operands = [values[each] for each in step.inputs]
+            for step in steps:
+                operands, value = [values[each] for each in step.inputs], step.outputs[0]
                 if step.staged and (write := self.writes.get(value)):
-                    operands.append(values[value])
+                    operands += [values[each] for each in _wanted(step)]
                     launches += record(write, operands, is_recordable=step.staged.is_recordable)
                 else:
                     values[value] = step.function(*operands)
@@ -109,6 +109,10 @@ class _Layout:
             return known[key][1]
 
         return Step(run, (self.frame, *inputs), outputs)
+
+
+def _wanted(step: Step) -> list[int]:
+    return [value for value in step.outputs if value is not None]
 
 
 def _write_of(op: OpDef, step: Step) -> Callable[..., None] | None:
@@ -132,12 +136,14 @@ def _private_values(
     for step in steps:
         read, made = [bases[value] for value in step.inputs if value in bases], step.outputs[0]
         if made is not None and made in writes:
-            bases[made] = made
+            bases |= {value: value for value in _wanted(step)}
         elif made is not None and read and made in views:
             bases[made] = read[0]
         else:
             escaped.update(read)
     escaped.update(bases[value] for value in results if value in bases)
+    for step in steps:  # a kernel fills all of its outputs, or allocates all
+        escaped.update(() if escaped.isdisjoint(step.outputs) else _wanted(step))
     return {value: base for value, base in bases.items() if base not in escaped}
 
 
@@ -154,7 +160,7 @@ def _small_ends(program: Program, steps: Sequence[Step], views: Mapping[Any, Any
 
     recordable = [x for x in steps if x.staged and x.staged.is_recordable]
     read = {base(value) for x in recordable for value in x.inputs}
-    written = {x.outputs[0] for x in recordable}
+    written = {value for x in recordable for value in x.outputs}
     ends = [x for x in program.inputs if x in read]
     ends += [x for x in program.outputs if x is not None and base(x) in written]
     return [x for x in dict.fromkeys(ends) if _bytes(program.metas[x]) <= _MOST_COPIED_BYTES]
@@ -209,7 +215,7 @@ def with_arena(program: Program, steps: Sequence[Step]) -> Sequence[Step]:
     for is_same_each_time, group in itertools.groupby(steps, is_fixed):
         last += len(run := list(group))
         if is_same_each_time:
-            later = (x.outputs[0] for x in run if liveness.outlives(x.outputs[0], last))
+            later = (x for step in run for x in _wanted(step) if liveness.outlives(x, last))
             result.append(layout.recorded(run, tuple(later)))
         else:
             result += [layout.placed(step) if step.outputs[0] in sizes else step for step in run]
