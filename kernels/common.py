@@ -17,6 +17,7 @@ from placeops.registry import (
     StagedCall,
     is_narrow_float,
     reason_of,
+    require,
     require_host_memory,
 )
 
@@ -57,6 +58,11 @@ def coalesce(shape: Shape, *strides: Sequence[int]) -> list[Axis]:
                 size *= axes.pop().size
             axes.append(Axis(size, steps))
     return axes[::-1] or [Axis(1, (0,) * len(strides))]
+
+
+def require_indices(lowest: int, highest: int, size: int, op: str = "gather") -> None:
+    culprit = lowest if lowest < 0 else highest
+    require(0 <= culprit < size, f"{op}: index {culprit} is out of range for an axis of {size}.")
 
 
 def warn_of_loss(consequence: str, error: Exception) -> None:

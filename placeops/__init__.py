@@ -1,6 +1,6 @@
 """Ops split from kernels: one definition per op, and kernels per device and dtype."""
 
-from . import _checkout, npu  # noqa: F401 - _checkout finds the sub-packages, so it is first
+from . import _checkout, loops, npu  # noqa: F401 - _checkout finds the sub-packages, so it is first
 from . import opdefs as _opdefs  # noqa: F401 - registers the built-in ops
 from .kernels.composite import register_composites as _register_composites
 from .kernels.cpu import CpuBackend as _CpuBackend
@@ -106,6 +106,7 @@ __all__ = [
     "list_kernels",
     "list_ops",
     "load",
+    "loops",
     "npu",
     "place_of",
     "register_backend",

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from placeops.kernels.common import require_room_to_widen
+from placeops.kernels.common import require_indices, require_room_to_widen
 from placeops.opdefs.primitives.indexing import slices_of
 from placeops.registry import (
     Array,
@@ -19,17 +19,11 @@ from placeops.registry import (
     compute_dtype,
     is_inexact,
     is_integral,
-    require,
     require_host_memory,
     rounded,
 )
 
 from .erf import erf
-
-
-def require_indices(lowest: int, highest: int, size: int, op: str = "gather") -> None:
-    culprit = lowest if lowest < 0 else highest
-    require(0 <= culprit < size, f"{op}: index {culprit} is out of range for an axis of {size}.")
 
 
 def run_primitive(name: str, out: TensorMeta, *inputs: Any, **attrs: Any) -> Array:

@@ -11,14 +11,22 @@ from typing import Any
 from numpy.typing import NDArray
 
 from placeops.kernels.discovery import kernels_in
+from placeops.kernels.loops.fusion import fuse, moves_rows
 from placeops.opdefs import PRIMITIVES
-from placeops.program import Program, Step
-from placeops.registry import Array, Backend, DebugAllocator, Shape, get_op, register_kernel
+from placeops.program import Instruction, Program, Step
+from placeops.registry import Array, Backend, DebugAllocator, Kernel, Place, Shape, get_op, register_kernel
 
 from .float8 import new_array
 from .runtime.availability import describe_gpu, refuse_forked_child
 
 _DLPACK_CUDA = (2, 13)  # kDLCUDA, kDLCUDAManaged
+
+
+def fuse_loops(program: Program, place: Place) -> Program:
+    def joins(call: Instruction, kernel: Kernel) -> bool:
+        return kernel.builtin and kernel.name == "default" and moves_rows(call)
+
+    return fuse(program, place, f"{__name__}.primitives:KERNELS.fused_loop", joins)
 
 
 class CudaBackend(Backend):
@@ -27,6 +35,7 @@ class CudaBackend(Backend):
     name = "gpu"
     aliases = ("cuda",)
     allows_threads = True
+    passes = (fuse_loops,)
 
     @functools.cached_property  # noqa: TID251 (CUDA does not survive a fork anyway)
     def layout_of(self) -> Any:  # type: ignore[override]

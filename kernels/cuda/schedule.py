@@ -6,7 +6,7 @@ runs the result for each call, on bare addresses.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 from placeops.registry import DType, KernelError, Shape, TensorMeta, as_dtype
@@ -138,6 +138,12 @@ class Schedule:
         except TypeError as error:
             raise KernelError(f"{name}: {error}.") from error
         self.steps.append(Launch(source, kernel, blocks, threads, tuple(buffers), scalars))
+
+
+def as_bits(buffer: Buffer) -> Buffer:
+    """Views a buffer as raw bits, so that a kernel that only moves them compiles once per size."""
+    size = buffer.dtype.itemsize
+    return replace(buffer, dtype=as_dtype(f"uint{8 * size}" if size < 16 else "complex128"))
 
 
 def vector_width(dtype: DType, length: int, *buffers: Buffer | None) -> int:

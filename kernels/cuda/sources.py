@@ -5,12 +5,13 @@ import functools
 import operator
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from placeops.kernels.loops.code import magic
 from placeops.registry import DTYPES, DType, as_dtype, compute_dtype
 
 _ROOT = Path(__file__).parent
@@ -62,6 +63,8 @@ class Source:
 
     file: str
     parameters: tuple[tuple[str, DType | int | str], ...]
+    generated: str = field(default="", repr=False)
+    """The text of one that is not a file, whose `file` is then only a label."""
 
     @classmethod
     def of(cls, file: str, /, **parameters: DType | int | str) -> "Source":
@@ -79,9 +82,9 @@ class Source:
         checks = []
         for name, _, layout in dict.fromkeys(each.arguments for each in self.kernels().values()):
             checks.append(f"static_assert(sizeof({name}) == {ctypes.sizeof(layout)});")
-            for field, kind in layout._fields_:
+            for member, kind in layout._fields_:
                 size = ctypes.sizeof(kind)
-                checks.append(f"static_assert(sizeof({name}::{field}) == {size});")
+                checks.append(f"static_assert(sizeof({name}::{member}) == {size});")
         return "\n".join([_code(self), *checks, ""])
 
 
@@ -95,10 +98,10 @@ def _code(source: Source) -> str:
             lines.append(f"#define {name} {value}")
         else:
             lines.append(f"[[maybe_unused]] constexpr int {name} = {int(value)};")
-    return "\n".join([*lines, _expanded(_ROOT / source.file, set())])
+    return "\n".join([*lines, _expanded(_ROOT / source.file, set(), source.generated)])
 
 
-def _expanded(path: Path, seen: set[Path]) -> str:
+def _expanded(path: Path, seen: set[Path], text: str = "") -> str:
     """Pastes each header into a file once, so that a change to one changes the cache's key."""
     if path in seen:
         return ""
@@ -108,7 +111,7 @@ def _expanded(path: Path, seen: set[Path]) -> str:
         beside = path.with_name(match[1])
         return _expanded(beside if beside.exists() else _ROOT / "include" / match[1], seen)
 
-    return _INCLUDE.sub(header, path.read_text(encoding="utf-8"))
+    return _INCLUDE.sub(header, text or path.read_text(encoding="utf-8"))
 
 
 @functools.cache
@@ -159,12 +162,9 @@ def _signatures(source: Source) -> dict[str, Signature]:
 
 
 def divisor(value: int) -> dict[str, int]:
-    """Returns a Divisor's fields.
-
-    For n < 2**63, n // value = (n + (n * multiplier >> 64)) >> shift.
-    """
-    shift = (value - 1).bit_length()
-    return {"value": value, "multiplier": (2**shift - value << 64) // value + 1, "shift": shift}
+    """Returns a Divisor's fields."""
+    _, multiplier, shift = magic(value)
+    return {"value": value, "multiplier": multiplier % 2**64, "shift": shift}
 
 
 def _filled(layout: Any, value: Any, path: str) -> Any:

@@ -37,6 +37,13 @@ def _is_candidate(op: OpDef) -> bool:
     return op.builtin and (Trait.ELEMENTWISE in op.traits or op.name in names)
 
 
+def moves_rows(call: Instruction) -> bool:
+    """Is it neither a product nor a transpose of the last axis? Those have faster kernels of
+    their own on cpu and gpu, which move tiles."""
+    perm = call.attrs.get("perm", ())
+    return call.op.name not in PRODUCTS and (not perm or perm[-1] == len(perm) - 1)
+
+
 def fuse(
     program: Program, place: Place, fused: Any, joins: Callable[[Instruction, Kernel], bool]
 ) -> Program:

@@ -89,7 +89,8 @@ class Llvm(Code):
         if op in self.spelled:
             if op == "from_float16":
                 return operands[0].view("float16").to(dtype)
-            return operands[0].to("float16").view(dtype)
+            # Or LLVM would do the arithmetic in float16, through routines that nothing links.
+            return self.apply("arithmetic.fence", "float32", *operands).to("float16").view(dtype)
         if op == "mul_hi":
             return (operands[0].to("uint128") * operands[1].to("uint128") >> 64).to(dtype)
         is_vector = any(x.text.startswith("<") for x in operands)

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from placeops.opdefs.primitives.indexing import slices_of
 from placeops.program import Instruction, Program
-from placeops.registry import Shape, always_equal, is_symbolic, size_hint, slice_span
+from placeops.registry import COMPLEX_DTYPES, Shape, always_equal, is_symbolic, size_hint, slice_span
 
 from .calls import PRODUCTS, as_argument, name_of, product_nodes
 from .formulas import COSTS
@@ -236,7 +236,7 @@ class _Region:
         results = tuple(numbers[self.members[value][0]] for value in outputs)
         loop = Loop(tuple(dtype for _, dtype in loads), tuple(nodes), results)
         axes = tuple(k for k, axis in enumerate(whole) if axis in reduced)
-        _need(len(views) <= MOST_OPERANDS)
+        _need(len(views) * (2 if set(loop.dtypes) & set(COMPLEX_DTYPES) else 1) <= MOST_OPERANDS)
         if factors:
             _need(len(self.spaces) == len(axes) == 1)
             _need(not any(x in factors for each in self.entries if isinstance(each, Node) and each.op != PRODUCT for x in each.operands))

@@ -17,7 +17,7 @@ from .ir import Instruction, Program
 from .liveness import Liveness
 from .lowering import kernels_of
 from .pullback import run_backward_program
-from .replay import Step
+from .replay import Step, as_replayed
 from .storage import page_out
 from .tensor import Tensor
 
@@ -30,6 +30,7 @@ __all__ = [
     "Step",
     "Tensor",
     "Value",
+    "as_replayed",
     "capture",
     "kernels_of",
     "page_out",

@@ -19,6 +19,7 @@ from placeops.registry import (
     get_backend,
     reason_of,
     require,
+    size_hint,
 )
 from placeops.registry.internal import (
     HOST,
@@ -26,13 +27,14 @@ from placeops.registry.internal import (
     Plan,
     as_c_array,
     home,
+    parse_place,
     plan_for,
     watching,
 )
 
 from .constants import Copy, resident
 from .errors import name_sources, sources_between
-from .ir import Instruction, Program, Values
+from .ir import Instruction, Program, Values, substituted
 from .liveness import Liveness
 from .lowering import constant_places, flattened, lowered, places_of
 from .narrowing import narrowed
@@ -141,6 +143,14 @@ class Replay:
         copies = {k: resident(x, places[k], once=self._once) for k, x in program.constants.items()}
         self._copies += copies.values()
         return link(program, {value: x.array for value, x in copies.items()}, steps, unmerged)
+
+
+def as_replayed(program: Program, place: str | Place) -> tuple[Program, Place]:
+    """The calls that a replay makes on a place, at the sizes that the Program was shown for."""
+    target = parse_place(place)
+    sizes = program.domain.sizes_of([size_hint(program.metas[x].shape) for x in program.inputs])
+    program = narrowed(substituted(program, sizes), target)
+    return lowered(program, target, views_of(program, program.inputs)), target
 
 
 def _require_whole(program: Program, steps: Sequence[Step], device: str) -> None:

@@ -1,6 +1,6 @@
 import numpy as np
 
-from placeops.kernels.composite.array_primitives import require_indices
+from placeops.kernels.common import require_indices
 from placeops.opdefs.activations.cross_entropy_with_softmax import per_row
 from placeops.registry import Array, Context
 

@@ -6,7 +6,7 @@ from typing import Any
 from placeops.kernels.common import ceil_div
 from placeops.opdefs.images.pool2d import PoolAxis, pool_axes
 
-from ..primitives.reduce import reduce_max, reduce_sum
+from ..generated import primitive
 from ..runtime.launch import Scheduled
 from ..schedule import Buffer, Schedule
 from ..sources import Source
@@ -42,7 +42,6 @@ def pool2d(schedule: Schedule, x: Buffer, *, pooling_type: str, **attrs: Any) ->
             rows=_fields(rows),
             columns=_fields(columns),
         )
-    elif pooling_type == "max":
-        reduce_max(schedule, x, out, (rows.axis, columns.axis))
     else:
-        reduce_sum(schedule, x, out, (rows.axis, columns.axis), mean=True)
+        op = "reduce_max" if pooling_type == "max" else "reduce_mean"
+        primitive(schedule, op, [x], out, axes=(rows.axis, columns.axis))

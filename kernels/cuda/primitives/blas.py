@@ -10,11 +10,11 @@ import numpy as np
 from placeops.kernels.common import Axis, broadcast_strides, ceil_div, coalesce
 from placeops.registry import DTYPES, DType, compute_dtype, is_complex, require
 
+from ..generated import primitive, strided_copy
 from ..offsets import MAX_RANK, offset_calculator
 from ..runtime import cublas
 from ..schedule import VECTOR_BYTES, Buffer, Schedule, next_power_of_two
 from ..sources import Source
-from .elementwise import elementwise, strided_copy
 
 _LARGEST_SIZE = 2**31 - 1
 _WORKSPACE_BYTES = 4 << 20, 32 << 20
@@ -150,10 +150,12 @@ def integer_gemm(
     wide_a, wide_b, sums = (
         replace(schedule.scratch(x.size, "float64"), shape=x.shape) for x in (a, b, out)
     )
-    elementwise(schedule, "double(x)", [a], wide_a)
-    elementwise(schedule, "double(x)", [b], wide_b)
+    primitive(schedule, "cast", [a], wide_a)
+    primitive(schedule, "cast", [b], wide_b)
     gemm(schedule, wide_a, wide_b, sums, op_a=op_a, op_b=op_b)
-    elementwise(schedule, "int(i64(x))", [sums], out)  # it wraps around, as an int32 sum would
+    whole = replace(schedule.scratch(out.size, "int64"), shape=out.shape)
+    primitive(schedule, "cast", [sums], whole)
+    primitive(schedule, "cast", [whole], out)  # it wraps around, as an int32 sum would
 
 
 def _aligned(schedule: Schedule, x: Buffer) -> Buffer:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from cupy.cuda import runtime
 
-from placeops.kernels.composite.array_primitives import require_indices
+from placeops.kernels.common import require_indices
 from placeops.registry import require
 
 from ..runtime.stream_capture import capture_on

@@ -4,13 +4,34 @@
 // an index that fills most of a batch, as padding does, would leave all the work to a few threads.
 #include "divisor.cuh"
 #include "indices.cuh"
-#include "reducers.cuh"
 #include "vector.cuh"
 
 constexpr int THREADS = 256;
 constexpr int V = 16 / sizeof(T);
 
-using Reducer = REDUCER<AccT>;
+// The sum as high + low, where low keeps each addition's rounding error (Knuth's TwoSum). `shrunk`
+// is a plain sum of the terms times 2^-64, which gives the result when the other is not finite.
+template <class Real>
+struct Sum {
+  Real high, low, shrunk;
+
+  INLINE void add(Real term) {
+    if constexpr (is_same<Real, int> || is_same<Real, i64>) {
+      high = Real(u64(high) + u64(term));  // which wraps around
+    } else {
+      const Real sum = high + term, taken = sum - high;
+      low += (high - (sum - taken)) + (term - taken);
+      high = sum + low, low -= high - sum;
+      shrunk = fma(term, Real(0x1p-64), shrunk);
+    }
+  }
+
+  INLINE Real result() const {
+    if constexpr (is_same<Real, int> || is_same<Real, i64>) return high;
+    else return high - high == 0 ? high : shrunk * Real(0x1p64);
+  }
+};
+using Reducer = Sum<AccT>;
 
 struct ScatterAdd {
   const T* x;
@@ -44,14 +65,13 @@ INLINE Array<AccT, N> load_slice(const ScatterAdd& args, const Element* array, i
 
 template <int N>
 INLINE void add(Array<Reducer, N>& totals, const Array<AccT, N>& terms) {
-  UNROLL for (int k = 0; k < N; ++k) totals[k].add(terms[k], 0), totals[k].renormalize();
+  UNROLL for (int k = 0; k < N; ++k) totals[k].add(terms[k]);
 }
 
 template <int N>
 INLINE Array<AccT, N> results_of(const Array<Reducer, N>& totals) {
-  const AccT one[2] = {1, 0};
   Array<AccT, N> results;
-  UNROLL for (int k = 0; k < N; ++k) results[k] = totals[k].result(one);
+  UNROLL for (int k = 0; k < N; ++k) results[k] = totals[k].result();
   return results;
 }
 
@@ -62,7 +82,7 @@ INLINE void sum_chunks(const ScatterAdd& args) {
   const Coordinates at = coordinates_of(args, vector);
   const i64* const order = args.order + at.slice * CHUNK;
   if (load_safe_index(args, order[0]) != load_safe_index(args, order[CHUNK - 1])) return;
-  auto totals = filled<N>(Reducer::identity());
+  auto totals = filled<N>(Reducer{});
 #pragma unroll 4
   for (int k = 0; k < CHUNK; ++k) add(totals, load_slice<N>(args, args.updates, args.count, order[k], at));
   store(args.chunk_sums + vector * N, results_of(totals));
@@ -75,7 +95,7 @@ INLINE void scatter_add(const ScatterAdd& args) {
   if (vector >= args.vectors) return;
   const Coordinates at = coordinates_of(args, vector);
   const Packed<T, N> x = load_packed<N>(args.x + vector * N);
-  auto totals = filled<N>(Reducer::identity());
+  auto totals = filled<N>(Reducer{});
   add(totals, unpack(x));
   bool is_updated = false;
   const i64 end = args.order ? args.starts[at.slice + 1] : args.count;

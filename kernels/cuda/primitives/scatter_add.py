@@ -6,7 +6,6 @@ from placeops.registry import compute_dtype
 from ..schedule import VECTOR_BYTES, Buffer, Schedule
 from ..sources import Source
 from .indices import checking_indices
-from .reduce import sum_reducer
 from .sort_indices import sort_indices
 
 _THREADS, _CHUNK = 256, 256
@@ -24,9 +23,7 @@ def scatter_add(
     width = VECTOR_BYTES // x.dtype.itemsize
     if slice_size % width or min(x.alignment, updates.alignment) < VECTOR_BYTES:
         width = 1
-    source = Source.of(
-        "primitives/scatter_add.cu", T=x.dtype, REDUCER=sum_reducer(x.dtype).name, CHUNK=_CHUNK
-    )
+    source = Source.of("primitives/scatter_add.cu", T=x.dtype, CHUNK=_CHUNK)
     with checking_indices(schedule, "scatter_add", axis_size) as extremes:
         is_sorted = out.size > 0 and indices.size > _MOST_UNSORTED
         order, starts = sort_indices(schedule, indices, axis_size) if is_sorted else (None, None)

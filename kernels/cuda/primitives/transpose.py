@@ -5,10 +5,10 @@ import math
 from placeops.kernels.common import broadcast_strides, ceil_div, coalesce
 from placeops.registry import Shape
 
+from ..generated import primitive
 from ..offsets import MAX_RANK, offset_calculator
-from ..schedule import VECTOR_BYTES, Buffer, Schedule, next_power_of_two
+from ..schedule import VECTOR_BYTES, Buffer, Schedule, as_bits, next_power_of_two
 from ..sources import Source
-from .elementwise import as_bits, strided_copy
 
 _THREADS = 256
 _TILE_ELEMENTS, _TILE_BYTES, _MIN_SIDE = 4096, 16384, 4
@@ -20,14 +20,14 @@ def transpose(schedule: Schedule, x: Buffer, out: Buffer, perm: Shape) -> None:
     """Queue one launch."""
     if out.size == 0:
         return
-    x, out = as_bits(x), as_bits(out)
     strides = [broadcast_strides(x.shape, x.shape)[axis] for axis in perm]
     rows, *batch = coalesce(out.shape, strides, broadcast_strides(out.shape, out.shape))
     columns = next((axis for axis in batch if axis.strides[0] == 1), None)
     tile = min(_TILE_ELEMENTS, _TILE_BYTES // x.dtype.itemsize)
     if columns is None or rows.size * columns.size * _SPARSEST_TILE < tile:
-        strided_copy(schedule, x, out, strides)
+        primitive(schedule, "transpose", [x], out, perm=perm)
         return
+    x, out = as_bits(x), as_bits(out)
     batch.remove(columns)
 
     # Square, unless the matrix is narrower than that in one direction.

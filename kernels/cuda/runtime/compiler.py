@@ -3,15 +3,13 @@
 CuPy's own path would flush subnormals to zero, and would ask for CUDA headers that we do not use.
 """
 
-import contextlib
-import hashlib
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from cupy.cuda import Module, driver, nvrtc
 
+from placeops.kernels.loops.cache import cached
 from placeops.registry import BackendUnavailableError, KernelError
 
 from ..sources import Source
@@ -48,25 +46,11 @@ def run_nvrtc(text: str, target: str, *options: str) -> tuple[bytes, bytes, str]
 
 
 def binary_for(source: Source, capability: int) -> bytes:
-    """Compiles a source, or reads its binary from CuPy's cache folder.
-
-    The file starts with a checksum, since the driver would trust a damaged one.
-    """
+    """Compiles a source, or reads its binary from CuPy's cache folder."""
     text, target = source.text(), architecture(capability)
-    key = hashlib.sha256(repr((text, target, OPTIONS, nvrtc.getVersion())).encode()).hexdigest()
     folder = Path(os.environ.get("CUPY_CACHE_DIR") or os.path.expanduser("~/.cupy/kernel_cache"))
-    path = folder / f"placeops-{key}.bin"
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
-            return stored[32:]
-    binary = run_nvrtc(text, target)[0]
-    with contextlib.suppress(OSError):  # a read-only home costs only a compile
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as draft:
-            draft.write(hashlib.sha256(binary).digest() + binary)
-        os.replace(draft.name, path)
-    return binary
+    key = text, target, OPTIONS, nvrtc.getVersion()
+    return cached(folder, key, lambda: run_nvrtc(text, target)[0])
 
 
 _modules: dict[tuple[Source, int], Any] = {}

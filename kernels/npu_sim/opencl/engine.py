@@ -1,6 +1,5 @@
 """Finds an OpenCL device that works, and owns its queue."""
 
-import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,21 +8,23 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from placeops.kernels.common import ceil_div
+from placeops.kernels.loops.cache import cache_folder, cached
+from placeops.kernels.loops.dialects import Dialect
+from placeops.kernels.loops.plan import Launch
+from placeops.kernels.loops.primitives import c_source, check_indices, compile_error, plan_call
 from placeops.registry import (
     BackendUnavailableError,
     OutOfMemoryError,
     TensorMeta,
+    delay_fork,
     reason_of,
     require_host_memory,
 )
 
 from ..engine import Buffer, Executable
-from .launches import plan, source
+from .instructions import dialect
 from .shutdown import at_exit, driver_lock, exiting
 
-_GROUP_SIZE = 8
-"""The work-group size is fixed, because PoCL compiles a kernel again for each new size."""
 _LONGEST_QUEUE = 1024
 """The host waits after this many launches, since each one that is queued holds host memory."""
 
@@ -53,13 +54,11 @@ class OpenClEngine:
         self._context = cl.Context([device])
         self._queue = cl.CommandQueue(self._context)
         exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        options = ["-w", *(["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else [])]
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", cl.CompilerWarning)
-            self._program = cl.Program(self._context, source()).build(options)
-        self._idle_kernels: dict[str, list[Any]] = {}
-        """A kernel object holds its arguments, so it serves one launch at a time. A second is made
-        only if a signal handler interrupts a launch."""
+        self._options = ["-w", *(["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else [])]
+        self._device, self._cores = device, int(device.max_compute_units)
+        self._programs: dict[Any, tuple[Any, list[Any]]] = {}
+        """Each with its idle kernel objects. One holds its arguments, so it serves one launch at a
+        time. A second is made only if a signal handler interrupts a launch."""
         self._launches = 0
 
     def allocate(self, size: int) -> Buffer:
@@ -90,29 +89,42 @@ class OpenClEngine:
             _call_driver(cl.enqueue_copy, self._queue, array.view(np.uint8), buffer)
         return array.reshape(meta.shape)
 
-    def launcher(self, name: str, items: int, *scalars: Any) -> Callable[..., None]:
-        """Binds a kernel's `items` and `scalars` (NumPy values). The result takes its buffers."""
-        idle, size = (
-            self._idle_kernels.setdefault(name, []),
-            (ceil_div(items, _GROUP_SIZE) * _GROUP_SIZE,),
-        )
-        packed = [value.tobytes() for value in (np.int64(items), *scalars)]
+    def _compile(self, op: str, source: str) -> Any:
+        def build() -> bytes:
+            return bytes(cl.Program(self._context, source).build(self._options).binaries[0])
 
-        def launch(*buffers: Buffer) -> None:
+        device = self._device
+        key = source, self._options, device.name, device.version, device.driver_version
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            try:
+                binary = cached(cache_folder() / "npu", key, build)
+            except cl.RuntimeError as error:
+                raise compile_error(f"{op}: the NPU", source, error) from error
+            return cl.Program(self._context, [device], [binary]).build(self._options)
+
+    def _bind(self, op: str, language: Dialect, launch: Launch) -> Callable[..., None]:
+        """The result takes the buffers of the launch's plan."""
+        form, groups, words, numbers = launch
+        if form not in self._programs:
+            self._programs[form] = self._compile(op, c_source(form, language)), []
+        program, idle = self._programs[form]
+        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+        table = cl.Buffer(self._context, flags, hostbuf=np.array([0] * len(numbers) + [*words], np.int64))
+
+        def run(buffers: Sequence[Buffer]) -> None:
             try:
                 kernel = idle.pop()
             except IndexError:
-                kernel = cl.Kernel(self._program, name)
+                kernel = cl.Kernel(program, "run")
                 # Or pyopencl would try each possible type in turn, at every launch.
-                types = [np.dtype((np.void, len(value))) for value in packed]
-                kernel.set_scalar_arg_dtypes([None] * len(buffers) + types)
-            kernel(self._queue, size, (_GROUP_SIZE,), *buffers, *packed)
+                kernel.set_scalar_arg_dtypes([None] * (len(numbers) + 1))
+            kernel(self._queue, (groups,), (1,), *[buffers[k] for k in numbers], table)
             idle.append(kernel)
             self._launches += 1
             if self._launches % _LONGEST_QUEUE == 0 or exiting.is_set():
                 self._queue.finish()
 
-        return functools.partial(_call_driver, launch) if items else lambda *_: None
+        return run
 
     def prepare(
         self,
@@ -121,7 +133,18 @@ class OpenClEngine:
         outputs: Sequence[TensorMeta],
         attrs: Mapping[str, Any],
     ) -> Executable:
-        return plan(self, op, inputs, outputs, attrs)
+        language = dialect(with_tables=op.startswith("table_"))
+        plan = plan_call(op, inputs, outputs, attrs, language, self._cores)
+        with delay_fork():
+            launches = [_call_driver(self._bind, op, language, each) for each in plan.launches]
+
+        def execute(allocate: Any, *buffers: Buffer) -> None:
+            check_indices(op, inputs, attrs, lambda: self.download(buffers[1], inputs[1]))
+            scratch = [allocate(size) for size in plan.scratch]
+            for launch in launches:
+                _call_driver(launch, [*buffers, *(each.buffer for each in scratch)])
+
+        return execute
 
     def finish(self) -> None:
         _call_driver(self._queue.finish)

@@ -70,6 +70,9 @@ template <class Integer> Integer atomicMax(Integer* address, Integer value) { re
 template <class Integer> Integer atomicMin(Integer* address, Integer value) { return exchange(*address, min(*address, value)); }
 template <class Integer> Integer atomicExch(Integer* address, Integer value) { return exchange(*address, value); }
 
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline double __dmul_rn(double a, double b) { return a * b; }
+
 // The hardware's approximations are an ulp or two off; these are not.
 inline float __fdividef(float a, float b) { return fabs(b) > 0x1p126f ? a * 0 : a / b; }
 inline float __frsqrt_rn(float value) { return float(1 / sqrt(double(value))); }

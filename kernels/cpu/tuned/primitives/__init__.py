@@ -1,6 +1,6 @@
 """The tuned primitives. Importing this file alone does not import Numba."""
 
-from placeops.kernels.loops.fusion import fuse
+from placeops.kernels.loops.fusion import fuse, moves_rows
 from placeops.program import Instruction, Program
 from placeops.registry import (
     COMPLEX_DTYPES,
@@ -25,10 +25,7 @@ COPIED_DTYPES["expand"] += (*INT_DTYPES, "bool", *COMPLEX_DTYPES)
 
 def fuse_loops(program: Program, place: Place) -> Program:
     def joins(call: Instruction, kernel: Kernel) -> bool:
-        op = call.op.name
-        if op == "transpose" and list(call.attrs["perm"][-1:]) != [len(call.attrs["perm"]) - 1]:
-            return False  # its own kernel moves tiles, where a loop would gather
-        is_own = kernel.name == "tuned" and op != "matmul"
-        return kernel.builtin and (is_own or op == "reshape")
+        is_tuned = kernel.name == "tuned" or call.op.name == "reshape"
+        return kernel.builtin and is_tuned and moves_rows(call)
 
     return fuse(program, place, f"{__name__}.generated:kernels.fused_loop", joins)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -10,13 +11,18 @@ from typing import Any
 import numpy as np
 
 from placeops.kernels.loops.calls import FUSED, nest_of
-from placeops.kernels.loops.ir import Nest
+from placeops.kernels.loops.ir import REDUCTIONS, Nest
+from placeops.kernels.loops.template import Form
+from placeops.kernels.loops.listing import Generated
 from placeops.kernels.loops.plan import Plan
 from placeops.registry import (
+    FLOAT_DTYPES,
     Array,
+    check_call,
+    get_op,
     Context,
+    Place,
     Shape,
-    Staged,
     StagedCall,
     TensorMeta,
     require_host_memory,
@@ -93,9 +99,9 @@ def _stage(op: str, ctx: Context, /, *inputs: TensorMeta, **attrs: Any) -> Stage
     return StagedCall(run, write, is_recordable=True)
 
 
-def _stage_fused(ctx: Context, /, *inputs: TensorMeta, **attrs: Any) -> StagedCall:
+def _stage_fused(op: str, ctx: Context, /, *inputs: TensorMeta, **attrs: Any) -> StagedCall:
     outputs = ctx.outputs if isinstance(ctx.outputs, tuple) else (ctx.outputs,)
-    write = _writer(nest_of(FUSED, inputs, outputs[0], attrs), len(inputs) + len(outputs))
+    write = _writer(nest_of(op, inputs, outputs[0], attrs), len(inputs) + len(outputs))
     makers = [allocator(x, x.dtype) for x in outputs]
 
     def run(*arrays: Array) -> Any:
@@ -105,7 +111,29 @@ def _stage_fused(ctx: Context, /, *inputs: TensorMeta, **attrs: Any) -> StagedCa
     return StagedCall(run, write, is_recordable=True)
 
 
+def _sources(op: str, _: Place, inputs: Any, outputs: Any, attrs: Any) -> list[str]:
+    plan = Plan(MACHINE, stream_tasks, 0).add(nest_of(op, inputs, outputs[0], attrs))
+    return [source_of(each.form) for each in plan.launches]
+
+
+def usual_forms() -> set[Form]:
+    """Those of each op on floats, where no operand is broadcast or the last is a scalar."""
+    plan = Plan(MACHINE, stream_tasks, 0)
+    for name, dtype in itertools.product(GENERATED, FLOAT_DTYPES):
+        op, x = get_op(f"placeops::{name}"), TensorMeta((64, 64), dtype)
+        inputs = [TensorMeta(x.shape, "bool")] * (name == "where") + [x] * min(len(op.inputs), 2)
+        choices: list[dict[str, Any]] = [{}]
+        if name == "cast":
+            choices = [{"dtype": each} for each in FLOAT_DTYPES]
+        elif name in REDUCTIONS:
+            choices = [{"axes": (0,)}, {"axes": (1,)}]
+        for attrs, last in itertools.product(choices, [x, TensorMeta((), dtype)][: len(inputs)]):
+            call = check_call(op, [*inputs[:-1], last], attrs)[0]
+            plan.add(nest_of(name, call.inputs, call.outputs[0], call.attrs))  # type: ignore[arg-type]
+    return {each.form for each in plan.launches}
+
+
 kernels = SimpleNamespace(
-    **{op: Staged(functools.partial(_stage, op)) for op in GENERATED},
-    fused_loop=Staged(_stage_fused),
+    **{op: Generated(op, _stage, _sources) for op in GENERATED},
+    fused_loop=Generated(FUSED, _stage_fused, _sources),
 )

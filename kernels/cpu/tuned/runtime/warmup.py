@@ -8,8 +8,9 @@ from collections.abc import Callable
 from placeops.registry import as_dtype
 
 from ... import tuned
-from ..primitives.opcodes import Loop, opcode, single_ops
+from ..primitives.generated import usual_forms
 from .jit import has_float16_instructions
+from .llvm_jit import address_of
 from .thread_pool import Tasks, compile_worker
 
 
@@ -24,9 +25,5 @@ def compilations() -> list[Callable[[], object]]:
             for dtype in kernel.dtypes
             if dtype != "float16" or has_float16_instructions()
         ),
-        *(
-            functools.partial(opcode, Loop.of_one(op, *dtypes))
-            for op, *dtypes in single_ops()
-            if "float16" not in dtypes or has_float16_instructions()
-        ),
+        *(functools.partial(address_of, form) for form in usual_forms()),
     ]

@@ -1,3 +1,0 @@
-// gelu, silu and their gradients.
-#include "activation.cuh"
-#include "elementwise.cuh"

@@ -1,0 +1,32 @@
+"""The text of the kernels that a Program would run."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from placeops.program import Program, kernels_of, as_replayed
+from placeops.registry import Place, Staged
+
+
+class Generated(Staged):
+    """A kernel from the generator, for one op."""
+
+    def __init__(self, op: str, stage: Callable[..., Any], sources: Callable[..., list[str]]) -> None:
+        super().__init__(functools.partial(stage, op))
+        self.sources = functools.partial(sources, op)
+        """The text of its launches, given a place and a call's inputs, outputs and attributes."""
+
+
+def kernel_sources(program: Program, place: str | Place) -> list[str]:
+    """The source of each generated kernel that runs a Program on a place, in order.
+
+    Get the Program from a captured function's `program_on`, or from a model's `program`. Nothing
+    is compiled. A hand-written kernel is left out, and a kernel that runs twice is listed once.
+    """
+    program, target = as_replayed(program, place)
+    sources: list[str] = []
+    for each, kernel in zip(program.instructions, kernels_of(program, target, bool), strict=True):
+        if kernel and isinstance(function := kernel.load(), Generated):
+            call = program.call_of(each)
+            sources += function.sources(target, call.inputs, call.outputs, call.attrs)
+    return list(dict.fromkeys(sources))
