@@ -5,6 +5,7 @@ PYOPENCL_CTX chooses among several devices.
 """
 
 import functools
+import os
 import threading
 import warnings
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ launching = threading.Lock()
 @functools.cache
 def opened() -> tuple[Any, Any]:
     """pyopencl and a queue. Neither is loaded until the place is used."""
+    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")  # or PoCL compiles twice
     import pyopencl as cl
 
     return cl, cl.CommandQueue(cl.create_some_context(interactive=False))

@@ -19,11 +19,12 @@ from .sources import Source
 
 CUDA = Dialect(
     threads=256,
-    lanes=None,
+    vector_bytes=16,
     vectors=4,
     has_fast_float64=False,
     prelude="""\
 #define GLOBAL
+#define ROLLED _Pragma("unroll 1")
 #define VECTORIZE UNROLL
 #define SHARED __shared__
 #define BARRIER __syncthreads()

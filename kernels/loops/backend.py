@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,6 +19,7 @@ from placeops.kernels.common import require_indices
 from placeops.opdefs import PRIMITIVES
 from placeops.program import Program
 from placeops.registry import (
+    DTYPES,
     Backend,
     Context,
     DebugAllocator,
@@ -78,6 +79,7 @@ class CompilerBackend(Backend):
     """
 
     dialect: Dialect
+    dtypes: Collection[str] | None = frozenset(DTYPES)
 
     @abstractmethod
     def allocate(self, size: int) -> Any:

@@ -21,15 +21,17 @@ _MOVES = """\
 #define TILE(type, name) type name[LANES]
 #define LOAD(tile, at, step, count) \\
   if (step == 1 && count == LANES) EACH_LANE tile[k] = (at)[k]; \\
-  else if (step == 0) EACH_LANE tile[k] = *(at); \\
-  else EACH_LANE tile[k] = (at)[k < count ? k * step : 0]
+  else { \\
+    EACH_LANE tile[k] = *(at); \\
+    if (step) ROLLED for (int k = 1; k < count; ++k) tile[k] = (at)[k * step]; \\
+  }
 #define STORE(lanes, at, step, count) \\
   if (step == 1 && count == LANES) EACH_LANE (at)[k] = lanes[k]; \\
-  else for (int k = 0; k < count; ++k) (at)[k * step] = lanes[k]
+  else ROLLED for (int k = 0; k < count; ++k) (at)[k * step] = lanes[k]
 #endif"""
-_TEMPORARY = re.compile(r"\bv\d+\b")
-_DEFINITION = re.compile(r" *const [\w ]+ (v\d+) = (.*);")
-_ATOM = re.compile(r"[\w.]+(\[\w+\])*|\w+\([^()]*\)")
+_NAME = re.compile(r"\b[a-z]\w*\d\b")
+_DEFINITION = re.compile(r" *const [\w ]+ (\w+) = (.*);")
+_ATOM = re.compile(r"[\w.]+(\[[^][]+\])*|\w+\([^()]*\)")
 _LONGEST_INLINED = 48
 
 
@@ -56,8 +58,11 @@ class C(Code):
         self._depth -= 1
         self.line("}")
 
-    def _define(self, dtype: str, expression: str) -> Value:
-        name = f"v{next(self._numbers)}"
+    def named(self, name: str, value: Value) -> Value:
+        return self._define(value.dtype, value.text, f"{name}_")
+
+    def _define(self, dtype: str, expression: str, prefix: str = "v") -> Value:
+        name = f"{prefix}{next(self._numbers)}"
         self.line(f"const {self.type(dtype)} {name} = {expression};")
         return Value(self, dtype, name)
 
@@ -130,7 +135,7 @@ class C(Code):
     @contextlib.contextmanager
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
         i, kind = f"i{next(self._numbers)}", self.dialect.int64
-        with self._block(f"for ({kind} {i} = {_text(start)}; {i} < {_text(stop)}; {i} += {_text(step)})"):
+        with self._block(f"ROLLED for ({kind} {i} = {_text(start)}; {i} < {_text(stop)}; {i} += {_text(step)})"):
             yield Value(self, "int64", i)
 
     def when(self, condition: Value) -> contextlib.AbstractContextManager[None]:
@@ -198,7 +203,7 @@ def _tidied(lines: Sequence[str]) -> list[str]:
     for line in reversed(lines):
         match = _DEFINITION.fullmatch(line)
         if not match or uses[match[1]]:
-            uses.update(_TEMPORARY.findall(match[2] if match else line))
+            uses.update(_NAME.findall(match[2] if match else line))
             kept.append(line)
     result, movable = list[str](), dict[str, tuple[int, str]]()
 
@@ -207,15 +212,17 @@ def _tidied(lines: Sequence[str]) -> list[str]:
             return use[0]
         position, text = movable.pop(use[0])
         result[position] = ""
-        return text if _ATOM.fullmatch(text) else f"({text})"
+        around = use.string[: use.start()].rstrip()[-2:], use.string[use.end()]
+        is_alone = (around[0][-1] in "([," or around[0] == " =") and around[1] in ")],;"
+        return text if is_alone or _ATOM.fullmatch(text) else f"({text})"
 
     for line in reversed(kept):
         # A macro or a loop's head would evaluate it again.
-        if not line.lstrip().startswith(("LOAD", "STORE", "for", "EACH_LANE")):
-            line = _TEMPORARY.sub(inlined, line)
+        if not line.lstrip().startswith(("LOAD", "STORE", "ROLLED", "EACH_LANE")):
+            line = _NAME.sub(inlined, line)
         if not (match := _DEFINITION.fullmatch(line)):
             movable.clear()
-        elif uses[match[1]] == 1 and len(match[2]) <= _LONGEST_INLINED:
+        elif match[1][1:].isdigit() and uses[match[1]] == 1 and len(match[2]) <= _LONGEST_INLINED:
             movable[match[1]] = len(result), match[2]
         result.append(line)
     return list(filter(None, result))

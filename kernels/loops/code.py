@@ -26,6 +26,8 @@ def bits_of(dtype: str) -> int:
 
 def _operator(op: str, *, reflected: bool = False) -> Callable[["Value", Operand], "Value"]:
     def method(self: "Value", other: Operand) -> "Value":
+        if not (self.is_float or isinstance(other, Value)) and (op, other) in (("+", 0), ("*", 1)):
+            return self
         operands = (self.like(other), self) if reflected else (self, self.like(other))
         return self.code.apply(op, "bool" if op in COMPARISONS else self.dtype, *operands)
 
@@ -158,6 +160,10 @@ class Code(ABC):
     @abstractmethod
     def argument(self, at: Operand) -> Value:
         """An int64 of the table."""
+
+    def named(self, name: str, value: Value) -> Value:
+        """The same value, under a name that helps whoever reads the source."""
+        return value
 
     @abstractmethod
     def group(self) -> Value:

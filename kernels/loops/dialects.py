@@ -10,8 +10,8 @@ class Machine:
 
     threads: int = 1
     """In a group: a power of two. With one, a group takes a long run of memory, as suits a CPU."""
-    lanes: int | None = 16
-    """The elements that a thread takes at once, or None for 16 bytes of the widest array."""
+    vector_bytes: int = 64
+    """What a thread takes at once of a loop's widest array, in at most 16 lanes."""
     vectors: int = 1
     """How many such vectors a thread loads before it uses one. A row that fits is read once."""
     has_fast_float64: bool = True
@@ -54,6 +54,7 @@ C = Dialect(
 #define GLOBAL
 #define INLINE static inline
 #define UNROLL _Pragma("GCC unroll 16")
+#define ROLLED
 #define VECTORIZE _Pragma("GCC unroll 1")""",
     entry="""\
 void run(char* const* buffers, long long group) {{
@@ -72,7 +73,7 @@ void run(char* const* buffers, long long group) {{
 
 OPENCL = Dialect(
     threads=64,
-    lanes=None,
+    vector_bytes=16,
     vectors=2,
     has_fast_float64=False,
     prelude="""\
@@ -80,6 +81,7 @@ OPENCL = Dialect(
 #define GLOBAL global
 #define INLINE static inline
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("nounroll") _Pragma("clang loop vectorize(disable)")
 #define VECTORIZE UNROLL
 #define SHARED local
 #define BARRIER barrier(CLK_LOCAL_MEM_FENCE)""",
@@ -100,5 +102,5 @@ void run({parameters}global const long* offsets) {{
 )
 """OpenCL C 1.2, laid out for a GPU. It needs no extension, but for arrays of float64."""
 
-OPENCL_CPU = replace(OPENCL, threads=1, lanes=16, vectors=1)
+OPENCL_CPU = replace(OPENCL, threads=1, vector_bytes=64, vectors=1)
 """The same language, laid out for a CPU or a DSP."""

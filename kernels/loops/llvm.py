@@ -29,8 +29,6 @@ _INSTRUCTIONS = {
     "==": ("fcmp oeq", "icmp eq", "icmp eq"),
     "!=": ("fcmp une", "icmp ne", "icmp ne"),
 }
-_PREFETCH_BYTES = 1536
-"""The hardware's own prefetch pauses at each page, and while a pass reads a row again."""
 
 
 def _kind(dtype: str) -> int:
@@ -147,58 +145,48 @@ class Llvm(Code):
         value = self._splat(value) if variable.per_lane else value
         self._lines.append(f"store {value.text}, {variable.text}")
 
-    def _cases(self, dtype: str, step: Operand, count: Operand) -> Iterator[str | None]:
-        """Branches for a whole vector (""), a part of one (its mask), and single lanes (None).
+    def _move(self, source: str, target: str, kind: str) -> None:
+        name = f"%v{next(self._numbers)}"
+        self._lines += f"{name} = load {kind}, {source}, align 1", f"store {kind} {name}, {target}, align 1"
 
-        Before AVX-512, only elements of 32 or 64 bits have masked moves.
-        """
-        if isinstance(step, Value) or isinstance(count, Value) or step != 1:
-            step, count = self._index(step), self._index(count)
-            is_whole = step.equals(1) & count.equals(self.width)
-            is_masked = step.equals(1) & (bits_of(dtype) >= 32)
-            with self.when(is_whole):
-                yield ""
-            with self.when(~is_whole & is_masked), self.lanes() as lane:
-                yield (lane < count.to("int32")).text
-            with self.when(~is_whole & ~is_masked):
-                yield None
-        else:
-            yield ""
+    def _transfer(self, lanes: Variable, address: str, step: Operand, count: Operand, *, loads: bool) -> None:
+        """A part of a vector goes through the stack, in pieces: masked stores are slow before AVX-512."""
+        dtype, vector, order = lanes.dtype, self._type(lanes.dtype, True), 1 if loads else -1
+        if not isinstance(step, Value) and not isinstance(count, Value):
+            return self._move(*(address, lanes.text)[::order], vector)
+        step, count, spare = self._index(step), self._index(count), self.tile("spare", dtype)
+        is_whole = step.equals(1) & count.equals(self.width)
+        with self.when(is_whole):
+            self._move(*(address, lanes.text)[::order], vector)
+        is_masked = step.equals(1) & (loads and bits_of(dtype) >= 32)
+        with self.when(~is_whole & is_masked), self.lanes() as lane:
+            name, mask = f"masked.load.{self._suffix(dtype, True)}.p0", lane < count.to("int32")
+            text = self._call(name, vector, address, "i32 1", mask.text, f"{vector} zeroinitializer")
+            lanes.set(self._emit(dtype, True, text))
+        with self.when(~is_whole & ~is_masked):
+            self.write(spare, self.literal(0, dtype) if loads else self._whole(lanes))
 
-    def load(self, tile: Variable, buffer: int, at: Value, step: Operand, count: Operand) -> None:
-        dtype, vector = tile.dtype, self._type(tile.dtype, True)
-        if not isinstance(step, Value) and step == 0:
-            return self.write(tile, self.load_one(dtype, buffer, at))
-        address, spare = self._address(buffer, dtype, at), self.tile("lanes", dtype)
-        for mask in self._cases(dtype, step, count):
-            if mask is None:
-                self.write(spare, self.literal(0, dtype))
-                with self.loop(0, count) as k:
-                    element = self.load_one(dtype, buffer, at + k * step)
-                    self._lines.append(f"store {element.text}, {self._element(spare.text, dtype, k)}")
-                self.write(tile, self._whole(spare))
-            elif mask:
-                name, zeros = f"masked.load.{self._suffix(dtype, True)}.p0", "zeroinitializer"
-                text = self._call(name, vector, address, "i32 1", mask, f"{vector} {zeros}")
-                self.write(tile, self._emit(dtype, True, text))
-            else:
-                self.write(tile, self._emit(dtype, True, f"load {vector}, {address}, align 1"))
+            def piece(first: Value, size: int) -> None:
+                ends = self._element(address, dtype, first * step), self._element(spare.text, dtype, first)
+                self._move(*ends[::order], f"<{size} x {_scalar(dtype)}>")
+
+            for size in (1 << bit for bit in range(self.width.bit_length() - 1)):
+                with self.when(step.equals(1) & (count & size).differs(0)):
+                    piece(count & -2 * size, size)
+            with self.when(step.differs(1)), self.loop(0, count) as k:
+                piece(k, 1)
+            if loads:
+                self.write(lanes, self._whole(spare))
         return None
 
+    def load(self, tile: Variable, buffer: int, at: Value, step: Operand, count: Operand) -> None:
+        if step == 0:
+            self.write(tile, self.load_one(tile.dtype, buffer, at))
+        else:
+            self._transfer(tile, self._address(buffer, tile.dtype, at), step, count, loads=True)
+
     def store(self, lanes: Variable, buffer: int, at: Value, step: Operand, count: Operand) -> None:
-        dtype, value = lanes.dtype, self._whole(lanes)
-        address, spare = self._address(buffer, dtype, at), self.tile("lanes", dtype)
-        for mask in self._cases(dtype, step, count):
-            if mask is None:
-                self.write(spare, value)
-                with self.loop(0, count) as k:
-                    text = f"load {_scalar(dtype)}, {self._element(spare.text, dtype, k)}"
-                    self.store_one(self._emit(dtype, False, text), buffer, at + k * step)
-            elif mask:
-                name = f"masked.store.{self._suffix(dtype, True)}.p0"
-                self._lines.append(self._call(name, "void", value.text, address, "i32 1", mask))
-            else:
-                self._lines.append(f"store {value.text}, {address}, align 1")
+        self._transfer(lanes, self._address(buffer, lanes.dtype, at), step, count, loads=False)
 
     def load_one(self, dtype: str, buffer: int, at: Value) -> Value:
         address = self._address(buffer, dtype, at)

@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from placeops.kernels.common import Axis, broadcast_strides, ceil_div, coalesce
-from placeops.registry import DTYPES
+from placeops.registry import DTYPES, as_dtype
 
+from .calls import copy_nest, dense
 from .code import Code
 from .dialects import Machine
 from .formulas import COSTS
@@ -19,6 +20,8 @@ from .template import Form, lanes_of
 
 _STEPS_TO_CUT = 16
 """Another launch pays only if each thread of the first still has this many vectors."""
+_SHORT_ROW, _MANY_ROWS = 64, 1024
+_CACHED_BYTES = 2**20
 _STREAMS = 32
 """The rows that a CPU reads side by side, when it reduces columns."""
 
@@ -34,7 +37,7 @@ class Launch(NamedTuple):
 
 def write_kernel(new_code: Callable[[int], Code], form: Form, machine: Machine) -> Any:
     """A Code of the right width, with the kernel in it."""
-    code = new_code(lanes_of(form.loop, machine.lanes))
+    code = new_code(lanes_of(form.loop, machine.vector_bytes))
     (Product if form.is_product else Rows)(code, form, machine).write()
     return code
 
@@ -60,7 +63,10 @@ class Plan:
     def add(self, nest: Nest) -> "Plan":
         if all(size or axis in nest.reduced for axis, size in enumerate(nest.shape)):
             nest = without_complex(nest)
-            (self._add_product if nest.loop.numbered([PRODUCT]) else self._add_rows)(nest)
+            if nest.loop.numbered([PRODUCT]):
+                self._add_product(self._with_packed_factors(nest))
+            else:
+                self._add_rows(nest)
         return self
 
     def share_out(self, items: int, work: int, sharers: int = 1) -> tuple[int, int]:
@@ -71,15 +77,14 @@ class Plan:
         return ceil_div(items, per_group), per_group
 
     def _add_rows(self, nest: Nest) -> None:
-        loop, machine, width = nest.loop, self.machine, lanes_of(nest.loop, self.machine.lanes)
+        loop, machine, width = nest.loop, self.machine, lanes_of(nest.loop, self.machine.vector_bytes)
         kept, reduced, is_across = _separated(nest)
         if not loop.numbered(REDUCTIONS):  # a map, whose rows are its innermost axis
+            if longer := self._with_longer_rows(nest, kept):
+                return self._add_rows(longer)
             reduced, kept, is_across = kept[:1], kept[1:], False
         ones = Axis(1, (1,) * len(nest.views))
         reduced = reduced or [ones]
-        if machine.threads == 1 and machine.specializes and kept:
-            # Rows far shorter than a vector are better taken side by side, even with gaps.
-            is_across |= len(reduced) == 1 and 4 * reduced[0].size <= width and kept[0].size >= 1024
         lanes, *others = kept if is_across else reduced
         vectors = Axis(ceil_div(lanes.size, width), (*(x * width for x in lanes.strides), width, 0, 0))
         kept, reduced = (others, reduced) if is_across else (kept, others)
@@ -112,7 +117,7 @@ class Plan:
             header = Header(
                 items=rows * own,
                 per_group=per_group,
-                sharers=sharers.bit_length() - 1,
+                log_sharers=sharers.bit_length() - 1,
                 length=lanes.size,
                 steps=steps,
                 part_steps=part_steps,
@@ -143,7 +148,7 @@ class Plan:
         if threads == 1:
             is_even = rows % groups == 0 or rows >= 4 * groups
             parts = 1 if is_even else groups // math.gcd(groups, rows)
-            if form.is_across and passes == 1 and vectors > 1:
+            if form.is_across and passes == 1 and vectors > 1 and work > _CACHED_BYTES:
                 return 1, max(steps // _STREAMS, 1)
             return 1, max(min(parts, steps // _STEPS_TO_CUT), 1)
         at_once, most = vectors_of(form, self.machine), threads
@@ -162,8 +167,8 @@ class Plan:
         return sharers, max(min(spare, steps // (sharers * _STEPS_TO_CUT)), 1)
 
     def _add_product(self, nest: Nest) -> None:
-        nest, (terms,) = self._with_packed_operands(nest), nest.reduced
-        loop, machine, width = nest.loop, self.machine, lanes_of(nest.loop, self.machine.lanes)
+        (terms,) = nest.reduced
+        loop, machine, width = nest.loop, self.machine, lanes_of(nest.loop, self.machine.vector_bytes)
         (a, b), height = loop.numbered([PRODUCT])[0][1].operands, tile_rows(machine)
         kept, one = _separated(nest)[0], Axis(1, (0,) * len(nest.views))
         across = next((x for x in kept if x.strides[a] == 0 and x.strides[b] == 1), one)
@@ -185,7 +190,37 @@ class Plan:
         buffers = [nest.views[-1].buffer if x.buffer is None else x.buffer for x in nest.views]
         self.launches.append(Launch(form, groups, table, (*buffers, buffers[-1])))
 
-    def _with_packed_operands(self, nest: Nest) -> Nest:
+    def _copied(self, nest: Nest, operand: int, order: Sequence[int], dtype: str) -> View:
+        """A view of an input's copy in scratch, which has these axes in this order."""
+        view, shape = nest.views[operand], tuple(nest.shape[k] for k in order)
+        target = dense(self.allocate(math.prod(shape) * DTYPES[dtype].bits // 8), shape)
+        source = view._replace(strides=tuple(view.strides[k] for k in order))
+        self.add(copy_nest(shape, source, as_dtype(nest.loop.inputs[operand]), target, as_dtype(dtype)))
+        steps = dict(zip(order, target.strides, strict=True))
+        return target._replace(strides=tuple(steps.get(k, 0) for k in range(len(nest.shape))))
+
+    def _with_longer_rows(self, nest: Nest, axes: list[Axis]) -> Nest | None:
+        """A map that takes many short rows as one, if only operands such as a bias keep them apart.
+
+        Those are copied, with their row repeated.
+        """
+        if len(axes) < 2 or axes[0].size >= _SHORT_ROW or axes[1].size < _MANY_ROWS:
+            return None
+        (length, steps), (count, strides), *outer = axes
+        apart = [k for k, step in enumerate(steps) if strides[k] != step * length]
+        repeats = max(n for n in range(1, _MANY_ROWS // 8) if count % n == 0)
+        if repeats < 4 or any(strides[k] or nest.views[k].buffer is None for k in apart):
+            return None
+        cut = Axis(count // repeats, tuple(x * repeats for x in strides)), Axis(repeats, strides)
+        shape, columns = zip(*[*outer[::-1], *cut, axes[0]], strict=True)
+        views = [x._replace(strides=own) for x, own in zip(nest.views, zip(*columns, strict=True), strict=True)]
+        nest = Nest(nest.loop, shape, (), tuple(views))
+        for k in apart:
+            order = [x for x, stride in enumerate(views[k].strides) if stride or x >= len(shape) - 2]
+            views[k] = self._copied(nest, k, order, nest.loop.inputs[k])
+        return nest._replace(views=tuple(views))
+
+    def _with_packed_factors(self, nest: Nest) -> Nest:
         """Copies an operand that is narrower than its sums, or whose columns have gaps."""
         loop, views = nest.loop, list(nest.views)
         inputs, (terms,) = list(loop.inputs), nest.reduced
@@ -197,15 +232,7 @@ class Plan:
             columns = [k for k in own if not nest.views[left].strides[k]][-1:]
             if dtype != sums or any(view.strides[k] != 1 for k in columns):
                 order = [*(k for k in own if k not in columns), terms, *columns]
-                shape = tuple(nest.shape[k] for k in order)
-                dense = broadcast_strides(shape, shape)
-                buffer = self.allocate(math.prod(shape) * DTYPES[sums].bits // 8)
-                source = view._replace(strides=tuple(view.strides[k] for k in order))
-                copy = Loop((dtype,), (Node("cast", (0,), sums),), (1,))
-                self.add(Nest(copy, shape, (), (source, View(buffer, 0, dense))))
-                steps = dict(zip(order, dense, strict=True))
-                inputs[operand] = sums
-                views[operand] = View(buffer, 0, tuple(steps.get(k, 0) for k in range(len(nest.shape))))
+                views[operand], inputs[operand] = self._copied(nest, operand, order, sums), sums
         return nest._replace(loop=replace(loop, inputs=tuple(inputs)), views=tuple(views))
 
 

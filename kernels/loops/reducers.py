@@ -110,6 +110,8 @@ class _CompensatedSum(Reducer):
 
     def settle(self, state: State) -> State:
         """Keeps low small, or its own rounding errors would add up over a long run."""
+        if self.dtype == "float64":  # in which no run is long enough
+            return state
         high = state[0] + state[1]
         return [high, state[1] - (high - state[0]), state[2]]
 

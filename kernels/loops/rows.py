@@ -9,7 +9,7 @@ partials, and the later ones merge those in a fixed order. So results repeat, wi
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from .code import Code, Operand, Value, Variable, bits_of, where
 from .dialects import Machine
@@ -19,6 +19,8 @@ from .reducers import Reducer, reducer_for, result_of
 from .table import PART, POSITION, SLOT
 from .template import Form, Template, smaller
 
+Offsets: TypeAlias = dict[int, Value]
+"""Those of some columns of the table."""
 SLOT_BYTES, SLOTS_PER_REDUCTION = 8, 3
 """A partial result is up to three values of any dtype."""
 _MOST_VECTORS = 8
@@ -58,6 +60,8 @@ class Rows(Template):
         for op, operands, _ in self.loop.nodes:
             self.per_row.append(op in REDUCTIONS or all(self.per_row[x] for x in operands))
         self.row_outputs = [k for k, x in self.outputs.items() if form.per_row[k] and self.per_row[x]]
+        self.goes_by_lines = machine.threads == 1 and not form.is_across
+        """Whether one thread runs along a row, with a state for each lane."""
         self.known: dict[int, Variable] = {}
         """The values of the row."""
         self.tiles: dict[int, Variable] = {}
@@ -67,7 +71,7 @@ class Rows(Template):
         with self.items() as (item, self.exists, self.rank):
             self.offsets = self.table.at_item(item)
             self.row_count = smaller(header.length - self.offsets[POSITION], code.width)
-            self.sharers = 1 << header.sharers if self.machine.threads > 1 else item.like(1)
+            self.sharers = code.named("sharers", 1 << header.log_sharers) if self.machine.threads > 1 else item.like(1)
             for operand in self.inputs_of(self.loop.outputs, ()):
                 if self.per_row[operand]:
                     self.known[operand] = self._load_for_row(operand)
@@ -119,7 +123,7 @@ class Rows(Template):
             self._sweep(stored, reductions, (header.first_pass <= number) & (header.last_pass >= number))
         if not reductions:
             return
-        if self.machine.threads == 1 and not self.form.is_across:
+        if self.goes_by_lines:
             reductions = list(map(self._folded, reductions))
         with code.when(header.first_pass > number), code.loop(self.rank, header.parts, self.sharers) as part:
             self._merge_partials(reductions, part)
@@ -158,27 +162,41 @@ class Rows(Template):
         self.tiles |= {k: self.new_tile(k, self.vectors) for k in inputs if k not in earlier}
         start, stride = self.offsets[PART] * header.part_steps, self.sharers * self.vectors
         stop = where(is_due & self.exists, smaller(start + header.part_steps, header.steps), start)
+        start, stop = code.named("start", start), code.named("stop", stop)
 
-        def sweep(start: Value, stop: Value, *, is_whole: bool) -> None:
+        def sweep(start: Value, stop: Value, line: Offsets, *, is_whole: bool = False) -> None:
             with code.loop(start + self.rank, stop, stride) as first:
-                for is_loading in (True, False):
-                    columns = inputs if is_loading else stored
-                    with self._vector(first, stop, columns, is_whole) as (offsets, count):
-                        if not is_loading:
-                            self._compute(offsets, count, stored, reductions)
-                            continue
-                        for k in inputs:
-                            with self._unless_resident(k in earlier, stride):
-                                self.load(self.tiles[k], k, offsets[k], count)
+                with self._vector(first, stop, line, inputs) as (offsets, count):
+                    for k in inputs:
+                        with self._unless_resident(k in earlier, stride):
+                            self.load(self.tiles[k], k, offsets[k], code.width if is_whole else count)
+                with self._vector(first, stop, line, stored) as (offsets, count):
+                    self._compute(offsets, code.width if is_whole else count, stored, reductions)
                 with code.lanes_if(bool(reductions) and reductions[0].state[0].per_lane):
                     for each in reductions:
                         each.set(each.reducer.settle(each.get()))
 
-        if self.machine.threads == 1 and self.machine.specializes and not (form.is_across or form.is_nested):
-            whole = smaller(stop, header.length >> code.width.bit_length() - 1)
-            sweep(start, whole, is_whole=True)
-            start = where(whole > start, whole, start)
-        sweep(start, stop, is_whole=False)
+        offsets = {k: self.offsets[k] for k in [*inputs, *stored, POSITION]}
+        if not self.goes_by_lines:
+            return sweep(start, stop, offsets)
+        with self._lines(start, stop, offsets) as (start, stop, offsets):
+            if self.machine.specializes:  # whole vectors need no masks
+                whole = smaller(stop, header.length >> code.width.bit_length() - 1)
+                sweep(start, whole, offsets, is_whole=True)
+                start = where(whole > start, whole, start)
+            sweep(start, stop, offsets)
+
+    @contextlib.contextmanager
+    def _lines(self, start: Value, stop: Value, offsets: Offsets) -> Iterator[tuple[Value, Value, Offsets]]:
+        """A block for each stretch of some steps that lies along the lanes' axis alone."""
+        if not self.form.is_nested:
+            yield start, stop, offsets
+            return
+        code = self.code
+        vectors = self.header.length + (code.width - 1) >> code.width.bit_length() - 1
+        with code.when(start < stop), code.loop(start / vectors * vectors, stop, vectors) as first:
+            own = where(start > first, start - first, 0), smaller(stop - first, vectors)
+            yield *own, self.table.at_step(first, offsets)
 
     def _unless_resident(self, was_loaded: bool, stride: Value) -> contextlib.AbstractContextManager[None]:
         """A row that took one turn of an earlier pass is still in its threads' registers."""
@@ -188,8 +206,8 @@ class Rows(Template):
 
     @contextlib.contextmanager
     def _vector(
-        self, first: Value, stop: Value, operands: list[int], is_whole: bool
-    ) -> Iterator[tuple[dict[int, Value], Operand]]:
+        self, first: Value, stop: Value, line: Offsets, operands: list[int]
+    ) -> Iterator[tuple[Offsets, Value]]:
         """A block for each of a thread's vectors. It gives their offsets, and the lanes in use."""
         code, form, strides = self.code, self.form, self.table.step_strides
         with code.unrolled(self.vectors) as turn, contextlib.ExitStack() as blocks:
@@ -197,19 +215,19 @@ class Rows(Template):
             if self.vectors > 1:
                 step = first + turn * self.sharers
                 blocks.enter_context(code.when(step < stop))
-            offsets = {k: self.offsets[k] for k in [*operands, POSITION]}
-            if form.is_nested:
+            offsets = {k: line[k] for k in [*operands, POSITION]}
+            if form.is_nested and not self.goes_by_lines:
                 offsets = self.table.at_step(step, offsets)
             elif form.is_across:
                 offsets = {k: at + step * strides[k] for k, at in offsets.items()}
             else:
                 steps = {POSITION: 1} | dict(enumerate(self.lane_steps))
                 offsets = {k: at + step * code.width * steps[k] for k, at in offsets.items()}
-            count = smaller(self.header.length - offsets[POSITION], code.width)
-            yield offsets, code.width if is_whole else self.row_count if form.is_across else count
+            count = code.named("count", smaller(self.header.length - offsets[POSITION], code.width))
+            yield offsets, self.row_count if form.is_across else count
 
     def _compute(
-        self, offsets: dict[int, Value], count: Operand, stored: list[int], reductions: list[_Reduction]
+        self, offsets: Offsets, count: Operand, stored: list[int], reductions: list[_Reduction]
     ) -> None:
         code, results = self.code, self.new_results(stored)
         with code.lanes() as lane:
@@ -263,7 +281,7 @@ class Rows(Template):
         if self.machine.threads == 1:
             return
         spacing = self.header.per_group if is_across else self.sharers.like(1)
-        with code.lanes_if(is_across), code.loop(0, self.header.sharers) as bit:
+        with code.lanes_if(is_across), code.loop(0, self.header.log_sharers) as bit:
             mask = (spacing << bit).to("int32")
             theirs = iter(code.exchange([x for each in reductions for x in each.get()], mask))
             is_upper = (code.thread() & mask).differs(0)

@@ -4,6 +4,7 @@ It is a `Header`, each column's first offset and its step from lane to lane, and
 A column is an operand, or a counter that the template needs and that moves as an operand does.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ class Header(NamedTuple):
     """An item is a part of a row, or of a vector of rows, or a tile of a product."""
     per_group: Any
     """The items of one group of threads."""
-    sharers: Any
+    log_sharers: Any
     """log2 of the threads that share an item."""
     length: Any
     """That of the axis of the lanes."""
@@ -68,10 +69,12 @@ def most_words(operands: int, rank: int) -> int:
 class Table:
     def __init__(self, code: Code, operands: int) -> None:
         self.code, self.columns = code, operands + len(COLUMNS)
-        self.header = Header(*map(code.argument, range(len(Header._fields))))
+        self._names = [*(f"x{k}" for k in range(operands)), "position", "part", "slot"]
+        words = map(code.argument, itertools.count())
+        self.header = Header(*(code.named(name, next(words)) for name in Header._fields))
         self.starts, self.lane_steps, self._item_strides, self.step_strides = (
-            [code.argument(len(Header._fields) + k * self.columns + x) for x in range(self.columns)]
-            for k in range(4)
+            [code.named(f"{name}_{kind}", next(words)) for name in self._names]
+            for kind in ("start", "step", "item_stride", "step_stride")
         )
         self._axes = code.constant(most_words(operands, 0), "int64")
 
@@ -103,4 +106,5 @@ class Table:
             for k, offset in offsets.items():
                 stride = code.argument(axis + (_DIVISOR + k % self.columns))
                 offset.set(offset.get() + position * stride)
-        return {k: offset.get() + rest.get() * outer[k] for k, offset in offsets.items()}
+        totals = {k: offset.get() + rest.get() * outer[k] for k, offset in offsets.items()}
+        return {k: code.named(f"{self._names[k]}_at", total) for k, total in totals.items()}

@@ -32,9 +32,10 @@ class Form(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def lanes_of(loop: Loop, most: int | None) -> int:
+def lanes_of(loop: Loop, vector_bytes: int) -> int:
     arrays = [x for x in loop.inputs if x != INDEX] + [loop.dtypes[x] for x in loop.outputs]
-    return most or min(128 // max(bits_of(carrier(x)) for x in arrays), 8)
+    widest = max(2, *(bits_of(carrier(x)) // 8 for x in arrays))
+    return max(1, min(vector_bytes // widest, 16))
 
 
 def smaller(a: Value, b: Operand) -> Value:
@@ -67,11 +68,12 @@ class Template:
             return
         thread = code.thread().to("int64")
         if self.form.is_across:
-            own, rank = thread & header.per_group - 1, thread >> threads.bit_length() - 1 - header.sharers
+            own, rank = thread & header.per_group - 1, thread >> threads.bit_length() - 1 - header.log_sharers
         else:
-            own, rank = thread >> header.sharers, thread & (1 << header.sharers) - 1
+            own, rank = thread >> header.log_sharers, thread & (1 << header.log_sharers) - 1
         # One with no item must still come to each barrier.
-        yield smaller(first + own, header.items - 1), first + own < header.items, rank
+        item = first + own
+        yield smaller(item, header.items - 1), code.named("exists", item < header.items), code.named("rank", rank)
 
     def inputs_of(self, values: Iterable[int], known: Iterable[int]) -> list[int]:
         """The inputs to load for these values, if the `known` ones are at hand."""
@@ -108,7 +110,7 @@ class Template:
                 at = at if is_inside is None else where(is_inside, at, 0)
                 return self.code.load_one(carrier(dtype), operands[0], at)
             dtypes = [loop.dtypes[x] for x in operands]
-            return evaluate(op, list(map(value_of, operands)), dtypes, dtype)
+            return self.code.named(op, evaluate(op, list(map(value_of, operands)), dtypes, dtype))
 
         return value_of
 

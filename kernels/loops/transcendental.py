@@ -125,8 +125,7 @@ def _exp(x: Value) -> Value:
         rest = _power_of_two((shifted - half) + rounder)
         return where(vanishes, 0, _polynomial(EXP, r) * _power_of_two(half) * rest)
 
-    is_moderate = abs(x) < _pick((87, 708), x)  # the others stay out, since an underflow is slow
-    return shortcut(is_moderate, _moderate_exp(where(is_moderate, x, 0)), near_the_ends)
+    return shortcut(abs(x) < _pick((87, 708), x), _moderate_exp(x), near_the_ends)
 
 
 def _tanh(x: Value) -> Value:

@@ -8,7 +8,6 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from placeops.kernels.loops.cache import cache_folder, cached
 from placeops.kernels.loops.dialects import Dialect
 from placeops.kernels.loops.plan import Launch
 from placeops.kernels.loops.primitives import c_source, check_indices, compile_error, plan_call
@@ -55,7 +54,7 @@ class OpenClEngine:
         self._queue = cl.CommandQueue(self._context)
         exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-w", *(["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else [])]
-        self._device, self._cores = device, int(device.max_compute_units)
+        self._cores = int(device.max_compute_units)
         self._programs: dict[Any, tuple[Any, list[Any]]] = {}
         """Each with its idle kernel objects. One holds its arguments, so it serves one launch at a
         time. A second is made only if a signal handler interrupts a launch."""
@@ -90,17 +89,11 @@ class OpenClEngine:
         return array.reshape(meta.shape)
 
     def _compile(self, op: str, source: str) -> Any:
-        def build() -> bytes:
-            return bytes(cl.Program(self._context, source).build(self._options).binaries[0])
-
-        device = self._device
-        key = source, self._options, device.name, device.version, device.driver_version
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
             try:
-                binary = cached(cache_folder() / "npu", key, build)
+                return cl.Program(self._context, source).build(self._options)
             except cl.RuntimeError as error:
                 raise compile_error(f"{op}: the NPU", source, error) from error
-            return cl.Program(self._context, [device], [binary]).build(self._options)
 
     def _bind(self, op: str, language: Dialect, launch: Launch) -> Callable[..., None]:
         """The result takes the buffers of the launch's plan."""
