@@ -63,10 +63,9 @@ _USUAL_RANK = 4
 
 @functools.cache
 def _source(form: Form, words: int, function: tuple[str, ...]) -> tuple[Source, str]:
-    loop, dialect = form.loop, CUDA
-    if function:
-        prelude, spellings = f"{CUDA.prelude}\n{function[0]}", {OWN_FUNCTION: function[1]}
-        dialect = replace(CUDA, prelude=prelude, spellings={**CUDA.spellings, **spellings})
+    loop, (definition, spelling) = form.loop, function or ("", "")
+    prelude = f"#define IS_ALIGNED {int(form.is_aligned)}\n{CUDA.prelude}\n{definition}"
+    dialect = replace(CUDA, prelude=prelude, spellings={**CUDA.spellings, OWN_FUNCTION: spelling})
     name = "_".join(["loop", *[*dict.fromkeys(node.op for node in loop.nodes)][:4]])
     code = write_kernel(functools.partial(C, dialect, name=name), form, dialect)
     text = code.source(str(loop), len(form.lane_steps) + 1, words)
@@ -76,7 +75,7 @@ def _source(form: Form, words: int, function: tuple[str, ...]) -> tuple[Source, 
 def queue(schedule: Schedule, nest: Nest, arrays: Sequence[Any], *function: str) -> None:
     """Queues a nest. An OWN_FUNCTION in it has the C++ that defines it, and then its spelling."""
     blocks = schedule.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
-    plan = Plan(CUDA, lambda _: blocks, len(arrays)).add(nest)
+    plan = Plan(CUDA, lambda _: blocks, len(arrays), [x.alignment for x in arrays]).add(nest)
     buffers = [*arrays, *(schedule.scratch(size, "uint8") for size in plan.scratch)]
     for form, groups, table, numbers in plan.launches:
         words = max(most_words(len(form.lane_steps), _USUAL_RANK), len(table))

@@ -5,7 +5,6 @@ of a vector: as one vector instruction in LLVM, and as a short loop in C.
 """
 
 import contextlib
-import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Sequence
@@ -124,6 +123,8 @@ class Code(ABC):
 
     def __init__(self, width: int) -> None:
         self.width, self.in_lanes = width, False
+        self.index = "int64"
+        """The dtype of sizes and offsets."""
 
     def constant(self, number: float, dtype: str) -> Value:
         if dtype.startswith("float"):
@@ -145,9 +146,12 @@ class Code(ABC):
 
     def divmod(self, n: Value, divisor: Sequence[Value]) -> tuple[Value, Value]:
         """Divides an index by what `magic` made, with a product (Granlund and Montgomery, 1994)."""
-        size, multiplier, shift, unsigned = *divisor, functools.partial(Value.to, dtype="uint64")
-        high = call("mul_hi", unsigned(n), unsigned(multiplier))
-        quotient = (high + unsigned(n) >> unsigned(shift)).to("int64")
+        size, (x, multiplier, shift) = divisor[0], (x.to(f"u{self.index}") for x in (n, *divisor[1:]))
+        if self.index == "int64":
+            high = call("mul_hi", x, multiplier)
+        else:
+            high = (x.to("uint64") * multiplier.to("uint64") >> 32).to("uint32")
+        quotient = (high + x >> shift).to(self.index)
         return quotient, n - quotient * size
 
     @abstractmethod
@@ -159,7 +163,7 @@ class Code(ABC):
 
     @abstractmethod
     def argument(self, at: Operand) -> Value:
-        """An int64 of the table."""
+        """A word of the table, as an index."""
 
     def named(self, name: str, value: Value) -> Value:
         """The same value, under a name that helps whoever reads the source."""
@@ -167,7 +171,7 @@ class Code(ABC):
 
     @abstractmethod
     def group(self) -> Value:
-        """The number of the group that runs this, as an int64."""
+        """The number of the group that runs this, as an index."""
 
     @abstractmethod
     def variable(self, name: str, dtype: str, *, per_lane: bool, copies: int = 0) -> Variable: ...
@@ -198,7 +202,7 @@ class Code(ABC):
 
     @abstractmethod
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> AbstractContextManager[Value]:
-        """A block for each int64 of the range, which is the same in all lanes."""
+        """A block for each index of the range, which is the same in all lanes."""
 
     @abstractmethod
     def when(self, condition: Value) -> AbstractContextManager[None]:
@@ -226,8 +230,8 @@ class Code(ABC):
         """The finished text."""
 
 
-def magic(size: int) -> tuple[int, int, int]:
-    """A divisor as three int64. For n < 2^63, n // size = (n + (n * multiplier >> 64)) >> shift."""
+def magic(size: int, bits: int = 64) -> tuple[int, int, int]:
+    """A divisor as three signed words: n // size = (n + (n * multiplier >> bits)) >> shift."""
     shift = (size - 1).bit_length()
-    multiplier = (2**shift - size << 64) // size + 1
-    return size, multiplier - (multiplier >> 63 << 64), shift
+    multiplier = (2**shift - size << bits) // size + 1
+    return size, multiplier - (multiplier >> bits - 1 << bits), shift

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from placeops.registry import COMPLEX_DTYPES, Shape, as_dtype, real_dtype
+from placeops.registry import COMPLEX_DTYPES, DTYPES, Shape, as_dtype, real_dtype
 
 INDEX = "index"
 """In place of an input's dtype: it has no memory, and its value is its own offset, as an int64.
@@ -33,10 +33,15 @@ class Loop:
     outputs: tuple[int, ...]
     dtypes: tuple[str, ...] = field(init=False, repr=False, compare=False)
     """Each value's."""
+    itemsizes: tuple[int, ...] = field(init=False, repr=False, compare=False)
+    """Those of the operands: the inputs and then the outputs. An INDEX has 0."""
 
     def __post_init__(self) -> None:
         inputs = ("int64" if dtype == INDEX else dtype for dtype in self.inputs)
         object.__setattr__(self, "dtypes", (*inputs, *(node.dtype for node in self.nodes)))
+        operands = *self.inputs, *(self.dtypes[value] for value in self.outputs)
+        sizes = (0 if dtype == INDEX else DTYPES[dtype].bits // 8 for dtype in operands)
+        object.__setattr__(self, "itemsizes", tuple(sizes))
 
     def numbered(self, ops: Sequence[str] = ()) -> list[tuple[int, Node]]:
         """The nodes with their values' numbers: all of them, or those of some ops."""

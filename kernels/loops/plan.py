@@ -12,11 +12,11 @@ from .calls import copy_nest, dense
 from .code import Code
 from .dialects import Machine
 from .formulas import COSTS
-from .ir import INDEX, PRODUCT, REDUCTIONS, Loop, Nest, Node, View, without_complex
+from .ir import PRODUCT, REDUCTIONS, Loop, Nest, View, without_complex
 from .product import Product, tile_rows
 from .rows import SLOT_BYTES, SLOTS_PER_REDUCTION, Rows, last_pass, vectors_of
 from .table import Header, packed
-from .template import Form, lanes_of
+from .template import Form
 
 _STEPS_TO_CUT = 16
 """Another launch pays only if each thread of the first still has this many vectors."""
@@ -37,7 +37,7 @@ class Launch(NamedTuple):
 
 def write_kernel(new_code: Callable[[int], Code], form: Form, machine: Machine) -> Any:
     """A Code of the right width, with the kernel in it."""
-    code = new_code(lanes_of(form.loop, machine.vector_bytes))
+    code = new_code(form.width)
     (Product if form.is_product else Rows)(code, form, machine).write()
     return code
 
@@ -49,8 +49,12 @@ def power_of_two(at_least: int, at_most: int) -> int:
 class Plan:
     """The launches of one call. Its buffers are the inputs, the outputs and then the scratch."""
 
-    def __init__(self, machine: Machine, groups_for: Callable[[int], int], arrays: int) -> None:
-        """`groups_for(bytes)` says how many groups are worth starting to stream so much memory."""
+    def __init__(self, machine: Machine, groups_for: Callable[[int], int], arrays: int, alignments: Sequence[int] = ()) -> None:
+        """`groups_for(bytes)` says how many groups are worth starting to stream so much memory.
+
+        A device that needs aligned vectors gives each array's alignment in bytes.
+        """
+        self.alignments = alignments
         self.machine, self.groups_for, self.arrays = machine, groups_for, arrays
         self.launches: list[Launch] = []
         self.scratch: list[int] = []
@@ -76,8 +80,15 @@ class Plan:
             per_group = ceil_div(items, self.groups_for(work))
         return ceil_div(items, per_group), per_group
 
+    def _width(self, nest: Nest) -> int:
+        """It goes by the widest of the arrays that are not broadcast, which set the pace."""
+        sized = [k for k, size in enumerate(nest.shape) if size > 1]
+        pairs = zip(nest.loop.itemsizes, nest.views, strict=True)
+        whole = [size for size, x in pairs if size and (not self.machine.specializes or all(x.strides[k] for k in sized))]
+        return max(1, min(self.machine.vector_bytes // max(2, *(whole or nest.loop.itemsizes)), 16))
+
     def _add_rows(self, nest: Nest) -> None:
-        loop, machine, width = nest.loop, self.machine, lanes_of(nest.loop, self.machine.vector_bytes)
+        loop, machine, width = nest.loop, self.machine, self._width(nest)
         kept, reduced, is_across = _separated(nest)
         if not loop.numbered(REDUCTIONS):  # a map, whose rows are its innermost axis
             if longer := self._with_longer_rows(nest, kept):
@@ -88,7 +99,9 @@ class Plan:
         lanes, *others = kept if is_across else reduced
         vectors = Axis(ceil_div(lanes.size, width), (*(x * width for x in lanes.strides), width, 0, 0))
         kept, reduced = (others, reduced) if is_across else (kept, others)
-        form = self._form(loop, lanes, [*reduced, *[lanes] * (not is_across)], is_across)
+        form = self._form(loop, width, lanes, [*reduced, *[lanes] * (not is_across)], is_across)
+        if machine.threads > 1:
+            form = form._replace(index=_index_of(nest), is_aligned=self._is_aligned(nest, lanes, kept + reduced))
         item_axes = [vectors] * is_across + [_with_columns(axis) for axis in kept]
         step_axes = [vectors] * (not is_across) + [_with_columns(axis) for axis in reduced]
         rows, steps = (math.prod(x.size for x in axes) for axes in (item_axes, step_axes))
@@ -129,18 +142,29 @@ class Plan:
                 item_rank=len(axes) - 1,
                 step_rank=len(step_axes) - 1,
             )
-            table = packed(header, *_starts(nest, lanes), axes, step_axes)
+            table = packed(form.index, header, *_starts(nest, lanes), axes, step_axes)
             self.launches.append(Launch(form, groups, table, tuple(buffers)))
 
-    def _form(self, loop: Loop, lanes: Axis, row: Sequence[Axis], is_across: bool) -> Form:
+    def _form(self, loop: Loop, width: int, lanes: Axis, row: Sequence[Axis], is_across: bool) -> Form:
         per_row = tuple(not any(steps) for steps in zip(*(x.strides for x in row), strict=True))
         if self.machine.specializes:
             steps = tuple(x if x in (0, 1) else None for x in lanes.strides)
-            return Form(loop, steps, per_row, is_across, len(row) > 1)
+            return Form(loop, width, steps, per_row, is_across, len(row) > 1)
         has_reductions, count = bool(loop.numbered(REDUCTIONS)), len(loop.inputs)
         if len(loop.nodes) <= 1:  # there is nothing to take out of the inner loop
             per_row = (False,) * count + tuple(x and has_reductions for x in per_row[count:])
-        return Form(loop, (None,) * len(per_row), per_row, is_across, has_reductions)
+        return Form(loop, width, (None,) * len(per_row), per_row, is_across, has_reductions)
+
+    def _is_aligned(self, nest: Nest, lanes: Axis, others: Sequence[Axis]) -> bool:
+        loop, width = nest.loop, self._width(nest)
+        starts = [lanes.size]
+        for k, (buffer, offset, _) in enumerate(nest.views):
+            if lanes.strides[k] == 1 and buffer is not None:
+                starts += offset, *(axis.strides[k] for axis in others)
+                if buffer < len(self.alignments):  # scratch is always aligned
+                    needed = min(width * loop.itemsizes[k], self.machine.vector_bytes)
+                    starts.append(self.alignments[buffer] < needed)
+        return bool(self.alignments) and all(x % width == 0 for x in starts)
 
     def _cut(self, form: Form, rows: int, steps: int, work: int, vectors: int) -> tuple[int, int]:
         """The threads that share a row, and the parts that it is cut in."""
@@ -168,7 +192,7 @@ class Plan:
 
     def _add_product(self, nest: Nest) -> None:
         (terms,) = nest.reduced
-        loop, machine, width = nest.loop, self.machine, lanes_of(nest.loop, self.machine.vector_bytes)
+        loop, machine, width = nest.loop, self.machine, self._width(nest)
         (a, b), height = loop.numbered([PRODUCT])[0][1].operands, tile_rows(machine)
         kept, one = _separated(nest)[0], Axis(1, (0,) * len(nest.views))
         across = next((x for x in kept if x.strides[a] == 0 and x.strides[b] == 1), one)
@@ -184,9 +208,9 @@ class Plan:
         groups, per_group = self.share_out(items, items * (steps + 8) * width)
         header = Header(items, per_group, 0, across.size, steps, 0, 1, down.size, 0, 0, 0, len(tiles) - 1, 1)
         along = Axis(steps, tuple(view.strides[terms] for view in nest.views))
-        table = packed(header, *_starts(nest, across), tiles, list(map(_with_columns, (down, along))))
+        table = packed("int64", header, *_starts(nest, across), tiles, list(map(_with_columns, (down, along))))
         lane_steps = tuple(1 if k == b else None for k in range(len(nest.views)))
-        form = Form(loop, lane_steps, (False,) * len(nest.views))
+        form = Form(loop, width, lane_steps, (False,) * len(nest.views))
         buffers = [nest.views[-1].buffer if x.buffer is None else x.buffer for x in nest.views]
         self.launches.append(Launch(form, groups, table, (*buffers, buffers[-1])))
 
@@ -254,6 +278,14 @@ def _separated(nest: Nest) -> tuple[list[Axis], list[Axis], bool]:
     return merged(kept), merged(reduced), bool(kept and reduced) and sized[-1] == kept[-1]
 
 
+def _index_of(nest: Nest) -> str:
+    """It leaves a margin for the threads and vectors that lie past an end."""
+    spans = (sum(abs(x) * (n - 1) for x, n in zip(v.strides, nest.shape, strict=True)) for v in nest.views)
+    ends = [math.prod(nest.shape), *(x and x + abs(v.offset) for x, v in zip(spans, nest.views, strict=True))]
+    fits = max(ends) < 2**30 and all(-(2**31) <= view.offset < 2**31 for view in nest.views)
+    return "int32" if fits else "int64"
+
+
 def _with_columns(axis: Axis) -> Axis:
     return Axis(axis.size, (*axis.strides, 0, 0, 0))
 
@@ -265,5 +297,4 @@ def _starts(nest: Nest, lanes: Axis) -> tuple[list[int], list[int]]:
 
 def _cost(loop: Loop) -> int:
     """Of one point of a nest, in bytes streamed."""
-    arrays = [x for x in loop.inputs if x != INDEX] + [loop.dtypes[x] for x in loop.outputs]
-    return sum(DTYPES[x].bits // 8 for x in arrays) + sum(COSTS.get(x.op, 1) for x in loop.nodes)
+    return sum(loop.itemsizes) + sum(COSTS.get(x.op, 1) for x in loop.nodes)

@@ -70,7 +70,7 @@ class Rows(Template):
         code, header, is_across = self.code, self.header, self.form.is_across
         with self.items() as (item, self.exists, self.rank):
             self.offsets = self.table.at_item(item)
-            self.row_count = smaller(header.length - self.offsets[POSITION], code.width)
+            self.row_count = self._count(self.offsets[POSITION])
             self.sharers = code.named("sharers", 1 << header.log_sharers) if self.machine.threads > 1 else item.like(1)
             for operand in self.inputs_of(self.loop.outputs, ()):
                 if self.per_row[operand]:
@@ -95,7 +95,7 @@ class Rows(Template):
         if self.form.is_across:
             self.load(tile := self.new_tile(operand), operand, at, self.row_count)
             return tile
-        value = at if dtype == INDEX else self.code.load_one(carrier(dtype), operand, at)
+        value = at.to("int64") if dtype == INDEX else self.code.load_one(carrier(dtype), operand, at)
         return self.code.holding(value, f"x{operand}")
 
     def _new_for_row(self, value: int) -> Variable:
@@ -139,7 +139,7 @@ class Rows(Template):
         with code.lanes_if(self.form.is_across):
             for each in reductions:
                 dtype = self.loop.dtypes[each.value]
-                result = result_of(each.reducer, each.get(), header.count, dtype)
+                result = result_of(each.reducer, each.get(), header.count.to("int64"), dtype)
                 self.known[each.value].set(encode(result, dtype))
 
     def _start_reductions(self, number: int) -> Iterator[_Reduction]:
@@ -207,7 +207,7 @@ class Rows(Template):
     @contextlib.contextmanager
     def _vector(
         self, first: Value, stop: Value, line: Offsets, operands: list[int]
-    ) -> Iterator[tuple[Offsets, Value]]:
+    ) -> Iterator[tuple[Offsets, Operand]]:
         """A block for each of a thread's vectors. It gives their offsets, and the lanes in use."""
         code, form, strides = self.code, self.form, self.table.step_strides
         with code.unrolled(self.vectors) as turn, contextlib.ExitStack() as blocks:
@@ -223,8 +223,13 @@ class Rows(Template):
             else:
                 steps = {POSITION: 1} | dict(enumerate(self.lane_steps))
                 offsets = {k: at + step * code.width * steps[k] for k, at in offsets.items()}
-            count = code.named("count", smaller(self.header.length - offsets[POSITION], code.width))
-            yield offsets, self.row_count if form.is_across else count
+            yield offsets, self.row_count if form.is_across else self._count(offsets[POSITION])
+
+    def _count(self, position: Value) -> Operand:
+        """The lanes that are in use."""
+        if self.form.is_aligned:
+            return self.code.width
+        return self.code.named("count", smaller(self.header.length - position, self.code.width))
 
     def _compute(
         self, offsets: Offsets, count: Operand, stored: list[int], reductions: list[_Reduction]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from placeops.kernels.common import Axis
 
-from .code import Code, Value, magic
+from .code import Code, Value, bits_of, magic
 
 COLUMNS = POSITION, PART, SLOT = -3, -2, -1
 """After the operands: the position along the axis of the lanes, the number of a row's part, and
@@ -45,7 +45,7 @@ class Header(NamedTuple):
 
 
 def packed(
-    header: Header, starts: Sequence[int], lane_steps: Sequence[int], *lists: Sequence[Axis]
+    index: str, header: Header, starts: Sequence[int], lane_steps: Sequence[int], *lists: Sequence[Axis]
 ) -> tuple[int, ...]:
     """`lists` are the axes of the items and of the steps, innermost first.
 
@@ -56,7 +56,7 @@ def packed(
         words += axes[-1].strides
     for axes in lists:
         for size, strides in axes[:-1]:
-            words += *magic(size), *strides
+            words += *magic(size, bits_of(index)), *strides
     return tuple(words)
 
 
@@ -76,7 +76,7 @@ class Table:
             [code.named(f"{name}_{kind}", next(words)) for name in self._names]
             for kind in ("start", "step", "item_stride", "step_stride")
         )
-        self._axes = code.constant(most_words(operands, 0), "int64")
+        self._axes = code.constant(most_words(operands, 0), code.index)
 
     def at_item(self, item: Value) -> list[Value]:
         """Each column's offset at an item's first step."""

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from .code import Code, Operand, Value, Variable, bits_of, where
+from .code import Code, Operand, Value, Variable, where
 from .dialects import Machine
 from .formats import carrier
 from .formulas import evaluate
@@ -14,9 +14,11 @@ from .table import Table
 
 
 class Form(NamedTuple):
-    """All that a kernel is compiled for. It depends on how operands lie, and on none of their sizes."""
+    """All that a kernel is compiled for. Sizes decide only which of a few forms a loop takes."""
 
     loop: Loop
+    width: int
+    """The lanes of a vector."""
     lane_steps: tuple[int | None, ...]
     """Each operand's step from lane to lane: 0, 1, or None if the table has it."""
     per_row: tuple[bool, ...]
@@ -25,17 +27,14 @@ class Form(NamedTuple):
     """Whether the lanes are neighbouring rows, and not neighbouring elements of one."""
     is_nested: bool = False
     """Whether a row has several axes."""
+    is_aligned: bool = False
+    """Whether every vector is whole, and starts at a multiple of its size."""
+    index: str = "int64"
+    """A GPU counts in 32 bits where it can, since its registers and its arithmetic have 32."""
 
     @property
     def is_product(self) -> bool:
         return bool(self.loop.numbered([PRODUCT]))
-
-
-@functools.lru_cache(maxsize=4096)
-def lanes_of(loop: Loop, vector_bytes: int) -> int:
-    arrays = [x for x in loop.inputs if x != INDEX] + [loop.dtypes[x] for x in loop.outputs]
-    widest = max(2, *(bits_of(carrier(x)) // 8 for x in arrays))
-    return max(1, min(vector_bytes // widest, 16))
 
 
 def smaller(a: Value, b: Operand) -> Value:
@@ -47,6 +46,7 @@ class Template:
 
     def __init__(self, code: Code, form: Form, machine: Machine) -> None:
         self.code, self.form, self.loop, self.machine = code, form, form.loop, machine
+        code.index = form.index
         self.table = Table(code, len(form.lane_steps))
         self.header = self.table.header
         pairs = zip(form.lane_steps, self.table.lane_steps, strict=False)
@@ -66,7 +66,7 @@ class Template:
             with code.loop(first, smaller(first + header.per_group, header.items)) as item:
                 yield item, code.constant(True, "bool"), item.like(0)
             return
-        thread = code.thread().to("int64")
+        thread = code.thread().to(code.index)
         if self.form.is_across:
             own, rank = thread & header.per_group - 1, thread >> threads.bit_length() - 1 - header.log_sharers
         else:
@@ -92,7 +92,7 @@ class Template:
     def load(self, tile: Variable, operand: int, at: Value, count: Operand) -> None:
         if self.loop.inputs[operand] == INDEX:
             with self.code.lanes() as lane:
-                tile.set(at + lane.to("int64") * self.lane_steps[operand])
+                tile.set((at + lane.to(at.dtype) * self.lane_steps[operand]).to("int64"))
         else:
             self.code.load(tile, operand, at, self.lane_steps[operand], count)
 

@@ -14,25 +14,26 @@ struct Tile {
 };
 
 template <class Element>
-INLINE bool is_one_access(const Element* at, i64 step, i64 count) {
+INLINE bool is_one_access(const Element* at, i64 step, int count) {
+  if (IS_ALIGNED) return step == 1;
   return step == 1 && count == LANES && u64(at) % sizeof(typename Packed<Element, LANES>::Word) == 0;
 }
 
 template <class Element>
-INLINE void load_tile(Tile<Element>& tile, const Element* at, i64 step, i64 count) {
+INLINE void load_tile(Tile<Element>& tile, const Element* at, i64 step, int count) {
   if (is_one_access(at, step, count)) {
     tile.packed = load_packed<LANES>(at);
     return;
   }
   Element lanes[LANES] = {};
   UNROLL for (int k = 0; k < LANES; ++k) {
-    if (step == 0 || k < int(count)) lanes[k] = k && step == 0 ? lanes[0] : __ldg(at + k * step);
+    if (step == 0 || k < count) lanes[k] = k && step == 0 ? lanes[0] : __ldg(at + k * step);
   }
   memcpy(&tile.packed, lanes, sizeof lanes);
 }
 
 template <class Element>
-INLINE void store_lanes(const Element (&lanes)[LANES], Element* at, i64 step, i64 count) {
+INLINE void store_lanes(const Element (&lanes)[LANES], Element* at, i64 step, int count) {
   if (is_one_access(at, step, count)) {
     Packed<Element, LANES> packed;
     memcpy(&packed, lanes, sizeof lanes);
@@ -40,7 +41,7 @@ INLINE void store_lanes(const Element (&lanes)[LANES], Element* at, i64 step, i6
     return;
   }
   UNROLL for (int k = 0; k < LANES; ++k) {
-    if (k < int(count)) at[k * step] = lanes[k];
+    if (k < count) at[k * step] = lanes[k];
   }
 }
 
