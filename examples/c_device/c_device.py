@@ -67,7 +67,9 @@ class CBackend(CompilerBackend):
     def compile(self, source: str) -> bytes:
         with tempfile.TemporaryDirectory() as folder:
             library = Path(folder, "kernel.so")
-            run(COMPILER, *FLAGS, "-shared", "-fPIC", "-xc", "-", "-lm", f"-o{library}", text=source)
+            run(
+                COMPILER, *FLAGS, "-shared", "-fPIC", "-xc", "-", "-lm", f"-o{library}", text=source
+            )
             return library.read_bytes()
 
     def launch(self, binary: bytes, buffers: Sequence[Any], groups: int) -> None:

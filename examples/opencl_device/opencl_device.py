@@ -40,7 +40,9 @@ class OpenClBackend(CompilerBackend):
 
     @property
     def dtypes(self) -> set[str]:
-        return set(DTYPES) - (set() if opened()[1].device.double_fp_config else {"float64", "complex128"})
+        return set(DTYPES) - (
+            set() if opened()[1].device.double_fp_config else {"float64", "complex128"}
+        )
 
     def probe(self) -> str:
         device = opened()[1].device

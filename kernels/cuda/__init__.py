@@ -14,7 +14,16 @@ from placeops.kernels.discovery import kernels_in
 from placeops.kernels.loops.fusion import fuse, moves_rows
 from placeops.opdefs import PRIMITIVES
 from placeops.program import Instruction, Program, Step
-from placeops.registry import Array, Backend, DebugAllocator, Kernel, Place, Shape, get_op, register_kernel
+from placeops.registry import (
+    Array,
+    Backend,
+    DebugAllocator,
+    Kernel,
+    Place,
+    Shape,
+    get_op,
+    register_kernel,
+)
 
 from .float8 import new_array
 from .runtime.availability import describe_gpu, refuse_forked_child

@@ -80,7 +80,9 @@ def queue(schedule: Schedule, nest: Nest, arrays: Sequence[Any], *function: str)
     for form, groups, table, numbers in plan.launches:
         words = max(most_words(len(form.lane_steps), _USUAL_RANK), len(table))
         pointers = {f"b{k}": buffers[number] for k, number in enumerate(numbers)}
-        schedule.launch(*_source(form, words, function), groups, CUDA.threads, table=table, **pointers)
+        schedule.launch(
+            *_source(form, words, function), groups, CUDA.threads, table=table, **pointers
+        )
 
 
 def primitive(schedule: Schedule, op: str, inputs: Sequence[Any], out: Any, **attrs: Any) -> None:

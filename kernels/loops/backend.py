@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import inspect
-import itertools
 import math
-import operator
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
@@ -15,7 +13,6 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from placeops.kernels.common import require_indices
 from placeops.opdefs import PRIMITIVES
 from placeops.program import Program
 from placeops.registry import (
@@ -24,17 +21,13 @@ from placeops.registry import (
     Context,
     DebugAllocator,
     InvalidArgumentError,
-    KernelError,
     Place,
     ScopedValue,
     Shape,
-    Staged,
     TensorMeta,
-    as_dtype,
     available_cores,
     delay_fork,
     get_op,
-    reason_of,
     register_kernel,
 )
 
@@ -148,7 +141,11 @@ class CompilerBackend(Backend):
     def passes(self) -> Sequence[Callable[[Program, Place], Program]]:  # type: ignore[override]
         """Fuses the generated kernels. One that you registered is always called as it is."""
         own = self._kernels.values()
-        return [lambda program, place: fuse(program, place, self._kernels[FUSED], lambda _, x: x.function in own)]
+        return [
+            lambda program, place: fuse(
+                program, place, self._kernels[FUSED], lambda _, x: x.function in own
+            )
+        ]
 
     def register_kernels(self) -> None:
         """Call this first, if you override it. Your kernels for the same ops then win."""
@@ -156,7 +153,9 @@ class CompilerBackend(Backend):
             if name != FUSED:
                 op = get_op(f"placeops::{name}")
                 dtypes = [x for x in op.dtypes if name != "eigvalsh" or x.startswith("float")]
-                register = register_kernel(op, device=self.name, dtypes=dtypes, name="generated", priority=-1)
+                register = register_kernel(
+                    op, device=self.name, dtypes=dtypes, name="generated", priority=-1
+                )
                 register(kernel)
 
     @property
@@ -174,7 +173,10 @@ class CompilerBackend(Backend):
 
     def _stage(self, op: str, ctx: Context, /, *inputs: Any, **attrs: Any) -> Callable[..., Any]:
         is_several = isinstance(ctx.outputs, tuple)
-        metas, inputs = ctx.outputs if is_several else (ctx.outputs,), inputs[0] if op == "concat" else inputs
+        metas, inputs = (
+            ctx.outputs if is_several else (ctx.outputs,),
+            inputs[0] if op == "concat" else inputs,
+        )
         if op == "eigvalsh" and metas[0] is None:  # the solver needs a place for them
             metas = TensorMeta(inputs[0].shape[:-1], inputs[0].dtype), metas[1]
         wanted = [x for x in metas if x]

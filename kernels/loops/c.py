@@ -135,7 +135,9 @@ class C(Code):
     @contextlib.contextmanager
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
         i, kind = f"i{next(self._numbers)}", self.type(self.index)
-        with self._block(f"ROLLED for ({kind} {i} = {_text(start)}; {i} < {_text(stop)}; {i} += {_text(step)})"):
+        with self._block(
+            f"ROLLED for ({kind} {i} = {_text(start)}; {i} < {_text(stop)}; {i} += {_text(step)})"
+        ):
             yield Value(self, self.index, i)
 
     def when(self, condition: Value) -> contextlib.AbstractContextManager[None]:

@@ -91,7 +91,10 @@ def nest_of(
         views = [View(None, as_argument(attrs["value"], out.dtype), still)]
     elif op == "add_scalar":
         wide = np.dtype(DTYPES[dtypes[0]].accumulator)
-        dtypes, views = (*dtypes, INDEX), [*views, View(None, as_argument(attrs["value"], wide), still)]
+        dtypes, views = (
+            (*dtypes, INDEX),
+            [*views, View(None, as_argument(attrs["value"], wide), still)],
+        )
     elif op in REDUCTIONS:
         shape, axis = x.shape, attrs.get("axis")
         reduced = attrs.get("axes", tuple(range(x.ndim)) if axis is None else (axis,))
@@ -106,7 +109,11 @@ def nest_of(
             dtypes, views = (*dtypes, INDEX), [*views, dense(None, terms)]
     elif op == "gather":
         axis, count = attrs["axis"], inputs[1].size
-        outer, size, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+        outer, size, inner = (
+            math.prod(x.shape[:axis]),
+            x.shape[axis],
+            math.prod(x.shape[axis + 1 :]),
+        )
         shape, still, dtypes = (outer, count, inner), (0, 0, 0), (*dtypes, INDEX, INDEX)
         views = [View(0, 0, still), View(1, 0, (0, 1, 0))]
         views += View(None, 0, (size * inner, 0, 1)), View(None, inner, still)
@@ -117,6 +124,9 @@ def nest_of(
             for view, flag in zip(views, ("transpose_x", "transpose_y"), strict=True)
         )
         shape, reduced = (*shape, x.shape[-2 if attrs["transpose_x"] else -1]), (out.ndim,)
-        views = [View(0, 0, (*x_batch, rows, 0, x_terms)), View(1, 0, (*y_batch, 0, columns, y_terms))]
+        views = [
+            View(0, 0, (*x_batch, rows, 0, x_terms)),
+            View(1, 0, (*y_batch, 0, columns, y_terms)),
+        ]
         result = result._replace(strides=(*result.strides, 0))
     return Nest(_loop(op, dtypes, name_of(out.dtype)), shape, reduced, (*views, result))

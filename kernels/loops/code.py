@@ -146,7 +146,10 @@ class Code(ABC):
 
     def divmod(self, n: Value, divisor: Sequence[Value]) -> tuple[Value, Value]:
         """Divides an index by what `magic` made, with a product (Granlund and Montgomery, 1994)."""
-        size, (x, multiplier, shift) = divisor[0], (x.to(f"u{self.index}") for x in (n, *divisor[1:]))
+        size, (x, multiplier, shift) = (
+            divisor[0],
+            (x.to(f"u{self.index}") for x in (n, *divisor[1:])),
+        )
         if self.index == "int64":
             high = call("mul_hi", x, multiplier)
         else:
@@ -201,7 +204,9 @@ class Code(ABC):
     def store_one(self, value: Value, buffer: int, at: Value) -> None: ...
 
     @abstractmethod
-    def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> AbstractContextManager[Value]:
+    def loop(
+        self, start: Operand, stop: Operand, step: Operand = 1
+    ) -> AbstractContextManager[Value]:
         """A block for each index of the range, which is the same in all lanes."""
 
     @abstractmethod

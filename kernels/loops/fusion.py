@@ -72,8 +72,12 @@ def fuse(
                 readers[bases.get(value, value)].add(position)
 
     def region(members: list[int]) -> Instruction:
-        outside = {calls[x].outputs[0]: readers[calls[x].outputs[0]].difference(members) for x in members}
-        if len(members) > _MOST_CALLS or any(x < members[-1] for own in outside.values() for x in own):
+        outside = {
+            calls[x].outputs[0]: readers[calls[x].outputs[0]].difference(members) for x in members
+        }
+        if len(members) > _MOST_CALLS or any(
+            x < members[-1] for own in outside.values() for x in own
+        ):
             raise NotOneLoopError
         outputs = [value for value, own in outside.items() if own] or list(outside)[-1:]
         nest, inputs = nest_of_calls(program, [calls[x] for x in members], bases, outputs)
@@ -129,7 +133,9 @@ def _instruction(
     attrs = nest._asdict() | {"views": tuple(map(tuple, nest.views))}  # plain, for its symbols
     attrs["results"] = tuple(program.metas[x].shape for x in outputs)
     kernel = Kernel(FUSED, place.device, dtype, "generated", 0, function, builtin=True)
-    return last._replace(op=op, inputs=tuple(inputs), attrs=attrs, outputs=tuple(outputs), kernel=kernel)
+    return last._replace(
+        op=op, inputs=tuple(inputs), attrs=attrs, outputs=tuple(outputs), kernel=kernel
+    )
 
 
 def _infer_shape(*_: TensorMeta, loop: Loop, results: Sequence[Any], **__: Any) -> Any:

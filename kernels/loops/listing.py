@@ -4,14 +4,16 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from placeops.program import Program, kernels_of, as_replayed
+from placeops.program import Program, as_replayed, kernels_of
 from placeops.registry import Place, Staged
 
 
 class Generated(Staged):
     """A kernel from the generator, for one op."""
 
-    def __init__(self, op: str, stage: Callable[..., Any], sources: Callable[..., list[str]]) -> None:
+    def __init__(
+        self, op: str, stage: Callable[..., Any], sources: Callable[..., list[str]]
+    ) -> None:
         super().__init__(functools.partial(stage, op))
         self.sources = functools.partial(sources, op)
         """The text of its launches, given a place and a call's inputs, outputs and attributes."""

@@ -147,9 +147,14 @@ class Llvm(Code):
 
     def _move(self, source: str, target: str, kind: str) -> None:
         name = f"%v{next(self._numbers)}"
-        self._lines += f"{name} = load {kind}, {source}, align 1", f"store {kind} {name}, {target}, align 1"
+        self._lines += (
+            f"{name} = load {kind}, {source}, align 1",
+            f"store {kind} {name}, {target}, align 1",
+        )
 
-    def _transfer(self, lanes: Variable, address: str, step: Operand, count: Operand, *, loads: bool) -> None:
+    def _transfer(
+        self, lanes: Variable, address: str, step: Operand, count: Operand, *, loads: bool
+    ) -> None:
         """A part of a vector goes through the stack, in pieces: masked stores are slow before AVX-512."""
         dtype, vector, order = lanes.dtype, self._type(lanes.dtype, True), 1 if loads else -1
         if not isinstance(step, Value) and not isinstance(count, Value):
@@ -161,13 +166,18 @@ class Llvm(Code):
         is_masked = step.equals(1) & (loads and bits_of(dtype) >= 32)
         with self.when(~is_whole & is_masked), self.lanes() as lane:
             name, mask = f"masked.load.{self._suffix(dtype, True)}.p0", lane < count.to("int32")
-            text = self._call(name, vector, address, "i32 1", mask.text, f"{vector} zeroinitializer")
+            text = self._call(
+                name, vector, address, "i32 1", mask.text, f"{vector} zeroinitializer"
+            )
             lanes.set(self._emit(dtype, True, text))
         with self.when(~is_whole & ~is_masked):
             self.write(spare, self.literal(0, dtype) if loads else self._whole(lanes))
 
             def piece(first: Value, size: int) -> None:
-                ends = self._element(address, dtype, first * step), self._element(spare.text, dtype, first)
+                ends = (
+                    self._element(address, dtype, first * step),
+                    self._element(spare.text, dtype, first),
+                )
                 self._move(*ends[::order], f"<{size} x {_scalar(dtype)}>")
 
             for size in (1 << bit for bit in range(self.width.bit_length() - 1)):
@@ -223,7 +233,9 @@ class Llvm(Code):
         self.in_lanes = False
 
     def source(self, comment: str) -> str:
-        body = (x if x.endswith(":") else f"  {x}" for x in [*self._entry, *self._lines, "ret void"])
+        body = (
+            x if x.endswith(":") else f"  {x}" for x in [*self._entry, *self._lines, "ret void"]
+        )
         head = "define void @run(ptr noalias %buffers, ptr noalias %table, i64 %group) nounwind {"
         remarks = (f"; {line}" for line in comment.splitlines())
         return "\n".join([*remarks, *self._declared.values(), head, *body, "}\n"])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from placeops.kernels.common import Axis, broadcast_strides, ceil_div, coalesce
+from placeops.kernels.common import Axis, ceil_div, coalesce
 from placeops.registry import DTYPES, as_dtype
 
 from .calls import copy_nest, dense
@@ -49,7 +49,13 @@ def power_of_two(at_least: int, at_most: int) -> int:
 class Plan:
     """The launches of one call. Its buffers are the inputs, the outputs and then the scratch."""
 
-    def __init__(self, machine: Machine, groups_for: Callable[[int], int], arrays: int, alignments: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        machine: Machine,
+        groups_for: Callable[[int], int],
+        arrays: int,
+        alignments: Sequence[int] = (),
+    ) -> None:
         """`groups_for(bytes)` says how many groups are worth starting to stream so much memory.
 
         A device that needs aligned vectors gives each array's alignment in bytes.
@@ -84,7 +90,11 @@ class Plan:
         """It goes by the widest of the arrays that are not broadcast, which set the pace."""
         sized = [k for k, size in enumerate(nest.shape) if size > 1]
         pairs = zip(nest.loop.itemsizes, nest.views, strict=True)
-        whole = [size for size, x in pairs if size and (not self.machine.specializes or all(x.strides[k] for k in sized))]
+        whole = [
+            size
+            for size, x in pairs
+            if size and (not self.machine.specializes or all(x.strides[k] for k in sized))
+        ]
         return max(1, min(self.machine.vector_bytes // max(2, *(whole or nest.loop.itemsizes)), 16))
 
     def _add_rows(self, nest: Nest) -> None:
@@ -97,11 +107,15 @@ class Plan:
         ones = Axis(1, (1,) * len(nest.views))
         reduced = reduced or [ones]
         lanes, *others = kept if is_across else reduced
-        vectors = Axis(ceil_div(lanes.size, width), (*(x * width for x in lanes.strides), width, 0, 0))
+        vectors = Axis(
+            ceil_div(lanes.size, width), (*(x * width for x in lanes.strides), width, 0, 0)
+        )
         kept, reduced = (others, reduced) if is_across else (kept, others)
         form = self._form(loop, width, lanes, [*reduced, *[lanes] * (not is_across)], is_across)
         if machine.threads > 1:
-            form = form._replace(index=_index_of(nest), is_aligned=self._is_aligned(nest, lanes, kept + reduced))
+            form = form._replace(
+                index=_index_of(nest), is_aligned=self._is_aligned(nest, lanes, kept + reduced)
+            )
         item_axes = [vectors] * is_across + [_with_columns(axis) for axis in kept]
         step_axes = [vectors] * (not is_across) + [_with_columns(axis) for axis in reduced]
         rows, steps = (math.prod(x.size for x in axes) for axes in (item_axes, step_axes))
@@ -145,7 +159,9 @@ class Plan:
             table = packed(form.index, header, *_starts(nest, lanes), axes, step_axes)
             self.launches.append(Launch(form, groups, table, tuple(buffers)))
 
-    def _form(self, loop: Loop, width: int, lanes: Axis, row: Sequence[Axis], is_across: bool) -> Form:
+    def _form(
+        self, loop: Loop, width: int, lanes: Axis, row: Sequence[Axis], is_across: bool
+    ) -> Form:
         per_row = tuple(not any(steps) for steps in zip(*(x.strides for x in row), strict=True))
         if self.machine.specializes:
             steps = tuple(x if x in (0, 1) else None for x in lanes.strides)
@@ -206,9 +222,13 @@ class Plan:
         tiles += [_with_columns(x) for x in kept if x is not across and x is not down]
         items, steps = math.prod(x.size for x in tiles), nest.shape[terms]
         groups, per_group = self.share_out(items, items * (steps + 8) * width)
-        header = Header(items, per_group, 0, across.size, steps, 0, 1, down.size, 0, 0, 0, len(tiles) - 1, 1)
+        header = Header(
+            items, per_group, 0, across.size, steps, 0, 1, down.size, 0, 0, 0, len(tiles) - 1, 1
+        )
         along = Axis(steps, tuple(view.strides[terms] for view in nest.views))
-        table = packed("int64", header, *_starts(nest, across), tiles, list(map(_with_columns, (down, along))))
+        table = packed(
+            "int64", header, *_starts(nest, across), tiles, list(map(_with_columns, (down, along)))
+        )
         lane_steps = tuple(1 if k == b else None for k in range(len(nest.views)))
         form = Form(loop, width, lane_steps, (False,) * len(nest.views))
         buffers = [nest.views[-1].buffer if x.buffer is None else x.buffer for x in nest.views]
@@ -219,7 +239,9 @@ class Plan:
         view, shape = nest.views[operand], tuple(nest.shape[k] for k in order)
         target = dense(self.allocate(math.prod(shape) * DTYPES[dtype].bits // 8), shape)
         source = view._replace(strides=tuple(view.strides[k] for k in order))
-        self.add(copy_nest(shape, source, as_dtype(nest.loop.inputs[operand]), target, as_dtype(dtype)))
+        self.add(
+            copy_nest(shape, source, as_dtype(nest.loop.inputs[operand]), target, as_dtype(dtype))
+        )
         steps = dict(zip(order, target.strides, strict=True))
         return target._replace(strides=tuple(steps.get(k, 0) for k in range(len(nest.shape))))
 
@@ -237,10 +259,15 @@ class Plan:
             return None
         cut = Axis(count // repeats, tuple(x * repeats for x in strides)), Axis(repeats, strides)
         shape, columns = zip(*[*outer[::-1], *cut, axes[0]], strict=True)
-        views = [x._replace(strides=own) for x, own in zip(nest.views, zip(*columns, strict=True), strict=True)]
+        views = [
+            x._replace(strides=own)
+            for x, own in zip(nest.views, zip(*columns, strict=True), strict=True)
+        ]
         nest = Nest(nest.loop, shape, (), tuple(views))
         for k in apart:
-            order = [x for x, stride in enumerate(views[k].strides) if stride or x >= len(shape) - 2]
+            order = [
+                x for x, stride in enumerate(views[k].strides) if stride or x >= len(shape) - 2
+            ]
             views[k] = self._copied(nest, k, order, nest.loop.inputs[k])
         return nest._replace(views=tuple(views))
 
@@ -249,10 +276,22 @@ class Plan:
         loop, views = nest.loop, list(nest.views)
         inputs, (terms,) = list(loop.inputs), nest.reduced
         products = loop.numbered([PRODUCT])
-        sides = {x: (side, node.operands[0]) for _, node in products for side, x in enumerate(node.operands)}
+        sides = {
+            x: (side, node.operands[0])
+            for _, node in products
+            for side, x in enumerate(node.operands)
+        }
         for operand, (is_right, left) in sides.items():
-            view, dtype, sums = nest.views[operand], inputs[operand], DTYPES[inputs[operand]].accumulator
-            own = [k for k, size in enumerate(nest.shape) if view.strides[k] and size > 1 and k != terms]
+            view, dtype, sums = (
+                nest.views[operand],
+                inputs[operand],
+                DTYPES[inputs[operand]].accumulator,
+            )
+            own = [
+                k
+                for k, size in enumerate(nest.shape)
+                if view.strides[k] and size > 1 and k != terms
+            ]
             columns = [k for k in own if not nest.views[left].strides[k]][-1:]
             if dtype != sums or any(view.strides[k] != 1 for k in columns):
                 order = [*(k for k in own if k not in columns), terms, *columns]
@@ -280,8 +319,14 @@ def _separated(nest: Nest) -> tuple[list[Axis], list[Axis], bool]:
 
 def _index_of(nest: Nest) -> str:
     """It leaves a margin for the threads and vectors that lie past an end."""
-    spans = (sum(abs(x) * (n - 1) for x, n in zip(v.strides, nest.shape, strict=True)) for v in nest.views)
-    ends = [math.prod(nest.shape), *(x and x + abs(v.offset) for x, v in zip(spans, nest.views, strict=True))]
+    spans = (
+        sum(abs(x) * (n - 1) for x, n in zip(v.strides, nest.shape, strict=True))
+        for v in nest.views
+    )
+    ends = [
+        math.prod(nest.shape),
+        *(x and x + abs(v.offset) for x, v in zip(spans, nest.views, strict=True)),
+    ]
     fits = max(ends) < 2**30 and all(-(2**31) <= view.offset < 2**31 for view in nest.views)
     return "int32" if fits else "int64"
 

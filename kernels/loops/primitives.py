@@ -94,7 +94,9 @@ def compile_error(culprit: str, source: str, error: Exception) -> KernelError:
     return failure
 
 
-def _launch(plan: Plan, name: str, buffers: list[tuple[int, str]], items: int, work: int, *integers: int) -> None:
+def _launch(
+    plan: Plan, name: str, buffers: list[tuple[int, str]], items: int, work: int, *integers: int
+) -> None:
     if items:
         numbers, dtypes = zip(*buffers, strict=True)
         groups, per_group = plan.share_out(items, work)
@@ -118,7 +120,11 @@ def _scatter_add(
     wide = as_dtype(DTYPES[x.dtype.name].accumulator)
     sums = _copy(plan, 0, x, wide, 3 if wide == x.dtype else None)
     held = wide.name.replace("int", "uint")
-    buffers = [(sums, held), (_copy(plan, 1, indices, _INT64), "int64"), (_copy(plan, 2, updates, wide), held)]
+    buffers = [
+        (sums, held),
+        (_copy(plan, 1, indices, _INT64), "int64"),
+        (_copy(plan, 2, updates, wide), held),
+    ]
     items = outer * ceil_div(inner, _COLUMNS)
     _launch(plan, "scatter_add", buffers, items, 12 * updates.size, size, indices.size, inner)
     _copy(plan, sums, TensorMeta(x.shape, wide), x.dtype, 3)

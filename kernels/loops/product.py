@@ -36,7 +36,9 @@ class Product(Template):
             last_row = header.count - offsets[PART] - 1
             sums = {}
             for value, (_, (a, b), dtype) in products:
-                total, recent = (code.variable(x, dtype, per_lane=True, copies=height) for x in ("sum", "recent"))
+                total, recent = (
+                    code.variable(x, dtype, per_lane=True, copies=height) for x in ("sum", "recent")
+                )
                 sums[value], line, strides = total, self.new_tile(b), self.table.step_strides
                 with code.unrolled(height):
                     total.set(0)
@@ -44,8 +46,14 @@ class Product(Template):
                     with code.unrolled(height):
                         recent.set(0)
                     # Apart, so that the common loop has no branch.
-                    for lanes, applies in ((code.width, count.equals(code.width)), (count, count < code.width)):
-                        with code.when(applies), code.loop(block, smaller(block + _BLOCK, header.steps)) as k:
+                    for lanes, applies in (
+                        (code.width, count.equals(code.width)),
+                        (count, count < code.width),
+                    ):
+                        with (
+                            code.when(applies),
+                            code.loop(block, smaller(block + _BLOCK, header.steps)) as k,
+                        ):
                             self.load(line, b, offsets[b] + k * strides[b], lanes)
                             with code.unrolled(height) as row:  # those past the end repeat the last
                                 at = offsets[a] + smaller(row, last_row) * down[a] + k * strides[a]

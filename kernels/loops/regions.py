@@ -11,7 +11,14 @@ from typing import Any, TypeAlias
 
 from placeops.opdefs.primitives.indexing import slices_of
 from placeops.program import Instruction, Program
-from placeops.registry import COMPLEX_DTYPES, Shape, always_equal, is_symbolic, size_hint, slice_span
+from placeops.registry import (
+    COMPLEX_DTYPES,
+    Shape,
+    always_equal,
+    is_symbolic,
+    size_hint,
+    slice_span,
+)
 
 from .calls import PRODUCTS, as_argument, name_of, product_nodes
 from .formulas import COSTS
@@ -131,7 +138,10 @@ class _Region:
         if op == "full_like":
             _need(not is_symbolic(attrs["value"]))
             bits = self._enter((None, as_argument(attrs["value"], meta.dtype), [], INDEX))
-            entry, dimensions = self._enter(Node("from_bits", (bits,), dtype)), self._broadcast([], meta.shape)
+            entry, dimensions = (
+                self._enter(Node("from_bits", (bits,), dtype)),
+                self._broadcast([], meta.shape),
+            )
         elif op == "slice":
             shape = self.metas[inputs[0]].shape
             _need(self.bases.get(inputs[0], inputs[0]) not in self.members)
@@ -174,7 +184,9 @@ class _Region:
         _unify(terms, y_terms)
         dimensions = [*self._broadcast([x_batch, y_batch], shape[:-2]), rows, columns]
         self.spaces.append(([x for own in (*dimensions, terms) for x in own], terms))
-        self.entries += product_nodes(len(self.entries), entries, self.entries[entries[0]][-1], dtype)
+        self.entries += product_nodes(
+            len(self.entries), entries, self.entries[entries[0]][-1], dtype
+        )
         return len(self.entries) - 1, dimensions
 
     def _space(self) -> tuple[Layout, Layout]:
@@ -239,7 +251,14 @@ class _Region:
         _need(len(views) * (2 if set(loop.dtypes) & set(COMPLEX_DTYPES) else 1) <= MOST_OPERANDS)
         if factors:
             _need(len(self.spaces) == len(axes) == 1)
-            _need(not any(x in factors for each in self.entries if isinstance(each, Node) and each.op != PRODUCT for x in each.operands))
+            _need(
+                not any(
+                    x in factors
+                    for each in self.entries
+                    if isinstance(each, Node) and each.op != PRODUCT
+                    for x in each.operands
+                )
+            )
         return Nest(loop, tuple(axis.size for axis in whole), axes, tuple(views)), arrays
 
 
@@ -264,7 +283,11 @@ def _repeats_too_much(nest: Nest) -> bool:
             needed_in[x] |= {passes[value] - 1} if op in REDUCTIONS else needed_in[value]
         if op in COSTS and is_product:
             repeated += math.inf if axes[value] != whole - row else 0
-        elif op in COSTS and axes[value] != whole and not (is_per_row and (is_long or not axes[value])):
+        elif (
+            op in COSTS
+            and axes[value] != whole
+            and not (is_per_row and (is_long or not axes[value]))
+        ):
             return True
         elif not is_per_row:
             repeated += COSTS.get(op, 0) * (len(needed_in[value]) - 1)

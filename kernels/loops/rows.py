@@ -59,7 +59,9 @@ class Rows(Template):
         self.per_row = list(form.per_row[: len(self.loop.inputs)])
         for op, operands, _ in self.loop.nodes:
             self.per_row.append(op in REDUCTIONS or all(self.per_row[x] for x in operands))
-        self.row_outputs = [k for k, x in self.outputs.items() if form.per_row[k] and self.per_row[x]]
+        self.row_outputs = [
+            k for k, x in self.outputs.items() if form.per_row[k] and self.per_row[x]
+        ]
         self.goes_by_lines = machine.threads == 1 and not form.is_across
         """Whether one thread runs along a row, with a state for each lane."""
         self.known: dict[int, Variable] = {}
@@ -71,7 +73,11 @@ class Rows(Template):
         with self.items() as (item, self.exists, self.rank):
             self.offsets = self.table.at_item(item)
             self.row_count = self._count(self.offsets[POSITION])
-            self.sharers = code.named("sharers", 1 << header.log_sharers) if self.machine.threads > 1 else item.like(1)
+            self.sharers = (
+                code.named("sharers", 1 << header.log_sharers)
+                if self.machine.threads > 1
+                else item.like(1)
+            )
             for operand in self.inputs_of(self.loop.outputs, ()):
                 if self.per_row[operand]:
                     self.known[operand] = self._load_for_row(operand)
@@ -95,7 +101,9 @@ class Rows(Template):
         if self.form.is_across:
             self.load(tile := self.new_tile(operand), operand, at, self.row_count)
             return tile
-        value = at.to("int64") if dtype == INDEX else self.code.load_one(carrier(dtype), operand, at)
+        value = (
+            at.to("int64") if dtype == INDEX else self.code.load_one(carrier(dtype), operand, at)
+        )
         return self.code.holding(value, f"x{operand}")
 
     def _new_for_row(self, value: int) -> Variable:
@@ -120,12 +128,17 @@ class Rows(Template):
             if self.passes[value] == number and k not in self.row_outputs
         ]
         if stored or reductions:
-            self._sweep(stored, reductions, (header.first_pass <= number) & (header.last_pass >= number))
+            self._sweep(
+                stored, reductions, (header.first_pass <= number) & (header.last_pass >= number)
+            )
         if not reductions:
             return
         if self.goes_by_lines:
             reductions = list(map(self._folded, reductions))
-        with code.when(header.first_pass > number), code.loop(self.rank, header.parts, self.sharers) as part:
+        with (
+            code.when(header.first_pass > number),
+            code.loop(self.rank, header.parts, self.sharers) as part,
+        ):
             self._merge_partials(reductions, part)
         self._join(reductions)
         with code.when(self.exists & self.rank.equals(0) & header.last_pass.equals(number)):
@@ -157,7 +170,10 @@ class Rows(Template):
 
     def _sweep(self, stored: list[int], reductions: list[_Reduction], is_due: Value) -> None:
         code, header, form = self.code, self.header, self.form
-        wanted = [*(self.outputs[k] for k in stored), *(x for each in reductions for x in each.terms)]
+        wanted = [
+            *(self.outputs[k] for k in stored),
+            *(x for each in reductions for x in each.terms),
+        ]
         inputs, earlier = self.inputs_of(wanted, self.known), set(self.tiles)
         self.tiles |= {k: self.new_tile(k, self.vectors) for k in inputs if k not in earlier}
         start, stride = self.offsets[PART] * header.part_steps, self.sharers * self.vectors
@@ -169,7 +185,9 @@ class Rows(Template):
                 with self._vector(first, stop, line, inputs) as (offsets, count):
                     for k in inputs:
                         with self._unless_resident(k in earlier, stride):
-                            self.load(self.tiles[k], k, offsets[k], code.width if is_whole else count)
+                            self.load(
+                                self.tiles[k], k, offsets[k], code.width if is_whole else count
+                            )
                 with self._vector(first, stop, line, stored) as (offsets, count):
                     self._compute(offsets, code.width if is_whole else count, stored, reductions)
                 with code.lanes_if(bool(reductions) and reductions[0].state[0].per_lane):
@@ -187,7 +205,9 @@ class Rows(Template):
             sweep(start, stop, offsets)
 
     @contextlib.contextmanager
-    def _lines(self, start: Value, stop: Value, offsets: Offsets) -> Iterator[tuple[Value, Value, Offsets]]:
+    def _lines(
+        self, start: Value, stop: Value, offsets: Offsets
+    ) -> Iterator[tuple[Value, Value, Offsets]]:
         """A block for each stretch of some steps that lies along the lanes' axis alone."""
         if not self.form.is_nested:
             yield start, stop, offsets
@@ -198,7 +218,9 @@ class Rows(Template):
             own = where(start > first, start - first, 0), smaller(stop - first, vectors)
             yield *own, self.table.at_step(first, offsets)
 
-    def _unless_resident(self, was_loaded: bool, stride: Value) -> contextlib.AbstractContextManager[None]:
+    def _unless_resident(
+        self, was_loaded: bool, stride: Value
+    ) -> contextlib.AbstractContextManager[None]:
         """A row that took one turn of an earlier pass is still in its threads' registers."""
         if not was_loaded or self.machine.threads == 1:
             return contextlib.nullcontext()
@@ -273,7 +295,9 @@ class Rows(Template):
             partials = []
             for variable, at in self._partials(each, part):
                 if self.form.is_across:
-                    code.load(partial := code.tile("partial", variable.dtype), buffer, at, 1, code.width)
+                    code.load(
+                        partial := code.tile("partial", variable.dtype), buffer, at, 1, code.width
+                    )
                 else:
                     partial = code.holding(code.load_one(variable.dtype, buffer, at), "partial")
                 partials.append(partial)

@@ -45,7 +45,11 @@ class Header(NamedTuple):
 
 
 def packed(
-    index: str, header: Header, starts: Sequence[int], lane_steps: Sequence[int], *lists: Sequence[Axis]
+    index: str,
+    header: Header,
+    starts: Sequence[int],
+    lane_steps: Sequence[int],
+    *lists: Sequence[Axis],
 ) -> tuple[int, ...]:
     """`lists` are the axes of the items and of the steps, innermost first.
 
@@ -98,7 +102,10 @@ class Table:
         self, index: Value, starts: dict[int, Value], first: Value, rank: Value, outer: list[Value]
     ) -> dict[int, Value]:
         code, pitch = self.code, _DIVISOR + self.columns
-        rest, offsets = code.holding(index, "rest"), {k: code.holding(starts[k], "at") for k in starts}
+        rest, offsets = (
+            code.holding(index, "rest"),
+            {k: code.holding(starts[k], "at") for k in starts},
+        )
         with code.loop(first, first + rank * pitch, pitch) as axis:
             divisor = [code.argument(axis + k) for k in range(_DIVISOR)]
             quotient, position = code.divmod(rest.get(), divisor)

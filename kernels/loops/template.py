@@ -68,12 +68,19 @@ class Template:
             return
         thread = code.thread().to(code.index)
         if self.form.is_across:
-            own, rank = thread & header.per_group - 1, thread >> threads.bit_length() - 1 - header.log_sharers
+            own, rank = (
+                thread & header.per_group - 1,
+                thread >> threads.bit_length() - 1 - header.log_sharers,
+            )
         else:
             own, rank = thread >> header.log_sharers, thread & (1 << header.log_sharers) - 1
         # One with no item must still come to each barrier.
         item = first + own
-        yield smaller(item, header.items - 1), code.named("exists", item < header.items), code.named("rank", rank)
+        yield (
+            smaller(item, header.items - 1),
+            code.named("exists", item < header.items),
+            code.named("rank", rank),
+        )
 
     def inputs_of(self, values: Iterable[int], known: Iterable[int]) -> list[int]:
         """The inputs to load for these values, if the `known` ones are at hand."""
@@ -96,7 +103,9 @@ class Template:
         else:
             self.code.load(tile, operand, at, self.lane_steps[operand], count)
 
-    def evaluator(self, sources: Mapping[int, Variable], is_inside: Value | None = None) -> Callable[[int], Value]:
+    def evaluator(
+        self, sources: Mapping[int, Variable], is_inside: Value | None = None
+    ) -> Callable[[int], Value]:
         """A function that computes each value once, in the block that is open now."""
         loop = self.loop
 

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 import pytest
+from placeops.kernels.cpu.tuned.primitives.chain import fuse_chains
 
 from placeops import capture, place_of, register_kernel, run_op
 from placeops import trace as trace_calls
 from placeops.kernels.cpu.tuned.primitives import elementwise
-from placeops.kernels.cpu.tuned.primitives.chain import fuse_chains
 from placeops.program.tracer import trace
 from placeops.registry import TensorMeta, as_dtype, forget_plans, is_symbolic, rounded
 from placeops.registry.sizes import ShapeEnv

@@ -127,7 +127,11 @@ def _broadcasts(shape, to):
 
 
 def _expanded(x, shape):
-    return np.broadcast_to(x, shape) if isinstance(x, np.ndarray | np.generic) else x.broadcast_to(shape)
+    return (
+        np.broadcast_to(x, shape)
+        if isinstance(x, np.ndarray | np.generic)
+        else x.broadcast_to(shape)
+    )
 
 
 def check_formula(seed, place, dtype="float32", shapes=SHAPES):
@@ -138,4 +142,6 @@ def check_formula(seed, place, dtype="float32", shapes=SHAPES):
     runs = [captured(*inputs) for _ in range(3)]
     formula.check(runs[0])
     for first, *later in zip(*runs, strict=True):
-        assert {placeops.to_numpy(x).tobytes() for x in later} == {placeops.to_numpy(first).tobytes()}
+        assert {placeops.to_numpy(x).tobytes() for x in later} == {
+            placeops.to_numpy(first).tobytes()
+        }

@@ -102,7 +102,9 @@ class OpenClEngine:
             self._programs[form] = self._compile(op, c_source(form, language)), []
         program, idle = self._programs[form]
         flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
-        table = cl.Buffer(self._context, flags, hostbuf=np.array([0] * len(numbers) + [*words], np.int64))
+        table = cl.Buffer(
+            self._context, flags, hostbuf=np.array([0] * len(numbers) + [*words], np.int64)
+        )
 
         def run(buffers: Sequence[Buffer]) -> None:
             try:

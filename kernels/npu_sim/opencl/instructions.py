@@ -22,6 +22,8 @@ def dialect(*, with_tables: bool) -> Dialect:
         constants |= {"EXP_SCALE": _literal(EXP_SCALE), "EXP_LIMIT": _literal(EXP_LIMIT)}  # type: ignore[dict-item]
         lines += (f"#define {name} {value}" for name, value in constants.items())
         for op, table in tables().items():
-            lines.append(f"constant float {op.upper()}_TABLE[] = {{{', '.join(map(_literal, table))}}};")
+            lines.append(
+                f"constant float {op.upper()}_TABLE[] = {{{', '.join(map(_literal, table))}}};"
+            )
         lines.append(resources.files(__package__).joinpath("tables.cl").read_text("utf-8"))
     return replace(OPENCL_CPU, prelude="\n".join(lines), specializes=False)

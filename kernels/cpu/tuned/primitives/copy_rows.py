@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from placeops.kernels.common import Axis, broadcast_strides, coalesce
-from placeops.kernels.common import require_indices
+from placeops.kernels.common import Axis, broadcast_strides, coalesce, require_indices
 from placeops.registry import Array, Context, Shape, Staged, StagedCall, TensorMeta
 
 from ..runtime.jit import inlined

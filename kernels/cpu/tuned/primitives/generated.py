@@ -12,19 +12,19 @@ import numpy as np
 
 from placeops.kernels.loops.calls import FUSED, nest_of
 from placeops.kernels.loops.ir import REDUCTIONS, Nest
-from placeops.kernels.loops.template import Form
 from placeops.kernels.loops.listing import Generated
 from placeops.kernels.loops.plan import Plan
+from placeops.kernels.loops.template import Form
 from placeops.registry import (
     FLOAT_DTYPES,
     Array,
-    check_call,
-    get_op,
     Context,
     Place,
     Shape,
     StagedCall,
     TensorMeta,
+    check_call,
+    get_op,
     require_host_memory,
 )
 
@@ -75,7 +75,9 @@ def _for_views(
     if any(copies):
         require_host_memory(sum(x.size * x.dtype.itemsize for x in inputs))
         pairs = zip(copies, inputs, strides, strict=True)
-        strides = tuple(nest_of("cast", [x], x, {}).views[0].strides if f else own for f, x, own in pairs)
+        strides = tuple(
+            nest_of("cast", [x], x, {}).views[0].strides if f else own for f, x, own in pairs
+        )
     run = with_output(out, _writer(nest_of(op, inputs, out, attrs, strides), len(inputs) + 1)).run
     return lambda *views: run(*(f(x) if f else x for f, x in zip(copies, views, strict=True)))
 
