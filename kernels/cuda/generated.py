@@ -9,7 +9,8 @@ from placeops.kernels.loops.c import C
 from placeops.kernels.loops.calls import copy_nest, dense, nest_of
 from placeops.kernels.loops.dialects import Dialect
 from placeops.kernels.loops.ir import Nest, View
-from placeops.kernels.loops.plan import Plan, write_kernel
+from placeops.kernels.loops.listing import write_kernel
+from placeops.kernels.loops.plan import Plan
 from placeops.kernels.loops.table import most_words
 from placeops.kernels.loops.template import Form
 from placeops.registry import Shape
@@ -62,12 +63,12 @@ _USUAL_RANK = 4
 
 
 @functools.cache
-def _source(form: Form, words: int, function: tuple[str, ...]) -> tuple[Source, str]:
+def _source(form: Form, words: int, is_wide: bool, function: tuple[str, ...]) -> tuple[Source, str]:
     loop, (definition, spelling) = form.loop, function or ("", "")
-    prelude = f"#define IS_ALIGNED {int(form.is_aligned)}\n{CUDA.prelude}\n{definition}"
-    dialect = replace(CUDA, prelude=prelude, spellings={**CUDA.spellings, OWN_FUNCTION: spelling})
+    prelude, spellings = f"{CUDA.prelude}\n{definition}", {**CUDA.spellings, OWN_FUNCTION: spelling}
+    dialect = replace(CUDA, prelude=prelude, spellings=spellings, has_fast_float64=is_wide)
     name = "_".join(["loop", *[*dict.fromkeys(node.op for node in loop.nodes)][:4]])
-    code = write_kernel(functools.partial(C, dialect, name=name), form, dialect)
+    code = write_kernel(C(dialect, form.width, name), form, dialect)
     text = code.source(str(loop), len(form.lane_steps) + 1, words)
     return Source(f"{name}<{', '.join(dict.fromkeys(loop.dtypes))}>", (), text), name
 
@@ -80,9 +81,8 @@ def queue(schedule: Schedule, nest: Nest, arrays: Sequence[Any], *function: str)
     for form, groups, table, numbers in plan.launches:
         words = max(most_words(len(form.lane_steps), _USUAL_RANK), len(table))
         pointers = {f"b{k}": buffers[number] for k, number in enumerate(numbers)}
-        schedule.launch(
-            *_source(form, words, function), groups, CUDA.threads, table=table, **pointers
-        )
+        source, name = _source(form, words, schedule.has_fast_float64, function)
+        schedule.launch(source, name, groups, CUDA.threads, table=table, **pointers)
 
 
 def primitive(schedule: Schedule, op: str, inputs: Sequence[Any], out: Any, **attrs: Any) -> None:

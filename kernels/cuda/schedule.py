@@ -83,8 +83,9 @@ class Schedule:
         outputs: Sequence[TensorMeta | None],
         multiprocessors: int,
         alignments: Sequence[int] = (),
+        has_fast_float64: bool = False,
     ) -> None:
-        self.multiprocessors = multiprocessors
+        self.multiprocessors, self.has_fast_float64 = multiprocessors, has_fast_float64
         self.buffers: list[Buffer | None] = []
         self.steps: list[Launch | Memset | Memcpy | LibraryCall] = []
         alignments = alignments or [VECTOR_BYTES] * len(inputs)

@@ -1,1 +1,1 @@
-"""The kernel generator."""
+"""The kernel generator: docs/generator.md says what it does, and in which order to read it."""

@@ -85,10 +85,10 @@ class C(Code):
         return self._define(dtype, text)
 
     def argument(self, at: Operand) -> Value:
-        return self._define("int64", f"table[{_text(at)}]").to(self.index)
+        return self._define("int64", f"table[{_text(at)}]").to(self.counter)
 
     def group(self) -> Value:
-        return self._define(self.index, f"({self.type(self.index)}){self.dialect.group}")
+        return self._define(self.counter, f"({self.type(self.counter)}){self.dialect.group}")
 
     def thread(self) -> Value:
         return self._define("int32", f"(int){self.dialect.thread}")
@@ -134,11 +134,11 @@ class C(Code):
 
     @contextlib.contextmanager
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
-        i, kind = f"i{next(self._numbers)}", self.type(self.index)
+        i, kind = f"i{next(self._numbers)}", self.type(self.counter)
         with self._block(
             f"ROLLED for ({kind} {i} = {_text(start)}; {i} < {_text(stop)}; {i} += {_text(step)})"
         ):
-            yield Value(self, self.index, i)
+            yield Value(self, self.counter, i)
 
     def when(self, condition: Value) -> contextlib.AbstractContextManager[None]:
         return self._block(f"if ({condition.text})")
@@ -155,8 +155,8 @@ class C(Code):
         if count == 1:
             yield 0
         else:
-            with self._block(f"UNROLL for ({self.type(self.index)} j = 0; j < {count}; ++j)"):
-                yield Value(self, self.index, "j")
+            with self._block(f"UNROLL for ({self.type(self.counter)} j = 0; j < {count}; ++j)"):
+                yield Value(self, self.counter, "j")
 
     def exchange(self, values: Sequence[Value], mask: Value) -> Sequence[Value]:
         others = [self.holding(each, "other") for each in values]

@@ -123,7 +123,7 @@ class Code(ABC):
 
     def __init__(self, width: int) -> None:
         self.width, self.in_lanes = width, False
-        self.index = "int64"
+        self.counter = "int64"
         """The dtype of sizes and offsets."""
 
     def constant(self, number: float, dtype: str) -> Value:
@@ -148,13 +148,13 @@ class Code(ABC):
         """Divides an index by what `magic` made, with a product (Granlund and Montgomery, 1994)."""
         size, (x, multiplier, shift) = (
             divisor[0],
-            (x.to(f"u{self.index}") for x in (n, *divisor[1:])),
+            (x.to(f"u{self.counter}") for x in (n, *divisor[1:])),
         )
-        if self.index == "int64":
+        if self.counter == "int64":
             high = call("mul_hi", x, multiplier)
         else:
             high = (x.to("uint64") * multiplier.to("uint64") >> 32).to("uint32")
-        quotient = (high + x >> shift).to(self.index)
+        quotient = (high + x >> shift).to(self.counter)
         return quotient, n - quotient * size
 
     @abstractmethod

@@ -5,12 +5,12 @@ stood, so it can grow only until some other call has read one of its results.
 """
 
 import collections
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from placeops.opdefs import PRIMITIVES
 from placeops.program import Instruction, Program, kernels_of
 from placeops.registry import (
     ANY,
@@ -25,21 +25,17 @@ from placeops.registry import (
     size_hint,
 )
 
-from .calls import FUSED, PRODUCTS, VIEWS
-from .ir import REDUCTIONS, Loop, Nest
-from .regions import NotOneLoopError, nest_of_calls
+from .calls import FUSED, PRODUCTS
+from .ir import Loop
+from .regions import MOST_OPERANDS, NotOneLoopError, nest_of_calls
 
 _MOST_CALLS = 64
-
-
-def _is_candidate(op: OpDef) -> bool:
-    names = (*VIEWS, *REDUCTIONS, *PRODUCTS, "full_like", "reshape")
-    return op.builtin and (Trait.ELEMENTWISE in op.traits or op.name in names)
+_CANDIDATES = {f"placeops::{x}" for x in PRIMITIVES if x not in ("gather", "scatter_add", "concat")}
 
 
 def moves_rows(call: Instruction) -> bool:
-    """Is it neither a product nor a transpose of the last axis? Those have faster kernels of
-    their own on cpu and gpu, which move tiles."""
+    """Is it neither a product nor a transpose of the last axis? On cpu and gpu those have faster
+    kernels of their own, which move tiles."""
     perm = call.attrs.get("perm", ())
     return call.op.name not in PRODUCTS and (not perm or perm[-1] == len(perm) - 1)
 
@@ -51,91 +47,74 @@ def fuse(
 
     Elementwise results keep their bits. A call with options of its own stays as it is.
     """
-    calls, kernels = program.instructions, kernels_of(program, place, _is_candidate)
-    bases: dict[Any, int] = {}
-    reshapes: dict[Any, Instruction] = {}
-    fusible = set()
-    for position, (call, kernel) in enumerate(zip(calls, kernels, strict=True)):
+    calls: Sequence[Any] = program.instructions
+    bases: dict[Any, int] = {}  # a reshape is no work, but another name for an array
+    reshapes, fusible = {}, []
+    for position, kernel in enumerate(kernels_of(program, place, lambda x: x.full_name in _CANDIDATES)):
+        call = calls[position]
         metas = program.metas_of(call.inputs + call.outputs)
-        if not kernel or any(call.options().values()) or not all(metas) or not joins(call, kernel):
-            continue
-        if call.op.name == "reshape":  # which is no work, but another name for an array
-            bases[call.outputs[0]] = bases.get(call.inputs[0], call.inputs[0])
-            reshapes[call.outputs[0]] = call
-        elif all(x and 0 not in size_hint(x.shape) for x in metas):
-            fusible.add(position)
-
+        if kernel and all(metas) and not any(call.options().values()) and joins(call, kernel):
+            if call.op.name == "reshape":
+                bases[call.outputs[0]] = bases.get(call.inputs[0], call.inputs[0])
+                reshapes[call.outputs[0]] = call
+            elif all(x and 0 not in size_hint(x.shape) for x in metas):
+                fusible.append(position)
+    made = [call.outputs[0] for call in calls]
+    reads = [{bases.get(x, x) for x in own} for own in (*(x.inputs for x in calls), program.outputs)]
     readers = collections.defaultdict(set)
-    for position, values in enumerate([*(x.inputs for x in calls), program.outputs]):
-        if position == len(calls) or calls[position].outputs[0] not in reshapes:
-            for value in values:
-                readers[bases.get(value, value)].add(position)
+    for position, values in enumerate(reads):
+        for value in () if position < len(calls) and made[position] in bases else values:
+            readers[value].add(position)
 
-    def region(members: list[int]) -> Instruction:
-        outside = {
-            calls[x].outputs[0]: readers[calls[x].outputs[0]].difference(members) for x in members
-        }
-        if len(members) > _MOST_CALLS or any(
-            x < members[-1] for own in outside.values() for x in own
-        ):
-            raise NotOneLoopError
-        outputs = [value for value, own in outside.items() if own] or list(outside)[-1:]
-        nest, inputs = nest_of_calls(program, [calls[x] for x in members], bases, outputs)
-        return _instruction(program, calls[members[-1]], nest, inputs, outputs, place, fused)
+    @functools.cache
+    def region(members: tuple[int, ...]) -> Instruction | None:
+        outputs = [made[x] for x in members if not readers[made[x]].issubset(members)]
+        outputs = outputs or [made[members[-1]]]
+        try:
+            nest, inputs = nest_of_calls(program, [calls[x] for x in members], bases, outputs)
+        except NotOneLoopError:
+            return None
+        attrs = nest._asdict() | {"views": tuple(map(tuple, nest.views))}  # plain, for its symbols
+        attrs["results"] = tuple(program.metas[x].shape for x in outputs)
+        dtype, op = program.metas[inputs[0]].dtype.name, _fused_op(len(inputs), len(outputs))
+        kernel = Kernel(FUSED, place.device, dtype, "generated", 0, fused, builtin=True)
+        return Instruction(op, (*inputs,), attrs, (*outputs,), source=calls[members[-1]].source, kernel=kernel)
 
-    groups: dict[int, list[int]] = {}  # by their last positions
-    owners: dict[Any, int] = {}
+    def grouped(positions: Iterable[int], accepts: Callable[[tuple[int, ...]], Any]) -> list[tuple[int, ...]]:
+        groups: dict[int, tuple[int, ...]] = {}  # by their last positions
+        outside: dict[int, set[int]] = {}  # the other calls that read each
+        owners: dict[Any, int] = {}
+        for last in positions:
+            groups[last], outside[last] = (last,), readers[made[last]]
+            read = () if calls[last].op.name == "full_like" else reads[last]
+            makers = sorted({owners[x] for x in read if x in owners}, reverse=True)
+            # All at once, since one may have read another, and then one by one.
+            for others in [makers] * (len(makers) > 1) + [[x] for x in makers]:
+                if all(x in groups for x in others):
+                    wider = tuple(sorted(x for own in (last, *others) for x in groups[own]))
+                    later = outside[last].union(*(outside[x] for x in others)).difference(wider)
+                    if min(later, default=last) >= last and accepts(wider):
+                        owners |= {made[x]: last for own in others for x in groups.pop(own)}
+                        groups[last], outside[last] = wider, later
+            owners[made[last]] = last
+        return list(groups.values())
+
+    def is_small(members: tuple[int, ...]) -> bool:
+        read = set().union(*map(reads.__getitem__, members)).difference(map(made.__getitem__, members))
+        return len(members) <= _MOST_CALLS and len(read) < MOST_OPERANDS - 2
+
+    # Most groups are one loop as they stand, which spares trying each of their calls in turn.
     merged = dict(enumerate(calls))
-    for position in sorted(fusible):
-        call, members = calls[position], [position]
-        read = (bases.get(x, x) for x in call.inputs if call.op.name != "full_like")
-        for lasts in _attempts(sorted({owners[x] for x in read if x in owners}, reverse=True)):
-            if all(x in groups for x in lasts):
-                with contextlib.suppress(NotOneLoopError):
-                    wider = sorted([*members, *(x for last in lasts for x in groups[last])])
-                    merged[position], members = region(wider), wider
-                    for last in lasts:
-                        del groups[last], merged[last]
-        groups[position] = members
-        owners |= dict.fromkeys((calls[x].outputs[0] for x in members), position)
-
+    for hopeful in grouped(fusible, is_small):
+        for members in [hopeful] if len(hopeful) == 1 or region(hopeful) else grouped(hopeful, region):
+            for position in members[:-1]:
+                merged[members[-1]] = region(members)
+                del merged[position]
     result: list[Instruction] = []
-
-    def restore_reshapes(values: Sequence[int | None]) -> None:
-        for value in values:
-            if reshape := reshapes.pop(value, None):
-                result.append(reshape._replace(inputs=(bases[value],)))
-
-    for call in merged.values():
-        if call.outputs[0] not in bases:
-            restore_reshapes(call.inputs)
-            result.append(call)
-    restore_reshapes(program.outputs)
+    for call in [*(x for x in merged.values() if x.outputs[0] not in bases), None]:
+        needed = [x for x in dict.fromkeys(call.inputs if call else program.outputs) if x in reshapes]
+        result += [reshapes.pop(x)._replace(inputs=(bases[x],)) for x in needed] + [call] * bool(call)
     return replace(program, instructions=tuple(result))
-
-
-def _attempts(groups: list[int]) -> Iterator[list[int]]:
-    """All at once, since one may have read another, and then one by one."""
-    yield from [groups] * (len(groups) > 1)
-    yield from ([each] for each in groups)
-
-
-def _instruction(
-    program: Program,
-    last: Instruction,
-    nest: Nest,
-    inputs: Sequence[int],
-    outputs: Sequence[Any],
-    place: Place,
-    function: Any,
-) -> Instruction:
-    op, dtype = _fused_op(len(inputs), len(outputs)), program.metas[inputs[0]].dtype.name
-    attrs = nest._asdict() | {"views": tuple(map(tuple, nest.views))}  # plain, for its symbols
-    attrs["results"] = tuple(program.metas[x].shape for x in outputs)
-    kernel = Kernel(FUSED, place.device, dtype, "generated", 0, function, builtin=True)
-    return last._replace(
-        op=op, inputs=tuple(inputs), attrs=attrs, outputs=tuple(outputs), kernel=kernel
-    )
 
 
 def _infer_shape(*_: TensorMeta, loop: Loop, results: Sequence[Any], **__: Any) -> Any:

@@ -35,6 +35,8 @@ class Loop:
     """Each value's."""
     itemsizes: tuple[int, ...] = field(init=False, repr=False, compare=False)
     """Those of the operands: the inputs and then the outputs. An INDEX has 0."""
+    passes: tuple[int, ...] = field(init=False, repr=False, compare=False)
+    """For each value, the first pass over a row that can have it: one after each reduction."""
 
     def __post_init__(self) -> None:
         inputs = ("int64" if dtype == INDEX else dtype for dtype in self.inputs)
@@ -42,18 +44,15 @@ class Loop:
         operands = *self.inputs, *(self.dtypes[value] for value in self.outputs)
         sizes = (0 if dtype == INDEX else DTYPES[dtype].bits // 8 for dtype in operands)
         object.__setattr__(self, "itemsizes", tuple(sizes))
+        passes = [0] * len(self.inputs)
+        for node in self.nodes:
+            passes.append(max(passes[x] for x in node.operands) + (node.op in REDUCTIONS))
+        object.__setattr__(self, "passes", tuple(passes))
 
     def numbered(self, ops: Sequence[str] = ()) -> list[tuple[int, Node]]:
         """The nodes with their values' numbers: all of them, or those of some ops."""
         pairs = enumerate(self.nodes, len(self.inputs))
         return [(value, node) for value, node in pairs if not ops or node.op in ops]
-
-    def passes(self) -> list[int]:
-        """For each value, the first pass over a row that can have it: one after each reduction."""
-        passes = [0] * len(self.inputs)
-        for op, operands, _ in self.nodes:
-            passes.append(max(passes[x] for x in operands) + (op in REDUCTIONS))
-        return passes
 
     def __str__(self) -> str:
         """One line for each node."""

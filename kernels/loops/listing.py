@@ -1,11 +1,26 @@
-"""The text of the kernels that a Program would run."""
+"""The text of a kernel, and of all those that a Program would run."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from placeops.program import Program, as_replayed, kernels_of
 from placeops.registry import Place, Staged
+
+from .code import Code
+from .dialects import Machine
+from .ir import PRODUCT
+from .product import Product
+from .rows import Rows
+from .template import Form
+
+Written = TypeVar("Written", bound=Code)
+
+
+def write_kernel(code: Written, form: Form, machine: Machine) -> Written:
+    """Has the form's template write into a Code of the form's width."""
+    (Product if form.loop.numbered([PRODUCT]) else Rows)(code, form, machine).write()
+    return code
 
 
 class Generated(Staged):

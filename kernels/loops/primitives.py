@@ -13,7 +13,8 @@ from .c import C
 from .calls import copy_nest, dense, nest_of
 from .dialects import Dialect
 from .ir import View
-from .plan import Launch, Plan, write_kernel
+from .listing import write_kernel
+from .plan import Launch, Plan
 from .template import Form, smaller
 
 _COLUMNS = 16
@@ -32,7 +33,7 @@ class Routine(NamedTuple):
 
 def c_source(form: Form | Routine, dialect: Dialect) -> str:
     if isinstance(form, Form):
-        code: C = write_kernel(functools.partial(C, dialect), form, dialect)
+        code = write_kernel(C(dialect, form.width), form, dialect)
         return code.source(str(form.loop), len(form.lane_steps) + 1)
     code = C(dialect, _COLUMNS)
     items, per_group, *integers = map(code.argument, range(2 + form.integers))

@@ -272,7 +272,7 @@ def _repeats_too_much(nest: Nest) -> bool:
     for op, operands, _ in loop.nodes:
         own = set().union(*(axes[x] for x in operands))
         axes.append(own - row if op in (*REDUCTIONS, PRODUCT) else own)
-    is_product, passes = bool(loop.numbered([PRODUCT])), loop.passes()
+    is_product, passes = bool(loop.numbered([PRODUCT])), loop.passes
     needed_in = [set[int]() for _ in passes]
     for value in loop.outputs:
         needed_in[value].add(passes[value])

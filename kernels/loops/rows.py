@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 from .code import Code, Operand, Value, Variable, bits_of, where
 from .dialects import Machine
 from .formats import carrier, decode, encode
-from .ir import INDEX, REDUCTIONS, Loop
+from .ir import INDEX, REDUCTIONS
 from .reducers import Reducer, reducer_for, result_of
 from .table import PART, POSITION, SLOT
 from .template import Form, Template, smaller
@@ -23,18 +23,6 @@ Offsets: TypeAlias = dict[int, Value]
 """Those of some columns of the table."""
 SLOT_BYTES, SLOTS_PER_REDUCTION = 8, 3
 """A partial result is up to three values of any dtype."""
-_MOST_VECTORS = 8
-"""In a thread's registers at once, over all operands."""
-
-
-def vectors_of(form: Form, machine: Machine) -> int:
-    """How many vectors of each operand a thread loads at once."""
-    streams = form.per_row[: len(form.loop.inputs)].count(False)
-    return max(1, min(machine.vectors, _MOST_VECTORS // max(streams, 1)))
-
-
-def last_pass(loop: Loop) -> int:
-    return max(loop.passes())
 
 
 class _Reduction(NamedTuple):
@@ -55,7 +43,7 @@ class _Reduction(NamedTuple):
 class Rows(Template):
     def __init__(self, code: Code, form: Form, machine: Machine) -> None:
         super().__init__(code, form, machine)
-        self.passes, self.vectors = self.loop.passes(), vectors_of(form, machine)
+        self.passes, self.vectors = self.loop.passes, form.vectors
         self.per_row = list(form.per_row[: len(self.loop.inputs)])
         for op, operands, _ in self.loop.nodes:
             self.per_row.append(op in REDUCTIONS or all(self.per_row[x] for x in operands))
@@ -81,20 +69,16 @@ class Rows(Template):
             for operand in self.inputs_of(self.loop.outputs, ()):
                 if self.per_row[operand]:
                     self.known[operand] = self._load_for_row(operand)
-            for number in range(last_pass(self.loop) + 1):
+            for number in range(max(self.passes) + 1):
                 self._compute_for_row(number)
                 self._run_pass(number)
             is_first = self.exists & self.rank.equals(0) & self.offsets[PART].equals(0)
-            with code.when(is_first & header.last_pass.equals(last_pass(self.loop))):
-                for operand in self.row_outputs:
-                    value, at = self.known[self.outputs[operand]], self.offsets[operand]
-                    if is_across:
-                        (result,) = self.new_results([operand]).values()
-                        with code.lanes():
-                            result.set(value.get())
-                        code.store(result, operand, at, self.lane_steps[operand], self.row_count)
-                    else:
-                        code.store_one(value.get(), operand, at)
+            with code.when(is_first & header.last_pass.equals(max(self.passes))):
+                stored = {k: self.offsets[k] for k in self.row_outputs}
+                if is_across:
+                    self.store(self.known, stored, self.row_count)
+                for operand, at in () if is_across else stored.items():
+                    code.store_one(self.known[self.outputs[operand]].get(), operand, at)
 
     def _load_for_row(self, operand: int) -> Variable:
         at, dtype = self.offsets[operand], self.loop.inputs[operand]
@@ -152,7 +136,7 @@ class Rows(Template):
         with code.lanes_if(self.form.is_across):
             for each in reductions:
                 dtype = self.loop.dtypes[each.value]
-                result = result_of(each.reducer, each.get(), header.count.to("int64"), dtype)
+                result = result_of(each.reducer, each.get(), header.terms.to("int64"), dtype)
                 self.known[each.value].set(encode(result, dtype))
 
     def _start_reductions(self, number: int) -> Iterator[_Reduction]:
@@ -169,38 +153,31 @@ class Rows(Template):
                 yield reduction
 
     def _sweep(self, stored: list[int], reductions: list[_Reduction], is_due: Value) -> None:
-        code, header, form = self.code, self.header, self.form
-        wanted = [
-            *(self.outputs[k] for k in stored),
-            *(x for each in reductions for x in each.terms),
-        ]
+        code, header = self.code, self.header
+        wanted = [self.outputs[k] for k in stored] + [x for each in reductions for x in each.terms]
         inputs, earlier = self.inputs_of(wanted, self.known), set(self.tiles)
         self.tiles |= {k: self.new_tile(k, self.vectors) for k in inputs if k not in earlier}
         start, stride = self.offsets[PART] * header.part_steps, self.sharers * self.vectors
         stop = where(is_due & self.exists, smaller(start + header.part_steps, header.steps), start)
         start, stop = code.named("start", start), code.named("stop", stop)
 
-        def sweep(start: Value, stop: Value, line: Offsets, *, is_whole: bool = False) -> None:
+        def sweep(start: Value, stop: Value, line: Offsets, whole: int = 0) -> None:
             with code.loop(start + self.rank, stop, stride) as first:
                 with self._vector(first, stop, line, inputs) as (offsets, count):
                     for k in inputs:
                         with self._unless_resident(k in earlier, stride):
-                            self.load(
-                                self.tiles[k], k, offsets[k], code.width if is_whole else count
-                            )
+                            self.load(self.tiles[k], k, offsets[k], whole or count)
                 with self._vector(first, stop, line, stored) as (offsets, count):
-                    self._compute(offsets, code.width if is_whole else count, stored, reductions)
+                    self._compute({k: offsets[k] for k in stored}, whole or count, reductions)
                 with code.lanes_if(bool(reductions) and reductions[0].state[0].per_lane):
                     for each in reductions:
                         each.set(each.reducer.settle(each.get()))
 
         offsets = {k: self.offsets[k] for k in [*inputs, *stored, POSITION]}
-        if not self.goes_by_lines:
-            return sweep(start, stop, offsets)
         with self._lines(start, stop, offsets) as (start, stop, offsets):
-            if self.machine.specializes:  # whole vectors need no masks
+            if self.goes_by_lines and self.machine.specializes:  # whole vectors need no masks
                 whole = smaller(stop, header.length >> code.width.bit_length() - 1)
-                sweep(start, whole, offsets, is_whole=True)
+                sweep(start, whole, offsets, code.width)
                 start = where(whole > start, whole, start)
             sweep(start, stop, offsets)
 
@@ -209,7 +186,7 @@ class Rows(Template):
         self, start: Value, stop: Value, offsets: Offsets
     ) -> Iterator[tuple[Value, Value, Offsets]]:
         """A block for each stretch of some steps that lies along the lanes' axis alone."""
-        if not self.form.is_nested:
+        if not (self.goes_by_lines and self.form.is_nested):
             yield start, stop, offsets
             return
         code = self.code
@@ -249,28 +226,19 @@ class Rows(Template):
 
     def _count(self, position: Value) -> Operand:
         """The lanes that are in use."""
-        if self.form.is_aligned:
+        if self.form.is_whole:
             return self.code.width
         return self.code.named("count", smaller(self.header.length - position, self.code.width))
 
-    def _compute(
-        self, offsets: Offsets, count: Operand, stored: list[int], reductions: list[_Reduction]
-    ) -> None:
-        code, results = self.code, self.new_results(stored)
-        with code.lanes() as lane:
-            is_inside = lane < count.to("int32") if isinstance(count, Value) else None
-            value_of = self.evaluator(self.known | self.tiles, is_inside)
-            for operand, result in results.items():
-                result.set(value_of(self.outputs[operand]))
+    def _compute(self, stored: Offsets, count: Operand, reductions: list[_Reduction]) -> None:
+        with self.computing(self.known | self.tiles, stored, count) as (value_of, is_inside):
             for each in reductions:
                 terms = []
                 for value, (neutral, dtype) in zip(each.terms, each.reducer.neutral(), strict=True):
-                    term = decode(value_of(value), self.loop.dtypes[value]).to(dtype)
-                    is_masked = is_inside is not None and not self.form.is_across
-                    terms.append(where(is_inside, term, neutral) if is_masked else term)
+                    terms.append(decode(value_of(value), self.loop.dtypes[value]).to(dtype))
+                    if is_inside is not None and not self.form.is_across:
+                        terms[-1] = where(is_inside, terms[-1], neutral)
                 each.set(each.reducer.add(each.get(), *terms))
-        for operand, result in results.items():
-            code.store(result, operand, offsets[operand], self.lane_steps[operand], count)
 
     def _folded(self, each: _Reduction) -> _Reduction:
         """The reduction with one state in place of one for each lane, merged as a balanced tree."""

@@ -21,46 +21,36 @@ _DIVISOR = len(magic(1))
 class Header(NamedTuple):
     """Integers when it is packed, and Values when it is read."""
 
-    items: Any
-    """An item is a part of a row, or of a vector of rows, or a tile of a product."""
-    per_group: Any
-    """The items of one group of threads."""
-    log_sharers: Any
-    """log2 of the threads that share an item."""
     length: Any
     """That of the axis of the lanes."""
     steps: Any
     """The vectors in a row, or the terms of a product."""
-    part_steps: Any
-    parts: Any
-    count: Any
-    """The terms of a mean, or the length of the axis down a product's tile."""
-    first_pass: Any
-    last_pass: Any
-    """The passes of this launch. The results of earlier ones are in the partials."""
-    slots: Any
+    terms: Any
+    """Those of a mean. For a product, it is the length of the axis down a tile."""
+    log_sharers: Any = 0
+    """log2 of the threads that share an item."""
+    parts: Any = 1
+    part_steps: Any = 0
+    slots: Any = 0
     """The partial results of one reduction."""
-    item_rank: Any
-    step_rank: Any
+    first_pass: Any = 0
+    last_pass: Any = 0
+    """The passes of this launch. The results of earlier ones are in the partials."""
+    items: Any = 0
+    """An item is a part of a row, or of a vector of rows, or a tile of a product."""
+    per_group: Any = 0
+    item_rank: Any = 0
+    step_rank: Any = 0
 
 
 def packed(
-    index: str,
-    header: Header,
-    starts: Sequence[int],
-    lane_steps: Sequence[int],
-    *lists: Sequence[Axis],
+    counter: str, header: Header, starts: Sequence[int], lanes: Axis, items: Sequence[Axis], steps: Sequence[Axis]
 ) -> tuple[int, ...]:
-    """`lists` are the axes of the items and of the steps, innermost first.
-
-    The outermost of each needs no division, so it comes apart, at a fixed place.
-    """
-    words = [*header, *starts, *lane_steps]
-    for axes in lists:
-        words += axes[-1].strides
-    for axes in lists:
-        for size, strides in axes[:-1]:
-            words += *magic(size, bits_of(index)), *strides
+    """Axes are innermost first. The outermost needs no division, so it is apart, at a fixed place."""
+    header, none = header._replace(item_rank=len(items) - 1, step_rank=len(steps) - 1), (0, 0, 0)
+    words = [*header, *starts, *none, *lanes.strides, *none, *items[-1].strides, *steps[-1].strides]
+    for size, strides in (*items[:-1], *steps[:-1]):
+        words += *magic(size, bits_of(counter)), *strides
     return tuple(words)
 
 
@@ -80,7 +70,7 @@ class Table:
             [code.named(f"{name}_{kind}", next(words)) for name in self._names]
             for kind in ("start", "step", "item_stride", "step_stride")
         )
-        self._axes = code.constant(most_words(operands, 0), code.index)
+        self._axes = code.constant(most_words(operands, 0), code.counter)
 
     def at_item(self, item: Value) -> list[Value]:
         """Each column's offset at an item's first step."""

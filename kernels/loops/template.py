@@ -9,7 +9,7 @@ from .code import Code, Operand, Value, Variable, where
 from .dialects import Machine
 from .formats import carrier
 from .formulas import evaluate
-from .ir import INDEX, PRODUCT, Loop
+from .ir import INDEX, Loop
 from .table import Table
 
 
@@ -21,20 +21,18 @@ class Form(NamedTuple):
     """The lanes of a vector."""
     lane_steps: tuple[int | None, ...]
     """Each operand's step from lane to lane: 0, 1, or None if the table has it."""
-    per_row: tuple[bool, ...]
+    per_row: tuple[bool, ...] = ()
     """Which operands stay the same along a row."""
     is_across: bool = False
     """Whether the lanes are neighbouring rows, and not neighbouring elements of one."""
     is_nested: bool = False
     """Whether a row has several axes."""
-    is_aligned: bool = False
-    """Whether every vector is whole, and starts at a multiple of its size."""
-    index: str = "int64"
+    vectors: int = 1
+    """Those of each operand that a thread loads before it uses one."""
+    is_whole: bool = False
+    """Whether the axis of the lanes is a whole number of vectors."""
+    counter: str = "int64"
     """A GPU counts in 32 bits where it can, since its registers and its arithmetic have 32."""
-
-    @property
-    def is_product(self) -> bool:
-        return bool(self.loop.numbered([PRODUCT]))
 
 
 def smaller(a: Value, b: Operand) -> Value:
@@ -46,7 +44,7 @@ class Template:
 
     def __init__(self, code: Code, form: Form, machine: Machine) -> None:
         self.code, self.form, self.loop, self.machine = code, form, form.loop, machine
-        code.index = form.index
+        code.counter = form.counter
         self.table = Table(code, len(form.lane_steps))
         self.header = self.table.header
         pairs = zip(form.lane_steps, self.table.lane_steps, strict=False)
@@ -66,7 +64,7 @@ class Template:
             with code.loop(first, smaller(first + header.per_group, header.items)) as item:
                 yield item, code.constant(True, "bool"), item.like(0)
             return
-        thread = code.thread().to(code.index)
+        thread = code.thread().to(code.counter)
         if self.form.is_across:
             own, rank = (
                 thread & header.per_group - 1,
@@ -123,6 +121,25 @@ class Template:
 
         return value_of
 
-    def new_results(self, operands: Iterable[int]) -> dict[int, Variable]:
-        dtypes = {k: carrier(self.loop.dtypes[self.outputs[k]]) for k in operands}
-        return {k: self.code.variable(f"out{k}", x, per_lane=True) for k, x in dtypes.items()}
+    @contextlib.contextmanager
+    def computing(
+        self, sources: Mapping[int, Variable], stored: Mapping[int, Value], count: Operand
+    ) -> Iterator[tuple[Callable[[int], Value], Value | None]]:
+        """A block for each lane of a vector, after which some outputs are stored at their offsets.
+
+        It gives an evaluator, and whether the lane is in use if that is in doubt.
+        """
+        code, dtypes = self.code, {k: carrier(self.loop.dtypes[self.outputs[k]]) for k in stored}
+        results = {k: code.variable(f"out{k}", x, per_lane=True) for k, x in dtypes.items()}
+        with code.lanes() as lane:
+            is_inside = lane < count.to("int32") if isinstance(count, Value) else None
+            value_of = self.evaluator(sources, is_inside)
+            for operand, result in results.items():
+                result.set(value_of(self.outputs[operand]))
+            yield value_of, is_inside
+        for operand, result in results.items():
+            code.store(result, operand, stored[operand], self.lane_steps[operand], count)
+
+    def store(self, sources: Mapping[int, Variable], stored: Mapping[int, Value], count: Operand) -> None:
+        with self.computing(sources, stored, count):
+            pass

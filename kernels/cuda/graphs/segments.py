@@ -8,7 +8,6 @@ from placeops.program import Instruction, Liveness, Program, Step
 from placeops.registry import Shape, TensorMeta
 
 from ..primitives import KERNELS
-from ..runtime.device import multiprocessors
 from ..runtime.launch import Scheduled
 from ..schedule import Schedule
 from .arena import ALIGNMENT
@@ -110,6 +109,6 @@ def _node(program: Program, instruction: Instruction, step: Step) -> Node | None
     if not isinstance(kernel, Scheduled):
         return None
     call = program.call_of(instruction)
-    inputs, count = call.op.grouped(call.inputs), multiprocessors(step.place.index)
-    schedule = kernel.schedule(inputs, call.outputs, dict(call.attrs), count)
+    inputs = call.op.grouped(call.inputs)
+    schedule = kernel.schedule_on(step.place.index, inputs, call.outputs, dict(call.attrs))
     return None if schedule.waits else Node(step, schedule)

@@ -1,4 +1,5 @@
-// How a generated kernel moves a vector: in one access if it is whole and aligned, or else by lanes.
+// How a generated kernel moves a vector: in one access if it is whole, since its plan has chosen
+// LANES for that to be aligned, or else by lanes.
 #include "vector.cuh"
 
 // It stays packed until a lane is read, so that a thread need not wait for one load to start the next.
@@ -14,14 +15,8 @@ struct Tile {
 };
 
 template <class Element>
-INLINE bool is_one_access(const Element* at, i64 step, int count) {
-  if (IS_ALIGNED) return step == 1;
-  return step == 1 && count == LANES && u64(at) % sizeof(typename Packed<Element, LANES>::Word) == 0;
-}
-
-template <class Element>
 INLINE void load_tile(Tile<Element>& tile, const Element* at, i64 step, int count) {
-  if (is_one_access(at, step, count)) {
+  if (step == 1 && count == LANES) {
     tile.packed = load_packed<LANES>(at);
     return;
   }
@@ -34,7 +29,7 @@ INLINE void load_tile(Tile<Element>& tile, const Element* at, i64 step, int coun
 
 template <class Element>
 INLINE void store_lanes(const Element (&lanes)[LANES], Element* at, i64 step, int count) {
-  if (is_one_access(at, step, count)) {
+  if (step == 1 && count == LANES) {
     Packed<Element, LANES> packed;
     memcpy(&packed, lanes, sizeof lanes);
     store_packed(at, packed);

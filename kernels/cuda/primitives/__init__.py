@@ -11,7 +11,6 @@ from placeops.opdefs import PRIMITIVES
 from placeops.registry import Array, Context, Place, Shape, Staged, TensorMeta, is_integral
 
 from ..generated import queue
-from ..runtime.device import multiprocessors
 from ..runtime.launch import Scheduled
 from ..schedule import Buffer, Launch, Schedule
 from . import blas, concat, gather, scatter_add, transpose
@@ -24,7 +23,7 @@ class _Generated(Scheduled, Generated):
             queue(schedule, nest_of(op, inputs, outputs[0], attrs), [*inputs, *outputs])
 
         def sources(place: Place, *call: Any) -> list[str]:
-            steps = self.schedule(*call, multiprocessors(place.index)).steps
+            steps = self.schedule_on(place.index, *call).steps
             return [x.source.generated for x in steps if isinstance(x, Launch)]
 
         super().__init__(kernel)

@@ -52,6 +52,12 @@ def multiprocessors(index: int) -> int:
     return int(runtime.deviceGetAttribute(_MULTIPROCESSOR_COUNT, index))
 
 
+@functools.cache
+def has_fast_float64(index: int) -> bool:
+    """Is it a data centre's GPU, whose float64 has half of float32's rate and not a 64th?"""
+    return compute_capability(index) in (70, 80, 90, 100)
+
+
 def compute_capability(index: int) -> int:
     """Returns 10 * major + minor, which is 90 for an H100."""
     major, minor = (

@@ -15,7 +15,7 @@ from placeops.registry import Array, Context, Staged, TensorMeta
 from ..schedule import VECTOR_BYTES, Launch, LibraryCall, Memcpy, Memset, Schedule
 from . import libcuda
 from .compiler import load_kernel
-from .device import multiprocessors, on_device, primary_context
+from .device import has_fast_float64, multiprocessors, on_device, primary_context
 from .foreign_arrays import foreign_arrays, wait_for_writes
 from .memory import allocator_for, eager_allocator, record_reads
 
@@ -95,8 +95,9 @@ class Scheduled(Staged):
         attrs: dict[str, Any],
         multiprocessors: int,
         alignments: Sequence[int] = (),
+        has_fast_float64: bool = False,
     ) -> Schedule:
-        schedule = Schedule(_flat(inputs), outputs, multiprocessors, alignments)
+        schedule = Schedule(_flat(inputs), outputs, multiprocessors, alignments, has_fast_float64)
         buffers = iter(schedule.inputs)
         grouped = [
             tuple(next(buffers) for _ in each) if isinstance(each, tuple) else next(buffers)
@@ -105,13 +106,19 @@ class Scheduled(Staged):
         self.kernel(schedule, *grouped, **attrs)
         return schedule
 
+    def schedule_on(self, device: int, *call: Any, alignments: Sequence[int] = ()) -> Schedule:
+        """`schedule` of some inputs, outputs and attributes, for one of this machine's GPUs."""
+        inputs, outputs, attrs = call
+        count, is_wide = multiprocessors(device), has_fast_float64(device)
+        return self.schedule(inputs, outputs, attrs, count, alignments, is_wide)
+
     def _stage(self, ctx: Context, /, *metas: InputMeta, **attrs: Any) -> Callable[..., Any]:
         device, several = ctx.place.index, isinstance(ctx.outputs, tuple)
         outputs = ctx.outputs if several else (ctx.outputs,)
 
         @functools.cache
         def prepare(alignments: tuple[int, ...]) -> Callable[..., Any]:
-            schedule = self.schedule(metas, outputs, attrs, multiprocessors(device), alignments)
+            schedule = self.schedule_on(device, metas, outputs, attrs, alignments=alignments)
             with on_device(device):
                 steps = [bind(step, device) for step in schedule.steps]
 

@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 from placeops.kernels.loops.cache import cache_folder, cached
 from placeops.kernels.loops.dialects import Machine
 from placeops.kernels.loops.llvm import Llvm
-from placeops.kernels.loops.plan import write_kernel
+from placeops.kernels.loops.listing import write_kernel
 from placeops.kernels.loops.template import Form
 
 from .internals import cpu_model
@@ -24,9 +24,8 @@ MACHINE = Machine()
 
 
 def source_of(form: Form) -> str:
-    new_code = functools.partial(Llvm, converts_float16=has_float16_instructions())
-    source: str = write_kernel(new_code, form, MACHINE).source(str(form.loop))
-    return source
+    code = Llvm(form.width, converts_float16=has_float16_instructions())
+    return write_kernel(code, form, MACHINE).source(str(form.loop))
 
 
 def _new_target() -> Any:
