@@ -34,7 +34,7 @@ CUDA = Dialect(
 struct Arguments {{
 {parameters}  i64 table[{words}];
 }};
-KERNEL({name}, Arguments, {threads}, 2) {{
+KERNEL({name}, Arguments, {threads}, 3) {{
   const i64* table = args.table;""",
     parameter="  {const}void* b{k};\n",
     buffer="args.b{k}",

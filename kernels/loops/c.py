@@ -38,7 +38,8 @@ _LONGEST_INLINED = 48
 class C(Code):
     def __init__(self, dialect: Dialect, width: int, name: str = "run") -> None:
         super().__init__(width)
-        self.dialect, self.spelled = dialect, _SPELLINGS | dict(dialect.spellings)
+        self.dialect = dialect
+        self.spelled: dict[str, str] = _SPELLINGS | dict(dialect.spellings)
         self._name, self._numbers, self._depth = name, itertools.count(), 1
         self._head, self._lines, self._written = dict[str, None](), list[str](), set[int]()
 

@@ -62,21 +62,22 @@ def dense(buffer: int | None, shape: Shape) -> View:
 
 def nest_of(
     op: str,
-    inputs: Sequence[TensorMeta],
+    inputs: Sequence[Any],
     out: TensorMeta,
     attrs: Mapping[str, Any],
     strides: Sequence[Shape] = (),
 ) -> Nest:
-    """The inputs are contiguous, unless their `strides` are given. Only an op's name is trusted.
+    """Each input has a shape and a dtype. They are contiguous, unless their `strides` are given.
 
     An op that is not named here is elementwise. "add_scalar" adds its attribute `value`.
     """
     if op == FUSED:
-        views = tuple(View(*each) for each in attrs["views"])
-        return Nest(attrs["loop"], attrs["shape"], attrs["reduced"], views)
+        given = tuple(View(*each) for each in attrs["views"])
+        return Nest(attrs["loop"], attrs["shape"], attrs["reduced"], given)
     strides = strides or [broadcast_strides(x.shape, x.shape) for x in inputs]
     x, dtypes, shape = inputs[0], tuple([name_of(x.dtype) for x in inputs]), out.shape
-    result, reduced, still = dense(len(inputs), shape), (), (0,) * len(shape)
+    result, still = dense(len(inputs), shape), (0,) * len(shape)
+    reduced: Shape = ()
     views = [View(k, 0, still[len(own) :] + own) for k, own in enumerate(strides)]
     if op in VIEWS:
         if op == "transpose":

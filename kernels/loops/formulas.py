@@ -25,9 +25,8 @@ def _wrapping(function: Callable[..., Value]) -> Callable[..., Value]:
     return formula
 
 
-add, subtract, multiply, negate = map(
-    _wrapping, (operator.add, operator.sub, operator.mul, operator.neg)
-)
+add, subtract = _wrapping(operator.add), _wrapping(operator.sub)
+multiply, negate = _wrapping(operator.mul), _wrapping(operator.neg)
 
 
 def _or_nan(picks_x: Value, x: Value, y: Value) -> Value:

@@ -50,7 +50,9 @@ def fuse(
     calls: Sequence[Any] = program.instructions
     bases: dict[Any, int] = {}  # a reshape is no work, but another name for an array
     reshapes, fusible = {}, []
-    for position, kernel in enumerate(kernels_of(program, place, lambda x: x.full_name in _CANDIDATES)):
+    for position, kernel in enumerate(
+        kernels_of(program, place, lambda x: x.full_name in _CANDIDATES)
+    ):
         call = calls[position]
         metas = program.metas_of(call.inputs + call.outputs)
         if kernel and all(metas) and not any(call.options().values()) and joins(call, kernel):
@@ -60,7 +62,9 @@ def fuse(
             elif all(x and 0 not in size_hint(x.shape) for x in metas):
                 fusible.append(position)
     made = [call.outputs[0] for call in calls]
-    reads = [{bases.get(x, x) for x in own} for own in (*(x.inputs for x in calls), program.outputs)]
+    reads = [
+        {bases.get(x, x) for x in own} for own in (*(x.inputs for x in calls), program.outputs)
+    ]
     readers = collections.defaultdict(set)
     for position, values in enumerate(reads):
         for value in () if position < len(calls) and made[position] in bases else values:
@@ -78,9 +82,13 @@ def fuse(
         attrs["results"] = tuple(program.metas[x].shape for x in outputs)
         dtype, op = program.metas[inputs[0]].dtype.name, _fused_op(len(inputs), len(outputs))
         kernel = Kernel(FUSED, place.device, dtype, "generated", 0, fused, builtin=True)
-        return Instruction(op, (*inputs,), attrs, (*outputs,), source=calls[members[-1]].source, kernel=kernel)
+        return Instruction(
+            op, (*inputs,), attrs, (*outputs,), source=calls[members[-1]].source, kernel=kernel
+        )
 
-    def grouped(positions: Iterable[int], accepts: Callable[[tuple[int, ...]], Any]) -> list[tuple[int, ...]]:
+    def grouped(
+        positions: Iterable[int], accepts: Callable[[tuple[int, ...]], Any]
+    ) -> list[tuple[int, ...]]:
         groups: dict[int, tuple[int, ...]] = {}  # by their last positions
         outside: dict[int, set[int]] = {}  # the other calls that read each
         owners: dict[Any, int] = {}
@@ -100,20 +108,28 @@ def fuse(
         return list(groups.values())
 
     def is_small(members: tuple[int, ...]) -> bool:
-        read = set().union(*map(reads.__getitem__, members)).difference(map(made.__getitem__, members))
+        read = (
+            set().union(*map(reads.__getitem__, members)).difference(map(made.__getitem__, members))
+        )
         return len(members) <= _MOST_CALLS and len(read) < MOST_OPERANDS - 2
 
     # Most groups are one loop as they stand, which spares trying each of their calls in turn.
     merged = dict(enumerate(calls))
     for hopeful in grouped(fusible, is_small):
-        for members in [hopeful] if len(hopeful) == 1 or region(hopeful) else grouped(hopeful, region):
+        for members in (
+            [hopeful] if len(hopeful) == 1 or region(hopeful) else grouped(hopeful, region)
+        ):
             for position in members[:-1]:
                 merged[members[-1]] = region(members)
                 del merged[position]
     result: list[Instruction] = []
     for call in [*(x for x in merged.values() if x.outputs[0] not in bases), None]:
-        needed = [x for x in dict.fromkeys(call.inputs if call else program.outputs) if x in reshapes]
-        result += [reshapes.pop(x)._replace(inputs=(bases[x],)) for x in needed] + [call] * bool(call)
+        needed = [
+            x for x in dict.fromkeys(call.inputs if call else program.outputs) if x in reshapes
+        ]
+        result += [reshapes.pop(x)._replace(inputs=(bases[x],)) for x in needed] + [call] * bool(
+            call
+        )
     return replace(program, instructions=tuple(result))
 
 

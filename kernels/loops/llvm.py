@@ -81,9 +81,9 @@ class Llvm(Code):
     def apply(self, op: str, dtype: str, *operands: Value) -> Value:
         if op in FUNCTIONS:
             self._may_contract = True
-            result = FUNCTIONS[op](*operands)
+            value = FUNCTIONS[op](*operands)
             self._may_contract = False
-            return self.apply("arithmetic.fence", dtype, result)
+            return self.apply("arithmetic.fence", dtype, value)
         if op in self.spelled:
             if op == "from_float16":
                 return operands[0].view("float16").to(dtype)
@@ -145,7 +145,8 @@ class Llvm(Code):
         value = self._splat(value) if variable.per_lane else value
         self._lines.append(f"store {value.text}, {variable.text}")
 
-    def _move(self, source: str, target: str, kind: str) -> None:
+    def _move(self, ends: tuple[str, ...], kind: str) -> None:
+        source, target = ends
         name = f"%v{next(self._numbers)}"
         self._lines += (
             f"{name} = load {kind}, {source}, align 1",
@@ -158,11 +159,11 @@ class Llvm(Code):
         """A part of a vector goes through the stack, in pieces: masked stores are slow before AVX-512."""
         dtype, vector, order = lanes.dtype, self._type(lanes.dtype, True), 1 if loads else -1
         if not isinstance(step, Value) and not isinstance(count, Value):
-            return self._move(*(address, lanes.text)[::order], vector)
+            return self._move((address, lanes.text)[::order], vector)
         step, count, spare = self._index(step), self._index(count), self.tile("spare", dtype)
         is_whole = step.equals(1) & count.equals(self.width)
         with self.when(is_whole):
-            self._move(*(address, lanes.text)[::order], vector)
+            self._move((address, lanes.text)[::order], vector)
         is_masked = step.equals(1) & (loads and bits_of(dtype) >= 32)
         with self.when(~is_whole & is_masked), self.lanes() as lane:
             name, mask = f"masked.load.{self._suffix(dtype, True)}.p0", lane < count.to("int32")
@@ -178,7 +179,7 @@ class Llvm(Code):
                     self._element(address, dtype, first * step),
                     self._element(spare.text, dtype, first),
                 )
-                self._move(*ends[::order], f"<{size} x {_scalar(dtype)}>")
+                self._move(ends[::order], f"<{size} x {_scalar(dtype)}>")
 
             for size in (1 << bit for bit in range(self.width.bit_length() - 1)):
                 with self.when(step.equals(1) & (count & size).differs(0)):

@@ -93,22 +93,35 @@ class Plan:
             cells = reductions * SLOTS_PER_REDUCTION * slots * (form.width if is_across else 1)
             partials = self.allocate(cells * SLOT_BYTES)
         terms = max(math.prod(nest.shape[axis] for axis in nest.reduced), 1)
-        header = Header(lanes.size, steps, terms, sharers.bit_length() - 1, parts, part_steps, slots)
+        header = Header(
+            lanes.size, steps, terms, sharers.bit_length() - 1, parts, part_steps, slots
+        )
         for first in range(last + 1) if is_cut else [0]:
             only_merges = is_cut and first == last and all(form.per_row[len(loop.inputs) :])
             count, axes = 1 if only_merges else parts, item_axes.copy()
             if count > 1 or not axes:
                 axes.insert(int(is_across), Axis(count, (*[0] * len(nest.views), 0, 1, 0)))
             header = header._replace(first_pass=first, last_pass=first if is_cut else last)
-            self._launch(nest, form, header, lanes, (axes, step_axes), work * count // parts, partials)
+            self._launch(
+                nest, form, header, lanes, (axes, step_axes), work * count // parts, partials
+            )
 
     def _launch(
-        self, nest: Nest, form: Form, header: Header, lanes: Axis, axes: Sequence[list[Axis]], work: int, partials: int | None = None
+        self,
+        nest: Nest,
+        form: Form,
+        header: Header,
+        lanes: Axis,
+        axes: Sequence[list[Axis]],
+        work: int,
+        partials: int | None = None,
     ) -> None:
         items = math.prod(axis.size for axis in axes[0])
         groups, per_group = self.share_out(items, work, 1 << header.log_sharers)
         starts = [view.offset for view in nest.views]
-        table = packed(form.counter, header._replace(items=items, per_group=per_group), starts, lanes, *axes)
+        table = packed(
+            form.counter, header._replace(items=items, per_group=per_group), starts, lanes, *axes
+        )
         spare: Any = nest.views[-1].buffer  # stands in for the buffers that are not used
         buffers = [spare if x is None else x for x in (*(v.buffer for v in nest.views), partials)]
         self.launches.append(Launch(form, groups, table, tuple(buffers)))
@@ -121,17 +134,27 @@ class Plan:
         return max(1, min(self.machine.vector_bytes // max(2, *(whole or sizes)), 16))
 
     def _form(self, nest: Nest, kept: list[Axis], reduced: list[Axis], is_across: bool) -> Form:
-        loop, machine, width, inputs = nest.loop, self.machine, self._width(nest), len(nest.loop.inputs)
+        loop, machine, width, inputs = (
+            nest.loop,
+            self.machine,
+            self._width(nest),
+            len(nest.loop.inputs),
+        )
         lanes, *others = [*kept, *reduced] if is_across else [*reduced, *kept]
         per_row = tuple(not any(steps) for steps in zip(*(x.strides for x in reduced), strict=True))
-        steps, is_nested = tuple(x if x in (0, 1) else None for x in lanes.strides), len(reduced) > 1
+        steps, is_nested = (
+            tuple(x if x in (0, 1) else None for x in lanes.strides),
+            len(reduced) > 1,
+        )
         if not machine.specializes:
             steps, is_nested = (None,) * len(steps), any(loop.passes)
             if len(loop.nodes) <= 1:  # there is nothing to take out of the inner loop
                 per_row = (False,) * inputs + tuple(x and is_nested for x in per_row[inputs:])
         while self.alignments and not self._is_aligned(nest, width, lanes, others):
             width = 4 if width > 4 else 1
-        vectors = machine.vectors * (2 if max(loop.passes) > 1 or (self.alignments and width == 1) else 1)
+        vectors = machine.vectors * (
+            2 if max(loop.passes) > 1 or (self.alignments and width == 1) else 1
+        )
         vectors = max(1, vectors >> (max(per_row[:inputs].count(False) - 1, 0) // 2).bit_length())
         form = Form(loop, width, steps, per_row, is_across, is_nested)
         if machine.threads == 1:
@@ -184,7 +207,10 @@ class Plan:
         tiles += [_with_columns(x) for x in kept if x is not across and x is not down]
         along = Axis(nest.shape[terms], tuple(view.strides[terms] for view in nest.views))
         lane_steps = tuple(1 if k == b else None for k in range(len(nest.views)))
-        form, header = Form(nest.loop, width, lane_steps), Header(across.size, along.size, down.size)
+        form, header = (
+            Form(nest.loop, width, lane_steps),
+            Header(across.size, along.size, down.size),
+        )
         axes = tiles, [_with_columns(down), _with_columns(along)]
         self._launch(nest, form, header, across, axes, math.prod(nest.shape) // 4)
 

@@ -35,7 +35,9 @@ class Product(Template):
             self.last_row = header.terms - self.offsets[PART] - 1
             sums = {value: self._sums(node, count) for value, node in self.loop.numbered([PRODUCT])}
             with code.unrolled(self.height) as row, code.when(row <= self.last_row):
-                at = [start + row * step for start, step in zip(self.offsets, self.down, strict=True)]
+                at = [
+                    start + row * step for start, step in zip(self.offsets, self.down, strict=True)
+                ]
                 tiles = {k: self.new_tile(k) for k in self.inputs_of(self.loop.outputs, sums)}
                 for k, tile in tiles.items():
                     self.load(tile, k, at[k], count)
@@ -44,7 +46,9 @@ class Product(Template):
     def _sums(self, node: Node, count: Value) -> Variable:
         code, steps, strides = self.code, self.header.steps, self.table.step_strides
         (a, b), dtype, height = node.operands, node.dtype, self.height
-        total, recent = (code.variable(x, dtype, per_lane=True, copies=height) for x in ("sum", "recent"))
+        total, recent = (
+            code.variable(x, dtype, per_lane=True, copies=height) for x in ("sum", "recent")
+        )
         line = self.new_tile(b)
 
         def add_terms(first: Value, count: Operand) -> None:

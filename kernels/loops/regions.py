@@ -7,7 +7,7 @@ axes are the same. An axis is split where a reshape asks for that. Sizes may be 
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from placeops.opdefs.primitives.indexing import slices_of
 from placeops.program import Instruction, Program
@@ -86,18 +86,26 @@ def _unify(a: Layout, b: Layout) -> None:
     _need(not a and not b)
 
 
+class _Load(NamedTuple):
+    value: int | None
+    """None for an INDEX."""
+    offset: int
+    runs: list[tuple[Layout, int]]
+    """Each run of axes, with the stride of its innermost."""
+    dtype: str
+
+
 class _Region:
     def __init__(self, program: Program, bases: Mapping[int, int]) -> None:
         """`bases` has the value that each result of a reshape is a view of."""
         self.metas, self.bases = program.metas, bases
         self.members: dict[int, tuple[int, Layout]] = {}
         """Each value that is computed here: its entry, and its layout."""
-        self.entries: list[Node | tuple[int | None, int, list[tuple[Layout, int]], str]] = []
-        """A node, or a load: its value, its offset, the stride of each run of axes, its dtype."""
+        self.entries: list[Node | _Load] = []
         self.spaces: list[tuple[Layout, Layout]] = []
         """Each reduction's or product's whole layout, and the part of it that is reduced."""
 
-    def _enter(self, entry: Any) -> int:
+    def _enter(self, entry: Node | _Load) -> int:
         self.entries.append(entry)
         return len(self.entries) - 1
 
@@ -108,7 +116,7 @@ class _Region:
             stride = math.prod(shape[k + 1 :])
             offset += start * stride
             runs.append((_new_axes(count), step * stride))
-        load = self.bases.get(value, value), offset, runs, name_of(self.metas[value].dtype)
+        load = _Load(self.bases.get(value, value), offset, runs, name_of(self.metas[value].dtype))
         return self._enter(load), [axes for axes, _ in runs]
 
     def _read(self, value: int) -> tuple[int, list[Layout]]:
@@ -137,7 +145,7 @@ class _Region:
         meta, dtype = self.metas[out], name_of(self.metas[out].dtype)
         if op == "full_like":
             _need(not is_symbolic(attrs["value"]))
-            bits = self._enter((None, as_argument(attrs["value"], meta.dtype), [], INDEX))
+            bits = self._enter(_Load(None, as_argument(attrs["value"], meta.dtype), [], INDEX))
             entry, dimensions = (
                 self._enter(Node("from_bits", (bits,), dtype)),
                 self._broadcast([], meta.shape),
@@ -164,14 +172,14 @@ class _Region:
     def _reduction(
         self, op: str, entry: int, dimensions: list[Layout], attrs: Mapping[str, Any], dtype: str
     ) -> tuple[int, list[Layout]]:
-        axis, operands = attrs.get("axis"), (entry,)
+        axis, operands = attrs.get("axis"), [entry]
         axes = attrs.get("axes", range(len(dimensions)) if axis is None else [axis])
         reduced = [x for k, own in enumerate(dimensions) if k in axes for x in own]
         self.spaces.append(([x for own in dimensions for x in own], reduced))
         if op == "argmax":
-            operands = (entry, self._enter((None, 0, [(reduced, 1)], INDEX)))
+            operands.append(self._enter(_Load(None, 0, [(reduced, 1)], INDEX)))
         kept = [own for k, own in enumerate(dimensions) if k not in axes]
-        return self._enter(Node(op, operands, dtype)), kept
+        return self._enter(Node(op, tuple(operands), dtype)), kept
 
     def _product(
         self, entries: Any, operands: Any, attrs: Mapping[str, Any], shape: Shape, dtype: str
@@ -185,7 +193,7 @@ class _Region:
         dimensions = [*self._broadcast([x_batch, y_batch], shape[:-2]), rows, columns]
         self.spaces.append(([x for own in (*dimensions, terms) for x in own], terms))
         self.entries += product_nodes(
-            len(self.entries), entries, self.entries[entries[0]][-1], dtype
+            len(self.entries), entries, self.entries[entries[0]].dtype, dtype
         )
         return len(self.entries) - 1, dimensions
 
@@ -209,88 +217,69 @@ class _Region:
 
     def nest(self, outputs: Sequence[int]) -> tuple[Nest, list[int]]:
         whole, reduced = self._space()
-        kept = set(whole) - set(reduced)
-
-        def strides(runs: Iterable[tuple[Layout, int]]) -> Shape:
-            steps = {}
-            for axes, stride in runs:
-                for axis in reversed(_resolved(axes)):
-                    _need(axis not in steps)
-                    steps[axis], stride = stride, stride * axis.size
-            return tuple(steps.get(axis, 0) for axis in whole)
-
-        factors = {x for each in self.entries if each[0] == PRODUCT for x in each[1]}
-        arrays, loads, numbers = list[int](), list[tuple[View, str]](), {}
-        for k, entry in enumerate(self.entries):
-            if not isinstance(entry, Node):
-                value, offset, runs, dtype = entry
-                arrays += [value] * (value is not None and value not in arrays)
-                view = View(None if value is None else arrays.index(value), offset, strides(runs))
-                same = (
-                    numbers[x]
-                    for x in numbers
-                    if factors.isdisjoint((x, k))
-                    and always_equal((*loads[numbers[x]][0], loads[numbers[x]][1]), (*view, dtype))
-                )
-                numbers[k] = next(same, len(loads))
-                loads += [(view, dtype)] * (numbers[k] == len(loads))
-        nodes: list[Node] = []
-        for k, entry in enumerate(self.entries):
-            if isinstance(entry, Node):
-                numbers[k] = len(loads) + len(nodes)
-                nodes.append(entry._replace(operands=tuple(numbers[x] for x in entry.operands)))
-        views = [view for view, _ in loads]
-        for buffer, value in enumerate(outputs, len(arrays)):
-            entry, layout = self.members[value]
+        nodes = {k: x for k, x in enumerate(self.entries) if isinstance(x, Node)}
+        loads = {k: x for k, x in enumerate(self.entries) if isinstance(x, _Load)}
+        factors = {x for node in nodes.values() if node.op == PRODUCT for x in node.operands}
+        arrays = [*dict.fromkeys(x.value for x in loads.values() if x.value is not None)]
+        inputs, numbers = list[tuple[Any, ...]](), dict[int, int]()
+        for k, (value, offset, runs, dtype) in loads.items():
+            buffer = None if value is None else arrays.index(value)
+            # Equal loads are one, but for a factor's, which the plan may replace by a copy.
+            own = dtype, k in factors and k + 1, buffer, offset, _strides(runs, whole)
+            same = (n for n, x in enumerate(inputs) if x[2] == buffer and always_equal(x, own))
+            numbers[k] = next(same, len(inputs))
+            inputs += [own] * (numbers[k] == len(inputs))
+        numbers |= {k: number for number, k in enumerate(nodes, len(inputs))}
+        views, kept = [View(*each[2:]) for each in inputs], set(whole) - set(reduced)
+        for buffer, layout in enumerate((self.members[x][1] for x in outputs), len(arrays)):
             # Each element is stored once, by the one thread that has it.
             _need(set(_resolved(layout)) in ([kept] if factors else [kept, set(whole)]))
-            views.append(View(buffer, 0, strides([(layout, 1)])))
-        results = tuple(numbers[self.members[value][0]] for value in outputs)
-        loop = Loop(tuple(dtype for _, dtype in loads), tuple(nodes), results)
+            views.append(View(buffer, 0, _strides([(layout, 1)], whole)))
+        loop = Loop(
+            tuple(each[0] for each in inputs),
+            tuple(
+                x._replace(operands=(*map(numbers.__getitem__, x.operands),))
+                for x in nodes.values()
+            ),
+            tuple(numbers[self.members[value][0]] for value in outputs),
+        )
         axes = tuple(k for k, axis in enumerate(whole) if axis in reduced)
         _need(len(views) * (2 if set(loop.dtypes) & set(COMPLEX_DTYPES) else 1) <= MOST_OPERANDS)
         if factors:
-            _need(len(self.spaces) == len(axes) == 1)
-            _need(
-                not any(
-                    x in factors
-                    for each in self.entries
-                    if isinstance(each, Node) and each.op != PRODUCT
-                    for x in each.operands
-                )
-            )
+            others = (node.operands for node in nodes.values() if node.op != PRODUCT)
+            _need(len(self.spaces) == len(axes) == 1 and all(map(factors.isdisjoint, others)))
         return Nest(loop, tuple(axis.size for axis in whole), axes, tuple(views)), arrays
 
 
+def _strides(runs: Iterable[tuple[Layout, int]], whole: Layout) -> Shape:
+    steps: dict[_Axis, int] = {}
+    for axes, stride in runs:
+        for axis in reversed(_resolved(axes)):
+            _need(axis not in steps)
+            steps[axis], stride = stride, stride * axis.size
+    return tuple(steps.get(axis, 0) for axis in whole)
+
+
 def _repeats_too_much(nest: Nest) -> bool:
-    """Would a costly value be computed for each element that it is broadcast to, or in each pass?"""
-    loop, shape = nest.loop, size_hint(nest.shape)
+    """Would a costly value be computed for each element that it is broadcast to, or pass by pass?"""
+    loop, shape, is_product = nest.loop, size_hint(nest.shape), nest.loop.numbered([PRODUCT])
     whole = set(range(len(shape)))
-    row = set(nest.reduced) or set(sorted(whole)[-1:])
-    is_long = math.prod(shape[k] for k in row) >= _LONG_ROW or bool(nest.reduced)
+    row = set(nest.reduced or sorted(whole)[-1:])
+    hoists = not is_product and (nest.reduced or math.prod(shape[-1:]) >= _LONG_ROW)
     axes = [{k for k in whole if size_hint(x.strides[k])} for x in nest.views[: len(loop.inputs)]]
     for op, operands, _ in loop.nodes:
-        own = set().union(*(axes[x] for x in operands))
+        own = set[int]().union(*(axes[x] for x in operands))
         axes.append(own - row if op in (*REDUCTIONS, PRODUCT) else own)
-    is_product, passes = bool(loop.numbered([PRODUCT])), loop.passes
-    needed_in = [set[int]() for _ in passes]
-    for value in loop.outputs:
-        needed_in[value].add(passes[value])
+    passes = [{x} if value in loop.outputs else set() for value, x in enumerate(loop.passes)]
     repeated = 0
     for value, (op, operands, _) in reversed(loop.numbered()):
-        is_per_row = row.isdisjoint(axes[value])
+        is_hoisted = not axes[value] or (hoists and row.isdisjoint(axes[value]))
+        if op in COSTS and not is_hoisted:
+            if axes[value] != (whole - row if is_product else whole):
+                return True
+            repeated += COSTS[op] * (len(passes[value]) - 1)
         for x in operands:
-            needed_in[x] |= {passes[value] - 1} if op in REDUCTIONS else needed_in[value]
-        if op in COSTS and is_product:
-            repeated += math.inf if axes[value] != whole - row else 0
-        elif (
-            op in COSTS
-            and axes[value] != whole
-            and not (is_per_row and (is_long or not axes[value]))
-        ):
-            return True
-        elif not is_per_row:
-            repeated += COSTS.get(op, 0) * (len(needed_in[value]) - 1)
+            passes[x] |= {loop.passes[value] - 1} if op in REDUCTIONS else passes[value]
     return repeated > _MOST_REPEATED_COST
 
 

@@ -44,7 +44,12 @@ class Header(NamedTuple):
 
 
 def packed(
-    counter: str, header: Header, starts: Sequence[int], lanes: Axis, items: Sequence[Axis], steps: Sequence[Axis]
+    counter: str,
+    header: Header,
+    starts: Sequence[int],
+    lanes: Axis,
+    items: Sequence[Axis],
+    steps: Sequence[Axis],
 ) -> tuple[int, ...]:
     """Axes are innermost first. The outermost needs no division, so it is apart, at a fixed place."""
     header, none = header._replace(item_rank=len(items) - 1, step_rank=len(steps) - 1), (0, 0, 0)

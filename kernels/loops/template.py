@@ -140,6 +140,8 @@ class Template:
         for operand, result in results.items():
             code.store(result, operand, stored[operand], self.lane_steps[operand], count)
 
-    def store(self, sources: Mapping[int, Variable], stored: Mapping[int, Value], count: Operand) -> None:
+    def store(
+        self, sources: Mapping[int, Variable], stored: Mapping[int, Value], count: Operand
+    ) -> None:
         with self.computing(sources, stored, count):
             pass

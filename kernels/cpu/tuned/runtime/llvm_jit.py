@@ -12,8 +12,8 @@ from numba.extending import intrinsic
 
 from placeops.kernels.loops.cache import cache_folder, cached
 from placeops.kernels.loops.dialects import Machine
-from placeops.kernels.loops.llvm import Llvm
 from placeops.kernels.loops.listing import write_kernel
+from placeops.kernels.loops.llvm import Llvm
 from placeops.kernels.loops.template import Form
 
 from .internals import cpu_model
