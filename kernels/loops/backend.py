@@ -8,27 +8,32 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from placeops.opdefs import PRIMITIVES
-from placeops.program import Program
+from placeops.program import Instruction, Program
 from placeops.registry import (
+    COMPLEX_DTYPES,
     DTYPES,
     Backend,
     Context,
     DebugAllocator,
     InvalidArgumentError,
+    Kernel,
     Place,
     ScopedValue,
     Shape,
     TensorMeta,
     available_cores,
     delay_fork,
+    get_backend,
     get_op,
+    listed,
     register_kernel,
+    require,
 )
 
 from .cache import cache_folder, cached
@@ -64,6 +69,15 @@ class DeviceArray:
     __array__ = __reduce__ = __bool__ = _stays_on_the_device
 
 
+def _fuse_loops(program: Program, place: Place) -> Program:
+    """A kernel that the device's own author registered is always called as it is."""
+
+    def joins(_: Instruction, kernel: Kernel) -> bool:
+        return isinstance(kernel.function, Generated) or kernel.function is _reshape
+
+    return fuse(program, place, _FUSED_KERNEL, joins)
+
+
 class CompilerBackend(Backend):
     """A device whose kernels placeops writes. A subclass has a `name`, a `dialect` and five calls.
 
@@ -73,10 +87,11 @@ class CompilerBackend(Backend):
 
     dialect: Dialect
     dtypes: Collection[str] | None = frozenset(DTYPES)
+    passes: Sequence[Callable[[Any, Place], Any]] = (_fuse_loops,)
 
     @abstractmethod
     def allocate(self, size: int) -> Any:
-        """A buffer of `size` bytes, which is not 0, aligned to 16. Raises MemoryError if it cannot."""
+        """A buffer of `size` bytes, at least 1, aligned to 8. Raises MemoryError if it cannot."""
 
     @abstractmethod
     def copy_in(self, buffer: Any, data: NDArray[np.uint8]) -> None:
@@ -137,85 +152,92 @@ class CompilerBackend(Backend):
     def using_allocator(self, allocator: DebugAllocator) -> AbstractContextManager[Any]:
         return _debug_allocator.bind(allocator)
 
-    @property
-    def passes(self) -> Sequence[Callable[[Program, Place], Program]]:  # type: ignore[override]
-        """Fuses the generated kernels. One that you registered is always called as it is."""
-        own = self._kernels.values()
-        return [
-            lambda program, place: fuse(
-                program, place, self._kernels[FUSED], lambda _, x: x.function in own
-            )
-        ]
-
     def register_kernels(self) -> None:
         """Call this first, if you override it. Your kernels for the same ops then win."""
-        for name, kernel in self._kernels.items():
-            if name != FUSED:
-                op = get_op(f"placeops::{name}")
-                dtypes = [x for x in op.dtypes if name != "eigvalsh" or x.startswith("float")]
-                register = register_kernel(
-                    op, device=self.name, dtypes=dtypes, name="generated", priority=-1
-                )
-                register(kernel)
+        for name in (*PRIMITIVES, "eigvalsh"):
+            op = get_op(f"placeops::{name}")
+            dtypes = [x for x in op.dtypes if name != "eigvalsh" or x not in COMPLEX_DTYPES]
+            register = register_kernel(
+                op, device=self.name, dtypes=dtypes, name="generated", priority=-1
+            )
+            register(_reshape if name == "reshape" else Generated(name, _stage, _sources))
 
-    @property
-    @functools.cache  # noqa: B019 - a back end is never dropped
-    def _kernels(self) -> dict[str, Any]:
-        def reshape(ctx: Context, x: DeviceArray, **_: Any) -> DeviceArray:
-            return DeviceArray(self, x.buffer, ctx.outputs, x.offset)
 
-        ops = (*PRIMITIVES, "eigvalsh", FUSED)
-        return {op: Generated(op, self._stage, self._sources) for op in ops} | {"reshape": reshape}
+def _backend_of(place: Place) -> CompilerBackend:
+    return cast(CompilerBackend, get_backend(place.device))
 
-    def _sources(self, op: str, _: Place, inputs: Any, outputs: Any, attrs: Any) -> list[str]:
-        plan = plan_call(op, inputs, [x for x in outputs if x], attrs, self.dialect, self.cores())
-        return [c_source(each.form, self.dialect) for each in plan.launches]
 
-    def _stage(self, op: str, ctx: Context, /, *inputs: Any, **attrs: Any) -> Callable[..., Any]:
-        is_several = isinstance(ctx.outputs, tuple)
-        metas, inputs = (
-            ctx.outputs if is_several else (ctx.outputs,),
-            inputs[0] if op == "concat" else inputs,
-        )
-        if op == "eigvalsh" and metas[0] is None:  # the solver needs a place for them
-            metas = TensorMeta(inputs[0].shape[:-1], inputs[0].dtype), metas[1]
-        wanted = [x for x in metas if x]
-        plan = plan_call(op, inputs, wanted, attrs, self.dialect, self.cores())
-        made = [*wanted, *(TensorMeta((size,), _BYTE) for size in plan.scratch)]
-        launches = [self._bind(op, each) for each in plan.launches]
+def _reshape(ctx: Context, x: DeviceArray, **_: Any) -> DeviceArray:
+    return DeviceArray(x.backend, x.buffer, ctx.outputs, x.offset)
 
-        def run(*given: Any) -> Any:
-            arrays = [*(given[0] if op == "concat" else given), *map(self.empty, made)]
-            check_indices(op, inputs, attrs, lambda: self.to_numpy(given[1]))
-            for launch in launches:
-                launch(arrays)
-            results = iter(arrays[len(inputs) :])
-            return tuple(x and next(results) for x in metas) if is_several else next(results)
 
-        return run
+def _sources(op: str, place: Place, inputs: Any, outputs: Any, attrs: Any) -> list[str]:
+    backend = _backend_of(place)
+    plan = plan_call(op, inputs, [x for x in outputs if x], attrs, backend.dialect, backend.cores())
+    return [c_source(each.form, backend.dialect) for each in plan.launches]
 
-    def _bind(self, op: str, launch: Launch) -> Callable[[Sequence[DeviceArray]], None]:
-        form, groups, words, numbers = launch
-        binary = self._binary(op, form)
 
-        @functools.lru_cache(maxsize=1)
-        def table(*offsets: int) -> Any:
-            return self.from_numpy(np.array([*offsets, *words], np.int64), 0).buffer
+def _stage(op: str, ctx: Context, /, *metas: Any, **attrs: Any) -> Callable[..., Any]:
+    backend, inputs = _backend_of(ctx.place), metas[0] if op == "concat" else metas
+    outputs = [*ctx.outputs] if isinstance(ctx.outputs, tuple) else [ctx.outputs]
+    if op == "eigvalsh":  # which finds the values even if they are not wanted
+        outputs[0] = TensorMeta(inputs[0].shape[:-1], inputs[0].dtype)
+    wanted = [x for x in outputs if x]
+    plan = plan_call(op, inputs, wanted, attrs, backend.dialect, backend.cores())
+    made = [*wanted, *(TensorMeta((size,), _BYTE) for size in plan.scratch)]
+    launches = [_bind(backend, op, each) for each in plan.launches]
 
-        def run(arrays: Sequence[DeviceArray]) -> None:
-            own = [arrays[k] for k in numbers]
-            self.launch(binary, [*(x.buffer for x in own), table(*(x.offset for x in own))], groups)
+    def run(*given: Any) -> Any:
+        check_indices(op, inputs, attrs, lambda: backend.to_numpy(given[1]))
+        arrays = [*(given[0] if op == "concat" else given), *map(backend.empty, made)]
+        for launch in launches:
+            launch(arrays)
+        results = iter(arrays[len(inputs) :])
+        return tuple(x and next(results) for x in outputs) if outputs[1:] else next(results)
 
-        return run
+    return run
 
-    @functools.cache  # noqa: B019
-    def _binary(self, op: str, form: Any) -> bytes:
-        source, text = c_source(form, self.dialect), b""
-        with contextlib.suppress(OSError, TypeError):  # a class that was typed in has no file
-            text = Path(inspect.getfile(type(self))).read_bytes()
-        key = source, self.probe(), text
+
+_FUSED_KERNEL = Generated(FUSED, _stage, _sources)
+
+
+def _bind(
+    backend: CompilerBackend, op: str, launch: Launch
+) -> Callable[[Sequence[DeviceArray]], None]:
+    form, groups, words, numbers = launch
+    binary = _binary(backend, op, form)
+
+    @functools.lru_cache(maxsize=1)
+    def table(*offsets: int) -> Any:
+        return backend.from_numpy(np.array([*offsets, *words], np.int64), 0).buffer
+
+    def run(arrays: Sequence[DeviceArray]) -> None:
+        own = [arrays[k] for k in numbers]
+        backend.launch(binary, [*(x.buffer for x in own), table(*(x.offset for x in own))], groups)
+
+    return run
+
+
+@functools.cache
+def _identity(backend: CompilerBackend) -> tuple[str | None, bytes]:
+    """What a binary may depend on, besides its source."""
+    with contextlib.suppress(OSError, TypeError):  # a class that was typed in has no file
+        return backend.probe(), Path(inspect.getfile(type(backend))).read_bytes()
+    return backend.probe(), b""
+
+
+@functools.cache
+def _binary(backend: CompilerBackend, op: str, form: Any) -> bytes:
+    source = c_source(form, backend.dialect)
+
+    def build() -> bytes:
         try:
-            with delay_fork():
-                return cached(cache_folder() / self.name, key, lambda: self.compile(source))
+            binary = backend.compile(source)
         except Exception as error:
-            raise compile_error(f"{op}: {self.name}", source, error) from error
+            ops = dict.fromkeys(x.op for x in form.loop.nodes) if op == FUSED else [op]
+            raise compile_error(listed(ops), backend.name, source, error) from error
+        require(isinstance(binary, bytes), f"{backend.name}'s compile must return bytes.")
+        return binary
+
+    with delay_fork():
+        return cached(cache_folder() / backend.name, (source, _identity(backend)), build)

@@ -211,7 +211,7 @@ class Code(ABC):
 
     @abstractmethod
     def when(self, condition: Value) -> AbstractContextManager[None]:
-        """A block that runs if the condition holds. It may run for all lanes, if it holds in one."""
+        """A block that runs if the condition holds. If it does in one lane, all may run."""
 
     @abstractmethod
     def lanes(self) -> AbstractContextManager[Value]:

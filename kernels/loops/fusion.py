@@ -69,6 +69,7 @@ def fuse(
     for position, values in enumerate(reads):
         for value in () if position < len(calls) and made[position] in bases else values:
             readers[value].add(position)
+    last_readers = [max(readers[value], default=0) for value in made]
 
     @functools.cache
     def region(members: tuple[int, ...]) -> Instruction | None:
@@ -111,7 +112,8 @@ def fuse(
         read = (
             set().union(*map(reads.__getitem__, members)).difference(map(made.__getitem__, members))
         )
-        return len(members) <= _MOST_CALLS and len(read) < MOST_OPERANDS - 2
+        stored = sum(map(members[-1].__lt__, map(last_readers.__getitem__, members)))
+        return len(members) <= _MOST_CALLS and len(read) + stored <= MOST_OPERANDS
 
     # Most groups are one loop as they stand, which spares trying each of their calls in turn.
     merged = dict(enumerate(calls))

@@ -17,7 +17,7 @@ PRODUCT = "matmul"
 
 
 class Node(NamedTuple):
-    """One op on scalars. Values are numbered through a loop's inputs, and then through its nodes."""
+    """One op on scalars. Values are numbered through a loop's inputs, and then its nodes."""
 
     op: str
     operands: tuple[int, ...]

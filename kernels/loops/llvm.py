@@ -156,7 +156,7 @@ class Llvm(Code):
     def _transfer(
         self, lanes: Variable, address: str, step: Operand, count: Operand, *, loads: bool
     ) -> None:
-        """A part of a vector goes through the stack, in pieces: masked stores are slow before AVX-512."""
+        """A part of a vector goes through the stack, in pieces: AVX2 masks a store slowly."""
         dtype, vector, order = lanes.dtype, self._type(lanes.dtype, True), 1 if loads else -1
         if not isinstance(step, Value) and not isinstance(count, Value):
             return self._move((address, lanes.text)[::order], vector)

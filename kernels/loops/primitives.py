@@ -23,7 +23,7 @@ _INT64 = as_dtype("int64")
 
 
 class Routine(NamedTuple):
-    """A function in the .c file of its name, of some buffers, an item's number and some integers."""
+    """A function in the .c file of its name, of buffers, an item's number and integers."""
 
     name: str
     dtypes: tuple[str, ...]
@@ -87,9 +87,9 @@ def _groups_for(cores: int, dialect: Dialect, work: int) -> int:
     return most if dialect.threads > 1 else min(max(work // _GROUP_BYTES, 1), most)
 
 
-def compile_error(culprit: str, source: str, error: Exception) -> KernelError:
+def compile_error(op: str, device: str, source: str, error: Exception) -> KernelError:
     """The message has the compiler's first words. A note has its whole log, and the source."""
-    failure = KernelError(f"{culprit} cannot compile its kernel.\n{reason_of(error)}")
+    failure = KernelError(f"{op}: {device} cannot compile its kernel.\n{reason_of(error)}")
     numbered = (f"{number:4} {line}" for number, line in enumerate(source.splitlines(), 1))
     failure.add_note("\n".join([str(error), "The source:", *numbered]))
     return failure

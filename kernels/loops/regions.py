@@ -261,7 +261,7 @@ def _strides(runs: Iterable[tuple[Layout, int]], whole: Layout) -> Shape:
 
 
 def _repeats_too_much(nest: Nest) -> bool:
-    """Would a costly value be computed for each element that it is broadcast to, or pass by pass?"""
+    """Would a costly value be computed for each element of a broadcast, or pass after pass?"""
     loop, shape, is_product = nest.loop, size_hint(nest.shape), nest.loop.numbered([PRODUCT])
     whole = set(range(len(shape)))
     row = set(nest.reduced or sorted(whole)[-1:])

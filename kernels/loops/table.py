@@ -51,7 +51,7 @@ def packed(
     items: Sequence[Axis],
     steps: Sequence[Axis],
 ) -> tuple[int, ...]:
-    """Axes are innermost first. The outermost needs no division, so it is apart, at a fixed place."""
+    """Axes are innermost first. The outermost needs no division, and has a fixed place."""
     header, none = header._replace(item_rank=len(items) - 1, step_rank=len(steps) - 1), (0, 0, 0)
     words = [*header, *starts, *none, *lanes.strides, *none, *items[-1].strides, *steps[-1].strides]
     for size, strides in (*items[:-1], *steps[:-1]):

@@ -93,7 +93,7 @@ class OpenClEngine:
             try:
                 return cl.Program(self._context, source).build(self._options)
             except cl.RuntimeError as error:
-                raise compile_error(f"{op}: the NPU", source, error) from error
+                raise compile_error(op, "the NPU", source, error) from error
 
     def _bind(self, op: str, language: Dialect, launch: Launch) -> Callable[..., None]:
         """The result takes the buffers of the launch's plan."""

@@ -67,7 +67,7 @@ def _strides_of(x: Array) -> Shape:
 def _for_views(
     op: str, inputs: Sequence[TensorMeta], out: TensorMeta, attrs: Any, *strides: Shape
 ) -> Callable[..., Array]:
-    """Arrays are read where they lie, but for one that an elementwise op would have to transpose."""
+    """Arrays are read where they lie, but for one that a map would have to transpose."""
     copies = [
         copy_view(x, own).run if "axes" not in attrs and 1 in own and own[-1] > 1 else None
         for x, own in zip(inputs, strides, strict=True)
@@ -83,7 +83,7 @@ def _for_views(
 
 
 def _stage(op: str, ctx: Context, /, *inputs: TensorMeta, **attrs: Any) -> StagedCall:
-    """A signature has no strides, so the plan for arrays that are not contiguous is made at a call."""
+    """A signature has no strides, so a plan for views is made at a call."""
     out, for_views = ctx.outputs, None
     write = _writer(nest_of(op, inputs, out, attrs), len(inputs) + 1)
     new_out = allocator(out, out.dtype)

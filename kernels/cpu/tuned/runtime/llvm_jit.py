@@ -1,4 +1,4 @@
-"""Compiles the generator's kernels with the LLVM that Numba brings, for the CPU that Numba chose."""
+"""Compiles the generator's kernels with Numba's LLVM, for the CPU that Numba chose."""
 
 import functools
 import hashlib
