@@ -24,12 +24,14 @@ MODULES = (
     ".opdefs.casekit",
     ".testing",
     ".tracing",
+    ".loops",
     ".npu",
     ".interop.dask",
 )
 TORCH = ".interop.torch"
 INTERNAL = {
     "Context": ["("],
+    "DeviceArray": ["(", ".backend"],
     "Kernel": ["(", ".function", ".load"],
     "Model": ["(", ".checked", ".size_names"],
     "NpuTensor": ["(", ".block", ".device", ".meta"],

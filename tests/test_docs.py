@@ -59,7 +59,10 @@ def test_the_files_that_are_named_exist():
 def test_generated_pages_are_current_and_every_public_name_has_a_docstring():
     """They share one reading of the source, which takes seconds."""
     names = api.public_names()
-    assert {f"placeops.{name}" for name in placeops.__all__} - names.keys() == {"placeops.npu"}
+    assert {f"placeops.{name}" for name in placeops.__all__} - names.keys() == {
+        "placeops.loops",
+        "placeops.npu",
+    }
     assert [name for name, value in names.items() if not value.docstring] == []
     stale = [path.name for path, text in generate.pages().items() if TEXTS[path.name] != text]
     assert stale == [], "run `make docs`"

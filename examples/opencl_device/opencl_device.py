@@ -37,6 +37,7 @@ class OpenClBackend(CompilerBackend):
     name = "cl"
     dialect = OPENCL
     allows_threads = True
+    options: Sequence[str] = ("-w",)
 
     @property
     def dtypes(self) -> set[str]:
@@ -69,7 +70,7 @@ class OpenClBackend(CompilerBackend):
     def compile(self, source: str) -> bytes:
         cl, queue = opened()
         exact = queue.device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
+        options = [*self.options, *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
             program = cl.Program(queue.context, source).build(options, [queue.device])
         return bytes(program.binaries[0])

@@ -5,10 +5,11 @@ stood, so it can grow only until some other call has read one of its results.
 """
 
 import collections
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from placeops.opdefs import PRIMITIVES
 from placeops.program import Instruction, Program, kernels_of
@@ -22,13 +23,17 @@ from placeops.registry import (
     Place,
     TensorMeta,
     Trait,
+    always_equal,
     size_hint,
 )
 
 from .calls import FUSED, PRODUCTS
-from .ir import Loop
+from .ir import Loop, Nest
 from .regions import MOST_OPERANDS, NotOneLoopError, nest_of_calls
 
+Group: TypeAlias = tuple[int, ...]
+"""The positions of some calls, in order."""
+Test: TypeAlias = Callable[[Group], object]
 _MOST_CALLS = 64
 _CANDIDATES = {f"placeops::{x}" for x in PRIMITIVES if x not in ("gather", "scatter_add", "concat")}
 
@@ -47,92 +52,105 @@ def fuse(
 
     Elementwise results keep their bits. A call with options of its own stays as it is.
     """
-    calls: Sequence[Any] = program.instructions
-    bases: dict[Any, int] = {}  # a reshape is no work, but another name for an array
-    reshapes, fusible = {}, []
-    for position, kernel in enumerate(
-        kernels_of(program, place, lambda x: x.full_name in _CANDIDATES)
-    ):
-        call = calls[position]
-        metas = program.metas_of(call.inputs + call.outputs)
-        if kernel and all(metas) and not any(call.options().values()) and joins(call, kernel):
-            if call.op.name == "reshape":
-                bases[call.outputs[0]] = bases.get(call.inputs[0], call.inputs[0])
-                reshapes[call.outputs[0]] = call
-            elif all(x and 0 not in size_hint(x.shape) for x in metas):
-                fusible.append(position)
-    made = [call.outputs[0] for call in calls]
-    reads = [
-        {bases.get(x, x) for x in own} for own in (*(x.inputs for x in calls), program.outputs)
-    ]
-    readers = collections.defaultdict(set)
-    for position, values in enumerate(reads):
-        for value in () if position < len(calls) and made[position] in bases else values:
-            readers[value].add(position)
-    last_readers = [max(readers[value], default=0) for value in made]
+    graph = _Graph(program, place, joins)
+    merged = dict(enumerate(program.instructions))
+    # Most groups are one loop as they stand, which spares trying each of their calls in turn.
+    for members in graph.settled(graph.fusible, [graph.is_small, graph.is_likely, graph.region]):
+        if members[1:] and (region := graph.region(members)):
+            (nest, inputs), outputs = region, graph.outputs_of(members)
+            attrs = nest._asdict() | {"views": tuple(map(tuple, nest.views))}  # plain, for symbols
+            attrs["results"] = tuple(program.metas[x].shape for x in outputs)
+            dtype, op = program.metas[inputs[0]].dtype.name, _fused_op(len(inputs), len(outputs))
+            kernel = Kernel(FUSED, place.device, dtype, "generated", 0, fused, builtin=True)
+            call = Instruction(op, (*inputs,), attrs, (*outputs,), kernel=kernel)
+            merged[members[-1]] = call._replace(source=merged[members[-1]].source)
+            for position in members[:-1]:
+                del merged[position]
+    result: list[Instruction] = []
+    reshapes = {x.outputs[0]: x for x in merged.values() if x.outputs[0] in graph.bases}
+    for each in [*(x for x in merged.values() if x.outputs[0] not in reshapes), None]:
+        for value in each.inputs if each else program.outputs:
+            if reshape := reshapes.pop(value, None):
+                result.append(reshape._replace(inputs=(graph.bases[value],)))
+        result += [each] if each else []
+    return replace(program, instructions=tuple(result))
 
-    @functools.cache
-    def region(members: tuple[int, ...]) -> Instruction | None:
-        outputs = [made[x] for x in members if not readers[made[x]].issubset(members)]
-        outputs = outputs or [made[members[-1]]]
-        try:
-            nest, inputs = nest_of_calls(program, [calls[x] for x in members], bases, outputs)
-        except NotOneLoopError:
-            return None
-        attrs = nest._asdict() | {"views": tuple(map(tuple, nest.views))}  # plain, for its symbols
-        attrs["results"] = tuple(program.metas[x].shape for x in outputs)
-        dtype, op = program.metas[inputs[0]].dtype.name, _fused_op(len(inputs), len(outputs))
-        kernel = Kernel(FUSED, place.device, dtype, "generated", 0, fused, builtin=True)
-        return Instruction(
-            op, (*inputs,), attrs, (*outputs,), source=calls[members[-1]].source, kernel=kernel
-        )
 
-    def grouped(
-        positions: Iterable[int], accepts: Callable[[tuple[int, ...]], Any]
-    ) -> list[tuple[int, ...]]:
-        groups: dict[int, tuple[int, ...]] = {}  # by their last positions
+class _Graph:
+    """A Program's calls by their positions. A reshape is no work, but another name for an array."""
+
+    def __init__(self, program: Program, place: Place, joins: Callable[..., bool]) -> None:
+        self.program, self.fusible, calls = program, list[int](), program.instructions
+        self.made: list[Any] = [call.outputs[0] for call in calls]
+        self.bases: dict[Any, int] = {}
+        kernels = kernels_of(program, place, lambda op: op.full_name in _CANDIDATES)
+        for position, (call, kernel) in enumerate(zip(calls, kernels, strict=True)):
+            metas = program.metas_of(call.inputs + call.outputs)
+            if kernel and all(metas) and not any(call.options().values()) and joins(call, kernel):
+                if call.op.name == "reshape":
+                    (source,) = call.reads()
+                    self.bases[call.outputs[0]] = self.bases.get(source, source)
+                elif all(x and 0 not in size_hint(x.shape) for x in metas):
+                    self.fusible.append(position)
+        given = *(() if x.outputs[0] in self.bases else x.inputs for x in calls), program.outputs
+        self.reads = [{self.bases.get(x, x) for x in own} for own in given]
+        self.readers = collections.defaultdict(set)
+        for position, values in enumerate(self.reads):
+            for value in values:
+                self.readers[value].add(position)
+        self.last_readers = [max(self.readers[value], default=0) for value in self.made]
+        self.region = functools.cache(self._region)
+
+    def outputs_of(self, members: Group) -> list[int]:
+        values = [self.made[x] for x in members]
+        return [x for x in values if not self.readers[x].issubset(members)] or values[-1:]
+
+    def _region(self, members: Group) -> tuple[Nest, list[int]] | None:
+        calls = [self.program.instructions[x] for x in members]
+        with contextlib.suppress(NotOneLoopError):
+            return nest_of_calls(self.program, calls, self.bases, self.outputs_of(members))
+        return None
+
+    def is_small(self, members: Group) -> bool:
+        read = set().union(*map(self.reads.__getitem__, members))
+        loaded = read.difference(map(self.made.__getitem__, members))
+        stored = sum(map(members[-1].__lt__, map(self.last_readers.__getitem__, members)))
+        return len(members) <= _MOST_CALLS and len(loaded) + stored <= MOST_OPERANDS
+
+    def is_likely(self, members: Group) -> object:
+        """An elementwise call seldom spoils a loop, unless it broadcasts one of its values."""
+        call, metas = self.program.instructions[members[-1]], self.program.metas
+        own = self.reads[members[-1]].intersection(map(self.made.__getitem__, members))
+        shapes = [metas[x].shape for x in own if x is not None]
+        is_plain = always_equal(shapes, [metas[self.made[members[-1]]].shape] * len(shapes))
+        is_plain = is_plain and Trait.ELEMENTWISE in call.op.traits
+        return self.is_small(members) and (is_plain or self.region(members))
+
+    def settled(self, positions: Iterable[int], tests: Sequence[Test]) -> Iterator[Group]:
+        """The groups by the first test. One that is no loop is grouped again, by the next."""
+        for members in self._grouped(positions, tests[0]):
+            is_loop = len(members) == 1 or self.region(members)
+            yield from [members] if is_loop else self.settled(members, tests[1:])
+
+    def _grouped(self, positions: Iterable[int], accepts: Test) -> list[Group]:
+        groups: dict[int, Group] = {}  # by their last positions
         outside: dict[int, set[int]] = {}  # the other calls that read each
         owners: dict[Any, int] = {}
         for last in positions:
-            groups[last], outside[last] = (last,), readers[made[last]]
-            read = () if calls[last].op.name == "full_like" else reads[last]
-            makers = sorted({owners[x] for x in read if x in owners}, reverse=True)
+            groups[last], outside[last] = (last,), self.readers[self.made[last]]
+            is_fill = self.program.instructions[last].op.name == "full_like"
+            makers = sorted({owners[x] for x in self.reads[last] if x in owners and not is_fill})
             # All at once, since one may have read another, and then one by one.
-            for others in [makers] * (len(makers) > 1) + [[x] for x in makers]:
+            for others in [makers] * (len(makers) > 1) + [[x] for x in reversed(makers)]:
                 if all(x in groups for x in others):
-                    wider = tuple(sorted(x for own in (last, *others) for x in groups[own]))
+                    wider = tuple(sorted(sum((groups[x] for x in others), groups[last])))
                     later = outside[last].union(*(outside[x] for x in others)).difference(wider)
                     if min(later, default=last) >= last and accepts(wider):
-                        owners |= {made[x]: last for own in others for x in groups.pop(own)}
+                        for each in others:
+                            del groups[each]
                         groups[last], outside[last] = wider, later
-            owners[made[last]] = last
+            owners |= dict.fromkeys(map(self.made.__getitem__, groups[last]), last)
         return list(groups.values())
-
-    def is_small(members: tuple[int, ...]) -> bool:
-        read = (
-            set().union(*map(reads.__getitem__, members)).difference(map(made.__getitem__, members))
-        )
-        stored = sum(map(members[-1].__lt__, map(last_readers.__getitem__, members)))
-        return len(members) <= _MOST_CALLS and len(read) + stored <= MOST_OPERANDS
-
-    # Most groups are one loop as they stand, which spares trying each of their calls in turn.
-    merged = dict(enumerate(calls))
-    for hopeful in grouped(fusible, is_small):
-        for members in (
-            [hopeful] if len(hopeful) == 1 or region(hopeful) else grouped(hopeful, region)
-        ):
-            for position in members[:-1]:
-                merged[members[-1]] = region(members)
-                del merged[position]
-    result: list[Instruction] = []
-    for call in [*(x for x in merged.values() if x.outputs[0] not in bases), None]:
-        needed = [
-            x for x in dict.fromkeys(call.inputs if call else program.outputs) if x in reshapes
-        ]
-        result += [reshapes.pop(x)._replace(inputs=(bases[x],)) for x in needed] + [call] * bool(
-            call
-        )
-    return replace(program, instructions=tuple(result))
 
 
 def _infer_shape(*_: TensorMeta, loop: Loop, results: Sequence[Any], **__: Any) -> Any:

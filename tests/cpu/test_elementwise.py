@@ -1,17 +1,12 @@
-"""The elementwise interpreter: its functions against NumPy's, its broadcasts, and its chains."""
+"""cpu's elementwise kernels: their functions against NumPy's, their broadcasts and their views."""
 
 import math
 
 import numpy as np
 import pytest
-from placeops.kernels.cpu.tuned.primitives.chain import fuse_chains
 
-from placeops import capture, place_of, register_kernel, run_op
-from placeops import trace as trace_calls
-from placeops.kernels.cpu.tuned.primitives import elementwise
-from placeops.program.tracer import trace
-from placeops.registry import TensorMeta, as_dtype, forget_plans, is_symbolic, rounded
-from placeops.registry.sizes import ShapeEnv
+from placeops import run_op
+from placeops.registry import as_dtype, rounded
 from tests.cpu.views import views_of
 from tests.support import randn
 
@@ -108,106 +103,6 @@ def test_every_broadcast(shape, dtype, threads):
         assert (tuned("where", mask, x, y) == np.where(mask, x, y)).all()
 
 
-@pytest.fixture
-def chains(monkeypatch):
-    """The ops of each chain of several that is staged."""
-    seen, bind = [], elementwise.bind_chain
-
-    def recording(out, inputs, nodes):
-        seen.extend([[node.op for node in nodes]] * (len(nodes) > 1))
-        return bind(out, inputs, nodes)
-
-    monkeypatch.setattr(elementwise, "bind_chain", recording)
-    forget_plans()
-    return seen
-
-
-def assert_replays_keep_their_bits(function, *inputs):
-    """A call that is traced runs each op by itself."""
-    with trace_calls():
-        alone = function(*inputs)
-    for _ in range(3):
-        for expected, actual in zip(alone, function(*inputs), strict=True):
-            assert actual.tobytes() == expected.tobytes()
-
-
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
-@pytest.mark.parametrize("shape", [(2, 3), (4001, 24)])
-def test_a_chain_is_one_pass(shape, dtype, chains):
-    @capture
-    def function(x, bias):
-        z = (x + bias.exp()) * 3
-        return [z.where((z > 0) & (x != 1), z * z.tanh()).astype("float64")]
-
-    x, bias = randn(*shape).astype(dtype), randn(shape[1]).astype(dtype)
-    assert_replays_keep_their_bits(function, x, bias)
-    (ops,) = chains
-    assert (ops[0], ops[-1]) == ("add", "cast")
-    assert "exp" not in ops  # it would be computed for every row
-
-
-def test_a_value_that_is_read_elsewhere_ends_a_chain(chains):
-    @capture
-    def function(x):
-        returned = x * 2 + 1
-        summed = abs(returned - 3)
-        return returned, (summed / summed.sum()).sqrt()
-
-    assert_replays_keep_their_bits(function, randn(50, 9))
-    assert chains == [["multiply", "add"], ["subtract", "abs"], ["divide", "sqrt"]]
-
-
-def test_a_long_chain_with_many_inputs_is_cut(chains):
-    @capture
-    def function(*terms):
-        x = terms[0]
-        for mask, term in zip(terms[1::2], terms[2::2], strict=True):
-            x = x.where(mask, term)
-        return [x]
-
-    terms = [randn(999, seed=k) > -2 if k % 2 else randn(999, seed=k) for k in range(141)]
-    assert_replays_keep_their_bits(function, *terms)
-    assert sorted(map(len, chains)) == [8, 31]  # the two of 31 share a plan
-
-
-def test_an_eager_composed_op_is_one_pass(chains):
-    x = randn(70, 33)
-    assert_replays_keep_their_bits(lambda: [run_op("sigmoid", x)])
-    assert chains == [["multiply", "exp", "add", "divide"]]
-
-
-def fused(function, *shapes):
-    program = trace(lambda _, x: [function(*x)], [TensorMeta(x, "float32") for x in shapes])
-    return fuse_chains(program, place_of(np.empty(0))).instructions
-
-
-def test_chains_are_found_once_for_all_sizes():
-    def function(x, row):
-        return (x * x + row.exp()).tanh() + x
-
-    with ShapeEnv() as env, env.as_current():
-        n, width = env.symbol("n", 5), env.symbol("width", 5)
-        alone, chain = fused(function, (n, width), (width,))
-    assert not env.guards
-    assert alone.op.name == "exp"
-    assert [node.op for node in chain.attrs["nodes"]] == ["multiply", "add", "tanh", "add"]
-    assert not is_symbolic([tuple(node) for node in chain.attrs["nodes"]])
-
-
-@pytest.mark.parametrize("option", [{"variant": "tuned"}, {"place": "cpu"}, {"fallback": "cpu"}])
-def test_a_call_with_options_of_its_own_joins_no_chain(option):
-    calls = fused(lambda x: abs(run_op("exp", (x * x).tanh(), **option)), (9,))
-    assert [each.op.name for each in calls] == ["elementwise_chain", "exp", "abs"]
-
-
-def test_a_users_kernel_joins_no_chain(scratch_registry):
-    register = register_kernel("exp", device="cpu", dtypes=["float32"], name="tuned", replace=True)
-    register(lambda ctx, x: np.ones_like(x))
-    replay = capture(lambda x: (x * x).exp() * 3)
-    for _ in range(3):
-        assert (replay(randn(9)) == 3).all()
-
-
 @np.errstate(all="ignore")
 def test_the_reference_erf_is_the_c_library_s():
     x = np.concatenate([np.linspace(-7, 7, 30_001), SPECIAL, any_floats(9000, np.dtype("f8"))])
@@ -225,9 +120,9 @@ def test_views(shape, threads):
         np.testing.assert_array_equal(tuned("cast", x[..., 0], dtype="float64"), x[..., 0])
 
 
-def test_no_multiply_fuses_with_the_next_op_s_add():
-    @capture
-    def function(x, y):
-        return [x * y + x.exp() - y]
-
-    assert_replays_keep_their_bits(function, randn(70_001) * 30, randn(70_001, seed=1))
+@pytest.mark.parametrize("shape", [(4096, 3), (5, 1031 * 2, 24), (1031, 7)])
+def test_many_short_rows(shape, threads):
+    threads(3)
+    x, bias = randn(*shape), randn(*shape[:-2], 1, shape[-1], seed=1)
+    np.testing.assert_array_equal(tuned("subtract", bias, x), bias - x)
+    np.testing.assert_array_equal(tuned("where", bias > 0, x, bias), np.where(bias > 0, x, bias))

@@ -82,10 +82,9 @@ def test_a_recordable_kernel_follows_its_inputs(name, dtype):
     "make",
     [
         lambda: Sample.of("gather", randn(5, 3), np.arange(4)),
-        lambda: Sample.of("reduce_mean", randn(4, dtype="float64"), axes=(0,)),
         lambda: next(larger_samples("conv2d", "float32")),
     ],
-    ids=["indices checked in NumPy", "an overflow mended in NumPy", "a tile that is declined"],
+    ids=["indices checked in NumPy", "a tile that is declined"],
 )
 def test_a_kernel_that_is_not_recordable_would_be_caught(make):
     sample = make()

@@ -42,7 +42,8 @@ def assert_compiles_cleanly(source, architecture, *, divides_integers=False, has
         f"{source}: an integer division"
     )
     assert not re.search(r"\b(atom|red)\.\S*\.b?f\d\d", ptx), f"{source}: a floating-point atomic"
-    assert ".f64" not in ptx or re.search("float64|complex128", str(source)), f"{source}: float64"
+    may_be_wide = has_a_stack or re.search("float64|complex128", str(source))
+    assert may_be_wide or ".f64" not in ptx, f"{source}: float64"
 
 
 def errors_of_the_oldest_nvrtc(source):

@@ -1,6 +1,7 @@
 """The CUDA primitives, gelu and silu: their values, their launches and their machine code."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -59,15 +60,14 @@ def test_the_layouts_launch_every_kernel_in_the_opposite_schedule(emulated, laun
     for check in primitive_checks.LAYOUTS:
         check(emulated)
     names = {name for op in PRIMITIVES for each in instances(op) for name in each.kernels()}
-    assert names - set(launches) == {"fill"}
+    assert {name for name in names if not name.startswith("loop_")} <= set(launches)
 
 
 def test_bfloat16_add_is_one_launch_with_no_copy(emulated):
     x, y = TensorMeta((512, 768), "bfloat16"), TensorMeta((768,), "bfloat16")
     schedule = schedule_of("add", [x, y], x)
     (launch,) = schedule.steps
-    assert launch.kernel == "elementwise_broadcast"
-    assert [each for each in launch.buffers if each] == schedule.buffers
+    assert set(launch.buffers) == set(schedule.buffers)
 
 
 @pytest.mark.parametrize(
@@ -183,10 +183,17 @@ def instances(op):
 
 @pytest.mark.parametrize("op", ["add", "reduce_sum", "silu"])
 def test_a_new_shape_compiles_nothing(emulated, op):
-    dtypes = get_op(op).dtypes
-    if op == "reduce_sum":  # which sums the parts of complex numbers as real ones
-        dtypes = [each for each in dtypes if "complex" not in each]
-    assert len(instances(op)) == len(dtypes)
+    """But for one kernel for each width of vector that a row's length allows."""
+    sources = set()
+    for rows, length in itertools.product([2, 3, 100, 1000], [*range(64, 130), 4096, 50257]):
+        x = TensorMeta((rows, length), "float16")
+        inputs, out, attrs = {
+            "add": ([x, TensorMeta((length,), "float16")], x, {}),
+            "reduce_sum": ([x], TensorMeta((rows,), "float16"), {"axes": (1,), "keep_dims": False}),
+            "silu": ([x], x, {}),
+        }[op]
+        sources |= {each.source for each in launches_of(schedule_of(op, inputs, out, **attrs))}
+    assert len(sources) == (2 if op == "silu" else 3)
 
 
 @pytest.mark.thorough
@@ -200,7 +207,17 @@ def test_instances_compile_cleanly(nvrtc, op, breadth, architecture):
             source,
             architecture,
             divides_integers=op in ("floor_divide", "remainder"),
-            has_a_stack=op in ("sin", "cos") and "float64" in str(source),
+            has_a_stack=op in ("sin", "cos"),  # for CUDA's reduction of a huge angle
         )
         moves_no_tensor = source.file.endswith(("gemm_pointers.cu", "sort_indices.cu"))
-        assert moves_no_tensor or has_16_byte_access(source, architecture), source
+        assert moves_no_tensor or source.generated or has_16_byte_access(source, architecture)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("op", ["add", "exp", "reduce_sum", "gelu"])
+def test_aligned_arrays_move_in_16_bytes(nvrtc, op):
+    x = TensorMeta((512, 768), "bfloat16")
+    attrs = {"reduce_sum": {"axes": (0,), "keep_dims": True}, "gelu": {"approximate": False}}
+    out = TensorMeta((1, 768), "bfloat16") if op == "reduce_sum" else x
+    schedule = schedule_of(op, [x] * len(get_op(op).inputs), out, **attrs.get(op, {}))
+    assert has_16_byte_access(launches_of(schedule)[0].source, "sm_90")

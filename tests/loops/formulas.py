@@ -13,6 +13,7 @@ import placeops
 from placeops.registry import as_dtype, float_info, rounded
 
 SHAPES = [(6, 4, 10), (3, 130), (2, 3, 5, 7), (37, 24), (2, 1030), (1100, 3), (4, 4, 4), (2, 9000)]
+DTYPES = ["float32", "bfloat16", "float32", "float16", "float64"]
 _ULPS = 4
 _UNARY = {  # each with its derivative
     "tanh": (np.tanh, lambda x: 1),

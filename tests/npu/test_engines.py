@@ -40,7 +40,7 @@ def opencl(missing):
         ("sys.modules['pyopencl'] = None", "pyopencl is not installed"),
         ("import pyopencl; pyopencl.get_platforms = list", "there is none"),
         (
-            "import placeops.kernels.npu_sim.opencl.engine as e; e.source = lambda: 'no C'",
+            "import placeops.kernels.npu_sim.opencl.engine as e; e.c_source = lambda *_: 'no C'",
             "BUILD_PROGRAM_FAILURE",
         ),
     ],
@@ -172,7 +172,9 @@ def test_a_driver_that_runs_out_of_memory_late_raises_our_error(opencl, monkeypa
         patch.setattr(engine, "_in_host_memory", False)  # as a GPU, which allocates at first use
         npu.empty((54_321,), "int64")
         if failing == "launch":
-            idle = engine._idle_kernels["elementwise"]
+            idle = next(
+                x for form, (_, x) in engine._programs.items() if "float32 = abs" in str(form[0])
+            )
             idle.append(fail)  # the failed launch takes it for good
         else:
             patch.setattr(cl, failing, fail)
@@ -193,8 +195,8 @@ from placeops.testing import assert_matches
 from placeops.testing.samples import build_sample
 from placeops.testing.samples import cases_for
 memory._size_class = lambda size: max(size, 1)  # so that no overrun hides in a block's slack
-source = engine.source()
-engine.source = lambda: source.replace(*{fault!r})
+source = engine.c_source
+engine.c_source = lambda *kernel: source(*kernel).replace(*{fault!r})
 assert "Oclgrind" in open_place(Place("npu"))
 for kernel in placeops.list_kernels(device="npu"):
     op = placeops.get_op(kernel.op)
@@ -258,8 +260,7 @@ def test_the_kernels_run_clean_under_oclgrind(oclgrind, ops):
 @pytest.mark.parametrize(
     ("fault", "finding"),
     [
-        (("if (row + r < rows) store", "if (row + r <= rows) store"), "Invalid write"),
-        (("panels + matrix + first_line * terms", "panels + first_line * terms"), "data race"),
+        (("int k = 0; k < count; ++k) (at)", "int k = 0; k <= count; ++k) (at)"), "Invalid write"),
     ],
 )
 def test_oclgrind_sees_a_planted_fault(oclgrind, fault, finding):

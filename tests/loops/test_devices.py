@@ -1,0 +1,139 @@
+"""The back end from a compiler, through its two examples."""
+
+import tomllib
+
+import numpy as np
+import pytest
+
+import placeops
+from examples.c_device.c_device import CBackend
+from placeops import capture, register_kernel, run_op, to_numpy
+from placeops.opdefs import PRIMITIVES
+from placeops.testing import check_backend
+from tests.support import ROOT, checked, randn
+
+THOROUGH, SLOW = pytest.mark.thorough, pytest.mark.slow
+C = pytest.mark.parametrize("device", ["c"], indirect=True)
+BOTH = pytest.mark.parametrize("device", ["c", "cl_unoptimized"], indirect=True)
+
+
+@pytest.mark.parametrize(("name", "word"), [("c_device", "c"), ("opencl_device", "cl")])
+def test_an_example_is_one_short_file_that_can_be_installed(name, word):
+    (file,) = (folder := ROOT / "examples" / name).glob("*.py")
+    assert len(file.read_text().splitlines()) <= 100
+    points = tomllib.loads((folder / "pyproject.toml").read_text())["project"]["entry-points"]
+    module, backend = points["placeops.backends"][word].split(":")
+    assert module == file.stem
+    assert f"class {backend}(CompilerBackend)" in file.read_text()
+
+
+@THOROUGH
+@BOTH
+@pytest.mark.parametrize("part", [0, 1, 2, pytest.param(None, marks=SLOW)])
+def test_the_complete_check(device, part):
+    """CI has every primitive and a third of the other ops on each device, in float32."""
+    ops = [x for x in placeops.list_ops() if x not in PRIMITIVES][device != "c" :: 3]
+    ops = [[*PRIMITIVES, "eigvalsh"], ops[::2], ops[1::2]][part] if part is not None else None
+    report = check_backend(device, ops, ops and ["float32"], complete=True, opset=2, quick=True)
+    assert report.ok, report
+    assert len(report.results) > 100
+
+
+@THOROUGH
+@C
+def test_it_has_every_op_in_every_dtype_but_a_complex_eigensolver(device):
+    def ops(place):
+        return {(x.op, x.dtype) for x in placeops.list_kernels(device=place)}
+
+    assert ops("cpu") - ops(device) == {("eigvalsh", "complex64"), ("eigvalsh", "complex128")}
+
+
+@THOROUGH
+@BOTH
+@pytest.mark.parametrize("dtype", ["bfloat16", "complex64", "int64", "float8_e4m3fn"])
+def test_other_dtypes(device, dtype):
+    ops = ["cast", "multiply", "matmul", "reduce_sum", "pow", "gather"]
+    report = check_backend(
+        device,
+        ops,
+        [dtype],
+        cases=["*to_f*", "*odd", "*/apart", "*/rows", "*extreme*", "*/transposed"],
+        quick=True,
+    )
+    assert report.ok, report
+    assert report.results
+
+
+class Vendor(CBackend):
+    """It has an exp of its own, and can spoil what it compiles."""
+
+    def __init__(self, name, fault=("", "")):
+        self.name, self.fault, self.exps = name, fault, 0
+
+    def probe(self):
+        return f"{super().probe()} {self.fault}"
+
+    def compile(self, source):
+        return super().compile(source.replace(*self.fault))
+
+    def register_kernels(self):
+        super().register_kernels()
+
+        @register_kernel("exp", device=self.name, dtypes=["float32"])
+        def exp(ctx, x):
+            self.exps += 1
+            out = self.empty(ctx.outputs)
+            with np.errstate(all="ignore"):
+                self.view(out)[...] = np.exp(self.view(x))
+            return out
+
+    @staticmethod
+    def view(x):
+        return np.ndarray(x.shape, x.dtype, x.buffer, x.offset)
+
+
+@C
+def test_a_vendor_s_kernel_replaces_the_generated_one_everywhere(device):
+    placeops.register_backend(vendor := Vendor("vendor"))
+    checked("softmax", randn(3, 40), place="vendor")
+    assert vendor.exps == 1
+    replay = capture(lambda x: (x * 2).exp() + 1, place="vendor")
+    for _ in range(3):
+        np.testing.assert_allclose(to_numpy(replay(randn(9))), np.exp(randn(9) * 2) + 1, 1e-6)
+    assert vendor.exps == 4
+    assert check_backend("vendor", ["exp"], ["float32"], quick=True).ok
+
+
+@C
+def test_a_compiler_s_error_shows_the_ops_and_the_source(device):
+    placeops.register_backend(Vendor("typo", ("const float", "const flaot")))
+    with pytest.raises(placeops.KernelError, match="tanh, multiply: typo cannot compile") as caught:
+        capture(lambda x: x.tanh() * x, place="typo")(randn(9))
+    notes = "\n".join(caught.value.__notes__)
+    assert "error:" in notes
+    assert "   2 // %1: float32 = tanh(%0)" in notes
+
+
+@C
+def test_the_checker_s_guard_bands_see_an_overrun(device):
+    placeops.register_backend(Vendor("overrun", ("k < count; ++k) (at)", "k < LANES; ++k) (at)")))
+    report = check_backend("overrun", ["abs"], ["float32"], cases=["*/odd"], quick=True)
+    assert not report.ok
+    assert "past" in str(report) or "outside" in str(report), report
+
+
+@C
+def test_a_binary_is_compiled_once_for_all_processes(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    placeops.register_backend(Vendor("cached"))
+    run_op("abs", randn(3), place="cached")
+    assert len(list((tmp_path / "placeops" / "cached").iterdir())) == 1
+    placeops.kernels.loops.backend._binary.cache_clear()
+    monkeypatch.setattr(Vendor, "compile", None)
+    assert (to_numpy(run_op("abs", randn(99), place="cached")) == abs(randn(99))).all()
+
+
+@C
+def test_an_array_does_not_slip_to_the_host(device):
+    with pytest.raises(placeops.InvalidArgumentError, match="to_numpy"):
+        np.asarray(placeops.to_place(randn(3), device))
