@@ -416,6 +416,8 @@ def always_equal(a: Any, b: Any) -> bool:
 
     Use it for a shortcut, so that sizes that are equal by accident do not decide it.
     """
+    if type(a) is int is type(b):
+        return bool(a == b)
     text = operator.attrgetter("text")
     return bool(map_sizes(text, a) == map_sizes(text, b))
 

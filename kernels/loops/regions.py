@@ -199,11 +199,12 @@ class _Region:
 
     def _space(self) -> tuple[Layout, Layout]:
         """All the axes, and the reduced ones. Each pass may walk a row in any order of its own."""
-        layouts = [layout for _, layout in self.members.values()]
+        layouts = [*map(list, {tuple(layout): 0 for _, layout in self.members.values()})]
         layouts.sort(key=lambda x: -math.prod(size_hint(axis.size) for axis in x))
         whole, reduced = self.spaces[0] if self.spaces else (layouts[0], [])
         for layout in [*(x for x, _ in self.spaces), *layouts]:
-            if stray := [x for x in _resolved(layout) if x not in _resolved(whole)]:
+            whole = _resolved(whole)
+            if stray := [x for x in _resolved(layout) if x not in whole]:
                 sizes = (math.prod(x.size for x in _resolved(axes)) for axes in (stray, reduced))
                 _need(always_equal(*sizes))
                 _unify(stray, reduced)

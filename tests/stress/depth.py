@@ -100,6 +100,7 @@ def costs(subject, ops, measure, place="cpu"):
 
 def growth(subject, ops, measure, place="cpu"):
     """How many times as much each stage costs at FACTOR times the depth."""
-    costs(subject, ops, cpu_seconds, place)  # loading kernels would inflate the shallow costs
+    for n in (ops, FACTOR * ops):  # a kernel is loaded once, and each depth has a few of its own
+        costs(subject, n, cpu_seconds, place)
     shallow, deep = (costs(subject, n, measure, place) for n in (ops, FACTOR * ops))
     return {stage: deep[stage] / shallow[stage] for stage in shallow}
