@@ -21,7 +21,7 @@ from .tables import duration, print_header, print_row
 
 SHAPES = {
     "cpu": [((64, 768), "float32"), ((4096, 768), "float32"), ((512, 4096), "float32")],
-    "gpu": [((65536, 768), "float32"), ((16384, 4096), "bfloat16")],
+    "gpu": [((1024, 768), "float32"), ((65536, 768), "float32"), ((16384, 4096), "bfloat16")],
 }
 HAND_WRITTEN = {"layer_norm": "xww", "rms_norm": "xw", "cos_sim": "xy", "softmax": "x", "gelu": "x"}
 HAND_WRITTEN |= {"silu": "x", "softmax_grad": "xy", "gelu_grad": "xy", "silu_grad": "xy"}
@@ -35,7 +35,9 @@ def row_formula(x: Any, weight: Any, cast: Callable[[Any, Any], Any]) -> Any:
     return cast(centred / (abs(centred).mean(-1, keepdims=True) + 1e-5), weight.dtype) * weight
 
 
-def paired(calls: Mapping[str, Callable[[], Any]], wait: Callable[[], None]) -> dict[str, list[float]]:
+def paired(
+    calls: Mapping[str, Callable[[], Any]], wait: Callable[[], None]
+) -> dict[str, list[float]]:
     """The seconds of one call, in each of some rounds that take the contenders in turn."""
 
     def seconds(call: Callable[[], Any], count: int) -> float:
@@ -60,7 +62,9 @@ def ratio(times: Mapping[str, list[float]], top: str, bottom: str) -> str:
 def _formulas(torch: Any, place: str, x: Any, w: Any) -> dict[str, list[Callable[[], Any]]]:
     """Ours and torch.compile's."""
     device = "cuda" if place == "gpu" else "cpu"
-    tx, tw = (torch.randn(each.shape, device=device).to(getattr(torch, x.dtype.name)) for each in (x, w))
+    tx, tw = (
+        torch.randn(each.shape, device=device).to(getattr(torch, x.dtype.name)) for each in (x, w)
+    )
     torch.compiler.reset()
 
     def compiled(function: Any, *arguments: Any) -> Callable[[], Any]:
@@ -76,7 +80,10 @@ def _formulas(torch: Any, place: str, x: Any, w: Any) -> dict[str, list[Callable
     options = {"variant": "composite"}
     return {
         "row formula": [lambda: ours(x, w), compiled(row_formula, tx, tw, torch_cast)],
-        "log_softmax": [lambda: run_op("log_softmax", x, **options), compiled(torch.log_softmax, tx, -1)],
+        "log_softmax": [
+            lambda: run_op("log_softmax", x, **options),
+            compiled(torch.log_softmax, tx, -1),
+        ],
         "batch_norm": [
             lambda: run_op("batch_norm", images, *[stats] * 4, is_test=True, **options),
             compiled(torch.nn.functional.batch_norm, t_images, *[t_stats] * 4),
@@ -94,14 +101,20 @@ def main() -> None:
         given = (placeops.to_place(x.astype(as_dtype(dtype)), place) for x in hosts)
         arrays[f"{shape[0]}x{shape[1]} {dtype}"] = dict(zip("xyw", given, strict=True))
 
-    print_header("generated", "shape", "time", "over a copy", "over layer_norm", "torch.compile over it")
+    print_header(
+        "generated", "shape", "time", "over a copy", "over layer_norm", "torch.compile over it"
+    )
     for label, own in arrays.items():
         x, w = own["x"], own["w"]
         others = {"copy": functools.partial(run_op, "cast", x, dtype=x.dtype.name)}
         others["layer_norm"] = functools.partial(run_op, "layer_norm", x, w, w)
         for name, (ours, theirs) in _formulas(torch, place, x, w).items():
             times = paired({"ours": ours, "theirs": theirs, **others}, wait)
-            ratios = ratio(times, "ours", "copy"), ratio(times, "ours", "layer_norm"), ratio(times, "theirs", "ours")
+            ratios = (
+                ratio(times, "ours", "copy"),
+                ratio(times, "ours", "layer_norm"),
+                ratio(times, "theirs", "ours"),
+            )
             print_row(name, label, duration(statistics.median(times["ours"])), *ratios)
 
     print_header("composite over hand-written", *arrays)
@@ -109,7 +122,9 @@ def main() -> None:
         cells = []
         for own in arrays.values():
             call = functools.partial(run_op, op, *map(own.get, inputs))
-            times = paired({"own": call, "composite": functools.partial(call, variant="composite")}, wait)
+            times = paired(
+                {"own": call, "composite": functools.partial(call, variant="composite")}, wait
+            )
             cells.append(ratio(times, "composite", "own"))
         print_row(op, *cells)
 

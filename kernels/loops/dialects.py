@@ -25,7 +25,8 @@ class Dialect(Machine):
     """A language that is nearly C. Change one with `dataclasses.replace`."""
 
     prelude: str
-    """It defines the macros GLOBAL, INLINE, UNROLL and VECTORIZE; with threads SHARED and BARRIER.
+    """It defines the qualifiers GLOBAL and INLINE, the loop pragmas UNROLL, ROLLED and VECTORIZE,
+    and with threads SHARED and BARRIER.
     It may define TILE, LOAD and STORE, to move a vector in a way of its own."""
     entry: str
     """The kernel's head, with the `{parameters}`. It must leave `table`, an array of int64."""
