@@ -50,6 +50,7 @@ class Rows(Template):
         self.row_outputs = [
             k for k, x in self.outputs.items() if form.per_row[k] and self.per_row[x]
         ]
+        self.live = self.needed_for(self.loop.outputs)
         self.goes_by_lines = machine.threads == 1 and not form.is_across
         """Whether one thread runs along a row, with a state for each lane."""
         self.known: dict[int, Variable] = {}
@@ -66,7 +67,7 @@ class Rows(Template):
                 if self.machine.threads > 1
                 else item.like(1)
             )
-            for operand in self.inputs_of(self.loop.outputs, ()):
+            for operand in self.inputs_of(self.loop.outputs):
                 if self.per_row[operand]:
                     self.known[operand] = self._load_for_row(operand)
             for number in range(max(self.passes) + 1):
@@ -95,8 +96,17 @@ class Rows(Template):
         return self.code.variable(f"row{value}", dtype, per_lane=self.form.is_across)
 
     def _compute_for_row(self, number: int) -> None:
-        due = (x for x, _ in self.loop.numbered() if self.per_row[x] and self.passes[x] == number)
-        new = {x: self._new_for_row(x) for x in due if x not in self.known}
+        """Keeps the values of the row that the last reductions have made possible."""
+        kept = set(self.loop.outputs)
+        for value, (op, operands, _) in self.loop.numbered():
+            is_now = self.per_row[value] and self.passes[value] == number and op not in REDUCTIONS
+            kept.update(operands if value in self.live and not is_now else ())
+        due = (x for x in sorted(kept) if self.per_row[x] and self.passes[x] == number)
+        new = {
+            x: self._new_for_row(x)
+            for x in due
+            if x >= len(self.loop.inputs) and x not in self.known
+        }
         with self.code.lanes_if(self.form.is_across and bool(new)):
             value_of = self.evaluator(self.known)
             for value, variable in new.items():
@@ -143,7 +153,7 @@ class Rows(Template):
         # A thread of a GPU adds its lanes in turn, where a CPU keeps a sum for each.
         per_lane = self.form.is_across or self.machine.threads == 1
         for slot, (value, (op, terms, _)) in enumerate(self.loop.numbered(REDUCTIONS)):
-            if self.passes[value] == number + 1:
+            if self.passes[value] == number + 1 and value in self.live:
                 dtype, is_wide = self.loop.dtypes[terms[0]], self.machine.has_fast_float64
                 reducer = reducer_for(op, dtype, has_fast_float64=is_wide)
                 numbers, dtypes = zip(*reducer.identity(), strict=True)

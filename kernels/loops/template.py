@@ -80,13 +80,16 @@ class Template:
             code.named("rank", rank),
         )
 
-    def inputs_of(self, values: Iterable[int], known: Iterable[int]) -> list[int]:
-        """The inputs to load for these values, if the `known` ones are at hand."""
-        needed, count, known = set(values), len(self.loop.inputs), set(known)
+    def needed_for(self, values: Iterable[int], known: Iterable[int] = ()) -> list[int]:
+        """These values and all that they are computed from, but for those that are at hand."""
+        needed, known = set(values), set(known)
         for value, node in reversed(self.loop.numbered()):
             if value in needed and value not in known:
                 needed.update(node.operands[node.op == "gather" :])
-        return sorted(x for x in needed - known if x < count)
+        return sorted(needed - known)
+
+    def inputs_of(self, values: Iterable[int], known: Iterable[int] = ()) -> list[int]:
+        return [x for x in self.needed_for(values, known) if x < len(self.loop.inputs)]
 
     def new_tile(self, operand: int, copies: int = 0) -> Variable:
         dtype = carrier(self.loop.dtypes[operand])

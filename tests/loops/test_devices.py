@@ -50,16 +50,18 @@ def test_it_has_every_op_in_every_dtype_but_a_complex_eigensolver(device):
 
 @THOROUGH
 @BOTH
-@pytest.mark.parametrize("dtype", ["bfloat16", "complex64", "int64", "float8_e4m3fn"])
-def test_other_dtypes(device, dtype):
-    ops = ["cast", "multiply", "matmul", "reduce_sum", "pow", "gather"]
-    report = check_backend(
-        device,
-        ops,
-        [dtype],
-        cases=["*to_f*", "*odd", "*/apart", "*/rows", "*extreme*", "*/transposed"],
-        quick=True,
-    )
+@pytest.mark.parametrize(
+    ("dtype", "ops"),
+    [
+        ("bfloat16", ["matmul", "reduce_mean", "scatter_add"]),
+        ("complex64", ["multiply", "matmul", "reduce_sum", "conj"]),
+        ("int64", ["pow", "floor_divide", "argmax"]),
+        ("float8_e4m3fn", ["maximum", "gather"]),
+        ("float64", ["eigvalsh"]),
+    ],
+)
+def test_other_dtypes(device, dtype, ops):
+    report = check_backend(device, ops, [dtype], quick=True)
     assert report.ok, report
     assert report.results
 

@@ -132,6 +132,15 @@ def test_a_composite_is_one_loop(device, op):
     assert len(calls_of(function, randn(2, 8, 7, 7), *vectors, place=device)) == 1
 
 
+@pytest.mark.parametrize("device", ["c", "emulated_cuda"], indirect=True)
+def test_the_imaginary_part_may_go_unused(device):
+    def function(z, a, b):
+        return [run_op("real", z * z + (a + b)), run_op("real", (z + b).sum(1))]
+
+    z, a, b = (randn(*x) + 1j * randn(*x, seed=1) for x in [(3, 40), (3, 1), ()])
+    assert_keeps_its_bits(function, z, a, np.asarray(b), place=device)
+
+
 def test_a_gradient_is_fused():
     gradient = value_and_grad(lambda x, w: (row_formula(x, w)[0] ** 3).sum())
     calls = calls_of(gradient, randn(9, 40), randn(40))
