@@ -9,6 +9,7 @@ import os
 import platform
 import subprocess
 import tempfile
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -53,7 +54,7 @@ class CBackend(CompilerBackend):
 
     def probe(self) -> str:
         """The cache goes by this, and code for one machine's CPU may not run on another's."""
-        return f"{run(COMPILER, '--version').splitlines()[0]} on {platform.node()}"
+        return f"{run(COMPILER, '--version').splitlines()[0]}, as {COMPILER} on {platform.node()}"
 
     def allocate(self, size: int) -> Any:
         return np.empty(size, np.uint8)
@@ -73,7 +74,12 @@ class CBackend(CompilerBackend):
             return library.read_bytes()
 
     def launch(self, binary: bytes, buffers: Sequence[Any], groups: int) -> None:
+        kernel = load(binary)
         addresses = (ctypes.c_void_p * len(buffers))(*(each.ctypes.data for each in buffers))
-        run_group = functools.partial(load(binary), addresses)
-        for_each = workers(os.getpid()).map if groups > 1 else map
-        list(for_each(run_group, range(groups)))
+
+        def run_group(group: int, keep: Any = buffers) -> None:
+            """It holds the buffers, since after Ctrl-C a worker outlives this call."""
+            kernel(addresses, group)
+
+        has_workers = groups > 1 and threading.main_thread().is_alive()  # none is left at exit
+        list((workers(os.getpid()).map if has_workers else map)(run_group, range(groups)))

@@ -12,19 +12,27 @@ from collections.abc import Sequence
 from typing import Any
 
 from placeops.loops import OPENCL, CompilerBackend
-from placeops.registry import DTYPES
+from placeops.registry import DTYPES, BackendUnavailableError
 
 launching = threading.Lock()
 """A kernel object holds its arguments, so it serves one launch at a time."""
 
 
 @functools.cache
-def opened() -> tuple[Any, Any]:
-    """pyopencl and a queue. Neither is loaded until the place is used."""
+def connect() -> tuple[Any, Any, int]:
+    """Neither pyopencl nor a driver is loaded until the place is used."""
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")  # or PoCL compiles twice
     import pyopencl as cl
 
-    return cl, cl.CommandQueue(cl.create_some_context(interactive=False))
+    return cl, cl.CommandQueue(cl.create_some_context(interactive=False)), os.getpid()
+
+
+def opened() -> tuple[Any, Any]:
+    """pyopencl and the queue."""
+    cl, queue, process = connect()
+    if process != os.getpid():
+        raise BackendUnavailableError("OpenCL hangs in a forked child; start it with 'spawn'.")
+    return cl, queue
 
 
 @functools.cache
@@ -46,8 +54,9 @@ class OpenClBackend(CompilerBackend):
         )
 
     def probe(self) -> str:
-        device = opened()[1].device
-        return f"{device.name.strip()}, {device.platform.name} {device.driver_version}"
+        """The cache goes by this, so it has all that changes a binary."""
+        device, flags = opened()[1].device, [*self.options, os.getenv("POCL_EXTRA_BUILD_FLAGS", "")]
+        return " ".join([f"{device.name}, {device.platform.name}", device.driver_version, *flags])
 
     def cores(self) -> int:
         return opened()[1].device.max_compute_units

@@ -40,12 +40,12 @@ KERNEL({name}, Arguments, {threads}, 3) {{
     buffer="args.b{k}",
     group="blockIdx.x",
     thread="threadIdx.x",
-    spellings={
+    intrinsics={
         "*.float32": "__fmul_rn({0}, {1})",  # which is never fused with an addition
         "*.float64": "__dmul_rn({0}, {1})",
         "as_float32": "__uint_as_float({0})",
         "as_uint32": "__float_as_uint({0})",
-        "as_float64": "__longlong_as_double({0})",
+        "as_float64": "__longlong_as_double((i64){0})",
         "as_uint64": "(u64)__double_as_longlong({0})",
         "from_float16": "half_to_float({0})",
         "to_float16": "float_to_half({0})",
@@ -65,7 +65,7 @@ _USUAL_RANK = 4
 @functools.cache
 def _source(form: Form, words: int, is_wide: bool, function: tuple[str, ...]) -> tuple[Source, str]:
     loop, (definition, spelling) = form.loop, function or ("", "")
-    prelude, spellings = f"{CUDA.prelude}\n{definition}", {**CUDA.spellings, OWN_FUNCTION: spelling}
+    prelude, spellings = f"{CUDA.prelude}\n{definition}", {OWN_FUNCTION: spelling}
     dialect = replace(CUDA, prelude=prelude, spellings=spellings, has_fast_float64=is_wide)
     name = "_".join(["loop", *[*dict.fromkeys(node.op for node in loop.nodes)][:4]])
     code = write_kernel(C(dialect, form.width, name), form, dialect)

@@ -5,9 +5,11 @@ import functools
 import inspect
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NoReturn, cast
 
 import numpy as np
@@ -34,6 +36,7 @@ from placeops.registry import (
     listed,
     register_kernel,
     require,
+    unknown_name,
 )
 
 from .cache import cache_folder, cached
@@ -88,6 +91,15 @@ class CompilerBackend(Backend):
     dialect: Dialect
     dtypes: Collection[str] | None = frozenset(DTYPES)
     passes: Sequence[Callable[[Any, Place], Any]] = (_fuse_loops,)
+    declared_errors: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
+    """Keywords of `register_kernel` for a generated primitive, as in {"exp": {"rtol": 1e-4}}."""
+    _text = b""
+    """That of the files of the subclass and its bases, as they were imported."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        with contextlib.suppress(OSError, TypeError):  # a class that was typed in has no file
+            cls._text += Path(inspect.getfile(cls)).read_bytes()
 
     @abstractmethod
     def allocate(self, size: int) -> Any:
@@ -105,7 +117,8 @@ class CompilerBackend(Backend):
     def compile(self, source: str) -> bytes:
         """The binary of a source that has the one kernel `run`, or raise with the compiler's log.
 
-        It is cached on disk, for this `probe()` and this text of the subclass's file.
+        It is cached on disk, for this `probe()` and this text of the subclass's files.
+        So `probe()` must name all else that changes a binary, such as a variable's flags.
         """
 
     @abstractmethod
@@ -128,6 +141,9 @@ class CompilerBackend(Backend):
         return type(array) is DeviceArray and array.backend is self
 
     def from_numpy(self, array: NDArray[Any], index: int) -> DeviceArray:
+        require(
+            not index, "a CompilerBackend is one device; register one for each, by its own name."
+        )
         buffer = self.allocate(max(array.nbytes, 1))
         if array.size:
             self.copy_in(buffer, array.reshape(-1).view(_BYTE))
@@ -154,11 +170,20 @@ class CompilerBackend(Backend):
 
     def register_kernels(self) -> None:
         """Call this first, if you override it. Your kernels for the same ops then win."""
+        is_dialect = isinstance(getattr(self, "dialect", None), Dialect)
+        require(is_dialect, f"{type(self).__name__} needs a dialect, such as placeops.loops.C.")
+        for name in self.declared_errors:
+            require(name in PRIMITIVES, unknown_name("primitive", name, PRIMITIVES))
         for name in (*PRIMITIVES, "eigvalsh"):
             op = get_op(f"placeops::{name}")
             dtypes = [x for x in op.dtypes if name != "eigvalsh" or x not in COMPLEX_DTYPES]
             register = register_kernel(
-                op, device=self.name, dtypes=dtypes, name="generated", priority=-1
+                op,
+                device=self.name,
+                dtypes=dtypes,
+                name="generated",
+                priority=-1,
+                **self.declared_errors.get(name, {}),
             )
             register(_reshape if name == "reshape" else Generated(name, _stage, _sources))
 
@@ -173,8 +198,10 @@ def _reshape(ctx: Context, x: DeviceArray, **_: Any) -> DeviceArray:
 
 def _sources(op: str, place: Place, inputs: Any, outputs: Any, attrs: Any) -> list[str]:
     backend = _backend_of(place)
-    plan = plan_call(op, inputs, [x for x in outputs if x], attrs, backend.dialect, backend.cores())
-    return [c_source(each.form, backend.dialect) for each in plan.launches]
+    plan = plan_call(
+        op, inputs, [x for x in outputs if x], attrs, _dialect(backend), backend.cores()
+    )
+    return [c_source(each.form, _dialect(backend)) for each in plan.launches]
 
 
 def _stage(op: str, ctx: Context, /, *metas: Any, **attrs: Any) -> Callable[..., Any]:
@@ -183,7 +210,7 @@ def _stage(op: str, ctx: Context, /, *metas: Any, **attrs: Any) -> Callable[...,
     if op == "eigvalsh":  # which finds the values even if they are not wanted
         outputs[0] = TensorMeta(inputs[0].shape[:-1], inputs[0].dtype)
     wanted = [x for x in outputs if x]
-    plan = plan_call(op, inputs, wanted, attrs, backend.dialect, backend.cores())
+    plan = plan_call(op, inputs, wanted, attrs, _dialect(backend), backend.cores())
     made = [*wanted, *(TensorMeta((size,), _BYTE) for size in plan.scratch)]
     launches = [_bind(backend, op, each) for each in plan.launches]
 
@@ -219,16 +246,20 @@ def _bind(
 
 
 @functools.cache
+def _dialect(backend: CompilerBackend) -> Dialect:
+    stores_float64 = backend.dtypes is None or "float64" in backend.dtypes
+    return backend.dialect if stores_float64 else replace(backend.dialect, has_fast_float64=False)
+
+
+@functools.cache
 def _identity(backend: CompilerBackend) -> tuple[str | None, bytes]:
     """What a binary may depend on, besides its source."""
-    with contextlib.suppress(OSError, TypeError):  # a class that was typed in has no file
-        return backend.probe(), Path(inspect.getfile(type(backend))).read_bytes()
-    return backend.probe(), b""
+    return backend.probe(), backend._text
 
 
 @functools.cache
 def _binary(backend: CompilerBackend, op: str, form: Any) -> bytes:
-    source = c_source(form, backend.dialect)
+    source = c_source(form, _dialect(backend))
 
     def build() -> bytes:
         try:
@@ -236,7 +267,9 @@ def _binary(backend: CompilerBackend, op: str, form: Any) -> bytes:
         except Exception as error:
             ops = dict.fromkeys(x.op for x in form.loop.nodes) if op == FUSED else [op]
             raise compile_error(listed(ops), backend.name, source, error) from error
-        require(isinstance(binary, bytes), f"{backend.name}'s compile must return bytes.")
+        require(
+            isinstance(binary, bytes) and binary, f"{backend.name}'s compile must return bytes."
+        )
         return binary
 
     with delay_fork():

@@ -39,7 +39,7 @@ class C(Code):
     def __init__(self, dialect: Dialect, width: int, name: str = "run") -> None:
         super().__init__(width)
         self.dialect = dialect
-        self.spelled: dict[str, str] = _SPELLINGS | dict(dialect.spellings)
+        self.spelled: dict[str, str] = {**_SPELLINGS, **dialect.intrinsics, **dialect.spellings}
         self._name, self._numbers, self._depth = name, itertools.count(), 1
         self._head, self._lines, self._written = dict[str, None](), list[str](), set[int]()
 

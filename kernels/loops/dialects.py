@@ -1,7 +1,10 @@
 """What a compiler needs spelled its own way, and what its device looks like to the templates."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+
+from placeops.registry import DTYPES, require
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,7 +16,7 @@ class Machine:
     vector_bytes: int = 64
     """What a thread takes at once of a loop's widest array, in at most 16 lanes."""
     vectors: int = 1
-    """How many such vectors a thread loads before it uses one. A row that fits is read once."""
+    """With several threads: how many such vectors each loads before it uses one."""
     has_fast_float64: bool = True
     """Whether to sum float32 in float64. If not, only a float64 array brings float64 code."""
     specializes: bool = True
@@ -37,11 +40,28 @@ class Dialect(Machine):
     group: str = "group"
     thread: str = "0"
     int64: str = "long long"
-    spellings: Mapping[str, str] = field(default_factory=dict)
-    """The expression for a function of its operands `{0}`, `{1}`, ..., by its name or by that and
-    its result's dtype, as in "exp" or "exp.float32". Any other is called under its own name.
-    With "shuffle", `subgroup` threads swap values without SHARED memory."""
+    intrinsics: Mapping[str, str] = field(default_factory=dict)
+    """The `spellings` that the language needs: of bit casts, and of "mul_hi" for 64 bits. With
+    "shuffle", `subgroup` threads swap values without SHARED memory."""
     subgroup: int = 1
+    spellings: Mapping[str, str] = field(default_factory=dict)
+    """The expression for a function of its operands `{0}`, `{1}` and `{2}`, by its name or by that
+    and its result's dtype, as in "exp" or "exp.float32". Any other is called by its own name."""
+
+    def __post_init__(self) -> None:
+        for name in ("threads", "vector_bytes", "vectors", "subgroup"):
+            value = getattr(self, name)
+            is_power = type(value) is int and value > 0 and value.bit_count() == 1
+            require(is_power, f"a dialect's {name} must be a power of two, got {value!r}.")
+        require(
+            self.threads == 1 or (self.thread != "0" and "BARRIER" in self.prelude),
+            "a dialect with several threads needs a `thread`, and a prelude with BARRIER.",
+        )
+        for key, text in {**self.intrinsics, **self.spellings}.items():
+            dtype = key.partition(".")[2] or "bool"
+            require(dtype in DTYPES, f"the spelling {key!r} must end in a dtype such as float32.")
+            is_plain = not {"{", "}"} & set(re.sub(r"{{|}}|{[012]}", "", text))
+            require(is_plain, f"in the spelling of {key}, double each brace but those of {{0}}.")
 
 
 def _through_a_union(source: str, target: str) -> str:
@@ -62,7 +82,7 @@ void run(char* const* buffers, long long group) {{
  {parameters}
   const long long *offsets = (const long long*)buffers[{count}], *table = offsets + {count};""",
     parameter=" char* b{k} = buffers[{k}];",
-    spellings={
+    intrinsics={
         "as_float32": _through_a_union("unsigned", "float"),
         "as_uint32": _through_a_union("float", "unsigned"),
         "as_float64": _through_a_union("unsigned long long", "double"),
@@ -94,7 +114,7 @@ void run({parameters}global const long* offsets) {{
     group="get_group_id(0)",
     thread="get_local_id(0)",
     int64="long",
-    spellings={
+    intrinsics={
         "as_float32": "as_float({0})",
         "as_uint32": "as_uint({0})",
         "as_float64": "as_double({0})",

@@ -1,16 +1,18 @@
 """The back end from a compiler, through its two examples."""
 
 import tomllib
+from dataclasses import replace
+from types import MappingProxyType
 
 import numpy as np
 import pytest
 
 import placeops
 from examples.c_device.c_device import CBackend
-from placeops import capture, register_kernel, run_op, to_numpy
+from placeops import capture, loops, register_kernel, run_op, to_numpy
 from placeops.opdefs import PRIMITIVES
 from placeops.testing import check_backend
-from tests.support import ROOT, checked, randn
+from tests.support import ROOT, checked, randn, run_python
 
 THOROUGH, SLOW = pytest.mark.thorough, pytest.mark.slow
 C = pytest.mark.parametrize("device", ["c"], indirect=True)
@@ -139,3 +141,97 @@ def test_a_binary_is_compiled_once_for_all_processes(device, tmp_path, monkeypat
 def test_an_array_does_not_slip_to_the_host(device):
     with pytest.raises(placeops.InvalidArgumentError, match="to_numpy"):
         np.asarray(placeops.to_place(randn(3), device))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"vector_bytes": 48}, "power of two"),
+        ({"threads": 4}, "BARRIER"),
+        ({"spellings": {"exp.f32": "expf({0})"}}, "dtype"),
+        ({"spellings": {"exp": "({ expf({0}); })"}}, "brace"),
+    ],
+)
+def test_a_dialect_that_would_give_wrong_code_is_refused(changes, message):
+    with pytest.raises(placeops.InvalidArgumentError, match=message):
+        replace(loops.C, **changes)
+
+
+@C
+def test_a_spelling_of_one_s_own_and_its_declared_error(device):
+    class Rough(CBackend):
+        name, dtypes = "rough", ("float32", "int32", "bool")
+        dialect = replace(loops.C, spellings={"exp.float32": "expf({0}) * 1.00005f"})
+
+    class Declared(Rough):
+        name, declared_errors = "declared", MappingProxyType({"exp": {"rtol": 1e-4, "atol": 0}})
+
+    for backend, is_ok in [(Rough(), False), (Declared(), True)]:
+        placeops.register_backend(backend)
+        assert check_backend(backend.name, ["exp"], cases=["*/matrix"], quick=True).ok == is_ok
+    (source,) = loops.kernel_sources(capture(lambda x: x.exp().sum()).program(randn(9)), "rough")
+    assert "1.00005f" in source
+    assert "double" not in source
+
+
+@C
+def test_a_vendor_s_slips_are_named(device):
+    class Two(CBackend):
+        name = "two"
+
+        def device_count(self):
+            return 2
+
+    class Mute(CBackend):
+        name, dialect = "mute", "C"
+
+    placeops.register_backend(Two())
+    placeops.register_backend(Mute())
+    with pytest.raises(placeops.InvalidArgumentError, match="one device"):
+        placeops.to_place(randn(3), "two:1")
+    with pytest.raises(placeops.BackendUnavailableError, match="needs a dialect"):
+        run_op("abs", randn(3), place="mute")
+
+
+@THOROUGH
+@C
+def test_a_binary_goes_by_the_files_as_they_were_imported(device, tmp_path):
+    text = (ROOT / "examples/c_device/c_device.py").read_text()
+    (tmp_path / "child.py").write_text("import base\nclass Child(base.CBackend): pass")
+    code = f"""
+        import pathlib, sys, numpy as np, placeops
+        sys.dont_write_bytecode = True
+        import child
+        pathlib.Path("base.py").write_text({text!r})
+        placeops.register_backend(child.Child())
+        print(placeops.to_numpy(placeops.run_op("sqrt", np.float32(4), place="c")))
+    """
+    wrong = text.replace(
+        "text=source", "text=source.replace('sqrt(x', 'fabs(x').replace('= sqrt(v', '= fabs(v')"
+    )
+    (tmp_path / "base.py").write_text(wrong)
+    settings = {"cwd": tmp_path, "XDG_CACHE_HOME": tmp_path, "PYTHONPATH": ROOT}
+    assert [run_python(code, **settings) for _ in range(2)] == ["4.0", "2.0"]
+
+
+@THOROUGH
+@C
+def test_ctrl_c_and_exit_during_a_launch_on_c(device):
+    code = """
+        import atexit, signal, numpy as np, placeops
+        from placeops.testing.runners.imports import import_modules
+        import_modules(["examples/c_device/c_device.py"])
+        def call():
+            return placeops.run_op("erf", np.ones(2**24, np.float32), place="c")
+        call()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for delay in (0.03, 0.05, 0.08):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, delay)
+                while True:
+                    call()
+            except KeyboardInterrupt:
+                pass
+        atexit.register(lambda: print(f"{placeops.to_numpy(call())[-1]:.4f}"))
+    """
+    assert run_python(code) == "0.8427"

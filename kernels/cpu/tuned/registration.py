@@ -10,7 +10,9 @@ from placeops.kernels.discovery import kernels_in
 from placeops.opdefs.images.pool2d import pool_axes
 from placeops.registry import (
     COMPLEX_DTYPES,
+    FLOAT_DTYPES,
     HALF_DTYPES,
+    STORAGE_DTYPES,
     TensorMeta,
     get_op,
     reason_of,
@@ -27,12 +29,12 @@ def register_tuned(device: str) -> None:
     register = functools.partial(register_kernel, device=device, name="tuned")
     for name in primitives.GENERATED:
         op = get_op(f"placeops::{name}")
-        real = [dtype for dtype in op.dtypes if dtype not in COMPLEX_DTYPES]
-        register(op, dtypes=real, supports=_can_generate, strided=True)(
+        dtypes = [dtype for dtype in op.dtypes if dtype not in COMPLEX_DTYPES or name == "expand"]
+        register(op, dtypes=dtypes, supports=_can_generate, strided=True)(
             f"{primitives.__name__}.generated:kernels.{name}"
         )
     for name, module in primitives.COPIES.items():
-        register(f"placeops::{name}", dtypes=primitives.COPIED_DTYPES[name], supports=_has_numba)(
+        register(f"placeops::{name}", dtypes=FLOAT_DTYPES + STORAGE_DTYPES, supports=_has_numba)(
             f"{primitives.__name__}.{module}:{name}"
         )
     register("placeops::matmul", dtypes=_PRODUCT["dtypes"], supports=_can_compile_matmul)(

@@ -1,11 +1,21 @@
 """Loads the modules that register a user's back ends and ops."""
 
 import importlib
+import inspect
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 
-from placeops.registry import InvalidArgumentError, reason_of, require
+from placeops.registry import (
+    Backend,
+    InvalidArgumentError,
+    get_backend,
+    list_devices,
+    reason_of,
+    register_backend,
+    require,
+)
 
 
 def import_modules(names: Iterable[str]) -> None:
@@ -23,3 +33,18 @@ def import_modules(names: Iterable[str]) -> None:
             path is None or Path(getattr(module, "__file__", None) or "").resolve() == path,
             f"cannot import {name}: another module is named {module.__name__}; rename the file.",
         )
+        _register_backends(module)
+
+
+def _register_backends(module: ModuleType) -> None:
+    """A package's file leaves that to its entry point, which a plain import does not read."""
+    kinds = [x for x in vars(module).values() if isinstance(x, type) and issubclass(x, Backend)]
+    own = [x for x in kinds if x.__module__ == module.__name__ and hasattr(x, "name")]
+    if (
+        len(own) == 1
+        and not inspect.isabstract(own[0])
+        and not inspect.signature(own[0]).parameters
+    ):
+        known = [get_backend(name) for name in list_devices()]
+        if not any(isinstance(x, own[0]) or x.name == own[0].name for x in known):
+            register_backend(own[0]())

@@ -2,25 +2,16 @@
 
 from placeops.kernels.loops.fusion import fuse, moves_rows
 from placeops.program import Instruction, Program
-from placeops.registry import (
-    COMPLEX_DTYPES,
-    FLOAT_DTYPES,
-    INT_DTYPES,
-    STORAGE_DTYPES,
-    Kernel,
-    Place,
-)
+from placeops.registry import Kernel, Place
 
 GENERATED = (
     *("cast", "add", "subtract", "multiply", "divide", "div_no_nan", "floor_divide", "remainder"),
     *("pow", "maximum", "minimum", "equal", "less", "where", "abs", "floor", "sqrt"),
     *("exp", "log", "sin", "cos", "erf", "tanh", "reduce_sum", "reduce_mean", "reduce_max"),
+    *("slice", "expand"),
 )
-COPIES = {"transpose": "strided", "slice": "strided"}
-COPIES |= dict.fromkeys(["concat", "expand", "gather"], "copy_rows")
+COPIES = {"transpose": "strided", "concat": "copy_rows", "gather": "copy_rows"}
 """The hand-written ones, with their modules."""
-COPIED_DTYPES: dict[str, tuple[str, ...]] = dict.fromkeys(COPIES, FLOAT_DTYPES + STORAGE_DTYPES)
-COPIED_DTYPES["expand"] += (*INT_DTYPES, "bool", *COMPLEX_DTYPES)
 
 
 def fuse_loops(program: Program, place: Place) -> Program:

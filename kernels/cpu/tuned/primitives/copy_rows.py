@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from placeops.kernels.common import Axis, broadcast_strides, coalesce, require_indices
-from placeops.registry import Array, Context, Shape, Staged, StagedCall, TensorMeta
+from placeops.kernels.common import require_indices
+from placeops.registry import Array, Context, Staged, StagedCall, TensorMeta
 
 from ..runtime.jit import inlined
 from ..runtime.memory import with_output
-from ..runtime.pointers import MAX_ARRAYS, Addresses, Table, copy_bytes, divide, offsets_of
+from ..runtime.pointers import MAX_ARRAYS, Addresses, Table, copy_bytes, divide
 from ..runtime.thread_pool import Tasks
 from ..vector.loops import split_range
 from .task_counts import stream_tasks
@@ -23,7 +23,6 @@ _ROW_COST = 64
 """Starting a row takes about as long as streaming this many bytes."""
 _BAND_BYTES = 2048
 """concat fills this many bytes of short rows part by part."""
-_REPEATED_BYTES = 8192
 
 
 def _task_count(rows: int, size: int) -> int:
@@ -36,56 +35,6 @@ def _part(rows: int, width: int, task: int, tasks: int) -> tuple[int, int, int, 
     if rows < 4 * tasks:
         return (0, rows, *split_range(width, task, tasks))
     return (*split_range(rows, task, tasks), 0, width)
-
-
-@inlined
-def _repeat(target: int, source: int, width: int, total: int) -> None:
-    """Fill `total` bytes with a row. Each copy doubles what is there, while that fits L1."""
-    copy_bytes(target, source, width)
-    done = width
-    while done < total:
-        copy_bytes(target + done, target, min(width, total - done))
-        done += width
-        width = done if done <= _REPEATED_BYTES else width
-
-
-@Tasks.for_dtypes(_BYTES.name)
-def _copy_strided(
-    task: int, tasks: int, rows: int, width: int, start: int, axes: Table, arrays: Addresses
-) -> None:
-    row, last, low, high = _part(rows, width, task, tasks)
-    length, stride = axes[0], axes[1]
-    while row < last:
-        source, target = offsets_of(row, axes)
-        source, target = arrays[0] + start + source + low, arrays[1] + target + low
-        run = min(length - divide(row, length)[1], last - row)
-        if stride == 0 and high - low == width:
-            _repeat(target, source, width, run * width)
-        else:
-            for k in range(run):
-                copy_bytes(target + k * width, source + k * stride, high - low)
-        row += run
-
-
-def copy_rows(axes: Sequence[Axis], start: int, itemsize: int) -> Callable[..., None]:
-    """`launch(x, out)` for the view of x from element `start`, with strides in x and in out."""
-    width = itemsize
-    if axes[0].strides == (1, 1):
-        width, axes = itemsize * axes[0].size, axes[1:] or [Axis(1, (0, 0))]
-    rows = math.prod(axis.size for axis in axes)
-    table = np.array([(n, a * itemsize, b * itemsize) for n, (a, b) in axes], np.int64)
-    tasks = _task_count(rows, rows * width)
-    launch = _copy_strided.bind(_BYTES, tasks, rows, width, start * itemsize, table)
-    return lambda *arrays: launch(arrays)
-
-
-@Staged
-def expand(ctx: Context, x: TensorMeta, *, shape: Shape) -> StagedCall:
-    out = ctx.outputs
-    if out.size == 0:
-        return with_output(out, lambda *_: None, is_recordable=True)
-    axes = coalesce(out.shape, *(broadcast_strides(each.shape, out.shape) for each in (x, out)))
-    return with_output(out, copy_rows(axes, 0, x.dtype.itemsize), is_recordable=True)
 
 
 @Tasks.for_dtypes(_BYTES.name)

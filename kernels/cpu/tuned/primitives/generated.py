@@ -8,10 +8,8 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
-
-from placeops.kernels.loops.calls import FUSED, nest_of
-from placeops.kernels.loops.ir import REDUCTIONS, Nest
+from placeops.kernels.loops.calls import FUSED, VIEWS, nest_of
+from placeops.kernels.loops.ir import REDUCTIONS
 from placeops.kernels.loops.listing import Generated
 from placeops.kernels.loops.plan import Plan
 from placeops.kernels.loops.template import Form
@@ -28,36 +26,12 @@ from placeops.registry import (
     require_host_memory,
 )
 
-from ..runtime.llvm_jit import MACHINE, address_of, call_kernel, source_of
+from ..runtime.llvm_jit import MACHINE, source_of
 from ..runtime.memory import allocator, with_output
-from ..runtime.pointers import Addresses, Table
-from ..runtime.thread_pool import Tasks
 from . import GENERATED
+from .launching import writer
 from .strided import copy_view
 from .task_counts import stream_tasks
-
-_BYTES = np.dtype(np.uint8)
-
-
-@Tasks.for_dtypes("uint8")
-def _run_group(task: int, tasks: int, kernel: int, table: Table, arrays: Addresses) -> None:
-    call_kernel(kernel, arrays, table, task)
-
-
-def _writer(nest: Nest, arrays: int) -> Callable[..., None]:
-    """`write(*inputs, *outputs)`."""
-    plan = Plan(MACHINE, stream_tasks, arrays).add(nest)
-    launches = [
-        (_run_group.bind(_BYTES, groups, address_of(form), np.array(table, np.int64)), buffers)
-        for form, groups, table, buffers in plan.launches
-    ]
-
-    def write(*given: Array) -> None:
-        given += tuple([np.empty(size, _BYTES) for size in plan.scratch])
-        for launch, buffers in launches:
-            launch(tuple([given[k] for k in buffers]))
-
-    return write
 
 
 def _strides_of(x: Array) -> Shape:
@@ -69,7 +43,7 @@ def _for_views(
 ) -> Callable[..., Array]:
     """Arrays are read where they lie, but for one that a map would have to transpose."""
     copies = [
-        copy_view(x, own).run if "axes" not in attrs and 1 in own and own[-1] > 1 else None
+        copy_view(x, own).run if op not in REDUCTIONS and 1 in own and own[-1] > 1 else None
         for x, own in zip(inputs, strides, strict=True)
     ]
     if any(copies):
@@ -78,14 +52,14 @@ def _for_views(
         strides = tuple(
             nest_of("cast", [x], x, {}).views[0].strides if f else own for f, x, own in pairs
         )
-    run = with_output(out, _writer(nest_of(op, inputs, out, attrs, strides), len(inputs) + 1)).run
+    run = with_output(out, writer(nest_of(op, inputs, out, attrs, strides), len(inputs) + 1)).run
     return lambda *views: run(*(f(x) if f else x for f, x in zip(copies, views, strict=True)))
 
 
 def _stage(op: str, ctx: Context, /, *inputs: TensorMeta, **attrs: Any) -> StagedCall:
     """A signature has no strides, so a plan for views is made at a call."""
     out, for_views = ctx.outputs, None
-    write = _writer(nest_of(op, inputs, out, attrs), len(inputs) + 1)
+    write = writer(nest_of(op, inputs, out, attrs), len(inputs) + 1)
     new_out = allocator(out, out.dtype)
 
     def run(*arrays: Array) -> Array:
@@ -103,7 +77,7 @@ def _stage(op: str, ctx: Context, /, *inputs: TensorMeta, **attrs: Any) -> Stage
 
 def _stage_fused(op: str, ctx: Context, /, *inputs: TensorMeta, **attrs: Any) -> StagedCall:
     outputs = ctx.outputs if isinstance(ctx.outputs, tuple) else (ctx.outputs,)
-    write = _writer(nest_of(op, inputs, outputs[0], attrs), len(inputs) + len(outputs))
+    write = writer(nest_of(op, inputs, outputs[0], attrs), len(inputs) + len(outputs))
     makers = [allocator(x, x.dtype) for x in outputs]
 
     def run(*arrays: Array) -> Any:
@@ -121,7 +95,7 @@ def _sources(op: str, _: Place, inputs: Any, outputs: Any, attrs: Any) -> list[s
 def usual_forms() -> set[Form]:
     """Those of each op on floats, where no operand is broadcast or the last is a scalar."""
     plan = Plan(MACHINE, stream_tasks, 0)
-    for name, dtype in itertools.product(GENERATED, FLOAT_DTYPES):
+    for name, dtype in itertools.product(set(GENERATED) - set(VIEWS), FLOAT_DTYPES):
         op, x = get_op(f"placeops::{name}"), TensorMeta((64, 64), dtype)
         inputs = [TensorMeta(x.shape, "bool")] * (name == "where") + [x] * min(len(op.inputs), 2)
         choices: list[dict[str, Any]] = [{}]

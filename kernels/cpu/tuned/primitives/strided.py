@@ -1,7 +1,7 @@
-"""transpose and slice: contiguous copies of strided views.
+"""transpose: contiguous copies of strided views.
 
 Where the innermost axis changes, matrices are transposed in blocks that fit L1, and
-in tiles that fit registers. Otherwise whole rows are copied.
+in tiles that fit registers. Otherwise a generated loop copies rows.
 """
 
 from __future__ import annotations
@@ -16,7 +16,8 @@ from numba import types
 from numba.extending import intrinsic
 
 from placeops.kernels.common import broadcast_strides, ceil_div, coalesce
-from placeops.opdefs.primitives.indexing import ranges_of
+from placeops.kernels.loops.calls import copy_nest, dense
+from placeops.kernels.loops.ir import View
 from placeops.registry import Context, Shape, Staged, StagedCall, TensorMeta
 
 from ..runtime.jit import In, Out
@@ -25,7 +26,7 @@ from ..runtime.pointers import Table, divide, offsets_of
 from ..runtime.thread_pool import Tasks
 from ..vector.codegen import element_pointer, emit_shuffle
 from ..vector.loops import split_range
-from .copy_rows import copy_rows
+from .launching import writer
 from .task_counts import stream_tasks
 
 _TILE = 8
@@ -152,15 +153,17 @@ def _transpose(
                     out[np.uint64(written + k * length[2])] = x[np.uint64(read + k * length[1])]
 
 
-def copy_view(out: TensorMeta, strides: Sequence[int], start: int = 0) -> StagedCall:
-    """Copies the view with these strides from element `start`."""
+def copy_view(out: TensorMeta, strides: Sequence[int]) -> StagedCall:
+    """Copies the view with these strides."""
     if out.size == 0:
         return with_output(out, lambda *_: None, is_recordable=True)
     axes = coalesce(out.shape, strides, broadcast_strides(out.shape, out.shape))
     rows, *batch = axes
     columns = next((axis for axis in batch if axis.strides[0] == 1), None)
-    if columns is None or start or rows.strides[0] == 1:
-        return with_output(out, copy_rows(axes, start, out.dtype.itemsize), is_recordable=True)
+    if columns is None or rows.strides[0] == 1:
+        source, target = View(0, 0, tuple(strides)), dense(1, out.shape)
+        nest = copy_nest(out.shape, source, out.dtype, target, out.dtype)
+        return with_output(out, writer(nest, 2), is_recordable=True)
     batch.remove(columns)
     height, width = (_SIDE * max(_SIDE // axis.size, 1) for axis in (columns, rows))
     counts = ceil_div(rows.size, height), ceil_div(columns.size, width)
@@ -182,10 +185,3 @@ def stage_transpose(x: TensorMeta, perm: Shape) -> StagedCall:
 @Staged
 def transpose(ctx: Context, x: TensorMeta, *, perm: Shape) -> StagedCall:
     return stage_transpose(x, perm)
-
-
-@Staged
-def slice(ctx: Context, x: TensorMeta, **attrs: Any) -> StagedCall:
-    axes = list(zip(ranges_of(x.shape, **attrs), broadcast_strides(x.shape, x.shape), strict=True))
-    start = sum(taken.start * stride for taken, stride in axes)
-    return copy_view(ctx.outputs, [taken.step * stride for taken, stride in axes], start)
