@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from placeops.kernels.loops.c import C
+from placeops.kernels.loops.c import CCode
 from placeops.kernels.loops.calls import copy_nest, dense, nest_of
 from placeops.kernels.loops.dialects import Dialect
 from placeops.kernels.loops.ir import Nest, View
@@ -68,7 +68,7 @@ def _source(form: Form, words: int, is_wide: bool, function: tuple[str, ...]) ->
     prelude, spellings = f"{CUDA.prelude}\n{definition}", {OWN_FUNCTION: spelling}
     dialect = replace(CUDA, prelude=prelude, spellings=spellings, has_fast_float64=is_wide)
     name = "_".join(["loop", *[*dict.fromkeys(node.op for node in loop.nodes)][:4]])
-    code = write_kernel(C(dialect, form.width, name), form, dialect)
+    code = write_kernel(CCode(dialect, form.width, name), form, dialect)
     text = code.source(str(loop), len(form.lane_steps) + 1, words)
     return Source(f"{name}<{', '.join(dict.fromkeys(loop.dtypes))}>", (), text), name
 

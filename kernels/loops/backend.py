@@ -135,7 +135,7 @@ class CompilerBackend(Backend):
             with _debug_allocator.bind(None):  # it takes its own memory from here
                 guarded: DeviceArray = allocator.empty(meta.shape, meta.dtype)
             return guarded
-        return DeviceArray(self, self.allocate(max(meta.size * meta.dtype.itemsize, 1)), meta)
+        return DeviceArray(self, _allocate(self, meta.size * meta.dtype.itemsize), meta)
 
     def owns(self, array: Any) -> bool:
         return type(array) is DeviceArray and array.backend is self
@@ -144,7 +144,7 @@ class CompilerBackend(Backend):
         require(
             not index, "a CompilerBackend is one device; register one for each, by its own name."
         )
-        buffer = self.allocate(max(array.nbytes, 1))
+        buffer = _allocate(self, array.nbytes)
         if array.size:
             self.copy_in(buffer, array.reshape(-1).view(_BYTE))
         return DeviceArray(self, buffer, TensorMeta.of(array))
@@ -234,15 +234,25 @@ def _bind(
     form, groups, words, numbers = launch
     binary = _binary(backend, op, form)
 
-    @functools.lru_cache(maxsize=1)
-    def table(*offsets: int) -> Any:
-        return backend.from_numpy(np.array([*offsets, *words], np.int64), 0).buffer
-
     def run(arrays: Sequence[DeviceArray]) -> None:
         own = [arrays[k] for k in numbers]
-        backend.launch(binary, [*(x.buffer for x in own), table(*(x.offset for x in own))], groups)
+        table = _table(backend, words, *[x.offset for x in own])
+        backend.launch(binary, [*[x.buffer for x in own], table], groups)
 
     return run
+
+
+@functools.lru_cache(maxsize=1024)
+def _table(backend: CompilerBackend, words: Shape, *offsets: int) -> Any:
+    """A launch's last buffer: the other buffers' offsets, and then its sizes and strides."""
+    return backend.from_numpy(np.array([*offsets, *words], np.int64), 0).buffer
+
+
+def _allocate(backend: CompilerBackend, size: int) -> Any:
+    with contextlib.suppress(MemoryError):
+        return backend.allocate(max(size, 1))
+    _table.cache_clear()  # the only memory that is kept for later
+    return backend.allocate(max(size, 1))
 
 
 @functools.cache

@@ -35,7 +35,7 @@ _ATOM = re.compile(r"[\w.]+(\[[^][]+\])*|\w+\([^()]*\)")
 _LONGEST_INLINED = 48
 
 
-class C(Code):
+class CCode(Code):
     def __init__(self, dialect: Dialect, width: int, name: str = "run") -> None:
         super().__init__(width)
         self.dialect = dialect

@@ -32,13 +32,16 @@ class Dialect(Machine):
     and with threads SHARED and BARRIER.
     It may define TILE, LOAD and STORE, to move a vector in a way of its own."""
     entry: str
-    """The kernel's head, with the `{parameters}`. It must leave `table`, an array of int64."""
+    """The kernel's head, of `{parameters}`, their `{count}` and `{threads}`. One more buffer has
+    that many `offsets` in bytes and then the `table`, all int64. The head must define both."""
     parameter: str
-    """One buffer's part of those."""
+    """Buffer `{k}` among the parameters. Buffers may be the same, so none is `restrict`."""
     buffer: str = "(b{k} + offsets[{k}])"
     """The address of buffer k."""
     group: str = "group"
+    """The number of the group."""
     thread: str = "0"
+    """The number of a thread within its group."""
     int64: str = "long long"
     intrinsics: Mapping[str, str] = field(default_factory=dict)
     """The `spellings` that the language needs: of bit casts, and of "mul_hi" for 64 bits. With

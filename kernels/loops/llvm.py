@@ -39,7 +39,7 @@ def _scalar(dtype: str) -> str:
     return _FLOATS.get(dtype) or f"i{dtype.lstrip('uint')}"
 
 
-class Llvm(Code):
+class LlvmCode(Code):
     """A Value's text is its type and its name, as an operand is written."""
 
     def __init__(self, width: int, *, converts_float16: bool) -> None:

@@ -94,7 +94,7 @@ class Plan:
             partials = self.allocate(cells * SLOT_BYTES)
         terms = max(math.prod(nest.shape[axis] for axis in nest.reduced), 1)
         header = Header(
-            lanes.size, steps, terms, sharers.bit_length() - 1, parts, part_steps, slots
+            lanes.size, steps, terms, 0, sharers.bit_length() - 1, parts, part_steps, slots
         )
         for first in range(last + 1) if is_cut else [0]:
             only_merges = is_cut and first == last and all(form.per_row[len(loop.inputs) :])
@@ -209,7 +209,7 @@ class Plan:
         lane_steps = tuple(1 if k == b else None for k in range(len(nest.views)))
         form, header = (
             Form(nest.loop, width, lane_steps),
-            Header(across.size, along.size, down.size),
+            Header(across.size, along.size, rows=down.size),
         )
         axes = tiles, [_with_columns(down), _with_columns(along)]
         self._launch(nest, form, header, across, axes, math.prod(nest.shape) // 4)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from placeops.kernels.common import broadcast_strides, ceil_div, outer_axis_inner, require_indices
 from placeops.registry import DTYPES, Array, DType, KernelError, TensorMeta, as_dtype, reason_of
 
-from .c import C
+from .c import CCode
 from .calls import copy_nest, dense, nest_of
 from .dialects import Dialect
 from .ir import View
@@ -33,9 +33,9 @@ class Routine(NamedTuple):
 
 def c_source(form: Form | Routine, dialect: Dialect) -> str:
     if isinstance(form, Form):
-        code = write_kernel(C(dialect, form.width), form, dialect)
+        code = write_kernel(CCode(dialect, form.width), form, dialect)
         return code.source(str(form.loop), len(form.lane_steps) + 1)
-    code = C(dialect, _COLUMNS)
+    code = CCode(dialect, _COLUMNS)
     items, per_group, *integers = map(code.argument, range(2 + form.integers))
     first = code.group() * per_group + code.thread().to("int64")
     with code.loop(first, smaller(first + per_group, items), dialect.threads) as item:
@@ -119,7 +119,8 @@ def _scatter_add(
 ) -> None:
     outer, size, inner = outer_axis_inner(x.shape, axis)
     wide = as_dtype(DTYPES[x.dtype.name].accumulator)
-    sums = _copy(plan, 0, x, wide, 3 if wide == x.dtype else None)
+    out = plan.arrays - 1
+    sums = _copy(plan, 0, x, wide, out if wide == x.dtype else None)
     held = wide.name.replace("int", "uint")
     buffers = [
         (sums, held),
@@ -127,13 +128,23 @@ def _scatter_add(
         (_copy(plan, 2, updates, wide), held),
     ]
     items = outer * ceil_div(inner, _COLUMNS)
-    _launch(plan, "scatter_add", buffers, items, 12 * updates.size, size, indices.size, inner)
-    _copy(plan, sums, TensorMeta(x.shape, wide), x.dtype, 3)
+    _launch(
+        plan,
+        "scatter_add",
+        buffers,
+        items,
+        3 * wide.itemsize * updates.size,
+        size,
+        indices.size,
+        inner,
+    )
+    _copy(plan, sums, TensorMeta(x.shape, wide), x.dtype, out)
 
 
 def _eigh(plan: Plan, x: TensorMeta, outputs: int, uplo: str) -> None:
+    """Without eigenvectors, the eigenvalues' buffer stands in for theirs."""
     if x.size:
         n, matrices = x.shape[-1], math.prod(x.shape[:-2])
         scratch = plan.allocate(matrices * n * (2 * n + 3) * x.dtype.itemsize)
-        buffers = [(k, x.dtype.name) for k in (0, 1, outputs, scratch)]
+        buffers = [(k, x.dtype.name) for k in (0, 1, plan.arrays - 1, scratch)]
         _launch(plan, "eigh", buffers, matrices, 8 * x.size * n, n, int(uplo == "L"), outputs - 1)

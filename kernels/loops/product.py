@@ -8,7 +8,7 @@ from .code import Operand, Value, Variable, call
 from .dialects import Machine
 from .formulas import add, multiply
 from .ir import PRODUCT, Node
-from .table import PART, POSITION
+from .table import POSITION, ROW
 from .template import Template, smaller
 
 _BLOCK = 256
@@ -32,7 +32,7 @@ class Product(Template):
         with self.items() as (item, exists, _), code.when(exists):
             self.offsets = self.table.at_item(item)
             count = smaller(header.length - self.offsets[POSITION], code.width)
-            self.last_row = header.terms - self.offsets[PART] - 1
+            self.last_row = header.rows - self.offsets[ROW] - 1
             sums = {value: self._sums(node, count) for value, node in self.loop.numbered([PRODUCT])}
             with code.unrolled(self.height) as row, code.when(row <= self.last_row):
                 at = [
@@ -51,9 +51,9 @@ class Product(Template):
         )
         line = self.new_tile(b)
 
-        def add_terms(first: Value, count: Operand) -> None:
+        def add_terms(first: Value, lanes: Operand) -> None:
             with code.loop(first, smaller(first + _BLOCK, steps)) as k:
-                self.load(line, b, self.offsets[b] + k * strides[b], count)
+                self.load(line, b, self.offsets[b] + k * strides[b], lanes)
                 with code.unrolled(height) as row:  # those past the end repeat the last
                     at = self.offsets[a] + smaller(row, self.last_row) * self.down[a]
                     factor = code.load_one(dtype, a, at + k * strides[a])

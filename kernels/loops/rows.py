@@ -58,7 +58,7 @@ class Rows(Template):
         self.tiles: dict[int, Variable] = {}
 
     def write(self) -> None:
-        code, header, is_across = self.code, self.header, self.form.is_across
+        code, header = self.code, self.header
         with self.items() as (item, self.exists, self.rank):
             self.offsets = self.table.at_item(item)
             self.row_count = self._count(self.offsets[POSITION])
@@ -73,13 +73,18 @@ class Rows(Template):
             for number in range(max(self.passes) + 1):
                 self._compute_for_row(number)
                 self._run_pass(number)
-            is_first = self.exists & self.rank.equals(0) & self.offsets[PART].equals(0)
-            with code.when(is_first & header.last_pass.equals(max(self.passes))):
-                stored = {k: self.offsets[k] for k in self.row_outputs}
-                if is_across:
-                    self.store(self.known, stored, self.row_count)
-                for operand, at in () if is_across else stored.items():
-                    code.store_one(self.known[self.outputs[operand]].get(), operand, at)
+            if self.row_outputs:
+                self._store_for_row()
+
+    def _store_for_row(self) -> None:
+        code, stored = self.code, {k: self.offsets[k] for k in self.row_outputs}
+        is_first = self.exists & self.rank.equals(0) & self.offsets[PART].equals(0)
+        with code.when(is_first & self.header.last_pass.equals(max(self.passes))):
+            if self.form.is_across:
+                self.store(self.known, stored, self.row_count)
+                return
+            for operand, at in stored.items():
+                code.store_one(self.known[self.outputs[operand]].get(), operand, at)
 
     def _load_for_row(self, operand: int) -> Variable:
         at, dtype = self.offsets[operand], self.loop.inputs[operand]

@@ -14,7 +14,9 @@ from .code import Code, Value, bits_of, magic
 
 COLUMNS = POSITION, PART, SLOT = -3, -2, -1
 """After the operands: the position along the axis of the lanes, the number of a row's part, and
-where that part's partial results go. A product has its position down the tile in place of PART."""
+where that part's partial results go."""
+ROW = PART
+"""A product has no parts, and counts its rows in that column."""
 _DIVISOR = len(magic(1))
 
 
@@ -25,8 +27,10 @@ class Header(NamedTuple):
     """That of the axis of the lanes."""
     steps: Any
     """The vectors in a row, or the terms of a product."""
-    terms: Any
-    """Those of a mean. For a product, it is the length of the axis down a tile."""
+    terms: Any = 0
+    """Those of a mean."""
+    rows: Any = 0
+    """Those of a product."""
     log_sharers: Any = 0
     """log2 of the threads that share an item."""
     parts: Any = 1
@@ -99,7 +103,7 @@ class Table:
         code, pitch = self.code, _DIVISOR + self.columns
         rest, offsets = (
             code.holding(index, "rest"),
-            {k: code.holding(starts[k], "at") for k in starts},
+            {k: code.holding(starts[k], self._names[k]) for k in starts},
         )
         with code.loop(first, first + rank * pitch, pitch) as axis:
             divisor = [code.argument(axis + k) for k in range(_DIVISOR)]

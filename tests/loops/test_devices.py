@@ -1,6 +1,7 @@
 """The back end from a compiler, through its two examples."""
 
 import tomllib
+import weakref
 from dataclasses import replace
 from types import MappingProxyType
 
@@ -235,3 +236,20 @@ def test_ctrl_c_and_exit_during_a_launch_on_c(device):
         atexit.register(lambda: print(f"{placeops.to_numpy(call())[-1]:.4f}"))
     """
     assert run_python(code) == "0.8427"
+
+
+@C
+def test_kept_tables_give_way_when_memory_runs_out(device):
+    class Small(CBackend):
+        name, live = "small", weakref.WeakValueDictionary()
+
+        def allocate(self, size):
+            if size + sum(x.size for x in self.live.values()) > 8192:
+                raise MemoryError
+            buffer = super().allocate(size)
+            self.live[id(buffer)] = buffer
+            return buffer
+
+    placeops.register_backend(Small())
+    for size in range(2, 100):
+        assert (to_numpy(run_op("abs", randn(size), place="small")) == abs(randn(size))).all()

@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 from placeops.kernels.loops.cache import cache_folder, cached
 from placeops.kernels.loops.dialects import Machine
 from placeops.kernels.loops.listing import write_kernel
-from placeops.kernels.loops.llvm import Llvm
+from placeops.kernels.loops.llvm import LlvmCode
 from placeops.kernels.loops.template import Form
 
 from .internals import cpu_model
@@ -24,7 +24,7 @@ MACHINE = Machine()
 
 
 def source_of(form: Form) -> str:
-    code = Llvm(form.width, converts_float16=has_float16_instructions())
+    code = LlvmCode(form.width, converts_float16=has_float16_instructions())
     return write_kernel(code, form, MACHINE).source(str(form.loop))
 
 
