@@ -21,7 +21,7 @@ from placeops.loops import C, CompilerBackend
 
 COMPILER = os.environ.get("CC", "cc")
 # Without contraction, a fused kernel rounds as its ops do one by one.
-FLAGS = ["-O2", "-ftree-vectorize", "-march=native", "-ffp-contract=off", "-fno-math-errno"]
+FLAGS = ["-O3", "-march=native", "-ffp-contract=off", "-fno-math-errno"]
 
 
 def run(*command: str, text: str = "") -> str:

@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 from placeops.opdefs import PRIMITIVES
 from placeops.program import Instruction, Program
 from placeops.registry import (
-    COMPLEX_DTYPES,
     DTYPES,
     Backend,
     Context,
@@ -34,6 +33,7 @@ from placeops.registry import (
     get_backend,
     get_op,
     listed,
+    real_dtype,
     register_kernel,
     require,
     unknown_name,
@@ -176,11 +176,10 @@ class CompilerBackend(Backend):
             require(name in PRIMITIVES, unknown_name("primitive", name, PRIMITIVES))
         for name in (*PRIMITIVES, "eigvalsh"):
             op = get_op(f"placeops::{name}")
-            dtypes = [x for x in op.dtypes if name != "eigvalsh" or x not in COMPLEX_DTYPES]
             register = register_kernel(
                 op,
                 device=self.name,
-                dtypes=dtypes,
+                dtypes=op.dtypes,
                 name="generated",
                 priority=-1,
                 **self.declared_errors.get(name, {}),
@@ -208,7 +207,7 @@ def _stage(op: str, ctx: Context, /, *metas: Any, **attrs: Any) -> Callable[...,
     backend, inputs = _backend_of(ctx.place), metas[0] if op == "concat" else metas
     outputs = [*ctx.outputs] if isinstance(ctx.outputs, tuple) else [ctx.outputs]
     if op == "eigvalsh":  # which finds the values even if they are not wanted
-        outputs[0] = TensorMeta(inputs[0].shape[:-1], inputs[0].dtype)
+        outputs[0] = TensorMeta(inputs[0].shape[:-1], real_dtype(inputs[0].dtype))
     wanted = [x for x in outputs if x]
     plan = plan_call(op, inputs, wanted, attrs, _dialect(backend), backend.cores())
     made = [*wanted, *(TensorMeta((size,), _BYTE) for size in plan.scratch)]

@@ -10,6 +10,7 @@ from placeops.registry import DTYPES
 
 from .code import Code, Operand, Value, Variable, bits_of
 from .dialects import Dialect
+from .transcendental import FUNCTIONS
 
 _OPERATORS = ("+", "-", "*", "/", "&", "|", "^", "<<", ">>", "<", "<=", "==", "!=")
 _SPELLINGS = {op: f"{{0}} {op} {{1}}" for op in _OPERATORS}
@@ -82,6 +83,8 @@ class CCode(Code):
         if op == "convert":
             return self._define(dtype, f"({self.type(dtype)}){texts[0]}")
         spelling = self.spelled.get(f"{op}.{dtype}") or self.spelled.get(op)
+        if not spelling and op in ("erf", "tanh") and self.dialect.threads == 1:
+            return FUNCTIONS[op](*operands)  # which have no branch, and so become vector code
         text = spelling.format(*texts) if spelling else f"{op}({', '.join(texts)})"
         return self._define(dtype, text)
 

@@ -7,7 +7,17 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from placeops.kernels.common import broadcast_strides, ceil_div, outer_axis_inner, require_indices
-from placeops.registry import DTYPES, Array, DType, KernelError, TensorMeta, as_dtype, reason_of
+from placeops.registry import (
+    DTYPES,
+    Array,
+    DType,
+    KernelError,
+    TensorMeta,
+    as_dtype,
+    is_complex,
+    real_dtype,
+    reason_of,
+)
 
 from .c import CCode
 from .calls import copy_nest, dense, nest_of
@@ -29,6 +39,8 @@ class Routine(NamedTuple):
     dtypes: tuple[str, ...]
     """Each buffer's. The first is the file's REAL."""
     integers: int
+    parts: int = 1
+    """The REAL values in an element."""
 
 
 def c_source(form: Form | Routine, dialect: Dialect) -> str:
@@ -42,6 +54,7 @@ def c_source(form: Form | Routine, dialect: Dialect) -> str:
         pointers = [code.pointer(k, x, is_written=True) for k, x in enumerate(form.dtypes)]
         code.line(f"{form.name}({', '.join([*pointers, *(x.text for x in (item, *integers))])});")
     macros = f"#define REAL {code.type(form.dtypes[0])}\n#define INDEX {dialect.int64}\n"
+    macros += f"#define PARTS {form.parts}\n"
     text = resources.files(__package__).joinpath(f"{form.name}.c").read_text("utf-8")
     return code.source(form.name, len(form.dtypes), functions=macros + text)
 
@@ -96,13 +109,21 @@ def compile_error(op: str, device: str, source: str, error: Exception) -> Kernel
 
 
 def _launch(
-    plan: Plan, name: str, buffers: list[tuple[int, str]], items: int, work: int, *integers: int
+    plan: Plan,
+    name: str,
+    buffers: list[tuple[int, str]],
+    items: int,
+    work: int,
+    *integers: int,
+    parts: int = 1,
 ) -> None:
     if items:
         numbers, dtypes = zip(*buffers, strict=True)
         groups, per_group = plan.share_out(items, work)
         table = items, per_group, *integers
-        plan.launches.append(Launch(Routine(name, dtypes, len(integers)), groups, table, numbers))
+        plan.launches.append(
+            Launch(Routine(name, dtypes, len(integers), parts), groups, table, numbers)
+        )
 
 
 def _copy(plan: Plan, source: int, x: TensorMeta, dtype: DType, target: int | None = None) -> int:
@@ -146,5 +167,15 @@ def _eigh(plan: Plan, x: TensorMeta, outputs: int, uplo: str) -> None:
     if x.size:
         n, matrices = x.shape[-1], math.prod(x.shape[:-2])
         scratch = plan.allocate(matrices * n * (2 * n + 3) * x.dtype.itemsize)
-        buffers = [(k, x.dtype.name) for k in (0, 1, plan.arrays - 1, scratch)]
-        _launch(plan, "eigh", buffers, matrices, 8 * x.size * n, n, int(uplo == "L"), outputs - 1)
+        buffers = [(k, real_dtype(x.dtype).name) for k in (0, 1, plan.arrays - 1, scratch)]
+        _launch(
+            plan,
+            "eigh",
+            buffers,
+            matrices,
+            8 * x.size * n,
+            n,
+            int(uplo == "L"),
+            outputs - 1,
+            parts=1 + is_complex(x.dtype),
+        )

@@ -44,11 +44,11 @@ def test_the_complete_check(device, part):
 
 @THOROUGH
 @C
-def test_it_has_every_op_in_every_dtype_but_a_complex_eigensolver(device):
+def test_it_has_every_op_in_every_dtype(device):
     def ops(place):
         return {(x.op, x.dtype) for x in placeops.list_kernels(device=place)}
 
-    assert ops("cpu") - ops(device) == {("eigvalsh", "complex64"), ("eigvalsh", "complex128")}
+    assert ops("cpu") == ops(device)
 
 
 @THOROUGH
@@ -57,7 +57,7 @@ def test_it_has_every_op_in_every_dtype_but_a_complex_eigensolver(device):
     ("dtype", "ops"),
     [
         ("bfloat16", ["matmul", "reduce_mean", "scatter_add"]),
-        ("complex64", ["multiply", "matmul", "reduce_sum", "conj"]),
+        ("complex64", ["multiply", "matmul", "reduce_sum", "conj", "eigvalsh"]),
         ("int64", ["pow", "floor_divide", "argmax"]),
         ("float8_e4m3fn", ["maximum", "gather"]),
         ("float64", ["eigvalsh"]),

@@ -54,6 +54,7 @@ class OpenClEngine:
         self._queue = cl.CommandQueue(self._context)
         exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-w", *(["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else [])]
+        self._is_wide = self._in_host_memory and bool(device.double_fp_config)
         self._cores = int(device.max_compute_units)
         self._programs: dict[Any, tuple[Any, list[Any]]] = {}
         """Each with its idle kernel objects. One holds its arguments, so it serves one launch at a
@@ -128,7 +129,7 @@ class OpenClEngine:
         outputs: Sequence[TensorMeta],
         attrs: Mapping[str, Any],
     ) -> Executable:
-        language = dialect(with_tables=op.startswith("table_"))
+        language = dialect(with_tables=op.startswith("table_"), has_fast_float64=self._is_wide)
         plan = plan_call(op, inputs, outputs, attrs, language, self._cores)
         with delay_fork():
             launches = [_call_driver(self._bind, op, language, each) for each in plan.launches]

@@ -15,7 +15,7 @@ def _literal(value: Any) -> str:
 
 
 @functools.cache
-def dialect(*, with_tables: bool) -> Dialect:
+def dialect(*, with_tables: bool, has_fast_float64: bool) -> Dialect:
     lines = [OPENCL_CPU.prelude]
     if with_tables:
         constants = {"EXP_STEPS": EXP_STEPS, "ODD_STEPS": ODD_STEPS}
@@ -26,4 +26,6 @@ def dialect(*, with_tables: bool) -> Dialect:
                 f"constant float {op.upper()}_TABLE[] = {{{', '.join(map(_literal, table))}}};"
             )
         lines.append(resources.files(__package__).joinpath("tables.cl").read_text("utf-8"))
-    return replace(OPENCL_CPU, prelude="\n".join(lines), specializes=False)
+    return replace(
+        OPENCL_CPU, prelude="\n".join(lines), specializes=False, has_fast_float64=has_fast_float64
+    )
