@@ -101,7 +101,10 @@ def _residual_and_overlap(call: SimpleNamespace, vectors: Array) -> Array:
 def _error_scale(call: SimpleNamespace) -> dict[str, Array]:
     # A backward-stable solver is exact for a matrix within a small multiple of n eps ‖A‖.
     growth = 1 + call.x.shape[-1] / 4
-    return {"eigenvalues": growth * _spectral_radius(call), "eigenvectors": growth}
+    radius = np.minimum(
+        _spectral_radius(call), np.finfo(float).max / (2 * growth)
+    )  # if it overflows
+    return {"eigenvalues": growth * radius, "eigenvectors": growth}
 
 
 def _grad_error_scale(call: SimpleNamespace) -> dict[str, Array]:

@@ -36,6 +36,7 @@ from ..casekit import (
     normal,
     ordinary,
     planted,
+    product_error_scale,
     ragged,
     sum_growth,
     summation_growth,
@@ -195,7 +196,9 @@ def _weight_scales(call: SimpleNamespace) -> tuple[Array, Array]:
     """The weights, and their error scale: a score's absolute error is its weight's relative one."""
     query, key, mask = call.query, call.key, call.attn_mask
     weights = host_weights(query, key, mask, is_causal=call.is_causal, scale=call.scale)
-    terms = np.abs(grouped(query * factor(query, call.scale), key)) @ np.abs(grouped(key, key)).mT
+    terms = product_error_scale(
+        grouped(query * factor(query, call.scale), key), grouped(key, key).mT
+    )
     if mask is not None and mask.dtype != bool:
         terms = (terms.reshape(scores_shape(query, key)) + np.abs(mask)).reshape(terms.shape)
     own = np.where(weights > 0, weights * terms, 0)

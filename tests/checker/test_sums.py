@@ -5,6 +5,7 @@ import pytest
 
 from placeops.opdefs.casekit import sum_growth, summation_growth
 from placeops.testing import Sample, assert_matches
+from tests.support import randn
 
 
 def background(rng, n):
@@ -189,3 +190,25 @@ def test_a_jump_in_one_input_does_not_hide_the_terms_of_a_sum():
     assert_matches(sample, {"x_grad": terms.cumsum()[-1:], "y_grad": y_grad})
     with pytest.raises(AssertionError, match="x_grad"):
         assert_matches(sample, {"x_grad": terms[::2].cumsum()[-1:], "y_grad": y_grad})
+
+
+def test_attention_whose_long_scores_are_added_one_by_one():
+    """As cuBLAS adds them. The repeated values line their roundings up."""
+    query, key = (np.tile(randn(1, n, 1, 4, seed=n), 500) for n in (5, 3))
+    sample = Sample.of("scaled_dot_product_attention", query, key, value := randn(1, 3, 1, 4))
+    terms = query[0] * np.float32(2000**-0.5) * key[0, :, 0]
+    scores = np.cumsum(terms, -1)[..., -1]
+    weights = np.exp(scores - scores.max(1, keepdims=True))
+    out = weights / weights.sum(1, keepdims=True) @ value[0, :, 0]
+    assert_matches(sample, {"out": out[None, :, None]})
+
+
+def test_an_eigenvalue_beside_one_that_overflows_keeps_its_limit():
+    sample = Sample.of("eigvalsh", np.full((4, 4), 1e308), is_test=True)
+    assert_matches(
+        sample, {"eigenvalues": np.array([-4e292, 0, 4e292, np.inf]), "eigenvectors": None}
+    )
+    with pytest.raises(AssertionError):
+        assert_matches(
+            sample, {"eigenvalues": np.array([-1e296, 0, 0, np.inf]), "eigenvectors": None}
+        )

@@ -11,6 +11,7 @@ import numpy as np
 from placeops import InvalidArgumentError, run_op, to_numpy, to_place
 from placeops.registry import as_dtype, float_info, get_backend, rounded
 from placeops.testing import Sample, assert_matches
+from tests.loops import formulas
 from tests.support import checked, randn
 
 NARROW_AND_WIDE = ("bfloat16", "float32")
@@ -376,6 +377,12 @@ def a_graph_captures_matmul(place):
         assert_matches(Sample.of("matmul", *inputs), {"out": out})
 
 
+def random_formulas(place):
+    shapes = [*formulas.SHAPES, (3, 200_000), (70_000, 8), (64, 48, 256)]
+    for seed in range(120):
+        formulas.check_formula(seed, place, formulas.DTYPES[seed % 5], shapes)
+
+
 LAYOUTS = [
     every_broadcast_layout,
     masks_at_any_address,
@@ -404,4 +411,4 @@ ANYWHERE = [
     activations_on_every_16_bit_value,
     the_negative_tail_of_a_gate_keeps_its_digits,
 ]
-ON_A_GPU = [primitives_above_two_billion_elements, a_graph_captures_matmul]
+ON_A_GPU = [primitives_above_two_billion_elements, a_graph_captures_matmul, random_formulas]

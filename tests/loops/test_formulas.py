@@ -31,7 +31,6 @@ THOROUGH, SLOW = pytest.mark.thorough, pytest.mark.slow
             pytest.param(x, range(200, 500), marks=SLOW)
             for x in ("cpu", "c", "cl", "emulated_cuda")
         ),
-        ("gpu", range(200)),
     ],
     indirect=["device"],
 )
