@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from placeops.program import Program, as_replayed, kernels_of
-from placeops.registry import Place, Staged
+from placeops.registry import Place, Staged, require, synchronize
 
 from .code import Code
 from .dialects import Machine
@@ -40,6 +40,11 @@ def kernel_sources(program: Program, place: str | Place) -> list[str]:
     Get the Program from a captured function's `program_on`, or from a model's `program`. Nothing
     is compiled. A hand-written kernel is left out, and a kernel that runs twice is listed once.
     """
+    require(
+        isinstance(program, Program),
+        f"kernel_sources takes a Program, as from `program_on`; got {type(program).__name__}.",
+    )
+    synchronize(place)  # which opens it, since a launch plan depends on the device
     program, target = as_replayed(program, place)
     sources: list[str] = []
     for each, kernel in zip(program.instructions, kernels_of(program, target, bool), strict=True):

@@ -87,12 +87,12 @@ class _WideSum(Reducer):
 class _CompensatedSum(Reducer):
     """The sum as high + low, where low collects each addition's exact error (Knuth's TwoSum).
 
-    That doubles the precision with no wider arithmetic. The third value is a plain sum of the
-    terms times 2^-64, which cannot overflow. It gives the result when the other is not finite.
+    That doubles the precision with no wider arithmetic. The other two values are Kahan's sum of the
+    terms times 2^-64, which cannot overflow. It gives the result when the first is not finite.
     """
 
     def identity(self) -> list[tuple[float, str]]:
-        return self.neutral() * 3
+        return self.neutral() * 4
 
     @staticmethod
     def _two_sum(a: Value, b: Value) -> tuple[Value, Value]:
@@ -100,23 +100,29 @@ class _CompensatedSum(Reducer):
         taken = total - a
         return total, (a - (total - taken)) + (b - taken)
 
+    @staticmethod
+    def _shifted(high: Value, low: Value) -> tuple[Value, Value]:
+        """Moves what it can from low to high, which keeps an infinite term."""
+        total = high + low
+        return total, where(abs(total) < math.inf, low - (total - high), 0)
+
     def add(self, state: State, *terms: Value) -> State:
         high, error = self._two_sum(state[0], terms[0])
-        return [high, state[1] + error, call("fma", terms[0], 2.0**-64, state[2])]
+        return [high, state[1] + error, state[2], call("fma", terms[0], 2.0**-64, state[3])]
 
     def merge(self, a: State, b: State) -> State:
         high, error = self._two_sum(a[0], b[0])
-        return [high, (a[1] + b[1]) + error, a[2] + b[2]]
+        return [high, (a[1] + b[1]) + error, *self._shifted(a[2], (a[3] + b[3]) + b[2])]
 
     def settle(self, state: State) -> State:
         """Keeps low small, or its own rounding errors would add up over a long run."""
-        if self.dtype == "float64":  # in which no run is long enough
+        if self.dtype == "float64":  # in which no run is long enough for that to show
             return state
         high = state[0] + state[1]
-        return [high, state[1] - (high - state[0]), state[2]]
+        return [high, state[1] - (high - state[0]), *self._shifted(state[2], state[3])]
 
     def result(self, state: State, count: Value) -> Value:
-        high, low, shrunk = state
+        high, low, shrunk = state[0], state[1], state[2] + state[3]
         if self.op == "reduce_mean":  # the count may have more digits than the dtype
             n = count.to(self.dtype)
             inverse = 1 / n

@@ -21,8 +21,8 @@ from .template import Form, Template, smaller
 
 Offsets: TypeAlias = dict[int, Value]
 """Those of some columns of the table."""
-SLOT_BYTES, SLOTS_PER_REDUCTION = 8, 3
-"""A partial result is up to three values of any dtype."""
+SLOT_BYTES, SLOTS_PER_REDUCTION = 8, 4
+"""A partial result is up to four values of any dtype."""
 
 
 class _Reduction(NamedTuple):

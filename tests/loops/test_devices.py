@@ -253,3 +253,19 @@ def test_kept_tables_give_way_when_memory_runs_out(device):
     placeops.register_backend(Small())
     for size in range(2, 100):
         assert (to_numpy(run_op("abs", randn(size), place="small")) == abs(randn(size))).all()
+
+
+@THOROUGH
+@pytest.mark.parametrize("device", ["c", "cl_unoptimized"], indirect=True)
+def test_a_compensated_mean_whose_sum_overflows_keeps_its_digits(device):
+    class Narrow(CBackend):
+        name, dtypes = "narrow", ("float32",)
+
+    placeops.register_backend(Narrow())
+    x = np.full((300_001, 2), 3e34, np.float32)
+    x[7, 1] = np.inf
+    for given, axis in [(x, 0), (x.T, 1)]:
+        mean = run_op(
+            "reduce_mean", given, axes=(axis,), place="narrow" if device == "c" else device
+        )
+        np.testing.assert_allclose(to_numpy(mean), [3e34, np.inf], 3e-7)

@@ -14,7 +14,7 @@ from placeops.program import as_replayed
 from placeops.program.tracer import trace
 from placeops.registry import Place, TensorMeta
 from placeops.registry.sizes import ShapeEnv
-from tests.support import CONVNET, randn, run_python
+from tests.support import CONVNET, BoxBackend, randn, run_python
 
 GENERATING = pytest.mark.parametrize("device", ["cpu", "c", "emulated_cuda"], indirect=True)
 
@@ -238,3 +238,15 @@ def test_no_name_or_number_of_a_user_s_is_in_the_source(device, scratch_registry
 def test_a_model_s_sources_can_be_listed(device):
     program = placeops.load(CONVNET).program({"x": randn(3, 3, 8, 8)}, place=device)
     assert any("matmul(" in x and "add(" in x for x in kernel_sources(program, device))
+
+
+def test_sources_are_listed_for_a_program_on_a_usable_place(scratch_registry):
+    class Absent(BoxBackend):
+        def probe(self):
+            raise OSError("no driver")
+
+    placeops.register_backend(Absent())
+    with pytest.raises(placeops.InvalidArgumentError, match="program_on"):
+        kernel_sources(capture(abs), "cpu")
+    with pytest.raises(placeops.BackendUnavailableError, match="no driver"):
+        kernel_sources(capture(abs).program(randn(3)), "box")
