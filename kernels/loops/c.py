@@ -149,10 +149,10 @@ class CCode(Code):
 
     @contextlib.contextmanager
     def lanes(self) -> Iterator[Value]:
-        self.in_lanes = True
+        self.lane = Value(self, "int32", "k")
         with self._block("EACH_LANE"):
-            yield Value(self, "int32", "k")
-        self.in_lanes = False
+            yield self.lane
+        self.lane = None
 
     @contextlib.contextmanager
     def unrolled(self, count: int) -> Iterator[Value | int]:

@@ -122,9 +122,15 @@ class Code(ABC):
     """The functions that `apply` knows. Some have a formula to fall back on."""
 
     def __init__(self, width: int) -> None:
-        self.width, self.in_lanes = width, False
+        self.width = width
+        self.lane: Value | None = None
+        """Its number, inside `lanes()`."""
         self.counter = "int64"
         """The dtype of sizes and offsets."""
+
+    @property
+    def in_lanes(self) -> bool:
+        return self.lane is not None
 
     def constant(self, number: float, dtype: str) -> Value:
         if dtype.startswith("float"):

@@ -229,9 +229,10 @@ class LlvmCode(Code):
 
     @contextlib.contextmanager
     def lanes(self) -> Iterator[Value]:
-        self.in_lanes, numbers = True, ", ".join(f"i32 {k}" for k in range(self.width))
-        yield self._emit("int32", True, f"freeze <{self.width} x i32> <{numbers}>")
-        self.in_lanes = False
+        numbers = ", ".join(f"i32 {k}" for k in range(self.width))
+        self.lane = self._emit("int32", True, f"freeze <{self.width} x i32> <{numbers}>")
+        yield self.lane
+        self.lane = None
 
     def source(self, comment: str) -> str:
         body = (

@@ -99,6 +99,11 @@ class Plan:
         for first in range(last + 1) if is_cut else [0]:
             only_merges = is_cut and first == last and all(form.per_row[len(loop.inputs) :])
             count, axes = 1 if only_merges else parts, item_axes.copy()
+            if only_merges:  # and so needs none of the arrays that the others sweep
+                pairs = zip(nest.views, form.per_row, strict=True)
+                nest = nest._replace(
+                    views=tuple(x if own else x._replace(buffer=None) for x, own in pairs)
+                )
             if count > 1 or not axes:
                 axes.insert(int(is_across), Axis(count, (*[0] * len(nest.views), 0, 1, 0)))
             header = header._replace(first_pass=first, last_pass=first if is_cut else last)

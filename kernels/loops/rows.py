@@ -91,9 +91,7 @@ class Rows(Template):
         if self.form.is_across:
             self.load(tile := self.new_tile(operand), operand, at, self.row_count)
             return tile
-        value = (
-            at.to("int64") if dtype == INDEX else self.code.load_one(carrier(dtype), operand, at)
-        )
+        value = at if dtype == INDEX else self.code.load_one(carrier(dtype), operand, at)
         return self.code.holding(value, f"x{operand}")
 
     def _new_for_row(self, value: int) -> Variable:

@@ -92,17 +92,17 @@ class Template:
         return [x for x in self.needed_for(values, known) if x < len(self.loop.inputs)]
 
     def new_tile(self, operand: int, copies: int = 0) -> Variable:
-        dtype = carrier(self.loop.dtypes[operand])
-        if self.loop.inputs[operand] == INDEX:
-            return self.code.variable(f"x{operand}", dtype, per_lane=True, copies=copies)
-        return self.code.tile(f"x{operand}", dtype, copies)
+        """For an INDEX it holds only the first lane's value."""
+        code, dtype = self.code, self.loop.inputs[operand]
+        if dtype == INDEX:
+            return code.variable(f"x{operand}", code.counter, per_lane=False, copies=copies)
+        return code.tile(f"x{operand}", carrier(dtype), copies)
 
     def load(self, tile: Variable, operand: int, at: Value, count: Operand) -> None:
-        if self.loop.inputs[operand] == INDEX:
-            with self.code.lanes() as lane:
-                tile.set((at + lane.to(at.dtype) * self.lane_steps[operand]).to("int64"))
-        else:
+        if tile.per_lane:
             self.code.load(tile, operand, at, self.lane_steps[operand], count)
+        else:
+            tile.set(at)
 
     def evaluator(
         self, sources: Mapping[int, Variable], is_inside: Value | None = None
@@ -112,6 +112,11 @@ class Template:
 
         @functools.cache
         def value_of(value: int) -> Value:
+            if loop.inputs[value : value + 1] == (INDEX,):
+                at = sources[value].get()
+                if self.code.lane is not None:
+                    at += self.code.lane.to(at.dtype) * self.lane_steps[value]
+                return at.to("int64")
             if value in sources:
                 return sources[value].get()
             op, operands, dtype = loop.nodes[value - len(loop.inputs)]

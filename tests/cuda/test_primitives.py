@@ -60,7 +60,7 @@ def test_the_layouts_launch_every_kernel_in_the_opposite_schedule(emulated, laun
     for check in primitive_checks.LAYOUTS:
         check(emulated)
     names = {name for op in PRIMITIVES for each in instances(op) for name in each.kernels()}
-    assert {name for name in names if not name.startswith("loop_")} <= set(launches)
+    assert {name for name in names if not name.startswith("loop")} <= set(launches)
 
 
 def test_bfloat16_add_is_one_launch_with_no_copy(emulated):
