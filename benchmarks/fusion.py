@@ -41,6 +41,9 @@ def paired(
     """The seconds of one call, in each of some rounds that take the contenders in turn."""
 
     def seconds(call: Callable[[], Any], count: int) -> float:
+        time.sleep(_ROUND_SECONDS)  # the last contender's threads may still be spinning
+        call()
+        wait()
         start = time.perf_counter()
         for _ in range(count):
             call()
