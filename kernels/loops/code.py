@@ -223,6 +223,9 @@ class Code(ABC):
     def lanes(self) -> AbstractContextManager[Value]:
         """A block for each lane. It gives the lane's number, as an int32."""
 
+    def prefetch(self, tile: Variable, buffer: int, at: Value) -> None:  # noqa: B027 - only a hint
+        """Starts to bring a vector into the cache. It may lie beyond the buffer."""
+
     def unrolled(self, count: int) -> AbstractContextManager[Any]:
         """A loop whose turns each have their own copy of a variable, in registers."""
         assert count == 1

@@ -199,6 +199,10 @@ class LlvmCode(Code):
     def store(self, lanes: Variable, buffer: int, at: Value, step: Operand, count: Operand) -> None:
         self._transfer(lanes, self._address(buffer, lanes.dtype, at), step, count, loads=False)
 
+    def prefetch(self, tile: Variable, buffer: int, at: Value) -> None:
+        arguments = self._address(buffer, tile.dtype, at), "i32 0", "i32 3", "i32 1"
+        self._lines.append(self._call("prefetch.p0", "void", *arguments))
+
     def load_one(self, dtype: str, buffer: int, at: Value) -> Value:
         address = self._address(buffer, dtype, at)
         return self._emit(dtype, False, f"load {_scalar(dtype)}, {address}, align 1")

@@ -180,6 +180,9 @@ class Rows(Template):
                     for k in inputs:
                         with self._unless_resident(k in earlier, stride):
                             self.load(self.tiles[k], k, offsets[k], whole or count)
+                        if whole and reductions and k in earlier and self.form.lane_steps[k]:
+                            # The memory would be idle while a row is read again.
+                            code.prefetch(self.tiles[k], k, offsets[k] + header.length)
                 with self._vector(first, stop, line, stored) as (offsets, count):
                     self._compute({k: offsets[k] for k in stored}, whole or count, reductions)
                 with code.lanes_if(bool(reductions) and reductions[0].state[0].per_lane):
