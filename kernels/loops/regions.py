@@ -261,12 +261,21 @@ def _strides(runs: Iterable[tuple[Layout, int]], whole: Layout) -> Shape:
     return tuple(steps.get(axis, 0) for axis in whole)
 
 
+def _row_of_map(nest: Nest) -> range:
+    """The last axes that every operand walks as one, which the plan will merge."""
+    shape, strides = size_hint(nest.shape), [size_hint(x.strides) for x in nest.views]
+    first = max(len(shape) - 1, 0)
+    while first and all(x[first - 1] == x[first] * shape[first] for x in strides):
+        first -= 1
+    return range(first, len(shape))
+
+
 def _repeats_too_much(nest: Nest) -> bool:
     """Would a costly value be computed for each element of a broadcast, or pass after pass?"""
     loop, shape, is_product = nest.loop, size_hint(nest.shape), nest.loop.numbered([PRODUCT])
     whole = set(range(len(shape)))
-    row = set(nest.reduced or sorted(whole)[-1:])
-    hoists = not is_product and (nest.reduced or math.prod(shape[-1:]) >= _LONG_ROW)
+    row = set(nest.reduced or _row_of_map(nest))
+    hoists = not is_product and (nest.reduced or math.prod(shape[k] for k in row) >= _LONG_ROW)
     axes = [{k for k in whole if size_hint(x.strides[k])} for x in nest.views[: len(loop.inputs)]]
     for op, operands, _ in loop.nodes:
         own = set[int]().union(*(axes[x] for x in operands))

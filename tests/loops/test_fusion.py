@@ -124,12 +124,13 @@ def test_a_long_chain_with_many_inputs_is_cut():
 
 @pytest.mark.parametrize("device", ["c", "emulated_cuda"], indirect=True)
 @pytest.mark.parametrize("op", ["log_softmax", "batch_norm", "sigmoid"])
-def test_a_composite_is_one_loop(device, op):
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_composite_is_one_loop(device, op, dtype):
     def function(x, *vectors):
         return run_op(op, x, *vectors, is_test=True)[0] if vectors else run_op(op, x)
 
     vectors = [randn(8, seed=k) ** 2 for k in range(4 * (op == "batch_norm"))]
-    assert len(calls_of(function, randn(2, 8, 7, 7), *vectors, place=device)) == 1
+    assert len(calls_of(function, randn(2, 8, 7, 7).astype(dtype), *vectors, place=device)) == 1
 
 
 @pytest.mark.parametrize("device", ["c", "emulated_cuda"], indirect=True)
