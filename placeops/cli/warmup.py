@@ -1,4 +1,4 @@
-"""Compile every tuned CPU kernel now, so that no later call has to."""
+"""Compile every hand-written CPU kernel now, so that no later call has to."""
 
 import argparse
 import time

@@ -192,9 +192,10 @@ def test_a_jump_in_one_input_does_not_hide_the_terms_of_a_sum():
         assert_matches(sample, {"x_grad": terms[::2].cumsum()[-1:], "y_grad": y_grad})
 
 
-def test_attention_whose_long_scores_are_added_one_by_one():
+@pytest.mark.parametrize("seed", range(12))
+def test_attention_whose_long_scores_are_added_one_by_one(seed):
     """As cuBLAS adds them. The repeated values line their roundings up."""
-    query, key = (np.tile(randn(1, n, 1, 4, seed=n), 500) for n in (5, 3))
+    query, key = (np.tile(randn(1, n, 1, 4, seed=n + seed), 500) for n in (5, 3))
     sample = Sample.of("scaled_dot_product_attention", query, key, value := randn(1, 3, 1, 4))
     terms = query[0] * np.float32(2000**-0.5) * key[0, :, 0]
     scores = np.cumsum(terms, -1)[..., -1]

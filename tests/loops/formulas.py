@@ -1,6 +1,7 @@
-"""Seeded random formulas of views, elementwise ops and reductions, with their values in float64.
+"""Seeded random formulas of views, elementwise ops and reductions, with their exact values.
 
-Each value carries a first-order bound on the error that sound roundings can leave in it.
+Each value carries a first-order bound on the error that sound roundings can leave in it. The values
+are long doubles, since in float64 their own roundings would be as large as a float64 kernel's.
 """
 
 import math
@@ -52,7 +53,7 @@ class Formula:
 
     def _add(self, exact, error, build, ulps=0.5):
         rounding = ulps * (float(self.info.eps) * np.abs(exact) + float(self.info.tiny))
-        self.values.append(Value(np.asarray(exact), error + rounding, build))
+        self.values.append(Value(np.asarray(exact, np.longdouble), error + rounding, build))
         return len(self.values) - 1
 
     def _unary(self, k):
