@@ -99,17 +99,23 @@ class _Graph:
             for value in values:
                 self.readers[value].add(position)
         self.last_readers = [max(self.readers[value], default=0) for value in self.made]
-        self.region = functools.cache(self._region)
+        self.regions: dict[Group, tuple[Nest, list[int]] | None] = {}
 
     def outputs_of(self, members: Group) -> list[int]:
         values = [self.made[x] for x in members]
         return [x for x in values if not self.readers[x].issubset(members)] or values[-1:]
 
-    def _region(self, members: Group) -> tuple[Nest, list[int]] | None:
-        calls = [self.program.instructions[x] for x in members]
-        with contextlib.suppress(NotOneLoopError):
-            return nest_of_calls(self.program, calls, self.bases, self.outputs_of(members))
-        return None
+    def region(self, members: Group) -> tuple[Nest, list[int]] | None:
+        # A cache of the bound method would be a cycle, which keeps the Program's constants alive.
+        if members not in self.regions:
+            calls, outputs = (
+                [self.program.instructions[x] for x in members],
+                self.outputs_of(members),
+            )
+            self.regions[members] = None
+            with contextlib.suppress(NotOneLoopError):
+                self.regions[members] = nest_of_calls(self.program, calls, self.bases, outputs)
+        return self.regions[members]
 
     def is_small(self, members: Group) -> bool:
         read = set().union(*map(self.reads.__getitem__, members))
