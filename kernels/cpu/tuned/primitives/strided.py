@@ -160,7 +160,7 @@ def copy_view(out: TensorMeta, strides: Sequence[int]) -> StagedCall:
     axes = coalesce(out.shape, strides, broadcast_strides(out.shape, out.shape))
     rows, *batch = axes
     columns = next((axis for axis in batch if axis.strides[0] == 1), None)
-    if columns is None or rows.strides[0] == 1:
+    if columns is None or rows.strides[0] == 1 or out.dtype.itemsize > 8:  # tiles hold integers
         source, target = View(0, 0, tuple(strides)), dense(1, out.shape)
         nest = copy_nest(out.shape, source, out.dtype, target, out.dtype)
         return with_output(out, writer(nest, 2), is_recordable=True)
