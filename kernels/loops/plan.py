@@ -13,7 +13,7 @@ from .dialects import Machine
 from .formulas import COSTS
 from .ir import PRODUCT, REDUCTIONS, Nest, View, without_complex
 from .product import tile_rows
-from .rows import SLOT_BYTES, SLOTS_PER_REDUCTION
+from .rows import state_bytes
 from .table import Header, packed
 from .template import Form
 
@@ -90,8 +90,8 @@ class Plan:
             item_axes[k], slots = Axis(size, (*strides[:-1], slots)), slots * size
         partials, step_axes = None, step_axes if steps else step_axes[-1:]
         if is_cut := reductions and parts > 1:
-            cells = reductions * SLOTS_PER_REDUCTION * slots * (form.width if is_across else 1)
-            partials = self.allocate(cells * SLOT_BYTES)
+            cells = reductions * slots * (form.width if is_across else 1)
+            partials = self.allocate(cells * state_bytes(loop))
         terms = max(math.prod(nest.shape[axis] for axis in nest.reduced), 1)
         header = Header(
             lanes.size, steps, terms, 0, sharers.bit_length() - 1, parts, part_steps, slots

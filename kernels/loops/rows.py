@@ -14,15 +14,18 @@ from typing import NamedTuple, TypeAlias
 from .code import Code, Operand, Value, Variable, bits_of, where
 from .dialects import Machine
 from .formats import carrier, decode, encode
-from .ir import INDEX, REDUCTIONS
+from .ir import INDEX, REDUCTIONS, Loop
 from .reducers import Reducer, reducer_for, result_of
 from .table import PART, POSITION, SLOT
 from .template import Form, Template, smaller
 
 Offsets: TypeAlias = dict[int, Value]
 """Those of some columns of the table."""
-SLOT_BYTES, SLOTS_PER_REDUCTION = 8, 4
-"""A partial result is up to four values of any dtype."""
+
+
+def state_bytes(loop: Loop) -> int:
+    """The room for a partial result, which its one, two or four values share equally."""
+    return 32 if "float64" in loop.dtypes else 16
 
 
 class _Reduction(NamedTuple):
@@ -268,10 +271,12 @@ class Rows(Template):
 
     def _partials(self, reduction: _Reduction, part: Value) -> Iterator[tuple[Variable, Value]]:
         """Each variable of a state, with its offset in the partials for one part of this row."""
-        for k, variable in enumerate(reduction.state, reduction.slot * SLOTS_PER_REDUCTION):
+        count = len(reduction.state)
+        bits = 8 * state_bytes(self.loop) // count
+        for k, variable in enumerate(reduction.state, reduction.slot * count):
             slot = self.header.slots * k + self.offsets[SLOT] + part
             lanes = self.code.width if self.form.is_across else 1
-            yield variable, slot * (lanes * 8 * SLOT_BYTES // bits_of(variable.dtype))
+            yield variable, slot * (lanes * bits // bits_of(variable.dtype))
 
     def _merge_partials(self, reductions: list[_Reduction], part: Value) -> None:
         code, buffer = self.code, len(self.lane_steps)
