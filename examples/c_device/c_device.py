@@ -25,7 +25,7 @@ FLAGS = ["-O3", "-march=native", "-ffp-contract=off", "-fno-math-errno"]
 
 
 def run(*command: str, text: str = "") -> str:
-    done = subprocess.run(command, input=text, capture_output=True, text=True)
+    done = subprocess.run(command, input=text, capture_output=True, encoding="utf-8")
     if done.returncode:
         raise RuntimeError(done.stderr)
     return done.stdout

@@ -64,7 +64,7 @@ INLINE void tridiagonalize(GLOBAL REAL* a, GLOBAL REAL* z, GLOBAL REAL* d, GLOBA
     d[k] = a[k * pitch + k * PARTS];
     e[k] = square < NEGLIGIBLE ? 0 : sqrt(square);
     if (e[k] == 0) continue;
-    // H = I - tau conj(v) vᵀ takes the row right of the diagonal to (e phase, 0, ...).
+    // H = I - tau conj(v) v^T takes the row right of the diagonal to (e phase, 0, ...).
     const Number first = get(v, 0);
     const REAL size = hypot(first.re, first.im), tau = 1 / (e[k] * (e[k] + size));
     const Number phase = size < NEGLIGIBLE ? number(-1, 0) : number(-first.re / size, -first.im / size);

@@ -1,5 +1,6 @@
 """The back end from a compiler, through its two examples."""
 
+import locale
 import tomllib
 import weakref
 from dataclasses import replace
@@ -269,3 +270,13 @@ def test_a_compensated_mean_whose_sum_overflows_keeps_its_digits(device):
             "reduce_mean", given, axes=(axis,), place="narrow" if device == "c" else device
         )
         np.testing.assert_allclose(to_numpy(mean), [3e34, np.inf], 3e-7)
+
+
+@C
+def test_a_source_compiles_in_an_ascii_locale(device):
+    before = locale.setlocale(locale.LC_CTYPE)
+    locale.setlocale(locale.LC_CTYPE, "C")
+    try:
+        assert placeops.registry.get_backend(device).compile("void run(void) {} // Aᵀ")
+    finally:
+        locale.setlocale(locale.LC_CTYPE, before)
