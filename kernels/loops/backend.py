@@ -236,9 +236,17 @@ def _bind(
     def run(arrays: Sequence[DeviceArray]) -> None:
         own = [arrays[k] for k in numbers]
         table = _table(backend, words, *[x.offset for x in own])
-        backend.launch(binary, [*[x.buffer for x in own], table], groups)
+        try:
+            backend.launch(binary, [*[x.buffer for x in own], table], groups)
+        except Exception as error:
+            error.add_note(f"{backend.name} was launching its kernel for {_ops_of(op, form)}.")
+            raise
 
     return run
+
+
+def _ops_of(op: str, form: Any) -> str:
+    return listed(dict.fromkeys(x.op for x in form.loop.nodes)) if op == FUSED else op
 
 
 @functools.lru_cache(maxsize=1024)
@@ -274,8 +282,7 @@ def _binary(backend: CompilerBackend, op: str, form: Any) -> bytes:
         try:
             binary = backend.compile(source)
         except Exception as error:
-            ops = dict.fromkeys(x.op for x in form.loop.nodes) if op == FUSED else [op]
-            raise compile_error(listed(ops), backend.name, source, error) from error
+            raise compile_error(_ops_of(op, form), backend.name, source, error) from error
         require(
             isinstance(binary, bytes) and binary, f"{backend.name}'s compile must return bytes."
         )

@@ -121,6 +121,19 @@ def test_a_compiler_s_error_shows_the_ops_and_the_source(device):
 
 
 @C
+def test_a_failed_launch_names_its_ops(device):
+    class Lost(CBackend):
+        name = "lost"
+
+        def launch(self, binary, buffers, groups):
+            raise OSError("device lost")
+
+    placeops.register_backend(Lost())
+    with pytest.raises(OSError, match=r"device lost\nlost was launching .* for tanh, multiply\."):
+        capture(lambda x: x.tanh() * x, place="lost")(randn(9))
+
+
+@C
 def test_the_checker_s_guard_bands_see_an_overrun(device):
     placeops.register_backend(Vendor("overrun", ("k < count; ++k) (at)", "k < LANES; ++k) (at)")))
     report = check_backend("overrun", ["abs"], ["float32"], cases=["*/odd"], quick=True)
