@@ -8,7 +8,7 @@ import itertools
 import struct
 from collections.abc import Iterator
 
-from .code import COMPARISONS, Code, Operand, Value, Variable, bits_of
+from .code import COMPARISONS, Code, Operand, Value, Variable, bits_of, where
 from .transcendental import FUNCTIONS
 
 _FLOATS = {"float16": "half", "float32": "float", "float64": "double", "bool": "i1"}
@@ -153,51 +153,61 @@ class LlvmCode(Code):
             f"store {kind} {name}, {target}, align 1",
         )
 
-    def _transfer(
-        self, lanes: Variable, address: str, step: Operand, count: Operand, *, loads: bool
-    ) -> None:
+    def _transfer(self, lanes: Variable, address: str, count: Operand, *, loads: bool) -> None:
         """A part of a vector goes through the stack, in pieces: AVX2 masks a store slowly."""
         dtype, vector, order = lanes.dtype, self._type(lanes.dtype, True), 1 if loads else -1
-        if not isinstance(step, Value) and not isinstance(count, Value):
-            return self._move((address, lanes.text)[::order], vector)
-        step, count, spare = self._index(step), self._index(count), self.tile("spare", dtype)
-        is_whole = step.equals(1) & count.equals(self.width)
-        with self.when(is_whole):
+        with self.when(self._index(count).equals(self.width)):
             self._move((address, lanes.text)[::order], vector)
-        is_masked = step.equals(1) & (loads and bits_of(dtype) >= 32)
-        with self.when(~is_whole & is_masked), self.lanes() as lane:
-            name, mask = f"masked.load.{self._suffix(dtype, True)}.p0", lane < count.to("int32")
-            text = self._call(
-                name, vector, address, "i32 1", mask.text, f"{vector} zeroinitializer"
-            )
-            lanes.set(self._emit(dtype, True, text))
-        with self.when(~is_whole & ~is_masked):
+        if not isinstance(count, Value):
+            return
+        with self.when(count.differs(self.width)):
+            if loads and bits_of(dtype) >= 32:
+                with self.lanes() as lane:
+                    mask = lane < count.to("int32")
+                arguments = address, "i32 1", mask.text, f"{vector} zeroinitializer"
+                name = f"masked.load.{self._suffix(dtype, True)}.p0"
+                lanes.set(self._emit(dtype, True, self._call(name, vector, *arguments)))
+                return
+            spare = self.tile("spare", dtype)
             self.write(spare, self.literal(0, dtype) if loads else self._whole(lanes))
-
-            def piece(first: Value, size: int) -> None:
-                ends = (
-                    self._element(address, dtype, first * step),
-                    self._element(spare.text, dtype, first),
-                )
-                self._move(ends[::order], f"<{size} x {_scalar(dtype)}>")
-
             for size in (1 << bit for bit in range(self.width.bit_length() - 1)):
-                with self.when(step.equals(1) & (count & size).differs(0)):
-                    piece(count & -2 * size, size)
-            with self.when(step.differs(1)), self.loop(0, count) as k:
-                piece(k, 1)
+                with self.when((count & size).differs(0)):
+                    first = count & -2 * size
+                    ends = tuple(self._element(x, dtype, first) for x in (address, spare.text))
+                    self._move(ends[::order], f"<{size} x {_scalar(dtype)}>")
             if loads:
                 self.write(lanes, self._whole(spare))
-        return None
+
+    def _strided(self, at: Value, step: Operand, count: Operand) -> Iterator[tuple[int, Value]]:
+        """Each lane with its offset, from the last.
+
+        Those that are not in use share the offset of the last that is, which so overwrites them.
+        """
+        last = self._index(count) - 1
+        for k in reversed(range(self.width)):
+            yield k, at + where(last < k, last, k) * step
 
     def load(self, tile: Variable, buffer: int, at: Value, step: Operand, count: Operand) -> None:
+        dtype = tile.dtype
         if step == 0:
-            self.write(tile, self.load_one(tile.dtype, buffer, at))
+            self.write(tile, self.load_one(dtype, buffer, at))
+        elif step == 1:
+            self._transfer(tile, self._address(buffer, dtype, at), count, loads=True)
         else:
-            self._transfer(tile, self._address(buffer, tile.dtype, at), step, count, loads=True)
+            lanes = Value(self, dtype, f"{self._type(dtype, True)} poison")
+            for k, own in self._strided(at, step, count):
+                one = self.load_one(dtype, buffer, own)
+                lanes = self._emit(dtype, True, f"insertelement {lanes.text}, {one.text}, i32 {k}")
+            self.write(tile, lanes)
 
     def store(self, lanes: Variable, buffer: int, at: Value, step: Operand, count: Operand) -> None:
-        self._transfer(lanes, self._address(buffer, lanes.dtype, at), step, count, loads=False)
+        if step == 1:
+            self._transfer(lanes, self._address(buffer, lanes.dtype, at), count, loads=False)
+            return
+        whole = self._whole(lanes)
+        for k, own in self._strided(at, step, count):
+            one = self._emit(lanes.dtype, False, f"extractelement {whole.text}, i32 {k}")
+            self.store_one(one, buffer, own)
 
     def prefetch(self, tile: Variable, buffer: int, at: Value) -> None:
         arguments = self._address(buffer, tile.dtype, at), "i32 0", "i32 3", "i32 1"

@@ -20,8 +20,12 @@ from .template import Form
 _STEPS_TO_CUT = 16
 """Another launch pays only if each thread of the first still has this many vectors."""
 _SHORT_ROW, _MANY_ROWS = 64, 1024
-_STREAMS, _CACHED_BYTES = 32, 2**20
+_BAND, _CACHED_BYTES = 64, 2**20
 """A CPU reduces columns so many rows at a time, unless all of them fit its cache."""
+_LARGE = 2**17
+"""On a CPU, a reduction of so many elements is worth the compile of a form of its own."""
+_FEW = 12, 4
+"""The most terms in a row, and the most columns, for which lanes go along the other axis."""
 
 
 class Launch(NamedTuple):
@@ -75,8 +79,16 @@ class Plan:
                 self._add_rows(longer)
                 return
             reduced, kept = kept[:1], kept[1:]
+        width, part_axis = self._width(nest), int(is_across)  # neighbours in memory run in turn
+        if reductions and self.machine.threads == 1 and math.prod(nest.shape) >= _LARGE:
+            inner, outer = (kept, reduced) if is_across else (reduced, kept)
+            # Lanes with gaps between them cost less than vectors that are mostly empty.
+            if inner and outer and inner[0].size <= _FEW[is_across] and outer[0].size >= _SHORT_ROW:
+                is_across = not is_across
+            elif is_across and last == 1 and self.machine.specializes and kept[0].size >= 8 * width:
+                width *= 4  # a walk down columns would wait for each cache line, if it took one
         reduced = reduced or [Axis(1, (1,) * len(nest.views))]
-        form = self._form(nest, kept, reduced, is_across)
+        form = self._form(nest, kept, reduced, is_across, width)
         item_axes, step_axes = ([_with_columns(x) for x in axes] for axes in (kept, reduced))
         lanes, own = (kept[0], item_axes) if is_across else (reduced[0], step_axes)
         own[0] = vectors = _tiled(lanes, form.width, (form.width, 0, 0))
@@ -105,7 +117,7 @@ class Plan:
                     views=tuple(x if own else x._replace(buffer=None) for x, own in pairs)
                 )
             if count > 1 or not axes:
-                axes.insert(int(is_across), Axis(count, (*[0] * len(nest.views), 0, 1, 0)))
+                axes.insert(part_axis, Axis(count, (*[0] * len(nest.views), 0, 1, 0)))
             header = header._replace(first_pass=first, last_pass=first if is_cut else last)
             self._launch(
                 nest, form, header, lanes, (axes, step_axes), work * count // parts, partials
@@ -138,13 +150,10 @@ class Plan:
         whole = [size for size, view in pairs if size and all(view.strides[k] for k in sized)]
         return max(1, min(self.machine.vector_bytes // max(2, *(whole or sizes)), 16))
 
-    def _form(self, nest: Nest, kept: list[Axis], reduced: list[Axis], is_across: bool) -> Form:
-        loop, machine, width, inputs = (
-            nest.loop,
-            self.machine,
-            self._width(nest),
-            len(nest.loop.inputs),
-        )
+    def _form(
+        self, nest: Nest, kept: list[Axis], reduced: list[Axis], is_across: bool, width: int
+    ) -> Form:
+        loop, machine, inputs = nest.loop, self.machine, len(nest.loop.inputs)
         lanes, *others = [*kept, *reduced] if is_across else [*reduced, *kept]
         per_row = tuple(not any(steps) for steps in zip(*(x.strides for x in reduced), strict=True))
         steps, is_nested = (
@@ -181,7 +190,7 @@ class Plan:
         threads, groups, passes = self.machine.threads, self.groups_for(work), max(form.loop.passes)
         if threads == 1:
             if form.is_across and passes == 1 and vectors > 1 and work > _CACHED_BYTES:
-                return 1, max(steps // _STREAMS, 1)
+                return 1, max(steps // _BAND, 1)
             parts = 1 if rows >= 4 * groups else groups // math.gcd(groups, rows)
             return 1, max(min(parts, steps // _STEPS_TO_CUT), 1)
         turn = ceil_div(steps, form.vectors)  # the threads that would take a row in one turn

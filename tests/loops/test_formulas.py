@@ -39,6 +39,14 @@ def test_random_formulas(device, seeds):
         check_formula(seed, device, DTYPES[seed % len(DTYPES)])
 
 
+@THOROUGH
+@pytest.mark.parametrize(("device", "seeds"), [("cpu", 24), ("c", 8)], indirect=["device"])
+def test_random_formulas_in_the_forms_for_large_reductions(device, seeds):
+    shapes = [(44_003, 3), (1031, 131), (3, 4001, 11)]
+    for seed in range(seeds):
+        check_formula(seed, device, DTYPES[seed % len(DTYPES)], shapes)
+
+
 def test_a_formula_s_bound_sees_a_rounding_too_many():
     formula = Formula(0)
     results = placeops.capture(lambda *inputs: formula(*inputs))(*formula.inputs)

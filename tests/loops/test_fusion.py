@@ -188,6 +188,32 @@ def test_a_new_shape_compiles_nothing():
     assert llvm_jit.address_of.cache_info().currsize == kernels
 
 
+def test_large_reductions_add_only_three_forms():
+    def sources(*shapes):
+        sums = capture(lambda x: [x.sum(0), x.sum(1)], optimize=False)
+        programs = (sums.program(np.empty(shape, np.float32)) for shape in shapes)
+        return {x for program in programs for x in kernel_sources(program, "cpu")}
+
+    usual = sources((5, 7))
+    large = sources((50_000, 3), (2000, 200)) - usual
+    assert (len(usual), len(large)) == (2, 3)
+    others = [(10**6, 2), (70_001, 12), (70_001, 13), (3, 10**6), (999, 999), (4001, 2)]
+    assert sources(*others) <= usual | large
+
+
+@pytest.mark.parametrize("device", ["cpu", "c"], indirect=True)
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_lanes_with_gaps_store_their_last_few_elements(device, dtype, axis):
+    def function(x, weight):
+        return [(x - x.max(axis, keepdims=True)) * weight]
+
+    inputs = randn(44_003, 3, dtype=dtype), randn(44_003, 1, dtype=dtype)
+    assert len(calls_of(function, *inputs, place=device)) == 1
+    (found,) = capture(function, place=device)(*inputs)
+    np.testing.assert_array_equal(to_numpy(found), function(*inputs)[0])
+
+
 @pytest.mark.thorough
 def test_compiled_code_is_kept_on_disk_and_checked(tmp_path):
     code = """
