@@ -11,7 +11,7 @@ from tests.cpu.views import views_of
 from tests.support import randn
 
 SHAPES = [(3, 1, 17, 5), (40_003, 3), (2, 70_001), (9, 130, 2, 67), (131, 2, 1100), (2, 4099, 24)]
-SHAPES += [(30_001, 4, 2)]
+SHAPES += [(30_001, 4, 2), (44_003, 3), (11_003, 12), (1031, 131), (5, 9001, 3)]
 
 
 def reduced(op, x, axes):
@@ -61,3 +61,13 @@ def test_views():
     for x in views_of(randn(5, 21, 37)):
         for axes in sets_of_axes(3):
             np.testing.assert_array_equal(reduced("max", x, axes), x.max(axes))
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 17, 5), (44_003, 3), (1031, 131), (2, 4099, 24)])
+def test_argmax_finds_the_first_of_equals_and_the_first_nan(shape, threads):
+    threads(3)
+    x = np.round(randn(*shape))
+    x.flat[[x.size // 3, x.size // 2, -1]] = math.nan
+    for view, axis in itertools.product([x, x[..., ::-1]], range(x.ndim - 1)):
+        found = run_op("argmax", view, axis=axis, variant="tuned")
+        np.testing.assert_array_equal(found, view.argmax(axis))

@@ -1,6 +1,7 @@
 """Which calls each tuned kernel takes. Numba is imported only when a call first asks."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,8 @@ def register_tuned(device: str) -> None:
     for name in primitives.GENERATED:
         op = get_op(f"placeops::{name}")
         dtypes = [dtype for dtype in op.dtypes if dtype not in COMPLEX_DTYPES or name == "expand"]
-        register(op, dtypes=dtypes, supports=_can_generate, strided=True)(
+        supports = _can_generate_argmax if name == "argmax" else _can_generate
+        register(op, dtypes=dtypes, supports=supports, strided=True)(
             f"{primitives.__name__}.generated:kernels.{name}"
         )
     for name, module in primitives.COPIES.items():
@@ -61,6 +63,11 @@ def _has_numba(*inputs: Any, **attrs: Any) -> bool:
 def _can_generate(*inputs: TensorMeta, dtype: str = "", **attrs: Any) -> bool:
     """It needs Numba, and gives no complex result."""
     return dtype not in COMPLEX_DTYPES and _has_numba()
+
+
+def _can_generate_argmax(x: TensorMeta, *, axis: int | None, **_: Any) -> bool:
+    """It needs Numba, and terms that are 3 or more elements apart. NumPy is faster on the rest."""
+    return axis is not None and math.prod(x.shape[axis + 1 :]) >= 3 and _has_numba()
 
 
 def _can_compile_nonempty(*inputs: TensorMeta | None, **attrs: Any) -> bool:

@@ -101,6 +101,8 @@ def usual_forms() -> set[Form]:
         choices: list[dict[str, Any]] = [{}]
         if name == "cast":
             choices = [{"dtype": each} for each in FLOAT_DTYPES]
+        elif name == "argmax":
+            choices = [{"axis": 0}]
         elif name in REDUCTIONS:
             choices = [{"axes": (0,)}, {"axes": (1,)}]
         for attrs, last in itertools.product(choices, [x, TensorMeta((), dtype)][: len(inputs)]):
