@@ -17,6 +17,8 @@ from tests.cuda import emulator
 PEERS = ("torch", "paddle", "onnx", "onnxruntime", "jax", "triton")
 TOOLS = ("nvrtc", "sanitizers", "opencl", "oclgrind", "dask")
 ENGINES = ("opencl", "numpy")
+COMPILING = (emulator.PLACE, "npu-opencl")
+"""The places on which a test mostly waits for a compiler, and so counts as thorough."""
 
 settings.register_profile(
     "seeded",
@@ -60,7 +62,7 @@ def pytest_generate_tests(metafunc):
                 [f"npu-{name}" for name in ENGINES] if parse_place(each).device == "npu" else [each]
             )
         ]
-        marks = {
+        marks = dict.fromkeys(COMPILING, pytest.mark.thorough) | {
             run: getattr(pytest.mark, tier)
             for tier in ("thorough", "slow")
             for marker in metafunc.definition.iter_markers(f"{tier}_on")

@@ -11,7 +11,6 @@ from tests.cuda.schedules import module
 from tests.support import OPS
 
 
-@pytest.mark.thorough_on(emulator.PLACE)
 @pytest.mark.places("gpu", emulator.PLACE)
 @pytest.mark.parametrize("check", checks.ANYWHERE)
 def test_anywhere(place, check):

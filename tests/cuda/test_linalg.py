@@ -37,7 +37,6 @@ def replanned():
     placeops.registry.forget_plans()
 
 
-@pytest.mark.thorough_on(emulator.PLACE)
 @pytest.mark.places("gpu", emulator.PLACE)
 @pytest.mark.parametrize(
     "check",

@@ -38,7 +38,6 @@ def launches(emulated, monkeypatch):
     return emulator.settings.launches
 
 
-@pytest.mark.thorough_on(emulator.PLACE)
 @pytest.mark.places("gpu", emulator.PLACE)
 @pytest.mark.parametrize(
     "check",

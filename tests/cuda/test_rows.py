@@ -44,7 +44,6 @@ def sources(family, dtype, rows, length):
     return {launch.source for call in calls for launch in launches_of(schedule_of(call))}
 
 
-@pytest.mark.thorough_on(emulator.PLACE)
 @pytest.mark.places("gpu", emulator.PLACE)
 @pytest.mark.parametrize("check", row_checks.ANYWHERE)
 def test_anywhere(place, check):

@@ -46,7 +46,6 @@ FORMS = {
 }
 
 
-@pytest.mark.thorough_on("emulated_cuda", "npu-opencl")
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("name", OPS)
 def test_same_result_as_a_clean_copy(place, name, form):

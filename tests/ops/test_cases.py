@@ -22,7 +22,6 @@ def usual_dtypes(place, op):
     return ["float32", *others, *(narrow if op in ("softmax", "layer_norm_grad", "mul") else [])]
 
 
-@pytest.mark.thorough_on(emulator.PLACE, "npu-opencl")
 @pytest.mark.slow_on("npu-numpy")
 @pytest.mark.parametrize("op", OPS)
 def test_check(place, op):
@@ -78,7 +77,6 @@ def has_own_kernel(op):
     return op in PRIMITIVES or op in ("conv2d", "pool2d")
 
 
-@pytest.mark.thorough_on(emulator.PLACE)
 @pytest.mark.parametrize("op", list(filter(has_own_kernel, OTHERS)))
 @pytest.mark.slow_on("npu-numpy")
 def test_primitives_and_windows(place, op):

@@ -16,7 +16,6 @@ from placeops import run_op, to_numpy, vjp
 from placeops.opdefs.norms import group_norm, spectral_norm
 from placeops.registry import as_dtype, compute_dtype, float_info
 from placeops.testing.oracle.limits import ROUNDINGS
-from tests.cuda import emulator
 from tests.support import kernels_on
 
 WIDE = np.longdouble
@@ -342,7 +341,6 @@ class Sized(Draws):
         return np.float32(self.rng.standard_normal(shape) * next(self.sizes, 0))
 
 
-@pytest.mark.thorough_on(emulator.PLACE, "npu-opencl")
 @pytest.mark.parametrize("name", ["layer_norm", "group_norm", "group_norm_silu"])
 @pytest.mark.parametrize(
     ("x", "y_grad", "scale", "epsilon"),
@@ -386,7 +384,6 @@ class Huge(Draws):
         return values.astype(self.dtype)
 
 
-@pytest.mark.thorough_on(emulator.PLACE, "npu-opencl")
 @pytest.mark.parametrize(
     "dtype",
     ["float32", *(pytest.param(x, marks=pytest.mark.thorough) for x in ("bfloat16", "float64"))],
@@ -409,7 +406,6 @@ def test_y_is_right_up_to_the_largest_number_in_long_rows(place, name, one_block
         judge_case(name, Huge("float32", pattern, 1e-5), place=place, shapes=[shape])
 
 
-@pytest.mark.thorough_on(emulator.PLACE, "npu-opencl")
 @pytest.mark.parametrize(
     ("weight", "u", "v", "attrs", "expected"),
     [
@@ -427,7 +423,6 @@ def test_spectral_norm_of_a_diagonal(place, weight, u, v, attrs, expected):
         assert np.isnan(diagonal).all() or np.allclose(diagonal, expected, atol=0), variant
 
 
-@pytest.mark.thorough_on(emulator.PLACE, "npu-opencl")
 @pytest.mark.parametrize(("size", "expected"), [(1e-5, np.nan), (0, 0)])
 def test_spectral_norm_s_gradient_where_float16_loses_u(place, size, expected):
     """eps shrinks u_out to 1e-10, but not if the weight is 0."""

@@ -115,7 +115,6 @@ def test_group_norm_gradient_of_nothing_is_zero(place):
     ).all()
 
 
-@pytest.mark.thorough_on("emulated_cuda", "npu-opencl")
 def test_group_norm_with_more_samples_than_a_grid_axis(place):
     x = randn(65_537, 4, 3)
     checked("group_norm", x, groups=2, place=place)

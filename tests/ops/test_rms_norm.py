@@ -6,8 +6,6 @@ import pytest
 from placeops import run_op, to_numpy
 from tests.support import kernels_on, randn
 
-pytestmark = pytest.mark.thorough_on("emulated_cuda", "npu-opencl")
-
 
 def on_each_kernel(place, x, **attrs):
     """y, inv_rms, x_grad and scale_grad, for a scale of ones and a seeded cotangent."""

@@ -12,11 +12,7 @@ from placeops.testing.calls import load_call
 from tests.cuda import emulator
 
 MANTISSA_BITS = {"float8_e4m3fn": 3, "float8_e5m2": 2}
-
-
-def on_cpu_and_gpu(test):
-    places = pytest.mark.places("cpu", "gpu", emulator.PLACE)
-    return pytest.mark.thorough_on(emulator.PLACE)(places(test))
+on_cpu_and_gpu = pytest.mark.places("cpu", "gpu", emulator.PLACE)
 
 
 def every_value(dtype):

@@ -38,7 +38,6 @@ def message_of(function, *args, **kwargs):
 
 
 @pytest.mark.places("cpu", "npu")
-@pytest.mark.thorough_on("npu-opencl")
 @pytest.mark.parametrize("runs", EARLIER_RUNS)
 @pytest.mark.parametrize("optimize", [True, False])
 def test_an_error_names_the_instruction_as_it_was_written(place, optimize, runs):

@@ -69,7 +69,9 @@ def plant(fault):
 
 
 def first_case_of_tuned_mul():
-    return next(n for n in range(10_000) if run_case(n, "cpu") == ("right", ("mul", "default")))
+    kernels = (pick_kernel("cpu", np.random.default_rng(n)) for n in range(10_000))
+    of_mul = (n for n, (op, *_) in enumerate(kernels) if op.name == "mul")
+    return next(n for n in of_mul if run_case(n, "cpu") == ("right", ("mul", "default")))
 
 
 def refuse(out):
