@@ -7,6 +7,7 @@ from typing import TypeAlias
 from placeops.registry import DTYPES
 
 from .code import Value, call, where
+from .dialects import Machine
 from .formats import convert, integer_range
 from .formulas import add, maximum
 
@@ -47,6 +48,14 @@ class _Maximum(Reducer):
 
     def merge(self, a: State, b: State) -> State:
         return [maximum(a[0], b[0])]
+
+
+class _PipelinedMaximum(_Maximum):
+    """One more instruction, but no test for NaN that waits for the last term: a CPU would stall."""
+
+    def add(self, state: State, *terms: Value) -> State:
+        held = where(terms[0].differs(terms[0]), terms[0], state[0])
+        return [where(terms[0] > held, terms[0], held)]
 
 
 class _Any(Reducer):
@@ -133,16 +142,19 @@ class _CompensatedSum(Reducer):
         return where(abs(total) < math.inf, total, shrunk * 2.0**64)
 
 
-def reducer_for(op: str, dtype: str, *, has_fast_float64: bool) -> Reducer:
+def reducer_for(op: str, dtype: str, machine: Machine) -> Reducer:
     """For terms of this dtype. Its own `dtype` is what they must first be converted to."""
     if dtype == "bool":
         return _Any(op, "int32")
     wide = DTYPES[dtype].accumulator
-    if op in ("reduce_max", "argmax"):
-        return (_ArgMax if op == "argmax" else _Maximum)(op, wide)
+    if op == "argmax":
+        return _ArgMax(op, wide)
+    if op == "reduce_max":
+        return (_PipelinedMaximum if machine.threads == 1 else _Maximum)(op, wide)
     if DTYPES[dtype].kind != "float":
         return Reducer(op, wide)
-    return (_WideSum if has_fast_float64 and wide == "float32" else _CompensatedSum)(op, wide)
+    is_wide = machine.has_fast_float64 and wide == "float32"
+    return (_WideSum if is_wide else _CompensatedSum)(op, wide)
 
 
 def result_of(reducer: Reducer, state: State, count: Value, dtype: str) -> Value:

@@ -160,8 +160,7 @@ class Rows(Template):
         per_lane = self.form.is_across or self.machine.threads == 1
         for slot, (value, (op, terms, _)) in enumerate(self.loop.numbered(REDUCTIONS)):
             if self.passes[value] == number + 1 and value in self.live:
-                dtype, is_wide = self.loop.dtypes[terms[0]], self.machine.has_fast_float64
-                reducer = reducer_for(op, dtype, has_fast_float64=is_wide)
+                reducer = reducer_for(op, self.loop.dtypes[terms[0]], self.machine)
                 numbers, dtypes = zip(*reducer.identity(), strict=True)
                 state = [self.code.variable(op, x, per_lane=per_lane) for x in dtypes]
                 reduction = _Reduction(value, terms, reducer, state, slot)
