@@ -211,7 +211,8 @@ def _stage(op: str, ctx: Context, /, *metas: Any, **attrs: Any) -> Callable[...,
     wanted = [x for x in outputs if x]
     plan = plan_call(op, inputs, wanted, attrs, _dialect(backend), backend.cores())
     made = [*wanted, *(TensorMeta((size,), _BYTE) for size in plan.scratch)]
-    launches = [_bind(backend, op, each) for each in plan.launches]
+    ops = listed(dict.fromkeys(x.op for x in attrs["loop"].nodes)) if op == FUSED else op
+    launches = [_bind(backend, ops, each) for each in plan.launches]
 
     def run(*given: Any) -> Any:
         check_indices(op, inputs, attrs, lambda: backend.to_numpy(given[1]))
@@ -228,10 +229,10 @@ _FUSED_KERNEL = Generated(FUSED, _stage, _sources)
 
 
 def _bind(
-    backend: CompilerBackend, op: str, launch: Launch
+    backend: CompilerBackend, ops: str, launch: Launch
 ) -> Callable[[Sequence[DeviceArray]], None]:
     form, groups, words, numbers = launch
-    binary = _binary(backend, op, form)
+    binary = _binary(backend, ops, form)
 
     def run(arrays: Sequence[DeviceArray]) -> None:
         own = [arrays[k] for k in numbers]
@@ -239,14 +240,10 @@ def _bind(
         try:
             backend.launch(binary, [*[x.buffer for x in own], table], groups)
         except Exception as error:
-            error.add_note(f"{backend.name} was launching its kernel for {_ops_of(op, form)}.")
+            error.add_note(f"{backend.name} was launching a kernel for {ops}.")
             raise
 
     return run
-
-
-def _ops_of(op: str, form: Any) -> str:
-    return listed(dict.fromkeys(x.op for x in form.loop.nodes)) if op == FUSED else op
 
 
 @functools.lru_cache(maxsize=1024)
@@ -275,14 +272,14 @@ def _identity(backend: CompilerBackend) -> tuple[str | None, bytes]:
 
 
 @functools.cache
-def _binary(backend: CompilerBackend, op: str, form: Any) -> bytes:
+def _binary(backend: CompilerBackend, ops: str, form: Any) -> bytes:
     source = c_source(form, _dialect(backend))
 
     def build() -> bytes:
         try:
             binary = backend.compile(source)
         except Exception as error:
-            raise compile_error(_ops_of(op, form), backend.name, source, error) from error
+            raise compile_error(ops, backend.name, source, error) from error
         require(
             isinstance(binary, bytes) and binary, f"{backend.name}'s compile must return bytes."
         )

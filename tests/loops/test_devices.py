@@ -129,8 +129,9 @@ def test_a_failed_launch_names_its_ops(device):
             raise OSError("device lost")
 
     placeops.register_backend(Lost())
-    with pytest.raises(OSError, match=r"device lost\nlost was launching .* for tanh, multiply\."):
-        capture(lambda x: x.tanh() * x, place="lost")(randn(9))
+    with pytest.raises(OSError, match=r"device lost\nlost was launching .* for add, tanh\."):
+        # Its first launch is a copy that repeats the bias.
+        capture(lambda x, bias: (x + bias).tanh(), place="lost")(randn(2048, 3), randn(3))
 
 
 @C
