@@ -14,13 +14,13 @@ test: bytecode $(VENV)/has-test $(VENV)/has-nvrtc
 	$(PYTEST) -m "not (thorough or peers or slow or seeds)" $(ARGS)
 
 test-thorough: bytecode $(VENV)/has-test $(VENV)/has-nvrtc
-	$(PYTEST) -m "thorough and not (peers or slow)" $(ARGS)
+	$(PYTEST) -m "thorough and not (peers or slow or seeds)" $(ARGS)
 
 test-all: bytecode $(VENV)/has-test $(VENV)/has-nvrtc $(VENV)/has-peers $(VENV)/has-exports
 	$(PYTEST) -m "not seeds" $(ARGS)
 
 test-peers: bytecode $(VENV)/has-test $(VENV)/has-peers
-	$(PYTEST) -m "peers and not slow" $(addprefix --require ,torch paddle onnx onnxruntime jax triton) $(ARGS)
+	$(PYTEST) -m "peers and not (slow or seeds)" $(addprefix --require ,torch paddle onnx onnxruntime jax triton) $(ARGS)
 
 test-seeds: $(VENV)/has-test
 	$(PYTEST) -m seeds $(ARGS)
