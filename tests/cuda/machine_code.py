@@ -7,6 +7,7 @@ import importlib.metadata
 import re
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 OLDEST_NVRTC = "nvidia-cuda-nvrtc-cu12"
@@ -58,9 +59,9 @@ def errors_of_the_oldest_nvrtc(source):
     )
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.text().encode(), None, 0, None, None)
     options = [each.encode() for each in (*compiler.OPTIONS, "-arch=compute_90")]
-    status = nvrtc.nvrtcCompileProgram(
-        program, len(options), (ctypes.c_char_p * len(options))(*options)
-    )
+    arguments = program, len(options), (ctypes.c_char_p * len(options))(*options)
+    with ThreadPoolExecutor(1) as pool:  # it leaves its thread's locale at ASCII
+        status = pool.submit(nvrtc.nvrtcCompileProgram, *arguments).result()
     nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
     nvrtc.nvrtcGetProgramLog(program, log := ctypes.create_string_buffer(size.value))
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))

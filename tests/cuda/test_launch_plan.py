@@ -1,5 +1,6 @@
 """Every GPU workload keeps to its row's launches, blocks and bytes."""
 
+import locale
 from importlib import metadata
 
 import pytest
@@ -44,8 +45,10 @@ def test_the_oldest_nvrtc_compiles_every_file(nvrtc):
         pytest.skip(f"no {machine_code.OLDEST_NVRTC}")
     schedules = (launch_plan.plan(each) for row in GPU_ROWS for each in row.workloads)
     sources = {x.source.file: x.source for each in schedules for x in launches_of(each)}
+    encoding = locale.getencoding()
     for source in sources.values():
         assert not machine_code.errors_of_the_oldest_nvrtc(source), source
+    assert locale.getencoding() == encoding  # or later tests would misread their children
 
 
 def test_a_second_read_is_counted(emulated):
