@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from placeops import register_kernel
+from placeops import get_op, register_kernel
 from placeops.testing.compare import Expectation
-from placeops.testing.samples import Sample
+from placeops.testing.oracle.differences import FiniteDifferences
+from placeops.testing.samples import Sample, gradient_sample
 from tests.support import FLOATS, randn
 
 
@@ -38,3 +39,13 @@ def test_a_kernel_is_not_charged_with_the_reference_s_residual():
     (own,) = expectation.deviations({"eigenvectors": expectation.exact["eigenvectors"]})
     assert own.expected == 0
     assert 0 < own.ratio < 1
+
+
+def test_differences_allow_a_slope_that_float64_cannot_show_and_no_more():
+    forward = Sample.of("erf", np.float32([6, -6.5, 0.5]))
+    sample = gradient_sample(get_op("erf_grad"), forward, {"out_grad": np.ones(3, np.float32)})
+    differences, (gradient,) = FiniteDifferences(Expectation(sample)), sample.run().values()
+    assert 0 < gradient[0] < 1e-15
+    assert differences.deviations({"x_grad": gradient})[0].ratio <= 1
+    gradient[0] = 1e-9
+    assert differences.deviations({"x_grad": gradient})[0].ratio > 1

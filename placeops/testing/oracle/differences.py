@@ -101,9 +101,10 @@ class FiniteDifferences:
                 changed = np.isfinite(middle) & ((above != middle) | (below != middle))
                 rise += np.vdot(cotangent[changed], (above - middle)[changed]).real
                 fall += np.vdot(cotangent[changed], (middle - below)[changed]).real
-                size += np.abs(cotangent[changed]).sum() * np.abs(middle[np.isfinite(middle)]).max(
-                    initial=0
-                )
+                # Where nothing has changed, as in erf's tail, a move may be too small for float64.
+                weights = np.abs(cotangent)
+                weight = weights[changed].sum() if changed.any() else weights.max(initial=0)
+                size += weight * np.abs(middle[np.isfinite(middle)]).max(initial=0)
             return (rise + fall) / (2 * width), (rise - fall) / width, 16 * _EPS * size / width
 
     def deviations(
