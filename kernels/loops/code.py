@@ -90,6 +90,10 @@ def where(condition: Value, x: Operand, y: Operand) -> Value:
     return condition.code.apply("select", typed.dtype, condition, typed.like(x), typed.like(y))
 
 
+def smaller(a: Value, b: Operand) -> Value:
+    return where(a < b, a, b)
+
+
 def shortcut(is_easy: Value, easy: Value, hard: Callable[[], Value]) -> Value:
     """`where(is_easy, easy, hard())`, without the cost of `hard` unless some lane needs it."""
     result = easy.code.holding(easy)

@@ -8,7 +8,7 @@ import itertools
 import struct
 from collections.abc import Iterator
 
-from .code import COMPARISONS, Code, Operand, Value, Variable, bits_of, where
+from .code import COMPARISONS, Code, Operand, Value, Variable, bits_of, smaller
 from .transcendental import FUNCTIONS
 
 _FLOATS = {"float16": "half", "float32": "float", "float64": "double", "bool": "i1"}
@@ -156,10 +156,11 @@ class LlvmCode(Code):
     def _transfer(self, lanes: Variable, address: str, count: Operand, *, loads: bool) -> None:
         """A part of a vector goes through the stack, in pieces: AVX2 masks a store slowly."""
         dtype, vector, order = lanes.dtype, self._type(lanes.dtype, True), 1 if loads else -1
-        with self.when(self._index(count).equals(self.width)):
-            self._move((address, lanes.text)[::order], vector)
         if not isinstance(count, Value):
+            self._move((address, lanes.text)[::order], vector)
             return
+        with self.when(count.equals(self.width)):
+            self._move((address, lanes.text)[::order], vector)
         with self.when(count.differs(self.width)):
             if loads and bits_of(dtype) >= 32:
                 with self.lanes() as lane:
@@ -185,7 +186,7 @@ class LlvmCode(Code):
         """
         last = self._index(count) - 1
         for k in reversed(range(self.width)):
-            yield k, at + where(last < k, last, k) * step
+            yield k, at + smaller(last, k) * step
 
     def load(self, tile: Variable, buffer: int, at: Value, step: Operand, count: Operand) -> None:
         dtype = tile.dtype

@@ -21,11 +21,12 @@ from placeops.registry import (
 
 from .c import CCode
 from .calls import copy_nest, dense, nest_of
+from .code import smaller
 from .dialects import Dialect
 from .ir import View
 from .listing import write_kernel
 from .plan import Launch, Plan
-from .template import Form, smaller
+from .template import Form
 
 _COLUMNS = 16
 _GROUPS_PER_CORE, _GROUP_BYTES = 4, 256 * 1024

@@ -4,12 +4,12 @@ A thread keeps a tile of sums in registers: a few rows of one vector of columns.
 in the dtype of the sums, and the right one is contiguous along the lanes; `plan` sees to both.
 """
 
-from .code import Operand, Value, Variable, call
+from .code import Operand, Value, Variable, call, smaller
 from .dialects import Machine
 from .formulas import add, multiply
 from .ir import PRODUCT, Node
 from .table import POSITION, ROW
-from .template import Template, smaller
+from .template import Template
 
 _BLOCK = 256
 """The terms that are added in one chain. Two levels of sums round less than one."""

@@ -11,13 +11,13 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from .code import Code, Operand, Value, Variable, bits_of, where
+from .code import Code, Operand, Value, Variable, bits_of, smaller, where
 from .dialects import Machine
 from .formats import carrier, decode, encode
 from .ir import INDEX, REDUCTIONS, Loop
 from .reducers import Reducer, reducer_for, result_of
 from .table import PART, POSITION, SLOT
-from .template import Form, Template, smaller
+from .template import Form, Template
 
 Offsets: TypeAlias = dict[int, Value]
 """Those of some columns of the table."""

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from .code import Code, Operand, Value, Variable, where
+from .code import Code, Operand, Value, Variable, smaller, where
 from .dialects import Machine
 from .formats import carrier
 from .formulas import evaluate
@@ -33,10 +33,6 @@ class Form(NamedTuple):
     """Whether the axis of the lanes is a whole number of vectors."""
     counter: str = "int64"
     """A GPU counts in 32 bits where it can, since its registers and its arithmetic have 32."""
-
-
-def smaller(a: Value, b: Operand) -> Value:
-    return where(a < b, a, b)
 
 
 class Template:
