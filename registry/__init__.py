@@ -92,6 +92,7 @@ from .meta import (
     slice_span,
 )
 from .ops import get_op, list_ops, register_op
+from .originals import host_original
 from .plan import Context, Staged, StagedCall
 from .preview import check_call, explain, infer_shape
 from .pullback import vjp
@@ -171,6 +172,7 @@ __all__ = [
     "forget_plans",
     "get_backend",
     "get_op",
+    "host_original",
     "infer_shape",
     "is_bfloat16",
     "is_complex",

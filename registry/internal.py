@@ -42,6 +42,7 @@ from .memory_order import axis_order, in_order, is_elementwise
 from .meta import SymbolicSize
 from .observers import CallStack, Observer, observe, watching
 from .ops import find_op, grad_op_of, seal_builtins, shortest_name
+from .originals import host_integers, with_originals
 from .plan import Plan
 from .pullback import Pullback
 from .schema import NAMESPACE
@@ -130,6 +131,7 @@ __all__ = [
     "gradient_call",
     "has_op",
     "home",
+    "host_integers",
     "in_order",
     "in_stored_dtype",
     "infer",
@@ -175,5 +177,6 @@ __all__ = [
     "watching",
     "wiring_of",
     "with_lengths",
+    "with_originals",
     "with_outputs",
 ]

@@ -12,6 +12,7 @@ from .host_memory import CHECKED_FROM, require_host_memory
 from .inference import Inferred, Metas
 from .meta import Array, TensorMeta, metas_of
 from .observers import notify, watching
+from .originals import host_integers, with_originals
 from .schema import result_type
 from .storage import stores
 from .table import Kernel
@@ -93,6 +94,7 @@ class Plan:
         self._absent = (None,) * (len(op.inputs) - len(sources))
         steps = [self._preparation(*pair) for pair in zip(op.input_names, sources, strict=False)]
         self.moves_inputs = any(steps)
+        self._host_integers = host_integers(sources, ctx.place)
         self._host_bytes = self._least_host_bytes(steps)
         self._steps = steps if any(steps) or self._host_bytes >= CHECKED_FROM else None
         several = len(outputs) > 1 and not op.members
@@ -167,11 +169,10 @@ class Plan:
                 "on_call", functools.partial(self.run, arrays, observed=True), self, arrays
             )
         try:
-            if self._steps is not None:
-                require_host_memory(self._host_bytes)
-                pairs = zip(self._steps, arrays, strict=True)
-                arrays = tuple([step(array) if step else array for step, array in pairs])
-            result = self._function(*arrays + self._absent)
+            if self._steps is None:
+                result = self._function(*arrays + self._absent)
+            else:
+                result = self._run_on_copies(self._steps, arrays)
             if self.runs < _HOT:
                 if not self.runs:
                     self.verify(result)
@@ -181,6 +182,14 @@ class Plan:
         except MemoryError as error:
             raise self._out_of_memory(error) from error
         return result if self._result_type is None else _new_tuple(self._result_type, result)
+
+    def _run_on_copies(self, steps: Sequence[Any], arrays: tuple[Array, ...]) -> Any:
+        require_host_memory(self._host_bytes)
+        copies = [step(array) if step else array for step, array in zip(steps, arrays, strict=True)]
+        if not self._host_integers:
+            return self._function(*copies, *self._absent)
+        with with_originals((copies[k], arrays[k]) for k in self._host_integers):
+            return self._function(*copies, *self._absent)
 
     def _out_of_memory(self, error: MemoryError) -> OutOfMemoryError:
         name = self.call.op.name

@@ -15,6 +15,7 @@ from placeops.kernels.loops.fusion import fuse, moves_rows
 from placeops.opdefs import PRIMITIVES
 from placeops.program import Instruction, Program, Step
 from placeops.registry import (
+    HALF_DTYPES,
     Array,
     Backend,
     DebugAllocator,
@@ -26,6 +27,7 @@ from placeops.registry import (
 )
 
 from .float8 import new_array
+from .index_checks import defer_index_checks
 from .runtime.availability import describe_gpu, refuse_forked_child
 
 _DLPACK_CUDA = (2, 13)  # kDLCUDA, kDLCUDAManaged
@@ -44,7 +46,8 @@ class CudaBackend(Backend):
     name = "gpu"
     aliases = ("cuda",)
     allows_threads = True
-    passes = (fuse_loops,)
+    passes = (defer_index_checks, fuse_loops)
+    prefers_nhwc = True
 
     @functools.cached_property  # noqa: TID251 (CUDA does not survive a fork anyway)
     def layout_of(self) -> Any:  # type: ignore[override]
@@ -117,16 +120,9 @@ class CudaBackend(Backend):
 
     def wrap_kernel(self, kernel: Any, run: Callable[..., Any], index: int) -> Callable[..., Any]:
         """Orders a kernel that calls CuPy and keeps its memory alive, as a Schedule does."""
-        from .primitives import KERNELS
-        from .runtime.launch import Scheduled
         from .runtime.memory import cupy_on
 
-        function = kernel.load()
-        if (
-            kernel.name == "composite"
-            or function is KERNELS.reshape
-            or isinstance(function, Scheduled)
-        ):
+        if kernel.name == "composite" or (kernel.builtin and kernel.name != "reference"):
             return run
 
         def wrapped(*inputs: Any) -> Any:
@@ -154,8 +150,13 @@ class CudaBackend(Backend):
     def register_kernels(self) -> None:
         for package, name in (("reference", "reference"), ("fused", "default")):
             for op, kernel in kernels_in(f"{__name__}.{package}"):
-                register_kernel(op, device=self.name, dtypes=op.dtypes, name=name)(kernel)
+                register = functools.partial(register_kernel, op, device=self.name, name=name)
+                # Tensor cores take attention's weights in 16 bits.
+                rounded = HALF_DTYPES if op.name.startswith("scaled_dot_product_attention") else ()
+                register(dtypes=[x for x in op.dtypes if x not in rounded])(kernel)
+                if rounded:
+                    register(dtypes=rounded, rounds_intermediates=True)(kernel)
         for name in PRIMITIVES:
             op = get_op(f"placeops::{name}")
-            register = register_kernel(op, device=self.name, dtypes=op.dtypes)
-            register(f"{__name__}.primitives:KERNELS.{name}")
+            kernel = f"{__name__}.primitives:KERNELS.{name}"
+            register_kernel(op, device=self.name, dtypes=op.dtypes)(kernel)

@@ -1,22 +1,24 @@
 """Launches the generator's kernels, in its dialect for CUDA. Needs no CuPy."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from placeops.kernels.loops.c import CCode
-from placeops.kernels.loops.calls import copy_nest, dense, nest_of
+from placeops.kernels.loops.calls import as_argument, nest_of
 from placeops.kernels.loops.dialects import Dialect
-from placeops.kernels.loops.ir import Nest, View
+from placeops.kernels.loops.ir import INDEX, Loop, Nest, Node, View
 from placeops.kernels.loops.listing import write_kernel
 from placeops.kernels.loops.plan import Plan
 from placeops.kernels.loops.table import most_words
 from placeops.kernels.loops.template import Form
-from placeops.registry import Shape
+from placeops.registry import compute_dtype
 
-from .schedule import Buffer, Schedule
+from .schedule import Schedule
 from .sources import Source
+from .views import Strided
 
 CUDA = Dialect(
     threads=256,
@@ -77,7 +79,10 @@ def queue(schedule: Schedule, nest: Nest, arrays: Sequence[Any], *function: str)
     """Queues a nest. An OWN_FUNCTION in it has the C++ that defines it, and then its spelling."""
     blocks = schedule.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
     plan = Plan(CUDA, lambda _: blocks, len(arrays), [x.alignment for x in arrays]).add(nest)
-    buffers = [*arrays, *(schedule.scratch(size, "uint8") for size in plan.scratch)]
+    buffers = [
+        *arrays,
+        *(schedule.scratch(x, "uint8", f"loop {k}") for k, x in enumerate(plan.scratch)),
+    ]
     for form, groups, table, numbers in plan.launches:
         words = max(most_words(len(form.lane_steps), _USUAL_RANK), len(table))
         pointers = {f"b{k}": buffers[number] for k, number in enumerate(numbers)}
@@ -89,7 +94,43 @@ def primitive(schedule: Schedule, op: str, inputs: Sequence[Any], out: Any, **at
     queue(schedule, nest_of(op, inputs, out, attrs), [*inputs, out])
 
 
-def strided_copy(schedule: Schedule, x: Buffer, out: Buffer, strides: Shape) -> None:
-    """Queues a copy of the view of x that has out's shape and these strides, in elements."""
-    nest = copy_nest(out.shape, View(0, 0, strides), x.dtype, dense(1, out.shape), out.dtype)
-    queue(schedule, nest, [x, out])
+def elementwise(
+    schedule: Schedule, loop: Loop, operands: Sequence[Strided | int], *function: str
+) -> None:
+    """Queues a loop on its inputs and then its output, which they broadcast to.
+
+    An integer is the value of an INDEX.
+    """
+    arrays = [x for x in operands if isinstance(x, Strided)]
+    shape, numbers = arrays[-1].shape, itertools.count()
+    views = tuple(
+        View(next(numbers), x.offset, x.broadcast_to(shape).strides)
+        if isinstance(x, Strided)
+        else View(None, x, (0,) * len(shape))
+        for x in operands
+    )
+    queue(schedule, Nest(loop, shape, (), views), [x.buffer for x in arrays], *function)
+
+
+def copy(schedule: Schedule, x: Strided, out: Strided, factor: float = 1) -> None:
+    """Queues out = factor * x, in out's dtype."""
+    given, wanted, wide = x.dtype.name, out.dtype.name, compute_dtype(x.dtype)
+    if factor == 1:
+        elementwise(schedule, Loop((given,), (Node("cast", (0,), wanted),), (1,)), [x, out])
+        return
+    steps = [("cast", (0,)), ("from_bits", (1,)), ("multiply", (2, 3))]
+    nodes = *(Node(*each, wide.name) for each in steps), Node("cast", (4,), wanted)
+    elementwise(schedule, Loop((given, INDEX), nodes, (5,)), [x, as_argument(factor, wide), out])
+
+
+def total(schedule: Schedule, x: Strided, out: Strided) -> None:
+    """Queues the sum of x along the axes in which out has a size of 1, in out's dtype."""
+    axes = tuple(k for k, size in enumerate(out.shape) if size < x.shape[k])
+    if not axes:
+        copy(schedule, x, out)
+        return
+    wide = compute_dtype(x.dtype).name
+    nodes = Node("cast", (0,), wide), Node("reduce_sum", (1,), wide)
+    loop = Loop((x.dtype.name,), (*nodes, Node("cast", (2,), out.dtype.name)), (3,))
+    views = [View(k, y.offset, y.broadcast_to(x.shape).strides) for k, y in enumerate((x, out))]
+    queue(schedule, Nest(loop, x.shape, axes, (*views,)), [x.buffer, out.buffer])

@@ -16,8 +16,10 @@ from .sources import Source
 WARP = 32
 VECTOR_BYTES = 16
 MAX_BLOCKS = 2**31 - 1
+TILE_BYTES = 400 << 20
+"""Attention and convolution go through their work in tiles whose scratch is about this size."""
 OPS_THAT_WAIT = frozenset({"eigvalsh", "gather", "scatter_add"})
-"""The ops whose schedule can have a step that `waits`."""
+"""The ops whose kernel may wait for the device."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,7 @@ class Schedule:
         self.multiprocessors, self.has_fast_float64 = multiprocessors, has_fast_float64
         self.buffers: list[Buffer | None] = []
         self.steps: list[Launch | Memset | Memcpy | LibraryCall] = []
+        self._roles: dict[tuple[str, DType], Buffer] = {}
         alignments = alignments or [VECTOR_BYTES] * len(inputs)
         self.inputs = tuple(map(self._add, inputs, alignments))
         self.outputs = tuple(map(self._add, outputs))
@@ -103,9 +106,22 @@ class Schedule:
         self.buffers.append(buffer)
         return buffer
 
-    def scratch(self, size: int, dtype: DType | str) -> Buffer:
-        """Adds a buffer of uninitialized memory that lasts for the call."""
-        buffer: Buffer = self._add(TensorMeta((size,), as_dtype(dtype)))
+    def ignore(self, x: Buffer) -> None:
+        """For an input of which the op reads only the shape. A call has no array for it."""
+        self.buffers[x.slot] = None
+        self.inputs = tuple(self.buffers[: len(self.inputs)])
+
+    def scratch(self, size: int, dtype: DType | str, role: str = "") -> Buffer:
+        """Adds a buffer of uninitialized memory that lasts for the call.
+
+        Buffers of one `role` and dtype share their memory, so each lasts only until the next.
+        """
+        dtype = as_dtype(dtype)
+        if not (largest := self._roles.get((role, dtype))):
+            largest = self._add(TensorMeta((size,), dtype))
+        buffer = replace(largest, shape=(size,))
+        if role and size >= largest.size:
+            self._roles[role, dtype] = self.buffers[buffer.slot] = buffer
         return buffer
 
     def zero(self, *buffers: Buffer | None) -> None:

@@ -190,7 +190,7 @@ def link(
         """Name the failed step in the error. Its `fetch` identifies it, so `run` keeps no index."""
         step = next(step for step, line in zip(steps, code, strict=True) if line[1] is fetch)
         sources = sources_between(program, step.inputs, step.outputs)
-        is_one_call = len(sources) == 1 and any(step.outputs == x.outputs for x in unmerged)
+        is_one_call = len(sources) <= 1 and any(step.outputs == x.outputs for x in unmerged)
         if unmerged and not is_one_call and isinstance(error, InvalidArgumentError):
             link(program, constants, unmerged)(inputs)
         name_sources(error, sources)

@@ -16,10 +16,12 @@ from placeops.registry.internal import (
     HOST,
     Inferred,
     Sizes,
+    host_integers,
     observe,
     own_kernels,
     printing_symbols,
     watching,
+    with_originals,
 )
 
 from .constants import interned, resident
@@ -69,6 +71,7 @@ class SymbolicReplay:
         calls, linked = itertools.count(1), self._steps.get(sizes)
         stored = (narrowed_constant(x, self._place.device) for x in tables)
         copies = [resident(x, self._place, once=False) for x in stored]
+        originals = [(copies[k].array, tables[k]) for k in host_integers(tables, self._place)]
 
         kept: Run | None = None
 
@@ -83,7 +86,8 @@ class SymbolicReplay:
             # Most shapes never come again, and keeping their plans makes the collector run.
             function = function or linked.at(sizes)
             kept = function if count > 1 else None
-            return function([*inputs, *[x.array for x in copies]])
+            with with_originals(originals):
+                return function([*inputs, *[x.array for x in copies]])
 
         return run
 

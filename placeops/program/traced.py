@@ -15,6 +15,7 @@ from placeops.registry.internal import (
     Sizes,
     Symbolic,
     choose_place,
+    host_integers,
     map_sizes,
     open_place,
     plan_cache,
@@ -22,6 +23,7 @@ from placeops.registry.internal import (
     recorder_of,
     set_up,
     stored_dtype,
+    with_originals,
 )
 
 from .folding import DerivedConstants, folded, size_only
@@ -126,11 +128,17 @@ class Traced:
         steps = [(k, step) for k, x in enumerate(arrays) if (step := preparation(x, target))]
         metas = enumerate(self.program.metas_of(self.program.outputs))
         narrow = [k for k, x in metas if x and stored_dtype(target.device, x.dtype) != x.dtype]
+        integers = host_integers(arrays, target)
 
         def run(arrays: Any) -> Any:
+            originals = integers and [arrays[k] for k in integers]
             for position, step in steps:
                 arrays[position] = step(arrays[position])
-            results = replay(arrays)
+            if integers:
+                with with_originals(zip([arrays[k] for k in integers], originals, strict=True)):
+                    results = replay(arrays)
+            else:
+                results = replay(arrays)
             if narrow:
                 note_stand_ins(results[k] for k in narrow)
             return unflatten(result, iter(results))

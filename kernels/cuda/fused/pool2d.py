@@ -1,17 +1,15 @@
 """Launches pool2d.cu, or a reduction if the whole image is one window."""
 
-import math
 from typing import Any
 
-from placeops.kernels.common import ceil_div
 from placeops.opdefs.images.pool2d import PoolAxis, pool_axes
+from placeops.registry import DType, as_dtype
 
 from ..generated import primitive
 from ..runtime.launch import Scheduled
 from ..schedule import Buffer, Schedule
 from ..sources import Source
-
-_THREADS = 256
+from .images import ImagePair
 
 
 def _is_whole(along: PoolAxis) -> bool:
@@ -19,8 +17,25 @@ def _is_whole(along: PoolAxis) -> bool:
     return along.out_size == 1 and covers
 
 
-def _fields(along: PoolAxis) -> dict[str, Any]:
-    return {name: value for name, value in along._asdict().items() if name != "axis"}
+def position_dtype(rows: PoolAxis, columns: PoolAxis) -> DType:
+    return as_dtype("int32" if rows.size * columns.size < 2**31 else "int64")
+
+
+def launch(
+    schedule: Schedule,
+    kernel: str,
+    images: ImagePair,
+    axes: list[PoolAxis],
+    size: int,
+    /,
+    **arrays: Any,
+) -> None:
+    rows, columns = ({k: x for k, x in each._asdict().items() if k != "axis"} for each in axes)
+    source = Source.of(
+        "fused/pool2d.cu", T=images.x.dtype, V=images.width, Position=position_dtype(*axes)
+    )
+    fields = {"result": None, "winners": None} | arrays
+    images.launch(schedule, source, kernel, size, rows=rows, columns=columns, **fields)
 
 
 @Scheduled
@@ -28,20 +43,10 @@ def pool2d(schedule: Schedule, x: Buffer, *, pooling_type: str, **attrs: Any) ->
     (out,) = schedule.outputs
     if out.size == 0:
         return
-    rows, columns = pool_axes(x.shape, **attrs)
-    if not (_is_whole(rows) and _is_whole(columns)):
-        schedule.launch(
-            Source.of("fused/pool2d.cu", T=x.dtype),
-            f"pool_{pooling_type}",
-            ceil_div(out.size, _THREADS),
-            _THREADS,
-            x=x,
-            out=out,
-            elements=out.size,
-            inner=math.prod(x.shape[columns.axis + 1 :]),
-            rows=_fields(rows),
-            columns=_fields(columns),
-        )
-    else:
+    rows, columns = axes = pool_axes(x.shape, **attrs)
+    if _is_whole(rows) and _is_whole(columns):
         op = "reduce_max" if pooling_type == "max" else "reduce_mean"
         primitive(schedule, op, [x], out, axes=(rows.axis, columns.axis))
+    else:
+        images = ImagePair(x, out, rows.axis)
+        launch(schedule, f"pool_{pooling_type}", images, axes, out.size, source=x, result=out)

@@ -5,7 +5,7 @@ from .activation import activation
 
 @Scheduled
 def silu(schedule: Schedule, x: Buffer, out_grad: Buffer | None = None) -> None:
-    activation(schedule, "Logistic()", x, out_grad)
+    activation(schedule, "silu", x, out_grad)
 
 
 silu_grad = silu

@@ -16,3 +16,12 @@ struct Divisor {
     return int((__umulhi(unsigned(n), upper) + unsigned(n)) >> shift);
   }
 };
+
+// Takes the last digit off a mixed-radix number. An int must be below 2^31, as must its radix.
+template <class Integer>
+INLINE Integer pop_digit(Integer& number, const Divisor& radix) {
+  const Integer rest = sizeof(Integer) == 4 ? radix.quotient32(int(number)) : Integer(radix.quotient(number));
+  const Integer digit = number - rest * Integer(radix.value);
+  number = rest;
+  return digit;
+}

@@ -21,7 +21,6 @@ using u64 = unsigned long long;
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 
-#ifdef __CUDACC__
 INLINE float half_to_float(unsigned short bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -47,7 +46,6 @@ INLINE float fast_reciprocal(float value) {
 
 // Starts a read into the L2 cache, which takes no register.
 INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-#endif
 
 // Two values, rounded to nearest even, in one word. From sm_80 that is one instruction.
 #if __CUDA_ARCH__ >= 800

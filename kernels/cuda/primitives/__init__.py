@@ -13,7 +13,7 @@ from placeops.registry import Array, Context, Place, Shape, Staged, TensorMeta, 
 from ..generated import queue
 from ..runtime.launch import Scheduled
 from ..schedule import Buffer, Launch, Schedule
-from . import blas, concat, gather, scatter_add, transpose
+from . import blas, concat, indices, transpose
 
 
 class _Generated(Scheduled, Generated):
@@ -41,18 +41,6 @@ def _transpose(schedule: Schedule, x: Buffer, *, perm: Shape) -> None:
 
 
 @Scheduled
-def _gather(schedule: Schedule, x: Buffer, indices: Buffer, *, axis: int) -> None:
-    gather.gather(schedule, x, indices, schedule.outputs[0], axis)
-
-
-@Scheduled
-def _scatter_add(
-    schedule: Schedule, x: Buffer, indices: Buffer, updates: Buffer, *, axis: int
-) -> None:
-    scatter_add.scatter_add(schedule, x, indices, updates, schedule.outputs[0], axis)
-
-
-@Scheduled
 def _concat(schedule: Schedule, x: tuple[Buffer, ...], *, axis: int) -> None:
     concat.concat(schedule, x, schedule.outputs[0], axis)
 
@@ -68,8 +56,8 @@ def _matmul(
 _HAND_WRITTEN = {
     "reshape": _reshape,
     "transpose": _transpose,
-    "gather": _gather,
-    "scatter_add": _scatter_add,
+    "gather": indices.CheckedAtOnce("gather", indices.unchecked_gather),
+    "scatter_add": indices.CheckedAtOnce("scatter_add", indices.unchecked_scatter_add),
     "concat": _concat,
     "matmul": _matmul,
     "widening_matmul": _matmul,

@@ -1,7 +1,9 @@
 // Indices along an axis, which may be out of range. indices.py raises the error.
 
 // `extremes` starts as zeros, which become the lowest and the highest index that is out of range.
+// It is null if the host has checked them.
 INLINE void check_index(i64 index, i64 axis_size, i64* extremes) {
+  if (!extremes) return;
   if (index < 0) atomicMin(extremes, index);
   if (index >= axis_size) atomicMax(extremes + 1, index);
 }

@@ -5,7 +5,6 @@ from placeops.registry import compute_dtype
 
 from ..schedule import VECTOR_BYTES, Buffer, Schedule
 from ..sources import Source
-from .indices import checking_indices
 from .sort_indices import sort_indices
 
 _THREADS, _CHUNK = 256, 256
@@ -14,7 +13,13 @@ _MOST_UNSORTED = 32
 
 
 def scatter_add(
-    schedule: Schedule, x: Buffer, indices: Buffer, updates: Buffer, out: Buffer, axis: int
+    schedule: Schedule,
+    x: Buffer,
+    indices: Buffer,
+    updates: Buffer,
+    out: Buffer,
+    extremes: Buffer | None,
+    axis: int,
 ) -> None:
     if indices.size == 0:
         schedule.copy(x, out)
@@ -24,37 +29,36 @@ def scatter_add(
     if slice_size % width or min(x.alignment, updates.alignment) < VECTOR_BYTES:
         width = 1
     source = Source.of("primitives/scatter_add.cu", T=x.dtype, CHUNK=_CHUNK)
-    with checking_indices(schedule, "scatter_add", axis_size) as extremes:
-        is_sorted = out.size > 0 and indices.size > _MOST_UNSORTED
-        order, starts = sort_indices(schedule, indices, axis_size) if is_sorted else (None, None)
-        chunks, chunk_sums = indices.size // _CHUNK, None
+    is_sorted = out.size > 0 and indices.size > _MOST_UNSORTED
+    order, starts = sort_indices(schedule, indices, axis_size) if is_sorted else (None, None)
+    chunks, chunk_sums = indices.size // _CHUNK, None
 
-        def launch(kernel: str, vectors: int, slices: int, threads: int) -> None:
-            schedule.launch(
-                source,
-                kernel + ("_scalar" if width == 1 else ""),
-                ceil_div(threads, _THREADS),
-                _THREADS,
-                x=x,
-                indices=indices,
-                updates=updates,
-                order=order,
-                starts=starts,
-                chunk_sums=chunk_sums,
-                out=out,
-                extremes=extremes,
-                vectors=vectors,
-                count=indices.size,
-                axis_size=axis_size,
-                chunks=chunks,
-                slice_vectors=max(slice_size // width, 1),
-                slices=max(slices, 1),
-                is_int64=indices.dtype == "int64",
-            )
+    def launch(kernel: str, vectors: int, slices: int, threads: int) -> None:
+        schedule.launch(
+            source,
+            kernel + ("_scalar" if width == 1 else ""),
+            ceil_div(threads, _THREADS),
+            _THREADS,
+            x=x,
+            indices=indices,
+            updates=updates,
+            order=order,
+            starts=starts,
+            chunk_sums=chunk_sums,
+            out=out,
+            extremes=extremes,
+            vectors=vectors,
+            count=indices.size,
+            axis_size=axis_size,
+            chunks=chunks,
+            slice_vectors=max(slice_size // width, 1),
+            slices=max(slices, 1),
+            is_int64=indices.dtype == "int64",
+        )
 
-        if is_sorted and chunks:
-            chunk_sums = schedule.scratch(out.size // axis_size * chunks, compute_dtype(x.dtype))
-            vectors = chunk_sums.size // width
-            launch("scatter_add_chunks", vectors, chunks, vectors)
-        vectors = out.size // width
-        launch("scatter_add_rows", vectors, axis_size, max(vectors, indices.size))
+    if is_sorted and chunks:
+        chunk_sums = schedule.scratch(out.size // axis_size * chunks, compute_dtype(x.dtype))
+        vectors = chunk_sums.size // width
+        launch("scatter_add_chunks", vectors, chunks, vectors)
+    vectors = out.size // width
+    launch("scatter_add_rows", vectors, axis_size, max(vectors, indices.size))

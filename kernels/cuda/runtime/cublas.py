@@ -10,7 +10,7 @@ from typing import Any
 from placeops.registry import BackendUnavailableError, KernelError, reason_of
 
 OPERATIONS = {"N": 0, "T": 1, "C": 2}
-COMPUTE_32F, COMPUTE_64F = 68, 70
+COMPUTE_32F, COMPUTE_64F, COMPUTE_32F_FAST_TF32 = 68, 70, 77
 GEMM_DEFAULT = -1
 WORKSPACE_ALIGNMENT = 256
 

@@ -113,8 +113,14 @@ class Scheduled(Staged):
         return self.schedule(inputs, outputs, attrs, count, alignments, is_wide)
 
     def _stage(self, ctx: Context, /, *metas: InputMeta, **attrs: Any) -> Callable[..., Any]:
-        device, several = ctx.place.index, isinstance(ctx.outputs, tuple)
-        outputs = ctx.outputs if several else (ctx.outputs,)
+        return self.prepared(ctx.place.index, metas, ctx.outputs, attrs)
+
+    def prepared(
+        self, device: int, metas: Sequence[InputMeta], results: Any, attrs: dict[str, Any]
+    ) -> Callable[..., Any]:
+        """The function of a call's inputs. It gives a tuple if `results` is one."""
+        several = isinstance(results, tuple)
+        outputs = results if several else (results,)
 
         @functools.cache
         def prepare(alignments: tuple[int, ...]) -> Callable[..., Any]:
@@ -127,7 +133,8 @@ class Scheduled(Staged):
                     return run(*inputs)
 
             def realign(*inputs: Array) -> Any:
-                addresses = [0 if each is None else each.data.ptr for each in inputs]
+                pairs = zip(inputs, schedule.inputs, strict=True)
+                addresses = [array.data.ptr if is_read else 0 for array, is_read in pairs]
                 return prepare(tuple([math.gcd(VECTOR_BYTES, at) for at in addresses]))(*inputs)
 
             names = {

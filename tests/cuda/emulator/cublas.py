@@ -9,6 +9,7 @@ from placeops.registry import as_dtype, compute_dtype
 DTYPES = {0: "float32", 1: "float64", 2: "float16", 4: "complex64", 5: "complex128", 14: "bfloat16"}
 STATUSES = {1: "NOT_INITIALIZED", 3: "ALLOC_FAILED", 13: "EXECUTION_FAILED"}
 OP_N, OP_T = 0, 1
+COMPUTE_32F, COMPUTE_64F, COMPUTE_32F_FAST_TF32 = 68, 70, 77
 
 
 def _column_major(address, dtype, rows, columns, leading):
@@ -25,6 +26,11 @@ def _operand(operation, rows, columns, address, data_type, leading):
     shape = (rows, columns) if operation == OP_N else (columns, rows)
     stored = _column_major(address, dtype, *shape, leading).astype(compute_dtype(dtype))
     return stored if operation == OP_N else stored.T if operation == OP_T else stored.conj().T
+
+
+def _tf32(x):
+    """Cut to 10 bits of mantissa, which is the worst that a tensor core may do."""
+    return np.where(np.isnan(x), x, (x.view(np.uint32) & 0xFFFFE000).view(np.float32))
 
 
 class Cublas:
@@ -97,11 +103,18 @@ class Cublas:
             assert a[1] == b[1]
             assert dtype in (operands := as_dtype(DTYPES[a[1]]), compute_dtype(operands))
             wide = compute_dtype(dtype)
-            assert precision == (70 if wide.char in "dD" else 68)
-            assert [_column_major(each, wide, 1, 1, 1).item() for each in (alpha, beta)] == [1, 0]
+            factors = _operand(op_a, m, k, *a), _operand(op_b, k, n, *b)
+            if precision == COMPUTE_32F_FAST_TF32:
+                assert dtype == operands == "float32"
+                factors = map(_tf32, factors)
+            else:
+                assert precision == (COMPUTE_64F if wide.char in "dD" else COMPUTE_32F)
+            scale, kept = (_column_major(each, wide, 1, 1, 1)[0, 0] for each in (alpha, beta))
+            result = _column_major(address, dtype, m, n, leading)
             with np.errstate(all="ignore"):
-                product = _operand(op_a, m, k, *a) @ _operand(op_b, k, n, *b)
-                _column_major(address, dtype, m, n, leading)[...] = product
+                product = np.matmul(*factors)
+                product = product if scale == 1 else scale * product
+                result[...] = product + kept * result if kept else product
 
 
 library = Cublas()

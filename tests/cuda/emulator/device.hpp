@@ -2,6 +2,7 @@
 //
 // A warp runs as far as it can before the next one starts, and so does a lane within its warp.
 // That is the schedule most likely to expose a missing barrier, and `reversed` mirrors it.
+// Blocks run one at a time, in another random order at each launch.
 #pragma once
 #include <algorithm>
 #include <math.h>  // with overloads for float, as in CUDA
@@ -14,6 +15,7 @@
 #define __forceinline__ inline
 #define __launch_bounds__(threads, blocks)
 #define __shared__ static
+#define __grid_constant__
 
 using std::exchange, std::max, std::memcpy, std::min;
 
@@ -57,7 +59,6 @@ inline unsigned ballot(unsigned mask, bool vote, int line) {
 template <class Value> [[gnu::noipa]] Value __ldg(const Value* address) { return *address; }
 template <class Value> Value __ldcg(const Value* address) { return *address; }
 inline void __threadfence() {}
-inline void prefetch(const void*) {}
 inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }
@@ -70,16 +71,21 @@ template <class Integer> Integer atomicMax(Integer* address, Integer value) { re
 template <class Integer> Integer atomicMin(Integer* address, Integer value) { return exchange(*address, min(*address, value)); }
 template <class Integer> Integer atomicExch(Integer* address, Integer value) { return exchange(*address, value); }
 
-inline float __fmul_rn(float a, float b) { return a * b; }
-inline double __dmul_rn(double a, double b) { return a * b; }
+// As NVRTC does, g++ contracts any other product with the sum that it feeds.
+template <class Real>
+Real rounded_product(Real a, Real b) {
+  Real product = a * b;
+  asm("" : "+g"(product));
+  return product;
+}
+inline float __fmul_rn(float a, float b) { return rounded_product(a, b); }
+inline double __dmul_rn(double a, double b) { return rounded_product(a, b); }
 
 // The hardware's approximations are an ulp or two off; these are not.
 inline float __fdividef(float a, float b) { return fabs(b) > 0x1p126f ? a * 0 : a / b; }
 inline float __frsqrt_rn(float value) { return float(1 / sqrt(double(value))); }
 inline float rsqrt(float value) { return __frsqrt_rn(value); }
 inline double rsqrt(double value) { return double(1 / sqrtl(value)); }
-inline float fast_exp2(float value) { return value < -126 ? 0 : exp2(value); }
-inline float fast_reciprocal(float value) { return fabs(value) > 0x1p126f ? value * 0 : 1 / value; }
 
 template <class To, class From>
 To bits_as(From from) {
@@ -92,8 +98,34 @@ inline unsigned __float_as_uint(float value) { return bits_as<unsigned>(value); 
 inline float __uint_as_float(unsigned bits) { return bits_as<float>(bits); }
 inline long long __double_as_longlong(double value) { return bits_as<long long>(value); }
 inline double __longlong_as_double(long long bits) { return bits_as<double>(bits); }
-inline float half_to_float(unsigned short bits) { return float(bits_as<_Float16>(bits)); }
-inline unsigned short float_to_half(float value) { return bits_as<unsigned short>(_Float16(value)); }
+
+// The instructions of the sources' inline assembly, which modules.py turns into calls. The operands
+// are in the order of the PTX manual.
+namespace ptx {
+inline void cvt_f32_f16(float& d, unsigned short a) { d = float(bits_as<_Float16>(a)); }
+inline void cvt_rn_f16_f32(unsigned short& d, float a) { d = a != a ? 0x7fff : bits_as<unsigned short>(_Float16(a)); }
+
+// Picks the nearer of the two neighbours in float64, and so shares no trick with the code for sm_75.
+inline void cvt_rn_bf16_f32(unsigned short& d, float a) {
+  const unsigned below = __float_as_uint(a) >> 16;
+  const double size = fabs(a), low = fabs(__uint_as_float(below << 16));
+  const double high = (below & 0x7fff) == 0x7f7f ? 0x1p128 : fabs(__uint_as_float((below + 1) << 16));
+  d = a != a ? 0x7fff : below + (size - low > high - size || (size - low == high - size && below & 1));
+}
+
+template <auto convert>
+void convert_pair(unsigned& d, float a, float b) {
+  unsigned short upper, lower;
+  convert(upper, a), convert(lower, b);
+  d = unsigned(upper) << 16 | lower;
+}
+constexpr auto cvt_rn_f16x2_f32 = convert_pair<cvt_rn_f16_f32>;
+constexpr auto cvt_rn_bf16x2_f32 = convert_pair<cvt_rn_bf16_f32>;
+
+inline void ex2_approx_ftz_f32(float& d, float a) { d = a < -126 ? 0 : exp2(a); }
+inline void rcp_approx_ftz_f32(float& d, float a) { d = fabs(a) > 0x1p126f ? a * 0 : 1 / a; }
+inline void prefetch_global_L2(const void*) {}
+}  // namespace ptx
 
 // Calls a kernel on arguments laid out as cuLaunchKernel takes them.
 template <class... Parameters>

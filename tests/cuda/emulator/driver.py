@@ -17,7 +17,8 @@ import numpy as np
 from . import arrays, cublas, modules
 
 CONTEXT = 1
-_ATTRIBUTES = {16: 2, 75: 9, 76: 0}  # two multiprocessors, sm_90
+ATTRIBUTES = {16: 2, 75: 9, 76: 0}
+"""The multiprocessors, and the two digits of the compute capability."""
 _STREAM = SimpleNamespace(ptr=0, synchronize=lambda: None)
 
 calls = Counter()
@@ -151,7 +152,7 @@ cuda = SimpleNamespace(
         getDeviceCount=lambda: 1,
         streamLegacy=1,
         streamPerThread=2,
-        deviceGetAttribute=lambda attribute, device: _ATTRIBUTES[attribute],
+        deviceGetAttribute=lambda attribute, device: ATTRIBUTES[attribute],
         memcpyHostToDevice=1,
         memcpyDeviceToHost=2,
         memcpyDeviceToDevice=3,

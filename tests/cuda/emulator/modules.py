@@ -4,6 +4,8 @@ import ctypes
 import functools
 import hashlib
 import os
+import platform
+import re
 import subprocess
 import tempfile
 from collections import deque
@@ -12,6 +14,9 @@ from types import SimpleNamespace
 
 HERE = Path(__file__).parent
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1", "-Og"]
+_CONTRACTION = ["-ffp-contract=fast", "-fexpensive-optimizations"]
+_CONTRACTION += ["-mfma", "-mf16c"] if platform.machine() == "x86_64" else []
+_ASSEMBLY = re.compile(r'asm(?: volatile)?\("([\w.]+) ([^"]*);"(.*?)\);')
 
 settings = SimpleNamespace(reversed=False, sanitize=False, launches=deque(maxlen=100))
 
@@ -33,7 +38,7 @@ def _compiled(name, source, *arguments):
 def build(source, *libraries, options=()):
     """The path of a shared library."""
     flags = ["-std=c++17", "-O1", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", *options]
-    flags += SANITIZERS if settings.sanitize else []
+    flags += _CONTRACTION + (SANITIZERS if settings.sanitize else [])
     # Parsing the standard headers would take half the time of a small kernel.
     header = _compiled("device.hpp.gch", "", *flags, "-w", "-xc++-header", str(HERE / "device.hpp"))
     flags += ["-shared", "-Wl,-Bsymbolic", f"-I{header.parent}", f"-I{HERE}"]
@@ -55,13 +60,22 @@ def scheduler():
     return path, run_grid
 
 
+def _as_call(assembly):
+    """The call of an instruction in device.hpp, with the operands in the order of its text."""
+    instruction, slots, constraints = assembly.groups()
+    operands = re.findall(r'"[=+]?\w"\((\w+)', constraints)
+    arguments = [operands[int(number)] for number in re.findall(r"%(\d)", slots)]
+    return f"ptx::{instruction.replace('.', '_')}({', '.join(arguments)});"
+
+
 def binary_for(source, capability, *libraries, options=()):
     """In place of `compiler.binary_for`. The binary is the path of a shared library."""
     entries = [
         f'extern "C" void run_{name}(void** a) {{ call_with({name}, a); }}'
         for name in source.kernels()
     ]
-    text = "\n".join(['#include "device.hpp"', source.text(), *entries])
+    head = ['#include "device.hpp"', f"#define __CUDA_ARCH__ {capability}0"]
+    text = "\n".join([*head, _ASSEMBLY.sub(_as_call, source.text()), *entries])
     return build(text, scheduler()[0], *libraries, options=options).encode()
 
 

@@ -1,7 +1,10 @@
 // Runs a grid, one block at a time, on fibers.
 #include <cstdint>
 #include <cstdlib>
+#include <numeric>
+#include <random>
 #include <ucontext.h>
+#include <vector>
 
 #include "device.hpp"
 
@@ -111,8 +114,12 @@ const unsigned long long* warp_exchange(unsigned long long value, int line) {
 extern "C" bool run_grid(void (*kernel)(void**), void** values, unsigned blocks, unsigned threads,
                          bool reversed) {
   body = kernel, arguments = values, gridDim.x = blocks, blockDim.x = threads;
-  for (unsigned k = 0; k < blocks; ++k) {
-    blockIdx.x = reversed ? blocks - 1 - k : k;
+  static std::minstd_rand random;
+  std::vector<unsigned> order(blocks);
+  std::iota(order.begin(), order.end(), 0);
+  std::shuffle(order.begin(), order.end(), random);
+  for (unsigned block : order) {
+    blockIdx.x = block;
     if (!run_block(reversed)) return false;
   }
   return true;

@@ -23,7 +23,7 @@ def launch(schedule: Schedule, kernels: KernelSet, grid: Grid, /, **fields: Any)
 
 
 def partials_for(schedule: Schedule, kernels: KernelSet, states: int) -> Buffer:
-    return schedule.scratch(states * kernels.state_bytes, "uint8")
+    return schedule.scratch(states * kernels.state_bytes, "uint8", "partials")
 
 
 def two_passes(

@@ -3,12 +3,6 @@
 #include "passes.cuh"
 #include "rows.cuh"
 
-// Beside the rounding of a 16-bit result, the hardware's own exponential is exact enough.
-INLINE AccT exponential(AccT value) {
-  if constexpr (sizeof(T) == 2) return fast_exp2(value * 1.4426950408889634f);
-  else return exp(value);
-}
-
 // Σexp(x - max)
 struct ExpSum {
   AccT max, sum;
@@ -16,7 +10,7 @@ struct ExpSum {
   INLINE ExpSum operator+(const ExpSum& other) const {
     if (sum == 0) return other;
     if (other.sum == 0) return *this;
-    const AccT factor = exponential(-fabs(max - other.max));
+    const AccT factor = exponential<T>(-fabs(max - other.max));
     return max < other.max ? ExpSum{other.max, sum * factor + other.sum} : ExpSum{max, other.sum * factor + sum};
   }
 };
@@ -37,15 +31,14 @@ struct Softmax {
   };
 
   static INLINE Vector exponentials(const Vector& values) {
-    return generate<V>([&](int k) { return exponential(values[k]); });
+    return generate<V>([&](int k) { return exponential<T>(values[k]); });
   }
 
   INLINE Inputs<1> open(const ThreadSlice& slice) const { return {{x + slice.origin}}; }
 
   template <class Tile, class Group>
   INLINE State reduce(const Inputs<1>&, const Tile& tile, const ThreadSlice&, Group group) const {
-    // The maximum starts finite, so that a masked element adds exp(-inf) = 0 and not NaN.
-    Lanes max = filled<LANES>(by_precision<AccT>(-0x1.fffffep127, -0x1.fffffffffffffp1023)), sum = {};
+    Lanes max = filled<LANES>(lowest()), sum = {};
     tile.for_each([&](const Item<1>& item) { max = Lanewise<Max>()(max, fold<LANES>(item.values[0], Max())); });
     max = group.reduce(max, Lanewise<Max>());
     tile.for_each([&](const Item<1>& item) { accumulate(sum, exponentials(item.values[0] - max)); });

@@ -36,6 +36,16 @@ INLINE void accumulate(Array<AccT, N>& sums, const Vector& terms) {
   sums = sums + fold<N>(terms, Sum());
 }
 
+// Beside the rounding of a 16-bit Result, the hardware's own exponential is exact enough.
+template <class Result>
+INLINE AccT exponential(AccT value) {
+  if constexpr (sizeof(Result) == 2) return fast_exp2(value * 1.4426950408889634f);
+  else return exp(value);
+}
+
+// A softmax's maximum starts finite, so that a masked element adds exp(-inf) = 0 and not NaN.
+INLINE AccT lowest() { return by_precision<AccT>(-0x1.fffffep127, -0x1.fffffffffffffp1023); }
+
 // From an array that may be null. Choosing before unpacking takes half the instructions.
 template <int N, class Element>
 INLINE Array<AccT, N> load_or(const Element* values, i64 index, AccT absent) {
@@ -127,8 +137,8 @@ INLINE void prefetch_tile(const Inputs<INPUTS>& inputs, const ThreadSlice& slice
   }
 }
 
-template <int ITEMS, int INPUTS, class Visit>
-INLINE void for_each_tile(const Inputs<INPUTS>& inputs, ThreadSlice slice, Visit visit) {
+template <int ITEMS, class Row, class Visit>
+INLINE void for_each_tile(const Row& inputs, ThreadSlice slice, Visit visit) {
 #pragma unroll 1
   for (; slice.first < slice.stop; slice.first += ITEMS * slice.step) visit(load_tile<ITEMS>(inputs, slice));
 }

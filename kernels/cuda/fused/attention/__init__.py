@@ -1,0 +1,1 @@
+"""Attention: blocks of queries around cuBLAS, or one direct kernel for a single query."""

@@ -1,0 +1,3 @@
+from .interpolation import BILINEAR
+
+bilinear_interp = BILINEAR

@@ -1,0 +1,3 @@
+from .interpolation import NEAREST
+
+nearest_interp_grad = NEAREST
