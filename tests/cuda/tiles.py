@@ -21,6 +21,8 @@ def small_tiles(place, tile_bytes):
     with contextlib.ExitStack() as stack:
         stack.callback(state.forget_plans)
         for name, values in limits.items():
-            stack.enter_context(mock.patch.multiple(module(place.partition(":")[0], name), **values))
+            stack.enter_context(
+                mock.patch.multiple(module(place.partition(":")[0], name), **values)
+            )
         state.forget_plans()
         yield

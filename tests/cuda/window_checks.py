@@ -68,7 +68,14 @@ def transposed_convolutions(place, dtypes=("float16",)):
             for layout in FORMATS:
                 inputs = images(filter[0], layout, dtype), randn(*filter, dtype=dtype)
                 extra = tuple(stride - 1 for stride in attrs.get("strides", (1, 1)))
-                both_ways("conv2d_transpose", place, *inputs, **attrs, output_padding=extra, data_format=layout)
+                both_ways(
+                    "conv2d_transpose",
+                    place,
+                    *inputs,
+                    **attrs,
+                    output_padding=extra,
+                    data_format=layout,
+                )
 
 
 def an_infinite_weight_meets_no_padding_in_the_transpose(place):
@@ -101,7 +108,9 @@ def pools_and_resizes(place, dtypes=("float16",)):
             x = images(8, layout, dtype)
             for attrs in POOLS.values():
                 for kind in ("max", "avg"):
-                    both_ways("pool2d", place, x.round(), **attrs, pooling_type=kind, data_format=layout)
+                    both_ways(
+                        "pool2d", place, x.round(), **attrs, pooling_type=kind, data_format=layout
+                    )
             for attrs in RESIZES:
                 for op in ("nearest_interp", "bilinear_interp"):
                     both_ways(op, place, x, **attrs, data_format=layout)

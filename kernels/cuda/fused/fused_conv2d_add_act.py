@@ -2,8 +2,8 @@ from typing import Any
 
 from ..runtime.launch import Scheduled
 from ..schedule import Buffer, Schedule
-from .convolution.epilogue import Epilogue
 from .convolution.operations import convolve, of_conv2d
+from .epilogue import Epilogue
 
 
 @Scheduled

@@ -1,7 +1,8 @@
 """Runs a convolutional Program with its channels last.
 
 Each convolution is put between two transposes. The one after it then sinks through every op that
-can work in either layout, until it cancels against the one before the next convolution.
+can work in either layout, until it cancels against the one before the next convolution. A grad op
+follows the layout of the values that it reads.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,18 +18,16 @@ _SHUFFLE = Op("reshape", Op("transpose", Op("reshape", Var("x"))))
 
 
 def wants_nhwc(editor: Editor) -> bool:
-    """Whether to convert to NHWC. Grad ops rule it out, as they would read each value in NCHW."""
-    calls = editor.instructions()
-    return (
-        editor.target.backend.prefers_nhwc
-        and any(_is_convolution(x.op) and _is_nchw(x) for x in calls)
-        and not any(x.op.forward for x in calls)
-    )
+    calls = editor.instructions() if editor.target.backend.prefers_nhwc else []
+    return any(_is_convolution(x.op) and _is_nchw(x) for x in calls)
 
 
 def to_nhwc(editor: Editor, call: Instruction) -> Iterator[Rewrite]:
     inputs, outputs = editor.inputs(call), editor.outputs(call)
     if not (_is_convolution(call.op) or any(x and _is_channels_last(x) for x in inputs)):
+        return
+    if call.op.forward:
+        yield from _gradient_to_nhwc(editor, call, call.op.forward)
         return
     op: OpDef | str = call.op.generic or call.op
     name, traits, attrs = builtin_name(call), call.op.traits, dict(call.attrs)
@@ -75,6 +74,39 @@ def to_nhwc(editor: Editor, call: Instruction) -> Iterator[Rewrite]:
             if old
         }
     )
+
+
+def _gradient_to_nhwc(editor: Editor, call: Instruction, forward: OpDef) -> Iterator[Rewrite]:
+    op, inputs, attrs = call.op, editor.inputs(call), dict(call.attrs)
+    reads = set(call.reads())
+    read = [x for x in inputs if x and x.number in reads]
+    rank, names = max(x.ndim for x in inputs if x), op.input_names + op.output_names
+    if forward.traits & (Trait.ELEMENTWISE | Trait.ALONG_AXES) and _saves_transposes(read, rank):
+        images = set(names)
+        if Trait.ELEMENTWISE not in forward.traits:
+            if any(x and x.ndim != rank for x in inputs):
+                return
+            _renumber_axes(op, attrs, _to_last(rank))
+    elif (layout := layout_attr(op)) and _is_nchw(call):
+        images = {forward.input_names[0], forward.output_names[0]}
+        images |= {f"{name}_grad" for name in images}
+        attrs[layout] = "NHWC"
+        rank = next(x.ndim for name, x in zip(names, inputs, strict=False) if name in images)
+    else:
+        return
+    inputs = [
+        _channels_last(editor, x, rank) if x and name in images else x
+        for name, x in zip(op.input_names, inputs, strict=True)
+    ]
+    made = editor.outputs(editor.call(op.generic or op, *op.grouped(inputs), **attrs))
+
+    def restored(name: str, old: Value, new: Value) -> Value:
+        if name in images and new.ndim == rank:
+            new = editor.transpose(new, _inverse(_to_last(rank)))
+        return editor.reshape(new, old.shape)
+
+    outputs = zip(op.output_names, editor.outputs(call), made, strict=True)
+    yield Rewrite({old: restored(name, old, new) for name, old, new in outputs if old})
 
 
 def shuffle_to_nhwc(editor: Editor, call: Instruction) -> Iterator[Rewrite]:

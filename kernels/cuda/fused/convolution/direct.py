@@ -9,7 +9,7 @@ from ...generated import copy, total
 from ...schedule import WARP, Buffer, Schedule, next_power_of_two, vector_width
 from ...sources import Source
 from ...views import Strided
-from .epilogue import ACTIVATIONS, NO_EPILOGUE, Epilogue
+from ..epilogue import ACTIVATIONS, NO_EPILOGUE, Epilogue
 from .problem import Problem
 
 _THREADS, _TAPS = 256, 9

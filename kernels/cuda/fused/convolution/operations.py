@@ -10,9 +10,8 @@ from placeops.registry import compute_dtype
 
 from ...generated import queue
 from ...schedule import Buffer, Schedule
-from ...views import Strided
+from ..epilogue import NO_EPILOGUE, Epilogue
 from . import direct, products
-from .epilogue import NO_EPILOGUE, Epilogue
 from .problem import Problem, phases
 
 _MOST_DIRECT_TERMS = 1024
@@ -47,9 +46,8 @@ def convolve(schedule: Schedule, problem: Problem, epilogue: Epilogue = NO_EPILO
     """Writes `out`."""
     if problem.x.size and problem.filter.size:
         (direct if _is_direct(problem) else products).convolve(schedule, problem, epilogue)
-    elif problem.out.size:
-        schedule.zero(zero := schedule.scratch(1, problem.out.dtype))
-        epilogue.apply(schedule, Strided.of(zero), problem.out, (0, 0, 0, problem.filters, 1))
+    else:
+        epilogue.apply_to_zeros(schedule, problem.out, (0, 0, 0, problem.filters, 1))
 
 
 def transpose(schedule: Schedule, problem: Problem) -> None:

@@ -19,7 +19,7 @@ from ...primitives.blas import is_matrix, product
 from ...schedule import TILE_BYTES, VECTOR_BYTES, Schedule
 from ...sources import Source
 from ...views import Strided, padded, scratch_rows, tile_shape, tiles
-from .epilogue import NO_EPILOGUE, Epilogue
+from ..epilogue import NO_EPILOGUE, Epilogue
 from .problem import Problem
 
 _THREADS = 256

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from placeops.kernels.loops.ir import Loop, Node
 from placeops.opdefs.common.activation import SATURATED
-from placeops.registry import DTYPES
+from placeops.registry import DTYPES, Shape
 
-from ...generated import OWN_FUNCTION, elementwise
-from ...schedule import Buffer, Schedule
-from ...views import Strided
-from ..activation import DISTRIBUTIONS
+from ..generated import OWN_FUNCTION, elementwise
+from ..schedule import Buffer, Schedule
+from ..views import Strided
+from .activation import DISTRIBUTIONS
 
 ACTIVATIONS = {
     "identity": "x",
@@ -29,7 +29,7 @@ class Epilogue(NamedTuple):
     activation: str = "identity"
 
     def apply(
-        self, schedule: Schedule, products: Strided, out: Strided, bias_strides: tuple[int, ...]
+        self, schedule: Schedule, products: Strided, out: Strided, bias_strides: Shape
     ) -> None:
         """Queues it for a view of the output."""
         terms, wide = [products], DTYPES[out.dtype.name].accumulator
@@ -51,6 +51,12 @@ class Epilogue(NamedTuple):
             f'#define ACTIVATION {ACTIVATIONS[self.activation]}\n#include "epilogue.cuh"'
         )
         elementwise(schedule, loop, [*terms, out], definition, "activated({0})")
+
+    def apply_to_zeros(self, schedule: Schedule, out: Strided, bias_strides: Shape) -> None:
+        """For a product with no terms."""
+        if out.size:
+            schedule.zero(zero := schedule.scratch(1, out.dtype))
+            self.apply(schedule, Strided.of(zero), out, bias_strides)
 
 
 NO_EPILOGUE = Epilogue()
