@@ -9,15 +9,14 @@ import time
 from collections.abc import Callable, Sequence
 
 from .gpu_timing import Timing
-from .gpu_workloads import CUPY, EAGER, GPU_ROWS, GpuRow
+from .gpu_workloads import COMPILED, CUPY, EAGER, GPU_ROWS, GpuRow
+from .networks import Network
 from .tables import duration, print_header, print_row
 from .workloads import Workload, row_wise
 
-OURS, COMPILED, COPY = "ours", "compiled", "copy"
+OURS, COPY = "ours", "copy"
 LARGE_COPY = row_wise("silu", (2**14, 2**14))
 """The copy that moves this workload's 2 GiB gives the rate behind every floor."""
-_SECONDS_WITHOUT_COMPILING = 0.6
-"""Kept back for each workload to come, so that torch.compile is what a lack of time cuts."""
 
 Timings = dict[str, Timing]
 
@@ -26,6 +25,8 @@ def contenders_of(row: GpuRow) -> list[str]:
     """torch.compile would only call the same library as eager does."""
     if CUPY in row.speedups:
         return [OURS, EAGER, CUPY]
+    if isinstance(row.workloads[0], Network):
+        return [OURS, EAGER, *[COPY] * bool(row.over_floor), COMPILED]
     return [OURS, EAGER] if row.plan.reads is None else [OURS, EAGER, COPY, COMPILED]
 
 
@@ -42,7 +43,7 @@ def verdicts(row: GpuRow, results: Sequence[Timings], copy_rate: float) -> list[
     def judge(
         target: str,
         names: set[str],
-        figure: Callable[[Workload, Timings], float],
+        figure: Callable[[Workload | Network, Timings], float],
         meets: Callable[[float], bool],
     ) -> None:
         if len(results) < len(row.workloads) or not all(names <= set(each) for each in results):
@@ -77,7 +78,7 @@ def verdicts(row: GpuRow, results: Sequence[Timings], copy_rate: float) -> list[
 
 def run_table(
     rows: Sequence[GpuRow],
-    timed: Callable[[str, Workload], Timing],
+    timed: Callable[[str, Workload | Network], Timing],
     seconds_left: Callable[[], float],
 ) -> bool:
     """Print each workload as it is timed, and then the targets. True if ours ran on all."""
@@ -85,17 +86,18 @@ def run_table(
     print(f"A copy moves {copy_rate / 1e12:.2f} TB/s. Times are the device's / the host's.")
     columns = [OURS, EAGER, COMPILED, CUPY, COPY]
     print_header("row", "shape", *columns, "over the floor", "times eager", "times compiled")
-    to_come, complete, summary = sum(len(row.workloads) for row in rows), True, []
+    # Time is kept back for the workloads to come, so that torch.compile is what a lack of it cuts.
+    to_come, complete, summary = sum(len(x.workloads) * x.seconds[0] for x in rows), True, []
     for row in rows:
         results = []
         for workload in row.workloads:
             if seconds_left() <= 0:
                 complete = False
                 break
-            to_come -= 1
+            to_come -= row.seconds[0]
             times, problems = {}, {}
             for name in contenders_of(row):
-                if name == COMPILED and seconds_left() < to_come * _SECONDS_WITHOUT_COMPILING:
+                if name == COMPILED and seconds_left() < to_come + row.seconds[1]:
                     problems[name] = "no time"
                     continue
                 try:

@@ -9,11 +9,13 @@ import cupy as cp
 import torch
 
 from .gpu_timing import Timing, measure
+from .networks import Network
 from .workloads import Workload
 
 _MODULES = {"eager": "torch"}
 _CYCLES_PER_SECOND = 2e9
 _GARBAGE_BYTES = 2**32
+_CALLS_FOR_A_GRAPH = 10
 
 
 class Gpu:
@@ -30,7 +32,7 @@ class Gpu:
         event.record()
         return event
 
-    def _prepare(self, contender: str, workload: Workload) -> Any:
+    def _prepare(self, contender: str, workload: Workload | Network) -> Any:
         pool = cp.get_default_memory_pool()
         # A pullback or a compiled graph may hold earlier inputs in a cycle. Collecting is slow.
         if pool.used_bytes() + torch.cuda.memory_allocated() > _GARBAGE_BYTES:
@@ -38,10 +40,13 @@ class Gpu:
         pool.free_all_blocks()
         torch.cuda.empty_cache()
         name = f"{__package__}.contenders.gpu_{_MODULES.get(contender, contender)}"
-        return importlib.import_module(name).prepare(workload, 1)
+        call = importlib.import_module(name).prepare(workload, 1)
+        for _ in range(_CALLS_FOR_A_GRAPH if isinstance(workload, Network) else 0):
+            call()
+        return call
 
-    def run_once(self, contender: str, workload: Workload) -> None:
+    def run_once(self, contender: str, workload: Workload | Network) -> None:
         self._prepare(contender, workload)()
 
-    def time(self, contender: str, workload: Workload) -> Timing:
+    def time(self, contender: str, workload: Workload | Network) -> Timing:
         return measure(self._prepare(contender, workload), self)

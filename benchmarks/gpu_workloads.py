@@ -1,32 +1,40 @@
 """What is timed on a GPU, with the targets for an H100. Needs neither CuPy nor torch."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from placeops.registry import Shape
 
+from . import networks
+from .networks import Network
 from .workloads import (
     Workload,
+    attention,
+    conv2d,
     cos_sim,
     eigvalsh,
     group_norm,
     mul,
+    pool2d,
     primitive,
     row_wise,
     spectral_norm,
 )
 
 MULTIPROCESSORS = 132
-EAGER, CUPY = "eager", "cupy"
+EAGER, COMPILED, CUPY = "eager", "compiled", "cupy"
+MOST_SCRATCH_BYTES = 512 << 20
+"""For one call of any op."""
 
 
 class LaunchPlan(NamedTuple):
-    """The target that needs no GPU. No schedule of any row may wait for the device."""
+    """The target that needs no GPU. Only a network may wait for the device, once."""
 
-    launches: int
+    launches: int | None = None
     """At most. A call to a library counts as one, and setting a counter to zero as none."""
-    reads: int | None
+    reads: int | None = None
     """How many times each full-size input is read, at most. None where a library reads it."""
     blocks: int = 1
     """At least, in each launch that passes over a full-size array."""
@@ -37,7 +45,7 @@ class GpuRow:
     """A time target is for the geometric mean over the workloads."""
 
     name: str
-    workloads: tuple[Workload, ...]
+    workloads: tuple[Workload | Network, ...]
     plan: LaunchPlan
     over_floor: float | None = None
     """At most: our time on the device, over that of moving each input and output once."""
@@ -45,6 +53,8 @@ class GpuRow:
     """At least: a peer's time over ours."""
     host_seconds: float | None = None
     """At most: the host's share of a call."""
+    seconds: tuple[float, float] = (0.6, 0)
+    """About how long a workload takes to time without torch.compile, and what that adds."""
 
 
 def _gradients(workloads: list[Workload]) -> tuple[Workload, ...]:
@@ -110,7 +120,82 @@ _PRODUCTS = [
     primitive("matmul", "float32", (16, 1024, 1024), (16, 1024, 1024)),
 ]
 
+_ATTENTIONS = [
+    attention((4, 4096, 32, 128), "bfloat16", is_causal=True),
+    attention((4, 2048, 32, 128), "bfloat16", kv_heads=8, is_causal=True),
+    attention((64, 128, 12, 32), "float16"),
+]
+_DECODES = [
+    attention((batch, 1, 32, 128), "bfloat16", keys=keys, kv_heads=kv_heads)
+    for batch, keys, kv_heads in ((32, 4096, 32), (32, 8192, 8), (1, 131_072, 8))
+]
+_LARGE_IMAGES = [((16, 128, 512, 512), 128, 3)]
+_RESNET50_LAYERS = [
+    ((64, 3, 224, 224), 64, 7, 2),
+    ((64, 64, 56, 56), 64, 3),
+    ((64, 64, 56, 56), 256, 1),
+    ((64, 128, 56, 56), 128, 3, 2),
+    ((64, 1024, 14, 14), 256, 1),
+    ((64, 512, 7, 7), 512, 3),
+]
+_DEPTHWISE = [((64, 144, 56, 56), 144, 3, 1, 144)]
+
+
+def _against_eager(name: str, workloads: list[Workload], least: float) -> list[GpuRow]:
+    return [
+        GpuRow(label, own, LaunchPlan(), speedups={EAGER: least}, seconds=(1, 0))
+        for label, own in ((name, (*workloads,)), (f"{name} gradient", _gradients(workloads)))
+    ]
+
+
+def _in_float16(make: Callable[..., Workload], layouts: list[str], calls: Any) -> list[Workload]:
+    workloads = (make(layout, *each) for layout in layouts for each in calls)
+    return [replace(x, dtype="float16", label=f"{x.label}, float16") for x in workloads]
+
+
+def _formula(name: str) -> GpuRow:
+    images = [((64, 256, 56, 56), dtype) for _, dtype in _ACTIVATIONS]
+    workloads = (
+        Network(f"{'x'.join(map(str, shape))} {dtype}", networks.FORMULAS[name], ((shape, dtype),))
+        for shape, dtype in (images if name == "batch_norm" else _ACTIVATIONS)
+    )
+    return GpuRow(f"captured {name}", (*workloads,), LaunchPlan(1), 1.15, seconds=(1, 1))
+
+
+def _network(name: str, network: Network) -> GpuRow:
+    return GpuRow(name, (network,), LaunchPlan(), speedups={EAGER: 1}, seconds=(8, 30))
+
+
+_BATCH = (64, 3, 224, 224), "float32"
+_NOISE = ((64, 3, 32, 32), "float32"), ((64, 512), "float32")
+_STEP = _BATCH, ((64,), "int64")
+
 GPU_ROWS = [
+    *_against_eager("attention", _ATTENTIONS, 0.3),
+    GpuRow("attention of one query", tuple(_DECODES), LaunchPlan(2, 1, MULTIPROCESSORS), 1.25),
+    *_against_eager(
+        "conv2d large images", _in_float16(conv2d, ["NCHW", "NHWC"], _LARGE_IMAGES), 0.5
+    ),
+    *_against_eager("conv2d resnet50 layers", _in_float16(conv2d, ["NHWC"], _RESNET50_LAYERS), 0.5),
+    *_against_eager("conv2d depthwise", _in_float16(conv2d, ["NCHW", "NHWC"], _DEPTHWISE), 0.5),
+    *_against_eager(
+        "pool2d", _in_float16(pool2d, ["NHWC"], [((64, 64, 112, 112), "max", 3, 2)]), 1
+    ),
+    *map(_formula, networks.FORMULAS),
+    _network(
+        "model resnet50", Network("64 of 224x224, float16", networks.resnet50, (_BATCH,), "float16")
+    ),
+    _network(
+        "model MiniLM",
+        Network("32x128 tokens, float16", networks.minilm, (((32, 128), "int64"),), "float16"),
+    ),
+    _network("model UNet", Network("64 of 32x32, float16", networks.unet, _NOISE, "float16")),
+    _network(
+        "training step",
+        Network(
+            "resnet18, 64 of 224x224, bfloat16", networks.resnet18_loss, _STEP, "bfloat16", True
+        ),
+    ),
     GpuRow(
         "group_norm tiny call",
         (group_norm((2, 4, 3, 3), "NCHW", groups=2),),

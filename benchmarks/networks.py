@@ -16,7 +16,8 @@ from placeops.registry import Shape, as_dtype
 
 from .fusion import row_formula
 
-_VOCABULARY, _CLASSES, _LEARNING_RATE = 30_522, 1000, 0.01
+LEARNING_RATE = 0.01
+_VOCABULARY, _CLASSES = 30_522, 1000
 
 
 class Layers:
@@ -107,8 +108,7 @@ def minilm(layers: Layers, ids: Any) -> Any:
     """The layers and sizes of all-MiniLM-L6-v2."""
 
     def norm(x: Any) -> Any:
-        axis = {"begin_norm_axis": 2} if type(layers) is Layers else {}
-        return layers.call("layer_norm", x, *layers.affine(384), **axis)
+        return layers.call("layer_norm", x, *layers.affine(384), begin_norm_axis=2)
 
     words = layers.call("embedding", ids, layers.weight(_VOCABULARY, 384))
     x = norm(words + layers.weight(ids.shape[1], 384))
@@ -189,7 +189,7 @@ class Network:
         return [np.broadcast_to(np.zeros((), as_dtype(x)), shape) for shape, x in self.inputs]
 
     def weights(self) -> list[Any]:
-        dtype, made = "float32" if self.precision else self.inputs[0][1], []
+        dtype, made = self.inputs[0][1].replace("int64", "float32"), []
 
         def record(*inputs: Any) -> Any:
             out = self.function(layers := Layers(None, dtype), *inputs)
@@ -199,7 +199,7 @@ class Network:
         placeops.capture(record).program(*self.stand_ins())
         return made
 
-    def captured(self, weights: list[Any]) -> Any:
+    def captured(self, weights: list[Any], place: str | None = None) -> Any:
         """If it is trained, this takes the weights first, and gives the loss and the new ones."""
 
         def forward(weights: list[Any], *inputs: Any) -> Any:
@@ -207,10 +207,10 @@ class Network:
 
         def step(weights: list[Any], *inputs: Any) -> Any:
             loss, grads = placeops.value_and_grad(forward)(weights, *inputs)
-            return loss, [x - _LEARNING_RATE * g for x, g in zip(weights, grads, strict=True)]
+            return loss, [x - LEARNING_RATE * g for x, g in zip(weights, grads, strict=True)]
 
         function = step if self.is_trained else lambda *inputs: forward(weights, *inputs)
-        return placeops.capture(function, precision=self.precision)
+        return placeops.capture(function, place=place, precision=self.precision)
 
     def call_on(self, place: str) -> Callable[[], Any]:
         """Each call gives the output, or the loss."""

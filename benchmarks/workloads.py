@@ -193,10 +193,20 @@ def pool2d(
     return _on_images("pool2d", label, layout, nchw, pooling_type=kind, **window)
 
 
-def attention(shape: Shape, *, is_causal: bool = False) -> Workload:
-    """Of [batch, tokens, heads, dim]."""
-    label = _times(shape) + " causal" * is_causal
-    return Workload("scaled_dot_product_attention", label, (shape,) * 3, {"is_causal": is_causal})
+def attention(
+    shape: Shape,
+    dtype: str = "float32",
+    *,
+    keys: int = 0,
+    kv_heads: int = 0,
+    is_causal: bool = False,
+) -> Workload:
+    """Of queries of [batch, tokens, heads, dim]. By default the keys have that shape too."""
+    per_key = shape[0], keys or shape[1], kv_heads or shape[2], shape[3]
+    label = _times(shape) + f" against {_times(per_key)}" * (per_key != shape)
+    label += " causal" * is_causal + f" {dtype}" * (dtype != "float32")
+    shapes, attrs = (shape, per_key, per_key), {"is_causal": is_causal}
+    return Workload("scaled_dot_product_attention", label, shapes, attrs, dtype)
 
 
 _ROW_WISE: dict[str, tuple[str, dict[str, Any], float]] = {

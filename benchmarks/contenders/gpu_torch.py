@@ -4,8 +4,12 @@ from typing import Any
 import torch
 
 from ..gpu_timing import rotating
+from ..networks import Network
 from ..workloads import Workload
+from . import torch_networks
 from .torch import FORMULAS, call_on
+
+torch.backends.cudnn.benchmark = True
 
 _MOST_MATRICES = 2**14
 """In one call of torch's eigensolver, which runs out of memory or fails on a much larger batch."""
@@ -19,8 +23,16 @@ def on_device(workload: Workload, formula: Callable[..., Any]) -> Callable[[], A
     def normal(shape: tuple[int, ...]) -> Any:
         return torch.randn(shape, device="cuda", dtype=getattr(torch, workload.dtype))
 
-    return rotating(workload, lambda: call_on(workload, workload.arrays(normal), formula))
+    def make_call() -> Callable[[], Any]:
+        tensors = workload.arrays(normal)
+        if workload.op == "conv2d" and workload.is_nhwc:
+            tensors[1] = tensors[1].contiguous(memory_format=torch.channels_last)
+        return call_on(workload, tensors, formula)
+
+    return rotating(workload, make_call)
 
 
-def prepare(workload: Workload, threads: int) -> Callable[[], Any]:
+def prepare(workload: Workload | Network, threads: int) -> Callable[[], Any]:
+    if isinstance(workload, Network):
+        return torch_networks.call_on(workload, "cuda")
     return on_device(workload, (FORMULAS | {"eigvalsh": _eigvalsh})[workload.op])

@@ -52,7 +52,8 @@ def pool2d(
 
 def scaled_dot_product_attention(*inputs: Any, is_causal: bool) -> Any:
     by_head = [x.transpose(1, 2) for x in inputs]
-    return functional.scaled_dot_product_attention(*by_head, is_causal=is_causal).transpose(1, 2)
+    options = {"is_causal": is_causal, "enable_gqa": inputs[0].shape[2] != inputs[1].shape[2]}
+    return functional.scaled_dot_product_attention(*by_head, **options).transpose(1, 2)
 
 
 FORMULAS: dict[str, Callable[..., Any]] = {
@@ -75,10 +76,10 @@ FORMULAS: dict[str, Callable[..., Any]] = {
 }
 
 
-def compiled(formula: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(formula: Callable[..., Any], mode: str | None = None) -> Callable[..., Any]:
     torch._functorch.config.donated_buffer = False  # the backward pass is run many times
     torch.compiler.reset()  # or, after a few shapes, it would give up and run eagerly
-    return torch.compile(formula, dynamic=False)
+    return torch.compile(formula, dynamic=False, mode=mode)
 
 
 def as_tensor(array: Any) -> Any:

@@ -75,7 +75,7 @@ def one_query_against_a_cache(place, dtypes=("float16",)):
 def rows_longer_than_the_registers(place, dtypes=("float16",)):
     """With equal scores, each weight is far below float16's smallest normal number."""
     for dtype in dtypes:
-        for keys in (7000, 70_000):
+        for keys in (7000, 300_000):
             query, key, value = inputs_of((1, 2, keys, 1, 1, 8, 8), dtype)
             query[0, 0] = 0
             both_ways(place, query, key, abs(value), np.arange(keys) > 2000)

@@ -10,7 +10,7 @@ from placeops import run_op, to_numpy, to_place
 from placeops.registry import get_backend
 from placeops.testing import Sample, assert_matches, check_backend
 from placeops.testing.samples import build_sample, cases_for
-from tests.support import OPS, both_ways, randn
+from tests.support import OPS, both_ways, checked, randn
 
 
 def each_sample(place, dtypes=None, kinds=("ordinary", "ragged", "hard", "empty")):
@@ -19,6 +19,13 @@ def each_sample(place, dtypes=None, kinds=("ordinary", "ragged", "hard", "empty"
         if op.name in OPS and kernel.name == "default" and kernel.dtype in (dtypes or op.dtypes):
             cases = (case for case in cases_for(op, kernel.dtype) if case.kind in kinds)
             yield from (build_sample(op, case, kernel.dtype) for case in cases)
+
+
+def the_main_call(place):
+    """The README's call and its gradient, and a call each of a generated kernel and of cuBLAS."""
+    both_ways(place, "group_norm", [(2, 320, 64, 64), (320,), (320,)], "float32", groups=32)
+    checked("add", randn(8, 64), randn(64), place=place)
+    checked("matmul", *randn(2, 64, 64, dtype="float16"), place=place)
 
 
 def every_kernel_passes_the_check(place):
@@ -130,6 +137,7 @@ def every_gpu_keeps_its_own_results(place):
 
 
 ANYWHERE = [
+    the_main_call,
     the_negative_tail_of_gelu,
     views_at_any_address,
     strided_device_arrays,

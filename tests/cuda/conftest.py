@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from tests.cuda import emulator
+from tests.cuda.emulator import arrays, driver
 
 
 @pytest.fixture
@@ -11,6 +12,13 @@ def emulated(missing):
     if not shutil.which("g++"):
         missing(emulator.PLACE, "it needs g++")
     return emulator.PLACE
+
+
+@pytest.fixture
+def pooled(emulated, monkeypatch):
+    """The emulator, with memory that is handed out again as CuPy's is."""
+    monkeypatch.setattr(arrays, "empty", driver.pool())
+    return emulated
 
 
 @pytest.fixture(scope="session")

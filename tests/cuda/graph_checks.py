@@ -19,7 +19,7 @@ from placeops.program.symbolic_replay import CALLS_BEFORE_COMPILING
 from placeops.registry import get_backend
 from tests.support import checked, checked_gradient, randn
 
-from .runtime_checks import InterfaceProducer, keep_busy, raises, side_stream
+from .runtime_checks import InterfaceProducer, keep_busy, side_stream
 
 X, W = randn(4, 64), randn(64, 64) / 8
 CALLS = 8
@@ -33,25 +33,32 @@ def module(place, name):
 
 @contextlib.contextmanager
 def watching(place):
-    """Gives the segments that are compiled meanwhile, and the graph of each launch."""
-    graphs, seen = module(place, "graphs.replay"), SimpleNamespace(segments=[], launches=[])
+    """Gives the segments that are compiled meanwhile, the graph of each launch, and the waits."""
+    graphs, transfer = module(place, "graphs.replay"), module(place, "runtime.transfer")
+    seen = SimpleNamespace(segments=[], launches=[], waits=[])
     runtime, segment_type = graphs.runtime, graphs.GraphedSegment
 
     def launch(graph, stream):
         seen.launches.append(graph)
         runtime.graphLaunch(graph, stream)
 
+    def wait(stream):
+        seen.waits.append(stream)
+        runtime.streamSynchronize(stream)
+
     def new_segment(*arguments):
         seen.segments.append(made := segment_type(*arguments))
         return made
 
     # No class here: its cycle would free the segments' arena in the midst of a later check.
-    graphs.runtime = SimpleNamespace(**vars(runtime) | {"graphLaunch": launch})
+    watched = {"graphLaunch": launch, "streamSynchronize": wait}
+    graphs.runtime = transfer.runtime = SimpleNamespace(**vars(runtime) | watched)
     graphs.GraphedSegment = new_segment
     try:
         yield seen
     finally:
-        graphs.runtime, graphs.GraphedSegment = runtime, segment_type
+        graphs.runtime = transfer.runtime = runtime
+        graphs.GraphedSegment = segment_type
 
 
 @contextlib.contextmanager
@@ -130,18 +137,17 @@ def matmul_is_inside_the_graph(place):
     replayed(place, lambda x, w: run_op("matmul", chain(run_op("matmul", x, w)), w), X, W)
 
 
-def a_gather_runs_between_two_graphs(place):
-    def function(x, indices):
+def through_the_host(x, place):
+    return run_op("abs", run_op("abs", x, place="cpu"), place=place)
+
+
+def a_copy_to_the_host_runs_between_two_graphs(place):
+    def function(x):
         y = chain(x)
-        rows = run_op("gather", run_op("reshape", y, shape=(8, 32)), indices, axis=0)
+        rows = through_the_host(run_op("reshape", y, shape=(8, 32)), place)
         return run_op("add", chain(run_op("reshape", rows, shape=(4, 64))), y)
 
-    indices = np.arange(8)
-    replayed(place, function, X, indices, graphs=2)
-    x = to_place(X, place)
-    captured = warmed_up(function, x, to_place(indices, place))
-    with raises(placeops.InvalidArgumentError, "8"):
-        captured(x, to_place(indices + 1, place))
+    replayed(place, function, X, graphs=2)
 
 
 def an_earlier_result_is_not_overwritten(place):
@@ -182,18 +188,18 @@ def the_arena_is_the_peak_of_the_live_values(place):
 
 
 def all_segments_and_signatures_share_one_arena(place):
-    def function(x, indices):
+    def function(x):
         for _ in range(2):
-            x = run_op("gather", chain(x), indices, axis=0)
+            x = through_the_host(chain(x), place)
         return chain(x)
 
     captured = capture(function)
     with watching(place) as seen:
         for rows in (4, 2, 9, 4):  # the third outgrows the arena that the first has graphs in
-            inputs = to_place(randn(rows, 64), place), to_place(np.arange(rows)[::-1], place)
+            x = to_place(randn(rows, 64), place)
             for _ in range(CALLS_BEFORE_COMPILING + CALLS):
                 seen.launches.clear()
-                assert_same(on_host(captured(*inputs)), on_host(function(*inputs)))
+                assert_same(on_host(captured(x)), on_host(function(x)))
             assert seen.launches
     assert len(seen.segments) == 9
     (arenas,) = {each.arenas for each in seen.segments}
@@ -419,7 +425,7 @@ ANYWHERE = [
     a_replay_is_one_graph_and_equals_eager,
     views_enter_and_leave_a_graph,
     matmul_is_inside_the_graph,
-    a_gather_runs_between_two_graphs,
+    a_copy_to_the_host_runs_between_two_graphs,
     an_earlier_result_is_not_overwritten,
     other_allocations_are_untouched,
     the_arena_is_the_peak_of_the_live_values,

@@ -8,6 +8,7 @@ and fewer multiprocessors that take the same kernels. NVRTC and nvdisasm give th
 
 import argparse
 import contextlib
+import math
 from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,9 +17,19 @@ import numpy as np
 
 import placeops
 from benchmarks.gpu_workloads import GPU_ROWS, MULTIPROCESSORS
-from tests.cuda import machine_code
+from benchmarks.networks import Network
+from placeops.program import as_replayed
+from tests.cuda import emulator, machine_code
 from tests.cuda.emulator.traffic import traffic_of
-from tests.cuda.schedules import gradient_call, infer_call, launches_of, module, schedule_of
+from tests.cuda.schedules import (
+    gradient_call,
+    infer_call,
+    launches_of,
+    module,
+    products_of,
+    schedule_of,
+    scratch_bytes,
+)
 
 _ELEMENTS = 2**19
 """At which shrinking stops."""
@@ -34,6 +45,27 @@ class Traffic(NamedTuple):
 def plan(workload, multiprocessors=MULTIPROCESSORS):
     call = infer_call(workload.op, workload.metas(), workload.attrs)
     return schedule_of(gradient_call(call) if workload.gradient else call, multiprocessors)
+
+
+def plans(workload):
+    """The schedule of each call that queues work, and the names of the calls that end a graph."""
+    if not isinstance(workload, Network):
+        return [plan(workload)], []
+    weights = workload.weights()
+    given = [weights] * workload.is_trained + workload.stand_ins()
+    program = workload.captured(weights).program_on(emulator.PLACE, *given)
+    program, schedules, others = as_replayed(program, emulator.PLACE)[0], [], []
+    for each in program.instructions:
+        if each.op.name == "check_indices":
+            others.append(each.op.name)
+        elif each.op.name != "reshape":
+            schedules.append(schedule_of(program.call_of(each), kernel=each.kernel))
+    return schedules, others
+
+
+def flops(schedule):
+    """Those of its calls to cuBLAS."""
+    return sum(2 * math.prod((*each.sizes, *each.batch)) for each in products_of(schedule))
 
 
 def steps_of(schedule):
@@ -58,9 +90,13 @@ def _kernels(schedule):
     return [(each.source, each.kernel) for each in launches_of(schedule)]
 
 
+def _largest(workload):
+    return max(workload.metas(), key=lambda meta: meta.size)
+
+
 def _halved(workload):
     """With each of its sizes halved in turn, outermost first, wherever that size occurs."""
-    sizes = dict.fromkeys(workload.shapes[0])
+    sizes = dict.fromkeys(_largest(workload).shape)
     # A few rows stay a few, since what is per column would otherwise weigh more.
     for size in sorted(sizes, key=lambda size: size <= 32):
         if size > 1:
@@ -70,10 +106,10 @@ def _halved(workload):
 
 def scaled_down(workload):
     """The schedule of a smaller shape that launches the same kernels."""
-    schedule, whole = plan(workload), workload.metas()[0].size
-    while workload.metas()[0].size > _ELEMENTS:
+    schedule, whole = plan(workload), _largest(workload).size
+    while _largest(workload).size > _ELEMENTS:
         for candidate in _halved(workload):
-            multiprocessors = max(1, round(MULTIPROCESSORS * candidate.metas()[0].size / whole))
+            multiprocessors = max(1, round(MULTIPROCESSORS * _largest(candidate).size / whole))
             with contextlib.suppress(placeops.InvalidArgumentError):
                 if _kernels(smaller := plan(candidate, multiprocessors)) == _kernels(schedule):
                     workload, schedule = candidate, smaller
@@ -127,16 +163,30 @@ def main(arguments=None):
     for row in rows:
         print(f"\n{row.name}: {row.plan}")
         for workload in row.workloads:
-            schedule = plan(workload)
-            line = f"  {workload.label}: launches {len(steps_of(schedule))}"
-            if row.plan.reads:
-                reads, over_floor = traffic(scaled_down(workload))
-                line += f", reads {reads:.2f}, bytes {over_floor:.2f} times the floor"
-            print(line, flush=True)
-            for launch in launches_of(schedule):
-                grid = f"{launch.blocks:7} blocks of {launch.threads:3}"
-                print(f"    {launch.kernel:30} {grid} {_code(schedule, launch)}", flush=True)
+            print_plan(row, workload)
+
+
+def print_plan(row, workload):
+    schedules, waits = plans(workload)
+    line = f"  {workload.label}: launches {sum(len(steps_of(each)) for each in schedules)}"
+    if row.plan.reads:
+        reads, over_floor = traffic(scaled_down(workload))
+        line += f", reads {reads:.2f}, bytes {over_floor:.2f} times the floor"
+    if not row.plan.launches:
+        products, work = sum(len(products_of(x)) for x in schedules), sum(map(flops, schedules))
+        line += f", of which {products} products of {work / 1e9:.0f} GFLOP; waits {len(waits)}"
+        line += f"; scratch {max(map(scratch_bytes, schedules)) / 2**20:.0f} MiB"
+    print(line, flush=True)
+    if len(schedules) == 1:
+        # Of a kernel that is launched for each tile, the first launch is the largest.
+        first = {}
+        for launch in launches_of(schedules[0]):
+            first.setdefault((launch.source, launch.kernel), launch)
+        for launch in first.values():
+            grid = f"{launch.blocks:7} blocks of {launch.threads:3}"
+            print(f"    {launch.kernel:30} {grid} {_code(schedules[0], launch)}", flush=True)
 
 
 if __name__ == "__main__":
+    emulator.register()
     main()

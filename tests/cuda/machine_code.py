@@ -32,7 +32,9 @@ def compiled(source, architecture="sm_90"):
     return Compiled(binary, ptx.decode(), log)
 
 
-def assert_compiles_cleanly(source, architecture, *, divides_integers=False, has_a_stack=False):
+def assert_compiles_cleanly(
+    source, architecture, *, divides_integers=False, has_a_stack=False, float64_in=()
+):
     _, ptx, log = compiled(source, architecture)
     assert "warning" not in log, (source, log)
     assert {name for name, _ in _USAGE.findall(log)} == set(source.kernels())
@@ -44,7 +46,8 @@ def assert_compiles_cleanly(source, architecture, *, divides_integers=False, has
     )
     assert not re.search(r"\b(atom|red)\.\S*\.b?f\d\d", ptx), f"{source}: a floating-point atomic"
     may_be_wide = has_a_stack or re.search("float64|complex128", str(source))
-    assert may_be_wide or ".f64" not in ptx, f"{source}: float64"
+    narrow = (x for x in ptx.split(".entry ") if x.partition("(")[0] not in float64_in)
+    assert may_be_wide or not any(".f64" in x for x in narrow), f"{source}: float64"
 
 
 def errors_of_the_oldest_nvrtc(source):

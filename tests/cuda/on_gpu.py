@@ -2,9 +2,9 @@
 
     python -m tests.cuda.on_gpu [PART ...]
 
-It needs CuPy, NumPy, ml_dtypes and torch. First the checks run in processes of their own, on all
-cores, while the benchmark's kernels are compiled. Then the benchmark has the GPU to itself.
-Results are printed as they come.
+It needs CuPy, NumPy, ml_dtypes and torch. The main call is checked first, and alone. Then the
+checks run in processes of their own, on all cores, while the benchmark's kernels are compiled.
+Last, the benchmark has the GPU to itself. Results are printed as they come.
 """
 
 import argparse
@@ -30,7 +30,8 @@ PLACE = "gpu"
 SANITIZERS = ("memcheck", "racecheck", "synccheck")
 DEFAULT_PARTS = ("tests", "memcheck", "benchmark")
 PARTS = ("tests", *SANITIZERS, "benchmark")
-SECONDS = 460
+SECONDS, FIRST_SECONDS = 470, 55
+MAIN_CALL = "checks.the_main_call"
 UNSUPPORTED = "not supported here"
 
 _THIS = [sys.executable, "-m", "tests.cuda.on_gpu"]
@@ -41,6 +42,7 @@ _ENVIRONMENT = dict.fromkeys([*_ONE_THREAD, "CUPY_NVRTC_USE_PCH"], "1")
 _LARGE_BYTES, _MOST_LARGE = 2**31, 2
 _GRACE_SECONDS = 15
 """For the benchmark to finish a workload and print its summary."""
+_BENCHMARK_SHARE = 0.35
 _OUTPUT_LINES = 40
 _OPS_PER_JOB = 6
 """Most ops take less time to check than a process takes to start CUDA."""
@@ -101,7 +103,8 @@ def parallel_jobs(parts, sanitizer):
         kernels = [x for x in placeops.list_kernels(device=PLACE) if x.name == "reference"]
         slow = [f"{x.op}:{x.dtype}" for x in sorted(kernels, key=lambda x: x.dtype != "float32")]
         ops = [name for name in placeops.list_ops() if name not in {x.op for x in kernels}]
-        batches = [[name] for name in (*slow, *find_checks("ON_A_GPU", "ANYWHERE"))]
+        checks = [name for name in find_checks("ON_A_GPU", "ANYWHERE") if name != MAIN_CALL]
+        batches = [[name] for name in (*slow, *checks)]
         batches += [ops[at : at + _OPS_PER_JOB] for at in range(0, len(ops), _OPS_PER_JOB)]
         for names in batches:
             label = " ".join(names)
@@ -109,7 +112,9 @@ def parallel_jobs(parts, sanitizer):
     if "benchmark" in parts:
         for index, row in enumerate(GPU_ROWS):
             is_large = max(each.traffic() for each in row.workloads) > _LARGE_BYTES
-            jobs.append(Job("compile", row.name, [*_BENCHMARK, "--compile", str(index)], is_large))
+            job = Job("compile", row.name, [*_BENCHMARK, "--compile", str(index)], is_large)
+            # torch.compile takes minutes for a model, so those start at once.
+            jobs.insert(0 if row.seconds[1] > _GRACE_SECONDS else len(jobs), job)
     # torch's pool would hide an overrun.
     names = [name for name in find_checks("ANYWHERE") if not name.startswith("torch_")]
     for tool in SANITIZERS:
@@ -118,7 +123,7 @@ def parallel_jobs(parts, sanitizer):
             options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
             for name in names:
                 # A graph is built only when addresses repeat, which takes the pool.
-                pool = [] if name.startswith("graph_") else ["--no-pool"]
+                pool = [] if name.startswith(("graph_", "index_")) else ["--no-pool"]
                 jobs.append(Job(tool, name, [sanitizer, *options, *_THIS, *pool, "--check", name]))
     return jobs
 
@@ -139,10 +144,16 @@ def report(outcome):
 def run_parts(parts, seconds):
     """The exit status. A missed speed target or a missing sanitizer is not a failure."""
     start, sanitizer, tally = time.monotonic(), find_sanitizer(), defaultdict(Counter)
+    if "tests" in parts:
+        job = Job("tests", MAIN_CALL, [*_THIS, "--check", MAIN_CALL])
+        for outcome in run_jobs([job], workers=1, seconds=min(seconds, FIRST_SECONDS)):
+            tally["tests"][verdict := report(outcome)] += 1
+            print(f"The main call {'works' if verdict == OK else 'DOES NOT WORK'}.", flush=True)
+    share = 1 - _BENCHMARK_SHARE * ("benchmark" in parts)
     for outcome in run_jobs(
         parallel_jobs(parts, sanitizer),
         workers=len(os.sched_getaffinity(0)),
-        seconds=seconds * (0.8 if "benchmark" in parts else 1),
+        seconds=start + seconds * share - time.monotonic(),
         most_large=_MOST_LARGE,
         environment=_ENVIRONMENT,
     ):

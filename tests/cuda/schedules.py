@@ -5,6 +5,7 @@ import importlib
 import placeops
 from benchmarks.gpu_workloads import MULTIPROCESSORS
 from placeops.registry import autodiff, check_call
+from placeops.registry.selection import select
 from tests.cuda import emulator
 
 
@@ -23,17 +24,20 @@ def gradient_call(forward):
     return autodiff.gradient_call(forward, autodiff.wiring_of(forward.op).grad_attrs(forward.attrs))
 
 
-def schedule_of(call, multiprocessors=MULTIPROCESSORS):
-    name = call.op.name
-    is_primitive = name in placeops.opdefs.PRIMITIVES
-    owner = (
-        module("primitives").KERNELS
-        if is_primitive
-        else module(f"fused.{name.removesuffix('_grad')}")
-    )
-    return getattr(owner, name).schedule(
-        call.op.grouped(call.inputs), call.outputs, call.attrs, multiprocessors
-    )
+def schedule_of(call, multiprocessors=MULTIPROCESSORS, kernel=None):
+    kernel = (kernel or select(call, emulator.PLACE, "default").kernel).load()
+    inputs, outputs = call.op.grouped(call.inputs), call.outputs
+    if hasattr(kernel, "unchecked"):  # a gather or a scatter_add
+        kernel, outputs = kernel.unchecked, (*outputs, module("index_checks").EXTREMES)
+    return kernel.schedule(inputs, outputs, dict(call.attrs), multiprocessors)
+
+
+def scratch_bytes(schedule):
+    return sum(x.nbytes for x in schedule.buffers[len(schedule.inputs + schedule.outputs) :])
+
+
+def products_of(schedule):
+    return [step for step in schedule.steps if isinstance(step, module("primitives.blas").Gemm)]
 
 
 def launches_of(schedule):

@@ -7,19 +7,12 @@ import pytest
 import placeops
 from placeops import capture, run_op, to_place
 from tests.cuda import graph_checks
-from tests.cuda.emulator import arrays, driver
+from tests.cuda.emulator import driver
 from tests.cuda.graph_checks import X, assert_same, chain, on_host, replayed, warmed_up, watching
 from tests.cuda.schedules import module
 from tests.cuda.test_runtime import on_the_stub
 
 __all__ = ["on_the_stub"]
-
-
-@pytest.fixture
-def pooled(emulated, monkeypatch):
-    """The emulator, with memory that is handed out again as CuPy's is."""
-    monkeypatch.setattr(arrays, "empty", driver.pool())
-    return emulated
 
 
 @pytest.mark.parametrize("check", graph_checks.ANYWHERE)

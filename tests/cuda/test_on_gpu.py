@@ -13,8 +13,10 @@ import placeops
 from benchmarks import gpu
 from benchmarks.gpu_timing import Timing, measure, rotating
 from benchmarks.gpu_workloads import GPU_ROWS
-from benchmarks.workloads import Workload
-from tests.cuda import checks, linalg_checks, on_gpu
+from benchmarks.networks import FORMULAS, Network
+from benchmarks.precision import relative_error
+from benchmarks.workloads import Workload, attention
+from tests.cuda import checks, linalg_checks, network_checks, on_gpu
 from tests.cuda.processes import FAILED, NOT_STARTED, OK, TIMED_OUT, Job, Outcome, run_jobs
 from tests.support import run_python
 
@@ -73,7 +75,7 @@ def test_the_deadline_ends_a_job_with_its_children(tmp_path):
 
 def test_every_check_and_every_op_is_in_one_job():
     jobs = on_gpu.parallel_jobs(["tests"], None)
-    names = [name for job in jobs for name in job.name.split()]
+    names = [on_gpu.MAIN_CALL, *(name for job in jobs for name in job.name.split())]
     assert len(set(names)) == len(names)
     for op in map(placeops.get_op, placeops.list_ops()):
         assert op.name in names or {f"{op.name}:{dtype}" for dtype in op.dtypes} < set(names)
@@ -95,7 +97,7 @@ def test_a_sanitizer_runs_without_the_pool_and_only_where_present():
     for job in jobs:
         assert job.command[:5] == ["sanitizer", "--tool", "memcheck", "--error-exitcode", "1"]
         assert job.command[-2:] == ["--check", job.name]
-        assert ("--no-pool" in job.command) != job.name.startswith("graph_checks.")
+        assert ("--no-pool" in job.command) != job.name.startswith(("graph_", "index_"))
 
 
 def test_a_job_runs_all_its_checks(emulated, monkeypatch, capsys):
@@ -136,7 +138,11 @@ def test_the_exit_status(monkeypatch, capsys, part, verdict, output, status, wor
     printed = capsys.readouterr().out
     assert words in printed
     assert printed.count("\n") < 100
-    assert limits[0] < limits[1] < 8 * 60
+    assert limits[0] < 60 < limits[1] < limits[2] < 8 * 60
+    works = (part, verdict) not in (("tests", FAILED), ("tests", NOT_STARTED))
+    assert printed.index("The main call works" if works else "DOES NOT WORK") < printed.index(
+        "compile"
+    )
 
 
 def test_a_missing_sanitizer_is_said(monkeypatch, capsys):
@@ -244,7 +250,7 @@ def test_a_failure_is_shown_and_the_table_goes_on(capsys, failing):
     assert "| mul | at least 0.95 times eager | 2.00 | yes |" in printed
 
 
-@pytest.mark.parametrize(("seconds", "complete"), [(150, True), (10, False)])
+@pytest.mark.parametrize(("seconds", "complete"), [(200, True), (10, False)])
 def test_a_lack_of_time_cuts_torch_compile_first(capsys, seconds, complete):
     left = [seconds]
 
@@ -268,3 +274,32 @@ def test_torch_is_timed_on_the_same_function(torch, row):
         *inputs, _ = Workload(each.op, "", shapes, each.attrs, "float64").arrays()
         theirs = formulas[each.op](*map(torch.from_numpy, inputs), **each.attrs)
         np.testing.assert_allclose(theirs, placeops.run_op(each.op, *inputs, **each.attrs))
+
+
+@pytest.mark.peers
+def test_torch_is_timed_on_the_same_attention(torch):
+    formulas = importlib.import_module("benchmarks.contenders.torch").FORMULAS
+    workload = attention((2, 5, 4, 8), "float64", keys=7, kv_heads=2, is_causal=True)
+    *inputs, _ = workload.arrays()
+    theirs = formulas[workload.op](*map(torch.from_numpy, inputs), **workload.attrs)
+    np.testing.assert_allclose(theirs, placeops.run_op(workload.op, *inputs, **workload.attrs))
+
+
+@pytest.mark.peers
+@pytest.mark.usefixtures("torch_on_one_thread")
+@pytest.mark.parametrize(
+    "network",
+    [
+        *network_checks.MODELS,
+        network_checks.STEP,
+        *(Network(name, x, (((2, 3, 4, 8), "float32"),)) for name, x in FORMULAS.items()),
+    ],
+    ids=lambda x: x.label,
+)
+def test_torch_is_timed_on_the_same_network(torch, network):
+    """torch.compile must see all of it, or it would be timed at less than its best."""
+    in_torch = importlib.import_module("benchmarks.contenders.torch_networks").call_on
+    theirs = in_torch(network, "cpu", lambda x: torch.compile(x, backend="eager", fullgraph=True))
+    ours = network.call_on("cpu")
+    for _ in range(1 + network.is_trained):  # the second loss shows the first update
+        assert relative_error(ours(), theirs().numpy()) < (1e-2 if network.is_trained else 1e-5)

@@ -29,7 +29,10 @@ def slow(*values):
 def schedule_of(op, inputs, out, **attrs):
     fused = op in ACTIVATIONS
     owner = module(f"fused.{op[:4]}") if fused else module("primitives").KERNELS
-    return getattr(owner, op).schedule(inputs, [out], attrs, H100_MULTIPROCESSORS)
+    kernel, outputs = getattr(owner, op), [out]
+    if op in ("gather", "scatter_add"):
+        kernel, outputs = kernel.unchecked, [out, module("index_checks").EXTREMES]
+    return kernel.schedule(inputs, outputs, attrs, H100_MULTIPROCESSORS)
 
 
 @pytest.fixture
@@ -126,9 +129,8 @@ def test_a_failure_of_cublas_is_our_error(emulated, monkeypatch, status, error):
     assert len(library.handles) == handles
 
 
-def test_only_the_ops_that_check_indices_wait(emulated):
-    waiting = {op for op in PRIMITIVES for schedule in schedules(op) if schedule.waits}
-    assert waiting == {"gather", "scatter_add"}
+def test_no_schedule_of_a_primitive_waits(emulated):
+    assert {schedule.waits for op in PRIMITIVES for schedule in schedules(op)} == {False}
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ def small_tiles(place, tile_bytes):
     limits = {
         "fused.attention.blocks": {"TILE_BYTES": tile_bytes, "_LEAST_CAUSAL_QUERIES": 8},
         "fused.convolution.products": {
-            "TILE_BYTES": tile_bytes,
+            "_TILE_BYTES": tile_bytes,
             "_LEAST_PIXELS": 8,
             "_SHARED_ROWS": 2,
         },

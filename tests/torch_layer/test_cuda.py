@@ -147,7 +147,8 @@ def waits(call):
         calls = composite_of(op, dtype).calls(call, "gpu")  # None for one that reads a value
         return calls is None or any(map(waits, calls))
     steps = () if op.name == "reshape" or not any(call.outputs) else schedule_of(call).steps
-    return any(getattr(step, "waits", False) for step in steps)
+    is_checked = op.name in ("gather", "scatter_add")
+    return is_checked or any(getattr(step, "waits", False) for step in steps)
 
 
 def calls_of(op):
@@ -170,7 +171,8 @@ def test_the_ops_that_wait_are_kept_out_of_inductors_graphs(torch, ours):
     ops = [op for op in map(placeops.get_op, placeops.list_ops()) if op.inputs and op.builtin]
     waiting = {op.name for op in ops if any(map(waits, calls_of(op)))}
     tagged = {op.name for op in ops if is_tagged(torch, ours, op)}
-    assert {"eigvalsh", "embedding", "conv2d_grad"} <= waiting <= tagged
+    assert {"eigvalsh", "embedding"} <= waiting <= tagged
+    assert not {"conv2d_grad", "conv2d_transpose", "pool2d_grad", "bilinear_interp"} & tagged
     assert {name.removesuffix("_grad") for name in tagged - waiting} <= waiting
 
 

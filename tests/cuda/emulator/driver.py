@@ -28,7 +28,9 @@ graphs = {}
 captures = {}
 """By stream, the nodes so far."""
 _handles = itertools.count(0x100)
-_sources, _layouts = {}, {}
+sources = {}
+"""Each source that was loaded, by its binary."""
+_layouts = {}
 
 
 def _enqueue(stream, work):
@@ -59,7 +61,7 @@ def _synchronize(stream):
 
 
 def _binary_for(source, capability):
-    _sources[binary := modules.binary_for(source, capability)] = source
+    sources[binary := modules.binary_for(source, capability)] = source
     return binary
 
 
@@ -68,7 +70,7 @@ class _Module(modules.Module):
 
     def load(self, binary):
         super().load(binary)
-        self.source = _sources[binary]
+        self.source = sources[binary]
 
     def get_function(self, name):
         function = super().get_function(name)

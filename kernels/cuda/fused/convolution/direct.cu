@@ -13,7 +13,7 @@ struct Direct {
   i64 vectors;
   i64 filter_strides[4];  // of a group, a filter, a tap and a channel
   Divisor channel_vectors, group_filters;
-  int depth;
+  int depth;  // which is 1 unless IS_DEEP
   bool channels_last;
   Input input;
 };
@@ -43,7 +43,7 @@ INLINE void convolve(const Direct& args, i64 vector) {
       if (TRANSPOSED && !is_inside) continue;
       const i64 pixel = row * input.rows.pitch + column * input.columns.pitch;
 #pragma unroll 1
-      for (int c = 0; c < (V > 1 ? 1 : args.depth); ++c) {
+      for (int c = 0; c < (IS_DEEP ? args.depth : 1); ++c) {
         const auto values = unpack(is_inside ? load_packed<V>(image + pixel + c * input.channel_pitch) : Packed<T, V>{});
         const auto factors = load<V>(weights + c * args.filter_strides[3]);
         UNROLL for (int k = 0; k < V; ++k) sums[k] = fma(values[k], factors[k], sums[k]);

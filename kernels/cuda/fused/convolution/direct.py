@@ -51,6 +51,7 @@ def convolve(
             Bias=bias.dtype if bias else dtype,
             V=width,
             TRANSPOSED=is_transposed,
+            IS_DEEP=problem.depth > 1,
             ACTIVATION=ACTIVATIONS[activation],
         ),
         "direct_convolution",

@@ -23,6 +23,8 @@ from ..epilogue import NO_EPILOGUE, Epilogue
 from .problem import Problem
 
 _THREADS = 256
+_TILE_BYTES = TILE_BYTES * 2 // 5
+"""In a gradient, the largest patches, products and sums may each come from another tile."""
 _LEAST_PIXELS = 256
 """A product of a batch has at least so many, or it would leave the tensor cores idle."""
 _SHARED_ROWS = 16
@@ -97,16 +99,10 @@ def _line(problem: Problem) -> int:
 
 
 def _tiles(problem: Problem, sum_bytes: int = 0) -> Iterator[Tile]:
-    """`sum_bytes` is what each product writes, if that does not depend on its pixels."""
-    shape, rows, dtype = problem.out.shape[:3], problem.rows, problem.x.dtype
+    """For a filter's gradient, `sum_bytes` is the size of the sums that each product writes."""
+    shape, dtype = problem.out.shape[:3], problem.x.dtype
     of_line = problem.groups * _line(problem) * dtype.itemsize
     of_out = problem.groups * padded(problem.filters, dtype) * compute_dtype(dtype).itemsize
-    tile = tile_shape(shape, TILE_BYTES // (rows.kernel * of_line + of_out))
-    # Sharing must save more bytes of patches than it adds in sums.
-    saved = (rows.kernel - rows.stride) * of_line
-    shared = _shared_tile(problem, of_line, of_out, sum_bytes) if saved > 0 else None
-    if shared and shared[0] * shared[2] < max(_LEAST_PIXELS, sum_bytes // saved):
-        shared = None
     # With the channels first, a pointwise product can read a large image where it lies.
     plane = math.prod(problem.x.shape[1:3])
     is_per_sample = (
@@ -114,9 +110,9 @@ def _tiles(problem: Problem, sum_bytes: int = 0) -> Iterator[Tile]:
         and not problem.channels_last
         and plane == padded(plane, dtype) >= max(_LEAST_PIXELS, sum_bytes // of_out)
     )
-    if is_per_sample:
-        tile = tile_shape(shape, TILE_BYTES // (of_line + 2 * of_out))
-    for part in tiles(shape, shared or tile):
+    of_pixel = problem.rows.kernel * of_line + (1 + is_per_sample) * of_out
+    shared = _shared_tile(problem, of_line, of_out, sum_bytes)
+    for part in tiles(shape, shared or tile_shape(shape, _TILE_BYTES // of_pixel)):
         own = problem.tile(*part)
         if is_per_sample:  # each sample is then a group
             x, out = (y.transpose(3, 1, 2, 0, *range(4, len(y.shape))) for y in (own.x, own.out))
@@ -125,19 +121,23 @@ def _tiles(problem: Problem, sum_bytes: int = 0) -> Iterator[Tile]:
 
 
 def _shared_tile(problem: Problem, of_line: int, of_out: int, sum_bytes: int) -> Shape | None:
-    """The tile for sharing lines. If each row adds a sum, it takes samples before rows."""
+    """The tile for sharing lines, if that pays, given a pixel's bytes in a line and in out."""
     (samples, height, width), rows = problem.out.shape[:3], problem.rows
-    least = min(height, _SHARED_ROWS)
-    halo = ceil_div(2 * (rows.kernel - rows.stride) * of_line, least)
-    pixels = TILE_BYTES // (
-        (rows.kernel * of_line if sum_bytes else rows.stride * of_line) + halo + of_out
-    )
-    if problem.groups > 1 or rows.dilation > 1 or pixels < least * width:
+    saved, least = (rows.kernel - rows.stride) * of_line, min(height, _SHARED_ROWS)
+    if saved <= 0 or problem.groups > 1 or rows.dilation > 1:
         return None
-    if not sum_bytes:
-        return tile_shape((samples, height, width), pixels)
-    runs, samples = tile_shape((ceil_div(height, least), samples), pixels // (least * width))
-    return samples, min(runs * least, height), width
+    of_pixel = rows.stride * of_line + ceil_div(2 * saved, least) + of_out
+    # Each row has sums of its own, so a gradient takes samples before rows.
+    if sum_bytes:
+        (samples,) = tile_shape(
+            (samples,), (_TILE_BYTES // least - sum_bytes) // (width * of_pixel)
+        )
+        (height,) = tile_shape((height,), _TILE_BYTES // (samples * width * of_pixel + sum_bytes))
+        tile: Shape = samples, height, width
+    else:
+        tile = tile_shape((samples, height, width), _TILE_BYTES // of_pixel)
+    pays = tile[0] * tile[2] >= max(_LEAST_PIXELS, sum_bytes // saved)
+    return tile if pays and tile[1] > (least - 1) // 2 and width * of_pixel <= _TILE_BYTES else None
 
 
 def _by_lines(problem: Problem, matrices: Strided) -> Strided:
@@ -198,7 +198,7 @@ def filter_gradient(schedule: Schedule, problem: Problem) -> None:
         own = tile.problem
         rows, columns = (Window(size, 1, 1, 1, 0, 0) for size in own.out.shape[1:3])
         pointwise = tile._replace(problem=own._replace(x=own.out, rows=rows, columns=columns))
-        grads = pointwise.patches(schedule, "grads").cut(2, slice(problem.filters))
+        grads = pointwise.patches(schedule, "products").cut(2, slice(problem.filters))
         patches, is_later = tile.patches(schedule, "patches"), sums is not None
         sums = sums or scratch_rows(schedule, "sums", (patches.shape[0], *shape), wide)
         product(

@@ -10,10 +10,10 @@ struct Window {
   INLINE i64 position(i64 window, i64 tap) const { return window * stride.value + tap * dilation - before; }
   INLINE bool has(i64 position) const { return u64(position) < u64(size); }
 
-  // For the transpose: the window that has this tap at a position, or -1.
+  // For the transpose: the window that has this tap at a position. It is negative if there is none.
   INLINE i64 window_at(i64 position, i64 tap) const {
     i64 start = position + before - tap * dilation;
-    return start < 0 || pop_digit(start, stride) ? -1 : start;
+    return stride.value > 1 && (start < 0 || pop_digit(start, stride)) ? -1 : start;
   }
 };
 
