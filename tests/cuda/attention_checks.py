@@ -73,12 +73,16 @@ def one_query_against_a_cache(place, dtypes=("float16",)):
 
 
 def rows_longer_than_the_registers(place, dtypes=("float16",)):
-    """With equal scores, each weight is far below float16's smallest normal number."""
     for dtype in dtypes:
-        for keys in (7000, 300_000):
+        for keys in (7000, 70_000):
             query, key, value = inputs_of((1, 2, keys, 1, 1, 8, 8), dtype)
-            query[0, 0] = 0
-            both_ways(place, query, key, abs(value), np.arange(keys) > 2000)
+            both_ways(place, query, key, value, np.arange(keys) > 2000)
+
+
+def weights_below_the_normal_numbers_of_float16(place):
+    query, key, value = inputs_of((1, 2, 298_000, 1, 1, 8, 8), "float16")
+    out = run_op(OP, 0 * query, key, np.ones_like(value), place=place)
+    np.testing.assert_allclose(to_numpy(out), 1, rtol=1e-3)
 
 
 def a_skipped_value_that_is_not_finite_gives_nan(place):
@@ -129,6 +133,7 @@ def attention_of_a_language_model(place):
 PATHS = [blocks_of_every_size, one_query_against_a_cache, rows_longer_than_the_registers]
 ANYWHERE = [
     *PATHS,
+    weights_below_the_normal_numbers_of_float16,
     a_skipped_value_that_is_not_finite_gives_nan,
     gradients_outside_the_range_of_float16_scores,
     products_that_overflow_before_they_are_scaled,
