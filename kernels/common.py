@@ -1,20 +1,27 @@
 """Small things that several back ends need."""
 
+import functools
 import math
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from placeops.registry import (
+    ANY,
+    DTYPES,
     Array,
     Context,
     FallbackWarning,
+    Input,
+    OpDef,
     OutOfMemoryError,
+    Output,
     Shape,
     StagedCall,
+    Trait,
     is_narrow_float,
     reason_of,
     require,
@@ -63,6 +70,22 @@ def coalesce(shape: Shape, *strides: Sequence[int]) -> list[Axis]:
 def require_indices(lowest: int, highest: int, size: int, op: str = "gather") -> None:
     culprit = lowest if lowest < 0 else highest
     require(0 <= culprit < size, f"{op}: index {culprit} is out of range for an axis of {size}.")
+
+
+@functools.cache
+def private_op(name: str, inputs: int, outputs: int, infer_shape: Callable[..., Any]) -> OpDef:
+    """An op that is not in the table, so that only a back end's pass makes calls of it."""
+    return OpDef(
+        name=name,
+        doc="A call that a pass has made.",
+        inputs=tuple(Input(f"x{k}", dtype=ANY) for k in range(inputs)),
+        attrs=(),
+        outputs=tuple(Output(f"out{k}", dtype=ANY) for k in range(outputs)),
+        dtypes=tuple(DTYPES),
+        key="x0",
+        infer_shape=infer_shape,
+        traits=Trait.PURE,
+    )
 
 
 def warn_of_loss(consequence: str, error: Exception) -> None:

@@ -24,7 +24,7 @@ def host_original(array: Array) -> Array | None:
 
 def host_integers(arrays: Sequence[object], place: Place) -> list[int]:
     """The positions of those whose copies on a place would have an original."""
-    found = (k for k, x in enumerate(arrays) if type(x) is np.ndarray and x.dtype.kind in "ib")
+    found = (k for k, x in enumerate(arrays) if type(x) is np.ndarray and x.dtype.kind in "iub")
     return [] if place == HOST else list(found)
 
 

@@ -39,13 +39,13 @@ class HostIndices:
         self._numbers: dict[Any, int] = {value: k for k, value in enumerate(self.inputs)}
 
     def _is_cheap(self, value: Any, in_each_call: bool) -> bool:
-        program, most = self._program, _MOST_ELEMENTS
+        program, most = self._program, float(_MOST_ELEMENTS)
         if maker := self._makers.get(value):
             is_known = maker.op.builtin and maker.op.name in PRIMITIVES and not maker.variant
         elif value in program.constants:  # of which one on a device may be changed in place
             is_known, most = type(program.constants[value]) is np.ndarray, _MOST_CONSTANT_ELEMENTS
         else:
-            is_known = value in program.inputs
+            is_known, most = value in program.inputs, math.inf  # its upload costs more
         fits = is_known and size_hint(program.metas[value].size) <= (
             most if in_each_call else math.inf
         )

@@ -4,22 +4,16 @@ Constant indices are checked here. The others are checked by one last call: on t
 follow from integers that came from there, and else by one wait for what the kernels have noted.
 """
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from placeops.kernels.common import require_indices
+from placeops.kernels.common import private_op, require_indices
 from placeops.program import Instruction, Program, kernels_of
 from placeops.registry import (
-    ANY,
-    DTYPES,
     Array,
-    Input,
     InvalidArgumentError,
     Kernel,
-    OpDef,
-    Output,
     Place,
     TensorMeta,
     Trait,
@@ -54,7 +48,7 @@ def defer_index_checks(program: Program, place: Place) -> Program:
     def own_call(name: str, inputs: Any, outputs: Any, **attrs: Any) -> Instruction:
         function, dtype = f"{__package__}.primitives.indices:{name}", metas[inputs[0]].dtype.name
         kernel = Kernel(name, place.device, dtype, "default", 0, function, builtin=True)
-        op = _own_op(name, len(inputs), len(outputs))
+        op = private_op(name, len(inputs), len(outputs), _INFER_SHAPE[name])
         return Instruction(op, (*inputs,), attrs, (*outputs,), kernel=kernel)
 
     for each, kernel in zip(program.instructions, kernels, strict=True):
@@ -117,26 +111,14 @@ def check_on_host(checks: Sequence[Check], values: list[Array]) -> None:
             require_indices(values[number].min(), values[number].max(), size, label)
 
 
-@functools.cache
-def _own_op(name: str, inputs: int, outputs: int) -> OpDef:
-    """It is not in the table, so only this pass makes calls of it, and says what they give."""
+def _infer_gather(x: TensorMeta, indices: TensorMeta, *, axis: int) -> tuple[TensorMeta, ...]:
+    return TensorMeta((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype), EXTREMES
 
-    def infer_shape(*metas: TensorMeta, axis: int = 0, **_: Any) -> Any:
-        x = metas[0]
-        if name == "join_extremes":
-            return TensorMeta((2 * inputs,), x.dtype)
-        if name == "unchecked_gather":
-            x = TensorMeta((*x.shape[:axis], *metas[1].shape, *x.shape[axis + 1 :]), x.dtype)
-        return x if outputs == 1 else (x, EXTREMES)
 
-    return OpDef(
-        name=name,
-        doc="A part of a gather or a scatter_add.",
-        inputs=tuple(Input(f"x{k}", dtype=ANY) for k in range(inputs)),
-        attrs=(),
-        outputs=tuple(Output(f"out{k}", dtype=ANY) for k in range(outputs)),
-        dtypes=tuple(DTYPES),
-        key="x0",
-        infer_shape=infer_shape,
-        traits=Trait.PURE,
-    )
+_INFER_SHAPE: dict[str, Callable[..., Any]] = {
+    "unchecked_gather": _infer_gather,
+    "unchecked_scatter_add": lambda x, *_, **__: (x, EXTREMES),
+    "join_extremes": lambda *each: TensorMeta((2 * len(each),), EXTREMES.dtype),
+    "check_indices": lambda result, *_, **__: result,
+}
+"""The pass's own ops. Each has the kernel of its name in primitives/indices.py."""

@@ -6,20 +6,15 @@ stood, so it can grow only until some other call has read one of its results.
 
 import collections
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+from placeops.kernels.common import private_op
 from placeops.opdefs import PRIMITIVES
 from placeops.program import Instruction, Program, kernels_of
 from placeops.registry import (
-    ANY,
-    DTYPES,
-    Input,
     Kernel,
-    OpDef,
-    Output,
     Place,
     TensorMeta,
     Trait,
@@ -60,7 +55,8 @@ def fuse(
             (nest, inputs), outputs = region, graph.outputs_of(members)
             attrs = nest._asdict() | {"views": tuple(map(tuple, nest.views))}  # plain, for symbols
             attrs["results"] = tuple(program.metas[x].shape for x in outputs)
-            dtype, op = program.metas[inputs[0]].dtype.name, _fused_op(len(inputs), len(outputs))
+            dtype = program.metas[inputs[0]].dtype.name
+            op = private_op(FUSED, len(inputs), len(outputs), _infer_shape)
             kernel = Kernel(FUSED, place.device, dtype, "generated", 0, fused, builtin=True)
             call = Instruction(op, (*inputs,), attrs, (*outputs,), kernel=kernel)
             merged[members[-1]] = call._replace(source=merged[members[-1]].source)
@@ -162,19 +158,3 @@ class _Graph:
 def _infer_shape(*_: TensorMeta, loop: Loop, results: Sequence[Any], **__: Any) -> Any:
     metas = [TensorMeta(x, loop.dtypes[k]) for x, k in zip(results, loop.outputs, strict=True)]
     return tuple(metas) if metas[1:] else metas[0]
-
-
-@functools.cache
-def _fused_op(inputs: int, outputs: int) -> OpDef:
-    """It is not in the table, so only `fuse` makes calls of it."""
-    return OpDef(
-        name=FUSED,
-        doc="The outputs of a loop.",
-        inputs=tuple(Input(f"x{k}", dtype=ANY) for k in range(inputs)),
-        attrs=(),
-        outputs=tuple(Output(f"out{k}", dtype=ANY) for k in range(outputs)),
-        dtypes=tuple(DTYPES),
-        key="x0",
-        infer_shape=_infer_shape,
-        traits=Trait.PURE,
-    )

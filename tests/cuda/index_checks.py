@@ -49,6 +49,17 @@ def indices_from_the_host_take_no_wait(place):
         assert waits_of(place, lambda a=(op, *inputs): run_op(*a, place=place)) == ({0}, 0)
 
 
+def many_or_unsigned_indices_from_the_host_take_no_wait(place):
+    function, x = (
+        capture(lambda x, ids: x.take(ids.astype("int64"), 0), place=place),
+        to_place(X[0], place),
+    )
+    for ids in (np.zeros(2**18 + 1, np.int64), np.arange(9, dtype=np.uint8)):
+        assert waits_of(place, lambda ids=ids: function(x, ids))[0] == {0}
+        with raises(placeops.InvalidArgumentError, "index 64"):
+            function(x, np.full_like(ids, 64))
+
+
 def constant_indices_take_no_wait(place):
     labels, x = np.arange(5000) % 64, to_place(randn(5000, 64), place)
 
@@ -120,6 +131,7 @@ def constant_indices_may_be_in_a_users_own_capture(place):
 ANYWHERE = [
     indices_on_the_device_take_one_wait_after_one_graph,
     indices_from_the_host_take_no_wait,
+    many_or_unsigned_indices_from_the_host_take_no_wait,
     constant_indices_take_no_wait,
     new_shapes_take_no_more_waits,
     a_bad_index_is_named_and_the_next_call_works,

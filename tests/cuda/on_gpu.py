@@ -103,8 +103,7 @@ def parallel_jobs(parts, sanitizer):
         kernels = [x for x in placeops.list_kernels(device=PLACE) if x.name == "reference"]
         slow = [f"{x.op}:{x.dtype}" for x in sorted(kernels, key=lambda x: x.dtype != "float32")]
         ops = [name for name in placeops.list_ops() if name not in {x.op for x in kernels}]
-        checks = [name for name in find_checks("ON_A_GPU", "ANYWHERE") if name != MAIN_CALL]
-        batches = [[name] for name in (*slow, *checks)]
+        batches = [[name] for name in (*slow, *find_checks("ON_A_GPU", "ANYWHERE"))]
         batches += [ops[at : at + _OPS_PER_JOB] for at in range(0, len(ops), _OPS_PER_JOB)]
         for names in batches:
             label = " ".join(names)
@@ -147,8 +146,9 @@ def run_parts(parts, seconds):
     if "tests" in parts:
         job = Job("tests", MAIN_CALL, [*_THIS, "--check", MAIN_CALL])
         for outcome in run_jobs([job], workers=1, seconds=min(seconds, FIRST_SECONDS)):
-            tally["tests"][verdict := report(outcome)] += 1
-            print(f"The main call {'works' if verdict == OK else 'DOES NOT WORK'}.", flush=True)
+            # It is among the tests again, so its verdict here need not count.
+            answer = {OK: "works", FAILED: "DOES NOT WORK"}.get(report(outcome), "took too long")
+            print(f"The main call {answer}.", flush=True)
     share = 1 - _BENCHMARK_SHARE * ("benchmark" in parts)
     for outcome in run_jobs(
         parallel_jobs(parts, sanitizer),

@@ -81,6 +81,16 @@ def test_scratch_is_bounded_at_any_size(emulated):
             assert scratch_bytes(each) <= MOST_SCRATCH_BYTES, shapes
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_scratch_is_bounded_for_the_largest_caches(emulated, dtype):
+    call = infer_call(
+        OP, [TensorMeta(x, dtype) for x in [(256, 1, 64, 128), *[(256, 2**16, 8, 128)] * 2]], {}
+    )
+    assert [x.kernel for x in schedule_of(call).steps] == ["attention_decode", "attention_merge"]
+    keys = schedules((1, 300, 1, 127), (1, 2**17, 1, 127), dtype)  # 64 MiB in float32
+    assert max(map(scratch_bytes, [schedule_of(call), *keys])) <= MOST_SCRATCH_BYTES
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     "dtype",

@@ -75,7 +75,7 @@ def test_the_deadline_ends_a_job_with_its_children(tmp_path):
 
 def test_every_check_and_every_op_is_in_one_job():
     jobs = on_gpu.parallel_jobs(["tests"], None)
-    names = [on_gpu.MAIN_CALL, *(name for job in jobs for name in job.name.split())]
+    names = [name for job in jobs for name in job.name.split()]
     assert len(set(names)) == len(names)
     for op in map(placeops.get_op, placeops.list_ops()):
         assert op.name in names or {f"{op.name}:{dtype}" for dtype in op.dtypes} < set(names)
@@ -139,10 +139,10 @@ def test_the_exit_status(monkeypatch, capsys, part, verdict, output, status, wor
     assert words in printed
     assert printed.count("\n") < 100
     assert limits[0] < 60 < limits[1] < limits[2] < 8 * 60
-    works = (part, verdict) not in (("tests", FAILED), ("tests", NOT_STARTED))
-    assert printed.index("The main call works" if works else "DOES NOT WORK") < printed.index(
-        "compile"
+    answer = {FAILED: "DOES NOT WORK", NOT_STARTED: "took too long"}.get(
+        part == "tests" and verdict
     )
+    assert printed.index(f"The main call {answer or 'works'}") < printed.index("compile")
 
 
 def test_a_missing_sanitizer_is_said(monkeypatch, capsys):

@@ -1,5 +1,7 @@
 """Every kernel of every place passes the public checker."""
 
+import re
+
 import pytest
 
 import placeops
@@ -85,6 +87,16 @@ def test_primitives_and_windows(place, op):
     report = check_all_that_exist(place, op, None if place == "cpu" else few)
     lacking = {dtype for _, dtype in report.missing}
     assert lacking <= ({"complex64"} if place.startswith("npu") else set())
+
+
+@pytest.mark.places(emulator.PLACE)
+@pytest.mark.parametrize(
+    "op", [op for op in OTHERS if re.search("conv|pool|interp|attention|gemm", op)]
+)
+def test_the_gpus_own_kernels_in_16_bits(place, op):
+    report = check_all_that_exist(place, op, ["float16"])
+    assert "default" in {x.name for x in placeops.list_kernels(op, place)}
+    assert report.results
 
 
 @pytest.mark.places("cpu", "gpu")

@@ -283,6 +283,36 @@ def test_gradients_are_the_same_in_either_nesting():
         assert_same(flat(value_and_grad(capture(loss), wrt=(0, 1)))(*inputs), expected)
 
 
+# fmt: off
+LAYERS = {
+    "relu and a residual": lambda x, v: op("relu", x + v.reshape(4, 1, 1)) + x,
+    "a gate": lambda x, v: x * x.mean((2, 3), keepdims=True) * v[0],
+    "batch_norm": lambda x, v: op("batch_norm", x, *np.ones((2, 4), x.dtype), v, v),
+    "group_norm": lambda x, v: op("group_norm", x, v, v, groups=2),
+    "instance_norm": lambda x, v: op("instance_norm", x, v, v),
+    "pad": lambda x, v: op("pad", x, paddings=[0, 0, 0, 0, 1, 2, 3, 0], mode="reflect"),
+    "pool and resize": lambda x, v: op("bilinear_interp", op("pool2d", x, kernel_size=(2, 3)), scale=2),
+    "concat and softmax": lambda x, v: op("softmax", op("concat", [x, x.sin()], axis=1), axis=1),
+    "transposed": lambda x, v: op("conv2d_transpose", x, v.reshape(4, 1, 1, 1), strides=(2, 1)),
+}
+# fmt: on
+
+
+@pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
+def test_gradients_stay_in_nhwc(layer):
+    def step(*inputs):
+        def loss(x, v):
+            return op("pool2d", conv(layer(conv(x), v)).sin(), global_pooling=True).sum()
+
+        value, grads = value_and_grad(loss, wrt=(0, 1))(*inputs)
+        return value, *grads
+
+    inputs = IMAGES.astype(np.float64), randn(4, dtype="float64")
+    assert names(fitted(step, *inputs)).count("transpose") == 2  # of x, and of its gradient
+    with without_numba():
+        assert_same(capture(step)(*inputs), capture(step, optimize=False)(*inputs), 1e-12)
+
+
 # Random programs
 
 

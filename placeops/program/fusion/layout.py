@@ -57,7 +57,7 @@ def to_nhwc(editor: Editor, call: Instruction) -> Iterator[Rewrite]:
         op, inputs[0], has_statistics = "group_norm", _channels_last(editor, x, rank), True
         attrs |= {"groups": x.shape[1], "data_layout": "NHWC"}
     elif name == "pad" and len(attrs["paddings"]) == 2 * rank:
-        attrs["paddings"] = [attrs["paddings"][2 * axis + end] for axis in axes for end in (0, 1)]
+        attrs["paddings"] = _paddings_last(attrs["paddings"])
         inputs[0] = _channels_last(editor, x, rank)
     else:
         is_reshape = canonical_op(out).op == "reshape" and out.ndim > 2
@@ -92,20 +92,29 @@ def _gradient_to_nhwc(editor: Editor, call: Instruction, forward: OpDef) -> Iter
         images |= {f"{name}_grad" for name in images}
         attrs[layout] = "NHWC"
         rank = next(x.ndim for name, x in zip(names, inputs, strict=False) if name in images)
+    elif builtin_name(call) == "pad_grad" and len(attrs["paddings"]) == 2 * rank:
+        images, attrs["paddings"] = set(names), _paddings_last(attrs["paddings"])
+    elif builtin_name(call) == "instance_norm_grad":
+        images = {"x", "y_grad", "x_grad"}
     else:
         return
     inputs = [
         _channels_last(editor, x, rank) if x and name in images else x
         for name, x in zip(op.input_names, inputs, strict=True)
     ]
-    made = editor.outputs(editor.call(op.generic or op, *op.grouped(inputs), **attrs))
+    if builtin_name(call) == "instance_norm_grad":  # as its rule does
+        attrs |= {"groups": inputs[0].shape[-1], "data_layout": "NHWC"}
+        _, *statistics = editor.outputs(editor.call("group_norm", *inputs[:3], **attrs))
+        new = editor.call("group_norm_grad", *inputs[:3], *statistics, inputs[3], **attrs)
+    else:
+        new = editor.call(op.generic or op, *op.grouped(inputs), **attrs)
 
     def restored(name: str, old: Value, new: Value) -> Value:
         if name in images and new.ndim == rank:
             new = editor.transpose(new, _inverse(_to_last(rank)))
         return editor.reshape(new, old.shape)
 
-    outputs = zip(op.output_names, editor.outputs(call), made, strict=True)
+    outputs = zip(op.output_names, editor.outputs(call), editor.outputs(new), strict=True)
     yield Rewrite({old: restored(name, old, new) for name, old, new in outputs if old})
 
 
@@ -129,6 +138,10 @@ def _is_nchw(call: Instruction) -> bool:
 
 def _to_last(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
+
+
+def _paddings_last(paddings: Sequence[int]) -> list[int]:
+    return [*paddings[:2], *paddings[4:], *paddings[2:4]]
 
 
 def _inverse(perm: Sequence[int]) -> list[int]:

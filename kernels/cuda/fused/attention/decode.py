@@ -6,13 +6,26 @@ from placeops.kernels.common import broadcast_strides, ceil_div
 from placeops.opdefs.linalg.scaled_dot_product_attention import factors, scores_shape
 from placeops.registry import as_dtype, compute_dtype
 
-from ...schedule import VECTOR_BYTES, WARP, Buffer, Schedule, next_power_of_two, vector_width
+from ...schedule import (
+    TILE_BYTES,
+    VECTOR_BYTES,
+    WARP,
+    Buffer,
+    Schedule,
+    next_power_of_two,
+    vector_width,
+)
 from ...sources import Source
 
 _THREADS, _MOST_SHARERS = 128, 8
 _WARPS_PER_MULTIPROCESSOR = 32
 _STEPS = 2, 64
-"""The fewest steps that are worth a part, and the most, which keeps rounding errors small."""
+"""The fewest steps that are worth a part, and the most, if scratch allows, for accuracy."""
+
+
+def _part_bytes(query: Buffer, value: Buffer) -> int:
+    """Of the partial results for one part of the keys."""
+    return math.prod(query.shape[:3]) * (value.shape[3] + 3) * compute_dtype(value.dtype).itemsize
 
 
 def can_decode(query: Buffer, key: Buffer, value: Buffer) -> bool:
@@ -22,6 +35,7 @@ def can_decode(query: Buffer, key: Buffer, value: Buffer) -> bool:
         query.shape[1] == 1
         and query.shape[2] <= _MOST_SHARERS * key.shape[2]
         and max(dims) <= WARP * width
+        and _part_bytes(query, value) <= TILE_BYTES
         and vector_width(key.dtype, math.gcd(*dims), query, key, value) == width
     )
 
@@ -42,6 +56,8 @@ def decode(
     step = keys_per_thread * WARP // lanes
     to_fill = ceil_div(_WARPS_PER_MULTIPROCESSOR * schedule.multiprocessors, batch * kv_heads)
     chunk = step * min(max(ceil_div(keys, step * to_fill), _STEPS[0]), _STEPS[1])
+    most_parts = TILE_BYTES // _part_bytes(query, value)
+    chunk = max(chunk, step * ceil_div(keys, step * most_parts))
     parts = ceil_div(keys, chunk)
     source = Source.of(
         "fused/rowwise/attention_decode.cu",
@@ -51,8 +67,8 @@ def decode(
         HEADS=heads,
         KEYS=keys_per_thread,
     )
-    fields = batch * query.shape[2] * (value_dim + 3)
-    partials = schedule.scratch(fields * parts, compute_dtype(key.dtype))
+    wide = compute_dtype(key.dtype)
+    partials = schedule.scratch(parts * _part_bytes(query, value) // wide.itemsize, wide)
     strides = broadcast_strides(mask.shape if mask else (), scores_shape(query, key))
     warps, (before, after) = batch * kv_heads * parts, factors(query, scale)
     schedule.launch(
