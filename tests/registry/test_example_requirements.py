@@ -11,10 +11,7 @@ from tests.support import ROOT
 
 @pytest.mark.peers
 def test_the_examples_accept_the_tokenizers_that_transformers_does():
-    try:
-        theirs = importlib.metadata.requires("transformers")
-    except importlib.metadata.PackageNotFoundError:
-        pytest.skip("transformers is not installed")
+    theirs = importlib.metadata.requires("transformers")
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
     installed = importlib.metadata.version("tokenizers")
     for lines in (project["dependency-groups"]["examples"], theirs):
