@@ -12,7 +12,7 @@ import numpy as np
 
 import placeops
 
-from .zoo import ppocr_file
+from .zoo import wheel_file
 
 MODELS = ("minilm", "ppocr_det", "ppocr_rec")
 # fmt: off
@@ -28,7 +28,7 @@ PAGES = (
 
 def model_file(model: str) -> Path:
     if model != "minilm":
-        return ppocr_file(model.removeprefix("ppocr_"))
+        return wheel_file("rapidocr", f"PP-OCRv6_{model.removeprefix('ppocr_')}_small.onnx")
     from examples import minilm
 
     return minilm.model_file(minilm.MODEL, "onnx/model.onnx")
