@@ -33,6 +33,8 @@ class Node(NamedTuple):
     inputs: tuple[Key | None, ...]
     outputs: tuple[Key | None, ...]
     attrs: Mapping[str, Any]
+    opset: int = 0
+    """The version of the format's operators."""
 
     def __str__(self) -> str:
         return f"node {text(self.name)} of kind {text(self.kind)}"

@@ -10,7 +10,7 @@ import pytest
 
 from placeops import InvalidArgumentError, Model, TensorMeta, to_numpy, value_and_grad
 from placeops.models.graph import Graph, Node
-from placeops.models.onnx import operators
+from placeops.models.onnx import entries as operators
 from placeops.models.paddle import entries
 from placeops.registry import as_dtype, float_info, rounded
 
@@ -36,12 +36,12 @@ def run(kind, inputs, attrs, place=None, outputs=("y",)):
     keys = tuple(map(key_of, inputs))
     outputs = ("softmax", "y") if kind == "cross_entropy_with_softmax" else outputs
     if kind[0].isupper():
-        convert, attrs = operators.convert, attrs | {operators.OPSET: 21}
+        convert = operators.convert
     else:
         declared = TensorMeta((), metas["x0"].dtype)
         types = defaultdict(lambda: declared, {node.outputs[0]: None for node in nodes})
         convert = functools.partial(entries.convert, types)
-    nodes.append(Node(kind, "", keys, outputs, attrs))
+    nodes.append(Node(kind, "", keys, outputs, attrs, 21))
     named = {key: (key, TensorMeta.of(x)) for key, x in metas.items()}
     model = Model(Graph(named, {"y": "y"}, weights, nodes, convert), optimize=False)
     return model.run(metas, place=place)["y"]

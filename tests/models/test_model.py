@@ -11,9 +11,9 @@ import placeops
 from examples.toy_device import toy_device
 from placeops import InvalidArgumentError, Model, TensorMeta, load, to_numpy, value_and_grad
 from placeops.models import tracer
-from placeops.models.einsum import einsum
 from placeops.models.graph import Graph, Node
 from placeops.models.inputs import seeded_inputs
+from placeops.models.lowering.einsum import einsum
 from placeops.program.storage import is_mapped
 from placeops.program.traced import Traced
 from tests import limited_device

@@ -208,7 +208,9 @@ def test_every_unknown_op_is_listed_before_the_weights_are_read(net):
 def test_every_unknown_attribute_and_value_is_listed(net):
     net.op("1.relu")["A"].append({"N": "slope", "AT": {"#": "0.a_f32", "D": 0.5}})
     net.attribute("1.pool2d", "pooling_type")["D"] = "median"
-    net.refused("'slope' of relu, pooling_type='median' of pool2d", kind=NotFoundError)
+    net.refused(
+        "'relu' with the attribute 'slope', 'pool2d' with pooling_type='median'", kind=NotFoundError
+    )
 
 
 def test_a_value_that_is_read_too_early_or_made_twice(net):

@@ -5,7 +5,7 @@ import pytest
 
 import placeops
 from placeops import InvalidArgumentError, capture, run_op, to_numpy, to_place, value_and_grad
-from placeops.models.formulas import saturating_cast
+from placeops.models.lowering.formulas import saturating_cast
 from placeops.registry import FLOAT8_DTYPES, SMALL_INT_DTYPES, STORAGE_DTYPES, as_dtype
 from placeops.testing import check_backend, record, replay
 from placeops.testing.calls import load_call

@@ -7,8 +7,14 @@ from typing import Any, Literal
 from placeops.program import Tensor
 from placeops.registry import require
 
-from ..lowering import iota, op, positions
-from .common import ELEMENT_TYPES, Call, Flag, operator, padded
+from ..lowering.common import (
+    iota,
+    op,
+    positions,
+)
+from ..lowering.movement import padded
+from ..lowering.table import Call, Flag
+from .entries import ELEMENT_TYPES, entry
 
 
 def _split_heads(x: Tensor, heads: int | None, name: str) -> Tensor:
@@ -76,9 +82,8 @@ def _repeat_kv(x: Tensor, heads: int) -> Tensor:
     return x if heads == x.shape[1] else x.take(positions(heads) // (heads // x.shape[1]), 1)
 
 
-@operator("Attention")
+@entry("Attention")
 def attention(
-    call: Call,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -87,6 +92,7 @@ def attention(
     past_value: Tensor | None = None,
     nonpad_kv_seqlen: Tensor | None = None,
     *,
+    call: Call,
     is_causal: Flag = 0,
     kv_num_heads: int | None = None,
     left_window_size: int = -1,
@@ -96,7 +102,7 @@ def attention(
     scale: float | None = None,
     softcap: float = 0.0,
     softmax_precision: Literal[None, 1, 10, 11, 16] = None,
-) -> list[Any]:
+) -> tuple[Any, ...]:
     q = _split_heads(query, q_num_heads, "q_num_heads")
     k, v = (_split_heads(each, kv_num_heads, "kv_num_heads") for each in (key, value))
     require(min(left_window_size, right_window_size) >= -1, "a window's size must be -1 or more.")
@@ -129,12 +135,11 @@ def attention(
         if query.ndim == 4
         else y.reshape(y.shape[0], queries, heads * v.shape[3])
     )
-    return [y, k, v, stage]
+    return y, k, v, stage
 
 
-@operator("RotaryEmbedding")
+@entry("RotaryEmbedding")
 def rotary_embedding(
-    call: Call,
     x: Tensor,
     cos: Tensor,
     sin: Tensor,

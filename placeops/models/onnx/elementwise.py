@@ -2,58 +2,51 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from placeops.program import Tensor
 from placeops.registry import NotFoundError, as_dtype, is_inexact
 
-from ..formulas import add_n, expm1, in_compute_dtype, log1p, saturating_cast, tan, widened
-from ..lowering import host_values, op
-from ..tracer import MAX_READ_ELEMENTS
-from .common import ELEMENT_TYPES, OPERATORS, Call, Flag, operator
-
-# fmt: off
-_ONE_TO_ONE = {
-    "Abs": "abs", "Ceil": "ceil", "Cos": "cos", "Erf": "erf", "Exp": "exp", "Floor": "floor",
-    "Log": "log", "Reciprocal": "reciprocal", "Round": "round", "Sign": "sign", "Sin": "sin",
-    "Sqrt": "sqrt", "Tanh": "tanh", "IsNaN": "isnan",
-    "HardSwish": "hardswish", "Mish": "mish", "Sigmoid": "sigmoid", "Softplus": "softplus",
-    "Softsign": "softsign", "Relu": "relu",
-    "Add": "add", "Sub": "subtract", "Mul": "multiply", "Where": "where",
-    "Equal": "equal", "Less": "less", "LessOrEqual": "less_equal", "Greater": "greater_than",
-    "GreaterOrEqual": "greater_equal",
-    "And": "logical_and", "Or": "logical_or", "Xor": "logical_xor", "Not": "logical_not",
-}
-# fmt: on
-
-
-def _converter_to(name: str) -> Callable[..., Any]:
-    return lambda call, *inputs: op(name, *inputs)
-
-
-OPERATORS.update({kind: _converter_to(name) for kind, name in _ONE_TO_ONE.items()})
-OPERATORS.update(
-    Identity=lambda call, x: x,
-    Neg=lambda call, x: -x,
-    Tan=lambda call, x: tan(x),
-    Log1p=lambda call, x: log1p(x),
-    Expm1=lambda call, x: expm1(x),
-    Max=lambda call, *inputs: functools.reduce(Tensor.maximum, inputs),
-    Min=lambda call, *inputs: functools.reduce(Tensor.minimum, inputs),
-    Sum=lambda call, *inputs: add_n(*inputs),
-    PRelu=lambda call, x, slope: x * slope.where(x < 0, 1),  # prelu would multiply 0 by the slope
-    LeakyRelu=lambda call, x, *, alpha=0.01: op("leaky_relu", x, negative_slope=alpha),
-    Elu=lambda call, x, *, alpha=1.0: op("elu", x, alpha=alpha),
-    Celu=lambda call, x, *, alpha=1.0: op("celu", x, alpha=alpha),
+from ..lowering.common import (
+    host_number,
+    host_values,
+    in_int32,
+    op,
 )
+from ..lowering.formulas import add_n, expm1, in_compute_dtype, log1p, saturating_cast, tan, widened
+from ..lowering.table import Call, Flag
+from ..tracer import MAX_READ_ELEMENTS
+from .entries import ELEMENT_TYPES, entry, one_to_one
+
+one_to_one("Abs Ceil Cos Erf Exp Floor Log Reciprocal Round Sign Sin Sqrt Tanh IsNaN")
+one_to_one("HardSwish Mish Sigmoid Softplus Softsign Relu Add Where Equal Less")
+one_to_one("Elu Celu", "alpha")
+one_to_one("Sub", ours="subtract")
+one_to_one("Mul", ours="multiply")
+one_to_one("LessOrEqual", ours="less_equal")
+one_to_one("Greater", ours="greater_than")
+one_to_one("GreaterOrEqual", ours="greater_equal")
+one_to_one("And", ours="logical_and")
+one_to_one("Or", ours="logical_or")
+one_to_one("Xor", ours="logical_xor")
+one_to_one("Not", ours="logical_not")
+entry("Identity")(lambda x: x)
+entry("Neg")(in_int32(lambda x: -x))
+entry("Tan")(tan)
+entry("Log1p")(log1p)
+entry("Expm1")(expm1)
+entry("Max")(lambda *inputs: functools.reduce(Tensor.maximum, inputs))
+entry("Min")(lambda *inputs: functools.reduce(Tensor.minimum, inputs))
+entry("Sum")(add_n)
+entry("PRelu")(lambda x, slope: x * slope.where(x < 0, 1))  # prelu would multiply 0 by the slope
+entry("LeakyRelu")(lambda x, *, alpha=0.01: op("leaky_relu", x, negative_slope=alpha))
 
 
-@operator("Mean")
+@entry("Mean")
 @in_compute_dtype
-def mean(call: Call, *inputs: Tensor) -> Tensor:
+def mean(*inputs: Tensor) -> Tensor:
     plain = add_n(*inputs) / len(inputs)
     # Dividing first cannot overflow, but it rounds more often, and it can underflow.
     return plain.where(abs(plain) < math.inf, add_n(*(x / len(inputs) for x in inputs)))
@@ -75,13 +68,15 @@ def truncated_divide(x: Tensor, y: Tensor) -> Tensor:
     return (x + step).where((x < 0) != (y < 0), x) // y
 
 
-@operator("Div")
-def divide(call: Call, x: Tensor, y: Tensor) -> Tensor:
+@entry("Div")
+@in_int32
+def divide(x: Tensor, y: Tensor) -> Tensor:
     return x / y if is_inexact(x.dtype) else truncated_divide(x, y)
 
 
-@operator("Mod")
-def mod(call: Call, x: Tensor, y: Tensor, *, fmod: Flag = 0) -> Tensor:
+@entry("Mod")
+@in_int32
+def mod(x: Tensor, y: Tensor, *, fmod: Flag = 0) -> Tensor:
     return _fmod(x, y) if fmod else x % y
 
 
@@ -107,8 +102,8 @@ def _integer_to_float_power(x: Tensor, y: Tensor) -> Tensor:
     return exact.where((y == y.floor()) & (abs(y) < 64), inexact.astype(x.dtype))
 
 
-@operator("Pow")
-def power(call: Call, x: Tensor, y: Tensor) -> Tensor:
+@entry("Pow")
+def power(x: Tensor, y: Tensor, *, call: Call) -> Tensor:
     """The result has the dtype of x, whatever that of y."""
     known = call.tracer.known(y) if y.size == 1 and y.ndim <= x.ndim else None
     if known is not None and known.item() in (2, 3):  # as in a norm or a gelu
@@ -125,65 +120,61 @@ def power(call: Call, x: Tensor, y: Tensor) -> Tensor:
     return _integer_to_float_power(x, y)
 
 
-@operator("Clip")
-def clip(call: Call, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+@entry("Clip")
+def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     x = x if low is None else x.maximum(low.reshape(()))
     return x if high is None else x.minimum(high.reshape(()))
 
 
-@operator("IsInf")
-def is_inf(
-    call: Call, x: Tensor, *, detect_negative: Flag = 1, detect_positive: Flag = 1
-) -> Tensor:
+@entry("IsInf")
+def is_inf(x: Tensor, *, detect_negative: Flag = 1, detect_positive: Flag = 1) -> Tensor:
     if detect_negative and detect_positive:
         return op("isinf", x)
     return x == (-math.inf if detect_negative else math.inf if detect_positive else math.nan)
 
 
-@operator("HardSigmoid")
-def hard_sigmoid(call: Call, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+@entry("HardSigmoid")
+def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return op("hardsigmoid", x, slope=alpha, offset=beta)
 
 
-@operator("Selu")
-def selu(call: Call, x: Tensor, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Tensor:
+@entry("Selu")
+def selu(x: Tensor, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Tensor:
     return op("selu", x, scale=gamma, alpha=alpha)
 
 
-@operator("Gelu")
-def gelu(call: Call, x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
+@entry("Gelu")
+def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     return op("gelu", x, approximate=approximate == "tanh")
 
 
-@operator("Swish")
-def swish(call: Call, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+@entry("Swish")
+def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     if alpha == 1:
         return op("silu", x)
     return (widened(x) * op("sigmoid", widened(x) * alpha)).astype(x.dtype)
 
 
 # ONNX applies `round_mode` only to float8e8m0, which is refused.
-@operator("Cast")
-def cast(call: Call, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+@entry("Cast")
+def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     return (saturating_cast if saturate else Tensor.astype)(x, as_dtype(ELEMENT_TYPES[to]))
 
 
-@operator("CastLike")
-def cast_like(
-    call: Call, x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up"
-) -> Tensor:
+@entry("CastLike")
+def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
     return (saturating_cast if saturate else Tensor.astype)(x, like.dtype)
 
 
-@operator("Dropout")
+@entry("Dropout")
 def dropout(
-    call: Call,
     x: Tensor,
     ratio: Tensor | float | None = None,
     training_mode: Tensor | None = None,
     *,
+    call: Call,
     seed: int = 0,
-) -> list[Tensor]:
-    if call.number(training_mode) and (not isinstance(ratio, Tensor) or call.number(ratio)):
+) -> tuple[Tensor, ...]:
+    if any(host_values(training_mode)) and (not isinstance(ratio, Tensor) or host_number(ratio)):
         raise NotFoundError("training_mode with a ratio above 0 is not implemented: it is random.")
-    return [x, call.constant(True).full(1, x.shape)] if call.has_output(1) else [x]
+    return (x, call.constant(True).full(1, x.shape)) if call.has_output(1) else (x,)

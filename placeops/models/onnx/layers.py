@@ -4,12 +4,20 @@ import math
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
+import numpy as np
+
 from placeops.program import Tensor
 from placeops.registry import Shape, compute_dtype, require
 
-from ..formulas import in_compute_dtype, log1p, norm, widened
-from ..lowering import axis_of, op, op_outputs
-from .common import Call, Flag, axes_of, operator
+from ..lowering.common import (
+    axes_of,
+    axis_of,
+    op,
+    op_outputs,
+)
+from ..lowering.formulas import in_compute_dtype, log1p, norm, widened
+from ..lowering.table import Call, Flag
+from .entries import entry
 
 _Reduction: TypeAlias = Literal["none", "sum", "mean"]
 
@@ -31,10 +39,10 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
     return log1p(0 - others.minimum(0.5)).where(is_top, logs)
 
 
-@operator("Softmax", "LogSoftmax")
-def softmax(call: Call, x: Tensor, *, axis: int | None = None) -> Tensor:
+@entry("Softmax LogSoftmax")
+def softmax(x: Tensor, *, call: Call, axis: int | None = None) -> Tensor:
     normalize = _softmax if call.node.kind == "Softmax" else _log_softmax
-    if call.opset >= 13:
+    if call.node.opset >= 13:
         return normalize(x, -1 if axis is None else axis)
     # Before opset 13, it is over all axes from this one on.
     axis = axis_of(1 if axis is None else axis, x.ndim)
@@ -47,11 +55,9 @@ def _root_mean_square(x: Tensor, axes: Sequence[int]) -> Tensor:
     return norm(x / math.sqrt(count), 2, axes, True)
 
 
-@operator("MeanVarianceNormalization")
+@entry("MeanVarianceNormalization")
 @in_compute_dtype
-def mean_variance_norm(
-    call: Call, x: Tensor, *, axes: Shape = (0, 2, 3), epsilon: float = 1e-9
-) -> Tensor:
+def mean_variance_norm(x: Tensor, *, axes: Shape = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
     """ONNX's own function takes E[x^2] - E[x]^2, which cancels when the mean is large."""
     chosen = axes_of(axes or range(x.ndim), x.ndim)
     centred = x - x.mean(chosen, keepdims=True)
@@ -67,17 +73,17 @@ def _affine_parameters(x: Tensor, axis: int, vectors: list[Tensor]) -> list[Tens
     return [each.reshape(each.shape[-len(row) :]).broadcast_to(row) for each in vectors]
 
 
-@operator("LayerNormalization")
+@entry("LayerNormalization")
 def layer_norm(
-    call: Call,
     x: Tensor,
     scale: Tensor,
     bias: Tensor | None = None,
     *,
+    call: Call,
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: Literal[1] = 1,
-) -> list[Tensor]:
+) -> tuple[Tensor, ...]:
     axis = axis_of(axis, x.ndim)
     fused = _affine_parameters(x, axis, [scale] if bias is None else [scale, bias])
     source = x if fused else widened(x)
@@ -92,12 +98,11 @@ def layer_norm(
     if call.has_output(2):  # the variance overflows long before its root does
         large = _root_mean_square(widened(x) - mean, range(axis, x.ndim))
         deviation = deviation.where(variance < math.inf, large)
-    return [y, mean.astype("float32"), (1 / deviation).astype("float32")]
+    return y, mean.astype("float32"), (1 / deviation).astype("float32")
 
 
-@operator("RMSNormalization")
+@entry("RMSNormalization")
 def rms_norm(
-    call: Call,
     x: Tensor,
     scale: Tensor,
     *,
@@ -111,33 +116,30 @@ def rms_norm(
     return y if fused else y.astype(scale.dtype) * scale
 
 
-@operator("GroupNormalization")
+@entry("GroupNormalization")
 def group_norm(
-    call: Call,
     x: Tensor,
     scale: Tensor,
     bias: Tensor,
     *,
+    call: Call,
     num_groups: int,
     epsilon: float = 1e-5,
     stash_type: Literal[1] = 1,
 ) -> Tensor:
-    if call.opset < 21:  # scale and bias then had one value for each group
+    if call.node.opset < 21:  # scale and bias then had one value for each group
         groups = num_groups, x.shape[1] // num_groups
         scale, bias = (each[:, None].broadcast_to(groups).reshape(-1) for each in (scale, bias))
     return op("group_norm", x, scale, bias, groups=num_groups, epsilon=epsilon)
 
 
-@operator("InstanceNormalization")
-def instance_norm(
-    call: Call, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
-) -> Tensor:
+@entry("InstanceNormalization")
+def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
     return op("instance_norm", x, scale, bias, epsilon=epsilon)
 
 
-@operator("BatchNormalization")
+@entry("BatchNormalization")
 def batch_norm(
-    call: Call,
     x: Tensor,
     scale: Tensor,
     bias: Tensor,
@@ -147,7 +149,7 @@ def batch_norm(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     training_mode: Flag = 0,
-) -> list[Tensor]:
+) -> tuple[Tensor, ...]:
     vectors = [each.astype(compute_dtype(x.dtype)) for each in (mean, variance, scale, bias)]
     y, *running = op_outputs(
         "batch_norm",
@@ -158,12 +160,11 @@ def batch_norm(
         momentum=momentum,
         epsilon=epsilon,
     )[: 3 if training_mode else 1]
-    return [y.reshape(x.shape), *(each.astype(mean.dtype) for each in running)]
+    return y.reshape(x.shape), *(each.astype(mean.dtype) for each in running)
 
 
-@operator("NegativeLogLikelihoodLoss")
+@entry("NegativeLogLikelihoodLoss")
 def nll_loss(
-    call: Call,
     x: Tensor,
     labels: Tensor,
     weights: Tensor | None = None,
@@ -173,7 +174,7 @@ def nll_loss(
 ) -> Tensor:
     expected = (x.shape[0], *x.shape[2:])
     require(labels.shape == expected, f"labels must have shape {expected}, got {labels.shape}.")
-    is_counted = call.constant(True) if ignore_index is None else labels != ignore_index
+    is_counted = x.constant(np.True_) if ignore_index is None else labels != ignore_index
     labels = labels.where(is_counted, 0)
     losses = -widened(op("take_along_axis", x, labels[:, None], axis=1)[:, 0])
     class_weights = losses.full(1) if weights is None else widened(weights).take(labels, 0)
@@ -186,16 +187,15 @@ def nll_loss(
     return total.astype(x.dtype)
 
 
-@operator("SoftmaxCrossEntropyLoss")
+@entry("SoftmaxCrossEntropyLoss")
 def cross_entropy(
-    call: Call,
     x: Tensor,
     labels: Tensor,
     weights: Tensor | None = None,
     *,
     ignore_index: int | None = None,
     reduction: _Reduction = "mean",
-) -> list[Tensor]:
+) -> tuple[Tensor, ...]:
     log_prob = _log_softmax(widened(x), 1)
-    loss = nll_loss(call, log_prob, labels, weights, ignore_index=ignore_index, reduction=reduction)
-    return [loss.astype(x.dtype), log_prob.astype(x.dtype)]
+    loss = nll_loss(log_prob, labels, weights, ignore_index=ignore_index, reduction=reduction)
+    return loss.astype(x.dtype), log_prob.astype(x.dtype)

@@ -7,58 +7,69 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placeops.program import Tensor
-from placeops.registry import Shape, always_equal, broadcast_shapes, is_inexact, require
+from placeops.registry import Shape, is_inexact, require
 
-from .. import indexing
-from ..einsum import einsum
-from ..lowering import axis_of, host_values, op, op_outputs, positions, range_of, require_sizes
-from .common import Call, Flag, Ints, axes_of, operator, padded
+from ..lowering import indexing
+from ..lowering.common import (
+    axes_of,
+    axis_of,
+    host_number,
+    host_values,
+    op,
+    op_outputs,
+    positions,
+    range_of,
+)
+from ..lowering.einsum import einsum
+from ..lowering.movement import depth_to_space, expanded, padded, space_to_depth
+from ..lowering.table import Call, Flag, Int, Ints
+from .entries import entry
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 
 
-@operator("Shape")
-def shape_of(call: Call, x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+@entry("Shape")
+def shape_of(x: Tensor, *, call: Call, start: int = 0, end: int | None = None) -> Tensor:
     return call.constant(x.shape[start:end], "int64")
 
 
-@operator("Size")
-def size_of(call: Call, x: Tensor) -> Tensor:
+@entry("Size")
+def size_of(x: Tensor, *, call: Call) -> Tensor:
     return call.constant(x.size, "int64")
 
 
-@operator("ConstantOfShape")
-def constant_of_shape(call: Call, shape: Tensor, *, value: NDArray[Any] | None = None) -> Tensor:
+@entry("ConstantOfShape")
+def constant_of_shape(shape: Ints, *, call: Call, value: NDArray[Any] | None = None) -> Tensor:
     one = call.constant(np.float32(0) if value is None else value.reshape(()))
-    return _expanded(one, call.ints(shape))
+    return expanded(one, shape)
 
 
-@operator("Range")
+@entry("Range")
 def range_between(
-    call: Call, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: Literal[1] = 1
+    start: Tensor, limit: Tensor, delta: Tensor, *, call: Call, stash_type: Literal[1] = 1
 ) -> Tensor:
-    return range_of(call.tracer, map(call.number, (start, limit, delta)), start.dtype)
+    return range_of(call.tracer, map(host_number, (start, limit, delta)), start.dtype)
 
 
-@operator("Reshape")
-def reshape(call: Call, x: Tensor, shape: Tensor, *, allowzero: Flag = 0) -> Tensor:
-    sizes = call.ints(shape)
+@entry("Reshape")
+def reshape(x: Tensor, shape: Ints, *, call: Call, allowzero: Flag = 0) -> Tensor:
+    sizes = shape
     if not allowzero:
         require(0 not in sizes[x.ndim :], f"a 0 in {list(sizes)} has no size of {x.shape} to keep.")
         sizes = tuple(size or x.shape[axis] for axis, size in enumerate(sizes))
     return x.reshape(sizes)
 
 
-@operator("Flatten")
-def flatten(call: Call, x: Tensor, *, axis: int = 1) -> Tensor:
+@entry("Flatten")
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
     require(abs(axis) <= x.ndim, f"axis {axis} is out of range for rank {x.ndim}.")
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-@operator("Squeeze")
-def squeeze(call: Call, x: Tensor, axes: Ints = None) -> Tensor:
+@entry("Squeeze")
+def squeeze(x: Tensor, axes: Ints = (), *, call: Call) -> Tensor:
     ones = (axis for axis, size in enumerate(x.shape) if size == 1)
-    dropped = list(ones) if axes is None else axes_of(call.ints(axes), x.ndim)
+    dropped = axes_of(axes, x.ndim) if axes or call.node.inputs[1:] else list(ones)
     require(
         all(x.shape[axis] == 1 for axis in dropped),
         f"the axes {dropped} of {x.shape} are not all of size 1.",
@@ -66,52 +77,42 @@ def squeeze(call: Call, x: Tensor, axes: Ints = None) -> Tensor:
     return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
-@operator("Unsqueeze")
-def unsqueeze(call: Call, x: Tensor, axes: Ints) -> Tensor:
-    added, shape = call.ints(axes), list(x.shape)
+@entry("Unsqueeze")
+def unsqueeze(x: Tensor, axes: Ints, *, call: Call) -> Tensor:
+    added, shape = axes, list(x.shape)
     for axis in sorted(axes_of(added, x.ndim + len(added))):
         shape.insert(axis, 1)
     return x.reshape(shape)
 
 
-@operator("Transpose")
-def transpose(call: Call, x: Tensor, *, perm: Shape = ()) -> Tensor:
+@entry("Transpose")
+def transpose(x: Tensor, *, perm: Shape = ()) -> Tensor:
     return x.transpose(perm)
 
 
-def _expanded(x: Tensor, shape: Shape) -> Tensor:
-    require_sizes(shape)
-    shape = broadcast_shapes(x.shape, shape)
-    return (
-        x.reshape(shape)
-        if always_equal(math.prod(shape), x.size) and x.size
-        else op("expand", x, shape=shape)
-    )
+@entry("Expand")
+def expand(x: Tensor, shape: Ints, *, call: Call) -> Tensor:
+    return expanded(x, shape)
 
 
-@operator("Expand")
-def expand(call: Call, x: Tensor, shape: Tensor) -> Tensor:
-    return _expanded(x, call.ints(shape))
-
-
-@operator("Tile")
-def tile(call: Call, x: Tensor, repeats: Tensor) -> Tensor:
-    times = call.ints(repeats)
+@entry("Tile")
+def tile(x: Tensor, repeats: Ints, *, call: Call) -> Tensor:
+    times = repeats
     require(len(times) == x.ndim, f"repeats must have {x.ndim} values, got {list(times)}.")
     return op("tile", x, repeat_times=times)
 
 
-@operator("Concat")
-def concat(call: Call, *inputs: Tensor, axis: int) -> Tensor:
+@entry("Concat")
+def concat(*inputs: Tensor, axis: int) -> Tensor:
     return op("concat", list(inputs), axis=axis)
 
 
-@operator("Split")
+@entry("Split")
 def split(
-    call: Call, x: Tensor, split: Ints = None, *, axis: int = 0, num_outputs: int | None = None
+    x: Tensor, split: Ints = (), *, call: Call, axis: int = 0, num_outputs: int | None = None
 ) -> Any:
     count, length = len(call.node.outputs), x.shape[axis_of(axis, x.ndim)]
-    sizes, part = call.ints(split), -(-length // count)
+    sizes, part = split, -(-length // count)
     require(num_outputs in (None, count), f"num_outputs is {num_outputs}, but it has {count}.")
     if not sizes:
         require(num_outputs or length % count == 0, f"{length} is not {count} equal parts.")
@@ -120,23 +121,23 @@ def split(
         len(sizes) == count and all(n >= 0 for n in sizes),
         f"split {list(sizes)} is not {count} sizes.",
     )
-    return op_outputs("split", x, num_or_sections=sizes, axis=axis)
+    return tuple(op_outputs("split", x, num_or_sections=sizes, axis=axis))
 
 
-@operator("Slice")
+@entry("Slice")
 def slice_of(
-    call: Call, x: Tensor, starts: Tensor, ends: Tensor, axes: Ints = None, steps: Ints = None
+    x: Tensor, starts: Ints, ends: Ints, axes: Ints = (), steps: Ints = (), *, call: Call
 ) -> Tensor:
-    first, last = call.ints(starts), call.ints(ends)
-    cut = axes_of(call.ints(axes) or range(len(first)), x.ndim)
+    first, last = starts, ends
+    cut = axes_of(axes or range(len(first)), x.ndim)
     require(len(cut) == len(first), "starts and axes must have one length.")
     # Going backwards from before the first element, ONNX takes that one and Python none.
     clamped = [max(start, -x.shape[axis]) for axis, start in zip(cut, first, strict=True)]
-    return x[indexing.slices(x, cut, clamped, last, call.ints(steps) or [1] * len(first))]
+    return x[indexing.slices(x, cut, clamped, last, steps or [1] * len(first))]
 
 
-@operator("Gather")
-def gather(call: Call, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+@entry("Gather")
+def gather(x: Tensor, indices: Tensor, *, call: Call, axis: int = 0) -> Tensor:
     axis, tracer = axis_of(axis, x.ndim), call.tracer
     is_table = x.value in tracer.stored and x.ndim == 2 and axis == 0 and is_inexact(x.dtype)
     if is_table and tracer.reads_inputs(indices):
@@ -145,23 +146,23 @@ def gather(call: Call, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return indexing.gather(x, indices, axis)
 
 
-@operator("GatherElements")
-def gather_elements(call: Call, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+@entry("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return indexing.take_along_axis(x, indices, axis)
 
 
-@operator("GatherND")
-def gather_nd(call: Call, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+@entry("GatherND")
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return indexing.gather_nd(x, indices, batch_dims)
 
 
-@operator("ScatterND")
+@entry("ScatterND")
 def scatter_nd(
-    call: Call,
     x: Tensor,
     indices: Tensor,
     updates: Tensor,
     *,
+    call: Call,
     reduction: Literal["none", "add"] = "none",
 ) -> Tensor:
     """Without a reduction, the last of repeated indices wins, as in ONNX's own loop."""
@@ -182,28 +183,28 @@ def scatter_nd(
     return both.take(source, 0).reshape(x.shape)
 
 
-@operator("Einsum")
-def einsum_of(call: Call, *operands: Tensor, equation: str) -> Tensor:
+@entry("Einsum")
+def einsum_of(*operands: Tensor, equation: str) -> Tensor:
     return einsum(equation, operands)
 
 
-@operator("Trilu")
-def trilu(call: Call, x: Tensor, k: Tensor | None = None, *, upper: Flag = 1) -> Tensor:
-    return op("triu" if upper else "tril", x, diagonal=call.number(k, 0))
+@entry("Trilu")
+def trilu(x: Tensor, k: Int = 0, *, call: Call, upper: Flag = 1) -> Tensor:
+    return op("triu" if upper else "tril", x, diagonal=k)
 
 
-@operator("Pad")
+@entry("Pad")
 def pad(
-    call: Call,
     x: Tensor,
-    pads: Tensor,
+    pads: Ints,
     constant_value: Tensor | None = None,
-    axes: Ints = None,
+    axes: Ints = (),
     *,
+    call: Call,
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
 ) -> Tensor:
-    amounts, pairs = call.ints(pads), [(0, 0)] * x.ndim
-    chosen = axes_of(call.ints(axes) or range(x.ndim), x.ndim)
+    amounts, pairs = pads, [(0, 0)] * x.ndim
+    chosen = axes_of(axes or range(x.ndim), x.ndim)
     require(len(amounts) == 2 * len(chosen), f"pads must have {2 * len(chosen)} values.")
     for k, axis in enumerate(chosen):
         pairs[axis] = amounts[k], amounts[k + len(chosen)]
@@ -215,15 +216,9 @@ def pad(
     return padded(x, pairs, mode=_PAD_MODES[mode])
 
 
-@operator("DepthToSpace")
-def depth_to_space(
-    call: Call, x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR"
-) -> Tensor:
-    return indexing.depth_to_space(x, blocksize, mode)
-
-
-@operator("SpaceToDepth")
-def space_to_depth(
-    call: Call, x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR"
-) -> Tensor:
-    return indexing.space_to_depth(x, blocksize, mode)
+entry("DepthToSpace", mode=["DCR", "CRD"])(
+    lambda x, *, blocksize, mode="DCR": depth_to_space(x, blocksize, mode)
+)
+entry("SpaceToDepth", mode=["DCR", "CRD"])(
+    lambda x, *, blocksize, mode="DCR": space_to_depth(x, blocksize, mode)
+)

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from placeops.registry import Array
 
 from ..graph import Key, Node
-from .operators import OPSET
 
 
 def fuse_log_softmax(nodes: Sequence[Node], weights: Mapping[Key, Array]) -> list[Node]:
@@ -28,6 +27,6 @@ def fuse_log_softmax(nodes: Sequence[Node], weights: Mapping[Key, Array]) -> lis
         axes = total.attrs.get("axes", ()) if given is None else given.ravel()[:2].tolist()
         if len(axes) != 1:
             return node
-        return Node("LogSoftmax", node.name, exp.inputs, node.outputs, {"axis": axes[0], OPSET: 13})
+        return Node("LogSoftmax", node.name, exp.inputs, node.outputs, {"axis": axes[0]}, 13)
 
     return [fused(node) for node in nodes]

@@ -25,7 +25,7 @@ from placeops.registry import (
 )
 
 from ..graph import Graph, Key, Node, text
-from .operators import OPERATORS, OPSET, convert, refused_attributes
+from .entries import ENTRIES, convert
 from .patterns import fuse_log_softmax
 from .tensors import MAX_RANK, TensorReader, dtype_of
 
@@ -319,7 +319,7 @@ class _Reader:
         values = {name: x.value for name, x in attrs.items()}
         if node.kind == "Constant":
             return self._constant(node, values)
-        if node.kind not in OPERATORS:
+        if node.kind not in ENTRIES:
             before, self._unsupported = self._unsupported, {}
             made = self._inline_function(node, self._schema_function(schema), inputs, attrs, depth)
             is_unsupported, self._unsupported = bool(self._unsupported), before
@@ -328,13 +328,14 @@ class _Reader:
             return made
         if node.kind == "Cast":
             self._dtype(values["to"])
-        for refused in refused_attributes(node.kind, values):
-            self._refuse(f"{text(node.kind)} with {refused}")
         while inputs and inputs[-1] is None:
             inputs.pop()
         outputs = tuple(next(self._keys) if name else None for name in node.outputs)
-        values[OPSET] = node.opset
-        self._nodes.append(Node(node.kind, node.name, tuple(inputs), outputs, values))
+        self._nodes.append(
+            Node(node.kind, node.name, tuple(inputs), outputs, values, node.opset or 0)
+        )
+        for refused in ENTRIES.refusals(self._nodes[-1]):
+            self._refuse(refused)
         _check_node_count(len(self._nodes))
         return outputs
 
@@ -350,7 +351,7 @@ class _Reader:
             return self._refuse(f"opset {opset} (the installed onnx knows up to {newest})")
         schema = _schema(node.kind, opset)
         if not schema or not (
-            node.kind in OPERATORS or node.kind == "Constant" or schema.has_function
+            node.kind in ENTRIES or node.kind == "Constant" or schema.has_function
         ):
             return self._refuse(kind)
         # Outside our range, an operator will do if it is the same as at the nearer end.

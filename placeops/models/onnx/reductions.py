@@ -6,10 +6,16 @@ from collections.abc import Callable
 from placeops.program import Tensor
 from placeops.registry import is_inexact, require
 
-from .. import formulas
-from ..formulas import in_compute_dtype, logsumexp, norm
-from ..lowering import axis_of, op, require_float
-from .common import OPERATORS, Call, Flag, Ints, axes_of, operator
+from ..lowering import formulas
+from ..lowering.common import (
+    axes_of,
+    axis_of,
+    op,
+    require_float,
+)
+from ..lowering.formulas import in_compute_dtype, logsumexp, norm
+from ..lowering.table import Call, Flag, Int, Ints
+from .entries import entry
 
 
 def _sum(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
@@ -39,39 +45,31 @@ def _prod(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
     return op("prod", x, axis=axes, keepdim=keepdims) if axes else x  # prod reads [] as all axes
 
 
-def _reduction(reduce: Callable[[Tensor, list[int], bool], Tensor]) -> Callable[..., Tensor]:
+def _reduction(kind: str, reduce: Callable[[Tensor, list[int], bool], Tensor]) -> None:
+    @entry(kind)
     def convert(
-        call: Call,
-        x: Tensor,
-        axes: Ints = None,
-        *,
-        keepdims: Flag = 1,
-        noop_with_empty_axes: Flag = 0,
+        x: Tensor, axes: Ints = (), *, keepdims: Flag = 1, noop_with_empty_axes: Flag = 0
     ) -> Tensor:
-        chosen = axes_of(call.ints(axes) or range(0 if noop_with_empty_axes else x.ndim), x.ndim)
+        chosen = axes_of(axes or range(0 if noop_with_empty_axes else x.ndim), x.ndim)
         return reduce(x, chosen, bool(keepdims))
 
-    return convert
+
+_reduction("ReduceSum", _sum)
+_reduction("ReduceMean", _mean)
+_reduction("ReduceProd", _prod)
+_reduction("ReduceMax", lambda x, axes, keep: x.max(axes, keepdims=keep))
+_reduction("ReduceMin", lambda x, axes, keep: x.min(axes, keepdims=keep))
+_reduction("ReduceL1", lambda x, axes, keep: norm(x, 1, axes, keep))
+_reduction("ReduceL2", lambda x, axes, keep: norm(x, 2, axes, keep))
+_reduction("ReduceSumSquare", in_compute_dtype(lambda x, axes, keep: _sum(x * x, axes, keep)))
+_reduction("ReduceLogSum", _log_sum)
+_reduction("ReduceLogSumExp", logsumexp)
+entry("MatMul")(lambda x, y: formulas.matmul(x, y))
 
 
-OPERATORS.update(
-    ReduceSum=_reduction(_sum),
-    ReduceMean=_reduction(_mean),
-    ReduceProd=_reduction(_prod),
-    ReduceMax=_reduction(lambda x, axes, keep: x.max(axes, keepdims=keep)),
-    ReduceMin=_reduction(lambda x, axes, keep: x.min(axes, keepdims=keep)),
-    ReduceL1=_reduction(lambda x, axes, keep: norm(x, 1, axes, keep)),
-    ReduceL2=_reduction(lambda x, axes, keep: norm(x, 2, axes, keep)),
-    ReduceSumSquare=_reduction(in_compute_dtype(lambda x, axes, keep: _sum(x * x, axes, keep))),
-    ReduceLogSum=_reduction(_log_sum),
-    ReduceLogSumExp=_reduction(logsumexp),
-    MatMul=lambda call, x, y: x @ y,
-)
-
-
-@operator("ArgMax", "ArgMin")
+@entry("ArgMax ArgMin")
 def arg_reduce(
-    call: Call, x: Tensor, *, axis: int = 0, keepdims: Flag = 1, select_last_index: Flag = 0
+    x: Tensor, *, call: Call, axis: int = 0, keepdims: Flag = 1, select_last_index: Flag = 0
 ) -> Tensor:
     axis = axis_of(axis, x.ndim)
     x = op("flip", x, axis=[axis]) if select_last_index else x
@@ -79,16 +77,13 @@ def arg_reduce(
     return x.shape[axis] - 1 - found if select_last_index else found
 
 
-@operator("CumSum")
-def cumsum(
-    call: Call, x: Tensor, axis: Tensor, *, exclusive: Flag = 0, reverse: Flag = 0
-) -> Tensor:
-    return op("cumsum", x, axis=call.number(axis), exclusive=bool(exclusive), reverse=bool(reverse))
+@entry("CumSum")
+def cumsum(x: Tensor, axis: Int, *, exclusive: Flag = 0, reverse: Flag = 0) -> Tensor:
+    return op("cumsum", x, axis=axis, exclusive=bool(exclusive), reverse=bool(reverse))
 
 
-@operator("Gemm")
+@entry("Gemm")
 def gemm(
-    call: Call,
     a: Tensor,
     b: Tensor,
     c: Tensor | None = None,

@@ -9,9 +9,17 @@ from numpy.typing import NDArray
 from placeops.program import Tensor
 from placeops.registry import Shape, is_inexact, require, size_hint
 
-from ..formulas import resample, widened
-from ..lowering import host_values, on_axis, op, positions, require_float
-from .common import Call, Flag, axes_of, operator
+from ..lowering.common import (
+    axes_of,
+    host_values,
+    on_axis,
+    op,
+    positions,
+    require_float,
+)
+from ..lowering.formulas import resample, widened
+from ..lowering.table import Flag
+from .entries import entry
 
 _NEAREST_MODES: dict[str, Any] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
@@ -106,9 +114,8 @@ def _as_interp_op(
     return None
 
 
-@operator("Resize")
+@entry("Resize")
 def resize(
-    call: Call,
     x: Tensor,
     roi: Tensor | None = None,
     scales: Tensor | None = None,

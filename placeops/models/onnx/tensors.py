@@ -15,7 +15,7 @@ from placeops.registry import DType, NotFoundError, as_dtype, require, require_h
 from placeops.registry.internal import brief
 
 from ..graph import text
-from .common import ELEMENT_TYPES
+from .entries import ELEMENT_TYPES
 
 MAX_RANK = 32
 

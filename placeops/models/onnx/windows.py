@@ -6,12 +6,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from placeops.opdefs.common.windows import patches
+from placeops.opdefs.common.windows import Pads, patches
 from placeops.program import Tensor
 from placeops.registry import NotFoundError, Shape, is_symbolic, require
 
-from ..formulas import conv_transpose_by_depth, widened
-from ..lowering import (
+from ..lowering.common import (
     on_axis,
     op,
     positions,
@@ -20,7 +19,10 @@ from ..lowering import (
     same_padding,
     window_taps,
 )
-from .common import Call, Flag, Pads, operator, padded
+from ..lowering.formulas import conv_transpose_by_depth, widened
+from ..lowering.movement import padded
+from ..lowering.table import Call, Flag
+from .entries import entry
 
 _AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
@@ -109,9 +111,8 @@ def _conv(x: Tensor, w: Tensor, window: _Window, groups: int) -> Tensor:
     return y.reshape(n, len(w), *out)
 
 
-@operator("Conv")
+@entry("Conv")
 def conv(
-    call: Call,
     x: Tensor,
     w: Tensor,
     bias: Tensor | None = None,
@@ -143,9 +144,8 @@ def _conv_transpose(x: Tensor, w: Tensor, window: _Window, groups: int) -> Tenso
     return conv_transpose_by_depth(x, w, of_planes, size, stride, dilation, before)
 
 
-@operator("ConvTranspose")
+@entry("ConvTranspose")
 def conv_transpose(
-    call: Call,
     x: Tensor,
     w: Tensor,
     bias: Tensor | None = None,
@@ -209,11 +209,11 @@ def _taps(window: _Window, out: Shape, axis: int) -> Any:
     return taps.T - window.pads[axis][0]
 
 
-@operator("AveragePool")
+@entry("AveragePool")
 def average_pool(
-    call: Call,
     x: Tensor,
     *,
+    call: Call,
     kernel_shape: Shape,
     auto_pad: _AutoPad = "NOTSET",
     ceil_mode: Flag = 0,
@@ -246,11 +246,11 @@ def average_pool(
     return total.astype(x.dtype)
 
 
-@operator("MaxPool")
+@entry("MaxPool")
 def max_pool(
-    call: Call,
     x: Tensor,
     *,
+    call: Call,
     kernel_shape: Shape,
     auto_pad: _AutoPad = "NOTSET",
     ceil_mode: Flag = 0,
@@ -258,15 +258,15 @@ def max_pool(
     pads: Shape = (),
     storage_order: Flag = 0,
     strides: Shape = (),
-) -> list[Tensor]:
+) -> tuple[Tensor, ...]:
     require_float(x)
     stated = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
     out, window = _apply_ceil_mode(x, stated, ceil_mode)
     if _fits_pool2d(x, window) and not call.has_output(1):
-        return [_pool2d(x, window, pooling_type="max")]
+        return (_pool2d(x, window, pooling_type="max"),)
     windows = patches(x, *window, -math.inf)
     if not call.has_output(1):
-        return [windows.max(2)]
+        return (windows.max(2),)
     sizes, rank = x.shape[2:], x.ndim - 2
     require_table(math.prod(windows.shape[2:]))
     flat, inside = np.zeros((), np.int64), np.array(True)
@@ -281,10 +281,10 @@ def max_pool(
     table = call.constant(flat).broadcast_to(windows.shape)
     found = op("take_along_axis", table, windows.argmax(2, keepdims=True), axis=2)[:, :, 0]
     planes = positions(x.shape[0] * x.shape[1]).reshape(*x.shape[:2], *[1] * rank)
-    return [windows.max(2), found + call.constant(planes * math.prod(sizes))]
+    return windows.max(2), found + call.constant(planes * math.prod(sizes))
 
 
-@operator("GlobalAveragePool", "GlobalMaxPool")
-def global_pool(call: Call, x: Tensor) -> Tensor:
+@entry("GlobalAveragePool GlobalMaxPool")
+def global_pool(x: Tensor, *, call: Call) -> Tensor:
     reduce = x.max if call.node.kind == "GlobalMaxPool" else x.mean
     return reduce(range(2, x.ndim), keepdims=True) if x.ndim > 2 else x

@@ -1,7 +1,7 @@
 """Elementwise arithmetic, reductions and products."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,17 @@ import numpy as np
 from placeops.program import Tensor
 from placeops.registry import DTYPES, INT_DTYPES, is_complex, is_inexact, is_integral, rounded
 
-from .. import formulas
-from ..einsum import einsum
-from ..formulas import in_compute_dtype, widened
-from ..lowering import axis_of, op
+from ..lowering import formulas
+from ..lowering.common import (
+    axis_of,
+    number_or_tensor,
+    op,
+)
+from ..lowering.einsum import einsum
+from ..lowering.formulas import in_compute_dtype, widened
+from ..lowering.table import Int, Ints
 from .encoding import dtype_named
-from .entries import Int, Ints, entry, number_or_tensor, one_to_one
+from .entries import entry, one_to_one
 
 one_to_one("add subtract multiply divide floor_divide remainder maximum minimum")
 one_to_one("abs sqrt rsqrt square reciprocal exp log sin cos tanh erf sign isnan isinf")
@@ -87,7 +92,7 @@ def _clip(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
 # Reductions
 
 
-def _axes(x: Tensor, axis: list[int], reduce_all: bool = False) -> list[int]:
+def _axes(x: Tensor, axis: Sequence[int], reduce_all: bool = False) -> list[int]:
     """In Paddle, no axes means all of them, and a scalar takes 0 or -1."""
     if reduce_all or not axis or not x.ndim:
         return list(range(x.ndim))

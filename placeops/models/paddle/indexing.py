@@ -8,9 +8,17 @@ import numpy as np
 from placeops.program import Tensor
 from placeops.registry import require
 
-from ..indexing import gather, gather_nd, slices, take_along_axis
-from ..lowering import axis_of, constant, on_axis, op, positions, tracer_of
-from .entries import Int, Ints, entry
+from ..lowering.common import (
+    axis_of,
+    constant,
+    on_axis,
+    op,
+    positions,
+    tracer_of,
+)
+from ..lowering.indexing import gather, gather_nd, slices, take_along_axis
+from ..lowering.table import Int, Ints
+from .entries import entry
 from .movement import squeeze
 
 

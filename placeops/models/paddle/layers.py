@@ -4,9 +4,14 @@ import math
 
 from placeops.program import Tensor
 
-from ..formulas import in_compute_dtype, widened
-from ..lowering import axis_of, op, op_outputs
-from .entries import LAYOUTS, Float, entry, one_to_one
+from ..lowering.common import (
+    axis_of,
+    op,
+    op_outputs,
+)
+from ..lowering.formulas import in_compute_dtype, widened
+from ..lowering.table import Float
+from .entries import LAYOUTS, entry, one_to_one
 
 one_to_one("relu relu6 sigmoid logsigmoid silu swish hardswish softsign")
 one_to_one("softmax log_softmax", "axis")

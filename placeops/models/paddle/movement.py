@@ -2,22 +2,21 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 from placeops.program import Tensor
 from placeops.registry import broadcast_shapes, require
 
-from ..indexing import depth_to_space, space_to_depth
-from ..lowering import axis_of, op, op_outputs
-from .entries import (
-    LAYOUTS,
-    Float,
-    Int,
-    Ints,
+from ..lowering.common import (
+    axis_of,
     channels_first,
-    entry,
     from_channels_first,
-    one_to_one,
+    op,
+    op_outputs,
 )
+from ..lowering.movement import depth_to_space, space_to_depth
+from ..lowering.table import Float, Int, Ints
+from .entries import LAYOUTS, entry, one_to_one
 
 entry("builtin.combine")(lambda *parts: list(parts))
 entry("assign share_data_")(lambda x: x)
@@ -60,7 +59,7 @@ def _concat(parts: list[Tensor], axis: Int) -> Tensor:
     return op("concat", parts, axis=axis)
 
 
-def _split_sections(x: Tensor, sections: int | list[int], axis: int) -> list[Tensor]:
+def _split_sections(x: Tensor, sections: int | Sequence[int], axis: int) -> list[Tensor]:
     return list(op_outputs("split", x, num_or_sections=sections, axis=axis))
 
 

@@ -123,9 +123,7 @@ def read_program(path: Path) -> SavedProgram:
     require(len(blocks[0]) <= MAX_OPS, f"it has {len(blocks[0]):,} ops; the limit is {MAX_OPS:,}.")
     _refuse_unknown_ops(blocks[0])
     program = SavedProgram(blocks[0])
-    refused = {
-        x: None for node in program.nodes for x in ENTRIES[node.kind].refused_attributes(node)
-    }
+    refused = {x: None for node in program.nodes for x in ENTRIES.refusals(node)}
     if refused:
         raise NotFoundError(f"these attributes are not supported:\n{listed(refused, MAX_LISTED)}.")
     return program

@@ -10,9 +10,16 @@ from placeops.opdefs.common.interpolation import scaled_size
 from placeops.program import Tensor
 from placeops.registry import require
 
-from ..formulas import in_compute_dtype, resample
-from ..lowering import op, positions, require_float
-from .entries import LAYOUTS, Floats, Ints, channels_first, entry, from_channels_first
+from ..lowering.common import (
+    channels_first,
+    from_channels_first,
+    op,
+    positions,
+    require_float,
+)
+from ..lowering.formulas import in_compute_dtype, resample
+from ..lowering.table import Floats, Ints
+from .entries import LAYOUTS, entry
 
 
 def _interp_2d(name: str, x: Tensor, sizes: list[int], scales: list[float], **attrs: Any) -> Tensor:
@@ -91,9 +98,9 @@ def _register_interp(method: str, resize: Callable[..., Tensor]) -> None:
         align_mode: int,
     ) -> Tensor:
         x = channels_first(x, data_format)
-        rank, sizes = x.ndim - 2, size_list or out_size
+        rank, sizes = x.ndim - 2, list(size_list or out_size)
         require(1 <= rank <= 3, f"it takes 1 to 3 spatial axes, got {x.shape}.")
-        scales = [] if sizes else scale_tensor or scale
+        scales = [] if sizes else list(scale_tensor or scale)
         scales = scales * rank if len(scales) == 1 else scales
         if scales:
             sizes = [scaled_size(*pair) for pair in zip(x.shape[2:], scales, strict=True)]

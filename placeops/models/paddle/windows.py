@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,21 @@ from placeops.opdefs.common.windows import patches, unfold
 from placeops.program import Tensor
 from placeops.registry import NotFoundError, require
 
-from ..formulas import conv_transpose_by_depth, in_compute_dtype, root_of_powers, widened
-from ..indexing import flat_index, is_last_write
-from ..lowering import constant, on_axis, op, positions, same_padding, tracer_of, window_taps
-from .entries import LAYOUTS, Ints, channels_first, entry, from_channels_first
+from ..lowering.common import (
+    channels_first,
+    constant,
+    from_channels_first,
+    on_axis,
+    op,
+    positions,
+    same_padding,
+    tracer_of,
+    window_taps,
+)
+from ..lowering.formulas import conv_transpose_by_depth, in_compute_dtype, root_of_powers, widened
+from ..lowering.indexing import flat_index, is_last_write
+from ..lowering.table import Ints
+from .entries import LAYOUTS, entry
 
 Table = NDArray[np.int64]
 
@@ -256,7 +268,7 @@ def _fractional_max_pool(
     return _max_with_index(x, windows)
 
 
-def _unpool(x: Tensor, index: Tensor, size: list[int]) -> Tensor:
+def _unpool(x: Tensor, index: Tensor, size: Sequence[int]) -> Tensor:
     """Windows that overlap can name one place twice. As in Paddle, the last value stays."""
     planes, area = math.prod(x.shape[:2]), math.prod(size)
     plane = constant(tracer_of(x), positions(planes)[:, None])

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from placeops.program import Tensor
 from placeops.registry import NotFoundError, require
 
+from ..graph import text
 from .formulas import in_compute_dtype
-from .graph import text
 
 _ELLIPSIS_LABELS = "0123456789"
 """The axes of an ellipsis are labelled from the last one, so that they broadcast."""

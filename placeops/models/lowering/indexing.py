@@ -1,4 +1,4 @@
-"""Slices, gathers, scatters and block rearrangements that ONNX and Paddle have in common."""
+"""Slices, gathers and scatters."""
 
 import itertools
 import math
@@ -9,7 +9,7 @@ import numpy as np
 from placeops.program import Tensor
 from placeops.registry import INT_DTYPES, is_symbolic, require
 
-from .lowering import axis_of, constant, iota, op, positions, tracer_of
+from .common import axis_of, constant, iota, op, positions, tracer_of
 
 
 def slices(
@@ -107,22 +107,3 @@ def is_last_write(targets: Tensor, size: int) -> Tensor:
         totals = op("scatter_add", weights.full(0, (size,)), targets, weights)
         running = totals.take(targets, 0) < weights * base
     return running
-
-
-def depth_to_space(x: Tensor, block: int, mode: str = "CRD") -> Tensor:
-    """Move channels of NCHW images into blocks of pixels. ONNX's mode CRD is pixel_shuffle."""
-    n, channels, h, w = x.shape
-    c = channels // block**2
-    if mode == "DCR":
-        x = x.reshape(n, block, block, c, h, w).transpose(0, 3, 4, 1, 5, 2)
-    else:
-        x = x.reshape(n, c, block, block, h, w).transpose(0, 1, 4, 2, 5, 3)
-    return x.reshape(n, c, h * block, w * block)
-
-
-def space_to_depth(x: Tensor, block: int, mode: str = "CRD") -> Tensor:
-    """Invert `depth_to_space`."""
-    n, c, height, width = x.shape
-    h, w = height // block, width // block
-    perm = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
-    return x.reshape(n, c, h, block, w, block).transpose(perm).reshape(n, c * block**2, h, w)

@@ -18,7 +18,7 @@ from placeops.opdefs.primitives.indexing import concat
 from placeops.program import Tensor
 from placeops.registry import DType, compute_dtype, float_info, is_float8, require
 
-from .lowering import constant, op, positions, require_table, tracer_of
+from .common import constant, op, positions, require_table, tracer_of
 
 _Params = ParamSpec("_Params")
 

@@ -1,21 +1,32 @@
-"""What both readers use to lower a file's nodes to our ops: calls, constants, axes and limits."""
+"""What every lowering uses: calls, constants, values on the host, axes and limits."""
 
+import functools
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ParamSpec, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from placeops.program import Tensor
 from placeops.program.storage import frozen
-from placeops.registry import as_dtype, is_inexact, is_symbolic, require, rounded, run_op
+from placeops.registry import (
+    SMALL_INT_DTYPES,
+    as_dtype,
+    is_inexact,
+    is_symbolic,
+    require,
+    rounded,
+    run_op,
+)
 from placeops.registry.internal import brief
 
-from .tracer import ModelTracer
+from ..tracer import ModelTracer
 
 MAX_TABLE_ELEMENTS = 2**24
 """The most indices or weights that a node may compute on the host in one table."""
+
+_Params = ParamSpec("_Params")
 
 
 def op_outputs(name: str, /, *inputs: Any, **attrs: Any) -> Any:
@@ -27,6 +38,21 @@ def op(name: str, /, *inputs: Any, **attrs: Any) -> Tensor:
     """Call a built-in op, and return its first output."""
     result = op_outputs(name, *inputs, **attrs)
     return cast(Tensor, result[0] if isinstance(result, tuple) else result)
+
+
+def in_int32(function: Callable[_Params, Tensor]) -> Callable[_Params, Tensor]:
+    """Widen positional tensors of a dtype with no arithmetic, and cast an int32 result back."""
+
+    @functools.wraps(function)
+    def wrapper(*args: _Params.args, **kwargs: _Params.kwargs) -> Tensor:
+        dtypes = {x.dtype.name for x in args if isinstance(x, Tensor)}
+        if len(dtypes) != 1 or dtypes.isdisjoint((*SMALL_INT_DTYPES, "bool")):
+            return function(*args, **kwargs)
+        wide: Any = [x.astype("int32") if isinstance(x, Tensor) else x for x in args]
+        result = function(*wide, **kwargs)
+        return result.astype(*dtypes) if result.dtype == "int32" else result
+
+    return wrapper
 
 
 def require_float(x: Tensor) -> None:
@@ -129,3 +155,23 @@ def axis_of(axis: int, rank: int) -> int:
 def on_axis(vector: Any, axis: int, rank: int) -> Any:
     """Reshape a vector so that it broadcasts along one axis."""
     return vector.reshape(vector.size, *[1] * (rank - axis - 1))
+
+
+def axes_of(axes: Iterable[int], rank: int) -> list[int]:
+    found = [axis_of(axis, rank) for axis in axes]
+    require(len(set(found)) == len(found), f"the axes {found} repeat.")
+    return found
+
+
+def channels_first(x: Tensor, data_format: str) -> Tensor:
+    return x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1)) if data_format[-1] == "C" else x
+
+
+def from_channels_first(x: Tensor, data_format: str) -> Tensor:
+    """Invert `channels_first`."""
+    return x.transpose(0, *range(2, x.ndim), 1) if data_format[-1] == "C" else x
+
+
+def number_or_tensor(x: Tensor, like: Tensor) -> Any:
+    """Read a scalar operand on the host, unless it depends on the model's inputs."""
+    return x.reshape(()).astype(like.dtype) if tracer_of(x).reads_inputs(x) else host_number(x)
