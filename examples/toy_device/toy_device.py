@@ -60,7 +60,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("add", "subtract", "multiply", "divide", "remainder")},
     **{name: getattr(np, name) for name in ("floor_divide", "maximum", "minimum", "equal", "less")},
     **{name: getattr(np, name) for name in ("abs", "floor", "sqrt", "exp", "log", "sin", "cos")},
-    **{name: getattr(np, name) for name in ("tanh", "where", "concat", "real")},
+    **{name: getattr(np, name) for name in ("tanh", "where", "concat", "real", "bitwise_and")},
     **{each.__name__: each for each in (scatter_add, cast, reduce_sum, reduce_max)},
     "pow": power,
     "slice": strided_slice,

@@ -89,6 +89,7 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     "floor_divide": lambda x, y: _divmod(x, y)[0],
     "remainder": lambda x, y: _divmod(x, y)[1],
     "pow": _power,
+    "bitwise_and": operator.and_,
     "maximum": maximum,
     "minimum": lambda x, y: _or_nan(x < y, x, y),
     "equal": Value.equals,

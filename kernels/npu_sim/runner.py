@@ -31,6 +31,7 @@ _ELEMENTWISE = {
     "FloorDiv": "floor_divide",
     "FloorMod": "remainder",
     "Pow": "pow",
+    "BitwiseAnd": "bitwise_and",
     "Maximum": "maximum",
     "Minimum": "minimum",
     "Equal": "equal",

@@ -3,13 +3,16 @@
 from . import (
     activations,
     arithmetic,
+    bitwise,
     creation,
     layers,
     logic,
     manipulation,
     overflow,
+    random,
     reductions,
     shapes,
+    transcendental,
 )
 
 _MODULES = (
@@ -17,7 +20,10 @@ _MODULES = (
     manipulation,
     shapes,
     arithmetic,
+    transcendental,
     logic,
+    bitwise,
+    random,
     reductions,
     activations,
     layers,

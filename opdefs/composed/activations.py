@@ -17,18 +17,7 @@ from ..common.shorthand import define
 from ..primitives.common import EXACT, NUMBERS
 from .arithmetic import between, clip
 from .common import UNARY, call, cases_with
-
-
-def _expm1(x: Tensor) -> Tensor:
-    """exp(x) - 1 for x <= 0, where nothing in 2 t / (1 - t) cancels."""
-    t = (x * 0.5).tanh()
-    return 2 * t / (1 - t)
-
-
-def log1p(x: Tensor) -> Tensor:
-    """log(1 + x) for x >= 0. The second term restores what rounding 1 + x lost."""
-    rounded = 1 + x
-    return rounded.log() + (x - (rounded - 1)) / rounded
+from .transcendental import expm1_below_one, finite_log1p
 
 
 def _leaky(x: Tensor, negative_slope: Tensor | float) -> Tensor:
@@ -40,7 +29,7 @@ def _leaky_rule(x: Tensor, out_grad: Tensor, negative_slope: Tensor | float) -> 
 
 
 def _elu(x: Tensor, alpha: float, width: float = 1) -> Tensor:
-    return x.where(x > 0, alpha * _expm1(x.minimum(0) / width))
+    return x.where(x > 0, alpha * expm1_below_one(x.minimum(0) / width))
 
 
 def _elu_slope(x: Tensor, alpha: float, width: float = 1) -> Tensor:
@@ -64,7 +53,7 @@ def _sigmoid(x: Tensor) -> Tensor:
 
 def _softplus(x: Tensor, *, beta: float, threshold: float) -> Tensor:
     z = x * beta
-    return x.where(z > threshold, (z.maximum(0) + log1p((-abs(z)).exp())) / beta)
+    return x.where(z > threshold, (z.maximum(0) + finite_log1p((-abs(z)).exp())) / beta)
 
 
 def _softplus_rule(x: Tensor, out_grad: Tensor, beta: float, threshold: float) -> Tensor:
@@ -167,7 +156,7 @@ NAMES = (
     ),
     define(
         "logsigmoid", "log(sigmoid(x)).",
-        lambda x: x.minimum(0) - log1p((-abs(x)).exp()),
+        lambda x: x.minimum(0) - finite_log1p((-abs(x)).exp()),
         lambda x, out_grad: out_grad * _sigmoid(-x),
         like=UNARY,
     ),

@@ -169,6 +169,14 @@ def _less(x: Tensor, y: Tensor) -> Tensor:
     return zero.where(x == y, one.where(x.minimum(y) == x, 0)) == 1
 
 
+def _bitwise_and(x: Tensor, y: Tensor) -> Tensor:
+    """bitwise_and without a kernel: the bits below the sign lie along a new axis."""
+    bits = 8 * x.dtype.itemsize - 1
+    weights = x.constant([2**k for k in range(bits)])
+    both = (x[..., None] // weights % 2) * (y[..., None] // weights % 2)
+    return (both * weights).sum(-1) + x.constant(-(2**bits)).where(x.maximum(y) < 0, 0)
+
+
 _SUMMABLE = NUMBERS + COMPLEX_DTYPES
 _TRIG_ACCURACY = Accuracy(
     lambda call: {"out": np.abs(call.out) + np.minimum(np.abs(call.x), 1)}, exact_specials=True
@@ -184,6 +192,7 @@ NAMES = (
     define("floor_divide", "Python's x // y. An integer over 0 is 0.", like=_BINARY, dtypes=NUMBERS, stop_gradient=True),
     define("remainder", "Python's x % y, with the sign of y. An integer's by 0 is 0.", like=_BINARY, rule=lambda x, y, out_grad: (out_grad, -out_grad * (x // y)), dtypes=NUMBERS),
     define("pow", "x to the power y. For integers, rounded toward 0, and 0 for 0 to a negative power.", like=_BINARY, rule=_power_rule, dtypes=NUMBERS, cases=_POWER_CASES, accuracy=Accuracy(_power_scale)),
+    define("bitwise_and", "The bits that are set in both x and y.", _bitwise_and, like=_BINARY, dtypes=INT_DTYPES, accuracy=EXACT, cases=only_for(INT_DTYPES, *(x for x in _BINARY_CASES if x.kind != "hard" or x.name == "extreme_integers"))),
     define("maximum", "The larger of x and y, or NaN if either is. Of masks, or.", like=_ORDER, rule=_min_max_rule),
     define("minimum", "The smaller of x and y, or NaN if either is. Of masks, and.", like=_ORDER, rule=_min_max_rule),
     define("equal", "x == y.", like=_COMPARISON),

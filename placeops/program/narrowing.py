@@ -47,8 +47,8 @@ from .tracer import Tracer, trace
 
 # fmt: off
 _MAY_WRAP = frozenset([
-    "abs", "add", "cumsum", "floor_divide", "multiply", "pow", "prod", "reduce_sum", "scale",
-    "scatter_add", "square", "subtract", "sum",
+    "abs", "add", "bitwise_left_shift", "cumsum", "floor_divide", "multiply", "pow", "prod",
+    "reduce_sum", "scale", "scatter_add", "square", "subtract", "sum",
 ])
 # fmt: on
 _SUMS = ("cumsum", "reduce_sum", "scatter_add", "sum")
@@ -166,7 +166,8 @@ def _checked(
             not always_equal(inputs[0].size, 0) or always_equal(results[0].size, 0),
             f"the {op.name} of no elements is an end of int64, which is out of range for int32.",
         )
-    if not (is_narrowed and (is_from_float or op.name in _MAY_WRAP)):
+    is_logical_shift = op.name == "bitwise_right_shift" and not each.attrs["is_arithmetic"]
+    if not (is_narrowed and (is_from_float or is_logical_shift or op.name in _MAY_WRAP)):
         return results
 
     def check(_: Tracer, tensors: list[Tensor]) -> list[Tensor]:
@@ -176,6 +177,12 @@ def _checked(
         if is_from_float:  # which does not wrap, but stops at the end of the range
             is_beyond = abs(floats[0]) > _LAST_FLOAT32_IN_RANGE
             estimate = floats[0].constant(math.inf).where(is_beyond, out.astype("float32"))
+        elif op.name == "bitwise_left_shift" or is_logical_shift:
+            x, count = floats
+            is_beyond = (x < 0) & (count > 0)  # zeros come in at bit 63
+            moved = x.constant(math.inf).where(is_beyond, out.astype("float32"))
+            moved = moved if is_logical_shift else x * 2**count
+            estimate = moved.where((count >= 0) & (count < 64), 0)
         elif op.name == "floor_divide":
             estimate = floats[0].div_no_nan(floats[1])
         else:

@@ -43,6 +43,7 @@ def test_an_input_that_does_not_fit_is_refused_at_every_call():
 
 
 _ATTRS = {
+    "bitwise_right_shift": {"is_arithmetic": False},
     "cast": {"dtype": "int64"},
     "clip": {"min": 0},
     "expand": {"shape": [2, 2]},

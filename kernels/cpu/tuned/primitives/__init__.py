@@ -8,7 +8,7 @@ GENERATED = (
     *("cast", "add", "subtract", "multiply", "divide", "div_no_nan", "floor_divide", "remainder"),
     *("pow", "maximum", "minimum", "equal", "less", "where", "abs", "floor", "sqrt"),
     *("exp", "log", "sin", "cos", "erf", "tanh", "reduce_sum", "reduce_mean", "reduce_max"),
-    *("argmax", "slice", "expand"),
+    *("argmax", "slice", "expand", "bitwise_and"),
 )
 COPIES = {"transpose": "strided", "concat": "copy_rows", "gather": "copy_rows"}
 """The hand-written ones, with their modules."""
