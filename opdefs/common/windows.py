@@ -190,21 +190,11 @@ def fold(x: Tensor, axis: int, positions: Array, size: int) -> Tensor:
     return unfold(x, axis, table[0], 0) if most == 1 else unfold(x, axis, table, 0).sum(axis)
 
 
-def patches(
-    x: Tensor,
-    kernel: Sequence[int],
-    strides: Sequence[int],
-    dilations: Sequence[int],
-    pads: Pads,
-    fill: float,
-) -> Tensor:
-    """im2col: [N, C, *spatial] -> [N, C, prod(kernel), *out], with the taps in row-major order."""
-    axes = zip(x.shape[2:], kernel, strides, dilations, pads, strict=True)
-    return im2col(x, [Window(n, k, s, d, *pair) for n, k, s, d, pair in axes], fill)
-
-
 def im2col(x: Tensor, windows: Sequence[Window], fill: float) -> Tensor:
-    """im2col by one gather for each axis, so that no table of indices is as large as an image."""
+    """[N, C, *spatial] -> [N, C, taps, *out], with the taps in row-major order.
+
+    It is one gather for each axis, so that no table of indices is as large as an image.
+    """
     tables = [each.positions() for each in windows]
     for axis, positions in enumerate(tables, 2):
         x = _with_fill(x, axis, positions, fill)

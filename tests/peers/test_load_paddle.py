@@ -192,7 +192,7 @@ def test_a_uint8_image_is_moved_and_cast_and_float8_saturates(paddle, tmp_path):
     [
         (["p.static.nn.cond(x.sum() > 0, x.acos, x.exp)"], "'acos', 'if'.\nControl flow"),
         (["x.topk(2)", "x.argsort()", "x.exp()"], "not supported:\n'argsort', 'topk'.$"),
-        (["p.round(x, 2)"], "decimals=2 of round"),
+        (["p.round(x, 2)"], "'round' with decimals=2"),
         (["nn.FractionalMaxPool2D(3)"], "random_u=0"),
     ],
 )

@@ -10,7 +10,7 @@ import pytest
 
 import placeops
 from placeops import capture, run_op, to_numpy, value_and_grad
-from placeops.opdefs.common.windows import patches
+from placeops.opdefs.common.windows import Window, im2col
 from tests.released.toy_device import ToyBackend
 from tests.support import randn
 
@@ -238,7 +238,8 @@ def test_faults_that_other_libraries_shipped():
 def test_patches_in_any_rank(rank):
     kernel, strides, dilations = (2, 3, 2)[:rank], (2, 1, 3)[:rank], (3, 1, 2)[:rank]
     pads, x = [(1, 2), (0, 0), (3, 0)][:rank], randn(2, 3, *(6, 5, 7)[:rank])
-    found = capture(lambda x: patches(x, kernel, strides, dilations, pads, -7))(x)
+    windows = list(map(Window, x.shape[2:], kernel, strides, dilations, *zip(*pads, strict=True)))
+    found = capture(lambda x: im2col(x, windows, -7))(x)
     padded = np.pad(x, [(0, 0), (0, 0), *pads], constant_values=-7)
     taps = []
     for tap in itertools.product(*map(range, kernel)):

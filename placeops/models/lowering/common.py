@@ -132,18 +132,6 @@ def arange(start: float, stop: float, step: float) -> NDArray[Any]:
     return start + step * positions(max(int(count), 0))
 
 
-def window_taps(count: int, stride: int, kernel: int, dilation: int) -> NDArray[np.int64]:
-    """Return the [count, kernel] positions that sliding windows read along one padded axis."""
-    require(min(count, stride, kernel, dilation) > 0, "no window fits in the input.")
-    require_table(count, kernel)
-    return positions(count)[:, None] * stride + positions(kernel) * dilation
-
-
-def same_padding(size: int, stride: int, span: int) -> int:
-    """Return the padding of both ends together that gives ceil(size / stride) windows."""
-    return max((size - 1) // stride * stride + span - size, 0)
-
-
 # Axes
 
 

@@ -10,15 +10,10 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
-import numpy as np
-from numpy.typing import NDArray
-
-from placeops.opdefs.common.windows import unfold
-from placeops.opdefs.primitives.indexing import concat
 from placeops.program import Tensor
 from placeops.registry import DType, compute_dtype, float_info, is_float8, require
 
-from .common import constant, op, positions, require_table, tracer_of
+from .common import op
 
 _Params = ParamSpec("_Params")
 
@@ -170,76 +165,3 @@ def gemm(
     # A plain linear layer stays in 16 bits, so that the passes can fuse its bias.
     is_plain = alpha == 1 and (c is None or beta in (0, 1))
     return (formula if is_plain else in_compute_dtype(formula))(a, b, c)
-
-
-def conv_transpose_by_depth(
-    x: Tensor,
-    w: Tensor,
-    of_planes: Callable[[Tensor, Tensor], Tensor],
-    size: int,
-    stride: int,
-    dilation: int,
-    before: int,
-) -> Tensor:
-    """Give the transposed convolution `of_planes` one more axis, whose output has this `size`.
-
-    Tap k of plane i lands at i * stride + k * dilation - before. Outputs that the same taps reach
-    are one call, with those taps as channels. Zeros for the others would make NaN of an infinite w.
-    """
-    require(size > 0, f"the paddings crop all of the output, and leave a size of {size}.")
-    (n, c, depth), kernel, rest = x.shape[:3], w.shape[2], range(3, x.ndim)
-    require_table(size, kernel)
-    at = positions(size)[:, None] + before - positions(kernel) * dilation
-    planes, missed = divmod(at, stride)
-    is_reached = (missed == 0) & (planes >= 0) & (planes < depth)
-    kinds, kind_of = np.unique(is_reached, axis=0, return_inverse=True)
-    parts = []
-    for kind, taps in enumerate(map(np.flatnonzero, kinds)):
-        read = planes[kind_of == kind][:, taps]
-        stacked = x.take(read, 2).transpose(0, 2, 1, *range(3, x.ndim + 1))
-        filters = w.take(taps, 2).transpose(0, 2, 1, *rest)
-        y = of_planes(
-            stacked.reshape(n * len(read), c * len(taps), *x.shape[3:]),
-            filters.reshape(len(w) * len(taps), w.shape[1], *w.shape[3:]),
-        )
-        parts.append(y.reshape(n, len(read), *y.shape[1:]))
-    order = kind_of.argsort(kind="stable").argsort()
-    return concat(parts, 1).take(order, 1).transpose(0, 2, 1, *rest)
-
-
-# Resizing
-
-
-def resample(
-    x: Tensor,
-    axis: int,
-    sources: NDArray[Any],
-    *,
-    cubic_a: float | None = None,
-    stretch: float = 1,
-    exclude_outside: bool = False,
-) -> Tensor:
-    """Interpolate x at fractional positions along one axis. The caller widens x once for all axes.
-
-    The filter is the triangle, or Keys' cubic with the coefficient `cubic_a`. Antialiasing makes it
-    `stretch` times as wide. A tap outside x reads the edge, unless such taps are excluded.
-    """
-    reach, last = math.ceil((1 if cubic_a is None else 2) * stretch), x.shape[axis] - 1
-    require_table(2 * reach, len(sources))
-    offsets = positions(2 * reach)[:, None]
-    taps = np.floor(sources).astype(np.int64) + offsets + 1 - reach
-    d = abs(taps - sources) / stretch
-    if (a := cubic_a) is None:
-        weights = np.maximum(1 - d, 0)
-    else:
-        near, far = ((a + 2) * d - a - 3) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
-        weights = np.where(d <= 1, near, np.where(d < 2, far, 0))
-    if exclude_outside:
-        weights = weights * ((taps >= 0) & (taps <= last))
-    # An infinite pixel must meet neither weights of both signs, nor one that is 0 but for rounding.
-    taps, merged = taps.clip(0, last), np.zeros_like(weights)
-    np.add.at(merged, (taps - taps[0], positions(len(sources))), weights / weights.sum(0))
-    is_read = ~(abs(merged) < 2.0**-50 * (last + 1) / stretch)
-    pixels = unfold(x, axis, np.where(is_read, taps[0] + offsets, last + 1), 0)
-    merged = merged.reshape(*taps.shape, *[1] * (x.ndim - axis - 1))
-    return (pixels * constant(tracer_of(x), merged, x.dtype)).sum(axis)

@@ -1,10 +1,9 @@
-"""Resize is separable: it runs one axis at a time, with taps and weights computed on the host."""
+"""Resize."""
 
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from placeops.program import Tensor
 from placeops.registry import Shape, is_inexact, require, size_hint
@@ -14,10 +13,10 @@ from ..lowering.common import (
     host_values,
     on_axis,
     op,
-    positions,
     require_float,
 )
-from ..lowering.formulas import resample, widened
+from ..lowering.formulas import widened
+from ..lowering.resizing import Resized, resample
 from ..lowering.table import Flag
 from .entries import entry
 
@@ -27,34 +26,6 @@ _NEAREST_MODES: dict[str, Any] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
-
-
-class _Axis(NamedTuple):
-    size: int
-    out: int
-    scale: float
-    start: float
-    end: float
-
-    def sources(self, transformation: str) -> NDArray[Any]:
-        """Return each output's coordinate in the input."""
-        size, out, scale, start, end = self
-        at = positions(out)
-        match transformation:
-            case "asymmetric":
-                return at / scale
-            case "tf_half_pixel_for_nn":
-                return (at + 0.5) / scale
-            case "align_corners":
-                return at * (size - 1) / max(out - 1, 1)
-            case "tf_crop_and_resize":
-                steps = at * (size - 1) / (out - 1) if out > 1 else at + (size - 1) / 2
-                return start * (size - 1) + (end - start) * steps
-            case "pytorch_half_pixel" if out == 1:
-                return np.zeros(1)
-            case "half_pixel_symmetric":
-                return (size - out / scale) / 2 + (at + 0.5) / scale - 0.5
-        return (at + 0.5) / scale - 0.5
 
 
 def _scaled(size: int, scale: float) -> int:
@@ -74,7 +45,7 @@ def _ratio(out: int, size: int) -> float:
 
 def _resized_axes(
     x: Tensor, chosen: list[int], given: tuple[Tensor | None, ...], policy: str
-) -> dict[int, _Axis]:
+) -> dict[int, Resized]:
     roi, scales, sizes = map(host_values, given)
     lengths, count = [x.shape[axis] for axis in chosen], len(chosen)
     require(
@@ -91,13 +62,13 @@ def _resized_axes(
             scales = [(min if policy == "not_larger" else max)(scales)] * count
             sizes = [int(n * scales[0] + 0.5) for n in lengths]
     roi = roi or [0] * count + [1] * count
-    axes = map(_Axis, lengths, sizes, scales, roi[:count], roi[count:])
+    axes = map(Resized, lengths, sizes, scales, roi[:count], roi[count:])
     pairs = zip(chosen, axes, strict=True)
     return {k: each for k, each in pairs if each != (each.size, each.size, 1, 0, 1)}
 
 
 def _as_interp_op(
-    x: Tensor, axes: dict[int, _Axis], mode: str, transformation: str, rounding: str
+    x: Tensor, axes: dict[int, Resized], mode: str, transformation: str, rounding: str
 ) -> Tensor | None:
     """Resize with nearest_interp or bilinear_interp if one of them fits, or else return None."""
     is_whole = all(each.out > 1 and each.out == each.size * each.scale for each in axes.values())

@@ -1,10 +1,10 @@
 """Interpolation. What our 2-D ops do not cover is separable, and runs one axis at a time."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from placeops.opdefs.common.interpolation import scaled_size
 from placeops.program import Tensor
@@ -17,7 +17,8 @@ from ..lowering.common import (
     positions,
     require_float,
 )
-from ..lowering.formulas import in_compute_dtype, resample
+from ..lowering.formulas import in_compute_dtype
+from ..lowering.resizing import Resized, resample
 from ..lowering.table import Floats, Ints
 from .entries import LAYOUTS, entry
 
@@ -29,26 +30,20 @@ def _interp_2d(name: str, x: Tensor, sizes: list[int], scales: list[float], **at
     return op(name, x, out_h=sizes[0], out_w=sizes[1], **attrs)
 
 
-def _steps(x: Tensor, sizes: list[int], scales: list[float], align_corners: bool) -> list[float]:
-    """Return the input pixels per output pixel, for each spatial axis."""
-    pairs = zip(x.shape[2:], sizes, strict=True)
-    if align_corners:
-        return [(length - 1) / max(size - 1, 1) for length, size in pairs]
-    return [1 / scale for scale in scales] or [length / size for length, size in pairs]
-
-
-def _sources(size: int, step: float, half_pixel: bool) -> NDArray[Any]:
-    return (positions(size) + half_pixel / 2) * step - half_pixel / 2
+def _axes(x: Tensor, sizes: list[int], scales: list[float]) -> dict[int, Resized]:
+    scales = scales or [out / size for out, size in zip(sizes, x.shape[2:], strict=True)]
+    return dict(enumerate(map(Resized, x.shape[2:], sizes, scales), 2))
 
 
 def _nearest(x: Tensor, sizes: list[int], scales: list[float], **attrs: Any) -> Tensor:
     if x.ndim == 4:
         return _interp_2d("nearest_interp", x, sizes, scales, **attrs)
-    for axis, step in enumerate(_steps(x, sizes, scales, attrs["align_corners"]), 2):
+    for axis, (size, out, scale, *_) in _axes(x, sizes, scales).items():
+        step = (size - 1) / max(out - 1, 1) if attrs["align_corners"] else 1 / scale
         # In float32, as in Paddle: at a pixel's edge, rounding decides.
-        at = positions(sizes[axis - 2]).astype(np.float32) * np.float32(step)
+        at = positions(out).astype(np.float32) * np.float32(step)
         nearest = (at.astype(np.float64) + attrs["align_corners"] / 2).astype(np.int64)
-        x = x.take(np.minimum(nearest, x.shape[axis] - 1), axis)
+        x = x.take(np.minimum(nearest, size - 1), axis)
     return x
 
 
@@ -61,10 +56,10 @@ def _linear(
     x: Tensor, sizes: list[int], scales: list[float], *, align_corners: bool, align_mode: int
 ) -> Tensor:
     require_float(x)
-    for axis, step in enumerate(_steps(x, sizes, scales, align_corners), 2):
-        if (sizes[axis - 2], step) != (x.shape[axis], 1):
-            at = _sources(sizes[axis - 2], step, not (align_corners or align_mode))
-            x = resample(x, axis, at)
+    mode = "align_corners" if align_corners else "asymmetric" if align_mode else "half_pixel"
+    for axis, each in _axes(x, sizes, scales).items():
+        if (each.out, each.scale) != (each.size, 1):
+            x = resample(x, axis, each.sources(mode))
     return x
 
 
@@ -74,9 +69,9 @@ def _bicubic(
 ) -> Tensor:
     """Paddle ignores align_mode here, and as in its other 2-D forms, a lone pixel has no step."""
     require_float(x)
-    for axis, step in enumerate(_steps(x, sizes, scales, align_corners), 2):
-        size = sizes[axis - 2]
-        at = _sources(size, step if size > 1 else 0, not align_corners)
+    for axis, each in _axes(x, sizes, scales).items():
+        each = each if each.out > 1 else each._replace(scale=math.inf)
+        at = each.sources("align_corners" if align_corners else "half_pixel")
         x = resample(x, axis, at, cubic_a=-0.75)
     return x
 
