@@ -21,7 +21,7 @@ _LOWEST = float(np.finfo(np.float32).min)
 _WINDOW_ATTRS: dict[str, Any] = dict.fromkeys(["strides", "paddings"])
 _WINDOW_ATTRS |= {"data_format": LAYOUTS, "padding_algorithm": ("EXPLICIT", "SAME", "VALID")}
 _CONV_ATTRS = _WINDOW_ATTRS | dict.fromkeys(["dilations", "groups"])
-_POOL_ATTRS = _WINDOW_ATTRS | dict.fromkeys(["ceil_mode", "exclusive", "adaptive"])
+_POOL_ATTRS: dict[str, Any] = _WINDOW_ATTRS | dict.fromkeys(["ceil_mode", "exclusive", "adaptive"])
 _POOL_ATTRS |= {"global_pooling": None, "pooling_type": ("max", "avg")}
 _LP_ATTRS = _POOL_ATTRS | {"pooling_type": ["lp"], "global_pooling": [False], "adaptive": [False]}
 
