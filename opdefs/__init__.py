@@ -12,7 +12,7 @@ from .primitives import PRIMITIVES
 
 __all__ = ["COMPOSED", "FAMILIES", "KERNEL_OPS", "PRIMITIVES"]
 
-FAMILIES = ("activations", "images", "indexing", "linalg", "norms")
+FAMILIES = ("activations", "images", "indexing", "linalg", "norms", "quantized")
 _FAMILY_OF = {
     module.name: family
     for family in FAMILIES

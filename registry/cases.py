@@ -1,6 +1,6 @@
 """What an op says about testing itself: its cases, and how its results are judged."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -50,6 +50,10 @@ class Accuracy:
     that has one, which is compared in its place. For an output named in `residuals` that
     value is 0, so the kernel is not charged with the reference's own residual.
 
+    `interval[name](call, error)` is for an output that is rounded to steps, as a quantizer's is. It
+    gives the two ends of what that may be, if the arithmetic before the rounding has this relative
+    error. They differ only next to a tie, and elsewhere the output must be exact.
+
     With `exact_specials`, a NaN may not stand for an infinity, nor the other way round.
 
     `bounds[name]` is a closed interval that an output may not leave, even by a rounding error.
@@ -61,5 +65,8 @@ class Accuracy:
         default_factory=dict
     )
     bounds: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    interval: Mapping[str, Callable[[SimpleNamespace, float], Sequence[Array]]] = field(
+        default_factory=dict
+    )
     exact_specials: bool = False
     residuals: tuple[str, ...] = ()

@@ -164,11 +164,13 @@ def require_images(name: str, x: TensorMeta, data_format: str) -> Shape:
     return shape
 
 
-def _with_fill(x: Tensor, axis: int, positions: Array, fill: float) -> Tensor:
+def _with_fill(x: Tensor, axis: int, positions: Array, fill: float | Tensor) -> Tensor:
     """Appends one slice of `fill`, which stands for all the padding, if any position reads it."""
     if positions.max(initial=-1) < x.shape[axis]:
         return x
-    return concat([x, x.full(fill, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))], axis)
+    shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    padding = fill.broadcast_to(shape) if isinstance(fill, Tensor) else x.full(fill, shape)
+    return concat([x, padding], axis)
 
 
 def unfold(x: Tensor, axis: int, positions: Array, fill: float) -> Tensor:
@@ -190,7 +192,7 @@ def fold(x: Tensor, axis: int, positions: Array, size: int) -> Tensor:
     return unfold(x, axis, table[0], 0) if most == 1 else unfold(x, axis, table, 0).sum(axis)
 
 
-def im2col(x: Tensor, windows: Sequence[Window], fill: float) -> Tensor:
+def im2col(x: Tensor, windows: Sequence[Window], fill: float | Tensor) -> Tensor:
     """[N, C, *spatial] -> [N, C, taps, *out], with the taps in row-major order.
 
     It is one gather for each axis, so that no table of indices is as large as an image.

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from placeops.registry import (
     INT_DTYPES,
+    STORAGE_DTYPES,
     Array,
     OpDef,
     PlaceopsError,
@@ -108,6 +109,8 @@ class DerivedConstants:
         size = sum(x.size for x in program.metas_of(call.outputs) if x)
         if steps >= _MAX_LAZY_STEPS or size > most or not _can_evaluate(program, call):
             return None
+        if size > SMALL_SIZE and _widens_codes(program, call):
+            return None
         arguments = call.op, call.attrs, *_arguments(program, call, known)
         return [self.derive(_output, name, *arguments) for name in call.op.output_names]
 
@@ -143,9 +146,19 @@ def _is_concrete(program: Program, call: Instruction) -> bool:
     return not program.call_of(call).is_symbolic()
 
 
+def _widens_codes(program: Program, call: Instruction) -> bool:
+    """Whether it reads quantized values and gives more bytes, as a cast of them to float does."""
+    read = [program.metas[x] for x in call.reads()]
+    made = filter(None, program.metas_of(call.outputs))
+    before, after = (sum(x.size * x.dtype.itemsize for x in metas) for metas in (read, made))
+    return any(x.dtype.name in STORAGE_DTYPES for x in read) and after > before
+
+
 def _can_evaluate(program: Program, call: Instruction) -> bool:
     """Whether the host can compute a call ahead of time, and the call leaves that open."""
     if Trait.PURE not in call.op.traits or call.place or call.variant or call.kernel:
+        return False
+    if call.op.full_name == "placeops::dequantize_linear":  # the passes need its codes
         return False
     return call.op.builtin or bool(
         select(call_at(program.call_of(call), size_hint), HOST.device, None).kernel

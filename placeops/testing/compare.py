@@ -161,7 +161,7 @@ class Expectation:
             scales = op.spread(accuracy.error_scale(self._call) if accuracy.error_scale else {})
         self._expected = {name: self._target(name) for name, x in self.metas.items() if x}
         self.limits = Limits(
-            self.sample, self.metas, self.exact, self._expected, scales, usual or {}
+            self.sample, self.metas, self.exact, self._expected, scales, usual or {}, self._call
         )
         self._limits: dict[Any, Array] = {}
         self._inherited: dict[Inherited, InheritedError | None] = {}
@@ -238,7 +238,7 @@ class Expectation:
             if meta != (given := None if value is None else TensorMeta.of(value)):
                 raise AssertionError(f"{name} is {given}, expected {meta}")
             if meta is not None:
-                actual, is_strict = self._judged(name, value)
+                actual, is_strict = self._judged(name, value, tolerance)
                 own = self.limits.own_rounding(name, actual)
                 for attempt in [(tolerance, Effort.FULL)] if fully else self._attempts(tolerance):
                     limit = self.limit(name, *attempt) + own
@@ -255,10 +255,10 @@ class Expectation:
         """How far each element is beyond its limit, and the size of its exact value."""
         exact, limit = self._expected[name], self.limit(name, tolerance)
         with np.errstate(all="ignore"):
-            error = finite_or(np.abs(1.0 * self._judged(name, value)[0] - exact), 0)
+            error = finite_or(np.abs(1.0 * self._judged(name, value, tolerance)[0] - exact), 0)
         return np.atleast_1d(error - limit), np.atleast_1d(np.abs(1.0 * exact))
 
-    def _judged(self, name: str, value: Array) -> tuple[Array, Array]:
+    def _judged(self, name: str, value: Array, tolerance: Declared) -> tuple[Array, Array]:
         """The form of a result that is compared, and where it must be exact.
 
         Where it is one of several right ones, it is replaced by the reference's.
@@ -266,6 +266,10 @@ class Expectation:
         actual, exact, kind = self._unique(name, value), self._expected[name], self._kind
         is_open: Array = np.False_
         is_strict, is_float = is_open, is_inexact(exact.dtype)
+        if name in self.sample.op.accuracy.interval:
+            own = STRICT if isinstance(tolerance, Inherited) else tolerance
+            low, high = self.limits.interval(name, own)
+            return np.where((low <= actual) & (actual <= high), exact, actual), is_strict
         if self.sample.op.builtin:  # which says what it gives at a tie, and lists its own values
             return actual, is_strict
         call = name, actual, exact, self._inputs, self.limits.evaluate

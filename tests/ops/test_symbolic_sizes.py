@@ -25,6 +25,7 @@ from placeops.testing.samples import cases_for
 OPS = [op for op in map(placeops.get_op, placeops.list_ops()) if op.builtin and op.inputs]
 WITH_TABLES = (
     *("conv2d", "conv2d_transpose", "pool2d", "pool2d_grad"),
+    *("conv2d_integer", "quantized_conv2d"),
     *("bilinear_interp", "bilinear_interp_grad", "nearest_interp", "nearest_interp_grad"),
 )
 """Their composites index by tables that are made on the host, so only the batch stays open."""

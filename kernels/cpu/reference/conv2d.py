@@ -26,9 +26,14 @@ def _tiles(shape: Shape, elements_each: int) -> Iterator[tuple[slice, ...]]:
 
 
 @formula
-def conv2d(
+def conv2d(ctx: Context, input: Array, filter: Array, **attrs: Any) -> Array:
+    return correlate(ctx, input, filter, **attrs)
+
+
+def correlate(
     ctx: Context, input: Array, filter: Array, *, groups: int, data_format: str, **window: Any
 ) -> Array:
+    """In the dtype of its inputs, whatever that of the op's output is."""
     if not (input.size and filter.size):
         return np.zeros(ctx.outputs.shape, input.dtype)
     x = channels_first(input, data_format)

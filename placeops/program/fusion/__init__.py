@@ -21,6 +21,13 @@ from .movement import (
     transpose_in_matmul,
     transpose_weight_in_matmul,
 )
+from .quantization import (
+    fuse_requantization,
+    fuse_weight_only_bias,
+    gather_codes,
+    integer_product,
+    weight_only_product,
+)
 from .recognition import (
     absorb_scale_and_bias,
     recognize_activation,
@@ -49,6 +56,13 @@ def optimized(program: Program, place: Place, constants: DerivedConstants) -> Pr
         absorb_scale_and_bias,
         recognize_attention,
         drop_expands_in_attention,
+    )
+    editor.sweep(
+        integer_product,
+        fuse_requantization,
+        weight_only_product,
+        fuse_weight_only_bias,
+        gather_codes,
     )
     editor.sweep(fold_affine, backwards=True)
     if wants_nhwc(editor):

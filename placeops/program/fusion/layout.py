@@ -56,6 +56,9 @@ def to_nhwc(editor: Editor, call: Instruction) -> Iterator[Rewrite]:
     elif name == "instance_norm":
         op, inputs[0], has_statistics = "group_norm", _channels_last(editor, x, rank), True
         attrs |= {"groups": x.shape[1], "data_layout": "NHWC"}
+    elif name in ("quantize_linear", "dequantize_linear") and not attrs["block_size"]:
+        attrs["quant_axis"] = axes.index(attrs["quant_axis"])
+        inputs[0] = _channels_last(editor, x, rank)
     elif name == "pad" and len(attrs["paddings"]) == 2 * rank:
         attrs["paddings"] = _paddings_last(attrs["paddings"])
         inputs[0] = _channels_last(editor, x, rank)

@@ -67,7 +67,10 @@ class Resizer:
             if size
         }
         self._sizes |= _sizes_in_attrs(sample)
-        self._domains: dict[str, Domain] = {x.name: x.domain for x in sample.op.inputs if x.domain}
+        floats = {name for name, x in sample.inputs.items() if not is_integral(x.dtype)}
+        self._domains: dict[str, Domain] = {
+            x.name: x.domain for x in sample.op.inputs if x.domain and x.name not in floats
+        }
         self._offsets: dict[str, tuple[str, int]] = {}
         self._offsets = dict(self._find_offsets())
         self._permutations = [name for name in sample.inputs if self._must_permute(name)]

@@ -25,6 +25,7 @@ from placeops.registry import (
 )
 from placeops.registry.internal import Inferred, Observer, observe
 
+from ..compare import STRICT, Expectation
 from ..oracle.inherited import sound_outputs
 from ..oracle.limits import ROUNDINGS
 from ..oracle.unfolding import Arrays, evaluate, kernels_under
@@ -33,6 +34,7 @@ from ..samples import Sample, widen
 Run: TypeAlias = Callable[[Inferred, Arrays], Arrays]
 """Makes one call, from its inputs by name."""
 
+_FLIPPED = 0.75
 _DECLARED_GAIN = 2
 """`sound_outputs` uses half of a declared error as a bias, and a device may use all of it."""
 
@@ -137,7 +139,14 @@ def careless(place: Place, seed: int) -> Run:
         is_lossy = any(each.is_lossy for each in kernels_under(call, place))
         lossy = declared(call, inputs) if is_lossy else {}
         for name, meta in zip(call.op.output_names, call.outputs, strict=True):
-            if meta and is_inexact(meta.dtype):
+            if meta and name in call.op.accuracy.interval:  # most near ties go the other way
+                x = widen(lossy[name]) if lossy else results[name]
+                low, high = Expectation(sample_of(call, inputs)).limits.interval(name, STRICT)
+                is_flipped = (low != high) & (rng.random(x.shape) < _FLIPPED)
+                results[name] = rounded(
+                    np.where(is_flipped, np.where(x == low, high, low), x), meta.dtype
+                )
+            elif meta and is_inexact(meta.dtype):
                 x = results[name]
                 nearest = widen(rounded(x, meta.dtype))
                 # What fits its dtype was moved, selected or counted, and no device rounds it.

@@ -12,6 +12,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -34,6 +35,7 @@ from placeops.registry import (
 from placeops.registry.internal import PRECISIONS, Tolerance, cached_property
 
 from ..samples import Sample, widen
+from .references import references_only
 from .sensitivity import Sensitivity
 
 ROUNDINGS = 8
@@ -89,7 +91,7 @@ class Limits:
 
     `exact` has the reference's results, `expected` the form of them that is compared, and `scales`
     the error scales that the op declares. `usual` has, for a derived case, the typical scale of
-    each output on the ordinary inputs that it came from.
+    each output on the ordinary inputs that it came from. `call` is what the op's hooks get.
     """
 
     def __init__(
@@ -100,7 +102,9 @@ class Limits:
         expected: Mapping[str, Array],
         scales: Mapping[str, Array],
         usual: Mapping[str, float],
+        call: SimpleNamespace,
     ) -> None:
+        self._call = call
         self._sample, self._metas, self._exact = sample, metas, exact
         self._expected, self._scales, self._usual = expected, scales, usual
         self._wide = sample.widened()
@@ -115,6 +119,8 @@ class Limits:
         with np.errstate(all="ignore"):
             sizes = self._sizes(name)
             declared = atol + rtol * sizes if rtol else atol
+            if name in self._sample.op.accuracy.interval:  # which holds all its other right values
+                return np.asarray(declared, np.float64)
             working = self._working(meta.dtype)
             # A tolerance below the usual rounding is stricter than none: rtol=0 asks for exactness.
             share = min(ROUNDINGS * _eps(working), math.inf if rtol is None else rtol)
@@ -130,6 +136,18 @@ class Limits:
                 limit = limit + self._narrow_rounding(name, narrow, effort)
             is_short_of_range = tolerance.precision == "float16" and effort == Effort.FULL
             return limit + self._out_of_range(name) if is_short_of_range else limit
+
+    def interval(self, name: str, tolerance: Tolerance) -> list[Array]:
+        """The least and the most that an output that is rounded to steps may be."""
+        floats = (x.dtype for x in self._sample.inputs.values() if is_inexact(x.dtype))
+        working = max(map(compute_dtype, floats), key=_eps, default=np.dtype(np.float32))
+        share = min(
+            ROUNDINGS * _eps(working), math.inf if tolerance.rtol is None else tolerance.rtol
+        )
+        error = share + NARROW_ROUNDINGS * self._narrow_eps(tolerance)
+        with np.errstate(all="ignore"), references_only():
+            ends = list(map(widen, self._sample.op.accuracy.interval[name](self._call, error)))
+            return [np.minimum(*ends), np.maximum(*ends)]
 
     def own_rounding(self, name: str, actual: Array) -> Array:
         """Half a unit more, if a user's reference rounds its result even when given float64.

@@ -1,0 +1,1 @@
+"""Quantized ops. docs/quantization.md says how they fit together."""
