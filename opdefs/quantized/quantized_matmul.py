@@ -28,7 +28,7 @@ _EVERY_SUM = {"x": from_middle(np.arange(-128, 128)[:, None]), "x_zero_point": f
 # fmt: off
 _CASES = [
     ordinary("linear", x=codes(5, 32), y=codes(32, 7), x_zero_point=from_middle(-9), scale=CHANNEL_SCALES, out_scale=1.1e5, out_zero_point=-3, bias=[9e3, -7e3, 5, 0, 4e4, 812, -2e4]),
-    ragged("unsigned_relu", x=codes(2, 3, 19), y=fixed_codes("uint8", 19, 2), x_zero_point=from_middle(5), y_zero_point=fixed_codes("uint8", 2), scale=0.003, out_scale=1.7, out_zero_point=np.array(101, np.uint8), bias=np.float32([20.3, -7.1]), activation="relu"),
+    ragged("unsigned_relu", x=codes(2, 3, 19), y=fixed_codes("uint8", 19, 2), x_zero_point=from_middle(5), y_zero_point=fixed_codes("uint8", 2), scale=0.003, out_scale=1.7, out_zero_point=np.array(101, np.uint8), bias=np.array([20.3, -7.1], np.float32), activation="relu"),
     hard("ties_go_to_even", **_EVERY_SUM, y=[[1]], scale=0.25, out_scale=0.5, out_zero_point=3),
     hard("next_to_ties", **_EVERY_SUM, y=[[1, 1, 1]], scale=[0.35, 0.349996, 0.350004], out_scale=0.7, out_zero_point=3),
     hard("extremes", **matmul_integer.EXTREMES, scale=1, out_scale=3.1e5, out_zero_point=0),

@@ -91,7 +91,13 @@ def test_primitives_and_windows(place, op):
 
 @pytest.mark.places(emulator.PLACE)
 @pytest.mark.parametrize(
-    "op", [op for op in OTHERS if re.search("conv|pool|interp|attention|gemm", op)]
+    "op",
+    [
+        op
+        for op in OTHERS
+        if re.search("conv|pool|interp|attention|gemm", op)
+        and "float16" in placeops.get_op(op).dtypes
+    ],
 )
 def test_the_gpus_own_kernels_in_16_bits(place, op):
     report = check_all_that_exist(place, op, ["float16"])

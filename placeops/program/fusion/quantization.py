@@ -241,9 +241,9 @@ def gather_codes(editor: Editor, call: Instruction) -> Iterator[Rewrite]:
         return editor.op("gather", x, flat, axis=axis)
 
     if block_size or quant_axis == axis:
-        scale, zero_point = (
-            taken(x, axis if block_size else 0) if x and x.ndim else x for x in (scale, zero_point)
-        )
+        scale = taken(scale, axis if block_size else 0)
+        if zero_point and zero_point.ndim:
+            zero_point = taken(zero_point, axis if block_size else 0)
     attrs = {"quant_axis": quant_axis or 0, "block_size": block_size}
     rows = editor.op("dequantize_linear", taken(codes, axis), scale, zero_point, **attrs)
     yield Rewrite({out: editor.reshape(rows, out.shape)})

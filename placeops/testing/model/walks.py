@@ -35,6 +35,7 @@ Run: TypeAlias = Callable[[Inferred, Arrays], Arrays]
 """Makes one call, from its inputs by name."""
 
 _FLIPPED = 0.75
+"""The share of the codes next to a tie that a careless device rounds the other way."""
 _DECLARED_GAIN = 2
 """`sound_outputs` uses half of a declared error as a bias, and a device may use all of it."""
 
