@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--place", default="cpu")
     add_input_options(parser)
     add_import_option(parser)
-    add("--seed", type=int, default=0, help="for the inputs that are not given")
+    add("--seed", type=int, default=0, help="for the inputs that are not given, and any noise")
     add_fallback_option(parser)
     add_precision_option(parser)
     add("--no-optimize", action="store_true", help="run each op as the file has it, with no passes")
@@ -104,7 +104,9 @@ def run(options: argparse.Namespace, console: Console) -> int:
         start = time.perf_counter()
         with warnings.catch_warnings():  # the table names each op that falls back
             warnings.filterwarnings("ignore", ".*: no kernel for ", placeops.FallbackWarning)
-            outputs = model.run(inputs, place=options.place, fallback=options.fallback)
+            outputs = model.run(
+                inputs, place=options.place, fallback=options.fallback, seed=options.seed
+            )
         placeops.synchronize(options.place)
         return time.perf_counter() - start, outputs
 

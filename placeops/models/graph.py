@@ -7,15 +7,17 @@ from typing import Any, NamedTuple, TypeAlias
 from placeops.program import Tensor
 from placeops.registry import (
     Array,
+    DType,
     InvalidArgumentError,
     NotFoundError,
     OutOfMemoryError,
     PlaceopsError,
     TensorMeta,
     reason_of,
+    require,
 )
 
-from .tracer import ModelTracer, NeedsValues
+from .tracer import ModelTracer, Request
 
 Key: TypeAlias = Hashable
 """The file's name or number for a value."""
@@ -35,16 +37,30 @@ class Node(NamedTuple):
     attrs: Mapping[str, Any]
     opset: int = 0
     """The version of the format's operators."""
+    branches: tuple[Sequence["Node"], ...] = ()
+    """The nodes that take its place if its one input is true, and those if it is false. They may
+    read any earlier value, and each list must make this node's outputs."""
 
     def __str__(self) -> str:
         return f"node {text(self.name)} of kind {text(self.kind)}"
+
+
+class AnyRank(NamedTuple):
+    """In place of a TensorMeta, for an input whose rank the file leaves open."""
+
+    dtype: DType
+    shape: None = None
+
+
+def type_text(meta: TensorMeta | AnyRank) -> str:
+    return f"{meta.dtype}{'[...]' if meta.shape is None else list(meta.shape)}"
 
 
 @dataclass(frozen=True)
 class Graph:
     """A model as its file describes it. It must pickle, so `convert` cannot be a closure."""
 
-    inputs: Mapping[str, tuple[Key, TensorMeta]]
+    inputs: Mapping[str, tuple[Key, TensorMeta | AnyRank]]
     """The key, shape and dtype of each input, by name. A size of -1 may change between calls."""
     outputs: Mapping[str, Key]
     weights: Mapping[Key, Array]
@@ -56,28 +72,37 @@ class Graph:
     weight_keys: Mapping[str, Key] = field(default_factory=dict)
     """The key of each weight that a user may read and replace, by its name in the file."""
 
-    def trace(self, tracer: ModelTracer, given: Mapping[Key, Tensor]) -> list[Tensor]:
-        """`given` has the inputs, and any tensors that stand in for weights."""
-        values: dict[Key, Any] = {
-            k: tracer.weight(given.get(k, x)) for k, x in self.weights.items()
-        }
-        values |= given
-        for node in self.nodes:
-            tracer.begin(node)
+    def trace(
+        self, tracer: ModelTracer, values: dict[Key, Any], pending: list[Node]
+    ) -> list[Tensor]:
+        """Pop nodes and add their results to `values`. A node that raises stays pending."""
+
+        def value(key: Key | None) -> Any:
+            if key is None:
+                return None
+            if key not in values:
+                problem = f"the value {text(key)} is read before anything makes it."
+                require(key in self.weights, problem)
+                values[key] = tracer.weight(self.weights[key])
+            return values[key]
+
+        while pending:
+            tracer.begin(node := pending[-1])
             try:
-                results = self.convert(tracer, node, [_value(values, key) for key in node.inputs])
+                inputs = list(map(value, node.inputs))
+                if node.branches:
+                    require(inputs[0].size == 1, "its condition must be one value.")
+                    (condition,) = tracer.values_of(inputs[0])
+                    pending[-1:] = reversed(node.branches[not condition])
+                    continue
+                results = self.convert(tracer, node, inputs)
                 if any(key is not None for key in node.outputs[len(results) :]):
                     raise NotFoundError(f"only its first {len(results)} outputs are implemented.")
-            except (NeedsValues, OutOfMemoryError):
+            except (Request, OutOfMemoryError):
                 raise
             except Exception as error:  # a file may give a node anything
                 kind = type(error) if isinstance(error, PlaceopsError) else InvalidArgumentError
                 raise kind(f"{node}: {reason_of(error)}") from error
-            values |= dict(zip(node.outputs, results, strict=False))
-        return [_value(values, key) for key in self.outputs.values()]
-
-
-def _value(values: Mapping[Key, Any], key: Key | None) -> Any:
-    if key is not None and key not in values:
-        raise InvalidArgumentError(f"the value {text(key)} is read before anything makes it.")
-    return None if key is None else values[key]
+            values |= {k: x for k, x in zip(node.outputs, results, strict=False) if k is not None}
+            pending.pop()
+        return list(map(value, self.outputs.values()))

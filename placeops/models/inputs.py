@@ -9,6 +9,7 @@ import numpy as np
 from placeops.registry import (
     UNKNOWN,
     Array,
+    InvalidArgumentError,
     OutOfMemoryError,
     Shape,
     is_inexact,
@@ -47,12 +48,13 @@ def seeded_inputs(
     rng, inputs = np.random.default_rng(seed), dict(given)
     for name, meta in model.inputs.items():
         if name not in given:
-            labels = model.size_names.get(name) or [""] * meta.ndim
+            if (declared := shapes.get(name, meta.shape)) is None:
+                problem = f"the file gives the input {text(name)} no rank."
+                raise InvalidArgumentError(f"{problem}\nGive its shape, or its values.")
+            labels = model.size_names.get(name) or [""] * len(declared)
             free = (named.get(x, _LENGTH if k else _BATCH) for k, x in enumerate(labels))
-            sizes = tuple(
-                n if fixed == UNKNOWN else fixed for fixed, n in zip(meta.shape, free, strict=True)
-            )
-            shape = shapes.get(name, sizes)
+            sizes = (n if x == UNKNOWN else x for x, n in zip(declared, free, strict=False))
+            shape = shapes.get(name) or tuple(sizes)
             try:
                 require_host_memory(16 * math.prod(shape))
             except OutOfMemoryError as error:

@@ -1,5 +1,8 @@
 """A loaded model: a Program with a symbol for each open size, and its weights."""
 
+import contextlib
+import functools
+import secrets
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
@@ -17,11 +20,14 @@ from placeops.registry import (
     InvalidArgumentError,
     NotFoundError,
     Place,
+    Shape,
     TensorMeta,
+    is_integer,
     listed,
     place_of,
     require,
     shapes_agree,
+    to_numpy,
     unknown_name,
 )
 from placeops.registry.internal import (
@@ -46,7 +52,9 @@ from placeops.registry.internal import (
     stored_dtype,
 )
 
-from .graph import Graph, Key, text
+from .graph import AnyRank, Graph, Key, text, type_text
+from .stages import Stage
+from .tracer import Mode
 from .traces import Given, ModelTraces
 
 Inputs: TypeAlias = Mapping[str, Any] | Sequence[Any]
@@ -54,18 +62,27 @@ Inputs: TypeAlias = Mapping[str, Any] | Sequence[Any]
 
 class _Bound(NamedTuple):
     run: Callable[[Sequence[Array]], Any]
-    traced: Traced
+    stage: Stage
+    place: Place | None
     generation: int
+
+
+class _Path(NamedTuple):
+    """What a call has run and read so far."""
+
+    stages: list[Stage]
+    reads: list[tuple[Any, ...]]
 
 
 class Model:
     """What `load` returns. It pickles, and may be run from several threads.
 
-    `inputs` has a TensorMeta for each name, with -1 for a size that may change. `outputs` has the
-    names of the results, and `precision` is what `load` was given.
+    `inputs` has a TensorMeta for each name, with -1 for a size that may change. If even the rank
+    may, its `shape` is None. `outputs` has the names of the results, and `precision` is what `load`
+    was given.
     """
 
-    inputs: dict[str, TensorMeta]
+    inputs: dict[str, TensorMeta | AnyRank]
     outputs: tuple[str, ...]
     precision: str | None
 
@@ -85,7 +102,7 @@ class Model:
         return Model, (self._graph, self._shared.optimize, self.precision)
 
     def __repr__(self) -> str:
-        inputs = (f"{text(name)}: {x.dtype}{list(x.shape)}" for name, x in self.inputs.items())
+        inputs = (f"{text(name)}: {type_text(x)}" for name, x in self.inputs.items())
         return f"<Model ({listed(inputs)}) -> {listed(map(text, self.outputs))}>"
 
     @property
@@ -100,6 +117,7 @@ class Model:
         weights: Mapping[str, Any] | None = None,
         place: str | Place | None = None,
         fallback: str | None = None,
+        seed: int | Array | None = None,
     ) -> dict[str, Array]:
         """The outputs by name, in the file's order, as arrays on the place.
 
@@ -108,47 +126,87 @@ class Model:
             weights: Arrays that take the place of some of `weights`, in this call only.
             place: Where to run. By default, where the inputs live.
             fallback: As for `run_op`, for every op.
+            seed: For a model that draws random numbers: an integer, or two in an int32 array.
+                By default, each call draws new ones.
         """
         check_options(None, fallback)
-        given = self._given(inputs, weights)
-        arrays, target = list(given.values()), None if place is None else parse_place(place)
-
-        def signature() -> Hashable:
-            key = self._traces.key(given, fallback), target, plan_cache.generation
-            return signature_of(key, arrays, {}, None)
-
-        bound = self._runs.get(signature())
-        traced = bound.traced if bound else self._traces.get(given, fallback)
+        given, target = self._given(inputs, weights), None if place is None else parse_place(place)
+        mode, path = self._traces.mode(given, fallback), _Path([], [])
+        run = functools.partial(self._run, given, target, seed)
         try:
-            if bound is None:
-                bound = self._bind(traced, given, target, signature())
-            return dict(zip(self.outputs, bound.run(arrays), strict=True))
+            results = run(mode, path)
         except (NotFoundError, InvalidArgumentError) as error:
-            # These checks are slow, but say more: all that the place lacks, or the node at fault.
-            try:
-                for value, x in given.items():
-                    if type(x) is np.ndarray and value not in self._traces.read and target:
-                        in_stored_dtype(self._traces.labels[value], x, target.device)
-                if isinstance(error, InvalidArgumentError) and traced.program.domain.symbols:
-                    self._traces.trace_without_symbols(given)
-                elif isinstance(error, NotFoundError) and fallback is None:
-                    place = self._place_for(given, target)
-                    _require_kernels(self._program_at(given, place), place)
-            except (NotFoundError, InvalidArgumentError) as clearer:
-                raise clearer from None
+            # An embedding first gets its ids as they are, so a device needs no integer arithmetic.
+            if "out of range" in str(error) and any(each.trusts_ids for each in path.stages):
+                with contextlib.suppress(NotFoundError, InvalidArgumentError):
+                    results = run(mode._replace(wraps_ids=True), _Path([], []))
+                    return dict(zip(self.outputs, results, strict=True))
+            self._explain(error, given, target, mode, path)
             raise
+        return dict(zip(self.outputs, results, strict=True))
+
+    def _run(
+        self, given: Given, place: Place | None, seed: Any, mode: Mode, path: _Path
+    ) -> list[Array]:
+        def signature() -> Hashable:
+            key = self._traces.key(given, mode, self._traces.in_signature(mode))
+            return signature_of((key, place, plan_cache.generation), arrays, {}, None)
+
+        arrays = list(given.values())
+        bound = self._runs.get(signature())
+        path.stages.append(stage := bound.stage if bound else self._traces.first(given, mode))
+        noise = [_key_for_noise(seed, mode)] if stage.is_random else []
+        bound = bound or self._bind(stage, given, noise, place, mode, signature())
+        results: list[Array] = bound.run(arrays := arrays + noise)
+        while rest := stage.rest:
+            path.reads.append(tuple(to_numpy(results[0]).ravel().tolist()))
+            shapes = [*(tuple(x.shape) for x in given.values()), *path.reads]
+            path.stages.append(stage := self._traces.after(stage, shapes, len(given), mode))
+            arrays = list(map([*arrays, *results].__getitem__, rest.passed))
+            if stage.is_random:
+                arrays += (noise := noise or [_key_for_noise(seed, mode)])
+            sizes = stage.domain.sizes_of(shapes)
+            results = stage.traced.bind(arrays, bound.place, self._shared, sizes)(arrays)
+        return results
+
+    def _explain(
+        self, error: Exception, given: Given, place: Place | None, mode: Mode, path: _Path
+    ) -> None:
+        """Raise an error that says more: all that the place lacks, or the node at fault."""
+        if not path.stages:
+            return
+        stage, shapes = path.stages[-1], [*(x.shape for x in given.values()), *path.reads]
+        try:
+            for value, x in given.items():
+                if type(x) is np.ndarray and value not in self._traces.in_signature(mode) and place:
+                    in_stored_dtype(self._traces.labels[value], x, place.device)
+            if isinstance(error, InvalidArgumentError) and stage.domain.symbols:
+                self._traces.whole(given, mode, path.reads)
+            elif isinstance(error, NotFoundError) and mode.fallback is None:
+                place = self._place_for(given, place, mode)
+                _require_kernels(self._calls(stage.traced, shapes, place), place)
+        except (NotFoundError, InvalidArgumentError) as clearer:
+            raise clearer from None
 
     def program(self, inputs: Inputs, *, place: str | Place | None = None) -> Program:
         """The Program that serves these inputs. Print it to see one line for each op.
 
-        It is as the file has it, or given a `place`, as it runs there after the passes.
+        It is as the file has it, or given a `place`, as it runs there after the passes. If a branch
+        or a size depends on data, the model is run on cpu, and the Program is that of this one run.
         """
-        traced = self._traces.get(given := self._given(inputs, None), None)
-        sizes, target = (
-            traced.sizes_of([*given.values()]),
-            None if place is None else parse_place(place),
-        )
-        return traced.shown(sizes, target, self._shared)
+        traced = self._traced(given := self._given(inputs, None), None)
+        target = None if place is None else parse_place(place)
+        return traced.shown(traced.sizes_of([*given.values()]), target, self._shared)
+
+    def _traced(self, given: Given, fallback: str | None) -> Traced:
+        """One Program for a whole call, with a seed of 0."""
+        stage = self._traces.first(given, mode := self._traces.mode(given, fallback))
+        if not (stage.rest or stage.is_random):
+            return stage.traced
+        path = _Path([], [])
+        if stage.rest:
+            self._run({key: to_numpy(x) for key, x in given.items()}, HOST, 0, mode, path)
+        return Traced.listing(self._traces.whole(given, mode, path.reads))
 
     def why_traced(self) -> list[str]:
         """The reason for each of its latest traces, the oldest first."""
@@ -191,33 +249,40 @@ class Model:
             problem = f"inputs must be a dict or a list of arrays, got {brief(inputs)}.\nInputs"
         raise InvalidArgumentError(f"{problem}: {listed(map(text, self.inputs))}.")
 
-    def _checked(self, key: Key, x: Any, meta: TensorMeta) -> Array:
+    def _checked(self, key: Key, x: Any, meta: TensorMeta | AnyRank) -> Array:
         label = self._traces.labels[key]
         if type(x) is not np.ndarray and not isinstance(x, Symbolic):
             x = from_literal(label, x, meta.dtype) if is_literal(x) else as_array(label, x)
         has_dtype = x.dtype == meta.dtype or x.dtype.name == meta.dtype.name  # in either byte order
         if not (has_dtype or isinstance(x, Symbolic)):
             has_dtype = x.dtype == stored_dtype(place_of(x).device, meta.dtype)
-        if not (has_dtype and shapes_agree(tuple(x.shape), meta.shape)):
+        if not (has_dtype and (meta.shape is None or shapes_agree(tuple(x.shape), meta.shape))):
             raise InvalidArgumentError(
                 f"{label} is {x.dtype.name}{list(x.shape)}, but the model takes "
-                f"{meta.dtype}{list(meta.shape)}.\nInputs are never cast, and -1 is any size."
+                f"{type_text(meta)}.\nInputs are never cast, and -1 is any size."
             )
         return x
 
-    def _place_for(self, given: Given, place: Place | None) -> Place:
-        placed = {
-            k: place_of(x) for k, x in given.items() if x.shape and k not in self._traces.read
-        }
+    def _place_for(self, given: Given, place: Place | None, mode: Mode) -> Place:
+        read = self._traces.in_signature(mode)
+        placed = {k: place_of(x) for k, x in given.items() if x.shape and k not in read}
         inputs = {key for key, _ in self._graph.inputs.values()}
         # Weights on the host have no say, since the model's own are there too.
         return choose_place(place, (x for k, x in placed.items() if k in inputs or x != HOST))
 
-    def _bind(self, traced: Traced, given: Given, place: Place | None, key: Hashable) -> _Bound:
+    def _bind(
+        self,
+        stage: Stage,
+        given: Given,
+        noise: list[Array],
+        place: Place | None,
+        mode: Mode,
+        key: Hashable,
+    ) -> _Bound:
         """Within a trace there is no `key`, and that trace chooses the place."""
-        arrays, generation = [*given.values()], plan_cache.generation
+        arrays, generation = [*given.values(), *noise], plan_cache.generation
         if recorder_of(arrays) is None:
-            place = self._place_for(given, place)
+            place = self._place_for(given, place, mode)
         for value, meta in self._graph.inputs.values():
             x = given[value]
             if x.dtype.name != meta.dtype.name and (recorder_of(arrays) or place_of(x) != place):
@@ -225,21 +290,33 @@ class Model:
                     f"{self._traces.labels[value]} is {x.dtype}, which stands for {meta.dtype} "
                     f"only in a run on {place_of(x)}."
                 )
-        bound = _Bound(traced.bind(arrays, place, self._shared), traced, generation)
+        bound = _Bound(stage.traced.bind(arrays, place, self._shared), stage, place, generation)
         self._runs.keep_only(lambda each: each.generation == generation)
-        if key is not None:
+        if key is not None and recorder_of(noise) is None:
             self._runs.put(key, bound)
         return bound
 
-    def _program_at(self, given: Given, place: Place, fallback: str | None = None) -> Program:
-        traced = self._traces.get(given, fallback)
-        sizes = traced.sizes_of([*given.values()])
+    def _calls(self, traced: Traced, shapes: Sequence[Shape], place: Place) -> Program:
+        sizes = traced.program.domain.sizes_of(shapes)
         return narrowed(traced.fitted(place, sizes, self._shared).program_at(sizes), place)
 
 
 def calls_on(model: Model, inputs: Inputs, place: Place, fallback: str | None = None) -> Program:
     """What a place runs for these inputs: a Program with no arithmetic on sizes."""
-    return model._program_at(model._given(inputs, None), place, fallback)
+    given = model._given(inputs, None)
+    return model._calls(model._traced(given, fallback), [x.shape for x in given.values()], place)
+
+
+def _key_for_noise(seed: Any, mode: Mode) -> Array:
+    if seed is None:
+        problem = "this model draws random numbers, which a trace would repeat at every call."
+        require(mode.signature != "everything", f"{problem}\nGive `seed`, as two int32 numbers.")
+        seed = secrets.randbits(64)
+    if is_integer(seed):
+        return np.array([int(seed) % 2**64], np.uint64).view(np.int32)
+    is_key = getattr(seed, "shape", None) == (2,) and seed.dtype == "int32"
+    require(is_key, f"seed must be an integer, or an int32 array of two, got {brief(seed)}.")
+    return seed
 
 
 def _unmet(program: Program, device: str) -> list[Need]:

@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from placeops.program.expansion import expansion
 from placeops.program.folding import evaluate
 from placeops.program.ir import Program, call_at
 from placeops.program.tracer import Tracer
-from placeops.registry import Array, TensorMeta, Trait, is_inexact, is_symbolic, require
+from placeops.registry import Array, TensorMeta, Trait, is_inexact, is_symbolic, require, size_hint
 from placeops.registry.internal import Inferred, ShapeEnv, composite_of
 
 MAX_READ_ELEMENTS = 4096
@@ -40,17 +40,50 @@ _SCALAR_RULES: dict[str, Callable[..., Any]] = {
 _MOVING = ("concat", "expand", "gather", "reshape", "slice", "transpose")
 
 
-class NeedsValues(Exception):  # noqa: N818 - a request to the Model, which then traces again
+class Request(Exception):  # noqa: N818 - it is no error
+    """Stops a trace that needs a value."""
+
+
+class NeedsValues(Request):
+    """Asks for a new trace, in which these inputs are constants."""
+
     def __init__(self, inputs: Sequence[int]) -> None:
         self.inputs = inputs
+
+
+class NeedsRead(Request):
+    """Asks for a run that computes this tensor."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+class Mode(NamedTuple):
+    """How a model is traced."""
+
+    signature: Literal["nothing", "settings", "everything"] = "settings"
+    """What a shape may depend on by `NeedsValues`. A setting is a small input that is only moved,
+    or that meets only integer arithmetic, such as a list of sizes or a sampling rate."""
+    wraps_ids: bool = False
+    """Whether an embedding counts negative ids from the end, which takes integer arithmetic."""
+    fallback: str | None = None
 
 
 class ModelTracer(Tracer):
     """Knows what each value depends on, and computes it when a converter asks."""
 
-    def __init__(self, metas: Sequence[TensorMeta]) -> None:
+    def __init__(self, metas: Sequence[TensorMeta], mode: Mode = Mode()) -> None:  # noqa: B008
         super().__init__()
-        self.inputs = [self.new(meta) for meta in metas]
+        self.inputs, self.mode = [self.new(meta) for meta in metas], mode
+        self.answers: list[list[Any]] = []
+        """What earlier runs gave for the next reads."""
+        self.answered = 0
+        """How many of them the present node has taken."""
+        self.seed: Tensor | None = None
+        self.trusts_ids = False
+        """Whether an embedding has taken its ids to be 0 or more."""
+        self._data = {x.value for x in self.inputs if size_hint(x.size) > MAX_READ_ELEMENTS}
+        """The values that depend on an input, and are no settings."""
         self._node: object = None
         self.stored: set[int] = set()
         """The values that the file stores, also where an input stands in for one."""
@@ -66,11 +99,11 @@ class ModelTracer(Tracer):
     def close(self) -> None:
         self.begin(None)
         super().close()
-        self.inputs, self.size_tensors = [], {}
+        self.inputs, self.size_tensors, self.seed = [], {}, None
 
     def begin(self, node: object) -> None:
         """The instructions and guards that follow are this node's."""
-        self._node = node
+        self._node, self.answered = node, 0
         if env := ShapeEnv.current():
             env.origin = node
 
@@ -91,6 +124,16 @@ class ModelTracer(Tracer):
         self.stored.add((tensor := super().lift(array)).value)
         return tensor
 
+    def key_for_noise(self) -> Tensor:
+        """The call's seed, as the `key` of uniform and gaussian. It becomes the last input."""
+        if self.seed is None:
+            self.seed = self.new(TensorMeta((2,), "int32"))
+            self._input_masks[self.seed.value] = 1 << len(self.inputs)
+            self.inputs.append(self.seed)
+            self._unknown.add(self.seed.value)
+            self._data.add(self.seed.value)
+        return self.seed
+
     def record(
         self,
         like: Instruction,
@@ -101,6 +144,10 @@ class ModelTracer(Tracer):
         read, made = ([x for x in each if x is not None] for each in (inputs, results))
         mask = functools.reduce(operator.or_, (self._input_masks.get(x.value, 0) for x in read), 0)
         self._input_masks |= {x.value: mask for x in made}
+        if mask and not (
+            self._data.isdisjoint(x.value for x in read) and _is_plain(like, read, made)
+        ):
+            self._data.update(x.value for x in made)
         if (
             any(x.value in self._unknown for x in read)
             or is_symbolic([like.attrs, *(x.shape for x in made)])
@@ -131,15 +178,22 @@ class ModelTracer(Tracer):
     def values_of(self, tensor: Tensor) -> list[Any]:
         """Compute a tensor's values now, for use as a shape or an attribute. They may be symbolic.
 
-        If they depend on an input, that input's values become part of the model's signature.
+        If they depend on an input, the trace stops with a `Request`.
         """
         require(
             tensor.size <= MAX_READ_ELEMENTS,
             f"a shape has {tensor.size:,} elements, and the limit is {MAX_READ_ELEMENTS:,}.",
         )
-        if mask := self._input_masks.get(tensor.value):
+        if not (mask := self._input_masks.get(tensor.value)):
+            return self._list(tensor.value)
+        is_setting = self.mode.signature == "settings" and tensor.value not in self._data
+        if is_setting or self.mode.signature == "everything":
             raise NeedsValues([k for k in range(mask.bit_length()) if mask >> k & 1])
-        return self._list(tensor.value)
+        count = int(tensor.size)  # which leaves a guard
+        if not self.answers:
+            raise NeedsRead(tensor)
+        self.answered, self.mode = self.answered + 1, self.mode._replace(signature="nothing")
+        return self.answers.pop(0)[:count]
 
     def _list(self, value: int) -> list[Any]:
         found = self._value(value)
@@ -227,6 +281,15 @@ class ModelTracer(Tracer):
                 elements += self._list(value)
         (positions,) = evaluate(call.op, arrays, call.attrs).values()
         return [elements[k] for k in positions.flat]
+
+
+def _is_plain(call: Instruction, read: Sequence[Tensor], made: Sequence[Tensor]) -> bool:
+    """Whether a call on settings gives one."""
+    if any(size_hint(x.size) > MAX_READ_ELEMENTS for x in (*read, *made)):
+        return False
+    if call.op.name in (*_MOVING, "cast"):
+        return True
+    return Trait.ELEMENTWISE in call.op.traits and not any(is_inexact(x.dtype) for x in read)
 
 
 def _most_known(meta: TensorMeta) -> int:

@@ -1,9 +1,11 @@
 """A model's traces: one for its open sizes, and more for what the guards or the values ask."""
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import closing
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
 
 from placeops.program import Program
 from placeops.program.cache import LRUCache
@@ -11,22 +13,28 @@ from placeops.program.constants import interned
 from placeops.program.folding import DerivedConstants, folded
 from placeops.program.passes import with_defaults
 from placeops.program.shapes import Domain, SizeHistory
-from placeops.program.symbolic import NOT_READY, Log, with_symbols
+from placeops.program.symbolic import NOT_READY, Log, guarded
 from placeops.program.traced import Traced
-from placeops.registry import Array, Shape, TensorMeta, is_symbolic, require, to_numpy
-from placeops.registry.internal import Symbolic, lock, printing_symbols
+from placeops.registry import UNKNOWN, Array, Shape, TensorMeta, is_symbolic, require, to_numpy
+from placeops.registry.internal import Sizes, Symbolic, lock, printing_symbols, recorder_of
 
 from .graph import Graph, Key, text
-from .tracer import MAX_READ_ELEMENTS, ModelTracer, NeedsValues
+from .stages import Cut, Stage, cut, resumed, with_read
+from .tracer import MAX_READ_ELEMENTS, Mode, ModelTracer, NeedsValues
 
+T = TypeVar("T")
 Given: TypeAlias = Mapping[Key, Array]
 """The inputs of a call, and then the weights that it replaces."""
+
+MAX_SETTINGS = 8
+"""After so many traces for the values of settings, those are read as any other value is."""
+MAX_STAGES = 1024
+"""Branches multiply the stages, so past this number all are dropped."""
 
 
 class _Trace(NamedTuple):
     key: Hashable
-    domain: Domain
-    traced: Traced
+    stage: Stage
 
 
 class ModelTraces:
@@ -37,77 +45,158 @@ class ModelTraces:
         self._graph, self._constants, self._log = graph, constants, log
         self.labels = {key: f"the input {text(name)}" for name, (key, _) in graph.inputs.items()}
         self.labels |= {key: f"the weight {text(name)}" for name, key in graph.weight_keys.items()}
-        self.read: frozenset[Key] = frozenset()
-        """The inputs whose values decide a shape."""
-        names = [
-            size_name or (name, axis)
-            for name, (_, meta) in graph.inputs.items()
-            for axis, size_name in enumerate(graph.size_names.get(name) or [""] * meta.ndim)
-        ]
-        self._history = SizeHistory([meta.shape for _, meta in graph.inputs.values()], names)
-        self._recent = LRUCache[_Trace]()
+        self._in_signature: dict[str, frozenset[Key]] = {}
+        """The inputs that a trace has as constants, for each value of `Mode.signature`."""
+        self._settings = set[Hashable]()
+        self._histories: dict[Shape, SizeHistory] = {}
+        self._recent, self._stages = LRUCache[_Trace](), 0
 
-    def key(self, given: Given, fallback: str | None) -> Hashable:
+    def mode(self, given: Given, fallback: str | None) -> Mode:
+        if recorder_of(list(given.values())):  # an enclosing trace cannot wait for a value
+            return Mode("everything", fallback=fallback)
+        has_few = len(self._settings) < MAX_SETTINGS
+        return Mode("settings" if has_few else "nothing", fallback=fallback)
+
+    def in_signature(self, mode: Mode) -> frozenset[Key]:
+        """The inputs whose values decide a shape, and are read on the host."""
+        return self._in_signature.get(mode.signature, frozenset())
+
+    def key(self, given: Given, mode: Mode, read: frozenset[Key]) -> Hashable:
         """What a trace depends on, apart from the sizes."""
-        values = [(key, to_numpy(given[key]).tobytes()) for key in self.read if key in given]
-        return *list(given)[len(self._graph.inputs) :], tuple(values), fallback
+        values = [(key, to_numpy(given[key]).tobytes()) for key in read if key in given]
+        return tuple(values), *list(given)[len(self._graph.inputs) :], mode
 
-    def get(self, given: Given, fallback: str | None) -> Traced:
+    def first(self, given: Given, mode: Mode) -> Stage:
+        """The stage that a call starts with. Most models have no other."""
+        return self._with_values(given, mode, functools.partial(self._first, given, mode))
+
+    def after(self, stage: Stage, shapes: Sequence[Shape], count: int, mode: Mode) -> Stage:
+        """The next stage, for the shapes of `count` inputs and then all that has been read."""
+        if found := stage.next.find(lambda each: each.domain.admits(shapes)):
+            return found
+        rest, domain = stage.rest, with_read(stage.domain, shapes[-1])
+        assert rest is not None
+        tracer = functools.partial(ModelTracer, mode=mode._replace(signature="nothing"))
+        make = functools.partial(
+            resumed, self._graph, rest, domain.pattern[count:], new_tracer=tracer
+        )
+        made = self._stage(make, domain, shapes, mode)
+        if stage.next.items():
+            self._log.append(f"{rest.nodes[0]} read {list(shapes[-1])}, for which it had no trace")
+        stage.next.put(made, made)
+        self._stages += 1
+        if self._stages > MAX_STAGES:
+            self._recent, self._stages = LRUCache(), 0
+        return made
+
+    def whole(self, given: Given, mode: Mode, reads: Sequence[Sequence[Any]]) -> Program:
+        """One Program for these very sizes and reads, with a seed of 0.
+
+        With numbers for sizes, a trace also checks the indices that follow from them.
+        """
+
+        def make(read: frozenset[Key]) -> Program:
+            with printing_symbols():
+                made = self._cut(given, read, mode, self._metas(given), reads)
+                return self._finished(made.program, mode)
+
+        return self._with_values(given, mode, make)
+
+    def _with_values(self, given: Given, mode: Mode, make: Callable[[frozenset[Key]], T]) -> T:
         while True:
             try:
-                return self._get(given, fallback)
+                return make(self.in_signature(mode))
             except NeedsValues as request:
+                problem = "a shape in this model is random, so it cannot run inside a trace."
+                require(max(request.inputs) < len(given), problem)
                 keys = [list(given)[position] for position in request.inputs]
             for key in keys:
                 self._require_readable(key, given[key])
             with lock:  # if another thread's key were lost, one Program would serve all values
-                self.read = self.read.union(keys)
-
-    def trace_without_symbols(self, given: Given) -> None:
-        """With numbers for sizes, a trace also checks the indices that follow from them."""
-        self._program(given, self.read, None, self._metas(given))
+                self._in_signature[mode.signature] = self.in_signature(mode).union(keys)
 
     def _metas(self, given: Given) -> list[TensorMeta]:
         """An input has the file's dtype, also where a device holds it in a narrower one."""
         declared = {key: meta.dtype for key, meta in self._graph.inputs.values()}
         return [TensorMeta(x.shape, declared.get(key, x.dtype)) for key, x in given.items()]
 
-    def _get(self, given: Given, fallback: str | None) -> Traced:
-        read, key = self.read, self.key(given, fallback)
-        shapes = [tuple(x.shape) for x in given.values()]
-        is_inside = is_symbolic(shapes)  # an enclosing trace has the symbols, and gets the guards
-        if not is_inside and (
-            found := self._recent.find(lambda x: x.key == key and x.domain.admits(shapes))
-        ):
-            return found.traced
-        make = functools.partial(self._program, given, read, fallback)
-        metas, count = self._metas(given), len(self._graph.inputs)
-        if is_inside:
-            return Traced.listing(make(metas))
+    def _first(self, given: Given, mode: Mode, read: frozenset[Key]) -> Stage:
+        shapes, metas = [tuple(x.shape) for x in given.values()], self._metas(given)
+        if is_symbolic(shapes):  # an enclosing trace has the symbols, and gets the guards
+            with printing_symbols():
+                made = self._cut(given, read, mode, metas)
+                return Stage(Traced.listing(self._finished(made.program, mode)), *made[1:])
+        values = self.key(given, mode, read)
+        key, count = (values, *map(len, shapes)), len(self._graph.inputs)
+        if found := self._recent.find(lambda x: x.key == key and x.stage.domain.admits(shapes)):
+            return found.stage
         reason = self._reason(given, key, shapes)
-        pattern = (*self._history.pattern(shapes[:count]), *shapes[count:])
-        traced = Traced.listing(with_symbols(make, metas, pattern, self._log))
-        self._log.append(reason)
-        self._recent.put(traced, _Trace(key, traced.program.domain, traced))
-        return traced
+        pattern = (*self._history(shapes[:count]).pattern(shapes[:count]), *shapes[count:])
 
-    def _program(
-        self, given: Given, read: frozenset[Key], fallback: str | None, metas: Sequence[TensorMeta]
-    ) -> Program:
-        with printing_symbols():
-            with closing(ModelTracer(metas)) as tracer:
-                tensors = dict(zip(given, tracer.inputs, strict=True))
-                for key in read & given.keys():
-                    shape = tuple(map(int, tensors[key].shape))  # which leaves a guard
-                    values = to_numpy(given[key]).astype(tensors[key].dtype)
-                    tensors[key] = tracer.lift(values.reshape(shape))
-                program = tracer.finish(tracer.inputs, self._graph.trace(tracer, tensors))
-            program = interned(folded(program, self._constants))[0]
-            return with_defaults(program, fallback=fallback, precision=self._precision)
+        def make(sizes: Sizes) -> Cut:
+            shapes = ([sizes[x] if isinstance(x, str) else x for x in each] for each in pattern)
+            return self._cut(
+                given, read, mode, list(map(TensorMeta, shapes, (x.dtype for x in metas)))
+            )
+
+        stage = self._stage(make, Domain(pattern), shapes, mode)
+        self._log.append(reason)
+        self._recent.put(stage, _Trace(key, stage))
+        if read and mode.signature == "settings":
+            self._settings.add(values)
+        return stage
+
+    def _history(self, shapes: Sequence[Shape]) -> SizeHistory:
+        if (ranks := tuple(map(len, shapes))) not in self._histories:
+            declared, names = [], []
+            for (name, (_, meta)), rank in zip(self._graph.inputs.items(), ranks, strict=True):
+                declared.append((UNKNOWN,) * rank if meta.shape is None else meta.shape)
+                own = self._graph.size_names.get(name) or [""] * rank
+                names += [each or (name, axis) for axis, each in enumerate(own)]
+            self._histories[ranks] = SizeHistory(declared, names)
+        return self._histories[ranks]
+
+    def _stage(
+        self, make: Callable[[Sizes], Cut], domain: Domain, shapes: Sequence[Shape], mode: Mode
+    ) -> Stage:
+        cuts = []
+
+        def program(sizes: Sizes) -> Program:
+            with printing_symbols():
+                cuts.append(make(sizes))
+                return self._finished(cuts[-1].program, mode)
+
+        made = guarded(program, domain, domain.sizes_of(shapes), self._log)
+        return Stage(Traced.listing(made), *cuts[-1][1:])
+
+    def _cut(
+        self,
+        given: Given,
+        read: frozenset[Key],
+        mode: Mode,
+        metas: Sequence[TensorMeta],
+        reads: Sequence[Sequence[Any]] | None = None,
+    ) -> Cut:
+        with closing(ModelTracer(metas, mode)) as tracer:
+            tensors = dict(zip(given, tracer.inputs, strict=True))
+            for key in read & given.keys():
+                shape = tuple(map(int, tensors[key].shape))  # which leaves a guard
+                values = to_numpy(given[key]).astype(tensors[key].dtype)
+                tensors[key] = tracer.lift(values.reshape(shape))
+            tracer.stored.update(tensors[key].value for key in given.keys() & self._graph.weights)
+            if reads is not None:
+                tracer.answers = list(map(list, reads))
+                tracer.seed = tracer.lift(np.zeros(2, np.int32))
+            return cut(self._graph, tracer, dict(tensors), self._graph.nodes)
+
+    def _finished(self, program: Program, mode: Mode) -> Program:
+        program = interned(folded(program, self._constants))[0]
+        return with_defaults(program, fallback=mode.fallback, precision=self._precision)
 
     def _reason(self, given: Given, key: Hashable, shapes: Sequence[Shape]) -> str:
         if latest := self._recent.find(lambda each: each.key == key):
-            return latest.domain.why_not(shapes, [self.labels[each] for each in given]) or NOT_READY
+            labels = [self.labels[each] for each in given]
+            return latest.stage.domain.why_not(shapes, labels) or NOT_READY
         if not self._recent.items():
             return "the first call"
         return "the replaced weights, the fallback, or an input whose values decide a shape are new"
@@ -120,5 +209,5 @@ class ModelTraces:
         )
         require(
             TensorMeta.of(array).size <= MAX_READ_ELEMENTS,
-            f"{problem}Such an input may have at most {MAX_READ_ELEMENTS:,} elements.",
+            f"{problem}Inside a trace, it may have at most {MAX_READ_ELEMENTS:,} elements.",
         )

@@ -138,19 +138,19 @@ def substituted(program: Program, sizes: Sizes) -> Program:
         each._replace(attrs=attrs_at(each.op, each.attrs, sizes.of))
         for each in program.instructions
     )
-    metas = [_meta_at(each, sizes.of) for each in program.metas]
+    metas = [meta_at(each, sizes.of) for each in program.metas]
     return replace(program, instructions=instructions, metas=metas, domain=Domain())
 
 
 def call_at(call: Inferred, value_of: Callable[[Any], Any]) -> Inferred:
     """The call with each symbolic size replaced by its value."""
     inputs, outputs = (
-        tuple([x and _meta_at(x, value_of) for x in metas]) for metas in (call.inputs, call.outputs)
+        tuple([x and meta_at(x, value_of) for x in metas]) for metas in (call.inputs, call.outputs)
     )
     return Inferred(call.op, call.dtype, inputs, attrs_at(call.op, call.attrs, value_of), outputs)
 
 
-def _meta_at(meta: TensorMeta, value_of: Callable[[Any], Any]) -> TensorMeta:
+def meta_at(meta: TensorMeta, value_of: Callable[[Any], Any]) -> TensorMeta:
     if not is_symbolic(meta.shape):
         return meta
     return TensorMeta(map_sizes(value_of, meta.shape), meta.dtype)

@@ -36,7 +36,7 @@ def with_symbols(
         return make([TensorMeta(shape, x.dtype) for shape, x in zip(shapes, metas, strict=True)])
 
     domain = Domain(pattern)
-    return _guarded(traced, domain, domain.sizes_of([x.shape for x in metas]), log)
+    return guarded(traced, domain, domain.sizes_of([x.shape for x in metas]), log)
 
 
 def transformed(
@@ -48,10 +48,10 @@ def transformed(
         with printing_symbols():
             return function(substituted(program, symbols))
 
-    return _guarded(apply, program.domain, sizes, log, "the passes")
+    return guarded(apply, program.domain, sizes, log, "the passes")
 
 
-def _guarded(
+def guarded(
     make: Callable[[Sizes], Program], domain: Domain, hints: Sizes, log: Log, asker: str = ""
 ) -> Program:
     """Call `make` with a Size for each symbol, and give its Program the guards that this leaves.

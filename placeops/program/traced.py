@@ -106,13 +106,14 @@ class Traced:
         arrays: Sequence[Array],
         place: Place | None,
         shared: Shared | None = None,
+        sizes: Sizes | None = None,
     ) -> Callable[[Sequence[Array]], Any]:
         """Return a function that runs the Program on arrays with the same signature as these.
 
         Inside another trace, that function inlines the Program instead. With nothing `shared`,
-        it is for one call.
+        it is for one call. `sizes` are needed if the arrays' shapes do not give every symbol.
         """
-        result, sizes = self.result, self.sizes_of(arrays)
+        result, sizes = self.result, self.sizes_of(arrays) if sizes is None else sizes
         if recorder_of([*arrays, *self.enclosing]):
             placed = with_defaults(substituted(self.program, sizes), place=place)
             placed = folded(placed, DerivedConstants()) if sizes else placed

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from placeops import InvalidArgumentError, NotFoundError, PlaceopsError, load
+from placeops.models.inputs import seeded_inputs
 from tests.peers.onnx_files import model_of, outputs_of, saved
 
 pytestmark = pytest.mark.peers
@@ -70,6 +71,46 @@ def test_local_functions_nest_and_take_attributes(tmp_path):
     np.testing.assert_array_equal(outputs_of(saved(tmp_path, model_of(text)), X), [[2, -0.5, 6]])
 
 
+def test_a_default_holds_where_a_caller_passes_on_an_attribute_that_it_lacks(tmp_path):
+    text = f"""
+    {graph_of("y = local.Outer(x)")}
+    {LOCAL} Outer <slope> (x) => (y) {{ y = local.Leak<a: float = @slope>(x) }}
+    {LOCAL} Leak <a: float = 0.25> (x) => (y) {{ y = LeakyRelu<alpha: float = @a>(x) }}
+    """
+    np.testing.assert_array_equal(outputs_of(saved(tmp_path, model_of(text)), X), [[1, -0.5, 3]])
+
+
+def test_a_function_of_an_older_opset_keeps_its_meaning(tmp_path):
+    text = f"""
+    g (float[1, 3, 1] x) => (float[1, 3, 1] y) {{ y = local.Old(x) }}
+    {LOCAL.replace("18", "11")} Old (x) => (y) {{ y = Softmax<axis = 0>(x) }}
+    """
+    (y,) = outputs_of(saved(tmp_path, model_of(text)), X.reshape(1, 3, 1))
+    np.testing.assert_allclose(y.ravel(), np.exp(X) / np.exp(X).sum(), rtol=1e-6)
+
+
+def test_nodes_in_any_order_and_an_output_listed_twice(tmp_path):
+    branch = "b () => (float[3] r) {{ r = {}(t)  t = Add(h, w) }}".format
+    text = f"""g (float[3] x, bool c) => (float[3] y, float[3] h, float[3] y) {{
+        y = If(c) <then_branch = {branch("Neg")}, else_branch = {branch("Abs")}>  h = Mul(x, x) }}"""
+    found = outputs_of(saved(tmp_path, model_of(text, w=W)), X, np.array(True))
+    np.testing.assert_array_equal(found, [-(X * X + W), X * X])
+
+
+def test_an_input_with_no_rank_takes_any(tmp_path):
+    text = "g (float[] x) => (float[] y, int64[] s) { y = Neg(x)  s = Shape(x) }"
+    model = load(saved(tmp_path, model_of(text)))
+    assert (model.inputs["x"].shape, "float32[...]" in repr(model)) == (None, True)
+    for shape in [(2, 3), (), (4,), (0, 2), (5, 2), (2, 2, 2)]:
+        y, s = model.run([np.ones(shape, "f")]).values()
+        np.testing.assert_array_equal(y, -np.ones(shape, "f"), strict=True)
+        assert tuple(s) == shape
+    assert len(model.why_traced()) == 5
+    with pytest.raises(InvalidArgumentError, match="no rank"):
+        seeded_inputs(model, {}, {}, 0)
+    assert seeded_inputs(model, {}, {"x": (2, 5)}, 0)["x"].shape == (2, 5)
+
+
 def test_a_pickled_model_runs_without_onnx_and_a_file_asks_for_it(tmp_path):
     path = saved(tmp_path, model_of(ADD, w=W))
     code = """
@@ -122,6 +163,18 @@ def test_links_that_stay_in_the_folder_are_followed(folder):
     (alias := folder.parent / "alias").symlink_to(folder)
     path = external(alias, location="link.bin", offset=8)
     np.testing.assert_array_equal(outputs_of(path, X), [X + W])
+
+
+def test_a_model_and_its_data_in_a_hub_s_cache(folder):
+    """Both are links into one folder of blobs."""
+    (blobs := folder.parent / "blobs").mkdir()
+    for each in (external(folder, location="data.bin", offset=8), folder / "data.bin"):
+        each.rename(blobs / each.stem)
+        each.symlink_to(f"../blobs/{each.stem}")
+    np.testing.assert_array_equal(outputs_of(folder / "model.onnx", X), [X + W])
+    (folder / "data.bin").unlink()
+    (folder / "data.bin").symlink_to("../data.bin")
+    refusal(folder / "model.onnx", "outside the model's folder")
 
 
 @pytest.mark.parametrize("location", ["../data.bin", "{}/data.bin", "link.bin", "up/data.bin"])
@@ -242,34 +295,45 @@ def test_functions_without_end(tmp_path, levels, last, match):
     refusal(saved(tmp_path, model_of(graph_of("y = local.F0(x)") + " ".join(functions))), match)
 
 
+def test_a_constant_that_inlining_would_multiply(onnx, tmp_path):
+    callees = [*(f"local.F{k}" for k in range(1, 12)), "Neg"]
+    functions = (
+        f"{LOCAL} F{k} (x) => (y) {{ h = {f}(x) y = {f}(h) }}" for k, f in enumerate(callees)
+    )
+    model = model_of(graph_of("y = local.F0(x)") + " ".join(functions))
+    value = onnx.numpy_helper.from_array(np.zeros(2**18, "f"))
+    model.functions[-1].node.append(onnx.helper.make_node("Constant", [], ["c"], value=value))
+    refusal(saved(tmp_path, model), "256 MiB")
+
+
 def test_all_that_is_lacking_is_listed_at_once(tmp_path):
-    branch = "b () => (float[3] r) { r = Neg(x) }"
+    branch = "b () => (float[3] r) { r = SequenceConstruct(x) }"
     body = f"""
-        a = Acos(x)  b = local.Mine(a)  c = Cast<to = 4>(b)  d = Gelu<approximate = "cubic">(c)
+        a = Det(x)  b = local.Mine(a)  c = Cast<to = 4>(b)  d = Gelu<approximate = "cubic">(c)
         e = If(d) <then_branch = {branch}, else_branch = {branch}>
-        f, g, h = DynamicQuantizeLinear(e)  y = Nonesuch(f, w)"""
+        f = SequenceMap<body = {branch}>(e)  y = Nonesuch(f, w)"""
     model = model_of(graph_of(body), 20, w=np.uint32(1))
     assert refusal(saved(tmp_path, model), "not implemented", NotFoundError).splitlines()[1] == (
-        "'Acos', 'DynamicQuantizeLinear', 'Gelu' with approximate='cubic', 'If' (control flow), "
-        "'Mine' of the domain 'local', 'Nonesuch', dtype uint16, dtype uint32."
+        "'Det', 'Gelu' with approximate='cubic', 'Nonesuch', "
+        "'SequenceConstruct', 'SequenceMap', 'local.Mine', dtype uint16, dtype uint32."
     )
 
 
 @pytest.mark.parametrize(
     ("body", "opset", "match"),
     [
-        ("y = Clip<min = 0.0>(x)", 10, "'Clip' of opset 10"),
+        ("h = Nonesuch(x) y = Other(h)", 9, "'Nonesuch', 'Other'"),
         ("y = Relu(x)", 99, "opset 99"),
         ("y = Gelu(x)", 18, "'Gelu'"),
-        ("y = Relu<slope = 0.5>(x)", 18, "attribute 'slope'"),
-        ("y = Squeeze<axes = [0]>(x)", 13, "attribute 'axes'"),
-        ("y = Softmax<axis = 0.5>(x)", 18, "must be of type INT"),
-        ("y = Concat(x, x)", 18, "lacks its attribute axis"),
-        ("y = Add(x)", 18, "cannot have 1 inputs"),
-        ('y = Where(x, "", x)', 18, "lacks its input X"),
+        ("y = Relu<slope = 0.5>(x)", 18, "attribute: slope"),
+        ("y = Squeeze<axes = [0]>(x)", 13, "attribute: axes"),
+        ("y = Softmax<axis = 0.5>(x)", 18, "Expected: 'INT'"),
+        ("y = Concat(x, x)", 18, "'axis' is missing"),
+        ("y = Add(x)", 18, "input size 1"),
+        ('y = Where(x, "", x)', 18, "input 1 is marked single"),
         ("y = Mod<fmod = 2>(x, x)", 18, "fmod=2"),
         ('y = Constant<value_string = "a">()', 18, "value_string"),
-        ("y = Neg(h) h = Neg(y)", 18, "'h' is read before"),
+        ("y = Neg(h) h = Neg(y)", 18, "depends on its own result"),
         ("y = Neg(x) y = Abs(x)", 18, "'y' is made twice"),
         ("h = Neg(x)", 18, "'y' is read before"),
     ],

@@ -75,7 +75,23 @@ NODES = [
     (13, "e = Exp(x)  s = ReduceSum(e, w)  l = Log(s)  y = Sub(x, l)  y2 = Sub(e, l)", IMAGE, {"w": [1]}),
     (11, "e = Exp(x)  s = ReduceSum<axes = [1, 2]>(e)  l = Log(s)  y = Sub(x, l)", IMAGE, {}),
     (9, "h = Relu(x)  y = MatMul(h, w)", IMAGE, {"w": normal(6)}),
+    # Opsets that ONNX's converter brings to 11.
+    (7, 'y = Upsample<scales = [1.0, 1.0, 2.0, 1.5]>(x)  y2 = Upsample<mode = "linear", scales = [1.0, 1.0, 2.5, 2.0]>(x)', IMAGE, {}),
+    (9, 'y = Upsample(x, w)  y2 = Slice<starts = [1, -4], ends = [3, 99], axes = [1, 3]>(x)  y3 = Softmax<axis = 2>(x)', IMAGE, {"w": floats(1, 1, 3, 2)}),
+    (10, 'y = Resize(x, w)  y2 = Resize<mode = "linear">(x, w)', IMAGE, {"w": floats(1, 1, 0.6, 1.7)}),
+    (7, 'y = Pad<pads = [0, 0, 1, 2, 0, 1, 0, 0], value = 2.0>(x)  y2 = Clip<min = -0.5>(x)  y3 = Dropout(x)', IMAGE, {}),
+    (8, "y = BatchNormalization<spatial = 1>(x, a, b, c, d)  f = Flatten<axis = 3>(x)  y2 = Gemm<transB = 1>(f, w, a)", IMAGE, VECTORS | {"w": normal(4, 6)}),
+    (7, 'y = MaxPool<kernel_shape = [2, 3], strides = [2, 2]>(x)  y2 = AveragePool<kernel_shape = [3, 2], auto_pad = "SAME_UPPER">(x)  y3 = LRN<size = 3, alpha = 0.5>(x)', IMAGE, {}),
+    (9, 'y = ConvTranspose<auto_pad = "SAME_UPPER", strides = [2, 2]>(x, w)  y2 = ConvTranspose<output_shape = [10, 12], strides = [2, 2]>(x, w)', IMAGE, {"w": normal(4, 3, 3, 3)}),
     # Integers and indices.
+    (14, "u = Cast<to = 2>(x)  p = Mul(u, u)  q = Sub(u, p)  y = Div(q, w)  y2 = ArgMax(q)", WHOLE, {"w": np.uint8(3)}),
+    (13, "s = Mul(x, x)  y = ReduceL2(s)  m = ReduceMax(x)  y2 = Pad(x, w, m)  y3 = Pad(x, w, v)", WHOLE, {"w": [1, 2], "v": 2**60 + 1}),
+    (11, "y = OneHot<axis = 0>(x, w, v)  y2 = NonZero(x)", WHOLE, {"w": 5, "v": floats(2, 7)}),
+    (12, 'y = Einsum<equation = "ijik->kji">(x)  y2 = Einsum<equation = "i...ij,j">(x, w)', normal(3, 2, 3, 4), {"w": normal(4)}),
+    (12, "y = Hardmax(x)  y2 = LpNormalization<p = 1, axis = 1>(x)  y3 = GlobalLpPool<p = 3>(x)", IMAGE, {}),
+    (18, "y = LpPool<p = 3, kernel_shape = [2, 1, 3], strides = [1, 2, 2], pads = [1, 0, 0, 0, 0, 2]>(x)", VOLUME, {}),
+    (12, "p, i = MaxPool<kernel_shape = [2, 3], strides = [2, 3]>(x)  y = MaxUnpool<kernel_shape = [2, 3], strides = [2, 3]>(p, i)", normal(2, 3, 4, 6), {}),
+    (18, "y = Col2Im<strides = [2, 1], pads = [1, 0, 0, 1], dilations = [1, 2]>(x, a, b)", normal(2, 8, 12), {"a": [5, 5], "b": [2, 2]}),
     (13, "y = Div(x, w)  y2 = Mod(x, w)  y3 = Mod<fmod = 1>(x, w)  y4 = ReduceMean<axes = [0]>(y)", WHOLE, {"w": [[3], [-4]]}),
     (13, "y = Gather<axis = 1>(w, x)", WHOLE, {"w": normal(2, 8)}),
     (13, "y = Slice(x, a, b, c, d)", IMAGE, {"a": [-99, 99], "b": [-99, -2**63], "c": [1, -1], "d": [-1, -2]}),
@@ -232,7 +248,13 @@ def test_shapes_leave_no_integer_arithmetic_to_the_place(compare, decoder, place
     assert {"embedding", "layer_norm", "softmax"} <= {x.op.name for x in program.instructions}
 
 
-@pytest.mark.parametrize("bad", [-1, 11])
+def test_a_negative_id_counts_from_the_end(compare, decoder, place):
+    check = compare(decoder(), place)[1]
+    for ids in ([[0, -1]], [[3, 4]], [[-11, 10, -2]]):
+        check(ids=np.array(ids))
+
+
+@pytest.mark.parametrize("bad", [-12, 11])
 def test_an_id_outside_the_table_is_an_error(compare, decoder, bad):
     with pytest.raises(PlaceopsError, match="out of range"):
         compare(decoder())[0].run([np.array([[0, bad]])])

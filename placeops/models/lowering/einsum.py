@@ -1,21 +1,23 @@
-"""Einstein summation for both readers, composed of transposes, sums and matmul."""
+"""Einstein summation composed of transposes, sums and matmul."""
 
 import math
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from placeops.program import Tensor
-from placeops.registry import NotFoundError, require
+from placeops.registry import require
 
 from ..graph import text
-from .formulas import in_compute_dtype
+from .common import iota, on_axis, tracer_of
+from .formulas import in_compute_dtype, matmul
 
 _ELLIPSIS_LABELS = "0123456789"
 """The axes of an ellipsis are labelled from the last one, so that they broadcast."""
 
 
 def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
-    """Contract from left to right, as `numpy.einsum`. No label may occur twice in one operand."""
+    """Contract from left to right, as `numpy.einsum`."""
     left, arrow, output = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     is_valid = all(re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", x) for x in (*terms, output))
@@ -32,10 +34,11 @@ def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
     output = (output if arrow else "..." + "".join(once)).replace(
         "...", _ELLIPSIS_LABELS[: max(ellipsis_ranks)][::-1]
     )
-    if any(len(set(x)) < len(x) for x in (*terms, output)):
-        raise NotFoundError(f"equation={text(equation)} repeats a label, which is not supported.")
+    require(len(set(output)) == len(output), f"equation={text(equation)} repeats an output label.")
     fits = [*map(len, terms)] == [x.ndim for x in operands] and set(output) <= set("".join(terms))
     require(fits, f"equation={text(equation)} does not fit the operands' ranks.")
+    operands = list(map(_diagonal, operands, terms))
+    terms = ["".join(dict.fromkeys(term)) for term in terms]
 
     def contract_all(*operands: Tensor) -> Tensor:
         x, labels = operands[0], terms[0]
@@ -50,6 +53,18 @@ def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
     return (in_compute_dtype(contract_all) if has_several_steps else contract_all)(*operands)
 
 
+def _diagonal(x: Tensor, labels: str) -> Tensor:
+    """Keep the elements whose indices agree on the axes that share a label."""
+    if len(distinct := "".join(dict.fromkeys(labels))) == len(labels):
+        return x
+    flat: Any = 0
+    for label, size in zip(labels, x.shape, strict=True):
+        require(size == x.shape[labels.index(label)], f"the sizes of {label} differ.")
+        index = on_axis(iota(tracer_of(x), size), distinct.index(label), len(distinct))
+        flat = flat * size + index
+    return x.reshape(x.size).take(flat, 0)
+
+
 def _contract(x: Tensor, a: str, y: Tensor, b: str, later: str) -> tuple[Tensor, str]:
     """Multiply x and y, which have the labels a and b, and sum over the labels not in `later`."""
     batch, inner = (
@@ -62,7 +77,7 @@ def _contract(x: Tensor, a: str, y: Tensor, b: str, later: str) -> tuple[Tensor,
     terms = x.shape[len(batch + rows) :]
     require(terms == y.shape[len(batch) :][: len(inner)], f"the sizes of {inner} differ.")
     x = x.reshape(*x.shape[: len(batch)], math.prod(m), math.prod(terms))
-    product = x @ y.reshape(*y.shape[: len(batch)], math.prod(terms), math.prod(n))
+    product = matmul(x, y.reshape(*y.shape[: len(batch)], math.prod(terms), math.prod(n)))
     return product.reshape(*product.shape[:-2], *m, *n), batch + rows + columns
 
 

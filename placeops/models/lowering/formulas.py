@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
 from placeops.program import Tensor
-from placeops.registry import DType, compute_dtype, float_info, is_float8, require
+from placeops.registry import DType, compute_dtype, float_info, is_float8, is_inexact, require
 
 from .common import op
 
@@ -42,6 +42,19 @@ def in_compute_dtype(formula: Callable[_Params, Tensor]) -> Callable[_Params, Te
             return formula(*args, **kwargs)
         wide: Any = [widened(x) if isinstance(x, Tensor) else x for x in args]
         return formula(*wide, **kwargs).astype(*dtypes)
+
+    return wrapper
+
+
+def through_floats(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Give a formula an integer x as a float that holds it, and cut the result toward 0."""
+
+    @functools.wraps(formula)
+    def wrapper(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if is_inexact(x.dtype):
+            return formula(x, *args, **kwargs)
+        wide = x.astype("float32" if x.dtype.itemsize < 4 else "float64")
+        return formula(wide, *args, **kwargs).astype(x.dtype)
 
     return wrapper
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from placeops.registry import NotFoundError, delay_fork, reason_of
 
 from ..graph import Graph
-from . import attention, elementwise, layers, movement, reductions, resize, windows  # noqa: F401
+from . import attention, elementwise, layers, movement, noise, reductions, resize, windows  # noqa: F401
 
 
 def read(path: Path) -> Graph:

@@ -7,20 +7,28 @@ from typing import Literal
 import numpy as np
 
 from placeops.program import Tensor
-from placeops.registry import NotFoundError, as_dtype, is_inexact
+from placeops.registry import as_dtype, is_inexact
 
 from ..lowering.common import (
-    host_number,
     host_values,
     in_int32,
     op,
 )
-from ..lowering.formulas import add_n, expm1, in_compute_dtype, log1p, saturating_cast, tan, widened
+from ..lowering.formulas import (
+    add_n,
+    expm1,
+    in_compute_dtype,
+    log1p,
+    saturating_cast,
+    tan,
+    through_floats,
+    widened,
+)
 from ..lowering.table import Call, Flag
 from ..tracer import MAX_READ_ELEMENTS
 from .entries import ELEMENT_TYPES, entry, one_to_one
 
-one_to_one("Abs Ceil Cos Erf Exp Floor Log Reciprocal Round Sign Sin Sqrt Tanh IsNaN")
+one_to_one("Abs Ceil Cos Exp Floor Log Reciprocal Round Sign Sin Sqrt Tanh IsNaN")
 one_to_one("HardSwish Mish Sigmoid Softplus Softsign Relu Add Where Equal Less")
 one_to_one("Elu Celu", "alpha")
 one_to_one("Sub", ours="subtract")
@@ -33,6 +41,8 @@ one_to_one("Or", ours="logical_or")
 one_to_one("Xor", ours="logical_xor")
 one_to_one("Not", ours="logical_not")
 entry("Identity")(lambda x: x)
+entry("Erf")(through_floats(Tensor.erf))
+entry("ThresholdedRelu")(lambda x, *, alpha=1.0: x.where(x > alpha, 0))
 entry("Neg")(in_int32(lambda x: -x))
 entry("Tan")(tan)
 entry("Log1p")(log1p)
@@ -122,8 +132,15 @@ def power(x: Tensor, y: Tensor, *, call: Call) -> Tensor:
 
 @entry("Clip")
 def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    x = x if low is None else x.maximum(low.reshape(()))
-    return x if high is None else x.minimum(high.reshape(()))
+    """The bounds have x's dtype, except where the converter has made them from attributes."""
+    x = x if low is None else x.maximum(low.reshape(()).astype(x.dtype))
+    return x if high is None else x.minimum(high.reshape(()).astype(x.dtype))
+
+
+@entry("Shrink")
+@through_floats
+def shrink(x: Tensor, *, bias: float = 0, lambd: float = 0.5) -> Tensor:
+    return (x + bias).where(x < -lambd, (x - bias).where(x > lambd, 0))
 
 
 @entry("IsInf")
@@ -164,17 +181,3 @@ def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Te
 @entry("CastLike")
 def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
     return (saturating_cast if saturate else Tensor.astype)(x, like.dtype)
-
-
-@entry("Dropout")
-def dropout(
-    x: Tensor,
-    ratio: Tensor | float | None = None,
-    training_mode: Tensor | None = None,
-    *,
-    call: Call,
-    seed: int = 0,
-) -> tuple[Tensor, ...]:
-    if any(host_values(training_mode)) and (not isinstance(ratio, Tensor) or host_number(ratio)):
-        raise NotFoundError("training_mode with a ratio above 0 is not implemented: it is random.")
-    return (x, call.constant(True).full(1, x.shape)) if call.has_output(1) else (x,)

@@ -12,11 +12,16 @@ from placeops.registry import Shape, compute_dtype, require
 from ..lowering.common import (
     axes_of,
     axis_of,
+    iota,
+    on_axis,
     op,
     op_outputs,
+    tracer_of,
 )
 from ..lowering.formulas import in_compute_dtype, log1p, norm, widened
+from ..lowering.pooling import average_pool
 from ..lowering.table import Call, Flag
+from ..lowering.windows import sliding
 from .entries import entry
 
 _Reduction: TypeAlias = Literal["none", "sum", "mean"]
@@ -39,9 +44,17 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
     return log1p(0 - others.minimum(0.5)).where(is_top, logs)
 
 
-@entry("Softmax LogSoftmax")
+def _hardmax(x: Tensor, axis: int) -> Tensor:
+    axis = axis_of(axis, x.ndim)
+    if not x.size:
+        return x
+    classes = on_axis(iota(tracer_of(x), x.shape[axis]), axis, x.ndim)
+    return op("equal", classes, x.argmax(axis, keepdims=True)).astype(x.dtype)
+
+
+@entry("Softmax LogSoftmax Hardmax")
 def softmax(x: Tensor, *, call: Call, axis: int | None = None) -> Tensor:
-    normalize = _softmax if call.node.kind == "Softmax" else _log_softmax
+    normalize = {"Softmax": _softmax, "LogSoftmax": _log_softmax}.get(call.node.kind, _hardmax)
     if call.node.opset >= 13:
         return normalize(x, -1 if axis is None else axis)
     # Before opset 13, it is over all axes from this one on.
@@ -63,6 +76,23 @@ def mean_variance_norm(x: Tensor, *, axes: Shape = (0, 2, 3), epsilon: float = 1
     centred = x - x.mean(chosen, keepdims=True)
     centred = centred - centred.mean(chosen, keepdims=True)  # what rounding the mean left
     return centred / (_root_mean_square(centred, chosen) + epsilon)
+
+
+@entry("LpNormalization")
+@in_compute_dtype
+def lp_normalization(x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
+    return x.div_no_nan(norm(x, p, [axis_of(axis, x.ndim)], True))
+
+
+@entry("LRN")
+@in_compute_dtype
+def local_response_norm(
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    squares = (x * x).reshape(x.shape[0], 1, x.shape[1], math.prod(x.shape[2:]))
+    pads = [((size - 1) // 2, size // 2), (0, 0)]
+    mean = average_pool(squares, sliding(squares.shape[2:], [size, 1], pads=pads), pads)
+    return x / (bias + alpha * mean.reshape(x.shape)) ** beta
 
 
 def _affine_parameters(x: Tensor, axis: int, vectors: list[Tensor]) -> list[Tensor] | None:

@@ -9,21 +9,24 @@ from numpy.typing import NDArray
 from placeops.program import Tensor
 from placeops.registry import Shape, is_inexact, require
 
-from ..lowering import indexing
+from ..lowering import indexing, selection
 from ..lowering.common import (
     axes_of,
     axis_of,
     host_number,
     host_values,
+    iota,
+    on_axis,
     op,
     op_outputs,
     positions,
     range_of,
+    tracer_of,
 )
 from ..lowering.einsum import einsum
 from ..lowering.movement import depth_to_space, expanded, padded, space_to_depth
-from ..lowering.table import Call, Flag, Int, Ints
-from .entries import entry
+from ..lowering.table import Call, Flag, Float, Int, Ints
+from .entries import ELEMENT_TYPES, entry
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 
@@ -140,8 +143,8 @@ def slice_of(
 def gather(x: Tensor, indices: Tensor, *, call: Call, axis: int = 0) -> Tensor:
     axis, tracer = axis_of(axis, x.ndim), call.tracer
     is_table = x.value in tracer.stored and x.ndim == 2 and axis == 0 and is_inexact(x.dtype)
-    if is_table and tracer.reads_inputs(indices):
-        # Ids are not wrapped, or every language model would need integer arithmetic on the device.
+    if is_table and tracer.reads_inputs(indices) and not tracer.mode.wraps_ids:
+        tracer.trusts_ids = True
         return op("embedding", indices, x)
     return indexing.gather(x, indices, axis)
 
@@ -183,6 +186,33 @@ def scatter_nd(
     return both.take(source, 0).reshape(x.shape)
 
 
+entry("NonZero")(lambda x: selection.nonzero(x, 0))
+entry("Compress")(lambda x, condition, *, axis=None: selection.compress(x, condition, axis))
+
+
+@entry("OneHot")
+def one_hot(indices: Tensor, depth: Float, values: Tensor, *, call: Call, axis: int = -1) -> Tensor:
+    axis, count = axis_of(axis, indices.ndim + 1), math.trunc(depth)
+    indices = op("unsqueeze", indices.astype("int64"), axis=[axis])
+    classes = on_axis(iota(call.tracer, count), axis, indices.ndim)
+    return values[1].where((indices == classes) | (indices == classes - count), values[0])
+
+
+@entry("EyeLike")
+def eye_like(x: Tensor, *, call: Call, dtype: int | None = None, k: int = 0) -> Tensor:
+    rows, columns = (iota(call.tracer, size) for size in x.shape)
+    return (columns - rows[:, None] == k).astype(ELEMENT_TYPES[dtype] if dtype else x.dtype)
+
+
+@entry("ReverseSequence")
+def reverse_sequence(
+    x: Tensor, lengths: Tensor, *, call: Call, batch_axis: Flag = 1, time_axis: Flag = 0
+) -> Tensor:
+    steps = on_axis(iota(call.tracer, x.shape[time_axis]), time_axis, x.ndim)
+    ends = on_axis(lengths, batch_axis, x.ndim)
+    return op("take_along_axis", x, (ends - 1 - steps).where(steps < ends, steps), axis=time_axis)
+
+
 @entry("Einsum")
 def einsum_of(*operands: Tensor, equation: str) -> Tensor:
     return einsum(equation, operands)
@@ -191,6 +221,12 @@ def einsum_of(*operands: Tensor, equation: str) -> Tensor:
 @entry("Trilu")
 def trilu(x: Tensor, k: Int = 0, *, call: Call, upper: Flag = 1) -> Tensor:
     return op("triu" if upper else "tril", x, diagonal=k)
+
+
+def _is_plain(value: Tensor) -> bool:
+    """Whether a number is the same in every call, and fits in a float attribute."""
+    known = tracer_of(value).known(value)
+    return known is not None and (is_inexact(value.dtype) or abs(int(known.sum())) < 2**53)
 
 
 @entry("Pad")
@@ -208,6 +244,9 @@ def pad(
     require(len(amounts) == 2 * len(chosen), f"pads must have {2 * len(chosen)} values.")
     for k, axis in enumerate(chosen):
         pairs[axis] = amounts[k], amounts[k + len(chosen)]
+    if mode == "constant" and constant_value is not None and not _is_plain(constant_value):
+        is_inside = padded(x.constant(np.True_).broadcast_to(x.shape), pairs)
+        return padded(x, pairs).where(is_inside, constant_value.reshape(()))
     if mode == "constant":
         return padded(x, pairs, float(next(iter(host_values(constant_value)), 0)))
     if mode == "wrap":  # which joins the ends that a crop leaves

@@ -4,16 +4,15 @@ import math
 from collections.abc import Callable
 
 from placeops.program import Tensor
-from placeops.registry import is_inexact, require
+from placeops.registry import SMALL_INT_DTYPES, is_inexact, require
 
 from ..lowering import formulas
 from ..lowering.common import (
     axes_of,
     axis_of,
     op,
-    require_float,
 )
-from ..lowering.formulas import in_compute_dtype, logsumexp, norm
+from ..lowering.formulas import in_compute_dtype, logsumexp, norm, through_floats
 from ..lowering.table import Call, Flag, Int, Ints
 from .entries import entry
 
@@ -34,7 +33,6 @@ def _mean(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
 
 @in_compute_dtype
 def _log_sum(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
-    require_float(x)
     total = _sum(x, axes, keepdims)
     fits = total < math.inf  # if not, its logarithm may still
     total = total.where(fits, _sum(x * 2.0**-64, axes, keepdims))
@@ -60,10 +58,10 @@ _reduction("ReduceProd", _prod)
 _reduction("ReduceMax", lambda x, axes, keep: x.max(axes, keepdims=keep))
 _reduction("ReduceMin", lambda x, axes, keep: x.min(axes, keepdims=keep))
 _reduction("ReduceL1", lambda x, axes, keep: norm(x, 1, axes, keep))
-_reduction("ReduceL2", lambda x, axes, keep: norm(x, 2, axes, keep))
+_reduction("ReduceL2", through_floats(lambda x, axes, keep: norm(x, 2, axes, keep)))
 _reduction("ReduceSumSquare", in_compute_dtype(lambda x, axes, keep: _sum(x * x, axes, keep)))
-_reduction("ReduceLogSum", _log_sum)
-_reduction("ReduceLogSumExp", logsumexp)
+_reduction("ReduceLogSum", through_floats(_log_sum))
+_reduction("ReduceLogSumExp", through_floats(logsumexp))
 entry("MatMul")(lambda x, y: formulas.matmul(x, y))
 
 
@@ -72,6 +70,7 @@ def arg_reduce(
     x: Tensor, *, call: Call, axis: int = 0, keepdims: Flag = 1, select_last_index: Flag = 0
 ) -> Tensor:
     axis = axis_of(axis, x.ndim)
+    x = x.astype("int32") if x.dtype.name in SMALL_INT_DTYPES else x
     x = op("flip", x, axis=[axis]) if select_last_index else x
     found = op(call.node.kind.lower(), x, axis=axis, keepdim=bool(keepdims))
     return x.shape[axis] - 1 - found if select_last_index else found

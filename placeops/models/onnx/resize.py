@@ -13,11 +13,10 @@ from ..lowering.common import (
     host_values,
     on_axis,
     op,
-    require_float,
 )
 from ..lowering.formulas import widened
 from ..lowering.resizing import Resized, resample
-from ..lowering.table import Flag
+from ..lowering.table import Call, Flag
 from .entries import entry
 
 _NEAREST_MODES: dict[str, Any] = {
@@ -92,6 +91,7 @@ def resize(
     scales: Tensor | None = None,
     sizes: Tensor | None = None,
     *,
+    call: Call,
     antialias: Flag = 0,
     axes: Shape = (),
     coordinate_transformation_mode: Literal[
@@ -116,20 +116,22 @@ def resize(
     crops = transformation == "tf_crop_and_resize"
     given, chosen = (roi if crops else None, scales, sizes), axes_of(axes or range(x.ndim), x.ndim)
     resized = _resized_axes(x, chosen, given, keep_aspect_ratio_policy)
-    if mode != "nearest":
-        require_float(x)
     if (
         not antialias
         and (y := _as_interp_op(x, resized, mode, transformation, nearest_mode)) is not None
     ):
         return y
+    is_rounded = mode != "nearest" and not is_inexact(x.dtype)
     y = x if mode == "nearest" else widened(x)
+    y = y.astype("float32" if x.dtype.itemsize < 4 else "float64") if is_rounded else y
     sources = {axis: each.sources(transformation) for axis, each in resized.items()}
     for axis, at in sources.items():
         last = x.shape[axis] - 1
         if mode == "nearest":
             near = (at + 0.5).astype(np.float32) - 0.5  # so that 0.5 / float32(1 / 3) is 1.5
-            y = y.take(_NEAREST_MODES[nearest_mode](near).clip(0, last).astype(np.int64), axis)
+            # Opset 10 rounds up when it shrinks, which ONNX's converter leaves out.
+            rounding = "ceil" if call.node.opset == 10 and resized[axis].scale < 1 else nearest_mode
+            y = y.take(_NEAREST_MODES[rounding](near).clip(0, last).astype(np.int64), axis)
             continue
         y = resample(
             y,
@@ -142,4 +144,4 @@ def resize(
     for axis, at in sources.items() if crops else ():
         is_inside = on_axis((at >= 0) & (at <= x.shape[axis] - 1), axis, x.ndim)
         y = y.where(is_inside, extrapolation_value)
-    return y.astype(x.dtype)
+    return (op("round", y) if is_rounded else y).astype(x.dtype)

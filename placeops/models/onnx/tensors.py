@@ -29,8 +29,10 @@ def dtype_of(code: int) -> DType:
 
 
 class TensorReader:
-    def __init__(self, folder: Path) -> None:
-        self._folder = Path(os.path.realpath(folder))
+    def __init__(self, model: Path) -> None:
+        self._folder = Path(os.path.realpath(model.parent))
+        self._store = Path(os.path.realpath(model)).parent
+        """In a hub's cache, the model and its data are both links into one other folder."""
         self._shared: dict[tuple[Any, ...], NDArray[Any]] = {}
         self._bytes_read: dict[tuple[int, int], int] = {}
         self._digests: dict[Path, str] = {}
@@ -65,8 +67,9 @@ class TensorReader:
         location, needed = entries.get("location", ""), math.prod(shape) * dtype.itemsize
         label = f"the data of the tensor {text(proto.name)}, in {text(location)},"
         path = Path(os.path.realpath(self._folder / location))
+        is_linked = path.parent == self._store and ".." not in Path(location).parts
         require(
-            not Path(location).is_absolute() and path.is_relative_to(self._folder),
+            not Path(location).is_absolute() and (is_linked or path.is_relative_to(self._folder)),
             f"{label} is outside the model's folder, or behind a link that leaves it.\n"
             "Copy the model and its data into one folder.",
         )

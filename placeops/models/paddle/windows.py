@@ -23,7 +23,8 @@ _WINDOW_ATTRS |= {"data_format": LAYOUTS, "padding_algorithm": ("EXPLICIT", "SAM
 _CONV_ATTRS = _WINDOW_ATTRS | dict.fromkeys(["dilations", "groups"])
 _POOL_ATTRS: dict[str, Any] = _WINDOW_ATTRS | dict.fromkeys(["ceil_mode", "exclusive", "adaptive"])
 _POOL_ATTRS |= {"global_pooling": None, "pooling_type": ("max", "avg")}
-_LP_ATTRS = _POOL_ATTRS | {"pooling_type": ["lp"], "global_pooling": [False], "adaptive": [False]}
+_LP_ATTRS = _POOL_ATTRS.copy()
+_LP_ATTRS.update(pooling_type=["lp"], global_pooling=[False], adaptive=[False])
 
 
 def _as_paddle_runs(attrs: dict[str, Any]) -> dict[str, Any]:

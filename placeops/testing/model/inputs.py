@@ -53,9 +53,10 @@ def other_shapes(model: ModelCalls) -> Iterator[Arrays]:
     for more, resize in _RESIZINGS:
         inputs, sizes = dict(model.inputs), dict[object, int]()
         for name, x in model.inputs.items():
+            shape = metas[name].shape
             for axis, n in enumerate(x.shape):
                 label = labels[name][axis] if labels.get(name) else ""
-                is_open = metas[name].shape[axis] == UNKNOWN and n > 0
+                is_open = n > 0 and (shape is None or shape[axis] == UNKNOWN)
                 if is_open and (label or x.ndim > 1 or name not in decides_shapes):
                     size = max(resize(n), 1) if axis else n + more
                     size = sizes.setdefault(label or (name, axis), size)

@@ -120,10 +120,11 @@ class ModelTrial:
     def _faults(self, calls: Sequence[_Call]) -> Iterator[tuple[int, Fault]]:
         """Yields the fault of call 1, and the first new one of a later call, with their numbers."""
         fresh = copy.copy(self._model.model)  # which has traced and compiled nothing
-        run = functools.partial(fresh.run, place=self._model.place, fallback=self._model.fallback)
+        place, fallback = self._model.place, self._model.fallback
+        run = functools.partial(fresh.run, place=place, fallback=fallback, seed=0)
         bar = 1.0
         inputs = [each.baseline.inputs for each in calls]
-        results = repeated_calls("the model", run, str(self._model.place), inputs, self._announce)
+        results = repeated_calls("the model", run, str(place), inputs, self._announce)
         for number, call in enumerate(calls, 1):
             try:
                 step, outputs = next(results)
