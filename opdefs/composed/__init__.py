@@ -10,8 +10,12 @@ from . import (
     manipulation,
     overflow,
     random,
+    recurrent,
     reductions,
+    sampling,
+    scatter,
     shapes,
+    sorting,
     transcendental,
 )
 
@@ -27,6 +31,10 @@ _MODULES = (
     reductions,
     activations,
     layers,
+    sorting,
+    scatter,
+    sampling,
+    recurrent,
     overflow,
 )
 COMPOSED = tuple(name for each in _MODULES for name in each.NAMES)

@@ -129,9 +129,13 @@ def _split_take_along(arr: TensorMeta, indices: TensorMeta, *, axis: int) -> Spl
     return Split({"arr": [None if k == axis else k for k in every], "indices": every, "out": every})
 
 
-def _flat_indices(shape: Shape, indices: Tensor, axis: int) -> Tensor:
-    """Indices into the flat array. Offsets along `axis` are gathered, which refuses a bad index."""
+def flat_indices(shape: Shape, indices: Tensor, axis: int, corner: Shape | None = None) -> Tensor:
+    """Indices into the flat array. On the other axes they cover it, or a `corner` of that shape.
+
+    Offsets along `axis` are gathered, which refuses a bad index.
+    """
     strides = [math.prod(shape[k + 1 :]) or 1 for k in range(len(shape))]
+    shape = (*corner[:axis], shape[axis], *corner[axis + 1 :]) if corner else shape
     offsets = [arange(indices, 0, n * step, step) for n, step in zip(shape, strides, strict=True)]
     flat = offsets[axis].take(indices, 0)
     for k, each in enumerate(offsets):
@@ -140,8 +144,8 @@ def _flat_indices(shape: Shape, indices: Tensor, axis: int) -> Tensor:
     return flat
 
 
-def _take_along_rule(arr_shape: Shape, indices: Tensor, out_grad: Tensor, axis: int) -> Tensor:
-    flat = _flat_indices(arr_shape, indices, axis)
+def take_along_rule(arr_shape: Shape, indices: Tensor, out_grad: Tensor, axis: int) -> Tensor:
+    flat = flat_indices(arr_shape, indices, axis)
     return scatter_rule((math.prod(arr_shape),), flat, out_grad, 0)
 
 
@@ -180,8 +184,8 @@ NAMES = (
     _register_triangle("tril", upper=False),
     define(
         "take_along_axis", "As NumPy's: along the other axes, arr and indices broadcast. An index out of range is an error.",
-        lambda arr, indices, axis: arr.reshape(arr.size).take(_flat_indices(arr.shape, indices, axis), 0),
-        _take_along_rule,
+        lambda arr, indices, axis: arr.reshape(arr.size).take(flat_indices(arr.shape, indices, axis), 0),
+        take_along_rule,
         inputs=[Input("arr", "The values to choose from."), Input("indices", "Positions along the axis, from 0, with the rank of arr.", dtype=fixed_dtype("int64", "int32"), domain=lambda call: range(call.arr.shape[call.axis]))],
         attrs=[AxisAttr("axis", "The axis that is indexed.", of="arr")],
         outputs=[Output("out", "The size of indices along the axis, and the broadcast sizes elsewhere.")],

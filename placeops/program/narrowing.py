@@ -167,7 +167,9 @@ def _checked(
             f"the {op.name} of no elements is an end of int64, which is out of range for int32.",
         )
     is_logical_shift = op.name == "bitwise_right_shift" and not each.attrs["is_arithmetic"]
-    if not (is_narrowed and (is_from_float or is_logical_shift or op.name in _MAY_WRAP)):
+    reduce = each.attrs["reduce"] if op.name == "put_along_axis" else None
+    may_wrap = op.name in _MAY_WRAP or reduce in ("add", "mul")
+    if not (is_narrowed and (is_from_float or is_logical_shift or may_wrap)):
         return results
 
     def check(_: Tracer, tensors: list[Tensor]) -> list[Tensor]:
@@ -187,7 +189,7 @@ def _checked(
             estimate = floats[0].div_no_nan(floats[1])
         else:
             estimate = run_op(op, *floats, **each.attrs)
-        if op.name in _SUMS:
+        if op.name in _SUMS or reduce == "add":
             sizes = run_op(op, *(abs(x) if is_float(x.dtype) else x for x in floats), **each.attrs)
             estimate = sizes.where(sizes > _MOST_CANCELLED, estimate)
         return [run_op("placeops::require_int32", out, estimate)]

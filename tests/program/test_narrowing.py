@@ -50,6 +50,7 @@ _ATTRS = {
     "flip": {"axis": [0]},
     "full_like": {"value": 3},
     "pad": {"paddings": [1, 1, 0, 0]},
+    "put_along_axis": {"axis": 0, "reduce": "add"},
     "reshape": {"shape": [4]},
     "scale": {"scale": 3, "bias": 1},
     "slice": {"axes": [0], "starts": [1], "ends": [2]},
@@ -72,7 +73,7 @@ def test_no_op_wraps_around_unnoticed(op):
         values = iter([x, y])
         others = {"condition": np.eye(2, dtype=bool), "indices": np.array([1, 0])}
         others["indices"] = (
-            np.eye(2, dtype=int) if op.name == "take_along_axis" else others["indices"]
+            np.eye(2, dtype=int) if op.name.endswith("along_axis") else others["indices"]
         )
         inputs = [
             [x, y] if slot.variadic else next(values) if slot.dtype is SAME else others[slot.name]
