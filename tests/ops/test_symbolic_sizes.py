@@ -31,8 +31,8 @@ WITH_TABLES = (
 """Their composites index by tables that are made on the host, so only the batch stays open."""
 FIXING = ("concat", "cumsum", "prod", "prod_grad")
 """Their composites depend on the length of the axis in their very form."""
-UNTRACED = ("require_int32",)
-"""Its composite reads a value, so it is planned for each shape."""
+UNTRACED = ("require_int32", "recurrence")
+"""Their composites read a value or loop over a length, so they are planned for each shape."""
 ATTRS = {"scaled_dot_product_attention": {"scale": 0.3}}
 """The default scale reads the size of a head."""
 

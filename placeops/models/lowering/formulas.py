@@ -63,42 +63,6 @@ def through_floats(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 @in_compute_dtype
-def tan(x: Tensor) -> Tensor:
-    return x.sin() / x.cos()
-
-
-@in_compute_dtype
-def cosh(x: Tensor) -> Tensor:
-    # e^x overflows before e^x / 2 does, so a large x gets e^(x - 1) e / 2, where x - 1 is exact.
-    is_large = abs(x) > 20
-    shift, factor = x.constant(1).where(is_large, 0), x.constant(math.e / 2).where(is_large, 0.5)
-    return ((x - shift).exp() + (-x - shift).exp()) * factor
-
-
-@in_compute_dtype
-def sinh(x: Tensor) -> Tensor:
-    # e^x - e^-x would cancel near 0. Beyond 20, tanh rounds to 1 and its gradient could overflow.
-    return x.maximum(-20).minimum(20).tanh() * cosh(x)
-
-
-@in_compute_dtype
-def expm1(x: Tensor) -> Tensor:
-    # Nothing cancels in tanh(x / 2) (e^x + 1), but far below 0 the terms of its derivative do.
-    is_small = abs(x) < 1
-    small = x.where(is_small, 0)
-    return ((small * 0.5).tanh() * (small.exp() + 1)).where(is_small, x.exp() - 1)
-
-
-@in_compute_dtype
-def log1p(x: Tensor) -> Tensor:
-    # log(1 + x) = log(u) + e / u, where e is what rounding u = 1 + x lost. e has no derivative.
-    u = x + 1
-    correction = ((x - (u - 1)) / u).detach()
-    y = u.log() + correction.where(abs(correction) < math.inf, 0)
-    return x.where(x == 0, y)  # for the sign of -0
-
-
-@in_compute_dtype
 def log(x: Tensor, base: float) -> Tensor:
     return x.log() / math.log(base)
 

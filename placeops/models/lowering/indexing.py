@@ -1,15 +1,12 @@
 """Slices, gathers and scatters."""
 
-import itertools
 import math
 from collections.abc import Sequence
-
-import numpy as np
 
 from placeops.program import Tensor
 from placeops.registry import INT_DTYPES, is_symbolic, require
 
-from .common import axis_of, constant, iota, op, positions, tracer_of
+from .common import axis_of, constant, iota, op, tracer_of
 
 
 def slices(
@@ -84,26 +81,3 @@ def gather_nd(x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
     parts = [wrap_negative(indices[..., k], size) for k, size in enumerate(sizes)]
     flat = flat_index(rows, parts, sizes)
     return x.reshape(math.prod(x.shape[:end]), *x.shape[end:]).take(flat, 0)
-
-
-def is_last_write(targets: Tensor, size: int) -> Tensor:
-    """Mark each index into `size` places that no later one repeats. Rows must share no place.
-
-    Our only scatter adds, so the last position is found digit by digit, from the highest. Digit d
-    weighs base^d, which is more than all lower digits can add up to: a target's total thus shows
-    whether a rival has a higher digit.
-    """
-    tracer, count = tracer_of(targets), targets.shape[-1]
-    if (known := tracer.known(targets)) is not None:
-        is_last = np.zeros(known.size, bool)
-        is_last[::-1][np.unique(known.ravel()[::-1], return_index=True)[1]] = True
-        return constant(tracer, is_last.reshape(known.shape))
-    bits = count.bit_length() + 1  # one more, for the rounding of the sum
-    base, radix = 2.0**bits, 127 // bits  # base^radix fits in float32
-    rounds = next(k for k in itertools.count(1) if radix**k >= count)
-    running = constant(tracer, True).broadcast_to(targets.shape)
-    for digits in np.unravel_index(positions(count), [radix] * rounds):
-        weights = constant(tracer, base**digits, "float32").where(running, 0)
-        totals = op("scatter_add", weights.full(0, (size,)), targets, weights)
-        running = totals.take(targets, 0) < weights * base
-    return running

@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placeops.opdefs.common.windows import Pads, Window, unfold
+from placeops.opdefs.composed.scatter import scatter_rows
 from placeops.program import Tensor
 from placeops.registry import is_inexact, is_symbolic, require
 
 from .common import constant, iota, on_axis, op, positions, require_table, tracer_of
 from .formulas import in_compute_dtype, root_of_powers
-from .indexing import flat_index, is_last_write
+from .indexing import flat_index
 from .windows import Windows, as_2d, attrs_2d, patches, require_fit, taps_of
 
 Taps = NDArray[np.int64]
@@ -157,6 +158,5 @@ def unpool(x: Tensor, index: Tensor, sizes: Sequence[int]) -> Tensor:
     planes, area = math.prod(x.shape[:2]), math.prod(sizes)
     plane = constant(tracer_of(x), positions(planes)[:, None])
     flat = flat_index(plane, [index.reshape(planes, math.prod(x.shape[2:]))], [area])
-    values = x.reshape(flat.shape).where(is_last_write(flat, planes * area), 0)
-    out = op("scatter_add", x.full(0, (planes * area,)), flat, values, axis=0)
+    out = scatter_rows(x.full(0, (planes * area,)), flat.reshape(x.size), x.reshape(x.size))
     return out.reshape(*x.shape[:2], *sizes)

@@ -6,7 +6,18 @@ from pathlib import Path
 from placeops.registry import NotFoundError, delay_fork, reason_of
 
 from ..graph import Graph
-from . import attention, elementwise, layers, movement, noise, reductions, resize, windows  # noqa: F401
+from . import (  # noqa: F401
+    attention,
+    elementwise,
+    layers,
+    movement,
+    noise,
+    recurrent,
+    reductions,
+    resize,
+    scatter,
+    windows,
+)
 
 
 def read(path: Path) -> Graph:

@@ -14,22 +14,18 @@ from ..lowering.common import (
     in_int32,
     op,
 )
-from ..lowering.formulas import (
-    add_n,
-    expm1,
-    in_compute_dtype,
-    log1p,
-    saturating_cast,
-    tan,
-    through_floats,
-    widened,
-)
+from ..lowering.formulas import add_n, in_compute_dtype, saturating_cast, through_floats, widened
 from ..lowering.table import Call, Flag
 from ..tracer import MAX_READ_ELEMENTS
 from .entries import ELEMENT_TYPES, entry, one_to_one
 
 one_to_one("Abs Ceil Cos Exp Floor Log Reciprocal Round Sign Sin Sqrt Tanh IsNaN")
 one_to_one("HardSwish Mish Sigmoid Softplus Softsign Relu Add Where Equal Less")
+one_to_one("Tan Sinh Cosh Asin Acos Atan Asinh Acosh Atanh Log1p Expm1")
+one_to_one("BitwiseAnd", ours="bitwise_and")
+one_to_one("BitwiseOr", ours="bitwise_or")
+one_to_one("BitwiseXor", ours="bitwise_xor")
+one_to_one("BitwiseNot", ours="bitwise_not")
 one_to_one("Elu Celu", "alpha")
 one_to_one("Sub", ours="subtract")
 one_to_one("Mul", ours="multiply")
@@ -44,14 +40,17 @@ entry("Identity")(lambda x: x)
 entry("Erf")(through_floats(Tensor.erf))
 entry("ThresholdedRelu")(lambda x, *, alpha=1.0: x.where(x > alpha, 0))
 entry("Neg")(in_int32(lambda x: -x))
-entry("Tan")(tan)
-entry("Log1p")(log1p)
-entry("Expm1")(expm1)
 entry("Max")(lambda *inputs: functools.reduce(Tensor.maximum, inputs))
 entry("Min")(lambda *inputs: functools.reduce(Tensor.minimum, inputs))
 entry("Sum")(add_n)
 entry("PRelu")(lambda x, slope: x * slope.where(x < 0, 1))  # prelu would multiply 0 by the slope
 entry("LeakyRelu")(lambda x, *, alpha=0.01: op("leaky_relu", x, negative_slope=alpha))
+
+
+@entry("BitShift")
+@in_int32
+def bit_shift(x: Tensor, y: Tensor, *, direction: Literal["LEFT", "RIGHT"]) -> Tensor:
+    return op(f"bitwise_{direction.lower()}_shift", x, y)
 
 
 @entry("Mean")

@@ -18,7 +18,7 @@ from ..lowering.common import (
     op_outputs,
     tracer_of,
 )
-from ..lowering.formulas import in_compute_dtype, log1p, norm, widened
+from ..lowering.formulas import in_compute_dtype, norm, widened
 from ..lowering.pooling import average_pool
 from ..lowering.table import Call, Flag
 from ..lowering.windows import sliding
@@ -41,7 +41,7 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
     logs = op("log_softmax", x, axis=axis)
     is_top = logs > -0.5
     others = logs.constant(0).where(is_top, logs.exp()).sum(axis, keepdims=True)
-    return log1p(0 - others.minimum(0.5)).where(is_top, logs)
+    return op("log1p", 0 - others.minimum(0.5)).where(is_top, logs)
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:

@@ -19,7 +19,6 @@ from ..lowering.common import (
     on_axis,
     op,
     op_outputs,
-    positions,
     range_of,
     tracer_of,
 )
@@ -157,33 +156,6 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 @entry("GatherND")
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return indexing.gather_nd(x, indices, batch_dims)
-
-
-@entry("ScatterND")
-def scatter_nd(
-    x: Tensor,
-    indices: Tensor,
-    updates: Tensor,
-    *,
-    call: Call,
-    reduction: Literal["none", "add"] = "none",
-) -> Tensor:
-    """Without a reduction, the last of repeated indices wins, as in ONNX's own loop."""
-    sizes = x.shape[: indices.shape[-1]]
-    rows = call.constant(positions(math.prod(sizes)).reshape(sizes))
-    chosen, flat = indexing.gather_nd(rows, indices), x.reshape(rows.size, *x.shape[len(sizes) :])
-    if reduction == "add":
-        return op("scatter_add", flat, chosen, updates).reshape(x.shape)
-    # Scatter the updates' numbers, from 1, and then gather. Values are moved and never added.
-    chosen = chosen.reshape(chosen.size)
-    is_last = indexing.is_last_write(chosen, rows.size)
-    numbers = call.constant(positions(chosen.size) + 1).where(is_last, 0)
-    update_of_row = op("scatter_add", rows.full(0, (rows.size,)), chosen, numbers)
-    source = call.constant(positions(rows.size)).where(
-        update_of_row == 0, update_of_row + (rows.size - 1)
-    )
-    both = op("concat", [flat, updates.reshape(chosen.size, *flat.shape[1:])])
-    return both.take(source, 0).reshape(x.shape)
 
 
 entry("NonZero")(lambda x: selection.nonzero(x, 0))

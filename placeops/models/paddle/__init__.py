@@ -10,7 +10,19 @@ from pathlib import Path
 from placeops.registry import PlaceopsError, is_inexact
 
 from ..graph import Graph, text
-from . import arithmetic, creation, entries, indexing, layers, movement, resizing, sampling, windows  # noqa: F401
+from . import (  # noqa: F401
+    arithmetic,
+    creation,
+    entries,
+    indexing,
+    layers,
+    movement,
+    recurrent,
+    resizing,
+    sampling,
+    scatter,
+    windows,
+)
 from .program import read_program
 from .weights import read_weights
 

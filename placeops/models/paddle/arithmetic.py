@@ -12,17 +12,19 @@ from placeops.registry import DTYPES, INT_DTYPES, is_complex, is_inexact, is_int
 from ..lowering import formulas
 from ..lowering.common import (
     axis_of,
+    in_int32,
     number_or_tensor,
     op,
 )
 from ..lowering.einsum import einsum
 from ..lowering.formulas import in_compute_dtype, widened
-from ..lowering.table import Int, Ints
+from ..lowering.table import Call, Int, Ints
 from .encoding import dtype_named
 from .entries import entry, one_to_one
 
 one_to_one("add subtract multiply divide floor_divide remainder maximum minimum")
 one_to_one("abs sqrt rsqrt square reciprocal exp log sin cos tanh erf sign isnan isinf")
+one_to_one("tan sinh cosh asin acos atan atan2 asinh acosh atanh expm1 log1p")
 one_to_one("equal not_equal less_equal greater_than greater_equal where")
 one_to_one("less_than", ours="less")
 one_to_one("elementwise_pow", ours="pow")
@@ -31,11 +33,6 @@ entry("ceil")(lambda x: op("ceil", x) if is_inexact(x.dtype) else x)
 entry("round", decimals=[0])(lambda x: op("round", x) if is_inexact(x.dtype) else x)
 entry("trunc")(lambda x: op("ceil", x).where(x < 0, x.floor()) if is_inexact(x.dtype) else x)
 entry("isfinite")(lambda x: ~(op("isnan", x) | op("isinf", x)))
-entry("tan")(formulas.tan)
-entry("cosh")(formulas.cosh)
-entry("sinh")(formulas.sinh)
-entry("expm1")(formulas.expm1)
-entry("log1p")(formulas.log1p)
 entry("log2")(lambda x: formulas.log(x, 2))
 entry("log10")(lambda x: formulas.log(x, 10))
 entry("conj")(lambda x: x.conj())
@@ -50,12 +47,23 @@ entry("logical_not")(lambda x: ~x.astype(bool))
 entry("logical_and")(lambda x, y: x.astype(bool) & y.astype(bool))
 entry("logical_or")(lambda x, y: x.astype(bool) | y.astype(bool))
 entry("logical_xor")(lambda x, y: x.astype(bool) != y.astype(bool))
-# Paddle saves ~, &, | and ^ as these. They refuse anything but bool.
-entry("bitwise_not")(lambda x: ~x)
-entry("bitwise_and")(lambda x, y: x & y)
-entry("bitwise_or")(lambda x, y: x | y)
-entry("bitwise_xor")(lambda x, y: ~x != ~y)
 entry("masked_fill")(lambda x, mask, value: value.astype(x.dtype).where(mask, x))
+
+
+@entry("bitwise_and bitwise_or bitwise_xor bitwise_not")
+def _bitwise(*inputs: Tensor, call: Call) -> Tensor:
+    """Paddle saves &, |, ^ and ~ of masks as these too."""
+    if inputs[0].dtype == bool:
+        return op(call.node.kind.replace("bitwise", "logical"), *inputs)
+    return in_int32(op)(call.node.kind, *inputs)
+
+
+@entry("bitwise_left_shift bitwise_right_shift")
+def _shift(x: Tensor, y: Tensor, *, call: Call, is_arithmetic: bool) -> Tensor:
+    if x.dtype.itemsize >= 4:
+        return op(call.node.kind, x, y, is_arithmetic=is_arithmetic)
+    wide = x.astype("int32") if is_arithmetic else x.astype("int32") % 256**x.dtype.itemsize
+    return op(call.node.kind, wide, y.astype("int32")).astype(x.dtype)
 
 
 @entry("pow")

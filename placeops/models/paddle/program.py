@@ -41,6 +41,7 @@ class SavedProgram:
         """Maps a value to its buffer, which is named by the first value that was stored in it."""
         self._latest: dict[int, int] = {}
         """Maps a buffer to the value that in-place ops have left in it."""
+        self._absent: set[int] = set()
         self._columns: dict[str, int] = {}
         for position, op in enumerate(ops):
             self._add(position, op)
@@ -51,6 +52,9 @@ class SavedProgram:
         if (kind := _kind(op)) == "p":
             name = field(field(op, "A", list), 3, str)
             key, meta = self._source(name, field(op, "O", dict))
+            if name.endswith(".dropout_state__non_persistable"):  # rnn's, which no file holds
+                self._absent.add(key)
+                return
             require(-1 not in meta.shape, f"the parameter {text(name)} has an unknown size.")
             known = self.parameters.setdefault(name, meta)
             require(known == meta, f"two parameters are named {text(name)}.")
@@ -94,7 +98,7 @@ class SavedProgram:
         return key, meta
 
     def _current(self, key: int | None) -> int | None:
-        if key is None:
+        if key is None or key in self._absent:
             return None
         require(key in self.types, f"the value {text(key)} is read before anything makes it.")
         return self._latest[self._buffer[key]]
