@@ -155,6 +155,7 @@ LAYERS = {
         "p.scatter(x, (y[:, 0] > 0).astype('int64'), y, False)",
         "p.scatter_nd_add(x, (y[:, :2] > 0).astype('int64'), y[:, 2])",
         "x.index_put([y.argmax(0), x.argmax(1)[:1]], y[0], True)", "assigned(x, y > 0, 2.0)",
+        "p._C_ops.index_put(x, [y[:, 0] == y[:, 0].max()], y[:1], False)",
         "F.grid_sample(x.reshape([-1, 1, 2, 3]), F.affine_grid(y.reshape([-1, 2, 3]) / 3, [p.shape(x)[0], 1, 4, 5], False), padding_mode='border')",
     ]),
     "recurrent": ([(-1, -1, 3)], [

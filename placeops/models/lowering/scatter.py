@@ -6,10 +6,11 @@ from typing import Any
 
 from placeops.opdefs.composed.scatter import put_along_axis, scatter_rows
 from placeops.program import Tensor
-from placeops.registry import InvalidArgumentError, broadcast_shapes, require
+from placeops.registry import InvalidArgumentError, always_equal, require
 
 from .common import axis_of, constant, iota, op_outputs, tracer_of
 from .indexing import flat_index, wrap_negative
+from .selection import nonzero
 
 
 def scatter_elements(
@@ -50,16 +51,23 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, reduce: str) -> Tens
     return index_put(x, [indices[..., k] for k in range(indices.shape[-1])], updates, reduce)
 
 
-def masked_put(x: Tensor, mask: Tensor, value: Tensor, accumulate: bool) -> Tensor:
-    """As x[mask] = value, for a value that is the same for all that the mask selects."""
-    row = x.shape[mask.ndim :]
-    if mask.shape != x.shape[: mask.ndim] or broadcast_shapes(value.shape, (1, *row)) != (1, *row):
-        raise InvalidArgumentError(
-            f"a mask {mask.shape} must match the first axes of {x.shape}, and the value "
-            f"{value.shape} must broadcast to the others."
-        )
-    value = value.broadcast_to((1, *row))[0]
-    return (x + value if accumulate else value).where(mask[(..., *[None] * len(row))], x)
+def masked_put(x: Tensor, indices: Sequence[Tensor], value: Tensor, accumulate: bool) -> Tensor:
+    """As `index_put`, where a mask stands for the coordinates of its true elements."""
+    coordinates = list[Tensor]()
+    for index in indices:
+        if index.dtype != bool:
+            coordinates.append(index)
+            continue
+        rest = x.shape[len(coordinates) :]
+        if index.shape != rest[: index.ndim]:
+            raise InvalidArgumentError(f"a mask {index.shape} cannot index axes of sizes {rest}.")
+        row = rest[index.ndim :]
+        if len(indices) == 1 and (value.ndim <= len(row) or always_equal(value.size, 1)):
+            # One value for all needs no count from the device.
+            value = value.reshape(value.shape if value.ndim <= len(row) else ()).broadcast_to(row)
+            return (x + value if accumulate else value).where(index[(..., *[None] * len(row))], x)
+        coordinates.extend(nonzero(index, 0))
+    return index_put(x, coordinates, value, "add" if accumulate else "assign")
 
 
 def updated_cache(

@@ -3,7 +3,6 @@
 from typing import Literal
 
 from placeops.program import Tensor
-from placeops.registry import require
 
 from ..lowering import scatter
 from ..lowering.sampling import affine_grid
@@ -46,10 +45,7 @@ def _scatter(x: Tensor, index: Tensor, updates: Tensor, *, overwrite: bool) -> T
 
 @entry("index_put index_put_")
 def _index_put(x: Tensor, indices: list[Tensor], value: Tensor, *, accumulate: bool) -> Tensor:
-    if all(each.dtype != bool for each in indices):
-        return scatter.index_put(x, indices, value, "add" if accumulate else "assign")
-    require(len(indices) == 1, "a mask must be the only index.")
-    return scatter.masked_put(x, indices[0], value, accumulate)
+    return scatter.masked_put(x, indices, value, accumulate)
 
 
 @entry("affine_grid")
