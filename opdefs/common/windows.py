@@ -173,7 +173,7 @@ def _with_fill(x: Tensor, axis: int, positions: Array, fill: float | Tensor) -> 
     return concat([x, padding], axis)
 
 
-def unfold(x: Tensor, axis: int, positions: Array, fill: float) -> Tensor:
+def unfold(x: Tensor, axis: int, positions: Array, fill: float | Tensor) -> Tensor:
     """Gathers windows: `axis` becomes the two axes of `positions`. Padding reads `fill`."""
     return _with_fill(x, axis, positions, fill).take(positions, axis)
 

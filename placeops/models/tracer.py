@@ -175,6 +175,15 @@ class ModelTracer(Tracer):
             value = each.inputs[0]
         return value not in self._unknown and bool((self._array(value) >= 0).all())
 
+    def op_behind_views(self, tensor: Tensor) -> str:
+        """The name of the op that made its elements. It is empty for an input or a constant."""
+        value: Any = tensor.value
+        while value in self._producers:
+            if Trait.VIEW not in (each := self._instructions[self._producers[value]]).op.traits:
+                return each.op.name
+            value = each.inputs[0]
+        return ""
+
     def values_of(self, tensor: Tensor) -> list[Any]:
         """Compute a tensor's values now, for use as a shape or an attribute. They may be symbolic.
 

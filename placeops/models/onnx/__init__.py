@@ -12,6 +12,7 @@ from . import (  # noqa: F401
     layers,
     movement,
     noise,
+    quantization,
     recurrent,
     reductions,
     resize,

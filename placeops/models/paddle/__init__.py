@@ -17,6 +17,7 @@ from . import (  # noqa: F401
     indexing,
     layers,
     movement,
+    quantization,
     recurrent,
     resizing,
     sampling,

@@ -14,7 +14,7 @@ from placeops.registry import Array, TensorMeta, always_equal, compute_dtype, fl
 
 from ..editor import Editor, Rewrite, Value, builtin_name
 from ..ir import Instruction
-from .patterns import canonical_op, varies_along
+from .patterns import canonical_op, is_real, varies_along
 
 _MAX_TERMS = 2**31 // 255**2
 """A sum of so many products of codes cannot leave int32."""
@@ -42,6 +42,8 @@ def _quantized(value: Value, depth: int = _MAX_DEPTH) -> _Quantized | None:
     editor, (op, inputs, attrs) = value.editor, canonical_op(value)
     if op == "dequantize_linear":
         codes, scale, zero_point = inputs
+        if not zero_point and (cast := canonical_op(codes)).op == "cast" and is_real(codes):
+            codes = cast.inputs[0] if cast.inputs[0].dtype == "int8" else codes  # as Paddle's are
         if zero_point and zero_point.constant and not zero_point.constant.array().any():
             zero_point = None
         axis = attrs["quant_axis"] if scale.ndim else None
