@@ -147,7 +147,7 @@ def test_paddle_s_quantizers(paddle, tmp_path, bits):
     layer, x = Layer(), randn(20, 8)
     layer.eval()
     expected = layer(paddle.to_tensor(x)).numpy()
-    paddle.jit.save(layer, str(tmp_path / "m"), [paddle.static.InputSpec([-1, 8], "float32")])
+    paddle.jit.save(layer, str(tmp_path / "m"), [paddle.static.InputSpec([20, 8], "float32")])
     np.testing.assert_allclose(outputs_of(tmp_path / "m.json", x)[0], expected, rtol=1e-6)
     made = {
         each.op.name for each in load(tmp_path / "m.json").program([x], place="npu").instructions
