@@ -95,6 +95,17 @@ def test_initializers_and_zero_points_of_4_bits(onnx, tmp_path, dtype, columns):
     assert_matches_onnxruntime(file_of(tmp_path, nodes, x, ("float", 2), **weights), x, 1e-6)
 
 
+def test_a_4_bit_zero_point_keeps_its_range_after_a_size_that_depends_on_data(onnx, tmp_path):
+    nodes = """p = QuantizeLinear(x, s, z)
+        a = DequantizeLinear(p, s, z)
+        kept = Cast<to=9>(a)
+        b = Compress(x, kept)
+        q = QuantizeLinear(b, s, z)
+        y = DequantizeLinear(q, s, z)"""
+    x, weights = randn(40), {"s": np.float32(0.11), "z": np.array(3).astype("int4")}
+    assert_matches_onnxruntime(file_of(tmp_path, nodes, x, ("float", 1), **weights), x)
+
+
 def test_packed_weights_with_float_zero_points_and_a_bias(onnx, tmp_path):
     nodes = 'y = com.microsoft.MatMulNBits<K=37, N=5, block_size=16>(x, w, s, z, "", b)'
     weights = {"w": codes(5, 3, 8), "s": scales(15), "z": 8 + randn(15), "b": randn(5)}

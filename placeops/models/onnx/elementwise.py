@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from placeops.program import Tensor
-from placeops.registry import as_dtype, is_inexact
+from placeops.registry import NotFoundError, as_dtype, is_inexact
 
 from ..lowering.common import (
     host_values,
@@ -15,6 +15,7 @@ from ..lowering.common import (
     op,
 )
 from ..lowering.formulas import add_n, in_compute_dtype, saturating_cast, through_floats, widened
+from ..lowering.quantization import code_type
 from ..lowering.table import Call, Flag
 from ..tracer import MAX_READ_ELEMENTS
 from .entries import ELEMENT_TYPES, entry, one_to_one
@@ -179,4 +180,6 @@ def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Te
 
 @entry("CastLike")
 def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    if (name := code_type(like)) != like.dtype.name:
+        raise NotFoundError(f"a cast to {name} is not implemented.")
     return (saturating_cast if saturate else Tensor.astype)(x, like.dtype)

@@ -29,6 +29,7 @@ from . import normalize
 from .entries import ENTRIES, convert
 from .normalize import MAX_FILE_BYTES, OLDEST_OPSET, all_nodes, kind_of, label_of, schema_of
 from .patterns import fuse_log_softmax
+from .quantization import INT4_TENSOR, INT4_TYPES
 from .tensors import MAX_RANK, TensorReader, dtype_of
 
 NEWEST_OPSET = 29
@@ -87,6 +88,8 @@ class _Reader:
     def __init__(self, path: Path) -> None:
         self._tensor = TensorReader(path)
         self._weights: dict[Key, Array] = {}
+        self._unpacking: dict[Key, Node] = {}
+        """For a 4-bit initializer. It goes before each reader, to be in the same stage."""
         self._opsets: dict[str, int] = {}
         self._stated_opset = 0
         self._unsupported = set[str]()
@@ -145,7 +148,13 @@ class _Reader:
 
     def _initializers(self, graph: onnx.GraphProto, scope: Scope) -> None:
         for tensor in graph.initializer:
-            self._weights[self._define(scope, tensor.name)] = self._array(tensor)
+            key = self._define(scope, tensor.name)
+            if tensor.data_type in INT4_TYPES:
+                self._weights[packed := next(self._keys)] = self._tensor.packed(tensor)
+                attrs = {"shape": tuple(tensor.dims), "dtype": INT4_TYPES[tensor.data_type]}
+                self._unpacking[key] = Node(INT4_TENSOR, tensor.name, (packed,), (key,), attrs)
+            else:
+                self._weights[key] = self._array(tensor)
         for sparse in graph.sparse_initializer:
             self._define(scope, sparse.values.name)
             self._refuse("sparse initializers")
@@ -185,8 +194,10 @@ class _Reader:
         return self._array(proto.t) if proto.type == AttributeProto.TENSOR else None
 
     def _nodes(self, protos: Iterable[onnx.NodeProto], scope: Scope) -> list[Node]:
-        nodes = [self._node(each, scope) for each in protos]
-        return fuse_log_softmax(list(filter(None, nodes)), self._weights)
+        nodes = list[Node]()
+        for node in filter(None, (self._node(each, scope) for each in protos)):
+            nodes += [*filter(None, map(self._unpacking.get, node.inputs)), node]
+        return fuse_log_softmax(nodes, self._weights)
 
     def _node(self, proto: onnx.NodeProto, scope: Scope) -> Node | None:
         inputs = [_look_up(scope, name) if name else None for name in proto.input]

@@ -16,6 +16,7 @@ from placeops.registry.internal import brief
 
 from ..graph import text
 from .entries import ELEMENT_TYPES
+from .quantization import INT4_TYPES
 
 MAX_RANK = 32
 
@@ -28,6 +29,16 @@ def dtype_of(code: int) -> DType:
     return as_dtype(ELEMENT_TYPES[code])
 
 
+def _shape_of(proto: TensorProto) -> tuple[int, ...]:
+    shape = tuple(proto.dims)
+    require(
+        len(shape) <= MAX_RANK and min(shape, default=0) >= 0,
+        f"the tensor {text(proto.name)} has the shape {brief(shape)}.\n"
+        f"No size may be negative, and the limit is {MAX_RANK} axes.",
+    )
+    return shape
+
+
 class TensorReader:
     def __init__(self, model: Path) -> None:
         self._folder = Path(os.path.realpath(model.parent))
@@ -38,12 +49,16 @@ class TensorReader:
         self._digests: dict[Path, str] = {}
 
     def __call__(self, proto: TensorProto) -> NDArray[Any]:
-        dtype, shape, label = dtype_of(proto.data_type), tuple(proto.dims), text(proto.name)
-        require(
-            len(shape) <= MAX_RANK and min(shape, default=0) >= 0,
-            f"the tensor {label} has the shape {brief(shape)}.\n"
-            f"No size may be negative, and the limit is {MAX_RANK} axes.",
-        )
+        return self._read(proto, dtype_of(proto.data_type), _shape_of(proto))
+
+    def packed(self, proto: TensorProto) -> NDArray[Any]:
+        """The bytes of a 4-bit tensor: in rows if those have an even length, and otherwise flat."""
+        shape = _shape_of(proto)
+        *rows, length = shape if shape and shape[-1] % 2 == 0 else [math.prod(shape)]
+        return self._read(proto, as_dtype("uint8"), (*rows, (length + 1) // 2))
+
+    def _read(self, proto: TensorProto, dtype: DType, shape: tuple[int, ...]) -> NDArray[Any]:
+        label = text(proto.name)
         if proto.data_location == TensorProto.EXTERNAL:
             return self._external(proto, dtype, shape)
         size = math.prod(shape)
@@ -60,6 +75,8 @@ class TensorReader:
             held == size,
             f"the tensor {label} is {dtype}{brief(list(shape))}, but has {held:,} values.",
         )
+        if proto.data_type in INT4_TYPES:
+            return self._keep(np.array(proto.int32_data).astype(dtype).reshape(shape))
         return self._keep(numpy_helper.to_array(proto))
 
     def _external(self, proto: TensorProto, dtype: DType, shape: tuple[int, ...]) -> NDArray[Any]:
