@@ -109,8 +109,6 @@ class DerivedConstants:
         size = sum(x.size for x in program.metas_of(call.outputs) if x)
         if steps >= _MAX_LAZY_STEPS or size > most or not _can_evaluate(program, call):
             return None
-        if size > SMALL_SIZE and _widens_codes(program, call):
-            return None
         arguments = call.op, call.attrs, *_arguments(program, call, known)
         return [self.derive(_output, name, *arguments) for name in call.op.output_names]
 
@@ -146,19 +144,23 @@ def _is_concrete(program: Program, call: Instruction) -> bool:
     return not program.call_of(call).is_symbolic()
 
 
-def _widens_codes(program: Program, call: Instruction) -> bool:
-    """Whether it reads quantized values and gives more bytes, as a cast of them to float does."""
+def _expands_codes(program: Program, call: Instruction) -> bool:
+    """Whether it dequantizes, which the passes must see, or turns many codes into more bytes."""
+    if call.op.full_name == "placeops::dequantize_linear":
+        return True
     read = [program.metas[x] for x in call.reads()]
-    made = filter(None, program.metas_of(call.outputs))
-    before, after = (sum(x.size * x.dtype.itemsize for x in metas) for metas in (read, made))
-    return any(x.dtype.name in STORAGE_DTYPES for x in read) and after > before
+    if not any(x.dtype.name in STORAGE_DTYPES for x in read):
+        return False
+    made = list(filter(None, program.metas_of(call.outputs)))
+    before, after = (sum(_size(x) * x.dtype.itemsize for x in metas) for metas in (read, made))
+    return after > before and sum(map(_size, made)) > SMALL_SIZE
 
 
 def _can_evaluate(program: Program, call: Instruction) -> bool:
     """Whether the host can compute a call ahead of time, and the call leaves that open."""
     if Trait.PURE not in call.op.traits or call.place or call.variant or call.kernel:
         return False
-    if call.op.full_name == "placeops::dequantize_linear":  # the passes need its codes
+    if _expands_codes(program, call):
         return False
     return call.op.builtin or bool(
         select(call_at(program.call_of(call), size_hint), HOST.device, None).kernel

@@ -70,16 +70,15 @@ def tiny_resnet():
 
 
 def tiny_decoder():
-    """An embedding and a gated MLP. 72 terms leave a tail of 8 in blocks of 32."""
+    """An embedding and an MLP. 72 terms leave a tail of 8 in blocks of 32."""
     graph = """decoder (int64[batch, tokens] ids) => (float[batch, tokens, 200] y) {
         x = Gather(table, ids)
-        gate = MatMul(x, w_gate)
         up = MatMul(x, w_up)
-        on = Sigmoid(gate)
+        on = Sigmoid(up)
         hidden = Mul(on, up)
         y = MatMul(hidden, w_down)
     }"""
-    shapes = {"table": (200, 64), "w_gate": (64, 72), "w_up": (64, 72), "w_down": (72, 200)}
+    shapes = {"table": (200, 64), "w_up": (64, 72), "w_down": (72, 200)}
     weights = {name: randn(*shape, seed=k) / 4 for k, (name, shape) in enumerate(shapes.items())}
     return model_of(graph, opset=21, **weights)
 

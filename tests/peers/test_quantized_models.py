@@ -142,11 +142,13 @@ def test_the_model_check_gives_no_false_alarm_on_minilm(minilm, place):
 
 
 def assert_packed_model_matches(path, feed, place, profile):
-    expected = models.session(path).run(None, feed)[0]
-    options = {"precision": "float16"} if profile == "edge" else {}
-    found = next(iter(run(path, feed, place, **options).values()))
+    """Returns what runs. onnxruntime's own fusion of the QDQ form would round inputs to int8."""
+    expected = models.session(path, fuses=False).run(None, feed)[0]
+    model = load(path, precision="float16" if profile == "edge" else None)
+    found = to_numpy(model.run(feed, place=place)[model.outputs[0]])
     print(f"the error is {error(found, expected):.2g}")
-    assert error(found, expected) <= (1e-2 if options else 1e-5)
+    assert error(found, expected) <= (1e-2 if profile == "edge" else 1e-5)
+    return model.program(feed, place=place)
 
 
 @pytest.mark.parametrize("form", ["symmetric", "zero points", "8 bits", "QDQ"])
@@ -161,8 +163,7 @@ def test_a_decoder_with_packed_weights(tmp_path, place, profile, form):
     source = saved(tmp_path, models.tiny_decoder())
     path = models.with_packed_weights(source, tmp_path / "packed.onnx", **options)
     feed = {"ids": np.array([[0, 199, 7], [31, 7, 120]])}
-    assert_packed_model_matches(path, feed, place, profile)
-    program = load(path).program(feed, place=place)
+    program = assert_packed_model_matches(path, feed, place, profile)
     products = [x for x in program.instructions if x.op.name == "weight_only_linear"]
     stored = [program.constants[x.inputs[1]].nbytes for x in products]
     assert stored == [size * options["bits"] // 8 for size in (64 * 72, 72 * 200)]
@@ -179,11 +180,9 @@ def smollm2(torch, tmp_path_factory):
 
 @SLOW
 def test_smollm2_in_4_bits(smollm2, place, profile):
-    model = load(smollm2)
-    feed = {name: np.zeros((1, 3, 0, 64), np.float32) for name in model.inputs}
+    feed = {name: np.zeros((1, 3, 0, 64), np.float32) for name in load(smollm2).inputs}
     feed["input_ids"] = np.array([[504, 3575, 282, 4649, 314]])
-    assert_packed_model_matches(smollm2, feed, place, profile)
-    program = model.program(feed, place=place)
+    program = assert_packed_model_matches(smollm2, feed, place, profile)
     assert sum(x.op.name == "weight_only_linear" for x in program.instructions) >= 7 * 30
     large = [x.shape for x in program.constants.values() if is_inexact(x.dtype) and x.size > 10**5]
     assert set(large) <= {(49152, 576), (49152, 18)}  # the file's embedding, and scales

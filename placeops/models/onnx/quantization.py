@@ -12,7 +12,7 @@ from .windows import WINDOW_ATTRS, windows_of
 
 INT4_TYPES = {21: "uint4", 22: "int4"}
 """By their numbers in TensorProto."""
-INT4_TENSOR = "an initializer of 4 bits"
+INT4_TENSOR = "Int4Initializer"
 """The kind of the node that the reader makes for one."""
 _CODE_TYPES = {k: x for k, x in ELEMENT_TYPES.items() if x in STORAGE_DTYPES} | INT4_TYPES
 _FLOAT_TYPES = {k: x for k, x in ELEMENT_TYPES.items() if x in FLOAT_DTYPES}
