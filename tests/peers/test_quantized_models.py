@@ -81,8 +81,8 @@ def cut_minilm(minilm, tmp_path_factory):
 
 @pytest.mark.slow_on("npu-numpy")
 def test_each_layer_of_minilm(cut_minilm, place, profile):
-    # The edge profile has attention only in float16, whose unit roundoff is a tenth of a step.
-    options = {"precision": "float16", "flipped": 2e-2, "rtol": 1e-3} if profile == "edge" else {}
+    # The edge profile has the products of attention only in float16.
+    options = {"precision": "float16", "flipped": 3e-3, "rtol": 2e-4} if profile == "edge" else {}
     assert_each_layer_matches(cut_minilm, place, **options)
 
 
