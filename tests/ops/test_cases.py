@@ -120,6 +120,16 @@ def test_rules_and_composed_ops(place, op, dtypes):
     assert not check_all_that_exist(place, op, dtypes).missing
 
 
+@pytest.mark.slow_on("npu-opencl")
+@pytest.mark.parametrize(
+    "op", [op for op in OTHERS if re.search("quantize|_integer|int4|weight_only", op)]
+)
+def test_quantized_ops(place, op):
+    dtype = "uint8" if "uint8" in placeops.get_op(op).dtypes else "float32"
+    report = check_backend(place, [op], [dtype], complete=True, opset=2, quick=True)
+    assert report.ok, report
+
+
 def test_the_npu_has_them_too():
     assert Scope("npu", OTHERS, ["float16", "float32"], opset=2).missing() == []
 

@@ -6,7 +6,6 @@ from collections import Counter
 import numpy as np
 import pytest
 
-import placeops
 from placeops import load, to_numpy
 from placeops.registry import is_inexact
 from placeops.testing import check_backend
