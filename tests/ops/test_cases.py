@@ -120,7 +120,7 @@ def test_rules_and_composed_ops(place, op, dtypes):
     assert not check_all_that_exist(place, op, dtypes).missing
 
 
-@pytest.mark.slow_on("npu-opencl")
+@pytest.mark.slow_on("npu-opencl", emulator.PLACE)
 @pytest.mark.parametrize(
     "op", [op for op in OTHERS if re.search("quantize|_integer|int4|weight_only", op)]
 )

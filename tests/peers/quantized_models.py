@@ -11,7 +11,7 @@ from tests.support import randn
 def session(path, *, fuses=True):
     """With `fuses`, onnxruntime runs QDQ patterns in integers, and otherwise in float32.
 
-    On AVX2 without VNNI, its products of uint8 and int8 saturate in 16 bits unless it is told not to.
+    Without VNNI, its products of uint8 and int8 saturate in 16 bits unless it is told not to.
     """
     import onnxruntime
 

@@ -85,6 +85,7 @@ def test_each_layer_of_minilm(cut_minilm, place, profile):
     assert_each_layer_matches(cut_minilm, place, **options)
 
 
+@pytest.mark.slow_on("npu-numpy")
 def test_minilm_is_as_near_to_onnxruntime_as_that_is_to_itself(minilm, place):
     path, tokens = minilm
     fused, plain = (models.session(path, fuses=x).run(None, tokens)[0] for x in (True, False))
@@ -170,7 +171,7 @@ def test_a_decoder_with_packed_weights(tmp_path, place, profile, form):
 
 @pytest.fixture(scope="module")
 def smollm2(torch, tmp_path_factory):
-    """It is exported in a process of its own: transformers imports a package that kernels/ hides."""
+    """Exported in a process of its own: transformers imports a package that kernels/ hides."""
     folder = tmp_path_factory.mktemp("smollm2")
     script = "import exports; exports.CachedDecoder().export('model.onnx')"
     run_python(script, cwd=folder, timeout=1200, PYTHONPATH=ROOT / "examples")

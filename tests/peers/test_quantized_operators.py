@@ -1,4 +1,4 @@
-"""The readers' quantized operators against onnxruntime and Paddle, in forms that no model here has."""
+"""The readers' quantized operators against onnxruntime and Paddle."""
 
 import numpy as np
 import pytest
@@ -120,16 +120,20 @@ def test_a_table_of_bytes_with_two_codes_each(onnx, tmp_path, inputs):
     assert_matches_onnxruntime(file_of(tmp_path, nodes, x, ("float", 2), **weights), x, 1e-6)
 
 
+NBITS = "y = com.microsoft.MatMulNBits<N=2, block_size=16, {}>(x, w, s)".format
+QDQ = "q = QuantizeLinear<{}>(x, s) y = DequantizeLinear(q, s)".format
+
+
 @pytest.mark.parametrize(
     ("nodes", "error", "words"),
     [
-        ("y = com.microsoft.MatMulNBits<K=16, N=2, block_size=16, bits=2>(x, w, s)", NotFoundError, "bits=2"),
-        ("y = com.microsoft.MatMulNBits<K=32, N=2, block_size=16>(x, w, s)", InvalidArgumentError, "32 terms"),
-        ("q = QuantizeLinear<saturate=0>(x, s) y = DequantizeLinear(q, s)", NotFoundError, "saturate=0"),
-        ("q = QuantizeLinear(x, s) y = DequantizeLinear(q, s)", InvalidArgumentError, "one for each index"),
+        (NBITS("K=16, bits=2"), NotFoundError, "bits=2"),
+        (NBITS("K=32"), InvalidArgumentError, "32 terms"),
+        (QDQ("saturate=0"), NotFoundError, "saturate=0"),
+        (QDQ("axis=1"), InvalidArgumentError, "one for each index"),
         ("q = CastLike(x, z) y = Cast<to=1>(q)", NotFoundError, "int4"),
     ],
-)  # fmt: skip
+)
 def test_what_is_refused(onnx, tmp_path, nodes, error, words):
     x, weights = randn(3, 16), {"w": codes(2, 1, 8), "s": scales(2), "z": codes(2, dtype="int4")}
     with pytest.raises(error, match=words):

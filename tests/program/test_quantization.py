@@ -118,8 +118,16 @@ def test_a_pattern_fixes_no_size(name):
     assert sorted(without_transposes(program)) == sorted(expected)
 
 
-@pytest.mark.slow_on("npu-opencl", "emulated_cuda")
-@pytest.mark.parametrize("name", ["conv, bias, relu", "matmul", "4-bit columns", "4-bit table"])
+@pytest.mark.slow_on("npu-opencl")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "matmul",
+        "4-bit columns",
+        pytest.param("conv, bias, relu", marks=pytest.mark.slow),
+        pytest.param("4-bit table", marks=pytest.mark.slow),
+    ],
+)
 def test_on_each_place(place, name):
     function, x, expected = PATTERNS[name]
     assert sorted(without_transposes(assert_same_on(place, function, x))) == sorted(expected)
@@ -202,7 +210,9 @@ def deep(x):
     return x
 
 
-@pytest.mark.parametrize(("gain", "is_sound"), [(1 + 4e-7, True), (1.003, False)])
+@pytest.mark.parametrize(
+    ("gain", "is_sound"), [(1 + 4e-7, True), pytest.param(1.003, False, marks=pytest.mark.slow)]
+)
 def test_the_verdict_on_a_model_allows_a_flipped_step(
     scratch_registry, monkeypatch, gain, is_sound
 ):
