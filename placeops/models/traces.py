@@ -81,8 +81,10 @@ class ModelTraces:
             resumed, self._graph, rest, domain.pattern[count:], new_tracer=tracer
         )
         made = self._stage(make, domain, shapes, mode)
-        if stage.next.items():
-            self._log.append(f"{rest.nodes[0]} read {list(shapes[-1])}, for which it had no trace")
+        if latest := stage.next.find(lambda _: True):
+            is_alike = latest.domain.pattern == domain.pattern
+            why = is_alike and latest.domain.why_not_at(domain.sizes_of(shapes))
+            self._log.append(f"{rest.nodes[0]} read {list(shapes[-1])}: {why or 'a new value'}")
         stage.next.put(made, made)
         self._stages += 1
         if self._stages > MAX_STAGES:

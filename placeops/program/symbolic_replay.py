@@ -46,7 +46,9 @@ class SymbolicReplay:
     ) -> None:
         self._place, self._workspace, self._is_used = place, workspace, False
         self._tables, self._main = tables, main = _split_off_tables(program)
-        self._is_open = any(is_symbolic(program.metas[x].shape) for x in program.inputs)
+        shapes = [program.metas[x].shape for x in program.inputs]
+        # A symbol that was read from the device may be in no input's shape.
+        self._is_open = is_symbolic([shapes, [each.attrs for each in program.instructions]])
         self._only: Replay | None = None
         self._input_count = count = len(program.inputs)
         partial, may_view = functools.partial, views_of(main, main.inputs[:count])

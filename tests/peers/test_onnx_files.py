@@ -92,7 +92,8 @@ def test_a_function_of_an_older_opset_keeps_its_meaning(tmp_path):
 def test_nodes_in_any_order_and_an_output_listed_twice(tmp_path):
     branch = "b () => (float[3] r) {{ r = {}(t)  t = Add(h, w) }}".format
     text = f"""g (float[3] x, bool c) => (float[3] y, float[3] h, float[3] y) {{
-        y = If(c) <then_branch = {branch("Neg")}, else_branch = {branch("Abs")}>  h = Mul(x, x) }}"""
+        y = If(c) <then_branch = {branch("Neg")}, else_branch = {branch("Abs")}>
+        h = Mul(x, x) }}"""
     found = outputs_of(saved(tmp_path, model_of(text, w=W)), X, np.array(True))
     np.testing.assert_array_equal(found, [-(X * X + W), X * X])
 

@@ -17,6 +17,7 @@ from . import (  # noqa: F401
     reductions,
     resize,
     scatter,
+    selection,
     windows,
 )
 

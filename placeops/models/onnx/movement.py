@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from placeops.program import Tensor
 from placeops.registry import Shape, is_inexact, require
 
-from ..lowering import indexing, selection
+from ..lowering import indexing
 from ..lowering.common import (
     axes_of,
     axis_of,
@@ -156,10 +156,6 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 @entry("GatherND")
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return indexing.gather_nd(x, indices, batch_dims)
-
-
-entry("NonZero")(lambda x: selection.nonzero(x, 0))
-entry("Compress")(lambda x, condition, *, axis=None: selection.compress(x, condition, axis))
 
 
 @entry("OneHot")
