@@ -14,7 +14,16 @@ from placeops.program.expansion import expansion
 from placeops.program.folding import evaluate
 from placeops.program.ir import Program, call_at
 from placeops.program.tracer import Tracer
-from placeops.registry import Array, TensorMeta, Trait, is_inexact, is_symbolic, require, size_hint
+from placeops.registry import (
+    Array,
+    TensorMeta,
+    Trait,
+    is_inexact,
+    is_integral,
+    is_symbolic,
+    require,
+    size_hint,
+)
 from placeops.registry.internal import Inferred, ShapeEnv, composite_of
 
 MAX_READ_ELEMENTS = 4096
@@ -246,11 +255,14 @@ class ModelTracer(Tracer):
     def _symbolically(self, each: Instruction, call: Inferred) -> list[Any] | None:
         """Each output as a list, for a call on a few integers."""
         metas = [x for x in (*call.inputs, *call.outputs) if x]
-        if any(
-            is_inexact(x.dtype) or is_symbolic(x.shape) or x.size > MAX_READ_ELEMENTS for x in metas
-        ):
+        if any(is_symbolic(x.shape) or x.size > MAX_READ_ELEMENTS for x in metas):
             return None
         name, out, values = each.op.name, metas[-1], list(each.reads())
+        if name == "cast" and is_integral(call.dtype) and out.dtype.name in ("float32", "float64"):
+            sizes = self._list(values[0])  # as for a range of floats, which holds them exactly
+            return [sizes] if all(-(2**24) <= x <= 2**24 for x in sizes) else None
+        if any(is_inexact(x.dtype) for x in metas):
+            return None
         if name in ("full", "full_like"):
             found = [
                 math.floor(call.attrs.get("fill_value", call.attrs.get("value", 0)))

@@ -32,7 +32,8 @@ SELECT = """g (float[n, 4] x) => (int64[2, k] at, float[k] y, float[n, 4] z, flo
     h = Mul(x, x)  is_large = Greater(x, zero)  at = NonZero(is_large)  rows = Transpose(at)
     y = GatherND(h, rows)  negated = Neg(y)  z = ScatterND(x, rows, negated)
     size = ReduceSum<keepdims = 0>(h)  whole = Ceil(size)  end = Cast<to = 7>(whole)
-    steps = Range(start, end, step)  ramp = Cast<to = 1>(steps) }"""
+    steps = Range(start, end, step)  count = Size(steps)  last = Cast<to = 1>(count)
+    ramp = Range(zero, last, one) }"""
 
 
 def gate():
@@ -40,7 +41,7 @@ def gate():
 
 
 def select():
-    return model_of(SELECT, 13, zero=np.float32(0), start=0, step=1)
+    return model_of(SELECT, 13, zero=np.float32(0), one=np.float32(1), start=0, step=1)
 
 
 def test_a_branch_on_data_is_traced_once_for_each_path(compare, place):
