@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 
 from placeops.program import Tensor
-from placeops.registry import DTYPES, INT_DTYPES, is_complex, is_inexact, is_integral, rounded
+from placeops.registry import (
+    DTYPES,
+    INT_DTYPES,
+    SMALL_INT_DTYPES,
+    is_complex,
+    is_inexact,
+    is_integral,
+    rounded,
+)
 
 from ..lowering import formulas
 from ..lowering.common import (
@@ -18,13 +26,14 @@ from ..lowering.common import (
 )
 from ..lowering.einsum import einsum
 from ..lowering.formulas import in_compute_dtype, widened
+from ..lowering.integer_matmul import integer_matmul
 from ..lowering.table import Call, Int, Ints
 from .encoding import dtype_named
 from .entries import entry, one_to_one
 
 one_to_one("add subtract multiply divide floor_divide remainder maximum minimum")
-one_to_one("abs sqrt rsqrt square reciprocal exp log sin cos tanh erf sign isnan isinf")
-one_to_one("tan sinh cosh asin acos atan atan2 asinh acosh atanh expm1 log1p")
+one_to_one("abs sqrt rsqrt square reciprocal sin cos tanh erf sign")
+one_to_one("tan sinh cosh asin acos atan atan2 asinh acosh atanh")
 one_to_one("equal not_equal less_equal greater_than greater_equal where")
 one_to_one("less_than", ours="less")
 one_to_one("elementwise_pow", ours="pow")
@@ -32,9 +41,6 @@ entry("floor")(lambda x: x.floor() if is_inexact(x.dtype) else x)
 entry("ceil")(lambda x: op("ceil", x) if is_inexact(x.dtype) else x)
 entry("round", decimals=[0])(lambda x: op("round", x) if is_inexact(x.dtype) else x)
 entry("trunc")(lambda x: op("ceil", x).where(x < 0, x.floor()) if is_inexact(x.dtype) else x)
-entry("isfinite")(lambda x: ~(op("isnan", x) | op("isinf", x)))
-entry("log2")(lambda x: formulas.log(x, 2))
-entry("log10")(lambda x: formulas.log(x, 10))
 entry("conj")(lambda x: x.conj())
 entry("real")(lambda x: x.real)
 entry("cast")(
@@ -66,6 +72,27 @@ def _shift(x: Tensor, y: Tensor, *, call: Call, is_arithmetic: bool) -> Tensor:
     return op(call.node.kind, wide, y.astype("int32")).astype(x.dtype)
 
 
+def _floats(x: Tensor) -> Tensor:
+    """Paddle saves a cast before most functions of integers, but its kernels do it for these."""
+    return x if is_inexact(x.dtype) else x.astype("float32")
+
+
+entry("exp")(lambda x: _floats(x).exp())
+entry("expm1")(lambda x: op("expm1", _floats(x)))
+entry("log")(lambda x: _floats(x).log())
+entry("log1p")(lambda x: op("log1p", _floats(x)))
+entry("log2")(lambda x: formulas.log(_floats(x), 2))
+entry("log10")(lambda x: formulas.log(_floats(x), 10))
+entry("isnan")(lambda x: op("isnan", _floats(x)))
+entry("isinf")(lambda x: op("isinf", _floats(x)))
+entry("isfinite")(lambda x: ~(op("isnan", _floats(x)) | op("isinf", _floats(x))))
+
+
+def _numbers(x: Tensor) -> Tensor:
+    """Widen a dtype that has no arithmetic of its own."""
+    return x.astype("int32") if x.dtype.name in ("bool", *SMALL_INT_DTYPES) else x
+
+
 @entry("pow")
 def _pow(x: Tensor, *, y: float) -> Tensor:
     # A number takes the tensor's dtype, and rounding an exponent costs log(x) times its error.
@@ -75,7 +102,7 @@ def _pow(x: Tensor, *, y: float) -> Tensor:
 
 @entry("scale")
 def _scale(x: Tensor, factor: Tensor, *, bias: float, bias_after_scale: bool) -> Tensor:
-    wide = widened(x)
+    wide = widened(_numbers(x))
     scale = number_or_tensor(factor, wide)
     if not is_inexact(x.dtype):  # Paddle casts both to x's dtype
         scale, bias = scale if isinstance(scale, Tensor) else int(scale), int(bias)
@@ -88,13 +115,13 @@ def _scale(x: Tensor, factor: Tensor, *, bias: float, bias_after_scale: bool) ->
 @entry("clip")
 def _clip(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
     def bound(given: Tensor) -> Any:
-        value = number_or_tensor(given, x)
+        value = number_or_tensor(given, _numbers(x))
         if isinstance(value, Tensor) or is_inexact(x.dtype):
             return value
         # A bound that was left out is saved as a float, which may round past the dtype's range.
         return int(min(max(value, np.iinfo(x.dtype).min), np.iinfo(x.dtype).max))
 
-    return x.maximum(bound(low)).minimum(bound(high))
+    return _numbers(x).maximum(bound(low)).minimum(bound(high)).astype(x.dtype)
 
 
 # Reductions
@@ -147,8 +174,9 @@ def _register_reduction(
 
 
 _register_reduction("mean", None, _mean)
-_register_reduction("max", "amax", Tensor.max)
-_register_reduction("min", "amin", Tensor.min)
+_register_reduction("max", "amax", in_int32(Tensor.max))
+_register_reduction("min", "amin", in_int32(Tensor.min))
+entry("mean_all")(lambda x: _mean(x, _axes(x, []), False))
 entry("any")(lambda x, *, axis, keepdim: x.astype(bool).max(_axes(x, axis), keepdims=keepdim))
 entry("all")(lambda x, *, axis, keepdim: x.astype(bool).min(_axes(x, axis), keepdims=keepdim))
 
@@ -156,6 +184,7 @@ entry("all")(lambda x, *, axis, keepdim: x.astype(bool).min(_axes(x, axis), keep
 def _register_arg_reduction(name: str) -> None:
     @entry(name, dtype=list(INT_DTYPES))
     def reduce(x: Tensor, axis: Int, *, keepdims: bool, flatten: bool, dtype: str) -> Tensor:
+        x = _numbers(x)
         if flatten or not x.ndim:
             flat = op(name, x.reshape(x.size), axis=0)
             return flat.reshape([1] * x.ndim if keepdims else []).astype(dtype)
@@ -168,8 +197,9 @@ _register_arg_reduction("argmin")
 
 @entry("cumsum")
 def _cumsum(x: Tensor, axis: Int, *, flatten: bool, exclusive: bool, reverse: bool) -> Tensor:
-    x = x.reshape(x.size) if flatten else x
-    return op("cumsum", x, axis=axis, exclusive=exclusive, reverse=reverse)
+    terms = _numbers(x.reshape(x.size) if flatten or not x.ndim else x)
+    sums = op("cumsum", terms, axis=axis, exclusive=exclusive, reverse=reverse).astype(x.dtype)
+    return sums if flatten else sums.reshape(x.shape)
 
 
 @entry("logsumexp")
@@ -190,15 +220,19 @@ def _frobenius_norm(x: Tensor, axis: Ints, *, keep_dim: bool, reduce_all: bool) 
 # Products
 
 one_to_one("bmm", ours="matmul")
+one_to_one("cos_sim")
 one_to_one("matmul_with_flatten", "x_num_col_dims y_num_col_dims", ours="mul")
 entry("dot")(in_compute_dtype(lambda x, y: (x * y).sum(-1)))
 entry("addmm")(lambda input, x, y, *, beta, alpha: formulas.gemm(x, y, input, alpha, beta))
 entry("eigvalsh", is_test=None)(lambda x, *, uplo: op("eigvalsh", x, uplo=uplo, is_test=True))
 
 
-@entry("matmul")
-def _matmul(x: Tensor, y: Tensor, *, transpose_x: bool, transpose_y: bool) -> Tensor:
-    return formulas.matmul(x, y, transpose_x, transpose_y)
+@entry("matmul mv")
+def _matmul(
+    x: Tensor, y: Tensor, *, transpose_x: bool = False, transpose_y: bool = False
+) -> Tensor:
+    multiply = formulas.matmul if is_inexact(x.dtype) else integer_matmul
+    return multiply(x, y, transpose_x, transpose_y)
 
 
 @entry("einsum")

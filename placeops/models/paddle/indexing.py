@@ -48,6 +48,7 @@ def _gather(x: Tensor, index: Tensor, axis: Int) -> Tensor:
 
 entry("index_select")(lambda x, index, *, axis: gather(x, index, axis))
 entry("take_along_axis")(lambda x, index, *, axis: take_along_axis(x, index, axis))
+entry("index_sample")(lambda x, index: take_along_axis(x, index, 1))
 entry("gather_nd")(lambda x, index: gather_nd(x, index))
 
 

@@ -10,11 +10,10 @@ from ..lowering.common import (
     op_outputs,
 )
 from ..lowering.formulas import in_compute_dtype, widened
-from ..lowering.table import Float
+from ..lowering.table import Call, Float
 from .entries import LAYOUTS, entry, one_to_one
 
 one_to_one("relu relu6 sigmoid logsigmoid silu swish hardswish softsign")
-one_to_one("softmax log_softmax", "axis")
 one_to_one("gelu", "approximate")
 one_to_one("leaky_relu", "negative_slope")
 one_to_one("elu celu", "alpha")
@@ -27,6 +26,11 @@ entry("hardshrink")(lambda x, *, threshold: x.constant(0).where(x.abs() < thresh
 entry("thresholded_relu")(
     lambda x, *, threshold, value=0: x.constant(value).where(x <= threshold, x)
 )
+
+
+@entry("softmax log_softmax")
+def _softmax(x: Tensor, *, call: Call, axis: int) -> Tensor:
+    return op(call.node.kind, x if x.ndim else x[None], axis=axis).reshape(x.shape)
 
 
 @entry("softshrink")

@@ -14,7 +14,7 @@ from ..lowering.common import (
     op,
     op_outputs,
 )
-from ..lowering.movement import depth_to_space, space_to_depth
+from ..lowering.movement import depth_to_space, padded, space_to_depth
 from ..lowering.table import Float, Int, Ints
 from .entries import LAYOUTS, entry, one_to_one
 
@@ -29,8 +29,13 @@ one_to_one("triu tril", "diagonal")
 
 @entry("reshape")
 def _reshape(x: Tensor, shape: Ints) -> Tensor:
-    # 0 keeps a size, unless x has no elements: then it is a size.
-    return x.reshape([x.shape[k] if n == 0 and x.size else n for k, n in enumerate(shape)])
+    """0 keeps a size, unless x has no elements: then it is a size, and -1 counts without it."""
+    if x.size:
+        return x.reshape([x.shape[k] if n == 0 else n for k, n in enumerate(shape)])
+    if -1 in shape and shape.count(0) == x.shape.count(0):
+        rest = math.prod(filter(None, x.shape)) // -math.prod(filter(None, shape))
+        shape = [rest if n == -1 else n for n in shape]
+    return x.reshape(shape)
 
 
 @entry("flatten")
@@ -128,15 +133,15 @@ def _roll(x: Tensor, shifts: Ints, *, axis: list[int]) -> Tensor:
 
 @entry("pad")
 def _pad(x: Tensor, pad_value: Float, *, paddings: list[int]) -> Tensor:
-    return op("pad", x, paddings=paddings, pad_value=pad_value)
+    require(len(paddings) == 2 * x.ndim, f"paddings must have {2 * x.ndim} values.")
+    return padded(x, list(zip(paddings[::2], paddings[1::2], strict=True)), pad_value)
 
 
 @entry("pad3d", mode=["constant", "reflect", "replicate", "circular"], data_format=LAYOUTS)
 def _pad3d(x: Tensor, paddings: Ints, *, mode: str, pad_value: float, data_format: str) -> Tensor:
     left, right, top, bottom, front, back = paddings
-    spatial = [front, back, top, bottom, left, right]
-    pads = [0, 0, *spatial, 0, 0] if data_format[-1] == "C" else [0, 0, 0, 0, *spatial]
-    return op("pad", x, paddings=pads, mode=mode, pad_value=pad_value if mode == "constant" else 0)
+    pads = [(front, back), (top, bottom), (left, right), *[(0, 0)] * (data_format[-1] == "C")]
+    return padded(x, pads, pad_value if mode == "constant" else 0, mode)
 
 
 @entry("pixel_shuffle", data_format=LAYOUTS)
