@@ -13,19 +13,19 @@ from placeops.program.precision import check_precision
 from placeops.registry import InvalidArgumentError, delay_fork, reason_of, require
 
 from .graph import Graph, text
+from .lfs import refuse_lfs_pointer
 from .model import Model
 
 __all__ = ["Model", "load"]
 
-_READERS = {".json": "paddle", ".onnx": "onnx"}
-_SAVE_AGAIN = "Save the layer with paddle.jit.save in Paddle 3, and load the .json file."
+_READERS = {".json": "paddle", ".pdmodel": "paddle", ".onnx": "onnx"}
 _REFUSED = {
-    ".pdparams": f"it is a pickle of weights alone, which is never opened.\n{_SAVE_AGAIN}",
-    ".pdmodel": f"it is a program in the format of Paddle 2.\n{_SAVE_AGAIN}",
-    ".pdiparams": "it holds only weights.\nLoad the .json file beside it.",
+    ".pdparams": "it is a pickle of weights alone, which is never opened.\n"
+    "Save the layer with paddle.jit.save, and load the .json or .pdmodel file.",
+    ".pdiparams": "it holds only weights.\nLoad the .json or .pdmodel file beside it.",
 }
 _OTHER = (
-    "it is neither Paddle's .json program nor an .onnx file.\n"
+    "it is neither Paddle's .json or .pdmodel program nor an .onnx file.\n"
     "Give the whole name, such as model.json, or export the model to one of those."
 )
 
@@ -33,7 +33,7 @@ _OTHER = (
 def load(
     path: str | os.PathLike[str], *, optimize: bool = True, precision: str | None = None
 ) -> Model:
-    """Read Paddle's NAME.json, with NAME.pdiparams beside it, or an .onnx file.
+    """Read an .onnx file, or Paddle's NAME.json or NAME.pdmodel with NAME.pdiparams beside it.
 
     Unless `optimize` is False, passes fold, fuse and choose the layout for each place. With a
     `precision` of "float16" or "bfloat16", float32 products run in that dtype, while inputs and
@@ -49,6 +49,7 @@ def load(
     with delay_fork():
         reader = importlib.import_module(f"{__name__}.{_READERS[suffix]}")
     try:
+        refuse_lfs_pointer(file, f"cannot load {text(file)}: it")
         graph: Graph = reader.read(file)
     except OSError as error:
         raise InvalidArgumentError(f"cannot load {text(file)}: {reason_of(error)}") from error

@@ -165,7 +165,7 @@ def test_a_large_input_may_not_decide_a_shape():
     ("name", "words"),
     [
         ("a.pdparams", "pickle"),
-        ("a.pdmodel", "jit.save"),
+        ("a.pdmodel", "no such file"),
         ("a.pt", "neither"),
         ("a.json", "(?i)no such file"),
     ],

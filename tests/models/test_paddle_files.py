@@ -16,7 +16,7 @@ import pytest
 
 import placeops
 from placeops import InvalidArgumentError, NotFoundError, PlaceopsError
-from placeops.models.paddle import encoding, program
+from placeops.models.paddle import encoding, program, saved
 
 NET = Path(__file__).with_name("convnet.json")
 PROGRAM, WEIGHTS = NET.read_bytes(), NET.with_suffix(".pdiparams").read_bytes()
@@ -186,7 +186,7 @@ def test_what_is_no_program(net, text, message):
 
 @pytest.mark.parametrize(
     ("module", "limit"),
-    [(encoding, "MAX_BYTES"), (encoding, "MAX_CONTAINERS"), (program, "MAX_OPS")],
+    [(encoding, "MAX_BYTES"), (encoding, "MAX_CONTAINERS"), (saved, "MAX_OPS")],
 )
 def test_limits(net, monkeypatch, module, limit):
     monkeypatch.setattr(module, limit, 12)
@@ -198,19 +198,31 @@ def test_a_newer_format(net):
     net.refused("version '5'", kind=NotFoundError)
 
 
-def test_every_unknown_op_is_listed_before_the_weights_are_read(net):
-    body = [{"#": "1.lstm"}, {"#": "1.relu"}, {"#": "2.yield"}]
+def test_every_cause_is_listed_before_the_weights_are_read(net):
+    body = [{"#": "1.zeta"}, {"#": "1.relu"}, {"#": "2.yield"}]
     net.ops.insert(9, {"#": "1.while", "regions": [{"blocks": [{"ops": body}]}]})
-    net.op("1.relu")["#"], net.op("1.pool2d")["#"], net.weights = "1.zeta", "7.custom", None
-    net.refused("'7.custom', 'lstm', 'while', 'zeta'.\nControl flow", kind=NotFoundError)
-
-
-def test_every_unknown_attribute_and_value_is_listed(net):
+    net.op("1.flatten")["#"], net.weights = "7.custom", None
     net.op("1.relu")["A"].append({"N": "slope", "AT": {"#": "0.a_f32", "D": 0.5}})
+    net.op("1.relu")["A"].append({"N": "gain", "AT": {"#": "0.a_c64"}})
     net.attribute("1.pool2d", "pooling_type")["D"] = "median"
-    net.refused(
-        "'relu' with the attribute 'slope', 'pool2d' with pooling_type='median'", kind=NotFoundError
+    net.ops[0]["O"]["TT"]["D"][0]["#"] = "0.t_ui32"
+    norm = net.op("1.batch_norm_")
+    net.op("1.relu")["I"][0]["%"] = norm["O"][3]["%"]
+    causes = (
+        "'7.custom', 'batch_norm_' with more than its first output, "
+        "'pool2d' with pooling_type='median'.*, 'relu' with the attribute 'slope', 'while', "
+        "'zeta', the attribute 'gain' of the type '0.a_c64', the dtype 'ui32'.$"
     )
+    net.refused(causes, kind=NotFoundError)
+
+
+@pytest.mark.parametrize("name", ["net.json", "net.pdmodel", "net.onnx", "net.pdiparams"])
+def test_a_git_lfs_pointer(net, name):
+    net.load()
+    path = net.path.with_name(name)
+    path.write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n")
+    with pytest.raises(InvalidArgumentError, match=f"(?s){name}.* is a Git LFS pointer.*lfs pull"):
+        placeops.load(net.path if path.suffix == ".pdiparams" else path)
 
 
 def test_a_value_that_is_read_too_early_or_made_twice(net):
@@ -222,7 +234,7 @@ def test_a_value_that_is_read_too_early_or_made_twice(net):
 
 def test_a_parameter_cannot_be_changed_in_place(net):
     net.op("1.reshape")["#"] = "1.set_value_"
-    net.refused("changes the parameter 'conv2d_0.b_0'", kind=NotFoundError)
+    net.refused("a change to the parameter 'conv2d_0.b_0'", kind=NotFoundError)
 
 
 def test_a_table_that_is_too_large(net):

@@ -4,6 +4,7 @@ An expression gives a layer, or is a function of its inputs x and y.
 """
 
 # ruff: noqa: E501, SIM905 - the table reads best with many cases to a line
+import importlib
 import random
 
 import numpy as np
@@ -119,6 +120,26 @@ LAYERS = {
         "F.cross_entropy(x, y.argmax(1))", "F.mse_loss(x, y)",
         "p.linalg.eigvalsh(x.T @ y)", "p._C_ops.frobenius_norm(x, [1], False, False)", "p.expm1(x * 1e-6) * 1e6",
         "p.log1p(x * 1e-6) * 1e6", "nn.Bilinear(6, 6, 3)",
+    ]),
+    "everyday": ([ROW], [
+        "(x > 0) * (x < 1)", "(x > 0) + (x < 1)", "1 - (x > 0)", "x.abs().astype('uint8') + 254",
+        "x.astype('int16') - x.abs().astype('int16')", "x.abs().astype('uint8').argmax(1)",
+        *(f"x.astype('int32').{name}()" for name in "isnan isinf isfinite exp expm1".split()),
+        *(f"(x * x + 1).astype('int64').{name}() * 0.5" for name in "log log2 log10 log1p".split()),
+        "x.astype('int64').mean(1)", "x.astype('int32').T @ x.astype('int32')",
+        "x.astype('int64') @ x.sum(0).astype('int64')", "p.mv(x, x.sum(0))",
+        "p.matmul(x.sum(0).astype('int32'), x[None].astype('int32'), False, True)",
+        "p.matmul(x[:, None].astype('int64'), x[:, None].astype('int64'), True)",
+        "F.pad(x[:, None, None], [-1, 2, 0, 0])", "F.pad(x[..., None], [-1, -2], data_format='NLC')",
+        *(f"F.pad(x[:, None], [4, -3], {mode!r})" for mode in ("reflect", "replicate", "circular")),
+        "p.index_sample(x, x.argmax(1, True))", "x[..., None].reshape([0, -1])", "F.l1_loss(x, x * 2)",
+    ]),
+    "scalars": ([()], [
+        "F.softmax(x)", "F.log_softmax(x)", "F.gelu(x)", "F.prelu(x, p.ones([1]) / 4)", "x[None]",
+        *(f"x.{call}" for call in (
+            "sum(0) mean(-1) max(0) prod(0) argmax(0) cumsum() cumsum(0) logsumexp() norm() flatten() "
+            "squeeze(0) unsqueeze(0) reshape([-1]) tile([2]) expand([2]) flip([]) roll(1) t()").split()),
+        "p.stack([x, x])", "p.einsum(',->', x, x)", "assigned(x, ..., 2.0)", "p.meshgrid(x, x)",
     ]),
     "indexing": ([LINE], [
         "x[0]", "x[-1, 1]", "x[:, 1:3, -4:]", "x[..., ::2]", "x[:, ::-1]", "x[:, :, 7:1:-2]",
@@ -245,10 +266,10 @@ def assigned(x, index, value):
     return x
 
 
-def build(paddle, expressions):
+def build(paddle, expressions, **functions):
     """One layer with the outputs of every expression, so that it is saved once."""
     names = {"p": paddle, "nn": paddle.nn, "F": paddle.nn.functional, "np": np}
-    names["assigned"] = assigned
+    names |= {"assigned": assigned, **functions}
 
     class Each(paddle.nn.Layer):
         def __init__(self):
@@ -298,7 +319,25 @@ def vision_model(paddle, name, image, classes=10):
 def draw(shapes, size):
     rng = np.random.default_rng(size)
     shapes = [[size + k if n == -1 else n for k, n in enumerate(shape)] for shape in shapes]
-    return [(2 * rng.standard_normal(shape)).astype("float32") for shape in shapes]
+    return [np.asarray(2 * rng.standard_normal(shape), "float32") for shape in shapes]
+
+
+def paddle_inference(paddle, path):
+    """A function from a list of inputs to a list of outputs. It runs the file's ops as they are."""
+    inference = importlib.import_module("paddle.inference")
+    config = inference.Config(str(path), str(path.with_suffix(".pdiparams")))
+    config.disable_glog_info()
+    config.disable_onednn()
+    config.switch_ir_optim(False)
+    predictor = inference.create_predictor(config)
+
+    def run(inputs):
+        for name, x in zip(predictor.get_input_names(), inputs, strict=True):
+            predictor.get_input_handle(name).copy_from_cpu(x)
+        predictor.run()
+        return [predictor.get_output_handle(x).copy_to_cpu() for x in predictor.get_output_names()]
+
+    return run
 
 
 def save(paddle, layer, shapes, stem, dtypes=("float32", "float32")):

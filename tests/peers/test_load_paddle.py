@@ -83,6 +83,18 @@ def test_layers(saved, group, place):
             assert_close(ours, theirs, label)
 
 
+@pytest.mark.slow_on("cpu", "npu-opencl")
+@pytest.mark.parametrize("group", slow_after(1, ["everyday", "activations", "lines", "volumes"]))
+def test_an_empty_batch(paddle, saved, group, place):
+    (shapes, expressions), (path, _) = GROUPS[group], saved(group)
+    with warnings.catch_warnings(action="ignore"), paddle.no_grad():
+        expected = build(paddle, expressions)(paddle.to_tensor(*(inputs := draw(shapes, 0))))
+    labelled = [(x, y) for x, ys in zip(expressions, expected, strict=True) for y in ys]
+    found = results(placeops.load(path), inputs, place)
+    for ours, (label, theirs) in zip(found, labelled, strict=True):
+        assert_close(ours, theirs, label)
+
+
 @pytest.mark.parametrize("family", slow_after(3, FAMILIES))
 def test_vision_models(saved, family, place):
     path, runs = saved(family)
@@ -190,10 +202,13 @@ def test_a_uint8_image_is_moved_and_cast_and_float8_saturates(paddle, tmp_path):
 @pytest.mark.parametrize(
     ("expressions", "message"),
     [
-        (["p.static.nn.cond(x.sum() > 0, x.acos, x.exp)"], "'acos', 'if'.\nControl flow"),
-        (["x.topk(2)", "x.argsort()", "x.exp()"], "not supported:\n'argsort', 'topk'.$"),
-        (["p.round(x, 2)"], "'round' with decimals=2"),
-        (["nn.FractionalMaxPool2D(3)"], "random_u=0"),
+        (["x.median(1)", "x.cumprod(0)", "x.exp()"], "not supported:\n'cumprod', 'median'.$"),
+        (
+            ["p.round(x, 2)", "x.median(1)", "nn.FractionalMaxPool2D(3)"],
+            "random_u=0.*, 'median', 'round' with decimals=2",
+        ),
+        (["p.einsum('ii->i', x[0, 0, :6])"], "'einsum' with equation='ii->i'"),
+        (["F.fold(x[0, :, :3, :3].reshape([1, 4, 9]), [2, 4], 2, 1, [1, 0, 0, 0])"], "paddings"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(paddle, expressions, message, tmp_path):
@@ -201,7 +216,7 @@ def test_what_is_not_implemented_is_refused_by_name(paddle, expressions, message
     with warnings.catch_warnings(action="ignore"):
         path = save(paddle, build(paddle, expressions), shapes, tmp_path / "model")
     with pytest.raises(placeops.NotFoundError, match=message):
-        placeops.load(path).run(draw(shapes, 2))
+        placeops.load(path)
 
 
 @pytest.mark.parametrize("expression", ["x[0].gather_nd(y)", "x.gather(y[0])", "F.one_hot(y, 4)"])

@@ -1,4 +1,7 @@
-"""Decodes the types and attributes in Paddle's JSON, and validates every field that it reads."""
+"""Decodes the types and attributes in Paddle's JSON, and validates every field that it reads.
+
+A NotFoundError names a thing that is not supported, for the reader to list with the others.
+"""
 
 import json
 import math
@@ -32,11 +35,15 @@ _SCALAR_TAGS = {"0.a_bool": bool, "0.a_i32": int, "0.a_i64": int, "0.a_str": str
 _NOT_FINITE = {"INF": math.inf, "-INF": -math.inf, "NaN": math.nan}
 
 
-def parse(path: Path) -> Any:
+def program_bytes(path: Path) -> bytes:
     require(path.is_file(), "there is no such file.")
     size = path.stat().st_size
     require(size <= MAX_BYTES, f"it has {size:,} bytes; the limit for a program is {MAX_BYTES:,}.")
-    data = path.read_bytes()
+    return path.read_bytes()
+
+
+def parse(path: Path) -> Any:
+    data = program_bytes(path)
     _limit_nesting(data)
     try:
         return json.loads(data.decode())
@@ -75,9 +82,7 @@ def items(parent: Any, key: str | int, kind: type[T]) -> list[T]:
 
 def dtype_named(name: str) -> DType:
     if name not in DTYPES:
-        raise NotFoundError(
-            f"the dtype {text(name)} is not supported.\nThese are: {', '.join(DTYPES)}."
-        )
+        raise NotFoundError(f"the dtype {text(name)}")
     return as_dtype(name)
 
 
@@ -87,14 +92,18 @@ def type_of(result: Any) -> TensorMeta | None:
     if (kind := field(encoded, "#", str)) == "0.t_vec":
         return None
     if kind != "0.t_dtensor":
-        raise NotFoundError(f"only dense tensors are supported, not {text(kind)}.")
+        raise NotFoundError(f"values of the type {text(kind)}")
     parts = field(encoded, "D", list)
     tag, shape = field(field(parts, 0, dict), "#", str), items(parts, 1, int)
+    return tensor_meta(shape, _BY_TAG.get(tag, tag.removeprefix("0.t_")))
+
+
+def tensor_meta(shape: list[int], dtype: str) -> TensorMeta:
     require(len(shape) <= MAX_RANK, f"a tensor has {len(shape):,} axes; the limit is {MAX_RANK}.")
     require(all(abs(size) < 2**63 for size in shape), "a tensor's size does not fit in 64 bits.")
     # With unknown sizes, Paddle's shape inference can arrive at any negative number.
     shape = [max(size, -1) for size in shape]
-    return TensorMeta(shape, dtype_named(_BY_TAG.get(tag, tag.removeprefix("0.t_"))))
+    return TensorMeta(shape, dtype_named(dtype))
 
 
 def attribute(name: str, encoded: Any) -> Any:
@@ -108,4 +117,4 @@ def attribute(name: str, encoded: Any) -> Any:
         return [attribute(name, each) for each in field(encoded, "D", list)]
     if tag == "1.a_intarray":
         return items(encoded, "D", int)
-    raise NotFoundError(f"the attribute {text(name)} has the unsupported type {text(tag)}.")
+    raise NotFoundError(f"the attribute {text(name)} of the type {text(tag)}")

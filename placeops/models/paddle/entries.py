@@ -24,7 +24,7 @@ def convert(
         return ()
     results = ENTRIES.convert(tracer, node, inputs)
     for key, x in zip(node.outputs, results, strict=False):
-        if key is not None:
+        if key in types:
             _check_declared_type(x, types[key])
     return results
 

@@ -1,20 +1,17 @@
-"""Reads NAME.json. Its inputs, outputs, parameters and ops are checked before any weight."""
+"""Reads NAME.json, which is Paddle 3's format."""
 
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from placeops.registry import InvalidArgumentError, NotFoundError, TensorMeta, listed, require
+from placeops.registry import InvalidArgumentError, NotFoundError, TensorMeta, is_inexact, require
 
-from ..graph import Key, Node, text
+from ..graph import Node, text
 from .encoding import attribute, field, items, parse, type_of
 from .entries import ENTRIES
+from .saved import SavedProgram, check_op_count
 
-MAX_OPS = 100_000
-MAX_LISTED = 200
 _VERSIONS = range(1, 5)
-_IO_KINDS = ("p", "data", "fetch")
-_CONTROL_FLOW = {"if", "while", "pylayer"}
 # These say where Paddle ran an op, what it called it, and what it would differentiate.
 _METADATA_ATTRS = {
     "place",
@@ -26,91 +23,100 @@ _METADATA_ATTRS = {
 }
 # Of the ops whose name ends in _, these leave their first input as it is.
 _NOT_IN_PLACE = {"batch_norm_", "sync_batch_norm_", "share_data_"}
+_FLOAT_RESULTS = {"exp", "expm1", "log", "log1p", "log2", "log10"}
 
 
-class SavedProgram:
+class _Reader:
     def __init__(self, ops: list[dict[str, Any]]) -> None:
-        self.inputs: dict[str, tuple[Key, TensorMeta]] = {}
-        self.outputs: dict[str, Key] = {}
-        self.parameters: dict[str, TensorMeta] = {}
-        self.weights: dict[Key, str] = {}
-        self.nodes: list[Node] = []
-        self.types: dict[Key, TensorMeta | None] = {}
-        self._used = {key for op in ops for key in _operands(op)}
+        self.saved = SavedProgram()
+        self._used = {key for op in _nested(ops) for key in _operands(op)}
         self._buffer: dict[int, int] = {}
         """Maps a value to its buffer, which is named by the first value that was stored in it."""
         self._latest: dict[int, int] = {}
         """Maps a buffer to the value that in-place ops have left in it."""
         self._absent: set[int] = set()
-        self._columns: dict[str, int] = {}
-        for position, op in enumerate(ops):
-            self._add(position, op)
-        require(self.outputs, "it has no outputs.\nSave the layer with paddle.jit.save.")
-        self.outputs = dict(sorted(self.outputs.items(), key=lambda x: self._columns[x[0]]))
 
-    def _add(self, position: int, op: dict[str, Any]) -> None:
+    def add(self, position: int, op: dict[str, Any]) -> None:
         if (kind := _kind(op)) == "p":
             name = field(field(op, "A", list), 3, str)
             key, meta = self._source(name, field(op, "O", dict))
             if name.endswith(".dropout_state__non_persistable"):  # rnn's, which no file holds
                 self._absent.add(key)
-                return
-            require(-1 not in meta.shape, f"the parameter {text(name)} has an unknown size.")
-            known = self.parameters.setdefault(name, meta)
-            require(known == meta, f"two parameters are named {text(name)}.")
-            self.weights[key] = name
+            else:
+                self.saved.add_parameter(name, key, meta)
+            return
+        if "regions" in op or not (kind in ENTRIES or kind in ("data", "fetch")):
+            self._refuse(op)
             return
         encoded = {field(each, "N", str): each.get("AT") for each in items(op, "A", dict)}
-        attrs = {
-            name: attribute(name, x) for name, x in encoded.items() if name not in _METADATA_ATTRS
-        }
+        attrs = {}
+        for name in (x for x in encoded if x not in _METADATA_ATTRS):
+            with self.saved.refusing():
+                attrs[name] = attribute(name, encoded[name])
         inputs, results = tuple(map(self._current, _operands(op))), items(op, "O", dict)
         if kind == "data":
             name = field(attrs, "name", str)
-            require(name not in self.inputs, f"two inputs are named {text(name)}.")
-            self.inputs[name] = self._source(name, field(results, 0, dict))
+            self.saved.add_input(name, *self._source(name, field(results, 0, dict)))
         elif kind == "fetch":
             name, key = field(attrs, "name", str), field(inputs, 0, int)
-            require(name not in self.outputs, f"two outputs are named {text(name)}.")
-            require(self.types[key], f"the output {text(name)} is a list, not a tensor.")
-            self.outputs[name], self._columns[name] = key, field(attrs, "col", int)
+            require(self.saved.types[key], f"the output {text(name)} is a list, not a tensor.")
+            self.saved.add_output(name, key, field(attrs, "col", int))
         else:
-            # Ops have by-products, such as dropout's uint8 mask, that nothing reads.
-            outputs = [self._new(x) if field(x, "%", int) in self._used else None for x in results]
+            outputs = self._outputs(results)
             if kind == "share_data_" and (view := next(iter(outputs), None)):
                 self._buffer[view] = self._buffer[field(inputs, 0, int)]
             elif kind.endswith("_") and kind not in _NOT_IN_PLACE:
-                outputs[:1] = [self._overwrite(kind, inputs, results, outputs)]
+                outputs[:1] = [self._overwrite(inputs, results, outputs)]
+            self._correct_type(kind, inputs, outputs)
             layer = field(encoded["struct_name"], "D", str) if "struct_name" in encoded else ""
-            self.nodes.append(Node(kind, f"{layer}{position}", inputs, tuple(outputs), attrs))
+            self.saved.nodes.append(Node(kind, f"{layer}{position}", inputs, tuple(outputs), attrs))
+
+    def _correct_type(self, kind: str, inputs: Any, outputs: list[int | None]) -> None:
+        """For exp and log of integers Paddle computes float32, but declares the input's dtype."""
+        types, source, key = self.saved.types, next(iter(inputs), None), next(iter(outputs), None)
+        if source and key and (meta := types[source]):
+            if kind in _FLOAT_RESULTS and not is_inexact(meta.dtype):
+                types[key] = TensorMeta(meta.shape, "float32")
+            elif kind == "assign":
+                types[key] = meta
+
+    def _refuse(self, op: dict[str, Any]) -> None:
+        self.saved.refuse(text(_kind(op)))
+        for kind in map(_kind, _nested([op])):
+            if kind not in ENTRIES and not kind.endswith(".yield"):
+                self.saved.refuse(text(kind))
+        self._outputs(items(op, "O", dict) if "O" in op else [])
+
+    def _outputs(self, results: list[dict[str, Any]]) -> list[int | None]:
+        """A by-product that nothing reads may have any type, or none."""
+        return [self._new(x) if field(x, "%", int) in self._used else None for x in results]
 
     def _new(self, result: dict[str, Any]) -> int:
-        key = field(result, "%", int)
-        require(key > 0 and key not in self.types, f"the value {text(key)} is made twice.")
-        self.types[key] = type_of(result)
+        key, types = field(result, "%", int), self.saved.types
+        require(key > 0 and key not in types, f"the value {text(key)} is made twice.")
+        types[key] = TensorMeta((), "float32")  # to read on, if its own type is refused
+        with self.saved.refusing():
+            types[key] = type_of(result)
         self._buffer[key] = self._latest[key] = key
         return key
 
     def _source(self, name: str, result: dict[str, Any]) -> tuple[int, TensorMeta]:
         key = self._new(result)
-        if (meta := self.types[key]) is None:
+        if (meta := self.saved.types[key]) is None:
             raise InvalidArgumentError(f"{text(name)} is a list, not a tensor.")
         return key, meta
 
     def _current(self, key: int | None) -> int | None:
         if key is None or key in self._absent:
             return None
-        require(key in self.types, f"the value {text(key)} is read before anything makes it.")
+        require(key in self._buffer, f"the value {text(key)} is read before anything makes it.")
         return self._latest[self._buffer[key]]
 
-    def _overwrite(self, kind: str, inputs: Any, results: Any, outputs: list[int | None]) -> int:
+    def _overwrite(self, inputs: Any, results: Any, outputs: list[int | None]) -> int:
         """Record an in-place op, so that later readers of its input get its result."""
         buffer, result = self._buffer[field(inputs, 0, int)], field(results, 0, dict)
-        if buffer in self.weights:
-            raise NotFoundError(
-                f"{text(kind)} changes the parameter {text(self.weights[buffer])}.\n"
-                "A model cannot keep state between calls."
-            )
+        if buffer in self.saved.weights:
+            self.saved.refuse_change(self.saved.weights[buffer])
         key = outputs[0] or self._new(result)
         self._buffer[key], self._latest[buffer] = buffer, key
         return key
@@ -124,13 +130,11 @@ def read_program(path: Path) -> SavedProgram:
         raise NotFoundError(f"its format has version {text(version)}; the newest known is 4.")
     blocks = list(_blocks(field(document, "program", dict)))
     require(len(blocks) == 1, f"it has {len(blocks)} blocks at the top, where a program has one.")
-    require(len(blocks[0]) <= MAX_OPS, f"it has {len(blocks[0]):,} ops; the limit is {MAX_OPS:,}.")
-    _refuse_unknown_ops(blocks[0])
-    program = SavedProgram(blocks[0])
-    refused = {x: None for node in program.nodes for x in ENTRIES.refusals(node)}
-    if refused:
-        raise NotFoundError(f"these attributes are not supported:\n{listed(refused, MAX_LISTED)}.")
-    return program
+    check_op_count(sum(1 for _ in _nested(blocks[0])))
+    reader = _Reader(blocks[0])
+    for position, op in enumerate(blocks[0]):
+        reader.add(position, op)
+    return reader.saved
 
 
 def _kind(op: dict[str, Any]) -> str:
@@ -150,18 +154,9 @@ def _blocks(parent: dict[str, Any]) -> Iterator[list[dict[str, Any]]]:
             yield items(block, "ops", dict)
 
 
-def _unknown_ops(ops: list[dict[str, Any]]) -> Iterator[str]:
+def _nested(ops: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """The ops, and those in their branches and loops."""
     for op in ops:
-        kind = _kind(op)
-        if "regions" in op or not (kind in ENTRIES or kind in _IO_KINDS):
-            yield kind
+        yield op
         for block in _blocks(op) if "regions" in op else ():
-            yield from (each for each in _unknown_ops(block) if not each.endswith(".yield"))
-
-
-def _refuse_unknown_ops(ops: list[dict[str, Any]]) -> None:
-    if kinds := sorted(set(_unknown_ops(ops))):
-        message = f"these ops are not supported:\n{listed(map(text, kinds), MAX_LISTED)}."
-        if _CONTROL_FLOW.intersection(kinds):
-            message += "\nControl flow is not supported: save a model that takes one path."
-        raise NotFoundError(message)
+            yield from _nested(block)

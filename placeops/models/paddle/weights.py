@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -10,15 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placeops.program.storage import mapped
-from placeops.registry import DTYPES, InvalidArgumentError, OutOfMemoryError, TensorMeta, require
+from placeops.registry import InvalidArgumentError, OutOfMemoryError, TensorMeta, require
 
 from ..graph import text
+from ..lfs import refuse_lfs_pointer
 from .encoding import MAX_RANK
+from .program_desc import tensor_desc
+from .wire import Message
 
 _HEADER = struct.Struct("<IQII")  # version, levels of detail, version, size of the TensorDesc
 _MAX_DESC_BYTES = 11 * (1 + MAX_RANK)  # a tag and a varint, for the dtype and for each size
-_DATA_TYPE, _DIMS = 0x08, 0x10  # protobuf's tags for the two fields of a TensorDesc
-_BY_NUMBER = {each.paddle_code: name for name, each in DTYPES.items()}
 _MISMATCH = "It is damaged, or belongs to another model."
 
 
@@ -26,6 +27,7 @@ def read_weights(path: Path, parameters: Mapping[str, TensorMeta]) -> dict[str, 
     if not parameters and not path.exists():  # Paddle writes none then
         return {}
     require(path.is_file(), f"its weights should be in {text(path.name)}, which is not a file.")
+    refuse_lfs_pointer(path, f"its weights file {text(path.name)}")
     with path.open("rb") as file:
         size, starts = path.stat().st_size, {}
         # Every record is checked against the program and the file's size before any is read.
@@ -58,26 +60,16 @@ def _check_record(file: BinaryIO, name: str, meta: TensorMeta) -> None:
     invalid = f"the weights file has no valid record for {text(name)}.\n{_MISMATCH}"
     *zeros, length = _HEADER.unpack(take(_HEADER.size))
     require(not any(zeros) and length <= _MAX_DESC_BYTES, invalid)
-    numbers = list(_varints(take(length)))
-    tags, values = numbers[::2], numbers[1::2]
-    require(tags == [_DATA_TYPE] + [_DIMS] * (len(values) - 1) and values, invalid)
-    dtype, shape = _BY_NUMBER.get(values[0], "an unknown dtype "), values[1:]
+    described = take(length)
+    try:
+        dtype, shape = tensor_desc(Message(described))
+    except InvalidArgumentError:
+        raise InvalidArgumentError(invalid) from None
     require(
         (dtype, tuple(shape)) == (meta.dtype.name, meta.shape),
         f"{text(name)} is {meta.dtype}{list(meta.shape)} in the program, "
         f"but {dtype}{shape} in the weights file.\n{_MISMATCH}",
     )
-
-
-def _varints(data: bytes) -> Iterator[int]:
-    value = shift = 0
-    for byte in data:
-        value, shift = value | (byte & 0x7F) << shift, shift + 7
-        if byte < 0x80:
-            yield value
-            value = shift = 0
-    if shift:
-        yield -1  # unfinished
 
 
 def _array(file: Any, start: int, name: str, meta: TensorMeta) -> NDArray[Any]:
