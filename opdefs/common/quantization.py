@@ -1,5 +1,6 @@
 """What the quantized ops share. A code q stands for the real number (q - zero_point) * scale."""
 
+import math
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -110,8 +111,8 @@ def per_element(scale: Tensor, shape: Shape, quant_axis: int, block_size: int) -
     before, blocks, after = shape[:quant_axis], scale.shape[quant_axis], shape[quant_axis + 1 :]
     if always_equal(blocks, 1):
         return scale
-    scale = scale.reshape(*before, blocks, 1, *after)
-    scale = scale.broadcast_to((*before, blocks, block_size, *after))
+    outer, inner = math.prod(before) * blocks, math.prod(after)
+    scale = scale.reshape(outer, 1, inner).broadcast_to((outer, block_size, inner))
     whole = scale.reshape(*before, blocks * block_size, *after)
     return whole[(*[slice(None)] * quant_axis, slice(shape[quant_axis]))]
 

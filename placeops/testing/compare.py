@@ -266,7 +266,7 @@ class Expectation:
         actual, exact, kind = self._unique(name, value), self._expected[name], self._kind
         is_open: Array = np.False_
         is_strict, is_float = is_open, is_inexact(exact.dtype)
-        if name in self.sample.op.accuracy.interval:
+        if name in self.sample.op.accuracy.interval and (actual != exact).any():
             own = STRICT if isinstance(tolerance, Inherited) else tolerance
             low, high = self.limits.interval(name, own)
             return np.where((low <= actual) & (actual <= high), exact, actual), is_strict

@@ -231,3 +231,11 @@ def test_the_verdict_on_a_model_allows_a_flipped_step(
     assert {each.op for each in report.failures} == (
         set() if is_sound else {"model", "quantized_matmul"}
     )
+
+
+@pytest.mark.parametrize("variant", ["reference", "composite"])
+def test_the_highest_rank_leaves_room_for_blocks_and_nibbles(variant):
+    x = np.uint8([0x21, 0x43]).reshape(*[1] * 31, 2)
+    unpacked = run_op("unpack_int4", x, variant=variant)
+    attrs = {"quant_axis": -1, "block_size": 2, "variant": variant}
+    assert run_op(DQ, unpacked, np.float32(x), **attrs).ravel().tolist() == [33, 66, 201, 268]

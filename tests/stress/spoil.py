@@ -87,7 +87,13 @@ def wild_index(sample, rng):
     for name, array in sample.inputs.items():
         if array.dtype.kind == "i" and array.size:
             limits, array = np.iinfo(array.dtype), array.copy()
-            wild = (-1, array.max() + 1, limits.min, limits.max, limits.max // 2 + 1)
+            wild = (
+                -1,
+                min(int(array.max()) + 1, limits.max),
+                limits.min,
+                limits.max,
+                limits.max // 2 + 1,
+            )
             array.flat[rng.integers(array.size)] = one_of(rng, *wild)
             return _with_input(sample, name, array), name
     return wrong_size(sample, rng)
