@@ -82,7 +82,8 @@ def test_a_default_holds_where_a_caller_passes_on_an_attribute_that_it_lacks(tmp
 
 def test_a_function_of_an_older_opset_keeps_its_meaning(tmp_path):
     text = f"""
-    g (float[1, 3, 1] x) => (float[1, 3, 1] y) {{ y = local.Old(x) }}
+    g (float[1, 3, 1] x) => (float[1, 3, 1] y) {{ h = local.New(x)  y = local.Old(h) }}
+    {LOCAL} New (x) => (y) {{ y = Identity(x) }}
     {LOCAL.replace("18", "11")} Old (x) => (y) {{ y = Softmax<axis = 0>(x) }}
     """
     (y,) = outputs_of(saved(tmp_path, model_of(text)), X.reshape(1, 3, 1))

@@ -16,6 +16,7 @@ OLDEST_OPSET = 11
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's own limit
 MAX_NODES = 250_000
 MAX_FUNCTION_DEPTH = 32
+_STAMP = "placeops: opset "
 
 
 def domain_of(proto: Any) -> str:
@@ -143,6 +144,7 @@ def with_functions_inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     for each in (model.graph, *model.functions):
         sort_nodes(each)
         check_nodes(model if each is model.graph else each, each.node, model.ir_version)
+    _stamp_opsets(model)
     waiting = {(x.domain, x.name, x.overload): x for x in model.functions}
     while waiting:  # from the outside in, so that each call has its own attributes by then
         inner = {_callee(x) for each in waiting.values() for x in all_nodes(each.node)}
@@ -153,8 +155,31 @@ def with_functions_inlined(model: onnx.ModelProto) -> onnx.ModelProto:
                 _add_defaults(node, function.attribute_proto)
         del model.functions[:]
         model.functions.extend(outermost.values())
-        model = inliner.inline_local_functions(model, convert_version=True)
+        model = inliner.inline_local_functions(model)
     return model
+
+
+def _stamp_opsets(model: onnx.ModelProto) -> None:
+    """Note each function's opset on its nodes, and give it the model's.
+
+    The inliner would convert the function instead, which fails unless every type is known.
+    """
+    opsets = {k: x for each in (*model.functions, model) for k, x in opsets_of(each).items()}
+    for node in all_nodes(model.graph.node):
+        node.doc_string = ""
+    for each in model.functions:
+        own = opsets_of(each).get("", 0)
+        for node in all_nodes(each.node):
+            node.doc_string = "" if own == opsets.get("") else f"{_STAMP}{own}"
+    for each in (*model.functions, model):
+        del each.opset_import[:]
+        each.opset_import.extend(map(onnx.helper.make_opsetid, opsets, opsets.values()))
+
+
+def stamped_opset(node: onnx.NodeProto) -> int | None:
+    """That of the function which it came from, if that is not the model's."""
+    is_stamped = node.doc_string.startswith(_STAMP)
+    return int(node.doc_string.removeprefix(_STAMP)) if is_stamped else None
 
 
 def _add_defaults(node: onnx.NodeProto, defaults: Iterable[onnx.AttributeProto]) -> None:

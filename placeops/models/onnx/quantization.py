@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from placeops.program import Tensor
-from placeops.registry import FLOAT_DTYPES, STORAGE_DTYPES, NotFoundError
+from placeops.registry import FLOAT_DTYPES, STORAGE_DTYPES
 
 from ..lowering import indexing, quantization
 from ..lowering.common import axis_of, op
@@ -74,7 +74,7 @@ def _matmul_nbits(
     weight: Tensor,
     scale: Tensor,
     zero_point: Tensor | None = None,
-    g_idx: Tensor | None = None,
+    g_idx: None = None,
     bias: Tensor | None = None,
     *,
     k: int,
@@ -82,8 +82,6 @@ def _matmul_nbits(
     block_size: int,
     bits: Literal[4, 8] = 4,
 ) -> Tensor:
-    if g_idx is not None:
-        raise NotFoundError("the input g_idx is not implemented.")
     return quantization.packed_linear(x, weight, scale, zero_point, bias, (n, k), bits, block_size)
 
 

@@ -206,7 +206,7 @@ class _Reader:
         outputs = tuple(next(self._keys) if name else None for name in proto.output)
         attrs = {each.name: self._attribute(each) for each in proto.attribute}
         name, kind = proto.name or next(iter(proto.output), ""), kind_of(proto)
-        node = Node(kind, name, tuple(inputs), outputs, attrs, self._stated_opset)
+        node = Node(kind, name, tuple(inputs), outputs, attrs, normalize.stamped_opset(proto) or self._stated_opset)
         if kind == "If":
             graphs = {each.name: each.g for each in proto.attribute}
             branches = (self._branch(node, graphs[f"{x}_branch"], scope) for x in ("then", "else"))
@@ -232,9 +232,11 @@ class _Reader:
 
     def _refusals(self, proto: onnx.NodeProto, node: Node) -> Iterator[str]:
         if node.kind in ENTRIES and not proto.domain:
-            opset = self._opsets[""]
-            schema, newest = schema_of(proto, opset), schema_of(proto, min(opset, NEWEST_OPSET))
-            if not (schema and newest and schema.since_version == newest.since_version):
+            opset = normalize.stamped_opset(proto) or self._opsets[""]
+            # Outside our range, an operator will do if it is the same as at the nearer end.
+            nearest = schema_of(proto, min(max(opset, OLDEST_OPSET), NEWEST_OPSET))
+            schema = schema_of(proto, opset)
+            if not (schema and nearest and schema.since_version == nearest.since_version):
                 yield f"{text(node.kind)} of opset {opset}"
             if node.kind == "BatchNormalization" and opset < 14 and len(node.outputs) > 1:
                 yield "'BatchNormalization' in training, before opset 14"
