@@ -15,7 +15,7 @@ from tests.support import ROOT, kernels_on
 
 pytestmark = pytest.mark.peers
 
-PASSES = {"cpu": 0, "npu": 0}
+PASSES = {"cpu": 1810, "npu": 1665}
 """Of the 2,228 cases of onnx 1.24. A later version may have more."""
 CPU_DTYPES = {"float16", "bfloat16", "float", "double", "int32", "int64", "bool"}
 CPU_DTYPES |= {"int8", "uint8", "int16", "float8e4m3fn", "float8e5m2"}
@@ -57,10 +57,13 @@ def with_exact_outputs(case, twin):
 
 
 def dtypes_in(onnx, graph):
+    from placeops.models.onnx.normalize import all_nodes
+
     codes = {each.type.tensor_type.elem_type for each in [*graph.input, *graph.output]}
-    for attribute in (each for node in graph.node for each in node.attribute):
+    for attribute in (each for node in all_nodes(graph.node) for each in node.attribute):
         if attribute.name in ("to", "softmax_precision") or attribute.HasField("t"):
             codes.add(attribute.t.data_type or attribute.i)
+    codes |= {each.data_type for each in graph.initializer}
     return {onnx.TensorProto.DataType.Name(code).lower() for code in codes}
 
 
@@ -94,7 +97,7 @@ def documented():
 
 
 def test_the_manual_lists_each_operator(onnx):
-    assert documented() == {*ENTRIES, "Constant", "If"}
+    assert documented() == {*ENTRIES, "Constant", "If"} - {"Int4Initializer"}
 
 
 def count_passes(onnx, cases, path, place):
@@ -116,7 +119,7 @@ def count_passes(onnx, cases, path, place):
                 lacking = {REFUSED_IN_RUN.get(case.name), "float64" if place != "cpu" else None}
             if lacking.isdisjoint(re.findall(r"\w+", str(error).replace(str(path), ""))):
                 faults[case.name] = str(error)
-    assert not faults
+    assert not faults, faults
     return passes
 
 
@@ -173,17 +176,17 @@ def with_inputs(onnx, case, change):
 def with_no_samples(onnx, case, inputs):
     """The batch is the first axis of the first input, and of those that go with it."""
     first, kind = inputs[0], case.model.graph.node[0].op_type
-    if kind == "ScatterND":
+    if "Scatter" in kind and kind != "TensorScatter":
         return [first, *(x[:0] for x in inputs[1:])]
     if kind == "MaxUnpool" and len(inputs) > 2:
         return [first[:0], inputs[1][:0], inputs[2] * [0, 1, 1, 1]]
+    if kind == "RotaryEmbedding" and len(inputs) == 3:  # the tables are then by sample
+        return [x[:0] for x in inputs]
     if kind in ("ReverseSequence", "LSTM", "GRU", "RNN"):
-        is_plain = len(inputs) < 5 and not re.search("batch|layout", case.name)
-        return (
-            [first[:, :0], *(x[:0] if x.ndim == 1 else x for x in inputs[1:])]
-            if is_plain
-            else inputs
-        )
+        attrs = {x.name: x.i for x in case.model.graph.node[0].attribute}
+        axis = attrs.get("batch_axis", 1 - attrs.get("layout", 0))
+        empty = (x.take([], axis) if k in (0, 5, 6) else x for k, x in enumerate(inputs))
+        return [x[:0] if x.ndim == 1 else x for x in empty]
     if "Conv" in kind or not first.ndim:
         return [first[:0] if first.ndim else first, *inputs[1:]]
     has_labels = re.search("Attention|Rotary|Loss", kind)
@@ -200,7 +203,9 @@ def as_scalars(onnx, case, inputs):
 
 
 @pytest.mark.parametrize("each", [1, pytest.param(1000, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("change", "kinds"), [(None, 0), (with_no_samples, 0), (as_scalars, 0)])
+@pytest.mark.parametrize(
+    ("change", "kinds"), [(None, 161), (with_no_samples, 155), (as_scalars, 92)]
+)
 def test_no_rank_no_samples_and_scalars(onnx, cases, tmp_path, change, kinds, each):
     """`each` cases of each operator, of which there must be so many `kinds`."""
     chosen = {kind: [] for kind in documented()}
@@ -211,7 +216,6 @@ def test_no_rank_no_samples_and_scalars(onnx, cases, tmp_path, change, kinds, ea
             found.extend(filter(None, [with_inputs(onnx, case, change)]))
     changed = [case for found in chosen.values() for case in found]
     count_passes(onnx, changed, tmp_path / "case.onnx", "cpu")
-    print(sum(map(bool, chosen.values())), len(changed))
     assert sum(map(bool, chosen.values())) >= kinds
 
 

@@ -344,6 +344,17 @@ def test_malformed_nodes(tmp_path, body, opset, match):
     refusal(saved(tmp_path, model_of(graph_of(body), opset)), match)
 
 
+def test_an_input_and_a_definition_that_are_lacking_are_named(tmp_path):
+    body = """h = com.microsoft.MatMulNBits<K = 3, N = 3, block_size = 16>(x, w, w, "", w)
+        y = LogCumSumExp(x)"""
+    model = model_of(graph_of(body), 29, w=W)
+    model.opset_import.add(domain="com.microsoft", version=1)
+    assert refusal(saved(tmp_path, model), "not implemented").splitlines()[1:] == [
+        "'Scan', 'com.microsoft.MatMulNBits' with the input g_idx.",
+        "That includes what defines 'LogCumSumExp'.",
+    ]
+
+
 def test_names_stay_text(tmp_path):
     model = model_of(graph_of("y = Neg(x)"))
     model.graph.node[0].op_type = "\x1b[2J\n" * 10_000

@@ -1,9 +1,10 @@
 """A format's table of entries. An entry is a function from a node's arguments to tensors.
 
 Its signature is the operator's schema. It takes the inputs in order and the attributes by name, in
-lower case. An attribute that it does not name, or a value outside a `Literal`, is refused when the
-file is loaded. An input annotated `Int`, `Ints`, `Float` or `Floats` is read on the host, and may
-be an attribute instead. The keyword `call` gets a `Call`. Several outputs are returned as a tuple.
+lower case. An attribute that it does not name, a value outside a `Literal` and an input annotated
+`None` are refused when the file is loaded. An input annotated `Int`, `Ints`, `Float` or `Floats` is
+read on the host, and may be an attribute instead. The keyword `call` gets a `Call`. Several outputs
+are returned as a tuple.
 """
 
 import inspect
@@ -115,6 +116,9 @@ class Table(dict[str, Entry]):
         if (entry := self.get(node.kind)) is None:
             yield text(node.kind)
             return
+        for (name, parameter), key in zip(entry.parameters.items(), node.inputs, strict=False):
+            if parameter.annotation is None and key is not None:
+                yield f"{text(node.kind)} with the input {name}"
         for name, value in node.attrs.items():
             if (parameter := _parameter_name(name)) not in entry.allowed:
                 yield f"{text(node.kind)} with the attribute {text(name)}"

@@ -93,6 +93,8 @@ class _Reader:
         self._opsets: dict[str, int] = {}
         self._stated_opset = 0
         self._unsupported = set[str]()
+        self._defined = set[str]()
+        """The operators that ONNX's definitions have replaced."""
         self._keys = itertools.count()
 
     def graph(self, model: onnx.ModelProto) -> Graph:
@@ -127,8 +129,7 @@ class _Reader:
             model = normalize.upgraded(model)
         stated = _unknown_kinds(model)
         model = normalize.with_definitions_inlined(model, {*ENTRIES, *_KNOWN})
-        if (unknown := _unknown_kinds(model)) - stated:
-            self._unsupported |= {f"{text(x)} (by its definition)" for x in stated - unknown}
+        self._defined = stated - _unknown_kinds(model)
         self._opsets = normalize.opsets_of(model)
         return model
 
@@ -139,7 +140,9 @@ class _Reader:
     def _require_supported(self) -> None:
         if self._unsupported:
             names = listed(sorted(self._unsupported), MAX_LISTED)
-            raise NotFoundError(f"it uses what is not implemented:\n{names}.")
+            defined = listed(map(text, sorted(self._defined)), MAX_LISTED)
+            note = f"\nThat includes what defines {defined}." if self._defined else ""
+            raise NotFoundError(f"it uses what is not implemented:\n{names}.{note}")
 
     def _define(self, scope: Scope, name: str) -> Key:
         require(name not in scope.maps[0], f"the value {text(name)} is made twice.")
@@ -206,7 +209,14 @@ class _Reader:
         outputs = tuple(next(self._keys) if name else None for name in proto.output)
         attrs = {each.name: self._attribute(each) for each in proto.attribute}
         name, kind = proto.name or next(iter(proto.output), ""), kind_of(proto)
-        node = Node(kind, name, tuple(inputs), outputs, attrs, normalize.stamped_opset(proto) or self._stated_opset)
+        node = Node(
+            kind,
+            name,
+            tuple(inputs),
+            outputs,
+            attrs,
+            normalize.stamped_opset(proto) or self._stated_opset,
+        )
         if kind == "If":
             graphs = {each.name: each.g for each in proto.attribute}
             branches = (self._branch(node, graphs[f"{x}_branch"], scope) for x in ("then", "else"))
