@@ -225,6 +225,32 @@ def test_a_git_lfs_pointer(net, name):
         placeops.load(net.path if path.suffix == ".pdiparams" else path)
 
 
+def test_a_branch_that_changes_an_outer_value_in_place(net):
+    """The first branch of `if x.max()` clears y, and there is no second one."""
+    add, data, zero = net.ops[-2], net.op("1.data"), net.op("1.full_int_array")
+
+    def op(kind, key, inputs, like=add, **attrs):
+        attrs = [{"N": name, "AT": {"#": "1.a_intarray", "D": x}} for name, x in attrs.items()]
+        results = [like["O"][0] | {"%": key}]
+        return {"#": f"1.{kind}", "I": [{"%": x} for x in inputs], "O": results, "A": attrs}
+
+    y, none = add["O"][0]["%"], op("full_int_array", 90, [], zero, value=[])
+    none["A"].append(next(x for x in zero["A"] if x["N"] == "dtype"))
+    largest = op("amax", 91, [data["O"][0]["%"]], axis=[], keepdim=[])
+    largest["A"][1]["AT"] = {"#": "0.a_bool", "D": False}
+    attrs = {name: [] for name in ("axes", "decrease_axes", "none_axes", "shape")}
+    body = [op("set_value_", 92, [y, 90, 90, 90], values=[0], **attrs), op("relu", 93, [y])]
+    branch = {"#": "1.if", "I": [{"%": 91}], "O": [], "regions": [{"blocks": [{"ops": body}]}]}
+    net.ops[-1:-1] = none, largest, branch
+    model = net.load()
+    np.testing.assert_array_equal(*model.run([X]).values(), 0 * Y)
+    unchanged = placeops.load(NET).run([0 * X])["fetch_name_0"]
+    assert unchanged.any()
+    np.testing.assert_allclose(*model.run([0 * X]).values(), unchanged, 1e-5, 1e-5)
+    net.ops[-1]["I"] = [{"%": 93}]
+    net.refused("'93' is read before")
+
+
 def test_a_value_that_is_read_too_early_or_made_twice(net):
     net.op("1.relu")["I"][0]["%"] = 25
     net.refused("'25' is read before")

@@ -167,6 +167,20 @@ def test_what_only_older_paddles_write(load, fields, expected):
     np.testing.assert_allclose(placeops.to_numpy(y), expected, 1e-6, 1e-6, strict=True)
 
 
+def test_rnn_takes_its_state_and_weights_as_lists(load):
+    h, (u, v) = A[:1], np.random.default_rng(1).standard_normal((2, 4, 4), "float32")
+    inputs, outputs = (
+        "Input=x PreState=h WeightList=u,v",
+        "Out=y State=last DropoutState=d Reserve=r",
+    )
+    given = {"x": A, "h": h, "u": u, "v": v}
+    fields = *(var(k, x.shape) for k, x in given.items()), op("rnn", inputs, outputs, hidden_size=4)
+    found = load(program(*fields, inputs=given, outputs=["y", "last"])).run(given, place="npu")
+    states = np.concatenate([h := np.tanh(x @ u.T + h @ v.T) for x in A.astype(float)])
+    np.testing.assert_allclose(placeops.to_numpy(found["y"]), states, 0, 1e-5)
+    np.testing.assert_allclose(placeops.to_numpy(found["last"]), h, 0, 1e-5)
+
+
 def test_for_paddle_3_an_end_of_minus_1_is_the_last_element(load):
     fields = var("x", A.shape), op("strided_slice", "Input=x", **BACKWARD)
     assert load(program(*fields, version=3003001)).run([A])["y"].shape == (3, 1, 0)
@@ -349,7 +363,7 @@ def test_a_mutation_gives_a_result_or_our_error(load, mutate, count):
         except BaseException as error:
             error.add_note(f"seed {seed}")
             raise
-    assert count / 10 < len(errors) <= count
+    assert count / 10 < len(errors) < count
     for error in errors:
         assert not isinstance(error, MemoryError)
         assert_readable(error)

@@ -158,6 +158,39 @@ def test_a_language_model_takes_any_batch_and_length(paddle, place, tmp_path):
         assert_close(*results(model, [ids], place), expected)
 
 
+def test_if_takes_the_branch_that_the_values_choose(paddle, place, tmp_path):
+    class Gate(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.linear = paddle.nn.Linear(2, 2)
+
+        def forward(self, x):
+            changed = x * 2
+            if x.sum() > 0:
+                y = self.linear(x)
+                if x[0, 0] > 1:
+                    changed[:, 1] = 7.0
+            else:
+                y = x
+                changed[:, 0] = x[:, 1]
+            if paddle.shape(x)[0] > 1:
+                y = y[1:]
+            return y + 1, changed + 1
+
+    paddle.seed(0)
+    layer = Gate()
+    layer.eval()
+    batches = [np.float32(x) for x in ([[2, 1]], [[1, 1], [0, 3]], [[-1, -2]], [[5, -9], [0, 1]])]
+    with warnings.catch_warnings(action="ignore"), paddle.no_grad():
+        runs = [(x, layer(paddle.to_tensor(x))) for x in batches]
+        path = save(paddle, layer, [(-1, 2)], tmp_path / "model")
+    assert path.read_text().count('"1.if"') == 3
+    model = pickle.loads(pickle.dumps(placeops.load(path)))
+    for x, expected in runs:
+        for ours, theirs in zip(results(model, [x], place), expected, strict=True):
+            assert_close(ours, theirs)
+
+
 def test_complex_numbers(paddle, tmp_path):
     layer = build(paddle, ["p.real(p.conj(x) * y)"])
     inputs = [x + 1j * x[::-1] for x in draw([(5,), (5,)], 2)]
@@ -207,6 +240,7 @@ def test_a_uint8_image_is_moved_and_cast_and_float8_saturates(paddle, tmp_path):
             ["p.round(x, 2)", "x.median(1)", "nn.FractionalMaxPool2D(3)"],
             "random_u=0.*, 'median', 'round' with decimals=2",
         ),
+        (["p.static.nn.cond(x.sum() > 0, lambda: x.cumprod(0), x.exp)"], ":\n'cumprod'.$"),
         (["p.einsum('ii->i', x[0, 0, :6])"], "'einsum' with equation='ii->i'"),
         (["F.fold(x[0, :, :3, :3].reshape([1, 4, 9]), [2, 4], 2, 1, [1, 0, 0, 0])"], "paddings"),
     ],

@@ -206,6 +206,11 @@ def test_external_data_that_is_not_there(folder, entries, match):
     refusal(external(folder, **{"location": "data.bin"} | entries), match)
 
 
+def test_external_data_that_is_a_git_lfs_pointer(folder):
+    (folder / "data.bin").write_text("version https://git-lfs.github.com/spec/v1\n" + "0" * 80)
+    refusal(external(folder, location="data.bin", offset=8), "Git LFS pointer")
+
+
 def test_a_stated_checksum_is_verified(folder):
     data = (folder / "data.bin").read_bytes()
     digest = hashlib.sha1(data).hexdigest().upper()

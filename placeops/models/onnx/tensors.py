@@ -15,6 +15,7 @@ from placeops.registry import DType, NotFoundError, as_dtype, require, require_h
 from placeops.registry.internal import brief
 
 from ..graph import text
+from ..lfs import refuse_lfs_pointer
 from .entries import ELEMENT_TYPES
 from .quantization import INT4_TYPES
 
@@ -91,6 +92,7 @@ class TensorReader:
             "Copy the model and its data into one folder.",
         )
         require(path.is_file(), f"{label} is missing or is not a regular file.")
+        refuse_lfs_pointer(path, label)
         status, offset = path.stat(), int(entries.get("offset", 0))
         require(
             int(entries.get("length", needed)) == needed and 0 <= offset <= status.st_size - needed,

@@ -95,6 +95,8 @@ _UNPOOL = dict.fromkeys(["ksize", "strides", "paddings"], UNUSED)
 _UNPOOL |= {"unpooling_type": Only("max"), "output_size": list}
 row("unpool", "X Indices output_size", **_UNPOOL, data_format="NCHW")
 row("unpool3d", "X Indices", **_UNPOOL, data_format="NCDHW")
+_GRID = {"mode": "bilinear", "padding_mode": "zeros", "align_corners": True}
+row("grid_sampler:grid_sample", "X Grid", "Output", **_GRID)
 row("pixel_shuffle", upscale_factor=1, data_format="NCHW")
 row("pixel_unshuffle", downscale_factor=1, data_format="NCHW")
 row("channel_shuffle", groups=int, data_format="NCHW")
@@ -156,6 +158,18 @@ _LOSS = {"soft_label": False, "use_softmax": True, "ignore_index": -100, "axis":
 _KINDS = "softmax_with_cross_entropy:cross_entropy_with_softmax"
 row(_KINDS, "Logits Label", "Softmax Loss", numeric_stable_mode=UNUSED, **_LOSS)
 
+_RNN = {"mode": "RNN_TANH", "is_bidirec": False, "num_layers": 1, "dropout_prob": 0.0}
+
+
+@rule("rnn", "Out State*")
+def _rnn(op: OldOp) -> tuple[int, int]:
+    op.ignore("input_size", "hidden_size", "seed")
+    inputs = map(op.input, ["Input", "PreState*", "WeightList*", "SequenceLength"])
+    attrs = _attributes(op, _RNN | {"is_test": False})
+    out, _, state = op.emit_many(3, "rnn", *inputs, None, **attrs)
+    return out, state
+
+
 # These say where a table is kept in training, and how it is updated.
 _TABLE_ATTRS = """is_sparse is_distributed remote_prefetch grad_inplace trainer_id slot epmap
 height_sections table_names table_class entry entry_config"""
@@ -183,7 +197,8 @@ def _one_hot(op: OldOp) -> int:
 # Arithmetic
 
 row("abs sign floor ceil trunc sqrt rsqrt square reciprocal exp expm1 log log2 log10 log1p erf")
-row("sin cos tan sinh cosh tanh conj real logical_not bitwise_not")
+row("sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh conj real logical_not bitwise_not")
+row("atan2", "X1 X2")
 row("isnan_v2:isnan isinf_v2:isinf isfinite_v2:isfinite")
 row("logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor", "X Y")
 row("round", decimals=0)
@@ -333,6 +348,14 @@ row("slice", f"Input {_BOUNDS[0]} {_BOUNDS[1]}", **_SLICE)
 row("gather", "X Index Axis|axis", axis=0, overwrite=UNUSED)
 row("gather_nd index_sample", "X Index")
 row("index_select", "X Index", axis=Old("dim", 0))
+row("scatter", "X Ids Updates", overwrite=True)
+row("scatter_nd_add", "X Index Updates")
+_PUT = {"axis": Old("Axis", int), "reduce": Old("Reduce", "assign")}
+row("put_along_axis", "Input Index Value", "Result", include_self=Old("Include_self", True), **_PUT)
+row("where_index:nonzero", "Condition")
+row("masked_select", "X Mask", "Y")
+row("top_k:topk top_k_v2:topk", "X K|k", "Out Indices", k=1, axis=-1, largest=True, sorted=UNUSED)
+row("argsort", "X", "Out Indices", axis=-1, descending=False, stable=UNUSED)
 row("take_along_axis", "Input Index", "Result", axis=Old("Axis", int))
 
 

@@ -1,5 +1,7 @@
 """Reads NAME.json, which is Paddle 3's format."""
 
+import itertools
+from collections import ChainMap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -32,8 +34,9 @@ class _Reader:
         self._used = {key for op in _nested(ops) for key in _operands(op)}
         self._buffer: dict[int, int] = {}
         """Maps a value to its buffer, which is named by the first value that was stored in it."""
-        self._latest: dict[int, int] = {}
-        """Maps a buffer to the value that in-place ops have left in it."""
+        self._latest: ChainMap[int, int] = ChainMap()
+        """Maps a buffer to the value that in-place ops have left in it. A branch adds a map."""
+        self._new_keys = itertools.count(-1, -1)
         self._absent: set[int] = set()
 
     def add(self, position: int, op: dict[str, Any]) -> None:
@@ -44,6 +47,9 @@ class _Reader:
                 self._absent.add(key)
             else:
                 self.saved.add_parameter(name, key, meta)
+            return
+        if kind == "if":
+            self._add_if(position, op)
             return
         if "regions" in op or not (kind in ENTRIES or kind in ("data", "fetch")):
             self._refuse(op)
@@ -71,6 +77,39 @@ class _Reader:
             layer = field(encoded["struct_name"], "D", str) if "struct_name" in encoded else ""
             self.saved.nodes.append(Node(kind, f"{layer}{position}", inputs, tuple(outputs), attrs))
 
+    def _add_if(self, position: int, op: dict[str, Any]) -> None:
+        """Its outputs are what the branch yields, and the outer buffers that either one changes."""
+        condition, blocks = self._current(field(_operands(op), 0, int)), list(_blocks(op))
+        require(len(blocks) in (1, 2), f"an if has {len(blocks):,} branches.")
+        branches = [self._branch(ops) for ops in (*blocks, [])[:2]]
+        results = self._outputs(items(op, "O", dict))
+        changed = {x for *_, latest in branches for x in latest if x in self._latest}
+        merged = {buffer: next(self._new_keys) for buffer in sorted(changed)}
+        outputs = *results, *merged.values()
+        for nodes, yielded, latest in branches:
+            require(len(yielded) == len(results), "a branch does not yield the outputs of its if.")
+            values = *yielded, *(latest.get(buffer, self._latest[buffer]) for buffer in merged)
+            pairs = zip(values, outputs, strict=True)
+            nodes += [Node("assign", f"{position}", (x,), (key,), {}) for x, key in pairs]
+        for buffer, key in merged.items():
+            self._buffer[key], self._latest[buffer] = buffer, key
+            self.saved.types[key] = self.saved.types[buffer]
+        node = Node("if", f"{position}", (condition,), outputs, {})
+        self.saved.nodes.append(node._replace(branches=tuple(nodes for nodes, *_ in branches)))
+
+    def _branch(self, ops: list[dict[str, Any]]) -> tuple[list[Node], list[int | None], Any]:
+        """Return its nodes, the values that it yields, and what it leaves in each buffer."""
+        outer = self.saved.nodes, self._latest
+        self.saved.nodes, self._latest = nodes, latest = list[Node](), self._latest.new_child()
+        yielded = []
+        for position, op in enumerate(ops):
+            if _kind(op).endswith(".yield"):
+                yielded = list(map(self._current, _operands(op)))
+            else:
+                self.add(position, op)
+        self.saved.nodes, self._latest = outer
+        return nodes, yielded, latest.maps[0]
+
     def _correct_type(self, kind: str, inputs: Any, outputs: list[int | None]) -> None:
         """For exp and log of integers Paddle computes float32, but declares the input's dtype."""
         types, source, key = self.saved.types, next(iter(inputs), None), next(iter(outputs), None)
@@ -83,7 +122,7 @@ class _Reader:
     def _refuse(self, op: dict[str, Any]) -> None:
         self.saved.refuse(text(_kind(op)))
         for kind in map(_kind, _nested([op])):
-            if kind not in ENTRIES and not kind.endswith(".yield"):
+            if kind not in ENTRIES and kind != "if" and not kind.endswith(".yield"):
                 self.saved.refuse(text(kind))
         self._outputs(items(op, "O", dict) if "O" in op else [])
 
@@ -109,7 +148,8 @@ class _Reader:
     def _current(self, key: int | None) -> int | None:
         if key is None or key in self._absent:
             return None
-        require(key in self._buffer, f"the value {text(key)} is read before anything makes it.")
+        is_made = self._buffer.get(key) in self._latest
+        require(is_made, f"the value {text(key)} is read before anything makes it.")
         return self._latest[self._buffer[key]]
 
     def _overwrite(self, inputs: Any, results: Any, outputs: list[int | None]) -> int:

@@ -21,12 +21,13 @@ _FIRST_OUTPUT_ONLY = {
     *("group_norm", "rms_norm", "dropout", "rrelu", "eigvalsh", "einsum"),
 }
 # Attributes with too many supported values for an entry to list.
-_IS_SUPPORTED: dict[tuple[str, str], Callable[[Any], bool]] = {
-    ("einsum", "equation"): lambda x: not re.search(r"([a-zA-Z])[a-zA-Z. ]{0,99}\1", str(x)),
-    ("fold", "paddings"): lambda x: isinstance(x, list) and x[:2] == x[2:],
+_IS_SUPPORTED: dict[tuple[str, str], Callable[[Any, Mapping[str, Any]], bool]] = {
+    ("einsum", "equation"): lambda x, _: not re.search(r"([a-zA-Z])[a-zA-Z. ]{0,99}\1", str(x)),
+    ("fold", "paddings"): lambda x, _: isinstance(x, list) and x[:2] == x[2:],
+    ("rnn", "dropout_prob"): lambda x, attrs: not x or bool(attrs.get("is_test")),
     **dict.fromkeys(
         [("fractional_max_pool2d", "random_u"), ("fractional_max_pool3d", "random_u")],
-        lambda x: isinstance(x, float) and 0 < x < 1,  # at 0, each call draws new windows
+        lambda x, _: isinstance(x, float) and 0 < x < 1,  # at 0, each call draws new windows
     ),
 }
 
@@ -35,10 +36,30 @@ def check_op_count(count: int) -> None:
     require(count <= MAX_OPS, f"it has {count:,} ops or more; the limit is {MAX_OPS:,}.")
 
 
+def _flattened(nodes: Sequence[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield node
+        for branch in node.branches:
+            yield from _flattened(branch)
+
+
+def _without_unread_outputs(nodes: Sequence[Node], read: Collection[Key]) -> list[Node]:
+    """Ops have by-products, such as dropout's mask, that nothing reads."""
+    return [
+        node._replace(
+            outputs=tuple(key if key in read else None for key in node.outputs),
+            branches=tuple(_without_unread_outputs(each, read) for each in node.branches),
+        )
+        for node in nodes
+    ]
+
+
 def _refusals(node: Node) -> Iterator[str]:
-    yield from entries.ENTRIES.refusals(node)
+    if not node.branches:
+        yield from entries.ENTRIES.refusals(node)
     for name, value in node.attrs.items():
-        if (is_supported := _IS_SUPPORTED.get((node.kind, name))) and not is_supported(value):
+        is_supported = _IS_SUPPORTED.get((node.kind, name))
+        if is_supported and not is_supported(value, node.attrs):
             yield f"{text(node.kind)} with {name}={brief(value)}"
     if node.kind in _FIRST_OUTPUT_ONLY and any(node.outputs[1:]):
         yield f"{text(node.kind)} with more than its first output"
@@ -103,13 +124,9 @@ class SavedProgram:
         self.refuse(f"a change to the parameter {text(parameter)}")
 
     def finish(self) -> None:
-        read = {*self.outputs.values(), *(key for node in self.nodes for key in node.inputs)}
-        # Ops have by-products, such as dropout's mask, that nothing reads.
-        self.nodes = [
-            node._replace(outputs=tuple(key if key in read else None for key in node.outputs))
-            for node in self.nodes
-        ]
-        if causes := self._refused.union(*map(_refusals, self.nodes)):
+        read = {key for node in _flattened(self.nodes) for key in node.inputs}
+        self.nodes = _without_unread_outputs(self.nodes, {*read, *self.outputs.values()})
+        if causes := self._refused.union(*map(_refusals, _flattened(self.nodes))):
             raise NotFoundError(f"these are not supported:\n{listed(sorted(causes), MAX_LISTED)}.")
         require(self.outputs, "it has no outputs.\nSave the layer with paddle.jit.save.")
         self.inputs = dict(sorted(self.inputs.items(), key=lambda x: self._input_columns[x[0]]))
