@@ -274,10 +274,11 @@ def test_limits(load, monkeypatch, module, limit):
         lambda: b"\x0a\x00" * 1_900_000,
         lambda: encode([[1, b"\x22\x00" * 2**23]]),
         lambda: encode([[1, b"\x22\x00" * 100_001]]),
+        lambda: encode([[1, b"\x1a\x00" * 1_900_000]]),
         lambda: encode([[1, [[4, [[4, [[2, 3], [6, bytes(2**24)]]]]]]]]),
         lambda: encode([[1, [[4, [[4, [[2, 4], [7, bytes(2**24)]]]]]]]]),
     ],
-    ids=["fields", "blocks", "empty ops", "ops", "packed integers", "packed floats"],
+    ids=["fields", "blocks", "empty ops", "ops", "variables", "packed integers", "packed floats"],
 )
 def test_a_file_of_the_greatest_size_is_refused_in_seconds(load, make):
     data, start = make(), time.process_time()

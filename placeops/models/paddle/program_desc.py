@@ -97,7 +97,8 @@ def _op(message: Message) -> OpDesc:
 
 
 def read_program_desc(path: Path) -> ProgramDesc:
-    message, count = Message(program_bytes(path)), 0
+    message = Message(program_bytes(path))
+    check_op_count(count := message.count(1) - 1)  # a nested block counts as an op
     program = ProgramDesc({}, [], [], message.message(4).integer(1))
     require(message.count(1), "it is cut short, or not a Paddle program: it has no block.")
     for k, block in enumerate(message.messages(1)):

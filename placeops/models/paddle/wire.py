@@ -32,14 +32,14 @@ def _varint(data: bytes, at: int) -> tuple[int, int]:
 
 @dataclass
 class _Budget:
-    """Counts the fields of a message and of all those inside it."""
+    """Counts a message, its fields, and all that is inside those."""
 
     fields: int = 0
 
     def spend(self, count: int = 1) -> None:
         self.fields += count
         if self.fields > MAX_FIELDS:
-            raise InvalidArgumentError(f"it has over {MAX_FIELDS:,} fields.")
+            raise InvalidArgumentError(f"it has over {MAX_FIELDS:,} fields and messages.")
 
 
 class Message:
@@ -51,6 +51,7 @@ class Message:
     def __init__(self, data: bytes, budget: _Budget | None = None) -> None:
         self._budget = budget or _Budget()
         self._fields: dict[int, list[int | bytes]] = {}
+        self._budget.spend()  # an empty message takes time too
         at = 0
         while at < len(data):
             self._budget.spend()
