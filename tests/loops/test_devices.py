@@ -19,6 +19,13 @@ from tests.support import ROOT, checked, randn, run_python
 THOROUGH, SLOW = pytest.mark.thorough, pytest.mark.slow
 C = pytest.mark.parametrize("device", ["c"], indirect=True)
 BOTH = pytest.mark.parametrize("device", ["c", "cl_unoptimized"], indirect=True)
+# fmt: off
+LONG_FORMULAS = (
+    "acos", "acosh", "argsort", "asin", "asinh", "atan", "atan2", "atanh", "gaussian",
+    "grid_sample", "put_along_axis", "recurrence", "recurrent_steps", "topk", "uniform",
+)
+"""Each is many kernels of the same primitives, so only the slow test checks them."""
+# fmt: on
 
 
 @pytest.mark.parametrize(("name", "word"), [("c_device", "c"), ("opencl_device", "cl")])
@@ -36,7 +43,8 @@ def test_an_example_is_one_short_file_that_can_be_installed(name, word):
 @pytest.mark.parametrize("part", [0, 1, 2, pytest.param(None, marks=SLOW)])
 def test_the_complete_check(device, part):
     """CI has every primitive and a third of the other ops on each device, in float32."""
-    ops = [x for x in placeops.list_ops() if x not in PRIMITIVES][device != "c" :: 3]
+    ops = [x for x in placeops.list_ops() if x.removesuffix("_grad") not in LONG_FORMULAS]
+    ops = [x for x in ops if x not in PRIMITIVES][device != "c" :: 3]
     ops = [[*PRIMITIVES, "eigvalsh"], ops[::2], ops[1::2]][part] if part is not None else None
     report = check_backend(device, ops, ops and ["float32"], complete=True, opset=2, quick=True)
     assert report.ok, report

@@ -164,25 +164,6 @@ LAYERS = {
         "assigned(x, np.s_[:, None, 1], x[:, :1])", "x[p.shape(x)[0] * 0 - 1]",
         "x[:1, :1].squeeze().sum(0)", "x.gather(x[0].argmax(0) - 4, 1)", "x.take_along_axis(x[:1, :2].argmax(2, True), 2, False)",
     ]),
-    "scatters and sorts": ([ROW, ROW], [
-        *(f"p.{name}(x / 9)" for name in "asin acos atan asinh atanh".split()), "p.acosh(x.abs() + 1)",
-        "p.atan2(x, y)", *(f"x.astype('int32') {sign} y.astype('int32')" for sign in "&|^"),
-        "~x.astype('int64')", "x.astype('int32') << y.abs().astype('int32')",
-        "(x * 9).astype('int64') >> y.abs().astype('int64')", "x.topk(2)", "x.topk(1, 0, False)",
-        "x.round().argsort(descending=True, stable=True)", "x.sort(0)", "x.sum().topk(1)",
-        "x.put_along_axis(y.argmax(1, True), 1.0, 1)",
-        "x.put_along_axis((y > 0).astype('int64'), y, 1, 'mul', False, False)",
-        "p.scatter(x, (y[:, 0] > 0).astype('int64'), y)",
-        "p.scatter(x, (y[:, 0] > 0).astype('int64'), y, False)",
-        "p.scatter_nd_add(x, (y[:, :2] > 0).astype('int64'), y[:, 2])",
-        "x.index_put([y.argmax(0), x.argmax(1)[:1]], y[0], True)", "assigned(x, y > 0, 2.0)",
-        "p._C_ops.index_put(x, [y[:, 0] == y[:, 0].max()], y[:1], False)",
-        "F.grid_sample(x.reshape([-1, 1, 2, 3]), F.affine_grid(y.reshape([-1, 2, 3]) / 3, [p.shape(x)[0], 1, 4, 5], False), padding_mode='border')",
-    ]),
-    "recurrent": ([(-1, -1, 3)], [
-        "nn.LSTM(3, 4, 2, 'bidirect', dropout=0.5)", "nn.GRU(3, 4, time_major=True)",
-        "nn.SimpleRNN(3, 4, activation='relu')",
-    ]),
     "any image": ([(-1, 4, -1, -1)], [
         "nn.Conv2D(4, 2, 2, 2, 'SAME')", "nn.Conv2DTranspose(4, 2, 3, 2)", "nn.Pad2D([1, 2, 0, 1])",
         "nn.MaxPool2D(2, ceil_mode=True)", "nn.AdaptiveAvgPool2D(3)", "nn.PixelShuffle(2)",
@@ -212,6 +193,27 @@ LAYERS = {
         "nn.Transformer(8, 2, 2, 1, 16, activation='gelu')",
         *(f"F.scaled_dot_product_attention(*(t.reshape([0, 0, 2, 4]) for t in {inputs}), {more})"
           for inputs, more in [("(x, x, x)", "is_causal=True"), ("(x, y, y)", "y[0, :, 0]")]),
+    ]),
+}
+LONG_LAYERS = {
+    "scatters and sorts": ([ROW, ROW], [
+        *(f"p.{name}(x / 9)" for name in "asin acos atan asinh atanh".split()), "p.acosh(x.abs() + 1)",
+        "p.atan2(x, y)", *(f"x.astype('int32') {sign} y.astype('int32')" for sign in "&|^"),
+        "~x.astype('int64')", "x.astype('int32') << y.abs().astype('int32')",
+        "(x * 9).astype('int64') >> y.abs().astype('int64')", "x.topk(2)", "x.topk(1, 0, False)",
+        "x.round().argsort(descending=True, stable=True)", "x.sort(0)", "x.sum().topk(1)",
+        "x.put_along_axis(y.argmax(1, True), 1.0, 1)",
+        "x.put_along_axis((y > 0).astype('int64'), y, 1, 'mul', False, False)",
+        "p.scatter(x, (y[:, 0] > 0).astype('int64'), y)",
+        "p.scatter(x, (y[:, 0] > 0).astype('int64'), y, False)",
+        "p.scatter_nd_add(x, (y[:, :2] > 0).astype('int64'), y[:, 2])",
+        "x.index_put([y.argmax(0), x.argmax(1)[:1]], y[0], True)", "assigned(x, y > 0, 2.0)",
+        "p._C_ops.index_put(x, [y[:, 0] == y[:, 0].max()], y[:1], False)",
+        "F.grid_sample(x.reshape([-1, 1, 2, 3]), F.affine_grid(y.reshape([-1, 2, 3]) / 3, [p.shape(x)[0], 1, 4, 5], False), padding_mode='border')",
+    ]),
+    "recurrent": ([(-1, -1, 3)], [
+        "nn.LSTM(3, 4, 2, 'bidirect', dropout=0.5)", "nn.GRU(3, 4, time_major=True)",
+        "nn.SimpleRNN(3, 4, activation='relu')",
     ]),
 }
 # fmt: on

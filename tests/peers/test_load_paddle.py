@@ -11,16 +11,17 @@ import placeops
 from examples.toy_device.toy_device import ToyBackend
 from placeops.registry import COMPLEX_DTYPES, DTYPES, FLOAT8_DTYPES
 from tests.peers import paddle_models
-from tests.peers.paddle_models import LAYERS, RANDOM, build, draw, save
+from tests.peers.paddle_models import LAYERS, LONG_LAYERS, RANDOM, build, draw, save
 
 pytestmark = [pytest.mark.peers, pytest.mark.places("cpu", "npu")]
 
 SIZES = 2, 3, 4
 TOLERANCE = 2e-5
-GROUPS = LAYERS | {
+DRAWN = {
     f"random {seed}": (RANDOM[seed % 2], list(paddle_models.random_layers(seed)))
     for seed in range(8)
 }
+GROUPS = LAYERS | LONG_LAYERS | DRAWN
 # The side of an image that leaves the last layers one pixel, or the least that the model takes.
 FAMILIES = {
     "resnet18": 32,
@@ -73,7 +74,7 @@ def assert_close(ours, theirs, label=""):
     )
 
 
-@pytest.mark.parametrize("group", slow_after(len(LAYERS) + 2, GROUPS))
+@pytest.mark.parametrize("group", slow_after(len(LAYERS) + 2, LAYERS | DRAWN))
 def test_layers(saved, group, place):
     path, runs = saved(group)
     model = placeops.load(path)
@@ -93,6 +94,12 @@ def test_an_empty_batch(paddle, saved, group, place):
     found = results(placeops.load(path), inputs, place)
     for ours, (label, theirs) in zip(found, labelled, strict=True):
         assert_close(ours, theirs, label)
+
+
+@pytest.mark.slow_on("npu-opencl")
+@pytest.mark.parametrize("group", LONG_LAYERS)
+def test_layers_of_many_kernels(saved, group, place):
+    test_layers(saved, group, place)
 
 
 @pytest.mark.parametrize("family", slow_after(3, FAMILIES))

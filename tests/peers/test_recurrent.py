@@ -81,12 +81,11 @@ def test_the_edge_profile_runs_a_layer_in_mixed_precision(peer, place, tmp_path)
         np.testing.assert_allclose(to_numpy(found[name]), exact, atol=8 * 2**-11)
 
 
-def test_no_steps_no_samples_and_a_length_that_is_too_long(peer, tmp_path):
-    peer("onnx")
-    model, inputs = load(saved(tmp_path, layer("RNN")[0])), feed(2, 2, 1)
+def test_no_steps_no_samples_and_a_length_that_is_too_long(compare):  # noqa: F811
+    (model, check), inputs = compare(layer("GRU")[0]), feed(2, 2, 1)
+    check(**inputs | {"n": np.int32([0, 2])})
     found = model.run(inputs | {"x": randn(0, 2, 3), "n": np.zeros(2, np.int32)})
     assert found["y"].shape == (0, 1, 2, SIZE)
-    np.testing.assert_array_equal(found["y2"], inputs["h"])
     assert model.run(feed(2, 0, 1))["y"].shape == (2, 1, 0, SIZE)
     with pytest.raises(PlaceopsError, match="out of range"):
         model.run(inputs | {"n": np.int32([1, 3])})

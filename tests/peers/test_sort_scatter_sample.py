@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from placeops import PlaceopsError, capture, npu, run_op, to_numpy, vjp
-from tests.peers.onnx_files import model_of
+from tests.peers.onnx_files import model_of, outputs_of, saved
 from tests.peers.test_onnxruntime import compare  # noqa: F401
 from tests.support import randn
 
@@ -147,3 +147,16 @@ def test_onnx_scatters_keep_their_sizes_open(compare, place, profile, edge):  # 
         assert len(model.why_traced()) == 1 + (k > 8)  # the scan of max has grown
     with pytest.raises(PlaceopsError, match="out of range"):
         model.run([randn(3, 4, 2), np.array([[0, 4]] * 6), randn(6, 2)], place=place)
+
+
+@pytest.mark.filterwarnings("ignore:Since version 1.3.0")
+@pytest.mark.parametrize("align_corners", [True, False])
+def test_affine_grid_puts_a_lone_pixel_in_the_middle(torch, peer, tmp_path, align_corners):
+    peer("onnx")
+    graph = f"""g (float[2, 3, 4] t) => (float[2, 4, 1, 3, 3] y) {{
+        y = AffineGrid<align_corners = {align_corners:d}>(t, size)
+    }}"""
+    theta, size = randn(2, 3, 4), [2, 1, 4, 1, 3]
+    (ours,) = outputs_of(saved(tmp_path, model_of(graph, 20, size=size)), theta)
+    theirs = torch.nn.functional.affine_grid(torch.tensor(theta), size, align_corners)
+    np.testing.assert_allclose(ours, theirs.numpy(), 1e-5, 1e-6, strict=True)

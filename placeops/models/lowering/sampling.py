@@ -22,7 +22,7 @@ def affine_grid(theta: Tensor, shape: Sequence[int], align_corners: bool) -> Ten
     theta = theta[(slice(None), *[None] * len(sizes))]
     grid = theta[..., -1]
     for axis, size in enumerate(sizes):
-        doubled = range_of(tracer_of(theta), (0, 2 * size, 2), theta.dtype)
-        at = doubled / max(size - 1, 1) - 1 if align_corners else (doubled + 1) / size - 1
+        at = range_of(tracer_of(theta), (1 - size, size, 2), theta.dtype)
+        at = at / (max(size - 1, 1) if align_corners else size)  # a lone pixel is at 0
         grid = grid + theta[..., -2 - axis] * on_axis(at, axis, len(sizes) + 1)
     return grid

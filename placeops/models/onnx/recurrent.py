@@ -88,6 +88,8 @@ def recurrent(
         is_reversed = k == 1 or direction == "reverse"
         directions.append(Direction._make([*parts, attrs, is_reversed, peepholes]))
     out, states = recurrent_layer(x, lengths, directions)
+    if lengths is not None:  # onnxruntime gives a sample with no steps the state 0
+        states = [y.where((lengths > 0)[:, None], 0) for y in states]
     if layout:
         return out.transpose(1, 0, 2, 3), *(y.transpose(1, 0, 2) for y in states)
     return out.transpose(0, 2, 1, 3), *states
