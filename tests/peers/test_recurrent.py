@@ -112,7 +112,7 @@ def test_gradients_are_torchs(torch, mode):
     [
         ("LSTM", {"direction": "bidirect"}),
         slow("SimpleRNN", {}),
-        slow("GRU", {"bias_ih_attr": False, "bias_hh_attr": False}),
+        slow("GRU", {"num_layers": 2}),
     ],
 )
 def test_paddles_layers_with_lengths(paddle, tmp_path, name, options):

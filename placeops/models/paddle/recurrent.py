@@ -26,13 +26,13 @@ def _rnn(
     dropout_prob: float,
     is_test: bool,
 ) -> tuple[Tensor, None, list[Tensor]]:
-    """`weights` has two matrices for each layer and direction, and then as many biases, or none."""
+    """`weights` has two matrices for each layer and direction, and then as many biases."""
     require(is_test or not dropout_prob, "dropout is random; save the layer in eval mode.")
     count, lasts = 1 + is_bidirec, []
     matrices = 2 * count * num_layers
     require(
-        num_layers > 0 and len(weights) in (matrices, 2 * matrices),
-        f"{len(weights)} weights do not fit {num_layers} layers of {count} directions.",
+        num_layers > 0 and len(weights) == 2 * matrices,
+        f"{len(weights)} weights and biases do not fit {num_layers} layers of {count} directions.",
     )
     attrs = (
         {"mode": "RNN", "candidate_activation": _PLAIN[mode]} if mode in _PLAIN else {"mode": mode}
@@ -41,7 +41,7 @@ def _rnn(
         directions = []
         for k in range(layer * count, (layer + 1) * count):
             parts: list[Any] = weights[2 * k : 2 * k + 2]
-            parts += weights[matrices + 2 * k : matrices + 2 * k + 2] or [None, None]
+            parts += weights[matrices + 2 * k : matrices + 2 * k + 2]
             parts += [state[0][k], state[1][k] if mode == "LSTM" else None, attrs, k % count == 1]
             directions.append(Direction(*parts))
         out, last = recurrent_layer(x, lengths, directions)
