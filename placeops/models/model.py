@@ -131,7 +131,7 @@ class Model:
         """
         check_options(None, fallback)
         given, target = self._given(inputs, weights), None if place is None else parse_place(place)
-        mode, path = self._traces.mode(given, fallback), _Path([], [])
+        mode, path = self._traces.mode([*given.values(), seed], fallback), _Path([], [])
         run = functools.partial(self._run, given, target, seed)
         try:
             results = run(mode, path)
@@ -200,7 +200,7 @@ class Model:
 
     def _traced(self, given: Given, fallback: str | None) -> Traced:
         """One Program for a whole call, with a seed of 0."""
-        stage = self._traces.first(given, mode := self._traces.mode(given, fallback))
+        stage = self._traces.first(given, mode := self._traces.mode([*given.values()], fallback))
         if not (stage.rest or stage.is_random):
             return stage.traced
         path = _Path([], [])
@@ -279,7 +279,7 @@ class Model:
         mode: Mode,
         key: Hashable,
     ) -> _Bound:
-        """Within a trace there is no `key`, and that trace chooses the place."""
+        """Within a trace nothing is kept, and that trace chooses the place."""
         arrays, generation = [*given.values(), *noise], plan_cache.generation
         if recorder_of(arrays) is None:
             place = self._place_for(given, place, mode)
@@ -292,7 +292,7 @@ class Model:
                 )
         bound = _Bound(stage.traced.bind(arrays, place, self._shared), stage, place, generation)
         self._runs.keep_only(lambda each: each.generation == generation)
-        if key is not None and recorder_of(noise) is None:
+        if mode.signature != "everything":
             self._runs.put(key, bound)
         return bound
 
@@ -316,7 +316,7 @@ def _key_for_noise(seed: Any, mode: Mode) -> Array:
         return np.array([int(seed) % 2**64], np.uint64).view(np.int32)
     is_key = getattr(seed, "shape", None) == (2,) and seed.dtype == "int32"
     require(is_key, f"seed must be an integer, or an int32 array of two, got {brief(seed)}.")
-    return seed
+    return seed if isinstance(seed, Symbolic) else to_numpy(seed).copy()
 
 
 def _unmet(program: Program, device: str) -> list[Need]:

@@ -51,8 +51,8 @@ class ModelTraces:
         self._histories: dict[Shape, SizeHistory] = {}
         self._recent, self._stages = LRUCache[_Trace](), 0
 
-    def mode(self, given: Given, fallback: str | None) -> Mode:
-        if recorder_of(list(given.values())):  # an enclosing trace cannot wait for a value
+    def mode(self, arrays: Sequence[Array], fallback: str | None) -> Mode:
+        if recorder_of(arrays):  # an enclosing trace cannot wait for a value
             return Mode("everything", fallback=fallback)
         has_few = len(self._settings) < MAX_SETTINGS
         return Mode("settings" if has_few else "nothing", fallback=fallback)

@@ -172,6 +172,10 @@ def test_a_captured_function_takes_the_seed_as_an_argument(peer, tmp_path):
     draw = capture(lambda x, key: model.run([x], seed=key)["y"])
     assert (draw(x, keys[0]) != draw(x, keys[1])).any()
     np.testing.assert_array_equal(draw(x, keys[1]), model.run([x], seed=keys[1])["y"])
+    only_key = capture(lambda key: model.run([x], seed=key)["y"])
+    np.testing.assert_array_equal(only_key(keys[1]), draw(x, keys[1]))
+    on_npu = placeops.to_place(keys[1], "npu")
+    np.testing.assert_array_equal(model.run([x], seed=on_npu)["y"], draw(x, keys[1]))
     with pytest.raises(InvalidArgumentError, match="Give `seed`"):
         capture(lambda x: model.run([x]))(x)
 

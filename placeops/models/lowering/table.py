@@ -116,8 +116,8 @@ class Table(dict[str, Entry]):
         if (entry := self.get(node.kind)) is None:
             yield text(node.kind)
             return
-        for (name, parameter), key in zip(entry.parameters.items(), node.inputs, strict=False):
-            if parameter.annotation is None and key is not None:
+        for (name, given), key in zip(entry.parameters.items(), node.inputs, strict=False):
+            if given.annotation is None and key is not None:
                 yield f"{text(node.kind)} with the input {name}"
         for name, value in node.attrs.items():
             if (parameter := _parameter_name(name)) not in entry.allowed:
