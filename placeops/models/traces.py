@@ -1,6 +1,7 @@
 """A model's traces: one for its open sizes, and more for what the guards or the values ask."""
 
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -29,7 +30,7 @@ Given: TypeAlias = Mapping[Key, Array]
 MAX_SETTINGS = 8
 """After so many traces for the values of settings, those are read as any other value is."""
 MAX_STAGES = 1024
-"""Branches multiply the stages, so past this number all are dropped."""
+"""Branches multiply the stages, so past this number all but the first ones are dropped."""
 
 
 class _Trace(NamedTuple):
@@ -49,7 +50,9 @@ class ModelTraces:
         """The inputs that a trace has as constants, for each value of `Mode.signature`."""
         self._settings = set[Hashable]()
         self._histories: dict[Shape, SizeHistory] = {}
-        self._recent, self._stages = LRUCache[_Trace](), 0
+        self._recent = LRUCache[_Trace]()
+        self._parents: list[weakref.ref[Stage]] = []
+        """For each later stage, the one that holds it."""
 
     def mode(self, arrays: Sequence[Array], fallback: str | None) -> Mode:
         if recorder_of(arrays):  # an enclosing trace cannot wait for a value
@@ -85,10 +88,12 @@ class ModelTraces:
             is_alike = latest.domain.pattern == domain.pattern
             why = is_alike and latest.domain.why_not_at(domain.sizes_of(shapes))
             self._log.append(f"{rest.nodes[0]} read {list(shapes[-1])}: {why or 'a new value'}")
+        if len(self._parents) >= MAX_STAGES:
+            parents, self._parents = self._parents, []
+            for parent in filter(None, (each() for each in parents)):
+                parent.next = LRUCache()
+        self._parents.append(weakref.ref(stage))
         stage.next.put(made, made)
-        self._stages += 1
-        if self._stages > MAX_STAGES:
-            self._recent, self._stages = LRUCache(), 0
         return made
 
     def whole(self, given: Given, mode: Mode, reads: Sequence[Sequence[Any]]) -> Program:

@@ -1,6 +1,8 @@
 """Branches, sizes that depend on data, and random numbers, against onnxruntime and NumPy."""
 
+import gc
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -108,6 +110,20 @@ def test_threads_take_their_own_paths_and_stages_are_dropped(compare, monkeypatc
     check = compare(gate())[1]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda k: check(x=normal(k % 7 + 1, 4) + k % 3 - 1), range(60)))
+
+
+def test_stages_do_not_pile_up(peer, tmp_path, monkeypatch):
+    monkeypatch.setattr(traces, "MAX_STAGES", 3)
+    text = (
+        "g (float[2] x) => (float[k] y) { end = ReduceSum<keepdims = 0>(x)  y = Range(a, end, b) }"
+    )
+    model = load(saved(tmp_path, model_of(text, a=np.float32(0), b=np.float32(1))))
+    made, stage = weakref.WeakSet(), traces.Stage
+    monkeypatch.setattr(traces, "Stage", lambda *given: made.add(x := stage(*given)) or x)
+    for k in range(12):  # a float has a stage for each value
+        assert len(model.run([floats(k, 0.5)])["y"]) == k + 1
+    gc.collect()
+    assert len(made) <= 4
 
 
 def test_the_program_of_one_run_and_its_check(place, peer, tmp_path):
