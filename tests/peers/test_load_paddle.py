@@ -22,6 +22,7 @@ DRAWN = {
     for seed in range(8)
 }
 GROUPS = LAYERS | LONG_LAYERS | DRAWN
+SMALL = "everyday", "scalars"
 # The side of an image that leaves the last layers one pixel, or the least that the model takes.
 FAMILIES = {
     "resnet18": 32,
@@ -74,7 +75,9 @@ def assert_close(ours, theirs, label=""):
     )
 
 
-@pytest.mark.parametrize("group", slow_after(len(LAYERS) + 2, LAYERS | DRAWN))
+@pytest.mark.parametrize(
+    "group", slow_after(len(LAYERS), [x for x in LAYERS | DRAWN if x not in SMALL])
+)
 def test_layers(saved, group, place):
     path, runs = saved(group)
     model = placeops.load(path)
@@ -82,6 +85,12 @@ def test_layers(saved, group, place):
         labelled = [(x, y) for x, ys in zip(GROUPS[group][1], expected, strict=True) for y in ys]
         for ours, (label, theirs) in zip(results(model, inputs, place), labelled, strict=True):
             assert_close(ours, theirs, label)
+
+
+@pytest.mark.slow_on("npu-opencl")
+@pytest.mark.parametrize("group", SMALL)
+def test_masks_integers_and_scalars(saved, group, place):
+    test_layers(saved, group, place)
 
 
 @pytest.mark.slow_on("cpu", "npu-opencl")
