@@ -123,6 +123,27 @@ def test_vision_models(saved, family, place):
             np.testing.assert_allclose(ours, theirs.numpy(), 0, bound, strict=True)
 
 
+def test_sizes_that_depend_on_data_and_random_numbers(paddle, place, tmp_path):
+    exact = ["p.nonzero(x > 0)", "p.masked_select(x, x[:1] > 0)", "x[x > 0.5].sum()"]
+    exact += ["p.einsum('ii->i', x[:2, :2])"]
+    drawn = [
+        "p.uniform([9000], min=1, max=3)",
+        "p.randn([9000]) + 2",
+        "p.bernoulli(x[0, 0] * 0 + p.full([9000], 0.5)) * 4",
+    ]
+    with warnings.catch_warnings(action="ignore"), paddle.no_grad():
+        layer = build(paddle, exact + drawn)
+        runs = [draw([(-1, 6)], size) for size in SIZES]
+        runs = [(inputs, layer(paddle.to_tensor(*inputs))) for inputs in runs]
+        model = placeops.load(save(paddle, layer, [(-1, 6)], tmp_path / "model"))
+    for inputs, expected in runs:
+        ours = [placeops.to_numpy(x) for x in model.run(inputs, place=place, seed=0).values()]
+        for label, found, (theirs,) in zip(exact, ours, expected, strict=False):
+            assert_close(found, theirs, label)
+    moments = [(x.mean(), x.std()) for x in ours[len(exact) :]]
+    np.testing.assert_allclose(moments, [(2, 3**-0.5), (2, 1), (2, 2)], rtol=0.04)
+
+
 def test_the_example_device_runs_resnet18(saved, scratch_registry):
     placeops.register_backend(ToyBackend())
     test_vision_models(saved, "resnet18", "toy")
@@ -257,7 +278,6 @@ def test_a_uint8_image_is_moved_and_cast_and_float8_saturates(paddle, tmp_path):
             "random_u=0.*, 'median', 'round' with decimals=2",
         ),
         (["p.static.nn.cond(x.sum() > 0, lambda: x.cumprod(0), x.exp)"], ":\n'cumprod'.$"),
-        (["p.einsum('ii->i', x[0, 0, :6])"], "'einsum' with equation='ii->i'"),
         (["F.fold(x[0, :, :3, :3].reshape([1, 4, 9]), [2, 4], 2, 1, [1, 0, 0, 0])"], "paddings"),
     ],
 )

@@ -102,6 +102,7 @@ NODES = [
     (19, 'y = Pad<mode = "wrap">(x, w)  y2 = Pad<mode = "edge">(x, w)  y3 = Pad<mode = "reflect">(x, w)', WHOLE, {"w": [-9, 5]}),
     (13, "y = MeanVarianceNormalization(x)  y2 = MeanVarianceNormalization<axes = [-1]>(x)", IMAGE, {}),
     # Windows.
+    (19, "y = MaxPool<kernel_shape = [6, 2], strides = [2, 2]>(x)  y2 = AveragePool<kernel_shape = [7, 3], strides = [3, 1], pads = [0, 1, 0, 1], count_include_pad = 1>(x)", IMAGE, {}),
     (11, "y = Conv<group = 2, strides = [2], dilations = [2], pads = [3, 0]>(x, w, a)", normal(2, 4, 9), {"w": normal(4, 2, 3), "a": normal(4)}),
     (11, 'y = Conv<auto_pad = "SAME_LOWER", strides = [2, 1]>(x, w)', IMAGE, {"w": normal(3, 4, 2, 4)}),
     (11, "y = Conv<group = 2, strides = [1, 2, 2], pads = [1, 0, 2, 0, 1, 0]>(x, w)", VOLUME, {"w": normal(6, 2, 2, 3, 2)}),

@@ -29,6 +29,15 @@ def ceiled(window: Window, *, may_start_in_padding: bool = False) -> Window:
     return window._replace(after=after)
 
 
+def overhanging(window: Window) -> Window:
+    """Paddle and onnxruntime divide toward 0, so one window may overhang by under a stride."""
+    return (
+        window._replace(after=window.after - window.slack)
+        if 0 > window.slack > -window.stride
+        else window
+    )
+
+
 def _trimmed(window: Window) -> Window:
     """Drop the padding that no window reads. How much that is depends on size % stride."""
     require_fit([window])

@@ -78,7 +78,8 @@ def _conv_transpose(
 
 
 def _pool_windows(x: Tensor, ceil_mode: int, attrs: dict[str, Any]) -> list[Window]:
-    return [pooling.ceiled(x) if ceil_mode else x for x in windows_of(x.shape[2:], **attrs)]
+    windows = windows_of(x.shape[2:], **attrs)
+    return [pooling.overhanging(pooling.ceiled(each) if ceil_mode else each) for each in windows]
 
 
 @entry("AveragePool", **WINDOW_ATTRS)

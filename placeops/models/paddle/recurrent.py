@@ -12,7 +12,7 @@ from .entries import entry
 _PLAIN = {"RNN_TANH": "tanh", "RNN_RELU": "relu"}
 
 
-@entry("rnn", input_size=None, hidden_size=None, seed=None)
+@entry("rnn", dropout_prob=None, is_test=None, input_size=None, hidden_size=None, seed=None)
 def _rnn(
     x: Tensor,
     state: list[Tensor],
@@ -23,11 +23,8 @@ def _rnn(
     mode: Literal["LSTM", "GRU", "RNN_TANH", "RNN_RELU"],
     is_bidirec: bool,
     num_layers: int,
-    dropout_prob: float,
-    is_test: bool,
 ) -> tuple[Tensor, None, list[Tensor]]:
     """`weights` has two matrices for each layer and direction, and then as many biases."""
-    require(is_test or not dropout_prob, "dropout is random; save the layer in eval mode.")
     count, lasts = 1 + is_bidirec, []
     matrices = 2 * count * num_layers
     require(

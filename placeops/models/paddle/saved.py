@@ -1,7 +1,6 @@
 """What the readers of Paddle's two formats make of a program, before any weight is read."""
 
 import contextlib
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,7 +21,7 @@ _FIRST_OUTPUT_ONLY = {
 }
 # Attributes with too many supported values for an entry to list.
 _IS_SUPPORTED: dict[tuple[str, str], Callable[[Any, Mapping[str, Any]], bool]] = {
-    ("einsum", "equation"): lambda x, _: not re.search(r"([a-zA-Z])[a-zA-Z. ]{0,99}\1", str(x)),
+    # Paddle counts the patches as if the paddings were even.
     ("fold", "paddings"): lambda x, _: isinstance(x, list) and x[:2] == x[2:],
     ("rnn", "dropout_prob"): lambda x, attrs: not x or bool(attrs.get("is_test")),
     **dict.fromkeys(

@@ -8,7 +8,6 @@ import numpy as np
 
 from placeops.opdefs.common.windows import Window
 from placeops.program import Tensor
-from placeops.registry import NotFoundError
 
 from ..lowering import pooling
 from ..lowering.common import channels_first, from_channels_first, on_axis, op, positions
@@ -80,9 +79,7 @@ def _pool_windows(x: Tensor, kernel: Sequence[int], attrs: dict[str, Any]) -> li
     windows = _windows(x.shape[2:], kernel, attrs)
     if attrs.get("ceil_mode"):
         windows = [pooling.ceiled(each, may_start_in_padding=True) for each in windows]
-    # Paddle divides toward 0, so a first window may overhang by less than a stride.
-    overhangs = (-x.slack if x.slack < 0 and -x.slack < x.stride else 0 for x in windows)
-    return [x._replace(after=x.after + n) for x, n in zip(windows, overhangs, strict=True)]
+    return list(map(pooling.overhanging, windows))
 
 
 def _fill_empty_windows(y: Tensor, x: Tensor, kernel: Ints, attrs: dict[str, Any]) -> Tensor:
@@ -154,10 +151,6 @@ def _max_pool_with_index(x: Tensor, *, kernel_size: list[int], adaptive: bool, *
 def _fractional_max_pool(
     x: Tensor, *, output_size: list[int], kernel_size: list[int], random_u: float
 ) -> tuple[Tensor, Tensor]:
-    if not 0 < random_u < 1:
-        raise NotFoundError(
-            f"random_u={random_u} draws new windows at each call; fix it in (0, 1)."
-        )
     tables = []
     for size, count, k in zip(x.shape[2:], output_size, kernel_size, strict=True):
         # Graham's pseudo-random sequence, in float32 as in Paddle, since it is truncated.
@@ -191,7 +184,5 @@ def _unfold(x: Tensor, *, kernel_sizes: Any, strides: Any, paddings: Any, dilati
 def _fold(
     x: Tensor, *, output_sizes: Any, kernel_sizes: Any, strides: Any, paddings: Any, dilations: Any
 ) -> Tensor:
-    if paddings[:2] != paddings[2:]:  # Paddle counts the patches as if they were even
-        raise NotFoundError(f"uneven paddings={paddings} are not supported.")
     pads = list(zip(paddings[:2], paddings[2:], strict=True))
     return col2im(x, sliding(output_sizes, kernel_sizes, strides, dilations, pads))
