@@ -24,11 +24,11 @@ def _rnn(
     is_bidirec: bool,
     num_layers: int,
 ) -> tuple[Tensor, None, list[Tensor]]:
-    """`weights` has two matrices for each layer and direction, and then as many biases."""
+    """`weights` has two matrices for each layer and direction, and then as many biases or none."""
     count, lasts = 1 + is_bidirec, []
     matrices = 2 * count * num_layers
     require(
-        num_layers > 0 and len(weights) == 2 * matrices,
+        num_layers > 0 and len(weights) in (matrices, 2 * matrices),
         f"{len(weights)} weights and biases do not fit {num_layers} layers of {count} directions.",
     )
     attrs = (
@@ -38,7 +38,7 @@ def _rnn(
         directions = []
         for k in range(layer * count, (layer + 1) * count):
             parts: list[Any] = weights[2 * k : 2 * k + 2]
-            parts += weights[matrices + 2 * k : matrices + 2 * k + 2]
+            parts += weights[matrices + 2 * k : matrices + 2 * k + 2] or [None, None]
             parts += [state[0][k], state[1][k] if mode == "LSTM" else None, attrs, k % count == 1]
             directions.append(Direction(*parts))
         out, last = recurrent_layer(x, lengths, directions)
