@@ -149,7 +149,7 @@ class Model:
         self, given: Given, place: Place | None, seed: Any, mode: Mode, path: _Path
     ) -> list[Array]:
         def signature() -> Hashable:
-            key = self._traces.key(given, mode, self._traces.in_signature(mode))
+            key = self._traces.key(given, mode, self._traces.in_signature(given, mode))
             return signature_of((key, place, plan_cache.generation), arrays, {}, None)
 
         arrays = list(given.values())
@@ -178,7 +178,11 @@ class Model:
         stage, shapes = path.stages[-1], [*(x.shape for x in given.values()), *path.reads]
         try:
             for value, x in given.items():
-                if type(x) is np.ndarray and value not in self._traces.in_signature(mode) and place:
+                if (
+                    type(x) is np.ndarray
+                    and value not in self._traces.in_signature(given, mode)
+                    and place
+                ):
                     in_stored_dtype(self._traces.labels[value], x, place.device)
             if isinstance(error, InvalidArgumentError) and stage.domain.symbols:
                 self._traces.whole(given, mode, path.reads)
@@ -264,7 +268,7 @@ class Model:
         return x
 
     def _place_for(self, given: Given, place: Place | None, mode: Mode) -> Place:
-        read = self._traces.in_signature(mode)
+        read = self._traces.in_signature(given, mode)
         placed = {k: place_of(x) for k, x in given.items() if x.shape and k not in read}
         inputs = {key for key, _ in self._graph.inputs.values()}
         # Weights on the host have no say, since the model's own are there too.

@@ -1,6 +1,7 @@
 """A model's traces: one for its open sizes, and more for what the guards or the values ask."""
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import closing
@@ -60,13 +61,19 @@ class ModelTraces:
         has_few = len(self._settings) < MAX_SETTINGS
         return Mode("settings" if has_few else "nothing", fallback=fallback)
 
-    def in_signature(self, mode: Mode) -> frozenset[Key]:
-        """The inputs whose values decide a shape, and are read on the host."""
-        return self._in_signature.get(mode.signature, frozenset())
+    def in_signature(self, given: Given, mode: Mode) -> frozenset[Key]:
+        """The inputs whose values have decided a shape, and can be read on the host in this call.
+
+        One that cannot may not matter here, if this call takes another branch.
+        """
+        if not (keys := self._in_signature.get(mode.signature)):
+            return frozenset()
+        arrays = ((k, given[k]) for k in keys if k in given and not isinstance(given[k], Symbolic))
+        return frozenset(k for k, x in arrays if math.prod(x.shape) <= MAX_READ_ELEMENTS)
 
     def key(self, given: Given, mode: Mode, read: frozenset[Key]) -> Hashable:
         """What a trace depends on, apart from the sizes."""
-        values = [(key, to_numpy(given[key]).tobytes()) for key in read if key in given]
+        values = [(key, to_numpy(given[key]).tobytes()) for key in read]
         return tuple(values), *list(given)[len(self._graph.inputs) :], mode
 
     def first(self, given: Given, mode: Mode) -> Stage:
@@ -112,7 +119,7 @@ class ModelTraces:
     def _with_values(self, given: Given, mode: Mode, make: Callable[[frozenset[Key]], T]) -> T:
         while True:
             try:
-                return make(self.in_signature(mode))
+                return make(self.in_signature(given, mode))
             except NeedsValues as request:
                 problem = "a shape in this model is random, so it cannot run inside a trace."
                 require(max(request.inputs) < len(given), problem)
@@ -120,7 +127,8 @@ class ModelTraces:
             for key in keys:
                 self._require_readable(key, given[key])
             with lock:  # if another thread's key were lost, one Program would serve all values
-                self._in_signature[mode.signature] = self.in_signature(mode).union(keys)
+                known = self._in_signature.get(mode.signature, frozenset())
+                self._in_signature[mode.signature] = known.union(keys)
 
     def _metas(self, given: Given) -> list[TensorMeta]:
         """An input has the file's dtype, also where a device holds it in a narrower one."""
@@ -186,7 +194,7 @@ class ModelTraces:
     ) -> Cut:
         with closing(ModelTracer(metas, mode)) as tracer:
             tensors = dict(zip(given, tracer.inputs, strict=True))
-            for key in read & given.keys():
+            for key in read:
                 shape = tuple(map(int, tensors[key].shape))  # which leaves a guard
                 values = to_numpy(given[key]).astype(tensors[key].dtype)
                 tensors[key] = tracer.lift(values.reshape(shape))

@@ -144,6 +144,20 @@ def test_a_trace_cannot_wait_for_a_value(peer, tmp_path):
     assert model.run([normal(2, 4)])["y"].shape[1] == 4
 
 
+def test_what_one_branch_reads_does_not_bind_another(peer, tmp_path):
+    text = """g (float[n] x) => (float[] y) {
+        n = Size(x)  is_long = Greater(n, five)
+        y = If(is_long) <then_branch = t () => (float[] p) { p = Mul(x, w) },
+            else_branch = e () => (float[] q) { m = Greater(x, w)  v = Compress(x, m)  q = Mul(v, w) }> }"""
+    model, short = load(saved(tmp_path, model_of(text, five=5, w=floats(2)))), floats(1, 3, 4)
+    scaled = capture(lambda key: model.run([short], seed=key)["y"])
+    assert scaled(np.int32([0, 0])).tolist() == [6, 8]
+    traced = capture(lambda x: model.run([x])["y"])
+    np.testing.assert_array_equal(traced(normal(8)), 2 * normal(8))
+    with pytest.raises(InvalidArgumentError, match="depends on the values of the input 'x'"):
+        traced(short)
+
+
 def test_an_error_in_a_later_stage_names_its_node(peer, tmp_path):
     text = "g (float[n] x) => (float[k] y) { at = NonZero(x)  y = Reshape(at, w) }"
     model = load(saved(tmp_path, model_of(text, w=[2, 2])))

@@ -83,7 +83,11 @@ NODES = [
     (8, "y = BatchNormalization<spatial = 1>(x, a, b, c, d)  f = Flatten<axis = 3>(x)  y2 = Gemm<transB = 1>(f, w, a)", IMAGE, VECTORS | {"w": normal(4, 6)}),
     (7, 'y = MaxPool<kernel_shape = [2, 3], strides = [2, 2]>(x)  y2 = AveragePool<kernel_shape = [3, 2], auto_pad = "SAME_UPPER">(x)  y3 = LRN<size = 3, alpha = 0.5>(x)', IMAGE, {}),
     (9, 'y = ConvTranspose<auto_pad = "SAME_UPPER", strides = [2, 2]>(x, w)  y2 = ConvTranspose<output_shape = [10, 12], strides = [2, 2]>(x, w)', IMAGE, {"w": normal(4, 3, 3, 3)}),
+    (10, "h = Cast<to = 10>(x)  c = Clip<min = -0.5, max = 6.0>(h)  p = Pad<pads = [0, 0, 1, 2, 0, 1, 0, 0], value = 2.0>(c)  y = Cast<to = 1>(p)", IMAGE.round(), {}),
+    (8, "h = Cast<to = 11>(x)  y = Pad<pads = [0, 0, 1, 2, 0, 1, 0, 0], value = 2.0>(h)", IMAGE, {}),
     # Integers and indices.
+    (14, "u = Cast<to = 2>(x)  y = ReduceMin(u)  i = Cast<to = 3>(x)  y2 = ReduceMax(i)", WHOLE, {}),
+    (13, 'y = MatMul(x, w)  y2 = Einsum<equation = "i,ij,kj">(x, w, w)', WHOLE, {"w": np.arange(30).reshape(15, 2) ** 3}),
     (14, "u = Cast<to = 2>(x)  p = Mul(u, u)  q = Sub(u, p)  y = Div(q, w)  y2 = ArgMax(q)", WHOLE, {"w": np.uint8(3)}),
     (13, "s = Mul(x, x)  y = ReduceL2(s)  m = ReduceMax(x)  y2 = Pad(x, w, m)  y3 = Pad(x, w, v)", WHOLE, {"w": [1, 2], "v": 2**60 + 1}),
     (11, "y = OneHot<axis = 0>(x, w, v)  y2 = NonZero(x)", WHOLE, {"w": 5, "v": floats(2, 7)}),

@@ -2,6 +2,7 @@
 
 import importlib
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from placeops import load, to_numpy
 from placeops.registry import is_inexact
 from placeops.testing import check_backend
 from tests.peers import quantized_models as models
-from tests.peers.onnx_files import saved
+from tests.peers.onnx_files import model_of, saved
 from tests.support import ROOT, randn, run_python
 
 pytestmark = [
@@ -186,3 +187,27 @@ def test_smollm2_in_4_bits(smollm2, place, profile):
     assert sum(x.op.name == "weight_only_linear" for x in program.instructions) >= 7 * 30
     large = [x.shape for x in program.constants.values() if is_inexact(x.dtype) and x.size > 10**5]
     assert set(large) <= {(49152, 576), (49152, 18)}  # the file's embedding, and scales
+
+
+@pytest.mark.places("cpu")
+@pytest.mark.parametrize("form", ["QOperator", "QDQ"])
+def test_the_operators_of_onnxruntime_s_own_domain(onnxruntime, place, form, tmp_path):
+    tools = importlib.import_module("onnxruntime.quantization")
+    text = """g (float[2, 3, 6, 6] x) => (float[2, 5] y) {
+        c = Conv(x, w)  s = Sigmoid(c)  m = Mul(c, s)  l = LeakyRelu<alpha = 0.3>(c)  a = Add(m, l)
+        j = Concat<axis = 1>(a, s)  p = GlobalAveragePool(j)  f = Flatten(p)
+        y = Gemm<transB = 1>(f, v, b) }"""
+    proto = model_of(text, 13, w=randn(4, 3, 3, 3), v=randn(5, 8), b=randn(5))
+    del proto.opset_import[1:]
+    feed, path = {"x": randn(2, 3, 6, 6)}, tmp_path / "codes.onnx"
+    batches = iter([feed])
+    reader = SimpleNamespace(get_next=lambda: next(batches, None))
+    types = dict.fromkeys(["activation_type", "weight_type"], tools.QuantType.QUInt8)
+    options = {"quant_format": tools.QuantFormat[form], "extra_options": {"UseQDQContribOps": True}}
+    tools.quantize_static(
+        saved(tmp_path, proto), path, reader, per_channel=True, **types, **options
+    )
+    nodes = importlib.import_module("onnx").load(path).graph.node
+    assert len({x.op_type for x in nodes if x.domain}) == (7 if form == "QOperator" else 2)
+    (expected,) = models.session(path).run(None, feed)
+    np.testing.assert_allclose(run(path, feed, place)["y"], expected, rtol=1e-6)

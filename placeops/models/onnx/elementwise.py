@@ -131,10 +131,10 @@ def power(x: Tensor, y: Tensor, *, call: Call) -> Tensor:
 
 
 @entry("Clip")
-def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    """The bounds have x's dtype, except where the converter has made them from attributes."""
-    x = x if low is None else x.maximum(low.reshape(()).astype(x.dtype))
-    return x if high is None else x.minimum(high.reshape(()).astype(x.dtype))
+def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
+    low, high = (each.reshape(()) if isinstance(each, Tensor) else each for each in (min, max))
+    x = x if low is None else x.maximum(low)
+    return x if high is None else x.minimum(high)
 
 
 @entry("Shrink")

@@ -206,6 +206,7 @@ def pad(
     *,
     call: Call,
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
+    value: float = 0,
 ) -> Tensor:
     amounts, pairs = pads, [(0, 0)] * x.ndim
     chosen = axes_of(axes or range(x.ndim), x.ndim)
@@ -216,7 +217,7 @@ def pad(
         is_inside = padded(x.constant(np.True_).broadcast_to(x.shape), pairs)
         return padded(x, pairs).where(is_inside, constant_value.reshape(()))
     if mode == "constant":
-        return padded(x, pairs, float(next(iter(host_values(constant_value)), 0)))
+        return padded(x, pairs, float(next(iter(host_values(constant_value)), value)))
     if mode == "wrap":  # which joins the ends that a crop leaves
         x = padded(x, [(min(before, 0), min(after, 0)) for before, after in pairs])
         pairs = [(max(before, 0), max(after, 0)) for before, after in pairs]

@@ -16,6 +16,7 @@ OLDEST_OPSET = 11
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's own limit
 MAX_NODES = 250_000
 MAX_FUNCTION_DEPTH = 32
+_HIDDEN = "placeops.hidden"
 _STAMP = "placeops: opset "
 
 
@@ -210,4 +211,12 @@ def with_definitions_inlined(model: onnx.ModelProto, known: Container[str]) -> o
 
 
 def upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
-    return version_converter.convert_version(model, OLDEST_OPSET)
+    """Clip and Pad are hidden from the converter, which makes float32 inputs of their attributes
+    whatever the dtype of x, and then fails. Their entries take the attributes."""
+    model.opset_import.add(domain=_HIDDEN, version=1)
+    for node in all_nodes(model.graph.node):
+        node.domain = _HIDDEN if kind_of(node) in ("Clip", "Pad") else node.domain
+    model = version_converter.convert_version(model, OLDEST_OPSET)
+    for node in all_nodes(model.graph.node):
+        node.domain = "" if node.domain == _HIDDEN else node.domain
+    return model

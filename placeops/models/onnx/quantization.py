@@ -7,7 +7,8 @@ from placeops.registry import FLOAT_DTYPES, STORAGE_DTYPES
 
 from ..lowering import indexing, quantization
 from ..lowering.common import axis_of, op
-from .entries import ELEMENT_TYPES, entry
+from ..lowering.table import Call, Flag
+from .entries import ELEMENT_TYPES, ENTRIES, entry
 from .windows import WINDOW_ATTRS, windows_of
 
 INT4_TYPES = {21: "uint4", 22: "int4"}
@@ -23,7 +24,12 @@ entry("MatMulInteger")(quantization.matmul_integer)
 entry("QLinearMatMul")(quantization.quantized_matmul)
 
 
-@entry("QuantizeLinear", output_dtype=[0, *_CODE_TYPES], precision=[0, 1], saturate=[1])
+@entry(
+    "QuantizeLinear com.microsoft.QuantizeLinear",
+    output_dtype=[0, *_CODE_TYPES],
+    precision=[0, 1],
+    saturate=[1],
+)
 def _quantize(
     x: Tensor,
     scale: Tensor,
@@ -38,7 +44,7 @@ def _quantize(
     return quantization.quantize(x, scale, zero_point, dtype, axis, block_size)
 
 
-@entry("DequantizeLinear", output_dtype=[0, *_FLOAT_TYPES])
+@entry("DequantizeLinear com.microsoft.DequantizeLinear", output_dtype=[0, *_FLOAT_TYPES])
 def _dequantize(
     x: Tensor,
     scale: Tensor,
@@ -65,6 +71,50 @@ def _conv_integer(
 def _quantized_conv(*inputs: Tensor, group: int = 1, **attrs: Any) -> Tensor:
     windows = windows_of(inputs[0].shape[2:], inputs[3], **attrs)
     return quantization.quantized_conv(*inputs, windows=windows, groups=group)
+
+
+# What onnxruntime's QOperator form has for float operators: each operand is a triple of codes,
+# scale and zero point, and the result's scale and zero point come last.
+
+
+def _between_quantizers(kind: str, operands: int = 1) -> None:
+    def convert(*inputs: Any, call: Call, **attrs: Any) -> Tensor:
+        inputs += (None,) * (3 * operands + 2 - len(inputs))
+        reals = [quantization.dequantize(*inputs[3 * k : 3 * k + 3]) for k in range(operands)]
+        real = ENTRIES[kind](call, reals)
+        return quantization.quantize(real, inputs[-2], inputs[-1], inputs[0].dtype.name)
+
+    entry(f"com.microsoft.QLinear{kind}", alpha=None, channels_last=[0])(convert)
+
+
+_between_quantizers("Add", 2)
+_between_quantizers("Mul", 2)
+_between_quantizers("Sigmoid")
+_between_quantizers("LeakyRelu")
+_between_quantizers("GlobalAveragePool")
+
+
+@entry("com.microsoft.QLinearConcat")
+def _quantized_concat(scale: Tensor, zero_point: Tensor, *inputs: Any, axis: int) -> Tensor:
+    reals = [quantization.dequantize(*inputs[k : k + 3]) for k in range(0, len(inputs), 3)]
+    return quantization.quantize(
+        op("concat", reals, axis=axis), scale, zero_point, zero_point.dtype.name
+    )
+
+
+@entry("com.microsoft.QGemm")
+def _quantized_gemm(*inputs: Any, alpha: float = 1, transa: Flag = 0, transb: Flag = 0) -> Tensor:
+    inputs += (None,) * (9 - len(inputs))
+    a, a_scale, a_zero, b, b_scale, b_zero, bias, scale, zero_point = inputs
+    sums = quantization.matmul_integer(a.T if transa else a, b.T if transb else b, a_zero, b_zero)
+    real = quantization.dequantize(
+        sums if bias is None else sums + bias, a_scale * b_scale * alpha, None, 1
+    )
+    return (
+        real
+        if scale is None
+        else quantization.quantize(real, scale, zero_point, zero_point.dtype.name)
+    )
 
 
 # accuracy_level lets a runtime round the input, and does not oblige it to.

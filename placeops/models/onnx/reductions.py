@@ -43,6 +43,16 @@ def _prod(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
     return op("prod", x, axis=axes, keepdim=keepdims) if axes else x  # prod reads [] as all axes
 
 
+def _extreme(method: Callable[..., Tensor]) -> Callable[[Tensor, list[int], bool], Tensor]:
+    """Small integers go through float32, whose infinity for no elements is cast to their end."""
+
+    def reduce(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
+        wide = x.astype("float32") if x.dtype.name in SMALL_INT_DTYPES else x
+        return method(wide, axes, keepdims=keepdims).astype(x.dtype)
+
+    return reduce
+
+
 def _reduction(kind: str, reduce: Callable[[Tensor, list[int], bool], Tensor]) -> None:
     @entry(kind)
     def convert(
@@ -55,8 +65,8 @@ def _reduction(kind: str, reduce: Callable[[Tensor, list[int], bool], Tensor]) -
 _reduction("ReduceSum", _sum)
 _reduction("ReduceMean", _mean)
 _reduction("ReduceProd", _prod)
-_reduction("ReduceMax", lambda x, axes, keep: x.max(axes, keepdims=keep))
-_reduction("ReduceMin", lambda x, axes, keep: x.min(axes, keepdims=keep))
+_reduction("ReduceMax", _extreme(Tensor.max))
+_reduction("ReduceMin", _extreme(Tensor.min))
 _reduction("ReduceL1", lambda x, axes, keep: norm(x, 1, axes, keep))
 _reduction("ReduceL2", through_floats(lambda x, axes, keep: norm(x, 2, axes, keep)))
 _reduction("ReduceSumSquare", in_compute_dtype(lambda x, axes, keep: _sum(x * x, axes, keep)))

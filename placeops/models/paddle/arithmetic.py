@@ -26,7 +26,6 @@ from ..lowering.common import (
 )
 from ..lowering.einsum import einsum
 from ..lowering.formulas import in_compute_dtype, widened
-from ..lowering.integer_matmul import integer_matmul
 from ..lowering.table import Call, Int, Ints
 from .encoding import dtype_named
 from .entries import entry, one_to_one
@@ -231,8 +230,7 @@ entry("eigvalsh", is_test=None)(lambda x, *, uplo: op("eigvalsh", x, uplo=uplo, 
 def _matmul(
     x: Tensor, y: Tensor, *, transpose_x: bool = False, transpose_y: bool = False
 ) -> Tensor:
-    multiply = formulas.matmul if is_inexact(x.dtype) else integer_matmul
-    return multiply(x, y, transpose_x, transpose_y)
+    return formulas.matmul(x, y, transpose_x, transpose_y)
 
 
 @entry("einsum")

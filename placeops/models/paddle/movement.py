@@ -91,6 +91,8 @@ def _unstack(x: Tensor, *, axis: int, num: int = 0) -> list[Tensor]:
 
 @entry("expand")
 def _expand(x: Tensor, shape: Ints) -> Tensor:
+    added = shape[: max(len(shape) - x.ndim, 0)]
+    require(-1 not in added, f"a -1 in {list(shape)} has no size of {x.shape} to keep.")
     return x.broadcast_to(
         tuple(x.shape[k] if n == -1 else n for k, n in enumerate(shape, -len(shape)))
     )
