@@ -29,6 +29,7 @@ def test_the_opposite_schedule(emulated, monkeypatch):
     checks.fused_kernels_on_their_cases(emulated, ["float32", "complex64"])
 
 
+@pytest.mark.thorough
 def test_every_function_that_the_stand_in_lends_exists_in_cupy(emulated, missing):
     try:
         import cupy

@@ -151,6 +151,7 @@ def test_a_missing_sanitizer_is_said(monkeypatch, capsys):
     assert "compute-sanitizer was not found" in capsys.readouterr().out
 
 
+@pytest.mark.thorough
 def test_the_run_is_planned_without_the_heavy_libraries():
     code = """
         import sys

@@ -31,17 +31,33 @@ def test_check(place, op):
     assert report.ok, report
 
 
-@pytest.mark.places("npu")
-@pytest.mark.usefixtures("edge")
-@pytest.mark.parametrize(
+SIZES = pytest.mark.parametrize(
     "quick",
     [
         pytest.param(True, id="own cases", marks=pytest.mark.thorough),
         pytest.param(False, id="real sizes", marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.parametrize("op", placeops.list_ops())
+
+
+@pytest.mark.places("npu")
+@pytest.mark.usefixtures("edge")
+@SIZES
+@pytest.mark.parametrize("op", PRIMITIVES)
+def test_the_edge_profile_has_the_primitives(place, op, quick):
+    check_on_edge(place, op, quick)
+
+
+@pytest.mark.places("npu")
+@pytest.mark.slow_on("npu-opencl")  # the engines differ only in the primitives
+@pytest.mark.usefixtures("edge")
+@SIZES
+@pytest.mark.parametrize("op", [x for x in placeops.list_ops() if x not in PRIMITIVES])
 def test_the_edge_profile_is_complete(place, op, quick):
+    check_on_edge(place, op, quick)
+
+
+def check_on_edge(place, op, quick):
     report = check_backend(place, [op], complete=True, opset=2, quick=quick)
     if op == "eigvalsh_grad" or op.removesuffix("_grad") in ("conj", "real"):
         assert report.results == report.missing == []  # no float32 product, and no complex

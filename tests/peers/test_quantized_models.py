@@ -28,13 +28,17 @@ def onnxruntime(peer):
     return peer("onnxruntime")
 
 
-@pytest.fixture(params=["default", "edge"])
-def profile(request, place):
-    if request.param == "edge":
-        if not place.startswith("npu"):
-            pytest.skip("only the NPU has profiles")
-        request.getfixturevalue("edge")
-    return request.param
+@pytest.fixture
+def profiles(request, place):
+    """Switches the NPU to each of its profiles in turn. Other places have only the one."""
+
+    def each():
+        yield "default"
+        if place.startswith("npu"):
+            request.getfixturevalue("edge")
+            yield "edge"
+
+    return each()
 
 
 def download(repository, name):
@@ -80,10 +84,13 @@ def cut_minilm(minilm, tmp_path_factory):
 
 
 @pytest.mark.slow_on("npu-numpy")
-def test_each_layer_of_minilm(cut_minilm, place, profile):
-    # The edge profile has the products of attention only in float16.
-    options = {"precision": "float16", "flipped": 3e-3, "rtol": 2e-4} if profile == "edge" else {}
-    assert_each_layer_matches(cut_minilm, place, **options)
+def test_each_layer_of_minilm(cut_minilm, place, profiles):
+    for profile in profiles:
+        # The edge profile has the products of attention only in float16.
+        options = (
+            {"precision": "float16", "flipped": 3e-3, "rtol": 2e-4} if profile == "edge" else {}
+        )
+        assert_each_layer_matches(cut_minilm, place, **options)
 
 
 @pytest.mark.slow_on("npu-numpy")
@@ -116,18 +123,23 @@ def resnet(request, tmp_path_factory):
     return path, feed, sum(node.op_type == "Conv" for node in model.graph.node)
 
 
-def test_each_layer_of_a_qdq_resnet(resnet, place, profile, tmp_path):
-    assert_each_layer_matches(models.cut_at_codes(*resnet[:2], tmp_path), place)
+def test_each_layer_of_a_qdq_resnet(resnet, place, profiles, tmp_path):
+    for _ in profiles:
+        assert_each_layer_matches(models.cut_at_codes(*resnet[:2], tmp_path), place)
 
 
-def test_a_qdq_resnet_runs_in_integers(resnet, place, profile):
-    path, feed, convolutions = resnet
-    (expected,), (found,) = models.session(path).run(None, feed), run(path, feed, place).values()
-    print(f"the error is {error(found, expected):.2g}")
-    assert error(found, expected) <= 1e-2
-    made = calls(path, feed, place)
-    assert (made["quantized_conv2d"], made["quantized_matmul"]) == (convolutions, 1)
-    assert run(path, {"x": feed["x"][:0]}, place)["y"].shape == (0, expected.shape[1])
+def test_a_qdq_resnet_runs_in_integers(resnet, place, profiles):
+    for _ in profiles:
+        path, feed, convolutions = resnet
+        (expected,), (found,) = (
+            models.session(path).run(None, feed),
+            run(path, feed, place).values(),
+        )
+        print(f"the error is {error(found, expected):.2g}")
+        assert error(found, expected) <= 1e-2
+        made = calls(path, feed, place)
+        assert (made["quantized_conv2d"], made["quantized_matmul"]) == (convolutions, 1)
+        assert run(path, {"x": feed["x"][:0]}, place)["y"].shape == (0, expected.shape[1])
 
 
 @pytest.mark.slow_on("npu-numpy")
@@ -153,21 +165,22 @@ def assert_packed_model_matches(path, feed, place, profile):
 
 
 @pytest.mark.parametrize("form", ["symmetric", "zero points", "8 bits", "QDQ"])
-def test_a_decoder_with_packed_weights(tmp_path, place, profile, form):
-    formats = importlib.import_module("onnxruntime.quantization").QuantFormat
-    options = {
-        "is_symmetric": form == "symmetric",
-        "bits": 8 if form == "8 bits" else 4,
-        "quant_format": formats.QDQ if form == "QDQ" else formats.QOperator,
-        "op_types_to_quantize": ("MatMul", "Gather")[: 1 if form in ("8 bits", "QDQ") else 2],
-    }
-    source = saved(tmp_path, models.tiny_decoder())
-    path = models.with_packed_weights(source, tmp_path / "packed.onnx", **options)
-    feed = {"ids": np.array([[0, 199, 7], [31, 7, 120]])}
-    program = assert_packed_model_matches(path, feed, place, profile)
-    products = [x for x in program.instructions if x.op.name == "weight_only_linear"]
-    stored = [program.constants[x.inputs[1]].nbytes for x in products]
-    assert stored == [size * options["bits"] // 8 for size in (64 * 72, 72 * 200)]
+def test_a_decoder_with_packed_weights(tmp_path, place, profiles, form):
+    for profile in profiles:
+        formats = importlib.import_module("onnxruntime.quantization").QuantFormat
+        options = {
+            "is_symmetric": form == "symmetric",
+            "bits": 8 if form == "8 bits" else 4,
+            "quant_format": formats.QDQ if form == "QDQ" else formats.QOperator,
+            "op_types_to_quantize": ("MatMul", "Gather")[: 1 if form in ("8 bits", "QDQ") else 2],
+        }
+        source = saved(tmp_path, models.tiny_decoder())
+        path = models.with_packed_weights(source, tmp_path / "packed.onnx", **options)
+        feed = {"ids": np.array([[0, 199, 7], [31, 7, 120]])}
+        program = assert_packed_model_matches(path, feed, place, profile)
+        products = [x for x in program.instructions if x.op.name == "weight_only_linear"]
+        stored = [program.constants[x.inputs[1]].nbytes for x in products]
+        assert stored == [size * options["bits"] // 8 for size in (64 * 72, 72 * 200)]
 
 
 @pytest.fixture(scope="module")
@@ -180,13 +193,16 @@ def smollm2(torch, tmp_path_factory):
 
 
 @SLOW
-def test_smollm2_in_4_bits(smollm2, place, profile):
-    feed = {name: np.zeros((1, 3, 0, 64), np.float32) for name in load(smollm2).inputs}
-    feed["input_ids"] = np.array([[504, 3575, 282, 4649, 314]])
-    program = assert_packed_model_matches(smollm2, feed, place, profile)
-    assert sum(x.op.name == "weight_only_linear" for x in program.instructions) >= 7 * 30
-    large = [x.shape for x in program.constants.values() if is_inexact(x.dtype) and x.size > 10**5]
-    assert set(large) <= {(49152, 576), (49152, 18)}  # the file's embedding, and scales
+def test_smollm2_in_4_bits(smollm2, place, profiles):
+    for profile in profiles:
+        feed = {name: np.zeros((1, 3, 0, 64), np.float32) for name in load(smollm2).inputs}
+        feed["input_ids"] = np.array([[504, 3575, 282, 4649, 314]])
+        program = assert_packed_model_matches(smollm2, feed, place, profile)
+        assert sum(x.op.name == "weight_only_linear" for x in program.instructions) >= 7 * 30
+        large = [
+            x.shape for x in program.constants.values() if is_inexact(x.dtype) and x.size > 10**5
+        ]
+        assert set(large) <= {(49152, 576), (49152, 18)}  # the file's embedding, and scales
 
 
 @pytest.mark.places("cpu")

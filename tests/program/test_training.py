@@ -12,6 +12,7 @@ from tests.support import ROOT, randn, run_python
 STEPS = 60
 
 
+@pytest.mark.thorough
 def test_the_example_learns():
     lines = run_python(
         "import runpy, sys; sys.argv[1:] = ['--place', 'npu']\n"
