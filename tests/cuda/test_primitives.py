@@ -129,6 +129,7 @@ def test_a_failure_of_cublas_is_our_error(emulated, monkeypatch, status, error):
     assert len(library.handles) == handles
 
 
+@pytest.mark.thorough
 def test_no_schedule_of_a_primitive_waits(emulated):
     assert {schedule.waits for op in PRIMITIVES for schedule in schedules(op)} == {False}
 

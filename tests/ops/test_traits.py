@@ -45,6 +45,7 @@ def named_axes(sample):
 
 
 @each_of(OPS)
+@pytest.mark.thorough
 def test_pure(op):
     assert Trait.PURE in op.traits
     sample = samples(op)[0]

@@ -105,6 +105,8 @@ NODES = [
     (13, "b = Less(x, z)  p = Pad(b, w, v)  y = Cast<to = 1>(p)", WHOLE, {"z": 0, "w": [1, 2], "v": True}),
     (19, 'y = Pad<mode = "wrap">(x, w)  y2 = Pad<mode = "edge">(x, w)  y3 = Pad<mode = "reflect">(x, w)', WHOLE, {"w": [-9, 5]}),
     (13, "y = MeanVarianceNormalization(x)  y2 = MeanVarianceNormalization<axes = [-1]>(x)", IMAGE, {}),
+    # An operator that runs by ONNX's definition, which depends on the type of a weight.
+    (18, "h = Neg(x)  y = CenterCropPad<axes = [2, 3]>(h, w)", IMAGE, {"w": [3, 9]}),
     # Windows.
     (19, "y = MaxPool<kernel_shape = [6, 2], strides = [2, 2]>(x)  y2 = AveragePool<kernel_shape = [7, 3], strides = [3, 1], pads = [0, 1, 0, 1], count_include_pad = 1>(x)", IMAGE, {}),
     (11, "y = Conv<group = 2, strides = [2], dilations = [2], pads = [3, 0]>(x, w, a)", normal(2, 4, 9), {"w": normal(4, 2, 3), "a": normal(4)}),

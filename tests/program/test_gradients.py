@@ -79,6 +79,7 @@ def random_program(seed):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.thorough
 def test_a_random_program(seed):
     function, inputs = random_program(seed), [wide(2, 3, 4), wide(3, 1), wide(4)]
     captured = capture(value_and_grad(function, wrt=(0, 1, 2)))

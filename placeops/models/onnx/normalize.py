@@ -203,11 +203,22 @@ def with_definitions_inlined(model: onnx.ModelProto, known: Container[str]) -> o
                 defined.add((node.domain, node.op_type))
         if not defined:
             return model
+        if not tried:
+            _declare_initializers(model.graph)
         tried |= defined
         for each in sorted(defined):
             with contextlib.suppress(Exception):  # it then stays, and is refused by its name
                 model = inliner.inline_selected_functions(model, [each], False, True)
         require_small(model)
+
+
+def _declare_initializers(main: onnx.GraphProto) -> None:
+    """A definition may depend on its inputs' types, and the inliner does not see a weight's."""
+    for graph in (main, *(x for node in all_nodes(main.node) for x in subgraphs(node))):
+        declared = {each.name for each in (*graph.input, *graph.value_info)}
+        for each in (x for x in graph.initializer if x.name not in declared):
+            info = onnx.helper.make_tensor_value_info(each.name, each.data_type, each.dims)
+            graph.value_info.append(info)
 
 
 def upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
