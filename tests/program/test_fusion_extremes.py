@@ -247,7 +247,7 @@ def compositions(seeds):
     return [(seed, random.Random(seed).choices(PATTERNS, k=2 + seed % 2)) for seed in seeds]
 
 
-@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 400), marks=pytest.mark.thorough)], ids=["few", "many"])  # fmt: skip
+@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 200), marks=pytest.mark.thorough), pytest.param(range(200, 400), marks=pytest.mark.slow)], ids=["few", "many", "more"])  # fmt: skip
 @pytest.mark.parametrize(
     ("pattern", "fused"),
     [
@@ -266,7 +266,7 @@ def test_each_pattern(pattern, fused, seeds):
     assert fused in assert_not_spoiled("cpu", [(seed, [pattern]) for seed in seeds])
 
 
-@pytest.mark.parametrize("seeds", [range(15), pytest.param(range(15, 600), marks=pytest.mark.thorough)], ids=["few", "many"])  # fmt: skip
+@pytest.mark.parametrize("seeds", [range(15), pytest.param(range(15, 300), marks=pytest.mark.thorough), pytest.param(range(300, 600), marks=pytest.mark.slow)], ids=["few", "many", "more"])  # fmt: skip
 def test_compositions(seeds):
     assert {ATTENTION, CONV} <= assert_not_spoiled("cpu", compositions(seeds))
 
