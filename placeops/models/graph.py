@@ -40,6 +40,8 @@ class Node(NamedTuple):
     branches: tuple[Sequence["Node"], ...] = ()
     """The nodes that take its place if its one input is true, and those if it is false. They may
     read any earlier value, and each list must make this node's outputs."""
+    dtypes: tuple[DType | None, ...] = ()
+    """Those of its outputs, if the format states them."""
 
     def __str__(self) -> str:
         return f"node {text(self.name)} of kind {text(self.kind)}"

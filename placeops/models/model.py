@@ -86,14 +86,20 @@ class Model:
     outputs: tuple[str, ...]
     precision: str | None
 
-    def __init__(self, graph: Graph, optimize: bool = True, precision: str | None = None) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        optimize: bool = True,
+        precision: str | None = None,
+        derived: DerivedConstants | None = None,
+    ) -> None:
         distinct = {id(x): x for x in graph.weights.values()}
         kept = {number: mapped(x) for number, x in distinct.items()}
         self._graph = replace(graph, weights={key: kept[id(x)] for key, x in graph.weights.items()})
         self.inputs = {name: meta for name, (_, meta) in graph.inputs.items()}
         self.outputs = tuple(graph.outputs)
         self.size_names, self.precision = graph.size_names, precision
-        constants = DerivedConstants(mapped)
+        constants = derived or DerivedConstants(mapped)
         self._shared = Shared(constants, optimize)
         self._traces = ModelTraces(self._graph, constants, self._shared.log, precision)
         self._runs = LRUCache[_Bound]()

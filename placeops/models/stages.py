@@ -5,7 +5,7 @@ join the shapes of the call: they become symbols, and the next stage has guards 
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from placeops.program.shapes import Domain
 from placeops.program.traced import Traced
 from placeops.program.trees import flatten, unflatten
 from placeops.registry import TensorMeta
-from placeops.registry.internal import SYMBOL_RANGE, Sizes
+from placeops.registry.internal import SYMBOL_RANGE, Size, Sizes
 
 from .graph import Graph, Key, Node
 from .tracer import ModelTracer, NeedsRead
@@ -40,6 +40,8 @@ class Rest(NamedTuple):
     keys: Sequence[Key]
     positions: Sequence[int]
     """Among the next stage's inputs, and then the results of `static`."""
+    sizes: Mapping[Key, Any]
+    """The values that are symbolic sizes, and no tensors."""
 
 
 class Cut(NamedTuple):
@@ -83,7 +85,8 @@ def cut(graph: Graph, tracer: ModelTracer, values: dict[Key, Any], nodes: Sequen
     except NeedsRead as request:
         wanted = request.tensor
     needed = {*_read_keys(pending), *graph.outputs.values()}
-    keys, tensors = [key for key in values if key in needed], list[Tensor]()
+    sizes = {key: x for key, x in values.items() if type(x) is Size}
+    keys, tensors = [key for key in values if key in needed and key not in sizes], list[Tensor]()
     structure, distinct = flatten([values[k] for k in keys], tensors), {x.value: x for x in tensors}
     data = [x for x in distinct.values() if tracer.reads_inputs(x)]
     static = [x for x in distinct.values() if not tracer.reads_inputs(x)]
@@ -101,6 +104,7 @@ def cut(graph: Graph, tracer: ModelTracer, values: dict[Key, Any], nodes: Sequen
         structure,
         keys,
         [order[x.value] for x in tensors],
+        sizes,
     )
     return finish(made, rest)
 
@@ -119,6 +123,7 @@ def resumed(
         tensors = [*tracer.inputs, *tracer.inline(substituted(rest.static, sizes), [])]
         found = unflatten(rest.structure, map(tensors.__getitem__, rest.positions))
         values: dict[Key, Any] = dict(zip(rest.keys, found, strict=True))
+        values |= {key: sizes.of(x) for key, x in rest.sizes.items()}
         answers = reads[-rest.answers :]
         tracer.answers = [[sizes[x] if type(x) is str else x for x in each] for each in answers]
         return cut(graph, tracer, values, rest.nodes)

@@ -18,7 +18,7 @@ from placeops.registry import Array, Place, TensorMeta, delay_fork, get_backend,
 from placeops.registry.internal import HOST, Symbolic, home, observe, plan_cache, preparation
 
 from .ir import Program
-from .storage import is_mapped, page_out
+from .storage import is_borrowed, is_mapped, page_out
 
 
 @dataclass(eq=False)
@@ -75,7 +75,8 @@ def interned(program: Program) -> tuple[Program, list[Copy], dict[int, Hashable]
     for value, array in program.constants.items():
         if isinstance(array, Symbolic):
             digests[value] = id(array)
-        elif is_mapped(array):  # a later array may get its id, but not its weak reference
+        elif is_mapped(array) or is_borrowed(array):
+            # A later array may get its id, but not its weak reference.
             digests[value] = id(reference := weakref.ref(array)), reference
         elif (place := place_of(array)) == HOST:
             digests[value] = digest(array)

@@ -26,6 +26,7 @@ _CAN_MAP = hasattr(mmap, "MADV_DONTNEED")
 _frozen: weakref.WeakValueDictionary[int, NDArray[Any]] = weakref.WeakValueDictionary()
 """The arrays that nobody can write to, by id. A user's read-only flag is no proof of that."""
 _mapped: weakref.WeakValueDictionary[int, NDArray[Any]] = weakref.WeakValueDictionary()
+_borrowed: weakref.WeakValueDictionary[int, NDArray[Any]] = weakref.WeakValueDictionary()
 
 
 def is_frozen(array: Array) -> bool:
@@ -34,6 +35,22 @@ def is_frozen(array: Array) -> bool:
 
 def is_mapped(array: Array) -> bool:
     return id(array) in _mapped
+
+
+def is_borrowed(array: Array) -> bool:
+    return id(array) in _borrowed
+
+
+def borrowed(array: NDArray[Any]) -> NDArray[Any]:
+    """Another's contiguous memory as a constant, with no copy.
+
+    The caller must see that it has not changed before each run that reads it. Nobody else does,
+    so it never stands in for another constant with the same values.
+    """
+    kept = array.view()
+    kept.flags.writeable = False
+    _frozen[id(kept)] = _borrowed[id(kept)] = kept
+    return kept
 
 
 def frozen(array: Any) -> NDArray[Any]:
@@ -48,7 +65,7 @@ def frozen(array: Any) -> NDArray[Any]:
 
 def mapped(array: NDArray[Any]) -> NDArray[Any]:
     """As `frozen`, but a large array goes into a file of its own, if there is room."""
-    is_large = array.nbytes >= _MIN_MAPPED_BYTES
+    is_large = array.nbytes >= _MIN_MAPPED_BYTES and not is_borrowed(array)
     if not (_CAN_MAP and is_large and len(_mapped) < _MAX_MAPPINGS) or is_mapped(array):
         return frozen(array)
     try:

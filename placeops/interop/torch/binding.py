@@ -33,7 +33,7 @@ from placeops.registry.internal import (
 from .autograd import is_tracked, tracked_names
 from .call import Call, Tensors, device_of, inferred, is_half_tensor, meta_of, torch_dtype
 from .exchange import PLAIN_TYPES, is_traced, is_wrapper
-from .pullback import as_tensor
+from .pullback import copied
 
 _FLOAT = as_dtype("float32")
 _SYMBOLIC = {torch.SymInt: 1, torch.SymFloat: 0.5, torch.SymBool: True}
@@ -145,7 +145,7 @@ def _tensors(op: OpDef, values: Sequence[Any]) -> Tensors:
         if type(x) in _SYMBOLIC:
             tensors[k] = torch.full((), x, dtype=torch_dtype(array.dtype), device=device)
         elif is_literal(x):
-            tensors[k] = as_tensor(array, device)
+            tensors[k] = copied(array, device)
     return tensors
 
 

@@ -38,7 +38,14 @@ def run_op(
     if allowed is not None and allowed.issuperset(arguments) and (arrays := host_arrays(inputs)):
         try:
             return as_torch_kernel(
-                definition, _run_direct, definition, arrays, arguments, outputs, variant, fallback
+                definition.name,
+                _run_direct,
+                definition,
+                arrays,
+                arguments,
+                outputs,
+                variant,
+                fallback,
             )
         except InvalidArgumentError:
             if not torch.is_autocast_enabled("cpu"):  # or else wider inputs may mend the call

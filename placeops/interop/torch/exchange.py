@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -17,15 +18,15 @@ from placeops.libraries import tensor_sharing
 from placeops.registry import (
     Array,
     InvalidArgumentError,
-    OpDef,
     OutOfMemoryError,
     Place,
+    get_backend,
     infer_shape,
     reason_of,
     run_op,
     to_place,
 )
-from placeops.registry.internal import narrows, open_place, parse_place
+from placeops.registry.internal import HOST, narrows, open_place, parse_place
 
 from . import cuda
 from .call import Call, Tensors, device_of, meta_of
@@ -34,7 +35,6 @@ PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 _OPENMP = loaded_openmp()
 """torch's OpenMP runtime. Kernels borrow its threads, which would otherwise spin on our cores."""
 
-_HOST = Place("cpu", 0)
 _PROBE = torch.empty(0, device="cpu")
 _ITEM_BYTES = 16
 """The largest element size. A tensor with no memory has only its offset for an address."""
@@ -101,7 +101,7 @@ def host_arrays(inputs: Sequence[Any]) -> list[Array] | None:
     return arrays
 
 
-def as_torch_kernel(op: OpDef, run: Callable[..., Any], /, *arguments: Any) -> Any:
+def as_torch_kernel(name: str, run: Callable[..., Any], /, *arguments: Any) -> Any:
     """`run(*arguments)` on torch's threads, and with torch's error if memory runs out."""
     outer = borrowed_threads.get()
     try:
@@ -109,7 +109,7 @@ def as_torch_kernel(op: OpDef, run: Callable[..., Any], /, *arguments: Any) -> A
         return run(*arguments)
     except MemoryError as error:
         message = str(error) if isinstance(error, OutOfMemoryError) else reason_of(error)
-        prefix = f"{op.name}: "
+        prefix = f"{name}: "
         raise TorchOutOfMemoryError(prefix + message.removeprefix(prefix)) from error
     finally:
         borrowed_threads.set(outer)
@@ -117,37 +117,52 @@ def as_torch_kernel(op: OpDef, run: Callable[..., Any], /, *arguments: Any) -> A
 
 def run_on_tensors(call: Call, inputs: Tensors) -> Any:
     """One new tensor on the inputs' device, or None, for each output."""
-    return as_torch_kernel(call.op, _run_on_device, call, inputs)
+    return as_torch_kernel(call.op.name, _run_on_device, call, inputs)
+
+
+def home_of(device: torch.device) -> Place:
+    """The place that shares a torch device's memory."""
+    return Place("gpu", device.index or 0) if device.type == "cuda" else HOST
+
+
+def shared_with(device: torch.device) -> AbstractContextManager[Any]:
+    """A block in which our kernels run on torch's stream, and with its memory."""
+    if device.type == "cpu":
+        return nullcontext()
+    open_place(home_of(device))
+    return cuda.sharing_with_torch(device)
+
+
+def as_array(tensor: torch.Tensor) -> Array:
+    """A view. On cpu it is by DLPack, since after `Tensor.numpy` no tensor can be resized."""
+    tensor = materialized(tensor)
+    return cuda.to_cupy(_cupy(), tensor) if tensor.is_cuda else from_capsule(to_dlpack(tensor))
+
+
+def as_tensor(array: Array, device: torch.device) -> torch.Tensor:
+    return cuda.from_cupy(array, device) if device.type == "cuda" else from_numpy(array)
+
+
+def _cupy() -> Any:
+    backend: Any = get_backend("gpu")
+    return backend.cupy
 
 
 def _run_on_device(call: Call, inputs: Tensors) -> Tensors:
-    device = device_of(inputs)
-    if device.type == "cpu":
-        return _run(call, inputs, _HOST, _to_numpy, from_numpy)
-    if device.type != "cuda":
+    if (device := device_of(inputs)).type not in ("cpu", "cuda"):
         raise InvalidArgumentError(
             f"{call.op.name}: its inputs are on {device}, but must be on cpu, cuda or meta."
         )
-    open_place(home := Place("gpu", device.index))
-    with cuda.sharing_with_torch(device) as cupy:
-        to_array = functools.partial(cuda.to_cupy, cupy)
-        return _run(call, inputs, home, to_array, lambda x: cuda.from_cupy(x, device))
+    with shared_with(device):
+        return _run(call, inputs, device)
 
 
-def _run(
-    call: Call,
-    inputs: Tensors,
-    home: Place,
-    to_array: Callable[[torch.Tensor], Array],
-    to_tensor: Callable[[Array], torch.Tensor],
-) -> Tensors:
-    op, arrays = call.op, []
+def _run(call: Call, inputs: Tensors, device: torch.device) -> Tensors:
+    op, arrays, home = call.op, [], home_of(device)
     for name, x in zip(op.input_names, inputs, strict=True):
         try:
             is_read = name not in op.shape_only
-            arrays.append(
-                None if x is None else to_array(materialized(x)) if is_read else meta_of(x)
-            )
+            arrays.append(None if x is None else as_array(x) if is_read else meta_of(x))
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise InvalidArgumentError(
                 f"{op.name}: {name} cannot be read: {reason_of(error)}\nIts dtype is {x.dtype}."
@@ -162,12 +177,7 @@ def _run(
             results = [x if x is None else x.astype(meta.dtype, copy=False) for x, meta in pairs]
     if op.returns_view:  # torch would not know of the alias, and so would miss in-place edits
         results = [None if x is None else row_major_copy(x) for x in results]
-    return [None if array is None else to_tensor(array) for array in results]
-
-
-def _to_numpy(tensor: torch.Tensor) -> Array:
-    """A NumPy view by DLPack, since after `Tensor.numpy` the tensor could never be resized."""
-    return from_capsule(to_dlpack(tensor))
+    return [None if array is None else as_tensor(array, device) for array in results]
 
 
 from_numpy = functools.partial(tensor_sharing, torch)

@@ -13,7 +13,7 @@ from placeops.registry.internal import infer, with_outputs
 from .call import Call, Tensors, numpy_dtype, specialized, stand_in, torch_dtype
 
 
-def as_tensor(array: Array, device: torch.device) -> torch.Tensor:
+def copied(array: Array, device: torch.device) -> torch.Tensor:
     """A copy of a small host array, made so that torch's tracers see it."""
     values = array.astype("float32") if is_ml_float(array.dtype) else array
     return torch.tensor(values, dtype=torch_dtype(array.dtype), device=device)
@@ -21,7 +21,7 @@ def as_tensor(array: Array, device: torch.device) -> torch.Tensor:
 
 def _evaluated(apply: Callable[..., Tensors], program: Program, inputs: Sequence[Any]) -> Tensors:
     device = inputs[-1].device
-    values: dict[int | None, Any] = {k: as_tensor(x, device) for k, x in program.constants.items()}
+    values: dict[int | None, Any] = {k: copied(x, device) for k, x in program.constants.items()}
     values |= dict(zip(program.inputs, inputs, strict=True))
     liveness = Liveness(program.instructions, program.outputs)
 
@@ -41,7 +41,7 @@ def _evaluated(apply: Callable[..., Tensors], program: Program, inputs: Sequence
                 Call(op, each.attrs, options, wanted), [*map(operand, each.inputs, read)]
             )
         else:
-            results = [as_tensor(x, device) for x in op.unpack(run_op(op, **each.attrs)).values()]
+            results = [copied(x, device) for x in op.unpack(run_op(op, **each.attrs)).values()]
         values |= dict(zip(each.outputs, results, strict=True))
         for value in dead:
             values.pop(value, None)  # one that is read only for its shape may never have been made

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from placeops.registry import OpDef, get_op, list_ops, listed, require
+from placeops.models.aten.entries import ENTRIES
+from placeops.registry import OpDef, get_op, list_ops, listed, require, run_op
 from placeops.registry.internal import with_lengths
 
 from . import autograd, batching
 from .call import device_of, torch_dtype
 from .exchange import in_dual_level, run_on_tensors
-from .library import call_from, received, returned, schema_of
+from .library import OPTIONS, call_from, received, returned, schema_of
 from .waits import may_wait
 
 _LIBRARIES = {x: torch.library.Library(x, "FRAGMENT") for x in ("placeops", "placeops_user")}
@@ -73,7 +74,17 @@ def _define(op: OpDef) -> Any:
         return tuple(autograd.gradients(ctx, cotangents))
 
     torch.library.register_autograd(overload, backward, setup_context=setup_context, lib=library)
+    keywords = dict.fromkeys([*(x.name.lower() for x in op.attrs), "outputs", *OPTIONS])
+    ENTRIES.entry(f"{namespace}.{name}", **keywords)(functools.partial(_recorded, op))
     return overload
+
+
+def _recorded(op: OpDef, /, *inputs: Any, **keywords: Any) -> Any:
+    """Its entry, for a graph that our own back end compiles, or that is loaded."""
+    call = call_from(op, {x.name: keywords.get(x.name.lower()) for x in op.attrs} | keywords)
+    made = run_op(op, *inputs, outputs=call.outputs, **call.options, **call.attrs)
+    empty = next(x for x in inputs if x is not None).full(0, (0,))
+    return tuple(empty if x is None else x for x in op.unpack(made).values())
 
 
 def _kernel(op: OpDef, /, *inputs: Any, **keywords: Any) -> Any:

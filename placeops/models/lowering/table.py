@@ -16,7 +16,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypeVar, get_
 import numpy as np
 
 from placeops.program import Tensor
-from placeops.registry import get_op, require
+from placeops.registry import DType, get_op, require
 from placeops.registry.internal import brief
 
 from ..graph import Node, text
@@ -51,6 +51,12 @@ class Call(NamedTuple):
 
     def has_output(self, output: int) -> bool:
         return output < len(self.node.outputs) and self.node.outputs[output] is not None
+
+    @property
+    def dtype(self) -> DType:
+        """That of its first output, as the format states it."""
+        assert self.node.dtypes[0] is not None
+        return self.node.dtypes[0]
 
     def constant(self, values: Any, dtype: Any = None) -> Tensor:
         return constant(self.tracer, values, dtype)

@@ -1,0 +1,232 @@
+"""Runs a stretch of a graph's nodes as a Model, on torch's tensors."""
+
+import weakref
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import fx
+
+from placeops.models import Model
+from placeops.models.aten.entries import ENTRIES, POSITIONAL, Input, convert
+from placeops.models.aten.reader import Probe, hint, meta_of, nodes_of, size_names
+from placeops.models.graph import Graph, Node
+from placeops.models.lowering.common import host_number
+from placeops.models.lowering.table import Call
+from placeops.program import Tensor
+from placeops.program.folding import DerivedConstants
+from placeops.registry import UNKNOWN, Array, TensorMeta, require, to_numpy, to_place
+from placeops.registry.internal import HOST
+
+from .call import numpy_dtype, stand_in
+from .exchange import as_array, as_tensor, as_torch_kernel, home_of, shared_with
+from .options import Options
+from .weights import Freezer, Weight, is_state, weight_of
+
+_DERIVED = DerivedConstants()
+"""One for all regions, since several graphs may fold the same weight."""
+
+
+@ENTRIES.entry("region.input")
+def _input(x: Tensor, order: Sequence[int] | None) -> Any:
+    if order is not None:
+        return x.transpose(order) if order else x
+    # An integer comes as the shape of an empty array, which makes it a symbol.
+    return x.shape[1] - x.shape[2] if x.ndim else host_number(x)
+
+
+@ENTRIES.entry("region.result")
+def _result(x: Any, order: Sequence[int], *, call: Call) -> Tensor:
+    if not isinstance(x, Tensor):
+        return call.constant(x, "int64" if isinstance(x, int) else "float64")
+    x = x.transpose(order) if order else x
+    return x if call.tracer.op_behind_views(x) else x.copy()  # torch expects no alias of an input
+
+
+class _Port(NamedTuple):
+    """A value that enters or leaves. A tensor does so with its axes in their order in memory."""
+
+    name: str
+    value: Any
+    order: tuple[int, ...] = ()
+    """Empty for the usual order."""
+
+    @classmethod
+    def of(cls, node: fx.Node) -> "_Port":
+        if not isinstance(value := node.meta["val"], torch.Tensor):
+            return cls(node.name, value)
+        strides = [1 << 62 if (x := hint(each)) is None else x for each in value.stride()]
+        order = sorted(range(value.ndim), key=lambda k: -strides[k])
+        moved = [k for k in order if hint(value.shape[k]) != 1 and strides[k]]
+        return cls(node.name, value, () if moved == sorted(moved) else tuple(order))
+
+    @property
+    def is_tensor(self) -> bool:
+        return isinstance(self.value, torch.Tensor)
+
+    @property
+    def key(self) -> str:
+        return f"{self.name} in memory"
+
+    @property
+    def inverse(self) -> tuple[int, ...]:
+        return tuple(map(self.order.index, range(len(self.order))))
+
+    def declared(self) -> tuple[TensorMeta, Sequence[str]]:
+        """Its type as an input, and the names of its sizes."""
+        if self.is_tensor:
+            meta, names = meta_of(self.value), size_names(self.value)
+            order = self.order or range(meta.ndim)
+            return TensorMeta([meta.shape[k] for k in order], meta.dtype), [names[k] for k in order]
+        if isinstance(self.value, int | torch.SymInt):
+            return TensorMeta((0, UNKNOWN, UNKNOWN), "float32"), ["", str(self.value), ""]
+        return TensorMeta(
+            (), "float64" if isinstance(self.value, float | torch.SymFloat) else bool
+        ), []
+
+    def entering(self) -> Node:
+        attrs = {POSITIONAL: (Input(0), self.inverse if self.is_tensor else None)}
+        return Node("region.input", self.name, (self.key,), (self.name,), attrs)
+
+    def leaving(self) -> Node:
+        attrs = {POSITIONAL: (Input(0), self.order)}
+        return Node("region.result", self.name, (self.name,), (self.key,), attrs)
+
+    def array(self, x: Any) -> Array:
+        if not self.is_tensor:
+            is_integer = type(x) is int
+            return np.empty((0, max(x, 0), max(-x, 0)), "float32") if is_integer else np.array(x)
+        return as_array(x.detach().permute(self.order) if self.order else x.detach())
+
+    def result(self, array: Array) -> Any:
+        if not self.is_tensor:
+            return to_numpy(array).item()
+        array = to_place(array, home_of(device := self.value.device))
+        # A device may have held int64 as int32.
+        x = as_tensor(array.astype(numpy_dtype(self.value.dtype), copy=False), device)
+        return x.permute(self.inverse).detach() if self.order else x
+
+
+def _holding(array: Array, like: torch.Tensor) -> torch.Tensor:
+    """What autograd saves for a value that stays on the place. Its storage carries the array."""
+    tensor = stand_in(array.shape, like.dtype, like.device)
+    tensor.untyped_storage().placeops_array = array
+    return tensor
+
+
+def _held_by(tensor: torch.Tensor) -> Array:
+    array = getattr(tensor.untyped_storage(), "placeops_array", None)
+    require(
+        array is not None,
+        "a hook has copied a tensor that was saved for the backward pass, but its values are on "
+        "the place, and not in torch's memory.\nRun this step without saved_tensors_hooks.",
+    )
+    return array
+
+
+class Setting(NamedTuple):
+    """What the regions of one graph have in common."""
+
+    options: Options
+    probe: Probe
+    device: torch.device
+    is_training: bool
+    staying: Collection[str]
+    """The names of what the forward pass leaves on the place, for the backward pass."""
+
+
+class _Built(NamedTuple):
+    model: Model
+    constants: dict[int, weakref.ref[Weight]]
+    """By their positions among the region's inputs."""
+
+
+class Region:
+    def __init__(
+        self,
+        setting: Setting,
+        inputs: Sequence[fx.Node],
+        nodes: Sequence[fx.Node],
+        results: Sequence[fx.Node],
+        mutated: Collection[fx.Node],
+    ) -> None:
+        def port(node: fx.Node) -> _Port:
+            found = _Port.of(node)
+            return found._replace(order=()) if node.name in setting.staying else found
+
+        self._setting, self._place = setting, setting.options.place or home_of(setting.device)
+        self._inputs, self._results = list(map(port, inputs)), list(map(port, results))
+        self._nodes = nodes_of(nodes)
+        self._is_random = any(setting.probe(x).is_random for x in nodes)
+        self._weighed = {
+            k: x.op == "get_attr"
+            for k, x in enumerate(inputs)
+            if x not in mutated and x.name not in setting.staying and self._may_be_kept(x)
+        }
+        """The inputs that may be weights, and whether each is a constant of the graph."""
+        self._freezer = Freezer()
+        self._built: _Built | None = None
+
+    def _may_be_kept(self, node: fx.Node) -> bool:
+        """Whether an input could be worth hashing. On cpu a table is only read where it lies."""
+        x = node.meta["val"]
+        if not (isinstance(x, torch.Tensor) and x.is_cpu and UNKNOWN not in meta_of(x).shape):
+            return False
+        is_table = all(each.target is torch.ops.aten.embedding.default for each in node.users)
+        return not (is_table and self._place == HOST)
+
+    def run(self, *inputs: Any) -> list[Any]:
+        with shared_with(self._setting.device):
+            results: list[Any] = as_torch_kernel("torch.compile", self._run, inputs)
+        return results
+
+    def _run(self, inputs: Sequence[Any]) -> list[Any]:
+        staying, previous = self._setting.staying, self._built  # which holds what is still good
+        pairs = zip(self._inputs, inputs, strict=True)
+        arrays = [_held_by(x) if port.name in staying else port.array(x) for port, x in pairs]
+        weights = {
+            k: weight
+            for k, is_constant in self._weighed.items()
+            if (weight := weight_of(inputs[k], arrays[k], is_constant or is_state(inputs[k])))
+        }
+        trained = {k for k in weights if self._setting.is_training and inputs[k].requires_grad}
+        constants = self._freezer.choose(weights, trained)
+        built = previous
+        if built is None or {k: x() for k, x in built.constants.items()} != constants:
+            built = self._built = self._build(constants)
+        given = [
+            weights[k].on(self._place) if k in weights else x
+            for k, x in enumerate(arrays)
+            if k not in constants
+        ]
+        # From torch's generator, so that manual_seed and checkpoints repeat it.
+        seed = torch.randint(2**62, (), device="cpu").item() if self._is_random else None
+        fallback = self._setting.options.fallback
+        made = built.model.run(given, place=self._place, fallback=fallback, seed=seed).values()
+        return [
+            _holding(x, port.value) if port.name in staying else port.result(x)
+            for port, x in zip(self._results, made, strict=True)
+        ]
+
+    def _build(self, constants: dict[int, Weight]) -> _Built:
+        live = {x.name: x for k, x in enumerate(self._inputs) if k not in constants}
+        graph = Graph(
+            inputs={name: (x.key, x.declared()[0]) for name, x in live.items()},
+            outputs={x.name: x.key for x in self._results},
+            weights={self._inputs[k].key: x.array for k, x in constants.items()},
+            nodes=[
+                *map(_Port.entering, self._inputs),
+                *self._nodes,
+                *map(_Port.leaving, self._results),
+            ],
+            convert=convert,
+            size_names={name: x.declared()[1] for name, x in live.items()},
+        )
+        model = Model(graph, precision=self._setting.options.precision, derived=_DERIVED)
+        # torch keeps a compiled graph after its module has gone, and the copies must go with that.
+        return _Built(model, {k: weakref.ref(x, self._forget) for k, x in constants.items()})
+
+    def _forget(self, reference: weakref.ref[Weight]) -> None:
+        if (built := self._built) and any(x is reference for x in built.constants.values()):
+            self._built = None

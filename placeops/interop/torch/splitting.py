@@ -1,0 +1,131 @@
+"""Splits a graph between our Programs and torch, and puts the parts together as one function.
+
+torch keeps what computes nothing: the views that lead to a result, so that it has eager's strides
+and aliases, and the copies into mutated inputs. With a fallback, it also runs what we lack.
+"""
+
+import operator
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import fx
+
+from placeops.models.aten.reader import Probe, is_element, merge_elements, schema_of
+
+from .regions import Region, Setting
+
+
+def _is_tensor(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor | tuple | list)
+
+
+def _is_mutation(node: fx.Node) -> bool:
+    return bool((schema := schema_of(node.target)) and schema.is_mutable)
+
+
+def _is_free(node: fx.Node) -> bool:
+    """Whether it is a view, or works on numbers."""
+    if is_element(node):
+        return _is_free(node.args[0])
+    return getattr(node.target, "is_view", False) or not _is_tensor(node)
+
+
+def _is_size(node: fx.Node) -> bool:
+    return node.target in (torch.ops.aten.sym_size.int, torch.ops.aten.sym_numel.default)
+
+
+class Sides:
+    """Which nodes torch runs, and which we do. A view or a size may be on both sides."""
+
+    def __init__(
+        self, graph: fx.Graph, probe: Probe, shown: int = 0, may_stay: Collection[str] = ()
+    ) -> None:
+        """Of the results after the first `shown`, those in `may_stay` need not reach torch."""
+        merge_elements(graph)
+        *nodes, output = graph.nodes
+        self.theirs, self.ours = {output}, set[fx.Node]()
+        self.staying, self.lacking = set[str](), set[str]()
+        given = set[fx.Node]()
+        """The inputs, and what follows from them at no cost."""
+        for node in nodes:
+            if node.op != "call_function" or (_is_free(node) and given >= {*node.all_input_nodes}):
+                given.add(node)
+        results = output.args[0]
+        saved = (
+            {x for x in results[shown:] if x and x.name in may_stay} - {*results[:shown]} - given
+        )
+        for node in reversed(nodes):
+            readers = self.theirs.intersection(node.users)
+            if (
+                node in saved
+                and readers == {output}
+                and _is_tensor(node)
+                and not probe(node).refusal
+            ):
+                self.staying.add(node.name)
+                self.ours.add(node)
+                continue
+            we_read = not self.ours.isdisjoint(node.users)
+            if node.op != "call_function" or _is_mutation(node) or not node.users:
+                self.theirs.add(node)
+            elif refusal := probe(node).refusal:
+                self.theirs.add(node)
+                if not (_is_free(node) and (node in given or not we_read)):
+                    self.lacking.add(refusal)
+            else:
+                # torch would need all of a tensor, only to read its size.
+                is_theirs = _is_free(node) and (node in given or not _is_size(node))
+                if readers and is_theirs:
+                    self.theirs.add(node)
+                if we_read or (readers and not is_theirs):
+                    self.ours.add(node)
+
+    def read_only_by_us(self) -> set[str]:
+        inputs = (x for x in self.theirs if x.op == "placeholder")
+        return {x.name for x in inputs if self.theirs.isdisjoint(x.users)}
+
+
+def assembled(module: fx.GraphModule, sides: Sides, setting: Setting) -> Any:
+    """A function like the module, in which torch's nodes and our regions take turns."""
+    ours, theirs = _turns(module.graph, sides)
+    turn_of = {node: turn for turn, nodes in ours.items() for node in nodes}
+    mutated = {x.args[0] for x in sides.theirs if _is_mutation(x)}
+    graph, values = fx.Graph(), dict[fx.Node, fx.Node]()
+
+    def is_result(node: fx.Node) -> bool:
+        later = (x in sides.theirs or turn_of[x] > turn_of[node] for x in node.users)
+        return node not in sides.theirs and any(later)
+
+    for turn in sorted({*ours, *theirs}):
+        for node in theirs[turn]:
+            values[node] = graph.node_copy(node, values.__getitem__)
+        if nodes := ours[turn]:
+            read = (x for node in nodes for x in node.all_input_nodes if turn_of.get(x) != turn)
+            inputs, results = list(dict.fromkeys(read)), list(filter(is_result, nodes))
+            region = Region(setting, inputs, nodes, results, mutated)
+            made = graph.call_function(region.run, tuple(map(values.__getitem__, inputs)))
+            for k, node in enumerate(results):
+                values[node] = graph.call_function(operator.getitem, (made, k))
+    return fx.GraphModule(module, graph).forward
+
+
+def _turns(graph: fx.Graph, sides: Sides) -> tuple[dict[int, list[fx.Node]], ...]:
+    """Our nodes and torch's, by the earliest turn in which each can run. torch goes first."""
+    ours, theirs = dict[fx.Node, int](), dict[fx.Node, int]()
+    for node in graph.nodes:
+        inputs = node.all_input_nodes
+        if node in sides.ours:
+            turns = (ours[x] if x in ours else theirs[x] for x in inputs)
+            ours[node] = max(turns, default=0)
+        if node.op == "output" or _is_mutation(node):  # after all that reads the old values
+            theirs[node] = len(graph.nodes)
+        elif node in sides.theirs:
+            turns = (theirs[x] if x in theirs else ours[x] + 1 for x in inputs)
+            theirs[node] = max(turns, default=0)
+    groups: tuple[dict[int, list[fx.Node]], ...] = defaultdict(list), defaultdict(list)
+    for group, side in zip(groups, (ours, theirs), strict=True):
+        for node, turn in side.items():
+            group[turn].append(node)
+    return groups

@@ -1,0 +1,148 @@
+"""Gathers and scatters."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from placeops.program import Tensor
+from placeops.registry import always_equal, broadcast_shapes
+
+from ..lowering import selection
+from ..lowering.common import axis_of, iota, op, tracer_of
+from ..lowering.indexing import flat_index, gather, take_along_axis, wrap_negative
+from ..lowering.scatter import index_put, masked_put, scatter_elements
+from ..lowering.table import Call
+from .entries import entry
+from .movement import along, span
+from .promotion import tensor_of
+
+_REDUCERS = {"sum": "add", "prod": "multiply", "mean": "mean", "amax": "amax", "amin": "amin"}
+
+
+def _at_least_1d(x: Tensor) -> Tensor:
+    return x if x.ndim else x[None]
+
+
+entry("nonzero")(lambda x: selection.nonzero(x, 1))
+
+
+@entry("embedding", padding_idx=None, scale_grad_by_freq=None, sparse=None)
+def _embedding(weight: Tensor, ids: Tensor) -> Tensor:
+    return op("embedding", ids, weight) if weight.dtype.kind not in "biu" else weight.take(ids, 0)
+
+
+@entry("embedding_dense_backward")
+def _embedding_backward(
+    grad: Tensor, ids: Tensor, count: int, padding_idx: int, by_frequency: bool
+) -> Tensor:
+    ids, rows = ids.reshape(ids.size), grad.reshape(ids.size, grad.shape[-1])
+    total = op("scatter_add", rows.full(0, (count, rows.shape[1])), ids, rows)
+    if by_frequency:
+        uses = op("scatter_add", rows.full(0, (count,)), ids, rows.full(1, ids.shape))
+        total = total / uses.maximum(1)[:, None]
+    if padding_idx < 0:
+        return total
+    return total.where(iota(tracer_of(grad), count)[:, None] != padding_idx, 0)
+
+
+@entry("index_select")
+def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    return x.take(_at_least_1d(index), dim) if x.ndim else x[None].take(index.reshape(()), 0)
+
+
+@entry("gather", sparse_grad=None)
+def _gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    if not index.size:
+        return x.full(0, index.shape)
+    return take_along_axis(_at_least_1d(x), _at_least_1d(index), dim).reshape(index.shape)
+
+
+def _indexed_first(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[list[int], int]:
+    """The order of x's axes with the indexed ones first, and where their result goes.
+
+    As in NumPy, it takes their place if they are neighbours, and otherwise comes first.
+    """
+    axes = [k for k, each in enumerate(indices) if each is not None]
+    is_run = axes == list(range(axes[0], axes[0] + len(axes)))
+    return [*axes, *(k for k in range(x.ndim) if k not in axes)], axes[0] if is_run else 0
+
+
+def _without_masks(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+    found: list[Tensor | None] = []
+    for each in indices:
+        is_mask = each is not None and each.dtype.itemsize == 1
+        found.extend(selection.nonzero(each, 0) if each is not None and is_mask else [each])
+    return found
+
+
+@entry("index.Tensor _unsafe_index.Tensor")
+def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    order, start = _indexed_first(x, indices := _without_masks(indices))
+    given = [each for each in indices if each is not None]
+    if len(given) == 1:
+        return gather(x, given[0], order[0])
+    x, count = x.transpose(order), len(given)
+    sizes, rest = x.shape[:count], x.shape[count:]
+    first, *others = map(wrap_negative, given, sizes)
+    flat = flat_index(first.astype("int64"), others, sizes[1:])
+    y, rank = x.reshape(math.prod(sizes), *rest).take(flat, 0), flat.ndim
+    return y.transpose(*range(rank, rank + start), *range(rank), *range(rank + start, y.ndim))
+
+
+@entry("index_put _unsafe_index_put")
+def _index_put(
+    x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool
+) -> Tensor:
+    values = values.astype(x.dtype)
+    if len(indices) == 1 and indices[0] is not None and indices[0].dtype == bool:
+        return masked_put(x, indices[:1], values, accumulate)  # type: ignore[arg-type]
+    order, start = _indexed_first(x, indices := _without_masks(indices))
+    given, moved = [each for each in indices if each is not None], x.transpose(order)
+    shape, rest = broadcast_shapes(*(each.shape for each in given)), moved.shape[len(given) :]
+    full, end = (*rest[:start], *shape, *rest[start:]), start + len(shape)
+    values = values.reshape(values.shape[max(values.ndim - len(full), 0) :]).broadcast_to(full)
+    values = values.transpose(*range(start, end), *range(start), *range(end, len(full)))
+    y = index_put(moved, given, values, "add" if accumulate else "assign")
+    return y.transpose([order.index(k) for k in range(x.ndim)])
+
+
+def _scatter(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True
+) -> Tensor:
+    if not index.size:
+        return x
+    parts = map(_at_least_1d, (x, index, source))
+    return scatter_elements(*parts, dim, reduce, include_self).reshape(x.shape)  # type: ignore[call-arg, arg-type]
+
+
+@entry("scatter.src scatter.value")
+def _scatter_assign(x: Tensor, dim: int, index: Tensor, source: Any, *, call: Call) -> Tensor:
+    updates = tensor_of(call, source, x.dtype)
+    return _scatter(
+        x, dim, index, updates if updates.ndim else updates.broadcast_to(index.shape), "assign"
+    )
+
+
+entry("scatter_add")(lambda x, dim, index, source: _scatter(x, dim, index, source, "add"))
+
+
+@entry("scatter_reduce.two")
+def _scatter_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool
+) -> Tensor:
+    return _scatter(x, dim, index, source, _REDUCERS[reduce], include_self)
+
+
+@entry("slice_scatter")
+def _slice_scatter(
+    x: Tensor, source: Tensor, dim: int, start: int | None, end: int | None, step: int
+) -> Tensor:
+    axis, source = axis_of(dim, x.ndim), source.astype(x.dtype)
+    if always_equal(source.shape, x.shape):
+        return source
+    if step != 1:
+        at = iota(tracer_of(x), x.shape[axis])[span(start, end, step)]
+        return _index_put(x, [*[None] * axis, at], source, False)
+    before = along(x, axis, slice(start or 0))
+    after = along(x, axis, slice(before.shape[axis] + source.shape[axis], None))
+    return op("concat", [each for each in (before, source, after) if each.shape[axis]], axis=axis)
