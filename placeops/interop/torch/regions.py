@@ -37,7 +37,7 @@ def _input(x: Tensor, order: Sequence[int] | None) -> Any:
 
 
 @ENTRIES.entry("region.result")
-def _result(x: Any, order: Sequence[int], *, call: Call) -> Tensor:
+def _result(x: Any, order: Sequence[int], *, call: Call) -> Any:
     if not isinstance(x, Tensor):
         return call.constant(x, "int64" if isinstance(x, int) else "float64")
     x = x.transpose(order) if order else x

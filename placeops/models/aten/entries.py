@@ -7,7 +7,7 @@ default. A result may be in a wider dtype than torch's, and is then rounded to i
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 from placeops.program import Tensor
 from placeops.registry import NotFoundError
@@ -15,6 +15,8 @@ from placeops.registry import NotFoundError
 from ..graph import Node, text
 from ..lowering.table import Table
 from ..tracer import ModelTracer
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 ENTRIES = Table()
 POSITIONAL = "*"
@@ -31,7 +33,7 @@ class Input:
     position: int
 
 
-def entry(kinds: str, **allowed: Any) -> Callable[[Any], Any]:
+def entry(kinds: str, **allowed: Any) -> Callable[[_Function], _Function]:
     """As `Table.entry`, for overloads of the namespace aten."""
     return ENTRIES.entry(" ".join(f"aten.{kind}" for kind in kinds.split()), **allowed)
 
