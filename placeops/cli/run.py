@@ -47,7 +47,7 @@ def add_import_option(parser: argparse.ArgumentParser) -> None:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="Paddle's .json or .pdmodel, or an .onnx file")
+    add("model", metavar="MODEL", help="Paddle's .json or .pdmodel, an .onnx file, or torch's .pt2")
     add("--place", default="cpu")
     add_input_options(parser)
     add_import_option(parser)

@@ -12,6 +12,7 @@ from placeops.registry import (
     NotFoundError,
     OutOfMemoryError,
     PlaceopsError,
+    Shape,
     TensorMeta,
     reason_of,
     require,
@@ -73,6 +74,8 @@ class Graph:
     """Maps an input to the file's name for each of its sizes, which may be an empty string."""
     weight_keys: Mapping[str, Key] = field(default_factory=dict)
     """The key of each weight that a user may read and replace, by its name in the file."""
+    example_shapes: Mapping[str, Shape] = field(default_factory=dict)
+    """The shapes that the inputs had when the model was exported, if the file has them."""
 
     def trace(
         self, tracer: ModelTracer, values: dict[Key, Any], pending: list[Node]

@@ -31,8 +31,9 @@ def seeded_inputs(
 ) -> dict[str, Array]:
     """Return the given inputs, with random ones for the rest.
 
-    A size that may change is 1 on the first axis and 32 on others, unless `shapes` sets it or a
-    given input has a size of that name. Integers are 0 or 1, which suits ids, masks and segments.
+    A size that may change is as in the file's example, or else 1 on the first axis and 32 on
+    others, unless `shapes` sets it or a given input has a size of that name. Integers are 0 or 1,
+    which suits ids, masks and segments.
     """
     for name in (*given, *shapes):
         names = listed(map(text, model.inputs))
@@ -52,7 +53,8 @@ def seeded_inputs(
                 problem = f"the file gives the input {text(name)} no rank."
                 raise InvalidArgumentError(f"{problem}\nGive its shape, or its values.")
             labels = model.size_names.get(name) or [""] * len(declared)
-            free = (named.get(x, _LENGTH if k else _BATCH) for k, x in enumerate(labels))
+            usual = model.example_shapes.get(name) or [_BATCH] + [_LENGTH] * len(declared)
+            free = map(named.get, labels, usual)
             sizes = (n if x == UNKNOWN else x for x, n in zip(declared, free, strict=False))
             shape = shapes.get(name) or tuple(sizes)
             try:

@@ -99,6 +99,7 @@ class Model:
         self.inputs = {name: meta for name, (_, meta) in graph.inputs.items()}
         self.outputs = tuple(graph.outputs)
         self.size_names, self.precision = graph.size_names, precision
+        self.example_shapes = graph.example_shapes
         constants = derived or DerivedConstants(mapped)
         self._shared = Shared(constants, optimize)
         self._traces = ModelTraces(self._graph, constants, self._shared.log, precision)

@@ -166,7 +166,8 @@ def test_a_large_input_may_not_decide_a_shape():
     [
         ("a.pdparams", "pickle"),
         ("a.pdmodel", "no such file"),
-        ("a.pt", "neither"),
+        ("a.pt", "pickle.*\n.*torch.export"),
+        ("a.bin", "neither"),
         ("a.json", "(?i)no such file"),
     ],
 )

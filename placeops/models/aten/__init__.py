@@ -5,6 +5,7 @@
 
 from . import (  # noqa: F401
     attention,
+    conditions,
     creation,
     elementwise,
     indexing,

@@ -50,7 +50,7 @@ def _filled(argument: Any, inputs: Sequence[Any]) -> Any:
 
 
 def convert(tracer: ModelTracer, node: Node, inputs: list[Any]) -> Sequence[Any]:
-    if node.kind not in ENTRIES:  # as in another process than the one that pickled the Model
+    if node.kind not in ENTRIES:
         raise NotFoundError(f"{text(node.kind)} is not defined.")
     attrs = {name: _filled(each, inputs) for name, each in node.attrs.items()}
     arguments = attrs.pop(POSITIONAL, ())

@@ -23,7 +23,7 @@ def span(start: int | None, end: int | None, step: int) -> slice:
     return slice(start, None if always_equal(end, 2**63 - 1) else end, step)
 
 
-@entry("alias clone detach lift_fresh_copy lift_fresh _to_copy", dtype=None)
+@entry("alias clone detach detach_ lift_fresh_copy lift_fresh _to_copy", dtype=None)
 def _same(x: Tensor, *, call: Call) -> Tensor:
     return x if is_complex(call.dtype) or call.dtype == bool else x.real
 
