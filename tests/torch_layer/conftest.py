@@ -46,3 +46,24 @@ def ours(torch):
 @pytest.fixture
 def nn(torch):
     return torch.nn
+
+
+@pytest.fixture
+def compiled(torch):
+    """`torch.compile` by our back end, with nothing left from other tests. Keywords are options."""
+
+    def compile(function, *, fullgraph=True, dynamic=None, **options):
+        return torch.compile(
+            function, backend="placeops", fullgraph=fullgraph, dynamic=dynamic, options=options
+        )
+
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    yield compile
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def numpy_engine():
+    """The NPU then compiles nothing."""
+    placeops.npu.configure(engine="numpy")

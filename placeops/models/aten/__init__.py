@@ -8,6 +8,7 @@ from . import (  # noqa: F401
     conditions,
     creation,
     elementwise,
+    experts,
     indexing,
     layers,
     movement,

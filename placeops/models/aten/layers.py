@@ -177,8 +177,7 @@ def _batch_norm(
 
 @entry("_native_batch_norm_legit_no_training")
 def _batch_norm_no_training(*arguments: Any) -> Any:
-    *tensors, momentum, eps = arguments
-    return _batch_norm(*tensors, False, momentum, eps)
+    return _batch_norm(*(*arguments[:-2], False, *arguments[-2:]))
 
 
 @entry("_native_batch_norm_legit.no_stats")
@@ -199,8 +198,12 @@ def _batch_norm_backward(
     eps: float,
     mask: Sequence[bool],
 ) -> Any:
-    def forward(*tensors: Any) -> Any:
-        return _batch_norm(*tensors, training, 0.1, eps)
-
+    forward = functools.partial(_batch_norm, training=training, momentum=0, eps=eps)
     fixed = (None, None) if training else (mean, variance)
     return _wanted(_affine_gradients(forward, grad, x, scale, x.shape[1:2], *fixed), mask)
+
+
+@entry("_weight_norm_interface_backward")
+def _weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norms: Unread, dim: int) -> Any:
+    axes = [k for k in range(v.ndim) if k != dim % v.ndim]
+    return gradients(lambda v, g: v * (g / formulas.norm(v, 2, axes, True)), [v, g], grad)

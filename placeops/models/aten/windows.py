@@ -189,9 +189,10 @@ def _resize_backward(resize: Any, grad: Tensor, sizes: Sizes, shape: Sizes, *res
     return gradients(lambda x: resize(x, sizes, *rest), [grad.full(0, tuple(shape))], grad)
 
 
-for _kind, _resize in {"upsample_nearest2d": _nearest, "upsample_bilinear2d": _bilinear}.items():
-    entry(_kind)(_resize)
-    entry(f"{_kind}_backward")(functools.partial(_resize_backward, _resize))
+entry("upsample_nearest2d")(_nearest)
+entry("upsample_nearest2d_backward")(functools.partial(_resize_backward, _nearest))
+entry("upsample_bilinear2d")(_bilinear)
+entry("upsample_bilinear2d_backward")(functools.partial(_resize_backward, _bilinear))
 
 
 def _grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
