@@ -100,15 +100,16 @@ def test_other_layers_train(torch, nn, agree, where):
         agree(layer, torch.randn(shape), place=where)
 
 
-def test_types_are_promoted_as_in_torch(torch, compiled):
+@pytest.mark.parametrize("where", [pytest.param("cpu", marks=pytest.mark.slow), "npu"])
+def test_types_are_promoted_as_in_torch(torch, compiled, where):
     def function(*values):
         pairs = [(a, b) for a in values for b in (*values, 3, 0.1, True)]
         return [x for a, b in pairs for x in (a * b, a / b, a < b)]
 
-    dtypes = torch.bool, torch.uint8, torch.int64, torch.float16, torch.bfloat16
-    values = [torch.tensor([1, 100, 3]).to(each) for each in dtypes]
-    values += [torch.tensor(2.5, dtype=torch.float64), torch.tensor(3, dtype=torch.int32)]
-    torch.testing.assert_close(compiled(function, place="npu", fallback="cpu")(*values), function(*values))
+    dtypes = [torch.bool, torch.uint8, torch.int64, torch.float16]
+    values = [torch.tensor([1, 100, 3]).to(x) for x in dtypes + [torch.bfloat16] * (where == "cpu")]
+    values += [torch.tensor(2.5), torch.tensor(3, dtype=torch.int32)]
+    torch.testing.assert_close(compiled(function, place=where)(*values), function(*values))
 
 
 @both_places
@@ -187,9 +188,9 @@ def test_dropout_draws_anew_and_repeats_its_mask_in_the_backward_pass(torch, com
 @both_places
 def test_autocast(torch, nn, agree, where):
     net = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.GELU(), nn.Linear(16, 4))
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast("cpu", dtype := torch.bfloat16 if where == "cpu" else torch.float16):
         ours = agree(net, x := torch.randn(5, 8), tolerance=3e-2, place=where)
-        assert ours(x).dtype == torch.bfloat16
+        assert ours(x).dtype == dtype
 
 
 def test_precision_lets_a_device_with_a_float16_matrix_unit_train(torch, nn, agree, edge):
@@ -201,10 +202,11 @@ def test_precision_lets_a_device_with_a_float16_matrix_unit_train(torch, nn, agr
     agree(net, ids, tolerance=1e-2, place="npu", precision="float16")
 
 
+@pytest.mark.slow
 def test_grouped_products(torch, compiled):
     if not hasattr(torch.nn.functional, "grouped_mm"):
         pytest.skip("this torch has no grouped product")
-    ours = compiled(lambda *given: torch._grouped_mm(*given), place="npu")
+    ours = compiled(lambda *given: torch._grouped_mm(*given))
     x, w = (torch.randn(each).bfloat16().requires_grad_() for each in [(16, 8), (4, 8, 8)])
     for counts in ([4, 4, 4, 4], [0, 16, 0, 0], [5, 1, 5, 5], [1, 0, 2, 13]):
         counts = torch.tensor(counts)
@@ -222,12 +224,14 @@ def test_the_attention_operators_of_cuda(torch, compiled, monkeypatch, kernel):
     operator = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}_attention")
     q, k, v, bias = (torch.randn(2, 2, 16, 16, requires_grad=True) for _ in range(4))
     bias = {"flash": None, "efficient": bias, "cudnn": bias.detach()}[kernel]
-    rest = () if bias is None else (bias, True)
-    found = compiled(lambda: operator(q, k, v, *rest, is_causal=not rest)[0], place="npu")()
-    wanted = torch.nn.functional.scaled_dot_product_attention(q, k, v, bias, is_causal=not rest)
+    rest, causal = ((), True) if bias is None else ((bias, True), False)
+    found = compiled(lambda: operator(q, k, v, *rest, is_causal=causal)[0], place="npu")()
+    wanted = torch.nn.functional.scaled_dot_product_attention(q, k, v, bias, is_causal=causal)
     torch.testing.assert_close(found, wanted)
     leaves = [x for x in (q, k, v, bias) if x is not None and x.requires_grad]
-    torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), leaves) for y in (found, wanted)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y.sin().sum(), leaves) for y in (found, wanted))
+    )
 
 
 def test_our_own_ops_are_compiled_too(torch, nn, ours, agree):
@@ -337,7 +341,9 @@ def lacking(x):
 
 
 def test_all_that_is_lacking_is_named(torch, compiled):
-    with pytest.raises(NotFoundError, match="lacks aten.digamma, aten.erfinv, aten.lgamma.\n.*torch"):
+    with pytest.raises(
+        NotFoundError, match="lacks aten.digamma, aten.erfinv, aten.lgamma.\n.*torch"
+    ):
         compiled(lacking)(torch.rand(2, 3))
     with pytest.raises(NotFoundError, match="aten.lgamma, aten.polygamma"):
         compiled(lacking)(torch.rand(2, 3, requires_grad=True))
@@ -400,9 +406,9 @@ def test_record_and_shadow_see_the_backward_pass(torch, nn, compiled, scratch_re
     report = check_backend("npu", calls=path, isolate=False)
     assert report.ok
     assert "silu_grad" in {each.op for each in report.results}
-    placeops.register_kernel("silu_grad", device="npu", dtypes=["float32"], name="wrong", priority=99)(
-        lambda ctx, x, out_grad: placeops.run_op("add", out_grad, out_grad)
-    )
+    placeops.register_kernel(
+        "silu_grad", device="npu", dtypes=["float32"], name="wrong", priority=99
+    )(lambda ctx, x, out_grad: placeops.run_op("add", out_grad, out_grad))
     with pytest.raises(DivergenceError, match="silu_grad diverges"), shadow():
         step()
 

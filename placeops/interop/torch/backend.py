@@ -34,7 +34,7 @@ def backend(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """`torch.compile(model, backend="placeops", options={...})` calls this for each graph."""
-    compiler = _Compiler(Options.of(options or {}, mode))
+    compiler = _Compiler(options or {}, mode)
     compile_graphs = aot_autograd(
         inference_compiler=functools.partial(_at_first_call, compiler.inference),
         fw_compiler=functools.partial(_at_first_call, compiler.forward),
@@ -66,13 +66,17 @@ def _at_first_call(make: Callable[[fx.GraphModule], Any], module: fx.GraphModule
 class _Compiler:
     """Compiles the graphs that AOTAutograd makes of one of dynamo's."""
 
-    def __init__(self, options: Options) -> None:
-        self._options, self._probe = options, Probe()
+    def __init__(self, options: Mapping[str, Any], mode: str | None) -> None:
+        self._given, self._probe = (options, mode), Probe()
         self._shown = 0
         """How many of the forward graph's results are the user's. It saves the others."""
         self._backward_graph, self._staying = fx.Graph(), set[str]()
         self._context: tuple[int, contextvars.Context] | None = None
         """The thread and the context of the latest forward pass, if it may have been observed."""
+
+    @property
+    def _options(self) -> Options:
+        return Options.of(*self._given)
 
     def partition(self, joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         prepare_gradients(joint.graph, self._probe)

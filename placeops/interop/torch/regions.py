@@ -191,7 +191,9 @@ class Region:
             if (weight := weight_of(inputs[k], arrays[k], is_constant or is_state(inputs[k])))
         }
         trained = {k for k in weights if self._setting.is_training and inputs[k].requires_grad}
-        constants = self._freezer.choose(weights, trained)
+        # A device keeps each upload anyway, and the backward pass reads it as it is.
+        is_plain = self._setting.is_training and self._place != HOST
+        constants = {} if is_plain else self._freezer.choose(weights, trained)
         built = previous
         if built is None or {k: x() for k, x in built.constants.items()} != constants:
             built = self._built = self._build(constants)

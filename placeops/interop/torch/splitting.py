@@ -36,6 +36,27 @@ def _is_size(node: fx.Node) -> bool:
     return node.target in (torch.ops.aten.sym_size.int, torch.ops.aten.sym_numel.default)
 
 
+def _is_host_float(node: fx.Node) -> bool:
+    """torch passes a Python float that changes as a float64 scalar, which few devices hold."""
+    x = node.meta.get("val")
+    return isinstance(x, torch.Tensor) and (x.ndim, x.dtype, x.is_cpu) == (0, torch.float64, True)
+
+
+def _given_in(graph: fx.Graph) -> tuple[set[fx.Node], set[fx.Node]]:
+    """The inputs with what follows from them at no cost, and of that the arithmetic on floats."""
+    given, floats = set[fx.Node](), set[fx.Node]()
+    for node in graph.nodes:
+        if node.op != "call_function":
+            given.add(node)
+        elif given.issuperset(inputs := node.all_input_nodes):
+            is_scalar = getattr(node.meta.get("val"), "shape", None) == ()
+            if is_scalar and inputs and all(map(_is_host_float, inputs)):
+                floats.add(node)
+            if node in floats or _is_free(node):
+                given.add(node)
+    return given, floats
+
+
 class Sides:
     """Which nodes torch runs, and which we do. A view or a size may be on both sides."""
 
@@ -47,39 +68,29 @@ class Sides:
         *nodes, output = graph.nodes
         self.theirs, self.ours = {output}, set[fx.Node]()
         self.staying, self.lacking = set[str](), set[str]()
-        given = set[fx.Node]()
-        """The inputs, and what follows from them at no cost."""
-        for node in nodes:
-            if node.op != "call_function" or (_is_free(node) and given >= {*node.all_input_nodes}):
-                given.add(node)
-        results = output.args[0]
-        saved = (
-            {x for x in results[shown:] if x and x.name in may_stay} - {*results[:shown]} - given
-        )
+        (given, floats), results = _given_in(graph), output.args[0]
+        saved = {x for x in results[shown:] if x and x.name in may_stay and _is_tensor(x)}
+        saved -= {*results[:shown], *given}
         for node in reversed(nodes):
-            readers = self.theirs.intersection(node.users)
-            if (
-                node in saved
-                and readers == {output}
-                and _is_tensor(node)
-                and not probe(node).refusal
-            ):
-                self.staying.add(node.name)
-                self.ours.add(node)
-                continue
-            we_read = not self.ours.isdisjoint(node.users)
-            if node.op != "call_function" or _is_mutation(node) or not node.users:
+            readers, we_read = (
+                self.theirs.intersection(node.users),
+                self.ours.intersection(node.users),
+            )
+            if node.op != "call_function" or _is_mutation(node) or node in floats or not node.users:
                 self.theirs.add(node)
             elif refusal := probe(node).refusal:
                 self.theirs.add(node)
                 if not (_is_free(node) and (node in given or not we_read)):
                     self.lacking.add(refusal)
+            elif node in saved and readers == {output}:
+                self.staying.add(node.name)
+                self.ours.add(node)
             else:
                 # torch would need all of a tensor, only to read its size.
                 is_theirs = _is_free(node) and (node in given or not _is_size(node))
                 if readers and is_theirs:
                     self.theirs.add(node)
-                if we_read or (readers and not is_theirs):
+                if we_read or not is_theirs:
                     self.ours.add(node)
 
     def read_only_by_us(self) -> set[str]:

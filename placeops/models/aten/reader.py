@@ -4,6 +4,7 @@ Each node's `meta["val"]` has torch's own shapes and dtypes, and its name is the
 """
 
 import inspect
+import itertools
 import operator
 from collections.abc import Iterable, Sequence
 from contextlib import closing
@@ -165,11 +166,14 @@ class Probe:
             return self(node.args[0])
         if (kind := kind_of(node.target)) not in ENTRIES:
             return Verdict(kind)
-        read = [each for x in node.all_input_nodes for each in _results(x)]
-        for x in (*read, *_results(node)):
+        try:
+            ours, inputs = _translated(node)
+        except PlaceopsError as error:  # a dtype that NumPy has no name for
+            return Verdict(f"{kind} ({reason_of(error).rstrip('.')})")
+        used = itertools.compress(_results(node), ours.outputs)
+        for x in (*(x.meta.get("val") for x in inputs), *used):
             if isinstance(x, torch.Tensor) and (problem := _problem_with(x)):
                 return Verdict(f"{kind} for {problem}")
-        ours, inputs = _translated(node)
         named = {name: x for name, x in ours.attrs.items() if name != POSITIONAL}
         if refusal := next(ENTRIES.refusals(ours._replace(inputs=(), attrs=named)), None):
             return Verdict(refusal.replace(repr(kind), kind))
