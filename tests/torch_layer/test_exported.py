@@ -4,6 +4,7 @@ import collections
 import json
 import pickle
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -279,6 +280,19 @@ print(*model.run([[[1.0, 2.0, 3.0]] * 4])["output"][0], "torch" in sys.modules)
     expected = net(torch.tensor([1.0, 2, 3])).detach()
     np.testing.assert_allclose(list(map(float, values)), expected, 1e-5)
     assert has_torch == "False"
+
+
+def test_threads_load_at_once_whatever_modes_they_are_in(torch, small):
+    def run(mode):
+        with mode:
+            return load(small[1]).run([x])
+
+    x = torch.randn(4, 3)
+    modes = [torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"), torch.no_grad()]
+    with ThreadPoolExecutor(4) as pool:
+        for outputs in pool.map(run, modes):
+            assert_same(outputs, {"output": small[0](x)})
+    assert torch.backends.mkldnn.enabled
 
 
 def test_run_takes_the_sizes_of_the_example(small, capsys):

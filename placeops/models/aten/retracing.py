@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import functools
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ from .decompositions import decompositions
 from .signature import Fixed, Input, Signature, Symbols, Weight, distinct, updated
 
 _CPU = torch.device("cpu")
+_tracing = threading.RLock()
+"""FX patches globals while it traces."""
 
 
 class Retraced(NamedTuple):
@@ -61,6 +64,8 @@ def _called(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
                 raise NotFoundError(f"it uses autocast for {text(device)}: not implemented.")
             with torch.autocast("cpu", dtype, enabled, cache_enabled=False):
                 return body(*operands)
+        case "_assert_tensor_metadata.default", *_:  # torch 2.6 gets a fake tensor's device wrong
+            return None
         case "_assert_scalar.default", condition, _:
             torch._check(condition)  # later operators may need to know it
     return target(*args, **kwargs)
@@ -87,6 +92,7 @@ def _as_tensor(result: Any) -> torch.Tensor | None:
 def _plain_torch() -> Iterator[None]:
     """Whatever the caller has set. To choose among libraries, torch would guard on sizes."""
     with (
+        _tracing,
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
