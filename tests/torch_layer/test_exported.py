@@ -207,6 +207,12 @@ def test_a_constant_that_a_decomposition_makes(torch, module, export):
     assert_same(load(export(net, x)).run([x]), {"output": net(x)})
 
 
+def test_arithmetic_on_sizes_in_floats(torch, module, export, opened):
+    net = module(lambda self, x: x / x.shape[0] ** 0.5 + torch.sym_sqrt(x.shape[0]))
+    model = opened(export(net, torch.ones(4), sizes=({0: torch.export.Dim("length")},)))
+    assert_same(model.run([x := torch.randn(7)]), {"output": net(x)})
+
+
 def test_no_grad_and_autocast(torch, nn, module, export, opened):
     def forward(self, x):
         with torch.no_grad():

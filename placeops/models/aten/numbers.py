@@ -22,6 +22,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "torch.sym_min": min,
     "torch.sym_int": math.trunc,
     "torch.sym_float": float,
+    "torch._sym_sqrt": math.sqrt,
     "torch.sym_not": operator.not_,
     "torch.sym_sum": sum,
     "torch.sym_ite": lambda condition, a, b: a if condition else b,
