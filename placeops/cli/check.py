@@ -26,6 +26,7 @@ from placeops.testing import (
     save_markdown,
 )
 from placeops.testing.kernelbench import check_files
+from placeops.testing.opinfo import check_opinfo
 from placeops.testing.reports.progress import show_progress
 from placeops.testing.reports.report import MOST_OUTPUT_ROWS
 from placeops.testing.reports.termination import Terminated, terminating_as_interrupt
@@ -45,6 +46,7 @@ _WRITERS: dict[str, Callable[[list[Report], Path], None]] = {
     "junit": save_junit,
     "markdown": save_markdown,
 }
+_NOT_FOR_OPINFO = ("calls", "model", "precision", "fallback", "fuzz", "huge")
 _STYLES = {"passed": "green", "failed": "bold red", "known": "magenta"}
 
 
@@ -68,6 +70,8 @@ def _add_place_options(parser: Any) -> None:
     add("--model", metavar="FILE", help="check this saved model's calls, and then the whole")
     add_input_options(parser)
     add_fallback_option(parser)
+    add("--opinfo", action="store_true", help="run torch's OpInfo suite through torch.compile")
+    add("--gradients", action="store_true", help="with --opinfo, run the backward graphs too")
     add("--fuzz", type=int, default=0, metavar="N", help="add N random cases per op and dtype")
     add("--huge", action="store_true", help="add cases with over 2^31 elements")
     add("--complete", action="store_true", help="fail if a kernel is missing")
@@ -232,32 +236,40 @@ def _check_files(options: argparse.Namespace, progress: Progress) -> Report:
 def _check(place: str, options: argparse.Namespace, console: Console, progress: Progress) -> Report:
     if options.reference:
         return _check_files(options, progress)
+    shared = {
+        "cases": options.case,
+        "seed": options.seed,
+        "quick": options.quick,
+        "complete": options.complete,
+        "known_failures": options.known_failures,
+        "imports": options.imports,
+        "isolate": not options.in_process,
+        "timeout": options.timeout,
+        "jobs": options.jobs,
+        "fail_fast": options.fail_fast,
+        "progress": progress,
+    }
     require(options.model or not (options.input or options.shape), "inputs are for a --model.")
+    if options.opinfo:
+        stray = [f"--{name}" for name in _NOT_FOR_OPINFO if getattr(options, name)]
+        require(not stray, f"{listed(stray)} cannot be used with --opinfo.")
+        return check_opinfo(place, options.op, options.dtype, gradients=options.gradients, **shared)
+    require(not options.gradients, "--gradients is for --opinfo; kernels' are always checked.")
     inputs = _announce_needs(place, options, console) if options.model else None
     return check_backend(
         place,
         options.op,
         options.dtype,
-        cases=options.case,
         calls=options.calls,
         model=options.model,
         inputs=inputs,
         precision=options.precision,
         fallback=options.fallback,
-        seed=options.seed,
         fuzz=options.fuzz,
-        quick=options.quick,
         huge=options.huge,
-        complete=options.complete,
         opset=options.opset,
-        known_failures=options.known_failures,
         save_to=options.save_to,
-        imports=options.imports,
-        isolate=not options.in_process,
-        timeout=options.timeout,
-        jobs=options.jobs,
-        fail_fast=options.fail_fast,
-        progress=progress,
+        **shared,
     )
 
 

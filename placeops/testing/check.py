@@ -1,6 +1,7 @@
 """`check_backend`: every kernel of a place on every case, and `replay` of a saved one."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -28,22 +29,27 @@ from .trials.memory import unavailable_checks
 PathLike: TypeAlias = str | os.PathLike[str]
 
 
-def _runner(
+def runners_for(
     place: str | Place,
     imports: Sequence[str],
     isolate: bool,
     timeout: float,
-    calls: PathLike | ModelCalls | None = None,
+    kind: Callable[[str], Runner] = Runner,
     jobs: int = 1,
-) -> RunnerHandle:
+) -> list[RunnerHandle]:
+    """One for each job. `kind` makes a Runner from the place's name, and must pickle."""
+    require(is_integer(jobs) and jobs > 0, f"jobs must be an integer >= 1, got {jobs!r}.")
+    require(
+        isolate or jobs == 1,
+        "several jobs need child processes; use isolate=True, not --in-process.",
+    )
     require_timeout(timeout)
     modules = [str(each) for each in as_list(imports)]
     import_modules(modules)
     name = str(parse_place(place))
-    path = calls if isinstance(calls, ModelCalls | None) else os.fspath(calls)
     if isolate:
-        return spawned(name, modules, timeout, path, jobs)
-    return LocalRunner(Runner(name, calls=path))
+        return [spawned(name, modules, timeout, kind, jobs) for _ in range(jobs)]
+    return [LocalRunner(kind(name))]
 
 
 def check_backend(
@@ -109,11 +115,6 @@ def check_backend(
         require(
             nearest.is_dir() and os.access(nearest, os.W_OK), f"cannot write a folder at {save_to}."
         )
-    require(is_integer(jobs) and jobs > 0, f"jobs must be an integer >= 1, got {jobs!r}.")
-    require(
-        isolate or jobs == 1,
-        "several jobs need child processes; use isolate=True, not --in-process.",
-    )
     require(calls is None or model is None, "check a model or recorded calls, not both.")
     for name, option in {
         "inputs are": inputs,
@@ -122,12 +123,13 @@ def check_backend(
     }.items():
         require(model is not None or not option, f"{name} for a model, and none was given.")
     check_options(None, fallback)
-    source: PathLike | ModelCalls | None = calls
+    source: str | ModelCalls | None = None if calls is None else os.fspath(calls)
     if model is not None:
         import_modules([str(each) for each in as_list(imports)])  # their kernels decide the calls
         loaded = load(model, precision=precision)
         source = ModelCalls(model, loaded, inputs or {}, seed, str(parse_place(place)), fallback)
-    runners = [_runner(place, imports, isolate, timeout, source, jobs) for _ in range(jobs)]
+    kind = functools.partial(Runner, calls=source)
+    runners = runners_for(place, imports, isolate, timeout, kind, jobs)
     known = read_known_failures(known_failures)
     require(source is None or not fuzz, "recorded calls cannot be fuzzed; use one or the other.")
     require(not (quick and huge), "a check cannot be both quick and huge.")
@@ -167,7 +169,7 @@ def replay(
     """Run a saved case again, by default on the place and variant that it failed on."""
     import_modules(map(str, as_list(imports)))
     saved = load_case(path)
-    runner, sample = _runner(place or saved.place, imports, isolate, timeout), saved.sample
+    (runner,), sample = runners_for(place or saved.place, imports, isolate, timeout), saved.sample
     open_place(parse_place(place or saved.place))
     job = Job(
         shortest_name(sample.op),

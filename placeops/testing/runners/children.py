@@ -16,14 +16,13 @@ import subprocess
 import sys
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from placeops.registry import BackendUnavailableError, get_backend, require
 from placeops.registry.internal import open_place, parse_place
 
-from ..model.calls import ModelCalls
 from .imports import import_modules
 from .isolation import HUNG, Child, IsolatedRunner, RunnerHandle, serve
 from .jobs import Job
@@ -72,7 +71,7 @@ def _settings_of(place: str) -> dict[str, str]:
 
 
 def spawned(
-    place: str, imports: Sequence[str], timeout: float, calls: str | ModelCalls | None, jobs: int
+    place: str, imports: Sequence[str], timeout: float, kind: Callable[[str], Runner], jobs: int
 ) -> IsolatedRunner:
     """A runner for a place, in a new process that knows only entry points and `imports`."""
     # BLAS's threads spin while they wait, and would take the cores of the other children.
@@ -84,7 +83,7 @@ def spawned(
         environment = defaults | os.environ | settings
         child: Child = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment)
         with contextlib.suppress(OSError):  # if it has died, the end of its output says so
-            task = place, list(imports), settings, pickle.dumps(calls)
+            task = place, list(imports), settings, pickle.dumps(kind)
             for part in (list(map(str, sys.path)), task):
                 pickle.dump(part, child.stdin)
             child.stdin.flush()
@@ -103,14 +102,15 @@ def serve_place() -> None:
     os.dup2(2, 1)  # what a kernel prints must not reach the parent as a reply
     log = _Log(2, "w", closefd=False)
     sys.stdout = sys.stderr = io.TextIOWrapper(log, errors="backslashreplace", line_buffering=True)
-    place, imports, settings, calls = pickle.load(sys.stdin.buffer)
+    place, imports, settings, kind = pickle.load(sys.stdin.buffer)
 
     def make_runner() -> Runner:
         import_modules(imports)
         open_place(parse_place(place))
         found = _settings_of(place)
         require(found == settings, f"The imports left it with {found}, and not {settings}.")
-        return Runner(place, calls=pickle.loads(calls))
+        runner: Runner = pickle.loads(kind)(place)
+        return runner
 
     serve(make_runner, sys.stdin.buffer, replies)
 

@@ -107,6 +107,10 @@ class Scope:
         """Must a complete device have it?"""
         return is_in_opset(op, dtype, self.opset) and not self._is_past_limits(op, dtype)
 
+    def is_reported(self, job: Job) -> bool:
+        """Does the report have it even if its kernel declines it?"""
+        return self.is_required(get_op(job.op), job.dtype)
+
     def _is_past_limits(self, op: OpDef, dtype: str) -> bool:
         """Does the device lack it only for what it cannot store, or for its 16-bit matrix unit?"""
         if not (needs := unmet([(op, dtype)], self.device)):

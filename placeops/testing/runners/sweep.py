@@ -74,10 +74,7 @@ class Sweep:
         with keeping(report, runners):
             try:
                 for done, result in enumerate(self._results(work, runners, progress), 1):
-                    is_required = self.scope.is_required
-                    if result.status != "unsupported" or is_required(
-                        get_op(result.op), result.dtype
-                    ):
+                    if result.status != "unsupported" or self.scope.is_reported(result.job):
                         report.results.append(result)
                     if fail_fast and result.status == "failed":
                         report.finished = done == len(work)

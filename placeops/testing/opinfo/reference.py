@@ -1,0 +1,163 @@
+"""Runs samples, and holds a compiled run's results to eager torch's. docs/checking.md has the rule."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from placeops.registry.internal import cached_property
+
+from ..trials.fault import Fault
+from .suite import Call, leaves, mapped
+
+Results: TypeAlias = dict[str, Any]
+"""A call's outputs, its inputs after it, and their gradients."""
+
+_ROUNDINGS = 8
+_NOISY_RUNS = 4
+
+
+def _copy(x: Any, change: Callable[[Any], Any]) -> Any:
+    """With the same strides and offset, and all of its storage, which as_strided may read."""
+    if not torch.is_tensor(x):
+        return x
+    if x.layout != torch.strided:
+        return x.detach().clone()
+    whole = x.new_empty(0).set_(x.untyped_storage())
+    copy = change(whole.clone()).as_strided(x.shape, x.stride(), x.storage_offset())
+    return copy.detach().requires_grad_(x.requires_grad)
+
+
+def _apply(op: Callable[..., Any], calls: list[Any]) -> tuple[bool, list[list[Any]]]:
+    # Of a view that a graph returns, torch would drop the values and take the view itself.
+    outputs = [leaves(op(*args, **kwargs)) for args, kwargs in calls]
+    copies = [[x.clone() if isinstance(x, torch.Tensor) else x for x in each] for each in outputs]
+    return torch.compiler.is_compiling(), copies
+
+
+def run(
+    op: Callable[..., Any],
+    calls: Sequence[Call],
+    compiler: dict[str, Any] | None = None,
+    change: Callable[[Any], Any] = lambda x: x,
+) -> list[Results]:
+    """Run calls on copies of their inputs: eagerly, or as one graph with `compiler`'s options."""
+    given = [mapped(functools.partial(_copy, change=change), tuple(x)) for x in calls]
+    function: Any = _apply
+    if compiler:
+        torch.compiler.reset()
+        function = torch.compile(_apply, fullgraph=True, dynamic=False, **compiler)
+    is_compiled, outputs = function(op, given)
+    if compiler and not is_compiled:
+        raise Fault("exception", "torch.compile ran it eagerly; is it disabled?")
+    inputs = [list(filter(torch.is_tensor, leaves(each))) for each in given]
+    if tracked := [x for x in leaves(outputs) if torch.is_tensor(x) and x.requires_grad]:
+        torch.autograd.backward(tracked, list(map(_cotangent, tracked)))
+    return [
+        {f"output {k}": x for k, x in enumerate(made)}
+        | {f"input {k}": x for k, x in enumerate(read)}
+        | {
+            f"the gradient of input {k}": torch.zeros_like(x) if x.grad is None else x.grad
+            for k, x in enumerate(read)
+            if x.requires_grad and x.is_leaf
+        }
+        for made, read in zip(outputs, inputs, strict=True)
+    ]
+
+
+def _cotangent(x: Any) -> Any:
+    """The same values in any run and dtype."""
+    steps = torch.randint(1, 128, x.shape, generator=torch.Generator().manual_seed(0))
+    return ((steps - 40.5) / 32).to(x.dtype)
+
+
+def _noisy(x: Any, eps: float, trial: int) -> Any:
+    """In float64, and off by up to eps. Equal values stay equal, and whole numbers are exact."""
+    if not x.is_floating_point():
+        return x
+    x = x.double()
+    noise = torch.sin(x.abs().log() * 1e5 * trial).nan_to_num() * (x != x.round())
+    return x * (1 + eps * noise)
+
+
+class Reference:
+    """What eager torch gives for a call."""
+
+    def __init__(self, op: Callable[..., Any], call: Call, dtype: str) -> None:
+        self.op, self.call, self._dtype = op, call, getattr(torch, dtype)
+        state = torch.get_rng_state()
+        (self.results,) = run(op, [call])
+        self.is_random = not torch.equal(state, torch.get_rng_state())
+
+    @cached_property
+    def _in_float64(self) -> list[Results]:
+        """The exact results, then those for noisy inputs; or none, if the op has no float64."""
+        if not self._dtype.is_floating_point:
+            return []
+        call = Call(*mapped(lambda x: torch.float64 if x is self._dtype else x, tuple(self.call)))
+        eps, usual = torch.finfo(self._dtype).eps, torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)
+        try:
+            changes = (functools.partial(_noisy, eps=eps, trial=k) for k in range(1 + _NOISY_RUNS))
+            return [run(self.op, [call], change=each)[0] for each in changes]
+        except Exception:
+            return []
+        finally:
+            torch.set_default_dtype(usual)
+
+    def require_shapes(self, results: Results) -> None:
+        for name in self.results | results:
+            got, expected = (_kind(each.get(name)) for each in (results, self.results))
+            if got != expected:
+                raise Fault("shape", f"{name} is {got}, expected {expected}")
+
+    def require_values(self, results: Results, rtol: float = 0, atol: float = 0) -> float:
+        """Returns the worst error over its limit. `rtol` and `atol` are what kernels declare."""
+        worst = 0.0
+        for name, eager in self.results.items():
+            if eager is None:
+                continue
+            got, eager = _dense(results[name]), _dense(eager)
+            is_same = (got == eager) | (got.isnan() & eager.isnan())
+            if is_same.all():
+                continue
+            exact, limit = eager, torch.zeros(eager.shape)
+            errors = (~is_same).double()
+            if eager.is_floating_point():
+                exact, limit = self._limits(name, eager, rtol, atol)
+                errors = (got.double() - exact).abs().where(~is_same, 0)
+            ratios = (errors / limit).nan_to_num(torch.inf, torch.inf).where(errors != 0, 0)
+            if (ratio := float(ratios.max())) > 1:
+                at = tuple(map(int, torch.unravel_index(ratios.argmax(), ratios.shape)))
+                raise Fault(
+                    "gradient" if "gradient" in name else "values",
+                    f"{name}{list(at)} is {got[at].item():.9g}, expected {exact[at].item():.9g}"
+                    f" within {limit[at]:.2g}; {(ratios > 1).sum()} of {got.numel()} are wrong",
+                )
+            worst = max(worst, ratio)
+        return worst
+
+    def _limits(self, name: str, eager: Any, rtol: float, atol: float) -> tuple[Any, Any]:
+        info, eager = torch.finfo(eager.dtype), eager.double()
+        runs = [_dense(each[name]).double() for each in self._in_float64 if name in each]
+        # A run that is far from eager's has crossed a jump, or has a constant from its dtype.
+        near = info.eps**0.5 * eager.abs().clamp(min=1)
+        runs = [x.where((x - eager).abs() <= near, eager) for x in runs if x.shape == eager.shape]
+        exact, *noisy = runs or [eager]
+        moves = ((x - exact).abs() for x in itertools.chain([eager], noisy))
+        rounding = info.eps * exact.abs() + functools.reduce(torch.maximum, moves)
+        rounding = rounding.nan_to_num(0, 0, 0)
+        typical = rounding[rounding > 0].median().nan_to_num()
+        widening = max(1, rtol / info.eps)
+        return exact, _ROUNDINGS * (widening * (rounding + typical) + atol) + info.tiny
+
+
+def _dense(x: Any) -> Any:
+    x = x.detach().to_dense() if torch.is_tensor(x) else torch.tensor(x)
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
+def _kind(x: Any) -> str:
+    return str(Call((x,), {})) if torch.is_tensor(x) else type(x).__name__
