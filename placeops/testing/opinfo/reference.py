@@ -1,4 +1,4 @@
-"""Runs samples, and holds a compiled run's results to eager torch's. docs/checking.md has the rule."""
+"""Runs samples, and holds compiled results to eager torch's, by the rule in docs/checking.md."""
 
 import functools
 import itertools
