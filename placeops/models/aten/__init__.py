@@ -13,6 +13,9 @@ from . import (  # noqa: F401
     layers,
     movement,
     numbers,
+    ranking,
     reductions,
+    scans,
+    strided,
     windows,
 )

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from placeops.program import Tensor
-from placeops.registry import is_inexact
+from placeops.registry import broadcast_shapes, is_inexact
 
 from ..lowering import noise
-from ..lowering.common import range_of
+from ..lowering.common import op, range_of
 from ..lowering.table import Call
-from .entries import entry
+from .entries import entry, supported
 from .promotion import tensor_of
+
+_TINY = 2.0**-24
+"""Keeps an exponential variate above 0, since samplers divide by it."""
 
 
 @entry("full", dtype=None)
@@ -46,7 +49,7 @@ def _arange(start: float, end: float, step: float, *, call: Call) -> Tensor:
 
 @entry("rand", dtype=None)
 def _rand(shape: Sequence[int], *, call: Call) -> Tensor:
-    return noise.draw(call, "uniform", shape, call.dtype, min=0, max=1)
+    return _uniform(shape, 0, 1, call)
 
 
 @entry("randn", dtype=None)
@@ -54,8 +57,35 @@ def _randn(shape: Sequence[int], *, call: Call) -> Tensor:
     return noise.draw(call, "gaussian", shape, call.dtype)
 
 
+def _uniform(shape: Sequence[int], low: float, high: float, call: Call) -> Tensor:
+    return noise.draw(call, "uniform", shape, call.dtype, min=low, max=high)
+
+
+@entry("normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor normal.float_float", dtype=None)
+def _normal(mean: Any, std: Any, size: Sequence[int] = (), *, call: Call) -> Tensor:
+    mean, std = (tensor_of(call, each, call.dtype) for each in (mean, std))
+    z: Tensor = _randn(broadcast_shapes(mean.shape, std.shape, tuple(size)), call=call)
+    return z * std + mean
+
+
+def _randint(low: int, high: int, shape: Sequence[int], *, call: Call) -> Tensor:
+    """Two draws of 20 bits. Their remainder is uneven by at most (high - low) / 2^40."""
+    supported(high - low <= 2**31, "a range of over 2^31")
+    first, second = noise.draw(call, "uniform", (2, *shape), "float32", min=0, max=2**20).astype("int64")
+    return (first * 2**20 + second) % (high - low) + low
+
+
 entry("rand_like", dtype=None)(lambda x, *, call: _rand(x.shape, call=call))
 entry("randn_like", dtype=None)(lambda x, *, call: _randn(x.shape, call=call))
+entry("normal_functional")(lambda x, mean, std, *, call: _normal(mean, std, x.shape, call=call))
+entry("uniform")(lambda x, low, high, *, call: _uniform(x.shape, low, high, call))
+entry("exponential")(lambda x, rate, *, call: -op("log1p", -_uniform(x.shape, _TINY, 1, call)) / rate)
+entry("randint.low", dtype=None)(_randint)
+entry("randint", dtype=None)(lambda high, shape, *, call: _randint(0, high, shape, call=call))
+entry("randint_like", dtype=None)(lambda x, high, *, call: _randint(0, high, x.shape, call=call))
+entry("randint_like.low_dtype", dtype=None)(
+    lambda x, low, high, *, call: _randint(low, high, x.shape, call=call)
+)
 entry("bernoulli")(lambda x, *, call: noise.is_below(call, x, x.shape))
 entry("bernoulli.p")(
     lambda x, p, *, call: noise.is_below(call, call.constant(p, "float32"), x.shape)

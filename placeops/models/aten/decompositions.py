@@ -15,7 +15,8 @@ from .reader import kind_of
 _BEYOND_CORE = """
     linalg_vector_norm var_mean var std masked_fill cudnn_batch_norm _batch_norm_no_update
     _batch_norm_with_update _batch_norm_with_update_functional batch_norm_backward
-    _native_batch_norm_legit
+    _native_batch_norm_legit addmv dist narrow_copy permute_copy view_copy unbind_copy
+    new_empty_strided upsample_bicubic2d upsample_trilinear3d
 """
 
 

@@ -42,6 +42,34 @@ _formula("log2", lambda x: x.log() / math.log(2))
 _formula("log10", lambda x: x.log() / math.log(10))
 # torch's sign of NaN is 0.
 _formula("sign", lambda x: (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype))
+_formula("exp2", lambda x: 2**x)
+_formula("ldexp.Tensor", lambda x, n: x * 2 ** (half := (n / 2).floor()) * 2 ** (n - half))
+_formula("angle", lambda x: x.constant(math.pi).where(x < 0, x.where(x != x, 0)))
+_formula("fmax", lambda x, y: x.where((x >= y) | (y != y), y))
+_formula("fmin", lambda x, y: x.where((x <= y) | (y != y), y))
+
+
+def _erfc(x: Tensor) -> Tensor:
+    """1 - erf(x) cancels in the tail, which gelu has in full: gelu(z) = z erfc(-z / √2) / 2."""
+    z = x.maximum(0.5) * -math.sqrt(2)
+    return (op("gelu", z) * 2 / z).where(x > 0.5, 1 - x.erf())
+
+
+def _hypot(x: Tensor, y: Tensor) -> Tensor:
+    large, small = abs(x).maximum(abs(y)), abs(x).minimum(abs(y))
+    length = large * (1 + (small / large.where(large > 0, 1)) ** 2).sqrt()
+    return length.where(~(op("isinf", x) | op("isinf", y)), math.inf)
+
+
+def _is_signed(x: Tensor) -> Tensor:
+    """1 / x tells the zeros apart. No op reads the sign of NaN, which counts as positive."""
+    return (x < 0) | (1 / x < 0) if is_inexact(x.dtype) else x.astype("int64") < 0
+
+
+_formula("erfc", _erfc)
+_formula("hypot", _hypot)
+_formula(_both("copysign"), lambda x, y: (-abs(x)).where(_is_signed(y), abs(x)))
+entry("signbit")(_is_signed)
 
 
 def _rounding(name: str, x: Tensor) -> Tensor:
@@ -55,6 +83,12 @@ def _trunc(x: Tensor) -> Tensor:
 for _name in ("floor", "ceil", "round"):
     entry(_name)(functools.partial(_rounding, _name))
 entry("trunc")(_trunc)
+
+
+@entry("round.decimals")
+def _round(x: Tensor, *, decimals: int, call: Call) -> Tensor:
+    x, scale = operands(call, x, 10.0 ** abs(decimals), wide=True)
+    return op("round", x * scale) / scale if decimals >= 0 else op("round", x / scale) * scale
 
 
 def _sum(name: str, x: Any, y: Any, *, alpha: Any, call: Call) -> Tensor:
@@ -143,6 +177,9 @@ for _name in ("and", "or", "xor", "not"):
     entry(f"logical_{_name}")(functools.partial(_logical, _name))
     _kinds = "bitwise_not" if _name == "not" else _both(f"bitwise_{_name}")
     entry(_kinds)(functools.partial(_bitwise, _name))
+for _name, _dunder in {"left": "__lshift__", "right": "__rshift__"}.items():
+    _kind = f"bitwise_{_name}_shift"
+    _one_op(f"{_kind}.Tensor {_kind}.Tensor_Scalar {_kind}.Scalar_Tensor {_both(_dunder)}", _kind)
 
 
 # Activations

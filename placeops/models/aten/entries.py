@@ -24,6 +24,8 @@ POSITIONAL = "*"
 
 Unread: TypeAlias = Annotated[Any, lambda given: None]
 """What torch saves for a backward operator, and our grad op does without."""
+Memory: TypeAlias = tuple[Sequence[int], int]
+"""For the keyword `memory`: the first input's axes from the outermost, and its storage offset."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from placeops.program import Tensor
 from placeops.registry import always_equal, broadcast_shapes
 
 from ..lowering import selection
-from ..lowering.common import axis_of, iota, op, tracer_of
+from ..lowering.common import axis_of, host_number, iota, on_axis, op, tracer_of
 from ..lowering.indexing import flat_index, gather, take_along_axis, wrap_negative
 from ..lowering.scatter import index_put, masked_put, scatter_elements
 from ..lowering.table import Call
@@ -16,11 +16,15 @@ from .entries import entry
 from .movement import along, span
 from .promotion import tensor_of
 
-_REDUCERS = {"sum": "add", "prod": "multiply", "mean": "mean", "amax": "amax", "amin": "amin"}
+_REDUCERS = {"sum": "add", "prod": "mul", "mean": "mean", "amax": "amax", "amin": "amin"}
 
 
 def _at_least_1d(x: Tensor) -> Tensor:
     return x if x.ndim else x[None]
+
+
+def _flat(x: Tensor) -> Tensor:
+    return x.reshape(x.size)
 
 
 entry("nonzero")(lambda x: selection.nonzero(x, 1))
@@ -115,12 +119,13 @@ def _scatter(
     return scatter_elements(*parts, dim, reduce, include_self).reshape(x.shape)  # type: ignore[call-arg, arg-type]
 
 
-@entry("scatter.src scatter.value")
-def _scatter_assign(x: Tensor, dim: int, index: Tensor, source: Any, *, call: Call) -> Tensor:
+@entry("scatter.src scatter.value scatter.reduce scatter.value_reduce")
+def _scatter_any(
+    x: Tensor, dim: int, index: Tensor, source: Any, *, reduce: str = "assign", call: Call
+) -> Tensor:
     updates = tensor_of(call, source, x.dtype)
-    return _scatter(
-        x, dim, index, updates if updates.ndim else updates.broadcast_to(index.shape), "assign"
-    )
+    updates = updates if updates.ndim else updates.broadcast_to(index.shape)
+    return _scatter(x, dim, index, updates, "mul" if reduce == "multiply" else reduce)
 
 
 entry("scatter_add")(lambda x, dim, index, source: _scatter(x, dim, index, source, "add"))
@@ -131,6 +136,51 @@ def _scatter_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool
 ) -> Tensor:
     return _scatter(x, dim, index, source, _REDUCERS[reduce], include_self)
+
+
+@entry("index_reduce")
+def _index_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool
+) -> Tensor:
+    index = on_axis(index, axis_of(dim, rank := max(x.ndim, 1)), rank)
+    source = _at_least_1d(source)
+    return _scatter(x, dim, index.broadcast_to(source.shape), source, _REDUCERS[reduce], include_self)
+
+
+@entry("put")
+def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    return _index_put(_flat(x), [_flat(index)], _flat(source), accumulate).reshape(x.shape)
+
+
+@entry("masked_select")
+def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    shape = broadcast_shapes(x.shape, mask.shape)
+    return selection.compress(x.broadcast_to(shape), mask.broadcast_to(shape), None)
+
+
+@entry("masked_scatter")
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """The gather refuses a source that is too short. Its first element is for the unmasked ones."""
+    mask = mask.broadcast_to(broadcast_shapes(x.shape, mask.shape))
+    counts = op("cumsum", _flat(mask).astype("int32")).reshape(mask.shape)
+    return op("concat", [x.full(0, (1,)), _flat(source)]).take(counts, 0).where(mask, x)
+
+
+@entry("nonzero_static")
+def _nonzero_static(x: Tensor, *, size: int, fill_value: int) -> Tensor:
+    mask = _flat(x).astype(bool)
+    if not x.size:
+        return mask.astype("int64").full(fill_value, (size, x.ndim))
+    found = selection.unravel(selection.true_positions(mask, size + 1)[:size], x.shape, 1)
+    return found.where((iota(tracer_of(x), size) < selection.count_true(mask).astype("int64"))[:, None], fill_value)
+
+
+@entry("repeat_interleave.Tensor")
+def _repeat_interleave(repeats: Tensor, *, output_size: int | None) -> Tensor:
+    """The index steps up where each run ends."""
+    size = host_number(repeats.sum()) if output_size is None else output_size
+    ends = op("cumsum", repeats).where(repeats >= 0, -1)  # which the scatter refuses
+    return op("cumsum", op("scatter_add", repeats.full(0, (size + 1,)), ends, repeats.full(1)))[:size]
 
 
 @entry("slice_scatter")

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from placeops.program import Tensor
 from placeops.registry import compute_dtype
@@ -22,6 +22,18 @@ entry("mm bmm mv dot")(lambda a, b: formulas.matmul(a, b))
 @entry("addmm baddbmm")
 def _addmm(c: Tensor, a: Tensor, b: Tensor, *, beta: float, alpha: float) -> Tensor:
     return formulas.gemm(a, b, c, alpha, beta)
+
+
+@entry("addbmm")
+def _addbmm(c: Tensor, a: Tensor, b: Tensor, *, beta: float, alpha: float) -> Tensor:
+    depth = b.shape[0] * b.shape[1]
+    a, b = a.transpose(1, 0, 2).reshape(a.shape[1], depth), b.reshape(depth, b.shape[2])
+    return formulas.gemm(a, b, c, alpha, beta)
+
+
+@entry("_linalg_eigh")
+def _eigenvalues(x: Tensor, uplo: str, *, compute_v: Literal[False]) -> tuple[Tensor, Tensor]:
+    return op("eigvalsh", x, uplo=uplo, is_test=True), x.full(0, (0,))
 
 
 def _along(name: str, dim: int, *given: Tensor) -> Tensor:

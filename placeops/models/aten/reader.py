@@ -27,7 +27,7 @@ from placeops.registry.internal import brief
 
 from ..graph import Node
 from ..tracer import Mode, ModelTracer, Request
-from .entries import ENTRIES, POSITIONAL, Input, Unread, convert
+from .entries import ENTRIES, POSITIONAL, Input, Memory, Unread, convert
 
 ATTRIBUTES = "placeops_attributes"
 """The key in a node's `meta` of arguments that its schema lacks."""
@@ -105,7 +105,23 @@ def _bound(node: fx.Node) -> tuple[list[Any], dict[str, Any], set[str]]:
             positional.append(value)
         elif name in parameters or (name not in _NO_EFFECT and value != default):
             named[name] = value
+    if "memory" in parameters:
+        named["memory"] = _memory_of(node.args[0].meta["val"])
     return positional, named, unread
+
+
+def _memory_of(x: torch.Tensor) -> Memory | None:
+    """None unless its elements fill one block, at an offset that is the same in every call."""
+    strides = list(map(hint, x.stride()))
+    if None in strides or type(offset := x.storage_offset()) is not int:
+        return None
+    order = sorted(range(x.ndim), key=strides.__getitem__, reverse=True)
+    filled = 1
+    for axis in reversed(order):
+        if (size := hint(x.shape[axis])) is None or (size > 1 and strides[axis] != filled):
+            return None
+        filled *= size
+    return order, offset
 
 
 def unread_arguments(node: fx.Node) -> set[str]:

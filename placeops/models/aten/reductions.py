@@ -1,15 +1,15 @@
-"""Reductions, running sums and sorts."""
+"""Reductions, and distances between rows."""
 
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+
+import numpy as np
 
 from placeops.program import Tensor
 
-from ..lowering.common import axes_of, op
-from ..lowering.formulas import widened
-from ..lowering.scatter import ordered
+from ..lowering.common import axes_of, op, require_table
+from ..lowering.formulas import norm, widened
 from ..lowering.table import Call
 from .entries import entry
 from .promotion import arithmetic_dtype
@@ -23,12 +23,12 @@ def axes_in(x: Tensor, dim: Dims) -> list[int]:
     return axes_of(named or range(x.ndim), x.ndim) if x.ndim else []
 
 
-def _summable(x: Tensor, call: Call) -> Tensor:
+def summable(x: Tensor, call: Call) -> Tensor:
     return x.astype(call.dtype).astype(arithmetic_dtype(call.dtype))
 
 
 def _reduce(name: str, x: Tensor, dim: Dims, keepdim: bool, *, call: Call) -> Tensor:
-    x, axes = _summable(x, call), axes_in(x, dim)
+    x, axes = summable(x, call), axes_in(x, dim)
     if name == "prod":
         return op(name, x, axis=axes, keepdim=keepdim) if axes else x
     result: Tensor = getattr(x, name)(axes, keepdims=keepdim) if axes else x
@@ -76,16 +76,13 @@ for _name in ("max", "min"):
     entry(f"{_name}.dim")(functools.partial(_extreme, _name))
 
 
-@entry("cumsum", dtype=None)
-def _cumsum(x: Tensor, dim: int, *, call: Call) -> Tensor:
-    return op("cumsum", _summable(x, call), axis=dim) if x.ndim else x
+@entry("_cdist_forward", compute_mode=None)
+def _distances(x: Tensor, y: Tensor, p: float) -> Tensor:
+    return norm(widened(x)[..., :, None, :] - widened(y)[..., None, :, :], p, [-1], False)
 
 
-@entry("sort sort.stable", stable=None)
-def _sort(x: Tensor, *, dim: int, descending: bool) -> Any:
-    return ordered("argsort", x, dim, descending=descending, stable=True)
-
-
-@entry("topk", sorted=None)
-def _topk(x: Tensor, k: int, dim: int, largest: bool) -> Any:
-    return ordered("topk", x, dim, k=k if x.ndim else 1, largest=largest)
+@entry("_pdist_forward")
+def _pair_distances(x: Tensor, p: float) -> Tensor:
+    require_table(len(x), len(x))
+    first, second = (widened(x).take(at, 0) for at in np.triu_indices(len(x), 1))
+    return norm(first - second, p, [-1], False)

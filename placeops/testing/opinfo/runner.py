@@ -128,7 +128,7 @@ class EntryRunner(Runner):
             return Result(*job, "unsupported", message=str(ours).partition("\n")[0])
         try:
             if ours is None:
-                _judged(job, reference, *run(reference.op, [reference.call], _TORCH_ALONE))
+                _judged(job, reference, run(reference.op, [reference.call], _TORCH_ALONE)[0])
         except Fault:
             return Result(*job, "skipped", message="torch's own aot_eager differs from eager")
         except Exception:
