@@ -108,7 +108,7 @@ def test_the_command_names_what_did_not_pass(suite, tmp_path, capsys):
         "special.zeta": ("unsupported", "special_zeta"),
         "rand_like": ("skipped", "random"),
         "empty": ("skipped", "uninitialized"),
-        "to_sparse": ("skipped", "cannot trace"),
+        "to_sparse": ("skipped", "as one graph"),
         "broadcast_shapes": ("skipped", "no tensor"),
     }
     command = ["check", "--place", "cpu", "--opinfo", "--quick", "--op", *expected]

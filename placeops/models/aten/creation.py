@@ -61,7 +61,9 @@ def _uniform(shape: Sequence[int], low: float, high: float, call: Call) -> Tenso
     return noise.draw(call, "uniform", shape, call.dtype, min=low, max=high)
 
 
-@entry("normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor normal.float_float", dtype=None)
+@entry(
+    "normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor normal.float_float", dtype=None
+)
 def _normal(mean: Any, std: Any, size: Sequence[int] = (), *, call: Call) -> Tensor:
     mean, std = (tensor_of(call, each, call.dtype) for each in (mean, std))
     z: Tensor = _randn(broadcast_shapes(mean.shape, std.shape, tuple(size)), call=call)
@@ -71,7 +73,9 @@ def _normal(mean: Any, std: Any, size: Sequence[int] = (), *, call: Call) -> Ten
 def _randint(low: int, high: int, shape: Sequence[int], *, call: Call) -> Tensor:
     """Two draws of 20 bits. Their remainder is uneven by at most (high - low) / 2^40."""
     supported(high - low <= 2**31, "a range of over 2^31")
-    first, second = noise.draw(call, "uniform", (2, *shape), "float32", min=0, max=2**20).astype("int64")
+    first, second = noise.draw(call, "uniform", (2, *shape), "float32", min=0, max=2**20).astype(
+        "int64"
+    )
     return (first * 2**20 + second) % (high - low) + low
 
 
@@ -79,7 +83,9 @@ entry("rand_like", dtype=None)(lambda x, *, call: _rand(x.shape, call=call))
 entry("randn_like", dtype=None)(lambda x, *, call: _randn(x.shape, call=call))
 entry("normal_functional")(lambda x, mean, std, *, call: _normal(mean, std, x.shape, call=call))
 entry("uniform")(lambda x, low, high, *, call: _uniform(x.shape, low, high, call))
-entry("exponential")(lambda x, rate, *, call: -op("log1p", -_uniform(x.shape, _TINY, 1, call)) / rate)
+entry("exponential")(
+    lambda x, rate, *, call: -op("log1p", -_uniform(x.shape, _TINY, 1, call)) / rate
+)
 entry("randint.low", dtype=None)(_randint)
 entry("randint", dtype=None)(lambda high, shape, *, call: _randint(0, high, shape, call=call))
 entry("randint_like", dtype=None)(lambda x, high, *, call: _randint(0, high, x.shape, call=call))

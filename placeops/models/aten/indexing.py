@@ -144,7 +144,12 @@ def _index_reduce(
 ) -> Tensor:
     index = on_axis(index, axis_of(dim, rank := max(x.ndim, 1)), rank)
     source = _at_least_1d(source)
-    return _scatter(x, dim, index.broadcast_to(source.shape), source, _REDUCERS[reduce], include_self)
+    return _scatter(
+        x, dim, index.broadcast_to(source.shape), source, _REDUCERS[reduce], include_self
+    )
+
+
+entry("take")(lambda x, index: gather(_flat(x), index, 0))
 
 
 @entry("put")
@@ -172,7 +177,9 @@ def _nonzero_static(x: Tensor, *, size: int, fill_value: int) -> Tensor:
     if not x.size:
         return mask.astype("int64").full(fill_value, (size, x.ndim))
     found = selection.unravel(selection.true_positions(mask, size + 1)[:size], x.shape, 1)
-    return found.where((iota(tracer_of(x), size) < selection.count_true(mask).astype("int64"))[:, None], fill_value)
+    return found.where(
+        (iota(tracer_of(x), size) < selection.count_true(mask).astype("int64"))[:, None], fill_value
+    )
 
 
 @entry("repeat_interleave.Tensor")
@@ -180,7 +187,9 @@ def _repeat_interleave(repeats: Tensor, *, output_size: int | None) -> Tensor:
     """The index steps up where each run ends."""
     size = host_number(repeats.sum()) if output_size is None else output_size
     ends = op("cumsum", repeats).where(repeats >= 0, -1)  # which the scatter refuses
-    return op("cumsum", op("scatter_add", repeats.full(0, (size + 1,)), ends, repeats.full(1)))[:size]
+    return op("cumsum", op("scatter_add", repeats.full(0, (size + 1,)), ends, repeats.full(1)))[
+        :size
+    ]
 
 
 @entry("slice_scatter")

@@ -2,17 +2,19 @@
 
 import functools
 import math
+import string
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 from placeops.program import Tensor
 from placeops.registry import compute_dtype
 
 from ..lowering import formulas
 from ..lowering.common import op, op_outputs
+from ..lowering.einsum import einsum
 from ..lowering.gradients import gradients
 from ..lowering.table import Call
-from .entries import Unread, entry
+from .entries import Unread, entry, supported
 
 Maybe = Tensor | None
 
@@ -31,9 +33,18 @@ def _addbmm(c: Tensor, a: Tensor, b: Tensor, *, beta: float, alpha: float) -> Te
     return formulas.gemm(a, b, c, alpha, beta)
 
 
+@entry("_trilinear", unroll_dim=None)
+def _trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: Any) -> Tensor:
+    """Lists of the axes that each factor lacks come first, and then those that are summed."""
+    labels = string.ascii_letters[: a.ndim + len(axes[0])]
+    *terms, out = ("".join(x for k, x in enumerate(labels) if k not in each) for each in axes[:4])
+    return einsum(f"{','.join(terms)}->{out}", [a, b, c])
+
+
 @entry("_linalg_eigh")
-def _eigenvalues(x: Tensor, uplo: str, *, compute_v: Literal[False]) -> tuple[Tensor, Tensor]:
-    return op("eigvalsh", x, uplo=uplo, is_test=True), x.full(0, (0,))
+def _eigenvalues(x: Tensor, uplo: str, _: bool, *, call: Call) -> Tensor:
+    supported(not call.has_output(1), "eigenvectors")
+    return op("eigvalsh", x, uplo=uplo, is_test=True)
 
 
 def _along(name: str, dim: int, *given: Tensor) -> Tensor:

@@ -116,7 +116,13 @@ def _histc(x: Tensor, bins: int, least: float, most: float, *, call: Call) -> Te
     return op("scatter_add", at.full(0, (bins,)), at, is_inside.astype("int32"))
 
 
+@entry("unique_dim", sorted=None, return_inverse=None, return_counts=None)
+def _unique_slices(x: Tensor, dim: int | None) -> tuple[Tensor, ...]:
+    values, _, inverse, counts = selection.unique(x, dim, True)
+    return values, inverse, counts
+
+
 @entry("_unique2", sorted=None, return_inverse=None, return_counts=None)
 def _unique(x: Tensor) -> tuple[Tensor, ...]:
-    values, _, inverse, counts = selection.unique(x, None, True)
+    values, inverse, counts = _unique_slices(x, None)
     return values, inverse.reshape(x.shape), counts

@@ -62,6 +62,14 @@ def _variance(x: Tensor, dim: Dims, *, correction: float | None, keepdim: bool) 
     return squares.sum(axes, keepdims=keepdim) / max(count, 0)
 
 
+@entry("var_mean.correction")
+def _moments(
+    x: Tensor, dim: Dims, *, correction: float | None, keepdim: bool
+) -> tuple[Tensor, Tensor]:
+    mean = widened(x).mean(axes_in(x, dim), keepdims=keepdim)
+    return _variance(x, dim, correction=correction, keepdim=keepdim), mean
+
+
 def _position(name: str, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     x = x.astype(arithmetic_dtype(x.dtype))
     return op(name, x, axis=dim, keepdim=keepdim) if x.ndim else op(name, x[None], axis=0)

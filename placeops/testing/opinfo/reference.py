@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from placeops.registry import BackendUnavailableError
 from placeops.registry.internal import cached_property
 
 from ..trials.fault import Fault
@@ -30,11 +31,15 @@ def _copy(x: Any, change: Callable[[Any], Any]) -> Any:
     return copy.detach().requires_grad_(x.requires_grad)
 
 
+def _computed(x: Any) -> Any:
+    """torch itself takes the views that end a graph. A row-major copy is the back end's work."""
+    is_dense = isinstance(x, torch.Tensor) and x.layout == torch.strided
+    return x.clone(memory_format=torch.contiguous_format) if is_dense else x
+
+
 def _apply(op: Callable[..., Any], calls: list[Any]) -> tuple[bool, list[list[Any]]]:
-    # Of a view that a graph returns, torch would drop the values and take the view itself.
-    outputs = [leaves(op(*args, **kwargs)) for args, kwargs in calls]
-    copies = [[x.clone() if isinstance(x, torch.Tensor) else x for x in each] for each in outputs]
-    return torch.compiler.is_compiling(), copies
+    outputs = [[_computed(x) for x in leaves(op(*args, **kwargs))] for args, kwargs in calls]
+    return torch.compiler.is_compiling(), outputs
 
 
 def run(
@@ -51,7 +56,7 @@ def run(
         function = torch.compile(_apply, fullgraph=True, dynamic=False, **compiler)
     is_compiled, outputs = function(op, given)
     if compiler and not is_compiled:
-        raise Fault("exception", "torch.compile ran it eagerly; is it disabled?")
+        raise BackendUnavailableError("torch.compile ran it eagerly; is it disabled?")
     inputs = [list(filter(torch.is_tensor, leaves(each))) for each in given]
     if tracked := [x for x in leaves(outputs) if torch.is_tensor(x) and x.requires_grad]:
         torch.autograd.backward(tracked, list(map(_cotangent, tracked)))

@@ -126,13 +126,14 @@ class EntryRunner(Runner):
         """A refusal of ours, or a sample that goes wrong with torch's own back end too."""
         if isinstance(ours := _ours(error), NotFoundError):
             return Result(*job, "unsupported", message=str(ours).partition("\n")[0])
+        if ours is not None:
+            return None
         try:
-            if ours is None:
-                _judged(job, reference, run(reference.op, [reference.call], _TORCH_ALONE)[0])
-        except Fault:
-            return Result(*job, "skipped", message="torch's own aot_eager differs from eager")
-        except Exception:
-            return Result(*job, "skipped", message="torch cannot trace it as one graph")
+            _judged(job, reference, run(reference.op, [reference.call], _TORCH_ALONE)[0])
+        except Exception as theirs:
+            if (is_wrong := isinstance(error, Fault)) == isinstance(theirs, Fault):
+                why = "gives other results than eager" if is_wrong else "cannot run it as one graph"
+                return Result(*job, "skipped", message=f"torch's own aot_eager {why}")
         return None
 
     def _shadowed(self, job: Job, reference: Reference, results: Results) -> Result:
@@ -155,8 +156,8 @@ def _judged(job: Job, reference: Reference, results: Results, *declared: float) 
     if reference.is_random or job.op.startswith(_UNINITIALIZED):
         kind = "random" if reference.is_random else "uninitialized"
         return Result(*job, "skipped", message=f"{kind} values, of the right shapes and dtypes")
-    if not any(map(torch.is_tensor, results.values())):
-        return Result(*job, "skipped", message="it has no tensor")
+    if not any(torch.is_tensor(x) for name, x in results.items() if name.startswith("output")):
+        return Result(*job, "skipped", message="it returns no tensor")
     return Result(*job, "passed", reference.require_values(results, *declared))
 
 
