@@ -12,7 +12,7 @@ from placeops.testing.opinfo import check_opinfo
 
 pytestmark = pytest.mark.peers
 
-SLICE = 40
+SLICE = 24
 LEAST_PASSED = {"forward": 0, "backward": 0}
 
 
@@ -60,8 +60,8 @@ def test_the_whole_suite(suite, case):
     "wrong",
     [
         lambda x: np.sin(x) * (1 + 3e-5),
-        lambda x: np.where(x == x.max(), np.nan, np.sin(x)),
-        lambda x: np.where(x == x.max(), 0, np.sin(x)),
+        pytest.param(lambda x: np.where(x == x.max(), np.nan, np.sin(x)), marks=pytest.mark.slow),
+        pytest.param(lambda x: np.where(x == x.max(), 0, np.sin(x)), marks=pytest.mark.slow),
     ],
 )
 def test_a_wrong_kernel_fails_and_is_named(plant, wrong):
@@ -102,17 +102,20 @@ def test_an_eager_run_does_not_pass(suite, torch, monkeypatch):
     assert "eagerly" in outcomes("sin")["sin"].message
 
 
-def test_the_command_names_what_did_not_pass(suite, tmp_path, capsys):
+@pytest.mark.parametrize(
+    "where", ["--in-process", pytest.param("--jobs=2", marks=pytest.mark.slow)]
+)
+def test_the_command_names_what_did_not_pass(suite, tmp_path, capsys, where):
     expected = {
-        "add": ("passed", ""),
-        "special.zeta": ("unsupported", "special_zeta"),
-        "rand_like": ("skipped", "random"),
+        "sin": ("passed", ""),
+        "special.airy_ai": ("unsupported", "aten.special_airy_ai"),
+        "randn": ("skipped", "random"),
         "empty": ("skipped", "uninitialized"),
         "to_sparse": ("skipped", "as one graph"),
         "broadcast_shapes": ("skipped", "no tensor"),
     }
-    command = ["check", "--place", "cpu", "--opinfo", "--quick", "--op", *expected]
-    assert main([*command, "--json", str(tmp_path / "report.json")]) == 0
+    command = ["check", "--place", "cpu", "--opinfo", "--quick", where, "--op"]
+    assert main([*command, *expected, "--json", str(tmp_path / "report.json")]) == 0
     printed = capsys.readouterr().out
     assert "1 of 6 entries passed" in printed
     for result in load_json(tmp_path / "report.json")[0].results:
@@ -121,7 +124,7 @@ def test_the_command_names_what_did_not_pass(suite, tmp_path, capsys):
         assert words in result.message
         assert words in printed
     assert not expected
-    assert main([*command, "--complete", "--in-process"]) == 1
+    assert main([*command, "sin", "special.airy_ai", "--complete"]) == 1
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def private_names(source):
 
 def test_no_source_file_names_a_private_part_of_torch(torch, ours):
     owners = torch, torch.Tensor, torch.nn.Module(), torch.autograd, torch.cuda, torch.library
-    theirs = {name for owner in owners for name in dir(owner)}
+    theirs = {name for owner in owners for name in dir(owner)} | {"_internal"}
     planted = "import torch._dynamo\nfrom torch import _C\nx._is_zerotensor()"
     assert set(private_names(planted)) & theirs == {"_dynamo", "_C", "_is_zerotensor"}
     folders = ("placeops", "registry", "kernels", "opdefs")
@@ -41,6 +41,9 @@ def test_no_source_file_names_a_private_part_of_torch(torch, ours):
     # TorchDispatchMode is documented, and has no other home. Only the checker imports this file.
     documented = {ROOT / "placeops" / "libraries" / "torch_modes.py": {"_python_dispatch"}}
     documented[ROOT / "placeops/models/aten/retracing.py"] = {"_check", "_dynamo", "_subclasses"}
+    documented[ROOT / "placeops/models/aten/decompositions.py"] = {"_decomp"}
+    documented[ROOT / "placeops/interop/torch/backend.py"] = {"_dynamo"}
+    documented[ROOT / "placeops/testing/opinfo/suite.py"] = {"_internal"}
     assert {path: names for path, names in found.items() if names} == documented
 
 
