@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo bytecode test test-thorough test-peers test-all test-seeds stress lint docs bench bench-models bench-swap bench-checker
+.PHONY: demo bytecode test test-thorough test-peers test-all test-seeds stress lint docs bench bench-models bench-torch bench-checker
 
 demo: $(VENV)/has-package
 	$(BIN)/placeops demo
@@ -43,8 +43,8 @@ bench: bytecode $(VENV)/has-bench
 bench-models: bytecode $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.models $(ARGS)
 
-bench-swap: $(VENV)/has-bench
-	$(BIN)/python -m benchmarks.swap $(ARGS)
+bench-torch: $(VENV)/has-bench
+	$(BIN)/python -m benchmarks.torch_models $(ARGS)
 
 bench-checker: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.checker $(ARGS)

@@ -342,10 +342,10 @@ def lacking(x):
 
 def test_all_that_is_lacking_is_named(torch, compiled):
     with pytest.raises(
-        NotFoundError, match="lacks aten.digamma, aten.erfinv, aten.lgamma.\n.*torch"
+        NotFoundError, match=r"lacks aten.digamma, aten.erfinv, aten.lgamma.\n.*torch"
     ):
         compiled(lacking)(torch.rand(2, 3))
-    with pytest.raises(NotFoundError, match="aten.lgamma, aten.polygamma"):
+    with pytest.raises(NotFoundError, match=r"aten.lgamma, aten.polygamma"):
         compiled(lacking)(torch.rand(2, 3, requires_grad=True))
     with pytest.raises(NotFoundError, match=r"aten.exp \(.*complex64"):
         compiled(torch.exp)(torch.ones(2, dtype=torch.complex64))

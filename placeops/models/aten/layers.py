@@ -199,8 +199,10 @@ def _batch_norm(
 
 
 @entry("_native_batch_norm_legit_no_training")
-def _batch_norm_no_training(*arguments: Any) -> Any:
-    return _batch_norm(*(*arguments[:-2], False, *arguments[-2:]))
+def _batch_norm_no_training(
+    x: Tensor, scale: Maybe, bias: Maybe, mean: Tensor, variance: Tensor, *rest: Any
+) -> Any:
+    return _batch_norm(x, scale, bias, mean, variance, False, *rest)
 
 
 @entry("_native_batch_norm_legit.no_stats")
