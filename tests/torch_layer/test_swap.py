@@ -97,7 +97,8 @@ def test_on_a_place(torch, ours, nn, place):
 def test_a_models_own_classes_are_swapped_only_if_named(torch, ours, nn, own):
     model = nn.Sequential(own.GroupNorm32(2, 4), own.Rms(6), own.NewGelu())
     x = torch.randn(3, 4, 6)
-    expected, ops = ops_of(lambda: ours.swap(model)(x))
+    with pytest.warns(UserWarning, match="gains nothing"):
+        expected, ops = ops_of(lambda: ours.swap(model)(x))
     assert not ops
     keys, state = list(model.state_dict()), torch.get_rng_state()
     ours.swap(model, also=[own.GroupNorm32, own.Rms, own.NewGelu])

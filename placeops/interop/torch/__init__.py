@@ -1,7 +1,10 @@
-"""Ops on torch tensors, with autograd, and layers that stand in for torch's own.
+"""The back end of `torch.compile`, ops on torch tensors, and layers that stand in for torch's own.
 
-`dispatch` takes a call, `binding` checks it, and `autograd` runs it: on the tensors' memory through
-`exchange`, or where torch is tracing or transforming, as the torch op that `registration` defines.
+`backend` gets the graphs, `splitting` finds our part of each, and `regions` runs that as a Model.
+
+For one op, `dispatch` takes the call, `binding` checks it, and `autograd` runs it: on the tensors'
+memory through `exchange`, or where torch is tracing or transforming, as the torch op that
+`registration` defines.
 """
 
 import importlib.util

@@ -1,5 +1,6 @@
 """`swap`: gives a model's norms and activations the classes of our layers."""
 
+import warnings
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -20,6 +21,7 @@ def swap(
     """Run a model's GroupNorm, LayerNorm, RMSNorm, GELU and SiLU modules on our ops.
 
     The modules stay the same objects, with their parameters and hooks. Returns the model.
+    Most models gain no speed by it; `torch.compile(model, backend="placeops")` runs all of one.
 
     Args:
         place: Where those ops run. By default, on their inputs' device.
@@ -44,7 +46,13 @@ def swap(
         form.give_to(module, LAYERS[form.kind])
         names = ("eps", form.epsilon_name) if form.epsilon_name else ()
         vars(module).update(_epsilon_names=names, _fixed_attributes=form.fixed)
-    for module in model.modules():
-        if isinstance(module, tuple(LAYERS.values())):
-            vars(module)["place"] = None if place is None else str(place)
+    layers = [x for x in model.modules() if isinstance(x, tuple(LAYERS.values()))]
+    for module in layers:
+        vars(module)["place"] = None if place is None else str(place)
+    if not layers:
+        warnings.warn(
+            "swap found no GroupNorm, LayerNorm, RMSNorm, GELU or SiLU, so it gains nothing.\n"
+            "Name the model's own classes in `also`, or use torch.compile(backend='placeops').",
+            stacklevel=2,
+        )
     return model
