@@ -45,6 +45,9 @@ def _taps(
     if mode == "nearest":
         at = _reflected(at, size, align_corners) if padding_mode == "reflection" else at
         return call("round", at)[None], at.constant(1).where(at == at, at)[None]
+    if mode == "bilinear" and padding_mode != "zeros":  # as in torch, the border has no slope
+        inner = _reflected(at, size, align_corners) if padding_mode == "reflection" else at
+        at = at.where((inner > 0) & (inner < size - 1), at.detach())
     offsets = at.constant([0, 1] if mode == "bilinear" else [-1, 0, 1, 2])[:, None, None]
     # The distance to each tap. abs would have no slope at a pixel's centre.
     d = at - at.floor() - offsets

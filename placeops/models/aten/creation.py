@@ -27,7 +27,7 @@ def _full_like(x: Tensor, value: Any, *, call: Call) -> Tensor:
 
 
 @entry(
-    "empty.memory_format empty_strided empty_permuted",
+    "empty.memory_format empty_strided empty_permuted _efficientzerotensor",
     dtype=None,
     stride=None,
     physical_layout=None,

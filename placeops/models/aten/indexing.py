@@ -9,6 +9,7 @@ from placeops.registry import always_equal, broadcast_shapes
 
 from ..lowering import selection
 from ..lowering.common import axis_of, host_number, iota, on_axis, op, tracer_of
+from ..lowering.gradients import gradients
 from ..lowering.indexing import flat_index, gather, take_along_axis, wrap_negative
 from ..lowering.scatter import index_put, masked_put, scatter_elements
 from ..lowering.table import Call
@@ -169,6 +170,12 @@ def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     mask = mask.broadcast_to(broadcast_shapes(x.shape, mask.shape))
     counts = op("cumsum", _flat(mask).astype("int32")).reshape(mask.shape)
     return op("concat", [x.full(0, (1,)), _flat(source)]).take(counts, 0).where(mask, x)
+
+
+@entry("masked_scatter_backward")
+def _masked_scatter_backward(grad: Tensor, mask: Tensor, shape: Sequence[int]) -> Any:
+    source = grad.full(0, tuple(shape))
+    return gradients(lambda s, x, mask: _masked_scatter(x, mask, s), [source], grad, [grad, mask])
 
 
 @entry("nonzero_static")

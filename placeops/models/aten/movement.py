@@ -3,11 +3,13 @@
 import functools
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 from placeops.program import Tensor
 from placeops.registry import always_equal, is_complex
 
 from ..lowering.common import axes_of, axis_of, op
+from ..lowering.gradients import gradients
 from ..lowering.movement import padded
 from ..lowering.table import Call
 from .entries import ENTRIES, entry
@@ -77,6 +79,13 @@ def _pad(mode: str, x: Tensor, amounts: Sequence[int], value: float = 0) -> Tens
 
 
 entry("constant_pad_nd")(functools.partial(_pad, "constant"))
+
+
+def _pad_backward(mode: str, grad: Tensor, x: Tensor, amounts: Sequence[int]) -> Any:
+    return gradients(lambda x: _pad(mode, x, amounts, 0), [x], grad)
+
+
 for _kind, _mode in {"reflection": "reflect", "replication": "replicate"}.items():
     for _rank in (1, 2, 3):
-        entry(f"{_kind}_pad{_rank}d")(lambda x, amounts, *, mode=_mode: _pad(mode, x, amounts))
+        entry(f"{_kind}_pad{_rank}d")(functools.partial(_pad, _mode, value=0))
+        entry(f"{_kind}_pad{_rank}d_backward")(functools.partial(_pad_backward, _mode))

@@ -122,7 +122,7 @@ def _unique_slices(x: Tensor, dim: int | None) -> tuple[Tensor, ...]:
     return values, inverse, counts
 
 
-@entry("_unique2", sorted=None, return_inverse=None, return_counts=None)
+@entry("_unique _unique2", sorted=None, return_inverse=None, return_counts=None)
 def _unique(x: Tensor) -> tuple[Tensor, ...]:
     values, inverse, counts = _unique_slices(x, None)
     return values, inverse.reshape(x.shape), counts

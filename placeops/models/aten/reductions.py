@@ -10,6 +10,7 @@ from placeops.program import Tensor
 
 from ..lowering.common import axes_of, op, require_table
 from ..lowering.formulas import norm, widened
+from ..lowering.gradients import gradients
 from ..lowering.table import Call
 from .entries import entry
 from .promotion import arithmetic_dtype
@@ -94,3 +95,9 @@ def _pair_distances(x: Tensor, p: float) -> Tensor:
     require_table(len(x), len(x))
     first, second = (widened(x).take(at, 0) for at in np.triu_indices(len(x), 1))
     return norm(first - second, p, [-1], False)
+
+
+entry("_cdist_backward")(
+    lambda grad, x, y, p, _: gradients(lambda x, y: _distances(x, y, p), [x], grad, [y])
+)
+entry("_pdist_backward")(lambda grad, x, p, _: gradients(lambda x: _pair_distances(x, p), [x], grad))

@@ -49,11 +49,15 @@ def _cumprod(x: Tensor, dim: int, *, call: Call) -> Tensors:
 
 @entry("logcumsumexp")
 def _logcumsumexp(x: Tensor, dim: int) -> Tensors:
-    def logaddexp(a: Tensor, b: Tensor) -> Tensors:
-        peak = a.maximum(b)
-        return [(peak + op("log1p", (-abs(a - b)).exp())).where(abs(peak) < math.inf, peak)]
+    """Each element is a peak and a sum of exp(x - peak), so the result is rounded only once."""
 
-    return scan(logaddexp, [widened(x)], dim)
+    def combine(a: Tensor, a_sum: Tensor, b: Tensor, b_sum: Tensor) -> Tensors:
+        peak = a.maximum(b)
+        a, b = ((each - peak).where(each != peak, 0).exp() for each in (a, b))
+        return peak, a * a_sum + b * b_sum
+
+    peak, total = scan(combine, [x := widened(x), x.full(1)], dim)
+    return (peak + total.log(),)
 
 
 def _extremes(wins: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int) -> Tensors:

@@ -1,7 +1,7 @@
 """Runs samples, and holds compiled results to eager torch's, by the rule in docs/checking.md."""
 
+import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -17,7 +17,7 @@ Results: TypeAlias = dict[str, Any]
 """A call's outputs, its inputs after it, and their gradients."""
 
 _ROUNDINGS = 8
-_NOISY_RUNS = 4
+_NOISY_RUNS = 6
 
 
 def _copy(x: Any, change: Callable[[Any], Any]) -> Any:
@@ -59,7 +59,7 @@ def run(
         raise BackendUnavailableError("torch.compile ran it eagerly; is it disabled?")
     inputs = [list(filter(torch.is_tensor, leaves(each))) for each in given]
     if tracked := [x for x in leaves(outputs) if torch.is_tensor(x) and x.requires_grad]:
-        torch.autograd.backward(tracked, list(map(_cotangent, tracked)))
+        torch.autograd.backward(tracked, [change(_cotangent(x)) for x in tracked])
     return [
         {f"output {k}": x for k, x in enumerate(made)}
         | {f"input {k}": x for k, x in enumerate(read)}
@@ -78,13 +78,16 @@ def _cotangent(x: Any) -> Any:
     return ((steps - 40.5) / 32).to(x.dtype)
 
 
-def _noisy(x: Any, eps: float, trial: int) -> Any:
-    """In float64, and off by up to eps. Equal values stay equal, and whole numbers are exact."""
+def _widened(x: Any) -> Any:
+    return x.double() if x.is_floating_point() else x
+
+
+def _noisy(trial: int, x: Any) -> Any:
+    """Off by up to eps. Equal values stay equal, and whole numbers are exact."""
     if not x.is_floating_point():
         return x
-    x = x.double()
-    noise = torch.sin(x.abs().log() * 1e5 * trial).nan_to_num() * (x != x.round())
-    return x * (1 + eps * noise)
+    noise = torch.sin(x.double().abs().log() * 1e5 * trial).nan_to_num() * (x != x.round())
+    return (x * (1 + torch.finfo(x.dtype).eps * noise)).to(x.dtype)
 
 
 class Reference:
@@ -97,20 +100,19 @@ class Reference:
         self.is_random = not torch.equal(state, torch.get_rng_state())
 
     @cached_property
-    def _in_float64(self) -> list[Results]:
-        """The exact results, then those for noisy inputs; or none, if the op has no float64."""
-        if not self._dtype.is_floating_point:
-            return []
-        call = Call(*mapped(lambda x: torch.float64 if x is self._dtype else x, tuple(self.call)))
-        eps, usual = torch.finfo(self._dtype).eps, torch.get_default_dtype()
-        torch.set_default_dtype(torch.float64)
-        try:
-            changes = (functools.partial(_noisy, eps=eps, trial=k) for k in range(1 + _NOISY_RUNS))
-            return [run(self.op, [call], change=each)[0] for each in changes]
-        except Exception:
-            return []
-        finally:
-            torch.set_default_dtype(usual)
+    def _others(self) -> list[Results]:
+        """The results in float64 and for noisy inputs, as far as torch gives them."""
+        narrow = self._dtype if self._dtype.is_floating_point else torch.float32
+        wide = Call(*mapped(lambda x: torch.float64 if x is narrow else x, tuple(self.call)))
+        found, usual = [], torch.get_default_dtype()
+        with contextlib.suppress(Exception), contextlib.ExitStack() as undo:
+            undo.callback(torch.set_default_dtype, usual)
+            torch.set_default_dtype(torch.float64)
+            found += run(self.op, [wide], change=_widened)
+        for trial in range(_NOISY_RUNS):
+            with contextlib.suppress(Exception):
+                found += run(self.op, [self.call], change=functools.partial(_noisy, trial + 1))
+        return found
 
     def require_shapes(self, results: Results) -> None:
         for name in self.results | results:
@@ -128,35 +130,32 @@ class Reference:
             is_same = (got == eager) | (got.isnan() & eager.isnan())
             if is_same.all():
                 continue
-            exact, limit = eager, torch.zeros(eager.shape)
-            errors = (~is_same).double()
+            errors, limit = (~is_same).double(), torch.zeros(eager.shape)
             if eager.is_floating_point():
-                exact, limit = self._limits(name, eager, rtol, atol)
-                errors = (got.double() - exact).abs().where(~is_same, 0)
+                others = (_dense(each[name]) for each in self._others if name in each)
+                runs = torch.stack([x.double() for x in (eager, *others) if x.shape == eager.shape])
+                nearest = (got.double() - runs).abs().nan_to_num(torch.inf, torch.inf).amin(0)
+                errors = nearest.where(eager.isfinite(), torch.inf).where(~is_same, 0)
+                limit = _limit(runs, torch.finfo(eager.dtype), rtol, atol)
             ratios = (errors / limit).nan_to_num(torch.inf, torch.inf).where(errors != 0, 0)
             if (ratio := float(ratios.max())) > 1:
                 at = tuple(map(int, torch.unravel_index(ratios.argmax(), ratios.shape)))
                 raise Fault(
                     "gradient" if "gradient" in name else "values",
-                    f"{name}{list(at)} is {got[at].item():.9g}, expected {exact[at].item():.9g}"
+                    f"{name}{list(at)} is {got[at].item():.9g}, expected {eager[at].item():.9g}"
                     f" within {limit[at]:.2g}; {(ratios > 1).sum()} of {got.numel()} are wrong",
                 )
             worst = max(worst, ratio)
         return worst
 
-    def _limits(self, name: str, eager: Any, rtol: float, atol: float) -> tuple[Any, Any]:
-        info, eager = torch.finfo(eager.dtype), eager.double()
-        runs = [_dense(each[name]).double() for each in self._in_float64 if name in each]
-        # A run that is far from eager's has crossed a jump, or has a constant from its dtype.
-        near = info.eps**0.5 * eager.abs().clamp(min=1)
-        runs = [x.where((x - eager).abs() <= near, eager) for x in runs if x.shape == eager.shape]
-        exact, *noisy = runs or [eager]
-        moves = ((x - exact).abs() for x in itertools.chain([eager], noisy))
-        rounding = info.eps * exact.abs() + functools.reduce(torch.maximum, moves)
-        rounding = rounding.nan_to_num(0, 0, 0)
-        typical = rounding[rounding > 0].median().nan_to_num()
-        widening = max(1, rtol / info.eps)
-        return exact, _ROUNDINGS * (widening * (rounding + typical) + atol) + info.tiny
+
+def _limit(runs: Any, info: Any, rtol: float, atol: float) -> Any:
+    """A run that is far from the first has crossed a jump, which says nothing of rounding."""
+    size, moves = runs[0].abs(), (runs - runs[0]).abs()
+    spread = moves.where(moves <= info.eps**0.5 * size.clamp(min=1), 0).amax(0)
+    rounding = (info.eps * size + spread).nan_to_num(0, 0, 0)
+    typical = rounding[rounding > 0].median().nan_to_num()
+    return _ROUNDINGS * (max(1, rtol / info.eps) * (rounding + typical) + atol) + info.tiny
 
 
 def _dense(x: Any) -> Any:
