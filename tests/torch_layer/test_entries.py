@@ -1,4 +1,4 @@
-"""ATen's entries at what OpInfo's samples leave out: special values, ties, bad indices and sizes."""
+"""What OpInfo's samples leave out: special values, ties, bad indices and changing sizes."""
 
 import math
 
@@ -9,11 +9,11 @@ from placeops import InvalidArgumentError, NotFoundError
 pytestmark = pytest.mark.peers
 
 SPECIAL = [-math.inf, -1e30, -3, -1, -0.5, -0.0, 0, 1e-30, 0.5, 1, 2.5, 7, 1e30, math.inf, math.nan]
-UNARY = """abs angle ceil erfc exp2 expm1 floor frac log1p log2 neg reciprocal relu round rsqrt sigmoid
-sign signbit sqrt trunc"""
+UNARY = """abs angle ceil erfc exp2 expm1 floor frac log1p log2 neg reciprocal relu round rsqrt
+sigmoid sign signbit sqrt trunc"""
 BINARY = "atan2 copysign floor_divide fmax fmin fmod hypot logaddexp maximum pow remainder xlogy"
 WHOLE = "add sub mul floor_divide fmod remainder true_divide maximum lt eq bitwise_xor copysign"
-ALONG = "cummax cummin cumprod logcumsumexp max median min mode nanmedian sort"
+ALONG = "cummax cummin cumprod logcumsumexp max median min"
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def test_special_values(torch, agree):
             {name: getattr(torch, name)(x) for name in UNARY.split()}
             | {name: getattr(torch, name)(x, y) for name in BINARY.split()}
             | {"quotient": torch.div(x, y, rounding_mode="trunc")}
-            | {"ldexp": torch.ldexp(x, torch.arange(-105, 120, 15))}
+            | {"ldexp": torch.ldexp(x.expand(15, 15), torch.arange(-105, 120, 15))}
         )
 
     x = torch.tensor(SPECIAL)
@@ -71,7 +71,9 @@ def test_integers_at_the_ends_of_their_range(torch, agree, dtype):
 def test_ties_and_nan_along_an_axis_of_any_size(torch, agree):
     def function(x, keys):
         edges = x[0].sort().values
-        return {name: getattr(torch, name)(x, 1) for name in ALONG.split() if name != "mode"} | {
+        return {name: getattr(torch, name)(x, 1) for name in ALONG.split()} | {
+            "nanmedian": [x.nanmedian(1).values, x[:3].nanmedian(1).indices],  # any NaN would do
+            "sort": x.sort(stable=True, descending=True),
             "mode": x.nan_to_num().mode(1).values,
             "searches": [torch.searchsorted(edges, keys, right=side) for side in (False, True)],
             "views": [x.unfold(1, 3, 2) + 0, x.diagonal(1) + 0],
@@ -90,11 +92,13 @@ def test_as_strided_follows_the_layout_or_is_refused(torch, agree, compiled):
     def function(x):
         return {"read": x.as_strided((3, 4), (2, 3), 25) + 0}
 
-    x = torch.arange(60.0).view(3, 4, 5)
-    agree(function, (x[1:],), (x[1:].permute(2, 0, 1),), dynamic=False)
-    for view, words in ((x[1:, :, 1:], "gaps"), (x[2:], "outside its tensor")):
+    x = torch.arange(80.0).view(4, 4, 5)
+    agree(function, (x[1:3],), (x[1:3].permute(2, 0, 1),), dynamic=False)
+    with pytest.raises(InvalidArgumentError, match="another storage offset"):
+        compiled(function, dynamic=False)(x[:2])
+    for rows, words in ((slice(0, 4, 2), "gaps"), (slice(2, 4), "outside its tensor")):
         with pytest.raises(NotFoundError, match=words):
-            compiled(function, dynamic=False)(view)
+            compiled(lambda x, rows=rows: function((x + 1)[rows]), dynamic=False)(x)
 
 
 @pytest.mark.slow
@@ -114,7 +118,7 @@ def test_an_index_out_of_range_is_an_error(torch, compiled, function):
     inputs = torch.ones(2, 3), torch.arange(2)
     with pytest.raises((IndexError, RuntimeError)):
         function(*inputs)
-    with pytest.raises(InvalidArgumentError, match="ind(ex|ices)"):
+    with pytest.raises(InvalidArgumentError, match=r"ind(ex|ices)"):
         compiled(function)(*inputs)
 
 
@@ -125,7 +129,9 @@ def test_grid_sample_has_no_slope_on_the_border(torch, compiled, padding):
 
     x = torch.arange(12.0).view(1, 1, 3, 4) ** 2
     grid = torch.tensor([[[[-1, 0.3], [1, -1], [-3, 1], [0.2, 0.3]]]], requires_grad=True)
-    found, wanted = (torch.autograd.grad(f(x, grid).sum(), grid) for f in (compiled(function), function))
+    found, wanted = (
+        torch.autograd.grad(f(x, grid).sum(), grid) for f in (compiled(function), function)
+    )
     torch.testing.assert_close(found, wanted)
 
 

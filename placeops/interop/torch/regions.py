@@ -10,7 +10,7 @@ from torch import fx
 
 from placeops.models import Model
 from placeops.models.aten.entries import ENTRIES, POSITIONAL, Input, convert
-from placeops.models.aten.reader import Probe, hint, meta_of, nodes_of, size_names
+from placeops.models.aten.reader import Probe, arguments_of, hint, meta_of, nodes_of, size_names
 from placeops.models.graph import Graph, Node
 from placeops.models.lowering.common import host_number
 from placeops.models.lowering.table import Call
@@ -142,6 +142,16 @@ class _Built(NamedTuple):
     """By their positions among the region's inputs."""
 
 
+def _is_read_by_offset(node: fx.Node) -> bool:
+    """Whether as_strided counts from the start of its storage. torch has no guard on the offset."""
+    return any(
+        arguments_of(x).get("storage_offset") is not None
+        or (getattr(x.target, "is_view", False) and _is_read_by_offset(x))
+        for x in node.users
+        if x.args and x.args[0] is node
+    )
+
+
 class Region:
     def __init__(
         self,
@@ -165,6 +175,11 @@ class Region:
             if x not in mutated and x.name not in setting.staying and self._may_be_kept(x)
         }
         """The inputs that may be weights, and whether each is a constant of the graph."""
+        self._offsets = {
+            k: hint(x.meta["val"].storage_offset())
+            for k, x in enumerate(inputs)
+            if x.name not in setting.staying and _is_read_by_offset(x)
+        }
         self._freezer = Freezer()
         self._built: _Built | None = None
 
@@ -183,6 +198,10 @@ class Region:
 
     def _run(self, inputs: Sequence[Any]) -> list[Any]:
         staying, previous = self._setting.staying, self._built  # which holds what is still good
+        require(
+            all(inputs[k].storage_offset() == offset for k, offset in self._offsets.items()),
+            "as_strided was compiled for an input at another storage offset; pass a clone of it.",
+        )
         pairs = zip(self._inputs, inputs, strict=True)
         arrays = [_held_by(x) if port.name in staying else port.array(x) for port, x in pairs]
         weights = {

@@ -9,6 +9,7 @@ from placeops.program import Tensor
 from placeops.registry import always_equal, is_inexact
 
 from ..lowering.common import op
+from ..lowering.formulas import fmod, truncated_divide
 from ..lowering.gradients import gradients
 from ..lowering.table import Call
 from .entries import entry
@@ -102,12 +103,7 @@ entry(_both("add"))(functools.partial(_sum, "add"))
 entry(_both("sub"))(functools.partial(_sum, "subtract"))
 
 
-def _fmod(x: Tensor, y: Tensor) -> Tensor:
-    rest: Tensor = abs(x) % abs(y)
-    return (-rest).where(x < 0, rest)
-
-
-_formula(_both("fmod"), _fmod)
+_formula(_both("fmod"), fmod)
 
 
 @entry("div.Tensor_mode div.Scalar_mode")
@@ -115,7 +111,7 @@ def _divide(x: Any, y: Any, *, rounding_mode: str | None, call: Call) -> Tensor:
     a, b = operands(call, x, y)
     if rounding_mode != "trunc":
         return a // b if rounding_mode else a / b
-    return _trunc(a / b) if is_inexact(a.dtype) else (a - _fmod(a, b)) // b
+    return _trunc(a / b) if is_inexact(a.dtype) else truncated_divide(a, b)
 
 
 @entry("pow.Tensor_Scalar")

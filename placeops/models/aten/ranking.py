@@ -46,7 +46,7 @@ def _middle(skips_nan: bool, values: Tensor, axis: int) -> Tensor:
     """The lower of two. NaN is sorted last, so the first follows the numbers."""
     size, count = values.shape[axis], (values == values).astype("int64").sum(axis, keepdims=True)
     if skips_nan:
-        return (count.where(count > 0, size) - 1) // 2
+        return (count - 1).maximum(0) // 2
     return count.where(count < size, (size - 1) // 2)
 
 

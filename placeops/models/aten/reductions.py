@@ -100,4 +100,6 @@ def _pair_distances(x: Tensor, p: float) -> Tensor:
 entry("_cdist_backward")(
     lambda grad, x, y, p, _: gradients(lambda x, y: _distances(x, y, p), [x], grad, [y])
 )
-entry("_pdist_backward")(lambda grad, x, p, _: gradients(lambda x: _pair_distances(x, p), [x], grad))
+entry("_pdist_backward")(
+    lambda grad, x, p, _: gradients(lambda x: _pair_distances(x, p), [x], grad)
+)

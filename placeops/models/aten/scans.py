@@ -1,7 +1,6 @@
 """Running sums, products and extremes. All but the sum are Hillis–Steele scans."""
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Sequence
 

@@ -44,7 +44,7 @@ def _diagonal(x: Tensor, offset: int, dim1: int, dim2: int) -> tuple[Sizes, int,
 def _strided(
     x: Tensor, shape: Sizes, strides: Sizes, offset: int | None, *, memory: Memory | None
 ) -> tuple[Sizes, int, Tensor]:
-    supported(memory, "a tensor with gaps or overlaps in its memory")
+    supported(memory, "a tensor with gaps, overlaps or a varying offset in its memory")
     order, start = memory or ((), 0)
     first = 0 if offset is None else offset - start
     last = first + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

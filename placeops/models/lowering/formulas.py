@@ -67,6 +67,22 @@ def log(x: Tensor, base: float) -> Tensor:
     return x.log() / math.log(base)
 
 
+def fmod(x: Tensor, y: Tensor) -> Tensor:
+    """Return C's remainder, which has the sign of x."""
+    if is_inexact(x.dtype):
+        size = abs(x) % abs(y)
+        return (-size).where(x < 0, x.where((x == 0) & (size == 0), size))  # -0 stays
+    rest = x % y  # abs would overflow at the lowest integer
+    return (rest - y).where((rest != 0) & ((x < 0) != (y < 0)), rest)
+
+
+def truncated_divide(x: Tensor, y: Tensor) -> Tensor:
+    """Divide integers as C does, rounding toward 0."""
+    # Where the signs differ, this moves x toward 0 by |y| - 1, which cannot overflow.
+    step = (y + 1).where(y < 0, y - 1)
+    return (x + step).where((x < 0) != (y < 0), x) // y
+
+
 def add_n(*terms: Tensor) -> Tensor:
     def total(*terms: Tensor) -> Tensor:
         result: Tensor = functools.reduce(operator.add, terms)

@@ -9,6 +9,7 @@ import numpy as np
 from placeops.program import Tensor
 from placeops.registry import NotFoundError, as_dtype, is_inexact
 
+from ..lowering import formulas
 from ..lowering.common import (
     host_values,
     in_int32,
@@ -62,32 +63,16 @@ def mean(*inputs: Tensor) -> Tensor:
     return plain.where(abs(plain) < math.inf, add_n(*(x / len(inputs) for x in inputs)))
 
 
-def _fmod(x: Tensor, y: Tensor) -> Tensor:
-    """Return C's remainder, which has the sign of x."""
-    if is_inexact(x.dtype):
-        size = abs(x) % abs(y)
-        return (-size).where(x < 0, size)
-    rest = x % y  # abs would overflow at the lowest integer
-    return (rest - y).where((rest != 0) & ((x < 0) != (y < 0)), rest)
-
-
-def truncated_divide(x: Tensor, y: Tensor) -> Tensor:
-    """Divide integers as C does, rounding toward 0."""
-    # Where the signs differ, this moves x toward 0 by |y| - 1, which cannot overflow.
-    step = (y + 1).where(y < 0, y - 1)
-    return (x + step).where((x < 0) != (y < 0), x) // y
-
-
 @entry("Div")
 @in_int32
 def divide(x: Tensor, y: Tensor) -> Tensor:
-    return x / y if is_inexact(x.dtype) else truncated_divide(x, y)
+    return x / y if is_inexact(x.dtype) else formulas.truncated_divide(x, y)
 
 
 @entry("Mod")
 @in_int32
 def mod(x: Tensor, y: Tensor, *, fmod: Flag = 0) -> Tensor:
-    return _fmod(x, y) if fmod else x % y
+    return formulas.fmod(x, y) if fmod else x % y
 
 
 def _float_to_integer_power(call: Call, x: Tensor, y: Tensor) -> Tensor:
@@ -96,7 +81,7 @@ def _float_to_integer_power(call: Call, x: Tensor, y: Tensor) -> Tensor:
     Both have y's sign, so neither power overflows unless their product does. Beyond 2^40, where
     float32 rounds the high part, that part stays even and its power is 0, 1 or infinity.
     """
-    low = _fmod(y, y.constant(2**16))
+    low = formulas.fmod(y, y.constant(2**16))
     high, result = y - low, x ** low.astype(x.dtype)
     known = call.tracer.known(high)
     return result if known is not None and not known.any() else result * x ** high.astype(x.dtype)
