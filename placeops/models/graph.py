@@ -1,6 +1,6 @@
 """What a reader makes of a file: its nodes, in the file's own words, and how to convert each."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -46,6 +46,14 @@ class Node(NamedTuple):
 
     def __str__(self) -> str:
         return f"node {text(self.name)} of kind {text(self.kind)}"
+
+
+def every_node(nodes: Sequence[Node]) -> Iterator[Node]:
+    """Those in branches too."""
+    for node in nodes:
+        yield node
+        for branch in node.branches:
+            yield from every_node(branch)
 
 
 class AnyRank(NamedTuple):

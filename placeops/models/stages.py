@@ -5,7 +5,7 @@ join the shapes of the call: they become symbols, and the next stage has guards 
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from placeops.program.trees import flatten, unflatten
 from placeops.registry import TensorMeta
 from placeops.registry.internal import SYMBOL_RANGE, Size, Sizes
 
-from .graph import Graph, Key, Node
+from .graph import Graph, Key, Node, every_node
 from .tracer import ModelTracer, NeedsRead
 
 
@@ -66,12 +66,6 @@ class Stage:
         return self.traced.program.domain
 
 
-def _read_keys(nodes: Sequence[Node]) -> Iterator[Key | None]:
-    for node in nodes:
-        yield from node.inputs
-        yield from _read_keys([*itertools.chain(*node.branches)])
-
-
 def cut(graph: Graph, tracer: ModelTracer, values: dict[Key, Any], nodes: Sequence[Node]) -> Cut:
     """Trace to the end, or to the first value that must be read."""
     pending, count = list(reversed(nodes)), len(tracer.inputs)
@@ -84,7 +78,7 @@ def cut(graph: Graph, tracer: ModelTracer, values: dict[Key, Any], nodes: Sequen
         return finish(graph.trace(tracer, values, pending), None)
     except NeedsRead as request:
         wanted = request.tensor
-    needed = {*_read_keys(pending), *graph.outputs.values()}
+    needed = {*(key for x in every_node(pending) for key in x.inputs), *graph.outputs.values()}
     sizes = {key: x for key, x in values.items() if type(x) is Size}
     keys, tensors = [key for key in values if key in needed and key not in sizes], list[Tensor]()
     structure, distinct = flatten([values[k] for k in keys], tensors), {x.value: x for x in tensors}

@@ -31,11 +31,9 @@ from placeops.registry.internal import HOST, observe, own_kernels, select
 from .constants import digest
 from .errors import name_sources
 from .ir import Instruction, Program, call_at
-from .storage import frozen, page_out
+from .storage import SMALL_SIZE, frozen, page_out
 from .tracer import without_dead_code
 
-SMALL_SIZE = 4096
-"""A constant of so few elements is cheap to hold for each signature."""
 MAX_FOLDED_SIZE = 2**20
 MAX_MADE_BYTES = 2**30
 """`folded` holds no more at a time. A call that would pass this stays a call."""

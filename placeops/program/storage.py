@@ -16,8 +16,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from placeops.registry import Array
+from placeops.registry import Array, is_inexact
 
+SMALL_SIZE = 4096
+"""A constant of so few elements is cheap to hold for each signature."""
 _MIN_MAPPED_BYTES = 64 * 1024
 _MAX_MAPPINGS = 16384
 """Linux allows a process 65,530, and malloc needs them too."""
@@ -42,11 +44,13 @@ def is_borrowed(array: Array) -> bool:
 
 
 def borrowed(array: NDArray[Any]) -> NDArray[Any]:
-    """Another's contiguous memory as a constant, with no copy.
+    """Another's contiguous memory as a constant. Before each run, see that it has not changed.
 
-    The caller must see that it has not changed before each run that reads it. Nobody else does,
-    so it never stands in for another constant with the same values.
+    It must never stand in for another constant with the same values. Tables of indices and small
+    arrays are shared by value, so those are copied.
     """
+    if array.size <= SMALL_SIZE or not is_inexact(array.dtype):
+        return frozen(array.copy())
     kept = array.view()
     kept.flags.writeable = False
     _frozen[id(kept)] = _borrowed[id(kept)] = kept

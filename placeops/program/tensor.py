@@ -207,10 +207,10 @@ class Tensor(Symbolic):
         return self._call("matmul", self, other, transpose_x=transpose_x, transpose_y=transpose_y)
 
     def __matmul__(self, other: Any) -> "Tensor":
-        return _product(self, self._lifted(other))
+        return with_vectors(Tensor.matmul, self, self._lifted(other))
 
     def __rmatmul__(self, other: Any) -> "Tensor":
-        return _product(self._lifted(other), self)
+        return with_vectors(Tensor.matmul, self._lifted(other), self)
 
     def _lifted(self, other: Any) -> "Tensor":
         return other if isinstance(other, Tensor) else self.constant(other)
@@ -399,8 +399,8 @@ def _sizes(arguments: tuple[Any, ...]) -> Shape:
     return tuple(arguments[0]) if is_sequence else arguments
 
 
-def _product(x: Tensor, y: Tensor) -> Tensor:
-    """As NumPy's @, which also takes vectors."""
-    product = (x[None] if x.ndim == 1 else x).matmul(y[:, None] if y.ndim == 1 else y)
+def with_vectors(matmul: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
+    """A product of matrices that also takes vectors, as NumPy's @ does."""
+    product = matmul(x[None] if x.ndim == 1 else x, y[:, None] if y.ndim == 1 else y)
     *batch, rows, columns = product.shape
     return product.reshape(*batch, *[rows][: x.ndim - 1], *[columns][: y.ndim - 1])

@@ -262,7 +262,7 @@ def _edits(torch, net):
 @both_places
 def test_every_way_to_change_a_parameter_is_seen(torch, nn, compiled, monkeypatch, where):
     # Each edit then meets a model in which all weights are constants.
-    monkeypatch.setattr("placeops.interop.torch.weights.Freezer.choose", lambda _, found, __: found)
+    monkeypatch.setattr("placeops.interop.torch.weights.Freezer.choose", lambda _, found: found)
     net, x = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)).eval(), torch.randn(1, 3, 5, 5)
     ours = compiled(net, place=where)
     for edit in [lambda: None, *_edits(torch, net)]:
@@ -272,13 +272,33 @@ def test_every_way_to_change_a_parameter_is_seen(torch, nn, compiled, monkeypatc
                 torch.testing.assert_close(ours(x), net(x))
 
 
+def test_a_change_anywhere_in_a_large_parameter_is_seen(torch, nn, compiled, monkeypatch):
+    monkeypatch.setattr("placeops.interop.torch.weights._CHUNK_BYTES", 64)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    net, x = nn.Linear(10, 7).requires_grad_(False), torch.ones(2, 10)
+    ours = compiled(net, place="npu")
+    for position in range(70):
+        net.weight.data.view(-1)[position] += 1
+        torch.testing.assert_close(ours(x), net(x))
+
+
+def test_training_traces_each_graph_once(torch, nn, compiled, traces):
+    net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    ours = compiled(net)
+    for _ in range(12):
+        ours(torch.randn(3, 4, requires_grad=True)).sum().backward()
+        net[0].weight.data += 1  # the others stay, as they do where a gradient is tiny
+    assert len(traces) == 2
+
+
 def test_a_copy_of_a_module_does_not_share_its_weights(torch, nn, compiled):
-    first, x = nn.Linear(64, 64).requires_grad_(False), torch.randn(3, 64)
+    first, x = nn.Linear(80, 80).requires_grad_(False), torch.randn(3, 80)
     second = copy.deepcopy(first)
     functions = compiled(lambda x: first(x)), compiled(lambda x: second(x) + 0)
     for _ in range(3):
         torch.testing.assert_close([each(x) for each in functions], [first(x), second(x)])
-        first.weight.data += 1
+        first.weight.data += 0.1
+        first.bias.data += 1
 
 
 @pytest.fixture

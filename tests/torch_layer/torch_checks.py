@@ -296,6 +296,28 @@ def a_full_gpu_is_torchs_error_too(place):
             run_op("add", column, column.T)
 
 
+def a_compiled_model_trains_as_in_eager_torch(place):
+    import torch
+
+    from placeops.interop.torch.backend import backend
+
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    device = torch_device(place)
+    layer = torch.nn.TransformerEncoderLayer(32, 2, 48, 0.0, batch_first=True, device=device)
+    twin = copy.deepcopy(layer)
+    compiled = torch.compile(twin, backend=backend, fullgraph=True)
+    for length in (8, 8, 8, 16):
+        x = torch.randn(2, length, 32, device=device)
+        found = []
+        for model in (layer, compiled):
+            model.zero_grad()
+            (out := model(x)).sin().mean().backward()
+            torch.optim.SGD(model.parameters(), 0.1).step()
+            found.append([out, *model.parameters()])
+        torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
+
+
 ANYWHERE = [
     a_conv_net_trains_as_with_torchs_layers,
     every_dtype_crosses_both_ways,
@@ -304,6 +326,7 @@ ANYWHERE = [
 ON_A_GPU = [
     gradcheck_passes,
     *ANYWHERE,
+    a_compiled_model_trains_as_in_eager_torch,
     work_follows_torchs_current_stream,
     a_cuda_graph_captures_both_directions,
     a_cuda_graph_keeps_a_composites_constants,

@@ -22,7 +22,7 @@ from placeops.registry.internal import HOST
 from .call import numpy_dtype, stand_in
 from .exchange import as_array, as_tensor, as_torch_kernel, home_of, shared_with
 from .options import Options
-from .weights import Freezer, Weight, is_state, weight_of
+from .weights import Freezer, Weight, weights_among
 
 _DERIVED = DerivedConstants()
 """One for all regions, since several graphs may fold the same weight."""
@@ -169,18 +169,19 @@ class Region:
         self._inputs, self._results = list(map(port, inputs)), list(map(port, results))
         self._nodes = nodes_of(nodes)
         self._is_random = any(setting.probe(x).is_random for x in nodes)
-        self._weighed = {
-            k: x.op == "get_attr"
+        self._weighed = [
+            k
             for k, x in enumerate(inputs)
             if x not in mutated and x.name not in setting.staying and self._may_be_kept(x)
-        }
-        """The inputs that may be weights, and whether each is a constant of the graph."""
+        ]
+        """The positions of the inputs that may be weights."""
+        self._fixed = {k for k, x in enumerate(inputs) if x.op == "get_attr"}
         self._offsets = {
             k: hint(x.meta["val"].storage_offset())
             for k, x in enumerate(inputs)
             if x.name not in setting.staying and _is_read_by_offset(x)
         }
-        self._freezer = Freezer()
+        self._freezer = Freezer(setting.is_training)
         self._built: _Built | None = None
 
     def _may_be_kept(self, node: fx.Node) -> bool:
@@ -204,15 +205,10 @@ class Region:
         )
         pairs = zip(self._inputs, inputs, strict=True)
         arrays = [_held_by(x) if port.name in staying else port.array(x) for port, x in pairs]
-        weights = {
-            k: weight
-            for k, is_constant in self._weighed.items()
-            if (weight := weight_of(inputs[k], arrays[k], is_constant or is_state(inputs[k])))
-        }
-        trained = {k for k in weights if self._setting.is_training and inputs[k].requires_grad}
+        weights = weights_among({k: (inputs[k], arrays[k]) for k in self._weighed}, self._fixed)
         # A device keeps each upload anyway, and the backward pass reads it as it is.
         is_plain = self._setting.is_training and self._place != HOST
-        constants = {} if is_plain else self._freezer.choose(weights, trained)
+        constants = {} if is_plain else self._freezer.choose(weights)
         built = previous
         if built is None or {k: x() for k, x in built.constants.items()} != constants:
             built = self._built = self._build(constants)

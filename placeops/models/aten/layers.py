@@ -10,7 +10,7 @@ from placeops.program import Tensor
 from placeops.registry import compute_dtype
 
 from ..lowering import formulas
-from ..lowering.common import op, op_outputs
+from ..lowering.common import iota, on_axis, op, op_outputs, tracer_of
 from ..lowering.einsum import einsum
 from ..lowering.gradients import gradients
 from ..lowering.table import Call
@@ -67,6 +67,26 @@ def _safe_softmax(x: Tensor, dim: int, *, call: Call) -> Tensor:
     x = x.astype(call.dtype)
     is_seen = (x != -math.inf).max(dim if x.ndim else None, keepdims=True)
     return _along("softmax", dim, x).where(is_seen, 0)
+
+
+@entry("nll_loss_backward nll_loss2d_backward")
+def _nll_loss_backward(
+    grad: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Maybe,
+    reduction: int,
+    ignore_index: int,
+    total_weight: Tensor,
+) -> Tensor:
+    """One pass over the result, where torch's rule scatters into zeros."""
+    axis, is_counted = min(x.ndim - 1, 1), target != ignore_index
+    slope = -(grad / total_weight if reduction == 1 else grad)  # 1 is the mean
+    slope = slope if weight is None else slope * weight.take(target.where(is_counted, 0), 0)
+    shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    classes = on_axis(iota(tracer_of(x), x.shape[axis]), axis, x.ndim).astype(target.dtype)
+    slope = slope.where(is_counted, 0).reshape(shape)
+    return slope.where(classes == target.reshape(shape), 0)
 
 
 # Norms. torch saves 1 / std where our grad ops take the variance, so those find their own.

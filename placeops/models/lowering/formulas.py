@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
 from placeops.program import Tensor
+from placeops.program.tensor import with_vectors
 from placeops.registry import DType, compute_dtype, float_info, is_float8, is_inexact, require
 
 from .common import op
@@ -128,16 +129,17 @@ def norm(x: Tensor, order: float, axes: Sequence[int], keepdims: bool) -> Tensor
 def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:
     """Multiply as NumPy's @ does. An operand that is a vector is never transposed."""
     require(x.ndim and y.ndim, "a scalar has no matrix product.")
-    rows, columns = x[None] if x.ndim == 1 else x, y[:, None] if y.ndim == 1 else y
     transpose_x, transpose_y = transpose_x and x.ndim > 1, transpose_y and y.ndim > 1
-    if is_inexact(x.dtype):
-        product = rows.matmul(columns, transpose_x=transpose_x, transpose_y=transpose_y)
-    else:  # which no device has a kernel for, so every term is held before they are summed
+
+    def product(rows: Tensor, columns: Tensor) -> Any:
+        if is_inexact(x.dtype):
+            return rows.matmul(columns, transpose_x=transpose_x, transpose_y=transpose_y)
+        # No device has a kernel for this, so every term is held before they are summed.
         rows, columns = rows.mT if transpose_x else rows, columns if transpose_y else columns.mT
         require(rows.shape[-1] == columns.shape[-1], f"{x.shape} and {y.shape} do not fit.")
-        product = (rows[..., None, :] * columns[..., None, :, :]).sum(-1)
-    *batch, m, n = product.shape
-    return product.reshape(*batch, *[m] * (x.ndim > 1), *[n] * (y.ndim > 1))
+        return (rows[..., None, :] * columns[..., None, :, :]).sum(-1)
+
+    return with_vectors(product, x, y)
 
 
 def gemm(

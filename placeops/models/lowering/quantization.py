@@ -8,6 +8,7 @@ import numpy as np
 
 from placeops.opdefs.common.quantization import count_blocks
 from placeops.program import Tensor
+from placeops.program.tensor import with_vectors
 from placeops.registry import Shape, require
 
 from .common import constant, op, tracer_of
@@ -83,11 +84,8 @@ def _by_row(x: Tensor | None) -> Any:
 
 
 def _matmul(name: str, x: Tensor, y: Tensor, x_zero: Any, y_zero: Any, *others: Any) -> Tensor:
-    """As NumPy's @, which also takes vectors."""
-    rows, columns = x[None] if x.ndim == 1 else x, y[:, None] if y.ndim == 1 else y
-    product = op(name, rows, columns, _by_row(x_zero), _scalar_if_one(y_zero), *others)
-    *batch, m, n = product.shape
-    return product.reshape(*batch, *[m] * (x.ndim > 1), *[n] * (y.ndim > 1))
+    zeros = _by_row(x_zero), _scalar_if_one(y_zero)
+    return with_vectors(lambda rows, columns: op(name, rows, columns, *zeros, *others), x, y)
 
 
 def matmul_integer(

@@ -7,7 +7,7 @@ from typing import Any
 from placeops.registry import NotFoundError, TensorMeta, listed, require
 from placeops.registry.internal import brief
 
-from ..graph import Key, Node, text
+from ..graph import Key, Node, every_node, text
 from ..tracer import ModelTracer
 from . import entries
 
@@ -33,13 +33,6 @@ _IS_SUPPORTED: dict[tuple[str, str], Callable[[Any, Mapping[str, Any]], bool]] =
 
 def check_op_count(count: int) -> None:
     require(count <= MAX_OPS, f"it has {count:,} ops or more; the limit is {MAX_OPS:,}.")
-
-
-def _flattened(nodes: Sequence[Node]) -> Iterator[Node]:
-    for node in nodes:
-        yield node
-        for branch in node.branches:
-            yield from _flattened(branch)
 
 
 def _without_unread_outputs(nodes: Sequence[Node], read: Collection[Key]) -> list[Node]:
@@ -123,9 +116,9 @@ class SavedProgram:
         self.refuse(f"a change to the parameter {text(parameter)}")
 
     def finish(self) -> None:
-        read = {key for node in _flattened(self.nodes) for key in node.inputs}
+        read = {key for node in every_node(self.nodes) for key in node.inputs}
         self.nodes = _without_unread_outputs(self.nodes, {*read, *self.outputs.values()})
-        if causes := self._refused.union(*map(_refusals, _flattened(self.nodes))):
+        if causes := self._refused.union(*map(_refusals, every_node(self.nodes))):
             raise NotFoundError(f"these are not supported:\n{listed(sorted(causes), MAX_LISTED)}.")
         require(self.outputs, "it has no outputs.\nSave the layer with paddle.jit.save.")
         self.inputs = dict(sorted(self.inputs.items(), key=lambda x: self._input_columns[x[0]]))
