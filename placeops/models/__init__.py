@@ -1,7 +1,7 @@
 """Saved models as Programs.
 
-A reader (`paddle`, `onnx`, `aten`) turns a file into a `graph.Graph`. A `Model` traces that with a
-symbol for each open size, and replays it. `tracer` works out the shapes that the file computes.
+A reader (`paddle`, `onnx`, `exported`) turns a file into a `graph.Graph`. A `Model` traces that
+with a symbol for each open size, and replays it. `tracer` works out the shapes that it computes.
 """
 
 import importlib
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Model", "load"]
 
-_READERS = {".json": "paddle", ".pdmodel": "paddle", ".onnx": "onnx", ".pt2": "aten.serialized"}
+_READERS = {".json": "paddle", ".pdmodel": "paddle", ".onnx": "onnx", ".pt2": "exported.serialized"}
 _EXPORT = 'Save the model with torch.export.save(torch.export.export(model, inputs), "model.pt2").'
 _REFUSED = {
     ".pdparams": "it is a pickle of weights alone, which is never opened.\n"
@@ -60,7 +60,7 @@ def load(
             f"load takes a path or a torch.export.ExportedProgram, got {type(path).__name__}.\n"
             "For a torch module, pass torch.export.export(module, inputs).",
         )
-        return Model(_reader("aten.exported").read(path), optimize, precision)
+        return Model(_reader("exported.in_memory").read(path), optimize, precision)
     file = Path(path)
     suffix = file.suffix.lower()
     if suffix not in _READERS:
@@ -74,7 +74,7 @@ def load(
 
 
 def _reader(name: str) -> Any:
-    if name.startswith("aten") and not importlib.util.find_spec("torch"):
+    if name.startswith("exported") and not importlib.util.find_spec("torch"):
         raise NotFoundError("reading a .pt2 file needs torch.\nInstall it with: pip install torch")
     with delay_fork():
         return importlib.import_module(f"{__name__}.{name}")

@@ -1,4 +1,4 @@
-"""The package keeps to torch's public names, so a release of torch cannot take one from it."""
+"""Only a few files use torch's private names, which any release of torch may take away."""
 
 import ast
 
@@ -29,7 +29,7 @@ def private_names(source):
         yield from (x for x in names if x.startswith("_") and not x.endswith("__"))
 
 
-def test_no_source_file_names_a_private_part_of_torch(torch, ours):
+def test_no_other_source_file_names_a_private_part_of_torch(torch, ours):
     owners = torch, torch.Tensor, torch.nn.Module(), torch.autograd, torch.cuda, torch.library
     theirs = {name for owner in owners for name in dir(owner)} | {"_internal"}
     planted = "import torch._dynamo\nfrom torch import _C\nx._is_zerotensor()"
@@ -38,13 +38,15 @@ def test_no_source_file_names_a_private_part_of_torch(torch, ours):
     sources = {x: x.read_text("utf-8") for each in folders for x in (ROOT / each).rglob("*.py")}
     found = {x: set(private_names(text)) & theirs for x, text in sources.items() if "torch" in text}
     assert ROOT / "kernels" / "common.py" in found
-    # TorchDispatchMode is documented, and has no other home. Only the checker imports this file.
-    documented = {ROOT / "placeops" / "libraries" / "torch_modes.py": {"_python_dispatch"}}
-    documented[ROOT / "placeops/models/aten/retracing.py"] = {"_check", "_dynamo", "_subclasses"}
-    documented[ROOT / "placeops/models/aten/decompositions.py"] = {"_decomp"}
-    documented[ROOT / "placeops/interop/torch/backend.py"] = {"_dynamo"}
-    documented[ROOT / "placeops/testing/opinfo/suite.py"] = {"_internal"}
-    assert {path: names for path, names in found.items() if names} == documented
+    needed = {  # torch has no public names for what these do
+        "libraries/torch_modes.py": {"_python_dispatch"},
+        "interop/torch/backend.py": {"_dynamo"},
+        "models/aten/decompositions.py": {"_decomp"},
+        "models/exported/retracing.py": {"_check", "_dynamo", "_subclasses"},
+        "testing/opinfo/suite.py": {"_internal"},
+    }
+    expected = {ROOT / "placeops" / path: names for path, names in needed.items()}
+    assert {path: names for path, names in found.items() if names} == expected
 
 
 def test_zeros_with_no_memory_are_read_without_is_zerotensor(torch, run_op, leaf, monkeypatch):

@@ -4,125 +4,34 @@ import weakref
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import fx
 
 from placeops.models import Model
-from placeops.models.aten.entries import ENTRIES, POSITIONAL, Input, convert
-from placeops.models.aten.reader import Probe, arguments_of, hint, meta_of, nodes_of, size_names
-from placeops.models.graph import Graph, Node
-from placeops.models.lowering.common import host_number
-from placeops.models.lowering.table import Call
-from placeops.program import Tensor
+from placeops.models.aten.entries import convert
+from placeops.models.aten.reader import Probe, arguments_of, hint, meta_of, nodes_of
+from placeops.models.graph import Graph
 from placeops.program.folding import DerivedConstants
-from placeops.registry import UNKNOWN, Array, TensorMeta, require, to_numpy, to_place
+from placeops.registry import UNKNOWN, require
 from placeops.registry.internal import HOST
 
-from .call import numpy_dtype, stand_in
-from .exchange import as_array, as_tensor, as_torch_kernel, home_of, shared_with
+from .exchange import as_torch_kernel, home_of, shared_with
 from .options import Options
+from .ports import Port, held_by, holding
 from .weights import Freezer, Weight, weights_among
 
 _DERIVED = DerivedConstants()
 """One for all regions, since several graphs may fold the same weight."""
 
 
-@ENTRIES.entry("region.input")
-def _input(x: Tensor, order: Sequence[int] | None) -> Any:
-    if order is not None:
-        return x.transpose(order) if order else x
-    # An integer comes as the shape of an empty array, which makes it a symbol.
-    return x.shape[1] - x.shape[2] if x.ndim else host_number(x)
-
-
-@ENTRIES.entry("region.result")
-def _result(x: Any, order: Sequence[int], *, call: Call) -> Any:
-    if not isinstance(x, Tensor):
-        return call.constant(x, "int64" if isinstance(x, int) else "float64")
-    x = x.transpose(order) if order else x
-    return x if call.tracer.op_behind_views(x) else x.copy()  # torch expects no alias of an input
-
-
-class _Port(NamedTuple):
-    """A value that enters or leaves. A tensor does so with its axes in their order in memory."""
-
-    name: str
-    value: Any
-    order: tuple[int, ...] = ()
-    """Empty for the usual order."""
-
-    @classmethod
-    def of(cls, node: fx.Node) -> "_Port":
-        if not isinstance(value := node.meta["val"], torch.Tensor):
-            return cls(node.name, value)
-        strides = [1 << 62 if (x := hint(each)) is None else x for each in value.stride()]
-        order = sorted(range(value.ndim), key=lambda k: -strides[k])
-        moved = [k for k in order if hint(value.shape[k]) != 1 and strides[k]]
-        return cls(node.name, value, () if moved == sorted(moved) else tuple(order))
-
-    @property
-    def is_tensor(self) -> bool:
-        return isinstance(self.value, torch.Tensor)
-
-    @property
-    def key(self) -> str:
-        return f"{self.name} in memory"
-
-    @property
-    def inverse(self) -> tuple[int, ...]:
-        return tuple(map(self.order.index, range(len(self.order))))
-
-    def declared(self) -> tuple[TensorMeta, Sequence[str]]:
-        """Its type as an input, and the names of its sizes."""
-        if self.is_tensor:
-            meta, names = meta_of(self.value), size_names(self.value)
-            order = self.order or range(meta.ndim)
-            return TensorMeta([meta.shape[k] for k in order], meta.dtype), [names[k] for k in order]
-        if isinstance(self.value, int | torch.SymInt):
-            return TensorMeta((0, UNKNOWN, UNKNOWN), "float32"), ["", str(self.value), ""]
-        return TensorMeta(
-            (), "float64" if isinstance(self.value, float | torch.SymFloat) else bool
-        ), []
-
-    def entering(self) -> Node:
-        attrs = {POSITIONAL: (Input(0), self.inverse if self.is_tensor else None)}
-        return Node("region.input", self.name, (self.key,), (self.name,), attrs)
-
-    def leaving(self) -> Node:
-        attrs = {POSITIONAL: (Input(0), self.order)}
-        return Node("region.result", self.name, (self.name,), (self.key,), attrs)
-
-    def array(self, x: Any) -> Array:
-        if not self.is_tensor:
-            is_integer = type(x) is int
-            return np.empty((0, max(x, 0), max(-x, 0)), "float32") if is_integer else np.array(x)
-        return as_array(x.detach().permute(self.order) if self.order else x.detach())
-
-    def result(self, array: Array) -> Any:
-        if not self.is_tensor:
-            return to_numpy(array).item()
-        array = to_place(array, home_of(device := self.value.device))
-        # A device may have held int64 as int32.
-        x = as_tensor(array.astype(numpy_dtype(self.value.dtype), copy=False), device)
-        return x.permute(self.inverse).detach() if self.order else x
-
-
-def _holding(array: Array, like: torch.Tensor) -> torch.Tensor:
-    """What autograd saves for a value that stays on the place. Its storage carries the array."""
-    tensor = stand_in(array.shape, like.dtype, like.device)
-    tensor.untyped_storage().placeops_array = array
-    return tensor
-
-
-def _held_by(tensor: torch.Tensor) -> Array:
-    array = getattr(tensor.untyped_storage(), "placeops_array", None)
-    require(
-        array is not None,
-        "a hook has copied a tensor that was saved for the backward pass, but its values are on "
-        "the place, and not in torch's memory.\nRun this step without saved_tensors_hooks.",
+def _is_read_by_offset(node: fx.Node) -> bool:
+    """Whether as_strided counts from the start of its storage. torch has no guard on the offset."""
+    return any(
+        arguments_of(x).get("storage_offset") is not None
+        or (getattr(x.target, "is_view", False) and _is_read_by_offset(x))
+        for x in node.users
+        if x.args and x.args[0] is node
     )
-    return array
 
 
 class Setting(NamedTuple):
@@ -142,16 +51,6 @@ class _Built(NamedTuple):
     """By their positions among the region's inputs."""
 
 
-def _is_read_by_offset(node: fx.Node) -> bool:
-    """Whether as_strided counts from the start of its storage. torch has no guard on the offset."""
-    return any(
-        arguments_of(x).get("storage_offset") is not None
-        or (getattr(x.target, "is_view", False) and _is_read_by_offset(x))
-        for x in node.users
-        if x.args and x.args[0] is node
-    )
-
-
 class Region:
     def __init__(
         self,
@@ -161,8 +60,8 @@ class Region:
         results: Sequence[fx.Node],
         mutated: Collection[fx.Node],
     ) -> None:
-        def port(node: fx.Node) -> _Port:
-            found = _Port.of(node)
+        def port(node: fx.Node) -> Port:
+            found = Port.of(node)
             return found._replace(order=()) if node.name in setting.staying else found
 
         self._setting, self._place = setting, setting.options.place or home_of(setting.device)
@@ -204,7 +103,7 @@ class Region:
             "as_strided was compiled for an input at another storage offset; pass a clone of it.",
         )
         pairs = zip(self._inputs, inputs, strict=True)
-        arrays = [_held_by(x) if port.name in staying else port.array(x) for port, x in pairs]
+        arrays = [held_by(x) if port.name in staying else port.array(x) for port, x in pairs]
         weights = weights_among({k: (inputs[k], arrays[k]) for k in self._weighed}, self._fixed)
         # A device keeps each upload anyway, and the backward pass reads it as it is.
         is_plain = self._setting.is_training and self._place != HOST
@@ -222,7 +121,7 @@ class Region:
         fallback = self._setting.options.fallback
         made = built.model.run(given, place=self._place, fallback=fallback, seed=seed).values()
         return [
-            _holding(x, port.value) if port.name in staying else port.result(x)
+            holding(x, port.value) if port.name in staying else port.result(x)
             for port, x in zip(self._results, made, strict=True)
         ]
 
@@ -233,9 +132,9 @@ class Region:
             outputs={x.name: x.key for x in self._results},
             weights={self._inputs[k].key: x.array for k, x in constants.items()},
             nodes=[
-                *map(_Port.entering, self._inputs),
+                *map(Port.entering, self._inputs),
                 *self._nodes,
-                *map(_Port.leaving, self._results),
+                *map(Port.leaving, self._results),
             ],
             convert=convert,
             size_names={name: x.declared()[1] for name, x in live.items()},

@@ -5,7 +5,6 @@
 
 from . import (  # noqa: F401
     attention,
-    conditions,
     creation,
     elementwise,
     experts,

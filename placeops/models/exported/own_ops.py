@@ -8,9 +8,9 @@ from typing import Any
 
 from placeops.registry import PlaceopsError, delay_fork, get_op, list_ops
 
+from ..aten import entries
 from ..graph import Node
 from ..tracer import ModelTracer
-from . import entries
 
 
 def define(name: str) -> None:

@@ -9,9 +9,10 @@ from torch import fx
 
 from placeops.registry import UNKNOWN, Array, TensorMeta, as_dtype, is_inexact, require, to_numpy
 
+from ..aten import entries
+from ..aten.reader import Probe, merge_elements, nodes_of
 from ..graph import Graph, Key, Node
-from . import conditions, entries, own_ops
-from .reader import Probe, merge_elements, nodes_of
+from . import conditions, own_ops
 from .retracing import retraced
 from .signature import Input, Signature, Symbols, Weight, updated
 

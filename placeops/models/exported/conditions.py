@@ -15,8 +15,8 @@ from typing import Any
 from placeops.program import Tensor
 from placeops.registry import InvalidArgumentError, NotFoundError, require
 
+from ..aten.entries import ENTRIES
 from ..graph import text
-from .entries import ENTRIES
 
 KIND = "dynamic_shapes"
 MAX_LENGTH = 10_000

@@ -17,9 +17,9 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from placeops.registry import InvalidArgumentError, NotFoundError, PlaceopsError, reason_of, require
 
+from ..aten.decompositions import decompositions
 from ..graph import text
 from . import conditions
-from .decompositions import decompositions
 from .signature import Fixed, Input, Signature, Symbols, Weight, distinct, updated
 
 _CPU = torch.device("cpu")
