@@ -56,6 +56,7 @@ def _error_scale(call: SimpleNamespace) -> dict[str, Array]:
 _CASES = [
     ordinary("linear", x=normal(16, 32), y=normal(32, 16), bias=normal(16), residual=normal(16, 16)),
     ragged("tokens", x=normal(2, 7, 19), y=normal(37, 19), bias=normal(37), trans_y=True, activation="gelu"),
+    ragged("one_row", x=normal(1, 131), y=normal(19, 131), bias=normal(19), residual=normal(1, 19), trans_y=True, activation="silu"),
     ragged("residual_alone", x=normal(1, 5), y=normal(5, 67), residual=normal(1, 67), activation="gelu_tanh"),
     *(hard(f"{name}_saturates", x=planted(normal(3, 2), (1, 0), np.nan), y=normal(2, 5), bias=[-1e4, -3, 0, 6, 1e4], activation=name) for name in ("relu6", "hardswish", "silu")),
     hard("float32_bias_cancels", x=[[16, 1]], y=[[16, 8], [0, 1]], bias=np.array([-256.1, -129.05], np.float32)).only(*HALF_DTYPES),

@@ -118,6 +118,7 @@ _CASES = [
     ordinary("matrices", x=normal(16, 32), y=normal(32, 16)),
     ordinary("batch", x=normal(2, 8, 8), y=normal(2, 8, 8), transpose_y=True),
     ragged("transposed", x=normal(19, 7), y=normal(37, 19), transpose_x=True, transpose_y=True),
+    ragged("one_row", x=normal(1, 131), y=normal(19, 131), transpose_y=True),
     ragged("broadcast", x=normal(2, 1, 7, 5), y=normal(3, 5, 17)),
     ragged("one_matrix_for_all", x=normal(3, 5, 7), y=normal(5, 2), transpose_x=True),
     empty("no_terms", x=normal(2, 0), y=normal(0, 3)),

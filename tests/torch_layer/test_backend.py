@@ -342,6 +342,16 @@ def test_a_steady_weight_is_packed_once_and_read_where_it_lies(torch, nn, compil
             net.weight *= 2
 
 
+def test_a_linear_layer_on_one_row_is_not_hashed(torch, nn, compiled, monkeypatch):
+    monkeypatch.setattr("placeops.interop.torch.weights._digests", None)
+    net = nn.Sequential(nn.Embedding(5, 130), nn.Linear(130, 7, False))
+    ours, ids = compiled(net), torch.tensor([[3]])
+    with torch.no_grad():
+        for _ in range(3):
+            torch.testing.assert_close(ours(ids), net(ids))
+            net[1].weight.data += 1
+
+
 def test_a_dropped_module_frees_its_memory_and_the_device_s(torch, nn, compiled):
     before = placeops.npu.memory_info()
     net = nn.Linear(512, 512).requires_grad_(False)

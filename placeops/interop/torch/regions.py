@@ -34,6 +34,19 @@ def _is_read_by_offset(node: fx.Node) -> bool:
     )
 
 
+def _reads_in_place(reader: fx.Node, weight: fx.Node) -> bool:
+    """Whether the cpu packs nothing for it: a lookup, or a linear layer on one row of float32."""
+    aten, x = torch.ops.aten, weight.meta["val"]
+    if reader.target is aten.permute.default and x.dtype == torch.float32 and x.is_contiguous():
+        return reader.args[1] == [1, 0] and all(
+            each.target in (aten.mm.default, aten.addmm.default)
+            and each.args[-1] is reader
+            and meta_of(each.meta["val"]).shape[0] == 1
+            for each in reader.users
+        )
+    return reader.target is aten.embedding.default
+
+
 class Setting(NamedTuple):
     """What the regions of one graph have in common."""
 
@@ -84,12 +97,11 @@ class Region:
         self._built: _Built | None = None
 
     def _may_be_kept(self, node: fx.Node) -> bool:
-        """Whether an input could be worth hashing. On cpu a table is only read where it lies."""
+        """Whether an input could be worth hashing."""
         x = node.meta["val"]
         if not (isinstance(x, torch.Tensor) and x.is_cpu and UNKNOWN not in meta_of(x).shape):
             return False
-        is_table = all(each.target is torch.ops.aten.embedding.default for each in node.users)
-        return not (is_table and self._place == HOST)
+        return not (self._place == HOST and all(_reads_in_place(x, node) for x in node.users))
 
     def run(self, *inputs: Any) -> list[Any]:
         with shared_with(self._setting.device):

@@ -10,6 +10,7 @@ from ....constants import derived, is_reused
 from ...primitives.strided import stage_transpose
 from ...runtime.memory import FLOAT32
 from .blocked import Rows, stage_gemm
+from .dots import LEAST_DEPTH, stage_dots
 from .epilogue import ABSENT
 from .packing import packed
 
@@ -32,6 +33,9 @@ def stage_product(
         batch = coalesce(
             out[:-2], *(broadcast_strides(each, out[:-2] + each[-2:])[:-2] for each in (x, y))
         )
+    if is_shared and height == 1 and transpose_y and depth >= LEAST_DEPTH:
+        dots = stage_dots(depth, columns, activation)
+        return lambda x, y, *rest: dots(x, y, *[ABSENT if each is None else each for each in rest])
     rows = Rows.of_matrix(height, depth)
     gemm = stage_gemm(
         rows, [0], depth, columns, batch=batch, transposed=transpose_y, activation=activation
