@@ -133,8 +133,8 @@ def device_limits(needs: Sequence[Need], device: str) -> str:
     sentences = [storage_limit(device, (dtype for _, dtype in needs))]
     if halves := [x for need in needs for x in narrow_products(need, device)]:
         sentences.append(
-            f"{device} has products only in 16 bits; `load` and `capture` take "
-            f"precision={halves[0]!r}, and the commands --precision."
+            f"{device} has products only in 16 bits; `load`, `capture` and torch.compile's options "
+            f"take precision={halves[0]!r}, and the commands --precision."
         )
     return " ".join(filter(None, sentences))
 

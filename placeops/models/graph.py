@@ -43,6 +43,8 @@ class Node(NamedTuple):
     read any earlier value, and each list must make this node's outputs."""
     dtypes: tuple[DType | None, ...] = ()
     """Those of its outputs, if the format states them."""
+    stream: int | None = None
+    """Which of a seed's random numbers it draws. By default, its outputs' keys decide."""
 
     def __str__(self) -> str:
         return f"node {text(self.name)} of kind {text(self.kind)}"

@@ -89,4 +89,13 @@ def with_own_outputs(program: Program, may_view_inputs: Sequence[bool]) -> Progr
             results[position] = results[position].copy()
         return results
 
-    return trace(outputs, [program.metas[x] for x in program.inputs]) if any(shared) else program
+    if not any(shared):
+        return program
+    copied = trace(outputs, [program.metas[x] for x in program.inputs])
+    fallbacks = {value: each.fallback for each in program.instructions for value in each.outputs}
+    originals = dict(zip(copied.outputs, program.outputs, strict=True))
+    instructions = (  # a copy may fall back where the value's own call may
+        x._replace(fallback=x.fallback or fallbacks.get(originals.get(x.outputs[0])))
+        for x in copied.instructions
+    )
+    return replace(copied, instructions=tuple(instructions))

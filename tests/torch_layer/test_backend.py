@@ -1,6 +1,7 @@
 """`torch.compile(backend="placeops")` against eager torch."""
 
 import copy
+import functools
 import gc
 import threading
 import weakref
@@ -184,6 +185,107 @@ def test_dropout_draws_anew_and_repeats_its_mask_in_the_backward_pass(torch, com
     assert not torch.equal(ours(x)[0], first[0])
     torch.manual_seed(1)
     assert torch.equal(ours(x)[0], first[0])
+
+
+def test_a_checkpoint_around_it_draws_the_same_masks_again(torch, compiled, leaf):
+    def function(x):
+        dropout = torch.nn.functional.dropout
+        return dropout(dropout(x.exp(), 0.3).t(), 0.3).t()
+
+    for is_reentrant in (True, False):
+        x, ours = leaf(9, 9), compiled(function, place="npu")
+        y = torch.utils.checkpoint.checkpoint(ours, x, use_reentrant=is_reentrant)
+        y.sum().backward()
+        torch.testing.assert_close(x.grad, y)
+
+
+def test_a_hook_may_copy_what_stayed_on_the_place(torch, compiled, leaf):
+    def function(x):
+        return (x @ x).t().sin().sum()
+
+    x = leaf(2, 2)
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):
+        y = compiled(function, place="npu")(x)
+    torch.testing.assert_close(*(torch.autograd.grad(each, x) for each in (y, function(x))))
+
+
+def test_what_is_saved_is_not_changed_by_a_later_write(torch, compiled, leaf):
+    def function(x, state):
+        y = x * state.clone().t()
+        state.add_(10)
+        return y
+
+    x, state = leaf(2, 2), torch.randn(2, 2)
+    before = state.clone()
+    compiled(function, place="npu")(x, state).sum().backward()
+    torch.testing.assert_close((x.grad, state), (before.t(), before + 10))
+
+
+def test_a_result_may_be_a_plain_number(torch, compiled):
+    ours = compiled(lambda x: (x @ torch.ones(4, 2), x.shape[1] + 1), dynamic=True, place="npu")
+    torch.testing.assert_close(ours(torch.ones(3, 4)), (torch.full((3, 2), 4.0), 5))
+
+
+def test_a_result_that_is_also_saved_may_fall_back(torch, nn, agree):
+    net = nn.Sequential(nn.Linear(3, 3), nn.Softmax(-1)).double()
+    with pytest.warns(placeops.FallbackWarning):
+        agree(net, torch.randn(2, 3).double(), place="npu", fallback="cpu")
+
+
+@pytest.mark.parametrize("is_norm_first", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_torch_s_fast_path_for_encoders(torch, nn, compiled, is_norm_first):
+    options = {"batch_first": True, "norm_first": is_norm_first}
+    layer = nn.TransformerEncoderLayer(8, 2, 12, 0, ("relu", "gelu")[is_norm_first], **options)
+    for each in layer.eval().parameters():
+        nn.init.normal_(each, std=0.5)
+    x, padding = torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[5], [3]])
+    future = torch.ones(5, 5).triu(1).bool()
+
+    def function(x):
+        encoded = [layer(x), layer(x, future), layer(x, src_key_padding_mask=padding)]
+        return encoded, layer.self_attn(x, x, x), layer.self_attn(x, x, x, need_weights=False)
+
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(function, place="npu")(x), function(x))
+
+
+@pytest.mark.parametrize("mode", ["mean", pytest.param("sum", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("has_end", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_bags_of_embeddings(torch, nn, agree, mode, has_end):
+    bags = nn.EmbeddingBag(6, 3, mode=mode, padding_idx=2, include_last_offset=has_end)
+    agree(bags, torch.tensor([1, 2, 1, 5, 2, 0]), torch.tensor([0, 3, 3, 4, 5, 6]), place="npu")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("foreach", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_compiled_optimizer(torch, nn, compiled, foreach):
+    net = nn.Linear(3, 2)
+    nets, x = (net, copy.deepcopy(net)), torch.randn(4, 3)
+    optimizers = [torch.optim.AdamW(each.parameters(), 0.1, foreach=foreach) for each in nets]
+
+    def update(net, optimizer):
+        nn.utils.clip_grad_norm_(net.parameters(), 0.5)
+        optimizer.step()
+
+    steps = update, compiled(update, fullgraph=False, place="npu")
+    for _ in range(3):
+        for each, optimizer, step in zip(nets, optimizers, steps, strict=True):
+            optimizer.zero_grad()
+            each(x).square().sum().backward()
+            calls = calls_of(functools.partial(step, each, optimizer))
+        assert "sqrt" in calls
+        torch.testing.assert_close(*(each.state_dict() for each in nets))
+
+
+def test_sampling(torch, compiled):
+    def function(p):
+        return torch.multinomial(p, 3000, True), torch.multinomial(p, 3), torch.randperm(50)
+
+    p = torch.tensor([2.0, 0, 1, 5])
+    many, distinct, order = compiled(function, place="npu")(p)
+    torch.testing.assert_close(many.bincount() / 3000, p / 8, rtol=0, atol=0.03)
+    assert sorted(distinct.tolist()) == [0, 2, 3]
+    assert sorted(order.tolist()) == list(range(50)) != order.tolist()
 
 
 @both_places
@@ -414,11 +516,12 @@ def test_an_id_out_of_range_is_an_error(torch, nn, compiled):
             ours(torch.tensor([0, bad]))
 
 
-def test_a_hook_that_copies_what_stayed_on_the_place_is_refused(torch, compiled, leaf):
-    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):
-        y = compiled(lambda x: (x @ x).sin().sum(), place="npu")(leaf(2, 2))
-    with pytest.raises(InvalidArgumentError, match="saved_tensors_hooks"):
-        y.backward()
+def test_compiled_autograd_is_refused(torch, compiled, leaf):
+    with (
+        torch._dynamo.config.patch(compiled_autograd=True),
+        pytest.raises(InvalidArgumentError, match="compiled autograd"),
+    ):
+        compiled(lambda x: x.sin().sum().backward(), fullgraph=False, place="npu")(leaf(2))
 
 
 # The checker

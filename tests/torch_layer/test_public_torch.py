@@ -41,6 +41,7 @@ def test_no_other_source_file_names_a_private_part_of_torch(torch, ours):
     needed = {  # torch has no public names for what these do
         "libraries/torch_modes.py": {"_python_dispatch"},
         "interop/torch/backend.py": {"_dynamo"},
+        "interop/torch/ports.py": {"_make_wrapper_subclass"},
         "models/aten/decompositions.py": {"_decomp"},
         "models/exported/retracing.py": {"_check", "_dynamo", "_subclasses"},
         "testing/opinfo/suite.py": {"_internal"},

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
@@ -15,13 +16,13 @@ from torch.nn.functional import multi_head_attention_forward, scaled_dot_product
 
 from placeops.models.aten.decompositions import decompositions
 from placeops.models.aten.reader import Probe
-from placeops.registry import NotFoundError
+from placeops.registry import NotFoundError, require
 from placeops.registry.internal import watching
 
 from .joint import prepare_gradients
 from .options import Options, device_in
 from .regions import Setting
-from .splitting import Sides, assembled
+from .splitting import Sides, assembled, save_before_mutation
 
 _DROPOUT_POSITIONS = {scaled_dot_product_attention: 4, multi_head_attention_forward: 10}
 
@@ -89,6 +90,12 @@ class _Compiler:
         return self._assembled(module, Sides(module.graph, self._probe), is_training=False)
 
     def forward(self, module: fx.GraphModule) -> Any:
+        require(
+            not torch._dynamo.config.compiled_autograd,
+            "compiled autograd is not implemented.\n"
+            "Turn it off. The backward pass is compiled anyway.",
+        )
+        save_before_mutation(module.graph, self._shown)
         later = Sides(self._backward_graph, self._probe)
         may_stay = later.read_only_by_us() if self._options.leaves_home(module.graph) else ()
         sides = Sides(module.graph, self._probe, self._shown, may_stay)

@@ -13,9 +13,9 @@ from placeops.models.graph import Node
 from placeops.models.lowering.common import host_number
 from placeops.models.lowering.table import Call
 from placeops.program import Tensor
-from placeops.registry import UNKNOWN, Array, TensorMeta, require, to_numpy, to_place
+from placeops.registry import UNKNOWN, Array, TensorMeta, to_numpy, to_place
 
-from .call import numpy_dtype, stand_in
+from .call import numpy_dtype
 from .exchange import as_array, as_tensor, home_of
 
 
@@ -85,6 +85,8 @@ class Port(NamedTuple):
         return Node("region.result", self.name, (self.name,), (self.key,), attrs)
 
     def array(self, x: Any) -> Array:
+        if isinstance(x, OnPlace):
+            return x.array
         if not self.is_tensor:
             is_integer = type(x) is int
             return np.empty((0, max(x, 0), max(-x, 0)), "float32") if is_integer else np.array(x)
@@ -99,18 +101,32 @@ class Port(NamedTuple):
         return x.permute(self.inverse).detach() if self.order else x
 
 
-def holding(array: Array, like: torch.Tensor) -> torch.Tensor:
-    """What autograd saves for a value that stays on the place. Its storage carries the array."""
-    tensor = stand_in(array.shape, like.dtype, like.device)
-    tensor.untyped_storage().placeops_array = array
-    return tensor
+class OnPlace(torch.Tensor):
+    """What autograd saves for a value that stays on the place. It has no memory in torch.
 
+    Any other reader than the backward pass, such as a hook that offloads it, gets a copy.
+    """
 
-def held_by(tensor: torch.Tensor) -> Array:
-    array = getattr(tensor.untyped_storage(), "placeops_array", None)
-    require(
-        array is not None,
-        "a hook has copied a tensor that was saved for the backward pass, but its values are on "
-        "the place, and not in torch's memory.\nRun this step without saved_tensors_hooks.",
-    )
-    return array
+    array: Array
+    port: Port
+
+    def __new__(cls, array: Array, port: Port) -> Any:
+        like = port.value
+        made = torch.Tensor._make_wrapper_subclass(
+            cls, array.shape, dtype=like.dtype, device=like.device
+        )
+        made.array, made.port = array, port
+        return made
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.ops.aten.detach.default:
+            return cls(args[0].array, args[0].port)
+
+        def copied(x: Any) -> Any:
+            return x.port.result(x.array) if isinstance(x, cls) else x
+
+        args, kwargs = fx.node.map_aggregate((args, kwargs or {}), copied)
+        return function(*args, **kwargs)

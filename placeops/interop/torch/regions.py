@@ -1,5 +1,6 @@
 """Runs a stretch of a graph's nodes as a Model, on torch's tensors."""
 
+import itertools
 import weakref
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from torch import fx
 
 from placeops.models import Model
 from placeops.models.aten.entries import convert
-from placeops.models.aten.reader import Probe, arguments_of, hint, meta_of, nodes_of
+from placeops.models.aten.reader import Probe, arguments_of, hint, is_element, meta_of, nodes_of
 from placeops.models.graph import Graph
 from placeops.program.folding import DerivedConstants
 from placeops.registry import UNKNOWN, require
@@ -17,7 +18,7 @@ from placeops.registry.internal import HOST
 
 from .exchange import as_torch_kernel, home_of, shared_with
 from .options import Options
-from .ports import Port, held_by, holding
+from .ports import OnPlace, Port
 from .weights import Freezer, Weight, weights_among
 
 _DERIVED = DerivedConstants()
@@ -79,8 +80,10 @@ class Region:
 
         self._setting, self._place = setting, setting.options.place or home_of(setting.device)
         self._inputs, self._results = list(map(port, inputs)), list(map(port, results))
-        self._nodes = nodes_of(nodes)
-        self._is_random = any(setting.probe(x).is_random for x in nodes)
+        # A checkpoint must draw the same numbers with and without autograd, where names differ.
+        draws = [x.name for x in nodes if not is_element(x) and setting.probe(x).is_random]
+        streams, self._is_random = dict(zip(draws, itertools.count())), bool(draws)
+        self._nodes = [x._replace(stream=streams.get(x.name)) for x in nodes_of(nodes)]
         self._weighed = [
             k
             for k, x in enumerate(inputs)
@@ -114,8 +117,7 @@ class Region:
             all(inputs[k].storage_offset() == offset for k, offset in self._offsets.items()),
             "as_strided was compiled for an input at another storage offset; pass a clone of it.",
         )
-        pairs = zip(self._inputs, inputs, strict=True)
-        arrays = [held_by(x) if port.name in staying else port.array(x) for port, x in pairs]
+        arrays = list(map(Port.array, self._inputs, inputs))
         weights = weights_among({k: (inputs[k], arrays[k]) for k in self._weighed}, self._fixed)
         # A device keeps each upload anyway, and the backward pass reads it as it is.
         is_plain = self._setting.is_training and self._place != HOST
@@ -133,7 +135,7 @@ class Region:
         fallback = self._setting.options.fallback
         made = built.model.run(given, place=self._place, fallback=fallback, seed=seed).values()
         return [
-            holding(x, port.value) if port.name in staying else port.result(x)
+            OnPlace(x, port) if port.name in staying else port.result(x)
             for port, x in zip(self._results, made, strict=True)
         ]
 

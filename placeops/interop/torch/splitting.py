@@ -25,11 +25,20 @@ def _is_mutation(node: fx.Node) -> bool:
     return bool((schema := schema_of(node.target)) and schema.is_mutable)
 
 
+def _mutated(graph: fx.Graph) -> list[Any]:
+    return [node.args[0] for node in graph.nodes if _is_mutation(node)]
+
+
 def _is_free(node: fx.Node) -> bool:
     """Whether it is a view, or works on numbers."""
     if is_element(node):
         return _is_free(node.args[0])
     return getattr(node.target, "is_view", False) or not _is_tensor(node)
+
+
+def _base_of(node: fx.Node) -> fx.Node:
+    is_view = node.op == "call_function" and _is_tensor(node) and _is_free(node)
+    return _base_of(node.args[0]) if is_view else node
 
 
 def _is_size(node: fx.Node) -> bool:
@@ -69,7 +78,7 @@ class Sides:
         self.theirs, self.ours = {output}, set[fx.Node]()
         self.staying, self.lacking = set[str](), set[str]()
         (given, floats), results = _given_in(graph), output.args[0]
-        saved = {x for x in results[shown:] if x and x.name in may_stay and _is_tensor(x)}
+        saved = {x for x in nodes if x.name in may_stay and _is_tensor(x)}
         saved -= {*results[:shown], *given}
         for node in reversed(nodes):
             readers, we_read = (
@@ -98,11 +107,23 @@ class Sides:
         return {x.name for x in inputs if self.theirs.isdisjoint(x.users)}
 
 
+def save_before_mutation(graph: fx.Graph, shown: int) -> None:
+    """torch may save an input in place of its clone, though the graph then writes to that input."""
+    output, written = graph.output_node(), _mutated(graph)
+    results = list(output.args[0])
+    for position, node in enumerate(results[shown:], shown):
+        if isinstance(node, fx.Node) and _base_of(node) in written:
+            with graph.inserting_before(output):
+                results[position] = graph.call_function(torch.ops.aten.clone.default, (node,))
+            results[position].meta["val"] = node.meta["val"]
+    output.args = (results,)
+
+
 def assembled(module: fx.GraphModule, sides: Sides, setting: Setting) -> Any:
     """A function like the module, in which torch's nodes and our regions take turns."""
     ours, theirs = _turns(module.graph, sides)
     turn_of = {node: turn for turn, nodes in ours.items() for node in nodes}
-    mutated = {x.args[0] for x in sides.theirs if _is_mutation(x)}
+    mutated = _mutated(module.graph)
     graph, values = fx.Graph(), dict[fx.Node, fx.Node]()
 
     def is_result(node: fx.Node) -> bool:

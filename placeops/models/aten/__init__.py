@@ -5,8 +5,10 @@
 
 from . import (  # noqa: F401
     attention,
+    bags,
     creation,
     elementwise,
+    encoder,
     experts,
     indexing,
     layers,

@@ -8,6 +8,8 @@ from placeops.registry import broadcast_shapes, is_inexact
 
 from ..lowering import noise
 from ..lowering.common import op, range_of
+from ..lowering.formulas import widened
+from ..lowering.scatter import ordered
 from ..lowering.table import Call
 from .entries import entry, supported
 from .promotion import tensor_of
@@ -96,6 +98,21 @@ entry("bernoulli")(lambda x, *, call: noise.is_below(call, x, x.shape))
 entry("bernoulli.p")(
     lambda x, p, *, call: noise.is_below(call, call.constant(p, "float32"), x.shape)
 )
+
+
+@entry("randperm", dtype=None)
+def _randperm(count: int, *, call: Call) -> Tensor:
+    return ordered("argsort", noise.draw(call, "gaussian", (count,), "float32"), 0)[1]
+
+
+@entry("multinomial")
+def _multinomial(weights: Tensor, count: int, replacement: bool, *, call: Call) -> Tensor:
+    """A race of exponential clocks, whose rates are the weights."""
+    rates = widened(weights)[..., None, :] if replacement else widened(weights)
+    shape = (*weights.shape[:-1], count, weights.shape[-1]) if replacement else weights.shape
+    u = noise.draw(call, "uniform", shape, rates.dtype, min=_TINY, max=1)
+    speeds = rates / -op("log1p", -u)
+    return speeds.argmax(-1) if replacement else ordered("topk", speeds, -1, k=count)[1]
 
 
 @entry("native_dropout")

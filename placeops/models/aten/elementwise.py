@@ -12,7 +12,7 @@ from ..lowering.common import op
 from ..lowering.formulas import fmod, truncated_divide
 from ..lowering.gradients import gradients
 from ..lowering.table import Call
-from .entries import entry
+from .entries import ENTRIES, entry
 from .promotion import operands, result_type, tensor_of
 
 
@@ -48,6 +48,9 @@ _formula("ldexp.Tensor", lambda x, n: x * 2 ** (half := (n / 2).floor()) * 2 ** 
 _formula("angle", lambda x: x.constant(math.pi).where(x < 0, x.where(x != x, 0)))
 _formula("fmax", lambda x, y: x.where((x >= y) | (y != y), y))
 _formula("fmin", lambda x, y: x.where((x <= y) | (y != y), y))
+ENTRIES.entry("prims.fma")(
+    lambda *given, call: (x := operands(call, *given, wide=True))[0] * x[1] + x[2]
+)
 
 
 def _erfc(x: Tensor) -> Tensor:

@@ -14,7 +14,8 @@ from .table import Call
 def draw(call: Call, name: str, shape: Sequence[int], dtype: Any, **attrs: float) -> Tensor:
     """Call uniform or gaussian."""
     require_sizes(shape)
-    stream = zlib.crc32(repr(call.node.outputs).encode())
+    if (stream := call.node.stream) is None:
+        stream = zlib.crc32(repr(call.node.outputs).encode())
     return op(name, call.tracer.key_for_noise(), shape=shape, dtype=dtype, seed=stream, **attrs)
 
 
