@@ -92,10 +92,10 @@ def with_own_outputs(program: Program, may_view_inputs: Sequence[bool]) -> Progr
     if not any(shared):
         return program
     copied = trace(outputs, [program.metas[x] for x in program.inputs])
-    fallbacks = {value: each.fallback for each in program.instructions for value in each.outputs}
-    originals = dict(zip(copied.outputs, program.outputs, strict=True))
-    instructions = (  # a copy may fall back where the value's own call may
-        x._replace(fallback=x.fallback or fallbacks.get(originals.get(x.outputs[0])))
-        for x in copied.instructions
+    # A copy computes nothing, so it may fall back if any call may.
+    fallback = next((x.fallback for x in program.instructions if x.fallback), None)
+    copies = set(itertools.compress(copied.outputs, shared))
+    calls = (
+        x._replace(fallback=fallback) if x.outputs[0] in copies else x for x in copied.instructions
     )
-    return replace(copied, instructions=tuple(instructions))
+    return replace(copied, instructions=tuple(calls))

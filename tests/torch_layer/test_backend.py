@@ -138,6 +138,15 @@ def test_a_float_that_changes_is_seen(torch, compiled, where):
         torch.testing.assert_close(ours(x, a), (x * a).tanh() + a)
 
 
+def test_a_float64_scalar_needs_no_float64_on_the_place(torch, compiled, leaf):
+    def function(a, x):
+        return (a * 2).exp() * x
+
+    a, x = torch.tensor(0.3, dtype=torch.float64), leaf(3)
+    found, wanted = compiled(function, place="npu")(a, x), function(a, x)
+    torch.testing.assert_close(*((y, *torch.autograd.grad(y.sum(), x)) for y in (found, wanted)))
+
+
 def test_a_size_that_depends_on_data(torch, compiled):
     def function(x):
         return x[x > 0].sum() * x.shape[0], x.nonzero().reshape(-1).repeat(x.shape[0])
@@ -226,10 +235,13 @@ def test_a_result_may_be_a_plain_number(torch, compiled):
     torch.testing.assert_close(ours(torch.ones(3, 4)), (torch.full((3, 2), 4.0), 5))
 
 
-def test_a_result_that_is_also_saved_may_fall_back(torch, nn, agree):
-    net = nn.Sequential(nn.Linear(3, 3), nn.Softmax(-1)).double()
-    with pytest.warns(placeops.FallbackWarning):
-        agree(net, torch.randn(2, 3).double(), place="npu", fallback="cpu")
+@pytest.mark.filterwarnings("ignore::placeops.FallbackWarning")
+def test_the_copy_of_a_result_may_fall_back(torch, compiled):
+    def function(x):
+        return x.exp(), x.exp(), torch.ones(2, dtype=x.dtype)
+
+    x = torch.randn(2, 3).double()
+    torch.testing.assert_close(compiled(function, place="npu", fallback="cpu")(x), function(x))
 
 
 @pytest.mark.parametrize("is_norm_first", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -263,6 +275,8 @@ def test_a_compiled_optimizer(torch, nn, compiled, foreach):
     nets, x = (net, copy.deepcopy(net)), torch.randn(4, 3)
     optimizers = [torch.optim.AdamW(each.parameters(), 0.1, foreach=foreach) for each in nets]
 
+    schedules = [torch.optim.lr_scheduler.ExponentialLR(each, 0.7) for each in optimizers]
+
     def update(net, optimizer):
         nn.utils.clip_grad_norm_(net.parameters(), 0.5)
         optimizer.step()
@@ -274,6 +288,7 @@ def test_a_compiled_optimizer(torch, nn, compiled, foreach):
             each(x).square().sum().backward()
             calls = calls_of(functools.partial(step, each, optimizer))
         assert "sqrt" in calls
+        schedules[0].step(), schedules[1].step()
         torch.testing.assert_close(*(each.state_dict() for each in nets))
 
 

@@ -45,25 +45,41 @@ def _is_size(node: fx.Node) -> bool:
     return node.target in (torch.ops.aten.sym_size.int, torch.ops.aten.sym_numel.default)
 
 
-def _is_host_float(node: fx.Node) -> bool:
-    """torch passes a Python float that changes as a float64 scalar, which few devices hold."""
+def _is_host_scalar(node: fx.Node, dtype: torch.dtype | None = None) -> bool:
     x = node.meta.get("val")
-    return isinstance(x, torch.Tensor) and (x.ndim, x.dtype, x.is_cpu) == (0, torch.float64, True)
+    return isinstance(x, torch.Tensor) and x.is_cpu and not x.ndim and dtype in (None, x.dtype)
 
 
 def _given_in(graph: fx.Graph) -> tuple[set[fx.Node], set[fx.Node]]:
-    """The inputs with what follows from them at no cost, and of that the arithmetic on floats."""
-    given, floats = set[fx.Node](), set[fx.Node]()
+    """The inputs with what follows from them at no cost, and of that the arithmetic on scalars.
+
+    torch passes a Python float that changes as a float64 scalar, which few devices hold. A graph
+    that has one leaves that arithmetic to torch.
+    """
+    given, scalars = {x for x in graph.nodes if x.op != "call_function"}, set[fx.Node]()
+    has_floats = any(_is_host_scalar(x, torch.float64) for x in given)
     for node in graph.nodes:
-        if node.op != "call_function":
-            given.add(node)
-        elif given.issuperset(inputs := node.all_input_nodes):
-            is_scalar = getattr(node.meta.get("val"), "shape", None) == ()
-            if is_scalar and inputs and all(map(_is_host_float, inputs)):
-                floats.add(node)
-            if node in floats or _is_free(node):
+        if node not in given and given.issuperset(inputs := node.all_input_nodes):
+            if has_floats and all(map(_is_host_scalar, [node, *inputs])):
+                scalars.add(node)
+            if node in scalars or _is_free(node):
                 given.add(node)
-    return given, floats
+    return given, scalars
+
+
+def _narrow_floats(graph: fx.Graph) -> None:
+    """Such a scalar is rounded where it meets a narrower tensor. Let torch do that too."""
+    for node in graph.nodes:
+        x = node.meta.get("val")
+        is_narrow = isinstance(x, torch.Tensor) and x.is_floating_point() and x.itemsize < 8
+        if is_narrow and x.ndim:
+            for each in node.all_input_nodes:
+                if _is_host_scalar(each, torch.float64):
+                    with graph.inserting_before(node):
+                        cast = torch.ops.prims.convert_element_type.default
+                        narrow = graph.call_function(cast, (each, torch.float32))
+                    narrow.meta["val"] = torch.empty((), dtype=torch.float32, device="cpu")
+                    node.replace_input_with(each, narrow)
 
 
 class Sides:
@@ -74,10 +90,11 @@ class Sides:
     ) -> None:
         """Of the results after the first `shown`, those in `may_stay` need not reach torch."""
         merge_elements(graph)
+        _narrow_floats(graph)
         *nodes, output = graph.nodes
         self.theirs, self.ours = {output}, set[fx.Node]()
         self.staying, self.lacking = set[str](), set[str]()
-        (given, floats), results = _given_in(graph), output.args[0]
+        (given, scalars), results = _given_in(graph), output.args[0]
         saved = {x for x in nodes if x.name in may_stay and _is_tensor(x)}
         saved -= {*results[:shown], *given}
         for node in reversed(nodes):
@@ -85,7 +102,12 @@ class Sides:
                 self.theirs.intersection(node.users),
                 self.ours.intersection(node.users),
             )
-            if node.op != "call_function" or _is_mutation(node) or node in floats or not node.users:
+            if (
+                node.op != "call_function"
+                or _is_mutation(node)
+                or node in scalars
+                or not node.users
+            ):
                 self.theirs.add(node)
             elif refusal := probe(node).refusal:
                 self.theirs.add(node)
