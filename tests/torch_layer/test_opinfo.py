@@ -97,6 +97,14 @@ def test_the_values_of_a_view_come_from_the_back_end(suite, scratch_registry):
     assert outcomes("mT")["mT"].check == "values"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["int64", "bool", "bfloat16"])
+def test_a_slice_in_another_dtype(suite, dtype):
+    names = ["topk", "tril_indices", *random.Random(1).sample(list(suite.ENTRIES), SLICE)]
+    report = check_opinfo("cpu", names, dtype, quick=True)
+    assert report.ok, report
+
+
 def test_an_eager_run_does_not_pass(suite, torch, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     assert "eagerly" in outcomes("sin")["sin"].message

@@ -1,13 +1,16 @@
 """New tensors: filled, counted and random."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from placeops.program import Tensor
 from placeops.registry import broadcast_shapes, is_inexact
 
 from ..lowering import noise
-from ..lowering.common import op, range_of
+from ..lowering.common import op, range_of, require_table
 from ..lowering.formulas import widened
 from ..lowering.scatter import ordered
 from ..lowering.table import Call
@@ -47,6 +50,15 @@ def _arange(start: float, end: float, step: float, *, call: Call) -> Tensor:
     if not is_inexact(call.dtype):
         bounds = tuple(int(x) if isinstance(x, float) else x for x in bounds)  # type: ignore[assignment]
     return range_of(call.tracer, bounds, call.dtype)
+
+
+def _triangle(indices: Any, rows: int, columns: int, offset: int, *, call: Call) -> Tensor:
+    require_table(rows, columns)
+    return call.constant(np.stack(indices(int(rows), int(offset), int(columns))), call.dtype)
+
+
+entry("tril_indices", dtype=None)(functools.partial(_triangle, np.tril_indices))
+entry("triu_indices", dtype=None)(functools.partial(_triangle, np.triu_indices))
 
 
 @entry("rand", dtype=None)

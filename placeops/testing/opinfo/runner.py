@@ -27,6 +27,7 @@ _MOST_REFUSALS = 3
 """After this many refused samples, the rest of an entry is not tried."""
 _TORCH_ALONE = {"backend": "aot_eager"}
 _UNINITIALIZED = ("empty", "new_empty", "resize_")
+_RANKINGS = ("argsort", "kthvalue", "mode", "sort", "topk")
 
 
 class _Declarations(Shadow):
@@ -128,6 +129,8 @@ class EntryRunner(Runner):
             return Result(*job, "unsupported", message=str(ours).partition("\n")[0])
         if ours is not None:
             return None
+        if _is_about_ties(job.op, reference, error):
+            return Result(*job, "skipped", message="torch leaves the order of equal values open")
         try:
             _judged(job, reference, run(reference.op, [reference.call], _TORCH_ALONE)[0])
         except Exception as theirs:
@@ -149,6 +152,14 @@ class EntryRunner(Runner):
         except Fault as fault:
             result = _failure(job, fault, reference)
             return replace(result, message=result.message + culprit)
+
+
+def _is_about_ties(entry: str, reference: Reference, error: Exception) -> bool:
+    """Whether only positions differ, or the gradients that follow them, and the input has ties."""
+    if not (entry in _RANKINGS and isinstance(error, Fault) and error.check != "shape"):
+        return False
+    x, are_values = reference.call.args[0], entry != "argsort" and "output 0" in str(error)
+    return not are_values and len(x.unique()) < x.numel()
 
 
 def _judged(job: Job, reference: Reference, results: Results, *declared: float) -> Result:
