@@ -2,11 +2,12 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from placeops.program import Tensor
-from placeops.registry import always_equal, is_complex
+from placeops.registry import always_equal, is_complex, is_inexact
 
 from ..lowering.common import axes_of, axis_of, op
 from ..lowering.gradients import gradients
@@ -75,6 +76,7 @@ def _cat(parts: Sequence[Tensor], dim: int, *, call: Call) -> Tensor:
 
 def _pad(mode: str, x: Tensor, amounts: Sequence[int], value: float = 0) -> Tensor:
     pairs = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
+    value = value if is_inexact(x.dtype) else math.trunc(value != 0 if x.dtype == bool else value)
     return padded(x, pairs, value, mode)
 
 

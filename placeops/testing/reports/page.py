@@ -33,7 +33,7 @@ td { border: 2px solid #fff; padding: .15em .6em; text-align: center; white-spac
 td a { color: inherit }
 .failed { background: #b3261e; color: #fff }
 .known { background: #e6d5f5 }
-.missing, .unsupported { background: #eee; color: #666 }
+.missing, .unsupported, .skipped { background: #eee; color: #666 }
 details { margin: .5em 0 }
 summary { cursor: pointer }
 ul { list-style: none; margin: 0; padding: 0 }

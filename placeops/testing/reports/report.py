@@ -190,7 +190,7 @@ class Report:
         """The dtypes, and for each op a cell per dtype; None where the op does not apply."""
         cells: dict[tuple[str, str], Cell] = {key: Cell("missing") for key in self.missing}
         for result in self.results:
-            cells.setdefault((result.op, result.dtype), Cell("unsupported")).add(result)
+            cells.setdefault((result.op, result.dtype), Cell(result.status)).add(result)
         present = {dtype for _, dtype in cells}
         dtypes = [each for each in DTYPES if each in present] + sorted(present - set(DTYPES))
         ops = sorted({op for op, _ in cells})
