@@ -88,6 +88,16 @@ def test_ties_and_nan_along_an_axis_of_any_size(torch, agree):
     agree(function, inputs(6), inputs(7), inputs(19), dynamic=True)
 
 
+def test_a_tensor_that_the_function_writes_out(torch, agree):
+    def function(x):
+        return {
+            "y": x * torch.tensor([1.0, 2, 3]),
+            "padded": torch.constant_pad_nd(x > 1, [1, 0], 2),
+        }
+
+    agree(function, (torch.rand(3),), (torch.rand(3, requires_grad=True),))
+
+
 def test_as_strided_follows_the_layout_or_is_refused(torch, agree, compiled):
     def function(x):
         return {"read": x.as_strided((3, 4), (2, 3), 25) + 0}
@@ -133,6 +143,13 @@ def test_grid_sample_has_no_slope_on_the_border(torch, compiled, padding):
         torch.autograd.grad(f(x, grid).sum(), grid) for f in (compiled(function), function)
     )
     torch.testing.assert_close(found, wanted)
+
+
+@pytest.mark.slow
+def test_soft_margin_loss_keeps_its_small_gradients(torch, compiled):
+    loss, x = torch.nn.functional.soft_margin_loss, torch.arange(20.0, requires_grad=True)
+    found, wanted = (torch.autograd.grad(f(x, torch.ones(20)), x) for f in (compiled(loss), loss))
+    torch.testing.assert_close(found, wanted, rtol=1e-5, atol=0)
 
 
 @pytest.mark.slow

@@ -119,7 +119,7 @@ def test_the_command_names_what_did_not_pass(suite, tmp_path, capsys, where):
         "special.airy_ai": ("unsupported", "aten.special_airy_ai"),
         "randn": ("skipped", "random"),
         "empty": ("skipped", "uninitialized"),
-        "to_sparse": ("skipped", "as one graph"),
+        "equal": ("skipped", "as one graph"),
         "broadcast_shapes": ("skipped", "no tensor"),
     }
     command = ["check", "--place", "cpu", "--opinfo", "--quick", where, "--op"]

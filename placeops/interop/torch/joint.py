@@ -18,6 +18,8 @@ from placeops.models.aten.reader import (
 
 def prepare_gradients(graph: fx.Graph, probe: Probe) -> None:
     for node in graph.nodes:
+        if node.op == "get_attr" and "val" not in node.meta:  # as in torch 2.6
+            node.meta["val"] = getattr(graph.owning_module, node.target)
         if kind_of(node.target) not in ENTRIES:
             continue
         if "rstd" in (arguments := arguments_of(node)):

@@ -203,6 +203,15 @@ entry("silu_backward")(lambda grad, x: gradients(functools.partial(op, "silu"), 
 entry("leaky_relu")(lambda x, slope: op("leaky_relu", x, negative_slope=slope))
 
 
+@entry("soft_margin_loss_backward")
+def _soft_margin_backward(
+    grad: Tensor, x: Tensor, y: Tensor, reduction: int, *, call: Call
+) -> Tensor:
+    """torch's rule has sigmoid(x y) - 1, which cancels. The reduction 1 is the mean."""
+    grad, x, y = operands(call, grad, x, y, wide=True)
+    return -y * op("sigmoid", -x * y) * (grad / x.size if reduction == 1 else grad)
+
+
 @entry("elu")
 def _elu(x: Tensor, alpha: float, scale: float, input_scale: float, *, call: Call) -> Tensor:
     (x,) = operands(call, x, wide=True)

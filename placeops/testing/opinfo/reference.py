@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 import torch
 
 from placeops.registry import BackendUnavailableError
-from placeops.registry.internal import cached_property
 
 from ..trials.fault import Fault
 from .suite import Call, leaves, mapped
@@ -17,7 +16,7 @@ Results: TypeAlias = dict[str, Any]
 """A call's outputs, its inputs after it, and their gradients."""
 
 _ROUNDINGS = 8
-_NOISY_RUNS = 6
+_FEW_RUNS, _MANY_RUNS = 4, 30
 
 
 def _copy(x: Any, change: Callable[[Any], Any]) -> Any:
@@ -97,10 +96,10 @@ class Reference:
         self.op, self.call, self._dtype = op, call, getattr(torch, dtype)
         state = torch.get_rng_state()
         (self.results,) = run(op, [call])
+        self._others = functools.cache(self._run_others)
         self.is_random = not torch.equal(state, torch.get_rng_state())
 
-    @cached_property
-    def _others(self) -> list[Results]:
+    def _run_others(self, noisy_runs: int) -> list[Results]:
         """The results in float64 and for noisy inputs, as far as torch gives them."""
         narrow = self._dtype if self._dtype.is_floating_point else torch.float32
         wide = Call(*mapped(lambda x: torch.float64 if x is narrow else x, tuple(self.call)))
@@ -109,7 +108,7 @@ class Reference:
             undo.callback(torch.set_default_dtype, usual)
             torch.set_default_dtype(torch.float64)
             found += run(self.op, [wide], change=_widened)
-        for trial in range(_NOISY_RUNS):
+        for trial in range(noisy_runs):
             with contextlib.suppress(Exception):
                 found += run(self.op, [self.call], change=functools.partial(_noisy, trial + 1))
         return found
@@ -122,6 +121,11 @@ class Reference:
 
     def require_values(self, results: Results, rtol: float = 0, atol: float = 0) -> float:
         """Returns the worst error over its limit. `rtol` and `atol` are what kernels declare."""
+        with contextlib.suppress(Fault):  # fewer runs give a tighter limit, and a cheaper one
+            return self._worst(results, _FEW_RUNS, rtol, atol)
+        return self._worst(results, _MANY_RUNS, rtol, atol)
+
+    def _worst(self, results: Results, noisy_runs: int, rtol: float, atol: float) -> float:
         worst = 0.0
         for name, eager in self.results.items():
             if eager is None:
@@ -132,7 +136,7 @@ class Reference:
                 continue
             errors, limit = (~is_same).double(), torch.zeros(eager.shape)
             if eager.is_floating_point():
-                others = (_dense(each[name]) for each in self._others if name in each)
+                others = (_dense(each[name]) for each in self._others(noisy_runs) if name in each)
                 runs = torch.stack([x.double() for x in (eager, *others) if x.shape == eager.shape])
                 nearest = (got.double() - runs).abs().nan_to_num(torch.inf, torch.inf).amin(0)
                 errors = nearest.where(eager.isfinite(), torch.inf).where(~is_same, 0)
