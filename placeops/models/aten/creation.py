@@ -79,9 +79,9 @@ def _uniform(shape: Sequence[int], low: float, high: float, call: Call) -> Tenso
     "normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor normal.float_float", dtype=None
 )
 def _normal(mean: Any, std: Any, size: Sequence[int] = (), *, call: Call) -> Tensor:
-    mean, std = (tensor_of(call, each, call.dtype) for each in (mean, std))
-    z: Tensor = _randn(broadcast_shapes(mean.shape, std.shape, tuple(size)), call=call)
-    return z * std + mean
+    shift, scale = (tensor_of(call, each, call.dtype) for each in (mean, std))
+    z = _randn(broadcast_shapes(shift.shape, scale.shape, tuple(size)), call=call)
+    return z * scale + shift
 
 
 def _randint(low: int, high: int, shape: Sequence[int], *, call: Call) -> Tensor:
