@@ -24,7 +24,7 @@ from .suite import ENTRIES, samples_of, unseeded
 
 _SAMPLES_PER_GRAPH = 24
 _MOST_REFUSALS = 3
-"""After this many refused samples, the rest of an entry is not tried."""
+"""If an entry starts with this many refused samples, the rest are not tried."""
 _TORCH_ALONE = {"backend": "aot_eager"}
 _UNINITIALIZED = ("empty", "new_empty", "resize_")
 _RANKINGS = ("argsort", "kthvalue", "mode", "sort", "topk")
@@ -80,8 +80,8 @@ class EntryRunner(Runner):
         with _quietly(), unseeded(), torch.random.fork_rng([]), observe(None):
             for result in self._results(job):
                 results.append(result)
-                refusals = sum(each.status == "unsupported" for each in results)
-                if result.status == "failed" or refusals == _MOST_REFUSALS:
+                is_lacking = [x.status for x in results] == ["unsupported"] * _MOST_REFUSALS
+                if result.status == "failed" or is_lacking:
                     break
         order = ["passed", "skipped", "unsupported", "failed"]
         nothing = Result(*job, "skipped", message="it has no sample")
