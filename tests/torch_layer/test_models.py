@@ -3,6 +3,7 @@
 import copy
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,7 @@ import placeops
 from examples.c_device.c_device import CBackend
 from examples.opencl_device.opencl_device import OpenClBackend
 from examples.toy_device.toy_device import ToyBackend
+from tests.support import ROOT
 
 pytestmark = [pytest.mark.peers, pytest.mark.usefixtures("numpy_engine")]
 slow = pytest.mark.slow
@@ -65,7 +67,9 @@ PUBLISHED = {
 
 @pytest.fixture
 def transformers(peer, monkeypatch):
-    monkeypatch.setitem(sys.modules, "kernels", None)  # it would take our folder for that package
+    # It would take our folder kernels/ for a package of that name.
+    monkeypatch.setattr(sys, "path", [x for x in sys.path if Path(x).resolve() != ROOT])
+    monkeypatch.delitem(sys.modules, "kernels", raising=False)
     with warnings.catch_warnings():  # its own, and dynamo's about its code
         warnings.simplefilter("ignore")
         yield peer("transformers")
