@@ -352,6 +352,27 @@ def test_the_attention_operators_of_cuda(torch, compiled, monkeypatch, kernel):
     )
 
 
+def test_attention_with_dropout_is_found_for_cuda_s_sake(torch, nn):
+    from placeops.interop.torch.backend import _may_drop_attention
+
+    found, x = [], torch.randn(1, 2, 4)
+    attend = nn.functional.scaled_dot_product_attention
+
+    def look(module, _):
+        found.append(any(map(_may_drop_attention, module.graph.nodes)))
+        return module
+
+    heads = nn.MultiheadAttention(4, 2, 0.1)
+    for function in [
+        lambda: attend(x, x, x),
+        lambda: attend(x, x, x, None, 0.1),
+        lambda: attend(x, x, x, dropout_p=0.1),
+        lambda: heads(x, x, x),
+    ]:
+        torch.compile(function, backend=look, fullgraph=True)()
+    assert found == [False, True, True, True]
+
+
 def test_our_own_ops_are_compiled_too(torch, nn, ours, agree):
     net = ours.swap(nn.Sequential(nn.Linear(4, 6), nn.GroupNorm(2, 6), nn.SiLU()))
     agree(net, torch.randn(3, 4), place="npu")

@@ -45,7 +45,8 @@ def backend(
         keep_inference_input_mutations=True,
     )
     # On cpu torch writes attention with dropout as its formula. On CUDA it must be told to.
-    is_plain = any(map(_may_drop_attention, module.graph.nodes))
+    has_cuda = any(getattr(x, "is_cuda", False) for x in example_inputs)
+    is_plain = has_cuda and any(map(_may_drop_attention, module.graph.nodes))
     with sdpa_kernel(SDPBackend.MATH) if is_plain else contextlib.nullcontext():
         compiled: Callable[..., Any] = compile_graphs(module, example_inputs)
     return compiled
@@ -104,9 +105,8 @@ class _Compiler:
         run = self._assembled(module, sides, is_training=True)
 
         def remembering(*inputs: Any) -> Any:
-            self._context = (
-                (threading.get_ident(), contextvars.copy_context()) if watching else None
-            )
+            here = threading.get_ident(), contextvars.copy_context()
+            self._context = here if watching else None
             return run(*inputs)
 
         return remembering

@@ -98,16 +98,10 @@ class Sides:
         saved = {x for x in nodes if x.name in may_stay and _is_tensor(x)}
         saved -= {*results[:shown], *given}
         for node in reversed(nodes):
-            readers, we_read = (
-                self.theirs.intersection(node.users),
-                self.ours.intersection(node.users),
-            )
-            if (
-                node.op != "call_function"
-                or _is_mutation(node)
-                or node in scalars
-                or not node.users
-            ):
+            readers = self.theirs.intersection(node.users)
+            we_read = not self.ours.isdisjoint(node.users)
+            is_effect = _is_mutation(node) or not node.users  # such as an assertion
+            if node.op != "call_function" or is_effect or node in scalars:
                 self.theirs.add(node)
             elif refusal := probe(node).refusal:
                 self.theirs.add(node)
