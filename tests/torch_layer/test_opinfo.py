@@ -13,7 +13,7 @@ from placeops.testing.opinfo import check_opinfo
 pytestmark = pytest.mark.peers
 
 SLICE = 24
-LEAST_PASSED = {"forward": 0, "backward": 0}
+LEAST_PASSED = {"forward": 486, "backward": 419}
 
 
 @pytest.fixture

@@ -3,10 +3,12 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from placeops.program import Tensor
+from placeops.registry import broadcast_shapes
 
 from ..lowering.common import axes_of, op, require_table
 from ..lowering.formulas import norm, widened
@@ -97,9 +99,13 @@ def _pair_distances(x: Tensor, p: float) -> Tensor:
     return norm(first - second, p, [-1], False)
 
 
-entry("_cdist_backward")(
-    lambda grad, x, y, p, _: gradients(lambda x, y: _distances(x, y, p), [x], grad, [y])
-)
+@entry("_cdist_backward")
+def _distances_backward(grad: Tensor, x: Tensor, y: Tensor, p: float, _: Tensor) -> Any:
+    batch = broadcast_shapes(x.shape[:-2], y.shape[:-2])  # autograd sums over it later
+    x = x.broadcast_to((*batch, *x.shape[-2:]))
+    return gradients(lambda x, y: _distances(x, y, p), [x], grad, [y])
+
+
 entry("_pdist_backward")(
     lambda grad, x, p, _: gradients(lambda x: _pair_distances(x, p), [x], grad)
 )
