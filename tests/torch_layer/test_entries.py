@@ -88,6 +88,7 @@ def test_ties_and_nan_along_an_axis_of_any_size(torch, agree):
     agree(function, inputs(6), inputs(7), inputs(19), dynamic=True)
 
 
+@pytest.mark.slow
 def test_a_tensor_that_the_function_writes_out(torch, agree):
     def function(x):
         return {

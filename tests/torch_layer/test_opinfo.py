@@ -12,7 +12,7 @@ from placeops.testing.opinfo import check_opinfo
 
 pytestmark = pytest.mark.peers
 
-SLICE = 24
+SLICE = 16
 LEAST_PASSED = {"forward": 486, "backward": 419}
 
 

@@ -101,6 +101,8 @@ def _pair_distances(x: Tensor, p: float) -> Tensor:
 
 @entry("_cdist_backward")
 def _distances_backward(grad: Tensor, x: Tensor, y: Tensor, p: float, _: Tensor) -> Any:
+    if not (x.size and y.size):
+        return x.full(0)
     batch = broadcast_shapes(x.shape[:-2], y.shape[:-2])  # autograd sums over it later
     x = x.broadcast_to((*batch, *x.shape[-2:]))
     return gradients(lambda x, y: _distances(x, y, p), [x], grad, [y])
