@@ -560,6 +560,20 @@ def test_compiled_autograd_is_refused(torch, compiled, leaf):
         compiled(lambda x: x.sin().sum().backward(), fullgraph=False, place="npu")(leaf(2))
 
 
+def test_a_negative_label_or_scatter_index_is_an_error(torch, compiled):
+    x, at = torch.ones(2, 3), torch.tensor([0, -1])
+    for function in [
+        lambda: torch.nn.functional.cross_entropy(x, at),
+        lambda: x.gather(1, at[:, None]),
+        lambda: x.scatter(1, at[:, None], 5),
+        lambda: x.scatter_add(1, at[:, None], x),
+    ]:
+        with pytest.raises((IndexError, RuntimeError)):
+            function()
+        with pytest.raises(InvalidArgumentError, match="out of range"):
+            compiled(function, place="npu")()
+
+
 # The checker
 
 

@@ -4,14 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from placeops.opdefs.composed.scatter import put_along_axis
 from placeops.program import Tensor
 from placeops.registry import always_equal, broadcast_shapes
 
 from ..lowering import selection
 from ..lowering.common import axis_of, host_number, iota, on_axis, op, tracer_of
 from ..lowering.gradients import gradients
-from ..lowering.indexing import flat_index, gather, take_along_axis, wrap_negative
-from ..lowering.scatter import index_put, masked_put, scatter_elements
+from ..lowering.indexing import flat_index, gather, wrap_negative
+from ..lowering.scatter import index_put, masked_put
 from ..lowering.table import Call
 from .entries import entry
 from .movement import along, span
@@ -57,9 +58,13 @@ def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 @entry("gather", sparse_grad=None)
 def _gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """Here and in a scatter, torch refuses a negative index, as our ops do."""
     if not index.size:
         return x.full(0, index.shape)
-    return take_along_axis(_at_least_1d(x), _at_least_1d(index), dim).reshape(index.shape)
+    x, at = _at_least_1d(x), _at_least_1d(index)
+    axis = axis_of(dim, x.ndim)
+    x = x[tuple(slice(None if k == axis else size) for k, size in enumerate(at.shape))]
+    return op("take_along_axis", x, at, axis=axis).reshape(index.shape)
 
 
 def _indexed_first(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[list[int], int]:
@@ -116,8 +121,10 @@ def _scatter(
 ) -> Tensor:
     if not index.size:
         return x
-    parts = map(_at_least_1d, (x, index, source))
-    return scatter_elements(*parts, dim, reduce, include_self).reshape(x.shape)  # type: ignore[call-arg, arg-type]
+    base, index, source = map(_at_least_1d, (x, index, source))
+    attrs: Any = {"axis": axis_of(dim, base.ndim), "reduce": reduce, "include_self": include_self}
+    updates = source[tuple(map(slice, index.shape))]
+    return put_along_axis(base, index, updates, **attrs).reshape(x.shape)
 
 
 @entry("scatter.src scatter.value scatter.reduce scatter.value_reduce")
