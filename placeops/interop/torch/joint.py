@@ -1,6 +1,5 @@
 """Edits the joint graph of a forward and a backward pass, before torch chooses what to save."""
 
-import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -12,6 +11,7 @@ from placeops.models.aten.reader import (
     arguments_of,
     is_element,
     kind_of,
+    may_draw,
     unread_arguments,
 )
 
@@ -29,8 +29,7 @@ def prepare_gradients(graph: fx.Graph, probe: Probe) -> None:
     graph.eliminate_dead_code()
     for node in graph.nodes:
         # A checkpoint would draw it again, and the backward pass has another seed.
-        may_draw = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        if may_draw and probe(node).is_random:
+        if may_draw(node) and probe(node).is_random:
             for each in (node, *filter(is_element, node.users)):
                 each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 

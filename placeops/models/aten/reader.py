@@ -197,7 +197,7 @@ class Probe:
             return Verdict(f"{kind} with no forward operator in the graph")
         given, made = [_example(x.meta.get("val")) for x in inputs], map(_example, _results(node))
         if any(x is None for x in given):  # a size that depends on data
-            return Verdict(is_random=torch.Tag.nondeterministic_seeded in _tags(node))
+            return Verdict(is_random=may_draw(node))
         key = repr([kind, ours.attrs, given, ours.dtypes, list(map(bool, ours.outputs))])
         if key not in self._seen:
             self._seen[key] = _traced(ours, given, list(made))
@@ -209,8 +209,9 @@ class Probe:
             raise NotFoundError(f"placeops lacks {', '.join(refusals)}.\n{advice}")
 
 
-def _tags(node: fx.Node) -> Sequence[Any]:
-    return getattr(node.target, "tags", ())
+def may_draw(node: fx.Node) -> bool:
+    """Whether its operator takes random numbers, at least for some arguments."""
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def _problem_with(x: torch.Tensor) -> str | None:
